@@ -1,0 +1,1 @@
+"""The plain, one-node form of each placement rule."""

@@ -1,0 +1,1 @@
+"""Dynamic resource allocation: selectors, pools, capacity, counters, the search, claims and utilisation."""

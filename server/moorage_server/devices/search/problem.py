@@ -1,0 +1,76 @@
+"""A device search with Kubernetes taken out: devices, counters and attribute values are just numbers.
+
+Selectors, taints and what other claims hold have been applied before a Problem is made.
+"""
+
+from __future__ import annotations
+
+from moorage_server.model.base import Value
+
+MAX_DEVICES_PER_CLAIM = 32
+
+
+class Unit(Value, frozen=True):
+    """A device."""
+
+    shareable: bool = False
+    """Several requests may each take a share. One request never takes the same device twice."""
+    room: tuple[int, ...] = ()
+    """What is left of each capacity of a shareable device."""
+    draws: tuple[tuple[int, int], ...] = ()
+    """(counter, amount), charged once however many shares are taken. Empty if other claims have already paid."""
+
+
+class Option(Value, frozen=True):
+    """One way to meet a request: `count` different devices out of `candidates`."""
+
+    count: int
+    """For allocation mode All, the number of candidates."""
+    candidates: tuple[int, ...]
+    """Indexes into Problem.units, most preferred first."""
+    needs: tuple[tuple[int, ...], ...] = ()
+    """For each candidate, what a share takes of its `room`. Empty if no candidate is shareable."""
+    constraints: tuple[int, ...] = ()
+    """Indexes into Problem.constraints."""
+    admin: bool = False
+
+
+class Request(Value, frozen=True):
+    claim: int
+    options: tuple[Option, ...]
+    """Exactly one is used, the earlier the better."""
+
+
+class Constraint(Value, frozen=True):
+    distinct: bool
+    """True: no two chosen devices share a value. False: one value is common to all of them."""
+    values: tuple[frozenset[int], ...]
+    """For each unit. Empty if it lacks the attribute, which rules it out."""
+
+
+class Problem(Value, frozen=True):
+    units: tuple[Unit, ...]
+    requests: tuple[Request, ...]
+    counters: tuple[int, ...] = ()
+    """What is left of each counter."""
+    constraints: tuple[Constraint, ...] = ()
+
+
+class Choice(Value, frozen=True):
+    option: int
+    units: tuple[int, ...]
+    """In the order of the option's candidates."""
+
+
+class Statistics(Value, frozen=True):
+    steps: int = 0
+    """Devices tried."""
+    backtracks: int = 0
+    pruned: int = 0
+    """Branches cut by counting, matching or symmetry."""
+
+
+class Result(Value, frozen=True):
+    choices: tuple[Choice, ...] | None
+    """One for each request: the first solution in Kubernetes' order. None: there is provably none."""
+    statistics: Statistics

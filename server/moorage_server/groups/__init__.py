@@ -1,0 +1,1 @@
+"""Hierarchical group resources, as KubeDevice defines them."""

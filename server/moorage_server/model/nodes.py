@@ -1,0 +1,20 @@
+"""Nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from moorage_server.model.base import KubeObject
+from moorage_server.model.selectors import Taint
+
+
+class Node(KubeObject, frozen=True):
+    kind = "Node"
+
+    allocatable: Mapping[str, int]
+    """CPU in thousandths, everything else in whole units, rounded up as kube-scheduler does."""
+    capacity: Mapping[str, int]
+    taints: tuple[Taint, ...] = ()
+    unschedulable: bool = False
+    ready: bool | None = None
+    """The Ready condition. None if the node reports none."""

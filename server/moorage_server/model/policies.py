@@ -1,0 +1,55 @@
+"""Objects that shape how pods are admitted, grouped, disrupted or started."""
+
+from __future__ import annotations
+
+from moorage_server.model.base import KubeObject
+from moorage_server.model.pods import Pod, PodClaim
+from moorage_server.model.selectors import LabelSelector, Toleration
+
+
+class Namespace(KubeObject, frozen=True):
+    kind = "Namespace"
+
+
+class PriorityClass(KubeObject, frozen=True):
+    kind = "PriorityClass"
+
+    value: int
+    global_default: bool = False
+    preempts: bool = True
+
+
+class RuntimeClass(KubeObject, frozen=True):
+    kind = "RuntimeClass"
+
+    selector: tuple[tuple[str, str], ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+
+
+class PodGroup(KubeObject, frozen=True):
+    kind = "PodGroup"
+
+    min_count: int | None = None
+    """None: the basic policy, under which pods are placed one by one."""
+    topology_key: str = ""
+    claims: tuple[PodClaim, ...] = ()
+    unsupported: tuple[str, ...] = ()
+
+
+class PodDisruptionBudget(KubeObject, frozen=True):
+    kind = "PodDisruptionBudget"
+
+    selector: LabelSelector | None
+    min_available: int | str | None = None
+    """A count, or a percentage such as "50%"."""
+    max_unavailable: int | str | None = None
+    allowed: int | None = None
+    """status.disruptionsAllowed. None if the manifest has no status."""
+    disrupted: frozenset[str] = frozenset()
+
+
+class DaemonSet(KubeObject, frozen=True):
+    kind = "DaemonSet"
+
+    pod: Pod
+    """The pod that it runs on each node, with the tolerations that its controller adds."""

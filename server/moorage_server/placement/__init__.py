@@ -1,0 +1,1 @@
+"""Deciding where pods go, and committing what was decided."""

@@ -1,0 +1,1 @@
+"""Each rule as it applies to one pod: a vector form over all nodes, and a plain form for one."""

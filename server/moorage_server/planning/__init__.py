@@ -1,0 +1,1 @@
+"""What-if questions, answered on forks of a replica."""

@@ -1,0 +1,1 @@
+"""Versioned records and a change log."""
