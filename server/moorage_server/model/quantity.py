@@ -2,12 +2,100 @@
 
 from __future__ import annotations
 
+import math
+import re
+from functools import lru_cache
+
 from moorage_server.model.base import Value
+from moorage_server.model.errors import quote
 
 NANO = 10**9
+LONGEST_QUANTITY = 256
+LARGEST_EXPONENT = 1000
+
+_BINARY_CAP = (2**63 - 1) * NANO
+_BINARY_SUFFIXES = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
+_DECIMAL_POWERS = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
+_DECIMAL_SUFFIXES = {power: suffix for suffix, power in _DECIMAL_POWERS.items()}
+_GRAMMAR = re.compile(r"([+-]?)([0-9]*)(?:\.([0-9]*))?(?:([KMGTPE]i)|[eE]([+-]?[0-9]+)|([numkMGTPE]?))")
+_BYTE_RESOURCES = ("memory", "ephemeral-storage", "storage", "hugepages-")
 
 
 class Quantity(Value, frozen=True):
     nanos: int
     format: str = "DecimalSI"
     """DecimalSI, BinarySI or DecimalExponent. It decides only how the amount is written."""
+
+    @property
+    def whole(self) -> int:
+        """The amount in units, rounded away from zero."""
+        return _divide_outwards(self.nanos, NANO)
+
+    @property
+    def millis(self) -> int:
+        """The amount in thousandths, rounded away from zero."""
+        return _divide_outwards(self.nanos, NANO // 1000)
+
+    def __str__(self) -> str:
+        if self.nanos == 0:
+            return "0"
+        if self.format == "BinarySI" and self.nanos % NANO == 0 and abs(self.nanos) >= 1024 * NANO:
+            number, index = self.nanos // NANO, 0
+            while number % 1024 == 0 and index < len(_BINARY_SUFFIXES) - 1:
+                number, index = number // 1024, index + 1
+            return f"{number}{_BINARY_SUFFIXES[index]}"
+        number, power = self.nanos, -9
+        while number % 1000 == 0:
+            number, power = number // 1000, power + 3
+        if power and (self.format == "DecimalExponent" or power not in _DECIMAL_SUFFIXES):
+            return f"{number}e{power}"
+        return f"{number}{_DECIMAL_SUFFIXES[power]}"
+
+
+def parse_quantity(value: str | int | float) -> Quantity:
+    """Raises ValueError. Fractions of a nano-unit round away from zero, and binary amounts stop at 2^63 - 1."""
+    if isinstance(value, str):
+        return _parse(value)
+    if type(value) is int:
+        if value.bit_length() > 3 * LONGEST_QUANTITY:
+            raise ValueError("the number is too large for a quantity")
+        return Quantity(value * NANO)
+    if type(value) is float and math.isfinite(value):
+        return _parse(str(int(value)) if value.is_integer() and abs(value) < 1e21 else repr(value))
+    raise ValueError(f"{quote(value)} is not a quantity")
+
+
+def format_amount(resource: str, amount: int) -> str:
+    """A node's or pod's amount as a quantity. CPU is counted in thousandths, everything else in units."""
+    if resource == "cpu":
+        return str(Quantity(amount * (NANO // 1000)))
+    if not resource.startswith(_BYTE_RESOURCES):
+        return str(amount)
+    binary, decimal = str(Quantity(amount * NANO, "BinarySI")), str(Quantity(amount * NANO))
+    return binary if binary.endswith("i") and len(binary) <= len(decimal) + 1 else decimal
+
+
+@lru_cache(maxsize=8192)
+def _parse(text: str) -> Quantity:
+    if len(text) > LONGEST_QUANTITY:
+        raise ValueError(f"{quote(text)} is longer than the {LONGEST_QUANTITY} characters that a quantity may have")
+    match = _GRAMMAR.fullmatch(text) if text else None
+    if match is None:
+        raise ValueError(f"{quote(text)} is not a quantity")
+    sign, whole, fraction, binary, exponent, decimal = match.groups("")
+    number = int(whole + fraction or "0")
+    power = int(exponent) if exponent else _DECIMAL_POWERS[decimal]
+    if abs(power) > LARGEST_EXPONENT:
+        raise ValueError(f"{quote(text)} has an exponent beyond {LARGEST_EXPONENT}")
+    number <<= 10 * _BINARY_SUFFIXES.index(binary)
+    power += 9 - len(fraction)
+    nanos = number * 10**power if power >= 0 else _divide_outwards(number, 10**-power)
+    style = "DecimalExponent" if exponent else "DecimalSI"
+    if binary:
+        nanos = min(nanos, _BINARY_CAP)
+        style = "DecimalSI" if 0 < nanos < NANO else "BinarySI"
+    return Quantity(-nanos if sign == "-" else nanos, style)
+
+
+def _divide_outwards(number: int, divisor: int) -> int:
+    return number // divisor if number < 0 else -(-number // divisor)
