@@ -6,6 +6,7 @@ Selectors, taints and what other claims hold have been applied before a Problem 
 from __future__ import annotations
 
 from moorage_server.model.base import Value
+from moorage_server.model.budget import OutOfTime
 
 MAX_DEVICES_PER_CLAIM = 32
 
@@ -18,14 +19,14 @@ class Unit(Value, frozen=True):
     room: tuple[int, ...] = ()
     """What is left of each capacity of a shareable device."""
     draws: tuple[tuple[int, int], ...] = ()
-    """(counter, amount), charged once however many shares are taken. Empty if other claims have already paid."""
+    """(counter, amount), charged once however many shares are taken. Empty if other claims' shares have paid."""
 
 
 class Option(Value, frozen=True):
     """One way to meet a request: `count` different devices out of `candidates`."""
 
     count: int
-    """For allocation mode All, the number of candidates."""
+    """For allocation mode All, the number of candidates. An option with a count of 0 cannot be met."""
     candidates: tuple[int, ...]
     """Indexes into Problem.units, most preferred first."""
     needs: tuple[tuple[int, ...], ...] = ()
@@ -33,10 +34,18 @@ class Option(Value, frozen=True):
     constraints: tuple[int, ...] = ()
     """Indexes into Problem.constraints."""
     admin: bool = False
+    """Admin access, as in Kubernetes 1.36.
+
+    It may take an unshareable device that another claim holds or has just chosen, but not one that its own claim has
+    chosen. What it takes is closed to every later request of the problem without admin access, in any claim. It draws
+    the device's counters again, even if its holder has paid them, so keep `draws` on a held, unshareable device.
+    On a shareable device it is an ordinary share, and needs room like any other.
+    """
 
 
 class Request(Value, frozen=True):
     claim: int
+    """The requests of one claim are next to each other."""
     options: tuple[Option, ...]
     """Exactly one is used, the earlier the better."""
 
@@ -74,3 +83,11 @@ class Result(Value, frozen=True):
     choices: tuple[Choice, ...] | None
     """One for each request: the first solution in Kubernetes' order. None: there is provably none."""
     statistics: Statistics
+
+
+class SearchTimedOut(OutOfTime):
+    """The budget ran out before the answer was known."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        super().__init__(f"the search for devices ran out of time after {statistics.steps} steps")
+        self.statistics = statistics
