@@ -1,0 +1,1 @@
+"""The messages and stubs of the moorage.v1 API, generated from the protos."""
