@@ -1,1 +1,57 @@
-"""Versioned records and a change log."""
+"""Versioned records and a change log, on SQLite or Redis."""
+
+from moorage_store.contract import (
+    MAX_COMMIT_BYTES,
+    MAX_COMMIT_RECORDS,
+    ORIGIN,
+    BadStoreUrl,
+    Changes,
+    Commit,
+    Committed,
+    Conflict,
+    Damaged,
+    Entry,
+    HistoryLost,
+    Image,
+    Obstacle,
+    OutcomeUnknown,
+    Position,
+    Store,
+    StoreError,
+    StoreFull,
+    TooLarge,
+    Unavailable,
+    UnknownFormat,
+    Writes,
+)
+from moorage_store.opening import open_store
+from moorage_store.options import StoreOptions
+from moorage_store.urls import redact
+
+__all__ = [
+    "MAX_COMMIT_BYTES",
+    "MAX_COMMIT_RECORDS",
+    "ORIGIN",
+    "BadStoreUrl",
+    "Changes",
+    "Commit",
+    "Committed",
+    "Conflict",
+    "Damaged",
+    "Entry",
+    "HistoryLost",
+    "Image",
+    "Obstacle",
+    "OutcomeUnknown",
+    "Position",
+    "Store",
+    "StoreError",
+    "StoreFull",
+    "StoreOptions",
+    "TooLarge",
+    "Unavailable",
+    "UnknownFormat",
+    "Writes",
+    "open_store",
+    "redact",
+]

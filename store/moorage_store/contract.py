@@ -15,12 +15,19 @@ from typing import NamedTuple
 Writes = Mapping[str, bytes | None]
 """Whole values by key. None deletes."""
 
+MAX_COMMIT_RECORDS = 200_000
+MAX_COMMIT_BYTES = 256 * 2**20
+"""Counts keys, values and guard names."""
+
 
 class Position(NamedTuple):
     """A place in a cluster's history. A rollback reuses revisions, so the commit's random identity goes with it."""
 
     revision: int
     identity: str
+    lineage: str = ""
+    """Set by the store if the commit landed past its base. Sent again after a rollback, such a commit can reach the
+    same revision behind different commits, and only this tells the two histories apart."""
 
 
 ORIGIN = Position(0, "")
@@ -113,6 +120,10 @@ class OutcomeUnknown(Unavailable):
     """The commit may or may not stand, or is less durable than was asked for."""
 
 
+class Damaged(Unavailable):
+    """Part of a cluster is gone, as after an eviction. It is refused until an operator restores or removes it."""
+
+
 class StoreFull(StoreError):
     """The store has no room. Nothing was written."""
 
@@ -144,6 +155,7 @@ class Store(ABC):
         """Check, write and append to the log, all or nothing. Raises HistoryLost if `base` is not in the log.
 
         Sending the same commit again never applies it twice: the answer is Committed, at its first position.
+        Raises ValueError if a key, a guard or the identity holds a newline or a NUL.
         """
 
     @abstractmethod

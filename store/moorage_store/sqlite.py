@@ -1,0 +1,248 @@
+"""The embedded back end. The scripts in lua/ take the same steps in Redis."""
+
+import hashlib
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from moorage_store.contract import (
+    Changes,
+    Commit,
+    Committed,
+    Conflict,
+    Image,
+    Obstacle,
+    OutcomeUnknown,
+    Position,
+    Store,
+    StoreError,
+    StoreFull,
+    Unavailable,
+    UnknownFormat,
+    Writes,
+)
+from moorage_store.encoding import FORMAT, Packed, entry_at, history_lost, mark_of, pack, position_at, unknown_format
+from moorage_store.options import StoreOptions
+from moorage_store.urls import MEMORY
+
+_APPLICATION_ID = int.from_bytes(b"Moor")
+_SCHEMA = (
+    """CREATE TABLE heads (
+        cluster TEXT PRIMARY KEY, revision INTEGER, mark BLOB,
+        span_revision INTEGER, span_time INTEGER, span_bytes INTEGER,
+        turn TEXT, turn_start INTEGER, turn_end INTEGER) WITHOUT ROWID""",
+    "CREATE TABLE records (cluster TEXT, key TEXT, version INTEGER, value BLOB, PRIMARY KEY (cluster, key))",
+    """CREATE TABLE log (
+        cluster TEXT, revision INTEGER, mark BLOB, previous BLOB, bumps BLOB, body BLOB,
+        PRIMARY KEY (cluster, revision))""",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+class _Head(NamedTuple):
+    """The log grows in spans. When one is old or large enough, everything before it is dropped."""
+
+    revision: int = 0
+    mark: bytes = b"\n"
+    span_revision: int = 1
+    span_time: int = 0
+    span_bytes: int = 0
+    turn: str = ""
+    turn_start: int = 0
+    turn_end: int = 0
+
+    def makes_wait(self, writer: str, now: int) -> bool:
+        return self.turn != writer and self.turn_start <= now < self.turn_end
+
+
+class _Logged(NamedTuple):
+    revision: int
+    mark: bytes
+    previous: bytes
+    bumps: bytes
+    body: bytes
+
+
+class SqliteStore(Store):
+    def __init__(self, path: str, options: StoreOptions) -> None:
+        self._path = path
+        self._options = options
+        self._lock = threading.Lock()
+        try:
+            # An absolute path is never taken for a "file:" URI.
+            target = path if path == MEMORY else os.path.abspath(path)
+            self._db = sqlite3.connect(target, options.socket_timeout, isolation_level=None, check_same_thread=False)
+        except sqlite3.Error as error:
+            raise Unavailable(f"cannot open {path!r}: {error}; check that its folder exists and is writable") from error
+        try:
+            self._prepare()
+        except StoreError:
+            self._db.close()
+            raise
+
+    def load(self, cluster: str) -> Image:
+        with self._transaction("BEGIN"):
+            now, head = _clock(), self._head(cluster)
+            rows = self._db.execute("SELECT key, version, value FROM records WHERE cluster = ?", (cluster,))
+            records = {key: (version, value) for key, version, value in rows}
+        return Image(position_at(head.revision, head.mark), now, records)
+
+    def changes(self, cluster: str, after: Position) -> Changes:
+        # Read before the snapshot is taken, so that every commit made by then is in the answer.
+        now = _clock()
+        with self._transaction("BEGIN"):
+            missed = self._log_after(cluster, after, self._head(cluster))
+        return _changes(missed, now)
+
+    def commit(self, cluster: str, commit: Commit) -> Committed | Conflict:
+        packed = pack(commit)
+        own = mark_of(Position(0, commit.identity))
+        with self._transaction("BEGIN IMMEDIATE"):
+            now, head = _clock(), self._head(cluster)
+            missed = self._log_after(cluster, commit.base, head)
+            for index, logged in enumerate(missed):
+                if logged.mark.startswith(own):
+                    return Committed(position_at(logged.revision, logged.mark), _changes(missed[:index], now))
+            if obstacle := _obstacle(commit, packed, missed, head, now):
+                if commit.turn and head.revision and not head.makes_wait(commit.turn, now):
+                    end = now + commit.turn_ms * 1000
+                    self._save(cluster, head._replace(turn=commit.turn, turn_start=now, turn_end=end))
+                return Conflict(obstacle, _changes(missed, now))
+            mark = own + _lineage(head.mark) if missed else own
+            self._write(cluster, head.revision + 1, commit.writes)
+            self._append(cluster, head, mark, packed, now)
+        return Committed(position_at(head.revision + 1, mark), _changes(missed, now))
+
+    def clusters(self) -> list[str]:
+        with self._transaction("BEGIN"):
+            return sorted(name for (name,) in self._db.execute("SELECT cluster FROM heads"))
+
+    def ping(self) -> None:
+        with self._transaction("BEGIN"):
+            self._db.execute("SELECT 1 FROM heads LIMIT 1").fetchall()
+
+    def warnings(self) -> list[str]:
+        return ["the store is in memory, so its records end with this process"] if self._path == MEMORY else []
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    def _prepare(self) -> None:
+        deadline = time.monotonic() + self._options.socket_timeout
+        while True:
+            try:
+                return self._create_or_recognise()
+            except sqlite3.Error as error:
+                # Changing the journal mode does not wait for other processes' locks by itself.
+                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise self._failure(error) from error
+                self._db.rollback()
+                time.sleep(0.01)
+
+    def _create_or_recognise(self) -> None:
+        self._db.execute("PRAGMA synchronous = FULL")
+        self._db.execute("PRAGMA fullfsync = ON")
+        self._db.execute("BEGIN IMMEDIATE")
+        if self._db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+            if self._db.execute("SELECT 1 FROM sqlite_master").fetchall():
+                raise UnknownFormat(f"{self._path!r} is another program's database; name a new file")
+            for statement in _SCHEMA:
+                self._db.execute(statement)
+        self._check_format()
+        self._db.commit()
+        self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute(f"PRAGMA journal_size_limit = {64 * 2**20}")
+
+    def _check_format(self) -> None:
+        if (found := self._db.execute("PRAGMA user_version").fetchone()[0]) != FORMAT:
+            raise unknown_format(repr(self._path), found)
+
+    @contextmanager
+    def _transaction(self, begin: str) -> Iterator[None]:
+        with self._lock:
+            try:
+                self._db.execute(begin)
+                with self._db:
+                    self._check_format()
+                    yield
+            except sqlite3.Error as error:
+                # A failed fsync can leave a commit that recovery finds later.
+                if _code(error) == sqlite3.SQLITE_IOERR and begin != "BEGIN":
+                    raise OutcomeUnknown(f"writing to {self._path!r} failed: {error}") from error
+                raise self._failure(error) from error
+
+    def _failure(self, error: sqlite3.Error) -> StoreError:
+        if _code(error) == sqlite3.SQLITE_FULL:
+            return StoreFull(f"there is no room for {self._path!r} to grow; free some disk space")
+        return Unavailable(f"the SQLite store {self._path!r} is unavailable: {error}")
+
+    def _head(self, cluster: str) -> _Head:
+        row = self._db.execute("SELECT * FROM heads WHERE cluster = ?", (cluster,)).fetchone()
+        return _Head(*row[1:]) if row else _Head()
+
+    def _save(self, cluster: str, head: _Head) -> None:
+        self._db.execute("REPLACE INTO heads VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (cluster, *head))
+
+    def _log_after(self, cluster: str, base: Position, head: _Head) -> list[_Logged]:
+        if base.revision == head.revision and head.mark.startswith(mark_of(base)):
+            return []
+        if 0 <= base.revision < head.revision:
+            query = "SELECT * FROM log WHERE cluster = ? AND revision > ? ORDER BY revision"
+            missed = [_Logged(*row[1:]) for row in self._db.execute(query, (cluster, base.revision))]
+            if len(missed) == head.revision - base.revision and missed[0].previous.startswith(mark_of(base)):
+                return missed
+        raise history_lost(cluster, base)
+
+    def _write(self, cluster: str, revision: int, writes: Writes) -> None:
+        self._db.executemany(
+            "INSERT INTO records VALUES (?, ?, ?, ?) "
+            "ON CONFLICT (cluster, key) DO UPDATE SET version = excluded.version, value = excluded.value",
+            [(cluster, key, revision, value) for key, value in writes.items() if value is not None],
+        )
+        if deleted := [(cluster, key) for key, value in writes.items() if value is None]:
+            self._db.executemany("DELETE FROM records WHERE cluster = ? AND key = ?", deleted)
+
+    def _append(self, cluster: str, head: _Head, mark: bytes, packed: Packed, now: int) -> None:
+        revision = head.revision + 1
+        row = (cluster, revision, mark, head.mark, packed.bumps, packed.body)
+        self._db.execute("INSERT INTO log VALUES (?, ?, ?, ?, ?, ?)", row)
+        if head.span_bytes >= self._options.log_bytes or now - head.span_time >= self._options.log_seconds * 1e6:
+            self._db.execute("DELETE FROM log WHERE cluster = ? AND revision < ?", (cluster, head.span_revision))
+            head = _Head(span_revision=revision, span_time=now)
+        size = len(mark) * 2 + len(packed.bumps) + len(packed.body)
+        self._save(cluster, _Head(revision, mark, head.span_revision, head.span_time, head.span_bytes + size))
+
+
+def _obstacle(commit: Commit, packed: Packed, missed: list[_Logged], head: _Head, now: int) -> Obstacle | None:
+    if missed:
+        reads = set(packed.reads.split(b"\n")[:-1])
+        if commit.exclusive or any(not reads.isdisjoint(logged.bumps.split(b"\n")[:-1]) for logged in missed):
+            return Obstacle.GUARD
+    if commit.not_before is not None and now < commit.not_before:
+        return Obstacle.CLOCK
+    if commit.not_after is not None and now >= commit.not_after:
+        return Obstacle.CLOCK
+    return Obstacle.TURN if head.makes_wait(commit.turn, now) else None
+
+
+def _changes(missed: list[_Logged], now: int) -> Changes:
+    return Changes([entry_at(logged.revision, logged.mark, logged.body) for logged in missed], now)
+
+
+def _lineage(previous: bytes) -> bytes:
+    return hashlib.sha1(previous, usedforsecurity=False).hexdigest()[:16].encode()
+
+
+def _clock() -> int:
+    return time.time_ns() // 1000
+
+
+def _code(error: sqlite3.Error) -> int:
+    """The primary result code. Errors of the Python module itself have none."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

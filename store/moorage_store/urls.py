@@ -1,0 +1,144 @@
+"""Store URLs. Errors never quote one: in a malformed URL, any part may be the password."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+from urllib.parse import unquote
+
+from moorage_store.contract import BadStoreUrl
+
+MEMORY = ":memory:"
+
+Topology = Literal["single", "sentinel", "cluster"]
+
+_TOPOLOGIES: dict[str, Topology] = {"": "single", "+sentinel": "sentinel", "+cluster": "cluster"}
+_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_SENTINEL_LOGIN = ("sentinel_username", "sentinel_password")
+_REDIS = re.compile(
+    r"redis(?P<tls>s?)(?P<topology>|\+sentinel|\+cluster)://(?:(?P<login>[^/?#]*)@)?"
+    r"(?P<hosts>[^/?#@]*)(?:/(?P<path>[^?#@]*))?(?:\?(?P<query>[^#@]*))?"
+)
+_HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<name>(?:[\w-]{1,63}\.?)++))(?::(?P<port>\d{1,5}))?", re.ASCII)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+
+@dataclass(frozen=True, slots=True)
+class Login:
+    username: str | None = None
+    password: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class SqliteUrl:
+    path: str
+
+
+@dataclass(frozen=True, slots=True)
+class RedisUrl:
+    topology: Topology
+    addresses: tuple[Address, ...]
+    service: str
+    database: int
+    login: Login
+    sentinel_login: Login
+    tls: dict[str, str] | None
+    """Certificate files, under redis-py's names for them. None is plain TCP."""
+    shown: str
+
+
+def redact(url: str) -> str:
+    """The URL without its passwords, for logs. Where it is unclear what is secret, more is hidden."""
+    if url.startswith("sqlite:"):
+        return url
+    scheme = re.match(r"([A-Za-z][\w+.-]*://)?", url)
+    start = scheme.end() if scheme else 0
+    login, at, rest = url[start:].rpartition("@")
+    if re.search("(?i)password=", login):
+        return f"{url[:start]}***"
+    if at:
+        username, colon, _ = login.partition(":")
+        login = f"{username}:***@" if colon and start else "***@"
+    return url[:start] + login + re.sub("(?is)(password=).*", r"\1***", rest)
+
+
+def parse_url(url: str) -> SqliteUrl | RedisUrl:
+    if url in ("memory", f"sqlite://{MEMORY}"):
+        return SqliteUrl(MEMORY)
+    if url.startswith("sqlite:"):
+        path = url.removeprefix("sqlite:///")
+        if path in ("", url) or "\0" in path:
+            raise BadStoreUrl("a SQLite URL is sqlite:///relative.db, sqlite:////absolute.db or sqlite://:memory:")
+        return SqliteUrl(path)
+    if parts := _REDIS.fullmatch(url):
+        return _redis_url(parts)
+    raise BadStoreUrl(
+        "the store URL is not understood; use sqlite:///FILE, redis://HOST:PORT, redis+sentinel://HOSTS/SERVICE or "
+        "redis+cluster://HOSTS (rediss for TLS), and percent-encode any of / ? # @ in a password"
+    )
+
+
+def _redis_url(parts: re.Match[str]) -> RedisUrl:
+    topology = _TOPOLOGIES[parts["topology"]]
+    addresses = tuple(_address(host, 26379 if topology == "sentinel" else 6379) for host in parts["hosts"].split(","))
+    if topology == "single" and len(addresses) > 1:
+        raise BadStoreUrl("a redis:// URL names one host; for several, use redis+sentinel:// or redis+cluster://")
+    allowed = (_TLS_FILES if parts["tls"] else ()) + (_SENTINEL_LOGIN if topology == "sentinel" else ())
+    query = _query(parts["query"] or "", allowed)
+    service, database = _path(parts["path"] or "", topology)
+    username, _, password = (parts["login"] or "").partition(":")
+    return RedisUrl(
+        topology=topology,
+        addresses=addresses,
+        service=service,
+        database=database,
+        login=Login(unquote(username) or None, unquote(password) or None),
+        sentinel_login=Login(*map(query.get, _SENTINEL_LOGIN)),
+        tls=_tls_files(query) if parts["tls"] else None,
+        shown=redact(parts.string),
+    )
+
+
+def _address(text: str, default_port: int) -> Address:
+    parts = _HOST.fullmatch(text)
+    if not parts or not 0 < (port := int(parts["port"] or default_port)) < 2**16:
+        raise BadStoreUrl("a host in the store URL is malformed; use HOST or HOST:PORT, with a port from 1 to 65535")
+    return Address(parts["ipv6"] or parts["name"], port)
+
+
+def _path(path: str, topology: Topology) -> tuple[str, int]:
+    service = ""
+    if topology == "sentinel":
+        service, _, path = path.partition("/")
+        if not service:
+            raise BadStoreUrl("the store URL names no Sentinel service; use redis+sentinel://HOSTS/SERVICE")
+    if not re.fullmatch("[0-9]{0,9}", path):
+        raise BadStoreUrl("the database in the store URL is not a number; end the path with /0, or leave it out")
+    database = int(path or 0)
+    if database and topology == "cluster":
+        raise BadStoreUrl("Redis Cluster has only database 0; remove the database from the store URL")
+    return unquote(service), database
+
+
+def _query(text: str, allowed: tuple[str, ...]) -> dict[str, str]:
+    pairs = [pair.partition("=") for pair in text.split("&") if pair]
+    if any(name not in allowed or not value for name, _, value in pairs):
+        raise BadStoreUrl(
+            f"the store URL has an unknown or empty parameter; rediss URLs take {', '.join(_TLS_FILES)}, "
+            f"and Sentinel URLs take {', '.join(_SENTINEL_LOGIN)}"
+        )
+    return {name: unquote(value) for name, _, value in pairs}
+
+
+def _tls_files(query: dict[str, str]) -> dict[str, str]:
+    files = {name: query[name] for name in _TLS_FILES if name in query}
+    for name, path in files.items():
+        if not os.path.isfile(path):
+            raise BadStoreUrl(f"{name} in the store URL is {path!r}, which is not a file; give the path of a PEM file")
+    if "ssl_keyfile" in files and "ssl_certfile" not in files:
+        raise BadStoreUrl("the store URL has ssl_keyfile without ssl_certfile; give both")
+    return files

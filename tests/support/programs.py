@@ -1,0 +1,61 @@
+"""Installs the real programs that tests run, from conda-forge into .tools/."""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+TOOLS = Path(__file__).resolve().parents[2] / ".tools"
+
+_KUBERNETES = "kubernetes-server 1.34.*"
+PACKAGES = {
+    "redis-server": "redis-server 8.*",
+    "valkey-server": "valkey-server 9.*",
+    "grpcurl": "grpcurl 1.*",
+    "buf": "buf 1.*",
+    "nginx": "nginx 1.*",
+    "etcd": "etcd 3.*",
+    "kube-apiserver": _KUBERNETES,
+    "kube-scheduler": _KUBERNETES,
+    "kube-controller-manager": _KUBERNETES,
+    "kubectl": "kubernetes-client 1.34.*",
+    "go": "go-nocgo 1.*",
+}
+
+
+def program(name):
+    """The path of a program, installed on first use. $MOORAGE_TOOLS may name a folder that already has them."""
+    package = PACKAGES[name]
+    if folder := os.environ.get("MOORAGE_TOOLS"):
+        folders = [folder]
+    else:
+        prefix = _installed(package)
+        folders = [prefix / "bin", prefix / "sbin"]
+    path = shutil.which(name, path=os.pathsep.join(map(str, folders)))
+    if path is None:
+        raise FileNotFoundError(f"{name} is not in {folders[0]}")
+    return os.path.abspath(path)
+
+
+def _installed(package):
+    # Installed files hold their own path, so a new pin or a moved checkout needs a new folder.
+    digest = hashlib.sha256(f"{package} {TOOLS}".encode()).hexdigest()[:8]
+    prefix = TOOLS / f"{package.split()[0]}-{digest}"
+    complete = prefix / ".complete"
+    TOOLS.mkdir(exist_ok=True)
+    with open(f"{prefix}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not complete.exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+            asyncio.run(_install(package, prefix))
+            complete.touch()
+    return prefix
+
+
+async def _install(package, prefix):
+    import rattler
+
+    records = await rattler.solve(["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, prefix, execute_link_scripts=False, show_progress=False)
