@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from moorage_server.model.base import KubeObject
-from moorage_server.model.pods import Pod, PodClaim
+from moorage_server.model.pods import Amounts, Pod, PodClaim
 from moorage_server.model.selectors import LabelSelector, Toleration
 
 
@@ -24,6 +24,7 @@ class RuntimeClass(KubeObject, frozen=True):
 
     selector: tuple[tuple[str, str], ...] = ()
     tolerations: tuple[Toleration, ...] = ()
+    overhead: Amounts = ()
 
 
 class PodGroup(KubeObject, frozen=True):

@@ -1,0 +1,50 @@
+"""Turns manifests into the typed objects of `moorage_server.model`. Bad input raises InvalidInput."""
+
+from moorage_server.model.reading.admission import POD_CLAIM_ANNOTATION, admit, claim_from_template
+from moorage_server.model.reading.claims import read_allocation
+from moorage_server.model.reading.demand import MOST_PODS, read_demand
+from moorage_server.model.reading.limits import LARGEST_TEXT, MOST_OBJECTS
+from moorage_server.model.reading.objects import (
+    API_VERSIONS,
+    KINDS,
+    NAMESPACED,
+    Skipped,
+    read_object,
+    same_content,
+    unpack_object,
+)
+from moorage_server.model.reading.pod_fields import POD_SPEC_FIELDS, Treatment
+from moorage_server.model.reading.selectors import (
+    read_expression,
+    read_label_selector,
+    read_node_selector_term,
+    read_taint,
+)
+from moorage_server.model.reading.text import decode_bytes, flatten, parse_text
+
+__all__ = [
+    "API_VERSIONS",
+    "KINDS",
+    "LARGEST_TEXT",
+    "MOST_OBJECTS",
+    "MOST_PODS",
+    "NAMESPACED",
+    "POD_CLAIM_ANNOTATION",
+    "POD_SPEC_FIELDS",
+    "Skipped",
+    "Treatment",
+    "admit",
+    "claim_from_template",
+    "decode_bytes",
+    "flatten",
+    "parse_text",
+    "read_allocation",
+    "read_demand",
+    "read_expression",
+    "read_label_selector",
+    "read_node_selector_term",
+    "read_object",
+    "read_taint",
+    "same_content",
+    "unpack_object",
+]

@@ -1,0 +1,42 @@
+"""Every field of a pod's spec and of a container, up to Kubernetes 1.36, and what Moorage does with it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+
+class Treatment(StrEnum):
+    EVALUATED = "evaluated"
+    IRRELEVANT = "irrelevant"
+    """kube-scheduler's placement does not depend on it."""
+    REFUSED = "refused"
+    """Listed in Pod.unsupported, like any field that is not in the table."""
+
+
+_EVALUATED = (
+    "affinity", "containers", "hostNetwork", "initContainers", "nodeName", "nodeSelector", "overhead",
+    "preemptionPolicy", "priority", "priorityClassName", "resourceClaims", "resources", "runtimeClassName",
+    "schedulerName", "schedulingGates", "schedulingGroup", "tolerations", "topologySpreadConstraints", "volumes",
+)  # fmt: skip
+_IRRELEVANT = (
+    "activeDeadlineSeconds", "automountServiceAccountToken", "dnsConfig", "dnsPolicy", "enableServiceLinks",
+    "ephemeralContainers", "hostAliases", "hostIPC", "hostPID", "hostUsers", "hostname", "hostnameOverride",
+    "imagePullSecrets", "os", "readinessGates", "restartPolicy", "securityContext", "serviceAccount",
+    "serviceAccountName", "setHostnameAsFQDN", "shareProcessNamespace", "subdomain", "terminationGracePeriodSeconds",
+)  # fmt: skip
+
+POD_SPEC_FIELDS: Mapping[str, Treatment] = {
+    **dict.fromkeys(_EVALUATED, Treatment.EVALUATED),
+    **dict.fromkeys(_IRRELEVANT, Treatment.IRRELEVANT),
+    "workloadRef": Treatment.REFUSED,
+}
+
+SCRUBBED_CONTAINER_FIELDS = frozenset(
+    {"env", "envFrom", "command", "args", "livenessProbe", "readinessProbe", "startupProbe", "lifecycle"}
+)
+CONTAINER_FIELDS = SCRUBBED_CONTAINER_FIELDS | {
+    "name", "image", "workingDir", "ports", "resources", "resizePolicy", "restartPolicy", "restartPolicyRules",
+    "volumeMounts", "volumeDevices", "terminationMessagePath", "terminationMessagePolicy", "imagePullPolicy",
+    "securityContext", "stdin", "stdinOnce", "tty",
+}  # fmt: skip
