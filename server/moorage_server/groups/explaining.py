@@ -37,7 +37,7 @@ def _lone_request(
     container: Container, request: Request, kind: str, offers: list[Resource], free: Mapping[str, int]
 ) -> Miss | None:
     amount = request.amount
-    if any(suits(offer, request) and amount <= free.get(offer.name, amount) for offer in offers):
+    if any(suits(offer, request, {}) and amount <= free.get(offer.name, amount) for offer in offers):
         return None
     wants = _subject([container])
     if not offers:

@@ -25,7 +25,7 @@ class _DoesNotFit(Exception):
 def fit(node: NodeGroups, used: Used, pod: PodGroups, budget: Budget, *, tight: bool = False) -> Fit | Miss:
     """KubeDevice's assignment where it finds one, and otherwise any that exists. Raises OutOfTime.
 
-    `tight` puts the groups that are already most used before KubeDevice's choice. It never changes whether a pod fits.
+    `tight` puts the groups that are already most used before KubeDevice's choice.
     """
     key = (node, used, pod, tight)
     if answer := _answers.get(key):
@@ -37,7 +37,6 @@ def fit(node: NodeGroups, used: Used, pod: PodGroups, budget: Budget, *, tight: 
 
 
 def _fit(stock: Stock, pod: PodGroups, budget: Budget, tight: bool) -> Fit:
-    _refuse_overcommitted(stock)
     greedy = Greedy(stock, budget, tight)
     running = [container for container in pod.running if container.requests]
     placements = _place_together(stock, greedy, running, budget, is_init=False)
@@ -51,15 +50,6 @@ def _fit(stock: Stock, pod: PodGroups, budget: Budget, tight: bool) -> Fit:
         for name in sorted(placements)
     )
     return Fit(score, assignment)
-
-
-def _refuse_overcommitted(stock: Stock) -> None:
-    """As in KubeDevice. The books of such a node are wrong, so nothing that looks free on it can be trusted."""
-    for name, free in stock.free.items():
-        if free < 0:
-            allocatable = stock.inventory.resources[name].allocatable
-            detail = f"{name} is over-committed ({allocatable - free} of {allocatable} taken), which closes every group"
-            raise _DoesNotFit(Miss(name, detail))
 
 
 def _place_together(
@@ -80,7 +70,7 @@ def _place_together(
     greedy.held = held_before
     free = _free_after(stock, presets)
     unplaced = [container for container in containers if container.name not in presets]
-    search = Search(stock, free, budget, preferred=held_before)
+    search = Search(stock, free, budget, reusable=held_before)
     found = search.place([request_tree(container) for container in unplaced])
     if found is None:
         raise _DoesNotFit(explain(stock, free, search, unplaced))

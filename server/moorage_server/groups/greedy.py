@@ -72,7 +72,7 @@ class Greedy:
         placement: Placement = []
         for leaf, request in wanted.leaves.items():
             resource = group.leaves.get(leaf)
-            if resource is not None and suits(resource, request):
+            if resource is not None and suits(resource, request, held if is_init else {}):
                 placement.append((request, resource))
         # Carry on after a failure: the groups that later children mark sway later choices.
         so_far = held

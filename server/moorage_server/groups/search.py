@@ -8,7 +8,7 @@ node groups share their answers, dead ends are remembered, and counting and matc
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import inf
@@ -45,11 +45,9 @@ _Load = Mapping[_Shape, int]
 
 
 class Search:
-    def __init__(
-        self, stock: Stock, free: Mapping[str, int], budget: Budget, preferred: Collection[str] = frozenset()
-    ) -> None:
-        """Groups that have one of the `preferred` resources are filled first, and then the fullest."""
-        self._stock, self._free, self._budget, self._preferred = stock, free, budget, preferred
+    def __init__(self, stock: Stock, free: Mapping[str, int], budget: Budget, reusable: Mapping[str, int]) -> None:
+        """`reusable` is what the pod holds already. Its groups are filled first, and then the fullest."""
+        self._stock, self._free, self._budget, self._reusable = stock, free, budget, reusable
         self._shapes: dict[Group[Request], _Shape] = {}
         self._like_shapes: dict[Hashable, _Shape] = {}
         self._rooms: dict[Group[Resource], _Room] = {}
@@ -106,7 +104,10 @@ class Search:
             for room, count in inner.items():
                 for kind, amount in room.totals.items():
                     totals[kind] = totals.get(kind, 0) + amount * count
-            leaves = tuple((leaf, resource.allocatable, free[leaf]) for leaf, resource in group.leaves.items())
+            leaves = tuple(
+                (leaf, item.allocatable, free[leaf], self._reusable.get(item.name))
+                for leaf, item in group.leaves.items()
+            )
             key = (group.kind, leaves, frozenset(inner.items()))
             self._rooms[group] = self._like_rooms.setdefault(key, _Room(totals))
         return self._rooms[group]
@@ -128,8 +129,9 @@ class Search:
             return False
         inner: dict[str, Counter[_Shape]] = {}
         for shape, count in load.items():
-            if not all(leaf in group.leaves and suits(group.leaves[leaf], ask) for leaf, ask in shape.leaves.items()):
-                return False
+            for leaf, request in shape.leaves.items():
+                if leaf not in group.leaves or not suits(group.leaves[leaf], request, self._reusable):
+                    return False
             for group_type, children in shape.children.items():
                 inner.setdefault(group_type, Counter()).update({child: n * count for child, n in children.items()})
         return all(self._spread(group.children.get(name, []), part) is not None for name, part in inner.items())
@@ -179,7 +181,7 @@ class Search:
         return None
 
     def _preference(self, group: Group[Resource]) -> tuple[int, float]:
-        ours = sum(item.name in self._preferred for item in group.contents if item.scorer is Scorer.LEFTOVER)
+        ours = sum(item.name in self._reusable for item in group.contents if item.scorer is Scorer.LEFTOVER)
         return ours, self._stock.fullness(group)
 
     def _full_loads(

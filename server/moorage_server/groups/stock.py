@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -44,11 +44,11 @@ class Stock:
         self.inventory = inventory_of(node)
         taken = dict(used)
         self.free = {
-            resource.name: resource.allocatable - resource.set_aside - taken.get(resource.name, 0)
+            resource.name: max(resource.allocatable - resource.set_aside - taken.get(resource.name, 0), 0)
             for resource in node.resources
             if resource.scorer is Scorer.LEFTOVER
         }
-        """Only of the resources that are used up."""
+        """Only of the resources that are used up. An over-committed one is merely full, and spoils no other."""
 
     def share(self, resource: Resource, held: int) -> float:
         """A scorer's score: how full the resource is once this pod holds so much of it."""
@@ -69,12 +69,17 @@ def matches(resource: Resource, mask: int) -> bool:
     return not mask or bool(resource.allocatable & mask)
 
 
-def suits(resource: Resource, request: Request) -> bool:
-    """Whether the resource passes the tests that do not depend on what is taken: the node's, and the request's own."""
+def suits(resource: Resource, request: Request, reusable: Mapping[str, int]) -> bool:
+    """Whether the resource passes the node's test and the request's own, leaving aside what others have taken.
+
+    `reusable` is what the pod already holds, for an init container, and otherwise empty.
+    """
     if Scorer.ENUM in (resource.scorer, request.scorer) and not matches(resource, request.amount):
         return False
     if Scorer.LEFTOVER in (resource.scorer, request.scorer):
-        return 0 <= request.amount <= resource.allocatable
+        # Where a mask is tested as an amount, KubeDevice credits the bits that are held as if they were one too.
+        credit = reusable.get(resource.name, 0) if resource.scorer is Scorer.ENUM else 0
+        return 0 <= request.amount <= resource.allocatable + credit
     return True
 
 
