@@ -22,6 +22,4 @@ def setup_warnings(connection: Connection, options: StoreOptions) -> list[str]:
             found.append("every commit will fail to confirm: waiting for fsync needs appendonly yes")
     if (replicas := int(info.get("connected_slaves", 0))) < options.wait_replicas:
         found.append(f"commits wait for {options.wait_replicas} replicas, but Redis has {replicas}; add replicas")
-    if info.get("slave_read_only") == "0":
-        found.append("Redis is a writable replica, whose writes do not last; use the primary's address")
     return found

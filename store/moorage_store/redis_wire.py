@@ -1,12 +1,13 @@
 """Connections to single Redis servers, and the scripts that run on them."""
 
 import hashlib
+import time
 from collections import deque
 from importlib.resources import files
 from typing import Any
 
 import redis
-from redis.exceptions import NoScriptError
+from redis.exceptions import NoScriptError, ReadOnlyError, RedisError
 
 from moorage_store.encoding import FORMAT
 from moorage_store.options import StoreOptions
@@ -15,6 +16,7 @@ from moorage_store.urls import Address, Login
 Argument = bytes | str | int
 
 _IDLE_CONNECTIONS = 64
+_TRUSTED_IDLE_SECONDS = 0.005
 _SEND_BYTES = 2**20
 _SLOWEST_BYTES_PER_SECOND = 8 * 2**20
 
@@ -25,6 +27,7 @@ class Connection:
     def __init__(self, wire: Any, timeout: float) -> None:
         self._wire = wire
         self._timeout = timeout
+        self.idle_since = 0.0
         self.asking = False
         """Whether Redis Cluster sent us here for a slot that is still moving."""
 
@@ -41,6 +44,13 @@ class Connection:
             patience += size / _SLOWEST_BYTES_PER_SECOND
         self._wire.send_packed_command(pieces, check_health=False)
         return self._wire.read_response(timeout=self._timeout + patience) if patience else self._wire.read_response()
+
+    def is_stale(self) -> bool:
+        """Whether the server hung up meanwhile. Found out only after sending, that would put a commit in doubt."""
+        try:
+            return time.monotonic() - self.idle_since > _TRUSTED_IDLE_SECONDS and bool(self._wire.can_read())
+        except RedisError:
+            return True
 
     def close(self) -> None:
         self._wire.disconnect()
@@ -87,14 +97,27 @@ class Pool:
         }
 
     def take(self, address: Address) -> Connection:
-        try:
-            return self._idle[address].pop()
-        except LookupError:
-            wire = self._kind(host=address.host, port=address.port, **self._settings)
-            wire.connect()
-            return Connection(wire, self._timeout)
+        while True:
+            try:
+                connection = self._idle[address].pop()
+            except LookupError:
+                return self._connect(address)
+            if not connection.is_stale():
+                return connection
+            connection.close()
+
+    def _connect(self, address: Address) -> Connection:
+        connection = Connection(self._kind(host=address.host, port=address.port, **self._settings), self._timeout)
+        fields = connection.call("HELLO", 2)
+        server = dict(zip(fields[::2], fields[1::2], strict=True))
+        # A writable replica would run our scripts. One in a Redis Cluster redirects them.
+        if server.get(b"role") == b"replica" and server[b"mode"] != b"cluster":
+            connection.close()
+            raise ReadOnlyError("it is a replica; use the primary's address", status_code="READONLY")
+        return connection
 
     def give_back(self, address: Address, connection: Connection) -> None:
+        connection.idle_since = time.monotonic()
         idle = self._idle.get(address) or self._idle.setdefault(address, deque())
         if len(idle) < _IDLE_CONNECTIONS:
             idle.append(connection)

@@ -1,0 +1,324 @@
+"""What every back end promises, on each of them."""
+
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from moorage_store import (
+    MAX_COMMIT_BYTES,
+    MAX_COMMIT_RECORDS,
+    ORIGIN,
+    Commit,
+    Committed,
+    Conflict,
+    Entry,
+    HistoryLost,
+    Obstacle,
+    Position,
+    TooLarge,
+    Unavailable,
+)
+from tests.support.commits import a_commit, put, values
+from tests.support.servers import wait_until
+
+HOUR = 3600 * 10**6
+
+
+def verdict(outcome):
+    return outcome.obstacle if isinstance(outcome, Conflict) else None
+
+
+def test_an_unwritten_cluster_is_empty_and_unlisted(store, cluster):
+    image = store.load(cluster)
+    assert (image.position, image.records) == (ORIGIN, {})
+    assert list(store.changes(cluster, ORIGIN).entries) == []
+    assert verdict(store.commit(cluster, a_commit(not_after=0, turn="me", turn_ms=1000))) is Obstacle.CLOCK
+    assert cluster not in store.clusters()
+
+
+def test_records_carry_the_revision_that_wrote_them(store, cluster):
+    first = put(store, cluster, ORIGIN, {"a": b"1", "b": b"2", "c": b"3"})
+    second = put(store, cluster, first, {"b": b"4", "c": None, "never there": None})
+    image = store.load(cluster)
+    assert (image.position, image.records) == (second, {"a": (1, b"1"), "b": (2, b"4")})
+
+
+def test_a_cluster_whose_records_were_all_deleted_keeps_its_history(store, cluster):
+    emptied = put(store, cluster, put(store, cluster), {"key": None})
+    last = put(store, cluster, emptied, {})
+    assert (store.load(cluster).position, values(store, cluster), last.revision) == (last, {}, 3)
+
+
+def test_any_text_and_any_bytes_come_back_in_order(store, cluster):
+    writes = {"z": bytes(range(256)), "": b"", "gone": None, "é 🚢{}*%\r\t'\"": b"\xc0\n\0", "1": b"1"}
+    position = put(store, cluster, ORIGIN, writes)
+    (entry,) = store.changes(cluster, ORIGIN).entries
+    assert (entry.position, list(entry.writes.items())) == (position, list(writes.items()))
+    assert values(store, cluster) == {key: value for key, value in writes.items() if value is not None}
+
+
+def test_cluster_names_cannot_reach_each_others_records(store, cluster):
+    names = ["", "}", "{", "{}", "a", "a}:head", "a}:records{", "%61", "A", "*", "=a", "a\0b", "a\nb", "é 🚢"]
+    for name in names:
+        put(store, name, ORIGIN, {"name": name.encode()})
+    assert [values(store, name) for name in names] == [{"name": name.encode()} for name in names]
+    assert [name for name in store.clusters() if name in names] == sorted(names)
+
+
+GUARDS = {
+    "a bumped guard that was read": (["x", "y"], {"reads": ["y", "z"]}, Obstacle.GUARD),
+    "other guards": (["x"], {"reads": ["y"]}, None),
+    "a guard that both only bump": (["x"], {"bumps": ["x"]}, None),
+    "part of a name": (["node/ab"], {"reads": ["node/a", "ab", "node/abc"]}, None),
+    "pattern characters": (["ab"], {"reads": ["a.", "%a+", "[^\\n]*"]}, None),
+    "a carriage return": (["a\rb"], {"reads": ["a", "b"]}, None),
+    "the empty name": ([""], {"reads": [""]}, Obstacle.GUARD),
+    "the empty name against none": ([], {"reads": [""]}, None),
+    "exclusive": ([], {"exclusive": True}, Obstacle.GUARD),
+}
+
+
+@pytest.mark.parametrize(("bumps", "terms", "want"), GUARDS.values(), ids=GUARDS.keys())
+def test_guards(store, cluster, bumps, terms, want):
+    rival = put(store, cluster, ORIGIN, {"rival": b"1"}, bumps=bumps)
+    outcome = store.commit(cluster, a_commit(ORIGIN, {"mine": b"2"}, **terms))
+    assert verdict(outcome) is want
+    assert list(outcome.missed.entries) == [Entry(rival, {"rival": b"1"})]
+    assert ("mine" in values(store, cluster)) == (want is None)
+
+
+CLOCKS = {
+    "inside the window": (-HOUR, HOUR, None),
+    "too early": (HOUR, None, Obstacle.CLOCK),
+    "too late": (None, 0, Obstacle.CLOCK),
+    "from this moment": (0, None, None),
+}
+
+
+@pytest.mark.parametrize(("start", "end", "want"), CLOCKS.values(), ids=CLOCKS.keys())
+def test_clock_conditions(store, cluster, start, end, want):
+    now = store.changes(cluster, ORIGIN).now
+    not_before, not_after = (None if offset is None else now + offset for offset in (start, end))
+    assert verdict(store.commit(cluster, a_commit(not_before=not_before, not_after=not_after))) is want
+
+
+def test_time_is_in_microseconds_since_the_epoch(store, cluster):
+    before = time.time_ns() // 1000
+    times = [store.load(cluster).now, store.changes(cluster, ORIGIN).now, store.commit(cluster, a_commit()).missed.now]
+    assert before <= times[0] <= times[1] <= times[2] <= time.time_ns() // 1000
+
+
+def test_a_loser_gets_the_next_turn_until_it_commits(store, cluster):
+    head = put(store, cluster, bumps=["x"])
+    for writer in ("loser", "later loser"):
+        assert verdict(store.commit(cluster, a_commit(reads=["x"], turn=writer, turn_ms=60_000))) is Obstacle.GUARD
+    for writer in ("", "later loser"):
+        assert verdict(store.commit(cluster, a_commit(head, turn=writer, turn_ms=60_000))) is Obstacle.TURN
+    head = put(store, cluster, head, turn="loser")
+    assert put(store, cluster, head).revision == 3
+
+
+def test_an_unused_turn_runs_out(store, cluster):
+    head = put(store, cluster)
+    granted = store.commit(cluster, a_commit(exclusive=True, turn="gone", turn_ms=30)).missed.now
+    wait_until(lambda: store.changes(cluster, head).now >= granted + 30_000)
+    assert verdict(store.commit(cluster, a_commit(head))) is None
+
+
+def test_a_commit_sent_again_is_answered_at_its_first_position(store, cluster):
+    rival = put(store, cluster, ORIGIN, {"rival": b"1"})
+    commit = a_commit(ORIGIN, {"key": b"mine"}, reads=["x"], bumps=["x"])
+    first = store.commit(cluster, commit)
+    last = put(store, cluster, first.position, {"key": b"later"}, bumps=["x"])
+    again = store.commit(cluster, commit)
+    assert isinstance(again, Committed)
+    assert (again.position, [entry.position for entry in again.missed.entries]) == (first.position, [rival])
+    assert (store.load(cluster).position, values(store, cluster)["key"]) == (last, b"later")
+
+
+def test_an_identity_is_not_mistaken_for_one_that_it_starts(store, cluster):
+    store.commit(cluster, Commit(ORIGIN, "abc", {}))
+    assert store.commit(cluster, Commit(ORIGIN, "ab", {})).position[:2] == (2, "ab")
+
+
+def test_a_position_rebuilt_from_revision_and_identity_is_accepted(store, cluster):
+    put(store, cluster)
+    landed_late = put(store, cluster)
+    assert landed_late.lineage
+    assert put(store, cluster, Position(landed_late.revision, landed_late.identity)).revision == 3
+
+
+STRANGERS = {
+    "another head": Position(2, "other"),
+    "another past": Position(1, "other"),
+    "the future": Position(3, "other"),
+    "before the origin": Position(-1, ""),
+    "a named origin": Position(0, "other"),
+    "an unnamed commit": Position(1, ""),
+}
+
+
+@pytest.mark.parametrize("position", STRANGERS.values(), ids=STRANGERS.keys())
+def test_a_position_from_another_history_is_refused(store, cluster, position):
+    head = put(store, cluster, put(store, cluster))
+    with pytest.raises(HistoryLost):
+        store.changes(cluster, position)
+    with pytest.raises(HistoryLost):
+        store.commit(cluster, a_commit(position))
+    assert store.load(cluster).position == head
+
+
+@pytest.mark.parametrize("retention", [{"log_bytes": 5000}, {"log_seconds": 1e-6}], ids=["size", "age"])
+def test_trimming_loses_old_positions_but_never_the_head_or_a_record(url, connect, cluster, retention):
+    store, positions = connect(url, **retention), [ORIGIN]
+    for index in range(20):
+        positions.append(put(store, cluster, positions[-1], {f"key-{index}": bytes(1000)}))
+        assert list(store.changes(cluster, positions[-1]).entries) == []
+    with pytest.raises(HistoryLost):
+        store.changes(cluster, positions[5])
+    with pytest.raises(HistoryLost):
+        store.commit(cluster, a_commit(ORIGIN))
+    assert len(values(store, cluster)) == 20
+
+
+def test_the_log_always_keeps_what_retention_promises(url, connect, cluster):
+    store, positions = connect(url, log_bytes=5000), [ORIGIN]
+    for _ in range(20):
+        positions.append(put(store, cluster, positions[-1], {"key": bytes(1000)}))
+        assert [entry.position for entry in store.changes(cluster, positions[-6:][0]).entries] == positions[-6:][1:]
+
+
+@pytest.mark.parametrize(("commits", "size"), [(1010, 1), (4, 3 * 2**20)], ids=["many commits", "large commits"])
+def test_a_caller_far_behind_gets_every_change(store, cluster, commits, size):
+    positions = [ORIGIN]
+    for index in range(commits):
+        bumps = ["x"] if index == commits - 1 else []
+        positions.append(put(store, cluster, positions[-1], {"key": bytes(size)}, bumps=bumps))
+    outcome = store.commit(cluster, a_commit(reads=["x"]))
+    assert verdict(outcome) is Obstacle.GUARD
+    for changes in (outcome.missed, store.changes(cluster, ORIGIN)):
+        assert [entry.position for entry in changes.entries] == positions[1:]
+
+
+def test_a_commit_of_20000_records(store, cluster):
+    writes = {f"pod/{index}": b"%d" % index * 20 for index in range(20_000)}
+    first = put(store, cluster, ORIGIN, writes, reads=writes, bumps=writes)
+    assert values(store, cluster) == writes
+    assert verdict(store.commit(cluster, a_commit(reads=["pod/19999"]))) is Obstacle.GUARD
+    put(store, cluster, first, dict.fromkeys(list(writes)[1:]))
+    assert list(values(store, cluster)) == ["pod/0"]
+
+
+BAD_COMMITS = {
+    "newline in a key": (lambda: a_commit(writes={"ok": b"", "a\nb": b""}), ValueError, r"key 'a\\nb'"),
+    "NUL in a read": (lambda: a_commit(reads=["a\0"]), ValueError, r"guard 'a\\x00'"),
+    "newline in a bump": (lambda: a_commit(bumps=["\n"]), ValueError, "guard"),
+    "no identity": (lambda: Commit(ORIGIN, "", {}), ValueError, "identity"),
+    "too many records": (
+        lambda: a_commit(writes=dict.fromkeys(map(str, range(MAX_COMMIT_RECORDS + 1)))),
+        TooLarge,
+        "200,001 records",
+    ),
+    "too many bytes": (lambda: a_commit(writes={"key": bytes(MAX_COMMIT_BYTES)}), TooLarge, "bytes"),
+}
+
+
+@pytest.mark.parametrize(("build", "error", "text"), BAD_COMMITS.values(), ids=BAD_COMMITS.keys())
+def test_a_bad_commit_writes_nothing(store, cluster, build, error, text):
+    with pytest.raises(error, match=text):
+        store.commit(cluster, build())
+    assert store.load(cluster).position == ORIGIN
+
+
+def test_a_closed_store_is_unavailable(store):
+    store.ping()
+    store.close()
+    with pytest.raises(Unavailable):
+        store.ping()
+
+
+def test_concurrent_writers_lose_no_update(url, connect, cluster):
+    stores = [connect(url), connect(url)]
+
+    def count(store):
+        position, total, done = ORIGIN, 0, 0
+        while done < 25:
+            commit = a_commit(position, {"total": b"%d" % (total + 1)}, reads=["total"], bumps=["total"])
+            outcome = store.commit(cluster, commit)
+            if isinstance(outcome, Committed):
+                position, total, done = outcome.position, total + 1, done + 1
+            else:
+                last = outcome.missed.entries[-1]
+                position, total = last.position, int(last.writes["total"])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(count, stores * 2))
+    assert store_state(stores[0], cluster) == (100, {"total": (100, b"100")})
+
+
+def store_state(store, cluster):
+    image = store.load(cluster)
+    return image.position.revision, image.records
+
+
+def replayed(entries):
+    records = {}
+    for entry in entries:
+        records |= {key: (entry.position.revision, value) for key, value in entry.writes.items()}
+    return {key: record for key, record in records.items() if record[1] is not None}
+
+
+def test_a_load_during_writes_is_of_one_revision(url, connect, cluster):
+    reader, writer, rng, stop = connect(url), connect(url), random.Random(1), threading.Event()
+    start = put(writer, cluster, ORIGIN, dict.fromkeys(map(str, range(7000)), b"first"))
+
+    def churn():
+        position = start
+        while not stop.is_set():
+            writes = {str(rng.randrange(9000)): rng.choice([None, rng.randbytes(4)]) for _ in range(20)}
+            position = put(writer, cluster, position, writes)
+
+    with ThreadPoolExecutor(1) as pool:
+        churning = pool.submit(churn)
+        try:
+            wait_until(lambda: reader.changes(cluster, start).entries)
+            images = [reader.load(cluster) for _ in range(3)]
+        finally:
+            stop.set()
+        churning.result()
+    log = reader.changes(cluster, ORIGIN).entries
+    for image in images:
+        assert image.position == log[image.position.revision - 1].position
+        assert image.records == replayed(log[: image.position.revision])
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_commits_follow_a_simple_model(store, cluster, seed):
+    rng, names = random.Random(seed), "abcdefgh"
+    log, commits = [], []
+    for _ in range(150):
+        if commits and rng.random() < 0.15:
+            index = rng.randrange(len(commits))
+            assert store.commit(cluster, commits[index]).position == log[index].position
+            continue
+        behind = max(0, len(log) - rng.randrange(5))
+        commit = a_commit(
+            log[behind - 1].position if behind else ORIGIN,
+            {key: rng.choice([None, rng.randbytes(3)]) for key in rng.sample(names, rng.randrange(4))},
+            reads=rng.sample(names, rng.randrange(3)),
+            bumps=rng.sample(names, rng.randrange(3)),
+            exclusive=rng.random() < 0.1,
+        )
+        overtaken = any(commit.exclusive or set(commit.reads) & set(other.bumps) for other in commits[behind:])
+        outcome = store.commit(cluster, commit)
+        assert (verdict(outcome), list(outcome.missed.entries)) == (Obstacle.GUARD if overtaken else None, log[behind:])
+        if not overtaken:
+            assert outcome.position[:2] == (len(log) + 1, commit.identity)
+            log.append(Entry(outcome.position, commit.writes))
+            commits.append(commit)
+        if rng.random() < 0.2:
+            assert store_state(store, cluster) == (len(log), replayed(log))
+    assert list(store.changes(cluster, ORIGIN).entries) == log
