@@ -22,7 +22,7 @@ _VIEWS_OF_A_TALLY = 8
 class Domains:
     """The nodes grouped by one label, as of one state of the nodes. Domain 0 stands for no label or no node."""
 
-    __slots__ = ("count", "counted", "ids", "labelled", "name", "present")
+    __slots__ = ("count", "counted", "ids", "labelled", "name", "present", "solitary")
 
     def __init__(self, name: Hashable, ids: NDArray[np.intp], labelled: Mask, counted: Mask, size: int) -> None:
         self.name = name
@@ -35,6 +35,8 @@ class Domains:
         """The domains with a counted row."""
         self.present[ids[counted]] = True
         self.count = int(np.count_nonzero(self.present))
+        self.solitary = self.count == np.count_nonzero(counted) == np.count_nonzero(labelled)
+        """Each domain is one counted node, as with host names."""
 
     def total(self, rows: NDArray[np.intp], amounts: Counts) -> Counts:
         """Amounts on rows, summed by domain."""
@@ -70,6 +72,38 @@ def included_domains(key: str, inclusion: Inclusion, table: NodeTable, masks: No
     return masks.remember(("domains", key, inclusion), build)
 
 
+class DomainCounts:
+    """How many of some pods are in each domain. The arrays are shared: callers must not write to them."""
+
+    __slots__ = ("_vacant", "counts", "domains")
+
+    def __init__(self, domains: Domains, counts: Counts) -> None:
+        self.domains = domains
+        self.counts = counts
+        self._vacant: Mask | None = None
+
+    def change(self, row: int, step: int) -> None:
+        domains = self.domains
+        # Domains from before the table grew are never asked about again.
+        if row >= len(domains.ids) or not domains.counted[row]:
+            return
+        domain = domains.ids.item(row)
+        before = self.counts.item(domain)
+        self.counts[domain] = after = before + step
+        if self._vacant is None or (before and after):
+            return
+        if domains.solitary:
+            self._vacant[row] = not after
+        else:
+            self._vacant = None
+
+    def vacant(self) -> Mask:
+        """The rows that are in no domain, or in one with none of the pods."""
+        if self._vacant is None:
+            self._vacant = (self.counts == 0).take(self.domains.ids)
+        return self._vacant
+
+
 class Tally:
     """How many of some pods are on each row, including rows that have no node."""
 
@@ -77,7 +111,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.rows: dict[int, int] = {}
-        self.views: BoundedCache[Hashable, tuple[Domains, Counts]] = BoundedCache(_VIEWS_OF_A_TALLY)
+        self.views: BoundedCache[Hashable, DomainCounts] = BoundedCache(_VIEWS_OF_A_TALLY)
         """The same by domain, for the domains that were asked about lately."""
 
     def change(self, row: int, step: int) -> None:
@@ -85,10 +119,8 @@ class Tally:
             self.rows[row] = count
         else:
             del self.rows[row]
-        for domains, counts in self.views.values():
-            # Domains from before the table grew are never asked about again.
-            if row < len(domains.ids) and domains.counted[row]:
-                counts[domains.ids[row]] += step
+        for view in self.views.values():
+            view.change(row, step)
 
     def columns(self) -> tuple[NDArray[np.intp], Counts]:
         """The rows that have any of the pods, and how many each has."""

@@ -16,9 +16,8 @@ that is selected names all its traits and the side that selects names its pick, 
 hard rule read only "shunned" and bump only "came" and "went", so they never conflict with each other.
 
 Nodes matter too: they make domains, and their pods count only while they exist. A pod with a hard rule of its own
-reads NODE_SET. One without is hurt only if a node brings anti-affine pods into its domain, so a node that appears must
-bump the arrival of the pods that were waiting for it, and a change to a node's or a namespace's labels must bump a
-guard that every placement reads.
+reads NODE_SET. One without is hurt only if a node brings anti-affine pods into its domain, so a new node, and a change
+to a node's or a namespace's labels, must bump a guard that every placement reads.
 """
 
 from __future__ import annotations
@@ -66,7 +65,8 @@ def read_by_pod(pod: Pod) -> Collection[str]:
 def _bumped(namespace: str, labels: _Pairs, topology: Topology | None, arriving: bool) -> tuple[str, ...]:
     guards = [(_CAME if arriving else _WENT) + trait for trait in _traits(namespace, labels)]
     if topology is not None:
-        guards += [_SHUNNED + trait for stance in affinities(topology).forbidden for trait in _pick(stance.peers)]
+        shunned = [stance.peers for stance in affinities(topology).imposed if stance.weight is None]
+        guards += [_SHUNNED + trait for peers in shunned for trait in _pick(peers)]
     return _names(guards)
 
 

@@ -6,12 +6,12 @@ The caches here change how soon an answer comes, never what it is.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import chain
 
 import numpy as np
 
-from moorage_server.cluster.domains import Counts, Domains, Tally
+from moorage_server.cluster.domains import Counts, DomainCounts, Domains, Tally
 from moorage_server.cluster.label_indexes import PodsByLabel, SelectorsByLabel
 from moorage_server.cluster.node_table import NodeTable, Resident
 from moorage_server.constraints.affinity import Peers, Stance, affinities
@@ -46,7 +46,7 @@ class TopologyIndex:
         self._imposed_by_label: SelectorsByLabel[Imposed] = SelectorsByLabel()
         self._tallies: dict[Peers, Tally] = {}
         self._tallies_by_label: SelectorsByLabel[Tally] = SelectorsByLabel()
-        self._viewed: deque[tuple[Tally, object]] = deque()
+        self._viewed: deque[tuple[Tally, Hashable]] = deque()
 
     def add(self, resident: Resident, row: int) -> None:
         pod = resident.pod
@@ -88,25 +88,22 @@ class TopologyIndex:
                     rows[row] = rows.get(row, 0) + count
         return tally
 
-    def by_domain(self, tally: Tally, domains: Domains) -> Counts:
-        """How many of the pods each domain has. The array is shared: callers must not write to it."""
+    def by_domain(self, tally: Tally, domains: Domains) -> DomainCounts:
         view = tally.views.get(domains.name)
-        if view is not None and view[0] is domains:
-            return view[1]
+        if view is not None and view.domains is domains:
+            return view
         while len(self._viewed) >= min(_MOST_VIEWS, 64 + _MOST_VIEWED_ROWS // (self._table.size + 1)):
             oldest, name = self._viewed.popleft()
             oldest.views.pop(name, None)
         self._viewed.append((tally, domains.name))
-        return tally.views.remember(domains.name, (domains, domains.total(*tally.columns())))[1]
+        return tally.views.remember(domains.name, DomainCounts(domains, domains.total(*tally.columns())))
 
     def weighed_by_domain(self, weighted: Sequence[tuple[Tally, int]], domains: Domains) -> Counts:
-        """The weighted sum of several tallies in each domain. Callers must not write to it."""
-        if len(weighted) == 1 and weighted[0][1] == 1:
-            return self.by_domain(weighted[0][0], domains)
+        """The weighted sum of several tallies in each domain."""
         if len(weighted) <= _FEW_TALLIES:
             total = np.zeros(len(domains.present), np.int32)
             for tally, weight in weighted:
-                total += weight * self.by_domain(tally, domains)
+                total += weight * self.by_domain(tally, domains).counts
             return total
         # When each tenant shuns all the others, a pod meets thousands of stances with a few pods each.
         rows = np.fromiter(chain.from_iterable(tally.rows for tally, _ in weighted), np.intp)
@@ -131,7 +128,7 @@ class TopologyIndex:
         """Forget the older half of the tallies if they are too many or too large. Sizes are summed now and then."""
         count = len(self._tallies)
         if count >= _MOST_TALLIES or (
-            count % 64 == 63 and sum(len(tally.rows) for tally in self._tallies.values()) > _MOST_TALLIED_ROWS
+            count % 256 == 255 and sum(len(tally.rows) for tally in self._tallies.values()) > _MOST_TALLIED_ROWS
         ):
             self._forget(list(self._tallies)[: (count + 1) // 2])
 

@@ -51,7 +51,7 @@ class Peers(Value, frozen=True):
 
 
 class Stance(Value, frozen=True):
-    """How a pod stands towards its peers within one domain. It holds whichever of them is placed first."""
+    """How a pod stands towards its peers within one domain."""
 
     topology_key: str
     peers: Peers
@@ -73,17 +73,18 @@ class Affinities(Value, frozen=True):
 
 @lru_cache(maxsize=8192)
 def affinities(topology: Topology) -> Affinities:
-    forbidden = tuple(dict.fromkeys(_stances(topology.anti_affinity, lambda _: None)))
-    preferred = (
+    forbidden = _stances(topology.anti_affinity, lambda _: None)
+    preferred = [
         *_stances(topology.preferred_affinity, lambda term: term.weight),
         *_stances(topology.preferred_anti_affinity, lambda term: -term.weight),
-    )
+    ]
     drawing = _stances(topology.affinity, lambda _: _REQUIRED_AFFINITY_WEIGHT)
+    companions = _matching_all(topology.affinity)
     return Affinities(
         required_keys=tuple(dict.fromkeys(term.topology_key for term in topology.affinity)),
-        companions=_matching_all(topology.affinity),
-        forbidden=forbidden,
-        preferred=preferred,
+        companions=companions and _while_placing(companions),
+        forbidden=tuple(dict.fromkeys(map(_own_stance, forbidden))),
+        preferred=tuple(map(_own_stance, preferred)),
         imposed=(*forbidden, *preferred, *drawing),
     )
 
@@ -107,6 +108,21 @@ def _describe_expression(expression: Expression) -> str:
         case "Exists":
             return key
     return f"!{key}"
+
+
+def _own_stance(stance: Stance) -> Stance:
+    peers = _while_placing(stance.peers)
+    return stance if peers is stance.peers else Stance(stance.topology_key, peers, stance.weight)
+
+
+def _while_placing(peers: Peers) -> Peers:
+    """The peers as kube-scheduler 1.34 sees them for the pod that it is placing.
+
+    It also tries that pod's namespace selectors on an empty set of labels, so one made only of NotIn and DoesNotExist
+    covers every namespace. The terms of pods that are already placed are read as written.
+    """
+    scopes = tuple(scope for scope in peers.scopes if scope.selector is None or not scope.selector.matches({}))
+    return peers if scopes == peers.scopes else Peers(peers.selector, scopes)
 
 
 def _stances(terms: Iterable[AffinityTerm], weigh: Callable[[AffinityTerm], int | None]) -> list[Stance]:

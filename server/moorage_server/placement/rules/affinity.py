@@ -54,10 +54,11 @@ class _Affinity(Rule):
             yield _unlabelled(key), self._domains(key).labelled
         for key, passes in self._accompanied():
             yield _alone(key, self._own.companions), passes
+        # The index changes these masks in place as pods come and go, and a caller may keep the steps.
         for stance in self._own.forbidden:
-            yield _shunned(stance), self._clear_of_peers(stance)
+            yield _shunned(stance), self._clear_of_peers(stance).copy()
         for key in sorted(self._repelling):
-            yield _repelled(key), self._clear_of_repellers(key)
+            yield _repelled(key), self._clear_of_repellers(key).copy()
 
     def narrow(self, mask: Mask) -> None:
         if self._own.required_keys:
@@ -107,7 +108,7 @@ class _Affinity(Rule):
         """For each required key, the rows that lack it or whose domain has a companion."""
         tally = self._companions()
         domains = {key: self._domains(key) for key in self._own.required_keys}
-        occupied = {key: self._index.by_domain(tally, each) > 0 for key, each in domains.items()}
+        occupied = {key: self._index.by_domain(tally, each).counts > 0 for key, each in domains.items()}
         if self._is_own_companion() and not any(each.any() for each in occupied.values()):
             return []
         return [(key, occupied[key].take(each.ids) | ~each.labelled) for key, each in domains.items()]
@@ -121,13 +122,13 @@ class _Affinity(Rule):
         return companions is not None and companions.include(self._pod.meta, self._index.namespace_labels)
 
     def _clear_of_peers(self, stance: Stance) -> Mask:
-        domains = self._domains(stance.topology_key)
-        vacant: Mask = self._index.by_domain(self._index.tally(stance.peers), domains) == 0
-        return vacant.take(domains.ids)
+        return self._index.by_domain(self._index.tally(stance.peers), self._domains(stance.topology_key)).vacant()
 
     def _clear_of_repellers(self, key: str) -> Mask:
-        domains = self._domains(key)
-        vacant: Mask = self._index.weighed_by_domain(self._repelling[key], domains) == 0
+        domains, tallies = self._domains(key), self._repelling[key]
+        if len(tallies) == 1:
+            return self._index.by_domain(tallies[0][0], domains).vacant()
+        vacant: Mask = self._index.weighed_by_domain(tallies, domains) == 0
         return vacant.take(domains.ids)
 
     def _check_affinity(self, node: NodeState) -> Iterator[Reason]:
@@ -153,7 +154,7 @@ class _Affinity(Rule):
         stances = {stance for stance in stances if stance.topology_key == key}
 
         def repels(pod: Pod) -> bool:
-            return pod.topology is not None and not stances.isdisjoint(affinities(pod.topology).forbidden)
+            return pod.topology is not None and not stances.isdisjoint(affinities(pod.topology).imposed)
 
         rows = {row for tally, _ in self._repelling[key] for row in tally.rows}
         if nodes := nodes_by_domain(rows, key, self._state.nodes).get(value):

@@ -87,7 +87,7 @@ class _Spread(Rule):
     def _has_room(self, spread: Spread, domains: Domains) -> Mask:
         """The domains that may take the pod."""
         constraint = spread.constraint
-        counts = self._state.topology.by_domain(self._tally(spread), domains)
+        counts = self._state.topology.by_domain(self._tally(spread), domains).counts
         floor = int(counts[domains.present].min()) if domains.count >= max(constraint.min_domains, 1) else 0
         return counts <= floor + constraint.max_skew - spread.own_count(self._pod.meta.labels)
 
@@ -102,7 +102,7 @@ class _Spread(Rule):
             return counts[rows], len(rows)
         domains = self._domains(spread)
         ids = domains.ids[rows]
-        return self._state.topology.by_domain(tally, domains)[ids], int(np.count_nonzero(np.bincount(ids)))
+        return self._state.topology.by_domain(tally, domains).counts[ids], int(np.count_nonzero(np.bincount(ids)))
 
     def _check(self, spread: Spread, node: NodeState) -> Reason | None:
         constraint, key, peers = spread.constraint, spread.constraint.topology_key, spread.peers
