@@ -6,6 +6,7 @@ from collections import deque
 from importlib.resources import files
 from typing import Any
 
+import hiredis
 import redis
 from redis.exceptions import NoScriptError, ReadOnlyError, RedisError
 
@@ -36,12 +37,12 @@ class Connection:
         if self.asking:
             self._wire.send_command("ASKING")
             self._wire.read_response()
-        pieces = self._wire.pack_command(*command)
-        if (size := sum(map(len, pieces))) > _SEND_BYTES:
+        request = hiredis.pack_command(command)  # type: ignore[arg-type]  # The stub allows only one argument.
+        pieces = [request]
+        if len(request) > _SEND_BYTES:
             # The time-out covers a whole send, and a large script takes a while to run.
-            views = [memoryview(piece) for piece in pieces]
-            pieces = [view[at : at + _SEND_BYTES] for view in views for at in range(0, len(view), _SEND_BYTES)]
-            patience += size / _SLOWEST_BYTES_PER_SECOND
+            pieces = [memoryview(request)[at : at + _SEND_BYTES] for at in range(0, len(request), _SEND_BYTES)]
+            patience += len(request) / _SLOWEST_BYTES_PER_SECOND
         self._wire.send_packed_command(pieces, check_health=False)
         return self._wire.read_response(timeout=self._timeout + patience) if patience else self._wire.read_response()
 
