@@ -1,0 +1,45 @@
+"""Protobuf messages, declared here because the engine ships no Python classes for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, struct_pb2
+
+_Field = descriptor_pb2.FieldDescriptorProto
+_SCALARS = {name[5:].lower(): number for name, number in _Field.Type.items()}
+
+
+def declare(package: str, messages: dict[str, str]) -> descriptor_pool.DescriptorPool:
+    """A private pool. Each message is a list of "[repeated|map:KEY] TYPE NAME NUMBER", split by commas."""
+    file = descriptor_pb2.FileDescriptorProto(
+        name=f"{package}.proto", package=package, dependency=[struct_pb2.DESCRIPTOR.name]
+    )
+    for name, fields in messages.items():
+        message = file.message_type.add(name=name)
+        for field in fields.split(","):
+            _add_field(message, *field.split())
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(struct_pb2.DESCRIPTOR.serialized_pb)
+    pool.AddSerializedFile(file.SerializeToString())
+    return pool
+
+
+def message_class(pool: descriptor_pool.DescriptorPool, name: str) -> Any:
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
+
+
+def _add_field(message: descriptor_pb2.DescriptorProto, *words: str) -> None:
+    *modifiers, kind, name, number = words
+    modifier = modifiers[0] if modifiers else "optional"
+    if modifier.startswith("map:"):
+        entry = message.nested_type.add(name=f"{name.title()}Entry", options={"map_entry": True})
+        _add_field(entry, modifier.removeprefix("map:"), "key", "1")
+        _add_field(entry, kind, "value", "2")
+        kind = entry.name
+    label = _Field.LABEL_OPTIONAL if modifier == "optional" else _Field.LABEL_REPEATED
+    field = message.field.add(name=name, number=int(number), label=label)
+    if kind in _SCALARS:
+        field.type = _SCALARS[kind]
+    else:
+        field.type, field.type_name = _Field.TYPE_MESSAGE, kind
