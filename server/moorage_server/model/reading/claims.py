@@ -100,7 +100,9 @@ def _claim_spec(spec: Fields, flat: bool) -> ClaimSpec:
     devices.only({"requests", "constraints", "config"})
     requests = tuple([_request(each, flat) for each in devices.children("requests", _MOST_ENTRIES)])
     devices.distinct("requests", [request.name for request in requests])
-    names = {each.name for request in requests for each in (request, *request.alternatives)}  # type: ignore[attr-defined]
+    names = {request.name for request in requests} | {
+        each.name for request in requests for each in request.alternatives
+    }
     constraints = tuple([_constraint(each, names) for each in devices.children("constraints", _MOST_ENTRIES)])
     config = [ClaimConfig(_opaque(each), _targets(each, names)) for each in devices.children("config", _MOST_ENTRIES)]
     return interned(ClaimSpec(requests, constraints, tuple(config), spec.unsupported("spec")))

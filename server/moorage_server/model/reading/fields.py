@@ -34,6 +34,7 @@ _to_json = msgspec.json.Encoder(order="deterministic").encode
 
 _CACHE_ENTRIES = 4096
 _LARGEST_CACHED = 8192
+_UNREAD: Any = object()
 _interned: BoundedCache[Any, Any] = BoundedCache(4 * _CACHE_ENTRIES)
 
 
@@ -42,13 +43,21 @@ class Fields:
 
     __slots__ = ("index", "lapses", "notes", "parent", "step", "values")
 
+    lapses: list[str] | None
+    """None: reading is strict."""
+    notes: list[str] | None
+    """The paths of unknown fields. None: they are refused."""
+
     def __init__(self, values: Json, parent: Fields | None = None, step: str = "", index: int | None = None) -> None:
         self.values = values
         self.parent = parent
         self.step = step
         self.index = index
-        self.lapses: list[str] | None = parent.lapses if parent else None
-        self.notes: list[str] | None = parent.notes if parent else None
+        if parent is None:
+            self.lapses = self.notes = None
+        else:
+            self.lapses = parent.lapses
+            self.notes = parent.notes
 
     def path(self, key: object = None) -> str:
         path = self.parent.path(self.step) if self.parent else self.step
@@ -154,6 +163,11 @@ class Fields:
         return self.check(key, self.required_text(key), form)
 
     def optional_name(self, key: str, form: Form) -> str:
+        value = self.values.get(key)
+        if value is None:
+            return ""
+        if type(value) is str and form.fits(value):
+            return value
         value = self.text(key)
         return value and self.check(key, value, form)
 
@@ -249,6 +263,8 @@ class Fields:
         return children
 
     def texts(self, key: str, limit: int = INT32) -> tuple[str, ...]:
+        if key not in self.values:
+            return ()
         values = self.items(key, limit)
         for index, value in enumerate(values):
             if type(value) is not str:
@@ -277,13 +293,13 @@ def memoised(read: Callable[Concatenate[Fields, P], T]) -> Callable[Concatenate[
     def cached(fields: Fields, /, *arguments: Any) -> T:
         packed = pack(fields.values)
         key = (packed, arguments) if arguments else packed
-        found = cache.get(key)
-        if found is not None:
+        found = cache.get(key, _UNREAD)
+        if found is not _UNREAD:
             return found
-        before = len(fields.lapses or ()), len(fields.notes or ())
+        before = len(fields.lapses or ()) + len(fields.notes or ())
         found = read(fields, *arguments)  # type: ignore[call-arg]
         # A hit would neither refuse nor note anything, so only parts that needed neither are kept.
-        if len(packed) <= _LARGEST_CACHED and before == (len(fields.lapses or ()), len(fields.notes or ())):
+        if len(packed) <= _LARGEST_CACHED and before == len(fields.lapses or ()) + len(fields.notes or ()):
             cache.remember(key, found)
         return found
 

@@ -11,6 +11,7 @@ from moorage_server.model.errors import InvalidInput
 LARGEST_TEXT = 64 * 1024 * 1024
 DEEPEST = 100
 MOST_OBJECTS = 250_000
+MOST_MARKS = 4_000_000
 MOST_ALIASED_VALUES = 1_000_000
 
 
@@ -18,10 +19,24 @@ def too_deep() -> InvalidInput:
     return InvalidInput("", f"the manifest nests more than {DEEPEST} levels deep", "flatten it")
 
 
-def check_size(size: int) -> None:
-    if size > LARGEST_TEXT:
-        problem = f"the manifests take more than {LARGEST_TEXT >> 20} MiB"
-        raise InvalidInput("", problem, "send them in several requests")
+def check_size(text: str) -> None:
+    """A value takes far more memory than its text, so the marks that separate values are limited too."""
+    fix = "send them in several requests"
+    if len(text) > LARGEST_TEXT or (not text.isascii() and len(text.encode(errors="replace")) > LARGEST_TEXT):
+        raise InvalidInput("", f"the manifests take more than {LARGEST_TEXT >> 20} MiB", fix)
+    for noun, marks in (
+        ("opening brackets", ("[", "{")),
+        ("commas", (",",)),
+        ("lines", ("\n",)),
+        ("list entries", ("- ",)),
+    ):
+        if sum(map(text.count, marks)) > MOST_MARKS:
+            raise InvalidInput("", f"the manifests have more than {MOST_MARKS:,} {noun}", fix)
+
+
+def check_depth(documents: list[Any]) -> None:
+    for _ in levels(documents):
+        pass
 
 
 def levels(documents: list[Any]) -> Iterator[list[Any]]:

@@ -15,13 +15,13 @@ class Treatment(StrEnum):
 
 
 _EVALUATED = (
-    "affinity", "containers", "hostNetwork", "initContainers", "nodeName", "nodeSelector", "overhead",
+    "affinity", "containers", "hostNetwork", "hostUsers", "initContainers", "nodeName", "nodeSelector", "overhead",
     "preemptionPolicy", "priority", "priorityClassName", "resourceClaims", "resources", "runtimeClassName",
     "schedulerName", "schedulingGates", "schedulingGroup", "tolerations", "topologySpreadConstraints", "volumes",
 )  # fmt: skip
 _IRRELEVANT = (
     "activeDeadlineSeconds", "automountServiceAccountToken", "dnsConfig", "dnsPolicy", "enableServiceLinks",
-    "ephemeralContainers", "hostAliases", "hostIPC", "hostPID", "hostUsers", "hostname", "hostnameOverride",
+    "ephemeralContainers", "hostAliases", "hostIPC", "hostPID", "hostname", "hostnameOverride",
     "imagePullSecrets", "os", "readinessGates", "restartPolicy", "securityContext", "serviceAccount",
     "serviceAccountName", "setHostnameAsFQDN", "shareProcessNamespace", "subdomain", "terminationGracePeriodSeconds",
 )  # fmt: skip

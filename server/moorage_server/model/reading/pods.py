@@ -26,6 +26,8 @@ _PER_POD = frozenset({"nodeName", "resourceClaims", "volumes", "hostname"})
 _PHASES = ("Pending", "Running", "Succeeded", "Failed", "Unknown")
 _CLAIM_FIELDS = frozenset({"name", "resourceClaimName", "resourceClaimTemplateName"})
 _PORT_FIELDS = frozenset({"name", "hostPort", "containerPort", "protocol", "hostIP"})
+_RESIZE_FIELDS = ("containerStatuses", "initContainerStatuses", "resources", "nodeAllocatableResourceClaimStatuses")
+_NO_EXTENDED_CLAIM: tuple[str, frozenset[str]] = ("", frozenset())
 _CHOICE_FIELDS = ("nodeSelector", "affinity", "tolerations")
 _TOPOLOGY_FIELDS = ("affinity", "topologySpreadConstraints")
 
@@ -102,10 +104,6 @@ def read_pod(root: Fields, meta: Meta, packed: bytes) -> Pod:
     )
 
 
-_NO_EXTENDED_CLAIM: tuple[str, frozenset[str]] = ("", frozenset())
-_RESIZE_FIELDS = ("containerStatuses", "initContainerStatuses", "resources", "nodeAllocatableResourceClaimStatuses")
-
-
 def read_claim_entries(spec: Fields, status: Fields | None) -> tuple[PodClaim, ...]:
     """The resourceClaims of a pod or a pod group."""
     generated = {}
@@ -179,12 +177,18 @@ def _containers(spec: Fields) -> tuple[tuple[Container, ...], tuple[HostPort, ..
     """The containers, the host ports that they keep open, and the names of the claims that they use."""
     spec.require("containers")
     host_network = spec.flag("hostNetwork")
+    # kube-scheduler 1.36 keeps two rare kinds of pod to the nodes that declare support for them.
+    if host_network and spec.values.get("hostUsers") is False:
+        spec.cannot_evaluate("hostUsers")
     containers: list[Container] = []
     ports: list[HostPort] = []
     used_claims: list[str] = []
     for init, key in ((True, "initContainers"), (False, "containers")):
         for fields in spec.children(key):
             fields.only(CONTAINER_FIELDS)
+            for rule in fields.children("restartPolicyRules"):
+                if rule.text("action") == "RestartAllContainers":
+                    rule.cannot_evaluate("action")
             sidecar = init and fields.choice("restartPolicy", ("Always", "OnFailure", "Never"), "") == "Always"
             requests, claims = container_resources(fields.child("resources"))
             containers.append(Container(fields.name("name", DNS_LABEL), requests, init, sidecar))

@@ -50,7 +50,11 @@ def scrub_daemon_set(daemon_set: Json) -> Json:
 
 
 def scrub_node(node: Json) -> Json:
-    return _inside(node, "status", lambda status: _conditions_without(status, "lastHeartbeatTime"))
+    return _inside(node, "status", lambda status: _each(status, "conditions", _without_heartbeat))
+
+
+def _without_heartbeat(condition: Json) -> Json:
+    return {key: value for key, value in condition.items() if key != "lastHeartbeatTime"}
 
 
 def _runs_anything(containers: Any) -> bool:
@@ -63,17 +67,18 @@ def _runs_anything(containers: Any) -> bool:
 
 def _pod_status(status: Json) -> Json:
     for key in _STATUS_LISTS:
-        status = _each(status, key, lambda each: _inside(_inside(each, "state", _state), "lastState", _state))
-    return _conditions_without(status, "lastProbeTime")
+        if key in status:
+            status = _each(status, key, _container_status)
+    return status
 
 
-def _state(state: Json) -> Json:
+def _container_status(status: Json) -> Json:
     """A container that failed to start has its command line in the message."""
-    return {name: _without(details, {"message"}) for name, details in state.items()}
-
-
-def _conditions_without(status: Json, key: str) -> Json:
-    return _each(status, "conditions", lambda condition: _without(condition, {key}))
+    for key in ("state", "lastState"):
+        state = status.get(key)
+        if type(state) is dict and ("waiting" in state or "terminated" in state):
+            status = {**status, key: {name: _without(details, {"message"}) for name, details in state.items()}}
+    return status
 
 
 def _without(value: Any, keys: Set[str]) -> Any:

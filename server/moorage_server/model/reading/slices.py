@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from msgspec.structs import replace
 
 from moorage_server.model.base import Meta
@@ -33,6 +35,7 @@ _DEVICE_FIELDS = frozenset({
     "bindingFailureConditions", "allowMultipleAllocations", *_REACHES,
 })  # fmt: skip
 _ATTRIBUTE_KEYS = ("int", "bool", "string", "version", "ints", "bools", "strings", "versions")
+_ATTRIBUTE_FIELDS = frozenset(_ATTRIBUTE_KEYS)
 
 
 def read_slice(root: Fields, meta: Meta, packed: bytes) -> ResourceSlice:
@@ -101,13 +104,13 @@ def _device(outer: Fields, nested: bool, own_reach: bool) -> Device:
         outer.only({"name", "basic"})
         fields = outer.child("basic")
     fields.only(_DEVICE_FIELDS)
-    for key in _REACHES:
-        if not own_reach and fields.values.get(key):
+    for key in () if own_reach else _REACHES:
+        if fields.values.get(key):
             fields.refuse(
                 key, "is set, but the slice chooses the nodes", "set perDeviceNodeSelection in the slice instead"
             )
     listed = fields.child("attributes")
-    attributes = tuple([(name, _attribute(listed.child(name))) for name in listed.names(ATTRIBUTE)])
+    attributes = tuple([(name, _attribute(listed, name)) for name in listed.names(ATTRIBUTE)])
     capacity = _capacities(fields.child("capacity"))
     fields.at_most(None, len(attributes) + len(capacity), _MOST_ENTRIES, "attributes and capacities")
     return Device(
@@ -121,15 +124,16 @@ def _device(outer: Fields, nested: bool, own_reach: bool) -> Device:
         fields.flag("bindsToNode"),
         fields.texts("bindingConditions", _MOST_CONDITIONS),
         fields.texts("bindingFailureConditions", _MOST_CONDITIONS),
-        tuple(path.lstrip(".") for path in outer.unsupported("")),
+        tuple([path.lstrip(".") for path in outer.unsupported("")]),
     )
 
 
-@memoised
-def _attribute(fields: Fields) -> Attribute:
-    present = [key for key in _ATTRIBUTE_KEYS if fields.has(key)]
-    key = present[0] if len(present) == 1 else fields.one_of(*_ATTRIBUTE_KEYS)
-    fields.only({*_ATTRIBUTE_KEYS})
+def _attribute(listed: Fields, name: str) -> Attribute:
+    fields = listed.child(name)
+    present = [key for key, value in fields.values.items() if value is not None and key in _ATTRIBUTE_FIELDS]
+    # An empty string is a value here, although one_of takes it for an unset field.
+    key = present[0] if len(present) == 1 else fields.having(dict.fromkeys(present, True)).one_of(*_ATTRIBUTE_KEYS)
+    fields.only(_ATTRIBUTE_FIELDS)
     if not key.endswith("s"):
         return Attribute(key, (_scalar(fields, key, key),))
     fields.require(key)
@@ -165,7 +169,7 @@ def _policy(fields: Fields) -> RequestPolicy:
     fields.only({"default", "validValues", "validRange"})
     listed = fields.items("validValues", _MOST_VALID_VALUES)
     values = tuple(fields.having({"validValues": value}).quantity("validValues") for value in listed)
-    if any(low.nanos > high.nanos for low, high in zip(values, values[1:], strict=False)):  # noqa: RUF007
+    if any(low.nanos > high.nanos for low, high in pairwise(values)):
         fields.refuse("validValues", f"{', '.join(map(str, values))} are out of order", "list them from low to high")
     bounds = fields.child("validRange")
     bounds.only({"min", "max", "step"})

@@ -12,11 +12,12 @@ import msgspec
 from moorage_server.model.base import Json
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.reading.fields import EXACT_FLOAT, Fields
-from moorage_server.model.reading.limits import LARGEST_TEXT, MOST_OBJECTS, check_size, levels, too_deep
+from moorage_server.model.reading.limits import DEEPEST, MOST_MARKS, MOST_OBJECTS, check_depth, check_size, too_deep
 from moorage_server.model.reading.objects import describe
 from moorage_server.model.reading.yaml_text import parse_yaml
 
 _decode_json = msgspec.json.Decoder().decode
+_SHORT = 1000
 _SPACE = re.compile(r"\s*")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -28,17 +29,17 @@ _MARKS = (
 
 def parse_text(text: str) -> list[Json]:
     """The objects in JSON or YAML text, with every List opened."""
-    check_size(len(text))
-    if len(text) > LARGEST_TEXT // 4 and not text.isascii():
-        check_size(len(text.encode(errors="replace")))
+    if len(text) > MOST_MARKS:
+        check_size(text)
     text = text.removeprefix("\ufeff")
     documents = _parse_json(text)
     if documents is None:
         documents = parse_yaml(text)
-    else:
-        for _ in levels(documents):
-            pass
-    return _open_lists(documents)
+    elif len(text) > _SHORT or text.count("{") + text.count("[") > DEEPEST:
+        check_depth(documents)
+    objects: list[Json] = []
+    _collect(documents, objects)
+    return objects
 
 
 def decode_bytes(data: bytes) -> str:
@@ -57,9 +58,9 @@ def decode_bytes(data: bytes) -> str:
 
 def flatten(document: Json) -> list[Json]:
     """The objects in a dict that came from a protobuf Struct, whose integers arrive as floats and are restored."""
-    for _ in levels([document]):
-        pass
-    objects = _open_lists([document])
+    check_depth([document])
+    objects: list[Json] = []
+    _collect([document], objects)
     for index, each in enumerate(objects):
         try:
             objects[index] = _restore_integers(each)
@@ -107,6 +108,8 @@ def _parse_json(text: str) -> list[Any] | None:
         try:
             return [_decode_json(text)]
         except msgspec.DecodeError as error:
+            if "truncated" in str(error) and text.startswith(("{", "[")):
+                raise InvalidInput("", "the JSON ends before its last bracket", "send the whole text") from None
             return _parse_json_stream(text) if "trailing characters" in str(error) else None
     except RecursionError:
         raise too_deep() from None
@@ -122,12 +125,6 @@ def _parse_json_stream(text: str) -> list[Any]:
         document, position = decoder.raw_decode(text, space.end())
         documents.append(document)
     return documents
-
-
-def _open_lists(documents: list[Any]) -> list[Json]:
-    objects: list[Json] = []
-    _collect(documents, objects)
-    return objects
 
 
 def _collect(documents: list[Any], objects: list[Json]) -> None:

@@ -14,13 +14,16 @@ from moorage_server.model.reading.limits import DEEPEST, LARGEST_TEXT, MOST_ALIA
 _PLAIN = frozenset({dict, list, str, int, float, bool, type(None)})
 _ANCHOR = re.compile(r"&([-\w]+)")
 _ALIAS = re.compile(r"\*([-\w]+)")
-_TAG = "tag:yaml.org,2002:"
-_TEXT_TAGS = frozenset(_TAG + name for name in ("str", "timestamp", "value", "binary", "merge"))
-_TYPED_TAGS = frozenset(_TAG + name for name in ("int", "float", "bool", "null"))
+_MERGE_TAG = re.compile(r"^%TAG|![^\s!]{0,64}(?:merge|%)", re.MULTILINE)
+_PRIVATE_USE = re.compile(r"([\ue000-\uf8ff])|\\(?:u|U0000)([0-9a-fA-F]{4})")
+# The places inside a timestamp, a merge key and a lone "=" at which one more character makes them plain text.
+_SPECIAL = re.compile(r"""(?<![^\s\[{,:])(?:[0-9]{4}(?=-[0-9]{1,2}-[0-9])|=(?![^\s,:\]}]))|(?<!["'])<(?=<)""")
+# Explicit tags make the parser's constructors fail in all of these ways.
+_PARSER_ERRORS = (ValueError, LookupError, AttributeError, TypeError, OverflowError)
 
 _OPENER = re.compile(r"[\[{]")
 _GAP = r"(?:\s++|#[^\n\r\x85\u2028\u2029]*+)"
-_MARK = r"(?:[,:?]|&[-\w]++|!<[^>\s]*+>|![^\s,\[\]{}]*+)"
+_MARK = r"(?:[,:?]|&[-\w]++|!<[^>\s]{0,256}+>|![^\s,\[\]{}]*+)"
 _SCALAR = r"""(?:"(?:[^"\\]++|\\.)*+"|'(?:[^']++|'')*+'|\*[-\w]++|(?:[^\s,:\[\]{}]++|:(?![\s,\[\]{}])|\s++(?!\#))++)"""
 # From inside a flow collection, up to its next bracket. A bracket that directly follows a scalar cannot open a child.
 _UP_TO_BRACKET = re.compile(rf"(?:{_GAP}|{_MARK}|(?>{_SCALAR}{_GAP}*+)(?=[,:\]}}]))*+", re.DOTALL)
@@ -31,8 +34,8 @@ def parse_yaml(text: str) -> list[Any]:
     _check_flow_depth(text)
     try:
         documents = None if _may_have_aliases(text) else _load_plain(text)
-        return _Builder().documents(text) if documents is None else documents
-    except (ValueError, LookupError) as error:
+        return _Builder(text).documents() if documents is None else documents
+    except _PARSER_ERRORS as error:
         problem = f"the text is neither JSON nor YAML: {quote(' '.join(str(error).split()))}"
         raise InvalidInput("", problem, "correct its syntax") from None
 
@@ -45,7 +48,9 @@ def _load_plain(text: str) -> list[Any] | None:
     """The quick way. None if the text holds more than JSON can, such as a timestamp or a numeric key."""
     try:
         documents: list[Any] = ryaml.loads_all(text)
-    except (ValueError, LookupError, AttributeError, TypeError, OverflowError):
+    except (ryaml.ReaderError, ryaml.ScannerError, ryaml.ParserError):
+        raise
+    except _PARSER_ERRORS:
         return None
     for level in levels(documents):
         keys = chain.from_iterable([value for value in level if type(value) is dict])
@@ -81,37 +86,43 @@ def _check_flow_depth(text: str) -> None:
 
 
 class _Builder:
-    """Builds values from the parser's nodes: slower, but it keeps timestamps as text and counts what aliases add."""
+    """The careful way, which keeps timestamps as text and bounds what aliases and merges add.
 
-    def __init__(self) -> None:
-        self._seen: set[int] = set()
-        self._values = 0
-        self._characters = 0
+    The parser has no switch for either, and its own merging takes exponential time. So a character that the text does
+    not use is slipped into timestamps and merge keys, which the parser then passes on as strings.
+    """
 
-    def documents(self, text: str) -> list[Any]:
-        loader: Any = ryaml.RSafeLoader(text)
-        documents = []
-        while loader.check_node():
-            self._seen.clear()
-            documents.append(self._build(loader.get_node(), 0))
-        return documents
+    def __init__(self, text: str) -> None:
+        used = {char or chr(int(code, 16)) for char, code in _PRIVATE_USE.findall(text)}
+        self._mark = next((chr(code) for code in range(0xE000, 0xF900) if chr(code) not in used), "")
+        if not self._mark:
+            raise ValueError("it uses every private-use character")
+        if _may_have_aliases(text) and _MERGE_TAG.search(text):
+            raise ValueError("aliases cannot be combined with %TAG or a merge tag; write << instead")
+        # A number after the mark keeps two merge keys of one mapping apart.
+        self._text = _SPECIAL.sub(lambda match: f"{match[0]}{self._mark}{match.start()}{self._mark}", text)
+        self._marks = re.compile(f"{self._mark}[0-9]+{self._mark}")
 
-    def _build(self, node: Any, depth: int) -> Any:
-        if depth > DEEPEST:
-            raise too_deep()
-        self._count(node)
-        if node.id == "scalar":
-            return _scalar(node.tag, node.value)
-        if node.id == "sequence":
-            return [self._build(item, depth + 1) for item in node.value]
+    def documents(self) -> list[Any]:
+        documents = ryaml.loads_all(self._text)
+        _check_expansion(documents, len(self._text))
+        return [self._build(document) for document in documents]
+
+    def _build(self, value: Any) -> Any:
+        if type(value) is str:
+            return self._marks.sub("", value) if self._mark in value else value
+        if type(value) not in _PLAIN:
+            raise ValueError(f"a value is tagged as {type(value).__name__}")
+        if type(value) is list:
+            return [self._build(item) for item in value]
+        return self._mapping(value) if type(value) is dict else value
+
+    def _mapping(self, mapping: dict[Any, Any]) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own = {}
-        for key, value in node.value:
-            if key.id != "scalar":
-                raise ValueError("a key is a list or a mapping")
-            built = self._build(value, depth + 1)
-            if key.tag != _TAG + "merge":
-                name = self._build(key, depth + 1)
+        for key, value in mapping.items():
+            name, built = self._build(key), self._build(value)
+            if name != "<<" or key == name:
                 own[name if type(name) is str else str(name).lower()] = built
                 continue
             for source in reversed(built if type(built) is list else [built]):
@@ -120,20 +131,28 @@ class _Builder:
                 merged |= source
         return merged | own
 
-    def _count(self, node: Any) -> None:
-        if id(node) not in self._seen:
-            self._seen.add(id(node))
-            return
-        self._values += 1
-        self._characters += len(node.value)
-        if self._values > MOST_ALIASED_VALUES or self._characters > LARGEST_TEXT:
+
+def _check_expansion(documents: list[Any], text_length: int) -> None:
+    """Measures what the aliases stand for without expanding them: the parser gives each its anchor's own object."""
+    sizes: dict[int, tuple[int, int, int]] = {}
+    aliased = 0
+
+    def measure(value: Any, depth: int) -> tuple[int, int, int]:
+        """Its values, its characters and its height."""
+        nonlocal aliased
+        if type(value) not in (list, dict):
+            return 1, len(value) if type(value) is str else 0, 0
+        if size := sizes.get(id(value)):
+            aliased += size[0]
+        elif depth <= DEEPEST:
+            members = chain(value, value.values()) if type(value) is dict else value
+            values, characters, heights = zip((1, 0, -1), *[measure(each, depth + 1) for each in members], strict=True)
+            size = sizes[id(value)] = sum(values), sum(characters), max(heights) + 1
+        if size is None or depth + size[2] > DEEPEST:
+            raise too_deep()
+        if aliased > MOST_ALIASED_VALUES or size[1] > text_length + LARGEST_TEXT:
             problem = f"YAML aliases expand to more than {MOST_ALIASED_VALUES:,} values or {LARGEST_TEXT >> 20} MiB"
             raise InvalidInput("", problem, "use fewer aliases, or send fewer objects at a time")
+        return size
 
-
-def _scalar(tag: str, text: str) -> Any:
-    if tag in _TEXT_TAGS:
-        return text
-    if tag not in _TYPED_TAGS or not re.fullmatch(r"[-+.:~\w]{0,256}", text):
-        raise ValueError(f"cannot read {text[:40]} as {tag}")
-    return ryaml.loads(f"!<{tag}> '{text}'")
+    measure(documents, -1)
