@@ -64,6 +64,8 @@ REFUSED = {
     "flow YAML with closers in strings": (lambda: "a: " + '["]", ' * 50_000, "100 levels"),
     "flow YAML behind an open quote": (lambda: '# ["\na: ' + "{a: " * 50_000 + '"]', "100 levels"),
     "block YAML too deep": (lambda: "- " * 5000 + "x", "100 levels"),
+    "explicit keys too deep": (lambda: "? " * 5000 + "x", "100 levels"),
+    "indented YAML too deep": (lambda: "".join(" " * n + "a:\n" for n in range(101)), "100 levels"),
     "alias of itself": (lambda: "a: &a [*a]", "100 levels"),
     "alias bomb": (lambda: doubling("[@, @]"), "aliases expand"),
     "merge bomb": (lambda: doubling("{<<: [@, @]}"), "aliases expand"),

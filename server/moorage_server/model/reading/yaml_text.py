@@ -21,6 +21,7 @@ _SPECIAL = re.compile(r"""(?<![^\s\[{,:])(?:[0-9]{4}(?=-[0-9]{1,2}-[0-9])|=(?![^
 # Explicit tags make the parser's constructors fail in all of these ways.
 _PARSER_ERRORS = (ValueError, LookupError, AttributeError, TypeError, OverflowError)
 
+_DEEP_BLOCK = re.compile(rf"^[ \t]*+(?:[-?:][ \t]++){{{DEEPEST + 1}}}", re.MULTILINE)
 _OPENER = re.compile(r"[\[{]")
 _GAP = r"(?:\s++|#[^\n\r\x85\u2028\u2029]*+)"
 _MARK = r"(?:[,:?]|&[-\w]++|!<[^>\s]{0,256}+>|![^\s,\[\]{}]*+)"
@@ -31,6 +32,8 @@ _HARMLESS_BRACKETS = 1000
 
 
 def parse_yaml(text: str) -> list[Any]:
+    if _DEEP_BLOCK.search(text):
+        raise too_deep()
     _check_flow_depth(text)
     try:
         documents = None if _may_have_aliases(text) else _load_plain(text)
