@@ -12,6 +12,8 @@ from moorage_server.constraints.volumes import (
     claim_keys,
     is_exclusive,
     is_owned_by,
+    reach_of,
+    reaches,
     reserved_for,
     selected_node,
 )
@@ -62,7 +64,7 @@ def _binding_trouble(
     pinned = selected_node(claim)
     if pinned is not None and (binding.volume or pinned != binding.node):
         return f"is being provisioned for node {pinned}"
-    if binding.volume and (trouble := _volume_trouble(index, claim, binding.volume)):
+    if binding.volume and (trouble := _volume_trouble(index, claim, binding.volume, node)):
         return f"was to have volume {binding.volume}, which {trouble}"
     if (held := index.held_binding(claim)) is not None and held != binding:
         return f"is promised to volume {held.volume}" if held.volume else f"is pinned to node {held.node}"
@@ -86,7 +88,7 @@ def _bound_trouble(
     return None
 
 
-def _volume_trouble(index: VolumeIndex, claim: PersistentVolumeClaim, name: str) -> str | None:
+def _volume_trouble(index: VolumeIndex, claim: PersistentVolumeClaim, name: str, node: str) -> str | None:
     if (volume := index.volumes.get(name)) is None:
         return "is gone"
     if volume.meta.deleting:
@@ -95,6 +97,8 @@ def _volume_trouble(index: VolumeIndex, claim: PersistentVolumeClaim, name: str)
         return f"is bound to claim {reserved_for(volume)}"
     if volume.claim is None and (others := index.other_takers(name, claim.meta.key)):
         return f"is bound to claim {others[0]}"
+    if (state := index.table.find(node)) and not reaches(reach_of(volume.affinity), state.existing):
+        return f"node {node} cannot reach"
     return None
 
 

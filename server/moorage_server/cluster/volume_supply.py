@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from heapq import nlargest
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
@@ -17,6 +18,9 @@ from moorage_server.model.nodes import Node
 from moorage_server.model.storage import CSIStorageCapacity, PersistentVolume
 
 T = TypeVar("T")
+
+_FEW_GROUPS = 32
+"""Up to here, as with zonal volumes, adding up masks is cheaper than keeping a column that each change half spoils."""
 
 
 class VolumeSupply:
@@ -61,7 +65,13 @@ class VolumeSupply:
         """The nodes that `count` free volumes of this shape reach, each of at least this size."""
         if (shelf := self._volumes.get(storage_class)) is None:
             return np.zeros(self._table.size, np.bool_)
-        return shelf.columns.read((shape, count), _nth_largest(shelf, shape, count)) >= min(size, UNLIMITED)
+        if len(shelf.groups) > _FEW_GROUPS:
+            return shelf.columns.read((shape, count), _nth_largest(shelf, shape, count)) >= min(size, UNLIMITED)
+        found = np.zeros(self._table.size, np.int64)
+        for reach, group in shelf.groups.items():
+            suitable = (volume for volume in group.values() if volume.size >= size and shape.suits(volume))
+            found[reach_mask(reach, self._table, self._masks)] += len(list(islice(suitable, count)))
+        return found >= count
 
     def with_capacity(self, storage_class: str, size: int) -> Mask:
         """The nodes that may have room for a new volume. Of what is promised, only each node's own part counts."""
