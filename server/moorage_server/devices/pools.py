@@ -11,6 +11,8 @@ from moorage_server.model.slices import Device, Reach, ResourceSlice
 
 CounterKey = tuple[str, str]
 """A counter set and one of its counters."""
+Listing = list[tuple[int, Device, Reach]]
+"""Devices, each with its place in the pool's order and the nodes that it reaches."""
 
 
 class Pool:
@@ -31,16 +33,18 @@ class Pool:
         self.problem = ""
         """Why it is not usable."""
         self.devices: dict[str, Device] = {}
-        """Those of the newest generation, in Kubernetes' order."""
+        """Those of the newest generation, and of any older one that a node may still use."""
         self.totals: dict[CounterKey, int] = {}
         self.drawn: dict[CounterKey, int] = {}
         self.drawn_by: dict[str, dict[CounterKey, int]] = {}
         self.overdrawn: set[CounterKey] = set()
-        self.by_reach: dict[Reach, list[tuple[int, Device, Reach]]] = {}
+        self.by_reach: dict[Reach, Listing] = {}
         self.node = ""
         """Set if the pool reaches one node alone, by name."""
         self.sections: dict[frozenset[Reach], Section] = {}
         self._rules = rules
+        self._lingering: list[ResourceSlice] = []
+        """Slices of all generations, if an older one may still count somewhere: see `_older_listing`."""
 
     @property
     def label(self) -> str:
@@ -70,6 +74,7 @@ class Pool:
             for each in seen:
                 if each.reach is not None:
                     self.by_reach.setdefault(each.reach, [])
+        self._find_lingering(newest)
         self.node = next(iter(self.by_reach)).node if len(self.by_reach) == 1 else ""
         self.sections, self.drawn, self.drawn_by, self.overdrawn = {}, {}, {}, set()
         for name in self.holders:
@@ -81,7 +86,9 @@ class Pool:
             listed = [entry for reach in reaches for entry in self.by_reach[reach]]
             if len(reaches) > 1:
                 listed.sort(key=lambda entry: entry[0])
-            section = self.sections[reaches] = Section(self, listed)
+            older = self._older_listing(reaches)
+            section = Section(self, listed, self.health, self.problem) if older is None else Section(self, older)
+            self.sections[reaches] = section
         return section
 
     def taints(self, device: Device) -> tuple[Taint, ...]:
@@ -139,6 +146,38 @@ class Pool:
                     position += 1
         return flaws[0] if flaws else ""
 
+    def _find_lingering(self, newest: list[ResourceSlice]) -> None:
+        self._lingering = []
+        if len(newest) == len(self.slices):
+            return
+        slices = [each for _, each in sorted(self.slices.items())]
+        if any(each.counter_sets or each.reach is None for each in slices):
+            return
+        current = {each.reach for each in newest}
+        if all(each.reach in current for each in slices):
+            return
+        self._lingering = slices
+        for each in slices:
+            assert each.reach is not None
+            self.by_reach.setdefault(each.reach, [])
+            for device in each.devices:
+                self.devices.setdefault(device.name, device)
+
+    def _older_listing(self, reaches: frozenset[Reach]) -> Listing | None:
+        """As in Kubernetes, a node that sees all of an older generation, and nothing newer, still uses the older one.
+
+        None if the newest generation is the one that counts.
+        """
+        seen = [each for each in self._lingering if each.reach in reaches]
+        generation = max([each.generation for each in seen], default=self.generation)
+        if generation == self.generation:
+            return None
+        seen = [each for each in seen if each.generation == generation]
+        devices = [(device, each.reach) for each in seen for device in each.devices if each.reach is not None]
+        if any(each.slice_count != len(seen) for each in seen) or any(device.consumes for device, _ in devices):
+            return []
+        return [(position, device, reach) for position, (device, reach) in enumerate(devices)]
+
     def _unknown_counter(self, device: Device, sets: set[str]) -> str:
         for set_name, counters in device.consumes:
             if set_name not in sets:
@@ -189,9 +228,9 @@ class Section:
         "zones",
     )
 
-    def __init__(self, pool: Pool, listed: list[tuple[int, Device, Reach]]) -> None:
+    def __init__(self, pool: Pool, listed: Listing, health: Health = Health.USABLE, problem: str = "") -> None:
         self.pool = pool
-        health, self.problem = pool.health, pool.problem
+        self.problem = problem
         self.index = {device.name: index for index, (_, device, _) in enumerate(listed)}
         if not self.problem and len(self.index) < len(listed):
             name = next(each.name for index, (_, each, _) in enumerate(listed) if self.index[each.name] != index)
