@@ -17,7 +17,7 @@ COST_LIMIT = 1_000_000
 _WORK_LIMIT = 1_500_000
 
 _STEP = 4
-_CALLBACK = 250
+_CALLBACK = 500
 _CALLBACK_PER_VALUE = 10
 _REGEX = 100
 _REGEX_PER_INSTRUCTION = 12
@@ -42,7 +42,7 @@ def check_cost(root: Node, shapes: Shapes) -> None:
             pending += (node.args[1], times), (node.args[4], times)
         elif node.kind == "loop":
             over, start, condition, step, result = node.args
-            turns = times * shapes[over].size
+            turns = times * max(shapes[over].size, 1)  # Even a body that never runs has its patterns compiled.
             pending += (over, times), (start, times), (condition, turns), (step, turns), (result, times)
             work += min(turns, MOST_ITERATIONS) * _growth_work(node, shapes[result])
         elif node.args:

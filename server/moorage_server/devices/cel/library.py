@@ -63,12 +63,13 @@ def _position_of(choose: Callable[..., int], items: list[Any]) -> int:
 
 
 def _sum(items: list[Any]) -> Any:
+    """Durations come back as text, since the engine takes no timedelta for a result of unknown type."""
     if any(type(item) not in (int, float, timedelta) for item in items):
         raise ValueError("sum needs a list of numbers or durations")
     total = sum(items[1:], items[0]) if items else 0
     if isinstance(total, int) and not -(2**63) <= total < 2**63:
         raise ValueError("integer overflow")
-    return total
+    return f"{total // timedelta(microseconds=1)}us" if isinstance(total, timedelta) else total
 
 
 def _merge(into: dict[Any, Any], entries: dict[Any, Any]) -> dict[Any, Any]:

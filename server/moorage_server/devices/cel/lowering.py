@@ -24,6 +24,14 @@ _TEMPLATES = {
     ("find", 2): f"_matches({_MARKED}, 1)[?0].orValue('')",
     ("findAll", 2): f"_matches({_MARKED}, -1)",
     ("findAll", 3): f"_matches({_MARKED}, C)",
+    **{
+        (name, 3): "cel.bind(_text, A, cel.bind(_part, B, cel.bind(_start, C,"
+        f" _part == '' ? _start : _start >= _text.size() ? -1 : _text.{name}(_part, _start))))"
+        for name in ("indexOf", "lastIndexOf")
+    },
+    # The engine refuses a range that ends where the text does.
+    ("substring", 3): "cel.bind(_text, A, cel.bind(_start, B, cel.bind(_end, C,"
+    " _end == _text.size() ? _text.substring(_start) : _text.substring(_start, _end))))",
     ("optional.unwrap", 1): _UNWRAP,
     ("unwrapOpt", 1): _UNWRAP,
     ("format.named", 1): "cel.bind(_name, A, _isFormat(_name) ? optional.of(_format(_name)) : optional.none())",
@@ -80,7 +88,7 @@ def _template(call: Node) -> str | None:
         case "indexOf" | "lastIndexOf" if len(call.args) == 2 and call.args[0].type != STRING:
             return _INDEX_OF[call.name]
         case "sum" if call.type == static_type("duration('0s')"):
-            return "_sum([duration('0s')] + A)"
+            return "duration(_sum([duration('0s')] + A))"
         case "sum":
             return _SUMS.get(call.type, "_sum(A)")
         case "string" if call.args[0].type in (static_type("ip('::')"), static_type("cidr('::/0')")):

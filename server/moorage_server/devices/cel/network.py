@@ -13,7 +13,7 @@ Address = IPv4Address | IPv6Address
 Range = IPv4Interface | IPv6Interface
 
 _PREFIX_LENGTH = re.compile(r"0|[1-9][0-9]{0,2}")
-_URL = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*):)?(?://([^/?#]*))?([^?#]*)(?:\?([^#]*))?(?:#.*)?")
+_URL = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*):)?(?://([^/?]*))?([^?#]*)(?:\?([^#]*))?(?:#.*)?")
 _AUTHORITY = re.compile(
     r"(?:[\w.~!$&'()*+,;=:%@-]*@)?((\[[0-9A-Fa-f:.]+(?:%25[\w.-]+)?\]|[^\x00-\x20#%/:?@\[\\\]^`{|}]*)(?::([0-9]*))?)",
     re.ASCII,

@@ -8,7 +8,7 @@ LARGEST_COMPUTED_PROGRAM = 500
 """The bound for a pattern that is not a literal, and so can be measured only when it is used."""
 
 _TOKEN = re.compile(
-    r"\\Q.*?(?:\\E|$)|\\[pPx]\{[^}]*\}?|\\.|\[\^?\]?(?:\[:\^?[a-z]+:\]|\\.|[^\]])*\]?|\{[0-9]+(?:,[0-9]*)?\}|.",
+    r"\\Q.*?(?:\\E|$)|\\[pPx]\{[^}]*\}?|\\[pP]?.|\[\^?\]?(?:\[:\^?[a-z]+:\]|\\.|[^\]])*\]?|\{[0-9]+(?:,[0-9]*)?\}|.",
     re.DOTALL,
 )
 _UNICODE_CLASS = 3000

@@ -15,7 +15,7 @@ from moorage_server.devices.cel.errors import SelectorFailed, SelectorInvalid
 from moorage_server.devices.cel.lowering import lower
 from moorage_server.devices.cel.reads import find_reads
 from moorage_server.devices.cel.runtime import MOST_ITERATIONS, EvaluationError, Program, encode
-from moorage_server.devices.cel.shapes import infer
+from moorage_server.devices.cel.shapes import LONGEST_ATTRIBUTE, infer
 from moorage_server.devices.cel.validation import validate
 from moorage_server.model.errors import quote
 from moorage_server.model.features import Feature, Features
@@ -95,6 +95,8 @@ class Selector:
     def _value(self, name: str, attribute: Attribute) -> Any:
         if attribute.is_list and not self._lists:
             raise ValueError(f"attribute {quote(name)} is a list, and the feature {Feature.LIST_ATTRIBUTES} is off")
+        if len(attribute.values) > LONGEST_ATTRIBUTE:
+            raise ValueError(f"attribute {quote(name)} has more than {LONGEST_ATTRIBUTE} values")
         if attribute.type == "version":
             values = [encode("Semver", version(str(value))) for value in attribute.values]
         else:

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from moorage_server.devices.cel.tree import BOOL, DOUBLE, INT, STRING, UINT, Node
 
 UNBOUNDED = 10**9
+LONGEST_ATTRIBUTE = 64
+"""In characters or items. Costs are estimated for no more."""
 LOOKUPS = frozenset({"_[_]", "_[?_]", "_?._"})
 _LONGEST_FORMATTED_VALUE = 1400  # A double with 1,000 decimal places.
 
@@ -50,7 +52,7 @@ def collection(size: int, item: Shape | None, key: Shape | None = None) -> Shape
 # Kubernetes' limits on a device: 32 attributes and capacities, names and values of 64 characters, 48 values in all.
 SCALAR = Shape(1, 1)
 _NAME = text(64)
-_ATTRIBUTE = Shape(64, 48, _NAME, role=Role.ATTRIBUTE)
+_ATTRIBUTE = Shape(LONGEST_ATTRIBUTE, 48, _NAME, role=Role.ATTRIBUTE)
 _DEVICE_WEIGHT = 1000
 
 
