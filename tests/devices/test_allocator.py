@@ -5,7 +5,6 @@ import uuid
 import pytest
 from msgspec.structs import replace
 
-from moorage_server.cluster.device_book import NotFound
 from moorage_server.model.budget import Budget, OutOfTime
 from moorage_server.model.claims import Allocation, DeviceResult
 from moorage_server.model.features import Feature
@@ -138,16 +137,18 @@ def test_a_held_device_draws_the_larger_of_what_it_drew_and_what_its_slice_now_s
 def test_32_devices_of_31_are_refused_without_a_search():
     shelf, claim = a_shelf(gpus(31)), a_claim("a", a_request("gpu", 32))
     assert shelf.narrowed(claim) == []
-    assert isinstance(shelf.book.search(shelf.demand(claim), shelf.row("n1"), Policy.SPREAD, Spent()), NotFound)
+    assert shelf.search(claim).statistics.steps == 0
 
 
-def test_a_search_that_runs_out_of_time_is_not_remembered_as_a_refusal():
-    devices = [a_part(f"part-{index}", size) for index, size in enumerate([3, 3, 2, 2] * 8)]
-    shelf = a_shelf(devices, a_slice(None, [a_device("bare")], pool="zz"), **chips("chip"))
-    claim = a_claim("a", a_request("gpu", 2, where("size > 0")))
+@pytest.mark.parametrize("prepared", [False, True], ids=["among the selectors", "in the search"])
+def test_running_out_of_time_is_not_remembered_as_a_refusal(prepared):
+    shelf = a_shelf([*coloured("red", "red"), a_device("bare")])
+    claim = a_claim("a", a_request("gpu", 2, where('colour == "red"')))
+    if prepared:
+        shelf.book.prepare(shelf.demand(claim), Budget())
     with pytest.raises(OutOfTime):
         shelf.book.search(shelf.demand(claim), shelf.row("n1"), Policy.SPREAD, Spent())
-    assert shelf.narrowed(claim) == ["n1"]
+    assert (shelf.narrowed(claim), shelf.take(claim)) == (["n1"], ["gpu-0", "gpu-1"])
 
 
 def test_a_selector_fails_only_once_the_search_gets_to_the_device():

@@ -33,6 +33,7 @@ PoolKey = tuple[str, str]
 
 _EAGER_SLICES = 2
 _SPARE_WEIGHT = 500_000
+_UNLIMITED = Budget()
 
 
 class Found(Value, frozen=True):
@@ -156,6 +157,13 @@ class DeviceBook:
             specs, build_demand(specs, self._classes, self._features)
         )
 
+    def prepare(self, demand: DeviceDemand, budget: Budget) -> None:
+        """Run the demand's selectors on every distinct device, which the calls without a budget would do unchecked.
+
+        Raises OutOfTime. That takes a selector which reads something unique, such as a UUID, in a large cluster.
+        """
+        self._focus(demand, budget)
+
     def narrow(self, demand: DeviceDemand, mask: Mask) -> None:
         """Clear rows on which `search` is known to give NotFound. Which ones are known depends on earlier searches."""
         lens, plan = self._focus(demand)
@@ -168,7 +176,7 @@ class DeviceBook:
 
         `prefer` overrides the policy: it lists devices to try first, by position through the sections of `scene`.
         """
-        lens, plan = self._focus(demand)
+        lens, plan = self._focus(demand, budget)
         place = lens.place(row)
         packs = policy is not Policy.SPREAD
         key = (plan, place.key, prefer or packs)
@@ -236,7 +244,7 @@ class DeviceBook:
         Share IDs that the caller gave are kept, and the others come from the seed.
         """
         demand = self.demand((spec,))
-        lens, plan = self._focus(demand)
+        lens, plan = self._focus(demand, budget)
         place = lens.place(row)
         node = self._table.at(row).name
         return validation.validate(place.scene(demand, plan), place.sections, allocation, node, seed, budget)
@@ -285,7 +293,7 @@ class DeviceBook:
             self._views[found] = view_of(found)
         return self._views[found]
 
-    def _focus(self, demand: DeviceDemand) -> tuple[Lens, Plan]:
+    def _focus(self, demand: DeviceDemand, budget: Budget = _UNLIMITED) -> tuple[Lens, Plan]:
         current, cursor = self._current, self._table.changes.cursor
         if current is not None and current[0] is demand and current[1] == cursor:
             return current[2]
@@ -296,7 +304,7 @@ class DeviceBook:
         if lens is None or lens.weight > _SPARE_WEIGHT + 16 * (self._device_count + self._table.size):
             lens = self._lenses.remember(demand.focus, Lens(demand.focus, self._features, self._rows, self._zones))
             lens.refresh()
-        self._current = (demand, cursor, (lens, lens.plan(demand)))
+        self._current = (demand, cursor, (lens, lens.plan(demand, budget)))
         return self._current[2]
 
     def _sync(self) -> None:

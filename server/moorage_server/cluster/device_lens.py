@@ -17,6 +17,7 @@ from moorage_server.devices.posing import Scene
 from moorage_server.devices.projection import Inventory, Numbering, Projection, Sieve
 from moorage_server.devices.search import MAX_DEVICES_PER_CLAIM
 from moorage_server.devices.stock import Health
+from moorage_server.model.budget import Budget
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.features import Features
 
@@ -92,9 +93,9 @@ class Lens:
             self._profiles = len(self._projection.examples)
             self._bound.clear()
 
-    def plan(self, demand: DeviceDemand) -> Plan:
+    def plan(self, demand: DeviceDemand, budget: Budget) -> Plan:
         if (plan := self._bound.get(demand)) is None:
-            sieves = tuple([self._projection.sieve(want) for want in demand.wants])
+            sieves = tuple([self._projection.sieve(want, budget) for want in demand.wants])
             key = (demand.skeleton, sieves)
             plan = self._bound.remember(demand, self._plans.get(key) or self._plans.remember(key, Plan(demand, sieves)))
         return plan

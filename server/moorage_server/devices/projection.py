@@ -11,6 +11,7 @@ from moorage_server.devices.demand import Focus, Want
 from moorage_server.devices.pools import Section
 from moorage_server.devices.stock import Frame, bits
 from moorage_server.model.base import Value
+from moorage_server.model.budget import Budget
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.features import Feature, Features
 from moorage_server.model.selectors import Toleration
@@ -110,7 +111,7 @@ class Projection:
         """How many devices its inventories describe."""
         self._profiles: dict[Hashable, int] = {}
         self._inventories: dict[Hashable, Inventory] = {}
-        self._verdicts: BoundedCache[Hashable, bytes] = BoundedCache(512)
+        self._verdicts: BoundedCache[Hashable, bytearray] = BoundedCache(512)
         self._sieves: BoundedCache[Hashable, Sieve] = BoundedCache(256)
 
     def inventory(self, section: Section, numbering: Numbering) -> Inventory:
@@ -123,9 +124,9 @@ class Projection:
             self.weight += 1 + len(devices)
         return inventory
 
-    def sieve(self, want: Want) -> Sieve:
-        """Good for the inventories made so far."""
-        key = (self._want_verdicts(want), want.alternative.tolerations)
+    def sieve(self, want: Want, budget: Budget) -> Sieve:
+        """Good for the inventories made so far. If time runs out, the next call goes on from there."""
+        key = (bytes(self._want_verdicts(want, budget)), want.alternative.tolerations)
         found = self._sieves.get(key)
         return self._sieves.remember(key, Sieve(*key)) if found is None else found
 
@@ -147,30 +148,32 @@ class Projection:
             self.examples.append((driver, device))
         return profile
 
-    def _class_verdicts(self, want: Want) -> bytes:
-        key = want.device_class.selectors
-        known = self._verdicts.get(key, b"")
-        if len(known) == len(self.examples):
-            return known
-        more = [
-            self._judge(want.class_selectors, driver, device, Verdict.OTHER_CLASS)
-            if self._binding or not device.binding_conditions
-            else Verdict.OTHER_CLASS
-            for driver, device in self.examples[len(known) :]
-        ]
-        return self._verdicts.remember(key, known + bytes(more))
+    def _known(self, want: Want, selectors: tuple[str, ...] | None) -> bytearray:
+        key = (want.device_class.selectors, selectors)
+        known = self._verdicts.get(key)
+        return self._verdicts.remember(key, bytearray()) if known is None else known
 
-    def _want_verdicts(self, want: Want) -> bytes:
-        key = (want.device_class.selectors, want.alternative.selectors)
-        known = self._verdicts.get(key, b"")
+    def _class_verdicts(self, want: Want, budget: Budget) -> bytearray:
+        known = self._known(want, None)
+        for driver, device in self.examples[len(known) :]:
+            budget.check()
+            hidden = device.binding_conditions and not self._binding
+            refusal = Verdict.OTHER_CLASS
+            known.append(refusal if hidden else self._judge(want.class_selectors, driver, device, refusal))
+        return known
+
+    def _want_verdicts(self, want: Want, budget: Budget) -> bytearray:
+        known = self._known(want, want.alternative.selectors)
         if len(known) == len(self.examples):
             return known
-        more = bytearray(self._class_verdicts(want)[len(known) :])
-        for index, (driver, device) in enumerate(self.examples[len(known) :]):
-            if more[index] == Verdict.SELECTED:
+        by_class = self._class_verdicts(want, budget)
+        for driver, device in self.examples[len(known) :]:
+            verdict = by_class[len(known)]
+            if verdict == Verdict.SELECTED:
+                budget.check()
                 verdict = self._judge(want.selectors, driver, device, Verdict.UNSELECTED)
-                more[index] = Verdict.FAILED if device.unsupported and verdict is Verdict.SELECTED else verdict
-        return self._verdicts.remember(key, known + more)
+            known.append(Verdict.FAILED if device.unsupported and verdict == Verdict.SELECTED else verdict)
+        return known
 
     def _judge(self, selectors: tuple[Selector, ...], driver: str, device: Device, refusal: Verdict) -> Verdict:
         try:
