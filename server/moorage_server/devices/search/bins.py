@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from moorage_server.devices.search.meter import Meter
 from moorage_server.model.base import Value
@@ -10,6 +11,10 @@ from moorage_server.model.base import Value
 MAX_ARRANGEMENTS = 1500
 """Of one set of items in one bin."""
 MAX_REMEMBERED = 100_000
+"""Arrangements, with each bin counted as BIN_WEIGHT of them."""
+BIN_WEIGHT = 30
+
+T = TypeVar("T")
 
 Cost = tuple[tuple[int, int], ...]
 """(field, amount)."""
@@ -122,14 +127,19 @@ class Automaton:
         self.remembered = 0
         self._numbers: dict[tuple[int, ...], int] = {}
         self._loads: dict[tuple[int, frozenset[int]], Load] = {}
-        self._shapes: dict[Bin, Shape] = {}
+        self._made: dict[Hashable, Any] = {}
+
+    def recall(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Most bins are the same from one packing to the next, so what goes into making them is kept."""
+        made: T | None = self._made.get(key)
+        if made is None:
+            self.meter.check()
+            self.remembered += BIN_WEIGHT
+            made = self._made[key] = make()
+        return made
 
     def shape(self, source: Bin) -> Shape:
-        if source not in self._shapes:
-            self.meter.check()
-            self.remembered += len(source.moves)
-            self._shapes[source] = Shape(self, source)
-        return self._shapes[source]
+        return self.recall(source, lambda: Shape(self, source))
 
     def number(self, costs: tuple[int, ...]) -> int:
         number = self._numbers.setdefault(costs, len(self.costs))

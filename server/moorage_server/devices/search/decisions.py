@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from functools import partial
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -114,16 +115,18 @@ def pack_decisions(
                 kinds.append([Variant(None, (), ((1, mask & region, needs),)) for region in regions if mask & region])
                 counts.append(count)
     local = [[[v for v in variants if v.parts[0][1] & region] for variants in kinds] for region in regions]
-    bins = [
-        _region_bin(state, own, [part for part in fixed if part[1] & region], seats)
-        for region, own in zip(regions, local, strict=True)
-    ]
+    bins = []
+    for region, own in zip(regions, local, strict=True):
+        inside = [part for part in fixed if part[1] & region]
+        shared = tuple([seats.get(unit) for unit in bits(region & state.layout.shareable)])
+        key = (_region_bin, region, state.key(region), shared, tuple(inside), *map(tuple, own))
+        bins.append(automaton.recall(key, partial(_region_bin, state, own, inside, seats)))
     packable = [source for source in bins if min(source.left, default=0) >= 0]
     contents = pack(automaton, bins, counts) if len(packable) == len(bins) else None
     if contents is None:
         return None
     return [
-        (groups[kind].pop(), own[kind][move])
+        (groups[kind].pop(0), own[kind][move])
         for own, content in zip(local, contents, strict=True)
         for kind, move in content
         if kind < len(groups)

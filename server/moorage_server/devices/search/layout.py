@@ -9,6 +9,7 @@ from moorage_server.devices.search.meter import Meter
 from moorage_server.devices.search.problem import MAX_DEVICES_PER_CLAIM, Option, Problem
 from moorage_server.model.base import Value
 
+MAX_MASKS = 4096
 MAX_NARROW = 12
 MAX_BLOCK = 40
 """The most units whose counters are packed together. A GPU has about half as many partitions."""
@@ -128,6 +129,7 @@ class Layout:
         self.linked = merge_overlapping(mask for mask in self.drawer_masks if mask)
         self.needs: list[dict[int, tuple[int, ...]]] = [{}]
         self._need_numbers: dict[tuple[tuple[int, tuple[int, ...]], ...], int] = {(): 0}
+        self._stocks_of: dict[int, list[int]] = {}
         self._read_constraints(problem)
         self._read_requests(problem)
 
@@ -188,8 +190,13 @@ class Layout:
         """The stocks that the units use."""
         if not mask & self.costly:
             return []
-        counters = [counter for counter, units in enumerate(self.drawer_masks) if units & mask]
-        return counters + [stock for unit in bits(mask & self.shareable) for stock in self.rooms[unit]]
+        mask &= self.costly
+        if mask not in self._stocks_of:
+            if len(self._stocks_of) == MAX_MASKS:
+                self._stocks_of.clear()
+            counters = [counter for counter, units in enumerate(self.drawer_masks) if units & mask]
+            self._stocks_of[mask] = counters + [stock for u in bits(mask & self.shareable) for stock in self.rooms[u]]
+        return self._stocks_of[mask]
 
     def loosest(self, job: Job) -> Demand:
         """A demand that is met whenever one of the alternatives is."""

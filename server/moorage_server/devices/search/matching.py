@@ -53,17 +53,22 @@ class Network:
         """From a unit with a free seat back to the source, or empty."""
         self.meter.check()
         residual, spare = self.residual, self.spare
-        path, unseen = [source], ~(1 << source)
-        while path:
-            onward = residual[path[-1]] & unseen
-            if onward & spare:
-                return [lowest(onward & spare), *reversed(path)]
-            if onward:
-                path.append(lowest(onward))
-                unseen ^= onward & -onward
-            else:
-                path.pop()
-        return path
+        parents: dict[int, int] = {}
+        queue, unseen = [source], ~(1 << source)
+        for node in queue:
+            onward = residual[node] & unseen
+            unseen ^= onward
+            while onward:
+                child = (onward & -onward).bit_length() - 1
+                onward &= onward - 1
+                parents[child] = node
+                if residual[child] & spare:
+                    path = [lowest(residual[child] & spare), child]
+                    while path[-1] != source:
+                        path.append(parents[path[-1]])
+                    return path
+                queue.append(child)
+        return []
 
 
 def count_seats(state: State, demands: Sequence[Demand]) -> dict[int, int]:

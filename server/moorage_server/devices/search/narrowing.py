@@ -57,15 +57,17 @@ def confine(jobs: Sequence[Job], within: Mapping[int, int], settled: Container[i
 
 
 def _keep_allowed(state: State, jobs: Sequence[Job]) -> list[Job]:
-    known: dict[tuple[int, int], int] = {}
+    attributes = state.layout.attributes
+    known: dict[object, int] = {}
     narrowed = []
     for job in jobs:
         kept = []
         for demand in job:
-            if demand.matches or demand.distincts or state.holds:
-                mask = state.allowed(demand, demand.mask)
-            elif (mask := known.get((demand.mask, demand.needs), -1)) < 0:
-                mask = known[demand.mask, demand.needs] = state.allowed(demand, demand.mask)
+            key: object = demand.mask, demand.needs
+            for number in demand.matches + demand.distincts:
+                key = key, attributes[number], state.common.get(number), state.barred.get(number)
+            if state.holds or (mask := known.get(key, -1)) < 0:
+                mask = known[key] = state.allowed(demand, demand.mask)
             if mask.bit_count() >= demand.count:
                 kept.append(demand if mask == demand.mask else replace(demand, mask=mask))
         narrowed.append(tuple(kept))

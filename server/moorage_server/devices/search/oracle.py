@@ -17,6 +17,7 @@ from moorage_server.devices.search.narrowing import narrow
 from moorage_server.devices.search.state import State
 from moorage_server.devices.search.stocks import pack_demands, stocks_suffice
 from moorage_server.devices.search.symmetry import twin_decisions, twin_demands, twin_units
+from moorage_server.devices.search.ties import find_bridges, tie_masks
 
 MAX_ANSWERS = 2048
 
@@ -70,27 +71,15 @@ class Oracle:
         return witness
 
     def _independent_parts(self, state: State, jobs: list[Job]) -> list[tuple[Hashable, list[Job]]]:
-        """Jobs that share no unit, counter, constraint or limit with the others, keyed by all that bears on them."""
-        layout = self.layout
-        first_claim = layout.size + len(layout.attributes)
-        reach = {mask: layout.reach(mask) for mask in {demand.mask for job in jobs for demand in job}}
-        limited = layout.large_claims & {job[0].claim for job in jobs if len(job) > 1}
-        ties = []
-        for job in jobs:
-            tie = 1 << first_claim + job[0].claim if job[0].claim in limited else 0
-            for demand in job:
-                tie |= reach[demand.mask]
-                for number in demand.matches + demand.distincts:
-                    tie |= 1 << layout.size + number
-            ties.append(tie)
+        """Jobs that have no tie with the others, smallest first, each with a key of all that bears on them."""
+        ties = tie_masks(self.layout, jobs)
         parts: list[tuple[Hashable, list[Job]]] = []
         for tied in merge_overlapping(ties):
             self.meter.check()
             part = [job for job, tie in zip(jobs, ties, strict=True) if tie & tied]
-            stocks = [state.left[stock] for stock in layout.stocks_of(tied)]
             values = [state.common.get(number) for job in part for demand in job for number in demand.matches]
-            sizes = [state.sizes.get(claim) for claim in bits(tied >> first_claim)]
-            parts.append(((*part, state.paid & tied, *stocks, *values, *sizes), part))
+            sizes = [state.sizes.get(job[0].claim) for job in part if len(job) > 1]
+            parts.append(((*part, state.key(tied), *values, *sizes), part))
         return sorted(parts, key=lambda entry: len(entry[1]))
 
     def _solve_part(self, state: State, jobs: list[Job]) -> Search:
@@ -109,6 +98,13 @@ class Oracle:
                 return [(demand.request, demand.option, units) for demand, units in zip(demands, hints, strict=True)]
             if isinstance(outcome := _follow(state, demands, hints), list):
                 return outcome
+        if bridges := find_bridges(layout, jobs):
+            # The parts are far easier apart, and whatever they leave over often does for the jobs that join them.
+            witness = yield state, [job for at, job in enumerate(jobs) if at not in bridges]
+            if witness is None:
+                return None
+            if (more := (yield _after(state, jobs, witness), [jobs[at] for at in sorted(bridges)])) is not None:
+                return witness + more
         if costly:
             packed = _for_rivals(demands, partial(self._pack_stocks, state))
             if packed is None:
@@ -197,6 +193,16 @@ def _for_rivals(demands: list[Demand], assign: Callable[[list[Demand]], list[int
             for at, units in zip(rivals, assigned, strict=True):
                 hints[at] = units
     return hints
+
+
+def _after(state: State, jobs: list[Job], witness: Witness) -> State:
+    demands = {(demand.request, demand.option): demand for job in jobs for demand in job}
+    state = state.copy()
+    for request, option, units in witness:
+        state.layout.meter.check()
+        for unit in bits(units):
+            state.take(demands[request, option], unit)
+    return state
 
 
 def _tightest(demands: list[Demand], short: int) -> int:

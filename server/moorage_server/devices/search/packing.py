@@ -34,7 +34,7 @@ def pack(automaton: Automaton, bins: Sequence[Bin], counts: Sequence[int]) -> li
         return None
     contents: list[list[tuple[int, int]]] = [[] for _ in bins]
     for shape, kinds in filled:
-        contents[positions[shape].pop()] = shape.arrange(kinds)
+        contents[positions[shape].pop(0)] = shape.arrange(kinds)
     return contents
 
 

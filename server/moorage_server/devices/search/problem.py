@@ -19,7 +19,7 @@ class Unit(Value, frozen=True):
     room: tuple[int, ...] = ()
     """What is left of each capacity of a shareable device."""
     draws: tuple[tuple[int, int], ...] = ()
-    """(counter, amount), charged once however many shares are taken. Empty if other claims' shares have paid."""
+    """(counter, amount), no counter twice. Charged once however many shares are taken: empty if held shares paid."""
 
 
 class Option(Value, frozen=True):
@@ -73,7 +73,7 @@ class Choice(Value, frozen=True):
 
 class Statistics(Value, frozen=True):
     steps: int = 0
-    """Devices tried."""
+    """Devices and packings tried."""
     backtracks: int = 0
     pruned: int = 0
     """Branches cut by counting, matching or symmetry."""

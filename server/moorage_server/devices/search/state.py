@@ -33,6 +33,10 @@ class State:
     def copy(self) -> State:
         return State(self.layout, self)
 
+    def key(self, mask: int) -> tuple[int, ...]:
+        """All that the state says of the units' stocks."""
+        return self.paid & mask, *[self.left[stock] for stock in self.layout.stocks_of(mask)]
+
     def values(self, match: int) -> int:
         return self.common.get(match, self.layout.attributes[match].all_values)
 
@@ -45,9 +49,9 @@ class State:
         for number in demand.distincts:
             mask &= layout.attributes[number].present & ~self.barred.get(number, 0)
         if demand.needs:
-            left = self.left
+            left, needs, rooms = self.left, layout.needs[demand.needs], layout.rooms
             for unit in bits(mask & layout.shareable):
-                for stock, amount in layout.share(demand.needs, unit):
+                for stock, amount in enumerate(needs.get(unit, ()), rooms[unit].start):
                     if amount > left[stock]:
                         mask &= ~(1 << unit)
         return mask

@@ -41,13 +41,15 @@ def stocks_suffice(state: State, demands: Sequence[Demand]) -> bool:
             wanted[demand.mask] += demand.count
     everything = union(wanted)
     for counter in layout.wide_counters:
-        if layout.drawer_masks[counter] & everything:
-            layout.meter.check()
-            amounts = dict(layout.drawers[counter])
-            for heaps in (wanted, {everything: wanted.total()}):
-                least = sum(sum(sorted([amounts.get(u, 0) for u in bits(mask)])[:n]) for mask, n in heaps.items())
-                if least > state.left[counter]:
-                    return False
+        drawers = layout.drawer_masks[counter]
+        for heaps in (wanted, {everything: wanted.total()}) if drawers & everything else ():
+            least = 0
+            for mask, count in heaps.items():
+                if (paying := count - (mask & ~drawers).bit_count()) > 0:
+                    layout.meter.check()
+                    least += sum(sorted([n for unit, n in layout.drawers[counter] if mask >> unit & 1])[:paying])
+            if least > state.left[counter]:
+                return False
     return True
 
 
@@ -59,17 +61,22 @@ def pack_demands(state: State, demands: Sequence[Demand], automaton: Automaton) 
     layout = state.layout
     heaps = _sort_into_kinds(state, demands)
     live = union(kind.mask for kind in heaps)
-    blocks = [block & live for block in layout.blocks if block & live] + _alike(live & ~layout.costly, list(heaps))
-    builders = [_BinBuilder(state, block, heaps) for block in blocks]
+    masks = [kind.mask for kind in heaps]
+    for attribute in dict.fromkeys(family.attribute for kind in heaps for family in kind.families):
+        masks += attribute.holders
+    blocks = [block & live for block in layout.blocks if block & live] + _alike(live & ~layout.costly, masks)
+    builders = [_builder(state, block, heaps, automaton) for block in blocks]
     counts = [sum(demands[position].count for position in positions) for positions in heaps.values()]
     contents = pack(automaton, [builder.bin for builder in builders], counts)
     if contents is None:
         return None
     units: list[list[int]] = [[] for _ in heaps]
     for builder, content in zip(builders, contents, strict=True):
-        for kind, move in content:
-            twins = builder.targets[kind][move]
-            units[kind].append(twins[0] if layout.shareable >> twins[0] & 1 else twins.pop())
+        taken = 0
+        for kind, move in sorted(content):
+            unit = next(unit for unit in builder.targets[kind][move] if not taken >> unit & 1)
+            taken |= 1 << unit & ~layout.shareable
+            units[kind].append(unit)
     chosen = [0] * len(demands)
     for positions, heap in zip(heaps.values(), units, strict=True):
         # Dealt in turn, the shares of one unit go to different demands.
@@ -99,12 +106,18 @@ def _sort_into_kinds(state: State, demands: Sequence[Demand]) -> dict[_Kind, lis
     return heaps
 
 
-def _alike(mask: int, kinds: Sequence[_Kind]) -> list[int]:
-    """Split the units so that the same kinds want all the units of a part."""
-    parts = [mask] if mask else []
-    for kind in kinds:
-        parts = [half for part in parts for half in (part & kind.mask, part & ~kind.mask) if half]
+def _alike(units: int, masks: Sequence[int]) -> list[int]:
+    """Split the units so that each part is wholly inside or outside each mask."""
+    parts = [units] if units else []
+    for mask in masks:
+        parts = [half for part in parts for half in (part & mask, part & ~mask) if half]
     return parts
+
+
+def _builder(state: State, block: int, heaps: dict[_Kind, list[int]], automaton: Automaton) -> _BinBuilder:
+    own = [(k.mask & block, k.needs, k.families, len(at) if k.each > 1 else 0) for k, at in heaps.items()]
+    key = (_BinBuilder, block, state.key(block), *own)
+    return automaton.recall(key, lambda: _BinBuilder(state, block, heaps))
 
 
 class _BinBuilder:
@@ -133,7 +146,7 @@ class _BinBuilder:
             return [bits(block)]
         attributes = [family.attribute for kind in kinds for family in kind.families]
         groups = defaultdict(list)
-        for at, part in enumerate(_alike(block, kinds)):
+        for at, part in enumerate(_alike(block, [kind.mask for kind in kinds])):
             for unit in bits(part):
                 own = unit if layout.shareable >> unit & 1 else -1
                 groups[at, own, layout.draws[unit], *[attribute.values[unit] for attribute in attributes]].append(unit)
