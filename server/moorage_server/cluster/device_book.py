@@ -283,6 +283,12 @@ class DeviceBook:
         self._sync()
         return (found := self._pools.get((driver, pool))) is not None and found.shared
 
+    def standing(self, driver: str, pool: str) -> tuple[str, str]:
+        """The one node that a published pool belongs to, if any, and why the pool is unusable, if it is."""
+        self._sync()
+        found = self._pools[driver, pool]
+        return found.node, "" if found.health is Health.USABLE else view_of(found).problem
+
     def view(self, driver: str, pool: str) -> PoolView | None:
         """None if no slice names the pool. The view is kept until the pool changes."""
         self._sync()

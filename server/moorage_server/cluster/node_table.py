@@ -43,6 +43,7 @@ class NodeState:
         self.row = row
         self.node: Node | None = None
         self.pods: dict[str, Resident] = {}
+        """By record key, not by pod key: a pod may be held while an older one of its name is still bound."""
         self.requested: dict[str, int] = {}
 
     @property

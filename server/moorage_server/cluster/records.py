@@ -74,6 +74,11 @@ class Hold(Value, frozen=True):
     """What observation took from the hold. Empty: nothing."""
     victims: tuple[Victim, ...] = ()
 
+    @property
+    def id(self) -> str:
+        """A pod that is created again under its old name is another pod, and has a hold of its own."""
+        return f"{self.pod.meta.key}/{self.pod.meta.uid}"
+
 
 class Outcome(IntEnum):
     PLACED = 1
@@ -94,12 +99,21 @@ class Unheld(Value, frozen=True, array_like=True):
     message: str
 
 
+class GangOutcome(Value, frozen=True):
+    pod_group: str
+    placed: bool
+    needed: int
+    fitted: int
+    domain: str = ""
+    topology_key: str = ""
+
+
 class Reservation(Value, frozen=True, omit_defaults=True):
     """The holds that one Reserve made. It outlives them for a while, so that late calls learn what happened."""
 
     id: str
-    pods: tuple[str, ...]
-    """The keys of the pods that it held at first, in the request's order."""
+    holds: tuple[str, ...]
+    """The ids of the holds that it made, in the request's order."""
     history: str
     """The identity of the commit that made it."""
     deadline: int = 0
@@ -111,9 +125,9 @@ class Reservation(Value, frozen=True, omit_defaults=True):
     digest: bytes = b""
     """Of the demand, to tell a retry from a request id that is used again."""
     unheld: tuple[Unheld, ...] = ()
-    gang: bool = False
-    topology_key: str = ""
-    domain: str = ""
+    gangs: tuple[GangOutcome, ...] = ()
+    judged_at: tuple[int, str] = (0, "")
+    """The revision and identity that its decisions were based on."""
     expired: bool = False
     """Some of its holds ran out."""
     ending: str = ""

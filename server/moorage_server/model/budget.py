@@ -12,3 +12,6 @@ class Budget:
 
     def check(self) -> None:
         """Raise OutOfTime once the time is spent. Call it at least once a millisecond."""
+
+    def next_search(self) -> None:
+        """Work starts on another pod or gang, which has a limit of its own."""

@@ -72,7 +72,7 @@ class ApplyResponse(_message.Message):
     @_builtins.property
     def skipped(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Skipped]:
         """Kinds that do not matter to placement, objects with an older resourceVersion than the stored one, and late updates
-        for a UID that was deleted in the last ten minutes.
+        for a UID that was deleted in the last ten minutes. Only the first 5,000 are listed.
         """
 
     def __init__(

@@ -177,6 +177,7 @@ class ReserveResponse(_message.Message):
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     GANGS_FIELD_NUMBER: _builtins.int
     SKIPPED_FIELD_NUMBER: _builtins.int
+    JUDGED_AT_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The revision that made the holds, or the one that was judged."""
     reservation_id: _builtins.str
@@ -199,6 +200,10 @@ class ReserveResponse(_message.Message):
     def skipped(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Skipped]:
         """Objects of the demand that play no part in it."""
 
+    @_builtins.property
+    def judged_at(self) -> _common_pb2.Position:
+        """What the decisions were based on, for Recheck. Other commits may lie between this and `revision`."""
+
     def __init__(
         self,
         *,
@@ -209,10 +214,11 @@ class ReserveResponse(_message.Message):
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         gangs: _abc.Iterable[_decision_pb2.GangOutcome] | None = ...,
         skipped: _abc.Iterable[_common_pb2.Skipped] | None = ...,
+        judged_at: _common_pb2.Position | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "judged_at", b"judged_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "expire_time", b"expire_time", "gangs", b"gangs", "history", b"history", "reservation_id", b"reservation_id", "revision", b"revision", "skipped", b"skipped"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "expire_time", b"expire_time", "gangs", b"gangs", "history", b"history", "judged_at", b"judged_at", "reservation_id", b"reservation_id", "revision", b"revision", "skipped", b"skipped"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -497,7 +503,7 @@ class RecheckRequest(_message.Message):
     """The cluster's name."""
     @_builtins.property
     def refused_at(self) -> _common_pb2.Position:
-        """The position of the response that refused the pod."""
+        """Reserve's `judged_at`, or Allocate's `revision` and `history`."""
 
     @_builtins.property
     def codes(self) -> _containers.RepeatedScalarFieldContainer[_decision_pb2.ReasonCode.ValueType]:

@@ -462,7 +462,7 @@ class NodeState(_message.Message):
 
     @_builtins.property
     def host_ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The host ports in use, as "8080/TCP", with the address if it is a specific one."""
+        """The host ports in use, as "8080", "53/UDP" or "10.0.0.1:8080"."""
 
     @_builtins.property
     def attached_volumes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
@@ -707,7 +707,7 @@ class PoolState(_message.Message):
     """From 0 to 1. Partitions count by the counters they consume and shares by their capacity. Admin access does not."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceState]:
-        """With SECTION_DEVICES."""
+        """With SECTION_DEVICES. A pool with over 1,000 devices is listed several times, with the next thousand each time."""
 
     def __init__(
         self,

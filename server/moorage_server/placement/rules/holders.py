@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from moorage_server.cluster.node_table import NodeState, NodeTable
 from moorage_server.model.pods import Pod
 
-_MOST_HOLDERS = 10
+MOST_HOLDERS = 10
 
 
 def nodes_by_domain(rows: Iterable[int], key: str, table: NodeTable) -> dict[str, list[NodeState]]:
@@ -24,6 +24,6 @@ def name_holders(nodes: Iterable[NodeState], in_the_way: Callable[[Pod], bool]) 
     keys: set[str] = set()
     for state in sorted(nodes, key=lambda state: state.name):
         keys.update(resident.pod.meta.key for resident in state.pods.values() if in_the_way(resident.pod))
-        if len(keys) >= _MOST_HOLDERS:
+        if len(keys) >= MOST_HOLDERS:
             break
-    return tuple(sorted(keys)[:_MOST_HOLDERS])
+    return tuple(sorted(keys)[:MOST_HOLDERS])

@@ -6,16 +6,19 @@ pod. It may raise Unplaceable or Unjudgeable.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from moorage_server.cluster.columns import Mask, Scores
+import numpy as np
+
+from moorage_server.cluster.columns import Ids, Mask, Scores
 from moorage_server.cluster.node_table import NodeState
 from moorage_server.cluster.records import HeldClaim, VolumeBinding
 from moorage_server.devices.search.problem import Statistics
 from moorage_server.model.base import KubeObject
 from moorage_server.model.budget import Budget
+from moorage_server.model.claims import DeviceResult
 from moorage_server.model.policy import Policy
 from moorage_server.model.reasons import Cause, Reason
 from moorage_server.model.storage import PersistentVolumeClaim
@@ -33,8 +36,14 @@ class Context:
     policy: Policy = Policy.SPREAD
     supplied: Mapping[tuple[str, str], KubeObject] = field(default_factory=dict)
     """Claims, templates and volume claims that came with the demand, by kind and key. The cluster's own win."""
-    seed: str = ""
-    """Makes share IDs unique."""
+    reservation: str = ""
+    """The id for new holds. It also makes share IDs unique."""
+    chosen: Mapping[tuple[str, str], tuple[DeviceResult, ...]] = field(default_factory=dict)
+    """Devices that are fixed beforehand, by pod key and the pod's name for the claim."""
+    attempt: int = 0
+    """How many races the request has lost. It changes how ties are broken, so that rivals part ways."""
+    reads: set[str] = field(default_factory=set)
+    """Collects the guards that the placements rely on."""
 
 
 @dataclass(slots=True)
@@ -72,8 +81,21 @@ class Rule:
         """Search the booking's node, and either add what the pod takes there or say why not. Changes no state."""
         return None
 
+    def cause(self, booking: Booking) -> Cause | None:
+        """What `book` would say, for a caller that will not use the booking."""
+        return self.book(booking)
+
+    def kinds(self) -> Ids | None:
+        """A column that is equal for rows on which `book` gives the same verdict, if the rule has one."""
+        return None
+
     def twins(self, row: int) -> Mask | None:
         """The rows on which `book` is sure to fail as it did on this one. None: just this row."""
+        kinds = self.kinds()
+        return None if kinds is None else kinds == kinds[row]
+
+    def distance(self) -> Scores | None:
+        """How far each row is from passing, from 0 to 1, to order the nearest misses."""
         return None
 
     def check(self, node: NodeState) -> list[Reason]:
@@ -90,3 +112,12 @@ class Rule:
     def guards(self, booking: Booking) -> Iterable[str]:
         """What the decision relies on, besides its node, its pod and the cluster's configuration."""
         return ()
+
+
+def scores_by_kind(kinds: Ids, feasible: Mask, score: Callable[[int], float]) -> Scores:
+    """Ask about one feasible row of each kind, and give its score to the others."""
+    rows = feasible.nonzero()[0]
+    _, first, kind_of = np.unique(kinds[rows], return_index=True, return_inverse=True)
+    scores = np.zeros(len(kinds), np.float32)
+    scores[rows] = np.array([score(row) for row in rows[first].tolist()], np.float32)[kind_of]
+    return scores

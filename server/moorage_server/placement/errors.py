@@ -1,0 +1,23 @@
+"""Why a call fails as a whole. The edge turns each into a gRPC status."""
+
+from __future__ import annotations
+
+
+class Refusal(Exception):
+    """The call wrote nothing."""
+
+
+class NotFound(Refusal):
+    pass
+
+
+class PreconditionFailed(Refusal):
+    pass
+
+
+class Contended(Refusal):
+    """The call lost too many races."""
+
+
+class Abandoned(Refusal):
+    """The caller cancelled, or its deadline passed."""

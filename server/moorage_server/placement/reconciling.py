@@ -1,0 +1,172 @@
+"""What an observed change does to holds: it takes over from them, ends them, or displaces them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from moorage_server.cluster import keys
+from moorage_server.cluster.claim_book import EXTENDED_ENTRY, made_for
+from moorage_server.cluster.guards import footprint
+from moorage_server.cluster.records import HeldClaim, Hold, Phase
+from moorage_server.cluster.state import STORAGE_KINDS, resident_of
+from moorage_server.model.base import KubeObject, object_key, same_uid
+from moorage_server.model.claims import Allocation, ResourceClaim
+from moorage_server.model.nodes import Node
+from moorage_server.model.pods import Pod
+from moorage_server.model.policies import PodGroup
+from moorage_server.model.slices import ResourceSlice
+from moorage_server.placement.claims import generated_name
+from moorage_server.placement.leases import end_holds
+from moorage_server.placement.standing import flag_displaced
+from moorage_server.placement.transaction import Transaction
+
+POD_DELETED = "its pod was deleted"
+POD_FINISHED = "its pod finished"
+
+
+class Reconciler:
+    """Objects may come in any order, so whatever depends on several of them waits for `finish`."""
+
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction
+        self._state = transaction.state
+        self._nodes: set[str] = set()
+        self._pools: set[tuple[str, str]] = set()
+        self._claims: set[str] = set()
+        self._deleted_claims: set[str] = set()
+        self._suspects: set[str] = set()
+
+    def observe(self, old: KubeObject | None, new: KubeObject | None, *, spare_holds: bool = False) -> None:
+        """Write a change. `spare_holds` keeps a deleted pod's hold unless the pod had taken over from it."""
+        either = new or old
+        assert either is not None
+        state = self._state
+        if isinstance(either, ResourceClaim):
+            self._note_claim(either, deleted=new is None)
+        state.put(keys.key_of(either), new)
+        if isinstance(either, Pod):
+            self._pod(old if isinstance(old, Pod) else None, new if isinstance(new, Pod) else None, spare_holds)
+        elif isinstance(either, Node):
+            self._node(either, deleted=new is None)
+        elif isinstance(either, ResourceSlice):
+            self._pools.update((piece.driver, piece.pool) for piece in (old, new) if isinstance(piece, ResourceSlice))
+        if isinstance(either, STORAGE_KINDS) or (isinstance(either, Pod) and either.volumes):
+            for key in state.volumes.holds_affected_by(old, new):
+                self._suspects.update(hold.id for hold in state.holds.named(key))
+
+    def finish(self) -> None:
+        state = self._state
+        if not state.holds.by_id:
+            return
+        for key in self._claims:
+            if claim := state.claims.observed.get(key):
+                self._match_generated(claim)
+        for key in self._claims:
+            for hold_id in list(state.claims.holders(key)):
+                self._follow_claim(state.holds.by_id[hold_id], key)
+        for name in self._nodes & state.nodes.by_name.keys():
+            self._suspects.update(pod.hold.id for pod in state.nodes.by_name[name].pods.values() if pod.hold)
+        for pool in self._pools:
+            for key in state.devices.claims_in_pool(*pool):
+                self._suspects.update(state.claims.holders(key))
+        flag_displaced(state, self._suspects)
+
+    def _pod(self, old: Pod | None, new: Pod | None, spare_holds: bool) -> None:
+        either = new or old
+        assert either is not None
+        before = resident_of(old)
+        for hold in self._state.holds.named(either.meta.key):
+            if not same_uid(hold.pod.meta.uid, either.meta.uid):
+                continue
+            if new is not None and new.finished:
+                end_holds(self._transaction, [hold], POD_FINISHED)
+            elif new is not None and new.node:
+                self._take_over(hold, new)
+            elif hold.phase is Phase.BOUND or (new is None and not spare_holds):
+                end_holds(self._transaction, [hold], POD_DELETED)
+            elif new is not None:
+                self._name_claims(hold, new)
+        after = resident_of(new)
+        if after and not (before and footprint(before) == footprint(after)):
+            self._nodes.add(after.node)
+
+    def _take_over(self, hold: Hold, pod: Pod) -> None:
+        if hold.phase is not Phase.BOUND:
+            hold = replace(hold, phase=Phase.BOUND, displaced="", victims=())
+            self._state.put(keys.hold_key(hold), hold)
+            self._claims.update(claim.key for claim in hold.claims)
+        self._name_claims(hold, pod)
+
+    def _name_claims(self, hold: Hold, pod: Pod) -> None:
+        """A pod's status names the claims that were made for it."""
+        names = {entry.name: entry.generated for entry in pod.claims} | {EXTENDED_ENTRY: pod.extended_claim}
+        self._rename(hold, lambda held: object_key(pod.meta.namespace, name) if (name := names.get(held.entry)) else "")
+
+    def _match_generated(self, claim: ResourceClaim) -> None:
+        """A claim's owner and annotation say which pod or group it was made for."""
+        if (made := made_for(claim)) is None:
+            return
+        (owner, entry), state, namespace = made, self._state, claim.meta.namespace
+        if owner.kind == PodGroup.kind:
+            ours = object_key(namespace, generated_name(owner.name, "", entry))
+            holds = [state.holds.by_id[hold_id] for hold_id in state.claims.holders(ours)]
+        else:
+            named = state.holds.named(object_key(namespace, owner.name)) if owner.kind == Pod.kind else ()
+            holds = [hold for hold in named if same_uid(hold.pod.meta.uid, owner.uid)]
+        for hold in holds:
+            self._rename(hold, lambda held: claim.meta.key if held.entry == entry else "")
+
+    def _rename(self, hold: Hold, observed_key: Callable[[HeldClaim], str]) -> None:
+        claims = tuple(
+            replace(held, key=key, told_name=held.told_name or keys.split_object_key(held.key)[1])
+            if held.generated and (key := observed_key(held)) and key != held.key
+            else held
+            for held in hold.claims
+        )
+        if claims != hold.claims:
+            self._state.put(keys.hold_key(hold), replace(hold, claims=claims))
+            self._claims.update(held.key for held in claims)
+
+    def _node(self, node: Node, deleted: bool) -> None:
+        name = node.meta.name
+        self._nodes.add(name)
+        # Flagged at once, because a node of the same name may come in the same commit.
+        if deleted and (row := self._state.nodes.by_name.get(name)):
+            for hold in [pod.hold for pod in row.pods.values() if pod.hold and not pod.hold.displaced]:
+                self._state.put(keys.hold_key(hold), replace(hold, displaced=f"node {name} was deleted"))
+
+    def _note_claim(self, claim: ResourceClaim, deleted: bool) -> None:
+        key = claim.meta.key
+        self._claims.add(key)
+        if deleted:
+            self._deleted_claims.add(key)
+        elif claim.allocation and not _same_devices(claim.allocation, self._state.claims.allocations.get(key)):
+            self._pools.update((result.driver, result.pool) for result in claim.allocation.results)
+
+    def _follow_claim(self, hold: Hold, key: str) -> None:
+        held = next(claim for claim in hold.claims if claim.key == key)
+        observed = self._state.claims.observed.get(key)
+        allocation = observed.allocation if observed else None
+        lost = ""
+        if key in self._deleted_claims and (held.copy is None or not held.keeps or hold.phase is Phase.BOUND):
+            lost = f"claim {key} was deleted"
+        elif allocation is not None and not _same_devices(allocation, held.allocation):
+            lost = f"claim {key} was allocated other devices"
+        elif allocation is None and not held.keeps:
+            lost = f"claim {key} was deallocated"
+        bound = hold.phase is Phase.BOUND
+        # Until its pod is bound a hold keeps its devices, even once they are observed: the binding may be rolled back.
+        if lost or (bound and allocation is not None):
+            claims = tuple(replace(claim, keeps=False) if claim.key == key else claim for claim in hold.claims)
+            changed = replace(hold, claims=claims, displaced="" if bound else hold.displaced or lost)
+            if changed != hold:
+                self._state.put(keys.hold_key(hold), changed)
+
+
+def _same_devices(one: Allocation, other: Allocation | None) -> bool:
+    def devices(allocation: Allocation) -> list[tuple[object, ...]]:
+        return sorted((r.driver, r.pool, r.device, r.admin, r.consumed) for r in allocation.results)
+
+    return other is not None and devices(one) == devices(other)
