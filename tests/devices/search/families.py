@@ -293,12 +293,68 @@ def power_budget(draft, rng, fits, scale):
     draft.claim((count, flat(draft.add(1, Unit(draws=((counter, own),))) for own in watts)))
 
 
+def match_and_distinct(draft, rng, fits, scale):
+    members, rails = rng.randint(4, 8) * scale, rng.randint(5, 8)
+    switches = []
+    for switch in range(members + 2):
+        own = rails if switch < members - 1 + fits else rails - 1
+        switches.append(flat(draft.add(1 if not rail else 3, switch=switch, rail=rail) for rail in range(own)))
+    for _ in range(members - 1):
+        draft.claim((rails, flat(switches)), match=["switch"], distinct=["rail"])
+    draft.claim((rails, switches[0]), match=["switch"], distinct=["rail"])
+
+
+def alternatives_overlapping(draft, rng, fits, scale):
+    count = 8 * scale
+    models = [draft.add(rng.randint(4, 7), numa=n) for n in range(count - 1)] + [draft.add(3 + fits, numa=count)]
+    for at in range(count):
+        others = [flat(rng.sample(models, 2)) for _ in range(3)]
+        draft.claim([(4, units) for units in (*others, models[at])], match=["numa"])
+
+
+def alternatives_on_rails(draft, rng, fits, scale):
+    count = rng.randint(5, 8)
+    rails = [draft.add(4 * scale, rail=rail) for rail in range(2 * count - 1 + fits)]
+    wanted = [
+        [(2, flat(rng.sample(rails, 3))) for _ in range(3)] + [(2, flat(rails[2 * at : 2 * at + 3]))]
+        for at in range(count)
+    ]
+    draft.claim(*[[o for o in own if len(o[1]) > 4 * scale] for own in wanted], distinct=["rail"])
+
+
+def alternatives_of_partitions(draft, rng, fits, scale):
+    gpus = [draft.add_gpu() for _ in range(rng.randint(1, 2) + scale)]
+    small, medium, large = (flat(gpu[profile] for gpu in gpus) for profile in ("1g", "2g", "3g"))
+    for _ in range(2 * len(gpus) - 1):
+        draft.claim([(4, small), (2, medium), (1, large)])
+    draft.claim((5 - fits, small))
+
+
+def alternatives_of_shares(draft, rng, fits, scale):
+    bins = rng.randint(4, 8) * scale
+    units = draft.add(bins, Unit(True, (80,)))
+    for _ in range(2 * bins):
+        draft.claim([(1, units, (60,)), (1, units, (30,)), (2, units, (15,))])
+    for at in range(bins):
+        draft.claim((1, units, (20 + (not fits and not at),)))
+
+
+def gang_groups_with_selectors(draft, rng, fits, scale):
+    members = rng.randint(6, 10) * scale
+    groups = [draft.add(7, numa=n) for n in range(members - 1)] + [draft.add(3 + fits, numa=members)]
+    for own in groups:
+        draft.claim((4, {*own[:4], *rng.sample(flat(groups), 5 * members)}), match=["numa"])
+    draft.spread((1, {own[-1], *rng.sample(flat(groups), 6)}) for own in groups[:-1])
+
+
 FAMILIES = [
     one_short, staircase, pigeonhole, hall_set, across_claims, gang_count, gang_groups, gang_mixed_sizes,
     gang_gpus_and_nics, gang_rails, gang_shared_rails, gang_partitions, match_small_groups, match_two_kinds,
     distinct_few_values, distinct_hall_set, distinct_twice, distinct_lists, alternatives_by_model,
     alternatives_by_count, alternatives_big_or_small, packing_full, packing_many_sizes, packing_pairs,
-    packing_two_capacities, tiling_full, tiling_stranded, power_budget,
+    packing_two_capacities, tiling_full, tiling_stranded, power_budget, match_and_distinct,
+    alternatives_overlapping, alternatives_on_rails, alternatives_of_partitions, alternatives_of_shares,
+    gang_groups_with_selectors,
 ]  # fmt: skip
 
 

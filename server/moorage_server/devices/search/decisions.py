@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from math import prod
 from typing import NamedTuple
 
 from moorage_server.devices.search.bins import Automaton, Bin, Cost
-from moorage_server.devices.search.layout import Job, bits, merge_overlapping, union
+from moorage_server.devices.search.layout import Demand, Job, Layout, bits, merge_overlapping, union
 from moorage_server.devices.search.narrowing import bound_by_match, confine, outline, viable_values
 from moorage_server.devices.search.packing import pack
 from moorage_server.devices.search.state import State
@@ -55,29 +55,68 @@ def open_decisions(state: State, jobs: Sequence[Job]) -> list[Decision]:
     decisions = []
     for match, positions in groups:
         own = [jobs[position] for position in positions]
-        key = (outline(own), None if match is None else (state.layout.attributes[match], state.values(match)))
+        key = (
+            outline(own),
+            _distinct_pattern(state.layout, own),
+            None if match is None else (state.layout.attributes[match], state.values(match)),
+        )
         if key not in known:
             known[key] = _variants(state, match, own)
         decisions.append(Decision(match, positions, known[key]))
     return decisions
 
 
+def _distinct_pattern(layout: Layout, jobs: list[Job]) -> Hashable:
+    """Which demands share which distinct constraints, whatever their numbers."""
+    seen: dict[int, int] = {}
+    return tuple(
+        [
+            (at, layout.attributes[n], seen.setdefault(n, len(seen)))
+            for at, demand in enumerate(chain(*jobs))
+            for n in demand.distincts
+        ]
+    )
+
+
 def _variants(state: State, match: int | None, jobs: list[Job]) -> list[Variant]:
-    shape = outline(jobs)
+    layout = state.layout
     places: list[tuple[int | None, int]] = [(None, -1)]
     if match is not None:
-        places = [*viable_values(state, match, shape).items()]
+        places = [*viable_values(state, match, outline(jobs)).items()]
     if match is None or prod(map(len, jobs)) <= MAX_COMBINATIONS:
         every = product(*(range(len(job)) for job in jobs))
-        ways = [(picks, [job[pick] for job, pick in zip(shape, picks, strict=True)]) for picks in every]
+        ways = [(picks, [job[pick] for job, pick in zip(jobs, picks, strict=True)]) for picks in every]
     else:
-        ways = [((), [(demand.count, demand.mask, demand.needs) for demand in map(state.layout.loosest, jobs)])]
+        ways = [((), [layout.loosest(job) for job in jobs])]
     return [
-        Variant(value, picks, tuple([(count, mask & within, needs) for count, mask, needs in parts]))
+        Variant(value, picks, parts)
         for value, within in places
-        for picks, parts in ways
-        if all((mask & within).bit_count() >= count for count, mask, _ in parts)
+        for picks, demands in ways
+        if (parts := _parts(layout, demands, within))
     ]
+
+
+def _parts(layout: Layout, demands: list[Demand], within: int) -> tuple[Part, ...]:
+    """What the demands take from the units `within`. Empty if those plainly cannot meet them."""
+    parts = []
+    spread: dict[tuple[int, int, int], int] = defaultdict(int)
+    for demand in demands:
+        mask = demand.mask & within
+        if mask.bit_count() < demand.count:
+            return ()
+        if demand.distincts:
+            spread[demand.distincts[0], mask, demand.needs] += demand.count
+        else:
+            parts.append((demand.count, mask, demand.needs))
+    for (number, mask, needs), count in spread.items():
+        cliques = sorted(
+            [units & mask for units in layout.attributes[number].cliques if units & mask], key=int.bit_count
+        )
+        if len(cliques) < count:
+            return ()
+        # One unit to a value: the second lies outside the largest set, the third outside the largest two, and so on.
+        parts += [(1, union(cliques[: len(cliques) - passed]), needs) for passed in range(count)]
+    return tuple(parts)
 
 
 def decide(state: State, jobs: Sequence[Job], made: Sequence[tuple[Decision, Variant]]) -> list[Job]:
@@ -105,7 +144,10 @@ def pack_decisions(
     plain: Counter[tuple[int, int]] = Counter()
     for position, job in enumerate(jobs):
         if position not in deciding:
-            plain[job[0].mask, job[0].needs] += job[0].count
+            demand = job[0]
+            confined = demand.distincts and any(not demand.mask & ~region for region in regions)
+            for count, mask, needs in _parts(state.layout, [demand], -1) if confined else outline([job])[0]:
+                plain[mask, needs] += count
     if outside := union(mask for mask, _ in plain) & ~union(regions):
         regions.append(outside)
     fixed = [(n, mask, needs) for (mask, needs), n in plain.items() if any(not mask & ~region for region in regions)]

@@ -92,6 +92,9 @@ class Oracle:
             self.meter.pruned += 1
             return None
         decisions = open_decisions(state, jobs)
+        if not all(decision.variants for decision in decisions):
+            self.meter.pruned += 1
+            return None
         costly = any(demand.mask & layout.costly for demand in demands)
         if not decisions:
             if not costly and not any(demand.distincts or demand.admin for demand in demands):
