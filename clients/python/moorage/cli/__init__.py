@@ -1,12 +1,32 @@
 """The `moorage` command. A command's module is imported only when it runs, so that start-up stays quick."""
 
+import difflib
 import importlib
+from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
+
+from moorage.cli.exits import exit_codes
 
 # name: ("module:attribute" under moorage.cli, the line that `moorage --help` shows)
 COMMANDS = {
+    "why": ("why:why", "Explain why a pod is pending."),
+    "allocate": ("placing:allocate", "Say where pods would go, and change nothing."),
+    "reserve": ("placing:reserve", "Place pods and hold their room under a lease."),
+    "confirm": ("leases:confirm", "Say that a reservation's pods are bound."),
+    "release": ("leases:release", "Give back what a reservation holds."),
+    "renew": ("leases:renew", "Start a reservation's lease again."),
+    "reservations": ("leases:reservations", "List the reservations that stand."),
+    "apply": ("objects:apply", "Create or replace Kubernetes objects."),
+    "delete": ("objects:delete", "Delete objects."),
+    "get": ("objects:get", "List stored objects of a kind."),
+    "snapshot": ("snapshot:snapshot", "Show nodes, pods, claims, holds and devices."),
+    "watch": ("watch:watch", "Print changes as they are committed."),
+    "configure": ("settings:configure", "Show or change a cluster's settings."),
+    "clusters": ("settings:clusters", "List the clusters."),
     "serve": ("serve:serve", "Run a worker."),
+    "completion": ("completion:completion", "Print a shell's completion script."),
 }
 
 
@@ -16,7 +36,10 @@ class LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
-            return None
+            if ctx.resilient_parsing or cmd_name.startswith("-"):
+                return None
+            close = difflib.get_close_matches(cmd_name, COMMANDS, n=1)
+            ctx.fail(f"No such command {cmd_name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
         module, attribute = COMMANDS[cmd_name][0].split(":")
         command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
         return command
@@ -25,8 +48,22 @@ class LazyGroup(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        names = [CompletionItem(name, help=line) for name, (_, line) in COMMANDS.items() if name.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with exit_codes():
+            return super().invoke(ctx)
+
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="moorage", message="moorage %(version)s")
 def main() -> None:
-    """Place Kubernetes pods and allocate their devices."""
+    """Place Kubernetes pods and allocate their devices.
+
+    Options such as --server go after the command's name. To try it with no server:
+
+    \b
+      moorage why --cluster-file dump.yaml NAMESPACE/POD
+    """

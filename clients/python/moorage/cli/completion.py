@@ -1,0 +1,20 @@
+"""`moorage completion`."""
+
+import click
+from click.shell_completion import BashComplete, FishComplete, ShellComplete, ZshComplete
+
+_SHELLS: dict[str, type[ShellComplete]] = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(list(_SHELLS)))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print a shell's completion script.
+
+    \b
+      source <(moorage completion bash)
+      source <(moorage completion zsh)
+      moorage completion fish | source
+    """
+    click.echo(_SHELLS[shell](context.find_root().command, {}, "moorage", "_MOORAGE_COMPLETE").source())

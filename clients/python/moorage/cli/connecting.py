@@ -1,0 +1,150 @@
+"""Gives a command its `client`: for a server, or for a private worker that holds a dump."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from moorage._client import Client
+from moorage._connection import DEFAULT_ADDRESS, Tls
+from moorage._errors import DeadlineExceeded, InvalidArgument, MoorageError, Unavailable
+from moorage._manifests import Source
+from moorage.cli.options import DURATION, TEXT, Command, Decorator, combined, files_option
+from moorage.cli.screen import progress_bar
+
+_TOKEN_VARIABLE = "MOORAGE_TOKEN"
+# A Unix socket's whole path may take only about a hundred bytes.
+_LONGEST_TEMPORARY_FOLDER = 60
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@dataclass(frozen=True)
+class _Server:
+    server: str
+    cluster: str
+    timeout: float
+    token_file: Path | None
+    tls: bool
+    tls_ca: Path | None
+    tls_client_cert: Path | None
+    tls_client_key: Path | None
+    tls_server_name: str
+    cluster_file: list[Source] = field(default_factory=list)
+
+
+def _option(*names: str, **settings: Any) -> Decorator:
+    variable = "MOORAGE_" + names[-1].removeprefix("--").replace("-", "_").upper()
+    return click.option(*names, envvar=variable, show_envvar=True, **settings)
+
+
+_server_options = combined(
+    _option(
+        "-s",
+        "--server",
+        type=TEXT,
+        default=DEFAULT_ADDRESS,
+        show_default=True,
+        metavar="ADDRESS",
+        help="HOST:PORT or unix:/path; several with commas.",
+    ),
+    _option("--cluster", type=TEXT, default="default", show_default=True, metavar="NAME", help="Which cluster."),
+    _option("--timeout", type=DURATION, default="60s", show_default=True, help="How long a call may take."),
+    _option("--token-file", type=_FILE, help=f"Holds the bearer token. Without it: ${_TOKEN_VARIABLE}."),
+    _option("--tls", is_flag=True, help="Use TLS. Each --tls-* option implies it."),
+    _option("--tls-ca", type=_FILE, help="The authorities to trust, instead of the public ones."),
+    _option("--tls-client-cert", type=_FILE, help="The certificate for mutual TLS."),
+    _option("--tls-client-key", type=_FILE, help="Its key."),
+    _option("--tls-server-name", type=TEXT, default="", metavar="NAME", help="The name in the server's certificate."),
+)
+
+
+def with_client(command: Command) -> Command:
+    """Adds the connection options, and passes `client`. Put it directly above the function."""
+    return _server_options(_connected(command))
+
+
+def with_client_or_dump(command: Command) -> Command:
+    """The same with --cluster-file, for commands that change nothing."""
+    dump = files_option("--cluster-file", help="Use no server, but this dump of a cluster")
+    return dump(with_client(command))
+
+
+def _connected(command: Command) -> Command:
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        server = _Server(**{each.name: given.pop(each.name) for each in fields(_Server) if each.name in given})
+        with _dump_client(server) if server.cluster_file else _remote_client(server) as client:
+            command(client=client, **given)
+
+    return run
+
+
+@contextmanager
+def _remote_client(server: _Server) -> Iterator[Client]:
+    tls = Tls(
+        ca=server.tls_ca, cert=server.tls_client_cert, key=server.tls_client_key, server_name=server.tls_server_name
+    )
+    secure = server.tls or tls != Tls()
+    settings: dict[str, Any] = {"cluster": server.cluster, "timeout": server.timeout, "token": _token(server)}
+    with Client(server.server, tls=tls if secure else None, **settings) as client:
+        try:
+            yield client
+        except (Unavailable, DeadlineExceeded) as error:
+            _advise(error, server)
+            raise
+
+
+def _advise(error: MoorageError, server: _Server) -> None:
+    if isinstance(error, DeadlineExceeded):
+        error.args = (f"{server.server} did not answer within {server.timeout:g} s; try a longer --timeout",)
+    else:
+        error.args = (f"{server.server} is unavailable: {error}",)
+        offline = any(each.name == "cluster_file" for each in click.get_current_context().command.params)
+        error.add_note(
+            "Check --server and the TLS options, or start a worker with `moorage serve`."
+            + " To ask about a dump with no server, give --cluster-file." * offline
+        )
+    if error.request_id:
+        error.add_note(f"If it did reserve, repeating it with --request-id {error.request_id} gives that answer.")
+
+
+def _token(server: _Server) -> str:
+    if server.token_file is None:
+        return os.environ.get(_TOKEN_VARIABLE, "").strip()
+    if token := server.token_file.read_text("utf-8-sig", errors="replace").strip():
+        return token
+    raise InvalidArgument(f"{server.token_file}: holds no token")
+
+
+@contextmanager
+def _dump_client(server: _Server) -> Iterator[Client]:
+    if click.get_current_context().get_parameter_source("server") is ParameterSource.COMMANDLINE:
+        raise click.UsageError("Give --server or --cluster-file, not both.")
+    with private_client(server.cluster, server.timeout) as client:
+        with progress_bar("Loading the cluster") as progress:
+            client.using(timeout=math.inf).apply(server.cluster_file, progress=progress)
+        yield client
+
+
+@contextmanager
+def private_client(cluster: str, timeout: float) -> Iterator[Client]:
+    """A client of an empty worker in this process, on a socket in a folder that only this user can enter."""
+    from moorage_server.rpc.worker import Worker, WorkerOptions
+
+    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
+    with (
+        tempfile.TemporaryDirectory(prefix="moorage-", dir=parent) as folder,
+        Worker(WorkerOptions(store="memory", listen=f"unix:{folder}/socket")) as worker,
+        Client([worker.address], cluster=cluster, timeout=timeout) as client,
+    ):
+        yield client
