@@ -12,12 +12,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from moorage.v1 import cluster_pb2, placement_pb2
+from moorage.v1 import cluster_pb2, placement_pb2, planning_pb2
 from moorage_server.placement.clusters import Clusters
 from moorage_server.placement.timing import SEARCH_SECONDS
 from moorage_server.rpc.calls import handlers_for
 from moorage_server.rpc.cluster_service import ClusterService
 from moorage_server.rpc.placement_service import PlacementService
+from moorage_server.rpc.planning_service import PlanningService
 from moorage_store import StoreError, StoreOptions, open_store
 
 _log = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ class Worker:
         services = {
             cluster_pb2.DESCRIPTOR.services_by_name["ClusterService"]: ClusterService(self.clusters),
             placement_pb2.DESCRIPTOR.services_by_name["PlacementService"]: PlacementService(self.clusters),
+            planning_pb2.DESCRIPTOR.services_by_name["PlanningService"]: PlanningService(self.clusters),
         }
         for service, servicer in services.items():
             handlers = handlers_for(service, servicer, options.search_seconds)
