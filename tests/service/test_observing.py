@@ -16,6 +16,7 @@ from tests.support.objects import (
     a_template,
     allocated,
     gpus,
+    manifest,
 )
 
 ALONE = {
@@ -220,3 +221,17 @@ def test_a_foreign_pod_is_accepted_where_it_overfills_the_node(api):
     node = api.snapshot().nodes[0]
     assert (node.free["cpu"], node.occupied["cpu"]) == (-5000, 9000)
     assert fits(api, a_pod("frugal", "0"))
+
+
+def test_a_hold_is_displaced_when_a_volume_claim_that_came_with_it_is_observed_and_then_deleted(api):
+    waiting = {"provisioner": "disk.example.com", "volumeBindingMode": "WaitForFirstConsumer"}
+    api.apply(manifest("storage.k8s.io/v1", "StorageClass", "disk", **waiting))
+    spec = {"storageClassName": "disk", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    claim = manifest("v1", "PersistentVolumeClaim", "data", "default", spec=spec)
+    pod = a_pod("a", volumes=[{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}])
+    (binding,) = api.reserve([claim, pod]).decisions[0].volumes
+    assert (binding.claim, binding.selected_node) == ("data", "n")
+    api.apply(claim)
+    assert phases(api) == {"a": "LEASED"}
+    api.delete("PersistentVolumeClaim/data")
+    assert phases(api) == {"a": "PersistentVolumeClaim default/data is gone"}

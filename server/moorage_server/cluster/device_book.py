@@ -236,6 +236,13 @@ class DeviceBook:
         key = (demand, place.key)
         return lens.causes.get(key) or lens.causes.remember(key, explanation.short_cause(place.scene(demand, plan)))
 
+    def coverage(self, demand: DeviceDemand, row: int) -> tuple[bool, float]:
+        """See `explanation.coverage`. The same for rows of one kind."""
+        lens, plan = self._focus(demand)
+        place = lens.place(row)
+        key = (plan, place.key)
+        return lens.coverages.get(key) or lens.coverages.remember(key, explanation.coverage(place.scene(demand, plan)))
+
     def validate(
         self, spec: ClaimSpec, allocation: Allocation, row: int, budget: Budget, seed: str = ""
     ) -> Allocation | str:

@@ -14,7 +14,7 @@ from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Cause, Code, Reason, Unjudgeable
 from moorage_server.placement.decision import Decision, NearMiss
-from moorage_server.placement.rules.rule import Booking, Context, Rule
+from moorage_server.placement.rules.rule import WRONG_KIND, Booking, Context, Rule
 
 NEAR_MISSES = 3
 _CAUSES_IN_A_MESSAGE = 8
@@ -34,7 +34,6 @@ _PASSING = frozenset(
     }
 )
 """Failures that other pods cause. A node that has only these is nearer than one of the wrong kind."""
-_WRONG_KIND = 10
 _SINGULAR = {"have": "has", "are": "is", "do": "does", "cannot": "cannot", "would": "would", "can": "can"}
 
 
@@ -52,7 +51,7 @@ def refusal(pod: Pod, rules: Sequence[Rule], context: Context, considered: Mask 
             fails = ~passes
             funnel[cause] += int(np.count_nonzero(left & fails))
             left &= passes
-            distance += fails * np.float32(1 if cause.code in _PASSING else _WRONG_KIND)
+            distance += fails * np.float32(1 if cause.code in _PASSING else WRONG_KIND)
         if (extra := rule.distance()) is not None:
             distance += extra
     for rule in rules:

@@ -17,6 +17,7 @@ from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PodGroup
 from moorage_server.model.slices import ResourceSlice
+from moorage_server.model.storage import PersistentVolumeClaim
 from moorage_server.placement.claims import generated_name
 from moorage_server.placement.leases import end_holds
 from moorage_server.placement.standing import flag_displaced
@@ -52,7 +53,9 @@ class Reconciler:
             self._node(either, deleted=new is None)
         elif isinstance(either, ResourceSlice):
             self._pools.update((piece.driver, piece.pool) for piece in (old, new) if isinstance(piece, ResourceSlice))
-        if isinstance(either, STORAGE_KINDS) or (isinstance(either, Pod) and either.volumes):
+        elif isinstance(new, PersistentVolumeClaim):
+            self._drop_copies(new.meta.key)
+        if isinstance(either, (Node, *STORAGE_KINDS)) or (isinstance(either, Pod) and either.volumes):
             for key in state.volumes.holds_affected_by(old, new):
                 self._suspects.update(hold.id for hold in state.holds.named(key))
 
@@ -128,6 +131,14 @@ class Reconciler:
         if claims != hold.claims:
             self._state.put(keys.hold_key(hold), replace(hold, claims=claims))
             self._claims.update(held.key for held in claims)
+
+    def _drop_copies(self, key: str) -> None:
+        """Once a volume claim is observed, a hold's copy must not stand in for it again after it is deleted."""
+        state = self._state
+        for hold in [hold for pod in state.volumes.users(key) for hold in state.holds.named(pod)]:
+            copies = tuple(copy for copy in hold.volume_claims if copy.meta.key != key)
+            if len(copies) < len(hold.volume_claims):
+                state.put(keys.hold_key(hold), replace(hold, volume_claims=copies))
 
     def _node(self, node: Node, deleted: bool) -> None:
         name = node.meta.name

@@ -22,7 +22,7 @@ from moorage_server.model.reasons import Cause, Code, Reason, Unjudgeable, Unpla
 from moorage_server.placement.claims import WantedClaim, wanted_claims, wanted_for_extended
 from moorage_server.placement.extended import backing_classes
 from moorage_server.placement.rules.holders import MOST_HOLDERS
-from moorage_server.placement.rules.rule import Booking, Context, Rule, scores_by_kind
+from moorage_server.placement.rules.rule import WRONG_KIND, Booking, Context, Rule, scores_by_kind
 
 _ALTERNATIVES = 8
 _ALTERNATIVE_WEIGHT = 200
@@ -214,6 +214,15 @@ class DeviceRule(Rule):
         for _, available in self.steps():
             reachable &= available
         yield "device-alternatives", scores_by_kind(kinds, reachable, score)
+
+    def distance(self) -> Scores | None:
+        def measure(row: int) -> float:
+            demand = self.variant_on(row).demand
+            equipped, part = (True, 1.0) if demand is None else self._book.coverage(demand, row)
+            return WRONG_KIND if not equipped else 2 - part if part < 1 else 0
+
+        kinds = self.kinds()
+        return None if kinds is None else scores_by_kind(kinds, self._context.state.nodes.alive, measure)
 
     def _book_open(self, variant: Variant, booking: Booking, given: dict[str, Allocation]) -> Cause | None:
         context, demand, row = self._context, variant.demand, booking.node.row

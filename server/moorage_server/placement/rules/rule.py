@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from moorage_server.cluster.state import ClusterState
 
 
+WRONG_KIND = 10
+"""The distance of a node that would not do even if it were empty."""
+
+
 @dataclass(slots=True)
 class Context:
     """What the pods of one request share."""
@@ -95,7 +99,7 @@ class Rule:
         return None if kinds is None else kinds == kinds[row]
 
     def distance(self) -> Scores | None:
-        """How far each row is from passing, from 0 to 1, to order the nearest misses."""
+        """How far each row is from passing, to order the nearest misses. A failed step counts 1, or WRONG_KIND."""
         return None
 
     def check(self, node: NodeState) -> list[Reason]:

@@ -94,11 +94,14 @@ def _usable_claim(pod: Pod, volume: PodVolume, context: Context) -> PersistentVo
 
 
 def _difference(supplied: VolumeClaimSpec, stored: VolumeClaimSpec) -> str | None:
-    """A field that differs. Those that Kubernetes fills in later count only where both sides set them."""
+    """A field that differs. Those that Kubernetes fills in later count only where both sides set them.
+
+    A stored claim may be larger, since a StatefulSet's claims are expanded without a change to its template.
+    """
     classes = {supplied.storage_class, stored.storage_class} - {None}
     differs = {
         "accessModes": supplied.access_modes != stored.access_modes,
-        "resources.requests.storage": supplied.size != stored.size,
+        "resources.requests.storage": supplied.size > stored.size,
         "selector": supplied.selector != stored.selector,
         "storageClassName": len(classes) > 1,
         "volumeAttributesClassName": supplied.attributes_class != stored.attributes_class,
