@@ -7,7 +7,6 @@ also goes in `_ROUTES`. The client fills in `cluster`. The call must be safe to 
 from __future__ import annotations
 
 import inspect
-import re
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,8 +28,6 @@ ResponseT = TypeVar("ResponseT", bound=Message)
 ItemT = TypeVar("ItemT", bound=Message)
 MethodT = TypeVar("MethodT", bound=Callable[..., object])
 
-_MANIFEST_INDEX = re.compile(r"(?:demand\.|page\.)?manifests\[(\d+)\]")
-
 
 @dataclass(frozen=True)
 class Call(Generic[ResponseT]):
@@ -43,13 +40,6 @@ class Call(Generic[ResponseT]):
     def route(self) -> tuple[str, str]:
         """The method's path, and the name of the channel's factory for it."""
         return _ROUTES[self.request.DESCRIPTOR.name]
-
-    def locate(self, message: str) -> str:
-        """A worker's complaint about a manifest, with the name of its file in place of its index."""
-        match = _MANIFEST_INDEX.search(message)
-        if not match or int(match[1]) >= len(self.sources):
-            return message
-        return message.replace(match[0], self.sources[int(match[1])].name or match[0], 1)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ import grpc
 
 from moorage._calls import Call
 from moorage._errors import InvalidArgument, MoorageError, error_for
+from moorage._manifests import locate
 
 ChannelT = TypeVar("ChannelT", grpc.Channel, grpc.aio.Channel)
 Options = list[tuple[str, Any]]
@@ -106,7 +107,7 @@ class Connection(ABC, Generic[ChannelT]):
 
     def _attempts(self, call: Call[Any], timeout: float | None = None) -> Attempts[ChannelT]:
         if not self._channels:
-            raise error_for("CANCELLED", "the client is closed")
+            raise _closed()
         if "cluster" in call.request.DESCRIPTOR.fields_by_name:
             call.request.cluster = self._cluster
         turn = next(self._turns) % len(self._channels)
@@ -142,10 +143,18 @@ class Attempts(Generic[ChannelT]):
         """Makes the next try, and gives what gRPC gives. A two-way stream takes its `requests` from the caller."""
         channel: Any = self._channels[self._failures % len(self._channels)]
         path, shape = self._call.route
-        method = getattr(channel, shape)(path, lambda each: each.SerializeToString(), self._call.response.FromString)
         left = self._deadline - time.monotonic()
         request = requests if shape == "stream_stream" else self._call.request
-        return method(request, timeout=None if math.isinf(left) else left, metadata=self._metadata)
+        try:
+            method = getattr(channel, shape)(
+                path, type(self._call.request).SerializeToString, self._call.response.FromString
+            )
+            return method(request, timeout=None if math.isinf(left) else left, metadata=self._metadata)
+        except (ValueError, grpc.aio.UsageError) as error:
+            # Another thread or task may close the client during a pause.
+            if "closed" in str(error):
+                raise _closed() from error
+            raise
 
     def pause_after(self, error: grpc.RpcError) -> float:
         """The seconds to wait before the next try. Raises the client's own error if there is to be none."""
@@ -166,10 +175,14 @@ class Attempts(Generic[ChannelT]):
 def translate(error: grpc.RpcError, call: Call[Any]) -> MoorageError:
     status = error.code().name
     message = error.details() or status
-    failure = error_for(status, call.locate(message) if status == "INVALID_ARGUMENT" else message)
+    failure = error_for(status, locate(message, call.sources) if status == "INVALID_ARGUMENT" else message)
     if "demand" in call.request.DESCRIPTOR.fields_by_name:
         failure.request_id = getattr(call.request, "request_id", "")
     return failure
+
+
+def _closed() -> MoorageError:
+    return error_for("CANCELLED", "the client is closed")
 
 
 def _targets(address: str | Sequence[str]) -> list[str]:

@@ -7,7 +7,8 @@ import datetime
 import decimal
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -21,6 +22,8 @@ Manifests: TypeAlias = _One | Iterable[_One]
 """A dict, JSON or YAML as text or bytes, the Path of a file or folder, a Manifest message, or any number of these."""
 
 _SUFFIXES = (".yaml", ".yml", ".json", ".jsonl")
+_MANIFEST_FIELD = re.compile(r"(?:\w+\.)?manifests(?:\[(\d+)\])?: ")
+_OBJECT = re.compile(r"(?P<kind>\w+) (?:without a name|(?:(?P<namespace>[^\s/]+)/)?(?P<name>'.*?'|\S+)): ")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -64,6 +67,24 @@ def to_message(source: Source) -> Manifest:
         return Manifest(text=source)
     except ValueError as error:
         raise InvalidArgument(f"{source.name or 'manifests'}: the text is not valid Unicode") from error
+
+
+def locate(complaint: str, texts: Sequence[Source]) -> str:
+    """Puts the file's name before a worker's complaint, which starts with a manifest's index or an object's name."""
+    suspects: Sequence[Source] = ()
+    if field := _MANIFEST_FIELD.match(complaint):
+        suspects = texts[int(field[1]) :][:1] if field[1] else texts
+    elif subject := _OBJECT.match(complaint):
+        suspects = texts
+        for key, value in subject.groupdict(default="").items():
+            word = re.escape(value.strip("'"))
+            line = re.compile(rf"""{key}["']?\s*:\s*["']?{word}(?:List)?(?![-\w.])""")
+            if value and value != "default":
+                suspects = [text for text in suspects if line.search(text)] or suspects
+    names = list(dict.fromkeys(text.name for text in suspects))
+    if not 0 < len(names) <= 3 or not all(names):
+        return complaint
+    return f"{' or '.join(names)}: {complaint[field.end() :] if field else complaint}"
 
 
 def _sources(given: object) -> Iterator[Source]:

@@ -38,7 +38,7 @@ def batches(sources: list[Source]) -> list[list[Source]]:
     """One batch if everything fits comfortably, so that it is applied atomically."""
     if sum(map(size_of, sources)) <= LARGEST_ATOMIC and sum(map(_most_objects, sources)) <= MOST_OBJECTS:
         return [sources]
-    pieces = [Source(piece, source.name) for source in sources for piece in _cut(source)]
+    pieces = [Source(piece, source.name) for source in sources for piece in _cut(str(source))]
     for piece in pieces:
         if size_of(piece) > LARGEST_MESSAGE:
             raise InvalidArgument(

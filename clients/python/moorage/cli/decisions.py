@@ -83,13 +83,20 @@ def show_refusals(screen: Screen, refused: Sequence[Decision]) -> None:
 def show_placement(screen: Screen, decision: Decision) -> None:
     """What a pod gets on its node, and the other nodes that would do."""
     rows = [
-        ["device", f"{claim.pod_claim_name or claim.name}: {each['request']}", _device(each, decision.node, full=True)]
+        [
+            f"claim {claim.pod_claim_name or claim.name}",
+            f"request {each['request']}",
+            _device(each, decision.node, full=True),
+        ]
         for claim in decision.claims
         for each in _results(claim)
     ]
-    rows += [["volume", each.claim, each.volume or f"to be made for {each.selected_node}"] for each in decision.volumes]
+    rows += [
+        [f"volume claim {each.claim}", "", each.volume or f"to be made for {each.selected_node}"]
+        for each in decision.volumes
+    ]
     for container, groups in sorted(decision.groups.containers.items()):
-        rows += [["group", f"{container}: {asked}", given] for asked, given in sorted(groups.allocate_from.items())]
+        rows += [[f"container {container}", asked, given] for asked, given in sorted(groups.allocate_from.items())]
     screen.table([], rows, indent=2)
     if rows and decision.candidates:
         screen.line()

@@ -95,11 +95,12 @@ def _named(source: Source, kind: str, metadata: object, namespace: str) -> Objec
 
 
 def _documents(source: Source) -> list[Any]:
+    text = str(source)
     steps = (1 if bracket in "[{" else -1 for bracket in re.findall(r"[\[\]{}]", source))
     try:
         if max(accumulate(steps, lambda depth, step: max(depth + step, 0)), default=0) > _DEEPEST_BRACKETS:
             raise RecursionError("it nests too deeply")
-        return [json.loads(value) for value in json_values(source)] or list(ryaml.loads_all(str(source)))
+        return [json.loads(value) for value in json_values(text)] or list(ryaml.loads_all(text))
     except (ValueError, TypeError, LookupError, RecursionError, OverflowError) as error:
         problem = " ".join(str(error).split())[:200]
         raise InvalidArgument(f"{source.name}: the text is neither JSON nor YAML: {problem}") from error

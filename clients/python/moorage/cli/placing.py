@@ -10,7 +10,6 @@ import click
 
 from moorage._arguments import enum_names
 from moorage._client import Client
-from moorage._errors import InvalidArgument
 from moorage._manifests import Source
 from moorage.cli.connecting import with_client, with_client_or_dump
 from moorage.cli.decisions import Answer, exit_code, show_answer
@@ -97,7 +96,7 @@ demand_options = combined(
 def allocate(client: Client, manifests: list[Source], as_json: bool, **options: Any) -> None:
     """Say where pods would go, and change nothing. Each pod sees the ones before it as placed."""
     answer = client.allocate(manifests, **options)
-    _show(answer, manifests, as_json)
+    _show(answer, as_json)
     sys.exit(exit_code(answer))
 
 
@@ -114,7 +113,7 @@ def allocate(client: Client, manifests: list[Source], as_json: bool, **options: 
 def reserve(client: Client, manifests: list[Source], as_json: bool, **options: Any) -> None:
     """Place pods and hold their room under a lease. Confirm it once they are bound, or release it."""
     answer = client.reserve(manifests, **options)
-    _show(answer, manifests, as_json)
+    _show(answer, as_json)
     if answer.reservation_id and not as_json:
         screen = Screen()
         screen.line()
@@ -122,14 +121,7 @@ def reserve(client: Client, manifests: list[Source], as_json: bool, **options: A
     sys.exit(exit_code(answer))
 
 
-def require_pods(answer: Answer, manifests: list[Source]) -> None:
-    if not answer.decisions:
-        names = ", ".join(each.name for each in manifests[:5])
-        raise InvalidArgument(f"{names}: there is no pod to place; give a Pod, or a workload with replicas")
-
-
-def _show(answer: Answer, manifests: list[Source], as_json: bool) -> None:
-    require_pods(answer, manifests)
+def _show(answer: Answer, as_json: bool) -> None:
     if as_json:
         print_json(answer)
     else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from moorage.cli.screen import BAD, DOUBTFUL, FAINT, STRONG, Cell, Screen, key_of
+from moorage.cli.screen import BAD, DOUBTFUL, FAINT, GOOD, STRONG, Cell, Screen, key_of
 from moorage.cli.text import amount, counted, some_of
 from moorage.v1.decision_pb2 import (
     OUTCOME_UNDECIDED,
@@ -73,7 +73,7 @@ def _show_funnel(screen: Screen, steps: Sequence[Reason], total: int) -> None:
 def _agreeing(count: int, phrase: str) -> str:
     """A reason is worded for several nodes."""
     verb, space, rest = phrase.partition(" ")
-    singular = {"have": "has", "are": "is", "do": "does", "lack": "lacks", "meet": "meets", "run": "runs"}
+    singular = {"have": "has", "are": "is", "do": "does", "lack": "lacks", "fail": "fails"}
     return singular.get(verb, verb) + space + rest if count == 1 else phrase
 
 
@@ -83,25 +83,27 @@ def show_failures(screen: Screen, failures: Sequence[Failure], *, indent: int) -
         measured = failure.HasField("wanted") and failure.HasField("available") and short > 0
         screen.line(failure.message, (f" ({amount(failure.subject, short)} short)" * measured, BAD), indent=indent)
         for funnel in failure.requests:
-            _show_devices(screen, funnel, indent + 2)
+            if funnel.steps and funnel.steps[0].left:
+                if len(failure.requests) > 1:
+                    screen.line(f"request {funnel.request} wants {counted(funnel.wanted, 'device')}", indent=indent + 2)
+                _show_devices(screen, funnel, indent + 2)
+        # A claim may be allocated with no pod to show for it.
+        claims = sorted({claim for funnel in failure.requests for claim in funnel.holders})
         if failure.holders:
             screen.line(("held by ", FAINT), some_of(failure.holders), indent=indent + 2)
+        if len(claims) > len(failure.holders):
+            screen.line(("taken by claims ", FAINT), some_of(claims), indent=indent + 2)
 
 
 def _show_devices(screen: Screen, funnel: RequestFunnel, indent: int) -> None:
     """Steps that rule nothing out are left out."""
-    if not funnel.steps or not funnel.steps[0].left:
-        return
-    screen.line(f"request {funnel.request} wants {counted(funnel.wanted, 'device')}:", indent=indent)
     most, before = funnel.steps[0].left, None
     rows: list[list[Cell]] = []
     for step in funnel.steps:
         if step.left != before:
             short = funnel.wanted - step.left
-            bar = (screen.bar(step.left / most, 16), BAD if short > 0 else FAINT)
-            verdict = (f"{short:,} short" if short > 0 else "", BAD)
+            bar = (screen.bar(step.left / most, 16), BAD if short > 0 else GOOD)
+            verdict = (f"{short:,} short" if short > 0 and step.left == funnel.steps[-1].left else "", BAD)
             rows.append([f"{step.left:>{len(f'{most:,}')},}", bar, _STEPS.get(step.step, step.step), verdict])
         before = step.left
-    screen.table([], rows, indent=indent + 2)
-    if funnel.holders:
-        screen.line(("taken by claims ", FAINT), some_of(funnel.holders), indent=indent + 2)
+    screen.table([], rows, indent=indent)

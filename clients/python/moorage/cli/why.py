@@ -16,7 +16,7 @@ from moorage._manifests import Source
 from moorage.cli.connecting import with_client_or_dump
 from moorage.cli.decisions import exit_code, outcome_cell, show_gang, show_placement, show_refusals
 from moorage.cli.options import NAME, POD, files_option, output_option
-from moorage.cli.placing import policy_option, require_pods
+from moorage.cli.placing import policy_option
 from moorage.cli.refusals import show_failures, show_refusal
 from moorage.cli.screen import BAD, DOUBTFUL, FAINT, GOOD, STRONG, Screen, expiry, key_of, print_json, word_for
 from moorage.cli.text import counted
@@ -65,7 +65,6 @@ def why(
     screen = Screen()
     if manifests:
         answer = client.allocate(manifests, **options)
-        require_pods(answer, manifests)
     elif pod:
         pod.namespace = pod.namespace or namespace or "default"
         answer = _judge(client, _stored(client, pod), options)
