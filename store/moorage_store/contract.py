@@ -159,6 +159,13 @@ class Store(ABC):
         """
 
     @abstractmethod
+    def await_durable(self, cluster: str, position: Position) -> None:
+        """Wait, as a commit does, for one that was only read: its writer may not have been answered.
+
+        Raises Unavailable if it is not that durable in time, or is no longer in the history.
+        """
+
+    @abstractmethod
     def clusters(self) -> list[str]:
         """The names of the clusters that have a commit, sorted."""
 

@@ -31,6 +31,7 @@ from moorage_store.urls import RedisUrl
 _READ = Script(lua("read"), when_full=True)
 _COMMIT = Script(lua("commit"), when_full=False)
 _COMMIT_WHEN_FULL = Script(lua("commit"), when_full=True)
+_TOUCH = Script(lua("touch"), when_full=True)
 _PING = Script("return 1", when_full=True)
 
 _OBSTACLES = {b"guard": Obstacle.GUARD, b"early": Obstacle.CLOCK, b"late": Obstacle.CLOCK, b"turn": Obstacle.TURN}
@@ -106,7 +107,7 @@ class _Delivery:
             raise
         if raw[0] == b"committed" and (self._options.wait_replicas or self._options.wait_fsync):
             self.in_doubt = True
-            self.shortfall = self._wait(connection)
+            self.shortfall = _wait(connection, self._options)
         return raw
 
     def _terms(self) -> bytes:
@@ -115,18 +116,19 @@ class _Delivery:
         conditions = (commit.exclusive, commit.not_before, commit.not_after, commit.turn, commit.turn_ms * 1000)
         return for_lua((*position, *conditions, options.log_seconds * 1e6, options.log_bytes, self.in_doubt))
 
-    def _wait(self, connection: Connection) -> str | None:
-        """On the connection that wrote, since Redis waits for no other's writes."""
-        wanted, seconds = self._options.wait_replicas, self._options.wait_timeout
-        milliseconds = math.ceil(seconds * 1000)
-        connection.asking = False
-        if self._options.wait_fsync:
-            synced, replicas = connection.call("WAITAOF", 1, wanted, milliseconds, patience=seconds)
-            if not synced:
-                return f"the primary did not sync it to disk within {seconds:g} s"
-        else:
-            replicas = connection.call("WAIT", wanted, milliseconds, patience=seconds)
-        return f"{replicas} of {wanted} replicas confirmed it within {seconds:g} s" if replicas < wanted else None
+
+def _wait(connection: Connection, options: StoreOptions) -> str | None:
+    """What fell short, if anything. On the connection that wrote, since Redis waits for no other's writes."""
+    wanted, seconds = options.wait_replicas, options.wait_timeout
+    milliseconds = math.ceil(seconds * 1000)
+    connection.asking = False
+    if options.wait_fsync:
+        synced, replicas = connection.call("WAITAOF", 1, wanted, milliseconds, patience=seconds)
+        if not synced:
+            return f"the primary did not sync it to disk within {seconds:g} s"
+    else:
+        replicas = connection.call("WAIT", wanted, milliseconds, patience=seconds)
+    return f"{replicas} of {wanted} replicas confirmed it within {seconds:g} s" if replicas < wanted else None
 
 
 class RedisStore(Store):
@@ -162,6 +164,18 @@ class RedisStore(Store):
             raise OutcomeUnknown("the reply to a commit was lost, and sending it again did not settle it")
         missed = self._catch_up(cluster, commit.base, reply)
         return Conflict(_OBSTACLES[reply.status], missed)
+
+    def await_durable(self, cluster: str, position: Position) -> None:
+        if not (self._options.wait_replicas or self._options.wait_fsync) or not position.revision:
+            return
+        keys = _keys(cluster)
+
+        def touch_and_wait(connection: Connection) -> str | None:
+            reply = _reply(cluster, _TOUCH.run(connection, keys, position.revision, mark_of(position)))
+            return "the log no longer has it" if reply.status in _LOST else _wait(connection, self._options)
+
+        if shortfall := self._link.run(keys.head, touch_and_wait):
+            raise OutcomeUnknown(f"the answer rests on revision {position.revision}, which may not last: {shortfall}")
 
     def clusters(self) -> list[str]:
         self.ping()

@@ -118,6 +118,9 @@ class SqliteStore(Store):
             self._append(cluster, head, mark, packed, now)
         return Committed(position_at(head.revision + 1, mark), _changes(missed, now))
 
+    def await_durable(self, cluster: str, position: Position) -> None:
+        """A commit is synced before anybody can read it."""
+
     def clusters(self) -> list[str]:
         with self._transaction("BEGIN"):
             return sorted(name for (name,) in self._db.execute("SELECT cluster FROM heads"))

@@ -22,6 +22,7 @@ class Replica:
         self.synced_at = float("-inf")
         """When, on the monotonic clock, the latest look at the store began."""
         self._clock_offset = 0
+        self._durable = ORIGIN
 
     def now(self) -> int:
         """The store's time, carried forward from its latest reply. It errs early, and commits check it."""
@@ -71,6 +72,13 @@ class Replica:
             else:
                 versions[key] = revision
         self.position, self.synced_at = committed.position, began
+        self._durable = committed.position
+
+    def await_durable(self) -> None:
+        """A retry may find its work done by a commit whose own wait for replicas or fsync never ended."""
+        if self._durable is not self.position:
+            self.store.await_durable(self.cluster, self.position)
+            self._durable = self.position
 
     def discard(self) -> None:
         """Forget everything, so that the next catch-up loads afresh."""

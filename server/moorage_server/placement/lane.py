@@ -147,6 +147,8 @@ class Lane:
     def _serve(self, batch: list[Job[Any]]) -> None:
         try:
             self._decide_and_commit(batch)
+            if any(job.error is None for job in batch):
+                self.replica.await_durable()
         except (StoreFull, TooLarge) as error:
             # One request's size must not fail the others, nor keep a release from freeing room.
             if len(batch) == 1:
