@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from moorage_server.cluster import keys
 from moorage_server.cluster.records import Settings
 from moorage_server.cluster.replica import Replica
 from moorage_server.model.errors import InvalidInput, quote
-from moorage_server.placement.errors import NotFound
+from moorage_server.placement.errors import NotFound, Overloaded
 from moorage_server.placement.lane import Lane, Tally
 from moorage_server.placement.timing import Overrun, Timer
 from moorage_server.placement.transaction import Transaction
@@ -38,20 +39,24 @@ def cluster_name(name: str) -> str:
 class Cluster:
     """A slow request moves to a second replica, so that it keeps only other slow ones waiting."""
 
-    def __init__(self, store: Store, name: str, tally: Tally, patience: float) -> None:
+    def __init__(
+        self, store: Store, name: str, tally: Tally, patience: float, slow_places: threading.Semaphore
+    ) -> None:
         self.name = name
         self.used_at = time.monotonic()
         self.quick = Lane(Replica(store, name), tally, patience)
         self._tally = tally
         self._slow = Lane(Replica(store, name), tally)
         self._slow_used_at = self.used_at
+        self._slow_places = slow_places
 
     def read(self, operation: Operation[T], timer: Timer) -> tuple[T, Position]:
         checked = self._if_exists(operation)
         try:
             return self.quick.read(checked, timer)
         except Overrun:
-            return self._slow_lane(timer).read(checked, timer)
+            with self._slow_place():
+                return self._slow_lane(timer).read(checked, timer)
 
     def write(
         self, operation: Operation[T], timer: Timer, *, frees: bool = False, creates: bool = False
@@ -60,13 +65,24 @@ class Cluster:
         try:
             return self.quick.write(checked, timer, frees=frees)
         except Overrun:
-            return self._slow_lane(timer).write(checked, timer, frees=frees)
+            with self._slow_place():
+                return self._slow_lane(timer).write(checked, timer, frees=frees)
 
     def tidy(self) -> None:
         """Follow the store and expire what is due, so that watchers hear of it and the next request starts warm."""
         if time.monotonic() - self._slow_used_at > _SLOW_LANE_IDLE_SECONDS and self._slow.replica.loaded:
             self._slow = Lane(Replica(self.quick.replica.store, self.name), self._tally)
         self.quick.read(lambda _: None, Timer())
+
+    @contextmanager
+    def _slow_place(self) -> Iterator[None]:
+        """Slow requests wait long, so unless they are counted they come to hold every thread."""
+        if not self._slow_places.acquire(blocking=False):
+            raise Overloaded("this worker is serving its limit of slow requests; nothing was written, so try again")
+        try:
+            yield
+        finally:
+            self._slow_places.release()
 
     def _slow_lane(self, timer: Timer) -> Lane:
         self._tally.slow_requests += 1
@@ -101,10 +117,11 @@ def _creating(operation: Operation[T]) -> Operation[T]:
 class Clusters:
     """Replicas are only caches: one that is dropped while in use finishes its requests and is then collected."""
 
-    def __init__(self, store: Store, patience: float = PATIENCE_SECONDS) -> None:
+    def __init__(self, store: Store, patience: float = PATIENCE_SECONDS, slow_places: int = 64) -> None:
         self.store = store
         self.tally = Tally()
         self._patience = patience
+        self._slow_places = threading.Semaphore(slow_places)
         self._lock = threading.Lock()
         self._open: dict[str, Cluster] = {}
 
@@ -126,7 +143,7 @@ class Clusters:
                 if len(self._open) >= MAX_REPLICAS:
                     # Names that do not exist go first, so that mistyped ones cannot push real replicas out.
                     del self._open[min(self._open.values(), key=_worth).name]
-                self._open[name] = Cluster(self.store, name, self.tally, self._patience)
+                self._open[name] = Cluster(self.store, name, self.tally, self._patience, self._slow_places)
             return self._open[name]
 
 

@@ -19,5 +19,9 @@ class Contended(Refusal):
     """The call lost too many races."""
 
 
+class Overloaded(Refusal):
+    """The worker has as much of this kind of work as it takes."""
+
+
 class Abandoned(Refusal):
     """The caller cancelled, or its deadline passed."""
