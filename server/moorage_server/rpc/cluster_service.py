@@ -153,7 +153,8 @@ class ClusterService:
 
     @needs(Role.READ)
     def list_clusters(self, request: pb.ListClustersRequest, call: Call) -> pb.ListClustersResponse:
-        return pb.ListClustersResponse(clusters=sorted({DEFAULT, *self._clusters.store.clusters()}))
+        names = sorted({DEFAULT, *self._clusters.store.clusters()})
+        return pb.ListClustersResponse(clusters=[name for name in names if call.caller.may(Role.READ, name)])
 
 
 def _order(obj: KubeObject) -> tuple[str, str]:

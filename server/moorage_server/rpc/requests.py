@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 
 import msgspec
 from google.protobuf import json_format
@@ -33,6 +34,7 @@ from moorage_server.placement.intake import PLAIN_TEXT, Demand, Gang, demand_of,
 from moorage_server.placement.observing import Ref
 from moorage_server.placement.reserving import Terms
 from moorage_server.placement.settings import DEFAULT_SILENCE_LIMIT, Mirror
+from moorage_server.rpc import totals
 from moorage_store import Position
 
 _POLICIES = {
@@ -45,9 +47,12 @@ _POLICIES = {
 
 def documents(manifests: Iterable[common_pb2.Manifest], field: str = "manifests") -> list[Json]:
     found: list[Json] = []
-    for index, manifest in enumerate(manifests):
+    given, aliases = list(islice(manifests, MOST_OBJECTS + 1)), totals.Aliases()
+    for index, text in enumerate(totals.checked_texts(given, field)):
         try:
-            found += parse_text(text) if (text := manifest.text) else _from_struct(manifest)
+            parsed = parse_text(text) if text else _from_struct(given[index])
+            aliases.count(text, parsed)
+            found += parsed
         except InvalidInput as error:
             raise error.about(f"{field}[{index}]") from None
         if len(found) > MOST_OBJECTS:

@@ -4,95 +4,148 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Self
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from google.protobuf.descriptor import ServiceDescriptor
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from moorage.v1 import cluster_pb2, placement_pb2, planning_pb2
 from moorage_server.placement.clusters import Clusters
-from moorage_server.placement.timing import SEARCH_SECONDS
-from moorage_server.rpc.calls import handlers_for
+from moorage_server.rpc import addresses, tls
 from moorage_server.rpc.cluster_service import ClusterService
+from moorage_server.rpc.handlers import Edge
+from moorage_server.rpc.health import Health
+from moorage_server.rpc.options import CannotStart, WorkerOptions
 from moorage_server.rpc.placement_service import PlacementService
 from moorage_server.rpc.planning_service import PlanningService
-from moorage_store import StoreError, StoreOptions, open_store
+from moorage_store import StoreError, open_store
+
+__all__ = ["Worker", "WorkerOptions"]
 
 _log = logging.getLogger(__name__)
-_TIDY_SECONDS = 1.0
+_CHORE_SECONDS = 1.0
+_HEALTH_THREADS = 32
+_FLUSH_SECONDS = 1.0
+"""After the last call has been answered, how long its reply has to leave and idle clients have to hang up."""
+_REFLECTION_V1 = "grpc.reflection.v1.ServerReflection"
 
 
-@dataclass(frozen=True, kw_only=True)
-class WorkerOptions:
-    store: str = "sqlite:///moorage.db"
-    listen: str = "127.0.0.1:50051"
-    store_options: StoreOptions = field(default_factory=StoreOptions)
-    search_seconds: float = SEARCH_SECONDS
+def _services(clusters: Clusters) -> dict[ServiceDescriptor, object]:
+    return {
+        cluster_pb2.DESCRIPTOR.services_by_name["ClusterService"]: ClusterService(clusters),
+        placement_pb2.DESCRIPTOR.services_by_name["PlacementService"]: PlacementService(clusters),
+        planning_pb2.DESCRIPTOR.services_by_name["PlanningService"]: PlanningService(clusters),
+    }
 
 
 class Worker:
+    """Serves while it is entered. Raises CannotStart."""
+
     def __init__(self, options: WorkerOptions) -> None:
-        self._store = open_store(options.store, options=options.store_options)
-        self.clusters = Clusters(self._store)
-        self._stopping = threading.Event()
-        self._server = grpc.server(
-            ThreadPoolExecutor(64),
-            options=[
-                ("grpc.so_reuseport", 0),
-                ("grpc.max_receive_message_length", 65 << 20),
-                ("grpc.keepalive_permit_without_calls", 1),
-                ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
-            ],
-        )
-        services = {
-            cluster_pb2.DESCRIPTOR.services_by_name["ClusterService"]: ClusterService(self.clusters),
-            placement_pb2.DESCRIPTOR.services_by_name["PlacementService"]: PlacementService(self.clusters),
-            planning_pb2.DESCRIPTOR.services_by_name["PlanningService"]: PlanningService(self.clusters),
-        }
+        self._options = options
+        self.edge = Edge(options)
+        credentials = tls.credentials_for(options)
+        if not options.shares_port:
+            addresses.check_free(options.listen)
+        try:
+            self._store = open_store(options.store, options=options.store_options)
+        except StoreError as error:
+            raise CannotStart(str(error)) from None
+        self.clusters = Clusters(self._store, slow_places=max(1, options.max_requests // 4))
+        self._server = grpc.server(ThreadPoolExecutor(_HEALTH_THREADS, "health"), options=_channel_arguments(options))
+        services = _services(self.clusters)
         for service, servicer in services.items():
-            handlers = handlers_for(service, servicer, options.search_seconds)
-            self._server.add_registered_method_handlers(service.full_name, handlers)
-        self._names = [service.full_name for service in services]
-        self._health = health.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
-        port = self._server.add_insecure_port(options.listen)
-        host = options.listen.rpartition(":")[0]
-        self.address = options.listen if options.listen.startswith("unix:") else f"{host}:{port}"
-        self._tidier = threading.Thread(target=self._tidy, daemon=True)
+            self._server.add_registered_method_handlers(service.full_name, self.edge.handlers_for(service, servicer))
+        names = [service.full_name for service in services]
+        self.health = Health(self._store, names)
+        health_pb2_grpc.add_HealthServicer_to_server(self.health, self._server)
+        self._add_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME])
+        self.address = addresses.with_port(options.listen, self._bind(credentials))
+        self._stopped = threading.Event()
+        # A thread each, since any of them may wait a long time for the store or for a replica.
+        chores = [self.health.follow_store, self._tidy, *([self.edge.access.reload] if self.edge.access else [])]
+        self._chores = [threading.Thread(target=self._repeat, args=(chore,), daemon=True) for chore in chores]
 
     def __enter__(self) -> Self:
-        self._report_health()
+        for chore in self._chores:
+            chore.start()
+        # So that the first caller finds a worker healthy if its store is, while a silent store delays nothing much.
+        self.health.checked.wait(1)
         self._server.start()
-        self._tidier.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stopping.set()
-        self._health.enter_graceful_shutdown()
-        self._server.stop(1).wait()
-        self._tidier.join()
+        self.health.enter_graceful_shutdown()
+        stopped = self._server.stop(self._options.grace_seconds)
+        self.edge.stopping.set_result(None)
+        while (self.edge.requests.taken or self.edge.streams.taken) and not stopped.wait(0.02):
+            pass
+        stopped.wait(_FLUSH_SECONDS)
+        self._server.stop(None)
+        self._stopped.set()
+        self.edge.close()
+        for chore in self._chores:
+            chore.join()
         self._store.close()
 
-    def _report_health(self) -> None:
-        status = health_pb2.HealthCheckResponse.SERVING
+    def _bind(self, credentials: grpc.ServerCredentials | None) -> int:
+        listen = self._options.listen
         try:
-            self._store.ping()
-        except StoreError:
-            status = health_pb2.HealthCheckResponse.NOT_SERVING
-        for name in ("", *self._names):
-            self._health.set(name, status)
+            if credentials is None:
+                return self._server.add_insecure_port(listen)
+            return self._server.add_secure_port(listen, credentials)
+        except RuntimeError:
+            self._store.close()
+            raise CannotStart(f"cannot listen on {listen}; check that nothing else does") from None
+
+    def _add_reflection(self, names: list[str]) -> None:
+        """The library has only v1alpha, but v1 has the same messages under another name."""
+        servicer = reflection.ReflectionServicer(names)
+        (method,) = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"].methods
+        handler = self.edge.reflection_handler(method, servicer.ServerReflectionInfo)
+        self._server.add_generic_rpc_handlers(
+            [
+                grpc.method_handlers_generic_handler(name, {method.name: handler})
+                for name in (reflection.SERVICE_NAME, _REFLECTION_V1)
+            ]
+        )
+
+    def _repeat(self, chore: Callable[[], None]) -> None:
+        while True:
+            try:
+                chore()
+            except Exception:
+                _log.exception("a background task failed")
+            if self._stopped.wait(_CHORE_SECONDS):
+                return
 
     def _tidy(self) -> None:
-        while not self._stopping.wait(_TIDY_SECONDS):
-            self._report_health()
-            for cluster in self.clusters.in_memory():
-                try:
-                    cluster.tidy()
-                except StoreError:
-                    break
-                except Exception:
-                    _log.exception("could not follow a cluster")
+        for cluster in self.clusters.in_memory():
+            if self._stopped.is_set() or not self.health.store_up:
+                return
+            try:
+                cluster.tidy()
+            except StoreError:
+                # Its callers hear of it. The other clusters may be whole, or on another shard.
+                continue
+            except Exception:
+                _log.exception("could not follow a cluster", extra={"fields": {"cluster": cluster.name}})
+
+
+def _channel_arguments(options: WorkerOptions) -> list[tuple[str, int]]:
+    arguments = [
+        ("grpc.so_reuseport", int(options.shares_port)),
+        ("grpc.max_receive_message_length", options.max_message_mib << 20),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+        # Frees the places of streams whose callers vanished without hanging up.
+        ("grpc.keepalive_time_ms", 120_000),
+    ]
+    if options.max_connection_seconds:
+        # No grace is set, so calls and streams in progress stay on the old connection until they end.
+        arguments.append(("grpc.max_connection_age_ms", round(1000 * options.max_connection_seconds)))
+    return arguments
