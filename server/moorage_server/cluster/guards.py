@@ -49,6 +49,11 @@ def pool_guard(driver: str, pool: str) -> str:
     return f"pool/{driver}/{pool}"
 
 
+def group_guard(namespace: str, name: str) -> str:
+    """Bumped when a member of a PodGroup is placed, since the first one settles the group's domain."""
+    return f"members/{namespace}/{name}"
+
+
 def request_guard(owner: str, request_id: str) -> str:
     # repr keeps a caller's text on one line, and keeps the two parts apart.
     return f"request/{(owner, request_id)!r}"
@@ -103,6 +108,8 @@ class Guards:
         if new:
             self.taken.add(node_guard(new.node))
             self.announced.update(topology_guards.bumped_by_pod(new.pod, arriving=True))
+            if new.pod.group:
+                self.announced.add(group_guard(new.pod.meta.namespace, new.pod.group))
             if new.pod.volumes:
                 # The volume rule says what a hold reads. An observed pod must see the holds that it displaces.
                 (self.announced if new.hold else self.taken).update(volume_guards.bumped_by_pod(new.pod))
