@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from hashlib import blake2b
 from typing import TypeVar
 
@@ -63,6 +64,19 @@ def wanted_for_extended(pod: Pod, classes: dict[str, str], context: Context) -> 
     key = object_key(pod.meta.namespace, name)
     claim = context.state.claims.find(key) or extended_claim(pod, name, classes)
     return _usable(pod, EXTENDED_ENTRY, key, claim, context, generated=observed is None)
+
+
+def surplus_consumers(uses: Iterable[tuple[Pod, WantedClaim]], context: Context) -> int:
+    """At least this many of these pods must be left out, or a claim would have too many consumers."""
+    reserved: dict[str, set[tuple[str, str]]] = {}
+    new: dict[str, set[str]] = {}
+    for pod, wanted in uses:
+        if wanted.key not in reserved:
+            reserved[wanted.key] = _consumers(wanted.key, wanted.claim, context)
+        if _is_new_consumer(pod, wanted.claim, reserved[wanted.key]):
+            new.setdefault(wanted.key, set()).add(pod.meta.key)
+    room = {key: max(consumers.MOST_CONSUMERS - len(reserved[key]), 0) for key in new}
+    return max([0, *(len(pods) - room[key] for key, pods in new.items())])
 
 
 def find(kind: type[K], key: str, context: Context) -> K:
@@ -129,19 +143,42 @@ def _usable(
     if allocation is not None:
         context.reads.add(claim_guard(key))
         _check_consumers(pod, key, claim, context)
+        _check_not_promised(key, context)
     elif not observed and any(option.admin for request in claim.spec.requests for option in request.alternatives):
         _check_admin_access(claim, context)
     return WantedClaim(entry, key, claim, observed, allocation, generated)
 
 
-def _check_consumers(pod: Pod, key: str, claim: ResourceClaim, context: Context) -> None:
+def _consumers(key: str, claim: ResourceClaim, context: Context) -> set[tuple[str, str]]:
     reserved = {(consumer.resource, consumer.name) for consumer in claim.reserved_for}
     reserved.update(("pods", keys.split_hold_id(hold_id)[1]) for hold_id in context.state.claims.holders(key))
+    return reserved
+
+
+def _is_new_consumer(pod: Pod, claim: ResourceClaim, reserved: set[tuple[str, str]]) -> bool:
     through_group = bool(pod.group) and (
         ("podgroups", pod.group) in reserved or any(owner.kind == PodGroup.kind for owner in claim.meta.owners)
     )
-    if len(reserved) >= consumers.MOST_CONSUMERS and ("pods", pod.meta.name) not in reserved and not through_group:
+    return ("pods", pod.meta.name) not in reserved and not through_group
+
+
+def _check_consumers(pod: Pod, key: str, claim: ResourceClaim, context: Context) -> None:
+    reserved = _consumers(key, claim, context)
+    if len(reserved) >= consumers.MOST_CONSUMERS and _is_new_consumer(pod, claim, reserved):
         phrase = f"ResourceClaim {key} has {len(reserved)} consumers, the most that Kubernetes allows"
+        raise Unplaceable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
+
+
+def _check_not_promised(key: str, context: Context) -> None:
+    """A new user would keep the devices of a victim's claim from the hold that waits for them."""
+    state = context.state
+    waiting = [
+        hold.pod.meta.key
+        for hold in state.holds.nominated.values()
+        if not hold.displaced and any(key in victim.claims for victim in hold.victims)
+    ]
+    if waiting and state.devices.conflict(key):
+        phrase = f"the devices of ResourceClaim {key} are promised to {min(waiting)}, which is nominated"
         raise Unplaceable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
 
 

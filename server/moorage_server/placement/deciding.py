@@ -8,6 +8,8 @@ from moorage_server.cluster.records import GangOutcome, Outcome, Phase
 from moorage_server.model.pods import Pod
 from moorage_server.placement.decision import Decision
 from moorage_server.placement.eviction import placed_on
+from moorage_server.placement.gangs.placing import place_gang
+from moorage_server.placement.gangs.terms import Terms, groups_among, of_demand, of_group
 from moorage_server.placement.intake import Demand
 from moorage_server.placement.placer import place
 from moorage_server.placement.rules.rule import Context
@@ -22,14 +24,26 @@ class Decided:
 
 def place_all(demand: Demand, context: Context, candidates: int = 0) -> Decided:
     """Leaves the holds of the placed pods in the state."""
-    if demand.gang or any(pod.group for pod in demand.pods):
-        raise NotImplementedError("gangs")
     considered = None if demand.nodes is None else context.state.nodes.named(demand.nodes)
-    decisions = []
+    decided = Decided([])
+    groups = {} if demand.gang else {each[1][0].meta.key: each for each in groups_among(demand.pods, context)}
+    in_gangs: dict[str, Decision] = {}
+
+    def place_together(terms: Terms) -> None:
+        placed = place_gang(terms, context, considered, candidates)
+        in_gangs.update(placed.decisions)
+        decided.gangs += placed.outcomes
+
+    if demand.gang:
+        place_together(of_demand(demand.gang, demand.pods, context))
     for pod in demand.pods:
+        # A PodGroup takes its turn where its first member stands.
+        if group := groups.get(pod.meta.key):
+            place_together(of_group(*group, context))
         context.budget.next_search()
-        decisions.append(_already_placed(pod, context) or place(pod, context, considered, candidates))
-    return Decided(decisions)
+        decision = in_gangs.get(pod.meta.key) or _already_placed(pod, context)
+        decided.decisions.append(decision or place(pod, context, considered, candidates))
+    return decided
 
 
 def _already_placed(pod: Pod, context: Context) -> Decision | None:
