@@ -100,7 +100,8 @@ def test_a_dump_needs_no_server_and_leaves_no_file(run, command, monkeypatch, tm
 
 def test_dumps_add_up(run):
     words = "allocate -f examples/pods.yaml --cluster-file examples/cluster.yaml --cluster-file -"
-    run(words, objects=a_node("gpu-a2", unschedulable=True), code=1)
+    result = run(words, objects=[a_node("gpu-a2", unschedulable=True), manifest("v1", "Service", "s")], code=1)
+    assert result.stderr == "Skipped in the dump: 1 Service\n"
 
 
 def test_get_lists_filters_and_gives_what_apply_takes(run, data):
@@ -164,6 +165,7 @@ BAD_INPUT = {
     "folder without manifests": ("apply -f tests/cli", None, "tests/cli: the folder holds no file"),
     "syntax": ("apply -f examples/pods.yaml -f -", "a: [", "standard input: the text is neither JSON nor YAML"),
     "syntax in a dump": ("why --cluster-file -", "a: [", "standard input: the text is neither"),
+    "empty dump": ("why --cluster-file -", "", "standard input: there is no node, pod or other object"),
     "syntax in delete": ("delete -f -", "a: [", "standard input: the text is neither"),
     "depth in delete": ("delete -f -", "[" * 100_000, "nests too deeply"),
     "quantity": ("allocate -f -", yaml.safe_dump(a_pod("a", memory="1GB")), "standard input: Pod default/a: spec"),
@@ -194,8 +196,14 @@ def test_bad_input_exits_with_2_and_says_what_is_wrong(run, command, stdin, mess
 
 
 def test_an_unreachable_server_has_its_own_exit_code_and_advice(run, tmp_path):
-    result = run(f"reserve -f examples/pods.yaml --timeout 0.5s -s unix:{tmp_path}/nobody", code=5)
-    assert "--request-id" in result.stderr
+    result = run(f"reserve -f examples/pods.yaml -s unix:{tmp_path}/nobody", code=5)
+    assert all(text in result.stderr for text in ("cannot reach", "moorage serve", "--request-id"))
+
+
+def test_a_worker_that_is_not_serving_is_told_from_one_that_is_absent(run, worker):
+    with Front(worker.address) as front:
+        front.report_unhealthy()
+        assert "is not serving" in run(f"clusters -s {front.address}", code=5).stderr
 
 
 def test_tls_and_tokens(run, worker, tmp_path, monkeypatch):

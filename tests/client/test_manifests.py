@@ -104,6 +104,7 @@ LAYOUTS = {
     "documents with directives": lambda items: yaml.safe_dump_all(items, version=(1, 1), explicit_end=True),
     "YAML List": lambda items: yaml.safe_dump(a_list(items)),
     "YAML List with CRLF": lambda items: yaml.safe_dump(a_list(items)).replace("\n", "\r\n"),
+    "YAML List with a directive": lambda items: yaml.safe_dump(a_list(items), version=(1, 1)),
     "YAML typed List": lambda items: yaml.safe_dump(a_list([bare(each) for each in items], "PodList")),
     "two YAML Lists": lambda items: yaml.safe_dump_all([a_list(items[:20]), a_list(items[20:])]),
     "indented items and comments": lambda items: (

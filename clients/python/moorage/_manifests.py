@@ -23,7 +23,7 @@ Manifests: TypeAlias = _One | Iterable[_One]
 
 _SUFFIXES = (".yaml", ".yml", ".json", ".jsonl")
 _MANIFEST_FIELD = re.compile(r"(?:\w+\.)?manifests(?:\[(\d+)\])?: ")
-_OBJECT = re.compile(r"(?P<kind>\w+) (?:without a name|(?:(?P<namespace>[^\s/]+)/)?(?P<name>'.*?'|\S+)): ")
+_OBJECT = re.compile(r"(?P<kind>[^\s:]+) (?:without a name|(?:(?P<namespace>[^\s/]+)/)?(?P<name>'.*?'|\S+)): ")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),

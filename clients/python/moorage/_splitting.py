@@ -26,10 +26,11 @@ BATCH_OBJECTS = 20_000
 
 _TextT = TypeVar("_TextT", bound=str)
 
-_DOCUMENT_START = re.compile(r"^(?:%.*\n)*---(?=\s)", re.MULTILINE)
-_LIST_KIND = re.compile(r"""^["']?kind["']? *: +["']?\w*List\b""", re.MULTILINE)
-_ITEMS_KEY = re.compile(r"""^["']?items["']? *:[ \t]*(?:#.*)?\r?\n(?:[ \t]*(?:#.*)?\r?\n)*+(?=( *)-\s)""", re.MULTILINE)
-_TOP_LEVEL_KEY = re.compile(r"^(?![\s#]|-\s)", re.MULTILINE)
+# Each starts with the line break before it, which the engine finds many times faster than it tries `^`.
+_DOCUMENT_START = re.compile(r"\n(?:%.*\n){0,16}+---(?=\s)")
+_LIST_KIND = re.compile(r"""\n["']?kind["']? *: +["']?\w*List\b""")
+_ITEMS_KEY = re.compile(r"""\n["']?items["']? *:[ \t]*(?:#.*)?\r?\n(?:[ \t]*(?:#.*)?\r?\n)*+(?=( *)-\s)""")
+_TOP_LEVEL_KEY = re.compile(r"\n(?![\s#]|-\s)")
 _ANCHOR_OR_ALIAS = re.compile(r"([&*])([-\w]+)")
 _SPACE = re.compile(r"\s*")
 
@@ -80,7 +81,7 @@ def _cut(text: str) -> Iterable[str]:
         return [text]
     if values := json_values(text):
         return _regrouped(values, "\n", _cut_json)
-    starts = [match.start() for match in _DOCUMENT_START.finditer(text)]
+    starts = [match.start() for match in _DOCUMENT_START.finditer("\n" + text)]
     return _regrouped(_slices(text, starts), "", _cut_yaml)
 
 
@@ -128,19 +129,22 @@ def _cut_json(text: str) -> list[str]:
 
 def _cut_yaml(text: str) -> list[str]:
     """Each piece is the whole List with only some of its items. Anything but a List is left whole."""
-    key = _ITEMS_KEY.search(text)
-    if not key or not _LIST_KIND.search(text):
+    lines = "\n" + text
+    key = _ITEMS_KEY.search(lines)
+    if not key or not _LIST_KIND.search(lines):
         bare = text.removeprefix("---")
         return _cut_json(bare) if len(json_values(bare)) == 1 else [text]
-    after = _TOP_LEVEL_KEY.search(text, key.end())
-    end = after.start() if after else len(text)
-    head, body, tail = text[: key.end()], text[key.end() : end], text[end:]
-    starts = [match.start() for match in re.finditer(rf"^{key[1]}-\s", body, re.MULTILINE)]
+    after = _TOP_LEVEL_KEY.search(lines, key.end())
+    end = after.end() if after else len(lines)
+    head, body, tail = lines[1 : key.end()], lines[key.end() : end], lines[end:]
+    starts = [0, *(match.start() + 1 for match in re.finditer(rf"\n{key[1]}-(?=\s)", body))]
     return [head + "".join(group) + tail for group in _grouped(_slices(body, _unspanned(body, starts)))]
 
 
 def _unspanned(body: str, starts: list[int]) -> list[int]:
     """The starts of items that do not lie between an anchor and one of its aliases."""
+    if "&" not in body or "*" not in body:
+        return starts
     anchors: dict[str, int] = {}
     reach: dict[int, int] = {}
     for match in _ANCHOR_OR_ALIAS.finditer(body):

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import os
 from typing import Any
 
 import click
@@ -53,6 +54,8 @@ class LazyGroup(click.Group):
         return names + click.Command.shell_complete(self, ctx, incomplete)
 
     def invoke(self, ctx: click.Context) -> Any:
+        # Or gRPC logs every failed handshake, beside the error that says the same.
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
         with exit_codes():
             return super().invoke(ctx)
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import os
+import re
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
@@ -20,11 +22,13 @@ from moorage._connection import DEFAULT_ADDRESS, Tls
 from moorage._errors import DeadlineExceeded, InvalidArgument, MoorageError, Unavailable
 from moorage._manifests import Source
 from moorage.cli.options import DURATION, TEXT, Command, Decorator, combined, files_option
-from moorage.cli.screen import progress_bar
+from moorage.cli.screen import FAINT, Screen, progress_bar
+from moorage.cli.text import some_of
 
 _TOKEN_VARIABLE = "MOORAGE_TOKEN"
 # A Unix socket's whole path may take only about a hundred bytes.
 _LONGEST_TEMPORARY_FOLDER = 60
+_NOT_CONNECTED = re.compile(r"last error: (?:[A-Z_]+: )?(?:\S+: )?(?:connect failed: addr: \S+ error: )?(.+)")
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -107,13 +111,15 @@ def _remote_client(server: _Server) -> Iterator[Client]:
 def _advise(error: MoorageError, server: _Server) -> None:
     if isinstance(error, DeadlineExceeded):
         error.args = (f"{server.server} did not answer within {server.timeout:g} s; try a longer --timeout",)
+    elif "unhealthy" in str(error):
+        error.args = (f"{server.server} is not serving: its store is down, or it is stopping",)
+    elif unconnected := _NOT_CONNECTED.search(str(error)):
+        error.args = (f"cannot reach {server.server}: {unconnected[1]}",)
+        error.add_note("Check --server and the TLS options, or start a worker with `moorage serve`.")
+        if any(each.name == "cluster_file" for each in click.get_current_context().command.params):
+            error.add_note("To ask about a dump, with no server, give --cluster-file.")
     else:
         error.args = (f"{server.server} is unavailable: {error}",)
-        offline = any(each.name == "cluster_file" for each in click.get_current_context().command.params)
-        error.add_note(
-            "Check --server and the TLS options, or start a worker with `moorage serve`."
-            + " To ask about a dump with no server, give --cluster-file." * offline
-        )
     if error.request_id:
         error.add_note(f"If it did reserve, repeating it with --request-id {error.request_id} gives that answer.")
 
@@ -132,7 +138,15 @@ def _dump_client(server: _Server) -> Iterator[Client]:
         raise click.UsageError("Give --server or --cluster-file, not both.")
     with private_client(server.cluster, server.timeout) as client:
         with progress_bar("Loading the cluster") as progress:
-            client.using(timeout=math.inf).apply(server.cluster_file, progress=progress)
+            loaded = client.using(timeout=math.inf).apply(server.cluster_file, progress=progress)
+        # A kubectl that failed leaves an empty file, which must not pass for a cluster where all is well.
+        if not loaded.written:
+            raise InvalidArgument(
+                f"{server.cluster_file[0].name}: there is no node, pod or other object that placement reads"
+            )
+        if kinds := Counter(each.object.kind for each in loaded.skipped):
+            counts = some_of([f"{count:,} {kind}" for kind, count in kinds.most_common()])
+            Screen(stderr=True).line((f"Skipped in the dump: {counts}", FAINT))
         yield client
 
 

@@ -68,7 +68,7 @@ POSITION = Parsed("revision@history", _position, "REVISION@HISTORY, as `moorage 
 POD = Parsed("[namespace/]name", parse_pod, "NAMESPACE/NAME, or NAME alone")
 TEXT = Parsed("text", str, "printable text")
 NAME = Parsed("name", lambda text: text or None, "a name that is not empty")
-COUNT = click.IntRange(0, 2**32 - 1)
+COUNT = Parsed("n", lambda text: int(text) if re.fullmatch(r"[0-9]{1,9}", text) else None, "a whole number")
 
 
 class _Files(click.ParamType):  # type: ignore[type-arg]

@@ -8,7 +8,7 @@ import click
 
 from moorage._client import Client
 from moorage.cli.connecting import with_client
-from moorage.cli.options import POSITION, output_option
+from moorage.cli.options import COUNT, POSITION, output_option
 from moorage.cli.screen import FAINT, Screen, expiry, key_of, print_json, word_for
 from moorage.v1.cluster_pb2 import Event
 from moorage.v1.common_pb2 import Position
@@ -17,7 +17,7 @@ from moorage.v1.hold_pb2 import HoldPhase
 
 @click.command()
 @click.option("--after", type=POSITION, help="Start after this position. Default: now.")
-@click.option("--count", type=click.IntRange(1, 2**31), metavar="N", help="Stop after N commits.")
+@click.option("--count", type=COUNT, help="Stop after N commits.")
 @output_option
 @with_client
 def watch(client: Client, after: Position | None, count: int | None, as_json: bool) -> None:
