@@ -82,6 +82,8 @@ def encode(record: Record) -> bytes:
 def decode(key: str, value: bytes) -> Record:
     kind = key.partition("/")[0]
     if not value.startswith(_HEADER) or not (kind in KINDS or kind in _PLAIN or kind == keys.HOLD):
+        if key == keys.IMPORTING:
+            raise UnreadableRecord("an import of this cluster has not finished; wait for it, or run it again")
         raise UnreadableRecord(
             f"the record {key!r} is not in format {FORMAT}, the newest that this release reads; upgrade Moorage"
         )

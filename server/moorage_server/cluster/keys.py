@@ -10,6 +10,8 @@ RESERVATION = "Reservation"
 TOMBSTONE = "Tombstone"
 SETTINGS = "Settings/"
 MIRROR_STATUS = "MirrorStatus/"
+IMPORTING = "Importing/"
+"""No record, but a marker: the cluster is refused while it stands."""
 
 
 def key_of(obj: KubeObject) -> str:

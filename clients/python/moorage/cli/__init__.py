@@ -27,6 +27,9 @@ COMMANDS = {
     "configure": ("settings:configure", "Show or change a cluster's settings."),
     "clusters": ("settings:clusters", "List the clusters."),
     "serve": ("serve:serve", "Run a worker."),
+    "check": ("maintenance:check", "Audit a store from its raw records."),
+    "export": ("maintenance:export", "Write a store's clusters to a file."),
+    "import": ("maintenance:import_", "Put exported clusters into a store."),
     "completion": ("completion:completion", "Print a shell's completion script."),
 }
 

@@ -1,0 +1,1 @@
+"""What operators do to a store itself, with no worker: audit it, export it and import it."""
