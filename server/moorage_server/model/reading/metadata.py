@@ -35,7 +35,7 @@ def read_meta(fields: Fields, form: Form, namespaced: bool) -> Meta:
         labels,
         read_annotations(fields.child("annotations")) if "annotations" in values else _NONE,
         fields.text("uid"),
-        _resource_version(values.get("resourceVersion")),
+        resource_version(values.get("resourceVersion")),
         _owners(fields.having({"ownerReferences": values["ownerReferences"]})) if "ownerReferences" in values else (),
         bool(fields.text("deletionTimestamp")),
         fields.text("creationTimestamp"),
@@ -68,7 +68,7 @@ def _owners(fields: Fields) -> tuple[OwnerRef, ...]:
     )
 
 
-def _resource_version(value: object) -> int | None:
+def resource_version(value: object) -> int | None:
     """Versions are opaque in principle. One that is not a 64-bit number cannot be ordered, so it counts as absent."""
     text = value if type(value) is str else str(value)
     return int(text) if text.isascii() and text.isdigit() and len(text) <= 20 and int(text) < 2**64 else None

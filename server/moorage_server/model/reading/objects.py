@@ -26,6 +26,7 @@ from moorage_server.model.reading.metadata import read_meta
 from moorage_server.model.reading.names import DNS_LABEL, DRIVER, PATH_SEGMENT, SUBDOMAIN, Form
 from moorage_server.model.reading.scrubbing import scrub_daemon_set, scrub_metadata, scrub_node, scrub_pod
 from moorage_server.model.reading.selectors import document_fields
+from moorage_server.model.reading.siblings import unpack_pod
 from moorage_server.model.slices import DeviceTaintRule, ResourceSlice
 from moorage_server.model.storage import (
     CSIDriver,
@@ -46,6 +47,7 @@ _DRA = ("resource.k8s.io/v1", "resource.k8s.io/v1beta2", "resource.k8s.io/v1beta
 _DRA_WITH_ALPHA = (*_DRA, "resource.k8s.io/v1alpha3")
 
 _unpack = msgspec.msgpack.Decoder().decode
+_POD_KIND = pack("kind") + pack(Pod.kind)
 
 
 class Skipped(Value, frozen=True):
@@ -138,6 +140,10 @@ def read_object(document: Json) -> KubeObject | Skipped:
 
 def unpack_object(packed: bytes) -> KubeObject:
     """Reads an object's `packed` bytes again. No rule of validation can refuse them."""
+    return unpack_pod(packed, _unpack_in_full) if _POD_KIND in packed else _unpack_in_full(packed)
+
+
+def _unpack_in_full(packed: bytes) -> KubeObject:
     root = Fields(_unpack(packed))
     root.lapses = []
     kind = _KINDS[root.values["kind"]]

@@ -34,7 +34,7 @@ _OTHER_STORAGE = frozenset({
     "cephfs", "csi", "fc", "flexVolume", "flocker", "glusterfs", "hostPath", "nfs", "photonPersistentDisk", "quobyte",
     "scaleIO", "storageos",
 })  # fmt: skip
-_IRRELEVANT_IN_POD = _OTHER_STORAGE | {
+IRRELEVANT_IN_POD = _OTHER_STORAGE | {
     "name",
     "configMap",
     "downwardAPI",
@@ -45,7 +45,7 @@ _IRRELEVANT_IN_POD = _OTHER_STORAGE | {
     "secret",
 }
 _RELEVANT_IN_POD = _DISKS | {"persistentVolumeClaim", "ephemeral"}
-_POD_VOLUME_FIELDS = _IRRELEVANT_IN_POD | _RELEVANT_IN_POD
+_POD_VOLUME_FIELDS = IRRELEVANT_IN_POD | _RELEVANT_IN_POD
 _SOURCES = _DISKS | _OTHER_STORAGE | {"local"}
 _VOLUME_FIELDS = _SOURCES | {
     "capacity", "accessModes", "claimRef", "persistentVolumeReclaimPolicy", "storageClassName", "mountOptions",
@@ -65,7 +65,7 @@ CAPACITY_FIELDS = frozenset({"storageClassName", "nodeTopology", "capacity", "ma
 def pod_volumes(spec: Fields, pod_name: str) -> tuple[PodVolume, ...]:
     volumes = []
     for fields in spec.children("volumes"):
-        if fields.values.keys() <= _IRRELEVANT_IN_POD:
+        if fields.values.keys() <= IRRELEVANT_IN_POD:
             continue
         fields.only(_POD_VOLUME_FIELDS)
         sources = sorted(key for key in _RELEVANT_IN_POD.intersection(fields.values) if fields.has(key))
