@@ -8,6 +8,7 @@ from moorage_server.cluster.device_book import DeviceBook
 from moorage_server.cluster.records import HeldClaim, Hold
 from moorage_server.model.base import Meta, OwnerRef, object_key, same_uid
 from moorage_server.model.claims import Allocation, ResourceClaim
+from moorage_server.model.pods import Pod
 from moorage_server.model.reading import POD_CLAIM_ANNOTATION
 
 EXTENDED_ENTRY = ""
@@ -31,6 +32,8 @@ class ClaimBook:
         self.held: dict[str, dict[str, HeldClaim]] = {}
         """By claim key, then by hold id."""
         self.allocations: dict[str, Allocation] = {}
+        self.named_by: dict[str, int] = {}
+        """How many entries of bound pods name each claim. Its status.reservedFor may lag behind that."""
         self._generated: dict[tuple[str, str, str], dict[str, str]] = {}
 
     def holders(self, key: str) -> Mapping[str, HeldClaim]:
@@ -74,6 +77,11 @@ class ClaimBook:
             self.held.setdefault(claim.key, {})[hold_id] = claim
         for claim in before + after:
             self._settle(claim.key)
+
+    def count_bound(self, pod: Pod, step: int) -> None:
+        for key in (object_key(pod.meta.namespace, entry.claim) for entry in pod.claims if entry.claim):
+            if count := self.named_by.pop(key, 0) + step:
+                self.named_by[key] = count
 
     def _settle(self, key: str) -> None:
         observed = self.observed.get(key)

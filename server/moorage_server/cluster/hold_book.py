@@ -14,6 +14,8 @@ class HoldBook:
         self.reservations: dict[str, Reservation] = {}
         self.by_request: dict[tuple[str, str], Reservation] = {}
         """By owner and request id."""
+        self.nominated: dict[str, Hold] = {}
+        """The holds that wait for victims, by id."""
         self._by_pod: dict[str, tuple[Hold, ...]] = {}
         self._standing: dict[str, int] = {}
 
@@ -37,6 +39,7 @@ class HoldBook:
         if old is not None:
             key = old.pod.meta.key
             del self.by_id[hold_id]
+            self.nominated.pop(hold_id, None)
             if others := tuple(hold for hold in self._by_pod.pop(key) if hold is not old):
                 self._by_pod[key] = others
             if left := self._standing.pop(old.reservation) - 1:
@@ -44,6 +47,8 @@ class HoldBook:
         if new is not None:
             key = new.pod.meta.key
             self.by_id[hold_id] = new
+            if new.victims:
+                self.nominated[hold_id] = new
             others = self._by_pod.get(key, ())
             self._by_pod[key] = tuple(sorted((*others, new), key=lambda hold: hold.id)) if others else (new,)
             self._standing[new.reservation] = self._standing.get(new.reservation, 0) + 1
@@ -75,6 +80,11 @@ class Timers:
             heapq.heappush(self._heap, (due, key))
         if len(self._heap) > 2 * len(self._due) + 1000:
             self._heap = sorted((due, key) for key, due in self._due.items())
+
+    def earliest(self) -> int | None:
+        """When the next record falls due."""
+        key = self.first_due(2**63)
+        return None if key is None else self._due[key]
 
     def first_due(self, now: int) -> str | None:
         """The key of a record whose time has come."""

@@ -13,7 +13,7 @@ from moorage_server.model.base import same_uid
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.placement.errors import PreconditionFailed
 from moorage_server.placement.eviction import is_placed
-from moorage_server.placement.standing import obstacle
+from moorage_server.placement.standing import obstacle_to_nominated
 from moorage_server.placement.transaction import Transaction
 
 SECOND = 1_000_000
@@ -142,5 +142,5 @@ def _refuse_if_victims_remain(transaction: Transaction, hold: Hold) -> None:
         raise PreconditionFailed(
             f"the hold of {name} is nominated, and its victims remain: {', '.join(remaining[:10])}"
         )
-    if cause := obstacle(transaction.state, hold):
+    if cause := obstacle_to_nominated(transaction.state, hold):
         raise PreconditionFailed(f"the hold of {name} is nominated, and its room is not free yet: {cause}")

@@ -16,7 +16,7 @@ from moorage_server.placement import leases
 from moorage_server.placement.deciding import Decided, place_all
 from moorage_server.placement.decision import Decision
 from moorage_server.placement.errors import PreconditionFailed
-from moorage_server.placement.eviction import evict, is_placed
+from moorage_server.placement.eviction import evict, evict_all, is_placed, named_claims
 from moorage_server.placement.intake import Demand, Gang
 from moorage_server.placement.rules.rule import Context
 from moorage_server.placement.settings import why_not_ready
@@ -98,7 +98,7 @@ def _place(transaction: Transaction, demand: Demand, terms: Terms) -> Decided:
     # What the victims' absence allows cannot be told from the holds alone, so nothing at all may have been missed.
     transaction.exclusive = True
     with state.fork():
-        victims = tuple(evict(state, key, uid) for key, uid in terms.victims if is_placed(state, key, uid))
+        victims = evict_all(state, terms.victims, named_claims(demand.pods))
         decided = place_all(demand, context)
     for decision in decided.decisions:
         if decision.hold is not None:

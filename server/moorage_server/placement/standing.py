@@ -14,23 +14,32 @@ from moorage_server.cluster.state import ClusterState
 from moorage_server.constraints import ports
 from moorage_server.devices import consumers
 from moorage_server.model.quantity import format_amount
-from moorage_server.placement.eviction import evict
+from moorage_server.placement.eviction import evict_all, named_claims
 
 
 def flag_displaced(state: ClusterState, suspects: Iterable[str]) -> None:
     """Flag as few of these holds as let the others stand: leased before confirmed, and the newest first."""
     holds = [hold for hold_id in suspects if (hold := state.holds.by_id.get(hold_id)) and hold.phase is not Phase.BOUND]
     holds.sort(key=lambda hold: (hold.phase, -state.versions.get(keys.hold_key(hold), 2**63), hold.id))
-    displaced = []
+    nominated = [hold for _, hold in sorted(state.holds.nominated.items())] if holds else []
+    # A hold without victims must fit now, beside other holds' victims. Every hold must fit once they are gone.
+    if nominated:
+        with state.fork():
+            _remove(state, nominated)
+            displaced = _displace(state, holds)
+        _flag(state, displaced)
     with state.fork():
-        for hold in holds:
-            _set_aside(state, hold)
-        for hold in holds:
-            if not hold.displaced and hold.id in state.holds.by_id and (cause := obstacle(state, hold)):
-                displaced.append(replace(hold, displaced=cause))
-                state.put(keys.hold_key(hold), None)
-    for hold in displaced:
-        state.put(keys.hold_key(hold), hold)
+        _remove(state, [hold for hold in nominated if hold.displaced])
+        _evict_victims(state, [hold for hold in nominated if not hold.displaced])
+        displaced = _displace(state, holds)
+    _flag(state, displaced)
+
+
+def obstacle_to_nominated(state: ClusterState, hold: Hold) -> str | None:
+    """Why a nominated hold cannot start now. Others that are still nominated have not started, and do not count."""
+    with state.fork():
+        _remove(state, [other for other in state.holds.nominated.values() if other.id != hold.id])
+        return obstacle(state, hold)
 
 
 def obstacle(state: ClusterState, hold: Hold) -> str | None:
@@ -47,14 +56,35 @@ def obstacle(state: ClusterState, hold: Hold) -> str | None:
     )
 
 
-def _set_aside(state: ClusterState, hold: Hold) -> None:
-    """Take out what will not run: a hold that is displaced already, and a nominated hold's victims."""
-    if hold.displaced:
+def _displace(state: ClusterState, suspects: list[Hold]) -> list[Hold]:
+    """Take out the suspects that will not run, and return those of them that are not flagged yet."""
+    current = (state.holds.by_id.get(hold.id) for hold in suspects)
+    holds = [hold for hold in current if hold is not None and hold.phase is not Phase.BOUND]
+    _remove(state, [hold for hold in holds if hold.displaced])
+    displaced = []
+    for hold in holds:
+        if not hold.displaced and (cause := obstacle(state, hold)):
+            displaced.append(replace(hold, displaced=cause))
+            _remove(state, [hold])
+    return displaced
+
+
+def _remove(state: ClusterState, holds: list[Hold]) -> None:
+    for hold in holds:
         state.put(keys.hold_key(hold), None)
-        return
-    for victim in hold.victims:
-        evict(state, victim.key, victim.uid)
-        for claim in filter(None, map(state.claims.observed.get, victim.claims)):
+
+
+def _flag(state: ClusterState, displaced: list[Hold]) -> None:
+    for hold in displaced:
+        state.put(keys.hold_key(hold), hold)
+
+
+def _evict_victims(state: ClusterState, nominated: list[Hold]) -> None:
+    """A victim's claims may outlast it for a while."""
+    victims = dict.fromkeys(victim for hold in nominated for victim in hold.victims)
+    evict_all(state, [(victim.key, victim.uid) for victim in victims], named_claims(hold.pod for hold in nominated))
+    for key in {key for victim in victims for key in victim.claims}:
+        if (claim := state.claims.observed.get(key)) is not None and key not in state.claims.named_by:
             state.put(keys.key_of(claim), consumers.deallocate(claim))
 
 
