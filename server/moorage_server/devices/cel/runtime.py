@@ -17,6 +17,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 from moorage_server.devices.cel.amounts import Amount
 from moorage_server.devices.cel.errors import engine_message
 from moorage_server.devices.cel.library import CALLBACKS, TEXT_TYPES, Signature
+from moorage_server.devices.cel.literals import VARIABLE
 from moorage_server.devices.cel.schema import declare, message_class
 from moorage_server.devices.cel.tree import Node, write
 
@@ -101,6 +102,6 @@ def _environment() -> cel.Env:
     return cel.NewEnv(
         descriptor_pool=_POOL,
         config=cel.NewEnvConfigFromYaml(_CONFIG),
-        variables={"device": cel.Type.DYN},
+        variables={"device": cel.Type.DYN, VARIABLE: cel.Type.DYN},
         functions=[cel.FunctionDecl(name, each) for name, each in overloads.items()],
     )

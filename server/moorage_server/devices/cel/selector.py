@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from cel_expr_python import cel
 
+from moorage_server.devices.cel import literals
 from moorage_server.devices.cel.amounts import Amount, version
 from moorage_server.devices.cel.checker import TOO_DEEP, check
 from moorage_server.devices.cel.cost import check_cost
@@ -15,22 +17,60 @@ from moorage_server.devices.cel.errors import SelectorFailed, SelectorInvalid
 from moorage_server.devices.cel.lowering import lower
 from moorage_server.devices.cel.reads import find_reads
 from moorage_server.devices.cel.runtime import MOST_ITERATIONS, EvaluationError, Program, encode
-from moorage_server.devices.cel.shapes import LONGEST_ATTRIBUTE, infer
+from moorage_server.devices.cel.shapes import LONGEST_ATTRIBUTE, Shapes, infer
+from moorage_server.devices.cel.tree import Node
 from moorage_server.devices.cel.validation import validate
 from moorage_server.model.errors import quote
 from moorage_server.model.features import Feature, Features
 from moorage_server.model.slices import Attribute, Device
 
 _ALL_FEATURES = Features()
+_LONGEST_LIFTED = 1000
 _MISSING_KEY = re.compile(r'Key not found in map : "?(.*?)"?$')
 
 Domains = dict[str, dict[str, Any]]
 
 
+class _Form:
+    """All that compiling an expression gives."""
+
+    __slots__ = ("_lifted", "_programs", "_text", "named", "reads")
+
+    def __init__(self, text: str, features: Features, lifted: bool) -> None:
+        root = check(text)
+        shapes = infer(root)
+        check_cost(root, shapes)
+        validate(shapes, features)
+        self.named, reads_others = find_reads(root, shapes)
+        self.reads = None if reads_others else frozenset(self.named)
+        self._text, self._lifted = text, lifted
+        try:
+            self._programs = {False: self._program(root, shapes, versions=False)}
+        except RuntimeError as error:
+            raise SelectorInvalid(TOO_DEEP) from error
+
+    def program(self, versions: bool) -> Program:
+        """Few selectors ever meet a version, so the tree is made again for those rather than kept for all."""
+        if versions not in self._programs:
+            root = check(self._text)
+            try:
+                self._programs[versions] = self._program(root, infer(root), versions)
+            except RuntimeError as error:
+                raise EvaluationError(TOO_DEEP) from error
+        return self._programs[versions]
+
+    def _program(self, root: Node, shapes: Shapes, versions: bool) -> Program:
+        lowered = lower(root, shapes, versions)
+        return Program(literals.with_variables(lowered) if self._lifted else lowered)
+
+
+_lifted_form = lru_cache(maxsize=512)(_Form)
+
+
 class Selector:
     """Safe to share between threads."""
 
-    __slots__ = ("_lists", "_named", "_program", "_program_for_versions", "expression", "reads")
+    __slots__ = ("_form", "_lists", "_literals", "expression", "reads")
 
     expression: str
     reads: frozenset[str] | None
@@ -38,41 +78,26 @@ class Selector:
     None: any can. Beyond these, only the driver and whether the device is shareable matter."""
 
     def __init__(self, expression: str, features: Features) -> None:
-        root = check(expression)
-        shapes = infer(root)
-        check_cost(root, shapes)
-        validate(shapes, features)
-        self._named, reads_others = find_reads(root, shapes)
-        self.expression = expression
-        self.reads = None if reads_others else frozenset(self._named)
+        text, self._literals = literals.lift(expression) if len(expression) <= _LONGEST_LIFTED else (expression, [])
+        form = None
+        # An error must quote the caller's own text, and the placeholders may cost more than the real strings.
+        with suppress(SelectorInvalid):
+            form = _lifted_form(text, features, True) if self._literals else None
+        self._form = form or _Form(expression, features, False)
+        self.expression, self.reads = expression, self._form.reads
         self._lists = features.on(Feature.LIST_ATTRIBUTES)
-        try:
-            self._program = Program(lower(root, shapes, versions=False))
-        except RuntimeError as error:
-            raise SelectorInvalid(TOO_DEEP) from error
-        self._program_for_versions: Program | None = None
 
     def matches(self, driver: str, device: Device) -> bool:
         """Raises SelectorFailed."""
         try:
             variable, has_versions = self._variable(driver, device)
-            result = (self._for_versions() if has_versions else self._program).run({"device": variable})
+            result = self._form.program(has_versions).run({"device": variable, literals.VARIABLE: self._literals})
             if result.type() != cel.Type.BOOL:
                 raise EvaluationError(f"it must give a bool, but gave {result.type().name().lower()}")
         except (EvaluationError, ValueError) as error:
             subject = f"selector {quote(self.expression)} failed on device {quote(device.name)} of {quote(driver)}"
             raise SelectorFailed(f"{subject}: {self._explain(str(error), driver, device)}") from error
         return bool(result.value())
-
-    def _for_versions(self) -> Program:
-        """Few selectors ever meet a version, so the tree is made again for those rather than kept for all."""
-        if self._program_for_versions is None:
-            root = check(self.expression)
-            try:
-                self._program_for_versions = Program(lower(root, infer(root), versions=True))
-            except RuntimeError as error:
-                raise EvaluationError(TOO_DEEP) from error
-        return self._program_for_versions
 
     def _variable(self, driver: str, device: Device) -> tuple[dict[str, Any], bool]:
         """As much of the device as the expression can see, and whether that holds a version."""
@@ -110,7 +135,7 @@ class Selector:
         if not missing:
             return problem
         name = missing[1]
-        holder = self._named.get(name)
+        holder = self._form.named.get(name)
         if holder is None:
             listing = f"attributes: {_names(driver, device.attributes)}; capacities: {_names(driver, device.capacity)}"
             return f"there is no key {quote(name)}; the device has {listing}; test for the key with 'in' first"

@@ -1,0 +1,1 @@
+"""A black-box client, a real Kubernetes control plane, and workloads that any scheduler can be given."""
