@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
-from moorage.v1 import common_pb2, decision_pb2, hold_pb2, placement_pb2
+from moorage.v1 import common_pb2, decision_pb2, hold_pb2, placement_pb2, preempt_pb2, scale_up_pb2
 from moorage_server import groups
 from moorage_server.cluster import keys
 from moorage_server.cluster.claim_book import EXTENDED_ENTRY
@@ -57,7 +57,10 @@ def add_skipped(
 
 
 def fill_answer(
-    response: placement_pb2.AllocateResponse | placement_pb2.ReserveResponse,
+    response: placement_pb2.AllocateResponse
+    | placement_pb2.ReserveResponse
+    | preempt_pb2.PreemptResponse
+    | scale_up_pb2.ScaleUpResponse,
     decided: Decided,
     demand: Demand,
     as_json: bool,
@@ -122,11 +125,11 @@ def _fill_refusal(message: decision_pb2.Decision, decision: Decision) -> None:
     for miss in decision.near_misses:
         failures = message.near_misses.add(node=miss.node).failures
         for reason in miss.reasons:
-            _fill_failure(failures.add(), reason)
+            fill_failure(failures.add(), reason)
     _fill_search(message, decision)
 
 
-def _fill_failure(message: decision_pb2.Failure, reason: Reason) -> None:
+def fill_failure(message: decision_pb2.Failure, reason: Reason) -> None:
     message.code, message.subject, message.message = CODES[reason.cause.code], reason.cause.subject, reason.detail
     if reason.wanted is not None:
         message.wanted = int64(reason.wanted)

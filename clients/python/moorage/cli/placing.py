@@ -59,17 +59,18 @@ policy_option = click.option(
     type=click.Choice(list(enum_names(Policy.DESCRIPTOR))),
     help="How to choose among the places that fit. Default: spread.",
 )
+nodes_option = click.option(
+    "--node",
+    "nodes",
+    type=TEXT,
+    multiple=True,
+    callback=_node_names,
+    metavar="NAME",
+    help="Consider only these nodes. Repeatable, or with commas.",
+)
 demand_options = combined(
     files_option("-f", "--filename", "manifests", help="Pods or workloads, with their claims", required=True),
-    click.option(
-        "--node",
-        "nodes",
-        type=TEXT,
-        multiple=True,
-        callback=_node_names,
-        metavar="NAME",
-        help="Consider only these nodes. Repeatable, or with commas.",
-    ),
+    nodes_option,
     policy_option,
     click.option("--gang", is_flag=True, help="All the pods or none. The next three options imply it."),
     click.option("--topology-key", type=TEXT, default="", metavar="LABEL", help="Keep the gang in one value of this."),
