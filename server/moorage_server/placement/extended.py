@@ -54,6 +54,16 @@ def extended_claim(pod: Pod, name: str, classes: Mapping[str, str]) -> ResourceC
     return claim
 
 
+def request_mappings(pod: Pod, resources: Collection[str]) -> list[Json]:
+    """What a pod's status says of the claim that `extended_claim` makes."""
+    spec: Json = pod.document()["spec"]
+    names = [container.get("name") for container in (*(spec.get("initContainers") or ()), *spec["containers"])]
+    return [
+        {"containerName": names[int(request.split("-")[1])], "resourceName": resource, "requestName": request}
+        for request, resource, _ in _requests(pod, resources)
+    ]
+
+
 def _requests(pod: Pod, resources: Collection[str]) -> Iterator[tuple[str, str, int]]:
     """An init container that ends before the others start reuses their devices, and asks only for what it lacks."""
     spec: Json = pod.document()["spec"]

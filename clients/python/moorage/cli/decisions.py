@@ -23,6 +23,7 @@ from moorage.v1.decision_pb2 import (
     Outcome,
 )
 from moorage.v1.placement_pb2 import AllocateResponse, ReserveResponse
+from moorage.v1.scale_up_pb2 import ScaleUpResponse
 
 Answer = AllocateResponse | ReserveResponse
 
@@ -30,7 +31,7 @@ _HAVE_A_NODE = (OUTCOME_PLACED, OUTCOME_ALREADY_PLACED)
 _MOST_EXPLAINED = 5
 
 
-def exit_code(answer: Answer) -> Exit:
+def exit_code(answer: Answer | ScaleUpResponse) -> Exit:
     """A gang that reached its minimum count is placed, though some of its pods are not."""
     outcomes = {decision.outcome for decision in answer.decisions}.difference(_HAVE_A_NODE)
     if any(gang.placed and not gang.pod_group for gang in answer.gangs):

@@ -65,7 +65,7 @@ def split_name(name: str, namespace: str | None) -> tuple[str, str]:
 
 def objects_in(source: Source, namespace: str) -> Iterator[ObjectRef]:
     """The objects of a file, of the kinds that a worker stores."""
-    waiting: list[tuple[Any, dict[str, Any]]] = [(_documents(source), {})]
+    waiting: list[tuple[Any, dict[str, Any]]] = [(documents_in(source), {})]
     # Aliases can make a small file hold a list a billion times.
     seen: set[int] = set()
     while waiting:
@@ -94,7 +94,7 @@ def _named(source: Source, kind: str, metadata: object, namespace: str) -> Objec
     return ObjectRef(kind=kind, namespace=space, name=name)
 
 
-def _documents(source: Source) -> list[Any]:
+def documents_in(source: Source) -> list[Any]:
     text = str(source)
     steps = (1 if bracket in "[{" else -1 for bracket in re.findall(r"[\[\]{}]", source))
     try:

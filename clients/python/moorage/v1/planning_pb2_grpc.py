@@ -6,6 +6,7 @@ import warnings
 from moorage.v1 import drain_pb2 as moorage_dot_v1_dot_drain__pb2
 from moorage.v1 import headroom_pb2 as moorage_dot_v1_dot_headroom__pb2
 from moorage.v1 import preempt_pb2 as moorage_dot_v1_dot_preempt__pb2
+from moorage.v1 import scale_up_pb2 as moorage_dot_v1_dot_scale__up__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -40,6 +41,11 @@ class PlanningServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.ScaleUp = channel.unary_unary(
+                '/moorage.v1.PlanningService/ScaleUp',
+                request_serializer=moorage_dot_v1_dot_scale__up__pb2.ScaleUpRequest.SerializeToString,
+                response_deserializer=moorage_dot_v1_dot_scale__up__pb2.ScaleUpResponse.FromString,
+                _registered_method=True)
         self.Drain = channel.unary_unary(
                 '/moorage.v1.PlanningService/Drain',
                 request_serializer=moorage_dot_v1_dot_drain__pb2.DrainRequest.SerializeToString,
@@ -63,6 +69,13 @@ class PlanningServiceServicer:
     Every request names a `cluster`; empty means "default". "It cannot be done" is an ordinary response, never an RPC
     error, and so is a search that ran out of time.
     """
+
+    def ScaleUp(self, request, context):
+        """Which nodes should be added for pods that do not fit, at the least cost, and where does each pod go?
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
         """Can these nodes go together, and where would their pods move? Without nodes: which can?
@@ -88,6 +101,11 @@ class PlanningServiceServicer:
 
 def add_PlanningServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ScaleUp': grpc.unary_unary_rpc_method_handler(
+                    servicer.ScaleUp,
+                    request_deserializer=moorage_dot_v1_dot_scale__up__pb2.ScaleUpRequest.FromString,
+                    response_serializer=moorage_dot_v1_dot_scale__up__pb2.ScaleUpResponse.SerializeToString,
+            ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
                     request_deserializer=moorage_dot_v1_dot_drain__pb2.DrainRequest.FromString,
@@ -117,6 +135,33 @@ class PlanningService:
     Every request names a `cluster`; empty means "default". "It cannot be done" is an ordinary response, never an RPC
     error, and so is a search that ran out of time.
     """
+
+    @staticmethod
+    def ScaleUp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moorage.v1.PlanningService/ScaleUp',
+            moorage_dot_v1_dot_scale__up__pb2.ScaleUpRequest.SerializeToString,
+            moorage_dot_v1_dot_scale__up__pb2.ScaleUpResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Drain(request,

@@ -8,6 +8,7 @@ from grpc import aio as _aio
 from moorage.v1 import drain_pb2 as _drain_pb2
 from moorage.v1 import headroom_pb2 as _headroom_pb2
 from moorage.v1 import preempt_pb2 as _preempt_pb2
+from moorage.v1 import scale_up_pb2 as _scale_up_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -39,6 +40,8 @@ class PlanningServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> PlanningServiceAsyncStub: ...
+    ScaleUp: _grpc.UnaryUnaryMultiCallable[_scale_up_pb2.ScaleUpRequest, _scale_up_pb2.ScaleUpResponse]
+    """Which nodes should be added for pods that do not fit, at the least cost, and where does each pod go?"""
     Drain: _grpc.UnaryUnaryMultiCallable[_drain_pb2.DrainRequest, _drain_pb2.DrainResponse]
     """Can these nodes go together, and where would their pods move? Without nodes: which can?"""
     Preempt: _grpc.UnaryUnaryMultiCallable[_preempt_pb2.PreemptRequest, _preempt_pb2.PreemptResponse]
@@ -55,6 +58,8 @@ class PlanningServiceAsyncStub(PlanningServiceStub):
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    ScaleUp: _aio.UnaryUnaryMultiCallable[_scale_up_pb2.ScaleUpRequest, _scale_up_pb2.ScaleUpResponse]  # type: ignore[assignment]
+    """Which nodes should be added for pods that do not fit, at the least cost, and where does each pod go?"""
     Drain: _aio.UnaryUnaryMultiCallable[_drain_pb2.DrainRequest, _drain_pb2.DrainResponse]  # type: ignore[assignment]
     """Can these nodes go together, and where would their pods move? Without nodes: which can?"""
     Preempt: _aio.UnaryUnaryMultiCallable[_preempt_pb2.PreemptRequest, _preempt_pb2.PreemptResponse]  # type: ignore[assignment]
@@ -68,6 +73,14 @@ class PlanningServiceServicer(metaclass=_abc_1.ABCMeta):
     Every request names a `cluster`; empty means "default". "It cannot be done" is an ordinary response, never an RPC
     error, and so is a search that ran out of time.
     """
+
+    @_abc_1.abstractmethod
+    def ScaleUp(
+        self,
+        request: _scale_up_pb2.ScaleUpRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_scale_up_pb2.ScaleUpResponse, _abc.Awaitable[_scale_up_pb2.ScaleUpResponse]]:
+        """Which nodes should be added for pods that do not fit, at the least cost, and where does each pod go?"""
 
     @_abc_1.abstractmethod
     def Drain(
