@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from operator import attrgetter
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, NoReturn
 
 import grpc
@@ -33,6 +33,8 @@ Serve = Callable[[Any, Call], Any]
 _log = logging.getLogger(__name__)
 _REFLECTION_STREAMS = 64
 _REFUSING_THREADS = 8
+_QUIET_SECONDS = 0.04
+_LONGEST_TURNING_AWAY = 0.3
 _SECONDS_BETWEEN_DENIALS_LOGGED = 1.0
 
 
@@ -48,6 +50,7 @@ class Edge:
         self.room = Room(2 * options.max_message_mib << 20)
         self.meters: list[Meter] = []
         self.stopping = futures.Future[None]()
+        self.turned_away_at = 0.0
         lasting = self.streams.count + self.reflections.count
         # A thread for every place, so that nothing admitted waits for one. They are started as needed.
         self.threads = futures.ThreadPoolExecutor(self.requests.count + lasting + _REFUSING_THREADS, "call")
@@ -58,7 +61,9 @@ class Edge:
         handlers = {}
         for method in service.methods:
             name = "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in method.name).lstrip("_")
-            serve = getattr(servicer, name)
+            if (serve := getattr(servicer, name, None)) is None:
+                # gRPC answers UNIMPLEMENTED.
+                continue
             if not isinstance(role := getattr(serve, "role", None), Role):
                 raise TypeError(f"{type(servicer).__name__}.{name} does not say who may call it; mark it with @needs")
             places = self.streams if _lasts(method) else self.requests
@@ -68,6 +73,22 @@ class Edge:
     def reflection_handler(self, method: MethodDescriptor, serve: Serve) -> Any:
         """Any known caller may use it."""
         return _Method(self, method, serve, None, self.reflections).handler()
+
+    def turn_away(self) -> None:
+        """Refuses new calls and ends streams, and returns once callers have backed off.
+
+        gRPC answers a call that arrives just as its server stops with CANCELLED, which clients do not retry.
+        """
+        if not self.stopping.done():
+            self.stopping.set_result(None)
+        self.turned_away_at = began = perf_counter()
+        while perf_counter() < min(self.turned_away_at + _QUIET_SECONDS, began + _LONGEST_TURNING_AWAY):
+            sleep(_QUIET_SECONDS / 4)
+
+    def check_serving(self) -> None:
+        if self.stopping.done():
+            self.turned_away_at = perf_counter()
+            raise Stopping("this worker is shutting down; call again, to reach another")
 
     def close(self) -> None:
         self.threads.shutdown()
@@ -148,6 +169,7 @@ class _Method:
         self._record(call, began, "OK" if call.context.is_active() else _why_gone(call))
 
     def _admit(self, call: Call) -> None:
+        self._edge.check_serving()
         if access := self._edge.access:
             call.caller = access.callers.identify(call.context)
         self._places.take()
@@ -197,7 +219,7 @@ class _Method:
         try:
             request = self._parse(payload)
         except DecodeError:
-            problem = f"it is not a {self._method.input_type.name}, or it nests too deeply"
+            problem = f"it cannot be read as {self._method.input_type.name}, or it nests too deeply"
             raise InvalidInput(
                 "request", problem, "encode it with Moorage's protos, and send objects as text"
             ) from None
@@ -216,8 +238,7 @@ class _Method:
             )
 
     def _check_standing(self, call: Call) -> None:
-        if self._edge.stopping.done():
-            raise Stopping("this worker is shutting down; call again, to reach another")
+        self._edge.check_serving()
         if access := self._edge.access:
             call.caller = access.callers.identify(call.context)
             self._authorize(call)

@@ -49,6 +49,9 @@ class _Text(_Json):
         return "\n".join([" ".join([start, *fields]), *below])
 
 
+FORMATTERS = {"json": _Json(), "text": _Text()}
+
+
 def _escaped(text: str) -> str:
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
@@ -56,7 +59,7 @@ def _escaped(text: str) -> str:
 def configure(options: LogOptions) -> None:
     """Sends everything that Python would print on standard error through one formatter."""
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Json() if options.format == "json" else _Text())
+    handler.setFormatter(FORMATTERS[options.format])
     level = logging.getLevelNamesMapping()[options.level.upper()]
     # The libraries' debug lines may quote what they send, passwords included.
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)

@@ -9,12 +9,14 @@ from moorage.v1 import placement_pb2 as pb
 from moorage_server.cluster.records import Hold, Phase, Reservation
 from moorage_server.cluster.state import ClusterState
 from moorage_server.model.errors import InvalidInput
+from moorage_server.model.nodes import Node
 from moorage_server.placement import leases
 from moorage_server.placement.clusters import Clusters
+from moorage_server.placement.deciding import Decided
 from moorage_server.placement.rechecking import may_help
 from moorage_server.placement.reserving import allocate, reserve
 from moorage_server.placement.transaction import Transaction
-from moorage_server.rpc import requests, responses
+from moorage_server.rpc import requests, responses, totals
 from moorage_server.rpc.calls import Call, Role, needs
 from moorage_store import HistoryLost
 
@@ -30,7 +32,12 @@ class PlacementService:
     def allocate(self, request: pb.AllocateRequest, call: Call) -> pb.AllocateResponse:
         timer, demand = call.timer(), requests.demand(request.demand)
         cluster = self._clusters.get(request.cluster)
-        decided, position = cluster.read(lambda txn: allocate(txn, demand, request.candidates), timer)
+
+        def decide(transaction: Transaction) -> Decided:
+            totals.check_candidates(request.candidates, len(demand.pods), len(transaction.state.objects(Node)))
+            return allocate(transaction, demand, request.candidates)
+
+        decided, position = cluster.read(decide, timer)
         response = pb.AllocateResponse(revision=position.revision, history=responses.history(position))
         responses.fill_answer(response, decided, demand, request.demand.allocation_as_json)
         return response

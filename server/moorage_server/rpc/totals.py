@@ -1,4 +1,4 @@
-"""The readers bound each manifest alone. These bound a request's together, so that cutting input up gains nothing."""
+"""Limits on a request as a whole. The readers bound each manifest alone, which cutting input up would get round."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from moorage_server.model.errors import InvalidInput
 from moorage_server.model.reading import limits
 
 LARGEST_STRUCTS = 16 << 20
+MOST_CANDIDATES = 250_000
 _FIX = "send them in several requests"
 
 
@@ -25,6 +26,12 @@ def checked_texts(manifests: Sequence[Manifest], field: str) -> list[str]:
     if not all(texts) and sum(each.ByteSize() for each in manifests if each.HasField("object")) > LARGEST_STRUCTS:
         raise InvalidInput(field, f"the Structs take more than {LARGEST_STRUCTS >> 20} MiB", f"use text, or {_FIX}")
     return texts
+
+
+def check_candidates(asked: int, pods: int, nodes: int) -> None:
+    if (listed := pods * min(asked, nodes)) > MOST_CANDIDATES:
+        problem = f"{asked:,} for each of {pods:,} pods could list {listed:,} nodes"
+        raise InvalidInput("candidates", problem, f"ask for at most {MOST_CANDIDATES:,} in all")
 
 
 class Aliases:

@@ -34,7 +34,7 @@ _FLUSH_SECONDS = 1.0
 _REFLECTION_V1 = "grpc.reflection.v1.ServerReflection"
 
 
-def _services(clusters: Clusters) -> dict[ServiceDescriptor, object]:
+def services(clusters: Clusters) -> dict[ServiceDescriptor, object]:
     return {
         cluster_pb2.DESCRIPTOR.services_by_name["ClusterService"]: ClusterService(clusters),
         placement_pb2.DESCRIPTOR.services_by_name["PlacementService"]: PlacementService(clusters),
@@ -57,10 +57,10 @@ class Worker:
             raise CannotStart(str(error)) from None
         self.clusters = Clusters(self._store, slow_places=max(1, options.max_requests // 4))
         self._server = grpc.server(ThreadPoolExecutor(_HEALTH_THREADS, "health"), options=_channel_arguments(options))
-        services = _services(self.clusters)
-        for service, servicer in services.items():
+        served = services(self.clusters)
+        for service, servicer in served.items():
             self._server.add_registered_method_handlers(service.full_name, self.edge.handlers_for(service, servicer))
-        names = [service.full_name for service in services]
+        names = [service.full_name for service in served]
         self.health = Health(self._store, names)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, self._server)
         self._add_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME])
@@ -80,8 +80,8 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         self.health.enter_graceful_shutdown()
+        self.edge.turn_away()
         stopped = self._server.stop(self._options.grace_seconds)
-        self.edge.stopping.set_result(None)
         while (self.edge.requests.taken or self.edge.streams.taken) and not stopped.wait(0.02):
             pass
         stopped.wait(_FLUSH_SECONDS)
