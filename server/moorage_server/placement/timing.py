@@ -15,6 +15,8 @@ _SEARCHES_A_REQUEST = 6
 _REPLY_SECONDS = 0.1
 """A search stops this long before the caller's deadline, so that the caller hears "undecided" and not a time-out."""
 _POLL_SECONDS = 0.02
+_PAUSE_SECONDS = 0.02
+"""Searches check far more often than this. A longer gap went on building an index, or waiting for a processor."""
 
 
 class Overrun(Exception):
@@ -35,15 +37,20 @@ class Timer(Budget):
         self._search_seconds = search_seconds
         self._next_poll = self.arrived + _POLL_SECONDS
         self._lane_end = self._last_search_end = self._search_end = math.inf
+        self._checked_at, self._grace = self.arrived, 0.0
 
     def enter_lane(self, seconds: float) -> None:
         """The request starts, or starts again, in a lane that it may hold for this long."""
         now = monotonic()
         self._poll(now)
-        self._lane_end = now + seconds
+        self._lane_end, self._checked_at, self._grace = now + seconds, now, 2 * seconds
         margin = min(_REPLY_SECONDS, (self._deadline - self.arrived) / 4)
         limit = now + _SEARCHES_A_REQUEST * self._search_seconds
         self._search_end = self._last_search_end = min(limit, self._deadline - margin)
+
+    def expect(self, seconds: float) -> None:
+        if monotonic() + seconds > self._lane_end:
+            raise Overrun
 
     def next_search(self) -> None:
         now = monotonic()
@@ -60,6 +67,11 @@ class Timer(Budget):
         self._poll(monotonic())
 
     def _yield_if_due(self, now: float) -> None:
+        # Starting again on another replica would only build the same indexes a second time.
+        if (pause := now - self._checked_at) > _PAUSE_SECONDS:
+            self._lane_end += min(pause, self._grace)
+            self._grace = max(self._grace - pause, 0)
+        self._checked_at = now
         if now > self._lane_end:
             raise Overrun
         self._poll(now)
