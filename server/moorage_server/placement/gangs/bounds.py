@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from moorage_server.cluster.domains import Counts
 from moorage_server.placement.gangs.members import Shape
 from moorage_server.placement.gangs.relations import Kind, Tie
 from moorage_server.placement.gangs.supplies import Amounts, Rows, Supply
@@ -31,7 +32,7 @@ class _Cells:
         self.domain, self.value = np.divmod(pairs, width)
         self.taken = np.zeros(len(pairs), np.float64)
 
-    def sum(self, amounts: Amounts) -> Sums:
+    def sum(self, amounts: Amounts | Counts) -> Sums:
         return np.bincount(self.of, amounts, len(self.taken)).astype(np.float64)
 
 
@@ -74,7 +75,7 @@ class Bound:
         for cells in self._cells_of[index]:
             cells.taken[cells.of[at]] += step
 
-    def room(self, shape: Shape) -> Amounts:
+    def room(self, shape: Shape) -> Counts:
         """How many more members of a shape each row could take, were there no end of them."""
         self._budget.check()
         room = self.limits[shape.index].astype(np.int64)
@@ -86,7 +87,7 @@ class Bound:
                 room *= cells.taken[cells.of] > 0
             elif cells.tie.kind is Kind.APART:
                 np.minimum(room, np.where(cells.value > 0, 1 - cells.taken, _PLENTY).astype(int)[cells.of], out=room)
-        return room
+        return room.astype(np.int32)
 
     def most(self) -> Sums:
         """For each domain, how many more members could fit."""
@@ -96,6 +97,19 @@ class Bound:
         for shapes, limit in self._limits(rooms, fits):
             excess = np.maximum(excess, sum((fits[shape] for shape in shapes), nothing) - limit)
         return sum(fits.values(), nothing) - excess
+
+    def promising(self, shape: Shape, losses: int) -> Rows:
+        """The positions worth trying for a shape, tightest first, if no more than `losses` members may be left out."""
+        open_ = self.room(shape) > 0
+        for cells in self._cells_of[shape.index]:
+            if cells.tie.kind is Kind.TOGETHER:
+                left = {each: self.left[each.index] for each in cells.tie.shapes}
+                fits = np.add.reduce([np.minimum(cells.sum(self.room(each)), count) for each, count in left.items()])
+                open_ &= fits[cells.of] >= sum(left.values()) - losses
+        positions = open_.nonzero()[0]
+        needs = ((free, supply.needs[shape.index]) for supply, free in zip(self._supplies, self.free, strict=True))
+        spare = np.minimum.reduce([free[positions] / float(need) for free, need in needs if need])
+        return positions[np.argsort(spare, kind="stable")]
 
     def spare(self) -> tuple[Sums, Sums]:
         """For each domain, how many such gangs it could hold: by its scarcest supply, and summed over all."""
@@ -109,7 +123,7 @@ class Bound:
             overall += ratios[-1] * supply.telling
         return np.minimum.reduce(ratios), overall
 
-    def _limits(self, rooms: dict[Shape, Amounts], fits: dict[Shape, Sums]) -> Iterator[tuple[list[Shape], Sums]]:
+    def _limits(self, rooms: dict[Shape, Counts], fits: dict[Shape, Sums]) -> Iterator[tuple[list[Shape], Sums]]:
         """Sets of shapes, each with how many members can fit between them."""
         for supply, free, total in zip(self._supplies, self.free, self.totals, strict=True):
             takers = [shape for shape in rooms if supply.needs[shape.index]]
@@ -127,7 +141,7 @@ class Bound:
         free: Amounts,
         total: int | None,
         takers: list[Shape],
-        rooms: dict[Shape, Amounts],
+        rooms: dict[Shape, Counts],
         fits: dict[Shape, Sums],
     ) -> Iterator[tuple[list[Shape], Sums]]:
         """Of the members that need at least some amount: each takes one such slot, and the smallest go first."""
@@ -169,11 +183,11 @@ class Bound:
         level: Sums = floor[cells.domain] + skew.allowed - existing
         return level
 
-    def _sum(self, amounts: Amounts) -> Sums:
+    def _sum(self, amounts: Amounts | Counts) -> Sums:
         return np.bincount(self._domain, amounts, self._size).astype(np.float64)
 
 
-def _anywhere(rooms: dict[Shape, Amounts], shapes: Sequence[Shape]) -> NDArray[np.bool_]:
+def _anywhere(rooms: dict[Shape, Counts], shapes: Sequence[Shape]) -> NDArray[np.bool_]:
     usable = rooms[shapes[0]] > 0
     for shape in shapes[1:]:
         usable |= rooms[shape] > 0

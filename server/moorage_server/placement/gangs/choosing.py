@@ -114,6 +114,9 @@ class Chooser:
 
     def _try(self, domain: Domain) -> None:
         survey = self._survey
+        if self._sharp and self._is_open(domain):
+            # Only a domain's own bound counts once the devices that its nodes share.
+            domain.most = min(domain.most, int(survey.bound(survey.rows(self._mask(domain))).most()[0]))
         if self._is_open(domain):
             self._attempt(domain, survey.members)
         if self._is_open(domain):
@@ -125,8 +128,8 @@ class Chooser:
     def _search(self, domain: Domain) -> None:
         while self._is_open(domain) and self._allowance.steps > 0 and not domain.exhausted:
             target = self._target(domain)
-            search = Search(self._survey, self._survey.rows(self._mask(domain)), self._allowance)
-            if (plan := search.find(target)) is not None:
+            search = Search(self._survey, self._survey.rows(self._mask(domain)), target, self._allowance)
+            if (plan := search.find()) is not None:
                 domain.exhausted = self._attempt(domain, self._survey.members, plan) < target
                 self._allowance.steps = min(self._allowance.steps, _QUICK_STEPS)
             elif search.proven:

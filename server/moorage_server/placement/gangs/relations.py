@@ -70,11 +70,13 @@ class Relations:
             if stance.weight is None:
                 rivals = [shape for shape in self._among(stance.peers) if stance in shape.affinities.imposed]
                 yield Tie(Kind.APART, rivals, stance.topology_key)
-        for shape in shapes:
-            if not shape.waits and (company := self._among(shape.affinities.companions)) and company[0] is shape:
-                keys = shape.affinities.required_keys
-                if not any(self._counts(shape.affinities.companions, self._domains(key)).any() for key in keys):
-                    yield from (Tie(Kind.TOGETHER, company, key) for key in keys)
+        for keys, companions in dict.fromkeys(map(_seeks, shapes)):
+            if not any(self._counts(companions, self._domains(key)).any() for key in keys):
+                company, seekers = self._among(companions), [s for s in shapes if _seeks(s) == (keys, companions)]
+                # Each companion that does not seek the others could found a domain of its own.
+                founders = sum(len(shape.members) for shape in company if shape not in seekers)
+                if founders + any(shape in seekers for shape in company) == 1:
+                    yield from (Tie(Kind.TOGETHER, list(dict.fromkeys(company + seekers)), key) for key in keys)
         for spread in dict.fromkeys(each for shape in shapes for each in shape.spreads):
             yield self._spread_tie(spread)
         for part in dict.fromkeys(shape.first.part for shape in shapes):
@@ -99,10 +101,7 @@ class Relations:
         awaited = [other for spread in shape.spreads for other in self._among(spread.peers)]
         company = self._among(own.companions)
         # Pods that all seek each other end up together, whichever comes first.
-        rule = (own.required_keys, own.companions)
-        if any((other.affinities.required_keys, other.affinities.companions) != rule for other in company) or (
-            shape not in company
-        ):
+        if shape not in company or any(_seeks(other) != _seeks(shape) for other in company):
             awaited += company
         shape.waits = bool(awaited)
         # A term with a namespace selector can repel more pods while its own pod is placed than afterwards.
@@ -152,3 +151,7 @@ class Relations:
 
     def _included(self, spread: Spread) -> Domains:
         return included_domains(spread.constraint.topology_key, spread.inclusion, self._state.nodes, self._state.masks)
+
+
+def _seeks(shape: Shape) -> tuple[tuple[str, ...], Peers | None]:
+    return shape.affinities.required_keys, shape.affinities.companions

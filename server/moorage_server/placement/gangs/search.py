@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from moorage_server.cluster import keys
+from moorage_server.cluster.columns import Mask
 from moorage_server.model.caching import BoundedCache
 from moorage_server.placement.gangs.joint import Chosen
 from moorage_server.placement.gangs.members import Member, Shape, judging
@@ -41,7 +42,8 @@ class Allowance:
 class Search:
     """For one use. Raises MemberError and OutOfTime, and leaves the state as it was."""
 
-    def __init__(self, survey: Survey, rows: Rows, allowance: Allowance) -> None:
+    def __init__(self, survey: Survey, rows: Rows, target: int, allowance: Allowance) -> None:
+        self._target = target
         self._survey, self._rows, self._allowance = survey, rows, allowance
         self._context = replace(survey.context, reads=set())
         self._bound = survey.bound(rows)
@@ -51,17 +53,18 @@ class Search:
         """The shapes at each position that has any."""
         self._failed: BoundedCache[Hashable, bool] = BoundedCache(1 << 16)
         self._kin_of: dict[Hashable, int] = {}
+        self._twins = self._kin = rows[:0]
+        """Kin are twins that have been given the same shapes. Both are worked out only if counting leaves hope."""
         self.proven = True
         """If nothing was found: nothing exists."""
 
-    def find(self, target: int) -> Plan | None:
-        """A plan for this many members."""
-        if self._bound.most()[0] < target:
+    def find(self) -> Plan | None:
+        """A plan for the target number of members."""
+        if not self._hopeful():
             return None
-        self._target, devices = target, self._survey.devices
+        target, devices = self._target, self._survey.devices
         self._twins = self._survey.twins(self._rows)
         self._kin = self._twins.copy()
-        """Equal for twins that have been given the same shapes."""
         devices.clear()
         with self._context.state.fork():
             # A stack of generators, since a gang may have more members than Python has frames.
@@ -102,7 +105,7 @@ class Search:
         bound.limits = limits
         self._failed.remember(position, True)
 
-    def _forbid(self, shape: Shape, where: np.typing.NDArray[np.bool_] | np.bool_) -> bool:
+    def _forbid(self, shape: Shape, where: Mask | np.bool_) -> bool:
         """Whether there is still hope once no more members of a shape may go to these positions."""
         self._bound.limits[shape.index] = self._bound.limits[shape.index] * ~where
         return self._hopeful()
@@ -116,10 +119,9 @@ class Search:
         for rule in fitting.searching:
             if not isinstance(rule, DeviceRule):
                 rule.narrow(mask)
-        room = self._bound.room(shape) * mask[self._rows]
-        open_ = room.nonzero()[0]
-        firsts = np.sort(open_[np.unique(self._kin[open_], return_index=True)[1]])
-        return [int(at) for at in firsts[np.argsort(room[firsts], kind="stable")]]
+        positions = self._bound.promising(shape, len(self._survey.members) - self._target)
+        positions = positions[mask[self._rows[positions]]]
+        return [int(at) for at in positions[np.sort(np.unique(self._kin[positions], return_index=True)[1])]]
 
     def _step(self, shape: Shape, member: Member, fitting: Fitting, at: int) -> Iterator[bool]:
         state, devices, row = self._context.state, self._survey.devices, self._rows.item(at)

@@ -1,4 +1,4 @@
-"""What members use up, as columns that can be counted: resources, and the devices that match their requests."""
+"""What members use up, as columns that can be counted: resources, matching devices and group resources."""
 
 from __future__ import annotations
 
@@ -9,14 +9,20 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from moorage_server import groups
+from moorage_server.cluster.claim_book import EXTENDED_ENTRY
 from moorage_server.cluster.columns import Ids, Mask
 from moorage_server.cluster.device_book import Found
+from moorage_server.cluster.group_book import GroupState
 from moorage_server.constraints.resources import PODS
 from moorage_server.devices.demand import Want
 from moorage_server.devices.pools import Section
 from moorage_server.devices.posing import Scene, Spot
 from moorage_server.devices.stock import needs_of
+from moorage_server.groups.names import split
+from moorage_server.groups.stock import Stock
 from moorage_server.model.claims import Alternative, ClaimSpec
+from moorage_server.model.pods import Pod
 from moorage_server.placement.extended import backing_classes
 from moorage_server.placement.gangs.members import Shape, judging
 from moorage_server.placement.gangs.relations import Kind, Tie
@@ -62,7 +68,7 @@ class Supplies:
             self._wants = {_sort(want.alternative): want for want in self._demand.wants if not want.alternative.admin}
         self._pooled = self._demand is not None and bool(self._book.shared_pools())
         self._sections: dict[int, tuple[Section, ...]] = {}
-        self.all = [*self._resources(), *self._devices()]
+        self.all = [*self._resources(), *self._devices(), *self._group_resources()]
 
     def in_all(self, supply: Supply, rows: Rows) -> int | None:
         """What these rows have between them, with each device counted once. None: their sum says the same."""
@@ -116,10 +122,26 @@ class Supplies:
             backing |= backing_classes(shape.pod, state) if shape.pod.extended else {}
         for resource in sorted({name for each in requests for name in each}):
             free = state.resources.free(resource).copy()
+            if resource in backing and any(map(_has_extended_claim, self._shapes)):
+                continue
             if resource in backing:
                 sorts = frozenset({_sort(Alternative("", backing[resource]))})
                 free = np.where(state.resources.offers(resource), free, self._matching(sorts))
             yield Supply(free, [min(each.get(resource, 0), LARGEST) for each in requests])
+
+    def _group_resources(self) -> Iterator[Supply]:
+        asked = [_group_needs(shape.pod) for shape in self._shapes]
+        if not any(asked):
+            return
+        state, rows = self._context.state, self.usable.nonzero()[0]
+        _, first, kind_of = np.unique(state.groups.kinds()[rows], return_index=True, return_inverse=True)
+        offered = [_group_room(state.groups.on(state.nodes.at(row))) for row in rows[first].tolist()]
+        for sort in sorted({sort for each in asked for sort in each}):
+            free = np.zeros(len(self.usable), np.int64)
+            free[rows] = np.array([min(each[sort], LARGEST) for each in offered], np.int64)[kind_of]
+            # A mask is never used up, and no count can stand for that.
+            if free.max(initial=0) < LARGEST:
+                yield Supply(free, [min(each[sort], LARGEST) for each in asked])
 
     def _devices(self) -> Iterator[Supply]:
         """One supply for the devices of each request, and one for all that are asked for of each class."""
@@ -183,6 +205,35 @@ class Supplies:
 def _sort(alternative: Alternative) -> Hashable:
     """Equal for requests that the same devices can serve."""
     return alternative.device_class, alternative.selectors, alternative.capacity, alternative.tolerations
+
+
+def _has_extended_claim(shape: Shape) -> bool:
+    """Then that claim says what the pod takes, and it may have its devices already."""
+    wanted = (claim for variant in shape.first.variants for claim in variant.wanted)
+    return any(claim.entry == EXTENDED_ENTRY and claim.observed for claim in wanted)
+
+
+def _group_sort(name: str) -> tuple[str, ...]:
+    path, leaf = split(name)
+    return (*(kind for kind, _ in path), leaf)
+
+
+def _group_needs(pod: Pod) -> Counter[tuple[str, ...]]:
+    needs: Counter[tuple[str, ...]] = Counter()
+    wanted = groups.pod_groups(pod) if pod.meta.annotations else None
+    for container in wanted.running if wanted else ():
+        for request in container.requests if container.preset is None else ():
+            needs[_group_sort(request.name)] += max(request.amount, 0)
+    return +needs
+
+
+def _group_room(found: GroupState | None) -> Counter[tuple[str, ...]]:
+    room: Counter[tuple[str, ...]] = Counter()
+    if found is not None:
+        free = Stock(*found).free
+        for resource in found[0].resources:
+            room[_group_sort(resource.name)] += free.get(resource.name, LARGEST)
+    return room
 
 
 def _slots(scene: Scene, wants: Sequence[Want]) -> dict[Spot, int]:
