@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import TYPE_CHECKING
 
 from moorage_server.rpc import addresses
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.1
 _TICKS_A_ROUND = 5
+_ROUNDS_A_SWEEP = 10
 
 
 class Signals:
@@ -70,11 +72,12 @@ def new_worker(options: WorkerOptions) -> Worker:
 def attend(worker: Worker, signals: Signals, warns: bool, report: Callable[[], None] = lambda: None) -> None:
     """The main thread's work while the worker serves."""
     sweeper, warned = Sweeper(), False
-    while True:
+    for rounds in count():
         report()
         # Again after an outage, since another server may have taken over.
         warned = warns and worker.health.store_up and (warned or _warn_about_store(worker))
-        sweeper.sweep_if_due(sum(len(each.quick.replica.state.records) for each in worker.clusters.in_memory()))
+        if rounds % _ROUNDS_A_SWEEP == 0:
+            sweeper.sweep_if_due(sum(len(each.quick.replica.state.records) for each in worker.clusters.in_memory()))
         for _ in range(_TICKS_A_ROUND):
             if signals.stop:
                 return
