@@ -15,6 +15,7 @@ from moorage_server.model.reading.objects import API_VERSIONS
 from tests.client.front import Front
 from tests.support.certificates import Certificates
 from tests.support.objects import a_claim, a_node, a_pod, a_request, manifest
+from tests.support.workers import WorkerProcess
 
 
 def rows(result):
@@ -61,7 +62,8 @@ def test_a_gang_stays_in_a_rack_and_a_minimum_count_is_success(run):
         "The gang fits: 4 pods in rack-a."
         in run("allocate -f examples/gang.yaml --topology-key example.com/rack").stdout
     )
-    assert "it needs 4 pods" in run("allocate -f examples/gang.yaml --gang --node gpu-a1", code=1).stdout
+    refused = run("allocate -f examples/gang.yaml --gang --node gpu-a1", code=1).stdout
+    assert all(text in refused for text in ("it needs 4 pods", "does not fit with its gang", "the next member"))
     run("allocate -f examples/gang.yaml --min-count 2 --node gpu-a1")
 
 
@@ -72,7 +74,9 @@ def test_chosen_devices_are_gathered_by_claim(run):
 
 def test_policy_candidates_and_nodes(run, data):
     answer = data("allocate -f - --policy pack --candidates 5 --node gpu-a2,cpu-b3", objects=a_pod("a"))
-    assert [each["node"] for each in answer["decisions"][0]["candidates"]] == ["gpu-a2", "cpu-b3"]
+    candidates = answer["decisions"][0]["candidates"]
+    assert {each["node"] for each in candidates} == {"gpu-a2", "cpu-b3"}
+    assert "pack" in candidates[0]["parts"]
     run("allocate -f - --node", "", objects=a_pod("a"), code=1)
 
 
@@ -266,3 +270,16 @@ def test_completion(run, monkeypatch):
         monkeypatch.setenv("COMP_WORDS", typed)
         monkeypatch.setenv("COMP_CWORD", str(typed.count(" ")))
         assert run("").stdout.split() == [want]
+
+
+def test_a_real_worker_with_tls_and_roles(run, tmp_path, monkeypatch):
+    files, token = Certificates(tmp_path), "a-token-of-some-length"
+    callers = [{"name": "reader", "token": token, "roles": {"*": "read"}}]
+    (tmp_path / "access.json").write_text(json.dumps({"callers": callers}))
+    flags = ["--tls-cert", files.server_cert, "--tls-key", files.server_key, "--access-file", tmp_path / "access.json"]
+    with WorkerProcess("memory", *flags) as secured:
+        where = f"-s {secured.address} --tls-ca {files.ca}"
+        run(f"clusters {where}", code=6)
+        monkeypatch.setenv("MOORAGE_TOKEN", token)
+        assert run(f"clusters {where}").stdout == "default\n"
+        run(f"apply -f examples/cluster.yaml {where}", code=6)

@@ -9,6 +9,7 @@ from moorage.cli.text import amount, counted, some_of
 from moorage.v1.decision_pb2 import (
     OUTCOME_UNDECIDED,
     OUTCOME_UNSCHEDULABLE,
+    REASON_CODE_GANG,
     Decision,
     Failure,
     Reason,
@@ -39,12 +40,17 @@ def show_refusal(screen: Screen, decision: Decision) -> None:
     steps = [reason for reason in decision.reasons if reason.nodes]
     total = sum(reason.nodes for reason in steps)
     where = f" on any of {total:,} nodes." if total > 1 else " on the only node." if total else ":"
-    screen.line(pod, " ", ("does not fit", BAD), where)
+    # The funnel is then that of the member that got stuck, and this pod alone might well fit.
+    in_gang = any(reason.code == REASON_CODE_GANG for reason in decision.reasons)
+    screen.line(pod, " ", ("does not fit", BAD), " with its gang:" if in_gang else where)
     about_the_pod = [reason.message for reason in decision.reasons if not reason.nodes]
     for message in about_the_pod if decision.reasons else [decision.message]:
         screen.line(message, indent=2)
     if steps:
         screen.line()
+        if in_gang:
+            screen.line(("What stops the next member", STRONG))
+            screen.line()
         _show_funnel(screen, steps, total)
     if decision.near_misses:
         screen.line()
