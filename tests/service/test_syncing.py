@@ -65,6 +65,17 @@ def test_a_mirrored_cluster_refuses_reserve_while_its_mirror_is_silent(api):
     with pytest.raises(FailedPrecondition, match="has been silent"):
         api.reserve(a_pod("a"))
     assert "silent" in api.describe().not_ready
-    api.heartbeat(lag=2)
+    api.heartbeat(lag=1)
     assert outcomes(api.reserve(a_pod("a"))) == ["PLACED"]
-    assert api.describe().lag.seconds == 2
+    assert api.describe().lag.seconds == 1
+
+
+def test_a_mirror_that_is_too_far_behind_is_not_trusted_even_when_it_finishes_a_sync(api):
+    api.configure(mirror=MirrorSettings(enabled=True, kinds=["Namespace"]))
+    api.heartbeat(lag=61)
+    with api.sync("Namespace"):
+        pass
+    with pytest.raises(FailedPrecondition, match=r"61\.0 s behind"):
+        api.reserve(a_pod("a"))
+    api.heartbeat(lag=60)
+    assert not api.describe().not_ready

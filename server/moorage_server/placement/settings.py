@@ -58,4 +58,7 @@ def why_not_ready(state: ClusterState, now: int) -> str:
     if now - status.heard_at > settings.silence_limit:
         silence, limit = (now - status.heard_at) / SECOND, settings.silence_limit / SECOND
         return f"its mirror has been silent for {silence:.1f} s, and the limit is {limit:g} s"
+    if status.lag > settings.silence_limit:
+        lag, limit = status.lag / SECOND, settings.silence_limit / SECOND
+        return f"its mirror is catching up: it says it is {lag:.1f} s behind, and the limit is {limit:g} s"
     return ""

@@ -504,7 +504,7 @@ class MirrorSettings(_message.Message):
     SILENCE_LIMIT_FIELD_NUMBER: _builtins.int
     enabled: _builtins.bool
     """While true, Reserve is FAILED_PRECONDITION until every one of `kinds` has finished a Sync, and whenever the mirror
-    has been silent for longer than `silence_limit`. A half-loaded cluster would look empty.
+    has been silent, or says it is behind, for longer than `silence_limit`. A half-loaded cluster would look empty.
     """
     @_builtins.property
     def kinds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
