@@ -1,4 +1,4 @@
-"""Gives a command its `client`: for a server, or for a private worker that holds a dump."""
+"""Gives a command its `client`: for a server, or for a private worker that holds a dump or a live cluster's copy."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from moorage._client import Client
 from moorage._connection import DEFAULT_ADDRESS, Tls
 from moorage._errors import DeadlineExceeded, InvalidArgument, MoorageError, Unavailable
 from moorage._manifests import Source
-from moorage.cli.options import DURATION, TEXT, Command, Decorator, combined, files_option
-from moorage.cli.screen import FAINT, Screen, progress_bar
+from moorage.cli.options import DURATION, NAME, TEXT, Command, Decorator, combined, files_option
+from moorage.cli.screen import DOUBTFUL, FAINT, Screen, progress_bar
 from moorage.cli.text import some_of
 
 _TOKEN_VARIABLE = "MOORAGE_TOKEN"
@@ -72,22 +72,37 @@ _server_options = combined(
 )
 
 
+kubernetes_options = combined(
+    click.option(
+        "--kubeconfig", type=_FILE, help="Without it: $KUBECONFIG, ~/.kube/config, or the pod's service account."
+    ),
+    click.option("--context", type=NAME, help="The kubeconfig's context. Without it: the current one."),
+)
+
+
 def with_client(command: Command) -> Command:
     """Adds the connection options, and passes `client`. Put it directly above the function."""
     return _server_options(_connected(command))
 
 
 def with_client_or_dump(command: Command) -> Command:
-    """The same with --cluster-file, for commands that change nothing."""
+    """The same with --cluster-file and --live, for commands that change nothing."""
     dump = files_option("--cluster-file", help="Use no server, but this dump of a cluster")
-    return dump(with_client(command))
+    live = click.option(
+        "--live", is_flag=True, help="Use no server, but list a live cluster once. --kubeconfig and --context imply it."
+    )
+    return combined(dump, live, kubernetes_options, _server_options)(_connected(command))
 
 
 def _connected(command: Command) -> Command:
     @functools.wraps(command)
     def run(**given: Any) -> None:
+        live = {name: given.pop(name) for name in ("live", "kubeconfig", "context")} if "live" in given else {}
         server = _Server(**{each.name: given.pop(each.name) for each in fields(_Server) if each.name in given})
-        with _dump_client(server) if server.cluster_file else _remote_client(server) as client:
+        source = _dump_client(server) if server.cluster_file else _remote_client(server)
+        if any(live.values()):
+            source = _live_client(server, live["kubeconfig"], live["context"])
+        with source as client:
             command(client=client, **given)
 
     return run
@@ -117,7 +132,7 @@ def _advise(error: MoorageError, server: _Server) -> None:
         error.args = (f"cannot reach {server.server}: {unconnected[1]}",)
         error.add_note("Check --server and the TLS options, or start a worker with `moorage serve`.")
         if any(each.name == "cluster_file" for each in click.get_current_context().command.params):
-            error.add_note("To ask about a dump, with no server, give --cluster-file.")
+            error.add_note("To ask about a dump, with no server, give --cluster-file. For a live cluster: --live.")
     else:
         error.args = (f"{server.server} is unavailable: {error}",)
     if error.request_id:
@@ -147,6 +162,21 @@ def _dump_client(server: _Server) -> Iterator[Client]:
         if kinds := Counter(each.object.kind for each in loaded.skipped):
             counts = some_of([f"{count:,} {kind}" for kind, count in kinds.most_common()])
             Screen(stderr=True).line((f"Skipped in the dump: {counts}", FAINT))
+        yield client
+
+
+@contextmanager
+def _live_client(server: _Server, kubeconfig: Path | None, context: str | None) -> Iterator[Client]:
+    from moorage._kube.api import Kubernetes
+    from moorage._kube.loading import copy_cluster
+
+    if server.cluster_file or click.get_current_context().get_parameter_source("server") is ParameterSource.COMMANDLINE:
+        raise click.UsageError("Give only one of --server, --cluster-file and --live.")
+    kube = Kubernetes(kubeconfig, context)
+    with private_client(server.cluster, server.timeout) as client:
+        for refusal in copy_cluster(kube, client):
+            caution = ", so the answer may be too hopeful" if refusal.critical else ""
+            Screen(stderr=True).line((f"Left out{caution}: {refusal.reason}", DOUBTFUL))
         yield client
 
 

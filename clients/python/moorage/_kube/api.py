@@ -1,0 +1,158 @@
+"""The API server, as plain JSON. The official client reads the credentials and makes the connections."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+
+from moorage import InvalidArgument, MoorageError
+
+Json = dict[str, Any]
+
+REQUEST_SECONDS = 30.0
+_PAGE_SIZE = 500
+_CONNECTIONS = 64
+_STATUSES = {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED"}
+
+
+class KubernetesError(MoorageError):
+    """`code` is the HTTP status, or 0 if no answer came."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.status = _STATUSES.get(code, "UNAVAILABLE")
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether a write may have happened, or may yet."""
+        return not 400 <= self.code < 500
+
+
+class Kubernetes:
+    """Threads may share it. Nothing is retried here: only the caller knows whether a write is still allowed."""
+
+    def __init__(self, kubeconfig: Path | None = None, context: str | None = None) -> None:
+        try:
+            from kubernetes.client.rest import RESTClientObject
+        except ImportError as error:
+            advice = "a live cluster needs the Kubernetes client; install it with: pip install 'moorage[kubernetes]'"
+            raise InvalidArgument(advice) from error
+        self._settings = _settings(kubeconfig, context)
+        self._pool = RESTClientObject(self._settings).pool_manager  # type: ignore[no-untyped-call,unused-ignore]
+        self.host: str = self._settings.host
+
+    def get(self, path: str, **query: object) -> Json:
+        return self.send("GET", path, None, REQUEST_SECONDS, **query)
+
+    def find(self, path: str) -> Json | None:
+        try:
+            return self.get(path)
+        except KubernetesError as error:
+            if error.code != 404:
+                raise
+        return None
+
+    def send(
+        self, method: str, path: str, body: Json | None = None, seconds: float = REQUEST_SECONDS, **query: object
+    ) -> Json:
+        """The API server is told to give up before the client does. PATCH is a strategic merge."""
+        query["timeout"] = f"{max(int(seconds * 900), 1)}ms"
+        with self._open(method, path, query, body, seconds) as response:
+            answer: Json = msgspec.json.decode(response.data)
+        return answer
+
+    def pages(self, path: str, **query: object) -> Iterator[Json]:
+        """One consistent list. Each page has the list's resourceVersion, from which a watch can go on."""
+        while True:
+            page = self.get(path, limit=_PAGE_SIZE, **query)
+            yield page
+            query["continue"] = page["metadata"].get("continue")
+            if not query["continue"]:
+                return
+
+    def watch(self, path: str, version: str, seconds: int, **query: object) -> Iterator[tuple[str, Json]]:
+        """Events and bookmarks, until the API server ends the watch. Code 410 means that `version` is too old."""
+        query |= {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version, "timeoutSeconds": seconds}
+        with self._open("GET", path, query, None, seconds + 5.0) as response:
+            unfinished = b""
+            for chunk in response.stream():
+                *lines, unfinished = (unfinished + chunk).split(b"\n")
+                for event in map(msgspec.json.decode, lines):
+                    if event["type"] == "ERROR":
+                        raise KubernetesError(event["object"].get("code", 0), event["object"].get("message", ""))
+                    yield event["type"], event["object"]
+
+    @contextmanager
+    def _open(
+        self, method: str, path: str, query: Mapping[str, object], body: Json | None, seconds: float
+    ) -> Iterator[Any]:
+        import urllib3
+
+        content = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Accept": "application/json", "Content-Type": content, "User-Agent": "moorage"}
+        try:
+            # Asking each time lets the client refresh a token that has expired.
+            headers |= {each["key"]: each["value"] for each in self._settings.auth_settings().values()}
+            response = self._pool.urlopen(
+                method,
+                f"{self.host}{path}?{urlencode(query)}",
+                body=None if body is None else msgspec.json.encode(body),
+                headers=headers,
+                timeout=urllib3.Timeout(total=seconds),
+                retries=False,
+                redirect=False,
+                preload_content=False,
+            )
+            try:
+                if response.status >= 300:
+                    raise KubernetesError(response.status, _complaint(response.status, response.data))
+                yield response
+            finally:
+                # A response that was read to its end has already given its connection back.
+                response.close()
+                response.release_conn()
+        except (urllib3.exceptions.HTTPError, OSError, msgspec.DecodeError) as error:
+            raise KubernetesError(0, f"no usable answer from Kubernetes at {self.host}: {error}") from error
+
+
+def _complaint(code: int, body: bytes) -> str:
+    try:
+        return f"Kubernetes says: {msgspec.json.decode(body)['message']}"
+    except (msgspec.DecodeError, KeyError, TypeError):
+        return f"Kubernetes answered with HTTP status {code}"
+
+
+def _settings(kubeconfig: Path | None, context: str | None) -> Any:
+    """As kubectl does: the file that was named, $KUBECONFIG, ~/.kube/config, then the pod's service account."""
+    import kubernetes
+
+    official: Any = kubernetes
+    settings = official.client.Configuration()
+    settings.connection_pool_maxsize = _CONNECTIONS
+    named = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
+    paths = named or os.path.expanduser("~/.kube/config")
+    exists = any(map(os.path.exists, paths.split(os.pathsep)))
+    if not exists and (named or context or "KUBERNETES_SERVICE_HOST" not in os.environ):
+        raise InvalidArgument(f"there is no kubeconfig at {paths}; name one with --kubeconfig")
+    # Without this, a context that names no server would mean the client's own default address.
+    settings.host = ""
+    try:
+        if exists:
+            official.config.load_kube_config(paths, context, settings, persist_config=False)
+        else:
+            official.config.load_incluster_config(settings)
+    except official.config.ConfigException as error:
+        raise InvalidArgument(f"{paths if exists else 'the service account'}: {error}") from error
+    except Exception as error:
+        # A parser's own complaint would quote the file, which holds secrets.
+        raise InvalidArgument(f"{paths}: cannot be read as a kubeconfig ({type(error).__name__})") from None
+    if not settings.host:
+        raise InvalidArgument(f"{paths}: the context's cluster has no server; choose another with --context")
+    return settings
