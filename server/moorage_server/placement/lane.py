@@ -172,7 +172,7 @@ class Lane:
             if attempt >= _ATTEMPTS_BEFORE_A_TURN:
                 turn = turn or secrets.token_hex(8)
             try:
-                outcome = self._attempt(batch, attempt, fresh, turn)
+                outcome, answered = self._attempt(batch, attempt, fresh, turn)
             except HistoryLost:
                 replica.discard()
                 attempt += 1
@@ -186,25 +186,31 @@ class Lane:
                     fresh = False
                     continue
                 attempt += fresh
-            elif outcome is not None or fresh or self._still_stands():
+            elif answered and (outcome is not None or fresh or self._still_stands()):
                 for job in batch:
                     job.position = outcome.position if outcome else replica.position
                 return
             fresh = True
         raise Contended(f"lost {MAX_ATTEMPTS} races with other workers; nothing was written, so try again")
 
-    def _attempt(self, batch: list[Job[Any]], attempt: int, fresh: bool, turn: str) -> Committed | Conflict | None:
-        """Run the jobs and commit what they changed. None: they changed nothing."""
+    def _attempt(
+        self, batch: list[Job[Any]], attempt: int, fresh: bool, turn: str
+    ) -> tuple[Committed | Conflict | None, bool]:
+        """Run the jobs and commit what they changed, if anything. False: a backlog of expiries took their place."""
         replica, state, began = self.replica, self.replica.state, time.monotonic()
         transaction = Transaction(state, replica.now(), replica.position, secrets.token_hex(8), attempt)
         transaction.exclusive = not fresh
         with state.fork() as fork:
-            expire_due(transaction)
+            if not expire_due(transaction):
+                batch = []
+            # An old reading of the store's clock may lag, and hide a lease that ran out before the requests came.
+            if not fresh and (due := state.timers.earliest()):
+                transaction.require_before(due)
             for job in batch:
                 transaction.dirty = fork.mark() > 0
                 self._run(job, transaction)
             if not (changes := fork.changes()):
-                return None
+                return None, True
             commit = _commit_of(changes, transaction)
             commit.frees = all(job.frees or job.error for job in batch)
             # The turn must outlast deciding again, also on a busy machine.
@@ -216,7 +222,7 @@ class Lane:
             self._tally.commits += 1
             self._has_rivals = self._has_rivals or bool(outcome.missed.entries)
             replica.adopt(outcome, commit.writes, began)
-        return outcome
+        return outcome, bool(batch)
 
     def _run(self, job: Job[Any], transaction: Transaction) -> None:
         if isinstance(job.error, Overrun):
