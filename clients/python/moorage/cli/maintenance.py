@@ -23,7 +23,7 @@ from moorage_server.maintenance.export_file import Records, read_export, write_e
 from moorage_server.maintenance.findings import Report
 from moorage_server.model.errors import InvalidInput
 from moorage_server.placement.errors import NotFound, PreconditionFailed
-from moorage_store import BadStoreUrl, Store, StoreError, StoreOptions, Unavailable, open_store
+from moorage_store import BadStoreUrl, Store, StoreError, StoreOptions, Unavailable, UnknownFormat, open_store
 from moorage_store.urls import MEMORY, SqliteUrl, parse_url
 
 _FAULTS_FOUND = 1
@@ -33,7 +33,8 @@ _EXITS: tuple[tuple[type[Exception], Exit], ...] = (
     (NotFound, Exit.BAD_INPUT),
     (Unavailable, Exit.UNREACHABLE),
     (PreconditionFailed, Exit.FAILED_PRECONDITION),
-    (StoreError, Exit.FAILED_PRECONDITION),
+    (UnknownFormat, Exit.FAILED_PRECONDITION),
+    (StoreError, Exit.FAULT),
 )
 
 
