@@ -1,0 +1,108 @@
+"""Fuzzes each parser in a process of its own: `python -m tests.fuzz.run --minutes 10 [TARGET...]`.
+
+Atheris, if it is installed, steers by coverage and stops at an input that takes 20 s or 2 GiB. Without it the mutator
+runs blind. An input that fails is saved in build/fuzz.
+"""
+
+import argparse
+import importlib.util
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.fuzz.mutation import mutate
+
+_ROOT = Path(__file__).parents[2]
+_FINDINGS = _ROOT / "build" / "fuzz"
+_LONGEST_INPUT = 2**15
+_POOL = 200
+
+
+def inputs(target, seed):
+    """An endless series, in which accepted inputs are changed further. Send back whether each was accepted."""
+    chance, pool = random.Random(seed), list(target.seeds)
+    while True:
+        data = mutate(chance, chance.choice(pool if chance.random() < 0.5 else target.seeds), target.seeds)
+        if (yield data[:_LONGEST_INPUT]) and len(data) <= _LONGEST_INPUT:
+            pool = [*pool[-_POOL:], data]
+
+
+def _targets():
+    """Imported late, so that Atheris can instrument what they import."""
+    return importlib.import_module("tests.fuzz.targets").TARGETS
+
+
+def _fuzz_blind(name, seconds, seed):
+    target, end, runs = _targets()[name], time.monotonic() + seconds, 0
+    series, accepted = inputs(target, seed), None
+    while time.monotonic() < end:
+        data, runs = series.send(accepted), runs + 1
+        try:
+            accepted = target.accepts(data)
+        except Exception:
+            (_FINDINGS / f"{name}-crash-{seed}").write_bytes(data)
+            raise
+    print(f"Done {runs} runs")
+
+
+def _fuzz_guided(name, seconds, seed):
+    import atheris
+
+    with atheris.instrument_imports(include=["moorage_server", "moorage_store"]):
+        target = _targets()[name]
+
+    def change(data, longest, number):
+        chance = random.Random(number)
+        return mutate(chance, data, target.seeds)[:longest] if chance.random() < 0.7 else atheris.Mutate(data, longest)
+
+    for number, data in enumerate(target.seeds):
+        Path(f"seed-{number}").write_bytes(data)
+    limits = [f"-max_total_time={seconds}", f"-max_len={_LONGEST_INPUT}", "-timeout=20", "-rss_limit_mb=2048"]
+    options = [f"-seed={seed}", f"-artifact_prefix={_FINDINGS}/{name}-", "-len_control=0"]
+    atheris.Setup([name, ".", *limits, *options], target.accepts, custom_mutator=change)
+    atheris.Fuzz()
+
+
+def _supervise(name, arguments):
+    command = [sys.executable, "-m", __spec__.name, name, "--child", f"--minutes={arguments.minutes}"]
+    path = os.pathsep.join(filter(None, (str(_ROOT), os.environ.get("PYTHONPATH"))))
+    with tempfile.TemporaryDirectory() as corpus:
+        result = subprocess.run(
+            [*command, f"--seed={arguments.seed}"],
+            cwd=corpus,
+            env={**os.environ, "PYTHONPATH": path},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+    output = result.stdout.decode(errors="replace")
+    done = None if result.returncode else re.search(r"Done (\d+) runs", output)
+    print(f"{name}: {int(done[1]):,} inputs, no fault" if done else f"{name} FAILED:\n{output[-4000:]}", flush=True)
+    return bool(done)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("targets", nargs="*", metavar="TARGET")
+    parser.add_argument("--minutes", type=float, default=10, help="for each target")
+    parser.add_argument("--jobs", type=int, default=2, help="how many targets run at once")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        fuzz = _fuzz_guided if importlib.util.find_spec("atheris") else _fuzz_blind
+        return fuzz(arguments.targets[0], max(1, round(60 * arguments.minutes)), arguments.seed)
+    if set(arguments.targets) - set(_targets()):
+        parser.error(f"the targets are {', '.join(_targets())}")
+    _FINDINGS.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        return int(not all([*pool.map(lambda name: _supervise(name, arguments), arguments.targets or _targets())]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
