@@ -77,6 +77,11 @@ class DeviceBook:
     def classes(self) -> Mapping[str, DeviceClass]:
         return self._classes
 
+    @property
+    def has_shared_pools(self) -> bool:
+        self._sync()
+        return bool(self._zones.pools)
+
     def set_features(self, features: Features) -> None:
         if features != self._features:
             self._features, self._current = features, None
@@ -214,6 +219,15 @@ class DeviceBook:
         """The node's devices without their names, for a policy to score. Rows of one kind have the same ones."""
         lens, plan = self._focus(demand)
         return lens.place(row).scene(demand, plan)
+
+    def sections(self, demand: DeviceDemand, row: int) -> tuple[Section, ...]:
+        """Those of `scene`, with their names."""
+        return self._focus(demand)[0].place(row).sections
+
+    def own_sites(self) -> RowSites:
+        """The pools that are one node's alone. Read-only, and good until the next change."""
+        self._sync()
+        return self._rows
 
     def allocations(self, demand: DeviceDemand, row: int, found: Found, seed: str) -> tuple[Allocation, ...]:
         """One for each spec. `found` must come from a search of this very row, not of a twin."""

@@ -17,6 +17,7 @@ from moorage_server.cluster.group_book import GroupBook
 from moorage_server.cluster.hold_book import HoldBook, Timers
 from moorage_server.cluster.node_masks import NodeMasks
 from moorage_server.cluster.node_table import NodeTable, Resident
+from moorage_server.cluster.packing_book import PackingBook
 from moorage_server.cluster.port_index import PortIndex
 from moorage_server.cluster.records import Hold, MirrorStatus, Phase, Record, Reservation, Settings, Tombstone
 from moorage_server.cluster.resource_columns import ResourceColumns
@@ -82,6 +83,7 @@ class ClusterState:
         self.groups = GroupBook(self.nodes, self.holds)
         self.timers = Timers()
         self._objects: defaultdict[str, dict[str, KubeObject]] = defaultdict(dict)
+        self._packing: PackingBook | None = None
         self._journal: list[Change] = []
         self._forks = 0
         self._indexers: dict[type, Callable[[Any, Any], None]] = {
@@ -103,6 +105,12 @@ class ClusterState:
         status = self.records.get(keys.MIRROR_STATUS)
         return status if isinstance(status, MirrorStatus) else MirrorStatus()
 
+    def packing(self) -> PackingBook:
+        """Made on first use, so that it costs nothing under the default policy."""
+        if self._packing is None:
+            self._packing = PackingBook(self)
+        return self._packing
+
     def observed_pod(self, key: str, uid: str) -> Pod | None:
         pod = self.objects(Pod).get(key)
         return pod if pod is not None and same_uid(pod.meta.uid, uid) else None
@@ -123,6 +131,8 @@ class ClusterState:
         else:
             old = self.records.get(key)
             self.records[key] = new
+        if self._packing is not None and not self._packing.note(key, old, new):
+            self._packing = None
         either = old if new is None else new
         if isinstance(either, Hold):
             self._put_hold(key, cast("Hold | None", old), cast("Hold | None", new))
@@ -192,6 +202,8 @@ class ClusterState:
             self.ports.add(pod.ports, row)
         if pod.volumes:
             self.volumes.add(resident, row)
+        if pod.claims and resident.hold is None:
+            self.claims.count_bound(pod, 1)
 
     def _remove_resident(self, key: str, node: str) -> None:
         state = self.nodes.by_name[node]
@@ -204,6 +216,8 @@ class ClusterState:
             self.ports.remove(pod.ports, row)
         if pod.volumes:
             self.volumes.remove(resident, row)
+        if pod.claims and resident.hold is None:
+            self.claims.count_bound(pod, -1)
         self.nodes.close_row_if_unused(state)
 
 

@@ -11,6 +11,7 @@ from moorage_server.cluster.columns import Mask, Scores
 from moorage_server.cluster.node_table import NodeTable
 from moorage_server.model.pods import Pod
 from moorage_server.model.policy import Policy
+from moorage_server.placement.packing import packing_parts
 from moorage_server.placement.rules.rule import Context, Rule
 
 _PICKS_BEFORE_SORTING = 4
@@ -20,7 +21,10 @@ _GOLDEN = 0x9E3779B97F4A7C15
 def score_parts(pod: Pod, rules: Sequence[Rule], feasible: Mask, context: Context) -> list[tuple[str, Scores]]:
     requests = dict(pod.requests)
     emptiness = context.state.resources.emptiness(requests.get("cpu", 0), requests.get("memory", 0))
-    parts = [("spread", emptiness) if context.policy is Policy.SPREAD else ("pack", 100 - emptiness)]
+    if context.policy is Policy.SPREAD:
+        parts = [("spread", emptiness)]
+    else:
+        parts = packing_parts(pod, rules, feasible, 100 - emptiness, context)
     for rule in rules:
         parts += rule.scores(feasible)
     return parts

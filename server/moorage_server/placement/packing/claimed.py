@@ -15,7 +15,7 @@ from moorage_server.cluster.pod_mix import Shape
 from moorage_server.cluster.unit_catalogue import NEEDS, PARTITIONED, PIECES, ROOMS, SIZE, UNTOUCHED, WHOLE, Table, Wish
 from moorage_server.devices.demand import DeviceDemand
 from moorage_server.model.claims import Alternative
-from moorage_server.placement.packing.worth import Floats, Outlook, Rows, Supply, Whole
+from moorage_server.placement.packing.worth import Floats, Outlook, Rows, Supply, Whole, distinct, representatives
 from moorage_server.placement.rules.rule import Context
 
 _NEVER = np.iinfo(np.int64).max
@@ -34,15 +34,13 @@ class ClaimedDevices:
         requests = self._compile(shapes)
         self._catalogue = self._table.catalogue
 
-        _, first, self._layout_of = np.unique(self._table.layouts.take(rows), return_index=True, return_inverse=True)
-        ids, places = np.unique(self._table.grid.take(rows.take(first), axis=0), return_inverse=True)
-        self._before: Rows = places.reshape(len(first), -1)
+        chosen, self._layout_of = representatives(self._table.layouts, rows)
+        ids, self._before = distinct(self._table.grid.take(chosen, axis=0))
         self._after = self._before.copy()
         self._units: Table = self._catalogue.units.take(ids, axis=0)
-        self._free, self._pieces, sizes = self._measure(self._units)
-        self._sizes = np.where(sizes.any(axis=0), sizes.min(axis=0, where=sizes > 0, initial=WHOLE), 0)
+        self._free, self._pieces, self._sizes = self._measure(self._units)
 
-        self._served = np.ones(len(first), np.bool_)
+        self._served = np.ones(len(chosen), np.bool_)
         self._costs: list[Whole] = []
         """For each alternative in turn, by layout and unit: the lower, the better to take from."""
         for alternatives in requests:
@@ -59,8 +57,7 @@ class ClaimedDevices:
         if shares:
             untouched = untouched + ((self._free == WHOLE) & (traits[:, PARTITIONED] == 0))
         lost = (untouched.take(self._before) - untouched.take(self._after)) * (self._free.take(self._after) > 0)
-        broken: Whole = lost.sum(axis=1).take(self._layout_of)
-        return broken
+        return _row_sums(lost).take(self._layout_of)
 
     def fullness(self) -> Floats:
         """From 0 to 1: the mean of how full the devices taken would be, and how full all those of their classes."""
@@ -71,13 +68,12 @@ class ClaimedDevices:
 
     def outlook(self, kept: Mask) -> Outlook:
         """For those of the rows that are kept."""
-        layouts, state_of = np.unique(self._layout_of[kept], return_inverse=True)
+        layouts, state_of = distinct(self._layout_of[kept])
         usable = (self._pieces > 0) * self._free[:, None]
         before = self._supply(self._before.take(layouts, axis=0), usable)
         after = self._supply(self._after.take(layouts, axis=0), usable) if self._costs else before
-        sizes = [
-            size * (shape.need.count or 1) for shape, size in zip(self._shapes, self._sizes.tolist(), strict=False)
-        ]
+        smallest = self._sizes.min(axis=0, where=self._sizes > 0, initial=WHOLE) * self._sizes.any(axis=0)
+        sizes = [size * (shape.need.count or 1) for shape, size in zip(self._shapes, smallest.tolist(), strict=False)]
         families = [self._classes.index(shape.need.device_class) for shape in self._shapes]
         return Outlook(self._shapes, sizes, families, state_of, before, after)
 
@@ -113,26 +109,27 @@ class ClaimedDevices:
         self._shapes, self._classes = [shape for shape, _ in known], list(families)
         self._wishes = (*[wish for _, wish in known], *families.values())
         self._weights = np.array([shape.pods for shape in self._shapes] + [0] * len(families), np.int64)
-        return [[wish for _, wish in zip(request, wishes, strict=False) if wish is not None] for request in own]
+        requests = [[wish for _, wish in zip(each, wishes, strict=False) if wish is not None] for each in own]
+        return [request for request in requests if request]
 
     def _measure(self, units: Table) -> tuple[Table, Table, Table]:
         """Each unit's free capacity, the devices that it can give each wish, and the wishes' sizes by pattern."""
-        patterns, pattern_of = np.unique(units[:, 0], return_inverse=True)
+        patterns, pattern_of = distinct(units[:, 0])
         offers = self._catalogue.offers(patterns.tolist(), self._wishes, self._context.budget)
         return self._catalogue.free(units), _pieces(offers, pattern_of, units), offers[:, :, SIZE]
 
     def _serve(self, alternatives: list[Wish]) -> None:
-        waiting = np.ones(len(self._after), np.bool_)
+        waiting = self._served.copy()
         for wish in alternatives:
             waiting &= ~self._take(wish, waiting)
-        # Otherwise only a shared pool can meet the request, and then it is the same to every node.
-        if not waiting.all():
+        # A request that only a shared pool can meet is the same to every node.
+        if not ((waiting == self._served).all() and self._context.state.devices.has_shared_pools):
             self._served &= ~waiting
 
     def _take(self, wish: Wish, waiting: Mask) -> Mask:
         """Give the wish its devices in the waiting layouts that have enough, and say which those are."""
-        pieces = self._offer(wish)[0]
-        able: Mask = waiting & (pieces.take(self._after).sum(axis=1) >= (wish.count or 1))
+        pieces, needs = self._offer(wish)
+        able: Mask = waiting & (_row_sums(pieces.take(self._after)) >= (wish.count or 1))
         if not able.any():
             return able
         count = wish.count or self._after.shape[1]
@@ -142,10 +139,12 @@ class ClaimedDevices:
         layouts = able.nonzero()[0]
         for turn in range(turns):
             grid = self._after.take(layouts, axis=0)
-            cost, successor = self._successors(wish, grid)
+            if turn:
+                pieces, needs = self._offer(wish)
+            cost, successor = self._successors(wish, grid, pieces, needs)
             costs = cost.take(grid)
-            places = costs.argsort(axis=1, kind="stable")[:, :at_once]
-            self._after[layouts[:, None], places] = successor.take(np.take_along_axis(grid, places, axis=1))
+            spots = (layouts[:, None], costs.argsort(axis=1, kind="stable")[:, :at_once])
+            self._after[spots] = successor.take(self._after[spots])
             if not turn:
                 self._costs.append(np.full(self._after.shape, _NEVER))
                 self._costs[-1][layouts] = costs
@@ -153,14 +152,13 @@ class ClaimedDevices:
 
     def _offer(self, wish: Wish) -> tuple[Table, Table]:
         """For each unit, how many devices it can give the wish, and what one needs of its rooms."""
-        patterns, pattern_of = np.unique(self._units[:, 0], return_inverse=True)
+        patterns, pattern_of = distinct(self._units[:, 0])
         offers = self._catalogue.offers(patterns.tolist(), (wish,), self._context.budget)
         return _pieces(offers, pattern_of, self._units)[:, 0], offers[pattern_of, 0, NEEDS:]
 
-    def _successors(self, wish: Wish, grid: Rows) -> tuple[Whole, Rows]:
+    def _successors(self, wish: Wish, grid: Rows, pieces: Table, needs: Table) -> tuple[Whole, Rows]:
         """Add the units that those of a grid become by giving a device. For each old unit, the cost and the new one."""
         catalogue, budget, known = self._catalogue, self._context.budget, len(self._units)
-        pieces, needs = self._offer(wish)
         present = np.zeros(known, np.bool_)
         present[grid] = True
         givers = (present & (pieces > 0)).nonzero()[0]
@@ -204,5 +202,11 @@ def _pieces(offers: Table, pattern_of: Rows, units: Table) -> Table:
 
 
 def _mean(values: Table, counted: Mask) -> Floats:
-    mean: Floats = (values * counted).sum(axis=1) / np.maximum(counted.sum(axis=1), 1)
+    mean: Floats = _row_sums(values * counted) / np.maximum(_row_sums(counted.astype(np.int32)), 1)
     return mean
+
+
+def _row_sums(values: Whole) -> Whole:
+    """Several times faster than `sum` on short rows."""
+    sums: Whole = np.einsum("ij->i", values)
+    return sums

@@ -15,7 +15,7 @@ from moorage_server.groups.greedy import Greedy
 from moorage_server.groups.stock import Stock
 from moorage_server.model.budget import Budget
 from moorage_server.model.caching import BoundedCache
-from moorage_server.placement.packing.worth import Outlook, Rows, Supply
+from moorage_server.placement.packing.worth import Outlook, Rows, Supply, representatives
 from moorage_server.placement.rules.rule import Context
 
 _free = lru_cache(maxsize=8192)(free_in_groups)
@@ -25,8 +25,8 @@ _afters: BoundedCache[tuple[GroupState, Running], tuple[GroupState | None]] = Bo
 def outlook(wanted: Running, shapes: Sequence[Shape[Running]], rows: Rows, context: Context) -> Outlook:
     """`wanted` is empty for a pod without group requests."""
     state, budget = context.state, context.budget
-    _, first, state_of = np.unique(state.groups.kinds().take(rows), return_index=True, return_inverse=True)
-    before = [state.groups.on(state.nodes.at(row)) for row in rows.take(first).tolist()]
+    chosen, state_of = representatives(state.groups.kinds(), rows)
+    before = [state.groups.on(state.nodes.at(row)) for row in chosen.tolist()]
     # Where the greedy search finds no place, the node is taken to lose everything.
     after = [each and _after(each, wanted, budget) for each in before] if wanted else before
     inventories = {each[0] for each in before if each is not None}

@@ -86,13 +86,13 @@ class _Survey:
             self.fullness[rows] = extended.fullness(counted, rows, context.state)
         if demand or shapes:
             claimed = ClaimedDevices(demand, shapes, rows, context)
-            served = claimed.served()
+            if not (served := claimed.served()).any():
+                return
             if variant is not None and demand:
                 self.fullness[rows] = claimed.fullness() * served
                 self.broken[rows] = np.where(served, claimed.broken(shares=mix is None), -1)
                 variant.preferred = claimed.preferred if shapes else None
-            if not len(rows := rows[served]):
-                return
+            rows = rows[served]
             if shapes:
                 outlooks.append(claimed.outlook(served))
         if mix is None:

@@ -63,6 +63,22 @@ class _Appetite:
     memory_per_capacity: float
 
 
+def distinct(ids: Whole) -> tuple[Rows, Rows]:
+    """The ids that occur, and the place of each id among those. For small ids it is much faster than sorting."""
+    present = np.bincount(ids.ravel()).nonzero()[0]
+    places = np.empty(present[-1] + 1, np.intp)
+    places[present] = np.arange(len(present))
+    return present, places.take(ids)
+
+
+def representatives(kinds: Whole, rows: Rows) -> tuple[Rows, Rows]:
+    """One of the rows for each kind that they have, and the place of each row's kind among those."""
+    present, places = distinct(kinds.take(rows))
+    chosen = np.empty(len(present), np.intp)
+    chosen[places] = rows
+    return chosen, places
+
+
 def loss(outlooks: Sequence[Outlook], rows: Rows, cpu: int, memory: int, state: ClusterState) -> Floats:
     """The worth that each row loses to the pod, counted in pods of the mix's mean size."""
     free_cpu = state.resources.free("cpu").take(rows).astype(np.float64)
@@ -106,7 +122,7 @@ class _Mix:
         worth: Floats = np.einsum("rs,s->r", usable, self._weights).astype(np.float64)
         cpu, memory = np.maximum(cpu, 1), np.maximum(memory, 1)
         for family, appetite in self._appetites.items():
-            free = supply.free[:, family].take(self._state_of)
+            free = supply.free[:, family].take(self._state_of).astype(np.float64)
             load = np.maximum(appetite.cpu_per_capacity / cpu, appetite.memory_per_capacity / memory) * free
             worth += _BUSY_WEIGHT * appetite.pods * free / _smooth_maximum_with_one(load)
         return worth

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -54,6 +54,8 @@ class Variant:
     """Unallocated claims whose devices are fixed, and only need checking."""
     open: list[WantedClaim]
     demand: DeviceDemand | None
+    preferred: Callable[[int], tuple[int, ...]] | None = None
+    """The devices to try first on a row, if the policy has chosen any while scoring it."""
 
 
 def _variant(
@@ -227,7 +229,8 @@ class DeviceRule(Rule):
     def _book_open(self, variant: Variant, booking: Booking, given: dict[str, Allocation]) -> Cause | None:
         context, demand, row = self._context, variant.demand, booking.node.row
         if demand is not None:
-            found = self._book.search(demand, row, context.policy, context.budget)
+            prefer = variant.preferred(row) if variant.preferred else ()
+            found = self._book.search(demand, row, context.policy, context.budget, prefer)
             booking.search = found.statistics
             if not isinstance(found, Found):
                 return self._no_devices(demand, row)

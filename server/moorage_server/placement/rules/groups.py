@@ -14,8 +14,8 @@ from moorage_server.placement.rules.holders import name_holders
 from moorage_server.placement.rules.rule import Booking, Context, Rule, scores_by_kind
 
 _NONE = Cause(Code.GROUP_RESOURCES, "", "have no group resources")
-_SCORE_WEIGHT = 10
-"""KubeDevice prefers fuller groups. Under the default policy that only settles what is otherwise close."""
+_SCORE_WEIGHTS = {Policy.SPREAD: 10, Policy.PACK: 100, Policy.LEAST_FRAGMENTATION: 1}
+"""KubeDevice prefers fuller groups. Under a policy with another aim, that only settles what is otherwise close."""
 
 
 def prepare(pod: Pod, context: Context) -> Rule | None:
@@ -56,7 +56,7 @@ class GroupRule(Rule):
 
     def scores(self, feasible: Mask) -> Iterator[tuple[str, Scores]]:
         nodes = self._context.state.nodes
-        weight = _SCORE_WEIGHT if self._context.policy is Policy.SPREAD else 100
+        weight = _SCORE_WEIGHTS[self._context.policy]
 
         def score(row: int) -> float:
             found = self._fit(nodes.at(row))
