@@ -6,6 +6,7 @@ import pytest
 
 from moorage import FailedPrecondition, InvalidArgument
 from moorage.v1.decision_pb2 import ChosenDevice, DeviceChoice
+from moorage_server.placement import leases
 from tests.support.answers import devices, fits, free, outcomes, phases
 from tests.support.objects import DRIVER, a_claim, a_class, a_node, a_pod, a_request, a_slice, gpus
 
@@ -182,3 +183,11 @@ def test_reservations_are_listed_by_owner_node_and_pod_in_pages(api):
     assert listed(node="n") == sorted([a, b])
     assert listed(pod="b") == [b]
     assert listed(owner="two", node="m") == []
+
+
+def test_a_backlog_of_expiries_is_cleared_in_several_commits_before_any_answer(api, monkeypatch):
+    monkeypatch.setattr(leases, "EXPIRIES_A_COMMIT", 1)
+    *_, last = (api.reserve(a_pod(name), ttl=BRIEF) for name in "abcd")
+    outlast(last)
+    reserved = api.reserve(a_pod("all", "4"))
+    assert (outcomes(reserved), reserved.revision) == (["PLACED"], last.revision + 5)

@@ -21,6 +21,7 @@ DEFAULT_TTL = 300 * SECOND
 MAX_TTL = 24 * 3600 * SECOND
 MEMORY = 3600 * SECOND
 """How long an ended reservation, and so its request id, is remembered."""
+EXPIRIES_A_COMMIT = 10_000
 
 EXPIRED = "its lease expired"
 RELEASED = "it was released"
@@ -69,18 +70,26 @@ def release(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef
         end_holds(transaction, [hold for hold in holds if hold.phase is not Phase.BOUND], cause)
 
 
-def expire_due(transaction: Transaction) -> None:
-    """Any worker may do this: the commit checks the store's clock, and conflicts with a Confirm or Renew."""
-    state = transaction.state
+def expire_due(transaction: Transaction) -> bool:
+    """False if more is due than one commit should take, as after an outage.
+
+    Any worker may do this: the commit checks the store's clock, and conflicts with a Confirm or Renew.
+    """
+    state, room = transaction.state, EXPIRIES_A_COMMIT
     while (key := state.timers.first_due(transaction.now)) is not None:
+        if room <= 0:
+            return False
         transaction.require_reached(transaction.now)
         record = state.records[key]
+        room -= 1
         if not isinstance(record, Reservation) or record.forget_at:
             state.put(key, None)
             continue
         leased = [hold for hold in state.holds.of_reservation(record) if hold.phase is Phase.LEASED]
         _rewrite(transaction, record, deadline=0, expired=bool(leased))
         end_holds(transaction, leased, EXPIRED)
+        room -= len(leased)
+    return True
 
 
 def end_holds(transaction: Transaction, holds: Iterable[Hold], cause: str) -> None:

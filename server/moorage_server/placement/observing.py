@@ -33,9 +33,9 @@ class Applied:
 
 
 def apply(transaction: Transaction, objects: Iterable[KubeObject]) -> Applied:
+    # It never moves to the slow lane, however large it is: every replica has to take the objects in anyway.
     state, applied, reconciler = transaction.state, Applied(), Reconciler(transaction)
     for obj in objects:
-        transaction.budget.next_search()
         key = keys.key_of(obj)
         transaction.reads.add(key)
         old = state.records.get(key)
