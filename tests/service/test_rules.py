@@ -144,6 +144,7 @@ def test_a_node_with_devices_of_the_right_kind_is_nearer_than_one_without(api):
         ["default/holder"],
         ["default/first"],
     )
+    assert decide(api, a_claim("c", a_request(count=3)), a_pod("a", claims=["c"])).near_misses[0].node == "gpu"
     assert {step.step: step.left for step in failure.requests[0].steps}["taken"] == 1
 
 

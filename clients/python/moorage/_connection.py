@@ -51,7 +51,8 @@ _OPTIONS: Options = [
 _HOST_AND_PORT = re.compile(r"(?:dns:///)?(?P<host>[\w.-]+|\[[\w:.%]+\]):(?P<port>\d{1,5})", re.ASCII)
 _OTHER_TARGET = re.compile(r"(?:unix|unix-abstract):.+|dns://[^/]+/.+")
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|\[::1\]")
-_RETRIED = frozenset({grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ABORTED})
+_RETRIED = frozenset({grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ABORTED, grpc.StatusCode.CANCELLED})
+"""gRPC cancels a call that races with a worker's shutdown. After the client's own close, the retry says so."""
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 2.0
 

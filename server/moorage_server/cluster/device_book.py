@@ -250,7 +250,7 @@ class DeviceBook:
         key = (demand, place.key)
         return lens.causes.get(key) or lens.causes.remember(key, explanation.short_cause(place.scene(demand, plan)))
 
-    def coverage(self, demand: DeviceDemand, row: int) -> tuple[bool, float]:
+    def coverage(self, demand: DeviceDemand, row: int) -> tuple[float, float]:
         """See `explanation.coverage`. The same for rows of one kind."""
         lens, plan = self._focus(demand)
         place = lens.place(row)

@@ -63,7 +63,7 @@ class Lens:
     def __init__(self, focus: Focus, features: Features, rows: RowSites, zones: ZoneSites) -> None:
         self.outcomes: BoundedCache[Hashable, Outcome] = BoundedCache(16384)
         self.causes: BoundedCache[Hashable, str] = BoundedCache(16384)
-        self.coverages: BoundedCache[Hashable, tuple[bool, float]] = BoundedCache(16384)
+        self.coverages: BoundedCache[Hashable, tuple[float, float]] = BoundedCache(16384)
         self._features = features
         self._projection = Projection(focus, features)
         self._rows, self._zones = rows, zones

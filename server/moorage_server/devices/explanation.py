@@ -76,15 +76,16 @@ def short_cause(scene: Scene) -> str:
     return "have too few devices for all the requests together"
 
 
-def coverage(scene: Scene) -> tuple[bool, float]:
-    """Whether the node could meet the demand if all its devices were free, and what part of it the free ones meet.
+def coverage(scene: Scene) -> tuple[float, float]:
+    """What part of the demand the node could meet if all its devices were free, and what part the free ones meet.
 
     It looks at each request alone, so it is only good for ordering the nodes that fail.
     """
-    equipped, part = True, 1.0
+    equipped = part = 1.0
     for ask in scene.demand.asks:
         counts = [(want, want.alternative.count or 1) for want in ask.wants]
-        equipped &= any(sum(sifted.selected.bit_count() for _, sifted, _ in scene.sifted(w)) >= n for w, n in counts)
+        owned = (sum(sifted.selected.bit_count() for _, sifted, _ in scene.sifted(want)) / n for want, n in counts)
+        equipped = min(equipped, max(owned, default=0))
         part = min(part, max((len(scene.usable(want)) / count for want, count in counts), default=0))
     return equipped, part
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from grpc_health.v1 import health
@@ -28,6 +28,12 @@ class Health(health.HealthServicer):  # type: ignore[misc]
         # The library remembers each name that was ever watched, and watching needs no token.
         known = request if request.service in self._names else HealthCheckRequest(service="unknown")
         return super().Watch(known, context, send_response_callback)
+
+    def _on_close_callback(self, send_response_callback: Any, service: str) -> Callable[[], None]:
+        # gRPC runs this on its one polling thread. The library's version waits there for a lock that a sender holds
+        # while it waits for that same thread, which would stop every call for good.
+        forget = super()._on_close_callback(send_response_callback, service)
+        return threading.Thread(target=forget, daemon=True).start
 
     def follow_store(self) -> None:
         was_up, first = self.store_up, not self.checked.is_set()

@@ -220,8 +220,8 @@ class DeviceRule(Rule):
     def distance(self) -> Scores | None:
         def measure(row: int) -> float:
             demand = self.variant_on(row).demand
-            equipped, part = (True, 1.0) if demand is None else self._book.coverage(demand, row)
-            return WRONG_KIND if not equipped else 2 - part if part < 1 else 0
+            equipped, part = (1.0, 1.0) if demand is None else self._book.coverage(demand, row)
+            return WRONG_KIND * (2 - equipped) if equipped < 1 else 2 - part if part < 1 else 0
 
         kinds = self.kinds()
         return None if kinds is None else scores_by_kind(kinds, self._context.state.nodes.alive, measure)
