@@ -5,7 +5,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY clients/python clients/python
 COPY server server
 COPY store store
-RUN python -m venv /opt/moorage && /opt/moorage/bin/pip install --no-cache-dir .
+RUN python -m venv /opt/moorage && /opt/moorage/bin/pip install --no-cache-dir ".[kubernetes]"
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /opt/moorage /opt/moorage
