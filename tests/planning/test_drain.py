@@ -170,6 +170,14 @@ def test_a_listing_takes_the_least_utilised_first_and_shares_room_and_budgets(cl
     assert ([node.node for node in few.nodes], few.untried) == (["n1"], 3)
 
 
+def test_a_listing_knows_that_no_other_node_has_devices(cluster):
+    users = [running(name, name, **from_template("one")) for name in ("n1", "n2")]
+    api = cluster(*WITH_GPUS, *users, *(made_for(name, allocated(name, "gpu-0")) for name in ("n1", "n2")))
+    plan = api.drain()
+    assert (verdict(plan), blockers(plan)) == ("BLOCKED", [("NO_PLACE", "n1"), ("NO_PLACE", "n2")])
+    assert plan.nodes[0].blockers[0].message == "no other node has room for it"
+
+
 def test_bad_requests_are_refused(cluster):
     api = cluster(*TWO)
     with pytest.raises(NotFound, match=r"no node .n9"):

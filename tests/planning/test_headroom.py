@@ -50,6 +50,12 @@ STRANDED = {
     "the pod limit": ([a_node("n1", resources={"pods": "3"}), FOUR], wanting("one"), 3, {"OTHER_RESOURCE": 1}),
     "a port": ([a_node("n1"), FOUR], wanting("one", ports=[80]), 1, {"CONSTRAINT": 3}),
     "a selector": ([a_node("n1"), FOUR], wanting("one", nodeSelector={"a": "b"}), 0, {"CONSTRAINT": 4}),
+    "another model, though it is broken into": (
+        [a_node("n1"), *partitions(), a_template("other", a_request("gpu", 2, "false"))],
+        wanting("other"),
+        0,
+        {"CONSTRAINT": 0.75},
+    ),
     "a cordon": ([a_node("n1", unschedulable=True), FOUR], wanting("one"), 0, {"CORDON": 4}),
     "a node's taint": ([a_node("n1", taints=[TAINT]), FOUR], wanting("one"), 0, {"TAINT": 4}),
     "a device's taint": (

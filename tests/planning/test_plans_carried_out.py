@@ -61,7 +61,8 @@ def check_preemption(cluster, seed):
     subsets.sort(key=lambda names: harm(documents, names))
     best = next((names for names in subsets if fits_without(client, demand, names, options)), None)
     if verdict(plan) != "POSSIBLE":
-        assert (verdict(plan), best) == ("BLOCKED", None)
+        needs_company = size > 1 and any("podAffinity" in each["spec"].get("affinity", ()) for each in demand)
+        assert (verdict(plan), best) == ("BLOCKED", None) or (verdict(plan) == "UNDECIDED" and needs_company)
         return "blocked"
     chosen = victims(plan)
     assert not plan.least_harm or harm(documents, chosen) == harm(documents, best)

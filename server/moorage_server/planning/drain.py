@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 import msgspec
 import numpy as np
 
+from moorage_server.cluster.columns import Mask
+from moorage_server.cluster.device_book import Found
 from moorage_server.cluster.node_table import NodeState, Resident
 from moorage_server.cluster.records import HeldClaim, Outcome
 from moorage_server.cluster.state import ClusterState
@@ -17,7 +19,7 @@ from moorage_server.constraints.resources import PODS
 from moorage_server.devices import consumers
 from moorage_server.devices.utilisation import highest, node_utilisation
 from moorage_server.model.budget import OutOfTime
-from moorage_server.model.claims import ResourceClaim
+from moorage_server.model.claims import ClaimSpec, ResourceClaim
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.pods import Pod
 from moorage_server.model.policy import Policy
@@ -180,12 +182,25 @@ def _plainly_stuck(row: NodeState, moving: Sequence[Resident], context: Context)
             fits = state.resources.free(resource) >= amount
             room &= fits | ~state.resources.offers(resource) if "/" in resource and state.devices.classes else fits
         owned = [each.spec for each in observed_claims(state, resident.pod) if consumers.owned_by(each, resident.pod)]
-        if owned and not state.devices.shared_pools():
-            with suppress(Unplaceable, Unjudgeable):
-                state.devices.narrow(state.devices.demand(tuple(owned)), room)
-        if not np.any(room):
+        if not room.any() or (owned and _lack_devices(tuple(owned), room, context)):
             return Blocker(Block.NO_PLACE, resident.pod, "", "no other node has room for it")
     return None
+
+
+def _lack_devices(specs: tuple[ClaimSpec, ...], room: Mask, context: Context) -> bool:
+    """Whether all these nodes surely do. In a pool that several nodes reach, the pod's own devices would come free."""
+    book = context.state.devices
+    if book.shared_pools():
+        return False
+    try:
+        book.narrow(demand := book.demand(specs), room)
+        rows = room.nonzero()[0]
+        one_of_each = rows[np.unique(book.kinds(demand)[rows], return_index=True)[1]].tolist()
+        return not any(
+            isinstance(book.search(demand, row, Policy.SPREAD, context.budget), Found) for row in one_of_each
+        )
+    except (Unplaceable, Unjudgeable):
+        return False
 
 
 def _least_utilised_first(rows: Sequence[NodeState], context: Context) -> list[NodeDrain]:

@@ -51,6 +51,8 @@ class Filled:
     shared_left: Stocks = field(default_factory=dict)
     drivers: set[str] = field(default_factory=set)
     """Those with devices of a class that the pod asks for."""
+    unsuited: set[str] = field(default_factory=set)
+    """The nodes on which the pod's selectors choose no device at all."""
     devices_wanted: int = 0
     bound: Bound = Bound.EXACT
     obstacle: Cause | None = None
@@ -201,12 +203,16 @@ class _Filler:
             self._tolerations += tuple(each for want in demand.wants for each in want.alternative.tolerations)
             wanted = sum(min(want.alternative.count or 1 for want in ask.wants) for ask in demand.asks)
             result.devices_wanted = max(result.devices_wanted, wanted)
-            rows = self._state.nodes.alive.nonzero()[0]
-            for row in rows[np.unique(book.kinds(demand)[rows], return_index=True)[1]].tolist():
+            rows = (self._state.nodes.alive if variant.rows is None else variant.rows).nonzero()[0]
+            kinds, unsuited = book.kinds(demand)[rows], []
+            for index in np.unique(kinds, return_index=True)[1].tolist():
                 self._context.budget.check()
-                scene = book.scene(demand, row)
-                sifted = (each for want in demand.wants for each in scene.sifted(want))
+                scene = book.scene(demand, rows.item(index))
+                sifted = [each for want in demand.wants for each in scene.sifted(want)]
                 result.drivers.update(usage.frame.driver for _, found, usage in sifted if found.of_class)
+                if not any(found.selected for _, found, _ in sifted):
+                    unsuited.append(kinds[index])
+            result.unsuited.update(map(self._name, rows[np.isin(kinds, unsuited)].tolist()))
 
     def _kinds(self, fitting: Fitting, mask: Mask) -> list[list[int]]:
         """The rows on which every search goes the same way, in order of name."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from moorage_server.cluster.columns import Mask
 from moorage_server.cluster.node_table import NodeTable
+from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Unplaceable
 from moorage_server.placement.eviction import is_placed
 from moorage_server.placement.gangs.terms import Terms, group_of, groups_among, of_demand, of_group
@@ -16,6 +18,7 @@ from moorage_server.placement.placer import Fitting, place
 from moorage_server.placement.rules.rule import Context
 from moorage_server.planning.harm import Prey, harm_of
 from moorage_server.planning.hunting import Hunt
+from moorage_server.planning.victim_bounds import Shortfalls
 from moorage_server.planning.victims import RoomFinder
 
 _NODES_A_MEMBER = 4
@@ -33,7 +36,7 @@ def units_of(demand: Demand, context: Context) -> list[Terms]:
     return units + [Terms("", [pod], 1, 0, "") for pod in waiting]
 
 
-def domains_of(unit: Terms, considered: Mask, table: NodeTable) -> Iterator[Mask]:
+def _domains_of(unit: Terms, considered: Mask, table: NodeTable) -> Iterator[Mask]:
     """Where the unit may go, by the label's value."""
     keyed = next((each for each in (unit, *unit.parts) if each.topology_key and each.pods == unit.pods), None)
     if keyed is None:
@@ -46,32 +49,53 @@ def domains_of(unit: Terms, considered: Mask, table: NodeTable) -> Iterator[Mask
 
 
 class GangHunt:
-    def __init__(self, hunt: Hunt) -> None:
-        self._hunt, self._state = hunt, hunt.context.state
+    def __init__(self, hunt: Hunt, considered: Mask) -> None:
+        self._hunt, self._state, self._considered = hunt, hunt.context.state, considered
         self._finder = RoomFinder(hunt)
+        self._domains: dict[Terms, list[Mask]] = {}
 
-    def greedy(self, units: Sequence[Terms], considered: Mask) -> list[Prey] | None:
-        victims: list[Prey] | None = []
+    def greedy(self, units: Sequence[Terms]) -> list[Prey] | None:
+        victims: list[Prey] = []
         with self._state.fork():
             for unit in units:
-                assert victims is not None
-                domains = list(domains_of(unit, considered, self._state.nodes))
+                domains = self.domains(unit)
                 best = domains[0] if len(domains) == 1 else self._best_domain(unit, domains, victims)
-                if best is None or (victims := self._fill(unit, best, victims)) is None:
+                if best is None or (found := self._fill(unit, best, victims)) is None:
                     return None
+                victims = found
         return victims
 
-    def may_help(self, unit: Terms, domain: Mask) -> bool:
-        """False: too few members fit in the domain even by themselves, with all evicted that may be."""
-        spare = len(unit.pods) - unit.lacking
+    def domains(self, unit: Terms) -> list[Mask]:
+        """Those that counting does not rule out, as of the first time that it is asked."""
+        if unit not in self._domains:
+            domains = [] if unit.obstacle else list(_domains_of(unit, self._considered, self._state.nodes))
+            shapes = list(self._shapes(unit))
+            self._domains[unit] = [
+                domain for domain in domains if sum(self._most(domain, *each) for each in shapes) >= unit.lacking
+            ]
+        return self._domains[unit]
+
+    def _shapes(self, unit: Terms) -> Iterator[tuple[Shortfalls, Mask, int]]:
+        """For each shape of member: what it lacks, the nodes that evictions may open to it, and how many there are."""
+        alike: dict[Hashable, list[Fitting]] = {}
         for pod in unit.pods:
-            try:
-                spare -= not self._finder.ranked(Fitting(pod, self._hunt.context), domain, alone=False)
-            except Unplaceable:
-                spare -= 1
-            if spare < 0:
-                return False
-        return not unit.obstacle
+            with suppress(Unplaceable):
+                fitting = Fitting(pod, self._hunt.context)
+                # Members that share a claim need its devices only once, so each is counted by itself.
+                tie = pod.meta.key if pod.volumes or _shares_claims(pod, self._hunt.context) else ""
+                alike.setdefault((Shortfalls(fitting).shape, fitting.pod.choice, pod.node, tie), []).append(fitting)
+        for first, *others in alike.values():
+            hopeful = np.zeros(self._state.nodes.size, np.bool_)
+            hopeful[[node.row for _, _, node in self._finder.ranked(first, self._considered, alone=False)]] = True
+            yield Shortfalls(first), hopeful, 1 + len(others)
+
+    def _most(self, domain: Mask, shortfalls: Shortfalls, hopeful: Mask, members: int) -> int:
+        total = 0
+        for node in map(self._state.nodes.at, (domain & hopeful).nonzero()[0].tolist()):
+            staying = [each for each in node.pods.values() if not self._hunt.may_evict(each.pod)]
+            if (total := total + shortfalls.most_beside(node, staying)) >= members:
+                return members
+        return total
 
     def _best_domain(self, unit: Terms, domains: list[Mask], before: list[Prey]) -> Mask | None:
         hunt, best, least = self._hunt, None, None
@@ -123,3 +147,8 @@ class GangHunt:
                 self._finder.forget([table.by_name[decision.node]])
                 lacking -= 1
         return victims if lacking <= 0 else None
+
+
+def _shares_claims(pod: Pod, context: Context) -> bool:
+    group = group_of(pod, context)
+    return any(entry.claim for entry in pod.claims) or (bool(pod.group) and (group is None or bool(group.claims)))

@@ -144,7 +144,8 @@ class _Ledger:
 
     def _note(self, node: NodeHeadroom, kind: str, left: Stock | None, limit: Cause | None, filled: Filled) -> float:
         # Where it is not known what stops the pod, nothing is called stranded.
-        causes = stranded(kind, left, limit, filled.devices_wanted) if left is not None and limit is not None else {}
+        wanted = None if node.name in filled.unsuited else filled.devices_wanted
+        causes = stranded(kind, left, limit, wanted) if left is not None and limit is not None else {}
         room, amount = node.gpus[kind], sum(causes.values())
         if (node.name, kind) not in self._charged or amount < room.stranded:
             self._charged.add((node.name, kind))

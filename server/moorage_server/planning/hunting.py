@@ -85,6 +85,25 @@ class Hunt:
 
         return enough
 
+    def minimal(self, victims: list[Prey], fits: Callable[[], bool]) -> list[Prey]:
+        """As `spare`, and much quicker where none can be spared."""
+        # Held pods must be evicted before the others, which halving does not do.
+        if any(prey.resident.hold for prey in victims) or self._any_to_spare(victims, self.trying(fits)):
+            return spare(victims, self.trying(fits))
+        return victims
+
+    def _any_to_spare(self, victims: list[Prey], enough: Enough) -> bool:
+        """Halving lets the trials share their evictions."""
+        if len(victims) <= 1:
+            return bool(victims) and enough(())
+        left, right = victims[: len(victims) // 2], victims[len(victims) // 2 :]
+        for gone, doubtful in ((left, right), (right, left)):
+            with self.context.state.fork():
+                self.evict(gone)
+                if self._any_to_spare(doubtful, enough):
+                    return True
+        return False
+
     def least_harmful(
         self,
         pool: Sequence[Prey],

@@ -88,14 +88,16 @@ def pool_stocks(pools: Iterable[PoolView | None], tolerations: Sequence[Tolerati
     return stocks
 
 
-def stranded(kind: str, stock: Stock, limit: Cause, wanted: int) -> dict[Why, float]:
-    """Why the stock is left over, when `limit` stopped a pod that wants this many devices at once."""
+def stranded(kind: str, stock: Stock, limit: Cause, wanted: int | None) -> dict[Why, float]:
+    """Why the stock is left over, when `limit` stopped a pod that wants this many devices. None: none of these."""
     causes: defaultdict[Why, float] = defaultdict(float)
     for flaw, amount in stock.free.items():
-        if flaw is Why.POOL_PROBLEM or (flaw is not None and limit.code is Code.DEVICES):
-            why = flaw
+        if flaw is Why.POOL_PROBLEM:
+            why: Why = flaw
+        elif wanted is None:
+            why = Why.CONSTRAINT
         elif limit.code is Code.DEVICES:
-            why = Why.TOO_FEW if amount < wanted else Why.CONSTRAINT
+            why = flaw or (Why.TOO_FEW if amount < wanted else Why.CONSTRAINT)
         elif limit.code is Code.INSUFFICIENT_RESOURCE:
             why = Why.TOO_FEW if limit.subject == kind else _BY_RESOURCE.get(limit.subject, Why.OTHER_RESOURCE)
         else:

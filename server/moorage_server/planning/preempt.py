@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 
 from moorage_server.cluster.columns import Mask
 from moorage_server.cluster.records import Outcome
+from moorage_server.constraints.affinity import affinities
 from moorage_server.model.base import object_key
 from moorage_server.model.budget import OutOfTime
-from moorage_server.model.pods import Pod
+from moorage_server.model.pods import Pod, Topology
 from moorage_server.model.reasons import Unjudgeable, Unplaceable
 from moorage_server.placement.deciding import Decided, place_all
 from moorage_server.placement.eviction import is_placed
 from moorage_server.placement.intake import Demand
 from moorage_server.placement.placer import Fitting
 from moorage_server.placement.rules.rule import Context
-from moorage_server.planning.gang_victims import GangHunt, domains_of, units_of
+from moorage_server.planning.gang_victims import GangHunt, units_of
 from moorage_server.planning.harm import Prey, broken_budgets, harm_of
 from moorage_server.planning.hunting import Enough, Hunt, spare
 from moorage_server.planning.verdict import Verdict
@@ -126,21 +127,22 @@ class _Several:
         self._demand, self._considered, self._hunt = demand, considered, hunt
         self._units = units_of(demand, hunt.context)
         self._enough: Enough = hunt.trying(self._fits)
-        self._sure = True
+        # If a member needs a pod that may be evicted, evicting all of them proves nothing.
+        self._sure = not any(map(self._may_lose_companions, demand.pods))
 
     def victims(self) -> tuple[list[Prey] | None, bool]:
         """And whether finding none proves that there are none."""
         hunt, table = self._hunt, self._hunt.context.state.nodes
-        gangs = GangHunt(hunt)
+        gangs = GangHunt(hunt, self._considered)
         for unit in self._units:
-            if not gangs.may_help(unit, self._considered):
+            if not gangs.domains(unit):
                 return None, True
-        best = gangs.greedy(self._units, self._considered)
-        best = spare(best, self._enough) if best is not None and self._enough(best) else None
+        best = gangs.greedy(self._units)
+        best = hunt.minimal(best, self._fits) if best is not None and self._enough(best) else None
         everyone = (each for node in table.by_name.values() for each in node.pods.values() if hunt.may_evict(each.pod))
         few = [hunt.prey(each) for _, each in zip(range(_MOST_PREY_SEARCHED + 1), everyone, strict=False)]
         if len(few) <= _MOST_PREY_SEARCHED:
-            hunt.proven = not any(pod.topology and pod.topology.affinity for pod in self._demand.pods)
+            hunt.proven = True
             pool, ceiling = (
                 sorted(few, key=lambda prey: prey.importance),
                 hunt.ceiling if best is None else harm_of(best),
@@ -149,11 +151,11 @@ class _Several:
             best = best if better is None else spare(better, self._enough)
         else:
             hunt.proven = False
-            best = self._by_emptying() if best is None else best
+            best = self._by_emptying(gangs) if best is None else best
         hunt.proven &= self._sure
         return best, self._sure
 
-    def _by_emptying(self) -> list[Prey] | None:
+    def _by_emptying(self, gangs: GangHunt) -> list[Prey] | None:
         """Evict all that may be, and reprieve. This finds what takes a cleverer placement than one by one."""
         hunt, table = self._hunt, self._hunt.context.state.nodes
         everywhere = [table.alive]
@@ -161,7 +163,7 @@ class _Several:
             pod.topology or pod.volumes or hunt.context.state.topology.imposed_on(pod.meta) for pod in self._demand.pods
         )
         by_domain = len(self._units) == 1 and is_local
-        for domain in domains_of(self._units[0], self._considered, table) if by_domain else everywhere:
+        for domain in gangs.domains(self._units[0]) if by_domain else everywhere:
             pool = hunt.prey_on(map(table.at, domain.nonzero()[0].tolist()))
             if hunt.ceiling is not None:
                 pool = [prey for prey in pool if all(allowed for _, allowed in prey.budgets)]
@@ -171,6 +173,14 @@ class _Several:
                     return victims
                 self._sure = False
         return None
+
+    def _may_lose_companions(self, pod: Pod) -> bool:
+        state, peers = self._hunt.context.state, affinities(pod.topology or Topology()).companions
+        return peers is not None and any(
+            self._hunt.may_evict(each.pod) and peers.include(each.pod.meta, state.topology.namespace_labels)
+            for row in state.topology.tally(peers).rows
+            for each in state.nodes.at(row).pods.values()
+        )
 
     def _fits(self) -> bool:
         verdict = _verdict(self._demand, place_all(self._demand, self._hunt.context))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from moorage_server.cluster.columns import Mask
 from moorage_server.cluster.node_table import NodeState, Resident
 from moorage_server.cluster.state import ClusterState
 from moorage_server.constraints.resources import PODS
+from moorage_server.devices.demand import Want
 from moorage_server.devices.posing import Scene
 from moorage_server.placement.eviction import observed_claims
 from moorage_server.placement.extended import backing_classes
@@ -57,6 +58,17 @@ class Shortfalls:
             if devices == _HOPELESS or (devices and not self._shared):
                 lacking[DEVICES] = devices
         return lacking
+
+    def most_beside(self, node: NodeState, staying: Sequence[Resident]) -> int:
+        """At most how many such pods, each with claims of its own, the node takes if only these others stay."""
+        allocatable, most = node.existing.allocatable, []
+        for resource, amount in self._requests:
+            if resource not in self._backed or allocatable.get(resource):
+                taken = sum(gives(self._state, each, resource) for each in staying)
+                most.append(max(allocatable.get(resource, 0) - taken, 0) // amount)
+        if self._rule is not None and (demand := self._rule.variant_on(node.row).demand) is not None:
+            most += _most_by_devices(self._state.devices.scene(demand, node.row))
+        return min(most)
 
 
 def gives(state: ClusterState, resident: Resident, resource: str) -> int:
@@ -164,8 +176,20 @@ def _devices_short(scene: Scene) -> int:
         options = []
         for want in ask.wants:
             count = want.alternative.count or 1
-            suitable = sum((sifted.tolerated | sifted.failed).bit_count() for _, sifted, _ in scene.sifted(want))
-            options.append(_HOPELESS if suitable < count else max(count - len(scene.usable(want)), 0))
+            options.append(_HOPELESS if _suitable(scene, want) < count else max(count - len(scene.usable(want)), 0))
         worst = max(worst, min(options, default=0))
     partitioned = any(usage.frame.drawing for usage in scene.usages)
     return min(worst, 1) if partitioned and worst != _HOPELESS else worst
+
+
+def _most_by_devices(scene: Scene) -> Iterator[int]:
+    """A bound for each request that takes its devices whole."""
+    if any(usage.frame.shareable for usage in scene.usages):
+        return
+    for ask in scene.demand.asks:
+        if not any(want.alternative.admin for want in ask.wants):
+            yield sum(_suitable(scene, want) // (want.alternative.count or 1) for want in ask.wants)
+
+
+def _suitable(scene: Scene, want: Want) -> int:
+    return sum((sifted.tolerated | sifted.failed).bit_count() for _, sifted, _ in scene.sifted(want))
