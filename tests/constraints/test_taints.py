@@ -1,6 +1,6 @@
 import pytest
 
-from moorage_server.constraints.taints import UNSCHEDULABLE, describe, is_startup_taint, merge, tolerates, untolerated
+from moorage_server.constraints.taints import UNSCHEDULABLE, describe, is_startup_taint, tolerates, untolerated
 from moorage_server.model.selectors import Taint, Toleration
 
 HARD, SOFT, EVICTING = (Taint("sla", "950", effect) for effect in ("NoSchedule", "PreferNoSchedule", "NoExecute"))
@@ -31,10 +31,6 @@ def test_prefer_no_schedule_counts_only_on_request():
     taints, tolerations = [HARD, SOFT, EVICTING], [Toleration("sla", "Exists", effect="NoSchedule")]
     assert untolerated(taints, tolerations) == [EVICTING]
     assert untolerated(taints, tolerations, ("PreferNoSchedule",)) == [SOFT]
-
-
-def test_merge_keeps_the_first_value_of_each_key_and_effect():
-    assert merge([HARD], [Taint("sla", "1", "NoSchedule"), EVICTING]) == (HARD, EVICTING)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,8 @@ def node_template(given: object, field: str) -> NodeTemplate:
         return given
     if not isinstance(given, Mapping):
         raise InvalidArgument(f"{field}: a {type(given).__name__} is not a template; give its fields, such as `copy`")
+    if "kind" in given:
+        raise InvalidArgument(f"{field}: it is a manifest, not a template; put a Node and its slices under `manifests`")
     fields = dict(given)
     described = sources(fields.pop("manifests", None) or ())
     try:

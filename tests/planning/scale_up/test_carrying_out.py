@@ -131,13 +131,10 @@ def test_a_plan_changes_nothing_and_works_as_promised(client, seed):
         assert all(admits(each, node.labels) and len(each.values) >= each.min_values for each in node.requirements)
 
     add_nodes(client, plan)
+    # The limits count only new nodes, so asking again would rightly get more of those.
+    unlimited = [each for each in templates if not each.get("max_count")] or [described("none", most=0)]
+    assert not client.scale_up(demand, templates=unlimited).nodes
     reserve_as_planned(client, plan, demand)
     left = [each for each in demand if each["kind"] != "Pod" or each["metadata"]["name"] not in homes(plan)]
     if plan.refusals:
         assert not homes(client.allocate(left))
-    assert not client.scale_up(
-        demand, templates=[each for each in templates if not each.get("max_count")] or [NONE]
-    ).nodes
-
-
-NONE = described("none", price=1, most=0)

@@ -121,7 +121,7 @@ def _show_summary(screen: Screen, plan: ScaleUpResponse) -> None:
     mix = ", ".join(f"{count:,} of {name}" for name, count in Counter(node.template for node in plan.nodes).items())
     screen.line((f"Add {counted(len(plan.nodes), 'node')}", GOOD), f": {mix}.")
     if plan.HasField("cost"):
-        screen.line(f"The cost is {_money(plan.cost)}; no nodes for these pods cost under {_money(plan.lower_bound)}.")
+        screen.line(f"The cost is {_money(plan.cost)}, and the lower bound is {_money(plan.lower_bound)}.")
 
 
 def _show_refusal(screen: Screen, refusal: TemplateRefusal) -> None:

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from moorage_server.cluster import keys
 from moorage_server.cluster.claim_book import EXTENDED_ENTRY
+from moorage_server.cluster.columns import Mask
 from moorage_server.cluster.records import Hold
 from moorage_server.cluster.state import ClusterState
 from moorage_server.constraints.node_selection import chooses
@@ -27,7 +29,7 @@ from moorage_server.placement.claims import generated_name
 from moorage_server.placement.eviction import observed_claims
 from moorage_server.placement.extended import request_mappings
 from moorage_server.placement.placer import Fitting
-from moorage_server.placement.rules.rule import Context
+from moorage_server.placement.rules.rule import Booking, Context
 from moorage_server.planning.scale_up.templates import HOSTNAME, Blueprint, reread
 
 
@@ -89,6 +91,17 @@ def put_all(objects: Iterable[KubeObject], state: ClusterState) -> list[KubeObje
     return listed
 
 
+def best_booking(fitting: Fitting, among: Mask | None = None) -> Booking | None:
+    """What Reserve would take. Scoring is most of its work, and is skipped where there is no choice."""
+    mask = fitting.feasible(among)
+    for rule in fitting.searching:
+        rule.narrow(mask)
+    if (candidates := np.count_nonzero(mask)) != 1:
+        return next(fitting.bookings(among), None) if candidates else None
+    booking = Booking(fitting.context.state.nodes.at(int(mask.argmax())))
+    return booking if all(rule.book(booking) is None for rule in fitting.searching) else None
+
+
 def _suits(pod: Pod, node: Node) -> bool:
     named = pod.node in ("", node.meta.name)
     return named and chooses(pod.choice, node) and not untolerated(node.taints, pod.choice.tolerations)
@@ -109,7 +122,7 @@ def _start(pod: Pod, context: Context) -> list[KubeObject]:
     try:
         # Its own spreading rules would be judged among nodes that are only being tried out.
         fitting = Fitting(replace(pod, topology=None), context)
-        booking = next(fitting.bookings(), None)
+        booking = best_booking(fitting)
     except (Unplaceable, Unjudgeable):
         # Most likely the cluster's copy lacks an object that the real one has, so the pod still counts.
         return put_all([pod], context.state)

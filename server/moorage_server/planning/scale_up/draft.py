@@ -22,7 +22,7 @@ from moorage_server.placement.decision import Decision
 from moorage_server.placement.intake import Demand
 from moorage_server.placement.placer import Fitting, failed
 from moorage_server.placement.rules.rule import Context
-from moorage_server.planning.scale_up.building import build
+from moorage_server.planning.scale_up.building import best_booking, build
 from moorage_server.planning.scale_up.catalogue import Catalogue, unused_names
 from moorage_server.planning.scale_up.problem import Counts, Reals
 from moorage_server.planning.scale_up.shapes import Shape
@@ -139,7 +139,7 @@ class Draft:
             return False
         try:
             fitting = Fitting(pod, context)
-            if (booking := next(fitting.bookings(among), None)) is None:
+            if (booking := best_booking(fitting, among)) is None:
                 return False
         except Unplaceable:
             return False

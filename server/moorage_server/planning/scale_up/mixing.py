@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from moorage_server.model.budget import Budget
+from moorage_server.planning.scale_up.first_fit import first_fit
 from moorage_server.planning.scale_up.improving import improve
 from moorage_server.planning.scale_up.problem import SLACK, Counts, Load, Problem, Reals, classes_of, fill, merged
 from moorage_server.planning.scale_up.programs import Program
@@ -36,11 +37,13 @@ def cheapest_mix(problem: Problem, counts: Counts, budget: Budget) -> list[Load]
     problem, counts = replace(problem.of_shapes(shapes), price=price), counts[shapes]
     classes = classes_of(problem, _MOST_CLASSES)
     totals = np.bincount(classes, counts).astype(np.int64)
-    master = _Master(merged(problem, classes), totals, budget)
-    answers = [master.dive()]
+    coarse = merged(problem, classes)
+    master = _Master(coarse, totals, budget)
+    answers = [master.dive(start := improve(coarse, first_fit(coarse, totals, budget), budget))]
     if len(answers[0]) <= _SEARCHED_NODES and len(totals) <= _SEARCHED_CLASSES:
         answers.append(master.search())
     plans = [improve(problem, _of_members(answer, classes, counts), budget) for answer in answers]
+    plans.append(_of_members(start, classes, counts) if len(totals) == len(counts) else improve(problem, first_fit(problem, counts, budget), budget))
     penalty = _penalties(problem)
     best = min(plans, key=lambda plan: problem.cost(plan) - sum(penalty[list(load.shapes)].sum() for load in plan))
     return [Load(load.offer, tuple(shapes[list(load.shapes)].tolist())) for load in best]
@@ -72,9 +75,9 @@ class _Master:
         self._worth = self._guess = problem.worth()
         self._program = self._new_program()
 
-    def dive(self) -> list[Load]:
+    def dive(self, start: list[Load]) -> list[Load]:
         """Solves, buys the nodes that the answer is surest of, and solves again for the pods that are left."""
-        self._add(self._single_shape_loads())
+        self._add(start + self._single_shape_loads())
         bought: list[Load] = []
         amounts = self._generate(_FIRST_ROUNDS)
         while taken := self._round(amounts):
