@@ -19,6 +19,7 @@ from moorage._arguments import DemandOptions, PodName, Positioned, ReserveOption
 from moorage._manifests import Manifests, Source, sources, to_message
 from moorage.v1 import cluster_pb2 as cluster
 from moorage.v1 import placement_pb2 as placement
+from moorage.v1 import planning_pb2 as planning
 from moorage.v1.common_pb2 import Manifest, ObjectRef
 from moorage.v1.decision_pb2 import ReasonCode
 from moorage.v1.hold_pb2 import Reservation
@@ -57,7 +58,7 @@ _ROUTES = {
         f"/{service.full_name}/{method.name}",
         f"{_SHAPES[method.client_streaming]}_{_SHAPES[method.server_streaming]}",
     )
-    for module in (cluster, placement)
+    for module in (cluster, placement, planning)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }

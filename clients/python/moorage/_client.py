@@ -13,6 +13,8 @@ from typing import Any, Concatenate, ParamSpec, Self, Unpack
 import grpc
 
 from moorage import _calls as calls
+from moorage import _plans as plans
+from moorage import _scale_up
 from moorage._arguments import Positioned, ReserveOptions
 from moorage._calls import Call, ItemT, Listing, ResponseT
 from moorage._connection import Attempts, Connection, Options, translate
@@ -54,6 +56,10 @@ class Client(Connection[grpc.Channel]):
     release = _sent(calls.release)
     renew = _sent(calls.renew)
     recheck = _sent(calls.recheck)
+    scale_up = _sent(_scale_up.scale_up)
+    drain = _sent(plans.drain)
+    preempt = _sent(plans.preempt)
+    headroom = _sent(plans.headroom)
     list_reservations = _paged(calls.list_reservations)
     delete = _sent(calls.delete)
     snapshot = _sent(calls.snapshot)
