@@ -60,10 +60,8 @@ class Edge:
         """A handler for each method of a service. `ListObjects` is served by `servicer.list_objects(request, call)`."""
         handlers = {}
         for method in service.methods:
-            name = "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in method.name).lstrip("_")
-            if (serve := getattr(servicer, name, None)) is None:
-                # gRPC answers UNIMPLEMENTED.
-                continue
+            name = method_name(method)
+            serve = getattr(servicer, name)
             if not isinstance(role := getattr(serve, "role", None), Role):
                 raise TypeError(f"{type(servicer).__name__}.{name} does not say who may call it; mark it with @needs")
             places = self.streams if _lasts(method) else self.requests
@@ -93,6 +91,10 @@ class Edge:
     def close(self) -> None:
         self.threads.shutdown()
         self.readers.shutdown()
+
+
+def method_name(method: MethodDescriptor) -> str:
+    return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in method.name).lstrip("_")
 
 
 def _lasts(method: MethodDescriptor) -> bool:

@@ -140,8 +140,8 @@ class ReserveRequest(_message.Message):
 
     @_builtins.property
     def victims(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectRef]:
-        """Decide as if these pods were gone. A hold that needs their room is nominated: it keeps others out, and cannot be
-        confirmed until they are gone. Moorage evicts nothing.
+        """Decide as if these pods were gone. The holds are nominated: they keep others out, and cannot be
+        confirmed until the victims are gone. Moorage evicts nothing.
         """
 
     def __init__(

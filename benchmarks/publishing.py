@@ -1,0 +1,117 @@
+"""Results as the tables and plots of docs/performance.md."""
+
+import re
+from pathlib import Path
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+PAGE = DOCS / "performance.md"
+_COLOURS = ("#888888", "#56b4e9", "#0072b2")
+
+
+def table(header, rows):
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def race_table(results):
+    def row(name, runs):
+        theirs = runs["kube-scheduler"]["scheduler_cpu_ms_per_pod"]
+        ours = [runs[batch]["cpu_ms"] for batch in ("64", "1")]
+        cells = [cell for cpu in ours for cell in (f"{cpu:.2f}", f"**{theirs / cpu:.1f}**")]
+        placed = f"{runs['1']['placed']:,} ({runs['kube-scheduler']['placed']:,.0f})"
+        return [name, placed, f"{theirs:.1f}", *cells, f"{runs['1']['median_ms']:.1f}, {runs['1']['p99_ms']:.1f}"]
+
+    header = ["Workload", "Pods placed (by kube-scheduler)", "kube-scheduler, ms a pod", "Moorage, 64 a call"]
+    header += ["Times less", "Moorage, 1 a call", "Times less", "Its median and p99 latency, ms"]
+    return table(header, [row(*each) for each in results.items()])
+
+
+def distinct_table(results):
+    def cells(runs):
+        repeated, distinct = runs["repeated"]["cpu_ms"], runs["distinct"]["cpu_ms"]
+        return f"{repeated:.2f}", f"{distinct:.2f}", f"**{distinct / repeated:.1f}**"
+
+    header = ["Workload", "Repeated, 64 a call", "Distinct", "Ratio", "Repeated, 1 a call", "Distinct", "Ratio"]
+    return table(header, [[name, *cells(runs["64"]), *cells(runs["1"])] for name, runs in results.items()])
+
+
+def scale_table(results):
+    def latency(kind):
+        return lambda run: f"{run[kind]['median_ms']:.1f}, {run[kind]['p99_ms']:.1f}" if kind in run else ""
+
+    rows = {
+        "Nodes": lambda run: f"{run['nodes']:,}",
+        "Devices": lambda run: f"{run['devices']:,}",
+        "Bound pods": lambda run: f"{run['pods']:,}",
+        "Worker, MiB": lambda run: f"{run['worker_mib']:,.0f}",
+        "Redis, MiB": lambda run: f"{run['redis_mib']:,.0f}",
+        "Start to first answer, s": lambda run: f"{run['cold_start_s']:.1f}",
+        "Apply, objects a second": lambda run: f"{run['applied_per_s']:,.0f}",
+        "Whole Snapshot, s": lambda run: f"{run['snapshot_s']:.1f}",
+        "Reserve a plain pod: median and p99, ms": latency("plain"),
+        "Reserve two GPUs: median and p99, ms": latency("gpu"),
+        "The first such call, ms": lambda run: f"{run['gpu']['first_ms']:,.0f}" if "gpu" in run else "",
+    }
+    return table(["", *results], [[name, *map(cell, results.values())] for name, cell in rows.items()])
+
+
+def contention_table(results):
+    def row(batch, workers, run):
+        costs = (run[name] for name in ("pods_per_s", "script_us_per_commit", "redis_us_per_commit"))
+        limit = int(batch) * 1e6 / run["redis_us_per_commit"]
+        return [batch, workers, f"{run['conflicts_per_commit']:.2f}", *(f"{each:,.0f}" for each in (*costs, limit))]
+
+    header = ["Pods a call", "Workers", "Conflicts a commit", "Pods a second", "In scripts, µs a commit"]
+    header += ["All Redis CPU, µs a commit", "Pods a second that would fill a core"]
+    return table(header, [row(batch, *each) for batch, runs in results.items() for each in runs.items()])
+
+
+TABLES = {"race": race_table, "distinct": distinct_table, "scale": scale_table, "contention": contention_table}
+
+
+def with_tables(text, results):
+    """Each table stands between two comments that name it."""
+    for name, figures in results.items():
+        filled = f"<!-- {name} -->\n{TABLES[name](figures)}\n<!-- /{name} -->"
+        text = re.sub(f"<!-- {name} -->.*?<!-- /{name} -->", filled, text, flags=re.DOTALL)
+    return text
+
+
+def publish(results):
+    PAGE.write_text(with_tables(PAGE.read_text(), results))
+    for name, draw in {"race": plot_race, "contention": plot_contention}.items():
+        if name in results:
+            _save(draw, results[name], DOCS / "images" / f"{name}.svg")
+
+
+def plot_race(axes, results):
+    series = {
+        "kube-scheduler": [runs["kube-scheduler"]["scheduler_cpu_ms_per_pod"] for runs in results.values()],
+        "Moorage and Redis, 1 pod a call": [runs["1"]["cpu_ms"] for runs in results.values()],
+        "Moorage and Redis, 64 pods a call": [runs["64"]["cpu_ms"] for runs in results.values()],
+    }
+    for index, (label, values) in enumerate(series.items()):
+        places = [row + 0.28 * (index - 1) for row in range(len(values))]
+        axes.bar_label(axes.barh(places, values, 0.26, label=label, color=_COLOURS[index]), fmt="%.3g", padding=3)
+    axes.set(yticks=range(len(results)), yticklabels=list(results), xlabel="CPU a pod, ms (shorter is better)")
+    axes.invert_yaxis()
+
+
+def plot_contention(axes, results):
+    for colour, (batch, runs) in zip(_COLOURS[1:], results.items(), strict=True):
+        conflicts = [run["conflicts_per_commit"] for run in runs.values()]
+        axes.plot(list(runs), conflicts, "o-", color=colour, label=f"{batch} a call")
+    axes.set(xlabel="Workers writing to one cluster", ylabel="Conflicts a commit")
+
+
+def _save(draw, figures, path):
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "moorage"}):
+        figure = Figure(figsize=(7.5, 3.6), layout="constrained")
+        axes = figure.subplots()
+        draw(axes, figures)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
