@@ -64,7 +64,7 @@ class Feed:
         for change, obj in self._kube.watch(self._resource.path(), self._version, self._seconds, **self._query):
             if self._closed.is_set():
                 return
-            self._version = obj["metadata"]["resourceVersion"]
+            self._version, self.problem = obj["metadata"]["resourceVersion"], ""
             if change != "BOOKMARK":
                 self._deliver((change, self._resource.manifest(obj)))
         late = time.monotonic() - due

@@ -96,12 +96,13 @@ class Follower:
         listed_at = ""
         with self._client.sync(self.kind) as sync:
             self._history.note(sync.total)
+            self._history.audit()
             for version, objects in self._pages():
                 listed_at, known = version, len(sync.total.skipped)
                 sync.add(as_list(objects))
                 # A list is the truth, even where Moorage has a higher version: the cluster was restored or replaced.
                 self._apply([_unversioned(each.obj) for each in skipped_among(objects, sync.total.skipped[known:])])
-        self._history.note(sync.total)
+        self._history.skip_to(sync.total)
         return listed_at
 
     def _pages(self) -> Iterator[tuple[str, list[Json]]]:

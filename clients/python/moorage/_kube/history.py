@@ -7,10 +7,10 @@ import threading
 from contextlib import closing
 from typing import Protocol
 
-from moorage import Client, DeadlineExceeded, MoorageError, NotFound, OutOfRange
+from moorage import Client, MoorageError, NotFound, OutOfRange
 from moorage.v1.common_pb2 import Position
 
-_AUDIT_SECONDS = 10.0
+_AUDIT_SECONDS = 30.0
 
 
 class Response(Protocol):
@@ -37,6 +37,11 @@ class History:
         elif (response.revision, response.history) != last:
             raise HistoryLost
 
+    def skip_to(self, response: Response) -> None:
+        """For a Sync's finish. The worker has checked all since its beginning, which may be more than the log keeps."""
+        self._checked.revision, self._checked.history = response.revision, response.history
+        self._unchecked.clear()
+
     def audit(self) -> None:
         """Raises HistoryLost unless the store's log holds all that was noted."""
         if not self._unchecked:
@@ -47,7 +52,7 @@ class History:
         try:
             intact = outcome.get(timeout=_AUDIT_SECONDS)
         except queue.Empty:
-            raise DeadlineExceeded("the store's log could not be read in time") from None
+            intact = False
         if isinstance(intact, MoorageError):
             raise intact
         if not intact:

@@ -57,6 +57,10 @@ class Pods:
         self._by_uid: dict[str, Json] = {}
         self._feed: Feed | None = None
 
+    @property
+    def problem(self) -> str:
+        return f"cannot watch pods: {self._feed.problem}" if self._feed and self._feed.problem else ""
+
     def units(self) -> list[Unit]:
         """Those with a pod that waits for a node."""
         if self._feed is None or self._feed.expired:

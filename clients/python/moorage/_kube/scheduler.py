@@ -70,7 +70,7 @@ class Scheduler:
         while not self._stop.is_set():
             try:
                 self._round()
-                state = f"scheduling the pods whose schedulerName is {self._name}"
+                state = self._pods.problem or f"scheduling the pods whose schedulerName is {self._name}"
             except (PermissionDenied, Unauthenticated):
                 raise
             except MoorageError as error:
@@ -80,7 +80,7 @@ class Scheduler:
             if (gist := re.sub(r"[0-9.]+", "", state)) != said:
                 _log.info("%s", state)
             said = gist
-            self._pods.changed.wait(0.1)
+            self._pods.changed.wait(_FIRST_PAUSE / 2)
         self._pods.close()
         # A binding that is still unfinished then is left to expire, as if this copy had been killed.
         deadline = time.monotonic() + _GRACE_SECONDS
