@@ -52,9 +52,10 @@ class PackingBook:
         if self._mix is not None and len(self._mix.stale) > limit:
             self._mix = None
         self._unread += 1
-        return self._unread <= limit
+        return max(self._unread, len(self._stale)) <= limit
 
     def mix(self) -> PodMix:
+        self._unread = 0
         if self._mix is None:
             self._mix = PodMix(self._state)
         self._mix.refresh()
@@ -83,7 +84,7 @@ class PackingBook:
         return column
 
     def _refresh(self) -> None:
-        nodes = self._state.nodes
+        nodes, self._unread = self._state.nodes, 0
         if len(self._idle) != nodes.size:
             self._idle = resized(self._idle, nodes.size)
             self._offered.clear()
