@@ -27,6 +27,8 @@ COMMANDS = {
     "delete": ("objects:delete", "Delete objects."),
     "get": ("objects:get", "List stored objects of a kind."),
     "snapshot": ("snapshot:snapshot", "Show nodes, pods, claims, holds and devices."),
+    "top": ("top:top", "Show nodes, GPUs and holds, live."),
+    "report": ("report:report", "Write an HTML page that maps every GPU."),
     "watch": ("watch:watch", "Print changes as they are committed."),
     "configure": ("settings:configure", "Show or change a cluster's settings."),
     "clusters": ("settings:clusters", "List the clusters."),

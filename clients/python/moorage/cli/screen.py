@@ -36,7 +36,7 @@ class Screen:
         """A sentence. On a terminal it wraps at words, under its own start."""
         parts = [_escaped(cell) for cell in cells]
         if not self._console.is_terminal:
-            self._write([[(" " * indent, ""), *parts]])
+            self.lines([[(" " * indent, ""), *parts]])
             return
         for row in Text.assemble(*parts).wrap(self._console, max(self._console.width - indent, 20)):
             row.rstrip()
@@ -56,14 +56,15 @@ class Screen:
             while line and not line[-1][0].strip():
                 line.pop()
             lines.append(line)
-        self._write(lines)
+        self.lines(lines)
 
     def bar(self, share: float, width: int = 20) -> str:
         """Only none is drawn empty, and only all is drawn full."""
         filled = 0 if share <= 0 else width if share >= 1 else min(max(round(share * width), 1), width - 1)
         return self._blocks[0] * filled + self._blocks[1] * (width - filled)
 
-    def _write(self, lines: list[list[tuple[str, str]]]) -> None:
+    def lines(self, lines: list[list[tuple[str, str]]]) -> None:
+        """Lines that are laid out and escaped already, as pieces of text with their styles."""
         if self._console.is_terminal:
             for line in lines:
                 self._console.print(Text.assemble(*line), soft_wrap=True)

@@ -1,0 +1,173 @@
+"""Prints an invented GPU cluster as a dump, always the same one.
+
+python examples/fleet.py | moorage report --cluster-file -
+python examples/fleet.py --racks 250 --nodes 20 > large.json
+"""
+
+import argparse
+import json
+import random
+import sys
+
+DRA = "resource.k8s.io/v1"
+DRIVER = "gpu.example.com"
+# What each rack in turn is for: whole GPUs, shares, partitions, or whole GPUs through a device plugin.
+ROLES = ["train", "train", "share", "train", "mig", "plugin"]
+MODELS = {"train": "H100 80GB", "share": "L40S 48GB", "mig": "A100 80GB"}
+# A partition's name, the first of the GPU's four quarters that it takes, and how many.
+PARTITIONS = [("whole", 0, 4), ("half-0", 0, 2), ("half-1", 2, 2), *((f"quarter-{at}", at, 1) for at in range(4))]
+LAYOUTS = [
+    [],
+    ["half-0"],
+    ["half-0", "half-1"],
+    ["half-0", "quarter-2"],
+    ["quarter-0", "quarter-1", "quarter-2"],
+    ["quarter-0", "quarter-1", "quarter-2", "quarter-3"],
+]
+
+
+def manifest(api_version, kind, name, namespace=None, labels=None, **body):
+    metadata = {"name": name, "namespace": namespace, "labels": labels}
+    metadata = {key: value for key, value in metadata.items() if value}
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+
+
+def device_class(role):
+    expression = f'device.driver == "{DRIVER}" && device.attributes["{DRIVER}"].role == "{role}"'
+    return manifest(DRA, "DeviceClass", role, spec={"selectors": [{"cel": {"expression": expression}}]})
+
+
+def requests(role, count=1, memory=None):
+    exactly = {"deviceClassName": role, "count": count}
+    if memory:
+        exactly["capacity"] = {"requests": {"memory": memory}}
+    return {"devices": {"requests": [{"name": "gpu", "exactly": exactly}]}}
+
+
+def pod(key, cpu, memory, limits=None, **spec):
+    namespace, name = key.split("/")
+    resources = {"requests": {"cpu": str(cpu), "memory": f"{memory}Gi"}, "limits": limits or {}}
+    containers = [{"name": "main", "image": "example.com/app:1.0", "resources": resources}]
+    return manifest("v1", "Pod", name, namespace, spec={"containers": containers, **spec})
+
+
+def running(key, node, role, devices, cpu, memory, share=None, size=None):
+    """A bound pod and its allocated claim. `share` is the memory that it takes of a GPU, `size` a partition's."""
+    namespace, name = key.split("/")
+    results = [{"request": "gpu", "driver": DRIVER, "pool": node, "device": device} for device in devices]
+    if share:
+        results[0] |= {"shareID": f"00000000-0000-4000-8000-{int(name.rpartition('-')[2]):012}"}
+        results[0] |= {"consumedCapacity": {"memory": share}}
+    on_node = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}]}
+    status = {
+        "allocation": {"devices": {"results": results}, "nodeSelector": on_node},
+        "reservedFor": [{"resource": "pods", "name": name, "uid": name}],
+    }
+    spec = requests(role, len(devices), share or size)
+    yield manifest(DRA, "ResourceClaim", f"{name}-gpu", namespace, spec=spec, status=status)
+    claims = [{"name": "gpu", "resourceClaimName": f"{name}-gpu"}]
+    bound = pod(key, cpu, memory, nodeName=node, resourceClaims=claims)
+    bound["metadata"]["uid"] = name
+    yield bound
+
+
+def device(name, role, memory, **fields):
+    attributes = {"role": {"string": role}, "model": {"string": MODELS[role]}}
+    return {"name": name, "attributes": attributes, "capacity": {"memory": {"value": f"{memory}Gi"}}, **fields}
+
+
+def resource_slice(name, pool, count=1, driver=DRIVER, **spec):
+    spec |= {"driver": driver, "pool": {"name": pool, "generation": 1, "resourceSliceCount": count}}
+    return manifest(DRA, "ResourceSlice", name, spec=spec)
+
+
+def quarters(first, count):
+    return {f"quarter-{at}": {"value": "1"} for at in range(first, first + count)}
+
+
+class Fleet:
+    def __init__(self):
+        self.random, self.pods = random.Random(11), 0
+
+    def key(self, workload):
+        self.pods += 1
+        return f"{workload}-{self.pods}"
+
+    def node(self, name, rack, role, position):
+        room = {"cpu": "96", "memory": "1024Gi", "pods": "110", **({"nvidia.com/gpu": "8"} if role == "plugin" else {})}
+        spec = {"unschedulable": True} if role == "plugin" and position == 6 else {}
+        labels = {"kubernetes.io/hostname": name, "example.com/rack": rack, "pool": role}
+        yield manifest("v1", "Node", name, labels=labels, spec=spec, status={"capacity": room, "allocatable": room})
+        yield from () if spec else getattr(self, role)(name)
+
+    def train(self, node):
+        devices = [device(f"gpu-{index}", "train", 80) for index in range(8)]
+        yield resource_slice(node, node, nodeName=node, devices=devices)
+        first = 0
+        for count in self.random.choice([[8], [8], [8], [4, 4], [4, 2], [4, 2], [4], [2]]):
+            names = [f"gpu-{index}" for index in range(first, first + count)]
+            key = self.key("research/pretrain" if count == 8 else "vision/finetune")
+            yield from running(key, node, "train", names, 10 * count, 96 * count)
+            first += count
+        if first < 8 and self.random.random() < 0.4:
+            yield pod(self.key("data/etl"), 92 - 10 * first, 64, nodeName=node)
+
+    def share(self, node):
+        devices = [device(f"gpu-{index}", "share", 48, allowMultipleAllocations=True) for index in range(8)]
+        yield resource_slice(node, node, nodeName=node, devices=devices)
+        for each in devices:
+            for size in self.random.choice([[], [12], [12, 12], [12, 28], [28], [12, 12, 12]]):
+                yield from running(self.key("serving/chat"), node, "share", [each["name"]], 2, 16, share=f"{size}Gi")
+
+    def mig(self, node):
+        sets = [{"name": f"gpu-{index}", "counters": quarters(0, 4)} for index in range(8)]
+        devices = [
+            device(
+                f"{each['name']}-{name}",
+                "mig",
+                20 * count,
+                consumesCounters=[{"counterSet": each["name"], "counters": quarters(first, count)}],
+            )
+            for each in sets
+            for name, first, count in PARTITIONS
+        ]
+        yield resource_slice(f"{node}-counters", node, 2, nodeName=node, sharedCounters=sets)
+        yield resource_slice(node, node, 2, nodeName=node, devices=devices)
+        for each in sets:
+            for name in self.random.choice(LAYOUTS):
+                size, partition = "40Gi" if "half" in name else "20Gi", f"{each['name']}-{name}"
+                yield from running(self.key("notebooks/lab"), node, "mig", [partition], 2, 16, size=size)
+
+    def plugin(self, node):
+        for count in self.random.choice([[4, 4], [4, 2], [4, 2], [2, 2]]):
+            yield pod(self.key("speech/batch"), 8 * count, 64 * count, {"nvidia.com/gpu": str(count)}, nodeName=node)
+
+
+def pending(key, replicas, cpu, memory, role, count):
+    namespace, name = key.split("/")
+    yield manifest(DRA, "ResourceClaimTemplate", name, namespace, spec={"spec": requests(role, count)})
+    claims = [{"name": "gpu", "resourceClaimTemplateName": name}]
+    for index in range(replicas):
+        yield pod(f"{key}-{index}", cpu, memory, resourceClaims=claims, nodeSelector={"pool": role})
+
+
+def objects(racks, nodes):
+    fleet = Fleet()
+    yield from map(device_class, MODELS)
+    for index in range(racks):
+        for position in range(1, nodes + 1):
+            name, role = f"gpu-{index + 1}-{position:02}", ROLES[index % len(ROLES)]
+            yield from fleet.node(name, f"rack-{index + 1}", role, position)
+    links = [{"name": f"channel-{index}"} for index in range(12)]
+    yield resource_slice("fabric", "fabric", driver="link.example.com", allNodes=True, devices=links)
+    yield from pending("research/llm-70b", 4, 80, 768, "train", 8)
+    yield from pending("vision/sweep", 2, 20, 192, "train", 2)
+    yield from pending("data/embed", 1, 8, 1100, "mig", 1)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--racks", type=int, default=6)
+    parser.add_argument("--nodes", type=int, default=8, help="in each rack, with 8 GPUs each")
+    given = parser.parse_args()
+    sys.stdout.write(json.dumps({"apiVersion": "v1", "kind": "List", "items": list(objects(given.racks, given.nodes))}))
