@@ -14,11 +14,12 @@ from moorage_server.planning.scale_up.problem import SLACK, Counts, Load, Proble
 from moorage_server.planning.scale_up.programs import Program
 
 _MOST_CLASSES = 128
-_FIRST_ROUNDS = 24
-_LATER_ROUNDS = 2
+_FIRST_ROUNDS = 16
+_LATER_ROUNDS = 1
 _FILLS_A_ROUND = 40
 _ROUNDED_AT_ONCE = 0.2
 """The part of the fractional nodes that one step of rounding settles."""
+_WORTH_ROUNDING = 0.999
 _SEARCHED_NODES = 24
 _SEARCHED_CLASSES = 16
 """Rounding costs most in small plans, and there a search is quick."""
@@ -39,11 +40,15 @@ def cheapest_mix(problem: Problem, counts: Counts, budget: Budget) -> list[Load]
     totals = np.bincount(classes, counts).astype(np.int64)
     coarse = merged(problem, classes)
     master = _Master(coarse, totals, budget)
-    answers = [master.dive(start := improve(coarse, first_fit(coarse, totals, budget), budget))]
-    if len(answers[0]) <= _SEARCHED_NODES and len(totals) <= _SEARCHED_CLASSES:
+    start = improve(coarse, first_fit(coarse, totals, budget), budget)
+    answers = [master.dive(start)]
+    if len(start) <= _SEARCHED_NODES and len(totals) <= _SEARCHED_CLASSES:
         answers.append(master.search())
-    plans = [improve(problem, _of_members(answer, classes, counts), budget) for answer in answers]
-    plans.append(_of_members(start, classes, counts) if len(totals) == len(counts) else improve(problem, first_fit(problem, counts, budget), budget))
+    plans = [improve(problem, _of_members(answer, classes, counts), budget) for answer in answers if answer]
+    if len(totals) == len(counts):
+        plans.append(_of_members(start, classes, counts))
+    else:
+        plans.append(improve(problem, first_fit(problem, counts, budget), budget))
     penalty = _penalties(problem)
     best = min(plans, key=lambda plan: problem.cost(plan) - sum(penalty[list(load.shapes)].sum() for load in plan))
     return [Load(load.offer, tuple(shapes[list(load.shapes)].tolist())) for load in best]
@@ -76,10 +81,17 @@ class _Master:
         self._program = self._new_program()
 
     def dive(self, start: list[Load]) -> list[Load]:
-        """Solves, buys the nodes that the answer is surest of, and solves again for the pods that are left."""
+        """Solves, buys the nodes that the answer is surest of, and solves again for the pods that are left.
+
+        Gives nothing if `start` is large and the program cannot beat it, even with fractions of nodes.
+        """
         self._add(start + self._single_shape_loads())
         bought: list[Load] = []
         amounts = self._generate(_FIRST_ROUNDS)
+        whole = sum(len(load.shapes) for load in start) == self._counts.sum()
+        cost = amounts @ self._problem.price[[load.offer for load in self._loads]]
+        if whole and len(start) > _SEARCHED_NODES and cost > _WORTH_ROUNDING * self._problem.cost(start):
+            return []
         while taken := self._round(amounts):
             bought += taken
             if not self._left.any():

@@ -14,7 +14,6 @@ from moorage_server.cluster.state import ClusterState
 from moorage_server.constraints.requirements import Requirements
 from moorage_server.model.base import Json, Labels
 from moorage_server.model.errors import InvalidInput
-from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet
 from moorage_server.model.reading import MOST_PODS
@@ -33,12 +32,12 @@ from moorage_server.planning.scale_up.draft import Draft, Gang, Step
 from moorage_server.planning.scale_up.gangs import cover, place_whole, split_gangs
 from moorage_server.planning.scale_up.growing import buy, everywhere, settle
 from moorage_server.planning.scale_up.narrowing import Wishes
+from moorage_server.planning.scale_up.promises import PODS_ANNOTATION, promised_places, promises
 from moorage_server.planning.scale_up.refusals import Refusal, refusals
 from moorage_server.planning.scale_up.revising import finish
 from moorage_server.planning.scale_up.shapes import Shape, shapes_of
 from moorage_server.planning.scale_up.templates import (
     HOSTNAME,
-    PODS_ANNOTATION,
     TEMPLATE_ANNOTATION,
     Template,
     blueprint_of,
@@ -94,7 +93,7 @@ def plan_scale_up(
     kinds = list(dict.fromkeys(shapes.values()))
     daemons = [each.pod for _, each in sorted(state.objects(DaemonSet).items())]
     wishes = Wishes(kinds, [*daemons, *(pod for each in blueprints for pod in each.pods)], state.nodes)
-    promised = _promised(state, shapes.keys(), demand.nodes)
+    promised = promised_places(state, shapes.keys(), demand.nodes)
     standing = _standing(plan.upcoming, state, demand.nodes, set(promised.values()))
     with state.fork() as fork:
         draft = Draft(context, fork, survey(blueprints, standing, kinds, wishes, context), shapes, demand.nodes)
@@ -120,13 +119,6 @@ def _pending(state: ClusterState) -> list[Pod]:
     if len(pods) > MOST_PODS:
         raise InvalidInput("demand", f"the cluster has {len(pods):,} pending pods", f"give up to {MOST_PODS:,} of them")
     return sorted(pods, key=lambda pod: (-(pod.priority or 0), pod.meta.created, pod.meta.key))
-
-
-def _promised(state: ClusterState, pods: Collection[str], considered: Collection[str] | None) -> dict[str, str]:
-    """The nodes that an earlier plan meant pods for. So tight a packing might not be found twice."""
-    listed = ((name, node.meta.annotations.get(PODS_ANNOTATION)) for name, node in state.objects(Node).items())
-    noted = sorted((name, text) for name, text in listed if text and (considered is None or name in considered))
-    return {key: name for name, text in noted for key in text.split(",") if key in pods}
 
 
 def _standing(
@@ -215,14 +207,14 @@ def _refusal(draft: Draft, pod: Pod, explained: dict[Shape, Decision]) -> Decisi
 
 def _planned_nodes(draft: Draft, wishes: Wishes) -> list[PlannedNode]:
     pods = defaultdict(list)
-    for decision in (decision for step in draft.steps for decision in step.placed):
+    for decision in (placed := [decision for step in draft.steps for decision in step.placed]):
         pods[decision.node].append(decision)
-    planned = []
+    planned, noted = [], promises(placed, [node.name for node in draft.nodes])
     for node in draft.nodes:
         design, held = draft.catalogue.designs[node.offer], pods[node.name]
         template, manifests = design.blueprint.template, [each.document() for each in node.objects]
         metadata = manifests[0]["metadata"]
-        notes = {TEMPLATE_ANNOTATION: template.name, PODS_ANNOTATION: ",".join(each.key for each in held)}
+        notes = {TEMPLATE_ANNOTATION: template.name, PODS_ANNOTATION: noted[node.name]}
         metadata["annotations"] = {**(metadata.get("annotations") or {}), **notes}
         shapes = dict.fromkeys(draft.shapes[each.key] for each in held)
         requirements = wishes.narrowed(design.blueprint, design.choice, shapes)

@@ -23,7 +23,6 @@ from moorage_server.placement.eviction import observed_claims
 
 HOSTNAME = "kubernetes.io/hostname"
 TEMPLATE_ANNOTATION = "moorage/template"
-PODS_ANNOTATION = "moorage/planned-pods"
 
 _KUBELET_LABELS = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
 """Every real node has these, and DaemonSets select on them, so a description that omits them gets the usual ones."""
