@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -53,15 +54,18 @@ def judge(history):
 
 
 def _await_answers(calls, count, running):
+    """However slowly they come, as long as they do."""
     start = len(calls)
 
-    def enough():
+    def answered():
         for client in running:
             if client.done():
                 client.result()
-        return sum(call.status not in UNKNOWN for call in calls[start:]) >= count
+        return sum(call.status not in UNKNOWN for call in calls[start:])
 
-    wait_until(enough, "the workers to answer", seconds=200)
+    while (so_far := answered()) < count:
+        wait_until(lambda: answered() > so_far, "the workers to answer", seconds=120)
+        time.sleep(0.05)
 
 
 def _confirm_what_was_lost(fleet, calls):
