@@ -139,11 +139,9 @@ def _fill_node(message: pb.PlannedNode, node: PlannedNode) -> None:
     if node.template.price is not None:
         message.price = node.template.price
     message.labels.update(node.labels)
-    for item in node.requirements:
-        for part in item.expressions():
-            message.requirements.add(
-                key=part.key, operator=part.operator, values=part.values, min_values=item.min_values
-            )
+    least = {item.key: item.min_values for item in node.requirements}
+    for part in node.requirements.expressions():
+        message.requirements.add(key=part.key, operator=part.operator, values=part.values, min_values=least[part.key])
     for decision in node.pods:
         responses.fill_ref(message.pods.add(), Pod.kind, decision.key, decision.uid)
     for manifest in node.manifests:

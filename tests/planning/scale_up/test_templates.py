@@ -116,7 +116,8 @@ def test_a_copy_drops_the_cordon_and_passing_taints_and_keeps_the_rest(client):
 
 
 def test_a_copy_has_the_daemon_pods_once_with_their_claims_and_no_other_pods(client):
-    agent = owned_by_daemon_set(a_pod("agent-x", "2", claims=["agent"], nodeName="old"), "agent")
+    pinned = affinity([(HOSTNAME, "In", "old")])
+    agent = owned_by_daemon_set(a_pod("agent-x", "2", claims=["agent"], nodeName="old", affinity=pinned), "agent")
     claim = a_claim("agent", status=allocated("old", "gpu-0"))
     client.apply([a_node("old"), a_slice("old", gpus(2)), agent, claim, a_daemon_set("agent", "2")])
     client.apply(a_pod("tenant", "6", nodeName="old"))
@@ -124,6 +125,7 @@ def test_a_copy_has_the_daemon_pods_once_with_their_claims_and_no_other_pods(cli
     plan = client.scale_up(demand, templates={"copy": "old"})
     (pod,) = objects_of(plan.nodes[0], "Pod")
     assert pod["metadata"]["name"].startswith("agent-x-old-1")
+    assert pod["spec"]["affinity"] == affinity([(HOSTNAME, "In", "old-1")])
     assert devices_of(plan.decisions[0])[0][0]["device"] == "gpu-1"
     carry_out(client, plan, demand)
 
