@@ -15,15 +15,16 @@ from moorage_server.placement.timing import Overrun, Timer
         pytest.param([0.3] * 3, True, id="but only up to a limit"),
     ],
 )
-def test_patience(gaps, leaves, monkeypatch):
+@pytest.mark.parametrize("others_wait", [True, False])
+def test_patience(gaps, leaves, others_wait, monkeypatch):
     now = 0.0
     monkeypatch.setattr(timing, "monotonic", lambda: now)
     timer, left = Timer(), False
-    timer.enter_lane(0.25)
+    timer.enter_lane(0.25, lambda: others_wait)
     for gap in gaps:
         now += gap
         try:
             timer.check()
         except Overrun:
             left = True
-    assert left == leaves
+    assert left == (leaves and others_wait)

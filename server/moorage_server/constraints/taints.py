@@ -52,6 +52,14 @@ def untolerated(
     ]
 
 
+def merge(taints: Iterable[Taint], more: Iterable[Taint]) -> tuple[Taint, ...]:
+    """One taint for each key and effect. The first one given wins."""
+    merged: dict[tuple[str, str], Taint] = {}
+    for taint in (*taints, *more):
+        merged.setdefault((taint.key, taint.effect), taint)
+    return tuple(merged.values())
+
+
 def is_startup_taint(taint: Taint) -> bool:
     """Whether a new node is expected to shed this taint by itself once it is ready."""
     return taint.key in _STARTUP_KEYS or taint.key.startswith(_STARTUP_PREFIXES)

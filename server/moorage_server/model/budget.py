@@ -13,8 +13,5 @@ class Budget:
     def check(self) -> None:
         """Raise OutOfTime once the time is spent. Call it at least once a millisecond."""
 
-    def expect(self, seconds: float) -> None:
-        """About this much work lies ahead. If it is to be done elsewhere, now is the cheapest time to move it."""
-
     def next_search(self) -> None:
         """Work starts on another pod or gang, which has a limit of its own."""

@@ -37,7 +37,7 @@ def cluster_name(name: str) -> str:
 
 
 class Cluster:
-    """A slow request moves to a second replica, so that it keeps only other slow ones waiting."""
+    """A slow request that others wait for moves to a second replica, where it delays only other slow ones."""
 
     def __init__(
         self, store: Store, name: str, tally: Tally, patience: float, slow_places: threading.Semaphore
@@ -72,7 +72,8 @@ class Cluster:
         """Follow the store and expire what is due, so that watchers hear of it and the next request starts warm."""
         if time.monotonic() - self._slow_used_at > _SLOW_LANE_IDLE_SECONDS and self._slow.replica.loaded:
             self._slow = Lane(Replica(self.quick.replica.store, self.name), self._tally)
-        self.quick.read(lambda _: None, Timer())
+        if not self.quick.busy:
+            self.quick.read(lambda _: None, Timer())
 
     @contextmanager
     def _slow_place(self) -> Iterator[None]:

@@ -68,14 +68,19 @@ class Tally:
 
 class Lane:
     def __init__(self, replica: Replica, tally: Tally, patience: float = math.inf) -> None:
-        """A request that runs for longer than `patience` seconds is stopped with Overrun."""
+        """A request that has run for `patience` seconds is stopped with Overrun as soon as another waits."""
         self.replica = replica
         self._tally = tally
         self._patience = patience
         self._changed = threading.Condition(threading.Lock())
         self._queue: deque[Job[Any]] = deque()
-        self._busy = False
+        self._serving = 0
+        """How many jobs have the replica now."""
         self._has_rivals = False
+
+    @property
+    def busy(self) -> bool:
+        return self._serving > 0
 
     def write(self, operation: Callable[[Transaction], T], timer: Timer, *, frees: bool = False) -> tuple[T, Position]:
         job = Job(operation, timer, frees)
@@ -97,7 +102,7 @@ class Lane:
             if replica.state.timers.first_due(replica.now()) is not None:
                 self._decide_and_commit([Job(lambda _: None, timer, frees=True)], fresh=True)
             transaction = Transaction(replica.state, replica.now(), replica.position, "", budget=timer)
-            timer.enter_lane(self._patience)
+            timer.enter_lane(self._patience, self._others_wait)
             with replica.state.fork():
                 return operation(transaction), replica.position
 
@@ -118,16 +123,19 @@ class Lane:
         """The jobs that this thread is to run, first come first served. None, if another thread has run its job."""
         with self._changed:
             self._queue.append(job)
-            while not job.done and (self._busy or self._queue[0] is not job):
+            while not job.done and (self._serving or self._queue[0] is not job):
                 if not self._changed.wait(0.1) and any(waiting is job for waiting in self._queue):
                     self._give_up_if_unwanted(job)
             if job.done:
                 return []
-            self._busy = True
             batch = [self._queue.popleft()]
             while self._queue and not job.alone and not self._queue[0].alone and len(batch) < _BATCH:
                 batch.append(self._queue.popleft())
+            self._serving = len(batch)
             return batch
+
+    def _others_wait(self) -> bool:
+        return bool(self._queue) or self._serving > 1
 
     def _give_up_if_unwanted(self, job: Job[Any]) -> None:
         try:
@@ -141,7 +149,7 @@ class Lane:
         with self._changed:
             for job in batch:
                 job.done = True
-            self._busy = False
+            self._serving = 0
             self._changed.notify_all()
 
     def _serve(self, batch: list[Job[Any]]) -> None:
@@ -230,7 +238,7 @@ class Lane:
         transaction.budget, job.error = job.timer, None
         with transaction.state.fork() as fork:
             try:
-                job.timer.enter_lane(self._patience)
+                job.timer.enter_lane(self._patience, self._others_wait)
                 job.result = job.operation(transaction)
                 job.timer.check_wanted()
                 fork.keep()

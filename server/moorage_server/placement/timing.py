@@ -38,19 +38,16 @@ class Timer(Budget):
         self._next_poll = self.arrived + _POLL_SECONDS
         self._lane_end = self._last_search_end = self._search_end = math.inf
         self._checked_at, self._grace = self.arrived, 0.0
+        self._others_wait: Callable[[], bool] = bool
 
-    def enter_lane(self, seconds: float) -> None:
-        """The request starts, or starts again, in a lane that it may hold for this long."""
-        now = monotonic()
+    def enter_lane(self, seconds: float, others_wait: Callable[[], bool]) -> None:
+        """The request starts, or starts again, in a lane that it must leave after this long if others wait for it."""
+        now, self._others_wait = monotonic(), others_wait
         self._poll(now)
         self._lane_end, self._checked_at, self._grace = now + seconds, now, 2 * seconds
         margin = min(_REPLY_SECONDS, (self._deadline - self.arrived) / 4)
         limit = now + _SEARCHES_A_REQUEST * self._search_seconds
         self._search_end = self._last_search_end = min(limit, self._deadline - margin)
-
-    def expect(self, seconds: float) -> None:
-        if monotonic() + seconds > self._lane_end:
-            raise Overrun
 
     def next_search(self) -> None:
         now = monotonic()
@@ -72,7 +69,7 @@ class Timer(Budget):
             self._lane_end += min(pause, self._grace)
             self._grace = max(self._grace - pause, 0)
         self._checked_at = now
-        if now > self._lane_end:
+        if now > self._lane_end and self._others_wait():
             raise Overrun
         self._poll(now)
 

@@ -14,8 +14,9 @@ from moorage_server.constraints.requirements import Requirement, Requirements
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.pods import Pod
 from moorage_server.model.policy import Policy
-from moorage_server.model.reading import read_expression
+from moorage_server.model.reading import read_expression, read_taint
 from moorage_server.model.reading.names import DNS_LABEL
+from moorage_server.model.selectors import Taint
 from moorage_server.placement.clusters import Clusters
 from moorage_server.placement.intake import Demand
 from moorage_server.planning.scale_up.plan import DEFAULT_STARTUP_LIMIT, Plan, PlannedNode, plan_scale_up
@@ -105,7 +106,16 @@ def _template(message: pb.NodeTemplate) -> Template:
         Requirements.all_of(_requirement(each, f"requirements[{i}]") for i, each in enumerate(message.requirements)),
         message.price if message.HasField("price") else None,
         message.max_count if message.HasField("max_count") else None,
+        [_taint(each, f"taints[{index}]") for index, each in enumerate(message.taints)],
     )
+
+
+def _taint(text: str, field: str) -> Taint:
+    pair, _, effect = text.rpartition(":")
+    key, _, value = pair.partition("=")
+    if not key:
+        raise InvalidInput(field, f"{quote(text)} is not a taint", "write key=value:Effect, or key:Effect")
+    return read_taint({"key": key, "value": value, "effect": effect}, field)
 
 
 def _requirement(message: pb.LabelRequirement, field: str) -> Requirement:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from moorage import Client
+from moorage import Client, InvalidArgument
 from moorage.v1.decision_pb2 import OUTCOME_ALREADY_PLACED, OUTCOME_ERROR, OUTCOME_UNSCHEDULABLE
 from moorage_server.cluster import keys
 from moorage_server.cluster.state import ClusterState
@@ -213,10 +213,20 @@ def test_pods_that_depend_on_each_other(client, rule, want, placed):
     carry_out(client, plan, pods)
 
 
-def test_a_long_plan_moves_to_the_slow_lane():
+def test_a_long_plan_that_nobody_waits_for_needs_no_second_replica():
     with running_worker() as worker, Client(worker.address) as client:
         assert mix(client.scale_up(some_pods(400), templates=described("t", "100", "1Ti"))) == {"t": 4}
-        assert worker.clusters.tally.slow_requests == 1
+        assert worker.clusters.tally.slow_requests == 0
+
+
+def test_a_templates_taints_are_merged_with_the_nodes_own(client):
+    node = a_node("t", taints=[{"key": "team", "value": "own", "effect": "NoSchedule"}])
+    template = {"manifests": node, "taints": ["team=other:NoSchedule", "spot:NoExecute"]}
+    own = {"key": "team", "value": "own"}
+    pods = [a_pod("both", tolerations=[own, {"key": "spot", "operator": "Exists"}]), a_pod("one", tolerations=[own])]
+    assert [pod.name for each in client.scale_up(pods, templates=template).nodes for pod in each.pods] == ["both"]
+    with pytest.raises(InvalidArgument, match=r"taints\[0\]: 'spot' is not a taint"):
+        client.scale_up(pods, templates={**template, "taints": ["spot"]})
 
 
 def test_a_cancelled_plan_stops():

@@ -75,6 +75,7 @@ class NodeTemplate(_message.Message):
     REQUIREMENTS_FIELD_NUMBER: _builtins.int
     PRICE_FIELD_NUMBER: _builtins.int
     MAX_COUNT_FIELD_NUMBER: _builtins.int
+    TAINTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A DNS label of up to 56 characters. New nodes are named after it. Empty: made from the node's name."""
     copy: _builtins.str
@@ -91,6 +92,10 @@ class NodeTemplate(_message.Message):
     def requirements(self) -> _containers.RepeatedCompositeFieldContainer[Global___LabelRequirement]:
         """Labels whose values are still open. Each replaces the node's own label of that key."""
 
+    @_builtins.property
+    def taints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Taints that the node's pool adds, as "key=value:Effect". The node's own taint of that key and effect wins."""
+
     def __init__(
         self,
         *,
@@ -100,10 +105,11 @@ class NodeTemplate(_message.Message):
         requirements: _abc.Iterable[Global___LabelRequirement] | None = ...,
         price: _builtins.float | None = ...,
         max_count: _builtins.int | None = ...,
+        taints: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_count", b"_max_count", "_price", b"_price", "max_count", b"max_count", "price", b"price"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_count", b"_max_count", "_price", b"_price", "copy", b"copy", "manifests", b"manifests", "max_count", b"max_count", "name", b"name", "price", b"price", "requirements", b"requirements"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_count", b"_max_count", "_price", b"_price", "copy", b"copy", "manifests", b"manifests", "max_count", b"max_count", "name", b"name", "price", b"price", "requirements", b"requirements", "taints", b"taints"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_count: _TypeAlias = _typing.Literal["max_count"]  # noqa: Y015
     _WhichOneofArgType__max_count: _TypeAlias = _typing.Literal["_max_count", b"_max_count"]  # noqa: Y015

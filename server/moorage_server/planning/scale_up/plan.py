@@ -46,7 +46,6 @@ from moorage_server.planning.scale_up.templates import (
 from moorage_server.planning.scale_up.upcoming import Upcoming, count_upcoming, is_blank
 
 DEFAULT_STARTUP_LIMIT = 15 * 60 * SECOND
-_SECONDS_A_POD = 0.0007
 _MOST_STANDING_GROUPS = 32
 
 
@@ -77,7 +76,6 @@ def plan_scale_up(
     state = transaction.state
     demand = replace(demand, pods=demand.pods or _pending(state))
     context = context_for(transaction, demand)
-    context.budget.expect(len(demand.pods) * _SECONDS_A_POD)
     blueprints = [blueprint_of(template, state) for template in templates]
     born_after = datetime.fromtimestamp((transaction.now - startup_limit) / SECOND, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     plan = Plan(upcoming=count_upcoming(blueprints, born_after, context))

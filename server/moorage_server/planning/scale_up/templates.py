@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from moorage_server.cluster.state import ClusterState
 from moorage_server.constraints import taints
 from moorage_server.constraints.label_names import WELL_KNOWN_LABELS, normalise_label
@@ -51,6 +53,7 @@ class Template:
     requirements: Requirements = Requirements()  # noqa: RUF009
     price: float | None = None
     max_count: int | None = None
+    taints: Sequence[Taint] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -118,7 +121,7 @@ def _copied(template: Template, state: ClusterState) -> Blueprint:
     if any(each.slice_count > len(slices) for each in slices) or any(state.devices.is_shared(*key) for key in local):
         # A pool's counter sets may be published without a node's name.
         slices = [each for each in state.objects(ResourceSlice).values() if (each.driver, each.pool) in local]
-    node, csi = _fresh(found.existing), state.objects(CSINode).get(found.name)
+    node, csi = _fresh(found.existing, template.taints), state.objects(CSINode).get(found.name)
     labels, requirements = _split(node.meta.labels.items(), template)
     return Blueprint(template, node, labels, requirements, frozenset(), slices, csi, pods, list(claims.values()))
 
@@ -143,7 +146,7 @@ def _described(template: Template) -> Blueprint:
     current = {normalise_label(key): value for key, value in given.items()}
     labels, requirements = _split((_KUBELET_LABELS | current | dict(given)).items(), template)
     unmentioned = WELL_KNOWN_LABELS.difference(labels, (item.key for item in requirements))
-    return Blueprint(template, _fresh(nodes[0]), labels, requirements, unmentioned, slices, csi)
+    return Blueprint(template, _fresh(nodes[0], template.taints), labels, requirements, unmentioned, slices, csi)
 
 
 def _split(labels: Iterable[tuple[str, str]], template: Template) -> tuple[dict[str, str], Requirements]:
@@ -160,10 +163,13 @@ def _split(labels: Iterable[tuple[str, str]], template: Template) -> tuple[dict[
     return fixed, requirements
 
 
-def _fresh(node: Node) -> Node:
+def _fresh(node: Node, added: Sequence[Taint]) -> Node:
     """As a new machine of this kind would be, once it has started."""
-    passing = (each for each in node.taints if taints.is_startup_taint(each) or each.key in _PASSING_TAINTS)
+    passing = [each for each in node.taints if taints.is_startup_taint(each) or each.key in _PASSING_TAINTS]
     document = as_ready(node, passing)
+    if added:
+        merged = taints.merge((each for each in node.taints if each not in passing), added)
+        document["spec"]["taints"] = [msgspec.structs.asdict(each) for each in merged]
     document["spec"].pop("unschedulable", None)
     for field in ("addresses", "images", "nodeInfo", "volumesAttached", "volumesInUse"):
         document["status"].pop(field, None)
