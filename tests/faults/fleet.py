@@ -5,6 +5,8 @@ import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from redis import RedisError
+
 from moorage_server.maintenance.auditing import audit
 from moorage_store import open_store
 from tests.faults import witness, worker
@@ -74,10 +76,10 @@ class Fleet(ExitStack):
         wanted = _revision(old) + self._random.randint(10, 60)
         wait_until(lambda: _revision(old) >= wanted, "commits to lose")
         self.end_era()
-        self.redis.fail_over()
-        for sentinel in self.redis.sentinels:
-            ask = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self.redis.SERVICE)
-            wait_until(lambda: int(sentinel.call(*ask)[1]) == new.port, "every Sentinel to agree")  # noqa: B023
+        wait_until(
+            lambda: self._is_promoted(new), "every Sentinel to name the replica", seconds=180, ignoring=RedisError
+        )
+        self.redis.primary, self.redis.replica = new, old
         # It must not come back as a primary, even for a moment: its commits would have no witness.
         old.command += ["--replicaof", HOST, str(new.port)]
         old.start()
@@ -95,6 +97,14 @@ class Fleet(ExitStack):
         exhaust_memory,
         fail_over,
     )
+
+    def _is_promoted(self, replica):
+        """Asks for it again if need be: on a busy machine a failover can time out, or go ahead with its reply lost."""
+        sentinels, service = self.redis.sentinels, self.redis.SERVICE
+        ports = [int(sentinel.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)[1]) for sentinel in sentinels]
+        if replica.port not in ports:
+            sentinels[0].call("SENTINEL", "FAILOVER", service)
+        return set(ports) == {replica.port}
 
     def _arm(self, fault):
         victim = self._random.choice(self.workers)
