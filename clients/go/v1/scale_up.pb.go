@@ -110,7 +110,9 @@ type NodeTemplate struct {
 	// What one node costs, in any unit. Give every template a price, or none.
 	Price *float64 `protobuf:"fixed64,5,opt,name=price,proto3,oneof" json:"price,omitempty"`
 	// Add at most this many. Nodes that are on their way do not count. Unset: no limit.
-	MaxCount      *uint32 `protobuf:"varint,6,opt,name=max_count,json=maxCount,proto3,oneof" json:"max_count,omitempty"`
+	MaxCount *uint32 `protobuf:"varint,6,opt,name=max_count,json=maxCount,proto3,oneof" json:"max_count,omitempty"`
+	// Taints that the node's pool adds, as "key=value:Effect". The node's own taint of that key and effect wins.
+	Taints        []string `protobuf:"bytes,7,rep,name=taints,proto3" json:"taints,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -185,6 +187,13 @@ func (x *NodeTemplate) GetMaxCount() uint32 {
 		return *x.MaxCount
 	}
 	return 0
+}
+
+func (x *NodeTemplate) GetTaints() []string {
+	if x != nil {
+		return x.Taints
+	}
+	return nil
 }
 
 // The values that a node's label may have.
@@ -673,14 +682,15 @@ const file_moorage_v1_scale_up_proto_rawDesc = "" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12*\n" +
 	"\x06demand\x18\x02 \x01(\v2\x12.moorage.v1.DemandR\x06demand\x126\n" +
 	"\ttemplates\x18\x03 \x03(\v2\x18.moorage.v1.NodeTemplateR\ttemplates\x12>\n" +
-	"\rstartup_limit\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\fstartupLimit\"\x81\x02\n" +
+	"\rstartup_limit\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\fstartupLimit\"\x99\x02\n" +
 	"\fNodeTemplate\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04copy\x18\x02 \x01(\tR\x04copy\x122\n" +
 	"\tmanifests\x18\x03 \x03(\v2\x14.moorage.v1.ManifestR\tmanifests\x12@\n" +
 	"\frequirements\x18\x04 \x03(\v2\x1c.moorage.v1.LabelRequirementR\frequirements\x12\x19\n" +
 	"\x05price\x18\x05 \x01(\x01H\x00R\x05price\x88\x01\x01\x12 \n" +
-	"\tmax_count\x18\x06 \x01(\rH\x01R\bmaxCount\x88\x01\x01B\b\n" +
+	"\tmax_count\x18\x06 \x01(\rH\x01R\bmaxCount\x88\x01\x01\x12\x16\n" +
+	"\x06taints\x18\a \x03(\tR\x06taintsB\b\n" +
 	"\x06_priceB\f\n" +
 	"\n" +
 	"_max_count\"w\n" +
