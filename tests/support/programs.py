@@ -10,6 +10,8 @@ from pathlib import Path
 TOOLS = Path(__file__).resolve().parents[2] / ".tools"
 
 _KUBERNETES = "kubernetes-server 1.34.*"
+# Firefox's package leaves these libraries to the system, and a server lacks them.
+_FIREFOX = "firefox >=140; geckodriver; gtk3; alsa-lib; xorg-libx11"
 PACKAGES = {
     "redis-server": "redis-server 8.*",
     "valkey-server": "valkey-server 9.*",
@@ -21,6 +23,8 @@ PACKAGES = {
     "kube-scheduler": _KUBERNETES,
     "kube-controller-manager": _KUBERNETES,
     "kubectl": "kubernetes-client 1.34.*",
+    "firefox": _FIREFOX,
+    "geckodriver": _FIREFOX,
     "go": "go-nocgo 1.*",
 }
 
@@ -57,5 +61,6 @@ def _installed(package):
 async def _install(package, prefix):
     import rattler
 
-    records = await rattler.solve(["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect())
+    specs = package.split("; ")
+    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, prefix, execute_link_scripts=False, show_progress=False)

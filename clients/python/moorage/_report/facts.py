@@ -61,6 +61,7 @@ class Facts(Record, omit_defaults=False):
     holds: dict[str, int]
     stranded: dict[str, float]
     stranded_note: str
+    stranded_exact: bool
     pending: list[Waiting]
 
 
@@ -85,6 +86,7 @@ def gather(client: Client, cluster: str, rack_label: str | None, wanted: Sequenc
         holds={"leased": counts.leased_holds, "confirmed": counts.confirmed_holds, "displaced": counts.displaced_holds},
         stranded=_causes(room.gpus, kinds),
         stranded_note=note,
+        stranded_exact=bool(room.pods) and room.complete,
         pending=survey(client, state, most_asked),
     )
 

@@ -42,7 +42,8 @@ function refresh() {
   const rows = drawMap((host) => matching(host, words));
   const gpus = sum(rows.map(({ host, lit }) => lit?.size ?? gpusOf(host).length));
   const found = `${counted(gpus, "GPU")} on ${counted(rows.length, "node")}`;
-  byId("matches").textContent = words.length || only ? found : "Thin bars: CPU, memory";
+  const hint = `${byId("overview").hasChildNodes() ? "Tiles: racks, click to jump. " : ""}Thin bars: CPU, memory`;
+  byId("matches").textContent = words.length || only ? found : hint;
   const text = (group) => searchText(group, () => [group.pods, group.message, group.steps]);
   drawPending(facts.pending.filter((group) => words.every((word) => text(group).includes(word))));
 }

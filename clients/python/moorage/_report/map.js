@@ -46,9 +46,9 @@ function hostRow({ host, lit }) {
   );
   const name = stop(el("button.name", el("bdi", host.name)), host.name, { host });
   name.classList.toggle("tainted", Boolean(host.cordoned || host.taints));
-  const use = (resource) => host.resources?.[resource] && meter(host.resources[resource][0] / host.resources[resource][1]);
+  const use = ["cpu", "memory"].map((each) => host.resources?.[each]).map((pair) => pair && meter(pair[0] / pair[1]));
   const mark = el(strandedOn(host) > 0 ? "span.mark.stranded" : "span.mark");
-  return el("div.host", name, el("span.cells", cells), el("span.use", use("cpu"), use("memory")), mark);
+  return el("div.host", name, el("span.cells", cells), el("span.use", use), mark);
 }
 
 function card(title, note, rows) {

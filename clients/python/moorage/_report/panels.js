@@ -22,11 +22,14 @@ function drawFigures(counts) {
   const unused = counts.total - counts.used;
   const stranded = sum(Object.values(facts.stranded));
   const use = figure("GPU use", counts.total ? percent(counts.used / counts.total) : "no GPUs", stack(counts));
-  use.querySelector("strong").append(el("span.faint", ` ${number(counts.used)} of ${counted(counts.total, "GPU")}`));
+  const whole = el("span.faint", ` ${number(counts.used)} of ${counted(counts.total, "GPU")}`);
+  if (counts.total) use.querySelector("strong").append(whole);
   byId("figures").append(
     use,
     figure("Free GPUs", number(counts.free), `and ${number(unused - counts.free - counts.unusable)} in pieces`),
-    figure("Stranded GPUs", number(stranded), `${percent(unused > 0 ? stranded / unused : 0)} of what is unused`),
+    facts.stranded_exact
+      ? figure("Stranded GPUs", number(stranded), `${percent(unused > 0 ? stranded / unused : 0)} of what is unused`)
+      : figure("Stranded GPUs", stranded ? `~${number(stranded)}` : "unknown", "see the note below"),
     figure("Pending pods", number(podsIn(facts.pending)), pending.join(", ") || "none waits"),
     figure(
       "Holds",
@@ -54,10 +57,16 @@ function drawStranded() {
   );
 }
 
+/** A reason is worded for several nodes. */
+function agreeing([nodes, text]) {
+  const singular = { have: "has", are: "is", do: "does", lack: "lacks", fail: "fails" };
+  return [nodes, nodes === 1 ? text.replace(/^(have|are|do|lack|fail)\b/, (verb) => singular[verb]) : text];
+}
+
 function funnel(steps) {
   const rest = steps.slice(MOST_STEPS);
   const others = rest.length ? [[sum(rest.map(([nodes]) => nodes)), `fail in ${counted(rest.length, "other way")}`]] : [];
-  return bars([...steps.slice(0, MOST_STEPS), ...others], sum(steps.map(([nodes]) => nodes)));
+  return bars([...steps.slice(0, MOST_STEPS), ...others].map(agreeing), sum(steps.map(([nodes]) => nodes)));
 }
 
 function pendingGroup(group, index) {

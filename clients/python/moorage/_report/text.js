@@ -38,7 +38,8 @@ function el(selector, ...children) {
 }
 
 const NUMBERS = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
-const number = (value) => (value > 0 && value < 0.05 ? "<0.1" : NUMBERS.format(value));
+const number = (value) =>
+  value > 0 && value < 0.05 ? "<0.1" : NUMBERS.format(value < 1000 ? value : Math.round(value));
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const someOf = (names, most) =>

@@ -124,7 +124,7 @@ class Frame:
         self._first = min(self._first, self._last)
         shown, widest = rows[self._first : self._first + self._page], max(width // 4, 8)
         lines = [*self._heading(scene), [(safe(trouble), f"bold {BAD}")]]
-        lines += self._nodes(shown, min(max((width - 62) // 4, 3), 16), widest)
+        lines += self._nodes(shown, min(max((width - 52) // 4, 3), 16), widest)
         lines += [[], *_hold_table(scene.holds[:holds], widest)] if holds else []
         place = f"rows {self._first + bool(shown)}-{self._first + len(shown)} of {len(rows):,} by {self._order}"
         more = f"  holds {holds} of {len(scene.holds):,}" if holds < len(scene.holds) else ""
