@@ -22,6 +22,8 @@ demo: .venv/.run
 
 protos: .venv/.dev
 	$(BIN)/python protos/generate.py
+	buf=$$($(BIN)/python -c 'from tests.support.programs import program; print(program("buf"))') \
+		&& cd clients/go && CGO_ENABLED=0 "$$buf" generate --timeout=0
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Moorage needs Python 3.11 or later: make PYTHON=python3.11")'

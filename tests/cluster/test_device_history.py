@@ -81,7 +81,12 @@ def verdict_on(shelf, claim, node, policy):
     demand, row = shelf.demand(claim), shelf.row(node)
     if isinstance(found, Found):
         return "fits", found.ranks, shelf.book.allocations(demand, row, found, "seed"), found.statistics
-    return "refused", shelf.book.short_cause(demand, row), found, shelf.book.explain(demand, row, ["c"], Budget())
+    return (
+        "refused",
+        shelf.book.refusal(demand, row, Policy.SPREAD, Budget()),
+        found,
+        shelf.book.explain(demand, row, ["c"], Budget()),
+    )
 
 
 def answers(shelf, claims, charges, policy):

@@ -355,7 +355,8 @@ EXPLANATIONS = {
 def test_explanations(devices, claim, detail, cause):
     shelf = a_shelf(devices, a_claim("holder", status=allocated("n1", "gpu-0")), **chips("chip"))
     assert shelf.allocate(claim) is None
-    assert (shelf.explain(claim)[0], shelf.book.short_cause(shelf.demand(claim), shelf.row("n1"))) == (detail, cause)
+    phrase, _ = shelf.book.refusal(shelf.demand(claim), shelf.row("n1"), Policy.SPREAD, Budget())
+    assert (shelf.explain(claim)[0], phrase) == (detail, cause)
 
 
 def test_a_funnel_counts_each_step_and_names_who_is_in_the_way():

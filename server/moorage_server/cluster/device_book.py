@@ -243,19 +243,22 @@ class DeviceBook:
         place = lens.place(row)
         return explanation.explain(place.scene(demand, plan), place.sections, claim_keys, budget)
 
-    def short_cause(self, demand: DeviceDemand, row: int) -> str:
-        """Why a node does not fit, as a phrase after a plural count. The same for rows of one kind."""
-        lens, plan = self._focus(demand)
-        place = lens.place(row)
-        key = (demand, place.key)
-        return lens.causes.get(key) or lens.causes.remember(key, explanation.short_cause(place.scene(demand, plan)))
+    def refusal(self, demand: DeviceDemand, row: int, policy: Policy, budget: Budget) -> tuple[str, Statistics]:
+        """Why a node does not fit, as a phrase after a plural count; empty if it does. Raises as `search` does."""
+        lens, _ = self._focus(demand)
+        key = (demand, lens.key(row), policy is Policy.SPREAD)
+        if (known := lens.refusals.get(key)) is not None:
+            return known
+        found = self.search(demand, row, policy, budget)
+        if isinstance(found, Found):
+            return "", found.statistics
+        return lens.refusals.remember(key, (explanation.short_cause(self.scene(demand, row)), found.statistics))
 
     def coverage(self, demand: DeviceDemand, row: int) -> tuple[float, float]:
         """See `explanation.coverage`. The same for rows of one kind."""
         lens, plan = self._focus(demand)
-        place = lens.place(row)
-        key = (plan, place.key)
-        return lens.coverages.get(key) or lens.coverages.remember(key, explanation.coverage(place.scene(demand, plan)))
+        key = (plan, lens.key(row))
+        return lens.coverages.get(key) or lens.coverages.remember(key, explanation.coverage(self.scene(demand, row)))
 
     def validate(
         self, spec: ClaimSpec, allocation: Allocation, row: int, budget: Budget, seed: str = ""

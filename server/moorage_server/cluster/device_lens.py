@@ -15,7 +15,7 @@ from moorage_server.devices.demand import DeviceDemand, Focus, Want
 from moorage_server.devices.pools import Section
 from moorage_server.devices.posing import Scene
 from moorage_server.devices.projection import Inventory, Numbering, Projection, Sieve
-from moorage_server.devices.search import MAX_DEVICES_PER_CLAIM
+from moorage_server.devices.search import MAX_DEVICES_PER_CLAIM, Statistics
 from moorage_server.devices.stock import Health
 from moorage_server.model.budget import Budget
 from moorage_server.model.caching import BoundedCache
@@ -62,8 +62,8 @@ class Place:
 class Lens:
     def __init__(self, focus: Focus, features: Features, rows: RowSites, zones: ZoneSites) -> None:
         self.outcomes: BoundedCache[Hashable, Outcome] = BoundedCache(16384)
-        self.causes: BoundedCache[Hashable, str] = BoundedCache(16384)
-        self.coverages: BoundedCache[Hashable, tuple[float, float]] = BoundedCache(16384)
+        self.refusals: BoundedCache[Hashable, tuple[str, Statistics]] = BoundedCache(65536)
+        self.coverages: BoundedCache[Hashable, tuple[float, float]] = BoundedCache(65536)
         self._features = features
         self._projection = Projection(focus, features)
         self._rows, self._zones = rows, zones
@@ -107,6 +107,10 @@ class Lens:
             return Place(self._own.at(row), NOTHING, sections)
         zone = self._zones.of_row.item(row)
         return Place(self._own.at(row), self._zoned.at(zone), sections + self._zones.sections(zone))
+
+    def key(self, row: int) -> Hashable:
+        """`place(row).key`, without making the place where that can be helped."""
+        return self.place(row).key if self._zones.pools else self._own.at(row)
 
     def note_refusal(self, plan: Plan, place: Place) -> None:
         if plan.risky and place.zone is not NOTHING:

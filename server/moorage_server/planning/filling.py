@@ -98,7 +98,8 @@ class _Filler:
         topology = pod.topology
         if topology and (topology.affinity or topology.anti_affinity or any(s.required for s in topology.spread)):
             return True
-        shares = pod.group or any(entry.claim for entry in pod.claims) or self._state.devices.shared_pools()
+        pooled = any(driver in self.result.drivers for driver, _ in self._state.devices.shared_pools())
+        shares = pod.group or any(entry.claim for entry in pod.claims) or pooled
         return bool(pod.volumes or (rule and (shares or self._context.policy is Policy.LEAST_FRAGMENTATION)))
 
     def _one_by_one(self, limit: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from msgspec.structs import replace
@@ -166,9 +167,8 @@ class DeviceRule(Rule):
             return self.book(booking)
         if variant.demand is None:
             return None
-        found = self._book.search(variant.demand, row, self._context.policy, self._context.budget)
-        booking.search = found.statistics
-        return None if isinstance(found, Found) else self._no_devices(variant.demand, row)
+        phrase, booking.search = self._book.refusal(variant.demand, row, self._context.policy, self._context.budget)
+        return _no_devices(phrase) if phrase else None
 
     def book(self, booking: Booking) -> Cause | None:
         row = booking.node.row
@@ -196,7 +196,7 @@ class DeviceRule(Rule):
                 return reasons
             detail, funnels = self._book.explain(demand, node.row, [claim.key for claim in variant.open], budget)
             holders = sorted({pod for funnel in funnels for key in funnel.holders for pod in self._users(key)})
-            cause = self._no_devices(demand, node.row)
+            cause = self._why_not(demand, node.row)
             return [*reasons, Reason(cause, detail, holders=tuple(holders[:MOST_HOLDERS]), funnels=funnels)]
 
     def scores(self, feasible: Mask) -> Iterator[tuple[str, Scores]]:
@@ -233,7 +233,7 @@ class DeviceRule(Rule):
             found = self._book.search(demand, row, context.policy, context.budget, prefer)
             booking.search = found.statistics
             if not isinstance(found, Found):
-                return self._no_devices(demand, row)
+                return self._why_not(demand, row)
             allocations = self._book.allocations(demand, row, found, context.reservation + self._pod.meta.key)
             for claim, allocation in zip(variant.open, allocations, strict=True):
                 given[claim.key] = allocation
@@ -268,8 +268,8 @@ class DeviceRule(Rule):
                 seen.add(kind)
                 self._book.search(demand, row, self._context.policy, self._context.budget)
 
-    def _no_devices(self, demand: DeviceDemand, row: int) -> Cause:
-        return Cause(Code.DEVICES, "", self._book.short_cause(demand, row))
+    def _why_not(self, demand: DeviceDemand, row: int) -> Cause:
+        return _no_devices(self._book.refusal(demand, row, self._context.policy, self._context.budget)[0])
 
     def _users(self, key: str) -> tuple[str, ...]:
         """The pods that use a claim."""
@@ -279,6 +279,11 @@ class DeviceRule(Rule):
             pods = (consumer.name for consumer in claim.reserved_for if consumer.resource == "pods")
             users.update(object_key(claim.meta.namespace, name) for name in pods)
         return tuple(sorted(users)[:MOST_HOLDERS])
+
+
+@lru_cache(maxsize=1024)
+def _no_devices(phrase: str) -> Cause:
+    return Cause(Code.DEVICES, "", phrase)
 
 
 def _elsewhere(claim: WantedClaim) -> Cause:
