@@ -175,8 +175,11 @@ class _Checker:
         # It saw the revision that it was judged at, and what came before it in its own commit.
         changes = [{}] if judged is point else point.midway
         views = [model.without_overdue(model.changed(judged.state, change), first.invoked) for change in changes]
+        # "Undecided" claims nothing, but only a near deadline excuses it. A retry repeats the first answer.
+        hurried = any(each.hurried for each in self.by_subject[call.subject])
         for decision in call.decisions:
-            if decision.outcome != "PLACED" and not any(_is_right(call, decision, view) for view in views):
+            excused = decision.outcome == "PLACED" or (hurried and decision.outcome == "UNDECIDED")
+            if not excused and not any(_is_right(call, decision, view) for view in views):
                 self.complain(f"{decision} is wrong at {judged.name}: {call}")
 
     def _check_failed_precondition(self, call):

@@ -65,6 +65,8 @@ class Call(msgspec.Struct, omit_defaults=True, gc=False, eq=False):
     repeatable: bool = False
     """It has a request id."""
 
+    hurried: bool = False
+    """Its deadline is so near that a search may be cut short."""
     invoked: int = 0
     returned: int = 0
     status: str = ""
