@@ -235,3 +235,15 @@ def test_a_hold_is_displaced_when_a_volume_claim_that_came_with_it_is_observed_a
     assert phases(api) == {"a": "LEASED"}
     api.delete("PersistentVolumeClaim/data")
     assert phases(api) == {"a": "PersistentVolumeClaim default/data is gone"}
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_each_of_a_pods_generated_claims_is_matched_by_its_own_name(api, together):
+    entries = [{"name": name, "resourceClaimTemplateName": "one-gpu"} for name in ("gpu", "spare")]
+    api.reserve(a_pod("a", uid="a-uid", resourceClaims=entries))
+    first = generated("a-gpu-x7k2p", "a", allocated("n", "gpu-0"))
+    second = generated("a-spare-b4n9q", "a", allocated("n", "gpu-1"))
+    second["metadata"]["annotations"] = {"resource.kubernetes.io/pod-claim-name": "spare"}
+    for event in [[first, second]] if together else [first, second]:
+        api.apply(event)
+        assert (phases(api), taken(api)) == ({"a": "LEASED"}, ["gpu-0", "gpu-1"])

@@ -63,7 +63,8 @@ class Reconciler:
         state = self._state
         if not state.holds.by_id:
             return
-        for key in self._claims:
+        # Matching one of a pod's claims adds its others.
+        for key in list(self._claims):
             if claim := state.claims.observed.get(key):
                 self._match_generated(claim)
         for key in self._claims:
