@@ -247,3 +247,14 @@ def test_each_of_a_pods_generated_claims_is_matched_by_its_own_name(api, togethe
     for event in [[first, second]] if together else [first, second]:
         api.apply(event)
         assert (phases(api), taken(api)) == ({"a": "LEASED"}, ["gpu-0", "gpu-1"])
+
+
+@pytest.mark.parametrize("bound", [False, True])
+def test_a_held_claim_is_not_shared_once_another_claim_has_its_device(api, bound):
+    api.reserve([a_claim("c"), a_pod("a", claims=["c"])])
+    if bound:
+        api.apply(a_pod("a", claims=["c"], nodeName="n"))
+    api.apply(a_claim("x", status=allocated("n", "gpu-0")))
+    (decision,) = (refused := api.reserve(a_pod("b", claims=["c"]))).decisions
+    assert outcomes(refused) == ["UNSCHEDULABLE"]
+    assert "gpu-0 is also allocated to claim default/x" in decision.message

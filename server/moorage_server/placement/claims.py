@@ -79,6 +79,15 @@ def surplus_consumers(uses: Iterable[tuple[Pod, WantedClaim]], context: Context)
     return max([0, *(len(pods) - room[key] for key, pods in new.items())])
 
 
+def is_full_for(pod: Pod, key: str, context: Context) -> bool:
+    """Whether the claim has as many consumers as it may, and the pod would be one more."""
+    claim = context.state.claims.find(key)
+    if claim is None:
+        return False
+    reserved = _consumers(key, claim, context)
+    return len(reserved) >= consumers.MOST_CONSUMERS and _is_new_consumer(pod, claim, reserved)
+
+
 def find(kind: type[K], key: str, context: Context) -> K:
     """The cluster's object, else the demand's."""
     context.reads.add(keys.observed_key(kind.kind, key))
@@ -144,6 +153,8 @@ def _usable(
         context.reads.add(claim_guard(key))
         _check_consumers(pod, key, claim, context)
         _check_not_promised(key, context)
+        if not (observed and claim.allocation):
+            _check_still_held(key, context)
     elif not observed and any(option.admin for request in claim.spec.requests for option in request.alternatives):
         _check_admin_access(claim, context)
     return WantedClaim(entry, key, claim, observed, allocation, generated)
@@ -179,6 +190,13 @@ def _check_not_promised(key: str, context: Context) -> None:
     ]
     if waiting and state.devices.conflict(key):
         phrase = f"the devices of ResourceClaim {key} are promised to {min(waiting)}, which is nominated"
+        raise Unplaceable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
+
+
+def _check_still_held(key: str, context: Context) -> None:
+    """A displaced hold keeps its allocation, and a new user of the claim would be given the same lost devices."""
+    if cause := context.state.devices.conflict(key):
+        phrase = f"ResourceClaim {key} is held with devices that it cannot have: {cause}"
         raise Unplaceable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
 
 
