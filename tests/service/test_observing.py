@@ -3,6 +3,7 @@
 import pytest
 
 from moorage import FailedPrecondition
+from moorage.v1.common_pb2 import ObjectRef
 from moorage.v1.snapshot_pb2 import POD_STATUS_ORPHANED
 from tests.support.answers import devices, fits, free, outcomes, phases
 from tests.support.objects import (
@@ -258,3 +259,29 @@ def test_a_held_claim_is_not_shared_once_another_claim_has_its_device(api, bound
     (decision,) = (refused := api.reserve(a_pod("b", claims=["c"]))).decisions
     assert outcomes(refused) == ["UNSCHEDULABLE"]
     assert "gpu-0 is also allocated to claim default/x" in decision.message
+
+
+@pytest.mark.parametrize("where", [{}, {"nodeName": "n"}], ids=["pending", "bound"])
+def test_deleting_another_uid_spares_a_hold_that_has_none(api, where):
+    api.reserve([a_claim("c"), a_pod("a", claims=["c"])])
+    api.apply(a_pod("a", claims=["c"], uid="u", **where))
+    assert api.delete(ObjectRef(kind="Pod", name="a", uid="other")).deleted == 0
+    assert taken(api) == ["gpu-0"]
+
+
+def test_a_hold_without_a_uid_is_not_mistaken_for_that_of_the_next_pod_of_its_name(api):
+    api.reserve(a_pod("a", resourceClaims=FROM_TEMPLATE))
+    api.apply(a_pod("a", uid="old", nodeName="n", resourceClaims=FROM_TEMPLATE))
+    successor = a_pod("a", uid="a-uid", resourceClaims=FROM_TEMPLATE)
+    assert [outcomes(api.reserve(successor)) for _ in range(2)] == [["PLACED"], ["ALREADY_PLACED"]]
+    api.apply(generated("a-gpu-x7k2p", "a"))
+    assert taken(api) == ["gpu-0", "gpu-1"]
+    api.delete(ObjectRef(kind="Pod", name="a", uid="a-uid"))
+    assert taken(api) == ["gpu-0"]
+
+
+def test_a_hold_ends_with_the_pod_that_took_over_even_if_that_had_no_uid(api):
+    api.reserve([a_claim("c"), a_pod("a", uid="old", claims=["c"])])
+    api.apply(a_pod("a", nodeName="n", claims=["c"]))
+    api.apply(a_pod("a", uid="new", nodeName="n"))
+    assert (phases(api), taken(api)) == ({}, [])

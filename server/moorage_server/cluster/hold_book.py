@@ -24,8 +24,11 @@ class HoldBook:
         return self._by_pod.get(pod_key, ())
 
     def of_pod(self, pod_key: str, uid: str) -> Hold | None:
-        holds = self._by_pod.get(pod_key)
-        return next((hold for hold in holds if same_uid(hold.pod.meta.uid, uid)), None) if holds else None
+        """The hold with this very UID, else one that lacks a UID to tell them apart."""
+        if not (holds := self._by_pod.get(pod_key)):
+            return None
+        alike = (hold for hold in holds if same_uid(hold.pod.meta.uid, uid))
+        return min(alike, key=lambda hold: hold.pod.meta.uid != uid, default=None)
 
     def of_reservation(self, reservation: Reservation) -> list[Hold]:
         """Its holds that stand. A pod whose hold ended may have a newer one, under another reservation."""

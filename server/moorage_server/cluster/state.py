@@ -115,6 +115,12 @@ class ClusterState:
         pod = self.objects(Pod).get(key)
         return pod if pod is not None and same_uid(pod.meta.uid, uid) else None
 
+    def holds_of(self, key: str, uid: str) -> list[Hold]:
+        """A pod's holds. One without a UID belongs to the observed pod of its name, unless that has finished."""
+        observed = self.objects(Pod).get(key)
+        implied = observed.meta.uid if observed is not None and not observed.finished else ""
+        return [hold for hold in self.holds.named(key) if same_uid(hold.pod.meta.uid or implied, uid)]
+
     def put(self, key: str, record: Record | None) -> None:
         """Write a record, or delete it with None."""
         old = self._replace(key, record)

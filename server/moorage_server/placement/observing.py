@@ -63,8 +63,7 @@ def delete(transaction: Transaction, refs: Sequence[Ref]) -> int:
         old = state.objects(KINDS[ref.kind]).get(ref.key)
         if old is not None and not same_uid(old.meta.uid, ref.uid):
             old = None
-        holds = state.holds.named(ref.key) if ref.kind == Pod.kind else ()
-        holds = tuple(hold for hold in holds if same_uid(hold.pod.meta.uid, ref.uid))
+        holds = state.holds_of(ref.key, ref.uid) if ref.kind == Pod.kind else []
         end_holds(transaction, holds, POD_DELETED)
         if old is not None:
             reconciler.observe(old, None)

@@ -83,8 +83,10 @@ class Reconciler:
         before = resident_of(old)
         for hold in self._state.holds.named(either.meta.key):
             if not same_uid(hold.pod.meta.uid, either.meta.uid):
-                continue
-            if new is not None and new.finished:
+                # The pod that took over had no UID, and has turned out to be another.
+                if hold.phase is Phase.BOUND:
+                    end_holds(self._transaction, [hold], POD_DELETED)
+            elif new is not None and new.finished:
                 end_holds(self._transaction, [hold], POD_FINISHED)
             elif new is not None and new.node:
                 self._take_over(hold, new)
@@ -117,8 +119,7 @@ class Reconciler:
             ours = object_key(namespace, generated_name(owner.name, "", entry))
             holds = [state.holds.by_id[hold_id] for hold_id in state.claims.holders(ours)]
         else:
-            named = state.holds.named(object_key(namespace, owner.name)) if owner.kind == Pod.kind else ()
-            holds = [hold for hold in named if same_uid(hold.pod.meta.uid, owner.uid)]
+            holds = state.holds_of(object_key(namespace, owner.name), owner.uid) if owner.kind == Pod.kind else []
         for hold in holds:
             self._rename(hold, lambda held: claim.meta.key if held.entry == entry else "")
 
