@@ -285,3 +285,18 @@ def test_a_hold_ends_with_the_pod_that_took_over_even_if_that_had_no_uid(api):
     api.apply(a_pod("a", nodeName="n", claims=["c"]))
     api.apply(a_pod("a", uid="new", nodeName="n"))
     assert (phases(api), taken(api)) == ({}, [])
+
+
+def test_a_hold_that_is_displaced_already_does_not_displace_another(api):
+    api.reserve([a_claim("c"), a_pod("older", "2", claims=["c"])])
+    api.reserve(a_pod("newer", "2"))
+    api.apply(a_pod("x", "2", nodeName="n"))
+    api.apply(a_slice("n", gpus(3), generation=2))
+    assert [name for name, phase in phases(api).items() if "room" in phase] == ["newer"]
+
+
+def test_a_small_hold_stands_if_a_larger_one_has_to_go_anyway(api):
+    api.reserve(a_pod("large", "3"))
+    api.reserve(a_pod("small", "1"))
+    api.apply(a_pod("x", "2", nodeName="n"))
+    assert [name for name, phase in phases(api).items() if "room" in phase] == ["large"]

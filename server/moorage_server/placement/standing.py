@@ -61,9 +61,19 @@ def _displace(state: ClusterState, suspects: list[Hold]) -> list[Hold]:
     current = (state.holds.by_id.get(hold.id) for hold in suspects)
     holds = [hold for hold in current if hold is not None and hold.phase is not Phase.BOUND]
     _remove(state, [hold for hold in holds if hold.displaced])
+    if not (hindered := [hold for hold in holds if not hold.displaced and obstacle(state, hold)]):
+        return []
+    _remove(state, [hold for hold in state.holds.by_id.values() if hold.displaced])
+    taken_out = []
+    for hold in hindered:
+        if obstacle(state, hold):
+            taken_out.append(hold)
+            _remove(state, [hold])
+    # One that went later may have made room for one that went before it.
     displaced = []
-    for hold in holds:
-        if not hold.displaced and (cause := obstacle(state, hold)):
+    for hold in reversed(taken_out):
+        state.put(keys.hold_key(hold), hold)
+        if cause := obstacle(state, hold):
             displaced.append(replace(hold, displaced=cause))
             _remove(state, [hold])
     return displaced
