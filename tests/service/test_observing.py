@@ -300,3 +300,11 @@ def test_a_small_hold_stands_if_a_larger_one_has_to_go_anyway(api):
     api.reserve(a_pod("small", "1"))
     api.apply(a_pod("x", "2", nodeName="n"))
     assert [name for name, phase in phases(api).items() if "room" in phase] == ["large"]
+
+
+def test_a_hold_that_falls_back_on_its_own_allocation_is_displaced_if_that_was_taken_meanwhile(api):
+    api.reserve([a_claim("c"), a_pod("a", claims=["c"])])
+    api.apply(a_claim("c", status=allocated("n", "gpu-0")))
+    api.apply(a_claim("x", status=allocated("n", "gpu-0")))
+    api.apply(a_claim("c"))
+    assert "gpu-0 is also allocated to claim default/x" in phases(api)["a"]

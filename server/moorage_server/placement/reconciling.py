@@ -37,6 +37,7 @@ class Reconciler:
         self._pools: set[tuple[str, str]] = set()
         self._claims: set[str] = set()
         self._deleted_claims: set[str] = set()
+        self._deallocated: set[str] = set()
         self._suspects: set[str] = set()
 
     def observe(self, old: KubeObject | None, new: KubeObject | None, *, spare_holds: bool = False) -> None:
@@ -70,6 +71,9 @@ class Reconciler:
         for key in self._claims:
             for hold_id in list(state.claims.holders(key)):
                 self._follow_claim(state.holds.by_id[hold_id], key)
+                # Its devices were not checked while the observed allocation counted instead.
+                if key in self._deallocated:
+                    self._suspects.add(hold_id)
         for name in self._nodes & state.nodes.by_name.keys():
             self._suspects.update(pod.hold.id for pod in state.nodes.by_name[name].pods.values() if pod.hold)
         for pool in self._pools:
@@ -153,6 +157,8 @@ class Reconciler:
     def _note_claim(self, claim: ResourceClaim, deleted: bool) -> None:
         key = claim.meta.key
         self._claims.add(key)
+        if (deleted or not claim.allocation) and (old := self._state.claims.observed.get(key)) and old.allocation:
+            self._deallocated.add(key)
         if deleted:
             self._deleted_claims.add(key)
         elif claim.allocation and not _same_devices(claim.allocation, self._state.claims.allocations.get(key)):
