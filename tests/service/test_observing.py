@@ -308,3 +308,13 @@ def test_a_hold_that_falls_back_on_its_own_allocation_is_displaced_if_that_was_t
     api.apply(a_claim("x", status=allocated("n", "gpu-0")))
     api.apply(a_claim("c"))
     assert "gpu-0 is also allocated to claim default/x" in phases(api)["a"]
+
+
+def test_a_released_reservation_cannot_be_confirmed_though_one_of_its_pods_is_bound(api):
+    reservation = api.reserve([a_pod("a"), a_pod("b")]).reservation_id
+    api.apply(a_pod("a", nodeName="n"))
+    api.release(reservation)
+    for call in (api.confirm, api.renew):
+        with pytest.raises(FailedPrecondition, match="released"):
+            call(reservation)
+    api.confirm(reservation, pods=[ObjectRef(name="a")])

@@ -130,6 +130,8 @@ class Reservation(Value, frozen=True, omit_defaults=True):
     """The revision and identity that its decisions were based on."""
     expired: bool = False
     """Some of its holds ran out."""
+    given_up: str = ""
+    """Why it was given up as a whole while some of its pods were bound, and others were not."""
     ending: str = ""
     """Why it ended. Empty while any hold stands."""
     forget_at: int = 0

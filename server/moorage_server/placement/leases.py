@@ -35,8 +35,8 @@ def confirm(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef
     holds = transaction.state.holds.of_reservation(reservation)
     if pods:
         holds = _named(reservation, holds, pods, must_stand=True)
-    elif reservation.expired:
-        raise PreconditionFailed(f"part of reservation {reservation.id} has ended: {EXPIRED}; name the pods to confirm")
+    elif cause := reservation.given_up or EXPIRED * reservation.expired:
+        raise PreconditionFailed(f"part of reservation {reservation.id} has ended: {cause}; name the pods to confirm")
     for hold in holds:
         _refuse_if_displaced(hold)
         if hold.phase is Phase.LEASED:
@@ -48,8 +48,8 @@ def confirm(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef
 def renew(transaction: Transaction, reservation_id: str, ttl: int) -> int:
     """The new deadline, or 0 if no hold is leased any more."""
     reservation = standing_reservation(transaction, reservation_id)
-    if reservation.expired:
-        raise PreconditionFailed(f"part of reservation {reservation.id} has ended: {EXPIRED}")
+    if cause := reservation.given_up or EXPIRED * reservation.expired:
+        raise PreconditionFailed(f"part of reservation {reservation.id} has ended: {cause}")
     leased = [hold for hold in transaction.state.holds.of_reservation(reservation) if hold.phase is Phase.LEASED]
     if not leased:
         return 0
@@ -67,7 +67,10 @@ def release(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef
         holds = transaction.state.holds.of_reservation(reservation)
         if pods:
             holds = _named(reservation, holds, pods, must_stand=False)
-        end_holds(transaction, [hold for hold in holds if hold.phase is not Phase.BOUND], cause)
+        unbound = [hold for hold in holds if hold.phase is not Phase.BOUND]
+        if not pods and 0 < len(unbound) < len(holds):
+            _rewrite(transaction, reservation, given_up=cause)
+        end_holds(transaction, unbound, cause)
 
 
 def expire_due(transaction: Transaction) -> bool:
