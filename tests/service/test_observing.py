@@ -318,3 +318,10 @@ def test_a_released_reservation_cannot_be_confirmed_though_one_of_its_pods_is_bo
         with pytest.raises(FailedPrecondition, match="released"):
             call(reservation)
     api.confirm(reservation, pods=[ObjectRef(name="a")])
+
+
+def test_a_late_update_does_not_bring_back_a_held_pod_that_was_deleted_by_name(api):
+    api.reserve(a_pod("a", uid="u"))
+    api.delete("Pod/a")
+    assert len(api.apply(a_pod("a", uid="u", nodeName="n")).skipped) == 1
+    assert free(api, "n") == 4000

@@ -68,6 +68,8 @@ def delete(transaction: Transaction, refs: Sequence[Ref]) -> int:
         if old is not None:
             reconciler.observe(old, None)
         _bury(transaction, Ref(ref.kind, ref.key, ref.uid or (old.meta.uid if old else "")))
+        for hold in holds:
+            _bury(transaction, Ref(ref.kind, ref.key, hold.pod.meta.uid))
         deleted += old is not None or bool(holds)
     reconciler.finish()
     return deleted
