@@ -325,3 +325,13 @@ def test_a_late_update_does_not_bring_back_a_held_pod_that_was_deleted_by_name(a
     api.delete("Pod/a")
     assert len(api.apply(a_pod("a", uid="u", nodeName="n")).skipped) == 1
     assert free(api, "n") == 4000
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_newest_version_in_one_apply_wins_even_if_it_changes_nothing(api, order):
+    def version(number, status):
+        return with_meta(a_claim("c", status=status), resourceVersion=number)
+
+    api.apply(version("10", allocated("n", "gpu-0")))
+    api.apply([version("11", None), version("12", allocated("n", "gpu-0"))][::order])
+    assert taken(api) == ["gpu-0"]

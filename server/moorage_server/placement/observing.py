@@ -35,16 +35,20 @@ class Applied:
 def apply(transaction: Transaction, objects: Iterable[KubeObject]) -> Applied:
     # It never moves to the slow lane, however large it is: every replica has to take the objects in anyway.
     state, applied, reconciler = transaction.state, Applied(), Reconciler(transaction)
+    unwritten: dict[str, KubeObject] = {}
     for obj in objects:
         key = keys.key_of(obj)
         transaction.reads.add(key)
         old = state.records.get(key)
         assert old is None or isinstance(old, KubeObject)
-        if reason := _why_stale(transaction, old, obj):
+        if reason := _why_stale(transaction, unwritten.get(key, old), obj):
             applied.ignored.append((obj, reason))
         elif old is not None and same_content(old, obj):
             applied.unchanged += 1
+            if obj.meta.resource_version is not None:
+                unwritten[key] = obj
         else:
+            unwritten.pop(key, None)
             applied.written += 1
             if old is not None and not same_uid(old.meta.uid, obj.meta.uid):
                 _bury(transaction, Ref(old.kind, old.meta.key, old.meta.uid))
