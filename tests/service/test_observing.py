@@ -335,3 +335,11 @@ def test_the_newest_version_in_one_apply_wins_even_if_it_changes_nothing(api, or
     api.apply(version("10", allocated("n", "gpu-0")))
     api.apply([version("11", None), version("12", allocated("n", "gpu-0"))][::order])
     assert taken(api) == ["gpu-0"]
+
+
+def test_a_generated_claim_is_matched_to_an_owner_that_is_not_marked_as_its_controller(api):
+    api.reserve(a_pod("a", uid="a-uid", resourceClaims=FROM_TEMPLATE))
+    claim = generated("a-gpu-x7k2p", "a", allocated("n", "gpu-0"))
+    del claim["metadata"]["ownerReferences"][0]["controller"]
+    api.apply(claim)
+    assert (phases(api), taken(api)) == ({"a": "LEASED"}, ["gpu-0"])

@@ -21,7 +21,9 @@ def made_for(claim: ResourceClaim) -> tuple[OwnerRef, str] | None:
     """For a claim that Kubernetes generated: its owner, and the owner's name for it."""
     annotations = claim.meta.annotations
     entry = EXTENDED_ENTRY if annotations.get(EXTENDED_ANNOTATION) == "true" else annotations.get(POD_CLAIM_ANNOTATION)
-    owner = next((owner for owner in claim.meta.owners if owner.controller), None)
+    # Kubernetes marks the owner as the controller. A manifest written by hand may not.
+    owners = (owner for owner in claim.meta.owners if owner.controller or owner.kind == Pod.kind)
+    owner = max(owners, key=lambda owner: owner.controller, default=None)
     return None if entry is None or owner is None else (owner, entry)
 
 
