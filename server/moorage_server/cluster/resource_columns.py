@@ -11,7 +11,6 @@ from moorage_server.constraints.resources import PODS
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.pods import Amounts
 
-_LARGEST = 2**63 - 1
 _SHARE = 49.5
 """CPU and memory each give this much of an emptiness of 100. Pod slots give the rest, so that pods which request
 nothing still spread."""
@@ -24,6 +23,8 @@ class ResourceColumns:
         self._table = table
         self._stale: set[int] = set()
         self._free: BoundedCache[str, NDArray[np.int64]] = BoundedCache(64)
+        self._least: dict[str, int] = {}
+        """No node has less free. It may be lower than it need be, as it never rises."""
         self._offers: BoundedCache[str, Mask] = BoundedCache(64)
         self._emptiness: Scores = np.zeros(0, np.float32)
         self._per_cpu: Scores = np.zeros(0, np.float32)
@@ -53,7 +54,14 @@ class ResourceColumns:
         if column is None:
             amounts = (_free_on(state, resource) for state in self._table.rows)
             column = self._free.remember(resource, np.fromiter(amounts, np.int64, self._table.size))
+            self._least = {name: self._least.get(name, 0) for name in self._free}
+            self._least[resource] = int(column[self._table.alive].min(initial=2**63 - 1))
         return column
+
+    def fits_everywhere(self, resource: str, amount: int) -> bool:
+        """True only if every node has this much free, which saves comparing them one by one."""
+        self.free(resource)
+        return amount <= self._least[resource]
 
     def offers(self, resource: str) -> Mask:
         """The nodes that have any of a resource, free or not. Callers must not write to it."""
@@ -77,26 +85,35 @@ class ResourceColumns:
             self._per_cpu, self._per_byte = resized(self._per_cpu, size), resized(self._per_byte, size)
             self._free.update({resource: resized(column, size) for resource, column in self._free.items()})
         for row in self._stale:
-            state = self._table.rows[row]
-            for resource, column in self._free.items():
-                column[row] = _free_on(state, resource)
-            if state is not None and state.node is not None:
-                allocatable = state.node.allocatable
-                self._per_cpu[row] = per_cpu = _SHARE / (allocatable.get("cpu") or 1)
-                self._per_byte[row] = per_byte = _SHARE / (allocatable.get("memory") or 1)
-                self._emptiness[row] = (
-                    per_cpu * _free_on(state, "cpu")
-                    + per_byte * _free_on(state, "memory")
-                    + _free_on(state, PODS) / (allocatable.get(PODS) or 1)
-                )
+            self._refresh_row(row)
         self._stale.clear()
+
+    def _refresh_row(self, row: int) -> None:
+        state = self._table.rows[row]
+        if state is None or state.node is None:
+            for column in self._free.values():
+                column[row] = 0
+            return
+        allocatable, requested, least = state.node.allocatable, state.requested, self._least
+        for resource, column in self._free.items():
+            free = allocatable.get(resource, 0) - requested.get(resource, 0)
+            column[row] = free if free > 0 else 0
+            if free < least[resource]:
+                least[resource] = free
+        cpu, memory, pods = allocatable.get("cpu", 0), allocatable.get("memory", 0), allocatable.get(PODS, 0)
+        self._per_cpu[row] = per_cpu = _SHARE / (cpu or 1)
+        self._per_byte[row] = per_byte = _SHARE / (memory or 1)
+        self._emptiness[row] = (
+            per_cpu * max(cpu - requested.get("cpu", 0), 0)
+            + per_byte * max(memory - requested.get("memory", 0), 0)
+            + max(pods - requested.get(PODS, 0), 0) / (pods or 1)
+        )
 
 
 def _free_on(state: NodeState | None, resource: str) -> int:
     if state is None or state.node is None:
         return 0
-    free = state.node.allocatable.get(resource, 0) - state.requested.get(resource, 0)
-    return 0 if free < 0 else free if free < _LARGEST else _LARGEST
+    return max(state.node.allocatable.get(resource, 0) - state.requested.get(resource, 0), 0)
 
 
 def _offers(state: NodeState | None, resource: str) -> bool:

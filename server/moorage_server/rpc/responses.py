@@ -19,7 +19,6 @@ from moorage_server.model.reasons import Cause, Code, Reason
 from moorage_server.placement.deciding import Decided
 from moorage_server.placement.decision import Decision
 from moorage_server.placement.intake import Demand
-from moorage_server.rpc.structs import fill_struct
 from moorage_store import Position
 
 CODES = {code: decision_pb2.ReasonCode.Value(f"REASON_CODE_{code.name}") for code in Code}
@@ -156,7 +155,7 @@ def _fill_grants(message: decision_pb2.Decision | hold_pb2.Hold, hold: Hold, as_
         if as_json:
             claim.allocation_json = held.allocation.text.decode()
         else:
-            fill_struct(claim.allocation, held.allocation.text)
+            claim.allocation.update(msgspec.json.decode(held.allocation.text))
         if not held.keeps:
             claim.already_allocated = True
         if held.entry == EXTENDED_ENTRY and held.copy is not None:

@@ -32,9 +32,10 @@ class ResourceRule(Rule):
         self._backed = backing_classes(pod, state).keys() if pod.extended else ()
 
     def narrow(self, mask: Mask) -> None:
-        mask &= self._passes(PODS, 1)
-        for resource, amount in self._requests:
-            mask &= self._passes(resource, amount)
+        fits_everywhere = self._state.resources.fits_everywhere
+        for resource, amount in ((PODS, 1), *self._requests):
+            if not fits_everywhere(resource, amount):
+                mask &= self._passes(resource, amount)
 
     def steps(self) -> Iterator[tuple[Cause, Mask]]:
         for resource, amount in ((PODS, 1), *self._requests):
