@@ -127,6 +127,10 @@ class ClusterState:
         if self._forks and old is not record:
             self._journal.append((key, old, record))
 
+    def uncommitted(self) -> set[str]:
+        """The keys that the open forks have written."""
+        return {key for key, _, _ in self._journal}
+
     def fork(self) -> Fork:
         """`with state.fork():` undoes what its body changed, unless it is kept. It costs only those changes."""
         return Fork(self)

@@ -82,9 +82,11 @@ def delete(transaction: Transaction, refs: Sequence[Ref]) -> int:
 def prune(transaction: Transaction, kinds: Collection[str], listed: Collection[str], began: int) -> int:
     """Delete up to PRUNE_LIMIT of what a Sync did not list, by record key, and that has not changed since it began."""
     state, reconciler = transaction.state, Reconciler(transaction)
+    # Other requests may share this commit, and what they wrote has no new version yet.
+    just_written = state.uncommitted()
 
     def is_old(key: str) -> bool:
-        return state.versions.get(key, began + 1) <= began
+        return key not in just_written and state.versions.get(key, began + 1) <= began
 
     gone = [
         obj

@@ -1,0 +1,56 @@
+"""Requests that meet in one commit, or in two workers at once, at the moment when it matters."""
+
+from contextlib import closing
+
+import pytest
+
+from moorage_server.model.reading import read_object
+from moorage_server.placement import leases, observing
+from moorage_server.placement.clusters import Clusters
+from moorage_server.placement.intake import demand_of
+from moorage_server.placement.reserving import Terms, reserve
+from moorage_server.placement.timing import Timer
+from moorage_store import open_store
+from tests.support.objects import a_class, a_node, a_pod, a_slice, gpus
+
+
+@pytest.fixture
+def store():
+    with closing(open_store("memory")) as opened:
+        yield opened
+
+
+@pytest.fixture
+def cluster(store):
+    cluster = Clusters(store).get("")
+    write(cluster, applying(a_node("n"), a_class(), a_slice("n", gpus(1))))
+    return cluster
+
+
+def write(cluster, operation):
+    return cluster.write(operation, Timer())[0]
+
+
+def read(cluster, question):
+    return cluster.read(lambda transaction: question(transaction.state), Timer())[0]
+
+
+def applying(*manifests):
+    return lambda transaction: observing.apply(transaction, map(read_object, manifests))
+
+
+def reserving(*manifests):
+    return lambda transaction: reserve(transaction, demand_of(map(read_object, manifests)), Terms())
+
+
+def test_a_sync_spares_what_is_written_or_confirmed_in_the_commit_that_finishes_it(cluster):
+    write(cluster, applying(a_pod("updated"), a_pod("missed")))
+    reserved, began = cluster.write(reserving(a_pod("held")), Timer())
+
+    def together(transaction):
+        applying(a_pod("updated", nodeName="n"))(transaction)
+        leases.confirm(transaction, reserved.reservation.id, ())
+        return observing.prune(transaction, ["Pod"], (), began.revision)
+
+    assert write(cluster, together) == 1
+    assert read(cluster, lambda state: state.nodes.find("n").requested["pods"]) == 2
