@@ -11,7 +11,7 @@ from moorage_server.placement.intake import demand_of
 from moorage_server.placement.reserving import Terms, reserve
 from moorage_server.placement.timing import Timer
 from moorage_store import open_store
-from tests.support.objects import a_class, a_node, a_pod, a_slice, gpus
+from tests.support.objects import a_claim, a_class, a_node, a_pod, a_slice, allocated, gpus
 
 
 @pytest.fixture
@@ -54,3 +54,21 @@ def test_a_sync_spares_what_is_written_or_confirmed_in_the_commit_that_finishes_
 
     assert write(cluster, together) == 1
     assert read(cluster, lambda state: state.nodes.find("n").requested["pods"]) == 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_hold_lets_go_of_its_devices_when_two_workers_observe_its_pod_and_claim_at_once(store, cluster, order):
+    rival = Clusters(store).get("")
+    write(cluster, reserving(a_claim("c"), a_pod("a", claims=["c"])))
+    ours, theirs = [a_pod("a", claims=["c"], nodeName="n"), a_claim("c", status=allocated("n", "gpu-0"))][::order]
+    # A first attempt loses to any commit at all, and only the second relies on its guards.
+    interruptions = [theirs, a_node("unrelated")]
+
+    def interrupted(transaction):
+        applying(ours)(transaction)
+        if interruptions:
+            write(rival, applying(interruptions.pop()))
+
+    write(cluster, interrupted)
+    write(cluster, applying(a_claim("c")))
+    assert read(cluster, lambda state: dict(state.claims.allocations)) == {}

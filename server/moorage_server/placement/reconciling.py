@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from moorage_server.cluster import keys
 from moorage_server.cluster.claim_book import EXTENDED_ENTRY, made_for
-from moorage_server.cluster.guards import footprint
+from moorage_server.cluster.guards import claim_guard, footprint, pod_guard
 from moorage_server.cluster.records import HeldClaim, Hold, Phase
 from moorage_server.cluster.state import STORAGE_KINDS, resident_of
 from moorage_server.model.base import KubeObject, object_key, same_uid
@@ -165,6 +165,8 @@ class Reconciler:
             self._pools.update((result.driver, result.pool) for result in claim.allocation.results)
 
     def _follow_claim(self, hold: Hold, key: str) -> None:
+        # The outcome depends on both the pod and the claim, and another worker may be observing the other one.
+        self._transaction.reads.update((pod_guard(hold.pod.meta.key), claim_guard(key)))
         held = next(claim for claim in hold.claims if claim.key == key)
         observed = self._state.claims.observed.get(key)
         allocation = observed.allocation if observed else None
