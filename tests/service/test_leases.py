@@ -56,11 +56,18 @@ def test_a_retry_gets_the_first_answer_from_any_worker(api):
     first = api.reserve(demand, request_id="r")
     api.reserve(a_pod("later"))
     api.confirm(first.reservation_id, "a")
-    first.decisions[0].ClearField("search")
-    for field in ("reasons", "near_misses"):
-        first.decisions[1].ClearField(field)
+    assert first.decisions[0].HasField("search")
+    assert first.decisions[1].near_misses
     assert api.reserve(demand, request_id="r") == api.reserve(demand, request_id="r") == first
     assert free(api, "n") == 1000
+
+
+def test_a_retry_keeps_only_the_messages_of_very_many_refusals(api):
+    demand = [a_pod("a"), *(a_pod(f"big-{index}", "9") for index in range(1500))]
+    first, again = (api.reserve(demand, request_id="r") for _ in range(2))
+    assert [each.message for each in again.decisions] == [each.message for each in first.decisions]
+    assert first.decisions[1].reasons
+    assert not again.decisions[1].reasons
 
 
 def test_a_request_id_belongs_to_one_demand_and_one_owner(api):

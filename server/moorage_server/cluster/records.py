@@ -125,6 +125,8 @@ class Reservation(Value, frozen=True, omit_defaults=True):
     digest: bytes = b""
     """Of the demand, to tell a retry from a request id that is used again."""
     unheld: tuple[Unheld, ...] = ()
+    details: bytes = b""
+    """The first answer's typed reasons and search statistics, as JSON, kept for retries."""
     gangs: tuple[GangOutcome, ...] = ()
     judged_at: tuple[int, str] = (0, "")
     """The revision and identity that its decisions were based on."""

@@ -8,7 +8,11 @@ from moorage_server.model.base import Value
 
 
 class Code(Enum):
-    """Each has a twin in the API's ReasonCode."""
+    """Each has a twin in the API's ReasonCode. The names are part of the stored format."""
+
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[str]) -> str:
+        return name
 
     NO_NODES = auto()
     NOT_CONSIDERED = auto()

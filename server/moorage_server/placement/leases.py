@@ -101,8 +101,8 @@ def end_holds(transaction: Transaction, holds: Iterable[Hold], cause: str) -> No
         state.put(keys.hold_key(hold), None)
         if not state.holds.standing(hold.reservation):
             reservation = state.holds.reservations[hold.reservation]
-            forget_at = transaction.now + MEMORY
-            _rewrite(transaction, reservation, ending=cause, forget_at=forget_at, deadline=0, holds=(), unheld=())
+            emptied = replace(reservation, deadline=0, holds=(), unheld=(), details=b"")
+            _rewrite(transaction, emptied, ending=cause, forget_at=transaction.now + MEMORY)
 
 
 def standing_reservation(transaction: Transaction, reservation_id: str) -> Reservation:

@@ -11,10 +11,12 @@ import msgspec
 
 from moorage_server.cluster import keys
 from moorage_server.cluster.records import Outcome, Phase, Reservation, Unheld
+from moorage_server.devices.search.problem import Statistics
 from moorage_server.model.errors import InvalidInput, quote
+from moorage_server.model.reasons import Cause
 from moorage_server.placement import leases
 from moorage_server.placement.deciding import Decided, place_all
-from moorage_server.placement.decision import Decision
+from moorage_server.placement.decision import Decision, NearMiss
 from moorage_server.placement.errors import PreconditionFailed
 from moorage_server.placement.eviction import evict, evict_all, is_placed, named_claims
 from moorage_server.placement.intake import Demand, Gang
@@ -22,6 +24,10 @@ from moorage_server.placement.rules.rule import Context
 from moorage_server.placement.settings import why_not_ready
 from moorage_server.placement.transaction import Transaction
 from moorage_store import Position
+
+_DETAILS = msgspec.json.Decoder(list[tuple[int, list[tuple[Cause, int]], list[NearMiss], Statistics | None]])
+_MOST_DETAILS = 256 << 10
+"""In bytes. Every Renew writes them again."""
 
 
 @dataclass(slots=True)
@@ -122,9 +128,16 @@ def _reservation(transaction: Transaction, decided: Decided, terms: Terms, diges
         request_id=terms.request_id,
         digest=digest,
         unheld=tuple(unheld),
+        details=_details(decided.decisions) if terms.request_id else b"",
         gangs=tuple(decided.gangs),
         judged_at=transaction.base[:2],
     )
+
+
+def _details(decisions: Sequence[Decision]) -> bytes:
+    found = [(at, d.funnel, d.near_misses, d.search) for at, d in enumerate(decisions) if d.funnel or d.search]
+    details = msgspec.json.encode(found) if found else b""
+    return details if len(details) <= _MOST_DETAILS else b""
 
 
 def _require_position(transaction: Transaction, position: Position) -> None:
@@ -161,6 +174,9 @@ def _replay(transaction: Transaction, first: Reservation, digest: bytes) -> Rese
     decisions = [Decision(h.pod.meta.key, h.pod.meta.uid, Outcome.PLACED, h.node, h) for h in holds]
     for other in first.unheld:
         decisions.insert(other.position, Decision(other.key, other.uid, other.outcome, other.node, None, other.message))
+    for position, funnel, near_misses, search in _DETAILS.decode(first.details or b"[]"):
+        decision = decisions[position]
+        decision.funnel, decision.near_misses, decision.search = funnel, near_misses, search
     revision = first.revision or state.versions.get(key)
     made_at = Position(revision, first.history) if revision else None
     return Reserved(Decided(decisions, list(first.gangs)), Position(*first.judged_at), first, made_at)
