@@ -5,7 +5,7 @@ import pytest
 from moorage import InvalidArgument, NotFound
 from moorage_server import groups
 from tests.support.answers import devices
-from tests.support.objects import HOSTNAME, ZONE, a_claim, a_node, a_pod, a_slice, allocated, gpus, manifest
+from tests.support.objects import HOSTNAME, ZONE, a_claim, a_device, a_node, a_pod, a_slice, allocated, gpus, manifest
 from tests.support.plans import (
     DEVICE_SETUP,
     a_budget,
@@ -186,3 +186,26 @@ def test_bad_requests_are_refused(cluster):
         api.drain("n1", waive="no-place")
     with pytest.raises(InvalidArgument, match="are for finding nodes"):
         api.drain("n1", limit=1)
+
+
+def halves(node):
+    """One GPU, whole or in two parts. The allocator's own choice is the whole."""
+
+    def counters(names):
+        return {name: {"value": "1"} for name in names}
+
+    parts = [
+        a_device(name, fields={"consumesCounters": [{"counterSet": "gpu", "counters": counters(name)}]})
+        for name in ("ab", "a", "b")
+    ]
+    sets = [{"name": "gpu", "counters": counters("ab")}]
+    return [a_slice(node, parts, slices=2), a_slice(node, [], name="sets", slices=2, sharedCounters=sets)]
+
+
+@pytest.mark.parametrize(("cpus", "want"), [("11", ["a", "b"]), ("12", ["a", "b"]), ("111", []), ("123", [])])
+def test_a_drain_is_blocked_only_if_no_choice_of_devices_helps(cluster, cpus, want):
+    pods = [running(f"p{index}", "n1", cpu, **from_template("one")) for index, cpu in enumerate(cpus)]
+    plan = cluster(*TWO, *DEVICE_SETUP, *halves("n2"), *pods).drain("n1")
+    assert verdict(plan) == ("POSSIBLE" if want else "BLOCKED")
+    if want:
+        assert sorted(device for move in plan.moves for device in devices(move.decision)) == want

@@ -17,6 +17,8 @@ from moorage_server.model.policy import Policy
 from moorage_server.model.reasons import Unjudgeable, Unplaceable
 from moorage_server.placement.decision import Decision
 from moorage_server.placement.extended import backing_classes
+from moorage_server.placement.gangs.placing import place_gang
+from moorage_server.placement.gangs.terms import Terms
 from moorage_server.placement.placer import Fitting, failed, place
 from moorage_server.placement.rules.rule import Context
 from moorage_server.planning.recreating import pod_from
@@ -55,9 +57,27 @@ def relocate(
         if not (packed := _attempt(sorted(pods, key=lambda pod: pod.meta.key not in stuck), packing, {})).refused:
             return packed
         if exhaustive and len(pods) <= _MOST_PODS_SEARCHED:
-            found = _search(pods, packing, iter(range(_MOST_STEPS)))
-            return replace(first, verdict=Verdict.BLOCKED) if found is None else Relocation(found)
+            if (found := _search(pods, packing, iter(range(_MOST_STEPS)))) is not None:
+                return Relocation(found)
+            if sum(map(_has_choices, pods)) < 2:
+                return replace(first, verdict=Verdict.BLOCKED)
+            together = _together(pods, packing)
+            return together if together.placed else replace(first, verdict=together.verdict)
     return first
+
+
+def _has_choices(pod: Pod) -> bool:
+    """Whether it matters to other pods what this one is given on its node."""
+    return bool(pod.claims or pod.extended or pod.volumes or groups.pod_annotation(pod))
+
+
+def _together(pods: Sequence[Pod], context: Context) -> Relocation:
+    """As a gang, whose search also revisits each pod's devices, and says when it has proven nothing."""
+    decisions = list(place_gang(Terms("", list(pods), len(pods), 0, ""), context, None, 0).decisions.values())
+    outcomes = {decision.outcome for decision in decisions}
+    if outcomes == {Outcome.PLACED}:
+        return Relocation(decisions)
+    return Relocation(verdict=Verdict.BLOCKED if outcomes == {Outcome.UNSCHEDULABLE} else Verdict.UNDECIDED)
 
 
 def _hardest_first(pod: Pod) -> tuple[object, ...]:
@@ -123,10 +143,19 @@ def _is_hopeless(pods: Sequence[Pod], attempt: Relocation, context: Context) -> 
         # The order in which like pods are placed does not matter, unless one's place decides where the next may go.
         is_tied = pod.volumes or pod.group or any(entry.claim for entry in pod.claims) or _repels_widely(pod)
         alike = [pod] if is_tied else [each for each in pods if _shape(each) == shape]
-        with state.fork():
-            if any(_place(_relaxed(each), context, None).outcome is Outcome.UNSCHEDULABLE for each in alike):
-                return True
+        if _are_too_many([_relaxed(each) for each in alike], context):
+            return True
     return False
+
+
+def _are_too_many(alike: Sequence[Pod], context: Context) -> bool:
+    with context.state.fork():
+        outcomes = (_place(pod, context, None).outcome for pod in alike)
+        fitted = next((index for index, outcome in enumerate(outcomes) if outcome is Outcome.UNSCHEDULABLE), None)
+    if not fitted or not _has_choices(alike[0]):
+        return fitted is not None
+    with context.state.fork():
+        return _together(alike, context).verdict is Verdict.BLOCKED
 
 
 def _repels_widely(pod: Pod) -> bool:
