@@ -176,7 +176,9 @@ def _devices_short(scene: Scene) -> int:
         options = []
         for want in ask.wants:
             count = want.alternative.count or 1
-            options.append(_HOPELESS if _suitable(scene, want) < count else max(count - len(scene.usable(want)), 0))
+            # A device on which a selector fails counts, so that the search comes to it and reports the error.
+            usable = len(scene.usable(want)) + sum(sifted.failed.bit_count() for _, sifted, _ in scene.sifted(want))
+            options.append(_HOPELESS if _suitable(scene, want) < count else max(count - usable, 0))
         worst = max(worst, min(options, default=0))
     partitioned = any(usage.frame.drawing for usage in scene.usages)
     return min(worst, 1) if partitioned and worst != _HOPELESS else worst
