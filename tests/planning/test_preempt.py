@@ -2,7 +2,7 @@ import pytest
 
 from moorage import Client
 from tests.support.answers import devices
-from tests.support.objects import ZONE, a_claim, a_node, a_pod, a_slice, allocated, gpus, manifest
+from tests.support.objects import DRIVER, ZONE, a_claim, a_node, a_pod, a_request, a_slice, allocated, gpus, manifest
 from tests.support.plans import DEVICE_SETUP, a_budget, from_template, made_for, running, used_by, verdict, victims
 from tests.support.topology import having, pod, term
 from tests.support.volumes import bound_pair
@@ -119,6 +119,55 @@ def test_a_victim_names_its_claims_or_its_reservation(cluster):
         ([], held.reservation_id),
     ]
     assert devices(plan.decisions[0]) == ["gpu-0"]
+
+
+def crowd(size, **more):
+    """Users of one claim. The first is the least important."""
+    names = [f"u{index}" for index in range(size)]
+    users = (running(name, "n1", "1m", claims=["shared"], priority=at, **more) for at, name in enumerate(names))
+    return [ROOMY, *GPU_NODE[1:], *users, a_claim("shared", status=used_by(allocated("n1", "gpu-0"), *names))]
+
+
+def joiners(count, cpu="1", priority=100):
+    return [a_pod(f"new{index}", cpu, claims=["shared"], priority=priority) for index in range(count)]
+
+
+ROOMY = a_node("n1", memory="1Ti", resources={"pods": "300"})
+CROWDS = {
+    "one consumer makes way": (crowd(256), joiners(1), ["u0"]),
+    "and whoever else takes the room": ([*crowd(256), running("a", "n1", "6")], joiners(1, "4"), ["a", "u0"]),
+    "one for each member of a gang": (crowd(256), joiners(2), ["u0", "u1"]),
+    "only for those beyond the limit": (crowd(255), joiners(2), ["u0"]),
+    "none has a lower priority": (crowd(256), joiners(1, priority=0), None),
+    "it would not fit even then": (crowd(256), joiners(1, "9"), None),
+}
+
+
+@pytest.mark.parametrize(("objects", "pods", "want"), CROWDS.values(), ids=CROWDS.keys())
+def test_victims_make_room_among_the_consumers_of_a_full_claim(cluster, objects, pods, want):
+    api, gang = cluster(*objects), len(pods) > 1
+    plan = api.preempt(pods, gang=gang)
+    assert (verdict(plan), victims(plan)) == (("BLOCKED", []) if want is None else ("POSSIBLE", want))
+    held = api.reserve(pods, gang=gang, victims=[each.pod for each in plan.victims])
+    assert bool(held.reservation_id) == (want is not None)
+
+
+def test_a_consumer_of_a_full_claim_is_safe_behind_a_budget_that_is_kept(cluster):
+    api = cluster(*crowd(256, labels=WEB), NO_DISRUPTION)
+    assert verdict(api.preempt(joiners(1), keep_budgets=True)) == "BLOCKED"
+
+
+def test_a_held_consumer_of_a_full_claim_makes_way_too(cluster):
+    api = cluster(ROOMY, *GPU_NODE[1:], a_claim("shared"))
+    api.reserve([a_pod(f"u{index}", "1m", claims=["shared"], priority=index) for index in range(256)])
+    plan = api.preempt(joiners(1))
+    assert (victims(plan), plan.least_harm, devices(plan.decisions[0])) == (["u0"], True, ["gpu-0"])
+
+
+def test_a_selector_that_fails_on_the_full_node_is_reported(cluster):
+    claim = a_claim("c", a_request("gpu", 1, f'device.attributes["{DRIVER}"].model == "a"'))
+    plan = cluster(*GPU_NODE, running("a", "n1", "8")).preempt([a_pod("new", priority=1, claims=["c"]), claim])
+    assert (verdict(plan), "model" in plan.message) == ("UNDECIDED", True)
 
 
 def racks():

@@ -65,7 +65,7 @@ def evict(state: ClusterState, key: str, uid: str, kept: frozenset[str] = frozen
     shares one with its victim could not hold another while the victim stays.
     """
     if hold := state.holds.of_pod(key, uid):
-        state.put(keys.hold_key(hold), _remnant(hold, kept) if kept else None)
+        state.put(keys.hold_key(hold), _remnant(state, hold, kept) if kept else None)
     pod = state.observed_pod(key, uid)
     if pod is None:
         return Victim(key, hold.pod.meta.uid if hold else uid)
@@ -83,9 +83,16 @@ def evict(state: ClusterState, key: str, uid: str, kept: frozenset[str] = frozen
     return Victim(key, pod.meta.uid, tuple(freed))
 
 
-def _remnant(hold: Hold, kept: frozenset[str]) -> Hold | None:
+def _remnant(state: ClusterState, hold: Hold, kept: frozenset[str]) -> Hold | None:
     """A hold that takes no room, and only keeps those claims."""
-    claims = tuple(each for each in hold.claims if keys.observed_key(ResourceClaim.kind, each.key) in kept)
+    # It counts as a consumer, so it leaves a claim to any other hold that keeps it.
+    claims = tuple(
+        each
+        for each in hold.claims
+        if each.keeps
+        and keys.observed_key(ResourceClaim.kind, each.key) in kept
+        and sum(held.keeps for held in state.claims.holders(each.key).values()) == 1
+    )
     bound = tuple(each for each in hold.bindings if keys.observed_key(PersistentVolumeClaim.kind, each.claim) in kept)
     if not claims and not bound:
         return None

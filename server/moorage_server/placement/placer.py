@@ -36,7 +36,7 @@ class Fitting:
     __slots__ = ("context", "parts", "pod", "rules", "searching")
 
     def __init__(self, pod: Pod, context: Context) -> None:
-        self.pod = pod = _admitted(pod, context)
+        self.pod = pod = admitted(pod, context)
         self.context = context
         self.rules = [rule for prepare in _PREPARERS if (rule := prepare(pod, context)) is not None]
         self.searching = [rule for rule in self.rules if rule.searches]
@@ -135,7 +135,7 @@ def _candidate(node: NodeState, parts: Sequence[tuple[str, Scores]]) -> Candidat
     return Candidate(node.name, round(sum(value for _, value in values), 4), values)
 
 
-def _admitted(pod: Pod, context: Context) -> Pod:
+def admitted(pod: Pod, context: Context) -> Pod:
     """The pod as the API server would store it, unless something about it rules out every node."""
     if pod.unsupported:
         raise Unjudgeable(f"Moorage cannot evaluate {', '.join(pod.unsupported)}, and does not ignore a constraint")

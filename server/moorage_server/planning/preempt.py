@@ -15,8 +15,9 @@ from moorage_server.model.reasons import Unjudgeable, Unplaceable
 from moorage_server.placement.deciding import Decided, place_all
 from moorage_server.placement.eviction import is_placed
 from moorage_server.placement.intake import Demand
-from moorage_server.placement.placer import Fitting
+from moorage_server.placement.placer import Fitting, admitted
 from moorage_server.placement.rules.rule import Context
+from moorage_server.planning.crowding import full_claims, make_way
 from moorage_server.planning.gang_victims import GangHunt, units_of
 from moorage_server.planning.harm import Prey, broken_budgets, harm_of
 from moorage_server.planning.hunting import Enough, Hunt, spare
@@ -68,10 +69,17 @@ def _plan(demand: Demand, as_it_is: Decided, keep_budgets: bool, context: Contex
     priority = min((pod.priority or 0 for pod in pods), default=0)
     hunt = Hunt(demand.pods, priority, keep_budgets, context)
     considered = nodes.alive.copy() if demand.nodes is None else nodes.named(demand.nodes)
-    if len(demand.pods) == 1 and not as_it_is.gangs:
-        victims, sure = _for_one(pods[0], considered, hunt), True
-    else:
-        victims, sure = _Several(demand, considered, hunt).victims()
+    with context.state.fork():
+        consumers = make_way(pods, hunt)
+        if len(demand.pods) == 1 and not as_it_is.gangs:
+            victims, sure = _for_one(pods[0], considered, hunt), True
+        else:
+            victims, sure = _Several(demand, considered, hunt).victims()
+    if consumers:
+        # They were chosen first, and others might have gone better with the rest.
+        hunt.proven &= len(consumers) == 1 and victims == []
+        sure &= not any(pod.topology and pod.topology.affinity for pod in pods)
+        victims = None if victims is None else _joined(consumers, victims, demand, hunt)
     if victims is None:
         within = ", within their budgets," * keep_budgets
         if sure and (hunt.proven or not keep_budgets):
@@ -89,13 +97,19 @@ def _plan(demand: Demand, as_it_is: Decided, keep_budgets: bool, context: Contex
     return PreemptPlan(Verdict.POSSIBLE, decided, "", planned, hunt.proven)
 
 
+def _joined(consumers: list[Prey], others: list[Prey], demand: Demand, hunt: Hunt) -> list[Prey] | None:
+    enough = hunt.trying(lambda: _verdict(demand, place_all(demand, hunt.context)) is Verdict.POSSIBLE)
+    victims = spare(consumers + others, enough)
+    return victims if hunt.ceiling is None or harm_of(victims) < hunt.ceiling else None
+
+
 def _admitted(demand: Demand, context: Context) -> list[Pod]:
     """Those that wait, with their priorities. A gang with a minimum may do without one that can go nowhere."""
     pods, failure = [], None
     for pod in demand.pods:
         try:
             if not is_placed(context.state, pod.meta.key, pod.meta.uid):
-                pods.append(Fitting(pod, context).pod)
+                pods.append(admitted(pod, context) if full_claims(pod, context) else Fitting(pod, context).pod)
         except Unplaceable as error:
             failure = failure or error
     if failure is not None and not pods:
@@ -160,7 +174,11 @@ class _Several:
         hunt, table = self._hunt, self._hunt.context.state.nodes
         everywhere = [table.alive]
         is_local = not hunt.context.state.devices.shared_pools() and not any(
-            pod.topology or pod.volumes or hunt.context.state.topology.imposed_on(pod.meta) for pod in self._demand.pods
+            pod.topology
+            or pod.volumes
+            or any(entry.claim for entry in pod.claims)
+            or hunt.context.state.topology.imposed_on(pod.meta)
+            for pod in self._demand.pods
         )
         by_domain = len(self._units) == 1 and is_local
         for domain in gangs.domains(self._units[0]) if by_domain else everywhere:
