@@ -68,7 +68,7 @@ def _slice():
         "attributes": {"a": {"ints": [1, 2]}, "b": {"version": "1.0.0"}, "c": {"string": ""}, "d": {"bool": False}},
         "capacity": {
             "x": {"value": 8, "requestPolicy": policy},
-            "y": {"value": 8, "requestPolicy": {"validValues": [1, 2]}},
+            "y": {"value": 8, "requestPolicy": {"default": 1, "validValues": [1, 2]}},
         },
         "consumesCounters": [{"counterSet": "set", "counters": {"memory": {"value": 1}}}],
         "allowMultipleAllocations": True,

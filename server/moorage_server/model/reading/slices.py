@@ -7,6 +7,7 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from moorage_server.model.base import Meta
+from moorage_server.model.quantity import Quantity
 from moorage_server.model.reading.claims import V1BETA1, cel_selectors
 from moorage_server.model.reading.fields import INT64, Fields, memoised
 from moorage_server.model.reading.names import ATTRIBUTE, DNS_LABEL, DRIVER, POOL, SEMVER, SUBDOMAIN
@@ -27,6 +28,8 @@ _MOST_ENTRIES = 32
 _MOST_TAINTS = 16
 _MOST_CONDITIONS = 4
 _MOST_VALID_VALUES = 10
+_MOST_ATTRIBUTE_VALUES = 64
+"""Kubernetes allows 48, but its own selector cases have a device with more, on which `includes` must fail."""
 _LONGEST_STRING = 64
 _REACHES = ("nodeName", "nodeSelector", "allNodes")
 _SPEC_FIELDS = frozenset({"driver", "pool", "devices", "sharedCounters", "perDeviceNodeSelection", *_REACHES})
@@ -113,6 +116,8 @@ def _device(outer: Fields, nested: bool, own_reach: bool) -> Device:
     attributes = tuple([(name, _attribute(listed, name)) for name in listed.names(ATTRIBUTE)])
     capacity = _capacities(fields.child("capacity"))
     fields.at_most(None, len(attributes) + len(capacity), _MOST_ENTRIES, "attributes and capacities")
+    if (values := sum([len(attribute.values) for _, attribute in attributes])) > _MOST_ATTRIBUTE_VALUES:
+        listed.refuse(None, f"has {values:,} values", "Kubernetes allows 48")
     return Device(
         outer.name("name", DNS_LABEL),
         attributes,
@@ -159,10 +164,19 @@ def _capacities(fields: Fields) -> tuple[tuple[str, Capacity], ...]:
     for name in fields.names(ATTRIBUTE):
         capacity = fields.child(name)
         capacity.only({"value", "requestPolicy"})
-        capacities.append(
-            (name, Capacity(capacity.quantity("value", signed=True), capacity.optional("requestPolicy", _policy)))
-        )
+        value, policy = capacity.quantity("value", signed=True), capacity.optional("requestPolicy", _policy)
+        if policy is not None:
+            _check_within(capacity.child("requestPolicy"), policy, value)
+        capacities.append((name, Capacity(value, policy)))
     return tuple(capacities)
+
+
+def _check_within(fields: Fields, policy: RequestPolicy, capacity: Quantity) -> None:
+    """A max above the capacity is let through, as in Kubernetes' own allocator cases: it never binds."""
+    amounts = [("validValues", each) for each in policy.valid_values]
+    for key, amount in (*amounts, ("validRange", policy.minimum), ("default", policy.default)):
+        if amount is not None and amount.nanos > capacity.nanos:
+            fields.refuse(key, f"{amount} is above the capacity of {capacity}", "lower it")
 
 
 def _policy(fields: Fields) -> RequestPolicy:
@@ -177,6 +191,8 @@ def _policy(fields: Fields) -> RequestPolicy:
         bounds.require("min")
         if values:
             fields.refuse(None, "sets validValues and validRange", "keep one of them")
+    if (values or fields.has("validRange")) and not fields.has("default"):
+        fields.refuse("default", "is missing", "a policy with validValues or validRange needs one")
     low, high, step = (bounds.optional_quantity(key) for key in ("min", "max", "step"))
     if low and high and low.nanos > high.nanos:
         bounds.refuse("min", f"{low} is above the max of {high}", "lower it")
