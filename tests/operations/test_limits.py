@@ -10,13 +10,16 @@ from urllib.parse import quote
 import pytest
 from google.protobuf.struct_pb2 import Struct
 
-from moorage.v1 import cluster_pb2, decision_pb2
-from moorage.v1.placement_pb2 import AllocateRequest
+from moorage.v1 import cluster_pb2, decision_pb2, planning_pb2_grpc
+from moorage.v1.headroom_pb2 import HeadroomRequest
+from moorage.v1.placement_pb2 import AllocateRequest, ListReservationsRequest
+from moorage.v1.scale_up_pb2 import ScaleUpRequest
+from moorage_server import groups
 from moorage_server.model.errors import InvalidInput
 from moorage_server.placement.timing import Timer
 from moorage_server.rpc.statuses import LONGEST_DETAILS, status_of
 from tests.operations.helpers import Api, Scraper, logged, manifests, refusal, slow_cluster, slow_demand, status
-from tests.support.objects import a_claim, a_node, a_pod, a_request, a_slice, gpus, manifest
+from tests.support.objects import a_claim, a_device, a_node, a_pod, a_request, a_slice, allocated, gpus, manifest
 from tests.support.servers import HOST, free_port, wait_until
 from tests.support.workers import WorkerProcess, running_worker
 
@@ -60,8 +63,8 @@ def aliases(levels, first="x"):
     return "\n".join(["apiVersion: v1", "kind: ConfigMap", "metadata: {name: a}", f"a0: &a0 {first}", *lines])
 
 
-def deployment(replicas):
-    template = {"metadata": {"labels": {"app": "a"}}, "spec": a_pod("p")["spec"]}
+def deployment(replicas, **pod_spec):
+    template = {"metadata": {"labels": {"app": "a"}}, "spec": a_pod("p", **pod_spec)["spec"]}
     spec = {"replicas": replicas, "selector": {"matchLabels": {"app": "a"}}, "template": template}
     return manifest("apps/v1", "Deployment", "d", spec=spec)
 
@@ -70,7 +73,53 @@ def selecting(expression):
     return [a_pod("p", claims=["c"]), a_claim("c", a_request("gpu", 1, expression))]
 
 
+def numbered(count, value):
+    return {f"a{index}": value for index in range(count)}
+
+
+def named(count, **fields):
+    return [{"name": f"a{index}", **fields} for index in range(count)]
+
+
+def device_with(**fields):
+    return [a_slice("n", [a_device("d", fields=fields)])]
+
+
+def counter_sets(sets, counters):
+    return [a_slice("n", [], sharedCounters=named(sets, counters=numbered(counters, {"value": "1"})))]
+
+
+def group_info(**info):
+    return {groups.ANNOTATION: json.dumps(info)}
+
+
+def cards(count, within=""):
+    return {f"resource/group/{within}gpu/{index}/cards": 1 for index in range(count)}
+
+
+def stateful_set(replicas, volumes):
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    workload = {**deployment(replicas), "kind": "StatefulSet"}
+    workload["spec"]["volumeClaimTemplates"] = [{"metadata": each, "spec": claim} for each in named(volumes)]
+    return workload
+
+
+def scale_up(api, *pods, templates=1, **fields):
+    described = named(templates, manifests=manifests(a_node("n")), **fields)
+    request = ScaleUpRequest(demand={"manifests": manifests(*pods)}, templates=described)
+    return planning_pb2_grpc.PlanningServiceStub(api.channel).ScaleUp(request)
+
+
+def list_objects(api, **fields):
+    return api.clusters.ListObjects(cluster_pb2.ListObjectsRequest(kind="Pod", **fields))
+
+
+OPAQUE = {"opaque": {"driver": "a.example.com", "parameters": {}}}
+CONSUMERS = {**allocated("n", "d"), "reservedFor": named(257, resource="pods")}
 TOO_MUCH = {
+    "commas": (lambda: [junk(f"[{'0,' * 4_000_001}0]")], "more than 4,000,000 commas"),
+    "lines": (lambda: ["#\n" * 4_000_001], "more than 4,000,000 lines"),
+    "list entries": (lambda: ["- " * 4_000_001], "more than 4,000,000 list entries"),
     "text in all": (lambda: ["x" * (33 * MIB), "x" * (31 * MIB + 1)], "more than 64 MiB"),
     "values in one manifest": (lambda: [junk(f"[{'[],' * 20_000_000}0]")], "more than 4,000,000 opening brackets"),
     "values in all": (lambda: [junk(f"[{'[],' * 1_000_000}0]")] * 20, "more than 4,000,000 opening brackets"),
@@ -85,6 +134,25 @@ TOO_MUCH = {
     "quantity": (lambda: [a_node("n", cpu="1e999999999")], "exponent"),
     "devices in a slice": (lambda: [a_slice("n", gpus(129))], "128"),
     "annotations": (lambda: [a_node("n", annotations={"a": "x" * 300_000})], "262,144"),
+    "characters in a quantity": (lambda: [a_node("n", cpu="1" * 257)], "256"),
+    "constraints": (lambda: [a_claim("c", constraints=[{"matchAttribute": "a.com/a"}] * 33)], "has 33 entries"),
+    "configurations": (lambda: [a_claim("c", config=[OPAQUE] * 33)], "has 33 entries"),
+    "devices in a claim": (lambda: [a_claim("c", status=allocated("n", *numbered(33, 0)))], "has 33 entries"),
+    "consumers": (lambda: [a_claim("c", status=CONSUMERS)], "has 257 entries"),
+    "alternatives": (
+        lambda: [a_claim("c", {"name": "r", "firstAvailable": named(9, deviceClassName="gpu")})],
+        "has 9 entries",
+    ),
+    "selectors": (lambda: [a_claim("c", a_request("r", 1, *["true"] * 33))], "has 33 entries"),
+    "tolerations": (lambda: [a_claim("c", a_request(tolerations=[{"operator": "Exists"}] * 17))], "has 17 entries"),
+    "counter sets": (lambda: counter_sets(33, 1), "sharedCounters: has 33 entries"),
+    "counters": (lambda: counter_sets(1, 33), "counters: has 33 entries"),
+    "attributes": (lambda: device_with(attributes=numbered(33, {"int": 1})), "has 33 attributes and capacities"),
+    "attribute values": (lambda: device_with(attributes={"a": {"ints": [1] * 65}}), "has 65 values"),
+    "characters in a value": (lambda: device_with(attributes={"a": {"string": "x" * 65}}), "has 65 bytes"),
+    "device taints": (lambda: device_with(taints=[{"key": "a", "effect": "NoSchedule"}] * 17), "has 17 entries"),
+    "group resources": (lambda: [a_node("n", annotations=group_info(allocatable=cards(4097)))], "at most 4,096"),
+    "group levels": (lambda: [a_node("n", annotations=group_info(allocatable=cards(1, "a/0/" * 8)))], "at most 8 deep"),
 }
 TOO_MUCH_DEMANDED = {
     "replicas": ([deployment(2**31 - 1)], "10,000"),
@@ -92,6 +160,38 @@ TOO_MUCH_DEMANDED = {
     "selector length": (selecting("true && " * 2000 + "true"), "10,240"),
     "selector cost": (selecting("lists.range(9999).all(a, lists.range(9999).all(b, a != b))"), "cost is over"),
     "selector nesting": (selecting("(" * 2000 + "true" + ")" * 2000), "nested too deeply"),
+    "volume claims of workloads": ([stateful_set(10_000, 6)], "50,000"),
+    "expansion of workloads": ([deployment(10_000, nodeSelector=numbered(500, "x" * 60))], "134,217,728"),
+    "group requests": (
+        [a_pod("p", annotations=group_info(runningcontainer={"main": {"requests": cards(1025)}}))],
+        "at most 1,024",
+    ),
+}
+TOO_MUCH_ASKED = {
+    "a page of objects": (lambda api: list_objects(api, page_size=5001), "at most 5000"),
+    "a page of reservations": (
+        lambda api: api.placement.ListReservations(ListReservationsRequest(page_size=1001)),
+        "at most 1000",
+    ),
+    "a label selector": (lambda api: list_objects(api, label_selector="a," * 8193), "16,384"),
+    "references": (
+        lambda api: api.clusters.Delete(cluster_pb2.DeleteRequest(objects=[{}] * 250_001)),
+        "more than 250,000",
+    ),
+    "templates": (lambda api: scale_up(api, a_pod("p"), templates=257), "from 1 to 256"),
+    "templates by kinds of pod": (
+        lambda api: scale_up(api, *(a_pod(f"p{n}", f"{n + 1}m") for n in range(1000)), templates=251),
+        "250,000 pairs",
+    ),
+    "requirements": (lambda api: scale_up(api, a_pod("p"), requirements=[{}] * 101), "up to 100"),
+    "values of a requirement": (
+        lambda api: scale_up(api, a_pod("p"), requirements=[{"key": "a", "operator": "In", "values": ["a"] * 1001}]),
+        "up to 1,000",
+    ),
+    "copies to count": (
+        lambda api: planning_pb2_grpc.PlanningServiceStub(api.channel).Headroom(HeadroomRequest(limit=1_000_001)),
+        "at most 1000000",
+    ),
 }
 
 
@@ -110,9 +210,21 @@ def test_a_demand_over_a_limit_is_refused(api, objects, words):
     assert words in details
 
 
+@pytest.mark.parametrize(("ask", "words"), TOO_MUCH_ASKED.values(), ids=TOO_MUCH_ASKED.keys())
+def test_a_question_over_a_limit_is_refused(api, ask, words):
+    code, details = refusal(ask, api)
+    assert code == "INVALID_ARGUMENT"
+    assert words in details
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
-    [({"owner": "x" * 513}, "512"), ({"ttl": {"seconds": 86_401}}, "86400"), ({"cluster": "x" * 254}, "253")],
+    [
+        ({"owner": "x" * 513}, "512"),
+        ({"request_id": "x" * 513}, "512"),
+        ({"ttl": {"seconds": 86_401}}, "86400"),
+        ({"cluster": "x" * 254}, "253"),
+    ],
 )
 def test_a_name_or_a_lease_over_its_limit_is_refused(api, fields, words):
     code, details = refusal(api.reserve, a_pod("p"), **fields)
