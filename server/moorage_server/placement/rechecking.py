@@ -21,19 +21,20 @@ _LIFTED_BY_A_PLACEMENT = frozenset(
 def may_help(entries: Iterable[Entry], codes: Collection[Code]) -> bool:
     """New holds and changes of leases only take room, and on a busy cluster they are most of what happens."""
     for entry in entries:
+        # A swap writes a pod's new hold over its old one.
+        swapped = sum(keys.split_key(key)[0] == keys.RESERVATION for key in entry.writes) > 1
         for key, value in entry.writes.items():
             kind = keys.split_key(key)[0]
             if kind in _NEVER_HELPS:
                 continue
             hold = codec.decode(key, value) if kind == keys.HOLD and value is not None else None
-            if not isinstance(hold, Hold) or not _only_takes(hold, entry, codes):
+            if swapped or not isinstance(hold, Hold) or not _only_takes(hold, codes):
                 return True
     return False
 
 
-def _only_takes(hold: Hold, entry: Entry, codes: Collection[Code]) -> bool:
+def _only_takes(hold: Hold, codes: Collection[Code]) -> bool:
     if hold.phase is Phase.BOUND or hold.displaced or not codes or _LIFTED_BY_A_PLACEMENT.intersection(codes):
         return False
-    # A swap writes a pod's new hold over its old one, and a shared claim that gets devices needs no more.
-    swapped = sum(keys.split_key(key)[0] == keys.RESERVATION for key in entry.writes) > 1
-    return not swapped and not (hold.claims and Code.DEVICES in codes and not all(c.generated for c in hold.claims))
+    # A shared claim that gets devices needs no more.
+    return not (hold.claims and Code.DEVICES in codes and not all(c.generated for c in hold.claims))
