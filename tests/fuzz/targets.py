@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import yaml
 
+from moorage import InvalidArgument
+from moorage._manifests import decode
 from moorage_server import groups
 from moorage_server.cluster import codec
 from moorage_server.devices.cel import SelectorFailed, SelectorInvalid, compile_selector
@@ -18,7 +20,6 @@ from moorage_server.model.base import KubeObject
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.quantity import parse_quantity
 from moorage_server.model.reading import (
-    decode_bytes,
     parse_text,
     read_demand,
     read_label_selector,
@@ -165,8 +166,8 @@ rediss+cluster://one.example:7000,two.example:7001"""
 
 TARGETS = {
     "text": Target(
-        lambda data: parse_text(decode_bytes(data)),
-        (InvalidInput,),
+        lambda data: parse_text(decode(data)),
+        (InvalidArgument, InvalidInput),
         [
             _YAML,
             _YAML.decode().encode("utf-16"),

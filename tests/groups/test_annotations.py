@@ -129,12 +129,11 @@ def test_a_sidecar_shares_with_nothing_that_runs_beside_it(order, sidecar, want)
     assert [amount for _, amount in charged] == [1] * want
 
 
-def test_use_does_not_depend_on_order_and_giving_back_leaves_no_trace():
+def test_use_does_not_depend_on_order():
     charges = [((OTHER_CARD, 1),), ((CARD, 2), (OTHER_CARD, 1)), ((CARD, 1),)]
     for order in itertools.permutations(charges):
         used = reduce(groups.take, order, ())
         assert used == ((CARD, 3), (OTHER_CARD, 2))
-        assert reduce(groups.give_back, charges, used) == ()
 
 
 def test_overdrawn_counts_what_is_set_aside_and_what_has_gone():

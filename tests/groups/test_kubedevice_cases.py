@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import reduce
 
 import pytest
 
@@ -70,7 +71,8 @@ class Replay:
         self.used = groups.take(self.used, self.booked[step["pod"]])
 
     def give_back(self, step):
-        self.used = groups.give_back(self.used, self.booked.pop(step["pod"]))
+        del self.booked[step["pod"]]
+        self.used = reduce(groups.take, self.booked.values(), ())
 
     def clear(self, step):
         self.annotations[step["pod"]] = groups.cleared(self.annotations[step["pod"]])

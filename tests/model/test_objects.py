@@ -15,7 +15,6 @@ from moorage_server.model.reading import (
     read_demand,
     read_expression,
     read_label_selector,
-    read_node_selector_term,
     read_object,
     read_taint,
     same_content,
@@ -24,7 +23,7 @@ from moorage_server.model.reading import (
 from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm, Taint
 from moorage_server.model.slices import Attribute
 from moorage_server.model.storage import VolumeClaimRef
-from tests.model.samples import NODE_TERM, SAMPLES, TAINT, WORKLOADS, changed
+from tests.model.samples import SAMPLES, TAINT, WORKLOADS, changed
 from tests.support.objects import a_claim, a_pod, a_request, a_slice, gpus, manifest
 
 CONTAINER = "spec.containers.0"
@@ -294,7 +293,6 @@ def test_parts_can_be_read_alone():
     claim = SAMPLES["ResourceClaim"]
     allocation = read_allocation(claim["status"]["allocation"])
     assert allocation == read_object(claim).allocation == read_allocation(msgspec.json.decode(allocation.text))
-    assert read_node_selector_term(NODE_TERM) == NodeSelectorTerm((Expression("rack", "Gt", ("3",)),))
     assert read_taint(TAINT) == Taint(**TAINT)
     with pytest.raises(InvalidInput, match=r"requirements\[2\]\.values: is missing"):
         read_expression({"key": "a", "operator": "In"}, "requirements[2]")

@@ -6,7 +6,7 @@ import runpy
 import pytest
 
 from moorage_server.model.errors import InvalidInput
-from moorage_server.model.reading import Skipped, decode_bytes, parse_text, read_demand, read_object, unpack_object
+from moorage_server.model.reading import Skipped, parse_text, read_demand, read_object, unpack_object
 from tests.support.objects import DRA, a_claim, a_request, a_slice
 from tests.support.shared import shared_cases, shared_path
 
@@ -43,7 +43,7 @@ def assert_all_read(documents):
 def test_real_files():
     paths = sorted(shared_path("real-files").rglob("*.yaml"))
     assert len(paths) == 50
-    assert_all_read(document for path in paths for document in parse_text(decode_bytes(path.read_bytes())))
+    assert_all_read(document for path in paths for document in parse_text(path.read_text("utf-8")))
 
 
 @pytest.mark.parametrize(

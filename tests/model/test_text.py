@@ -4,7 +4,7 @@ import random
 import pytest
 
 from moorage_server.model.errors import InvalidInput
-from moorage_server.model.reading import LARGEST_TEXT, MOST_OBJECTS, decode_bytes, flatten, parse_text
+from moorage_server.model.reading import LARGEST_TEXT, MOST_OBJECTS, flatten, parse_text
 
 A, B = {"kind": "A"}, {"kind": "B"}
 FORMS = {
@@ -118,17 +118,6 @@ def test_mutated_text_gives_objects_or_a_clean_refusal():
         except InvalidInput:
             outcomes.add("refused")
     assert outcomes == {"read", "refused"}
-
-
-@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["plain", "marked"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_encodings(encoding, mark):
-    assert decode_bytes(f"{mark}a: é😀".encode(encoding)) == "a: é😀"
-
-
-def test_another_encoding_is_refused():
-    with pytest.raises(InvalidInput, match="byte 3 is not valid UTF-8"):
-        decode_bytes("a: é".encode("latin-1"))
 
 
 def test_flatten_restores_integers():

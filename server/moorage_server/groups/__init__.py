@@ -3,7 +3,7 @@
 from moorage_server.groups.fitting import fit
 from moorage_server.groups.placed import annotation, assignments, cleared
 from moorage_server.groups.reading import ANNOTATION, node_groups, pod_annotation, pod_groups
-from moorage_server.groups.usage import charge, give_back, overdrawn, take
+from moorage_server.groups.usage import charge, overdrawn, take
 from moorage_server.groups.values import Assignment, Fit, Miss, NodeGroups, PodGroups, Used
 
 __all__ = [
@@ -19,7 +19,6 @@ __all__ = [
     "charge",
     "cleared",
     "fit",
-    "give_back",
     "node_groups",
     "overdrawn",
     "pod_annotation",

@@ -39,10 +39,6 @@ def take(used: Used, charge: Used) -> Used:
     return _used(Counter(dict(used)) + Counter(dict(charge)))
 
 
-def give_back(used: Used, charge: Used) -> Used:
-    return _used(Counter(dict(used)) - Counter(dict(charge)))
-
-
 def overdrawn(node: NodeGroups, used: Used) -> list[str]:
     """The resources of which pods take more than there is for them, those that the node no longer has included."""
     room = {resource.name: resource.allocatable - resource.set_aside for resource in node.resources}

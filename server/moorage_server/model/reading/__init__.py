@@ -17,10 +17,9 @@ from moorage_server.model.reading.pod_fields import POD_SPEC_FIELDS, Treatment
 from moorage_server.model.reading.selectors import (
     read_expression,
     read_label_selector,
-    read_node_selector_term,
     read_taint,
 )
-from moorage_server.model.reading.text import decode_bytes, flatten, parse_text
+from moorage_server.model.reading.text import flatten, parse_text
 
 __all__ = [
     "API_VERSIONS",
@@ -35,14 +34,12 @@ __all__ = [
     "Treatment",
     "admit",
     "claim_from_template",
-    "decode_bytes",
     "flatten",
     "parse_text",
     "read_allocation",
     "read_demand",
     "read_expression",
     "read_label_selector",
-    "read_node_selector_term",
     "read_object",
     "read_taint",
     "same_content",

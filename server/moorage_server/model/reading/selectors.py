@@ -49,11 +49,6 @@ def read_label_selector(text: str) -> LabelSelector:
     return selector_of(expressions)
 
 
-def read_node_selector_term(document: Json, path: str = "") -> NodeSelectorTerm:
-    """`path` is where errors say that the term is."""
-    return node_selector_term(document_fields(document, path))
-
-
 def read_expression(document: Json, path: str = "") -> Expression:
     """One requirement on a node's labels: key, operator and values."""
     return _expression(document_fields(document, path), _NODE_OPERATORS)

@@ -1,8 +1,7 @@
-"""From text, bytes or a protobuf Struct's dict to a flat list of manifests."""
+"""From text or a protobuf Struct's dict to a flat list of manifests."""
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from typing import Any
@@ -19,12 +18,6 @@ from moorage_server.model.reading.yaml_text import parse_yaml
 _decode_json = msgspec.json.Decoder().decode
 _SHORT = 1000
 _SPACE = re.compile(r"\s*")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def parse_text(text: str) -> list[Json]:
@@ -40,20 +33,6 @@ def parse_text(text: str) -> list[Json]:
     objects: list[Json] = []
     _collect(documents, objects)
     return objects
-
-
-def decode_bytes(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32. Without a byte order mark, the zeros around the first character tell which."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and data[:1] == b"\0":
-        encoding = "utf-32-be" if data[1:2] == b"\0" else "utf-16-be"
-    elif encoding is None and data[1:2] == b"\0":
-        encoding = "utf-32-le" if data[2:4] == b"\0\0" else "utf-16-le"
-    try:
-        return data.decode(encoding or "utf-8-sig")
-    except UnicodeDecodeError as error:
-        problem = f"byte {error.start:,} is not valid {error.encoding.upper()}"
-        raise InvalidInput("", problem, "save the file as UTF-8") from None
 
 
 def flatten(document: Json) -> list[Json]:
