@@ -343,3 +343,18 @@ def test_a_generated_claim_is_matched_to_an_owner_that_is_not_marked_as_its_cont
     del claim["metadata"]["ownerReferences"][0]["controller"]
     api.apply(claim)
     assert (phases(api), taken(api)) == ({"a": "LEASED"}, ["gpu-0"])
+
+
+def test_a_second_claim_generated_for_one_entry_does_not_count_the_devices_again(api):
+    api.reserve(a_pod("a", uid="a-uid", resourceClaims=FROM_TEMPLATE))
+    api.apply(generated("a-gpu-first", "a", allocated("n", "gpu-0")))
+    api.apply(generated("a-gpu-again", "a"))
+    assert (phases(api), taken(api)) == ({"a": "LEASED"}, ["gpu-0"])
+
+
+def test_two_holds_of_one_name_keep_their_own_devices_when_one_claim_could_be_eithers(api):
+    for uid in ("one", "two"):
+        api.reserve(a_pod("a", uid=uid, resourceClaims=FROM_TEMPLATE))
+    status = {"resourceClaimStatuses": [{"name": "gpu", "resourceClaimName": "a-gpu-x7k2p"}]}
+    api.apply({**a_pod("a", resourceClaims=FROM_TEMPLATE), "status": status})
+    assert taken(api) == ["gpu-0", "gpu-1"]

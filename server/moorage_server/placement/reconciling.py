@@ -125,18 +125,32 @@ class Reconciler:
         else:
             holds = state.holds_of(object_key(namespace, owner.name), owner.uid) if owner.kind == Pod.kind else []
         for hold in holds:
-            self._rename(hold, lambda held: claim.meta.key if held.entry == entry else "")
+            self._rename(hold, lambda held: claim.meta.key if held.entry == entry and not self._seen(held) else "")
+
+    def _seen(self, held: HeldClaim) -> bool:
+        """Whether it is matched to a claim that is observed as allocated, which a duplicate must not replace."""
+        observed = self._state.claims.observed.get(held.key)
+        return observed is not None and observed.allocation is not None
+
+    def _kept_otherwise(self, key: str, held: HeldClaim) -> bool:
+        """A claim has one allocation, so moving another onto it would free devices that are promised."""
+        others = self._state.claims.holders(key).values()
+        return any(other.keeps and not _same_devices(other.allocation, held.allocation) for other in others)
 
     def _rename(self, hold: Hold, observed_key: Callable[[HeldClaim], str]) -> None:
         claims = tuple(
             replace(held, key=key, told_name=held.told_name or keys.split_object_key(held.key)[1])
-            if held.generated and (key := observed_key(held)) and key != held.key
+            if held.generated
+            and (key := observed_key(held))
+            and key != held.key
+            and not self._kept_otherwise(key, held)
             else held
             for held in hold.claims
         )
         if claims != hold.claims:
             self._state.put(keys.hold_key(hold), replace(hold, claims=claims))
             self._claims.update(held.key for held in claims)
+            self._suspects.add(hold.id)
 
     def _drop_copies(self, key: str) -> None:
         """Once a volume claim is observed, a hold's copy must not stand in for it again after it is deleted."""
