@@ -196,3 +196,10 @@ def test_plans_that_run_out_of_time_are_undecided():
         api.apply([*TWO, running("a", "n1"), running("b", "n2")])
         assert [verdict(plan) for plan in (api.preempt(BIG), api.drain("n1"), api.drain())] == ["UNDECIDED"] * 3
         assert not api.headroom(a_pod("new")).complete
+
+
+def test_a_gang_with_a_member_that_cannot_be_judged_is_not_called_blocked(cluster):
+    claim = a_claim("c", a_request("gpu", 1, f'device.attributes["{DRIVER}"].model == "a"'))
+    gang = [a_pod("new", priority=1, claims=["c"]), a_pod("other", priority=1), claim]
+    plan = cluster(*GPU_NODE, running("a", "n1")).preempt(gang, gang=True)
+    assert (verdict(plan), "model" in plan.decisions[0].message) == ("UNDECIDED", True)

@@ -201,6 +201,11 @@ class _Several:
         )
 
     def _fits(self) -> bool:
-        verdict = _verdict(self._demand, place_all(self._demand, self._hunt.context))
-        self._sure &= verdict is not Verdict.UNDECIDED
-        return verdict is Verdict.POSSIBLE
+        decided = place_all(self._demand, self._hunt.context)
+        if (verdict := _verdict(self._demand, decided)) is Verdict.POSSIBLE:
+            return True
+        # A member that cannot be judged makes the rest of its gang unschedulable, which proves nothing.
+        self._sure &= verdict is Verdict.BLOCKED and all(
+            each.outcome is not Outcome.ERROR for each in decided.decisions
+        )
+        return False
