@@ -14,6 +14,14 @@ SELECTORS = {
 }
 LINK = "example.com/link"
 TAINT = {"key": "broken", "effect": "NoSchedule"}
+# Each with what it makes of a request for nothing in particular, and for 1, 2 and 3. None: it forbids that.
+POLICIES = [
+    ({"default": "1"}, (1, 1, 2, 3)),
+    ({"default": "2", "validValues": ["2"]}, (2, 2, 2, None)),
+    ({"default": "2", "validRange": {"min": "2"}}, (2, 2, 2, 3)),
+    ({"default": "1", "validRange": {"min": "1", "step": "2"}}, (1, 1, 3, 3)),
+    ({"default": "1", "validRange": {"min": "1", "max": "2"}}, (1, 1, 2, None)),
+]
 
 
 class Error(Exception):
@@ -45,6 +53,8 @@ def random_device(rng, name, counted):
         device["capacity"] = {"share": {"value": str(rng.choice([2, 4]))}}
     if rng.random() < 0.35:
         device["allowMultipleAllocations"] = True
+        if "capacity" in device and rng.random() < 0.5:
+            device["capacity"]["share"]["requestPolicy"] = rng.choice(POLICIES)[0]
     if counted and rng.random() < 0.7:
         counters = {name: {"value": str(rng.randint(1, 2))} for name in rng.sample("xy", rng.randint(1, 2))}
         device["consumesCounters"] = [{"counterSet": "chip", "counters": counters}]
@@ -213,12 +223,13 @@ class BruteForce:
     def _roomy(self, way, key, picks):
         if "capacity" not in self.devices[key]:
             return "capacity" not in way
-        total = int(self.devices[key]["capacity"]["share"]["value"])
+        share = self.devices[key]["capacity"]["share"]
+        total = int(share["value"])
+        takes = next((takes for policy, takes in POLICIES if policy == share.get("requestPolicy")), (total, 1, 2, 3))
         ways = [way] + [each[2] for each in picks if each[3] == key and self._shareable(key)]
-        used = sum(int(each["capacity"]["requests"]["share"]) if "capacity" in each else total for each in ways)
-        return (
-            used + sum(int(each.get("consumedCapacity", {"share": 0})["share"]) for each in self._holds(key)) <= total
-        )
+        used = [takes[int(each["capacity"]["requests"]["share"]) if "capacity" in each else 0] for each in ways]
+        used += [int(each.get("consumedCapacity", {"share": 0})["share"]) for each in self._holds(key)]
+        return None not in used and sum(used) <= total
 
     def _allows(self, picks, pick):
         _, _, way, key = pick
