@@ -35,6 +35,7 @@ class Lease(Value, frozen=True, tag=True):
     pods: tuple[str, ...]
     deadline: int
     expired: bool = False
+    given_up: bool = False
 
 
 Fact = Node | Bound | Hold | Lease

@@ -180,7 +180,7 @@ def step(state, call, chosen):
 
 def _confirm(state, call, _):
     lease, holds = _standing(state, call)
-    if not set(call.pods) <= set(holds) or (lease.expired and not call.pods):
+    if not set(call.pods) <= set(holds) or ((lease.expired or lease.given_up) and not call.pods):
         raise Impossible("a hold has ended")
     named = {pod: holds[pod] for pod in call.pods or holds}
     leased = {pod: hold for pod, hold in named.items() if hold.phase == "LEASED"}
@@ -191,8 +191,8 @@ def _confirm(state, call, _):
 def _renew(state, call, chosen):
     lease, holds = _standing(state, call)
     leased = {pod: hold for pod, hold in holds.items() if hold.phase == "LEASED"}
-    if lease.expired:
-        raise Impossible("a hold has expired")
+    if lease.expired or lease.given_up:
+        raise Impossible("a hold has ended")
     _require_live(lease, leased, leased, call)
     if not leased:
         return {}, 0
@@ -204,7 +204,11 @@ def _renew(state, call, chosen):
 
 def _release(state, call, _):
     holds = holds_of(state, call.subject)
-    return _end(state, [pod for pod in call.pods or holds if pod in holds and holds[pod].phase != "BOUND"]), 0
+    unbound = [pod for pod in call.pods or holds if pod in holds and holds[pod].phase != "BOUND"]
+    change = _end(state, unbound)
+    if not call.pods and 0 < len(unbound) < len(holds):
+        change[Lease, call.subject] = replace(state[Lease, call.subject], given_up=True)
+    return change, 0
 
 
 def _apply_node(state, call, _):

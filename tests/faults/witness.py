@@ -40,7 +40,8 @@ def _hold(hold):
 
 def _lease(reservation):
     pods = tuple(hold.split("/")[1] for hold in reservation.holds)
-    return None if reservation.ending else Lease(reservation.owner, pods, reservation.deadline, reservation.expired)
+    lease = Lease(reservation.owner, pods, reservation.deadline, reservation.expired, bool(reservation.given_up))
+    return None if reservation.ending else lease
 
 
 _FACTS = {
