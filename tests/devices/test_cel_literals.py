@@ -41,3 +41,9 @@ def test_an_error_quotes_the_real_text():
     with pytest.raises(SelectorInvalid) as error:
         compile_selector('device.driver == "mine" && nonsense')
     assert "column 28" in str(error.value)
+
+
+@pytest.mark.parametrize("expression", ['"a\\é" == ""', '"\\u00é" == ""', 'b"\\xé" == b""'])
+def test_a_bad_escape_before_a_wide_character_is_refused_cleanly(expression):
+    with pytest.raises(SelectorInvalid, match="line 1"):
+        compile_selector(expression)

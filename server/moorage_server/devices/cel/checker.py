@@ -78,6 +78,9 @@ def check(expression: str) -> Node:
         root = read_checked(compiled.serialize())
     except RuntimeError as error:
         raise SelectorInvalid(_explain(str(error))) from error
+    except UnicodeDecodeError as error:
+        # The engine's message quotes one byte of a character that it did not expect.
+        raise SelectorInvalid(_explain(error.object.decode(errors="replace"))) from error
     except DecodeError as error:
         raise SelectorInvalid(TOO_DEEP) from error
     if root.type not in (BOOL, DYN):

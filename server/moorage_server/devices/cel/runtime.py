@@ -46,10 +46,12 @@ class Program:
     def run(self, variables: dict[str, Any]) -> cel.Value:
         try:
             result = self._expression.eval(data=variables)
+            if result.type() == cel.Type.ERROR:
+                raise EvaluationError(engine_message(result.value()))
         except RuntimeError as error:
             raise EvaluationError(engine_message(str(error))) from error
-        if result.type() == cel.Type.ERROR:
-            raise EvaluationError(engine_message(result.value()))
+        except UnicodeDecodeError as error:
+            raise EvaluationError(engine_message(error.object.decode(errors="replace"))) from error
         return result
 
 

@@ -88,7 +88,9 @@ def _parse_json(text: str) -> list[Any] | None:
             return [_decode_json(text)]
         except msgspec.DecodeError as error:
             if "truncated" in str(error) and text.startswith(("{", "[")):
-                raise InvalidInput("", "the JSON ends before its last bracket", "send the whole text") from None
+                raise InvalidInput(
+                    "", "the JSON ends before its last bracket, or in half a surrogate pair", "send the whole text"
+                ) from None
             return _parse_json_stream(text) if "trailing characters" in str(error) else None
     except RecursionError:
         raise too_deep() from None
