@@ -8,6 +8,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import pytest
+
 from moorage.cli.screen import Screen
 from tests.support.objects import a_pod, manifest
 
@@ -54,6 +56,15 @@ def test_an_ascii_terminal_gets_ascii_bars(run):
     assert b"###...." in done.stdout
 
 
+@pytest.fixture
+def _interruptible():
+    """A shell starts a background job with SIGINT ignored, and children would inherit that."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("_interruptible")
 def test_an_interrupt_and_a_closed_pipe_end_quietly_and_not_as_a_refusal(run):
     for end, code in (("interrupt", 130), ("pipe", 141)):
         with subprocess.Popen([*MOORAGE, "watch"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as watching:
