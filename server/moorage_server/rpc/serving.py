@@ -62,6 +62,8 @@ def serve_alone(options: WorkerOptions, metrics_address: str) -> None:
 def new_worker(options: WorkerOptions) -> Worker:
     # NumPy would start a thread for each core, though nothing here multiplies matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A worker never forks, and gRPC's readiness for that costs a few percent of each call.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     # A quick call changes threads a dozen times, and each time waits this long for a slow search to let go.
     sys.setswitchinterval(0.001)
     from moorage_server.rpc.worker import Worker
