@@ -52,6 +52,7 @@ def test_every_record_is_read_and_survives_being_written_again(opened, run):
     for key, value in stored.items():
         record = codec.decode(key, value)
         assert codec.decode(key, codec.encode(record)) == record
+        assert msgpack.unpackb(codec.encode(record)) == msgpack.unpackb(value), key
     run("check", "--store", opened)
 
 

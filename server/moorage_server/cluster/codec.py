@@ -1,31 +1,37 @@
 """Records as the store keeps them: the msgpack array [format version, body].
 
-An observed object's body is its scrubbed manifest. Field names here and in records.py are part of the stored format.
+An observed object's body is its scrubbed manifest. Moorage's own records take the forms of stored.py.
 """
 
 from __future__ import annotations
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
+from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
-from moorage_server.cluster import keys
+from moorage_server.cluster import keys, stored
 from moorage_server.cluster.records import (
+    GangOutcome,
     HeldClaim,
     Hold,
     MirrorStatus,
+    Outcome,
     Phase,
     Record,
     Reservation,
     Settings,
     Tombstone,
+    Unheld,
     Victim,
     VolumeBinding,
 )
 from moorage_server.model.base import KubeObject
 from moorage_server.model.claims import ResourceClaim
+from moorage_server.model.features import Feature, Features
 from moorage_server.model.pods import Pod
 from moorage_server.model.reading import KINDS, read_allocation, unpack_object
 from moorage_server.model.storage import PersistentVolumeClaim
@@ -34,54 +40,22 @@ K = TypeVar("K", bound=KubeObject)
 
 FORMAT = 1
 _HEADER = bytes([0x92, FORMAT])
+_encode = msgspec.msgpack.Encoder().encode
 
 
 class UnreadableRecord(Exception):
     """A record is damaged, or a newer release wrote it."""
 
 
-class _StoredClaim(msgspec.Struct, omit_defaults=True, gc=False):
-    entry: str
-    key: str
-    allocation: bytes
-    keeps: bool = True
-    counters: tuple[tuple[tuple[str, str, str], ...] | None, ...] = ()
-    """For each result. Amounts are text, because nano-units overflow msgpack's integers."""
-    copy: bytes = b""
-    generated: bool = False
-    told_name: str = ""
-
-
-class _StoredHold(msgspec.Struct, omit_defaults=True, gc=False):
-    pod: Raw
-    node: str
-    reservation: str
-    phase: Phase = Phase.LEASED
-    claims: tuple[_StoredClaim, ...] = ()
-    volume_claims: tuple[bytes, ...] = ()
-    bindings: tuple[VolumeBinding, ...] = ()
-    groups: str = ""
-    by_claim: tuple[str, ...] = ()
-    displaced: str = ""
-    victims: tuple[Victim, ...] = ()
-
-
-_encode = msgspec.msgpack.Encoder().encode
-_decode_hold = msgspec.msgpack.Decoder(_StoredHold).decode
-_PLAIN: dict[str, msgspec.msgpack.Decoder[Record]] = {
-    kind.__name__: msgspec.msgpack.Decoder(kind) for kind in (Reservation, Tombstone, Settings, MirrorStatus)
-}
-
-
 def encode(record: Record) -> bytes:
-    if isinstance(record, Hold):
-        return _HEADER + _encode(_store_hold(record))
-    return _HEADER + (record.packed if isinstance(record, KubeObject) else _encode(record))
+    if isinstance(record, KubeObject):
+        return _HEADER + record.packed
+    return _HEADER + _encode(_STORE[type(record)](record))
 
 
 def decode(key: str, value: bytes) -> Record:
     kind = key.partition("/")[0]
-    if not value.startswith(_HEADER) or not (kind in KINDS or kind in _PLAIN or kind == keys.HOLD):
+    if not value.startswith(_HEADER) or not (kind in KINDS or kind in _RESTORE):
         if key == keys.IMPORTING:
             raise UnreadableRecord("an import of this cluster has not finished; wait for it, or run it again")
         raise UnreadableRecord(
@@ -91,34 +65,35 @@ def decode(key: str, value: bytes) -> Record:
     try:
         if kind in KINDS:
             return unpack_object(body)
-        return _restore_hold(_decode_hold(body)) if kind == keys.HOLD else _PLAIN[kind].decode(body)
+        decoder, restore = _RESTORE[kind]
+        return restore(decoder.decode(body))
     except Exception as error:
         raise UnreadableRecord(f"the record {key!r} is damaged ({error}); run `moorage check`") from error
 
 
-def _store_hold(hold: Hold) -> _StoredHold:
-    return _StoredHold(
+def _store_hold(hold: Hold) -> stored.StoredHold:
+    return stored.StoredHold(
         Raw(hold.pod.packed),
         hold.node,
         hold.reservation,
-        hold.phase,
+        hold.phase.value,
         tuple([_store_claim(claim) for claim in hold.claims]) if hold.claims else (),
         tuple([claim.packed for claim in hold.volume_claims]) if hold.volume_claims else (),
-        hold.bindings,
+        tuple([stored.StoredBinding(b.claim, b.volume, b.node) for b in hold.bindings]) if hold.bindings else (),
         hold.groups,
         tuple(sorted(hold.by_claim)) if hold.by_claim else (),
         hold.displaced,
-        hold.victims,
+        tuple([stored.StoredVictim(v.key, v.uid, v.claims) for v in hold.victims]) if hold.victims else (),
     )
 
 
-def _store_claim(claim: HeldClaim) -> _StoredClaim:
+def _store_claim(claim: HeldClaim) -> stored.StoredClaim:
     counters = [
         None if result.counters is None else tuple([(group, name, str(n)) for group, name, n in result.counters])
         for result in claim.allocation.results
     ]
     copy = claim.copy.packed if claim.copy else b""
-    return _StoredClaim(
+    return stored.StoredClaim(
         claim.entry,
         claim.key,
         claim.allocation.text,
@@ -130,31 +105,31 @@ def _store_claim(claim: HeldClaim) -> _StoredClaim:
     )
 
 
-def _restore_hold(stored: _StoredHold) -> Hold:
+def _restore_hold(form: stored.StoredHold) -> Hold:
     return Hold(
-        _unpack(bytes(stored.pod), Pod),
-        stored.node,
-        stored.reservation,
-        stored.phase,
-        tuple(map(_restore_claim, stored.claims)),
-        tuple(_unpack(packed, PersistentVolumeClaim) for packed in stored.volume_claims),
-        stored.bindings,
-        stored.groups,
-        frozenset(stored.by_claim),
-        stored.displaced,
-        stored.victims,
+        _unpack(bytes(form.pod), Pod),
+        form.node,
+        form.reservation,
+        Phase(form.phase),
+        tuple(map(_restore_claim, form.claims)),
+        tuple(_unpack(packed, PersistentVolumeClaim) for packed in form.volume_claims),
+        tuple([VolumeBinding(b.claim, b.volume, b.node) for b in form.bindings]) if form.bindings else (),
+        form.groups,
+        frozenset(form.by_claim),
+        form.displaced,
+        tuple([Victim(v.key, v.uid, v.claims) for v in form.victims]) if form.victims else (),
     )
 
 
-def _restore_claim(stored: _StoredClaim) -> HeldClaim:
-    allocation = read_allocation(msgspec.json.decode(stored.allocation))
+def _restore_claim(form: stored.StoredClaim) -> HeldClaim:
+    allocation = read_allocation(msgspec.json.decode(form.allocation))
     results = tuple(
         result if drawn is None else replace(result, counters=tuple((g, name, int(n)) for g, name, n in drawn))
-        for result, drawn in zip(allocation.results, stored.counters, strict=True)
+        for result, drawn in zip(allocation.results, form.counters, strict=True)
     )
-    allocation = replace(allocation, results=results, text=stored.allocation)
-    copy = _unpack(stored.copy, ResourceClaim) if stored.copy else None
-    return HeldClaim(stored.entry, stored.key, allocation, stored.keeps, copy, stored.generated, stored.told_name)
+    allocation = replace(allocation, results=results, text=form.allocation)
+    copy = _unpack(form.copy, ResourceClaim) if form.copy else None
+    return HeldClaim(form.entry, form.key, allocation, form.keeps, copy, form.generated, form.told_name)
 
 
 def _unpack(packed: bytes, kind: type[K]) -> K:
@@ -162,3 +137,90 @@ def _unpack(packed: bytes, kind: type[K]) -> K:
     if not isinstance(obj, kind):
         raise TypeError(f"a {obj.kind} stands where a {kind.kind} should")
     return obj
+
+
+def _store_reservation(reservation: Reservation) -> stored.StoredReservation:
+    answers = [
+        stored.StoredAnswer(a.position, a.key, a.uid, a.outcome.value, a.node, a.message) for a in reservation.unheld
+    ]
+    gangs = [
+        stored.StoredGang(g.pod_group, g.placed, g.needed, g.fitted, g.domain, g.topology_key)
+        for g in reservation.gangs
+    ]
+    return stored.StoredReservation(
+        id=reservation.id,
+        holds=reservation.holds,
+        history=reservation.history,
+        deadline=reservation.deadline,
+        revision=reservation.revision,
+        owner=reservation.owner,
+        request_id=reservation.request_id,
+        digest=reservation.digest,
+        unheld=tuple(answers),
+        details=reservation.details,
+        gangs=tuple(gangs),
+        judged_at=reservation.judged_at,
+        expired=reservation.expired,
+        given_up=reservation.given_up,
+        ending=reservation.ending,
+        forget_at=reservation.forget_at,
+    )
+
+
+def _restore_reservation(form: stored.StoredReservation) -> Reservation:
+    answers = [Unheld(a.position, a.key, a.uid, Outcome(a.outcome), a.node, a.message) for a in form.unheld]
+    gangs = [GangOutcome(g.pod_group, g.placed, g.needed, g.fitted, g.domain, g.topology_key) for g in form.gangs]
+    return Reservation(
+        id=form.id,
+        holds=form.holds,
+        history=form.history,
+        deadline=form.deadline,
+        revision=form.revision,
+        owner=form.owner,
+        request_id=form.request_id,
+        digest=form.digest,
+        unheld=tuple(answers),
+        details=form.details,
+        gangs=tuple(gangs),
+        judged_at=form.judged_at,
+        expired=form.expired,
+        given_up=form.given_up,
+        ending=form.ending,
+        forget_at=form.forget_at,
+    )
+
+
+def _store_settings(settings: Settings) -> stored.StoredSettings:
+    disabled = tuple(sorted(feature.value for feature in settings.features.disabled))
+    features = stored.StoredFeatures(disabled) if disabled else None
+    return stored.StoredSettings(features, settings.mirrored, settings.mirrored_kinds, settings.silence_limit)
+
+
+def _restore_settings(form: stored.StoredSettings) -> Settings:
+    disabled = frozenset(map(Feature, form.features.disabled if form.features else ()))
+    return Settings(Features(disabled), form.mirrored, form.mirrored_kinds, form.silence_limit)
+
+
+def _store_mirror_status(status: MirrorStatus) -> stored.StoredMirrorStatus:
+    return stored.StoredMirrorStatus(tuple(sorted(status.synced_kinds)), status.heard_at, status.lag)
+
+
+def _restore_mirror_status(form: stored.StoredMirrorStatus) -> MirrorStatus:
+    return MirrorStatus(frozenset(form.synced_kinds), form.heard_at, form.lag)
+
+
+_STORE: dict[type, Callable[[Any], msgspec.Struct]] = {
+    Hold: _store_hold,
+    Reservation: _store_reservation,
+    Tombstone: lambda tombstone: stored.StoredTombstone(tombstone.forget_at),
+    Settings: _store_settings,
+    MirrorStatus: _store_mirror_status,
+}
+_RESTORE: dict[str, tuple[Decoder[Any], Callable[[Any], Record]]] = {
+    keys.HOLD: (Decoder(stored.StoredHold), _restore_hold),
+    keys.RESERVATION: (Decoder(stored.StoredReservation), _restore_reservation),
+    keys.TOMBSTONE: (Decoder(stored.StoredTombstone), lambda form: Tombstone(form.forget_at)),
+    keys.split_key(keys.SETTINGS)[0]: (Decoder(stored.StoredSettings), _restore_settings),
+    keys.split_key(keys.MIRROR_STATUS)[0]: (Decoder(stored.StoredMirrorStatus), _restore_mirror_status),
+}
+"""By the type that a record's key begins with."""

@@ -12,6 +12,8 @@ from moorage_server.model.storage import PersistentVolumeClaim
 
 
 class Phase(IntEnum):
+    """The numbers are part of the stored format."""
+
     LEASED = 1
     CONFIRMED = 2
     BOUND = 3
@@ -81,6 +83,8 @@ class Hold(Value, frozen=True):
 
 
 class Outcome(IntEnum):
+    """The numbers are part of the stored format."""
+
     PLACED = 1
     UNSCHEDULABLE = 2
     UNDECIDED = 3
@@ -88,7 +92,7 @@ class Outcome(IntEnum):
     ALREADY_PLACED = 5
 
 
-class Unheld(Value, frozen=True, array_like=True):
+class Unheld(Value, frozen=True):
     """The first answer for a pod that its reservation does not hold, kept for retries."""
 
     position: int
@@ -108,7 +112,7 @@ class GangOutcome(Value, frozen=True):
     topology_key: str = ""
 
 
-class Reservation(Value, frozen=True, omit_defaults=True):
+class Reservation(Value, frozen=True):
     """The holds that one Reserve made. It outlives them for a while, so that late calls learn what happened."""
 
     id: str
@@ -145,7 +149,7 @@ class Tombstone(Value, frozen=True):
     forget_at: int
 
 
-class Settings(Value, frozen=True, omit_defaults=True):
+class Settings(Value, frozen=True):
     features: Features = Features()
     mirrored: bool = False
     mirrored_kinds: tuple[str, ...] = ()
@@ -154,7 +158,7 @@ class Settings(Value, frozen=True, omit_defaults=True):
     """How long the mirror may be silent, in microseconds."""
 
 
-class MirrorStatus(Value, frozen=True, omit_defaults=True):
+class MirrorStatus(Value, frozen=True):
     synced_kinds: frozenset[str] = frozenset()
     heard_at: int = 0
     lag: int = 0

@@ -5,18 +5,14 @@ from __future__ import annotations
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from hashlib import blake2b
 
 import msgspec
 
 from moorage_server.cluster import keys
-from moorage_server.cluster.records import Outcome, Phase, Reservation, Unheld
-from moorage_server.devices.search.problem import Statistics
-from moorage_server.model.errors import InvalidInput, quote
-from moorage_server.model.reasons import Cause
-from moorage_server.placement import leases
+from moorage_server.cluster.records import Reservation, Unheld
+from moorage_server.model.errors import quote
+from moorage_server.placement import leases, retries
 from moorage_server.placement.deciding import Decided, place_all
-from moorage_server.placement.decision import Decision, NearMiss
 from moorage_server.placement.errors import PreconditionFailed
 from moorage_server.placement.eviction import evict, evict_all, is_placed, named_claims
 from moorage_server.placement.intake import Demand, Gang
@@ -24,10 +20,6 @@ from moorage_server.placement.rules.rule import Context
 from moorage_server.placement.settings import why_not_ready
 from moorage_server.placement.transaction import Transaction
 from moorage_store import Position
-
-_DETAILS = msgspec.json.Decoder(list[tuple[int, list[tuple[Cause, int]], list[NearMiss], Statistics | None]])
-_MOST_DETAILS = 256 << 10
-"""In bytes. Every Renew writes them again."""
 
 
 @dataclass(slots=True)
@@ -63,9 +55,13 @@ def allocate(transaction: Transaction, demand: Demand, candidates: int = 0) -> D
 
 def reserve(transaction: Transaction, demand: Demand, terms: Terms) -> Reserved:
     state = transaction.state
-    digest = _digest(demand, terms) if terms.request_id else b""
+    digest = retries.request_digest(demand, terms.replaces, terms.victims) if terms.request_id else b""
     if terms.request_id and (first := state.holds.by_request.get((terms.owner, terms.request_id))):
-        return _replay(transaction, first, digest)
+        decided = retries.first_answer(transaction, first, digest)
+        revision = first.revision or state.versions.get(keys.reservation_key(first.id))
+        return Reserved(
+            decided, Position(*first.judged_at), first, Position(revision, first.history) if revision else None
+        )
     if cause := why_not_ready(state, transaction.now):
         raise PreconditionFailed(f"the cluster is mirrored, and {cause}; until then it may look emptier than it is")
     if terms.if_position is not None:
@@ -128,16 +124,10 @@ def _reservation(transaction: Transaction, decided: Decided, terms: Terms, diges
         request_id=terms.request_id,
         digest=digest,
         unheld=tuple(unheld),
-        details=_details(decided.decisions) if terms.request_id else b"",
+        details=retries.encode_details(decided.decisions) if terms.request_id else b"",
         gangs=tuple(decided.gangs),
         judged_at=transaction.base[:2],
     )
-
-
-def _details(decisions: Sequence[Decision]) -> bytes:
-    found = [(at, d.funnel, d.near_misses, d.search) for at, d in enumerate(decisions) if d.funnel or d.search]
-    details = msgspec.json.encode(found) if found else b""
-    return details if len(details) <= _MOST_DETAILS else b""
 
 
 def _require_position(transaction: Transaction, position: Position) -> None:
@@ -148,42 +138,3 @@ def _require_position(transaction: Transaction, position: Position) -> None:
             "look again, and decide again"
         )
     transaction.exclusive = True
-
-
-def _replay(transaction: Transaction, first: Reservation, digest: bytes) -> Reserved:
-    """Saying "placed" for a hold that is gone would give its devices twice, so all of them must stand."""
-    state, key = transaction.state, keys.reservation_key(first.id)
-    if digest != first.digest:
-        problem = f"{quote(first.request_id)} was used for a different demand, by reservation {first.id}"
-        raise InvalidInput("request_id", problem, "give each demand an id of its own, and retry it unchanged")
-    transaction.reads.add(key)
-    holds = state.holds.of_reservation(first)
-    cause = first.ending or (leases.EXPIRED * first.expired)
-    if not cause and len(holds) < len(first.holds):
-        cause = "some of its holds have ended"
-    for hold in holds:
-        bound = state.observed_pod(hold.pod.meta.key, hold.pod.meta.uid) if hold.phase is Phase.BOUND else None
-        if bound is not None and bound.node != hold.node:
-            cause = cause or f"{hold.pod.meta.key} was bound to {bound.node} instead"
-        cause = cause or (hold.displaced and f"the hold of {hold.pod.meta.key} is displaced: {hold.displaced}")
-    if cause:
-        raise PreconditionFailed(
-            f"request {quote(first.request_id)} made reservation {first.id}, which no longer stands: {cause}; "
-            "reserve again with a new request_id"
-        )
-    decisions = [Decision(h.pod.meta.key, h.pod.meta.uid, Outcome.PLACED, h.node, h) for h in holds]
-    for other in first.unheld:
-        decisions.insert(other.position, Decision(other.key, other.uid, other.outcome, other.node, None, other.message))
-    for position, funnel, near_misses, search in _DETAILS.decode(first.details or b"[]"):
-        decision = decisions[position]
-        decision.funnel, decision.near_misses, decision.search = funnel, near_misses, search
-    revision = first.revision or state.versions.get(key)
-    made_at = Position(revision, first.history) if revision else None
-    return Reserved(Decided(decisions, list(first.gangs)), Position(*first.judged_at), first, made_at)
-
-
-def _digest(demand: Demand, terms: Terms) -> bytes:
-    nodes = None if demand.nodes is None else sorted(demand.nodes)
-    options = (nodes, demand.policy.name, demand.gang, sorted(demand.chosen.items()), terms.replaces, terms.victims)
-    parts = [obj.packed for obj in (*demand.pods, *demand.supplied.values())]
-    return blake2b(b"".join(parts) + msgspec.json.encode(options), digest_size=16).digest()

@@ -1,0 +1,151 @@
+"""The stored form of each of Moorage's own records.
+
+The field names, their order and their defaults are the store's format. They are kept apart from the classes that the
+server works with, so that renaming or extending one of those cannot change what is stored. A field may be added only
+with a default, and only to a form that omits defaults.
+"""
+
+from __future__ import annotations
+
+from msgspec import Raw, Struct
+
+
+class StoredClaim(Struct, omit_defaults=True, gc=False):
+    entry: str
+    key: str
+    allocation: bytes
+    """Kubernetes' AllocationResult, as JSON."""
+    keeps: bool = True
+    counters: tuple[tuple[tuple[str, str, str], ...] | None, ...] = ()
+    """One entry for each allocated device. Amounts are text, because nano-units overflow msgpack's integers."""
+    copy: bytes = b""
+    generated: bool = False
+    told_name: str = ""
+
+
+class StoredBinding(Struct, gc=False):
+    claim: str
+    volume: str = ""
+    node: str = ""
+
+
+class StoredVictim(Struct, gc=False):
+    key: str
+    uid: str
+    claims: tuple[str, ...] = ()
+
+
+class StoredHold(Struct, omit_defaults=True, gc=False):
+    pod: Raw
+    node: str
+    reservation: str
+    phase: int = 1
+    claims: tuple[StoredClaim, ...] = ()
+    volume_claims: tuple[bytes, ...] = ()
+    bindings: tuple[StoredBinding, ...] = ()
+    groups: str = ""
+    by_claim: tuple[str, ...] = ()
+    displaced: str = ""
+    victims: tuple[StoredVictim, ...] = ()
+
+
+class StoredAnswer(Struct, array_like=True, gc=False):
+    position: int
+    key: str
+    uid: str
+    outcome: int
+    node: str
+    message: str
+
+
+class StoredGang(Struct, gc=False):
+    pod_group: str
+    placed: bool
+    needed: int
+    fitted: int
+    domain: str = ""
+    topology_key: str = ""
+
+
+class StoredReservation(Struct, omit_defaults=True, gc=False):
+    id: str
+    holds: tuple[str, ...]
+    history: str
+    deadline: int = 0
+    revision: int = 0
+    owner: str = ""
+    request_id: str = ""
+    digest: bytes = b""
+    unheld: tuple[StoredAnswer, ...] = ()
+    details: bytes = b""
+    """A JSON list of `StoredDetails`."""
+    gangs: tuple[StoredGang, ...] = ()
+    judged_at: tuple[int, str] = (0, "")
+    expired: bool = False
+    given_up: str = ""
+    ending: str = ""
+    forget_at: int = 0
+
+
+class StoredTombstone(Struct, gc=False):
+    forget_at: int
+
+
+class StoredFeatures(Struct, frozen=True, gc=False):
+    disabled: tuple[str, ...] = ()
+
+
+class StoredSettings(Struct, omit_defaults=True, gc=False):
+    features: StoredFeatures | None = None
+    mirrored: bool = False
+    mirrored_kinds: tuple[str, ...] = ()
+    silence_limit: int = 0
+
+
+class StoredMirrorStatus(Struct, omit_defaults=True, gc=False):
+    synced_kinds: tuple[str, ...] = ()
+    heard_at: int = 0
+    lag: int = 0
+
+
+class StoredCause(Struct, gc=False):
+    code: str
+    subject: str
+    phrase: str
+
+
+class StoredRequestFunnel(Struct, gc=False):
+    claim: str
+    request: str
+    wanted: int
+    steps: tuple[tuple[str, int], ...]
+    holders: tuple[str, ...] = ()
+
+
+class StoredReason(Struct, gc=False):
+    cause: StoredCause
+    detail: str
+    wanted: int | None = None
+    available: int | None = None
+    holders: tuple[str, ...] = ()
+    funnels: tuple[StoredRequestFunnel, ...] = ()
+
+
+class StoredNearMiss(Struct, gc=False):
+    node: str
+    reasons: tuple[StoredReason, ...]
+
+
+class StoredStatistics(Struct, gc=False):
+    steps: int = 0
+    backtracks: int = 0
+    pruned: int = 0
+
+
+class StoredDetails(Struct, array_like=True, gc=False):
+    """The typed reasons and search statistics of one decision, which a retry repeats."""
+
+    position: int
+    funnel: list[tuple[StoredCause, int]]
+    near_misses: list[StoredNearMiss]
+    search: StoredStatistics | None
