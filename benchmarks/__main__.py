@@ -1,4 +1,4 @@
-"""Measure everything, and rewrite the tables and plots of docs/performance.md.
+"""Measure everything, and rewrite the tables and plots of docs/reference/benchmarks.md.
 
 Run it on an idle machine. It installs Redis and Kubernetes from conda-forge by itself, and takes about an hour.
 """
@@ -18,7 +18,7 @@ MEASURES = {
     "scale": scale.measure,
     "contention": contention.measure,
 }
-# These print the figures of docs/gangs.md, docs/packing.md and docs/scale-up.md. The last two read Alibaba's trace.
+# These only print their figures, which are then copied to the page by hand. The last two read Alibaba's trace.
 PROGRAMS = ("gang", "packing", "scale_up")
 
 

@@ -1,10 +1,10 @@
-"""Results as the tables and plots of docs/performance.md."""
+"""Results as the tables and plots of docs/reference/benchmarks.md."""
 
 import re
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-PAGE = DOCS / "performance.md"
+PAGE = DOCS / "reference" / "benchmarks.md"
 _COLOURS = ("#888888", "#56b4e9", "#0072b2")
 
 
@@ -21,8 +21,9 @@ def race_table(results):
         placed = f"{runs['1']['placed']:,} ({runs['kube-scheduler']['placed']:,.0f})"
         return [name, placed, f"{theirs:.1f}", *cells, f"{runs['1']['median_ms']:.1f}, {runs['1']['p99_ms']:.1f}"]
 
-    header = ["Workload", "Pods placed (by kube-scheduler)", "kube-scheduler, ms a pod", "Moorage, 64 a call"]
-    header += ["Times less", "Moorage, 1 a call", "Times less", "Its median and p99 latency, ms"]
+    header = ["Workload", "Pods placed by Moorage (and by kube-scheduler)", "kube-scheduler, ms"]
+    header += ["Moorage with 64 pods per call, ms", "Times less CPU", "Moorage with 1 pod per call, ms"]
+    header += ["Times less CPU", "Median and p99 latency with 1 pod per call, ms"]
     return table(header, [row(*each) for each in results.items()])
 
 
@@ -31,7 +32,8 @@ def distinct_table(results):
         repeated, distinct = runs["repeated"]["cpu_ms"], runs["distinct"]["cpu_ms"]
         return f"{repeated:.2f}", f"{distinct:.2f}", f"**{distinct / repeated:.1f}**"
 
-    header = ["Workload", "Repeated, 64 a call", "Distinct", "Ratio", "Repeated, 1 a call", "Distinct", "Ratio"]
+    header = ["Workload", "Similar pods, 64 per call", "Distinct pods, 64 per call", "Ratio"]
+    header += ["Similar pods, 1 per call", "Distinct pods, 1 per call", "Ratio"]
     return table(header, [[name, *cells(runs["64"]), *cells(runs["1"])] for name, runs in results.items()])
 
 
@@ -43,14 +45,14 @@ def scale_table(results):
         "Nodes": lambda run: f"{run['nodes']:,}",
         "Devices": lambda run: f"{run['devices']:,}",
         "Bound pods": lambda run: f"{run['pods']:,}",
-        "Worker, MiB": lambda run: f"{run['worker_mib']:,.0f}",
-        "Redis, MiB": lambda run: f"{run['redis_mib']:,.0f}",
+        "Worker memory, MiB": lambda run: f"{run['worker_mib']:,.0f}",
+        "Redis memory, MiB": lambda run: f"{run['redis_mib']:,.0f}",
         "Start to first answer, s": lambda run: f"{run['cold_start_s']:.1f}",
-        "Apply, objects a second": lambda run: f"{run['applied_per_s']:,.0f}",
+        "Apply, objects per second": lambda run: f"{run['applied_per_s']:,.0f}",
         "Whole Snapshot, s": lambda run: f"{run['snapshot_s']:.1f}",
         "Reserve a plain pod: median and p99, ms": latency("plain"),
         "Reserve two GPUs: median and p99, ms": latency("gpu"),
-        "The first such call, ms": lambda run: f"{run['gpu']['first_ms']:,.0f}" if "gpu" in run else "",
+        "The first Reserve of two GPUs, ms": lambda run: f"{run['gpu']['first_ms']:,.0f}" if "gpu" in run else "",
     }
     return table(["", *results], [[name, *map(cell, results.values())] for name, cell in rows.items()])
 
@@ -61,8 +63,8 @@ def contention_table(results):
         limit = int(batch) * 1e6 / run["redis_us_per_commit"]
         return [batch, workers, f"{run['conflicts_per_commit']:.2f}", *(f"{each:,.0f}" for each in (*costs, limit))]
 
-    header = ["Pods a call", "Workers", "Conflicts a commit", "Pods a second", "In scripts, µs a commit"]
-    header += ["All Redis CPU, µs a commit", "Pods a second that would fill a core"]
+    header = ["Pods per call", "Workers", "Conflicts per commit", "Pods per second", "Redis script time per commit, µs"]
+    header += ["Total Redis CPU per commit, µs", "Pods per second that would saturate Redis"]
     return table(header, [row(batch, *each) for batch, runs in results.items() for each in runs.items()])
 
 
@@ -70,7 +72,7 @@ TABLES = {"race": race_table, "distinct": distinct_table, "scale": scale_table, 
 
 
 def with_tables(text, results):
-    """Each table stands between two comments that name it."""
+    """Replace each table, which is enclosed by two comments with its name."""
     for name, figures in results.items():
         filled = f"<!-- {name} -->\n{TABLES[name](figures)}\n<!-- /{name} -->"
         text = re.sub(f"<!-- {name} -->.*?<!-- /{name} -->", filled, text, flags=re.DOTALL)
