@@ -2,6 +2,8 @@
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
+COPY cli cli
+COPY clients/kubernetes clients/kubernetes
 COPY clients/python clients/python
 COPY server server
 COPY store store

@@ -15,16 +15,16 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from benchmarks.outside.workloads import DRIVER, gpu_class, gpu_job, gpu_slice, node, pod
-from moorage_server.cluster import keys
-from moorage_server.cluster.records import Outcome
-from moorage_server.cluster.state import ClusterState
+from moorage_server.manifests import read_object
 from moorage_server.model.budget import Budget
 from moorage_server.model.policy import Policy
 from moorage_server.model.quantity import NANO
-from moorage_server.model.reading import read_object
-from moorage_server.placement.intake import demand_of
-from moorage_server.placement.placer import place
-from moorage_server.placement.rules.rule import Context
+from moorage_server.plugins.base import Context
+from moorage_server.scheduler.cycle import place
+from moorage_server.scheduler.demand import demand_of
+from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
+from moorage_server.state.records import Outcome
 
 PUBLISHED = {
     "default": {"best fit": 93.08, "FGD": 95.39},

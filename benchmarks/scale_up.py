@@ -17,9 +17,9 @@ from pathlib import Path
 
 from moorage import Client
 from moorage.v1.decision_pb2 import OUTCOME_PLACED
-from moorage_server.cluster import keys
-from moorage_server.cluster.state import ClusterState
-from moorage_server.model.reading import read_object
+from moorage_server.manifests import read_object
+from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
 from tests.support.objects import DRIVER, a_claim, a_class, a_device, a_node, a_pod, a_request, a_slice, cel, gpus
 from tests.support.workers import WorkerProcess
 

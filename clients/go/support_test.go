@@ -21,12 +21,12 @@ import (
 	mooragev1 "moorage/v1"
 )
 
-// setting is something that tests/go/test_go_client.py started or made.
+// setting is something that tests/clients/go/test_go_client.py started or made.
 func setting(t *testing.T, name string) string {
 	t.Helper()
 	value := os.Getenv("MOORAGE_TEST_" + name)
 	if value == "" {
-		t.Fatal("this test needs workers: run `pytest tests/go` in the checkout")
+		t.Fatal("this test needs workers: run `pytest tests/clients/go` in the checkout")
 	}
 	return value
 }

@@ -17,6 +17,6 @@ def open_store(url: str, *, options: StoreOptions = _DEFAULTS) -> Store:
         return SqliteStore(parsed.path, options)
 
     # Importing redis-py is slow, and offline commands never need it.
-    from moorage_store.redis_store import RedisStore
+    from moorage_store.redis.store import RedisStore
 
     return RedisStore(parsed, options)

@@ -1,15 +1,13 @@
 import json
 import os
 import uuid
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
-from moorage.cli import main
+from moorage_cli import main
+from tests.support.paths import ROOT
 from tests.support.workers import running_worker
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")

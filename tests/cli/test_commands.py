@@ -8,11 +8,11 @@ import grpc
 import pytest
 import yaml
 
-from moorage.cli import COMMANDS
-from moorage.cli.naming import KINDS
-from moorage.cli.text import amount
-from moorage_server.model.reading.objects import API_VERSIONS
-from tests.client.front import Front
+from moorage_cli import COMMANDS
+from moorage_cli.object_names import KINDS
+from moorage_cli.output.text import amount
+from moorage_server.manifests.objects import API_VERSIONS
+from tests.clients.python.front import Front
 from tests.support.certificates import Certificates
 from tests.support.objects import a_claim, a_node, a_pod, a_request, manifest
 from tests.support.workers import WorkerProcess
@@ -258,7 +258,7 @@ def test_the_manual_names_every_option_of_its_commands(run):
 
 
 def test_help_loads_neither_grpc_nor_rich():
-    script = "import sys; from moorage.cli import main; main(['--help'], standalone_mode=False); print(*sys.modules)"
+    script = "import sys; from moorage_cli import main; main(['--help'], standalone_mode=False); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert {"click", "grpc", "rich", "numpy"}.intersection(loaded) == {"click"}
 

@@ -9,8 +9,20 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-PARTS = ("pyproject.toml", "README.md", "LICENSE", ".gitignore", "clients/python", "server", "store", "examples")
+from tests.support.paths import ROOT
+
+PARTS = (
+    "pyproject.toml",
+    "README.md",
+    "LICENSE",
+    ".gitignore",
+    "cli",
+    "clients/kubernetes",
+    "clients/python",
+    "server",
+    "store",
+    "examples",
+)
 
 
 def call(*command, cwd, code=0):

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 
-from moorage.cli.screen import Screen
+from moorage_cli.output.screen import Screen
 from tests.support.objects import a_pod, manifest
 
 MOORAGE = [sys.executable, "-m", "moorage"]

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 from click.testing import CliRunner
 
-from moorage.cli import main
+from moorage_cli import main
 from moorage_store import open_store
 from tests.format import fixture
 from tests.support.servers import RedisServer

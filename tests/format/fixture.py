@@ -14,7 +14,7 @@ from unittest import mock
 import msgspec
 
 import moorage
-from moorage.cli import main
+from moorage_cli import main
 from moorage_store import Committed, open_store
 from tests.format import scenario
 from tests.support.servers import RedisServer

@@ -4,8 +4,8 @@ import json
 
 from moorage.v1.cluster_pb2 import MirrorSettings
 from moorage.v1.common_pb2 import ObjectRef
-from moorage_server.groups import ANNOTATION
-from tests.model.samples import SAMPLES
+from moorage_server.plugins.group_resources import ANNOTATION
+from tests.server.manifests.samples import SAMPLES
 from tests.support import volumes
 from tests.support.objects import (
     DRIVER,

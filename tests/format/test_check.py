@@ -5,9 +5,9 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from moorage_server.cluster import codec, keys
-from moorage_server.cluster.records import Hold, Reservation
-from moorage_server.model.reading import read_object
+from moorage_server.manifests import read_object
+from moorage_server.state import codec, keys
+from moorage_server.state.records import Hold, Reservation
 from tests.format import fixture
 from tests.support import volumes
 from tests.support.commits import put, values

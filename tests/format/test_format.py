@@ -7,8 +7,8 @@ import msgpack
 import pytest
 
 import moorage
-from moorage_server.cluster import codec
-from moorage_server.model.reading import KINDS
+from moorage_server.manifests import KINDS
+from moorage_server.state import codec
 from moorage_store import open_store
 from tests.format import fixture
 from tests.format.scenario import MIRRORED, RETRIED, claiming, mounting, with_card

@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 import moorage
-from moorage_server.maintenance import moving
+from moorage_server.admin import transfer as moving
 from moorage_store import Unavailable, open_store
 from moorage_store.sqlite import SqliteStore
 from tests.format.fixture import EXPORT

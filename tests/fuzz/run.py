@@ -17,9 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.fuzz.mutation import mutate
+from tests.support.paths import ROOT
 
-_ROOT = Path(__file__).parents[2]
-_FINDINGS = _ROOT / "build" / "fuzz"
+_FINDINGS = ROOT / "build" / "fuzz"
 _LONGEST_INPUT = 2**15
 _POOL = 200
 
@@ -71,7 +71,7 @@ def _fuzz_guided(name, seconds, seed):
 
 def _supervise(name, arguments):
     command = [sys.executable, "-m", __spec__.name, name, "--child", f"--minutes={arguments.minutes}"]
-    path = os.pathsep.join(filter(None, (str(_ROOT), os.environ.get("PYTHONPATH"))))
+    path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     with tempfile.TemporaryDirectory() as corpus:
         result = subprocess.run(
             [*command, f"--seed={arguments.seed}"],

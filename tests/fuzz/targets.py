@@ -11,26 +11,20 @@ import yaml
 
 from moorage import InvalidArgument
 from moorage._manifests import decode
-from moorage_server import groups
-from moorage_server.cluster import codec
-from moorage_server.devices.cel import SelectorFailed, SelectorInvalid, compile_selector
-from moorage_server.maintenance.auditing import audit
-from moorage_server.maintenance.export_file import read_export, write_export
+from moorage_server.admin.audit import audit
+from moorage_server.admin.export_file import read_export, write_export
+from moorage_server.manifests import parse_text, read_demand, read_label_selector, read_object, unpack_object
 from moorage_server.model.base import KubeObject
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.quantity import parse_quantity
-from moorage_server.model.reading import (
-    parse_text,
-    read_demand,
-    read_label_selector,
-    read_object,
-    unpack_object,
-)
-from moorage_server.placement.intake import vet
+from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins.dra.cel import SelectorFailed, SelectorInvalid, compile_selector
+from moorage_server.scheduler.demand import vet
+from moorage_server.state import codec
 from moorage_store import BadStoreUrl, UnknownFormat, open_store, redact
 from moorage_store.urls import parse_url
 from tests.format.fixture import EXPORT
-from tests.model.samples import SAMPLES, WORKLOADS
+from tests.server.manifests.samples import SAMPLES, WORKLOADS
 from tests.support.commits import put
 from tests.support.objects import DRIVER, a_device, a_node, a_pod, a_slice
 

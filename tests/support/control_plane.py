@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from http.client import HTTPSConnection
 from pathlib import Path
 
-from moorage._kube.api import Kubernetes
+from moorage_kube.api.client import Kubernetes
 from tests.support.servers import HOST, Certificates, Process, free_port, program
 
 _GATES = "--feature-gates=" + ",".join(

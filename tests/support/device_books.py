@@ -2,13 +2,13 @@
 
 import json
 
-from moorage_server.cluster.device_book import DeviceBook, Found
-from moorage_server.cluster.node_masks import NodeMasks
-from moorage_server.cluster.node_table import NodeTable
+from moorage_server.manifests import read_object
 from moorage_server.model.budget import Budget
 from moorage_server.model.features import Features
 from moorage_server.model.policy import Policy
-from moorage_server.model.reading import read_object
+from moorage_server.plugins.dra.index.devices import DeviceBook, Found
+from moorage_server.state.node_masks import NodeMasks
+from moorage_server.state.node_table import NodeTable
 
 
 def typed(manifest):

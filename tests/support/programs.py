@@ -5,9 +5,10 @@ import fcntl
 import hashlib
 import os
 import shutil
-from pathlib import Path
 
-TOOLS = Path(__file__).resolve().parents[2] / ".tools"
+from tests.support.paths import ROOT
+
+TOOLS = ROOT / ".tools"
 
 _KUBERNETES = "kubernetes-server 1.34.*"
 # Firefox's package leaves these libraries to the system, and a server lacks them.

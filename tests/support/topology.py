@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from moorage_server.cluster.node_masks import NodeMasks
-from moorage_server.cluster.node_table import NodeTable, Resident
-from moorage_server.cluster.topology_index import TopologyIndex
-from moorage_server.model.reading import read_object
-from moorage_server.placement.rules import affinity, spread
-from moorage_server.placement.rules.rule import Context
+from moorage_server.manifests import read_object
+from moorage_server.plugins.base import Context
+from moorage_server.plugins.pod_topology import affinity, spread
+from moorage_server.plugins.pod_topology.index import TopologyIndex
+from moorage_server.state.node_masks import NodeMasks
+from moorage_server.state.node_table import NodeTable, Resident
 from tests.support.objects import HOSTNAME, ZONE, a_node, a_pod, manifest
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"

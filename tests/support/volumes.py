@@ -1,12 +1,12 @@
 """Storage manifests, and a cluster on which to try the volume rule alone."""
 
-from moorage_server.cluster import keys
-from moorage_server.cluster.records import Hold
-from moorage_server.cluster.state import ClusterState
+from moorage_server.manifests import read_object
 from moorage_server.model.budget import Budget
-from moorage_server.model.reading import read_object
-from moorage_server.placement.rules import volumes
-from moorage_server.placement.rules.rule import Booking, Context
+from moorage_server.plugins.base import Booking, Context
+from moorage_server.plugins.volumes import plugin as volumes
+from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
+from moorage_server.state.records import Hold
 from tests.support.objects import HOSTNAME, ZONE, a_node, a_pod, manifest
 
 STORAGE = "storage.k8s.io/v1"

@@ -2,7 +2,7 @@
 
 import sys
 
-from moorage_server.rpc.worker import Worker, WorkerOptions
+from moorage_server.worker.server import Worker, WorkerOptions
 from tests.support.processes import Process, free_port
 
 

@@ -1,6 +1,6 @@
 """Lets `python -m moorage` stand for the `moorage` command."""
 
-from moorage.cli import main
+from moorage_cli import main
 
 if __name__ == "__main__":
     main(prog_name="moorage")

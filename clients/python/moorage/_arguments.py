@@ -9,9 +9,9 @@ from typing import Literal, Protocol, TypedDict, TypeVar
 from google.protobuf.descriptor import EnumDescriptor
 from google.protobuf.duration_pb2 import Duration
 
+from moorage._batches import LARGEST_MESSAGE, size_of
 from moorage._errors import InvalidArgument
 from moorage._manifests import Source, to_message
-from moorage._splitting import LARGEST_MESSAGE, size_of
 from moorage.v1.common_pb2 import ObjectRef, Position
 from moorage.v1.decision_pb2 import Demand, DeviceChoice, Gang, NodeNames, Policy
 

@@ -15,13 +15,13 @@ from moorage import _calls as calls
 from moorage import _plans as plans
 from moorage import _scale_up
 from moorage._arguments import Positioned, ReserveOptions
+from moorage._batches import batches
 from moorage._calls import Call, ItemT, Listing, ResponseT
 from moorage._connection import Attempts, Connection, Options, translate
 from moorage._errors import error_for
 from moorage._lease import AsyncLease, leased_async
 from moorage._manifests import Manifests, sources
 from moorage._sequences import Load, Progress, WatchCursor, add_sync_step
-from moorage._splitting import batches
 from moorage.v1.cluster_pb2 import ApplyResponse, SyncResponse, WatchResponse
 
 P = ParamSpec("P")

@@ -11,10 +11,10 @@ import grpc
 
 from moorage import _calls as calls
 from moorage._arguments import Positioned
+from moorage._batches import batches, size_of
 from moorage._connection import Attempts, translate
 from moorage._errors import MoorageError, Unavailable
 from moorage._manifests import Manifests, sources
-from moorage._splitting import batches, size_of
 from moorage.v1.cluster_pb2 import ApplyResponse, SyncResponse, WatchResponse
 
 Progress = Callable[[int, int], object]

@@ -10,24 +10,24 @@ from itertools import count
 import numpy as np
 from msgspec.structs import replace
 
-from moorage_server.cluster.columns import Mask
-from moorage_server.cluster.node_table import NodeState, NodeTable
-from moorage_server.constraints.ports import clash
-from moorage_server.constraints.resources import PODS
-from moorage_server.devices.demand import DeviceDemand
-from moorage_server.devices.posing import Scene
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import HostPort
 from moorage_server.model.reasons import Unjudgeable, Unplaceable
-from moorage_server.placement.placer import Fitting
-from moorage_server.placement.rules.devices import DeviceRule
-from moorage_server.placement.rules.rule import Booking, Context
-from moorage_server.planning.scale_up.building import Design, build
+from moorage_server.model.resources import PODS
 from moorage_server.planning.scale_up.device_sizes import device_sizes
-from moorage_server.planning.scale_up.narrowing import Wishes, keeps_minimums
+from moorage_server.planning.scale_up.new_nodes import Design, build
+from moorage_server.planning.scale_up.open_labels import Wishes, keeps_minimums
 from moorage_server.planning.scale_up.problem import BARRED, Problem, Reals
 from moorage_server.planning.scale_up.shapes import Shape, keeps_replicas_apart, selects_pod
 from moorage_server.planning.scale_up.templates import Blueprint
+from moorage_server.plugins.base import Booking, Context
+from moorage_server.plugins.dra.allocator.build_problem import Scene
+from moorage_server.plugins.dra.allocator.demand import DeviceDemand
+from moorage_server.plugins.dra.plugin import DeviceRule
+from moorage_server.plugins.node_ports.ports import clash
+from moorage_server.scheduler.cycle import Fitting
+from moorage_server.state.columns import Mask
+from moorage_server.state.node_table import NodeState, NodeTable
 
 MOST_PAIRS = 250_000
 _DESIGNS = 256

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from moorage_server.devices.demand import Ask, DeviceDemand, Want
-from moorage_server.devices.posing import Scene, Spot
-from moorage_server.devices.stock import Form, needs_of
+from moorage_server.plugins.dra.allocator.build_problem import Scene, Spot
+from moorage_server.plugins.dra.allocator.demand import Ask, DeviceDemand, Want
+from moorage_server.plugins.dra.allocator.stock import Form, needs_of
 
 _MOST_DIMENSIONS = 8
 _MOST_SHARED_DEVICES = 32

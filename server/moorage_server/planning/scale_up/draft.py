@@ -9,23 +9,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moorage_server.cluster import keys
-from moorage_server.cluster.columns import Mask, resized
-from moorage_server.cluster.records import GangOutcome, Outcome
-from moorage_server.cluster.state import Fork
 from moorage_server.model.base import KubeObject
 from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Unjudgeable, Unplaceable
-from moorage_server.placement.deciding import Decided, place_all
-from moorage_server.placement.decision import Decision
-from moorage_server.placement.intake import Demand
-from moorage_server.placement.placer import Fitting, failed
-from moorage_server.placement.rules.rule import Context
-from moorage_server.planning.scale_up.building import best_booking, build
 from moorage_server.planning.scale_up.catalogue import Catalogue, unused_names
+from moorage_server.planning.scale_up.new_nodes import best_booking, build
 from moorage_server.planning.scale_up.problem import Counts, Reals
 from moorage_server.planning.scale_up.shapes import Shape
+from moorage_server.plugins.base import Context
+from moorage_server.scheduler.cycle import Fitting, failed
+from moorage_server.scheduler.decision import Decision
+from moorage_server.scheduler.demand import Demand
+from moorage_server.scheduler.placement import Decided, place_all
+from moorage_server.state import keys
+from moorage_server.state.cluster_state import Fork
+from moorage_server.state.columns import Mask, resized
+from moorage_server.state.records import GangOutcome, Outcome
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -8,15 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from moorage_server.cluster.records import Outcome
 from moorage_server.model.pods import Pod
-from moorage_server.placement.eviction import is_placed
-from moorage_server.placement.gangs.terms import groups_among, of_demand
-from moorage_server.placement.intake import Demand
-from moorage_server.placement.rules.rule import Context
 from moorage_server.planning.scale_up.draft import Draft, Gang
-from moorage_server.planning.scale_up.growing import Scope, buy, settle
+from moorage_server.planning.scale_up.growth import Scope, buy, settle
 from moorage_server.planning.scale_up.templates import HOSTNAME
+from moorage_server.plugins.base import Context
+from moorage_server.scheduler.demand import Demand
+from moorage_server.scheduler.eviction import is_placed
+from moorage_server.scheduler.gang.spec import groups_among, of_demand
+from moorage_server.state.records import Outcome
 
 _MOST_DOMAINS = 32
 _SPARE_NODES = 4

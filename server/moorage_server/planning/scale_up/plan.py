@@ -9,32 +9,21 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from moorage_server.cluster.records import GangOutcome, Outcome
-from moorage_server.cluster.state import ClusterState
-from moorage_server.constraints.requirements import Requirements
+from moorage_server.manifests import MOST_PODS
 from moorage_server.model.base import Json, Labels
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet
-from moorage_server.model.reading import MOST_PODS
-from moorage_server.placement import explaining
-from moorage_server.placement.deciding import Decided, place_all
-from moorage_server.placement.decision import Decision
-from moorage_server.placement.eviction import is_placed
-from moorage_server.placement.intake import Demand
-from moorage_server.placement.leases import SECOND
-from moorage_server.placement.placer import place
-from moorage_server.placement.reserving import context_for
-from moorage_server.placement.transaction import Transaction
-from moorage_server.planning.scale_up.bounding import lower_bound
+from moorage_server.model.requirements import Requirements
 from moorage_server.planning.scale_up.catalogue import survey
 from moorage_server.planning.scale_up.draft import Draft, Gang, Step
 from moorage_server.planning.scale_up.gangs import cover, place_whole, split_gangs
-from moorage_server.planning.scale_up.growing import buy, everywhere, settle
-from moorage_server.planning.scale_up.narrowing import Wishes
-from moorage_server.planning.scale_up.promises import PODS_ANNOTATION, promised_places, promises
+from moorage_server.planning.scale_up.growth import buy, everywhere, settle
+from moorage_server.planning.scale_up.lower_bound import lower_bound
+from moorage_server.planning.scale_up.open_labels import Wishes
+from moorage_server.planning.scale_up.planned_placements import PODS_ANNOTATION, promised_places, promises
 from moorage_server.planning.scale_up.refusals import Refusal, refusals
-from moorage_server.planning.scale_up.revising import finish
+from moorage_server.planning.scale_up.replay import finish
 from moorage_server.planning.scale_up.shapes import Shape, shapes_of
 from moorage_server.planning.scale_up.templates import (
     HOSTNAME,
@@ -44,6 +33,17 @@ from moorage_server.planning.scale_up.templates import (
     is_daemon,
 )
 from moorage_server.planning.scale_up.upcoming import Upcoming, count_upcoming, is_blank
+from moorage_server.reservations.leases import SECOND
+from moorage_server.reservations.reserve import context_for
+from moorage_server.scheduler import explanation as explaining
+from moorage_server.scheduler.cycle import place
+from moorage_server.scheduler.decision import Decision
+from moorage_server.scheduler.demand import Demand
+from moorage_server.scheduler.eviction import is_placed
+from moorage_server.scheduler.placement import Decided, place_all
+from moorage_server.state.cluster_state import ClusterState
+from moorage_server.state.records import GangOutcome, Outcome
+from moorage_server.state.transaction import Transaction
 
 DEFAULT_STARTUP_LIMIT = 15 * 60 * SECOND
 _MOST_STANDING_GROUPS = 32

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from moorage_server.cluster.node_table import NodeState
 from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Cause, Code, Reason, Unjudgeable, Unplaceable
-from moorage_server.placement.placer import Fitting
-from moorage_server.planning.scale_up import narrowing
+from moorage_server.planning.scale_up import open_labels as narrowing
 from moorage_server.planning.scale_up.catalogue import build_samples
 from moorage_server.planning.scale_up.draft import Draft
 from moorage_server.planning.scale_up.shapes import Shape
 from moorage_server.planning.scale_up.templates import Blueprint
+from moorage_server.scheduler.cycle import Fitting
+from moorage_server.state.node_table import NodeState
 
 _LABEL_CODES = (Code.NODE_SELECTOR, Code.NODE_AFFINITY)
 _GANG = Reason(Cause(Code.GANG, "", "would not let the gang fit"), "the pod would fit, but its gang would not")

@@ -7,23 +7,23 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from moorage_server import groups
-from moorage_server.cluster.state import ClusterState
-from moorage_server.constraints.label_names import normalise_label
-from moorage_server.constraints.node_selection import term_requirements
-from moorage_server.constraints.requirements import Requirements
-from moorage_server.constraints.volumes import zones_of
 from moorage_server.model.budget import OutOfTime
+from moorage_server.model.label_names import normalise_label
+from moorage_server.model.node_selection import term_requirements
 from moorage_server.model.pods import AffinityTerm, NodeChoice, Pod, SpreadConstraint, Topology
 from moorage_server.model.reasons import Unjudgeable, Unplaceable
+from moorage_server.model.requirements import Requirements
 from moorage_server.model.selectors import NodeSelector
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.model.storage import CSIStorageCapacity, PersistentVolume
-from moorage_server.placement.claims import WantedClaim, wanted_claims
-from moorage_server.placement.placer import Fitting
-from moorage_server.placement.rules.rule import Context
-from moorage_server.placement.rules.volumes_claims import find_claims
 from moorage_server.planning.scale_up.templates import HOSTNAME
+from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins.base import Context
+from moorage_server.plugins.dra.pod_claims import WantedClaim, wanted_claims
+from moorage_server.plugins.volumes.matching import zones_of
+from moorage_server.plugins.volumes.pod_claims import find_claims
+from moorage_server.scheduler.cycle import Fitting
+from moorage_server.state.cluster_state import ClusterState
 
 Term = AffinityTerm | SpreadConstraint
 NO_VERDICT = (Unplaceable, Unjudgeable, OutOfTime)

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 
 import msgspec
 
-from moorage_server.cluster.state import ClusterState
-from moorage_server.constraints import taints
-from moorage_server.constraints.label_names import WELL_KNOWN_LABELS, normalise_label
-from moorage_server.constraints.requirements import Requirements
-from moorage_server.devices import consumers
+from moorage_server.manifests import read_object
+from moorage_server.model import taints
 from moorage_server.model.base import Json, KubeObject
 from moorage_server.model.claims import ResourceClaim
 from moorage_server.model.errors import InvalidInput, quote
+from moorage_server.model.label_names import WELL_KNOWN_LABELS, normalise_label
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
-from moorage_server.model.reading import read_object
+from moorage_server.model.requirements import Requirements
 from moorage_server.model.selectors import Taint
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.model.storage import CSINode
-from moorage_server.placement.eviction import observed_claims
+from moorage_server.plugins.dra import consumers
+from moorage_server.scheduler.eviction import observed_claims
+from moorage_server.state.cluster_state import ClusterState
 
 HOSTNAME = "kubernetes.io/hostname"
 TEMPLATE_ANNOTATION = "moorage/template"

@@ -6,18 +6,18 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from moorage_server.cluster import keys
-from moorage_server.cluster.node_table import NodeState
-from moorage_server.cluster.state import ClusterState
-from moorage_server.constraints import taints
-from moorage_server.constraints.label_names import WELL_KNOWN_LABELS, normalise_label
-from moorage_server.devices.copying import copy_node
+from moorage_server.manifests.resources import is_extended
+from moorage_server.model import taints
 from moorage_server.model.base import Labels
+from moorage_server.model.label_names import WELL_KNOWN_LABELS, normalise_label
 from moorage_server.model.nodes import Node
-from moorage_server.model.reading.resources import is_extended
-from moorage_server.placement.rules.rule import Context
-from moorage_server.planning.scale_up.building import put_all, start_daemons
+from moorage_server.planning.scale_up.new_nodes import put_all, start_daemons
 from moorage_server.planning.scale_up.templates import TEMPLATE_ANNOTATION, Blueprint, as_ready, is_daemon, reread
+from moorage_server.plugins.base import Context
+from moorage_server.plugins.dra.node_copy import copy_node
+from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
+from moorage_server.state.node_table import NodeState
 
 _INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 _UNREACHABLE = "node.kubernetes.io/unreachable"

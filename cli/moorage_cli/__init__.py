@@ -1,0 +1,83 @@
+"""The `moorage` command. A command's module is imported only when it runs, so that start-up stays quick."""
+
+import difflib
+import importlib
+import os
+from typing import Any
+
+import click
+from click.shell_completion import CompletionItem
+
+from moorage_cli.exits import exit_codes
+
+# name: ("module:attribute" under moorage_cli.commands, the line that `moorage --help` shows)
+COMMANDS = {
+    "why": ("why:why", "Explain why a pod is pending."),
+    "allocate": ("reserve:allocate", "Say where pods would go, and change nothing."),
+    "reserve": ("reserve:reserve", "Place pods and hold their room under a lease."),
+    "confirm": ("leases:confirm", "Say that a reservation's pods are bound."),
+    "release": ("leases:release", "Give back what a reservation holds."),
+    "renew": ("leases:renew", "Start a reservation's lease again."),
+    "reservations": ("leases:reservations", "List the reservations that stand."),
+    "scale-up": ("scale_up:scale_up", "Say which nodes to add for pods that do not fit."),
+    "drain": ("drain:drain", "Say whether nodes can go, and where their pods would move."),
+    "preempt": ("preempt:preempt", "Find the least harmful victims for a pod or a gang."),
+    "headroom": ("headroom:headroom", "Count how many more pods fit, and the GPUs that are stranded."),
+    "apply": ("objects:apply", "Create or replace Kubernetes objects."),
+    "delete": ("objects:delete", "Delete objects."),
+    "get": ("objects:get", "List stored objects of a kind."),
+    "snapshot": ("snapshot:snapshot", "Show nodes, pods, claims, holds and devices."),
+    "top": ("top:top", "Show nodes, GPUs and holds, live."),
+    "report": ("report:report", "Write an HTML page that maps every GPU."),
+    "watch": ("watch:watch", "Print changes as they are committed."),
+    "configure": ("settings:configure", "Show or change a cluster's settings."),
+    "clusters": ("settings:clusters", "List the clusters."),
+    "serve": ("serve:serve", "Run a worker."),
+    "sync": ("live:sync", "Mirror a live Kubernetes cluster."),
+    "schedule": ("live:schedule", "Bind a live cluster's pods."),
+    "check": ("admin:check", "Audit a store from its raw records."),
+    "export": ("admin:export", "Write a store's clusters to a file."),
+    "import": ("admin:import_", "Put exported clusters into a store."),
+    "completion": ("completion:completion", "Print a shell's completion script."),
+}
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing or cmd_name.startswith("-"):
+                return None
+            close = difflib.get_close_matches(cmd_name, COMMANDS, n=1)
+            ctx.fail(f"No such command {cmd_name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+        module, attribute = COMMANDS[cmd_name][0].split(":")
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.commands.{module}"), attribute)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        names = [CompletionItem(name, help=line) for name, (_, line) in COMMANDS.items() if name.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # Or gRPC logs every failed handshake, beside the error that says the same.
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+        with exit_codes():
+            return super().invoke(ctx)
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="moorage", message="moorage %(version)s")
+def main() -> None:
+    """Place Kubernetes pods and allocate their devices.
+
+    Options such as --server go after the command's name. To try it with no server:
+
+    \b
+      moorage why --cluster-file dump.yaml NAMESPACE/POD
+    """

@@ -1,0 +1,32 @@
+"""Puts the facts, the style and the script into one page that may load nothing else."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from importlib.resources import files
+from string import Template
+
+import msgspec
+
+from moorage_cli.report.facts import Facts
+
+# They share one scope, in this order.
+_SCRIPTS = ("text.js", "details.js", "map.js", "panels.js", "main.js")
+
+
+def render(facts: Facts) -> str:
+    style, script = _asset("style.css"), "\n".join(map(_asset, _SCRIPTS))
+    # Users' text is in the JSON alone. With no "<" in it, nothing there can end its element.
+    data = msgspec.json.encode(facts).decode().replace("<", "\\u003c")
+    return Template(_asset("page.html")).substitute(
+        style=style, style_hash=_hash(style), script=script, script_hash=_hash(script), data=data
+    )
+
+
+def _asset(name: str) -> str:
+    return files("moorage_cli.report").joinpath(name).read_text("utf-8")
+
+
+def _hash(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

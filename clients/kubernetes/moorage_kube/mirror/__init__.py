@@ -1,0 +1,1 @@
+"""`moorage sync`: copies a live cluster into Moorage and keeps the copy current."""

@@ -1,0 +1,1 @@
+"""`moorage schedule`: binds a live cluster's pending pods."""

@@ -1,0 +1,1 @@
+"""Runs requests on a replica of a cluster, and commits what they changed to the store."""

@@ -1,0 +1,1 @@
+"""Apply, Delete and Sync: how Kubernetes objects get into a cluster."""

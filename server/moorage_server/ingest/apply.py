@@ -1,0 +1,130 @@
+"""Apply, Delete and Sync. What is observed is always accepted; holds give way in the same commit."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from moorage_server.ingest.hold_updates import POD_DELETED, Reconciler
+from moorage_server.manifests import KINDS, same_content
+from moorage_server.model.base import KubeObject, Value, same_uid
+from moorage_server.model.pods import Pod
+from moorage_server.reservations.leases import SECOND, end_holds
+from moorage_server.state import keys
+from moorage_server.state.records import Phase, Tombstone
+from moorage_server.state.transaction import Transaction
+
+TOMBSTONE_LIFE = 600 * SECOND
+PRUNE_LIMIT = 20_000
+"""How much one commit of a Sync's finish deletes."""
+
+
+class Ref(Value, frozen=True):
+    kind: str
+    key: str
+    uid: str = ""
+
+
+@dataclass(slots=True)
+class Applied:
+    written: int = 0
+    unchanged: int = 0
+    ignored: list[tuple[KubeObject, str]] = field(default_factory=list)
+
+
+def apply(transaction: Transaction, objects: Iterable[KubeObject]) -> Applied:
+    # It never moves to the slow lane, however large it is: every replica has to take the objects in anyway.
+    state, applied, reconciler = transaction.state, Applied(), Reconciler(transaction)
+    unwritten: dict[str, KubeObject] = {}
+    for obj in objects:
+        key = keys.key_of(obj)
+        transaction.reads.add(key)
+        old = state.records.get(key)
+        assert old is None or isinstance(old, KubeObject)
+        if reason := _why_stale(transaction, unwritten.get(key, old), obj):
+            applied.ignored.append((obj, reason))
+        elif old is not None and same_content(old, obj):
+            applied.unchanged += 1
+            if obj.meta.resource_version is not None:
+                unwritten[key] = obj
+        else:
+            unwritten.pop(key, None)
+            applied.written += 1
+            if old is not None and not same_uid(old.meta.uid, obj.meta.uid):
+                _bury(transaction, Ref(old.kind, old.meta.key, old.meta.uid))
+                reconciler.observe(old, None)
+                old = None
+            reconciler.observe(old, obj)
+    reconciler.finish()
+    return applied
+
+
+def delete(transaction: Transaction, refs: Sequence[Ref]) -> int:
+    """How many of the objects were there."""
+    state, reconciler, deleted = transaction.state, Reconciler(transaction), 0
+    for ref in refs:
+        transaction.reads.add(keys.observed_key(ref.kind, ref.key))
+        old = state.objects(KINDS[ref.kind]).get(ref.key)
+        if old is not None and not same_uid(old.meta.uid, ref.uid):
+            old = None
+        holds = state.holds_of(ref.key, ref.uid) if ref.kind == Pod.kind else []
+        end_holds(transaction, holds, POD_DELETED)
+        if old is not None:
+            reconciler.observe(old, None)
+        _bury(transaction, Ref(ref.kind, ref.key, ref.uid or (old.meta.uid if old else "")))
+        for hold in holds:
+            _bury(transaction, Ref(ref.kind, ref.key, hold.pod.meta.uid))
+        deleted += old is not None or bool(holds)
+    reconciler.finish()
+    return deleted
+
+
+def prune(transaction: Transaction, kinds: Collection[str], listed: Collection[str], began: int) -> int:
+    """Delete up to PRUNE_LIMIT of what a Sync did not list, by record key, and that has not changed since it began."""
+    state, reconciler = transaction.state, Reconciler(transaction)
+    # Other requests may share this commit, and what they wrote has no new version yet.
+    just_written = state.uncommitted()
+
+    def is_old(key: str) -> bool:
+        return key not in just_written and state.versions.get(key, began + 1) <= began
+
+    gone = [
+        obj
+        for kind in kinds
+        for obj in state.objects(KINDS[kind]).values()
+        if (key := keys.key_of(obj)) not in listed and is_old(key)
+    ][:PRUNE_LIMIT]
+    for obj in gone:
+        reconciler.observe(obj, None, spare_holds=True)
+    # A lease has its own end. A confirmed hold has none, so a missed delete would keep it for ever.
+    orphans = [
+        hold
+        for hold in (state.holds.by_id.values() if Pod.kind in kinds else ())
+        if hold.phase is Phase.CONFIRMED
+        and is_old(keys.hold_key(hold))
+        and state.observed_pod(hold.pod.meta.key, hold.pod.meta.uid) is None
+    ][: PRUNE_LIMIT - len(gone)]
+    end_holds(transaction, orphans, POD_DELETED)
+    reconciler.finish()
+    return len(gone) + len(orphans)
+
+
+def _why_stale(transaction: Transaction, old: KubeObject | None, new: KubeObject) -> str:
+    meta = new.meta
+    if meta.uid and keys.tombstone_key(new.kind, meta.key, meta.uid) in transaction.state.records:
+        return "an object with this UID was deleted in the last ten minutes; one created again has a new UID"
+    if old is None:
+        return ""
+    stored = old.meta.resource_version
+    if stored is not None and meta.resource_version is not None and meta.resource_version < stored:
+        return f"its resourceVersion, {meta.resource_version}, is older than the stored one, {stored}"
+    if isinstance(new, Pod) and isinstance(old, Pod) and old.node and not new.node and meta.uid == old.meta.uid != "":
+        return f"it is pending, but was already observed as bound to {old.node}, and a pod never leaves its node"
+    return ""
+
+
+def _bury(transaction: Transaction, ref: Ref) -> None:
+    if ref.uid:
+        key = keys.tombstone_key(ref.kind, ref.key, ref.uid)
+        if key not in transaction.state.records:
+            transaction.state.put(key, Tombstone(transaction.now + TOMBSTONE_LIFE))

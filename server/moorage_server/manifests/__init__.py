@@ -1,0 +1,43 @@
+"""Turns manifests into the typed objects of `moorage_server.model`. Bad input raises InvalidInput."""
+
+from moorage_server.manifests.admission import POD_CLAIM_ANNOTATION, admit, claim_from_template
+from moorage_server.manifests.claims import read_allocation
+from moorage_server.manifests.demand import MOST_PODS, read_demand
+from moorage_server.manifests.limits import LARGEST_TEXT, MOST_OBJECTS
+from moorage_server.manifests.objects import (
+    API_VERSIONS,
+    KINDS,
+    NAMESPACED,
+    Skipped,
+    read_object,
+    same_content,
+    unpack_object,
+)
+from moorage_server.manifests.pod_fields import POD_SPEC_FIELDS, Treatment
+from moorage_server.manifests.selectors import read_expression, read_label_selector, read_taint
+from moorage_server.manifests.text import flatten, parse_text
+
+__all__ = [
+    "API_VERSIONS",
+    "KINDS",
+    "LARGEST_TEXT",
+    "MOST_OBJECTS",
+    "MOST_PODS",
+    "NAMESPACED",
+    "POD_CLAIM_ANNOTATION",
+    "POD_SPEC_FIELDS",
+    "Skipped",
+    "Treatment",
+    "admit",
+    "claim_from_template",
+    "flatten",
+    "parse_text",
+    "read_allocation",
+    "read_demand",
+    "read_expression",
+    "read_label_selector",
+    "read_object",
+    "read_taint",
+    "same_content",
+    "unpack_object",
+]

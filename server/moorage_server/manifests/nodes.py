@@ -1,0 +1,34 @@
+"""Nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from moorage_server.manifests.fields import Fields, memoised
+from moorage_server.manifests.resources import in_units
+from moorage_server.manifests.selectors import NODE_EFFECTS, taint
+from moorage_server.model.base import Meta
+from moorage_server.model.nodes import Node
+
+_SPEC_FIELDS = frozenset({"taints", "unschedulable", "podCIDR", "podCIDRs", "providerID", "configSource", "externalID"})
+_STATUS_FIELDS = frozenset({
+    "capacity", "allocatable", "phase", "conditions", "addresses", "daemonEndpoints", "nodeInfo", "images",
+    "volumesInUse", "volumesAttached", "config", "runtimeHandlers", "features", "declaredFeatures",
+})  # fmt: skip
+
+
+def read_node(root: Fields, meta: Meta, packed: bytes) -> Node:
+    spec, status = root.child("spec"), root.child("status")
+    spec.not_misspelt(_SPEC_FIELDS)
+    status.not_misspelt(_STATUS_FIELDS)
+    capacity = _room(status.child("capacity"))
+    allocatable = _room(status.child("allocatable")) if status.has("allocatable") else capacity
+    taints = tuple([taint(each, NODE_EFFECTS) for each in spec.children("taints")])
+    spec.distinct("taints", [f"{each.key}:{each.effect}" for each in taints])
+    ready = [each.text("status") == "True" for each in status.children("conditions") if each.text("type") == "Ready"]
+    return Node(meta, packed, allocatable, capacity, taints, spec.flag("unschedulable"), ready[0] if ready else None)
+
+
+@memoised
+def _room(fields: Fields) -> Mapping[str, int]:
+    return {str(name): in_units(name, fields.quantity(name).millis) for name in fields.values}

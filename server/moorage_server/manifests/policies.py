@@ -1,0 +1,90 @@
+"""Namespaces, priority and runtime classes, pod groups and disruption budgets."""
+
+from __future__ import annotations
+
+import re
+
+from msgspec.structs import replace
+
+from moorage_server.manifests.fields import INT32, Fields
+from moorage_server.manifests.metadata import read_labels
+from moorage_server.manifests.names import KEY
+from moorage_server.manifests.pods import PREEMPTION_POLICIES, read_claim_entries
+from moorage_server.manifests.resources import amounts, resource_list
+from moorage_server.manifests.selectors import label_selector, node_toleration
+from moorage_server.model.base import Meta
+from moorage_server.model.errors import quote
+from moorage_server.model.policies import Namespace, PodDisruptionBudget, PodGroup, PriorityClass, RuntimeClass
+
+PRIORITY_CLASS_FIELDS = frozenset({"value", "globalDefault", "description", "preemptionPolicy"})
+RUNTIME_CLASS_FIELDS = frozenset({"handler", "overhead", "scheduling"})
+
+_GROUP_FIELDS = frozenset({
+    "podGroupTemplateRef", "schedulingPolicy", "schedulingConstraints", "resourceClaims", "disruptionMode",
+    "priorityClassName", "priority",
+})  # fmt: skip
+
+
+def read_namespace(root: Fields, meta: Meta, packed: bytes) -> Namespace:
+    return Namespace(replace(meta, labels={**meta.labels, "kubernetes.io/metadata.name": meta.name}), packed)
+
+
+def read_priority_class(root: Fields, meta: Meta, packed: bytes) -> PriorityClass:
+    preempts = root.choice("preemptionPolicy", PREEMPTION_POLICIES, "PreemptLowerPriority") != "Never"
+    return PriorityClass(
+        meta, packed, root.integer("value", -INT32 - 1, default=0), root.flag("globalDefault"), preempts
+    )
+
+
+def read_runtime_class(root: Fields, meta: Meta, packed: bytes) -> RuntimeClass:
+    scheduling, overhead = root.child("scheduling"), root.child("overhead")
+    scheduling.only({"nodeSelector", "tolerations"})
+    overhead.only({"podFixed"})
+    return RuntimeClass(
+        meta,
+        packed,
+        tuple(sorted(read_labels(scheduling.child("nodeSelector")).items())),
+        tuple(map(node_toleration, scheduling.children("tolerations"))),
+        amounts(resource_list(overhead.child("podFixed")).items()),
+    )
+
+
+def read_pod_group(root: Fields, meta: Meta, packed: bytes) -> PodGroup:
+    spec = root.child("spec").noting()
+    spec.only(_GROUP_FIELDS)
+    policy, constraints = spec.child("schedulingPolicy"), spec.child("schedulingConstraints")
+    policy.only({"basic", "gang"})
+    policy.child("gang").only({"minCount"})
+    min_count = policy.child("gang").integer("minCount", 1) if policy.one_of("basic", "gang") == "gang" else None
+    constraints.only({"topology"})
+    keys = []
+    for each in constraints.children("topology", 1):
+        each.only({"key"})
+        keys.append(each.name("key", KEY))
+    claims = read_claim_entries(spec, root.child("status"))
+    return PodGroup(meta, packed, min_count, keys[0] if keys else "", claims, spec.unsupported("spec"))
+
+
+def read_disruption_budget(root: Fields, meta: Meta, packed: bytes) -> PodDisruptionBudget:
+    spec, status = root.child("spec"), root.child("status")
+    spec.not_misspelt({"selector", "minAvailable", "maxUnavailable", "unhealthyPodEvictionPolicy"})
+    if spec.has("minAvailable") and spec.has("maxUnavailable"):
+        spec.refuse(None, "sets minAvailable and maxUnavailable", "keep one of them")
+    return PodDisruptionBudget(
+        meta,
+        packed,
+        spec.optional("selector", label_selector),
+        _count_or_percentage(spec, "minAvailable"),
+        _count_or_percentage(spec, "maxUnavailable"),
+        status.integer("disruptionsAllowed", default=0) if status.values else None,
+        frozenset(map(str, status.child("disruptedPods").values)),
+    )
+
+
+def _count_or_percentage(spec: Fields, key: str) -> int | str | None:
+    value = spec.values.get(key)
+    if type(value) is not str:
+        return spec.optional_integer(key)
+    if not re.fullmatch(r"(100|[0-9]{1,2})%", value):
+        spec.refuse(key, f"{quote(value)} is not a percentage", 'write a count such as 2, or "0%" to "100%"')
+    return value

@@ -1,0 +1,202 @@
+"""Volumes, their claims, and what drivers say about them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from moorage_server.manifests.fields import Fields, memoised
+from moorage_server.manifests.metadata import read_annotations
+from moorage_server.manifests.names import DNS_LABEL, KEY, SUBDOMAIN
+from moorage_server.manifests.selectors import label_selector, node_selector
+from moorage_server.model.base import Meta
+from moorage_server.model.pods import PodVolume
+from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm
+from moorage_server.model.storage import (
+    CSIDriver,
+    CSINode,
+    CSIStorageCapacity,
+    PersistentVolume,
+    PersistentVolumeClaim,
+    StorageClass,
+    VolumeAttachment,
+    VolumeClaimRef,
+    VolumeClaimSpec,
+)
+
+_BETA_CLASS = "volume.beta.kubernetes.io/storage-class"
+_ACCESS_MODES = ("ReadWriteOnce", "ReadOnlyMany", "ReadWriteMany", "ReadWriteOncePod")
+_VOLUME_MODES = ("Filesystem", "Block")
+_DISKS = frozenset({
+    "awsElasticBlockStore", "azureDisk", "azureFile", "cinder", "gcePersistentDisk", "iscsi", "portworxVolume", "rbd",
+    "vsphereVolume",
+})  # fmt: skip
+_OTHER_STORAGE = frozenset({
+    "cephfs", "csi", "fc", "flexVolume", "flocker", "glusterfs", "hostPath", "nfs", "photonPersistentDisk", "quobyte",
+    "scaleIO", "storageos",
+})  # fmt: skip
+IRRELEVANT_IN_POD = _OTHER_STORAGE | {
+    "name",
+    "configMap",
+    "downwardAPI",
+    "emptyDir",
+    "gitRepo",
+    "image",
+    "projected",
+    "secret",
+}
+_RELEVANT_IN_POD = _DISKS | {"persistentVolumeClaim", "ephemeral"}
+_POD_VOLUME_FIELDS = IRRELEVANT_IN_POD | _RELEVANT_IN_POD
+_SOURCES = _DISKS | _OTHER_STORAGE | {"local"}
+_VOLUME_FIELDS = _SOURCES | {
+    "capacity", "accessModes", "claimRef", "persistentVolumeReclaimPolicy", "storageClassName", "mountOptions",
+    "volumeMode", "nodeAffinity", "volumeAttributesClassName",
+}  # fmt: skip
+_CLAIM_FIELDS = frozenset({
+    "accessModes", "selector", "resources", "volumeName", "storageClassName", "volumeMode", "dataSource",
+    "dataSourceRef", "volumeAttributesClassName",
+})  # fmt: skip
+STORAGE_CLASS_FIELDS = frozenset({
+    "provisioner", "parameters", "reclaimPolicy", "mountOptions", "allowVolumeExpansion", "volumeBindingMode",
+    "allowedTopologies",
+})  # fmt: skip
+CAPACITY_FIELDS = frozenset({"storageClassName", "nodeTopology", "capacity", "maximumVolumeSize"})
+
+
+def pod_volumes(spec: Fields, pod_name: str) -> tuple[PodVolume, ...]:
+    volumes = []
+    for fields in spec.children("volumes"):
+        if fields.values.keys() <= IRRELEVANT_IN_POD:
+            continue
+        fields.only(_POD_VOLUME_FIELDS)
+        sources = sorted(key for key in _RELEVANT_IN_POD.intersection(fields.values) if fields.has(key))
+        if sources:
+            volumes.append(_pod_volume(fields, fields.one_of(*sources), pod_name))
+    if len(volumes) > 1:
+        spec.distinct("volumes", [volume.name for volume in volumes])
+    return tuple(volumes)
+
+
+def read_volume_claim(root: Fields, meta: Meta, packed: bytes) -> PersistentVolumeClaim:
+    spec = _claim_spec(root.child("spec"), meta.annotations.get(_BETA_CLASS))
+    return PersistentVolumeClaim(meta, packed, spec, root.child("status").text("phase", "Pending"))
+
+
+def read_volume(root: Fields, meta: Meta, packed: bytes) -> PersistentVolume:
+    spec = root.child("spec")
+    spec.not_misspelt(_VOLUME_FIELDS)
+    spec.child("capacity").require("storage")
+    sources = sorted(key for key in _SOURCES.intersection(spec.values) if spec.has(key))
+    source = spec.one_of(*sources) if sources else ""
+    affinity, csi = spec.child("nodeAffinity"), spec.child("csi")
+    affinity.only({"required"})
+    return PersistentVolume(
+        meta,
+        packed,
+        access_modes=_access_modes(spec),
+        size=spec.child("capacity").quantity("storage").whole,
+        storage_class=meta.annotations.get(_BETA_CLASS, spec.text("storageClassName")),
+        mode=spec.choice("volumeMode", _VOLUME_MODES, "Filesystem"),
+        attributes_class=spec.text("volumeAttributesClassName"),
+        claim=spec.optional(
+            "claimRef", lambda ref: VolumeClaimRef(ref.text("namespace"), ref.text("name"), ref.text("uid"))
+        ),
+        affinity=affinity.optional("required", node_selector),
+        phase=root.child("status").text("phase"),
+        source=source,
+        disk=spec.child(source).json() if source else b"",
+        driver=csi.required_text("driver") if source == "csi" else "",
+        handle=csi.required_text("volumeHandle") if source == "csi" else "",
+    )
+
+
+def read_storage_class(root: Fields, meta: Meta, packed: bytes) -> StorageClass:
+    binding = root.choice("volumeBindingMode", ("Immediate", "WaitForFirstConsumer"), "Immediate")
+    terms = tuple(map(_topology_term, root.children("allowedTopologies")))
+    allowed = NodeSelector(terms) if terms else None
+    return StorageClass(meta, packed, root.required_text("provisioner"), binding == "WaitForFirstConsumer", allowed)
+
+
+def read_csi_node(root: Fields, meta: Meta, packed: bytes) -> CSINode:
+    spec = root.child("spec")
+    spec.not_misspelt({"drivers"})
+    limits = []
+    for driver in spec.children("drivers"):
+        driver.not_misspelt({"name", "nodeID", "topologyKeys", "allocatable"})
+        allocatable = driver.child("allocatable")
+        allocatable.not_misspelt({"count"})
+        limits.append((driver.required_text("name"), allocatable.optional_integer("count")))
+    spec.distinct("drivers", [name for name, _ in limits])
+    by_driver: Mapping[str, int | None] = dict(limits)
+    return CSINode(meta, packed, by_driver)
+
+
+def read_csi_driver(root: Fields, meta: Meta, packed: bytes) -> CSIDriver:
+    spec = root.child("spec")
+    spec.not_misspelt({"storageCapacity", "preventPodSchedulingIfMissing"})
+    return CSIDriver(meta, packed, spec.flag("storageCapacity"), spec.flag("preventPodSchedulingIfMissing"))
+
+
+def read_storage_capacity(root: Fields, meta: Meta, packed: bytes) -> CSIStorageCapacity:
+    capacity, largest = root.optional_quantity("capacity"), root.optional_quantity("maximumVolumeSize")
+    return CSIStorageCapacity(
+        meta,
+        packed,
+        root.name("storageClassName", SUBDOMAIN),
+        root.optional("nodeTopology", label_selector),
+        capacity.whole if capacity else None,
+        largest.whole if largest else None,
+    )
+
+
+def read_attachment(root: Fields, meta: Meta, packed: bytes) -> VolumeAttachment:
+    spec = root.child("spec")
+    volume = spec.child("source").text("persistentVolumeName")
+    return VolumeAttachment(meta, packed, spec.required_text("attacher"), spec.name("nodeName", SUBDOMAIN), volume)
+
+
+def _pod_volume(fields: Fields, source: str, pod_name: str) -> PodVolume:
+    name, details = fields.name("name", DNS_LABEL), fields.child(source)
+    if source == "persistentVolumeClaim":
+        return PodVolume(name, claim=details.required_text("claimName"))
+    if source != "ephemeral":
+        return PodVolume(name, source=source, disk=details.json())
+    details.require("volumeClaimTemplate")
+    template = details.child("volumeClaimTemplate")
+    annotations = read_annotations(template.child("metadata").child("annotations"))
+    return PodVolume(name, f"{pod_name}-{name}", _claim_spec(template.child("spec"), annotations.get(_BETA_CLASS)))
+
+
+@memoised
+def _claim_spec(spec: Fields, annotated_class: str | None) -> VolumeClaimSpec:
+    spec.not_misspelt(_CLAIM_FIELDS)
+    requests = spec.child("resources").child("requests")
+    requests.require("storage")
+    return VolumeClaimSpec(
+        _access_modes(spec),
+        requests.quantity("storage").whole,
+        spec.optional_text("storageClassName") if annotated_class is None else annotated_class,
+        spec.text("volumeName"),
+        spec.choice("volumeMode", _VOLUME_MODES, "Filesystem"),
+        spec.optional("selector", label_selector),
+        spec.text("volumeAttributesClassName"),
+    )
+
+
+def _access_modes(spec: Fields) -> frozenset[str]:
+    spec.require("accessModes")
+    modes = frozenset(spec.texts("accessModes"))
+    for mode in sorted(modes):
+        spec.having({"accessModes": mode}).choice("accessModes", _ACCESS_MODES)
+    if "ReadWriteOncePod" in modes and len(modes) > 1:
+        spec.refuse("accessModes", "has ReadWriteOncePod beside other modes", "use it alone")
+    return modes
+
+
+def _topology_term(fields: Fields) -> NodeSelectorTerm:
+    fields.only({"matchLabelExpressions"})
+    expressions = []
+    for each in fields.children("matchLabelExpressions"):
+        each.only({"key", "values"})
+        each.require("values")
+        expressions.append(Expression(each.name("key", KEY), "In", each.texts("values")))
+    return NodeSelectorTerm(tuple(expressions))

@@ -1,0 +1,71 @@
+"""Node selectors and required node affinity, judged as kube-scheduler judges them."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from moorage_server.model.label_names import is_label_key, is_label_value, parse_int64
+from moorage_server.model.nodes import Node
+from moorage_server.model.pods import NodeChoice
+from moorage_server.model.requirements import Requirement, Requirements
+from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm
+
+NAME_FIELD = "metadata.name"
+
+
+def chooses(choice: NodeChoice, node: Node) -> bool:
+    """Whether the node meets both the pod's node selector and its required node affinity."""
+    labels = node.meta.labels
+    if any(labels.get(key) != value for key, value in choice.selector):
+        return False
+    return choice.required is None or selects(choice.required, node)
+
+
+def selects(selector: NodeSelector, node: Node) -> bool:
+    """Whether any term matches."""
+    return any(term_matches(term, node) for term in selector.terms)
+
+
+def term_matches(term: NodeSelectorTerm, node: Node) -> bool:
+    parsed = term_requirements(term)
+    if parsed is None:
+        return False
+    labels, fields = parsed
+    return labels.admits(node.meta.labels) and all(field.admits(node.meta.name) for field in fields.items)
+
+
+@lru_cache(maxsize=16384)
+def term_requirements(term: NodeSelectorTerm) -> tuple[Requirements, Requirements] | None:
+    """What a term asks of a node's labels, and of its fields, where the only key is `NAME_FIELD`.
+
+    None if it matches nothing: it is empty, it contradicts itself, or kube-scheduler cannot parse it.
+    """
+    if not (term.expressions or term.fields):
+        return None
+    if not (all(map(_is_label_expression, term.expressions)) and all(map(_is_field_expression, term.fields))):
+        return None
+    # kube-scheduler reads every field but the name as the empty string.
+    if not all(Requirement.of(field).admits("") for field in term.fields if field.key != NAME_FIELD):
+        return None
+    labels = Requirements.of(term.expressions)
+    fields = Requirements.of(field for field in term.fields if field.key == NAME_FIELD)
+    return None if labels.is_empty or fields.is_empty else (labels, fields)
+
+
+def _is_label_expression(expression: Expression) -> bool:
+    """A bound must be a valid label value too, so a negative one spoils its term."""
+    values = expression.values
+    if not (is_label_key(expression.key) and all(map(is_label_value, values))):
+        return False
+    match expression.operator:
+        case "In" | "NotIn":
+            return bool(values)
+        case "Exists" | "DoesNotExist":
+            return not values
+        case "Gt" | "Lt":
+            return len(values) == 1 and parse_int64(values[0]) is not None
+    return False
+
+
+def _is_field_expression(expression: Expression) -> bool:
+    return expression.operator in ("In", "NotIn") and len(expression.values) == 1

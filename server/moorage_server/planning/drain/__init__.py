@@ -1,0 +1,1 @@
+"""Drain: whether nodes can be removed, and where their pods would move."""

@@ -1,0 +1,1 @@
+"""Headroom: how many more copies of a pod fit."""

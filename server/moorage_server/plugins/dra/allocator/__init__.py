@@ -1,0 +1,1 @@
+"""Allocates devices to claims on one node, as Kubernetes' structured allocator does."""

@@ -1,0 +1,48 @@
+"""DeviceTaintRules, which add taints to devices that drivers publish."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from moorage_server.model.claims import DeviceClass
+from moorage_server.model.features import Feature, Features
+from moorage_server.model.selectors import Taint
+from moorage_server.model.slices import Device, DeviceTaintRule
+from moorage_server.plugins.dra.cel import SelectorFailed, SelectorInvalid, compile_selector
+
+
+class TaintRules:
+    def __init__(self, classes: Mapping[str, DeviceClass]) -> None:
+        self._classes = classes
+        self._by_pool: dict[str | None, dict[str, DeviceTaintRule]] = {}
+
+    def put(self, old: DeviceTaintRule | None, new: DeviceTaintRule | None) -> None:
+        if old is not None:
+            del self._by_pool[old.pool][old.meta.name]
+            if not self._by_pool[old.pool]:
+                del self._by_pool[old.pool]
+        if new is not None:
+            self._by_pool.setdefault(new.pool, {})[new.meta.name] = new
+
+    def naming_class(self, name: str) -> list[DeviceTaintRule]:
+        return [rule for rules in self._by_pool.values() for rule in rules.values() if rule.device_class == name]
+
+    def added(self, driver: str, pool: str, device: Device, features: Features) -> tuple[Taint, ...]:
+        """The taints that rules give this device, in the order of the rules' names."""
+        if not self._by_pool or not features.on(Feature.DEVICE_TAINT_RULES):
+            return ()
+        rules = {**self._by_pool.get(None, {}), **self._by_pool.get(pool, {})}
+        return tuple(rule.taint for _, rule in sorted(rules.items()) if self._applies(rule, driver, device, features))
+
+    def _applies(self, rule: DeviceTaintRule, driver: str, device: Device, features: Features) -> bool:
+        if not rule.selects or rule.driver not in (None, driver) or rule.device not in (None, device.name):
+            return False
+        expressions = rule.selectors
+        if rule.device_class is not None:
+            if (device_class := self._classes.get(rule.device_class)) is None:
+                return False
+            expressions = device_class.selectors + expressions
+        try:
+            return all(compile_selector(each, features).matches(driver, device) for each in expressions)
+        except (SelectorFailed, SelectorInvalid):
+            return False  # As in Kubernetes 1.34, the last version whose rules have selectors.

@@ -1,0 +1,78 @@
+"""Kubernetes' named string formats. The verdicts are Kubernetes'; the wording of the complaints is not."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from datetime import date
+
+from moorage_server.plugins.dra.cel.network import url
+
+_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
+_NAME = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]*[A-Za-z0-9])?"
+_HEX = "[0-9a-fA-F]"
+_BASE64 = "[A-Za-z0-9+/]"
+
+Check = Callable[[str], bool]
+
+
+def accepted_by(parse: Callable[..., object]) -> Callable[..., bool]:
+    def check(*args: object) -> bool:
+        try:
+            parse(*args)
+        except ValueError:
+            return False
+        return True
+
+    return check
+
+
+def _matching(pattern: str, longest: int | None = None) -> Check:
+    return lambda text: (longest is None or len(text) <= longest) and bool(re.fullmatch(pattern, text))
+
+
+def _prefix_of(check: Check) -> Check:
+    """A prefix may end in a dash, since a generated suffix follows it."""
+    return lambda text: check(text[:-2] + "a" if len(text) > 1 and text.endswith("-") else text)
+
+
+_is_label = _matching(_LABEL, 63)
+_is_subdomain = _matching(rf"{_LABEL}(?:\.{_LABEL})*", 253)
+_is_rfc_1035_label = _matching(rf"(?=[a-z]){_LABEL}", 63)
+_is_name = _matching(_NAME, 63)
+_is_time = _matching(r"(?:[01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](?:.[0-9]+)?(?:z|[+-][0-9]{2}:[0-9]{2})")
+
+
+def _is_qualified_name(text: str) -> bool:
+    prefix, slash, name = text.rpartition("/")
+    return _is_name(name) and (not slash or _is_subdomain(prefix))
+
+
+def _is_date(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", text)) and accepted_by(date.fromisoformat)(text)
+
+
+def _is_datetime(text: str) -> bool:
+    day, _, time = text.lower().partition("t")
+    return _is_date(day) and _is_time(time)
+
+
+FORMATS: dict[str, Check] = {
+    "dns1123Label": _is_label,
+    "dns1123Subdomain": _is_subdomain,
+    "dns1035Label": _is_rfc_1035_label,
+    "dns1123LabelPrefix": _prefix_of(_is_label),
+    "dns1123SubdomainPrefix": _prefix_of(_is_subdomain),
+    "dns1035LabelPrefix": _prefix_of(_is_rfc_1035_label),
+    "qualifiedName": _is_qualified_name,
+    "labelValue": _matching(f"(?:{_NAME})?", 63),
+    "uri": accepted_by(url),
+    "uuid": _matching(f"{_HEX}{{8}}(?:-?{_HEX}{{4}}){{3}}-?{_HEX}{{12}}"),
+    "byte": _matching(f"(?:{_BASE64}{{4}})*{_BASE64}{{2}}(?:==|{_BASE64}=|{_BASE64}{{2}})"),
+    "date": _is_date,
+    "datetime": _is_datetime,
+}
+
+
+def complaints(name: str, text: str) -> list[str]:
+    return [] if FORMATS[name](text) else [f"does not have the format {name}"]

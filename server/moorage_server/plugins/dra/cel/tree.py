@@ -1,0 +1,144 @@
+"""An expression as plain Python nodes, read from and written to the engine's serialized form (cel.expr)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from moorage_server.plugins.dra.cel.errors import SelectorInvalid
+from moorage_server.plugins.dra.cel.schema import declare, message_class
+
+_POOL = declare(
+    "syntax",
+    {
+        # Both are a google.protobuf.Any on the wire.
+        "CheckedAny": "string url 1, Checked body 2",
+        "ParsedAny": "string url 1, Parsed body 2",
+        "Checked": "map:int64 bytes types 3, Expr expr 4",
+        "Parsed": "Expr expr 2",
+        "Expr": "int64 id 2, Constant constant 3, Ident ident 4, Select select 5, Call call 6, List list 7,"
+        "Struct struct 8, Loop loop 9",
+        "Constant": "int32 null 1, bool bool 2, int64 int 3, uint64 uint 4, double double 5, string string 6,"
+        "bytes bytes 7",
+        "Ident": "string name 1",
+        "Select": "Expr operand 1, string field 2, bool test_only 3",
+        "Call": "Expr target 1, string function 2, repeated Expr args 3",
+        "List": "repeated Expr items 1, repeated int32 optional 2",
+        "Struct": "string message 1, repeated Entry entries 2",
+        "Entry": "Expr key 3, Expr value 4, bool optional 5",
+        "Loop": "string first 1, Expr range 2, string accumulator 3, Expr start 4, Expr condition 5, Expr step 6,"
+        "Expr result 7, string second 8",
+    },
+)
+_CheckedAny = message_class(_POOL, "syntax.CheckedAny")
+_ParsedAny = message_class(_POOL, "syntax.ParsedAny")
+_PARSED_URL = "type.googleapis.com/cel.expr.ParsedExpr"
+_BIND_MARKER = "#unused"
+
+# Static types stay serialized (cel.expr.Type), since they are only ever compared.
+DYN = b"\x0a\x00"
+BOOL, INT, UINT, DOUBLE, STRING, BYTES = (bytes([0x18, primitive]) for primitive in range(1, 7))
+
+
+class Node:
+    """
+    | kind          | name            | args                                    | value                        |
+    | constant      | its CEL type    |                                         | the value                    |
+    | ident         | the variable    |                                         |                              |
+    | select, has   | the field       | the operand                             |                              |
+    | call          | the function    | any receiver, then the arguments        | whether it has a receiver    |
+    | list          |                 | the items                               | indices of optional items    |
+    | map           |                 | key, value, key, value...               | indices of optional entries  |
+    | loop, bind    | the accumulator | range, start, condition, step, result   | the loop's two variables     |
+    """
+
+    __slots__ = ("args", "kind", "name", "type", "value")
+
+    def __init__(self, kind: str, name: str, args: Sequence[Node] = (), value: Any = None, type: bytes = DYN) -> None:
+        self.kind, self.name, self.args, self.value, self.type = kind, name, args, value, type
+
+    def having(self, args: Sequence[Node]) -> Node:
+        return Node(self.kind, self.name, args, self.value, self.type)
+
+    def walk(self) -> Iterator[Node]:
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            pending += node.args
+            yield node
+
+    @property
+    def text(self) -> str | None:
+        """The value, if this is a string literal."""
+        return self.value if self.kind == "constant" and self.name == "string" else None
+
+
+def string(text: str) -> Node:
+    return Node("constant", "string", value=text, type=STRING)
+
+
+def read_checked(serialized: bytes) -> Node:
+    body = _CheckedAny.FromString(serialized).body
+    return _read(body.expr, body.types)
+
+
+def read_parsed(serialized: bytes) -> Node:
+    return _read(_ParsedAny.FromString(serialized).body.expr, {})
+
+
+def write(root: Node) -> bytes:
+    """Without types: the engine picks overloads by the values that it meets."""
+    serialized: bytes = _ParsedAny(url=_PARSED_URL, body={"expr": _write(root)}).SerializeToString()
+    return serialized
+
+
+def _read(expr: Any, types: Any) -> Node:
+    field, body = expr.ListFields()[-1]
+    static = types.get(expr.id, DYN)
+    match field.name:
+        case "call":
+            member = body.HasField("target")
+            args = [body.target, *body.args] if member else body.args
+            return Node("call", body.function, [_read(arg, types) for arg in args], member, static)
+        case "constant":
+            field, value = body.ListFields()[0]
+            return Node("constant", field.name, (), value, static)
+        case "ident" if body.name == "device.capacity":  # A variable only to the checker.
+            return Node("select", "capacity", [Node("ident", "device")], None, static)
+        case "ident":
+            return Node("ident", body.name, (), None, static)
+        case "select":
+            return Node("has" if body.test_only else "select", body.field, [_read(body.operand, types)], None, static)
+        case "list":
+            return Node("list", "", [_read(item, types) for item in body.items], tuple(body.optional), static)
+        case "loop":
+            parts = [_read(part, types) for part in (body.range, body.start, body.condition, body.step, body.result)]
+            kind = "bind" if body.first == _BIND_MARKER else "loop"
+            return Node(kind, body.accumulator, parts, (body.first, body.second), static)
+    if body.message:
+        raise SelectorInvalid("a selector cannot build messages")
+    parts = [_read(part, types) for entry in body.entries for part in (entry.key, entry.value)]
+    return Node("map", "", parts, tuple(index for index, entry in enumerate(body.entries) if entry.optional), static)
+
+
+def _write(node: Node) -> dict[str, Any]:
+    args = [_write(arg) for arg in node.args] if node.args else []
+    match node.kind:
+        case "call" if node.value:
+            return {"call": {"function": node.name, "target": args[0], "args": args[1:]}}
+        case "call":
+            return {"call": {"function": node.name, "args": args}}
+        case "constant":
+            return {"constant": {node.name: node.value}}
+        case "ident":
+            return {"ident": {"name": node.name}}
+        case "select" | "has":
+            return {"select": {"operand": args[0], "field": node.name, "test_only": node.kind == "has"}}
+        case "list":
+            return {"list": {"items": args, "optional": node.value}}
+        case "map":
+            pairs = enumerate(zip(args[::2], args[1::2], strict=True))
+            entries = [{"key": key, "value": value, "optional": index in node.value} for index, (key, value) in pairs]
+            return {"struct": {"entries": entries}}
+    parts = dict(zip(("range", "start", "condition", "step", "result"), args, strict=True))
+    return {"loop": {"first": node.value[0], "second": node.value[1], "accumulator": node.name, **parts}}

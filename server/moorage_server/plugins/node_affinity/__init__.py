@@ -1,0 +1,1 @@
+"""Node names, node selectors, node affinity, taints and cordons."""

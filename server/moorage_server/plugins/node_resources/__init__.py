@@ -1,0 +1,1 @@
+"""Whether a node has enough allocatable resources left for a pod."""

@@ -1,0 +1,1 @@
+"""Pod affinity, pod anti-affinity and topology spread."""

@@ -1,0 +1,1 @@
+"""Volumes: where they can be attached, how many a node takes, and the binding of their claims."""

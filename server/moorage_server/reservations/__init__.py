@@ -1,0 +1,1 @@
+"""Reserve, and what happens to a reservation afterwards."""

@@ -1,0 +1,158 @@
+"""A reservation's life after Reserve: Confirm, Renew, Release and expiry."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from moorage_server.model.base import same_uid
+from moorage_server.model.call_errors import PreconditionFailed
+from moorage_server.model.errors import InvalidInput, quote
+from moorage_server.reservations.displacement import obstacle_to_nominated
+from moorage_server.scheduler.eviction import is_placed
+from moorage_server.state import keys
+from moorage_server.state.records import Hold, Phase, Reservation
+from moorage_server.state.transaction import Transaction
+
+SECOND = 1_000_000
+DEFAULT_TTL = 300 * SECOND
+MAX_TTL = 24 * 3600 * SECOND
+MEMORY = 3600 * SECOND
+"""How long an ended reservation, and so its request id, is remembered."""
+EXPIRIES_A_COMMIT = 10_000
+
+EXPIRED = "its lease expired"
+RELEASED = "it was released"
+
+PodRef = tuple[str, str]
+"""A pod's key, and its UID or nothing."""
+
+
+def confirm(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef]) -> None:
+    reservation = standing_reservation(transaction, reservation_id)
+    holds = transaction.state.holds.of_reservation(reservation)
+    if pods:
+        holds = _named(reservation, holds, pods, must_stand=True)
+    elif cause := reservation.given_up or EXPIRED * reservation.expired:
+        raise PreconditionFailed(f"part of reservation {reservation.id} has ended: {cause}; name the pods to confirm")
+    for hold in holds:
+        _refuse_if_displaced(hold)
+        if hold.phase is Phase.LEASED:
+            _refuse_if_victims_remain(transaction, hold)
+            transaction.require_before(reservation.deadline)
+            transaction.state.put(keys.hold_key(hold), replace(hold, phase=Phase.CONFIRMED, victims=()))
+
+
+def renew(transaction: Transaction, reservation_id: str, ttl: int) -> int:
+    """The new deadline, or 0 if no hold is leased any more."""
+    reservation = standing_reservation(transaction, reservation_id)
+    if cause := reservation.given_up or EXPIRED * reservation.expired:
+        raise PreconditionFailed(f"part of reservation {reservation.id} has ended: {cause}")
+    leased = [hold for hold in transaction.state.holds.of_reservation(reservation) if hold.phase is Phase.LEASED]
+    if not leased:
+        return 0
+    for hold in leased:
+        _refuse_if_displaced(hold)
+    transaction.require_before(reservation.deadline)
+    deadline = max(reservation.deadline, transaction.now + ttl)
+    _rewrite(transaction, reservation, deadline=deadline)
+    return deadline
+
+
+def release(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef] = (), cause: str = RELEASED) -> None:
+    reservation = transaction.state.holds.reservations.get(reservation_id)
+    if reservation is not None:
+        holds = transaction.state.holds.of_reservation(reservation)
+        if pods:
+            holds = _named(reservation, holds, pods, must_stand=False)
+        unbound = [hold for hold in holds if hold.phase is not Phase.BOUND]
+        if not pods and 0 < len(unbound) < len(holds):
+            _rewrite(transaction, reservation, given_up=cause)
+        end_holds(transaction, unbound, cause)
+
+
+def expire_due(transaction: Transaction) -> bool:
+    """False if more is due than one commit should take, as after an outage.
+
+    Any worker may do this: the commit checks the store's clock, and conflicts with a Confirm or Renew.
+    """
+    state, room = transaction.state, EXPIRIES_A_COMMIT
+    while (key := state.timers.first_due(transaction.now)) is not None:
+        if room <= 0:
+            return False
+        transaction.require_reached(transaction.now)
+        record = state.records[key]
+        room -= 1
+        if not isinstance(record, Reservation) or record.forget_at:
+            state.put(key, None)
+            continue
+        leased = [hold for hold in state.holds.of_reservation(record) if hold.phase is Phase.LEASED]
+        _rewrite(transaction, record, deadline=0, expired=bool(leased))
+        end_holds(transaction, leased, EXPIRED)
+        room -= len(leased)
+    return True
+
+
+def end_holds(transaction: Transaction, holds: Iterable[Hold], cause: str) -> None:
+    state = transaction.state
+    for hold in holds:
+        state.put(keys.hold_key(hold), None)
+        if not state.holds.standing(hold.reservation):
+            reservation = state.holds.reservations[hold.reservation]
+            emptied = replace(reservation, deadline=0, holds=(), unheld=(), details=b"")
+            _rewrite(transaction, emptied, ending=cause, forget_at=transaction.now + MEMORY)
+
+
+def standing_reservation(transaction: Transaction, reservation_id: str) -> Reservation:
+    reservation = transaction.state.holds.reservations.get(reservation_id)
+    if reservation is None:
+        raise PreconditionFailed(
+            f"there is no reservation {quote(reservation_id)}: it ended over an hour ago, "
+            "the store lost it in a rollback, or the id or cluster is wrong"
+        )
+    if reservation.ending:
+        raise PreconditionFailed(f"reservation {reservation.id} has ended: {reservation.ending}")
+    transaction.reads.add(keys.reservation_key(reservation.id))
+    return reservation
+
+
+def _rewrite(transaction: Transaction, reservation: Reservation, **changes: Any) -> None:
+    key = keys.reservation_key(reservation.id)
+    revision = reservation.revision or transaction.state.versions.get(key, 0)
+    transaction.state.put(key, replace(reservation, revision=revision, **changes))
+
+
+def _named(reservation: Reservation, holds: list[Hold], pods: Sequence[PodRef], *, must_stand: bool) -> list[Hold]:
+    if reservation.ending:
+        return []
+    standing = {hold.pod.meta.key: hold for hold in holds}
+    members = {f"{namespace}/{name}": uid for namespace, name, uid in map(keys.split_hold_id, reservation.holds)}
+    for key, uid in pods:
+        if key not in members or not same_uid(members[key], uid):
+            problem = f"reservation {reservation.id} never held {quote(key)}" + (f" with UID {quote(uid)}" * bool(uid))
+            raise InvalidInput("pods", problem, "name a pod that Reserve placed")
+        if must_stand and key not in standing:
+            cause = EXPIRED if reservation.expired else f"{RELEASED}, or its pod was deleted or finished"
+            raise PreconditionFailed(f"the hold of {key} has ended: {cause}")
+    return [standing[key] for key in dict(pods) if key in standing]
+
+
+def _refuse_if_displaced(hold: Hold) -> None:
+    if hold.displaced:
+        raise PreconditionFailed(
+            f"the hold of {hold.pod.meta.key} is displaced: {hold.displaced}; release it and reserve again"
+        )
+
+
+def _refuse_if_victims_remain(transaction: Transaction, hold: Hold) -> None:
+    if not hold.victims:
+        return
+    name = hold.pod.meta.key
+    if remaining := [victim.key for victim in hold.victims if is_placed(transaction.state, victim.key, victim.uid)]:
+        raise PreconditionFailed(
+            f"the hold of {name} is nominated, and its victims remain: {', '.join(remaining[:10])}"
+        )
+    if cause := obstacle_to_nominated(transaction.state, hold):
+        raise PreconditionFailed(f"the hold of {name} is nominated, and its room is not free yet: {cause}")

@@ -1,0 +1,140 @@
+"""Allocate and Reserve."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from moorage_server.model.call_errors import PreconditionFailed
+from moorage_server.model.errors import quote
+from moorage_server.plugins.base import Context
+from moorage_server.reservations import leases, retries
+from moorage_server.reservations.settings import why_not_ready
+from moorage_server.scheduler.demand import Demand, Gang
+from moorage_server.scheduler.eviction import evict, evict_all, is_placed, named_claims
+from moorage_server.scheduler.placement import Decided, place_all
+from moorage_server.state import keys
+from moorage_server.state.records import Reservation, Unheld
+from moorage_server.state.transaction import Transaction
+from moorage_store import Position
+
+
+@dataclass(slots=True)
+class Terms:
+    """What Reserve takes beyond the demand."""
+
+    ttl: int = leases.DEFAULT_TTL
+    owner: str = ""
+    request_id: str = ""
+    if_position: Position | None = None
+    replaces: str = ""
+    victims: Sequence[leases.PodRef] = ()
+    reservation: str = field(default_factory=lambda: secrets.token_hex(16))
+
+
+@dataclass(slots=True)
+class Reserved:
+    decided: Decided
+    judged_at: Position
+    reservation: Reservation | None = None
+    made_at: Position | None = None
+    """For a retry: the commit that made the holds."""
+
+
+def allocate(transaction: Transaction, demand: Demand, candidates: int = 0) -> Decided:
+    """The caller undoes what this leaves in the state."""
+    state = transaction.state
+    for pod in demand.pods:
+        if is_placed(state, pod.meta.key, pod.meta.uid):
+            evict(state, pod.meta.key, pod.meta.uid)
+    return place_all(demand, context_for(transaction, demand), candidates)
+
+
+def reserve(transaction: Transaction, demand: Demand, terms: Terms) -> Reserved:
+    state = transaction.state
+    digest = retries.request_digest(demand, terms.replaces, terms.victims) if terms.request_id else b""
+    if terms.request_id and (first := state.holds.by_request.get((terms.owner, terms.request_id))):
+        decided = retries.first_answer(transaction, first, digest)
+        revision = first.revision or state.versions.get(keys.reservation_key(first.id))
+        return Reserved(
+            decided, Position(*first.judged_at), first, Position(revision, first.history) if revision else None
+        )
+    if cause := why_not_ready(state, transaction.now):
+        raise PreconditionFailed(f"the cluster is mirrored, and {cause}; until then it may look emptier than it is")
+    if terms.if_position is not None:
+        _require_position(transaction, terms.if_position)
+    with state.fork() as fork:
+        if terms.replaces:
+            leases.standing_reservation(transaction, terms.replaces)
+            leases.release(transaction, terms.replaces, cause=f"reservation {terms.reservation} replaced it")
+            demand = replace(demand, gang=demand.gang or Gang())
+        decided = _place(transaction, demand, terms)
+        if not any(decision.hold for decision in decided.decisions):
+            return Reserved(decided, transaction.base)
+        reservation = _reservation(transaction, decided, terms, digest)
+        state.put(keys.reservation_key(reservation.id), reservation)
+        fork.keep()
+    return Reserved(decided, transaction.base, reservation)
+
+
+def context_for(transaction: Transaction, demand: Demand, reservation: str = "") -> Context:
+    return Context(
+        transaction.state,
+        transaction.budget,
+        demand.policy,
+        demand.supplied,
+        reservation,
+        demand.chosen,
+        transaction.attempt,
+        transaction.reads,
+    )
+
+
+def _place(transaction: Transaction, demand: Demand, terms: Terms) -> Decided:
+    state, context = transaction.state, context_for(transaction, demand, terms.reservation)
+    if not terms.victims:
+        return place_all(demand, context)
+    # What the victims' absence allows cannot be told from the holds alone, so nothing at all may have been missed.
+    transaction.exclusive = True
+    with state.fork():
+        victims = evict_all(state, terms.victims, named_claims(demand.pods))
+        decided = place_all(demand, context)
+    for decision in decided.decisions:
+        if decision.hold is not None:
+            decision.hold = msgspec.structs.replace(decision.hold, victims=victims)
+            state.put(keys.hold_key(decision.hold), decision.hold)
+    return decided
+
+
+def _reservation(transaction: Transaction, decided: Decided, terms: Terms, digest: bytes) -> Reservation:
+    unheld = [
+        Unheld(position, decision.key, decision.uid, decision.outcome, decision.node, decision.message)
+        for position, decision in enumerate(decided.decisions)
+        if decision.hold is None and terms.request_id
+    ]
+    return Reservation(
+        terms.reservation,
+        tuple([decision.hold.id for decision in decided.decisions if decision.hold]),
+        transaction.identity,
+        transaction.now + terms.ttl,
+        owner=terms.owner,
+        request_id=terms.request_id,
+        digest=digest,
+        unheld=tuple(unheld),
+        details=retries.encode_details(decided.decisions) if terms.request_id else b"",
+        gangs=tuple(decided.gangs),
+        judged_at=transaction.base[:2],
+    )
+
+
+def _require_position(transaction: Transaction, position: Position) -> None:
+    base = transaction.base
+    if position[:2] != base[:2] or transaction.dirty:
+        raise PreconditionFailed(
+            f"the cluster is no longer at revision {position.revision} of history {quote(position.identity)}; "
+            "look again, and decide again"
+        )
+    transaction.exclusive = True

@@ -1,0 +1,161 @@
+"""Retries of Reserve: recognising a repeated request, and repeating its first answer.
+
+The digest and the details are stored with the reservation, so a later release must compute and read them alike. Both
+are therefore spelled out field by field, and neither depends on how a class or one of its fields is named.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import msgspec
+
+from moorage_server.model.base import Json
+from moorage_server.model.call_errors import PreconditionFailed
+from moorage_server.model.claims import DeviceResult
+from moorage_server.model.errors import InvalidInput, quote
+from moorage_server.model.policy import Policy
+from moorage_server.model.reasons import Cause, Code, Reason, RequestFunnel
+from moorage_server.plugins.dra.search.problem import Statistics
+from moorage_server.reservations import leases
+from moorage_server.scheduler.decision import Decision, NearMiss
+from moorage_server.scheduler.demand import Demand, Gang
+from moorage_server.scheduler.placement import Decided
+from moorage_server.state import keys, stored
+from moorage_server.state.cluster_state import ClusterState
+from moorage_server.state.records import Hold, Outcome, Phase, Reservation
+from moorage_server.state.transaction import Transaction
+
+_DETAILS = msgspec.json.Decoder(list[stored.StoredDetails])
+_MAX_DETAILS_BYTES = 256 << 10
+"""Larger details are not kept, because every Renew writes them again."""
+_POLICY_NAMES = {Policy.SPREAD: "SPREAD", Policy.PACK: "PACK", Policy.LEAST_FRAGMENTATION: "LEAST_FRAGMENTATION"}
+
+
+def request_digest(demand: Demand, replaces: str, victims: Sequence[leases.PodRef]) -> bytes:
+    """A hash that tells a retry from a different request with the same request id.
+
+    A new option may enter the hash only when it is set. Otherwise retries of stored requests would no longer match.
+    """
+    options = (
+        None if demand.nodes is None else sorted(demand.nodes),
+        _POLICY_NAMES[demand.policy],
+        None if demand.gang is None else _gang_for_digest(demand.gang),
+        [(claim, [_device_for_digest(device) for device in demand.chosen[claim]]) for claim in sorted(demand.chosen)],
+        replaces,
+        [(key, uid) for key, uid in victims],
+    )
+    objects = [obj.packed for obj in (*demand.pods, *demand.supplied.values())]
+    return blake2b(b"".join(objects) + msgspec.json.encode(options), digest_size=16).digest()
+
+
+def encode_details(decisions: Sequence[Decision]) -> bytes:
+    """The typed reasons and search statistics of an answer, to be stored for its retries."""
+    details = [
+        _store_details(position, decision)
+        for position, decision in enumerate(decisions)
+        if decision.funnel or decision.search
+    ]
+    encoded = msgspec.json.encode(details) if details else b""
+    return encoded if len(encoded) <= _MAX_DETAILS_BYTES else b""
+
+
+def first_answer(transaction: Transaction, first: Reservation, digest: bytes) -> Decided:
+    """The answer that the request got when it made this reservation.
+
+    Every hold must still be valid: answering "placed" for one that has ended would give its devices out twice.
+    """
+    if digest != first.digest:
+        problem = f"{quote(first.request_id)} was used for a different demand, by reservation {first.id}"
+        raise InvalidInput("request_id", problem, "give each demand an id of its own, and retry it unchanged")
+    transaction.reads.add(keys.reservation_key(first.id))
+    holds = transaction.state.holds.of_reservation(first)
+    if cause := _why_invalid(transaction.state, first, holds):
+        raise PreconditionFailed(
+            f"request {quote(first.request_id)} made reservation {first.id}, which no longer stands: {cause}; "
+            "reserve again with a new request_id"
+        )
+    decisions = [Decision(hold.pod.meta.key, hold.pod.meta.uid, Outcome.PLACED, hold.node, hold) for hold in holds]
+    for other in first.unheld:
+        decisions.insert(other.position, Decision(other.key, other.uid, other.outcome, other.node, None, other.message))
+    for details in _DETAILS.decode(first.details or b"[]"):
+        _restore_details(details, decisions[details.position])
+    return Decided(decisions, list(first.gangs))
+
+
+def _why_invalid(state: ClusterState, reservation: Reservation, holds: Sequence[Hold]) -> str | None:
+    if reservation.ending:
+        return reservation.ending
+    if reservation.expired:
+        return leases.EXPIRED
+    if len(holds) < len(reservation.holds):
+        return "some of its holds have ended"
+    for hold in holds:
+        meta = hold.pod.meta
+        bound = state.observed_pod(meta.key, meta.uid) if hold.phase is Phase.BOUND else None
+        if bound is not None and bound.node != hold.node:
+            return f"{meta.key} was bound to {bound.node} instead"
+        if hold.displaced:
+            return f"the hold of {meta.key} is displaced: {hold.displaced}"
+    return None
+
+
+def _gang_for_digest(gang: Gang) -> Json:
+    return {"topology_key": gang.topology_key, "min_count": gang.min_count, "join": gang.join}
+
+
+def _device_for_digest(device: DeviceResult) -> Json:
+    return {
+        "request": device.request,
+        "driver": device.driver,
+        "pool": device.pool,
+        "device": device.device,
+        "admin": device.admin,
+        "share_id": device.share_id,
+        "consumed": device.consumed,
+        "binding_conditions": device.binding_conditions,
+        "binding_failure_conditions": device.binding_failure_conditions,
+        "counters": device.counters,
+    }
+
+
+def _store_details(position: int, decision: Decision) -> stored.StoredDetails:
+    search = decision.search
+    return stored.StoredDetails(
+        position,
+        [(_store_cause(cause), nodes) for cause, nodes in decision.funnel],
+        [stored.StoredNearMiss(miss.node, tuple(map(_store_reason, miss.reasons))) for miss in decision.near_misses],
+        None if search is None else stored.StoredStatistics(search.steps, search.backtracks, search.pruned),
+    )
+
+
+def _restore_details(details: stored.StoredDetails, decision: Decision) -> None:
+    search = details.search
+    decision.funnel = [(_restore_cause(cause), nodes) for cause, nodes in details.funnel]
+    decision.near_misses = [
+        NearMiss(miss.node, tuple(map(_restore_reason, miss.reasons))) for miss in details.near_misses
+    ]
+    decision.search = None if search is None else Statistics(search.steps, search.backtracks, search.pruned)
+
+
+def _store_cause(cause: Cause) -> stored.StoredCause:
+    return stored.StoredCause(cause.code.value, cause.subject, cause.phrase)
+
+
+def _restore_cause(form: stored.StoredCause) -> Cause:
+    return Cause(Code(form.code), form.subject, form.phrase)
+
+
+def _store_reason(reason: Reason) -> stored.StoredReason:
+    funnels = tuple(
+        stored.StoredRequestFunnel(f.claim, f.request, f.wanted, f.steps, f.holders) for f in reason.funnels
+    )
+    return stored.StoredReason(
+        _store_cause(reason.cause), reason.detail, reason.wanted, reason.available, reason.holders, funnels
+    )
+
+
+def _restore_reason(form: stored.StoredReason) -> Reason:
+    funnels = tuple(RequestFunnel(f.claim, f.request, f.wanted, f.steps, f.holders) for f in form.funnels)
+    return Reason(_restore_cause(form.cause), form.detail, form.wanted, form.available, form.holders, funnels)

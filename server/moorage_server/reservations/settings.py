@@ -1,0 +1,64 @@
+"""A cluster's feature gates, and whether its mirror can be trusted."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from moorage_server.manifests import KINDS
+from moorage_server.model.base import Value
+from moorage_server.model.features import Feature, Features
+from moorage_server.model.policies import DaemonSet, PodDisruptionBudget
+from moorage_server.reservations.leases import SECOND
+from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
+from moorage_server.state.records import MirrorStatus
+from moorage_server.state.transaction import Transaction
+
+DEFAULT_SILENCE_LIMIT = 60 * SECOND
+PLACEMENT_KINDS = tuple(sorted(KINDS.keys() - {DaemonSet.kind, PodDisruptionBudget.kind}))
+
+
+class Mirror(Value, frozen=True):
+    enabled: bool
+    kinds: tuple[str, ...] = ()
+    silence_limit: int = DEFAULT_SILENCE_LIMIT
+
+
+def configure(transaction: Transaction, gates: Mapping[Feature, bool], mirror: Mirror | None) -> None:
+    state = transaction.state
+    old = state.settings
+    transaction.reads.add(keys.SETTINGS)
+    disabled = frozenset(feature for feature in Feature if not gates.get(feature, old.features.on(feature)))
+    new = replace(old, features=Features(disabled))
+    if mirror is not None:
+        kinds = tuple(sorted(set(mirror.kinds))) or PLACEMENT_KINDS
+        new = replace(new, mirrored=mirror.enabled, mirrored_kinds=kinds, silence_limit=mirror.silence_limit)
+        if mirror.enabled != old.mirrored:
+            state.put(keys.MIRROR_STATUS, MirrorStatus())
+    if new != old:
+        state.put(keys.SETTINGS, new)
+
+
+def hear_from_mirror(transaction: Transaction, synced: Collection[str] = (), lag: int | None = None) -> None:
+    old = transaction.state.mirror
+    status = MirrorStatus(old.synced_kinds.union(synced), transaction.now, old.lag if lag is None else lag)
+    transaction.state.put(keys.MIRROR_STATUS, status)
+
+
+def why_not_ready(state: ClusterState, now: int) -> str:
+    """Why the cluster may lack pods that exist, so that Reserve could give their room away."""
+    settings = state.settings
+    if not settings.mirrored:
+        return ""
+    status = state.mirror
+    if missing := [kind for kind in settings.mirrored_kinds if kind not in status.synced_kinds]:
+        return f"its mirror has not synced {', '.join(missing)} yet"
+    if now - status.heard_at > settings.silence_limit:
+        silence, limit = (now - status.heard_at) / SECOND, settings.silence_limit / SECOND
+        return f"its mirror has been silent for {silence:.1f} s, and the limit is {limit:g} s"
+    if status.lag > settings.silence_limit:
+        lag, limit = status.lag / SECOND, settings.silence_limit / SECOND
+        return f"its mirror is catching up: it says it is {lag:.1f} s behind, and the limit is {limit:g} s"
+    return ""

@@ -1,0 +1,165 @@
+"""From the values of the layers below to protobuf. Messages are filled in place, which saves copying them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import msgspec
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+
+from moorage.v1 import common_pb2, decision_pb2, hold_pb2, placement_pb2, preempt_pb2, scale_up_pb2
+from moorage_server.manifests import Skipped
+from moorage_server.model.base import KubeObject
+from moorage_server.model.pods import Pod
+from moorage_server.model.reasons import Cause, Code, Reason
+from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
+from moorage_server.scheduler.decision import Decision
+from moorage_server.scheduler.demand import Demand
+from moorage_server.scheduler.placement import Decided
+from moorage_server.state import keys
+from moorage_server.state.records import Hold, Outcome, Phase, Reservation
+from moorage_store import Position
+
+CODES = {code: decision_pb2.ReasonCode.Value(f"REASON_CODE_{code.name}") for code in Code}
+NOT_STORED = "its kind does not matter to placement"
+_NOT_DEMANDED = "a demand does not use its kind; Apply stores what belongs to the cluster"
+_OUTCOMES = {outcome: decision_pb2.Outcome.Value(f"OUTCOME_{outcome.name}") for outcome in Outcome}
+_PHASES = {phase: hold_pb2.HoldPhase.Value(f"HOLD_PHASE_{phase.name}") for phase in Phase}
+_INT64 = 2**63 - 1
+
+
+def history(position: Position) -> str:
+    return f"{position.identity}.{position.lineage}" if position.lineage else position.identity
+
+
+def int64(amount: int) -> int:
+    """Observed pods can overfill a node by any amount."""
+    return max(-_INT64, min(amount, _INT64))
+
+
+def fill_ref(message: common_pb2.ObjectRef, kind: str, key: str, uid: str = "") -> None:
+    message.kind = kind
+    message.namespace, _, message.name = key.rpartition("/")
+    if uid:
+        message.uid = uid
+
+
+def add_skipped(
+    target: RepeatedCompositeFieldContainer[common_pb2.Skipped], obj: KubeObject | Skipped, why: str
+) -> None:
+    message = target.add(reason=why)
+    if isinstance(obj, Skipped):
+        message.object.kind, message.object.namespace, message.object.name = obj.kind, obj.namespace, obj.name
+    else:
+        fill_ref(message.object, obj.kind, obj.meta.key, obj.meta.uid)
+
+
+def fill_answer(
+    response: placement_pb2.AllocateResponse
+    | placement_pb2.ReserveResponse
+    | preempt_pb2.PreemptResponse
+    | scale_up_pb2.ScaleUpResponse,
+    decided: Decided,
+    demand: Demand,
+    as_json: bool,
+) -> None:
+    add = response.decisions.add
+    for decision in decided.decisions:
+        fill_decision(add(), decision, as_json)
+    for gang in decided.gangs:
+        response.gangs.add(
+            pod_group=gang.pod_group, placed=gang.placed, needed=gang.needed, fitted=gang.fitted, domain=gang.domain
+        )
+    for obj in demand.skipped:
+        add_skipped(response.skipped, obj, _NOT_DEMANDED)
+
+
+def fill_decision(message: decision_pb2.Decision, decision: Decision, as_json: bool) -> None:
+    fill_ref(message.pod, Pod.kind, decision.key, decision.uid)
+    message.outcome = _OUTCOMES[decision.outcome]
+    message.node = decision.node
+    if (hold := decision.hold) is None:
+        _fill_refusal(message, decision)
+        return
+    if hold.claims or hold.bindings:
+        _fill_grants(message, hold, as_json)
+    if hold.groups:
+        message.groups.annotation = hold.groups
+        for container, sources in groups.assignments(hold.groups).items():
+            message.groups.containers[container].allocate_from.update(sources)
+    for candidate in decision.candidates:
+        message.candidates.add(node=candidate.node, score=candidate.score, parts=dict(candidate.parts))
+    _fill_search(message, decision)
+
+
+def fill_hold(message: hold_pb2.Hold, hold: Hold, volumes_bound: bool = False) -> None:
+    fill_ref(message.pod, Pod.kind, hold.pod.meta.key, hold.pod.meta.uid)
+    message.node, message.reservation_id, message.phase = hold.node, hold.reservation, _PHASES[hold.phase]
+    message.displaced, message.volumes_bound = hold.displaced, volumes_bound
+    _fill_grants(message, hold, as_json=True)
+    for victim in hold.victims:
+        fill_ref(message.victims.add(), Pod.kind, victim.key, victim.uid)
+
+
+def fill_reservation(message: hold_pb2.Reservation, reservation: Reservation, leased: bool) -> None:
+    message.id, message.owner, message.request_id = reservation.id, reservation.owner, reservation.request_id
+    message.ended = reservation.ending
+    if leased and reservation.deadline:
+        message.expire_time.FromMicroseconds(reservation.deadline)
+    if gang := next((gang for gang in reservation.gangs if gang.placed), None):
+        message.topology_key, message.domain = gang.topology_key, gang.domain
+
+
+def add_reasons(
+    target: RepeatedCompositeFieldContainer[decision_pb2.Reason], funnel: Iterable[tuple[Cause, int]]
+) -> None:
+    for cause, nodes in funnel:
+        target.add(code=CODES[cause.code], subject=cause.subject, message=cause.phrase, nodes=nodes)
+
+
+def _fill_refusal(message: decision_pb2.Decision, decision: Decision) -> None:
+    message.message = decision.message
+    add_reasons(message.reasons, decision.funnel)
+    for miss in decision.near_misses:
+        failures = message.near_misses.add(node=miss.node).failures
+        for reason in miss.reasons:
+            fill_failure(failures.add(), reason)
+    _fill_search(message, decision)
+
+
+def fill_failure(message: decision_pb2.Failure, reason: Reason) -> None:
+    message.code, message.subject, message.message = CODES[reason.cause.code], reason.cause.subject, reason.detail
+    if reason.wanted is not None:
+        message.wanted = int64(reason.wanted)
+    if reason.available is not None:
+        message.available = int64(reason.available)
+    message.holders.extend(reason.holders)
+    for funnel in reason.funnels:
+        request = message.requests.add(claim=funnel.claim, request=funnel.request, holders=funnel.holders)
+        request.wanted = min(funnel.wanted, 2**32 - 1)
+        for step, left in funnel.steps:
+            request.steps.add(step=step, left=left)
+
+
+def _fill_search(message: decision_pb2.Decision, decision: Decision) -> None:
+    if (statistics := decision.search) is not None:
+        search = message.search
+        search.steps, search.backtracks, search.pruned = statistics.steps, statistics.backtracks, statistics.pruned
+
+
+def _fill_grants(message: decision_pb2.Decision | hold_pb2.Hold, hold: Hold, as_json: bool) -> None:
+    for held in hold.claims:
+        claim = message.claims.add()
+        claim.name, claim.pod_claim_name = held.told_name or held.key.rpartition("/")[2], held.entry
+        if as_json:
+            claim.allocation_json = held.allocation.text.decode()
+        else:
+            claim.allocation.update(msgspec.json.decode(held.allocation.text))
+        if not held.keeps:
+            claim.already_allocated = True
+        if held.entry == EXTENDED_ENTRY and held.copy is not None:
+            claim.generated_claim_json = msgspec.json.encode(held.copy.document()).decode()
+    for binding in hold.bindings:
+        name = keys.split_object_key(binding.claim)[1]
+        message.volumes.add(claim=name, volume=binding.volume, selected_node="" if binding.volume else binding.node)

@@ -1,0 +1,158 @@
+"""ScaleUp: from its request to a plan, and from the plan to its response."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+from moorage.v1 import scale_up_pb2 as pb
+from moorage_server.commit.clusters import Clusters
+from moorage_server.manifests import read_expression, read_taint
+from moorage_server.manifests.names import DNS_LABEL
+from moorage_server.model.errors import InvalidInput, quote
+from moorage_server.model.label_names import is_label_value
+from moorage_server.model.pods import Pod
+from moorage_server.model.policy import Policy
+from moorage_server.model.requirements import Requirement, Requirements
+from moorage_server.model.selectors import Taint
+from moorage_server.planning.scale_up.plan import DEFAULT_STARTUP_LIMIT, Plan, PlannedNode, plan_scale_up
+from moorage_server.planning.scale_up.templates import Template
+from moorage_server.rpc.convert import requests, responses
+from moorage_server.rpc.middleware.calls import Call
+from moorage_server.scheduler.demand import Demand
+
+MOST_TEMPLATES = 256
+_MOST_REQUIREMENTS = 100
+_MOST_VALUES = 1000
+_LONGEST_NAME = 56
+"""With a number after it, a name must still be a label's value."""
+_HIGHEST_PRICE = 1e15
+
+
+def scale_up(clusters: Clusters, request: pb.ScaleUpRequest, call: Call) -> pb.ScaleUpResponse:
+    timer, demand, templates = call.timer(), _demand(request), _templates(request.templates)
+    limit = DEFAULT_STARTUP_LIMIT
+    if request.HasField("startup_limit"):
+        limit = requests.ttl(request.startup_limit, "startup_limit")
+    cluster = clusters.get(request.cluster)
+    plan, position = cluster.read(lambda transaction: plan_scale_up(transaction, demand, templates, limit), timer)
+    response = pb.ScaleUpResponse(revision=position.revision, history=responses.history(position))
+    responses.fill_answer(response, plan.decided, demand, request.demand.allocation_as_json)
+    _fill_plan(response, plan)
+    if templates[0].price is not None:
+        response.cost = math.fsum(node.price for node in response.nodes)
+        # Where the two are equal, rounding may leave the bound a hair above.
+        response.lower_bound = response.cost if math.isclose(plan.lower_bound, response.cost) else plan.lower_bound
+    return response
+
+
+def _demand(request: pb.ScaleUpRequest) -> Demand:
+    message = request.demand
+    if message.manifests:
+        demand = requests.demand(message)
+    elif message.HasField("gang") or message.devices:
+        raise InvalidInput("demand.manifests", "there are none", "give the pods that `gang` or `devices` are about")
+    else:
+        nodes = frozenset(message.nodes.names) if message.HasField("nodes") else None
+        demand = Demand([], nodes=nodes, policy=requests.policy(message.policy, "demand.policy"))
+    if not message.policy:
+        demand.policy = Policy.PACK
+    return demand
+
+
+def _templates(messages: Sequence[pb.NodeTemplate]) -> list[Template]:
+    if not 0 < len(messages) <= MOST_TEMPLATES:
+        raise InvalidInput("templates", f"there are {len(messages):,}", f"give from 1 to {MOST_TEMPLATES}")
+    templates: dict[str, Template] = {}
+    for index, message in enumerate(messages):
+        field = f"templates[{index}]"
+        try:
+            template = _template(message)
+        except InvalidInput as error:
+            subject = f"{field}: {error.subject}" if error.subject else field
+            raise InvalidInput(error.field, error.problem, error.fix, subject) from None
+        if templates.setdefault(template.name, template) is not template:
+            raise InvalidInput(f"{field}.name", f"{quote(template.name)} is taken", "give each template its own name")
+        if message.HasField("price") != messages[0].HasField("price"):
+            raise InvalidInput(f"{field}.price", "only some templates have a price", "give all of them one, or none")
+    return list(templates.values())
+
+
+def _template(message: pb.NodeTemplate) -> Template:
+    if bool(message.copy) == bool(message.manifests):
+        raise InvalidInput("copy", "a template is a copy or a description", "set either `copy` or `manifests`")
+    objects, skipped = requests.observed_objects(message.manifests)
+    if skipped:
+        problem = f"{quote(skipped[0].kind)} is not part of a node"
+        raise InvalidInput("manifests", problem, "give only a Node, its ResourceSlices and its CSINode")
+    source = message.copy or next((each.meta.name for each in objects if each.kind == "Node"), "")
+    name = message.name or re.sub(r"[^a-z0-9]+", "-", source)[:_LONGEST_NAME].strip("-") or "node"
+    if len(name) > _LONGEST_NAME or not DNS_LABEL.fits(name):
+        fix = f"use up to {_LONGEST_NAME} lower-case letters, digits and '-'"
+        raise InvalidInput("name", f"{quote(name)} is not a template's name", fix)
+    if not 0 <= message.price <= _HIGHEST_PRICE:
+        raise InvalidInput("price", f"{message.price} is out of range", f"use from 0 to {_HIGHEST_PRICE:g}")
+    if len(message.requirements) > _MOST_REQUIREMENTS:
+        raise InvalidInput(
+            "requirements", f"there are {len(message.requirements):,}", f"give up to {_MOST_REQUIREMENTS}"
+        )
+    return Template(
+        name,
+        message.copy,
+        objects,
+        Requirements.all_of(_requirement(each, f"requirements[{i}]") for i, each in enumerate(message.requirements)),
+        message.price if message.HasField("price") else None,
+        message.max_count if message.HasField("max_count") else None,
+        [_taint(each, f"taints[{index}]") for index, each in enumerate(message.taints)],
+    )
+
+
+def _taint(text: str, field: str) -> Taint:
+    pair, _, effect = text.rpartition(":")
+    key, _, value = pair.partition("=")
+    if not key:
+        raise InvalidInput(field, f"{quote(text)} is not a taint", "write key=value:Effect, or key:Effect")
+    return read_taint({"key": key, "value": value, "effect": effect}, field)
+
+
+def _requirement(message: pb.LabelRequirement, field: str) -> Requirement:
+    if len(message.values) > _MOST_VALUES:
+        raise InvalidInput(f"{field}.values", f"there are {len(message.values):,}", f"give up to {_MOST_VALUES:,}")
+    for value in message.values:
+        if not is_label_value(value):
+            fix = "use up to 63 letters, digits, '-', '_' and '.'"
+            raise InvalidInput(f"{field}.values", f"{quote(value)} is not a label's value", fix)
+    expression = read_expression({"key": message.key, "operator": message.operator, "values": [*message.values]}, field)
+    return Requirement.of(expression, message.min_values)
+
+
+def _fill_plan(response: pb.ScaleUpResponse, plan: Plan) -> None:
+    for node in plan.nodes:
+        _fill_node(response.nodes.add(), node)
+    for each in plan.upcoming:
+        response.upcoming_nodes.add(name=each.name, template=each.template, waits_for=each.waits_for)
+    for refusal in plan.refusals:
+        message = response.refusals.add()
+        for pod in refusal.pods:
+            responses.fill_ref(message.pods.add(), Pod.kind, pod.meta.key, pod.meta.uid)
+        for template, reasons in refusal.reasons.items():
+            failures = message.templates.add(template=template).failures
+            for reason in reasons:
+                responses.fill_failure(failures.add(), reason)
+
+
+def _fill_node(message: pb.PlannedNode, node: PlannedNode) -> None:
+    message.name, message.template = node.name, node.template.name
+    if node.template.price is not None:
+        message.price = node.template.price
+    message.labels.update(node.labels)
+    least = {item.key: item.min_values for item in node.requirements}
+    for part in node.requirements.expressions():
+        message.requirements.add(key=part.key, operator=part.operator, values=part.values, min_values=least[part.key])
+    for decision in node.pods:
+        responses.fill_ref(message.pods.add(), Pod.kind, decision.key, decision.uid)
+    for manifest in node.manifests:
+        message.manifests.add(text=msgspec.json.encode(manifest).decode())

@@ -1,0 +1,1 @@
+"""What every call passes through: access control, limits, metrics and error statuses."""

@@ -1,0 +1,64 @@
+"""PlanningService."""
+
+from __future__ import annotations
+
+from moorage.v1 import drain_pb2, headroom_pb2, preempt_pb2, scale_up_pb2
+from moorage_server.commit.clusters import Clusters
+from moorage_server.model.errors import InvalidInput
+from moorage_server.planning.drain.plan import DEFAULT_LIMIT, DrainPlan, drain_named, find_removable
+from moorage_server.planning.headroom.plan import headroom
+from moorage_server.preemption.preempt import preempt
+from moorage_server.reservations.reserve import context_for
+from moorage_server.rpc.convert import plans, requests, responses
+from moorage_server.rpc.convert.scale_up import scale_up
+from moorage_server.rpc.middleware.calls import Call, Role, needs
+from moorage_server.scheduler.demand import Demand
+from moorage_server.state.transaction import Transaction
+
+
+class PlanningService:
+    def __init__(self, clusters: Clusters) -> None:
+        self._clusters = clusters
+
+    @needs(Role.READ)
+    def scale_up(self, request: scale_up_pb2.ScaleUpRequest, call: Call) -> scale_up_pb2.ScaleUpResponse:
+        return scale_up(self._clusters, request, call)
+
+    @needs(Role.READ)
+    def drain(self, request: drain_pb2.DrainRequest, call: Call) -> drain_pb2.DrainResponse:
+        timer, waived, names = call.timer(), plans.waivers(request.waive), frozenset(request.nodes)
+        selector = requests.label_selector(request.node_selector, "node_selector")
+        demand = Demand((), policy=requests.policy(request.policy, "policy"))
+        if names and (selector or request.limit):
+            raise InvalidInput("nodes", "node_selector and limit are for finding nodes", "name nodes, or give those")
+
+        def plan(transaction: Transaction) -> DrainPlan:
+            context = context_for(transaction, demand)
+            if names:
+                return drain_named(names, waived, context)
+            return find_removable(selector, request.limit or DEFAULT_LIMIT, waived, context)
+
+        planned, position = self._clusters.get(request.cluster).read(plan, timer)
+        response = drain_pb2.DrainResponse(revision=position.revision, history=responses.history(position))
+        plans.fill_drain(response, planned, request.allocation_as_json)
+        return response
+
+    @needs(Role.READ)
+    def preempt(self, request: preempt_pb2.PreemptRequest, call: Call) -> preempt_pb2.PreemptResponse:
+        timer, demand = call.timer(), requests.demand(request.demand)
+        planned, position = self._clusters.get(request.cluster).read(
+            lambda transaction: preempt(demand, request.keep_budgets, context_for(transaction, demand)), timer
+        )
+        response = preempt_pb2.PreemptResponse(revision=position.revision, history=responses.history(position))
+        plans.fill_preempt(response, planned, demand, request.demand.allocation_as_json)
+        return response
+
+    @needs(Role.READ)
+    def headroom(self, request: headroom_pb2.HeadroomRequest, call: Call) -> headroom_pb2.HeadroomResponse:
+        timer, demand = call.timer(), plans.demand_or_mix(request.demand)
+        found, position = self._clusters.get(request.cluster).read(
+            lambda transaction: headroom(demand, request.limit, context_for(transaction, demand)), timer
+        )
+        response = headroom_pb2.HeadroomResponse(revision=position.revision, history=responses.history(position))
+        plans.fill_headroom(response, found)
+        return response

@@ -1,0 +1,65 @@
+"""Scores, and the order in which nodes are tried."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from zlib import crc32
+
+import numpy as np
+
+from moorage_server.model.pods import Pod
+from moorage_server.model.policy import Policy
+from moorage_server.plugins.base import Context, Rule
+from moorage_server.plugins.packing.scores import packing_parts
+from moorage_server.state.columns import Mask, Scores
+from moorage_server.state.node_table import NodeTable
+
+_PICKS_BEFORE_SORTING = 4
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def score_parts(pod: Pod, rules: Sequence[Rule], feasible: Mask, context: Context) -> list[tuple[str, Scores]]:
+    requests = dict(pod.requests)
+    emptiness = context.state.resources.emptiness(requests.get("cpu", 0), requests.get("memory", 0))
+    if context.policy is Policy.SPREAD:
+        parts = [("spread", emptiness)]
+    else:
+        parts = packing_parts(pod, rules, feasible, 100 - emptiness, context)
+    for rule in rules:
+        parts += rule.scores(feasible)
+    return parts
+
+
+def total(parts: Sequence[tuple[str, Scores]]) -> Scores:
+    scores = parts[0][1]
+    for _, part in parts[1:]:
+        scores = scores + part
+    return scores
+
+
+def tie_breaker(pod: Pod, attempt: int) -> int:
+    """Workers with the same replica would all pick the same node. This parts them, and depends on no replica's past."""
+    return (crc32(pod.meta.key.encode(), attempt) + 1) * _GOLDEN % 2**64
+
+
+def best_first(scores: Scores, mask: Mask, nodes: NodeTable, tie: int) -> Iterator[int]:
+    """The rows of a mask, each of which is cleared once given. The caller may clear more as it goes."""
+    salt = np.uint64(tie)
+    for _ in range(_PICKS_BEFORE_SORTING):
+        # Multiplying is several times faster than selecting, and leaves feasible rows on top if any scores above zero.
+        masked = scores * mask
+        row = int(masked.argmax())
+        if not masked[row] > 0:
+            break
+        tied = (masked == masked[row]).nonzero()[0]
+        if len(tied) > 1:
+            salted = nodes.salt.take(tied)
+            salted ^= salt
+            row = int(tied[salted.argmin()])
+        mask[row] = False
+        yield row
+    rows = mask.nonzero()[0]
+    for row in rows[np.lexsort((nodes.salt[rows] ^ salt, -scores[rows]))].tolist():
+        if mask[row]:
+            mask[row] = False
+            yield row

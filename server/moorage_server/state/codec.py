@@ -1,0 +1,226 @@
+"""Records as the store keeps them: the msgpack array [format version, body].
+
+An observed object's body is its scrubbed manifest. Moorage's own records take the forms of stored.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw
+from msgspec.msgpack import Decoder
+from msgspec.structs import replace
+
+from moorage_server.manifests import KINDS, read_allocation, unpack_object
+from moorage_server.model.base import KubeObject
+from moorage_server.model.claims import ResourceClaim
+from moorage_server.model.features import Feature, Features
+from moorage_server.model.pods import Pod
+from moorage_server.model.storage import PersistentVolumeClaim
+from moorage_server.state import keys, stored
+from moorage_server.state.records import (
+    GangOutcome,
+    HeldClaim,
+    Hold,
+    MirrorStatus,
+    Outcome,
+    Phase,
+    Record,
+    Reservation,
+    Settings,
+    Tombstone,
+    Unheld,
+    Victim,
+    VolumeBinding,
+)
+
+K = TypeVar("K", bound=KubeObject)
+
+FORMAT = 1
+_HEADER = bytes([0x92, FORMAT])
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class UnreadableRecord(Exception):
+    """A record is damaged, or a newer release wrote it."""
+
+
+def encode(record: Record) -> bytes:
+    if isinstance(record, KubeObject):
+        return _HEADER + record.packed
+    return _HEADER + _encode(_STORE[type(record)](record))
+
+
+def decode(key: str, value: bytes) -> Record:
+    kind = key.partition("/")[0]
+    if not value.startswith(_HEADER) or not (kind in KINDS or kind in _RESTORE):
+        if key == keys.IMPORTING:
+            raise UnreadableRecord("an import of this cluster has not finished; wait for it, or run it again")
+        raise UnreadableRecord(
+            f"the record {key!r} is not in format {FORMAT}, the newest that this release reads; upgrade Moorage"
+        )
+    body = value[len(_HEADER) :]
+    try:
+        if kind in KINDS:
+            return unpack_object(body)
+        decoder, restore = _RESTORE[kind]
+        return restore(decoder.decode(body))
+    except Exception as error:
+        raise UnreadableRecord(f"the record {key!r} is damaged ({error}); run `moorage check`") from error
+
+
+def _store_hold(hold: Hold) -> stored.StoredHold:
+    return stored.StoredHold(
+        Raw(hold.pod.packed),
+        hold.node,
+        hold.reservation,
+        hold.phase.value,
+        tuple([_store_claim(claim) for claim in hold.claims]) if hold.claims else (),
+        tuple([claim.packed for claim in hold.volume_claims]) if hold.volume_claims else (),
+        tuple([stored.StoredBinding(b.claim, b.volume, b.node) for b in hold.bindings]) if hold.bindings else (),
+        hold.groups,
+        tuple(sorted(hold.by_claim)) if hold.by_claim else (),
+        hold.displaced,
+        tuple([stored.StoredVictim(v.key, v.uid, v.claims) for v in hold.victims]) if hold.victims else (),
+    )
+
+
+def _store_claim(claim: HeldClaim) -> stored.StoredClaim:
+    counters = [
+        None if result.counters is None else tuple([(group, name, str(n)) for group, name, n in result.counters])
+        for result in claim.allocation.results
+    ]
+    copy = claim.copy.packed if claim.copy else b""
+    return stored.StoredClaim(
+        claim.entry,
+        claim.key,
+        claim.allocation.text,
+        claim.keeps,
+        tuple(counters),
+        copy,
+        claim.generated,
+        claim.told_name,
+    )
+
+
+def _restore_hold(form: stored.StoredHold) -> Hold:
+    return Hold(
+        _unpack(bytes(form.pod), Pod),
+        form.node,
+        form.reservation,
+        Phase(form.phase),
+        tuple(map(_restore_claim, form.claims)),
+        tuple(_unpack(packed, PersistentVolumeClaim) for packed in form.volume_claims),
+        tuple([VolumeBinding(b.claim, b.volume, b.node) for b in form.bindings]) if form.bindings else (),
+        form.groups,
+        frozenset(form.by_claim),
+        form.displaced,
+        tuple([Victim(v.key, v.uid, v.claims) for v in form.victims]) if form.victims else (),
+    )
+
+
+def _restore_claim(form: stored.StoredClaim) -> HeldClaim:
+    allocation = read_allocation(msgspec.json.decode(form.allocation))
+    results = tuple(
+        result if drawn is None else replace(result, counters=tuple((g, name, int(n)) for g, name, n in drawn))
+        for result, drawn in zip(allocation.results, form.counters, strict=True)
+    )
+    allocation = replace(allocation, results=results, text=form.allocation)
+    copy = _unpack(form.copy, ResourceClaim) if form.copy else None
+    return HeldClaim(form.entry, form.key, allocation, form.keeps, copy, form.generated, form.told_name)
+
+
+def _unpack(packed: bytes, kind: type[K]) -> K:
+    obj = unpack_object(packed)
+    if not isinstance(obj, kind):
+        raise TypeError(f"a {obj.kind} stands where a {kind.kind} should")
+    return obj
+
+
+def _store_reservation(reservation: Reservation) -> stored.StoredReservation:
+    answers = [
+        stored.StoredAnswer(a.position, a.key, a.uid, a.outcome.value, a.node, a.message) for a in reservation.unheld
+    ]
+    gangs = [
+        stored.StoredGang(g.pod_group, g.placed, g.needed, g.fitted, g.domain, g.topology_key)
+        for g in reservation.gangs
+    ]
+    return stored.StoredReservation(
+        id=reservation.id,
+        holds=reservation.holds,
+        history=reservation.history,
+        deadline=reservation.deadline,
+        revision=reservation.revision,
+        owner=reservation.owner,
+        request_id=reservation.request_id,
+        digest=reservation.digest,
+        unheld=tuple(answers),
+        details=reservation.details,
+        gangs=tuple(gangs),
+        judged_at=reservation.judged_at,
+        expired=reservation.expired,
+        given_up=reservation.given_up,
+        ending=reservation.ending,
+        forget_at=reservation.forget_at,
+    )
+
+
+def _restore_reservation(form: stored.StoredReservation) -> Reservation:
+    answers = [Unheld(a.position, a.key, a.uid, Outcome(a.outcome), a.node, a.message) for a in form.unheld]
+    gangs = [GangOutcome(g.pod_group, g.placed, g.needed, g.fitted, g.domain, g.topology_key) for g in form.gangs]
+    return Reservation(
+        id=form.id,
+        holds=form.holds,
+        history=form.history,
+        deadline=form.deadline,
+        revision=form.revision,
+        owner=form.owner,
+        request_id=form.request_id,
+        digest=form.digest,
+        unheld=tuple(answers),
+        details=form.details,
+        gangs=tuple(gangs),
+        judged_at=form.judged_at,
+        expired=form.expired,
+        given_up=form.given_up,
+        ending=form.ending,
+        forget_at=form.forget_at,
+    )
+
+
+def _store_settings(settings: Settings) -> stored.StoredSettings:
+    disabled = tuple(sorted(feature.value for feature in settings.features.disabled))
+    features = stored.StoredFeatures(disabled) if disabled else None
+    return stored.StoredSettings(features, settings.mirrored, settings.mirrored_kinds, settings.silence_limit)
+
+
+def _restore_settings(form: stored.StoredSettings) -> Settings:
+    disabled = frozenset(map(Feature, form.features.disabled if form.features else ()))
+    return Settings(Features(disabled), form.mirrored, form.mirrored_kinds, form.silence_limit)
+
+
+def _store_mirror_status(status: MirrorStatus) -> stored.StoredMirrorStatus:
+    return stored.StoredMirrorStatus(tuple(sorted(status.synced_kinds)), status.heard_at, status.lag)
+
+
+def _restore_mirror_status(form: stored.StoredMirrorStatus) -> MirrorStatus:
+    return MirrorStatus(frozenset(form.synced_kinds), form.heard_at, form.lag)
+
+
+_STORE: dict[type, Callable[[Any], msgspec.Struct]] = {
+    Hold: _store_hold,
+    Reservation: _store_reservation,
+    Tombstone: lambda tombstone: stored.StoredTombstone(tombstone.forget_at),
+    Settings: _store_settings,
+    MirrorStatus: _store_mirror_status,
+}
+_RESTORE: dict[str, tuple[Decoder[Any], Callable[[Any], Record]]] = {
+    keys.HOLD: (Decoder(stored.StoredHold), _restore_hold),
+    keys.RESERVATION: (Decoder(stored.StoredReservation), _restore_reservation),
+    keys.TOMBSTONE: (Decoder(stored.StoredTombstone), lambda form: Tombstone(form.forget_at)),
+    keys.split_key(keys.SETTINGS)[0]: (Decoder(stored.StoredSettings), _restore_settings),
+    keys.split_key(keys.MIRROR_STATUS)[0]: (Decoder(stored.StoredMirrorStatus), _restore_mirror_status),
+}
+"""By the type that a record's key begins with."""

@@ -1,0 +1,105 @@
+"""Holds and reservations, and when each record with a deadline falls due."""
+
+from __future__ import annotations
+
+import heapq
+
+from moorage_server.model.base import same_uid
+from moorage_server.state.records import Hold, Record, Reservation, Tombstone
+
+
+class HoldBook:
+    def __init__(self) -> None:
+        self.by_id: dict[str, Hold] = {}
+        self.reservations: dict[str, Reservation] = {}
+        self.by_request: dict[tuple[str, str], Reservation] = {}
+        """By owner and request id."""
+        self.nominated: dict[str, Hold] = {}
+        """The holds that wait for victims, by id."""
+        self._by_pod: dict[str, tuple[Hold, ...]] = {}
+        self._standing: dict[str, int] = {}
+
+    def named(self, pod_key: str) -> tuple[Hold, ...]:
+        """The holds of all pods that have had this name."""
+        return self._by_pod.get(pod_key, ())
+
+    def of_pod(self, pod_key: str, uid: str) -> Hold | None:
+        """The hold with this very UID, else one that lacks a UID to tell them apart."""
+        if not (holds := self._by_pod.get(pod_key)):
+            return None
+        alike = (hold for hold in holds if same_uid(hold.pod.meta.uid, uid))
+        return min(alike, key=lambda hold: hold.pod.meta.uid != uid, default=None)
+
+    def of_reservation(self, reservation: Reservation) -> list[Hold]:
+        """Its holds that stand. A pod whose hold ended may have a newer one, under another reservation."""
+        holds = map(self.by_id.get, reservation.holds)
+        return [hold for hold in holds if hold is not None and hold.reservation == reservation.id]
+
+    def standing(self, reservation_id: str) -> int:
+        return self._standing.get(reservation_id, 0)
+
+    def put_hold(self, hold_id: str, old: Hold | None, new: Hold | None) -> None:
+        if old is not None:
+            key = old.pod.meta.key
+            del self.by_id[hold_id]
+            self.nominated.pop(hold_id, None)
+            if others := tuple(hold for hold in self._by_pod.pop(key) if hold is not old):
+                self._by_pod[key] = others
+            if left := self._standing.pop(old.reservation) - 1:
+                self._standing[old.reservation] = left
+        if new is not None:
+            key = new.pod.meta.key
+            self.by_id[hold_id] = new
+            if new.victims:
+                self.nominated[hold_id] = new
+            others = self._by_pod.get(key, ())
+            self._by_pod[key] = tuple(sorted((*others, new), key=lambda hold: hold.id)) if others else (new,)
+            self._standing[new.reservation] = self._standing.get(new.reservation, 0) + 1
+
+    def put_reservation(self, old: Reservation | None, new: Reservation | None) -> None:
+        if old is not None:
+            del self.reservations[old.id]
+            if self.by_request.get((old.owner, old.request_id)) is old:
+                del self.by_request[old.owner, old.request_id]
+        if new is not None:
+            self.reservations[new.id] = new
+            if new.request_id:
+                self.by_request[new.owner, new.request_id] = new
+
+
+class Timers:
+    """A heap of deadlines. An entry whose record has changed since is dropped when it reaches the top."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[int, str]] = []
+        self._due: dict[str, int] = {}
+
+    def put(self, key: str, record: Record | None) -> None:
+        due = _due_time(record)
+        if not due:
+            self._due.pop(key, None)
+        elif self._due.get(key) != due:
+            self._due[key] = due
+            heapq.heappush(self._heap, (due, key))
+        if len(self._heap) > 2 * len(self._due) + 1000:
+            self._heap = sorted((due, key) for key, due in self._due.items())
+
+    def earliest(self) -> int | None:
+        """When the next record falls due."""
+        key = self.first_due(2**63)
+        return None if key is None else self._due[key]
+
+    def first_due(self, now: int) -> str | None:
+        """The key of a record whose time has come."""
+        while self._heap and self._heap[0][0] <= now:
+            due, key = self._heap[0]
+            if self._due.get(key) == due:
+                return key
+            heapq.heappop(self._heap)
+        return None
+
+
+def _due_time(record: Record | None) -> int:
+    if isinstance(record, Reservation):
+        return record.forget_at or record.deadline
+    return record.forget_at if isinstance(record, Tombstone) else 0

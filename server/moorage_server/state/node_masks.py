@@ -1,0 +1,93 @@
+"""Node selectors and tolerations as masks over all nodes, remembered until a node's labels or taints change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+import numpy as np
+
+from moorage_server.model.caching import BoundedCache
+from moorage_server.model.node_selection import term_requirements
+from moorage_server.model.pods import NodeChoice
+from moorage_server.model.requirements import Requirement
+from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm, Toleration
+from moorage_server.model.taints import untolerated
+from moorage_server.state.columns import Mask
+from moorage_server.state.node_table import NodeTable
+
+T = TypeVar("T")
+
+
+class NodeMasks:
+    """The masks are shared: callers must not write to them. They are false for rows without a node."""
+
+    def __init__(self, table: NodeTable) -> None:
+        self._table = table
+        self._cursor = -1
+        self._cache: BoundedCache[Hashable, object] = BoundedCache(1024)
+
+    def remember(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Cache anything that depends only on `key` and on the nodes' names, labels, taints and cordons."""
+        if self._cursor != self._table.changes.cursor:
+            self._cache.clear()
+            self._cursor = self._table.changes.cursor
+        found = self._cache.get(key)
+        return self._cache.remember(key, build()) if found is None else found  # type: ignore[return-value]
+
+    def requirement(self, requirement: Requirement) -> Mask:
+        column = self._table.label(requirement.key)
+        values = requirement.finite_values
+        if values is not None and len(values) == 1 and not requirement.admits(None):
+            # A host name has as many values as there are nodes, so asking about each would be slow.
+            equal: Mask = column.ids == column.id_of.get(next(iter(values)), -1)
+            return equal
+        return self.remember(requirement, lambda: column.where(requirement.admits) & self._table.alive)
+
+    def label_equals(self, key: str, value: str) -> Mask:
+        return self.requirement(Requirement.of(Expression(key, "In", (value,))))
+
+    def term(self, term: NodeSelectorTerm) -> Mask:
+        return self.remember(term, lambda: self._term(term))
+
+    def selector(self, selector: NodeSelector) -> Mask:
+        def build() -> Mask:
+            mask = np.zeros(self._table.size, np.bool_)
+            for term in selector.terms:
+                mask |= self.term(term)
+            return mask
+
+        return self.remember(selector, build)
+
+    def chosen(self, choice: NodeChoice) -> Mask:
+        """The nodes that meet a pod's node selector and required node affinity."""
+
+        def build() -> Mask:
+            mask = (self._table.alive if choice.required is None else self.selector(choice.required)).copy()
+            for key, value in choice.selector:
+                mask &= self.label_equals(key, value)
+            return mask
+
+        return self.remember(("chosen", choice.selector, choice.required), build)
+
+    def tolerated(self, tolerations: tuple[Toleration, ...]) -> Mask:
+        """The nodes with no NoSchedule or NoExecute taint beyond these tolerations. Cordons do not count."""
+        return self.remember(
+            ("tolerated", tolerations),
+            lambda: self._table.taints().where(lambda kind: kind is not None and not untolerated(kind[0], tolerations)),
+        )
+
+    def _term(self, term: NodeSelectorTerm) -> Mask:
+        parts = term_requirements(term)
+        if parts is None:
+            return np.zeros(self._table.size, np.bool_)
+        labels, fields = parts
+        mask = self._table.alive.copy()
+        for requirement in labels:
+            mask &= self.requirement(requirement)
+        for requirement in fields:
+            names = requirement.finite_values
+            if names is None:
+                names = frozenset(filter(requirement.admits, self._table.by_name))
+            mask &= self._table.named(names)
+        return mask

@@ -1,0 +1,120 @@
+"""What is free on each node, as one array a resource."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moorage_server.model.caching import BoundedCache
+from moorage_server.model.pods import Amounts
+from moorage_server.model.resources import PODS
+from moorage_server.state.columns import Mask, Scores, resized
+from moorage_server.state.node_table import NodeState, NodeTable
+
+_SHARE = 49.5
+"""CPU and memory each give this much of an emptiness of 100. Pod slots give the rest, so that pods which request
+nothing still spread."""
+
+
+class ResourceColumns:
+    """Rows are worked out from the nodes' exact sums when next read, so a row's value never depends on its past."""
+
+    def __init__(self, table: NodeTable) -> None:
+        self._table = table
+        self._stale: set[int] = set()
+        self._free: BoundedCache[str, NDArray[np.int64]] = BoundedCache(64)
+        self._least: dict[str, int] = {}
+        """No node has less free. It may be lower than it need be, as it never rises."""
+        self._offers: BoundedCache[str, Mask] = BoundedCache(64)
+        self._emptiness: Scores = np.zeros(0, np.float32)
+        self._per_cpu: Scores = np.zeros(0, np.float32)
+        self._per_byte: Scores = np.zeros(0, np.float32)
+
+    def node_changed(self, row: int) -> None:
+        self._stale.add(row)
+        for resource, column in self._offers.items():
+            self._offers[resource] = column = resized(column, self._table.size)
+            column[row] = _offers(self._table.rows[row], resource)
+
+    def count(self, state: NodeState, requests: Amounts, sign: int) -> None:
+        """Add a pod's requests to its node's sums, or take them off."""
+        requested = state.requested
+        for resource, amount in ((PODS, 1), *requests):
+            if total := requested.get(resource, 0) + sign * amount:
+                requested[resource] = total
+            else:
+                del requested[resource]
+        self._stale.add(state.row)
+
+    def free(self, resource: str) -> NDArray[np.int64]:
+        """Never below zero. Callers must not write to it."""
+        if self._stale:
+            self._refresh()
+        column = self._free.get(resource)
+        if column is None:
+            amounts = (_free_on(state, resource) for state in self._table.rows)
+            column = self._free.remember(resource, np.fromiter(amounts, np.int64, self._table.size))
+            self._least = {name: self._least.get(name, 0) for name in self._free}
+            self._least[resource] = int(column[self._table.alive].min(initial=2**63 - 1))
+        return column
+
+    def fits_everywhere(self, resource: str, amount: int) -> bool:
+        """True only if every node has this much free, which saves comparing them one by one."""
+        self.free(resource)
+        return amount <= self._least[resource]
+
+    def offers(self, resource: str) -> Mask:
+        """The nodes that have any of a resource, free or not. Callers must not write to it."""
+        column = self._offers.get(resource)
+        if column is None:
+            column = np.fromiter((_offers(state, resource) for state in self._table.rows), np.bool_)
+        return self._offers.remember(resource, resized(column, self._table.size))
+
+    def emptiness(self, cpu: int, memory: int) -> Scores:
+        """How empty each node would be with a pod of this size on it, from 0 to 100. A new array."""
+        if self._stale:
+            self._refresh()
+        scores: Scores = self._emptiness - self._per_cpu * float(cpu)
+        scores -= self._per_byte * float(memory)
+        return scores
+
+    def _refresh(self) -> None:
+        size = self._table.size
+        if len(self._emptiness) != size:
+            self._emptiness = resized(self._emptiness, size)
+            self._per_cpu, self._per_byte = resized(self._per_cpu, size), resized(self._per_byte, size)
+            self._free.update({resource: resized(column, size) for resource, column in self._free.items()})
+        for row in self._stale:
+            self._refresh_row(row)
+        self._stale.clear()
+
+    def _refresh_row(self, row: int) -> None:
+        state = self._table.rows[row]
+        if state is None or state.node is None:
+            for column in self._free.values():
+                column[row] = 0
+            return
+        allocatable, requested, least = state.node.allocatable, state.requested, self._least
+        for resource, column in self._free.items():
+            free = allocatable.get(resource, 0) - requested.get(resource, 0)
+            column[row] = free if free > 0 else 0
+            if free < least[resource]:
+                least[resource] = free
+        cpu, memory, pods = allocatable.get("cpu", 0), allocatable.get("memory", 0), allocatable.get(PODS, 0)
+        self._per_cpu[row] = per_cpu = _SHARE / (cpu or 1)
+        self._per_byte[row] = per_byte = _SHARE / (memory or 1)
+        self._emptiness[row] = (
+            per_cpu * max(cpu - requested.get("cpu", 0), 0)
+            + per_byte * max(memory - requested.get("memory", 0), 0)
+            + max(pods - requested.get(PODS, 0), 0) / (pods or 1)
+        )
+
+
+def _free_on(state: NodeState | None, resource: str) -> int:
+    if state is None or state.node is None:
+        return 0
+    return max(state.node.allocatable.get(resource, 0) - state.requested.get(resource, 0), 0)
+
+
+def _offers(state: NodeState | None, resource: str) -> bool:
+    return state is not None and state.node is not None and state.node.allocatable.get(resource, 0) > 0

@@ -1,0 +1,1 @@
+"""The worker process: start-up, the supervisor, TLS, health and metrics."""

@@ -1,0 +1,107 @@
+"""What the tests of a live cluster share. They use one control plane, each with a namespace and nodes of its own."""
+
+import json
+import sys
+import uuid
+from contextlib import ExitStack
+
+import pytest
+
+from moorage import Client, MoorageError
+from tests.support import objects
+from tests.support.paths import ROOT
+from tests.support.servers import Process
+from tests.support.workers import WorkerProcess
+
+DEPLOY = ROOT / "deploy" / "kubernetes"
+ONE_PLANE = pytest.mark.xdist_group("control-plane")
+SILENCE = 3
+CLAIMS = f"/apis/{objects.DRA}/namespaces/{{}}/resourceclaims"
+
+
+def command(plane, name, address, *flags, kubeconfig=None):
+    """`moorage sync` or `moorage schedule`, under the role that the manifests give it."""
+    kubeconfig = kubeconfig or plane.kubeconfig_of("moorage", f"moorage-{name}")
+    flags += (f"--silence-limit={SILENCE}s",) if name == "sync" else ()
+    environment = {**plane.environment, "KUBECONFIG": str(kubeconfig), "MOORAGE_CLUSTER": "default"}
+    return Process(sys.executable, "-m", "moorage", name, f"--server={address}", *flags, env=environment)
+
+
+class Installation(ExitStack):
+    """A worker and a mirror that is ready."""
+
+    def __init__(self, plane, store="memory", kubeconfig=None, ready=True):
+        super().__init__()
+        with ExitStack() as stack:
+            self.worker = stack.enter_context(WorkerProcess(store))
+            self.client = stack.enter_context(Client(self.worker.address))
+            self.sync = stack.enter_context(command(plane, "sync", self.worker.address, kubeconfig=kubeconfig))
+            if ready:
+                self.wait_until_ready()
+            self.enter_context(stack.pop_all())
+
+    def wait_until_ready(self):
+        self.wait_until(lambda: (found := self.client.describe()).mirror.enabled and not found.not_ready)
+
+    def wait_until(self, condition):
+        try:
+            return self.sync.wait_until(condition, ignoring=MoorageError)
+        except TimeoutError as error:
+            error.add_note(self.sync.output()[-3000:])
+            raise
+
+    def stored(self, obj):
+        metadata = obj["metadata"]
+        found = self.client.list_objects(obj["kind"], namespace=metadata.get("namespace", ""), name=metadata["name"])
+        return next((json.loads(each.text) for each in found), None)
+
+    def wait_for(self, *wanted):
+        self.wait_until(lambda: all(map(self.stored, wanted)))
+
+
+class Scene:
+    def __init__(self, plane):
+        self.plane, self.name, self.scheduler = plane, f"t{uuid.uuid4().hex[:8]}", "moorage"
+        plane.create(objects.manifest("v1", "Namespace", self.name))
+
+    def node(self, name, gpus=0, *, labels=None, **options):
+        """The node and its slice."""
+        name = f"{self.name}-{name}"
+        node = objects.a_node(name, labels={"scene": self.name, **(labels or {})}, **options)
+        return [node, objects.a_slice(name, objects.gpus(gpus) if isinstance(gpus, int) else gpus)]
+
+    def pod(self, name, *, template=None, **options):
+        if template:
+            options["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": template}]
+        options = {"schedulerName": self.scheduler, "nodeSelector": {"scene": self.name}, **options}
+        return objects.a_pod(name, namespace=self.name, **options)
+
+    def member(self, name, size, *, topology="", **options):
+        annotations = {"moorage/gang-size": str(size), "moorage/gang-topology": topology}
+        return self.pod(name, labels={"moorage/gang": "team"}, annotations=annotations, **options)
+
+    def claim(self, name, *requests):
+        return objects.a_claim(name, *requests, namespace=self.name)
+
+    def template(self, name, *requests):
+        return objects.a_template(name, *requests, namespace=self.name)
+
+    def node_of(self, pod):
+        """Without the scene's prefix. Empty while it is pending."""
+        return self.plane.get(pod)["spec"].get("nodeName", "").removeprefix(f"{self.name}-")
+
+    def refusal_of(self, pod):
+        conditions = self.plane.get(pod)["status"].get("conditions", ())
+        return next((f"{each['reason']}: {each['message']}" for each in conditions if each["status"] == "False"), "")
+
+    def claims(self):
+        return self.plane.admin.get(CLAIMS.format(self.name))["items"]
+
+    def events(self):
+        found = self.plane.admin.get(f"/api/v1/namespaces/{self.name}/events")["items"]
+        return [each for each in found if each["reason"] == "FailedScheduling"]
+
+
+def devices_of(claim):
+    results = claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ())
+    return [(each["pool"], each["device"]) for each in results]

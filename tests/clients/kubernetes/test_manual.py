@@ -1,0 +1,23 @@
+import re
+import subprocess
+import sys
+
+from tests.clients.kubernetes.scenes import ONE_PLANE, ROOT, devices_of
+
+pytestmark = ONE_PLANE
+
+
+def test_the_scheduler_in_the_manual_binds_what_fits(plane, scene, installation, tmp_path):
+    scene.scheduler = "mine"
+    objects = [*scene.node("a", 1), scene.claim("shared"), scene.claim("spare")]
+    pods = [scene.pod(name, claims=[claim]) for name, claim in (("p1", "shared"), ("p2", "shared"), ("p3", "spare"))]
+    plane.create(*objects, *pods)
+    installation.wait_for(*objects, *pods)
+    installation.wait_until_ready()
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "writing-a-scheduler.md").read_text(), re.DOTALL)
+    environment = {**plane.environment, "MOORAGE_SERVER": installation.worker.address, "TMPDIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert list(map(scene.node_of, pods)) == ["a", "a", ""]
+    assert list(map(devices_of, scene.claims())) == [[(f"{scene.name}-a", "gpu-0")], []]
+    assert "p3 is not placed" in done.stdout

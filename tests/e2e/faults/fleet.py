@@ -1,0 +1,121 @@
+"""Three worker processes on a Redis under Sentinel, and the faults that can strike them."""
+
+import sys
+import time
+from contextlib import ExitStack, closing
+
+from redis import RedisError
+
+from moorage_server.admin.audit import audit
+from moorage_store import open_store
+from tests.e2e.faults import witness, worker
+from tests.e2e.faults.caller import Caller, now
+from tests.e2e.faults.history import Era
+from tests.support.paths import ROOT
+from tests.support.servers import DURABLE, HOST, Process, SentinelSet, free_port, wait_until
+
+_LOG = "moorage:{=default}:log"
+
+
+class Fleet(ExitStack):
+    def start(self, random, *flags):
+        self._random, self.eras, self.audited = random, [], []
+        # The append-only file is the witness, so it is never rewritten. Only `fail_over` may start a failover.
+        self.redis = self.enter_context(SentinelSet(down_after_ms=120_000, auto_aof_rewrite_percentage=0, **DURABLE))
+        self.workers, self.callers = [], []
+        for _ in range(3):
+            port = free_port()
+            command = (sys.executable, "-m", worker.__name__, "--store", self.redis.url, "--listen", f"{HOST}:{port}")
+            self.workers.append(self.enter_context(Process(*command, *flags, port=port, cwd=ROOT)))
+            self.callers.append(Caller(f"{HOST}:{port}"))
+            self.callback(self.callers[-1].close)
+
+    def end_era(self):
+        self.redis.primary.kill()
+        self.eras.append(Era(now(), witness.commits_of(self.redis.primary)))
+
+    def audit(self):
+        with closing(open_store(self.redis.primary.url)) as store:
+            self.audited += map(str, audit(store, "default").faults)
+
+    def kill_worker(self):
+        self._random.choice(self.workers).restart()
+
+    def kill_worker_after_a_commit(self):
+        self._arm(worker.DIE_AFTER_COMMIT).restart()
+
+    def lose_replies_to_a_worker(self):
+        self._arm(worker.LOSE_STORE_REPLY)
+
+    def lose_replies_to_clients(self):
+        self._arm(worker.LOSE_CLIENT_REPLY)
+
+    def restart_redis(self):
+        self.redis.primary.restart()
+
+    def flush_scripts(self):
+        self.redis.primary.call("SCRIPT", "FLUSH")
+
+    def trim_log(self):
+        self.redis.primary.call("XTRIM", _LOG, "MAXLEN", 0)
+
+    def exhaust_memory(self):
+        primary = self.redis.primary
+        before = self._times_full()
+        primary.config(maxmemory=1)
+        wait_until(lambda: self._times_full() > before + 5, "Redis to refuse commits")
+        primary.config(maxmemory=0)
+
+    def fail_over(self):
+        """Cuts the replica off, lets commits go on, then kills the primary and has a Sentinel promote the replica."""
+        old, new = self.redis.primary, self.redis.replica
+        old.sync()
+        old.call("ACL", "SETUSER", "default", "-psync", "-sync")
+        old.call("CLIENT", "KILL", "TYPE", "replica")
+        wanted = _revision(old) + self._random.randint(10, 60)
+        wait_until(lambda: _revision(old) >= wanted, "commits to lose")
+        self.end_era()
+        wait_until(
+            lambda: self._is_promoted(new), "every Sentinel to name the replica", seconds=180, ignoring=RedisError
+        )
+        self.redis.primary, self.redis.replica = new, old
+        # It must not come back as a primary, even for a moment: its commits would have no witness.
+        old.command += ["--replicaof", HOST, str(new.port)]
+        old.start()
+        del old.command[-3:]
+        old.follow(new)
+
+    FAULTS = (
+        kill_worker,
+        kill_worker_after_a_commit,
+        lose_replies_to_a_worker,
+        lose_replies_to_clients,
+        restart_redis,
+        flush_scripts,
+        trim_log,
+        exhaust_memory,
+        fail_over,
+    )
+
+    def _is_promoted(self, replica):
+        """Asks for it again if need be: on a busy machine a failover can time out, or go ahead with its reply lost."""
+        sentinels, service = self.redis.sentinels, self.redis.SERVICE
+        ports = [int(sentinel.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)[1]) for sentinel in sentinels]
+        if replica.port not in ports:
+            sentinels[0].call("SENTINEL", "FAILOVER", service)
+        return set(ports) == {replica.port}
+
+    def _arm(self, fault):
+        victim = self._random.choice(self.workers)
+        before = victim.output().count(worker.STRUCK)
+        victim.popen.send_signal(fault)
+        wait_until(lambda: victim.output().count(worker.STRUCK) > before, "the fault to strike")
+        time.sleep(0.05)
+        return victim
+
+    def _times_full(self):
+        return self.redis.primary.client.info("errorstats").get("errorstat_OOM", {}).get("count", 0)
+
+
+def _revision(server):
+    return int(server.client.xinfo_stream(_LOG)["last-generated-id"].partition(b"-")[0])

@@ -1,0 +1,64 @@
+"""`moorage serve` with faults that a signal arms. With --without-guards, its commits never conflict."""
+
+import os
+import signal
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import redis
+
+from moorage_cli import main
+from moorage_server.commit.clusters import Cluster
+from moorage_store import Unavailable
+from moorage_store.redis.store import RedisStore
+from moorage_store.redis.wire import Connection
+
+LOSE_STORE_REPLY, LOSE_CLIENT_REPLY, DIE_AFTER_COMMIT = signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM
+STRUCK = "a fault struck"
+
+_armed = Counter()
+
+
+def _strikes(fault):
+    if _armed[fault] <= 0:
+        return False
+    _armed[fault] -= 1
+    print(STRUCK, flush=True)
+    return True
+
+
+def _install_faults():
+    call, write = Connection.call, Cluster.write
+
+    def call_and_lose_reply(self, *command, **options):
+        reply = call(self, *command, **options)
+        if isinstance(reply, list) and reply[:1] == [b"committed"]:
+            if _strikes(DIE_AFTER_COMMIT):
+                os.kill(os.getpid(), signal.SIGKILL)
+            if _strikes(LOSE_STORE_REPLY):
+                raise redis.ConnectionError("the reply was lost")
+        return reply
+
+    def write_and_lose_reply(*arguments, **options):
+        result = write(*arguments, **options)
+        if _strikes(LOSE_CLIENT_REPLY):
+            raise Unavailable("the reply was lost")
+        return result
+
+    Connection.call, Cluster.write = call_and_lose_reply, write_and_lose_reply
+    for fault in (LOSE_STORE_REPLY, LOSE_CLIENT_REPLY, DIE_AFTER_COMMIT):
+        signal.signal(fault, lambda number, _: _armed.update({number: 5}))
+
+
+def _remove_guards():
+    commit = RedisStore.commit
+    RedisStore.commit = lambda self, cluster, terms: commit(self, cluster, replace(terms, reads=(), exclusive=False))
+
+
+if __name__ == "__main__":
+    _install_faults()
+    if "--without-guards" in sys.argv:
+        sys.argv.remove("--without-guards")
+        _remove_guards()
+    main(["serve", *sys.argv[1:]])

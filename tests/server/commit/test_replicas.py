@@ -1,0 +1,137 @@
+"""A replica that followed random changes equals one loaded fresh, in state and in answers."""
+
+import contextlib
+import json
+import random
+
+import pytest
+
+from moorage import Client, FailedPrecondition
+from moorage_server.commit.replica import Replica
+from moorage_server.manifests import read_object
+from moorage_server.model.budget import Budget
+from moorage_server.model.reasons import Unplaceable
+from moorage_server.plugins.base import Context
+from moorage_server.scheduler.cycle import Fitting
+from tests.support.objects import (
+    HOSTNAME,
+    ZONE,
+    a_claim,
+    a_class,
+    a_device,
+    a_node,
+    a_pod,
+    a_request,
+    a_slice,
+    a_template,
+    allocated,
+)
+from tests.support.workers import running_worker
+
+NODES = [f"n{index}" for index in range(5)]
+CLAIMS = [f"c{index}" for index in range(4)]
+CARDS = {f"resource/group/gpu/{index}/cards": 1 for index in range(2)}
+
+
+def groups(**info):
+    return {"KubeDevice/DeviceInfo": json.dumps(info)}
+
+
+def random_node(rng):
+    taints = [{"key": "t", "effect": rng.choice(["NoSchedule", "PreferNoSchedule"])}] * (rng.random() < 0.2)
+    return a_node(
+        rng.choice(NODES),
+        str(rng.choice([2, 4, 8])),
+        resources={"pods": "4", "example.com/x": str(rng.randrange(3))},
+        labels={ZONE: rng.choice("ab")},
+        annotations=groups(allocatable=CARDS) if rng.random() < 0.5 else None,
+        taints=taints,
+        unschedulable=rng.random() < 0.1,
+    )
+
+
+def random_slice(rng):
+    shareable = {"allowMultipleAllocations": rng.random() < 0.3}
+    devices = [a_device(f"gpu-{n}", {"memory": "4"}, shareable, numa=n % 2) for n in range(rng.randint(1, 3))]
+    return a_slice(rng.choice([*NODES, None]), devices)
+
+
+def random_claim(rng):
+    name = rng.choice(CLAIMS)
+    status = allocated(rng.choice(NODES), f"gpu-{rng.randrange(2)}") if rng.random() < 0.3 else None
+    return a_claim(name, a_request(capacity={"requests": {"memory": "2"}}), status=status)
+
+
+def random_pod(rng, name=None, **fixed):
+    peers = {"topologyKey": rng.choice([ZONE, HOSTNAME]), "labelSelector": {"matchLabels": {"app": rng.choice("xy")}}}
+    side = rng.choice(["podAffinity", "podAntiAffinity"])
+    options = [
+        {"ports": [80]},
+        {"claims": [rng.choice(CLAIMS)]},
+        {"resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": "t"}]},
+        {"resources": {"example.com/x": "1"}},
+        {"nodeSelector": {ZONE: "a"}},
+        {"tolerations": [{"operator": "Exists"}]},
+        {"affinity": {side: {"requiredDuringSchedulingIgnoredDuringExecution": [peers]}}},
+        {"topologySpreadConstraints": [{**peers, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}]},
+        {"annotations": groups(runningcontainer={"main": {"requests": {"resource/group/gpu/a/cards": 1}}})},
+    ]
+    chosen = {key: value for option in rng.sample(options, rng.randrange(3)) for key, value in option.items()}
+    name = name or f"p{rng.randrange(14)}"
+    return a_pod(name, str(rng.randrange(3)), labels={"app": rng.choice("xy")}, **chosen, **fixed)
+
+
+def change_at_random(rng, api, reservations):
+    match rng.choices(["apply", "bind", "reserve", "lease", "delete", "allocate"], [5, 3, 6, 3, 3, 1])[0]:
+        case "apply":
+            api.apply([rng.choice([random_node, random_node, random_slice, random_claim])(rng) for _ in range(2)])
+        case "bind":
+            api.apply(random_pod(rng, nodeName=rng.choice(NODES), phase=rng.choice(["Running"] * 4 + ["Failed"])))
+        case "reserve":
+            pods = [random_pod(rng, f"p{number}") for number in rng.sample(range(14), 2)]
+            reservations.append(api.reserve(pods, policy=rng.choice(["spread", "pack"])).reservation_id or "none")
+        case "lease":
+            with contextlib.suppress(FailedPrecondition):
+                rng.choice([api.confirm, api.release])(rng.choice(reservations[-4:]))
+        case "delete":
+            node = rng.choice(NODES)
+            others = [f"Node/{node}", f"ResourceSlice/{node}-gpu.example.com", f"ResourceClaim/{rng.choice(CLAIMS)}"]
+            api.delete(rng.choice([f"Pod/p{rng.randrange(14)}"] * 3 + others))
+        case "allocate":
+            api.allocate([random_pod(rng, f"p{number}") for number in range(3)])
+
+
+def check_forms_agree(state, document):
+    """The vector form of every rule leaves exactly the nodes on which the plain form finds nothing."""
+    with contextlib.suppress(Unplaceable):
+        fitting = Fitting(read_object(document), Context(state, Budget()))
+        plain = {name for name in NODES if (node := state.nodes.find(name)) and not fitting.check(node)}
+        assert {booking.node.name for booking in fitting.bookings()} == plain
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_replica_that_followed_changes_equals_a_fresh_one(seed, api, redis_url, cluster_name):
+    rng, reservations = random.Random(seed), ["none"]
+    backed = {"extendedResourceName": "example.com/x"} if seed % 2 else {}
+    api.apply(
+        [
+            a_class(**backed),
+            a_template("t", a_request(count=2), constraints=[{"matchAttribute": "gpu.example.com/numa"}]),
+        ]
+    )
+    for _ in range(3):
+        for _ in range(40):
+            change_at_random(rng, api, reservations)
+        probes = [random_pod(rng, f"probe-{number}") for number in range(8)]
+        with running_worker(redis_url) as worker, Client(worker.address, cluster=cluster_name) as fresh:
+            sections = ["nodes", "pods", "claims", "holds", "devices", "statistics"]
+            for ask in [
+                lambda client: client.snapshot(sections=sections),  # noqa: B023
+                lambda client: client.allocate(probes, candidates=9),  # noqa: B023
+                lambda client: client.allocate(probes, candidates=9, policy="least-fragmentation"),  # noqa: B023
+            ]:
+                assert ask(api) == ask(api) == ask(fresh)
+            replica = Replica(worker.clusters.store, cluster_name)
+            replica.catch_up()
+            for probe in probes:
+                check_forms_agree(replica.state, probe)

@@ -1,0 +1,205 @@
+import random
+
+import pytest
+
+from moorage_server.manifests import POD_SPEC_FIELDS, Treatment, read_object, unpack_object
+from moorage_server.model.pods import HostPort, PodClaim, PodVolume
+from moorage_server.model.selectors import Expression
+from tests.support.objects import a_pod
+
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+def read(status=None, metadata=None, **spec):
+    document = a_pod("web", **spec)
+    document["metadata"] |= metadata or {}
+    pod = read_object({**document, "status": status})
+    assert unpack_object(pod.packed) == pod
+    return pod
+
+
+def box(name, cpu=None, limit=None, **fields):
+    resources = {"requests": {"cpu": cpu} if cpu else None, "limits": {"cpu": limit} if limit else None}
+    return {"name": name, "resources": resources, **fields}
+
+
+def sidecar(name, cpu, **fields):
+    return box(name, cpu, restartPolicy="Always", **fields)
+
+
+def resized(actual, allocated, reason="Deferred", key="containerStatuses"):
+    status = {"name": "a", "resources": {"requests": {"cpu": actual}}, "allocatedResources": {"cpu": allocated}}
+    return {"nodeName": "n", "status": {key: [status], "conditions": [{"type": "PodResizePending", "reason": reason}]}}
+
+
+CPU = {
+    "containers add up": ({"containers": [box("a", 1), box("b", "500m")]}, 1500),
+    "a request defaults to its limit": ({"containers": [box("a", limit=2)]}, 2000),
+    "a request of zero is not defaulted": ({"containers": [box("a", "0", limit=2)]}, 0),
+    "each amount rounds up to a thousandth": ({"containers": [box("a", "1u"), box("b", "1u")]}, 2),
+    "the largest init container counts": ({"initContainers": [box("i", 3), box("j", 2)]}, 3000),
+    "a sidecar adds to the main containers": ({"initContainers": [sidecar("s", 2)]}, 3000),
+    "a sidecar adds to later init containers": ({"initContainers": [sidecar("s", 2), box("i", 3)]}, 5000),
+    "a sidecar spares earlier init containers": ({"initContainers": [box("i", 4), sidecar("s", 2)]}, 4000),
+    "overhead is added": ({"overhead": {"cpu": "250m"}}, 1250),
+    "a resize counts the most": ({"containers": [box("a", 1)], **resized(2, 3)}, 3000),
+    "a deferred resize counts its wish": ({"containers": [box("a", 8)], **resized(2, 3)}, 8000),
+    "an infeasible resize does not": ({"containers": [box("a", 8)], **resized(2, 3, "Infeasible")}, 3000),
+    "a sidecar can be resized": (
+        {"initContainers": [sidecar("a", 1)], **resized(2, 2, key="initContainerStatuses")},
+        3000,
+    ),
+    "an init container cannot": ({"initContainers": [box("a", 1)], **resized(2, 2, key="initContainerStatuses")}, 1000),
+    "an unbound pod's status is not counted": ({"containers": [box("a", 1)], **resized(2, 3), "nodeName": ""}, 1000),
+}
+POD_LEVEL = {
+    "requests replace the containers'": ({"requests": {"cpu": 4}}, 1, 4100),
+    "a limit leaves the containers' requests": ({"limits": {"cpu": 4}}, 1, 1100),
+    "a limit stands in where they have none": ({"limits": {"cpu": 4}}, None, 4100),
+}
+
+
+@pytest.mark.parametrize(("spec", "millis"), CPU.values(), ids=CPU)
+def test_requested_cpu(spec, millis):
+    assert dict(read(**spec).requests).get("cpu", 0) == millis
+
+
+@pytest.mark.parametrize(("resources", "cpu", "millis"), POD_LEVEL.values(), ids=POD_LEVEL)
+def test_pod_level_resources(resources, cpu, millis):
+    document = a_pod("web", containers=[box("a", cpu)], overhead={"cpu": "100m"})
+    document["spec"]["resources"] = resources
+    assert read_object(document).requests == (("cpu", millis),)
+
+
+def test_requests_are_the_peak_of_a_simulated_start():
+    rng = random.Random(3)
+    for _ in range(200):
+        starts = [(rng.randint(1, 9), rng.random() < 0.5) for _ in range(rng.randrange(5))]
+        running, moments = [], []
+        for cpu, stays in [*starts, (1, True)]:
+            moments.append(sum(running) + cpu)
+            running += [cpu] * stays
+        init = [(sidecar if stays else box)(f"c{index}", cpu) for index, (cpu, stays) in enumerate(starts)]
+        assert dict(read(initContainers=init).requests)["cpu"] == 1000 * max(moments)
+
+
+def test_amounts_stop_at_64_bits():
+    assert dict(read(memory="1e30").requests)["memory"] == 2**63 - 1
+
+
+def test_extended_resources_are_listed_by_container():
+    wanted = {"deviceclass.resource.kubernetes.io/gpu": 1, "example.com/gpu": 2}
+    status = {
+        "extendedResourceClaimStatus": {
+            "resourceClaimName": "c",
+            "requestMappings": [{"resourceName": "example.com/gpu"}],
+        }
+    }
+    pod = read(status, resources={**wanted, "hugepages-2Mi": "2Mi"})
+    assert pod.extended == (("main", tuple(wanted.items())),)
+    assert (pod.extended_claim, pod.extended_by_claim) == ("c", {"example.com/gpu"})
+
+
+def test_a_sidecars_port_is_a_host_port_and_so_is_any_with_host_networking():
+    init = [box("i", ports=[{"containerPort": 1}]), sidecar("s", 1, ports=[{"containerPort": 2, "protocol": "UDP"}])]
+    main = [box("a", ports=[{"containerPort": 3, "hostIP": "10.0.0.1"}])]
+    assert read(initContainers=init, containers=main).ports == ()
+    pod = read(initContainers=init, containers=main, hostNetwork=True)
+    assert pod.ports == (HostPort(2, "UDP"), HostPort(3, "TCP", "10.0.0.1"))
+
+
+@pytest.mark.parametrize(
+    ("own", "added"),
+    [
+        ([], ["not-ready", "unreachable"]),
+        ([{"key": "node.kubernetes.io/not-ready", "operator": "Exists"}], ["unreachable"]),
+        ([{"operator": "Exists", "effect": "NoSchedule"}], ["not-ready", "unreachable"]),
+        ([{"operator": "Exists"}], []),
+    ],
+)
+def test_default_tolerations(own, added):
+    defaults = read(tolerations=own).choice.tolerations[len(own) :]
+    assert [(each.key, each.seconds) for each in defaults] == [(f"node.kubernetes.io/{key}", 300) for key in added]
+
+
+def test_label_keys_are_merged_for_each_pod():
+    term = {
+        "topologyKey": "zone",
+        "labelSelector": {},
+        "matchLabelKeys": ["app", "absent"],
+        "mismatchLabelKeys": ["team"],
+    }
+    for app in ("a", "b"):
+        pod = read(labels={"app": app, "team": "t"}, namespace=app, affinity={"podAffinity": {REQUIRED: [term]}})
+        (found,) = pod.topology.affinity
+        assert found.selector.expressions == (Expression("app", "In", (app,)), Expression("team", "NotIn", ("t",)))
+        assert found.namespaces == {app}
+
+
+def test_label_keys_that_the_api_server_merged_do_not_follow_a_changed_label():
+    selector = {"matchExpressions": [{"key": "app", "operator": "In", "values": ["old"]}]}
+    affinity = {
+        "podAntiAffinity": {REQUIRED: [{"topologyKey": "zone", "labelSelector": selector, "matchLabelKeys": ["app"]}]}
+    }
+    pod = read(metadata={"creationTimestamp": "2025-01-01T00:00:00Z"}, labels={"app": "new"}, affinity=affinity)
+    assert pod.topology.anti_affinity[0].selector.expressions == (Expression("app", "In", ("old",)),)
+
+
+def test_claim_entries_take_generated_names_from_the_status():
+    entries = [{"name": name, "resourceClaimTemplateName": "t"} for name in "abc"]
+    status = {"resourceClaimStatuses": [{"name": "a", "resourceClaimName": "web-a"}, {"name": "b"}]}
+    assert read(status, resourceClaims=entries).claims == (
+        PodClaim("a", "", "t", "web-a"),
+        PodClaim("b", "", "t", ""),
+        PodClaim("c", "", "t"),
+    )
+
+
+def test_only_volumes_that_matter_are_kept():
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Ki"}}}
+    volumes = [
+        {"name": "a", "secret": {}},
+        {"name": "b", "persistentVolumeClaim": {"claimName": "data"}},
+        {"name": "c", "gcePersistentDisk": {"pdName": "d"}},
+        {"name": "d", "ephemeral": {"volumeClaimTemplate": {"spec": claim}}},
+    ]
+    named, disk, ephemeral = read(volumes=volumes).volumes
+    assert (named, disk) == (PodVolume("b", "data"), PodVolume("c", source="gcePersistentDisk", disk=b'{"pdName":"d"}'))
+    assert (ephemeral.claim, ephemeral.template.size, ephemeral.template.storage_class) == ("web-d", 1024, None)
+
+
+UNSUPPORTED = {
+    "spec.nodeSelecter": {"nodeSelecter": {"a": "b"}},
+    "spec.workloadRef": {"workloadRef": {"name": "w"}},
+    "spec.hostUsers": {"hostUsers": False, "hostNetwork": True},
+    "spec.containers[0].resource": {"containers": [{"name": "a", "resource": {}}]},
+    "spec.containers[0].resources.request": {"containers": [{"name": "a", "resources": {"request": {}}}]},
+    "spec.containers[0].ports[0].hostport": {"containers": [box("a", ports=[{"hostport": 1}])]},
+    "spec.containers[0].restartPolicyRules[0].action": {
+        "containers": [box("a", restartPolicyRules=[{"action": "RestartAllContainers"}])]
+    },
+    "spec.affinity.podAntiaffinity": {"affinity": {"podAntiaffinity": {}}},
+    "spec.affinity.nodeAffinity.required": {"affinity": {"nodeAffinity": {"required": {}}}},
+    "spec.tolerations[0].efect": {"tolerations": [{"key": "a", "efect": "NoSchedule"}]},
+    "spec.volumes[0].pvc": {"volumes": [{"name": "v", "pvc": {}}]},
+    "spec['a\\nb']": {"a\nb": 1},
+}
+
+
+@pytest.mark.parametrize(("path", "spec"), UNSUPPORTED.items(), ids=UNSUPPORTED)
+def test_an_unknown_field_is_listed_every_time(path, spec):
+    assert read(**spec).unsupported == (path,)
+    assert read(**spec, nodeName="n", schedulerName="another").unsupported == (path,)
+
+
+def test_irrelevant_fields_change_nothing():
+    fields = {name: "x" for name, treatment in POD_SPEC_FIELDS.items() if treatment is Treatment.IRRELEVANT}
+    pod, plain = read(**fields), read()
+    assert all(getattr(pod, name) == getattr(plain, name) for name in pod.__struct_fields__ if name != "packed")
+
+
+def test_equal_parts_are_one_object():
+    one, other = (read(nodeSelector={"a": "b"}, labels={"c": "d"}, subdomain=name) for name in "xy")
+    assert one.choice is other.choice
+    assert one.requests is other.requests
+    assert one.meta.labels is other.meta.labels

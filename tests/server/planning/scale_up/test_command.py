@@ -1,0 +1,56 @@
+"""`moorage scale-up`, on the example dump with no server."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from moorage_cli import main
+from tests.support.paths import ROOT
+
+EXAMPLES = ROOT / "examples"
+TEMPLATES = ["-t", EXAMPLES / "templates.yaml"]
+TOO_BIG = ["-f", EXAMPLES / "too-big.yaml"]
+
+
+def run(*arguments, text=None):
+    words = ["scale-up", "--cluster-file", EXAMPLES / "cluster.yaml", *arguments]
+    return CliRunner().invoke(main, list(map(str, words)), input=text)
+
+
+def test_the_table_has_the_nodes_the_cost_and_the_pods():
+    result = run(*TEMPLATES, *TOO_BIG)
+    lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
+    assert result.exit_code == 0
+    assert lines[:2] == ["Add 1 node: 1 of gpu-8.", "The cost is 26, and the lower bound is 26."]
+    assert lines[4].startswith("gpu-8-1 gpu-8 26 1 example.com/rack In (rack-b, rack-c)")
+    assert lines[7].startswith("ml/pretrain placed gpu-8-1")
+
+
+def test_json_has_the_manifests_for_the_clusters_pending_pod():
+    (node,) = json.loads(run("--copy", "gpu-a1=3.5", "-o", "json").stdout)["nodes"]
+    assert (node["name"], node["price"], node["pods"][0]["name"]) == ("gpu-a1-1", 3.5, "finetune")
+    assert [json.loads(each["text"])["kind"] for each in node["manifests"]] == ["Node", "ResourceSlice"]
+
+
+def test_a_pod_that_no_template_takes_is_explained_and_exits_with_one():
+    result = run("-t", "-", *TOO_BIG, text="[{copy: gpu-a1}, {copy: cpu-b3}]")
+    assert result.exit_code == 1
+    assert "No new node helps ml/pretrain:\n  gpu-a1\n" in result.stdout
+    assert "\n  cpu-b3\n" in result.stdout
+
+
+BAD = {
+    "no template": ([], None, "Give at least one template"),
+    "a price": (["--copy", "gpu-a1=cheap"], None, "write NODE or NODE=PRICE"),
+    "not a mapping": (["-t", "-"], "- gpu-a1", "standard input: template 1: a str is not a template"),
+    "a Node in place of a template": (["-t", "-"], "kind: Node", "put a Node and its slices under `manifests`"),
+    "a gang without pods": (["--gang", *TEMPLATES], None, "give the pods"),
+}
+
+
+@pytest.mark.parametrize(("arguments", "text", "want"), BAD.values(), ids=BAD.keys())
+def test_bad_input(arguments, text, want):
+    result = run(*arguments, text=text)
+    assert result.exit_code == 2
+    assert want in result.stderr

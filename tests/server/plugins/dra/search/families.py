@@ -1,0 +1,420 @@
+"""Hard problems whose verdict is known by construction. Each family makes a Draft from (rng, fits, scale)."""
+
+from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, Constraint, Option, Problem, Request, Unit
+
+PLACEMENTS = {
+    "1g": [(start, 1, 1) for start in range(7)],
+    "2g": [(start, 2, 2) for start in (0, 2, 4)],
+    "3g": [(0, 4, 3), (4, 4, 3)],
+    "7g": [(0, 8, 7)],
+}
+"""(first memory slice, slices, compute engines)."""
+
+
+class Draft:
+    def __init__(self):
+        self.units, self.traits, self.counters, self.claims = [], [], [], []
+
+    def add(self, count=1, unit=None, **traits):
+        self.units += [unit or Unit()] * count
+        self.traits += [traits] * count
+        return list(range(len(self.units) - count, len(self.units)))
+
+    def add_gpu(self, engines=False):
+        """A GPU that can be partitioned. Returns its units by profile."""
+        base = len(self.counters)
+        self.counters += [1] * 8 + [7]
+        found = {}
+        for profile, placements in PLACEMENTS.items():
+            for start, width, compute in placements:
+                draws = [(base + start + at, 1) for at in range(width)] + [(base + 8, compute)] * engines
+                found.setdefault(profile, []).extend(self.add(unit=Unit(draws=tuple(draws)), parent=base))
+        return found
+
+    def claim(self, *requests, match=(), distinct=()):
+        """A request is (count, units), (count, units, need), or a list of those."""
+        self.claims.append(([r if isinstance(r, list) else [r] for r in requests], match, distinct))
+
+    def spread(self, requests):
+        """Put unconstrained requests in as many claims as they need."""
+        batch = []
+        for request in requests:
+            if sum(own[0] for own in batch) + request[0] > MAX_DEVICES_PER_CLAIM:
+                self.claim(*batch)
+                batch = []
+            batch.append(request)
+        self.claim(*batch)
+
+    def problem(self, rng=None):
+        """With `rng`, units are renumbered and claims and requests reordered, which keeps the verdict."""
+        order, claims = list(range(len(self.units))), self.claims
+        if rng:
+            rng.shuffle(order)
+            claims = [(rng.sample(own, len(own)), *rules) for own, *rules in rng.sample(claims, len(claims))]
+        number = {unit: at for at, unit in enumerate(order)}
+        requests, constraints = [], []
+        for claim, (wanted, match, distinct) in enumerate(claims):
+            first = len(constraints)
+            constraints += [Constraint(name in distinct, self._values(name, order)) for name in (*match, *distinct)]
+            for options in wanted:
+                own = []
+                for count, units, *need in options:
+                    candidates = tuple(sorted(number[unit] for unit in units))
+                    own.append(
+                        Option(count, candidates, tuple(need) * len(units), tuple(range(first, len(constraints))))
+                    )
+                requests.append(Request(claim, tuple(own)))
+        return Problem(tuple(self.units[u] for u in order), tuple(requests), tuple(self.counters), tuple(constraints))
+
+    def _values(self, name, order):
+        values = [self.traits[unit].get(name, ()) for unit in order]
+        return tuple(frozenset(value if isinstance(value, tuple) else [value]) for value in values)
+
+
+def flat(groups):
+    return [unit for group in groups for unit in group]
+
+
+def one_short(draft, rng, fits, scale):
+    count = rng.randint(20, 32)
+    draft.claim((count, rng.sample(draft.add(70 * scale), count - 1 + fits)))
+
+
+def staircase(draft, rng, fits, scale):
+    steps = rng.randint(20, 32) * scale
+    units = draft.add(steps + 14)
+    ends = list(range(steps, 0, -1))
+    ends[rng.randrange(steps - 1)] -= not fits
+    draft.spread((1, units[:end]) for end in ends)
+
+
+def pigeonhole(draft, rng, fits, scale):
+    bays = [draft.add(6) for _ in range(4 * scale)]
+    bays[0] = bays[0][not fits :]
+    draft.spread((6, set(flat([own, *rng.sample(bays, 2)]))) for own in bays)
+
+
+def hall_set(draft, rng, fits, scale):
+    tight = rng.randint(9, 14) * scale
+    units = draft.add(56 * scale)
+    loose = [(1, {own, *rng.sample(units, 16), *rng.sample(units[:tight], 5)}) for own in units[-16 * scale :]]
+    draft.spread(loose + [(1, units[: tight - 1 + fits])] * tight)
+
+
+def across_claims(draft, rng, fits, scale):
+    counts = [rng.randint(12, 32) for _ in range(3 * scale)]
+    units = draft.add(sum(counts) - 1 + fits)
+    for count in counts[:-1]:
+        draft.claim((count, units))
+    draft.claim((counts[-1], units[: counts[-1] + 2]))
+
+
+def gang_count(draft, rng, fits, scale):
+    members, each = rng.randint(6, 12) * scale, rng.randint(2, 8)
+    units = draft.add(members * each - 1 + fits)
+    start = rng.choice([0, len(units) // 2])
+    for _ in range(members - 1):
+        draft.claim((each, units))
+    draft.claim((each, units[start : start + each]))
+
+
+def gang_groups(draft, rng, fits, scale):
+    members, each = rng.randint(6, 12) * scale, rng.randint(3, 6)
+    groups = [draft.add(rng.randint(each, 2 * each - 1), numa=n) for n in range(members - 1)]
+    groups.append(draft.add(each - 1 + fits, numa=members))
+    for _ in range(members - 1):
+        draft.claim((each, flat(groups)), match=["numa"])
+    draft.claim((each, groups[0]), match=["numa"])
+
+
+def gang_mixed_sizes(draft, rng, fits, scale):
+    nodes = rng.randint(4, 7) * scale
+    units = flat(draft.add(9 - (not fits and not n), numa=n) for n in range(nodes))
+    for count in sorted(flat(rng.choice([(2, 3, 4), (4, 5), (2, 2, 5), (3, 3, 3)]) for _ in range(nodes))):
+        draft.claim((count, units), match=["numa"])
+
+
+def gang_gpus_and_nics(draft, rng, fits, scale):
+    members = rng.randint(6, 10) * scale
+    gpus, nics = [], []
+    for switch in range(members - 1 + fits):
+        spare = rng.random() < 0.5
+        gpus += draft.add(2 + 3 * spare, switch=switch)
+        nics += draft.add(3 - 2 * spare, switch=switch)
+    for _ in range(members - 1):
+        draft.claim((2, gpus), (1, nics), match=["switch"])
+    draft.claim((2, gpus[:2]), (1, nics), match=["switch"])
+
+
+def gang_rails(draft, rng, fits, scale):
+    members, rails = rng.randint(4, 8) * scale, rng.randint(4, 8)
+    groups = [draft.add(members + 2, rail=rail) for rail in range(rails - 1)]
+    groups.append(draft.add(members - 1 + fits, rail=rails))
+    for _ in range(members - 1):
+        draft.claim((rails, flat(groups)), distinct=["rail"])
+    draft.claim((rails, [group[0] for group in groups]), distinct=["rail"])
+
+
+def gang_shared_rails(draft, rng, fits, scale):
+    nics = rng.randint(4, 6) * scale
+    units = flat(draft.add(1, Unit(True, (100 - (not fits and not n),)), rail=n // 2) for n in range(2 * nics))
+    for need in (15, 35, 50):
+        for _ in range(nics):
+            draft.claim((2, units, (need,)), distinct=["rail"])
+
+
+def gang_partitions(draft, rng, fits, scale):
+    gpus = [draft.add_gpu(engines=True) for _ in range(rng.randint(4, 8) * scale)]
+    small, medium, large = (flat(gpu[profile] for gpu in gpus) for profile in ("1g", "2g", "3g"))
+    for _ in range(len(gpus) + 1 - fits):
+        draft.claim((2, small), (1, medium), match=["parent"])
+    for _ in gpus:
+        draft.claim((1, large))
+
+
+def match_small_groups(draft, rng, fits, scale):
+    count = rng.randint(12, 30)
+    units = flat(draft.add(count - 1, fabric=n) for n in range(6 * scale)) + draft.add(int(fits), fabric=6 * scale - 1)
+    draft.claim((count, units), match=["fabric"])
+
+
+def match_two_kinds(draft, rng, fits, scale):
+    gpus, nics = [], []
+    for switch in range(6 * scale):
+        gpus += draft.add(11 + 4 * (switch % 2), switch=switch)
+        nics += draft.add(8 - 4 * (switch % 2), switch=switch)
+    draft.claim((12, gpus), (5, nics + draft.add(int(fits), switch=6 * scale - 1)), match=["switch"])
+
+
+def distinct_few_values(draft, rng, fits, scale):
+    count = rng.randint(12, 32)
+    rails = [draft.add(rng.randint(3, 6) * scale, rail=rail) for rail in range(count - 1 + fits)]
+    draft.claim((count - 1, flat(rails)), (1, rails[0]), distinct=["rail"])
+
+
+def distinct_hall_set(draft, rng, fits, scale):
+    loose, tight = rng.randint(8, 16), rng.randint(8, 16)
+    rails = [draft.add(rng.randint(3, 5) * scale, rail=rail) for rail in range(loose + tight + 3)]
+    draft.claim(*[(1, flat(rails))] * loose, *[(1, flat(rails[: tight - 1 + fits]))] * tight, distinct=["rail"])
+
+
+def distinct_twice(draft, rng, fits, scale):
+    size, tight = rng.randint(10, 16), rng.randint(5, 8)
+    spans = [tight - 1 + fits if row >= size - tight else size for row in range(size)]
+    units = flat(draft.add(1, row=row, column=column) for row in range(size) for column in range(spans[row]))
+    draft.claim((size, units), distinct=["row", "column"])
+
+
+def distinct_lists(draft, rng, fits, scale):
+    count = rng.randint(8, 14)
+    values = range(2 * count - 1 + fits)
+    pairs = [tuple(rng.sample(values, 2)) for _ in range(20 * scale)] + [(v - 1, v) for v in values[1::2]]
+    draft.claim((count, flat(draft.add(1, links=pair) for pair in pairs)), distinct=["links"])
+
+
+def alternatives_by_model(draft, rng, fits, scale):
+    count, each = 8 * scale, rng.randint(2, 4)
+    models = [draft.add(rng.randint(each, 2 * each - 1)) for _ in range(count - 1)] + [draft.add(each - 1 + fits)]
+    for first in range(0, count, 8):
+        draft.claim(*[[(each, own) for own in models[: count - at][-8:]] for at in range(first, first + 8)])
+
+
+def alternatives_by_count(draft, rng, fits, scale):
+    least = [rng.randint(1, 4) for _ in range(8 * scale)]
+    units = draft.add(sum(least) - 1 + fits)
+    for first in range(0, len(least), 8):
+        draft.claim(*[[(count + more, units) for more in range(7, -1, -1)] for count in least[first : first + 8]])
+
+
+def alternatives_big_or_small(draft, rng, fits, scale):
+    members = rng.randint(8, 12) * scale
+    served = rng.randint(3, members - 3)
+    big, small = draft.add(2 * served + 1), draft.add(3 * (members - served) - 1 + fits)
+    for _ in range(members - 1):
+        draft.claim([(2, big), (3, small)])
+    draft.claim((2, big))
+
+
+def packing_full(draft, rng, fits, scale):
+    bins, small, medium = rng.randint(4, 10) * scale, rng.randint(15, 22), rng.randint(23, 31)
+    sizes = [small, medium, 96 - small - medium] * bins
+    sizes[0] += not fits
+    units = draft.add(bins, Unit(True, (96 << 30,)))
+    draft.spread((1, units, (size << 30,)) for size in sorted(sizes))
+
+
+def packing_many_sizes(draft, rng, fits, scale):
+    bins = rng.randint(4, 7) + scale
+    pairs = [(rng.randint(18, 36), rng.randint(18, 36)) for _ in range(bins)]
+    sizes = flat((one, other, 96 - one - other) for one, other in pairs)
+    sizes[0] += not fits
+    units = draft.add(bins, Unit(True, (96,)))
+    draft.spread((1, units, (size,)) for size in sorted(sizes))
+
+
+def packing_pairs(draft, rng, fits, scale):
+    bins, spread = rng.randint(5, 15) * scale, rng.choice([0, 5])
+    sizes = [28 + rng.randint(0, spread) for _ in range(bins + 1 - fits)] + [
+        42 + rng.randint(0, spread) for _ in range(bins)
+    ]
+    units = draft.add(bins, Unit(True, (80,)))
+    draft.spread((1, units, (size,)) for size in sorted(sizes))
+
+
+def packing_two_capacities(draft, rng, fits, scale):
+    bins = rng.randint(4, 8) * scale
+    units = draft.add(bins, Unit(True, (80, 100)))
+    needs = [(10, 45)] * bins + [(25, 35)] * bins + [(45, 20)] * (bins - 1) + [(45, 21 - fits)]
+    draft.spread((1, units, need) for need in needs)
+
+
+def _tiling(draft, rng, tilings, extra):
+    gpus = [draft.add_gpu(engines=rng.random() < 0.5) for _ in tilings]
+    counts = [sum(column) for column in zip(*tilings, (extra, 0, 0), strict=True)]
+    for count, profile in zip(counts, ("1g", "2g", "3g"), strict=True):
+        for done in range(0, count, 32):
+            draft.claim((min(32, count - done), flat(gpu[profile] for gpu in gpus)))
+
+
+def tiling_full(draft, rng, fits, scale):
+    tilings = [rng.choice([(4, 0, 1), (2, 1, 1), (0, 2, 1), (0, 0, 2)]) for _ in range(rng.randint(4, 8) * scale)]
+    _tiling(draft, rng, tilings, not fits)
+
+
+def tiling_stranded(draft, rng, fits, scale):
+    tilings = [rng.choice([(4, 0, 1), (2, 1, 1), (0, 2, 1)]) for _ in range(rng.randint(3, 6) * scale)]
+    _tiling(draft, rng, tilings + [rng.choice([(7, 0, 0), (3, 2, 0), (1, 3, 0)])] * scale, not fits)
+
+
+def power_budget(draft, rng, fits, scale):
+    count, counter = rng.randint(12, 24), len(draft.counters)
+    watts = sorted((rng.randint(200, 700) for _ in range(30 * scale)), reverse=True)
+    draft.counters.append(sum(watts[-count:]) - 1 + fits)
+    draft.claim((count, flat(draft.add(1, Unit(draws=((counter, own),))) for own in watts)))
+
+
+def match_and_distinct(draft, rng, fits, scale):
+    members, rails = rng.randint(4, 8) * scale, rng.randint(5, 8)
+    switches = []
+    for switch in range(members + 2):
+        own = rails if switch < members - 1 + fits else rails - 1
+        switches.append(flat(draft.add(1 if not rail else 3, switch=switch, rail=rail) for rail in range(own)))
+    for _ in range(members - 1):
+        draft.claim((rails, flat(switches)), match=["switch"], distinct=["rail"])
+    draft.claim((rails, switches[0]), match=["switch"], distinct=["rail"])
+
+
+def alternatives_overlapping(draft, rng, fits, scale):
+    count = 8 * scale
+    models = [draft.add(rng.randint(4, 7), numa=n) for n in range(count - 1)] + [draft.add(3 + fits, numa=count)]
+    for at in range(count):
+        others = [flat(rng.sample(models, 2)) for _ in range(3)]
+        draft.claim([(4, units) for units in (*others, models[at])], match=["numa"])
+
+
+def alternatives_on_rails(draft, rng, fits, scale):
+    count = rng.randint(5, 8)
+    rails = [draft.add(4 * scale, rail=rail) for rail in range(2 * count - 1 + fits)]
+    wanted = [
+        [(2, flat(rng.sample(rails, 3))) for _ in range(3)] + [(2, flat(rails[2 * at : 2 * at + 3]))]
+        for at in range(count)
+    ]
+    draft.claim(*[[o for o in own if len(o[1]) > 4 * scale] for own in wanted], distinct=["rail"])
+
+
+def alternatives_of_partitions(draft, rng, fits, scale):
+    gpus = [draft.add_gpu() for _ in range(rng.randint(1, 2) + scale)]
+    small, medium, large = (flat(gpu[profile] for gpu in gpus) for profile in ("1g", "2g", "3g"))
+    for _ in range(2 * len(gpus) - 1):
+        draft.claim([(4, small), (2, medium), (1, large)])
+    draft.claim((5 - fits, small))
+
+
+def alternatives_of_shares(draft, rng, fits, scale):
+    bins = rng.randint(4, 8) * scale
+    units = draft.add(bins, Unit(True, (80,)))
+    for _ in range(2 * bins):
+        draft.claim([(1, units, (60,)), (1, units, (30,)), (2, units, (15,))])
+    for at in range(bins):
+        draft.claim((1, units, (20 + (not fits and not at),)))
+
+
+def gang_groups_with_selectors(draft, rng, fits, scale):
+    members = rng.randint(6, 10) * scale
+    groups = [draft.add(7, numa=n) for n in range(members - 1)] + [draft.add(3 + fits, numa=members)]
+    for own in groups:
+        draft.claim((4, {*own[:4], *rng.sample(flat(groups), 5 * members)}), match=["numa"])
+    draft.spread((1, {own[-1], *rng.sample(flat(groups), 6)}) for own in groups[:-1])
+
+
+FAMILIES = [
+    one_short, staircase, pigeonhole, hall_set, across_claims, gang_count, gang_groups, gang_mixed_sizes,
+    gang_gpus_and_nics, gang_rails, gang_shared_rails, gang_partitions, match_small_groups, match_two_kinds,
+    distinct_few_values, distinct_hall_set, distinct_twice, distinct_lists, alternatives_by_model,
+    alternatives_by_count, alternatives_big_or_small, packing_full, packing_many_sizes, packing_pairs,
+    packing_two_capacities, tiling_full, tiling_stranded, power_budget, match_and_distinct,
+    alternatives_overlapping, alternatives_on_rails, alternatives_of_partitions, alternatives_of_shares,
+    gang_groups_with_selectors,
+]  # fmt: skip
+
+
+def mixture(draft, rng, fits, scale, linked=False):
+    """Three families side by side, with idle devices. If `linked`, two more requests accept any plain device."""
+    for at, family in enumerate(rng.sample(FAMILIES, 3)):
+        family(draft, rng, fits or at > 0, scale)
+    draft.add(rng.randint(3, 9))
+    if linked:
+        plain = [number for number, unit in enumerate(draft.units) if not unit.shareable]
+        draft.claims.insert(0, ([[(1, plain)], [(2, plain)]], (), ()))
+
+
+def planted(draft, rng, claims):
+    """Claims with every feature, on the same devices, each written round devices set aside for it. So they fit."""
+    hardware = rng.sample(["whole", "shared", "partitioned"], rng.choice([1, 1, 2, 3]))
+    features = {name for name in ("match", "distinct", "alternatives", "selectors") if rng.random() < 0.5}
+    pools, pieces = {}, []
+    for number in range(2 * claims):
+        numa, kind = number // 2 if rng.random() < 0.8 else 0, rng.choice(hardware)
+        if kind == "partitioned":
+            gpu = draft.add_gpu()
+            tiling = rng.choice([("1g", "1g", "2g", "3g"), ("3g", "3g"), ("2g", "2g", "3g"), ("7g",)])
+            own = [(profile, gpu[profile][0], ()) for profile in tiling]
+            for profile, units in gpu.items():
+                pools.setdefault(profile, []).extend(units)
+            added = flat(gpu.values())
+        elif kind == "shared":
+            added = draft.add(1, Unit(True, (80,)))
+            own = [
+                (kind, added[0], ((size,),)) for size in rng.choice([(40, 40), (20, 20, 40), (10, 30, 35), (30, 45)])
+            ]
+        else:
+            added = draft.add(rng.randint(2, 4))
+            own = [(kind, unit, ()) for unit in added]
+        pools.setdefault(kind, []).extend(added)
+        for unit in added:
+            draft.traits[unit] = {"numa": numa, "rail": number % 8}
+        pieces += [piece for piece in own if rng.random() < 0.95]
+    rng.shuffle(pieces)
+    while pieces:
+        rule = rng.choice([None, *sorted(features & {"match", "distinct"})])
+        mine = [pieces.pop()]
+        for piece in list(pieces):
+            traits, others = draft.traits[piece[1]], [draft.traits[unit] for _, unit, _ in mine]
+            same, apart = traits["numa"] == others[0]["numa"], all(traits["rail"] != o["rail"] for o in others)
+            if len(mine) < 4 and {None: True, "match": same, "distinct": apart}[rule]:
+                mine.append(piece)
+                pieces.remove(piece)
+        requests = []
+        for kind, _, need in mine:
+            pool = pools[kind]
+            if "selectors" in features and rng.random() < 0.3:
+                pool = [
+                    unit for unit in pool if draft.traits[unit]["numa"] <= max(draft.traits[p[1]]["numa"] for p in mine)
+                ]
+            options = [(1, pool, *need)]
+            if "alternatives" in features and rng.random() < 0.4:
+                other = rng.choice(pieces or mine)
+                options.insert(0, (rng.randint(1, 2), pools[other[0]], *other[2]))
+            requests.append(options)
+        draft.claim(*requests, match=["numa"] * (rule == "match"), distinct=["rail"] * (rule == "distinct"))
+    return hardware, features

@@ -1,0 +1,106 @@
+"""Replays what KubeDevice's own code answered. Moorage differs in two ways, and each is asserted."""
+
+import json
+from collections import Counter
+from functools import reduce
+
+import pytest
+
+from moorage_server.model.budget import Budget
+from moorage_server.plugins import group_resources as groups
+from tests.server.plugins.group_resources.builders import G, is_mask, is_sound, node_with, peak, pod_with, requests_of
+from tests.support.shared import shared_cases
+
+
+def annotation_of(pod):
+    def section(containers):
+        return {name: {key.lower(): value for key, value in fields.items()} for name, fields in containers.items()}
+
+    return json.dumps({"runningcontainer": section(pod["running"]), "initcontainer": section(pod["init"])})
+
+
+def by_container(allocate_from):
+    return {name: found for name, found in (allocate_from["running"] | allocate_from["init"]).items() if found}
+
+
+class Replay:
+    def __init__(self, case, tally):
+        self.info, self.tally = case["node"], tally
+        self.node = groups.node_groups(node_with(self.info)) or groups.NodeGroups()
+        self.annotations = {name: annotation_of(pod) for name, pod in case["pods"].items()}
+        self.used = ()
+        self.booked = {}
+        """KubeDevice's charges, so that every step starts from the state in which it was recorded."""
+
+    def amounts(self, resources):
+        scorers = self.info["scorer"]
+        return {name: amount for name, amount in resources.items() if amount and not is_mask(name, scorers)}
+
+    def fit(self, step):
+        expect, text = step["expect"], self.annotations[step["pod"]]
+        pod, info = pod_with(text), json.loads(text)
+        wanted = groups.pod_groups(pod)
+        answer = groups.fit(self.node, self.used, wanted, Budget()) if wanted else groups.Fit(0.0, ())
+        if isinstance(answer, groups.Miss):
+            assert not expect["fits"], answer
+            assert not step["assignment_exists"], answer
+            assert answer.resource.startswith(G)
+            self.tally["refused"] += 1
+            return
+        written = groups.annotation(pod, "n1", answer.assignment)
+        assert dict(groups.charge(self.node, written)) == peak(self.info, info, groups.assignments(written))
+        if not expect["fits"]:
+            assert step["assignment_exists"]
+            assert is_sound(self.info, self.used, info, groups.assignments(written))
+            self.tally["found where KubeDevice missed"] += 1
+            return
+        assert answer.score == pytest.approx(expect["score"], abs=1e-9)
+        self.tally["same fit"] += 1
+        if step["allocating"]:
+            assert groups.assignments(written) == by_container(expect["allocateFrom"])
+            self.annotations[step["pod"]] = written
+
+    def take(self, step):
+        text = self.annotations[step["pod"]]
+        theirs, ours = self.amounts(step["expect"]["podResources"]), dict(groups.charge(self.node, text))
+        if ours != theirs:
+            assert all(ours[name] >= amount for name, amount in theirs.items())
+            assert any(len(requests_of(init)) > 1 for init in json.loads(text)["initcontainer"].values())
+        self.tally["same charge" if ours == theirs else "charged more"] += 1
+        self.booked[step["pod"]] = tuple(sorted(theirs.items()))
+        self.used = groups.take(self.used, self.booked[step["pod"]])
+
+    def give_back(self, step):
+        del self.booked[step["pod"]]
+        self.used = reduce(groups.take, self.booked.values(), ())
+
+    def clear(self, step):
+        self.annotations[step["pod"]] = groups.cleared(self.annotations[step["pod"]])
+        assert groups.assignments(self.annotations[step["pod"]]) == {}
+
+    def run(self, step):
+        {"fit": self.fit, "take": self.take, "return": self.give_back, "clear": self.clear}[step["op"]](step)
+        if "expect" in step:
+            total = Counter(self.amounts(self.info["used"])) + Counter(dict(self.used))
+            assert total == self.amounts(step["expect"]["used"])
+
+
+@pytest.mark.shared
+def test_every_recorded_case_is_matched_or_corrected():
+    cases, tally = shared_cases("upstream", "groups.jsonl.gz"), Counter()
+    for case in cases:
+        replay = Replay(case, tally)
+        for number, step in enumerate(case["steps"]):
+            try:
+                replay.run(step)
+            except Exception as error:
+                error.add_note(f"in step {number} of {case['name']}")
+                raise
+    assert len(cases) == 645
+    assert tally == {
+        "same fit": 971,
+        "refused": 1426,
+        "found where KubeDevice missed": 90,
+        "same charge": 701,
+        "charged more": 8,
+    }

@@ -1,0 +1,135 @@
+"""A cluster's state in process, and the manifests that the packing tests share."""
+
+import itertools
+import json
+
+from moorage_server.manifests import read_object
+from moorage_server.model.budget import Budget
+from moorage_server.model.policy import Policy
+from moorage_server.plugins.base import Context
+from moorage_server.scheduler.cycle import decide, place
+from moorage_server.scheduler.demand import demand_of
+from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
+from tests.support.objects import DRIVER, a_claim, a_class, a_device, a_node, a_pod, a_request, a_slice
+
+PACK, LEAST = Policy.PACK, Policy.LEAST_FRAGMENTATION
+PLUGIN = "nvidia.com/gpu"
+PROFILES = {"1g": (1, range(7)), "2g": (2, (0, 2, 4)), "3g": (4, (0, 4)), "7g": (8, (0,))}
+
+_numbers = itertools.count()
+
+
+class Yard:
+    def __init__(self, *manifests):
+        self.state = ClusterState()
+        self.put(a_class(), *manifests)
+
+    def put(self, *manifests):
+        for each in map(read_object, manifests):
+            self.state.put(keys.key_of(each), each)
+
+    def decide(self, job, policy, *, on=None, how=decide):
+        demand = demand_of(map(read_object, job))
+        considered = None if on is None else self.state.nodes.named([on])
+        return how(demand.pods[0], Context(self.state, Budget(), policy, demand.supplied, "r"), considered, 100)
+
+    def place(self, job, policy=PACK, *, on=None):
+        decision = self.decide(job, policy, on=on, how=place)
+        assert decision.hold is not None, decision.message
+        return decision
+
+    def expect(self, *jobs):
+        """Pending pods, which teach the mix and take nothing."""
+        self.put(*itertools.chain(*jobs))
+
+    def reloaded(self, rng):
+        """The same records with another past, and so with other rows and ids."""
+        other = Yard()
+        for key, record in rng.sample(sorted(self.state.records.items()), len(self.state.records)):
+            other.state.put(key, record)
+        return other
+
+
+def devices_of(decision):
+    return [result.device for claim in decision.hold.claims for result in claim.allocation.results]
+
+
+def where(decision):
+    return decision.node, *devices_of(decision)
+
+
+def parts_of(decision):
+    return {each.node: dict(each.parts) for each in decision.candidates}
+
+
+def gpu_node(name, count=2, cpu="32", memory="256Gi", *, shared=True, model="a"):
+    fields = {"allowMultipleAllocations": True} if shared else None
+    devices = [a_device(f"gpu-{n}", {"share": "1000"}, fields, model=model, uuid=f"{name}-{n}") for n in range(count)]
+    return a_node(name, cpu, memory), a_slice(name, devices)
+
+
+def mig_node(name, count=2, cpu="32"):
+    devices, sets = [], []
+    for gpu in range(count):
+        sets.append({"name": f"gpu-{gpu}", "counters": _slices(range(8))})
+        for profile, (size, starts) in PROFILES.items():
+            for start in starts:
+                draws = [{"counterSet": f"gpu-{gpu}", "counters": _slices(range(start, start + size))}]
+                devices.append(
+                    a_device(f"gpu-{gpu}-{profile}-{start}", None, {"consumesCounters": draws}, profile=profile)
+                )
+    return a_node(name, cpu, "256Gi"), a_slice(name, devices, sharedCounters=sets)
+
+
+def plugin_node(name, count, cpu="32", **labels):
+    return (a_node(name, cpu, "256Gi", resources={PLUGIN: str(count)}, labels=labels),)
+
+
+def group_node(name, *cards, cpu="32"):
+    """So many cards under each switch."""
+    paths = [f"resource/group/switch/{s}/gpu/{n}/cards" for s, count in enumerate(cards) for n in range(count)]
+    return (a_node(name, cpu, "256Gi", annotations=_info({"allocatable": dict.fromkeys(paths, 1)})),)
+
+
+def plain(cpu="1", memory="1Gi", **spec):
+    return [a_pod(f"pod-{next(_numbers)}", cpu, memory, **spec)]
+
+
+def claiming(*requests, cpu="1", memory="1Gi"):
+    name = f"pod-{next(_numbers)}"
+    return [a_claim(name, *requests), a_pod(name, cpu, memory, claims=[name])]
+
+
+def whole(count=1, *selectors, **size):
+    return claiming(a_request("gpu", count, *selectors), **size)
+
+
+def share(amount, *selectors, **size):
+    return claiming(a_request("gpu", 1, *selectors, capacity={"requests": {"share": str(amount)}}), **size)
+
+
+def partition(profile, count=1, **size):
+    return whole(count, having("profile", profile), **size)
+
+
+def plugin(count=1, cpu="1", **spec):
+    return plain(cpu, resources={PLUGIN: str(count)}, **spec)
+
+
+def cards(count, cpu="1"):
+    """Under one switch."""
+    requests = {f"resource/group/switch/x/gpu/{n}/cards": 1 for n in range(count)}
+    return plain(cpu, annotations=_info({"runningcontainer": {"main": {"requests": requests}}}))
+
+
+def having(attribute, value):
+    return f'device.attributes["{DRIVER}"].{attribute} == "{value}"'
+
+
+def _slices(numbers):
+    return {f"slice-{number}": {"value": "1"} for number in numbers}
+
+
+def _info(document):
+    return {"KubeDevice/DeviceInfo": json.dumps(document)}

@@ -1,0 +1,37 @@
+"""The recorded decisions that hang on nothing but these rules, node selection and taints."""
+
+import pytest
+
+from moorage_server.manifests import read_object
+from moorage_server.model.node_selection import chooses
+from moorage_server.model.taints import untolerated
+from tests.support.shared import shared_cases
+from tests.support.topology import World
+
+
+def is_counted(document):
+    if document["kind"] == "Pod":
+        return document["spec"].get("nodeName") and not read_object(document).finished
+    return document["kind"] in ("Node", "Namespace")
+
+
+def admits(world, name, pod):
+    node = world.nodes.by_name[name].existing
+    return chooses(pod.choice, node) and not node.unschedulable and not untolerated(node.taints, pod.choice.tolerations)
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("family", ["affinity", "spread"])
+def test_feasible_nodes_are_those_of_kube_scheduler(family):
+    for case in shared_cases("scheduler", f"{family}.jsonl.gz"):
+        world = World(*filter(is_counted, case["objects"]))
+        for index, step in enumerate(case["steps"]):
+            if "delete" in step:
+                if (key := "{namespace}/{name}".format(**step["delete"])) in world.manifests["Pod"]:
+                    world.delete("Pod", key)
+                continue
+            pod = read_object(step["pod"])
+            feasible = sorted(name for name in world.feasible(step["pod"]) if admits(world, name, pod))
+            assert feasible == step["feasible"], f"{case['name']}, step {index}"
+            if step["node"]:
+                world.put({**step["pod"], "spec": {**step["pod"]["spec"], "nodeName": step["node"]}})

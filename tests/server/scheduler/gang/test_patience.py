@@ -1,0 +1,30 @@
+"""When a request must leave the lane that others wait on."""
+
+import pytest
+
+from moorage_server.commit import timer as timing
+from moorage_server.commit.timer import Overrun, Timer
+
+
+@pytest.mark.parametrize(
+    ("gaps", "leaves"),
+    [
+        pytest.param([0.001] * 200, False, id="a short search stays"),
+        pytest.param([0.001] * 300, True, id="a long search leaves"),
+        pytest.param([0.3, *[0.001] * 200], False, id="building an index is not counted"),
+        pytest.param([0.3] * 3, True, id="but only up to a limit"),
+    ],
+)
+@pytest.mark.parametrize("others_wait", [True, False])
+def test_patience(gaps, leaves, others_wait, monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(timing, "monotonic", lambda: now)
+    timer, left = Timer(), False
+    timer.enter_lane(0.25, lambda: others_wait)
+    for gap in gaps:
+        now += gap
+        try:
+            timer.check()
+        except Overrun:
+            left = True
+    assert left == (leaves and others_wait)
