@@ -20,10 +20,10 @@ from moorage_server.model.budget import Budget
 from moorage_server.model.policy import Policy
 from moorage_server.model.quantity import NANO
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.registry import empty_state
 from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.demand import demand_of
 from moorage_server.state import keys
-from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Outcome
 
 PUBLISHED = {
@@ -63,7 +63,7 @@ def measure(shared=SHARED, lists=tuple(PUBLISHED), policies=tuple(POLICIES), see
 
 def run(machines, rows, policy, seed):
     """The percentage of GPU capacity allocated, and the milliseconds of CPU that a decision took, by outcome."""
-    state = ClusterState()
+    state = empty_state()
     for each in map(read_object, cluster(machines)):
         state.put(keys.key_of(each), each)
     capacity = SHARES * sum(int(machine["gpu"]) for machine in machines)

@@ -18,8 +18,8 @@ from pathlib import Path
 from moorage import Client
 from moorage.v1.decision_pb2 import OUTCOME_PLACED
 from moorage_server.manifests import read_object
+from moorage_server.plugins.registry import empty_state
 from moorage_server.state import keys
-from moorage_server.state.cluster_state import ClusterState
 from tests.support.objects import DRIVER, a_claim, a_class, a_device, a_node, a_pod, a_request, a_slice, cel, gpus
 from tests.support.workers import WorkerProcess
 
@@ -191,7 +191,7 @@ def fork() -> None:
     added += [read_object(a_pod(f"new-{i}", nodeName=f"new-{i % 10}")) for i in range(100)]
     print("A fork that adds 10 nodes, their slices and 100 pods, reads the free CPU of every node, and is undone")
     for size in (100, 1_000, 10_000):
-        state, times = ClusterState(), []
+        state, times = empty_state(), []
         for name in (f"node-{index}" for index in range(size)):
             for each in map(read_object, (a_node(name), a_slice(name, gpus(8)), a_pod(name, nodeName=name))):
                 state.put(keys.key_of(each), each)

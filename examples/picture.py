@@ -10,7 +10,7 @@ from PIL import Image
 
 import moorage
 from examples import fleet
-from tests.pictures.browser import firefox
+from tests.cli.report.browser import firefox
 from tests.support.workers import running_worker
 
 PICTURE = Path(__file__).resolve().parent.parent / "docs/images/report.png"

@@ -240,7 +240,7 @@ def test_every_command_has_help(run, name):
 
 
 def test_the_manual_names_every_option_of_its_commands(run):
-    manual = Path("docs/cli.md").read_text()
+    manual = Path("docs/reference/cli.md").read_text()
     for name in (
         "why",
         "allocate",

@@ -19,7 +19,7 @@ from moorage_server.model.errors import InvalidInput
 from moorage_server.model.quantity import parse_quantity
 from moorage_server.plugins import group_resources as groups
 from moorage_server.plugins.dra.cel import SelectorFailed, SelectorInvalid, compile_selector
-from moorage_server.scheduler.demand import vet
+from moorage_server.scheduler.demand import validate
 from moorage_server.state import codec
 from moorage_store import BadStoreUrl, UnknownFormat, open_store, redact
 from moorage_store.urls import parse_url
@@ -54,7 +54,7 @@ def _text(data):
 def _objects(data):
     for document in parse_text(_text(data)):
         if isinstance(obj := read_object(document), KubeObject):
-            vet(obj)
+            validate(obj)
             assert unpack_object(obj.packed) == obj
 
 

@@ -6,7 +6,7 @@ from moorage_server.manifests import read_object
 from moorage_server.model.budget import Budget
 from moorage_server.model.features import Features
 from moorage_server.model.policy import Policy
-from moorage_server.plugins.dra.index.devices import DeviceBook, Found
+from moorage_server.plugins.dra.index.devices import DeviceIndex, Found
 from moorage_server.state.node_masks import NodeMasks
 from moorage_server.state.node_table import NodeTable
 
@@ -28,7 +28,7 @@ class Shelf:
 
     def __init__(self, *manifests, off=()):
         self.table = NodeTable()
-        self.book = DeviceBook(self.table, NodeMasks(self.table))
+        self.book = DeviceIndex(self.table, NodeMasks(self.table))
         self.book.set_features(Features(frozenset(off)))
         self.objects = {}
         self.apply(*manifests)
@@ -85,11 +85,11 @@ class Shelf:
                 self.table.set_node(state, new)
                 self.table.close_row_if_unused(state)
             case "DeviceClass":
-                self.book.put_class(old, new)
+                self.book.put(old, new)
             case "ResourceSlice":
-                self.book.put_slice(old, new)
+                self.book.put(old, new)
             case "DeviceTaintRule":
-                self.book.put_taint_rule(old, new)
+                self.book.put(old, new)
             case "ResourceClaim":
                 self.book.refund((new or old).meta.key)
                 if new is not None and new.allocation is not None:

@@ -4,10 +4,11 @@ import numpy as np
 
 from moorage_server.manifests import read_object
 from moorage_server.plugins.base import Context
-from moorage_server.plugins.pod_topology import affinity, spread
+from moorage_server.plugins.pod_topology.affinity import InterPodAffinity
 from moorage_server.plugins.pod_topology.index import TopologyIndex
-from moorage_server.state.node_masks import NodeMasks
-from moorage_server.state.node_table import NodeTable, Resident
+from moorage_server.plugins.pod_topology.spread import PodTopologySpread
+from moorage_server.plugins.registry import empty_state
+from moorage_server.state import keys
 from tests.support.objects import HOSTNAME, ZONE, a_node, a_pod, manifest
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -18,64 +19,46 @@ _LABELS = {"app": ("web", "db", "cache"), "tier": ("a", "b")}
 
 
 class World:
-    """Feeds the node table and the topology index, and keeps the manifests for a model to read."""
+    """A cluster's state, with its manifests kept for a model to read."""
 
     def __init__(self, *manifests):
-        self.nodes = NodeTable()
-        self.masks = NodeMasks(self.nodes)
-        self.topology = TopologyIndex(self.nodes)
+        self.state = empty_state()
+        self.nodes, self.masks, self.topology = self.state.nodes, self.state.masks, self.state.index(TopologyIndex)
         self.manifests = {"Node": {}, "Pod": {}, "Namespace": {}}
         for each in manifests:
             self.put(each)
 
     def put(self, document):
         new = read_object(document)
-        known = self.manifests[new.kind]
-        old = known.get(new.meta.key)
-        if new.kind == "Node":
-            self.nodes.set_node(self.nodes.open_row(new.meta.name), new)
-        elif new.kind == "Namespace":
-            self.topology.put_namespace(old and read_object(old), new)
-        else:
-            if old:
-                self.delete("Pod", new.meta.key)
-            state = self.nodes.open_row(new.node)
-            state.pods[new.meta.key] = Resident(new, new.node, new.requests)
-            self.topology.add(state.pods[new.meta.key], state.row)
-        known[new.meta.key] = document
+        self.state.put(keys.key_of(new), new)
+        self.manifests[new.kind][new.meta.key] = document
 
     def delete(self, kind, key):
-        old = read_object(self.manifests[kind].pop(key))
-        if kind == "Namespace":
-            self.topology.put_namespace(old, None)
-            return
-        state = self.nodes.by_name[key if kind == "Node" else old.node]
-        if kind == "Node":
-            self.nodes.set_node(state, None)
-        else:
-            self.topology.remove(state.pods.pop(key), state.row)
-        self.nodes.close_row_if_unused(state)
+        del self.manifests[kind][key]
+        self.state.put(keys.observed_key(kind, key), None)
 
     def rules(self, document):
-        pod, context = read_object(document), Context(self, budget=None)
-        return [rule for module in (spread, affinity) if (rule := module.prepare(pod, context))]
+        pod, context = read_object(document), Context(self.state, budget=None)
+        return [rule for plugin in (PodTopologySpread, InterPodAffinity) if (rule := plugin.prepare(pod, context))]
 
     def feasible(self, document):
         """The names of the nodes that pass, once the narrowing, the steps and the plain form have agreed on them."""
         narrowed, stepped = self.nodes.alive.copy(), self.nodes.alive.copy()
         for rule in self.rules(document):
-            rule.narrow(narrowed)
-            steps = list(rule.steps())
+            rule.filter(narrowed)
+            steps = list(rule.checks())
             for _, passes in steps:
                 stepped &= passes
             for row in np.flatnonzero(self.nodes.alive):
                 failed = [cause for cause, passes in steps if not passes[row]]
-                assert sorted(map(repr, failed)) == sorted(repr(each.cause) for each in rule.check(self.nodes.at(row)))
+                assert sorted(map(repr, failed)) == sorted(
+                    repr(each.cause) for each in rule.explain(self.nodes.at(row))
+                )
         assert np.array_equal(narrowed, stepped)
         return {self.nodes.at(row).name for row in np.flatnonzero(narrowed)}
 
     def reasons(self, document, node):
-        return [reason for rule in self.rules(document) for reason in rule.check(self.nodes.by_name[node])]
+        return [reason for rule in self.rules(document) for reason in rule.explain(self.nodes.by_name[node])]
 
     def scores(self, document, names, part):
         """One part of the score of these nodes, when they are the feasible ones. A missing part is all zeros."""

@@ -2,10 +2,11 @@
 
 from moorage_server.manifests import read_object
 from moorage_server.model.budget import Budget
-from moorage_server.plugins.base import Booking, Context
-from moorage_server.plugins.volumes import plugin as volumes
+from moorage_server.plugins.base import Assignment, Context
+from moorage_server.plugins.registry import empty_state
+from moorage_server.plugins.volumes.index import VolumeIndex
+from moorage_server.plugins.volumes.plugin import Volumes
 from moorage_server.state import keys
-from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Hold
 from tests.support.objects import HOSTNAME, ZONE, a_node, a_pod, manifest
 
@@ -105,8 +106,8 @@ def deleting(document):
 
 class Storage:
     def __init__(self, *documents):
-        self.state = ClusterState()
-        self.index = self.state.volumes
+        self.state = empty_state()
+        self.index = self.state.index(VolumeIndex)
         self.apply(*documents)
 
     def apply(self, *documents):
@@ -118,29 +119,29 @@ class Storage:
 
     def rule(self, pod, supplied=()):
         claims = {(claim.kind, claim.meta.key): claim for claim in map(read_object, supplied)}
-        return volumes.prepare(read_object(pod), Context(self.state, Budget(), supplied=claims))
+        return Volumes.prepare(read_object(pod), Context(self.state, Budget(), supplied=claims))
 
     def feasible(self, pod, supplied=()):
         """The nodes that the masks and `book` leave, which must be those that the plain form passes."""
         rule, table = self.rule(pod, supplied), self.state.nodes
         mask = table.alive.copy()
-        rule.narrow(mask)
+        rule.filter(mask)
         nodes = [node for node in table.by_name.values() if node.node]
-        left = [node for node in nodes if mask[node.row] and not (rule.searches and rule.book(Booking(node)))]
-        assert [node.name for node in left] == [node.name for node in nodes if not rule.check(node)]
+        left = [node for node in nodes if mask[node.row] and not (rule.searches and rule.allocate(Assignment(node)))]
+        assert [node.name for node in left] == [node.name for node in nodes if not rule.explain(node)]
         return sorted(node.name for node in left)
 
     def reasons(self, pod, node):
-        return self.rule(pod).check(self.state.nodes.find(node))
+        return self.rule(pod).explain(self.state.nodes.find(node))
 
     def decide(self, pod, node, supplied=()):
         """A hold that is not added yet, and the guards that it read."""
         assert node in self.feasible(pod, supplied)
-        rule, booking = self.rule(pod, supplied), Booking(self.state.nodes.find(node))
+        rule, booking = self.rule(pod, supplied), Assignment(self.state.nodes.find(node))
         if rule.searches:
-            rule.book(booking)
+            rule.allocate(booking)
         hold = Hold(read_object(pod), node, "r", volume_claims=booking.volume_claims, bindings=booking.bindings)
-        return hold, set(rule.guards(booking))
+        return hold, set(rule.conflict_keys(booking))
 
     def hold(self, pod, node, supplied=()):
         return self.add(self.decide(pod, node, supplied)[0])
@@ -148,6 +149,9 @@ class Storage:
     def add(self, hold):
         self.state.put(keys.hold_key(hold), hold)
         return hold
+
+    def conflict(self, hold):
+        return Volumes.check_hold(self.state, self.state.nodes.find(hold.node), hold)
 
     def release(self, hold):
         self.state.put(keys.hold_key(hold), None)

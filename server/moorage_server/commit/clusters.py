@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from moorage_server.commit.loop import CommitCounters
 from moorage_server.commit.replica import Replica
-from moorage_server.commit.request_queue import Lane, Tally
-from moorage_server.commit.timer import Overrun, Timer
+from moorage_server.commit.request_queue import RequestQueue
+from moorage_server.commit.timer import Timer, TimeSliceExceeded
 from moorage_server.model.call_errors import NotFound, Overloaded
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.state import keys
@@ -40,13 +41,13 @@ class Cluster:
     """A slow request that others wait for moves to a second replica, where it delays only other slow ones."""
 
     def __init__(
-        self, store: Store, name: str, tally: Tally, patience: float, slow_places: threading.Semaphore
+        self, store: Store, name: str, tally: CommitCounters, patience: float, slow_places: threading.Semaphore
     ) -> None:
         self.name = name
         self.used_at = time.monotonic()
-        self.quick = Lane(Replica(store, name), tally, patience)
+        self.quick = RequestQueue(Replica(store, name), tally, patience)
         self._tally = tally
-        self._slow = Lane(Replica(store, name), tally)
+        self._slow = RequestQueue(Replica(store, name), tally)
         self._slow_used_at = self.used_at
         self._slow_places = slow_places
 
@@ -54,7 +55,7 @@ class Cluster:
         checked = self._if_exists(operation)
         try:
             return self.quick.read(checked, timer)
-        except Overrun:
+        except TimeSliceExceeded:
             with self._slow_place():
                 return self._slow_lane(timer).read(checked, timer)
 
@@ -64,14 +65,14 @@ class Cluster:
         checked = _creating(operation) if creates else self._if_exists(operation)
         try:
             return self.quick.write(checked, timer, frees=frees)
-        except Overrun:
+        except TimeSliceExceeded:
             with self._slow_place():
                 return self._slow_lane(timer).write(checked, timer, frees=frees)
 
     def tidy(self) -> None:
         """Follow the store and expire what is due, so that watchers hear of it and the next request starts warm."""
         if time.monotonic() - self._slow_used_at > _SLOW_LANE_IDLE_SECONDS and self._slow.replica.loaded:
-            self._slow = Lane(Replica(self.quick.replica.store, self.name), self._tally)
+            self._slow = RequestQueue(Replica(self.quick.replica.store, self.name), self._tally)
         if not self.quick.busy:
             self.quick.read(lambda _: None, Timer())
 
@@ -85,7 +86,7 @@ class Cluster:
         finally:
             self._slow_places.release()
 
-    def _slow_lane(self, timer: Timer) -> Lane:
+    def _slow_lane(self, timer: Timer) -> RequestQueue:
         self._tally.slow_requests += 1
         self._slow_used_at, lane = time.monotonic(), self._slow
         with lane.exclusively(timer) as replica:
@@ -120,7 +121,7 @@ class Clusters:
 
     def __init__(self, store: Store, patience: float = PATIENCE_SECONDS, slow_places: int = 64) -> None:
         self.store = store
-        self.tally = Tally()
+        self.tally = CommitCounters()
         self._patience = patience
         self._slow_places = threading.Semaphore(slow_places)
         self._lock = threading.Lock()

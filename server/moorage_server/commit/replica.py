@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
+from moorage_server.plugins.registry import empty_state
 from moorage_server.state import codec
-from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Record
 from moorage_store import ORIGIN, Changes, Committed, HistoryLost, Position, Store, Writes
 
@@ -16,7 +16,7 @@ class Replica:
     def __init__(self, store: Store, cluster: str) -> None:
         self.store = store
         self.cluster = cluster
-        self.state = ClusterState()
+        self.state = empty_state()
         self.position = ORIGIN
         self.loaded = False
         self.synced_at = float("-inf")
@@ -83,7 +83,7 @@ class Replica:
     def discard(self) -> None:
         """Forget everything, so that the next catch-up loads afresh."""
         self.loaded, self.synced_at = False, float("-inf")
-        self.state, self.position = ClusterState(), ORIGIN
+        self.state, self.position = empty_state(), ORIGIN
 
     def copy(self) -> ReplicaCopy:
         """What another replica needs to start from here without reading the store. Quick, as records are shared."""

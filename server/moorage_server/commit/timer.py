@@ -19,7 +19,7 @@ _PAUSE_SECONDS = 0.02
 """Searches check far more often than this. A longer gap went on building an index, or waiting for a processor."""
 
 
-class Overrun(Exception):
+class TimeSliceExceeded(Exception):
     """The request is too slow for a lane that others wait on. It is undone, and starts again in the slow lane."""
 
 
@@ -40,7 +40,7 @@ class Timer(Budget):
         self._checked_at, self._grace = self.arrived, 0.0
         self._others_wait: Callable[[], bool] = bool
 
-    def enter_lane(self, seconds: float, others_wait: Callable[[], bool]) -> None:
+    def start_time_slice(self, seconds: float, others_wait: Callable[[], bool]) -> None:
         """The request starts, or starts again, in a lane that it must leave after this long if others wait for it."""
         now, self._others_wait = monotonic(), others_wait
         self._poll(now)
@@ -70,7 +70,7 @@ class Timer(Budget):
             self._grace = max(self._grace - pause, 0)
         self._checked_at = now
         if now > self._lane_end and self._others_wait():
-            raise Overrun
+            raise TimeSliceExceeded
         self._poll(now)
 
     def _poll(self, now: float) -> None:

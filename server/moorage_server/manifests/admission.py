@@ -15,7 +15,7 @@ from moorage_server.model.claims import ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.errors import quote
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PodGroup, PriorityClass, RuntimeClass
-from moorage_server.model.reasons import Unjudgeable
+from moorage_server.model.reasons import CannotEvaluate
 
 POD_CLAIM_ANNOTATION = "resource.kubernetes.io/pod-claim-name"
 
@@ -86,7 +86,7 @@ def _priority(pod: Pod, priority_class: PriorityClass | None) -> Json:
     else:
         return {}
     if pod.priority not in (None, value):
-        raise Unjudgeable(
+        raise CannotEvaluate(
             f"spec.priority is {pod.priority}, but PriorityClass {name} gives {value}; remove spec.priority"
         )
     changes: Json = {} if pod.priority == value else {"priorityClassName": name, "priority": value}
@@ -99,7 +99,7 @@ def _runtime(pod: Pod, spec: Json, runtime_class: RuntimeClass) -> Json:
     own_overhead = Fields(spec.get("overhead") or {})
     own_overhead.lapses = []
     if own_overhead.values and amounts(resource_list(own_overhead).items()) != runtime_class.overhead:
-        raise Unjudgeable(
+        raise CannotEvaluate(
             f"spec.overhead is {quote(spec['overhead'])}, which is not that of {source}; remove spec.overhead"
         )
     if runtime_class.overhead and not own_overhead.values:
@@ -108,7 +108,7 @@ def _runtime(pod: Pod, spec: Json, runtime_class: RuntimeClass) -> Json:
     selector = dict(pod.choice.selector)
     for key, value in runtime_class.selector:
         if selector.setdefault(key, value) != value:
-            raise Unjudgeable(
+            raise CannotEvaluate(
                 f"spec.nodeSelector wants {key}={selector[key]}, but {source} wants {key}={value}; remove one"
             )
     if len(selector) > len(pod.choice.selector):

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 
-class Refusal(Exception):
+class CallRefused(Exception):
     """The call wrote nothing."""
 
 
-class NotFound(Refusal):
+class NotFound(CallRefused):
     pass
 
 
-class PreconditionFailed(Refusal):
+class PreconditionFailed(CallRefused):
     pass
 
 
-class Contended(Refusal):
+class Contended(CallRefused):
     """The call lost too many races."""
 
 
-class Overloaded(Refusal):
+class Overloaded(CallRefused):
     """The worker has as much of this kind of work as it takes."""
 
 
-class Abandoned(Refusal):
+class Abandoned(CallRefused):
     """The caller cancelled, or its deadline passed."""

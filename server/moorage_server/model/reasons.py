@@ -50,6 +50,10 @@ class Cause(Value, frozen=True):
     """Follows a plural count: "have too little memory". For a cause that is about the pod, a whole clause."""
 
 
+def missing_object(kind: str, key: str) -> Cause:
+    return Cause(Code.MISSING_OBJECT, f"{kind} {key}", f"{kind} {key} does not exist")
+
+
 class RequestFunnel(Value, frozen=True):
     """How many of a node's devices each step left for one request. The counts never rise."""
 
@@ -75,7 +79,7 @@ class Reason(Value, frozen=True):
     funnels: tuple[RequestFunnel, ...] = ()
 
 
-class Unplaceable(Exception):
+class Unschedulable(Exception):
     """The pod fits nowhere, for a cause that is not about any node, such as a missing claim."""
 
     def __init__(self, cause: Cause) -> None:
@@ -83,5 +87,5 @@ class Unplaceable(Exception):
         self.cause = cause
 
 
-class Unjudgeable(Exception):
+class CannotEvaluate(Exception):
     """The pod cannot be judged, for example because a selector failed on a device. The text says why."""

@@ -8,7 +8,7 @@ from moorage_server.manifests import read_object
 from moorage_server.model.base import Json
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Unjudgeable
+from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.plugins import group_resources as groups
 
 
@@ -36,5 +36,5 @@ def pod_from(manifest: Json, name: str) -> Pod:
         if pod.meta.annotations:
             groups.pod_groups(pod)
     except InvalidInput as error:
-        raise Unjudgeable(f"it cannot be created again: {error}") from None
+        raise CannotEvaluate(f"it cannot be created again: {error}") from None
     return pod

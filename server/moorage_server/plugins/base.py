@@ -1,58 +1,65 @@
-"""What every rule offers, once it is prepared for one pod against one state of the cluster.
-
-A rule's module has `prepare(pod, context) -> Rule | None`, which gives None if the rule has nothing to say about the
-pod. It may raise Unplaceable or Unjudgeable.
-"""
+"""The interface between the scheduler and its plugins. docs/internals/adding-a-plugin.md has a whole example."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
 from moorage_server.model.base import KubeObject
 from moorage_server.model.budget import Budget
 from moorage_server.model.claims import DeviceResult
+from moorage_server.model.pods import Pod
 from moorage_server.model.policy import Policy
-from moorage_server.model.reasons import Cause, Reason
+from moorage_server.model.reasons import Cause, Reason, Unschedulable, missing_object
+from moorage_server.model.statistics import Statistics
 from moorage_server.model.storage import PersistentVolumeClaim
-from moorage_server.plugins.dra.search.problem import Statistics
+from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Ids, Mask, Scores
+from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
-from moorage_server.state.records import HeldClaim, VolumeBinding
+from moorage_server.state.records import HeldClaim, Hold, VolumeBinding
+from moorage_server.state.transaction import Transaction
 
-if TYPE_CHECKING:
-    from moorage_server.state.cluster_state import ClusterState
+K = TypeVar("K", bound=KubeObject)
 
-
-WRONG_KIND = 10
-"""The distance of a node that would not do even if it were empty."""
+UNRESOLVABLE = 10
+"""The distance of a node that would fail a check even if it were empty. See `Plugin.distance`."""
 
 
 @dataclass(slots=True)
 class Context:
-    """What the pods of one request share."""
+    """What all the pods of one request share."""
 
     state: ClusterState
     budget: Budget
     policy: Policy = Policy.SPREAD
     supplied: Mapping[tuple[str, str], KubeObject] = field(default_factory=dict)
-    """Claims, templates and volume claims that came with the demand, by kind and key. The cluster's own win."""
+    """Objects such as claims that came with the request, by kind and key. The cluster's own take precedence."""
     reservation: str = ""
-    """The id for new holds. It also makes share IDs unique."""
+    """The id of the reservation that new holds belong to. It also makes the IDs of device shares unique."""
     chosen: Mapping[tuple[str, str], tuple[DeviceResult, ...]] = field(default_factory=dict)
-    """Devices that are fixed beforehand, by pod key and the pod's name for the claim."""
+    """Devices that the caller chose itself, by pod key and the pod's name for the claim."""
     attempt: int = 0
-    """How many races the request has lost. It changes how ties are broken, so that rivals part ways."""
+    """Commit conflicts so far. Seeds the tie-break, so that competing workers retry on different nodes."""
     reads: set[str] = field(default_factory=set)
-    """Collects the guards that the placements rely on."""
+    """Collects the conflict keys that the placements rely on."""
+
+    def find(self, kind: type[K], key: str) -> K:
+        """An object that a pod refers to, from the cluster or else from the request. Raises Unschedulable if absent."""
+        self.reads.add(keys.observed_key(kind.kind, key))
+        found = self.state.objects(kind).get(key) or self.supplied.get((kind.kind, key))
+        if not isinstance(found, kind):
+            raise Unschedulable(missing_object(kind.kind, key))
+        return found
 
 
 @dataclass(slots=True)
-class Booking:
-    """What a pod would take on one node, beyond its requests and ports. Rules fill it in."""
+class Assignment:
+    """The devices, volumes and group resources that a pod would get on one node. `Plugin.allocate` fills it in."""
 
     node: NodeState
     claims: tuple[HeldClaim, ...] = ()
@@ -63,65 +70,129 @@ class Booking:
     search: Statistics | None = None
 
 
-class Rule:
+class HoldTracker:
+    """Follows the objects of one Apply, Delete or Sync page, to keep a plugin's part of the holds up to date."""
+
+    def before_change(self, old: KubeObject | None, new: KubeObject | None) -> None:
+        """An observed object is about to be created, replaced or deleted."""
+
+    def after_change(self, old: KubeObject | None, new: KubeObject | None) -> None:
+        """The state has the change."""
+
+    def pod_observed(self, hold: Hold, pod: Pod, just_bound: bool) -> None:
+        """The pod of a hold was observed, and the hold remains."""
+
+    def finish(self) -> Iterable[str]:
+        """The ids of the holds that may no longer fit. `Plugin.check_hold` is asked about each of them."""
+        return ()
+
+
+class Plugin:
+    """One scheduling rule, like a kube-scheduler plugin. An instance is the rule prepared for one pod.
+
+    Nodes are the rows of NumPy arrays, so `checks`, `filter` and `scores` deal with all nodes at once. A plugin
+    overrides `prepare`, `checks` and `explain`, and whichever other methods it needs.
+    """
+
     __slots__ = ()
 
     searches = False
-    """False: the masks of `steps` are the whole rule. True: they only rule nodes out, and `book` has the last word."""
+    """Whether a node that passes `filter` can still fail in `allocate`."""
+    modelled: ClassVar[bool] = False
+    """Whether the shortcuts of the gang search and of the planners account for this rule.
 
-    def steps(self) -> Iterable[tuple[Cause, Mask]]:
-        """The vector form: each way to fail, with the rows that pass it. Rows without a node may hold anything."""
+    They treat similar pods and nodes as interchangeable, and count room by division. For a pod to which any other
+    plugin applies, they try each pod on each node instead, which is slower but needs no knowledge of the rule.
+    """
+
+    @classmethod
+    def prepare(cls, pod: Pod, context: Context) -> Plugin | None:
+        """The rule for this pod, or None if it does not apply. May raise Unschedulable or CannotEvaluate.
+
+        The instance is valid only until the state next changes.
+        """
+        raise NotImplementedError
+
+    @staticmethod
+    def indexes(state: ClusterState) -> list[Index]:
+        """New, empty indexes for a cluster. `state.index(cls)` gives them back later."""
+        return []
+
+    @staticmethod
+    def validate(obj: KubeObject) -> None:
+        """Raise InvalidInput if a part of the object that this plugin reads is malformed."""
+
+    @staticmethod
+    def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
+        """Why a hold, which the state already counts, no longer fits after something was observed. None if it does."""
+        return None
+
+    @staticmethod
+    def hold_tracker(transaction: Transaction) -> HoldTracker | None:
+        """Needed only if a change to something other than a hold's node, or to the pods on it, can affect the hold."""
+        return None
+
+    @staticmethod
+    def common_conflict_keys(pod: Pod) -> Iterable[str]:
+        """The conflict keys that every placement of the pod relies on, even when `prepare` gives None."""
         return ()
 
-    def narrow(self, mask: Mask) -> None:
-        """Clear the rows that fail. This is the hot path, so a rule may override it to skip building causes.
+    def checks(self) -> Iterable[tuple[Cause, Mask]]:
+        """Each way to fail the rule, with the rows that pass it. The value for a row without a node is ignored."""
+        return ()
 
-        A rule that searches may also clear rows on which it knows that `book` would fail.
+    def filter(self, mask: Mask) -> None:
+        """Clear the rows that fail. This runs for every pod, so a plugin may override it to avoid building causes.
+
+        A plugin that searches may also clear rows on which it knows that `allocate` would fail.
         """
-        for _, passes in self.steps():
+        for _, passes in self.checks():
             mask &= passes
 
-    def book(self, booking: Booking) -> Cause | None:
-        """Search the booking's node, and either add what the pod takes there or say why not. Changes no state."""
+    def allocate(self, assignment: Assignment) -> Cause | None:
+        """Search one node, and add what the pod gets there to the assignment, or say why not. Changes no state."""
         return None
 
-    def cause(self, booking: Booking) -> Cause | None:
-        """What `book` would say, for a caller that will not use the booking."""
-        return self.book(booking)
+    def why_not_allocated(self, assignment: Assignment) -> Cause | None:
+        """What `allocate` would return, for a caller that does not need the assignment."""
+        return self.allocate(assignment)
 
-    def kinds(self) -> Ids | None:
-        """A column that is equal for rows on which `book` gives the same verdict, if the rule has one."""
+    def equivalence_classes(self) -> Ids | None:
+        """A number for each row, equal for rows on which `allocate` has the same result. None if unknown."""
         return None
 
-    def twins(self, row: int) -> Mask | None:
-        """The rows on which `book` is sure to fail as it did on this one. None: just this row."""
-        kinds = self.kinds()
-        return None if kinds is None else kinds == kinds[row]
+    def equivalent_rows(self, row: int) -> Mask | None:
+        """The rows on which `allocate` is sure to fail as it did on this one. None means only this row."""
+        classes = self.equivalence_classes()
+        return None if classes is None else classes == classes[row]
 
     def distance(self) -> Scores | None:
-        """How far each row is from passing, to order the nearest misses. A failed step counts 1, or WRONG_KIND."""
+        """How far each row is from passing, which orders the near misses of a refusal.
+
+        It is added to the distance of the failed checks, each of which counts 1, or UNRESOLVABLE.
+        """
         return None
 
-    def check(self, node: NodeState) -> list[Reason]:
-        """The plain form: every way in which the whole rule fails on one node, in words. Empty if it passes."""
+    def explain(self, node: NodeState) -> list[Reason]:
+        """Every way in which the pod fails the rule on one node, in words. Empty if it passes."""
         raise NotImplementedError
 
     def scores(self, feasible: Mask) -> Iterable[tuple[str, Scores]]:
-        """Named parts to add to each node's score: higher is better, and the policy's own part spans 0 to 100.
+        """Named parts to add to each node's score. Higher is better, and the policy's own part spans 0 to 100.
 
-        A part may depend only on the cluster and on `feasible`, which is what the rules' `steps` leave.
+        A part may depend only on the cluster and on `feasible`, the rows that pass every plugin that does not search.
         """
         return ()
 
-    def guards(self, booking: Booking) -> Iterable[str]:
-        """What the decision relies on, besides its node, its pod and the cluster's configuration."""
+    def conflict_keys(self, assignment: Assignment) -> Iterable[str]:
+        """What the placement relies on, besides its node, its pod and the cluster's configuration."""
         return ()
 
 
-def scores_by_kind(kinds: Ids, feasible: Mask, score: Callable[[int], float]) -> Scores:
-    """Ask about one feasible row of each kind, and give its score to the others."""
+def scores_by_class(classes: Ids, feasible: Mask, score: Callable[[int], float]) -> Scores:
+    """Score one feasible row of each equivalence class, and give that score to the others."""
     rows = feasible.nonzero()[0]
-    _, first, kind_of = np.unique(kinds[rows], return_index=True, return_inverse=True)
-    scores = np.zeros(len(kinds), np.float32)
-    scores[rows] = np.array([score(row) for row in rows[first].tolist()], np.float32)[kind_of]
+    _, first, class_of_row = np.unique(classes[rows], return_index=True, return_inverse=True)
+    scores = np.zeros(len(classes), np.float32)
+    scores[rows] = np.array([score(row) for row in rows[first].tolist()], np.float32)[class_of_row]
     return scores

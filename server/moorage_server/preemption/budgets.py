@@ -8,7 +8,7 @@ from functools import cached_property
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PodDisruptionBudget
 from moorage_server.state.cluster_state import ClusterState
-from moorage_server.state.node_table import Resident
+from moorage_server.state.node_table import PodInfo
 
 
 class Budgets:
@@ -40,7 +40,7 @@ class Budgets:
             self._selecting[memo] = found
         return found
 
-    def charged(self, resident: Resident) -> tuple[str, ...]:
+    def charged(self, resident: PodInfo) -> tuple[str, ...]:
         """The budgets that lose a disruption if the pod goes. A pod that is only held has not started."""
         pod = resident.pod
         if resident.hold is not None or pod.meta.deleting or not (selecting := self.selecting(pod)):

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from moorage_server.model.budget import Budget
-from moorage_server.state.node_table import Resident
+from moorage_server.state.node_table import PodInfo
 
 OFFSET = 2**31
 """As in kube-scheduler, added to each priority so that a victim never lowers the sum."""
 _MOST_STEPS = 1500
 
 
-class Harm(NamedTuple):
+class DisruptionCost(NamedTuple):
     """Less is better, in kube-scheduler's order."""
 
     breaking: int = 0
@@ -26,10 +26,10 @@ class Harm(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Prey:
+class Candidate:
     """A pod that may be evicted."""
 
-    resident: Resident
+    resident: PodInfo
     priority: int
     budgets: tuple[tuple[str, int], ...]
     """Those that it draws on, each with the disruptions that it allows."""
@@ -47,10 +47,10 @@ class Need(NamedTuple):
     """Victims must give at least `amount` between them."""
 
     amount: int
-    gives: Mapping[Prey, int]
+    gives: Mapping[Candidate, int]
 
 
-def broken_budgets(victims: Iterable[Prey]) -> dict[Prey, list[str]]:
+def broken_budgets(victims: Iterable[Candidate]) -> dict[Candidate, list[str]]:
     """As in kube-scheduler, the more important victims use up the allowed disruptions first."""
     spent, broken = Counter[str](), {}
     for prey in sorted((each for each in victims if each.budgets), key=lambda each: each.importance, reverse=True):
@@ -60,17 +60,19 @@ def broken_budgets(victims: Iterable[Prey]) -> dict[Prey, list[str]]:
     return broken
 
 
-def harm_of(victims: Collection[Prey]) -> Harm:
+def disruption_cost_of(victims: Collection[Candidate]) -> DisruptionCost:
     priorities = [prey.priority + OFFSET for prey in victims]
     breaking = len(broken_budgets(victims)) if any(prey.budgets for prey in victims) else 0
-    return Harm(breaking, max(priorities, default=-1), sum(priorities), len(priorities))
+    return DisruptionCost(breaking, max(priorities, default=-1), sum(priorities), len(priorities))
 
 
 class Cover:
     """Branch and bound for the least harmful victims that, with those chosen before, meet every need."""
 
-    def __init__(self, needs: Sequence[Need], before: Sequence[Prey], ceiling: Harm | None, budget: Budget) -> None:
-        self.best: list[Prey] | None = None
+    def __init__(
+        self, needs: Sequence[Need], before: Sequence[Candidate], ceiling: DisruptionCost | None, budget: Budget
+    ) -> None:
+        self.best: list[Candidate] | None = None
         """None: no set does less harm than the ceiling."""
         self.proven = True
         self._needs, self._before, self._ceiling, self._budget = needs, list(before), ceiling, budget
@@ -79,10 +81,10 @@ class Cover:
         self._steps = 0
         self._extend([], [need.amount for need in needs], set())
 
-    def _extend(self, chosen: list[Prey], lacking: list[int], closed: set[Prey]) -> None:
+    def _extend(self, chosen: list[Candidate], lacking: list[int], closed: set[Candidate]) -> None:
         self._steps += 1
         self._budget.check()
-        harm, more, tightest = harm_of(self._before + chosen), 0, -1
+        harm, more, tightest = disruption_cost_of(self._before + chosen), 0, -1
         top, total = harm.top, 0
         for index, amount in enumerate(lacking):
             if amount > 0:
@@ -95,7 +97,10 @@ class Cover:
                 )
                 if count > more:
                     more, tightest = count, index
-        if self._ceiling and Harm(harm.breaking, top, harm.total + total, harm.victims + more) >= self._ceiling:
+        if (
+            self._ceiling
+            and DisruptionCost(harm.breaking, top, harm.total + total, harm.victims + more) >= self._ceiling
+        ):
             return
         if not more:
             self.best, self._ceiling = chosen, harm
@@ -113,7 +118,7 @@ class Cover:
                 seen.add(likeness)
                 self._extend([*chosen, prey], [a - b for a, b in zip(lacking, gives, strict=True)], closed)
 
-    def _outlook(self, index: int, amount: int, closed: set[Prey]) -> tuple[int, int, int] | None:
+    def _outlook(self, index: int, amount: int, closed: set[Candidate]) -> tuple[int, int, int] | None:
         """For one need: the fewest further victims, their least priority, and the least that the highest can be."""
         count, left, givers = 0, amount, []
         for prey, gives in self._largest[index]:
@@ -128,5 +133,5 @@ class Cover:
         return None
 
 
-def _gentlest_first(prey: Prey, need: Need) -> tuple[object, ...]:
+def _gentlest_first(prey: Candidate, need: Need) -> tuple[object, ...]:
     return any(not allowed for _, allowed in prey.budgets), prey.priority, -need.gives[prey], prey.ref

@@ -8,16 +8,16 @@ from contextlib import suppress
 import numpy as np
 
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Unplaceable
+from moorage_server.model.reasons import Unschedulable
 from moorage_server.plugins.base import Context
-from moorage_server.preemption.disruption_cost import Prey, harm_of
+from moorage_server.preemption.disruption_cost import Candidate, disruption_cost_of
 from moorage_server.preemption.pod_victims import RoomFinder
 from moorage_server.preemption.victim_bounds import Shortfalls
-from moorage_server.preemption.victim_search import Hunt
-from moorage_server.scheduler.cycle import Fitting, place
+from moorage_server.preemption.victim_search import Preemptor
+from moorage_server.scheduler.cycle import CycleState, place
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import is_placed
-from moorage_server.scheduler.gang.spec import Terms, group_of, groups_among, of_demand, of_group
+from moorage_server.scheduler.gang.spec import GangSpec, group_of, groups_among, of_demand, of_group
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeTable
 
@@ -26,17 +26,17 @@ _MOST_TRIALS = 600
 """Once one domain is known to do, others are tried until this many trials are spent."""
 
 
-def units_of(demand: Demand, context: Context) -> list[Terms]:
+def units_of(demand: Demand, context: Context) -> list[GangSpec]:
     """The gangs of a demand, and each pod that is in none as a gang of one."""
     if demand.gang:
         return [of_demand(demand.gang, demand.pods, context)]
     units = [of_group(*each, context) for each in groups_among(demand.pods, context)]
     alone = (pod for pod in demand.pods if group_of(pod, context) is None)
     waiting = (pod for pod in alone if not is_placed(context.state, pod.meta.key, pod.meta.uid))
-    return units + [Terms("", [pod], 1, 0, "") for pod in waiting]
+    return units + [GangSpec("", [pod], 1, 0, "") for pod in waiting]
 
 
-def _domains_of(unit: Terms, considered: Mask, table: NodeTable) -> Iterator[Mask]:
+def _domains_of(unit: GangSpec, considered: Mask, table: NodeTable) -> Iterator[Mask]:
     """Where the unit may go, by the label's value."""
     keyed = next((each for each in (unit, *unit.parts) if each.topology_key and each.pods == unit.pods), None)
     if keyed is None:
@@ -49,13 +49,13 @@ def _domains_of(unit: Terms, considered: Mask, table: NodeTable) -> Iterator[Mas
 
 
 class GangHunt:
-    def __init__(self, hunt: Hunt, considered: Mask) -> None:
+    def __init__(self, hunt: Preemptor, considered: Mask) -> None:
         self._hunt, self._state, self._considered = hunt, hunt.context.state, considered
         self._finder = RoomFinder(hunt)
-        self._domains: dict[Terms, list[Mask]] = {}
+        self._domains: dict[GangSpec, list[Mask]] = {}
 
-    def greedy(self, units: Sequence[Terms]) -> list[Prey] | None:
-        victims: list[Prey] = []
+    def greedy(self, units: Sequence[GangSpec]) -> list[Candidate] | None:
+        victims: list[Candidate] = []
         with self._state.fork():
             for unit in units:
                 domains = self.domains(unit)
@@ -65,7 +65,7 @@ class GangHunt:
                 victims = found
         return victims
 
-    def domains(self, unit: Terms) -> list[Mask]:
+    def domains(self, unit: GangSpec) -> list[Mask]:
         """Those that counting does not rule out, as of the first time that it is asked."""
         if unit not in self._domains:
             domains = [] if unit.obstacle else list(_domains_of(unit, self._considered, self._state.nodes))
@@ -75,12 +75,12 @@ class GangHunt:
             ]
         return self._domains[unit]
 
-    def _shapes(self, unit: Terms) -> Iterator[tuple[Shortfalls, Mask, int]]:
+    def _shapes(self, unit: GangSpec) -> Iterator[tuple[Shortfalls, Mask, int]]:
         """For each shape of member: what it lacks, the nodes that evictions may open to it, and how many there are."""
-        alike: dict[Hashable, list[Fitting]] = {}
+        alike: dict[Hashable, list[CycleState]] = {}
         for pod in unit.pods:
-            with suppress(Unplaceable):
-                fitting = Fitting(pod, self._hunt.context)
+            with suppress(Unschedulable):
+                fitting = CycleState(pod, self._hunt.context)
                 # Members that share a claim need its devices only once, so each is counted by itself.
                 tie = pod.meta.key if pod.volumes or _shares_claims(pod, self._hunt.context) else ""
                 alike.setdefault((Shortfalls(fitting).shape, fitting.pod.choice, pod.node, tie), []).append(fitting)
@@ -97,7 +97,7 @@ class GangHunt:
                 return members
         return total
 
-    def _best_domain(self, unit: Terms, domains: list[Mask], before: list[Prey]) -> Mask | None:
+    def _best_domain(self, unit: GangSpec, domains: list[Mask], before: list[Candidate]) -> Mask | None:
         hunt, best, least = self._hunt, None, None
         table, start = self._state.nodes, hunt.trials
         for domain in self._most_promising_first(unit, domains):
@@ -107,15 +107,15 @@ class GangHunt:
             with self._state.fork():
                 victims = self._fill(unit, domain, before)
             self._finder.forget(map(table.at, domain.nonzero()[0].tolist()))
-            if victims is not None and (least is None or harm_of(victims) < least):
-                best, least = domain, harm_of(victims)
+            if victims is not None and (least is None or disruption_cost_of(victims) < least):
+                best, least = domain, disruption_cost_of(victims)
         return best
 
-    def _most_promising_first(self, unit: Terms, domains: list[Mask]) -> list[Mask]:
+    def _most_promising_first(self, unit: GangSpec, domains: list[Mask]) -> list[Mask]:
         """By the bounds of the best nodes for the first member, as if each took one."""
         try:
-            fitting = Fitting(unit.pods[0], self._hunt.context)
-        except Unplaceable:
+            fitting = CycleState(unit.pods[0], self._hunt.context)
+        except Unschedulable:
             return domains
         ranked = self._finder.ranked(fitting, np.any(domains, axis=0), alone=False) if domains else []
         rows = np.array([node.row for _, _, node in ranked], np.intp)
@@ -127,7 +127,7 @@ class GangHunt:
 
         return sorted(domains, key=promise)
 
-    def _fill(self, unit: Terms, domain: Mask, before: list[Prey]) -> list[Prey] | None:
+    def _fill(self, unit: GangSpec, domain: Mask, before: list[Candidate]) -> list[Candidate] | None:
         """All the victims so far. Leaves them out of the state, and the members in it."""
         hunt, table = self._hunt, self._state.nodes
         victims, lacking = list(before), unit.lacking if unit.needed else len(unit.pods)

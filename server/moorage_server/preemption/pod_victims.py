@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from functools import partial
 
 from moorage_server.model.pods import Pod, Topology
-from moorage_server.model.reasons import Code, Unplaceable
+from moorage_server.model.reasons import Code, Unschedulable
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.pod_topology.affinity_terms import Peers, Stance, affinities
+from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.pod_topology.spread_constraints import spreads
+from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import claim_keys
-from moorage_server.preemption.disruption_cost import Harm, Need, Prey, harm_of
+from moorage_server.preemption.disruption_cost import Candidate, DisruptionCost, Need, disruption_cost_of
 from moorage_server.preemption.victim_bounds import Shortfalls, gives, least_harm_on
-from moorage_server.preemption.victim_search import Hunt
-from moorage_server.scheduler.cycle import Fitting
+from moorage_server.preemption.victim_search import Preemptor
+from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.eviction import observed_claims
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeState
@@ -38,15 +41,15 @@ _BEYOND_EVICTION = frozenset(
 @dataclass(slots=True)
 class Room:
     node: NodeState
-    victims: list[Prey]
+    victims: list[Candidate]
 
 
 class RoomFinder:
     """Remembers the nodes' bounds from one pod of a gang to the next."""
 
-    def __init__(self, hunt: Hunt) -> None:
+    def __init__(self, hunt: Preemptor) -> None:
         self._hunt = hunt
-        self._bounds: defaultdict[Hashable, dict[int, Harm | None]] = defaultdict(dict)
+        self._bounds: defaultdict[Hashable, dict[int, DisruptionCost | None]] = defaultdict(dict)
 
     def forget(self, nodes: Iterable[NodeState]) -> None:
         """Call it when pods have come to these nodes, or left them."""
@@ -54,14 +57,16 @@ class RoomFinder:
             for bounds in self._bounds.values():
                 bounds.pop(node.row, None)
 
-    def ranked(self, fitting: Fitting, considered: Mask, *, alone: bool) -> list[tuple[Harm, str, NodeState]]:
+    def ranked(
+        self, fitting: CycleState, considered: Mask, *, alone: bool
+    ) -> list[tuple[DisruptionCost, str, NodeState]]:
         """The nodes on which evictions may help, with the least harm that they can take, best first.
 
         Unless the pod comes `alone`, another pod of its demand may yet satisfy its affinity.
         """
         table, mask = self._hunt.context.state.nodes, considered.copy()
-        for rule in fitting.rules:
-            for cause, passes in rule.steps():
+        for rule in fitting.plugins:
+            for cause, passes in rule.checks():
                 if cause.code in _BEYOND_EVICTION or (alone and cause.code is Code.POD_AFFINITY):
                     mask &= passes
         rows = (mask & table.alive).nonzero()[0].tolist()
@@ -72,10 +77,10 @@ class RoomFinder:
             bounds.update(zip(fresh, found, strict=True))
         return sorted((bound, node.name, node) for row in rows if (bound := bounds[row]) and (node := table.at(row)))
 
-    def find(self, pod: Pod, considered: Mask, patience: int, before: Sequence[Prey] = ()) -> Room | None:
+    def find(self, pod: Pod, considered: Mask, patience: int, before: Sequence[Candidate] = ()) -> Room | None:
         """After finding one room, it searches at most `patience` more nodes for a better one."""
         hunt, best, ceiling = self._hunt, None, self._hunt.ceiling
-        fitting, spent = Fitting(pod, hunt.context), harm_of(before)
+        fitting, spent = CycleState(pod, hunt.context), disruption_cost_of(before)
         afar = _Afar(fitting.pod, hunt)
         for bound, _, node in self.ranked(fitting, considered, alone=True):
             if ceiling is not None and _added(spent, bound) >= ceiling:
@@ -86,14 +91,14 @@ class RoomFinder:
                 hunt.proven = False
                 break
             if afar.allows(node) and (victims := self._on(node, pod, afar, ceiling, before)) is not None:
-                best, ceiling = Room(node, victims), harm_of([*before, *victims])
+                best, ceiling = Room(node, victims), disruption_cost_of([*before, *victims])
         return best
 
     def _on(
-        self, node: NodeState, pod: Pod, afar: _Afar, ceiling: Harm | None, before: Sequence[Prey]
-    ) -> list[Prey] | None:
+        self, node: NodeState, pod: Pod, afar: _Afar, ceiling: DisruptionCost | None, before: Sequence[Candidate]
+    ) -> list[Candidate] | None:
         hunt, state = self._hunt, self._hunt.context.state
-        local, lacking = hunt.prey_on([node]), Shortfalls(Fitting(pod, hunt.context)).on(node)
+        local, lacking = hunt.candidates_on([node]), Shortfalls(CycleState(pod, hunt.context)).on(node)
         pool = list(dict.fromkeys([*local, *afar.affecting(node)]))
         enough = hunt.trying(partial(fits, pod, hunt.context, state.nodes.named((node.name,))))
         best = None
@@ -105,19 +110,19 @@ class RoomFinder:
             needs += [Need(1, {} if prey is spared else {prey: 1}) for prey in afar.in_the_way(node)]
             found = hunt.least_harmful([prey for prey in pool if prey is not spared], needs, enough, ceiling, before)
             if found is not None:
-                best, ceiling = found, harm_of([*before, *found])
+                best, ceiling = found, disruption_cost_of([*before, *found])
         return best
 
 
 def fits(pod: Pod, context: Context, considered: Mask | None) -> bool:
     try:
-        return next(Fitting(pod, context).bookings(considered), None) is not None
-    except Unplaceable:
+        return next(CycleState(pod, context).assignments(considered), None) is not None
+    except Unschedulable:
         return False
 
 
-def _added(one: Harm, other: Harm) -> Harm:
-    return Harm(
+def _added(one: DisruptionCost, other: DisruptionCost) -> DisruptionCost:
+    return DisruptionCost(
         one.breaking + other.breaking, max(one.top, other.top), one.total + other.total, one.victims + other.victims
     )
 
@@ -125,12 +130,12 @@ def _added(one: Harm, other: Harm) -> Harm:
 class _Afar:
     """The pods that can keep a pod off a node other than their own."""
 
-    def __init__(self, pod: Pod, hunt: Hunt) -> None:
+    def __init__(self, pod: Pod, hunt: Preemptor) -> None:
         self._pod, self._hunt, self._state = pod, hunt, hunt.context.state
-        topology, index = pod.topology or Topology(), self._state.topology
+        topology, index = pod.topology or Topology(), self._state.index(TopologyIndex)
         self._companions = affinities(topology).companions
-        self._repelling: defaultdict[tuple[str, str], list[Prey]] = defaultdict(list)
-        self._crowding: defaultdict[tuple[str, str], list[Prey]] = defaultdict(list)
+        self._repelling: defaultdict[tuple[str, str], list[Candidate]] = defaultdict(list)
+        self._crowding: defaultdict[tuple[str, str], list[Candidate]] = defaultdict(list)
         self._barred: set[tuple[str, str]] = set()
         self._keys: set[str] = set()
         for stance in affinities(topology).forbidden:
@@ -147,17 +152,17 @@ class _Afar:
     def allows(self, node: NodeState) -> bool:
         return self._barred.isdisjoint(self._domains(node))
 
-    def in_the_way(self, node: NodeState) -> list[Prey]:
+    def in_the_way(self, node: NodeState) -> list[Candidate]:
         """Every one of these must go."""
         return _ranked(prey for domain in self._domains(node) for prey in self._repelling.get(domain, ()))
 
-    def affecting(self, node: NodeState) -> list[Prey]:
+    def affecting(self, node: NodeState) -> list[Candidate]:
         crowding = [prey for domain in self._domains(node) for prey in self._crowding.get(domain, ())]
-        pools = self._state.devices.pools_at(node.row) if self._pool_users else ()
+        pools = self._state.index(DeviceIndex).pools_at(node.row) if self._pool_users else ()
         holding = [prey for pool in pools for prey in self._pool_users.get(pool, ())]
         return _ranked([*self.in_the_way(node), *crowding, *self._volume_users, *holding])
 
-    def companions_to_spare(self, pool: Sequence[Prey]) -> list[Prey | None]:
+    def companions_to_spare(self, pool: Sequence[Candidate]) -> list[Candidate | None]:
         """The pod's affinity may rest on a pod that could be evicted. Each such is spared in turn, after none."""
         peers = self._companions
         return [None, *(prey for prey in pool if peers is not None and self._among(peers, prey.resident.pod))]
@@ -167,7 +172,7 @@ class _Afar:
         return [(key, labels[key]) for key in self._keys if key in labels]
 
     def _among(self, peers: Peers, pod: Pod) -> bool:
-        return peers.include(pod.meta, self._state.topology.namespace_labels)
+        return peers.include(pod.meta, self._state.index(TopologyIndex).namespace_labels)
 
     def _note(self, key: str, rows: Iterable[int], matches: Callable[[Pod], bool], repels: bool) -> None:
         self._keys.add(key)
@@ -180,21 +185,21 @@ class _Afar:
                 elif repels:
                     self._barred.add((key, value))
 
-    def _sharing_volumes(self) -> Iterator[Prey]:
+    def _sharing_volumes(self) -> Iterator[Candidate]:
         """Those that use the pod's volume claims, and holds, which may have taken the volume that it needs."""
         if not self._pod.volumes:
             return
         state, own = self._state, set(claim_keys(self._pod))
-        names = {user.node for key in own for user in state.volumes.claim_users(key)}
+        names = {user.node for key in own for user in state.index(VolumeIndex).claim_users(key)}
         names.update(hold.node for hold in state.holds.by_id.values() if hold.bindings)
-        for prey in self._hunt.prey_on(filter(None, map(state.nodes.by_name.get, names))):
+        for prey in self._hunt.candidates_on(filter(None, map(state.nodes.by_name.get, names))):
             hold = prey.resident.hold
             if (hold is not None and hold.bindings) or own.intersection(claim_keys(prey.resident.pod)):
                 yield prey
 
-    def _sharing_pools(self) -> dict[tuple[str, str], list[Prey]]:
+    def _sharing_pools(self) -> dict[tuple[str, str], list[Candidate]]:
         state, users = self._state, defaultdict(list)
-        if not (shared := set(state.devices.shared_pools())):
+        if not (shared := set(state.index(DeviceIndex).shared_pools())):
             return {}
         for resident in (each for node in state.nodes.by_name.values() for each in node.pods.values()):
             pod = resident.pod
@@ -211,5 +216,5 @@ def _takes(stance: Stance, pod: Pod) -> bool:
     return pod.topology is not None and stance in affinities(pod.topology).imposed
 
 
-def _ranked(prey: Iterable[Prey]) -> list[Prey]:
+def _ranked(prey: Iterable[Candidate]) -> list[Candidate]:
     return sorted(set(prey), key=lambda each: each.importance)

@@ -8,16 +8,18 @@ from dataclasses import dataclass, field
 from moorage_server.model.base import object_key
 from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod, Topology
-from moorage_server.model.reasons import Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.verdict import Verdict
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.pod_topology.affinity_terms import affinities
+from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.preemption.consumer_limit import full_claims, make_way
-from moorage_server.preemption.disruption_cost import Prey, broken_budgets, harm_of
+from moorage_server.preemption.disruption_cost import Candidate, broken_budgets, disruption_cost_of
 from moorage_server.preemption.gang_victims import GangHunt, units_of
 from moorage_server.preemption.pod_victims import RoomFinder, fits
-from moorage_server.preemption.victim_search import Enough, Hunt, spare
-from moorage_server.scheduler.cycle import Fitting, admitted
+from moorage_server.preemption.victim_search import Enough, Preemptor, spare
+from moorage_server.scheduler.cycle import CycleState, admitted
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import is_placed
 from moorage_server.scheduler.placement import Decided, place_all
@@ -31,7 +33,7 @@ _MOST_PREY_SEARCHED = 24
 
 @dataclass(slots=True)
 class PlannedVictim:
-    prey: Prey
+    prey: Candidate
     broken_budgets: Sequence[str]
     freed_claims: Sequence[str]
 
@@ -54,9 +56,9 @@ def preempt(demand: Demand, keep_budgets: bool, context: Context) -> PreemptPlan
         return PreemptPlan(verdict, as_it_is, "it is not known whether the demand fits without victims")
     try:
         return _plan(demand, as_it_is, keep_budgets, context)
-    except Unplaceable as error:
+    except Unschedulable as error:
         return PreemptPlan(Verdict.BLOCKED, as_it_is, f"no eviction can help: {error}")
-    except Unjudgeable as error:
+    except CannotEvaluate as error:
         return PreemptPlan(Verdict.UNDECIDED, as_it_is, str(error))
     except OutOfTime:
         return PreemptPlan(Verdict.UNDECIDED, as_it_is, "the search for victims ran out of time")
@@ -67,7 +69,7 @@ def _plan(demand: Demand, as_it_is: Decided, keep_budgets: bool, context: Contex
     if meek := next((pod for pod in pods if not pod.preempts), None):
         return PreemptPlan(Verdict.BLOCKED, as_it_is, f"the preemptionPolicy of {meek.meta.key} is Never")
     priority = min((pod.priority or 0 for pod in pods), default=0)
-    hunt = Hunt(demand.pods, priority, keep_budgets, context)
+    hunt = Preemptor(demand.pods, priority, keep_budgets, context)
     considered = nodes.alive.copy() if demand.nodes is None else nodes.named(demand.nodes)
     with context.state.fork():
         consumers = make_way(pods, hunt)
@@ -97,10 +99,12 @@ def _plan(demand: Demand, as_it_is: Decided, keep_budgets: bool, context: Contex
     return PreemptPlan(Verdict.POSSIBLE, decided, "", planned, hunt.proven)
 
 
-def _joined(consumers: list[Prey], others: list[Prey], demand: Demand, hunt: Hunt) -> list[Prey] | None:
+def _joined(
+    consumers: list[Candidate], others: list[Candidate], demand: Demand, hunt: Preemptor
+) -> list[Candidate] | None:
     enough = hunt.trying(lambda: _verdict(demand, place_all(demand, hunt.context)) is Verdict.POSSIBLE)
     victims = spare(consumers + others, enough)
-    return victims if hunt.ceiling is None or harm_of(victims) < hunt.ceiling else None
+    return victims if hunt.ceiling is None or disruption_cost_of(victims) < hunt.ceiling else None
 
 
 def _admitted(demand: Demand, context: Context) -> list[Pod]:
@@ -109,8 +113,8 @@ def _admitted(demand: Demand, context: Context) -> list[Pod]:
     for pod in demand.pods:
         try:
             if not is_placed(context.state, pod.meta.key, pod.meta.uid):
-                pods.append(admitted(pod, context) if full_claims(pod, context) else Fitting(pod, context).pod)
-        except Unplaceable as error:
+                pods.append(admitted(pod, context) if full_claims(pod, context) else CycleState(pod, context).pod)
+        except Unschedulable as error:
             failure = failure or error
     if failure is not None and not pods:
         raise failure
@@ -129,7 +133,7 @@ def _verdict(demand: Demand, decided: Decided) -> Verdict:
     return Verdict.UNDECIDED if outcomes & {Outcome.UNDECIDED, Outcome.ERROR} else Verdict.POSSIBLE
 
 
-def _for_one(pod: Pod, considered: Mask, hunt: Hunt) -> list[Prey] | None:
+def _for_one(pod: Pod, considered: Mask, hunt: Preemptor) -> list[Candidate] | None:
     room = RoomFinder(hunt).find(pod, considered, _NODES_AFTER_THE_FIRST)
     return None if room is None else spare(room.victims, hunt.trying(lambda: fits(pod, hunt.context, considered)))
 
@@ -137,14 +141,14 @@ def _for_one(pod: Pod, considered: Mask, hunt: Hunt) -> list[Prey] | None:
 class _Several:
     """Whatever the greedy search finds, placing the whole demand as Reserve does has the last word."""
 
-    def __init__(self, demand: Demand, considered: Mask, hunt: Hunt) -> None:
+    def __init__(self, demand: Demand, considered: Mask, hunt: Preemptor) -> None:
         self._demand, self._considered, self._hunt = demand, considered, hunt
         self._units = units_of(demand, hunt.context)
         self._enough: Enough = hunt.trying(self._fits)
         # If a member needs a pod that may be evicted, evicting all of them proves nothing.
         self._sure = not any(map(self._may_lose_companions, demand.pods))
 
-    def victims(self) -> tuple[list[Prey] | None, bool]:
+    def victims(self) -> tuple[list[Candidate] | None, bool]:
         """And whether finding none proves that there are none."""
         hunt, table = self._hunt, self._hunt.context.state.nodes
         gangs = GangHunt(hunt, self._considered)
@@ -159,7 +163,7 @@ class _Several:
             hunt.proven = True
             pool, ceiling = (
                 sorted(few, key=lambda prey: prey.importance),
-                hunt.ceiling if best is None else harm_of(best),
+                hunt.ceiling if best is None else disruption_cost_of(best),
             )
             better = hunt.least_harmful(pool, [], self._enough, ceiling)
             best = best if better is None else spare(better, self._enough)
@@ -169,25 +173,25 @@ class _Several:
         hunt.proven &= self._sure
         return best, self._sure
 
-    def _by_emptying(self, gangs: GangHunt) -> list[Prey] | None:
+    def _by_emptying(self, gangs: GangHunt) -> list[Candidate] | None:
         """Evict all that may be, and reprieve. This finds what takes a cleverer placement than one by one."""
         hunt, table = self._hunt, self._hunt.context.state.nodes
         everywhere = [table.alive]
-        is_local = not hunt.context.state.devices.shared_pools() and not any(
+        is_local = not hunt.context.state.index(DeviceIndex).shared_pools() and not any(
             pod.topology
             or pod.volumes
             or any(entry.claim for entry in pod.claims)
-            or hunt.context.state.topology.imposed_on(pod.meta)
+            or hunt.context.state.index(TopologyIndex).imposed_on(pod.meta)
             for pod in self._demand.pods
         )
         by_domain = len(self._units) == 1 and is_local
         for domain in gangs.domains(self._units[0]) if by_domain else everywhere:
-            pool = hunt.prey_on(map(table.at, domain.nonzero()[0].tolist()))
+            pool = hunt.candidates_on(map(table.at, domain.nonzero()[0].tolist()))
             if hunt.ceiling is not None:
                 pool = [prey for prey in pool if all(allowed for _, allowed in prey.budgets)]
             if self._enough(pool):
                 victims = spare(pool, self._enough)
-                if hunt.ceiling is None or harm_of(victims) < hunt.ceiling:
+                if hunt.ceiling is None or disruption_cost_of(victims) < hunt.ceiling:
                     return victims
                 self._sure = False
         return None
@@ -195,8 +199,8 @@ class _Several:
     def _may_lose_companions(self, pod: Pod) -> bool:
         state, peers = self._hunt.context.state, affinities(pod.topology or Topology()).companions
         return peers is not None and any(
-            self._hunt.may_evict(each.pod) and peers.include(each.pod.meta, state.topology.namespace_labels)
-            for row in state.topology.tally(peers).rows
+            self._hunt.may_evict(each.pod) and peers.include(each.pod.meta, state.index(TopologyIndex).namespace_labels)
+            for row in state.index(TopologyIndex).tally(peers).rows
             for each in state.nodes.at(row).pods.values()
         )
 

@@ -9,17 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage_server.model.resources import PODS
-from moorage_server.plugins.dra.allocator.build_problem import Scene
-from moorage_server.plugins.dra.allocator.demand import Want
+from moorage_server.plugins.dra.allocator.build_problem import NodeDevices
+from moorage_server.plugins.dra.allocator.demand import SubRequest
 from moorage_server.plugins.dra.extended_resources import backing_classes
-from moorage_server.plugins.dra.plugin import DeviceRule
-from moorage_server.preemption.disruption_cost import OFFSET, Harm
-from moorage_server.preemption.victim_search import Hunt
-from moorage_server.scheduler.cycle import Fitting
+from moorage_server.plugins.dra.index.claims import ClaimIndex
+from moorage_server.plugins.dra.index.devices import DeviceIndex
+from moorage_server.plugins.dra.plugin import DynamicResources
+from moorage_server.preemption.disruption_cost import OFFSET, DisruptionCost
+from moorage_server.preemption.victim_search import Preemptor
+from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.eviction import observed_claims
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask
-from moorage_server.state.node_table import NodeState, Resident
+from moorage_server.state.node_table import NodeState, PodInfo
 
 DEVICES = "#devices"
 """Counted like a resource: devices that are not usable now, against the devices that a pod holds."""
@@ -31,14 +33,14 @@ _ROUNDING = 1 - 1e-6
 class Shortfalls:
     """Good until the state changes."""
 
-    def __init__(self, fitting: Fitting) -> None:
+    def __init__(self, fitting: CycleState) -> None:
         self._state = state = fitting.context.state
         self._requests = ((PODS, 1), *fitting.pod.requests)
         self._backed = backing_classes(fitting.pod, state) if fitting.pod.extended else {}
-        rule = next((rule for rule in fitting.rules if isinstance(rule, DeviceRule)), None)
-        self._rule, self._kinds = rule, rule.kinds() if rule else None
+        rule = next((rule for rule in fitting.plugins if isinstance(rule, DynamicResources)), None)
+        self._rule, self._kinds = rule, rule.equivalence_classes() if rule else None
         self._by_kind: dict[int, int] = {}
-        self._shared = bool(rule and state.devices.shared_pools())
+        self._shared = bool(rule and state.index(DeviceIndex).shared_pools())
         self.shape = (self._requests, *(variant.demand for variant in (rule.variants if rule else ())))
         """Equal for pods that lack the same on every node."""
 
@@ -52,14 +54,14 @@ class Shortfalls:
         if self._rule is not None and self._kinds is not None:
             if (devices := self._by_kind.get(kind := self._kinds.item(node.row))) is None:
                 demand = self._rule.variant_on(node.row).demand
-                devices = _devices_short(self._state.devices.scene(demand, node.row)) if demand else 0
+                devices = _devices_short(self._state.index(DeviceIndex).node_devices(demand, node.row)) if demand else 0
                 self._by_kind[kind] = devices
             # Pods on other nodes may hold the devices that several nodes reach.
             if devices == _HOPELESS or (devices and not self._shared):
                 lacking[DEVICES] = devices
         return lacking
 
-    def most_beside(self, node: NodeState, staying: Sequence[Resident]) -> int:
+    def most_beside(self, node: NodeState, staying: Sequence[PodInfo]) -> int:
         """At most how many such pods, each with claims of its own, the node takes if only these others stay."""
         allocatable, most = node.existing.allocatable, []
         for resource, amount in self._requests:
@@ -67,11 +69,11 @@ class Shortfalls:
                 taken = sum(gives(self._state, each, resource) for each in staying)
                 most.append(max(allocatable.get(resource, 0) - taken, 0) // amount)
         if self._rule is not None and (demand := self._rule.variant_on(node.row).demand) is not None:
-            most += _most_by_devices(self._state.devices.scene(demand, node.row))
+            most += _most_by_devices(self._state.index(DeviceIndex).node_devices(demand, node.row))
         return min(most)
 
 
-def gives(state: ClusterState, resident: Resident, resource: str) -> int:
+def gives(state: ClusterState, resident: PodInfo, resource: str) -> int:
     """The most that a pod's going frees."""
     if resource == PODS:
         return 1
@@ -83,10 +85,10 @@ def gives(state: ClusterState, resident: Resident, resource: str) -> int:
     claims = {claim.meta.key for claim in observed_claims(state, pod)}
     if hold := state.holds.of_pod(pod.meta.key, pod.meta.uid):
         claims.update(held.key for held in hold.claims)
-    return sum(len(found.results) for key in claims if (found := state.claims.allocations.get(key)))
+    return sum(len(found.results) for key in claims if (found := state.index(ClaimIndex).allocations.get(key)))
 
 
-def least_harm_on(nodes: Sequence[NodeState], shortfalls: Shortfalls, hunt: Hunt) -> list[Harm | None]:
+def least_harm_on(nodes: Sequence[NodeState], shortfalls: Shortfalls, hunt: Preemptor) -> list[DisruptionCost | None]:
     """A lower bound for each node. None: evicting all that may be evicted is not enough."""
     lacking = [shortfalls.on(node) for node in nodes]
     counts = [len(node.pods) if short else 0 for node, short in zip(nodes, lacking, strict=True)]
@@ -114,7 +116,7 @@ def least_harm_on(nodes: Sequence[NodeState], shortfalls: Shortfalls, hunt: Hunt
     return [one or (other and other._replace(breaking=1)) for one, other in zip(gentle, bounds, strict=True)]
 
 
-def _column(residents: Sequence[Resident], resource: str, hunt: Hunt) -> NDArray[np.float64]:
+def _column(residents: Sequence[PodInfo], resource: str, hunt: Preemptor) -> NDArray[np.float64]:
     hunt.context.budget.next_search()
     state = hunt.context.state
     if resource == DEVICES:
@@ -131,7 +133,7 @@ def _bounds(
     priority: NDArray[np.int64],
     needs: Sequence[tuple[NDArray[np.float64], NDArray[np.float64]]],
     allowed: Mask,
-) -> list[Harm | None]:
+) -> list[DisruptionCost | None]:
     """The highest victim is at least where the sum from the lowest up meets each need; the count follows from that."""
     top, count = np.full(size, -1, np.int64), np.zeros(size, np.int64)
     possible, least = np.ones(size, np.bool_), np.full(size, 2 * OFFSET, np.int64)
@@ -146,7 +148,7 @@ def _bounds(
         largest = np.lexsort((-given, owner))
         count = np.maximum(count, _take(largest[allowed[largest]], owner, given, wanted)[0])
     return [
-        None if not ok else Harm(0, high, high + (number - 1) * low, number) if number else Harm()
+        None if not ok else DisruptionCost(0, high, high + (number - 1) * low, number) if number else DisruptionCost()
         for ok, high, low, number in zip(possible.tolist(), top.tolist(), least.tolist(), count.tolist(), strict=True)
     ]
 
@@ -169,12 +171,12 @@ def _take(
     return taken, order[np.clip(starts + taken - 1, 0, len(order) - 1)], met
 
 
-def _devices_short(scene: Scene) -> int:
+def _devices_short(scene: NodeDevices) -> int:
     """How many devices must be freed. Freeing one partition may open many, so then only "some" is certain."""
     worst = 0
-    for ask in scene.demand.asks:
+    for ask in scene.demand.requests:
         options = []
-        for want in ask.wants:
+        for want in ask.subrequests:
             count = want.alternative.count or 1
             # A device on which a selector fails counts, so that the search comes to it and reports the error.
             usable = len(scene.usable(want)) + sum(sifted.failed.bit_count() for _, sifted, _ in scene.sifted(want))
@@ -184,14 +186,14 @@ def _devices_short(scene: Scene) -> int:
     return min(worst, 1) if partitioned and worst != _HOPELESS else worst
 
 
-def _most_by_devices(scene: Scene) -> Iterator[int]:
+def _most_by_devices(scene: NodeDevices) -> Iterator[int]:
     """A bound for each request that takes its devices whole."""
     if any(usage.frame.shareable for usage in scene.usages):
         return
-    for ask in scene.demand.asks:
-        if not any(want.alternative.admin for want in ask.wants):
-            yield sum(_suitable(scene, want) // (want.alternative.count or 1) for want in ask.wants)
+    for ask in scene.demand.requests:
+        if not any(want.alternative.admin for want in ask.subrequests):
+            yield sum(_suitable(scene, want) // (want.alternative.count or 1) for want in ask.subrequests)
 
 
-def _suitable(scene: Scene, want: Want) -> int:
+def _suitable(scene: NodeDevices, want: SubRequest) -> int:
     return sum((sifted.tolerated | sifted.failed).bit_count() for _, sifted, _ in scene.sifted(want))

@@ -9,17 +9,24 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PriorityClass
 from moorage_server.plugins.base import Context
 from moorage_server.preemption.budgets import Budgets
-from moorage_server.preemption.disruption_cost import Cover, Harm, Need, Prey, broken_budgets, harm_of
+from moorage_server.preemption.disruption_cost import (
+    Candidate,
+    Cover,
+    DisruptionCost,
+    Need,
+    broken_budgets,
+    disruption_cost_of,
+)
 from moorage_server.scheduler.eviction import evict_all, named_claims
-from moorage_server.state.node_table import NodeState, Resident
+from moorage_server.state.node_table import NodeState, PodInfo
 
-Enough = Callable[[Sequence[Prey]], bool]
+Enough = Callable[[Sequence[Candidate]], bool]
 
 _MOST_ROUNDS = 48
-_ANY_BROKEN_BUDGET = Harm(1)
+_ANY_BROKEN_BUDGET = DisruptionCost(1)
 
 
-class Hunt:
+class Preemptor:
     """What the searches of one Preempt share."""
 
     def __init__(self, pods: Sequence[Pod], priority: int, keep_budgets: bool, context: Context) -> None:
@@ -36,7 +43,7 @@ class Hunt:
         self._own = {pod.meta.key: pod.meta.uid for pod in pods}
         self._classes = context.state.objects(PriorityClass)
         self._by_class: dict[str, int] = {}
-        self._prey: dict[tuple[str, str], Prey] = {}
+        self._prey: dict[tuple[str, str], Candidate] = {}
 
     def priority_of(self, pod: Pod) -> int:
         if pod.priority is not None:
@@ -56,18 +63,18 @@ class Hunt:
     def is_own(self, pod: Pod) -> bool:
         return self._own.get(pod.meta.key) == pod.meta.uid
 
-    def prey(self, resident: Resident) -> Prey:
+    def prey(self, resident: PodInfo) -> Candidate:
         meta = resident.pod.meta
         if (prey := self._prey.get((meta.key, meta.uid))) is None:
             budgets = tuple((key, self.budgets.allowed(key)) for key in self.budgets.charged(resident))
-            prey = self._prey[meta.key, meta.uid] = Prey(resident, self.priority_of(resident.pod), budgets)
+            prey = self._prey[meta.key, meta.uid] = Candidate(resident, self.priority_of(resident.pod), budgets)
         return prey
 
-    def prey_on(self, nodes: Iterable[NodeState]) -> list[Prey]:
+    def candidates_on(self, nodes: Iterable[NodeState]) -> list[Candidate]:
         found = (self.prey(each) for node in nodes for each in node.pods.values() if self.may_evict(each.pod))
         return sorted(found, key=lambda prey: prey.importance)
 
-    def evict(self, victims: Iterable[Prey]) -> dict[tuple[str, str], tuple[str, ...]]:
+    def evict(self, victims: Iterable[Candidate]) -> dict[tuple[str, str], tuple[str, ...]]:
         """As Reserve does. Gives the claims that go with each."""
         gone = evict_all(self.context.state, [prey.ref for prey in victims], self._kept)
         return {(victim.key, victim.uid): victim.claims for victim in gone}
@@ -75,7 +82,7 @@ class Hunt:
     def trying(self, fits: Callable[[], bool]) -> Enough:
         """A test of victims that leaves the state as it was."""
 
-        def enough(victims: Sequence[Prey]) -> bool:
+        def enough(victims: Sequence[Candidate]) -> bool:
             self.trials += 1
             self.context.budget.next_search()
             self.context.budget.check()
@@ -85,14 +92,14 @@ class Hunt:
 
         return enough
 
-    def minimal(self, victims: list[Prey], fits: Callable[[], bool]) -> list[Prey]:
+    def minimal(self, victims: list[Candidate], fits: Callable[[], bool]) -> list[Candidate]:
         """As `spare`, and much quicker where none can be spared."""
         # Held pods must be evicted before the others, which halving does not do.
         if any(prey.resident.hold for prey in victims) or self._any_to_spare(victims, self.trying(fits)):
             return spare(victims, self.trying(fits))
         return victims
 
-    def _any_to_spare(self, victims: list[Prey], enough: Enough) -> bool:
+    def _any_to_spare(self, victims: list[Candidate], enough: Enough) -> bool:
         """Halving lets the trials share their evictions."""
         if len(victims) <= 1:
             return bool(victims) and enough(())
@@ -106,12 +113,12 @@ class Hunt:
 
     def least_harmful(
         self,
-        pool: Sequence[Prey],
+        pool: Sequence[Candidate],
         needs: Sequence[Need],
         enough: Enough,
-        ceiling: Harm | None,
-        before: Sequence[Prey] = (),
-    ) -> list[Prey] | None:
+        ceiling: DisruptionCost | None,
+        before: Sequence[Candidate] = (),
+    ) -> list[Candidate] | None:
         """The best of `pool` below the ceiling, counting the harm of those evicted `before`.
 
         It picks the best set that meets the known needs. If that is not enough, it learns a further need: one of the
@@ -129,15 +136,15 @@ class Hunt:
             needs.append(Need(1, dict.fromkeys(_vital(cover.best, others, enough)[1], 1)))
         self.proven = False
         victims = spare(pool, enough)
-        return victims if ceiling is None or harm_of([*before, *victims]) < ceiling else None
+        return victims if ceiling is None or disruption_cost_of([*before, *victims]) < ceiling else None
 
 
-def spare(victims: Sequence[Prey], enough: Enough) -> list[Prey]:
+def spare(victims: Sequence[Candidate], enough: Enough) -> list[Candidate]:
     """Reprieve the most valuable first, until not one more can be. `victims` must be enough."""
     while True:
         broken = broken_budgets(victims)
         ranked = sorted(victims, key=lambda prey: (prey in broken, prey.importance), reverse=True)
-        kept: list[Prey] = []
+        kept: list[Candidate] = []
         start, stride = 0, 1
         # The stride grows while reprieves succeed, so a few victims among thousands are found in few trials.
         while start < len(ranked):
@@ -154,11 +161,11 @@ def spare(victims: Sequence[Prey], enough: Enough) -> list[Prey]:
         victims = kept
 
 
-def _vital(base: list[Prey], others: list[Prey], enough: Enough) -> tuple[list[Prey], list[Prey]]:
+def _vital(base: list[Candidate], others: list[Candidate], enough: Enough) -> tuple[list[Candidate], list[Candidate]]:
     """Grow `base` by as many others as leave it not enough. Gives that, and the rest. All together are enough."""
     if len(others) <= 1:
         return base, others
-    vital: list[Prey] = []
+    vital: list[Candidate] = []
     for half in (others[: len(others) // 2], others[len(others) // 2 :]):
         if enough(base + half):
             base, found = _vital(base, half, enough)

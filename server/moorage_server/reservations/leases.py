@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from moorage_server.model.base import same_uid
 from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.errors import InvalidInput, quote
-from moorage_server.reservations.displacement import obstacle_to_nominated
+from moorage_server.reservations.displacement import why_nominated_hold_fails
 from moorage_server.scheduler.eviction import is_placed
 from moorage_server.state import keys
 from moorage_server.state.records import Hold, Phase, Reservation
@@ -99,7 +99,7 @@ def end_holds(transaction: Transaction, holds: Iterable[Hold], cause: str) -> No
     state = transaction.state
     for hold in holds:
         state.put(keys.hold_key(hold), None)
-        if not state.holds.standing(hold.reservation):
+        if not state.holds.count_in(hold.reservation):
             reservation = state.holds.reservations[hold.reservation]
             emptied = replace(reservation, deadline=0, holds=(), unheld=(), details=b"")
             _rewrite(transaction, emptied, ending=cause, forget_at=transaction.now + MEMORY)
@@ -154,5 +154,5 @@ def _refuse_if_victims_remain(transaction: Transaction, hold: Hold) -> None:
         raise PreconditionFailed(
             f"the hold of {name} is nominated, and its victims remain: {', '.join(remaining[:10])}"
         )
-    if cause := obstacle_to_nominated(transaction.state, hold):
+    if cause := why_nominated_hold_fails(transaction.state, hold):
         raise PreconditionFailed(f"the hold of {name} is nominated, and its room is not free yet: {cause}")

@@ -23,7 +23,7 @@ from moorage_store import Position
 
 
 @dataclass(slots=True)
-class Terms:
+class ReserveOptions:
     """What Reserve takes beyond the demand."""
 
     ttl: int = leases.DEFAULT_TTL
@@ -53,7 +53,7 @@ def allocate(transaction: Transaction, demand: Demand, candidates: int = 0) -> D
     return place_all(demand, context_for(transaction, demand), candidates)
 
 
-def reserve(transaction: Transaction, demand: Demand, terms: Terms) -> Reserved:
+def reserve(transaction: Transaction, demand: Demand, terms: ReserveOptions) -> Reserved:
     state = transaction.state
     digest = retries.request_digest(demand, terms.replaces, terms.victims) if terms.request_id else b""
     if terms.request_id and (first := state.holds.by_request.get((terms.owner, terms.request_id))):
@@ -93,7 +93,7 @@ def context_for(transaction: Transaction, demand: Demand, reservation: str = "")
     )
 
 
-def _place(transaction: Transaction, demand: Demand, terms: Terms) -> Decided:
+def _place(transaction: Transaction, demand: Demand, terms: ReserveOptions) -> Decided:
     state, context = transaction.state, context_for(transaction, demand, terms.reservation)
     if not terms.victims:
         return place_all(demand, context)
@@ -109,7 +109,7 @@ def _place(transaction: Transaction, demand: Demand, terms: Terms) -> Decided:
     return decided
 
 
-def _reservation(transaction: Transaction, decided: Decided, terms: Terms, digest: bytes) -> Reservation:
+def _reservation(transaction: Transaction, decided: Decided, terms: ReserveOptions, digest: bytes) -> Reservation:
     unheld = [
         Unheld(position, decision.key, decision.uid, decision.outcome, decision.node, decision.message)
         for position, decision in enumerate(decided.decisions)

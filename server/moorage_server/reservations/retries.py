@@ -17,7 +17,7 @@ from moorage_server.model.claims import DeviceResult
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.policy import Policy
 from moorage_server.model.reasons import Cause, Code, Reason, RequestFunnel
-from moorage_server.plugins.dra.search.problem import Statistics
+from moorage_server.model.statistics import Statistics
 from moorage_server.reservations import leases
 from moorage_server.scheduler.decision import Decision, NearMiss
 from moorage_server.scheduler.demand import Demand, Gang

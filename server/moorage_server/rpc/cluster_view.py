@@ -15,16 +15,19 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.plugins.dra.allocator.views import PoolView
+from moorage_server.plugins.dra.index.claims import ClaimIndex
+from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.utilisation import newest_by_pool
-from moorage_server.plugins.group_resources.index import GroupState
+from moorage_server.plugins.group_resources.index import GroupIndex, GroupState
+from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.state.cluster_state import ClusterState
-from moorage_server.state.node_table import NodeState, Resident
+from moorage_server.state.node_table import NodeState, PodInfo
 from moorage_server.state.records import Hold, Phase, Reservation
 
 
 class NodeView(Value, frozen=True):
     node: Node
-    residents: tuple[Resident, ...]
+    residents: tuple[PodInfo, ...]
     requested: Mapping[str, int]
     attached: Mapping[str, tuple[int, int | None]]
     groups: GroupState | None
@@ -86,23 +89,28 @@ def take_snapshot(state: ClusterState, wanted: Wanted, budget: Budget) -> Snapsh
         dict(holds),
         dict(state.holds.reservations),
         list(state.objects(ResourceSlice).values()),
-        list(state.claims.allocations.values()),
+        list(state.index(ClaimIndex).allocations.values()),
         Counter({name: len(state.objects(kind)) for name, kind in KINDS.items()}),
-        frozenset(key for key, hold in holds.items() if hold.pod.volumes and not state.volumes.all_bound(hold.pod)),
+        frozenset(
+            key for key, hold in holds.items() if hold.pod.volumes and not state.index(VolumeIndex).all_bound(hold.pod)
+        ),
     )
     if wanted.node_details:
         snapshot.nodes = [_node_view(state, row) for row in rows]
     if wanted.claims:
-        snapshot.claims = [_claim_view(state, key) for key in state.claims.observed.keys() | state.claims.held.keys()]
-        snapshot.volume_claims = state.volumes.claims_in_use()
+        snapshot.claims = [
+            _claim_view(state, key)
+            for key in state.index(ClaimIndex).observed.keys() | state.index(ClaimIndex).held.keys()
+        ]
+        snapshot.volume_claims = state.index(VolumeIndex).claims_in_use()
     if wanted.pools:
         pools: Iterable[tuple[str, str]] = newest_by_pool(snapshot.slices)
         if filtered:
-            pools = {pool for row in rows for pool in state.devices.pools_at(row.row)}
+            pools = {pool for row in rows for pool in state.index(DeviceIndex).pools_at(row.row)}
         for pool in pools:
             budget.next_search()
-            snapshot.pool_problems[pool] = state.devices.standing(*pool)
-            if wanted.devices and (view := state.devices.view(*pool)):
+            snapshot.pool_problems[pool] = state.index(DeviceIndex).standing(*pool)
+            if wanted.devices and (view := state.index(DeviceIndex).view(*pool)):
                 snapshot.pool_views[pool] = view
     return snapshot
 
@@ -120,12 +128,14 @@ def _is_selected(row: NodeState, wanted: Wanted) -> bool:
 
 
 def _node_view(state: ClusterState, row: NodeState) -> NodeView:
-    attached = state.volumes.attached(row.row)
-    return NodeView(row.existing, tuple(row.pods.values()), dict(row.requested), attached, state.groups.on(row))
+    attached = state.index(VolumeIndex).attached(row.row)
+    return NodeView(
+        row.existing, tuple(row.pods.values()), dict(row.requested), attached, state.index(GroupIndex).on(row)
+    )
 
 
 def _claim_view(state: ClusterState, key: str) -> ClaimView:
-    book = state.claims
+    book = state.index(ClaimIndex)
     holds = [state.holds.by_id[hold_id] for hold_id in sorted(book.holders(key))]
     claim, allocation = book.find(key), book.allocations.get(key)
     observed = book.observed.get(key)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from moorage_server.model.base import Value
 from moorage_server.model.reasons import Cause, Reason
-from moorage_server.plugins.dra.search.problem import Statistics
+from moorage_server.model.statistics import Statistics
 from moorage_server.state.records import Hold, Outcome
 
 
-class Candidate(Value, frozen=True):
+class ScoredNode(Value, frozen=True):
     node: str
     score: float
     parts: tuple[tuple[str, float], ...]
@@ -30,7 +30,7 @@ class Decision:
     node: str = ""
     hold: Hold | None = None
     message: str = ""
-    candidates: Sequence[Candidate] = ()
+    candidates: Sequence[ScoredNode] = ()
     funnel: Sequence[tuple[Cause, int]] = ()
     """Each cause, with how many nodes it ruled out."""
     near_misses: Sequence[NearMiss] = ()

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from moorage_server.manifests import Skipped
 from moorage_server.model.base import KubeObject, Value
-from moorage_server.model.claims import ClaimSpec, DeviceClass, DeviceResult, ResourceClaim, ResourceClaimTemplate
+from moorage_server.model.claims import DeviceResult, ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.errors import InvalidInput, quote
-from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet, Namespace, PodGroup, PriorityClass, RuntimeClass
 from moorage_server.model.policy import Policy
-from moorage_server.model.slices import DeviceTaintRule
 from moorage_server.model.storage import PersistentVolumeClaim
-from moorage_server.plugins import group_resources as groups
-from moorage_server.plugins.dra.cel import SelectorInvalid, compile_selector
+from moorage_server.plugins.registry import PLUGINS
 
 LONGEST_ID = 512
 PLAIN_TEXT = f"use up to {LONGEST_ID} printable characters"
@@ -60,11 +56,9 @@ def demand_of(objects: Iterable[KubeObject | Skipped]) -> Demand:
         if isinstance(obj, Pod):
             if pods.setdefault(obj.meta.key, obj) is not obj:
                 raise InvalidInput("metadata.name", "the demand names this pod twice", "rename one", _subject(obj))
-            _vet_uid(obj)
-            if obj.meta.annotations:
-                groups.pod_groups(obj)
+            _validate(obj)
         elif isinstance(obj, _SUPPLIABLE):
-            vet(obj)
+            _validate(obj)
             first = supplied.setdefault((obj.kind, obj.meta.key), obj)
             if getattr(first, "spec", None) != getattr(obj, "spec", None):
                 raise InvalidInput("spec", "the demand has it twice, with different specs", "keep one", _subject(obj))
@@ -76,22 +70,12 @@ def demand_of(objects: Iterable[KubeObject | Skipped]) -> Demand:
     return Demand(list(pods.values()), supplied, skipped)
 
 
-def vet(obj: KubeObject) -> None:
-    """Refuse a selector that does not compile, or a malformed group annotation. A bound pod is always accepted."""
-    _vet_uid(obj)
-    try:
-        if isinstance(obj, ResourceClaim | ResourceClaimTemplate):
-            _vet_claim(obj.spec, "spec.spec" if isinstance(obj, ResourceClaimTemplate) else "spec")
-        elif isinstance(obj, DeviceClass):
-            _vet_selectors(obj.selectors, "spec")
-        elif isinstance(obj, DeviceTaintRule):
-            _vet_selectors(obj.selectors, "spec.deviceSelector")
-        elif isinstance(obj, Node):
-            groups.node_groups(obj)
-        elif isinstance(obj, Pod) and not obj.node:
-            groups.pod_groups(obj)
-    except InvalidInput as error:
-        raise error.about(_subject(obj)) from None
+def validate(obj: KubeObject) -> None:
+    """Refuse an observed object that a plugin cannot read. A bound pod is a fact, so it is always accepted."""
+    if isinstance(obj, Pod) and obj.node:
+        _validate_uid(obj)
+    else:
+        _validate(obj)
 
 
 def is_plain(text: str) -> bool:
@@ -99,26 +83,18 @@ def is_plain(text: str) -> bool:
     return len(text) <= LONGEST_ID and text.isprintable()
 
 
-def _vet_uid(obj: KubeObject) -> None:
+def _validate(obj: KubeObject) -> None:
+    _validate_uid(obj)
+    try:
+        for plugin in PLUGINS:
+            plugin.validate(obj)
+    except InvalidInput as error:
+        raise error.about(_subject(obj)) from None
+
+
+def _validate_uid(obj: KubeObject) -> None:
     if not is_plain(obj.meta.uid):
         raise InvalidInput("metadata.uid", f"{quote(obj.meta.uid)} is not a UID", PLAIN_TEXT, _subject(obj))
-
-
-@lru_cache(maxsize=1024)
-def _vet_claim(spec: ClaimSpec, path: str) -> None:
-    for index, request in enumerate(spec.requests):
-        for rank, alternative in enumerate(request.alternatives):
-            within = f"firstAvailable[{rank}]" if request.prioritised else "exactly"
-            _vet_selectors(alternative.selectors, f"{path}.devices.requests[{index}].{within}")
-
-
-def _vet_selectors(expressions: Sequence[str], path: str) -> None:
-    for index, expression in enumerate(expressions):
-        try:
-            compile_selector(expression)
-        except SelectorInvalid as error:
-            problem = f"{quote(expression)} does not compile: {error}"
-            raise InvalidInput(f"{path}.selectors[{index}].cel.expression", problem, "correct the expression") from None
 
 
 def _subject(obj: KubeObject) -> str:

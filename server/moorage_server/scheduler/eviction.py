@@ -9,6 +9,7 @@ from moorage_server.model.claims import ResourceClaim
 from moorage_server.model.pods import Pod
 from moorage_server.model.storage import PersistentVolumeClaim
 from moorage_server.plugins.dra import consumers
+from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Hold, Phase, Victim
@@ -29,11 +30,11 @@ def is_placed(state: ClusterState, key: str, uid: str) -> bool:
 
 def observed_claims(state: ClusterState, pod: Pod) -> list[ResourceClaim]:
     """The observed claims that a pod refers to."""
-    found = [state.claims.observed.get(object_key(pod.meta.namespace, pod.extended_claim))]
+    found = [state.index(ClaimIndex).observed.get(object_key(pod.meta.namespace, pod.extended_claim))]
     for entry in pod.claims:
         name = entry.claim or entry.generated
-        named = state.claims.observed.get(object_key(pod.meta.namespace, name)) if name else None
-        found.append(named or state.claims.generated_for(Pod.kind, pod.meta, entry.name))
+        named = state.index(ClaimIndex).observed.get(object_key(pod.meta.namespace, name)) if name else None
+        found.append(named or state.index(ClaimIndex).generated_for(Pod.kind, pod.meta, entry.name))
     return list({claim.meta.key: claim for claim in found if claim is not None}.values())
 
 
@@ -72,7 +73,7 @@ def evict(state: ClusterState, key: str, uid: str, kept: frozenset[str] = frozen
     state.put(keys.key_of(pod), None)
     freed = []
     for claim in observed_claims(state, pod):
-        record, book = keys.key_of(claim), state.claims
+        record, book = keys.key_of(claim), state.index(ClaimIndex)
         if record in kept or book.holders(claim.meta.key) or claim.meta.key in book.named_by:
             left = consumers.clear_reservation(claim, pod)
         else:
@@ -83,6 +84,17 @@ def evict(state: ClusterState, key: str, uid: str, kept: frozenset[str] = frozen
     return Victim(key, pod.meta.uid, tuple(freed))
 
 
+def evict_victims(state: ClusterState, nominated: list[Hold]) -> None:
+    """A victim's claims may outlast it for a while."""
+    victims = dict.fromkeys(victim for hold in nominated for victim in hold.victims)
+    evict_all(state, [(victim.key, victim.uid) for victim in victims], named_claims(hold.pod for hold in nominated))
+    for key in {key for victim in victims for key in victim.claims}:
+        if (claim := state.index(ClaimIndex).observed.get(key)) is not None and key not in state.index(
+            ClaimIndex
+        ).named_by:
+            state.put(keys.key_of(claim), consumers.deallocate(claim))
+
+
 def _remnant(state: ClusterState, hold: Hold, kept: frozenset[str]) -> Hold | None:
     """A hold that takes no room, and only keeps those claims."""
     # It counts as a consumer, so it leaves a claim to any other hold that keeps it.
@@ -91,7 +103,7 @@ def _remnant(state: ClusterState, hold: Hold, kept: frozenset[str]) -> Hold | No
         for each in hold.claims
         if each.keeps
         and keys.observed_key(ResourceClaim.kind, each.key) in kept
-        and sum(held.keeps for held in state.claims.holders(each.key).values()) == 1
+        and sum(held.keeps for held in state.index(ClaimIndex).holders(each.key).values()) == 1
     )
     bound = tuple(each for each in hold.bindings if keys.observed_key(PersistentVolumeClaim.kind, each.claim) in kept)
     if not claims and not bound:

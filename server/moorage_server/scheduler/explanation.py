@@ -9,8 +9,8 @@ import numpy as np
 
 from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Cause, Code, Reason, Unjudgeable
-from moorage_server.plugins.base import WRONG_KIND, Booking, Context, Rule
+from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Reason
+from moorage_server.plugins.base import UNRESOLVABLE, Assignment, Context, Plugin
 from moorage_server.scheduler.decision import Decision, NearMiss
 from moorage_server.state.columns import Mask, Scores
 from moorage_server.state.node_table import NodeState, NodeTable
@@ -37,7 +37,7 @@ _PASSING = frozenset(
 _SINGULAR = {"have": "has", "are": "is", "do": "does", "cannot": "cannot", "would": "would", "can": "can"}
 
 
-def refusal(pod: Pod, rules: Sequence[Rule], context: Context, considered: Mask | None) -> Decision:
+def refusal(pod: Pod, rules: Sequence[Plugin], context: Context, considered: Mask | None) -> Decision:
     nodes = context.state.nodes
     decision = Decision(pod.meta.key, pod.meta.uid, Outcome.UNSCHEDULABLE)
     if not nodes.count:
@@ -47,11 +47,11 @@ def refusal(pod: Pod, rules: Sequence[Rule], context: Context, considered: Mask 
     funnel = Counter({_NOT_CONSIDERED: nodes.count - int(np.count_nonzero(pool))})
     left, distance = pool.copy(), np.zeros(nodes.size, np.float32)
     for rule in rules:
-        for cause, passes in rule.steps():
+        for cause, passes in rule.checks():
             fails = ~passes
             funnel[cause] += int(np.count_nonzero(left & fails))
             left &= passes
-            distance += fails * np.float32(1 if cause.code in _PASSING else WRONG_KIND)
+            distance += fails * np.float32(1 if cause.code in _PASSING else UNRESOLVABLE)
         if (extra := rule.distance()) is not None:
             distance += extra
     for rule in rules:
@@ -92,18 +92,18 @@ def _with_holders(reason: Reason) -> str:
     return f"{reason.detail} (held by {', '.join(reason.holders[:_HOLDERS_IN_A_MESSAGE])}{more})"
 
 
-def _searched(rule: Rule, left: Mask, nodes: NodeTable, decision: Decision) -> Iterator[tuple[Cause, int]]:
+def _searched(rule: Plugin, left: Mask, nodes: NodeTable, decision: Decision) -> Iterator[tuple[Cause, int]]:
     """Count and clear the rows that fail a search, asking about one row of each kind."""
     rows = left.nonzero()[0]
-    kinds = rule.kinds()
+    kinds = rule.equivalence_classes()
     _, first, kind_of, sizes = np.unique(
         rows if kinds is None else kinds[rows], return_index=True, return_inverse=True, return_counts=True
     )
     failures: Counter[Cause] = Counter()
     passed = np.ones(len(first), np.bool_)
     for kind, (row, size) in enumerate(zip(rows[first].tolist(), sizes.tolist(), strict=True)):
-        booking = Booking(nodes.at(row))
-        if (cause := rule.cause(booking)) is not None:
+        booking = Assignment(nodes.at(row))
+        if (cause := rule.why_not_allocated(booking)) is not None:
             failures[cause] += size
             passed[kind] = False
             if booking.search and (decision.search is None or booking.search.steps > decision.search.steps):
@@ -120,12 +120,12 @@ def _nearest(distance: Scores, pool: Mask, nodes: NodeTable) -> list[NodeState]:
     return sorted(map(nodes.at, nearest), key=lambda node: (distance[node.row], node.name))
 
 
-def _reasons(rules: Sequence[Rule], node: NodeState) -> tuple[Reason, ...]:
+def _reasons(rules: Sequence[Plugin], node: NodeState) -> tuple[Reason, ...]:
     reasons: list[Reason] = []
     for rule in rules:
         # The refusal is proven already. A search that it never needed must not turn it into something else.
         try:
-            reasons += rule.check(node)
-        except (OutOfTime, Unjudgeable):
+            reasons += rule.explain(node)
+        except (OutOfTime, CannotEvaluate):
             continue
     return tuple(reasons)

@@ -11,7 +11,7 @@ from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import placed_on
 from moorage_server.scheduler.gang.placement import place_gang
-from moorage_server.scheduler.gang.spec import Terms, groups_among, of_demand, of_group
+from moorage_server.scheduler.gang.spec import GangSpec, groups_among, of_demand, of_group
 from moorage_server.state.records import GangOutcome, Outcome, Phase
 
 
@@ -29,7 +29,7 @@ def place_all(demand: Demand, context: Context, candidates: int = 0) -> Decided:
     groups = {} if demand.gang else {each[1][0].meta.key: each for each in groups_among(demand.pods, context)}
     in_gangs: dict[str, Decision] = {}
 
-    def place_together(terms: Terms) -> None:
+    def place_together(terms: GangSpec) -> None:
         placed = place_gang(terms, context, considered, candidates)
         in_gangs.update(placed.decisions)
         decided.gangs += placed.outcomes

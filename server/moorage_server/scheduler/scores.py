@@ -9,7 +9,7 @@ import numpy as np
 
 from moorage_server.model.pods import Pod
 from moorage_server.model.policy import Policy
-from moorage_server.plugins.base import Context, Rule
+from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.packing.scores import packing_parts
 from moorage_server.state.columns import Mask, Scores
 from moorage_server.state.node_table import NodeTable
@@ -18,7 +18,7 @@ _PICKS_BEFORE_SORTING = 4
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
-def score_parts(pod: Pod, rules: Sequence[Rule], feasible: Mask, context: Context) -> list[tuple[str, Scores]]:
+def score_parts(pod: Pod, rules: Sequence[Plugin], feasible: Mask, context: Context) -> list[tuple[str, Scores]]:
     requests = dict(pod.requests)
     emptiness = context.state.resources.emptiness(requests.get("cpu", 0), requests.get("memory", 0))
     if context.policy is Policy.SPREAD:

@@ -7,66 +7,28 @@ is undone by putting the old record back.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from moorage_server.model.base import KubeObject, same_uid
-from moorage_server.model.claims import DeviceClass, ResourceClaim
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
-from moorage_server.model.policies import Namespace
-from moorage_server.model.resources import without
-from moorage_server.model.slices import DeviceTaintRule, ResourceSlice
-from moorage_server.model.storage import (
-    CSIDriver,
-    CSINode,
-    CSIStorageCapacity,
-    PersistentVolume,
-    PersistentVolumeClaim,
-    StorageClass,
-    VolumeAttachment,
-)
-from moorage_server.plugins.dra.index.claims import ClaimBook
-from moorage_server.plugins.dra.index.devices import DeviceBook
-from moorage_server.plugins.group_resources.index import GroupBook
-from moorage_server.plugins.node_ports.index import PortIndex
-from moorage_server.plugins.packing.index import PackingBook
-from moorage_server.plugins.pod_topology.index import TopologyIndex
-from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.state import keys
-from moorage_server.state.holds import HoldBook, Timers
+from moorage_server.state.holds import HoldIndex, Timers
+from moorage_server.state.index import Index
 from moorage_server.state.node_masks import NodeMasks
-from moorage_server.state.node_table import NodeTable, Resident
-from moorage_server.state.records import Hold, MirrorStatus, Phase, Record, Reservation, Settings, Tombstone
+from moorage_server.state.node_table import NodeTable, PodInfo, pod_info_of
+from moorage_server.state.records import Change, Hold, MirrorStatus, Record, Reservation, Settings, Tombstone
 from moorage_server.state.resource_columns import ResourceColumns
 
 K = TypeVar("K", bound=KubeObject)
-Change = tuple[str, Record | None, Record | None]
-"""A key, its old record and its new one."""
-
-STORAGE_KINDS = (
-    CSIDriver,
-    CSINode,
-    CSIStorageCapacity,
-    PersistentVolume,
-    PersistentVolumeClaim,
-    StorageClass,
-    VolumeAttachment,
-)
-
-
-def resident_of(record: Record | None) -> Resident | None:
-    """What a record puts on a node, if anything."""
-    if type(record) is Hold:
-        if record.phase is not Phase.BOUND:
-            return Resident(record.pod, record.node, without(record.pod.requests, record.by_claim), record)
-    elif type(record) is Pod and record.node and not record.finished:
-        return Resident(record, record.node, without(record.requests, record.extended_by_claim))
-    return None
+IndexT = TypeVar("IndexT", bound=Index)
 
 
 class ClusterState:
-    def __init__(self) -> None:
+    """Knows about nodes, pods and holds. Every other subject is kept by an index that a plugin supplies."""
+
+    def __init__(self, make_indexes: Callable[[ClusterState], Iterable[Index]]) -> None:
         self.records: dict[str, Record] = {}
         self.versions: dict[str, int] = {}
         """The revision that wrote each record. A change that is not committed yet does not move it."""
@@ -74,27 +36,27 @@ class ClusterState:
         self.nodes = NodeTable()
         self.masks = NodeMasks(self.nodes)
         self.resources = ResourceColumns(self.nodes)
-        self.ports = PortIndex(self.nodes)
-        self.topology = TopologyIndex(self.nodes)
-        self.volumes = VolumeIndex(self.nodes, self.masks)
-        self.devices = DeviceBook(self.nodes, self.masks)
-        self.claims = ClaimBook(self.devices)
-        self.holds = HoldBook()
-        self.groups = GroupBook(self.nodes, self.holds)
+        self.holds = HoldIndex()
         self.timers = Timers()
         self._objects: defaultdict[str, dict[str, KubeObject]] = defaultdict(dict)
-        self._packing: PackingBook | None = None
         self._journal: list[Change] = []
         self._forks = 0
-        self._indexers: dict[type, Callable[[Any, Any], None]] = {
-            Node: self._put_node,
-            Namespace: self.topology.put_namespace,
-            DeviceClass: self.devices.put_class,
-            ResourceSlice: self.devices.put_slice,
-            DeviceTaintRule: self.devices.put_taint_rule,
-            ResourceClaim: self.claims.put,
-            **dict.fromkeys(STORAGE_KINDS, self.volumes.put),
-        }
+        indexes = list(make_indexes(self))
+        self.pod_indexes = [index for index in indexes if index.tracks_pods]
+        self._index_by_class: dict[type, Any] = {type(index): index for index in indexes}
+        self._indexes_by_record: dict[type, list[Index]] = {}
+        for index in indexes:
+            for record_type in index.record_types:
+                self._indexes_by_record.setdefault(record_type, []).append(index)
+
+    def index(self, index_class: type[IndexT]) -> IndexT:
+        """A plugin's index, such as `state.index(VolumeIndex)`."""
+        index: IndexT = self._index_by_class[index_class]
+        return index
+
+    def indexes_of(self, record: Record) -> Sequence[Index]:
+        """The indexes that follow records of this type."""
+        return self._indexes_by_record.get(type(record), ())
 
     def objects(self, kind: type[K]) -> Mapping[str, K]:
         """The observed objects of a kind, by key."""
@@ -104,12 +66,6 @@ class ClusterState:
     def mirror(self) -> MirrorStatus:
         status = self.records.get(keys.MIRROR_STATUS)
         return status if isinstance(status, MirrorStatus) else MirrorStatus()
-
-    def packing(self) -> PackingBook:
-        """Made on first use, so that it costs nothing under the default policy."""
-        if self._packing is None:
-            self._packing = PackingBook(self)
-        return self._packing
 
     def observed_pod(self, key: str, uid: str) -> Pod | None:
         pod = self.objects(Pod).get(key)
@@ -141,94 +97,56 @@ class ClusterState:
         else:
             old = self.records.get(key)
             self.records[key] = new
-        if self._packing is not None and not self._packing.note(key, old, new):
-            self._packing = None
-        either = old if new is None else new
-        if isinstance(either, Hold):
-            self._put_hold(key, cast("Hold | None", old), cast("Hold | None", new))
-        elif isinstance(either, KubeObject):
-            self._put_object(key, either, old, new)
-        elif isinstance(either, Reservation):
-            self.holds.put_reservation(cast("Reservation | None", old), cast("Reservation | None", new))
-            self.timers.put(key, new)
-        elif isinstance(either, Tombstone):
-            self.timers.put(key, new)
-        elif isinstance(either, Settings):
-            self._put_settings(new if isinstance(new, Settings) else Settings())
+        record = old if new is None else new
+        if record is None:
+            return None
+        self._update_own_indexes(key, record, old, new)
+        for index in self._indexes_by_record.get(type(record), ()):
+            index.put(old, new)
+        if isinstance(record, (Hold, Pod)):
+            if leaving := pod_info_of(old):
+                self._remove_pod(key, leaving.node)
+            if arriving := pod_info_of(new):
+                self._add_pod(key, arriving)
+        elif isinstance(record, Node):
+            self.nodes.close_row_if_unused(self.nodes.by_name[record.meta.name])
         return old
 
-    def _put_object(self, key: str, either: KubeObject, old: Record | None, new: Record | None) -> None:
-        if new is None:
-            del self._objects[either.kind][either.meta.key]
-        else:
-            self._objects[either.kind][either.meta.key] = either
-        if isinstance(either, Pod):
-            self._move_resident(key, old, new)
-        elif indexer := self._indexers.get(type(either)):
-            indexer(old, new)
+    def _update_own_indexes(self, key: str, record: Record, old: Any, new: Any) -> None:
+        """`record` is whichever of `old` and `new` exists, and gives the type of both."""
+        if isinstance(record, Hold):
+            self.holds.put_hold(key[len(keys.HOLD) + 1 :], old, new)
+        elif isinstance(record, KubeObject):
+            if new is None:
+                del self._objects[record.kind][record.meta.key]
+            else:
+                self._objects[record.kind][record.meta.key] = record
+            if isinstance(record, Node):
+                node_state = self.nodes.open_row(record.meta.name)
+                self.nodes.set_node(node_state, new)
+                self.resources.node_changed(node_state.row)
+        elif isinstance(record, Reservation):
+            self.holds.put_reservation(old, new)
+            self.timers.put(key, new)
+        elif isinstance(record, Tombstone):
+            self.timers.put(key, new)
+        elif isinstance(record, Settings):
+            self.settings = new or Settings()
 
-    def _put_hold(self, key: str, old: Hold | None, new: Hold | None) -> None:
-        hold_id = key[len(keys.HOLD) + 1 :]
-        self.holds.put_hold(hold_id, old, new)
-        if old and (old.bindings or old.volume_claims):
-            self.volumes.remove_hold(old)
-        if new and (new.bindings or new.volume_claims):
-            self.volumes.add_hold(new)
-        if (old and old.claims) or (new and new.claims):
-            self.claims.put_hold(hold_id, old, new)
-        either = new or old
-        if either and either.groups and (row := self.nodes.by_name.get(either.node)):
-            self.groups.touch(row.row)
-        self._move_resident(key, old, new)
+    def _add_pod(self, key: str, pod_info: PodInfo) -> None:
+        node_state = self.nodes.open_row(pod_info.node)
+        node_state.pods[key] = pod_info
+        self.resources.count(node_state, pod_info.requests, 1)
+        for index in self.pod_indexes:
+            index.add_pod(pod_info, node_state.row)
 
-    def _put_node(self, old: Node | None, new: Node | None) -> None:
-        either = new or old
-        assert either is not None
-        state = self.nodes.open_row(either.meta.name)
-        self.nodes.set_node(state, new)
-        self.resources.node_changed(state.row)
-        self.groups.touch(state.row)
-        self.nodes.close_row_if_unused(state)
-
-    def _put_settings(self, settings: Settings) -> None:
-        if settings.features != self.settings.features:
-            self.devices.set_features(settings.features)
-        self.settings = settings
-
-    def _move_resident(self, key: str, old: Record | None, new: Record | None) -> None:
-        if old is not None and (leaving := resident_of(old)):
-            self._remove_resident(key, leaving.node)
-        if arriving := resident_of(new):
-            self._add_resident(key, arriving)
-
-    def _add_resident(self, key: str, resident: Resident) -> None:
-        state = self.nodes.open_row(resident.node)
-        state.pods[key] = resident
-        pod, row = resident.pod, state.row
-        self.resources.count(state, resident.requests, 1)
-        self.topology.add(resident, row)
-        self.groups.touch(row)
-        if pod.ports:
-            self.ports.add(pod.ports, row)
-        if pod.volumes:
-            self.volumes.add(resident, row)
-        if pod.claims and resident.hold is None:
-            self.claims.count_bound(pod, 1)
-
-    def _remove_resident(self, key: str, node: str) -> None:
-        state = self.nodes.by_name[node]
-        resident = state.pods.pop(key)
-        pod, row = resident.pod, state.row
-        self.resources.count(state, resident.requests, -1)
-        self.topology.remove(resident, row)
-        self.groups.touch(row)
-        if pod.ports:
-            self.ports.remove(pod.ports, row)
-        if pod.volumes:
-            self.volumes.remove(resident, row)
-        if pod.claims and resident.hold is None:
-            self.claims.count_bound(pod, -1)
-        self.nodes.close_row_if_unused(state)
+    def _remove_pod(self, key: str, node: str) -> None:
+        node_state = self.nodes.by_name[node]
+        pod_info = node_state.pods.pop(key)
+        self.resources.count(node_state, pod_info.requests, -1)
+        for index in self.pod_indexes:
+            index.remove_pod(pod_info, node_state.row)
+        self.nodes.close_row_if_unused(node_state)
 
 
 class Fork:

@@ -8,7 +8,7 @@ from moorage_server.model.base import same_uid
 from moorage_server.state.records import Hold, Record, Reservation, Tombstone
 
 
-class HoldBook:
+class HoldIndex:
     def __init__(self) -> None:
         self.by_id: dict[str, Hold] = {}
         self.reservations: dict[str, Reservation] = {}
@@ -35,7 +35,7 @@ class HoldBook:
         holds = map(self.by_id.get, reservation.holds)
         return [hold for hold in holds if hold is not None and hold.reservation == reservation.id]
 
-    def standing(self, reservation_id: str) -> int:
+    def count_in(self, reservation_id: str) -> int:
         return self._standing.get(reservation_id, 0)
 
     def put_hold(self, hold_id: str, old: Hold | None, new: Hold | None) -> None:

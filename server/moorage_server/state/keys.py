@@ -34,7 +34,7 @@ def tombstone_key(kind: str, key: str, uid: str) -> str:
     return f"{TOMBSTONE}/{kind}/{key}#{uid}"
 
 
-def buried_key(tombstone: str) -> str:
+def deleted_key(tombstone: str) -> str:
     """The key of the object that a tombstone marks."""
     return tombstone[len(TOMBSTONE) + 1 :].partition("#")[0]
 

@@ -15,14 +15,15 @@ from moorage_server.model.base import Value
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Amounts, Pod
+from moorage_server.model.resources import without
 from moorage_server.model.selectors import Taint
 from moorage_server.state.columns import ChangeLog, Ids, Mask, resized
-from moorage_server.state.records import Hold
+from moorage_server.state.records import Hold, Phase, Record
 
 T = TypeVar("T", bound=Hashable)
 
 
-class Resident(Value, frozen=True):
+class PodInfo(Value, frozen=True):
     """A pod that takes room on a node, because it is bound there or held there."""
 
     pod: Pod
@@ -31,6 +32,26 @@ class Resident(Value, frozen=True):
     """What it takes of the node's allocatable."""
     hold: Hold | None = None
     """None if the pod is observed as bound."""
+
+
+def pod_info_of(record: Record | None) -> PodInfo | None:
+    """What a record puts on a node, if anything."""
+    if type(record) is Hold:
+        if record.phase is not Phase.BOUND:
+            return PodInfo(record.pod, record.node, without(record.pod.requests, record.by_claim), record)
+    elif type(record) is Pod and record.node and not record.finished:
+        return PodInfo(record, record.node, without(record.requests, record.extended_by_claim))
+    return None
+
+
+def footprint(pod_info: PodInfo) -> tuple[object, ...]:
+    """What other decisions can see of a placed pod. A change of status alone conflicts with nothing."""
+    pod = pod_info.pod
+    meta = pod.meta
+    return (
+        (pod_info.node, pod_info.requests, pod_info.hold.groups if pod_info.hold else None),
+        (meta.labels, meta.annotations, meta.deleting, pod.ports, pod.topology, pod.volumes),
+    )
 
 
 class NodeState:
@@ -42,7 +63,7 @@ class NodeState:
         self.name = name
         self.row = row
         self.node: Node | None = None
-        self.pods: dict[str, Resident] = {}
+        self.pods: dict[str, PodInfo] = {}
         """By record key, not by pod key: a pod may be held while an older one of its name is still bound."""
         self.requested: dict[str, int] = {}
 

@@ -166,3 +166,5 @@ class MirrorStatus(Value, frozen=True):
 
 
 Record = KubeObject | Hold | Reservation | Tombstone | Settings | MirrorStatus
+Change = tuple[str, Record | None, Record | None]
+"""A key, its old record and its new record."""

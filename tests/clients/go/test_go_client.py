@@ -82,7 +82,7 @@ def test_the_go_tests_pass(run, redis_url, tmp_path):
 
 
 def test_the_example_runs_in_a_module_set_up_as_the_manual_says(run, tmp_path):
-    manual = (ROOT / "docs" / "go-client.md").read_text()
+    manual = (ROOT / "docs/reference/go-client.md").read_text()
     (edit,) = re.findall(r"^go mod edit .*", manual, re.MULTILINE)
     shutil.copy(MODULE / "example" / "main.go", tmp_path)
     shutil.copy(MODULE / "go.sum", tmp_path)

@@ -14,7 +14,7 @@ def test_the_scheduler_in_the_manual_binds_what_fits(plane, scene, installation,
     plane.create(*objects, *pods)
     installation.wait_for(*objects, *pods)
     installation.wait_until_ready()
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "writing-a-scheduler.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tasks/write-a-scheduler.md").read_text(), re.DOTALL)
     environment = {**plane.environment, "MOORAGE_SERVER": installation.worker.address, "TMPDIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr

@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing
 import pytest
 
 from moorage_server.commit.clusters import Cluster
-from moorage_server.commit.request_queue import MAX_ATTEMPTS
-from moorage_server.state.conflict_keys import node_guard
+from moorage_server.commit.loop import MAX_ATTEMPTS
+from moorage_server.state.conflict_keys import node_key
 from moorage_store import Conflict, Obstacle, OutcomeUnknown, StoreOptions, open_store
 from tests.e2e.faults import manifests
 from tests.e2e.faults.caller import Caller, now
@@ -148,7 +148,7 @@ def test_a_worker_that_keeps_losing_a_node_gets_a_turn(two):
     rival, outcomes = open_store(servers.url), []
 
     def always_second(send):
-        touch = a_commit(rival.load("default").position, {}, bumps=[node_guard("n0")])
+        touch = a_commit(rival.load("default").position, {}, bumps=[node_key("n0")])
         outcomes.append(rival.commit("default", touch))
         return send()
 

@@ -74,7 +74,7 @@ def test_every_setting_comes_by_flag_or_by_environment(options_for, tmp_path):
 
 
 def test_the_manual_names_every_flag():
-    manual = (ROOT / "docs/operating.md").read_text()
+    manual = (ROOT / "docs/reference/cli.md").read_text()
     assert [option.opts[0] for option in serve.params if f"`{option.opts[0]}`" not in manual] == []
 
 

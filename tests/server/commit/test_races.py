@@ -8,8 +8,9 @@ from moorage_server.commit.clusters import Clusters
 from moorage_server.commit.timer import Timer
 from moorage_server.ingest import apply as observing
 from moorage_server.manifests import read_object
+from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.reservations import leases
-from moorage_server.reservations.reserve import Terms, reserve
+from moorage_server.reservations.reserve import ReserveOptions, reserve
 from moorage_server.scheduler.demand import demand_of
 from moorage_store import open_store
 from tests.support.objects import a_claim, a_class, a_node, a_pod, a_slice, allocated, gpus
@@ -41,7 +42,7 @@ def applying(*manifests):
 
 
 def reserving(*manifests):
-    return lambda transaction: reserve(transaction, demand_of(map(read_object, manifests)), Terms())
+    return lambda transaction: reserve(transaction, demand_of(map(read_object, manifests)), ReserveOptions())
 
 
 def test_a_sync_spares_what_is_written_or_confirmed_in_the_commit_that_finishes_it(cluster):
@@ -72,4 +73,4 @@ def test_a_hold_lets_go_of_its_devices_when_two_workers_observe_its_pod_and_clai
 
     write(cluster, interrupted)
     write(cluster, applying(a_claim("c")))
-    assert read(cluster, lambda state: dict(state.claims.allocations)) == {}
+    assert read(cluster, lambda state: dict(state.index(ClaimIndex).allocations)) == {}

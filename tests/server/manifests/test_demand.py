@@ -10,7 +10,7 @@ from moorage_server.manifests import (
     unpack_object,
 )
 from moorage_server.model.errors import InvalidInput
-from moorage_server.model.reasons import Unjudgeable
+from moorage_server.model.reasons import CannotEvaluate
 from tests.server.manifests.samples import SAMPLES, TEMPLATE, WORKLOADS, changed
 from tests.support.objects import a_pod, manifest
 
@@ -109,7 +109,7 @@ def test_default_and_built_in_priorities():
     [{"overhead": {"cpu": 1}}, {"nodeSelector": {"sandbox": "no"}}, {"priority": 1, "priorityClassName": "high"}],
 )
 def test_admission_conflicts(spec):
-    with pytest.raises(Unjudgeable, match=f"spec.{next(iter(spec))}"):
+    with pytest.raises(CannotEvaluate, match=f"spec.{next(iter(spec))}"):
         admit(read_object(a_pod("a", **spec)), KATA, HIGH)
 
 

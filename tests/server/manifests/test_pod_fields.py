@@ -1,4 +1,4 @@
-"""docs/rules.md says how each field of a pod is treated. These tests keep that true."""
+"""docs/reference/manifests.md says how each field of a pod is treated. These tests keep that true."""
 
 import re
 
@@ -9,7 +9,7 @@ from tests.support.answers import outcome
 from tests.support.objects import HOSTNAME, a_node, a_pod
 from tests.support.paths import ROOT
 
-PAGE = ROOT / "docs" / "rules.md"
+PAGE = ROOT / "docs/reference/manifests.md"
 ROWS = re.findall(r"^\| (`.+?`) \| (evaluated|scored|refused|irrelevant) \|", PAGE.read_text(), re.MULTILINE)
 DOCUMENTED = {field: treatment for fields, treatment in ROWS for field in re.findall(r"`(.+?)`", fields)}
 

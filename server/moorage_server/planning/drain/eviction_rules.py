@@ -11,7 +11,7 @@ from enum import Enum, auto
 from moorage_server.model.pods import Pod
 from moorage_server.preemption.budgets import Budgets
 from moorage_server.scheduler.decision import Decision
-from moorage_server.state.node_table import NodeState, Resident
+from moorage_server.state.node_table import NodeState, PodInfo
 
 _AUTOSCALER = "cluster-autoscaler.kubernetes.io/"
 _SAFE_TO_EVICT = _AUTOSCALER + "safe-to-evict"
@@ -40,7 +40,7 @@ class Blocker:
     refusal: Decision | None = None
 
 
-def stays(resident: Resident) -> bool:
+def stays(resident: PodInfo) -> bool:
     """Whether the pod needs no other place."""
     meta = resident.pod.meta
     if meta.deleting or (resident.hold is not None and resident.hold.displaced):
@@ -54,12 +54,12 @@ def stays(resident: Resident) -> bool:
     )
 
 
-def movers(node: NodeState) -> list[Resident]:
+def movers(node: NodeState) -> list[PodInfo]:
     return [resident for _, resident in sorted(node.pods.items()) if not stays(resident)]
 
 
 def eviction_blockers(
-    node: NodeState, moving: Sequence[Resident], budgets: Budgets, spent: Counter[str]
+    node: NodeState, moving: Sequence[PodInfo], budgets: Budgets, spent: Counter[str]
 ) -> Iterator[Blocker]:
     """Adds the disruptions that the pods need to `spent`, as it goes."""
     for name in (_AUTOSCALER + "scale-down-disabled", _DO_NOT_DISRUPT):
@@ -99,7 +99,7 @@ def _local_storage(pod: Pod) -> Iterator[tuple[str, str]]:
             yield volume.get("name", ""), "emptyDir"
 
 
-def _budget_blockers(resident: Resident, budgets: Budgets, spent: Counter[str]) -> Iterator[Blocker]:
+def _budget_blockers(resident: PodInfo, budgets: Budgets, spent: Counter[str]) -> Iterator[Blocker]:
     pod = resident.pod
     if len(selecting := budgets.selecting(pod)) > 1:
         message = f"Kubernetes evicts no pod that several PodDisruptionBudgets select: {', '.join(selecting)}"

@@ -17,7 +17,7 @@ from moorage_server.model.claims import ClaimSpec, ResourceClaim
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.pods import Pod
 from moorage_server.model.policy import Policy
-from moorage_server.model.reasons import Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.resources import PODS
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.model.verdict import Verdict
@@ -26,14 +26,15 @@ from moorage_server.planning.drain.relocation import relocate
 from moorage_server.planning.drain.remove_nodes import vacate
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra import consumers
-from moorage_server.plugins.dra.index.devices import Found
+from moorage_server.plugins.dra.index.claims import ClaimIndex
+from moorage_server.plugins.dra.index.devices import DeviceIndex, Found
 from moorage_server.plugins.dra.utilisation import highest, node_utilisation
 from moorage_server.preemption.budgets import Budgets
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.eviction import observed_claims
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask
-from moorage_server.state.node_table import NodeState, Resident
+from moorage_server.state.node_table import NodeState, PodInfo
 from moorage_server.state.records import HeldClaim, Outcome
 
 DEFAULT_LIMIT = 100
@@ -46,7 +47,7 @@ class NodeDrain:
     name: str
     utilisation: float
     busiest: str
-    moving: list[Resident]
+    moving: list[PodInfo]
     staying: int
     verdict: Verdict = Verdict.POSSIBLE
     blockers: list[Blocker] = field(default_factory=list)
@@ -168,7 +169,7 @@ def _move_out(
     return [(vacated.origins[decision.key].node, decision) for decision in relocation.placed]
 
 
-def _plainly_stuck(row: NodeState, moving: Sequence[Resident], context: Context) -> Blocker | None:
+def _plainly_stuck(row: NodeState, moving: Sequence[PodInfo], context: Context) -> Blocker | None:
     """A pod for which the columns show no room elsewhere. In a full cluster this spares a fork for each node."""
     state = context.state
     if not moving:
@@ -180,7 +181,11 @@ def _plainly_stuck(row: NodeState, moving: Sequence[Resident], context: Context)
         room[row.row] = False
         for resource, amount in resident.requests:
             fits = state.resources.free(resource) >= amount
-            room &= fits | ~state.resources.offers(resource) if "/" in resource and state.devices.classes else fits
+            room &= (
+                fits | ~state.resources.offers(resource)
+                if "/" in resource and state.index(DeviceIndex).classes
+                else fits
+            )
         owned = [each.spec for each in observed_claims(state, resident.pod) if consumers.owned_by(each, resident.pod)]
         if not room.any() or (owned and _lack_devices(tuple(owned), room, context)):
             return Blocker(Block.NO_PLACE, resident.pod, "", "no other node has room for it")
@@ -189,7 +194,7 @@ def _plainly_stuck(row: NodeState, moving: Sequence[Resident], context: Context)
 
 def _lack_devices(specs: tuple[ClaimSpec, ...], room: Mask, context: Context) -> bool:
     """Whether all these nodes surely do. In a pool that several nodes reach, the pod's own devices would come free."""
-    book = context.state.devices
+    book = context.state.index(DeviceIndex)
     if book.shared_pools():
         return False
     try:
@@ -199,7 +204,7 @@ def _lack_devices(specs: tuple[ClaimSpec, ...], room: Mask, context: Context) ->
         return not any(
             isinstance(book.search(demand, row, Policy.SPREAD, context.budget), Found) for row in one_of_each
         )
-    except (Unplaceable, Unjudgeable):
+    except (Unschedulable, CannotEvaluate):
         return False
 
 
@@ -213,7 +218,7 @@ def _least_utilised_first(rows: Sequence[NodeState], context: Context) -> list[N
     return sorted(nodes, key=lambda node: (node.utilisation, node.name))
 
 
-def _utilisation(state: ClusterState, row: NodeState, moving: Sequence[Resident]) -> tuple[str, float]:
+def _utilisation(state: ClusterState, row: NodeState, moving: Sequence[PodInfo]) -> tuple[str, float]:
     requested, moves = dict(row.requested), set(map(id, moving))
     for resident in row.pods.values():
         for resource, amount in () if id(resident) in moves else resident.requests:
@@ -223,9 +228,9 @@ def _utilisation(state: ClusterState, row: NodeState, moving: Sequence[Resident]
         for resource, total in sorted(row.existing.allocatable.items())
         if total > 0 and (resource in ("cpu", "memory") or "/" in resource)
     ]
-    if slices := state.devices.slices_on(row.name):
-        claims = {key for each in slices for key in state.devices.claims_in_pool(each.driver, each.pool)}
-        results = (result for key in claims for result in state.claims.allocations[key].results)
+    if slices := state.index(DeviceIndex).slices_on(row.name):
+        claims = {key for each in slices for key in state.index(DeviceIndex).claims_in_pool(each.driver, each.pool)}
+        results = (result for key in claims for result in state.index(ClaimIndex).allocations[key].results)
         if pool := highest(node_utilisation(slices, results)):
             shares.append((pool.name, pool.utilisation))
     return max(shares, key=lambda share: share[1], default=("", 0.0))

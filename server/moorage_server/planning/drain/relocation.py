@@ -10,17 +10,17 @@ from dataclasses import dataclass, field, replace
 from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
 from moorage_server.model.policy import Policy
-from moorage_server.model.reasons import Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.resources import PODS
 from moorage_server.model.verdict import Verdict
 from moorage_server.planning.replacement_pods import pod_from
 from moorage_server.plugins import group_resources as groups
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.extended_resources import backing_classes
-from moorage_server.scheduler.cycle import Fitting, failed, place
+from moorage_server.scheduler.cycle import CycleState, failed, place
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.placement import place_gang
-from moorage_server.scheduler.gang.spec import Terms
+from moorage_server.scheduler.gang.spec import GangSpec
 from moorage_server.state import keys
 from moorage_server.state.records import Outcome
 
@@ -48,7 +48,7 @@ def relocate(
     first = _attempt(pods, context, {})
     if not first.refused:
         return first
-    with suppress(OutOfTime, Unjudgeable, _GaveUp):
+    with suppress(OutOfTime, CannotEvaluate, _GaveUp):
         if _is_hopeless(pods, first, context):
             return replace(first, verdict=Verdict.BLOCKED)
         stuck, packing = {pod.meta.key for pod, _ in first.refused}, replace(context, policy=Policy.PACK)
@@ -73,7 +73,7 @@ def _has_choices(pod: Pod) -> bool:
 
 def _together(pods: Sequence[Pod], context: Context) -> Relocation:
     """As a gang, whose search also revisits each pod's devices, and says when it has proven nothing."""
-    decisions = list(place_gang(Terms("", list(pods), len(pods), 0, ""), context, None, 0).decisions.values())
+    decisions = list(place_gang(GangSpec("", list(pods), len(pods), 0, ""), context, None, 0).decisions.values())
     outcomes = {decision.outcome for decision in decisions}
     if outcomes == {Outcome.PLACED}:
         return Relocation(decisions)
@@ -197,10 +197,10 @@ def _options(pod: Pod, context: Context, steps: Iterator[int]) -> Iterator[Decis
             raise _GaveUp
         context.budget.check()
         try:
-            fitting = Fitting(pod, context)
-        except Unplaceable:
+            fitting = CycleState(pod, context)
+        except Unschedulable:
             return
-        if (booking := next(fitting.bookings(untried), None)) is None:
+        if (booking := next(fitting.assignments(untried), None)) is None:
             return
         untried[booking.node.row] = False
         yield Decision(pod.meta.key, pod.meta.uid, Outcome.PLACED, booking.node.name, fitting.hold(booking))

@@ -11,26 +11,28 @@ from moorage_server.model.claims import ResourceClaim
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PodGroup
-from moorage_server.model.reasons import Unjudgeable
+from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.planning.drain.eviction_rules import Block, Blocker, stays
 from moorage_server.planning.replacement_pods import pending_manifest, pod_from
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra import consumers
+from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.plugins.volumes.columns import reach_mask
+from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import is_owned_by, reach_of
 from moorage_server.scheduler.demand import Demand, Gang
 from moorage_server.scheduler.eviction import evict_all, observed_claims
 from moorage_server.scheduler.placement import place_all
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
-from moorage_server.state.node_table import NodeState, Resident
+from moorage_server.state.node_table import NodeState, PodInfo
 
 
 @dataclass(slots=True)
 class Vacated:
     pods: list[Pod] = field(default_factory=list)
     """The replacements."""
-    origins: dict[str, Resident] = field(default_factory=dict)
+    origins: dict[str, PodInfo] = field(default_factory=dict)
     """What each replaces, by pod key."""
     blockers: list[tuple[str, Blocker]] = field(default_factory=list)
     """With the node. Their pods have no replacement."""
@@ -62,13 +64,17 @@ def _delete_owned(state: ClusterState, pod: Pod, claims: Sequence[ResourceClaim]
         if claim.meta.name not in named and (consumers.owned_by(claim, pod) or not claim.meta.owners):
             state.put(keys.key_of(claim), None)
     for volume in pod.volumes:
-        made = state.volumes.claims.get(object_key(pod.meta.namespace, volume.claim)) if volume.template else None
+        made = (
+            state.index(VolumeIndex).claims.get(object_key(pod.meta.namespace, volume.claim))
+            if volume.template
+            else None
+        )
         if made is not None and is_owned_by(made, pod):
             state.put(keys.key_of(made), None)
 
 
 def _replace(
-    state: ClusterState, resident: Resident, used: Sequence[ResourceClaim], waived: Collection[Block], into: Vacated
+    state: ClusterState, resident: PodInfo, used: Sequence[ResourceClaim], waived: Collection[Block], into: Vacated
 ) -> None:
     pod, blockers, lost = resident.pod, [], []
     for name, volume in _stranded_volumes(state, pod):
@@ -84,7 +90,7 @@ def _replace(
         try:
             manifest = pending_manifest(pod, placed=resident.hold is None, without_volumes=lost)
             into.pods.append(pod_from(manifest, pod.meta.name))
-        except Unjudgeable as error:
+        except CannotEvaluate as error:
             blockers.append(Blocker(Block.NO_PLACE, pod, "", str(error)))
     into.blockers += [(resident.node, each) for each in blockers]
 
@@ -92,8 +98,8 @@ def _replace(
 def _stranded_volumes(state: ClusterState, pod: Pod) -> Iterator[tuple[str, str]]:
     """The pod's name for each, and the PersistentVolume's."""
     for each in pod.volumes:
-        claim = state.volumes.claim(object_key(pod.meta.namespace, each.claim)) if each.claim else None
-        volume = state.volumes.volumes.get(claim.spec.volume) if claim is not None else None
+        claim = state.index(VolumeIndex).claim(object_key(pod.meta.namespace, each.claim)) if each.claim else None
+        volume = state.index(VolumeIndex).volumes.get(claim.spec.volume) if claim is not None else None
         if volume is not None and volume.affinity is not None:
             reaching = reach_mask(reach_of(volume.affinity), state.nodes, state.masks) & state.nodes.alive
             if not reaching.any():
@@ -101,7 +107,7 @@ def _stranded_volumes(state: ClusterState, pod: Pod) -> Iterator[tuple[str, str]
 
 
 def _stranded_claims(state: ClusterState, used: Sequence[ResourceClaim]) -> Iterator[ResourceClaim]:
-    for claim in filter(None, (state.claims.observed.get(each.meta.key) for each in used)):
+    for claim in filter(None, (state.index(ClaimIndex).observed.get(each.meta.key) for each in used)):
         selector = claim.allocation.node_selector if claim.allocation else None
         if selector is not None and not (state.masks.selector(selector) & state.nodes.alive).any():
             yield claim
@@ -122,7 +128,7 @@ def _keep_gangs_together(vacated: Vacated, nodes: Mapping[str, Node], context: C
     for (group_key, reservation_id, label), indexes in gangs.items():
         members = [vacated.pods[index] for index in indexes]
         domain = nodes[vacated.origins[members[0].meta.key].node].meta.labels.get(label)
-        if not (_has_placed_members(state, group_key) if group_key else state.holds.standing(reservation_id)):
+        if not (_has_placed_members(state, group_key) if group_key else state.holds.count_in(reservation_id)):
             with state.fork():
                 outcomes = place_all(Demand(members, gang=None if group_key else Gang(label)), context).gangs
             domain = next((each.domain for each in outcomes if each.fitted == len(members)), domain)

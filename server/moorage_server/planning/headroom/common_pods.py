@@ -12,6 +12,7 @@ from moorage_server.model.claims import ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.pods import Pod
 from moorage_server.planning.replacement_pods import pending_manifest
 from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Phase
 
@@ -86,8 +87,10 @@ def _own_claims(state: ClusterState, pod: Pod, pending: bool) -> dict[str, Resou
     held = {each.entry: each.key for each in hold.claims} if hold else {}
     for entry in pod.claims:
         key = held.get(entry.name) or object_key(pod.meta.namespace, entry.claim or entry.generated or "")
-        claim = state.claims.find(key) or state.claims.generated_for(Pod.kind, pod.meta, entry.name)
-        if claim is not None and not (pending and entry.claim and key in state.claims.allocations):
+        claim = state.index(ClaimIndex).find(key) or state.index(ClaimIndex).generated_for(
+            Pod.kind, pod.meta, entry.name
+        )
+        if claim is not None and not (pending and entry.claim and key in state.index(ClaimIndex).allocations):
             claims[entry.name] = claim
     return claims
 

@@ -12,6 +12,7 @@ from moorage_server.model.selectors import Toleration
 from moorage_server.model.taints import untolerated
 from moorage_server.plugins.dra.allocator.stock import Health
 from moorage_server.plugins.dra.allocator.views import DeviceView, PoolView
+from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import NodeState
 
@@ -65,12 +66,14 @@ _BY_CODE = {Code.TAINT: Why.TAINT, Code.NODE_UNSCHEDULABLE: Why.CORDON}
 
 
 def own_stocks(state: ClusterState, node: NodeState, tolerations: Sequence[Toleration]) -> Stocks:
-    book = state.devices
+    book = state.index(DeviceIndex)
     return pool_stocks((book.view(*key) for key in book.pools_at(node.row) if not book.is_shared(*key)), tolerations)
 
 
 def shared_stocks(state: ClusterState, tolerations: Sequence[Toleration]) -> Stocks:
-    return pool_stocks((state.devices.view(*key) for key in state.devices.shared_pools()), tolerations)
+    return pool_stocks(
+        (state.index(DeviceIndex).view(*key) for key in state.index(DeviceIndex).shared_pools()), tolerations
+    )
 
 
 def pool_stocks(pools: Iterable[PoolView | None], tolerations: Sequence[Toleration]) -> Stocks:

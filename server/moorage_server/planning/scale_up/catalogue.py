@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import HostPort
-from moorage_server.model.reasons import Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.resources import PODS
 from moorage_server.planning.scale_up.device_sizes import device_sizes
 from moorage_server.planning.scale_up.new_nodes import Design, build
@@ -20,12 +20,13 @@ from moorage_server.planning.scale_up.open_labels import Wishes, keeps_minimums
 from moorage_server.planning.scale_up.problem import BARRED, Problem, Reals
 from moorage_server.planning.scale_up.shapes import Shape, keeps_replicas_apart, selects_pod
 from moorage_server.planning.scale_up.templates import Blueprint
-from moorage_server.plugins.base import Booking, Context
-from moorage_server.plugins.dra.allocator.build_problem import Scene
+from moorage_server.plugins.base import Assignment, Context
+from moorage_server.plugins.dra.allocator.build_problem import NodeDevices
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand
-from moorage_server.plugins.dra.plugin import DeviceRule
+from moorage_server.plugins.dra.index.devices import DeviceIndex
+from moorage_server.plugins.dra.plugin import DynamicResources
 from moorage_server.plugins.node_ports.ports import clash
-from moorage_server.scheduler.cycle import Fitting
+from moorage_server.scheduler.cycle import CycleState
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeState, NodeTable
 
@@ -121,7 +122,7 @@ class _Probe:
         self._samples, self._shapes, self._context = samples, shapes, context
         self._rows = np.array([sample.row for sample in samples])
         self._users: list[dict[DeviceDemand, list[int]]] = [defaultdict(list) for _ in samples]
-        self._scenes: list[dict[DeviceDemand, Scene]] = [{} for _ in samples]
+        self._scenes: list[dict[DeviceDemand, NodeDevices]] = [{} for _ in samples]
         self.allowed = np.zeros((len(samples), len(shapes)), np.bool_)
         self.takes, self.share = np.zeros(self.allowed.shape, np.int64), np.zeros(self.allowed.shape)
         self.shareable, self.additive = np.zeros(len(samples), np.int64), True
@@ -132,31 +133,31 @@ class _Probe:
         if not shape.judgeable:
             return
         try:
-            fitting = Fitting(replace(shape.pod, topology=None), self._context)
+            fitting = CycleState(replace(shape.pod, topology=None), self._context)
             mask = fitting.feasible()
-        except (Unplaceable, Unjudgeable):
+        except (Unschedulable, CannotEvaluate):
             return
         for rule in fitting.searching:
-            for _, passes in rule.steps():
+            for _, passes in rule.checks():
                 mask &= passes
         for offer in mask[self._rows].nonzero()[0].tolist():
             self.allowed[offer, shape.index] = self._fits(fitting, shape, offer)
 
-    def _fits(self, fitting: Fitting, shape: Shape, offer: int) -> bool:
+    def _fits(self, fitting: CycleState, shape: Shape, offer: int) -> bool:
         sample, demand = self._samples[offer], None
         for rule in fitting.searching:
-            if isinstance(rule, DeviceRule) and not (variant := rule.variant_on(sample.row)).chosen:
+            if isinstance(rule, DynamicResources) and not (variant := rule.variant_on(sample.row)).chosen:
                 demand = variant.demand
                 if demand in self._scenes[offer]:
                     continue
             try:
-                if rule.cause(Booking(sample)) is not None:
+                if rule.why_not_allocated(Assignment(sample)) is not None:
                     return False
-            except Unjudgeable:
+            except CannotEvaluate:
                 return False
         if demand is not None and not shape.shares_claims:
             if demand not in self._scenes[offer]:
-                self._scenes[offer][demand] = self._context.state.devices.scene(demand, sample.row)
+                self._scenes[offer][demand] = self._context.state.index(DeviceIndex).node_devices(demand, sample.row)
             self._users[offer][demand].append(shape.index)
         return True
 

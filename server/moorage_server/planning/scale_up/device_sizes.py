@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from moorage_server.plugins.dra.allocator.build_problem import Scene, Spot
-from moorage_server.plugins.dra.allocator.demand import Ask, DeviceDemand, Want
+from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices
+from moorage_server.plugins.dra.allocator.demand import DeviceDemand, ResolvedRequest, SubRequest
 from moorage_server.plugins.dra.allocator.stock import Form, needs_of
 
 _MOST_DIMENSIONS = 8
@@ -34,13 +34,13 @@ class DeviceSizes:
 class _Least:
     """The least that a request takes, whichever alternative and devices it gets."""
 
-    spots: frozenset[Spot]
+    spots: frozenset[DeviceRef]
     capacities: dict[str, float]
     """In whole devices."""
     counters: dict[Hashable, float]
 
 
-def device_sizes(scenes: Mapping[DeviceDemand, Scene]) -> DeviceSizes:
+def device_sizes(scenes: Mapping[DeviceDemand, NodeDevices]) -> DeviceSizes:
     """Each demand fits the node on its own."""
     forms = {
         (section, index): form
@@ -49,7 +49,7 @@ def device_sizes(scenes: Mapping[DeviceDemand, Scene]) -> DeviceSizes:
         for index, form in enumerate(usage.frame.forms)
     }
     names = sorted({name for form in set(forms.values()) if form.shareable for name, _ in form.capacity}) or [_WHOLE]
-    asks = {demand: [_least(scene, ask, forms, names) for ask in demand.asks] for demand, scene in scenes.items()}
+    asks = {demand: [_least(scene, ask, forms, names) for ask in demand.requests] for demand, scene in scenes.items()}
     every = [each for listed in asks.values() for each in listed if each.spots]
     # Requests that can only use a set of devices must all fit into that set.
     sets = [spots for spots, _ in Counter(each.spots for each in every).most_common(_MOST_DIMENSIONS)]
@@ -65,9 +65,9 @@ def device_sizes(scenes: Mapping[DeviceDemand, Scene]) -> DeviceSizes:
         ]
         for demand, listed in asks.items()
     }
-    shares, shared = {}, set[Spot]()
+    shares, shared = {}, set[DeviceRef]()
     for demand, listed in asks.items():
-        count = demand.wants[0].alternative.count if len(demand.wants) == 1 else None
+        count = demand.subrequests[0].alternative.count if len(demand.subrequests) == 1 else None
         if count and listed[0].spots and all(forms[spot].shareable for spot in listed[0].spots):
             shares[demand] = count, max(listed[0].capacities.values()) / count
             shared |= listed[0].spots
@@ -76,9 +76,9 @@ def device_sizes(scenes: Mapping[DeviceDemand, Scene]) -> DeviceSizes:
     return DeviceSizes(parts, shares, len(shared), len(names) == 1 or not shares)
 
 
-def _least(scene: Scene, ask: Ask, forms: Mapping[Spot, Form], names: list[str]) -> _Least:
-    spots, ways = set[Spot](), list[tuple[dict[str, float], dict[Hashable, float]]]()
-    for want in ask.wants:
+def _least(scene: NodeDevices, ask: ResolvedRequest, forms: Mapping[DeviceRef, Form], names: list[str]) -> _Least:
+    spots, ways = set[DeviceRef](), list[tuple[dict[str, float], dict[Hashable, float]]]()
+    for want in ask.subrequests:
         if want.alternative.admin:
             return _Least(frozenset(), dict.fromkeys(names, 0), {})
         candidates = scene.candidates(want)
@@ -92,14 +92,14 @@ def _least(scene: Scene, ask: Ask, forms: Mapping[Spot, Form], names: list[str])
     return _Least(frozenset(spots), capacities, {key: part for key, part in counters.items() if part})
 
 
-def _capacities(form: Form, want: Want, count: int, names: list[str]) -> dict[str, float]:
+def _capacities(form: Form, want: SubRequest, count: int, names: list[str]) -> dict[str, float]:
     if not form.shareable:
         return dict.fromkeys(names, count)
     needs = zip(form.capacity, needs_of(form, want.capacity) or (), form.room, strict=True)
     return dict.fromkeys(names, 0.0) | {name: count * need / room for (name, _), need, room in needs if room > 0}
 
 
-def _draws(scene: Scene, section: int, form: Form, count: int) -> dict[Hashable, float]:
+def _draws(scene: NodeDevices, section: int, form: Form, count: int) -> dict[Hashable, float]:
     """A pool's counter sets are taken together: the first counters of all as one, the second as another, and so on."""
     if form.shareable or not form.draws:
         return {}

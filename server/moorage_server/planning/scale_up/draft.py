@@ -12,13 +12,13 @@ import numpy as np
 from moorage_server.model.base import KubeObject
 from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.planning.scale_up.catalogue import Catalogue, unused_names
 from moorage_server.planning.scale_up.new_nodes import best_booking, build
 from moorage_server.planning.scale_up.problem import Counts, Reals
 from moorage_server.planning.scale_up.shapes import Shape
 from moorage_server.plugins.base import Context
-from moorage_server.scheduler.cycle import Fitting, failed
+from moorage_server.scheduler.cycle import CycleState, failed
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.placement import Decided, place_all
@@ -138,12 +138,12 @@ class Draft:
         if meta.key in self.unjudged:
             return False
         try:
-            fitting = Fitting(pod, context)
+            fitting = CycleState(pod, context)
             if (booking := best_booking(fitting, among)) is None:
                 return False
-        except Unplaceable:
+        except Unschedulable:
             return False
-        except (Unjudgeable, OutOfTime) as error:
+        except (CannotEvaluate, OutOfTime) as error:
             self.unjudged[meta.key] = failed(pod, error)
             return False
         hold = fitting.hold(booking)

@@ -15,17 +15,17 @@ from moorage_server.model.node_selection import chooses
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet
-from moorage_server.model.reasons import Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.requirements import Requirements
 from moorage_server.model.taints import untolerated
 from moorage_server.planning.scale_up.templates import HOSTNAME, Blueprint, reread
-from moorage_server.plugins.base import Booking, Context
+from moorage_server.plugins.base import Assignment, Context
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.extended_resources import request_mappings
 from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
 from moorage_server.plugins.dra.node_copy import copy_node
 from moorage_server.plugins.dra.pod_claims import generated_name
-from moorage_server.scheduler.cycle import Fitting
+from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.eviction import observed_claims
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
@@ -91,15 +91,15 @@ def put_all(objects: Iterable[KubeObject], state: ClusterState) -> list[KubeObje
     return listed
 
 
-def best_booking(fitting: Fitting, among: Mask | None = None) -> Booking | None:
+def best_booking(fitting: CycleState, among: Mask | None = None) -> Assignment | None:
     """What Reserve would take. Scoring is most of its work, and is skipped where there is no choice."""
     mask = fitting.feasible(among)
     for rule in fitting.searching:
-        rule.narrow(mask)
+        rule.filter(mask)
     if (candidates := np.count_nonzero(mask)) != 1:
-        return next(fitting.bookings(among), None) if candidates else None
-    booking = Booking(fitting.context.state.nodes.at(int(mask.argmax())))
-    return booking if all(rule.book(booking) is None for rule in fitting.searching) else None
+        return next(fitting.assignments(among), None) if candidates else None
+    booking = Assignment(fitting.context.state.nodes.at(int(mask.argmax())))
+    return booking if all(rule.allocate(booking) is None for rule in fitting.searching) else None
 
 
 def _suits(pod: Pod, node: Node) -> bool:
@@ -121,9 +121,9 @@ def _start(pod: Pod, context: Context) -> list[KubeObject]:
     context.budget.next_search()
     try:
         # Its own spreading rules would be judged among nodes that are only being tried out.
-        fitting = Fitting(replace(pod, topology=None), context)
+        fitting = CycleState(replace(pod, topology=None), context)
         booking = best_booking(fitting)
-    except (Unplaceable, Unjudgeable):
+    except (Unschedulable, CannotEvaluate):
         # Most likely the cluster's copy lacks an object that the real one has, so the pod still counts.
         return put_all([pod], context.state)
     return [] if booking is None else put_all(_as_observed(fitting.hold(booking), context.state), context.state)

@@ -33,6 +33,7 @@ from moorage_server.planning.scale_up.templates import (
     is_daemon,
 )
 from moorage_server.planning.scale_up.upcoming import Upcoming, count_upcoming, is_blank
+from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.reservations.leases import SECOND
 from moorage_server.reservations.reserve import context_for
 from moorage_server.scheduler import explanation as explaining
@@ -129,7 +130,7 @@ def _standing(
         if is_blank(row) and each.name not in promised and (considered is None or each.name in considered):
             node = row.existing
             labels = frozenset(item for item in node.meta.labels.items() if item[0] != HOSTNAME)
-            devices = sorted((part.driver, len(part.devices)) for part in state.devices.slices_on(each.name))
+            devices = sorted((part.driver, len(part.devices)) for part in state.index(DeviceIndex).slices_on(each.name))
             room = frozenset(node.allocatable.items()), frozenset(row.requested.items())
             groups[each.template, labels, node.taints, room, tuple(devices)].append(each.name)
     return sorted(groups.values(), key=len, reverse=True)[:_MOST_STANDING_GROUPS]

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Cause, Code, Reason, Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Reason, Unschedulable
 from moorage_server.planning.scale_up import open_labels as narrowing
 from moorage_server.planning.scale_up.catalogue import build_samples
 from moorage_server.planning.scale_up.draft import Draft
 from moorage_server.planning.scale_up.shapes import Shape
 from moorage_server.planning.scale_up.templates import Blueprint
-from moorage_server.scheduler.cycle import Fitting
+from moorage_server.scheduler.cycle import CycleState
 from moorage_server.state.node_table import NodeState
 
 _LABEL_CODES = (Code.NODE_SELECTOR, Code.NODE_AFFINITY)
@@ -53,8 +53,8 @@ def _reasons(
 ) -> dict[str, Sequence[Reason]]:
     draft.context.budget.next_search()
     try:
-        fitting = Fitting(shape.pod, draft.context)
-    except (Unplaceable, Unjudgeable, OutOfTime) as error:
+        fitting = CycleState(shape.pod, draft.context)
+    except (Unschedulable, CannotEvaluate, OutOfTime) as error:
         return {blueprint.template.name: [_from_error(error)] for blueprint in offers}
     spare, reasons = draft.spare(), dict[str, Sequence[Reason]]()
     for family, (blueprint, own) in enumerate(offers.items()):
@@ -70,13 +70,13 @@ def _reasons(
     return reasons
 
 
-def _check(fitting: Fitting, sample: NodeState) -> list[Reason]:
+def _check(fitting: CycleState, sample: NodeState) -> list[Reason]:
     try:
-        return fitting.check(sample)
-    except (Unjudgeable, OutOfTime) as error:
+        return fitting.explain(sample)
+    except (CannotEvaluate, OutOfTime) as error:
         return [_from_error(error)]
 
 
 def _from_error(error: Exception) -> Reason:
     detail = str(error) or "the search ran out of time"
-    return Reason(error.cause if isinstance(error, Unplaceable) else Cause(Code.DEVICES, "", detail), detail)
+    return Reason(error.cause if isinstance(error, Unschedulable) else Cause(Code.DEVICES, "", detail), detail)

@@ -11,7 +11,7 @@ from moorage_server.model.budget import OutOfTime
 from moorage_server.model.label_names import normalise_label
 from moorage_server.model.node_selection import term_requirements
 from moorage_server.model.pods import AffinityTerm, NodeChoice, Pod, SpreadConstraint, Topology
-from moorage_server.model.reasons import Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.requirements import Requirements
 from moorage_server.model.selectors import NodeSelector
 from moorage_server.model.slices import ResourceSlice
@@ -19,14 +19,16 @@ from moorage_server.model.storage import CSIStorageCapacity, PersistentVolume
 from moorage_server.planning.scale_up.templates import HOSTNAME
 from moorage_server.plugins import group_resources as groups
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.pod_claims import WantedClaim, wanted_claims
+from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.volumes.matching import zones_of
 from moorage_server.plugins.volumes.pod_claims import find_claims
-from moorage_server.scheduler.cycle import Fitting
+from moorage_server.scheduler.cycle import CycleState
 from moorage_server.state.cluster_state import ClusterState
 
 Term = AffinityTerm | SpreadConstraint
-NO_VERDICT = (Unplaceable, Unjudgeable, OutOfTime)
+NO_VERDICT = (Unschedulable, CannotEvaluate, OutOfTime)
 
 
 @dataclass(slots=True, eq=False)
@@ -65,7 +67,7 @@ def shapes_of(pods: Sequence[Pod], gang_keys: Mapping[str, str], context: Contex
             (pod.requests, pod.choice, pod.node, pod.ports, pod.topology, pod.volumes, pod.extended, *devices),
             (pod.priority, pod.priority_class, pod.runtime_class, pod.gates, pod.group, pod.unsupported),
             (meta.namespace, bool(meta.created), gang_keys.get(meta.key), *map(meta.labels.get, read)),
-            frozenset(context.state.topology.imposed_on(meta)),
+            frozenset(context.state.index(TopologyIndex).imposed_on(meta)),
             groups.pod_groups(pod) if meta.annotations else None,
             meta.key if wanted is None or meta.key in chosen or any(each.allocation for each in wanted) else "",
         )
@@ -115,7 +117,7 @@ def _examine(
     shape: Shape, terms: Sequence[Term], fabric: list[str], claims: Sequence[WantedClaim], context: Context
 ) -> None:
     try:
-        pod = shape.pod = Fitting(shape.pod, context).pod
+        pod = shape.pod = CycleState(shape.pod, context).pod
     except NO_VERDICT:
         shape.judgeable = False
         return
@@ -125,7 +127,7 @@ def _examine(
     shape.tangled |= bool(pod.meta.annotations and groups.pod_groups(pod)) or any(
         not (term in apart and keeps_replicas_apart(term) and selects_pod(term, pod)) for term in related
     )
-    imposed = (each.stance for each in context.state.topology.imposed_on(pod.meta))
+    imposed = (each.stance for each in context.state.index(TopologyIndex).imposed_on(pod.meta))
     keys = [term.topology_key for term in related] + [each.topology_key for each in imposed if each.weight is None]
     keys += _keys_in(claim.allocation.node_selector for claim in claims if claim.allocation)
     if claims or pod.extended:
@@ -137,7 +139,7 @@ def _examine(
 
 def _fabric_keys(state: ClusterState) -> list[str]:
     """The labels that decide which shared devices a node reaches."""
-    if not state.devices.shared_pools():
+    if not state.index(DeviceIndex).shared_pools():
         return []
     slices = state.objects(ResourceSlice).values()
     reaches = {reach for each in slices for reach in ([each.reach] if each.reach else (d.reach for d in each.devices))}

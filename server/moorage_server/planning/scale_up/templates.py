@@ -20,6 +20,7 @@ from moorage_server.model.selectors import Taint
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.model.storage import CSINode
 from moorage_server.plugins.dra import consumers
+from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.scheduler.eviction import observed_claims
 from moorage_server.state.cluster_state import ClusterState
 
@@ -109,7 +110,7 @@ def _copied(template: Template, state: ClusterState) -> Blueprint:
         raise InvalidInput("copy", problem, fix, f"template {template.name}")
     bound = (each.pod for _, each in sorted(found.pods.items()) if each.hold is None)
     pods = [pod for pod in bound if is_daemon(pod) and not pod.meta.deleting]
-    slices = state.devices.slices_on(found.name)
+    slices = state.index(DeviceIndex).slices_on(found.name)
     local = {(each.driver, each.pool) for each in slices}
     claims = {}
     for pod in pods:
@@ -118,7 +119,9 @@ def _copied(template: Template, state: ClusterState) -> Blueprint:
             # Devices that are not the node's own cannot be copied, so each new node is given others.
             remote = any(not result.admin and (result.driver, result.pool) not in local for result in results)
             claims[claim.meta.key] = consumers.deallocate(claim) if remote and consumers.owned_by(claim, pod) else claim
-    if any(each.slice_count > len(slices) for each in slices) or any(state.devices.is_shared(*key) for key in local):
+    if any(each.slice_count > len(slices) for each in slices) or any(
+        state.index(DeviceIndex).is_shared(*key) for key in local
+    ):
         # A pool's counter sets may be published without a node's name.
         slices = [each for each in state.objects(ResourceSlice).values() if (each.driver, each.pool) in local]
     node, csi = _fresh(found.existing, template.taints), state.objects(CSINode).get(found.name)

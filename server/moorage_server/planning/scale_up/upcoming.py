@@ -14,6 +14,7 @@ from moorage_server.model.nodes import Node
 from moorage_server.planning.scale_up.new_nodes import put_all, start_daemons
 from moorage_server.planning.scale_up.templates import TEMPLATE_ANNOTATION, Blueprint, as_ready, is_daemon, reread
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.node_copy import copy_node
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
@@ -77,7 +78,7 @@ class _Kinds:
         """A quick test, for every node of the cluster."""
         if not (candidates := self._candidates(node)):
             return False
-        slices = state.devices.slices_on(node.meta.name)
+        slices = state.index(DeviceIndex).slices_on(node.meta.name)
         whole = {each.driver for each in slices if each.slice_count <= len(slices)}
         return any(
             not (self._drivers[each] <= whole and all(map(node.allocatable.get, self._extended[each])))
@@ -141,8 +142,8 @@ def _finish(node: Node, blueprint: Blueprint | None, context: Context) -> list[s
 
 def _publish(name: str, blueprint: Blueprint, state: ClusterState) -> list[str]:
     """Stands the template's slices in for those of each driver whose own have not all arrived."""
-    arrived = state.devices.slices_on(name)
-    whole = {each.driver for each in arrived if not state.devices.standing(each.driver, each.pool)[1]}
+    arrived = state.index(DeviceIndex).slices_on(name)
+    whole = {each.driver for each in arrived if not state.index(DeviceIndex).standing(each.driver, each.pool)[1]}
     if missing := sorted({each.driver for each in blueprint.slices} - whole):
         for each in arrived:
             if each.driver in missing:

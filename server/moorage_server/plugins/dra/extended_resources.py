@@ -11,7 +11,7 @@ from moorage_server.model.claims import DeviceClass, ResourceClaim
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.features import Feature
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Unjudgeable
+from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.plugins.dra.index.claims import EXTENDED_ANNOTATION
 from moorage_server.state.cluster_state import ClusterState
 
@@ -49,7 +49,7 @@ def extended_claim(pod: Pod, name: str, classes: Mapping[str, str]) -> ResourceC
     try:
         claim = read_object({**document, "spec": {"devices": {"requests": requests}}})
     except InvalidInput as error:
-        raise Unjudgeable(f"its extended resources cannot be written as a claim: {error.problem}") from None
+        raise CannotEvaluate(f"its extended resources cannot be written as a claim: {error.problem}") from None
     assert isinstance(claim, ResourceClaim)
     return claim
 

@@ -10,38 +10,30 @@ from functools import lru_cache
 import numpy as np
 from msgspec.structs import replace
 
-from moorage_server.model.base import object_key
+from moorage_server.model.base import KubeObject, object_key
 from moorage_server.model.claims import Allocation, DeviceResult
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Cause, Code, Reason, Unjudgeable, Unplaceable
-from moorage_server.plugins.base import WRONG_KIND, Booking, Context, Rule, scores_by_kind
+from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Reason, Unschedulable
+from moorage_server.plugins.base import UNRESOLVABLE, Assignment, Context, HoldTracker, Plugin, scores_by_class
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand
 from moorage_server.plugins.dra.extended_resources import backing_classes
-from moorage_server.plugins.dra.index.devices import Found
+from moorage_server.plugins.dra.hold_tracker import ClaimTracker
+from moorage_server.plugins.dra.index.claims import ClaimIndex
+from moorage_server.plugins.dra.index.devices import DeviceIndex, Found
 from moorage_server.plugins.dra.pod_claims import WantedClaim, wanted_claims, wanted_for_extended
+from moorage_server.plugins.dra.selector_validation import validate_selectors
 from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Ids, Mask, Scores
 from moorage_server.state.holders import MOST_HOLDERS
+from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
+from moorage_server.state.records import Hold
+from moorage_server.state.transaction import Transaction
 
 _ALTERNATIVES = 8
 _ALTERNATIVE_WEIGHT = 200
-
-
-def prepare(pod: Pod, context: Context) -> Rule | None:
-    backing = backing_classes(pod, context.state) if pod.extended else None
-    if not pod.claims and not backing:
-        return None
-    wanted = wanted_claims(pod, context)
-    if not backing:
-        return DeviceRule(pod, [_variant(pod, wanted, context)], context)
-    variants = []
-    for lacking, rows in _by_lacking(sorted(backing), context).items():
-        classes = {resource: backing[resource] for resource in lacking}
-        extended = [wanted_for_extended(pod, classes, context)] if classes else []
-        variants.append(_variant(pod, wanted + extended, context, lacking, rows))
-    return DeviceRule(pod, variants, context)
 
 
 @dataclass(slots=True)
@@ -82,17 +74,17 @@ def _variant(
 
 
 def _demand(claims: list[WantedClaim], context: Context) -> DeviceDemand:
-    book = context.state.devices
+    book = context.state.index(DeviceIndex)
     try:
         demand = book.demand(tuple([claim.claim.spec for claim in claims]))
-    except Unjudgeable as error:
+    except CannotEvaluate as error:
         raise _about(claims, error) from None
     book.prepare(demand, context.budget)
     return demand
 
 
-def _about(claims: list[WantedClaim], error: Unjudgeable) -> Unjudgeable:
-    return Unjudgeable(f"ResourceClaim {' or '.join(claim.key for claim in claims)}: {error}")
+def _about(claims: list[WantedClaim], error: CannotEvaluate) -> CannotEvaluate:
+    return CannotEvaluate(f"ResourceClaim {' or '.join(claim.key for claim in claims)}: {error}")
 
 
 def _check_choice_is_allocated(claim: WantedClaim, results: Sequence[DeviceResult] | None) -> None:
@@ -102,7 +94,7 @@ def _check_choice_is_allocated(claim: WantedClaim, results: Sequence[DeviceResul
     assert claim.allocation is not None
     if results is not None and devices(results) != (has := devices(claim.allocation.results)):
         phrase = f"ResourceClaim {claim.key} already has other devices than those chosen: {', '.join(has)}"
-        raise Unplaceable(Cause(Code.CLAIM_UNAVAILABLE, claim.key, phrase))
+        raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, claim.key, phrase))
 
 
 def _by_lacking(resources: list[str], context: Context) -> dict[frozenset[str], Mask]:
@@ -114,12 +106,53 @@ def _by_lacking(resources: list[str], context: Context) -> dict[frozenset[str], 
     return groups
 
 
-class DeviceRule(Rule):
+class DynamicResources(Plugin):
     __slots__ = ("_book", "_context", "_pod", "variants")
     searches = True
+    modelled = True
+
+    @classmethod
+    def prepare(cls, pod: Pod, context: Context) -> DynamicResources | None:
+        backing = backing_classes(pod, context.state) if pod.extended else None
+        if not pod.claims and not backing:
+            return None
+        wanted = wanted_claims(pod, context)
+        if not backing:
+            return cls(pod, [_variant(pod, wanted, context)], context)
+        variants = []
+        for lacking, rows in _by_lacking(sorted(backing), context).items():
+            classes = {resource: backing[resource] for resource in lacking}
+            extended = [wanted_for_extended(pod, classes, context)] if classes else []
+            variants.append(_variant(pod, wanted + extended, context, lacking, rows))
+        return cls(pod, variants, context)
+
+    @staticmethod
+    def indexes(state: ClusterState) -> list[Index]:
+        devices = DeviceIndex(state.nodes, state.masks)
+        return [devices, ClaimIndex(devices)]
+
+    @staticmethod
+    def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
+        for claim in hold.claims:
+            observed = state.index(ClaimIndex).observed.get(claim.key)
+            if (
+                claim.keeps
+                and not (observed and observed.allocation)
+                and (cause := state.index(DeviceIndex).conflict(claim.key))
+            ):
+                return f"claim {claim.key}: {cause}"
+        return None
+
+    @staticmethod
+    def validate(obj: KubeObject) -> None:
+        validate_selectors(obj)
+
+    @staticmethod
+    def hold_tracker(transaction: Transaction) -> HoldTracker:
+        return ClaimTracker(transaction)
 
     def __init__(self, pod: Pod, variants: list[Variant], context: Context) -> None:
-        self._pod, self.variants, self._context, self._book = pod, variants, context, context.state.devices
+        self._pod, self.variants, self._context, self._book = pod, variants, context, context.state.index(DeviceIndex)
 
     def variant_on(self, row: int) -> Variant:
         for variant in self.variants:
@@ -127,15 +160,15 @@ class DeviceRule(Rule):
                 return variant
         raise AssertionError("every node is in one variant")
 
-    def steps(self) -> Iterator[tuple[Cause, Mask]]:
+    def checks(self) -> Iterator[tuple[Cause, Mask]]:
         for variant in self.variants:
             for claim in variant.wanted:
                 if claim.allocation is not None and claim.allocation.node_selector is not None:
                     available = self._context.state.masks.selector(claim.allocation.node_selector)
                     yield _elsewhere(claim), available if variant.rows is None else available | ~variant.rows
 
-    def narrow(self, mask: Mask) -> None:
-        for _, available in self.steps():
+    def filter(self, mask: Mask) -> None:
+        for _, available in self.checks():
             mask &= available
         for variant in self.variants:
             if variant.demand is None:
@@ -144,13 +177,13 @@ class DeviceRule(Rule):
             if self._book.may_fail(variant.demand):
                 try:
                     self._search_every_kind(variant.demand, part)
-                except Unjudgeable as error:
+                except CannotEvaluate as error:
                     raise _about(variant.open, error) from None
             self._book.narrow(variant.demand, part)
             if variant.rows is not None:
                 mask &= part | ~variant.rows
 
-    def kinds(self) -> Ids | None:
+    def equivalence_classes(self) -> Ids | None:
         if any(variant.chosen for variant in self.variants):
             return None
         if len(self.variants) == 1 and (demand := self.variants[0].demand) is not None:
@@ -161,16 +194,16 @@ class DeviceRule(Rule):
             np.copyto(kinds, own, where=True if variant.rows is None else variant.rows)
         return kinds
 
-    def cause(self, booking: Booking) -> Cause | None:
+    def why_not_allocated(self, booking: Assignment) -> Cause | None:
         variant, row = self.variant_on(booking.node.row), booking.node.row
         if variant.chosen:
-            return self.book(booking)
+            return self.allocate(booking)
         if variant.demand is None:
             return None
         phrase, booking.search = self._book.refusal(variant.demand, row, self._context.policy, self._context.budget)
         return _no_devices(phrase) if phrase else None
 
-    def book(self, booking: Booking) -> Cause | None:
+    def allocate(self, booking: Assignment) -> Cause | None:
         row = booking.node.row
         variant = self.variant_on(row)
         if not variant.chosen:
@@ -178,7 +211,7 @@ class DeviceRule(Rule):
         with self._chosen_taken(variant, row) as given:
             return given.cause if isinstance(given, Reason) else self._book_open(variant, booking, given)
 
-    def check(self, node: NodeState) -> list[Reason]:
+    def explain(self, node: NodeState) -> list[Reason]:
         variant = self.variant_on(node.row)
         reasons = [
             Reason(
@@ -203,7 +236,7 @@ class DeviceRule(Rule):
         """As in kube-scheduler, a node that can meet an earlier entry of a prioritised list is better."""
         wanted = self.variants[0].open if self.variants else ()
         listed = sum(request.prioritised for claim in wanted for request in claim.claim.spec.requests)
-        if not listed or (kinds := self.kinds()) is None:
+        if not listed or (kinds := self.equivalence_classes()) is None:
             return
 
         def score(row: int) -> float:
@@ -213,20 +246,20 @@ class DeviceRule(Rule):
             return _ALTERNATIVE_WEIGHT * (worst - sum(found.ranks)) / worst if isinstance(found, Found) else 0
 
         reachable = feasible.copy()
-        for _, available in self.steps():
+        for _, available in self.checks():
             reachable &= available
-        yield "device-alternatives", scores_by_kind(kinds, reachable, score)
+        yield "device-alternatives", scores_by_class(kinds, reachable, score)
 
     def distance(self) -> Scores | None:
         def measure(row: int) -> float:
             demand = self.variant_on(row).demand
             equipped, part = (1.0, 1.0) if demand is None else self._book.coverage(demand, row)
-            return WRONG_KIND * (2 - equipped) if equipped < 1 else 2 - part if part < 1 else 0
+            return UNRESOLVABLE * (2 - equipped) if equipped < 1 else 2 - part if part < 1 else 0
 
-        kinds = self.kinds()
-        return None if kinds is None else scores_by_kind(kinds, self._context.state.nodes.alive, measure)
+        kinds = self.equivalence_classes()
+        return None if kinds is None else scores_by_class(kinds, self._context.state.nodes.alive, measure)
 
-    def _book_open(self, variant: Variant, booking: Booking, given: dict[str, Allocation]) -> Cause | None:
+    def _book_open(self, variant: Variant, booking: Assignment, given: dict[str, Allocation]) -> Cause | None:
         context, demand, row = self._context, variant.demand, booking.node.row
         if demand is not None:
             prefer = variant.preferred(row) if variant.preferred else ()
@@ -273,7 +306,7 @@ class DeviceRule(Rule):
 
     def _users(self, key: str) -> tuple[str, ...]:
         """The pods that use a claim."""
-        claims = self._context.state.claims
+        claims = self._context.state.index(ClaimIndex)
         users = {object_key(*keys.split_hold_id(hold_id)[:2]) for hold_id in claims.holders(key)}
         if claim := claims.observed.get(key):
             pods = (consumer.name for consumer in claim.reserved_for if consumer.resource == "pods")

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from hashlib import blake2b
-from typing import TypeVar
 
 from moorage_server.manifests import claim_from_template
-from moorage_server.model.base import KubeObject, Value, object_key
+from moorage_server.model.base import Value, object_key
 from moorage_server.model.claims import Allocation, ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.features import Feature
 from moorage_server.model.pods import Pod, PodClaim
 from moorage_server.model.policies import Namespace, PodGroup
-from moorage_server.model.reasons import Cause, Code, Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Unschedulable, missing_object
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra import consumers
+from moorage_server.plugins.dra.conflict_keys import claim_conflict_key
 from moorage_server.plugins.dra.extended_resources import extended_claim
-from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
+from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY, ClaimIndex
+from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.state import keys
-from moorage_server.state.conflict_keys import claim_guard
 from moorage_server.state.records import HeldClaim
-
-K = TypeVar("K", bound=KubeObject)
 
 ADMIN_LABEL = "resource.kubernetes.io/admin-access"
 _LONGEST_STEM = 57
@@ -59,10 +57,10 @@ def wanted_claims(pod: Pod, context: Context) -> list[WantedClaim]:
 
 
 def wanted_for_extended(pod: Pod, classes: dict[str, str], context: Context) -> WantedClaim:
-    observed = context.state.claims.generated_for(Pod.kind, pod.meta, EXTENDED_ENTRY)
+    observed = context.state.index(ClaimIndex).generated_for(Pod.kind, pod.meta, EXTENDED_ENTRY)
     name = observed.meta.name if observed else generated_name(pod.meta.name, pod.meta.uid, EXTENDED_ENTRY)
     key = object_key(pod.meta.namespace, name)
-    claim = context.state.claims.find(key) or extended_claim(pod, name, classes)
+    claim = context.state.index(ClaimIndex).find(key) or extended_claim(pod, name, classes)
     return _usable(pod, EXTENDED_ENTRY, key, claim, context, generated=observed is None)
 
 
@@ -81,40 +79,27 @@ def surplus_consumers(uses: Iterable[tuple[Pod, WantedClaim]], context: Context)
 
 def is_full_for(pod: Pod, key: str, context: Context) -> bool:
     """Whether the claim has as many consumers as it may, and the pod would be one more."""
-    claim = context.state.claims.find(key)
+    claim = context.state.index(ClaimIndex).find(key)
     if claim is None:
         return False
     reserved = _consumers(key, claim, context)
     return len(reserved) >= consumers.MOST_CONSUMERS and _is_new_consumer(pod, claim, reserved)
 
 
-def find(kind: type[K], key: str, context: Context) -> K:
-    """The cluster's object, else the demand's."""
-    context.reads.add(keys.observed_key(kind.kind, key))
-    found = context.state.objects(kind).get(key) or context.supplied.get((kind.kind, key))
-    if not isinstance(found, kind):
-        raise Unplaceable(missing(kind.kind, key))
-    return found
-
-
-def missing(kind: str, key: str) -> Cause:
-    return Cause(Code.MISSING_OBJECT, f"{kind} {key}", f"{kind} {key} does not exist")
-
-
 def _named(pod: Pod, entry: str, name: str, context: Context) -> WantedClaim:
     key = object_key(pod.meta.namespace, name)
-    stored = context.state.claims.find(key)
+    stored = context.state.index(ClaimIndex).find(key)
     supplied = context.supplied.get((ResourceClaim.kind, key))
     assert supplied is None or isinstance(supplied, ResourceClaim)
     if stored and supplied and stored.spec != supplied.spec:
-        raise Unjudgeable(_differs(ResourceClaim.kind, key))
+        raise CannotEvaluate(_differs(ResourceClaim.kind, key))
     if (claim := stored or supplied) is None:
-        raise Unplaceable(missing(ResourceClaim.kind, key))
+        raise Unschedulable(missing_object(ResourceClaim.kind, key))
     return _usable(pod, entry, key, claim, context)
 
 
 def _from_template(pod: Pod, entry: PodClaim, context: Context) -> WantedClaim:
-    claims, namespace = context.state.claims, pod.meta.namespace
+    claims, namespace = context.state.index(ClaimIndex), pod.meta.namespace
     owner = _group_that_owns(pod, entry, context) or pod
     observed = claims.generated_for(owner.kind, owner.meta, entry.name)
     # A group's UID is left out, so that its members agree on the name whether or not they were given it.
@@ -123,10 +108,10 @@ def _from_template(pod: Pod, entry: PodClaim, context: Context) -> WantedClaim:
     key = object_key(namespace, name)
     claim = claims.find(key) or context.supplied.get((ResourceClaim.kind, key))
     if not isinstance(claim, ResourceClaim):
-        template = find(ResourceClaimTemplate, object_key(namespace, entry.template), context)
+        template = context.find(ResourceClaimTemplate, object_key(namespace, entry.template))
         supplied = context.supplied.get((template.kind, template.meta.key))
         if isinstance(supplied, ResourceClaimTemplate) and supplied.spec != template.spec:
-            raise Unjudgeable(_differs(template.kind, template.meta.key))
+            raise CannotEvaluate(_differs(template.kind, template.meta.key))
         claim = claim_from_template(template, owner, entry.name, name)
     return _usable(pod, entry.name, key, claim, context, generated=key not in claims.observed)
 
@@ -134,23 +119,23 @@ def _from_template(pod: Pod, entry: PodClaim, context: Context) -> WantedClaim:
 def _group_that_owns(pod: Pod, entry: PodClaim, context: Context) -> PodGroup | None:
     if not pod.group:
         return None
-    group = find(PodGroup, object_key(pod.meta.namespace, pod.group), context)
+    group = context.find(PodGroup, object_key(pod.meta.namespace, pod.group))
     if not any((each.name, each.template) == (entry.name, entry.template) for each in group.claims):
         return None
     if not context.state.settings.features.on(Feature.WORKLOAD_CLAIMS):
-        raise Unjudgeable(f"PodGroup {group.meta.key} owns claim {entry.name}, but {Feature.WORKLOAD_CLAIMS} is off")
+        raise CannotEvaluate(f"PodGroup {group.meta.key} owns claim {entry.name}, but {Feature.WORKLOAD_CLAIMS} is off")
     return group
 
 
 def _usable(
     pod: Pod, entry: str, key: str, claim: ResourceClaim, context: Context, generated: bool = False
 ) -> WantedClaim:
-    book = context.state.claims
+    book = context.state.index(ClaimIndex)
     observed, allocation = key in book.observed, book.allocations.get(key)
     if claim.meta.deleting:
-        raise Unplaceable(Cause(Code.CLAIM_UNAVAILABLE, key, f"ResourceClaim {key} is being deleted"))
+        raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, key, f"ResourceClaim {key} is being deleted"))
     if allocation is not None:
-        context.reads.add(claim_guard(key))
+        context.reads.add(claim_conflict_key(key))
         _check_consumers(pod, key, claim, context)
         _check_not_promised(key, context)
         if not (observed and claim.allocation):
@@ -162,7 +147,9 @@ def _usable(
 
 def _consumers(key: str, claim: ResourceClaim, context: Context) -> set[tuple[str, str]]:
     reserved = {(consumer.resource, consumer.name) for consumer in claim.reserved_for}
-    reserved.update(("pods", keys.split_hold_id(hold_id)[1]) for hold_id in context.state.claims.holders(key))
+    reserved.update(
+        ("pods", keys.split_hold_id(hold_id)[1]) for hold_id in context.state.index(ClaimIndex).holders(key)
+    )
     return reserved
 
 
@@ -177,7 +164,7 @@ def _check_consumers(pod: Pod, key: str, claim: ResourceClaim, context: Context)
     reserved = _consumers(key, claim, context)
     if len(reserved) >= consumers.MOST_CONSUMERS and _is_new_consumer(pod, claim, reserved):
         phrase = f"ResourceClaim {key} has {len(reserved)} consumers, the most that Kubernetes allows"
-        raise Unplaceable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
+        raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
 
 
 def _check_not_promised(key: str, context: Context) -> None:
@@ -188,16 +175,16 @@ def _check_not_promised(key: str, context: Context) -> None:
         for hold in state.holds.nominated.values()
         if not hold.displaced and any(key in victim.claims for victim in hold.victims)
     ]
-    if waiting and state.devices.conflict(key):
+    if waiting and state.index(DeviceIndex).conflict(key):
         phrase = f"the devices of ResourceClaim {key} are promised to {min(waiting)}, which is nominated"
-        raise Unplaceable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
+        raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
 
 
 def _check_still_held(key: str, context: Context) -> None:
     """A displaced hold keeps its allocation, and a new user of the claim would be given the same lost devices."""
-    if cause := context.state.devices.conflict(key):
+    if cause := context.state.index(DeviceIndex).conflict(key):
         phrase = f"ResourceClaim {key} is held with devices that it cannot have: {cause}"
-        raise Unplaceable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
+        raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
 
 
 def _check_admin_access(claim: ResourceClaim, context: Context) -> None:
@@ -207,7 +194,7 @@ def _check_admin_access(claim: ResourceClaim, context: Context) -> None:
     if context.state.settings.features.on(Feature.ADMIN_ACCESS) and (
         namespace is None or namespace.meta.labels.get(ADMIN_LABEL) != "true"
     ):
-        raise Unjudgeable(
+        raise CannotEvaluate(
             f"ResourceClaim {claim.meta.key} asks for adminAccess, "
             f'which needs Namespace {name} to have the label {ADMIN_LABEL}: "true"'
         )

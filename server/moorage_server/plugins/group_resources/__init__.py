@@ -4,11 +4,11 @@ from moorage_server.plugins.group_resources.annotations import ANNOTATION, node_
 from moorage_server.plugins.group_resources.node_fit import fit
 from moorage_server.plugins.group_resources.placed_annotation import annotation, assignments, cleared
 from moorage_server.plugins.group_resources.usage import charge, overdrawn, take
-from moorage_server.plugins.group_resources.values import Assignment, Fit, Miss, NodeGroups, PodGroups, Used
+from moorage_server.plugins.group_resources.values import ContainerAssignment, Fit, Miss, NodeGroups, PodGroups, Used
 
 __all__ = [
     "ANNOTATION",
-    "Assignment",
+    "ContainerAssignment",
     "Fit",
     "Miss",
     "NodeGroups",

@@ -2,24 +2,44 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
+from moorage_server.model.nodes import Node
 from moorage_server.plugins import group_resources as groups
 from moorage_server.state.columns import Ids, resized
-from moorage_server.state.holds import HoldBook
-from moorage_server.state.node_table import NodeState, NodeTable, Resident
+from moorage_server.state.holds import HoldIndex
+from moorage_server.state.index import Index
+from moorage_server.state.node_table import NodeState, NodeTable, PodInfo
+from moorage_server.state.records import Hold
 
 GroupState = tuple[groups.NodeGroups, groups.Used]
 
 
-class GroupBook:
-    def __init__(self, table: NodeTable, holds: HoldBook) -> None:
+class GroupIndex(Index):
+    record_types = (Hold, Node)
+    tracks_pods = True
+
+    def __init__(self, table: NodeTable, holds: HoldIndex) -> None:
         self._table = table
         self._holds = holds
         self._stale: set[int] = set()
         self._kinds: Ids = np.zeros(0, np.int32)
         self._ids: dict[GroupState | None, int] = {None: 0}
-        self.touch = self._stale.add
+
+    def put(self, old: Any, new: Any) -> None:
+        record = new or old
+        if isinstance(record, Node):
+            self._stale.add(self._table.by_name[record.meta.name].row)
+        elif record.groups and (node_state := self._table.by_name.get(record.node)):
+            self._stale.add(node_state.row)
+
+    def add_pod(self, pod_info: PodInfo, row: int) -> None:
+        self._stale.add(row)
+
+    def remove_pod(self, pod_info: PodInfo, row: int) -> None:
+        self._stale.add(row)
 
     def on(self, state: NodeState | None) -> GroupState | None:
         """None if the node has no group resources."""
@@ -32,7 +52,7 @@ class GroupBook:
                 used = groups.take(used, groups.charge(offered, annotation))
         return offered, used
 
-    def annotation_of(self, resident: Resident) -> str:
+    def annotation_of(self, resident: PodInfo) -> str:
         """A bound pod is charged by its own annotation or, until that has an assignment, by its hold's."""
         if resident.hold:
             return resident.hold.groups

@@ -16,10 +16,10 @@ from moorage_server.plugins.group_resources.annotations import (
     pod_annotation,
     pod_groups,
 )
-from moorage_server.plugins.group_resources.values import PREFIX, Assignment
+from moorage_server.plugins.group_resources.values import PREFIX, ContainerAssignment
 
 
-def annotation(pod: Pod, node_name: str, assignment: Assignment) -> str:
+def annotation(pod: Pod, node_name: str, assignment: ContainerAssignment) -> str:
     """The pod's annotation with the outcome of a fit, as KubeDevice's scheduler would write it."""
     document = _document(pod_annotation(pod))
     document["nodename"] = node_name

@@ -14,7 +14,7 @@ Used = tuple[tuple[str, int], ...]
 Sources = tuple[tuple[str, str], ...]
 """Each request of a container with the node's resource that meets it, sorted by request."""
 
-Assignment = tuple[tuple[str, Sources], ...]
+ContainerAssignment = tuple[tuple[str, Sources], ...]
 """Each container that has group requests with its sources, sorted by container."""
 
 
@@ -67,7 +67,7 @@ class PodGroups(Value, frozen=True):
 class Fit(Value, frozen=True):
     score: float
     """From 0 to 1. Fuller is higher."""
-    assignment: Assignment
+    assignment: ContainerAssignment
 
 
 class Miss(Value, frozen=True):

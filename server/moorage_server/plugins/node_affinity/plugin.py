@@ -14,7 +14,7 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Cause, Code, Reason
 from moorage_server.model.requirements import Requirement
 from moorage_server.model.selectors import NodeSelector, NodeSelectorTerm, Taint
-from moorage_server.plugins.base import Context, Rule
+from moorage_server.plugins.base import Context, Plugin
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask, Scores
 from moorage_server.state.node_table import NodeState
@@ -25,22 +25,23 @@ _AFFINITY_WEIGHT = 200
 _TAINT_WEIGHT = 300
 
 
-def prepare(pod: Pod, context: Context) -> Rule:
-    return NodeChoiceRule(pod, context.state)
-
-
-class NodeChoiceRule(Rule):
+class NodeAffinity(Plugin):
     __slots__ = ("_choice", "_pinned", "_state")
+    modelled = True
+
+    @classmethod
+    def prepare(cls, pod: Pod, context: Context) -> NodeAffinity:
+        return cls(pod, context.state)
 
     def __init__(self, pod: Pod, state: ClusterState) -> None:
         self._choice, self._pinned, self._state = pod.choice, pod.node, state
 
-    def narrow(self, mask: Mask) -> None:
+    def filter(self, mask: Mask) -> None:
         mask &= self._state.masks.remember(self._choice, self._allowed)
         if self._pinned:
             mask &= self._state.nodes.named((self._pinned,))
 
-    def steps(self) -> Iterator[tuple[Cause, Mask]]:
+    def checks(self) -> Iterator[tuple[Cause, Mask]]:
         nodes, masks, choice = self._state.nodes, self._state.masks, self._choice
         if self._pinned:
             yield self._not_named(), nodes.named((self._pinned,))
@@ -54,7 +55,7 @@ class NodeChoiceRule(Rule):
         if choice.required is not None:
             yield from self._affinity_steps(choice.required)
 
-    def check(self, node: NodeState) -> list[Reason]:
+    def explain(self, node: NodeState) -> list[Reason]:
         choice, observed, reasons = self._choice, node.existing, []
         if self._pinned and self._pinned != node.name:
             reasons.append(Reason(self._not_named(), f"the pod names node {self._pinned}"))

@@ -9,20 +9,23 @@ import numpy as np
 from moorage_server.model.pods import HostPort
 from moorage_server.plugins.node_ports.ports import clash
 from moorage_server.state.columns import Mask
-from moorage_server.state.node_table import NodeTable
+from moorage_server.state.index import Index
+from moorage_server.state.node_table import NodeTable, PodInfo
 
 
-class PortIndex:
+class PortIndex(Index):
+    tracks_pods = True
+
     def __init__(self, table: NodeTable) -> None:
         self._table = table
         self._rows: dict[int, dict[HostPort, Counter[int]]] = {}
 
-    def add(self, ports: tuple[HostPort, ...], row: int) -> None:
-        for port in ports:
+    def add_pod(self, pod_info: PodInfo, row: int) -> None:
+        for port in pod_info.pod.ports:
             self._rows.setdefault(port.port, {}).setdefault(port, Counter())[row] += 1
 
-    def remove(self, ports: tuple[HostPort, ...], row: int) -> None:
-        for port in ports:
+    def remove_pod(self, pod_info: PodInfo, row: int) -> None:
+        for port in pod_info.pod.ports:
             variants = self._rows[port.port]
             rows = variants[port]
             rows[row] -= 1

@@ -11,37 +11,49 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.quantity import format_amount
 from moorage_server.model.reasons import Cause, Code, Reason
 from moorage_server.model.resources import PODS, Insufficient, shortfalls, without
-from moorage_server.plugins.base import Context, Rule
+from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.dra.extended_resources import backing_classes
+from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask, Scores
 from moorage_server.state.holders import MOST_HOLDERS
 from moorage_server.state.node_table import NodeState
+from moorage_server.state.records import Hold
 
 
-def prepare(pod: Pod, context: Context) -> Rule:
-    return ResourceRule(pod, context.state)
-
-
-class ResourceRule(Rule):
+class NodeResources(Plugin):
     __slots__ = ("_backed", "_requests", "_state")
+    modelled = True
+
+    @classmethod
+    def prepare(cls, pod: Pod, context: Context) -> NodeResources:
+        return cls(pod, context.state)
+
+    @staticmethod
+    def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
+        for resource, _ in (("pods", 1), *node.pods[keys.hold_key(hold)].requests):
+            requested, allocatable = node.requested[resource], node.existing.allocatable.get(resource, 0)
+            if requested > allocatable:
+                amounts = f"{format_amount(resource, requested)} requested of {format_amount(resource, allocatable)}"
+                return f"node {node.name} no longer has room for it ({resource}: {amounts})"
+        return None
 
     def __init__(self, pod: Pod, state: ClusterState) -> None:
         self._requests, self._state = pod.requests, state
         # A node that does not offer such a resource itself may still provide it through a device class.
         self._backed = backing_classes(pod, state).keys() if pod.extended else ()
 
-    def narrow(self, mask: Mask) -> None:
+    def filter(self, mask: Mask) -> None:
         fits_everywhere = self._state.resources.fits_everywhere
         for resource, amount in ((PODS, 1), *self._requests):
             if not fits_everywhere(resource, amount):
                 mask &= self._passes(resource, amount)
 
-    def steps(self) -> Iterator[tuple[Cause, Mask]]:
+    def checks(self) -> Iterator[tuple[Cause, Mask]]:
         for resource, amount in ((PODS, 1), *self._requests):
             yield _too_little(resource), self._passes(resource, amount)
 
-    def check(self, node: NodeState) -> list[Reason]:
+    def explain(self, node: NodeState) -> list[Reason]:
         allocatable = node.existing.allocatable
         requests = without(self._requests, frozenset(name for name in self._backed if not allocatable.get(name)))
         return [_reason(short, node) for short in shortfalls(requests, allocatable, node.requested)]

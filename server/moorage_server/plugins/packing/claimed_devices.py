@@ -13,7 +13,9 @@ import numpy as np
 from moorage_server.model.claims import Alternative
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand
+from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.packing.fragmentation import Floats, Outlook, Rows, Supply, Whole, distinct, representatives
+from moorage_server.plugins.packing.index import PackingIndex
 from moorage_server.plugins.packing.pod_mix import Shape
 from moorage_server.plugins.packing.unit_catalogue import (
     NEEDS,
@@ -40,7 +42,7 @@ class ClaimedDevices:
         self, demand: DeviceDemand | None, shapes: Sequence[Shape[Alternative]], rows: Rows, context: Context
     ) -> None:
         self._demand, self._context, self._rows = demand, context, rows
-        self._table = context.state.packing().units()
+        self._table = context.state.index(PackingIndex).data().units()
         requests = self._compile(shapes)
         self._catalogue = self._table.catalogue
 
@@ -95,7 +97,7 @@ class ClaimedDevices:
             return ()
         layout = self._layout_of[position]
         starts, start = {}, 0
-        for section in self._context.state.devices.sections(self._demand, row):
+        for section in self._context.state.index(DeviceIndex).sections(self._demand, row):
             starts[section], start = start, start + len(section.devices)
         parts, order = self._table.parts(row), dict[int, None]()
         for costs in self._costs:
@@ -109,8 +111,8 @@ class ClaimedDevices:
 
     def _compile(self, shapes: Sequence[Shape[Alternative]]) -> list[list[Wish]]:
         """Set the shapes and the classes that can be evaluated, and give the wishes of each of the pod's requests."""
-        asks = self._demand.asks if self._demand else ()
-        own = [[want.alternative for want in ask.wants if not want.alternative.admin] for ask in asks]
+        asks = self._demand.requests if self._demand else ()
+        own = [[want.alternative for want in ask.subrequests if not want.alternative.admin] for ask in asks]
         needs = [shape.need for shape in shapes]
         classes = sorted({need.device_class for need in needs or [each for request in own for each in request]})
         wishes = iter(self._table.refresh([*needs, *classes, *[each for request in own for each in request]]))
@@ -133,7 +135,7 @@ class ClaimedDevices:
         for wish in alternatives:
             waiting &= ~self._take(wish, waiting)
         # A request that only a shared pool can meet is the same to every node.
-        if not ((waiting == self._served).all() and self._context.state.devices.has_shared_pools):
+        if not ((waiting == self._served).all() and self._context.state.index(DeviceIndex).has_shared_pools):
             self._served &= ~waiting
 
     def _take(self, wish: Wish, waiting: Mask) -> Mask:

@@ -8,6 +8,7 @@ import numpy as np
 
 from moorage_server.model.pods import Amounts
 from moorage_server.plugins.packing.fragmentation import Floats, Outlook, Rows, Supply
+from moorage_server.plugins.packing.index import PackingIndex
 from moorage_server.plugins.packing.pod_mix import Shape
 from moorage_server.plugins.packing.unit_catalogue import WHOLE
 from moorage_server.state.cluster_state import ClusterState
@@ -21,7 +22,7 @@ def fullness(requests: Amounts, rows: Rows, state: ClusterState) -> Floats:
     empty = np.zeros(len(rows))
     for resource, amount in requests:
         left = state.resources.free(resource).take(rows) - min(amount, _LARGEST)
-        empty += np.maximum(left, 0) / np.maximum(state.packing().offered(resource).take(rows), 1)
+        empty += np.maximum(left, 0) / np.maximum(state.index(PackingIndex).data().offered(resource).take(rows), 1)
     return 1 - empty / len(requests)
 
 
@@ -37,7 +38,7 @@ def outlooks(
         own = [shape for shape in shapes if shape.need[0] == resource]
         amounts = np.array([min(shape.need[1], _LARGEST) for shape in own], np.int64)
         # A request that no row could ever meet says nothing of what the others need beside their devices.
-        possible = amounts <= state.packing().offered(resource).take(rows).max()
+        possible = amounts <= state.index(PackingIndex).data().offered(resource).take(rows).max()
         scale = WHOLE / amounts.min()
         sizes = _scaled(amounts * possible, scale).tolist()
         left = np.maximum(free - min(taken.get(resource, 0), _LARGEST), 0)

@@ -12,7 +12,7 @@ from moorage_server.model.caching import BoundedCache
 from moorage_server.plugins import group_resources as groups
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.group_resources.greedy import Greedy
-from moorage_server.plugins.group_resources.index import GroupState
+from moorage_server.plugins.group_resources.index import GroupIndex, GroupState
 from moorage_server.plugins.group_resources.stock import Stock
 from moorage_server.plugins.packing.fragmentation import Outlook, Rows, Supply, representatives
 from moorage_server.plugins.packing.index import free_in_groups
@@ -25,8 +25,8 @@ _afters: BoundedCache[tuple[GroupState, Running], tuple[GroupState | None]] = Bo
 def outlook(wanted: Running, shapes: Sequence[Shape[Running]], rows: Rows, context: Context) -> Outlook:
     """`wanted` is empty for a pod without group requests."""
     state, budget = context.state, context.budget
-    chosen, state_of = representatives(state.groups.kinds(), rows)
-    before = [state.groups.on(state.nodes.at(row)) for row in chosen.tolist()]
+    chosen, state_of = representatives(state.index(GroupIndex).kinds(), rows)
+    before = [state.index(GroupIndex).on(state.nodes.at(row)) for row in chosen.tolist()]
     # Where the greedy search finds no place, the node is taken to lose everything.
     after = [each and _after(each, wanted, budget) for each in before] if wanted else before
     inventories = {each[0] for each in before if each is not None}

@@ -2,32 +2,52 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moorage_server.manifests.resources import is_extended
 from moorage_server.model.caching import BoundedCache
-from moorage_server.model.claims import DeviceClass
+from moorage_server.model.claims import DeviceClass, ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
+from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.group_resources import NodeGroups, Used
+from moorage_server.plugins.group_resources.index import GroupIndex
 from moorage_server.plugins.group_resources.values import Scorer
 from moorage_server.plugins.packing.pod_mix import PodMix
 from moorage_server.plugins.packing.unit_catalogue import WHOLE
 from moorage_server.plugins.packing.unit_table import UnitTable, idleness
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Ids, resized
+from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
 from moorage_server.state.records import Hold, Record, Settings
-
-if TYPE_CHECKING:
-    from moorage_server.state.cluster_state import ClusterState
 
 _SPARE_CHANGES = 4096
 
 
-class PackingBook:
+class PackingIndex(Index):
+    """Builds the packing data on first use, so that it costs nothing under the default policy."""
+
+    record_types = (DeviceClass, Hold, Node, Pod, ResourceClaim, ResourceClaimTemplate, Settings)
+
+    def __init__(self, state: ClusterState) -> None:
+        self._state = state
+        self._data: PackingData | None = None
+
+    def put(self, old: Any, new: Any) -> None:
+        if self._data is not None and not self._data.note(old, new):
+            self._data = None
+
+    def data(self) -> PackingData:
+        if self._data is None:
+            self._data = PackingData(self._state)
+        return self._data
+
+
+class PackingData:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._mix: PodMix | None = None
@@ -37,7 +57,7 @@ class PackingBook:
         self._idle: Ids = np.zeros(0, np.int32)
         self._offered: BoundedCache[str, NDArray[np.float64]] = BoundedCache(64)
 
-    def note(self, key: str, old: Record | None, new: Record | None) -> bool:
+    def note(self, old: Record | None, new: Record | None) -> bool:
         """False: so much has changed unread that the book is no longer worth keeping."""
         for record in (old, new):
             if isinstance(record, Hold | Pod):
@@ -47,7 +67,7 @@ class PackingBook:
             elif isinstance(record, DeviceClass | Settings):
                 self._units = None
             if record is not None and self._mix is not None:
-                self._mix.note(key, record)
+                self._mix.note(record)
         limit = _SPARE_CHANGES + 2 * len(self._state.records)
         if self._mix is not None and len(self._mix.stale) > limit:
             self._mix = None
@@ -65,7 +85,7 @@ class PackingBook:
         """The caller refreshes it."""
         self._unread = 0
         if self._units is None:
-            self._units = UnitTable(self._state.devices, self._state.settings.features)
+            self._units = UnitTable(self._state.index(DeviceIndex), self._state.settings.features)
         return self._units
 
     def idle(self) -> Ids:
@@ -99,7 +119,7 @@ class PackingBook:
         for resource, total in state.existing.allocatable.items():
             if total > 0 and is_extended(resource):
                 idle += idleness(total - state.requested.get(resource, 0), total)
-        if (found := self._state.groups.on(state)) is not None:
+        if (found := self._state.index(GroupIndex).on(state)) is not None:
             idle += idleness(free_in_groups(*found), free_in_groups(found[0], ()))
         return min(idle, 2**30)
 

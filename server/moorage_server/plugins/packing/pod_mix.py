@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -18,13 +18,12 @@ from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Amounts, NodeChoice, Pod
 from moorage_server.model.resources import without
 from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.plugins.group_resources.values import Container
 from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import resized
 from moorage_server.state.records import Hold, Phase, Record
-
-if TYPE_CHECKING:
-    from moorage_server.state.cluster_state import ClusterState
 
 N = TypeVar("N")
 Running = tuple[Container, ...]
@@ -110,11 +109,11 @@ class PodMix:
         self._readers: dict[str, set[str]] = {}
         """For the key of a claim or template, present or not, the records whose shapes depend on it."""
 
-    def note(self, key: str, record: Record) -> None:
+    def note(self, record: Record) -> None:
         if isinstance(record, Pod | ResourceClaim | ResourceClaimTemplate):
-            self.stale.add(key)
+            self.stale.add(keys.key_of(record))
         elif isinstance(record, Hold):
-            self.stale.update((key, keys.key_of(record.pod)))
+            self.stale.update((keys.hold_key(record), keys.key_of(record.pod)))
             self.stale.update([keys.observed_key(ResourceClaim.kind, claim.key) for claim in record.claims])
 
     def refresh(self) -> None:
@@ -174,7 +173,7 @@ class PodMix:
             found: ResourceClaim | ResourceClaimTemplate | None = None
             if claim_key:
                 reads.add(keys.observed_key(ResourceClaim.kind, claim_key))
-                found = self._state.claims.find(claim_key)
+                found = self._state.index(ClaimIndex).find(claim_key)
             if found is None and template:
                 reads.add(keys.observed_key(ResourceClaimTemplate.kind, object_key(namespace, template)))
                 found = self._state.objects(ResourceClaimTemplate).get(object_key(namespace, template))

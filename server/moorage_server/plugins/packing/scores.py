@@ -9,12 +9,13 @@ import numpy as np
 from moorage_server.model.pods import Pod
 from moorage_server.model.policy import Policy
 from moorage_server.model.resources import without
-from moorage_server.plugins.base import Context, Rule
-from moorage_server.plugins.dra.plugin import DeviceRule, Variant
+from moorage_server.plugins.base import Context, Plugin
+from moorage_server.plugins.dra.plugin import DynamicResources, Variant
 from moorage_server.plugins.packing import extended_resources as extended
 from moorage_server.plugins.packing import group_resources as grouped
 from moorage_server.plugins.packing.claimed_devices import ClaimedDevices
 from moorage_server.plugins.packing.fragmentation import Rows, loss
+from moorage_server.plugins.packing.index import PackingIndex
 from moorage_server.plugins.packing.pod_mix import PodMix, extended_among, running_groups
 from moorage_server.plugins.packing.unit_catalogue import WHOLE
 from moorage_server.state.columns import Mask, Scores
@@ -30,14 +31,14 @@ _SPLIT_WEIGHT = 0.51
 
 
 def packing_parts(
-    pod: Pod, rules: Sequence[Rule], feasible: Mask, fullness: Scores, context: Context
+    pod: Pod, rules: Sequence[Plugin], feasible: Mask, fullness: Scores, context: Context
 ) -> list[tuple[str, Scores]]:
     """`fullness` is that of CPU and memory. Also tells the pod's device rule which devices to try first."""
     parts = [("pack", fullness)]
     if not feasible.any():
         return parts
     survey = _Survey(pod, feasible, context)
-    rule = next((rule for rule in rules if isinstance(rule, DeviceRule)), None)
+    rule = next((rule for rule in rules if isinstance(rule, DynamicResources)), None)
     for variant in rule.variants if rule is not None else (None,):
         rows = (feasible if variant is None or variant.rows is None else feasible & variant.rows).nonzero()[0]
         if len(rows):
@@ -45,7 +46,11 @@ def packing_parts(
 
     if survey.fullness.any():
         parts = _joined(parts, "pack-devices", _DEVICES_WEIGHT, survey.fullness)
-    elif rule is None and not running_groups(pod) and (idle := context.state.packing().idle() * feasible).any():
+    elif (
+        rule is None
+        and not running_groups(pod)
+        and (idle := context.state.index(PackingIndex).data().idle() * feasible).any()
+    ):
         parts = _joined(parts, "no-idle-devices", _IDLE_WEIGHT, WHOLE / (WHOLE + idle))
     if survey.mix is not None and (least := survey.loss.min()) < np.inf:
         parts = _joined(parts, "least-fragmentation", _FRAGMENTATION_WEIGHT, 1 / (1 + (survey.loss - least)))
@@ -74,7 +79,7 @@ class _Survey:
         self.mix: PodMix | None = None
         """Set if there is anything to learn from."""
         if context.policy is Policy.LEAST_FRAGMENTATION:
-            mix = context.state.packing().mix()
+            mix = context.state.index(PackingIndex).data().mix()
             self.mix = mix if mix.claimed or mix.extended or mix.grouped else None
 
     def cover(self, variant: Variant | None, rows: Rows) -> None:

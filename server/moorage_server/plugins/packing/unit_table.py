@@ -11,11 +11,11 @@ import numpy as np
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.claims import Alternative, ClaimSpec, DeviceRequest
 from moorage_server.model.features import Features
-from moorage_server.model.reasons import Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.plugins.dra.allocator.demand import build_demand
 from moorage_server.plugins.dra.allocator.pools import Section
 from moorage_server.plugins.dra.allocator.stock import Usage
-from moorage_server.plugins.dra.index.devices import DeviceBook
+from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.packing.unit_catalogue import WHOLE, Catalogue, Part, Table, Wish
 from moorage_server.state.columns import Ids, resized
 
@@ -39,7 +39,7 @@ class _Shelf:
 
 
 class UnitTable:
-    def __init__(self, book: DeviceBook, features: Features) -> None:
+    def __init__(self, book: DeviceIndex, features: Features) -> None:
         """Good until a device class or the features change."""
         self.catalogue = Catalogue(frozenset(), frozenset())
         self.grid: Table = np.zeros((0, 1), np.int32)
@@ -98,8 +98,8 @@ class UnitTable:
         alternative = Alternative("", need) if isinstance(need, str) else need
         spec = ClaimSpec((DeviceRequest("", (alternative,)),))
         try:
-            want = build_demand((spec,), self._book.classes, self._features).wants[0]
-        except (Unplaceable, Unjudgeable):
+            want = build_demand((spec,), self._book.classes, self._features).subrequests[0]
+        except (Unschedulable, CannotEvaluate):
             return None
         selectors = want.class_selectors + want.selectors
         for name in {name for selector in selectors for name in selector.reads or ()} - self._values.keys():

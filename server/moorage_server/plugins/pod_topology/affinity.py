@@ -9,12 +9,15 @@ import numpy as np
 
 from moorage_server.model.pods import Pod, Topology
 from moorage_server.model.reasons import Cause, Code, Reason
-from moorage_server.plugins.base import Context, Rule
+from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.pod_topology.affinity_terms import Affinities, Peers, Stance, affinities, describe
+from moorage_server.plugins.pod_topology.conflict_keys import read_by_pod
 from moorage_server.plugins.pod_topology.domains import Domains, Tally, domains_of
-from moorage_server.plugins.pod_topology.index import Imposed
+from moorage_server.plugins.pod_topology.index import Imposed, TopologyIndex
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask, Scores
 from moorage_server.state.holders import name_holders, nodes_by_domain
+from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
 
 if TYPE_CHECKING:
@@ -27,29 +30,39 @@ _Weighted = dict[str, list[tuple[Tally, int]]]
 """Tallies with their weights, by topology key."""
 
 
-def prepare(pod: Pod, context: Context) -> Rule | None:
-    imposed = context.state.topology.imposed_on(pod.meta)
-    own = _NO_TERMS if pod.topology is None else affinities(pod.topology)
-    if imposed or own.imposed or own.required_keys:
-        return _Affinity(pod, own, imposed, context.state)
-    return None
-
-
-class _Affinity(Rule):
+class InterPodAffinity(Plugin):
     __slots__ = ("_imposed", "_index", "_own", "_pod", "_repelling", "_state")
+    modelled = True
+
+    @classmethod
+    def prepare(cls, pod: Pod, context: Context) -> InterPodAffinity | None:
+        imposed = context.state.index(TopologyIndex).imposed_on(pod.meta)
+        own = _NO_TERMS if pod.topology is None else affinities(pod.topology)
+        if imposed or own.imposed or own.required_keys:
+            return cls(pod, own, imposed, context.state)
+        return None
+
+    @staticmethod
+    def indexes(state: ClusterState) -> list[Index]:
+        return [TopologyIndex(state.nodes)]
+
+    @staticmethod
+    def common_conflict_keys(pod: Pod) -> Iterable[str]:
+        """A pod without terms of its own can still be excluded by another's. The keys cover topology spread too."""
+        return read_by_pod(pod)
 
     def __init__(self, pod: Pod, own: Affinities, imposed: Sequence[Imposed], state: ClusterState) -> None:
         self._pod = pod
         self._own = own
         self._imposed = imposed
         self._state = state
-        self._index = state.topology
+        self._index = state.index(TopologyIndex)
         self._repelling: _Weighted = {}
         for each in imposed:
             if each.stance.weight is None:
                 self._repelling.setdefault(each.stance.topology_key, []).append((each.tally, 1))
 
-    def steps(self) -> Iterator[tuple[Cause, Mask]]:
+    def checks(self) -> Iterator[tuple[Cause, Mask]]:
         for key in self._own.required_keys:
             yield _unlabelled(key), self._domains(key).labelled
         for key, passes in self._accompanied():
@@ -60,7 +73,7 @@ class _Affinity(Rule):
         for key in sorted(self._repelling):
             yield _repelled(key), self._clear_of_repellers(key).copy()
 
-    def narrow(self, mask: Mask) -> None:
+    def filter(self, mask: Mask) -> None:
         if self._own.required_keys:
             for key in self._own.required_keys:
                 mask &= self._domains(key).labelled
@@ -71,7 +84,7 @@ class _Affinity(Rule):
         for key in self._repelling:
             mask &= self._clear_of_repellers(key)
 
-    def check(self, node: NodeState) -> list[Reason]:
+    def explain(self, node: NodeState) -> list[Reason]:
         labels = node.existing.meta.labels
         reasons = list(self._check_affinity(node))
         for stance in self._own.forbidden:

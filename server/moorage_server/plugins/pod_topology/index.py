@@ -8,16 +8,21 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Hashable, Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from moorage_server.model.base import Labels, Meta
+from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import Namespace
 from moorage_server.plugins.pod_topology.affinity_terms import Peers, Stance, affinities
+from moorage_server.plugins.pod_topology.conflict_keys import NODE_SET, bumped_by_pod
 from moorage_server.plugins.pod_topology.domains import Counts, DomainCounts, Domains, Tally
 from moorage_server.plugins.pod_topology.label_indexes import PodsByLabel, SelectorsByLabel
-from moorage_server.state.node_table import NodeTable, Resident
+from moorage_server.state.conflict_keys import CONFIGURATION, WriteSet
+from moorage_server.state.index import Index
+from moorage_server.state.node_table import NodeTable, PodInfo
 
 _NAME_LABEL = "kubernetes.io/metadata.name"
 _MOST_TALLIES = 4096
@@ -37,7 +42,10 @@ class Imposed:
         self.tally = Tally()
 
 
-class TopologyIndex:
+class TopologyIndex(Index):
+    record_types = (Namespace, Node)
+    tracks_pods = True
+
     def __init__(self, table: NodeTable) -> None:
         self._table = table
         self._namespaces: dict[str, Labels] = {}
@@ -48,19 +56,35 @@ class TopologyIndex:
         self._tallies_by_label: SelectorsByLabel[Tally] = SelectorsByLabel()
         self._viewed: deque[tuple[Tally, Hashable]] = deque()
 
-    def add(self, resident: Resident, row: int) -> None:
+    def add_pod(self, resident: PodInfo, row: int) -> None:
         pod = resident.pod
         self._pods.add(pod.meta, row)
         if self._tallies or pod.topology is not None:
             self._count(pod, row, 1)
 
-    def remove(self, resident: Resident, row: int) -> None:
+    def remove_pod(self, resident: PodInfo, row: int) -> None:
         """The pod's namespace, labels, deletion mark and terms must be those that it was added with."""
         pod = resident.pod
         self._pods.remove(pod.meta, row)
         self._count(pod, row, -1)
 
-    def put_namespace(self, old: Namespace | None, new: Namespace | None) -> None:
+    def put(self, old: Any, new: Any) -> None:
+        if isinstance(new or old, Namespace):
+            self._put_namespace(old, new)
+
+    def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
+        if not isinstance(new or old, Node):
+            return
+        # New labels move the node's pods into other topology domains, where their anti-affinity may exclude any pod.
+        if new and (old is None or old.meta.labels != new.meta.labels):
+            write_set.announced.add(CONFIGURATION)
+        if old is None or new is None or (old.meta.labels, old.taints) != (new.meta.labels, new.taints):
+            write_set.announced.add(NODE_SET)
+
+    def pod_conflict_keys(self, pod_info: PodInfo, arriving: bool, write_set: WriteSet) -> None:
+        write_set.announced.update(bumped_by_pod(pod_info.pod, arriving=arriving))
+
+    def _put_namespace(self, old: Namespace | None, new: Namespace | None) -> None:
         if old is not None and new is not None and old.meta.labels == new.meta.labels:
             return
         if old is not None:

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Cause, Code, Reason
-from moorage_server.plugins.base import Context, Rule
+from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.pod_topology.affinity_terms import describe
 from moorage_server.plugins.pod_topology.domains import Counts, Domains, Tally, domains_of, included_domains
+from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.pod_topology.spread_constraints import Spread, spreads
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask, Scores
 from moorage_server.state.holders import name_holders, nodes_by_domain
 from moorage_server.state.node_table import NodeState
@@ -27,14 +29,15 @@ _WEIGHT = 2
 _HOSTNAME = "kubernetes.io/hostname"
 
 
-def prepare(pod: Pod, context: Context) -> Rule | None:
-    if pod.topology is None or not pod.topology.spread:
-        return None
-    return _Spread(pod, *spreads(pod.topology.spread, pod.meta.namespace, pod.choice), context.state)
-
-
-class _Spread(Rule):
+class PodTopologySpread(Plugin):
     __slots__ = ("_hard", "_pod", "_soft", "_state")
+    modelled = True
+
+    @classmethod
+    def prepare(cls, pod: Pod, context: Context) -> PodTopologySpread | None:
+        if pod.topology is None or not pod.topology.spread:
+            return None
+        return cls(pod, *spreads(pod.topology.spread, pod.meta.namespace, pod.choice), context.state)
 
     def __init__(self, pod: Pod, hard: tuple[Spread, ...], soft: tuple[Spread, ...], state: ClusterState) -> None:
         self._pod = pod
@@ -42,20 +45,20 @@ class _Spread(Rule):
         self._soft = soft
         self._state = state
 
-    def steps(self) -> Iterator[tuple[Cause, Mask]]:
+    def checks(self) -> Iterator[tuple[Cause, Mask]]:
         for spread in self._hard:
             domains = self._domains(spread)
             yield _unlabelled(spread), domains.labelled
             yield _skewed(spread), self._has_room(spread, domains).take(domains.ids) | ~domains.labelled
 
-    def narrow(self, mask: Mask) -> None:
+    def filter(self, mask: Mask) -> None:
         for spread in self._hard:
             domains = self._domains(spread)
             has_room = self._has_room(spread, domains)
             has_room[0] = False
             mask &= has_room.take(domains.ids)
 
-    def check(self, node: NodeState) -> list[Reason]:
+    def explain(self, node: NodeState) -> list[Reason]:
         return [reason for spread in self._hard if (reason := self._check(spread, node))]
 
     def scores(self, feasible: Mask) -> Iterable[tuple[str, Scores]]:
@@ -82,12 +85,12 @@ class _Spread(Rule):
         return included_domains(spread.constraint.topology_key, spread.inclusion, self._state.nodes, self._state.masks)
 
     def _tally(self, spread: Spread) -> Tally:
-        return Tally() if spread.peers is None else self._state.topology.tally(spread.peers)
+        return Tally() if spread.peers is None else self._state.index(TopologyIndex).tally(spread.peers)
 
     def _has_room(self, spread: Spread, domains: Domains) -> Mask:
         """The domains that may take the pod."""
         constraint = spread.constraint
-        counts = self._state.topology.by_domain(self._tally(spread), domains).counts
+        counts = self._state.index(TopologyIndex).by_domain(self._tally(spread), domains).counts
         floor = int(counts[domains.present].min()) if domains.count >= max(constraint.min_domains, 1) else 0
         return counts <= floor + constraint.max_skew - spread.own_count(self._pod.meta.labels)
 
@@ -102,7 +105,9 @@ class _Spread(Rule):
             return counts[rows], len(rows)
         domains = self._domains(spread)
         ids = domains.ids[rows]
-        return self._state.topology.by_domain(tally, domains).counts[ids], int(np.count_nonzero(np.bincount(ids)))
+        return self._state.index(TopologyIndex).by_domain(tally, domains).counts[ids], int(
+            np.count_nonzero(np.bincount(ids))
+        )
 
     def _check(self, spread: Spread, node: NodeState) -> Reason | None:
         constraint, key, peers = spread.constraint, spread.constraint.topology_key, spread.peers
@@ -110,7 +115,7 @@ class _Spread(Rule):
             return Reason(_unlabelled(spread), f"topology spread: the node has no label {key}")
         if peers is None:
             return None
-        index, table = self._state.topology, self._state.nodes
+        index, table = self._state.index(TopologyIndex), self._state.nodes
         included, names = self._included(spread)
         rows = index.tally(peers).rows
         nodes = nodes_by_domain((row for row in rows if included[row]), key, table)

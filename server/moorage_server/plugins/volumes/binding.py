@@ -15,6 +15,7 @@ from moorage_server.model.storage import CSIStorageCapacity, PersistentVolume, P
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.volumes import conflict_keys as volume_guards
 from moorage_server.plugins.volumes.columns import reach_mask
+from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import Reach, Shape, can_provision, largest_new_volume, reach_of, reaches
 from moorage_server.plugins.volumes.pod_claims import Waiting
 from moorage_server.state.columns import Mask
@@ -36,7 +37,11 @@ class Binder:
 
     def __init__(self, waiting: list[Waiting], context: Context) -> None:
         self._waiting = sorted(waiting, key=lambda one: one.claim.spec.size)
-        self._index, self._table, self._masks = context.state.volumes, context.state.nodes, context.state.masks
+        self._index, self._table, self._masks = (
+            context.state.index(VolumeIndex),
+            context.state.nodes,
+            context.state.masks,
+        )
         self._budget = context.budget
         self._best: dict[tuple[str, Reach], list[tuple[int, str]]] = {}
         self._promised: dict[str, int] = {}

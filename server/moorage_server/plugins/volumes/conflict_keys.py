@@ -8,12 +8,15 @@ from moorage_server.model.base import KubeObject
 from moorage_server.model.pods import Pod
 from moorage_server.model.storage import (
     CSIDriver,
+    CSINode,
     CSIStorageCapacity,
     PersistentVolume,
     PersistentVolumeClaim,
     StorageClass,
+    VolumeAttachment,
 )
 from moorage_server.plugins.volumes.matching import claim_keys, reserved_for
+from moorage_server.state.conflict_keys import node_key
 from moorage_server.state.records import Hold
 
 CLASSES = "volume-classes"
@@ -41,7 +44,6 @@ def of_capacity(key: str) -> str:
 
 
 def bumped_by_object(old: KubeObject | None, new: KubeObject | None) -> Collection[str]:
-    """CSINodes and VolumeAttachments bump nothing here: they go by their node's own guard."""
     return {guard for version in (old, new) if version is not None for guard in _of_object(version)}
 
 
@@ -71,3 +73,7 @@ def _of_object(stored: KubeObject) -> Iterator[str]:
             yield CLASSES
         case CSIStorageCapacity():
             yield of_capacity(stored.meta.key)
+        case CSINode():
+            yield node_key(stored.meta.name)
+        case VolumeAttachment():
+            yield node_key(stored.node)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from moorage_server.model.base import object_key, same_uid
 from moorage_server.model.storage import PersistentVolumeClaim
 from moorage_server.plugins.volumes.in_tree import Attachment, inline_attachments, inline_disks
+from moorage_server.plugins.volumes.index import User, VolumeIndex
 from moorage_server.plugins.volumes.matching import (
     ailment,
     belongs_to_another,
@@ -20,9 +20,6 @@ from moorage_server.plugins.volumes.matching import (
     selected_node,
 )
 from moorage_server.state.records import Hold, VolumeBinding
-
-if TYPE_CHECKING:
-    from moorage_server.plugins.volumes.index import User, VolumeIndex
 
 
 def conflicts(index: VolumeIndex, hold: Hold) -> Iterator[str]:

@@ -8,7 +8,7 @@ That is why the order in which things arrive leaves no mark.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from moorage_server.model.base import KubeObject, Value
 from moorage_server.model.nodes import Node
@@ -22,8 +22,8 @@ from moorage_server.model.storage import (
     StorageClass,
     VolumeAttachment,
 )
-from moorage_server.plugins.volumes import hold_check as volume_conflicts
 from moorage_server.plugins.volumes.columns import Tally
+from moorage_server.plugins.volumes.conflict_keys import bumped_by_hold, bumped_by_object, bumped_by_pod
 from moorage_server.plugins.volumes.in_tree import (
     PLUGINS,
     Attachment,
@@ -49,10 +49,21 @@ from moorage_server.plugins.volumes.matching import (
     suits_as_reserved,
 )
 from moorage_server.plugins.volumes.supply import VolumeSupply
+from moorage_server.state.conflict_keys import WriteSet
+from moorage_server.state.index import Index
 from moorage_server.state.node_masks import NodeMasks
-from moorage_server.state.node_table import NodeTable, Resident
+from moorage_server.state.node_table import NodeTable, PodInfo
 from moorage_server.state.records import Hold, VolumeBinding
 
+STORAGE_KINDS = (
+    CSIDriver,
+    CSINode,
+    CSIStorageCapacity,
+    PersistentVolume,
+    PersistentVolumeClaim,
+    StorageClass,
+    VolumeAttachment,
+)
 Kind = TypeVar("Kind", bound=KubeObject)
 
 
@@ -76,7 +87,10 @@ class _Effect(Value, frozen=True):
 _NO_EFFECT = _Effect()
 
 
-class VolumeIndex:
+class VolumeIndex(Index):
+    record_types = (Hold, *STORAGE_KINDS)
+    tracks_pods = True
+
     def __init__(self, table: NodeTable, masks: NodeMasks) -> None:
         self.table = table
         self.limits = VolumeLimits(table, masks)
@@ -107,9 +121,14 @@ class VolumeIndex:
         self._by_class: set[str] = set()
         """The claims whose effect may change with a class, because they have no volume yet."""
 
-    def put(self, old: KubeObject | None, new: KubeObject | None) -> None:
+    def put(self, old: Any, new: Any) -> None:
         either = new or old
         match either:
+            case Hold():
+                if old and (old.bindings or old.volume_claims):
+                    self._remove_hold(old)
+                if new and (new.bindings or new.volume_claims):
+                    self._add_hold(new)
             case PersistentVolumeClaim():
                 _store(self.claims, either, new)
                 self._refresh(either.meta.key)
@@ -134,18 +153,35 @@ class VolumeIndex:
                         self._reported_on.count(version.node, version.volume, step)
                         self._count_report(version.volume, version.node, version.driver, step)
 
-    def add(self, resident: Resident, row: int) -> None:
-        self._count_resident(resident, 1)
+    def add_pod(self, pod_info: PodInfo, row: int) -> None:
+        if pod_info.pod.volumes:
+            self._count_resident(pod_info, 1)
 
-    def remove(self, resident: Resident, row: int) -> None:
-        self._count_resident(resident, -1)
+    def remove_pod(self, pod_info: PodInfo, row: int) -> None:
+        if pod_info.pod.volumes:
+            self._count_resident(pod_info, -1)
 
-    def add_hold(self, hold: Hold) -> None:
+    def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
+        if not isinstance(new or old, Hold):
+            write_set.checked.update(bumped_by_object(old, new))
+        elif not (old and new and (old.bindings, old.volume_claims) == (new.bindings, new.volume_claims)):
+            for hold in (old, new):
+                if hold and (hold.bindings or hold.volume_claims):
+                    write_set.announced.update(bumped_by_hold(hold))
+
+    def pod_conflict_keys(self, pod_info: PodInfo, arriving: bool, write_set: WriteSet) -> None:
+        if not pod_info.pod.volumes:
+            return
+        # The plugin names the keys that a hold reads. An observed pod reads its own, to see the holds it displaces.
+        observed = arriving and pod_info.hold is None
+        (write_set.checked if observed else write_set.announced).update(bumped_by_pod(pod_info.pod))
+
+    def _add_hold(self, hold: Hold) -> None:
         for copy in hold.volume_claims:
             self._copies.setdefault(copy.meta.key, {})[hold.id] = copy
         self._count_hold(hold, 1)
 
-    def remove_hold(self, hold: Hold) -> None:
+    def _remove_hold(self, hold: Hold) -> None:
         for copy in hold.volume_claims:
             copies = self._copies[copy.meta.key]
             del copies[hold.id]
@@ -239,10 +275,6 @@ class VolumeIndex:
         volumes = {name for key in claims for name in self._effects.get(key, _NO_EFFECT).reads}
         return claims, volumes | {name for name in self._reported_on.get(node, ()) if name not in self.volumes}
 
-    def conflict(self, hold: Hold) -> str | None:
-        """Why a hold that is currently added no longer stands."""
-        return next(volume_conflicts.conflicts(self, hold), None)
-
     def holds_affected_by(self, old: KubeObject | None, new: KubeObject | None) -> Collection[str]:
         """The held pods to ask `conflict` about when a storage object, an observed pod or a node changes."""
         nodes = {node for version in (old, new) if version for node in self._nodes_affected_by(version)}
@@ -313,7 +345,7 @@ class VolumeIndex:
         volume = self.volumes.get(name)
         self.supply.set_free(name, volume if volume and is_available(volume) and name not in self._takers else None)
 
-    def _count_resident(self, resident: Resident, step: int) -> None:
+    def _count_resident(self, resident: PodInfo, step: int) -> None:
         pod, name, node = resident.pod, resident.pod.meta.key, resident.node
         user = User(name, pod.meta.uid, node)
         for key in claim_keys(pod):

@@ -10,10 +10,12 @@ from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Cause, Code, Reason
 from moorage_server.model.storage import PersistentVolume
-from moorage_server.plugins.base import Booking, Context, Rule
+from moorage_server.plugins.base import Assignment, Context, HoldTracker, Plugin
 from moorage_server.plugins.volumes import conflict_keys as volume_guards
 from moorage_server.plugins.volumes.binding import Binder, Match
 from moorage_server.plugins.volumes.columns import reach_mask
+from moorage_server.plugins.volumes.hold_check import conflicts
+from moorage_server.plugins.volumes.hold_tracker import VolumeTracker
 from moorage_server.plugins.volumes.in_tree import (
     PLUGINS,
     Attachment,
@@ -23,19 +25,42 @@ from moorage_server.plugins.volumes.in_tree import (
     inline_disks,
     migrated_reach,
 )
+from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import ZONE_LABELS, in_zone, is_exclusive, reach_of, zones_of
 from moorage_server.plugins.volumes.pod_claims import find_claims
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask
+from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
+from moorage_server.state.records import Hold
+from moorage_server.state.transaction import Transaction
 
 
-def prepare(pod: Pod, context: Context) -> Rule | None:
-    return _Volumes(pod, context) if pod.volumes else None
+class Volumes(Plugin):
+    modelled = True
 
+    @classmethod
+    def prepare(cls, pod: Pod, context: Context) -> Volumes | None:
+        return cls(pod, context) if pod.volumes else None
 
-class _Volumes(Rule):
+    @staticmethod
+    def indexes(state: ClusterState) -> list[Index]:
+        return [VolumeIndex(state.nodes, state.masks)]
+
+    @staticmethod
+    def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
+        return next(conflicts(state.index(VolumeIndex), hold), None) if hold.pod.volumes else None
+
+    @staticmethod
+    def hold_tracker(transaction: Transaction) -> HoldTracker:
+        return VolumeTracker(transaction)
+
     def __init__(self, pod: Pod, context: Context) -> None:
-        self._index, self._table, self._masks = context.state.volumes, context.state.nodes, context.state.masks
+        self._index, self._table, self._masks = (
+            context.state.index(VolumeIndex),
+            context.state.nodes,
+            context.state.masks,
+        )
         self._claims = claims = find_claims(pod, context)
         self._binder = Binder(claims.waiting, context)
         self._copies = tuple(claim for claim in claims.every if claim.meta.key not in self._index.claims)
@@ -48,7 +73,7 @@ class _Volumes(Rule):
         self._zones = [(b.volume, *zone) for b in claims.bound if not b.ephemeral for zone in zones_of(b.volume)]
         self.searches = bool(claims.waiting or self._copies)
 
-    def steps(self) -> Iterator[tuple[Cause, Mask]]:
+    def checks(self) -> Iterator[tuple[Cause, Mask]]:
         index = self._index
         for key in self._exclusive:
             if index.users(key):
@@ -67,7 +92,7 @@ class _Volumes(Rule):
         for volume, key, values in self._zones:
             yield _out_of_zone(volume), self._in_zone(key, values)
 
-    def book(self, booking: Booking) -> Cause | None:
+    def allocate(self, booking: Assignment) -> Cause | None:
         node = booking.node.existing
         match = self._binder.match(node)
         if match.failures:
@@ -78,7 +103,7 @@ class _Volumes(Rule):
         booking.bindings, booking.volume_claims = self._binder.bindings(match, node), self._copies
         return None
 
-    def check(self, node: NodeState) -> list[Reason]:
+    def explain(self, node: NodeState) -> list[Reason]:
         existing = node.existing
         match = self._binder.match(existing)
         by_driver = list(self._driver_reasons(existing, self._attachments))
@@ -89,7 +114,7 @@ class _Volumes(Rule):
             *(self._binder.explain(waiting, cause, existing) for waiting, cause in match.failures),
         ]
 
-    def guards(self, booking: Booking) -> set[str]:
+    def conflict_keys(self, booking: Assignment) -> set[str]:
         index, name = self._index, booking.node.name
         match = self._binder.match(booking.node.existing)
         guards = {volume_guards.CLASSES, *map(volume_guards.of_claim_use, self._exclusive), *self._binder.guards(match)}

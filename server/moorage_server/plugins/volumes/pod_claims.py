@@ -9,7 +9,7 @@ from moorage_server.manifests import read_object
 from moorage_server.model.base import Value, object_key
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod, PodVolume
-from moorage_server.model.reasons import Cause, Code, Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Unschedulable
 from moorage_server.model.storage import PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeClaimSpec
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.volumes.in_tree import untranslatable
@@ -51,7 +51,7 @@ class PodClaims:
 
 
 def find_claims(pod: Pod, context: Context) -> PodClaims:
-    index, found = context.state.volumes, PodClaims()
+    index, found = context.state.index(VolumeIndex), PodClaims()
     for claim, ephemeral in _claims(pod, context):
         found.every.append(claim)
         if is_bound(claim):
@@ -66,7 +66,7 @@ def _claims(pod: Pod, context: Context) -> Iterator[tuple[PersistentVolumeClaim,
     # Ephemeral volumes go first, because another volume of the pod may name the claim that one of them makes.
     for volume in sorted(pod.volumes, key=lambda volume: volume.template is None):
         if problem := untranslatable(volume.source, volume.disk):
-            raise Unjudgeable(f"spec.volumes[{volume.name}].{problem}")
+            raise CannotEvaluate(f"spec.volumes[{volume.name}].{problem}")
         if volume.claim and volume.claim not in seen:
             seen.add(volume.claim)
             yield _usable_claim(pod, volume, context), volume.template is not None
@@ -74,11 +74,11 @@ def _claims(pod: Pod, context: Context) -> Iterator[tuple[PersistentVolumeClaim,
 
 def _usable_claim(pod: Pod, volume: PodVolume, context: Context) -> PersistentVolumeClaim:
     key = object_key(pod.meta.namespace, volume.claim)
-    claim = context.state.volumes.claim(key)
+    claim = context.state.index(VolumeIndex).claim(key)
     if isinstance(supplied := context.supplied.get((PersistentVolumeClaim.kind, key)), PersistentVolumeClaim):
         claim = claim or supplied
         if differing := _difference(supplied.spec, claim.spec):
-            raise Unjudgeable(
+            raise CannotEvaluate(
                 f"PersistentVolumeClaim {key}: spec.{differing} differs from that of the cluster's claim; "
                 "leave the claim out of the demand, or rename it"
             )
@@ -124,7 +124,7 @@ def _ephemeral_claim(pod: Pod, volume: PodVolume) -> PersistentVolumeClaim:
     try:
         claim = read_object(manifest)
     except InvalidInput as error:
-        raise Unjudgeable(f"spec.volumes[{volume.name}].ephemeral makes an invalid claim: {error}") from error
+        raise CannotEvaluate(f"spec.volumes[{volume.name}].ephemeral makes an invalid claim: {error}") from error
     assert isinstance(claim, PersistentVolumeClaim)
     return claim
 
@@ -137,7 +137,7 @@ def _bound_volume(claim: PersistentVolumeClaim, index: VolumeIndex) -> Persisten
     if key not in index.claims and (belongs_to_another(volume, claim) or index.other_takers(name, key)):
         raise _unavailable(claim, f"names volume {name}, which another claim has")
     if problem := untranslatable(volume.source, volume.disk):
-        raise Unjudgeable(f"PersistentVolume {name}: spec.{problem}")
+        raise CannotEvaluate(f"PersistentVolume {name}: spec.{problem}")
     return volume
 
 
@@ -158,10 +158,10 @@ def _waiting(claim: PersistentVolumeClaim, index: VolumeIndex) -> Waiting:
     return Waiting(claim, storage_class, None, pinned, index.reserved_volume(claim) if pinned is None else None)
 
 
-def _missing(kind: str, name: str, referrer: str) -> Unplaceable:
-    return Unplaceable(Cause(Code.MISSING_OBJECT, name, f"{kind} {name}, which {referrer} needs, does not exist"))
+def _missing(kind: str, name: str, referrer: str) -> Unschedulable:
+    return Unschedulable(Cause(Code.MISSING_OBJECT, name, f"{kind} {name}, which {referrer} needs, does not exist"))
 
 
-def _unavailable(claim: PersistentVolumeClaim, trouble: str) -> Unplaceable:
+def _unavailable(claim: PersistentVolumeClaim, trouble: str) -> Unschedulable:
     key = claim.meta.key
-    return Unplaceable(Cause(Code.VOLUME_UNAVAILABLE, key, f"PersistentVolumeClaim {key} {trouble}"))
+    return Unschedulable(Cause(Code.VOLUME_UNAVAILABLE, key, f"PersistentVolumeClaim {key} {trouble}"))

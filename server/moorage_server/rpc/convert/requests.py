@@ -31,10 +31,10 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.policy import Policy
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.reservations import leases
-from moorage_server.reservations.reserve import Terms
+from moorage_server.reservations.reserve import ReserveOptions
 from moorage_server.reservations.settings import DEFAULT_SILENCE_LIMIT, Mirror
 from moorage_server.rpc.convert import request_limits as totals
-from moorage_server.scheduler.demand import PLAIN_TEXT, Demand, Gang, demand_of, is_plain, vet
+from moorage_server.scheduler.demand import PLAIN_TEXT, Demand, Gang, demand_of, is_plain, validate
 from moorage_store import Position
 
 _POLICIES = {
@@ -67,7 +67,7 @@ def observed_objects(manifests: Iterable[common_pb2.Manifest]) -> tuple[list[Kub
         if isinstance(obj, Skipped):
             skipped.append(obj)
         else:
-            vet(obj)
+            validate(obj)
             objects.append(obj)
     return objects, skipped
 
@@ -94,8 +94,8 @@ def policy(number: decision_pb2.Policy.ValueType, field: str) -> Policy:
     return _POLICIES[number]
 
 
-def terms(request: placement_pb2.ReserveRequest) -> Terms:
-    found = Terms(
+def terms(request: placement_pb2.ReserveRequest) -> ReserveOptions:
+    found = ReserveOptions(
         ttl(request.ttl) if request.HasField("ttl") else leases.DEFAULT_TTL,
         plain(request.owner, "owner"),
         plain(request.request_id, "request_id"),

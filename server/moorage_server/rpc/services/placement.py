@@ -9,6 +9,7 @@ from moorage.v1 import placement_pb2 as pb
 from moorage_server.commit.clusters import Clusters
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.nodes import Node
+from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.reservations import leases
 from moorage_server.reservations.recheck import may_help
 from moorage_server.reservations.reserve import allocate, reserve
@@ -95,7 +96,9 @@ class PlacementService:
             found = heapq.nsmallest(size + 1, _matching(state, request, pod), key=lambda each: each.id)
             for reservation in found[:size]:
                 standing = state.holds.of_reservation(reservation)
-                listed.append((reservation, [(hold, state.volumes.all_bound(hold.pod)) for hold in standing]))
+                listed.append(
+                    (reservation, [(hold, state.index(VolumeIndex).all_bound(hold.pod)) for hold in standing])
+                )
                 if (holds := holds + len(standing)) >= _HOLDS_A_PAGE:
                     break
             return listed, len(listed) < len(found)

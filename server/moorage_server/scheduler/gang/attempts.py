@@ -11,7 +11,7 @@ from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.members import Member, MemberError, Shape
 from moorage_server.scheduler.gang.search import Plan
-from moorage_server.scheduler.gang.spec import Terms
+from moorage_server.scheduler.gang.spec import GangSpec
 from moorage_server.scheduler.gang.survey import Survey
 from moorage_server.state.columns import Mask
 from moorage_server.state.records import Outcome
@@ -26,7 +26,7 @@ class Attempt:
     refused: dict[Member, Decision] = field(default_factory=dict)
     """Each has the refusal of the first member of its shape that did not fit."""
     reads: set[str] = field(default_factory=set)
-    domains: dict[Terms, str] = field(default_factory=dict)
+    domains: dict[GangSpec, str] = field(default_factory=dict)
     """Where the PodGroups within the gang went."""
 
 

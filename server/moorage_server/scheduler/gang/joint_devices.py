@@ -9,9 +9,9 @@ from moorage_server.model.caching import BoundedCache
 from moorage_server.model.claims import ClaimSpec, DeviceResult
 from moorage_server.model.policy import Policy
 from moorage_server.plugins.base import Context
-from moorage_server.plugins.dra.allocator.build_problem import pose, spots_in
+from moorage_server.plugins.dra.allocator.build_problem import build_problem, spots_in
 from moorage_server.plugins.dra.allocator.choice import packing_order
-from moorage_server.plugins.dra.index.devices import Found
+from moorage_server.plugins.dra.index.devices import DeviceIndex, Found
 from moorage_server.plugins.dra.search import Choice, Constraint, Option, Problem, Request, Unit, solve
 from moorage_server.scheduler.gang.members import DeviceName, Member, Use
 
@@ -140,17 +140,17 @@ class JointDevices:
 
 
 def _pose(spec: ClaimSpec, row: int, context: Context) -> _Posed | None:
-    book = context.state.devices
+    book = context.state.index(DeviceIndex)
     demand = book.demand((spec,))
     found = book.search(demand, row, context.policy, context.budget)
     if not isinstance(found, Found):
         return None
-    scene = book.scene(demand, row)
-    candidates = [scene.candidates(want) for want in demand.wants]
+    scene = book.node_devices(demand, row)
+    candidates = [scene.candidates(want) for want in demand.subrequests]
     if context.policy is not Policy.SPREAD:
         candidates = [sorted(group, key=packing_order(scene)) for group in candidates]
     spots = spots_in(*candidates)
-    posed = _Posed(pose(scene, candidates, spots), [], [], set(), set())
+    posed = _Posed(build_problem(scene, candidates, spots), [], [], set(), set())
     drawn_on = set()
     for (number, index), unit in zip(spots, posed.problem.units, strict=True):
         section = found.sections[number]

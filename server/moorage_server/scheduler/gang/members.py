@@ -10,15 +10,16 @@ from dataclasses import dataclass, field
 from moorage_server.model.base import Value
 from moorage_server.model.claims import ClaimSpec
 from moorage_server.model.pods import Pod, Topology
-from moorage_server.model.reasons import Unjudgeable
+from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.plugins import group_resources as groups
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
-from moorage_server.plugins.dra.plugin import DeviceRule, Variant
+from moorage_server.plugins.dra.plugin import DynamicResources, Variant
 from moorage_server.plugins.pod_topology.affinity_terms import Affinities, Peers, affinities
+from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.pod_topology.spread_constraints import Spread, spreads
-from moorage_server.scheduler.cycle import Fitting
-from moorage_server.scheduler.gang.spec import Terms
+from moorage_server.scheduler.cycle import CycleState
+from moorage_server.scheduler.gang.spec import GangSpec
 from moorage_server.state.columns import Mask
 
 DeviceName = tuple[str, str, str]
@@ -37,7 +38,7 @@ class MemberError(Exception):
 def judging(pod: Pod) -> Iterator[None]:
     try:
         yield
-    except Unjudgeable as error:
+    except CannotEvaluate as error:
         raise MemberError(pod, str(error)) from None
 
 
@@ -58,13 +59,13 @@ class Use(Value, frozen=True):
 class Member:
     """Raises as Fitting does."""
 
-    def __init__(self, pod: Pod, part: Terms | None, context: Context) -> None:
+    def __init__(self, pod: Pod, part: GangSpec | None, context: Context) -> None:
         self.pod = pod
         self.part = part
         """Its PodGroup, if that keeps to a topology domain of its own within the gang."""
-        self.fitting = Fitting(pod, context)
+        self.fitting = CycleState(pod, context)
         """As of before any member was placed."""
-        self.devices = next((rule for rule in self.fitting.rules if isinstance(rule, DeviceRule)), None)
+        self.devices = next((rule for rule in self.fitting.plugins if isinstance(rule, DynamicResources)), None)
         self.variants = self.devices.variants if self.devices else []
         self.uses = [_uses(variant) for variant in self.variants]
         """For each variant."""
@@ -107,7 +108,7 @@ def shapes_of(members: Sequence[Member], context: Context) -> list[Shape]:
     users = claim_users(members)
     rules = {member: _rules(member.fitting.pod) for member in members}
     watched = list(dict.fromkeys(peers for own, hard in set(rules.values()) for peers in _watched(own, hard)))
-    index = context.state.topology
+    index = context.state.index(TopologyIndex)
     shapes: dict[Hashable, Shape] = {}
     for member in members:
         context.budget.check()

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 
 from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Cause, Code, Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Unschedulable
 from moorage_server.plugins.base import Context
 from moorage_server.scheduler.cycle import failed
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.attempts import Attempt
 from moorage_server.scheduler.gang.members import Member, MemberError
-from moorage_server.scheduler.gang.spec import Terms
+from moorage_server.scheduler.gang.spec import GangSpec
 from moorage_server.scheduler.gang.survey import Survey
 from moorage_server.scheduler.gang.topology import Choice, Chooser
 from moorage_server.state import keys
@@ -30,14 +30,14 @@ class Placed:
     outcomes: list[GangOutcome] = field(default_factory=list)
 
 
-def place_gang(terms: Terms, context: Context, considered: Mask | None, candidates: int) -> Placed:
+def place_gang(terms: GangSpec, context: Context, considered: Mask | None, candidates: int) -> Placed:
     """Leaves the holds in the state, if enough members fit."""
     context.budget.next_search()
     return _Gang(terms, context, considered, candidates).place()
 
 
 class _Gang:
-    def __init__(self, terms: Terms, context: Context, considered: Mask | None, candidates: int) -> None:
+    def __init__(self, terms: GangSpec, context: Context, considered: Mask | None, candidates: int) -> None:
         self._terms, self._context, self._candidates = terms, context, candidates
         # A PodGroup that has all the members lends the gang its key, and so gets the tightest domain.
         whole = (part for part in terms.parts if len(part.pods) == len(terms.pods) and not terms.topology_key)
@@ -81,7 +81,7 @@ class _Gang:
                 key = self._key if self._keyed.domain is None else ""
                 return Chooser(survey, self._considered, key, needed, self._candidates).choose()
             except MemberError as error:
-                self._hopeless[error.pod.meta.key] = failed(error.pod, Unjudgeable(str(error)))
+                self._hopeless[error.pod.meta.key] = failed(error.pod, CannotEvaluate(str(error)))
                 members = [member for member in members if member.pod is not error.pod]
         return None
 
@@ -93,7 +93,7 @@ class _Gang:
             self._context.budget.check()
             try:
                 members.append(Member(pod, part_of.get(pod.meta.key), self._context))
-            except (Unplaceable, Unjudgeable) as error:
+            except (Unschedulable, CannotEvaluate) as error:
                 self._hopeless[pod.meta.key] = failed(pod, error)
         return members
 

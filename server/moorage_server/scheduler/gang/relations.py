@@ -13,6 +13,7 @@ from moorage_server.model.reasons import Code
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.pod_topology.affinity_terms import Peers
 from moorage_server.plugins.pod_topology.domains import Counts, Domains, domains_of, included_domains
+from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.pod_topology.spread_constraints import Spread
 from moorage_server.scheduler.gang.members import Shape, judging
 from moorage_server.state.columns import Mask
@@ -118,13 +119,13 @@ class Relations:
         if shape.waits:
             for key in (*shape.affinities.required_keys, *(each.constraint.topology_key for each in shape.spreads)):
                 mask &= self._domains(key).labelled
-            for cause, passes in (step for rule in fitting.rules if not rule.searches for step in rule.steps()):
+            for cause, passes in (step for rule in fitting.plugins if not rule.searches for step in rule.checks()):
                 if cause.code not in _OPENED_BY_OTHERS:
                     mask &= passes
         else:
             mask = fitting.feasible(mask)
         for rule in fitting.searching:
-            rule.narrow(mask)
+            rule.filter(mask)
         return mask
 
     def _spread_tie(self, spread: Spread) -> Tie:
@@ -137,14 +138,14 @@ class Relations:
 
     def _among(self, peers: Peers | None) -> list[Shape]:
         if peers is not None and peers not in self._selected:
-            labels_of = self._state.topology.namespace_labels
+            labels_of = self._state.index(TopologyIndex).namespace_labels
             self._selected[peers] = [shape for shape in self._shapes if peers.include(shape.pod.meta, labels_of)]
         return self._selected[peers]
 
     def _counts(self, peers: Peers | None, domains: Domains) -> Counts:
         if peers is None:
             return np.zeros(len(domains.present), np.int32)
-        return domains.total(*self._state.topology.tally(peers).columns())
+        return domains.total(*self._state.index(TopologyIndex).tally(peers).columns())
 
     def _domains(self, key: str) -> Domains:
         return domains_of(key, self._state.nodes, self._state.masks)

@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from moorage_server.model.caching import BoundedCache
-from moorage_server.plugins.base import Booking
-from moorage_server.plugins.dra.plugin import DeviceRule
-from moorage_server.plugins.group_resources.plugin import GroupRule
-from moorage_server.scheduler.cycle import Fitting
+from moorage_server.plugins.base import Assignment
+from moorage_server.plugins.dra.plugin import DynamicResources
+from moorage_server.plugins.group_resources.plugin import GroupResources
+from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.gang.joint_devices import Chosen
 from moorage_server.scheduler.gang.members import Member, Shape, judging
 from moorage_server.scheduler.gang.supplies import Rows
@@ -95,7 +95,7 @@ class Search:
                 continue
             member = shape.members[-bound.left[shape.index]]
             with judging(member.pod):
-                fitting = Fitting(member.pod, self._context)
+                fitting = CycleState(member.pod, self._context)
                 for at in self._candidates(shape, fitting):
                     yield from self._step(shape, member, fitting, at)
                     if not shape.ordered and not self._forbid(shape, self._kin == self._kin[at]):
@@ -113,17 +113,17 @@ class Search:
     def _hopeful(self) -> bool:
         return bool(len(self._steps) + self._bound.most()[0] >= self._target)
 
-    def _candidates(self, shape: Shape, fitting: Fitting) -> list[int]:
+    def _candidates(self, shape: Shape, fitting: CycleState) -> list[int]:
         """One position of each kin, fullest first."""
         mask = fitting.feasible()
         for rule in fitting.searching:
-            if not isinstance(rule, DeviceRule):
-                rule.narrow(mask)
+            if not isinstance(rule, DynamicResources):
+                rule.filter(mask)
         positions = self._bound.promising(shape, len(self._survey.members) - self._target)
         positions = positions[mask[self._rows[positions]]]
         return [int(at) for at in positions[np.sort(np.unique(self._kin[positions], return_index=True)[1])]]
 
-    def _step(self, shape: Shape, member: Member, fitting: Fitting, at: int) -> Iterator[bool]:
+    def _step(self, shape: Shape, member: Member, fitting: CycleState, at: int) -> Iterator[bool]:
         state, devices, row = self._context.state, self._survey.devices, self._rows.item(at)
         self._allowance.steps -= 1
         if (booking := self._book(member, fitting, at)) is None:
@@ -145,18 +145,18 @@ class Search:
                 del self._loads[at]
         devices.remove(member, row)
 
-    def _book(self, member: Member, fitting: Fitting, at: int) -> Booking | None:
+    def _book(self, member: Member, fitting: CycleState, at: int) -> Assignment | None:
         """What the member takes besides devices. A member's volumes and group resources are not revisited."""
         row = self._rows.item(at)
-        booking = Booking(self._context.state.nodes.at(row))
+        booking = Assignment(self._context.state.nodes.at(row))
         for rule in fitting.searching:
-            if isinstance(rule, DeviceRule):
+            if isinstance(rule, DynamicResources):
                 booking.by_claim = rule.variant_on(row).by_claim
-            elif rule.book(booking) is not None:
-                if isinstance(rule, GroupRule):
+            elif rule.allocate(booking) is not None:
+                if isinstance(rule, GroupResources):
                     shapes = (self._survey.shapes[index] for index in self._loads.get(at, ()))
                     rules = (other for shape in shapes for other in shape.first.fitting.searching)
-                    self.proven &= not any(isinstance(other, GroupRule) for other in rules)
+                    self.proven &= not any(isinstance(other, GroupResources) for other in rules)
                 return None
         if any(binding.volume for binding in booking.bindings):
             self.proven &= not any(other.pod.volumes for other in self._survey.members if other is not member)

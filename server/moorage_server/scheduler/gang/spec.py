@@ -10,20 +10,19 @@ from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PodGroup
-from moorage_server.model.reasons import Unplaceable
+from moorage_server.model.reasons import Unschedulable
 from moorage_server.plugins.base import Context
-from moorage_server.plugins.dra.pod_claims import find
 from moorage_server.scheduler.demand import Gang
 from moorage_server.scheduler.eviction import placed_on
 from moorage_server.state import keys
-from moorage_server.state.conflict_keys import group_guard, pod_guard
+from moorage_server.state.conflict_keys import pod_group_key, pod_key
 from moorage_server.state.records import GangOutcome, Phase
 
 _JOIN = "demand.gang.join_reservation_id"
 
 
 @dataclass(slots=True, eq=False)
-class Terms:
+class GangSpec:
     pod_group: str
     """Empty for the demand's own gang."""
     pods: list[Pod]
@@ -36,7 +35,7 @@ class Terms:
     """Set if there is no choice."""
     obstacle: str = ""
     """Why no placement can meet the terms."""
-    parts: list[Terms] = field(default_factory=list)
+    parts: list[GangSpec] = field(default_factory=list)
     """The PodGroups within the demand's own gang. Their terms hold too."""
 
     @property
@@ -54,8 +53,8 @@ def group_of(pod: Pod, context: Context) -> PodGroup | None:
     if not pod.group:
         return None
     try:
-        group = find(PodGroup, object_key(pod.meta.namespace, pod.group), context)
-    except Unplaceable:
+        group = context.find(PodGroup, object_key(pod.meta.namespace, pod.group))
+    except Unschedulable:
         return None
     return group if not group.unsupported and (group.min_count or group.topology_key) else None
 
@@ -68,24 +67,24 @@ def groups_among(pods: Iterable[Pod], context: Context) -> list[tuple[PodGroup, 
     return list(found.values())
 
 
-def of_group(group: PodGroup, pods: Sequence[Pod], context: Context) -> Terms:
-    context.reads.add(group_guard(group.meta.namespace, group.meta.name))
+def of_group(group: PodGroup, pods: Sequence[Pod], context: Context) -> GangSpec:
+    context.reads.add(pod_group_key(group.meta.namespace, group.meta.name))
     nodes = _nodes_of_members(group, context)
-    terms = Terms(group.meta.key, _waiting(pods, context), group.min_count or 0, len(nodes), group.topology_key)
+    terms = GangSpec(group.meta.key, _waiting(pods, context), group.min_count or 0, len(nodes), group.topology_key)
     _pin(terms, nodes, context)
     _count(terms)
     return terms
 
 
-def of_demand(gang: Gang, pods: Sequence[Pod], context: Context) -> Terms:
+def of_demand(gang: Gang, pods: Sequence[Pod], context: Context) -> GangSpec:
     state, nodes = context.state, {}
     for pod in pods:
         key, uid = pod.meta.key, pod.meta.uid
         if node := placed_on(state, key, uid):
-            context.reads.add(pod_guard(key))
+            context.reads.add(pod_key(key))
             if not ((hold := state.holds.of_pod(key, uid)) and hold.displaced):
                 nodes[key] = node
-    terms = Terms("", _waiting(pods, context), gang.min_count or len(pods), len(nodes), gang.topology_key)
+    terms = GangSpec("", _waiting(pods, context), gang.min_count or len(pods), len(nodes), gang.topology_key)
     if gang.join and (joined := _joined(gang, context)).topology_key:
         terms.topology_key, terms.domain = joined.topology_key, joined.domain
     _pin(terms, nodes, context)
@@ -109,11 +108,11 @@ def _nodes_of_members(group: PodGroup, context: Context) -> dict[str, str]:
     placed += [(pod, pod.node) for pod in state.objects(Pod).values() if pod.group == name and not pod.finished]
     ours = ((pod.meta, node) for pod, node in placed if node and pod.meta.namespace == group.meta.namespace)
     nodes = {meta.key: node for meta, node in ours if not meta.deleting}
-    context.reads.update(map(pod_guard, nodes))
+    context.reads.update(map(pod_key, nodes))
     return nodes
 
 
-def _pin(terms: Terms, nodes: dict[str, str], context: Context) -> None:
+def _pin(terms: GangSpec, nodes: dict[str, str], context: Context) -> None:
     """A change of any node's labels conflicts with every placement, so these need no guard of their own."""
     key = terms.topology_key
     for pod, name in sorted(nodes.items()) if key else ():
@@ -128,7 +127,7 @@ def _pin(terms: Terms, nodes: dict[str, str], context: Context) -> None:
             terms.domain = value
 
 
-def _count(terms: Terms) -> None:
+def _count(terms: GangSpec) -> None:
     if terms.settled + len(terms.pods) < terms.needed:
         terms.obstacle = (
             f"{terms.name} has too few members: it needs {terms.needed}, the demand brings {len(terms.pods)}, "
@@ -136,7 +135,7 @@ def _count(terms: Terms) -> None:
         )
 
 
-def _check_minimums(terms: Terms) -> None:
+def _check_minimums(terms: GangSpec) -> None:
     """One minimum is all that a search counts toward."""
     if terms.needed - terms.settled >= len(terms.pods):
         return

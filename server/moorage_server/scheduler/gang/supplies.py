@@ -14,14 +14,14 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.resources import PODS
 from moorage_server.plugins import group_resources as groups
 from moorage_server.plugins.base import Context
-from moorage_server.plugins.dra.allocator.build_problem import Scene, Spot
-from moorage_server.plugins.dra.allocator.demand import Want
+from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices
+from moorage_server.plugins.dra.allocator.demand import SubRequest
 from moorage_server.plugins.dra.allocator.pools import Section
 from moorage_server.plugins.dra.allocator.stock import needs_of
 from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
-from moorage_server.plugins.dra.index.devices import Found
-from moorage_server.plugins.group_resources.index import GroupState
+from moorage_server.plugins.dra.index.devices import DeviceIndex, Found
+from moorage_server.plugins.group_resources.index import GroupIndex, GroupState
 from moorage_server.plugins.group_resources.names import split
 from moorage_server.plugins.group_resources.stock import Stock
 from moorage_server.scheduler.gang.members import Shape, judging
@@ -55,17 +55,19 @@ class Supplies:
     """Use it only while no member's devices are charged."""
 
     def __init__(self, shapes: Sequence[Shape], users: Counter[str], context: Context) -> None:
-        self._shapes, self._users, self._context, self._book = shapes, users, context, context.state.devices
+        self._shapes, self._users, self._context, self._book = shapes, users, context, context.state.index(DeviceIndex)
         self.usable: Mask = np.logical_or.reduce([shape.allowed for shape in shapes])
         specs = dict.fromkeys(use.spec for shape in shapes for uses in shape.first.uses for use in uses)
         self._demand = self._book.demand(tuple(specs)) if specs else None
-        self._wants: dict[Hashable, Want] = {}
+        self._wants: dict[Hashable, SubRequest] = {}
         self.kinds: Ids = np.zeros(len(self.usable), np.int32)
         """Equal for rows whose devices look the same to every member."""
         if self._demand is not None:
             self._book.prepare(self._demand, context.budget)
             self.kinds = self._book.kinds(self._demand).copy()
-            self._wants = {_sort(want.alternative): want for want in self._demand.wants if not want.alternative.admin}
+            self._wants = {
+                _sort(want.alternative): want for want in self._demand.subrequests if not want.alternative.admin
+            }
         self._pooled = self._demand is not None and bool(self._book.shared_pools())
         self._sections: dict[int, tuple[Section, ...]] = {}
         self.all = [*self._resources(), *self._devices(), *self._group_resources()]
@@ -107,11 +109,11 @@ class Supplies:
         demand = self._book.demand((spec,))
         pooled: set[int] = set()
         for layout, alike in self._alike(self.usable.nonzero()[0]):
-            scene = self._book.scene(demand, alike[0])
-            for number, ask in enumerate(demand.asks):
-                if any(layout[section] for want in ask.wants for section, _ in scene.usable(want)):
+            scene = self._book.node_devices(demand, alike[0])
+            for number, ask in enumerate(demand.requests):
+                if any(layout[section] for want in ask.subrequests for section, _ in scene.usable(want)):
                     pooled.add(number)
-        return len(pooled) < len(demand.asks)
+        return len(pooled) < len(demand.requests)
 
     def _resources(self) -> Iterator[Supply]:
         state = self._context.state
@@ -134,8 +136,8 @@ class Supplies:
         if not any(asked):
             return
         state, rows = self._context.state, self.usable.nonzero()[0]
-        _, first, kind_of = np.unique(state.groups.kinds()[rows], return_index=True, return_inverse=True)
-        offered = [_group_room(state.groups.on(state.nodes.at(row))) for row in rows[first].tolist()]
+        _, first, kind_of = np.unique(state.index(GroupIndex).kinds()[rows], return_index=True, return_inverse=True)
+        offered = [_group_room(state.index(GroupIndex).on(state.nodes.at(row))) for row in rows[first].tolist()]
         for sort in sorted({sort for each in asked for sort in each}):
             free = np.zeros(len(self.usable), np.int64)
             free[rows] = np.array([min(each[sort], LARGEST) for each in offered], np.int64)[kind_of]
@@ -171,12 +173,14 @@ class Supplies:
         free[rows] = np.array(counts, np.int64)[kind_of]
         return free
 
-    def _slots_on(self, row: int, sorts: frozenset[Hashable]) -> dict[Spot, int]:
+    def _slots_on(self, row: int, sorts: frozenset[Hashable]) -> dict[DeviceRef, int]:
         """How many requests of these sorts each of a row's devices could serve."""
         self._context.budget.check()
         if self._demand is None:
             return {}
-        return _slots(self._book.scene(self._demand, row), [self._wants[sort] for sort in sorts & self._wants.keys()])
+        return _slots(
+            self._book.node_devices(self._demand, row), [self._wants[sort] for sort in sorts & self._wants.keys()]
+        )
 
     def _alike(self, rows: Rows) -> list[tuple[_Layout, list[int]]]:
         """The rows on which some claim can be met, grouped by what they have."""
@@ -236,8 +240,8 @@ def _group_room(found: GroupState | None) -> Counter[tuple[str, ...]]:
     return room
 
 
-def _slots(scene: Scene, wants: Sequence[Want]) -> dict[Spot, int]:
-    takers: dict[Spot, list[Want]] = {}
+def _slots(scene: NodeDevices, wants: Sequence[SubRequest]) -> dict[DeviceRef, int]:
+    takers: dict[DeviceRef, list[SubRequest]] = {}
     for want in wants:
         for spot in scene.usable(want):
             takers.setdefault(spot, []).append(want)

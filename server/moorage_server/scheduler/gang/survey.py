@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.pod_claims import surplus_consumers
-from moorage_server.plugins.group_resources.plugin import GroupRule
+from moorage_server.plugins.group_resources.plugin import GroupResources
 from moorage_server.scheduler.gang.bounds import Bound
 from moorage_server.scheduler.gang.joint_devices import JointDevices
 from moorage_server.scheduler.gang.members import Member, Shape, claim_users, judging, shapes_of
@@ -107,7 +107,9 @@ class Survey:
         for shape in self.shapes:
             yield shape.allowed
             yield from _variants(shape)
-            yield from (rule.kinds() for rule in shape.first.fitting.searching if isinstance(rule, GroupRule))
+            yield from (
+                rule.equivalence_classes() for rule in shape.first.fitting.searching if isinstance(rule, GroupResources)
+            )
 
     def _copies(self, shape: Shape, row: int, most: int) -> int:
         uses = [use for use in shape.first.uses_on(row) if use.fixed is None and not use.admin]

@@ -13,9 +13,9 @@ from moorage_server.manifests import read_object
 from moorage_server.model.call_errors import Abandoned
 from moorage_server.planning.scale_up.plan import plan_scale_up
 from moorage_server.planning.scale_up.templates import Template
+from moorage_server.plugins.registry import empty_state
 from moorage_server.scheduler.demand import Demand
 from moorage_server.state import keys
-from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.transaction import Transaction
 from moorage_store import ORIGIN
 from tests.server.planning.scale_up.plans import (
@@ -230,7 +230,7 @@ def test_a_templates_taints_are_merged_with_the_nodes_own(client):
 
 
 def test_a_cancelled_plan_stops():
-    state, template = ClusterState(), Template("t", objects=[read_object(a_node("t"))])
+    state, template = empty_state(), Template("t", objects=[read_object(a_node("t"))])
     timer = Timer(wanted=lambda: not state.holds.by_id)
     demand = Demand([read_object(pod) for pod in some_pods(2000)])
     with pytest.raises(Abandoned):
@@ -239,7 +239,7 @@ def test_a_cancelled_plan_stops():
 
 
 def lines_run_by_a_fork(size):
-    state = ClusterState()
+    state = empty_state()
     for name in (f"n{index}" for index in range(size)):
         for each in map(read_object, (a_node(name), a_slice(name, gpus(1)), a_pod(name, nodeName=name))):
             state.put(keys.key_of(each), each)

@@ -10,7 +10,7 @@ from moorage_server.model.claims import Allocation, DeviceResult
 from moorage_server.model.features import Feature
 from moorage_server.model.policy import Policy
 from moorage_server.model.quantity import NANO
-from moorage_server.model.reasons import Code, Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Code, Unschedulable
 from tests.support.device_books import Shelf, device_names, typed, written
 from tests.support.objects import (
     DRIVER,
@@ -156,7 +156,7 @@ def test_a_selector_fails_only_once_the_search_gets_to_the_device():
     claim = a_claim("a", a_request("gpu", 1, where("firmware > 1")))
     assert shelf.take(claim) == ["new"]
     assert shelf.book.may_fail(shelf.demand(claim))
-    with pytest.raises(Unjudgeable, match=r"on node n1.*request gpu.*legacy.*firmware.*model.*has\("):
+    with pytest.raises(CannotEvaluate, match=r"on node n1.*request gpu.*legacy.*firmware.*model.*has\("):
         shelf.search(claim)
     shelf.apply(a_claim("b", status=allocated("n1", "legacy")))
     assert (shelf.book.may_fail(shelf.demand(claim)), shelf.allocate(claim)) == (False, None)
@@ -165,7 +165,7 @@ def test_a_selector_fails_only_once_the_search_gets_to_the_device():
 def test_a_failure_names_the_device_of_the_node_in_question():
     shelf = a_shelf([a_device("first")], a_node("n2"), a_slice("n2", [a_device("second")]))
     for node, device in (("n1", "first"), ("n2", "second")):
-        with pytest.raises(Unjudgeable, match=device):
+        with pytest.raises(CannotEvaluate, match=device):
             shelf.search(a_claim("a", a_request("gpu", 1, where("size > 1"))), node=node)
 
 
@@ -174,7 +174,7 @@ def test_a_device_with_fields_that_cannot_be_evaluated_is_an_error_where_it_woul
     plain, odd = published.devices
     shelf = Shelf(a_node("n1"), a_class(), replace(published, devices=(plain, replace(odd, unsupported=("novelty",)))))
     assert shelf.take(a_claim("a")) == ["gpu-0"]
-    with pytest.raises(Unjudgeable, match="gpu-1, which sets novelty"):
+    with pytest.raises(CannotEvaluate, match="gpu-1, which sets novelty"):
         shelf.search(a_claim("b"))
 
 
@@ -190,18 +190,18 @@ USES = {
 
 @pytest.mark.parametrize("feature", USES)
 def test_a_claim_that_uses_a_feature_that_is_off_names_it(feature):
-    with pytest.raises(Unjudgeable, match=f"{feature} is switched off"):
+    with pytest.raises(CannotEvaluate, match=f"{feature} is switched off"):
         a_shelf(gpus(1), off=[feature]).demand(USES[feature])
 
 
 def test_a_missing_class_is_named():
-    with pytest.raises(Unplaceable) as caught:
+    with pytest.raises(Unschedulable) as caught:
         a_shelf(gpus(1)).demand(a_claim("a", a_request(device_class="tpu")))
     assert (caught.value.cause.code, caught.value.cause.subject) == (Code.MISSING_OBJECT, "tpu")
 
 
 def test_a_claim_with_fields_that_cannot_be_evaluated_is_an_error():
-    with pytest.raises(Unjudgeable, match=r"spec\.novelty"):
+    with pytest.raises(CannotEvaluate, match=r"spec\.novelty"):
         a_shelf(gpus(1)).book.demand((replace(typed(a_claim("a")).spec, unsupported=("spec.novelty",)),))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from moorage_server.model.budget import Budget
 from moorage_server.model.policy import Policy
-from moorage_server.model.reasons import Unjudgeable
+from moorage_server.model.reasons import CannotEvaluate
 from tests.support.device_books import Shelf, typed, written
 from tests.support.device_model import NODES, BruteForce, Error, random_claim, random_cluster
 
@@ -15,7 +15,7 @@ from tests.support.device_model import NODES, BruteForce, Error, random_claim, r
 def ours(shelf, claims, node, policy=Policy.SPREAD):
     try:
         allocations = shelf.allocate(*claims, node=node, policy=policy)
-    except Unjudgeable as error:
+    except CannotEvaluate as error:
         # The model does not tell this error from a refusal.
         return None if " breaks " in str(error) else "error"
     return allocations and [(r.request, r.driver, r.pool, r.device) for each in allocations for r in each.results]

@@ -5,7 +5,7 @@ import pytest
 from moorage_server.manifests import read_allocation
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.features import Feature
-from moorage_server.model.reasons import Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.plugins.dra.index.devices import NotFound
 from tests.support.device_books import Shelf, typed, written
 from tests.support.shared import shared_cases
@@ -49,12 +49,12 @@ def answer(case, off):
     shelf = Shelf(case["node"], *case["objects"], off=off)
     try:
         demand = shelf.demand(*claims)
-    except (Unjudgeable, Unplaceable) as error:
+    except (CannotEvaluate, Unschedulable) as error:
         return str(error)
     kept, may_fail = shelf.narrowed(*claims), shelf.book.may_fail(demand)
     try:
         found = shelf.search(*claims, node=node)
-    except Unjudgeable as error:
+    except CannotEvaluate as error:
         assert (kept, may_fail) == ([node], True)
         return str(error)
     if isinstance(found, NotFound):

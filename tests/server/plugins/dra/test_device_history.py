@@ -7,7 +7,7 @@ import pytest
 from moorage_server.model.budget import Budget
 from moorage_server.model.features import Feature, Features
 from moorage_server.model.policy import Policy
-from moorage_server.model.reasons import Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.plugins.dra.index import devices as device_book
 from moorage_server.plugins.dra.index.devices import Found
 from tests.support.device_books import Shelf, typed
@@ -76,7 +76,7 @@ class History:
 def verdict_on(shelf, claim, node, policy):
     try:
         found = shelf.search(claim, node=node, policy=policy)
-    except (Unjudgeable, Unplaceable) as error:
+    except (CannotEvaluate, Unschedulable) as error:
         return "error", None, str(error)
     demand, row = shelf.demand(claim), shelf.row(node)
     if isinstance(found, Found):
@@ -97,7 +97,7 @@ def answers(shelf, claims, charges, policy):
     for claim in claims:
         try:
             demand = shelf.demand(claim)
-        except (Unjudgeable, Unplaceable) as error:
+        except (CannotEvaluate, Unschedulable) as error:
             seen.append(str(error))
             continue
         kept, kinds, by_kind = shelf.narrowed(claim), book.kinds(demand).copy(), {}

@@ -5,6 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from moorage_server.plugins.packing.index import PackingIndex
 from moorage_server.state import keys
 from moorage_server.state.records import Phase
 from tests.server.plugins.packing.yard import LEAST, PLUGIN, Yard, claiming, gpu_node, plugin, plugin_node, share, whole
@@ -15,7 +16,7 @@ FROM_TEMPLATE = [{"name": "gpu", "resourceClaimTemplateName": "t"}]
 
 def counts(yard):
     """(devices, pods, their CPU) for each shape."""
-    shapes = yard.state.packing().mix().claimed.commonest(100)
+    shapes = yard.state.index(PackingIndex).data().mix().claimed.commonest(100)
     return sorted((shape.need.count, shape.pods, shape.cpu) for shape in shapes)
 
 
@@ -71,7 +72,7 @@ def test_plugin_requests_are_counted_by_resource_and_amount():
     yard = Yard(*plugin_node("a", 8))
     for count in (1, 2, 1):
         yard.place(plugin(count))
-    shapes = yard.state.packing().mix().extended.commonest(10)
+    shapes = yard.state.index(PackingIndex).data().mix().extended.commonest(10)
     assert {shape.need: shape.pods for shape in shapes} == {(PLUGIN, 1): 2, (PLUGIN, 2): 1}
 
 
@@ -79,7 +80,10 @@ def test_of_many_shapes_the_commonest_are_kept_and_every_replica_samples_the_res
     yard = Yard()
     yard.expect(*[share(amount) for amount in [*range(1, 300), 7, 7, 250]])
     samples = [
-        [(shape.need.capacity[0][1].whole, shape.pods) for shape in each.state.packing().mix().claimed.commonest(10)]
+        [
+            (shape.need.capacity[0][1].whole, shape.pods)
+            for shape in each.state.index(PackingIndex).data().mix().claimed.commonest(10)
+        ]
         for each in (yard, yard.reloaded(random.Random(1)))
     ]
     assert samples[0] == samples[1]

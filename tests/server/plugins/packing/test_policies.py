@@ -3,6 +3,7 @@
 import pytest
 
 from moorage_server.model.policy import Policy
+from moorage_server.plugins.packing.index import PackingIndex
 from moorage_server.plugins.packing.unit_table import MOST_VALUES
 from moorage_server.state.records import Outcome
 from tests.server.plugins.packing.yard import (
@@ -177,7 +178,7 @@ def test_a_pod_pinned_to_one_of_many_devices_gets_it_and_adds_no_makes():
     yard = Yard(*[each for number in range(MOST_VALUES // 8 + 1) for each in gpu_node(f"n{number}", 8)])
     yard.expect(whole(1, having("uuid", "n2-2")))
     assert where(yard.decide(share(100, having("uuid", "n3-5")), LEAST)) == ("n3", "gpu-5")
-    assert yard.state.packing().units().catalogue.ignored == {"uuid"}
+    assert yard.state.index(PackingIndex).data().units().catalogue.ignored == {"uuid"}
 
 
 @pytest.mark.parametrize(
@@ -218,7 +219,7 @@ def test_each_aim_is_a_named_part_of_the_score():
 def test_the_default_policy_builds_no_packing_index():
     yard = Yard(*gpu_node("a"))
     yard.place(share(100), Policy.SPREAD)
-    assert yard.state._packing is None
+    assert yard.state.index(PackingIndex)._data is None
 
 
 def test_the_indexes_are_dropped_once_no_request_has_read_them_for_long():
@@ -227,5 +228,5 @@ def test_the_indexes_are_dropped_once_no_request_has_read_them_for_long():
     key, record = next(iter(yard.state.records.items()))
     for _ in range(5000):
         yard.state.put(key, record)
-    assert yard.state._packing is None
+    assert yard.state.index(PackingIndex)._data is None
     assert devices_of(yard.place(share(100), LEAST)) == ["gpu-0"]

@@ -7,10 +7,10 @@ from moorage_server.manifests import read_object
 from moorage_server.model.budget import Budget
 from moorage_server.model.policy import Policy
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.registry import empty_state
 from moorage_server.scheduler.cycle import decide, place
 from moorage_server.scheduler.demand import demand_of
 from moorage_server.state import keys
-from moorage_server.state.cluster_state import ClusterState
 from tests.support.objects import DRIVER, a_claim, a_class, a_device, a_node, a_pod, a_request, a_slice
 
 PACK, LEAST = Policy.PACK, Policy.LEAST_FRAGMENTATION
@@ -22,7 +22,7 @@ _numbers = itertools.count()
 
 class Yard:
     def __init__(self, *manifests):
-        self.state = ClusterState()
+        self.state = empty_state()
         self.put(a_class(), *manifests)
 
     def put(self, *manifests):

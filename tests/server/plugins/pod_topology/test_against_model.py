@@ -61,7 +61,7 @@ def test_explanations_do_not_depend_on_the_order_of_arrival(seed):
     for _ in range(80):
         change(rng, world)
         for rule in world.rules(rng.choice(pods)):
-            rule.narrow(world.nodes.alive.copy())
+            rule.filter(world.nodes.alive.copy())
     manifests = [each for kind in world.manifests.values() for each in kind.values()]
     fresh = World(*rng.sample(manifests, len(manifests)))
     for pod in pods:

@@ -57,7 +57,7 @@ def test_pods_that_share_a_claim_share_its_binding_and_the_last_frees_it():
     second = cluster.hold(using("new", name="b"), "n1")
     assert (second.bindings, second.volume_claims) == (first.bindings, first.volume_claims)
     cluster.release(first)
-    assert (cluster.feasible(using("d")), cluster.index.conflict(second)) == (["n2"], None)
+    assert (cluster.feasible(using("d")), cluster.conflict(second)) == (["n2"], None)
     cluster.release(second)
     assert (cluster.feasible(using("d")), cluster.index.claim("default/new")) == (["n1", "n2"], None)
 
@@ -157,15 +157,15 @@ OBSERVATIONS = {
 def test_what_is_observed_wins(source, change, words):
     cluster = a_cluster(a_volume("x", on="n1"), a_volume("y", on="n2"), a_csi_node("n1", 1))
     hold = cluster.hold(using(source, uid="u1"), "n1")
-    assert cluster.index.conflict(hold) is None
+    assert cluster.conflict(hold) is None
     new = None if isinstance(change, tuple) else read_object(change)
     key = "/".join(change) if new is None else f"{new.kind}/{new.meta.key}"
     old = cluster.state.records.get(key)
     cluster.state.put(key, new)
     if words is None:
-        assert cluster.index.conflict(hold) is None
+        assert cluster.conflict(hold) is None
     else:
-        assert words in cluster.index.conflict(hold)
+        assert words in cluster.conflict(hold)
         assert cluster.index.holds_affected_by(old, new) == ["default/pod"]
 
 
@@ -174,15 +174,15 @@ def test_a_node_that_arrives_late_brings_its_pods_claims_into_use():
     hold = cluster.hold(using("solo"), "n1")
     cluster.apply(a_node("late"))
     assert cluster.index.holds_affected_by(None, read_object(a_node("late"))) == ["default/pod"]
-    assert "default/rival" in cluster.index.conflict(hold)
+    assert "default/rival" in cluster.conflict(hold)
 
 
 def test_a_nominated_hold_does_not_conflict_with_its_victims():
     cluster = a_cluster(a_csi_node("n1", 1))
     hold = cluster.hold(using("solo", GCE), "n1")
     cluster.apply(using("solo", "shared", GCE, name="victim", on="n1"))
-    assert cluster.index.conflict(hold) is not None
-    assert cluster.index.conflict(cluster.add(replace(hold, victims=(Victim("default/victim", ""),)))) is None
+    assert cluster.conflict(hold) is not None
+    assert cluster.conflict(cluster.add(replace(hold, victims=(Victim("default/victim", ""),)))) is None
 
 
 def capacities(key, *values):

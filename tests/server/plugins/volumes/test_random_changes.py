@@ -5,7 +5,7 @@ import random
 import pytest
 
 from moorage_server.manifests import read_object
-from moorage_server.model.reasons import Unplaceable
+from moorage_server.model.reasons import Unschedulable
 from moorage_server.plugins.volumes import supply as volume_supply
 from moorage_server.state import keys
 from moorage_server.state.records import Hold
@@ -84,7 +84,7 @@ def some_object(rng):
 def feasible(cluster, pod):
     try:
         return cluster.feasible(pod)
-    except Unplaceable:
+    except Unschedulable:
         return []
 
 
@@ -94,7 +94,7 @@ def holds_of(cluster):
 
 def standing(cluster):
     on_nodes = (hold for hold in holds_of(cluster) if cluster.state.nodes.find(hold.node))
-    return [hold for hold in on_nodes if cluster.index.conflict(hold) is None]
+    return [hold for hold in on_nodes if cluster.conflict(hold) is None]
 
 
 def answers(cluster, pod):
@@ -102,10 +102,10 @@ def answers(cluster, pod):
     try:
         decisions = {name: cluster.decide(pod, name) for name in cluster.feasible(pod)}
         verdict = decisions, {name: cluster.reasons(pod, name) for name in nodes}
-    except Unplaceable as error:
+    except Unschedulable as error:
         verdict = error.cause
     attached = {name: index.attached(node.row) for name, node in nodes.items()}
-    return verdict, attached, index.claims_in_use(), [index.conflict(hold) for hold in holds_of(cluster)]
+    return verdict, attached, index.claims_in_use(), [cluster.conflict(hold) for hold in holds_of(cluster)]
 
 
 def reserve(cluster, rng, name):
@@ -115,7 +115,7 @@ def reserve(cluster, rng, name):
         # A pod may join an overfull node to share a volume, and then stands or falls with the hold that brought it.
         overfull = any(limit and count > limit for count, limit in cluster.index.attached(node.row).values())
         hold = cluster.hold(pod, node.name)
-        assert all(cluster.index.conflict(one) is None for one in (before if overfull else [*before, hold]))
+        assert all(cluster.conflict(one) is None for one in (before if overfull else [*before, hold]))
 
 
 def observe(cluster, rng):
@@ -123,7 +123,7 @@ def observe(cluster, rng):
     key, before = keys.key_of(new), standing(cluster)
     old, new = cluster.state.records.get(key), None if rng.random() < 0.15 else new
     cluster.state.put(key, new)
-    displaced = {hold.pod.meta.key for hold in before if cluster.index.conflict(hold)}
+    displaced = {hold.pod.meta.key for hold in before if cluster.conflict(hold)}
     assert displaced <= set(cluster.index.holds_affected_by(old, new))
 
 
@@ -190,6 +190,6 @@ def test_the_masks_alone_rule_out_every_node_that_lacks_local_volumes():
     local = [a_volume(f"{node}-{n}", size, on=node) for node in sizes for n, size in enumerate(sizes[node])]
     cluster = Storage(a_storage_class(), *map(a_node, sizes), *local)
     mask = cluster.state.nodes.alive.copy()
-    cluster.rule(using(ephemeral(size=10), ephemeral(size=20))).narrow(mask)
+    cluster.rule(using(ephemeral(size=10), ephemeral(size=20))).filter(mask)
     left = {node for node in sizes if mask[cluster.state.nodes.find(node).row]}
     assert left == {node for node in sizes if sizes[node][-2:] in ([10, 20], [20, 20])} != set()

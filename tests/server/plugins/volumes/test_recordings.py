@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage_server.model.reasons import Unplaceable
+from moorage_server.model.reasons import Unschedulable
 from tests.support.shared import shared_cases
 from tests.support.volumes import Storage
 
@@ -19,7 +19,7 @@ def test_every_recorded_volume_decision():
             pod = step["pod"]
             try:
                 nodes = cluster.feasible(pod)
-            except Unplaceable:
+            except Unschedulable:
                 nodes = []
             assert nodes == step["feasible"], (case["name"], number)
             judged += 1

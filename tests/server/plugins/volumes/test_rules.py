@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage_server.model.reasons import Cause, Code, Reason, Unjudgeable, Unplaceable
+from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Reason, Unschedulable
 from tests.support.objects import HOSTNAME, ZONE, a_node, a_pod
 from tests.support.volumes import (
     DISK,
@@ -366,19 +366,19 @@ def test_feasible_nodes(objects, sources, nodes):
 
 @pytest.mark.parametrize(("objects", "source", "code", "words"), REFUSED.values(), ids=REFUSED)
 def test_refused_on_every_node(objects, source, code, words):
-    with pytest.raises(Unplaceable, match=words) as raised:
+    with pytest.raises(Unschedulable, match=words) as raised:
         Storage(*objects).rule(using(source, uid="u1"))
     assert raised.value.cause.code is code
 
 
 @pytest.mark.parametrize(("objects", "source", "field"), UNJUDGEABLE.values(), ids=UNJUDGEABLE)
 def test_what_cannot_be_judged_names_its_field(objects, source, field):
-    with pytest.raises(Unjudgeable, match=field):
+    with pytest.raises(CannotEvaluate, match=field):
         Storage(*objects).rule(using(source))
 
 
 def test_an_ephemeral_claim_whose_name_would_be_too_long_cannot_be_judged():
-    with pytest.raises(Unjudgeable, match=r"spec.volumes\[v0\].ephemeral"):
+    with pytest.raises(CannotEvaluate, match=r"spec.volumes\[v0\].ephemeral"):
         Storage(LOCAL).rule(using(ephemeral(), name="p" * 253))
 
 
@@ -389,12 +389,12 @@ def test_a_pod_without_volumes_that_matter_has_no_rule():
 def test_the_clusters_claim_wins_over_a_supplied_one():
     cluster = Storage(*three_nodes(), *bound_pair("c", on="n3"))
     assert cluster.feasible(using("c"), [a_volume_claim("c", of=None)]) == ["n3"]
-    with pytest.raises(Unjudgeable, match=r"spec.resources.requests.storage differs"):
+    with pytest.raises(CannotEvaluate, match=r"spec.resources.requests.storage differs"):
         cluster.rule(using("c"), [a_volume_claim("c", 11)])
 
 
 def test_a_supplied_claim_cannot_say_that_anothers_volume_is_its_own():
-    with pytest.raises(Unplaceable, match="which another claim has"):
+    with pytest.raises(Unschedulable, match="which another claim has"):
         Storage(*bound_pair("c")).rule(using("d"), [a_volume_claim("d", volume="c")])
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from moorage_server.manifests import read_demand, read_object
 from moorage_server.model.budget import Budget, OutOfTime
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.registry import empty_state
 from moorage_server.scheduler.demand import Gang, demand_of
 from moorage_server.scheduler.placement import place_all
 from moorage_server.state import keys
@@ -27,7 +28,7 @@ class Checks(Budget):
 
 
 def state_of(manifests):
-    state = ClusterState()
+    state = empty_state()
     for obj in map(read_object, manifests):
         state.put(keys.key_of(obj), obj)
     return state

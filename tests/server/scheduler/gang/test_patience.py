@@ -3,7 +3,7 @@
 import pytest
 
 from moorage_server.commit import timer as timing
-from moorage_server.commit.timer import Overrun, Timer
+from moorage_server.commit.timer import Timer, TimeSliceExceeded
 
 
 @pytest.mark.parametrize(
@@ -20,11 +20,11 @@ def test_patience(gaps, leaves, others_wait, monkeypatch):
     now = 0.0
     monkeypatch.setattr(timing, "monotonic", lambda: now)
     timer, left = Timer(), False
-    timer.enter_lane(0.25, lambda: others_wait)
+    timer.start_time_slice(0.25, lambda: others_wait)
     for gap in gaps:
         now += gap
         try:
             timer.check()
-        except Overrun:
+        except TimeSliceExceeded:
             left = True
     assert left == (leaves and others_wait)

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from moorage_server.model.budget import Budget, OutOfTime
 from moorage_server.model.reasons import RequestFunnel
-from moorage_server.plugins.dra.allocator.build_problem import Scene, Spot, pose, spots_in
+from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices, build_problem, spots_in
 from moorage_server.plugins.dra.allocator.choice import constraint_name
-from moorage_server.plugins.dra.allocator.demand import Ask, Want
+from moorage_server.plugins.dra.allocator.demand import ResolvedRequest, SubRequest
 from moorage_server.plugins.dra.allocator.pools import Section
 from moorage_server.plugins.dra.allocator.stock import Health, bits
 from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, Problem, solve
@@ -39,7 +39,7 @@ _CLAUSES = {
 
 
 class _Funnel:
-    def __init__(self, scene: Scene, want: Want) -> None:
+    def __init__(self, scene: NodeDevices, want: SubRequest) -> None:
         self.want = want
         counts = [0] * (len(STEPS) - 1)
         for _, sifted, usage in scene.sifted(want):
@@ -56,34 +56,36 @@ class _Funnel:
         self.short_at = next((step for step, count in self.counts.items() if count < self.wanted), "")
 
 
-def short_cause(scene: Scene) -> str:
+def short_cause(scene: NodeDevices) -> str:
     """A phrase to follow a plural count of nodes. It takes no search."""
     demand = scene.demand
     healths = {usage.frame.health for usage in scene.usages}
     if Health.INVALID in healths:
         return "have an invalid device pool"
-    for ask in demand.asks:
-        funnels = [_Funnel(scene, want) for want in ask.wants]
+    for ask in demand.requests:
+        funnels = [_Funnel(scene, want) for want in ask.subrequests]
         if not all(funnel.short_at for funnel in funnels):
             continue
         if Health.INCOMPLETE in healths and all(funnel.short_at in STEPS[:3] for funnel in funnels):
             return "have an incomplete device pool"
         if len(funnels) != 1:
             return f"have too few devices for any alternative of request {ask.name}"
-        return _SHORT[funnels[0].short_at].format(request=ask.name, device_class=ask.wants[0].alternative.device_class)
-    if len(demand.asks) == 1:
-        return f"have no set of free devices that go together for request {demand.asks[0].name}"
+        return _SHORT[funnels[0].short_at].format(
+            request=ask.name, device_class=ask.subrequests[0].alternative.device_class
+        )
+    if len(demand.requests) == 1:
+        return f"have no set of free devices that go together for request {demand.requests[0].name}"
     return "have too few devices for all the requests together"
 
 
-def coverage(scene: Scene) -> tuple[float, float]:
+def coverage(scene: NodeDevices) -> tuple[float, float]:
     """What part of the demand the node could meet if all its devices were free, and what part the free ones meet.
 
     It looks at each request alone, so it is only good for ordering the nodes that fail.
     """
     equipped = part = 1.0
-    for ask in scene.demand.asks:
-        counts = [(want, want.alternative.count or 1) for want in ask.wants]
+    for ask in scene.demand.requests:
+        counts = [(want, want.alternative.count or 1) for want in ask.subrequests]
         owned = (sum(sifted.selected.bit_count() for _, sifted, _ in scene.sifted(want)) / n for want, n in counts)
         equipped = min(equipped, max(owned, default=0))
         part = min(part, max((len(scene.usable(want)) / count for want, count in counts), default=0))
@@ -91,11 +93,11 @@ def coverage(scene: Scene) -> tuple[float, float]:
 
 
 def explain(
-    scene: Scene, sections: Sequence[Section], claim_keys: Sequence[str], budget: Budget
+    scene: NodeDevices, sections: Sequence[Section], claim_keys: Sequence[str], budget: Budget
 ) -> tuple[str, tuple[RequestFunnel, ...]]:
     """One sentence, and a funnel for each alternative of each request."""
-    asks = scene.demand.asks
-    funnels = [[_Funnel(scene, want) for want in ask.wants] for ask in asks]
+    asks = scene.demand.requests
+    funnels = [[_Funnel(scene, want) for want in ask.subrequests] for ask in asks]
     for ask, own in zip(asks, funnels, strict=True):
         if all(funnel.short_at for funnel in own):
             detail = f"claim {claim_keys[ask.claim]} " + "; ".join(_shortfall(scene, funnel) for funnel in own)
@@ -116,7 +118,7 @@ def explain(
     return "; ".join([detail, *[section.problem for section in sections if section.problem]]), reported
 
 
-def _most_together(scene: Scene, constraint: int, spots: list[Spot]) -> int:
+def _most_together(scene: NodeDevices, constraint: int, spots: list[DeviceRef]) -> int:
     """No more of these devices than this can meet the constraint."""
     values = [found for spot in spots if (found := scene.values(constraint, spot))]
     frequency = Counter(value for found in values for value in found)
@@ -125,7 +127,7 @@ def _most_together(scene: Scene, constraint: int, spots: list[Spot]) -> int:
     return max(frequency.values(), default=0)
 
 
-def _shortfall(scene: Scene, funnel: _Funnel) -> str:
+def _shortfall(scene: NodeDevices, funnel: _Funnel) -> str:
     alternative, counts = funnel.want.alternative, funnel.counts
     wanted = "all matching devices" if alternative.count is None else _devices(alternative.count)
     if funnel.want.capacity:
@@ -142,7 +144,7 @@ def _shortfall(scene: Scene, funnel: _Funnel) -> str:
     return f"{start}: of {counts['reachable']} here, {', '.join(clauses)}"
 
 
-def _clause(scene: Scene, funnel: _Funnel, step: str, count: int) -> str:
+def _clause(scene: NodeDevices, funnel: _Funnel, step: str, count: int) -> str:
     if step == "constraint":
         name = constraint_name(scene.demand, funnel.tightest)
         return f"at most {count} can meet {name}" if count else f"none can meet {name}"
@@ -151,20 +153,20 @@ def _clause(scene: Scene, funnel: _Funnel, step: str, count: int) -> str:
     return f"{count} {plural}" if count > 1 else f"{count or 'none'} {singular}"
 
 
-def _joint_shortfall(scene: Scene, claim_keys: Sequence[str], budget: Budget) -> str:
+def _joint_shortfall(scene: NodeDevices, claim_keys: Sequence[str], budget: Budget) -> str:
     """Narrow the failure down to requests of which none can be left out, and name what they compete for."""
     demand = scene.demand
-    candidates = [scene.candidates(want) for want in demand.wants]
-    problem = pose(scene, candidates, spots_in(*candidates))
-    core, limit = list(range(len(demand.asks))), ""
+    candidates = [scene.candidates(want) for want in demand.subrequests]
+    problem = build_problem(scene, candidates, spots_in(*candidates))
+    core, limit = list(range(len(demand.requests))), ""
     with suppress(OutOfTime):  # What is known by then is still true, only less sharp.
         for dropped in reversed(core):
             rest = [index for index in core if index != dropped]
             if rest and not _fits(_only(problem, rest), budget):
                 core = rest
         limit = _limit(scene, _only(problem, core), budget)
-    asks = [demand.asks[index] for index in core]
-    usable = len(spots_in(*[candidates[want.index] for ask in asks for want in ask.wants]))
+    asks = [demand.requests[index] for index in core]
+    usable = len(spots_in(*[candidates[want.index] for ask in asks for want in ask.subrequests]))
     if len(asks) == 1:
         start = f"{_named(asks, claim_keys)} cannot be met from the {_devices(usable)} that it could use"
     else:
@@ -172,7 +174,7 @@ def _joint_shortfall(scene: Scene, claim_keys: Sequence[str], budget: Budget) ->
     return f"{start}: {limit}" if limit else start
 
 
-def _limit(scene: Scene, problem: Problem, budget: Budget) -> str:
+def _limit(scene: NodeDevices, problem: Problem, budget: Budget) -> str:
     """The first kind of limit that the requests would fit without, lifting them one after another."""
     sizes: Counter[int] = Counter()
     for request in problem.requests:
@@ -212,7 +214,7 @@ def _without(problem: Problem, lifted: list[int]) -> Problem:
     return replace(problem, requests=tuple(requests))
 
 
-def _holders(scene: Scene, sections: Sequence[Section], want: Want) -> tuple[str, ...]:
+def _holders(scene: NodeDevices, sections: Sequence[Section], want: SubRequest) -> tuple[str, ...]:
     """The claims that hold devices which would have done, or the counters that those need."""
     usable = set(scene.usable(want))
     claims: set[str] = set()
@@ -233,7 +235,7 @@ def _holders(scene: Scene, sections: Sequence[Section], want: Want) -> tuple[str
     return tuple(sorted(claims))
 
 
-def _named(asks: list[Ask], claim_keys: Sequence[str]) -> str:
+def _named(asks: list[ResolvedRequest], claim_keys: Sequence[str]) -> str:
     names: dict[int, list[str]] = {}
     for ask in asks:
         names.setdefault(ask.claim, []).append(ask.name)

@@ -12,7 +12,7 @@ from moorage_server.model.features import Feature, Features
 from moorage_server.model.selectors import Toleration
 from moorage_server.model.slices import Attribute, Device
 from moorage_server.model.taints import untolerated
-from moorage_server.plugins.dra.allocator.demand import Focus, Want
+from moorage_server.plugins.dra.allocator.demand import Focus, SubRequest
 from moorage_server.plugins.dra.allocator.pools import Section
 from moorage_server.plugins.dra.allocator.stock import Frame, bits
 from moorage_server.plugins.dra.cel import Selector, SelectorFailed
@@ -54,7 +54,7 @@ class Sifted(Value, frozen=True):
     failed: int
 
 
-class Sieve(BoundedCache[Inventory, Sifted]):
+class DeviceFilter(BoundedCache[Inventory, Sifted]):
     """Selectors and tolerations, reduced to their effect, so wants that are worded differently share one."""
 
     __slots__ = ("_tolerations", "_verdicts", "can_fail")
@@ -112,7 +112,7 @@ class Projection:
         self._profiles: dict[Hashable, int] = {}
         self._inventories: dict[Hashable, Inventory] = {}
         self._verdicts: BoundedCache[Hashable, bytearray] = BoundedCache(512)
-        self._sieves: BoundedCache[Hashable, Sieve] = BoundedCache(256)
+        self._sieves: BoundedCache[Hashable, DeviceFilter] = BoundedCache(256)
 
     def inventory(self, section: Section, numbering: Numbering) -> Inventory:
         driver, devices = section.pool.driver, section.devices
@@ -124,11 +124,11 @@ class Projection:
             self.weight += 1 + len(devices)
         return inventory
 
-    def sieve(self, want: Want, budget: Budget) -> Sieve:
+    def sieve(self, want: SubRequest, budget: Budget) -> DeviceFilter:
         """Good for the inventories made so far. If time runs out, the next call goes on from there."""
         key = (bytes(self._want_verdicts(want, budget)), want.alternative.tolerations)
         found = self._sieves.get(key)
-        return self._sieves.remember(key, Sieve(*key)) if found is None else found
+        return self._sieves.remember(key, DeviceFilter(*key)) if found is None else found
 
     def _profile(self, driver: str, device: Device) -> int:
         attributes, capacity, reads = device.attributes, device.capacity, self._reads
@@ -148,12 +148,12 @@ class Projection:
             self.examples.append((driver, device))
         return profile
 
-    def _known(self, want: Want, selectors: tuple[str, ...] | None) -> bytearray:
+    def _known(self, want: SubRequest, selectors: tuple[str, ...] | None) -> bytearray:
         key = (want.device_class.selectors, selectors)
         known = self._verdicts.get(key)
         return self._verdicts.remember(key, bytearray()) if known is None else known
 
-    def _class_verdicts(self, want: Want, budget: Budget) -> bytearray:
+    def _class_verdicts(self, want: SubRequest, budget: Budget) -> bytearray:
         known = self._known(want, None)
         for driver, device in self.examples[len(known) :]:
             budget.check()
@@ -162,7 +162,7 @@ class Projection:
             known.append(refusal if hidden else self._judge(want.class_selectors, driver, device, refusal))
         return known
 
-    def _want_verdicts(self, want: Want, budget: Budget) -> bytearray:
+    def _want_verdicts(self, want: SubRequest, budget: Budget) -> bytearray:
         known = self._known(want, want.alternative.selectors)
         if len(known) == len(self.examples):
             return known
@@ -182,7 +182,7 @@ class Projection:
             return Verdict.FAILED
 
 
-def why_failed(want: Want, section: Section, index: int) -> str:
+def why_failed(want: SubRequest, section: Section, index: int) -> str:
     """Words for the verdict FAILED. The selectors run again, on the very device, so that the text names it."""
     device, request = section.devices[index], f"request {want.alternative.name}"
     owners = [(f"DeviceClass {want.device_class.meta.name}", want.class_selectors), (request, want.selectors)]

@@ -11,13 +11,13 @@ import msgspec
 from moorage_server.model.base import Json
 from moorage_server.model.claims import Allocation, ClaimSpec, DeviceResult
 from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm, Toleration
-from moorage_server.plugins.dra.allocator.build_problem import Spot
+from moorage_server.plugins.dra.allocator.build_problem import DeviceRef
 from moorage_server.plugins.dra.allocator.capacity import consumption
 from moorage_server.plugins.dra.allocator.choice import Chosen
-from moorage_server.plugins.dra.allocator.demand import Ask, DeviceDemand, Want
+from moorage_server.plugins.dra.allocator.demand import DeviceDemand, ResolvedRequest, SubRequest
 from moorage_server.plugins.dra.allocator.pools import Section
 
-_Met = list[tuple[Ask, Want, tuple[Spot, ...]]]
+_Met = list[tuple[ResolvedRequest, SubRequest, tuple[DeviceRef, ...]]]
 _encode = msgspec.json.Encoder().encode
 
 
@@ -27,12 +27,12 @@ def write_allocations(
     sections: Sequence[Section],
     node: str,
     seed: str,
-    share_ids: Mapping[tuple[int, Spot], str] | None = None,
+    share_ids: Mapping[tuple[int, DeviceRef], str] | None = None,
 ) -> tuple[Allocation, ...]:
     """One for each claim. Share IDs come from the seed, except those given by want and device."""
     by_claim: list[_Met] = [[] for _ in demand.specs]
-    for ask, rank, spots in zip(demand.asks, chosen.ranks, chosen.spots, strict=True):
-        by_claim[ask.claim].append((ask, ask.wants[rank], spots))
+    for ask, rank, spots in zip(demand.requests, chosen.ranks, chosen.spots, strict=True):
+        by_claim[ask.claim].append((ask, ask.subrequests[rank], spots))
     return tuple(
         [
             _allocation(spec, met, sections, node, seed, share_ids or {})
@@ -47,7 +47,7 @@ def _allocation(
     sections: Sequence[Section],
     node: str,
     seed: str,
-    share_ids: Mapping[tuple[int, Spot], str],
+    share_ids: Mapping[tuple[int, DeviceRef], str],
 ) -> Allocation:
     results, entries = [], []
     for _, want, spots in met:
@@ -69,7 +69,7 @@ def _allocation(
     return Allocation(tuple(results), selector, _encode(document))
 
 
-def _result(want: Want, section: Section, index: int, share_id: str) -> tuple[DeviceResult, Json]:
+def _result(want: SubRequest, section: Section, index: int, share_id: str) -> tuple[DeviceResult, Json]:
     alternative, device, pool = want.alternative, section.devices[index], section.pool
     entry: Json = {"request": alternative.name, "driver": pool.driver, "pool": pool.name, "device": device.name}
     if alternative.admin:

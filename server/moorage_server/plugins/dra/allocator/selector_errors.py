@@ -17,7 +17,7 @@ from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, Option, Pro
 MOST_STEPS = 5000
 
 
-class Trap(Value, frozen=True):
+class SelectorFailure(Value, frozen=True):
     request: int
     option: int
     unit: int
@@ -38,13 +38,13 @@ class _Partial(Value, frozen=True):
     claim_size: int = 0
 
 
-def first_trap(problem: Problem, traps: Sequence[Sequence[Sequence[int]]], budget: Budget) -> Trap | None:
+def first_trap(problem: Problem, traps: Sequence[Sequence[Sequence[int]]], budget: Budget) -> SelectorFailure | None:
     """`traps` lists the failing units of each request's options. Units must be numbered in Kubernetes' order."""
     stack = [_moves(problem, traps, _Partial(problem.counters, {}, {}, {}))]
     for _ in range(MOST_STEPS):
         budget.check()
         move = next(stack[-1], None)
-        if isinstance(move, Trap):
+        if isinstance(move, SelectorFailure):
             return move
         if move is None:
             stack.pop()
@@ -57,7 +57,9 @@ def first_trap(problem: Problem, traps: Sequence[Sequence[Sequence[int]]], budge
     return None
 
 
-def _moves(problem: Problem, traps: Sequence[Sequence[Sequence[int]]], state: _Partial) -> Iterator[_Partial | Trap]:
+def _moves(
+    problem: Problem, traps: Sequence[Sequence[Sequence[int]]], state: _Partial
+) -> Iterator[_Partial | SelectorFailure]:
     request = problem.requests[state.request]
     for number, option in enumerate(request.options):
         if state.option not in (None, number) or state.claim_size + option.count > MAX_DEVICES_PER_CLAIM:
@@ -68,7 +70,7 @@ def _moves(problem: Problem, traps: Sequence[Sequence[Sequence[int]]], state: _P
             if unit <= state.after or (request.claim in owners if option.admin else owners):
                 continue
             if unit not in needs:
-                yield Trap(state.request, number, unit)
+                yield SelectorFailure(state.request, number, unit)
             elif (taken := _take(problem, state, option, unit, needs[unit])) is not None:
                 yield _advance(problem, replace(taken, option=number, chosen=state.chosen + 1, after=unit), option)
 

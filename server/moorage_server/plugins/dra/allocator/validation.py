@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from moorage_server.model.budget import Budget
 from moorage_server.model.claims import Allocation, DeviceResult
-from moorage_server.plugins.dra.allocator.build_problem import Scene, Spot, pose, spots_in
+from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices, build_problem, spots_in
 from moorage_server.plugins.dra.allocator.choice import Chosen, constraint_name, fault_of_mode_all
-from moorage_server.plugins.dra.allocator.demand import Ask, Want, too_many
+from moorage_server.plugins.dra.allocator.demand import ResolvedRequest, SubRequest, too_many
 from moorage_server.plugins.dra.allocator.pools import Section
 from moorage_server.plugins.dra.allocator.projection import why_failed
 from moorage_server.plugins.dra.allocator.results import write_allocations
@@ -21,12 +21,12 @@ class _Wrong(Exception):
 
 
 def validate(
-    scene: Scene, sections: Sequence[Section], allocation: Allocation, node: str, seed: str, budget: Budget
+    scene: NodeDevices, sections: Sequence[Section], allocation: Allocation, node: str, seed: str, budget: Budget
 ) -> Allocation | str:
     """The allocation for a demand of one claim, completed as the allocator would have written it, or what is wrong."""
     demand = scene.demand
-    picks: list[list[Spot]] = [[] for _ in demand.wants]
-    share_ids: dict[tuple[int, Spot], str] = {}
+    picks: list[list[DeviceRef]] = [[] for _ in demand.subrequests]
+    share_ids: dict[tuple[int, DeviceRef], str] = {}
     if len(allocation.results) > MAX_DEVICES_PER_CLAIM:
         return f"the allocation {too_many(len(allocation.results))}"
     if (fault := fault_of_mode_all(scene)) is not None:
@@ -40,21 +40,23 @@ def validate(
             _check_result(scene, sections[spot[0]], want, spot, result, share_ids)
             picks[want.index].append(spot)
             share_ids[want.index, spot] = result.share_id
-        ranks = tuple(_rank(scene, ask, picks) for ask in demand.asks)
+        ranks = tuple(_rank(scene, ask, picks) for ask in demand.requests)
         _check_constraints(scene, picks)
     except _Wrong as wrong:
         return str(wrong)
-    solved = solve(pose(scene, picks, spots_in(*picks)), budget)
+    solved = solve(build_problem(scene, picks, spots_in(*picks)), budget)
     if solved.choices is None:
         return "the devices cannot be had together: one is given twice, or they exceed a capacity or a shared counter"
-    spots = tuple(tuple(picks[ask.wants[rank].index]) for ask, rank in zip(demand.asks, ranks, strict=True))
+    spots = tuple(tuple(picks[ask.subrequests[rank].index]) for ask, rank in zip(demand.requests, ranks, strict=True))
     return write_allocations(demand, Chosen(ranks, spots, solved.statistics), sections, node, seed, share_ids)[0]
 
 
-def _locate(scene: Scene, sections: Sequence[Section], result: DeviceResult, node: str) -> tuple[Want, Spot]:
-    want = next((want for want in scene.demand.wants if want.alternative.name == result.request), None)
+def _locate(
+    scene: NodeDevices, sections: Sequence[Section], result: DeviceResult, node: str
+) -> tuple[SubRequest, DeviceRef]:
+    want = next((want for want in scene.demand.subrequests if want.alternative.name == result.request), None)
     if want is None:
-        names = ", ".join(want.alternative.name for want in scene.demand.wants)
+        names = ", ".join(want.alternative.name for want in scene.demand.subrequests)
         raise _Wrong(f"the claim has no request {result.request}; it has {names or 'none'}")
     for number, section in enumerate(sections):
         if (section.pool.driver, section.pool.name) == (result.driver, result.pool):
@@ -65,7 +67,7 @@ def _locate(scene: Scene, sections: Sequence[Section], result: DeviceResult, nod
     raise _Wrong(f"node {node} reaches no device {result.driver}/{result.pool}/{result.device}")
 
 
-def _check_device(scene: Scene, section: Section, want: Want, spot: Spot) -> None:
+def _check_device(scene: NodeDevices, section: Section, want: SubRequest, spot: DeviceRef) -> None:
     index, alternative = spot[1], want.alternative
     sifted, usage = scene.sieves[want.index][scene.inventories[spot[0]]], scene.usages[spot[0]]
     if sifted.failed >> index & 1:
@@ -85,7 +87,12 @@ def _check_device(scene: Scene, section: Section, want: Want, spot: Spot) -> Non
 
 
 def _check_result(
-    scene: Scene, section: Section, want: Want, spot: Spot, result: DeviceResult, earlier: dict[tuple[int, Spot], str]
+    scene: NodeDevices,
+    section: Section,
+    want: SubRequest,
+    spot: DeviceRef,
+    result: DeviceResult,
+    earlier: dict[tuple[int, DeviceRef], str],
 ) -> None:
     """What the caller filled in beyond the device must agree with what the claim is given."""
     form = scene.usages[spot[0]].frame.forms[spot[1]]
@@ -103,20 +110,20 @@ def _check_result(
         raise _Wrong(f"{about} already has a share with the ID {result.share_id}")
 
 
-def _rank(scene: Scene, ask: Ask, picks: list[list[Spot]]) -> int:
-    used = [rank for rank, want in enumerate(ask.wants) if picks[want.index]]
+def _rank(scene: NodeDevices, ask: ResolvedRequest, picks: list[list[DeviceRef]]) -> int:
+    used = [rank for rank, want in enumerate(ask.subrequests) if picks[want.index]]
     if len(used) != 1:
         raise _Wrong(f"request {ask.name} is given {'devices for several alternatives' if used else 'no devices'}")
-    want = ask.wants[used[0]]
+    want = ask.subrequests[used[0]]
     wanted, given = want.alternative.count or len(scene.members(want)), len(picks[want.index])
     if given != wanted:
         raise _Wrong(f"request {want.alternative.name} wants {wanted} of the devices here and is given {given}")
     return used[0]
 
 
-def _check_constraints(scene: Scene, picks: list[list[Spot]]) -> None:
+def _check_constraints(scene: NodeDevices, picks: list[list[DeviceRef]]) -> None:
     demand = scene.demand
     for number in range(len(demand.constraints)):
-        bound = [spot for want in demand.wants if number in want.constraints for spot in picks[want.index]]
+        bound = [spot for want in demand.subrequests if number in want.constraints for spot in picks[want.index]]
         if scene.first_breach(number, bound) is not None:
             raise _Wrong(f"the devices do not meet {constraint_name(demand, number)}")

@@ -10,15 +10,16 @@ import numpy as np
 from moorage_server.model.budget import Budget
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.features import Features
-from moorage_server.plugins.dra.allocator.build_problem import Scene
+from moorage_server.model.statistics import Statistics
+from moorage_server.plugins.dra.allocator.build_problem import NodeDevices
 from moorage_server.plugins.dra.allocator.choice import Outcome
-from moorage_server.plugins.dra.allocator.demand import DeviceDemand, Focus, Want
+from moorage_server.plugins.dra.allocator.demand import DeviceDemand, Focus, SubRequest
 from moorage_server.plugins.dra.allocator.pools import Section
-from moorage_server.plugins.dra.allocator.projection import Inventory, Numbering, Projection, Sieve
+from moorage_server.plugins.dra.allocator.projection import DeviceFilter, Inventory, Numbering, Projection
 from moorage_server.plugins.dra.allocator.stock import Health
 from moorage_server.plugins.dra.index.columns import NOTHING, SiteState, StateColumn, Tally, as_float
 from moorage_server.plugins.dra.index.sites import RowSites, ZoneSites
-from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, Statistics
+from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM
 from moorage_server.state.columns import Ids, Mask, resized
 
 
@@ -27,9 +28,9 @@ class Plan:
 
     __slots__ = ("failing", "refused", "risky", "sieves")
 
-    def __init__(self, demand: DeviceDemand, sieves: tuple[Sieve, ...]) -> None:
+    def __init__(self, demand: DeviceDemand, sieves: tuple[DeviceFilter, ...]) -> None:
         self.sieves = sieves
-        self.risky = any(sieves[want.index].can_fail or want.alternative.count is None for want in demand.wants)
+        self.risky = any(sieves[want.index].can_fail or want.alternative.count is None for want in demand.subrequests)
         """False: no search can end in a fault."""
         self.failing: tuple[Hashable, bool] = (None, False)
         """What `may_fail` said, and when."""
@@ -55,11 +56,11 @@ class Place:
             self.usages = tuple([usages[index] for index in order])
             self.key = (own, zone, order)
 
-    def scene(self, demand: DeviceDemand, plan: Plan) -> Scene:
-        return Scene(demand, plan.sieves, self.inventories, self.usages)
+    def scene(self, demand: DeviceDemand, plan: Plan) -> NodeDevices:
+        return NodeDevices(demand, plan.sieves, self.inventories, self.usages)
 
 
-class Lens:
+class AttributeView:
     def __init__(self, focus: Focus, features: Features, rows: RowSites, zones: ZoneSites) -> None:
         self.outcomes: BoundedCache[Hashable, Outcome] = BoundedCache(16384)
         self.refusals: BoundedCache[Hashable, tuple[str, Statistics]] = BoundedCache(65536)
@@ -96,7 +97,7 @@ class Lens:
 
     def plan(self, demand: DeviceDemand, budget: Budget) -> Plan:
         if (plan := self._bound.get(demand)) is None:
-            sieves = tuple([self._projection.sieve(want, budget) for want in demand.wants])
+            sieves = tuple([self._projection.sieve(want, budget) for want in demand.subrequests])
             key = (demand.skeleton, sieves)
             plan = self._bound.remember(demand, self._plans.get(key) or self._plans.remember(key, Plan(demand, sieves)))
         return plan
@@ -123,8 +124,8 @@ class Lens:
 
     def narrow(self, demand: DeviceDemand, plan: Plan, mask: Mask) -> None:
         if not (plan.risky and self.may_fail(demand, plan)):
-            for ask in demand.asks:
-                self._narrow_by_count(ask.wants, plan, mask)
+            for ask in demand.requests:
+                self._narrow_by_count(ask.subrequests, plan, mask)
         for zone, refused in plan.refused.items():
             # The last entry is never set: `note_refusal` leaves room, and ids beyond the end are clipped to it.
             hits = refused.take(self._own.ids, mode="clip")
@@ -161,9 +162,9 @@ class Lens:
         if self._zones.pools:
             tiers.append([self._zoned.states[number] for number in np.unique(self._zone_ids()).tolist()])
         sizes: Counter[int] = Counter()
-        for ask in demand.asks:
+        for ask in demand.requests:
             counts = []
-            for want in ask.wants:
+            for want in ask.subrequests:
                 sieve = plan.sieves[want.index]
                 if any(_endangers(state, want, sieve) for states in tiers for state in states):
                     return True
@@ -172,7 +173,7 @@ class Lens:
             sizes[ask.claim] += min(counts, default=0)
         return max(sizes.values()) > MAX_DEVICES_PER_CLAIM
 
-    def _narrow_by_count(self, wants: tuple[Want, ...], plan: Plan, mask: Mask) -> None:
+    def _narrow_by_count(self, wants: tuple[SubRequest, ...], plan: Plan, mask: Mask) -> None:
         possible: Mask | None = None
         for want in wants:
             if want.alternative.admin:
@@ -190,7 +191,7 @@ class Lens:
         if possible is not None:
             mask &= possible
 
-    def _enough(self, sieve: Sieve, count: int, capacity: str | None, amount: float) -> Mask:
+    def _enough(self, sieve: DeviceFilter, count: int, capacity: str | None, amount: float) -> Mask:
         enough = self._tally(self._own, sieve, count, capacity) >= amount
         if self._zones.pools and (some := self._tally(self._zoned, sieve, 1, capacity) >= amount).any():
             zones = self._zones.of_row
@@ -200,7 +201,7 @@ class Lens:
         return enough
 
     def _tally(
-        self, column: StateColumn, sieve: Sieve, count: int, capacity: str | None
+        self, column: StateColumn, sieve: DeviceFilter, count: int, capacity: str | None
     ) -> np.typing.NDArray[np.float64]:
         key = (column, sieve, count, capacity)
         return (self._tallies.get(key) or self._tallies.remember(key, Tally(*key))).values()
@@ -220,7 +221,7 @@ class Lens:
         )
 
 
-def _endangers(state: SiteState, want: Want, sieve: Sieve) -> bool:
+def _endangers(state: SiteState, want: SubRequest, sieve: DeviceFilter) -> bool:
     everything = want.alternative.count is None
     for inventory, usage in zip(state.inventories, state.usages, strict=True):
         sifted = sieve[inventory]
@@ -231,5 +232,5 @@ def _endangers(state: SiteState, want: Want, sieve: Sieve) -> bool:
     return False
 
 
-def _selected(state: SiteState, sieve: Sieve) -> int:
+def _selected(state: SiteState, sieve: DeviceFilter) -> int:
     return sum(sieve[inventory].selected.bit_count() for inventory in state.inventories)

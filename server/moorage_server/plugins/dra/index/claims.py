@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from moorage_server.manifests import POD_CLAIM_ANNOTATION
 from moorage_server.model.base import Meta, OwnerRef, object_key, same_uid
 from moorage_server.model.claims import Allocation, ResourceClaim
 from moorage_server.model.pods import Pod
-from moorage_server.plugins.dra.index.devices import DeviceBook
+from moorage_server.plugins.dra.conflict_keys import claim_conflict_key, pool_keys
+from moorage_server.plugins.dra.index.devices import DeviceIndex
+from moorage_server.state import keys
+from moorage_server.state.conflict_keys import WriteSet
+from moorage_server.state.index import Index
+from moorage_server.state.node_table import PodInfo
 from moorage_server.state.records import HeldClaim, Hold
 
 EXTENDED_ENTRY = ""
@@ -27,8 +33,11 @@ def made_for(claim: ResourceClaim) -> tuple[OwnerRef, str] | None:
     return None if entry is None or owner is None else (owner, entry)
 
 
-class ClaimBook:
-    def __init__(self, devices: DeviceBook) -> None:
+class ClaimIndex(Index):
+    record_types = (Hold, ResourceClaim)
+    tracks_pods = True
+
+    def __init__(self, devices: DeviceIndex) -> None:
         self._devices = devices
         self.observed: dict[str, ResourceClaim] = {}
         self.held: dict[str, dict[str, HeldClaim]] = {}
@@ -54,7 +63,37 @@ class ClaimBook:
         found = [key for key, uid in made.items() if same_uid(uid, owner.uid)] if made else None
         return self.observed[min(found)] if found else None
 
-    def put(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
+    def put(self, old: Any, new: Any) -> None:
+        record = new or old
+        if isinstance(record, ResourceClaim):
+            self._put_claim(old, new)
+        elif (old and old.claims) or (new and new.claims):
+            self._put_hold(record.id, old, new)
+
+    def add_pod(self, pod_info: PodInfo, row: int) -> None:
+        if pod_info.pod.claims and pod_info.hold is None:
+            self._count_bound(pod_info.pod, 1)
+
+    def remove_pod(self, pod_info: PodInfo, row: int) -> None:
+        if pod_info.pod.claims and pod_info.hold is None:
+            self._count_bound(pod_info.pod, -1)
+
+    def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
+        if isinstance(new or old, ResourceClaim):
+            for claim in filter(None, (old, new)):
+                if claim.allocation:
+                    write_set.checked.update(pool_keys(claim.allocation))
+                if made := made_for(claim):
+                    owner = made[0]
+                    write_set.checked.add(keys.observed_key(owner.kind, object_key(claim.meta.namespace, owner.name)))
+            return
+        before, after = old.claims if old else (), new.claims if new else ()
+        if before != after:
+            for held in before + after:
+                write_set.checked.add(claim_conflict_key(held.key))
+                write_set.checked.update(pool_keys(held.allocation))
+
+    def _put_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
         if old is not None:
             key = old.meta.key
             del self.observed[key]
@@ -69,7 +108,7 @@ class ClaimBook:
                 self._generated.setdefault(origin[0], {})[key] = origin[1]
         self._settle(key)
 
-    def put_hold(self, hold_id: str, old: Hold | None, new: Hold | None) -> None:
+    def _put_hold(self, hold_id: str, old: Hold | None, new: Hold | None) -> None:
         before, after = old.claims if old else (), new.claims if new else ()
         for key in {claim.key for claim in before}:
             del self.held[key][hold_id]
@@ -80,7 +119,7 @@ class ClaimBook:
         for claim in before + after:
             self._settle(claim.key)
 
-    def count_bound(self, pod: Pod, step: int) -> None:
+    def _count_bound(self, pod: Pod, step: int) -> None:
         for key in (object_key(pod.meta.namespace, entry.claim) for entry in pod.claims if entry.claim):
             if count := self.named_by.pop(key, 0) + step:
                 self.named_by[key] = count

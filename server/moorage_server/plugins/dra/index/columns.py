@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from moorage_server.plugins.dra.allocator.pools import Section
-from moorage_server.plugins.dra.allocator.projection import Inventory, Sieve
+from moorage_server.plugins.dra.allocator.projection import DeviceFilter, Inventory
 from moorage_server.plugins.dra.allocator.stock import Usage
 from moorage_server.plugins.dra.index.sites import Sites
 from moorage_server.state.columns import Ids, resized
@@ -79,7 +79,7 @@ class Tally:
 
     __slots__ = ("_capacity", "_column", "_count", "_cursor", "_known", "_sieve", "_values")
 
-    def __init__(self, column: StateColumn, sieve: Sieve, count: int, capacity: str | None) -> None:
+    def __init__(self, column: StateColumn, sieve: DeviceFilter, count: int, capacity: str | None) -> None:
         self._column = column
         self._sieve = sieve
         self._count = count

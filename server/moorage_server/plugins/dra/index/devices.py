@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from moorage_server.model.base import Value
 from moorage_server.model.budget import Budget
@@ -10,10 +11,11 @@ from moorage_server.model.caching import BoundedCache
 from moorage_server.model.claims import Allocation, ClaimSpec, DeviceClass
 from moorage_server.model.features import Features
 from moorage_server.model.policy import Policy
-from moorage_server.model.reasons import RequestFunnel, Unjudgeable
+from moorage_server.model.reasons import CannotEvaluate, RequestFunnel
 from moorage_server.model.slices import DeviceTaintRule, ResourceSlice
+from moorage_server.model.statistics import Statistics
 from moorage_server.plugins.dra.allocator import explanation, validation
-from moorage_server.plugins.dra.allocator.build_problem import Scene
+from moorage_server.plugins.dra.allocator.build_problem import NodeDevices
 from moorage_server.plugins.dra.allocator.choice import Chosen, Fault, choose, packing_order, preferred_order
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand, Focus, build_demand
 from moorage_server.plugins.dra.allocator.pools import Pool, Section
@@ -21,12 +23,15 @@ from moorage_server.plugins.dra.allocator.results import write_allocations
 from moorage_server.plugins.dra.allocator.stock import Health
 from moorage_server.plugins.dra.allocator.taint_rules import TaintRules
 from moorage_server.plugins.dra.allocator.views import PoolView, conflict_of, view_of
-from moorage_server.plugins.dra.index.attribute_view import Lens, Plan
+from moorage_server.plugins.dra.conflict_keys import pool_key
+from moorage_server.plugins.dra.index.attribute_view import AttributeView, Plan
 from moorage_server.plugins.dra.index.sites import RowSites, ZoneSites
-from moorage_server.plugins.dra.search import Statistics
 from moorage_server.state.columns import Ids, Mask
+from moorage_server.state.conflict_keys import CONFIGURATION, WriteSet, node_key
+from moorage_server.state.index import Index
 from moorage_server.state.node_masks import NodeMasks
 from moorage_server.state.node_table import NodeTable
+from moorage_server.state.records import Settings
 
 PoolKey = tuple[str, str]
 """A driver and the name of one of its pools."""
@@ -51,8 +56,10 @@ class NotFound(Value, frozen=True):
     """Set if an invalid pool reaches the node."""
 
 
-class DeviceBook:
+class DeviceIndex(Index):
     """Answers depend only on the current objects and charges. Rows passed in must have a node."""
+
+    record_types = (DeviceClass, DeviceTaintRule, ResourceSlice, Settings)
 
     def __init__(self, table: NodeTable, masks: NodeMasks) -> None:
         self._table = table
@@ -68,9 +75,9 @@ class DeviceBook:
         self._rows = RowSites(table)
         self._zones = ZoneSites(table, masks)
         self._demands: BoundedCache[tuple[ClaimSpec, ...], DeviceDemand] = BoundedCache(1024)
-        self._lenses: BoundedCache[Focus, Lens] = BoundedCache(32)
+        self._lenses: BoundedCache[Focus, AttributeView] = BoundedCache(32)
         self._views: dict[Pool, PoolView] = {}
-        self._current: tuple[DeviceDemand, int, tuple[Lens, Plan]] | None = None
+        self._current: tuple[DeviceDemand, int, tuple[AttributeView, Plan]] | None = None
         """The last demand's lens and plan, until the book or the table changes."""
 
     @property
@@ -82,6 +89,29 @@ class DeviceBook:
         self._sync()
         return bool(self._zones.pools)
 
+    def put(self, old: Any, new: Any) -> None:
+        match new or old:
+            case ResourceSlice():
+                self._put_slice(old, new)
+            case DeviceClass():
+                self._put_class(old, new)
+            case DeviceTaintRule():
+                self._put_taint_rule(old, new)
+            case Settings():
+                self.set_features(new.features if new else Features())
+
+    def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
+        if not isinstance(new or old, ResourceSlice):
+            write_set.announced.add(CONFIGURATION)
+            return
+        for resource_slice in filter(None, (old, new)):
+            write_set.checked.add(pool_key(resource_slice.driver, resource_slice.pool))
+            # Allocation mode All depends on every pool that reaches a node, including those it takes nothing from.
+            if resource_slice.reach and resource_slice.reach.node:
+                write_set.checked.add(node_key(resource_slice.reach.node))
+            else:
+                write_set.announced.add(CONFIGURATION)
+
     def set_features(self, features: Features) -> None:
         if features != self._features:
             self._features, self._current = features, None
@@ -90,7 +120,7 @@ class DeviceBook:
             for pool in self._pools.values():
                 self._withdraw(pool)
 
-    def put_class(self, old: DeviceClass | None, new: DeviceClass | None) -> None:
+    def _put_class(self, old: DeviceClass | None, new: DeviceClass | None) -> None:
         if old is not None:
             del self._classes[old.meta.name]
             self._demands.clear()
@@ -100,13 +130,13 @@ class DeviceBook:
             for rule in self._rules.naming_class(name):
                 self._withdraw_tainted_by(rule)
 
-    def put_taint_rule(self, old: DeviceTaintRule | None, new: DeviceTaintRule | None) -> None:
+    def _put_taint_rule(self, old: DeviceTaintRule | None, new: DeviceTaintRule | None) -> None:
         self._rules.put(old, new)
         for rule in (old, new):
             if rule is not None:
                 self._withdraw_tainted_by(rule)
 
-    def put_slice(self, old: ResourceSlice | None, new: ResourceSlice | None) -> None:
+    def _put_slice(self, old: ResourceSlice | None, new: ResourceSlice | None) -> None:
         touched = []
         if old is not None:
             touched.append(pool := self._pools[old.driver, old.pool])
@@ -192,7 +222,7 @@ class DeviceBook:
         if isinstance(outcome, Chosen):
             return Found(outcome.ranks, outcome.statistics, row, outcome, place.sections)
         if isinstance(outcome, Fault):
-            raise Unjudgeable(f"on node {self._table.at(row).name}, {outcome.describe(demand, place.sections)}")
+            raise CannotEvaluate(f"on node {self._table.at(row).name}, {outcome.describe(demand, place.sections)}")
         lens.note_refusal(plan, place)
         invalid = [section.problem for section in place.sections if section.frame.health is Health.INVALID]
         return NotFound(outcome.statistics, "; ".join(invalid))
@@ -215,7 +245,7 @@ class DeviceBook:
         lens, plan = self._focus(demand)
         return lens.may_fail(demand, plan)
 
-    def scene(self, demand: DeviceDemand, row: int) -> Scene:
+    def node_devices(self, demand: DeviceDemand, row: int) -> NodeDevices:
         """The node's devices without their names, for a policy to score. Rows of one kind have the same ones."""
         lens, plan = self._focus(demand)
         return lens.place(row).scene(demand, plan)
@@ -252,13 +282,15 @@ class DeviceBook:
         found = self.search(demand, row, policy, budget)
         if isinstance(found, Found):
             return "", found.statistics
-        return lens.refusals.remember(key, (explanation.short_cause(self.scene(demand, row)), found.statistics))
+        return lens.refusals.remember(key, (explanation.short_cause(self.node_devices(demand, row)), found.statistics))
 
     def coverage(self, demand: DeviceDemand, row: int) -> tuple[float, float]:
         """See `explanation.coverage`. The same for rows of one kind."""
         lens, plan = self._focus(demand)
         key = (plan, lens.key(row))
-        return lens.coverages.get(key) or lens.coverages.remember(key, explanation.coverage(self.scene(demand, row)))
+        return lens.coverages.get(key) or lens.coverages.remember(
+            key, explanation.coverage(self.node_devices(demand, row))
+        )
 
     def validate(
         self, spec: ClaimSpec, allocation: Allocation, row: int, budget: Budget, seed: str = ""
@@ -323,7 +355,7 @@ class DeviceBook:
             self._views[found] = view_of(found)
         return self._views[found]
 
-    def _focus(self, demand: DeviceDemand, budget: Budget = _UNLIMITED) -> tuple[Lens, Plan]:
+    def _focus(self, demand: DeviceDemand, budget: Budget = _UNLIMITED) -> tuple[AttributeView, Plan]:
         current, cursor = self._current, self._table.changes.cursor
         if current is not None and current[0] is demand and current[1] == cursor:
             return current[2]
@@ -332,7 +364,9 @@ class DeviceBook:
         if lens is not None:
             lens.refresh()
         if lens is None or lens.weight > _SPARE_WEIGHT + 16 * (self._device_count + self._table.size):
-            lens = self._lenses.remember(demand.focus, Lens(demand.focus, self._features, self._rows, self._zones))
+            lens = self._lenses.remember(
+                demand.focus, AttributeView(demand.focus, self._features, self._rows, self._zones)
+            )
             lens.refresh()
         self._current = (demand, cursor, (lens, lens.plan(demand, budget)))
         return self._current[2]

@@ -9,7 +9,6 @@ from moorage_server.plugins.dra.search.problem import (
     Request,
     Result,
     SearchTimedOut,
-    Statistics,
     Unit,
 )
 from moorage_server.plugins.dra.search.solver import solve
@@ -23,7 +22,6 @@ __all__ = [
     "Request",
     "Result",
     "SearchTimedOut",
-    "Statistics",
     "Unit",
     "solve",
 ]

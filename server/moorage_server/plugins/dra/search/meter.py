@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from moorage_server.model.budget import Budget
-from moorage_server.plugins.dra.search.problem import Statistics
+from moorage_server.model.statistics import Statistics
 
 
 class Meter:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from moorage_server.model.base import Value
 from moorage_server.model.budget import OutOfTime
+from moorage_server.model.statistics import Statistics
 
 MAX_DEVICES_PER_CLAIM = 32
 
@@ -69,14 +70,6 @@ class Choice(Value, frozen=True):
     option: int
     units: tuple[int, ...]
     """In the order of the option's candidates."""
-
-
-class Statistics(Value, frozen=True):
-    steps: int = 0
-    """Devices and packings tried."""
-    backtracks: int = 0
-    pruned: int = 0
-    """Branches cut by counting, matching or symmetry."""
 
 
 class Result(Value, frozen=True):

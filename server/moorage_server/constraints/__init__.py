@@ -1,1 +1,0 @@
-"""The plain, one-node form of each placement rule."""

@@ -1,0 +1,38 @@
+"""The list of plugins. The scheduling cycle and the commit loop know them only through this module."""
+
+from __future__ import annotations
+
+from moorage_server.plugins.base import Plugin
+from moorage_server.plugins.dra.plugin import DynamicResources
+from moorage_server.plugins.group_resources.plugin import GroupResources
+from moorage_server.plugins.node_affinity.plugin import NodeAffinity
+from moorage_server.plugins.node_ports.plugin import NodePorts
+from moorage_server.plugins.node_resources.plugin import NodeResources
+from moorage_server.plugins.packing.index import PackingIndex
+from moorage_server.plugins.pod_topology.affinity import InterPodAffinity
+from moorage_server.plugins.pod_topology.spread import PodTopologySpread
+from moorage_server.plugins.volumes.plugin import Volumes
+from moorage_server.state.cluster_state import ClusterState
+from moorage_server.state.index import Index
+
+# In kube-scheduler's order. A refusal counts each node under the first plugin that rejects it.
+PLUGINS: tuple[type[Plugin], ...] = (
+    NodeAffinity,
+    NodePorts,
+    NodeResources,
+    Volumes,
+    PodTopologySpread,
+    InterPodAffinity,
+    GroupResources,
+    DynamicResources,
+)
+
+
+def empty_state() -> ClusterState:
+    """The state of a cluster that has no records yet, with every plugin's indexes."""
+    return ClusterState(_make_indexes)
+
+
+def _make_indexes(state: ClusterState) -> list[Index]:
+    # The packing policies only score nodes, so they have an index but no plugin.
+    return [*(index for plugin in PLUGINS for index in plugin.indexes(state)), PackingIndex(state)]

@@ -1,0 +1,36 @@
+"""The interface through which a plugin keeps its own data about a cluster."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from moorage_server.state.conflict_keys import WriteSet
+from moorage_server.state.node_table import PodInfo
+
+
+class Index:
+    """Data that is derived from a cluster's records, so that a plugin need not scan them for every pod.
+
+    ClusterState reports every change to the index, including the reverse changes that undo a fork. What an index
+    answers must depend only on the current records, never on the order in which they arrived.
+    """
+
+    record_types: ClassVar[tuple[type, ...]] = ()
+    """The types of record for which `put` and `conflict_keys` are called."""
+    tracks_pods: ClassVar[bool] = False
+    """Whether `add_pod`, `remove_pod` and `pod_conflict_keys` are called."""
+
+    def put(self, old: Any, new: Any) -> None:
+        """A record was created (`old` is None), replaced, or deleted (`new` is None)."""
+
+    def add_pod(self, pod_info: PodInfo, row: int) -> None:
+        """A pod started to take room on the node in this row, because it is bound or held there."""
+
+    def remove_pod(self, pod_info: PodInfo, row: int) -> None:
+        """The reverse of `add_pod`, with the same arguments."""
+
+    def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
+        """Add the keys that a commit writes when it changes this record, besides the record's own key."""
+
+    def pod_conflict_keys(self, pod_info: PodInfo, arriving: bool, write_set: WriteSet) -> None:
+        """Add the keys that a commit writes when this pod arrives on its node or leaves it, besides the node's key."""

@@ -1,0 +1,68 @@
+"""Works out a commit's conflict keys from its changes, so that no operation can forget one.
+
+An operation has to name only the keys of what it read without changing it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from moorage_server.model.pods import Pod
+from moorage_server.model.policies import Namespace, PriorityClass, RuntimeClass
+from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
+from moorage_server.state.conflict_keys import CONFIGURATION, WriteSet, node_key, pod_group_key, pod_key, request_key
+from moorage_server.state.node_table import PodInfo, footprint, pod_info_of
+from moorage_server.state.records import Change, Hold, Record, Reservation, Settings, Tombstone
+
+_CONFIGURATION_TYPES = (Namespace, PriorityClass, RuntimeClass, Settings)
+
+
+def write_set_of(changes: Iterable[Change], state: ClusterState) -> WriteSet:
+    write_set = WriteSet()
+    for key, old, new in changes:
+        record = old if new is None else new
+        assert record is not None
+        if isinstance(record, Hold):
+            _add_hold_keys(old, new, write_set)
+        else:
+            _add_record_keys(key, record, write_set)
+        if isinstance(record, (Hold, Pod)):
+            _add_pod_keys(pod_info_of(old), pod_info_of(new), state, write_set)
+        for index in state.indexes_of(record):
+            index.conflict_keys(old, new, write_set)
+    return write_set
+
+
+def _add_hold_keys(old: Record | None, new: Record | None, write_set: WriteSet) -> None:
+    """A hold uses its pod's key, so that holding a pod conflicts with observing it."""
+    for hold in (old, new):
+        if isinstance(hold, Hold):
+            write_set.checked.add(pod_key(hold.pod.meta.key))
+            write_set.checked.add(keys.reservation_key(hold.reservation))
+
+
+def _add_record_keys(key: str, record: Record, write_set: WriteSet) -> None:
+    write_set.checked.add(key)
+    if isinstance(record, Reservation):
+        if record.request_id:
+            write_set.checked.add(request_key(record.owner, record.request_id))
+    elif isinstance(record, Tombstone):
+        write_set.checked.add(keys.deleted_key(key))
+    elif isinstance(record, _CONFIGURATION_TYPES):
+        write_set.announced.add(CONFIGURATION)
+
+
+def _add_pod_keys(leaving: PodInfo | None, arriving: PodInfo | None, state: ClusterState, write_set: WriteSet) -> None:
+    if leaving and arriving and footprint(leaving) == footprint(arriving):
+        return
+    if leaving:
+        write_set.announced.add(node_key(leaving.node))
+        for index in state.pod_indexes:
+            index.pod_conflict_keys(leaving, False, write_set)
+    if arriving:
+        write_set.checked.add(node_key(arriving.node))
+        if arriving.pod.group:
+            write_set.announced.add(pod_group_key(arriving.pod.meta.namespace, arriving.pod.group))
+        for index in state.pod_indexes:
+            index.pod_conflict_keys(arriving, True, write_set)
