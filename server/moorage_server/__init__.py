@@ -1,1 +1,4 @@
-"""The Moorage worker. Internal: the public surface is the protos, the client package and the CLI."""
+"""The Moorage server. docs/internals/architecture.md describes its packages.
+
+All of it is internal. The public surface is the protos, the client packages and the CLI.
+"""

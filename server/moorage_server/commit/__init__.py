@@ -1,1 +1,4 @@
-"""Runs requests on a replica of a cluster, and commits what they changed to the store."""
+"""Runs requests on a worker's in-memory copy of a cluster, and commits what they changed to the store.
+
+A request finds its cluster in clusters.py, waits in request_queue.py, and is run and committed by loop.py.
+"""

@@ -1,4 +1,4 @@
-"""The replicas that a worker keeps, and which lane serves a request."""
+"""The clusters that a worker has in memory, and the request queues through which each is read and written."""
 
 from __future__ import annotations
 
@@ -24,79 +24,87 @@ T = TypeVar("T")
 Operation = Callable[[Transaction], T]
 
 DEFAULT = "default"
-PATIENCE_SECONDS = 0.25
+TIME_SLICE_SECONDS = 0.25
 MAX_REPLICAS = 256
 _IDLE_SECONDS = 900
-_SLOW_LANE_IDLE_SECONDS = 120
+_SLOW_REPLICA_IDLE_SECONDS = 120
 _NAME = re.compile(r"[^\x00-\x1f\x7f]{1,253}")
 
 
 def cluster_name(name: str) -> str:
+    """The validated name of the cluster that a request means."""
     if name and not _NAME.fullmatch(name):
         raise InvalidInput("cluster", f"{quote(name)} is not a name", "use up to 253 characters, none a control code")
     return name or DEFAULT
 
 
 class Cluster:
-    """A slow request that others wait for moves to a second replica, where it delays only other slow ones."""
+    """One cluster, with two replicas (in-memory copies) that each have a request queue.
+
+    Every request starts on the first. One that runs past its time slice while others wait is undone and starts again on
+    the second, where it delays only other slow requests. The second is loaded on demand, and dropped when idle.
+    """
 
     def __init__(
-        self, store: Store, name: str, tally: CommitCounters, patience: float, slow_places: threading.Semaphore
+        self, store: Store, name: str, counters: CommitCounters, time_slice: float, slow_slots: threading.Semaphore
     ) -> None:
         self.name = name
         self.used_at = time.monotonic()
-        self.quick = RequestQueue(Replica(store, name), tally, patience)
-        self._tally = tally
-        self._slow = RequestQueue(Replica(store, name), tally)
+        self.quick = RequestQueue(Replica(store, name), counters, time_slice)
+        self._counters = counters
+        self._slow = RequestQueue(Replica(store, name), counters)
         self._slow_used_at = self.used_at
-        self._slow_places = slow_places
+        self._slow_slots = slow_slots
 
     def read(self, operation: Operation[T], timer: Timer) -> tuple[T, Position]:
+        """Run an operation that commits nothing. Also returns the position of the state that it saw."""
         checked = self._if_exists(operation)
         try:
             return self.quick.read(checked, timer)
         except TimeSliceExceeded:
-            with self._slow_place():
-                return self._slow_lane(timer).read(checked, timer)
+            with self._slow_slot():
+                return self._slow_queue(timer).read(checked, timer)
 
     def write(
         self, operation: Operation[T], timer: Timer, *, frees: bool = False, creates: bool = False
     ) -> tuple[T, Position]:
+        """Run and commit an operation. `frees`: it only gives things back. `creates`: the cluster need not exist."""
         checked = _creating(operation) if creates else self._if_exists(operation)
         try:
             return self.quick.write(checked, timer, frees=frees)
         except TimeSliceExceeded:
-            with self._slow_place():
-                return self._slow_lane(timer).write(checked, timer, frees=frees)
+            with self._slow_slot():
+                return self._slow_queue(timer).write(checked, timer, frees=frees)
 
     def tidy(self) -> None:
-        """Follow the store and expire what is due, so that watchers hear of it and the next request starts warm."""
-        if time.monotonic() - self._slow_used_at > _SLOW_LANE_IDLE_SECONDS and self._slow.replica.loaded:
-            self._slow = RequestQueue(Replica(self.quick.replica.store, self.name), self._tally)
+        """Catch up with the store and expire leases, so that watchers hear of it and the next request is quick."""
+        if time.monotonic() - self._slow_used_at > _SLOW_REPLICA_IDLE_SECONDS and self._slow.replica.loaded:
+            self._slow = RequestQueue(Replica(self.quick.replica.store, self.name), self._counters)
         if not self.quick.busy:
             self.quick.read(lambda _: None, Timer())
 
     @contextmanager
-    def _slow_place(self) -> Iterator[None]:
-        """Slow requests wait long, so unless they are counted they come to hold every thread."""
-        if not self._slow_places.acquire(blocking=False):
+    def _slow_slot(self) -> Iterator[None]:
+        """Limits the number of slow requests, which would otherwise come to occupy every thread of the worker."""
+        if not self._slow_slots.acquire(blocking=False):
             raise Overloaded("this worker is serving its limit of slow requests; nothing was written, so try again")
         try:
             yield
         finally:
-            self._slow_places.release()
+            self._slow_slots.release()
 
-    def _slow_lane(self, timer: Timer) -> RequestQueue:
-        self._tally.slow_requests += 1
-        self._slow_used_at, lane = time.monotonic(), self._slow
-        with lane.exclusively(timer) as replica:
+    def _slow_queue(self, timer: Timer) -> RequestQueue:
+        """The queue of the second replica, which starts as a copy of the first rather than reading the whole store."""
+        self._counters.slow_requests += 1
+        self._slow_used_at, queue = time.monotonic(), self._slow
+        with queue.exclusively(timer) as replica:
             if not replica.loaded:
                 with self.quick.exclusively(timer) as original:
                     copy = original.copy() if original.loaded else None
                 if copy is not None:
                     replica.start_from(copy)
             replica.catch_up()
-        return lane
+        return queue
 
     def _if_exists(self, operation: Operation[T]) -> Operation[T]:
         def checked(transaction: Transaction) -> T:
@@ -108,6 +116,8 @@ class Cluster:
 
 
 def _creating(operation: Operation[T]) -> Operation[T]:
+    """A cluster exists once it has any record, so an operation that may create one also writes its settings."""
+
     def creating(transaction: Transaction) -> T:
         if keys.SETTINGS not in transaction.state.records:
             transaction.state.put(keys.SETTINGS, Settings())
@@ -117,13 +127,13 @@ def _creating(operation: Operation[T]) -> Operation[T]:
 
 
 class Clusters:
-    """Replicas are only caches: one that is dropped while in use finishes its requests and is then collected."""
+    """A cache of Cluster objects. One that is dropped while in use finishes its requests and is then collected."""
 
-    def __init__(self, store: Store, patience: float = PATIENCE_SECONDS, slow_places: int = 64) -> None:
+    def __init__(self, store: Store, time_slice: float = TIME_SLICE_SECONDS, slow_places: int = 64) -> None:
         self.store = store
         self.tally = CommitCounters()
-        self._patience = patience
-        self._slow_places = threading.Semaphore(slow_places)
+        self._time_slice = time_slice
+        self._slow_slots = threading.Semaphore(slow_places)
         self._lock = threading.Lock()
         self._open: dict[str, Cluster] = {}
 
@@ -133,10 +143,10 @@ class Clusters:
         return cluster
 
     def in_memory(self) -> list[Cluster]:
-        """After dropping those that nobody has asked about for a while."""
+        """The cached clusters, after dropping those that nobody has asked about for a while."""
         with self._lock:
-            horizon = time.monotonic() - _IDLE_SECONDS
-            self._open = {name: cluster for name, cluster in self._open.items() if cluster.used_at > horizon}
+            cutoff = time.monotonic() - _IDLE_SECONDS
+            self._open = {name: cluster for name, cluster in self._open.items() if cluster.used_at > cutoff}
             return list(self._open.values())
 
     def _add(self, name: str) -> Cluster:
@@ -144,11 +154,12 @@ class Clusters:
             if name not in self._open:
                 if len(self._open) >= MAX_REPLICAS:
                     # Names that do not exist go first, so that mistyped ones cannot push real replicas out.
-                    del self._open[min(self._open.values(), key=_worth).name]
-                self._open[name] = Cluster(self.store, name, self.tally, self._patience, self._slow_places)
+                    del self._open[min(self._open.values(), key=_eviction_order).name]
+                self._open[name] = Cluster(self.store, name, self.tally, self._time_slice, self._slow_slots)
             return self._open[name]
 
 
-def _worth(cluster: Cluster) -> tuple[bool, float]:
+def _eviction_order(cluster: Cluster) -> tuple[bool, float]:
+    """Clusters that do not exist come first, and then the least recently used."""
     replica = cluster.quick.replica
     return not replica.loaded or replica.position != ORIGIN, cluster.used_at

@@ -39,7 +39,7 @@ _MAX_PRIORITY_MS = 5000
 
 
 @dataclass(slots=True)
-class Request(Generic[T]):
+class QueuedRequest(Generic[T]):
     """One caller's operation, and its result once it has run."""
 
     operation: Callable[[Transaction], T]
@@ -65,7 +65,7 @@ class CommitCounters:
 
 
 @dataclass(slots=True)
-class _Attempt:
+class _BatchProgress:
     """How far one batch has come."""
 
     caught_up: bool
@@ -87,10 +87,10 @@ class CommitLoop:
         self._start_timer = start_timer
         self._others_are_writing = False
 
-    def run(self, batch: Sequence[Request[Any]], caught_up: bool = False) -> None:
+    def run(self, batch: Sequence[QueuedRequest[Any]], caught_up: bool = False) -> None:
         """Give each request its result or error. None is answered before the changes that it saw are committed."""
         replica = self._replica
-        attempt = _Attempt(caught_up, time.monotonic() + _MAX_WAIT_FOR_PRIORITY_SECONDS)
+        attempt = _BatchProgress(caught_up, time.monotonic() + _MAX_WAIT_FOR_PRIORITY_SECONDS)
         while attempt.conflicts < MAX_ATTEMPTS:
             if not replica.loaded or (self._others_are_writing and not attempt.caught_up):
                 self.catch_up()
@@ -121,7 +121,9 @@ class CommitLoop:
         self._others_are_writing = changed and not reloaded
         return changed
 
-    def _decide_and_commit(self, batch: Sequence[Request[Any]], attempt: _Attempt) -> Committed | Conflict | None:
+    def _decide_and_commit(
+        self, batch: Sequence[QueuedRequest[Any]], attempt: _BatchProgress
+    ) -> Committed | Conflict | None:
         """Run the requests on a fork, which is kept only if the store accepts its changes. None: nothing changed."""
         replica, began = self._replica, time.monotonic()
         transaction = self._begin(attempt)
@@ -147,7 +149,7 @@ class CommitLoop:
         replica.adopt(outcome, commit.writes, began)
         return outcome
 
-    def _begin(self, attempt: _Attempt) -> Transaction:
+    def _begin(self, attempt: _BatchProgress) -> Transaction:
         replica = self._replica
         transaction = Transaction(
             replica.state, replica.now(), replica.position, secrets.token_hex(8), attempt.conflicts
@@ -155,12 +157,12 @@ class CommitLoop:
         transaction.exclusive = not attempt.caught_up
         return transaction
 
-    def _require_no_expiry(self, transaction: Transaction, attempt: _Attempt) -> None:
+    def _require_no_expiry(self, transaction: Transaction, attempt: _BatchProgress) -> None:
         """An old reading of the store's clock may lag, and hide a lease that expired before the requests arrived."""
         if not attempt.caught_up and (due := transaction.state.timers.earliest()):
             transaction.require_before(due)
 
-    def _run_request(self, request: Request[Any], transaction: Transaction) -> None:
+    def _run_request(self, request: QueuedRequest[Any], transaction: Transaction) -> None:
         """A request that fails leaves no change behind, and does not affect the others in its batch."""
         if isinstance(request.error, TimeSliceExceeded):
             return
@@ -174,7 +176,7 @@ class CommitLoop:
             except EXPECTED_ERRORS as error:
                 request.error = error
 
-    def _prepare_retry(self, conflict: Conflict, attempt: _Attempt) -> None:
+    def _prepare_retry(self, conflict: Conflict, attempt: _BatchProgress) -> None:
         self._counters.conflicts += 1
         self._others_are_writing = True
         self._replica.follow(conflict.missed)
@@ -206,7 +208,7 @@ def _commit_of(changes: list[Change], transaction: Transaction) -> Commit:
     )
 
 
-def _ask_for_priority(commit: Commit, attempt: _Attempt, deciding_seconds: float) -> None:
+def _ask_for_priority(commit: Commit, attempt: _BatchProgress, deciding_seconds: float) -> None:
     """Without priority, a large batch could conflict with a stream of small commits for ever."""
     if attempt.conflicts >= _CONFLICTS_BEFORE_PRIORITY:
         attempt.priority_ticket = attempt.priority_ticket or secrets.token_hex(8)

@@ -1,4 +1,7 @@
-"""A disposable copy of one cluster, fed from the store."""
+"""A replica: a worker's in-memory copy of one cluster, which follows the store's log of commits.
+
+The store has the only true state, so a replica can be thrown away and loaded again at any time.
+"""
 
 from __future__ import annotations
 
@@ -11,21 +14,22 @@ from moorage_store import ORIGIN, Changes, Committed, HistoryLost, Position, Sto
 
 
 class Replica:
-    """Not safe for threads: its lane lets one in at a time."""
+    """Not thread-safe: its request queue lets one thread in at a time."""
 
     def __init__(self, store: Store, cluster: str) -> None:
         self.store = store
         self.cluster = cluster
         self.state = empty_state()
         self.position = ORIGIN
+        """The newest commit that the state includes."""
         self.loaded = False
         self.synced_at = float("-inf")
-        """When, on the monotonic clock, the latest look at the store began."""
+        """When the latest call to the store began, on the monotonic clock."""
         self._clock_offset = 0
         self._durable = ORIGIN
 
     def now(self) -> int:
-        """The store's time, carried forward from its latest reply. It errs early, and commits check it."""
+        """The store's time, estimated from its latest reply. It is never ahead, and commits check the real time."""
         return self._clock_offset + time.monotonic_ns() // 1000
 
     def catch_up(self) -> bool:
@@ -43,6 +47,7 @@ class Replica:
         return changes is None or bool(changes.entries)
 
     def follow(self, changes: Changes) -> None:
+        """Apply other workers' commits to the state."""
         self._set_clock(changes.now)
         if not changes.entries:
             return
@@ -56,13 +61,14 @@ class Replica:
                     state.put(key, codec.decode(key, value))
                     state.versions[key] = entry.position.revision
             self.position = entry.position
-        # Only now: a record that could not be read leaves the state half changed, to be loaded again.
+        # Set last, because an unreadable record leaves the state half changed, and it must then be loaded again.
         self.loaded = True
 
     def adopt(self, committed: Committed, writes: Writes, began: float) -> None:
-        """Take on a commit of our own, whose changes are in the state already.
+        """Record a commit of our own, whose changes are in the state already.
 
-        The missed commits wrote other records, or this one would have conflicted, so the order does not matter.
+        Any commits that came before it wrote other records, or it would have conflicted, so they can be applied after
+        it.
         """
         self.follow(committed.missed)
         versions, revision = self.state.versions, committed.position.revision
@@ -75,7 +81,10 @@ class Replica:
         self._durable = committed.position
 
     def await_durable(self) -> None:
-        """A retry may find its work done by a commit whose own wait for replicas or fsync never ended."""
+        """Wait until the store has the current position on disk or on its replicas, if it is set up to.
+
+        A retry needs this too: it may find its work done by a commit whose own wait never finished.
+        """
         if self._durable is not self.position:
             self.store.await_durable(self.cluster, self.position)
             self._durable = self.position
@@ -86,7 +95,7 @@ class Replica:
         self.state, self.position = empty_state(), ORIGIN
 
     def copy(self) -> ReplicaCopy:
-        """What another replica needs to start from here without reading the store. Quick, as records are shared."""
+        """What a second replica needs to start from here without reading the store. The records are shared."""
         return dict(self.state.records), dict(self.state.versions), self.position
 
     def start_from(self, copy: ReplicaCopy) -> None:

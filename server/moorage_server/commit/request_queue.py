@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
-from moorage_server.commit.loop import EXPECTED_ERRORS, CommitCounters, CommitLoop, Request
+from moorage_server.commit.loop import EXPECTED_ERRORS, CommitCounters, CommitLoop, QueuedRequest
 from moorage_server.commit.replica import Replica
 from moorage_server.commit.timer import Timer
 from moorage_server.model.call_errors import CallRefused
@@ -32,7 +32,7 @@ class RequestQueue:
         self._loop = CommitLoop(replica, counters, self._start_timer)
         self._time_slice = time_slice
         self._changed = threading.Condition(threading.Lock())
-        self._waiting: deque[Request[Any]] = deque()
+        self._waiting: deque[QueuedRequest[Any]] = deque()
         self._running = 0
         """The size of the batch that has the replica."""
 
@@ -42,7 +42,7 @@ class RequestQueue:
 
     def write(self, operation: Callable[[Transaction], T], timer: Timer, *, frees: bool = False) -> tuple[T, Position]:
         """Run an operation and commit what it changed. It may run several times, and on another thread."""
-        request = Request(operation, timer, frees)
+        request = QueuedRequest(operation, timer, frees)
         if batch := self._wait_for_replica(request):
             try:
                 self._run_batch(batch)
@@ -60,7 +60,7 @@ class RequestQueue:
                 self._loop.catch_up()
             if replica.state.timers.first_due(replica.now()) is not None:
                 # Every batch begins by expiring leases, so an empty request is enough.
-                self._loop.run([Request(lambda _: None, timer, frees=True)], caught_up=True)
+                self._loop.run([QueuedRequest(lambda _: None, timer, frees=True)], caught_up=True)
             transaction = Transaction(replica.state, replica.now(), replica.position, "", budget=timer)
             self._start_timer(timer)
             with replica.state.fork():
@@ -69,7 +69,7 @@ class RequestQueue:
     @contextmanager
     def exclusively(self, timer: Timer) -> Iterator[Replica]:
         """Wait for the replica, and keep it until the block ends."""
-        batch = self._wait_for_replica(Request(lambda _: None, timer, alone=True))
+        batch = self._wait_for_replica(QueuedRequest(lambda _: None, timer, alone=True))
         try:
             yield self.replica
         except (*EXPECTED_ERRORS, StoreError):
@@ -80,7 +80,7 @@ class RequestQueue:
         finally:
             self._release_replica(batch)
 
-    def _wait_for_replica(self, request: Request[Any]) -> list[Request[Any]]:
+    def _wait_for_replica(self, request: QueuedRequest[Any]) -> list[QueuedRequest[Any]]:
         """The batch that this thread is to run. Empty if another thread has run the request in its own batch."""
         with self._changed:
             self._waiting.append(request)
@@ -95,7 +95,7 @@ class RequestQueue:
             self._running = len(batch)
             return batch
 
-    def _leave_if_abandoned(self, request: Request[Any]) -> None:
+    def _leave_if_abandoned(self, request: QueuedRequest[Any]) -> None:
         try:
             request.timer.check_wanted()
         except CallRefused:
@@ -103,14 +103,14 @@ class RequestQueue:
             self._changed.notify_all()
             raise
 
-    def _release_replica(self, batch: list[Request[Any]]) -> None:
+    def _release_replica(self, batch: list[QueuedRequest[Any]]) -> None:
         with self._changed:
             for request in batch:
                 request.done = True
             self._running = 0
             self._changed.notify_all()
 
-    def _run_batch(self, batch: list[Request[Any]]) -> None:
+    def _run_batch(self, batch: list[QueuedRequest[Any]]) -> None:
         try:
             self._loop.run(batch)
             if any(request.error is None for request in batch):

@@ -1,4 +1,4 @@
-"""How long a request may run."""
+"""The time limits of one request: the caller's deadline, the limit on searching, and its time slice."""
 
 from __future__ import annotations
 
@@ -10,20 +10,24 @@ from moorage_server.model.budget import Budget, OutOfTime
 from moorage_server.model.call_errors import Abandoned
 
 SEARCH_SECONDS = 5.0
-_SEARCHES_A_REQUEST = 6
-"""A request may search for this many times the limit of one pod."""
+"""How long the search for one pod may take before the answer is UNDECIDED."""
+_SEARCHES_PER_REQUEST = 6
+"""All the searches of a request together may take this many times the limit for one pod."""
 _REPLY_SECONDS = 0.1
 """A search stops this long before the caller's deadline, so that the caller hears "undecided" and not a time-out."""
 _POLL_SECONDS = 0.02
+"""How often to ask whether the caller has cancelled."""
 _PAUSE_SECONDS = 0.02
-"""Searches check far more often than this. A longer gap went on building an index, or waiting for a processor."""
+"""Searches call `check` far more often than this, so a longer gap was spent building an index or waiting for a CPU."""
 
 
 class TimeSliceExceeded(Exception):
-    """The request is too slow for a lane that others wait on. It is undone, and starts again in the slow lane."""
+    """The request is slow, and others wait for it. It is undone, and starts again in the queue for slow requests."""
 
 
 class Timer(Budget):
+    """Searches call its methods now and then, and it raises an exception when one of the limits has passed."""
+
     def __init__(
         self,
         seconds: float | None = None,
@@ -36,40 +40,41 @@ class Timer(Budget):
         self._wanted = wanted
         self._search_seconds = search_seconds
         self._next_poll = self.arrived + _POLL_SECONDS
-        self._lane_end = self._last_search_end = self._search_end = math.inf
-        self._checked_at, self._grace = self.arrived, 0.0
-        self._others_wait: Callable[[], bool] = bool
+        self._slice_end = self._last_search_end = self._search_end = math.inf
+        self._checked_at, self._extension_left = self.arrived, 0.0
+        self._others_wait: Callable[[], bool] = lambda: False
 
     def start_time_slice(self, seconds: float, others_wait: Callable[[], bool]) -> None:
-        """The request starts, or starts again, in a lane that it must leave after this long if others wait for it."""
+        """The request starts, or starts again. After this many seconds it is stopped if `others_wait()` is true."""
         now, self._others_wait = monotonic(), others_wait
         self._poll(now)
-        self._lane_end, self._checked_at, self._grace = now + seconds, now, 2 * seconds
+        self._slice_end, self._checked_at, self._extension_left = now + seconds, now, 2 * seconds
         margin = min(_REPLY_SECONDS, (self._deadline - self.arrived) / 4)
-        limit = now + _SEARCHES_A_REQUEST * self._search_seconds
+        limit = now + _SEARCHES_PER_REQUEST * self._search_seconds
         self._search_end = self._last_search_end = min(limit, self._deadline - margin)
 
     def next_search(self) -> None:
         now = monotonic()
-        self._yield_if_due(now)
+        self._check_time_slice(now)
         self._search_end = min(now + self._search_seconds, self._last_search_end)
 
     def check(self) -> None:
         now = monotonic()
         if now > self._search_end:
             raise OutOfTime
-        self._yield_if_due(now)
+        self._check_time_slice(now)
 
     def check_wanted(self) -> None:
+        """Raise Abandoned if the caller has cancelled or its deadline has passed."""
         self._poll(monotonic())
 
-    def _yield_if_due(self, now: float) -> None:
-        # Starting again on another replica would only build the same indexes a second time.
+    def _check_time_slice(self, now: float) -> None:
+        # A pause extends the slice, up to a limit: on another replica the request would only build the same indexes.
         if (pause := now - self._checked_at) > _PAUSE_SECONDS:
-            self._lane_end += min(pause, self._grace)
-            self._grace = max(self._grace - pause, 0)
+            self._slice_end += min(pause, self._extension_left)
+            self._extension_left = max(self._extension_left - pause, 0)
         self._checked_at = now
-        if now > self._lane_end and self._others_wait():
+        if now > self._slice_end and self._others_wait():
             raise TimeSliceExceeded
         self._poll(now)
 

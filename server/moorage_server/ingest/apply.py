@@ -1,4 +1,8 @@
-"""Apply, Delete and Sync. What is observed is always accepted; holds give way in the same commit."""
+"""Writes and deletes the Kubernetes objects that callers report through Apply, Delete and Sync.
+
+What Kubernetes has is a fact, so it is always accepted. A hold (room that Reserve keeps for a pod) that no longer fits
+is marked as displaced in the same commit.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,14 @@ from moorage_server.state.records import Phase, Tombstone
 from moorage_server.state.transaction import Transaction
 
 TOMBSTONE_LIFE = 600 * SECOND
+"""How long a deleted UID is remembered, so that a late update does not bring the object back."""
 PRUNE_LIMIT = 20_000
-"""How much one commit of a Sync's finish deletes."""
+"""How many objects one commit deletes at the end of a Sync."""
 
 
 class Ref(Value, frozen=True):
+    """Names an object by kind and namespace/name. An empty UID matches any."""
+
     kind: str
     key: str
     uid: str = ""
@@ -27,31 +34,34 @@ class Ref(Value, frozen=True):
 
 @dataclass(slots=True)
 class Applied:
+    """What became of the objects of one Apply."""
+
     written: int = 0
     unchanged: int = 0
     ignored: list[tuple[KubeObject, str]] = field(default_factory=list)
+    """The objects that were older than what is stored, each with the reason."""
 
 
 def apply(transaction: Transaction, objects: Iterable[KubeObject]) -> Applied:
-    # It never moves to the slow lane, however large it is: every replica has to take the objects in anyway.
+    # This never checks its time slice, however large it is, since every replica has to take the objects in anyway.
     state, applied, reconciler = transaction.state, Applied(), Reconciler(transaction)
-    unwritten: dict[str, KubeObject] = {}
+    newest_unchanged: dict[str, KubeObject] = {}
     for obj in objects:
         key = keys.key_of(obj)
         transaction.reads.add(key)
         old = state.records.get(key)
         assert old is None or isinstance(old, KubeObject)
-        if reason := _why_stale(transaction, unwritten.get(key, old), obj):
+        if reason := _why_stale(transaction, newest_unchanged.get(key, old), obj):
             applied.ignored.append((obj, reason))
         elif old is not None and same_content(old, obj):
             applied.unchanged += 1
             if obj.meta.resource_version is not None:
-                unwritten[key] = obj
+                newest_unchanged[key] = obj
         else:
-            unwritten.pop(key, None)
+            newest_unchanged.pop(key, None)
             applied.written += 1
             if old is not None and not same_uid(old.meta.uid, obj.meta.uid):
-                _bury(transaction, Ref(old.kind, old.meta.key, old.meta.uid))
+                _add_tombstone(transaction, Ref(old.kind, old.meta.key, old.meta.uid))
                 reconciler.observe(old, None)
                 old = None
             reconciler.observe(old, obj)
@@ -60,7 +70,7 @@ def apply(transaction: Transaction, objects: Iterable[KubeObject]) -> Applied:
 
 
 def delete(transaction: Transaction, refs: Sequence[Ref]) -> int:
-    """How many of the objects were there."""
+    """Delete objects, and the holds of pods among them. Returns how many of the objects existed."""
     state, reconciler, deleted = transaction.state, Reconciler(transaction), 0
     for ref in refs:
         transaction.reads.add(keys.observed_key(ref.kind, ref.key))
@@ -71,16 +81,20 @@ def delete(transaction: Transaction, refs: Sequence[Ref]) -> int:
         end_holds(transaction, holds, POD_DELETED)
         if old is not None:
             reconciler.observe(old, None)
-        _bury(transaction, Ref(ref.kind, ref.key, ref.uid or (old.meta.uid if old else "")))
+        _add_tombstone(transaction, Ref(ref.kind, ref.key, ref.uid or (old.meta.uid if old else "")))
         for hold in holds:
-            _bury(transaction, Ref(ref.kind, ref.key, hold.pod.meta.uid))
-        deleted += old is not None or bool(holds)
+            _add_tombstone(transaction, Ref(ref.kind, ref.key, hold.pod.meta.uid))
+        if old is not None or holds:
+            deleted += 1
     reconciler.finish()
     return deleted
 
 
 def prune(transaction: Transaction, kinds: Collection[str], listed: Collection[str], began: int) -> int:
-    """Delete up to PRUNE_LIMIT of what a Sync did not list, by record key, and that has not changed since it began."""
+    """Delete up to PRUNE_LIMIT objects that a Sync did not list, and return how many were deleted.
+
+    `listed` has record keys. An object written after revision `began`, when the Sync started, is kept.
+    """
     state, reconciler = transaction.state, Reconciler(transaction)
     # Other requests may share this commit, and what they wrote has no new version yet.
     just_written = state.uncommitted()
@@ -88,28 +102,29 @@ def prune(transaction: Transaction, kinds: Collection[str], listed: Collection[s
     def is_old(key: str) -> bool:
         return key not in just_written and state.versions.get(key, began + 1) <= began
 
-    gone = [
+    stale = [
         obj
         for kind in kinds
         for obj in state.objects(KINDS[kind]).values()
         if (key := keys.key_of(obj)) not in listed and is_old(key)
     ][:PRUNE_LIMIT]
-    for obj in gone:
-        reconciler.observe(obj, None, spare_holds=True)
-    # A lease has its own end. A confirmed hold has none, so a missed delete would keep it for ever.
+    for obj in stale:
+        reconciler.observe(obj, None, keep_holds=True)
+    # A confirmed hold does not expire, so it would stay for ever if the deletion of its pod was missed.
     orphans = [
         hold
         for hold in (state.holds.by_id.values() if Pod.kind in kinds else ())
         if hold.phase is Phase.CONFIRMED
         and is_old(keys.hold_key(hold))
         and state.observed_pod(hold.pod.meta.key, hold.pod.meta.uid) is None
-    ][: PRUNE_LIMIT - len(gone)]
+    ][: PRUNE_LIMIT - len(stale)]
     end_holds(transaction, orphans, POD_DELETED)
     reconciler.finish()
-    return len(gone) + len(orphans)
+    return len(stale) + len(orphans)
 
 
 def _why_stale(transaction: Transaction, old: KubeObject | None, new: KubeObject) -> str:
+    """Why `new` must be an older version than what is known already. Empty if it may be written."""
     meta = new.meta
     if meta.uid and keys.tombstone_key(new.kind, meta.key, meta.uid) in transaction.state.records:
         return "an object with this UID was deleted in the last ten minutes; one created again has a new UID"
@@ -123,7 +138,7 @@ def _why_stale(transaction: Transaction, old: KubeObject | None, new: KubeObject
     return ""
 
 
-def _bury(transaction: Transaction, ref: Ref) -> None:
+def _add_tombstone(transaction: Transaction, ref: Ref) -> None:
     if ref.uid:
         key = keys.tombstone_key(ref.kind, ref.key, ref.uid)
         if key not in transaction.state.records:

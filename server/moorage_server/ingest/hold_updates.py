@@ -1,4 +1,9 @@
-"""What an observed change does to holds: it takes over from them, ends them, or displaces them."""
+"""Updates holds when Kubernetes objects change. A hold is the room that Reserve keeps for a pod until it is bound.
+
+A hold ends when its pod is deleted or finishes. When the pod is observed as bound, the pod counts instead of the hold.
+When anything else takes the hold's room, the hold is marked as displaced. Plugins follow their own objects, such as
+claims and volumes, through their HoldTrackers.
+"""
 
 from __future__ import annotations
 
@@ -20,25 +25,25 @@ POD_FINISHED = "its pod finished"
 
 
 class Reconciler:
-    """Objects may come in any order, so whatever depends on several of them waits for `finish`."""
+    """Writes the objects of one request. They may come in any order, so holds are checked only in `finish`."""
 
     def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
         self._state = transaction.state
-        self._nodes: set[str] = set()
+        self._changed_nodes: set[str] = set()
         self._trackers = [tracker for plugin in PLUGINS if (tracker := plugin.hold_tracker(transaction))]
 
-    def observe(self, old: KubeObject | None, new: KubeObject | None, *, spare_holds: bool = False) -> None:
-        """Write a change. `spare_holds` keeps a deleted pod's hold unless the pod had taken over from it."""
+    def observe(self, old: KubeObject | None, new: KubeObject | None, *, keep_holds: bool = False) -> None:
+        """Write a change. With `keep_holds`, deleting a pod ends its hold only if the pod had been bound."""
         changed = new or old
         assert changed is not None
         for tracker in self._trackers:
             tracker.before_change(old, new)
         self._state.put(keys.key_of(changed), new)
         if isinstance(changed, Pod):
-            self._pod(old if isinstance(old, Pod) else None, new if isinstance(new, Pod) else None, spare_holds)
+            self._pod_changed(old if isinstance(old, Pod) else None, new if isinstance(new, Pod) else None, keep_holds)
         elif isinstance(changed, Node):
-            self._node(changed, deleted=new is None)
+            self._node_changed(changed, deleted=new is None)
         for tracker in self._trackers:
             tracker.after_change(old, new)
 
@@ -48,30 +53,30 @@ class Reconciler:
         if not state.holds.by_id:
             return
         suspects = {hold_id for tracker in self._trackers for hold_id in tracker.finish()}
-        for name in self._nodes & state.nodes.by_name.keys():
+        for name in self._changed_nodes & state.nodes.by_name.keys():
             suspects.update(pod.hold.id for pod in state.nodes.by_name[name].pods.values() if pod.hold)
         flag_displaced(state, suspects)
 
-    def _pod(self, old: Pod | None, new: Pod | None, spare_holds: bool) -> None:
-        either = new or old
-        assert either is not None
+    def _pod_changed(self, old: Pod | None, new: Pod | None, keep_holds: bool) -> None:
+        pod = new or old
+        assert pod is not None
         before = pod_info_of(old)
-        for hold in self._state.holds.named(either.meta.key):
-            if not same_uid(hold.pod.meta.uid, either.meta.uid):
-                # The pod that took over had no UID, and has turned out to be another.
+        for hold in self._state.holds.named(pod.meta.key):
+            if not same_uid(hold.pod.meta.uid, pod.meta.uid):
+                # The bound pod that replaced this hold had no UID, and has turned out to be a different pod.
                 if hold.phase is Phase.BOUND:
                     end_holds(self._transaction, [hold], POD_DELETED)
             elif new is not None and new.finished:
                 end_holds(self._transaction, [hold], POD_FINISHED)
             elif new is not None and new.node:
                 self._follow_pod(hold, new)
-            elif hold.phase is Phase.BOUND or (new is None and not spare_holds):
+            elif hold.phase is Phase.BOUND or (new is None and not keep_holds):
                 end_holds(self._transaction, [hold], POD_DELETED)
             elif new is not None:
                 self._follow_pod(hold, new)
         after = pod_info_of(new)
         if after and not (before and footprint(before) == footprint(after)):
-            self._nodes.add(after.node)
+            self._changed_nodes.add(after.node)
 
     def _follow_pod(self, hold: Hold, pod: Pod) -> None:
         """Once the pod is bound, it counts on its node instead of its hold."""
@@ -83,10 +88,10 @@ class Reconciler:
             # An earlier tracker may have rewritten the hold.
             tracker.pod_observed(self._state.holds.by_id[hold.id], pod, just_bound)
 
-    def _node(self, node: Node, deleted: bool) -> None:
+    def _node_changed(self, node: Node, deleted: bool) -> None:
         name = node.meta.name
-        self._nodes.add(name)
-        # Flagged at once, because a node of the same name may come in the same commit.
-        if deleted and (row := self._state.nodes.by_name.get(name)):
-            for hold in [pod.hold for pod in row.pods.values() if pod.hold and not pod.hold.displaced]:
+        self._changed_nodes.add(name)
+        # Marked at once, because a node of the same name may come in the same commit.
+        if deleted and (node_state := self._state.nodes.by_name.get(name)):
+            for hold in [pod.hold for pod in node_state.pods.values() if pod.hold and not pod.hold.displaced]:
                 self._state.put(keys.hold_key(hold), replace(hold, displaced=f"node {name} was deleted"))

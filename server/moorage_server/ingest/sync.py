@@ -1,4 +1,8 @@
-"""One Sync, from begin to finish. It lives only as long as its stream, so an abandoned one leaves nothing behind."""
+"""One Sync call, which replaces all objects of some kinds with a list that arrives in pages.
+
+Each page is applied as it comes. At the end, the objects that were not listed are deleted. Nothing about the Sync
+itself is stored, so one that is abandoned leaves nothing to clean up.
+"""
 
 from __future__ import annotations
 
@@ -18,15 +22,15 @@ class Sync:
         self._cluster, self._kinds = cluster, kinds
         self._listed: set[str] = set()
         _, self.began = cluster.write(lambda _: None, timer, creates=True)
-        self._reached = self.began
+        self._checked_up_to = self.began
 
     def note_page(self, record_keys: Iterable[str]) -> None:
-        """A page has been applied."""
+        """Record that a page with these objects has been applied."""
         self._listed.update(record_keys)
         self._check_history()
 
     def finish(self, new_timer: Callable[[], Timer]) -> tuple[int, Position]:
-        """How much was deleted."""
+        """Delete what was not listed, in as many commits as it takes. Returns the count, and the last commit."""
         total = 0
         while True:
             self._check_history()
@@ -42,10 +46,10 @@ class Sync:
         return deleted
 
     def _check_history(self) -> None:
-        """After a rollback, pages may be gone, and revisions no longer say what was written before begin."""
+        """Fail if the store has rolled back: pages may be lost, and revisions no longer show what is older."""
         replica = self._cluster.quick.replica
         try:
-            entries = replica.store.changes(replica.cluster, self._reached).entries
+            entries = replica.store.changes(replica.cluster, self._checked_up_to).entries
         except HistoryLost:
             raise Contended("the store lost track of where this Sync began; start it again") from None
-        self._reached = entries[-1].position if entries else self._reached
+        self._checked_up_to = entries[-1].position if entries else self._checked_up_to

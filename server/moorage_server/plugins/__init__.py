@@ -1,1 +1,1 @@
-"""Each rule as it applies to one pod: a vector form over all nodes, and a plain form for one."""
+"""The scheduling rules, one package for each subject. base.py is their interface, and registry.py lists them."""

@@ -1,4 +1,9 @@
-"""Whether a hold still has what it relied on, now that something else has been observed."""
+"""Finds the holds that no longer fit after a change in the cluster, and marks them as displaced.
+
+A hold is the room that Reserve keeps for a pod. It can lose that room, for example when another scheduler binds a pod
+to the same node. A displaced hold cannot be confirmed or renewed, so its owner learns that it must reserve again. A
+nominated hold is one that waits for preemption victims to go.
+"""
 
 from __future__ import annotations
 
@@ -14,32 +19,36 @@ from moorage_server.state.records import Hold, Phase
 
 
 def flag_displaced(state: ClusterState, suspects: Iterable[str]) -> None:
-    """Flag as few of these holds as let the others stand: leased before confirmed, and the newest first."""
+    """Check the holds with these ids, and mark as few as possible so that the others fit.
+
+    Leased holds are displaced before confirmed ones, and newer ones before older ones.
+    """
     holds = [hold for hold_id in suspects if (hold := state.holds.by_id.get(hold_id)) and hold.phase is not Phase.BOUND]
     holds.sort(key=lambda hold: (hold.phase, -state.versions.get(keys.hold_key(hold), 2**63), hold.id))
     nominated = [hold for _, hold in sorted(state.holds.nominated.items())] if holds else []
-    # A hold without victims must fit now, beside other holds' victims. Every hold must fit once they are gone.
+    # First, an ordinary hold must fit now: the victims are still there, and the nominated pods have not started.
     if nominated:
         with state.fork():
             _remove(state, nominated)
-            displaced = _displace(state, holds)
-        _flag(state, displaced)
+            displaced = _find_displaced(state, holds)
+        _restore(state, displaced)
+    # Second, every hold must fit once the victims are gone and the nominated pods have started.
     with state.fork():
         _remove(state, [hold for hold in nominated if hold.displaced])
         evict_victims(state, [hold for hold in nominated if not hold.displaced])
-        displaced = _displace(state, holds)
-    _flag(state, displaced)
+        displaced = _find_displaced(state, holds)
+    _restore(state, displaced)
 
 
 def why_nominated_hold_fails(state: ClusterState, hold: Hold) -> str | None:
-    """Why a nominated hold cannot start now. Others that are still nominated have not started, and do not count."""
+    """Why a nominated hold cannot start now. Other nominated holds have not started either, so they do not count."""
     with state.fork():
         _remove(state, [other for other in state.holds.nominated.values() if other.id != hold.id])
         return why_hold_fails(state, hold)
 
 
 def why_hold_fails(state: ClusterState, hold: Hold) -> str | None:
-    """Why a hold that the state counts does not fit in it."""
+    """Why a hold that is in the state does not fit there. None if it does."""
     node = state.nodes.find(hold.node)
     if node is None:
         return f"node {hold.node} was deleted"
@@ -49,22 +58,22 @@ def why_hold_fails(state: ClusterState, hold: Hold) -> str | None:
     return None
 
 
-def _displace(state: ClusterState, suspects: list[Hold]) -> list[Hold]:
-    """Take out the suspects that will not run, and return those of them that are not flagged yet."""
+def _find_displaced(state: ClusterState, suspects: list[Hold]) -> list[Hold]:
+    """Remove the suspects that do not fit from the state, and return marked copies of the newly displaced ones."""
     current = (state.holds.by_id.get(hold.id) for hold in suspects)
     holds = [hold for hold in current if hold is not None and hold.phase is not Phase.BOUND]
     _remove(state, [hold for hold in holds if hold.displaced])
-    if not (hindered := [hold for hold in holds if not hold.displaced and why_hold_fails(state, hold)]):
+    if not (failing := [hold for hold in holds if not hold.displaced and why_hold_fails(state, hold)]):
         return []
     _remove(state, [hold for hold in state.holds.by_id.values() if hold.displaced])
-    taken_out = []
-    for hold in hindered:
+    removed = []
+    for hold in failing:
         if why_hold_fails(state, hold):
-            taken_out.append(hold)
+            removed.append(hold)
             _remove(state, [hold])
-    # One that went later may have made room for one that went before it.
+    # Removing a later hold may have made room for an earlier one, so try to put each back.
     displaced = []
-    for hold in reversed(taken_out):
+    for hold in reversed(removed):
         state.put(keys.hold_key(hold), hold)
         if cause := why_hold_fails(state, hold):
             displaced.append(replace(hold, displaced=cause))
@@ -77,6 +86,6 @@ def _remove(state: ClusterState, holds: list[Hold]) -> None:
         state.put(keys.hold_key(hold), None)
 
 
-def _flag(state: ClusterState, displaced: list[Hold]) -> None:
+def _restore(state: ClusterState, displaced: list[Hold]) -> None:
     for hold in displaced:
         state.put(keys.hold_key(hold), hold)

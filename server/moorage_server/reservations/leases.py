@@ -1,4 +1,8 @@
-"""A reservation's life after Reserve: Confirm, Renew, Release and expiry."""
+"""What happens to a reservation after Reserve: Confirm, Renew, Release and expiry.
+
+A reservation has one hold for each pod that was placed. The holds are leased: they expire at the reservation's deadline
+unless it is renewed, or they are confirmed because their pods are bound.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +21,10 @@ from moorage_server.state.records import Hold, Phase, Reservation
 from moorage_server.state.transaction import Transaction
 
 SECOND = 1_000_000
+"""Times are in microseconds, on the store's clock."""
 DEFAULT_TTL = 300 * SECOND
 MAX_TTL = 24 * 3600 * SECOND
-MEMORY = 3600 * SECOND
+RETENTION = 3600 * SECOND
 """How long an ended reservation, and so its request id, is remembered."""
 EXPIRIES_A_COMMIT = 10_000
 
@@ -27,15 +32,16 @@ EXPIRED = "its lease expired"
 RELEASED = "it was released"
 
 PodRef = tuple[str, str]
-"""A pod's key, and its UID or nothing."""
+"""A pod's namespace/name and its UID. An empty UID matches any."""
 
 
 def confirm(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef]) -> None:
+    """Stop the holds of these pods, or of all the reservation's pods, from expiring."""
     reservation = standing_reservation(transaction, reservation_id)
     holds = transaction.state.holds.of_reservation(reservation)
     if pods:
-        holds = _named(reservation, holds, pods, must_stand=True)
-    elif cause := reservation.given_up or EXPIRED * reservation.expired:
+        holds = _holds_of_pods(reservation, holds, pods, must_exist=True)
+    elif cause := _why_partly_ended(reservation):
         raise PreconditionFailed(f"part of reservation {reservation.id} has ended: {cause}; name the pods to confirm")
     for hold in holds:
         _refuse_if_displaced(hold)
@@ -46,9 +52,9 @@ def confirm(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef
 
 
 def renew(transaction: Transaction, reservation_id: str, ttl: int) -> int:
-    """The new deadline, or 0 if no hold is leased any more."""
+    """Extend the lease. Returns the new deadline, or 0 if every hold is confirmed already."""
     reservation = standing_reservation(transaction, reservation_id)
-    if cause := reservation.given_up or EXPIRED * reservation.expired:
+    if cause := _why_partly_ended(reservation):
         raise PreconditionFailed(f"part of reservation {reservation.id} has ended: {cause}")
     leased = [hold for hold in transaction.state.holds.of_reservation(reservation) if hold.phase is Phase.LEASED]
     if not leased:
@@ -62,11 +68,12 @@ def renew(transaction: Transaction, reservation_id: str, ttl: int) -> int:
 
 
 def release(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef] = (), cause: str = RELEASED) -> None:
+    """End the holds of these pods, or of all the reservation's pods. Pods that are observed as bound keep theirs."""
     reservation = transaction.state.holds.reservations.get(reservation_id)
     if reservation is not None:
         holds = transaction.state.holds.of_reservation(reservation)
         if pods:
-            holds = _named(reservation, holds, pods, must_stand=False)
+            holds = _holds_of_pods(reservation, holds, pods, must_exist=False)
         unbound = [hold for hold in holds if hold.phase is not Phase.BOUND]
         if not pods and 0 < len(unbound) < len(holds):
             _rewrite(transaction, reservation, given_up=cause)
@@ -74,38 +81,41 @@ def release(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef
 
 
 def expire_due(transaction: Transaction) -> bool:
-    """False if more is due than one commit should take, as after an outage.
+    """End the expired leases, and delete the records that have been kept long enough.
 
-    Any worker may do this: the commit checks the store's clock, and conflicts with a Confirm or Renew.
+    Returns False if more is due than one commit should take, as after an outage. Any worker may do this, because the
+    commit checks the store's clock, and conflicts with a Confirm or Renew of the same reservation.
     """
-    state, room = transaction.state, EXPIRIES_A_COMMIT
+    state, budget = transaction.state, EXPIRIES_A_COMMIT
     while (key := state.timers.first_due(transaction.now)) is not None:
-        if room <= 0:
+        if budget <= 0:
             return False
         transaction.require_reached(transaction.now)
         record = state.records[key]
-        room -= 1
+        budget -= 1
         if not isinstance(record, Reservation) or record.forget_at:
             state.put(key, None)
             continue
         leased = [hold for hold in state.holds.of_reservation(record) if hold.phase is Phase.LEASED]
         _rewrite(transaction, record, deadline=0, expired=bool(leased))
         end_holds(transaction, leased, EXPIRED)
-        room -= len(leased)
+        budget -= len(leased)
     return True
 
 
 def end_holds(transaction: Transaction, holds: Iterable[Hold], cause: str) -> None:
+    """Delete holds. A reservation that has none left ends, with this cause."""
     state = transaction.state
     for hold in holds:
         state.put(keys.hold_key(hold), None)
         if not state.holds.count_in(hold.reservation):
             reservation = state.holds.reservations[hold.reservation]
             emptied = replace(reservation, deadline=0, holds=(), unheld=(), details=b"")
-            _rewrite(transaction, emptied, ending=cause, forget_at=transaction.now + MEMORY)
+            _rewrite(transaction, emptied, ending=cause, forget_at=transaction.now + RETENTION)
 
 
 def standing_reservation(transaction: Transaction, reservation_id: str) -> Reservation:
+    """The reservation with this id. Raises PreconditionFailed if it is unknown or has ended."""
     reservation = transaction.state.holds.reservations.get(reservation_id)
     if reservation is None:
         raise PreconditionFailed(
@@ -118,25 +128,34 @@ def standing_reservation(transaction: Transaction, reservation_id: str) -> Reser
     return reservation
 
 
+def _why_partly_ended(reservation: Reservation) -> str:
+    return reservation.given_up or (EXPIRED if reservation.expired else "")
+
+
 def _rewrite(transaction: Transaction, reservation: Reservation, **changes: Any) -> None:
+    """Change a reservation's record, and note in it the revision that created it, which its version no longer shows."""
     key = keys.reservation_key(reservation.id)
     revision = reservation.revision or transaction.state.versions.get(key, 0)
     transaction.state.put(key, replace(reservation, revision=revision, **changes))
 
 
-def _named(reservation: Reservation, holds: list[Hold], pods: Sequence[PodRef], *, must_stand: bool) -> list[Hold]:
+def _holds_of_pods(
+    reservation: Reservation, holds: list[Hold], pods: Sequence[PodRef], *, must_exist: bool
+) -> list[Hold]:
     if reservation.ending:
         return []
-    standing = {hold.pod.meta.key: hold for hold in holds}
-    members = {f"{namespace}/{name}": uid for namespace, name, uid in map(keys.split_hold_id, reservation.holds)}
+    remaining = {hold.pod.meta.key: hold for hold in holds}
+    reserved_uids = {f"{namespace}/{name}": uid for namespace, name, uid in map(keys.split_hold_id, reservation.holds)}
     for key, uid in pods:
-        if key not in members or not same_uid(members[key], uid):
-            problem = f"reservation {reservation.id} never held {quote(key)}" + (f" with UID {quote(uid)}" * bool(uid))
+        if key not in reserved_uids or not same_uid(reserved_uids[key], uid):
+            problem = f"reservation {reservation.id} never held {quote(key)}"
+            if uid:
+                problem += f" with UID {quote(uid)}"
             raise InvalidInput("pods", problem, "name a pod that Reserve placed")
-        if must_stand and key not in standing:
+        if must_exist and key not in remaining:
             cause = EXPIRED if reservation.expired else f"{RELEASED}, or its pod was deleted or finished"
             raise PreconditionFailed(f"the hold of {key} has ended: {cause}")
-    return [standing[key] for key in dict(pods) if key in standing]
+    return [remaining[key] for key in dict(pods) if key in remaining]
 
 
 def _refuse_if_displaced(hold: Hold) -> None:
@@ -155,4 +174,4 @@ def _refuse_if_victims_remain(transaction: Transaction, hold: Hold) -> None:
             f"the hold of {name} is nominated, and its victims remain: {', '.join(remaining[:10])}"
         )
     if cause := why_nominated_hold_fails(transaction.state, hold):
-        raise PreconditionFailed(f"the hold of {name} is nominated, and its room is not free yet: {cause}")
+        raise PreconditionFailed(f"the hold of {name} is nominated, and its budget is not free yet: {cause}")

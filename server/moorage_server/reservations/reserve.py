@@ -1,4 +1,7 @@
-"""Allocate and Reserve."""
+"""Allocate, which only says where pods would go, and Reserve, which also holds the room for them.
+
+Both take a demand: the pods of a request, with the claims and options that came with them.
+"""
 
 from __future__ import annotations
 
@@ -27,25 +30,36 @@ class ReserveOptions:
     """What Reserve takes beyond the demand."""
 
     ttl: int = leases.DEFAULT_TTL
+    """The length of the lease, in microseconds."""
     owner: str = ""
     request_id: str = ""
+    """Makes the call safe to retry: the same owner and id get the first answer again."""
     if_position: Position | None = None
+    """Reserve only if this is still the cluster's newest commit."""
     replaces: str = ""
+    """A reservation to release in the same commit, if all the new pods fit."""
     victims: Sequence[leases.PodRef] = ()
+    """Pods that the caller will evict. The demand is placed as if they were gone."""
     reservation: str = field(default_factory=lambda: secrets.token_hex(16))
+    """The id for the new reservation."""
 
 
 @dataclass(slots=True)
 class Reserved:
     decided: Decided
     judged_at: Position
+    """The commit that the decisions were based on."""
     reservation: Reservation | None = None
+    """None if no pod was placed."""
     made_at: Position | None = None
     """For a retry: the commit that made the holds."""
 
 
 def allocate(transaction: Transaction, demand: Demand, candidates: int = 0) -> Decided:
-    """The caller undoes what this leaves in the state."""
+    """Decide without reserving. A pod that is placed already is treated as if it were not.
+
+    The caller must undo what this leaves in the state.
+    """
     state = transaction.state
     for pod in demand.pods:
         if is_placed(state, pod.meta.key, pod.meta.uid):
@@ -53,28 +67,27 @@ def allocate(transaction: Transaction, demand: Demand, candidates: int = 0) -> D
     return place_all(demand, context_for(transaction, demand), candidates)
 
 
-def reserve(transaction: Transaction, demand: Demand, terms: ReserveOptions) -> Reserved:
+def reserve(transaction: Transaction, demand: Demand, options: ReserveOptions) -> Reserved:
     state = transaction.state
-    digest = retries.request_digest(demand, terms.replaces, terms.victims) if terms.request_id else b""
-    if terms.request_id and (first := state.holds.by_request.get((terms.owner, terms.request_id))):
+    digest = retries.request_digest(demand, options.replaces, options.victims) if options.request_id else b""
+    if options.request_id and (first := state.holds.by_request.get((options.owner, options.request_id))):
         decided = retries.first_answer(transaction, first, digest)
         revision = first.revision or state.versions.get(keys.reservation_key(first.id))
-        return Reserved(
-            decided, Position(*first.judged_at), first, Position(revision, first.history) if revision else None
-        )
+        made_at = Position(revision, first.history) if revision else None
+        return Reserved(decided, Position(*first.judged_at), first, made_at)
     if cause := why_not_ready(state, transaction.now):
         raise PreconditionFailed(f"the cluster is mirrored, and {cause}; until then it may look emptier than it is")
-    if terms.if_position is not None:
-        _require_position(transaction, terms.if_position)
+    if options.if_position is not None:
+        _require_position(transaction, options.if_position)
     with state.fork() as fork:
-        if terms.replaces:
-            leases.standing_reservation(transaction, terms.replaces)
-            leases.release(transaction, terms.replaces, cause=f"reservation {terms.reservation} replaced it")
+        if options.replaces:
+            leases.standing_reservation(transaction, options.replaces)
+            leases.release(transaction, options.replaces, cause=f"reservation {options.reservation} replaced it")
             demand = replace(demand, gang=demand.gang or Gang())
-        decided = _place(transaction, demand, terms)
+        decided = _place(transaction, demand, options)
         if not any(decision.hold for decision in decided.decisions):
             return Reserved(decided, transaction.base)
-        reservation = _reservation(transaction, decided, terms, digest)
+        reservation = _reservation(transaction, decided, options, digest)
         state.put(keys.reservation_key(reservation.id), reservation)
         fork.keep()
     return Reserved(decided, transaction.base, reservation)
@@ -93,14 +106,14 @@ def context_for(transaction: Transaction, demand: Demand, reservation: str = "")
     )
 
 
-def _place(transaction: Transaction, demand: Demand, terms: ReserveOptions) -> Decided:
-    state, context = transaction.state, context_for(transaction, demand, terms.reservation)
-    if not terms.victims:
+def _place(transaction: Transaction, demand: Demand, options: ReserveOptions) -> Decided:
+    state, context = transaction.state, context_for(transaction, demand, options.reservation)
+    if not options.victims:
         return place_all(demand, context)
-    # What the victims' absence allows cannot be told from the holds alone, so nothing at all may have been missed.
+    # The new holds' conflict keys do not cover what evicting the victims frees, so any missed commit must conflict.
     transaction.exclusive = True
     with state.fork():
-        victims = evict_all(state, terms.victims, named_claims(demand.pods))
+        victims = evict_all(state, options.victims, named_claims(demand.pods))
         decided = place_all(demand, context)
     for decision in decided.decisions:
         if decision.hold is not None:
@@ -109,22 +122,22 @@ def _place(transaction: Transaction, demand: Demand, terms: ReserveOptions) -> D
     return decided
 
 
-def _reservation(transaction: Transaction, decided: Decided, terms: ReserveOptions, digest: bytes) -> Reservation:
+def _reservation(transaction: Transaction, decided: Decided, options: ReserveOptions, digest: bytes) -> Reservation:
     unheld = [
         Unheld(position, decision.key, decision.uid, decision.outcome, decision.node, decision.message)
         for position, decision in enumerate(decided.decisions)
-        if decision.hold is None and terms.request_id
+        if decision.hold is None and options.request_id
     ]
     return Reservation(
-        terms.reservation,
+        options.reservation,
         tuple([decision.hold.id for decision in decided.decisions if decision.hold]),
         transaction.identity,
-        transaction.now + terms.ttl,
-        owner=terms.owner,
-        request_id=terms.request_id,
+        transaction.now + options.ttl,
+        owner=options.owner,
+        request_id=options.request_id,
         digest=digest,
         unheld=tuple(unheld),
-        details=retries.encode_details(decided.decisions) if terms.request_id else b"",
+        details=retries.encode_details(decided.decisions) if options.request_id else b"",
         gangs=tuple(decided.gangs),
         judged_at=transaction.base[:2],
     )

@@ -1,4 +1,8 @@
-"""A cluster's feature gates, and whether its mirror can be trusted."""
+"""A cluster's settings, and whether its mirror is current enough for Reserve to be served.
+
+The mirror is the process (`moorage sync`) that copies a live Kubernetes cluster into Moorage. While it is behind, nodes
+may look emptier than they are.
+"""
 
 from __future__ import annotations
 
@@ -18,15 +22,19 @@ from moorage_server.state.transaction import Transaction
 
 DEFAULT_SILENCE_LIMIT = 60 * SECOND
 PLACEMENT_KINDS = tuple(sorted(KINDS.keys() - {DaemonSet.kind, PodDisruptionBudget.kind}))
+"""The kinds that can affect where a pod fits, which a mirror must sync unless it names others."""
 
 
 class Mirror(Value, frozen=True):
+    """The mirror settings of a Configure call."""
+
     enabled: bool
     kinds: tuple[str, ...] = ()
     silence_limit: int = DEFAULT_SILENCE_LIMIT
 
 
 def configure(transaction: Transaction, gates: Mapping[Feature, bool], mirror: Mirror | None) -> None:
+    """Change the given feature gates, and the mirror settings if there are any. The rest stay as they are."""
     state = transaction.state
     old = state.settings
     transaction.reads.add(keys.SETTINGS)
@@ -42,13 +50,14 @@ def configure(transaction: Transaction, gates: Mapping[Feature, bool], mirror: M
 
 
 def hear_from_mirror(transaction: Transaction, synced: Collection[str] = (), lag: int | None = None) -> None:
+    """Record that the mirror is alive now, and that it has completely synced these kinds."""
     old = transaction.state.mirror
     status = MirrorStatus(old.synced_kinds.union(synced), transaction.now, old.lag if lag is None else lag)
     transaction.state.put(keys.MIRROR_STATUS, status)
 
 
 def why_not_ready(state: ClusterState, now: int) -> str:
-    """Why the cluster may lack pods that exist, so that Reserve could give their room away."""
+    """Why the cluster may lack pods that exist, so that Reserve could give their room away. Empty if it is ready."""
     settings = state.settings
     if not settings.mirrored:
         return ""

@@ -1,8 +1,14 @@
-"""Where one pod goes: filter every node with vector operations, score them, and search the best ones first."""
+"""The scheduling cycle for one pod: filter all nodes, score them, then allocate on the best node that can.
+
+Filtering and scoring work on NumPy arrays with one value for each node, so they are cheap. Allocating devices and
+volumes needs a search, so it is tried on one node at a time, best first. The result is a decision, with a hold that
+would keep the pod's room.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from moorage_server.manifests import admit
 from moorage_server.model.base import object_key
@@ -25,9 +31,9 @@ _UNDECIDED = "the search ran out of time before it could place the pod or prove 
 
 
 class CycleState:
-    """One pod's rules, prepared against the state as it is now. Prepare again after any change to the state.
+    """The plugins that apply to one pod, prepared against the cluster as it is now. Make a new one after any change.
 
-    The constructor raises Unplaceable and Unjudgeable; the methods raise Unjudgeable and OutOfTime.
+    The constructor raises Unschedulable and CannotEvaluate. The methods raise CannotEvaluate and OutOfTime.
     """
 
     __slots__ = ("context", "plugins", "pod", "score_parts", "searching")
@@ -35,83 +41,87 @@ class CycleState:
     def __init__(self, pod: Pod, context: Context) -> None:
         self.pod = pod = admitted(pod, context)
         self.context = context
-        self.plugins = [plugin for each in PLUGINS if (plugin := each.prepare(pod, context)) is not None]
-        self.searching = [rule for rule in self.plugins if rule.searches]
+        self.plugins = [
+            plugin for plugin_class in PLUGINS if (plugin := plugin_class.prepare(pod, context)) is not None
+        ]
+        self.searching = [plugin for plugin in self.plugins if plugin.searches]
+        """The plugins that must search a node before it is known to fit."""
         self.score_parts: list[tuple[str, Scores]] = []
-        """The parts of each node's score, once `bookings` has started."""
+        """The named parts of each node's score, once `assignments` has started."""
 
     def feasible(self, considered: Mask | None = None) -> Mask:
-        """A new mask of the nodes that pass every rule which needs no search."""
+        """A new mask of the nodes, among those considered, that pass every plugin which needs no search."""
         alive = self.context.state.nodes.alive
         mask = alive.copy() if considered is None else alive & considered
-        for rule in self.plugins:
-            if not rule.searches:
-                rule.filter(mask)
+        for plugin in self.plugins:
+            if not plugin.searches:
+                plugin.filter(mask)
         return mask
 
     def assignments(self, considered: Mask | None = None) -> Iterator[Assignment]:
-        """What the pod would take on each node that can have it, best first."""
+        """The nodes on which the pod fits, best first, each with the devices and volumes that it would get there."""
         context, nodes = self.context, self.context.state.nodes
         if not nodes.count:
             return
         mask = self.feasible(considered)
         self.score_parts = score_parts(self.pod, self.plugins, mask, context)
-        for rule in self.searching:
-            rule.filter(mask)
+        for plugin in self.searching:
+            plugin.filter(mask)
         for row in best_first(total(self.score_parts), mask, nodes, tie_breaker(self.pod, context.attempt)):
-            booking = Assignment(nodes.at(row))
-            for rule in self.searching:
+            assignment = Assignment(nodes.at(row))
+            for plugin in self.searching:
                 context.budget.check()
-                if rule.allocate(booking) is not None:
-                    if (twins := rule.equivalent_rows(row)) is not None:
-                        mask &= ~twins
+                if plugin.allocate(assignment) is not None:
+                    if (equivalent := plugin.equivalent_rows(row)) is not None:
+                        mask &= ~equivalent
                     break
             else:
-                yield booking
+                yield assignment
 
     def explain(self, node: NodeState) -> list[Reason]:
         """Every way in which the pod fails on one node."""
-        return [reason for rule in self.plugins for reason in rule.explain(node)]
+        return [reason for plugin in self.plugins for reason in plugin.explain(node)]
 
-    def hold(self, booking: Assignment) -> Hold:
-        """The hold for a booking. Notes what it relies on, but does not put it in the state."""
+    def hold(self, assignment: Assignment) -> Hold:
+        """The hold for an assignment. Adds the conflict keys that it relies on to the context, but changes no state."""
         context, reads = self.context, self.context.reads
         reads.add(CONFIGURATION)
         for plugin_class in PLUGINS:
             reads.update(plugin_class.common_conflict_keys(self.pod))
-        for rule in self.plugins:
-            reads.update(rule.conflict_keys(booking))
+        for plugin in self.plugins:
+            reads.update(plugin.conflict_keys(assignment))
         return Hold(
             self.pod,
-            booking.node.name,
+            assignment.node.name,
             context.reservation,
             Phase.LEASED,
-            booking.claims,
-            booking.volume_claims,
-            booking.bindings,
-            booking.groups,
-            booking.by_claim,
+            assignment.claims,
+            assignment.volume_claims,
+            assignment.bindings,
+            assignment.groups,
+            assignment.by_claim,
         )
 
 
 def decide(pod: Pod, context: Context, considered: Mask | None = None, candidates: int = 0) -> Decision:
-    """Changes nothing. `considered` limits the nodes."""
+    """Choose a node without changing the state. `considered` limits the nodes, and `candidates` lists the best few."""
     meta = pod.meta
     try:
-        fitting = CycleState(pod, context)
-        bookings = fitting.assignments(considered)
-        if (best := next(bookings, None)) is None:
-            return explaining.refusal(pod, fitting.plugins, context, considered)
-        decision = Decision(meta.key, meta.uid, Outcome.PLACED, best.node.name, fitting.hold(best), search=best.search)
+        cycle = CycleState(pod, context)
+        assignments = cycle.assignments(considered)
+        if (best := next(assignments, None)) is None:
+            return explaining.refusal(pod, cycle.plugins, context, considered)
+        decision = Decision(meta.key, meta.uid, Outcome.PLACED, best.node.name, cycle.hold(best), search=best.search)
         if candidates:
-            others = (booking for _, booking in zip(range(candidates - 1), bookings, strict=False))
-            decision.candidates = [_candidate(each.node, fitting.score_parts) for each in (best, *others)]
+            others = islice(assignments, candidates - 1)
+            decision.candidates = [_scored_node(each.node, cycle.score_parts) for each in (best, *others)]
         return decision
     except (Unschedulable, CannotEvaluate, OutOfTime) as error:
         return failed(pod, error)
 
 
 def failed(pod: Pod, error: Unschedulable | CannotEvaluate | OutOfTime) -> Decision:
+    """The decision for a pod whose cycle ended with an exception."""
     key, uid = pod.meta.key, pod.meta.uid
     if isinstance(error, Unschedulable):
         return Decision(key, uid, Outcome.UNSCHEDULABLE, message=str(error), funnel=[(error.cause, 0)])
@@ -128,13 +138,16 @@ def place(pod: Pod, context: Context, considered: Mask | None = None, candidates
     return decision
 
 
-def _candidate(node: NodeState, parts: Sequence[tuple[str, Scores]]) -> ScoredNode:
+def _scored_node(node: NodeState, parts: Sequence[tuple[str, Scores]]) -> ScoredNode:
     values = tuple((name, round(float(scores[node.row]), 4)) for name, scores in parts)
     return ScoredNode(node.name, round(sum(value for _, value in values), 4), values)
 
 
 def admitted(pod: Pod, context: Context) -> Pod:
-    """The pod as the API server would store it, unless something about it rules out every node."""
+    """The pod as the API server's admission would leave it, with its priority and runtime class applied.
+
+    Raises Unschedulable or CannotEvaluate if something about the pod rules out every node.
+    """
     if pod.unsupported:
         raise CannotEvaluate(f"Moorage cannot evaluate {', '.join(pod.unsupported)}, and does not ignore a constraint")
     if pod.gates:
@@ -144,7 +157,7 @@ def admitted(pod: Pod, context: Context) -> Pod:
         group = context.find(PodGroup, object_key(pod.meta.namespace, pod.group))
         if group.unsupported:
             raise CannotEvaluate(f"Moorage cannot evaluate {', '.join(group.unsupported)} of PodGroup {group.meta.key}")
-    # The API server sets both, and has applied the classes by then.
+    # A pod with both of these has been through the API server, which has already applied its classes.
     if pod.meta.created and pod.priority is not None:
         return pod
     runtime = context.find(RuntimeClass, pod.runtime_class) if pod.runtime_class else None

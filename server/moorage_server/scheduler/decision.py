@@ -1,4 +1,4 @@
-"""The answer for one pod."""
+"""The scheduler's answer for one pod: where it goes, or why it fits nowhere."""
 
 from __future__ import annotations
 
@@ -12,12 +12,16 @@ from moorage_server.state.records import Hold, Outcome
 
 
 class ScoredNode(Value, frozen=True):
+    """A node on which the pod fits, with its score and the named parts that add up to it."""
+
     node: str
     score: float
     parts: tuple[tuple[str, float], ...]
 
 
 class NearMiss(Value, frozen=True):
+    """One of the nodes that came closest to fitting a refused pod, with every way in which it fails."""
+
     node: str
     reasons: tuple[Reason, ...]
 
@@ -25,13 +29,17 @@ class NearMiss(Value, frozen=True):
 @dataclass(slots=True)
 class Decision:
     key: str
+    """The pod's namespace/name."""
     uid: str
     outcome: Outcome
     node: str = ""
     hold: Hold | None = None
+    """For a placed pod, the record that keeps its node, devices and volumes."""
     message: str = ""
     candidates: Sequence[ScoredNode] = ()
+    """The best nodes, if the caller asked for them."""
     funnel: Sequence[tuple[Cause, int]] = ()
-    """Each cause, with how many nodes it ruled out."""
+    """For a refused pod, each cause with how many nodes it ruled out. A node counts only under its first cause."""
     near_misses: Sequence[NearMiss] = ()
     search: Statistics | None = None
+    """How much work the device search did, if there was one."""

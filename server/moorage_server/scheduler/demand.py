@@ -1,4 +1,7 @@
-"""Checks that need more than the manifest reader knows, and the demand that a request's objects make."""
+"""A demand: the pods that one request wants placed, with the objects and options that came with them.
+
+This module also runs the checks on objects that need the plugins, and so cannot be done by the manifest reader.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from moorage_server.plugins.registry import PLUGINS
 LONGEST_ID = 512
 PLAIN_TEXT = f"use up to {LONGEST_ID} printable characters"
 
-_SUPPLIABLE = (
+_SUPPORTING_KINDS = (
     ResourceClaim,
     ResourceClaimTemplate,
     PersistentVolumeClaim,
@@ -27,28 +30,37 @@ _SUPPLIABLE = (
     PriorityClass,
     RuntimeClass,
 )
+"""The kinds that pods refer to, which a request may bring along if the cluster does not have them yet."""
 
 
 class Gang(Value, frozen=True):
+    """Asks that a demand's pods be placed together or not at all."""
+
     topology_key: str = ""
+    """A node label. If set, all the pods go to nodes that have the same value of it."""
     min_count: int = 0
-    """Zero: all."""
+    """How many of the pods must fit. Zero means all of them."""
     join: str = ""
-    """The id of the reservation whose domain the pods must share."""
+    """The id of an earlier reservation whose topology domain the pods must share."""
 
 
 @dataclass(slots=True)
 class Demand:
     pods: Sequence[Pod]
     supplied: Mapping[tuple[str, str], KubeObject] = field(default_factory=dict)
+    """The supporting objects that came with the pods, by kind and namespace/name."""
     skipped: Sequence[KubeObject | Skipped] = ()
+    """The request's other objects, which are reported back as unused."""
     nodes: frozenset[str] | None = None
+    """If set, only these nodes are considered."""
     policy: Policy = Policy.SPREAD
     gang: Gang | None = None
     chosen: Mapping[tuple[str, str], tuple[DeviceResult, ...]] = field(default_factory=dict)
+    """Devices that the caller chose itself, by pod key and the pod's name for the claim."""
 
 
 def demand_of(objects: Iterable[KubeObject | Skipped]) -> Demand:
+    """Sort a request's objects into pods, supporting objects and the rest, and validate them."""
     pods: dict[str, Pod] = {}
     supplied: dict[tuple[str, str], KubeObject] = {}
     skipped: list[KubeObject | Skipped] = []
@@ -57,7 +69,7 @@ def demand_of(objects: Iterable[KubeObject | Skipped]) -> Demand:
             if pods.setdefault(obj.meta.key, obj) is not obj:
                 raise InvalidInput("metadata.name", "the demand names this pod twice", "rename one", _subject(obj))
             _validate(obj)
-        elif isinstance(obj, _SUPPLIABLE):
+        elif isinstance(obj, _SUPPORTING_KINDS):
             _validate(obj)
             first = supplied.setdefault((obj.kind, obj.meta.key), obj)
             if getattr(first, "spec", None) != getattr(obj, "spec", None):

@@ -1,4 +1,8 @@
-"""Taking pods out of a fork, as if they had been evicted and Kubernetes had cleaned up after them."""
+"""Simulates evictions: takes pods out of the state, as if Kubernetes had deleted them and freed their claims.
+
+Preemption and the planners use this inside a fork, so the changes are undone afterwards. A pod is placed if it is bound
+to a node, or if it has a hold, the room that Reserve keeps for it.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from moorage_server.state.records import Hold, Phase, Victim
 
 
 def placed_on(state: ClusterState, key: str, uid: str) -> str:
-    """The node on which a pod is bound or held, or nothing."""
+    """The name of the node on which a pod is bound or held. Empty if there is none."""
     pod = state.observed_pod(key, uid)
     if pod is not None and pod.node and not pod.finished:
         return pod.node
@@ -29,12 +33,13 @@ def is_placed(state: ClusterState, key: str, uid: str) -> bool:
 
 
 def observed_claims(state: ClusterState, pod: Pod) -> list[ResourceClaim]:
-    """The observed claims that a pod refers to."""
-    found = [state.index(ClaimIndex).observed.get(object_key(pod.meta.namespace, pod.extended_claim))]
+    """The cluster's ResourceClaims that a pod refers to."""
+    claims, namespace = state.index(ClaimIndex), pod.meta.namespace
+    found = [claims.observed.get(object_key(namespace, pod.extended_claim))]
     for entry in pod.claims:
         name = entry.claim or entry.generated
-        named = state.index(ClaimIndex).observed.get(object_key(pod.meta.namespace, name)) if name else None
-        found.append(named or state.index(ClaimIndex).generated_for(Pod.kind, pod.meta, entry.name))
+        named = claims.observed.get(object_key(namespace, name)) if name else None
+        found.append(named or claims.generated_for(Pod.kind, pod.meta, entry.name))
     return list({claim.meta.key: claim for claim in found if claim is not None}.values())
 
 
@@ -52,7 +57,7 @@ def named_claims(pods: Iterable[Pod]) -> frozenset[str]:
 def evict_all(
     state: ClusterState, pods: Iterable[tuple[str, str]], kept: frozenset[str] = frozenset()
 ) -> tuple[Victim, ...]:
-    """Evict those that are placed, to the same effect in any order. `kept` is as for `evict`."""
+    """Evict those of these pods, given by key and UID, that are placed. Their order makes no difference."""
     placed = [(key, uid) for key, uid in dict.fromkeys(pods) if is_placed(state, key, uid)]
     # A claim is deallocated when its last observed pod goes, so the holds on it must be gone by then.
     placed.sort(key=lambda ref: state.observed_pod(*ref) is not None)
@@ -60,44 +65,48 @@ def evict_all(
 
 
 def evict(state: ClusterState, key: str, uid: str, kept: frozenset[str] = frozenset()) -> Victim:
-    """Remove a pod and its hold, and deallocate each claim that it was the last to use. Only for forks.
+    """Remove a pod and its hold, and deallocate each claim that it was the last to use.
 
-    The claims in `kept`, from `named_claims`, keep what they have. A claim cannot have two allocations, so a pod that
-    shares one with its victim could not hold another while the victim stays.
+    The claims in `kept`, which come from `named_claims` of the preempting pods, keep their allocations. A claim has
+    only one allocation, so a pod that shares a claim with its victim cannot get other devices while the victim is
+    there.
     """
     if hold := state.holds.of_pod(key, uid):
-        state.put(keys.hold_key(hold), _remnant(state, hold, kept) if kept else None)
+        state.put(keys.hold_key(hold), _claims_only_hold(state, hold, kept) if kept else None)
     pod = state.observed_pod(key, uid)
     if pod is None:
         return Victim(key, hold.pod.meta.uid if hold else uid)
     state.put(keys.key_of(pod), None)
-    freed = []
+    claims, freed = state.index(ClaimIndex), []
     for claim in observed_claims(state, pod):
-        record, book = keys.key_of(claim), state.index(ClaimIndex)
-        if record in kept or book.holders(claim.meta.key) or claim.meta.key in book.named_by:
-            left = consumers.clear_reservation(claim, pod)
+        record_key = keys.key_of(claim)
+        if record_key in kept or claims.holders(claim.meta.key) or claim.meta.key in claims.named_by:
+            updated = consumers.clear_reservation(claim, pod)
+        elif consumers.in_use(claim):
+            updated = consumers.release(claim, pod)
         else:
-            left = consumers.release(claim, pod) if consumers.in_use(claim) else consumers.deallocate(claim)
-        if claim.allocation is not None and left.allocation is None:
+            updated = consumers.deallocate(claim)
+        if claim.allocation is not None and updated.allocation is None:
             freed.append(claim.meta.key)
-        state.put(record, left)
+        state.put(record_key, updated)
     return Victim(key, pod.meta.uid, tuple(freed))
 
 
 def evict_victims(state: ClusterState, nominated: list[Hold]) -> None:
-    """A victim's claims may outlast it for a while."""
+    """Evict the victims that these holds wait for, and free the claims that must go with them."""
     victims = dict.fromkeys(victim for hold in nominated for victim in hold.victims)
     evict_all(state, [(victim.key, victim.uid) for victim in victims], named_claims(hold.pod for hold in nominated))
+    claims = state.index(ClaimIndex)
+    # A victim that is gone already may have left a claim that Kubernetes has not deallocated yet.
     for key in {key for victim in victims for key in victim.claims}:
-        if (claim := state.index(ClaimIndex).observed.get(key)) is not None and key not in state.index(
-            ClaimIndex
-        ).named_by:
+        claim = claims.observed.get(key)
+        if claim is not None and key not in claims.named_by:
             state.put(keys.key_of(claim), consumers.deallocate(claim))
 
 
-def _remnant(state: ClusterState, hold: Hold, kept: frozenset[str]) -> Hold | None:
-    """A hold that takes no room, and only keeps those claims."""
-    # It counts as a consumer, so it leaves a claim to any other hold that keeps it.
+def _claims_only_hold(state: ClusterState, hold: Hold, kept: frozenset[str]) -> Hold | None:
+    """A copy of the hold that takes no room on its node, and has only the claims in `kept`. None if it has none."""
+    # This hold would count as one more consumer, so it drops a claim that another hold keeps anyway.
     claims = tuple(
         each
         for each in hold.claims
@@ -109,4 +118,4 @@ def _remnant(state: ClusterState, hold: Hold, kept: frozenset[str]) -> Hold | No
     if not claims and not bound:
         return None
     copies = tuple(each for each in hold.volume_claims if keys.key_of(each) in kept)
-    return Hold(hold.pod, hold.node, hold.reservation, Phase.BOUND, claims, copies, bound)
+    return Hold(hold.pod, hold.node, hold.reservation, Phase.BOUND, claims=claims, volume_claims=copies, bindings=bound)

@@ -1,4 +1,9 @@
-"""Why no node takes a pod: a funnel that counts every node once, and the nodes that come closest."""
+"""Explains why a pod fits on no node.
+
+The explanation has two parts. The funnel counts each node once, under the first cause that rules it out, like
+kube-scheduler's "0/5 nodes are available" message. The near misses are the few nodes that come closest, each with every
+way in which it fails.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +22,11 @@ from moorage_server.state.node_table import NodeState, NodeTable
 from moorage_server.state.records import Outcome
 
 NEAR_MISSES = 3
-_CAUSES_IN_A_MESSAGE = 8
-_HOLDERS_IN_A_MESSAGE = 3
+_MAX_CAUSES_SHOWN = 8
+_MAX_HOLDERS_SHOWN = 3
 _NO_NODES = Cause(Code.NO_NODES, "", "the cluster has no nodes")
 _NOT_CONSIDERED = Cause(Code.NOT_CONSIDERED, "", "are not among those to consider")
-_PASSING = frozenset(
+_CAUSED_BY_OTHER_PODS = frozenset(
     {
         Code.INSUFFICIENT_RESOURCE,
         Code.HOST_PORT,
@@ -33,51 +38,54 @@ _PASSING = frozenset(
         Code.EXISTING_ANTI_AFFINITY,
     }
 )
-"""Failures that other pods cause. A node that has only these is nearer than one of the wrong kind."""
+"""A node that fails only in these ways is nearer to fitting than one that would fail even if it were empty."""
 _SINGULAR = {"have": "has", "are": "is", "do": "does", "cannot": "cannot", "would": "would", "can": "can"}
 
 
-def refusal(pod: Pod, rules: Sequence[Plugin], context: Context, considered: Mask | None) -> Decision:
+def refusal(pod: Pod, plugins: Sequence[Plugin], context: Context, considered: Mask | None) -> Decision:
+    """The UNSCHEDULABLE decision for a pod that these plugins have rejected on every considered node."""
     nodes = context.state.nodes
     decision = Decision(pod.meta.key, pod.meta.uid, Outcome.UNSCHEDULABLE)
     if not nodes.count:
         decision.message, decision.funnel = _NO_NODES.phrase, [(_NO_NODES, 0)]
         return decision
-    pool = nodes.alive if considered is None else nodes.alive & considered
-    funnel = Counter({_NOT_CONSIDERED: nodes.count - int(np.count_nonzero(pool))})
-    left, distance = pool.copy(), np.zeros(nodes.size, np.float32)
-    for rule in rules:
-        for cause, passes in rule.checks():
+    candidates = nodes.alive if considered is None else nodes.alive & considered
+    funnel = Counter({_NOT_CONSIDERED: nodes.count - int(np.count_nonzero(candidates))})
+    remaining, distance = candidates.copy(), np.zeros(nodes.size, np.float32)
+    for plugin in plugins:
+        for cause, passes in plugin.checks():
             fails = ~passes
-            funnel[cause] += int(np.count_nonzero(left & fails))
-            left &= passes
-            distance += fails * np.float32(1 if cause.code in _PASSING else UNRESOLVABLE)
-        if (extra := rule.distance()) is not None:
+            funnel[cause] += int(np.count_nonzero(remaining & fails))
+            remaining &= passes
+            distance += fails * np.float32(1 if cause.code in _CAUSED_BY_OTHER_PODS else UNRESOLVABLE)
+        if (extra := plugin.distance()) is not None:
             distance += extra
-    for rule in rules:
-        if rule.searches:
-            for cause, count in _searched(rule, left, nodes, decision):
+    for plugin in plugins:
+        if plugin.searches:
+            for cause, count in _count_search_failures(plugin, remaining, nodes, decision):
                 funnel[cause] += count
     decision.funnel = [(cause, count) for cause, count in funnel.items() if count]
-    misses = (NearMiss(node.name, _reasons(rules, node)) for node in _nearest(distance, pool, nodes))
+    misses = (NearMiss(node.name, _reasons(plugins, node)) for node in _nearest(distance, candidates, nodes))
     decision.near_misses = [miss for miss in misses if miss.reasons]
     decision.message = describe(nodes.count, decision.funnel, decision.near_misses)
     return decision
 
 
 def describe(count: int, funnel: Sequence[tuple[Cause, int]], near_misses: Sequence[NearMiss] = ()) -> str:
-    """Such as "5,000 nodes: 4,200 lack label pool=gpu, 800 have too little memory. Nearest is node-7: ..."."""
-    shown = sorted(funnel, key=lambda step: -step[1])[:_CAUSES_IN_A_MESSAGE]
+    """A refusal as one line, such as "5,000 nodes: 4,200 lack label pool=gpu, 800 have too little memory"."""
+    shown = sorted(funnel, key=lambda step: -step[1])[:_MAX_CAUSES_SHOWN]
     parts = [counted(nodes, cause.phrase) for cause, nodes in funnel if (cause, nodes) in shown]
     if rest := sum(nodes for _, nodes in funnel) - sum(nodes for _, nodes in shown):
         parts.append(counted(rest, "fail for other reasons"))
-    text = f"{count:,} node{'s' * (count != 1)}: {', '.join(parts)}."
+    noun = "node" if count == 1 else "nodes"
+    text = f"{count:,} {noun}: {', '.join(parts)}."
     if near_misses:
         text += f" Nearest is {near_misses[0].node}: {'; '.join(map(_with_holders, near_misses[0].reasons))}."
     return text
 
 
 def counted(count: int, phrase: str) -> str:
+    """Put a count before a plural phrase, and make its verb singular for a count of one: "1 lacks label a=b"."""
     if count == 1:
         verb, _, rest = phrase.partition(" ")
         ending = "es" if verb.endswith(("ch", "sh", "s")) else "s"
@@ -88,44 +96,50 @@ def counted(count: int, phrase: str) -> str:
 def _with_holders(reason: Reason) -> str:
     if not reason.holders:
         return reason.detail
-    more = " and others" * (len(reason.holders) > _HOLDERS_IN_A_MESSAGE)
-    return f"{reason.detail} (held by {', '.join(reason.holders[:_HOLDERS_IN_A_MESSAGE])}{more})"
+    more = " and others" if len(reason.holders) > _MAX_HOLDERS_SHOWN else ""
+    return f"{reason.detail} (held by {', '.join(reason.holders[:_MAX_HOLDERS_SHOWN])}{more})"
 
 
-def _searched(rule: Plugin, left: Mask, nodes: NodeTable, decision: Decision) -> Iterator[tuple[Cause, int]]:
-    """Count and clear the rows that fail a search, asking about one row of each kind."""
-    rows = left.nonzero()[0]
-    kinds = rule.equivalence_classes()
-    _, first, kind_of, sizes = np.unique(
-        rows if kinds is None else kinds[rows], return_index=True, return_inverse=True, return_counts=True
+def _count_search_failures(
+    plugin: Plugin, remaining: Mask, nodes: NodeTable, decision: Decision
+) -> Iterator[tuple[Cause, int]]:
+    """Count by cause, and clear from `remaining`, the rows on which a plugin cannot allocate.
+
+    Only one row of each equivalence class is searched. The statistics of the longest search go into the decision.
+    """
+    rows = remaining.nonzero()[0]
+    classes = plugin.equivalence_classes()
+    _, first, class_of_row, sizes = np.unique(
+        rows if classes is None else classes[rows], return_index=True, return_inverse=True, return_counts=True
     )
     failures: Counter[Cause] = Counter()
     passed = np.ones(len(first), np.bool_)
-    for kind, (row, size) in enumerate(zip(rows[first].tolist(), sizes.tolist(), strict=True)):
-        booking = Assignment(nodes.at(row))
-        if (cause := rule.why_not_allocated(booking)) is not None:
+    for number, (row, size) in enumerate(zip(rows[first].tolist(), sizes.tolist(), strict=True)):
+        assignment = Assignment(nodes.at(row))
+        if (cause := plugin.why_not_allocated(assignment)) is not None:
             failures[cause] += size
-            passed[kind] = False
-            if booking.search and (decision.search is None or booking.search.steps > decision.search.steps):
-                decision.search = booking.search
-    left[rows] = passed[kind_of]
+            passed[number] = False
+            if assignment.search and (decision.search is None or assignment.search.steps > decision.search.steps):
+                decision.search = assignment.search
+    remaining[rows] = passed[class_of_row]
     return iter(sorted(failures.items(), key=lambda failure: (-failure[1], failure[0].phrase)))
 
 
-def _nearest(distance: Scores, pool: Mask, nodes: NodeTable) -> list[NodeState]:
-    rows = pool.nonzero()[0]
+def _nearest(distance: Scores, candidates: Mask, nodes: NodeTable) -> list[NodeState]:
+    """The nodes with the smallest distance. Ties are broken by a hash of the name, so that all workers agree."""
+    rows = candidates.nonzero()[0]
     if len(rows) > NEAR_MISSES:
         rows = rows[distance[rows] <= np.partition(distance[rows], NEAR_MISSES - 1)[NEAR_MISSES - 1]]
     nearest = rows[np.lexsort((nodes.salt[rows], distance[rows]))[:NEAR_MISSES]].tolist()
     return sorted(map(nodes.at, nearest), key=lambda node: (distance[node.row], node.name))
 
 
-def _reasons(rules: Sequence[Plugin], node: NodeState) -> tuple[Reason, ...]:
+def _reasons(plugins: Sequence[Plugin], node: NodeState) -> tuple[Reason, ...]:
     reasons: list[Reason] = []
-    for rule in rules:
-        # The refusal is proven already. A search that it never needed must not turn it into something else.
+    for plugin in plugins:
+        # The refusal is proven already, so a search that fails while explaining it must not change the answer.
         try:
-            reasons += rule.explain(node)
+            reasons += plugin.explain(node)
         except (OutOfTime, CannotEvaluate):
             continue
     return tuple(reasons)

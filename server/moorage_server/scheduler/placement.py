@@ -1,4 +1,7 @@
-"""Decide for all the pods of a demand, each seeing the holds of those before it."""
+"""Places all the pods of one request in order, so that each sees the room that those before it have taken.
+
+The members of a gang or PodGroup are placed together, by the gang package.
+"""
 
 from __future__ import annotations
 
@@ -17,31 +20,35 @@ from moorage_server.state.records import GangOutcome, Outcome, Phase
 
 @dataclass(slots=True)
 class Decided:
+    """The answers to one request."""
+
     decisions: list[Decision]
     """One for each pod, in the demand's order."""
     gangs: list[GangOutcome] = field(default_factory=list)
 
 
 def place_all(demand: Demand, context: Context, candidates: int = 0) -> Decided:
-    """Leaves the holds of the placed pods in the state."""
+    """Decide for every pod, and leave a hold in the state for each one that was placed."""
     considered = None if demand.nodes is None else context.state.nodes.named(demand.nodes)
     decided = Decided([])
-    groups = {} if demand.gang else {each[1][0].meta.key: each for each in groups_among(demand.pods, context)}
-    in_gangs: dict[str, Decision] = {}
+    groups = [] if demand.gang else groups_among(demand.pods, context)
+    group_by_first_member = {members[0].meta.key: (group, members) for group, members in groups}
+    gang_decisions: dict[str, Decision] = {}
 
-    def place_together(terms: GangSpec) -> None:
-        placed = place_gang(terms, context, considered, candidates)
-        in_gangs.update(placed.decisions)
+    def place_together(spec: GangSpec) -> None:
+        placed = place_gang(spec, context, considered, candidates)
+        gang_decisions.update(placed.decisions)
         decided.gangs += placed.outcomes
 
     if demand.gang:
         place_together(of_demand(demand.gang, demand.pods, context))
     for pod in demand.pods:
-        # A PodGroup takes its turn where its first member stands.
-        if group := groups.get(pod.meta.key):
-            place_together(of_group(*group, context))
+        # All of a PodGroup's members are placed when the first of them comes up.
+        if found := group_by_first_member.get(pod.meta.key):
+            group, members = found
+            place_together(of_group(group, members, context))
         context.budget.next_search()
-        decision = in_gangs.get(pod.meta.key) or _already_placed(pod, context)
+        decision = gang_decisions.get(pod.meta.key) or _already_placed(pod, context)
         decided.decisions.append(decision or place(pod, context, considered, candidates))
     return decided
 
@@ -54,5 +61,6 @@ def _already_placed(pod: Pod, context: Context) -> Decision | None:
     message = f"the pod is bound to {node}"
     if hold is not None and hold.phase is not Phase.BOUND:
         message = f"the pod is held on {node} by reservation {hold.reservation}"
-        message += f", which is displaced: {hold.displaced}" * bool(hold.displaced)
+        if hold.displaced:
+            message += f", which is displaced: {hold.displaced}"
     return Decision(key, uid, Outcome.ALREADY_PLACED, node, message=message)

@@ -1,4 +1,7 @@
-"""Scores, and the order in which nodes are tried."""
+"""Scores the nodes for one pod, and gives the order in which they are tried.
+
+Scores and masks are NumPy arrays with one value for each node's row.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +18,20 @@ from moorage_server.state.columns import Mask, Scores
 from moorage_server.state.node_table import NodeTable
 
 _PICKS_BEFORE_SORTING = 4
-_GOLDEN = 0x9E3779B97F4A7C15
+"""The best node nearly always fits, so the first few are found with argmax, and the rest are sorted only if needed."""
+_HASH_MULTIPLIER = 0x9E3779B97F4A7C15
 
 
-def score_parts(pod: Pod, rules: Sequence[Plugin], feasible: Mask, context: Context) -> list[tuple[str, Scores]]:
+def score_parts(pod: Pod, plugins: Sequence[Plugin], feasible: Mask, context: Context) -> list[tuple[str, Scores]]:
+    """The named parts of each node's score: the policy's (spread or packing), and then each plugin's."""
     requests = dict(pod.requests)
     emptiness = context.state.resources.emptiness(requests.get("cpu", 0), requests.get("memory", 0))
     if context.policy is Policy.SPREAD:
         parts = [("spread", emptiness)]
     else:
-        parts = packing_parts(pod, rules, feasible, 100 - emptiness, context)
-    for rule in rules:
-        parts += rule.scores(feasible)
+        parts = packing_parts(pod, plugins, feasible, 100 - emptiness, context)
+    for plugin in plugins:
+        parts += plugin.scores(feasible)
     return parts
 
 
@@ -38,13 +43,16 @@ def total(parts: Sequence[tuple[str, Scores]]) -> Scores:
 
 
 def tie_breaker(pod: Pod, attempt: int) -> int:
-    """Workers with the same replica would all pick the same node. This parts them, and depends on no replica's past."""
-    return (crc32(pod.meta.key.encode(), attempt) + 1) * _GOLDEN % 2**64
+    """A seed for choosing among nodes with equal scores, which is the same on every worker.
+
+    It differs between pods and between attempts, so that workers placing pods at the same time choose different nodes.
+    """
+    return (crc32(pod.meta.key.encode(), attempt) + 1) * _HASH_MULTIPLIER % 2**64
 
 
-def best_first(scores: Scores, mask: Mask, nodes: NodeTable, tie: int) -> Iterator[int]:
-    """The rows of a mask, each of which is cleared once given. The caller may clear more as it goes."""
-    salt = np.uint64(tie)
+def best_first(scores: Scores, mask: Mask, nodes: NodeTable, seed: int) -> Iterator[int]:
+    """Yield the rows of a mask from the highest score down, clearing each. The caller may clear more as it goes."""
+    salt = np.uint64(seed)
     for _ in range(_PICKS_BEFORE_SORTING):
         # Multiplying is several times faster than selecting, and leaves feasible rows on top if any scores above zero.
         masked = scores * mask

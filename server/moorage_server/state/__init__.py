@@ -1,1 +1,4 @@
-"""A worker's replica of one cluster: its records, and the columns and indexes derived from them."""
+"""A cluster's state in a worker's memory: its records, and the tables that are derived from them.
+
+Start with records.py for what is stored, and cluster_state.py for how it is changed and how changes are undone.
+"""

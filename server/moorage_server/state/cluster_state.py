@@ -1,7 +1,9 @@
-"""One cluster's records, with every index that is derived from them.
+"""One cluster's records in memory, with every index that is derived from them.
 
-The indexes are a pure function of the records, so a state that followed changes equals one loaded fresh, and a change
-is undone by putting the old record back.
+A record is a Kubernetes object, or one of Moorage's own such as a hold (the room that is kept for a pod until it is
+bound). `put` is the only way to change one. The indexes depend only on the current records, so a state that followed
+changes equals one that was loaded afresh, and a change is undone by putting the old record back. Forks use that to try
+placements and take them back.
 """
 
 from __future__ import annotations
@@ -40,7 +42,8 @@ class ClusterState:
         self.timers = Timers()
         self._objects: defaultdict[str, dict[str, KubeObject]] = defaultdict(dict)
         self._journal: list[Change] = []
-        self._forks = 0
+        """The changes made inside the open forks, oldest first."""
+        self._open_forks = 0
         indexes = list(make_indexes(self))
         self.pod_indexes = [index for index in indexes if index.tracks_pods]
         self._index_by_class: dict[type, Any] = {type(index): index for index in indexes}
@@ -59,20 +62,22 @@ class ClusterState:
         return self._indexes_by_record.get(type(record), ())
 
     def objects(self, kind: type[K]) -> Mapping[str, K]:
-        """The observed objects of a kind, by key."""
+        """The Kubernetes objects of one kind, by namespace/name."""
         return cast("Mapping[str, K]", self._objects[kind.kind])
 
     @property
     def mirror(self) -> MirrorStatus:
+        """The last news from the mirror, the process that copies a live Kubernetes cluster into this one."""
         status = self.records.get(keys.MIRROR_STATUS)
         return status if isinstance(status, MirrorStatus) else MirrorStatus()
 
     def observed_pod(self, key: str, uid: str) -> Pod | None:
+        """The pod with this key, as Kubernetes has it, unless its UID shows that it is another pod of the same name."""
         pod = self.objects(Pod).get(key)
         return pod if pod is not None and same_uid(pod.meta.uid, uid) else None
 
     def holds_of(self, key: str, uid: str) -> list[Hold]:
-        """A pod's holds. One without a UID belongs to the observed pod of its name, unless that has finished."""
+        """A pod's holds. One without a UID belongs to the current pod of its name, unless that pod has finished."""
         observed = self.objects(Pod).get(key)
         implied = observed.meta.uid if observed is not None and not observed.finished else ""
         return [hold for hold in self.holds.named(key) if same_uid(hold.pod.meta.uid or implied, uid)]
@@ -80,7 +85,7 @@ class ClusterState:
     def put(self, key: str, record: Record | None) -> None:
         """Write a record, or delete it with None."""
         old = self._replace(key, record)
-        if self._forks and old is not record:
+        if self._open_forks and old is not record:
             self._journal.append((key, old, record))
 
     def uncommitted(self) -> set[str]:
@@ -150,7 +155,10 @@ class ClusterState:
 
 
 class Fork:
-    """A stretch of tentative changes. Forks nest, and must end in the reverse order of their starts."""
+    """Tentative changes to the state, which are undone at the end of a `with` block unless they are kept.
+
+    Forks nest, and must end in the reverse order of their starts.
+    """
 
     __slots__ = ("_kept", "_start", "_state")
 
@@ -160,15 +168,15 @@ class Fork:
         self._kept = False
 
     def __enter__(self) -> Fork:
-        self._state._forks += 1
+        self._state._open_forks += 1
         return self
 
     def __exit__(self, *_: object) -> None:
         state = self._state
-        state._forks -= 1
+        state._open_forks -= 1
         if not self._kept:
             self.undo()
-        elif not state._forks:
+        elif not state._open_forks:
             state._journal.clear()
 
     def keep(self) -> None:
@@ -176,6 +184,7 @@ class Fork:
         self._kept = True
 
     def mark(self) -> int:
+        """A point that `undo` can return to."""
         return len(self._state._journal)
 
     def undo(self, mark: int | None = None) -> None:
@@ -187,7 +196,7 @@ class Fork:
             state._replace(key, old)
 
     def changes(self) -> list[Change]:
-        """The net change to each record."""
+        """The net change to each record since the fork began."""
         journal = self._state._journal[self._start :]
         originals = {key: old for key, old, _ in reversed(journal)}
         if len(originals) == len(journal):

@@ -1,6 +1,7 @@
-"""Records as the store keeps them: the msgpack array [format version, body].
+"""Converts records to and from the bytes that the store keeps: the msgpack array [format version, body].
 
-An observed object's body is its scrubbed manifest. Moorage's own records take the forms of stored.py.
+The body of a Kubernetes object is its manifest, without the fields that are never stored. Moorage's own records take
+the forms in stored.py.
 """
 
 from __future__ import annotations
@@ -124,8 +125,8 @@ def _restore_hold(form: stored.StoredHold) -> Hold:
 def _restore_claim(form: stored.StoredClaim) -> HeldClaim:
     allocation = read_allocation(msgspec.json.decode(form.allocation))
     results = tuple(
-        result if drawn is None else replace(result, counters=tuple((g, name, int(n)) for g, name, n in drawn))
-        for result, drawn in zip(allocation.results, form.counters, strict=True)
+        result if counters is None else replace(result, counters=tuple((g, name, int(n)) for g, name, n in counters))
+        for result, counters in zip(allocation.results, form.counters, strict=True)
     )
     allocation = replace(allocation, results=results, text=form.allocation)
     copy = _unpack(form.copy, ResourceClaim) if form.copy else None
@@ -135,7 +136,7 @@ def _restore_claim(form: stored.StoredClaim) -> HeldClaim:
 def _unpack(packed: bytes, kind: type[K]) -> K:
     obj = unpack_object(packed)
     if not isinstance(obj, kind):
-        raise TypeError(f"a {obj.kind} stands where a {kind.kind} should")
+        raise TypeError(f"a {obj.kind} is stored in place of a {kind.kind}")
     return obj
 
 

@@ -1,4 +1,4 @@
-"""Array types, and the log that lets a derived column follow changes."""
+"""Columns: NumPy arrays with one value for each node, in which a node's position is its row."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 Mask = NDArray[np.bool_]
+"""True for the rows that pass some test."""
 Scores = NDArray[np.float32]
 Ids = NDArray[np.int32]
+"""A small number for each row, equal for rows that have the same value of some property."""
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 _LOG_LIMIT = 1 << 16
 
 
 def resized(column: NDArray[Scalar], size: int) -> NDArray[Scalar]:
-    """The column with zeros in its new rows."""
+    """The column, extended with zeros to this many rows."""
     if len(column) == size:
         return column
     larger = np.zeros(size, column.dtype)
@@ -25,7 +27,10 @@ def resized(column: NDArray[Scalar], size: int) -> NDArray[Scalar]:
 
 
 class ChangeLog:
-    """Which rows changed. Each reader keeps a cursor, so a column that is not read costs nothing to keep."""
+    """A log of the rows that changed, so that a derived column can update only those when it is next read.
+
+    Each reader remembers the cursor that it last saw. A column that nobody reads therefore costs nothing to keep.
+    """
 
     __slots__ = ("_rows", "cursor")
 
@@ -44,7 +49,7 @@ class ChangeLog:
         self.cursor += 1
 
     def since(self, cursor: int) -> set[int] | None:
-        """The rows noted after `cursor`. None: too many, so work out every row again."""
+        """The rows that changed after `cursor`. None if the log no longer goes back that far, so any row may have."""
         behind = self.cursor - cursor
         if behind > len(self._rows):
             return None

@@ -1,4 +1,4 @@
-"""The plain view of a tally: which nodes of each domain have the pods, and what the pods are called."""
+"""Helpers for explanations, which name the holders: the pods that stand in the way of a refused pod."""
 
 from __future__ import annotations
 
@@ -11,19 +11,22 @@ MOST_HOLDERS = 10
 
 
 def nodes_by_domain(rows: Iterable[int], key: str, table: NodeTable) -> dict[str, list[NodeState]]:
-    """The nodes on these rows, by their value of a label. Rows with no node, or no such label, are left out."""
+    """The nodes in these rows, grouped by their value of a topology label. Nodes without the label are left out."""
     found: dict[str, list[NodeState]] = {}
-    for state in map(table.at, rows):
-        if state.node is not None and (value := state.node.meta.labels.get(key)) is not None:
-            found.setdefault(value, []).append(state)
+    for node_state in map(table.at, rows):
+        if node_state.node is not None and (value := node_state.node.meta.labels.get(key)) is not None:
+            found.setdefault(value, []).append(node_state)
     return found
 
 
 def name_holders(nodes: Iterable[NodeState], in_the_way: Callable[[Pod], bool]) -> tuple[str, ...]:
-    """The sorted keys of up to ten pods. They come from the first nodes by name, so a large zone is not read whole."""
+    """The sorted keys of up to ten pods on these nodes for which `in_the_way` is true.
+
+    They come from the first nodes by name, so that a large zone need not be read whole.
+    """
     keys: set[str] = set()
-    for state in sorted(nodes, key=lambda state: state.name):
-        keys.update(resident.pod.meta.key for resident in state.pods.values() if in_the_way(resident.pod))
+    for node_state in sorted(nodes, key=lambda node_state: node_state.name):
+        keys.update(pod_info.pod.meta.key for pod_info in node_state.pods.values() if in_the_way(pod_info.pod))
         if len(keys) >= MOST_HOLDERS:
             break
     return tuple(sorted(keys)[:MOST_HOLDERS])

@@ -1,4 +1,7 @@
-"""Holds and reservations, and when each record with a deadline falls due."""
+"""Looks up a cluster's holds and reservations, and finds the ones whose time has run out.
+
+A hold is the room that Reserve keeps for one pod. A reservation is the set of holds that one Reserve call made.
+"""
 
 from __future__ import annotations
 
@@ -15,28 +18,29 @@ class HoldIndex:
         self.by_request: dict[tuple[str, str], Reservation] = {}
         """By owner and request id."""
         self.nominated: dict[str, Hold] = {}
-        """The holds that wait for victims, by id."""
+        """By id, the holds that can start only after their preemption victims are gone."""
         self._by_pod: dict[str, tuple[Hold, ...]] = {}
-        self._standing: dict[str, int] = {}
+        self._hold_counts: dict[str, int] = {}
 
     def named(self, pod_key: str) -> tuple[Hold, ...]:
-        """The holds of all pods that have had this name."""
+        """The holds of every pod with this namespace/name. A pod that was recreated may have one for each UID."""
         return self._by_pod.get(pod_key, ())
 
     def of_pod(self, pod_key: str, uid: str) -> Hold | None:
-        """The hold with this very UID, else one that lacks a UID to tell them apart."""
+        """The pod's hold. An exact UID is preferred, but an empty UID on either side also matches."""
         if not (holds := self._by_pod.get(pod_key)):
             return None
-        alike = (hold for hold in holds if same_uid(hold.pod.meta.uid, uid))
-        return min(alike, key=lambda hold: hold.pod.meta.uid != uid, default=None)
+        matching = (hold for hold in holds if same_uid(hold.pod.meta.uid, uid))
+        return min(matching, key=lambda hold: hold.pod.meta.uid != uid, default=None)
 
     def of_reservation(self, reservation: Reservation) -> list[Hold]:
-        """Its holds that stand. A pod whose hold ended may have a newer one, under another reservation."""
+        """The reservation's remaining holds. A pod whose hold ended may have a newer one, in another reservation."""
         holds = map(self.by_id.get, reservation.holds)
         return [hold for hold in holds if hold is not None and hold.reservation == reservation.id]
 
     def count_in(self, reservation_id: str) -> int:
-        return self._standing.get(reservation_id, 0)
+        """How many holds the reservation still has."""
+        return self._hold_counts.get(reservation_id, 0)
 
     def put_hold(self, hold_id: str, old: Hold | None, new: Hold | None) -> None:
         if old is not None:
@@ -45,8 +49,8 @@ class HoldIndex:
             self.nominated.pop(hold_id, None)
             if others := tuple(hold for hold in self._by_pod.pop(key) if hold is not old):
                 self._by_pod[key] = others
-            if left := self._standing.pop(old.reservation) - 1:
-                self._standing[old.reservation] = left
+            if remaining := self._hold_counts.pop(old.reservation) - 1:
+                self._hold_counts[old.reservation] = remaining
         if new is not None:
             key = new.pod.meta.key
             self.by_id[hold_id] = new
@@ -54,7 +58,7 @@ class HoldIndex:
                 self.nominated[hold_id] = new
             others = self._by_pod.get(key, ())
             self._by_pod[key] = tuple(sorted((*others, new), key=lambda hold: hold.id)) if others else (new,)
-            self._standing[new.reservation] = self._standing.get(new.reservation, 0) + 1
+            self._hold_counts[new.reservation] = self._hold_counts.get(new.reservation, 0) + 1
 
     def put_reservation(self, old: Reservation | None, new: Reservation | None) -> None:
         if old is not None:
@@ -68,7 +72,10 @@ class HoldIndex:
 
 
 class Timers:
-    """A heap of deadlines. An entry whose record has changed since is dropped when it reaches the top."""
+    """When each lease expires, and when each ended reservation or tombstone is to be deleted.
+
+    The times are in a heap. An entry whose record has changed since is dropped when it reaches the top.
+    """
 
     def __init__(self) -> None:
         self._heap: list[tuple[int, str]] = []
@@ -90,7 +97,7 @@ class Timers:
         return None if key is None else self._due[key]
 
     def first_due(self, now: int) -> str | None:
-        """The key of a record whose time has come."""
+        """The key of a record whose time has come, if there is one."""
         while self._heap and self._heap[0][0] <= now:
             due, key = self._heap[0]
             if self._due.get(key) == due:

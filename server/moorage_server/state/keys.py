@@ -1,4 +1,7 @@
-"""The keys of records: a type, a slash, and a name that is unique within the type."""
+"""The keys under which records are stored: a type, a slash, and a name that is unique within the type.
+
+For example, a pod's record key is `Pod/default/web`, and its object key is `default/web`. The strings never change.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,16 @@ TOMBSTONE = "Tombstone"
 SETTINGS = "Settings/"
 MIRROR_STATUS = "MirrorStatus/"
 IMPORTING = "Importing/"
-"""No record, but a marker: the cluster is refused while it stands."""
+"""Exists while `moorage import` is writing the cluster. Workers refuse to load a cluster that has it."""
 
 
 def key_of(obj: KubeObject) -> str:
+    """The record key of a Kubernetes object."""
     return f"{obj.kind}/{obj.meta.key}"
 
 
 def observed_key(kind: str, key: str) -> str:
+    """The record key of the Kubernetes object with this kind and namespace/name."""
     return f"{kind}/{key}"
 
 
@@ -35,7 +40,7 @@ def tombstone_key(kind: str, key: str, uid: str) -> str:
 
 
 def deleted_key(tombstone: str) -> str:
-    """The key of the object that a tombstone marks."""
+    """The record key of the object whose deletion a tombstone marks."""
     return tombstone[len(TOMBSTONE) + 1 :].partition("#")[0]
 
 

@@ -1,4 +1,8 @@
-"""Node selectors and tolerations as masks over all nodes, remembered until a node's labels or taints change."""
+"""Evaluates node selectors and tolerations for all nodes at once.
+
+Each result is a mask, a boolean array with one value for each node's row. Results are cached until a node is added or
+removed, or its labels, taints or cordon change.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from moorage_server.model.caching import BoundedCache
 from moorage_server.model.node_selection import term_requirements
 from moorage_server.model.pods import NodeChoice
 from moorage_server.model.requirements import Requirement
-from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm, Toleration
+from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm, Taint, Toleration
 from moorage_server.model.taints import untolerated
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeTable
@@ -36,10 +40,11 @@ class NodeMasks:
         return self._cache.remember(key, build()) if found is None else found  # type: ignore[return-value]
 
     def requirement(self, requirement: Requirement) -> Mask:
+        """The nodes whose labels meet one requirement."""
         column = self._table.label(requirement.key)
         values = requirement.finite_values
         if values is not None and len(values) == 1 and not requirement.admits(None):
-            # A host name has as many values as there are nodes, so asking about each would be slow.
+            # The hostname label has as many values as there are nodes, so testing each value would be slow.
             equal: Mask = column.ids == column.id_of.get(next(iter(values)), -1)
             return equal
         return self.remember(requirement, lambda: column.where(requirement.admits) & self._table.alive)
@@ -48,9 +53,12 @@ class NodeMasks:
         return self.requirement(Requirement.of(Expression(key, "In", (value,))))
 
     def term(self, term: NodeSelectorTerm) -> Mask:
+        """The nodes that meet every expression of a node selector term."""
         return self.remember(term, lambda: self._term(term))
 
     def selector(self, selector: NodeSelector) -> Mask:
+        """The nodes that meet any term of a node selector."""
+
         def build() -> Mask:
             mask = np.zeros(self._table.size, np.bool_)
             for term in selector.terms:
@@ -72,9 +80,16 @@ class NodeMasks:
 
     def tolerated(self, tolerations: tuple[Toleration, ...]) -> Mask:
         """The nodes with no NoSchedule or NoExecute taint beyond these tolerations. Cordons do not count."""
+
+        def tolerates(value: tuple[tuple[Taint, ...], bool] | None) -> bool:
+            if value is None:
+                return False
+            taints, _cordoned = value
+            return not untolerated(taints, tolerations)
+
         return self.remember(
             ("tolerated", tolerations),
-            lambda: self._table.taints().where(lambda kind: kind is not None and not untolerated(kind[0], tolerations)),
+            lambda: self._table.taints().where(tolerates),
         )
 
     def _term(self, term: NodeSelectorTerm) -> Mask:

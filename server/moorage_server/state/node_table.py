@@ -1,6 +1,7 @@
-"""Nodes as rows of columns.
+"""The cluster's nodes as a table, so that NumPy can filter and score all of them at once.
 
-Which row a node has depends on a replica's past, so no answer may depend on the order of rows.
+Each node has a row number, and each property of the nodes is a column, an array indexed by row. Which row a node gets
+depends on the order in which a worker saw the nodes, so no answer may depend on the order of rows.
 """
 
 from __future__ import annotations
@@ -24,18 +25,18 @@ T = TypeVar("T", bound=Hashable)
 
 
 class PodInfo(Value, frozen=True):
-    """A pod that takes room on a node, because it is bound there or held there."""
+    """A pod that takes room on a node, because it is bound there or Reserve holds room for it there."""
 
     pod: Pod
     node: str
     requests: Amounts
-    """What it takes of the node's allocatable."""
+    """What it takes of the node's allocatable resources."""
     hold: Hold | None = None
     """None if the pod is observed as bound."""
 
 
 def pod_info_of(record: Record | None) -> PodInfo | None:
-    """What a record puts on a node, if anything."""
+    """The pod that a record places on a node. None for a pending or finished pod, or a hold whose pod is bound."""
     if type(record) is Hold:
         if record.phase is not Phase.BOUND:
             return PodInfo(record.pod, record.node, without(record.pod.requests, record.by_claim), record)
@@ -45,7 +46,7 @@ def pod_info_of(record: Record | None) -> PodInfo | None:
 
 
 def footprint(pod_info: PodInfo) -> tuple[object, ...]:
-    """What other decisions can see of a placed pod. A change of status alone conflicts with nothing."""
+    """Everything about a placed pod that can affect another pod's placement. Its status, for example, cannot."""
     pod = pod_info.pod
     meta = pod.meta
     return (
@@ -55,7 +56,7 @@ def footprint(pod_info: PodInfo) -> tuple[object, ...]:
 
 
 class NodeState:
-    """One row. It exists while the node does, or while any pod is on a node of that name."""
+    """One row: a node and the pods on it. It exists while the node does, or while any pod names that node."""
 
     __slots__ = ("name", "node", "pods", "requested", "row")
 
@@ -66,16 +67,20 @@ class NodeState:
         self.pods: dict[str, PodInfo] = {}
         """By record key, not by pod key: a pod may be held while an older one of its name is still bound."""
         self.requested: dict[str, int] = {}
+        """The sum of the pods' requests, by resource."""
 
     @property
     def existing(self) -> Node:
-        """The node of a row that is alive."""
+        """The node, for a caller that knows that it exists."""
         assert self.node is not None
         return self.node
 
 
 class Category(Generic[T]):
-    """One property of the nodes, as small numbers: `values[ids[row]]`. Id 0 is None, which empty rows have too."""
+    """One property of the nodes, such as a label, as a column of small numbers: a row's value is `values[ids[row]]`.
+
+    Id 0 stands for None, which is also the value of rows without a node.
+    """
 
     __slots__ = ("_cursor", "_read", "id_of", "ids", "values")
 
@@ -88,11 +93,12 @@ class Category(Generic[T]):
         self.id_of: dict[T | None, int] = {None: 0}
 
     def where(self, accepts: Callable[[T | None], bool]) -> Mask:
-        """The rows whose value is accepted. Each distinct value is asked about once."""
-        verdicts = np.fromiter(map(accepts, self.values), np.bool_, len(self.values))
-        return verdicts.take(self.ids)
+        """The rows whose value is accepted. `accepts` is called once for each distinct value."""
+        accepted = np.fromiter(map(accepts, self.values), np.bool_, len(self.values))
+        return accepted.take(self.ids)
 
     def refresh(self, table: NodeTable) -> None:
+        """Update the rows that have changed since the last refresh."""
         if self._cursor == table.changes.cursor:
             return
         rows = table.changes.since(self._cursor)
@@ -111,7 +117,7 @@ class Category(Generic[T]):
 
 
 class NodeTable:
-    """Every column has `size` rows. `size` only grows, and `changes` moves whenever it does."""
+    """Every column has `size` rows, some of which have no node. `size` only grows."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -120,11 +126,12 @@ class NodeTable:
         self.count = 0
         """How many nodes exist."""
         self.alive: Mask = np.zeros(0, np.bool_)
+        """True for the rows whose node exists."""
         self.salt = np.zeros(0, np.uint64)
         """A hash of each name, to break ties the same way in every replica."""
         self.changes = ChangeLog()
-        """Rows whose node came, went, or changed its labels, taints or cordon. A cache may key on its cursor."""
-        self._spare: list[int] = []
+        """The rows that are new, or whose node was added or removed or changed its labels, taints or cordon."""
+        self._free_rows: list[int] = []
         self._labels: BoundedCache[str, Category[str]] = BoundedCache(256)
         self._taints: Category[tuple[tuple[Taint, ...], bool]] = Category(lambda n: (n.taints, n.unschedulable))
 
@@ -134,11 +141,12 @@ class NodeTable:
         return state
 
     def find(self, name: str) -> NodeState | None:
-        """The row of a node that exists."""
+        """The row of the node with this name, if that node exists."""
         state = self.by_name.get(name)
         return state if state is not None and state.node is not None else None
 
     def label(self, key: str) -> Category[str]:
+        """Each node's value of a label."""
         column = self._labels.get(key) or self._labels.remember(key, Category(lambda n: n.meta.labels.get(key)))
         column.refresh(self)
         return column
@@ -149,15 +157,17 @@ class NodeTable:
         return self._taints
 
     def named(self, names: list[str] | tuple[str, ...] | frozenset[str]) -> Mask:
+        """A mask of the nodes with these names."""
         mask = np.zeros(self.size, np.bool_)
         mask[[state.row for name in names if (state := self.find(name))]] = True
         return mask
 
     def open_row(self, name: str) -> NodeState:
+        """The row for this node name, which is assigned if there is none yet."""
         if (state := self.by_name.get(name)) is None:
-            if not self._spare:
+            if not self._free_rows:
                 self._grow()
-            state = self.by_name[name] = NodeState(name, self._spare.pop())
+            state = self.by_name[name] = NodeState(name, self._free_rows.pop())
             self.rows[state.row] = state
             self.salt[state.row] = int.from_bytes(blake2b(name.encode(), digest_size=8).digest())
         return state
@@ -166,19 +176,22 @@ class NodeTable:
         if state.node is None and not state.pods:
             del self.by_name[state.name]
             self.rows[state.row] = None
-            self._spare.append(state.row)
+            self._free_rows.append(state.row)
 
     def set_node(self, state: NodeState, node: Node | None) -> None:
         old, state.node = state.node, node
         self.alive[state.row] = node is not None
-        self.count += (node is not None) - (old is not None)
-        if old is None or node is None or _placement_traits(old) != _placement_traits(node):
+        if old is None and node is not None:
+            self.count += 1
+        elif old is not None and node is None:
+            self.count -= 1
+        if old is None or node is None or _cached_properties(old) != _cached_properties(node):
             self.changes.note(state.row)
 
     def _grow(self) -> None:
         # Empty rows slow every vector operation, so growth is modest.
         size = self.size + self.size // 16 + 16
-        self._spare.extend(reversed(range(self.size, size)))
+        self._free_rows.extend(reversed(range(self.size, size)))
         self.rows.extend([None] * (size - self.size))
         self.alive, self.salt = resized(self.alive, size), resized(self.salt, size)
         for row in range(self.size, size):
@@ -186,5 +199,5 @@ class NodeTable:
         self.size = size
 
 
-def _placement_traits(node: Node) -> tuple[object, ...]:
+def _cached_properties(node: Node) -> tuple[object, ...]:
     return node.meta.labels, node.taints, node.unschedulable

@@ -1,4 +1,8 @@
-"""Moorage's own records, which stand in the store beside the observed objects."""
+"""Moorage's own records, which are stored beside the Kubernetes objects. stored.py fixes their stored forms.
+
+An object is called observed when a caller has told Moorage that Kubernetes has it, through Apply or Sync. Times and
+durations are in microseconds, on the store's clock.
+"""
 
 from __future__ import annotations
 
@@ -12,44 +16,47 @@ from moorage_server.model.storage import PersistentVolumeClaim
 
 
 class Phase(IntEnum):
-    """The numbers are part of the stored format."""
+    """How far a hold has come. The numbers are part of the stored format."""
 
     LEASED = 1
+    """It ends at its reservation's deadline, unless it is renewed or confirmed."""
     CONFIRMED = 2
+    """The caller has bound the pod, so the hold no longer expires."""
     BOUND = 3
-    """The observed pod counts instead. The hold keeps only the allocations and bindings not observed yet."""
+    """The pod was observed as bound, and counts instead. The hold keeps only allocations that are not observed yet."""
 
 
 class HeldClaim(Value, frozen=True):
-    """A claim that a held pod uses."""
+    """A ResourceClaim that a held pod uses, with the devices that it was given."""
 
     entry: str
-    """The pod's name for the claim."""
+    """The name of the claim's entry in the pod's spec.resourceClaims."""
     key: str
+    """The claim's namespace/name."""
     allocation: Allocation
-    """What the caller was told."""
+    """The allocation that the caller was told about."""
     keeps: bool
-    """True if the hold keeps these devices, false if it relies on the claim's observed allocation."""
+    """True if the hold reserves these devices itself, false if the observed claim is already allocated to them."""
     copy: ResourceClaim | None = None
-    """Set if the claim came with the demand or was made from a template."""
+    """The claim itself, if it is not observed: it came with the request, or Moorage made it from a template."""
     generated: bool = False
-    """Moorage named the claim, so an observed one is matched to it by pod and entry."""
+    """Moorage made up the claim's name, so the one that Kubernetes generates is matched to it by pod and entry."""
     told_name: str = ""
-    """The generated name, once `key` has moved to the observed claim."""
+    """The made-up name that the caller was told, once `key` has changed to that of the observed claim."""
 
 
 class VolumeBinding(Value, frozen=True):
-    """What was decided for an unbound volume claim."""
+    """What was decided for an unbound PersistentVolumeClaim."""
 
     claim: str
     """The claim's key."""
     volume: str = ""
-    """The existing volume that the hold takes. Empty: one is to be provisioned, and the claim is pinned to `node`."""
+    """The existing volume that the claim is to be bound to. If empty, one is to be provisioned for `node`."""
     node: str = ""
 
 
 class Victim(Value, frozen=True):
-    """A pod that must be gone before a nominated hold can be confirmed."""
+    """A pod that must be evicted before the hold that preempts it can be confirmed."""
 
     key: str
     uid: str
@@ -58,7 +65,7 @@ class Victim(Value, frozen=True):
 
 
 class Hold(Value, frozen=True):
-    """What Reserve promised for one pod."""
+    """The node, devices and volumes that Reserve keeps for one pod until it is bound."""
 
     pod: Pod
     node: str
@@ -66,24 +73,26 @@ class Hold(Value, frozen=True):
     phase: Phase = Phase.LEASED
     claims: tuple[HeldClaim, ...] = ()
     volume_claims: tuple[PersistentVolumeClaim, ...] = ()
-    """Copies of the volume claims that came with the demand or stand for ephemeral volumes."""
+    """Copies of the volume claims that are not observed: they came with the request, or are for ephemeral volumes."""
     bindings: tuple[VolumeBinding, ...] = ()
     groups: str = ""
-    """The pod's KubeDevice annotation, with its assignment."""
+    """The pod's KubeDevice annotation, including the group resources that it was assigned."""
     by_claim: frozenset[str] = frozenset()
-    """The extended resources that a generated claim provides, so the node's allocatable does not."""
+    """The extended resources that a generated ResourceClaim provides, which are not taken from the node's allocatable.
+    """
     displaced: str = ""
-    """What observation took from the hold. Empty: nothing."""
+    """Why the hold no longer fits, for example because another scheduler's pod took its room. Empty while it fits."""
     victims: tuple[Victim, ...] = ()
+    """A hold with victims is called nominated, like a pod with a nominated node."""
 
     @property
     def id(self) -> str:
-        """A pod that is created again under its old name is another pod, and has a hold of its own."""
+        """Includes the UID, because a pod that is created again under its old name needs a hold of its own."""
         return f"{self.pod.meta.key}/{self.pod.meta.uid}"
 
 
 class Outcome(IntEnum):
-    """The numbers are part of the stored format."""
+    """The kind of answer that a pod got. The numbers are part of the stored format."""
 
     PLACED = 1
     UNSCHEDULABLE = 2
@@ -93,9 +102,10 @@ class Outcome(IntEnum):
 
 
 class Unheld(Value, frozen=True):
-    """The first answer for a pod that its reservation does not hold, kept for retries."""
+    """The answer for a pod that got no hold, kept so that a retry of the request can repeat it."""
 
     position: int
+    """The pod's index in the request."""
     key: str
     uid: str
     outcome: Outcome
@@ -104,6 +114,8 @@ class Unheld(Value, frozen=True):
 
 
 class GangOutcome(Value, frozen=True):
+    """Whether a gang was placed, how many of its members had to fit and how many did, and in which topology domain."""
+
     pod_group: str
     placed: bool
     needed: int
@@ -113,34 +125,35 @@ class GangOutcome(Value, frozen=True):
 
 
 class Reservation(Value, frozen=True):
-    """The holds that one Reserve made. It outlives them for a while, so that late calls learn what happened."""
+    """The holds that one Reserve call made. It outlives them for a while, so that late calls learn what happened."""
 
     id: str
     holds: tuple[str, ...]
     """The ids of the holds that it made, in the request's order."""
     history: str
-    """The identity of the commit that made it."""
+    """The random id of the commit that made it, which tells that commit from another with the same revision."""
     deadline: int = 0
     """When its leased holds expire. Zero once none is left."""
     revision: int = 0
-    """The revision of the commit that made it. Zero until the record is rewritten, as its version says the same."""
+    """The revision of the commit that made it. Zero until the record is rewritten: until then that is its version."""
     owner: str = ""
     request_id: str = ""
     digest: bytes = b""
-    """Of the demand, to tell a retry from a request id that is used again."""
+    """A hash of the request, to tell a retry from a different request with the same request id."""
     unheld: tuple[Unheld, ...] = ()
     details: bytes = b""
     """The first answer's typed reasons and search statistics, as JSON, kept for retries."""
     gangs: tuple[GangOutcome, ...] = ()
     judged_at: tuple[int, str] = (0, "")
-    """The revision and identity that its decisions were based on."""
+    """The revision and commit id of the state that its decisions were based on."""
     expired: bool = False
-    """Some of its holds ran out."""
+    """Some of its holds expired."""
     given_up: str = ""
-    """Why it was given up as a whole while some of its pods were bound, and others were not."""
+    """Why it was released as a whole at a time when only some of its pods were bound. Empty if it was not."""
     ending: str = ""
-    """Why it ended. Empty while any hold stands."""
+    """Why it ended. Empty while it has any hold."""
     forget_at: int = 0
+    """When the record of an ended reservation is deleted."""
 
 
 class Tombstone(Value, frozen=True):
@@ -150,19 +163,24 @@ class Tombstone(Value, frozen=True):
 
 
 class Settings(Value, frozen=True):
+    """What Configure has set for the cluster."""
+
     features: Features = Features()
     mirrored: bool = False
+    """A mirror (`moorage sync`) copies a live cluster into this one, so Reserve waits until the copy is complete."""
     mirrored_kinds: tuple[str, ...] = ()
     """The kinds that must have synced before Reserve is served."""
     silence_limit: int = 0
-    """How long the mirror may be silent, in microseconds."""
+    """How long the mirror may be silent before Reserve is refused."""
 
 
 class MirrorStatus(Value, frozen=True):
+    """The last news from the cluster's mirror."""
+
     synced_kinds: frozenset[str] = frozenset()
     heard_at: int = 0
     lag: int = 0
-    """How far behind the mirror said it was, in microseconds."""
+    """How far behind the live cluster the mirror said it was."""
 
 
 Record = KubeObject | Hold | Reservation | Tombstone | Settings | MirrorStatus

@@ -1,4 +1,4 @@
-"""What is free on each node, as one array a resource."""
+"""How much of each resource is free on each node, as one array for each resource, indexed by the node's row."""
 
 from __future__ import annotations
 
@@ -11,20 +11,22 @@ from moorage_server.model.resources import PODS
 from moorage_server.state.columns import Mask, Scores, resized
 from moorage_server.state.node_table import NodeState, NodeTable
 
-_SHARE = 49.5
-"""CPU and memory each give this much of an emptiness of 100. Pod slots give the rest, so that pods which request
-nothing still spread."""
+_CPU_AND_MEMORY_WEIGHT = 49.5
+"""The share of an emptiness score of 100 that CPU and memory each give.
+
+Free pod slots give the remaining point, so that pods which request nothing still spread.
+"""
 
 
 class ResourceColumns:
-    """Rows are worked out from the nodes' exact sums when next read, so a row's value never depends on its past."""
+    """A changed row is marked as stale, and is recomputed from the node's exact sums when a column is next read."""
 
     def __init__(self, table: NodeTable) -> None:
         self._table = table
         self._stale: set[int] = set()
         self._free: BoundedCache[str, NDArray[np.int64]] = BoundedCache(64)
-        self._least: dict[str, int] = {}
-        """No node has less free. It may be lower than it need be, as it never rises."""
+        self._min_free: dict[str, int] = {}
+        """By resource, a lower bound on what every node has free. It never rises, so it may be lower than need be."""
         self._offers: BoundedCache[str, Mask] = BoundedCache(64)
         self._emptiness: Scores = np.zeros(0, np.float32)
         self._per_cpu: Scores = np.zeros(0, np.float32)
@@ -37,7 +39,7 @@ class ResourceColumns:
             column[row] = _offers(self._table.rows[row], resource)
 
     def count(self, state: NodeState, requests: Amounts, sign: int) -> None:
-        """Add a pod's requests to its node's sums, or take them off."""
+        """Add a pod's requests to its node's sums if `sign` is 1, or subtract them if it is -1."""
         requested = state.requested
         for resource, amount in ((PODS, 1), *requests):
             if total := requested.get(resource, 0) + sign * amount:
@@ -47,21 +49,21 @@ class ResourceColumns:
         self._stale.add(state.row)
 
     def free(self, resource: str) -> NDArray[np.int64]:
-        """Never below zero. Callers must not write to it."""
+        """The free amount on each node, never below zero. Callers must not write to the array."""
         if self._stale:
             self._refresh()
         column = self._free.get(resource)
         if column is None:
             amounts = (_free_on(state, resource) for state in self._table.rows)
             column = self._free.remember(resource, np.fromiter(amounts, np.int64, self._table.size))
-            self._least = {name: self._least.get(name, 0) for name in self._free}
-            self._least[resource] = int(column[self._table.alive].min(initial=2**63 - 1))
+            self._min_free = {name: self._min_free.get(name, 0) for name in self._free}
+            self._min_free[resource] = int(column[self._table.alive].min(initial=2**63 - 1))
         return column
 
     def fits_everywhere(self, resource: str, amount: int) -> bool:
         """True only if every node has this much free, which saves comparing them one by one."""
         self.free(resource)
-        return amount <= self._least[resource]
+        return amount <= self._min_free[resource]
 
     def offers(self, resource: str) -> Mask:
         """The nodes that have any of a resource, free or not. Callers must not write to it."""
@@ -71,7 +73,7 @@ class ResourceColumns:
         return self._offers.remember(resource, resized(column, self._table.size))
 
     def emptiness(self, cpu: int, memory: int) -> Scores:
-        """How empty each node would be with a pod of this size on it, from 0 to 100. A new array."""
+        """How empty each node would be with such a pod on it, from 0 to 100, like kube-scheduler's LeastAllocated."""
         if self._stale:
             self._refresh()
         scores: Scores = self._emptiness - self._per_cpu * float(cpu)
@@ -94,15 +96,15 @@ class ResourceColumns:
             for column in self._free.values():
                 column[row] = 0
             return
-        allocatable, requested, least = state.node.allocatable, state.requested, self._least
+        allocatable, requested, min_free = state.node.allocatable, state.requested, self._min_free
         for resource, column in self._free.items():
             free = allocatable.get(resource, 0) - requested.get(resource, 0)
             column[row] = free if free > 0 else 0
-            if free < least[resource]:
-                least[resource] = free
+            if free < min_free[resource]:
+                min_free[resource] = free
         cpu, memory, pods = allocatable.get("cpu", 0), allocatable.get("memory", 0), allocatable.get(PODS, 0)
-        self._per_cpu[row] = per_cpu = _SHARE / (cpu or 1)
-        self._per_byte[row] = per_byte = _SHARE / (memory or 1)
+        self._per_cpu[row] = per_cpu = _CPU_AND_MEMORY_WEIGHT / (cpu or 1)
+        self._per_byte[row] = per_byte = _CPU_AND_MEMORY_WEIGHT / (memory or 1)
         self._emptiness[row] = (
             per_cpu * max(cpu - requested.get("cpu", 0), 0)
             + per_byte * max(memory - requested.get("memory", 0), 0)

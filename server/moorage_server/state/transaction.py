@@ -1,4 +1,7 @@
-"""What an operation sees while it runs. It changes the state directly, and the lane commits or undoes that."""
+"""What an operation such as Reserve or Apply is given when it runs.
+
+The operation changes the state directly. The commit loop then writes those changes to the store, or undoes them.
+"""
 
 from __future__ import annotations
 
@@ -11,27 +14,31 @@ from moorage_store import Position
 
 @dataclass(slots=True)
 class Transaction:
-    """An operation may run several times, so it must change nothing but the state and this."""
+    """An operation runs again after a commit conflict, so it must change nothing but the state and this object."""
 
     state: ClusterState
     now: int
     """The store's time, in microseconds."""
     base: Position
+    """The newest commit that the state includes."""
     identity: str
-    """What the commit will be known by."""
+    """A random id for the commit that this will become."""
     attempt: int = 0
+    """How many commit conflicts the operation has had."""
     budget: Budget = field(default_factory=Budget)
     reads: set[str] = field(default_factory=set)
-    """Guards of what the operation relied on without changing it."""
+    """The conflict keys of what the operation relied on without changing it."""
     exclusive: bool = False
     """Commit only if nothing at all was committed after `base`."""
     not_before: int | None = None
     not_after: int | None = None
     dirty: bool = False
-    """Earlier operations of the same commit have changed the state."""
+    """Earlier operations in the same commit have already changed the state."""
 
     def require_reached(self, time: int) -> None:
+        """Commit only if the store's clock has reached this time, as when expiring a lease."""
         self.not_before = max(time, self.not_before or time)
 
     def require_before(self, time: int) -> None:
+        """Commit only if the store's clock has not reached this time, as when confirming a lease."""
         self.not_after = min(time, self.not_after or time)
