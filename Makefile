@@ -21,7 +21,7 @@ demo: .venv/.run
 	$(BIN)/python examples/demo.py
 
 protos: .venv/.dev
-	$(BIN)/python protos/generate.py
+	$(BIN)/python -m protos.generate
 	buf=$$($(BIN)/python -c 'from tests.support.programs import program; print(program("buf"))') \
 		&& cd clients/go && CGO_ENABLED=0 "$$buf" generate --timeout=0
 

@@ -13,11 +13,15 @@ TOOLS = ROOT / ".tools"
 _KUBERNETES = "kubernetes-server 1.34.*"
 # Firefox's package leaves these libraries to the system, and a server lacks them.
 _FIREFOX = "firefox >=140; geckodriver; gtk3; alsa-lib; xorg-libx11"
+# Newer releases write stubs that refuse to load with any older protobuf or grpcio, which clients may be tied to.
+_OLD_GRPC = "libgrpc 1.62.*"
 PACKAGES = {
     "redis-server": "redis-server 8.*",
     "valkey-server": "valkey-server 9.*",
     "grpcurl": "grpcurl 1.*",
     "buf": "buf 1.*",
+    "protoc": _OLD_GRPC,
+    "grpc_python_plugin": _OLD_GRPC,
     "nginx": "nginx 1.*",
     "etcd": "etcd 3.*",
     "kube-apiserver": _KUBERNETES,

@@ -83,7 +83,7 @@ type ApplyResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A revision that holds the objects.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	// How many objects were new or changed.
 	Written uint32 `protobuf:"varint,3,opt,name=written,proto3" json:"written,omitempty"`
@@ -221,7 +221,7 @@ type DeleteResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A revision without the objects.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	// How many of them were there, observed or held.
 	Deleted       uint32 `protobuf:"varint,3,opt,name=deleted,proto3" json:"deleted,omitempty"`
@@ -527,7 +527,7 @@ type SyncResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The revision after the step.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	// For a page: how many objects were new or changed.
 	Written uint32 `protobuf:"varint,3,opt,name=written,proto3" json:"written,omitempty"`
@@ -709,7 +709,7 @@ type ListObjectsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The revision that this page shows.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	// The objects as stored, as JSON text, in order of namespace and name.
 	Manifests []*Manifest `protobuf:"bytes,3,rep,name=manifests,proto3" json:"manifests,omitempty"`
@@ -837,7 +837,7 @@ type WatchResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The commit's revision.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	// What it changed.
 	Events []*Event `protobuf:"bytes,3,rep,name=events,proto3" json:"events,omitempty"`
@@ -1177,7 +1177,7 @@ type ConfigureResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A revision with the settings.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History       string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1278,7 +1278,7 @@ type DescribeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The newest revision.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	// Every gate.
 	FeatureGates map[string]bool `protobuf:"bytes,3,rep,name=feature_gates,json=featureGates,proto3" json:"feature_gates,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
@@ -1442,7 +1442,7 @@ type HeartbeatResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The revision that recorded it.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History       string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -38,16 +38,16 @@ const (
 // Tells Moorage what exists. Every request names a `cluster`; empty means "default", which always exists. Clusters are
 // independent. Apply, Sync and Configure create a cluster; to the other calls an unknown one is NOT_FOUND.
 type ClusterServiceClient interface {
-	// Replaces whole objects, in any order, atomically. What is observed wins: a bound pod is always accepted, takes over
-	// from its hold, and displaces holds that relied on its room.
+	// Replaces whole objects, in any order, atomically. A bound pod is always accepted. It replaces its own hold, and
+	// other holds that relied on its room are marked as displaced.
 	Apply(ctx context.Context, in *ApplyRequest, opts ...grpc.CallOption) (*ApplyResponse, error)
 	// Deleting what is absent succeeds. Deleting a pod ends its hold.
 	Delete(ctx context.Context, in *DeleteRequest, opts ...grpc.CallOption) (*DeleteResponse, error)
 	// The cluster as of one revision.
 	Snapshot(ctx context.Context, in *SnapshotRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[SnapshotResponse], error)
-	// Replaces everything of some kinds, so that a missed delete heals: begin, pages, finish, each answered in turn. List
-	// the source only after begin is answered. Only finish deletes, and only what was last written, or confirmed, before
-	// begin. It never ends a leased hold. An abandoned sync deletes nothing.
+	// Replaces everything of some kinds, so that a missed delete is corrected. Send begin, then pages, then finish; each
+	// is answered in turn. List the source only after begin is answered. Only finish deletes, and only what was last
+	// written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing.
 	Sync(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[SyncRequest, SyncResponse], error)
 	// Gets observed objects by name, or lists them by label.
 	ListObjects(ctx context.Context, in *ListObjectsRequest, opts ...grpc.CallOption) (*ListObjectsResponse, error)
@@ -200,16 +200,16 @@ func (c *clusterServiceClient) ListClusters(ctx context.Context, in *ListCluster
 // Tells Moorage what exists. Every request names a `cluster`; empty means "default", which always exists. Clusters are
 // independent. Apply, Sync and Configure create a cluster; to the other calls an unknown one is NOT_FOUND.
 type ClusterServiceServer interface {
-	// Replaces whole objects, in any order, atomically. What is observed wins: a bound pod is always accepted, takes over
-	// from its hold, and displaces holds that relied on its room.
+	// Replaces whole objects, in any order, atomically. A bound pod is always accepted. It replaces its own hold, and
+	// other holds that relied on its room are marked as displaced.
 	Apply(context.Context, *ApplyRequest) (*ApplyResponse, error)
 	// Deleting what is absent succeeds. Deleting a pod ends its hold.
 	Delete(context.Context, *DeleteRequest) (*DeleteResponse, error)
 	// The cluster as of one revision.
 	Snapshot(*SnapshotRequest, grpc.ServerStreamingServer[SnapshotResponse]) error
-	// Replaces everything of some kinds, so that a missed delete heals: begin, pages, finish, each answered in turn. List
-	// the source only after begin is answered. Only finish deletes, and only what was last written, or confirmed, before
-	// begin. It never ends a leased hold. An abandoned sync deletes nothing.
+	// Replaces everything of some kinds, so that a missed delete is corrected. Send begin, then pages, then finish; each
+	// is answered in turn. List the source only after begin is answered. Only finish deletes, and only what was last
+	// written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing.
 	Sync(grpc.BidiStreamingServer[SyncRequest, SyncResponse]) error
 	// Gets observed objects by name, or lists them by label.
 	ListObjects(context.Context, *ListObjectsRequest) (*ListObjectsResponse, error)

@@ -32,7 +32,7 @@ const (
 	Policy_POLICY_SPREAD Policy = 1
 	// Fullest node and fullest device first.
 	Policy_POLICY_PACK Policy = 2
-	// Whatever strands the least device capacity for the pods likely to come.
+	// The place that leaves the least device capacity unusable for the pods that are likely to come.
 	Policy_POLICY_LEAST_FRAGMENTATION Policy = 3
 )
 
@@ -91,7 +91,7 @@ const (
 	Outcome_OUTCOME_UNSCHEDULABLE Outcome = 2
 	// The search ran out of time. Nothing is held, and a retry may succeed.
 	Outcome_OUTCOME_UNDECIDED Outcome = 3
-	// The pod cannot be judged, for example because a selector failed on a device. See `message`.
+	// The pod cannot be evaluated, for example because a selector failed on a device. See `message`.
 	Outcome_OUTCOME_ERROR Outcome = 4
 	// The pod was held or bound before this request, on `node`. Nothing more was taken.
 	Outcome_OUTCOME_ALREADY_PLACED Outcome = 5
@@ -432,7 +432,7 @@ type Gang struct {
 	TopologyKey string `protobuf:"bytes,1,opt,name=topology_key,json=topologyKey,proto3" json:"topology_key,omitempty"`
 	// Place as many as fit, provided that at least this many do. Zero: all.
 	MinCount uint32 `protobuf:"varint,2,opt,name=min_count,json=minCount,proto3" json:"min_count,omitempty"`
-	// Place the pods in the domain of this standing reservation's gang, as replacements or extra members.
+	// Place the pods in the domain of this existing reservation's gang, as replacements or extra members.
 	JoinReservationId string `protobuf:"bytes,3,opt,name=join_reservation_id,json=joinReservationId,proto3" json:"join_reservation_id,omitempty"`
 	unknownFields     protoimpl.UnknownFields
 	sizeCache         protoimpl.SizeCache

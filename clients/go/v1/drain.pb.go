@@ -35,14 +35,15 @@ const (
 	BlockerCode_BLOCKER_CODE_NO_CONTROLLER BlockerCode = 3
 	// The pod has an emptyDir on disk or a hostPath, whose data would be lost.
 	BlockerCode_BLOCKER_CODE_LOCAL_STORAGE BlockerCode = 4
-	// The pod's volume can be reached from no node that remains. Waived, the pod is placed without that volume.
+	// The pod's volume can be reached from no node that remains. If this is waived, the pod is placed without that
+	// volume.
 	BlockerCode_BLOCKER_CODE_LOCAL_VOLUME BlockerCode = 5
 	// An annotation on the pod or the node forbids it.
 	BlockerCode_BLOCKER_CODE_ANNOTATION BlockerCode = 6
 	// The pod is in kube-system, and has no PodDisruptionBudget.
 	BlockerCode_BLOCKER_CODE_SYSTEM_POD BlockerCode = 7
-	// The pod's claim is tied to the node, and something that does not move uses it too. Waived, the claim is allocated
-	// afresh all the same.
+	// The pod's claim is tied to the node, and something that does not move uses it too. If this is waived, the claim is
+	// allocated afresh all the same.
 	BlockerCode_BLOCKER_CODE_SHARED_CLAIM BlockerCode = 8
 )
 
@@ -104,7 +105,7 @@ type DrainRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The cluster's name.
 	Cluster string `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
-	// The nodes that are to go together. An unknown name is NOT_FOUND. Empty: find nodes that can, least utilised first.
+	// The nodes to remove together. An unknown name is NOT_FOUND. Empty: find nodes that can, least utilised first.
 	Nodes []string `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	// Without `nodes`: try only nodes with these labels, in kubectl's syntax.
 	NodeSelector string `protobuf:"bytes,3,opt,name=node_selector,json=nodeSelector,proto3" json:"node_selector,omitempty"`
@@ -202,13 +203,13 @@ func (x *DrainRequest) GetAllocationAsJson() bool {
 // The response of Drain.
 type DrainResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The revision that was judged.
+	// The revision that was evaluated.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
-	// With named nodes: whether they can all go. Without: whether any can.
+	// With named nodes: whether they can all be removed. Without: whether any can.
 	Verdict Verdict `protobuf:"varint,3,opt,name=verdict,proto3,enum=moorage.v1.Verdict" json:"verdict,omitempty"`
-	// The named nodes, or those that were tried, least utilised first. The possible ones can all go together.
+	// The named nodes, or those that were tried, least utilised first. The possible ones can all be removed together.
 	Nodes []*NodeDrain `protobuf:"bytes,4,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	// Where the pods go, in the order in which they were placed. No pod moves twice.
 	Moves []*Move `protobuf:"bytes,5,rep,name=moves,proto3" json:"moves,omitempty"`
@@ -310,11 +311,11 @@ type NodeDrain struct {
 	Utilisation float64 `protobuf:"fixed64,3,opt,name=utilisation,proto3" json:"utilisation,omitempty"`
 	// That resource, or "driver/pool".
 	Busiest string `protobuf:"bytes,4,opt,name=busiest,proto3" json:"busiest,omitempty"`
-	// What keeps it. For a named node every blocker, else the first.
+	// What prevents its removal. For a named node every blocker, else the first.
 	Blockers []*Blocker `protobuf:"bytes,5,rep,name=blockers,proto3" json:"blockers,omitempty"`
 	// How many pods would have to move.
 	MovingPods uint32 `protobuf:"varint,6,opt,name=moving_pods,json=movingPods,proto3" json:"moving_pods,omitempty"`
-	// How many DaemonSet, mirror and terminating pods go with the node instead.
+	// How many DaemonSet, mirror and terminating pods are deleted with the node instead of moving.
 	StayingPods   uint32 `protobuf:"varint,7,opt,name=staying_pods,json=stayingPods,proto3" json:"staying_pods,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -33,7 +33,7 @@ const (
 	CountBound_COUNT_BOUND_LIMIT CountBound = 2
 	// At least this many: time ran out.
 	CountBound_COUNT_BOUND_UNDECIDED CountBound = 3
-	// At least this many: the next cannot be judged. See `message`.
+	// At least this many: the next cannot be evaluated. See `message`.
 	CountBound_COUNT_BOUND_ERROR CountBound = 4
 )
 
@@ -234,11 +234,12 @@ func (x *HeadroomRequest) GetLimit() uint32 {
 // The response of Headroom.
 type HeadroomResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The revision that was judged.
+	// The revision that was evaluated.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
-	// The given pod. Or the mix: the commonest shapes among pending pods, and among pods that use GPUs.
+	// The given pod. Or the mix: the commonest shapes (sets of pods with the same requests and constraints) among pending
+	// pods, and among pods that use GPUs.
 	Pods []*PodHeadroom `protobuf:"bytes,3,rep,name=pods,proto3" json:"pods,omitempty"`
 	// By name: each node that takes the given pod, or has GPUs.
 	Nodes []*NodeHeadroom `protobuf:"bytes,4,rep,name=nodes,proto3" json:"nodes,omitempty"`

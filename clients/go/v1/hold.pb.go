@@ -22,7 +22,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Where a hold stands in its life.
+// How far a hold has come.
 type HoldPhase int32
 
 const (
@@ -88,9 +88,10 @@ type Hold struct {
 	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
 	// The reservation that it belongs to.
 	ReservationId string `protobuf:"bytes,3,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
-	// Where it stands.
+	// How far it has come.
 	Phase HoldPhase `protobuf:"varint,4,opt,name=phase,proto3,enum=moorage.v1.HoldPhase" json:"phase,omitempty"`
-	// What observation took from it. If set, the hold cannot be confirmed, and should be released.
+	// Why it no longer fits, for example because another scheduler's pod took its room. If set, the hold cannot be
+	// confirmed, and should be released.
 	Displaced string `protobuf:"bytes,5,opt,name=displaced,proto3" json:"displaced,omitempty"`
 	// Its claims, with `allocation_json`.
 	Claims []*ClaimAllocation `protobuf:"bytes,6,rep,name=claims,proto3" json:"claims,omitempty"`
@@ -208,13 +209,13 @@ type Reservation struct {
 	RequestId string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// When its leased holds expire, on the store's clock. Unset if none is leased.
 	ExpireTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
-	// The holds that stand. Not set in a Snapshot or a Watch, which list holds separately.
+	// Its remaining holds. Not set in a Snapshot or a Watch, which list holds separately.
 	Holds []*Hold `protobuf:"bytes,5,rep,name=holds,proto3" json:"holds,omitempty"`
 	// For a gang: its topology key.
 	TopologyKey string `protobuf:"bytes,6,opt,name=topology_key,json=topologyKey,proto3" json:"topology_key,omitempty"`
 	// For a gang: the value of that label.
 	Domain string `protobuf:"bytes,7,opt,name=domain,proto3" json:"domain,omitempty"`
-	// Why it ended. Empty while any hold stands.
+	// Why it ended. Empty while it has any hold.
 	Ended         string `protobuf:"bytes,8,opt,name=ended,proto3" json:"ended,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

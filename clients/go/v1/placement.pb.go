@@ -90,11 +90,11 @@ func (x *AllocateRequest) GetCandidates() uint32 {
 // The response of Allocate.
 type AllocateResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The revision that was judged.
+	// The revision that was evaluated.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
 	// One for each pod, in the request's order.
 	Decisions []*Decision `protobuf:"bytes,2,rep,name=decisions,proto3" json:"decisions,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,3,opt,name=history,proto3" json:"history,omitempty"`
 	// One for each gang.
 	Gangs []*GangOutcome `protobuf:"bytes,4,rep,name=gangs,proto3" json:"gangs,omitempty"`
@@ -176,18 +176,18 @@ type ReserveRequest struct {
 	Cluster string `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	// What to place.
 	Demand *Demand `protobuf:"bytes,2,opt,name=demand,proto3" json:"demand,omitempty"`
-	// While the holds stand, a retry with the same id and owner gets the first answer, from any worker. For an hour after
-	// any has ended it is FAILED_PRECONDITION. The same id with another demand is INVALID_ARGUMENT. A request that placed
-	// nothing is not recorded. Empty: no deduplication.
+	// While all the holds exist, a retry with the same id and owner gets the first answer, from any worker. For an hour
+	// after any has ended it is FAILED_PRECONDITION. The same id with another demand is INVALID_ARGUMENT. A request that
+	// placed nothing is not recorded. Empty: no deduplication.
 	RequestId string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// How long the lease lasts: above zero, and at most 24 hours. Unset: five minutes.
 	Ttl *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
-	// Who asks. It scopes `request_id`, and can be listed by.
+	// The caller's name. Each owner has its own request ids, and ListReservations can filter by it.
 	Owner string `protobuf:"bytes,5,opt,name=owner,proto3" json:"owner,omitempty"`
 	// Reserve only if nothing was committed after this position. Otherwise FAILED_PRECONDITION.
 	IfPosition *Position `protobuf:"bytes,6,opt,name=if_position,json=ifPosition,proto3" json:"if_position,omitempty"`
-	// Swap: end this reservation in the same commit, and let the new pods use its room. If any new pod does not fit,
-	// nothing changes.
+	// End this reservation in the same commit, and let the new pods use its room. If any new pod does not fit, nothing
+	// changes.
 	ReplaceReservationId string `protobuf:"bytes,7,opt,name=replace_reservation_id,json=replaceReservationId,proto3" json:"replace_reservation_id,omitempty"`
 	// Decide as if these pods were gone. The holds are nominated: they keep others out, and cannot be
 	// confirmed until the victims are gone. Moorage evicts nothing.
@@ -285,13 +285,13 @@ func (x *ReserveRequest) GetVictims() []*ObjectRef {
 // The response of Reserve.
 type ReserveResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The revision that made the holds, or the one that was judged.
+	// The revision that made the holds, or the one that was evaluated.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
 	// One for each pod, in the request's order.
 	Decisions []*Decision `protobuf:"bytes,2,rep,name=decisions,proto3" json:"decisions,omitempty"`
 	// Empty when nothing was placed.
 	ReservationId string `protobuf:"bytes,3,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,4,opt,name=history,proto3" json:"history,omitempty"`
 	// When the lease runs out, on the store's clock.
 	ExpireTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
@@ -398,7 +398,7 @@ type ConfirmRequest struct {
 	Cluster string `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	// From Reserve.
 	ReservationId string `protobuf:"bytes,2,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
-	// Only these pods; the others stay leased. Empty: every hold that stands.
+	// Only these pods; the others stay leased. Empty: every remaining hold.
 	Pods          []*ObjectRef `protobuf:"bytes,3,rep,name=pods,proto3" json:"pods,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -460,7 +460,7 @@ type ConfirmResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A revision at which the holds are confirmed.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History       string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -579,7 +579,7 @@ type ReleaseResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A revision at which the holds are gone.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History       string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -697,9 +697,9 @@ func (x *RenewRequest) GetTtl() *durationpb.Duration {
 // The response of Renew.
 type RenewResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A revision at which the lease stands.
+	// A revision at which the lease is valid.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	// When the lease runs out, on the store's clock. Unset if no hold is leased any more.
 	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
@@ -863,7 +863,7 @@ type ListReservationsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The revision that this page shows.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	// This page.
 	Reservations []*Reservation `protobuf:"bytes,3,rep,name=reservations,proto3" json:"reservations,omitempty"`
@@ -1000,7 +1000,7 @@ type RecheckResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The revision that was looked at.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	// False: nothing has changed that could help, so asking again would get the same refusal.
 	MayFit        bool `protobuf:"varint,3,opt,name=may_fit,json=mayFit,proto3" json:"may_fit,omitempty"`

@@ -34,12 +34,12 @@ const (
 //
 // Asks where pods go. "It does not fit" is an ordinary response, never an RPC error.
 //
-// Every request names a `cluster`; empty means "default", which always exists. Any other unknown name is NOT_FOUND.
-// Bad input is INVALID_ARGUMENT and writes nothing. A store that is down is UNAVAILABLE. A call that keeps losing races
-// is ABORTED, and writes nothing.
+// Every request names a `cluster`; empty means "default", which always exists. Any other unknown name is NOT_FOUND. Bad
+// input is INVALID_ARGUMENT and writes nothing. A store that is down is UNAVAILABLE. A call that keeps conflicting with
+// other workers' commits is ABORTED, and writes nothing.
 type PlacementServiceClient interface {
 	// Decides and changes nothing. Each pod of a request sees the ones before it as placed. A pod that is already placed
-	// is judged as if it were not.
+	// is evaluated as if it were not.
 	Allocate(ctx context.Context, in *AllocateRequest, opts ...grpc.CallOption) (*AllocateResponse, error)
 	// Decides and holds the node, ports, volumes, devices and group resources, under a lease. Without a gang, the pods
 	// that fit are held under one reservation, even if others fail.
@@ -51,9 +51,9 @@ type PlacementServiceClient interface {
 	Release(ctx context.Context, in *ReleaseRequest, opts ...grpc.CallOption) (*ReleaseResponse, error)
 	// Starts a reservation's lease again. One that has ended or is displaced is FAILED_PRECONDITION, with the cause.
 	Renew(ctx context.Context, in *RenewRequest, opts ...grpc.CallOption) (*RenewResponse, error)
-	// Lists standing reservations, in order of id.
+	// Lists the reservations that have not ended, in order of id.
 	ListReservations(ctx context.Context, in *ListReservationsRequest, opts ...grpc.CallOption) (*ListReservationsResponse, error)
-	// Says cheaply whether a refused pod may fit by now. It may say yes wrongly, but never no.
+	// Says cheaply whether a refused pod may fit by now. It may wrongly say yes, but never wrongly says no.
 	Recheck(ctx context.Context, in *RecheckRequest, opts ...grpc.CallOption) (*RecheckResponse, error)
 }
 
@@ -141,12 +141,12 @@ func (c *placementServiceClient) Recheck(ctx context.Context, in *RecheckRequest
 //
 // Asks where pods go. "It does not fit" is an ordinary response, never an RPC error.
 //
-// Every request names a `cluster`; empty means "default", which always exists. Any other unknown name is NOT_FOUND.
-// Bad input is INVALID_ARGUMENT and writes nothing. A store that is down is UNAVAILABLE. A call that keeps losing races
-// is ABORTED, and writes nothing.
+// Every request names a `cluster`; empty means "default", which always exists. Any other unknown name is NOT_FOUND. Bad
+// input is INVALID_ARGUMENT and writes nothing. A store that is down is UNAVAILABLE. A call that keeps conflicting with
+// other workers' commits is ABORTED, and writes nothing.
 type PlacementServiceServer interface {
 	// Decides and changes nothing. Each pod of a request sees the ones before it as placed. A pod that is already placed
-	// is judged as if it were not.
+	// is evaluated as if it were not.
 	Allocate(context.Context, *AllocateRequest) (*AllocateResponse, error)
 	// Decides and holds the node, ports, volumes, devices and group resources, under a lease. Without a gang, the pods
 	// that fit are held under one reservation, even if others fail.
@@ -158,9 +158,9 @@ type PlacementServiceServer interface {
 	Release(context.Context, *ReleaseRequest) (*ReleaseResponse, error)
 	// Starts a reservation's lease again. One that has ended or is displaced is FAILED_PRECONDITION, with the cause.
 	Renew(context.Context, *RenewRequest) (*RenewResponse, error)
-	// Lists standing reservations, in order of id.
+	// Lists the reservations that have not ended, in order of id.
 	ListReservations(context.Context, *ListReservationsRequest) (*ListReservationsResponse, error)
-	// Says cheaply whether a refused pod may fit by now. It may say yes wrongly, but never no.
+	// Says cheaply whether a refused pod may fit by now. It may wrongly say yes, but never wrongly says no.
 	Recheck(context.Context, *RecheckRequest) (*RecheckResponse, error)
 	mustEmbedUnimplementedPlacementServiceServer()
 }

@@ -36,11 +36,11 @@ const (
 type PlanningServiceClient interface {
 	// Which nodes should be added for pods that do not fit, at the least cost, and where does each pod go?
 	ScaleUp(ctx context.Context, in *ScaleUpRequest, opts ...grpc.CallOption) (*ScaleUpResponse, error)
-	// Can these nodes go together, and where would their pods move? Without nodes: which can?
+	// Can these nodes be removed together, and where would their pods move? Without nodes: which can?
 	Drain(ctx context.Context, in *DrainRequest, opts ...grpc.CallOption) (*DrainResponse, error)
-	// Which pods of lower priority must go for a pod or a gang to fit?
+	// Which pods of lower priority must be evicted for a pod or a gang to fit?
 	Preempt(ctx context.Context, in *PreemptRequest, opts ...grpc.CallOption) (*PreemptResponse, error)
-	// How many more of a pod fit, and how much GPU is free but stranded?
+	// How many more of a pod fit, and how much GPU is free but unusable for it?
 	Headroom(ctx context.Context, in *HeadroomRequest, opts ...grpc.CallOption) (*HeadroomResponse, error)
 }
 
@@ -103,11 +103,11 @@ func (c *planningServiceClient) Headroom(ctx context.Context, in *HeadroomReques
 type PlanningServiceServer interface {
 	// Which nodes should be added for pods that do not fit, at the least cost, and where does each pod go?
 	ScaleUp(context.Context, *ScaleUpRequest) (*ScaleUpResponse, error)
-	// Can these nodes go together, and where would their pods move? Without nodes: which can?
+	// Can these nodes be removed together, and where would their pods move? Without nodes: which can?
 	Drain(context.Context, *DrainRequest) (*DrainResponse, error)
-	// Which pods of lower priority must go for a pod or a gang to fit?
+	// Which pods of lower priority must be evicted for a pod or a gang to fit?
 	Preempt(context.Context, *PreemptRequest) (*PreemptResponse, error)
-	// How many more of a pod fit, and how much GPU is free but stranded?
+	// How many more of a pod fit, and how much GPU is free but unusable for it?
 	Headroom(context.Context, *HeadroomRequest) (*HeadroomResponse, error)
 	mustEmbedUnimplementedPlanningServiceServer()
 }

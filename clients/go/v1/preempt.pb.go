@@ -88,14 +88,15 @@ func (x *PreemptRequest) GetKeepBudgets() bool {
 // The response of Preempt.
 type PreemptResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The revision that was judged.
+	// The revision that was evaluated.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	// Whether the demand fits once the victims are gone.
 	Verdict Verdict `protobuf:"varint,3,opt,name=verdict,proto3,enum=moorage.v1.Verdict" json:"verdict,omitempty"`
-	// None can be spared. Empty if the demand fits as it is. Harm is compared by the victims that break a budget, then
-	// the highest priority, then the sum of priorities as kube-scheduler counts it, then the number of victims.
+	// Every one of them is needed. Empty if the demand fits as it is. Harm is compared by the victims that break a
+	// budget, then the highest priority, then the sum of priorities as kube-scheduler counts it, then the number of
+	// victims.
 	Victims []*Victim `protobuf:"bytes,4,rep,name=victims,proto3" json:"victims,omitempty"`
 	// What Reserve answers at this revision, given the same demand and these victims.
 	Decisions []*Decision `protobuf:"bytes,5,rep,name=decisions,proto3" json:"decisions,omitempty"`
@@ -213,7 +214,7 @@ type Victim struct {
 	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
 	// Its priority.
 	Priority int32 `protobuf:"varint,3,opt,name=priority,proto3" json:"priority,omitempty"`
-	// The PodDisruptionBudgets that its going breaks, as "namespace/name".
+	// The PodDisruptionBudgets that its eviction breaks, as "namespace/name".
 	BrokenBudgets []string `protobuf:"bytes,4,rep,name=broken_budgets,json=brokenBudgets,proto3" json:"broken_budgets,omitempty"`
 	// The claims that are deallocated with it, as "namespace/name".
 	FreedClaims []string `protobuf:"bytes,5,rep,name=freed_claims,json=freedClaims,proto3" json:"freed_claims,omitempty"`

@@ -109,7 +109,7 @@ type NodeTemplate struct {
 	Requirements []*LabelRequirement `protobuf:"bytes,4,rep,name=requirements,proto3" json:"requirements,omitempty"`
 	// What one node costs, in any unit. Give every template a price, or none.
 	Price *float64 `protobuf:"fixed64,5,opt,name=price,proto3,oneof" json:"price,omitempty"`
-	// Add at most this many. Nodes that are on their way do not count. Unset: no limit.
+	// Add at most this many. Nodes that are still starting do not count. Unset: no limit.
 	MaxCount *uint32 `protobuf:"varint,6,opt,name=max_count,json=maxCount,proto3,oneof" json:"max_count,omitempty"`
 	// Taints that the node's pool adds, as "key=value:Effect". The node's own taint of that key and effect wins.
 	Taints        []string `protobuf:"bytes,7,rep,name=taints,proto3" json:"taints,omitempty"`
@@ -272,14 +272,14 @@ func (x *LabelRequirement) GetMinValues() uint32 {
 // The response of ScaleUp.
 type ScaleUpResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The revision that was judged.
+	// The revision that was evaluated.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	// The nodes to add.
 	Nodes []*PlannedNode `protobuf:"bytes,3,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	// One for each pod. Those that are placed come first, in an order in which they can be reserved once every node is
-	// there. The others were judged against the cluster with its new nodes.
+	// there. The others were evaluated against the cluster with its new nodes.
 	Decisions []*Decision `protobuf:"bytes,4,rep,name=decisions,proto3" json:"decisions,omitempty"`
 	// The sum of the nodes' prices. Unset without prices.
 	Cost *float64 `protobuf:"fixed64,5,opt,name=cost,proto3,oneof" json:"cost,omitempty"`

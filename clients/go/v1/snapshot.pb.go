@@ -265,7 +265,7 @@ type SnapshotResponse struct {
 	Nodes []*NodeState `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	// Pods that are pending, held or bound. Finished pods are left out.
 	Pods []*PodState `protobuf:"bytes,3,rep,name=pods,proto3" json:"pods,omitempty"`
-	// Tells this revision from one of the same number after a rollback.
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,4,opt,name=history,proto3" json:"history,omitempty"`
 	// ResourceClaims, observed or held.
 	Claims []*ClaimState `protobuf:"bytes,5,rep,name=claims,proto3" json:"claims,omitempty"`
@@ -566,7 +566,7 @@ type PodState struct {
 	Node string `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
 	// Empty if it has none.
 	Uid string `protobuf:"bytes,4,opt,name=uid,proto3" json:"uid,omitempty"`
-	// Where it stands.
+	// How far it has come.
 	Status PodStatus `protobuf:"varint,5,opt,name=status,proto3,enum=moorage.v1.PodStatus" json:"status,omitempty"`
 	// What it takes from a node. CPU is in thousandths.
 	Requests map[string]int64 `protobuf:"bytes,6,rep,name=requests,proto3" json:"requests,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`

@@ -64,7 +64,7 @@ class ApplyResponse(_message.Message):
     revision: _builtins.int
     """A revision that holds the objects."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     written: _builtins.int
     """How many objects were new or changed."""
     unchanged: _builtins.int
@@ -132,7 +132,7 @@ class DeleteResponse(_message.Message):
     revision: _builtins.int
     """A revision without the objects."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     deleted: _builtins.int
     """How many of them were there, observed or held."""
     def __init__(
@@ -271,7 +271,7 @@ class SyncResponse(_message.Message):
     revision: _builtins.int
     """The revision after the step."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     written: _builtins.int
     """For a page: how many objects were new or changed."""
     deleted: _builtins.int
@@ -356,7 +356,7 @@ class ListObjectsResponse(_message.Message):
     revision: _builtins.int
     """The revision that this page shows."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     next_page_token: _builtins.str
     """Empty on the last page."""
     @_builtins.property
@@ -420,7 +420,7 @@ class WatchResponse(_message.Message):
     revision: _builtins.int
     """The commit's revision."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     partial: _builtins.bool
     """More events of this commit follow. Resume only from a response without this."""
     @_builtins.property
@@ -594,7 +594,7 @@ class ConfigureResponse(_message.Message):
     revision: _builtins.int
     """A revision with the settings."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     def __init__(
         self,
         *,
@@ -668,7 +668,7 @@ class DescribeResponse(_message.Message):
     revision: _builtins.int
     """The newest revision."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     not_ready: _builtins.str
     """Why Reserve is refused now. Empty if it is served."""
     @_builtins.property
@@ -750,7 +750,7 @@ class HeartbeatResponse(_message.Message):
     revision: _builtins.int
     """The revision that recorded it."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     def __init__(
         self,
         *,

@@ -37,17 +37,17 @@ class ClusterServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ClusterServiceAsyncStub: ...
     Apply: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ApplyRequest, _cluster_pb2.ApplyResponse]
-    """Replaces whole objects, in any order, atomically. What is observed wins: a bound pod is always accepted, takes over
-    from its hold, and displaces holds that relied on its room.
+    """Replaces whole objects, in any order, atomically. A bound pod is always accepted. It replaces its own hold, and
+    other holds that relied on its room are marked as displaced.
     """
     Delete: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.DeleteRequest, _cluster_pb2.DeleteResponse]
     """Deleting what is absent succeeds. Deleting a pod ends its hold."""
     Snapshot: _grpc.UnaryStreamMultiCallable[_snapshot_pb2.SnapshotRequest, _snapshot_pb2.SnapshotResponse]
     """The cluster as of one revision."""
     Sync: _grpc.StreamStreamMultiCallable[_cluster_pb2.SyncRequest, _cluster_pb2.SyncResponse]
-    """Replaces everything of some kinds, so that a missed delete heals: begin, pages, finish, each answered in turn. List
-    the source only after begin is answered. Only finish deletes, and only what was last written, or confirmed, before
-    begin. It never ends a leased hold. An abandoned sync deletes nothing.
+    """Replaces everything of some kinds, so that a missed delete is corrected. Send begin, then pages, then finish; each
+    is answered in turn. List the source only after begin is answered. Only finish deletes, and only what was last
+    written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing.
     """
     ListObjects: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ListObjectsRequest, _cluster_pb2.ListObjectsResponse]
     """Gets observed objects by name, or lists them by label."""
@@ -72,17 +72,17 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Apply: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ApplyRequest, _cluster_pb2.ApplyResponse]  # type: ignore[assignment]
-    """Replaces whole objects, in any order, atomically. What is observed wins: a bound pod is always accepted, takes over
-    from its hold, and displaces holds that relied on its room.
+    """Replaces whole objects, in any order, atomically. A bound pod is always accepted. It replaces its own hold, and
+    other holds that relied on its room are marked as displaced.
     """
     Delete: _aio.UnaryUnaryMultiCallable[_cluster_pb2.DeleteRequest, _cluster_pb2.DeleteResponse]  # type: ignore[assignment]
     """Deleting what is absent succeeds. Deleting a pod ends its hold."""
     Snapshot: _aio.UnaryStreamMultiCallable[_snapshot_pb2.SnapshotRequest, _snapshot_pb2.SnapshotResponse]  # type: ignore[assignment]
     """The cluster as of one revision."""
     Sync: _aio.StreamStreamMultiCallable[_cluster_pb2.SyncRequest, _cluster_pb2.SyncResponse]  # type: ignore[assignment]
-    """Replaces everything of some kinds, so that a missed delete heals: begin, pages, finish, each answered in turn. List
-    the source only after begin is answered. Only finish deletes, and only what was last written, or confirmed, before
-    begin. It never ends a leased hold. An abandoned sync deletes nothing.
+    """Replaces everything of some kinds, so that a missed delete is corrected. Send begin, then pages, then finish; each
+    is answered in turn. List the source only after begin is answered. Only finish deletes, and only what was last
+    written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing.
     """
     ListObjects: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ListObjectsRequest, _cluster_pb2.ListObjectsResponse]  # type: ignore[assignment]
     """Gets observed objects by name, or lists them by label."""
@@ -110,8 +110,8 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _cluster_pb2.ApplyRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.ApplyResponse, _abc.Awaitable[_cluster_pb2.ApplyResponse]]:
-        """Replaces whole objects, in any order, atomically. What is observed wins: a bound pod is always accepted, takes over
-        from its hold, and displaces holds that relied on its room.
+        """Replaces whole objects, in any order, atomically. A bound pod is always accepted. It replaces its own hold, and
+        other holds that relied on its room are marked as displaced.
         """
 
     @_abc_1.abstractmethod
@@ -136,9 +136,9 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_cluster_pb2.SyncRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cluster_pb2.SyncResponse], _abc.AsyncIterator[_cluster_pb2.SyncResponse]]:
-        """Replaces everything of some kinds, so that a missed delete heals: begin, pages, finish, each answered in turn. List
-        the source only after begin is answered. Only finish deletes, and only what was last written, or confirmed, before
-        begin. It never ends a leased hold. An abandoned sync deletes nothing.
+        """Replaces everything of some kinds, so that a missed delete is corrected. Send begin, then pages, then finish; each
+        is answered in turn. List the source only after begin is answered. Only finish deletes, and only what was last
+        written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing.
         """
 
     @_abc_1.abstractmethod

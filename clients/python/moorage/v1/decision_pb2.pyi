@@ -34,7 +34,7 @@ class _PolicyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Policy.ValueTy
     POLICY_PACK: _Policy.ValueType  # 2
     """Fullest node and fullest device first."""
     POLICY_LEAST_FRAGMENTATION: _Policy.ValueType  # 3
-    """Whatever strands the least device capacity for the pods likely to come."""
+    """The place that leaves the least device capacity unusable for the pods that are likely to come."""
 
 class Policy(_Policy, metaclass=_PolicyEnumTypeWrapper):
     """How to choose among the places that fit."""
@@ -46,7 +46,7 @@ POLICY_SPREAD: Policy.ValueType  # 1
 POLICY_PACK: Policy.ValueType  # 2
 """Fullest node and fullest device first."""
 POLICY_LEAST_FRAGMENTATION: Policy.ValueType  # 3
-"""Whatever strands the least device capacity for the pods likely to come."""
+"""The place that leaves the least device capacity unusable for the pods that are likely to come."""
 Global___Policy: _TypeAlias = Policy  # noqa: Y015
 
 class _Outcome:
@@ -64,7 +64,7 @@ class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.Value
     OUTCOME_UNDECIDED: _Outcome.ValueType  # 3
     """The search ran out of time. Nothing is held, and a retry may succeed."""
     OUTCOME_ERROR: _Outcome.ValueType  # 4
-    """The pod cannot be judged, for example because a selector failed on a device. See `message`."""
+    """The pod cannot be evaluated, for example because a selector failed on a device. See `message`."""
     OUTCOME_ALREADY_PLACED: _Outcome.ValueType  # 5
     """The pod was held or bound before this request, on `node`. Nothing more was taken."""
 
@@ -80,7 +80,7 @@ OUTCOME_UNSCHEDULABLE: Outcome.ValueType  # 2
 OUTCOME_UNDECIDED: Outcome.ValueType  # 3
 """The search ran out of time. Nothing is held, and a retry may succeed."""
 OUTCOME_ERROR: Outcome.ValueType  # 4
-"""The pod cannot be judged, for example because a selector failed on a device. See `message`."""
+"""The pod cannot be evaluated, for example because a selector failed on a device. See `message`."""
 OUTCOME_ALREADY_PLACED: Outcome.ValueType  # 5
 """The pod was held or bound before this request, on `node`. Nothing more was taken."""
 Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
@@ -290,7 +290,7 @@ class Gang(_message.Message):
     min_count: _builtins.int
     """Place as many as fit, provided that at least this many do. Zero: all."""
     join_reservation_id: _builtins.str
-    """Place the pods in the domain of this standing reservation's gang, as replacements or extra members."""
+    """Place the pods in the domain of this existing reservation's gang, as replacements or extra members."""
     def __init__(
         self,
         *,

@@ -39,14 +39,16 @@ class _BlockerCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_BlockerCo
     BLOCKER_CODE_LOCAL_STORAGE: _BlockerCode.ValueType  # 4
     """The pod has an emptyDir on disk or a hostPath, whose data would be lost."""
     BLOCKER_CODE_LOCAL_VOLUME: _BlockerCode.ValueType  # 5
-    """The pod's volume can be reached from no node that remains. Waived, the pod is placed without that volume."""
+    """The pod's volume can be reached from no node that remains. If this is waived, the pod is placed without that
+    volume.
+    """
     BLOCKER_CODE_ANNOTATION: _BlockerCode.ValueType  # 6
     """An annotation on the pod or the node forbids it."""
     BLOCKER_CODE_SYSTEM_POD: _BlockerCode.ValueType  # 7
     """The pod is in kube-system, and has no PodDisruptionBudget."""
     BLOCKER_CODE_SHARED_CLAIM: _BlockerCode.ValueType  # 8
-    """The pod's claim is tied to the node, and something that does not move uses it too. Waived, the claim is allocated
-    afresh all the same.
+    """The pod's claim is tied to the node, and something that does not move uses it too. If this is waived, the claim is
+    allocated afresh all the same.
     """
 
 class BlockerCode(_BlockerCode, metaclass=_BlockerCodeEnumTypeWrapper):
@@ -63,14 +65,16 @@ BLOCKER_CODE_NO_CONTROLLER: BlockerCode.ValueType  # 3
 BLOCKER_CODE_LOCAL_STORAGE: BlockerCode.ValueType  # 4
 """The pod has an emptyDir on disk or a hostPath, whose data would be lost."""
 BLOCKER_CODE_LOCAL_VOLUME: BlockerCode.ValueType  # 5
-"""The pod's volume can be reached from no node that remains. Waived, the pod is placed without that volume."""
+"""The pod's volume can be reached from no node that remains. If this is waived, the pod is placed without that
+volume.
+"""
 BLOCKER_CODE_ANNOTATION: BlockerCode.ValueType  # 6
 """An annotation on the pod or the node forbids it."""
 BLOCKER_CODE_SYSTEM_POD: BlockerCode.ValueType  # 7
 """The pod is in kube-system, and has no PodDisruptionBudget."""
 BLOCKER_CODE_SHARED_CLAIM: BlockerCode.ValueType  # 8
-"""The pod's claim is tied to the node, and something that does not move uses it too. Waived, the claim is allocated
-afresh all the same.
+"""The pod's claim is tied to the node, and something that does not move uses it too. If this is waived, the claim is
+allocated afresh all the same.
 """
 Global___BlockerCode: _TypeAlias = BlockerCode  # noqa: Y015
 
@@ -99,7 +103,7 @@ class DrainRequest(_message.Message):
     """Answer with `ClaimAllocation.allocation_json` instead of `allocation`."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The nodes that are to go together. An unknown name is NOT_FOUND. Empty: find nodes that can, least utilised first."""
+        """The nodes to remove together. An unknown name is NOT_FOUND. Empty: find nodes that can, least utilised first."""
 
     @_builtins.property
     def waive(self) -> _containers.RepeatedScalarFieldContainer[Global___BlockerCode.ValueType]:
@@ -138,16 +142,16 @@ class DrainResponse(_message.Message):
     CLAIMS_FIELD_NUMBER: _builtins.int
     UNTRIED_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
-    """The revision that was judged."""
+    """The revision that was evaluated."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     verdict: _verdict_pb2.Verdict.ValueType
-    """With named nodes: whether they can all go. Without: whether any can."""
+    """With named nodes: whether they can all be removed. Without: whether any can."""
     untried: _builtins.int
     """How many nodes were not tried, because the limit was reached or time ran out."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeDrain]:
-        """The named nodes, or those that were tried, least utilised first. The possible ones can all go together."""
+        """The named nodes, or those that were tried, least utilised first. The possible ones can all be removed together."""
 
     @_builtins.property
     def moves(self) -> _containers.RepeatedCompositeFieldContainer[Global___Move]:
@@ -200,10 +204,10 @@ class NodeDrain(_message.Message):
     moving_pods: _builtins.int
     """How many pods would have to move."""
     staying_pods: _builtins.int
-    """How many DaemonSet, mirror and terminating pods go with the node instead."""
+    """How many DaemonSet, mirror and terminating pods are deleted with the node instead of moving."""
     @_builtins.property
     def blockers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Blocker]:
-        """What keeps it. For a named node every blocker, else the first."""
+        """What prevents its removal. For a named node every blocker, else the first."""
 
     def __init__(
         self,

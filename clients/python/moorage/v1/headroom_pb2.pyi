@@ -36,7 +36,7 @@ class _CountBoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CountBound
     COUNT_BOUND_UNDECIDED: _CountBound.ValueType  # 3
     """At least this many: time ran out."""
     COUNT_BOUND_ERROR: _CountBound.ValueType  # 4
-    """At least this many: the next cannot be judged. See `message`."""
+    """At least this many: the next cannot be evaluated. See `message`."""
 
 class CountBound(_CountBound, metaclass=_CountBoundEnumTypeWrapper):
     """How far a count can be trusted."""
@@ -50,7 +50,7 @@ COUNT_BOUND_LIMIT: CountBound.ValueType  # 2
 COUNT_BOUND_UNDECIDED: CountBound.ValueType  # 3
 """At least this many: time ran out."""
 COUNT_BOUND_ERROR: CountBound.ValueType  # 4
-"""At least this many: the next cannot be judged. See `message`."""
+"""At least this many: the next cannot be evaluated. See `message`."""
 Global___CountBound: _TypeAlias = CountBound  # noqa: Y015
 
 class _StrandedCause:
@@ -155,16 +155,18 @@ class HeadroomResponse(_message.Message):
     COMPLETE_FIELD_NUMBER: _builtins.int
     OMITTED_PODS_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
-    """The revision that was judged."""
+    """The revision that was evaluated."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     complete: _builtins.bool
     """Every count is exact, and so are the stranded figures."""
     omitted_pods: _builtins.int
     """How many pods that are pending or use GPUs have a shape too rare to be in the mix."""
     @_builtins.property
     def pods(self) -> _containers.RepeatedCompositeFieldContainer[Global___PodHeadroom]:
-        """The given pod. Or the mix: the commonest shapes among pending pods, and among pods that use GPUs."""
+        """The given pod. Or the mix: the commonest shapes (sets of pods with the same requests and constraints) among pending
+        pods, and among pods that use GPUs.
+        """
 
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeHeadroom]:

@@ -38,7 +38,7 @@ class _HoldPhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_HoldPhase.V
     """The pod was observed as bound, and counts instead. Held devices stay held until their claim is observed."""
 
 class HoldPhase(_HoldPhase, metaclass=_HoldPhaseEnumTypeWrapper):
-    """Where a hold stands in its life."""
+    """How far a hold has come."""
 
 HOLD_PHASE_UNSPECIFIED: HoldPhase.ValueType  # 0
 """Never sent."""
@@ -70,9 +70,11 @@ class Hold(_message.Message):
     reservation_id: _builtins.str
     """The reservation that it belongs to."""
     phase: Global___HoldPhase.ValueType
-    """Where it stands."""
+    """How far it has come."""
     displaced: _builtins.str
-    """What observation took from it. If set, the hold cannot be confirmed, and should be released."""
+    """Why it no longer fits, for example because another scheduler's pod took its room. If set, the hold cannot be
+    confirmed, and should be released.
+    """
     volumes_bound: _builtins.bool
     """Whether every volume claim of the pod is observed as bound. Not set in a Watch."""
     @_builtins.property
@@ -137,14 +139,14 @@ class Reservation(_message.Message):
     domain: _builtins.str
     """For a gang: the value of that label."""
     ended: _builtins.str
-    """Why it ended. Empty while any hold stands."""
+    """Why it ended. Empty while it has any hold."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When its leased holds expire, on the store's clock. Unset if none is leased."""
 
     @_builtins.property
     def holds(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hold]:
-        """The holds that stand. Not set in a Snapshot or a Watch, which list holds separately."""
+        """Its remaining holds. Not set in a Snapshot or a Watch, which list holds separately."""
 
     def __init__(
         self,

@@ -67,9 +67,9 @@ class AllocateResponse(_message.Message):
     GANGS_FIELD_NUMBER: _builtins.int
     SKIPPED_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
-    """The revision that was judged."""
+    """The revision that was evaluated."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     @_builtins.property
     def decisions(self) -> _containers.RepeatedCompositeFieldContainer[_decision_pb2.Decision]:
         """One for each pod, in the request's order."""
@@ -116,15 +116,15 @@ class ReserveRequest(_message.Message):
     cluster: _builtins.str
     """The cluster's name."""
     request_id: _builtins.str
-    """While the holds stand, a retry with the same id and owner gets the first answer, from any worker. For an hour after
-    any has ended it is FAILED_PRECONDITION. The same id with another demand is INVALID_ARGUMENT. A request that placed
-    nothing is not recorded. Empty: no deduplication.
+    """While all the holds exist, a retry with the same id and owner gets the first answer, from any worker. For an hour
+    after any has ended it is FAILED_PRECONDITION. The same id with another demand is INVALID_ARGUMENT. A request that
+    placed nothing is not recorded. Empty: no deduplication.
     """
     owner: _builtins.str
-    """Who asks. It scopes `request_id`, and can be listed by."""
+    """The caller's name. Each owner has its own request ids, and ListReservations can filter by it."""
     replace_reservation_id: _builtins.str
-    """Swap: end this reservation in the same commit, and let the new pods use its room. If any new pod does not fit,
-    nothing changes.
+    """End this reservation in the same commit, and let the new pods use its room. If any new pod does not fit, nothing
+    changes.
     """
     @_builtins.property
     def demand(self) -> _decision_pb2.Demand:
@@ -179,11 +179,11 @@ class ReserveResponse(_message.Message):
     SKIPPED_FIELD_NUMBER: _builtins.int
     JUDGED_AT_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
-    """The revision that made the holds, or the one that was judged."""
+    """The revision that made the holds, or the one that was evaluated."""
     reservation_id: _builtins.str
     """Empty when nothing was placed."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     @_builtins.property
     def decisions(self) -> _containers.RepeatedCompositeFieldContainer[_decision_pb2.Decision]:
         """One for each pod, in the request's order."""
@@ -239,7 +239,7 @@ class ConfirmRequest(_message.Message):
     """From Reserve."""
     @_builtins.property
     def pods(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectRef]:
-        """Only these pods; the others stay leased. Empty: every hold that stands."""
+        """Only these pods; the others stay leased. Empty: every remaining hold."""
 
     def __init__(
         self,
@@ -267,7 +267,7 @@ class ConfirmResponse(_message.Message):
     revision: _builtins.int
     """A revision at which the holds are confirmed."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     def __init__(
         self,
         *,
@@ -325,7 +325,7 @@ class ReleaseResponse(_message.Message):
     revision: _builtins.int
     """A revision at which the holds are gone."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     def __init__(
         self,
         *,
@@ -384,9 +384,9 @@ class RenewResponse(_message.Message):
     HISTORY_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
-    """A revision at which the lease stands."""
+    """A revision at which the lease is valid."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When the lease runs out, on the store's clock. Unset if no hold is leased any more."""
@@ -467,7 +467,7 @@ class ListReservationsResponse(_message.Message):
     revision: _builtins.int
     """The revision that this page shows."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     next_page_token: _builtins.str
     """Empty on the last page."""
     @_builtins.property
@@ -536,7 +536,7 @@ class RecheckResponse(_message.Message):
     revision: _builtins.int
     """The revision that was looked at."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     may_fit: _builtins.bool
     """False: nothing has changed that could help, so asking again would get the same refusal."""
     def __init__(

@@ -29,9 +29,9 @@ GRPC_VERSION: str
 class PlacementServiceStub:
     """Asks where pods go. "It does not fit" is an ordinary response, never an RPC error.
 
-    Every request names a `cluster`; empty means "default", which always exists. Any other unknown name is NOT_FOUND.
-    Bad input is INVALID_ARGUMENT and writes nothing. A store that is down is UNAVAILABLE. A call that keeps losing races
-    is ABORTED, and writes nothing.
+    Every request names a `cluster`; empty means "default", which always exists. Any other unknown name is NOT_FOUND. Bad
+    input is INVALID_ARGUMENT and writes nothing. A store that is down is UNAVAILABLE. A call that keeps conflicting with
+    other workers' commits is ABORTED, and writes nothing.
     """
 
     @_typing.overload
@@ -40,7 +40,7 @@ class PlacementServiceStub:
     def __new__(cls, channel: _aio.Channel) -> PlacementServiceAsyncStub: ...
     Allocate: _grpc.UnaryUnaryMultiCallable[_placement_pb2.AllocateRequest, _placement_pb2.AllocateResponse]
     """Decides and changes nothing. Each pod of a request sees the ones before it as placed. A pod that is already placed
-    is judged as if it were not.
+    is evaluated as if it were not.
     """
     Reserve: _grpc.UnaryUnaryMultiCallable[_placement_pb2.ReserveRequest, _placement_pb2.ReserveResponse]
     """Decides and holds the node, ports, volumes, devices and group resources, under a lease. Without a gang, the pods
@@ -55,23 +55,23 @@ class PlacementServiceStub:
     Renew: _grpc.UnaryUnaryMultiCallable[_placement_pb2.RenewRequest, _placement_pb2.RenewResponse]
     """Starts a reservation's lease again. One that has ended or is displaced is FAILED_PRECONDITION, with the cause."""
     ListReservations: _grpc.UnaryUnaryMultiCallable[_placement_pb2.ListReservationsRequest, _placement_pb2.ListReservationsResponse]
-    """Lists standing reservations, in order of id."""
+    """Lists the reservations that have not ended, in order of id."""
     Recheck: _grpc.UnaryUnaryMultiCallable[_placement_pb2.RecheckRequest, _placement_pb2.RecheckResponse]
-    """Says cheaply whether a refused pod may fit by now. It may say yes wrongly, but never no."""
+    """Says cheaply whether a refused pod may fit by now. It may wrongly say yes, but never wrongly says no."""
 
 @_typing.type_check_only
 class PlacementServiceAsyncStub(PlacementServiceStub):
     """Asks where pods go. "It does not fit" is an ordinary response, never an RPC error.
 
-    Every request names a `cluster`; empty means "default", which always exists. Any other unknown name is NOT_FOUND.
-    Bad input is INVALID_ARGUMENT and writes nothing. A store that is down is UNAVAILABLE. A call that keeps losing races
-    is ABORTED, and writes nothing.
+    Every request names a `cluster`; empty means "default", which always exists. Any other unknown name is NOT_FOUND. Bad
+    input is INVALID_ARGUMENT and writes nothing. A store that is down is UNAVAILABLE. A call that keeps conflicting with
+    other workers' commits is ABORTED, and writes nothing.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Allocate: _aio.UnaryUnaryMultiCallable[_placement_pb2.AllocateRequest, _placement_pb2.AllocateResponse]  # type: ignore[assignment]
     """Decides and changes nothing. Each pod of a request sees the ones before it as placed. A pod that is already placed
-    is judged as if it were not.
+    is evaluated as if it were not.
     """
     Reserve: _aio.UnaryUnaryMultiCallable[_placement_pb2.ReserveRequest, _placement_pb2.ReserveResponse]  # type: ignore[assignment]
     """Decides and holds the node, ports, volumes, devices and group resources, under a lease. Without a gang, the pods
@@ -86,16 +86,16 @@ class PlacementServiceAsyncStub(PlacementServiceStub):
     Renew: _aio.UnaryUnaryMultiCallable[_placement_pb2.RenewRequest, _placement_pb2.RenewResponse]  # type: ignore[assignment]
     """Starts a reservation's lease again. One that has ended or is displaced is FAILED_PRECONDITION, with the cause."""
     ListReservations: _aio.UnaryUnaryMultiCallable[_placement_pb2.ListReservationsRequest, _placement_pb2.ListReservationsResponse]  # type: ignore[assignment]
-    """Lists standing reservations, in order of id."""
+    """Lists the reservations that have not ended, in order of id."""
     Recheck: _aio.UnaryUnaryMultiCallable[_placement_pb2.RecheckRequest, _placement_pb2.RecheckResponse]  # type: ignore[assignment]
-    """Says cheaply whether a refused pod may fit by now. It may say yes wrongly, but never no."""
+    """Says cheaply whether a refused pod may fit by now. It may wrongly say yes, but never wrongly says no."""
 
 class PlacementServiceServicer(metaclass=_abc_1.ABCMeta):
     """Asks where pods go. "It does not fit" is an ordinary response, never an RPC error.
 
-    Every request names a `cluster`; empty means "default", which always exists. Any other unknown name is NOT_FOUND.
-    Bad input is INVALID_ARGUMENT and writes nothing. A store that is down is UNAVAILABLE. A call that keeps losing races
-    is ABORTED, and writes nothing.
+    Every request names a `cluster`; empty means "default", which always exists. Any other unknown name is NOT_FOUND. Bad
+    input is INVALID_ARGUMENT and writes nothing. A store that is down is UNAVAILABLE. A call that keeps conflicting with
+    other workers' commits is ABORTED, and writes nothing.
     """
 
     @_abc_1.abstractmethod
@@ -105,7 +105,7 @@ class PlacementServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placement_pb2.AllocateResponse, _abc.Awaitable[_placement_pb2.AllocateResponse]]:
         """Decides and changes nothing. Each pod of a request sees the ones before it as placed. A pod that is already placed
-        is judged as if it were not.
+        is evaluated as if it were not.
         """
 
     @_abc_1.abstractmethod
@@ -150,7 +150,7 @@ class PlacementServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _placement_pb2.ListReservationsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_placement_pb2.ListReservationsResponse, _abc.Awaitable[_placement_pb2.ListReservationsResponse]]:
-        """Lists standing reservations, in order of id."""
+        """Lists the reservations that have not ended, in order of id."""
 
     @_abc_1.abstractmethod
     def Recheck(
@@ -158,6 +158,6 @@ class PlacementServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _placement_pb2.RecheckRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_placement_pb2.RecheckResponse, _abc.Awaitable[_placement_pb2.RecheckResponse]]:
-        """Says cheaply whether a refused pod may fit by now. It may say yes wrongly, but never no."""
+        """Says cheaply whether a refused pod may fit by now. It may wrongly say yes, but never wrongly says no."""
 
 def add_PlacementServiceServicer_to_server(servicer: PlacementServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -43,11 +43,11 @@ class PlanningServiceStub:
     ScaleUp: _grpc.UnaryUnaryMultiCallable[_scale_up_pb2.ScaleUpRequest, _scale_up_pb2.ScaleUpResponse]
     """Which nodes should be added for pods that do not fit, at the least cost, and where does each pod go?"""
     Drain: _grpc.UnaryUnaryMultiCallable[_drain_pb2.DrainRequest, _drain_pb2.DrainResponse]
-    """Can these nodes go together, and where would their pods move? Without nodes: which can?"""
+    """Can these nodes be removed together, and where would their pods move? Without nodes: which can?"""
     Preempt: _grpc.UnaryUnaryMultiCallable[_preempt_pb2.PreemptRequest, _preempt_pb2.PreemptResponse]
-    """Which pods of lower priority must go for a pod or a gang to fit?"""
+    """Which pods of lower priority must be evicted for a pod or a gang to fit?"""
     Headroom: _grpc.UnaryUnaryMultiCallable[_headroom_pb2.HeadroomRequest, _headroom_pb2.HeadroomResponse]
-    """How many more of a pod fit, and how much GPU is free but stranded?"""
+    """How many more of a pod fit, and how much GPU is free but unusable for it?"""
 
 @_typing.type_check_only
 class PlanningServiceAsyncStub(PlanningServiceStub):
@@ -61,11 +61,11 @@ class PlanningServiceAsyncStub(PlanningServiceStub):
     ScaleUp: _aio.UnaryUnaryMultiCallable[_scale_up_pb2.ScaleUpRequest, _scale_up_pb2.ScaleUpResponse]  # type: ignore[assignment]
     """Which nodes should be added for pods that do not fit, at the least cost, and where does each pod go?"""
     Drain: _aio.UnaryUnaryMultiCallable[_drain_pb2.DrainRequest, _drain_pb2.DrainResponse]  # type: ignore[assignment]
-    """Can these nodes go together, and where would their pods move? Without nodes: which can?"""
+    """Can these nodes be removed together, and where would their pods move? Without nodes: which can?"""
     Preempt: _aio.UnaryUnaryMultiCallable[_preempt_pb2.PreemptRequest, _preempt_pb2.PreemptResponse]  # type: ignore[assignment]
-    """Which pods of lower priority must go for a pod or a gang to fit?"""
+    """Which pods of lower priority must be evicted for a pod or a gang to fit?"""
     Headroom: _aio.UnaryUnaryMultiCallable[_headroom_pb2.HeadroomRequest, _headroom_pb2.HeadroomResponse]  # type: ignore[assignment]
-    """How many more of a pod fit, and how much GPU is free but stranded?"""
+    """How many more of a pod fit, and how much GPU is free but unusable for it?"""
 
 class PlanningServiceServicer(metaclass=_abc_1.ABCMeta):
     """Answers what-if questions, with the rules and the allocator of Reserve. A plan changes nothing and holds nothing.
@@ -88,7 +88,7 @@ class PlanningServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _drain_pb2.DrainRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_drain_pb2.DrainResponse, _abc.Awaitable[_drain_pb2.DrainResponse]]:
-        """Can these nodes go together, and where would their pods move? Without nodes: which can?"""
+        """Can these nodes be removed together, and where would their pods move? Without nodes: which can?"""
 
     @_abc_1.abstractmethod
     def Preempt(
@@ -96,7 +96,7 @@ class PlanningServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _preempt_pb2.PreemptRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_preempt_pb2.PreemptResponse, _abc.Awaitable[_preempt_pb2.PreemptResponse]]:
-        """Which pods of lower priority must go for a pod or a gang to fit?"""
+        """Which pods of lower priority must be evicted for a pod or a gang to fit?"""
 
     @_abc_1.abstractmethod
     def Headroom(
@@ -104,6 +104,6 @@ class PlanningServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _headroom_pb2.HeadroomRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_headroom_pb2.HeadroomResponse, _abc.Awaitable[_headroom_pb2.HeadroomResponse]]:
-        """How many more of a pod fit, and how much GPU is free but stranded?"""
+        """How many more of a pod fit, and how much GPU is free but unusable for it?"""
 
 def add_PlanningServiceServicer_to_server(servicer: PlanningServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -69,9 +69,9 @@ class PreemptResponse(_message.Message):
     LEAST_HARM_FIELD_NUMBER: _builtins.int
     SKIPPED_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
-    """The revision that was judged."""
+    """The revision that was evaluated."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     verdict: _verdict_pb2.Verdict.ValueType
     """Whether the demand fits once the victims are gone."""
     message: _builtins.str
@@ -80,8 +80,9 @@ class PreemptResponse(_message.Message):
     """The search proved that no set of victims does less harm."""
     @_builtins.property
     def victims(self) -> _containers.RepeatedCompositeFieldContainer[Global___Victim]:
-        """None can be spared. Empty if the demand fits as it is. Harm is compared by the victims that break a budget, then
-        the highest priority, then the sum of priorities as kube-scheduler counts it, then the number of victims.
+        """Every one of them is needed. Empty if the demand fits as it is. Harm is compared by the victims that break a
+        budget, then the highest priority, then the sum of priorities as kube-scheduler counts it, then the number of
+        victims.
         """
 
     @_builtins.property
@@ -141,7 +142,7 @@ class Victim(_message.Message):
 
     @_builtins.property
     def broken_budgets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The PodDisruptionBudgets that its going breaks, as "namespace/name"."""
+        """The PodDisruptionBudgets that its eviction breaks, as "namespace/name"."""
 
     @_builtins.property
     def freed_claims(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

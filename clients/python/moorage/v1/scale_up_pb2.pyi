@@ -83,7 +83,7 @@ class NodeTemplate(_message.Message):
     price: _builtins.float
     """What one node costs, in any unit. Give every template a price, or none."""
     max_count: _builtins.int
-    """Add at most this many. Nodes that are on their way do not count. Unset: no limit."""
+    """Add at most this many. Nodes that are still starting do not count. Unset: no limit."""
     @_builtins.property
     def manifests(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Manifest]:
         """A description: one Node, with any ResourceSlices that name it and its CSINode."""
@@ -175,9 +175,9 @@ class ScaleUpResponse(_message.Message):
     GANGS_FIELD_NUMBER: _builtins.int
     SKIPPED_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
-    """The revision that was judged."""
+    """The revision that was evaluated."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     cost: _builtins.float
     """The sum of the nodes' prices. Unset without prices."""
     lower_bound: _builtins.float
@@ -189,7 +189,7 @@ class ScaleUpResponse(_message.Message):
     @_builtins.property
     def decisions(self) -> _containers.RepeatedCompositeFieldContainer[_decision_pb2.Decision]:
         """One for each pod. Those that are placed come first, in an order in which they can be reserved once every node is
-        there. The others were judged against the cluster with its new nodes.
+        there. The others were evaluated against the cluster with its new nodes.
         """
 
     @_builtins.property

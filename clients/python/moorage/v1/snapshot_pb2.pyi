@@ -168,7 +168,7 @@ class SnapshotResponse(_message.Message):
     revision: _builtins.int
     """The revision shown."""
     history: _builtins.str
-    """Tells this revision from one of the same number after a rollback."""
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeState]:
         """Nodes that exist."""
@@ -569,7 +569,7 @@ class PodState(_message.Message):
     uid: _builtins.str
     """Empty if it has none."""
     status: Global___PodStatus.ValueType
-    """Where it stands."""
+    """How far it has come."""
     priority: _builtins.int
     """Its priority."""
     terminating: _builtins.bool
