@@ -1,4 +1,4 @@
-"""Moorage's main job, through its real commands: load a GPU cluster, reserve devices, and explain a refusal."""
+"""A short tour that runs the real commands: start a server, load a GPU cluster, explain a pending pod, reserve GPUs."""
 
 import os
 import shlex
@@ -14,7 +14,7 @@ MOORAGE = [sys.executable, "-m", "moorage"]
 # Settings that are meant for a real deployment must not reach the demo.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("MOORAGE_")}
 
-# What a step shows, its command, and the exit code that it must give.
+# Each step has a caption, a command, and the exit code that it must give.
 STEPS = [
     ("Load five nodes in two racks, with their GPUs and pods.", "apply -f examples/cluster.yaml", 0),
     ("Ten H100s are free. So why is this pod pending?", "why ml/finetune", 1),
@@ -45,7 +45,7 @@ def wait_for(worker: subprocess.Popen[bytes], address: str, log: Path) -> None:
 
 
 def main() -> None:
-    # A socket of its own, so that the demo cannot meet a real worker. Its path must be short.
+    # A private Unix socket keeps the demo away from any real server. A socket's path must be short, hence /tmp.
     with tempfile.TemporaryDirectory(prefix="moorage-", dir="/tmp") as folder:
         address, log = f"unix:{folder}/socket", Path(folder, "worker.log")
         serve = ["serve", "--store", "sqlite:///moorage.db", "--listen", address]

@@ -1,4 +1,4 @@
-"""Prints an invented GPU cluster as a dump, always the same one.
+"""Prints an invented GPU cluster as a Kubernetes List, for trying Moorage out. The output is always the same.
 
 python examples/fleet.py | moorage report --cluster-file -
 python examples/fleet.py --racks 250 --nodes 20 > large.json
@@ -11,11 +11,17 @@ import sys
 
 DRA = "resource.k8s.io/v1"
 DRIVER = "gpu.example.com"
-# What each rack in turn is for: whole GPUs, shares, partitions, or whole GPUs through a device plugin.
+# Racks take these roles in rotation: whole GPUs (train), shared GPUs, MIG partitions, or a device plugin's GPUs.
 ROLES = ["train", "train", "share", "train", "mig", "plugin"]
 MODELS = {"train": "H100 80GB", "share": "L40S 48GB", "mig": "A100 80GB"}
 # A partition's name, the first of the GPU's four quarters that it takes, and how many.
-PARTITIONS = [("whole", 0, 4), ("half-0", 0, 2), ("half-1", 2, 2), *((f"quarter-{at}", at, 1) for at in range(4))]
+PARTITIONS = [
+    ("whole", 0, 4),
+    ("half-0", 0, 2),
+    ("half-1", 2, 2),
+    *((f"quarter-{index}", index, 1) for index in range(4)),
+]
+# The combinations of partitions that may be in use on one GPU.
 LAYOUTS = [
     [],
     ["half-0"],
@@ -52,7 +58,7 @@ def pod(key, cpu, memory, limits=None, **spec):
 
 
 def running(key, node, role, devices, cpu, memory, share=None, size=None):
-    """A bound pod and its allocated claim. `share` is the memory that it takes of a GPU, `size` a partition's."""
+    """A bound pod and its allocated claim. `share` is its memory on a shared GPU, and `size` its partition's."""
     namespace, name = key.split("/")
     results = [{"request": "gpu", "driver": DRIVER, "pool": node, "device": device} for device in devices]
     if share:
@@ -82,23 +88,33 @@ def resource_slice(name, pool, count=1, driver=DRIVER, **spec):
 
 
 def quarters(first, count):
-    return {f"quarter-{at}": {"value": "1"} for at in range(first, first + count)}
+    """The counters for some of a GPU's four quarters. Partitions that use the same quarter exclude each other."""
+    return {f"quarter-{index}": {"value": "1"} for index in range(first, first + count)}
 
 
 class Fleet:
+    """Generates nodes with their devices and running pods. It has one method for each of the ROLES."""
+
     def __init__(self):
         self.random, self.pods = random.Random(11), 0
 
     def key(self, workload):
+        """A new pod's "namespace/name"."""
         self.pods += 1
         return f"{workload}-{self.pods}"
 
     def node(self, name, rack, role, position):
-        room = {"cpu": "96", "memory": "1024Gi", "pods": "110", **({"nvidia.com/gpu": "8"} if role == "plugin" else {})}
-        spec = {"unschedulable": True} if role == "plugin" and position == 6 else {}
+        resources = {"cpu": "96", "memory": "1024Gi", "pods": "110"}
+        if role == "plugin":
+            resources["nvidia.com/gpu"] = "8"
+        cordoned = role == "plugin" and position == 6
+        spec = {"unschedulable": True} if cordoned else {}
         labels = {"kubernetes.io/hostname": name, "example.com/rack": rack, "pool": role}
-        yield manifest("v1", "Node", name, labels=labels, spec=spec, status={"capacity": room, "allocatable": room})
-        yield from () if spec else getattr(self, role)(name)
+        yield manifest(
+            "v1", "Node", name, labels=labels, spec=spec, status={"capacity": resources, "allocatable": resources}
+        )
+        if not cordoned:
+            yield from getattr(self, role)(name)
 
     def train(self, node):
         devices = [device(f"gpu-{index}", "train", 80) for index in range(8)]
@@ -115,27 +131,27 @@ class Fleet:
     def share(self, node):
         devices = [device(f"gpu-{index}", "share", 48, allowMultipleAllocations=True) for index in range(8)]
         yield resource_slice(node, node, nodeName=node, devices=devices)
-        for each in devices:
+        for gpu in devices:
             for size in self.random.choice([[], [12], [12, 12], [12, 28], [28], [12, 12, 12]]):
-                yield from running(self.key("serving/chat"), node, "share", [each["name"]], 2, 16, share=f"{size}Gi")
+                yield from running(self.key("serving/chat"), node, "share", [gpu["name"]], 2, 16, share=f"{size}Gi")
 
     def mig(self, node):
-        sets = [{"name": f"gpu-{index}", "counters": quarters(0, 4)} for index in range(8)]
+        counter_sets = [{"name": f"gpu-{index}", "counters": quarters(0, 4)} for index in range(8)]
         devices = [
             device(
-                f"{each['name']}-{name}",
+                f"{counter_set['name']}-{name}",
                 "mig",
                 20 * count,
-                consumesCounters=[{"counterSet": each["name"], "counters": quarters(first, count)}],
+                consumesCounters=[{"counterSet": counter_set["name"], "counters": quarters(first, count)}],
             )
-            for each in sets
+            for counter_set in counter_sets
             for name, first, count in PARTITIONS
         ]
-        yield resource_slice(f"{node}-counters", node, 2, nodeName=node, sharedCounters=sets)
+        yield resource_slice(f"{node}-counters", node, 2, nodeName=node, sharedCounters=counter_sets)
         yield resource_slice(node, node, 2, nodeName=node, devices=devices)
-        for each in sets:
+        for counter_set in counter_sets:
             for name in self.random.choice(LAYOUTS):
-                size, partition = "40Gi" if "half" in name else "20Gi", f"{each['name']}-{name}"
+                size, partition = "40Gi" if "half" in name else "20Gi", f"{counter_set['name']}-{name}"
                 yield from running(self.key("notebooks/lab"), node, "mig", [partition], 2, 16, size=size)
 
     def plugin(self, node):
@@ -144,6 +160,7 @@ class Fleet:
 
 
 def pending(key, replicas, cpu, memory, role, count):
+    """Pending replicas that each claim `count` GPUs, and their ResourceClaimTemplate."""
     namespace, name = key.split("/")
     yield manifest(DRA, "ResourceClaimTemplate", name, namespace, spec={"spec": requests(role, count)})
     claims = [{"name": "gpu", "resourceClaimTemplateName": name}]
@@ -169,5 +186,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--racks", type=int, default=6)
     parser.add_argument("--nodes", type=int, default=8, help="in each rack, with 8 GPUs each")
-    given = parser.parse_args()
-    sys.stdout.write(json.dumps({"apiVersion": "v1", "kind": "List", "items": list(objects(given.racks, given.nodes))}))
+    arguments = parser.parse_args()
+    sys.stdout.write(
+        json.dumps({"apiVersion": "v1", "kind": "List", "items": list(objects(arguments.racks, arguments.nodes))})
+    )

@@ -1,4 +1,7 @@
-"""Makes docs/images/report.png. From the checkout's root, with the dev extra: python -m examples.picture"""
+"""Makes the manual's screenshot of `moorage report`, docs/images/report.png.
+
+Run it from the checkout's root, with the dev extra installed: python -m examples.picture
+"""
 
 import io
 import subprocess
@@ -7,11 +10,11 @@ import tempfile
 from pathlib import Path
 
 from PIL import Image
+from tests.support.workers import running_worker
 
 import moorage
 from examples import fleet
 from tests.cli.report.browser import firefox
-from tests.support.workers import running_worker
 
 PICTURE = Path(__file__).resolve().parent.parent / "docs/images/report.png"
 
@@ -24,7 +27,7 @@ def write_report(page: Path) -> None:
         subprocess.run([sys.executable, "-m", "moorage", *command], check=True)
 
 
-def photograph(page: Path) -> Image.Image:
+def take_screenshot(page: Path) -> Image.Image:
     with firefox(1440, 966, **{"layout.css.devPixelsPerPx": "1.5"}) as browser:
         browser.get(page.as_uri())
         split_in_two = "#map .host:last-child .split:has(i:nth-child(2):last-child)"
@@ -35,5 +38,5 @@ def photograph(page: Path) -> Image.Image:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         write_report(Path(folder, "report.html"))
-        picture = photograph(Path(folder, "report.html"))
+        picture = take_screenshot(Path(folder, "report.html"))
     picture.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=2, dither=Image.Dither.NONE).save(PICTURE, optimize=True)

@@ -1,4 +1,12 @@
-"""The `moorage` command. A command's module is imported only when it runs, so that start-up stays quick."""
+"""The `moorage` command. A subcommand's module is imported only when it runs, so that start-up stays quick.
+
+- `commands/` has the subcommands, and `COMMANDS` below lists them.
+- `connection` adds the server options to a command and passes it a client. `options` has the other shared options.
+- `object_names` reads kinds and names from the command line, and `manifest_files` reads the objects in files.
+- `output/` prints tables, explanations and JSON. `report/` builds the HTML page of `moorage report`.
+- `gpus` turns a snapshot's devices into physical GPUs, for `moorage top` and `moorage report`.
+- `exits` defines the exit codes and maps errors to them. `answer_exit_codes` does so for the server's answers.
+"""
 
 import difflib
 import importlib
@@ -8,21 +16,21 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from moorage_cli.exits import exit_codes
+from moorage_cli.exits import exit_on_error
 
 # name: ("module:attribute" under moorage_cli.commands, the line that `moorage --help` shows)
 COMMANDS = {
     "why": ("why:why", "Explain why a pod is pending."),
     "allocate": ("reserve:allocate", "Say where pods would go, and change nothing."),
-    "reserve": ("reserve:reserve", "Place pods and hold their room under a lease."),
-    "confirm": ("leases:confirm", "Say that a reservation's pods are bound."),
-    "release": ("leases:release", "Give back what a reservation holds."),
-    "renew": ("leases:renew", "Start a reservation's lease again."),
-    "reservations": ("leases:reservations", "List the reservations that stand."),
+    "reserve": ("reserve:reserve", "Place pods and reserve what they need."),
+    "confirm": ("leases:confirm", "Mark a reservation's pods as bound."),
+    "release": ("leases:release", "Free what a reservation holds."),
+    "renew": ("leases:renew", "Extend a reservation's lease."),
+    "reservations": ("leases:reservations", "List the active reservations."),
     "scale-up": ("scale_up:scale_up", "Say which nodes to add for pods that do not fit."),
-    "drain": ("drain:drain", "Say whether nodes can go, and where their pods would move."),
-    "preempt": ("preempt:preempt", "Find the least harmful victims for a pod or a gang."),
-    "headroom": ("headroom:headroom", "Count how many more pods fit, and the GPUs that are stranded."),
+    "drain": ("drain:drain", "Say whether nodes can be drained, and where their pods would move."),
+    "preempt": ("preempt:preempt", "Find the least disruptive victims for a pod or a gang."),
+    "headroom": ("headroom:headroom", "Count how many more pods fit, and the free GPUs that no pod can use."),
     "apply": ("objects:apply", "Create or replace Kubernetes objects."),
     "delete": ("objects:delete", "Delete objects."),
     "get": ("objects:get", "List stored objects of a kind."),
@@ -32,9 +40,9 @@ COMMANDS = {
     "watch": ("watch:watch", "Print changes as they are committed."),
     "configure": ("settings:configure", "Show or change a cluster's settings."),
     "clusters": ("settings:clusters", "List the clusters."),
-    "serve": ("serve:serve", "Run a worker."),
+    "serve": ("serve:serve", "Run a server."),
     "sync": ("live:sync", "Mirror a live Kubernetes cluster."),
-    "schedule": ("live:schedule", "Bind a live cluster's pods."),
+    "schedule": ("live:schedule", "Schedule a live cluster's pods."),
     "check": ("admin:check", "Audit a store from its raw records."),
     "export": ("admin:export", "Write a store's clusters to a file."),
     "import": ("admin:import_", "Put exported clusters into a store."),
@@ -43,6 +51,8 @@ COMMANDS = {
 
 
 class LazyGroup(click.Group):
+    """A click group that lists and completes its subcommands from `COMMANDS`, without importing them."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -65,9 +75,9 @@ class LazyGroup(click.Group):
         return names + click.Command.shell_complete(self, ctx, incomplete)
 
     def invoke(self, ctx: click.Context) -> Any:
-        # Or gRPC logs every failed handshake, beside the error that says the same.
+        # By default gRPC logs every failed TLS handshake, which only repeats the command's own error.
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-        with exit_codes():
+        with exit_on_error():
             return super().invoke(ctx)
 
 

@@ -1,4 +1,4 @@
-"""The exit codes, and the one place where failures turn into them."""
+"""The command's exit codes, and the handler that turns an exception into an error message and an exit code."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from enum import IntEnum
 
 import click
 
-from moorage._errors import MoorageError
-from moorage_cli.output.text import safe
+from moorage import MoorageError
+from moorage_cli.output.text import escape_unprintable
 
 
 class Exit(IntEnum):
+    """Scripts rely on these numbers. UNDECIDED means that the server could say neither "fits" nor "does not fit"."""
+
     DONE = 0
     DOES_NOT_FIT = 1
     BAD_INPUT = 2
@@ -28,7 +30,7 @@ class Exit(IntEnum):
     BROKEN_PIPE = 141
 
 
-_BY_STATUS = {
+_EXIT_BY_GRPC_STATUS = {
     "INVALID_ARGUMENT": Exit.BAD_INPUT,
     "NOT_FOUND": Exit.BAD_INPUT,
     "ABORTED": Exit.UNDECIDED,
@@ -42,26 +44,26 @@ _BY_STATUS = {
 
 
 @contextmanager
-def exit_codes() -> Iterator[None]:
-    """Python and click would exit with 1 for most failures, which here means "does not fit"."""
+def exit_on_error() -> Iterator[None]:
+    """Wraps every subcommand. Without it, most failures would exit with 1, which here means "does not fit"."""
     try:
         yield
         sys.stdout.flush()
     except MoorageError as error:
         for line in (f"Error: {error}", *getattr(error, "__notes__", ())):
-            click.echo(safe(line), err=True)
-        sys.exit(_BY_STATUS.get(error.status, Exit.FAULT))
+            click.echo(escape_unprintable(line), err=True)
+        sys.exit(_EXIT_BY_GRPC_STATUS.get(error.status, Exit.FAULT))
     except KeyboardInterrupt:
         sys.exit(Exit.INTERRUPTED)
     except BrokenPipeError:
-        # Or Python's own last flush would complain again.
+        # Python flushes standard output once more at exit, which would fail again and print an error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(Exit.BROKEN_PIPE)
     except OSError as error:
-        click.echo(safe(f"Error: {error}"), err=True)
+        click.echo(escape_unprintable(f"Error: {error}"), err=True)
         sys.exit(Exit.FAULT)
     except (click.ClickException, click.exceptions.Exit, click.Abort):
         raise
     except Exception:
-        click.echo("\n".join(map(safe, traceback.format_exc().splitlines())), err=True)
+        click.echo("\n".join(map(escape_unprintable, traceback.format_exc().splitlines())), err=True)
         sys.exit(Exit.FAULT)

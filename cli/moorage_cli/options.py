@@ -1,4 +1,4 @@
-"""Options and value types that several commands share."""
+"""The click options and parameter types that several commands share: durations, pod names, `-f` and `-o`."""
 
 from __future__ import annotations
 
@@ -11,17 +11,19 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from moorage._manifests import Source, decode, sources
+from moorage._manifests import ManifestText, decode, read_manifests
 from moorage.v1.common_pb2 import ObjectRef, Position
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h)")
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
-def combined(*decorators: Decorator) -> Decorator:
+def combine_options(*decorators: Decorator) -> Decorator:
+    """One decorator that applies several, as if they were written above the command in this order."""
+
     def decorate(command: Command) -> Command:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -30,8 +32,8 @@ def combined(*decorators: Decorator) -> Decorator:
     return decorate
 
 
-class Parsed(click.ParamType):  # type: ignore[type-arg]  # Older releases of click take no type argument.
-    """A value that `parse` reads, or refuses with None."""
+class ParsedType(click.ParamType):  # type: ignore[type-arg]  # Older releases of click take no type argument.
+    """A click parameter type made from a function, `parse`, which returns None for a value that is not valid."""
 
     def __init__(self, name: str, parse: Callable[[str], object], example: str) -> None:
         self.name, self._parse, self._example = name, parse, example
@@ -39,23 +41,31 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]  # Older releases of cl
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if not isinstance(value, str):
             return value
-        # Bytes that are not UTF-8 arrive as surrogates, which no request can carry.
+        # Python turns argument bytes that are not UTF-8 into surrogates, which protobuf cannot encode.
         parsed = self._parse(value) if value.isprintable() else None
         if parsed is None:
             self.fail(f"{value!r} is not valid; write {self._example}", param, ctx)
         return parsed
 
 
-def _duration(text: str) -> float | None:
-    text += "s" if text[-1:].isdigit() and not any(each.isalpha() for each in text) else ""
+def _parse_duration(text: str) -> float | None:
+    """The seconds in a duration such as "1h30m". A bare number means seconds."""
+    if text[-1:].isdigit() and not any(character.isalpha() for character in text):
+        text += "s"
     if not text or _DURATION_PART.sub("", text):
         return None
-    return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
+    return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in _DURATION_PART.findall(text))
 
 
-def _position(text: str) -> Position | None:
+def _parse_position(text: str) -> Position | None:
+    """A position identifies a commit: its revision number, and an id that changes if the store is rolled back."""
     match = re.fullmatch(r"([0-9]{1,19})@(.*)", text)
     return Position(revision=int(match[1]), history=match[2]) if match else None
+
+
+def split_commas(values: tuple[str, ...]) -> list[str]:
+    """The names given to an option that can be repeated and also takes comma-separated lists."""
+    return [name.strip() for value in values for name in value.split(",")]
 
 
 def parse_pod(text: str) -> ObjectRef | None:
@@ -63,30 +73,32 @@ def parse_pod(text: str) -> ObjectRef | None:
     return ObjectRef(kind="Pod", namespace=match[1], name=match[2]) if match else None
 
 
-DURATION = Parsed("duration", _duration, "a duration such as 30s, 5m or 1h30m")
-POSITION = Parsed("revision@history", _position, "REVISION@HISTORY, as `moorage snapshot` prints it")
-POD = Parsed("[namespace/]name", parse_pod, "NAMESPACE/NAME, or NAME alone")
-TEXT = Parsed("text", str, "printable text")
-NAME = Parsed("name", lambda text: text or None, "a name that is not empty")
-COUNT = Parsed("n", lambda text: int(text) if re.fullmatch(r"[0-9]{1,9}", text) else None, "a whole number")
+DURATION = ParsedType("duration", _parse_duration, "a duration such as 30s, 5m or 1h30m")
+POSITION = ParsedType("revision@history", _parse_position, "REVISION@HISTORY, as `moorage snapshot` prints it")
+POD = ParsedType("[namespace/]name", parse_pod, "NAMESPACE/NAME, or NAME alone")
+TEXT = ParsedType("text", str, "printable text")
+NAME = ParsedType("name", lambda text: text or None, "a name that is not empty")
+COUNT = ParsedType("n", lambda text: int(text) if re.fullmatch(r"[0-9]{1,9}", text) else None, "a whole number")
 
 
-class _Files(click.ParamType):  # type: ignore[type-arg]
+class _PathType(click.ParamType):  # type: ignore[type-arg]
+    """Adds only shell completion. `_read_files` checks and reads the paths."""
+
     name = "path"
 
     def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
         return [CompletionItem(incomplete, type="file")]
 
 
-def _read_files(ctx: click.Context, _: click.Parameter, names: tuple[str, ...]) -> list[Source]:
-    if ctx.resilient_parsing:
+def _read_files(ctx: click.Context, _: click.Parameter, names: tuple[str, ...]) -> list[ManifestText]:
+    if ctx.resilient_parsing:  # The shell is completing a word.
         return []
     texts = []
     for name in names:
         if not name:
             raise click.BadParameter("the path is empty")
         if name != "-":
-            texts += sources(Path(name))
+            texts += read_manifests(Path(name))
         elif ctx.meta.get("moorage.stdin"):
             raise click.BadParameter("standard input can be read only once")
         else:
@@ -96,9 +108,9 @@ def _read_files(ctx: click.Context, _: click.Parameter, names: tuple[str, ...]) 
 
 
 def files_option(*names: str, help: str, required: bool = False) -> Decorator:
-    """Gives the command the texts of files, folders and `-`."""
+    """A repeatable option that takes files, folders or `-`, and passes their contents to the command as texts."""
     help = f"{help}: a file, a folder, or - for standard input. Repeatable."
-    return click.option(*names, type=_Files(), multiple=True, required=required, callback=_read_files, help=help)
+    return click.option(*names, type=_PathType(), multiple=True, required=required, callback=_read_files, help=help)
 
 
 output_option = click.option(

@@ -7,15 +7,15 @@ from pathlib import Path
 import grpc
 import pytest
 import yaml
-
-from moorage_cli import COMMANDS
-from moorage_cli.object_names import KINDS
-from moorage_cli.output.text import amount
+from moorage_kube.api.kinds import KINDS
 from moorage_server.manifests.objects import API_VERSIONS
-from tests.clients.python.front import Front
 from tests.support.certificates import Certificates
 from tests.support.objects import a_claim, a_node, a_pod, a_request, manifest
 from tests.support.workers import WorkerProcess
+
+from moorage_cli import COMMANDS
+from moorage_cli.output.text import format_quantity
+from tests.clients.python.proxy import FaultyProxy
 
 
 def rows(result):
@@ -127,9 +127,21 @@ def test_delete_by_name_and_by_file(run, data):
     assert data("delete -f examples/cluster.yaml")["deleted"] == 21
 
 
-def test_delete_does_not_walk_an_alias_bomb(data):
+def test_delete_refuses_an_alias_bomb_as_apply_does(run):
     levels = "".join(f"- &a{level + 1} [{', '.join([f'*a{level}'] * 9)}]\n" for level in range(40))
-    assert data("delete -f -", stdin=f"- &a0 [{json.dumps(a_node('cpu-b3'))}]\n{levels}")["deleted"] == 1
+    result = run("delete -f -", stdin=f"- &a0 [{json.dumps(a_node('cpu-b3'))}]\n{levels}", code=2)
+    assert "standard input: YAML aliases expand" in result.stderr
+    run("get node cpu-b3")
+
+
+def test_delete_takes_a_file_with_more_objects_than_one_request_may_hold(data):
+    services = '{"apiVersion":"v1","kind":"Service","metadata":{"name":"s"}}\n' * 250_000
+    assert data("delete -f -", stdin=services + json.dumps(a_node("cpu-b3")))["deleted"] == 1
+
+
+@pytest.mark.parametrize("kind", ["PersistentVolumeClaim", "pvc", "StorageClasses", "csistoragecapacities"])
+def test_a_kind_may_be_written_as_for_kubectl(data, kind):
+    assert data("get", kind)["kind"] == "List"
 
 
 def test_apply_says_what_it_skipped(run):
@@ -171,7 +183,7 @@ BAD_INPUT = {
     "syntax in a dump": ("why --cluster-file -", "a: [", "standard input: the text is neither"),
     "empty dump": ("why --cluster-file -", "", "standard input: there is no node, pod or other object"),
     "syntax in delete": ("delete -f -", "a: [", "standard input: the text is neither"),
-    "depth in delete": ("delete -f -", "[" * 100_000, "nests too deeply"),
+    "depth in delete": ("delete -f -", "[" * 100_000, "nests more than 100 levels"),
     "quantity": ("allocate -f -", yaml.safe_dump(a_pod("a", memory="1GB")), "standard input: Pod default/a: spec"),
     "nothing to apply": ("apply -f -", "# empty", "there is no object"),
     "nothing to place": ("allocate -f -", "", "standard input: there is no pod"),
@@ -182,7 +194,7 @@ BAD_INPUT = {
     "duration": ("renew r --ttl soon", None, "such as 30s"),
     "huge duration": ("renew r --ttl 99999999999999h", None, "out of range"),
     "device": ("allocate -f examples/pods.yaml --device gpu-0", None, "POD:CLAIM:REQUEST"),
-    "kind": ("get widgets", None, "one of Node, Pod"),
+    "kind": ("get widgets", None, "one of CSIDriver, CSINode"),
     "absent object": ("get node absent", None, "there is no Node 'absent'"),
     "selector": ("snapshot -l a=(", None, "node_selector"),
     "bytes that are not text": ("release \udcff", None, "is not valid"),
@@ -205,24 +217,25 @@ def test_an_unreachable_server_has_its_own_exit_code_and_advice(run, tmp_path):
 
 
 def test_a_worker_that_is_not_serving_is_told_from_one_that_is_absent(run, worker):
-    with Front(worker.address) as front:
-        front.report_unhealthy()
-        assert "is not serving" in run(f"clusters -s {front.address}", code=5).stderr
+    with FaultyProxy(worker.address) as proxy:
+        proxy.report_unhealthy()
+        assert "is not serving" in run(f"clusters -s {proxy.address}", code=5).stderr
 
 
 def test_tls_and_tokens(run, worker, tmp_path, monkeypatch):
     files = Certificates(tmp_path)
-    (tmp_path / "token").write_text("from-file\r\n")
     monkeypatch.setenv("MOORAGE_TOKEN", "from-environment")
-    with Front(worker.address, files) as front:
-        words = f"clusters -s {front.address} --tls-ca {files.ca}"
+    with FaultyProxy(worker.address, files) as proxy:
+        words = f"clusters -s {proxy.address} --tls-ca {files.ca}"
         words += f" --tls-client-cert {files.client_cert} --tls-client-key {files.client_key}"
         run(words)
-        assert front.metadata["authorization"] == "Bearer from-environment"
-        run(words, "--token-file", tmp_path / "token")
-        assert front.metadata["authorization"] == "Bearer from-file"
+        assert proxy.metadata["authorization"] == "Bearer from-environment"
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le"):
+            (tmp_path / "token").write_text(f"in-{encoding}\r\n", encoding)
+            run(words, "--token-file", tmp_path / "token")
+            assert proxy.metadata["authorization"] == f"Bearer in-{encoding}"
         for status, code in ((grpc.StatusCode.PERMISSION_DENIED, 6), (grpc.StatusCode.INTERNAL, 7)):
-            front.refuse("ListClusters", status)
+            proxy.refuse("ListClusters", status)
             run(words, code=code)
 
 
@@ -231,7 +244,7 @@ def test_tls_and_tokens(run, worker, tmp_path, monkeypatch):
     [("cpu", 1500, "1500m"), ("cpu", 2000, "2"), ("memory", 3 << 29, "1.5Gi"), ("x/gpu", 2048, "2048")],
 )
 def test_amounts(resource, number, want):
-    assert amount(resource, number) == want
+    assert format_quantity(resource, number) == want
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -261,6 +274,12 @@ def test_help_loads_neither_grpc_nor_rich():
     script = "import sys; from moorage_cli import main; main(['--help'], standalone_mode=False); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert {"click", "grpc", "rich", "numpy"}.intersection(loaded) == {"click"}
+
+
+def test_commands_that_may_parse_a_file_do_not_load_the_server_until_then():
+    script = "import sys, moorage_cli.commands.objects, moorage_cli.commands.scale_up; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert {"moorage_cli", "moorage_server", "kubernetes"}.intersection(loaded) == {"moorage_cli"}
 
 
 def test_completion(run, monkeypatch):

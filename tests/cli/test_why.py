@@ -1,7 +1,6 @@
 import re
 
 import pytest
-
 from tests.support.objects import a_node, a_pod, manifest
 
 

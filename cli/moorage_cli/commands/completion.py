@@ -1,4 +1,4 @@
-"""`moorage completion`."""
+"""`moorage completion`, which prints click's tab-completion script for bash, zsh or fish."""
 
 import click
 from click.shell_completion import BashComplete, FishComplete, ShellComplete, ZshComplete

@@ -1,4 +1,7 @@
-"""`moorage headroom`."""
+"""`moorage headroom`: how many more copies of a pod fit, and how many GPUs are stranded.
+
+A GPU is stranded if it would still be free once no more copies fit, for example because its node has no CPU left.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +11,19 @@ from typing import Any
 
 import click
 
-from moorage._client import Client
-from moorage._manifests import Source
+from moorage import Client
+from moorage._manifests import ManifestText
 from moorage.v1 import headroom_pb2 as pb
 from moorage.v1.decision_pb2 import Reason, ReasonCode
 from moorage_cli.commands.reserve import nodes_option, policy_option
 from moorage_cli.connection import with_client_or_dump
 from moorage_cli.exits import Exit
 from moorage_cli.options import COUNT, files_option, output_option
-from moorage_cli.output.screen import BAD, FAINT, GOOD, STRONG, Cell, Screen, key_of, print_json, word_for
-from moorage_cli.output.text import counted
+from moorage_cli.output.screen import BAD, BOLD, DIM, GOOD, Cell, Screen, enum_words, namespaced_name, print_json
+from moorage_cli.output.text import pluralize
 
-_MOST_ROWS = 20
-_CAUSES = {
+_MAX_ROWS = 20
+_CAUSE_LABELS = {
     pb.STRANDED_CAUSE_CPU: "no CPU beside it",
     pb.STRANDED_CAUSE_MEMORY: "no memory beside it",
     pb.STRANDED_CAUSE_OTHER_RESOURCE: "another resource ran out",
@@ -35,84 +38,101 @@ _CAUSES = {
 @click.option("--limit", type=COUNT, default=0, metavar="N", help="Stop counting at N.")
 @output_option
 @with_client_or_dump
-def headroom(client: Client, manifests: list[Source], as_json: bool, **options: Any) -> None:
-    """Count how many more of a pod fit, and how much GPU is free but stranded.
+def headroom(client: Client, manifests: list[ManifestText], as_json: bool, **options: Any) -> None:
+    """Count how many more copies of a pod fit, and how many free GPUs such pods cannot use (stranded GPUs).
 
-    Without -f, do so for the cluster's own pending pods and pods that use GPUs.
+    Without -f, count for the cluster's own pending pods and pods that use GPUs.
     """
-    found = client.headroom(manifests or None, **options)
+    answer = client.headroom(manifests or None, **options)
     if as_json:
-        print_json(found)
+        print_json(answer)
     else:
         screen = Screen()
-        (_show_pod if manifests else _show_mix)(screen, found)
-        _show_gpus(screen, found)
-    if any(pod.bound in (pb.COUNT_BOUND_UNDECIDED, pb.COUNT_BOUND_ERROR) for pod in found.pods):
+        if manifests:
+            _show_pod(screen, answer)
+        else:
+            _show_cluster_pods(screen, answer)
+        _show_gpus(screen, answer)
+    if any(pod.bound in (pb.COUNT_BOUND_UNDECIDED, pb.COUNT_BOUND_ERROR) for pod in answer.pods):
         sys.exit(Exit.UNDECIDED)
-    sys.exit(Exit.DOES_NOT_FIT if manifests and not found.pods[0].count else Exit.DONE)
+    sys.exit(Exit.DOES_NOT_FIT if manifests and not answer.pods[0].count else Exit.DONE)
 
 
-def _show_pod(screen: Screen, found: pb.HeadroomResponse) -> None:
-    pod, taking = found.pods[0], sorted((node for node in found.nodes if node.count), key=lambda node: -node.count)
-    count = (_count(pod), GOOD if pod.count else BAD)
-    where = f", on {counted(len(taking), 'node')}" if taking else ""
-    screen.line("Room for ", count, " more of ", (key_of(pod.pod), STRONG), f"{where}.")
+def _show_pod(screen: Screen, answer: pb.HeadroomResponse) -> None:
+    pod = answer.pods[0]
+    nodes = sorted((node for node in answer.nodes if node.count), key=lambda node: -node.count)
+    count = (_format_count(pod), GOOD if pod.count else BAD)
+    where = f", on {pluralize(len(nodes), 'node')}" if nodes else ""
+    screen.line("Room for ", count, " more of ", (namespaced_name(pod.pod), BOLD), f"{where}.")
     screen.line(f"What stops the next: {pod.message}")
-    if taking:
+    if nodes:
         screen.line()
-        rows = [[node.node, f"{node.count:,}", _limit(node.limit)] for node in taking[:_MOST_ROWS]]
+        rows = [[node.node, f"{node.count:,}", _format_limit(node.limit)] for node in nodes[:_MAX_ROWS]]
         screen.table(["NODE", "FITS", "RUNS OUT FIRST"], rows)
-        _show_rest(screen, len(taking))
+        _note_omitted_rows(screen, len(nodes))
 
 
-def _show_mix(screen: Screen, found: pb.HeadroomResponse) -> None:
-    if not found.pods:
+def _show_cluster_pods(screen: Screen, answer: pb.HeadroomResponse) -> None:
+    """Prints one row for each of the commonest shapes of pod in the cluster, named after an example."""
+    if not answer.pods:
         screen.line("No pod is pending, and none uses a GPU. Give one with -f.")
     rows = [
         [
-            *(key_of(pod.pod), f"{pod.pending:,}", f"{pod.running:,}", _count(pod), _devices(pod.stranded_gpus)),
-            _limit(pod.limits[0]) if pod.bound == pb.COUNT_BOUND_EXACT and pod.limits else pod.message,
+            namespaced_name(pod.pod),
+            f"{pod.pending:,}",
+            f"{pod.running:,}",
+            _format_count(pod),
+            _format_devices(pod.stranded_gpus),
+            _format_limit(pod.limits[0]) if pod.bound == pb.COUNT_BOUND_EXACT and pod.limits else pod.message,
         ]
-        for pod in found.pods
+        for pod in answer.pods
     ]
     screen.table(["PODS LIKE", "PENDING", "RUNNING", "MORE FIT", "GPUS LEFT OVER", "RUNS OUT FIRST"], rows)
-    if found.omitted_pods:
-        screen.line((f"Left out: {counted(found.omitted_pods, 'pod')} of rarer shapes.", FAINT))
+    if answer.omitted_pods:
+        screen.line((f"Left out: {pluralize(answer.omitted_pods, 'pod')} of rarer shapes.", DIM))
 
 
-def _show_gpus(screen: Screen, found: pb.HeadroomResponse) -> None:
-    if found.gpus:
+def _show_gpus(screen: Screen, answer: pb.HeadroomResponse) -> None:
+    if answer.gpus:
         screen.line()
-        screen.table(["GPUS", "TOTAL", "FREE", "STRANDED", "WHY"], [[each.kind, *_room(each)] for each in found.gpus])
-    stranded = [(node.node, room) for node in found.nodes for room in node.gpus if room.stranded]
+        screen.table(
+            ["GPUS", "TOTAL", "FREE", "STRANDED", "WHY"], [[totals.kind, *_gpu_cells(totals)] for totals in answer.gpus]
+        )
+    stranded = [(node.node, totals) for node in answer.nodes for totals in node.gpus if totals.stranded]
     if stranded:
         screen.line()
-        worst = sorted(stranded, key=lambda pair: -pair[1].stranded)[:_MOST_ROWS]
-        rows = [[name, room.kind if len(found.gpus) > 1 else "", *_room(room)] for name, room in worst]
+        worst = sorted(stranded, key=lambda pair: -pair[1].stranded)[:_MAX_ROWS]
+        rows = [[name, totals.kind if len(answer.gpus) > 1 else "", *_gpu_cells(totals)] for name, totals in worst]
         screen.table(["NODE", "GPUS", "TOTAL", "FREE", "STRANDED", "WHY"], rows)
-        _show_rest(screen, len(stranded))
+        _note_omitted_rows(screen, len(stranded))
 
 
-def _show_rest(screen: Screen, rows: int) -> None:
-    if rows > _MOST_ROWS:
-        screen.line((f"And {rows - _MOST_ROWS:,} more: see -o json.", FAINT))
+def _note_omitted_rows(screen: Screen, rows: int) -> None:
+    if rows > _MAX_ROWS:
+        screen.line((f"And {rows - _MAX_ROWS:,} more: see -o json.", DIM))
 
 
-def _room(room: pb.GpuRoom) -> Sequence[Cell]:
-    names = (_CAUSES.get(each.cause) or word_for(pb.StrandedCause.DESCRIPTOR, each.cause) for each in room.causes)
-    why = ", ".join(f"{name} ({_devices(each.amount)})" for name, each in zip(names, room.causes, strict=True))
-    return _devices(room.total), _devices(room.free), (_devices(room.stranded), BAD if room.stranded else ""), why
+def _gpu_cells(totals: pb.GpuRoom) -> Sequence[Cell]:
+    """The cells under TOTAL, FREE, STRANDED and WHY."""
+    causes = []
+    for stranded in totals.causes:
+        label = _CAUSE_LABELS.get(stranded.cause) or enum_words(pb.StrandedCause.DESCRIPTOR, stranded.cause)
+        causes.append(f"{label} ({_format_devices(stranded.amount)})")
+    stranded_cell = (_format_devices(totals.stranded), BAD if totals.stranded else "")
+    return _format_devices(totals.total), _format_devices(totals.free), stranded_cell, ", ".join(causes)
 
 
-def _count(pod: pb.PodHeadroom) -> str:
-    return f"{'at least ' * (pod.bound != pb.COUNT_BOUND_EXACT)}{pod.count:,}"
+def _format_count(pod: pb.PodHeadroom) -> str:
+    return f"{pod.count:,}" if pod.bound == pb.COUNT_BOUND_EXACT else f"at least {pod.count:,}"
 
 
-def _devices(amount: float) -> str:
+def _format_devices(amount: float) -> str:
+    """A number of devices. Shares and partitions make it fractional."""
     return f"{amount:,.2f}".rstrip("0").rstrip(".")
 
 
-def _limit(reason: Reason) -> str:
+def _format_limit(reason: Reason) -> str:
+    """What keeps one more pod from fitting, in a few words, such as "memory"."""
     if reason.code == ReasonCode.REASON_CODE_INSUFFICIENT_RESOURCE:
         return reason.subject
-    return f"{word_for(ReasonCode.DESCRIPTOR, reason.code)} {reason.subject}".strip() if reason.code else ""
+    return f"{enum_words(ReasonCode.DESCRIPTOR, reason.code)} {reason.subject}".strip() if reason.code else ""

@@ -1,4 +1,4 @@
-"""`moorage apply`, `delete` and `get`."""
+"""`moorage apply`, `delete` and `get`. They work like kubectl's, on Moorage's own copy of a cluster's objects."""
 
 from __future__ import annotations
 
@@ -6,25 +6,25 @@ import json
 
 import click
 
-from moorage._client import Client
-from moorage._errors import InvalidArgument, NotFound
-from moorage._manifests import Source
+from moorage import Client, InvalidArgument, NotFound
+from moorage._manifests import ManifestText
 from moorage.v1.common_pb2 import ObjectRef
 from moorage_cli.connection import with_client, with_client_or_dump
-from moorage_cli.object_names import KIND, KINDS, objects_in, split_name
+from moorage_cli.manifest_files import objects_in
+from moorage_cli.object_names import KIND, KIND_NAMES, split_name
 from moorage_cli.options import NAME, TEXT, files_option, output_option
 from moorage_cli.output.decisions import show_skipped
 from moorage_cli.output.screen import Screen, print_json, progress_bar
-from moorage_cli.output.text import counted
+from moorage_cli.output.text import pluralize
 
-_MOST_DELETED_AT_ONCE = 20_000
+_MAX_DELETES_PER_CALL = 20_000
 
 
 @click.command()
 @files_option("-f", "--filename", "manifests", help="Kubernetes objects, as YAML or JSON", required=True)
 @output_option
 @with_client
-def apply(client: Client, manifests: list[Source], as_json: bool) -> None:
+def apply(client: Client, manifests: list[ManifestText], as_json: bool) -> None:
     """Create or replace Kubernetes objects. Up to 16 MiB, all are applied or none."""
     with progress_bar("Applying") as progress:
         answer = client.apply(manifests, progress=progress)
@@ -35,7 +35,7 @@ def apply(client: Client, manifests: list[Source], as_json: bool) -> None:
         print_json(answer)
         return
     counts = f"{answer.written:,} written, {answer.unchanged:,} unchanged, {len(answer.skipped):,} skipped"
-    Screen().line(f"{counted(total, 'object')}: {counts}. Now at revision {answer.revision}.")
+    Screen().line(f"{pluralize(total, 'object')}: {counts}. Now at revision {answer.revision}.")
     show_skipped(answer.skipped)
 
 
@@ -53,10 +53,10 @@ def delete(
     names: tuple[str, ...],
     namespace: str | None,
     uid: str | None,
-    manifests: list[Source],
+    manifests: list[ManifestText],
     as_json: bool,
 ) -> None:
-    """Delete objects. What is absent is no error. Deleting a pod ends its hold.
+    """Delete objects. A missing object is not an error. Deleting a pod also frees what is reserved for it.
 
     \b
       moorage delete pod ml/trainer-0 ml/trainer-1
@@ -66,36 +66,36 @@ def delete(
         raise click.UsageError("Give a KIND and names, or -f.")
     if uid and len(names) != 1:
         raise click.UsageError("--uid goes with exactly one name.")
-    refs = [ref for source in manifests for ref in objects_in(source, namespace or "")]
+    refs = [ref for file in manifests for ref in objects_in(file, namespace or "")]
     for name in names:
-        space, own = split_name(name, namespace)
-        refs.append(ObjectRef(kind=kind or "", namespace=space, name=own, uid=uid or ""))
-    answer = client.delete(refs[:_MOST_DELETED_AT_ONCE])
-    for start in range(_MOST_DELETED_AT_ONCE, len(refs), _MOST_DELETED_AT_ONCE):
-        before, answer = answer.deleted, client.delete(refs[start : start + _MOST_DELETED_AT_ONCE])
-        answer.deleted += before
+        ref_namespace, ref_name = split_name(name, namespace)
+        refs.append(ObjectRef(kind=kind or "", namespace=ref_namespace, name=ref_name, uid=uid or ""))
+    answer = client.delete(refs[:_MAX_DELETES_PER_CALL])
+    for start in range(_MAX_DELETES_PER_CALL, len(refs), _MAX_DELETES_PER_CALL):
+        deleted_so_far = answer.deleted
+        answer = client.delete(refs[start : start + _MAX_DELETES_PER_CALL])
+        answer.deleted += deleted_so_far
     if as_json:
         print_json(answer)
     else:
         Screen().line(
-            f"Deleted {answer.deleted:,} of {counted(len(refs), 'object')}. Now at revision {answer.revision}."
+            f"Deleted {answer.deleted:,} of {pluralize(len(refs), 'object')}. Now at revision {answer.revision}."
         )
 
 
-@click.command(
-    epilog=f"KIND is one of {', '.join(KINDS)}; in any case, singular or plural, or by kubectl's short name."
-)
+@click.command(epilog=f"KIND is one of {KIND_NAMES}; in any case, singular or plural, or by kubectl's short name.")
 @click.argument("kind", type=KIND)
 @click.argument("name", type=NAME, required=False, metavar="[[NAMESPACE/]NAME]")
-@click.option("-n", "--namespace", type=NAME, help="Only this namespace. Default: all, or with a NAME, default.")
+@click.option("-n", "--namespace", type=NAME, help="Only this namespace. Default: all, or `default` for a NAME.")
 @click.option("-l", "--selector", type=TEXT, default="", help="By label, as in kubectl: 'app=web,tier in (a,b)'.")
 @output_option
 @with_client_or_dump
 def get(client: Client, kind: str, name: str | None, namespace: str | None, selector: str, as_json: bool) -> None:
     """List stored objects of a kind. With -o json they come as a Kubernetes List, which `apply` takes."""
-    space, own = split_name(name, namespace) if name else (namespace or "", "")
+    ref_namespace, ref_name = split_name(name, namespace) if name else (namespace or "", "")
     items = [
-        json.loads(each.text) for each in client.list_objects(kind, namespace=space, name=own, label_selector=selector)
+        json.loads(stored.text)
+        for stored in client.list_objects(kind, namespace=ref_namespace, name=ref_name, label_selector=selector)
     ]
     if name and not items:
         raise NotFound(f"there is no {kind} {name!r}")
@@ -106,7 +106,7 @@ def get(client: Client, kind: str, name: str | None, namespace: str | None, sele
     for item in items:
         metadata, node = item["metadata"], (item.get("spec") or {}).get("nodeName")
         labels = ",".join(f"{key}={value}" for key, value in sorted((metadata.get("labels") or {}).items()))
-        rows.append([str(each or "") for each in (metadata.get("namespace"), metadata["name"], node, labels)])
+        rows.append([str(value or "") for value in (metadata.get("namespace"), metadata["name"], node, labels)])
     Screen().table(["NAMESPACE", "NAME", "NODE", "LABELS"], rows)
     if not items:
         Screen(stderr=True).line(f"No {kind} objects.")

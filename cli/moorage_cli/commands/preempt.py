@@ -1,4 +1,4 @@
-"""`moorage preempt`."""
+"""`moorage preempt`: a simulation of preemption. It prints the victims, and where the new pods would then go."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from typing import Any
 
 import click
 
-from moorage._client import Client
-from moorage._manifests import Source
+from moorage import Client
+from moorage._manifests import ManifestText
 from moorage.v1.placement_pb2 import AllocateResponse
 from moorage.v1.preempt_pb2 import PreemptResponse
 from moorage.v1.verdict_pb2 import VERDICT_POSSIBLE
+from moorage_cli.answer_exit_codes import exit_code_for_verdict
 from moorage_cli.commands.reserve import demand_options
 from moorage_cli.connection import with_client_or_dump
 from moorage_cli.options import output_option
-from moorage_cli.output.decisions import show_answer
-from moorage_cli.output.screen import BAD, FAINT, GOOD, Cell, Screen, key_of, print_json
-from moorage_cli.output.text import counted, some_of
-from moorage_cli.output.verdicts import verdict_cell, verdict_exit
+from moorage_cli.output.decisions import show_answer, verdict_cell
+from moorage_cli.output.screen import BAD, DIM, GOOD, Cell, Screen, namespaced_name, print_json
+from moorage_cli.output.text import pluralize, short_list
 
 
 @click.command()
@@ -26,35 +26,39 @@ from moorage_cli.output.verdicts import verdict_cell, verdict_exit
 @click.option("--keep-budgets", is_flag=True, help="Never break a PodDisruptionBudget, even if nothing else helps.")
 @output_option
 @with_client_or_dump
-def preempt(client: Client, manifests: list[Source], as_json: bool, **options: Any) -> None:
-    """Find the least harmful pods of lower priority that must go for a pod or a gang to fit. Nothing is evicted."""
+def preempt(client: Client, manifests: list[ManifestText], as_json: bool, **options: Any) -> None:
+    """Find the least disruptive victims whose eviction lets a pod or a gang fit. Nothing is evicted."""
     plan = client.preempt(manifests, **options)
     if as_json:
         print_json(plan)
     else:
         _show(Screen(), plan)
-    sys.exit(verdict_exit(plan.verdict))
+    sys.exit(exit_code_for_verdict(plan.verdict))
 
 
 def _show(screen: Screen, plan: PreemptResponse) -> None:
     if plan.verdict != VERDICT_POSSIBLE:
-        screen.line("Preemption is ", verdict_cell(plan.verdict, "", "blocked"), f": {plan.message}.")
+        screen.line("Preemption is ", verdict_cell(plan.verdict, blocked="blocked"), f": {plan.message}.")
     elif not plan.victims:
         screen.line("It ", ("fits", GOOD), " without victims.")
     else:
         proof = "No other victims do less harm." if plan.least_harm else "None can be spared."
-        screen.line("It ", ("fits", GOOD), f" with {counted(len(plan.victims), 'victim')}. {proof}")
+        screen.line("It ", ("fits", GOOD), f" with {pluralize(len(plan.victims), 'victim')}. {proof}")
         screen.line()
         rows: list[list[Cell]] = [
             [
-                *(key_of(each.pod), each.node, str(each.priority), some_of(each.freed_claims)),
-                *((some_of(each.broken_budgets), BAD), each.reservation_id),
+                namespaced_name(victim.pod),
+                victim.node,
+                str(victim.priority),
+                short_list(victim.freed_claims),
+                (short_list(victim.broken_budgets), BAD),
+                victim.reservation_id,
             ]
-            for each in plan.victims
+            for victim in plan.victims
         ]
         screen.table(["VICTIM", "NODE", "PRIORITY", "FREES CLAIMS", "BREAKS BUDGETS", "HELD BY"], rows)
     screen.line()
     show_answer(screen, AllocateResponse(decisions=plan.decisions, gangs=plan.gangs, skipped=plan.skipped))
     if plan.victims:
         screen.line()
-        screen.line(("To hold the room meanwhile, run `moorage reserve` with --victim for each victim.", FAINT))
+        screen.line(("To hold the room meanwhile, run `moorage reserve` with --victim for each victim.", DIM))

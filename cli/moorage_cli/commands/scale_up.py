@@ -1,4 +1,4 @@
-"""`moorage scale-up`."""
+"""`moorage scale-up`: which nodes to add so that pods fit. A template describes a type of node that could be added."""
 
 from __future__ import annotations
 
@@ -10,25 +10,34 @@ from typing import Any
 
 import click
 
-from moorage._client import Client
-from moorage._manifests import Source
-from moorage._scale_up import node_template
+from moorage import Client
+from moorage._manifests import ManifestText
+from moorage._planning_calls import node_template
 from moorage.v1.decision_pb2 import OUTCOME_ERROR, OUTCOME_UNDECIDED
 from moorage.v1.scale_up_pb2 import LabelRequirement, NodeTemplate, ScaleUpResponse, TemplateRefusal
+from moorage_cli.answer_exit_codes import exit_code_for_decisions
 from moorage_cli.connection import with_client_or_dump
-from moorage_cli.object_names import documents_in
-from moorage_cli.options import COUNT, DURATION, TEXT, Parsed, files_option, output_option
-from moorage_cli.output.decisions import device_names, exit_code, outcome_cell, show_gang, show_refusals, show_skipped
+from moorage_cli.manifest_files import parse_file
+from moorage_cli.options import COUNT, DURATION, TEXT, ParsedType, files_option, output_option
+from moorage_cli.output.decisions import (
+    show_decision_table,
+    show_gang,
+    show_refusals,
+    show_skipped,
+)
 from moorage_cli.output.refusals import show_failures
-from moorage_cli.output.screen import BAD, FAINT, GOOD, STRONG, Screen, key_of, print_json
-from moorage_cli.output.text import counted, some_of
+from moorage_cli.output.screen import BAD, BOLD, DIM, GOOD, Screen, namespaced_name, print_json
+from moorage_cli.output.text import pluralize, short_list
 
-_MOST_EXPLAINED = 5
+_MAX_EXPLAINED = 5
 
 
 def _parse_copy(text: str) -> NodeTemplate | None:
     match = re.fullmatch(r"([^=]+)(?:=([0-9]{1,15}(?:\.[0-9]+)?))?", text)
-    return NodeTemplate(copy=match[1], price=float(match[2]) if match[2] else None) if match else None
+    if not match:
+        return None
+    node, price = match.groups()
+    return NodeTemplate(copy=node, price=float(price) if price else None)
 
 
 @click.command("scale-up")
@@ -37,20 +46,26 @@ def _parse_copy(text: str) -> NodeTemplate | None:
 @click.option(
     "--copy",
     "copies",
-    type=Parsed("node[=price]", _parse_copy, "NODE or NODE=PRICE"),
+    type=ParsedType("node[=price]", _parse_copy, "NODE or NODE=PRICE"),
     multiple=True,
     help="Use an existing node as a template. Repeatable.",
 )
-@click.option("--gang", is_flag=True, help="All the pods or none. The next two options imply it.")
-@click.option("--topology-key", type=TEXT, default="", metavar="LABEL", help="Keep the gang in one value of this.")
+@click.option("--gang", is_flag=True, help="Place all the pods or none. The next two options imply it.")
+@click.option(
+    "--topology-key",
+    type=TEXT,
+    default="",
+    metavar="LABEL",
+    help="Keep the gang on nodes with one value of this label.",
+)
 @click.option("--min-count", type=COUNT, default=0, metavar="N", help="Place all that can be, if at least N can.")
-@click.option("--startup-limit", type=DURATION, help="An older node no longer counts as starting. Default: 15m.")
+@click.option("--startup-limit", type=DURATION, help="How long a new node may count as still starting. Default: 15m.")
 @output_option
 @with_client_or_dump
 def scale_up(
     client: Client,
-    manifests: list[Source],
-    files: list[Source],
+    manifests: list[ManifestText],
+    files: list[ManifestText],
     copies: tuple[NodeTemplate, ...],
     as_json: bool,
     **options: Any,
@@ -61,56 +76,56 @@ def scale_up(
       moorage scale-up --copy gpu-a1
       moorage scale-up --cluster-file dump.yaml -t templates.yaml -f job.yaml
     """
-    if not (templates := [*copies, *(each for source in files for each in _templates_in(source))]):
+    templates = list(copies)
+    for file in files:
+        templates += _templates_in(file)
+    if not templates:
         raise click.UsageError("Give at least one template, with --templates or --copy.")
     plan = client.scale_up(manifests or None, templates=templates, **options)
     if as_json:
         print_json(plan)
     else:
         _show(Screen(), plan)
-    sys.exit(exit_code(plan))
+    sys.exit(exit_code_for_decisions(plan))
 
 
-def _templates_in(source: Source) -> Iterator[NodeTemplate]:
-    documents = (each for each in documents_in(source) if each is not None)
-    listed = [each for document in documents for each in (document if isinstance(document, list) else [document])]
-    for number, each in enumerate(listed, 1):
-        yield node_template(each, f"{source.name}: template {number}")
+def _templates_in(file: ManifestText) -> Iterator[NodeTemplate]:
+    documents = parse_file(file, fix="give node templates as YAML or JSON, with fields such as `copy`")
+    for number, document in enumerate(documents, 1):
+        yield node_template(document, f"{file.name}: template {number}")
 
 
 def _show(screen: Screen, plan: ScaleUpResponse) -> None:
     _show_summary(screen, plan)
-    for each in plan.upcoming_nodes:
-        screen.line((f"{each.name} is on its way: it waits for {', '.join(each.waits_for)}.", FAINT))
+    for node in plan.upcoming_nodes:
+        screen.line((f"{node.name} is on its way: it waits for {', '.join(node.waits_for)}.", DIM))
     if plan.nodes:
         screen.line()
     rows = [
         [
             node.name,
             node.template,
-            _money(node.price) if node.HasField("price") else "",
+            _format_price(node.price) if node.HasField("price") else "",
             str(len(node.pods)),
-            ", ".join(map(_phrase, node.requirements)),
+            ", ".join(map(_format_requirement, node.requirements)),
         ]
         for node in plan.nodes
     ]
     screen.table(["NEW NODE", "TEMPLATE", "PRICE", "PODS", "REQUIREMENTS"], rows)
     if plan.decisions:
         screen.line()
-    pods = [
-        [key_of(each.pod), outcome_cell(each), each.node, device_names(each.claims, each.node)]
-        for each in plan.decisions
-    ]
-    screen.table(["POD", "OUTCOME", "NODE", "DEVICES"], pods)
+    show_decision_table(screen, plan.decisions)
     for gang in plan.gangs:
         screen.line()
         show_gang(screen, gang)
-    for refusal in plan.refusals[:_MOST_EXPLAINED]:
+    for refusal in plan.refusals[:_MAX_EXPLAINED]:
         _show_refusal(screen, refusal)
-    if len(plan.refusals) > _MOST_EXPLAINED:
+    if len(plan.refusals) > _MAX_EXPLAINED:
         screen.line()
-        screen.line((f"And {counted(len(plan.refusals) - _MOST_EXPLAINED, 'more refusal')}: see -o json.", FAINT))
-    show_refusals(screen, [each for each in plan.decisions if each.outcome in (OUTCOME_ERROR, OUTCOME_UNDECIDED)])
+        screen.line((f"And {pluralize(len(plan.refusals) - _MAX_EXPLAINED, 'more refusal')}: see -o json.", DIM))
+    show_refusals(
+        screen, [decision for decision in plan.decisions if decision.outcome in (OUTCOME_ERROR, OUTCOME_UNDECIDED)]
+    )
     show_skipped(plan.skipped)
 
 
@@ -119,23 +134,25 @@ def _show_summary(screen: Screen, plan: ScaleUpResponse) -> None:
         screen.line("Add no nodes." if plan.decisions else "No pod is pending.")
         return
     mix = ", ".join(f"{count:,} of {name}" for name, count in Counter(node.template for node in plan.nodes).items())
-    screen.line((f"Add {counted(len(plan.nodes), 'node')}", GOOD), f": {mix}.")
+    screen.line((f"Add {pluralize(len(plan.nodes), 'node')}", GOOD), f": {mix}.")
     if plan.HasField("cost"):
-        screen.line(f"The cost is {_money(plan.cost)}, and the lower bound is {_money(plan.lower_bound)}.")
+        screen.line(
+            f"The cost is {_format_price(plan.cost)}, and the lower bound is {_format_price(plan.lower_bound)}."
+        )
 
 
 def _show_refusal(screen: Screen, refusal: TemplateRefusal) -> None:
     screen.line()
-    screen.line(("No new node helps ", BAD), (some_of([key_of(pod) for pod in refusal.pods]), STRONG), ":")
+    screen.line(("No new node helps ", BAD), (short_list([namespaced_name(pod) for pod in refusal.pods]), BOLD), ":")
     for miss in refusal.templates:
-        screen.line((miss.template, STRONG), indent=2)
+        screen.line((miss.template, BOLD), indent=2)
         show_failures(screen, miss.failures, indent=4)
 
 
-def _money(amount: float) -> str:
+def _format_price(amount: float) -> str:
     return f"{amount:,.4f}".rstrip("0").removesuffix(".")
 
 
-def _phrase(requirement: LabelRequirement) -> str:
-    values = f" ({some_of(requirement.values)})" if requirement.values else ""
+def _format_requirement(requirement: LabelRequirement) -> str:
+    values = f" ({short_list(requirement.values)})" if requirement.values else ""
     return f"{requirement.key} {requirement.operator}{values}"

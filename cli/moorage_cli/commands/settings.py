@@ -1,4 +1,8 @@
-"""`moorage configure` and `moorage clusters`."""
+"""`moorage configure`, for a cluster's feature gates and mirror settings, and `moorage clusters`.
+
+A mirror (`moorage sync`) copies a live Kubernetes cluster into Moorage. With the mirror setting on, the server
+refuses to reserve while that copy is incomplete or stale.
+"""
 
 from __future__ import annotations
 
@@ -6,33 +10,40 @@ import re
 
 import click
 
+from moorage import Client, NotFound
 from moorage._arguments import duration
-from moorage._client import Client
-from moorage._errors import NotFound
 from moorage.v1.cluster_pb2 import DescribeResponse, MirrorSettings
 from moorage_cli.connection import with_client, with_client_or_dump
 from moorage_cli.object_names import KIND
-from moorage_cli.options import DURATION, Parsed, output_option
-from moorage_cli.output.screen import BAD, DOUBTFUL, Cell, Screen, print_json
-from moorage_cli.output.text import span
+from moorage_cli.options import DURATION, ParsedType, output_option
+from moorage_cli.output.screen import BAD, WARNING, Cell, Screen, print_json
+from moorage_cli.output.text import format_duration
+
+_DEFAULT_SILENCE_SECONDS = 60
+"""The limit that the server applies when none is set."""
 
 
 def _parse_gates(text: str) -> dict[str, bool] | None:
-    matches = [re.fullmatch(r"(\w+)=(true|false|on|off)", each.strip(), re.IGNORECASE) for each in text.split(",")]
-    return {each[1]: each[2].lower() in ("true", "on") for each in matches if each} if all(matches) else None
+    gates = {}
+    for part in text.split(","):
+        match = re.fullmatch(r"(\w+)=(true|false|on|off)", part.strip(), re.IGNORECASE)
+        if not match:
+            return None
+        gates[match[1]] = match[2].lower() in ("true", "on")
+    return gates
 
 
 @click.command()
 @click.option(
     "--feature-gate",
     "gates",
-    type=Parsed("name=true|false", _parse_gates, "NAME=true or NAME=false"),
+    type=ParsedType("name=true|false", _parse_gates, "NAME=true or NAME=false"),
     multiple=True,
-    help="Switch a gate, by Kubernetes' name for it. Repeatable, or with commas.",
+    help="Turn a Kubernetes feature gate on or off. Repeatable, or with commas.",
 )
-@click.option("--mirror/--no-mirror", default=None, help="Refuse Reserve until a mirror has synced, or is silent.")
+@click.option("--mirror/--no-mirror", default=None, help="Refuse Reserve unless a mirror is up to date.")
 @click.option("--mirror-kind", "kinds", type=KIND, multiple=True, help="A kind that must have synced. Repeatable.")
-@click.option("--silence-limit", type=DURATION, help="How long the mirror may be silent.")
+@click.option("--silence-limit", type=DURATION, help="How long the mirror may go without a heartbeat.")
 @output_option
 @with_client
 def configure(
@@ -46,29 +57,30 @@ def configure(
     """Change the settings that are given, and show them all."""
     settings = None
     if mirror is not None or kinds or silence_limit is not None:
-        now = _mirror_settings(client)
+        # Configure replaces the mirror settings as a whole, so those that were not given are copied.
+        current = _current_mirror_settings(client)
+        current_limit = current.silence_limit if current.HasField("silence_limit") else None
         settings = MirrorSettings(
-            enabled=now.enabled if mirror is None else mirror,
-            kinds=kinds or now.kinds,
-            silence_limit=duration("--silence-limit", silence_limit)
-            or (now.silence_limit if now.HasField("silence_limit") else None),
+            enabled=current.enabled if mirror is None else mirror,
+            kinds=kinds or current.kinds,
+            silence_limit=duration("--silence-limit", silence_limit) or current_limit,
         )
     if gates or settings is not None:
-        client.configure(feature_gates={name: on for each in gates for name, on in each.items()}, mirror=settings)
+        client.configure(feature_gates={name: on for parsed in gates for name, on in parsed.items()}, mirror=settings)
     described = client.describe()
     if as_json:
         print_json(described)
         return
     screen = Screen()
     switches: list[list[Cell]] = [
-        [name, "on" if on else ("off", DOUBTFUL)] for name, on in sorted(described.feature_gates.items())
+        [name, "on" if on else ("off", WARNING)] for name, on in sorted(described.feature_gates.items())
     ]
     screen.table(["FEATURE GATE", "STATE"], switches)
     screen.line()
     screen.table([], _mirror_rows(described))
 
 
-def _mirror_settings(client: Client) -> MirrorSettings:
+def _current_mirror_settings(client: Client) -> MirrorSettings:
     try:
         return client.describe().mirror
     except NotFound:
@@ -86,9 +98,9 @@ def _mirror_rows(described: DescribeResponse) -> list[list[Cell]]:
         ["Mirror", "on"],
         ["Kinds", ", ".join(mirror.kinds) or "all"],
         ["Synced", ", ".join(described.synced_kinds) or "none"],
-        ["Silence limit", span(mirror.silence_limit.ToMilliseconds() / 1000 or 60)],
+        ["Silence limit", format_duration(mirror.silence_limit.ToMilliseconds() / 1000 or _DEFAULT_SILENCE_SECONDS)],
         ["Last heard", heard],
-        ["Lag", span(described.lag.ToMilliseconds() / 1000)],
+        ["Lag", format_duration(described.lag.ToMilliseconds() / 1000)],
         ["Reserve", (f"refused: {described.not_ready}", BAD) if described.not_ready else "served"],
     ]
 

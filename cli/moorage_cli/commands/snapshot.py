@@ -1,4 +1,4 @@
-"""`moorage snapshot`."""
+"""`moorage snapshot`, which prints a cluster's nodes, pods, claims, reservations and devices as of one commit."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
+from moorage import Client
 from moorage._arguments import enum_names
-from moorage._client import Client
 from moorage.v1.hold_pb2 import Reservation
 from moorage.v1.snapshot_pb2 import (
     POD_STATUS_BOUND,
@@ -24,13 +24,13 @@ from moorage.v1.snapshot_pb2 import (
 )
 from moorage_cli.commands.leases import HOLD_HEADINGS, hold_row
 from moorage_cli.connection import with_client_or_dump
-from moorage_cli.options import NAME, TEXT, output_option
-from moorage_cli.output.screen import BAD, DOUBTFUL, FAINT, Cell, Screen, key_of, print_json, word_for
-from moorage_cli.output.text import amount, some_of
+from moorage_cli.options import NAME, TEXT, output_option, split_commas
+from moorage_cli.output.screen import BAD, DIM, WARNING, Cell, Screen, enum_words, namespaced_name, print_json
+from moorage_cli.output.text import format_quantity, short_list
 
 Table = tuple[Sequence[str], list[list[Cell]]]
 
-_BASIC = ("cpu", "memory", "pods")
+_BASIC_RESOURCES = ("cpu", "memory", "pods")
 
 
 @click.command()
@@ -49,86 +49,100 @@ _BASIC = ("cpu", "memory", "pods")
 @output_option
 @with_client_or_dump
 def snapshot(client: Client, sections: tuple[str, ...], nodes: tuple[str, ...], as_json: bool, **filters: Any) -> None:
-    """Show a cluster as of one revision. A node's amounts read as requested/allocatable."""
-    names = [name.strip() for each in nodes for name in each.split(",")]
-    state = client.snapshot(sections=sections or None, nodes=names or None, **filters)
+    """Show a cluster as of one revision. A node's resources are shown as requested/allocatable."""
+    names = split_commas(nodes)
+    answer = client.snapshot(sections=sections or None, nodes=names or None, **filters)
     if as_json:
-        print_json(state)
+        print_json(answer)
         return
     screen = Screen()
-    for headings, rows in _tables(screen, state):
+    for headings, rows in _tables(screen, answer):
         if rows:
             screen.table(headings, rows)
             screen.line()
-    if state.HasField("statistics"):
-        screen.table([], _statistics(state.statistics))
-    screen.line((f"At {state.revision}@{state.history}", FAINT))
+    if answer.HasField("statistics"):
+        screen.table([], _statistics_rows(answer.statistics))
+    screen.line((f"At {answer.revision}@{answer.history}", DIM))
 
 
-def _tables(screen: Screen, state: SnapshotResponse) -> Iterator[Table]:
-    yield ("NODE", "CPU", "MEMORY", "PODS", "OTHER", "DEVICES", "TAINTS"), [_node(screen, each) for each in state.nodes]
-    yield ("POD", "STATUS", "NODE", "CPU", "MEMORY", "OTHER"), [_pod(each) for each in state.pods]
-    yield ("CLAIM", "STATE", "NODE", "DEVICES", "USED BY"), [_claim(each) for each in state.claims]
+def _tables(screen: Screen, answer: SnapshotResponse) -> Iterator[Table]:
+    yield (
+        ("NODE", "CPU", "MEMORY", "PODS", "OTHER", "DEVICES", "TAINTS"),
+        [_node_row(screen, node) for node in answer.nodes],
+    )
+    yield ("POD", "STATUS", "NODE", "CPU", "MEMORY", "OTHER"), [_pod_row(pod) for pod in answer.pods]
+    yield ("CLAIM", "STATE", "NODE", "DEVICES", "USED BY"), [_claim_row(claim) for claim in answer.claims]
     yield (
         ("VOLUME CLAIM", "USED BY"),
-        [[f"{each.namespace}/{each.name}", some_of(each.pods)] for each in state.volume_claims],
+        [[f"{claim.namespace}/{claim.name}", short_list(claim.pods)] for claim in answer.volume_claims],
     )
-    reservations = {each.id: each for each in state.reservations}
-    yield HOLD_HEADINGS, [hold_row(each, reservations.get(each.reservation_id, Reservation())) for each in state.holds]
-    yield ("POOL", "DRIVER", "NODE", "ALLOCATED", "USED", "PROBLEM"), [_pool(screen, each) for each in state.pools]
+    reservations = {reservation.id: reservation for reservation in answer.reservations}
+    yield HOLD_HEADINGS, [hold_row(hold, reservations.get(hold.reservation_id, Reservation())) for hold in answer.holds]
+    yield ("POOL", "DRIVER", "NODE", "ALLOCATED", "USED", "PROBLEM"), [_pool_row(screen, pool) for pool in answer.pools]
     yield (
         ("POOL", "DRIVER", "DEVICE", "STATE", "PART OF", "CAPACITY", "CLAIMS", "TAINTS"),
-        [_device(pool, each) for pool in state.pools for each in pool.devices],
+        [_device_row(pool, device) for pool in answer.pools for device in pool.devices],
     )
 
 
-def _node(screen: Screen, node: NodeState) -> list[Cell]:
-    def use(resource: str) -> str:
-        return (
-            f"{amount(resource, node.requested.get(resource, 0))}/{amount(resource, node.allocatable.get(resource, 0))}"
-        )
+def _node_row(screen: Screen, node: NodeState) -> list[Cell]:
+    def usage(resource: str) -> str:
+        requested, allocatable = node.requested.get(resource, 0), node.allocatable.get(resource, 0)
+        return f"{format_quantity(resource, requested)}/{format_quantity(resource, allocatable)}"
 
-    others = [name for name, offered in sorted(node.allocatable.items()) if name not in _BASIC and offered]
+    others = [name for name, offered in sorted(node.allocatable.items()) if name not in _BASIC_RESOURCES and offered]
+    taints = ["cordoned", *node.taints] if node.unschedulable else node.taints
     return [
         node.name,
-        *[(use(name), BAD if node.free.get(name, 0) < 0 else "") for name in _BASIC],
-        ", ".join(f"{name} {use(name)}" for name in others if "/" in name or node.requested.get(name)),
-        _share(screen, node.device_utilisation) if node.busiest_pool else "",
-        (", ".join([*["cordoned"] * node.unschedulable, *node.taints]), DOUBTFUL),
+        *[(usage(name), BAD if node.free.get(name, 0) < 0 else "") for name in _BASIC_RESOURCES],
+        # Extended resources are always shown, and built-in ones such as hugepages only when a pod requests them.
+        ", ".join(f"{name} {usage(name)}" for name in others if "/" in name or node.requested.get(name)),
+        _usage_bar(screen, node.device_utilisation) if node.busiest_pool else "",
+        (", ".join(taints), WARNING),
     ]
 
 
-def _pod(pod: PodState) -> list[Cell]:
-    status = word_for(PodStatus.DESCRIPTOR, pod.status) + ", terminating" * pod.terminating
+def _pod_row(pod: PodState) -> list[Cell]:
+    status = enum_words(PodStatus.DESCRIPTOR, pod.status)
+    if pod.terminating:
+        status += ", terminating"
     return [
         f"{pod.namespace}/{pod.name}",
-        (status, "" if pod.status == POD_STATUS_BOUND else DOUBTFUL),
+        (status, "" if pod.status == POD_STATUS_BOUND else WARNING),
         pod.node,
-        *[amount(name, pod.requests.get(name, 0)) for name in ("cpu", "memory")],
+        *[format_quantity(name, pod.requests.get(name, 0)) for name in ("cpu", "memory")],
         ", ".join(
-            f"{name} {amount(name, asked)}" for name, asked in sorted(pod.requests.items()) if name not in _BASIC
+            f"{name} {format_quantity(name, requested)}"
+            for name, requested in sorted(pod.requests.items())
+            if name not in _BASIC_RESOURCES
         ),
     ]
 
 
-def _claim(claim: ClaimState) -> list[Cell]:
-    state = "held" if claim.held else "allocated" if claim.allocation_json else "unallocated"
+def _claim_row(claim: ClaimState) -> list[Cell]:
+    if claim.held:
+        state = "held"
+    elif claim.allocation_json:
+        state = "allocated"
+    else:
+        state = "unallocated"
+    # A device is DRIVER/POOL/NAME. The driver is left out, and so is a pool that is named after the node.
+    devices = [device.partition("/")[2].removeprefix(f"{claim.node}/") for device in claim.devices]
     return [
         f"{claim.namespace}/{claim.name}",
         (f"{state}, {claim.binding_failure}", BAD) if claim.binding_failure else state,
         claim.node,
-        ", ".join(device.partition("/")[2].removeprefix(f"{claim.node}/") for device in claim.devices),
-        some_of([key_of(each) for each in claim.consumers], 3),
+        ", ".join(devices),
+        short_list([namespaced_name(consumer) for consumer in claim.consumers], 3),
     ]
 
 
-def _pool(screen: Screen, pool: PoolState) -> list[Cell]:
+def _pool_row(screen: Screen, pool: PoolState) -> list[Cell]:
     allocated = f"{pool.allocated_count}/{pool.device_count}"
-    return [pool.name, pool.driver, pool.node, allocated, _share(screen, pool.utilisation), (pool.problem, BAD)]
+    return [pool.name, pool.driver, pool.node, allocated, _usage_bar(screen, pool.utilisation), (pool.problem, BAD)]
 
 
-def _device(pool: PoolState, device: DeviceState) -> list[Cell]:
-    states = ("free", "shared") if device.available else ("blocked", "taken")
+def _device_row(pool: PoolState, device: DeviceState) -> list[Cell]:
     capacity = [
         f"{name} {device.consumed[name]}/{total}" if name in device.consumed else f"{name} {total}"
         for name, total in sorted(device.capacity.items())
@@ -137,19 +151,26 @@ def _device(pool: PoolState, device: DeviceState) -> list[Cell]:
         pool.name,
         pool.driver,
         device.name,
-        states[bool(device.claims) and (device.shareable or not device.available)],
+        _device_state(device),
         f"{device.counter_set} ({device.counter_share:.0%})" if device.counter_set else "",
         ", ".join(capacity),
-        some_of(device.claims, 3),
-        (", ".join(device.taints), DOUBTFUL),
+        short_list(device.claims, 3),
+        (", ".join(device.taints), WARNING),
     ]
 
 
-def _share(screen: Screen, share: float) -> str:
-    return f"{screen.bar(share, 8)} {share:.0%}"
+def _device_state(device: DeviceState) -> str:
+    """A "blocked" device has no claim but cannot be allocated, for example because it overlaps a taken partition."""
+    if device.available:
+        return "shared" if device.claims and device.shareable else "free"
+    return "taken" if device.claims else "blocked"
 
 
-def _statistics(counts: Statistics) -> list[list[Cell]]:
+def _usage_bar(screen: Screen, fraction: float) -> str:
+    return f"{screen.bar(fraction, 8)} {fraction:.0%}"
+
+
+def _statistics_rows(counts: Statistics) -> list[list[Cell]]:
     def listed(numbers: Mapping[str, int]) -> str:
         return ", ".join(f"{number:,} {name}" for name, number in sorted(numbers.items()) if number) or "none"
 

@@ -1,4 +1,8 @@
-"""`moorage top`."""
+"""`moorage top`: a live view of nodes, GPUs and holds (what is reserved for pods), like `top` for a cluster.
+
+A background thread polls the server for new snapshots, while the main thread reads keys and redraws. `output/top.py`
+does the drawing.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +16,14 @@ import click
 from rich.console import Console, Group
 from rich.live import Live
 
-from moorage._client import Client
-from moorage._errors import MoorageError
+from moorage import Client, MoorageError
 from moorage_cli.connection import with_client_or_dump
-from moorage_cli.options import NAME, TEXT
-from moorage_cli.output.top_frame import ORDERS, Frame, Scene
-from moorage_cli.report.gpus import gpu_kinds
+from moorage_cli.gpus import gpu_kinds
+from moorage_cli.options import NAME, TEXT, split_commas
+from moorage_cli.output.top import SORT_KEYS, TopRenderer, TopSnapshot
 
 _POLL_SECONDS = 1.0
-_PROBE_SECONDS = 3.0
+_POLL_TIMEOUT_SECONDS = 3.0
 
 gpu_kind_option = click.option(
     "--gpu-kind",
@@ -32,13 +35,15 @@ gpu_kind_option = click.option(
 
 
 @click.command()
-@click.option("--sort", type=click.Choice(list(ORDERS)), default="name", help="Nodes by name, or the most first.")
+@click.option(
+    "--sort", type=click.Choice(list(SORT_KEYS)), default="name", help="Sort nodes by name, or highest first."
+)
 @click.option("--node", "nodes", type=NAME, multiple=True, help="Only these nodes. Repeatable, or with commas.")
 @click.option("-l", "--node-selector", type=TEXT, default="", help="Only nodes with these labels, as in kubectl.")
 @click.option("-n", "--namespace", type=NAME, help="Only holds of this namespace.")
 @click.option("--owner", type=NAME, help="Only holds of this owner.")
 @gpu_kind_option
-@click.option("--once", is_flag=True, help="Print one whole frame, as when the output is not a terminal.")
+@click.option("--once", is_flag=True, help="Print everything once, as when the output is not a terminal.")
 @with_client_or_dump
 def top(
     client: Client,
@@ -50,71 +55,72 @@ def top(
     kinds: tuple[str, ...],
     once: bool,
 ) -> None:
-    """Show nodes, GPUs and holds, live. Keys: q leaves, s sorts, and the arrows and page keys scroll."""
-    names = [name.strip() for each in nodes for name in each.split(",")]
+    """Show nodes, GPUs and holds, live. Keys: q quits, s changes the order, and the arrow and page keys scroll."""
+    names = split_commas(nodes)
     cluster = click.get_current_context().params["cluster"]
 
-    def look(*, first: bool = False) -> Scene:
+    def fetch(*, first: bool = False) -> TopSnapshot:
         sections = ("nodes", "holds", "devices", "statistics")
-        state = client.snapshot(sections=sections, nodes=names or None, node_selector=node_selector)
-        # A misspelt kind is refused at the start. One that vanishes later may come back.
-        counted_kinds = gpu_kinds(state, kinds) if first or not kinds else set(kinds)
-        return Scene(cluster, state, counted_kinds, namespace, owner)
+        snapshot = client.snapshot(sections=sections, nodes=names or None, node_selector=node_selector)
+        # --gpu-kind is validated only the first time. A driver that disappears later may just be restarting.
+        current_kinds = gpu_kinds(snapshot, kinds) if first or not kinds else set(kinds)
+        return TopSnapshot(cluster, snapshot, current_kinds, namespace, owner)
 
-    scene, console = look(first=True), Console(markup=False, highlight=False, emoji=False)
-    frame = Frame(console, sort)
+    view, console = fetch(first=True), Console(markup=False, highlight=False, emoji=False)
+    renderer = TopRenderer(console, sort)
     if once or not sys.stdout.isatty() or console.is_dumb_terminal:
-        frame.print(scene)
+        renderer.print(view)
         return
-    with _following(client, scene, look) as follower:
-        _show(console, frame, follower)
+    with _polling(client, view, fetch) as poller:
+        _run_interactively(console, renderer, poller)
 
 
-class _Follower:
-    """Keeps `scene` fresh from a thread, so that the keys work while a server is slow or gone."""
+class _SnapshotPoller:
+    """Keeps `view` up to date from a thread, so that the keys still work while the server is slow or down."""
 
-    def __init__(self, client: Client, scene: Scene, look: Callable[[], Scene]) -> None:
-        self.scene, self.trouble = scene, ""
+    def __init__(self, client: Client, view: TopSnapshot, fetch: Callable[[], TopSnapshot]) -> None:
+        self.view, self.error_message = view, ""
         self.stopping = threading.Event()
-        self._probe, self._look = client.using(timeout=_PROBE_SECONDS), look
+        self._poll_client, self._fetch = client.using(timeout=_POLL_TIMEOUT_SECONDS), fetch
 
     def run(self) -> None:
         pause = _POLL_SECONDS
         while not self.stopping.wait(pause):
             pause = _POLL_SECONDS
             try:
-                now = self._probe.describe()
-                if (now.revision, now.history) != self.scene.position:
+                # Describe is cheap, and its revision shows whether anything has changed.
+                latest = self._poll_client.describe()
+                if (latest.revision, latest.history) != self.view.position:
                     started = time.monotonic()
-                    self.scene = self._look()
-                    # A large, busy cluster must not keep its worker making snapshots.
+                    self.view = self._fetch()
+                    # Snapshots of a large cluster are slow. This keeps them to a quarter of the server's time.
                     pause = max(pause, 3 * (time.monotonic() - started))
-                self.trouble = ""
+                self.error_message = ""
             except MoorageError as error:
-                self.trouble = f"Stale, trying again: {error}"
+                self.error_message = f"Stale, trying again: {error}"
 
 
 @contextmanager
-def _following(client: Client, scene: Scene, look: Callable[[], Scene]) -> Iterator[_Follower]:
-    follower = _Follower(client, scene, look)
-    threading.Thread(target=follower.run, daemon=True).start()
+def _polling(client: Client, view: TopSnapshot, fetch: Callable[[], TopSnapshot]) -> Iterator[_SnapshotPoller]:
+    poller = _SnapshotPoller(client, view, fetch)
+    threading.Thread(target=poller.run, daemon=True).start()
     try:
-        yield follower
+        yield poller
     finally:
-        follower.stopping.set()
+        poller.stopping.set()
 
 
-def _show(console: Console, frame: Frame, follower: _Follower) -> None:
+def _run_interactively(console: Console, renderer: TopRenderer, poller: _SnapshotPoller) -> None:
     from moorage_cli.output.keyboard import keyboard
 
     with keyboard() as keys, Live(console=console, screen=True, auto_refresh=False) as live:
         shown = None
         while True:
-            lines = frame.fitted(follower.scene, follower.trouble)
+            lines = renderer.render_window(poller.view, poller.error_message)
             if shown != (lines, console.size):
                 shown = lines, console.size
                 live.update(Group(*lines), refresh=True)
             for key in keys(0.25):
                 if key == "q":
                     return
-                frame.press(key)
+                renderer.handle_key(key)

@@ -1,4 +1,8 @@
-"""`moorage why`."""
+"""`moorage why`, which explains why a pod is pending.
+
+It fetches the stored pod and sends it to Allocate, a dry run of scheduling, then prints the decision. A pod that is
+already bound, finished or reserved is reported as such instead.
+"""
 
 from __future__ import annotations
 
@@ -10,33 +14,44 @@ from typing import Any
 
 import click
 
-from moorage._client import Client
-from moorage._errors import InvalidArgument, NotFound
-from moorage._manifests import Source
+from moorage import Client, InvalidArgument, NotFound
+from moorage._manifests import ManifestText
 from moorage.v1.common_pb2 import ObjectRef
 from moorage.v1.decision_pb2 import OUTCOME_ALREADY_PLACED, OUTCOME_PLACED, Decision
 from moorage.v1.hold_pb2 import HoldPhase
 from moorage.v1.placement_pb2 import AllocateResponse
 from moorage.v1.snapshot_pb2 import POD_STATUS_PENDING
+from moorage_cli.answer_exit_codes import exit_code_for_decisions
 from moorage_cli.commands.reserve import policy_option
 from moorage_cli.connection import with_client_or_dump
 from moorage_cli.options import NAME, POD, files_option, output_option
-from moorage_cli.output.decisions import exit_code, outcome_cell, show_gang, show_placement, show_refusals
+from moorage_cli.output.decisions import outcome_cell, show_gang, show_placement, show_refusals
 from moorage_cli.output.refusals import show_failures, show_refusal
-from moorage_cli.output.screen import BAD, DOUBTFUL, FAINT, GOOD, STRONG, Screen, expiry, key_of, print_json, word_for
-from moorage_cli.output.text import counted
+from moorage_cli.output.screen import (
+    BAD,
+    BOLD,
+    DIM,
+    GOOD,
+    WARNING,
+    Screen,
+    enum_words,
+    format_expiry,
+    namespaced_name,
+    print_json,
+)
+from moorage_cli.output.text import pluralize
 
 Json = dict[str, Any]
 
 _CANDIDATES = 3
-_MOST_SURVEYED = 200
+_MAX_PENDING_PODS = 200
 
 
 @click.command()
 @click.argument("pod", type=POD, required=False)
 @click.option("-n", "--namespace", type=NAME, help="The pod's namespace. Without a POD, look only here.")
 @files_option("-f", "--filename", "manifests", help="Explain these pods instead of a stored one")
-@click.option("--node", type=NAME, help="List every rule that fails on this node.")
+@click.option("--node", type=NAME, help="List every check that fails on this node.")
 @policy_option
 @output_option
 @with_client_or_dump
@@ -44,7 +59,7 @@ def why(
     client: Client,
     pod: ObjectRef | None,
     namespace: str | None,
-    manifests: list[Source],
+    manifests: list[ManifestText],
     node: str | None,
     policy: str | None,
     as_json: bool,
@@ -60,106 +75,115 @@ def why(
         raise click.UsageError("Give a stored pod or -f, not both.")
     if pod and namespace and pod.namespace not in ("", namespace):
         raise click.UsageError("POD and --namespace name different namespaces.")
-    _check_node(client, node)
+    _check_node_exists(client, node)
     options: Json = {"nodes": node, "policy": policy, "candidates": 0 if node else _CANDIDATES}
     screen = Screen()
     if manifests:
         answer = client.allocate(manifests, **options)
     elif pod:
         pod.namespace = pod.namespace or namespace or "default"
-        answer = _judge(client, _stored(client, pod), options)
+        answer = _evaluate_pod(client, _get_stored_pod(client, pod), options)
     else:
-        answer = _survey(client, namespace or "", options)
+        answer = _evaluate_pending_pods(client, namespace or "", options)
     if as_json:
         print_json(answer)
     elif not answer.decisions:
-        screen.line(f"No pod is pending{f' in {namespace}' if namespace else ''}.")
+        screen.line(f"No pod is pending in {namespace}." if namespace else "No pod is pending.")
     elif manifests or len(answer.decisions) == 1:
         _explain(screen, answer, node)
     else:
-        rows = [[key_of(each.pod), outcome_cell(each), each.node, each.message] for each in answer.decisions]
+        rows = [
+            [namespaced_name(decision.pod), outcome_cell(decision), decision.node, decision.message]
+            for decision in answer.decisions
+        ]
         screen.table(["PENDING POD", "NOW", "NODE", "WHY"], rows)
         screen.line()
-        screen.line(("Each pod was judged alone. For the details: moorage why NAMESPACE/POD", FAINT))
-    sys.exit(exit_code(answer))
+        screen.line(("Each pod was judged alone. For the details: moorage why NAMESPACE/POD", DIM))
+    sys.exit(exit_code_for_decisions(answer))
 
 
-def _check_node(client: Client, node: str | None) -> None:
+def _check_node_exists(client: Client, node: str | None) -> None:
     if node and not client.snapshot(nodes=node, sections="nodes").nodes:
-        known = [each.name for each in client.snapshot(sections="nodes").nodes]
+        known = [other.name for other in client.snapshot(sections="nodes").nodes]
         raise NotFound(f"there is no node {node!r}{_suggestion(node, known)}")
 
 
-def _stored(client: Client, pod: ObjectRef) -> Json:
+def _get_stored_pod(client: Client, pod: ObjectRef) -> Json:
+    """The pod's manifest. If there is none, the error suggests similar names."""
     for found in client.list_objects("Pod", namespace=pod.namespace, name=pod.name):
         document: Json = json.loads(found.text)
         return document
-    known = [f"{each.namespace}/{each.name}" for each in client.snapshot(sections="pods").pods]
-    if key_of(pod) in known:
-        raise InvalidArgument(f"{key_of(pod)} is held by a reservation, and not stored as a pod; give it with -f")
-    # A namesake in another namespace, or a replica of the workload that was named.
+    known = [f"{other.namespace}/{other.name}" for other in client.snapshot(sections="pods").pods]
+    if namespaced_name(pod) in known:
+        raise InvalidArgument(
+            f"{namespaced_name(pod)} is held by a reservation, and not stored as a pod; give it with -f"
+        )
+    # The user may mean a pod of that name in another namespace, or may have named a workload instead of its pod.
     related = [key for key in known if key.partition("/")[2].startswith(pod.name)]
-    hint = _suggestion(key_of(pod), related, 0) or _suggestion(key_of(pod), known)
-    raise NotFound(f"there is no pod {key_of(pod)!r}{hint or '; `moorage why` alone lists the pending ones'}")
+    hint = _suggestion(namespaced_name(pod), related, 0) or _suggestion(namespaced_name(pod), known)
+    raise NotFound(f"there is no pod {namespaced_name(pod)!r}{hint or '; `moorage why` alone lists the pending ones'}")
 
 
-def _suggestion(name: str, known: Iterable[str], likeness: float = 0.7) -> str:
-    close = difflib.get_close_matches(name, list(known), n=3, cutoff=likeness)
+def _suggestion(name: str, known: Iterable[str], min_similarity: float = 0.7) -> str:
+    close = difflib.get_close_matches(name, list(known), n=3, cutoff=min_similarity)
     return f"; did you mean {' or '.join(close)}?" if close else ""
 
 
-def _survey(client: Client, namespace: str, options: Json) -> AllocateResponse:
+def _evaluate_pending_pods(client: Client, namespace: str, options: Json) -> AllocateResponse:
+    """Evaluates each pending pod on its own, as if the others were not there, and merges the answers."""
     snapshot = client.snapshot(namespace=namespace, sections="pods")
-    pending = [each for each in snapshot.pods if each.status == POD_STATUS_PENDING]
-    if len(pending) > _MOST_SURVEYED:
-        note = f"{len(pending):,} pods are pending. These are the first {_MOST_SURVEYED}; narrow it down with -n."
-        Screen(stderr=True).line((note, DOUBTFUL))
+    pending = [pod for pod in snapshot.pods if pod.status == POD_STATUS_PENDING]
+    if len(pending) > _MAX_PENDING_PODS:
+        note = f"{len(pending):,} pods are pending. These are the first {_MAX_PENDING_PODS}; narrow it down with -n."
+        Screen(stderr=True).line((note, WARNING))
     answer = AllocateResponse(revision=snapshot.revision, history=snapshot.history)
-    for each in pending[:_MOST_SURVEYED]:
-        for found in client.list_objects("Pod", namespace=each.namespace, name=each.name):
-            answer.MergeFrom(_judge(client, json.loads(found.text), options))
+    for pod in pending[:_MAX_PENDING_PODS]:
+        for found in client.list_objects("Pod", namespace=pod.namespace, name=pod.name):
+            answer.MergeFrom(_evaluate_pod(client, json.loads(found.text), options))
     return answer
 
 
-def _judge(client: Client, pod: Json, options: Json) -> AllocateResponse:
-    """An answer with the one pod's decision."""
+def _evaluate_pod(client: Client, pod: Json, options: Json) -> AllocateResponse:
+    """An answer with only this pod's decision, although the rest of its gang is evaluated with it."""
     ref = ObjectRef(kind="Pod", namespace=pod["metadata"]["namespace"], name=pod["metadata"]["name"])
-    if settled := _settled(client, ref, pod):
-        return AllocateResponse(decisions=[settled])
-    answer = client.allocate([pod, *_gang_mates(client, pod)], **options)
+    if existing := _existing_placement(client, ref, pod):
+        return AllocateResponse(decisions=[existing])
+    answer = client.allocate([pod, *_other_gang_members(client, pod)], **options)
     del answer.decisions[1:]
     return answer
 
 
-def _settled(client: Client, ref: ObjectRef, pod: Json) -> Decision | None:
-    """The decision for a pod that is not waiting for a place."""
+def _existing_placement(client: Client, ref: ObjectRef, pod: Json) -> Decision | None:
+    """A decision for a pod that needs no scheduling, because it is finished, bound or reserved. Otherwise None."""
     node, phase = pod["spec"].get("nodeName"), (pod.get("status") or {}).get("phase")
     if phase in ("Succeeded", "Failed"):
-        return _placed(ref, node, f"it has finished, as {phase}")
+        return _already_placed(ref, node, f"it has finished, as {phase}")
     if node:
         starting = ". If it has not started, the cause is on the node" if phase == "Pending" else ""
-        return _placed(ref, node, f"it is bound to {node}{starting}")
+        return _already_placed(ref, node, f"it is bound to {node}{starting}")
     for reservation in client.list_reservations(pod=ref):
         for hold in reservation.holds:
-            if key_of(hold.pod) == key_of(ref) and not hold.displaced:
+            if namespaced_name(hold.pod) == namespaced_name(ref) and not hold.displaced:
                 owner = f" of {reservation.owner}" if reservation.owner else ""
-                until = f" until {expiry(reservation.expire_time)}" if reservation.HasField("expire_time") else ""
-                state = word_for(HoldPhase.DESCRIPTOR, hold.phase) + until
-                victims = f", and waits for {counted(len(hold.victims), 'pod')} to go" if hold.victims else ""
+                until = (
+                    f" until {format_expiry(reservation.expire_time)}" if reservation.HasField("expire_time") else ""
+                )
+                state = enum_words(HoldPhase.DESCRIPTOR, hold.phase) + until
+                victims = f", and waits for {pluralize(len(hold.victims), 'pod')} to go" if hold.victims else ""
                 held = f"it is held on {hold.node} by reservation {reservation.id}{owner}"
-                return _placed(ref, hold.node, f"{held}, {state}{victims}")
+                return _already_placed(ref, hold.node, f"{held}, {state}{victims}")
     return None
 
 
-def _placed(ref: ObjectRef, node: str | None, message: str) -> Decision:
+def _already_placed(ref: ObjectRef, node: str | None, message: str) -> Decision:
     return Decision(pod=ref, outcome=OUTCOME_ALREADY_PLACED, node=node or "", message=message)
 
 
-def _gang_mates(client: Client, pod: Json) -> list[Json]:
-    """A member of a PodGroup fits only if enough of the others do."""
+def _other_gang_members(client: Client, pod: Json) -> list[Json]:
+    """The other unbound pods of the pod's PodGroup. The pod fits only if enough of them do."""
     if not (group := pod["spec"].get("schedulingGroup")):
         return []
-    others = [json.loads(each.text) for each in client.list_objects("Pod", namespace=pod["metadata"]["namespace"])]
+    others = [json.loads(stored.text) for stored in client.list_objects("Pod", namespace=pod["metadata"]["namespace"])]
     return [
         other
         for other in others
@@ -171,7 +195,7 @@ def _gang_mates(client: Client, pod: Json) -> list[Json]:
 
 
 def _explain(screen: Screen, answer: AllocateResponse, node: str | None) -> None:
-    """Of several pods, those that fit get a line each, and those that are refused alike one explanation."""
+    """Explains one pod in full. Several get a table, and then one explanation for each distinct refusal."""
     if len(answer.decisions) == 1 or node:
         for index, decision in enumerate(answer.decisions):
             if index:
@@ -179,21 +203,22 @@ def _explain(screen: Screen, answer: AllocateResponse, node: str | None) -> None
             _explain_one(screen, decision, node)
     else:
         screen.table(
-            ["POD", "NOW", "NODE"], [[key_of(each.pod), outcome_cell(each), each.node] for each in answer.decisions]
+            ["POD", "NOW", "NODE"],
+            [[namespaced_name(decision.pod), outcome_cell(decision), decision.node] for decision in answer.decisions],
         )
-        show_refusals(screen, [each for each in answer.decisions if each.outcome != OUTCOME_PLACED])
+        show_refusals(screen, [decision for decision in answer.decisions if decision.outcome != OUTCOME_PLACED])
     for gang in answer.gangs:
         screen.line()
         show_gang(screen, gang)
 
 
 def _explain_one(screen: Screen, decision: Decision, node: str | None) -> None:
-    pod = (key_of(decision.pod), STRONG)
+    pod = (namespaced_name(decision.pod), BOLD)
     failures = [failure for miss in decision.near_misses if miss.node == node for failure in miss.failures]
     if decision.outcome == OUTCOME_ALREADY_PLACED:
         screen.line(pod, " ", ("is not waiting for a place", GOOD), f": {decision.message}.")
     elif decision.outcome == OUTCOME_PLACED:
-        screen.line(pod, " ", ("fits now", GOOD), ", on ", (decision.node, STRONG), ".")
+        screen.line(pod, " ", ("fits now", GOOD), ", on ", (decision.node, BOLD), ".")
         if decision.claims or decision.candidates or decision.volumes:
             screen.line()
         show_placement(screen, decision)

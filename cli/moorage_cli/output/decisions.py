@@ -1,4 +1,7 @@
-"""Shows where pods go, and gives the exit code that says so."""
+"""Prints the server's decisions: for each pod, its node and devices, or why it does not fit.
+
+`allocate`, `reserve`, `why` and the planning commands share these functions.
+"""
 
 from __future__ import annotations
 
@@ -19,129 +22,154 @@ from moorage.v1.decision_pb2 import (
     Outcome,
 )
 from moorage.v1.placement_pb2 import AllocateResponse, ReserveResponse
-from moorage.v1.scale_up_pb2 import ScaleUpResponse
-from moorage_cli.exits import Exit
+from moorage.v1.verdict_pb2 import VERDICT_BLOCKED, VERDICT_POSSIBLE, Verdict
 from moorage_cli.output.refusals import show_refusal
-from moorage_cli.output.screen import BAD, DOUBTFUL, FAINT, GOOD, STRONG, Cell, Screen, key_of, word_for
-from moorage_cli.output.text import counted, some_of
+from moorage_cli.output.screen import BAD, BOLD, DIM, GOOD, WARNING, Cell, Screen, enum_words, namespaced_name
+from moorage_cli.output.text import pluralize, short_list
 
 Answer = AllocateResponse | ReserveResponse
 
-_HAVE_A_NODE = (OUTCOME_PLACED, OUTCOME_ALREADY_PLACED)
-_MOST_EXPLAINED = 5
-
-
-def exit_code(answer: Answer | ScaleUpResponse) -> Exit:
-    """A gang that reached its minimum count is placed, though some of its pods are not."""
-    outcomes = {decision.outcome for decision in answer.decisions}.difference(_HAVE_A_NODE)
-    if any(gang.placed and not gang.pod_group for gang in answer.gangs):
-        return Exit.DONE
-    if outcomes - {OUTCOME_UNSCHEDULABLE}:
-        return Exit.UNDECIDED
-    return Exit.DOES_NOT_FIT if outcomes else Exit.DONE
+_PLACED_OUTCOMES = (OUTCOME_PLACED, OUTCOME_ALREADY_PLACED)
+_MAX_EXPLAINED = 5
+_MAX_SKIPPED_LINES = 20
 
 
 def show_answer(screen: Screen, answer: Answer) -> None:
-    rows = [
-        [key_of(each.pod), outcome_cell(each), each.node, device_names(each.claims, each.node)]
-        for each in answer.decisions
-    ]
-    screen.table(["POD", "OUTCOME", "NODE", "DEVICES"], rows)
+    """Prints a table of all the pods, then the details of placements, gangs and refusals."""
+    show_decision_table(screen, answer.decisions)
     for decision in answer.decisions:
         if decision.candidates or decision.volumes or decision.HasField("groups"):
             screen.line()
-            screen.line((key_of(decision.pod), STRONG), f" on {decision.node}")
+            screen.line((namespaced_name(decision.pod), BOLD), f" on {decision.node}")
             show_placement(screen, decision)
     for gang in answer.gangs:
         screen.line()
         show_gang(screen, gang)
-    show_refusals(screen, [each for each in answer.decisions if each.outcome not in _HAVE_A_NODE])
+    show_refusals(screen, [decision for decision in answer.decisions if decision.outcome not in _PLACED_OUTCOMES])
     show_skipped(answer.skipped)
+
+
+def show_decision_table(screen: Screen, decisions: Iterable[Decision]) -> None:
+    rows = [
+        [
+            namespaced_name(decision.pod),
+            outcome_cell(decision),
+            decision.node,
+            device_names(decision.claims, decision.node),
+        ]
+        for decision in decisions
+    ]
+    screen.table(["POD", "OUTCOME", "NODE", "DEVICES"], rows)
+
+
+def verdict_cell(verdict: Verdict.ValueType, *, possible: str = "", blocked: str = "") -> Cell:
+    """The result of a drain or preemption plan, in colour, in the caller's words for "possible" and "blocked"."""
+    if verdict == VERDICT_POSSIBLE:
+        return possible, GOOD
+    if verdict == VERDICT_BLOCKED:
+        return blocked, BAD
+    return "undecided", WARNING
 
 
 def outcome_cell(decision: Decision) -> Cell:
     if decision.outcome == OUTCOME_UNSCHEDULABLE:
         return "does not fit", BAD
-    return word_for(Outcome.DESCRIPTOR, decision.outcome), GOOD if decision.outcome in _HAVE_A_NODE else DOUBTFUL
+    return enum_words(Outcome.DESCRIPTOR, decision.outcome), GOOD if decision.outcome in _PLACED_OUTCOMES else WARNING
 
 
 def show_refusals(screen: Screen, refused: Sequence[Decision]) -> None:
-    """Replicas tend to be refused alike, and are explained once."""
-    alike: dict[tuple[int, str], list[Decision]] = {}
+    """Explains why pods were not placed. Pods with an identical explanation, usually replicas, share one."""
+    by_message: dict[tuple[int, str], list[Decision]] = {}
     for decision in refused:
-        alike.setdefault((decision.outcome, decision.message), []).append(decision)
-    for first, *others in list(alike.values())[:_MOST_EXPLAINED]:
+        by_message.setdefault((decision.outcome, decision.message), []).append(decision)
+    for first, *others in list(by_message.values())[:_MAX_EXPLAINED]:
         screen.line()
         show_refusal(screen, first)
         if others:
             screen.line()
-            screen.line(f"The same goes for {some_of([key_of(each.pod) for each in others])}.")
-    if len(alike) > _MOST_EXPLAINED:
+            screen.line(f"The same goes for {short_list([namespaced_name(other.pod) for other in others])}.")
+    if len(by_message) > _MAX_EXPLAINED:
         screen.line()
-        screen.line((f"And {counted(len(alike) - _MOST_EXPLAINED, 'more refusal')}: see -o json.", FAINT))
+        screen.line((f"And {pluralize(len(by_message) - _MAX_EXPLAINED, 'more refusal')}: see -o json.", DIM))
 
 
 def show_placement(screen: Screen, decision: Decision) -> None:
-    """What a pod gets on its node, and the other nodes that would do."""
+    """Prints the devices, volumes and group resources that a pod gets on its node, and the best-scoring nodes."""
     rows = [
         [
             f"claim {claim.pod_claim_name or claim.name}",
-            f"request {each['request']}",
-            _device(each, decision.node, full=True),
+            f"request {result['request']}",
+            _device_name(result, decision.node, full=True),
         ]
         for claim in decision.claims
-        for each in _results(claim)
+        for result in _device_results(claim)
     ]
     rows += [
-        [f"volume claim {each.claim}", "", each.volume or f"to be made for {each.selected_node}"]
-        for each in decision.volumes
+        [f"volume claim {volume.claim}", "", volume.volume or f"to be made for {volume.selected_node}"]
+        for volume in decision.volumes
     ]
     for container, groups in sorted(decision.groups.containers.items()):
-        rows += [[f"container {container}", asked, given] for asked, given in sorted(groups.allocate_from.items())]
+        rows += [
+            [f"container {container}", requested, assigned]
+            for requested, assigned in sorted(groups.allocate_from.items())
+        ]
     screen.table([], rows, indent=2)
     if rows and decision.candidates:
         screen.line()
     scores = [
-        [each.node, f"{each.score:.2f}", ", ".join(f"{name} {part:.2f}" for name, part in sorted(each.parts.items()))]
-        for each in decision.candidates
+        [
+            candidate.node,
+            f"{candidate.score:.2f}",
+            ", ".join(f"{name} {part:.2f}" for name, part in sorted(candidate.parts.items())),
+        ]
+        for candidate in decision.candidates
     ]
     screen.table(["CANDIDATE", "SCORE", "PARTS"], scores, indent=2)
 
 
 def show_gang(screen: Screen, gang: GangOutcome) -> None:
+    """Says whether a gang (pods that are placed all together or not at all) fits, and in which topology domain."""
     name = f"The gang {gang.pod_group}" if gang.pod_group else "The gang"
     where = f" in {gang.domain}" if gang.domain else ""
     if gang.placed:
-        screen.line(f"{name} ", ("fits", GOOD), f": {counted(gang.fitted, 'pod')}{where}.")
+        screen.line(f"{name} ", ("fits", GOOD), f": {pluralize(gang.fitted, 'pod')}{where}.")
     else:
-        needs = f"it needs {counted(gang.needed, 'pod')}, and the most that fit is {gang.fitted:,}{where}"
+        needs = f"it needs {pluralize(gang.needed, 'pod')}, and the most that fit is {gang.fitted:,}{where}"
         screen.line(f"{name} ", ("does not fit", BAD), f": {needs}.")
 
 
 def show_skipped(skipped: Sequence[Skipped]) -> None:
-    names: dict[tuple[str, str], list[str]] = {}
-    for each in skipped:
-        names.setdefault((each.object.kind, each.reason), []).append(key_of(each.object))
+    """Lists on standard error the objects that the server ignored, with one line for each kind and reason."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for entry in skipped:
+        groups.setdefault((entry.object.kind, entry.reason), []).append(namespaced_name(entry.object))
     screen = Screen(stderr=True)
-    for (kind, reason), own in list(names.items())[:20]:
-        screen.line((f"Skipped {kind} {some_of(own, 3)}: {reason}", FAINT))
-    if len(names) > 20:
-        screen.line((f"{counted(len(skipped), 'object')} were skipped in all: see -o json.", FAINT))
+    for (kind, reason), names in list(groups.items())[:_MAX_SKIPPED_LINES]:
+        screen.line((f"Skipped {kind} {short_list(names, 3)}: {reason}", DIM))
+    if len(groups) > _MAX_SKIPPED_LINES:
+        screen.line((f"{pluralize(len(skipped), 'object')} were skipped in all: see -o json.", DIM))
 
 
 def device_names(claims: Iterable[ClaimAllocation], node: str) -> str:
-    return ", ".join(_device(each, node) for claim in claims for each in _results(claim))
+    return ", ".join(_device_name(result, node) for claim in claims for result in _device_results(claim))
 
 
-def _results(claim: ClaimAllocation) -> Iterator[dict[str, Any]]:
+def _device_results(claim: ClaimAllocation) -> Iterator[dict[str, Any]]:
+    """The allocation's `devices.results`. The server sends an allocation either as JSON text or as a Struct."""
     text = claim.allocation_json
     allocation = json.loads(text) if text else json_format.MessageToDict(claim.allocation)
     yield from allocation.get("devices", {}).get("results", ())
 
 
-def _device(result: dict[str, Any], node: str, *, full: bool = False) -> str:
-    """A pool that is named after the node goes without saying."""
-    parts = ["driver", "pool", "device"] if full else ["device"] if result["pool"] == node else ["pool", "device"]
-    notes = [f"{name} {value}" for name, value in sorted(result.get("consumedCapacity", {}).items())]
-    notes += ["admin access"] if result.get("adminAccess") else []
-    return "/".join(result[part] for part in parts) + (f" ({', '.join(notes)})" if notes else "")
+def _device_name(result: dict[str, Any], node: str, *, full: bool = False) -> str:
+    """An allocated device's name. The short form leaves out the driver, and a pool that is named after the node."""
+    if full:
+        name = f"{result['driver']}/{result['pool']}/{result['device']}"
+    elif result["pool"] == node:
+        name = result["device"]
+    else:
+        name = f"{result['pool']}/{result['device']}"
+    notes = [f"{capacity} {value}" for capacity, value in sorted(result.get("consumedCapacity", {}).items())]
+    if result.get("adminAccess"):
+        notes.append("admin access")
+    return f"{name} ({', '.join(notes)})" if notes else name

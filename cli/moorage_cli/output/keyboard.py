@@ -1,4 +1,4 @@
-"""Reads single keys from the terminal."""
+"""Reads single key presses from the terminal, for `moorage top`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ import tty
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+# A key is an escape sequence or a single character. A sequence is named by what follows its first two characters.
 _KEY = re.compile(r"\x1b[\[O][0-9;]*[A-Za-z~]|.", re.DOTALL)
-_NAMES = {
+_ESCAPE_SEQUENCE_NAMES = {
     "A": "up",
     "B": "down",
     "5~": "page up",
@@ -27,13 +28,17 @@ _NAMES = {
 
 @contextmanager
 def keyboard() -> Iterator[Callable[[float], list[str]]]:
-    """Gives a function that waits some seconds for keys. A terminal that hangs up counts as "q"."""
+    """Puts the terminal into cbreak mode, in which keys arrive at once and without echo, and restores it afterwards.
+
+    Yields a function that waits up to some seconds and returns the keys pressed. A closed terminal counts as "q".
+    """
     with ExitStack() as stack:
-        # Standard input may have carried a dump, so the keys come from the terminal that is drawn on.
+        # Standard input may be a pipe with a cluster dump. The keys then come from standard output's terminal.
         terminal = sys.stdin.fileno() if sys.stdin and sys.stdin.isatty() else sys.stdout.fileno()
         stack.callback(_restore, terminal, termios.tcgetattr(terminal))
-        # Or `kill` would leave the terminal without its echo and cursor.
-        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        # SIGTERM is handled like Ctrl-C, since it would otherwise leave the terminal without its echo and cursor.
+        previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGTERM, previous_handler)
         tty.setcbreak(terminal)
         yield lambda seconds: _read(terminal, seconds)
 
@@ -42,7 +47,7 @@ def _read(terminal: int, seconds: float) -> list[str]:
     if not select.select([terminal], [], [], seconds)[0]:
         return []
     typed = os.read(terminal, 1024).decode(errors="replace") or "q"
-    return [_NAMES.get(key[2:], key) for key in _KEY.findall(typed)]
+    return [_ESCAPE_SEQUENCE_NAMES.get(key[2:], key) for key in _KEY.findall(typed)]
 
 
 def _restore(terminal: int, settings: list[int | list[bytes | int]]) -> None:

@@ -1,4 +1,9 @@
-"""Shows why a pod does not fit: the funnel over all nodes, then the nodes that come closest."""
+"""Prints why a pod does not fit.
+
+First comes a funnel: a table in which each row is one reason, with the number of nodes that it rules out and the
+number that are left. Then come the nearest misses: the nodes on which the pod comes closest to fitting, each with
+all that fails there. A device request that fails gets a funnel of its own, over that node's devices.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +18,11 @@ from moorage.v1.decision_pb2 import (
     Reason,
     RequestFunnel,
 )
-from moorage_cli.output.screen import BAD, DOUBTFUL, FAINT, GOOD, STRONG, Cell, Screen, key_of
-from moorage_cli.output.text import amount, counted, some_of
+from moorage_cli.output.screen import BAD, BOLD, DIM, GOOD, WARNING, Cell, Screen, namespaced_name
+from moorage_cli.output.text import format_quantity, pluralize, reason_for_node_count, short_list
 
-# What is true of the devices that a step leaves.
-_STEPS = {
+# For each step of a device funnel, by its name in the API: what is true of the devices that pass it.
+_DEVICE_STEP_LABELS = {
     "reachable": "on the node",
     "class": "of the class",
     "selector": "matching the selectors",
@@ -27,89 +32,99 @@ _STEPS = {
     "counters": "within the shared counters",
     "constraint": "meeting the constraints",
 }
-_MOST_STEPS = 12
+_MAX_FUNNEL_ROWS = 12
 
 
 def show_refusal(screen: Screen, decision: Decision) -> None:
-    pod = (key_of(decision.pod), STRONG)
+    pod = (namespaced_name(decision.pod), BOLD)
     if decision.outcome != OUTCOME_UNSCHEDULABLE:
         verdict = "is undecided" if decision.outcome == OUTCOME_UNDECIDED else "cannot be judged"
-        screen.line(pod, " ", (verdict, DOUBTFUL), ":")
+        screen.line(pod, " ", (verdict, WARNING), ":")
         screen.line(decision.message, indent=2)
         return
     steps = [reason for reason in decision.reasons if reason.nodes]
     total = sum(reason.nodes for reason in steps)
-    where = f" on any of {total:,} nodes." if total > 1 else " on the only node." if total else ":"
-    # The funnel is then that of the member that got stuck, and this pod alone might well fit.
+    # For a gang, the funnel is about the first member that found no node. This pod alone might well fit.
     in_gang = any(reason.code == REASON_CODE_GANG for reason in decision.reasons)
-    screen.line(pod, " ", ("does not fit", BAD), " with its gang:" if in_gang else where)
-    about_the_pod = [reason.message for reason in decision.reasons if not reason.nodes]
-    for message in about_the_pod if decision.reasons else [decision.message]:
+    if in_gang:
+        ending = " with its gang:"
+    elif total > 1:
+        ending = f" on any of {total:,} nodes."
+    elif total == 1:
+        ending = " on the only node."
+    else:
+        ending = ":"
+    screen.line(pod, " ", ("does not fit", BAD), ending)
+    # A reason that rules out no nodes is about the pod itself, such as a claim that does not exist.
+    pod_messages = [reason.message for reason in decision.reasons if not reason.nodes]
+    for message in pod_messages if decision.reasons else [decision.message]:
         screen.line(message, indent=2)
     if steps:
         screen.line()
         if in_gang:
-            screen.line(("What stops the next member", STRONG))
+            screen.line(("What stops the next member", BOLD))
             screen.line()
-        _show_funnel(screen, steps, total)
+        _show_node_funnel(screen, steps, total)
     if decision.near_misses:
         screen.line()
-        screen.line(("Nearest misses", STRONG))
+        screen.line(("Nearest misses", BOLD))
     for miss in decision.near_misses:
         screen.line()
-        screen.line((miss.node, STRONG), indent=2)
+        screen.line((miss.node, BOLD), indent=2)
         show_failures(screen, miss.failures, indent=4)
 
 
-def _show_funnel(screen: Screen, steps: Sequence[Reason], total: int) -> None:
+def _show_node_funnel(screen: Screen, steps: Sequence[Reason], total: int) -> None:
     lines = [(step.nodes, step.message) for step in steps]
-    if len(lines) > _MOST_STEPS:
-        rest = lines[_MOST_STEPS - 1 :]
-        lines[_MOST_STEPS - 1 :] = [(sum(nodes for nodes, _ in rest), f"fail in {len(rest)} other ways")]
+    if len(lines) > _MAX_FUNNEL_ROWS:
+        rest = lines[_MAX_FUNNEL_ROWS - 1 :]
+        lines[_MAX_FUNNEL_ROWS - 1 :] = [(sum(nodes for nodes, _ in rest), f"fail in {len(rest)} other ways")]
     width = max(len(f"{total:,}"), len("NODES"))
     rows: list[list[Cell]] = []
     left = total
     for nodes, message in lines:
         left -= nodes
         bar = (screen.bar(nodes / total, 16), BAD)
-        rows.append([(f"{nodes:>{width},}", STRONG), bar, (f"{left:>{width},}", FAINT), _agreeing(nodes, message)])
+        rows.append(
+            [(f"{nodes:>{width},}", BOLD), bar, (f"{left:>{width},}", DIM), reason_for_node_count(nodes, message)]
+        )
     screen.table([f"{'NODES':>{width}}", "", f"{'LEFT':>{width}}", "WHY NOT"], rows, indent=2)
 
 
-def _agreeing(count: int, phrase: str) -> str:
-    """A reason is worded for several nodes."""
-    verb, space, rest = phrase.partition(" ")
-    singular = {"have": "has", "are": "is", "do": "does", "lack": "lacks", "fail": "fails"}
-    return singular.get(verb, verb) + space + rest if count == 1 else phrase
-
-
 def show_failures(screen: Screen, failures: Sequence[Failure], *, indent: int) -> None:
+    """Prints every check that fails on one node, with how much is missing and who is using it."""
     for failure in failures:
         short = failure.wanted - failure.available
         measured = failure.HasField("wanted") and failure.HasField("available") and short > 0
-        screen.line(failure.message, (f" ({amount(failure.subject, short)} short)" * measured, BAD), indent=indent)
+        shortfall = f" ({format_quantity(failure.subject, short)} short)" if measured else ""
+        screen.line(failure.message, (shortfall, BAD), indent=indent)
         for funnel in failure.requests:
             if funnel.steps and funnel.steps[0].left:
                 if len(failure.requests) > 1:
-                    screen.line(f"request {funnel.request} wants {counted(funnel.wanted, 'device')}", indent=indent + 2)
-                _show_devices(screen, funnel, indent + 2)
-        # A claim may be allocated with no pod to show for it.
+                    screen.line(
+                        f"request {funnel.request} wants {pluralize(funnel.wanted, 'device')}", indent=indent + 2
+                    )
+                _show_device_funnel(screen, funnel, indent + 2)
+        # A claim can be allocated without a pod, so the claims are listed too if there are more of them than pods.
         claims = sorted({claim for funnel in failure.requests for claim in funnel.holders})
         if failure.holders:
-            screen.line(("held by ", FAINT), some_of(failure.holders), indent=indent + 2)
+            screen.line(("held by ", DIM), short_list(failure.holders), indent=indent + 2)
         if len(claims) > len(failure.holders):
-            screen.line(("taken by claims ", FAINT), some_of(claims), indent=indent + 2)
+            screen.line(("taken by claims ", DIM), short_list(claims), indent=indent + 2)
 
 
-def _show_devices(screen: Screen, funnel: RequestFunnel, indent: int) -> None:
-    """Steps that rule nothing out are left out."""
-    most, before = funnel.steps[0].left, None
+def _show_device_funnel(screen: Screen, funnel: RequestFunnel, indent: int) -> None:
+    """Prints how many devices are left for a request after each step. Skips the steps that rule nothing out."""
+    total, finally_left = funnel.steps[0].left, funnel.steps[-1].left
+    width = len(f"{total:,}")
+    previously_left = None
     rows: list[list[Cell]] = []
     for step in funnel.steps:
-        if step.left != before:
-            short = funnel.wanted - step.left
-            bar = (screen.bar(step.left / most, 16), BAD if short > 0 else GOOD)
-            verdict = (f"{short:,} short" if short > 0 and step.left == funnel.steps[-1].left else "", BAD)
-            rows.append([f"{step.left:>{len(f'{most:,}')},}", bar, _STEPS.get(step.step, step.step), verdict])
-        before = step.left
+        if step.left != previously_left:
+            missing = funnel.wanted - step.left
+            bar = (screen.bar(step.left / total, 16), BAD if missing > 0 else GOOD)
+            shortfall = f"{missing:,} short" if missing > 0 and step.left == finally_left else ""
+            label = _DEVICE_STEP_LABELS.get(step.step, step.step)
+            rows.append([f"{step.left:>{width},}", bar, label, (shortfall, BAD)])
+        previously_left = step.left
     screen.table([], rows, indent=indent)

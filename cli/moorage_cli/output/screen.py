@@ -1,4 +1,8 @@
-"""All that commands print. Text is always escaped and never read as markup; a style travels beside it."""
+"""Prints lines, tables, JSON and progress bars, and formats API values that many commands show.
+
+Names and messages come from users, so all text is escaped and never read as Rich markup. A style is passed next to
+its text instead, as a pair.
+"""
 
 from __future__ import annotations
 
@@ -19,21 +23,24 @@ from rich.text import Text
 
 from moorage._arguments import enum_names
 from moorage.v1.common_pb2 import ObjectRef
-from moorage_cli.output.text import safe, span
+from moorage_cli.output.text import escape_unprintable, format_duration
 
 Cell = str | tuple[str, str]
-"""Text, or text and its style."""
+"""Text, or a pair of text and one of the Rich styles below."""
 
-GOOD, BAD, DOUBTFUL, STRONG, FAINT = "green", "red", "yellow", "bold", "dim"
+GOOD, BAD, WARNING, BOLD, DIM = "green", "red", "yellow", "bold", "dim"
+_MIN_BYTES_FOR_PROGRESS_BAR = 2**18
 
 
 class Screen:
+    """Standard output or standard error. It uses colour only on a terminal."""
+
     def __init__(self, *, stderr: bool = False) -> None:
         self._console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-        self._blocks = "█░" if self._console.encoding.startswith("utf") else "#."
+        self._filled_block, self._empty_block = ("█", "░") if self._console.encoding.startswith("utf") else ("#", ".")
 
     def line(self, *cells: Cell, indent: int = 0) -> None:
-        """A sentence. On a terminal it wraps at words, under its own start."""
+        """Prints the cells as one sentence. On a terminal it wraps at words and keeps its indent."""
         parts = [_escaped(cell) for cell in cells]
         if not self._console.is_terminal:
             self.lines([[(" " * indent, ""), *parts]])
@@ -43,44 +50,50 @@ class Screen:
             self._console.print(Text(" " * indent) + row, soft_wrap=True)
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[Cell]], *, indent: int = 0) -> None:
-        """One line a row, never cut short, so that grep works. A column with nothing in it is left out."""
+        """Prints each row on one line, never truncated, so that grep works. Leaves out columns that are empty."""
         body = [[_escaped(cell) for cell in row] for row in rows]
-        used = [index for index, column in enumerate(zip(*body, strict=True)) if any(text for text, _ in column)]
-        body[:0] = [[(safe(heading), STRONG) for heading in headings]] if headings and body else []
-        widths = [max(cell_len(row[index][0]) for row in body) + 2 for index in used]
+        columns = [index for index, column in enumerate(zip(*body, strict=True)) if any(text for text, _ in column)]
+        if headings and body:
+            body.insert(0, [(escape_unprintable(heading), BOLD) for heading in headings])
+        widths = [max(cell_len(row[index][0]) for row in body) + 2 for index in columns]
         lines = []
         for row in body:
             line = [(" " * indent, "")]
-            for index, width in zip(used, widths, strict=True):
+            for index, width in zip(columns, widths, strict=True):
                 line += [row[index], (" " * (width - cell_len(row[index][0])), "")]
             while line and not line[-1][0].strip():
                 line.pop()
             lines.append(line)
         self.lines(lines)
 
-    def bar(self, share: float, width: int = 20) -> str:
-        """Only none is drawn empty, and only all is drawn full."""
-        filled = 0 if share <= 0 else width if share >= 1 else min(max(round(share * width), 1), width - 1)
-        return self._blocks[0] * filled + self._blocks[1] * (width - filled)
+    def bar(self, fraction: float, width: int = 20) -> str:
+        """A bar for a fraction from 0 to 1. It is empty only for exactly 0, and full only for 1 or more."""
+        if fraction <= 0:
+            filled = 0
+        elif fraction >= 1:
+            filled = width
+        else:
+            filled = min(max(round(fraction * width), 1), width - 1)
+        return self._filled_block * filled + self._empty_block * (width - filled)
 
     def lines(self, lines: list[list[tuple[str, str]]]) -> None:
-        """Lines that are laid out and escaped already, as pieces of text with their styles."""
+        """Prints lines that are already laid out and escaped. Each is a list of (text, style) pairs."""
         if self._console.is_terminal:
             for line in lines:
                 self._console.print(Text.assemble(*line), soft_wrap=True)
             return
-        # Rich takes about a millisecond a line, which a large cluster would feel.
+        # Rich takes about a millisecond for each line, which is too slow for a large cluster. A pipe needs no styles.
         text = "".join("".join(text for text, _ in line) + "\n" for line in lines)
         encoding = self._console.encoding
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="", file=self._console.file, flush=True)
 
 
 def _escaped(cell: Cell) -> tuple[str, str]:
-    return (safe(cell), "") if isinstance(cell, str) else (safe(cell[0]), cell[1])
+    return (escape_unprintable(cell), "") if isinstance(cell, str) else (escape_unprintable(cell[0]), cell[1])
 
 
 def as_dict(message: Message) -> dict[str, Any]:
-    """Proto3 JSON, with its zeros and empty lists."""
+    """A message in the proto3 JSON mapping, including fields that are zero or empty."""
     return json_format.MessageToDict(message, always_print_fields_with_no_presence=True)
 
 
@@ -91,7 +104,7 @@ def print_json(value: Message | dict[str, Any], *, one_line: bool = False) -> No
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
-    """Gives what `Client.apply` takes as `progress`. The bar shows on a terminal only, and leaves no trace."""
+    """Yields a callback for `Client.apply`. The bar shows only on a terminal, and is erased when it is done."""
     if not sys.stderr.isatty():
         yield None
         return
@@ -109,7 +122,7 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
 
     def advance(done: int, total: int) -> None:
         bar.update(task, completed=done, total=total)
-        if total > 2**18:
+        if total > _MIN_BYTES_FOR_PROGRESS_BAR:
             bar.start()
 
     try:
@@ -119,18 +132,20 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
             bar.stop()
 
 
-def key_of(ref: ObjectRef) -> str:
+def namespaced_name(ref: ObjectRef) -> str:
     return f"{ref.namespace}/{ref.name}" if ref.namespace else ref.name
 
 
-def word_for(enum: EnumDescriptor, number: int) -> str:
-    """A newer server may send a value that this client does not know."""
+def enum_words(enum: EnumDescriptor, number: int) -> str:
+    """An enum value in words, such as "already placed". A newer server may send one that is unknown here."""
     words = {value: name.replace("-", " ") for name, value in enum_names(enum).items()}
     return words.get(number, f"unknown ({number})")
 
 
-def expiry(moment: Timestamp) -> str:
+def format_expiry(moment: Timestamp) -> str:
+    """When a lease expires, as a time in UTC and relative to now. Empty if the timestamp is not set."""
     if not moment.seconds:
         return ""
-    left = moment.ToMilliseconds() / 1000 - time.time()
-    return f"{moment.ToDatetime():%Y-%m-%d %H:%M:%S} UTC ({f'in {span(left)}' if left > 0 else 'due'})"
+    seconds_left = moment.ToMilliseconds() / 1000 - time.time()
+    relative = f"in {format_duration(seconds_left)}" if seconds_left > 0 else "due"
+    return f"{moment.ToDatetime():%Y-%m-%d %H:%M:%S} UTC ({relative})"

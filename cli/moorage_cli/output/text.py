@@ -1,40 +1,59 @@
-"""Values as people read them."""
+"""Formats single values for people: counts, lists of names, resource quantities and durations."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-_BINARY = ("Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
+_BINARY_SUFFIXES = ("Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
+_SINGULAR_VERBS = {"have": "has", "are": "is", "do": "does", "lack": "lacks", "fail": "fails"}
 
 
-def safe(text: str) -> str:
-    """Spells out control and formatting characters, so that nobody's text can steer a terminal or forge a line."""
+def escape_unprintable(text: str) -> str:
+    """Escapes control and formatting characters, so that user text cannot control a terminal or fake a line."""
     if text.isprintable():
         return text
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+    return "".join(
+        character if character.isprintable() else character.encode("unicode_escape").decode() for character in text
+    )
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
+    """A count with its noun: "1 pod", "2,000 pods"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def some_of(names: Sequence[str], most: int = 6) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def short_list(names: Sequence[str], limit: int = 6) -> str:
+    """The first few names: "a, b, c and 4 more"."""
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
-def amount(resource: str, number: int) -> str:
-    """CPU comes in thousandths. Bytes that are not a whole number of their unit are rounded to a tenth of it."""
+def format_quantity(resource: str, number: int) -> str:
+    """An amount of a resource, given in millicores for CPU and in bytes for memory, as "1500m" or "1.5Gi"."""
     if resource == "cpu":
         return f"{number}m" if number % 1000 else str(number // 1000)
     if not (resource.endswith(("memory", "storage")) or resource.startswith("hugepages-")) or abs(number) < 1024:
         return str(number)
     power = (abs(number).bit_length() - 1) // 10
     whole, rest = divmod(number, 1024**power)
-    return f"{f'{number / 1024**power:.1f}' if rest else whole}{_BINARY[power - 1]}"
+    suffix = _BINARY_SUFFIXES[power - 1]
+    return f"{number / 1024**power:.1f}{suffix}" if rest else f"{whole}{suffix}"
 
 
-def span(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
+    """A duration as kubectl writes it: "1h30m"."""
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     parts = [f"{number}{unit}" for number, unit in ((hours, "h"), (minutes, "m"), (rest, "s")) if number]
     return "".join(parts) or "0s"
+
+
+def reason_for_node_count(nodes: int, message: str) -> str:
+    """A reason's message, such as "have too little memory", with its verb in the singular if it is about one node.
+
+    The API has only the plural form, so this depends on the server's wording. An unknown verb is left as it is.
+    `test_a_pending_pod_gets_the_funnel_and_the_nearest_misses` checks both forms.
+    """
+    if nodes != 1:
+        return message
+    verb, space, rest = message.partition(" ")
+    return _SINGULAR_VERBS.get(verb, verb) + space + rest

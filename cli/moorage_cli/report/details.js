@@ -1,15 +1,17 @@
-// The card that opens beside a GPU or a node.
+// The pop-up that shows the details of a GPU or a node. map.js opens it on hover, click or keyboard focus.
 
-const MOST_LISTED = 24;
+const MAX_LISTED = 24;
 const details = byId("details");
 
+/** A term and its values for a <dl>, or nothing if all the values are empty. */
 function row(term, ...values) {
   return values.flat().some(Boolean) ? [el("dt", term), el("dd", ...values)] : [];
 }
 
+/** One element for each of the first items, and then "and N more". */
 function lines(items, draw = (item) => el("div", item)) {
-  const rest = items.length - MOST_LISTED;
-  return [...items.slice(0, MOST_LISTED).map(draw), rest > 0 && el("div.faint", `and ${number(rest)} more`)];
+  const rest = items.length - MAX_LISTED;
+  return [...items.slice(0, MAX_LISTED).map(draw), rest > 0 && el("div.faint", `and ${number(rest)} more`)];
 }
 
 function holderLine({ pod, claim, owner, held }) {
@@ -22,54 +24,57 @@ function holderLine({ pod, claim, owner, held }) {
   );
 }
 
-function gpuDetails(host, bank, gpu) {
+function gpuDetails(host, group, gpu) {
   const partLine = (part) => el("div.part", `${part.name} · ${percent(part.share)}`, lines(part.holders, holderLine));
-  const inPart = gpu.state === "shared" || gpu.state === "split";
+  const partlyUsed = gpu.state === "shared" || gpu.state === "split";
   return [
     el("h3", glyph("span", gpu), el("bdi", host.name), "/", el("bdi", gpu.name)),
     el(
       "dl",
-      row("State", STATES[gpu.state], inPart && `, ${percent(gpu.used ?? 0)} used`),
-      row("Kind", bank.model && [el("bdi", bank.model), " · "], bank.kind),
-      row("Pool", bank.pool !== host.name && bank.pool),
-      row("Problem", bank.problem, host.cordoned && el("div", "The node is cordoned")),
+      row("State", STATES[gpu.state], partlyUsed && `, ${percent(gpu.used ?? 0)} used`),
+      row("Kind", group.model && [el("bdi", group.model), " · "], group.kind),
+      row("Pool", group.pool !== host.name && group.pool),
+      row("Problem", group.problem, host.cordoned && el("div", "The node is cordoned")),
       row("Capacity", gpu.capacity),
       row("Holders", lines(gpu.holders ?? [], holderLine)),
-      row("Partitions", lines(gpu.parts ?? [], partLine)),
-      row("Can give", someOf(gpu.offers ?? [], 8)),
+      row("Partitions", lines(gpu.partitions ?? [], partLine)),
+      row("Can give", shortList(gpu.free_partitions ?? [], 8)),
       row("Taints", lines(gpu.taints ?? [])),
     ),
-    !bank.pool && el("p.faint", "Counted by a device plugin. Which pod has which GPU is not known."),
+    !group.pool && el("p.faint", "Counted by a device plugin. Which pod has which GPU is not known."),
   ];
 }
 
 function hostDetails(host) {
-  const counts = tally([host]);
-  const use = ([name, [requested, total]]) => el("div", `${name} ${amount(name, requested)} of ${amount(name, total)}`);
+  const counts = countGpus([host]);
+  const use = ([name, [requested, total]]) =>
+    el("div", `${name} ${formatQuantity(name, requested)} of ${formatQuantity(name, total)}`);
   const cause = ([name, gpus]) => el("div", `${number(gpus)} · ${causeText(name)}`);
   return [
     el("h3", el("bdi", host.name), host.cordoned && el("span.badge.doubtful", "cordoned")),
     el(
       "dl",
       row("Devices", counts.total && `${number(counts.used)} of ${number(counts.total)} used`),
-      row("Kind", lines(host.banks.map((bank) => (bank.model ? `${bank.model} · ${bank.kind}` : bank.kind)))),
-      row("Problem", lines(host.banks.map((bank) => bank.problem).filter(Boolean))),
+      row("Kind", lines(host.groups.map((group) => (group.model ? `${group.model} · ${group.kind}` : group.kind)))),
+      row("Problem", lines(host.groups.map((group) => group.problem).filter(Boolean))),
       row("Stranded", Object.entries(host.stranded ?? {}).map(cause)),
       row("Requested", lines(Object.entries(host.resources ?? {}), use)),
-      row("Also has", lines(host.others ?? [])),
+      row("Also has", lines(host.other_devices ?? [])),
       row("Taints", lines(host.taints ?? [])),
       row("Labels", lines(host.labels ?? [])),
     ),
   ];
 }
 
-/** Under the cell if there is room, else above it, else beside it. */
-function showDetails(cell, { host, bank, gpu }) {
-  details.replaceChildren(el("div", gpu ? gpuDetails(host, bank, gpu) : hostDetails(host)));
+/** Shows the pop-up under the cell if it fits there, or else above it, or else beside it. */
+function showDetails(cell, { host, group, gpu }) {
+  details.replaceChildren(el("div", gpu ? gpuDetails(host, group, gpu) : hostDetails(host)));
   details.hidden = false;
-  const [at, own, page] = [cell.getBoundingClientRect(), details.getBoundingClientRect(), document.documentElement];
-  const fitting = [at.bottom + 8, at.top - 8 - own.height].find((y) => y > 0 && y + own.height < page.clientHeight);
-  const left = Math.min(fitting ? at.left - 16 : at.right + 8, page.clientWidth - own.width - 8);
+  const anchor = cell.getBoundingClientRect();
+  const { width, height } = details.getBoundingClientRect();
+  const page = document.documentElement;
+  const top = [anchor.bottom + 8, anchor.top - 8 - height].find((y) => y > 0 && y + height < page.clientHeight);
+  const left = Math.min(top ? anchor.left - 16 : anchor.right + 8, page.clientWidth - width - 8);
   details.style.left = `${Math.max(left, 8) + scrollX}px`;
-  details.style.top = `${(fitting ?? 8) + scrollY}px`;
+  details.style.top = `${(top ?? 8) + scrollY}px`;
 }

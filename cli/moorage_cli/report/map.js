@@ -1,97 +1,109 @@
-// The map: a card for each rack, a row for each node, a cell for each GPU. A card is drawn when it nears the window.
+// The report's map: a card for each rack, a row for each node ("host"), and a cell for each GPU.
+// A large cluster has too many cells to draw at once, so a card's rows are drawn only when it is about to scroll into
+// view. This file also handles the mouse and the keyboard on the map.
 
-const ROWS_A_CARD = 32;
-const DRAWN_AT_ONCE = 12;
+const ROWS_PER_CARD = 32;
+const CARDS_DRAWN_AT_ONCE = 12;
 const map = byId("map");
-const subjects = new WeakMap(); // What each cell stands for.
-const undrawn = new Map(); // A card's body, and the function that gives its rows.
-let bodies = [];
-let pinned = null;
+const subjects = new WeakMap(); // For each cell, the host, group and GPU that it shows.
+const undrawn = new Map(); // For each card body that is still empty, the function that builds its rows.
+let bodies = []; // The bodies of all cards, in order.
+let pinned = null; // The cell whose details stay open, because it was clicked or has the focus.
 
-const nearing = new IntersectionObserver(
-  (entries) => entries.filter((entry) => entry.isIntersecting).forEach((entry) => drawn(entry.target)),
+const viewportObserver = new IntersectionObserver(
+  (entries) => entries.filter((entry) => entry.isIntersecting).forEach((entry) => ensureDrawn(entry.target)),
   { rootMargin: "600px" },
 );
 
-function drawn(body) {
+function ensureDrawn(body) {
   if (undrawn.has(body)) {
     body.append(...undrawn.get(body)());
     undrawn.delete(body);
-    nearing.unobserve(body);
+    viewportObserver.unobserve(body);
   }
   return body;
 }
 
 function glyph(tag, gpu) {
-  const cell = sized(el(`${tag}.gpu.${gpu.state}`), gpu.used ?? 0);
-  for (const part of gpu.parts ?? []) cell.append(sized(el("i"), part.share));
+  const cell = withShare(el(`${tag}.gpu.${gpu.state}`), gpu.used ?? 0);
+  for (const part of gpu.partitions ?? []) cell.append(withShare(el("i"), part.share));
   cell.classList.toggle("held", isHeld(gpu));
   return cell;
 }
 
-function stop(cell, label, subject) {
+/** Gives a cell its label for screen readers, and records what it shows. The arrow keys reach it, but Tab does not. */
+function registerCell(cell, label, subject) {
   cell.tabIndex = -1;
-  cell.setAttribute("aria-label", spelt(label));
+  cell.setAttribute("aria-label", escapeUnprintable(label));
   subjects.set(cell, subject);
   return cell;
 }
 
-function hostRow({ host, lit }) {
-  const cells = host.banks.flatMap((bank) =>
-    bank.gpus.map((gpu) => {
-      const cell = stop(glyph("button", gpu), `${host.name} ${gpu.name}: ${gpu.state}`, { host, bank, gpu });
-      cell.classList.toggle("dim", Boolean(lit) && !lit.has(gpu));
+function hostRow({ host, highlighted }) {
+  const cells = host.groups.flatMap((group) =>
+    group.gpus.map((gpu) => {
+      const cell = registerCell(glyph("button", gpu), `${host.name} ${gpu.name}: ${gpu.state}`, { host, group, gpu });
+      cell.classList.toggle("dim", Boolean(highlighted) && !highlighted.has(gpu));
       return cell;
     }),
   );
-  const name = stop(el("button.name", el("bdi", host.name)), host.name, { host });
+  const name = registerCell(el("button.name", el("bdi", host.name)), host.name, { host });
   name.classList.toggle("tainted", Boolean(host.cordoned || host.taints));
-  const use = ["cpu", "memory"].map((each) => host.resources?.[each]).map((pair) => pair && meter(pair[0] / pair[1]));
+  const use = [host.resources?.cpu, host.resources?.memory]
+    .filter(Boolean)
+    .map(([requested, allocatable]) => meter(requested / allocatable));
   const mark = el(strandedOn(host) > 0 ? "span.mark.stranded" : "span.mark");
   return el("div.host", name, el("span.cells", cells), el("span.use", use), mark);
 }
 
 function card(title, note, rows) {
-  const counts = tally(rows.map((each) => each.host));
+  const counts = countGpus(rows.map(({ host }) => host));
   const body = el("div.rows");
   body.style.setProperty("--rows", rows.length);
   undrawn.set(body, () => rows.map(hostRow));
   bodies.push(body);
-  const summary = counts.total ? `${number(counts.free)} of ${number(counts.total)} free` : counted(rows.length, "node");
+  const summary = counts.total
+    ? `${number(counts.free)} of ${number(counts.total)} free`
+    : pluralize(rows.length, "node");
   const head = el("h3", el("bdi", title), el("span.faint", summary));
   return { title, summary, counts, body, element: el("section.card.rack", head, body, note && el("p.faint", note)) };
 }
 
+/** A large rack is split over several cards. */
 function rackCards(rack, rows) {
   const name = rack.name || (facts.rack_label ? "No rack" : "Nodes");
-  const pieces = Math.ceil(rows.length / ROWS_A_CARD);
+  const pieces = Math.ceil(rows.length / ROWS_PER_CARD);
+  const note = rack.nodes_without_gpus && `and ${pluralize(rack.nodes_without_gpus, "node")} without GPUs`;
   return Array.from({ length: pieces }, (_, index) =>
     card(
       pieces > 1 ? `${name} (${index + 1} of ${pieces})` : name,
-      index === pieces - 1 && rack.plain && `and ${counted(rack.plain, "node")} without GPUs`,
-      rows.slice(index * ROWS_A_CARD, (index + 1) * ROWS_A_CARD),
+      index === pieces - 1 && note,
+      rows.slice(index * ROWS_PER_CARD, (index + 1) * ROWS_PER_CARD),
     ),
   );
 }
 
-function poolCard(each) {
-  const [bank] = each.host.banks;
-  const made = card(bank.kind, bank.problem, [each]);
+function poolCard(poolRow) {
+  const [group] = poolRow.host.groups;
+  const made = card(group.kind, group.problem, [poolRow]);
   made.element.classList.add("pool");
   return made;
 }
 
 function overviewTile({ title, summary, counts, body }) {
-  const tile = el("button", stack(counts));
-  tile.title = spelt(`${title}: ${summary}`);
+  const tile = el("button", stateBar(counts));
+  tile.title = escapeUnprintable(`${title}: ${summary}`);
   tile.tabIndex = -1;
-  tile.addEventListener("click", () => drawn(body).querySelector("button").focus());
+  tile.addEventListener("click", () => ensureDrawn(body).querySelector("button").focus());
   return tile;
 }
 
-/** `pick` gives null for a host to leave out, else the host and the set of its GPUs to light, if not all. */
+/**
+ * Redraws the map, and returns the rows of its racks. `pick(host)` returns null to hide the host, or else
+ * `{ host, highlighted }`, where `highlighted` is the set of GPUs that match. Without that set, all of them match.
+ */
 function drawMap(pick) {
-  nearing.disconnect();
+  viewportObserver.disconnect();
   undrawn.clear();
   bodies = [];
   closeDetails();
@@ -99,11 +111,11 @@ function drawMap(pick) {
   const [byRack, poolRows] = [facts.racks.map((rack) => rowsOf(rack.hosts)), rowsOf(facts.pools)];
   const racks = facts.racks.flatMap((rack, index) => rackCards(rack, byRack[index]));
   const pools = poolRows.map(poolCard);
-  const grid = (cards) => el("div.grid", cards.map((each) => each.element));
+  const grid = (cards) => el("div.grid", cards.map(({ element }) => element));
   const poolSection = pools.length > 0 && [el("h2", "Pools that belong to no one node"), grid(pools)];
   map.replaceChildren(el("div", grid(racks), poolSection, !bodies.length && el("p.empty", "Nothing to show.")));
-  byId("overview").replaceChildren(...(racks.length > DRAWN_AT_ONCE ? racks.map(overviewTile) : []));
-  bodies.forEach((body, index) => (index < DRAWN_AT_ONCE ? drawn(body) : nearing.observe(body)));
+  byId("overview").replaceChildren(...(racks.length > CARDS_DRAWN_AT_ONCE ? racks.map(overviewTile) : []));
+  bodies.forEach((body, index) => (index < CARDS_DRAWN_AT_ONCE ? ensureDrawn(body) : viewportObserver.observe(body)));
   if (bodies.length) bodies[0].querySelector("button").tabIndex = 0;
   return byRack.flat();
 }
@@ -117,34 +129,35 @@ function closeDetails() {
 
 function pin(cell) {
   closeDetails();
-  // The whole map is one stop for the Tab key.
+  // Only one cell is in the tab order at a time, so that Tab moves past the whole map (a roving tabindex).
   for (const other of map.querySelectorAll('[tabindex="0"]')) other.tabIndex = -1;
   cell.tabIndex = 0;
   cell.setAttribute("aria-describedby", details.id);
   cell.scrollIntoView({ block: "nearest" });
   pinned = cell;
-  for (const each of [cell, details]) each.classList.add("pinned");
+  for (const element of [cell, details]) element.classList.add("pinned");
   showDetails(cell, subjects.get(cell));
 }
 
+/** The cell to which a key moves the focus: the same cell at an edge, and null for a key that does not navigate. */
 function neighbour(cell, key) {
   const line = cell.closest(".host");
-  const stops = (host) => [...host.querySelectorAll("button")];
-  const column = stops(line).indexOf(cell);
+  const cellsOf = (host) => [...host.querySelectorAll("button")];
+  const column = cellsOf(line).indexOf(cell);
   const next = (step, edge) => {
     const body = bodies[bodies.indexOf(line.parentElement) + step];
-    return body && drawn(body)[edge];
+    return body && ensureDrawn(body)[edge];
   };
-  const under = (host) => host && (stops(host)[column] ?? stops(host).at(-1));
+  const sameColumn = (host) => host && (cellsOf(host)[column] ?? cellsOf(host).at(-1));
   const moves = {
-    ArrowLeft: () => stops(line)[column - 1],
-    ArrowRight: () => stops(line)[column + 1],
-    ArrowUp: () => under(line.previousElementSibling ?? next(-1, "lastElementChild")),
-    ArrowDown: () => under(line.nextElementSibling ?? next(1, "firstElementChild")),
-    PageUp: () => under(next(-1, "firstElementChild")),
-    PageDown: () => under(next(1, "firstElementChild")),
-    Home: () => drawn(bodies[0]).querySelector("button"),
-    End: () => stops(drawn(bodies.at(-1)).lastElementChild).at(-1),
+    ArrowLeft: () => cellsOf(line)[column - 1],
+    ArrowRight: () => cellsOf(line)[column + 1],
+    ArrowUp: () => sameColumn(line.previousElementSibling ?? next(-1, "lastElementChild")),
+    ArrowDown: () => sameColumn(line.nextElementSibling ?? next(1, "firstElementChild")),
+    PageUp: () => sameColumn(next(-1, "firstElementChild")),
+    PageDown: () => sameColumn(next(1, "firstElementChild")),
+    Home: () => ensureDrawn(bodies[0]).querySelector("button"),
+    End: () => cellsOf(ensureDrawn(bodies.at(-1)).lastElementChild).at(-1),
   };
   return key in moves ? (moves[key]() ?? cell) : null;
 }

@@ -1,4 +1,7 @@
-"""Puts the facts, the style and the script into one page that may load nothing else."""
+"""Builds the report as one HTML file, with its data, style and scripts inline.
+
+The page's Content Security Policy lists the hashes of the style and the script, so nothing else can run or load.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +14,13 @@ import msgspec
 
 from moorage_cli.report.facts import Facts
 
-# They share one scope, in this order.
+# These are joined into one script in this order, so each can use the others' top-level names without imports.
 _SCRIPTS = ("text.js", "details.js", "map.js", "panels.js", "main.js")
 
 
 def render(facts: Facts) -> str:
     style, script = _asset("style.css"), "\n".join(map(_asset, _SCRIPTS))
-    # Users' text is in the JSON alone. With no "<" in it, nothing there can end its element.
+    # User text appears only in this JSON. Escaping "<" means that no name can close the <script> element around it.
     data = msgspec.json.encode(facts).decode().replace("<", "\\u003c")
     return Template(_asset("page.html")).substitute(
         style=style, style_hash=_hash(style), script=script, script_hash=_hash(script), data=data

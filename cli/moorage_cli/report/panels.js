@@ -1,5 +1,6 @@
-// The headline figures, stranded capacity and pending pods.
+// The panels around the map: the headline figures above it, and stranded GPUs and pending pods beside it.
 
+// For each verdict on a group of pending pods: the badge's CSS class and its text.
 const VERDICTS = {
   refused: ["bad", "does not fit"],
   undecided: ["doubtful", "undecided"],
@@ -7,8 +8,8 @@ const VERDICTS = {
   unasked: ["doubtful", "not judged"],
   fits: ["good", "fits now"],
 };
-const MOST_STEPS = 8;
-const OPEN_AT_FIRST = 2;
+const MAX_STEPS = 8;
+const GROUPS_OPEN_AT_FIRST = 2;
 
 const podsIn = (groups) => sum(groups.map((group) => group.pods.length));
 
@@ -16,13 +17,13 @@ function drawFigures(counts) {
   const figure = (title, value, ...notes) => el("div.card", el("h2", title), el("strong", value), el("p.faint", notes));
   const withVerdict = (verdict) => podsIn(facts.pending.filter((group) => group.verdict === verdict));
   const verdicts = Object.keys(VERDICTS).filter(withVerdict);
-  const fitting = { refused: "cannot fit", fits: "could start" };
-  const pending = verdicts.map((each) => `${number(withVerdict(each))} ${fitting[each] ?? VERDICTS[each][1]}`);
+  const summaryWords = { refused: "cannot fit", fits: "could start" };
+  const pending = verdicts.map((key) => `${number(withVerdict(key))} ${summaryWords[key] ?? VERDICTS[key][1]}`);
   const holds = Object.entries(facts.holds).filter(([, count]) => count);
   const unused = counts.total - counts.used;
   const stranded = sum(Object.values(facts.stranded));
-  const use = figure("GPU use", counts.total ? percent(counts.used / counts.total) : "no GPUs", stack(counts));
-  const whole = el("span.faint", ` ${number(counts.used)} of ${counted(counts.total, "GPU")}`);
+  const use = figure("GPU use", counts.total ? percent(counts.used / counts.total) : "no GPUs", stateBar(counts));
+  const whole = el("span.faint", ` ${number(counts.used)} of ${pluralize(counts.total, "GPU")}`);
   if (counts.total) use.querySelector("strong").append(whole);
   byId("figures").append(
     use,
@@ -57,16 +58,16 @@ function drawStranded() {
   );
 }
 
-/** A reason is worded for several nodes. */
-function agreeing([nodes, text]) {
-  const singular = { have: "has", are: "is", do: "does", lack: "lacks", fail: "fails" };
-  return [nodes, nodes === 1 ? text.replace(/^(have|are|do|lack|fail)\b/, (verb) => singular[verb]) : text];
-}
-
+/** A bar for each reason why a pod does not fit, with the number of nodes that it rules out. */
 function funnel(steps) {
-  const rest = steps.slice(MOST_STEPS);
-  const others = rest.length ? [[sum(rest.map(([nodes]) => nodes)), `fail in ${counted(rest.length, "other way")}`]] : [];
-  return bars([...steps.slice(0, MOST_STEPS), ...others].map(agreeing), sum(steps.map(([nodes]) => nodes)));
+  const nodesIn = (some) => sum(some.map(([nodes]) => nodes));
+  const shown = steps.slice(0, MAX_STEPS);
+  const rest = steps.slice(MAX_STEPS);
+  if (rest.length) {
+    const verb = nodesIn(rest) === 1 ? "fails" : "fail";
+    shown.push([nodesIn(rest), `${verb} in ${pluralize(rest.length, "other way")}`]);
+  }
+  return bars(shown, nodesIn(steps));
 }
 
 function pendingGroup(group, index) {
@@ -81,15 +82,15 @@ function pendingGroup(group, index) {
     group.message && el("p", group.message),
     group.steps && funnel(group.steps),
     group.misses && el("details", el("summary.faint", "Nearest misses"), group.misses.map(miss)),
-    more && el("details", el("summary.faint", counted(group.pods.length, "pod")), someOf(group.pods, 200)),
+    more && el("details", el("summary.faint", pluralize(group.pods.length, "pod")), shortList(group.pods, 200)),
     group.gang && el("p.faint", "A gang: its members were judged together."),
   );
-  element.open = index < OPEN_AT_FIRST || group.verdict === "unasked";
+  element.open = index < GROUPS_OPEN_AT_FIRST || group.verdict === "unasked";
   return element;
 }
 
 function drawPending(groups) {
-  const how = "Each is judged alone. The bars count nodes.";
-  const note = groups.length ? how : facts.pending.length ? "None matches." : "None.";
+  const ifEmpty = facts.pending.length ? "None matches." : "None.";
+  const note = groups.length ? "Each is judged alone. The bars count nodes." : ifEmpty;
   byId("pending").replaceChildren(el("h2", "Pending pods"), el("p.faint", note), ...groups.map(pendingGroup));
 }

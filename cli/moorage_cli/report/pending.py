@@ -1,4 +1,8 @@
-"""Asks why each pending pod waits. Pods that placement cannot tell apart are asked about once."""
+"""Finds out why each pending pod does not fit, for the report page.
+
+It asks the server with Allocate, a dry run of scheduling. Pods that scheduling cannot tell apart, such as the
+replicas of a Deployment, form a group that needs only one call. A gang's pods are one group, and are sent together.
+"""
 
 # ruff: noqa: RUF012  # msgspec copies an empty default.
 from __future__ import annotations
@@ -9,114 +13,133 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from moorage._client import Client
-from moorage._errors import DeadlineExceeded, InvalidArgument, ResourceExhausted
+from moorage import Client, DeadlineExceeded, InvalidArgument, ResourceExhausted
 from moorage.v1 import decision_pb2 as pb
 from moorage.v1.snapshot_pb2 import POD_STATUS_HELD, POD_STATUS_PENDING, SnapshotResponse
-from moorage_cli.report.gpus import Record, natural
+from moorage_cli.gpus import PageStruct, natural_sort_key
+from moorage_cli.output.text import reason_for_node_count
 
 Json = dict[str, Any]
-Verdict = Literal["fits", "refused", "undecided", "error", "unasked"]
+PendingVerdict = Literal["fits", "refused", "undecided", "error", "unasked"]
 
-ASKING_SECONDS = 30
-_VERDICTS: dict[int, Verdict] = {
+TIME_LIMIT_SECONDS = 30
+_VERDICTS: dict[int, PendingVerdict] = {
     pb.OUTCOME_PLACED: "fits",
     pb.OUTCOME_ALREADY_PLACED: "fits",
     pb.OUTCOME_UNSCHEDULABLE: "refused",
     pb.OUTCOME_UNDECIDED: "undecided",
 }
-# What controllers and admission vary from one replica to the next.
-_REPLICA_KEYS = {
+# Labels and annotations that controllers set differently on each replica.
+_PER_REPLICA_KEYS = {
     "apps.kubernetes.io/pod-index",
     "batch.kubernetes.io/job-completion-index",
     "statefulset.kubernetes.io/pod-name",
 }
-_IDLE_CONTAINER_FIELDS = {"args", "command", "env", "envFrom", "volumeMounts"}
-_IDLE_VOLUMES = {"configMap", "downwardAPI", "emptyDir", "projected", "secret"}
+# These often differ between replicas too, and have no effect on scheduling.
+_IRRELEVANT_CONTAINER_FIELDS = {"args", "command", "env", "envFrom", "volumeMounts"}
+_IRRELEVANT_VOLUME_TYPES = {"configMap", "downwardAPI", "emptyDir", "projected", "secret"}
 
 
-class Waiting(Record):
-    """Pods that have one answer: that of the first."""
+class PendingGroup(PageStruct):
+    """Equivalent pending pods, with the server's answer for them."""
 
     pods: list[str]
-    verdict: Verdict
+    verdict: PendingVerdict
     gang: bool = False
     message: str = ""
     node: str = ""
+    """The node that they would get, if they fit."""
     steps: list[tuple[int, str]] = []
-    """How many nodes each rule ruled out."""
+    """The reasons why they do not fit, each with the number of nodes that it rules out."""
     misses: list[tuple[str, list[str]]] = []
-    """The nearest nodes, with all that fails there."""
+    """The nodes on which they come closest to fitting, each with all that fails there."""
 
 
-def survey(client: Client, state: SnapshotResponse, most: int) -> list[Waiting]:
-    """The largest groups first. After `most` questions, or when time is up, the rest are one group, unasked."""
-    found: list[Waiting] = []
+def explain_pending_pods(client: Client, snapshot: SnapshotResponse, limit: int) -> list[PendingGroup]:
+    """Asks about the largest groups first. After `limit` calls or the time limit, the rest form one "unasked" group."""
+
+    def largest_first(group: tuple[list[str], list[Json]]) -> tuple[int, list[str | int]]:
+        names, _ = group
+        return -len(names), natural_sort_key(names[0])
+
+    explained: list[PendingGroup] = []
     unasked: list[str] = []
-    groups = sorted(_groups(client, state), key=lambda group: (-len(group[0]), natural(group[0][0])))
-    deadline = time.monotonic() + ASKING_SECONDS
+    groups = sorted(_equivalent_pods(client, snapshot), key=largest_first)
+    deadline = time.monotonic() + TIME_LIMIT_SECONDS
     for names, pods in groups:
-        if len(found) < most and time.monotonic() < deadline:
-            found.append(_ask(client, names, pods))
+        if len(explained) < limit and time.monotonic() < deadline:
+            explained.append(_explain_group(client, names, pods))
         else:
             unasked += names
-    found.sort(key=lambda each: each.verdict == "fits")
-    return [*found, Waiting(unasked, "unasked")] if unasked else found
+    # The groups that do not fit are shown first.
+    explained.sort(key=lambda group: group.verdict == "fits")
+    return [*explained, PendingGroup(unasked, "unasked")] if unasked else explained
 
 
-def _groups(client: Client, state: SnapshotResponse) -> Iterator[tuple[list[str], list[Json]]]:
-    """The pending pods of each group, and the manifests to ask with: one of them, or a gang's unbound members."""
-    pending = {(pod.namespace, pod.name) for pod in state.pods if pod.status == POD_STATUS_PENDING}
-    unbound = pending | {(pod.namespace, pod.name) for pod in state.pods if pod.status == POD_STATUS_HELD}
-    allocated = {(claim.namespace, claim.name) for claim in state.claims if claim.allocation_json}
+def _equivalent_pods(client: Client, snapshot: SnapshotResponse) -> Iterator[tuple[list[str], list[Json]]]:
+    """For each group: the names of its pending pods, and the manifests to send (one, or a gang's unbound members)."""
+    pending = {(pod.namespace, pod.name) for pod in snapshot.pods if pod.status == POD_STATUS_PENDING}
+    unbound = pending | {(pod.namespace, pod.name) for pod in snapshot.pods if pod.status == POD_STATUS_HELD}
+    allocated = {(claim.namespace, claim.name) for claim in snapshot.claims if claim.allocation_json}
     for namespace in sorted({namespace for namespace, _ in pending}):
-        alike: dict[str, list[Json]] = defaultdict(list)
+        by_key: dict[str, list[Json]] = defaultdict(list)
         for stored in client.list_objects("Pod", namespace=namespace):
             pod = json.loads(stored.text)
             if (namespace, _name(pod)) in unbound:
-                alike[json.dumps(_likeness(pod, namespace, allocated), sort_keys=True)].append(pod)
-        for pods in alike.values():
-            pods.sort(key=lambda pod: natural(_name(pod)))
+                by_key[json.dumps(_equivalence_key(pod, namespace, allocated), sort_keys=True)].append(pod)
+        for pods in by_key.values():
+            pods.sort(key=lambda pod: natural_sort_key(_name(pod)))
             if waiting := [pod for pod in pods if (namespace, _name(pod)) in pending]:
-                yield [f"{namespace}/{_name(pod)}" for pod in waiting], pods if _gang(pods[0]) else waiting[:1]
+                yield (
+                    [f"{namespace}/{_name(pod)}" for pod in waiting],
+                    pods if _scheduling_group(pods[0]) else waiting[:1],
+                )
 
 
-def _likeness(pod: Json, namespace: str, allocated: set[tuple[str, str]]) -> object:
-    if gang := _gang(pod):
+def _equivalence_key(pod: Json, namespace: str, allocated_claims: set[tuple[str, str]]) -> object:
+    """The parts of a pod that can affect where it fits. Pods with equal keys get the same answer."""
+    if gang := _scheduling_group(pod):
         return gang
     spec, status = _without(pod["spec"], {"hostname"}), pod.get("status") or {}
     for field in ("containers", "initContainers"):
-        spec[field] = [_without(each, _IDLE_CONTAINER_FIELDS) for each in spec.get(field) or ()]
-    spec["volumes"] = [each for each in spec.get("volumes") or () if not _IDLE_VOLUMES.intersection(each)]
-    made = [*(status.get("resourceClaimStatuses") or ()), status.get("extendedResourceClaimStatus") or {}]
-    has_its_own = any((namespace, each.get("resourceClaimName")) in allocated for each in made) or any(
-        "ephemeral" in volume for volume in spec["volumes"]
-    )
-    marks = [_without(pod["metadata"].get(field) or {}, _REPLICA_KEYS) for field in ("labels", "annotations")]
-    return [spec, marks, len(made), "deletionTimestamp" in pod["metadata"], _name(pod) if has_its_own else ""]
+        spec[field] = [_without(container, _IRRELEVANT_CONTAINER_FIELDS) for container in spec.get(field) or ()]
+    spec["volumes"] = [volume for volume in spec.get("volumes") or () if _IRRELEVANT_VOLUME_TYPES.isdisjoint(volume)]
+    metadata = [_without(pod["metadata"].get(field) or {}, _PER_REPLICA_KEYS) for field in ("labels", "annotations")]
+    generated_claims = [*(status.get("resourceClaimStatuses") or ()), status.get("extendedResourceClaimStatus") or {}]
+    # An allocated claim or an ephemeral volume of its own can tie a pod to nodes that its replicas are not tied to.
+    has_own_claim = any((namespace, claim.get("resourceClaimName")) in allocated_claims for claim in generated_claims)
+    has_own_volume = any("ephemeral" in volume for volume in spec["volumes"])
+    own_name = _name(pod) if has_own_claim or has_own_volume else ""
+    return [spec, metadata, len(generated_claims), "deletionTimestamp" in pod["metadata"], own_name]
 
 
-def _ask(client: Client, names: list[str], pods: list[Json]) -> Waiting:
-    gang = bool(_gang(pods[0]))
+def _explain_group(client: Client, names: list[str], pods: list[Json]) -> PendingGroup:
+    gang = bool(_scheduling_group(pods[0]))
     try:
         decisions = client.allocate(pods).decisions
     except (InvalidArgument, ResourceExhausted) as error:
-        return Waiting(names, "error", gang, str(error))
+        return PendingGroup(names, "error", gang=gang, message=str(error))
     except DeadlineExceeded as error:
-        return Waiting(names, "undecided", gang, str(error))
-    decision = next((each for each in decisions if _VERDICTS.get(each.outcome) != "fits"), decisions[0])
-    steps = [(reason.nodes, reason.message) for reason in decision.reasons if reason.nodes]
-    about_the_pod = "; ".join(reason.message for reason in decision.reasons if not reason.nodes)
+        return PendingGroup(names, "undecided", gang=gang, message=str(error))
+    not_placed = [decision for decision in decisions if _VERDICTS.get(decision.outcome) != "fits"]
+    decision = not_placed[0] if not_placed else decisions[0]
+    steps = [
+        (reason.nodes, reason_for_node_count(reason.nodes, reason.message))
+        for reason in decision.reasons
+        if reason.nodes
+    ]
+    pod_message = "; ".join(reason.message for reason in decision.reasons if not reason.nodes)
     misses = [(miss.node, [failure.message for failure in miss.failures]) for miss in decision.near_misses]
-    message = about_the_pod if decision.reasons else decision.message
-    return Waiting(names, _VERDICTS.get(decision.outcome, "error"), gang, message, decision.node, steps, misses)
+    message = pod_message if decision.reasons else decision.message
+    verdict = _VERDICTS.get(decision.outcome, "error")
+    return PendingGroup(names, verdict, gang=gang, message=message, node=decision.node, steps=steps, misses=misses)
 
 
 def _name(pod: Json) -> str:
     return str(pod["metadata"]["name"])
 
 
-def _gang(pod: Json) -> object:
+def _scheduling_group(pod: Json) -> object:
     return pod["spec"].get("schedulingGroup")
 
 

@@ -1,4 +1,15 @@
-"""The Moorage client. What `__all__` lists, and the messages in `moorage.v1`, are the whole public surface."""
+"""The Python client of Moorage. The public interface is the names in `__all__` and the messages in `moorage.v1`.
+
+- `_client` and `_async_client` are the blocking and the asyncio client. They share all the modules below.
+- `_calls` and `_planning_calls` build the request of each RPC, and `_arguments` converts single arguments.
+- `_manifests` turns dicts, text and files into text to send. `_batches` splits it if it is too large for one request.
+- `_connection` opens the gRPC channels, and `_retries` decides when a failed call is tried again.
+- `_call_state` keeps track of calls that take several messages: a large Apply, a Sync and a Watch.
+- `_lease` renews a reservation in the background.
+- `_errors` has the exceptions, and `_error_source` finds the file that a server's error is about.
+
+This package is also installed alone, as `moorage-client`, so it imports no library but grpcio, protobuf and msgspec.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -47,7 +58,7 @@ if TYPE_CHECKING:
     from moorage._manifests import Manifests
 else:
     # Importing gRPC takes longer than all the rest of `moorage --help`, so these load on first use.
-    _HOMES = {
+    _LAZY_MODULES = {
         "AsyncClient": "_async_client",
         "AsyncLease": "_lease",
         "AsyncSyncSession": "_async_client",
@@ -59,9 +70,9 @@ else:
     }
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _LAZY_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

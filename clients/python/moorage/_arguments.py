@@ -1,4 +1,8 @@
-"""From the plain values that callers write to the parts of a request."""
+"""Converts the plain Python values that callers pass, such as "ml/trainer" or 30.0, into parts of protobuf requests.
+
+The request builders in `_calls` and `_planning_calls` use these. A bad value raises InvalidArgument, which names the
+argument (`field`), before anything is sent.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,9 @@ from typing import Literal, Protocol, TypedDict, TypeVar
 from google.protobuf.descriptor import EnumDescriptor
 from google.protobuf.duration_pb2 import Duration
 
-from moorage._batches import LARGEST_MESSAGE, size_of
+from moorage._batches import MAX_REQUEST_BYTES, request_size
 from moorage._errors import InvalidArgument
-from moorage._manifests import Source, to_message
+from moorage._manifests import ManifestText, to_message
 from moorage.v1.common_pb2 import ObjectRef, Position
 from moorage.v1.decision_pb2 import Demand, DeviceChoice, Gang, NodeNames, Policy
 
@@ -19,11 +23,14 @@ T = TypeVar("T")
 
 Seconds = float | timedelta
 PodName = str | ObjectRef
-"""As text: "namespace/name", or "name" in the namespace "default"."""
+"""A string is "namespace/name", or just "name" for a pod in the namespace "default"."""
 
 
-class Positioned(Protocol):
-    """A Position, or any response."""
+class HasPosition(Protocol):
+    """A point in a cluster's sequence of commits: a Position message, or any response, since all have these fields.
+
+    `revision` counts the commits. `history` changes when the store is rolled back and revisions are used again.
+    """
 
     @property
     def revision(self) -> int: ...
@@ -32,7 +39,9 @@ class Positioned(Protocol):
     def history(self) -> str: ...
 
 
-class DemandOptions(TypedDict, total=False):
+class DemandKeywords(TypedDict, total=False):
+    """The keyword arguments of every call that places pods. They become the fields of a Demand message."""
+
     nodes: str | Iterable[str] | None
     policy: Literal["spread", "pack", "least-fragmentation"] | Policy.ValueType | None
     gang: bool
@@ -43,17 +52,19 @@ class DemandOptions(TypedDict, total=False):
     allocation_as_json: bool
 
 
-class ReserveOptions(DemandOptions, total=False):
+class ReserveKeywords(DemandKeywords, total=False):
+    """The keyword arguments of `reserve` and `lease`."""
+
     ttl: Seconds | None
     owner: str
     request_id: str
-    if_position: Positioned | None
+    if_position: HasPosition | None
     replace: str
     victims: PodName | Iterable[PodName]
 
 
 def demand(
-    texts: list[Source],
+    texts: list[ManifestText],
     *,
     nodes: str | Iterable[str] | None = None,
     policy: str | int | None = None,
@@ -64,30 +75,35 @@ def demand(
     devices: Iterable[DeviceChoice] = (),
     allocation_as_json: bool = False,
 ) -> Demand:
-    if sum(map(size_of, texts)) > LARGEST_MESSAGE:
+    """Builds a Demand: the manifests of the pods to place, with the options for placing them."""
+    if sum(map(request_size, texts)) > MAX_REQUEST_BYTES:
         raise InvalidArgument("manifests: a demand takes at most 64 MiB; ask for fewer pods at a time")
-    together = Gang(topology_key=topology_key, min_count=count("min_count", min_count), join_reservation_id=join)
+    gang_message = Gang(topology_key=topology_key, min_count=count("min_count", min_count), join_reservation_id=join)
     return Demand(
         manifests=map(to_message, texts),
-        nodes=None if nodes is None else NodeNames(names=listed(nodes)),
+        nodes=None if nodes is None else NodeNames(names=as_list(nodes)),
         policy=Policy.ValueType(0 if policy is None else enum_value(Policy.DESCRIPTOR, "policy", policy)),
-        gang=together if gang or topology_key or min_count or join else None,
+        gang=gang_message if gang or topology_key or min_count or join else None,
         devices=devices,
         allocation_as_json=allocation_as_json,
     )
 
 
-def listed(given: T | Iterable[T]) -> list[T]:
-    """A lone string is one name, not a list of letters."""
+def as_list(given: T | Iterable[T]) -> list[T]:
+    """Wraps a single value in a list. A string counts as a single value."""
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
-def some(field: str, given: T | Iterable[T] | None) -> list[T]:
-    """For a field where the API takes no entries to mean all: a filter that matched nothing must not be widened."""
-    chosen: list[T] = [] if given is None else listed(given)
-    if given is not None and not chosen:
+def non_empty_list(field: str, given: T | Iterable[T] | None) -> list[T]:
+    """Like `as_list`, for a filter in which the API takes an empty list to mean "everything".
+
+    Only None means everything here. An empty list is refused, because it usually comes from a search that found
+    nothing, and sending it would, for example, release all of a reservation's pods.
+    """
+    values: list[T] = [] if given is None else as_list(given)
+    if given is not None and not values:
         raise InvalidArgument(f"{field}: is empty; name at least one, or pass None for all")
-    return chosen
+    return values
 
 
 def pod_ref(pod: PodName) -> ObjectRef:
@@ -103,7 +119,7 @@ def object_ref(given: str | ObjectRef) -> ObjectRef:
     return ObjectRef(kind=parts[0], namespace=parts[1] if len(parts) == 3 else "", name=parts[-1])
 
 
-def position(given: Positioned | None) -> Position | None:
+def position(given: HasPosition | None) -> Position | None:
     return None if given is None else Position(revision=given.revision, history=given.history)
 
 
@@ -125,7 +141,7 @@ def count(field: str, given: int) -> int:
 
 
 def enum_value(enum: EnumDescriptor, field: str, given: str | int) -> int:
-    """Takes a number, or a name without its prefix: "least-fragmentation" for POLICY_LEAST_FRAGMENTATION."""
+    """The number of an enum value that is given as a number, or as a name from `enum_names`."""
     if isinstance(given, int):
         return given
     names = enum_names(enum)
@@ -135,6 +151,7 @@ def enum_value(enum: EnumDescriptor, field: str, given: str | int) -> int:
 
 
 def enum_names(enum: EnumDescriptor) -> dict[str, int]:
+    """An enum's numbers by short name, such as "least-fragmentation" for POLICY_LEAST_FRAGMENTATION."""
     unspecified, *values = enum.values
     prefix = unspecified.name.removesuffix("UNSPECIFIED")
     return {value.name.removeprefix(prefix).lower().replace("_", "-"): value.number for value in values}

@@ -1,4 +1,7 @@
-"""The asyncio client."""
+"""`AsyncClient`, the asyncio client of Moorage's gRPC API. `_client` has the same with blocking calls.
+
+Most methods are made from the request builders in `_calls` and `_planning_calls`, which also document them.
+"""
 
 from __future__ import annotations
 
@@ -12,83 +15,87 @@ from typing import Any, Concatenate, ParamSpec, Self, Unpack
 import grpc
 
 from moorage import _calls as calls
-from moorage import _plans as plans
-from moorage import _scale_up
-from moorage._arguments import Positioned, ReserveOptions
-from moorage._batches import batches
-from moorage._calls import Call, ItemT, Listing, ResponseT
-from moorage._connection import Attempts, Connection, Options, translate
+from moorage import _planning_calls as planning_calls
+from moorage._arguments import HasPosition, ReserveKeywords
+from moorage._batches import split_into_batches
+from moorage._call_state import BatchedApply, ProgressCallback, WatchCursor, add_sync_response
+from moorage._calls import ItemT, PagedCall, PreparedCall, ResponseT
+from moorage._connection import BaseClient, ChannelOptions
 from moorage._errors import error_for
-from moorage._lease import AsyncLease, leased_async
-from moorage._manifests import Manifests, sources
-from moorage._sequences import Load, Progress, WatchCursor, add_sync_step
+from moorage._lease import AsyncLease, open_async_lease
+from moorage._manifests import Manifests, read_manifests
+from moorage._retries import CallAttempts, to_moorage_error
 from moorage.v1.cluster_pb2 import ApplyResponse, SyncResponse, WatchResponse
 
 P = ParamSpec("P")
 
 
-def _sent(
-    build: Callable[P, Call[ResponseT]],
+def _rpc_method(
+    build: Callable[P, PreparedCall[ResponseT]],
 ) -> Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, ResponseT]]:
+    """Makes a client method from a request builder. The method sends the request and returns the response."""
+
     async def method(self: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> ResponseT:
         return await self._send(build(*args, **kwargs))
 
-    return calls.documented_as(build, method)
+    return calls.copy_signature_and_doc(build, method)
 
 
-def _paged(build: Callable[P, Listing[ItemT]]) -> Callable[Concatenate[AsyncClient, P], AsyncIterator[ItemT]]:
+def _paged_method(build: Callable[P, PagedCall[ItemT]]) -> Callable[Concatenate[AsyncClient, P], AsyncIterator[ItemT]]:
+    """Makes a client method from a request builder. The method yields the items of one page after another."""
+
     async def method(self: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[ItemT]:
-        listing = build(*args, **kwargs)
+        paged = build(*args, **kwargs)
         while True:
-            page = await self._send(listing.call)
-            for item in getattr(page, listing.field):
+            page = await self._send(paged.call)
+            for item in getattr(page, paged.field):
                 yield item
             if not page.next_page_token:
                 return
-            listing.call.request.page_token = page.next_page_token
+            paged.call.request.page_token = page.next_page_token
 
-    return calls.documented_as(build, method)
+    return calls.copy_signature_and_doc(build, method)
 
 
-class AsyncClient(Connection[grpc.aio.Channel]):
+class AsyncClient(BaseClient[grpc.aio.Channel]):
     """`Client` for asyncio, with the same methods. Make it inside the event loop that uses it."""
 
-    allocate = _sent(calls.allocate)
-    reserve = _sent(calls.reserve)
-    confirm = _sent(calls.confirm)
-    release = _sent(calls.release)
-    renew = _sent(calls.renew)
-    recheck = _sent(calls.recheck)
-    scale_up = _sent(_scale_up.scale_up)
-    drain = _sent(plans.drain)
-    preempt = _sent(plans.preempt)
-    headroom = _sent(plans.headroom)
-    list_reservations = _paged(calls.list_reservations)
-    delete = _sent(calls.delete)
-    snapshot = _sent(calls.snapshot)
-    list_objects = _paged(calls.list_objects)
-    configure = _sent(calls.configure)
-    describe = _sent(calls.describe)
-    heartbeat = _sent(calls.heartbeat)
-    list_clusters = _sent(calls.list_clusters)
+    allocate = _rpc_method(calls.allocate)
+    reserve = _rpc_method(calls.reserve)
+    confirm = _rpc_method(calls.confirm)
+    release = _rpc_method(calls.release)
+    renew = _rpc_method(calls.renew)
+    recheck = _rpc_method(calls.recheck)
+    scale_up = _rpc_method(planning_calls.scale_up)
+    drain = _rpc_method(planning_calls.drain)
+    preempt = _rpc_method(planning_calls.preempt)
+    headroom = _rpc_method(planning_calls.headroom)
+    list_reservations = _paged_method(calls.list_reservations)
+    delete = _rpc_method(calls.delete)
+    snapshot = _rpc_method(calls.snapshot)
+    list_objects = _paged_method(calls.list_objects)
+    configure = _rpc_method(calls.configure)
+    describe = _rpc_method(calls.describe)
+    heartbeat = _rpc_method(calls.heartbeat)
+    list_clusters = _rpc_method(calls.list_clusters)
 
-    async def apply(self, manifests: Manifests, *, progress: Progress | None = None) -> ApplyResponse:
-        """Creates or replaces objects: atomically up to 16 MiB, and beyond that in several requests, in order."""
-        # Reading and cutting a large dump would hold up the loop, and with it the renewal of leases.
-        load = await asyncio.to_thread(Load, manifests, progress)
-        with load.telling_how_far():
-            for call in load.calls():
-                load.add(await self._send(call))
-        return load.total
+    async def apply(self, manifests: Manifests, *, progress: ProgressCallback | None = None) -> ApplyResponse:
+        """Creates or replaces objects. Up to 16 MiB is applied atomically, and more in several requests, in order."""
+        # Reading and splitting large files would block the event loop, and so delay the renewal of leases.
+        batched = await asyncio.to_thread(BatchedApply, manifests, progress)
+        with batched.noting_partial_success():
+            for call in batched.calls():
+                batched.add(await self._send(call))
+        return batched.total
 
     @asynccontextmanager
-    async def lease(self, manifests: Manifests, **options: Unpack[ReserveOptions]) -> AsyncIterator[AsyncLease]:
-        """Reserves, renews in the background, and on leaving releases whatever was not confirmed."""
-        async with leased_async(self, manifests, options) as held:
-            yield held
+    async def lease(self, manifests: Manifests, **options: Unpack[ReserveKeywords]) -> AsyncIterator[AsyncLease]:
+        """Reserves, and renews the reservation in the background. Leaving the block releases the unconfirmed pods."""
+        async with open_async_lease(self._send, manifests, options) as lease:
+            yield lease
 
-    async def watch(self, after: Positioned | None = None) -> AsyncGenerator[WatchResponse, None]:
-        """Every commit after a position, each whole and once, across lost connections, until the client is closed.
+    async def watch(self, after: HasPosition | None = None) -> AsyncGenerator[WatchResponse, None]:
+        """Yields each commit after a position exactly once, reconnecting if needed, until the client is closed.
 
         Without a position, the first response has no events and says where the watch starts.
         """
@@ -97,7 +104,7 @@ class AsyncClient(Connection[grpc.aio.Channel]):
             stream, failure = cursor.open(), None
             try:
                 async for part in stream:
-                    if commit := cursor.take(part):
+                    if commit := cursor.add_part(part):
                         yield commit
             except grpc.RpcError as error:
                 failure = error
@@ -107,24 +114,24 @@ class AsyncClient(Connection[grpc.aio.Channel]):
             finally:
                 stream.cancel()
             if self._channels:
-                await asyncio.sleep(cursor.pause_after(failure))
+                await asyncio.sleep(cursor.retry_delay(failure))
 
     @asynccontextmanager
     async def sync(self, kinds: str | Iterable[str], *, timeout: float = 3600.0) -> AsyncIterator[AsyncSyncSession]:
-        """Replaces everything of some kinds. List the source inside the block, and `add` all of it.
+        """Replaces all stored objects of some kinds. Inside the block, list the current objects and `add` them all.
 
-        Leaving the block deletes what was not added. Leaving it by an exception deletes nothing.
+        Leaving the block deletes the stored objects that were not added. Leaving it by an exception deletes nothing.
         """
         begin = calls.sync_begin(self._cluster, kinds)
         session = await _begin_sync(begin, self._attempts(begin, timeout))
         try:
             yield session
-            await session._step(calls.sync_finish())
+            await session._send_step(calls.sync_finish())
         finally:
             session._close()
 
     async def close(self) -> None:
-        for channel in self._take_channels():
+        for channel in self._mark_closed():
             await channel.close(None)
 
     async def __aenter__(self) -> Self:
@@ -133,79 +140,81 @@ class AsyncClient(Connection[grpc.aio.Channel]):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _open(self, target: str, credentials: grpc.ChannelCredentials | None, options: Options) -> grpc.aio.Channel:
+    def _open(
+        self, target: str, credentials: grpc.ChannelCredentials | None, options: ChannelOptions
+    ) -> grpc.aio.Channel:
         if credentials is None:
             return grpc.aio.insecure_channel(target, options)
         return grpc.aio.secure_channel(target, credentials, options)
 
-    async def _send(self, call: Call[ResponseT]) -> ResponseT:
-        """The parts of a streamed answer are merged."""
-        attempts = self._attempts(call)
+    async def _send(self, call: PreparedCall[ResponseT], max_timeout: float = math.inf) -> ResponseT:
+        """Sends a call, with retries, and merges a streamed response. `max_timeout` shortens the client's timeout."""
+        attempts = self._attempts(call, min(self._timeout, max_timeout))
         while True:
             answer = attempts.start()
             try:
                 if isinstance(answer, grpc.aio.UnaryUnaryCall):
                     response: ResponseT = await answer
                     return response
-                whole = call.response()
+                merged = call.response()
                 async for part in answer:
-                    whole.MergeFrom(part)
-                return whole
+                    merged.MergeFrom(part)
+                return merged
             except grpc.RpcError as error:
-                await asyncio.sleep(attempts.pause_after(error))
+                await asyncio.sleep(attempts.retry_delay(error))
 
 
 class AsyncSyncSession:
-    """A Sync that has begun. `AsyncClient.sync` makes it."""
+    """An open Sync stream, through which the caller sends every object that exists. `AsyncClient.sync` makes it."""
 
-    def __init__(self, attempts: Attempts[Any]) -> None:
+    def __init__(self, attempts: CallAttempts) -> None:
         self.total = SyncResponse()
-        """The sum of the answers so far."""
+        """The counts of all the responses so far, added up."""
         self._stream = attempts.start()
 
     async def add(self, manifests: Manifests) -> None:
-        """Applies some of the objects that exist. If it fails, the sync can no longer finish."""
+        """Creates or replaces some of the objects. If this fails, the sync can no longer finish."""
         try:
-            for batch in await asyncio.to_thread(lambda: batches(sources(manifests))):
-                await self._step(calls.sync_page(batch))
+            for batch in await asyncio.to_thread(lambda: split_into_batches(read_manifests(manifests))):
+                await self._send_step(calls.sync_page(batch))
         except BaseException:
             self._close()
             raise
 
-    async def _exchange(self, call: Call[SyncResponse]) -> None:
+    async def _write_and_read(self, call: PreparedCall[SyncResponse]) -> None:
         if self._stream.cancelled():
             raise error_for("CANCELLED", "the sync was abandoned; begin it again")
-        # On a stream that has failed, it is the read that tells why.
+        # If the stream has failed, the write gives no reason. The read below raises the real error.
         with suppress(asyncio.InvalidStateError):
             await self._stream.write(call.request)
         answer = await self._stream.read()
-        add_sync_step(self.total, answer if isinstance(answer, SyncResponse) else None)
+        add_sync_response(self.total, answer if isinstance(answer, SyncResponse) else None)
 
-    async def _step(self, call: Call[SyncResponse]) -> None:
+    async def _send_step(self, call: PreparedCall[SyncResponse]) -> None:
         try:
-            await self._exchange(call)
+            await self._write_and_read(call)
         except grpc.RpcError as error:
-            raise translate(error, call) from error
+            raise to_moorage_error(error, call) from error
 
     def _close(self) -> None:
         self._stream.cancel()
 
 
-async def _begin_sync(begin: Call[SyncResponse], attempts: Attempts[Any]) -> AsyncSyncSession:
-    """Only the beginning can be retried: later, the source would have to be listed again."""
+async def _begin_sync(begin: PreparedCall[SyncResponse], attempts: CallAttempts) -> AsyncSyncSession:
+    """Opens the stream, with retries. Later messages are not retried, since the caller would have to list again."""
     while True:
         session = AsyncSyncSession(attempts)
         try:
-            await session._exchange(begin)
+            await session._write_and_read(begin)
             return session
         except BaseException as error:
             session._close()
             if not isinstance(error, grpc.RpcError):
                 raise
-            await asyncio.sleep(attempts.pause_after(error))
+            await asyncio.sleep(attempts.retry_delay(error))
 
 
 def _is_cancelling() -> bool:
-    """gRPC raises CancelledError both for a cancelled task and for a call whose channel was closed."""
+    """Whether the current task was cancelled. gRPC also raises CancelledError when a call's channel is closed."""
     task = asyncio.current_task()
     return task is not None and task.cancelling() > 0

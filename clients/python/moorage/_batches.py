@@ -1,7 +1,8 @@
-"""Cuts a large load into requests that a worker accepts.
+"""Splits manifests that are too large for one Apply or Sync request into batches that the server accepts.
 
-Text is cut between objects and never built into values. So numbers and YAML's types reach the worker as they were
-written, the work is linear in the size, and an alias bomb stays as small as it came.
+Text is split between objects: first between JSON values or YAML documents, then between the items of a List. It is
+never parsed into values and written out again. So numbers and YAML types reach the server exactly as they were
+written, the work is linear in the size, and YAML aliases that would expand enormously are never expanded.
 """
 
 from __future__ import annotations
@@ -16,17 +17,20 @@ from typing import TypeVar
 import msgspec
 
 from moorage._errors import InvalidArgument
-from moorage._manifests import Source
+from moorage._manifests import ManifestText
 
-LARGEST_MESSAGE = 64 * 2**20 - 2**16
-LARGEST_ATOMIC = 16 * 2**20
-MOST_OBJECTS = 100_000
+MAX_REQUEST_BYTES = 64 * 2**20 - 2**16
+"""The server's limit for one message, less some room for the request's other fields."""
+# Input within both of these limits is sent as one request.
+MAX_ATOMIC_BYTES = 16 * 2**20
+MAX_ATOMIC_OBJECTS = 100_000
+# Larger input is split into batches of about this size.
 BATCH_BYTES = 4 * 2**20
 BATCH_OBJECTS = 20_000
 
 _TextT = TypeVar("_TextT", bound=str)
 
-# Each starts with the line break before it, which the engine finds many times faster than it tries `^`.
+# These four patterns start with a line break, which the regex engine finds many times faster than it tries `^`.
 _DOCUMENT_START = re.compile(r"\n(?:%.*\n){0,16}+---(?=\s)")
 _LIST_KIND = re.compile(r"""\n["']?kind["']? *: +["']?\w*List\b""")
 _ITEMS_KEY = re.compile(r"""\n["']?items["']? *:[ \t]*(?:#.*)?\r?\n(?:[ \t]*(?:#.*)?\r?\n)*+(?=( *)-\s)""")
@@ -35,67 +39,76 @@ _ANCHOR_OR_ALIAS = re.compile(r"([&*])([-\w]+)")
 _SPACE = re.compile(r"\s*")
 
 
-def batches(sources: list[Source]) -> list[list[Source]]:
-    """One batch if everything fits comfortably, so that it is applied atomically."""
-    if sum(map(size_of, sources)) <= LARGEST_ATOMIC and sum(map(_most_objects, sources)) <= MOST_OBJECTS:
-        return [sources]
-    pieces = [Source(piece, source.name) for source in sources for piece in _cut(str(source))]
+def split_into_batches(texts: list[ManifestText]) -> list[list[ManifestText]]:
+    """The texts of each request. Input within the atomic limits stays one batch, so that it is applied atomically."""
+    if sum(map(request_size, texts)) <= MAX_ATOMIC_BYTES and sum(map(_estimate_objects, texts)) <= MAX_ATOMIC_OBJECTS:
+        return [texts]
+    pieces = [ManifestText(piece, source.name) for source in texts for piece in _split_text(str(source))]
     for piece in pieces:
-        if size_of(piece) > LARGEST_MESSAGE:
+        if request_size(piece) > MAX_REQUEST_BYTES:
             raise InvalidArgument(
-                f"{piece.name or 'manifests'}: {size_of(piece) >> 20} MiB of it cannot be cut into requests of 64 MiB; "
+                f"{piece.name or 'manifests'}: {request_size(piece) >> 20} MiB of it "
+                "cannot be cut into requests of 64 MiB; "
                 "write it as JSON, as several documents, or as a block-style List whose items share no anchors"
             )
-    return list(_grouped(pieces))
+    return list(_group_into_batches(pieces))
 
 
-def size_of(text: str) -> int:
-    """With the few bytes that frame it in a request."""
+def request_size(text: str) -> int:
+    """The bytes that a text takes in a request, including about ten for protobuf's framing."""
     return (len(text) if text.isascii() else len(text.encode(errors="replace"))) + 10
 
 
-def _most_objects(text: str) -> int:
+def _estimate_objects(text: str) -> int:
+    """An upper bound on the number of objects in a text, since every object has a `metadata` key."""
     return text.count("metadata")
 
 
 def _is_small(text: str) -> bool:
-    return size_of(text) <= BATCH_BYTES and _most_objects(text) <= BATCH_OBJECTS
+    return request_size(text) <= BATCH_BYTES and _estimate_objects(text) <= BATCH_OBJECTS
 
 
-def _grouped(texts: Iterable[_TextT]) -> Iterator[list[_TextT]]:
+def _group_into_batches(texts: Iterable[_TextT]) -> Iterator[list[_TextT]]:
+    """Groups neighbouring texts up to the batch limits. A text that is over the limits forms a group alone."""
     group: list[_TextT] = []
     size = objects = 0
     for text in texts:
-        own_size, own_objects = size_of(text), _most_objects(text)
-        if group and (size + own_size > BATCH_BYTES or objects + own_objects > BATCH_OBJECTS):
+        text_size, text_objects = request_size(text), _estimate_objects(text)
+        if group and (size + text_size > BATCH_BYTES or objects + text_objects > BATCH_OBJECTS):
             yield group
             group, size, objects = [], 0, 0
         group.append(text)
-        size, objects = size + own_size, objects + own_objects
+        size, objects = size + text_size, objects + text_objects
     if group:
         yield group
 
 
-def _cut(text: str) -> Iterable[str]:
+def _split_text(text: str) -> Iterable[str]:
+    """Splits one text into valid JSON or YAML texts that are each within the batch limits, as far as possible."""
     if _is_small(text):
         return [text]
-    if values := json_values(text):
-        return _regrouped(values, "\n", _cut_json)
+    if values := _json_values(text):
+        return _join_documents(values, "\n", _split_json_list)
     starts = [match.start() for match in _DOCUMENT_START.finditer("\n" + text)]
-    return _regrouped(_slices(text, starts), "", _cut_yaml)
+    return _join_documents(_split_at(text, starts), "", _split_yaml_list)
 
 
-def _regrouped(documents: list[str], separator: str, cut: Callable[[str], list[str]]) -> Iterator[str]:
-    for group in _grouped(documents):
-        yield from cut(group[0]) if len(group) == 1 and not _is_small(group[0]) else [separator.join(group)]
+def _join_documents(documents: list[str], separator: str, split_list: Callable[[str], list[str]]) -> Iterator[str]:
+    """Joins small documents into texts of batch size. A document that is too large goes through `split_list`."""
+    for group in _group_into_batches(documents):
+        if len(group) == 1 and not _is_small(group[0]):
+            yield from split_list(group[0])
+        else:
+            yield separator.join(group)
 
 
-def _slices(text: str, cuts: list[int]) -> list[str]:
-    return [text[start:end] for start, end in pairwise([0, *cuts, len(text)]) if start < end]
+def _split_at(text: str, offsets: list[int]) -> list[str]:
+    return [text[start:end] for start, end in pairwise([0, *offsets, len(text)]) if start < end]
 
 
-def json_values(text: str) -> list[str]:
-    """The JSON values that the text consists of. Empty if it is anything else."""
+def _json_values(text: str) -> list[str]:
+    """The text of each JSON value, if the text is one or several JSON values in a row. Otherwise an empty list."""
+    # msgspec checks the usual case of a single value quickly. Only `json` can find where each of several ends.
     try:
         msgspec.json.decode(text, type=msgspec.Raw)
     except (ValueError, RecursionError):
@@ -112,51 +125,58 @@ def json_values(text: str) -> list[str]:
     return values
 
 
-def _cut_json(text: str) -> list[str]:
+def _split_json_list(text: str) -> list[str]:
+    """Splits a JSON array or Kubernetes List into several with fewer items. Anything else is left whole."""
     try:
-        found = msgspec.json.decode(text, type=dict[str, msgspec.Raw] | list[msgspec.Raw])
-        if isinstance(found, list):
-            items, head, tail = found, "[", "]"
-        elif bytes(found["kind"]).endswith(b'List"'):
-            items = msgspec.json.decode(found.pop("items"), type=list[msgspec.Raw])
-            head, tail = msgspec.json.encode(found).decode()[:-1] + ',"items":[', "]}"
+        document = msgspec.json.decode(text, type=dict[str, msgspec.Raw] | list[msgspec.Raw])
+        if isinstance(document, list):
+            items, head, tail = document, "[", "]"
+        elif bytes(document["kind"]).endswith(b'List"'):
+            items = msgspec.json.decode(document.pop("items"), type=list[msgspec.Raw])
+            head, tail = msgspec.json.encode(document).decode()[:-1] + ',"items":[', "]}"
         else:
             return [text]
     except (ValueError, KeyError):
         return [text]
-    return [head + ",".join(group) + tail for group in _grouped(bytes(item).decode() for item in items)]
+    return [head + ",".join(group) + tail for group in _group_into_batches(bytes(item).decode() for item in items)]
 
 
-def _cut_yaml(text: str) -> list[str]:
-    """Each piece is the whole List with only some of its items. Anything but a List is left whole."""
+def _split_yaml_list(text: str) -> list[str]:
+    """Splits a YAML List into several, each with some of the items. Anything else is left whole."""
     lines = "\n" + text
     key = _ITEMS_KEY.search(lines)
     if not key or not _LIST_KIND.search(lines):
+        # A YAML document may be written as JSON.
         bare = text.removeprefix("---")
-        return _cut_json(bare) if len(json_values(bare)) == 1 else [text]
+        return _split_json_list(bare) if len(_json_values(bare)) == 1 else [text]
     after = _TOP_LEVEL_KEY.search(lines, key.end())
     end = after.end() if after else len(lines)
     head, body, tail = lines[1 : key.end()], lines[key.end() : end], lines[end:]
-    starts = [0, *(match.start() + 1 for match in re.finditer(rf"\n{key[1]}-(?=\s)", body))]
-    return [head + "".join(group) + tail for group in _grouped(_slices(body, _unspanned(body, starts)))]
+    indent = key[1]
+    starts = [0, *(match.start() + 1 for match in re.finditer(rf"\n{indent}-(?=\s)", body))]
+    return [
+        head + "".join(group) + tail
+        for group in _group_into_batches(_split_at(body, _starts_outside_aliases(body, starts)))
+    ]
 
 
-def _unspanned(body: str, starts: list[int]) -> list[int]:
-    """The starts of items that do not lie between an anchor and one of its aliases."""
+def _starts_outside_aliases(body: str, starts: list[int]) -> list[int]:
+    """Those of the items' start offsets at which a split would not separate a YAML anchor from an alias of it."""
     if "&" not in body or "*" not in body:
         return starts
     anchors: dict[str, int] = {}
-    reach: dict[int, int] = {}
+    last_alias_item: dict[int, int] = {}
     for match in _ANCHOR_OR_ALIAS.finditer(body):
         item = bisect_right(starts, match.start()) - 1
-        if match[1] == "&":
+        sign, name = match.groups()
+        if sign == "&":
             # What looks like a later anchor of the same name may be inside a string, so the first one counts.
-            anchors.setdefault(match[2], item)
-        elif match[2] in anchors:
-            reach[anchors[match[2]]] = item
-    cuts, tied_until = [], -1
+            anchors.setdefault(name, item)
+        elif name in anchors:
+            last_alias_item[anchors[name]] = item
+    offsets, keep_together_until = [], -1
     for item, start in enumerate(starts):
-        if item > tied_until:
-            cuts.append(start)
-        tied_until = max(tied_until, reach.get(item, -1))
-    return cuts
+        if item > keep_together_until:
+            offsets.append(start)
+        keep_together_until = max(keep_together_until, last_alias_item.get(item, -1))
+    return offsets

@@ -1,7 +1,9 @@
-"""Builds every request, once for both clients.
+"""Builds the request of each placement and cluster RPC. The functions here send nothing.
 
-To add a unary RPC, write its builder here, and name it in `Client` and in `AsyncClient`. A new service's module
-also goes in `_ROUTES`. The client fills in `cluster`. The call must be safe to repeat, since it is retried.
+`Client` and `AsyncClient` turn most of them into methods with the same name, parameters and docstring, so each call
+is defined once for both. To add a unary RPC, write its builder here, name it in both clients, and add a new
+service's module to `_ROUTES`. The client fills in `cluster`. The RPC must be safe to repeat, because failed calls
+are retried.
 """
 
 from __future__ import annotations
@@ -15,8 +17,8 @@ from typing import Any, Generic, TypeVar, Unpack
 from google.protobuf.message import Message
 
 from moorage import _arguments as arguments
-from moorage._arguments import DemandOptions, PodName, Positioned, ReserveOptions, Seconds
-from moorage._manifests import Manifests, Source, sources, to_message
+from moorage._arguments import DemandKeywords, HasPosition, PodName, ReserveKeywords, Seconds
+from moorage._manifests import Manifests, ManifestText, read_manifests, to_message
 from moorage.v1 import cluster_pb2 as cluster
 from moorage.v1 import placement_pb2 as placement
 from moorage.v1 import planning_pb2 as planning
@@ -31,32 +33,35 @@ MethodT = TypeVar("MethodT", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
-class Call(Generic[ResponseT]):
+class PreparedCall(Generic[ResponseT]):
+    """A request that is ready to send, with the type of its response."""
+
     request: Any
     response: type[ResponseT]
-    sources: Sequence[Source] = ()
-    """Where each of the request's manifests came from."""
+    texts: Sequence[ManifestText] = ()
+    """The request's manifests with their file names, so that an error can name the file."""
 
     @property
     def route(self) -> tuple[str, str]:
-        """The method's path, and the name of the channel's factory for it."""
+        """The RPC's path, and the name of the gRPC channel method that calls it, such as "unary_stream"."""
         return _ROUTES[self.request.DESCRIPTOR.name]
 
 
 @dataclass(frozen=True)
-class Listing(Generic[ItemT]):
-    """A call whose responses are pages."""
+class PagedCall(Generic[ItemT]):
+    """A call whose response is one page of a list. `field` names the response's repeated field of `item`s."""
 
-    call: Call[Any]
+    call: PreparedCall[Any]
     field: str
     item: type[ItemT]
 
 
-_SHAPES = {False: "unary", True: "stream"}
+_STREAMING_WORDS = {False: "unary", True: "stream"}
+# Every RPC has a request type of its own, so that type's name identifies the RPC.
 _ROUTES = {
     method.input_type.name: (
         f"/{service.full_name}/{method.name}",
-        f"{_SHAPES[method.client_streaming]}_{_SHAPES[method.server_streaming]}",
+        f"{_STREAMING_WORDS[method.client_streaming]}_{_STREAMING_WORDS[method.server_streaming]}",
     )
     for module in (cluster, placement, planning)
     for service in module.DESCRIPTOR.services_by_name.values()
@@ -65,66 +70,79 @@ _ROUTES = {
 
 
 def allocate(
-    manifests: Manifests, *, candidates: int = 0, **options: Unpack[DemandOptions]
-) -> Call[placement.AllocateResponse]:
+    manifests: Manifests, *, candidates: int = 0, **options: Unpack[DemandKeywords]
+) -> PreparedCall[placement.AllocateResponse]:
     """Says where the pods would go, and changes nothing. "It does not fit" is an answer, not an error."""
-    texts = sources(manifests)
+    texts = read_manifests(manifests)
     request = placement.AllocateRequest(
         demand=arguments.demand(texts, **options), candidates=arguments.count("candidates", candidates)
     )
-    return Call(request, placement.AllocateResponse, texts)
+    return PreparedCall(request, placement.AllocateResponse, texts)
 
 
-def reserve(manifests: Manifests, **options: Unpack[ReserveOptions]) -> Call[placement.ReserveResponse]:
-    """Places the pods and holds what they need, under a lease. Without a `request_id`, a random one is sent."""
-    rest: dict[str, Any] = dict(options)
-    texts = sources(manifests)
-    victims: list[PodName] = arguments.listed(rest.pop("victims", ()))
+def reserve(manifests: Manifests, **options: Unpack[ReserveKeywords]) -> PreparedCall[placement.ReserveResponse]:
+    """Places the pods and holds what they need, until the reservation is confirmed, is released or expires.
+
+    The `request_id` makes retries safe: repeating it returns the first answer. Without one, a random id is sent.
+    """
+    remaining: dict[str, Any] = dict(options)
+    texts = read_manifests(manifests)
+    victims: list[PodName] = arguments.as_list(remaining.pop("victims", ()))
     request = placement.ReserveRequest(
-        request_id=rest.pop("request_id", "") or uuid.uuid4().hex,
-        ttl=arguments.duration("ttl", rest.pop("ttl", None)),
-        owner=rest.pop("owner", ""),
-        if_position=arguments.position(rest.pop("if_position", None)),
-        replace_reservation_id=rest.pop("replace", ""),
+        request_id=remaining.pop("request_id", "") or uuid.uuid4().hex,
+        ttl=arguments.duration("ttl", remaining.pop("ttl", None)),
+        owner=remaining.pop("owner", ""),
+        if_position=arguments.position(remaining.pop("if_position", None)),
+        replace_reservation_id=remaining.pop("replace", ""),
         victims=map(arguments.pod_ref, victims),
-        demand=arguments.demand(texts, **rest),
+        demand=arguments.demand(texts, **remaining),
     )
-    return Call(request, placement.ReserveResponse, texts)
+    return PreparedCall(request, placement.ReserveResponse, texts)
 
 
-def confirm(reservation_id: str, pods: PodName | Iterable[PodName] | None = None) -> Call[placement.ConfirmResponse]:
-    """Says that the pods, or all of the reservation's, are bound. Their holds no longer expire."""
-    return Call(placement.ConfirmRequest(reservation_id=reservation_id, pods=_pods(pods)), placement.ConfirmResponse)
+def confirm(
+    reservation_id: str, pods: PodName | Iterable[PodName] | None = None
+) -> PreparedCall[placement.ConfirmResponse]:
+    """Tells Moorage that the given pods, or all of the reservation's, are bound. What they hold no longer expires."""
+    return PreparedCall(
+        placement.ConfirmRequest(reservation_id=reservation_id, pods=_pod_refs(pods)), placement.ConfirmResponse
+    )
 
 
-def release(reservation_id: str, pods: PodName | Iterable[PodName] | None = None) -> Call[placement.ReleaseResponse]:
-    """Ends the holds of the pods, or all of the reservation's."""
-    return Call(placement.ReleaseRequest(reservation_id=reservation_id, pods=_pods(pods)), placement.ReleaseResponse)
+def release(
+    reservation_id: str, pods: PodName | Iterable[PodName] | None = None
+) -> PreparedCall[placement.ReleaseResponse]:
+    """Frees what the reservation holds for the given pods, or for all of its pods."""
+    return PreparedCall(
+        placement.ReleaseRequest(reservation_id=reservation_id, pods=_pod_refs(pods)), placement.ReleaseResponse
+    )
 
 
-def _pods(pods: PodName | Iterable[PodName] | None) -> list[ObjectRef]:
-    chosen: list[PodName] = arguments.some("pods", pods)
-    return [arguments.pod_ref(pod) for pod in chosen]
+def _pod_refs(pods: PodName | Iterable[PodName] | None) -> list[ObjectRef]:
+    listed: list[PodName] = arguments.non_empty_list("pods", pods)
+    return [arguments.pod_ref(pod) for pod in listed]
 
 
-def renew(reservation_id: str, *, ttl: Seconds | None = None) -> Call[placement.RenewResponse]:
-    """Starts the lease again."""
+def renew(reservation_id: str, *, ttl: Seconds | None = None) -> PreparedCall[placement.RenewResponse]:
+    """Extends the reservation's lease, so that it expires `ttl` from now."""
     request = placement.RenewRequest(reservation_id=reservation_id, ttl=arguments.duration("ttl", ttl))
-    return Call(request, placement.RenewResponse)
+    return PreparedCall(request, placement.RenewResponse)
 
 
-def recheck(refused_at: Positioned, codes: Iterable[ReasonCode.ValueType] = ()) -> Call[placement.RecheckResponse]:
-    """Says cheaply whether the pods of a refusal may fit by now. Takes the response that refused them."""
+def recheck(
+    refused_at: HasPosition, codes: Iterable[ReasonCode.ValueType] = ()
+) -> PreparedCall[placement.RecheckResponse]:
+    """Checks cheaply whether pods that did not fit may fit by now. `refused_at` is the response that refused them."""
     if isinstance(refused_at, placement.ReserveResponse):
         refused_at = refused_at.judged_at
     request = placement.RecheckRequest(refused_at=arguments.position(refused_at), codes=codes)
-    return Call(request, placement.RecheckResponse)
+    return PreparedCall(request, placement.RecheckResponse)
 
 
 def list_reservations(
     *, owner: str = "", node: str = "", pod: PodName | None = None, reservation_id: str = "", page_size: int = 0
-) -> Listing[Reservation]:
-    """The reservations that stand, fetched a page at a time."""
+) -> PagedCall[Reservation]:
+    """The active reservations, fetched a page at a time."""
     request = placement.ListReservationsRequest(
         owner=owner,
         node=node,
@@ -132,17 +150,17 @@ def list_reservations(
         reservation_id=reservation_id,
         page_size=arguments.count("page_size", page_size),
     )
-    return Listing(Call(request, placement.ListReservationsResponse), "reservations", Reservation)
+    return PagedCall(PreparedCall(request, placement.ListReservationsResponse), "reservations", Reservation)
 
 
-def apply(batch: list[Source]) -> Call[cluster.ApplyResponse]:
-    return Call(cluster.ApplyRequest(manifests=map(to_message, batch)), cluster.ApplyResponse, batch)
+def apply(batch: list[ManifestText]) -> PreparedCall[cluster.ApplyResponse]:
+    return PreparedCall(cluster.ApplyRequest(manifests=map(to_message, batch)), cluster.ApplyResponse, batch)
 
 
-def delete(objects: str | ObjectRef | Iterable[str | ObjectRef]) -> Call[cluster.DeleteResponse]:
+def delete(objects: str | ObjectRef | Iterable[str | ObjectRef]) -> PreparedCall[cluster.DeleteResponse]:
     """Deletes objects, each an ObjectRef, "Kind/name" or "Kind/namespace/name". What is absent is no error."""
-    named: list[str | ObjectRef] = arguments.listed(objects)
-    return Call(cluster.DeleteRequest(objects=map(arguments.object_ref, named)), cluster.DeleteResponse)
+    named: list[str | ObjectRef] = arguments.as_list(objects)
+    return PreparedCall(cluster.DeleteRequest(objects=map(arguments.object_ref, named)), cluster.DeleteResponse)
 
 
 def snapshot(
@@ -153,24 +171,26 @@ def snapshot(
     pod_selector: str = "",
     sections: str | Iterable[str | Section.ValueType] | None = None,
     scheduler_name: str = "",
-) -> Call[SnapshotResponse]:
+) -> PreparedCall[SnapshotResponse]:
     """The cluster as of one revision, in one message. `sections` are names such as "nodes" and "devices"."""
-    chosen: list[str | Section.ValueType] = arguments.some("sections", sections)
+    listed: list[str | Section.ValueType] = arguments.non_empty_list("sections", sections)
     request = SnapshotRequest(
-        nodes=arguments.some("nodes", nodes),
+        nodes=arguments.non_empty_list("nodes", nodes),
         node_selector=node_selector,
         namespace=namespace,
         pod_selector=pod_selector,
-        sections=[Section.ValueType(arguments.enum_value(Section.DESCRIPTOR, "sections", each)) for each in chosen],
+        sections=[
+            Section.ValueType(arguments.enum_value(Section.DESCRIPTOR, "sections", section)) for section in listed
+        ],
         scheduler_name=scheduler_name,
     )
-    return Call(request, SnapshotResponse)
+    return PreparedCall(request, SnapshotResponse)
 
 
 def list_objects(
     kind: str, *, namespace: str = "", name: str = "", label_selector: str = "", page_size: int = 0
-) -> Listing[Manifest]:
-    """The observed objects of a kind, fetched a page at a time. Each has its JSON in `text`."""
+) -> PagedCall[Manifest]:
+    """The stored Kubernetes objects of a kind, fetched a page at a time. Each has its JSON in `text`."""
     request = cluster.ListObjectsRequest(
         kind=kind,
         namespace=namespace,
@@ -178,53 +198,53 @@ def list_objects(
         label_selector=label_selector,
         page_size=arguments.count("page_size", page_size),
     )
-    return Listing(Call(request, cluster.ListObjectsResponse), "manifests", Manifest)
+    return PagedCall(PreparedCall(request, cluster.ListObjectsResponse), "manifests", Manifest)
 
 
-def sync_begin(cluster_name: str, kinds: str | Iterable[str]) -> Call[cluster.SyncResponse]:
-    begin = cluster.SyncBegin(cluster=cluster_name, kinds=arguments.listed(kinds))
-    return Call(cluster.SyncRequest(begin=begin), cluster.SyncResponse)
+def sync_begin(cluster_name: str, kinds: str | Iterable[str]) -> PreparedCall[cluster.SyncResponse]:
+    begin = cluster.SyncBegin(cluster=cluster_name, kinds=arguments.as_list(kinds))
+    return PreparedCall(cluster.SyncRequest(begin=begin), cluster.SyncResponse)
 
 
-def sync_page(batch: list[Source]) -> Call[cluster.SyncResponse]:
+def sync_page(batch: list[ManifestText]) -> PreparedCall[cluster.SyncResponse]:
     page = cluster.SyncPage(manifests=map(to_message, batch))
-    return Call(cluster.SyncRequest(page=page), cluster.SyncResponse, batch)
+    return PreparedCall(cluster.SyncRequest(page=page), cluster.SyncResponse, batch)
 
 
-def sync_finish() -> Call[cluster.SyncResponse]:
-    return Call(cluster.SyncRequest(finish=cluster.SyncFinish()), cluster.SyncResponse)
+def sync_finish() -> PreparedCall[cluster.SyncResponse]:
+    return PreparedCall(cluster.SyncRequest(finish=cluster.SyncFinish()), cluster.SyncResponse)
 
 
-def watch(after: Positioned | None) -> Call[cluster.WatchResponse]:
-    return Call(cluster.WatchRequest(after=arguments.position(after)), cluster.WatchResponse)
+def watch(after: HasPosition | None) -> PreparedCall[cluster.WatchResponse]:
+    return PreparedCall(cluster.WatchRequest(after=arguments.position(after)), cluster.WatchResponse)
 
 
 def configure(
     *, feature_gates: Mapping[str, bool] | None = None, mirror: cluster.MirrorSettings | None = None
-) -> Call[cluster.ConfigureResponse]:
+) -> PreparedCall[cluster.ConfigureResponse]:
     """Changes the settings that are given, and leaves the others."""
-    return Call(cluster.ConfigureRequest(feature_gates=feature_gates, mirror=mirror), cluster.ConfigureResponse)
+    return PreparedCall(cluster.ConfigureRequest(feature_gates=feature_gates, mirror=mirror), cluster.ConfigureResponse)
 
 
-def describe() -> Call[cluster.DescribeResponse]:
-    """The cluster's settings, and how its mirror is doing."""
-    return Call(cluster.DescribeRequest(), cluster.DescribeResponse)
+def describe() -> PreparedCall[cluster.DescribeResponse]:
+    """The cluster's settings, and the status of the mirror that copies a live cluster into it."""
+    return PreparedCall(cluster.DescribeRequest(), cluster.DescribeResponse)
 
 
-def heartbeat(*, lag: Seconds | None = None) -> Call[cluster.HeartbeatResponse]:
-    """A mirror says that it is alive, and how far behind its source it is."""
-    return Call(cluster.HeartbeatRequest(lag=arguments.duration("lag", lag)), cluster.HeartbeatResponse)
+def heartbeat(*, lag: Seconds | None = None) -> PreparedCall[cluster.HeartbeatResponse]:
+    """Reports that the mirror of a live cluster is running, and how far it lags behind the API server."""
+    return PreparedCall(cluster.HeartbeatRequest(lag=arguments.duration("lag", lag)), cluster.HeartbeatResponse)
 
 
-def list_clusters() -> Call[cluster.ListClustersResponse]:
+def list_clusters() -> PreparedCall[cluster.ListClustersResponse]:
     """The clusters that the caller may read."""
-    return Call(cluster.ListClustersRequest(), cluster.ListClustersResponse)
+    return PreparedCall(cluster.ListClustersRequest(), cluster.ListClustersResponse)
 
 
-def documented_as(build: Callable[..., object], method: MethodT) -> MethodT:
-    """Lets `help` show a client's method with its builder's name, text and parameters."""
-    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+def copy_signature_and_doc(build: Callable[..., object], method: MethodT) -> MethodT:
+    """Gives a client's method the name, docstring and parameters of its builder, so that `help` shows them."""
+    self_parameter = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     method.__name__ = method.__qualname__ = build.__name__
     method.__doc__ = build.__doc__
-    vars(method)["__signature__"] = inspect.Signature([own, *inspect.signature(build).parameters.values()])
+    vars(method)["__signature__"] = inspect.Signature([self_parameter, *inspect.signature(build).parameters.values()])
     return method

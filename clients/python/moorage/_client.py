@@ -1,4 +1,7 @@
-"""The blocking client."""
+"""`Client`, the blocking client of Moorage's gRPC API. `_async_client` has the same for asyncio.
+
+Most methods are made from the request builders in `_calls` and `_planning_calls`, which also document them.
+"""
 
 from __future__ import annotations
 
@@ -8,83 +11,87 @@ import queue
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Concatenate, ParamSpec, Self, Unpack
+from typing import Concatenate, ParamSpec, Self, Unpack
 
 import grpc
 
 from moorage import _calls as calls
-from moorage import _plans as plans
-from moorage import _scale_up
-from moorage._arguments import Positioned, ReserveOptions
-from moorage._batches import batches
-from moorage._calls import Call, ItemT, Listing, ResponseT
-from moorage._connection import Attempts, Connection, Options, translate
-from moorage._lease import Lease, leased
-from moorage._manifests import Manifests, sources
-from moorage._sequences import Load, Progress, WatchCursor, add_sync_step
+from moorage import _planning_calls as planning_calls
+from moorage._arguments import HasPosition, ReserveKeywords
+from moorage._batches import split_into_batches
+from moorage._call_state import BatchedApply, ProgressCallback, WatchCursor, add_sync_response
+from moorage._calls import ItemT, PagedCall, PreparedCall, ResponseT
+from moorage._connection import BaseClient, ChannelOptions
+from moorage._lease import Lease, open_lease
+from moorage._manifests import Manifests, read_manifests
+from moorage._retries import CallAttempts, to_moorage_error
 from moorage.v1.cluster_pb2 import ApplyResponse, SyncRequest, SyncResponse, WatchResponse
 
 P = ParamSpec("P")
 
 
-def _sent(build: Callable[P, Call[ResponseT]]) -> Callable[Concatenate[Client, P], ResponseT]:
+def _rpc_method(build: Callable[P, PreparedCall[ResponseT]]) -> Callable[Concatenate[Client, P], ResponseT]:
+    """Makes a client method from a request builder. The method sends the request and returns the response."""
+
     def method(self: Client, /, *args: P.args, **kwargs: P.kwargs) -> ResponseT:
         return self._send(build(*args, **kwargs))
 
-    return calls.documented_as(build, method)
+    return calls.copy_signature_and_doc(build, method)
 
 
-def _paged(build: Callable[P, Listing[ItemT]]) -> Callable[Concatenate[Client, P], Iterator[ItemT]]:
+def _paged_method(build: Callable[P, PagedCall[ItemT]]) -> Callable[Concatenate[Client, P], Iterator[ItemT]]:
+    """Makes a client method from a request builder. The method yields the items of one page after another."""
+
     def method(self: Client, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[ItemT]:
-        listing = build(*args, **kwargs)
+        paged = build(*args, **kwargs)
         while True:
-            page = self._send(listing.call)
-            yield from getattr(page, listing.field)
+            page = self._send(paged.call)
+            yield from getattr(page, paged.field)
             if not page.next_page_token:
                 return
-            listing.call.request.page_token = page.next_page_token
+            paged.call.request.page_token = page.next_page_token
 
-    return calls.documented_as(build, method)
+    return calls.copy_signature_and_doc(build, method)
 
 
-class Client(Connection[grpc.Channel]):
-    """Talks to Moorage's workers about one cluster. Threads may share it. Close it, or use it in a `with`."""
+class Client(BaseClient[grpc.Channel]):
+    """Calls a Moorage server about one cluster. Threads may share it. Close it, or use it in a `with` block."""
 
-    allocate = _sent(calls.allocate)
-    reserve = _sent(calls.reserve)
-    confirm = _sent(calls.confirm)
-    release = _sent(calls.release)
-    renew = _sent(calls.renew)
-    recheck = _sent(calls.recheck)
-    scale_up = _sent(_scale_up.scale_up)
-    drain = _sent(plans.drain)
-    preempt = _sent(plans.preempt)
-    headroom = _sent(plans.headroom)
-    list_reservations = _paged(calls.list_reservations)
-    delete = _sent(calls.delete)
-    snapshot = _sent(calls.snapshot)
-    list_objects = _paged(calls.list_objects)
-    configure = _sent(calls.configure)
-    describe = _sent(calls.describe)
-    heartbeat = _sent(calls.heartbeat)
-    list_clusters = _sent(calls.list_clusters)
+    allocate = _rpc_method(calls.allocate)
+    reserve = _rpc_method(calls.reserve)
+    confirm = _rpc_method(calls.confirm)
+    release = _rpc_method(calls.release)
+    renew = _rpc_method(calls.renew)
+    recheck = _rpc_method(calls.recheck)
+    scale_up = _rpc_method(planning_calls.scale_up)
+    drain = _rpc_method(planning_calls.drain)
+    preempt = _rpc_method(planning_calls.preempt)
+    headroom = _rpc_method(planning_calls.headroom)
+    list_reservations = _paged_method(calls.list_reservations)
+    delete = _rpc_method(calls.delete)
+    snapshot = _rpc_method(calls.snapshot)
+    list_objects = _paged_method(calls.list_objects)
+    configure = _rpc_method(calls.configure)
+    describe = _rpc_method(calls.describe)
+    heartbeat = _rpc_method(calls.heartbeat)
+    list_clusters = _rpc_method(calls.list_clusters)
 
-    def apply(self, manifests: Manifests, *, progress: Progress | None = None) -> ApplyResponse:
-        """Creates or replaces objects: atomically up to 16 MiB, and beyond that in several requests, in order."""
-        load = Load(manifests, progress)
-        with load.telling_how_far():
-            for call in load.calls():
-                load.add(self._send(call))
-        return load.total
+    def apply(self, manifests: Manifests, *, progress: ProgressCallback | None = None) -> ApplyResponse:
+        """Creates or replaces objects. Up to 16 MiB is applied atomically, and more in several requests, in order."""
+        batched = BatchedApply(manifests, progress)
+        with batched.noting_partial_success():
+            for call in batched.calls():
+                batched.add(self._send(call))
+        return batched.total
 
     @contextmanager
-    def lease(self, manifests: Manifests, **options: Unpack[ReserveOptions]) -> Iterator[Lease]:
-        """Reserves, renews in the background, and on leaving releases whatever was not confirmed."""
-        with leased(self, manifests, options) as held:
-            yield held
+    def lease(self, manifests: Manifests, **options: Unpack[ReserveKeywords]) -> Iterator[Lease]:
+        """Reserves, and renews the reservation in the background. Leaving the block releases the unconfirmed pods."""
+        with open_lease(self._send, manifests, options) as lease:
+            yield lease
 
-    def watch(self, after: Positioned | None = None) -> Generator[WatchResponse, None, None]:
-        """Every commit after a position, each whole and once, across lost connections, until the client is closed.
+    def watch(self, after: HasPosition | None = None) -> Generator[WatchResponse, None, None]:
+        """Yields each commit after a position exactly once, reconnecting if needed, until the client is closed.
 
         Without a position, the first response has no events and says where the watch starts.
         """
@@ -92,30 +99,32 @@ class Client(Connection[grpc.Channel]):
         while self._channels:
             stream, failure = cursor.open(), None
             try:
-                yield from filter(None, map(cursor.take, stream))
+                for part in stream:
+                    if commit := cursor.add_part(part):
+                        yield commit
             except grpc.RpcError as error:
                 failure = error
             finally:
                 stream.cancel()
             if self._channels:
-                time.sleep(cursor.pause_after(failure))
+                time.sleep(cursor.retry_delay(failure))
 
     @contextmanager
     def sync(self, kinds: str | Iterable[str], *, timeout: float = 3600.0) -> Iterator[SyncSession]:
-        """Replaces everything of some kinds. List the source inside the block, and `add` all of it.
+        """Replaces all stored objects of some kinds. Inside the block, list the current objects and `add` them all.
 
-        Leaving the block deletes what was not added. Leaving it by an exception deletes nothing.
+        Leaving the block deletes the stored objects that were not added. Leaving it by an exception deletes nothing.
         """
         begin = calls.sync_begin(self._cluster, kinds)
         session = _begin_sync(begin, self._attempts(begin, timeout))
         try:
             yield session
-            session._step(calls.sync_finish())
+            session._send_step(calls.sync_finish())
         finally:
             session._close()
 
     def close(self) -> None:
-        for channel in self._take_channels():
+        for channel in self._mark_closed():
             channel.close()
 
     def __enter__(self) -> Self:
@@ -124,69 +133,70 @@ class Client(Connection[grpc.Channel]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self, target: str, credentials: grpc.ChannelCredentials | None, options: Options) -> grpc.Channel:
+    def _open(self, target: str, credentials: grpc.ChannelCredentials | None, options: ChannelOptions) -> grpc.Channel:
         if credentials is None:
             return grpc.insecure_channel(target, options)
         return grpc.secure_channel(target, credentials, options)
 
-    def _send(self, call: Call[ResponseT]) -> ResponseT:
-        """The parts of a streamed answer are merged."""
-        attempts = self._attempts(call)
+    def _send(self, call: PreparedCall[ResponseT], max_timeout: float = math.inf) -> ResponseT:
+        """Sends a call, with retries, and merges a streamed response. `max_timeout` shortens the client's timeout."""
+        attempts = self._attempts(call, min(self._timeout, max_timeout))
         while True:
             try:
                 answer = attempts.start()
                 if isinstance(answer, call.response):
                     return answer
-                whole = call.response()
+                merged = call.response()
                 for part in answer:
-                    whole.MergeFrom(part)
-                return whole
+                    merged.MergeFrom(part)
+                return merged
             except grpc.RpcError as error:
-                time.sleep(attempts.pause_after(error))
+                time.sleep(attempts.retry_delay(error))
 
 
 class SyncSession:
-    """A Sync that has begun. `Client.sync` makes it."""
+    """An open Sync stream, through which the caller sends every object that exists. `Client.sync` makes it."""
 
-    def __init__(self, attempts: Attempts[Any]) -> None:
+    def __init__(self, attempts: CallAttempts) -> None:
         self.total = SyncResponse()
-        """The sum of the answers so far."""
+        """The counts of all the responses so far, added up."""
+        # gRPC reads the stream's requests from this queue, until it gets None.
         self._requests: queue.SimpleQueue[SyncRequest | None] = queue.SimpleQueue()
         self._stream = attempts.start(iter(self._requests.get, None))
 
     def add(self, manifests: Manifests) -> None:
-        """Applies some of the objects that exist. If it fails, the sync can no longer finish."""
+        """Creates or replaces some of the objects. If this fails, the sync can no longer finish."""
         try:
-            for batch in batches(sources(manifests)):
-                self._step(calls.sync_page(batch))
+            for batch in split_into_batches(read_manifests(manifests)):
+                self._send_step(calls.sync_page(batch))
         except BaseException:
             self._close()
             raise
 
-    def _exchange(self, call: Call[SyncResponse]) -> None:
+    def _write_and_read(self, call: PreparedCall[SyncResponse]) -> None:
         self._requests.put(call.request)
-        add_sync_step(self.total, next(self._stream, None))
+        add_sync_response(self.total, next(self._stream, None))
 
-    def _step(self, call: Call[SyncResponse]) -> None:
+    def _send_step(self, call: PreparedCall[SyncResponse]) -> None:
         try:
-            self._exchange(call)
+            self._write_and_read(call)
         except grpc.RpcError as error:
-            raise translate(error, call) from error
+            raise to_moorage_error(error, call) from error
 
     def _close(self) -> None:
         self._requests.put(None)
         self._stream.cancel()
 
 
-def _begin_sync(begin: Call[SyncResponse], attempts: Attempts[Any]) -> SyncSession:
-    """Only the beginning can be retried: later, the source would have to be listed again."""
+def _begin_sync(begin: PreparedCall[SyncResponse], attempts: CallAttempts) -> SyncSession:
+    """Opens the stream, with retries. Later messages are not retried, since the caller would have to list again."""
     while True:
         session = SyncSession(attempts)
         try:
-            session._exchange(begin)
+            session._write_and_read(begin)
             return session
         except BaseException as error:
             session._close()
             if not isinstance(error, grpc.RpcError):
                 raise
-            time.sleep(attempts.pause_after(error))
+            time.sleep(attempts.retry_delay(error))

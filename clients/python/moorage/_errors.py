@@ -1,4 +1,4 @@
-"""The client's errors: one class for each gRPC status that a caller can act on."""
+"""The exceptions that the client raises: one class for each gRPC status that a caller can act on."""
 
 
 class MoorageError(Exception):
@@ -7,7 +7,7 @@ class MoorageError(Exception):
     status = "UNKNOWN"
     """The name of the gRPC status."""
     request_id = ""
-    """Set by a failed Reserve. Reserving again with it gives the first answer, if that was committed."""
+    """Set when a Reserve fails. If it was committed after all, reserving again with this id returns its answer."""
 
 
 class InvalidArgument(MoorageError):
@@ -23,25 +23,29 @@ class NotFound(MoorageError):
 
 
 class FailedPrecondition(MoorageError):
-    """The hold has ended or is displaced, the position has passed, or the cluster's mirror is not ready."""
+    """The cluster is not in the state that the call needs.
+
+    The reservation has ended or has been displaced (it can no longer be honoured), something was committed after
+    `if_position`, or the mirror that copies a live cluster into Moorage is not ready.
+    """
 
     status = "FAILED_PRECONDITION"
 
 
 class OutOfRange(MoorageError):
-    """The store no longer has the position. Take a snapshot, and go on from there."""
+    """The store no longer has the commits after the given position. Take a snapshot, and continue from its position."""
 
     status = "OUT_OF_RANGE"
 
 
 class Aborted(MoorageError):
-    """The call kept losing races, and wrote nothing."""
+    """The call kept conflicting with other writes, and wrote nothing. It is safe to repeat."""
 
     status = "ABORTED"
 
 
 class Unavailable(MoorageError):
-    """No worker could be reached, or the store is down. A write may have happened."""
+    """No worker (server process) could be reached, or its store is down. A write may have happened."""
 
     status = "UNAVAILABLE"
 
@@ -70,10 +74,11 @@ class PermissionDenied(MoorageError):
     status = "PERMISSION_DENIED"
 
 
-_BY_STATUS = {kind.status: kind for kind in MoorageError.__subclasses__()}
+_BY_STATUS = {error_class.status: error_class for error_class in MoorageError.__subclasses__()}
 
 
 def error_for(status: str, message: str) -> MoorageError:
+    """The exception for the name of a gRPC status. A status without a class of its own gives a plain MoorageError."""
     error = _BY_STATUS.get(status, MoorageError)(message)
     error.status = status
     return error

@@ -1,4 +1,9 @@
-"""A reservation that renews itself, and gives back what was not confirmed."""
+"""`Lease` and `AsyncLease`: a reservation that is renewed in the background while the caller binds its pods.
+
+A reservation holds nodes and devices for pods, and expires after its TTL unless it is renewed or confirmed.
+`Client.lease` wraps one in a `with` block. Leaving the block releases the pods that were not confirmed.
+`_LeaseState` has the bookkeeping, and its two subclasses add blocking or asyncio calls.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +14,21 @@ import threading
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from moorage import _calls as calls
-from moorage._arguments import PodName, ReserveOptions
-from moorage._calls import Call
+from moorage._arguments import PodName, ReserveKeywords
+from moorage._calls import PreparedCall, ResponseT
 from moorage._errors import FailedPrecondition, InvalidArgument, MoorageError, NotFound
 from moorage._manifests import Manifests
 from moorage.v1.common_pb2 import ObjectRef
 from moorage.v1.decision_pb2 import OUTCOME_PLACED, Decision
 from moorage.v1.placement_pb2 import ConfirmResponse, ReleaseResponse, RenewResponse, ReserveResponse
 
-if TYPE_CHECKING:
-    from moorage._async_client import AsyncClient
-    from moorage._client import Client
-
-_DEFAULT_TTL = 300.0
-# The store's clock may run a little faster than this machine's.
-_TRUSTED_SHARE = 0.95
-# Unlike the monotonic clock, this one goes on while the machine sleeps.
+_DEFAULT_TTL_SECONDS = 300.0
+# The client relies on only this much of the TTL, since the server's clock may run a little faster than its own.
+_TRUSTED_TTL_FRACTION = 0.95
+# Unlike the monotonic clock, this one keeps running while the machine sleeps.
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", None)
 
 _log = logging.getLogger("moorage")
@@ -37,22 +38,40 @@ def _now() -> float:
     return time.monotonic() if _CLOCK is None else time.clock_gettime(_CLOCK)
 
 
-def _key(pod: ObjectRef) -> tuple[str, str]:
+def _pod_key(pod: ObjectRef) -> tuple[str, str]:
     return pod.namespace or "default", pod.name
 
 
-class _Terms:
-    """What is known of a lease. Time counts from before a request was sent, so clocks need not agree."""
+class SendCall(Protocol):
+    """All that a lease needs from its client: a function that sends a call and returns the response."""
 
-    def __init__(self, call: Call[ReserveResponse], response: ReserveResponse, sent: float) -> None:
+    def __call__(self, call: PreparedCall[ResponseT], max_timeout: float = ...) -> ResponseT: ...
+
+
+class AsyncSendCall(Protocol):
+    async def __call__(self, call: PreparedCall[ResponseT], max_timeout: float = ...) -> ResponseT: ...
+
+
+class _LeaseState:
+    """What the client knows about its reservation: which pods are unconfirmed, and how long the lease will last.
+
+    The TTL is counted on the local clock from just before each request was sent. That errs on the safe side, and
+    does not need the client's and the server's clocks to agree.
+    """
+
+    def __init__(self, call: PreparedCall[ReserveResponse], response: ReserveResponse, sent: float) -> None:
         self.response = response
-        """Reserve's answer."""
+        """The response of the Reserve call."""
         self.lost: MoorageError | None = None
-        """The error with which a worker said that the lease has ended or is displaced."""
-        self._ttl: float = call.request.ttl.ToNanoseconds() / 1e9 or _DEFAULT_TTL
-        self._since = sent
-        self._leased = {_key(each.pod): each.pod for each in response.decisions if each.outcome == OUTCOME_PLACED}
-        self._confirmed = False
+        """Set to the server's error once the reservation has ended or is displaced (it can no longer be honoured)."""
+        self._ttl: float = call.request.ttl.ToNanoseconds() / 1e9 or _DEFAULT_TTL_SECONDS
+        self._renewed_at = sent
+        self._unconfirmed = {
+            _pod_key(decision.pod): decision.pod
+            for decision in response.decisions
+            if decision.outcome == OUTCOME_PLACED
+        }
+        self._has_confirmed_pods = False
         self._maybe_confirmed: set[tuple[str, str]] = set()
 
     @property
@@ -66,170 +85,185 @@ class _Terms:
 
     @property
     def stands(self) -> bool:
-        """Whether something is held, and as far as is known, its lease has not run out."""
+        """Whether the reservation holds anything and, as far as the client knows, has not expired or been lost."""
         return self.remaining > 0
 
     @property
     def remaining(self) -> float:
-        """The seconds for which the lease will last even if no renewal gets through. Infinite once all is confirmed."""
-        if not self._leased:
-            return math.inf if self._confirmed else 0.0
-        return 0.0 if self.lost else max(0.0, self._since + self._ttl * _TRUSTED_SHARE - _now())
+        """The seconds that the lease will last even if no renewal succeeds. Infinite once every pod is confirmed."""
+        if not self._unconfirmed:
+            return math.inf if self._has_confirmed_pods else 0.0
+        if self.lost:
+            return 0.0
+        return max(0.0, self._renewed_at + self._ttl * _TRUSTED_TTL_FRACTION - _now())
 
-    def _renewal(self) -> Call[RenewResponse]:
+    def _renew_call(self) -> PreparedCall[RenewResponse]:
         return calls.renew(self.reservation_id, ttl=self._ttl)
 
     def _needs_renewing(self) -> bool:
-        return bool(self._leased) and not self.lost
+        return bool(self._unconfirmed) and not self.lost
 
-    def _until_renewal(self) -> float:
-        """A third of the way through the lease; after a failure, soon."""
-        return max(self._since + self._ttl / 3 - _now(), min(self._ttl / 20, 1.0))
+    def _seconds_until_renewal(self) -> float:
+        """A renewal is due after a third of the TTL. One that is overdue, because it failed, is retried shortly."""
+        return max(self._renewed_at + self._ttl / 3 - _now(), min(self._ttl / 20, 1.0))
 
     @contextmanager
-    def _renewing(self) -> Iterator[None]:
+    def _recording_renewal(self) -> Iterator[None]:
+        """Wraps a Renew call, and records whether it extended the lease or found it lost."""
         sent = _now()
         try:
             yield
         except (FailedPrecondition, NotFound) as error:
             self.lost = error
             raise
-        self._since = max(self._since, sent)
+        self._renewed_at = max(self._renewed_at, sent)
 
     @contextmanager
-    def _confirming(self, call: Call[ConfirmResponse]) -> Iterator[None]:
-        """A pod whose Confirm got no answer is bound all the same. Releasing it would give its place away."""
-        keys = set(map(_key, call.request.pods)) or set(self._leased)
-        doubted = keys - self._maybe_confirmed
-        self._maybe_confirmed |= doubted
+    def _recording_confirmation(self, call: PreparedCall[ConfirmResponse]) -> Iterator[None]:
+        """Wraps a Confirm call, and records its result.
+
+        If no answer comes, the pods stay in `_maybe_confirmed` and are never released automatically. The caller has
+        bound them, so releasing them would let other pods take what they use.
+        """
+        keys = set(map(_pod_key, call.request.pods)) or set(self._unconfirmed)
+        newly_marked = keys - self._maybe_confirmed
+        self._maybe_confirmed |= newly_marked
         try:
             yield
         except (FailedPrecondition, InvalidArgument, NotFound) as error:
-            self._maybe_confirmed -= doubted
+            # The server refused the call, so these pods count as unconfirmed again.
+            self._maybe_confirmed -= newly_marked
             if isinstance(error, FailedPrecondition) and not call.request.pods:
                 self.lost = error
             raise
-        self._confirmed = True
+        self._has_confirmed_pods = True
         self._forget(keys)
 
-    def _released(self, call: Call[ReleaseResponse]) -> None:
-        self._confirmed = self._confirmed and bool(call.request.pods)
-        self._forget(set(map(_key, call.request.pods)) or set(self._leased))
+    def _record_release(self, call: PreparedCall[ReleaseResponse]) -> None:
+        # A Release that names no pods ends the whole reservation, including its confirmed pods.
+        if not call.request.pods:
+            self._has_confirmed_pods = False
+        self._forget(set(map(_pod_key, call.request.pods)) or set(self._unconfirmed))
 
     def _forget(self, keys: set[tuple[str, str]]) -> None:
         for key in keys:
-            self._leased.pop(key, None)
+            self._unconfirmed.pop(key, None)
 
     @contextmanager
     def _ending(self) -> Iterator[list[ObjectRef]]:
-        """Gives the pods to release. A failure must not hide the caller's own error, and expiry mends it."""
+        """Wraps the final Release call, and yields the pods to release.
+
+        A failure is only logged. Raising it could hide the caller's own error, and the reservation expires anyway.
+        """
         try:
-            yield [pod for key, pod in self._leased.copy().items() if key not in self._maybe_confirmed]
+            yield [pod for key, pod in self._unconfirmed.copy().items() if key not in self._maybe_confirmed]
         except MoorageError as error:
             _log.warning("reservation %s was not released, and will expire: %s", self.reservation_id, error)
         finally:
-            self._leased = {}
+            self._unconfirmed = {}
 
 
-class Lease(_Terms):
+class Lease(_LeaseState):
     """A reservation that is being renewed. `Client.lease` makes it."""
 
-    _client: Client
+    _send: SendCall
 
     def confirm(self, pods: PodName | Iterable[PodName] | None = None) -> ConfirmResponse:
-        """Says that the pods, or all of them, are bound. Leaving the block no longer releases them."""
+        """Tells Moorage that the given pods, or all, are bound. Leaving the block then does not release them."""
         call = calls.confirm(self.reservation_id, pods)
-        with self._confirming(call):
-            return self._client._send(call)
+        with self._recording_confirmation(call):
+            return self._send(call)
 
     def release(self, pods: PodName | Iterable[PodName] | None = None) -> ReleaseResponse:
-        """Ends the holds of the pods, or all of them, now."""
+        """Frees what is held for the given pods, or for all, without waiting for the end of the block."""
         call = calls.release(self.reservation_id, pods)
-        response = self._client._send(call)
-        self._released(call)
+        response = self._send(call)
+        self._record_release(call)
         return response
 
     def renew(self) -> RenewResponse:
-        """Renews now, and so checks that nothing has displaced the holds. Do it before a write that relies on them."""
-        return self._renew(self._client)
+        """Renews at once, which also checks that the reservation is still valid. Call it just before binding a pod."""
+        return self._renew(max_timeout=math.inf)
 
-    def _renew(self, client: Client) -> RenewResponse:
-        with self._renewing():
-            return client._send(self._renewal())
+    def _renew(self, max_timeout: float) -> RenewResponse:
+        with self._recording_renewal():
+            return self._send(self._renew_call(), max_timeout)
 
-    def _keep(self, stop: threading.Event) -> None:
-        hasty = self._client.using(timeout=min(self._client._timeout, self._ttl / 3))
-        while not stop.wait(self._until_renewal()) and self._needs_renewing():
+    def _renew_periodically(self, stop: threading.Event) -> None:
+        """Runs in the background. Each renewal has a short timeout, so that a stuck one leaves time for another."""
+        while not stop.wait(self._seconds_until_renewal()) and self._needs_renewing():
             with suppress(MoorageError):
-                self._renew(hasty)
+                self._renew(max_timeout=self._ttl / 3)
 
 
-class AsyncLease(_Terms):
+class AsyncLease(_LeaseState):
     """A reservation that is being renewed. `AsyncClient.lease` makes it."""
 
-    _client: AsyncClient
+    _send: AsyncSendCall
 
     async def confirm(self, pods: PodName | Iterable[PodName] | None = None) -> ConfirmResponse:
-        """Says that the pods, or all of them, are bound. Leaving the block no longer releases them."""
+        """Tells Moorage that the given pods, or all, are bound. Leaving the block then does not release them."""
         call = calls.confirm(self.reservation_id, pods)
-        with self._confirming(call):
-            return await self._client._send(call)
+        with self._recording_confirmation(call):
+            return await self._send(call)
 
     async def release(self, pods: PodName | Iterable[PodName] | None = None) -> ReleaseResponse:
-        """Ends the holds of the pods, or all of them, now."""
+        """Frees what is held for the given pods, or for all, without waiting for the end of the block."""
         call = calls.release(self.reservation_id, pods)
-        response = await self._client._send(call)
-        self._released(call)
+        response = await self._send(call)
+        self._record_release(call)
         return response
 
     async def renew(self) -> RenewResponse:
-        """Renews now, and so checks that nothing has displaced the holds. Do it before a write that relies on them."""
-        return await self._renew(self._client)
+        """Renews at once, which also checks that the reservation is still valid. Call it just before binding a pod."""
+        return await self._renew(max_timeout=math.inf)
 
-    async def _renew(self, client: AsyncClient) -> RenewResponse:
-        with self._renewing():
-            return await client._send(self._renewal())
+    async def _renew(self, max_timeout: float) -> RenewResponse:
+        with self._recording_renewal():
+            return await self._send(self._renew_call(), max_timeout)
 
-    async def _keep(self) -> None:
-        hasty = self._client.using(timeout=min(self._client._timeout, self._ttl / 3))
+    async def _renew_periodically(self) -> None:
+        """Runs in the background. Each renewal has a short timeout, so that a stuck one leaves time for another."""
         while self._needs_renewing():
-            await asyncio.sleep(self._until_renewal())
+            await asyncio.sleep(self._seconds_until_renewal())
             with suppress(MoorageError):
-                await self._renew(hasty)
+                await self._renew(max_timeout=self._ttl / 3)
 
 
 @contextmanager
-def leased(client: Client, manifests: Manifests, options: ReserveOptions) -> Iterator[Lease]:
+def open_lease(send: SendCall, manifests: Manifests, options: ReserveKeywords) -> Iterator[Lease]:
     call, sent = calls.reserve(manifests, **options), _now()
-    held = Lease(call, client._send(call), sent)
-    held._client = client
+    lease = Lease(call, send(call), sent)
+    lease._send = send
     stop = threading.Event()
     try:
-        if held._needs_renewing():
+        if lease._needs_renewing():
             if options.get("request_id"):
-                # The answer may be that of an earlier request, whose lease began who knows when.
-                held.renew()
-            threading.Thread(target=held._keep, args=(stop,), name="moorage-lease", daemon=True).start()
-        yield held
+                # The response may repeat that of an earlier request with this id, so the lease's start is unknown.
+                lease.renew()
+            threading.Thread(target=lease._renew_periodically, args=(stop,), name="moorage-lease", daemon=True).start()
+        yield lease
     finally:
         stop.set()
-        with held._ending() as pods:
+        with lease._ending() as pods:
             if pods:
-                held.release(pods)
+                lease.release(pods)
 
 
 @asynccontextmanager
-async def leased_async(client: AsyncClient, manifests: Manifests, options: ReserveOptions) -> AsyncIterator[AsyncLease]:
+async def open_async_lease(
+    send: AsyncSendCall, manifests: Manifests, options: ReserveKeywords
+) -> AsyncIterator[AsyncLease]:
     call, sent = calls.reserve(manifests, **options), _now()
-    held = AsyncLease(call, await client._send(call), sent)
-    held._client = client
-    keeper = asyncio.create_task(held._keep())
+    lease = AsyncLease(call, await send(call), sent)
+    lease._send = send
+    renewal_task = asyncio.create_task(lease._renew_periodically())
     try:
-        if held._needs_renewing() and options.get("request_id"):
-            await held.renew()
-        yield held
+        if lease._needs_renewing() and options.get("request_id"):
+            await lease.renew()
+        yield lease
     finally:
-        keeper.cancel()
-        with held._ending() as pods:
+        renewal_task.cancel()
+        with lease._ending() as pods:
             if pods:
-                await held.release(pods)
+                await lease.release(pods)

@@ -3,10 +3,10 @@ import uuid
 
 import pytest
 from click.testing import CliRunner
+from tests.support.workers import running_worker
 
 import moorage
 from moorage_cli import main
-from tests.support.workers import running_worker
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +17,7 @@ def worker():
 
 @pytest.fixture
 def client(worker, monkeypatch):
-    """Of a cluster of the test's own, at which every command points too."""
+    """A client of a new cluster for this test. The commands that the test runs use that cluster too."""
     for name in [*filter(lambda name: name.startswith("MOORAGE_"), os.environ), "FORCE_COLOR", "COLUMNS", "LINES"]:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("MOORAGE_SERVER", worker.address)

@@ -6,12 +6,6 @@ import subprocess
 import sys
 
 import pytest
-
-from examples import fleet
-from moorage_cli.report import pending
-from moorage_cli.report.facts import gather
-from moorage_cli.report.gpus import gpus_of
-from tests.cli.report.scenes import RACK, every_state
 from tests.support.objects import (
     a_claim,
     a_class,
@@ -25,20 +19,26 @@ from tests.support.objects import (
     manifest,
 )
 
+from examples import fleet
+from moorage_cli.gpus import gpus_of
+from moorage_cli.report import pending
+from moorage_cli.report.facts import gather_facts
+from tests.cli.report.clusters import RACK, load_every_gpu_state
 
-def facts_of(client, label=None, kinds=(), most=100):
-    return gather(client, "test", label, kinds, most)
+
+def facts_of(client, label=None, kinds=(), limit=100):
+    return gather_facts(client, "test", label, kinds, limit)
 
 
 def states(facts):
     hosts = [*(host for rack in facts.racks for host in rack.hosts), *facts.pools]
-    return {host.name: [(gpu.state, gpu.used) for bank in host.banks for gpu in bank.gpus] for host in hosts}
+    return {host.name: [(gpu.state, gpu.used) for group in host.groups for gpu in group.gpus] for host in hosts}
 
 
 def test_every_gpu_has_its_state_and_its_rack(client):
-    every_state(client)
+    load_every_gpu_state(client)
     facts = facts_of(client)
-    assert [(rack.name, len(rack.hosts), rack.plain) for rack in facts.racks] == [
+    assert [(rack.name, len(rack.hosts), rack.nodes_without_gpus) for rack in facts.racks] == [
         ("rack-2", 2, 1),
         ("rack-10", 1, 0),
         ("", 1, 0),
@@ -56,7 +56,7 @@ def test_every_gpu_has_its_state_and_its_rack(client):
 def test_the_map_and_headroom_agree_on_how_much_is_unused(client):
     client.apply(list(fleet.objects(racks=6, nodes=2)))
     facts, rooms = facts_of(client), client.headroom().gpus
-    drawn = [gpu for rack in facts.racks for host in rack.hosts for gpu in gpus_of(host.banks, set(facts.kinds))]
+    drawn = [gpu for rack in facts.racks for host in rack.hosts for gpu in gpus_of(host.groups, set(facts.kinds))]
     assert len(drawn) == sum(room.total for room in rooms) == 96
     assert sum(1 - gpu.used for gpu in drawn) == pytest.approx(sum(room.free for room in rooms), abs=0.01)
     assert sum(facts.stranded.values()) == pytest.approx(sum(room.stranded for room in rooms), abs=0.01)
@@ -79,12 +79,12 @@ def test_a_gpu_that_nobody_can_have_is_not_shown_as_free(client, objects):
 def test_a_pool_that_comes_in_pieces_is_one_pool(client):
     pieces = [[a_device(f"d-{piece}-{index}") for index in range(120)] for piece in range(9)]
     client.apply([a_node("n"), *(a_slice(None, each, name=f"s{at}", slices=9) for at, each in enumerate(pieces))])
-    assert [len(pool.banks[0].gpus) for pool in facts_of(client).pools] == [1080]
+    assert [len(pool.groups[0].gpus) for pool in facts_of(client).pools] == [1080]
 
 
 def test_other_devices_are_not_gpus_unless_they_are_named(client):
     client.apply([a_node("n"), a_slice("n", gpus(1)), a_slice("n", gpus(2), driver="nic.example.com")])
-    assert facts_of(client).racks[0].hosts[0].others == ["nic.example.com: 2 of 2 free"]
+    assert facts_of(client).racks[0].hosts[0].other_devices == ["nic.example.com: 2 of 2 free"]
     assert states(facts_of(client, kinds=["nic.example.com"])) == {"n": [("free", 0)] * 2}
 
 
@@ -138,9 +138,9 @@ def test_a_gang_is_judged_together(client, cpu, verdict):
 
 def test_pods_past_either_limit_are_listed_as_not_judged(client, run, monkeypatch):
     client.apply([a_node("n"), *(a_pod(f"p{index}", cpu=str(index)) for index in (1, 2, 3))])
-    assert verdicts(facts_of(client, most=1)) == [(["p1"], "fits"), (["p2", "p3"], "unasked")]
+    assert verdicts(facts_of(client, limit=1)) == [(["p1"], "fits"), (["p2", "p3"], "unasked")]
     assert "past --pending-limit: 2 pods" in run("report", "-o", "-", "--pending-limit", 1).stderr
-    monkeypatch.setattr(pending, "ASKING_SECONDS", 0)
+    monkeypatch.setattr(pending, "TIME_LIMIT_SECONDS", 0)
     assert verdicts(facts_of(client)) == [(["p1", "p2", "p3"], "unasked")]
 
 

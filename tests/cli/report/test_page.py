@@ -3,17 +3,17 @@
 import msgspec
 import pytest
 from selenium.webdriver import ActionChains, Keys
-
-from moorage_cli.report.facts import Facts, gather
-from moorage_cli.report.page import render
-from tests.cli.report.browser import firefox
-from tests.cli.report.scenes import HOSTILE, MARKUP, every_state, hostile
 from tests.support.objects import a_node
 from tests.support.processes import wait_until
 
+from moorage_cli.report.facts import Facts, gather_facts
+from moorage_cli.report.page import render
+from tests.cli.report.browser import firefox
+from tests.cli.report.clusters import HOSTILE, MARKUP, load_every_gpu_state, load_hostile_text
+
 pytestmark = pytest.mark.xdist_group("browser")
 
-SPELT = MARKUP + r"\u001b]0;title\u0007\u009b2J\u202eevil\u2028\u000aforged"
+ESCAPED = MARKUP + r"\u001b]0;title\u0007\u009b2J\u202eevil\u2028\u000aforged"
 
 
 class Page:
@@ -42,7 +42,7 @@ class Page:
         ActionChains(self.driver).send_keys(*keys).perform()
         return self.driver.switch_to.active_element.get_attribute("aria-label")
 
-    def lit(self):
+    def highlighted(self):
         return self.each("#map .gpu:not(.dim)", "each.ariaLabel")
 
 
@@ -59,7 +59,7 @@ def blank(driver, tmp_path):
 
 @pytest.fixture
 def page(blank, client, run):
-    every_state(client)
+    load_every_gpu_state(client)
     run("report", "-o", blank.path)
     blank.show()
     return blank
@@ -108,14 +108,14 @@ def test_the_keyboard_reaches_every_gpu_through_one_tab_stop(page):
 
 def test_the_search_and_the_legend_narrow_the_map(page):
     page.press("/", "QUEUE")
-    assert (page.lit(), page.text("#matches")) == (["whole gpu-1: taken"], "1 GPU on 1 node")
+    assert (page.highlighted(), page.text("#matches")) == (["whole gpu-1: taken"], "1 GPU on 1 node")
     page.press(Keys.BACKSPACE * 5, "rack-2 chat")
-    assert (page.lit(), page.each(".waiting")) == (["shared gpu-0: shared"], [])
+    assert (page.highlighted(), page.each(".waiting")) == (["shared gpu-0: shared"], [])
     page.press(Keys.BACKSPACE * 11, "big-1")
     assert (page.text("#map"), page.each(".waiting bdi")) == ("Nothing to show.", ["default/big-0"])
     page.press(Keys.BACKSPACE * 5)
     page.one('[data-only="unusable"]').click()
-    assert page.lit() == ["whole gpu-10: unusable"]
+    assert page.highlighted() == ["whole gpu-10: unusable"]
 
 
 def contrast(*colours):
@@ -150,7 +150,7 @@ def test_the_policy_stops_a_script_that_is_not_the_pages_own(page):
 
 
 def test_hostile_text_that_a_worker_takes_stays_text(blank, client, run):
-    hostile(client)
+    load_hostile_text(client)
     run("report", "-o", blank.path)
     blank.show()
     blank.cell("node gpu-0").click()
@@ -170,14 +170,14 @@ def poisoned(value, field=""):
 
 def test_hostile_text_in_every_field_stays_text(blank, client):
     """Today's workers refuse such names, labels, pools and taints. The page does not count on that."""
-    every_state(client)
+    load_every_gpu_state(client)
     client.apply([a_node("tainted", resources={"amd.com/gpu": "1"}, taints=[{"key": "k", "effect": "NoSchedule"}])])
-    facts = msgspec.to_builtins(gather(client, "test", None, (), 100))
+    facts = msgspec.to_builtins(gather_facts(client, "test", None, (), 100))
     blank.show(msgspec.convert(poisoned(facts), Facts))
     cards = blank.each("#map button", "(each.click(), document.getElementById('details').textContent)")
     assert len(cards) == 18
     for text in (*cards, *blank.each("header, #map, #pending", "each.textContent"), blank.driver.title):
-        assert SPELT in text
+        assert ESCAPED in text
         assert not set("\x1b\x07\x9b\u202e\u2028") & set(text)
     assert (len(blank.each("script")), blank.each("img")) == (2, [])
     assert blank.each("html", "each.scrollWidth <= each.clientWidth") == [True]
@@ -185,14 +185,14 @@ def test_hostile_text_in_every_field_stays_text(blank, client):
 
 def test_five_thousand_nodes_are_drawn_only_as_they_come_into_view(blank, client):
     client.apply([a_node("n", resources={"nvidia.com/gpu": "8"})])
-    facts = gather(client, "test", None, (), 100)
+    facts = gather_facts(client, "test", None, (), 100)
     hosts = facts.racks[0].hosts
     hosts[:] = [msgspec.structs.replace(hosts[0], name=f"node-{index}") for index in range(5000)]
     blank.show(facts)
     assert blank.each("#figures strong")[1] == "40,000"
-    assert 0 < len(blank.lit()) < 5000
+    assert 0 < len(blank.highlighted()) < 5000
     blank.driver.execute_script("scrollTo(0, document.body.scrollHeight)")
-    wait_until(lambda: "node-4999 #8: free" in blank.lit(), "the last rack to be drawn")
+    wait_until(lambda: "node-4999 #8: free" in blank.highlighted(), "the last rack to be drawn")
     blank.one("#overview > :nth-child(101)").click()
     assert blank.press(Keys.UP) == "node-3199"
     blank.press("/", "node-2500")
@@ -201,7 +201,7 @@ def test_five_thousand_nodes_are_drawn_only_as_they_come_into_view(blank, client
 
 def test_a_cluster_without_gpus_shows_its_nodes(blank, client):
     client.apply([a_node("n")])
-    blank.show(gather(client, "test", None, (), 100))
+    blank.show(gather_facts(client, "test", None, (), 100))
     assert (blank.each("#map .name"), blank.each("#figures strong")[0]) == (["n"], "no GPUs")
     assert blank.each("#figures strong")[2] == "unknown"
     assert "nothing to measure by" in blank.text("#stranded")

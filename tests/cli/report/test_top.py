@@ -14,13 +14,13 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from rich.cells import cell_len
 from rich.console import Console
-
-import moorage
-from moorage_cli.output.top_frame import Frame, Scene
-from tests.cli.report.scenes import HOSTILE, MARKUP, RACK, every_state, hostile
 from tests.support.objects import a_node, a_pod
 from tests.support.processes import free_port, wait_until
 from tests.support.workers import running_worker
+
+import moorage
+from moorage_cli.output.top import TopRenderer, TopSnapshot
+from tests.cli.report.clusters import HOSTILE, MARKUP, RACK, load_every_gpu_state, load_hostile_text
 
 
 def rows(output):
@@ -28,7 +28,7 @@ def rows(output):
 
 
 def test_one_frame_shows_nodes_gpus_and_holds(client, run):
-    every_state(client)
+    load_every_gpu_state(client)
     *lines, hold = rows(run("top").stdout)
     assert lines[0].endswith(": 5 nodes, 9 GPUs (58% used), 1 hold, 2 pending, revision 2")
     assert lines[1:] == [
@@ -59,7 +59,7 @@ def test_one_frame_shows_nodes_gpus_and_holds(client, run):
     ],
 )
 def test_sorting_and_filters(client, run, options, shown):
-    every_state(client)
+    load_every_gpu_state(client)
     firsts = [line.split()[0] for line in rows(run("top", *options.split()).stdout)[4:] if line]
     assert [first for first in firsts if first != "HELD"] == shown.split()
 
@@ -75,19 +75,19 @@ def test_a_displaced_hold_comes_first_and_says_why(client, run):
     assert kept == "default/kept confirmed a"
 
 
-def scene_of(client, change=lambda state: None):
+def view_of(client, change=lambda state: None):
     state = client.snapshot(sections=("nodes", "holds", "devices"))
     change(state)
-    return Scene("test", state, {"gpu.example.com", "nvidia.com/gpu"}, None, None)
+    return TopSnapshot("test", state, {"gpu.example.com", "nvidia.com/gpu"}, None, None)
 
 
-def drawn(scene, width, height, *keys, trouble="", encoding="utf-8"):
+def drawn(view, width, height, *keys, error="", encoding="utf-8"):
     console = Console(file=io.TextIOWrapper(io.BytesIO(), encoding), width=width, height=height)
-    frame = Frame(console, "name")
+    renderer = TopRenderer(console, "name")
     for key in keys:
-        frame.fitted(scene, trouble)
-        frame.press(key)
-    for line in frame.fitted(scene, trouble):
+        renderer.render_window(view, error)
+        renderer.handle_key(key)
+    for line in renderer.render_window(view, error):
         console.print(line, no_wrap=True, overflow="crop")
     console.file.seek(0)
     return console.file.read().splitlines()
@@ -97,7 +97,7 @@ def drawn(scene, width, height, *keys, trouble="", encoding="utf-8"):
 def test_a_frame_fits_its_window_and_scrolls_to_the_last_node(client, width, height):
     client.apply([a_node(f"{'long-' * 9}{index}", resources={"nvidia.com/gpu": "40"}) for index in range(70)])
     client.reserve([a_pod(f"p{index}") for index in range(30)], owner="漢字" * 40)
-    lines = drawn(scene_of(client), width, height, "end", "down")
+    lines = drawn(view_of(client), width, height, "end", "down")
     assert len(lines) == height
     assert max(map(cell_len, lines)) == width
     assert any("-69 " in line for line in lines) == (height > 2)
@@ -110,9 +110,9 @@ def test_hostile_text_stays_text(client, run):
         state.nodes[0].name = state.holds[0].displaced = state.reservations[0].owner = HOSTILE
         state.pools[0].name = state.pools[0].problem = HOSTILE
 
-    hostile(client)
+    load_hostile_text(client)
     assert MARKUP in run("top").stdout
-    lines = drawn(scene_of(client, poison), 2000, 20, trouble=HOSTILE, encoding="ascii")
+    lines = drawn(view_of(client, poison), 2000, 20, error=HOSTILE, encoding="ascii")
     assert all(line.isprintable() for line in lines)
     assert "".join(lines).count(MARKUP + r"\x1b]0;title\x07\x9b2J\u202eevil\u2028\nforged") == 7
 

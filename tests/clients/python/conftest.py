@@ -7,15 +7,15 @@ import uuid
 from contextlib import ExitStack
 
 import pytest
-
-import moorage
-from tests.clients.python.front import Front
 from tests.support.objects import a_node
 from tests.support.workers import running_worker
 
+import moorage
+from tests.clients.python.proxy import FaultyProxy
 
-class Driven:
-    """Makes an asyncio object look like its blocking twin."""
+
+class BlockingAdapter:
+    """Wraps an asyncio object so that a test can call it like the blocking class."""
 
     def __init__(self, target, loop):
         self._target, self._loop = target, loop
@@ -29,9 +29,9 @@ class Driven:
     def _wrap(self, value):
         if inspect.isawaitable(value):
             return self._wait(value)
-        twins = (moorage.AsyncLease, moorage.AsyncSyncSession)
-        if isinstance(value, twins) or hasattr(value, "__aenter__") or hasattr(value, "__anext__"):
-            return Driven(value, self._loop)
+        async_classes = (moorage.AsyncLease, moorage.AsyncSyncSession)
+        if isinstance(value, async_classes) or hasattr(value, "__aenter__") or hasattr(value, "__anext__"):
+            return BlockingAdapter(value, self._loop)
         return value
 
     def __getattr__(self, name):
@@ -79,15 +79,15 @@ def cluster():
 
 @pytest.fixture
 def direct(worker, cluster):
-    """Bypasses the front. Its cluster has two nodes of eight CPUs."""
+    """A client that bypasses the proxy. Its cluster has two nodes of eight CPUs."""
     with moorage.Client(worker.address, cluster=cluster) as client:
         client.apply([a_node("n1", labels={"rack": "a"}), a_node("n2", labels={"rack": "b"})])
         yield client
 
 
 @pytest.fixture
-def front(worker):
-    with Front(worker.address) as running:
+def proxy(worker):
+    with FaultyProxy(worker.address) as running:
         yield running
 
 
@@ -99,12 +99,14 @@ def connect(request, loop, cluster, direct):
 
         if request.param == "blocking":
             return stack.enter_context(moorage.Client(address, cluster=cluster, **settings))
-        return stack.enter_context(Driven(asyncio.run_coroutine_threadsafe(inside_the_loop(), loop).result(), loop))
+        return stack.enter_context(
+            BlockingAdapter(asyncio.run_coroutine_threadsafe(inside_the_loop(), loop).result(), loop)
+        )
 
     with ExitStack() as stack:
         yield open_client
 
 
 @pytest.fixture
-def client(connect, front):
-    return connect(front.address, retries=2)
+def client(connect, proxy):
+    return connect(proxy.address, retries=2)

@@ -1,19 +1,21 @@
+import importlib.util
 import inspect
 import json
 import re
 import subprocess
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import grpc
 import pytest
+from tests.support.objects import DRIVER, a_claim, a_class, a_node, a_pod, a_slice, gpus
 
 import moorage
 from moorage.v1 import cluster_pb2, placement_pb2
 from moorage.v1.common_pb2 import ObjectRef
 from moorage.v1.decision_pb2 import OUTCOME_PLACED, OUTCOME_UNSCHEDULABLE, ChosenDevice, DeviceChoice
 from moorage.v1.hold_pb2 import HOLD_PHASE_CONFIRMED
-from tests.support.objects import DRIVER, a_claim, a_class, a_node, a_pod, a_slice, gpus
 
 
 def names(client, kind):
@@ -32,15 +34,43 @@ def test_both_clients_have_the_same_documented_method_for_every_rpc():
     services = [each for module in (cluster_pb2, placement_pb2) for each in module.DESCRIPTOR.services_by_name.values()]
     for rpc in (method.name for service in services for method in service.methods):
         name = re.sub(r"(?<=.)([A-Z])", r"_\1", rpc).lower()
-        blocking, twin = getattr(moorage.Client, name), getattr(moorage.AsyncClient, name)
+        blocking, asynchronous = getattr(moorage.Client, name), getattr(moorage.AsyncClient, name)
         assert blocking.__doc__
-        assert blocking.__doc__ == twin.__doc__
-        assert inspect.signature(blocking).parameters == inspect.signature(twin).parameters
+        assert blocking.__doc__ == asynchronous.__doc__
+        assert inspect.signature(blocking).parameters == inspect.signature(asynchronous).parameters
 
 
-def test_the_client_does_not_import_the_server():
-    check = "import sys; from moorage import *; sys.exit(any(name.startswith('moorage_') for name in sys.modules))"
-    assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
+def run_with_only_the_clients_libraries(folder, *arguments):
+    """Runs Python with nothing but what moorage-client installs: the package, its libraries and their dependency."""
+    for name in ("moorage", "grpc", "google.protobuf", "msgspec", "typing_extensions"):
+        path = Path(importlib.util.find_spec(name).origin)
+        path = path.parent if path.name == "__init__.py" else path
+        path = path.parent if "." in name else path
+        (folder / path.name).symlink_to(path)
+    return subprocess.run(
+        [sys.executable, "-S", "-E", *arguments], cwd=folder, capture_output=True, text=True, check=False
+    )
+
+
+def test_the_client_works_with_only_its_three_libraries(worker, tmp_path):
+    script = f"from moorage import *; print(Client({worker.address!r}).apply({a_node('n')!r}).written)"
+    result = run_with_only_the_clients_libraries(tmp_path, "-c", script)
+    assert (result.stdout, result.stderr) == ("1\n", "")
+
+
+def test_the_clients_source_imports_only_its_three_libraries():
+    imported = set()
+    for file in Path(moorage.__file__).parent.rglob("*.py"):
+        if file.name != "__main__.py":
+            imported.update(re.findall(r"^ *(?:from (?=\S+ import )|import )(\w+)", file.read_text(), re.MULTILINE))
+    assert imported - sys.stdlib_module_names == {"moorage", "grpc", "google", "msgspec"}
+
+
+def test_without_the_cli_python_m_moorage_says_what_to_install(tmp_path):
+    result = run_with_only_the_clients_libraries(tmp_path, "-m", "moorage", "--help")
+    assert result.returncode == 2
+    assert "uninstall moorage-client and install moorage" in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 def test_a_reservation_is_made_renewed_confirmed_listed_and_released(client):
@@ -110,10 +140,10 @@ def test_replace_victims_and_position_reach_the_worker(client):
     assert client.reserve(a_pod("c", cpu="8"), victims="victim").decisions[0].outcome == OUTCOME_PLACED
 
 
-def test_listings_follow_their_pages(client, front):
+def test_listings_follow_their_pages(client, proxy):
     client.apply(a_pod(f"p{index}") for index in range(5))
     assert names(client, "Pod") == [f"p{index}" for index in range(5)]
-    assert front.calls.count("ListObjects") == 3
+    assert proxy.calls.count("ListObjects") == 3
     made = {client.reserve(a_pod(f"r{index}")).reservation_id for index in range(3)}
     assert {each.id for each in client.list_reservations(page_size=1)} == made
 
@@ -123,11 +153,11 @@ def test_delete_takes_names_and_references(client):
     assert client.delete(["Pod/ml/a", ObjectRef(kind="Node", name="n1"), "Node/absent"]).deleted == 2
 
 
-def test_a_snapshot_that_is_cut_off_starts_again_and_comes_as_one_message(client, front):
+def test_a_snapshot_that_is_cut_off_starts_again_and_comes_as_one_message(client, proxy):
     client.apply(a_pod(f"p{index:04}", labels={f"k{key}": "v" * 60 for key in range(30)}) for index in range(1200))
-    front.lose_reply("Snapshot", after=1)
+    proxy.lose_reply("Snapshot", after=1)
     snapshot = client.snapshot(sections=["nodes", "pods"])
-    assert front.calls.count("Snapshot") == 2
+    assert proxy.calls.count("Snapshot") == 2
     assert [each.name for each in snapshot.pods] == [f"p{index:04}" for index in range(1200)]
     assert len(snapshot.nodes) == 2
 
@@ -140,8 +170,8 @@ def test_settings_heartbeats_and_clusters(client, cluster):
     assert cluster in client.list_clusters().clusters
 
 
-def test_a_sync_deletes_what_was_not_added(client, front):
-    front.refuse("Sync")
+def test_a_sync_deletes_what_was_not_added(client, proxy):
+    proxy.refuse("Sync")
     with client.sync("Node") as sync:
         sync.add(a_node("n3"))
         sync.add([a_node("n1")])

@@ -3,31 +3,31 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import grpc
 import pytest
-
-import moorage
-from moorage._sequences import WatchCursor
-from moorage.v1.cluster_pb2 import Event, WatchResponse
-from moorage.v1.common_pb2 import ObjectRef, Position
-from tests.clients.python.front import Front
 from tests.support.certificates import Certificates
 from tests.support.objects import a_node, a_pod
 from tests.support.processes import free_port, wait_until
 from tests.support.workers import running_worker
 
+import moorage
+from moorage._call_state import WatchCursor
+from moorage.v1.cluster_pb2 import Event, WatchResponse
+from moorage.v1.common_pb2 import ObjectRef, Position
+from tests.clients.python.proxy import FaultyProxy
+
 Code = grpc.StatusCode
 
 
-def test_a_reserve_whose_reply_is_lost_holds_one_place_not_two(connect, worker, front, direct):
-    with Front(worker.address) as other:
-        front.lose_reply("Reserve")
+def test_a_reserve_whose_reply_is_lost_holds_one_place_not_two(connect, worker, proxy, direct):
+    with FaultyProxy(worker.address) as other:
+        proxy.lose_reply("Reserve")
         other.lose_reply("Reserve")
-        answer = connect([front.address, other.address]).reserve(a_pod("a"))
-        assert len(front.calls + other.calls) == 3
+        answer = connect([proxy.address, other.address]).reserve(a_pod("a"))
+        assert len(proxy.calls + other.calls) == 3
     assert [each.id for each in direct.list_reservations()] == [answer.reservation_id]
 
 
-def test_a_reserve_that_never_gets_its_reply_gives_the_id_to_ask_again_with(client, front, direct):
-    front.lose_reply("Reserve", times=3)
+def test_a_reserve_that_never_gets_its_reply_gives_the_id_to_ask_again_with(client, proxy, direct):
+    proxy.lose_reply("Reserve", times=3)
     with pytest.raises(moorage.Unavailable) as caught:
         client.reserve(a_pod("a"))
     again = client.reserve(a_pod("a"), request_id=caught.value.request_id)
@@ -46,11 +46,11 @@ def test_a_reserve_that_never_gets_its_reply_gives_the_id_to_ask_again_with(clie
         (Code.INTERNAL, moorage.MoorageError, 1),
     ],
 )
-def test_only_passing_failures_are_retried(client, front, code, kind, tries):
-    front.refuse("Describe", code, times=9)
+def test_only_transient_failures_are_retried(client, proxy, code, kind, tries):
+    proxy.refuse("Describe", code, times=9)
     with pytest.raises(kind) as caught:
         client.describe()
-    assert (type(caught.value), caught.value.status, len(front.calls)) == (kind, code.name, tries)
+    assert (type(caught.value), caught.value.status, len(proxy.calls)) == (kind, code.name, tries)
 
 
 def test_a_call_to_a_server_that_never_answers_ends_at_its_deadline(connect):
@@ -58,12 +58,12 @@ def test_a_call_to_a_server_that_never_answers_ends_at_its_deadline(connect):
         connect(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0.1).describe()
 
 
-def test_calls_take_turns_and_avoid_dead_and_unhealthy_workers(connect, worker, front, tmp_path):
-    with Front(worker.address) as other:
-        client = connect(f"{front.address}, localhost:{other.port},unix:{tmp_path}/dead", retries=0)
+def test_calls_rotate_and_avoid_dead_and_unhealthy_workers(connect, worker, proxy, tmp_path):
+    with FaultyProxy(worker.address) as other:
+        client = connect(f"{proxy.address}, localhost:{other.port},unix:{tmp_path}/dead", retries=0)
         for _ in range(6):
             client.describe()
-        assert front.calls
+        assert proxy.calls
         assert other.calls
         other.report_unhealthy()
 
@@ -78,7 +78,7 @@ def test_calls_take_turns_and_avoid_dead_and_unhealthy_workers(connect, worker, 
 
 def test_mutual_tls_and_a_token(connect, worker, tmp_path):
     files = Certificates(tmp_path)
-    with Front(worker.address, files) as secure:
+    with FaultyProxy(worker.address, files) as secure:
         full = {"ca": files.ca, "cert": files.client_cert, "key": files.client_key}
         connect(secure.address, tls=moorage.Tls(**full), token="s3cret").describe()
         assert secure.metadata["authorization"] == "Bearer s3cret"
@@ -106,20 +106,20 @@ def test_a_bad_setting_is_refused_without_showing_a_secret(settings, message):
     assert "s3cret" not in str(caught.value)
 
 
-def test_a_closed_client_says_so_also_in_the_middle_of_its_retries(connect, front):
-    client = connect(front.address, retries=50)
-    front.refuse("Describe", times=50)
+def test_a_closed_client_says_so_also_in_the_middle_of_its_retries(connect, proxy):
+    client = connect(proxy.address, retries=50)
+    proxy.refuse("Describe", times=50)
     with ThreadPoolExecutor(1) as pool:
         retrying = pool.submit(client.describe)
-        wait_until(lambda: len(front.calls) > 1)
+        wait_until(lambda: len(proxy.calls) > 1)
         client.close()
         assert isinstance(retrying.exception(), moorage.MoorageError | CancelledError)
     with pytest.raises(moorage.MoorageError, match="closed"):
         client.describe()
 
 
-def test_a_watch_resumes_without_gap_or_repeat_however_often_it_is_cut(client, front, direct):
-    front.lose_reply("Watch", after=1, times=5)
+def test_a_watch_resumes_without_gap_or_repeat_however_often_it_is_cut(client, proxy, direct):
+    proxy.lose_reply("Watch", after=1, times=5)
     commits = client.watch()
     start = next(commits)
     for index in range(6):
@@ -127,7 +127,7 @@ def test_a_watch_resumes_without_gap_or_repeat_however_often_it_is_cut(client, f
     seen = [next(commits) for _ in range(6)]
     assert [each.revision for each in seen] == list(range(start.revision + 1, start.revision + 7))
     assert [each.events[0].applied.name for each in seen] == [f"new{index}" for index in range(6)]
-    assert front.calls.count("Watch") == 6
+    assert proxy.calls.count("Watch") == 6
     client.close()
     assert list(commits) == []
 
@@ -150,11 +150,11 @@ def test_a_watch_from_a_lost_position_fails(client):
         next(client.watch(Position(revision=1, history="0123456789abcdef")))
 
 
-def test_a_watch_gives_up_after_failures_in_a_row(client, front):
-    front.refuse("Watch", times=9)
+def test_a_watch_gives_up_after_failures_in_a_row(client, proxy):
+    proxy.refuse("Watch", times=9)
     with pytest.raises(moorage.Unavailable):
         next(client.watch())
-    assert front.calls == ["Watch"] * 3
+    assert proxy.calls == ["Watch"] * 3
 
 
 def test_half_a_commit_is_dropped_when_the_stream_is_opened_again(direct):
@@ -162,8 +162,8 @@ def test_half_a_commit_is_dropped_when_the_stream_is_opened_again(direct):
         return WatchResponse(revision=7, events=[Event(applied=ObjectRef(name=name))], partial=partial)
 
     cursor = WatchCursor(None, direct._attempts)
-    assert cursor.take(part("a", True)) is None
+    assert cursor.add_part(part("a", True)) is None
     cursor.open().cancel()
-    assert cursor.take(part("a", True)) is None
-    whole = cursor.take(part("b", False))
+    assert cursor.add_part(part("a", True)) is None
+    whole = cursor.add_part(part("b", False))
     assert ([each.applied.name for each in whole.events], whole.partial) == (["a", "b"], False)

@@ -2,10 +2,10 @@ import math
 import time
 
 import pytest
-
-import moorage
 from tests.support.objects import a_pod
 from tests.support.processes import wait_until
+
+import moorage
 
 
 def held_pods(direct):
@@ -13,24 +13,24 @@ def held_pods(direct):
 
 
 def test_what_is_not_confirmed_is_released(client, direct):
-    with client.lease([a_pod("a"), a_pod("b"), a_pod("huge", cpu="99")], ttl=60) as held:
+    with client.lease([a_pod("a"), a_pod("b"), a_pod("huge", cpu="99")], ttl=60) as lease:
         assert held_pods(direct) == ["a", "b"]
-        held.confirm("a")
-        assert 0 < held.remaining <= 57
+        lease.confirm("a")
+        assert 0 < lease.remaining <= 57
     assert held_pods(direct) == ["a"]
 
 
 def test_an_error_releases_and_is_not_hidden(client, direct):
-    with pytest.raises(ZeroDivisionError), client.lease(a_pod("a")) as held:
+    with pytest.raises(ZeroDivisionError), client.lease(a_pod("a")) as lease:
         raise ZeroDivisionError
-    assert (held_pods(direct), held.stands) == ([], False)
+    assert (held_pods(direct), lease.stands) == ([], False)
 
 
 def test_a_confirmed_pod_stays_held_after_an_error(client, direct):
     def bind_then_fail():
-        with client.lease(a_pod("a")) as held:
-            held.confirm()
-            assert held.remaining == math.inf
+        with client.lease(a_pod("a")) as lease:
+            lease.confirm()
+            assert lease.remaining == math.inf
             raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
@@ -38,54 +38,54 @@ def test_a_confirmed_pod_stays_held_after_an_error(client, direct):
     assert held_pods(direct) == ["a"]
 
 
-def test_a_pod_whose_confirm_got_no_answer_is_not_released(client, front, direct):
-    front.lose_reply("Confirm", times=3)
-    with pytest.raises(moorage.Unavailable), client.lease(a_pod("a")) as held:
-        held.confirm()
+def test_a_pod_whose_confirm_got_no_answer_is_not_released(client, proxy, direct):
+    proxy.lose_reply("Confirm", times=3)
+    with pytest.raises(moorage.Unavailable), client.lease(a_pod("a")) as lease:
+        lease.confirm()
     assert held_pods(direct) == ["a"]
 
 
 def test_a_displaced_hold_is_lost_and_released(client, direct):
-    with client.lease(a_pod("a", cpu="8"), nodes="n1") as held:
+    with client.lease(a_pod("a", cpu="8"), nodes="n1") as lease:
         direct.apply(a_pod("intruder", cpu="8", nodeName="n1"))
         with pytest.raises(moorage.FailedPrecondition):
-            held.confirm()
-        assert not held.stands
+            lease.confirm()
+        assert not lease.stands
     assert held_pods(direct) == []
 
 
-def test_nothing_placed_is_a_lease_that_does_not_stand(client, front):
-    with client.lease(a_pod("huge", cpu="99")) as held:
-        assert (held.stands, held.reservation_id, len(held.decisions)) == (False, "", 1)
-    assert front.calls == ["Reserve"]
+def test_nothing_placed_is_a_lease_that_holds_nothing(client, proxy):
+    with client.lease(a_pod("huge", cpu="99")) as lease:
+        assert (lease.stands, lease.reservation_id, len(lease.decisions)) == (False, "", 1)
+    assert proxy.calls == ["Reserve"]
 
 
 def test_it_is_renewed_in_the_background_until_it_is_lost(client, direct):
-    with client.lease(a_pod("a"), ttl=2) as held:
-        first = held.response.expire_time.ToNanoseconds()
+    with client.lease(a_pod("a"), ttl=2) as lease:
+        first = lease.response.expire_time.ToNanoseconds()
         wait_until(lambda: next(direct.list_reservations()).expire_time.ToNanoseconds() > first)
-        direct.release(held.reservation_id)
-        wait_until(lambda: held.lost)
-        assert (type(held.lost), held.remaining) == (moorage.FailedPrecondition, 0)
+        direct.release(lease.reservation_id)
+        wait_until(lambda: lease.lost)
+        assert (type(lease.lost), lease.remaining) == (moorage.FailedPrecondition, 0)
 
 
-def test_without_renewals_it_stops_standing_before_the_store_would_expire_it(client, front):
-    front.refuse("Renew", times=999)
-    with client.lease(a_pod("a"), ttl=0.5) as held:
-        assert time.time() + held.remaining < held.response.expire_time.ToNanoseconds() / 1e9 or not held.stands
-        wait_until(lambda: not held.stands, seconds=10)
-        assert held.lost is None
+def test_without_renewals_it_counts_as_expired_before_the_store_would_expire_it(client, proxy):
+    proxy.refuse("Renew", times=999)
+    with client.lease(a_pod("a"), ttl=0.5) as lease:
+        assert time.time() + lease.remaining < lease.response.expire_time.ToNanoseconds() / 1e9 or not lease.stands
+        wait_until(lambda: not lease.stands, seconds=10)
+        assert lease.lost is None
 
 
 def test_a_replayed_reservation_is_renewed_before_its_time_is_trusted(client, direct):
     first = direct.reserve(a_pod("a"), request_id="once", ttl=60)
-    with client.lease(a_pod("a"), request_id="once", ttl=60) as held:
-        assert held.reservation_id == first.reservation_id
+    with client.lease(a_pod("a"), request_id="once", ttl=60) as lease:
+        assert lease.reservation_id == first.reservation_id
         assert next(direct.list_reservations()).expire_time.ToNanoseconds() > first.expire_time.ToNanoseconds()
 
 
-def test_a_failed_release_is_logged_and_left_to_expiry(client, front, caplog):
-    front.refuse("Release", times=3)
-    with client.lease(a_pod("a")) as held:
+def test_a_failed_release_is_logged_and_left_to_expiry(client, proxy, caplog):
+    proxy.refuse("Release", times=3)
+    with client.lease(a_pod("a")) as lease:
         pass
-    assert f"reservation {held.reservation_id} was not released" in caplog.text
+    assert f"reservation {lease.reservation_id} was not released" in caplog.text

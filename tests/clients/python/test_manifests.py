@@ -6,13 +6,13 @@ from types import MappingProxyType
 
 import pytest
 import yaml
-
-import moorage
-from moorage import _batches as _splitting
-from moorage._manifests import Source
-from moorage.v1.common_pb2 import Manifest
 from moorage_server.manifests import parse_text
 from tests.support.objects import a_node, a_pod, manifest
+
+import moorage
+from moorage import _batches
+from moorage._manifests import ManifestText
+from moorage.v1.common_pb2 import Manifest
 
 NODE = a_node("new", annotations={"note": "grüß 😀"})
 TEXT = yaml.safe_dump(NODE, allow_unicode=True)
@@ -80,9 +80,9 @@ def test_what_is_not_a_manifest_is_refused(direct, given, message):
 
 @pytest.fixture
 def small_limits(monkeypatch):
-    limits = {"LARGEST_ATOMIC": 4000, "BATCH_BYTES": 2000, "MOST_OBJECTS": 20, "BATCH_OBJECTS": 10}
+    limits = {"MAX_ATOMIC_BYTES": 4000, "BATCH_BYTES": 2000, "MAX_ATOMIC_OBJECTS": 20, "BATCH_OBJECTS": 10}
     for name, value in limits.items():
-        monkeypatch.setattr(_splitting, name, value)
+        monkeypatch.setattr(_batches, name, value)
 
 
 def a_list(items, kind="List"):
@@ -120,13 +120,13 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS.keys())
 @pytest.mark.usefixtures("small_limits")
-def test_cutting_changes_no_object(layout):
-    chance = random.Random(1)
+def test_splitting_changes_no_object(layout):
+    rng = random.Random(1)
     traps = ["a\n---\nb", "x\n- y\nitems:\n- z", "'", '"', "é" * 30, "yes", "0644", "a && b", "*", "kind: List", "# no"]
     for _ in range(2):
-        items = [a_pod(f"p{index}", annotations={"note": chance.choice(traps)}) for index in range(40)]
+        items = [a_pod(f"p{index}", annotations={"note": rng.choice(traps)}) for index in range(40)]
         text = layout(items)
-        batches = _splitting.batches([Source(text, "big")])
+        batches = _batches.split_into_batches([ManifestText(text, "big")])
         assert max(sum(len(piece.encode()) for piece in batch) for batch in batches) < 2300
         assert [each for batch in batches for piece in batch for each in parse_text(piece)] == parse_text(text)
 
@@ -135,14 +135,14 @@ def test_cutting_changes_no_object(layout):
 def test_an_alias_bomb_is_not_expanded_and_the_worker_refuses_it(direct):
     levels = "".join(f"- &a{level + 1} [{', '.join([f'*a{level}'] * 9)}]\n" for level in range(80))
     text = f"kind: List\nitems:\n- &a0 []\n{levels}"
-    assert _splitting.batches([Source(text)]) == [[text]]
+    assert _batches.split_into_batches([ManifestText(text)]) == [[text]]
     with pytest.raises(moorage.InvalidArgument, match="aliases expand"):
         direct.apply(text)
 
 
 @pytest.mark.usefixtures("small_limits")
-def test_what_cannot_be_cut_is_refused_before_anything_is_sent(direct, monkeypatch):
-    monkeypatch.setattr(_splitting, "LARGEST_MESSAGE", 5000)
+def test_what_cannot_be_split_is_refused_before_anything_is_sent(direct, monkeypatch):
+    monkeypatch.setattr(_batches, "MAX_REQUEST_BYTES", 5000)
     text = yaml.safe_dump(a_list([a_pod(f"p{index}") for index in range(40)]), default_flow_style=True)
     with pytest.raises(moorage.InvalidArgument, match="cannot be cut"):
         direct.apply([a_pod("first"), text])
@@ -150,12 +150,12 @@ def test_what_cannot_be_cut_is_refused_before_anything_is_sent(direct, monkeypat
 
 
 @pytest.mark.usefixtures("small_limits")
-def test_a_large_apply_is_summed_up_and_reports_progress(client, front, direct):
+def test_a_large_apply_is_summed_up_and_reports_progress(client, proxy, direct):
     seen = []
     objects = [*(a_pod(f"p{index}") for index in range(40)), manifest("v1", "Secret", "s")]
     answer = client.apply(a_list(objects), progress=lambda done, total: seen.append(done / total))
     assert (answer.written, len(answer.skipped), answer.revision) == (40, 1, direct.describe().revision)
-    assert len(front.calls) > 2
+    assert len(proxy.calls) > 2
     assert (seen[0], seen[-1], sorted(seen)) == (0, 1, seen)
 
 
@@ -174,5 +174,7 @@ def test_megabytes_are_still_one_atomic_request(direct):
 
 def test_many_tiny_objects_are_split_by_count():
     text = "\n".join(['{"apiVersion":"v1","kind":"Namespace","metadata":{"name":"n"}}'] * 100_001)
-    counts = [sum(piece.count("Namespace") for piece in batch) for batch in _splitting.batches([Source(text)])]
+    counts = [
+        sum(piece.count("Namespace") for piece in batch) for batch in _batches.split_into_batches([ManifestText(text)])
+    ]
     assert (sum(counts), max(counts)) == (100_001, 20_000)

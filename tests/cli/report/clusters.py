@@ -1,9 +1,10 @@
-"""Clusters to draw."""
+"""Loads the clusters that the tests of `moorage report` and `moorage top` draw."""
 
 import json
 
-from examples import fleet
 from tests.support.objects import a_claim, a_class, a_device, a_node, a_pod, a_request, a_slice
+
+from examples import fleet
 
 RACK = "example.com/rack"
 MARKUP = "</script><script>document.title='run'</script><!--<img src=x onerror=alert(1)>$data[red]&lt;"
@@ -11,7 +12,7 @@ HOSTILE = MARKUP + "\x1b]0;title\x07\x9b2J\u202eevil\u2028\nforged"
 MODEL = "</script><b>\x1b[2J\u202eH100"
 
 
-def every_state(client):
+def load_every_gpu_state(client):
     """One GPU or more in each state. `default/held` has a lease, and two pods `default/big-*` cannot fit."""
     broken = fleet.device("gpu-10", "train", 80, taints=[{"key": "xid", "effect": "NoSchedule"}])
     whole = [*(fleet.device(f"gpu-{index}", "train", 80) for index in range(3)), broken]
@@ -52,7 +53,7 @@ def every_state(client):
     return client.reserve([a_pod("held", claims=["held-gpu"]), claim], owner="queue", nodes="whole", ttl=600)
 
 
-def hostile(client):
+def load_hostile_text(client):
     """Hostile text in the fields where a worker takes it: an attribute, an owner and a selector's error."""
     failing = a_request("gpu", 1, f"device.attributes['gpu.example.com'][{json.dumps(MARKUP)}] == 1")
     devices = [a_device(f"gpu-{index}", model=MODEL) for index in range(2)]

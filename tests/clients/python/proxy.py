@@ -1,4 +1,4 @@
-"""A gRPC proxy before a real worker, which records calls and makes some of them fail."""
+"""A gRPC proxy in front of a real worker. It records calls, and makes chosen ones fail."""
 
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
 
 
-class Front(grpc.GenericRpcHandler):
+class FaultyProxy(grpc.GenericRpcHandler):
     def __init__(self, worker_address, certificates=None, port=0):
         self.calls = []
         self.metadata = {}
@@ -37,9 +37,6 @@ class Front(grpc.GenericRpcHandler):
     def lose_reply(self, method, code=UNAVAILABLE, times=1, after=0):
         """The worker answers, and the caller gets only the first `after` messages."""
         self._faults[method] += [(code, after)] * times
-
-    def mend(self):
-        self._faults.clear()
 
     def report_unhealthy(self):
         self._health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)

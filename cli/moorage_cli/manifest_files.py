@@ -1,0 +1,51 @@
+"""Parses the files that the CLI must understand itself: those of `delete -f` and `scale-up --templates`.
+
+Other commands send their files to the server as text. These two use the server's parser, so that every command accepts
+the same JSON and YAML. The parser is slow to import, so it is loaded only when there is a file to parse.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from moorage_kube.api.kinds import KINDS
+
+from moorage import InvalidArgument
+from moorage._batches import split_into_batches
+from moorage._manifests import ManifestText
+from moorage.v1.common_pb2 import ObjectRef
+
+
+def parse_file(file: ManifestText, fix: str = "") -> list[dict[str, Any]]:
+    """The mappings in a file, with arrays and Kubernetes Lists flattened. `fix` replaces the advice in an error."""
+    from moorage_server.admin import InvalidInput
+    from moorage_server.manifests import parse_text
+
+    try:
+        # The parser accepts no more than one request may hold, so a large file is split as `apply` splits it.
+        pieces = [piece for batch in split_into_batches([file]) for piece in batch]
+        return [document for piece in pieces for document in parse_text(str(piece))]
+    except InvalidInput as error:
+        error.fix = fix or error.fix
+        raise InvalidArgument(f"{file.name}: {error}") from error
+
+
+def objects_in(file: ManifestText, default_namespace: str) -> Iterator[ObjectRef]:
+    """References to a file's objects. Skips the kinds that Moorage does not store."""
+    for document in parse_file(file):
+        kind = document.get("kind")
+        if not isinstance(kind, str):
+            raise InvalidArgument(f"{file.name}: a document has no kind; give Kubernetes objects")
+        # The API group must match too: a Node of longhorn.io is not a Kubernetes Node.
+        api_group = str(document.get("apiVersion")).rpartition("/")[0]
+        if KINDS.get(kind) == api_group:
+            yield _object_ref(file, kind, document.get("metadata"), default_namespace)
+
+
+def _object_ref(file: ManifestText, kind: str, metadata: object, default_namespace: str) -> ObjectRef:
+    fields = metadata if isinstance(metadata, dict) else {}
+    name, namespace = fields.get("name"), fields.get("namespace") or default_namespace
+    if not (name and isinstance(name, str) and isinstance(namespace, str) and (name + namespace).isprintable()):
+        raise InvalidArgument(f"{file.name}: a {kind} has no metadata.name, or its name or namespace is not text")
+    return ObjectRef(kind=kind, namespace=namespace, name=name)

@@ -1,0 +1,273 @@
+"""Draws the screen of `moorage top`: a heading, a table of nodes with one glyph for each GPU, and a table of holds.
+
+A hold is what a reservation keeps for one pod. `TopSnapshot` prepares the data, and `TopRenderer` lays it out.
+`commands/top.py` fetches the snapshots and reads the keys.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.text import Text
+
+from moorage.v1.hold_pb2 import HOLD_PHASE_LEASED, Hold, HoldPhase, Reservation
+from moorage.v1.snapshot_pb2 import NodeState, SnapshotResponse
+from moorage_cli.gpus import Gpu, GpuState, gpu_groups_by_node, gpus_of, natural_sort_key
+from moorage_cli.output.screen import BAD, BOLD, DIM, WARNING, Screen, enum_words, namespaced_name
+from moorage_cli.output.text import escape_unprintable, format_duration, pluralize
+
+Line = list[tuple[str, str]]
+"""A list of (text, style) pairs: a whole line, or one cell of a table."""
+
+# For each state of a GPU: its glyph, the glyph for ASCII terminals, and its colour.
+_GLYPHS: dict[GpuState, tuple[str, str, str]] = {
+    "taken": ("■", "#", "blue"),
+    "shared": ("◐", "s", "yellow"),
+    "split": ("▥", "p", "cyan"),
+    "free": ("□", ".", ""),
+    "unusable": ("✕", "x", DIM),
+}
+_MAX_GLYPHS = 32
+_KEY_HELP = "q quit  s sort  j/k scroll"
+
+
+@dataclass(frozen=True)
+class _NodeRow:
+    """A row of the node table: a node, or a device pool that belongs to no node. Use is a fraction, or None."""
+
+    name: str
+    gpus: list[Gpu]
+    note: str
+    cpu: float | None = None
+    memory: float | None = None
+
+    @property
+    def gpu_use(self) -> float | None:
+        return sum(gpu.used for gpu in self.gpus) / len(self.gpus) if self.gpus else None
+
+
+# The choices of --sort. Rows start in name order and sorting is stable, so ties stay in name order.
+SORT_KEYS: dict[str, Callable[[_NodeRow], float]] = {
+    "name": lambda row: 0,
+    "cpu": lambda row: -(row.cpu or 0),
+    "memory": lambda row: -(row.memory or 0),
+    "gpu": lambda row: 1 if row.gpu_use is None else -row.gpu_use,
+    "free": lambda row: -sum(gpu.state == "free" for gpu in row.gpus),
+}
+
+
+class TopSnapshot:
+    """The rows and totals of one snapshot of a cluster, computed once so that scrolling and redrawing are cheap."""
+
+    def __init__(
+        self, cluster: str, snapshot: SnapshotResponse, kinds: set[str], namespace: str | None, owner: str | None
+    ) -> None:
+        """`kinds` are the drivers and resources that count as GPUs. `namespace` and `owner` filter the holds."""
+        self.cluster = cluster
+        self.position = snapshot.revision, snapshot.history
+        self.holds = _select_holds(snapshot, namespace, owner)
+        self._rows = _node_rows(snapshot, kinds)
+        self._sorted: dict[str, list[_NodeRow]] = {}
+        gpus = [gpu for row in self._rows for gpu in row.gpus]
+        self.states = Counter(gpu.state for gpu in gpus)
+        gpu_summary = pluralize(len(gpus), "GPU")
+        if gpus:
+            gpu_summary += f" ({sum(gpu.used for gpu in gpus) / len(gpus):.0%} used)"
+        self.summary = [
+            pluralize(len(snapshot.nodes), "node"),
+            gpu_summary,
+            pluralize(len(self.holds), "hold"),
+            f"{snapshot.statistics.pending_pods:,} pending",
+            f"revision {snapshot.revision}",
+        ]
+
+    def rows(self, order: str) -> list[_NodeRow]:
+        if order not in self._sorted:
+            self._sorted[order] = sorted(self._rows, key=SORT_KEYS[order])
+        return self._sorted[order]
+
+
+class TopRenderer:
+    """Lays out a TopSnapshot, and remembers the sort order and scroll position that the user's keys chose."""
+
+    def __init__(self, console: Console, order: str) -> None:
+        self._console, self._order, self._screen = console, order, Screen()
+        self._ascii = not console.encoding.startswith("utf")
+        self._first_row, self._page_size, self._max_first_row = 0, 1, 0
+
+    def handle_key(self, key: str) -> None:
+        steps = {"up": -1, "k": -1, "down": 1, "j": 1, "page up": -self._page_size, "page down": self._page_size}
+        steps |= {" ": self._page_size, "home": -self._max_first_row, "end": self._max_first_row}
+        self._first_row = min(max(self._first_row + steps.get(key, 0), 0), self._max_first_row)
+        if key == "s":
+            orders = list(SORT_KEYS)
+            self._order, self._first_row = orders[(orders.index(self._order) + 1) % len(orders)], 0
+
+    def print(self, view: TopSnapshot) -> None:
+        """Prints every row in full, for --once and for output that is not a terminal."""
+        lines = [*self._heading(view), [], *self._node_table(view.rows(self._order), 10)]
+        self._screen.lines([*lines, [], *_hold_table(view.holds)] if view.holds else lines)
+
+    def render_window(self, view: TopSnapshot, error: str) -> list[Text]:
+        """Exactly as many lines as the terminal has. Holds get a third of them, or more if the nodes need fewer."""
+        width, height = self._console.size
+        rows = view.rows(self._order)
+        # Two lines of heading, the error, the node table's heading and the footer are always there.
+        available = height - 5
+        # The hold table also needs a blank line and its heading.
+        hold_count = max(min(len(view.holds), max(available // 3, available - len(rows)) - 2), 0)
+        hold_lines = hold_count + 2 if hold_count else 0
+        self._page_size = max(available - hold_lines, 1)
+        self._max_first_row = max(len(rows) - self._page_size, 0)
+        self._first_row = min(self._first_row, self._max_first_row)
+        visible = rows[self._first_row : self._first_row + self._page_size]
+
+        name_width = max(width // 4, 8)
+        bar_width = min(max((width - 52) // 4, 3), 16)
+        lines = [*self._heading(view), [(escape_unprintable(error), f"bold {BAD}")]]
+        lines += self._node_table(visible, bar_width, name_width)
+        if hold_count:
+            lines += [[], *_hold_table(view.holds[:hold_count], name_width)]
+        lines += [[] for _ in range(height - len(lines))]
+
+        first_number = self._first_row + 1 if visible else 0
+        footer = f"{_KEY_HELP}  rows {first_number}-{self._first_row + len(visible)} of {len(rows):,} by {self._order}"
+        if hold_count < len(view.holds):
+            footer += f"  holds {hold_count} of {len(view.holds):,}"
+        return [self._to_rich_text(line) for line in (*lines[: height - 1], [(footer.ljust(width), "reverse")])]
+
+    def _to_rich_text(self, line: Line) -> Text:
+        encoding = self._console.encoding
+        pieces = [(text.encode(encoding, "backslashreplace").decode(encoding), style) for text, style in line]
+        return Text.assemble(*pieces, no_wrap=True, overflow="crop")
+
+    def _heading(self, view: TopSnapshot) -> list[Line]:
+        legend: Line = []
+        for state in _GLYPHS:
+            legend += [self._glyph(state, 1), (f" {view.states[state]:,} {state}   ", "")]
+        return [[(escape_unprintable(view.cluster), BOLD), (f": {', '.join(view.summary)}", "")], _strip_end(legend)]
+
+    def _node_table(self, rows: Sequence[_NodeRow], bar_width: int, max_width: int | None = None) -> list[Line]:
+        cells = [
+            [
+                _cell(row.name, max_width),
+                *(self._bar(fraction, bar_width) for fraction in (row.cpu, row.memory, row.gpu_use)),
+                self._gpu_glyphs(row.gpus),
+                _cell(row.note, None, WARNING),
+            ]
+            for row in rows
+        ]
+        return _table(["NODE", "CPU", "MEMORY", "GPU USE", "GPUS", "NOTES"], cells)
+
+    def _bar(self, fraction: float | None, width: int) -> Line:
+        if fraction is None:
+            return []
+        style = BAD if fraction > 1 else ""
+        return [(self._screen.bar(fraction, width), style), (f" {fraction:4.0%}", style)]
+
+    def _gpu_glyphs(self, gpus: list[Gpu]) -> Line:
+        """One glyph for each GPU or, if there are too many, one for each state with a count."""
+        if len(gpus) <= _MAX_GLYPHS:
+            return [self._glyph(state, len(list(run))) for state, run in groupby(gpu.state for gpu in gpus)]
+        counts = Counter(gpu.state for gpu in gpus)
+        present = (state for state in _GLYPHS if counts[state])
+        return [piece for state in present for piece in (self._glyph(state, 1), (f" {counts[state]:,} ", ""))]
+
+    def _glyph(self, state: GpuState, count: int) -> tuple[str, str]:
+        glyph, plain, style = _GLYPHS[state]
+        return (plain if self._ascii else glyph) * count, style
+
+
+def _requested_fraction(node: NodeState, resource: str) -> float | None:
+    total = node.allocatable.get(resource, 0)
+    return node.requested.get(resource, 0) / total if total else None
+
+
+def _node_rows(snapshot: SnapshotResponse, kinds: set[str]) -> list[_NodeRow]:
+    """The nodes by name, and then the GPU pools that belong to none of them."""
+    groups_by_node = gpu_groups_by_node(snapshot, kinds)
+    rows = []
+    for node in sorted(snapshot.nodes, key=lambda node: natural_sort_key(node.name)):
+        groups = groups_by_node.pop(node.name, [])
+        notes = ["cordoned"] if node.unschedulable else []
+        notes += node.taints
+        notes += [group.problem for group in groups if group.problem]
+        cpu, memory = _requested_fraction(node, "cpu"), _requested_fraction(node, "memory")
+        rows.append(_NodeRow(node.name, gpus_of(groups, kinds), ", ".join(notes), cpu, memory))
+    for groups in groups_by_node.values():
+        rows += [_NodeRow(f"pool {group.pool}", group.gpus, group.problem) for group in groups if group.kind in kinds]
+    return rows
+
+
+def _select_holds(
+    snapshot: SnapshotResponse, namespace: str | None, owner: str | None
+) -> list[tuple[Hold, Reservation]]:
+    """The matching holds. Displaced ones (which can no longer be honoured) come first, then those that expire first."""
+
+    def urgency(pair: tuple[Hold, Reservation]) -> tuple[bool, int, int]:
+        hold, reservation = pair
+        return not hold.displaced, hold.phase, reservation.expire_time.seconds
+
+    reservations = {reservation.id: reservation for reservation in snapshot.reservations}
+    selected = []
+    for hold in snapshot.holds:
+        reservation = reservations.get(hold.reservation_id, Reservation())
+        if namespace in (None, hold.pod.namespace) and owner in (None, reservation.owner):
+            selected.append((hold, reservation))
+    return sorted(selected, key=urgency)
+
+
+def _hold_table(holds: Sequence[tuple[Hold, Reservation]], max_width: int | None = None) -> list[Line]:
+    rows = []
+    for hold, reservation in holds:
+        seconds_left = reservation.expire_time.ToMilliseconds() / 1000 - time.time()
+        lease = ""
+        if hold.phase == HOLD_PHASE_LEASED:
+            lease = format_duration(seconds_left) if seconds_left > 0 else "due"
+        phase = "displaced" if hold.displaced else enum_words(HoldPhase.DESCRIPTOR, hold.phase)
+        waiting = f"waits for {pluralize(len(hold.victims), 'pod')} to go" if hold.victims else ""
+        rows.append(
+            [
+                _cell(namespaced_name(hold.pod), max_width),
+                _cell(phase, None, BAD if hold.displaced else ""),
+                _cell(lease, None, WARNING if seconds_left < 30 else ""),
+                *(_cell(text, max_width) for text in (reservation.owner, hold.node)),
+                _cell(hold.displaced or waiting, None, WARNING),
+            ]
+        )
+    return _table(["HELD POD", "PHASE", "LEFT", "OWNER", "NODE", "NOTES"], rows)
+
+
+def _cell(text: str, max_width: int | None, style: str = "") -> Line:
+    """A table cell. Names tend to differ at their ends, so one that is too wide is cut at its start."""
+    text = escape_unprintable(text)
+    if max_width and cell_len(text) > max_width:
+        text = ".." + set_cell_size(text[::-1], max_width - 2)[::-1]
+    return [(text, style)] if text else []
+
+
+def _table(headings: Sequence[str], rows: list[list[Line]]) -> list[Line]:
+    """Aligns the cells in columns. Leaves out columns that are empty."""
+    columns = [index for index in range(len(headings)) if any(row[index] for row in rows)]
+    rows = [[[(heading, BOLD)] for heading in headings], *rows]
+    sizes = [[sum(cell_len(text) for text, _ in cell) for cell in row] for row in rows]
+    widths = [max(column) + 2 for column in zip(*sizes, strict=True)]
+    return [
+        _strip_end([piece for index in columns for piece in (*row[index], (" " * (widths[index] - size[index]), ""))])
+        for row, size in zip(rows, sizes, strict=True)
+    ]
+
+
+def _strip_end(line: Line) -> Line:
+    while line and not line[-1][0].strip():
+        line.pop()
+    if not line:
+        return []
+    text, style = line[-1]
+    return [*line[:-1], (text.rstrip(), style)]

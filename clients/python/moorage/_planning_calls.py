@@ -1,0 +1,113 @@
+"""Builds the requests of the planning RPCs (Drain, Preempt, Headroom and ScaleUp), which change nothing.
+
+As with the builders in `_calls`, `Client` and `AsyncClient` turn these functions into methods.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Unpack
+
+from google.protobuf import json_format
+
+from moorage import _arguments as arguments
+from moorage._arguments import DemandKeywords, Seconds
+from moorage._calls import PreparedCall
+from moorage._errors import InvalidArgument
+from moorage._manifests import Manifests, read_manifests, to_message
+from moorage.v1.decision_pb2 import Policy
+from moorage.v1.drain_pb2 import BlockerCode, DrainRequest, DrainResponse
+from moorage.v1.headroom_pb2 import HeadroomRequest, HeadroomResponse
+from moorage.v1.preempt_pb2 import PreemptRequest, PreemptResponse
+from moorage.v1.scale_up_pb2 import NodeTemplate, ScaleUpRequest, ScaleUpResponse
+
+Template = NodeTemplate | Mapping[str, Any]
+"""A type of node that could be added. A mapping has the message's fields, with `manifests` as `apply` takes them."""
+
+
+def drain(
+    nodes: str | Iterable[str] | None = None,
+    *,
+    node_selector: str = "",
+    limit: int = 0,
+    policy: str | Policy.ValueType | None = None,
+    waive: str | Iterable[str | BlockerCode.ValueType] = (),
+    allocation_as_json: bool = False,
+) -> PreparedCall[DrainResponse]:
+    """Says whether all the given nodes can be drained together. With None, finds the nodes that can be drained.
+
+    `waive` names blockers to ignore, such as "local-storage".
+    """
+    waived: list[str | BlockerCode.ValueType] = arguments.as_list(waive)
+    request = DrainRequest(
+        nodes=arguments.non_empty_list("nodes", nodes),
+        node_selector=node_selector,
+        limit=arguments.count("limit", limit),
+        policy=Policy.ValueType(arguments.enum_value(Policy.DESCRIPTOR, "policy", policy or 0)),
+        waive=[BlockerCode.ValueType(arguments.enum_value(BlockerCode.DESCRIPTOR, "waive", code)) for code in waived],
+        allocation_as_json=allocation_as_json,
+    )
+    return PreparedCall(request, DrainResponse)
+
+
+def preempt(
+    manifests: Manifests, *, keep_budgets: bool = False, **options: Unpack[DemandKeywords]
+) -> PreparedCall[PreemptResponse]:
+    """Finds the least disruptive victims whose eviction lets a pod or a gang fit. Nothing is evicted or reserved."""
+    texts = read_manifests(manifests)
+    request = PreemptRequest(demand=arguments.demand(texts, **options), keep_budgets=keep_budgets)
+    return PreparedCall(request, PreemptResponse, texts)
+
+
+def headroom(
+    manifests: Manifests | None = None,
+    *,
+    nodes: str | Iterable[str] | None = None,
+    policy: str | Policy.ValueType | None = None,
+    limit: int = 0,
+) -> PreparedCall[HeadroomResponse]:
+    """Counts how many more copies of a pod fit, and how many free GPUs are stranded (no such pod can use them).
+
+    With None, it counts for the cluster's own pending pods and pods that use GPUs.
+    """
+    texts = [] if manifests is None else read_manifests(manifests)
+    demand = arguments.demand(texts, nodes=nodes, policy=policy)
+    return PreparedCall(HeadroomRequest(demand=demand, limit=arguments.count("limit", limit)), HeadroomResponse, texts)
+
+
+def scale_up(
+    manifests: Manifests | None = None,
+    *,
+    templates: Template | Iterable[Template],
+    startup_limit: Seconds | None = None,
+    **options: Unpack[DemandKeywords],
+) -> PreparedCall[ScaleUpResponse]:
+    """Says which nodes to add so that the pods fit. With None, it plans for the cluster's pending pods."""
+    texts = [] if manifests is None else read_manifests(manifests)
+    if manifests is not None and not texts:
+        raise InvalidArgument("manifests: is empty; give some pods, or pass None for the cluster's pending ones")
+    given_templates = [templates] if isinstance(templates, Mapping | NodeTemplate) else templates
+    request = ScaleUpRequest(
+        demand=arguments.demand(texts, **options),
+        templates=[node_template(template, f"templates[{index}]") for index, template in enumerate(given_templates)],
+        startup_limit=arguments.duration("startup_limit", startup_limit),
+    )
+    return PreparedCall(request, ScaleUpResponse, texts)
+
+
+def node_template(given: object, field: str) -> NodeTemplate:
+    """Converts a mapping into a NodeTemplate message. `field` is what an error calls the template."""
+    if isinstance(given, NodeTemplate):
+        return given
+    if not isinstance(given, Mapping):
+        raise InvalidArgument(f"{field}: a {type(given).__name__} is not a template; give its fields, such as `copy`")
+    if "kind" in given:
+        raise InvalidArgument(f"{field}: it is a manifest, not a template; put a Node and its slices under `manifests`")
+    fields = dict(given)
+    manifests = read_manifests(fields.pop("manifests", None) or ())
+    try:
+        template = json_format.ParseDict(fields, NodeTemplate())
+    except (json_format.ParseError, TypeError, OverflowError) as error:
+        raise InvalidArgument(f"{field}: {' '.join(str(error).split())[:400]}") from error
+    template.manifests.extend(map(to_message, manifests))
+    return template

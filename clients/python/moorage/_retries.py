@@ -1,0 +1,102 @@
+"""Sends one call over gRPC, and decides whether and when to try it again. Both clients use it.
+
+A failed attempt moves on to the next address at once. When every address has failed, the client waits with exponential
+backoff and jitter, and starts another round. The waiting is left to the client, which may be blocking or asyncio.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import grpc
+
+from moorage._calls import PreparedCall
+from moorage._error_source import add_file_name
+from moorage._errors import MoorageError, error_for
+
+_RETRIED_CODES = frozenset({grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ABORTED, grpc.StatusCode.CANCELLED})
+"""CANCELLED is here because gRPC cancels a call that arrives while the server shuts down.
+
+Closing the client cancels its calls too. Their next attempt then fails with `client_closed_error`.
+"""
+_FIRST_DELAY_SECONDS = 0.1
+_MAX_DELAY_SECONDS = 2.0
+
+
+class CallAttempts:
+    """The attempts of one call, which share one deadline. `retries` counts the extra rounds over all the channels."""
+
+    def __init__(
+        self,
+        call: PreparedCall[Any],
+        *,
+        channels: Sequence[grpc.Channel | grpc.aio.Channel],
+        metadata: tuple[tuple[str, str], ...],
+        timeout: float,
+        retries: int,
+        is_closed: Callable[[], bool],
+    ) -> None:
+        self._call = call
+        self._channels = channels
+        self._metadata = metadata
+        self._deadline = time.monotonic() + timeout
+        self._retries = retries
+        self._is_closed = is_closed
+        self._failures = 0
+
+    def start(self, requests: object = None) -> Any:
+        """Starts the next attempt, and returns what gRPC returns: a response, a stream or an awaitable.
+
+        A bidirectional stream sends `requests`, an iterator, instead of the call's own request.
+        """
+        channel = self._channels[self._failures % len(self._channels)]
+        path, streaming = self._call.route
+        seconds_left = self._deadline - time.monotonic()
+        request = requests if streaming == "stream_stream" else self._call.request
+        try:
+            method = getattr(channel, streaming)(
+                path, type(self._call.request).SerializeToString, self._call.response.FromString
+            )
+            return method(request, timeout=None if math.isinf(seconds_left) else seconds_left, metadata=self._metadata)
+        except (ValueError, grpc.aio.UsageError) as error:
+            # gRPC raises these for a closed channel. Another thread or task may close the client between attempts.
+            if self._is_closed():
+                raise client_closed_error() from error
+            raise
+
+    def retry_delay(self, error: grpc.RpcError) -> float:
+        """The seconds to wait before the next attempt. Raises a MoorageError if the call is not to be retried."""
+        delay = self.next_delay() if error.code() in _RETRIED_CODES else None
+        if delay is None:
+            raise to_moorage_error(error, self._call) from error
+        return delay
+
+    def next_delay(self) -> float | None:
+        """Counts a failure, and returns the seconds to wait. Returns None if the retries or the time have run out."""
+        self._failures += 1
+        rounds, failures_this_round = divmod(self._failures, len(self._channels))
+        if failures_this_round:
+            return 0.0
+        backoff = min(_FIRST_DELAY_SECONDS * 2.0 ** min(rounds - 1, 16), _MAX_DELAY_SECONDS)
+        delay = backoff * random.uniform(0.5, 1)
+        return delay if rounds <= self._retries and time.monotonic() + delay < self._deadline else None
+
+
+def to_moorage_error(error: grpc.RpcError, call: PreparedCall[Any]) -> MoorageError:
+    """The exception that the caller sees. It names the file of a bad manifest, and has a Reserve's request id."""
+    status = error.code()
+    message = error.details() or status.name
+    if status is grpc.StatusCode.INVALID_ARGUMENT:
+        message = add_file_name(message, call.texts)
+    failure = error_for(status.name, message)
+    if "demand" in call.request.DESCRIPTOR.fields_by_name:
+        failure.request_id = getattr(call.request, "request_id", "")
+    return failure
+
+
+def client_closed_error() -> MoorageError:
+    return error_for("CANCELLED", "the client is closed")
