@@ -1,115 +1,164 @@
-"""How much of a node's devices a pod takes at least, as dimensions of the numeric model."""
+"""Expresses DRA device requests as sizes for scale-up's bin packing model, for one empty node.
+
+A `DeviceDemand` is all the device requests of a pod. Its size is the least that it can use, whichever devices and
+`firstAvailable` subrequests it gets, so the model never rules out pods that would fit. Sizes are fractions of what the
+node has, in two kinds of dimension: a set of devices to which some requests are limited, and a shared counter.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand, ResolvedRequest, SubRequest
 from moorage_server.plugins.dra.allocator.stock import Form, needs_of
 
-_MOST_DIMENSIONS = 8
-_MOST_SHARED_DEVICES = 32
-_WHOLE = ""
-"""Stands for the capacity of a device that has one user at a time."""
+_MAX_DIMENSIONS = 8
+"""Of each of the two kinds. Leaving dimensions out only makes the model more optimistic."""
+_MAX_SHARED_DEVICES = 32
+"""On a node with more shareable devices than this, the model does not track them one by one."""
+_WHOLE_DEVICE = ""
+"""The name of the only capacity when no shareable device on the node has a real one."""
 
 
 @dataclass(slots=True)
 class DeviceSizes:
-    """For one node."""
+    """The sizes of some demands on one node."""
 
-    parts: dict[DeviceDemand, list[float]]
-    """What each demand takes of each dimension."""
+    need: dict[DeviceDemand, list[float]]
+    """The fraction of each dimension that a demand uses."""
     shares: dict[DeviceDemand, tuple[int, float]]
-    """For a demand that is one request for shares: of how many devices, and how much of each."""
-    devices: int
-    """How many devices those demands can share."""
-    additive: bool
-    """Each of these devices has one capacity, so that shares add up exactly."""
+    """For a demand that is a single request for shareable devices: how many devices, and what fraction of each."""
+    shared_devices: int
+    """How many devices the demands in `shares` can use."""
+    shares_add_up: bool
+    """Whether those devices have a single capacity, so that one fraction describes a share exactly."""
 
 
 @dataclass(slots=True)
-class _Least:
-    """The least that a request takes, whichever alternative and devices it gets."""
+class _MinimumUse:
+    """The least that one request uses, whichever subrequest and devices it gets."""
 
-    spots: frozenset[DeviceRef]
+    candidates: frozenset[DeviceRef]
+    """The devices that it could get."""
     capacities: dict[str, float]
-    """In whole devices."""
+    """By capacity name, measured in devices: half of the memory of each of three devices is 1.5."""
     counters: dict[Hashable, float]
+    """By shared counter, as a fraction of what is left of it."""
 
 
-def device_sizes(scenes: Mapping[DeviceDemand, NodeDevices]) -> DeviceSizes:
-    """Each demand fits the node on its own."""
-    forms = {
-        (section, index): form
-        for scene in list(scenes.values())[:1]
-        for section, usage in enumerate(scene.usages)
-        for index, form in enumerate(usage.frame.forms)
+def device_sizes(demands: Mapping[DeviceDemand, NodeDevices]) -> DeviceSizes:
+    """`demands` gives the same node's devices as each demand sees them. Each demand must fit the node on its own."""
+    limits = _limits_by_device(next(iter(demands.values()))) if demands else {}
+    shareable = [device for device in set(limits.values()) if device.shareable]
+    capacity_names = sorted({name for device in shareable for name, _ in device.capacity}) or [_WHOLE_DEVICE]
+    uses = {
+        demand: [_minimum_use(devices, request, limits, capacity_names) for request in demand.requests]
+        for demand, devices in demands.items()
     }
-    names = sorted({name for form in set(forms.values()) if form.shareable for name, _ in form.capacity}) or [_WHOLE]
-    asks = {demand: [_least(scene, ask, forms, names) for ask in demand.requests] for demand, scene in scenes.items()}
-    every = [each for listed in asks.values() for each in listed if each.spots]
-    # Requests that can only use a set of devices must all fit into that set.
-    sets = [spots for spots, _ in Counter(each.spots for each in every).most_common(_MOST_DIMENSIONS)]
-    pools = [(spots, name) for spots in dict.fromkeys([frozenset().union(*sets), *sets]) if spots for name in names]
-    counters = list(dict.fromkeys(key for each in every for key in each.counters))
-    parts = {
-        demand: [
-            *(
-                sum(each.capacities[name] for each in listed if each.spots <= spots) / len(spots)
-                for spots, name in pools[:_MOST_DIMENSIONS]
-            ),
-            *(sum(each.counters.get(key, 0) for each in listed) for key in counters[:_MOST_DIMENSIONS]),
-        ]
-        for demand, listed in asks.items()
+    need = _need_by_dimension(uses, capacity_names)
+
+    shares: dict[DeviceDemand, tuple[int, float]] = {}
+    shared_devices: set[DeviceRef] = set()
+    for demand in demands:
+        if len(demand.subrequests) != 1:
+            continue
+        count, use = demand.subrequests[0].alternative.count, uses[demand][0]
+        if count and use.candidates and all(limits[device].shareable for device in use.candidates):
+            shares[demand] = count, max(use.capacities.values()) / count
+            shared_devices |= use.candidates
+    if len(shared_devices) > _MAX_SHARED_DEVICES:
+        return DeviceSizes(need, shares={}, shared_devices=0, shares_add_up=True)
+    return DeviceSizes(need, shares, len(shared_devices), shares_add_up=len(capacity_names) == 1 or not shares)
+
+
+def _limits_by_device(devices: NodeDevices) -> dict[DeviceRef, Form]:
+    """Each device's capacities and counter consumption, which are the same for every demand."""
+    return {
+        (section, index): limits
+        for section, usage in enumerate(devices.usages)
+        for index, limits in enumerate(usage.frame.forms)
     }
-    shares, shared = {}, set[DeviceRef]()
-    for demand, listed in asks.items():
-        count = demand.subrequests[0].alternative.count if len(demand.subrequests) == 1 else None
-        if count and listed[0].spots and all(forms[spot].shareable for spot in listed[0].spots):
-            shares[demand] = count, max(listed[0].capacities.values()) / count
-            shared |= listed[0].spots
-    if len(shared) > _MOST_SHARED_DEVICES:
-        return DeviceSizes(parts, {}, 0, True)
-    return DeviceSizes(parts, shares, len(shared), len(names) == 1 or not shares)
 
 
-def _least(scene: NodeDevices, ask: ResolvedRequest, forms: Mapping[DeviceRef, Form], names: list[str]) -> _Least:
-    spots, ways = set[DeviceRef](), list[tuple[dict[str, float], dict[Hashable, float]]]()
-    for want in ask.subrequests:
-        if want.alternative.admin:
-            return _Least(frozenset(), dict.fromkeys(names, 0), {})
-        candidates = scene.candidates(want)
-        spots.update(candidates)
-        kinds = {(spot[0], forms[spot]) for spot in candidates}
-        count = want.alternative.count or (1 if any(form.shareable for _, form in kinds) else len(candidates))
-        ways += [(_capacities(form, want, count, names), _draws(scene, at, form, count)) for at, form in kinds]
-    capacities = {name: min((way[name] for way, _ in ways), default=0) for name in names}
-    drawn = sorted({key for _, draws in ways for key in draws}, key=str)
-    counters = {key: min(draws.get(key, 0) for _, draws in ways) for key in drawn}
-    return _Least(frozenset(spots), capacities, {key: part for key, part in counters.items() if part})
+def _need_by_dimension(
+    uses: Mapping[DeviceDemand, Sequence[_MinimumUse]], capacity_names: list[str]
+) -> dict[DeviceDemand, list[float]]:
+    all_uses = [use for own in uses.values() for use in own if use.candidates]
+    # The requests that can only use a certain set of devices must all fit into that set.
+    common_sets = [devices for devices, _ in Counter(use.candidates for use in all_uses).most_common(_MAX_DIMENSIONS)]
+    device_sets = dict.fromkeys([frozenset().union(*common_sets), *common_sets])
+    capacities = [(devices, name) for devices in device_sets if devices for name in capacity_names]
+    counters = list(dict.fromkeys(counter for use in all_uses for counter in use.counters))
+    need: dict[DeviceDemand, list[float]] = {demand: [] for demand in uses}
+    for demand, own in uses.items():
+        for devices, name in capacities[:_MAX_DIMENSIONS]:
+            need[demand].append(sum(use.capacities[name] for use in own if use.candidates <= devices) / len(devices))
+        for counter in counters[:_MAX_DIMENSIONS]:
+            need[demand].append(sum(use.counters.get(counter, 0) for use in own))
+    return need
 
 
-def _capacities(form: Form, want: SubRequest, count: int, names: list[str]) -> dict[str, float]:
-    if not form.shareable:
-        return dict.fromkeys(names, count)
-    needs = zip(form.capacity, needs_of(form, want.capacity) or (), form.room, strict=True)
-    return dict.fromkeys(names, 0.0) | {name: count * need / room for (name, _), need, room in needs if room > 0}
+def _minimum_use(
+    devices: NodeDevices, request: ResolvedRequest, limits: Mapping[DeviceRef, Form], capacity_names: list[str]
+) -> _MinimumUse:
+    all_candidates: set[DeviceRef] = set()
+    # Each list has one entry for every pair of a subrequest and a kind of device that it could get.
+    capacity_options: list[dict[str, float]] = []
+    counter_options: list[dict[Hashable, float]] = []
+    for subrequest in request.subrequests:
+        if subrequest.alternative.admin:
+            # Admin access uses nothing up.
+            return _MinimumUse(frozenset(), dict.fromkeys(capacity_names, 0), {})
+        candidates = devices.candidates(subrequest)
+        all_candidates.update(candidates)
+        kinds = {(section, limits[section, index]) for section, index in candidates}
+        count = subrequest.alternative.count
+        if not count:  # The allocation mode is All.
+            count = 1 if any(device.shareable for _, device in kinds) else len(candidates)
+        for section, device in kinds:
+            capacity_options.append(_capacity_use(device, subrequest, count, capacity_names))
+            counter_options.append(_counter_use(devices, section, device, count))
+    capacities = {name: min((option[name] for option in capacity_options), default=0) for name in capacity_names}
+    counters = {}
+    for counter in sorted({counter for option in counter_options for counter in option}, key=str):
+        if fraction := min(option.get(counter, 0) for option in counter_options):
+            counters[counter] = fraction
+    return _MinimumUse(frozenset(all_candidates), capacities, counters)
 
 
-def _draws(scene: NodeDevices, section: int, form: Form, count: int) -> dict[Hashable, float]:
-    """A pool's counter sets are taken together: the first counters of all as one, the second as another, and so on."""
-    if form.shareable or not form.draws:
+def _capacity_use(device: Form, subrequest: SubRequest, count: int, capacity_names: list[str]) -> dict[str, float]:
+    """What `count` devices of one kind give the subrequest of each capacity, measured in devices."""
+    if not device.shareable:
+        return dict.fromkeys(capacity_names, count)
+    use = dict.fromkeys(capacity_names, 0.0)
+    amounts = needs_of(device, subrequest.capacity) or ()
+    for (name, _), amount, total in zip(device.capacity, amounts, device.room, strict=True):
+        if total > 0:
+            use[name] = count * amount / total
+    return use
+
+
+def _counter_use(devices: NodeDevices, section: int, device: Form, count: int) -> dict[Hashable, float]:
+    """The fraction of each shared counter that `count` devices of one kind consume.
+
+    A pool usually has one counter set for each physical device, and any of them may serve. So the sets are added up by
+    position: the first counters of all sets count as one counter, the second counters as another, and so on.
+    """
+    if device.shareable or not device.draws:
         return {}
-    usage = scene.usages[section]
-    seen, places, totals = Counter[int](), list[int](), Counter[int]()
-    for (owner, _), left in zip(usage.frame.counters, usage.left, strict=True):
-        places.append(seen[owner])
-        totals[seen[owner]] += max(left, 0)
-        seen[owner] += 1
-    drawn = Counter[int]()
-    for counter, amount in form.draws:
-        drawn[places[counter]] += count * amount
-    return {(section, place): amount / totals[place] for place, amount in drawn.items() if totals[place]}
+    usage = devices.usages[section]
+    counters_in_set: Counter[int] = Counter()
+    positions: list[int] = []
+    totals: Counter[int] = Counter()
+    for (counter_set, _), left in zip(usage.frame.counters, usage.left, strict=True):
+        position = counters_in_set[counter_set]
+        counters_in_set[counter_set] += 1
+        positions.append(position)
+        totals[position] += max(left, 0)
+    consumed: Counter[int] = Counter()
+    for counter, amount in device.draws:
+        consumed[positions[counter]] += count * amount
+    return {(section, position): amount / totals[position] for position, amount in consumed.items() if totals[position]}

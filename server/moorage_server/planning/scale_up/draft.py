@@ -1,4 +1,8 @@
-"""A plan in the making: new nodes and holds in a fork, each put there by the real rules."""
+"""A scale-up plan while it is being built: new nodes and placed pods, in a fork of the cluster's state.
+
+Every pod is placed by the scheduler's own plugins, and gets a hold (the record of its node and devices) that later pods
+see. The other scale-up modules try things on a draft and undo them back to a checkpoint. Nothing here is ever stored.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +17,11 @@ from moorage_server.model.base import KubeObject
 from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
-from moorage_server.planning.scale_up.catalogue import Catalogue, unused_names
-from moorage_server.planning.scale_up.new_nodes import best_booking, build
-from moorage_server.planning.scale_up.problem import Counts, Reals
-from moorage_server.planning.scale_up.shapes import Shape
+from moorage_server.planning.scale_up.bin_packing import Floats, Ints
+from moorage_server.planning.scale_up.new_nodes import best_assignment, build_node
+from moorage_server.planning.scale_up.node_types import NodeTypes, unused_names
+from moorage_server.planning.scale_up.shapes import PendingShape
+from moorage_server.planning.scale_up.templates import ResolvedTemplate
 from moorage_server.plugins.base import Context
 from moorage_server.scheduler.cycle import CycleState, failed
 from moorage_server.scheduler.decision import Decision
@@ -29,155 +34,192 @@ from moorage_server.state.records import GangOutcome, Outcome
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Gang:
+class PendingGang:
+    """Pods that must be placed together."""
+
     demand: Demand
+    """The request to place all the members."""
     topology_key: str
+    """The node label whose value must be the same for the members. Empty if there is none."""
     waiting: Sequence[Pod]
-    """The members that have no place yet."""
+    """The members that were neither bound nor reserved before the plan."""
 
 
 @dataclass(frozen=True, slots=True)
 class NewNode:
     name: str
-    offer: int
+    node_type: int
     objects: Sequence[KubeObject]
+    """The Node, and then the slices, DaemonSet pods and other objects that come with it."""
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
-    """One Reserve: of a pod, or of a gang."""
+class PlacementStep:
+    """The placement of one pod or one gang. The caller carries each step out with one Reserve call."""
 
-    what: Pod | Gang
+    subject: Pod | PendingGang
     decisions: Sequence[Decision]
-    nodes: int
-    """How many new nodes there were at the time."""
+    new_node_count: int
+    """How many new nodes the draft had at the time."""
     gangs: Sequence[GangOutcome] = ()
 
     @property
     def placed(self) -> list[Decision]:
-        return [each for each in self.decisions if each.hold is not None]
+        return [decision for decision in self.decisions if decision.hold is not None]
 
 
-class Mark(NamedTuple):
+class DraftCheckpoint(NamedTuple):
+    """How many state changes, new nodes and steps a draft had at some moment."""
+
     changes: int
     nodes: int
     steps: int
 
 
+class _NodeRows(NamedTuple):
+    """Where the draft's nodes are in the state's NumPy columns."""
+
+    existing: Mask
+    new: Ints
+    new_node_types: Ints
+
+
 @dataclass(slots=True)
-class Draft:
+class DraftPlan:
     context: Context
     fork: Fork
-    catalogue: Catalogue
-    shapes: Mapping[str, Shape]
-    """By pod key."""
+    node_types: NodeTypes
+    shapes: Mapping[str, PendingShape]
+    """Each pending pod's group of equivalent pods, by pod key."""
     considered: Collection[str] | None
-    """The existing nodes that may be used. None: all."""
+    """The existing nodes that may be used. None means all of them."""
     nodes: list[NewNode] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
-    unjudged: dict[str, Decision] = field(default_factory=dict)
-    """Pods whose search failed or ran out of time. That is not a lack of room, so they get no node."""
-    _rows: tuple[Mask, Counts, Counts] | None = None
-    _names: dict[object, Iterator[str]] = field(default_factory=dict)
+    steps: list[PlacementStep] = field(default_factory=list)
+    search_errors: dict[str, Decision] = field(default_factory=dict)
+    """The pods whose search failed or ran out of time, by key. That is not a lack of room, so they get no new node."""
+    _rows: _NodeRows | None = None
+    _names: dict[ResolvedTemplate, Iterator[str]] = field(default_factory=dict)
 
-    def mark(self) -> Mark:
-        return Mark(self.fork.mark(), len(self.nodes), len(self.steps))
+    def checkpoint(self) -> DraftCheckpoint:
+        return DraftCheckpoint(self.fork.mark(), len(self.nodes), len(self.steps))
 
-    def undo(self, mark: Mark) -> None:
-        self.fork.undo(mark.changes)
-        if mark.nodes < len(self.nodes):
+    def undo(self, checkpoint: DraftCheckpoint) -> None:
+        self.fork.undo(checkpoint.changes)
+        if checkpoint.nodes < len(self.nodes):
             self._rows = None
             self._names.clear()
-        del self.nodes[mark.nodes :], self.steps[mark.steps :]
+        del self.nodes[checkpoint.nodes :]
+        del self.steps[checkpoint.steps :]
 
-    def add(self, offer: int) -> str:
+    def add_node(self, node_type: int) -> str:
+        """Add a node, with its DaemonSet pods, and return its name."""
         self.context.budget.next_search()
-        design, table = self.catalogue.designs[offer], self.context.state.nodes
-        name = next(self._names.setdefault(design.blueprint, unused_names(design.blueprint, table)))
-        self.nodes.append(NewNode(name, offer, build(design, name, self.context)))
+        variant = self.node_types.variants[node_type]
+        names = self._names.setdefault(variant.template, unused_names(variant.template, self.context.state.nodes))
+        name = next(names)
+        self.nodes.append(NewNode(name, node_type, build_node(variant, name, self.context)))
         self._rows = None
         return name
 
-    def spare(self) -> Reals:
-        """How many more nodes each template allows."""
-        problem = self.catalogue.problem
-        used = problem.family[[node.offer for node in self.nodes]]
-        return problem.limits - np.bincount(used, minlength=len(problem.limits))
+    def remaining_limits(self) -> Floats:
+        """How many more nodes each template allows. The sizes of the groups of upcoming nodes follow."""
+        return self.node_types.problem.remaining_limits([node.node_type for node in self.nodes])
+
+    def below_limit(self) -> Mask:
+        """[node type]: whether its template allows another node."""
+        return self.remaining_limits()[self.node_types.problem.node_group] > 0
+
+    def placed(self) -> list[Decision]:
+        """The decisions of the placed pods, in the order of placement."""
+        return [decision for step in self.steps for decision in step.placed]
 
     def score(self) -> tuple[int, float]:
-        """Lower is better: more pods placed, and then less cost."""
-        placed = [decision.node for step in self.steps for decision in step.placed]
-        used = set(placed)
-        return -len(placed), sum(self.catalogue.problem.price.item(n.offer) for n in self.nodes if n.name in used)
+        """A key to compare drafts by. The lower one places more pods or, if both place as many, costs less."""
+        placed, price = self.placed(), self.node_types.problem.price
+        used = {decision.node for decision in placed}
+        return -len(placed), sum(price.item(node.node_type) for node in self.nodes if node.name in used)
 
-    def worth_of(self, pod: Pod) -> float:
-        """Roughly what the pod costs on a new node. Zero if none can take it."""
-        return self.catalogue.worth.item(self.shapes[pod.meta.key].index)
+    def shape_of(self, pod: Pod) -> PendingShape:
+        return self.shapes[pod.meta.key]
 
-    def counts(self, pods: Iterable[Pod]) -> Counts:
-        shapes = [self.shapes[pod.meta.key].index for pod in pods]
-        return np.bincount(shapes, minlength=len(self.catalogue.worth))
+    def estimated_cost(self, pod: Pod) -> float:
+        """Roughly what the pod costs on a new node. Zero if it fits none."""
+        return self.node_types.pod_costs.item(self.shape_of(pod).index)
 
-    def open_to(self, pods: Iterable[Pod]) -> Mask:
-        """The nodes that any of these pods may use. The rules know nothing of a template's minimum values."""
+    def count_by_shape(self, pods: Iterable[Pod]) -> Ints:
+        return np.bincount([self.shape_of(pod).index for pod in pods], minlength=len(self.node_types.pod_costs))
+
+    def usable_nodes(self, pods: Iterable[Pod]) -> Mask:
+        """The considered existing nodes, and the new nodes whose type allows at least one of these pods.
+
+        The plugins alone would not do for new nodes, because they know nothing of a template's `min_values`.
+        """
+        table = self.context.state.nodes
         if self._rows is None:
-            table = self.context.state.nodes
-            existing = table.alive.copy() if self.considered is None else table.named(frozenset(self.considered))
-            rows = np.array([table.by_name[node.name].row for node in self.nodes], np.int64)
-            self._rows = existing, rows, np.array([node.offer for node in self.nodes], np.int64)
-        existing, rows, offers = self._rows
-        mask = resized(existing, self.context.state.nodes.size).copy()
-        shapes = [self.shapes[pod.meta.key].index for pod in pods]
-        mask[rows] = self.catalogue.allowed[:, shapes][offers].any(axis=1)
+            self._rows = _NodeRows(
+                existing=table.alive.copy() if self.considered is None else table.named(frozenset(self.considered)),
+                new=np.array([table.by_name[node.name].row for node in self.nodes], np.int64),
+                new_node_types=np.array([node.node_type for node in self.nodes], np.int64),
+            )
+        mask = resized(self._rows.existing, table.size).copy()
+        shapes = [self.shape_of(pod).index for pod in pods]
+        mask[self._rows.new] = self.node_types.allowed[:, shapes][self._rows.new_node_types].any(axis=1)
         return mask
 
     def place(self, pod: Pod, among: Mask) -> bool:
-        """Unlike Reserve it does not explain a refusal, which takes far longer than to find one."""
+        """Place a pod on the best of some nodes. Unlike Reserve it does not explain a refusal, which is slow."""
         context, meta = self.context, pod.meta
         context.budget.next_search()
-        if meta.key in self.unjudged:
+        if meta.key in self.search_errors:
             return False
         try:
-            fitting = CycleState(pod, context)
-            if (booking := best_booking(fitting, among)) is None:
+            cycle = CycleState(pod, context)
+            if (assignment := best_assignment(cycle, among)) is None:
                 return False
         except Unschedulable:
             return False
         except (CannotEvaluate, OutOfTime) as error:
-            self.unjudged[meta.key] = failed(pod, error)
+            self.search_errors[meta.key] = failed(pod, error)
             return False
-        hold = fitting.hold(booking)
+        hold = cycle.hold(assignment)
         context.state.put(keys.hold_key(hold), hold)
-        decision = Decision(meta.key, meta.uid, Outcome.PLACED, hold.node, hold, search=booking.search)
-        self.steps.append(Step(pod, [decision], len(self.nodes)))
+        decision = Decision(meta.key, meta.uid, Outcome.PLACED, hold.node, hold, search=assignment.search)
+        self.steps.append(PlacementStep(pod, [decision], len(self.nodes)))
         return True
 
     def place_on(self, pod: Pod, node: str) -> bool:
         return self.place(pod, self.context.state.nodes.named((node,)))
 
     def place_each(self, pods: Iterable[Pod], within: Mask | None = None) -> list[Pod]:
-        """Gives the pods that do not fit. Once one fails, others of its shape are not tried until something helps."""
-        left, full = [], set[Shape]()
-        for pod in pods:
-            shape = self.shapes[pod.meta.key]
-            if shape not in full:
-                among = self.open_to([pod])
-                if self.place(pod, among if within is None else among & within):
-                    full = {each for each in full if not each.tangled} if shape.tangled else full
-                    continue
-                if pod.meta.key not in self.unjudged:
-                    full.add(shape)
-            left.append(pod)
-        return left
+        """Place pods one by one without adding nodes, and return those that do not fit.
 
-    def place_gang(self, gang: Gang, nodes: Iterable[str] | None = None) -> Decided:
-        """As Reserve would, on these nodes or on any."""
+        Once a pod does not fit, the others of its shape are skipped. A shape that depends on other pods is tried again
+        after another such pod has been placed, because that may have satisfied its affinity or spread.
+        """
+        unplaced: list[Pod] = []
+        skipped: set[PendingShape] = set()
+        for pod in pods:
+            shape = self.shape_of(pod)
+            if shape in skipped:
+                unplaced.append(pod)
+                continue
+            among = self.usable_nodes([pod])
+            if not self.place(pod, among if within is None else among & within):
+                unplaced.append(pod)
+                if pod.meta.key not in self.search_errors:
+                    skipped.add(shape)
+            elif shape.depends_on_others:
+                skipped = {other for other in skipped if not other.depends_on_others}
+        return unplaced
+
+    def place_gang(self, gang: PendingGang, nodes: Iterable[str] | None = None) -> Decided:
+        """Place a gang as Reserve would, on the named nodes or else on any usable ones."""
         table = self.context.state.nodes
         if nodes is None and (self.considered is not None or self.nodes):
-            nodes = (table.at(row).name for row in self.open_to(gang.waiting).nonzero()[0].tolist())
-        decided = place_all(
-            dataclasses.replace(gang.demand, nodes=None if nodes is None else frozenset(nodes)), self.context
-        )
-        if (step := Step(gang, decided.decisions, len(self.nodes), decided.gangs)).placed:
+            nodes = (table.at(row).name for row in self.usable_nodes(gang.waiting).nonzero()[0].tolist())
+        demand = dataclasses.replace(gang.demand, nodes=None if nodes is None else frozenset(nodes))
+        decided = place_all(demand, self.context)
+        step = PlacementStep(gang, decided.decisions, len(self.nodes), decided.gangs)
+        if step.placed:
             self.steps.append(step)
         return decided

@@ -1,44 +1,80 @@
-"""First-fit decreasing. It is quick and often good, so it gives the linear program its start and a cost to beat."""
+"""First-fit decreasing for scale-up's bin packing model (see `bin_packing` for shapes, node types and dimensions).
+
+It takes the pods from largest to smallest, and puts each on the first node with room, adding a node when there is
+none. It is quick and often good, so `node_mix` uses its answer as a starting point and as the cost to beat.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
 from moorage_server.model.budget import Budget
-from moorage_server.planning.scale_up.problem import SLACK, Counts, Load, Problem
+from moorage_server.planning.scale_up.bin_packing import EPSILON, BinPacking, Ints, NodePattern
 
 
-def first_fit(problem: Problem, counts: Counts, budget: Budget) -> list[Load]:
-    """A pod that fits no open node opens one of the offer on which its own part costs the least."""
-    rates = np.where(problem.allowed, problem.need.max(axis=0) * problem.price[:, None], np.inf)
-    devices = (problem.takes * problem.share).max(axis=0)
-    spare, opened = problem.limits.copy(), 0
-    offers, room = np.zeros(counts.sum(), np.int64), np.ones((len(problem.need), counts.sum()))
-    held: list[list[int]] = []
-    rooms: list[list[float]] = []
-
-    def fill_up(node: int, shape: int, most: int) -> int:
-        offer, taken = offers.item(node), 0
-        need = problem.need[:, offer, shape]
-        while taken < most and (need <= room[:, node] + SLACK).all():
-            if (left := problem.shared_out(offer, (shape,), rooms[node])) is None:
-                break
-            room[:, node] -= need
-            rooms[node], taken = left, taken + 1
-        held[node] += [shape] * taken
-        return taken
-
-    for shape in np.lexsort((-rates.min(axis=0), -devices, -problem.rank)).tolist():
+def first_fit(problem: BinPacking, counts: Ints, budget: Budget) -> list[NodePattern]:
+    """Nodes for `counts` pods of each shape. A new node is of the type on which the pod's own part costs the least."""
+    pod_costs = np.where(problem.allowed, problem.need.max(axis=0) * problem.price[:, None], np.inf)
+    device_use = (problem.share_count * problem.share_size).max(axis=0)
+    # Highest priority first, then the largest use of shared devices, then the highest cost.
+    order = np.lexsort((-pod_costs.min(axis=0), -device_use, -problem.priority))
+    remaining = problem.limits.copy()
+    nodes = _OpenNodes(problem, max_nodes=counts.sum())
+    for shape in order.tolist():
         budget.next_search()
         waiting = counts.item(shape)
-        for node in np.flatnonzero((problem.need[:, offers[:opened], shape] <= room[:, :opened] + SLACK).all(axis=0)):
-            if not (waiting := waiting - fill_up(int(node), shape, waiting)):
+        for node in nodes.with_room_for(shape):
+            waiting -= nodes.add_pods(node, shape, waiting)
+            if not waiting:
                 break
-        while waiting and np.isfinite(usable := np.where(spare[problem.family] > 0, rates[:, shape], np.inf)).any():
-            offers[opened] = offer = int(usable.argmin())
-            spare[problem.family[offer]] -= 1
-            held.append([])
-            rooms.append(problem.empty_devices(offer))
-            waiting -= max(fill_up(opened, shape, waiting), 1)
-            opened += 1
-    return [Load(offers.item(node), tuple(shapes)) for node, shapes in enumerate(held) if shapes]
+        while waiting:
+            costs = np.where(remaining[problem.node_group] > 0, pod_costs[:, shape], np.inf)
+            if not np.isfinite(costs).any():
+                break
+            node_type = int(costs.argmin())
+            remaining[problem.node_group[node_type]] -= 1
+            # A pod that does not even fit the empty node is left out, so that the loop ends.
+            waiting -= max(nodes.add_pods(nodes.add_node(node_type), shape, waiting), 1)
+    return nodes.patterns()
+
+
+class _OpenNodes:
+    """The nodes added so far, numbered from zero, with their pods and free room."""
+
+    def __init__(self, problem: BinPacking, max_nodes: int) -> None:
+        self._problem = problem
+        self._node_types = np.zeros(max_nodes, np.int64)
+        self._free = np.ones((len(problem.need), max_nodes))
+        self._device_free: list[list[float]] = []
+        self._shapes: list[list[int]] = []
+
+    def add_node(self, node_type: int) -> int:
+        node = len(self._shapes)
+        self._node_types[node] = node_type
+        self._shapes.append([])
+        self._device_free.append(self._problem.empty_devices(node_type))
+        return node
+
+    def with_room_for(self, shape: int) -> list[int]:
+        """The nodes with room in every dimension. Their shareable devices are only checked by `add_pods`."""
+        count = len(self._shapes)
+        need = self._problem.need[:, self._node_types[:count], shape]
+        nodes: list[int] = np.flatnonzero((need <= self._free[:, :count] + EPSILON).all(axis=0)).tolist()
+        return nodes
+
+    def add_pods(self, node: int, shape: int, max_pods: int) -> int:
+        """Put as many pods of a shape on the node as fit, and return how many that was."""
+        node_type, added = self._node_types.item(node), 0
+        need = self._problem.need[:, node_type, shape]
+        while added < max_pods and (need <= self._free[:, node] + EPSILON).all():
+            device_free = self._problem.take_shares(node_type, (shape,), self._device_free[node])
+            if device_free is None:
+                break
+            self._free[:, node] -= need
+            self._device_free[node] = device_free
+            added += 1
+        self._shapes[node] += [shape] * added
+        return added
+
+    def patterns(self) -> list[NodePattern]:
+        return [NodePattern(self._node_types.item(node), tuple(pods)) for node, pods in enumerate(self._shapes) if pods]

@@ -1,4 +1,8 @@
-"""Room for a gang. Each domain in which nodes can be added is tried, and Reserve's own search has the last word."""
+"""Adds nodes to a scale-up plan for a gang: pods that must be placed together, possibly within one topology domain.
+
+Each domain in which nodes can be added (each zone, say) is tried and undone, and the best is kept. Whether the gang
+fits the chosen nodes is always decided by the same gang search that Reserve uses.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,8 @@ from functools import partial
 import numpy as np
 
 from moorage_server.model.pods import Pod
-from moorage_server.planning.scale_up.draft import Draft, Gang
-from moorage_server.planning.scale_up.growth import Scope, buy, settle
+from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang
+from moorage_server.planning.scale_up.growth import AllowedNodes, add_cheapest_mix, add_one_by_one
 from moorage_server.planning.scale_up.templates import HOSTNAME
 from moorage_server.plugins.base import Context
 from moorage_server.scheduler.demand import Demand
@@ -18,103 +22,108 @@ from moorage_server.scheduler.eviction import is_placed
 from moorage_server.scheduler.gang.spec import groups_among, of_demand
 from moorage_server.state.records import Outcome
 
-_MOST_DOMAINS = 32
-_SPARE_NODES = 4
+_MAX_DOMAINS = 32
+_MAX_EXTRA_NODES = 4
+"""How many nodes may be added beyond those that the members need when they are placed separately."""
 
 
-def split_gangs(demand: Demand, context: Context) -> tuple[list[Gang], list[Pod]]:
-    """The gangs, and the pods that are in none."""
-    state = context.state
+def split_gangs(demand: Demand, context: Context) -> tuple[list[PendingGang], list[Pod]]:
+    """Split a request's pods into its gangs, and the pods that are in no gang."""
 
-    def gang(pods: Sequence[Pod], key: str) -> Gang:
-        waiting = [pod for pod in pods if not is_placed(state, pod.meta.key, pod.meta.uid)]
-        return Gang(replace(demand, pods=pods), key, waiting)
+    def pending_gang(pods: Sequence[Pod], topology_key: str) -> PendingGang:
+        waiting = [pod for pod in pods if not is_placed(context.state, pod.meta.key, pod.meta.uid)]
+        return PendingGang(replace(demand, pods=pods), topology_key, waiting)
 
     if demand.gang is not None:
-        terms = of_demand(demand.gang, demand.pods, context)
-        keys = (each.topology_key for each in (terms, *terms.parts) if each.topology_key)
-        return [gang(demand.pods, next(keys, ""))], []
+        spec = of_demand(demand.gang, demand.pods, context)
+        topology_keys = (part.topology_key for part in (spec, *spec.parts) if part.topology_key)
+        return [pending_gang(demand.pods, next(topology_keys, ""))], []
     groups = groups_among(demand.pods, context)
     members = {pod.meta.key for _, pods in groups for pod in pods}
     singles = [pod for pod in demand.pods if pod.meta.key not in members]
-    return [gang(pods, group.topology_key) for group, pods in groups], singles
+    return [pending_gang(pods, group.topology_key) for group, pods in groups], singles
 
 
-def place_whole(draft: Draft, gang: Gang, nodes: Iterable[str] | None = None) -> bool:
-    """Places every member, or none."""
-    mark = draft.mark()
+def place_whole_gang(draft: DraftPlan, gang: PendingGang, nodes: Iterable[str] | None = None) -> bool:
+    """Place every member without adding nodes, or else place none, even if the gang's minimum would allow fewer."""
+    checkpoint = draft.checkpoint()
     decisions = draft.place_gang(gang, nodes).decisions
-    if all(each.outcome in (Outcome.PLACED, Outcome.ALREADY_PLACED) for each in decisions):
+    if all(decision.outcome in (Outcome.PLACED, Outcome.ALREADY_PLACED) for decision in decisions):
         return True
-    draft.undo(mark)
-    draft.unjudged.update((each.key, each) for each in decisions if each.outcome is Outcome.ERROR)
+    draft.undo(checkpoint)
+    draft.search_errors.update((decision.key, decision) for decision in decisions if decision.outcome is Outcome.ERROR)
     return False
 
 
-def cover(draft: Draft, gang: Gang) -> None:
-    """Places as many members as can be, for the least. A gang that cannot reach its minimum adds no node."""
-    if draft.nodes and place_whole(draft, gang):
+def add_nodes_for_gang(draft: DraftPlan, gang: PendingGang) -> None:
+    """Place as many members as possible, at the lowest cost. A gang that cannot reach its minimum adds no node."""
+    if draft.nodes and place_whole_gang(draft, gang):
         return
-    mark, results = draft.mark(), []
-    attempts: list[Callable[[], object]] = [partial(draft.place_gang, gang), *_attempts(draft, gang)]
+    checkpoint, scores = draft.checkpoint(), []
+    attempts: list[Callable[[], object]] = [partial(draft.place_gang, gang), *_attempts_with_new_nodes(draft, gang)]
     for attempt in attempts:
-        draft.undo(mark)
+        draft.undo(checkpoint)
         attempt()
-        results.append(draft.score())
-    if (best := results.index(min(results))) < len(attempts) - 1:
-        draft.undo(mark)
+        scores.append(draft.score())
+    best = scores.index(min(scores))
+    # The last attempt is still in the draft. Any other has to be run again.
+    if best < len(attempts) - 1:
+        draft.undo(checkpoint)
         attempts[best]()
 
 
-def _attempts(draft: Draft, gang: Gang) -> Iterator[Callable[[], object]]:
-    catalogue, key = draft.catalogue, gang.topology_key
-    problem, shapes = catalogue.problem, [draft.shapes[pod.meta.key].index for pod in gang.waiting]
-    usable = catalogue.allowed[:, shapes].any(axis=1) & (draft.spare()[problem.family] > 0)
-    usable[len(catalogue.designs) :] = False
-    offers = sorted(usable.nonzero()[0].tolist(), key=problem.price.item)
+def _attempts_with_new_nodes(draft: DraftPlan, gang: PendingGang) -> Iterator[Callable[[], object]]:
+    """A function for each domain that is worth trying, which adds nodes there and places the gang."""
+    variants, problem, key = draft.node_types.variants, draft.node_types.problem, gang.topology_key
+    shapes = [draft.shape_of(pod).index for pod in gang.waiting]
+    usable = draft.node_types.allowed[:, shapes].any(axis=1) & draft.below_limit()
+    usable[len(variants) :] = False  # The remaining types are upcoming nodes, which cannot be added.
+    cheapest_first = sorted(usable.nonzero()[0].tolist(), key=problem.price.item)
     if not key:
-        yield partial(_within, draft, gang, Scope(usable))
+        yield partial(_try_domain, draft, gang, AllowedNodes(usable))
     elif key == HOSTNAME:
-        roomy = (problem.need[:, :, shapes].sum(axis=2) <= 1.001).all(axis=0)
-        for offer in sorted(offers, key=lambda offer: not roomy[offer])[:_MOST_DOMAINS]:
-            yield partial(_on_one_node, draft, gang, offer)
+        holds_all_members = (problem.need[:, :, shapes].sum(axis=2) <= 1.001).all(axis=0)
+        for node_type in sorted(cheapest_first, key=lambda node_type: not holds_all_members[node_type])[:_MAX_DOMAINS]:
+            yield partial(_try_single_node, draft, gang, node_type)
     else:
-        values = [design.labels.get(key) for design in catalogue.designs] + [None] * len(catalogue.standing)
-        for value in list(dict.fromkeys(values[offer] for offer in offers))[:_MOST_DOMAINS]:
-            if value is not None:
-                inside = partial(draft.context.state.masks.label_equals, key, value)
-                yield partial(
-                    _within, draft, gang, Scope(usable & np.array([each == value for each in values]), inside)
-                )
+        domains = [variant.labels.get(key) for variant in variants] + [None] * len(draft.node_types.upcoming_groups)
+        for domain in list(dict.fromkeys(domains[node_type] for node_type in cheapest_first))[:_MAX_DOMAINS]:
+            if domain is not None:
+                types_in_domain = usable & np.array([other == domain for other in domains])
+                nodes_in_domain = partial(draft.context.state.masks.label_equals, key, domain)
+                yield partial(_try_domain, draft, gang, AllowedNodes(types_in_domain, nodes_in_domain))
 
 
-def _on_one_node(draft: Draft, gang: Gang, offer: int) -> None:
-    mark = draft.mark()
-    draft.place_gang(gang, [draft.add(offer)])
-    if len(draft.steps) == mark.steps:
-        draft.undo(mark)
+def _try_single_node(draft: DraftPlan, gang: PendingGang, node_type: int) -> None:
+    checkpoint = draft.checkpoint()
+    draft.place_gang(gang, [draft.add_node(node_type)])
+    if len(draft.steps) == checkpoint.steps:
+        draft.undo(checkpoint)
 
 
-def _within(draft: Draft, gang: Gang, scope: Scope) -> None:
-    """Finds nodes for the members as if they were on their own, and then offers those nodes to the gang."""
-    start = draft.mark()
-    left = draft.place_each(sorted(gang.waiting, key=lambda pod: -draft.worth_of(pod)), scope.nodes())
-    settle(draft, buy(draft, left, scope), scope)
-    homes = [decision.node for step in draft.steps[start.steps :] for decision in step.placed]
-    added = {node.name: node.offer for node in draft.nodes[start.nodes :]}
+def _try_domain(draft: DraftPlan, gang: PendingGang, allowed: AllowedNodes) -> None:
+    """Find nodes for the members as if they were separate pods, and then place the gang on those nodes."""
+    start, problem = draft.checkpoint(), draft.node_types.problem
+    unplaced = draft.place_each(sorted(gang.waiting, key=lambda pod: -draft.estimated_cost(pod)), allowed.nodes())
+    unplaced = add_cheapest_mix(draft, unplaced, allowed)
+    add_one_by_one(draft, unplaced, allowed)
+    member_nodes = [decision.node for step in draft.steps[start.steps :] for decision in step.placed]
+    added = {node.name: node.node_type for node in draft.nodes[start.nodes :]}
     draft.undo(start)
-    names = [draft.add(added[name]) if name in added else name for name in dict.fromkeys(homes)]
-    largest = max(added.values(), key=draft.catalogue.problem.price.item, default=None)
-    for spares in range(_SPARE_NODES + 1):
-        mark = draft.mark()
-        fitted = sum(decision.hold is not None for decision in draft.place_gang(gang, names).decisions)
-        # Reserve may not find so tight a packing. Then it is given more room.
-        too_few = len(homes) < len(gang.waiting) and not fitted
-        if fitted >= len(homes) or too_few or largest is None or spares == _SPARE_NODES:
+
+    names = [draft.add_node(added[name]) if name in added else name for name in dict.fromkeys(member_nodes)]
+    extra_type = max(added.values(), key=problem.price.item, default=None)
+    for extra_nodes in range(_MAX_EXTRA_NODES + 1):
+        checkpoint = draft.checkpoint()
+        decisions = draft.place_gang(gang, names).decisions
+        placed = len([decision for decision in decisions if decision.hold is not None])
+        below_minimum = not placed and len(member_nodes) < len(gang.waiting)
+        if placed >= len(member_nodes) or below_minimum:
             break
-        if draft.spare()[draft.catalogue.problem.family[largest]] <= 0:
+        # The gang search did not find so tight a packing. Give it another node of the most expensive type, if allowed.
+        if extra_type is None or extra_nodes == _MAX_EXTRA_NODES or not draft.below_limit()[extra_type]:
             break
-        draft.undo(mark)
-        names.append(draft.add(largest))
-    if not fitted:
+        draft.undo(checkpoint)
+        names.append(draft.add_node(extra_type))
+    if not placed:
         draft.undo(start)

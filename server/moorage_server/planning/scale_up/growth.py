@@ -1,4 +1,9 @@
-"""Adding nodes to a draft for pods that do not fit it."""
+"""The two ways in which scale-up adds nodes to its draft plan, for pods that do not fit the nodes it has.
+
+`add_cheapest_mix` solves the bin packing model for many pods at once, which gives the lowest cost. `add_one_by_one`
+asks the scheduler's plugins about each pod in turn, so it also works for constraints that the model leaves out, such as
+topology spread. A *shape* is a group of equivalent pods, and a *node type* is a kind of node that can be added.
+"""
 
 from __future__ import annotations
 
@@ -9,85 +14,111 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from moorage_server.model.pods import Pod
-from moorage_server.planning.scale_up.draft import Draft
+from moorage_server.planning.scale_up.bin_packing import DOES_NOT_FIT, EPSILON, Ints, NodePattern, fill_greedily
+from moorage_server.planning.scale_up.draft import DraftPlan
 from moorage_server.planning.scale_up.node_mix import cheapest_mix
-from moorage_server.planning.scale_up.problem import BARRED, SLACK, Counts, fill
-from moorage_server.planning.scale_up.shapes import Shape
-from moorage_server.planning.scale_up.upcoming import is_blank
+from moorage_server.planning.scale_up.shapes import PendingShape
+from moorage_server.planning.scale_up.upcoming import has_only_daemon_pods
 from moorage_server.state.columns import Mask
 
-_FIRST = 1e6
-"""Makes a fill start with the pod that the node is for."""
+_FIRST_POD_WEIGHT = 1e6
+"""Makes one shape so valuable that a greedy fill starts with it."""
 
 
 @dataclass(frozen=True, slots=True)
-class Scope:
-    """Where some pods may go."""
+class AllowedNodes:
+    """Where some pods may go, such as one zone for a gang."""
 
-    offers: Mask
+    node_types: Mask
+    """The types of node that may be added."""
     nodes: Callable[[], Mask | None] = lambda: None
-    """Asked anew each time, since nodes come and go. None: all."""
+    """Returns the nodes that may be used, or None for all. It is a function because the draft's nodes change."""
 
 
-def everywhere(draft: Draft) -> Scope:
-    return Scope(np.ones(len(draft.catalogue.allowed), np.bool_))
+def anywhere(draft: DraftPlan) -> AllowedNodes:
+    return AllowedNodes(np.ones(len(draft.node_types.allowed), np.bool_))
 
 
-def buy(draft: Draft, pods: Sequence[Pod], scope: Scope) -> list[Pod]:
-    """Adds the cheapest mix of nodes that the model finds. Gives the pods that it left out, or the rules refuse."""
-    catalogue, table = draft.catalogue, draft.context.state.nodes
-    designs, waiting = len(catalogue.designs), defaultdict(list)
+def add_cheapest_mix(draft: DraftPlan, pods: Sequence[Pod], allowed: AllowedNodes) -> list[Pod]:
+    """Add the nodes that the model chooses, and place the pods. Returns those it left out or the plugins refused."""
+    node_types, table = draft.node_types, draft.context.state.nodes
+    waiting: dict[int, list[Pod]] = defaultdict(list)
     for pod in reversed(pods):
-        if pod.meta.key not in draft.unjudged:
-            waiting[draft.shapes[pod.meta.key].index].append(pod)
-    blank = [[name for name in names if is_blank(table.by_name[name])] for names in catalogue.standing]
-    limits = draft.spare()
-    limits[len(limits) - len(blank) :] = [len(names) for names in blank]
-    need = np.where(scope.offers[:, None], catalogue.problem.need, BARRED)
-    counts = draft.counts(pod for listed in waiting.values() for pod in listed)
-    loads = cheapest_mix(replace(catalogue.problem, need=need, limits=limits), counts, draft.context.budget)
-    loads.sort(key=lambda load: load.offer)
-    # All the nodes first: each new one makes the rules work their masks out again.
-    names = [draft.add(offer) if offer < designs else blank[offer - designs].pop(0) for offer, _ in loads]
+        if pod.meta.key not in draft.search_errors:
+            waiting[draft.shape_of(pod).index].append(pod)
+    # The model packs only empty nodes, so an upcoming node is on offer only until it gets a pod.
+    empty_upcoming = [
+        [name for name in names if has_only_daemon_pods(table.by_name[name])] for names in node_types.upcoming_groups
+    ]
+    limits = draft.remaining_limits()
+    limits[len(limits) - len(empty_upcoming) :] = [len(names) for names in empty_upcoming]
+    need = np.where(allowed.node_types[:, None], node_types.problem.need, DOES_NOT_FIT)
+    counts = draft.count_by_shape(pod for same_shape in waiting.values() for pod in same_shape)
+    patterns = cheapest_mix(replace(node_types.problem, need=need, limits=limits), counts, draft.context.budget)
+    patterns.sort(key=lambda pattern: pattern.node_type)
+
+    # Add all the nodes before any pod, because each new node makes the plugins compute their cached masks again.
+    names = []
+    for pattern in patterns:
+        if pattern.node_type < len(node_types.variants):
+            names.append(draft.add_node(pattern.node_type))
+        else:
+            names.append(empty_upcoming[pattern.node_type - len(node_types.variants)].pop(0))
     placed = set()
-    for name, load in zip(names, loads, strict=True):
-        only = table.named((name,))
-        placed |= {pod.meta.key for pod in (waiting[shape].pop() for shape in load.shapes) if draft.place(pod, only)}
+    for name, pattern in zip(names, patterns, strict=True):
+        node_mask = table.named((name,))
+        for shape in pattern.shapes:
+            pod = waiting[shape].pop()
+            if draft.place(pod, node_mask):
+                placed.add(pod.meta.key)
     return [pod for pod in pods if pod.meta.key not in placed]
 
 
-def settle(draft: Draft, pods: Sequence[Pod], scope: Scope) -> list[Pod]:
-    """Places pods one by one, adding a node whenever the rules take a pod on it and on no other. Gives the rest."""
+def add_one_by_one(draft: DraftPlan, pods: Sequence[Pod], allowed: AllowedNodes) -> list[Pod]:
+    """Place each pod, and add a node for it if it fits none so far. Returns the pods that no new node helps."""
     while True:
-        left, hopeless, counts = [], set[Shape](), draft.counts(pods)
+        unplaced: list[Pod] = []
+        skipped: set[PendingShape] = set()
+        counts = draft.count_by_shape(pods)
         for pod in pods:
-            shape = draft.shapes[pod.meta.key]
-            if shape in hopeless or (draft.place_each([pod], scope.nodes()) and not _open(draft, pod, counts, scope)):
-                left.append(pod)
-                if pod.meta.key not in draft.unjudged:
-                    hopeless.add(shape)
+            shape = draft.shape_of(pod)
+            if shape in skipped or not _place_or_add_node(draft, pod, counts, allowed):
+                unplaced.append(pod)
+                if pod.meta.key not in draft.search_errors:
+                    skipped.add(shape)
             counts[shape.index] -= 1
-        # A pod may have been waiting for one that came after it.
-        if len(left) in (0, len(pods)):
-            return left
-        pods = left
+        # Repeat while there is progress, since a pod may have affinity to one that came after it.
+        if len(unplaced) in (0, len(pods)):
+            return unplaced
+        pods = unplaced
 
 
-def _open(draft: Draft, pod: Pod, counts: Counts, scope: Scope) -> bool:
-    """Tries first the offers that give the most for their price to this pod and those still to come."""
-    catalogue, shape = draft.catalogue, draft.shapes[pod.meta.key].index
-    problem = catalogue.problem
-    usable = scope.offers & catalogue.allowed[:, shape] & (draft.spare()[problem.family] > 0)
-    offers = usable[: len(catalogue.designs)].nonzero()[0]
-    values = np.tile(catalogue.worth, (len(offers), 1))
-    values[:, shape] = _FIRST * catalogue.worth.max()
-    loads = fill(problem, offers, values, counts, np.ones(len(offers)))
-    loads.sort(key=lambda load: problem.price[load.offer] / (catalogue.worth[list(load.shapes)].sum() + SLACK))
-    for load in loads:
-        if pod.meta.key in draft.unjudged:
+def _place_or_add_node(draft: DraftPlan, pod: Pod, counts: Ints, allowed: AllowedNodes) -> bool:
+    """`counts` is how many pods of each shape are still to be placed, including this one."""
+    unplaced = draft.place_each([pod], allowed.nodes())
+    if not unplaced:
+        return True
+    for node_type in _best_value_first(draft, draft.shape_of(pod).index, counts, allowed):
+        if pod.meta.key in draft.search_errors:
             break
-        mark = draft.mark()
-        if draft.place_on(pod, draft.add(load.offer)):
+        checkpoint = draft.checkpoint()
+        if draft.place_on(pod, draft.add_node(node_type)):
             return True
-        draft.undo(mark)
+        draft.undo(checkpoint)
     return False
+
+
+def _best_value_first(draft: DraftPlan, shape: int, counts: Ints, allowed: AllowedNodes) -> list[int]:
+    """The node types that a shape fits, ordered by their price relative to the waiting pods that they could hold."""
+    node_types = draft.node_types
+    problem, pod_costs = node_types.problem, node_types.pod_costs
+    usable = allowed.node_types & node_types.allowed[:, shape] & draft.below_limit()
+    candidates = usable[: len(node_types.variants)].nonzero()[0]
+    values = np.tile(pod_costs, (len(candidates), 1))
+    values[:, shape] = _FIRST_POD_WEIGHT * pod_costs.max()
+    patterns = fill_greedily(problem, candidates, values, counts, size_weights=np.ones(len(candidates)))
+
+    def relative_price(pattern: NodePattern) -> float:
+        return float(problem.price[pattern.node_type] / (pod_costs[list(pattern.shapes)].sum() + EPSILON))
+
+    return [pattern.node_type for pattern in sorted(patterns, key=relative_price)]

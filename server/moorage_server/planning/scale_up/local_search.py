@@ -1,4 +1,8 @@
-"""Makes a mix cheaper by small steps: moving pods into spare room, joining nodes, and taking smaller ones."""
+"""Makes a solution of scale-up's bin packing model cheaper by local search (see `bin_packing` for the terms).
+
+There are three kinds of step: replace a node by a cheaper one, merge two nodes into one, and move some of a node's pods
+to other nodes so that the rest fit a cheaper node. `node_mix` runs this on every solution that it finds.
+"""
 
 from __future__ import annotations
 
@@ -8,95 +12,112 @@ from itertools import combinations
 import numpy as np
 
 from moorage_server.model.budget import Budget
-from moorage_server.planning.scale_up.problem import SLACK, Load, Problem
+from moorage_server.planning.scale_up.bin_packing import EPSILON, BinPacking, NodePattern
 
-_PASSES = 3
-_JOINED_AMONG = 12
-_EMPTIED_AMONG = 48
+_MAX_PASSES = 3
+# Each pass looks only at this many of the most wasteful nodes.
+_MERGE_CANDIDATES = 12
+_MOVE_CANDIDATES = 48
+
+_REMOVED = NodePattern(0, ())
+"""Takes the place of a removed node, so that the other nodes keep their indexes."""
 
 
-def improve(problem: Problem, loads: Sequence[Load], budget: Budget) -> list[Load]:
-    """The same pods, for no more money and within the limits."""
-    mix = _Mix(problem, loads)
-    for index, load in enumerate(loads):
-        mix.exchange([index], load.shapes, or_equal=True)
-    for _ in range(_PASSES):
+def improve(problem: BinPacking, nodes: Sequence[NodePattern], budget: Budget) -> list[NodePattern]:
+    """Nodes for the same pods, which cost no more and stay within the limits."""
+    search = _LocalSearch(problem, nodes)
+    for index, node in enumerate(nodes):
+        search.replace_nodes([index], node.shapes, accept_same_price=True)
+    for _ in range(_MAX_PASSES):
         budget.next_search()
-        emptiest = mix.emptiest()
-        gains = [mix.lighten(index) for index in emptiest[:_EMPTIED_AMONG]]
-        for one, other in combinations(emptiest[:_JOINED_AMONG], 2):
-            if mix.loads[one].shapes and mix.loads[other].shapes:
-                gains.append(mix.exchange([one, other], mix.loads[one].shapes + mix.loads[other].shapes))
-        if not any(gains):
+        candidates = search.most_wasteful_first()
+        improved = False
+        for index in candidates[:_MOVE_CANDIDATES]:
+            improved |= search.move_pods_off(index)
+        for one, other in combinations(candidates[:_MERGE_CANDIDATES], 2):
+            if search.nodes[one].shapes and search.nodes[other].shapes:
+                improved |= search.replace_nodes([one, other], search.nodes[one].shapes + search.nodes[other].shapes)
+        if not improved:
             break
-    return [load for load in mix.loads if load.shapes]
+    return [node for node in search.nodes if node.shapes]
 
 
-class _Mix:
-    """A node that is given up stays in the list, without pods."""
+class _LocalSearch:
+    """The current solution. Each step returns whether it changed anything."""
 
-    def __init__(self, problem: Problem, loads: Sequence[Load]) -> None:
-        self._problem, self._worth = problem, problem.worth()
-        self._spare = problem.spare(loads)
-        self.loads = list(loads)
-        self._offers = np.zeros(len(loads), np.int64)
-        self._room = np.zeros((len(problem.need), len(loads)))
-        for index, load in enumerate(loads):
-            self._set(index, load)
+    def __init__(self, problem: BinPacking, nodes: Sequence[NodePattern]) -> None:
+        self._problem = problem
+        self._pod_costs = problem.estimate_pod_costs()
+        self._remaining = problem.remaining_limits([node.node_type for node in nodes])
+        self.nodes = list(nodes)
+        self._node_types = np.zeros(len(nodes), np.int64)
+        self._free = np.zeros((len(problem.need), len(nodes)))
+        for index, node in enumerate(nodes):
+            self._set(index, node)
 
-    def emptiest(self) -> list[int]:
-        """The nodes, those that waste the most money first."""
+    def most_wasteful_first(self) -> list[int]:
+        """The nodes' indexes, ordered by how far a node's price exceeds the estimated cost of its pods."""
         waste = {
-            index: self._problem.price[load.offer] - self._worth[list(load.shapes)].sum()
-            for index, load in enumerate(self.loads)
-            if load.shapes
+            index: self._problem.price[node.node_type] - self._pod_costs[list(node.shapes)].sum()
+            for index, node in enumerate(self.nodes)
+            if node.shapes
         }
         return sorted(waste, key=lambda index: -waste[index])
 
-    def exchange(self, indexes: list[int], shapes: Sequence[int], or_equal: bool = False) -> bool:
-        """Replaces some nodes by one for these pods, or by none for none, if that is cheaper."""
-        problem, spare = self._problem, self._spare.copy()
-        np.add.at(spare, problem.family[self._offers[indexes]], 1)
-        ceiling = problem.price[self._offers[indexes]].sum() + (SLACK if or_equal else -SLACK)
-        load: Load | None = Load(0, ())
+    def replace_nodes(self, indexes: list[int], shapes: Sequence[int], accept_same_price: bool = False) -> bool:
+        """Replace some nodes by one cheaper node for these pods. If there are no pods, only remove the nodes."""
+        problem, old_types = self._problem, self._node_types[indexes]
+        remaining = self._remaining.copy()
+        np.add.at(remaining, problem.node_group[old_types], 1)
+        replacement = _REMOVED
         if shapes:
-            load = problem.cheapest(shapes, (problem.price < ceiling) & (spare[problem.family] > 0))
-        if load is None:
-            return False
-        spare[problem.family[load.offer]] -= bool(shapes)
-        self._spare = spare
-        for index in indexes:
-            self._set(index, load if index == indexes[0] else Load(0, ()))
+            max_price = problem.price[old_types].sum() + (EPSILON if accept_same_price else -EPSILON)
+            cheapest = problem.cheapest_node(shapes, (problem.price < max_price) & (remaining[problem.node_group] > 0))
+            if cheapest is None:
+                return False
+            replacement = cheapest
+            remaining[problem.node_group[cheapest.node_type]] -= 1
+        self._remaining = remaining
+        self._set(indexes[0], replacement)
+        for index in indexes[1:]:
+            self._set(index, _REMOVED)
         return True
 
-    def lighten(self, index: int) -> bool:
-        """Moves what it can of a node's pods to the others, provided that the rest then need a cheaper node."""
-        before, kept = dict[int, Load](), list[int]()
-        for shape in sorted(self.loads[index].shapes, key=lambda shape: -self._worth[shape]):
-            if (host := None if shape in kept else self._host(shape, index)) is None:
-                kept.append(shape)
+    def move_pods_off(self, index: int) -> bool:
+        """Move as many of a node's pods as possible to other nodes. Undo it unless the rest then fit a cheaper node."""
+        originals: dict[int, NodePattern] = {}
+        staying: list[int] = []
+        for shape in sorted(self.nodes[index].shapes, key=lambda shape: -self._pod_costs[shape]):
+            target = None if shape in staying else self._tightest_fit(shape, other_than=index)
+            if target is None:
+                staying.append(shape)
                 continue
-            before.setdefault(host, load := self.loads[host])
-            self._set(host, Load(load.offer, (*load.shapes, shape)))
-        if before and self.exchange([index], kept):
+            node = self.nodes[target]
+            originals.setdefault(target, node)
+            self._set(target, NodePattern(node.node_type, (*node.shapes, shape)))
+        if originals and self.replace_nodes([index], staying):
             return True
-        for host, load in before.items():
-            self._set(host, load)
+        for target, node in originals.items():
+            self._set(target, node)
         return False
 
-    def _host(self, shape: int, other_than: int) -> int | None:
+    def _tightest_fit(self, shape: int, other_than: int) -> int | None:
+        """The node that has room for one more pod of this shape, and would have the least room left."""
         problem = self._problem
-        left = self._room - problem.need[:, self._offers, shape]
-        hosts = np.flatnonzero((left >= -SLACK).all(axis=0))
-        for host in hosts[left[:, hosts].sum(axis=0).argsort(kind="stable")].tolist():
-            offer, shapes = self.loads[host]
-            if host != other_than and (
-                not problem.takes[offer, shape]
-                or problem.shared_out(offer, (*shapes, shape), problem.empty_devices(offer)) is not None
-            ):
-                return int(host)
+        free_after = self._free - problem.need[:, self._node_types, shape]
+        targets = np.flatnonzero((free_after >= -EPSILON).all(axis=0))
+        for target in targets[free_after[:, targets].sum(axis=0).argsort(kind="stable")].tolist():
+            if target == other_than:
+                continue
+            node_type, shapes = self.nodes[target]
+            if not problem.share_count[node_type, shape] or problem.shares_fit(node_type, (*shapes, shape)):
+                return int(target)
         return None
 
-    def _set(self, index: int, load: Load) -> None:
-        self.loads[index], self._offers[index] = load, load.offer
-        self._room[:, index] = 1 - self._problem.need[:, load.offer, load.shapes].sum(axis=1) if load.shapes else -1
+    def _set(self, index: int, node: NodePattern) -> None:
+        self.nodes[index] = node
+        self._node_types[index] = node.node_type
+        if node.shapes:
+            self._free[:, index] = 1 - self._problem.need[:, node.node_type, node.shapes].sum(axis=1)
+        else:
+            self._free[:, index] = -1  # No pod can move to a removed node.

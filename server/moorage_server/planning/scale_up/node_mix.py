@@ -1,4 +1,10 @@
-"""The cheapest mix of nodes that can be found: a linear program over ways to fill a node, rounded and improved."""
+"""Solves scale-up's bin packing model: which nodes to buy, and which pods go on each (see `bin_packing` for the terms).
+
+The method is column generation, as for the cutting stock problem. A linear program chooses how many nodes to buy of
+each known *pattern*, which is one way to fill a node. Its dual values say what a pod of each shape currently costs, and
+a greedy fill uses them to look for better patterns. The fractional answer is then rounded a few nodes at a time
+("diving"). First-fit decreasing competes with that, local search improves both, and the cheapest result wins.
+"""
 
 from __future__ import annotations
 
@@ -8,202 +14,262 @@ from dataclasses import replace
 import numpy as np
 
 from moorage_server.model.budget import Budget
+from moorage_server.planning.scale_up.bin_packing import (
+    EPSILON,
+    BinPacking,
+    Floats,
+    Ints,
+    NodePattern,
+    bucket_shapes,
+    fill_greedily,
+    merge_buckets,
+)
 from moorage_server.planning.scale_up.first_fit import first_fit
-from moorage_server.planning.scale_up.linear_programs import Program
+from moorage_server.planning.scale_up.linear_program import LinearProgram
 from moorage_server.planning.scale_up.local_search import improve
-from moorage_server.planning.scale_up.problem import SLACK, Counts, Load, Problem, Reals, classes_of, fill, merged
 
-_MOST_CLASSES = 128
-_FIRST_ROUNDS = 16
-_LATER_ROUNDS = 1
-_FILLS_A_ROUND = 40
-_ROUNDED_AT_ONCE = 0.2
-"""The part of the fractional nodes that one step of rounding settles."""
-_WORTH_ROUNDING = 0.999
-_SEARCHED_NODES = 24
-_SEARCHED_CLASSES = 16
-"""Rounding costs most in small plans, and there a search is quick."""
-_FREE = 1e-4
-"""What a node without a price counts as, against the dearest, so that no more are used than needed."""
-_UNPLACED = 4.0
-"""What leaving a pod out counts as: more than any node."""
+_MAX_BUCKETS = 128
+"""Beyond this many shapes, those of similar size are merged for the linear program."""
+_INITIAL_ROUNDS = 16
+_ROUNDS_AFTER_ROUNDING = 1
+_FILLS_PER_ROUND = 40
+_FRACTION_ROUNDED_AT_ONCE = 0.2
+"""When the answer has no whole node, one step of rounding buys this fraction of its nodes."""
+_REQUIRED_COST_RATIO = 0.999
+"""A large answer is rounded only if it costs at most this much of what first-fit's answer costs."""
+# Rounding loses the most in small plans, and an integer search is quick there, so they get one as well.
+_SMALL_PLAN_NODES = 24
+_SMALL_PLAN_BUCKETS = 16
+# Prices are scaled so that the most expensive node costs 1.
+_MIN_PRICE = 1e-4
+"""Even a free node costs this much, so that no more of them are used than needed."""
+_UNPLACED_COST = 4.0
+"""The cost of leaving out a pod of the lowest priority. It is more than any node."""
 
 
-def cheapest_mix(problem: Problem, counts: Counts, budget: Budget) -> list[Load]:
-    """Nodes for `counts` pods of each shape. It leaves pods out only if the limits force it, or no offer takes them."""
-    shapes = ((counts > 0) & problem.allowed[problem.limits[problem.family] > 0].any(axis=0)).nonzero()[0]
+def cheapest_mix(problem: BinPacking, counts: Ints, budget: Budget) -> list[NodePattern]:
+    """Nodes for `counts` pods of each shape. Pods are left out only because of the limits, or if no node type fits."""
+    can_be_placed = problem.allowed[problem.limits[problem.node_group] > 0].any(axis=0)
+    shapes = ((counts > 0) & can_be_placed).nonzero()[0]
     if not len(shapes):
         return []
-    price = np.maximum(problem.price / (problem.price.max() or 1), _FREE)
-    problem, counts = replace(problem.of_shapes(shapes), price=price), counts[shapes]
-    classes = classes_of(problem, _MOST_CLASSES)
-    totals = np.bincount(classes, counts).astype(np.int64)
-    coarse = merged(problem, classes)
-    master = _Master(coarse, totals, budget)
-    start = improve(coarse, first_fit(coarse, totals, budget), budget)
-    answers = [master.dive(start)]
-    if len(start) <= _SEARCHED_NODES and len(totals) <= _SEARCHED_CLASSES:
-        answers.append(master.search())
-    plans = [improve(problem, _of_members(answer, classes, counts), budget) for answer in answers if answer]
-    if len(totals) == len(counts):
-        plans.append(_of_members(start, classes, counts))
+    price = np.maximum(problem.price / (problem.price.max() or 1), _MIN_PRICE)
+    problem, counts = replace(problem.only_shapes(shapes), price=price), counts[shapes]
+    unplaced_costs = _unplaced_costs(problem)
+
+    def net_cost(nodes: list[NodePattern]) -> float:
+        return problem.cost(nodes) - sum(unplaced_costs[list(node.shapes)].sum() for node in nodes)
+
+    best = min(_candidate_mixes(problem, counts, budget), key=net_cost)
+    # Go back to the caller's numbers for the shapes.
+    return [NodePattern(node.node_type, tuple(shapes[list(node.shapes)].tolist())) for node in best]
+
+
+def _candidate_mixes(problem: BinPacking, counts: Ints, budget: Budget) -> list[list[NodePattern]]:
+    buckets = bucket_shapes(problem, _MAX_BUCKETS)
+    bucket_counts = np.bincount(buckets, counts).astype(np.int64)
+    merged = merge_buckets(problem, buckets)
+    generation = _ColumnGeneration(merged, bucket_counts, budget)
+    start = improve(merged, first_fit(merged, bucket_counts, budget), budget)
+    answers = [generation.dive(start)]
+    if len(start) <= _SMALL_PLAN_NODES and len(bucket_counts) <= _SMALL_PLAN_BUCKETS:
+        answers.append(generation.solve_integer())
+    mixes = [improve(problem, _unmerge(answer, buckets, counts), budget) for answer in answers if answer]
+    if len(bucket_counts) == len(counts):
+        mixes.append(_unmerge(start, buckets, counts))
     else:
-        plans.append(improve(problem, first_fit(problem, counts, budget), budget))
-    penalty = _penalties(problem)
-    best = min(plans, key=lambda plan: problem.cost(plan) - sum(penalty[list(load.shapes)].sum() for load in plan))
-    return [Load(load.offer, tuple(shapes[list(load.shapes)].tolist())) for load in best]
+        # Merging made some pods larger, so first-fit may do better on their real sizes.
+        mixes.append(improve(problem, first_fit(problem, counts, budget), budget))
+    return mixes
 
 
-def _penalties(problem: Problem) -> Reals:
-    return _UNPLACED * 16.0 ** np.minimum(np.unique(problem.rank, return_inverse=True)[1], 4)
+def _unplaced_costs(problem: BinPacking) -> Floats:
+    """[shape]: the cost of leaving one pod out. It grows 16-fold with each higher priority, up to four times."""
+    _, priority_level = np.unique(problem.priority, return_inverse=True)
+    return _UNPLACED_COST * 16.0 ** np.minimum(priority_level, 4)
 
 
-def _of_members(loads: Sequence[Load], classes: Counts, counts: Counts) -> list[Load]:
-    """Gives each place for a class to one of its pods, while any is left."""
-    waiting: list[list[int]] = [[] for _ in range(classes.max() + 1)]
-    for shape, (number, count) in enumerate(zip(classes.tolist(), counts.tolist(), strict=True)):
-        waiting[number] += [shape] * count
-    filled = (Load(offer, tuple([waiting[each].pop() for each in held if waiting[each]])) for offer, held in loads)
-    return [load for load in filled if load.shapes]
+def _unmerge(nodes: Sequence[NodePattern], buckets: Ints, counts: Ints) -> list[NodePattern]:
+    """Turn patterns of buckets into patterns of real shapes. Places beyond a bucket's number of pods stay empty."""
+    waiting: list[list[int]] = [[] for _ in range(buckets.max() + 1)]
+    for shape, (bucket, count) in enumerate(zip(buckets.tolist(), counts.tolist(), strict=True)):
+        waiting[bucket] += [shape] * count
+    unmerged = []
+    for node in nodes:
+        if shapes := [waiting[bucket].pop() for bucket in node.shapes if waiting[bucket]]:
+            unmerged.append(NodePattern(node.node_type, tuple(shapes)))
+    return unmerged
 
 
-class _Master:
-    """How many nodes of each known load to buy. Its first variables stand for leaving a pod out."""
+class _ColumnGeneration:
+    """The linear program, and the patterns found for it so far.
 
-    def __init__(self, problem: Problem, counts: Counts, budget: Budget) -> None:
+    It has a row for each shape (all its pods are covered), and then one for each node group (its limit is kept). It has
+    a variable for each shape (how many pods are left out), and then one for each pattern (how many nodes are bought).
+    """
+
+    def __init__(self, problem: BinPacking, counts: Ints, budget: Budget) -> None:
         self._problem, self._counts, self._budget = problem, counts, budget
-        self._left, self._spare = counts.copy(), problem.limits.copy()
+        self._shape_count = len(counts)
+        # What the nodes that rounding has bought leave of the pods and of the limits.
+        self._pods_left, self._limits_left = counts.copy(), problem.limits.copy()
         self._random = np.random.default_rng(0)
-        self._loads: list[Load] = []
-        self._known: set[Load] = set()
+        self._patterns: list[NodePattern] = []
+        self._seen: set[NodePattern] = set()
         self._columns = np.zeros((0, len(counts) + len(problem.limits)))
-        self._worth = self._guess = problem.worth()
+        """[pattern, row]: the pattern's weights in the linear program."""
+        self._estimated_costs = self._smoothed_costs = problem.estimate_pod_costs()
         self._program = self._new_program()
 
-    def dive(self, start: list[Load]) -> list[Load]:
-        """Solves, buys the nodes that the answer is surest of, and solves again for the pods that are left.
+    def dive(self, start: list[NodePattern]) -> list[NodePattern]:
+        """Solve, buy the nodes that the answer is surest of, and solve again for the pods that are left.
 
-        Gives nothing if `start` is large and the program cannot beat it, even with fractions of nodes.
+        Returns no nodes if `start` is a large plan that the program cannot beat even with fractions of nodes.
         """
-        self._add(start + self._single_shape_loads())
-        bought: list[Load] = []
-        amounts = self._generate(_FIRST_ROUNDS)
-        whole = sum(len(load.shapes) for load in start) == self._counts.sum()
-        cost = amounts @ self._problem.price[[load.offer for load in self._loads]]
-        if whole and len(start) > _SEARCHED_NODES and cost > _WORTH_ROUNDING * self._problem.cost(start):
-            return []
-        while taken := self._round(amounts):
-            bought += taken
-            if not self._left.any():
+        self._add_patterns(start + self._single_shape_patterns())
+        amounts = self._generate_patterns(_INITIAL_ROUNDS)
+        if len(start) > _SMALL_PLAN_NODES and sum(len(node.shapes) for node in start) == self._counts.sum():
+            fractional_cost = amounts @ self._prices(self._patterns)
+            if fractional_cost > _REQUIRED_COST_RATIO * self._problem.cost(start):
+                return []
+        bought: list[NodePattern] = []
+        while nodes := self._buy_rounded(amounts):
+            bought += nodes
+            if not self._pods_left.any():
                 break
-            self._program.bound_rows(*self._row_bounds(self._left, self._spare))
-            too_full = (self._columns[:, : len(self._left)] > self._left).any(axis=1)
-            self._program.forbid(np.flatnonzero(too_full) + len(self._left))
-            used = (too_full & (amounts > SLACK)).nonzero()[0]
-            self._add([self._trimmed(self._loads[index]) for index in used] + self._single_shape_loads())
-            amounts = self._generate(_LATER_ROUNDS)
+            self._program.set_row_bounds(*_row_bounds(self._pods_left, self._limits_left))
+            # Rule out the patterns with more pods than are left, and offer trimmed copies of those that were in use.
+            too_full = (self._columns[:, : self._shape_count] > self._pods_left).any(axis=1)
+            self._program.fix_at_zero(np.flatnonzero(too_full) + self._shape_count)
+            in_use = (too_full & (amounts > EPSILON)).nonzero()[0]
+            trimmed = [self._trim_to_pods_left(self._patterns[index]) for index in in_use]
+            self._add_patterns(trimmed + self._single_shape_patterns())
+            amounts = self._generate_patterns(_ROUNDS_AFTER_ROUNDING)
         return bought
 
-    def search(self) -> list[Load]:
-        """The best whole numbers of the loads that the dive came across."""
+    def solve_integer(self) -> list[NodePattern]:
+        """Solve the whole problem again in whole nodes, with the patterns that `dive` found."""
         program = self._new_program()
-        program.add(self._problem.price[[load.offer for load in self._loads]], self._columns)
-        amounts = program.solve_whole()[len(self._counts) :].tolist()
-        return [load for load, amount in zip(self._loads, amounts, strict=True) for _ in range(amount)]
+        program.add_variables(self._prices(self._patterns), self._columns)
+        amounts = program.solve_integer()[self._shape_count :].tolist()
+        return [pattern for pattern, amount in zip(self._patterns, amounts, strict=True) for _ in range(amount)]
 
-    def _new_program(self) -> Program:
-        program = Program(*self._row_bounds(self._counts, self._problem.limits))
-        program.add(_penalties(self._problem), np.eye(len(self._counts), self._columns.shape[1]))
+    def _new_program(self) -> LinearProgram:
+        program = LinearProgram(*_row_bounds(self._counts, self._problem.limits))
+        program.add_variables(_unplaced_costs(self._problem), np.eye(self._shape_count, self._columns.shape[1]))
         return program
 
-    @staticmethod
-    def _row_bounds(counts: Counts, limits: Reals) -> tuple[Reals, Reals]:
-        return np.append(counts, np.full(len(limits), -np.inf)), np.append(np.full(len(counts), np.inf), limits)
+    def _prices(self, patterns: Sequence[NodePattern]) -> Floats:
+        return self._problem.price[[pattern.node_type for pattern in patterns]]
 
-    def _generate(self, rounds: int) -> Reals:
-        """Adds loads that are worth more than their price at the program's duals. Gives the amount of each load."""
-        problem, shapes, idle = self._problem, len(self._left), 0
+    def _generate_patterns(self, max_rounds: int) -> Floats:
+        """Add patterns that lower the cost, and return how many nodes of each known pattern the program then buys."""
         amounts, duals = self._program.solve()
-        for _ in range(rounds):
+        rounds_without_gain = 0
+        for _ in range(max_rounds):
             self._budget.next_search()
-            if not len(offers := self._offers_to_fill()):
+            node_types = self._node_types_to_fill()
+            if not len(node_types):
                 break
-            values, rent = duals[:shapes], -duals[shapes:]
-            # Duals swing widely while few loads are known, so fills aim between them and their running mean.
-            self._guess = (self._guess + values) / 2
-            blend = self._random.random((len(offers), 1))
-            aims = (blend * values + (1 - blend) * self._guess) * self._random.uniform(0.95, 1, (len(offers), shapes))
-            loads = fill(
-                problem, offers, aims + self._worth / 100, self._left, self._random.uniform(0.4, 1, len(offers))
-            )
-            gains = self._columns_of(loads)[:, :shapes] @ values - problem.price[offers] - rent[problem.family[offers]]
-            if self._add([load for load, gain in zip(loads, gains.tolist(), strict=True) if gain > 1e-7]):
+            if self._add_patterns(self._find_better_patterns(node_types, duals)):
                 amounts, duals = self._program.solve()
-            elif (idle := idle + 1) == 2:
-                break
-        return amounts[shapes:]
+            else:
+                rounds_without_gain += 1
+                if rounds_without_gain == 2:
+                    break
+        return amounts[self._shape_count :]
 
-    def _offers_to_fill(self) -> Counts:
+    def _find_better_patterns(self, node_types: Ints, duals: Floats) -> list[NodePattern]:
+        """Fill a node of each listed type, and keep those that cost less than the program pays for their pods."""
+        problem, fills = self._problem, len(node_types)
+        pod_costs, limit_costs = duals[: self._shape_count], -duals[self._shape_count :]
+        # Dual values swing widely while few patterns are known, so each fill uses a random blend of them and their
+        # moving average. The noise makes several fills of one node type differ.
+        self._smoothed_costs = (self._smoothed_costs + pod_costs) / 2
+        blend = self._random.random((fills, 1))
+        noise = self._random.uniform(0.95, 1, (fills, self._shape_count))
+        values = (blend * pod_costs + (1 - blend) * self._smoothed_costs) * noise + self._estimated_costs / 100
+        size_weights = self._random.uniform(0.4, 1, fills)
+        patterns = fill_greedily(problem, node_types, values, self._pods_left, size_weights)
+        current_costs = self._columns_of(patterns)[:, : self._shape_count] @ pod_costs
+        gains = current_costs - problem.price[node_types] - limit_costs[problem.node_group[node_types]]
+        return [pattern for pattern, gain in zip(patterns, gains.tolist(), strict=True) if gain > 1e-7]
+
+    def _node_types_to_fill(self) -> Ints:
+        """The node types that are still of use, each repeated so that a round has about `_FILLS_PER_ROUND` fills."""
         problem = self._problem
-        offers = ((self._spare[problem.family] > 0) & problem.allowed[:, self._left > 0].any(axis=1)).nonzero()[0]
-        return np.repeat(offers, max(_FILLS_A_ROUND // max(len(offers), 1), 1))
+        below_limit = self._limits_left[problem.node_group] > 0
+        node_types = (below_limit & problem.allowed[:, self._pods_left > 0].any(axis=1)).nonzero()[0]
+        return np.repeat(node_types, max(_FILLS_PER_ROUND // max(len(node_types), 1), 1))
 
-    def _single_shape_loads(self) -> list[Load]:
-        """For each shape, the node that is cheapest for it alone, and the cheapest that no limit can take away."""
-        problem, loads = self._problem, []
-        most = np.minimum(np.floor((1 + SLACK) / np.maximum(problem.need.max(axis=0), SLACK)), self._left)
-        shares = np.floor((1 + SLACK) / np.maximum(problem.share, SLACK))
-        by_devices = problem.devices[:, None] // np.maximum(problem.takes, 1) * shares
-        most = np.where(problem.takes > 0, np.minimum(most, by_devices), most)
-        spare = self._spare[problem.family]
-        for offers in (spare > 0, np.isinf(spare)):
-            rates = offers[:, None] * most / problem.price[:, None]
-            for shape, offer in enumerate(rates.argmax(axis=0).tolist()):
-                if rates[offer, shape]:
-                    loads.append(Load(offer, (shape,) * int(most[offer, shape])))
-        return loads
+    def _single_shape_patterns(self) -> list[NodePattern]:
+        """For each shape, a node full of it, of the cheapest type per pod and of the cheapest type without a limit."""
+        problem = self._problem
+        max_pods = np.minimum(np.floor((1 + EPSILON) / np.maximum(problem.need.max(axis=0), EPSILON)), self._pods_left)
+        shares_per_device = np.floor((1 + EPSILON) / np.maximum(problem.share_size, EPSILON))
+        max_by_devices = problem.device_count[:, None] // np.maximum(problem.share_count, 1) * shares_per_device
+        max_pods = np.where(problem.share_count > 0, np.minimum(max_pods, max_by_devices), max_pods)
+        limits_left = self._limits_left[problem.node_group]
+        patterns = []
+        for eligible in (limits_left > 0, np.isinf(limits_left)):
+            pods_per_price = np.where(eligible[:, None], max_pods / problem.price[:, None], 0)
+            for shape, node_type in enumerate(pods_per_price.argmax(axis=0).tolist()):
+                if pods_per_price[node_type, shape]:
+                    patterns.append(NodePattern(node_type, (shape,) * int(max_pods[node_type, shape])))
+        return patterns
 
-    def _add(self, loads: list[Load]) -> bool:
-        fresh = []
-        for load in loads:
-            if load.shapes and (key := Load(load.offer, tuple(sorted(load.shapes)))) not in self._known:
-                self._known.add(key)
-                fresh.append(load)
-        if fresh:
-            columns = self._columns_of(fresh)
-            self._program.add(self._problem.price[[load.offer for load in fresh]], columns)
-            self._loads += fresh
+    def _add_patterns(self, patterns: list[NodePattern]) -> bool:
+        """Give the program a variable for each pattern that it does not have. Returns whether there was any."""
+        new = []
+        for pattern in patterns:
+            key = NodePattern(pattern.node_type, tuple(sorted(pattern.shapes)))
+            if pattern.shapes and key not in self._seen:
+                self._seen.add(key)
+                new.append(pattern)
+        if new:
+            columns = self._columns_of(new)
+            self._program.add_variables(self._prices(new), columns)
+            self._patterns += new
             self._columns = np.concatenate([self._columns, columns])
-        return bool(fresh)
+        return bool(new)
 
-    def _columns_of(self, loads: list[Load]) -> Reals:
-        height, shapes, family = self._columns.shape[1], len(self._counts), self._problem.family
+    def _columns_of(self, patterns: list[NodePattern]) -> Floats:
+        """[pattern, row]: how many pods of each shape the pattern has, and then a 1 for its node group."""
+        row_count, node_group = self._columns.shape[1], self._problem.node_group
         cells = [
-            index * height + row
-            for index, load in enumerate(loads)
-            for row in (*load.shapes, shapes + family.item(load.offer))
+            index * row_count + row
+            for index, pattern in enumerate(patterns)
+            for row in (*pattern.shapes, self._shape_count + node_group.item(pattern.node_type))
         ]
-        return np.bincount(cells, minlength=len(loads) * height).reshape(-1, height).astype(np.float64)
+        return np.bincount(cells, minlength=len(patterns) * row_count).reshape(-1, row_count).astype(np.float64)
 
-    def _round(self, amounts: Reals) -> list[Load]:
-        """Buys the whole nodes of an answer or, if it has none, those that are nearest to whole."""
-        used = sorted((amounts > 1e-6).nonzero()[0].tolist(), key=lambda index: -amounts[index])
-        wanted = [index for index in used for _ in range(int(amounts[index] + 1e-6))]
-        most = len(wanted) or max(int(amounts.sum() * _ROUNDED_AT_ONCE), 1)
-        bought: list[Load] = []
-        for index in wanted or used:
-            load, column = self._loads[index], self._columns[index, : len(self._left)].astype(np.int64)
-            family = self._problem.family[load.offer]
-            if len(bought) < most and self._spare[family] > 0 and (column <= self._left).all():
-                bought.append(load)
-                self._left -= column
-                self._spare[family] -= 1
+    def _buy_rounded(self, amounts: Floats) -> list[NodePattern]:
+        """Buy the whole nodes of a fractional answer or, if it has none, the nodes that are nearest to whole."""
+        in_use = sorted((amounts > 1e-6).nonzero()[0].tolist(), key=lambda index: -amounts[index])
+        whole = [index for index in in_use for _ in range(int(amounts[index] + 1e-6))]
+        if whole:
+            candidates, max_nodes = whole, len(whole)
+        else:
+            candidates, max_nodes = in_use, max(int(amounts.sum() * _FRACTION_ROUNDED_AT_ONCE), 1)
+        bought: list[NodePattern] = []
+        for index in candidates:
+            pattern, pods = self._patterns[index], self._columns[index, : self._shape_count].astype(np.int64)
+            group = self._problem.node_group[pattern.node_type]
+            if len(bought) < max_nodes and self._limits_left[group] > 0 and (pods <= self._pods_left).all():
+                bought.append(pattern)
+                self._pods_left -= pods
+                self._limits_left[group] -= 1
         return bought
 
-    def _trimmed(self, load: Load) -> Load:
-        left, kept = self._left.tolist(), []
-        for shape in load.shapes:
-            left[shape] -= 1
-            if left[shape] >= 0:
+    def _trim_to_pods_left(self, pattern: NodePattern) -> NodePattern:
+        pods_left, kept = self._pods_left.tolist(), []
+        for shape in pattern.shapes:
+            if pods_left[shape] > 0:
+                pods_left[shape] -= 1
                 kept.append(shape)
-        return Load(load.offer, tuple(kept))
+        return NodePattern(pattern.node_type, tuple(kept))
+
+
+def _row_bounds(counts: Ints, limits: Floats) -> tuple[Floats, Floats]:
+    """The rows' lower and upper bounds: at least `counts` pods of each shape, and at most `limits` nodes."""
+    return np.append(counts, np.full(len(limits), -np.inf)), np.append(np.full(len(counts), np.inf), limits)

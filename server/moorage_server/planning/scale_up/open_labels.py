@@ -1,4 +1,11 @@
-"""Open labels: which choices of them are worth trying, and what is left open once a node has its pods."""
+"""Chooses values for the *open labels* of a node template: those with a choice of values, such as any of three zones.
+
+This works like the requirements of a Karpenter NodePool. Before planning, `choices` lists the combinations of values
+that make a difference to the pending pods or to DaemonSets, and scale-up tries each as a type of node. After planning,
+`final_requirements` says which values a planned node may still have, so that the caller keeps as much choice as it can.
+
+A requirement's `min_values` is the number of values that must stay possible. A *shape* is a group of equivalent pods.
+"""
 
 from __future__ import annotations
 
@@ -12,149 +19,181 @@ from moorage_server.model.label_names import normalise_label
 from moorage_server.model.pods import NodeChoice, Pod
 from moorage_server.model.requirements import Mismatch, MismatchKind, Requirement, Requirements
 from moorage_server.model.selectors import Expression
-from moorage_server.planning.scale_up.shapes import Shape, alternatives, required_terms
-from moorage_server.planning.scale_up.templates import HOSTNAME, Blueprint
+from moorage_server.planning.scale_up.shapes import PendingShape, label_alternatives, required_terms
+from moorage_server.planning.scale_up.templates import HOSTNAME, ResolvedTemplate
 from moorage_server.state.node_table import NodeTable
 
-_MOST_OPTIONS = 64
+_MAX_OPTIONS_PER_LABEL = 64
 
 
-class Wishes:
-    """What the pods of a plan, and the DaemonSets, ask of labels."""
+class OpenLabels:
+    """Knows what the pending pods and the DaemonSets require of node labels, and chooses values accordingly."""
 
-    def __init__(self, shapes: Sequence[Shape], daemons: Iterable[Pod], nodes: NodeTable) -> None:
+    def __init__(self, shapes: Sequence[PendingShape], daemon_pods: Iterable[Pod], nodes: NodeTable) -> None:
         self._nodes = nodes
-        written = [
-            each for choice in dict.fromkeys(shape.pod.choice for shape in shapes) for each in alternatives(choice)
-        ]
-        of_daemons = [item for pod in daemons for each in alternatives(pod.choice) for item in each]
-        self._whole = list(dict.fromkeys(each.normalised() for each in written))
-        self._of_pods = _by_key(item for each in self._whole for item in each)
-        self._of_daemons = _by_key(item for each in of_daemons for item in Requirements((each,)).normalised())
-        self._pinned = {key for shape in shapes for key in shape.pins}
-        keys = {item.key for each in written for item in each}.union(item.key for item in of_daemons)
+        node_choices = dict.fromkeys(shape.pod.choice for shape in shapes)
+        of_pods = [alternative for choice in node_choices for alternative in label_alternatives(choice)]
+        of_daemons = [alternative for pod in daemon_pods for alternative in label_alternatives(pod.choice)]
+        self._pod_alternatives = list(dict.fromkeys(alternative.normalised() for alternative in of_pods))
+        self._pod_requirements = _by_key(self._pod_alternatives)
+        self._daemon_requirements = _by_key(
+            Requirements((requirement,)).normalised() for alternative in of_daemons for requirement in alternative
+        )
+        self._pinned = {key for shape in shapes for key in shape.pinned_labels}
+        keys = {requirement.key for alternative in of_pods + of_daemons for requirement in alternative}
         keys.update(term.topology_key for shape in shapes for term in required_terms(shape.pod.topology))
-        self._old_spellings = {key for key in keys if normalise_label(key) != key}
+        self._deprecated_keys = {key for key in keys if normalise_label(key) != key}
+        """The deprecated label names in use, such as beta.kubernetes.io/arch."""
 
-    def choices(self, blueprint: Blueprint, most: int) -> list[Requirements]:
-        """Ways to narrow a template, the widest first. Beyond `most`, only those that some pod needs are kept."""
-        bases = [blueprint.open.get(key) or Requirement(key) for key in sorted(blueprint.open_keys)]
-        options = [self._options(base) for base in bases]
-        if math.prod(map(len, options)) <= most:
-            return [Requirements.all_of(each) for each in product(*options)]
-        found: dict[Requirements, None] = {}
-        for wish in (Requirements(), *self._whole):
-            wish = Requirements(tuple(item for item in wish if item.key in blueprint.open_keys))
-            if not blueprint.open.mismatches(wish, blueprint.unmentioned):
-                narrowed = blueprint.open.narrowed(wish, blueprint.unmentioned)
-                splits = [self._split(narrowed.get(base.key) or base) or [base] for base in bases]
-                for parts in islice(product(*splits), most):
-                    choice = narrowed.intersection(Requirements.all_of(parts))
-                    found[choice] = None
-        return list(found)
+    def choices(self, template: ResolvedTemplate, max_choices: int) -> list[Requirements]:
+        """The ways to narrow a template's open labels that are worth trying, the least narrow first.
 
-    def labels(self, blueprint: Blueprint, choice: Requirements) -> dict[str, str]:
-        """An old spelling is set beside the current one wherever something selects on it."""
+        If there would be more than `max_choices` combinations, it gives only those that some pod asks for.
+        """
+        offered = [template.open.get(key) or Requirement(key) for key in sorted(template.open_keys)]
+        options = [self._options(requirement) for requirement in offered]
+        if math.prod(map(len, options)) <= max_choices:
+            return [Requirements.all_of(combination) for combination in product(*options)]
+        choices = []
+        for alternative in (Requirements(), *self._pod_alternatives):
+            wanted = Requirements(tuple(item for item in alternative if item.key in template.open_keys))
+            if template.open.mismatches(wanted, template.unmentioned):
+                continue
+            narrowed = template.open.narrowed(wanted, template.unmentioned)
+            values = [self._single_values(narrowed.get(item.key) or item) or [item] for item in offered]
+            for combination in islice(product(*values), max_choices):
+                choices.append(narrowed.intersection(Requirements.all_of(combination)))
+        return list(dict.fromkeys(choices))
+
+    def node_labels(self, template: ResolvedTemplate, choice: Requirements) -> dict[str, str]:
+        """A new node's labels. A label is also set under its deprecated name, if a pod or the template uses that."""
         chosen = choice.labels()
-        labels = blueprint.labels | chosen
-        source = chosen if blueprint.template.copy else labels
-        spellings = sorted(self._old_spellings.union(blueprint.node.meta.labels))
-        return {key: source[normalise_label(key)] for key in spellings if normalise_label(key) in source} | labels
+        labels = template.labels | chosen
+        # A copy of a real node gains no deprecated names for its fixed labels, as the real one would not have them.
+        aliased = chosen if template.spec.copy else labels
+        aliases = {}
+        for key in sorted(self._deprecated_keys.union(template.node.meta.labels)):
+            if (current := normalise_label(key)) in aliased:
+                aliases[key] = aliased[current]
+        return aliases | labels
 
-    def narrowed(self, blueprint: Blueprint, choice: Requirements, shapes: Iterable[Shape]) -> Requirements:
-        """The open labels of a node with these pods. Any values that meet them would serve as well as the chosen."""
-        labels, keys = choice.labels(), blueprint.open_keys
-        requirements = blueprint.open
+    def final_requirements(
+        self, template: ResolvedTemplate, choice: Requirements, shapes: Iterable[PendingShape]
+    ) -> Requirements:
+        """What a node with these pods requires of its open labels. Any such values serve as well as `choice`."""
+        labels, keys = choice.labels(), template.open_keys
+        requirements = template.open
         for shape in shapes:
-            wish = _met_by(shape.pod.choice, blueprint, choice) or Requirements()
-            pins = Requirements.all_of(_exactly(key, labels) for key in shape.pins & keys)
-            requirements = requirements.narrowed(wish.intersection(pins), blueprint.unmentioned)
-        # Other values could bring other DaemonSets, whose room was not counted.
-        for asked in (item for key in sorted(keys) for item in self._of_daemons.get(key, ())):
-            alike = Requirements((asked if asked.admits(labels.get(asked.key)) else _other_than(asked, labels),))
-            if not requirements.mismatches(alike, blueprint.unmentioned):
-                requirements = requirements.narrowed(alike, blueprint.unmentioned)
+            wanted = _alternative_met(shape.pod.choice, template, choice) or Requirements()
+            pinned = Requirements.all_of(_same_value(key, labels) for key in shape.pinned_labels & keys)
+            requirements = requirements.narrowed(wanted.intersection(pinned), template.unmentioned)
+        # Rule out values that would change which DaemonSets run on the node, since the plan counted their resources.
+        for key in sorted(keys):
+            for of_daemon in self._daemon_requirements.get(key, ()):
+                matches = of_daemon.admits(labels.get(key))
+                same_result = Requirements((of_daemon if matches else _negation(of_daemon, labels),))
+                if not requirements.mismatches(same_result, template.unmentioned):
+                    requirements = requirements.narrowed(same_result, template.unmentioned)
         return requirements
 
-    def _options(self, base: Requirement) -> list[Requirement]:
-        wishes = list(self._of_pods.get(base.key, ()))
-        if base.finite_values:
-            for wish in self._of_daemons.get(base.key, ()):
-                wishes += [wish, Requirement(base.key, frozenset(filter(wish.admits, base.finite_values)))]
-        found = {base}
-        for wish in wishes:
-            narrower = (each.intersection(wish) for each in (found if len(found) < _MOST_OPTIONS else [base]))
-            found |= {each for each in narrower if not each.is_empty and each.has_enough_values}
-        if base.min_values > 1:
-            narrowest = [one for one in found if not any(other != one and _covers(one, other) for other in found)]
-            return list(dict.fromkeys([base, *sorted(narrowest, key=lambda each: str(each.expressions()))]))
-        # Without a minimum, only the value that the node ends up with matters.
+    def _options(self, offered: Requirement) -> list[Requirement]:
+        """The ways to narrow one open label that make a difference to some pod, starting with `offered` itself."""
+        wanted = list(self._pod_requirements.get(offered.key, ()))
+        if offered.finite_values:
+            # Try the values with and without each DaemonSet, since it takes room on the node.
+            for of_daemon in self._daemon_requirements.get(offered.key, ()):
+                matching = frozenset(filter(of_daemon.admits, offered.finite_values))
+                wanted += [of_daemon, Requirement(offered.key, matching)]
+        # Intersections let pods with different requirements share a node.
+        options = {offered}
+        for requirement in wanted:
+            to_narrow = options if len(options) < _MAX_OPTIONS_PER_LABEL else {offered}
+            narrowed = [option.intersection(requirement) for option in to_narrow]
+            options |= {option for option in narrowed if not option.is_empty and option.has_enough_values}
+        if offered.min_values > 1:
+            narrowest = [one for one in options if not any(other != one and _includes(one, other) for other in options)]
+            return list(dict.fromkeys([offered, *sorted(narrowest, key=lambda option: str(option.expressions()))]))
+        # Without a minimum, only the value that the node ends up with matters, so one option for each value is enough.
         by_value: dict[str | None, Requirement] = {}
-        for each in (base, *sorted([*found, *self._split(base)], key=str)):
-            by_value.setdefault(None if each.absent else each.any_value(), each)
+        for option in (offered, *sorted([*options, *self._single_values(offered)], key=str)):
+            by_value.setdefault(None if option.absent else option.any_value(), option)
         return list(by_value.values())
 
-    def _split(self, base: Requirement) -> list[Requirement]:
-        """One for each value, if exact values matter. Of endless values, those that the cluster's nodes have."""
-        if base.key not in self._pinned or base.min_values > 1:
+    def _single_values(self, offered: Requirement) -> list[Requirement]:
+        """One requirement for each value on offer, if the label's exact value matters to some pod.
+
+        If infinitely many values are on offer, it takes those that the cluster's nodes have.
+        """
+        if offered.key not in self._pinned or offered.min_values > 1:
             return []
-        values = base.finite_values
+        values = offered.finite_values
         if values is None:
-            column = self._nodes.label(base.key)
-            values = frozenset(filter(None, map(column.values.__getitem__, set(column.ids.tolist()))))
-        admitted = sorted(filter(base.admits, values))[:_MOST_OPTIONS]
-        return [base.intersection(_exactly(base.key, {base.key: value})) for value in admitted]
+            column = self._nodes.label(offered.key)
+            values = frozenset(filter(None, (column.values[value_id] for value_id in set(column.ids.tolist()))))
+        admitted = sorted(filter(offered.admits, values))[:_MAX_OPTIONS_PER_LABEL]
+        return [offered.intersection(_same_value(offered.key, {offered.key: value})) for value in admitted]
 
 
-def keeps_minimums(shape: Shape, blueprint: Blueprint, choice: Requirements) -> bool:
-    """Whether the pod leaves every value of a choice open wherever the template asks for a minimum of them."""
-    return not _over_pinned(shape, blueprint) and _met_by(shape.pod.choice, blueprint, choice) is not None
+def keeps_min_values(shape: PendingShape, template: ResolvedTemplate, choice: Requirements) -> bool:
+    """Whether the pod accepts every value of a choice, for each label on which the template sets `min_values`."""
+    if _pinned_despite_min_values(shape, template):
+        return False
+    return _alternative_met(shape.pod.choice, template, choice) is not None
 
 
-def mismatches(shape: Shape, blueprint: Blueprint) -> list[Mismatch]:
-    """Why no choice of labels suits a pod, for the term that comes closest. Empty if one does."""
-    offered = Requirements.of_labels(blueprint.labels.items()).normalised().intersection(blueprint.open)
-    wishes = (each.normalised() for each in alternatives(shape.pod.choice))
-    found = (offered.mismatches(wish, blueprint.unmentioned | {HOSTNAME}) for wish in wishes)
-    return min(found, key=len, default=[]) + _over_pinned(shape, blueprint)
+def label_mismatches(shape: PendingShape, template: ResolvedTemplate) -> list[Mismatch]:
+    """Why no choice of labels suits a pod, for the node affinity term that comes closest. Empty if some choice does."""
+    offered = Requirements.of_labels(template.labels.items()).normalised().intersection(template.open)
+    by_alternative = (
+        offered.mismatches(alternative.normalised(), template.unmentioned | {HOSTNAME})
+        for alternative in label_alternatives(shape.pod.choice)
+    )
+    return min(by_alternative, key=len, default=[]) + _pinned_despite_min_values(shape, template)
 
 
-def _over_pinned(shape: Shape, blueprint: Blueprint) -> list[Mismatch]:
-    wide = (item for item in blueprint.open if item.min_values > 1 and item.key in shape.pins)
+def _pinned_despite_min_values(shape: PendingShape, template: ResolvedTemplate) -> list[Mismatch]:
+    """The labels for which the pod needs one exact value, while the template must keep several possible."""
     return [
-        Mismatch(MismatchKind.TOO_FEW_VALUES, _exactly(each.key, Requirements((each,)).labels()), each) for each in wide
+        Mismatch(MismatchKind.TOO_FEW_VALUES, _same_value(offered.key, Requirements((offered,)).labels()), offered)
+        for offered in template.open
+        if offered.min_values > 1 and offered.key in shape.pinned_labels
     ]
 
 
-def _met_by(wanted: NodeChoice, blueprint: Blueprint, choice: Requirements) -> Requirements | None:
-    """The first of a pod's alternatives that a choice meets."""
-    labels = {normalise_label(key): value for key, value in blueprint.labels.items()} | choice.labels()
-    for wish in (each.normalised() for each in alternatives(wanted)):
-        minimums = ((wish.get(item.key), item) for item in choice if item.min_values > 1)
-        if all(item.key == HOSTNAME for item in wish.unmet(labels)) and all(
-            asked is None or _covers(asked, item) for asked, item in minimums
-        ):
-            return wish
+def _alternative_met(of_pod: NodeChoice, template: ResolvedTemplate, choice: Requirements) -> Requirements | None:
+    """The first of a pod's node affinity alternatives that a choice of labels meets, ignoring the host name."""
+    labels = {normalise_label(key): value for key, value in template.labels.items()} | choice.labels()
+    with_minimum = [chosen for chosen in choice if chosen.min_values > 1]
+    for alternative in label_alternatives(of_pod):
+        wanted = alternative.normalised()
+        if any(unmet.key != HOSTNAME for unmet in wanted.unmet(labels)):
+            continue
+        pairs = ((wanted.get(chosen.key), chosen) for chosen in with_minimum)
+        if all(required is None or _includes(required, chosen) for required, chosen in pairs):
+            return wanted
     return None
 
 
-def _covers(wide: Requirement, narrow: Requirement) -> bool:
+def _includes(wide: Requirement, narrow: Requirement) -> bool:
     return narrow.intersection(wide) == narrow
 
 
-def _exactly(key: str, labels: Labels) -> Requirement:
+def _same_value(key: str, labels: Labels) -> Requirement:
+    """Requires a label to have the value that it has in `labels`, or to be absent if it is absent there."""
     return Requirement.of(Expression(key, "In", (labels[key],)) if key in labels else Expression(key, "DoesNotExist"))
 
 
-def _other_than(wish: Requirement, labels: Labels) -> Requirement:
-    """Values that a requirement does not admit, given labels that it does not."""
-    if wish.bounds:
-        return _exactly(wish.key, labels)
-    return Requirement(wish.key, wish.values, not wish.complement, not wish.absent)
+def _negation(requirement: Requirement, labels: Labels) -> Requirement:
+    """Admits only values that `requirement` rejects. `labels` must not meet `requirement`."""
+    if requirement.bounds:
+        # The opposite of a range of numbers is not one requirement, so keep to the value that is known to be outside.
+        return _same_value(requirement.key, labels)
+    return Requirement(requirement.key, requirement.values, not requirement.complement, not requirement.absent)
 
 
-def _by_key(items: Iterable[Requirement]) -> dict[str, list[Requirement]]:
+def _by_key(alternatives: Iterable[Requirements]) -> dict[str, list[Requirement]]:
+    """The distinct requirements on each label."""
     by_key = defaultdict(list)
-    for item in dict.fromkeys(items):
-        by_key[item.key].append(item)
+    for requirement in dict.fromkeys(requirement for alternative in alternatives for requirement in alternative):
+        by_key[requirement.key].append(requirement)
     return by_key

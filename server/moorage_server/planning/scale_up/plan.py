@@ -1,4 +1,10 @@
-"""The scale-up plan, from a demand and templates to nodes and decisions."""
+"""Answers a ScaleUp request: which nodes to add from some templates, and where each pending pod then goes.
+
+Pods first take the free room on existing nodes and on *upcoming* ones, which are still starting. Nodes are then added
+for gangs, for pods that depend on other pods, and last for all other pods at once, by bin packing. All of this happens
+in a draft: tentative changes to the cluster's state, which are undone at the end. A *shape* is a group of equivalent
+pods.
+"""
 
 from __future__ import annotations
 
@@ -15,28 +21,32 @@ from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet
 from moorage_server.model.requirements import Requirements
-from moorage_server.planning.scale_up.catalogue import survey
-from moorage_server.planning.scale_up.draft import Draft, Gang, Step
-from moorage_server.planning.scale_up.gangs import cover, place_whole, split_gangs
-from moorage_server.planning.scale_up.growth import buy, everywhere, settle
+from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang, PlacementStep
+from moorage_server.planning.scale_up.gangs import add_nodes_for_gang, place_whole_gang, split_gangs
+from moorage_server.planning.scale_up.growth import add_cheapest_mix, add_one_by_one, anywhere
 from moorage_server.planning.scale_up.lower_bound import lower_bound
-from moorage_server.planning.scale_up.open_labels import Wishes
-from moorage_server.planning.scale_up.planned_placements import PODS_ANNOTATION, promised_places, promises
-from moorage_server.planning.scale_up.refusals import Refusal, refusals
-from moorage_server.planning.scale_up.replay import finish
-from moorage_server.planning.scale_up.shapes import Shape, shapes_of
+from moorage_server.planning.scale_up.node_types import measure_node_types
+from moorage_server.planning.scale_up.open_labels import OpenLabels
+from moorage_server.planning.scale_up.planned_placements import (
+    PODS_ANNOTATION,
+    earlier_placements,
+    placement_annotations,
+)
+from moorage_server.planning.scale_up.refusals import ScaleUpRefusal, explain_refusals
+from moorage_server.planning.scale_up.replay import finish_draft
+from moorage_server.planning.scale_up.shapes import PendingShape, shapes_of
 from moorage_server.planning.scale_up.templates import (
     HOSTNAME,
     TEMPLATE_ANNOTATION,
     Template,
-    blueprint_of,
-    is_daemon,
+    is_daemon_pod,
+    resolve_template,
 )
-from moorage_server.planning.scale_up.upcoming import Upcoming, count_upcoming, is_blank
+from moorage_server.planning.scale_up.upcoming import UpcomingNode, has_only_daemon_pods, simulate_upcoming_nodes
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.reservations.leases import SECOND
 from moorage_server.reservations.reserve import context_for
-from moorage_server.scheduler import explanation as explaining
+from moorage_server.scheduler import explanation
 from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
@@ -47,72 +57,88 @@ from moorage_server.state.records import GangOutcome, Outcome
 from moorage_server.state.transaction import Transaction
 
 DEFAULT_STARTUP_LIMIT = 15 * 60 * SECOND
-_MOST_STANDING_GROUPS = 32
+"""A node that is older than this, and has still not started, does not count as upcoming."""
+_MAX_UPCOMING_GROUPS = 32
 
 
 @dataclass(frozen=True, slots=True)
 class PlannedNode:
+    """A node that the caller should add."""
+
     name: str
     template: Template
     requirements: Requirements
+    """The values that the template's open labels may still take, given the node's pods."""
     labels: Labels
+    """The labels that the plan assumed, which are one way to meet `requirements`."""
     pods: Sequence[Decision]
     manifests: Sequence[Json]
+    """The Node, and the objects that come with it."""
 
 
 @dataclass(slots=True)
 class Plan:
+    """The answer to a ScaleUp request."""
+
     decided: Decided = field(default_factory=lambda: Decided([]))
-    """The pods with a place come first, in the order in which they were given it."""
+    """A decision for every pod. The placed pods come first, in the order in which they should be reserved."""
     nodes: Sequence[PlannedNode] = ()
     lower_bound: float = 0.0
-    refusals: Sequence[Refusal] = ()
-    upcoming: Sequence[Upcoming] = ()
+    """No nodes that hold the same pods as `nodes` can cost less than this."""
+    refusals: Sequence[ScaleUpRefusal] = ()
+    upcoming: Sequence[UpcomingNode] = ()
 
 
 def plan_scale_up(
     transaction: Transaction, demand: Demand, templates: Sequence[Template], startup_limit: int = DEFAULT_STARTUP_LIMIT
 ) -> Plan:
-    """A demand without pods stands for the cluster's pending ones. The caller undoes what this leaves in the state."""
+    """Plan for the demand's pods or, if it has none, the cluster's pending pods. The caller must undo the changes."""
     state = transaction.state
-    demand = replace(demand, pods=demand.pods or _pending(state))
+    demand = replace(demand, pods=demand.pods or _pending_pods(state))
     context = context_for(transaction, demand)
-    blueprints = [blueprint_of(template, state) for template in templates]
-    born_after = datetime.fromtimestamp((transaction.now - startup_limit) / SECOND, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    plan = Plan(upcoming=count_upcoming(blueprints, born_after, context))
+    resolved = [resolve_template(template, state) for template in templates]
+    created_after = datetime.fromtimestamp((transaction.now - startup_limit) / SECOND, UTC)
+    plan = Plan(upcoming=simulate_upcoming_nodes(resolved, f"{created_after:%Y-%m-%dT%H:%M:%SZ}", context))
+
     gangs, singles = split_gangs(demand, context)
-    settled = [pod for pod in singles if is_placed(state, pod.meta.key, pod.meta.uid)]
+    already_placed = [pod for pod in singles if is_placed(state, pod.meta.key, pod.meta.uid)]
     singles = [pod for pod in singles if not is_placed(state, pod.meta.key, pod.meta.uid)]
-    gang_keys = {pod.meta.key: gang.topology_key for gang in gangs for pod in gang.waiting}
-    shapes = shapes_of([*singles, *(pod for gang in gangs for pod in gang.waiting)], gang_keys, context)
-    if not shapes:
-        plan.decided = place_all(demand, context) if demand.pods else plan.decided
+    waiting = [*singles, *(pod for gang in gangs for pod in gang.waiting)]
+    if not waiting:
+        if demand.pods:
+            plan.decided = place_all(demand, context)
         return plan
 
-    kinds = list(dict.fromkeys(shapes.values()))
-    daemons = [each.pod for _, each in sorted(state.objects(DaemonSet).items())]
-    wishes = Wishes(kinds, [*daemons, *(pod for each in blueprints for pod in each.pods)], state.nodes)
-    promised = promised_places(state, shapes.keys(), demand.nodes)
-    standing = _standing(plan.upcoming, state, demand.nodes, set(promised.values()))
+    gang_topology_keys = {pod.meta.key: gang.topology_key for gang in gangs for pod in gang.waiting}
+    shapes = shapes_of(waiting, gang_topology_keys, context)
+    distinct_shapes = list(dict.fromkeys(shapes.values()))
+    daemon_pods = [daemon_set.pod for _, daemon_set in sorted(state.objects(DaemonSet).items())]
+    daemon_pods += [pod for template in resolved for pod in template.pods]
+    open_labels = OpenLabels(distinct_shapes, daemon_pods, state.nodes)
+    earlier = earlier_placements(state, shapes.keys(), demand.nodes)
+    upcoming_groups = _group_upcoming(plan.upcoming, state, demand.nodes, already_planned=set(earlier.values()))
     with state.fork() as fork:
-        draft = Draft(context, fork, survey(blueprints, standing, kinds, wishes, context), shapes, demand.nodes)
-        _arrange(draft, gangs, singles, promised)
-        plan.decided, refused = _conclude(draft, gangs, singles)
-        if settled:
-            plan.decided.decisions += place_all(replace(demand, pods=settled), context).decisions
-        plan.refusals = refusals(draft, refused, gang_keys)
-        plan.nodes = _planned_nodes(draft, wishes)
+        node_types = measure_node_types(resolved, upcoming_groups, distinct_shapes, open_labels, context)
+        draft = DraftPlan(context, fork, node_types, shapes, considered=demand.nodes)
+        _place_pods(draft, gangs, singles, earlier)
+        plan.decided = _collect_decisions(draft, gangs, singles)
+        refused = {decision.key for decision in plan.decided.decisions if decision.outcome is Outcome.UNSCHEDULABLE}
+        if already_placed:
+            plan.decided.decisions += place_all(replace(demand, pods=already_placed), context).decisions
+        plan.refusals = explain_refusals(draft, [pod for pod in waiting if pod.meta.key in refused], gang_topology_keys)
+        plan.nodes = _planned_nodes(draft, open_labels)
+    # Either all the templates have a price, or none has.
     if templates[0].price is not None:
-        plan.lower_bound = _bound(draft, plan.nodes)
+        plan.lower_bound = _cost_lower_bound(draft, plan.nodes)
     return plan
 
 
-def _pending(state: ClusterState) -> list[Pod]:
-    """A DaemonSet's pod waits for one node, and a gated pod for its owner, so new nodes are not for them."""
+def _pending_pods(state: ClusterState) -> list[Pod]:
+    """Leaves out DaemonSet pods, which wait for one particular node, and gated pods, which wait for their owner."""
     pods = [
         pod
         for pod in state.objects(Pod).values()
-        if not (pod.node or pod.finished or pod.meta.deleting or pod.gates or is_daemon(pod))
+        if not (pod.node or pod.finished or pod.meta.deleting or pod.gates or is_daemon_pod(pod))
         and not is_placed(state, pod.meta.key, pod.meta.uid)
     ]
     if len(pods) > MOST_PODS:
@@ -120,111 +146,143 @@ def _pending(state: ClusterState) -> list[Pod]:
     return sorted(pods, key=lambda pod: (-(pod.priority or 0), pod.meta.created, pod.meta.key))
 
 
-def _standing(
-    upcoming: Sequence[Upcoming], state: ClusterState, considered: Collection[str] | None, promised: Collection[str]
+def _group_upcoming(
+    upcoming: Sequence[UpcomingNode],
+    state: ClusterState,
+    considered: Collection[str] | None,
+    already_planned: Collection[str],
 ) -> list[list[str]]:
-    """Groups of like nodes that are on their way and empty, which are worth packing as carefully as new ones."""
+    """The names of identical, empty upcoming nodes, in groups. Bin packing treats a group as a free type of node."""
+    device_index = state.index(DeviceIndex)
     groups: dict[Hashable, list[str]] = defaultdict(list)
     for each in upcoming:
-        row = state.nodes.by_name[each.name]
-        if is_blank(row) and each.name not in promised and (considered is None or each.name in considered):
-            node = row.existing
-            labels = frozenset(item for item in node.meta.labels.items() if item[0] != HOSTNAME)
-            devices = sorted((part.driver, len(part.devices)) for part in state.index(DeviceIndex).slices_on(each.name))
-            room = frozenset(node.allocatable.items()), frozenset(row.requested.items())
-            groups[each.template, labels, node.taints, room, tuple(devices)].append(each.name)
-    return sorted(groups.values(), key=len, reverse=True)[:_MOST_STANDING_GROUPS]
+        name, node_state = each.name, state.nodes.by_name[each.name]
+        is_considered = considered is None or name in considered
+        if is_considered and name not in already_planned and has_only_daemon_pods(node_state):
+            node = node_state.existing
+            labels = frozenset((key, value) for key, value in node.meta.labels.items() if key != HOSTNAME)
+            devices = sorted((part.driver, len(part.devices)) for part in device_index.slices_on(name))
+            resources = frozenset(node.allocatable.items()), frozenset(node_state.requested.items())
+            groups[each.template, labels, node.taints, resources, tuple(devices)].append(name)
+    return sorted(groups.values(), key=len, reverse=True)[:_MAX_UPCOMING_GROUPS]
 
 
-def _arrange(draft: Draft, gangs: Sequence[Gang], singles: Sequence[Pod], promised: Mapping[str, str]) -> None:
-    start, table, by_key = draft.mark(), draft.context.state.nodes, {pod.meta.key: pod for pod in singles}
-    gangs = [gang for gang in gangs if gang.waiting and not _keep_promise(draft, gang, promised)]
-    kept = {key for key, node in promised.items() if key in by_key and draft.place_on(by_key[key], node)}
-    gangs = [gang for gang in gangs if not place_whole(draft, gang)]
-    # Free room goes to the pods that would cost the most on new nodes, and first to those that can have none.
-    waiting = [pod for pod in singles if pod.meta.key not in kept]
-    waiting.sort(key=lambda pod: (-(draft.shapes[pod.meta.key].pod.priority or 0), -(draft.worth_of(pod) or np.inf)))
-    standing = [name for names in draft.catalogue.standing for name in names]
-    waiting = draft.place_each(waiting, ~table.named(standing))
+def _place_pods(
+    draft: DraftPlan, gangs: Sequence[PendingGang], singles: Sequence[Pod], earlier: Mapping[str, str]
+) -> None:
+    """Place all that can be placed. `earlier` has the node that an earlier plan chose, by pod key."""
+    start, table = draft.checkpoint(), draft.context.state.nodes
+    gangs, singles = _repeat_earlier_placements(draft, gangs, singles, earlier)
 
+    # Use the free room on existing nodes. Within a priority, it goes first to the pods that fit no new node (their
+    # estimated cost is zero), and then to those that would cost the most on one.
+    gangs = [gang for gang in gangs if not place_whole_gang(draft, gang)]
+    singles.sort(key=lambda pod: (-(draft.shape_of(pod).pod.priority or 0), -(draft.estimated_cost(pod) or np.inf)))
+    upcoming = [name for names in draft.node_types.upcoming_groups for name in names]
+    singles = draft.place_each(singles, ~table.named(upcoming))
+
+    # Add nodes for what the bin packing model cannot describe.
     for gang in gangs:
-        cover(draft, gang)
-    tangled = settle(draft, [pod for pod in waiting if draft.shapes[pod.meta.key].tangled], everywhere(draft))
-    plain = [pod for pod in waiting if not draft.shapes[pod.meta.key].tangled]
-    begun = [name for name in standing if not is_blank(table.by_name[name])] + [node.name for node in draft.nodes]
-    if begun:
-        plain = draft.place_each(plain, table.named(begun))
-    settle(draft, buy(draft, plain, everywhere(draft)) + tangled, everywhere(draft))
-    finish(draft, start)
+        add_nodes_for_gang(draft, gang)
+    dependent = [pod for pod in singles if draft.shape_of(pod).depends_on_others]
+    independent = [pod for pod in singles if not draft.shape_of(pod).depends_on_others]
+    dependent = add_one_by_one(draft, dependent, anywhere(draft))
+
+    # The model packs only empty nodes, so first fill up those that have just been given pods.
+    partly_filled = [name for name in upcoming if not has_only_daemon_pods(table.by_name[name])]
+    partly_filled += [node.name for node in draft.nodes]
+    if partly_filled:
+        independent = draft.place_each(independent, table.named(partly_filled))
+    independent = add_cheapest_mix(draft, independent, anywhere(draft))
+
+    add_one_by_one(draft, independent + dependent, anywhere(draft))
+    finish_draft(draft, start)
 
 
-def _keep_promise(draft: Draft, gang: Gang, promised: Mapping[str, str]) -> bool:
-    nodes = [promised.get(pod.meta.key, "") for pod in gang.waiting]
-    return all(nodes) and place_whole(draft, gang, nodes)
+def _repeat_earlier_placements(
+    draft: DraftPlan, gangs: Sequence[PendingGang], singles: Sequence[Pod], earlier: Mapping[str, str]
+) -> tuple[list[PendingGang], list[Pod]]:
+    """Put pods where an earlier plan did, if they still fit there. Returns the gangs and the pods that still wait."""
+    waiting_gangs = []
+    for gang in gangs:
+        nodes = [earlier.get(pod.meta.key, "") for pod in gang.waiting]
+        if gang.waiting and not (all(nodes) and place_whole_gang(draft, gang, nodes)):
+            waiting_gangs.append(gang)
+    by_key, placed = {pod.meta.key: pod for pod in singles}, set()
+    for key, node in earlier.items():
+        if key in by_key and draft.place_on(by_key[key], node):
+            placed.add(key)
+    return waiting_gangs, [pod for pod in singles if pod.meta.key not in placed]
 
 
-def _conclude(draft: Draft, gangs: Sequence[Gang], singles: Sequence[Pod]) -> tuple[Decided, list[Pod]]:
-    """Every decision, and the pods that have no place. Those are asked about once more, for Reserve's reasons."""
-    done = {step.what if isinstance(step.what, Gang) else step.what.meta.key for step in draft.steps}
-    others, outcomes = list[Decision](), list[GangOutcome]()
-    for decided in (draft.place_gang(gang) for gang in gangs if gang not in done):
-        if not any(each.hold for each in decided.decisions):
-            others += decided.decisions
-            outcomes += decided.gangs
-    explained: dict[Shape, Decision] = {}
+def _collect_decisions(draft: DraftPlan, gangs: Sequence[PendingGang], singles: Sequence[Pod]) -> Decided:
+    """A decision for every pod. What has no place is tried once more as Reserve would try it, to get the reasons."""
+    placed_gangs = {step.subject for step in draft.steps if isinstance(step.subject, PendingGang)}
+    placed_keys = {decision.key for decision in draft.placed()}
+    unplaced: list[Decision] = []
+    refused_gangs: list[GangOutcome] = []
+    for gang in gangs:
+        if gang not in placed_gangs:
+            decided = draft.place_gang(gang)
+            if not any(decision.hold for decision in decided.decisions):
+                unplaced += decided.decisions
+                refused_gangs += decided.gangs
+    explained: dict[PendingShape, Decision] = {}
     for pod in singles:
-        if pod.meta.key not in done and (refusal := _refusal(draft, pod, explained)):
-            others.append(refusal)
-    placed = [decision for step in draft.steps for decision in step.placed]
-    others += [decision for step in draft.steps for decision in step.decisions if decision.hold is None]
-    refused = {each.key for each in others if each.outcome is Outcome.UNSCHEDULABLE}
-    waiting = (*singles, *(pod for gang in gangs for pod in gang.waiting))
-    outcomes[:0] = [outcome for step in draft.steps for outcome in step.gangs]
-    return Decided(placed + others, outcomes), [pod for pod in waiting if pod.meta.key in refused]
+        if pod.meta.key not in placed_keys and (refusal := _place_or_explain(draft, pod, explained)):
+            unplaced.append(refusal)
+    # These are the remaining members of gangs that were placed in part.
+    unplaced += [decision for step in draft.steps for decision in step.decisions if decision.hold is None]
+    return Decided(draft.placed() + unplaced, [gang for step in draft.steps for gang in step.gangs] + refused_gangs)
 
 
-def _refusal(draft: Draft, pod: Pod, explained: dict[Shape, Decision]) -> Decision | None:
-    """None if the pod fits after all."""
-    meta, shape = pod.meta, draft.shapes[pod.meta.key]
-    if meta.key in draft.unjudged:
-        return draft.unjudged[meta.key]
-    if (like := explained.get(shape)) is not None:
-        if not (pod.claims and like.near_misses):
-            return replace(like, key=meta.key, uid=meta.uid)
-        # The near misses name the other pod's claims.
-        message = explaining.describe(draft.context.state.nodes.count, like.funnel)
-        return Decision(meta.key, meta.uid, like.outcome, message=message, funnel=like.funnel)
+def _place_or_explain(draft: DraftPlan, pod: Pod, explained: dict[PendingShape, Decision]) -> Decision | None:
+    """Why the pod has no place, or None if it fits after all. `explained` caches one refusal for each shape."""
+    meta, shape = pod.meta, draft.shape_of(pod)
+    if meta.key in draft.search_errors:
+        return draft.search_errors[meta.key]
+    if (cached := explained.get(shape)) is not None:
+        if not (pod.claims and cached.near_misses):
+            return replace(cached, key=meta.key, uid=meta.uid)
+        # The cached details about the closest nodes name the other pod's claims, so keep only the summary.
+        message = explanation.describe(draft.context.state.nodes.count, cached.funnel)
+        return Decision(meta.key, meta.uid, cached.outcome, message=message, funnel=cached.funnel)
     draft.context.budget.next_search()
-    decision = place(pod, draft.context, draft.open_to([pod]))
+    decision = place(pod, draft.context, draft.usable_nodes([pod]))
     if decision.hold is not None:
-        draft.steps.append(Step(pod, [decision], len(draft.nodes)))
+        draft.steps.append(PlacementStep(pod, [decision], len(draft.nodes)))
         return None
     if decision.outcome is Outcome.UNSCHEDULABLE:
         explained[shape] = decision
     return decision
 
 
-def _planned_nodes(draft: Draft, wishes: Wishes) -> list[PlannedNode]:
-    pods = defaultdict(list)
-    for decision in (placed := [decision for step in draft.steps for decision in step.placed]):
-        pods[decision.node].append(decision)
-    planned, noted = [], promises(placed, [node.name for node in draft.nodes])
+def _planned_nodes(draft: DraftPlan, open_labels: OpenLabels) -> list[PlannedNode]:
+    placed, pods_by_node = draft.placed(), defaultdict(list)
+    for decision in placed:
+        pods_by_node[decision.node].append(decision)
+    placements = placement_annotations(placed, [node.name for node in draft.nodes])
+    planned = []
     for node in draft.nodes:
-        design, held = draft.catalogue.designs[node.offer], pods[node.name]
-        template, manifests = design.blueprint.template, [each.document() for each in node.objects]
+        variant, pods = draft.node_types.variants[node.node_type], pods_by_node[node.name]
+        manifests = [obj.document() for obj in node.objects]
         metadata = manifests[0]["metadata"]
-        notes = {TEMPLATE_ANNOTATION: template.name, PODS_ANNOTATION: noted[node.name]}
-        metadata["annotations"] = {**(metadata.get("annotations") or {}), **notes}
-        shapes = dict.fromkeys(draft.shapes[each.key] for each in held)
-        requirements = wishes.narrowed(design.blueprint, design.choice, shapes)
-        planned.append(PlannedNode(node.name, template, requirements, metadata["labels"], held, manifests))
+        metadata["annotations"] = {
+            **(metadata.get("annotations") or {}),
+            TEMPLATE_ANNOTATION: variant.template.spec.name,
+            PODS_ANNOTATION: placements[node.name],
+        }
+        shapes = dict.fromkeys(draft.shapes[decision.key] for decision in pods)
+        requirements = open_labels.final_requirements(variant.template, variant.choice, shapes)
+        planned.append(PlannedNode(node.name, variant.template.spec, requirements, metadata["labels"], pods, manifests))
     return planned
 
 
-def _bound(draft: Draft, nodes: Sequence[PlannedNode]) -> float:
-    catalogue = draft.catalogue
-    shapes = [draft.shapes[each.key].index for node in nodes for each in node.pods]
-    limits = catalogue.problem.limits.copy()
-    limits[len(limits) - len(catalogue.standing) :] = 0
-    counts = np.bincount(shapes, minlength=len(catalogue.worth))
-    return lower_bound(replace(catalogue.problem, limits=limits), counts, catalogue.additive_shares)
+def _cost_lower_bound(draft: DraftPlan, nodes: Sequence[PlannedNode]) -> float:
+    """The bound is for the pods on the new nodes, so the upcoming nodes are not on offer."""
+    node_types = draft.node_types
+    shapes = [draft.shapes[decision.key].index for node in nodes for decision in node.pods]
+    limits = node_types.problem.limits.copy()
+    limits[len(limits) - len(node_types.upcoming_groups) :] = 0
+    counts = np.bincount(shapes, minlength=len(node_types.pod_costs))
+    return lower_bound(replace(node_types.problem, limits=limits), counts, node_types.shares_add_up)

@@ -1,4 +1,11 @@
-"""A plan's placements, noted on its nodes. A later plan tries them first: so tight a fit might not be found twice."""
+"""Records a scale-up plan's placements in an annotation on its new nodes, and reads them back for the next plan.
+
+An autoscaler asks again while the new nodes are starting and the pods are still pending. The next plan might not find
+so tight a packing a second time, and would then ask for more nodes. So it tries the recorded placements first.
+
+The annotation is a comma-separated list of `ORDER:NAMESPACE/NAME` for the node's own pods, and of
+`ORDER:NAMESPACE/NAME@NODE` for pods that go on an existing node. ORDER is the pod's position in the whole plan.
+"""
 
 from __future__ import annotations
 
@@ -10,29 +17,38 @@ from moorage_server.scheduler.decision import Decision
 from moorage_server.state.cluster_state import ClusterState
 
 PODS_ANNOTATION = "moorage/planned-pods"
-_MOST_A_NODE = 256
-"""Keeps the annotation well within Kubernetes' limit."""
+_MAX_ENTRIES_PER_NODE = 256
+"""Keeps the annotation well within Kubernetes' size limit."""
 _ENTRY = re.compile(r"(?:^|,)([0-9]{1,9}):([^,@]+)(?:@([^,]+))?")
-"""The pod's turn, its key and, unless it is the annotated one, its node."""
 
 
-def promises(placed: Sequence[Decision], new_nodes: Sequence[str]) -> dict[str, str]:
-    """Each new node's annotation. The pods that go on existing nodes are shared out among them."""
-    entries: dict[str, list[str]] = {name: [] for name in new_nodes}
-    for turn, each in enumerate(placed if new_nodes else ()):
-        if each.node in entries:
-            entries[each.node].append(f"{turn}:{each.key}")
+def placement_annotations(placed: Sequence[Decision], new_nodes: Sequence[str]) -> dict[str, str]:
+    """The annotation's value for each new node. The pods that go on existing nodes are divided among them."""
+    if not new_nodes:
+        return {}
+    own: dict[str, list[str]] = {name: [] for name in new_nodes}
+    elsewhere: dict[str, list[str]] = {name: [] for name in new_nodes}
+    for order, decision in enumerate(placed):
+        if decision.node in own:
+            own[decision.node].append(f"{order}:{decision.key}")
         else:
-            entries[new_nodes[turn % len(new_nodes)]].append(f"{turn}:{each.key}@{each.node}")
-    return {name: ",".join(sorted(own, key=lambda text: "@" in text)[:_MOST_A_NODE]) for name, own in entries.items()}
+            elsewhere[new_nodes[order % len(new_nodes)]].append(f"{order}:{decision.key}@{decision.node}")
+    return {name: ",".join((own[name] + elsewhere[name])[:_MAX_ENTRIES_PER_NODE]) for name in new_nodes}
 
 
-def promised_places(state: ClusterState, pods: Collection[str], considered: Collection[str] | None) -> dict[str, str]:
-    """The node that each of these pods was meant for, in the order of their turns."""
-    found = sorted(
-        (int(turn), key, other or name)
-        for name, node in state.objects(Node).items()
-        if (text := node.meta.annotations.get(PODS_ANNOTATION))
-        for turn, key, other in _ENTRY.findall(text)
-    )
-    return {key: node for _, key, node in found if key in pods and (considered is None or node in considered)}
+def earlier_placements(
+    state: ClusterState, pod_keys: Collection[str], considered: Collection[str] | None
+) -> dict[str, str]:
+    """The node that an earlier plan chose for each of these pods, in that plan's order.
+
+    Nodes outside `considered` are left out, unless that is None.
+    """
+    entries = []
+    for name, node in state.objects(Node).items():
+        if annotation := node.meta.annotations.get(PODS_ANNOTATION):
+            entries += [(int(order), key, other_node or name) for order, key, other_node in _ENTRY.findall(annotation)]
+    return {
+        key: node_name
+        for _, key, node_name in sorted(entries)
+        if key in pod_keys and (considered is None or node_name in considered)
+    }

@@ -1,82 +1,102 @@
-"""Why no template helps a pod."""
+"""Explains, template by template, why a scale-up plan adds no node for a pod.
+
+It builds a sample node of every template in a fork of the cluster's state, and asks the scheduler's plugins why the pod
+does not fit it. Equivalent pods (those of one *shape*) share an explanation.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Reason, Unschedulable
-from moorage_server.planning.scale_up import open_labels as narrowing
-from moorage_server.planning.scale_up.catalogue import build_samples
-from moorage_server.planning.scale_up.draft import Draft
-from moorage_server.planning.scale_up.shapes import Shape
-from moorage_server.planning.scale_up.templates import Blueprint
+from moorage_server.planning.scale_up.draft import DraftPlan
+from moorage_server.planning.scale_up.node_types import build_samples
+from moorage_server.planning.scale_up.open_labels import label_mismatches
+from moorage_server.planning.scale_up.shapes import PendingShape
+from moorage_server.planning.scale_up.templates import ResolvedTemplate
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.state.node_table import NodeState
 
 _LABEL_CODES = (Code.NODE_SELECTOR, Code.NODE_AFFINITY)
-_GANG = Reason(Cause(Code.GANG, "", "would not let the gang fit"), "the pod would fit, but its gang would not")
-_CROWDED = Reason(
+# The reasons to give when the pod itself fits the sample node.
+_GANG_DOES_NOT_FIT = Reason(
+    Cause(Code.GANG, "", "would not let the gang fit"), "the pod would fit, but its gang would not"
+)
+_CONFLICTS_WITH_OTHER_PODS = Reason(
     Cause(Code.TOPOLOGY_SPREAD, "", "would not suit the other pods"),
     "the pod would fit, but no order was found in which it and the other pods all do",
 )
 
 
 @dataclass(frozen=True, slots=True)
-class Refusal:
+class ScaleUpRefusal:
+    """Equivalent pods that got no node."""
+
     pods: Sequence[Pod]
     reasons: Mapping[str, Sequence[Reason]]
-    """By template."""
+    """Why each template does not help them, by template name."""
 
 
-def refusals(draft: Draft, pods: Sequence[Pod], in_gangs: Collection[str]) -> list[Refusal]:
-    alike: dict[Shape, list[Pod]] = {}
-    for pod in pods:
-        alike.setdefault(draft.shapes[pod.meta.key], []).append(pod)
-    if not alike:
+def explain_refusals(draft: DraftPlan, pods: Sequence[Pod], gang_members: Collection[str]) -> list[ScaleUpRefusal]:
+    """`pods` are those that the draft could not place, and `gang_members` has the keys of all pods in gangs."""
+    if not pods:
         return []
-    offers: dict[Blueprint, list[int]] = {}
-    for offer, design in enumerate(draft.catalogue.designs):
-        offers.setdefault(design.blueprint, []).append(offer)
+    pods_by_shape: dict[PendingShape, list[Pod]] = defaultdict(list)
+    for pod in pods:
+        pods_by_shape[draft.shape_of(pod)].append(pod)
+    types_by_template: dict[ResolvedTemplate, list[int]] = defaultdict(list)
+    for node_type, variant in enumerate(draft.node_types.variants):
+        types_by_template[variant.template].append(node_type)
+    refusals = []
     with draft.context.state.fork():
-        samples = build_samples(draft.catalogue.designs, draft.context)
-        return [
-            Refusal(members, _reasons(draft, shape, offers, samples, members[0].meta.key in in_gangs))
-            for shape, members in alike.items()
-        ]
+        samples = build_samples(draft.node_types.variants, draft.context)
+        for shape, refused in pods_by_shape.items():
+            fallback = _GANG_DOES_NOT_FIT if refused[0].meta.key in gang_members else _CONFLICTS_WITH_OTHER_PODS
+            reasons = _reasons_by_template(draft, shape, types_by_template, samples)
+            refusals.append(ScaleUpRefusal(refused, {name: found or [fallback] for name, found in reasons.items()}))
+    return refusals
 
 
-def _reasons(
-    draft: Draft, shape: Shape, offers: Mapping[Blueprint, list[int]], samples: Sequence[NodeState], in_gang: bool
-) -> dict[str, Sequence[Reason]]:
+def _reasons_by_template(
+    draft: DraftPlan,
+    shape: PendingShape,
+    types_by_template: Mapping[ResolvedTemplate, list[int]],
+    samples: Sequence[NodeState],
+) -> dict[str, list[Reason]]:
+    """The list is empty for a template that allows another node, on which one such pod would fit."""
     draft.context.budget.next_search()
     try:
-        fitting = CycleState(shape.pod, draft.context)
+        cycle = CycleState(shape.pod, draft.context)
     except (Unschedulable, CannotEvaluate, OutOfTime) as error:
-        return {blueprint.template.name: [_from_error(error)] for blueprint in offers}
-    spare, reasons = draft.spare(), dict[str, Sequence[Reason]]()
-    for family, (blueprint, own) in enumerate(offers.items()):
-        suited = [offer for offer in own if draft.catalogue.allowed[offer, shape.index]] or own
-        found = min((_check(fitting, samples[offer]) for offer in suited), key=len)
-        if blueprint.open_keys and (mismatches := narrowing.mismatches(shape, blueprint)):
-            found = [each for each in found if each.cause.code not in _LABEL_CODES]
-            found += [Reason(Cause(Code.NODE_AFFINITY, each.wanted.key, str(each)), str(each)) for each in mismatches]
-        if not found and spare[family] <= 0:
-            detail = f"the template is at its limit of {blueprint.template.max_count} new nodes"
-            found = [Reason(Cause(Code.NOT_CONSIDERED, "max_count", detail), detail)]
-        reasons[blueprint.template.name] = found or [_GANG if in_gang else _CROWDED]
-    return reasons
+        return {template.spec.name: [_reason_from(error)] for template in types_by_template}
+    remaining, by_template = draft.remaining_limits(), {}
+    for index, (template, node_types) in enumerate(types_by_template.items()):
+        # A template has a node type for each choice of its open labels. Report on the one that comes closest.
+        allowed = [node_type for node_type in node_types if draft.node_types.allowed[node_type, shape.index]]
+        reasons = min((_explain(cycle, samples[node_type]) for node_type in allowed or node_types), key=len)
+        if template.open_keys and (mismatches := label_mismatches(shape, template)):
+            # Describe all the values that the template offers, instead of those that the sample happens to have.
+            reasons = [reason for reason in reasons if reason.cause.code not in _LABEL_CODES]
+            for mismatch in mismatches:
+                reasons.append(Reason(Cause(Code.NODE_AFFINITY, mismatch.wanted.key, str(mismatch)), str(mismatch)))
+        if not reasons and remaining[index] <= 0:
+            detail = f"the template is at its limit of {template.spec.max_count} new nodes"
+            reasons = [Reason(Cause(Code.NOT_CONSIDERED, "max_count", detail), detail)]
+        by_template[template.spec.name] = reasons
+    return by_template
 
 
-def _check(fitting: CycleState, sample: NodeState) -> list[Reason]:
+def _explain(cycle: CycleState, sample: NodeState) -> list[Reason]:
     try:
-        return fitting.explain(sample)
+        return cycle.explain(sample)
     except (CannotEvaluate, OutOfTime) as error:
-        return [_from_error(error)]
+        return [_reason_from(error)]
 
 
-def _from_error(error: Exception) -> Reason:
+def _reason_from(error: Exception) -> Reason:
     detail = str(error) or "the search ran out of time"
     return Reason(error.cause if isinstance(error, Unschedulable) else Cause(Code.DEVICES, "", detail), detail)

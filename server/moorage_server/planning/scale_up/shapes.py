@@ -1,4 +1,9 @@
-"""Pods that no rule can tell apart are one shape, which is examined once."""
+"""Groups the pending pods of a scale-up into *shapes*: equivalence classes of pods that no plugin can tell apart.
+
+The replicas of a Deployment are usually one shape. The rest of scale-up examines one pod of each shape instead of every
+pod. This module also works out what that code must know about a shape: whether the bin packing model describes it
+fully, and which node labels matter to it.
+"""
 
 from __future__ import annotations
 
@@ -17,72 +22,86 @@ from moorage_server.model.selectors import NodeSelector
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.model.storage import CSIStorageCapacity, PersistentVolume
 from moorage_server.planning.scale_up.templates import HOSTNAME
-from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.pod_claims import WantedClaim, wanted_claims
 from moorage_server.plugins.pod_topology.index import TopologyIndex
+from moorage_server.plugins.registry import PLUGINS
 from moorage_server.plugins.volumes.matching import zones_of
 from moorage_server.plugins.volumes.pod_claims import find_claims
-from moorage_server.scheduler.cycle import CycleState
+from moorage_server.scheduler.cycle import CycleState, admitted
 from moorage_server.state.cluster_state import ClusterState
 
-Term = AffinityTerm | SpreadConstraint
-NO_VERDICT = (Unschedulable, CannotEvaluate, OutOfTime)
+TopologyTerm = AffinityTerm | SpreadConstraint
+_PREPARE_ERRORS = (Unschedulable, CannotEvaluate, OutOfTime)
 
 
 @dataclass(slots=True, eq=False)
-class Shape:
+class PendingShape:
+    """A group of equivalent pending pods."""
+
     index: int
+    """Its position in the arrays of the bin packing model."""
     pod: Pod
-    """One of them, with its runtime and priority classes applied."""
+    """One of the pods, with its RuntimeClass and PriorityClass applied."""
     shares_claims: bool
-    judgeable: bool = True
-    """False if something about the pod itself rules out every node."""
-    tangled: bool = False
-    """Where it fits depends on other pods in a way that the numeric model does not know."""
-    pins: set[str] = field(default_factory=set)
-    """The labels whose exact values matter to it, such as the zone of a pod that is spread over zones."""
+    """Whether the pod has a ResourceClaim that another pending pod also uses."""
+    may_fit: bool = True
+    """False if something about the pod itself, such as a missing claim, rules out every node."""
+    depends_on_others: bool = False
+    """Whether its fit may depend on other pods in a way that the model leaves out. Such pods are placed one by one."""
+    pinned_labels: set[str] = field(default_factory=set)
+    """The node labels whose exact values matter to the pod, such as the zone label if it is spread over zones."""
 
 
-def shapes_of(pods: Sequence[Pod], gang_keys: Mapping[str, str], context: Context) -> dict[str, Shape]:
-    """By pod key. `gang_keys` has the topology key of each member of a gang."""
-    terms = list(
-        dict.fromkeys(term for topology in {pod.topology for pod in pods} for term in required_terms(topology))
-    )
-    read = sorted({part.key for term in terms if term.selector for part in term.selector.expressions})
-    claims = {pod.meta.key: _claims(pod, context) for pod in pods if pod.claims}
-    users = Counter(key for wanted in claims.values() for key in {claim.key for claim in wanted or ()})
-    chosen = {key for key, _ in context.chosen}
-    fabric = _fabric_keys(context.state)
-    known: dict[Hashable, Shape] = {}
+def shapes_of(pods: Sequence[Pod], gang_topology_keys: Mapping[str, str], context: Context) -> dict[str, PendingShape]:
+    """Each pod's shape, by pod key. `gang_topology_keys` has the gang's topology key for every member of a gang."""
+    topologies = {pod.topology for pod in pods}
+    terms = list(dict.fromkeys(term for topology in topologies for term in required_terms(topology)))
+    # To the built-in plugins, a pod's label matters only if some pod's affinity or spread selects on it.
+    selected_labels = sorted({part.key for term in terms if term.selector for part in term.selector.expressions})
+    topology_index = context.state.index(TopologyIndex)
+    claims_by_pod = {pod.meta.key: _resolve_claims(pod, context) for pod in pods if pod.claims}
+    claim_users = Counter(key for claims in claims_by_pod.values() for key in {claim.key for claim in claims or ()})
+    with_chosen_devices = {pod_key for pod_key, _ in context.chosen}
+    device_labels = _shared_device_labels(context.state)
+
+    by_signature: dict[Hashable, PendingShape] = {}
     shapes = {}
     for pod in pods:
-        meta, wanted = pod.meta, claims.get(pod.meta.key, ())
-        shared = any(users[claim.key] > 1 for claim in wanted or ())
-        devices = [
-            each.key if users[each.key] > 1 or each.claim.allocation else each.claim.spec for each in wanted or ()
-        ]
-        key = (
+        meta = pod.meta
+        resolved = claims_by_pod.get(meta.key, ())
+        claims = resolved or ()
+        # A shared or allocated claim is the same only as itself. Any other is the same as every claim with its spec.
+        devices = [own.key if claim_users[own.key] > 1 or own.claim.allocation else own.claim.spec for own in claims]
+        is_unique = resolved is None or meta.key in with_chosen_devices or any(claim.allocation for claim in claims)
+        unmodelled = _unmodelled_plugin_applies(pod, context)
+        signature = (
             (pod.requests, pod.choice, pod.node, pod.ports, pod.topology, pod.volumes, pod.extended, *devices),
             (pod.priority, pod.priority_class, pod.runtime_class, pod.gates, pod.group, pod.unsupported),
-            (meta.namespace, bool(meta.created), gang_keys.get(meta.key), *map(meta.labels.get, read)),
-            frozenset(context.state.index(TopologyIndex).imposed_on(meta)),
-            groups.pod_groups(pod) if meta.annotations else None,
-            meta.key if wanted is None or meta.key in chosen or any(each.allocation for each in wanted) else "",
+            (meta.namespace, bool(meta.created), gang_topology_keys.get(meta.key)),
+            tuple(map(meta.labels.get, selected_labels)),
+            frozenset(topology_index.imposed_on(meta)),
+            group_resources.pod_groups(pod) if meta.annotations else None,
+            (frozenset(meta.labels.items()), frozenset(meta.annotations.items())) if unmodelled else None,
+            meta.key if is_unique else None,
         )
-        if (shape := known.get(key)) is None:
+        if (shape := by_signature.get(signature)) is None:
             context.budget.next_search()
-            shape = known[key] = Shape(len(known), pod, shared, tangled=shared or meta.key in chosen)
-            _examine(shape, terms, fabric, wanted or (), context)
-            shape.pins |= {normalise_label(gang_keys.get(meta.key, ""))} - {""}
+            shares_claims = any(claim_users[claim.key] > 1 for claim in claims)
+            shape = by_signature[signature] = PendingShape(len(by_signature), pod, shares_claims)
+            shape.depends_on_others = shares_claims or unmodelled or meta.key in with_chosen_devices
+            _analyse(shape, terms, device_labels, claims, context)
+            if gang_topology_key := gang_topology_keys.get(meta.key):
+                shape.pinned_labels.add(normalise_label(gang_topology_key))
         shapes[meta.key] = shape
     return shapes
 
 
 @lru_cache(maxsize=4096)
-def alternatives(choice: NodeChoice) -> tuple[Requirements, ...]:
-    """What a node's labels must meet: any one of these."""
+def label_alternatives(choice: NodeChoice) -> tuple[Requirements, ...]:
+    """A pod's node selector combined with each term of its required node affinity. A node must meet any one."""
     selector = Requirements.of_labels(choice.selector)
     if choice.required is None:
         return (selector,)
@@ -90,79 +109,102 @@ def alternatives(choice: NodeChoice) -> tuple[Requirements, ...]:
     return tuple(selector.intersection(labels) for labels, _ in terms)
 
 
-def selects_pod(term: Term, pod: Pod) -> bool:
-    """By labels alone."""
+def selects_labels_of(term: TopologyTerm, pod: Pod) -> bool:
+    """Whether the term's label selector matches the pod. Namespaces are not compared."""
     return term.selector is not None and term.selector.matches(pod.meta.labels)
 
 
-def keeps_replicas_apart(term: Term) -> bool:
-    """Whether an anti-affinity term is of the common kind that the numeric model knows: one such pod to a node."""
+def is_per_node_term(term: TopologyTerm) -> bool:
+    """Whether an anti-affinity term is of the common kind that the bin packing model can express: one pod per node."""
     return term.topology_key == HOSTNAME and isinstance(term, AffinityTerm) and term.namespace_selector is None
 
 
-def required_terms(topology: Topology | None) -> tuple[Term, ...]:
+def required_terms(topology: Topology | None) -> tuple[TopologyTerm, ...]:
+    """A pod's required affinity, anti-affinity and topology spread constraints."""
     if topology is None:
         return ()
-    return (*topology.affinity, *topology.anti_affinity, *(each for each in topology.spread if each.required))
+    return (*topology.affinity, *topology.anti_affinity, *(spread for spread in topology.spread if spread.required))
 
 
-def _claims(pod: Pod, context: Context) -> list[WantedClaim] | None:
+def _unmodelled_plugin_applies(pod: Pod, context: Context) -> bool:
+    """Whether a plugin that this package knows nothing about applies to the pod. See `Plugin.modelled`."""
+    try:
+        return any(
+            plugin.prepare(admitted(pod, context), context) is not None for plugin in PLUGINS if not plugin.modelled
+        )
+    except _PREPARE_ERRORS:
+        return True
+
+
+def _resolve_claims(pod: Pod, context: Context) -> list[WantedClaim] | None:
+    """The pod's ResourceClaims, or None if one is missing or cannot be used."""
     try:
         return wanted_claims(pod, context)
-    except NO_VERDICT:
+    except _PREPARE_ERRORS:
         return None
 
 
-def _examine(
-    shape: Shape, terms: Sequence[Term], fabric: list[str], claims: Sequence[WantedClaim], context: Context
+def _analyse(
+    shape: PendingShape,
+    all_terms: Sequence[TopologyTerm],
+    device_labels: list[str],
+    claims: Sequence[WantedClaim],
+    context: Context,
 ) -> None:
+    """Fill in the rest of a new shape. `all_terms` are the required terms of all the pending pods."""
     try:
         pod = shape.pod = CycleState(shape.pod, context).pod
-    except NO_VERDICT:
-        shape.judgeable = False
+    except _PREPARE_ERRORS:
+        shape.may_fit = False
         return
-    own = required_terms(pod.topology)
-    apart = pod.topology.anti_affinity if pod.topology else ()
-    related = [*own, *(term for term in terms if selects_pod(term, pod))]
-    shape.tangled |= bool(pod.meta.annotations and groups.pod_groups(pod)) or any(
-        not (term in apart and keeps_replicas_apart(term) and selects_pod(term, pod)) for term in related
-    )
-    imposed = (each.stance for each in context.state.index(TopologyIndex).imposed_on(pod.meta))
-    keys = [term.topology_key for term in related] + [each.topology_key for each in imposed if each.weight is None]
-    keys += _keys_in(claim.allocation.node_selector for claim in claims if claim.allocation)
+    terms = [*required_terms(pod.topology), *(term for term in all_terms if selects_labels_of(term, pod))]
+    # The only term that the model can express is anti-affinity that keeps the pod's own replicas on separate nodes.
+    anti_affinity = pod.topology.anti_affinity if pod.topology else ()
+    modelled = [term for term in anti_affinity if is_per_node_term(term) and selects_labels_of(term, pod)]
+    if any(term not in modelled for term in terms) or (pod.meta.annotations and group_resources.pod_groups(pod)):
+        shape.depends_on_others = True
+
+    terms_of_placed_pods = (each.stance for each in context.state.index(TopologyIndex).imposed_on(pod.meta))
+    labels = [term.topology_key for term in terms]
+    labels += [term.topology_key for term in terms_of_placed_pods if term.weight is None]
+    labels += _label_keys(claim.allocation.node_selector for claim in claims if claim.allocation)
     if claims or pod.extended:
-        keys += fabric
+        labels += device_labels
     if pod.volumes:
-        keys += _volume_keys(pod, context)
-    shape.pins = set(map(normalise_label, keys))
+        labels += _volume_labels(pod, context)
+    shape.pinned_labels = set(map(normalise_label, labels))
 
 
-def _fabric_keys(state: ClusterState) -> list[str]:
-    """The labels that decide which shared devices a node reaches."""
+def _shared_device_labels(state: ClusterState) -> list[str]:
+    """The node labels that decide which nodes can reach the devices that belong to no single node."""
     if not state.index(DeviceIndex).shared_pools():
         return []
-    slices = state.objects(ResourceSlice).values()
-    reaches = {reach for each in slices for reach in ([each.reach] if each.reach else (d.reach for d in each.devices))}
-    return sorted(set(_keys_in(reach.selector for reach in reaches if reach)))
+    reaches = set()
+    for resource_slice in state.objects(ResourceSlice).values():
+        if resource_slice.reach:
+            reaches.add(resource_slice.reach)
+        else:
+            reaches.update(device.reach for device in resource_slice.devices if device.reach)
+    return sorted(set(_label_keys(reach.selector for reach in reaches)))
 
 
-def _volume_keys(pod: Pod, context: Context) -> Iterator[str]:
+def _volume_labels(pod: Pod, context: Context) -> Iterator[str]:
+    """The node labels that decide where the pod's volumes can be used, bound or provisioned."""
     claims, state = find_claims(pod, context), context.state
-    volumes = [each.volume for each in claims.bound]
-    classes = {each.storage_class.meta.name: each.storage_class for each in claims.waiting}
+    volumes = [claim.volume for claim in claims.bound]
+    classes = {claim.storage_class.meta.name: claim.storage_class for claim in claims.waiting}
     if classes:
-        yield from _keys_in(each.allowed_topologies for each in classes.values())
-        volumes += [each for each in state.objects(PersistentVolume).values() if _is_on_offer(each, classes)]
+        yield from _label_keys(storage_class.allowed_topologies for storage_class in classes.values())
+        for volume in state.objects(PersistentVolume).values():
+            if volume.phase != "Bound" and volume.storage_class in classes:
+                volumes.append(volume)
         for capacity in state.objects(CSIStorageCapacity).values():
             if capacity.storage_class in classes and capacity.topology:
                 yield from (part.key for part in capacity.topology.expressions)
-    yield from _keys_in(volume.affinity for volume in volumes)
+    yield from _label_keys(volume.affinity for volume in volumes)
     yield from (key for volume in volumes for key, _ in zones_of(volume))
 
 
-def _is_on_offer(volume: PersistentVolume, classes: Mapping[str, object]) -> bool:
-    return volume.phase != "Bound" and volume.storage_class in classes
-
-
-def _keys_in(selectors: Iterable[NodeSelector | None]) -> list[str]:
-    return [part.key for selector in selectors if selector for term in selector.terms for part in term.expressions]
+def _label_keys(selectors: Iterable[NodeSelector | None]) -> list[str]:
+    terms = (term for selector in selectors if selector for term in selector.terms)
+    return [expression.key for term in terms for expression in term.expressions]

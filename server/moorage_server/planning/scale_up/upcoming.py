@@ -1,4 +1,8 @@
-"""Nodes that are on their way: they exist, but are still starting or have not published their devices."""
+"""Finds *upcoming* nodes for scale-up: new nodes that exist, but are not ready or have not published their devices.
+
+Pods do not fit such a node yet, so a plan that ignored it would ask for another one on every call. As in the Cluster
+Autoscaler, each is therefore treated as the node that it is about to become, judging by the template it was made from.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +15,14 @@ from moorage_server.model import taints
 from moorage_server.model.base import Labels
 from moorage_server.model.label_names import WELL_KNOWN_LABELS, normalise_label
 from moorage_server.model.nodes import Node
-from moorage_server.planning.scale_up.new_nodes import put_all, start_daemons
-from moorage_server.planning.scale_up.templates import TEMPLATE_ANNOTATION, Blueprint, as_ready, is_daemon, reread
+from moorage_server.planning.scale_up.new_nodes import put_all, start_daemon_sets
+from moorage_server.planning.scale_up.templates import (
+    TEMPLATE_ANNOTATION,
+    ResolvedTemplate,
+    is_daemon_pod,
+    parse_manifest,
+    ready_manifest,
+)
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.node_copy import copy_node
@@ -25,88 +35,98 @@ _UNREACHABLE = "node.kubernetes.io/unreachable"
 
 
 @dataclass(frozen=True, slots=True)
-class Upcoming:
+class UpcomingNode:
     name: str
     template: str
+    """The name of the template that it seems to come from. Empty if none matches."""
     waits_for: list[str]
+    """What it still lacks, in words, such as "slices of gpu.example.com"."""
 
 
-def count_upcoming(blueprints: Sequence[Blueprint], born_after: str, context: Context) -> list[Upcoming]:
-    """Changes each such node in the fork to what it will be. `born_after` is a time in RFC 3339."""
-    state, kinds = context.state, _Kinds(blueprints)
-    found = []
+def simulate_upcoming_nodes(
+    templates: Sequence[ResolvedTemplate], created_after: str, context: Context
+) -> list[UpcomingNode]:
+    """Change each upcoming node in the state to what it will be, and list them. The caller undoes the changes.
+
+    A node created before `created_after`, a time in RFC 3339, has taken too long to start and does not count.
+    """
+    state, matcher = context.state, _TemplateMatcher(templates)
+    upcoming = []
     for node in list(state.objects(Node).values()):
         meta = node.meta
-        if (meta.created and meta.created < born_after) or meta.deleting or node.unschedulable:
+        if (meta.created and meta.created < created_after) or meta.deleting or node.unschedulable:
             continue
         starting = node.ready is False or any(map(taints.is_startup_taint, node.taints))
-        if (starting or kinds.may_lack_devices(node, state)) and _may_be_new(node, state.nodes.by_name[meta.name]):
+        if (starting or matcher.may_lack_devices(node, state)) and _may_be_new(node, state.nodes.by_name[meta.name]):
             context.budget.next_search()
-            blueprint = kinds.recognise(node, sure_to_be_new=starting or bool(meta.created))
-            if waits_for := _finish(node, blueprint, context):
-                found.append(Upcoming(meta.name, blueprint.template.name if blueprint else "", waits_for))
-    return sorted(found, key=lambda each: each.name)
+            template = matcher.template_of(node, certainly_new=starting or bool(meta.created))
+            if waits_for := _simulate_startup(node, template, context):
+                upcoming.append(UpcomingNode(meta.name, template.spec.name if template else "", waits_for))
+    return sorted(upcoming, key=lambda node: node.name)
 
 
-def is_blank(node: NodeState) -> bool:
-    """Whether it has only the pods that came with it."""
-    return all(is_daemon(each.pod) for each in node.pods.values())
+def has_only_daemon_pods(node_state: NodeState) -> bool:
+    return all(is_daemon_pod(pod_info.pod) for pod_info in node_state.pods.values())
 
 
-def _may_be_new(node: Node, row: NodeState) -> bool:
-    """An old node that has broken looks much the same, and must not stand in for a working one."""
+def _may_be_new(node: Node, node_state: NodeState) -> bool:
+    """An old node that has failed looks much like a starting one, and must not be counted on."""
     if any(taint.key == _UNREACHABLE for taint in node.taints):
         return False
-    return bool(node.meta.created) or all(each.hold or is_daemon(each.pod) for each in row.pods.values())
+    if node.meta.created:
+        return True  # The caller has checked its age.
+    return all(pod_info.hold or is_daemon_pod(pod_info.pod) for pod_info in node_state.pods.values())
 
 
-class _Kinds:
-    """Tells which template a node was made from."""
+class _TemplateMatcher:
+    """Tells which template a node was made from: by annotation, else by instance type, else by size and labels."""
 
-    def __init__(self, blueprints: Sequence[Blueprint]) -> None:
-        self._index: dict[Hashable, list[Blueprint]] = defaultdict(list)
-        # Of several that match, the one that promises the fewest devices is the safe guess.
-        for blueprint in sorted(blueprints, key=lambda each: (len(each.slices), len(_extended(each)))):
-            self._index[TEMPLATE_ANNOTATION, blueprint.template.name].append(blueprint)
-            self._index[_size(blueprint.node)].append(blueprint)
-            if kind := _instance_type(blueprint.labels):
-                self._index[kind].append(blueprint)
-        self._drivers = {each: {part.driver for part in each.slices} for each in blueprints}
-        self._extended = {each: _extended(each) for each in blueprints}
+    def __init__(self, templates: Sequence[ResolvedTemplate]) -> None:
+        self._drivers = {template: {each.driver for each in template.slices} for template in templates}
+        self._resources = {template: _extended_resources(template) for template in templates}
+        self._by_name: dict[str | None, ResolvedTemplate] = {template.spec.name: template for template in templates}
+        self._by_instance_type: dict[str | None, list[ResolvedTemplate]] = defaultdict(list)
+        self._by_size: dict[Hashable, list[ResolvedTemplate]] = defaultdict(list)
+        # Of several templates that match, the one with the fewest devices is the safe guess, so it comes first.
+        for template in sorted(templates, key=lambda template: (len(template.slices), len(self._resources[template]))):
+            self._by_size[_size(template.node)].append(template)
+            if instance_type := _instance_type(template.labels):
+                self._by_instance_type[instance_type].append(template)
 
     def may_lack_devices(self, node: Node, state: ClusterState) -> bool:
-        """A quick test, for every node of the cluster."""
+        """Whether a template that could be the node's has devices that the node lacks. This runs for every node."""
         if not (candidates := self._candidates(node)):
             return False
         slices = state.index(DeviceIndex).slices_on(node.meta.name)
-        whole = {each.driver for each in slices if each.slice_count <= len(slices)}
-        return any(
-            not (self._drivers[each] <= whole and all(map(node.allocatable.get, self._extended[each])))
-            for each in candidates
-        )
+        complete_drivers = {each.driver for each in slices if each.slice_count <= len(slices)}
+        for template in candidates:
+            has_resources = all(node.allocatable.get(name) for name in self._resources[template])
+            if not (has_resources and self._drivers[template] <= complete_drivers):
+                return True
+        return False
 
-    def recognise(self, node: Node, sure_to_be_new: bool) -> Blueprint | None:
-        if named := self._named(node):
-            return named[0]
+    def template_of(self, node: Node, certainly_new: bool) -> ResolvedTemplate | None:
+        if annotated := self._annotated(node):
+            return annotated
         labels = {normalise_label(key): value for key, value in node.meta.labels.items()}
-        for each in self._candidates(node) or ():
-            if kind := _instance_type(each.labels):
-                if kind == _instance_type(labels):
-                    return each
-            elif each.open.admits(labels):
-                own = {
-                    key: value for key, value in each.labels.items() if normalise_label(key) not in WELL_KNOWN_LABELS
-                }
-                # Size alone would take any idle machine without devices for one that is about to have some.
-                if own.items() <= node.meta.labels.items() and (own or sure_to_be_new):
-                    return each
+        for template in self._candidates(node):
+            if instance_type := _instance_type(template.labels):
+                if instance_type == _instance_type(labels):
+                    return template
+            elif template.open.admits(labels):
+                custom = {item for item in template.labels.items() if normalise_label(item[0]) not in WELL_KNOWN_LABELS}
+                # By size alone, any idle machine without devices would pass for one that is about to have some.
+                if custom <= node.meta.labels.items() and (custom or certainly_new):
+                    return template
         return None
 
-    def _named(self, node: Node) -> list[Blueprint] | None:
-        return self._index.get((TEMPLATE_ANNOTATION, node.meta.annotations.get(TEMPLATE_ANNOTATION)))
+    def _annotated(self, node: Node) -> ResolvedTemplate | None:
+        return self._by_name.get(node.meta.annotations.get(TEMPLATE_ANNOTATION))
 
-    def _candidates(self, node: Node) -> list[Blueprint] | None:
-        return self._named(node) or self._index.get(_instance_type(node.meta.labels)) or self._index.get(_size(node))
+    def _candidates(self, node: Node) -> list[ResolvedTemplate]:
+        if annotated := self._annotated(node):
+            return [annotated]
+        return self._by_instance_type.get(_instance_type(node.meta.labels)) or self._by_size.get(_size(node), [])
 
 
 def _size(node: Node) -> Hashable:
@@ -117,37 +137,49 @@ def _instance_type(labels: Labels) -> str | None:
     return labels.get(_INSTANCE_TYPE) or labels.get("beta.kubernetes.io/instance-type")
 
 
-def _extended(blueprint: Blueprint) -> list[str]:
-    return sorted(name for name, amount in blueprint.node.allocatable.items() if amount and is_extended(name))
+def _extended_resources(template: ResolvedTemplate) -> list[str]:
+    return sorted(name for name, amount in template.node.allocatable.items() if amount and is_extended(name))
 
 
-def _finish(node: Node, blueprint: Blueprint | None, context: Context) -> list[str]:
-    """Gives what the node was waiting for."""
+def _simulate_startup(node: Node, template: ResolvedTemplate | None, context: Context) -> list[str]:
+    """Make the node ready, with its template's devices and its DaemonSet pods. Returns what it was waiting for."""
     state, name = context.state, node.meta.name
-    passing = [taint for taint in node.taints if taints.is_startup_taint(taint)]
-    waits_for = [f"taint {taints.describe(taint)}" for taint in passing] or ["readiness"] * (node.ready is False)
-    document = as_ready(node, passing)
-    if blueprint is not None:
-        room = {resource: str(blueprint.node.allocatable[resource]) for resource in _extended(blueprint)}
-        room = {resource: amount for resource, amount in room.items() if not node.allocatable.get(resource)}
+    startup_taints = [taint for taint in node.taints if taints.is_startup_taint(taint)]
+    waits_for = [f"taint {taints.describe(taint)}" for taint in startup_taints]
+    if not waits_for and node.ready is False:
+        waits_for.append("readiness")
+    document = ready_manifest(node, startup_taints)
+    if template is not None:
+        missing = {
+            resource: str(template.node.allocatable[resource])
+            for resource in _extended_resources(template)
+            if not node.allocatable.get(resource)
+        }
         status = document["status"]
-        status["allocatable"] = {**(status.get("allocatable") or status.get("capacity") or {}), **room}
-        waits_for += [f"resource {resource}" for resource in room]
-        waits_for += [f"slices of {driver}" for driver in _publish(name, blueprint, state)]
+        status["allocatable"] = {**(status.get("allocatable") or status.get("capacity") or {}), **missing}
+        waits_for += [f"resource {resource}" for resource in missing]
+        waits_for += [f"slices of {driver}" for driver in _add_missing_slices(name, template, state)]
     if waits_for:
-        put_all([reread(document)], state)
-        start_daemons(name, context)
+        put_all([parse_manifest(document)], state)
+        start_daemon_sets(name, context)
     return waits_for
 
 
-def _publish(name: str, blueprint: Blueprint, state: ClusterState) -> list[str]:
-    """Stands the template's slices in for those of each driver whose own have not all arrived."""
-    arrived = state.index(DeviceIndex).slices_on(name)
-    whole = {each.driver for each in arrived if not state.index(DeviceIndex).standing(each.driver, each.pool)[1]}
-    if missing := sorted({each.driver for each in blueprint.slices} - whole):
-        for each in arrived:
-            if each.driver in missing:
-                state.put(keys.key_of(each), None)
-        slices = [each for each in blueprint.slices if each.driver in missing]
-        put_all(copy_node(blueprint.node, slices, (), (), name)[1:], state)
+def _add_missing_slices(node_name: str, template: ResolvedTemplate, state: ClusterState) -> list[str]:
+    """Use the template's ResourceSlices for each driver that has not published all its own. Returns those drivers."""
+    devices = state.index(DeviceIndex)
+    published = devices.slices_on(node_name)
+    complete_drivers = set()
+    for resource_slice in published:
+        _, problem = devices.standing(resource_slice.driver, resource_slice.pool)
+        if not problem:
+            complete_drivers.add(resource_slice.driver)
+    missing = sorted({resource_slice.driver for resource_slice in template.slices} - complete_drivers)
+    if missing:
+        for resource_slice in published:
+            if resource_slice.driver in missing:
+                state.put(keys.key_of(resource_slice), None)
+        slices = [resource_slice for resource_slice in template.slices if resource_slice.driver in missing]
+        _node, *copies = copy_node(template.node, slices, pods=(), claims=(), new_name=node_name)
+        put_all(copies, state)
     return missing
