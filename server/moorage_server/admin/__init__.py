@@ -1,7 +1,7 @@
 """`moorage check`, `export` and `import`: the commands that open a store directly, without a worker.
 
 - `audit` checks a cluster's stored records, and reports what it finds with the types in `findings`.
-- `contents` decodes the records for it, and `references` checks that they agree with each other.
+- `cluster_records` decodes the records for it, and `references` checks that they agree with each other.
 - `placed_pods` lists the pods on nodes. `node_use`, `device_use` and `volume_use` enter what they use in `usage`,
   which finds whatever is used beyond its limit.
 - `transfer` reads clusters from a store and writes them to another. `export_file` is the file in between.

@@ -1,17 +1,22 @@
-"""Audits a cluster from its raw records. It only reads, and sees one revision, so workers may go on writing."""
+"""`moorage check`: verifies from a cluster's stored records that nothing has been given out twice.
+
+It checks that every record can be decoded, that the records agree with each other, and that no node, device or volume
+is used beyond its limit. It also notes each *hold* (what is reserved for one pod) that no longer fits or waits for a
+preemption. It only reads, and sees a single revision of the cluster, so workers may keep writing.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from moorage_server.admin.contents import Contents, read_record
-from moorage_server.admin.device_use import count_devices
-from moorage_server.admin.findings import Finding, Kind, Report
-from moorage_server.admin.ledger import Ledger
-from moorage_server.admin.node_use import count_nodes
-from moorage_server.admin.placed_pods import tenants_of
+from moorage_server.admin.cluster_records import ClusterRecords, read_record
+from moorage_server.admin.device_use import count_device_use
+from moorage_server.admin.findings import Finding, FindingKind, Report
+from moorage_server.admin.node_use import count_node_use
+from moorage_server.admin.placed_pods import pods_on_nodes
 from moorage_server.admin.references import inconsistencies
-from moorage_server.admin.volume_use import count_volumes
+from moorage_server.admin.usage import UsageTotals
+from moorage_server.admin.volume_use import count_volume_use
 from moorage_server.state import keys
 from moorage_server.state.codec import UnreadableRecord
 from moorage_store import Damaged, Image, Store
@@ -21,7 +26,8 @@ def audit(store: Store, cluster: str) -> Report:
     try:
         image = store.load(cluster)
     except Damaged as error:
-        return Report(cluster, 0, 0, [Finding(Kind.UNREADABLE, "the cluster", str(error))], [])
+        fault = Finding(FindingKind.UNREADABLE, "the cluster", str(error))
+        return Report(cluster, revision=0, records=0, faults=[fault], notes=[])
     findings = sorted(_findings(image))
     faults = [finding for finding in findings if finding.kind.is_fault]
     notes = [finding for finding in findings if not finding.kind.is_fault]
@@ -29,21 +35,23 @@ def audit(store: Store, cluster: str) -> Report:
 
 
 def _findings(image: Image) -> Iterator[Finding]:
-    contents = Contents()
+    records = ClusterRecords()
     for key, (version, value) in sorted(image.records.items()):
         try:
-            contents.add(read_record(key, value))
+            records.add(read_record(key, value))
         except UnreadableRecord as error:
-            yield Finding(Kind.UNREADABLE, key, str(error).removesuffix("; run `moorage check`"))
+            # The error may advise running the very command that is printing it.
+            yield Finding(FindingKind.UNREADABLE, key, str(error).removesuffix("; run `moorage check`"))
         if not 0 < version <= image.position.revision:
-            yield Finding(Kind.INCONSISTENT, key, f"its version, {version}, is not a revision of the cluster")
-    yield from inconsistencies(contents)
-    ledger, tenants = Ledger(), list(tenants_of(contents))
-    for count in (count_nodes, count_devices, count_volumes):
-        count(contents, tenants, ledger)
-    yield from ledger.excesses()
-    for hold in contents.holds:
+            yield Finding(FindingKind.INCONSISTENT, key, f"its version, {version}, is not a revision of the cluster")
+    yield from inconsistencies(records)
+    usage, pods = UsageTotals(), list(pods_on_nodes(records))
+    count_node_use(records, pods, usage)
+    count_device_use(records, pods, usage)
+    count_volume_use(records, pods, usage)
+    yield from usage.excesses()
+    for hold in records.holds:
         if hold.displaced:
-            yield Finding(Kind.DISPLACED, keys.hold_key(hold), hold.displaced)
+            yield Finding(FindingKind.DISPLACED, keys.hold_key(hold), hold.displaced)
         elif victims := ", ".join(victim.key for victim in hold.victims):
-            yield Finding(Kind.NOMINATED, keys.hold_key(hold), f"its victims are {victims}")
+            yield Finding(FindingKind.NOMINATED, keys.hold_key(hold), f"its victims are {victims}")

@@ -1,72 +1,95 @@
-"""What claims take of devices, of their capacities and of their pools' counters."""
+"""Counts, for `moorage check`, what ResourceClaims use of DRA devices, their capacities and their shared counters.
+
+A claim's allocation is either in its status, or so far only in a *hold*: Moorage's record of what it has reserved for
+a pod.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from moorage_server.admin.contents import Contents
-from moorage_server.admin.ledger import Ledger, Standing, Taker
-from moorage_server.admin.placed_pods import Tenant
+from moorage_server.admin.cluster_records import ClusterRecords
+from moorage_server.admin.placed_pods import PodOnNode
+from moorage_server.admin.usage import ResourceUser, UsageTotals, UserStatus
 from moorage_server.model.claims import Allocation, DeviceResult, ResourceClaim
 from moorage_server.model.quantity import Quantity
 from moorage_server.model.slices import ResourceSlice
 
 
-class _Pool:
-    """Its newest generation."""
+class _PublishedPool:
+    """The devices and shared counters in the newest generation of a pool's slices."""
 
     def __init__(self, slices: Sequence[ResourceSlice]) -> None:
-        generation = max((piece.generation for piece in slices), default=0)
-        newest = [piece for piece in slices if piece.generation == generation]
-        self.devices = {device.name: device for piece in newest for device in piece.devices}
-        self.counters = {
-            (group, name): total for piece in newest for group, totals in piece.counter_sets for name, total in totals
-        }
+        generation = max((each.generation for each in slices), default=0)
+        newest = [each for each in slices if each.generation == generation]
+        self.devices = {device.name: device for each in newest for device in each.devices}
+        self.counters: dict[tuple[str, str], int] = {}
+        for resource_slice in newest:
+            for counter_set, totals in resource_slice.counter_sets:
+                self.counters.update(((counter_set, name), total) for name, total in totals)
 
 
-def count_devices(contents: Contents, tenants: Sequence[Tenant], ledger: Ledger) -> None:
-    slices: defaultdict[tuple[str, str], list[ResourceSlice]] = defaultdict(list)
-    for piece in contents.objects(ResourceSlice).values():
-        slices[piece.driver, piece.pool].append(piece)
-    pools, unpublished = {key: _Pool(pieces) for key, pieces in slices.items()}, _Pool(())
-    for claim, allocation, taker in _allocations(contents, tenants):
+def count_device_use(records: ClusterRecords, pods: Sequence[PodOnNode], usage: UsageTotals) -> None:
+    slices_by_pool: defaultdict[tuple[str, str], list[ResourceSlice]] = defaultdict(list)
+    for resource_slice in records.objects(ResourceSlice).values():
+        slices_by_pool[resource_slice.driver, resource_slice.pool].append(resource_slice)
+    pools = {key: _PublishedPool(slices) for key, slices in slices_by_pool.items()}
+    unpublished = _PublishedPool(())
+    for claim, allocation, user in _allocations(records, pods):
+        # All the holds that share a claim must have the same devices for it.
         devices = frozenset((result.driver, result.pool, result.device) for result in allocation.results)
-        ledger.take(f"the allocation of claim {claim}", taker, use=devices)
+        usage.add(f"the allocation of claim {claim}", user, shared_as=devices)
         for index, result in enumerate(allocation.results):
             if not result.admin:
-                _count(result, (claim, index), pools.get((result.driver, result.pool), unpublished), taker, ledger)
+                pool = pools.get((result.driver, result.pool), unpublished)
+                _count_device(result, claim, index, pool, user, usage)
+                _count_counters(result, pool, user, usage)
 
 
-def _allocations(contents: Contents, tenants: Sequence[Tenant]) -> Iterator[tuple[str, Allocation, Taker]]:
-    """A claim has its observed allocation, else the one that its holds keep."""
-    freed = {key for hold in contents.holds if not hold.displaced for victim in hold.victims for key in victim.claims}
-    observed = {key: claim.allocation for key, claim in contents.objects(ResourceClaim).items() if claim.allocation}
+def _allocations(records: ClusterRecords, pods: Sequence[PodOnNode]) -> Iterator[tuple[str, Allocation, ResourceUser]]:
+    """Each claim's key and allocation: the one in its status or, failing that, the one in each of its holds."""
+    victims = (victim for hold in records.holds if not hold.displaced for victim in hold.victims)
+    claims_of_victims = {key for victim in victims for key in victim.claims}
+    observed = {key: claim.allocation for key, claim in records.objects(ResourceClaim).items() if claim.allocation}
     for key, allocation in observed.items():
-        yield key, allocation, Taker(f"claim {key}", Standing.VICTIM if key in freed else Standing.OBSERVED)
-    for tenant in tenants:
-        for held in tenant.hold.claims if tenant.hold else ():
+        status = UserStatus.VICTIM if key in claims_of_victims else UserStatus.OBSERVED
+        yield key, allocation, ResourceUser(f"claim {key}", status)
+    for placed in pods:
+        for held in placed.hold.claims if placed.hold else ():
             if held.keeps and held.key not in observed:
-                yield held.key, held.allocation, tenant.taker
+                yield held.key, held.allocation, placed.user
 
 
-def _count(result: DeviceResult, use: tuple[str, int], pool: _Pool, taker: Taker, ledger: Ledger) -> None:
-    label, device = f"{result.driver}/{result.pool}", pool.devices.get(result.device)
-    subject = f"device {label}/{result.device}"
+def _count_device(
+    result: DeviceResult, claim: str, index: int, pool: _PublishedPool, user: ResourceUser, usage: UsageTotals
+) -> None:
+    """`result` is at position `index` in the allocation of `claim`."""
+    device = pool.devices.get(result.device)
+    subject = f"device {result.driver}/{result.pool}/{result.device}"
     is_share = bool(result.share_id) and (device is None or device.shareable)
-    ledger.take(subject, taker, use="its shares" if is_share else use[0])
+    # A device can serve either one claim or any number of shares, so all its shares count as one use.
+    usage.add(subject, user, shared_as="its shares" if is_share else claim)
     capacities = dict(device.capacity) if device and is_share else {}
     for name, amount in result.consumed:
         if name in capacities:
-            ledger.take(f"{name} of {subject}", taker, amount, limit=capacities[name].value.nanos, use=use, show=_shown)
-    drawn = result.counters
-    if drawn is None:
-        drawn = tuple((group, name, n) for group, draws in (device.consumes if device else ()) for name, n in draws)
-    for group, name, amount in drawn:
-        if (total := pool.counters.get((group, name))) is not None:
-            counter = f"counter {group}/{name} of pool {label}"
-            ledger.take(counter, taker, amount, limit=total, use=result.device, show=_shown)
+            limit = capacities[name].value.nanos
+            usage.add(f"{name} of {subject}", user, amount, limit=limit, shared_as=(claim, index), format_amount=_text)
 
 
-def _shown(nanos: int) -> str:
+def _count_counters(result: DeviceResult, pool: _PublishedPool, user: ResourceUser, usage: UsageTotals) -> None:
+    consumed = result.counters
+    if consumed is None:
+        # The allocation does not record what the device consumes, so take it from the slice.
+        device = pool.devices.get(result.device)
+        by_set = device.consumes if device else ()
+        consumed = tuple((counter_set, name, amount) for counter_set, amounts in by_set for name, amount in amounts)
+    for counter_set, name, amount in consumed:
+        if (total := pool.counters.get((counter_set, name))) is not None:
+            subject = f"counter {counter_set}/{name} of pool {result.driver}/{result.pool}"
+            # A device consumes its counters once, however many shares it has.
+            usage.add(subject, user, amount, limit=total, shared_as=result.device, format_amount=_text)
+
+
+def _text(nanos: int) -> str:
     return str(Quantity(nanos))

@@ -1,4 +1,4 @@
-"""What an audit reports."""
+"""The results of `moorage check`, which audits the records in a store."""
 
 from __future__ import annotations
 
@@ -7,29 +7,39 @@ from enum import StrEnum
 from moorage_server.model.base import Value
 
 
-class Kind(StrEnum):
+class FindingKind(StrEnum):
     UNREADABLE = "unreadable"
+    """A record is damaged, or a newer release wrote it."""
     INCONSISTENT = "inconsistent"
+    """Records contradict each other."""
     PROMISED_TWICE = "promised-twice"
+    """Moorage has reserved something that was already taken."""
     OBSERVED_OVERFILL = "observed-overfill"
+    """The objects in the cluster exceed a limit by themselves, without any reservation."""
     DISPLACED = "displaced"
+    """What was reserved for a pod is no longer available, and Moorage has marked it so."""
     NOMINATED = "nominated"
+    """What is reserved for a pod is still used by the pods that it will preempt."""
 
     @property
     def is_fault(self) -> bool:
-        """The other kinds can arise in a sound store."""
-        return self in (Kind.UNREADABLE, Kind.INCONSISTENT, Kind.PROMISED_TWICE)
+        """Whether something is wrong with the store. The other kinds arise in normal use, and are only notes."""
+        return self in (FindingKind.UNREADABLE, FindingKind.INCONSISTENT, FindingKind.PROMISED_TWICE)
 
 
 class Finding(Value, frozen=True, order=True):
-    kind: Kind
+    kind: FindingKind
     subject: str
+    """A record's key, or a resource such as "cpu on node n1"."""
     message: str
 
 
 class Report(Value, frozen=True):
+    """The findings for one cluster. The field names are also the JSON output of `moorage check`."""
+
     cluster: str
     revision: int
     records: int
+    """How many records the cluster has."""
     faults: list[Finding]
     notes: list[Finding]

@@ -1,4 +1,8 @@
-"""What pods take of nodes: room, host ports and group resources."""
+"""Counts, for `moorage check`, what pods use of their nodes: allocatable resources, host ports and group resources.
+
+Group resources are KubeDevice's hierarchical resources, which nodes and pods describe in annotations. A pod's *hold* is
+Moorage's record of what it has reserved for the pod.
+"""
 
 from __future__ import annotations
 
@@ -6,50 +10,56 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from moorage_server.admin.contents import Contents
-from moorage_server.admin.ledger import Ledger
-from moorage_server.admin.placed_pods import Tenant
+from moorage_server.admin.cluster_records import ClusterRecords
+from moorage_server.admin.placed_pods import PodOnNode
+from moorage_server.admin.usage import ResourceUser, UsageTotals
 from moorage_server.model.nodes import Node
 from moorage_server.model.quantity import format_amount
 from moorage_server.model.resources import PODS, without
-from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins import group_resources
 
-_EVERY_ADDRESS = "0.0.0.0"
-
-
-def count_nodes(contents: Contents, tenants: Sequence[Tenant], ledger: Ledger) -> None:
-    nodes = contents.objects(Node)
-    for tenant in tenants:
-        if node := nodes.get(tenant.node):
-            _count_room(node, tenant, ledger)
-            _count_groups(node, tenant, ledger)
-    _count_ports(tenants, ledger)
+_WILDCARD_ADDRESS = "0.0.0.0"
 
 
-def _count_room(node: Node, tenant: Tenant, ledger: Ledger) -> None:
-    by_claim = tenant.hold.by_claim if tenant.hold and not tenant.is_bound else tenant.pod.extended_by_claim
-    for resource, amount in ((PODS, 1), *without(tenant.pod.requests, by_claim)):
-        limit, show = node.allocatable.get(resource, 0), partial(format_amount, resource)
-        ledger.take(f"{resource} on node {tenant.node}", tenant.taker, amount, limit=limit, show=show)
+def count_node_use(records: ClusterRecords, pods: Sequence[PodOnNode], usage: UsageTotals) -> None:
+    nodes = records.objects(Node)
+    for placed in pods:
+        if node := nodes.get(placed.node):
+            _count_requests(node, placed, usage)
+            _count_group_resources(node, placed, usage)
+    _count_host_ports(pods, usage)
 
 
-def _count_groups(node: Node, tenant: Tenant, ledger: Ledger) -> None:
-    annotation = groups.pod_annotation(tenant.pod) if tenant.is_bound else ""
-    if tenant.hold and tenant.hold.node == tenant.node and not (annotation and groups.assignments(annotation)):
-        annotation = tenant.hold.groups
-    if annotation and (offered := groups.node_groups(node)):
-        room = {resource.name: resource.allocatable - resource.set_aside for resource in offered.resources}
-        for name, amount in groups.charge(offered, annotation):
-            ledger.take(f"{name} on node {tenant.node}", tenant.taker, amount, limit=room.get(name, 0))
+def _count_requests(node: Node, placed: PodOnNode, usage: UsageTotals) -> None:
+    # An extended resource that a DRA claim provides does not come out of the node's allocatable.
+    by_claim = placed.hold.by_claim if placed.hold and not placed.is_bound else placed.pod.extended_by_claim
+    for resource, amount in ((PODS, 1), *without(placed.pod.requests, by_claim)):
+        subject, limit = f"{resource} on node {placed.node}", node.allocatable.get(resource, 0)
+        usage.add(subject, placed.user, amount, limit=limit, format_amount=partial(format_amount, resource))
 
 
-def _count_ports(tenants: Sequence[Tenant], ledger: Ledger) -> None:
-    users: defaultdict[tuple[str, int, str], list[tuple[str, Tenant]]] = defaultdict(list)
-    for tenant in tenants:
-        for port in tenant.pod.ports:
-            users[tenant.node, port.port, port.protocol or "TCP"].append((port.address or _EVERY_ADDRESS, tenant))
-    for (node, number, protocol), bound in users.items():
-        for address in {address for address, _ in bound} - {_EVERY_ADDRESS} or {_EVERY_ADDRESS}:
-            for wanted, tenant in bound:
-                if wanted in (address, _EVERY_ADDRESS):
-                    ledger.take(f"port {address}:{number}/{protocol} on node {node}", tenant.taker)
+def _count_group_resources(node: Node, placed: PodOnNode, usage: UsageTotals) -> None:
+    annotation = group_resources.pod_annotation(placed.pod) if placed.is_bound else ""
+    # Until a bound pod's own annotation says what it was assigned, its hold does.
+    has_assignments = bool(annotation and group_resources.assignments(annotation))
+    if not has_assignments and placed.hold and placed.hold.node == placed.node:
+        annotation = placed.hold.groups
+    if annotation and (offered := group_resources.node_groups(node)):
+        limits = {resource.name: resource.allocatable - resource.set_aside for resource in offered.resources}
+        for name, amount in group_resources.charge(offered, annotation):
+            usage.add(f"{name} on node {placed.node}", placed.user, amount, limit=limits.get(name, 0))
+
+
+def _count_host_ports(pods: Sequence[PodOnNode], usage: UsageTotals) -> None:
+    listeners: defaultdict[tuple[str, int, str], list[tuple[str, ResourceUser]]] = defaultdict(list)
+    for placed in pods:
+        for port in placed.pod.ports:
+            address = port.address or _WILDCARD_ADDRESS
+            listeners[placed.node, port.port, port.protocol or "TCP"].append((address, placed.user))
+    for (node, number, protocol), users in listeners.items():
+        # A pod on the wildcard address uses the port on each specific address as well.
+        specific = {address for address, _ in users if address != _WILDCARD_ADDRESS}
+        for address in specific or {_WILDCARD_ADDRESS}:
+            for own_address, user in users:
+                if own_address in (address, _WILDCARD_ADDRESS):
+                    usage.add(f"port {address}:{number}/{protocol} on node {node}", user)

@@ -1,4 +1,8 @@
-"""Whether holds, reservations and observed objects agree with each other."""
+"""Checks, for `moorage check`, that holds, reservations and the observed Kubernetes objects agree with each other.
+
+A *hold* records the node and devices that are reserved for one pod. A *reservation* lists the holds that one Reserve
+call made, and has their deadline. A hold that no longer fits the cluster must be marked as *displaced*.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations
 
-from moorage_server.admin.contents import Contents
-from moorage_server.admin.findings import Finding, Kind
+from moorage_server.admin.cluster_records import ClusterRecords
+from moorage_server.admin.findings import Finding, FindingKind
 from moorage_server.model.base import same_uid
 from moorage_server.model.claims import ResourceClaim
 from moorage_server.model.nodes import Node
@@ -16,22 +20,23 @@ from moorage_server.state import keys
 from moorage_server.state.records import Hold, Phase, Reservation
 
 
-def inconsistencies(contents: Contents) -> Iterator[Finding]:
-    members = {name: frozenset(reservation.holds) for name, reservation in contents.reservations.items()}
+def inconsistencies(records: ClusterRecords) -> Iterator[Finding]:
+    listed_holds = {name: frozenset(reservation.holds) for name, reservation in records.reservations.items()}
     by_pod: defaultdict[str, list[Hold]] = defaultdict(list)
-    for hold in contents.holds:
+    for hold in records.holds:
         by_pod[hold.pod.meta.key].append(hold)
-        listed = hold.id in members.get(hold.reservation, ())
-        problems = (_reservation_problem(hold, contents, listed), *_observation_problems(hold, contents))
-        yield from (Finding(Kind.INCONSISTENT, keys.hold_key(hold), problem) for problem in problems if problem)
+        listed = hold.id in listed_holds.get(hold.reservation, ())
+        problems = (_reservation_problem(hold, records, listed), *_observation_problems(hold, records))
+        yield from (Finding(FindingKind.INCONSISTENT, keys.hold_key(hold), problem) for problem in problems if problem)
     for key, holds in by_pod.items():
         if any(same_uid(one.pod.meta.uid, other.pod.meta.uid) for one, other in combinations(holds, 2)):
-            yield Finding(Kind.PROMISED_TWICE, f"pod {key}", f"it has {len(holds)} holds")
-    yield from _reservation_findings(contents)
+            yield Finding(FindingKind.PROMISED_TWICE, f"pod {key}", f"it has {len(holds)} holds")
+    yield from _reservation_findings(records)
 
 
-def _reservation_problem(hold: Hold, contents: Contents, listed: bool) -> str:
-    reservation = contents.reservations.get(hold.reservation)
+def _reservation_problem(hold: Hold, records: ClusterRecords, listed: bool) -> str:
+    """What is wrong between a hold and its reservation, or ""; `listed` says whether the reservation lists it."""
+    reservation = records.reservations.get(hold.reservation)
     if reservation is None:
         return f"its reservation, {hold.reservation}, does not exist"
     if reservation.ending:
@@ -43,34 +48,39 @@ def _reservation_problem(hold: Hold, contents: Contents, listed: bool) -> str:
     return ""
 
 
-def _observation_problems(hold: Hold, contents: Contents) -> Iterator[str]:
-    pod = contents.objects(Pod).get(hold.pod.meta.key)
-    node = pod.node if pod is not None and same_uid(pod.meta.uid, hold.pod.meta.uid) and not pod.finished else ""
+def _observation_problems(hold: Hold, records: ClusterRecords) -> Iterator[str]:
+    """Each way in which a hold has not kept up with the Pod, Node and ResourceClaims that were observed."""
+    pod = records.objects(Pod).get(hold.pod.meta.key)
+    bound_to = ""
+    if pod is not None and same_uid(pod.meta.uid, hold.pod.meta.uid) and not pod.finished:
+        bound_to = pod.node
     if hold.phase is Phase.BOUND:
-        if not node:
+        if not bound_to:
             yield "it has given way to a bound pod that does not exist"
         return
-    if node:
-        yield f"its pod is bound to {node}, and has not taken over from it"
+    if bound_to:
+        yield f"its pod is bound to {bound_to}, and has not taken over from it"
     if hold.displaced:
         return
-    if hold.node not in contents.objects(Node):
+    if hold.node not in records.objects(Node):
         yield f"its node, {hold.node}, does not exist, and it is not displaced"
     for held in hold.claims:
-        claim = contents.objects(ResourceClaim).get(held.key)
+        claim = records.objects(ResourceClaim).get(held.key)
+        # A hold that does not keep the allocation itself depends on the one in the claim's status.
         if not held.keeps and (claim is None or claim.allocation is None):
             yield f"it relies on claim {held.key}, which is not allocated, and it is not displaced"
 
 
-def _reservation_findings(contents: Contents) -> Iterator[Finding]:
-    holding = {hold.reservation for hold in contents.holds}
-    requests: dict[tuple[str, str], Reservation] = {}
-    for reservation in contents.reservations.values():
+def _reservation_findings(records: ClusterRecords) -> Iterator[Finding]:
+    with_holds = {hold.reservation for hold in records.holds}
+    by_request: dict[tuple[str, str], Reservation] = {}
+    for reservation in records.reservations.values():
         key = keys.reservation_key(reservation.id)
-        if not reservation.ending and reservation.id not in holding:
-            yield Finding(Kind.INCONSISTENT, key, "it has no hold, and has not ended")
+        if not reservation.ending and reservation.id not in with_holds:
+            yield Finding(FindingKind.INCONSISTENT, key, "it has no hold, and has not ended")
         if bool(reservation.ending) != bool(reservation.forget_at):
-            yield Finding(Kind.INCONSISTENT, key, "it must be due to be forgotten if, and only if, it has ended")
-        first = requests.setdefault((reservation.owner, reservation.request_id), reservation)
+            yield Finding(FindingKind.INCONSISTENT, key, "it must be due to be forgotten if, and only if, it has ended")
+        # A retry of a request must get the same reservation again, never a second one.
+        first = by_request.setdefault((reservation.owner, reservation.request_id), reservation)
         if reservation.request_id and first is not reservation:
-            yield Finding(Kind.PROMISED_TWICE, key, f"its request also made reservation {first.id}")
+            yield Finding(FindingKind.PROMISED_TWICE, key, f"its request also made reservation {first.id}")

@@ -1,4 +1,7 @@
-"""Takes clusters out of a store, and puts them into another."""
+"""Reads whole clusters from a store and writes them to another, for `moorage export` and `moorage import`.
+
+A store is the Redis or SQLite database in which Moorage keeps its records, separately for each named cluster.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +19,16 @@ from moorage_server.state.conflict_keys import CONFIGURATION
 from moorage_server.state.records import Reservation
 from moorage_store import Commit, Committed, Image, Store
 
-RECORDS_A_COMMIT = 20_000
-BYTES_A_COMMIT = 16 * 2**20
-"""Redis does nothing else while it commits."""
+MAX_RECORDS_PER_COMMIT = 20_000
+MAX_BYTES_PER_COMMIT = 16 * 2**20
+"""An import is split into commits of limited size, because Redis does nothing else while it commits."""
 
 _Writes = dict[str, bytes | None]
+"""The new value for each key. None deletes the record."""
 
 
 def chosen_clusters(present: Collection[str], named: Sequence[str], source: str) -> list[str]:
-    """Those named, or all."""
+    """The clusters that the user named, or all that are present if none was. `source` is for the error message."""
     for name in named:
         if name not in present and name != DEFAULT:
             raise NotFound(f"{source} has no cluster {quote(name)}; it has {quote(sorted(present))}")
@@ -32,7 +36,7 @@ def chosen_clusters(present: Collection[str], named: Sequence[str], source: str)
 
 
 def records_of(store: Store, cluster: str) -> Records:
-    """As of one revision. They are not read, so a damaged one can be saved too."""
+    """A cluster's records at one revision. They are not decoded, so that a damaged cluster can be exported too."""
     records = store.load(cluster).records
     if keys.IMPORTING in records:
         raise PreconditionFailed(f"an import of cluster {quote(cluster)} has not finished; run it again first")
@@ -40,7 +44,7 @@ def records_of(store: Store, cluster: str) -> Records:
 
 
 def import_clusters(store: Store, clusters: Mapping[str, Records]) -> Iterator[str]:
-    """Gives each name once its cluster is in. Writes nothing unless all of them are empty in the store."""
+    """Import each cluster, and yield its name when it is done. Writes nothing if the store has data for any of them."""
     images = {name: store.load(name) for name in clusters}
     for name, image in images.items():
         if image.records and keys.IMPORTING not in image.records:
@@ -54,20 +58,25 @@ def import_clusters(store: Store, clusters: Mapping[str, Records]) -> Iterator[s
 
 
 def _import(store: Store, cluster: str, records: Records, image: Image) -> None:
-    """Until the last commit takes the marker away, workers refuse the cluster, and another import replaces it."""
-    # The mirror missed whatever happened since the export, so it has to sync again before it is trusted.
+    """Replace `image`, which is what the store has for the cluster: nothing, or an unfinished import.
+
+    An import that takes several commits writes a marker record, which its last commit deletes. While the marker exists,
+    workers refuse to serve the cluster, and another import may start over.
+    """
+    # Leave out the status of `moorage sync`. The cluster has changed since the export, so it must be synced again.
     wanted = {key: value for key, value in records.items() if key != keys.MIRROR_STATUS}
-    batches = list(_batches({**dict.fromkeys(image.records.keys() - {keys.IMPORTING}), **wanted}))
+    deletions = dict.fromkeys(image.records.keys() - {keys.IMPORTING})
+    batches = list(_batches({**deletions, **wanted}))
     position = image.position
     for number, writes in enumerate(batches, 1):
-        identity = secrets.token_hex(8)
+        commit_id = secrets.token_hex(8)
         for key, value in writes.items():
             if value is not None and keys.split_key(key)[0] == keys.RESERVATION:
-                writes[key] = _made_by(identity, key, value)
+                writes[key] = _with_new_history(commit_id, key, value)
         if len(batches) > 1 or image.records:
             writes[keys.IMPORTING] = None if number == len(batches) else b"unfinished"
-        # Whatever a worker decided on the empty cluster read one of these.
-        commit = Commit(position, identity, writes, bumps=(keys.SETTINGS, CONFIGURATION), exclusive=True)
+        # Any decision that a worker made on the empty cluster read one of these conflict keys, so it cannot commit.
+        commit = Commit(position, commit_id, writes, bumps=(keys.SETTINGS, CONFIGURATION), exclusive=True)
         if not isinstance(outcome := store.commit(cluster, commit), Committed):
             raise PreconditionFailed(f"something else wrote to cluster {quote(cluster)}; stop it, and import again")
         position = outcome.position
@@ -77,7 +86,7 @@ def _batches(writes: _Writes) -> Iterator[_Writes]:
     batch: _Writes = {}
     size = 0
     for key, value in writes.items():
-        if len(batch) >= RECORDS_A_COMMIT or size >= BYTES_A_COMMIT:
+        if len(batch) >= MAX_RECORDS_PER_COMMIT or size >= MAX_BYTES_PER_COMMIT:
             yield batch
             batch, size = {}, 0
         batch[key] = value
@@ -85,8 +94,11 @@ def _batches(writes: _Writes) -> Iterator[_Writes]:
     yield batch
 
 
-def _made_by(identity: str, key: str, value: bytes) -> bytes:
-    """Revisions start again, so a retry of its request is told of the commit that imports it."""
+def _with_new_history(commit_id: str, key: str, value: bytes) -> bytes:
+    """A stored reservation, changed to say that the importing commit created it.
+
+    Revision numbers start again in the new store, so a retry of the reservation's request must not get the old ones.
+    """
     reservation = codec.decode(key, value)
     assert isinstance(reservation, Reservation)
-    return codec.encode(replace(reservation, history=identity, revision=0, judged_at=(0, "")))
+    return codec.encode(replace(reservation, history=commit_id, revision=0, judged_at=(0, "")))

@@ -1,12 +1,16 @@
-"""What pods and claims take of volumes, and of the places that nodes have for attaching them."""
+"""Counts, for `moorage check`, the use of PersistentVolumes, of exclusive claims and disks, and of attach limits.
+
+A claim's binding is either observed in the cluster, or so far only in a *hold*: Moorage's record of what it has
+reserved for a pod.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from moorage_server.admin.contents import Contents
-from moorage_server.admin.ledger import Ledger, Standing, Taker
-from moorage_server.admin.placed_pods import Tenant
+from moorage_server.admin.cluster_records import ClusterRecords
+from moorage_server.admin.placed_pods import PodOnNode
+from moorage_server.admin.usage import ResourceUser, UsageTotals, UserStatus
 from moorage_server.model.nodes import Node
 from moorage_server.model.storage import CSINode, PersistentVolume, PersistentVolumeClaim, StorageClass
 from moorage_server.plugins.volumes.in_tree import Attachment, attachment_of, driver_of, inline_disks
@@ -14,41 +18,52 @@ from moorage_server.plugins.volumes.matching import claim_keys, is_exclusive, re
 from moorage_server.state.records import VolumeBinding
 
 
-def count_volumes(contents: Contents, tenants: Sequence[Tenant], ledger: Ledger) -> None:
-    for name, volume in contents.objects(PersistentVolume).items():
-        if owner := reserved_for(volume):
-            ledger.take(f"volume {name}", Taker(f"volume claim {owner}", Standing.OBSERVED), use=owner)
-    for key, claim in contents.objects(PersistentVolumeClaim).items():
+def count_volume_use(records: ClusterRecords, pods: Sequence[PodOnNode], usage: UsageTotals) -> None:
+    # A volume belongs to one claim. Either of the two objects may be the one that names the other.
+    for name, volume in records.objects(PersistentVolume).items():
+        if key := reserved_for(volume):
+            usage.add(f"volume {name}", _observed_claim(key), shared_as=key)
+    for key, claim in records.objects(PersistentVolumeClaim).items():
         if claim.spec.volume:
-            ledger.take(f"volume {claim.spec.volume}", Taker(f"volume claim {key}", Standing.OBSERVED), use=key)
-    for tenant in tenants:
-        if tenant.pod.volumes:
-            _count_tenant(contents, tenant, ledger)
+            usage.add(f"volume {claim.spec.volume}", _observed_claim(key), shared_as=key)
+    for placed in pods:
+        if placed.pod.volumes:
+            _count_pod(records, placed, usage)
 
 
-def _count_tenant(contents: Contents, tenant: Tenant, ledger: Ledger) -> None:
-    taker, hold, node = tenant.taker, tenant.hold, tenant.node
-    copies = {claim.meta.key: claim for claim in hold.volume_claims} if hold else {}
-    bindings = {binding.claim: binding for binding in hold.bindings} if hold else {}
-    csi_node = contents.objects(CSINode).get(node)
-    for key in claim_keys(tenant.pod):
-        if (claim := contents.objects(PersistentVolumeClaim).get(key) or copies.get(key)) is None:
+def _observed_claim(key: str) -> ResourceUser:
+    return ResourceUser(f"volume claim {key}", UserStatus.OBSERVED)
+
+
+def _count_pod(records: ClusterRecords, placed: PodOnNode, usage: UsageTotals) -> None:
+    user, hold, node = placed.user, placed.hold, placed.node
+    held_claims = {claim.meta.key: claim for claim in hold.volume_claims} if hold else {}
+    held_bindings = {binding.claim: binding for binding in hold.bindings} if hold else {}
+    csi_node = records.objects(CSINode).get(node)
+    for key in claim_keys(placed.pod):
+        claim = records.objects(PersistentVolumeClaim).get(key) or held_claims.get(key)
+        if claim is None:
             continue
-        if is_exclusive(claim) and node in contents.objects(Node):
-            ledger.take(f"ReadWriteOncePod claim {key}", taker)
-        if binding := None if claim.spec.volume else bindings.get(key):
-            ledger.take(f"the binding of volume claim {key}", taker, use=binding.volume or ("new", binding.node))
+        if is_exclusive(claim) and node in records.objects(Node):
+            usage.add(f"ReadWriteOncePod claim {key}", user)
+        binding = None if claim.spec.volume else held_bindings.get(key)
+        if binding:
+            # All the holds that share an unbound claim must choose the same volume, or the same node to provision for.
+            usage.add(f"the binding of volume claim {key}", user, shared_as=binding.volume or ("new", binding.node))
             if binding.volume:
-                ledger.take(f"volume {binding.volume}", taker, use=key)
-        driver, handle = _attachment(contents, claim, binding) or ("", "")
+                usage.add(f"volume {binding.volume}", user, shared_as=key)
+        driver, handle = _attachment(records, claim, binding) or ("", "")
         if csi_node and (limit := csi_node.limits.get(driver)) is not None:
-            ledger.take(f"volumes of driver {driver} on node {node}", taker, limit=limit, use=handle)
-    for disk, alone in inline_disks(tenant.pod).items():
-        ledger.take(f"disk {' '.join(disk)} on node {node}", taker, use=None if alone else "its readers")
+            usage.add(f"volumes of driver {driver} on node {node}", user, limit=limit, shared_as=handle)
+    for disk, exclusive in inline_disks(placed.pod).items():
+        usage.add(f"disk {' '.join(disk)} on node {node}", user, shared_as=None if exclusive else "its readers")
 
 
-def _attachment(contents: Contents, claim: PersistentVolumeClaim, binding: VolumeBinding | None) -> Attachment | None:
-    if volume := contents.objects(PersistentVolume).get(binding.volume if binding else claim.spec.volume):
+def _attachment(
+    records: ClusterRecords, claim: PersistentVolumeClaim, binding: VolumeBinding | None
+) -> Attachment | None:
+    """The CSI driver and the volume handle that a claim needs attached. A volume yet to be provisioned counts too."""
+    if volume := records.objects(PersistentVolume).get(binding.volume if binding else claim.spec.volume):
         return attachment_of(volume)
-    storage_class = contents.objects(StorageClass).get(claim.spec.storage_class or "")
+    storage_class = records.objects(StorageClass).get(claim.spec.storage_class or "")
     return (driver_of(storage_class.provisioner), f"new for {claim.meta.key}") if storage_class else None

@@ -1,4 +1,7 @@
-"""A cluster's records, sorted by type and nothing more. An audit must not share a mistake with a replica's indexes."""
+"""A cluster's stored records, decoded and sorted by type, for `moorage check`.
+
+It deliberately does not use the workers' `ClusterState`, so that a bug in those indexes cannot hide from the check.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,9 @@ from moorage_server.state.records import Hold, MirrorStatus, Record, Reservation
 K = TypeVar("K", bound=KubeObject)
 
 
-class Contents:
+class ClusterRecords:
+    """The observed Kubernetes objects, and Moorage's own holds (what is reserved for one pod) and reservations."""
+
     def __init__(self) -> None:
         self.holds: list[Hold] = []
         self.reservations: dict[str, Reservation] = {}
@@ -28,18 +33,20 @@ class Contents:
             self.reservations[record.id] = record
 
     def objects(self, kind: type[K]) -> Mapping[str, K]:
+        """The objects of one kind, by namespace/name."""
         return cast("Mapping[str, K]", self._objects[kind.kind])
 
 
 def read_record(key: str, value: bytes) -> Record:
-    """Raises UnreadableRecord, also for a record that stands under another's key."""
+    """Decode a stored record. Raises UnreadableRecord if it is damaged, or is stored under the wrong key."""
     record = codec.decode(key, value)
-    if key != (own := _key_of(record) or key):
-        raise codec.UnreadableRecord(f"the record {key!r} is damaged: it holds what belongs under {own!r}")
+    expected = _expected_key(record)
+    if expected is not None and expected != key:
+        raise codec.UnreadableRecord(f"the record {key!r} is damaged: it holds what belongs under {expected!r}")
     return record
 
 
-def _key_of(record: Record) -> str | None:
+def _expected_key(record: Record) -> str | None:
     if isinstance(record, KubeObject):
         return keys.key_of(record)
     if isinstance(record, Hold):

@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 import moorage
-from moorage_server.admin import transfer as moving
+from moorage_server.admin import transfer
 from moorage_store import Unavailable, open_store
 from moorage_store.sqlite import SqliteStore
 from tests.format.fixture import EXPORT
@@ -23,7 +23,7 @@ LINES = WHOLE.splitlines(keepends=True)
 
 
 def contents(url):
-    """Without what an import changes on purpose."""
+    """The store's records, apart from those that an import changes on purpose."""
     with closing(open_store(url)) as store:
         return {
             (name, key): None if key.startswith("Reservation/") else value
@@ -106,7 +106,7 @@ def test_an_interrupted_import_is_never_served_and_can_be_run_again(url, new_url
             raise Unavailable("the store went away")
         return commit(*arguments)
 
-    monkeypatch.setattr(moving, "RECORDS_A_COMMIT", 10)
+    monkeypatch.setattr(transfer, "MAX_RECORDS_PER_COMMIT", 10)
     monkeypatch.setattr(SqliteStore, "commit", fail_once)
     with running_worker(new_url) as worker, moorage.Client(worker.address) as client:
         assert phases(client) == {}
@@ -124,11 +124,11 @@ def test_an_interrupted_import_is_never_served_and_can_be_run_again(url, new_url
 def test_an_import_does_not_write_over_what_arrived_after_it_looked(new_url, run, monkeypatch):
     commit = SqliteStore.commit
 
-    def lose_a_race(store, cluster, terms):
+    def commit_after_another_writer(store, cluster, request):
         monkeypatch.setattr(SqliteStore, "commit", commit)
         put(store, cluster)
-        return commit(store, cluster, terms)
+        return commit(store, cluster, request)
 
-    monkeypatch.setattr(SqliteStore, "commit", lose_a_race)
+    monkeypatch.setattr(SqliteStore, "commit", commit_after_another_writer)
     assert "something else wrote" in run("import", "--store", new_url, EXPORT, code=4).stderr
     assert contents(new_url) == {("default", "key"): b"value"}
