@@ -18,8 +18,9 @@ MEASURES = {
     "scale": scale.measure,
     "contention": contention.measure,
 }
-# These only print their figures, which are then copied to the page by hand. The last two read Alibaba's trace.
+# These only print their figures, which are then copied to the page by hand.
 PROGRAMS = ("gang", "packing", "scale_up")
+PROGRAMS_WITH_TRACE = ("packing", "scale_up")
 
 
 def main():
@@ -33,7 +34,7 @@ def main():
     for name in arguments.names or [*MEASURES, *PROGRAMS]:
         print(f"== {name}", flush=True)
         if name in PROGRAMS:
-            traces = ["--shared", arguments.shared] if arguments.shared and name in PROGRAMS[-2:] else []
+            traces = ["--shared", arguments.shared] if arguments.shared and name in PROGRAMS_WITH_TRACE else []
             subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *traces], check=True)
             continue
         figures = MEASURES[name](arguments.scale)

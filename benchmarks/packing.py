@@ -26,6 +26,7 @@ from moorage_server.scheduler.demand import demand_of
 from moorage_server.state import keys
 from moorage_server.state.records import Outcome
 
+# The percentages that Weng et al. report for each pod list. FGD is their Fragmentation Gradient Descent.
 PUBLISHED = {
     "default": {"best fit": 93.08, "FGD": 95.39},
     "gpushare100": {"best fit": 85.01, "FGD": 86.90},
@@ -36,12 +37,12 @@ PUBLISHED = {
 POLICIES = {policy.name.lower().replace("_", "-"): policy for policy in Policy}
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 SEEDS = (1, 2, 3)
-OFFERED = 1.3
-SHARES = 1000
+DEMAND_RATIO = 1.3
+MILLI_PER_GPU = 1000
 
 
 def measure(shared=SHARED, lists=tuple(PUBLISHED), policies=tuple(POLICIES), seeds=SEEDS):
-    """For each list, the published figures and each policy's. A list is a name, or the path of a CSV file."""
+    """The published figures and each policy's, for each pod list. A list is a name in the trace, or a CSV file."""
     machines = read_rows(shared / "traces" / "openb_node_list_gpu_node.csv")
     results = {}
     for name in lists:
@@ -66,8 +67,8 @@ def run(machines, rows, policy, seed):
     state = empty_state()
     for each in map(read_object, cluster(machines)):
         state.put(keys.key_of(each), each)
-    capacity = SHARES * sum(int(machine["gpu"]) for machine in machines)
-    tasks = offered(rows, capacity, random.Random(seed))
+    capacity = MILLI_PER_GPU * sum(int(machine["gpu"]) for machine in machines)
+    tasks = sample_tasks(rows, capacity, random.Random(seed))
     taken, spent = Counter(), defaultdict(list)
     for number, task in enumerate(tasks):
         demand = demand_of(map(read_object, job(f"pod-{number}", task)))
@@ -79,7 +80,7 @@ def run(machines, rows, policy, seed):
         for claim in decision.hold.claims if decision.hold else ():
             for result in claim.allocation.results:
                 taken[result.pool, result.device] += dict(result.consumed)["share"] // NANO
-    if max(taken.values()) > SHARES:
+    if max(taken.values()) > MILLI_PER_GPU:
         raise SystemExit(f"a GPU is over capacity: {taken.most_common(1)}")
     return 100 * taken.total() / capacity, {outcome: statistics.mean(each) for outcome, each in spent.items()}
 
@@ -94,31 +95,32 @@ def cluster(machines):
     for index, machine in enumerate(machines):
         gpu = {
             "allowMultipleAllocations": True,
-            "capacity": {"share": {"value": str(SHARES)}},
+            "capacity": {"share": {"value": str(MILLI_PER_GPU)}},
             "attributes": {"model": {"string": machine["model"]}},
         }
         yield node(machine["sn"], index, machine["cpu_milli"] + "m", machine["memory_mib"] + "Mi")
         yield gpu_slice(machine["sn"], [{"name": f"gpu-{number}", **gpu} for number in range(int(machine["gpu"]))])
 
 
-def offered(rows, capacity, rng):
+def sample_tasks(rows, capacity, rng):
+    """The trace's tasks in random order, with some dropped or repeated so that they ask for 130% of the capacity."""
     tasks = rng.sample(rows, len(rows))
-    asked = sum(map(shares, tasks))
-    while asked > OFFERED * capacity:
-        asked -= shares(tasks.pop())
-    while asked + shares(extra := rng.choice(rows)) <= OFFERED * capacity:
+    requested = sum(map(gpu_milli, tasks))
+    while requested > DEMAND_RATIO * capacity:
+        requested -= gpu_milli(tasks.pop())
+    while requested + gpu_milli(extra := rng.choice(rows)) <= DEMAND_RATIO * capacity:
         tasks.append(extra)
-        asked += shares(extra)
+        requested += gpu_milli(extra)
     return tasks
 
 
-def shares(task):
+def gpu_milli(task):
     return int(task["num_gpu"]) * int(task["gpu_milli"])
 
 
 def job(name, task):
     cpu, memory = task["cpu_milli"] + "m", task["memory_mib"] + "Mi"
-    if not shares(task):
+    if not gpu_milli(task):
         return [pod(name, cpu, memory)]
     models = task.get("gpu_spec")
     selector = f'device.attributes["{DRIVER}"].model in {models.split("|")}' if models else ""

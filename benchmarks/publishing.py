@@ -1,4 +1,4 @@
-"""Results as the tables and plots of docs/reference/benchmarks.md."""
+"""Turns the results of the benchmarks into the tables and plots of docs/reference/benchmarks.md."""
 
 import re
 from pathlib import Path
@@ -15,11 +15,17 @@ def table(header, rows):
 
 def race_table(results):
     def row(name, runs):
-        theirs = runs["kube-scheduler"]["scheduler_cpu_ms_per_pod"]
-        ours = [runs[batch]["cpu_ms"] for batch in ("64", "1")]
-        cells = [cell for cpu in ours for cell in (f"{cpu:.2f}", f"**{theirs / cpu:.1f}**")]
+        kube_scheduler_ms = runs["kube-scheduler"]["scheduler_cpu_ms_per_pod"]
+        moorage_ms = [runs[batch]["cpu_ms"] for batch in ("64", "1")]
+        cells = [cell for cpu in moorage_ms for cell in (f"{cpu:.2f}", f"**{kube_scheduler_ms / cpu:.1f}**")]
         placed = f"{runs['1']['placed']:,} ({runs['kube-scheduler']['placed']:,.0f})"
-        return [name, placed, f"{theirs:.1f}", *cells, f"{runs['1']['median_ms']:.1f}, {runs['1']['p99_ms']:.1f}"]
+        return [
+            name,
+            placed,
+            f"{kube_scheduler_ms:.1f}",
+            *cells,
+            f"{runs['1']['median_ms']:.1f}, {runs['1']['p99_ms']:.1f}",
+        ]
 
     header = ["Workload", "Pods placed by Moorage (and by kube-scheduler)", "kube-scheduler, ms"]
     header += ["Moorage with 64 pods per call, ms", "Times less CPU", "Moorage with 1 pod per call, ms"]
@@ -72,7 +78,7 @@ TABLES = {"race": race_table, "distinct": distinct_table, "scale": scale_table, 
 
 
 def with_tables(text, results):
-    """Replace each table, which is enclosed by two comments with its name."""
+    """The page with its tables replaced. Each is between two HTML comments that have the benchmark's name."""
     for name, figures in results.items():
         filled = f"<!-- {name} -->\n{TABLES[name](figures)}\n<!-- /{name} -->"
         text = re.sub(f"<!-- {name} -->.*?<!-- /{name} -->", filled, text, flags=re.DOTALL)
@@ -80,6 +86,7 @@ def with_tables(text, results):
 
 
 def publish(results):
+    """`results` has each benchmark's figures by its name, as in results.json."""
     PAGE.write_text(with_tables(PAGE.read_text(), results))
     for name, draw in {"race": plot_race, "contention": plot_contention}.items():
         if name in results:
@@ -93,8 +100,8 @@ def plot_race(axes, results):
         "Moorage and Redis, 64 pods a call": [runs["64"]["cpu_ms"] for runs in results.values()],
     }
     for index, (label, values) in enumerate(series.items()):
-        places = [row + 0.28 * (index - 1) for row in range(len(values))]
-        axes.bar_label(axes.barh(places, values, 0.26, label=label, color=_COLOURS[index]), fmt="%.3g", padding=3)
+        positions = [row + 0.28 * (index - 1) for row in range(len(values))]
+        axes.bar_label(axes.barh(positions, values, 0.26, label=label, color=_COLOURS[index]), fmt="%.3g", padding=3)
     axes.set(yticks=range(len(results)), yticklabels=list(results), xlabel="CPU a pod, ms (shorter is better)")
     axes.invert_yaxis()
 

@@ -1,4 +1,8 @@
-"""Memory, cold start, Apply rate, Snapshot time and latency, at several sizes of cluster."""
+"""Measures one Moorage worker (a server process) on Redis, at several sizes of cluster.
+
+It reports memory, the time from start to the first answer, and the speed of three RPCs: Apply, which loads objects,
+Snapshot, which lists the cluster, and Reserve, which places a pod.
+"""
 
 import itertools
 import json
@@ -9,10 +13,10 @@ import uuid
 
 import redis
 
-from benchmarks.outside import wire, workloads
+from benchmarks.outside import harness, workloads
 from benchmarks.outside.workloads import DRIVER
 
-# Nodes, whether each has eight GPUs, and bound pods.
+# For each size: the number of nodes, whether each has eight GPUs, and the number of bound pods.
 SIZES = {"base": (5_000, True, 50_000), "ten times": (50_000, True, 500_000), "many pods": (5_000, False, 150_000)}
 CALLS = 1000
 
@@ -22,29 +26,30 @@ def measure(scale=1.0):
 
 
 def run(nodes, gpus, pods):
-    figures = {"nodes": nodes, "devices": 8 * nodes * gpus, "pods": pods}
-    with wire.redis() as store:
-        with wire.worker(store) as loader:
-            figures["applied_per_s"] = load(wire.Client(loader.address), cluster(nodes, gpus, pods))
+    figures = {"nodes": nodes, "devices": 8 * nodes if gpus else 0, "pods": pods}
+    with harness.redis() as store:
+        with harness.worker(store) as loader:
+            figures["applied_per_s"] = load(harness.ReflectionClient(loader.address), cluster(nodes, gpus, pods))
         with redis.Redis.from_url(store.address) as connection:
             figures["redis_mib"] = connection.info("memory")["used_memory"] / 2**20
         started = time.perf_counter()
-        with wire.worker(store) as worker:
-            client = wire.Client(worker.address)
+        with harness.worker(store) as worker:
+            client = harness.ReflectionClient(worker.address)
             client.stub("Allocate")(client.message("Allocate", demand=demand([job("first", False)])), timeout=600)
             figures["cold_start_s"] = time.perf_counter() - started
-            for kind, with_gpus in {"plain": False, **({"gpu": True} if gpus else {})}.items():
-                figures[kind] = latencies(client, kind, with_gpus)
-            figures["worker_mib"] = worker.usage()[1]
+            kinds = ["plain", "gpu"] if gpus else ["plain"]
+            for kind in kinds:
+                figures[kind] = latencies(client, kind, with_gpus=kind == "gpu")
+            figures["worker_mib"] = worker.usage().resident_mib
             started = time.perf_counter()
             shown = sum(len(part.pods) for part in client.stub("Snapshot")(client.message("Snapshot"), timeout=600))
             figures["snapshot_s"] = time.perf_counter() - started
-            assert shown == pods + CALLS * (1 + gpus), shown
+            assert shown == pods + CALLS * len(kinds), shown
     return figures
 
 
 def load(client, objects):
-    """Objects a second, counting only the time spent in calls."""
+    """Apply the objects, and return how many were written per second. Only the time spent in calls counts."""
     apply, count, spent = client.stub("Apply"), 0, 0.0
     while page := list(itertools.islice(objects, 1000)):
         request = client.message("Apply", manifests=[{"text": json.dumps(page)}])
@@ -65,7 +70,7 @@ def latencies(client, kind, with_gpus):
 
 
 def demand(jobs):
-    return {"manifests": wire.manifests([obj for each in jobs for obj in each])}
+    return {"manifests": harness.manifests([obj for each in jobs for obj in each])}
 
 
 def job(name, with_gpus):
@@ -93,7 +98,7 @@ def cluster(nodes, gpus, pods):
 
 
 def running_pod(index, node, rng):
-    """One of a ReplicaSet of 100, with the metadata, defaults and status that an API server returns."""
+    """One pod of a ReplicaSet of 100, with the metadata, defaults and status that an API server returns."""
     app, when = f"app-{index // 100}", "2026-01-01T00:00:00Z"
     pod = workloads.pod(f"{app}-{index}", f"{250 * (1 + index // 100 % 4)}m", "2Gi", app, nodeName=node)
     owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": app, "uid": app, "controller": True}
@@ -104,8 +109,8 @@ def running_pod(index, node, rng):
         "creationTimestamp": when,
         "ownerReferences": [owner],
     }
-    patient = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300}
-    tolerations = [{"key": f"node.kubernetes.io/{key}", **patient} for key in ("not-ready", "unreachable")]
+    for_five_minutes = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300}
+    tolerations = [{"key": f"node.kubernetes.io/{key}", **for_five_minutes} for key in ("not-ready", "unreachable")]
     pod["spec"] |= {
         "tolerations": tolerations,
         "restartPolicy": "Always",

@@ -15,8 +15,11 @@ DRIVER = "gpu.example.com"
 @dataclass
 class Workload:
     cluster: list[Json] = field(default_factory=list)
-    jobs: list[list[Json]] = field(default_factory=list)  # each: the pod's claims, then the pod
-    gates: str = ""  # only what Kubernetes needs for it, since alpha features slow its allocator
+    """The objects that exist before any pod is scheduled."""
+    jobs: list[list[Json]] = field(default_factory=list)
+    """For each pod to schedule: its ResourceClaims, and then the Pod."""
+    feature_gates: str = ""
+    """Only those that the workload needs, because alpha features slow down kube-scheduler's device allocator."""
 
 
 def node(name: str, index: int, cpu: str = "64", memory: str = "512Gi") -> Json:
@@ -25,12 +28,12 @@ def node(name: str, index: int, cpu: str = "64", memory: str = "512Gi") -> Json:
         "topology.kubernetes.io/zone": f"zone-{index % 5}",
         "pool": f"p{index % 4}",
     }
-    room = {"cpu": cpu, "memory": memory, "pods": "1000"}
+    resources = {"cpu": cpu, "memory": memory, "pods": "1000"}
     return {
         "apiVersion": "v1",
         "kind": "Node",
         "metadata": {"name": name, "labels": labels},
-        "status": {"capacity": room, "allocatable": room},
+        "status": {"capacity": resources, "allocatable": resources},
     }
 
 
@@ -73,13 +76,16 @@ def gpu_slice(node_name: str, devices: list[Json], pool: str = "", **spec: Any) 
     }
 
 
-def gpu_job(name: str, cpu: str, memory: str, request: Json, selector: str = "", same: str = "") -> list[Json]:
+def gpu_job(
+    name: str, cpu: str, memory: str, request: Json, selector: str = "", match_attribute: str = ""
+) -> list[Json]:
+    """A ResourceClaim for GPUs and the Pod that uses it. `request` has extra fields for the device request."""
     exactly = {"deviceClassName": "gpu", "allocationMode": "ExactCount", **request}
     if selector:
         exactly["selectors"] = [{"cel": {"expression": selector}}]
     devices: Json = {"requests": [{"name": "gpu", "exactly": exactly}]}
-    if same:
-        devices["constraints"] = [{"matchAttribute": f"{DRIVER}/{same}"}]
+    if match_attribute:
+        devices["constraints"] = [{"matchAttribute": f"{DRIVER}/{match_attribute}"}]
     claim = {
         "apiVersion": DRA,
         "kind": "ResourceClaim",
@@ -91,31 +97,31 @@ def gpu_job(name: str, cpu: str, memory: str, request: Json, selector: str = "",
 
 def plain(rng: random.Random, scale: float) -> Workload:
     """5,000 nodes; 10,000 pods of 200 shapes, a third with a node selector."""
-    work = Workload([node(f"node-{i}", i) for i in range(int(5000 * scale))])
+    workload = Workload([node(f"node-{i}", i) for i in range(int(5000 * scale))])
     for i in range(int(10000 * scale)):
         spec = {"nodeSelector": {"pool": f"p{rng.randrange(4)}"}} if rng.random() < 1 / 3 else {}
-        work.jobs.append([pod(f"pod-{i}", f"{rng.randint(1, 8) * 250}m", f"{2 ** rng.randrange(5)}Gi", **spec)])
-    return work
+        workload.jobs.append([pod(f"pod-{i}", f"{rng.randint(1, 8) * 250}m", f"{2 ** rng.randrange(5)}Gi", **spec)])
+    return workload
 
 
 def spread(rng: random.Random, scale: float) -> Workload:
-    """5,000 nodes; 5,000 pods of 50 apps, each app spread over zones with one pod a host."""
-    work = Workload([node(f"node-{i}", i) for i in range(int(5000 * scale))])
+    """5,000 nodes; 5,000 pods of 50 apps, each app spread over zones with one pod per node."""
+    workload = Workload([node(f"node-{i}", i) for i in range(int(5000 * scale))])
     for i in range(int(5000 * scale)):
         app = f"app-{rng.randrange(50)}"
-        peers = {"matchLabels": {"app": app}}
+        same_app = {"matchLabels": {"app": app}}
         zones = {
             "maxSkew": 1,
             "topologyKey": "topology.kubernetes.io/zone",
             "whenUnsatisfiable": "DoNotSchedule",
-            "labelSelector": peers,
+            "labelSelector": same_app,
         }
-        alone = {
+        one_per_node = {
             "requiredDuringSchedulingIgnoredDuringExecution": [
-                {"topologyKey": "kubernetes.io/hostname", "labelSelector": peers}
+                {"topologyKey": "kubernetes.io/hostname", "labelSelector": same_app}
             ]
         }
-        work.jobs.append(
+        workload.jobs.append(
             [
                 pod(
                     f"pod-{i}",
@@ -123,16 +129,16 @@ def spread(rng: random.Random, scale: float) -> Workload:
                     "1Gi",
                     app,
                     topologySpreadConstraints=[zones],
-                    affinity={"podAntiAffinity": alone},
+                    affinity={"podAntiAffinity": one_per_node},
                 )
             ]
         )
-    return work
+    return workload
 
 
 def devices(rng: random.Random, scale: float) -> Workload:
     """1,000 nodes of 8 GPUs; 3,000 pods claim 1, 2 or 4 on one NUMA node through CEL selectors."""
-    work = Workload([gpu_class()])
+    workload = Workload([gpu_class()])
     for i in range(int(1000 * scale)):
         name = f"node-{i}"
         gpus = [
@@ -143,24 +149,24 @@ def devices(rng: random.Random, scale: float) -> Workload:
             }
             for g in range(8)
         ]
-        work.cluster += [node(name, i), gpu_slice(name, gpus)]
+        workload.cluster += [node(name, i), gpu_slice(name, gpus)]
     for i in range(int(3000 * scale)):
         selector = (
             f'device.capacity["{DRIVER}"].memory.compareTo(quantity("{rng.choice([20, 40, 40, 40, 80])}Gi")) >= 0'
         )
-        work.jobs.append(
+        workload.jobs.append(
             gpu_job(f"pod-{i}", "2", "8Gi", {"count": rng.choice([1, 1, 1, 1, 1, 2, 2, 4])}, selector, "numa")
         )
-    return work
+    return workload
 
 
 def partitions(rng: random.Random, scale: float) -> Workload:
     """200 nodes of 8 GPUs, each offered as 13 overlapping partitions; 2,000 pods claim one."""
     profiles = {"1g": (1, range(7)), "2g": (2, (0, 2, 4)), "3g": (4, (0, 4)), "7g": (8, (0,))}
-    work = Workload([gpu_class()], gates="DRAPartitionableDevices=true")
+    workload = Workload([gpu_class()], feature_gates="DRAPartitionableDevices=true")
     for i in range(int(200 * scale)):
         name = f"node-{i}"
-        work.cluster.append(node(name, i))
+        workload.cluster.append(node(name, i))
         for g in range(8):
             parts = [
                 {
@@ -177,13 +183,13 @@ def partitions(rng: random.Random, scale: float) -> Workload:
                 for start in starts
             ]
             counters = [{"name": f"gpu-{g}", "counters": {f"slice-{s}": {"value": "1"} for s in range(8)}}]
-            work.cluster.append(gpu_slice(name, parts, f"{name}-gpu-{g}", sharedCounters=counters))
+            workload.cluster.append(gpu_slice(name, parts, f"{name}-gpu-{g}", sharedCounters=counters))
     for i in range(int(2000 * scale)):
         profile = rng.choices(list(profiles), [5, 3, 2, 1])[0]
-        work.jobs.append(
+        workload.jobs.append(
             gpu_job(f"pod-{i}", "1", "4Gi", {"count": 1}, f'device.attributes["{DRIVER}"].profile == "{profile}"')
         )
-    return work
+    return workload
 
 
 WORKLOADS: dict[str, Callable[[random.Random, float], Workload]] = {

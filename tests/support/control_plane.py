@@ -1,4 +1,7 @@
-"""A real etcd, API server and controller manager on loopback. There is no kubelet, so bound pods stay Pending."""
+"""A real etcd, API server and controller manager on loopback, for tests and benchmarks.
+
+There is no kubelet, so nodes are plain API objects and bound pods stay Pending.
+"""
 
 import json
 import secrets
@@ -12,7 +15,7 @@ from pathlib import Path
 from moorage_kube.api.client import Kubernetes
 from tests.support.servers import HOST, Certificates, Process, free_port, program
 
-_GATES = "--feature-gates=" + ",".join(
+_DRA_FEATURE_GATES = ",".join(
     f"DRA{name}=true"
     for name in (
         "ConsumableCapacity",
@@ -25,18 +28,26 @@ _GATES = "--feature-gates=" + ",".join(
 
 
 def path_of(obj, named=True):
+    """The REST path of an object or, if not `named`, of the collection that it belongs to."""
     version, kind, metadata = obj["apiVersion"], obj["kind"].lower(), obj["metadata"]
     root = f"/apis/{version}" if "/" in version else f"/api/{version}"
     scope = f"/namespaces/{metadata['namespace']}" if "namespace" in metadata else ""
-    return f"{root}{scope}/{kind}{'es' if kind.endswith('s') else 's'}" + f"/{metadata['name']}" * named
+    collection = f"{root}{scope}/{kind}{'es' if kind.endswith('s') else 's'}"
+    return f"{collection}/{metadata['name']}" if named else collection
 
 
 class ControlPlane:
-    """`admin` may do anything. `environment` keeps a child process away from any kubeconfig but this plane's."""
+    """Runs inside a `with` block, and keeps its files in `folder`.
 
-    def __init__(self, folder):
+    `admin` is an API client with every permission. `environment` is for child processes, and keeps them from finding
+    any other kubeconfig. `controllers` says whether to run the ResourceClaim and PersistentVolume controllers.
+    """
+
+    def __init__(self, folder, feature_gates=_DRA_FEATURE_GATES, controllers=True):
+        self._gates_flag = f"--feature-gates={feature_gates}"
+        self._with_controllers = controllers
         self._folder, self._port = Path(folder), free_port()
-        self._certificates = Certificates(self._folder / "tls")
+        self.certificates = Certificates(self._folder / "tls")
         self._token = secrets.token_hex(16)
         self.kubeconfig = self._kubeconfig("admin", self._token)
         self.environment = {"KUBECONFIG": str(self.kubeconfig), "HOME": str(self._folder), "no_proxy": HOST}
@@ -56,10 +67,11 @@ class ControlPlane:
                 "--unsafe-no-fsync",
                 port=int(client.rpartition(":")[2]),
             )
-            stack.enter_context(etcd)
+            self.etcd = stack.enter_context(etcd)
             self.api_server = stack.enter_context(self._api_server(client))
             self._wait_until_ready()
-            self._controllers = stack.enter_context(self._controller_manager())
+            if self._with_controllers:
+                self._controllers = stack.enter_context(self._controller_manager())
             self._running = stack.pop_all()
         return self
 
@@ -71,13 +83,15 @@ class ControlPlane:
         self.api_server.command += flags
         self.api_server.restart()
         self._wait_until_ready()
-        # Its own reconnection would take longer.
-        self._controllers.restart()
+        if self._with_controllers:
+            # This is quicker than waiting for the controller manager to reconnect.
+            self._controllers.restart()
 
     def create(self, *objects):
-        """Several are created at once, in no order. Returns the first."""
+        """Creates the objects concurrently, in no particular order, and returns the first as it was stored."""
         with ThreadPoolExecutor(4) as pool:
-            return next(iter(list(pool.map(lambda obj: self.admin.send("POST", path_of(obj, False), obj), objects))))
+            created = list(pool.map(lambda obj: self.admin.send("POST", path_of(obj, named=False), obj), objects))
+        return created[0]
 
     def get(self, obj):
         return self.admin.find(path_of(obj))
@@ -100,8 +114,16 @@ class ControlPlane:
         token = self.admin.send("POST", path, {"spec": {}})["status"]["token"]
         return self._kubeconfig(f"{namespace}.{service_account}", token)
 
+    def https_get(self, port, path, headers=None):
+        """The status and text of a response from a local server that uses this control plane's certificates."""
+        context = ssl.create_default_context(cafile=self.certificates.ca)
+        with closing(HTTPSConnection(HOST, port, context=context, timeout=120)) as connection:
+            connection.request("GET", path, headers=headers or {})
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
     def _kubeconfig(self, user, token):
-        cluster = {"server": f"https://{HOST}:{self._port}", "certificate-authority": self._certificates.ca}
+        cluster = {"server": f"https://{HOST}:{self._port}", "certificate-authority": self.certificates.ca}
         settings = {
             "apiVersion": "v1",
             "kind": "Config",
@@ -115,7 +137,7 @@ class ControlPlane:
         return path
 
     def _api_server(self, etcd):
-        tokens, (_, key) = self._folder / "tokens.csv", self._certificates.issue("accounts")
+        tokens, (_, key) = self._folder / "tokens.csv", self.certificates.issue("accounts")
         tokens.write_text(f"{self._token},admin,admin,system:masters\n")
         return Process(
             program("kube-apiserver"),
@@ -123,8 +145,8 @@ class ControlPlane:
             f"--bind-address={HOST}",
             f"--advertise-address={HOST}",
             f"--secure-port={self._port}",
-            f"--tls-cert-file={self._certificates.server_cert}",
-            f"--tls-private-key-file={self._certificates.server_key}",
+            f"--tls-cert-file={self.certificates.server_cert}",
+            f"--tls-private-key-file={self.certificates.server_key}",
             f"--token-auth-file={tokens}",
             "--authorization-mode=RBAC",
             f"--service-account-key-file={key}",
@@ -136,7 +158,7 @@ class ControlPlane:
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition,StorageObjectInUseProtection",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             "--enable-priority-and-fairness=false",
-            _GATES,
+            self._gates_flag,
             env=self.environment,
         )
 
@@ -150,16 +172,13 @@ class ControlPlane:
             "--kube-api-qps=5000",
             "--kube-api-burst=5000",
             f"--flex-volume-plugin-dir={self._folder / 'plugins'}",
-            _GATES,
+            self._gates_flag,
             env=self.environment,
         )
 
     def _wait_until_ready(self):
-        context = ssl.create_default_context(cafile=self._certificates.ca)
-
         def ready():
-            with closing(HTTPSConnection(HOST, self._port, context=context, timeout=10)) as connection:
-                connection.request("GET", "/readyz", headers={"Authorization": f"Bearer {self._token}"})
-                return connection.getresponse().status == 200
+            status, _ = self.https_get(self._port, "/readyz", {"Authorization": f"Bearer {self._token}"})
+            return status == 200
 
         self.api_server.wait_until(ready, "the API server", seconds=120, ignoring=OSError)

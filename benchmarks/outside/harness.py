@@ -1,6 +1,6 @@
-"""A black-box Moorage client: it learns the API by server reflection and speaks proto3 JSON, as grpcurl does.
+"""Starts Redis and Moorage workers for the benchmarks, measures their CPU and memory, and calls the workers.
 
-Needs grpcio, grpcio-reflection and protobuf, and imports nothing from the project.
+The client does not use Moorage's client library. It learns the API by gRPC server reflection, as grpcurl does.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import grpc
 from google.protobuf import descriptor_pool, json_format, message_factory
@@ -31,7 +31,7 @@ def manifests(objects: Sequence[Json]) -> list[Json]:
     return [{"text": json.dumps(obj)} for obj in objects]
 
 
-def results(claims: Sequence[Json]) -> list[Json]:
+def device_results(claims: Sequence[Json]) -> list[Json]:
     """The allocated devices of a decision's claims, or of ResourceClaim statuses."""
     return [result for claim in claims for result in claim.get("allocation", {}).get("devices", {}).get("results", [])]
 
@@ -40,7 +40,20 @@ def device_id(result: Json) -> str:
     return f"{result['driver']}/{result['pool']}/{result['device']}"
 
 
-class Client:
+def cpu_seconds(pid: int) -> float:
+    """The user and system CPU time that one process has used."""
+    user, system = _stat_fields(Path(f"/proc/{pid}/stat"))[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def _stat_fields(path: Path) -> list[str]:
+    """The fields of /proc/PID/stat that follow the command's name. See proc_pid_stat(5)."""
+    return path.read_text().rpartition(")")[2].split()
+
+
+class ReflectionClient:
+    """Calls a worker's RPCs by name. `message` and `stub` let a benchmark build requests before the clock starts."""
+
     def __init__(self, target: str) -> None:
         self.channel = grpc.insecure_channel(
             target,
@@ -79,8 +92,13 @@ class Client:
         return {pod.name: pod.node for part in parts for pod in part.pods if pod.node}
 
 
-class Server:
-    """A program on loopback, in a process group of its own. It shows its log if it ends by itself."""
+class ProcessUsage(NamedTuple):
+    cpu_seconds: float
+    resident_mib: float
+
+
+class ServerProcess:
+    """Runs a server inside a `with` block, in a process group of its own. Prints its log if it exited by itself."""
 
     def __init__(self, command: list[str], address: str) -> None:
         self.command, self.address = command, address
@@ -105,45 +123,34 @@ class Server:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
-    def usage(self) -> tuple[float, float]:
-        """CPU seconds and resident MiB of the whole group."""
+    def usage(self) -> ProcessUsage:
+        """Summed over the server and its child processes."""
         ticks = pages = 0
         for path in Path("/proc").glob("[0-9]*/stat"):
             with contextlib.suppress(OSError):
-                fields = path.read_text().rpartition(")")[2].split()
-                if int(fields[2]) == self._process.pid:
-                    ticks += sum(map(int, fields[11:15]))
-                    pages += int(fields[21])
-        return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+                fields = _stat_fields(path)
+                process_group, cpu_times, resident_pages = fields[2], fields[11:15], fields[21]
+                if int(process_group) == self._process.pid:
+                    ticks += sum(map(int, cpu_times))
+                    pages += int(resident_pages)
+        return ProcessUsage(ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE") / 2**20)
 
 
 @contextlib.contextmanager
-def redis(fsync: str = "everysec") -> Iterator[Server]:
-    """A private Redis with the append-only file on."""
+def redis() -> Iterator[ServerProcess]:
+    """A private Redis whose append-only file is synced every second."""
     port = free_port()
     with tempfile.TemporaryDirectory() as home:
-        flags = [
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            "--dir",
-            home,
-            "--appendonly",
-            "yes",
-            "--appendfsync",
-            fsync,
-            "--save",
-            "",
-        ]
-        with Server([str(program("redis-server")), *flags], f"redis://127.0.0.1:{port}/0") as server:
+        flags = ["--bind", "127.0.0.1", "--port", str(port), "--dir", home]
+        flags += ["--appendonly", "yes", "--appendfsync", "everysec", "--save", ""]
+        with ServerProcess([str(program("redis-server")), *flags], f"redis://127.0.0.1:{port}/0") as server:
             time.sleep(0.5)
             yield server
 
 
-def worker(store: Server, *flags: str) -> Server:
+def worker(store: ServerProcess, *flags: str) -> ServerProcess:
     """One `moorage serve` on that store."""
     target = f"127.0.0.1:{free_port()}"
-    return Server(
+    return ServerProcess(
         [sys.executable, "-m", "moorage", "serve", "--store", store.address, "--listen", target, *flags], target
     )
