@@ -17,7 +17,7 @@ def shared_client():
 
 @pytest.fixture
 def client(shared_client):
-    """For a cluster of its own, which has only the device class."""
+    """A client for a new cluster that has only the DeviceClass."""
     own = shared_client.using(cluster=f"c{next(_CLUSTERS)}")
     own.apply(a_class())
     return own

@@ -1,4 +1,4 @@
-"""Builders for templates and DaemonSets, and carrying a plan out."""
+"""Helpers that build templates and pods, read a scale-up plan, and carry it out."""
 
 import json
 from collections import Counter
@@ -9,14 +9,15 @@ from moorage.v1.decision_pb2 import OUTCOME_PLACED, ChosenDevice, DeviceChoice, 
 from tests.support.objects import a_claim, a_node, a_pod, a_request, a_slice, gpus, manifest
 
 
-def described(name, cpu="8", memory="32Gi", *, devices=(), price=None, most=None, open=(), **node):
+def node_template(name, cpu="8", memory="32Gi", *, devices=(), price=None, max_count=None, open=(), **node):
+    """A template that describes its node. `devices` may be a number of GPUs, and `open` has label requirements."""
     devices = gpus(devices) if isinstance(devices, int) else devices
     manifests = [a_node(name, cpu, memory, **node), *([a_slice(name, devices)] if devices else [])]
-    return {"manifests": manifests, "price": price, "max_count": most, "requirements": list(open)}
+    return {"manifests": manifests, "price": price, "max_count": max_count, "requirements": list(open)}
 
 
-def one_of(key, *values, least=0):
-    return {"key": key, "operator": "In", "values": list(values), "min_values": least}
+def one_of(key, *values, min_values=0):
+    return {"key": key, "operator": "In", "values": list(values), "min_values": min_values}
 
 
 def a_daemon_set(name, cpu="1", memory="1Gi", **pod):
@@ -46,7 +47,7 @@ def affinity(*terms):
     return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": listed}}}
 
 
-def towards(kind, app, key):
+def pod_affinity(kind, app, key):
     term = {"labelSelector": {"matchLabels": {"app": app}}, "topologyKey": key}
     return {kind: {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
 
@@ -56,11 +57,13 @@ def spread(app, key):
     return [{"maxSkew": 1, "topologyKey": key, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector}]
 
 
-def mix(plan):
+def node_counts(plan):
+    """How many nodes of each template the plan adds."""
     return dict(Counter(node.template for node in plan.nodes))
 
 
-def homes(plan):
+def placements(plan):
+    """The node of each placed pod, by pod name."""
     return {each.pod.name: each.node for each in plan.decisions if each.outcome == OUTCOME_PLACED}
 
 
@@ -73,7 +76,7 @@ def requirements_of(node):
 
 
 def reasons(plan):
-    """Of the only refusal, by template: each failure's code and message."""
+    """The code and message of each failure in the plan's only refusal, by template."""
     (refusal,) = plan.refusals
     return {
         miss.template: [(ReasonCode.Name(f.code).removeprefix("REASON_CODE_"), f.message) for f in miss.failures]
@@ -109,7 +112,7 @@ def reserve_as_planned(client, plan, demand, **gang):
             devices=_choices(decisions[0]) if alone else (),
             **gang,
         )
-        assert homes(answer) == {each.pod.name: each.node for each in decisions}, answer
+        assert placements(answer) == {each.pod.name: each.node for each in decisions}, answer
 
 
 def _is_used(claim, names, pods):

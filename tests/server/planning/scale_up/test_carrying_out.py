@@ -9,14 +9,14 @@ from tests.server.planning.scale_up.plans import (
     a_daemon_set,
     add_nodes,
     affinity,
-    described,
-    homes,
-    mix,
+    node_counts,
+    node_template,
     objects_of,
     one_of,
+    placements,
+    pod_affinity,
     reserve_as_planned,
     spread,
-    towards,
 )
 from tests.support.objects import (
     HOSTNAME,
@@ -54,18 +54,18 @@ def a_cluster(rng):
 
 
 def some_templates(rng):
-    templates = [{"copy": "old-1", "price": 3}] * (rng.random() < 0.4)
+    templates = [{"copy": "old-1", "price": 3}] if rng.random() < 0.4 else []
     for index in range(rng.randint(1, 3)):
         cpu, zones = rng.choice([4, 8, 16]), rng.sample(ZONES, rng.randint(1, 3))
         templates.append(
-            described(
+            node_template(
                 f"t{index}",
                 str(cpu),
                 devices=rng.choice([(), 2, 4, shareable(2)]),
                 price=round(cpu * rng.uniform(0.4, 1), 2),
-                most=rng.choice([None, None, None, 1, 2]),
-                open=[one_of(ZONE, *zones, least=rng.choice([0, 0, 0, min(2, len(zones))]))],
-                taints=[TAINT] * (rng.random() < 0.15),
+                max_count=rng.choice([None, None, None, 1, 2]),
+                open=[one_of(ZONE, *zones, min_values=rng.choice([0, 0, 0, min(2, len(zones))]))],
+                taints=[TAINT] if rng.random() < 0.15 else [],
             )
         )
     return templates
@@ -79,8 +79,8 @@ def a_workload(rng, app):
             {"ports": [rng.choice([80, 9100])]},
             {"nodeSelector": {ZONE: rng.choice(ZONES)}},
             {"affinity": affinity([(ZONE, "In", *rng.sample(ZONES, 2))], [(ZONE, "In", "elsewhere")])},
-            {"affinity": towards("podAntiAffinity", app, rng.choice([HOSTNAME, ZONE]))},
-            {"affinity": towards("podAffinity", rng.choice([app, "w0"]), ZONE)},
+            {"affinity": pod_affinity("podAntiAffinity", app, rng.choice([HOSTNAME, ZONE]))},
+            {"affinity": pod_affinity("podAffinity", rng.choice([app, "w0"]), ZONE)},
             {"topologySpreadConstraints": spread(app, rng.choice([HOSTNAME, ZONE]))},
             {"tolerations": [{"operator": "Exists"}]},
             {"schedulingGroup": {"podGroupName": app}},
@@ -95,7 +95,7 @@ def a_workload(rng, app):
     request = rng.choice([None, None, a_request(), a_request(count=2), share])
     for name in (f"{app}-{index}" for index in range(count)):
         objects += [a_claim(name, request)] if request else []
-        objects.append(a_pod(name, cpu, labels={"app": app}, claims=[name] * bool(request), **spec))
+        objects.append(a_pod(name, cpu, labels={"app": app}, claims=[name] if request else [], **spec))
     return objects
 
 
@@ -119,23 +119,25 @@ def test_a_plan_changes_nothing_and_works_as_promised(client, seed):
     names = sorted(each["metadata"]["name"] for each in demand if each["kind"] == "Pod")
     assert sorted(each.pod.name for each in plan.decisions) == names
     assert {each.outcome for each in plan.decisions} <= {OUTCOME_PLACED, OUTCOME_UNSCHEDULABLE}
-    assert {pod.name for each in plan.refusals for pod in each.pods} == set(names) - homes(plan).keys()
+    assert {pod.name for each in plan.refusals for pod in each.pods} == set(names) - placements(plan).keys()
     assert 0 <= plan.lower_bound <= plan.cost == pytest.approx(sum(node.price for node in plan.nodes))
     for template in (each for each in templates if each.get("max_count")):
-        assert mix(plan).get(template["manifests"][0]["metadata"]["name"], 0) <= template["max_count"]
+        assert node_counts(plan).get(template["manifests"][0]["metadata"]["name"], 0) <= template["max_count"]
     for node in plan.nodes:
         assert (
-            {pod.name for pod in node.pods} == {pod for pod, home in homes(plan).items() if home == node.name} != set()
+            {pod.name for pod in node.pods}
+            == {pod for pod, node_name in placements(plan).items() if node_name == node.name}
+            != set()
         )
         assert objects_of(node)[0]["metadata"]["labels"] == node.labels
         assert all(admits(each, node.labels) and len(each.values) >= each.min_values for each in node.requirements)
 
     add_nodes(client, plan)
     # The limits count only new nodes, so asking again would rightly get more of those.
-    unlimited = [each for each in templates if not each.get("max_count")] or [described("none", most=0)]
+    unlimited = [each for each in templates if not each.get("max_count")] or [node_template("none", max_count=0)]
     assert not client.scale_up(demand, templates=unlimited).nodes
     reserve_as_planned(client, plan, demand)
-    left = [each for each in demand if each["kind"] != "Pod" or each["metadata"]["name"] not in homes(plan)]
+    left = [each for each in demand if each["kind"] != "Pod" or each["metadata"]["name"] not in placements(plan)]
     # Reserve knows nothing of minimum values, so it may put a refused pod on a node that has to keep some open.
     if plan.refusals and not any(each.min_values for node in plan.nodes for each in node.requirements):
-        assert not homes(client.allocate(left))
+        assert not placements(client.allocate(left))

@@ -49,8 +49,8 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize(("arguments", "text", "want"), BAD.values(), ids=BAD.keys())
-def test_bad_input(arguments, text, want):
+@pytest.mark.parametrize(("arguments", "text", "expected"), BAD.values(), ids=BAD.keys())
+def test_bad_input(arguments, text, expected):
     result = run(*arguments, text=text)
     assert result.exit_code == 2
-    assert want in result.stderr
+    assert expected in result.stderr

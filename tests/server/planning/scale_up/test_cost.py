@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from tests.server.planning.scale_up.plans import described, gpu_pod, homes, mix, some_pods
+from tests.server.planning.scale_up.plans import gpu_pod, node_counts, node_template, placements, some_pods
 from tests.support.objects import a_device, a_pod, a_request
 
 
@@ -61,8 +61,10 @@ def plan_for(client, pods, machines, limit):
     templates, demand = [], []
     for index, (cpu, memory, gpus, price) in enumerate(machines):
         devices = [a_device(f"gpu-{i}", {"share": "100"}, {"allowMultipleAllocations": True}) for i in range(gpus)]
-        most = limit if index == 0 and limit < math.inf else None
-        templates.append(described(f"t{index}", str(cpu), f"{memory}Gi", devices=devices, price=price, most=most))
+        max_count = limit if index == 0 and limit < math.inf else None
+        templates.append(
+            node_template(f"t{index}", str(cpu), f"{memory}Gi", devices=devices, price=price, max_count=max_count)
+        )
     for index, (cpu, memory, share) in enumerate(pods):
         size, request = (str(cpu), f"{memory}Gi"), a_request(capacity={"requests": {"share": str(share)}})
         demand += gpu_pod(f"p{index}", 1, *size, request=request) if share else [a_pod(f"p{index}", *size)]
@@ -74,7 +76,7 @@ def test_cost_averages_within_five_percent_of_the_optimum_and_the_bound_is_never
     for seed in range(40):
         case = a_case(random.Random(seed))
         plan, best = plan_for(client, *case), optimum(*case)
-        assert len(homes(plan)) == len(case[0]), seed
+        assert len(placements(plan)) == len(case[0]), seed
         assert plan.lower_bound - 1e-6 <= best <= plan.cost + 1e-6, seed
         ratios.append(plan.cost / best)
         bounds.append(plan.lower_bound / best)
@@ -86,39 +88,39 @@ def test_cost_averages_within_five_percent_of_the_optimum_and_the_bound_is_never
 MIXES = {
     "large nodes where they are cheaper by the core": (9, {"large": 1, "small": 1}, 8, None),
     "a small node for a small need": (2, {"small": 1}, 2, None),
-    "dearer nodes once the limit is reached": (16, {"large": 1, "small": 4}, 14, 1),
+    "more expensive nodes once the limit is reached": (16, {"large": 1, "small": 4}, 14, 1),
 }
 
 
-@pytest.mark.parametrize(("pods", "want", "cost", "most"), MIXES.values(), ids=MIXES.keys())
-def test_the_cheapest_mix(client, pods, want, cost, most):
-    templates = [described("small", "2", price=2), described("large", "8", price=6, most=most)]
+@pytest.mark.parametrize(("pods", "expected", "cost", "max_count"), MIXES.values(), ids=MIXES.keys())
+def test_the_cheapest_mix(client, pods, expected, cost, max_count):
+    templates = [node_template("small", "2", price=2), node_template("large", "8", price=6, max_count=max_count)]
     plan = client.scale_up(some_pods(pods), templates=templates)
-    assert (mix(plan), plan.cost) == (want, cost)
+    assert (node_counts(plan), plan.cost) == (expected, cost)
 
 
 def test_the_bound_knows_that_pods_of_over_half_a_node_cannot_share_one(client):
-    plan = client.scale_up(some_pods(5, "5"), templates=described("t", "8", price=1))
+    plan = client.scale_up(some_pods(5, "5"), templates=node_template("t", "8", price=1))
     assert plan.cost == plan.lower_bound == 5
 
 
 def test_without_prices_no_gpu_is_bought_for_pods_that_need_none(client):
-    plan = client.scale_up(some_pods(12), templates=[described("gpu", "16", devices=4), described("cpu", "8")])
-    assert mix(plan) == {"cpu": 2}
+    plan = client.scale_up(some_pods(12), templates=[node_template("gpu", "16", devices=4), node_template("cpu", "8")])
+    assert node_counts(plan) == {"cpu": 2}
     assert not plan.HasField("cost")
     assert not plan.HasField("lower_bound")
 
 
 def test_scarce_nodes_go_to_the_pods_of_highest_priority(client):
     pods = [*some_pods(4, "2", "low", priority=1), a_pod("high", "8", priority=9)]
-    assert homes(client.scale_up(pods, templates=described("t", "8", most=1))) == {"high": "t-1"}
+    assert placements(client.scale_up(pods, templates=node_template("t", "8", max_count=1))) == {"high": "t-1"}
 
 
 def test_pods_that_all_differ_are_still_packed_tightly(client):
     rng = random.Random(1)
     pods = [a_pod(f"p{index}", f"{rng.randint(100, 3000)}m", f"{rng.randint(100, 9000)}Mi") for index in range(300)]
     plan = client.scale_up(
-        pods, templates=[described("a", "16", "32Gi", price=5), described("b", "8", "64Gi", price=4)]
+        pods, templates=[node_template("a", "16", "32Gi", price=5), node_template("b", "8", "64Gi", price=4)]
     )
-    assert len(homes(plan)) == 300
+    assert len(placements(plan)) == 300
     assert plan.cost <= 1.1 * plan.lower_bound

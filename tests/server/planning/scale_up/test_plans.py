@@ -1,4 +1,4 @@
-"""Which pods get nodes: pending ones, gangs, pods that depend on each other, and nodes on their way."""
+"""Which pods get nodes: pending ones, gangs, pods that depend on each other, and upcoming nodes."""
 
 import random
 import sys
@@ -22,18 +22,18 @@ from tests.server.planning.scale_up.plans import (
     a_daemon_set,
     add_nodes,
     carry_out,
-    described,
     gpu_pod,
-    homes,
-    mix,
+    node_counts,
+    node_template,
     objects_of,
     one_of,
     owned_by_daemon_set,
+    placements,
+    pod_affinity,
     reasons,
     requirements_of,
     some_pods,
     spread,
-    towards,
 )
 from tests.support.objects import HOSTNAME, ZONE, a_claim, a_node, a_pod, a_request, a_slice, gpus
 from tests.support.workers import running_worker
@@ -50,27 +50,31 @@ def aged(node, minutes):
 
 def test_pods_that_fit_on_existing_nodes_cause_no_new_node(client):
     client.apply(a_node("old", "4"))
-    assert mix(client.scale_up(some_pods(4), templates=described("t"))) == {}
-    plan = client.scale_up(some_pods(5), templates=described("t"))
-    assert sorted(homes(plan).values()) == ["old"] * 4 + ["t-1"]
-    assert set(homes(client.scale_up(some_pods(4), templates=described("t"), nodes=[])).values()) == {"t-1"}
+    assert node_counts(client.scale_up(some_pods(4), templates=node_template("t"))) == {}
+    plan = client.scale_up(some_pods(5), templates=node_template("t"))
+    assert sorted(placements(plan).values()) == ["old"] * 4 + ["t-1"]
+    assert set(placements(client.scale_up(some_pods(4), templates=node_template("t"), nodes=[])).values()) == {"t-1"}
 
 
 def test_without_a_demand_the_pending_pods_are_planned_for(client):
     gated = a_pod("gated", schedulingGates=[{"name": "wait"}])
     others = [a_pod("done", phase="Failed"), owned_by_daemon_set(a_pod("agent"), "agent"), gated, a_pod("held")]
-    assert not client.scale_up(templates=described("t")).decisions
+    assert not client.scale_up(templates=node_template("t")).decisions
     client.apply([a_node("old", "2"), a_pod("bound", nodeName="old"), a_pod("pending"), *others])
     client.reserve(a_pod("held"))
-    plan = client.scale_up(templates=described("t"))
+    plan = client.scale_up(templates=node_template("t"))
     assert [(each.pod.name, each.node) for each in plan.decisions] == [("pending", "t-1")]
-    (held,) = client.scale_up(a_pod("held"), templates=described("t")).decisions
+    (held,) = client.scale_up(a_pod("held"), templates=node_template("t")).decisions
     assert (held.outcome, held.node) == (OUTCOME_ALREADY_PLACED, "old")
 
 
 def test_a_pod_that_no_new_node_takes_adds_none_however_often_it_is_asked(client):
     client.apply([a_daemon_set("agent", "1"), *gpu_pod("big", 2, "8")])
-    templates = [described("gpu", devices=2), described("cpu", "16"), described("off", "16", devices=2, most=0)]
+    templates = [
+        node_template("gpu", devices=2),
+        node_template("cpu", "16"),
+        node_template("off", "16", devices=2, max_count=0),
+    ]
     for _ in range(3):
         plan = client.scale_up(templates=templates)
         assert not plan.nodes
@@ -82,21 +86,26 @@ def test_a_pod_that_no_new_node_takes_adds_none_however_often_it_is_asked(client
 
 
 def test_a_missing_claim_adds_no_node(client):
-    plan = client.scale_up(a_pod("p", claims=["gone"]), templates=described("t", devices=1))
-    assert (mix(plan), reasons(plan)) == ({}, {"t": [("MISSING_OBJECT", "ResourceClaim default/gone does not exist")]})
+    plan = client.scale_up(a_pod("p", claims=["gone"]), templates=node_template("t", devices=1))
+    assert (node_counts(plan), reasons(plan)) == (
+        {},
+        {"t": [("MISSING_OBJECT", "ResourceClaim default/gone does not exist")]},
+    )
 
 
 def test_a_selector_that_fails_is_an_error_and_not_a_lack_of_room(client):
     client.apply([a_node("old"), a_slice("old", gpus(1))])
     demand = gpu_pod("p", request=a_request("gpu", 1, 'device.attributes["gpu.example.com"].model == "x"'))
-    plan = client.scale_up(demand, templates=described("t", devices=gpus(1, model="x")))
-    assert (mix(plan), plan.decisions[0].outcome) == ({}, OUTCOME_ERROR)
+    plan = client.scale_up(demand, templates=node_template("t", devices=gpus(1, model="x")))
+    assert (node_counts(plan), plan.decisions[0].outcome) == ({}, OUTCOME_ERROR)
 
 
 def test_pods_that_share_a_claim_share_a_node(client):
     demand = [a_claim("shared"), *some_pods(3, claims=["shared"])]
-    plan = client.scale_up(demand, templates=[described("one", "1", devices=1), described("four", "4", devices=1)])
-    assert list(homes(plan).values()) == ["four-1"] * 3
+    plan = client.scale_up(
+        demand, templates=[node_template("one", "1", devices=1), node_template("four", "4", devices=1)]
+    )
+    assert list(placements(plan).values()) == ["four-1"] * 3
     carry_out(client, plan, demand)
 
 
@@ -127,10 +136,10 @@ UPCOMING = {
 
 
 @pytest.mark.parametrize(("cluster", "waits_for"), UPCOMING.values(), ids=UPCOMING.keys())
-def test_a_node_on_its_way_causes_no_second_scale_up(client, cluster, waits_for):
+def test_an_upcoming_node_causes_no_second_scale_up(client, cluster, waits_for):
     client.apply(cluster)
-    plan = client.scale_up(gpu_pod("p", 2), templates=described("t", devices=2, labels=GPU_LABEL))
-    assert homes(plan) == {"p": "new" if waits_for else "t-1"}
+    plan = client.scale_up(gpu_pod("p", 2), templates=node_template("t", devices=2, labels=GPU_LABEL))
+    assert placements(plan) == {"p": "new" if waits_for else "t-1"}
     assert [each.waits_for for each in plan.upcoming_nodes] == ([waits_for] if waits_for else [])
 
 
@@ -138,15 +147,15 @@ def test_a_node_is_recognised_by_its_instance_type_and_waits_for_its_device_plug
     gpu = {"example.com/gpu": "2"}
     client.apply([a_node("new", "7900m", labels=TYPE), a_daemon_set("agent", "4")])
     plan = client.scale_up(
-        some_pods(2, "3", resources={"example.com/gpu": "1"}), templates=described("t", resources=gpu, labels=TYPE)
+        some_pods(2, "3", resources={"example.com/gpu": "1"}), templates=node_template("t", resources=gpu, labels=TYPE)
     )
-    assert sorted(homes(plan).values()) == ["new", "t-1"]
+    assert sorted(placements(plan).values()) == ["new", "t-1"]
     assert plan.upcoming_nodes[0].waits_for == ["resource example.com/gpu"]
 
 
 def test_the_startup_limit_can_be_raised(client):
     client.apply(aged(a_node("new", taints=[NOT_READY]), 20))
-    assert homes(client.scale_up(a_pod("p"), templates=described("t"), startup_limit=1800)) == {"p": "new"}
+    assert placements(client.scale_up(a_pod("p"), templates=node_template("t"), startup_limit=1800)) == {"p": "new"}
 
 
 @pytest.mark.parametrize("annotated", [True, False], ids=["as planned", "without the plan's annotations"])
@@ -154,8 +163,8 @@ def test_a_tight_plan_is_not_bought_twice_while_its_nodes_have_no_slices(client,
     rng = random.Random(3)
     client.apply([part for i in range(40) for part in gpu_pod(f"p{i}", rng.choice([1, 2, 3]), str(rng.randint(2, 7)))])
     templates = [
-        described("a", "16", devices=4, labels={"kind": "a"}, price=5),
-        described("b", "24", devices=8, labels={"kind": "b"}, price=9),
+        node_template("a", "16", devices=4, labels={"kind": "a"}, price=5),
+        node_template("b", "24", devices=8, labels={"kind": "b"}, price=9),
     ]
     first = client.scale_up(templates=templates)
     nodes = [objects_of(node)[0] for node in first.nodes]
@@ -163,7 +172,7 @@ def test_a_tight_plan_is_not_bought_twice_while_its_nodes_have_no_slices(client,
         del node["metadata"]["annotations"]
     client.apply(nodes)
     second = client.scale_up(templates=templates)
-    assert (len(second.nodes), len(homes(second)), len(second.upcoming_nodes)) == (0, 40, len(nodes))
+    assert (len(second.nodes), len(placements(second)), len(second.upcoming_nodes)) == (0, 40, len(nodes))
     add_nodes(client, first)
     assert not client.scale_up(templates=templates).nodes
 
@@ -171,7 +180,7 @@ def test_a_tight_plan_is_not_bought_twice_while_its_nodes_have_no_slices(client,
 def test_a_gang_gets_the_cheapest_domain_and_uses_the_room_that_is_there(client):
     client.apply([a_node("in-a", "4", labels={ZONE: "a"}), a_node("in-b", "8", labels={ZONE: "b"})])
     pods = some_pods(4, "4")
-    plan = client.scale_up(pods, templates=described("t", open=ZONES, price=1), topology_key=ZONE)
+    plan = client.scale_up(pods, templates=node_template("t", open=ZONES, price=1), topology_key=ZONE)
     assert [requirements_of(node) for node in plan.nodes] == [{(ZONE, "In", "b")}]
     assert (plan.gangs[0].placed, plan.gangs[0].domain) == (True, "b")
     carry_out(client, plan, pods, topology_key=ZONE)
@@ -185,37 +194,40 @@ GANGS = {
 }
 
 
-@pytest.mark.parametrize(("gang", "most", "want", "placed"), GANGS.values(), ids=GANGS.keys())
-def test_gangs(client, gang, most, want, placed):
-    templates = [described("small", most=most, price=1), described("large", "32", most=most // 9, price=9)]
+@pytest.mark.parametrize(("gang", "max_count", "expected", "placed"), GANGS.values(), ids=GANGS.keys())
+def test_gangs(client, gang, max_count, expected, placed):
+    templates = [
+        node_template("small", max_count=max_count, price=1),
+        node_template("large", "32", max_count=max_count // 9, price=9),
+    ]
     plan = client.scale_up(some_pods(5, "4"), templates=templates, **gang)
-    assert (mix(plan), len(homes(plan)), plan.gangs[0].placed) == (want, placed, bool(placed))
+    assert (node_counts(plan), len(placements(plan)), plan.gangs[0].placed) == (expected, placed, bool(placed))
     assert sum(len(each.pods) for each in plan.refusals) == 5 - placed
     carry_out(client, plan, some_pods(5, "4"), **gang)
 
 
 RELATED = {
-    "one to a node": ({"affinity": towards("podAntiAffinity", "web", HOSTNAME)}, {"small": 6}, 6),
-    "one to a zone": ({"affinity": towards("podAntiAffinity", "web", ZONE)}, {"small": 3}, 3),
-    "all on a node": ({"affinity": towards("podAffinity", "web", HOSTNAME)}, {"large": 1}, 6),
+    "one to a node": ({"affinity": pod_affinity("podAntiAffinity", "web", HOSTNAME)}, {"small": 6}, 6),
+    "one to a zone": ({"affinity": pod_affinity("podAntiAffinity", "web", ZONE)}, {"small": 3}, 3),
+    "all on a node": ({"affinity": pod_affinity("podAffinity", "web", HOSTNAME)}, {"large": 1}, 6),
     "spread over zones": ({"topologySpreadConstraints": spread("web", ZONE)}, {"small": 3}, 6),
     "spread over nodes, some of them full": ({"topologySpreadConstraints": spread("web", HOSTNAME)}, {"small": 6}, 6),
 }
 
 
-@pytest.mark.parametrize(("rule", "want", "placed"), RELATED.values(), ids=RELATED.keys())
-def test_pods_that_depend_on_each_other(client, rule, want, placed):
+@pytest.mark.parametrize(("rule", "expected", "placed"), RELATED.values(), ids=RELATED.keys())
+def test_pods_that_depend_on_each_other(client, rule, expected, placed):
     client.apply([a_node(f"full-{zone}", "0", labels={ZONE: zone}) for zone in "abc"])
     pods = some_pods(6, labels={"app": "web"}, **rule)
-    templates = [described("small", "2", open=ZONES, price=2), described("large", "8", open=ZONES, price=5)]
+    templates = [node_template("small", "2", open=ZONES, price=2), node_template("large", "8", open=ZONES, price=5)]
     plan = client.scale_up(pods, templates=templates)
-    assert (mix(plan), len(homes(plan))) == (want, placed)
+    assert (node_counts(plan), len(placements(plan))) == (expected, placed)
     carry_out(client, plan, pods)
 
 
-def test_a_long_plan_that_nobody_waits_for_needs_no_second_replica():
+def test_a_long_plan_is_not_moved_to_a_second_replica_while_no_other_request_waits():
     with running_worker() as worker, Client(worker.address) as client:
-        assert mix(client.scale_up(some_pods(400), templates=described("t", "100", "1Ti"))) == {"t": 4}
+        assert node_counts(client.scale_up(some_pods(400), templates=node_template("t", "100", "1Ti"))) == {"t": 4}
         assert worker.clusters.tally.slow_requests == 0
 
 

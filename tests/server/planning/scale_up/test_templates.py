@@ -8,14 +8,14 @@ from tests.server.planning.scale_up.plans import (
     add_nodes,
     affinity,
     carry_out,
-    described,
     devices_of,
     gpu_pod,
-    homes,
-    mix,
+    node_counts,
+    node_template,
     objects_of,
     one_of,
     owned_by_daemon_set,
+    placements,
     reasons,
     requirements_of,
     some_pods,
@@ -45,10 +45,10 @@ def taint(key):
 
 def test_a_daemon_sets_host_port_rules_out_a_template(client):
     client.apply(a_daemon_set("proxy", ports=[80], nodeSelector={"edge": "yes"}))
-    edge, inner = described("edge", labels={"edge": "yes"}, price=1), described("inner", price=5)
-    assert mix(client.scale_up(a_pod("web", ports=[80]), templates=[edge, inner])) == {"inner": 1}
+    edge, inner = node_template("edge", labels={"edge": "yes"}, price=1), node_template("inner", price=5)
+    assert node_counts(client.scale_up(a_pod("web", ports=[80]), templates=[edge, inner])) == {"inner": 1}
     refused = client.scale_up(a_pod("web", ports=[80]), templates=edge)
-    assert (mix(refused), reasons(refused)) == ({}, {"edge": [("HOST_PORT", "host port 80 is taken")]})
+    assert (node_counts(refused), reasons(refused)) == ({}, {"edge": [("HOST_PORT", "host port 80 is taken")]})
 
 
 CANNOT_RUN = {
@@ -63,15 +63,15 @@ CANNOT_RUN = {
 def test_a_daemon_set_that_cannot_run_on_a_template_costs_it_nothing(client, daemon, taints):
     client.apply([a_template("one"), a_daemon_set("agent", **daemon)])
     pod = a_pod("whole", "8", tolerations=[{"operator": "Exists"}])
-    (node,) = client.scale_up(pod, templates=described("t", "8", taints=taints)).nodes
+    (node,) = client.scale_up(pod, templates=node_template("t", "8", taints=taints)).nodes
     assert objects_of(node, "Pod") == []
 
 
 def test_a_daemon_set_takes_room_and_devices_on_every_new_node(client):
     client.apply([a_template("one"), a_daemon_set("monitor", "2", resourceClaims=ONE_GPU)])
     demand = [*gpu_pod("a"), *gpu_pod("b"), a_pod("c", "6")]
-    plan = client.scale_up(demand, templates=described("t", "8", devices=2))
-    assert mix(plan) == {"t": 3}
+    plan = client.scale_up(demand, templates=node_template("t", "8", devices=2))
+    assert node_counts(plan) == {"t": 3}
     for node in plan.nodes:
         (claim,), (pod,) = objects_of(node, "ResourceClaim"), objects_of(node, "Pod")
         assert claim["status"]["allocation"]["devices"]["results"][0]["device"] == "gpu-0"
@@ -83,8 +83,8 @@ def test_a_daemon_set_gets_an_extended_resource_from_a_device_class(client):
     wants = {"example.com/gpu": "1"}
     client.apply([a_class(extendedResourceName="example.com/gpu"), a_daemon_set("monitor", resources=wants)])
     demand = some_pods(2, resources=wants)
-    plan = client.scale_up(demand, templates=described("t", devices=2))
-    assert mix(plan) == {"t": 2}
+    plan = client.scale_up(demand, templates=node_template("t", devices=2))
+    assert node_counts(plan) == {"t": 2}
     (mapping,) = objects_of(plan.nodes[0], "Pod")[0]["status"]["extendedResourceClaimStatus"]["requestMappings"]
     assert (mapping["containerName"], mapping["resourceName"]) == ("main", "example.com/gpu")
     carry_out(client, plan, demand)
@@ -98,16 +98,16 @@ def test_a_copied_node_keeps_its_pools_complete_under_new_names(client):
     client.apply([a_node("old", unschedulable=True), parts, sets, a_slice("old", gpus(9), name="stale", generation=0)])
     demand = [part for name in "abcd" for part in gpu_pod(name)]
     plan = client.scale_up(demand, templates={"copy": "old"})
-    assert mix(plan) == {"old": 2}
+    assert node_counts(plan) == {"old": 2}
     pools = [[each["spec"]["pool"] for each in objects_of(node, "ResourceSlice")] for node in plan.nodes]
     assert [[each["resourceSliceCount"] for each in pool] for pool in pools] == [[2, 2], [2, 2]]
     assert len({"old", *(each["name"] for pool in pools for each in pool)}) == 3
     carry_out(client, plan, demand)
 
 
-def test_a_copy_drops_the_cordon_and_passing_taints_and_keeps_the_rest(client):
-    passing = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unschedulable", "ToBeDeletedByClusterAutoscaler"]
-    client.apply(a_node("old", taints=[*map(taint, passing), taint("gpu")], unschedulable=True, labels={"a": "b"}))
+def test_a_copy_drops_the_cordon_and_temporary_taints_and_keeps_the_rest(client):
+    temporary = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unschedulable", "ToBeDeletedByClusterAutoscaler"]
+    client.apply(a_node("old", taints=[*map(taint, temporary), taint("gpu")], unschedulable=True, labels={"a": "b"}))
     (node,) = client.scale_up(
         a_pod("p", tolerations=[{"key": "gpu", "operator": "Exists"}]), templates={"copy": "old"}
     ).nodes
@@ -149,7 +149,7 @@ def test_a_copy_keeps_the_nodes_volume_limits(client):
     )
     pods = [with_volume(client, name) for name in "ab"]
     plan = client.scale_up(pods, templates={"copy": "old"})
-    assert mix(plan) == {"old": 2}
+    assert node_counts(plan) == {"old": 2}
     carry_out(client, plan, pods)
 
 
@@ -167,7 +167,7 @@ def with_volume(client, name, **volume):
 def test_a_volume_narrows_the_zone(client):
     term = {"matchExpressions": [{"key": ZONE, "operator": "In", "values": ["b"]}]}
     pod = with_volume(client, "db", nodeAffinity={"required": {"nodeSelectorTerms": [term]}})
-    plan = client.scale_up(pod, templates=described("t", open=[one_of(ZONE, "a", "b", "c")]))
+    plan = client.scale_up(pod, templates=node_template("t", open=[one_of(ZONE, "a", "b", "c")]))
     assert requirements_of(plan.nodes[0]) == {(ZONE, "In", "b")}
     carry_out(client, plan, [pod])
 
@@ -212,26 +212,26 @@ NARROWING = {
 }
 
 
-@pytest.mark.parametrize(("offered", "terms", "want"), NARROWING.values(), ids=NARROWING.keys())
-def test_requirements_narrow(client, offered, terms, want):
+@pytest.mark.parametrize(("offered", "terms", "expected"), NARROWING.values(), ids=NARROWING.keys())
+def test_requirements_narrow(client, offered, terms, expected):
     pods = [a_pod(f"p{i}", **({"affinity": affinity(term)} if term else {})) for i, term in enumerate(terms)]
-    plan = client.scale_up(pods, templates=described("t", open=offered))
-    assert sorted(map(requirements_of, plan.nodes), key=sorted) == want
-    assert len(homes(plan)) == len(pods)
+    plan = client.scale_up(pods, templates=node_template("t", open=offered))
+    assert sorted(map(requirements_of, plan.nodes), key=sorted) == expected
+    assert len(placements(plan)) == len(pods)
     carry_out(client, plan, pods)
 
 
 def test_more_choices_than_are_tried_still_serve_every_pod(client):
     keys = [f"key{index}" for index in range(10)]
     pods = [a_pod(key, nodeSelector={key: "y"}) for key in keys]
-    plan = client.scale_up(pods, templates=described("t", "16", open=[one_of(key, "x", "y") for key in keys]))
-    assert len(homes(plan)) == 10
+    plan = client.scale_up(pods, templates=node_template("t", "16", open=[one_of(key, "x", "y") for key in keys]))
+    assert len(placements(plan)) == 10
     carry_out(client, plan, pods)
 
 
 def test_values_that_would_bring_another_daemon_set_are_not_left_open(client):
     client.apply(a_daemon_set("zonal", "4", nodeSelector={ZONE: "a"}))
-    (node,) = client.scale_up(a_pod("p", "6"), templates=described("t", open=[ZONES])).nodes
+    (node,) = client.scale_up(a_pod("p", "6"), templates=node_template("t", open=[ZONES])).nodes
     assert requirements_of(node) == {(ZONE, "In", *"bcd")}
 
 
@@ -257,17 +257,17 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize(("selector", "offered", "want"), REFUSED.values(), ids=REFUSED.keys())
-def test_a_requirement_that_cannot_be_met_is_named(client, selector, offered, want):
-    plan = client.scale_up(a_pod("p", nodeSelector=selector), templates=described("t", open=offered))
-    assert (mix(plan), reasons(plan)) == ({}, {"t": [("NODE_AFFINITY", want)]})
+@pytest.mark.parametrize(("selector", "offered", "expected"), REFUSED.values(), ids=REFUSED.keys())
+def test_a_requirement_that_cannot_be_met_is_named(client, selector, offered, expected):
+    plan = client.scale_up(a_pod("p", nodeSelector=selector), templates=node_template("t", open=offered))
+    assert (node_counts(plan), reasons(plan)) == ({}, {"t": [("NODE_AFFINITY", expected)]})
 
 
 def test_new_nodes_take_no_name_that_is_in_use(client):
-    for want in ("t-1", "t-2"):
-        pods = some_pods(1, "8", want)
-        plan = client.scale_up(pods, templates=described("t"))
-        assert [node.name for node in plan.nodes] == [want]
+    for expected in ("t-1", "t-2"):
+        pods = some_pods(1, "8", expected)
+        plan = client.scale_up(pods, templates=node_template("t"))
+        assert [node.name for node in plan.nodes] == [expected]
         add_nodes(client, plan)
         client.reserve(pods)
 
@@ -278,24 +278,24 @@ BAD = {
     "an unknown node": ([{"copy": "gone"}], "template gone: copy: there is no node 'gone'"),
     "two nodes": ([{"manifests": [a_node("a"), a_node("b")]}], "they have 2 Nodes"),
     "another node's slice": ([{"manifests": [a_node("a"), a_slice("b", gpus(1))]}], "is not part of node a"),
-    "a bad quantity": ([described("t", "many")], "templates[0]: Node t: status.capacity"),
-    "a bad name": ([described("t") | {"name": "T/1"}], "'T/1' is not a template's name"),
-    "one name twice": ([described("t"), described("t")], "templates[1].name: 't' is taken"),
-    "some prices": ([described("a", price=1), described("b")], "templates[1].price: only some"),
-    "a negative price": ([described("t", price=-1)], "price: -1.0 is out of range"),
-    "a price that is no number": ([described("t", price="NaN")], "price: nan is out of range"),
+    "a bad quantity": ([node_template("t", "many")], "templates[0]: Node t: status.capacity"),
+    "a bad name": ([node_template("t") | {"name": "T/1"}], "'T/1' is not a template's name"),
+    "one name twice": ([node_template("t"), node_template("t")], "templates[1].name: 't' is taken"),
+    "some prices": ([node_template("a", price=1), node_template("b")], "templates[1].price: only some"),
+    "a negative price": ([node_template("t", price=-1)], "price: -1.0 is out of range"),
+    "a price that is no number": ([node_template("t", price="NaN")], "price: nan is out of range"),
     "an unknown field": ([{"copy": "a", "cost": 1}], 'has no field named "cost"'),
-    "an operator": ([described("t", open=[{"key": "k", "operator": "Is"}])], "requirements[0].operator"),
-    "a bound": ([described("t", open=[{"key": "k", "operator": "Gt", "values": ["x"]}])], "Gt cannot compare"),
-    "a value": ([described("t", open=[one_of("k", "a b")])], "'a b' is not a label's value"),
-    "a contradiction": ([described("t", open=[one_of("k", "a"), one_of("k", "b")])], "k (no value can match)"),
-    "a minimum above the values": ([described("t", open=[one_of("k", "a", least=2)])], "leaves fewer than 2"),
-    "the host name": ([described("t", open=[one_of(HOSTNAME, "a")])], "is always the node's name"),
+    "an operator": ([node_template("t", open=[{"key": "k", "operator": "Is"}])], "requirements[0].operator"),
+    "a bound": ([node_template("t", open=[{"key": "k", "operator": "Gt", "values": ["x"]}])], "Gt cannot compare"),
+    "a value": ([node_template("t", open=[one_of("k", "a b")])], "'a b' is not a label's value"),
+    "a contradiction": ([node_template("t", open=[one_of("k", "a"), one_of("k", "b")])], "k (no value can match)"),
+    "a minimum above the values": ([node_template("t", open=[one_of("k", "a", min_values=2)])], "leaves fewer than 2"),
+    "the host name": ([node_template("t", open=[one_of(HOSTNAME, "a")])], "is always the node's name"),
 }
 
 
-@pytest.mark.parametrize(("templates", "want"), BAD.values(), ids=BAD.keys())
-def test_a_bad_template_is_refused_with_its_field(client, templates, want):
+@pytest.mark.parametrize(("templates", "expected"), BAD.values(), ids=BAD.keys())
+def test_a_bad_template_is_refused_with_its_field(client, templates, expected):
     with pytest.raises(InvalidArgument) as error:
         client.scale_up(a_pod("p"), templates=templates)
-    assert want in str(error.value)
+    assert expected in str(error.value)
