@@ -23,7 +23,7 @@ import click
 from click.core import ParameterSource
 
 from moorage import Client, DeadlineExceeded, InvalidArgument, MoorageError, Tls, Unavailable
-from moorage._connection import DEFAULT_ADDRESS
+from moorage._connection import DEFAULT_ADDRESS, check_health
 from moorage._manifests import ManifestText, decode
 from moorage_cli.options import DURATION, NAME, TEXT, Command, Decorator, combine_options, files_option
 from moorage_cli.output.screen import DIM, WARNING, Screen, progress_bar
@@ -32,7 +32,8 @@ from moorage_cli.output.text import short_list
 _TOKEN_VARIABLE = "MOORAGE_TOKEN"
 # A Unix socket's whole path may take only about a hundred bytes.
 _MAX_TEMP_PATH_BYTES = 60
-_GRPC_CONNECT_FAILURE = re.compile(r"last error: (?:[A-Z_]+: )?(?:\S+: )?(?:connect failed: addr: \S+ error: )?(.+)")
+# What gRPC puts before the cause of a failed connection. It is cut only to shorten the message.
+_GRPC_PREAMBLE = re.compile(r".*last error: (?:[A-Z_]+: )?(?:\S+: )?(?:connect failed: addr: \S+ error: )?")
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -135,40 +136,37 @@ def _remote_client(options: _ConnectionOptions) -> Iterator[Client]:
     tls = Tls(
         ca=options.tls_ca, cert=options.tls_client_cert, key=options.tls_client_key, server_name=options.tls_server_name
     )
-    secure = options.tls or tls != Tls()
+    tls_if_used = tls if options.tls or tls != Tls() else None
     settings: dict[str, Any] = {"cluster": options.cluster, "timeout": options.timeout, "token": _read_token(options)}
-    with Client(options.server, tls=tls if secure else None, **settings) as client:
+    with Client(options.server, tls=tls_if_used, **settings) as client:
         try:
             yield client
         except (Unavailable, DeadlineExceeded) as error:
-            _add_advice(error, options)
+            _add_advice(error, options, tls_if_used)
             raise
 
 
-def _add_advice(error: MoorageError, options: _ConnectionOptions) -> None:
+def _add_advice(error: MoorageError, options: _ConnectionOptions, tls: Tls | None) -> None:
     """Rewrites the message of a call that got no answer, so that it names the server and says what to try."""
     if isinstance(error, DeadlineExceeded):
         error.args = (f"{options.server} did not answer within {options.timeout:g} s; try a longer --timeout",)
     else:
-        _reword_unavailable(error, options.server)
+        _reword_unavailable(error, options.server, tls)
     if error.request_id:
         error.add_note(f"If it did reserve, repeating it with --request-id {error.request_id} gives that answer.")
 
 
-def _reword_unavailable(error: MoorageError, address: str) -> None:
-    """Tells an unhealthy server from an unreachable one by gRPC's message, since both have the status UNAVAILABLE.
-
-    Only the advice depends on that wording, never the exit code. Tests of both cases fail if gRPC changes it.
-    """
-    if "unhealthy" in str(error):
-        error.args = (f"{address} is not serving: its store is down, or it is stopping",)
-    elif failure := _GRPC_CONNECT_FAILURE.search(str(error)):
-        error.args = (f"cannot reach {address}: {failure[1]}",)
+def _reword_unavailable(error: MoorageError, address: str, tls: Tls | None) -> None:
+    serving = check_health(address, tls)
+    if serving is None:
+        error.args = (f"cannot reach {address}: {_GRPC_PREAMBLE.sub('', str(error))}",)
         error.add_note("Check --server and the TLS options, or start a worker with `moorage serve`.")
         if any(param.name == "cluster_file" for param in click.get_current_context().command.params):
             error.add_note("To ask about a dump, with no server, give --cluster-file. For a live cluster: --live.")
-    else:
+    elif serving:
         error.args = (f"{address} is unavailable: {error}",)
+    else:
+        error.args = (f"{address} is not serving: its store is down, or it is stopping",)
 
 
 def _read_token(options: _ConnectionOptions) -> str:

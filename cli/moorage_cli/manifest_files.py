@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from moorage_kube.api.kinds import KINDS
-
 from moorage import InvalidArgument
 from moorage._batches import split_into_batches
 from moorage._manifests import ManifestText
 from moorage.v1.common_pb2 import ObjectRef
+from moorage_kube.api.kinds import KINDS
 
 
 def parse_file(file: ManifestText, fix: str = "") -> list[dict[str, Any]]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import click
-from moorage_kube.api.kinds import KINDS
 
 from moorage_cli.options import ParsedType
+from moorage_kube.api.kinds import KINDS
 
 KIND_NAMES = ", ".join(sorted(KINDS))
 """The kinds that Moorage stores, for help texts and errors."""

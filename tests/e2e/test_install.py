@@ -98,7 +98,8 @@ import moorage
 with moorage.Client(sys.argv[1]) as client:
     client.apply(Path("examples/cluster.yaml"))
     with client.lease(Path("examples/pods.yaml")) as held:
-        print(*(claim.allocation["devices"]["results"][0]["device"] for each in held.decisions for claim in each.claims))
+        for decision in held.decisions:
+            print(*(claim.allocation["devices"]["results"][0]["device"] for claim in decision.claims))
 
 async def watch_until_closed():
     client = moorage.AsyncClient(sys.argv[1])

@@ -12,6 +12,11 @@ from typing import IO, Any
 
 import click
 import msgspec
+
+from moorage_cli.exits import Exit
+from moorage_cli.options import NAME, Decorator, combine_options, output_option
+from moorage_cli.output.screen import BAD, BOLD, GOOD, WARNING, Screen, print_json
+from moorage_cli.output.text import escape_unprintable
 from moorage_server.admin import (
     InvalidInput,
     NotFound,
@@ -27,11 +32,6 @@ from moorage_server.admin import (
 )
 from moorage_store import BadStoreUrl, Store, StoreError, StoreOptions, Unavailable, UnknownFormat, open_store
 from moorage_store.urls import MEMORY, SqliteUrl, parse_url
-
-from moorage_cli.exits import Exit
-from moorage_cli.options import NAME, Decorator, combine_options, output_option
-from moorage_cli.output.screen import BAD, BOLD, GOOD, WARNING, Screen, print_json
-from moorage_cli.output.text import escape_unprintable
 
 _FAULTS_FOUND = 1
 # The first match counts, so the base class StoreError comes last.

@@ -13,15 +13,15 @@ import threading
 from pathlib import Path
 
 import click
-from moorage_kube.api.client import Kubernetes
-from moorage_kube.mirror.mirror import Mirror
-from moorage_kube.scheduler.scheduler import Scheduler
 
 from moorage import Client
 from moorage_cli.commands.reserve import policy_option
 from moorage_cli.connection import kubernetes_options, with_client
 from moorage_cli.options import DURATION, ParsedType
 from moorage_cli.output.text import escape_unprintable
+from moorage_kube.api.client import Kubernetes
+from moorage_kube.mirror.mirror import Mirror
+from moorage_kube.scheduler.scheduler import Scheduler
 
 _MIN_SILENCE_SECONDS, _MAX_SILENCE_SECONDS = 3, 3600
 _SCHEDULER_NAME = ParsedType(

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import click
-from moorage_server.worker.options import CannotStart, WorkerOptions, read_file
-from moorage_store import StoreOptions, redact
 
 from moorage_cli.exits import Exit
 from moorage_cli.options import DURATION, Decorator
 from moorage_cli.output.text import escape_unprintable
+from moorage_server.worker.options import CannotStart, WorkerOptions, read_file
+from moorage_store import StoreOptions, redact
 
 _WORKER_DEFAULTS, _STORE_DEFAULTS = WorkerOptions(), StoreOptions()
 _FILE = click.Path(dir_okay=False, path_type=Path)

@@ -102,6 +102,7 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
         cursor = WatchCursor(after, functools.partial(self._attempts, timeout=math.inf))
         while self._channels:
             stream, failure = cursor.open(), None
+            self._watches.add(stream)
             try:
                 async for part in stream:
                     if commit := cursor.add_part(part):
@@ -112,6 +113,7 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
                 if _is_cancelling():
                     raise
             finally:
+                self._watches.discard(stream)
                 stream.cancel()
             if self._channels:
                 await asyncio.sleep(cursor.retry_delay(failure))
@@ -131,7 +133,11 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
             session._close()
 
     async def close(self) -> None:
-        for channel in self._mark_closed():
+        channels = self._mark_closed()
+        # Older releases of grpcio do not cancel a stream that nothing is reading when its channel closes.
+        for stream in self._watches:
+            stream.cancel()
+        for channel in channels:
             await channel.close(None)
 
     async def __aenter__(self) -> Self:

@@ -14,6 +14,7 @@ import random
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
@@ -50,6 +51,8 @@ _CHANNEL_OPTIONS: ChannelOptions = [
     ("grpc.min_reconnect_backoff_ms", 5_000),
     ("grpc.dns_min_time_between_resolutions_ms", 2_000),
 ]
+_SERVING = b"\x08\x01"
+"""An encoded HealthCheckResponse with the status SERVING, which saves a dependency on its generated class."""
 _HOST_AND_PORT = re.compile(r"(?:dns:///)?(?P<host>[\w.-]+|\[[\w:.%]+\]):(?P<port>\d{1,5})", re.ASCII)
 _OTHER_TARGET = re.compile(r"(?:unix|unix-abstract):.+|dns://[^/]+/.+")
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|\[::1\]")
@@ -97,6 +100,8 @@ class BaseClient(ABC, Generic[ChannelT]):
         self._channels: list[ChannelT] = [
             self._open(target, credentials, _channel_options(target, tls)) for target in targets
         ]
+        self._watches: set[Any] = set()
+        """The streams of the asyncio client's open watches."""
         self._call_counter = itertools.count(random.randrange(len(targets)))
 
     @abstractmethod
@@ -132,6 +137,23 @@ class BaseClient(ABC, Generic[ChannelT]):
         channels = self._channels.copy()
         self._channels.clear()
         return channels
+
+
+def check_health(address: str, tls: Tls | None) -> bool | None:
+    """Whether any of the servers says that it is serving. None if none of them can be reached.
+
+    An ordinary call fails with UNAVAILABLE in both cases, because its channel avoids servers that are not serving.
+    """
+    answers = []
+    for target in _parse_addresses(address):
+        options = [option for option in _channel_options(target, tls) if option[0] != "grpc.service_config"]
+        if tls is None:
+            channel = grpc.insecure_channel(target, options)
+        else:
+            channel = grpc.secure_channel(target, _credentials(tls), options)
+        with channel, suppress(grpc.RpcError):
+            answers.append(channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=2))
+    return _SERVING in answers if answers else None
 
 
 def _parse_addresses(address: str | Sequence[str]) -> list[str]:

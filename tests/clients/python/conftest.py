@@ -7,11 +7,11 @@ import uuid
 from contextlib import ExitStack
 
 import pytest
-from tests.support.objects import a_node
-from tests.support.workers import running_worker
 
 import moorage
 from tests.clients.python.proxy import FaultyProxy
+from tests.support.objects import a_node
+from tests.support.workers import running_worker
 
 
 class BlockingAdapter:

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import grpc
 import pytest
-from tests.support.objects import DRIVER, a_claim, a_class, a_node, a_pod, a_slice, gpus
 
 import moorage
 from moorage.v1 import cluster_pb2, placement_pb2
 from moorage.v1.common_pb2 import ObjectRef
 from moorage.v1.decision_pb2 import OUTCOME_PLACED, OUTCOME_UNSCHEDULABLE, ChosenDevice, DeviceChoice
 from moorage.v1.hold_pb2 import HOLD_PHASE_CONFIRMED
+from tests.support.objects import DRIVER, a_claim, a_class, a_node, a_pod, a_slice, gpus
 
 
 def names(client, kind):

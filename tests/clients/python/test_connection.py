@@ -3,16 +3,16 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import grpc
 import pytest
-from tests.support.certificates import Certificates
-from tests.support.objects import a_node, a_pod
-from tests.support.processes import free_port, wait_until
-from tests.support.workers import running_worker
 
 import moorage
 from moorage._call_state import WatchCursor
 from moorage.v1.cluster_pb2 import Event, WatchResponse
 from moorage.v1.common_pb2 import ObjectRef, Position
 from tests.clients.python.proxy import FaultyProxy
+from tests.support.certificates import Certificates
+from tests.support.objects import a_node, a_pod
+from tests.support.processes import free_port, wait_until
+from tests.support.workers import running_worker
 
 Code = grpc.StatusCode
 

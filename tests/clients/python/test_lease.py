@@ -1,11 +1,10 @@
 import math
-import time
 
 import pytest
-from tests.support.objects import a_pod
-from tests.support.processes import wait_until
 
 import moorage
+from tests.support.objects import a_pod
+from tests.support.processes import wait_until
 
 
 def held_pods(direct):
@@ -69,12 +68,17 @@ def test_it_is_renewed_in_the_background_until_it_is_lost(client, direct):
         assert (type(lease.lost), lease.remaining) == (moorage.FailedPrecondition, 0)
 
 
-def test_without_renewals_it_counts_as_expired_before_the_store_would_expire_it(client, proxy):
+def test_without_renewals_it_counts_as_expired_before_the_store_would_expire_it(client, proxy, monkeypatch):
+    # The client's clock stands still until the test moves it, so the machine's speed cannot decide the result.
+    now = [1000.0]
+    monkeypatch.setattr("moorage._lease._now", lambda: now[0])
     proxy.refuse("Renew", times=999)
-    with client.lease(a_pod("a"), ttl=0.5) as lease:
-        assert time.time() + lease.remaining < lease.response.expire_time.ToNanoseconds() / 1e9 or not lease.stands
-        wait_until(lambda: not lease.stands, seconds=10)
-        assert lease.lost is None
+    with client.lease(a_pod("a"), ttl=100) as lease:
+        assert (lease.stands, lease.remaining) == (True, pytest.approx(95))
+        now[0] += 94
+        assert (lease.stands, lease.remaining) == (True, pytest.approx(1))
+        now[0] += 2
+        assert (lease.stands, lease.remaining, lease.lost) == (False, 0, None)
 
 
 def test_a_replayed_reservation_is_renewed_before_its_time_is_trusted(client, direct):

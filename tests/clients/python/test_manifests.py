@@ -6,13 +6,13 @@ from types import MappingProxyType
 
 import pytest
 import yaml
-from moorage_server.manifests import parse_text
-from tests.support.objects import a_node, a_pod, manifest
 
 import moorage
 from moorage import _batches
 from moorage._manifests import ManifestText
 from moorage.v1.common_pb2 import Manifest
+from moorage_server.manifests import parse_text
+from tests.support.objects import a_node, a_pod, manifest
 
 NODE = a_node("new", annotations={"note": "grüß 😀"})
 TEXT = yaml.safe_dump(NODE, allow_unicode=True)
