@@ -43,7 +43,7 @@ def test_a_pod_that_no_template_takes_is_explained_and_exits_with_one():
 BAD = {
     "no template": ([], None, "Give at least one template"),
     "a price": (["--copy", "gpu-a1=cheap"], None, "write NODE or NODE=PRICE"),
-    "not a mapping": (["-t", "-"], "- gpu-a1", "standard input: template 1: a str is not a template"),
+    "not a mapping": (["-t", "-"], "- gpu-a1", "standard input: document 1 is a bare str, not an object"),
     "a Node in place of a template": (["-t", "-"], "kind: Node", "put a Node and its slices under `manifests`"),
     "a gang without pods": (["--gang", *TEMPLATES], None, "give the pods"),
 }
