@@ -14,7 +14,7 @@ SELECTORS = {
 }
 LINK = "example.com/link"
 TAINT = {"key": "broken", "effect": "NoSchedule"}
-# Each with what it makes of a request for nothing in particular, and for 1, 2 and 3. None: it forbids that.
+# Request policies, each with what is consumed when no amount is requested, and when 1, 2 and 3 are. None: forbidden.
 POLICIES = [
     ({"default": "1"}, (1, 1, 2, 3)),
     ({"default": "2", "validValues": ["2"]}, (2, 2, 2, None)),
@@ -24,8 +24,8 @@ POLICIES = [
 ]
 
 
-class Error(Exception):
-    pass
+class AllocatorError(Exception):
+    """Kubernetes' allocator would report an error."""
 
 
 def classes():
@@ -66,9 +66,12 @@ def random_device(rng, name, counted):
 
 
 def random_pool(rng, driver, pool):
-    """Its slices, whose names depend only on the pool's."""
+    """The slices of a random pool. Their names depend only on the pool's, so a second call replaces them."""
     counted, parts, reach = rng.random() < 0.5, rng.randint(1, 2), random_reach(rng)
-    shape = {"pool": pool, "driver": driver, "slices": parts + counted + (rng.random() < 0.05)}
+    slice_count = parts + 1 if counted else parts
+    if rng.random() < 0.05:
+        slice_count += 1  # The pool is incomplete.
+    shape = {"pool": pool, "driver": driver, "slices": slice_count}
     slices = []
     for part in range(parts):
         devices = [random_device(rng, f"d{part}{index}", counted) for index in range(rng.randint(1, 3))]
@@ -111,7 +114,7 @@ def random_claim(rng, name):
             fields["tolerations"] = [{"key": "broken", "operator": "Exists"}]
         if admin:
             fields["adminAccess"] = True
-        selectors = rng.choices(list(SELECTORS), [4, 4, 1], k=rng.random() < 0.4)
+        selectors = rng.choices(list(SELECTORS), [4, 4, 1], k=1 if rng.random() < 0.4 else 0)
         return a_request("r", rng.choices([1, 2, 3, None], [12, 4, 1, 1])[0], *selectors, **fields)["exactly"]
 
     requests = [
@@ -121,11 +124,11 @@ def random_claim(rng, name):
         for index in range(rng.choice([1, 1, 2]))
     ]
     constraint = {rng.choice(["matchAttribute", "distinctAttribute"]): LINK, "requests": rng.choice([[], ["r0"]])}
-    return a_claim(name, *requests, constraints=[constraint] * (rng.random() < 0.35))
+    return a_claim(name, *requests, constraints=[constraint] if rng.random() < 0.35 else [])
 
 
 class BruteForce:
-    """Tries every combination in Kubernetes' order, and judges each partial choice from scratch."""
+    """Tries every combination in Kubernetes' order, and checks each partial choice from scratch."""
 
     def __init__(self, objects, node, held):
         """`held` lists the AllocationResults that other claims have."""
@@ -143,7 +146,8 @@ class BruteForce:
                     self.totals |= {(pool, name): int(each["value"]) for name, each in counters["counters"].items()}
                 for device in spec["devices"]:
                     self.devices[*pool, device["name"]] = device
-                    here += [(*pool, device["name"])] * (self._reaches(spec) or self._reaches(device))
+                    if self._reaches(spec) or self._reaches(device):
+                        here.append((*pool, device["name"]))
             if len(specs) != specs[0]["pool"]["resourceSliceCount"]:
                 self.incomplete |= bool(here) or any(map(self._reaches, specs))
             else:
@@ -151,30 +155,37 @@ class BruteForce:
         self.order = [key for _, _, here in sorted(reached) for key in here]
 
     def allocate(self, claims):
-        """[(request, driver, pool, device)], or None. Raises Error."""
-        self.requests, self.everything = [], {}
+        """[(request, driver, pool, device)], or None. Raises AllocatorError."""
+        self.requests, self.all_mode_devices = [], {}
         for number, claim in enumerate(claims):
             for request in claim["spec"]["devices"]["requests"]:
-                ways = [(f"{request['name']}/{way['name']}", way) for way in request.get("firstAvailable", [])]
-                ways = ways or [(request["name"], request["exactly"])]
-                self.requests.append([(number, name, way) for name, way in ways])
+                subrequests = [
+                    (f"{request['name']}/{subrequest['name']}", subrequest)
+                    for subrequest in request.get("firstAvailable", [])
+                ]
+                subrequests = subrequests or [(request["name"], request["exactly"])]
+                self.requests.append([(number, name, subrequest) for name, subrequest in subrequests])
         self.constraints = [claim["spec"]["devices"]["constraints"] for claim in claims]
-        for number, name, way in (each for ways in self.requests for each in ways if "count" not in each[2]):
+        for number, name, subrequest in (
+            each for subrequests in self.requests for each in subrequests if "count" not in each[2]
+        ):
             if self.incomplete:
-                raise Error
-            members = [key for key in self.order if self._selects(way, key) and self._roomy(way, key, [])]
-            self.everything[number, name] = members
+                raise AllocatorError
+            members = [
+                key for key in self.order if self._selects(subrequest, key) and self._has_capacity(subrequest, key, [])
+            ]
+            self.all_mode_devices[number, name] = members
         picks = self._request(0, [])
         return picks and [(name, *key) for _, name, _, key in picks]
 
     def _request(self, index, picks):
         if index == len(self.requests):
             return picks
-        for number, name, way in self.requests[index]:
-            if "count" in way:
-                found = self._extend(index, (number, name, way), way["count"], 0, picks)
+        for number, name, subrequest in self.requests[index]:
+            if "count" in subrequest:
+                found = self._extend(index, (number, name, subrequest), subrequest["count"], 0, picks)
             else:
-                more = [(number, name, way, key) for key in self.everything[number, name]]
+                more = [(number, name, subrequest, key) for key in self.all_mode_devices[number, name]]
                 allowed = all(self._allows([*picks, *more[:at]], pick) for at, pick in enumerate(more))
                 found = self._request(index + 1, picks + more) if more and allowed else None
             if found:
@@ -198,14 +209,14 @@ class BruteForce:
         metadata = self.node["metadata"]
         return "allNodes" in spec or spec.get("nodeName") == metadata["name"] or metadata["labels"][ZONE] in zones
 
-    def _selects(self, way, key):
-        if way["deviceClassName"] == "gpu" and key[0] != DRIVER:
+    def _selects(self, subrequest, key):
+        if subrequest["deviceClassName"] == "gpu" and key[0] != DRIVER:
             return False
         known = self.devices[key]["attributes"] if key[0] == DRIVER else {}
         try:
-            return all(SELECTORS[each["cel"]["expression"]](known) for each in way.get("selectors", []))
+            return all(SELECTORS[each["cel"]["expression"]](known) for each in subrequest.get("selectors", []))
         except KeyError:
-            raise Error from None
+            raise AllocatorError from None
 
     def _holds(self, key):
         return [each for each in self.held if (each["driver"], each["pool"], each["device"]) == key]
@@ -214,43 +225,43 @@ class BruteForce:
         return "allowMultipleAllocations" in self.devices[key]
 
     def _in_use(self, picks, pick):
-        number, _, way, key = pick
+        number, _, subrequest, key = pick
         if self._shareable(key):
             return False
         choosers = [each[0] for each in picks if each[3] == key]
-        return number in choosers if "adminAccess" in way else bool(choosers or self._holds(key))
+        return number in choosers if "adminAccess" in subrequest else bool(choosers or self._holds(key))
 
-    def _roomy(self, way, key, picks):
+    def _has_capacity(self, subrequest, key, picks):
         if "capacity" not in self.devices[key]:
-            return "capacity" not in way
+            return "capacity" not in subrequest
         share = self.devices[key]["capacity"]["share"]
         total = int(share["value"])
         takes = next((takes for policy, takes in POLICIES if policy == share.get("requestPolicy")), (total, 1, 2, 3))
-        ways = [way] + [each[2] for each in picks if each[3] == key and self._shareable(key)]
-        used = [takes[int(each["capacity"]["requests"]["share"]) if "capacity" in each else 0] for each in ways]
+        subrequests = [subrequest] + [each[2] for each in picks if each[3] == key and self._shareable(key)]
+        used = [takes[int(each["capacity"]["requests"]["share"]) if "capacity" in each else 0] for each in subrequests]
         used += [int(each.get("consumedCapacity", {"share": 0})["share"]) for each in self._holds(key)]
         return None not in used and sum(used) <= total
 
     def _allows(self, picks, pick):
-        _, _, way, key = pick
+        _, _, subrequest, key = pick
         named = dict(zip(("driver", "pool", "device"), key, strict=True))
         tainted = "taints" in self.devices[key] or any(rule.items() <= named.items() for rule in self.rules)
         return (
             not self._in_use(picks, pick)
-            and (not tainted or "tolerations" in way)
-            and self._roomy(way, key, picks)
+            and (not tainted or "tolerations" in subrequest)
+            and self._has_capacity(subrequest, key, picks)
             and self._counters_hold([*picks, pick])
             and self._constraints_hold([*picks, pick])
         )
 
     def _counters_hold(self, picks):
         keys = [*{(each["driver"], each["pool"], each["device"]) for each in self.held}, *[each[3] for each in picks]]
-        drawn = Counter()
+        consumed_total = Counter()
         for key, times in Counter(keys).items():
             for consumed in self.devices[key].get("consumesCounters", []):
                 for name, amount in consumed["counters"].items():
-                    drawn[key[:2], name] += int(amount["value"]) * (1 if self._shareable(key) else times)
-        return all(amount <= self.totals[counter] for counter, amount in drawn.items())
+                    consumed_total[key[:2], name] += int(amount["value"]) * (1 if self._shareable(key) else times)
+        return all(amount <= self.totals[counter] for counter, amount in consumed_total.items())
 
     def _constraints_hold(self, picks):
         for number, constraints in enumerate(self.constraints):

@@ -1,4 +1,8 @@
-"""The conflict keys that keep two commits from allocating one device, or one claim, twice."""
+"""The conflict keys that keep two commits from allocating one device, or one claim, twice.
+
+A commit lists the keys that it relied on and the keys that it writes. The store rejects it if another commit has
+written one of them in the meantime, and the worker then decides again. Devices have one key for each pool.
+"""
 
 from __future__ import annotations
 
@@ -15,4 +19,5 @@ def pool_key(driver: str, pool: str) -> str:
 
 
 def pool_keys(allocation: Allocation) -> list[str]:
+    """The key of each pool that the allocation has a device from."""
     return [pool_key(result.driver, result.pool) for result in allocation.results]

@@ -1,4 +1,8 @@
-"""Who owns and who uses a ResourceClaim. Functions that change a claim return a new one."""
+"""Reads and edits who owns a ResourceClaim and who uses it, as Kubernetes' resource claim controller does.
+
+In this module a reservation is an entry of the claim's status.reservedFor. Eviction and the planners use these
+functions to simulate pods that come and go. Claims are immutable, so a function that changes one returns a new one.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 
 MOST_CONSUMERS = 256
+"""Kubernetes' limit on the length of status.reservedFor."""
 
 
 def owner(claim: ResourceClaim) -> OwnerRef | None:
@@ -29,7 +34,7 @@ def in_use(claim: ResourceClaim) -> bool:
 
 
 def reserved_for(claim: ResourceClaim, pod: Pod) -> bool:
-    return any(_reserves(consumer, claim, pod) for consumer in claim.reserved_for)
+    return any(_is_entry_for(consumer, claim, pod) for consumer in claim.reserved_for)
 
 
 def fully_reserved(claim: ResourceClaim) -> bool:
@@ -37,17 +42,19 @@ def fully_reserved(claim: ResourceClaim) -> bool:
 
 
 def available_on(claim: ResourceClaim, node: Node) -> bool:
+    """Whether the claim is allocated, and the node can reach its devices."""
     allocation = claim.allocation
     return allocation is not None and (allocation.node_selector is None or selects(allocation.node_selector, node))
 
 
 def add_reservation(claim: ResourceClaim, pod: Pod) -> ResourceClaim:
-    """Raises InvalidInput where the API server would refuse the result."""
+    """Add the pod to status.reservedFor. Raises InvalidInput where the API server would reject the result."""
     if reserved_for(claim, pod):
         return claim
-    if obstacle := _obstacle(claim, pod):
-        problem = f"cannot be reserved for pod {pod.meta.key}: {obstacle[0]}"
-        raise InvalidInput("status.reservedFor", problem, obstacle[1], f"ResourceClaim {claim.meta.key}")
+    if refusal := _why_not_reservable(claim, pod):
+        reason, fix = refusal
+        problem = f"cannot be reserved for pod {pod.meta.key}: {reason}"
+        raise InvalidInput("status.reservedFor", problem, fix, f"ResourceClaim {claim.meta.key}")
     document = claim.document()
     status = document["status"]
     status["reservedFor"] = [*(status.get("reservedFor") or ()), reservation(pod.meta.name, pod.meta.uid)]
@@ -55,8 +62,8 @@ def add_reservation(claim: ResourceClaim, pod: Pod) -> ResourceClaim:
 
 
 def clear_reservation(claim: ResourceClaim, pod: Pod) -> ResourceClaim:
-    """Keeps the allocation. See `release`."""
-    kept = [index for index, consumer in enumerate(claim.reserved_for) if not _reserves(consumer, claim, pod)]
+    """Remove the pod from status.reservedFor. Unlike `release`, this always keeps the allocation."""
+    kept = [index for index, consumer in enumerate(claim.reserved_for) if not _is_entry_for(consumer, claim, pod)]
     if len(kept) == len(claim.reserved_for):
         return claim
     document = claim.document()
@@ -67,7 +74,7 @@ def clear_reservation(claim: ResourceClaim, pod: Pod) -> ResourceClaim:
 
 
 def deallocate(claim: ResourceClaim) -> ResourceClaim:
-    """Also drops the reservations and the devices' status, which Kubernetes allows only beside an allocation."""
+    """Remove the whole status, because Kubernetes allows reservations and device status only with an allocation."""
     if claim.allocation is None:
         return claim
     document = claim.document()
@@ -76,9 +83,11 @@ def deallocate(claim: ResourceClaim) -> ResourceClaim:
 
 
 def release(claim: ResourceClaim, pod: Pod) -> ResourceClaim:
-    """Clears the pod's reservation, and deallocates the claim if that was the last."""
+    """Remove the pod's reservation, and deallocate the claim if that was the last one."""
+    if not reserved_for(claim, pod):
+        return claim
     cleared = clear_reservation(claim, pod)
-    return claim if cleared is claim else cleared if in_use(cleared) else deallocate(cleared)
+    return cleared if in_use(cleared) else deallocate(cleared)
 
 
 def reservation(pod_name: str, pod_uid: str) -> Json:
@@ -86,7 +95,8 @@ def reservation(pod_name: str, pod_uid: str) -> Json:
     return {"resource": "pods", "name": pod_name, **({"uid": pod_uid} if pod_uid else {})}
 
 
-def _obstacle(claim: ResourceClaim, pod: Pod) -> tuple[str, str] | None:
+def _why_not_reservable(claim: ResourceClaim, pod: Pod) -> tuple[str, str] | None:
+    """The reason and the fix, or None if the claim can be reserved for the pod."""
     if claim.meta.namespace != pod.meta.namespace:
         return "the pod is in another namespace", "use a claim in the pod's own"
     if claim.allocation is None:
@@ -96,13 +106,13 @@ def _obstacle(claim: ResourceClaim, pod: Pod) -> tuple[str, str] | None:
     return None
 
 
-def _reserves(consumer: Consumer, claim: ResourceClaim, pod: Pod) -> bool:
+def _is_entry_for(consumer: Consumer, claim: ResourceClaim, pod: Pod) -> bool:
     is_a_pod = consumer.resource == "pods" and not consumer.api_group
     return is_a_pod and claim.meta.namespace == pod.meta.namespace and _is_pod(consumer, pod)
 
 
 def _is_pod(reference: OwnerRef | Consumer, pod: Pod) -> bool:
-    """The UID decides. Hand-written manifests often have none, and then the name does."""
+    """Compare by UID. Hand-written manifests often have no UID, and then the names are compared."""
     return reference.uid == pod.meta.uid if reference.uid and pod.meta.uid else reference.name == pod.meta.name
 
 

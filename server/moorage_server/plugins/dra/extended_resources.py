@@ -1,8 +1,14 @@
-"""Extended resources that a device class provides on nodes which do not offer them through a device plugin."""
+"""Supports extended resources that are backed by DRA, such as a request for nvidia.com/gpu in a container's resources.
+
+A DeviceClass provides the resource that it names in spec.extendedResourceName, and also
+deviceclass.resource.kubernetes.io/<class name>. On a node that does not offer the resource through a device plugin,
+kube-scheduler generates a ResourceClaim for it. This module builds the same claim.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
 from moorage_server.manifests import read_object
 from moorage_server.manifests.templates import owner_reference
@@ -15,29 +21,41 @@ from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.plugins.dra.index.claims import EXTENDED_ANNOTATION
 from moorage_server.state.cluster_state import ClusterState
 
-_IMPLICIT = "deviceclass.resource.kubernetes.io/"
+_IMPLICIT_PREFIX = "deviceclass.resource.kubernetes.io/"
+
+
+class _ContainerRequest(NamedTuple):
+    """One request of the generated claim."""
+
+    name: str
+    container: int
+    """The container's position in the pod, counting init containers first."""
+    resource: str
+    devices: int
 
 
 def backing_classes(pod: Pod, state: ClusterState) -> dict[str, str]:
-    """The name of the class behind each of the pod's extended resources that has one."""
+    """Maps each of the pod's extended resources that a DeviceClass provides to the name of that class."""
     if not state.settings.features.on(Feature.EXTENDED_RESOURCE):
         return {}
     classes = state.objects(DeviceClass)
     backing = {}
     for resource in sorted({name for _, requests in pod.extended for name, _ in requests}):
-        if resource.startswith(_IMPLICIT) and resource.removeprefix(_IMPLICIT) in classes:
-            backing[resource] = resource.removeprefix(_IMPLICIT)
-        elif rivals := sorted(name for name, each in classes.items() if each.extended_resource == resource):
-            # The newest class wins, then the first by name.
-            backing[resource] = max(rivals, key=lambda name: classes[name].meta.created)
+        if resource.startswith(_IMPLICIT_PREFIX) and resource.removeprefix(_IMPLICIT_PREFIX) in classes:
+            backing[resource] = resource.removeprefix(_IMPLICIT_PREFIX)
+        elif candidates := sorted(
+            name for name, device_class in classes.items() if device_class.extended_resource == resource
+        ):
+            # The newest class wins. Among classes of the same age, the first by name does.
+            backing[resource] = max(candidates, key=lambda name: classes[name].meta.created)
     return backing
 
 
 def extended_claim(pod: Pod, name: str, classes: Mapping[str, str]) -> ResourceClaim:
-    """The claim that kube-scheduler would make for these resources: a request for each container and resource."""
+    """The claim that kube-scheduler would generate, with one request for each container and resource."""
     requests = [
-        {"name": request, "exactly": {"deviceClassName": classes[resource], "count": count}}
-        for request, resource, count in _requests(pod, classes.keys())
+        {"name": request.name, "exactly": {"deviceClassName": classes[request.resource], "count": request.devices}}
+        for request in _requests(pod, classes.keys())
     ]
     metadata = {
         "name": name,
@@ -55,33 +73,41 @@ def extended_claim(pod: Pod, name: str, classes: Mapping[str, str]) -> ResourceC
 
 
 def request_mappings(pod: Pod, resources: Collection[str]) -> list[Json]:
-    """What a pod's status says of the claim that `extended_claim` makes."""
+    """The pod's status.extendedResourceClaimStatus.requestMappings for the claim from `extended_claim`."""
     spec: Json = pod.document()["spec"]
     names = [container.get("name") for container in (*(spec.get("initContainers") or ()), *spec["containers"])]
     return [
-        {"containerName": names[int(request.split("-")[1])], "resourceName": resource, "requestName": request}
-        for request, resource, _ in _requests(pod, resources)
+        {"containerName": names[request.container], "resourceName": request.resource, "requestName": request.name}
+        for request in _requests(pod, resources)
     ]
 
 
-def _requests(pod: Pod, resources: Collection[str]) -> Iterator[tuple[str, str, int]]:
-    """An init container that ends before the others start reuses their devices, and asks only for what it lacks."""
+def _requests(pod: Pod, resources: Collection[str]) -> Iterator[_ContainerRequest]:
+    """One request for each long-running container and resource, plus any extra devices that init containers need.
+
+    An init container that is not a sidecar ends before the main containers start, so it can reuse their devices. Only
+    the largest such container gets a request, and only for what the pod's total exceeds the other requests by.
+    """
     spec: Json = pod.document()["spec"]
-    starting = spec.get("initContainers") or []
-    order = {container.get("name"): index for index, container in enumerate([*starting, *spec["containers"]])}
-    brief = {container.get("name") for container in starting if container.get("restartPolicy") != "Always"}
-    lacking = {resource: amount for resource, amount in pod.requests if resource in resources}
-    largest: dict[str, tuple[int, str]] = {}
-    for container, requests in pod.extended:
-        for position, (resource, count) in enumerate(requests):
+    init_containers = spec.get("initContainers") or []
+    positions = {
+        container.get("name"): index for index, container in enumerate([*init_containers, *spec["containers"]])
+    }
+    short_lived = {container.get("name") for container in init_containers if container.get("restartPolicy") != "Always"}
+    remaining = {resource: amount for resource, amount in pod.requests if resource in resources}
+    init_requests: dict[str, list[_ContainerRequest]] = {}
+    for container, amounts in pod.extended:
+        position = positions.get(container, 0)
+        for number, (resource, count) in enumerate(amounts):
             if resource not in resources:
                 continue
-            request = f"container-{order.get(container, 0)}-request-{position}"
-            if container in brief:
-                largest[resource] = max(largest.get(resource, (0, "")), (count, request))
+            request = _ContainerRequest(f"container-{position}-request-{number}", position, resource, count)
+            if container in short_lived:
+                init_requests.setdefault(resource, []).append(request)
             else:
-                lacking[resource] -= count
-                yield request, resource, count
-    for resource, (_, request) in largest.items():
-        if lacking[resource] > 0:
-            yield request, resource, lacking[resource]
+                remaining[resource] -= count
+                yield request
+    for resource, requests in init_requests.items():
+        if remaining[resource] > 0:
+            largest = max(requests, key=lambda request: (request.devices, request.name))
+            yield largest._replace(devices=remaining[resource])

@@ -1,4 +1,8 @@
-"""Copies a node, with its devices and the pods on it, under a new name: what an autoscaler expects a new node to be."""
+"""Copies a node under a new name, together with its ResourceSlices, its pods and their claims.
+
+The scale-up planner uses the copy as its prediction of a new node of the same node group, as Cluster Autoscaler does
+with a template node. Every copied object gets a new name and UID, and references between them are updated.
+"""
 
 from __future__ import annotations
 
@@ -17,30 +21,33 @@ from moorage_server.plugins.dra.consumers import owned_by, reservation, reserved
 from moorage_server.plugins.dra.utilisation import PoolKey, newest_by_pool
 
 _HOSTNAME = "kubernetes.io/hostname"
-_LONGEST_NAME = 253
-_LONGEST_LABEL = 63
-_HISTORY = ("resourceVersion", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds")
-_MACHINE_IDENTITY = ("providerID", "podCIDR", "podCIDRs")
+_MAX_NAME_LENGTH = 253
+_MAX_LABEL_LENGTH = 63
+_LIFECYCLE_FIELDS = ("resourceVersion", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds")
+_MACHINE_FIELDS = ("providerID", "podCIDR", "podCIDRs")
 
 
 def copy_node(
     node: Node, slices: Iterable[ResourceSlice], pods: Sequence[Pod], claims: Iterable[ResourceClaim], new_name: str
 ) -> list[KubeObject]:
-    """The new Node, then its slices, claims and pods. The same arguments always give the same objects.
+    """Returns the new Node, followed by its slices, claims and pods. The same arguments always give the same objects.
 
-    Every pod is copied, and bound to the new node. Of the slices, those local to the node are copied. Of the claims,
-    those that a pod owns, or uses and that hold the node's own devices. Pods go on sharing any other claim.
-    Raises InvalidInput for a bad name, or if a claim to be copied holds a device that is not the node's own.
+    Every pod is copied, and bound to the new node. A slice is copied if it is local to the node. A claim is copied if
+    one of the pods owns it, or if one of them uses it and it holds a device of this node. The copied pods share any
+    other claim with the originals.
+
+    Raises InvalidInput for an invalid name, or if a claim that must be copied holds a device that is not local to the
+    node.
     """
     pools = _local_pools(node, slices)
-    copier = _Copier(node, new_name, set(pools))
+    copier = _NodeCopier(node, new_name, set(pools))
     objects = [copier.node()]
-    objects += [copier.slice(each, len(pool)) for pool in pools.values() for each in pool]
-    users = {pod.meta.key: _claim_keys(pod) for pod in pods}
+    objects += [copier.slice(resource_slice, len(pool)) for pool in pools.values() for resource_slice in pool]
+    claims_by_pod = {pod.meta.key: _claim_keys(pod) for pod in pods}
     copied = set()
     for claim in claims:
         owner = next((pod for pod in pods if owned_by(claim, pod)), None)
-        consumers = [pod for pod in pods if pod is owner or claim.meta.key in users[pod.meta.key]]
+        consumers = [pod for pod in pods if pod is owner or claim.meta.key in claims_by_pod[pod.meta.key]]
         if owner or (consumers and copier.holds_local_device(claim)):
             objects.append(copier.claim(claim, owner, consumers))
             copied.add(claim.meta.key)
@@ -48,15 +55,16 @@ def copy_node(
 
 
 def _local_pools(node: Node, slices: Iterable[ResourceSlice]) -> dict[PoolKey, list[ResourceSlice]]:
-    """Each pool's slices on this node, with the counter sets that their devices may draw on."""
+    """Each pool's slices on this node, including slices that only define the pool's shared counters."""
     pools = {}
     for key, pool in newest_by_pool(slices).items():
-        homes = [each.reach.node if each.reach else "" for each in pool]
-        if node.meta.name in homes:
+        node_names = [resource_slice.reach.node if resource_slice.reach else "" for resource_slice in pool]
+        if node.meta.name in node_names:
             pools[key] = [
-                each
-                for each, home in zip(pool, homes, strict=True)
-                if home == node.meta.name or (each.counter_sets and not each.devices and not home)
+                resource_slice
+                for resource_slice, node_name in zip(pool, node_names, strict=True)
+                if node_name == node.meta.name
+                or (resource_slice.counter_sets and not resource_slice.devices and not node_name)
             ]
     return pools
 
@@ -66,16 +74,20 @@ def _claim_keys(pod: Pod) -> set[str]:
     return {object_key(pod.meta.namespace, name) for name in names if name}
 
 
-class _Copier:
+class _NodeCopier:
+    """Makes the copy of each kind of object. `pools` has the pools that are local to the original node."""
+
     def __init__(self, node: Node, new_name: str, pools: set[PoolKey]) -> None:
         self._node, self._new_name, self._pools = node, new_name, pools
-        self._hostname = new_name if len(new_name) <= _LONGEST_LABEL else self._marked(new_name, "", _LONGEST_LABEL)
+        self._hostname = (
+            new_name if len(new_name) <= _MAX_LABEL_LENGTH else self._with_hash_suffix(new_name, "", _MAX_LABEL_LENGTH)
+        )
 
     def node(self) -> KubeObject:
         document = self._document(self._node, self._new_name)
         metadata = document["metadata"]
         metadata["labels"] = {**self._node.meta.labels, _HOSTNAME: self._hostname}
-        for field in _MACHINE_IDENTITY:
+        for field in _MACHINE_FIELDS:
             (document.get("spec") or {}).pop(field, None)
         return _read(document)
 
@@ -118,7 +130,7 @@ class _Copier:
         if _HOSTNAME in (spec.get("nodeSelector") or ()):
             spec["nodeSelector"][_HOSTNAME] = self._hostname
         if original.choice.required:
-            self._repoint(spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"])
+            self._select_new_node(spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"])
         references = (
             *(spec.get("resourceClaims") or ()),
             *(status.get("resourceClaimStatuses") or ()),
@@ -132,6 +144,7 @@ class _Copier:
         return _read(document)
 
     def _move_allocation(self, claim: ResourceClaim, status: Json) -> None:
+        """Edit a copied claim's status so that it names the new node and its pools."""
         allocation = status["allocation"]
         results = (allocation.get("devices") or {}).get("results") or ()
         taken = [result for result in results if not result.get("adminAccess")]
@@ -151,33 +164,39 @@ class _Copier:
             on_node = {"key": "metadata.name", "operator": "In", "values": [self._new_name]}
             allocation["nodeSelector"] = {"nodeSelectorTerms": [{"matchFields": [on_node]}]}
         elif allocation.get("nodeSelector"):
-            self._repoint(allocation["nodeSelector"])
+            self._select_new_node(allocation["nodeSelector"])
 
-    def _repoint(self, selector: Json) -> None:
-        """Makes a selector that asks for the old node by name, as a DaemonSet's pods do, ask for the new one."""
+    def _select_new_node(self, selector: Json) -> None:
+        """If a node selector names the original node, as that of a DaemonSet's pod does, make it name the new one."""
         renames = {
             ("metadata.name", self._node.meta.name): self._new_name,
             (_HOSTNAME, self._node.meta.labels.get(_HOSTNAME)): self._hostname,
         }
         for term in selector.get("nodeSelectorTerms") or ():
-            for part in (*(term.get("matchFields") or ()), *(term.get("matchExpressions") or ())):
-                if part["operator"] == "In":
-                    part["values"] = [renames.get((part["key"], value), value) for value in part["values"]]
+            for requirement in (*(term.get("matchFields") or ()), *(term.get("matchExpressions") or ())):
+                if requirement["operator"] == "In":
+                    requirement["values"] = [
+                        renames.get((requirement["key"], value), value) for value in requirement["values"]
+                    ]
 
     def _document(self, original: KubeObject, name: str) -> Json:
+        """The object's manifest, with a new name and UID."""
         document = original.document()
         document["metadata"].update(name=name, uid=self._uid(original))
-        for field in _HISTORY:
+        for field in _LIFECYCLE_FIELDS:
             document["metadata"].pop(field, None)
         return document
 
     def _name(self, old: str) -> str:
-        return self._marked(f"{old}-{self._new_name}", old, _LONGEST_NAME)
+        return self._with_hash_suffix(f"{old}-{self._new_name}", old, _MAX_NAME_LENGTH)
 
-    def _marked(self, name: str, old: str, longest: int) -> str:
-        """A digest keeps names apart that are cut short, or that join up alike, as a-b on c and a on b-c do."""
-        mark = self._digest(old).hex()[:10]
-        return f"{name[: longest - len(mark) - 1].rstrip('-./')}-{mark}"
+    def _with_hash_suffix(self, name: str, old: str, max_length: int) -> str:
+        """Shorten a name to fit, and add a hash that keeps it unique.
+
+        Without the hash, two names could collide after shortening, or after joining: pod a-b on node c, and a on b-c.
+        """
+        suffix = self._digest(old).hex()[:10]
+        return f"{name[: max_length - len(suffix) - 1].rstrip('-./')}-{suffix}"
 
     def _uid(self, original: KubeObject) -> str:
         return str(UUID(bytes=self._digest(f"{original.kind} {original.meta.key} {original.meta.uid}"), version=4))

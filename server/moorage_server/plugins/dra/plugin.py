@@ -1,4 +1,10 @@
-"""Resource claims: those that are allocated must be available on the node, and the rest are allocated there."""
+"""The DynamicResources plugin, which places a pod's ResourceClaims as kube-scheduler's plugin of that name does.
+
+A claim that is already allocated limits the pod to the nodes that can reach its devices. A claim whose devices the
+caller preselected only needs checking. The remaining claims form a demand, for which the device index searches each
+node. A row is a node's position in the NumPy arrays, and an equivalence class is a set of rows on which that search has
+the same result.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +27,7 @@ from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.plugins.dra.hold_tracker import ClaimTracker
 from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.plugins.dra.index.devices import DeviceIndex, Found
-from moorage_server.plugins.dra.pod_claims import WantedClaim, wanted_claims, wanted_for_extended
+from moorage_server.plugins.dra.pod_claims import WantedClaim, resolve_extended_claim, wanted_claims
 from moorage_server.plugins.dra.selector_validation import validate_selectors
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
@@ -32,82 +38,100 @@ from moorage_server.state.node_table import NodeState
 from moorage_server.state.records import Hold
 from moorage_server.state.transaction import Transaction
 
-_ALTERNATIVES = 8
-_ALTERNATIVE_WEIGHT = 200
+_MAX_SUBREQUESTS = 8
+"""Kubernetes' limit on the length of a request's firstAvailable list."""
+_SUBREQUEST_SCORE_RANGE = 200
 
 
 @dataclass(slots=True)
 class Variant:
-    """What the pod needs on some of the nodes. Nodes differ in which extended resources they offer themselves."""
+    """The claims that a pod needs on one set of nodes.
+
+    Most pods have a single variant. A pod with extended resources can have several, because it needs a generated claim
+    only on the nodes that do not offer those resources through a device plugin.
+    """
 
     wanted: list[WantedClaim]
+    """All the claims, whether they are allocated or not."""
     by_claim: frozenset[str]
+    """The extended resources that a generated claim provides on these nodes."""
     rows: Mask | None
+    """The nodes to which the variant applies. None means all nodes."""
     chosen: list[tuple[WantedClaim, Allocation]]
-    """Unallocated claims whose devices are fixed, and only need checking."""
+    """The unallocated claims whose devices the caller chose."""
     open: list[WantedClaim]
+    """The other unallocated claims, for which devices must be found."""
     demand: DeviceDemand | None
+    """The demand for those other claims. None if there are none."""
     preferred: Callable[[int], tuple[int, ...]] | None = None
-    """The devices to try first on a row, if the policy has chosen any while scoring it."""
+    """Gives the devices to try first on a row. The packing plugin sets it when it scores nodes."""
 
 
-def _variant(
+def _build_variant(
     pod: Pod,
-    wanted: list[WantedClaim],
+    claims: list[WantedClaim],
     context: Context,
     by_claim: frozenset[str] = frozenset(),
     rows: Mask | None = None,
 ) -> Variant:
-    chosen, unallocated = [], []
-    for claim in {claim.key: claim for claim in wanted}.values():
+    preselected, unallocated = [], []
+    # Two entries of a pod can name the same claim.
+    for claim in {claim.key: claim for claim in claims}.values():
         results = context.chosen.get((pod.meta.key, claim.entry)) if context.chosen else None
         if claim.allocation is not None:
-            _check_choice_is_allocated(claim, results)
+            _check_choice_matches_allocation(claim, results)
         elif results is not None:
-            chosen.append((claim, Allocation(results, None, b"")))
+            preselected.append((claim, Allocation(results, None, b"")))
         elif claim.claim.allocation is not None and not claim.observed:
-            # Nothing was observed, so an allocation that came with the demand is only the caller's choice.
-            chosen.append((claim, claim.claim.allocation))
+            # The claim came with the request and is not in the cluster, so its allocation is only the caller's choice.
+            preselected.append((claim, claim.claim.allocation))
         else:
             unallocated.append(claim)
-    return Variant(wanted, by_claim, rows, chosen, unallocated, _demand(unallocated, context) if unallocated else None)
+    demand = _build_demand(unallocated, context) if unallocated else None
+    return Variant(claims, by_claim, rows, preselected, unallocated, demand)
 
 
-def _demand(claims: list[WantedClaim], context: Context) -> DeviceDemand:
-    book = context.state.index(DeviceIndex)
+def _build_demand(claims: list[WantedClaim], context: Context) -> DeviceDemand:
+    devices = context.state.index(DeviceIndex)
     try:
-        demand = book.demand(tuple([claim.claim.spec for claim in claims]))
+        demand = devices.demand(tuple([claim.claim.spec for claim in claims]))
     except CannotEvaluate as error:
-        raise _about(claims, error) from None
-    book.prepare(demand, context.budget)
+        raise _with_claim_names(claims, error) from None
+    devices.prepare(demand, context.budget)
     return demand
 
 
-def _about(claims: list[WantedClaim], error: CannotEvaluate) -> CannotEvaluate:
+def _with_claim_names(claims: list[WantedClaim], error: CannotEvaluate) -> CannotEvaluate:
     return CannotEvaluate(f"ResourceClaim {' or '.join(claim.key for claim in claims)}: {error}")
 
 
-def _check_choice_is_allocated(claim: WantedClaim, results: Sequence[DeviceResult] | None) -> None:
+def _check_choice_matches_allocation(claim: WantedClaim, results: Sequence[DeviceResult] | None) -> None:
+    """Raise Unschedulable if the caller chose devices for a claim that is already allocated other ones."""
+
     def devices(results: Sequence[DeviceResult]) -> list[str]:
         return sorted(f"{result.driver}/{result.pool}/{result.device}" for result in results)
 
     assert claim.allocation is not None
-    if results is not None and devices(results) != (has := devices(claim.allocation.results)):
-        phrase = f"ResourceClaim {claim.key} already has other devices than those chosen: {', '.join(has)}"
+    if results is not None and devices(results) != (allocated := devices(claim.allocation.results)):
+        phrase = f"ResourceClaim {claim.key} already has other devices than those chosen: {', '.join(allocated)}"
         raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, claim.key, phrase))
 
 
-def _by_lacking(resources: list[str], context: Context) -> dict[frozenset[str], Mask]:
+def _nodes_by_missing_resources(resources: list[str], context: Context) -> dict[frozenset[str], Mask]:
+    """Group the nodes by which of these extended resources they do not offer through a device plugin."""
     groups = {frozenset[str](): context.state.nodes.alive}
     for resource in resources:
         offers = context.state.resources.offers(resource)
-        halves = (((key, rows & offers), (key | {resource}, rows & ~offers)) for key, rows in groups.items())
-        groups = {key: rows for pair in halves for key, rows in pair if rows.any()}
+        split = {}
+        for missing, rows in groups.items():
+            split[missing] = rows & offers
+            split[missing | {resource}] = rows & ~offers
+        groups = {missing: rows for missing, rows in split.items() if rows.any()}
     return groups
 
 
 class DynamicResources(Plugin):
-    __slots__ = ("_book", "_context", "_pod", "variants")
+    __slots__ = ("_context", "_devices", "_pod", "variants")
     searches = True
     modelled = True
 
@@ -116,14 +140,14 @@ class DynamicResources(Plugin):
         backing = backing_classes(pod, context.state) if pod.extended else None
         if not pod.claims and not backing:
             return None
-        wanted = wanted_claims(pod, context)
+        claims = wanted_claims(pod, context)
         if not backing:
-            return cls(pod, [_variant(pod, wanted, context)], context)
+            return cls(pod, [_build_variant(pod, claims, context)], context)
         variants = []
-        for lacking, rows in _by_lacking(sorted(backing), context).items():
-            classes = {resource: backing[resource] for resource in lacking}
-            extended = [wanted_for_extended(pod, classes, context)] if classes else []
-            variants.append(_variant(pod, wanted + extended, context, lacking, rows))
+        for missing, rows in _nodes_by_missing_resources(sorted(backing), context).items():
+            classes = {resource: backing[resource] for resource in missing}
+            extended = [resolve_extended_claim(pod, classes, context)] if classes else []
+            variants.append(_build_variant(pod, claims + extended, context, missing, rows))
         return cls(pod, variants, context)
 
     @staticmethod
@@ -135,11 +159,10 @@ class DynamicResources(Plugin):
     def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
         for claim in hold.claims:
             observed = state.index(ClaimIndex).observed.get(claim.key)
-            if (
-                claim.keeps
-                and not (observed and observed.allocation)
-                and (cause := state.index(DeviceIndex).conflict(claim.key))
-            ):
+            # Once the cluster shows the claim as allocated, that allocation counts instead of the hold's.
+            if not claim.keeps or (observed and observed.allocation):
+                continue
+            if cause := state.index(DeviceIndex).conflict(claim.key):
                 return f"claim {claim.key}: {cause}"
         return None
 
@@ -152,7 +175,10 @@ class DynamicResources(Plugin):
         return ClaimTracker(transaction)
 
     def __init__(self, pod: Pod, variants: list[Variant], context: Context) -> None:
-        self._pod, self.variants, self._context, self._book = pod, variants, context, context.state.index(DeviceIndex)
+        self._pod = pod
+        self.variants = variants
+        self._context = context
+        self._devices = context.state.index(DeviceIndex)
 
     def variant_on(self, row: int) -> Variant:
         for variant in self.variants:
@@ -165,7 +191,7 @@ class DynamicResources(Plugin):
             for claim in variant.wanted:
                 if claim.allocation is not None and claim.allocation.node_selector is not None:
                     available = self._context.state.masks.selector(claim.allocation.node_selector)
-                    yield _elsewhere(claim), available if variant.rows is None else available | ~variant.rows
+                    yield _unreachable(claim), available if variant.rows is None else available | ~variant.rows
 
     def filter(self, mask: Mask) -> None:
         for _, available in self.checks():
@@ -173,139 +199,168 @@ class DynamicResources(Plugin):
         for variant in self.variants:
             if variant.demand is None:
                 continue
-            part = mask if variant.rows is None else mask & variant.rows
-            if self._book.may_fail(variant.demand):
+            variant_mask = mask if variant.rows is None else mask & variant.rows
+            if self._devices.may_abort(variant.demand):
                 try:
-                    self._search_every_kind(variant.demand, part)
+                    self._search_each_class(variant.demand, variant_mask)
                 except CannotEvaluate as error:
-                    raise _about(variant.open, error) from None
-            self._book.narrow(variant.demand, part)
+                    raise _with_claim_names(variant.open, error) from None
+            self._devices.narrow(variant.demand, variant_mask)
             if variant.rows is not None:
-                mask &= part | ~variant.rows
+                mask &= variant_mask | ~variant.rows
 
     def equivalence_classes(self) -> Ids | None:
         if any(variant.chosen for variant in self.variants):
             return None
         if len(self.variants) == 1 and (demand := self.variants[0].demand) is not None:
-            return self._book.kinds(demand)
-        kinds = np.zeros(self._context.state.nodes.size, np.int32)
+            return self._devices.kinds(demand)
+        classes = np.zeros(self._context.state.nodes.size, np.int32)
         for index, variant in enumerate(self.variants):
-            own = index + (0 if variant.demand is None else self._book.kinds(variant.demand) * len(self.variants))
-            np.copyto(kinds, own, where=True if variant.rows is None else variant.rows)
-        return kinds
+            # Interleave the numbers of the variants, so that rows of different variants never share a class.
+            within_variant = 0 if variant.demand is None else self._devices.kinds(variant.demand)
+            np.copyto(
+                classes,
+                within_variant * len(self.variants) + index,
+                where=True if variant.rows is None else variant.rows,
+            )
+        return classes
 
-    def why_not_allocated(self, booking: Assignment) -> Cause | None:
-        variant, row = self.variant_on(booking.node.row), booking.node.row
+    def why_not_allocated(self, assignment: Assignment) -> Cause | None:
+        variant, row = self.variant_on(assignment.node.row), assignment.node.row
         if variant.chosen:
-            return self.allocate(booking)
+            return self.allocate(assignment)
         if variant.demand is None:
             return None
-        phrase, booking.search = self._book.refusal(variant.demand, row, self._context.policy, self._context.budget)
+        phrase, assignment.search = self._devices.refusal(
+            variant.demand, row, self._context.policy, self._context.budget
+        )
         return _no_devices(phrase) if phrase else None
 
-    def allocate(self, booking: Assignment) -> Cause | None:
-        row = booking.node.row
+    def allocate(self, assignment: Assignment) -> Cause | None:
+        row = assignment.node.row
         variant = self.variant_on(row)
         if not variant.chosen:
-            return self._book_open(variant, booking, {})
-        with self._chosen_taken(variant, row) as given:
-            return given.cause if isinstance(given, Reason) else self._book_open(variant, booking, given)
+            return self._allocate_remaining(variant, assignment, {})
+        with self._take_preselected(variant, row) as taken:
+            if isinstance(taken, Reason):
+                return taken.cause
+            return self._allocate_remaining(variant, assignment, taken)
 
     def explain(self, node: NodeState) -> list[Reason]:
         variant = self.variant_on(node.row)
-        reasons = [
-            Reason(
-                _elsewhere(claim), f"claim {claim.key} has devices that it cannot reach", holders=self._users(claim.key)
-            )
-            for claim in variant.wanted
-            if claim.allocation is not None
-            and not consumers.available_on(replace(claim.claim, allocation=claim.allocation), node.existing)
-        ]
-        with self._chosen_taken(variant, node.row) as given:
-            if isinstance(given, Reason):
-                return [*reasons, given]
-            demand, budget = variant.demand, self._context.budget
-            if demand is None or isinstance(self._book.search(demand, node.row, self._context.policy, budget), Found):
-                return reasons
-            detail, funnels = self._book.explain(demand, node.row, [claim.key for claim in variant.open], budget)
-            holders = sorted({pod for funnel in funnels for key in funnel.holders for pod in self._users(key)})
-            cause = self._why_not(demand, node.row)
-            return [*reasons, Reason(cause, detail, holders=tuple(holders[:MOST_HOLDERS]), funnels=funnels)]
+        reasons = []
+        for claim in variant.wanted:
+            if claim.allocation is None:
+                continue
+            if not consumers.available_on(replace(claim.claim, allocation=claim.allocation), node.existing):
+                detail = f"claim {claim.key} has devices that it cannot reach"
+                reasons.append(Reason(_unreachable(claim), detail, holders=self._pods_using(claim.key)))
+        with self._take_preselected(variant, node.row) as taken:
+            reason = taken if isinstance(taken, Reason) else self._explain_demand(variant, node.row)
+        return reasons if reason is None else [*reasons, reason]
 
     def scores(self, feasible: Mask) -> Iterator[tuple[str, Scores]]:
-        """As in kube-scheduler, a node that can meet an earlier entry of a prioritised list is better."""
-        wanted = self.variants[0].open if self.variants else ()
-        listed = sum(request.prioritised for claim in wanted for request in claim.claim.spec.requests)
-        if not listed or (kinds := self.equivalence_classes()) is None:
+        """As in kube-scheduler, a node scores higher if it can meet earlier entries of firstAvailable lists."""
+        claims = self.variants[0].open if self.variants else ()
+        prioritised = [request for claim in claims for request in claim.claim.spec.requests if request.prioritised]
+        if not prioritised or (classes := self.equivalence_classes()) is None:
             return
+        worst = len(prioritised) * _MAX_SUBREQUESTS
 
         def score(row: int) -> float:
-            demand = self.variant_on(row).demand
-            found = demand and self._book.search(demand, row, self._context.policy, self._context.budget)
-            worst = listed * _ALTERNATIVES
-            return _ALTERNATIVE_WEIGHT * (worst - sum(found.ranks)) / worst if isinstance(found, Found) else 0
+            if (demand := self.variant_on(row).demand) is None:
+                return 0
+            found = self._devices.search(demand, row, self._context.policy, self._context.budget)
+            return _SUBREQUEST_SCORE_RANGE * (worst - sum(found.ranks)) / worst if isinstance(found, Found) else 0
 
         reachable = feasible.copy()
         for _, available in self.checks():
             reachable &= available
-        yield "device-alternatives", scores_by_class(kinds, reachable, score)
+        yield "device-alternatives", scores_by_class(classes, reachable, score)
 
     def distance(self) -> Scores | None:
+        """A node that lacks the devices is much further from fitting than one whose devices are in use."""
+
         def measure(row: int) -> float:
-            demand = self.variant_on(row).demand
-            equipped, part = (1.0, 1.0) if demand is None else self._book.coverage(demand, row)
-            return UNRESOLVABLE * (2 - equipped) if equipped < 1 else 2 - part if part < 1 else 0
+            if (demand := self.variant_on(row).demand) is None:
+                return 0
+            fraction_if_empty, fraction_now = self._devices.coverage(demand, row)
+            if fraction_if_empty < 1:
+                return UNRESOLVABLE * (2 - fraction_if_empty)
+            return 2 - fraction_now if fraction_now < 1 else 0
 
-        kinds = self.equivalence_classes()
-        return None if kinds is None else scores_by_class(kinds, self._context.state.nodes.alive, measure)
+        classes = self.equivalence_classes()
+        return None if classes is None else scores_by_class(classes, self._context.state.nodes.alive, measure)
 
-    def _book_open(self, variant: Variant, booking: Assignment, given: dict[str, Allocation]) -> Cause | None:
-        context, demand, row = self._context, variant.demand, booking.node.row
+    def _explain_demand(self, variant: Variant, row: int) -> Reason | None:
+        """Why no devices can be found on this node for the variant's demand. None if they can."""
+        demand, budget = variant.demand, self._context.budget
+        if demand is None or isinstance(self._devices.search(demand, row, self._context.policy, budget), Found):
+            return None
+        detail, funnels = self._devices.explain(demand, row, [claim.key for claim in variant.open], budget)
+        holders = sorted({pod for funnel in funnels for key in funnel.holders for pod in self._pods_using(key)})
+        return Reason(self._why_not(demand, row), detail, holders=tuple(holders[:MOST_HOLDERS]), funnels=funnels)
+
+    def _allocate_remaining(
+        self, variant: Variant, assignment: Assignment, allocations: dict[str, Allocation]
+    ) -> Cause | None:
+        """Search for the demand's devices, and record all claims in the assignment. `allocations` is by claim key."""
+        context, demand, row = self._context, variant.demand, assignment.node.row
         if demand is not None:
             prefer = variant.preferred(row) if variant.preferred else ()
-            found = self._book.search(demand, row, context.policy, context.budget, prefer)
-            booking.search = found.statistics
+            found = self._devices.search(demand, row, context.policy, context.budget, prefer)
+            assignment.search = found.statistics
             if not isinstance(found, Found):
                 return self._why_not(demand, row)
-            allocations = self._book.allocations(demand, row, found, context.reservation + self._pod.meta.key)
-            for claim, allocation in zip(variant.open, allocations, strict=True):
-                given[claim.key] = allocation
-        booking.claims = tuple([claim.held(claim.allocation or given[claim.key]) for claim in variant.wanted])
-        booking.by_claim = variant.by_claim
+            results = self._devices.allocations(demand, row, found, seed=context.reservation + self._pod.meta.key)
+            for claim, allocation in zip(variant.open, results, strict=True):
+                allocations[claim.key] = allocation
+        assignment.claims = tuple(
+            [claim.to_held_claim(claim.allocation or allocations[claim.key]) for claim in variant.wanted]
+        )
+        assignment.by_claim = variant.by_claim
         return None
 
     @contextmanager
-    def _chosen_taken(self, variant: Variant, row: int) -> Iterator[dict[str, Allocation] | Reason]:
-        """Check the fixed claims one by one, and count them as taken while the others are searched for."""
-        given: dict[str, Allocation] = {}
+    def _take_preselected(self, variant: Variant, row: int) -> Iterator[dict[str, Allocation] | Reason]:
+        """Check the devices that the caller chose, and count them as allocated until the `with` block ends.
+
+        This keeps the search from giving them to the pod's other claims. Yields their allocations by claim key, or the
+        reason why one claim cannot have its devices.
+        """
+        allocations: dict[str, Allocation] = {}
         try:
             for claim, allocation in variant.chosen:
                 seed = self._context.reservation + claim.key
-                checked = self._book.validate(claim.claim.spec, allocation, row, self._context.budget, seed)
+                checked = self._devices.validate(claim.claim.spec, allocation, row, self._context.budget, seed)
                 if isinstance(checked, str):
                     cause = Cause(Code.DEVICES, claim.key, f"cannot give claim {claim.key} the devices chosen for it")
                     yield Reason(cause, f"claim {claim.key}: {checked}")
                     return
-                given[claim.key] = checked
-                self._book.charge(claim.key, checked)
-            yield dict(given)
+                allocations[claim.key] = checked
+                self._devices.add_allocation(claim.key, checked)
+            yield dict(allocations)
         finally:
-            for key in given:
-                self._book.refund(key)
+            for key in allocations:
+                self._devices.remove_allocation(key)
 
-    def _search_every_kind(self, demand: DeviceDemand, mask: Mask) -> None:
-        """kube-scheduler gives up on a pod whose selector fails on any feasible node, even if another would do."""
-        nodes, kinds, seen = self._context.state.nodes, self._book.kinds(demand), set()
+    def _search_each_class(self, demand: DeviceDemand, mask: Mask) -> None:
+        """Search one node of each equivalence class, in order of name, so that any selector error is raised.
+
+        kube-scheduler gives up on a pod whose selector fails on any feasible node, even if another node would fit.
+        """
+        nodes, classes, seen = self._context.state.nodes, self._devices.kinds(demand), set()
         for row in sorted(mask.nonzero()[0].tolist(), key=lambda row: nodes.at(row).name):
-            if (kind := kinds.item(row)) not in seen:
-                seen.add(kind)
-                self._book.search(demand, row, self._context.policy, self._context.budget)
+            if (equivalence_class := classes.item(row)) not in seen:
+                seen.add(equivalence_class)
+                self._devices.search(demand, row, self._context.policy, self._context.budget)
 
     def _why_not(self, demand: DeviceDemand, row: int) -> Cause:
-        return _no_devices(self._book.refusal(demand, row, self._context.policy, self._context.budget)[0])
+        phrase, _ = self._devices.refusal(demand, row, self._context.policy, self._context.budget)
+        return _no_devices(phrase)
 
-    def _users(self, key: str) -> tuple[str, ...]:
-        """The pods that use a claim."""
+    def _pods_using(self, key: str) -> tuple[str, ...]:
+        """The keys of the first few pods that use a claim, through a hold or through status.reservedFor."""
         claims = self._context.state.index(ClaimIndex)
         users = {object_key(*keys.split_hold_id(hold_id)[:2]) for hold_id in claims.holders(key)}
         if claim := claims.observed.get(key):
@@ -319,5 +374,5 @@ def _no_devices(phrase: str) -> Cause:
     return Cause(Code.DEVICES, "", phrase)
 
 
-def _elsewhere(claim: WantedClaim) -> Cause:
+def _unreachable(claim: WantedClaim) -> Cause:
     return Cause(Code.CLAIM_UNAVAILABLE, claim.key, f"cannot reach the devices that claim {claim.key} already has")

@@ -1,4 +1,9 @@
-"""From the entries of a pod's spec.resourceClaims to the claims that they stand for."""
+"""Resolves the entries of a pod's spec.resourceClaims to ResourceClaims, and checks that the pod may use them.
+
+An entry names either a claim or a template. The claim may be observed (reported by the cluster), part of a hold
+(Moorage's record of a pod that it has reserved on a node), or supplied with the request. If Kubernetes has not
+generated a template's claim yet, it is generated here. This is the first step of the DynamicResources plugin.
+"""
 
 from __future__ import annotations
 
@@ -22,63 +27,78 @@ from moorage_server.state import keys
 from moorage_server.state.records import HeldClaim
 
 ADMIN_LABEL = "resource.kubernetes.io/admin-access"
-_LONGEST_STEM = 57
+_MAX_NAME_PREFIX = 57
 
 
 class WantedClaim(Value, frozen=True):
+    """A claim that a pod needs."""
+
     entry: str
+    """The name of its entry in the pod's spec.resourceClaims."""
     key: str
+    """The claim's namespace/name."""
     claim: ResourceClaim
     observed: bool
+    """Whether the claim exists in the cluster."""
     allocation: Allocation | None
-    """What it has already, observed or held."""
+    """The allocation that it already has, in the cluster or through a hold."""
     generated: bool = False
+    """Whether it stands in for a claim that Kubernetes has yet to generate, or that has not been observed yet."""
 
-    def held(self, allocation: Allocation) -> HeldClaim:
-        keeps = not self.observed or self.claim.allocation is None
-        return HeldClaim(self.entry, self.key, allocation, keeps, None if self.observed else self.claim, self.generated)
+    def to_held_claim(self, allocation: Allocation) -> HeldClaim:
+        """What a hold records about the claim. The hold keeps the devices unless the cluster has allocated them."""
+        return HeldClaim(
+            entry=self.entry,
+            key=self.key,
+            allocation=allocation,
+            keeps=not self.observed or self.claim.allocation is None,
+            copy=None if self.observed else self.claim,
+            generated=self.generated,
+        )
 
 
 def generated_name(owner: str, uid: str, entry: str) -> str:
-    """Shaped like the name that Kubernetes would generate, with a hash for its random part."""
-    stem = f"{owner}-{entry or 'extended-resources'}"[:_LONGEST_STEM].rstrip("-.")
-    return f"{stem}-{blake2b(f'{owner}/{uid}/{entry}'.encode(), digest_size=5).hexdigest()}"
+    """A name like the one that Kubernetes would generate, with a hash in place of its random suffix."""
+    prefix = f"{owner}-{entry or 'extended-resources'}"[:_MAX_NAME_PREFIX].rstrip("-.")
+    return f"{prefix}-{blake2b(f'{owner}/{uid}/{entry}'.encode(), digest_size=5).hexdigest()}"
 
 
 def wanted_claims(pod: Pod, context: Context) -> list[WantedClaim]:
-    """In the pod's order. Raises Unplaceable if one is missing or cannot be used, and Unjudgeable."""
-    wanted = []
+    """The pod's claims, in order. Raises Unschedulable if one is missing or cannot be used, and CannotEvaluate."""
+    resolved = []
     for entry in pod.claims:
         if entry.claim:
-            wanted.append(_named(pod, entry.name, entry.claim, context))
-        elif entry.generated != "":
-            wanted.append(_from_template(pod, entry, context))
-    return wanted
+            resolved.append(_resolve_named(pod, entry.name, entry.claim, context))
+        elif entry.generated != "":  # An empty name in the pod's status means that no claim is needed.
+            resolved.append(_resolve_template(pod, entry, context))
+    return resolved
 
 
-def wanted_for_extended(pod: Pod, classes: dict[str, str], context: Context) -> WantedClaim:
-    observed = context.state.index(ClaimIndex).generated_for(Pod.kind, pod.meta, EXTENDED_ENTRY)
+def resolve_extended_claim(pod: Pod, classes: dict[str, str], context: Context) -> WantedClaim:
+    """The claim for the pod's extended resources. `classes` maps each resource to the DeviceClass that provides it."""
+    claim_index = context.state.index(ClaimIndex)
+    observed = claim_index.generated_for(Pod.kind, pod.meta, EXTENDED_ENTRY)
     name = observed.meta.name if observed else generated_name(pod.meta.name, pod.meta.uid, EXTENDED_ENTRY)
     key = object_key(pod.meta.namespace, name)
-    claim = context.state.index(ClaimIndex).find(key) or extended_claim(pod, name, classes)
-    return _usable(pod, EXTENDED_ENTRY, key, claim, context, generated=observed is None)
+    claim = claim_index.find(key) or extended_claim(pod, name, classes)
+    return _resolve(pod, EXTENDED_ENTRY, key, claim, context, generated=observed is None)
 
 
 def surplus_consumers(uses: Iterable[tuple[Pod, WantedClaim]], context: Context) -> int:
-    """At least this many of these pods must be left out, or a claim would have too many consumers."""
+    """A lower bound on how many of these pods must be left out so that no claim has too many consumers."""
     reserved: dict[str, set[tuple[str, str]]] = {}
     new: dict[str, set[str]] = {}
-    for pod, wanted in uses:
-        if wanted.key not in reserved:
-            reserved[wanted.key] = _consumers(wanted.key, wanted.claim, context)
-        if _is_new_consumer(pod, wanted.claim, reserved[wanted.key]):
-            new.setdefault(wanted.key, set()).add(pod.meta.key)
+    for pod, resolved in uses:
+        if resolved.key not in reserved:
+            reserved[resolved.key] = _consumers(resolved.key, resolved.claim, context)
+        if _is_new_consumer(pod, resolved.claim, reserved[resolved.key]):
+            new.setdefault(resolved.key, set()).add(pod.meta.key)
     room = {key: max(consumers.MOST_CONSUMERS - len(reserved[key]), 0) for key in new}
     return max([0, *(len(pods) - room[key] for key, pods in new.items())])
 
 
 def is_full_for(pod: Pod, key: str, context: Context) -> bool:
-    """Whether the claim has as many consumers as it may, and the pod would be one more."""
+    """Whether adding the pod would take the claim over Kubernetes' limit on consumers."""
     claim = context.state.index(ClaimIndex).find(key)
     if claim is None:
         return False
@@ -86,66 +106,71 @@ def is_full_for(pod: Pod, key: str, context: Context) -> bool:
     return len(reserved) >= consumers.MOST_CONSUMERS and _is_new_consumer(pod, claim, reserved)
 
 
-def _named(pod: Pod, entry: str, name: str, context: Context) -> WantedClaim:
+def _resolve_named(pod: Pod, entry: str, name: str, context: Context) -> WantedClaim:
     key = object_key(pod.meta.namespace, name)
     stored = context.state.index(ClaimIndex).find(key)
     supplied = context.supplied.get((ResourceClaim.kind, key))
     assert supplied is None or isinstance(supplied, ResourceClaim)
     if stored and supplied and stored.spec != supplied.spec:
-        raise CannotEvaluate(_differs(ResourceClaim.kind, key))
+        raise CannotEvaluate(_spec_mismatch(ResourceClaim.kind, key))
     if (claim := stored or supplied) is None:
         raise Unschedulable(missing_object(ResourceClaim.kind, key))
-    return _usable(pod, entry, key, claim, context)
+    return _resolve(pod, entry, key, claim, context)
 
 
-def _from_template(pod: Pod, entry: PodClaim, context: Context) -> WantedClaim:
+def _resolve_template(pod: Pod, entry: PodClaim, context: Context) -> WantedClaim:
     claims, namespace = context.state.index(ClaimIndex), pod.meta.namespace
     owner = _group_that_owns(pod, entry, context) or pod
     observed = claims.generated_for(owner.kind, owner.meta, entry.name)
     # A group's UID is left out, so that its members agree on the name whether or not they were given it.
-    ours = generated_name(owner.meta.name, pod.meta.uid if owner is pod else "", entry.name)
-    name = entry.generated or (observed.meta.name if observed else ours)
+    predicted = generated_name(owner.meta.name, pod.meta.uid if owner is pod else "", entry.name)
+    name = entry.generated or (observed.meta.name if observed else predicted)
     key = object_key(namespace, name)
     claim = claims.find(key) or context.supplied.get((ResourceClaim.kind, key))
     if not isinstance(claim, ResourceClaim):
         template = context.find(ResourceClaimTemplate, object_key(namespace, entry.template))
         supplied = context.supplied.get((template.kind, template.meta.key))
         if isinstance(supplied, ResourceClaimTemplate) and supplied.spec != template.spec:
-            raise CannotEvaluate(_differs(template.kind, template.meta.key))
+            raise CannotEvaluate(_spec_mismatch(template.kind, template.meta.key))
         claim = claim_from_template(template, owner, entry.name, name)
-    return _usable(pod, entry.name, key, claim, context, generated=key not in claims.observed)
+    return _resolve(pod, entry.name, key, claim, context, generated=key not in claims.observed)
 
 
 def _group_that_owns(pod: Pod, entry: PodClaim, context: Context) -> PodGroup | None:
+    """The pod's PodGroup, if it has the same entry. All pods of the group then share one generated claim."""
     if not pod.group:
         return None
     group = context.find(PodGroup, object_key(pod.meta.namespace, pod.group))
-    if not any((each.name, each.template) == (entry.name, entry.template) for each in group.claims):
+    if not any((shared.name, shared.template) == (entry.name, entry.template) for shared in group.claims):
         return None
     if not context.state.settings.features.on(Feature.WORKLOAD_CLAIMS):
         raise CannotEvaluate(f"PodGroup {group.meta.key} owns claim {entry.name}, but {Feature.WORKLOAD_CLAIMS} is off")
     return group
 
 
-def _usable(
+def _resolve(
     pod: Pod, entry: str, key: str, claim: ResourceClaim, context: Context, generated: bool = False
 ) -> WantedClaim:
-    book = context.state.index(ClaimIndex)
-    observed, allocation = key in book.observed, book.allocations.get(key)
+    """Check that the pod may use the claim, and look up the claim's allocation."""
+    claim_index = context.state.index(ClaimIndex)
+    observed, allocation = key in claim_index.observed, claim_index.allocations.get(key)
     if claim.meta.deleting:
         raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, key, f"ResourceClaim {key} is being deleted"))
     if allocation is not None:
         context.reads.add(claim_conflict_key(key))
         _check_consumers(pod, key, claim, context)
-        _check_not_promised(key, context)
+        _check_not_nominated(key, context)
         if not (observed and claim.allocation):
             _check_still_held(key, context)
-    elif not observed and any(option.admin for request in claim.spec.requests for option in request.alternatives):
+    elif not observed and any(
+        alternative.admin for request in claim.spec.requests for alternative in request.alternatives
+    ):
         _check_admin_access(claim, context)
     return WantedClaim(entry, key, claim, observed, allocation, generated)
 
 
 def _consumers(key: str, claim: ResourceClaim, context: Context) -> set[tuple[str, str]]:
+    """(resource, name) for each entry of status.reservedFor, and for each held pod that uses the claim."""
     reserved = {(consumer.resource, consumer.name) for consumer in claim.reserved_for}
     reserved.update(
         ("pods", keys.split_hold_id(hold_id)[1]) for hold_id in context.state.index(ClaimIndex).holders(key)
@@ -167,8 +192,11 @@ def _check_consumers(pod: Pod, key: str, claim: ResourceClaim, context: Context)
         raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
 
 
-def _check_not_promised(key: str, context: Context) -> None:
-    """A new user would keep the devices of a victim's claim from the hold that waits for them."""
+def _check_not_nominated(key: str, context: Context) -> None:
+    """Refuse a claim of a preemption victim if its devices have been given to the nominated pod.
+
+    A new consumer would keep the claim allocated after the victim has gone, and the nominated pod would never get them.
+    """
     state = context.state
     waiting = [
         hold.pod.meta.key
@@ -181,14 +209,17 @@ def _check_not_promised(key: str, context: Context) -> None:
 
 
 def _check_still_held(key: str, context: Context) -> None:
-    """A displaced hold keeps its allocation, and a new user of the claim would be given the same lost devices."""
+    """Refuse a claim whose held devices have since disappeared or been taken.
+
+    The displaced hold keeps its allocation, so a new consumer of the claim would be given the same lost devices.
+    """
     if cause := context.state.index(DeviceIndex).conflict(key):
         phrase = f"ResourceClaim {key} is held with devices that it cannot have: {cause}"
         raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
 
 
 def _check_admin_access(claim: ResourceClaim, context: Context) -> None:
-    """The API server checks this when a claim is created, so a claim that it has not seen is checked here."""
+    """The API server checks the namespace's label when a claim is created, but it has not seen this claim yet."""
     name = claim.meta.namespace
     namespace = context.state.objects(Namespace).get(name) or context.supplied.get((Namespace.kind, name))
     if context.state.settings.features.on(Feature.ADMIN_ACCESS) and (
@@ -200,5 +231,5 @@ def _check_admin_access(claim: ResourceClaim, context: Context) -> None:
         )
 
 
-def _differs(kind: str, key: str) -> str:
+def _spec_mismatch(kind: str, key: str) -> str:
     return f"the demand's {kind} {key} has another spec than the cluster's; leave it out, or give it another name"

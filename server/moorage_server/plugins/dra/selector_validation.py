@@ -1,4 +1,7 @@
-"""Refuses an object whose CEL selectors do not compile, as the API server would."""
+"""Rejects an object whose CEL device selectors do not compile, as the API server would.
+
+The DynamicResources plugin calls this for each object that is sent to Moorage.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from moorage_server.plugins.dra.cel import SelectorInvalid, compile_selector
 
 
 def validate_selectors(obj: KubeObject) -> None:
+    """Raises InvalidInput, with the path of the first expression that does not compile."""
     if isinstance(obj, ResourceClaim):
         _validate_claim(obj.spec, "spec")
     elif isinstance(obj, ResourceClaimTemplate):
@@ -27,8 +31,8 @@ def validate_selectors(obj: KubeObject) -> None:
 def _validate_claim(spec: ClaimSpec, path: str) -> None:
     for index, request in enumerate(spec.requests):
         for rank, alternative in enumerate(request.alternatives):
-            within = f"firstAvailable[{rank}]" if request.prioritised else "exactly"
-            _compile_all(alternative.selectors, f"{path}.devices.requests[{index}].{within}")
+            field = f"firstAvailable[{rank}]" if request.prioritised else "exactly"
+            _compile_all(alternative.selectors, f"{path}.devices.requests[{index}].{field}")
 
 
 def _compile_all(expressions: Sequence[str], path: str) -> None:

@@ -1,7 +1,10 @@
-"""How much of each pool of devices is in use, from 0 to 1.
+"""Computes how much of each resource pool is in use, from 0 to 1, for snapshots and for choosing nodes to drain.
 
-A pool is the mean of its physical units. A counter set is one unit, used as far as its fullest counter. A device that
-draws on no counters is another, used wholly or, if it is shared, as far as its fullest capacity.
+A pool's utilisation is the mean over its physical units, so that a GPU counts once however many partitions it
+publishes. There are two kinds of unit:
+
+- A counter set, which stands for a partitionable device. Its utilisation is that of its fullest counter.
+- A device that consumes no counters. Its utilisation is 0 or 1, or that of its fullest capacity if it is shared.
 """
 
 from __future__ import annotations
@@ -31,73 +34,82 @@ class PoolUtilisation(Value, frozen=True):
 def newest_by_pool(slices: Iterable[ResourceSlice]) -> dict[PoolKey, list[ResourceSlice]]:
     """The slices of each pool's highest generation, by driver and pool name."""
     pools: dict[PoolKey, list[ResourceSlice]] = {}
-    for each in slices:
-        newest = pools.setdefault((each.driver, each.pool), [])
-        if newest and each.generation > newest[0].generation:
+    for resource_slice in slices:
+        newest = pools.setdefault((resource_slice.driver, resource_slice.pool), [])
+        if newest and resource_slice.generation > newest[0].generation:
             newest.clear()
-        if not newest or each.generation == newest[0].generation:
-            newest.append(each)
+        if not newest or resource_slice.generation == newest[0].generation:
+            newest.append(resource_slice)
     return pools
 
 
 def node_utilisation(slices: Iterable[ResourceSlice], results: Iterable[DeviceResult]) -> list[PoolUtilisation]:
-    """Each pool among a node's slices, by driver and name."""
+    """The utilisation of each pool in a node's slices, sorted by driver and pool name."""
     by_pool: dict[PoolKey, list[DeviceResult]] = defaultdict(list)
     for result in results:
         by_pool[result.driver, result.pool].append(result)
-    return [
-        PoolUtilisation(*key, pool_utilisation(pool, by_pool[key]), all(len(pool) == each.slice_count for each in pool))
-        for key, pool in sorted(newest_by_pool(slices).items())
-    ]
+    pools = []
+    for (driver, name), newest in sorted(newest_by_pool(slices).items()):
+        complete = all(resource_slice.slice_count == len(newest) for resource_slice in newest)
+        pools.append(PoolUtilisation(driver, name, pool_utilisation(newest, by_pool[driver, name]), complete))
+    return pools
 
 
 def highest(pools: Iterable[PoolUtilisation]) -> PoolUtilisation | None:
-    """The first of equals."""
+    """The pool with the highest utilisation. The first one wins a tie."""
     return max(pools, key=lambda pool: pool.utilisation, default=None)
 
 
 def pool_utilisation(slices: Sequence[ResourceSlice], results: Iterable[DeviceResult]) -> float:
-    """`slices` are one pool's newest generation. Results for other devices and for admin access are ignored."""
-    devices = {(each.driver, each.pool, device.name): device for each in slices for device in each.devices}
+    """`slices` must be one pool's newest generation. Results for other pools or with admin access are ignored."""
+    devices = {
+        (resource_slice.driver, resource_slice.pool, device.name): device
+        for resource_slice in slices
+        for device in resource_slice.devices
+    }
     uses: dict[tuple[str, str, str], list[DeviceResult]] = defaultdict(list)
     for result in results:
         if not result.admin:
             uses[result.driver, result.pool, result.device].append(result)
 
     units: list[float] = []
-    drawn: Counter[tuple[str, str]] = Counter()
+    counters_used: Counter[tuple[str, str]] = Counter()
     for key, device in devices.items():
         if not device.consumes:
-            units.append(_device_use(device, uses[key]) if key in uses else 0.0)
+            units.append(_device_utilisation(device, uses[key]) if key in uses else 0.0)
         elif key in uses:
-            for counter_set, counter, amount in _draws(device, uses[key]):
-                drawn[counter_set, counter] += amount
+            for counter_set, counter, amount in _counters_consumed(device, uses[key]):
+                counters_used[counter_set, counter] += amount
 
-    totals = {name: counters for each in slices for name, counters in each.counter_sets}
+    totals = {name: counters for resource_slice in slices for name, counters in resource_slice.counter_sets}
     for name in sorted({name for device in devices.values() for name, _ in device.consumes}):
-        units.append(_fullest(((drawn[name, counter], total) for counter, total in totals.get(name, ())), 0.0))
+        parts = [(counters_used[name, counter], total) for counter, total in totals.get(name, ())]
+        units.append(_highest_fraction(parts, default=0.0))
     return sum(units) / len(units) if units else 0.0
 
 
-def _draws(device: Device, uses: list[DeviceResult]) -> Iterable[tuple[str, str, int]]:
-    """Once, however many shares there are. What was drawn at the time counts, even if the slice has changed since."""
+def _counters_consumed(device: Device, uses: list[DeviceResult]) -> Iterable[tuple[str, str, int]]:
+    """(counter set, counter, amount) for a device in use. It counts once, however many shares it has.
+
+    The amounts recorded at allocation take precedence, because the slice may have changed since.
+    """
     published = ((name, counter, amount) for name, counters in device.consumes for counter, amount in counters)
     return next((use.counters for use in uses if use.counters), published)
 
 
-def _device_use(device: Device, uses: list[DeviceResult]) -> float:
+def _device_utilisation(device: Device, uses: list[DeviceResult]) -> float:
     if not all(use.share_id or use.consumed for use in uses):
         return 1.0
+    # A capacity's name may be written with or without the driver's domain.
     own_domain = f"{uses[0].driver}/"
     consumed: Counter[str] = Counter()
     for use in uses:
         for name, amount in use.consumed:
             consumed[name.removeprefix(own_domain)] += amount
-    # With no capacity to measure by, any share makes the device busy.
-    return _fullest(
-        ((consumed[name.removeprefix(own_domain)], each.value.nanos) for name, each in device.capacity), 1.0
-    )
+    parts = [(consumed[name.removeprefix(own_domain)], capacity.value.nanos) for name, capacity in device.capacity]
+    # A shared device without capacities counts as fully used as soon as it has one share.
+    return _highest_fraction(parts, default=1.0)
 
 
-def _fullest(parts: Iterable[tuple[int, int]], default: float) -> float:
+def _highest_fraction(parts: Iterable[tuple[int, int]], default: float) -> float:
     return max((min(used, total) / total for used, total in parts if total > 0), default=default)

@@ -8,51 +8,55 @@ import pytest
 from moorage_server.model.budget import Budget
 from moorage_server.model.policy import Policy
 from moorage_server.model.reasons import CannotEvaluate
-from tests.support.device_books import Shelf, typed, written
-from tests.support.device_model import NODES, BruteForce, Error, random_claim, random_cluster
+from moorage_server.plugins.dra.allocator.choice import AbortReason, choose
+from tests.support.device_cluster import DeviceCluster, allocation_json, typed
+from tests.support.device_model import NODES, AllocatorError, BruteForce, random_claim, random_cluster
 
 
-def ours(shelf, claims, node, policy=Policy.SPREAD):
+def allocator_picks(cluster, claims, node, policy=Policy.SPREAD):
     try:
-        allocations = shelf.allocate(*claims, node=node, policy=policy)
-    except CannotEvaluate as error:
-        # The model does not tell this error from a refusal.
-        return None if " breaks " in str(error) else "error"
+        allocations = cluster.allocate(*claims, node=node, policy=policy)
+    except CannotEvaluate:
+        aborted = choose(cluster.index.node_devices(cluster.demand(*claims), cluster.row(node)), None, Budget())
+        # The model treats a violated constraint in allocation mode All as a node that does not fit.
+        return None if aborted.reason is AbortReason.CONSTRAINT_VIOLATED else "error"
     return allocations and [(r.request, r.driver, r.pool, r.device) for each in allocations for r in each.results]
 
 
-def brute(objects, claims, node, held):
+def brute_force_picks(objects, claims, node, held):
     try:
         return BruteForce(objects, node, held).allocate(claims)
-    except Error:
+    except AllocatorError:
         return "error"
 
 
 def check_cluster(seed, outcomes):
     rng = random.Random(seed)
     objects = random_cluster(rng)
-    shelf, held = Shelf(*objects), []
+    cluster, held = DeviceCluster(*objects), []
     for step in range(6):
         manifests = [random_claim(rng, f"c{step}-{index}") for index in range(rng.choice([1, 1, 1, 2]))]
         claims = [typed(each) for each in manifests]
-        demand, where = shelf.demand(*claims), f"seed {seed} step {step}"
-        expected = {node: brute(objects, manifests, node, held) for node in NODES}
+        demand, where = cluster.demand(*claims), f"seed {seed} step {step}"
+        expected = {node: brute_force_picks(objects, manifests, node, held) for node in NODES}
         for _ in ("by counting", "with what the searches learnt"):
-            assert set(shelf.narrowed(*claims)) >= {node for node in NODES if expected[node]}, where
-            assert {node: ours(shelf, claims, node) for node in NODES} == expected, where
-        assert shelf.book.may_fail(demand) or "error" not in expected.values(), where
+            assert set(cluster.filtered_nodes(*claims)) >= {node for node in NODES if expected[node]}, where
+            assert {node: allocator_picks(cluster, claims, node) for node in NODES} == expected, where
+        assert cluster.index.may_abort(demand) or "error" not in expected.values(), where
         outcomes.update(each if each in (None, "error") else "fits" for each in expected.values())
         node = rng.choice(NODES)
         if expected[node] is None:
-            assert shelf.explain(*claims, node=node)[0].startswith("claim c"), where
+            assert cluster.explain(*claims, node=node)[0].startswith("claim c"), where
         elif expected[node] != "error":
-            allocations = shelf.allocate(*claims, node=node, policy=rng.choice(list(Policy)))
+            allocations = cluster.allocate(*claims, node=node, policy=rng.choice(list(Policy)))
             for claim, allocation in zip(claims, allocations, strict=True):
                 if len(claims) == 1:
-                    assert shelf.book.validate(claim.spec, allocation, shelf.row(node), Budget()) == allocation, where
-                shelf.book.charge(claim.meta.key, allocation)
-                held.append(written(allocation))
-            assert [shelf.book.conflict(claim.meta.key) for claim in claims] == [None] * len(claims), where
+                    assert cluster.index.validate(claim.spec, allocation, cluster.row(node), Budget()) == allocation, (
+                        where
+                    )
+                cluster.index.add_allocation(claim.meta.key, allocation)
+                held.append(allocation_json(allocation))
+            assert [cluster.index.conflict(claim.meta.key) for claim in claims] == [None] * len(claims), where
 
 
 @pytest.mark.parametrize("batch", range(4))

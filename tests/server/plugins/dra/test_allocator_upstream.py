@@ -1,4 +1,4 @@
-"""Kubernetes' own allocator cases, and the hard searches, put to the device book."""
+"""Runs Kubernetes' own allocator test cases, and a set of hard searches, against the device index."""
 
 import pytest
 
@@ -6,8 +6,8 @@ from moorage_server.manifests import read_allocation
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.features import Feature
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
-from moorage_server.plugins.dra.index.devices import NotFound
-from tests.support.device_books import Shelf, typed, written
+from moorage_server.plugins.dra.index.devices import DevicesNotFound
+from tests.support.device_cluster import DeviceCluster, allocation_json, typed
 from tests.support.shared import shared_cases
 
 pytestmark = pytest.mark.shared
@@ -24,8 +24,8 @@ MENTIONS = {
 }
 
 
-def mended(claim):
-    """Without the slips in Kubernetes' test table that its API server would refuse and its allocator overlooks."""
+def made_valid(claim):
+    """Fix the mistakes in Kubernetes' test table that its API server would reject but its allocator ignores."""
     requests = claim["spec"]["devices"].get("requests", [])
     for request in requests:
         if request.get("exactly", {}).get("allocationMode") == "All":
@@ -45,26 +45,26 @@ def comparable(allocation):
 
 def answer(case, off):
     """The allocations, None if the claims do not fit, or the text of an error."""
-    node, claims = case["node"]["metadata"]["name"], [typed(mended(claim)) for claim in case["claims"]]
-    shelf = Shelf(case["node"], *case["objects"], off=off)
+    node, claims = case["node"]["metadata"]["name"], [typed(made_valid(claim)) for claim in case["claims"]]
+    cluster = DeviceCluster(case["node"], *case["objects"], off=off)
     try:
-        demand = shelf.demand(*claims)
+        demand = cluster.demand(*claims)
     except (CannotEvaluate, Unschedulable) as error:
         return str(error)
-    kept, may_fail = shelf.narrowed(*claims), shelf.book.may_fail(demand)
+    kept, may_fail = cluster.filtered_nodes(*claims), cluster.index.may_abort(demand)
     try:
-        found = shelf.search(*claims, node=node)
+        found = cluster.search(*claims, node=node)
     except CannotEvaluate as error:
         assert (kept, may_fail) == ([node], True)
         return str(error)
-    if isinstance(found, NotFound):
-        assert shelf.explain(*claims, node=node)[0].startswith("claim ")
+    if isinstance(found, DevicesNotFound):
+        assert cluster.explain(*claims, node=node)[0].startswith("claim ")
         return found.problem or None
     assert kept == [node]
-    allocations = shelf.allocate(*claims, node=node)
+    allocations = cluster.allocate(*claims, node=node)
     for allocation in allocations:
-        assert read_allocation(written(allocation)).node_selector == allocation.node_selector
-    return [comparable(written(allocation)) for allocation in allocations] or None
+        assert read_allocation(allocation_json(allocation)).node_selector == allocation.node_selector
+    return [comparable(allocation_json(allocation)) for allocation in allocations] or None
 
 
 @pytest.mark.parametrize("features", ["its own", "all"])
@@ -94,10 +94,10 @@ def test_every_hard_search_for_devices():
     cases = [case for case in shared_cases("hard.jsonl.gz") if case["topic"] == "devices"]
     assert len(cases) == 30
     for case in cases:
-        ((step,), shelf) = case["steps"], Shelf(*case["objects"])
-        (expected,), (node,) = step["expect"], shelf.table.by_name
+        ((step,), cluster) = case["steps"], DeviceCluster(*case["objects"])
+        (expected,), (node,) = step["expect"], cluster.table.by_name
         claims = [typed(each) for each in step["reserve"] if each["kind"] == "ResourceClaim"]
-        fits = shelf.allocate(*claims, node=node) is not None
+        fits = cluster.allocate(*claims, node=node) is not None
         assert fits == (expected["outcome"] == "PLACED"), case["name"]
         if not fits:
-            assert shelf.explain(*claims, node=node)[0].startswith("claim pod-0-claim-"), case["name"]
+            assert cluster.explain(*claims, node=node)[0].startswith("claim pod-0-claim-"), case["name"]

@@ -94,7 +94,7 @@ def test_a_shared_claim_is_freed_with_its_last_consumer():
     assert freed.spec == shared.spec
 
 
-def test_a_stranger_does_not_free_an_idle_claim():
+def test_a_pod_without_a_reservation_does_not_deallocate_the_claim():
     idle = claim()
     assert consumers.release(idle, pod()) is idle
 

@@ -1,4 +1,8 @@
-"""Turns a demand and one node's devices into an abstract search."""
+"""Works out which of a node's devices each request could use, and turns that into a Problem for the search.
+
+A demand is the set of claims to allocate together. A section is the part of one resource pool that the node can reach.
+The search knows nothing of Kubernetes: its devices (units), counters and attribute values are plain numbers.
+"""
 
 from __future__ import annotations
 
@@ -6,111 +10,145 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand, SubRequest
-from moorage_server.plugins.dra.allocator.projection import DeviceFilter, Inventory, Sifted
+from moorage_server.plugins.dra.allocator.projection import DeviceFilter, MatchingDevices, SectionProjection
 from moorage_server.plugins.dra.allocator.stock import Usage, bits, needs_of
 from moorage_server.plugins.dra.search import Constraint, Option, Problem, Request, Unit
 
 DeviceRef = tuple[int, int]
-"""A device on a node: which of the node's sections, and which of that section's devices."""
+"""A device on a node, as (position of its section on the node, position of the device in that section)."""
 
 
 @dataclass(slots=True, eq=False)
 class NodeDevices:
-    """A demand on one node, without the devices' names. The sections are in Kubernetes' order."""
+    """One node's devices as a demand sees them. It has no device names, so equivalent nodes give the same answers."""
 
     demand: DeviceDemand
-    sieves: tuple[DeviceFilter, ...]
-    """For each want."""
-    inventories: tuple[Inventory, ...]
+    filters: tuple[DeviceFilter, ...]
+    """One for each subrequest of the demand."""
+    projections: tuple[SectionProjection, ...]
+    """One for each section, in the order in which Kubernetes tries pools."""
     usages: tuple[Usage, ...]
+    """One for each section, in the same order."""
 
-    def sifted(self, want: SubRequest) -> Iterator[tuple[int, Sifted, Usage]]:
-        sieve = self.sieves[want.index]
-        for section, inventory in enumerate(self.inventories):
-            yield section, sieve[inventory], self.usages[section]
+    def sifted(self, subrequest: SubRequest) -> Iterator[tuple[int, MatchingDevices, Usage]]:
+        """For each section: its position, the devices that match the subrequest, and what is in use."""
+        device_filter = self.filters[subrequest.index]
+        for section, projection in enumerate(self.projections):
+            yield section, device_filter[projection], self.usages[section]
 
-    def usable(self, want: SubRequest) -> list[DeviceRef]:
-        """The devices that the want could take, each on its own."""
-        spots = []
-        for section, sifted, usage in self.sifted(want):
-            if mask := sifted.tolerated & (usage.affordable if want.alternative.admin else usage.open):
-                spots += [(section, index) for index in bits(usage.with_room(mask, want.capacity))]
-        return spots
+    def usable(self, subrequest: SubRequest) -> list[DeviceRef]:
+        """The devices that the subrequest could take, considering each device on its own."""
+        refs = []
+        for section, matching, usage in self.sifted(subrequest):
+            # Admin access may use a device that another claim holds.
+            available = usage.within_counters if subrequest.alternative.admin else usage.open
+            if mask := matching.tolerated & available:
+                refs += [(section, index) for index in bits(usage.with_room(mask, subrequest.capacity))]
+        return refs
 
-    def members(self, want: SubRequest) -> list[DeviceRef]:
-        """What allocation mode All means here. As in Kubernetes 1.36, devices without the capacity do not count."""
+    def all_mode_devices(self, subrequest: SubRequest) -> list[DeviceRef]:
+        """The devices that allocation mode All asks for. As in Kubernetes 1.36, those lacking capacity are left out."""
         return [
             (section, index)
-            for section, sifted, usage in self.sifted(want)
-            for index in bits(usage.with_room(sifted.selected, want.capacity))
+            for section, matching, usage in self.sifted(subrequest)
+            for index in bits(usage.with_room(matching.selected, subrequest.capacity))
         ]
 
-    def candidates(self, want: SubRequest) -> list[DeviceRef]:
-        usable = self.usable(want)
-        return usable if want.alternative.count is not None or usable == self.members(want) else []
+    def candidates(self, subrequest: SubRequest) -> list[DeviceRef]:
+        """The devices to search among. In allocation mode All, there are none unless every one is usable."""
+        usable = self.usable(subrequest)
+        if subrequest.alternative.count is None and usable != self.all_mode_devices(subrequest):
+            return []
+        return usable
 
-    def traps(self, want: SubRequest) -> list[DeviceRef]:
-        """The devices that end a search with an error if it gets as far as looking at them."""
-        looks_at_held = want.alternative.admin or want.alternative.count is None
+    def failing_devices(self, subrequest: SubRequest) -> list[DeviceRef]:
+        """The devices on which a selector gives an error, and that Kubernetes' search would not skip as in use."""
+        includes_held = subrequest.alternative.admin or subrequest.alternative.count is None
         return [
             (section, index)
-            for section, sifted, usage in self.sifted(want)
-            for index in bits(sifted.failed if looks_at_held else sifted.failed & usage.free)
+            for section, matching, usage in self.sifted(subrequest)
+            for index in bits(matching.failed if includes_held else matching.failed & usage.free)
         ]
 
-    def values(self, constraint: int, spot: DeviceRef) -> frozenset[int]:
-        return self.inventories[spot[0]].values[self.demand.constraints[constraint][0]][spot[1]]
+    def values(self, constraint: int, ref: DeviceRef) -> frozenset[int]:
+        """Ids for a device's values of the attribute that a constraint compares. Empty if it lacks the attribute."""
+        section, index = ref
+        return self.projections[section].values[self.demand.constraints[constraint].attribute][index]
 
-    def first_breach(self, constraint: int, spots: Sequence[DeviceRef]) -> DeviceRef | None:
-        """The first of these devices that the constraint keeps from joining those before it."""
-        distinct = self.demand.constraints[constraint][1]
+    def first_violation(self, constraint: int, refs: Sequence[DeviceRef]) -> DeviceRef | None:
+        """The first of these devices that violates the constraint when it is added to those before it."""
+        distinct = self.demand.constraints[constraint].distinct
         seen: frozenset[int] | None = None
-        for spot in spots:
-            values = self.values(constraint, spot)
-            if not values or (seen is not None and seen.isdisjoint(values) != distinct):
-                return spot
-            seen = values if seen is None else seen | values if distinct else seen & values
+        for ref in refs:
+            values = self.values(constraint, ref)
+            if not values:
+                return ref
+            if seen is None:
+                seen = values
+            elif distinct:
+                if seen & values:
+                    return ref
+                seen |= values
+            else:
+                seen &= values
+                if not seen:
+                    return ref
         return None
 
 
-def build_problem(scene: NodeDevices, candidates: Sequence[Sequence[DeviceRef]], spots: list[DeviceRef]) -> Problem:
-    """The problem in which each want has these candidates. Its units are `spots`, which must include them all."""
-    demand = scene.demand
-    numbers = {spot: number for number, spot in enumerate(spots)}
-    counters: list[int] = []
-    offsets: dict[int, int] = {}
-    units = []
-    for section, index in spots:
-        usage = scene.usages[section]
-        form = usage.frame.forms[index]
-        draws = () if usage.paid >> index & 1 else form.draws
-        if draws:
-            if section not in offsets:
-                offsets[section] = len(counters)
-                counters += [max(left, 0) for left in usage.left]
-            draws = tuple([(counter + offsets[section], amount) for counter, amount in draws])
-        units.append(Unit(form.shareable, usage.rooms[index] if form.shareable else (), draws))
-    requests = [
-        Request(ask.claim, tuple([_option(scene, want, candidates[want.index], numbers) for want in ask.subrequests]))
-        for ask in demand.requests
-    ]
-    constraints = [
-        Constraint(distinct, tuple([scene.inventories[section].values[attribute][index] for section, index in spots]))
-        for attribute, distinct in demand.constraints
-    ]
-    return Problem(tuple(units), tuple(requests), tuple(counters), tuple(constraints))
+def build_problem(
+    node_devices: NodeDevices, candidates: Sequence[Sequence[DeviceRef]], refs: list[DeviceRef]
+) -> Problem:
+    """The search problem in which each subrequest has the given candidates, most preferred first.
+
+    `refs` must include every candidate. Unit number i of the problem is the device `refs[i]`.
+    """
+    demand = node_devices.demand
+    units, counters = _units_and_counters(node_devices, refs)
+    unit_of = {ref: number for number, ref in enumerate(refs)}
+    requests = []
+    for request in demand.requests:
+        options = [_option(node_devices, sub, candidates[sub.index], unit_of) for sub in request.subrequests]
+        requests.append(Request(request.claim, tuple(options)))
+    constraints = []
+    for attribute, distinct in demand.constraints:
+        values = [node_devices.projections[section].values[attribute][index] for section, index in refs]
+        constraints.append(Constraint(distinct, tuple(values)))
+    return Problem(units, tuple(requests), counters, tuple(constraints))
 
 
 def spots_in(*groups: Sequence[DeviceRef]) -> list[DeviceRef]:
-    return sorted({spot for group in groups for spot in group})
+    """The devices that are in any of the lists, in Kubernetes' order."""
+    return sorted({ref for group in groups for ref in group})
+
+
+def _units_and_counters(node_devices: NodeDevices, refs: list[DeviceRef]) -> tuple[tuple[Unit, ...], tuple[int, ...]]:
+    """Each section numbers its own counters from 0, so they are joined into one list with an offset per section."""
+    counters: list[int] = []
+    offsets: dict[int, int] = {}
+    units = []
+    for section, index in refs:
+        usage = node_devices.usages[section]
+        limits = usage.frame.forms[index]
+        already_consumed = usage.paid >> index & 1
+        consumes = () if already_consumed else limits.draws
+        if consumes:
+            if section not in offsets:
+                offsets[section] = len(counters)
+                counters += [max(left, 0) for left in usage.left]
+            consumes = tuple([(counter + offsets[section], amount) for counter, amount in consumes])
+        units.append(Unit(limits.shareable, usage.rooms[index] if limits.shareable else (), consumes))
+    return tuple(units), tuple(counters)
 
 
 def _option(
-    scene: NodeDevices, want: SubRequest, candidates: Sequence[DeviceRef], numbers: dict[DeviceRef, int]
+    node_devices: NodeDevices, subrequest: SubRequest, candidates: Sequence[DeviceRef], unit_of: dict[DeviceRef, int]
 ) -> Option:
-    forms = [scene.usages[section].frame.forms[index] for section, index in candidates]
+    alternative = subrequest.alternative
+    limits = [node_devices.usages[section].frame.forms[index] for section, index in candidates]
     needs: tuple[tuple[int, ...], ...] = ()
-    if any(form.shareable for form in forms):
-        needs = tuple([(needs_of(form, want.capacity) or ()) if form.shareable else () for form in forms])
-    count = len(candidates) if want.alternative.count is None else want.alternative.count
-    return Option(count, tuple([numbers[spot] for spot in candidates]), needs, want.constraints, want.alternative.admin)
+    if any(device.shareable for device in limits):
+        needs = tuple([(needs_of(device, subrequest.capacity) or ()) if device.shareable else () for device in limits])
+    count = len(candidates) if alternative.count is None else alternative.count
+    units = tuple([unit_of[ref] for ref in candidates])
+    return Option(count, units, needs, subrequest.constraints, alternative.admin)

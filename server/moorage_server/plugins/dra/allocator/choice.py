@@ -1,4 +1,9 @@
-"""Chooses the devices for a demand on one node. Outcomes hold no names, so nodes in the same state share them."""
+"""Chooses the devices for a demand (the claims to allocate together) on one node.
+
+The outcome is the chosen devices, no fit, or an error of the kind that makes Kubernetes' allocator give up. It refers
+to devices by position and never by name, so DeviceIndex can reuse it for every node that is in the same state. A
+section is the part of one resource pool that the node can reach.
+"""
 
 from __future__ import annotations
 
@@ -15,161 +20,203 @@ from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDe
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand, too_many
 from moorage_server.plugins.dra.allocator.pools import Section
 from moorage_server.plugins.dra.allocator.projection import why_failed
-from moorage_server.plugins.dra.allocator.selector_errors import first_trap
+from moorage_server.plugins.dra.allocator.selector_errors import first_selector_failure
 from moorage_server.plugins.dra.allocator.stock import Health, bits
 from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, solve
 
-Order = Callable[[DeviceRef], Any]
-"""A sort key for candidates. Ties keep Kubernetes' order."""
+DeviceOrder = Callable[[DeviceRef], Any]
+"""A sort key that says which devices to try first. Ties keep Kubernetes' order."""
 
 
-class Chosen(Value, frozen=True):
+class ChosenDevices(Value, frozen=True):
     ranks: tuple[int, ...]
-    """For each request, the index of its alternative."""
-    spots: tuple[tuple[DeviceRef, ...], ...]
+    """For each request, which of its subrequests was chosen."""
+    devices: tuple[tuple[DeviceRef, ...], ...]
+    """For each request, the devices that it gets."""
     statistics: Statistics
 
 
-class Refused(Value, frozen=True):
+class NoFit(Value, frozen=True):
+    """No set of the node's devices meets the demand."""
+
     statistics: Statistics
 
 
-class FaultKind(Enum):
-    DEVICE = auto()
-    POOL = auto()
-    TOO_MANY = auto()
-    CONSTRAINT = auto()
+class AbortReason(Enum):
+    SELECTOR_FAILED = auto()
+    """A device cannot be evaluated."""
+    POOL_UNUSABLE = auto()
+    """A request has allocation mode All, and a pool is incomplete or invalid."""
+    TOO_MANY_DEVICES = auto()
+    """A request has allocation mode All, and its claim would exceed the limit on devices."""
+    CONSTRAINT_VIOLATED = auto()
+    """A request has allocation mode All, and its devices violate a constraint."""
 
 
-class Fault(Value, frozen=True):
-    """What Kubernetes reports as an error, not as a lack of room."""
+class SearchAborted(Value, frozen=True):
+    """An outcome that Kubernetes reports as an error, as opposed to a node that does not fit."""
 
-    kind: FaultKind
-    want: int
-    spot: DeviceRef = (0, 0)
-    number: int = 0
-    """The count of devices, or the constraint."""
+    reason: AbortReason
+    subrequest: int
+    """An index into `DeviceDemand.subrequests`."""
+    device: DeviceRef = (0, 0)
+    device_count: int = 0
+    constraint: int = 0
 
     def describe(self, demand: DeviceDemand, sections: Sequence[Section]) -> str:
-        want = demand.subrequests[self.want]
-        asks_for_all = f"request {want.alternative.name} asks for all devices"
-        match self.kind:
-            case FaultKind.DEVICE:
-                return why_failed(want, sections[self.spot[0]], self.spot[1])
-            case FaultKind.POOL:
-                return f"{asks_for_all}, but {sections[self.spot[0]].problem}"
-            case FaultKind.TOO_MANY:
-                return f"{asks_for_all}, so its claim {too_many(self.number)}"
-            case FaultKind.CONSTRAINT:
-                device = sections[self.spot[0]].label(self.spot[1])
-                return f"{asks_for_all}, but device {device} breaks {constraint_name(demand, self.number)}"
+        """The error message, with the names that the devices have in one particular node's sections."""
+        subrequest = demand.subrequests[self.subrequest]
+        section, index = self.device
+        asks_for_all = f"request {subrequest.alternative.name} asks for all devices"
+        match self.reason:
+            case AbortReason.SELECTOR_FAILED:
+                return why_failed(subrequest, sections[section], index)
+            case AbortReason.POOL_UNUSABLE:
+                return f"{asks_for_all}, but {sections[section].problem}"
+            case AbortReason.TOO_MANY_DEVICES:
+                return f"{asks_for_all}, so its claim {too_many(self.device_count)}"
+            case AbortReason.CONSTRAINT_VIOLATED:
+                device = sections[section].label(index)
+                return f"{asks_for_all}, but device {device} breaks {constraint_name(demand, self.constraint)}"
 
 
-Outcome = Chosen | Refused | Fault
+Outcome = ChosenDevices | NoFit | SearchAborted
 
 
 def constraint_name(demand: DeviceDemand, number: int) -> str:
     attribute, distinct = demand.constraints[number]
-    return f"{'distinctAttribute' if distinct else 'matchAttribute'} {demand.focus[1][attribute]}"
+    return f"{'distinctAttribute' if distinct else 'matchAttribute'} {demand.attributes_read.by_constraints[attribute]}"
 
 
-def packing_order(scene: NodeDevices) -> Order:
-    return lambda spot: scene.usages[spot[0]].packing_key(spot[1])
+def packing_order(node_devices: NodeDevices) -> DeviceOrder:
+    """Try the fullest devices first, which leaves empty ones for larger requests."""
+
+    def key(ref: DeviceRef) -> tuple[float, float, int]:
+        section, index = ref
+        return node_devices.usages[section].packing_key(index)
+
+    return key
 
 
-def preferred_order(scene: NodeDevices, prefer: Sequence[int]) -> Order:
-    """First the devices at these positions, counting through the node's sections, and then the rest."""
-    starts = [0, *accumulate(len(usage.frame.forms) for usage in scene.usages)]
+def preferred_order(node_devices: NodeDevices, prefer: Sequence[int]) -> DeviceOrder:
+    """Try the devices in `prefer` first. Its positions count through all of the node's sections in turn."""
+    starts = [0, *accumulate(len(usage.frame.forms) for usage in node_devices.usages)]
     ranks = {position: rank for rank, position in enumerate(prefer)}
-    return lambda spot: ranks.get(starts[spot[0]] + spot[1], len(prefer))
+
+    def key(ref: DeviceRef) -> int:
+        section, index = ref
+        return ranks.get(starts[section] + index, len(prefer))
+
+    return key
 
 
-def choose(scene: NodeDevices, order: Order | None, budget: Budget) -> Outcome:
-    """The first solution, in Kubernetes' order unless another is given. Faults do not depend on that order."""
-    demand = scene.demand
-    if len(demand.subrequests) == 1 and (outcome := _choose_without_search(scene, order)) is not None:
+def choose(node_devices: NodeDevices, order: DeviceOrder | None, budget: Budget) -> Outcome:
+    """Find the first solution, trying devices in Kubernetes' order unless `order` is given.
+
+    Whether the search aborts does not depend on `order`.
+    """
+    demand = node_devices.demand
+    if len(demand.subrequests) == 1 and (outcome := _choose_without_search(node_devices, order)) is not None:
         return outcome
-    if (fault := fault_of_mode_all(scene)) is not None:
-        return fault
-    candidates = [scene.candidates(want) for want in demand.subrequests]
-    if any(sieve.can_fail for sieve in scene.sieves) and (fault := _fault_on_the_way(scene, candidates, budget)):
-        return fault
-    spots = spots_in(*candidates)
+    if (aborted := check_all_mode(node_devices)) is not None:
+        return aborted
+    candidates = [node_devices.candidates(subrequest) for subrequest in demand.subrequests]
+    selectors_can_fail = any(device_filter.can_fail for device_filter in node_devices.filters)
+    if selectors_can_fail and (aborted := _check_selector_errors(node_devices, candidates, budget)):
+        return aborted
+    refs = spots_in(*candidates)
     ordered = candidates if order is None else [sorted(group, key=order) for group in candidates]
-    result = solve(build_problem(scene, ordered, spots), budget)
+    result = solve(build_problem(node_devices, ordered, refs), budget)
     if result.choices is None:
-        return _broken_by_mode_all(scene, candidates) or Refused(result.statistics)
+        return _check_all_mode_constraints(node_devices, candidates) or NoFit(result.statistics)
     ranks = tuple([choice.option for choice in result.choices])
-    picks = tuple([tuple([spots[unit] for unit in choice.units]) for choice in result.choices])
-    return Chosen(ranks, picks, result.statistics)
+    picks = tuple([tuple([refs[unit] for unit in choice.units]) for choice in result.choices])
+    return ChosenDevices(ranks, picks, result.statistics)
 
 
-def fault_of_mode_all(scene: NodeDevices) -> Fault | None:
-    """Kubernetes works out what All means before it searches, so these faults come whatever else would fit."""
+def check_all_mode(node_devices: NodeDevices) -> SearchAborted | None:
+    """Find the errors that requests with allocation mode All cause.
+
+    Kubernetes lists the devices for such requests before it searches, so it reports these errors even if another
+    subrequest would fit.
+    """
+    # Both are by claim: the fewest devices that it can get, and its last subrequest with mode All.
     sizes: Counter[int] = Counter()
-    culprits: dict[int, int] = {}
-    for ask in scene.demand.requests:
+    all_mode_subrequests: dict[int, int] = {}
+    for request in node_devices.demand.requests:
         counts = []
-        for want in ask.subrequests:
-            if want.alternative.count is not None:
-                counts.append(want.alternative.count)
+        for subrequest in request.subrequests:
+            if subrequest.alternative.count is not None:
+                counts.append(subrequest.alternative.count)
                 continue
-            for section, sifted, usage in scene.sifted(want):
+            for section, matching, usage in node_devices.sifted(subrequest):
                 if usage.frame.health is not Health.USABLE:
-                    return Fault(FaultKind.POOL, want.index, (section, 0))
-                if sifted.failed:
-                    return Fault(FaultKind.DEVICE, want.index, (section, next(bits(sifted.failed))))
-            counts.append(len(scene.members(want)))
-            culprits[ask.claim] = want.index
-        sizes[ask.claim] += min(counts, default=0)
-    for claim, culprit in culprits.items():
+                    return SearchAborted(AbortReason.POOL_UNUSABLE, subrequest.index, (section, 0))
+                if matching.failed:
+                    first_failed = next(bits(matching.failed))
+                    return SearchAborted(AbortReason.SELECTOR_FAILED, subrequest.index, (section, first_failed))
+            counts.append(len(node_devices.all_mode_devices(subrequest)))
+            all_mode_subrequests[request.claim] = subrequest.index
+        sizes[request.claim] += min(counts, default=0)
+    for claim, subrequest_index in all_mode_subrequests.items():
         if sizes[claim] > MAX_DEVICES_PER_CLAIM:
-            return Fault(FaultKind.TOO_MANY, culprit, number=sizes[claim])
+            return SearchAborted(AbortReason.TOO_MANY_DEVICES, subrequest_index, device_count=sizes[claim])
     return None
 
 
-def _choose_without_search(scene: NodeDevices, order: Order | None) -> Outcome | None:
-    """A lone request whose devices cannot get in each other's way takes the first ones. None: it is not so simple."""
-    want, sieve = scene.demand.subrequests[0], scene.sieves[0]
-    count = want.alternative.count
-    if not count or want.constraints or want.alternative.admin:
+def _choose_without_search(node_devices: NodeDevices, order: DeviceOrder | None) -> Outcome | None:
+    """A shortcut for a demand with one subrequest: take the first usable devices.
+
+    Returns None if that could be wrong, for example because constraints or shared counters link the devices.
+    """
+    subrequest, device_filter = node_devices.demand.subrequests[0], node_devices.filters[0]
+    count = subrequest.alternative.count
+    if not count or subrequest.constraints or subrequest.alternative.admin:
         return None
-    spots: list[DeviceRef] = []
-    for section, usage in enumerate(scene.usages):
-        sifted = sieve[scene.inventories[section]]
-        mask = sifted.tolerated & usage.open
-        if sifted.failed or (count > 1 and mask & usage.frame.drawing):
+    refs: list[DeviceRef] = []
+    for section, usage in enumerate(node_devices.usages):
+        matching = device_filter[node_devices.projections[section]]
+        mask = matching.tolerated & usage.open
+        if matching.failed or (count > 1 and mask & usage.frame.drawing):
             return None
         if order is not None:
-            spots += [(section, index) for index in bits(usage.with_room(mask, want.capacity))]
+            refs += [(section, index) for index in bits(usage.with_room(mask, subrequest.capacity))]
             continue
         for index in bits(mask):
-            if usage.with_room(1 << index, want.capacity):
-                spots.append((section, index))
-                if len(spots) == count:
-                    return Chosen((0,), (tuple(spots),), Statistics(count))
-    if order is None or len(spots) < count:
-        return Refused(Statistics(pruned=1))
-    return Chosen((0,), (tuple(sorted(spots, key=order)[:count]),), Statistics(count))
+            if usage.with_room(1 << index, subrequest.capacity):
+                refs.append((section, index))
+                if len(refs) == count:
+                    return ChosenDevices((0,), (tuple(refs),), Statistics(count))
+    if order is None or len(refs) < count:
+        return NoFit(Statistics(pruned=1))
+    return ChosenDevices((0,), (tuple(sorted(refs, key=order)[:count]),), Statistics(count))
 
 
-def _fault_on_the_way(scene: NodeDevices, candidates: list[list[DeviceRef]], budget: Budget) -> Fault | None:
-    asks = scene.demand.requests
-    traps = [scene.traps(want) for want in scene.demand.subrequests]
-    if not any(traps):
+def _check_selector_errors(
+    node_devices: NodeDevices, candidates: list[list[DeviceRef]], budget: Budget
+) -> SearchAborted | None:
+    """Abort if Kubernetes' search would come to a device on which a selector fails before it found a solution."""
+    demand = node_devices.demand
+    failing = [node_devices.failing_devices(subrequest) for subrequest in demand.subrequests]
+    if not any(failing):
         return None
-    spots = spots_in(*candidates, *traps)
-    numbers = {spot: number for number, spot in enumerate(spots)}
-    units = [[[numbers[spot] for spot in traps[want.index]] for want in ask.subrequests] for ask in asks]
-    trap = first_trap(build_problem(scene, candidates, spots), units, budget)
-    if trap is None:
+    refs = spots_in(*candidates, *failing)
+    unit_of = {ref: number for number, ref in enumerate(refs)}
+    failing_units = [[unit_of[ref] for ref in devices] for devices in failing]
+    by_request = [[failing_units[sub.index] for sub in request.subrequests] for request in demand.requests]
+    failure = first_selector_failure(build_problem(node_devices, candidates, refs), by_request, budget)
+    if failure is None:
         return None
-    return Fault(FaultKind.DEVICE, asks[trap.request].subrequests[trap.option].index, spots[trap.unit])
+    subrequest = demand.requests[failure.request].subrequests[failure.option]
+    return SearchAborted(AbortReason.SELECTOR_FAILED, subrequest.index, refs[failure.unit])
 
 
-def _broken_by_mode_all(scene: NodeDevices, candidates: list[list[DeviceRef]]) -> Fault | None:
-    for want in scene.demand.subrequests:
-        for number in want.constraints if want.alternative.count is None else ():
-            if (spot := scene.first_breach(number, candidates[want.index])) is not None:
-                return Fault(FaultKind.CONSTRAINT, want.index, spot, number)
+def _check_all_mode_constraints(node_devices: NodeDevices, candidates: list[list[DeviceRef]]) -> SearchAborted | None:
+    """Kubernetes reports an error if the devices of a request with allocation mode All violate a constraint."""
+    for subrequest in node_devices.demand.subrequests:
+        if subrequest.alternative.count is not None:
+            continue
+        for constraint in subrequest.constraints:
+            if (ref := node_devices.first_violation(constraint, candidates[subrequest.index])) is not None:
+                return SearchAborted(AbortReason.CONSTRAINT_VIOLATED, subrequest.index, ref, constraint=constraint)
     return None

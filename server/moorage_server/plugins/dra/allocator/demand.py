@@ -1,9 +1,14 @@
-"""Claims that are to be allocated together on one node, checked and joined to their classes."""
+"""Builds the allocator's input, a DeviceDemand: the claims that must be allocated together on one node.
+
+Building it checks the claims against the feature gates, looks up their DeviceClasses and compiles their selectors. None
+of that depends on the node, so pods with the same claim specs share one DeviceDemand.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from moorage_server.model.claims import Alternative, ClaimSpec, DeviceClass, DeviceRequest
 from moorage_server.model.features import Feature, Features
@@ -12,50 +17,66 @@ from moorage_server.plugins.dra.allocator.capacity import Requested
 from moorage_server.plugins.dra.cel import Selector, SelectorInvalid, compile_selector
 from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM
 
-Focus = tuple[frozenset[str] | None, tuple[str, ...]]
-"""The identifiers that selectors read (None: any), and the attributes that constraints compare."""
+
+class AttributesRead(NamedTuple):
+    """The parts of a device that a demand looks at. Devices that agree on these are alike to the demand."""
+
+    by_selectors: frozenset[str] | None
+    """Attribute and capacity names, without their domain. None if a selector might read any of them."""
+    by_constraints: tuple[str, ...]
+    """Fully qualified attribute names, sorted."""
+
+
+class AttributeConstraint(NamedTuple):
+    """A matchAttribute or distinctAttribute constraint."""
+
+    attribute: int
+    """An index into `AttributesRead.by_constraints`."""
+    distinct: bool
 
 
 @dataclass(slots=True, eq=False)
 class SubRequest:
-    """One way to meet a request."""
+    """One way to meet a request: its `exactly` field, or one entry of its `firstAvailable` list."""
 
     index: int
-    """Its place among all the subrequests of the demand."""
+    """Its position in `DeviceDemand.subrequests`."""
     alternative: Alternative
+    """The subrequest as the claim states it. Its count is None for allocation mode All."""
     device_class: DeviceClass
     class_selectors: tuple[Selector, ...]
     selectors: tuple[Selector, ...]
     capacity: Requested
     constraints: tuple[int, ...]
-    """Indexes into DeviceDemand.constraints."""
+    """The constraints that apply to it, as indexes into `DeviceDemand.constraints`."""
 
 
 @dataclass(slots=True, eq=False)
 class ResolvedRequest:
-    """A request."""
+    """One request of a claim. Exactly one of its subrequests must be met, and an earlier one is preferred."""
 
     claim: int
+    """An index into `DeviceDemand.specs`."""
     name: str
     subrequests: tuple[SubRequest, ...]
 
 
 @dataclass(slots=True, eq=False)
 class DeviceDemand:
-    """Good for as long as the classes and features that it was built from."""
+    """Claims to allocate together on one node. It is valid until a DeviceClass or a feature gate changes."""
 
     specs: tuple[ClaimSpec, ...]
     requests: tuple[ResolvedRequest, ...]
     subrequests: tuple[SubRequest, ...]
-    constraints: tuple[tuple[int, bool], ...]
-    """For each, its attribute as an index into `focus[1]`, and whether values must be distinct."""
-    focus: Focus
-    skeleton: Hashable
-    """All that a search depends on, apart from which devices the selectors and tolerations let through."""
+    """Those of all requests, in order."""
+    constraints: tuple[AttributeConstraint, ...]
+    attributes_read: AttributesRead
+    search_key: Hashable
+    """Everything that a search depends on, except which devices the selectors and tolerations accept."""
 
     @property
     def prioritised(self) -> bool:
-        """Whether any request has more than one alternative."""
+        """Whether any request has more than one subrequest."""
         return len(self.subrequests) > len(self.requests)
 
 
@@ -64,53 +85,63 @@ def build_demand(specs: tuple[ClaimSpec, ...], classes: Mapping[str, DeviceClass
     attributes = tuple(sorted({constraint.attribute for spec in specs for constraint in spec.constraints}))
     requests: list[ResolvedRequest] = []
     subrequests: list[SubRequest] = []
-    constraints: list[tuple[int, bool]] = []
+    constraints: list[AttributeConstraint] = []
     for claim, spec in enumerate(specs):
-        _check(spec, features)
+        _check_spec(spec, features)
         for request in spec.requests:
             first = len(subrequests)
             for alternative in request.alternatives:
-                bound = tuple(
+                applicable = tuple(
                     number
-                    for number, constraint in enumerate(spec.constraints, len(constraints))
+                    for number, constraint in enumerate(spec.constraints, start=len(constraints))
                     if not constraint.requests
                     or request.name in constraint.requests
                     or alternative.name in constraint.requests
                 )
-                subrequests.append(_want(len(subrequests), alternative, bound, classes, features))
+                subrequests.append(_subrequest(len(subrequests), alternative, applicable, classes, features))
             requests.append(ResolvedRequest(claim, request.name, tuple(subrequests[first:])))
-        constraints += [(attributes.index(each.attribute), each.distinct) for each in spec.constraints]
-    shapes = [(want.alternative.count, want.alternative.admin, want.capacity, want.constraints) for want in subrequests]
-    skeleton = (*[(ask.claim, len(ask.subrequests)) for ask in requests], tuple(shapes), tuple(constraints))
+        for constraint in spec.constraints:
+            constraints.append(AttributeConstraint(attributes.index(constraint.attribute), constraint.distinct))
+    search_key = (
+        tuple([(request.claim, len(request.subrequests)) for request in requests]),
+        tuple([(sub.alternative.count, sub.alternative.admin, sub.capacity, sub.constraints) for sub in subrequests]),
+        tuple(constraints),
+    )
     return DeviceDemand(
-        specs, tuple(requests), tuple(subrequests), tuple(constraints), (_reads(subrequests), attributes), skeleton
+        specs=specs,
+        requests=tuple(requests),
+        subrequests=tuple(subrequests),
+        constraints=tuple(constraints),
+        attributes_read=AttributesRead(_read_by_selectors(subrequests), attributes),
+        search_key=search_key,
     )
 
 
 def too_many(count: int) -> str:
-    return f"requests for {count} devices, and a claim may have at most {MAX_DEVICES_PER_CLAIM}"
+    """The end of an error message about a claim that exceeds Kubernetes' limit on devices."""
+    return f"asks for {count} devices, and a claim may have at most {MAX_DEVICES_PER_CLAIM}"
 
 
-def _check(spec: ClaimSpec, features: Features) -> None:
+def _check_spec(spec: ClaimSpec, features: Features) -> None:
     if spec.unsupported:
         raise CannotEvaluate(f"a claim sets {', '.join(spec.unsupported)}, which Moorage cannot evaluate")
-    least = 0
+    min_devices = 0
     for request in spec.requests:
-        least += min([alternative.count or 0 for alternative in request.alternatives], default=0)
+        min_devices += min([alternative.count or 0 for alternative in request.alternatives], default=0)
         if features.disabled:
             _check_features(request, features)
     if not features.on(Feature.CONSUMABLE_CAPACITY) and any(constraint.distinct for constraint in spec.constraints):
         raise CannotEvaluate(f"a claim uses distinctAttribute, {_switched_off(Feature.CONSUMABLE_CAPACITY)}")
-    if least > MAX_DEVICES_PER_CLAIM:
-        raise CannotEvaluate(f"a claim {too_many(least)}")
+    if min_devices > MAX_DEVICES_PER_CLAIM:
+        raise CannotEvaluate(f"a claim {too_many(min_devices)}")
 
 
 def _check_features(request: DeviceRequest, features: Features) -> None:
     uses = (
         ("firstAvailable", Feature.PRIORITIZED_LIST, request.prioritised),
-        ("adminAccess", Feature.ADMIN_ACCESS, any(each.admin for each in request.alternatives)),
-        ("capacity", Feature.CONSUMABLE_CAPACITY, any(each.capacity is not None for each in request.alternatives)),
-        ("tolerations", Feature.DEVICE_TAINTS, any(each.tolerations for each in request.alternatives)),
+        ("adminAccess", Feature.ADMIN_ACCESS, any(sub.admin for sub in request.alternatives)),
+        ("capacity", Feature.CONSUMABLE_CAPACITY, any(sub.capacity is not None for sub in request.alternatives)),
+        ("tolerations", Feature.DEVICE_TAINTS, any(sub.tolerations for sub in request.alternatives)),
     )
     for field, feature, used in uses:
         if used and not features.on(feature):
@@ -121,8 +152,12 @@ def _switched_off(feature: Feature) -> str:
     return f"but the feature {feature} is switched off in this cluster"
 
 
-def _want(
-    index: int, alternative: Alternative, bound: tuple[int, ...], classes: Mapping[str, DeviceClass], features: Features
+def _subrequest(
+    index: int,
+    alternative: Alternative,
+    constraints: tuple[int, ...],
+    classes: Mapping[str, DeviceClass],
+    features: Features,
 ) -> SubRequest:
     name = alternative.device_class
     if (device_class := classes.get(name)) is None:
@@ -131,12 +166,10 @@ def _want(
     capacity = alternative.capacity or ()
     for capacity_name, amount in capacity:
         if amount.nanos < 0:
-            raise CannotEvaluate(
-                f"request {alternative.name} requests for {amount} of {capacity_name}, which is negative"
-            )
+            raise CannotEvaluate(f"request {alternative.name} asks for {amount} of {capacity_name}, which is negative")
     class_selectors = _compile(device_class.selectors, features, f"DeviceClass {name}")
     selectors = _compile(alternative.selectors, features, f"request {alternative.name}")
-    return SubRequest(index, alternative, device_class, class_selectors, selectors, capacity, bound)
+    return SubRequest(index, alternative, device_class, class_selectors, selectors, capacity, constraints)
 
 
 def _compile(expressions: tuple[str, ...], features: Features, owner: str) -> tuple[Selector, ...]:
@@ -146,10 +179,10 @@ def _compile(expressions: tuple[str, ...], features: Features, owner: str) -> tu
         raise CannotEvaluate(f"{owner} has an invalid selector: {error}") from error
 
 
-def _reads(subrequests: list[SubRequest]) -> frozenset[str] | None:
+def _read_by_selectors(subrequests: list[SubRequest]) -> frozenset[str] | None:
     reads: frozenset[str] = frozenset()
-    for want in subrequests:
-        for selector in want.class_selectors + want.selectors:
+    for subrequest in subrequests:
+        for selector in subrequest.class_selectors + subrequest.selectors:
             if selector.reads is None:
                 return None
             reads |= selector.reads

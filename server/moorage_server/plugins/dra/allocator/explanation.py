@@ -1,4 +1,9 @@
-"""Says why a node's devices cannot meet a demand."""
+"""Explains why a node's devices cannot meet a demand (the claims to allocate together).
+
+The main tool is a funnel. For one subrequest, it counts how many of the node's devices remain after each test in STEPS.
+If a count falls below what is requested, that test is the reason. If every request could be met on its own, further
+searches find a minimal set of requests that cannot be met together, and what they compete for.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,8 @@ from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, Problem, so
 
 STEPS = ("reachable", "class", "selector", "taken", "taint", "capacity", "counters", "constraint")
 
-_SHORT = {
+_STEPS_BEFORE_USAGE = ("reachable", "class", "selector")
+_SHORT_CAUSES = {
     "reachable": "have too few devices for request {request}",
     "class": "have too few devices of class {device_class} for request {request}",
     "selector": "have too few matching devices for request {request}",
@@ -36,102 +42,119 @@ _CLAUSES = {
     "capacity": ("has the capacity", "have the capacity"),
     "counters": ("fits the shared counters", "fit the shared counters"),
 }
+"""For each step, the singular and the plural of the words that follow its count."""
 
 
 class _Funnel:
-    def __init__(self, scene: NodeDevices, want: SubRequest) -> None:
-        self.want = want
-        counts = [0] * (len(STEPS) - 1)
-        for _, sifted, usage in scene.sifted(want):
-            free = sifted.selected if want.alternative.admin else sifted.selected & usage.free
-            roomy = usage.with_room(free & sifted.tolerated, want.capacity)
-            masks = (usage.frame.everything, sifted.of_class, sifted.selected, free, free & sifted.tolerated, roomy)
-            for step, mask in enumerate((*masks, roomy & usage.affordable)):
-                counts[step] += mask.bit_count()
-        usable = scene.usable(want)
-        bounds = [(_most_together(scene, number, usable), number) for number in want.constraints]
-        most, self.tightest = min(bounds, default=(len(usable), -1))
-        self.counts = dict(zip(STEPS, (*counts, most), strict=True))
-        self.wanted = want.alternative.count or max(len(scene.members(want)), 1)
+    """How many of a node's devices remain for one subrequest after each of the STEPS."""
+
+    def __init__(self, node_devices: NodeDevices, subrequest: SubRequest) -> None:
+        self.subrequest = subrequest
+        self.counts = dict.fromkeys(STEPS, 0)
+        for _, matching, usage in node_devices.sifted(subrequest):
+            free = matching.selected if subrequest.alternative.admin else matching.selected & usage.free
+            with_capacity = usage.with_room(free & matching.tolerated, subrequest.capacity)
+            remaining = {
+                "reachable": usage.frame.everything,
+                "class": matching.of_class,
+                "selector": matching.selected,
+                "taken": free,
+                "taint": free & matching.tolerated,
+                "capacity": with_capacity,
+                "counters": with_capacity & usage.within_counters,
+            }
+            for step, mask in remaining.items():
+                self.counts[step] += mask.bit_count()
+        usable = node_devices.usable(subrequest)
+        bounds = [(_max_meeting_constraint(node_devices, number, usable), number) for number in subrequest.constraints]
+        self.counts["constraint"], self.tightest_constraint = min(bounds, default=(len(usable), -1))
+        self.wanted = subrequest.alternative.count or max(len(node_devices.all_mode_devices(subrequest)), 1)
         self.short_at = next((step for step, count in self.counts.items() if count < self.wanted), "")
+        """The first step that leaves too few devices. Empty if none does."""
 
 
-def short_cause(scene: NodeDevices) -> str:
-    """A phrase to follow a plural count of nodes. It takes no search."""
-    demand = scene.demand
-    healths = {usage.frame.health for usage in scene.usages}
+def short_cause(node_devices: NodeDevices) -> str:
+    """A brief reason that completes a sentence such as "3 nodes ...". It is cheap, because it runs no search."""
+    demand = node_devices.demand
+    healths = {usage.frame.health for usage in node_devices.usages}
     if Health.INVALID in healths:
         return "have an invalid device pool"
-    for ask in demand.requests:
-        funnels = [_Funnel(scene, want) for want in ask.subrequests]
+    for request in demand.requests:
+        funnels = [_Funnel(node_devices, subrequest) for subrequest in request.subrequests]
         if not all(funnel.short_at for funnel in funnels):
             continue
-        if Health.INCOMPLETE in healths and all(funnel.short_at in STEPS[:3] for funnel in funnels):
+        if Health.INCOMPLETE in healths and all(funnel.short_at in _STEPS_BEFORE_USAGE for funnel in funnels):
             return "have an incomplete device pool"
         if len(funnels) != 1:
-            return f"have too few devices for any alternative of request {ask.name}"
-        return _SHORT[funnels[0].short_at].format(
-            request=ask.name, device_class=ask.subrequests[0].alternative.device_class
+            return f"have too few devices for any alternative of request {request.name}"
+        return _SHORT_CAUSES[funnels[0].short_at].format(
+            request=request.name, device_class=request.subrequests[0].alternative.device_class
         )
     if len(demand.requests) == 1:
         return f"have no set of free devices that go together for request {demand.requests[0].name}"
     return "have too few devices for all the requests together"
 
 
-def coverage(scene: NodeDevices) -> tuple[float, float]:
-    """What part of the demand the node could meet if all its devices were free, and what part the free ones meet.
+def coverage(node_devices: NodeDevices) -> tuple[float, float]:
+    """The fraction of the demand that the node could meet if all its devices were free, and the fraction it can now.
 
-    It looks at each request alone, so it is only good for ordering the nodes that fail.
+    It considers each request on its own, so it is only good for ranking the nodes that do not fit.
     """
-    equipped = part = 1.0
-    for ask in scene.demand.requests:
-        counts = [(want, want.alternative.count or 1) for want in ask.subrequests]
-        owned = (sum(sifted.selected.bit_count() for _, sifted, _ in scene.sifted(want)) / n for want, n in counts)
-        equipped = min(equipped, max(owned, default=0))
-        part = min(part, max((len(scene.usable(want)) / count for want, count in counts), default=0))
-    return equipped, part
+    if_empty = now = 1.0
+    for request in node_devices.demand.requests:
+        best_if_empty = best_now = 0.0
+        for subrequest in request.subrequests:
+            count = subrequest.alternative.count or 1
+            selected = sum(matching.selected.bit_count() for _, matching, _ in node_devices.sifted(subrequest))
+            best_if_empty = max(best_if_empty, selected / count)
+            best_now = max(best_now, len(node_devices.usable(subrequest)) / count)
+        if_empty, now = min(if_empty, best_if_empty), min(now, best_now)
+    return if_empty, now
 
 
 def explain(
-    scene: NodeDevices, sections: Sequence[Section], claim_keys: Sequence[str], budget: Budget
+    node_devices: NodeDevices, sections: Sequence[Section], claim_keys: Sequence[str], budget: Budget
 ) -> tuple[str, tuple[RequestFunnel, ...]]:
-    """One sentence, and a funnel for each alternative of each request."""
-    asks = scene.demand.requests
-    funnels = [[_Funnel(scene, want) for want in ask.subrequests] for ask in asks]
-    for ask, own in zip(asks, funnels, strict=True):
-        if all(funnel.short_at for funnel in own):
-            detail = f"claim {claim_keys[ask.claim]} " + "; ".join(_shortfall(scene, funnel) for funnel in own)
+    """A sentence that says why the demand does not fit, and a funnel for each subrequest."""
+    requests = node_devices.demand.requests
+    funnels = [[_Funnel(node_devices, subrequest) for subrequest in request.subrequests] for request in requests]
+    for request, request_funnels in zip(requests, funnels, strict=True):
+        if all(funnel.short_at for funnel in request_funnels):
+            detail = f"claim {claim_keys[request.claim]} " + "; ".join(
+                _describe_funnel(node_devices, funnel) for funnel in request_funnels
+            )
             break
     else:
-        detail = _joint_shortfall(scene, claim_keys, budget)
+        detail = _describe_joint_failure(node_devices, claim_keys, budget)
     reported = tuple(
         RequestFunnel(
-            claim_keys[ask.claim],
-            funnel.want.alternative.name,
+            claim_keys[request.claim],
+            funnel.subrequest.alternative.name,
             funnel.wanted,
             tuple(funnel.counts.items()),
-            _holders(scene, sections, funnel.want),
+            _blocking_claims(node_devices, sections, funnel.subrequest),
         )
-        for ask, own in zip(asks, funnels, strict=True)
-        for funnel in own
+        for request, request_funnels in zip(requests, funnels, strict=True)
+        for funnel in request_funnels
     )
     return "; ".join([detail, *[section.problem for section in sections if section.problem]]), reported
 
 
-def _most_together(scene: NodeDevices, constraint: int, spots: list[DeviceRef]) -> int:
-    """No more of these devices than this can meet the constraint."""
-    values = [found for spot in spots if (found := scene.values(constraint, spot))]
+def _max_meeting_constraint(node_devices: NodeDevices, constraint: int, refs: list[DeviceRef]) -> int:
+    """An upper bound on how many of these devices can meet the constraint together."""
+    values = [found for ref in refs if (found := node_devices.values(constraint, ref))]
     frequency = Counter(value for found in values for value in found)
-    if scene.demand.constraints[constraint][1]:
+    if node_devices.demand.constraints[constraint].distinct:
         return min(len(set(values)), len(frequency))
     return max(frequency.values(), default=0)
 
 
-def _shortfall(scene: NodeDevices, funnel: _Funnel) -> str:
-    alternative, counts = funnel.want.alternative, funnel.counts
-    wanted = "all matching devices" if alternative.count is None else _devices(alternative.count)
-    if funnel.want.capacity:
-        wanted += " with " + _listed([f"{amount} of {name}" for name, amount in funnel.want.capacity])
+def _describe_funnel(node_devices: NodeDevices, funnel: _Funnel) -> str:
+    """For example: "request gpu wants 3 devices: of 3 here, 3 match, 2 are free"."""
+    alternative, counts = funnel.subrequest.alternative, funnel.counts
+    wanted = "all matching devices" if alternative.count is None else _device_count(alternative.count)
+    if funnel.subrequest.capacity:
+        wanted += " with " + _join_with_and([f"{amount} of {name}" for name, amount in funnel.subrequest.capacity])
     start = f"request {alternative.name} wants {wanted}"
     if not counts["reachable"]:
         return f"{start}: there are none here"
@@ -139,53 +162,65 @@ def _shortfall(scene: NodeDevices, funnel: _Funnel) -> str:
     for step in STEPS[1:]:
         count = counts[step]
         if before and (count < before or step == "selector"):
-            clauses.append(_clause(scene, funnel, step, count))
+            clauses.append(_clause(node_devices, funnel, step, count))
         before = count
     return f"{start}: of {counts['reachable']} here, {', '.join(clauses)}"
 
 
-def _clause(scene: NodeDevices, funnel: _Funnel, step: str, count: int) -> str:
+def _clause(node_devices: NodeDevices, funnel: _Funnel, step: str, count: int) -> str:
     if step == "constraint":
-        name = constraint_name(scene.demand, funnel.tightest)
+        name = constraint_name(node_devices.demand, funnel.tightest_constraint)
         return f"at most {count} can meet {name}" if count else f"none can meet {name}"
-    of_class = f"of class {funnel.want.alternative.device_class}"
+    of_class = f"of class {funnel.subrequest.alternative.device_class}"
     singular, plural = _CLAUSES.get(step, (f"is {of_class}", f"are {of_class}"))
     return f"{count} {plural}" if count > 1 else f"{count or 'none'} {singular}"
 
 
-def _joint_shortfall(scene: NodeDevices, claim_keys: Sequence[str], budget: Budget) -> str:
-    """Narrow the failure down to requests of which none can be left out, and name what they compete for."""
-    demand = scene.demand
-    candidates = [scene.candidates(want) for want in demand.subrequests]
-    problem = build_problem(scene, candidates, spots_in(*candidates))
-    core, limit = list(range(len(demand.requests))), ""
-    with suppress(OutOfTime):  # What is known by then is still true, only less sharp.
-        for dropped in reversed(core):
-            rest = [index for index in core if index != dropped]
-            if rest and not _fits(_only(problem, rest), budget):
-                core = rest
-        limit = _limit(scene, _only(problem, core), budget)
-    asks = [demand.requests[index] for index in core]
-    usable = len(spots_in(*[candidates[want.index] for ask in asks for want in ask.subrequests]))
-    if len(asks) == 1:
-        start = f"{_named(asks, claim_keys)} cannot be met from the {_devices(usable)} that it could use"
+def _describe_joint_failure(node_devices: NodeDevices, claim_keys: Sequence[str], budget: Budget) -> str:
+    """Explain a failure that no funnel shows.
+
+    It drops one request at a time while the rest still fail, which leaves a minimal set that cannot be met together.
+    """
+    demand = node_devices.demand
+    candidates = [node_devices.candidates(subrequest) for subrequest in demand.subrequests]
+    problem = build_problem(node_devices, candidates, spots_in(*candidates))
+    conflicting, limit = list(range(len(demand.requests))), ""
+    # If time runs out, the explanation is still true, but it may name more requests than necessary.
+    with suppress(OutOfTime):
+        for dropped in reversed(conflicting):
+            rest = [index for index in conflicting if index != dropped]
+            if rest and not _fits(_with_requests(problem, rest), budget):
+                conflicting = rest
+        limit = _describe_limit(node_devices, _with_requests(problem, conflicting), budget)
+    requests = [demand.requests[index] for index in conflicting]
+    usable = len(spots_in(*[candidates[sub.index] for request in requests for sub in request.subrequests]))
+    subject = _describe_requests(requests, claim_keys)
+    if len(requests) == 1:
+        start = f"{subject} cannot be met from the {_device_count(usable)} that it could use"
     else:
-        start = f"{_named(asks, claim_keys)} cannot be met together from the {_devices(usable)} that they could use"
+        start = f"{subject} cannot be met together from the {_device_count(usable)} that they could use"
     return f"{start}: {limit}" if limit else start
 
 
-def _limit(scene: NodeDevices, problem: Problem, budget: Budget) -> str:
-    """The first kind of limit that the requests would fit without, lifting them one after another."""
+def _describe_limit(node_devices: NodeDevices, problem: Problem, budget: Budget) -> str:
+    """Name what stops the requests from fitting, by removing one kind of limit after another until they fit."""
     sizes: Counter[int] = Counter()
     for request in problem.requests:
         sizes[request.claim] += min([option.count for option in request.options if option.count], default=0)
     if max(sizes.values(), default=0) > MAX_DEVICES_PER_CLAIM:
         return f"a claim may have at most {MAX_DEVICES_PER_CLAIM} devices"
-    bound = sorted({number for each in problem.requests for option in each.options for number in option.constraints})
-    for lifted in [[number] for number in bound] + [bound] * (len(bound) > 1):
-        if _fits(_without(problem, lifted), budget):
-            return "no choice meets " + _listed([constraint_name(scene.demand, number) for number in lifted])
-    problem = _without(problem, bound)
+    options = [option for request in problem.requests for option in request.options]
+    constraints = sorted({number for option in options for number in option.constraints})
+    # Try without each constraint in turn, and then without all of them.
+    trials = [[number] for number in constraints]
+    if len(constraints) > 1:
+        trials.append(constraints)
+    for removed in trials:
+        if _fits(_without_constraints(problem, removed), budget):
+            return "no choice meets " + _join_with_and(
+                [constraint_name(node_devices.demand, number) for number in removed]
+            )
+    problem = _without_constraints(problem, constraints)
     if problem.counters:
         problem = replace(problem, units=tuple(replace(unit, draws=()) for unit in problem.units))
         if _fits(problem, budget):
@@ -199,54 +234,56 @@ def _fits(problem: Problem, budget: Budget) -> bool:
     return solve(problem, budget).choices is not None
 
 
-def _only(problem: Problem, requests: list[int]) -> Problem:
+def _with_requests(problem: Problem, requests: list[int]) -> Problem:
     return replace(problem, requests=tuple(problem.requests[index] for index in requests))
 
 
-def _without(problem: Problem, lifted: list[int]) -> Problem:
+def _without_constraints(problem: Problem, removed: list[int]) -> Problem:
     requests = []
     for request in problem.requests:
         options = [
-            replace(option, constraints=tuple(number for number in option.constraints if number not in lifted))
+            replace(option, constraints=tuple(number for number in option.constraints if number not in removed))
             for option in request.options
         ]
         requests.append(replace(request, options=tuple(options)))
     return replace(problem, requests=tuple(requests))
 
 
-def _holders(scene: NodeDevices, sections: Sequence[Section], want: SubRequest) -> tuple[str, ...]:
-    """The claims that hold devices which would have done, or the counters that those need."""
-    usable = set(scene.usable(want))
+def _blocking_claims(node_devices: NodeDevices, sections: Sequence[Section], subrequest: SubRequest) -> tuple[str, ...]:
+    """The claims that hold a device which the subrequest could otherwise use, or the counters that it needs."""
+    usable = set(node_devices.usable(subrequest))
     claims: set[str] = set()
-    for number, sifted, usage in scene.sifted(want):
+    for number, matching, usage in node_devices.sifted(subrequest):
         section, pool = sections[number], sections[number].pool
-        lost = [index for index in bits(sifted.tolerated) if (number, index) not in usable]
-        lost = [index for index in lost if usage.frame.could_serve(index, want.capacity)]
-        keys = list(section.counters)
-        short = {
-            keys[counter]
-            for index in lost
+        blocked = [index for index in bits(matching.tolerated) if (number, index) not in usable]
+        blocked = [index for index in blocked if usage.frame.could_serve(index, subrequest.capacity)]
+        counter_keys = list(section.counters)
+        exhausted = {
+            counter_keys[counter]
+            for index in blocked
             for counter, amount in usage.frame.forms[index].draws
             if amount > usage.left[counter] and not usage.paid >> index & 1
         }
-        names = {section.devices[index].name for index in lost}
-        names.update(name for name, drawn in pool.drawn_by.items() if not short.isdisjoint(drawn))
+        names = {section.devices[index].name for index in blocked}
+        names.update(name for name, used in pool.counters_by_device.items() if not exhausted.isdisjoint(used))
         claims.update(claim for name in names for claim, _ in pool.holders.get(name, ()))
     return tuple(sorted(claims))
 
 
-def _named(asks: list[ResolvedRequest], claim_keys: Sequence[str]) -> str:
-    names: dict[int, list[str]] = {}
-    for ask in asks:
-        names.setdefault(ask.claim, []).append(ask.name)
-    return _listed(
-        [f"claim {claim_keys[claim]} request{'s' * (len(own) > 1)} {_listed(own)}" for claim, own in names.items()]
-    )
+def _describe_requests(requests: list[ResolvedRequest], claim_keys: Sequence[str]) -> str:
+    names_by_claim: dict[int, list[str]] = {}
+    for request in requests:
+        names_by_claim.setdefault(request.claim, []).append(request.name)
+    parts = []
+    for claim, names in names_by_claim.items():
+        noun = "request" if len(names) == 1 else "requests"
+        parts.append(f"claim {claim_keys[claim]} {noun} {_join_with_and(names)}")
+    return _join_with_and(parts)
 
 
-def _devices(count: int) -> str:
-    return f"{count} device{'s' * (count != 1)}"
+def _device_count(count: int) -> str:
+    return "1 device" if count == 1 else f"{count} devices"
 
 
-def _listed(items: list[str]) -> str:
+def _join_with_and(items: list[str]) -> str:
     return " and ".join([", ".join(items[:-1]), items[-1]]) if len(items) > 1 else "".join(items)

@@ -1,50 +1,67 @@
-"""Resource pools: what their slices publish, and what claims hold of it."""
+"""Resource pools: the devices and shared counters that a pool's ResourceSlices publish, and which claims hold them.
+
+DeviceIndex keeps one ResourcePool for each driver and pool name. The devices of a pool need not all reach the same
+nodes, so the allocator works on a PoolSection: the part of a pool that one node can reach. A Reach is the nodeName,
+nodeSelector or allNodes field of a slice or a device.
+"""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
+from operator import itemgetter
 
 from moorage_server.model.claims import DeviceResult
 from moorage_server.model.features import Feature, Features
 from moorage_server.model.selectors import Taint
 from moorage_server.model.slices import Device, Reach, ResourceSlice
-from moorage_server.plugins.dra.allocator.stock import LARGE_FRAME, Form, Health, Usage, form_of, frame_of, usage_of
+from moorage_server.plugins.dra.allocator.stock import Form, Frame, Health, Usage, form_of, frame_of, intern_usage
 from moorage_server.plugins.dra.allocator.taint_rules import TaintRules
 
 CounterKey = tuple[str, str]
-"""A counter set and one of its counters."""
+"""The name of a counter set, and the name of one of its counters."""
 Listing = list[tuple[int, Device, Reach]]
-"""Devices, each with its place in the pool's order and the nodes that it reaches."""
+"""Devices, as (position in the pool, device, the nodes that it reaches)."""
 
 
-class Pool:
-    """`rebuild` must follow a change to `slices`, the features or the taint rules before anything else is read."""
+_MAX_INTERNED_DEVICES = 256
 
-    def __init__(self, driver: str, name: str, rules: TaintRules) -> None:
+
+class ResourcePool:
+    """One pool of one driver. It exists for as long as a slice or an allocated claim names it.
+
+    After a change to `slices`, the feature gates or the taint rules, call `rebuild` before reading anything else.
+    """
+
+    def __init__(self, driver: str, name: str, taint_rules: TaintRules) -> None:
         self.driver = driver
         self.name = name
         self.slices: dict[str, ResourceSlice] = {}
-        """Of every generation, by name."""
+        """The slices of every generation, by name."""
         self.claims: set[str] = set()
-        """The keys of the charged claims that name this pool, with admin access or without."""
+        """The keys of the allocated claims that name this pool, including those with admin access."""
         self.holders: dict[str, list[tuple[str, DeviceResult]]] = {}
-        """By device, published or not. Admin access holds nothing."""
+        """(claim key, result) by device name, even if the device is not published. Admin access is left out."""
         self.features = Features()
         self.generation = 0
         self.health = Health.USABLE
         self.problem = ""
-        """Why it is not usable."""
+        """Why the pool is not usable. Empty if it is."""
         self.devices: dict[str, Device] = {}
-        """Those of the newest generation, and of any older one that a node may still use."""
-        self.totals: dict[CounterKey, int] = {}
-        self.drawn: dict[CounterKey, int] = {}
-        self.drawn_by: dict[str, dict[CounterKey, int]] = {}
+        """By name, the devices of the newest generation and of any older one that a node may still use."""
+        self.counter_totals: dict[CounterKey, int] = {}
+        self.counters_used: dict[CounterKey, int] = {}
+        self.counters_by_device: dict[str, dict[CounterKey, int]] = {}
+        """What each held device consumes of the shared counters."""
         self.overdrawn: set[CounterKey] = set()
+        """The counters whose use exceeds their total."""
         self.by_reach: dict[Reach, Listing] = {}
         self.node = ""
-        """Set if the pool reaches one node alone, by name."""
+        """The node's name if the whole pool has one nodeName. Otherwise empty."""
         self.sections: dict[frozenset[Reach], Section] = {}
-        self._rules = rules
-        self._lingering: list[ResourceSlice] = []
-        """Slices of all generations, if an older one may still count somewhere: see `_older_listing`."""
+        """The sections built so far, by the reaches that a node matches."""
+        self._taint_rules = taint_rules
+        self._all_generations: list[ResourceSlice] = []
+        """All slices if some node may still use an older generation, otherwise empty. See `_older_listing`."""
 
     @property
     def label(self) -> str:
@@ -52,252 +69,304 @@ class Pool:
 
     @property
     def shared(self) -> bool:
-        """Whether it may reach several nodes."""
+        """Whether the pool may reach several nodes."""
         return bool(self.by_reach) and not self.node
 
     def rebuild(self, features: Features) -> None:
+        """Work out the pool's devices, counters and health from its slices."""
         self.features = features
-        self.generation = max([each.generation for each in self.slices.values()], default=0)
-        newest = [each for _, each in sorted(self.slices.items()) if each.generation == self.generation]
-        seen = newest
+        self.generation = max([resource_slice.generation for resource_slice in self.slices.values()], default=0)
+        newest = [
+            resource_slice
+            for _, resource_slice in sorted(self.slices.items())
+            if resource_slice.generation == self.generation
+        ]
+        visible = newest
         if not features.on(Feature.PARTITIONABLE_DEVICES):
-            seen = [each for each in newest if each.reach is not None and not each.counter_sets]
-        flaw = self._index(seen)
+            visible = [
+                resource_slice
+                for resource_slice in newest
+                if resource_slice.reach is not None and not resource_slice.counter_sets
+            ]
+        error = self._read_slices(visible)
         self.health, self.problem = Health.USABLE, ""
-        if counts := [each.slice_count for each in newest if each.slice_count != len(newest)]:
+        if counts := [
+            resource_slice.slice_count for resource_slice in newest if resource_slice.slice_count != len(newest)
+        ]:
             self.health = Health.INCOMPLETE
             self.problem = f"pool {self.label} is incomplete: it has {len(newest)} of {counts[0]} slices"
-        elif flaw:
-            self.health, self.problem = Health.INVALID, f"pool {self.label} is invalid: {flaw}"
-        # A sound pool reaches only as far as its devices, whatever the slices with its counters say.
+        elif error:
+            self.health, self.problem = Health.INVALID, f"pool {self.label} is invalid: {error}"
+        # A usable pool reaches only the nodes that its devices reach. An unusable or empty pool reaches the nodes
+        # that any of its slices selects, even a slice that has only counters.
         if self.problem or not self.by_reach:
-            for each in seen:
-                if each.reach is not None:
-                    self.by_reach.setdefault(each.reach, [])
-        self._find_lingering(newest)
+            for resource_slice in visible:
+                if resource_slice.reach is not None:
+                    self.by_reach.setdefault(resource_slice.reach, [])
+        self._keep_older_generations(newest)
         self.node = next(iter(self.by_reach)).node if len(self.by_reach) == 1 else ""
-        self.sections, self.drawn, self.drawn_by, self.overdrawn = {}, {}, {}, set()
+        self.sections, self.counters_used, self.counters_by_device, self.overdrawn = {}, {}, {}, set()
         for name in self.holders:
-            self._redraw(name)
+            self._update_counters(name)
 
     def section(self, reaches: frozenset[Reach]) -> Section:
-        """What a node sees if it meets just these of the pool's reaches."""
+        """The part of the pool that a node sees if it matches exactly these of the pool's reaches."""
         if (section := self.sections.get(reaches)) is None:
             listed = [entry for reach in reaches for entry in self.by_reach[reach]]
             if len(reaches) > 1:
-                listed.sort(key=lambda entry: entry[0])
+                listed.sort(key=itemgetter(0))
             older = self._older_listing(reaches)
             section = Section(self, listed, self.health, self.problem) if older is None else Section(self, older)
             self.sections[reaches] = section
         return section
 
     def taints(self, device: Device) -> tuple[Taint, ...]:
+        """The device's own taints, and those that DeviceTaintRules add."""
         if self.features.disabled and not self.features.on(Feature.DEVICE_TAINTS):
             return ()
-        return device.taints + self._rules.added(self.driver, self.name, device, self.features)
+        return device.taints + self._taint_rules.added(self.driver, self.name, device, self.features)
 
     def is_exclusive(self, result: DeviceResult) -> bool:
+        """Whether an allocation result holds its whole device, as opposed to a share of it."""
         return not result.share_id or not self.features.on(Feature.CONSUMABLE_CAPACITY)
 
     def consumed(self, name: str) -> dict[str, int]:
-        """What shares have taken of a device's capacities."""
+        """What the shares of a device have consumed of each of its capacities."""
         amounts: dict[str, int] = {}
         for _, result in self.holders.get(name, ()):
             for capacity, amount in result.consumed:
                 amounts[capacity] = amounts.get(capacity, 0) + max(amount, 0)
         return amounts
 
-    def recount(self, name: str) -> list[Section]:
-        """Follow a change to a device's holders. Returns the sections whose usage changed."""
+    def update_usage(self, name: str) -> list[Section]:
+        """Call this after a device's holders change. Returns the sections whose usage changed."""
         was_overdrawn = bool(self.overdrawn)
-        counters = self._redraw(name) if self.totals else []
+        counters = self._update_counters(name) if self.counter_totals else []
         changed = []
         for section in self.sections.values():
-            if name in section.index:
-                section.recount(name)
+            # A section that lacks the device can still be affected, through the shared counters.
+            if name in section.index_of:
+                section.update_usage(name)
             elif was_overdrawn == bool(self.overdrawn) and section.counters.keys().isdisjoint(counters):
                 continue
             section.forget_usage()
             changed.append(section)
         return changed
 
-    def _index(self, slices: list[ResourceSlice]) -> str:
-        """List the devices and counters. Returns what makes the pool invalid for every node, if anything."""
-        self.devices, self.totals, self.by_reach = {}, {}, {}
-        flaws, sets, position = [], set(), 0
-        for each in slices:
-            for set_name, counters in each.counter_sets:
+    def _read_slices(self, slices: list[ResourceSlice]) -> str:
+        """Collect the devices and counters. Returns the first error that makes the whole pool invalid, or ""."""
+        self.devices, self.counter_totals, self.by_reach = {}, {}, {}
+        errors, sets, position = [], set(), 0
+        for resource_slice in slices:
+            for set_name, counters in resource_slice.counter_sets:
                 if set_name in sets:
-                    flaws.append(f"counter set {set_name} is published twice")
+                    errors.append(f"counter set {set_name} is published twice")
                 sets.add(set_name)
-                self.totals.update({(set_name, counter): total for counter, total in counters})
+                self.counter_totals.update({(set_name, counter): total for counter, total in counters})
         partitionable = self.features.on(Feature.PARTITIONABLE_DEVICES)
-        for each in slices:
-            for device in each.devices:
-                # Without counters, a repeated name spoils only the nodes that see both: see Section.
+        for resource_slice in slices:
+            for device in resource_slice.devices:
+                # In a pool without counters, a repeated name is an error only on nodes that reach both devices.
+                # PoolSection checks for that.
                 if device.name not in self.devices:
                     self.devices[device.name] = device
                 elif sets:
-                    flaws.append(f"device {device.name} is published twice")
-                if device.consumes and partitionable and (flaw := self._unknown_counter(device, sets)):
-                    flaws.append(flaw)
-                if (reach := each.reach or device.reach) is not None:
+                    errors.append(f"device {device.name} is published twice")
+                if device.consumes and partitionable and (error := self._unknown_counter(device, sets)):
+                    errors.append(error)
+                if (reach := resource_slice.reach or device.reach) is not None:
                     self.by_reach.setdefault(reach, []).append((position, device, reach))
                     position += 1
-        return flaws[0] if flaws else ""
+        return errors[0] if errors else ""
 
-    def _find_lingering(self, newest: list[ResourceSlice]) -> None:
-        self._lingering = []
+    def _keep_older_generations(self, newest: list[ResourceSlice]) -> None:
+        """Remember the older slices if one of them has a reach that the newest generation does not have."""
+        self._all_generations = []
         if len(newest) == len(self.slices):
             return
-        slices = [each for _, each in sorted(self.slices.items())]
-        if any(each.counter_sets or each.reach is None for each in slices):
+        slices = [resource_slice for _, resource_slice in sorted(self.slices.items())]
+        if any(resource_slice.counter_sets or resource_slice.reach is None for resource_slice in slices):
             return
-        current = {each.reach for each in newest}
-        if all(each.reach in current for each in slices):
+        current = {resource_slice.reach for resource_slice in newest}
+        if all(resource_slice.reach in current for resource_slice in slices):
             return
-        self._lingering = slices
-        for each in slices:
-            assert each.reach is not None
-            self.by_reach.setdefault(each.reach, [])
-            for device in each.devices:
+        self._all_generations = slices
+        for resource_slice in slices:
+            assert resource_slice.reach is not None
+            self.by_reach.setdefault(resource_slice.reach, [])
+            for device in resource_slice.devices:
                 self.devices.setdefault(device.name, device)
 
     def _older_listing(self, reaches: frozenset[Reach]) -> Listing | None:
-        """As in Kubernetes, a node that sees all of an older generation, and nothing newer, still uses the older one.
+        """The devices for a node that sees only an older generation. None if the newest generation applies to it.
 
-        None if the newest generation is the one that counts.
+        As in Kubernetes, a node that sees all slices of an older generation, and nothing newer, still uses that
+        generation.
         """
-        seen = [each for each in self._lingering if each.reach in reaches]
-        generation = max([each.generation for each in seen], default=self.generation)
+        visible = [resource_slice for resource_slice in self._all_generations if resource_slice.reach in reaches]
+        generation = max([resource_slice.generation for resource_slice in visible], default=self.generation)
         if generation == self.generation:
             return None
-        seen = [each for each in seen if each.generation == generation]
-        devices = [(device, each.reach) for each in seen for device in each.devices if each.reach is not None]
-        if any(each.slice_count != len(seen) for each in seen) or any(device.consumes for device, _ in devices):
+        visible = [resource_slice for resource_slice in visible if resource_slice.generation == generation]
+        devices = [
+            (device, resource_slice.reach)
+            for resource_slice in visible
+            for device in resource_slice.devices
+            if resource_slice.reach is not None
+        ]
+        if any(resource_slice.slice_count != len(visible) for resource_slice in visible) or any(
+            device.consumes for device, _ in devices
+        ):
             return []
         return [(position, device, reach) for position, (device, reach) in enumerate(devices)]
 
     def _unknown_counter(self, device: Device, sets: set[str]) -> str:
+        """An error if the device consumes a counter that the pool does not publish, otherwise ""."""
         for set_name, counters in device.consumes:
             if set_name not in sets:
                 return f"device {device.name} consumes counter set {set_name}, which is not published"
             for counter, _ in counters:
-                if (set_name, counter) not in self.totals:
+                if (set_name, counter) not in self.counter_totals:
                     return f"device {device.name} consumes counter {counter}, which counter set {set_name} lacks"
         return ""
 
-    def _redraw(self, name: str) -> list[CounterKey]:
-        """Charge a device's counters once, at the most that its slice or any holder says. Returns those touched."""
-        before = self.drawn_by.pop(name, {})
+    def _update_counters(self, name: str) -> list[CounterKey]:
+        """Recompute what one device consumes of the shared counters. Returns the counters that may have changed.
+
+        A held device counts once, however many shares it has. Its slice may have changed since it was allocated, so it
+        counts at the larger of what the slice says and what any holder recorded.
+        """
+        before = self.counters_by_device.pop(name, {})
         after: dict[CounterKey, int] = {}
         if holders := self.holders.get(name):
             if (device := self.devices.get(name)) is not None:
-                after = {(owner, counter): n for owner, counters in device.consumes for counter, n in counters}
+                for counter_set, counters in device.consumes:
+                    for counter, amount in counters:
+                        after[counter_set, counter] = amount
             for _, result in holders:
-                for owner, counter, amount in result.counters or ():
-                    if amount > after.get((owner, counter), 0):
-                        after[owner, counter] = amount
-            self.drawn_by[name] = after
-        touched = [key for key in before | after if key in self.totals]
+                for counter_set, counter, amount in result.counters or ():
+                    if amount > after.get((counter_set, counter), 0):
+                        after[counter_set, counter] = amount
+            self.counters_by_device[name] = after
+        touched = [key for key in before | after if key in self.counter_totals]
         for key in touched:
-            drawn = self.drawn[key] = self.drawn.get(key, 0) + after.get(key, 0) - before.get(key, 0)
-            if drawn > max(self.totals[key], 0):
+            used = self.counters_used[key] = self.counters_used.get(key, 0) + after.get(key, 0) - before.get(key, 0)
+            if used > max(self.counter_totals[key], 0):
                 self.overdrawn.add(key)
             else:
                 self.overdrawn.discard(key)
         return touched
 
 
+@dataclass(slots=True, eq=False, init=False)
 class Section:
-    """The devices of one pool that reach some node, with their names."""
+    """The devices of one pool that a node can reach. Nodes that match the same reaches share the object."""
 
-    __slots__ = (
-        "_consumed",
-        "_shared",
-        "_taken",
-        "_usage",
-        "counters",
-        "devices",
-        "frame",
-        "index",
-        "order",
-        "pool",
-        "problem",
-        "reaches",
-        "zones",
-    )
+    pool: ResourcePool
+    problem: str
+    """Why the pool is not usable on these nodes. If this is set, the section has no devices."""
+    devices: list[Device]
+    """In the order in which Kubernetes tries them. Bitmasks and device indexes refer to positions in this list."""
+    reaches: list[Reach]
+    """One for each device."""
+    index_of: dict[str, int]
+    """The position of each device, by name."""
+    counters: dict[CounterKey, int]
+    """Numbers the counters of the counter sets that these devices use."""
+    frame: Frame
+    """The same devices and counters, without names."""
+    sort_key: tuple[bool, str, str]
+    """Sorts a node's sections into the order in which Kubernetes tries pools."""
+    groups: set[int]
+    """The shared pool groups (sets of nodes) that use this section, and must be told when its usage changes."""
+    _exclusive: int
+    _shared: int
+    _consumed: dict[int, tuple[int, ...]]
+    _usage: Usage | None
 
-    def __init__(self, pool: Pool, listed: Listing, health: Health = Health.USABLE, problem: str = "") -> None:
+    def __init__(self, pool: ResourcePool, listed: Listing, health: Health = Health.USABLE, problem: str = "") -> None:
         self.pool = pool
         self.problem = problem
-        self.index = {device.name: index for index, (_, device, _) in enumerate(listed)}
-        if not self.problem and len(self.index) < len(listed):
-            name = next(each.name for index, (_, each, _) in enumerate(listed) if self.index[each.name] != index)
+        self.index_of = {device.name: index for index, (_, device, _) in enumerate(listed)}
+        if not self.problem and len(self.index_of) < len(listed):
+            names = [device.name for _, device, _ in listed]
+            name = next(name for index, name in enumerate(names) if self.index_of[name] != index)
             health, self.problem = Health.INVALID, f"pool {pool.label} is invalid: device {name} is published twice"
         if self.problem:
-            listed, self.index = [], {}
+            listed, self.index_of = [], {}
         self.devices = [device for _, device, _ in listed]
         self.reaches = [reach for _, _, reach in listed]
-        self.zones: set[int] = set()
-        """Who to tell when the usage of a shared pool's section changes."""
+        self.groups = set()
 
-        sets: dict[str, int] = {}
-        for device in self.devices if pool.totals else ():
-            for set_name, _ in device.consumes:
-                sets.setdefault(set_name, len(sets))
-        self.counters = {key: number for number, key in enumerate(key for key in pool.totals if key[0] in sets)}
-        totals = tuple([(sets[key[0]], pool.totals[key]) for key in self.counters])
-        late = any(device.binding_conditions for device in self.devices)
-        self.frame = frame_of(pool.driver, health, late, self._forms(), totals)
-        self.order = (late, pool.driver, pool.name)
+        set_numbers: dict[str, int] = {}
+        if pool.counter_totals:
+            for device in self.devices:
+                for counter_set, _ in device.consumes:
+                    set_numbers.setdefault(counter_set, len(set_numbers))
+        self.counters = {}
+        totals: list[tuple[int, int]] = []
+        for (counter_set, counter), total in pool.counter_totals.items():
+            if counter_set in set_numbers:
+                self.counters[counter_set, counter] = len(totals)
+                totals.append((set_numbers[counter_set], total))
+        has_binding_conditions = any(device.binding_conditions for device in self.devices)
+        self.frame = frame_of(pool.driver, health, has_binding_conditions, self._device_limits(), tuple(totals))
+        self.sort_key = (has_binding_conditions, pool.driver, pool.name)
 
-        self._taken = self._shared = 0
-        self._consumed: dict[int, tuple[int, ...]] = {}
-        self._usage: Usage | None = None
-        for name in pool.holders.keys() & self.index.keys():
-            self.recount(name)
+        self._exclusive = self._shared = 0
+        self._consumed = {}
+        self._usage = None
+        for name in pool.holders.keys() & self.index_of.keys():
+            self.update_usage(name)
 
     def label(self, index: int) -> str:
+        """A device's full name: driver/pool/device."""
         return f"{self.pool.label}/{self.devices[index].name}"
 
     def usage(self) -> Usage:
+        """What claims have left of the section. The same object is returned until `forget_usage` is called."""
         if self._usage is None:
-            pool = self.pool
-            left = tuple([pool.totals[key] - pool.drawn.get(key, 0) for key in self.counters]) if self.counters else ()
+            totals, used = self.pool.counter_totals, self.pool.counters_used
+            left = tuple([totals[key] - used.get(key, 0) for key in self.counters]) if self.counters else ()
             consumed = tuple(sorted(self._consumed.items())) if self._consumed else ()
-            # Large usages seldom repeat, and would make the cache heavy.
-            build = Usage if len(self.devices) > LARGE_FRAME else usage_of
-            self._usage = build(self.frame, self._taken, self._shared, consumed, left, bool(pool.overdrawn))
+            # The usage of a large section seldom repeats, so interning it would only cost memory.
+            build = Usage if len(self.devices) > _MAX_INTERNED_DEVICES else intern_usage
+            self._usage = build(self.frame, self._exclusive, self._shared, consumed, left, bool(self.pool.overdrawn))
         return self._usage
 
     def forget_usage(self) -> None:
         self._usage = None
 
-    def recount(self, name: str) -> None:
-        index = self.index[name]
+    def update_usage(self, name: str) -> None:
+        """Reread one device's holders from the pool."""
+        index = self.index_of[name]
         bit = 1 << index
-        self._taken &= ~bit
+        self._exclusive &= ~bit
         self._shared &= ~bit
         self._consumed.pop(index, None)
         for _, result in self.pool.holders.get(name, ()):
             if self.pool.is_exclusive(result):
-                self._taken |= bit
+                self._exclusive |= bit
             else:
                 self._shared |= bit
         if self._shared & self.frame.shareable & bit:
             amounts = self.pool.consumed(name)
             self._consumed[index] = tuple([amounts.get(key, 0) for key, _ in self.frame.forms[index].capacity])
 
-    def _forms(self) -> tuple[Form, ...]:
-        pool, numbers = self.pool, self.counters
+    def _device_limits(self) -> tuple[Form, ...]:
+        """The limits of each device, ignoring the fields whose feature gate is off."""
+        pool = self.pool
         consumable = pool.features.on(Feature.CONSUMABLE_CAPACITY)
         partitionable = pool.features.on(Feature.PARTITIONABLE_DEVICES)
-        forms = []
+        limits = []
         for device in self.devices:
-            consumes = device.consumes if partitionable else ()
-            draws = tuple([(numbers[owner, name], n) for owner, counters in consumes for name, n in counters if n > 0])
+            consumes = [
+                (self.counters[counter_set, counter], amount)
+                for counter_set, counters in (device.consumes if partitionable else ())
+                for counter, amount in counters
+                if amount > 0
+            ]
             shareable, capacity = (bool(device.shareable), device.capacity) if consumable else (False, ())
-            barred = not partitionable and bool(device.consumes)
-            forms.append(form_of(shareable, capacity, draws, pool.taints(device), barred))
-        return tuple(forms)
+            disabled = not partitionable and bool(device.consumes)
+            limits.append(form_of(shareable, capacity, tuple(consumes), pool.taints(device), disabled))
+        return tuple(limits)

@@ -1,4 +1,10 @@
-"""Devices as a demand sees them: only what its selectors read and its constraints compare."""
+"""Evaluates selectors once for each distinct kind of device, instead of once for each device.
+
+A cluster has many devices that differ only in fields that no selector reads, such as a UUID. The Projector reduces each
+device to a numbered profile, which covers only what the selectors can read, and runs them on one example of each
+profile. A DeviceFilter then turns those results into bitmasks of the matching devices of a section (the part of a pool
+that one node can reach).
+"""
 
 from __future__ import annotations
 
@@ -12,85 +18,103 @@ from moorage_server.model.features import Feature, Features
 from moorage_server.model.selectors import Toleration
 from moorage_server.model.slices import Attribute, Device
 from moorage_server.model.taints import untolerated
-from moorage_server.plugins.dra.allocator.demand import Focus, SubRequest
+from moorage_server.plugins.dra.allocator.demand import AttributesRead, SubRequest
 from moorage_server.plugins.dra.allocator.pools import Section
 from moorage_server.plugins.dra.allocator.stock import Frame, bits
 from moorage_server.plugins.dra.cel import Selector, SelectorFailed
 
-Values = tuple[tuple[frozenset[int], ...], ...]
-"""For each attribute that constraints compare, each device's values."""
+AttributeValues = tuple[tuple[frozenset[int], ...], ...]
+"""For each attribute that constraints compare, and then for each device, the ids of the attribute's values."""
 
 _NO_VALUES: frozenset[int] = frozenset()
 
 
-class Verdict(IntEnum):
+class SelectorResult(IntEnum):
+    """What the selectors of a subrequest and of its DeviceClass make of a device."""
+
     OTHER_CLASS = 0
     UNSELECTED = 1
+    """The class's selectors accept the device, but the subrequest's own do not."""
     SELECTED = 2
     FAILED = 3
-    """A selector fails on the device, or it is selected and has fields that cannot be evaluated."""
+    """A selector gives an error on the device, or the device is selected but has fields that Moorage cannot evaluate.
+    """
 
 
-class Inventory:
-    """A frame with its devices' profiles. Interned, and compared by identity."""
+class SectionProjection:
+    """A section's devices, reduced to their layout, their profiles and the values that constraints compare.
 
-    __slots__ = ("by_profile", "frame", "values")
+    These objects are interned, and compared by identity.
+    """
 
-    def __init__(self, frame: Frame, profiles: tuple[int, ...], values: Values) -> None:
-        self.frame = frame
+    __slots__ = ("by_profile", "layout", "values")
+
+    def __init__(self, layout: Frame, profiles: tuple[int, ...], values: AttributeValues) -> None:
+        self.layout = layout
         self.values = values
         self.by_profile: dict[int, int] = {}
+        """The bitmask of the devices that have each profile."""
         for index, profile in enumerate(profiles):
             self.by_profile[profile] = self.by_profile.get(profile, 0) | 1 << index
 
 
-class Sifted(Value, frozen=True):
-    """The devices of an inventory that pass each test, whether they are in use or not."""
+class MatchingDevices(Value, frozen=True):
+    """Bitmasks of the devices of a section that pass each test of a subrequest, whether or not they are in use."""
 
     of_class: int
     selected: int
     tolerated: int
-    """Selected too."""
+    """The selected devices whose taints the subrequest tolerates."""
     failed: int
+    """The devices whose result is `SelectorResult.FAILED`."""
 
 
-class DeviceFilter(BoundedCache[Inventory, Sifted]):
-    """Selectors and tolerations, reduced to their effect, so wants that are worded differently share one."""
+class DeviceFilter(BoundedCache[SectionProjection, MatchingDevices]):
+    """The effect of a subrequest's selectors and tolerations. `device_filter[projection]` gives the matching devices.
 
-    __slots__ = ("_tolerations", "_verdicts", "can_fail")
+    It is built from one SelectorResult for each profile, so subrequests whose selectors differ only in wording share
+    it.
+    """
+
+    __slots__ = ("_results", "_tolerations", "can_fail")
+    # A filter is part of cache keys, so it is compared by identity although it is a dict.
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
 
-    def __init__(self, verdicts: bytes, tolerations: tuple[Toleration, ...]) -> None:
+    def __init__(self, results: bytes, tolerations: tuple[Toleration, ...]) -> None:
         super().__init__(4096)
-        self._verdicts = verdicts
+        self._results = results
         self._tolerations = tolerations
-        self.can_fail = Verdict.FAILED in verdicts
+        self.can_fail = SelectorResult.FAILED in results
 
-    def __missing__(self, inventory: Inventory) -> Sifted:
-        masks = [0] * len(Verdict)
-        for profile, devices in inventory.by_profile.items():
-            masks[self._verdicts[profile]] |= devices
+    def __missing__(self, projection: SectionProjection) -> MatchingDevices:
+        masks = [0] * len(SelectorResult)
+        for profile, devices in projection.by_profile.items():
+            masks[self._results[profile]] |= devices
         _, unselected, selected, failed = masks
-        tolerated, frame = selected, inventory.frame
-        for index in bits(selected & frame.tainted):
-            if untolerated(frame.forms[index].taints, self._tolerations):
+        tolerated, layout = selected, projection.layout
+        for index in bits(selected & layout.tainted):
+            if untolerated(layout.forms[index].taints, self._tolerations):
                 tolerated ^= 1 << index
-        return self.remember(inventory, Sifted(unselected | selected | failed, selected, tolerated, failed))
+        of_class = unselected | selected | failed
+        return self.remember(projection, MatchingDevices(of_class, selected, tolerated, failed))
 
 
-class Numbering(dict[Attribute | None, frozenset[int]]):
-    """Numbers attribute values in the order met. Constraints only ask which are equal."""
+class AttributeValueIds(dict[Attribute | None, frozenset[int]]):
+    """Maps an attribute to ids for its values, which are numbered in the order in which they are first seen.
 
-    __slots__ = ("_lists", "_numbers")
+    Constraints only ask whether values are equal, so the ids can stand in for them.
+    """
+
+    __slots__ = ("_lists_enabled", "_numbers")
 
     def __init__(self, features: Features) -> None:
         super().__init__()
-        self._lists = features.on(Feature.LIST_ATTRIBUTES)
+        self._lists_enabled = features.on(Feature.LIST_ATTRIBUTES)
         self._numbers: dict[Hashable, int] = {}
 
     def __missing__(self, attribute: Attribute | None) -> frozenset[int]:
-        if attribute is None or (attribute.is_list and not self._lists):
+        if attribute is None or (attribute.is_list and not self._lists_enabled):
             return _NO_VALUES
         numbers = self._numbers
         found = frozenset([numbers.setdefault((attribute.type, value), len(numbers)) for value in attribute.values])
@@ -98,94 +122,109 @@ class Numbering(dict[Attribute | None, frozenset[int]]):
         return found
 
 
-class Projection:
-    """A profile is all that selectors can tell of a device. Its tables only grow: the owner drops it when heavy."""
+class Projector:
+    """Projects sections and builds filters for all demands that read the same attributes.
 
-    def __init__(self, focus: Focus, features: Features) -> None:
-        self._reads, self._compared = focus
-        self._lists = features.on(Feature.LIST_ATTRIBUTES)
-        self._binding = features.on(Feature.BINDING_CONDITIONS) and features.on(Feature.DEVICE_STATUS)
+    Its tables only grow. The owner replaces the whole Projector when `size` gets too large.
+    """
+
+    def __init__(self, attributes_read: AttributesRead, features: Features) -> None:
+        self._attributes_read = attributes_read
+        self._lists_enabled = features.on(Feature.LIST_ATTRIBUTES)
+        self._binding_enabled = features.on(Feature.BINDING_CONDITIONS) and features.on(Feature.DEVICE_STATUS)
         self.examples: list[tuple[str, Device]] = []
-        """A driver and a device for each profile."""
-        self.weight = 0
-        """How many devices its inventories describe."""
+        """One example (driver, device) for each profile. A profile is an index into this list."""
+        self.size = 0
+        """Roughly how many devices its projections describe."""
         self._profiles: dict[Hashable, int] = {}
-        self._inventories: dict[Hashable, Inventory] = {}
-        self._verdicts: BoundedCache[Hashable, bytearray] = BoundedCache(512)
-        self._sieves: BoundedCache[Hashable, DeviceFilter] = BoundedCache(256)
+        self._projections: dict[Hashable, SectionProjection] = {}
+        self._results: BoundedCache[Hashable, bytearray] = BoundedCache(512)
+        self._filters: BoundedCache[Hashable, DeviceFilter] = BoundedCache(256)
 
-    def inventory(self, section: Section, numbering: Numbering) -> Inventory:
-        driver, devices = section.pool.driver, section.devices
+    def project(self, section: Section, value_ids: AttributeValueIds) -> SectionProjection:
+        driver, devices, compared = section.pool.driver, section.devices, self._attributes_read.by_constraints
         profiles = tuple([self._profile(driver, device) for device in devices])
-        values = tuple([_values(name, driver, devices, numbering) for name in self._compared])
+        values = tuple([_attribute_values(name, driver, devices, value_ids) for name in compared])
         key = (section.frame, profiles, values)
-        if (inventory := self._inventories.get(key)) is None:
-            inventory = self._inventories[key] = Inventory(*key)
-            self.weight += 1 + len(devices)
-        return inventory
+        if (projection := self._projections.get(key)) is None:
+            projection = self._projections[key] = SectionProjection(*key)
+            self.size += 1 + len(devices)
+        return projection
 
-    def sieve(self, want: SubRequest, budget: Budget) -> DeviceFilter:
-        """Good for the inventories made so far. If time runs out, the next call goes on from there."""
-        key = (bytes(self._want_verdicts(want, budget)), want.alternative.tolerations)
-        found = self._sieves.get(key)
-        return self._sieves.remember(key, DeviceFilter(*key)) if found is None else found
+    def device_filter(self, subrequest: SubRequest, budget: Budget) -> DeviceFilter:
+        """A filter that is valid for the sections projected so far.
+
+        Raises OutOfTime if the budget runs out. The next call then continues with the profiles that remain.
+        """
+        key = (bytes(self._subrequest_results(subrequest, budget)), subrequest.alternative.tolerations)
+        found = self._filters.get(key)
+        return self._filters.remember(key, DeviceFilter(*key)) if found is None else found
 
     def _profile(self, driver: str, device: Device) -> int:
-        attributes, capacity, reads = device.attributes, device.capacity, self._reads
+        attributes, capacity, reads = device.attributes, device.capacity, self._attributes_read.by_selectors
         if reads is not None:
-            # With list attributes off, every list counts: see `_matches`.
+            # If list attributes are off, even a list that is not read makes a selector fail. See `_matches`.
             attributes = tuple(
                 [
-                    pair
-                    for pair in attributes
-                    if pair[0].rpartition("/")[2] in reads or (not self._lists and pair[1].is_list)
+                    (name, attribute)
+                    for name, attribute in attributes
+                    if name.rpartition("/")[2] in reads or (not self._lists_enabled and attribute.is_list)
                 ]
             )
-            capacity = capacity and tuple([pair for pair in capacity if pair[0].rpartition("/")[2] in reads])
+            if capacity:
+                capacity = tuple([(name, value) for name, value in capacity if name.rpartition("/")[2] in reads])
         key = (driver, attributes, capacity, device.shareable, not device.binding_conditions, device.unsupported)
         if (profile := self._profiles.get(key)) is None:
             profile = self._profiles[key] = len(self.examples)
             self.examples.append((driver, device))
         return profile
 
-    def _known(self, want: SubRequest, selectors: tuple[str, ...] | None) -> bytearray:
-        key = (want.device_class.selectors, selectors)
-        known = self._verdicts.get(key)
-        return self._verdicts.remember(key, bytearray()) if known is None else known
+    def _cached_results(self, subrequest: SubRequest, selectors: tuple[str, ...] | None) -> bytearray:
+        """The results so far, by profile, which the caller extends. `selectors` is None for the class alone."""
+        key = (subrequest.device_class.selectors, selectors)
+        cached = self._results.get(key)
+        return self._results.remember(key, bytearray()) if cached is None else cached
 
-    def _class_verdicts(self, want: SubRequest, budget: Budget) -> bytearray:
-        known = self._known(want, None)
-        for driver, device in self.examples[len(known) :]:
+    def _class_results(self, subrequest: SubRequest, budget: Budget) -> bytearray:
+        cached = self._cached_results(subrequest, None)
+        for driver, device in self.examples[len(cached) :]:
             budget.check()
-            hidden = device.binding_conditions and not self._binding
-            refusal = Verdict.OTHER_CLASS
-            known.append(refusal if hidden else self._judge(want.class_selectors, driver, device, refusal))
-        return known
+            if device.binding_conditions and not self._binding_enabled:
+                # Kubernetes skips such a device while the feature is off.
+                cached.append(SelectorResult.OTHER_CLASS)
+            else:
+                cached.append(self._evaluate(subrequest.class_selectors, driver, device, SelectorResult.OTHER_CLASS))
+        return cached
 
-    def _want_verdicts(self, want: SubRequest, budget: Budget) -> bytearray:
-        known = self._known(want, want.alternative.selectors)
-        if len(known) == len(self.examples):
-            return known
-        by_class = self._class_verdicts(want, budget)
-        for driver, device in self.examples[len(known) :]:
-            verdict = by_class[len(known)]
-            if verdict == Verdict.SELECTED:
+    def _subrequest_results(self, subrequest: SubRequest, budget: Budget) -> bytearray:
+        cached = self._cached_results(subrequest, subrequest.alternative.selectors)
+        if len(cached) == len(self.examples):
+            return cached
+        by_class = self._class_results(subrequest, budget)
+        for driver, device in self.examples[len(cached) :]:
+            result = by_class[len(cached)]
+            if result == SelectorResult.SELECTED:
                 budget.check()
-                verdict = self._judge(want.selectors, driver, device, Verdict.UNSELECTED)
-            known.append(Verdict.FAILED if device.unsupported and verdict == Verdict.SELECTED else verdict)
-        return known
+                result = self._evaluate(subrequest.selectors, driver, device, SelectorResult.UNSELECTED)
+            cached.append(SelectorResult.FAILED if device.unsupported and result == SelectorResult.SELECTED else result)
+        return cached
 
-    def _judge(self, selectors: tuple[Selector, ...], driver: str, device: Device, refusal: Verdict) -> Verdict:
+    def _evaluate(
+        self, selectors: tuple[Selector, ...], driver: str, device: Device, mismatch: SelectorResult
+    ) -> SelectorResult:
         try:
-            return Verdict.SELECTED if _matches(selectors, driver, device, self._lists) else refusal
+            return SelectorResult.SELECTED if _matches(selectors, driver, device, self._lists_enabled) else mismatch
         except SelectorFailed:
-            return Verdict.FAILED
+            return SelectorResult.FAILED
 
 
-def why_failed(want: SubRequest, section: Section, index: int) -> str:
-    """Words for the verdict FAILED. The selectors run again, on the very device, so that the text names it."""
-    device, request = section.devices[index], f"request {want.alternative.name}"
-    owners = [(f"DeviceClass {want.device_class.meta.name}", want.class_selectors), (request, want.selectors)]
+def why_failed(subrequest: SubRequest, section: Section, index: int) -> str:
+    """The message for `SelectorResult.FAILED`. It reruns the selectors on this device, so that the error names it."""
+    device, request = section.devices[index], f"request {subrequest.alternative.name}"
+    owners = [
+        (f"DeviceClass {subrequest.device_class.meta.name}", subrequest.class_selectors),
+        (request, subrequest.selectors),
+    ]
     for owner, selectors in owners:
         try:
             _matches(selectors, section.pool.driver, device, section.pool.features.on(Feature.LIST_ATTRIBUTES))
@@ -195,17 +234,22 @@ def why_failed(want: SubRequest, section: Section, index: int) -> str:
     return f"{request} selects device {section.label(index)}, which sets {fields}; Moorage cannot evaluate that"
 
 
-def _matches(selectors: tuple[Selector, ...], driver: str, device: Device, lists: bool) -> bool:
+def _matches(selectors: tuple[Selector, ...], driver: str, device: Device, lists_enabled: bool) -> bool:
     # Kubernetes converts the whole device for any selector, so even a list that is not read makes it fail.
-    for name, attribute in device.attributes if selectors and not lists else ():
-        if attribute.is_list:
-            raise SelectorFailed(
-                f"attribute {name} of device {device.name} is a list, and the feature {Feature.LIST_ATTRIBUTES} is off"
-            )
+    if selectors and not lists_enabled:
+        for name, attribute in device.attributes:
+            if attribute.is_list:
+                feature = Feature.LIST_ATTRIBUTES
+                raise SelectorFailed(
+                    f"attribute {name} of device {device.name} is a list, and the feature {feature} is off"
+                )
     return all(selector.matches(driver, device) for selector in selectors)
 
 
-def _values(name: str, driver: str, devices: list[Device], numbering: Numbering) -> tuple[frozenset[int], ...]:
+def _attribute_values(
+    name: str, driver: str, devices: list[Device], value_ids: AttributeValueIds
+) -> tuple[frozenset[int], ...]:
+    """Each device's value ids for one attribute. A device may omit its driver's domain, but the full name wins."""
     domain, _, bare = name.partition("/")
     short = bare if domain == driver else name
     values = []
@@ -214,5 +258,5 @@ def _values(name: str, driver: str, devices: list[Device], numbering: Numbering)
         for key, attribute in device.attributes:
             if key == name or (key == short and found is None):
                 found = attribute
-        values.append(numbering[found])
+        values.append(value_ids[found])
     return tuple(values)

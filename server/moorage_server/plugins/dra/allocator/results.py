@@ -1,4 +1,8 @@
-"""Writes chosen devices as Kubernetes' AllocationResult."""
+"""Writes the devices that the search chose as Kubernetes' AllocationResult, the value of a claim's status.allocation.
+
+The search refers to a device by its section (the part of a pool that the node can reach) and its position there. This
+module adds the names, share IDs, configuration and node selector that Kubernetes' allocator would write.
+"""
 
 from __future__ import annotations
 
@@ -13,26 +17,31 @@ from moorage_server.model.claims import Allocation, ClaimSpec, DeviceResult
 from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm, Toleration
 from moorage_server.plugins.dra.allocator.build_problem import DeviceRef
 from moorage_server.plugins.dra.allocator.capacity import consumption
-from moorage_server.plugins.dra.allocator.choice import Chosen
+from moorage_server.plugins.dra.allocator.choice import ChosenDevices
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand, ResolvedRequest, SubRequest
 from moorage_server.plugins.dra.allocator.pools import Section
 
-_Met = list[tuple[ResolvedRequest, SubRequest, tuple[DeviceRef, ...]]]
+_MetRequests = list[tuple[ResolvedRequest, SubRequest, tuple[DeviceRef, ...]]]
+"""For each request of one claim: the request, the subrequest that was chosen, and its devices."""
 _encode = msgspec.json.Encoder().encode
 
 
 def write_allocations(
     demand: DeviceDemand,
-    chosen: Chosen,
+    chosen: ChosenDevices,
     sections: Sequence[Section],
     node: str,
     seed: str,
     share_ids: Mapping[tuple[int, DeviceRef], str] | None = None,
 ) -> tuple[Allocation, ...]:
-    """One for each claim. Share IDs come from the seed, except those given by want and device."""
-    by_claim: list[_Met] = [[] for _ in demand.specs]
-    for ask, rank, spots in zip(demand.requests, chosen.ranks, chosen.spots, strict=True):
-        by_claim[ask.claim].append((ask, ask.subrequests[rank], spots))
+    """One allocation for each claim of the demand.
+
+    `share_ids` has the IDs that the caller supplied, by subrequest index and device. The others are derived from
+    `seed`, so that a retry gets the same ones.
+    """
+    by_claim: list[_MetRequests] = [[] for _ in demand.specs]
+    for request, rank, refs in zip(demand.requests, chosen.ranks, chosen.devices, strict=True):
+        by_claim[request.claim].append((request, request.subrequests[rank], refs))
     return tuple(
         [
             _allocation(spec, met, sections, node, seed, share_ids or {})
@@ -43,20 +52,22 @@ def write_allocations(
 
 def _allocation(
     spec: ClaimSpec,
-    met: _Met,
+    met: _MetRequests,
     sections: Sequence[Section],
     node: str,
     seed: str,
     share_ids: Mapping[tuple[int, DeviceRef], str],
 ) -> Allocation:
     results, entries = [], []
-    for _, want, spots in met:
-        for spot in spots:
-            section, index = sections[spot[0]], spot[1]
+    for _, subrequest, refs in met:
+        for ref in refs:
+            section_index, index = ref
+            section = sections[section_index]
             share_id = ""
             if section.frame.forms[index].shareable:
-                share_id = share_ids.get((want.index, spot)) or _uuid(f"{seed}/{want.index}/{section.label(index)}")
-            result, entry = _result(want, section, index, share_id)
+                supplied = share_ids.get((subrequest.index, ref))
+                share_id = supplied or _uuid(f"{seed}/{subrequest.index}/{section.label(index)}")
+            result, entry = _result(subrequest, section, index, share_id)
             results.append(result)
             entries.append(entry)
     devices: Json = {"results": entries} if entries else {}
@@ -69,13 +80,14 @@ def _allocation(
     return Allocation(tuple(results), selector, _encode(document))
 
 
-def _result(want: SubRequest, section: Section, index: int, share_id: str) -> tuple[DeviceResult, Json]:
-    alternative, device, pool = want.alternative, section.devices[index], section.pool
+def _result(subrequest: SubRequest, section: Section, index: int, share_id: str) -> tuple[DeviceResult, Json]:
+    """One entry of devices.results, both as a typed value and as JSON."""
+    alternative, device, pool = subrequest.alternative, section.devices[index], section.pool
     entry: Json = {"request": alternative.name, "driver": pool.driver, "pool": pool.name, "device": device.name}
     if alternative.admin:
         entry["adminAccess"] = True
     if alternative.tolerations:
-        entry["tolerations"] = [_toleration_json(each) for each in alternative.tolerations]
+        entry["tolerations"] = [_toleration_json(toleration) for toleration in alternative.tolerations]
     if device.binding_conditions:
         entry["bindingConditions"] = device.binding_conditions
     if device.binding_failure_conditions:
@@ -83,30 +95,32 @@ def _result(want: SubRequest, section: Section, index: int, share_id: str) -> tu
     consumed: tuple[tuple[str, int], ...] = ()
     if share_id:
         entry["shareID"] = share_id
-        if amounts := consumption(device.capacity, want.capacity):
+        if amounts := consumption(device.capacity, subrequest.capacity):
             named = [(name, amount) for (name, _), amount in zip(device.capacity, amounts, strict=True)]
             entry["consumedCapacity"] = {name: str(amount) for name, amount in named}
             consumed = tuple([(name, amount.nanos) for name, amount in named])
-    drawn: tuple[tuple[str, str, int], ...] = ()
+    counters_consumed: tuple[tuple[str, str, int], ...] = ()
     if device.consumes and not alternative.admin:
-        drawn = tuple([(owner, name, amount) for owner, counters in device.consumes for name, amount in counters])
+        counters_consumed = tuple(
+            [(counter_set, name, amount) for counter_set, counters in device.consumes for name, amount in counters]
+        )
     result = DeviceResult(
-        alternative.name,
-        pool.driver,
-        pool.name,
-        device.name,
-        alternative.admin,
-        share_id,
-        consumed,
-        device.binding_conditions,
-        device.binding_failure_conditions,
-        drawn,
+        request=alternative.name,
+        driver=pool.driver,
+        pool=pool.name,
+        device=device.name,
+        admin=alternative.admin,
+        share_id=share_id,
+        consumed=consumed,
+        binding_conditions=device.binding_conditions,
+        binding_failure_conditions=device.binding_failure_conditions,
+        counters=counters_consumed,
     )
     return result, entry
 
 
 def _uuid(text: str) -> str:
-    """Shaped as version 4, like the ones that Kubernetes draws."""
+    """A hash of the text in the form of a version 4 UUID, like the random share IDs that Kubernetes generates."""
     digits = blake2b(text.encode(), digest_size=16).hexdigest()
     variant = "89ab"[int(digits[16], 16) % 4]
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:]}"
@@ -123,22 +137,26 @@ def _toleration_json(toleration: Toleration) -> Json:
     return {name: value for name, value in fields.items() if value not in ("", None)}
 
 
-def _config(spec: ClaimSpec, met: _Met) -> list[Json]:
+def _config(spec: ClaimSpec, met: _MetRequests) -> list[Json]:
+    """The value of devices.config: the configuration of the DeviceClasses, followed by the claim's own."""
     entries: list[Json] = []
-    users: dict[str, list[str]] = {}
-    for _, want, _ in met:
-        if not want.device_class.config:
+    requests_by_class: dict[str, list[str]] = {}
+    for _, subrequest, _ in met:
+        if not subrequest.device_class.config:
             continue
-        requests = users.setdefault(want.device_class.meta.name, [])
+        requests = requests_by_class.setdefault(subrequest.device_class.meta.name, [])
         if not requests:
-            # The entries share this list, which later requests of the class join.
-            entries += [_config_json("FromClass", requests, opaque) for opaque in want.device_class.config]
-        requests.append(want.alternative.name)
+            # The entries keep a reference to `requests`, so they also list the later requests for this class.
+            entries += [_config_json("FromClass", requests, opaque) for opaque in subrequest.device_class.config]
+        requests.append(subrequest.alternative.name)
     for config in spec.config:
         entry = _config_json("FromClaim", config.requests, config.opaque)
         # Kubernetes 1.36 repeats an entry for each request that it applies to.
-        uses = sum(ask.name in config.requests or want.alternative.name in config.requests for ask, want, _ in met)
-        entries += [entry] * (uses if config.requests else 1)
+        if not config.requests:
+            entries.append(entry)
+        for request, subrequest, _ in met:
+            if request.name in config.requests or subrequest.alternative.name in config.requests:
+                entries.append(entry)
     return entries
 
 
@@ -147,29 +165,31 @@ def _config_json(source: str, requests: list[str] | tuple[str, ...], opaque: byt
     return {"source": source, **named, "opaque": msgspec.Raw(opaque)}
 
 
-def _node_selector(met: _Met, sections: Sequence[Section], node: str) -> NodeSelector | None:
+def _node_selector(met: _MetRequests, sections: Sequence[Section], node: str) -> NodeSelector | None:
+    """Selects the nodes that can reach all of the claim's devices. None if every node can."""
     terms: list[NodeSelectorTerm] = []
-    for _, _, spots in met:
-        for section, index in spots:
+    for _, _, refs in met:
+        for section, index in refs:
             reach = sections[section].reaches[index]
-            own = reach.selector.terms if reach.selector is not None else ()
-            # Alternative terms cannot be merged into one, and the API server does not accept them in a slice.
-            if reach.node or sections[section].devices[index].binds_to_node or len(own) > 1:
-                return _only(node)
-            terms += own
-    expressions = _merge([each for term in terms for each in term.expressions])
-    fields = _merge([each for term in terms for each in term.fields])
+            own_terms = reach.selector.terms if reach.selector is not None else ()
+            # Several terms are alternatives, which cannot be merged into one term, so the claim is tied to this node.
+            # That is rare, because the API server accepts only one term in a slice.
+            if reach.node or sections[section].devices[index].binds_to_node or len(own_terms) > 1:
+                return _select_node_by_name(node)
+            terms += own_terms
+    expressions = _without_duplicates([expression for term in terms for expression in term.expressions])
+    fields = _without_duplicates([expression for term in terms for expression in term.fields])
     return NodeSelector((NodeSelectorTerm(expressions, fields),)) if expressions or fields else None
 
 
-def _only(node: str) -> NodeSelector:
+def _select_node_by_name(node: str) -> NodeSelector:
     return NodeSelector((NodeSelectorTerm((), (Expression("metadata.name", "In", (node,)),)),))
 
 
-def _merge(expressions: list[Expression]) -> tuple[Expression, ...]:
+def _without_duplicates(expressions: list[Expression]) -> tuple[Expression, ...]:
     merged: dict[tuple[str, str, frozenset[str]], Expression] = {}
-    for each in expressions:
-        merged.setdefault((each.key, each.operator, frozenset(each.values)), each)
+    for expression in expressions:
+        merged.setdefault((expression.key, expression.operator, frozenset(expression.values)), expression)
     return tuple(merged.values())
 
 
@@ -177,7 +197,7 @@ def _merge(expressions: list[Expression]) -> tuple[Expression, ...]:
 def _selector_json(selector: NodeSelector) -> msgspec.Raw:
     (term,) = selector.terms
     parts = {"matchExpressions": term.expressions, "matchFields": term.fields}
-    written = {name: [_expression_json(each) for each in part] for name, part in parts.items() if part}
+    written = {name: [_expression_json(expression) for expression in part] for name, part in parts.items() if part}
     return msgspec.Raw(_encode({"nodeSelectorTerms": [written]}))
 
 

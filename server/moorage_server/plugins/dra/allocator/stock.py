@@ -1,27 +1,32 @@
-"""Runs of devices with their names and attributes taken out, and how much of them is in use.
+"""Describes the devices of a pool section, and how much of them is in use, without their names or attributes.
 
-These objects are interned and compared by identity, so a node's state is cheap to hash. Two equal ones may still be
-different objects, which costs a repeated search and nothing else. Sets of devices are bit masks.
+A section is the part of one resource pool that a node can reach. Its SectionLayout says what limits the use of its
+devices, and its SectionUsage says what allocated claims have left. A set of devices is a bitmask over their positions
+in the section. Amounts are in nano-units.
+
+Nodes with the same hardware get the same objects, because these are interned. They are compared by identity, which
+makes a node's state a cheap cache key. If an object drops out of the interning cache, an equal one is created later,
+and the only cost is a repeated search.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, lru_cache
 
 from moorage_server.model.selectors import Taint
 from moorage_server.plugins.dra.allocator.capacity import Capacities, Requested, consumption
 
-Draws = tuple[tuple[int, int], ...]
-"""(counter, amount), with counters numbered within the frame."""
+ConsumedCounters = tuple[tuple[int, int], ...]
+"""A device's consumesCounters, as (index into `SectionLayout.counters`, amount)."""
 Consumed = tuple[tuple[int, tuple[int, ...]], ...]
-"""(device, what shares have taken of each of its capacities), sorted."""
-
-LARGE_FRAME = 256
+"""For shared devices, sorted: (position of the device, what its shares have consumed of each of its capacities)."""
 
 
 def bits(mask: int) -> Iterator[int]:
+    """The positions of the set bits, lowest first."""
     while mask:
         lowest = mask & -mask
         yield lowest.bit_length() - 1
@@ -29,69 +34,99 @@ def bits(mask: int) -> Iterator[int]:
 
 
 class Health(Enum):
+    """Whether devices can be allocated from a pool."""
+
     USABLE = auto()
     INCOMPLETE = auto()
+    """The number of its slices differs from resourceSliceCount, as happens while a driver updates the pool."""
     INVALID = auto()
+    """Its slices contradict each other, for example by publishing one device name twice."""
 
 
+@dataclass(slots=True, eq=False, init=False)
 class Form:
-    """What limits the use of one device."""
+    """Everything that limits the use of one device, apart from selectors."""
 
-    __slots__ = ("barred", "capacity", "draws", "room", "shareable", "taints")
+    shareable: bool
+    """allowMultipleAllocations: several requests may each have a share of the device."""
+    capacity: Capacities
+    room: tuple[int, ...]
+    """The value of each entry of `capacity`."""
+    draws: ConsumedCounters
+    taints: tuple[Taint, ...]
+    barred: bool
+    """True if the device consumes counters but the partitionable devices feature is off, so it cannot be allocated."""
 
     def __init__(
-        self, shareable: bool, capacity: Capacities, draws: Draws, taints: tuple[Taint, ...], barred: bool
+        self,
+        shareable: bool,
+        capacity: Capacities,
+        consumes: ConsumedCounters,
+        taints: tuple[Taint, ...],
+        disabled: bool,
     ) -> None:
         self.shareable = shareable
         self.capacity = capacity
-        self.room = tuple(each.value.nanos for _, each in capacity)
-        self.draws = draws
+        self.room = tuple(entry.value.nanos for _, entry in capacity)
+        self.draws = consumes
         self.taints = taints
-        self.barred = barred
-        """It consumes counters in a cluster that has that feature off."""
+        self.barred = disabled
 
 
 form_of = lru_cache(maxsize=16384)(Form)
 
 
 @lru_cache(maxsize=16384)
-def needs_of(form: Form, requested: Requested) -> tuple[int, ...] | None:
-    """What a request takes of each capacity. None: this device cannot serve it, however empty."""
-    amounts = consumption(form.capacity, requested)
+def needs_of(limits: Form, requested: Requested) -> tuple[int, ...] | None:
+    """What a request consumes of each of a device's capacities. None if the device lacks one or forbids the amount."""
+    amounts = consumption(limits.capacity, requested)
     return None if amounts is None else tuple(amount.nanos for amount in amounts)
 
 
 class Frame:
-    """The devices of one pool that reach a node, in Kubernetes' order. It has none unless the pool is usable."""
+    """The devices and shared counters of a section, in the order in which Kubernetes tries the devices.
+
+    It has no devices unless the pool is usable.
+    """
 
     def __init__(
-        self, driver: str, health: Health, late: bool, forms: tuple[Form, ...], counters: tuple[tuple[int, int], ...]
+        self,
+        driver: str,
+        health: Health,
+        has_binding_conditions: bool,
+        limits: tuple[Form, ...],
+        counters: tuple[tuple[int, int], ...],
     ) -> None:
         self.driver = driver
         self.health = health
-        self.late = late
-        """Pools with binding conditions are tried last."""
-        self.forms = forms
+        self.has_binding_conditions = has_binding_conditions
+        """Kubernetes tries such pools last."""
+        self.forms = limits
+        """One entry for each device."""
         self.counters = counters
-        """(counter set, total) for each counter."""
-        self.everything = (1 << len(forms)) - 1
-        self.rooms = [form.room for form in forms]
-        self.shareable = self.drawing = self.barred = self.tainted = 0
-        self.drawers: list[dict[int, int]] = [{} for _ in counters]
-        """For each counter, the devices that draw each amount."""
-        for index, form in enumerate(forms):
-            self.shareable |= form.shareable << index
-            self.drawing |= bool(form.draws) << index
-            self.barred |= form.barred << index
-            self.tainted |= bool(form.taints) << index
-            for counter, amount in form.draws:
-                self.drawers[counter][amount] = self.drawers[counter].get(amount, 0) | 1 << index
+        """For each shared counter, the number of its counter set and its total."""
+        self.rooms = [device.room for device in limits]
+        """For each device, the value of each of its capacities."""
 
-    def beyond(self, counter: int, left: int) -> int:
-        """The devices that draw more of a counter than this."""
+        # These are bitmasks of devices.
+        self.everything = (1 << len(limits)) - 1
+        self.shareable = _bitmask(device.shareable for device in limits)
+        self.drawing = _bitmask(device.draws for device in limits)
+        self.disabled = _bitmask(device.barred for device in limits)
+        self.tainted = _bitmask(device.taints for device in limits)
+
+        self._consumers: list[dict[int, int]] = [{} for _ in counters]
+        """For each counter, maps an amount to the devices that consume that much of it."""
+        for index, device in enumerate(limits):
+            for counter, amount in device.draws:
+                by_amount = self._consumers[counter]
+                by_amount[amount] = by_amount.get(amount, 0) | (1 << index)
+
+    def beyond(self, counter: int, limit: int) -> int:
+        """The devices that consume more than `limit` of a counter."""
         mask = 0
-        for amount, devices in self.drawers[counter].items():
-            if amount > left:
+        for amount, devices in self._consumers[counter].items():
+            if amount > limit:
                 mask |= devices
         return mask
 
@@ -101,83 +136,121 @@ class Frame:
         return needs is not None and not any(map(int.__gt__, needs, self.rooms[index]))
 
     @cached_property
-    def rivals(self) -> list[int]:
-        """For each device, those that can never be held together with it."""
-        rivals = []
-        for form in self.forms:
+    def excluded_by(self) -> list[int]:
+        """For each device, the devices that cannot be allocated with it, because the two would exceed a counter."""
+        excluded = []
+        for device in self.forms:
             mask = 0
-            for counter, amount in form.draws:
-                mask |= self.beyond(counter, self.counters[counter][1] - amount)
-            rivals.append(mask)
-        return rivals
+            for counter, amount in device.draws:
+                _, total = self.counters[counter]
+                mask |= self.beyond(counter, total - amount)
+            excluded.append(mask)
+        return excluded
 
 
 frame_of = lru_cache(maxsize=4096)(Frame)
 
 
+@dataclass(slots=True, eq=False, init=False)
 class Usage:
-    """What claims have left of a frame."""
+    """What allocated claims have left of a section's devices, capacities and shared counters."""
 
-    __slots__ = ("_packing", "_ranked", "affordable", "frame", "free", "left", "open", "paid", "rooms")
+    frame: Frame
+    left: tuple[int, ...]
+    """What remains of each shared counter."""
+    rooms: list[tuple[int, ...]]
+    """For each device, what remains of each of its capacities."""
+    paid: int
+    """The shareable devices that already have a share. A further share does not consume their counters again."""
+    free: int
+    """The devices that no claim holds exclusively."""
+    within_counters: int
+    """The devices that can be allocated without exceeding a shared counter."""
+    open: int
+    """The devices that are both free and within the counters. A request must still check their capacity."""
+    _capacity_left_by_name: dict[str, list[tuple[int, int]]]
+    _packing_keys: dict[int, tuple[float, float, int]]
 
     def __init__(
-        self, frame: Frame, taken: int, shared: int, consumed: Consumed, left: tuple[int, ...], overdrawn: bool
+        self,
+        layout: Frame,
+        exclusive: int,
+        shared: int,
+        consumed: Consumed,
+        counters_left: tuple[int, ...],
+        overdrawn: bool,
     ) -> None:
-        self.frame = frame
-        self.left = left
-        self.paid = shared & frame.shareable
-        """The devices whose counters an earlier share has paid."""
-        self.free = frame.everything & ~(taken | shared & ~frame.shareable)
-        short = frame.drawing if overdrawn else 0
-        for counter, amount in enumerate(left):
-            short |= frame.beyond(counter, amount)
-        self.affordable = frame.everything & ~(short & ~self.paid | frame.barred)
-        self.open = self.free & self.affordable
-        self.rooms = frame.rooms.copy() if consumed else frame.rooms
+        """`exclusive` and `shared` are the devices that claims hold whole and in shares.
+
+        `overdrawn` says that some counter of the pool is exceeded. No more counters can be consumed while that lasts.
+        """
+        self.frame = layout
+        self.left = counters_left
+        self.paid = shared & layout.shareable
+        # A device that was republished as not shareable is taken for as long as it has shares.
+        self.free = layout.everything & ~(exclusive | (shared & ~layout.shareable))
+        exceeding = layout.drawing if overdrawn else 0
+        for counter, amount in enumerate(counters_left):
+            exceeding |= layout.beyond(counter, amount)
+        self.within_counters = layout.everything & ~((exceeding & ~self.paid) | layout.disabled)
+        self.open = self.free & self.within_counters
+        self.rooms = layout.rooms.copy() if consumed else layout.rooms
         for index, amounts in consumed:
-            self.rooms[index] = tuple(map(int.__sub__, frame.rooms[index], amounts))
-        self._ranked: dict[str, list[tuple[int, int]]] = {}
-        self._packing: dict[int, tuple[float, float, int]] = {}
+            self.rooms[index] = tuple(map(int.__sub__, layout.rooms[index], amounts))
+        self._capacity_left_by_name = {}
+        self._packing_keys = {}
 
     def with_room(self, mask: int, requested: Requested) -> int:
-        """Those of these devices that have the capacity for a request."""
-        forms, rooms = self.frame.forms, self.rooms
+        """The devices in `mask` that have enough capacity left for a request."""
+        limits, capacity_left = self.frame.forms, self.rooms
         for index in bits(mask):
-            needs = needs_of(forms[index], requested)
-            if needs is None or any(map(int.__gt__, needs, rooms[index])):
+            needs = needs_of(limits[index], requested)
+            if needs is None or any(map(int.__gt__, needs, capacity_left[index])):
                 mask ^= 1 << index
         return mask
 
-    def ranked(self, capacity: str) -> list[tuple[int, int]]:
-        """(room, device) for the open devices that have this capacity, roomiest first."""
-        if (ranked := self._ranked.get(capacity)) is None:
+    def by_capacity_left(self, capacity: str) -> list[tuple[int, int]]:
+        """(amount left, position) for each available device that has the named capacity, largest amount first."""
+        if (ranked := self._capacity_left_by_name.get(capacity)) is None:
             ranked = [
-                (room, index)
+                (left, index)
                 for index in bits(self.open)
-                for (name, _), room in zip(self.frame.forms[index].capacity, self.rooms[index], strict=True)
+                for (name, _), left in zip(self.frame.forms[index].capacity, self.rooms[index], strict=True)
                 if name == capacity
             ]
             ranked.sort(reverse=True)
-            if ranked:  # Requests may name any capacity, but devices have few.
-                self._ranked[capacity] = ranked
+            # A request can name any capacity, so caching empty results would let this table grow without limit.
+            if ranked:
+                self._capacity_left_by_name[capacity] = ranked
         return ranked
 
     def packing_key(self, index: int) -> tuple[float, float, int]:
-        """Lower packs tighter: the fullest device, then the fullest counter sets, then the fewest devices shut out."""
-        if (key := self._packing.get(index)) is None:
-            frame = self.frame
-            room = _mean_fraction(list(zip(self.rooms[index], frame.rooms[index], strict=True)))
-            key = (room, 1.0, 0)
-            if draws := frame.forms[index].draws:
-                sets = {frame.counters[counter][0] for counter, _ in draws}
-                counters = zip(self.left, frame.counters, strict=True)
-                spare = _mean_fraction([(left, total) for left, (owner, total) in counters if owner in sets])
-                key = (room, spare, (frame.rivals[index] & self.open & ~(1 << index)).bit_count())
-            self._packing[index] = key
+        """A sort key for bin packing, where lower is better.
+
+        It prefers the fullest device, then the device with the fullest counter sets, and then the device that makes
+        the fewest others unavailable.
+        """
+        if (key := self._packing_keys.get(index)) is None:
+            layout = self.frame
+            spare_capacity = _mean_fraction(list(zip(self.rooms[index], layout.rooms[index], strict=True)))
+            key = (spare_capacity, 1.0, 0)
+            if consumes := layout.forms[index].draws:
+                own_sets = {layout.counters[counter][0] for counter, _ in consumes}
+                counters = zip(self.left, layout.counters, strict=True)
+                spare_counters = _mean_fraction(
+                    [(left, total) for left, (counter_set, total) in counters if counter_set in own_sets]
+                )
+                excluded = layout.excluded_by[index] & self.open & ~(1 << index)
+                key = (spare_capacity, spare_counters, excluded.bit_count())
+            self._packing_keys[index] = key
         return key
 
 
-usage_of = lru_cache(maxsize=16384)(Usage)
+intern_usage = lru_cache(maxsize=16384)(Usage)
+
+
+def _bitmask(flags: Iterable[object]) -> int:
+    return sum(1 << index for index, flag in enumerate(flags) if flag)
 
 
 def _mean_fraction(parts: list[tuple[int, int]]) -> float:

@@ -1,4 +1,4 @@
-"""DeviceTaintRules, which add taints to devices that drivers publish."""
+"""Applies DeviceTaintRules, with which an administrator adds taints to the devices that drivers publish."""
 
 from __future__ import annotations
 
@@ -12,9 +12,12 @@ from moorage_server.plugins.dra.cel import SelectorFailed, SelectorInvalid, comp
 
 
 class TaintRules:
+    """The cluster's rules. `classes` is the device index's live table, since a rule may select by DeviceClass."""
+
     def __init__(self, classes: Mapping[str, DeviceClass]) -> None:
         self._classes = classes
         self._by_pool: dict[str | None, dict[str, DeviceTaintRule]] = {}
+        """By the pool that a rule selects (None for any pool), and then by the rule's name."""
 
     def put(self, old: DeviceTaintRule | None, new: DeviceTaintRule | None) -> None:
         if old is not None:
@@ -25,6 +28,7 @@ class TaintRules:
             self._by_pool.setdefault(new.pool, {})[new.meta.name] = new
 
     def naming_class(self, name: str) -> list[DeviceTaintRule]:
+        """The rules whose device selector names this DeviceClass."""
         return [rule for rules in self._by_pool.values() for rule in rules.values() if rule.device_class == name]
 
     def added(self, driver: str, pool: str, device: Device, features: Features) -> tuple[Taint, ...]:
@@ -43,6 +47,7 @@ class TaintRules:
                 return False
             expressions = device_class.selectors + expressions
         try:
-            return all(compile_selector(each, features).matches(driver, device) for each in expressions)
+            return all(compile_selector(expression, features).matches(driver, device) for expression in expressions)
         except (SelectorFailed, SelectorInvalid):
-            return False  # As in Kubernetes 1.34, the last version whose rules have selectors.
+            # A failing selector matches nothing, as in Kubernetes 1.34, the last version whose rules have selectors.
+            return False

@@ -1,4 +1,9 @@
-"""Checks devices that a caller chose itself."""
+"""Checks an allocation whose devices the caller chose, instead of leaving the choice to Moorage.
+
+The devices must pass every test that the allocator would apply. Each is checked on its own first, which gives precise
+messages. A search over only those devices then checks that they fit together. A section is the part of one resource
+pool that the node can reach.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,7 @@ from collections.abc import Sequence
 from moorage_server.model.budget import Budget
 from moorage_server.model.claims import Allocation, DeviceResult
 from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices, build_problem, spots_in
-from moorage_server.plugins.dra.allocator.choice import Chosen, constraint_name, fault_of_mode_all
+from moorage_server.plugins.dra.allocator.choice import ChosenDevices, check_all_mode, constraint_name
 from moorage_server.plugins.dra.allocator.demand import ResolvedRequest, SubRequest, too_many
 from moorage_server.plugins.dra.allocator.pools import Section
 from moorage_server.plugins.dra.allocator.projection import why_failed
@@ -16,114 +21,141 @@ from moorage_server.plugins.dra.allocator.stock import needs_of
 from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, solve
 
 
-class _Wrong(Exception):
-    pass
+class _InvalidChoice(Exception):
+    """Carries the message that `validate` returns."""
 
 
 def validate(
-    scene: NodeDevices, sections: Sequence[Section], allocation: Allocation, node: str, seed: str, budget: Budget
+    node_devices: NodeDevices, sections: Sequence[Section], allocation: Allocation, node: str, seed: str, budget: Budget
 ) -> Allocation | str:
-    """The allocation for a demand of one claim, completed as the allocator would have written it, or what is wrong."""
-    demand = scene.demand
+    """Returns the allocation as the allocator would have written it, or a message that says what is wrong.
+
+    The demand in `node_devices` must have exactly one claim.
+    """
+    demand = node_devices.demand
     picks: list[list[DeviceRef]] = [[] for _ in demand.subrequests]
     share_ids: dict[tuple[int, DeviceRef], str] = {}
     if len(allocation.results) > MAX_DEVICES_PER_CLAIM:
         return f"the allocation {too_many(len(allocation.results))}"
-    if (fault := fault_of_mode_all(scene)) is not None:
-        return fault.describe(demand, sections)
+    if (aborted := check_all_mode(node_devices)) is not None:
+        return aborted.describe(demand, sections)
     try:
         for result in allocation.results:
-            want, spot = _locate(scene, sections, result, node)
-            if spot in picks[want.index]:
-                raise _Wrong(f"request {result.request} names device {sections[spot[0]].label(spot[1])} twice")
-            _check_device(scene, sections[spot[0]], want, spot)
-            _check_result(scene, sections[spot[0]], want, spot, result, share_ids)
-            picks[want.index].append(spot)
-            share_ids[want.index, spot] = result.share_id
-        ranks = tuple(_rank(scene, ask, picks) for ask in demand.requests)
-        _check_constraints(scene, picks)
-    except _Wrong as wrong:
-        return str(wrong)
-    solved = solve(build_problem(scene, picks, spots_in(*picks)), budget)
+            subrequest, ref = _locate(node_devices, sections, result, node)
+            section_index, index = ref
+            section = sections[section_index]
+            if ref in picks[subrequest.index]:
+                raise _InvalidChoice(f"request {result.request} names device {section.label(index)} twice")
+            _check_device(node_devices, section, subrequest, ref)
+            _check_result(section, index, subrequest, result)
+            ids_given = {share_id for (_, other), share_id in share_ids.items() if other == ref}
+            _check_share_id(section, index, result, ids_given)
+            picks[subrequest.index].append(ref)
+            share_ids[subrequest.index, ref] = result.share_id
+        ranks = tuple(_chosen_subrequest(node_devices, request, picks) for request in demand.requests)
+        _check_constraints(node_devices, picks)
+    except _InvalidChoice as error:
+        return str(error)
+    solved = solve(build_problem(node_devices, picks, spots_in(*picks)), budget)
     if solved.choices is None:
         return "the devices cannot be had together: one is given twice, or they exceed a capacity or a shared counter"
-    spots = tuple(tuple(picks[ask.subrequests[rank].index]) for ask, rank in zip(demand.requests, ranks, strict=True))
-    return write_allocations(demand, Chosen(ranks, spots, solved.statistics), sections, node, seed, share_ids)[0]
+    subrequests = [request.subrequests[rank] for request, rank in zip(demand.requests, ranks, strict=True)]
+    chosen = ChosenDevices(ranks, tuple(tuple(picks[sub.index]) for sub in subrequests), solved.statistics)
+    (completed,) = write_allocations(demand, chosen, sections, node, seed, share_ids)
+    return completed
 
 
 def _locate(
-    scene: NodeDevices, sections: Sequence[Section], result: DeviceResult, node: str
+    node_devices: NodeDevices, sections: Sequence[Section], result: DeviceResult, node: str
 ) -> tuple[SubRequest, DeviceRef]:
-    want = next((want for want in scene.demand.subrequests if want.alternative.name == result.request), None)
-    if want is None:
-        names = ", ".join(want.alternative.name for want in scene.demand.subrequests)
-        raise _Wrong(f"the claim has no request {result.request}; it has {names or 'none'}")
+    """Find the subrequest and the device that a result names."""
+    subrequest = next(
+        (subrequest for subrequest in node_devices.demand.subrequests if subrequest.alternative.name == result.request),
+        None,
+    )
+    if subrequest is None:
+        names = ", ".join(subrequest.alternative.name for subrequest in node_devices.demand.subrequests)
+        raise _InvalidChoice(f"the claim has no request {result.request}; it has {names or 'none'}")
     for number, section in enumerate(sections):
         if (section.pool.driver, section.pool.name) == (result.driver, result.pool):
             if section.problem:
-                raise _Wrong(section.problem)
-            if result.device in section.index:
-                return want, (number, section.index[result.device])
-    raise _Wrong(f"node {node} reaches no device {result.driver}/{result.pool}/{result.device}")
+                raise _InvalidChoice(section.problem)
+            if result.device in section.index_of:
+                return subrequest, (number, section.index_of[result.device])
+    raise _InvalidChoice(f"node {node} reaches no device {result.driver}/{result.pool}/{result.device}")
 
 
-def _check_device(scene: NodeDevices, section: Section, want: SubRequest, spot: DeviceRef) -> None:
-    index, alternative = spot[1], want.alternative
-    sifted, usage = scene.sieves[want.index][scene.inventories[spot[0]]], scene.usages[spot[0]]
-    if sifted.failed >> index & 1:
-        raise _Wrong(why_failed(want, section, index))
+def _check_device(node_devices: NodeDevices, section: Section, subrequest: SubRequest, ref: DeviceRef) -> None:
+    """Check that the subrequest could take this device if it took no other."""
+    section_index, index = ref
+    alternative = subrequest.alternative
+    matching = node_devices.filters[subrequest.index][node_devices.projections[section_index]]
+    usage = node_devices.usages[section_index]
+    if matching.failed >> index & 1:
+        raise _InvalidChoice(why_failed(subrequest, section, index))
     holders = sorted({claim for claim, _ in section.pool.holders.get(section.devices[index].name, ())})
+    # Each test is a bitmask of the devices that pass it, and the message for a device that does not.
     tests = (
-        (sifted.of_class, f"is not of class {alternative.device_class}"),
-        (sifted.selected, "does not match the selectors"),
+        (matching.of_class, f"is not of class {alternative.device_class}"),
+        (matching.selected, "does not match the selectors"),
         (usage.frame.everything if alternative.admin else usage.free, f"is held by claim {', '.join(holders)}"),
-        (sifted.tolerated, "has a taint that is not tolerated"),
-        (usage.with_room(1 << index, want.capacity), "lacks the capacity"),
-        (usage.affordable, "needs more of a shared counter than is left"),
+        (matching.tolerated, "has a taint that is not tolerated"),
+        (usage.with_room(1 << index, subrequest.capacity), "lacks the capacity"),
+        (usage.within_counters, "needs more of a shared counter than is left"),
     )
-    for passing, flaw in tests:
+    for passing, problem in tests:
         if not passing >> index & 1:
-            raise _Wrong(f"request {alternative.name}: device {section.label(index)} {flaw}")
+            raise _InvalidChoice(f"request {alternative.name}: device {section.label(index)} {problem}")
 
 
-def _check_result(
-    scene: NodeDevices,
-    section: Section,
-    want: SubRequest,
-    spot: DeviceRef,
-    result: DeviceResult,
-    earlier: dict[tuple[int, DeviceRef], str],
-) -> None:
-    """What the caller filled in beyond the device must agree with what the claim is given."""
-    form = scene.usages[spot[0]].frame.forms[spot[1]]
-    about = f"request {result.request}: device {section.label(spot[1])}"
-    if result.admin and not want.alternative.admin:
-        raise _Wrong(f"{about} is given with admin access, which the request does not ask for")
-    if not form.shareable and (result.share_id or result.consumed):
-        raise _Wrong(f"{about} is given as a share, but does not allow multiple allocations")
-    needs = zip([name for name, _ in form.capacity], needs_of(form, want.capacity) or (), strict=True)
+def _check_result(section: Section, index: int, subrequest: SubRequest, result: DeviceResult) -> None:
+    """Check that the result's optional fields agree with the request and the device."""
+    limits = section.frame.forms[index]
+    about = f"request {result.request}: device {section.label(index)}"
+    if result.admin and not subrequest.alternative.admin:
+        raise _InvalidChoice(f"{about} is given with admin access, which the request does not ask for")
+    if not limits.shareable and (result.share_id or result.consumed):
+        raise _InvalidChoice(f"{about} is given as a share, but does not allow multiple allocations")
+    needs = zip([name for name, _ in limits.capacity], needs_of(limits, subrequest.capacity) or (), strict=True)
     if result.consumed and dict(result.consumed) != dict(needs):
-        raise _Wrong(f"{about} has a consumedCapacity that differs from what the request takes")
-    used = {share_id for (_, other), share_id in earlier.items() if other == spot}
-    used.update(held.share_id for _, held in section.pool.holders.get(result.device, ()))
-    if result.share_id and result.share_id in used:
-        raise _Wrong(f"{about} already has a share with the ID {result.share_id}")
+        raise _InvalidChoice(f"{about} has a consumedCapacity that differs from what the request takes")
 
 
-def _rank(scene: NodeDevices, ask: ResolvedRequest, picks: list[list[DeviceRef]]) -> int:
-    used = [rank for rank, want in enumerate(ask.subrequests) if picks[want.index]]
+def _check_share_id(section: Section, index: int, result: DeviceResult, ids_given: set[str]) -> None:
+    """A share ID must differ from those of other claims, and from those of this allocation's earlier results."""
+    ids_held = {held.share_id for _, held in section.pool.holders.get(result.device, ())}
+    if result.share_id and result.share_id in ids_given | ids_held:
+        about = f"request {result.request}: device {section.label(index)}"
+        raise _InvalidChoice(f"{about} already has a share with the ID {result.share_id}")
+
+
+def _chosen_subrequest(node_devices: NodeDevices, request: ResolvedRequest, picks: list[list[DeviceRef]]) -> int:
+    """Which of the request's subrequests was given devices. It must be exactly one, with the right count."""
+    used = [rank for rank, subrequest in enumerate(request.subrequests) if picks[subrequest.index]]
     if len(used) != 1:
-        raise _Wrong(f"request {ask.name} is given {'devices for several alternatives' if used else 'no devices'}")
-    want = ask.subrequests[used[0]]
-    wanted, given = want.alternative.count or len(scene.members(want)), len(picks[want.index])
+        raise _InvalidChoice(
+            f"request {request.name} is given {'devices for several alternatives' if used else 'no devices'}"
+        )
+    subrequest = request.subrequests[used[0]]
+    wanted, given = (
+        subrequest.alternative.count or len(node_devices.all_mode_devices(subrequest)),
+        len(picks[subrequest.index]),
+    )
     if given != wanted:
-        raise _Wrong(f"request {want.alternative.name} wants {wanted} of the devices here and is given {given}")
+        raise _InvalidChoice(
+            f"request {subrequest.alternative.name} wants {wanted} of the devices here and is given {given}"
+        )
     return used[0]
 
 
-def _check_constraints(scene: NodeDevices, picks: list[list[DeviceRef]]) -> None:
-    demand = scene.demand
+def _check_constraints(node_devices: NodeDevices, picks: list[list[DeviceRef]]) -> None:
+    demand = node_devices.demand
     for number in range(len(demand.constraints)):
-        bound = [spot for want in demand.subrequests if number in want.constraints for spot in picks[want.index]]
-        if scene.first_breach(number, bound) is not None:
-            raise _Wrong(f"the devices do not meet {constraint_name(demand, number)}")
+        constrained = [
+            ref
+            for subrequest in demand.subrequests
+            if number in subrequest.constraints
+            for ref in picks[subrequest.index]
+        ]
+        if node_devices.first_violation(number, constrained) is not None:
+            raise _InvalidChoice(f"the devices do not meet {constraint_name(demand, number)}")

@@ -1,6 +1,12 @@
-"""A pool as people see it: who holds what, and whether that still stands."""
+"""Read-only descriptions of a resource pool, for snapshots and planners: who holds each device, and what is left.
+
+It also checks whether an existing allocation is still valid after its pool has changed.
+"""
 
 from __future__ import annotations
+
+from itertools import chain
+from operator import itemgetter
 
 from moorage_server.model.base import Value
 from moorage_server.model.claims import DeviceResult
@@ -8,7 +14,7 @@ from moorage_server.model.features import Feature
 from moorage_server.model.quantity import Quantity
 from moorage_server.model.selectors import Taint
 from moorage_server.model.slices import Device, Reach
-from moorage_server.plugins.dra.allocator.pools import Pool
+from moorage_server.plugins.dra.allocator.pools import ResourcePool, Section
 from moorage_server.plugins.dra.allocator.stock import Health
 
 
@@ -16,13 +22,13 @@ class DeviceView(Value, frozen=True):
     device: Device
     reach: Reach
     taints: tuple[Taint, ...]
-    """Its own, and those that rules add."""
+    """The device's own taints, and those that DeviceTaintRules add."""
     holders: tuple[str, ...]
-    """The keys of the claims that hold it or a share of it, sorted. Admin access holds nothing."""
+    """The keys of the claims that hold the device or a share of it, sorted. Admin access is left out."""
     consumed: tuple[tuple[str, int], ...]
-    """What shares have taken of each capacity, in nano-units."""
+    """What shares have consumed of each capacity, in nano-units."""
     available: bool
-    """Whether a request that selects it and tolerates its taints could still have it, or some share of it."""
+    """Whether a request that selects the device and tolerates its taints could still get it, or a share of it."""
 
 
 class CounterView(Value, frozen=True):
@@ -30,7 +36,7 @@ class CounterView(Value, frozen=True):
     name: str
     total: int
     left: int
-    """In nano-units. Negative if it is overdrawn."""
+    """In nano-units, like `total`. Negative if claims consume more than the total."""
 
 
 class PoolView(Value, frozen=True):
@@ -38,42 +44,55 @@ class PoolView(Value, frozen=True):
     name: str
     generation: int
     node: str
-    """Empty unless the pool reaches one node alone, by name."""
+    """The node's name if the whole pool has one nodeName. Otherwise empty."""
     health: Health
     problem: str
+    """Why the pool is not usable. Empty if it is."""
     devices: tuple[DeviceView, ...]
     counters: tuple[CounterView, ...]
 
 
-def view_of(pool: Pool) -> PoolView:
-    """The whole of the pool's newest generation."""
+def view_of(pool: ResourcePool) -> PoolView:
+    """Describe the pool's newest generation, including the devices that reach only some nodes."""
     section = pool.section(frozenset(pool.by_reach))
-    usage = section.usage()
-    binding = pool.features.on(Feature.BINDING_CONDITIONS) and pool.features.on(Feature.DEVICE_STATUS)
+    listed = sorted(chain.from_iterable(pool.by_reach.values()), key=itemgetter(0))
     devices = []
-    for _, device, reach in sorted((entry for each in pool.by_reach.values() for entry in each), key=lambda e: e[0]):
-        index = section.index.get(device.name)
-        available = (
-            index is not None
-            and bool(usage.open >> index & 1)
-            and all(
-                left > 0 or not whole for left, whole in zip(usage.rooms[index], usage.frame.rooms[index], strict=True)
-            )
-            and not device.unsupported
-            and (binding or not device.binding_conditions)
-        )
+    for _, device, reach in listed:
         holders = tuple(sorted({claim for claim, _ in pool.holders.get(device.name, ())}))
         consumed = tuple(sorted(pool.consumed(device.name).items())) if holders else ()
-        devices.append(DeviceView(device, reach, pool.taints(device), holders, consumed, available))
-    counters = tuple(CounterView(*key, total, total - pool.drawn.get(key, 0)) for key, total in pool.totals.items())
-    health = section.frame.health
+        devices.append(
+            DeviceView(device, reach, pool.taints(device), holders, consumed, _is_available(section, device))
+        )
+    counters = [
+        CounterView(*key, total=total, left=total - pool.counters_used.get(key, 0))
+        for key, total in pool.counter_totals.items()
+    ]
     return PoolView(
-        pool.driver, pool.name, pool.generation, pool.node, health, section.problem, tuple(devices), counters
+        driver=pool.driver,
+        name=pool.name,
+        generation=pool.generation,
+        node=pool.node,
+        health=section.frame.health,
+        problem=section.problem,
+        devices=tuple(devices),
+        counters=tuple(counters),
     )
 
 
-def conflict_of(pool: Pool, claim_key: str, result: DeviceResult) -> str | None:
-    """Why one result of a charged claim no longer stands."""
+def _is_available(section: Section, device: Device) -> bool:
+    index, usage, features = section.index_of.get(device.name), section.usage(), section.pool.features
+    if index is None or not usage.open >> index & 1 or device.unsupported:
+        return False
+    if device.binding_conditions and not (
+        features.on(Feature.BINDING_CONDITIONS) and features.on(Feature.DEVICE_STATUS)
+    ):
+        return False
+    capacities = zip(usage.rooms[index], usage.frame.rooms[index], strict=True)
+    return all(left > 0 or total == 0 for left, total in capacities)
+
+
+def why_result_conflicts(pool: ResourcePool, claim_key: str, result: DeviceResult) -> str | None:
+    """Why a claim can no longer have one device that was allocated to it. None if it still can."""
     name = f"device {pool.label}/{result.device}"
     if not pool.slices:
         return f"{name} is gone with its pool"
@@ -82,17 +101,18 @@ def conflict_of(pool: Pool, claim_key: str, result: DeviceResult) -> str | None:
         return f"{name} is gone from its pool"
     if result.admin:
         return None
-    whole = pool.is_exclusive(result) or (device is not None and not device.shareable)
+    exclusive = pool.is_exclusive(result) or (device is not None and not device.shareable)
     held = pool.holders[result.device]
-    if rivals := [claim for claim, other in held if claim != claim_key and (whole or pool.is_exclusive(other))]:
-        return f"{name} is also allocated to claim {min(rivals)}"
+    if others := [claim for claim, other in held if claim != claim_key and (exclusive or pool.is_exclusive(other))]:
+        return f"{name} is also allocated to claim {min(others)}"
     consumed = pool.consumed(result.device)
-    for key, capacity in device.capacity if device is not None else ():
+    capacities = device.capacity if device is not None else ()
+    for key, capacity in capacities:
         if dict(result.consumed).get(key) and consumed[key] > capacity.value.nanos:
             taken = Quantity(consumed[key], capacity.value.format)
             return f"{name} has {capacity.value} of {key}, and its shares take {taken}"
-    drawn = pool.drawn_by.get(result.device, {})
-    if overdrawn := [key for key in pool.overdrawn if drawn.get(key)]:
+    used = pool.counters_by_device.get(result.device, {})
+    if overdrawn := [key for key in pool.overdrawn if used.get(key)]:
         counter_set, counter = min(overdrawn)
         return f"{name} draws on counter {counter} of counter set {counter_set}, which is overdrawn"
     return None

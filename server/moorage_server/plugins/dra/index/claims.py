@@ -1,4 +1,10 @@
-"""Which allocation each claim has: the observed one, else the held one, never both."""
+"""The claim index: each ResourceClaim of a cluster, and the allocation that counts for it.
+
+A claim can get an allocation in two ways. It is observed if it is in the status of a ResourceClaim that the cluster
+reported. It is held if it is part of a hold, which is Moorage's record of a pod that it has reserved on a node. The
+observed allocation takes precedence, so a claim's devices are never counted twice. This index passes the allocation
+that counts to the device index.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +24,15 @@ from moorage_server.state.node_table import PodInfo
 from moorage_server.state.records import HeldClaim, Hold
 
 EXTENDED_ENTRY = ""
-"""Stands for the pod's name for the claim that provides its extended resources, which has none."""
+"""An entry is a name in a pod's spec.resourceClaims. The claim for extended resources has none, so it uses this."""
 EXTENDED_ANNOTATION = "resource.kubernetes.io/extended-resource-claim"
 _NO_HOLDERS: Mapping[str, HeldClaim] = {}
+_OwnerEntry = tuple[str, str, str]
+"""The kind and key of a claim's owner, and the owner's entry for the claim."""
 
 
-def made_for(claim: ResourceClaim) -> tuple[OwnerRef, str] | None:
-    """For a claim that Kubernetes generated: its owner, and the owner's name for it."""
+def generated_owner(claim: ResourceClaim) -> tuple[OwnerRef, str] | None:
+    """For a claim that Kubernetes generated: the pod or PodGroup that owns it, and the owner's entry for it."""
     annotations = claim.meta.annotations
     entry = EXTENDED_ENTRY if annotations.get(EXTENDED_ANNOTATION) == "true" else annotations.get(POD_CLAIM_ANNOTATION)
     # Kubernetes marks the owner as the controller. A manifest written by hand may not.
@@ -40,27 +48,34 @@ class ClaimIndex(Index):
     def __init__(self, devices: DeviceIndex) -> None:
         self._devices = devices
         self.observed: dict[str, ResourceClaim] = {}
+        """By key (namespace/name)."""
         self.held: dict[str, dict[str, HeldClaim]] = {}
         """By claim key, then by hold id."""
         self.allocations: dict[str, Allocation] = {}
+        """The allocation that counts for each claim."""
         self.named_by: dict[str, int] = {}
-        """How many entries of bound pods name each claim. Its status.reservedFor may lag behind that."""
-        self._generated: dict[tuple[str, str, str], dict[str, str]] = {}
+        """How many entries of bound pods name each claim. The claim's status.reservedFor may lag behind this."""
+        self._generated: dict[_OwnerEntry, dict[str, str]] = {}
+        """For each owner's entry, the keys of the claims that were generated for it, with the owner's UID in each."""
 
     def holders(self, key: str) -> Mapping[str, HeldClaim]:
+        """What each hold that uses the claim has recorded about it, by hold id."""
         return self.held.get(key, _NO_HOLDERS)
 
     def find(self, key: str) -> ResourceClaim | None:
-        """The observed claim, else a hold's copy."""
+        """The observed claim, or else the copy that a hold keeps of a claim that is not in the cluster yet."""
         if claim := self.observed.get(key):
             return claim
-        holders = self.held.get(key)
-        return next((copy for _, held in sorted(holders.items()) if (copy := held.copy)), None) if holders else None
+        if holders := self.held.get(key):
+            for _, held in sorted(holders.items()):
+                if held.copy:
+                    return held.copy
+        return None
 
     def generated_for(self, kind: str, owner: Meta, entry: str) -> ResourceClaim | None:
         """The observed claim that Kubernetes made for this entry of a pod or group."""
-        made = self._generated.get((kind, owner.key, entry))
-        found = [key for key, uid in made.items() if same_uid(uid, owner.uid)] if made else None
+        generated = self._generated.get((kind, owner.key, entry))
+        found = [key for key, uid in generated.items() if same_uid(uid, owner.uid)] if generated else None
         return self.observed[min(found)] if found else None
 
     def put(self, old: Any, new: Any) -> None:
@@ -83,8 +98,8 @@ class ClaimIndex(Index):
             for claim in filter(None, (old, new)):
                 if claim.allocation:
                     write_set.checked.update(pool_keys(claim.allocation))
-                if made := made_for(claim):
-                    owner = made[0]
+                if generated := generated_owner(claim):
+                    owner, _ = generated
                     write_set.checked.add(keys.observed_key(owner.kind, object_key(claim.meta.namespace, owner.name)))
             return
         before, after = old.claims if old else (), new.claims if new else ()
@@ -98,15 +113,17 @@ class ClaimIndex(Index):
             key = old.meta.key
             del self.observed[key]
             if origin := _origin(old):
-                del self._generated[origin[0]][key]
-                if not self._generated[origin[0]]:
-                    del self._generated[origin[0]]
+                owner_entry, _ = origin
+                del self._generated[owner_entry][key]
+                if not self._generated[owner_entry]:
+                    del self._generated[owner_entry]
         if new is not None:
             key = new.meta.key
             self.observed[key] = new
             if origin := _origin(new):
-                self._generated.setdefault(origin[0], {})[key] = origin[1]
-        self._settle(key)
+                owner_entry, owner_uid = origin
+                self._generated.setdefault(owner_entry, {})[key] = owner_uid
+        self._update_allocation(key)
 
     def _put_hold(self, hold_id: str, old: Hold | None, new: Hold | None) -> None:
         before, after = old.claims if old else (), new.claims if new else ()
@@ -117,32 +134,34 @@ class ClaimIndex(Index):
         for claim in after:
             self.held.setdefault(claim.key, {})[hold_id] = claim
         for claim in before + after:
-            self._settle(claim.key)
+            self._update_allocation(claim.key)
 
     def _count_bound(self, pod: Pod, step: int) -> None:
         for key in (object_key(pod.meta.namespace, entry.claim) for entry in pod.claims if entry.claim):
             if count := self.named_by.pop(key, 0) + step:
                 self.named_by[key] = count
 
-    def _settle(self, key: str) -> None:
+    def _update_allocation(self, key: str) -> None:
+        """Work out which allocation counts for a claim, and tell the device index if that has changed."""
         observed = self.observed.get(key)
         allocation = observed.allocation if observed else None
         if allocation is None:
-            # Every hold that keeps a claim keeps the same allocation.
+            # All holds that keep a claim's devices have the same allocation, so the first will do.
             allocation = next((held.allocation for held in self.holders(key).values() if held.keeps), None)
-        charged = self.allocations.get(key)
-        if allocation == charged:
+        current = self.allocations.get(key)
+        if allocation == current:
             return
-        if charged is not None:
+        if current is not None:
             del self.allocations[key]
-            self._devices.refund(key)
+            self._devices.remove_allocation(key)
         if allocation is not None:
             self.allocations[key] = allocation
-            self._devices.charge(key, allocation)
+            self._devices.add_allocation(key, allocation)
 
 
-def _origin(claim: ResourceClaim) -> tuple[tuple[str, str, str], str] | None:
-    if (made := made_for(claim)) is None:
+def _origin(claim: ResourceClaim) -> tuple[_OwnerEntry, str] | None:
+    """For a generated claim, its key in `ClaimIndex._generated` and its owner's UID."""
+    if (generated := generated_owner(claim)) is None:
         return None
-    owner, entry = made
+    owner, entry = generated
     return (owner.kind, object_key(claim.meta.namespace, owner.name), entry), owner.uid

@@ -1,128 +1,152 @@
-"""Columns over sites that follow changes: each site's state, and a bound on what it can give."""
+"""NumPy columns that summarise the devices at every location, so that a filter can test all nodes at once.
+
+A location is either one node, for its local pools, or a group of nodes, for the pools that they share. It has a list of
+sections, each of which is the part of one pool that it can reach. A column follows a log of changes, and recomputes
+only the locations that changed.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 
 from moorage_server.plugins.dra.allocator.pools import Section
-from moorage_server.plugins.dra.allocator.projection import DeviceFilter, Inventory
+from moorage_server.plugins.dra.allocator.projection import DeviceFilter, SectionProjection
 from moorage_server.plugins.dra.allocator.stock import Usage
-from moorage_server.plugins.dra.index.sites import Sites
+from moorage_server.plugins.dra.index.locations import PoolLocations
 from moorage_server.state.columns import Ids, resized
 
-Stocktaker = Callable[[tuple[Section, ...]], tuple[Inventory, ...]]
+ProjectSections = Callable[[tuple[Section, ...]], tuple[SectionProjection, ...]]
 
-_FEW = 32
+_MIN_CHANGES_TO_RECOMPUTE = 32
 _LARGEST_FLOAT = 10**300
 
 
-class SiteState:
-    """The devices of a site and their usage, without names. Interned, and compared by identity."""
+class LocationState:
+    """A location's devices and their usage, without names. There is one projection and one usage for each section.
 
-    __slots__ = ("id", "inventories", "usages")
+    Locations with the same hardware and the same usage share one object, which is compared by identity.
+    """
 
-    def __init__(self, number: int, inventories: tuple[Inventory, ...], usages: tuple[Usage, ...]) -> None:
-        self.id = number
-        self.inventories = inventories
+    __slots__ = ("id", "projections", "usages")
+
+    def __init__(self, state_id: int, projections: tuple[SectionProjection, ...], usages: tuple[Usage, ...]) -> None:
+        self.id = state_id
+        self.projections = projections
         self.usages = usages
 
 
-NOTHING = SiteState(0, (), ())
+NO_DEVICES = LocationState(0, (), ())
 
 
 class StateColumn:
-    """`states[ids[site]]`. Its table only grows: the owner drops it when heavy."""
+    """The state of each location, which is `states[ids[location]]`.
 
-    def __init__(self, sites: Sites) -> None:
-        self.sites = sites
-        self.ids: Ids = np.zeros(0, np.int32)
-        self.states = [NOTHING]
-        self.weight = 0
-        """How many devices its states describe."""
-        self.cursor = -1
-        self._known: dict[Hashable, SiteState] = {((), ()): NOTHING}
-        self._taken: dict[int, tuple[tuple[Section, ...], tuple[Inventory, ...]]] = {}
-
-    def at(self, site: int) -> SiteState:
-        return self.states[self.ids.item(site)]
-
-    def forget_inventories(self) -> None:
-        self.cursor = -1
-        self._taken.clear()
-
-    def refresh(self, take_stock: Stocktaker) -> None:
-        sites = self.sites
-        changed = sites.log.since(self.cursor)
-        if changed is None or len(self.ids) != sites.size:
-            self.ids = np.zeros(sites.size, np.int32) if changed is None else resized(self.ids, sites.size)
-        for site in range(sites.size) if changed is None else changed:
-            sections = sites.sections(site)
-            taken = self._taken.get(site)
-            if taken is None or taken[0] is not sections:
-                taken = self._taken[site] = (sections, take_stock(sections))
-            key = (taken[1], tuple([section.usage() for section in sections]))
-            if (state := self._known.get(key)) is None:
-                state = self._known[key] = SiteState(len(self.states), *key)
-                self.states.append(state)
-                self.weight += 8 + sum([len(section.devices) for section in sections])
-            self.ids[site] = state.id
-        self.cursor = sites.log.cursor
-
-
-class Tally:
-    """For each site, how much of one capacity the roomiest `count` devices that pass a sieve all have left.
-
-    It is -1 where there are not that many, and 0 if no capacity is named. Requests for any amount share one tally.
+    `states` only grows. The owner replaces the whole column when `size` gets too large.
     """
 
-    __slots__ = ("_capacity", "_column", "_count", "_cursor", "_known", "_sieve", "_values")
+    def __init__(self, locations: PoolLocations) -> None:
+        self.locations = locations
+        self.ids: Ids = np.zeros(0, np.int32)
+        self.states = [NO_DEVICES]
+        self.size = 0
+        """Roughly how many devices its states describe."""
+        self.cursor = -1
+        """How far the column has read the locations' change log."""
+        self._interned: dict[Hashable, LocationState] = {((), ()): NO_DEVICES}
+        self._projected: dict[int, tuple[tuple[Section, ...], tuple[SectionProjection, ...]]] = {}
+        """Each location's sections and their projections. A change in usage alone does not need new projections."""
 
-    def __init__(self, column: StateColumn, sieve: DeviceFilter, count: int, capacity: str | None) -> None:
+    def at(self, location: int) -> LocationState:
+        return self.states[self.ids.item(location)]
+
+    def forget_projections(self) -> None:
+        self.cursor = -1
+        self._projected.clear()
+
+    def refresh(self, project: ProjectSections) -> None:
+        """Update the locations that changed since the last call."""
+        locations = self.locations
+        changed: Iterable[int] | None = locations.log.since(self.cursor)
+        if changed is None:
+            self.ids = np.zeros(locations.size, np.int32)
+            changed = range(locations.size)
+        elif len(self.ids) != locations.size:
+            self.ids = resized(self.ids, locations.size)
+        for location in changed:
+            sections = locations.sections(location)
+            projected_sections, projections = self._projected.get(location, (None, ()))
+            if projected_sections is not sections:
+                projections = project(sections)
+                self._projected[location] = (sections, projections)
+            key = (projections, tuple([section.usage() for section in sections]))
+            if (state := self._interned.get(key)) is None:
+                state = self._interned[key] = LocationState(len(self.states), *key)
+                self.states.append(state)
+                self.size += 8 + sum([len(section.devices) for section in sections])
+            self.ids[location] = state.id
+        self.cursor = locations.log.cursor
+
+
+class CapacityColumn:
+    """For each location, the largest amount of one capacity that `count` matching, available devices all have left.
+
+    A request for `count` devices can fit only where this value is at least the amount that it asks for, so one column
+    serves requests for any amount. The value is -1 where there are too few devices. If `capacity` is None, it is 0
+    where there are enough.
+    """
+
+    __slots__ = ("_by_state", "_capacity", "_column", "_count", "_cursor", "_filter", "_values")
+
+    def __init__(self, column: StateColumn, device_filter: DeviceFilter, count: int, capacity: str | None) -> None:
         self._column = column
-        self._sieve = sieve
+        self._filter = device_filter
         self._count = count
         self._capacity = capacity
         self._cursor = -1
-        self._known: dict[int, float] = {}
+        self._by_state: dict[int, float] = {}
         self._values = np.zeros(0, np.float64)
 
     def values(self) -> np.typing.NDArray[np.float64]:
-        """The column must be up to date."""
+        """The value for each location. The StateColumn must have been refreshed."""
         column = self._column
         if self._cursor == column.cursor:
             return self._values
-        changed = column.sites.log.since(self._cursor)
-        if changed is None or len(changed) > _FEW + len(column.ids) // 4 or len(self._values) != len(column.ids):
+        changed = column.locations.log.since(self._cursor)
+        max_changes = _MIN_CHANGES_TO_RECOMPUTE + len(column.ids) // 4
+        if changed is None or len(changed) > max_changes or len(self._values) != len(column.ids):
             ids, inverse = np.unique(column.ids, return_inverse=True)
-            self._values = np.array([self._value(number) for number in ids.tolist()], np.float64)[inverse]
+            self._values = np.array([self._value(state_id) for state_id in ids.tolist()], np.float64)[inverse]
         else:
-            for site in changed:
-                self._values[site] = self._value(column.ids.item(site))
+            for location in changed:
+                self._values[location] = self._value(column.ids.item(location))
         self._cursor = column.cursor
         return self._values
 
-    def _value(self, number: int) -> float:
-        if (value := self._known.get(number)) is None:
-            value = self._known[number] = self._measure(self._column.states[number])
+    def _value(self, state_id: int) -> float:
+        if (value := self._by_state.get(state_id)) is None:
+            value = self._by_state[state_id] = self._measure(self._column.states[state_id])
         return value
 
-    def _measure(self, state: SiteState) -> float:
-        sieve, count = self._sieve, self._count
+    def _measure(self, state: LocationState) -> float:
+        device_filter, count = self._filter, self._count
         if self._capacity is None:
-            for inventory, usage in zip(state.inventories, state.usages, strict=True):
-                count -= (sieve[inventory].tolerated & usage.open).bit_count()
+            for projection, usage in zip(state.projections, state.usages, strict=True):
+                count -= (device_filter[projection].tolerated & usage.open).bit_count()
                 if count <= 0:
                     return 0.0
             return -1.0
-        rooms: list[int] = []
-        for inventory, usage in zip(state.inventories, state.usages, strict=True):
-            if mask := sieve[inventory].tolerated:
-                rooms += [room for room, index in usage.ranked(self._capacity) if mask >> index & 1]
-        return as_float(sorted(rooms)[-count]) if len(rooms) >= count else -1.0
+        amounts: list[int] = []
+        for projection, usage in zip(state.projections, state.usages, strict=True):
+            if mask := device_filter[projection].tolerated:
+                amounts += [left for left, index in usage.by_capacity_left(self._capacity) if mask >> index & 1]
+        return as_float(sorted(amounts)[-count]) if len(amounts) >= count else -1.0
 
 
 def as_float(amount: int) -> float:
-    """Rounding keeps order, so comparing these never rules out what exact amounts would allow."""
+    """Convert an amount for comparison with a CapacityColumn.
+
+    Rounding preserves order, so the comparison never rules out a node that the exact amounts would allow.
+    """
     return float(min(max(amount, -1), _LARGEST_FLOAT))

@@ -1,4 +1,12 @@
-"""A replica's devices: what is published, what claims hold, and where a demand can be met."""
+"""The device index: the devices that a cluster publishes, which of them are allocated, and where new claims fit.
+
+The DynamicResources plugin, the gang search and the planners all ask their device questions here. Most methods take a
+demand, which is a set of claims to allocate together on one node, and a row, which is a node's position in the node
+table. A section is the part of one resource pool that a node can reach.
+
+The index keeps the pools up to date and calls the allocator. It caches the results in an AttributeView, where nodes
+that look the same to the demand's selectors share one search.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +24,22 @@ from moorage_server.model.slices import DeviceTaintRule, ResourceSlice
 from moorage_server.model.statistics import Statistics
 from moorage_server.plugins.dra.allocator import explanation, validation
 from moorage_server.plugins.dra.allocator.build_problem import NodeDevices
-from moorage_server.plugins.dra.allocator.choice import Chosen, Fault, choose, packing_order, preferred_order
-from moorage_server.plugins.dra.allocator.demand import DeviceDemand, Focus, build_demand
-from moorage_server.plugins.dra.allocator.pools import Pool, Section
+from moorage_server.plugins.dra.allocator.choice import (
+    ChosenDevices,
+    SearchAborted,
+    choose,
+    packing_order,
+    preferred_order,
+)
+from moorage_server.plugins.dra.allocator.demand import AttributesRead, DeviceDemand, build_demand
+from moorage_server.plugins.dra.allocator.pools import ResourcePool, Section
 from moorage_server.plugins.dra.allocator.results import write_allocations
 from moorage_server.plugins.dra.allocator.stock import Health
 from moorage_server.plugins.dra.allocator.taint_rules import TaintRules
-from moorage_server.plugins.dra.allocator.views import PoolView, conflict_of, view_of
+from moorage_server.plugins.dra.allocator.views import PoolView, view_of, why_result_conflicts
 from moorage_server.plugins.dra.conflict_keys import pool_key
-from moorage_server.plugins.dra.index.attribute_view import AttributeView, Plan
-from moorage_server.plugins.dra.index.sites import RowSites, ZoneSites
+from moorage_server.plugins.dra.index.attribute_view import AttributeView, CompiledDemand
+from moorage_server.plugins.dra.index.locations import LocalPools, SharedPoolGroups
 from moorage_server.state.columns import Ids, Mask
 from moorage_server.state.conflict_keys import CONFIGURATION, WriteSet, node_key
 from moorage_server.state.index import Index
@@ -36,28 +50,34 @@ from moorage_server.state.records import Settings
 PoolKey = tuple[str, str]
 """A driver and the name of one of its pools."""
 
-_EAGER_SLICES = 2
-_SPARE_WEIGHT = 500_000
+_MAX_SLICES_FOR_EAGER_REBUILD = 2
+_VIEW_SIZE_ALLOWANCE = 500_000
+"""An AttributeView keeps old states too, so it is replaced once it outgrows the cluster by this many devices."""
 _UNLIMITED = Budget()
 
 
 class Found(Value, frozen=True):
+    """The demand fits on the node. `DeviceIndex.allocations` turns this into AllocationResults."""
+
     ranks: tuple[int, ...]
-    """For each request of each claim in turn, the index of the alternative that was chosen."""
+    """For each request of each claim in turn, which of its subrequests was chosen."""
     statistics: Statistics
     row: int
-    chosen: Chosen
+    chosen: ChosenDevices
     sections: tuple[Section, ...]
 
 
-class NotFound(Value, frozen=True):
+class DevicesNotFound(Value, frozen=True):
     statistics: Statistics
     problem: str = ""
-    """Set if an invalid pool reaches the node."""
+    """If invalid pools reach the node, what is wrong with them."""
 
 
 class DeviceIndex(Index):
-    """Answers depend only on the current objects and charges. Rows passed in must have a node."""
+    """Its answers depend only on the current objects and allocations. A row that is passed in must have a node.
+
+    ClaimIndex tells it about allocations, through `add_allocation` and `remove_allocation`.
+    """
 
     record_types = (DeviceClass, DeviceTaintRule, ResourceSlice, Settings)
 
@@ -65,20 +85,20 @@ class DeviceIndex(Index):
         self._table = table
         self._features = Features()
         self._classes: dict[str, DeviceClass] = {}
-        self._rules = TaintRules(self._classes)
-        self._pools: dict[PoolKey, Pool] = {}
-        self._stale: set[Pool] = set()
-        """Pools that are off the sites until they are rebuilt."""
+        self._taint_rules = TaintRules(self._classes)
+        self._pools: dict[PoolKey, ResourcePool] = {}
+        self._stale: set[ResourcePool] = set()
+        """Pools that have changed. They are left out of `_local_pools` and `_groups` until `_sync` rebuilds them."""
         self._device_count = 0
-        self._slices: dict[str, dict[str, ResourceSlice]] = {}
-        self._charges: dict[str, Allocation] = {}
-        self._rows = RowSites(table)
-        self._zones = ZoneSites(table, masks)
+        self._slices_by_node: dict[str, dict[str, ResourceSlice]] = {}
+        self._allocations: dict[str, Allocation] = {}
+        self._local_pools = LocalPools(table)
+        self._groups = SharedPoolGroups(table, masks)
         self._demands: BoundedCache[tuple[ClaimSpec, ...], DeviceDemand] = BoundedCache(1024)
-        self._lenses: BoundedCache[Focus, AttributeView] = BoundedCache(32)
-        self._views: dict[Pool, PoolView] = {}
-        self._current: tuple[DeviceDemand, int, tuple[AttributeView, Plan]] | None = None
-        """The last demand's lens and plan, until the book or the table changes."""
+        self._attribute_views: BoundedCache[AttributesRead, AttributeView] = BoundedCache(32)
+        self._pool_views: dict[ResourcePool, PoolView] = {}
+        self._last_compiled: tuple[DeviceDemand, int, tuple[AttributeView, CompiledDemand]] | None = None
+        """The last call of `_compile`: its demand, the node table's cursor and its result. Any change clears it."""
 
     @property
     def classes(self) -> Mapping[str, DeviceClass]:
@@ -86,8 +106,9 @@ class DeviceIndex(Index):
 
     @property
     def has_shared_pools(self) -> bool:
+        """Whether any pool may reach more than one node."""
         self._sync()
-        return bool(self._zones.pools)
+        return bool(self._groups.pools)
 
     def put(self, old: Any, new: Any) -> None:
         match new or old:
@@ -101,6 +122,7 @@ class DeviceIndex(Index):
                 self.set_features(new.features if new else Features())
 
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
+        # A class, a taint rule or a feature gate can affect any placement.
         if not isinstance(new or old, ResourceSlice):
             write_set.announced.add(CONFIGURATION)
             return
@@ -114,11 +136,11 @@ class DeviceIndex(Index):
 
     def set_features(self, features: Features) -> None:
         if features != self._features:
-            self._features, self._current = features, None
+            self._features, self._last_compiled = features, None
             self._demands.clear()
-            self._lenses.clear()
+            self._attribute_views.clear()
             for pool in self._pools.values():
-                self._withdraw(pool)
+                self._invalidate(pool)
 
     def _put_class(self, old: DeviceClass | None, new: DeviceClass | None) -> None:
         if old is not None:
@@ -126,15 +148,15 @@ class DeviceIndex(Index):
             self._demands.clear()
         if new is not None:
             self._classes[new.meta.name] = new
-        for name in {each.meta.name for each in (old, new) if each is not None}:
-            for rule in self._rules.naming_class(name):
-                self._withdraw_tainted_by(rule)
+        for name in {version.meta.name for version in (old, new) if version is not None}:
+            for rule in self._taint_rules.naming_class(name):
+                self._invalidate_tainted_by(rule)
 
     def _put_taint_rule(self, old: DeviceTaintRule | None, new: DeviceTaintRule | None) -> None:
-        self._rules.put(old, new)
+        self._taint_rules.put(old, new)
         for rule in (old, new):
             if rule is not None:
-                self._withdraw_tainted_by(rule)
+                self._invalidate_tainted_by(rule)
 
     def _put_slice(self, old: ResourceSlice | None, new: ResourceSlice | None) -> None:
         touched = []
@@ -142,35 +164,35 @@ class DeviceIndex(Index):
             touched.append(pool := self._pools[old.driver, old.pool])
             del pool.slices[old.meta.name]
             if old.reach is not None and old.reach.node:
-                del self._slices[old.reach.node][old.meta.name]
-                if not self._slices[old.reach.node]:
-                    del self._slices[old.reach.node]
+                del self._slices_by_node[old.reach.node][old.meta.name]
+                if not self._slices_by_node[old.reach.node]:
+                    del self._slices_by_node[old.reach.node]
         if new is not None:
-            touched.append(pool := self._open_pool(new.driver, new.pool))
+            touched.append(pool := self._get_or_create_pool(new.driver, new.pool))
             pool.slices[new.meta.name] = new
             if new.reach is not None and new.reach.node:
-                self._slices.setdefault(new.reach.node, {})[new.meta.name] = new
+                self._slices_by_node.setdefault(new.reach.node, {})[new.meta.name] = new
         for pool in dict.fromkeys(touched):
-            self._withdraw(pool)
-            # Rebuilding a pool for each of its many slices would make loading it quadratic.
-            if len(pool.slices) <= _EAGER_SLICES:
-                self._restore(pool)
+            self._invalidate(pool)
+            # A larger pool waits until it is needed. Rebuilding it for each slice would take quadratic time.
+            if len(pool.slices) <= _MAX_SLICES_FOR_EAGER_REBUILD:
+                self._rebuild(pool)
 
-    def charge(self, claim_key: str, allocation: Allocation) -> None:
-        """Replaces what the claim was charged before, if anything."""
-        if claim_key in self._charges:
-            self.refund(claim_key)
-        self._charges[claim_key] = allocation
+    def add_allocation(self, claim_key: str, allocation: Allocation) -> None:
+        """Count a claim's devices as in use. This replaces the claim's earlier allocation, if it has one."""
+        if claim_key in self._allocations:
+            self.remove_allocation(claim_key)
+        self._allocations[claim_key] = allocation
         for result in allocation.results:
-            pool = self._open_pool(result.driver, result.pool)
+            pool = self._get_or_create_pool(result.driver, result.pool)
             pool.claims.add(claim_key)
             if not result.admin:
                 pool.holders.setdefault(result.device, []).append((claim_key, result))
-                self._recount(pool, result.device)
+                self._update_usage(pool, result.device)
 
-    def refund(self, claim_key: str) -> None:
-        """Does nothing for a claim that is not charged."""
-        if (allocation := self._charges.pop(claim_key, None)) is None:
+    def remove_allocation(self, claim_key: str) -> None:
+        """Free a claim's devices. Does nothing if the claim has no allocation."""
+        if (allocation := self._allocations.pop(claim_key, None)) is None:
             return
         held = [(self._pools[result.driver, result.pool], result) for result in allocation.results]
         for pool, result in held:
@@ -178,89 +200,95 @@ class DeviceIndex(Index):
                 pool.holders[result.device].remove((claim_key, result))
                 if not pool.holders[result.device]:
                     del pool.holders[result.device]
-                self._recount(pool, result.device)
+                self._update_usage(pool, result.device)
         for pool in {pool for pool, _ in held}:
             pool.claims.remove(claim_key)
-            self._close_pool_if_unused(pool)
+            self._delete_pool_if_unused(pool)
 
     def demand(self, specs: tuple[ClaimSpec, ...]) -> DeviceDemand:
-        """Claims to allocate together on one node. Ask again after a class or the features change.
+        """The demand for these claims. It is valid until a DeviceClass or a feature gate changes.
 
-        Raises Unplaceable for a missing class, and Unjudgeable for a claim that cannot be evaluated.
+        Raises Unschedulable for a missing class, and CannotEvaluate for a claim that cannot be evaluated.
         """
         return self._demands.get(specs) or self._demands.remember(
             specs, build_demand(specs, self._classes, self._features)
         )
 
     def prepare(self, demand: DeviceDemand, budget: Budget) -> None:
-        """Run the demand's selectors on every distinct device, which the calls without a budget would do unchecked.
+        """Run the demand's selectors on every distinct kind of device, within a time budget.
 
-        Raises OutOfTime. That takes a selector which reads something unique, such as a UUID, in a large cluster.
+        Methods that take no budget would otherwise do this without a limit. Raises OutOfTime, which can happen in a
+        large cluster if a selector reads something unique, such as a UUID.
         """
-        self._focus(demand, budget)
+        self._compile(demand, budget)
 
     def narrow(self, demand: DeviceDemand, mask: Mask) -> None:
-        """Clear rows on which `search` is known to give NotFound. Which ones are known depends on earlier searches."""
-        lens, plan = self._focus(demand)
-        lens.narrow(demand, plan, mask)
+        """Clear the rows on which the demand is known not to fit, by counting devices or from earlier searches.
+
+        The rows that remain may still fail in `search`.
+        """
+        view, compiled = self._compile(demand)
+        view.filter_nodes(demand, compiled, mask)
 
     def search(
         self, demand: DeviceDemand, row: int, policy: Policy, budget: Budget, prefer: tuple[int, ...] = ()
-    ) -> Found | NotFound:
-        """Raises Unjudgeable where Kubernetes reports an error, and OutOfTime.
+    ) -> Found | DevicesNotFound:
+        """Find devices for the demand on one node.
 
-        `prefer` overrides the policy: it lists devices to try first, by position through the sections of `scene`.
+        `prefer` overrides the policy. It lists the devices to try first, by their position when counting through all
+        of the node's `sections`. Raises CannotEvaluate where Kubernetes would report an error, and OutOfTime.
         """
-        lens, plan = self._focus(demand, budget)
-        place = lens.place(row)
+        view, compiled = self._compile(demand, budget)
+        node = view.node_sections(row)
         packs = policy is not Policy.SPREAD
-        key = (plan, place.key, prefer or packs)
-        if (outcome := lens.outcomes.get(key)) is None:
-            scene = place.scene(demand, plan)
-            order = preferred_order(scene, prefer) if prefer else packing_order(scene) if packs else None
-            outcome = lens.outcomes.remember(key, choose(scene, order, budget))
-        if isinstance(outcome, Chosen):
-            return Found(outcome.ranks, outcome.statistics, row, outcome, place.sections)
-        if isinstance(outcome, Fault):
-            raise CannotEvaluate(f"on node {self._table.at(row).name}, {outcome.describe(demand, place.sections)}")
-        lens.note_refusal(plan, place)
-        invalid = [section.problem for section in place.sections if section.frame.health is Health.INVALID]
-        return NotFound(outcome.statistics, "; ".join(invalid))
+        key = (compiled, node.key, prefer or packs)
+        if (outcome := view.outcomes.get(key)) is None:
+            node_devices = node.node_devices(demand, compiled)
+            order = None
+            if prefer:
+                order = preferred_order(node_devices, prefer)
+            elif packs:
+                order = packing_order(node_devices)
+            outcome = view.outcomes.remember(key, choose(node_devices, order, budget))
+        if isinstance(outcome, ChosenDevices):
+            return Found(outcome.ranks, outcome.statistics, row, outcome, node.sections)
+        if isinstance(outcome, SearchAborted):
+            raise CannotEvaluate(f"on node {self._table.at(row).name}, {outcome.describe(demand, node.sections)}")
+        view.remember_no_fit(compiled, node)
+        invalid = [section.problem for section in node.sections if section.frame.health is Health.INVALID]
+        return DevicesNotFound(outcome.statistics, "; ".join(invalid))
 
     def kinds(self, demand: DeviceDemand) -> Ids:
-        """Rows with equal ids give the same verdict and ranks. Read-only, and good until the next change.
+        """A number for each row. Rows with equal numbers agree on whether the demand fits, and with which subrequests.
 
-        The numbers themselves, and their order, depend on the replica's past.
+        The array is read-only, and valid until the next change. The numbers depend on the history of this copy of the
+        cluster, so no decision may depend on their values or their order.
         """
-        lens, plan = self._focus(demand)
-        return lens.kinds(demand, plan)
+        view, compiled = self._compile(demand)
+        return view.equivalence_classes(demand, compiled)
 
-    def twins(self, demand: DeviceDemand, row: int) -> Mask:
-        kinds = self.kinds(demand)
-        twins: Mask = kinds == kinds[row]
-        return twins
-
-    def may_fail(self, demand: DeviceDemand) -> bool:
-        """False: no search for this demand raises Unjudgeable, on any node."""
-        lens, plan = self._focus(demand)
-        return lens.may_fail(demand, plan)
+    def may_abort(self, demand: DeviceDemand) -> bool:
+        """False if `search` is sure not to raise CannotEvaluate for this demand on any node."""
+        view, compiled = self._compile(demand)
+        return view.may_abort(demand, compiled)
 
     def node_devices(self, demand: DeviceDemand, row: int) -> NodeDevices:
-        """The node's devices without their names, for a policy to score. Rows of one kind have the same ones."""
-        lens, plan = self._focus(demand)
-        return lens.place(row).scene(demand, plan)
+        """The node's devices without their names. Rows of one equivalence class have the same ones."""
+        view, compiled = self._compile(demand)
+        return view.node_sections(row).node_devices(demand, compiled)
 
     def sections(self, demand: DeviceDemand, row: int) -> tuple[Section, ...]:
-        """Those of `scene`, with their names."""
-        return self._focus(demand)[0].place(row).sections
+        """The node's sections, which have the device names, in the same order as in `node_devices`."""
+        view, _ = self._compile(demand)
+        return view.node_sections(row).sections
 
-    def own_sites(self) -> RowSites:
-        """The pools that are one node's alone. Read-only, and good until the next change."""
+    def own_sites(self) -> LocalPools:
+        """The pools that belong to a single node. Read-only, and valid until the next change."""
         self._sync()
-        return self._rows
+        return self._local_pools
 
     def allocations(self, demand: DeviceDemand, row: int, found: Found, seed: str) -> tuple[Allocation, ...]:
-        """One for each spec. `found` must come from a search of this very row, not of a twin."""
+        """One allocation for each claim. `found` must be from a search of this row, not of an equivalent one."""
         if found.row != row:
             raise ValueError(f"the devices were found on row {found.row}, not on row {row}")
         return write_allocations(demand, found.chosen, found.sections, self._table.at(row).name, seed)
@@ -268,167 +296,183 @@ class DeviceIndex(Index):
     def explain(
         self, demand: DeviceDemand, row: int, claim_keys: Sequence[str], budget: Budget
     ) -> tuple[str, tuple[RequestFunnel, ...]]:
-        """Why a node does not fit. When the budget runs out the sentence is less sharp, and still true."""
-        lens, plan = self._focus(demand)
-        place = lens.place(row)
-        return explanation.explain(place.scene(demand, plan), place.sections, claim_keys, budget)
+        """Why the demand does not fit on a node, in detail. If the budget runs out, the answer is less specific."""
+        view, compiled = self._compile(demand)
+        node = view.node_sections(row)
+        return explanation.explain(node.node_devices(demand, compiled), node.sections, claim_keys, budget)
 
     def refusal(self, demand: DeviceDemand, row: int, policy: Policy, budget: Budget) -> tuple[str, Statistics]:
-        """Why a node does not fit, as a phrase after a plural count; empty if it does. Raises as `search` does."""
-        lens, _ = self._focus(demand)
-        key = (demand, lens.key(row), policy is Policy.SPREAD)
-        if (known := lens.refusals.get(key)) is not None:
-            return known
+        """A brief reason why the demand does not fit, which completes a sentence such as "3 nodes ...".
+
+        The reason is empty if the demand fits. Raises the same errors as `search`.
+        """
+        view, _ = self._compile(demand)
+        key = (demand, view.node_key(row), policy is Policy.SPREAD)
+        if (cached := view.refusals.get(key)) is not None:
+            return cached
         found = self.search(demand, row, policy, budget)
         if isinstance(found, Found):
             return "", found.statistics
-        return lens.refusals.remember(key, (explanation.short_cause(self.node_devices(demand, row)), found.statistics))
+        return view.refusals.remember(key, (explanation.short_cause(self.node_devices(demand, row)), found.statistics))
 
     def coverage(self, demand: DeviceDemand, row: int) -> tuple[float, float]:
-        """See `explanation.coverage`. The same for rows of one kind."""
-        lens, plan = self._focus(demand)
-        key = (plan, lens.key(row))
-        return lens.coverages.get(key) or lens.coverages.remember(
+        """The fraction of the demand that the node could meet if it were empty, and the fraction it can meet now."""
+        view, compiled = self._compile(demand)
+        key = (compiled, view.node_key(row))
+        return view.coverages.get(key) or view.coverages.remember(
             key, explanation.coverage(self.node_devices(demand, row))
         )
 
     def validate(
         self, spec: ClaimSpec, allocation: Allocation, row: int, budget: Budget, seed: str = ""
     ) -> Allocation | str:
-        """Complete an allocation that is not charged, or say why it cannot be had. Raises as `demand` does.
+        """Check devices that the caller chose. Returns the completed allocation, or a message that says what is wrong.
 
-        Share IDs that the caller gave are kept, and the others come from the seed.
+        The allocation must not have been added to the index. Share IDs that the caller gave are kept, and the others
+        are derived from `seed`. Raises the same errors as `demand`.
         """
         demand = self.demand((spec,))
-        lens, plan = self._focus(demand, budget)
-        place = lens.place(row)
-        node = self._table.at(row).name
-        return validation.validate(place.scene(demand, plan), place.sections, allocation, node, seed, budget)
+        view, compiled = self._compile(demand, budget)
+        node = view.node_sections(row)
+        node_name = self._table.at(row).name
+        return validation.validate(
+            node.node_devices(demand, compiled), node.sections, allocation, node_name, seed, budget
+        )
 
     def conflict(self, claim_key: str) -> str | None:
-        """Why a charged claim's allocation no longer stands. None if it does, or if the claim is not charged."""
+        """Why a claim can no longer have the devices allocated to it. None if it can, or if it has no allocation."""
         self._sync()
-        allocation = self._charges.get(claim_key)
-        for result in allocation.results if allocation is not None else ():
-            if (why := conflict_of(self._pools[result.driver, result.pool], claim_key, result)) is not None:
+        if (allocation := self._allocations.get(claim_key)) is None:
+            return None
+        for result in allocation.results:
+            if (why := why_result_conflicts(self._pools[result.driver, result.pool], claim_key, result)) is not None:
                 return why
         return None
 
     def claims_in_pool(self, driver: str, pool: str) -> Collection[str]:
-        """The charged claims that name the pool, sorted."""
+        """The keys of the claims whose allocation names the pool, sorted."""
         return sorted(found.claims) if (found := self._pools.get((driver, pool))) is not None else ()
 
     def slices_on(self, node_name: str) -> list[ResourceSlice]:
         """The slices that name the node, of every generation, sorted by name."""
-        return [each for _, each in sorted(self._slices.get(node_name, {}).items())]
+        return [resource_slice for _, resource_slice in sorted(self._slices_by_node.get(node_name, {}).items())]
 
     def pools_at(self, row: int) -> list[PoolKey]:
         """The pools that reach a node, sorted."""
         self._sync()
-        sections = self._rows.sections(row)
-        if self._zones.pools:
-            sections += self._zones.sections(self._zones.of_row.item(row))
+        sections = self._local_pools.sections(row)
+        if self._groups.pools:
+            sections += self._groups.sections(self._groups.group_of_row.item(row))
         return sorted((section.pool.driver, section.pool.name) for section in sections)
 
     def shared_pools(self) -> list[PoolKey]:
-        """The pools that are not one named node's alone, sorted."""
+        """The pools that may reach more than one node, sorted."""
         self._sync()
-        return sorted({(pool.driver, pool.name) for pools in self._zones.pools.values() for pool in pools})
+        return sorted({(pool.driver, pool.name) for pools in self._groups.pools.values() for pool in pools})
 
     def is_shared(self, driver: str, pool: str) -> bool:
         self._sync()
         return (found := self._pools.get((driver, pool))) is not None and found.shared
 
     def standing(self, driver: str, pool: str) -> tuple[str, str]:
-        """The one node that a published pool belongs to, if any, and why the pool is unusable, if it is."""
+        """The node that a published pool belongs to, and why the pool is unusable. Either may be empty."""
         self._sync()
         found = self._pools[driver, pool]
         return found.node, "" if found.health is Health.USABLE else view_of(found).problem
 
     def view(self, driver: str, pool: str) -> PoolView | None:
-        """None if no slice names the pool. The view is kept until the pool changes."""
+        """A description of the pool, which is cached until the pool changes. None if no slice names the pool."""
         self._sync()
         found = self._pools.get((driver, pool))
         if found is None or not found.slices:
             return None
-        if found not in self._views:
-            self._views[found] = view_of(found)
-        return self._views[found]
+        if found not in self._pool_views:
+            self._pool_views[found] = view_of(found)
+        return self._pool_views[found]
 
-    def _focus(self, demand: DeviceDemand, budget: Budget = _UNLIMITED) -> tuple[AttributeView, Plan]:
-        current, cursor = self._current, self._table.changes.cursor
-        if current is not None and current[0] is demand and current[1] == cursor:
-            return current[2]
+    def _compile(self, demand: DeviceDemand, budget: Budget = _UNLIMITED) -> tuple[AttributeView, CompiledDemand]:
+        """The up-to-date view for the attributes that the demand reads, and the demand compiled for that view."""
+        cursor = self._table.changes.cursor
+        if self._last_compiled is not None:
+            last_demand, last_cursor, result = self._last_compiled
+            if last_demand is demand and last_cursor == cursor:
+                return result
         self._sync()
-        lens = self._lenses.get(demand.focus)
-        if lens is not None:
-            lens.refresh()
-        if lens is None or lens.weight > _SPARE_WEIGHT + 16 * (self._device_count + self._table.size):
-            lens = self._lenses.remember(
-                demand.focus, AttributeView(demand.focus, self._features, self._rows, self._zones)
-            )
-            lens.refresh()
-        self._current = (demand, cursor, (lens, lens.plan(demand, budget)))
-        return self._current[2]
+        view = self._attribute_views.get(demand.attributes_read)
+        if view is not None:
+            view.refresh()
+        if view is None or view.size > _VIEW_SIZE_ALLOWANCE + 16 * (self._device_count + self._table.size):
+            view = AttributeView(demand.attributes_read, self._features, self._local_pools, self._groups)
+            self._attribute_views.remember(demand.attributes_read, view)
+            view.refresh()
+        result = (view, view.compile(demand, budget))
+        self._last_compiled = (demand, cursor, result)
+        return result
 
     def _sync(self) -> None:
+        """Rebuild the stale pools, and catch up with changes to the nodes."""
         if self._stale:
             for pool in list(self._stale):
-                self._restore(pool)
-        self._rows.sync()
-        if self._zones.pools:
-            self._zones.sync()
+                self._rebuild(pool)
+        self._local_pools.sync()
+        if self._groups.pools:
+            self._groups.sync()
 
-    def _open_pool(self, driver: str, name: str) -> Pool:
+    def _get_or_create_pool(self, driver: str, name: str) -> ResourcePool:
         if (pool := self._pools.get((driver, name))) is None:
-            pool = self._pools[driver, name] = Pool(driver, name, self._rules)
+            pool = self._pools[driver, name] = ResourcePool(driver, name, self._taint_rules)
         return pool
 
-    def _close_pool_if_unused(self, pool: Pool) -> None:
+    def _delete_pool_if_unused(self, pool: ResourcePool) -> None:
         if not pool.slices and not pool.claims:
             self._stale.discard(pool)
             del self._pools[pool.driver, pool.name]
 
-    def _withdraw(self, pool: Pool) -> None:
+    def _invalidate(self, pool: ResourcePool) -> None:
+        """Mark a pool as stale, and take it away from its nodes until it is rebuilt."""
         if pool in self._stale:
             return
         self._stale.add(pool)
-        self._views.pop(pool, None)
-        self._current = None
+        self._pool_views.pop(pool, None)
+        self._last_compiled = None
         self._device_count -= len(pool.devices)
         if pool.node:
-            self._rows.remove(pool)
+            self._local_pools.remove(pool)
         elif pool.shared:
-            self._zones.remove(pool)
+            self._groups.remove(pool)
 
-    def _restore(self, pool: Pool) -> None:
+    def _rebuild(self, pool: ResourcePool) -> None:
         self._stale.remove(pool)
         pool.rebuild(self._features)
         self._device_count += len(pool.devices)
         if pool.node:
-            self._rows.add(pool)
+            self._local_pools.add(pool)
         elif pool.shared:
-            self._zones.add(pool)
-        self._close_pool_if_unused(pool)
+            self._groups.add(pool)
+        self._delete_pool_if_unused(pool)
 
-    def _withdraw_tainted_by(self, rule: DeviceTaintRule) -> None:
+    def _invalidate_tainted_by(self, rule: DeviceTaintRule) -> None:
+        """Invalidate every pool whose devices the rule might taint."""
+        if not rule.selects:
+            return
         if rule.driver is not None and rule.pool is not None:
-            pools = [pool] if (pool := self._pools.get((rule.driver, rule.pool))) is not None else []
-        else:
-            pools = [each for each in self._pools.values() if rule.driver in (None, each.driver)]
-        for pool in pools if rule.selects else ():
-            if rule.pool in (None, pool.name):
-                self._withdraw(pool)
+            if (pool := self._pools.get((rule.driver, rule.pool))) is not None:
+                self._invalidate(pool)
+            return
+        for pool in self._pools.values():
+            if rule.driver in (None, pool.driver) and rule.pool in (None, pool.name):
+                self._invalidate(pool)
 
-    def _recount(self, pool: Pool, device: str) -> None:
+    def _update_usage(self, pool: ResourcePool, device: str) -> None:
+        """Pass a change in a device's holders on to the nodes that reach it."""
         if pool in self._stale:
             return
-        self._views.pop(pool, None)
-        self._current = None
-        sections = pool.recount(device)
+        self._pool_views.pop(pool, None)
+        self._last_compiled = None
+        sections = pool.update_usage(device)
         if pool.node:
-            self._rows.note(pool.node)
+            self._local_pools.mark_changed(pool.node)
             return
         for section in sections:
-            for zone in section.zones:
-                self._zones.log.note(zone)
+            for group in section.groups:
+                self._groups.log.note(group)

@@ -1,4 +1,4 @@
-"""A device book with a node table of its own, fed with manifests."""
+"""A DeviceIndex with its own node table, which tests fill from manifests."""
 
 import json
 
@@ -19,17 +19,17 @@ def device_names(allocations):
     return [result.device for allocation in allocations for result in allocation.results]
 
 
-def written(allocation):
+def allocation_json(allocation):
     return json.loads(allocation.text)
 
 
-class Shelf:
-    """Plays the replica's part: it keeps the objects, and tells the book of each change."""
+class DeviceCluster:
+    """Stands in for ClusterState: it keeps the objects, and tells the device index of each change."""
 
     def __init__(self, *manifests, off=()):
         self.table = NodeTable()
-        self.book = DeviceIndex(self.table, NodeMasks(self.table))
-        self.book.set_features(Features(frozenset(off)))
+        self.index = DeviceIndex(self.table, NodeMasks(self.table))
+        self.index.set_features(Features(frozenset(off)))
         self.objects = {}
         self.apply(*manifests)
 
@@ -46,10 +46,10 @@ class Shelf:
         return self.table.find(node).row
 
     def demand(self, *claims):
-        return self.book.demand(tuple(typed(claim).spec for claim in claims))
+        return self.index.demand(tuple(typed(claim).spec for claim in claims))
 
     def search(self, *claims, node="n1", policy=Policy.SPREAD, **options):
-        return self.book.search(self.demand(*claims), self.row(node), policy, Budget(), **options)
+        return self.index.search(self.demand(*claims), self.row(node), policy, Budget(), **options)
 
     def allocate(self, *claims, node="n1", **options):
         """The claims' allocations, or None if they do not fit."""
@@ -57,40 +57,36 @@ class Shelf:
         if not isinstance(found, Found):
             return None
         seed = ",".join(typed(claim).meta.key for claim in claims)
-        return self.book.allocations(self.demand(*claims), self.row(node), found, seed)
+        return self.index.allocations(self.demand(*claims), self.row(node), found, seed)
 
     def take(self, *claims, **options):
-        """Allocate and charge. Returns the devices' names, or None."""
+        """Allocate the claims and count their devices as in use. Returns the devices' names, or None."""
         allocations = self.allocate(*claims, **options)
         if allocations is None:
             return None
         for claim, allocation in zip(claims, allocations, strict=True):
-            self.book.charge(typed(claim).meta.key, allocation)
+            self.index.add_allocation(typed(claim).meta.key, allocation)
         return device_names(allocations)
 
-    def narrowed(self, *claims):
-        """The names of the nodes that `narrow` leaves."""
+    def filtered_nodes(self, *claims):
+        """The names of the nodes that the index cannot rule out without a search."""
         mask = self.table.alive.copy()
-        self.book.narrow(self.demand(*claims), mask)
+        self.index.narrow(self.demand(*claims), mask)
         return sorted(self.table.at(row).name for row in mask.nonzero()[0])
 
     def explain(self, *claims, node="n1", budget=None):
         keys = [typed(claim).meta.name for claim in claims]
-        return self.book.explain(self.demand(*claims), self.row(node), keys, budget or Budget())
+        return self.index.explain(self.demand(*claims), self.row(node), keys, budget or Budget())
 
     def _change(self, old, new):
         match (new or old).kind:
             case "Node":
-                state = self.table.open_row((new or old).meta.name)
-                self.table.set_node(state, new)
-                self.table.close_row_if_unused(state)
-            case "DeviceClass":
-                self.book.put(old, new)
-            case "ResourceSlice":
-                self.book.put(old, new)
-            case "DeviceTaintRule":
-                self.book.put(old, new)
+                node_state = self.table.open_row((new or old).meta.name)
+                self.table.set_node(node_state, new)
+                self.table.close_row_if_unused(node_state)
+            case "DeviceClass" | "ResourceSlice" | "DeviceTaintRule":
+                self.index.put(old, new)
             case "ResourceClaim":
-                self.book.refund((new or old).meta.key)
+                self.index.remove_allocation((new or old).meta.key)
                 if new is not None and new.allocation is not None:
-                    self.book.charge(new.meta.key, new.allocation)
+                    self.index.add_allocation(new.meta.key, new.allocation)
