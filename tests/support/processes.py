@@ -14,7 +14,7 @@ _recent_ports = deque(maxlen=2000)
 
 
 def free_port():
-    """Below the ephemeral range, so that no outgoing connection takes it while its server restarts."""
+    """Returns a port below the ephemeral range, so that no outgoing connection takes it while its server restarts."""
     while True:
         port = random.SystemRandom().randrange(11000, 32000)
         with socket.socket() as probe:

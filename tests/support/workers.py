@@ -7,7 +7,7 @@ from tests.support.processes import Process, free_port
 
 
 def running_worker(store_url="memory", **options):
-    """In this process. A context manager with `.address`."""
+    """A worker in the test's own process. It is a context manager, and has an `address`."""
     return Worker(WorkerOptions(store=store_url, **{"listen": "127.0.0.1:0", **options}))
 
 

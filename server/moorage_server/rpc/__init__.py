@@ -1,1 +1,8 @@
-"""The gRPC edge: servicers, conversion to and from protobuf, access, limits and metrics."""
+"""The gRPC API: everything between a call on the wire and the packages that answer it.
+
+- `middleware/`: what every call passes through, such as access control, limits and metrics.
+- `services/`: one servicer for each gRPC service.
+- `convert/`: conversion between protobuf messages and the server's own types.
+- `cluster_view`: the copy of a cluster's state that the Snapshot RPC reports.
+- `startup`: the error for a setting that keeps a worker from starting.
+"""

@@ -1,4 +1,9 @@
-"""A view of a cluster that stays true after the replica moves on. Taking one only copies references."""
+"""Copies what the Snapshot RPC reports out of a worker's in-memory state of a cluster.
+
+No other request can use that state meanwhile, so `take_snapshot` does little more than copy references to immutable
+objects. `convert.snapshots` builds the messages from the copy afterwards, while the state moves on. A hold is the place
+(a node and devices) that a reservation keeps for a pod until the pod is bound.
+"""
 
 from __future__ import annotations
 
@@ -27,24 +32,29 @@ from moorage_server.state.records import Hold, Phase, Reservation
 
 class NodeView(Value, frozen=True):
     node: Node
-    residents: tuple[PodInfo, ...]
+    pods: tuple[PodInfo, ...]
+    """The pods that are bound to the node or held on it."""
     requested: Mapping[str, int]
     attached: Mapping[str, tuple[int, int | None]]
+    """For each CSI driver, the number of attached volumes and the limit, if there is one."""
     groups: GroupState | None
+    """The hierarchical group resources that the node offers through an annotation, and their use."""
 
 
 class ClaimView(Value, frozen=True):
     key: str
     claim: ResourceClaim | None
-    """None if it was deleted while a hold refers to it."""
+    """None if the claim was deleted while a hold still refers to it."""
     allocation: Allocation | None
     holds: tuple[Hold, ...]
     held: bool
-    """The allocation is a hold's."""
+    """The allocation comes from a hold, and is not in the claim's status yet."""
 
 
 @dataclass(slots=True)
-class Wanted:
+class SnapshotFilter:
+    """Which nodes a snapshot covers, and which of its costly parts to include."""
+
     nodes: Collection[str] = ()
     node_selector: LabelSelector | None = None
     node_details: bool = True
@@ -58,59 +68,63 @@ class Snapshot:
     node_names: frozenset[str]
     """Every node that exists."""
     selected: frozenset[str] | None
-    """The nodes that the filters leave. None: there is no filter."""
+    """The names of the nodes that pass the filter, or None if there is no filter on nodes."""
     pods: list[Pod]
     holds: dict[str, Hold]
     reservations: dict[str, Reservation]
     slices: list[ResourceSlice]
     allocations: list[Allocation]
     objects: Counter[str]
+    """The number of stored objects of each kind."""
     unbound_volumes: frozenset[str]
     """The ids of the holds whose pods have a volume claim that is not bound."""
     nodes: list[NodeView] = field(default_factory=list)
     claims: list[ClaimView] = field(default_factory=list)
     volume_claims: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """For each PersistentVolumeClaim in use, the keys of the pods that use it."""
     pool_problems: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)
-    """For each pool that reaches a selected node: its own node, if it has one, and why it is unusable."""
+    """By (driver, pool), for each pool that a selected node can use: its node and why it is unusable, each or ""."""
     pool_views: dict[tuple[str, str], PoolView] = field(default_factory=dict)
 
 
-def take_snapshot(state: ClusterState, wanted: Wanted, budget: Budget) -> Snapshot:
-    rows = [row for row in state.nodes.by_name.values() if row.node is not None]
-    names = frozenset(row.name for row in rows)
-    filtered = bool(wanted.nodes) or wanted.node_selector is not None
-    if filtered:
-        rows = [row for row in rows if _is_selected(row, wanted)]
+def take_snapshot(state: ClusterState, include: SnapshotFilter, budget: Budget) -> Snapshot:
+    claim_index, volume_index = state.index(ClaimIndex), state.index(VolumeIndex)
+    node_states = [node_state for node_state in state.nodes.by_name.values() if node_state.node is not None]
+    names = frozenset(node_state.name for node_state in node_states)
+    selected = None
+    if include.nodes or include.node_selector is not None:
+        node_states = [node_state for node_state in node_states if _is_selected(node_state, include)]
+        # A named node that does not exist is selected too, so that pods still bound to it are shown.
+        selected = frozenset(node_state.name for node_state in node_states) | (frozenset(include.nodes) - names)
     holds = state.holds.by_id
     snapshot = Snapshot(
-        names,
-        frozenset([row.name for row in rows] + [n for n in wanted.nodes if n not in names]) if filtered else None,
-        list(state.objects(Pod).values()),
-        dict(holds),
-        dict(state.holds.reservations),
-        list(state.objects(ResourceSlice).values()),
-        list(state.index(ClaimIndex).allocations.values()),
-        Counter({name: len(state.objects(kind)) for name, kind in KINDS.items()}),
-        frozenset(
-            key for key, hold in holds.items() if hold.pod.volumes and not state.index(VolumeIndex).all_bound(hold.pod)
+        node_names=names,
+        selected=selected,
+        pods=list(state.objects(Pod).values()),
+        holds=dict(holds),
+        reservations=dict(state.holds.reservations),
+        slices=list(state.objects(ResourceSlice).values()),
+        allocations=list(claim_index.allocations.values()),
+        objects=Counter({name: len(state.objects(kind)) for name, kind in KINDS.items()}),
+        unbound_volumes=frozenset(
+            hold_id for hold_id, hold in holds.items() if hold.pod.volumes and not volume_index.all_bound(hold.pod)
         ),
     )
-    if wanted.node_details:
-        snapshot.nodes = [_node_view(state, row) for row in rows]
-    if wanted.claims:
-        snapshot.claims = [
-            _claim_view(state, key)
-            for key in state.index(ClaimIndex).observed.keys() | state.index(ClaimIndex).held.keys()
-        ]
-        snapshot.volume_claims = state.index(VolumeIndex).claims_in_use()
-    if wanted.pools:
+    if include.node_details:
+        snapshot.nodes = [_node_view(state, node_state) for node_state in node_states]
+    if include.claims:
+        snapshot.claims = [_claim_view(state, key) for key in claim_index.observed.keys() | claim_index.held.keys()]
+        snapshot.volume_claims = volume_index.claims_in_use()
+    if include.pools:
+        device_index = state.index(DeviceIndex)
         pools: Iterable[tuple[str, str]] = newest_by_pool(snapshot.slices)
-        if filtered:
-            pools = {pool for row in rows for pool in state.index(DeviceIndex).pools_at(row.row)}
+        if selected is not None:
+            pools = {pool for node_state in node_states for pool in device_index.pools_at(node_state.row)}
         for pool in pools:
+            # Each pool gets a search time limit of its own.
             budget.next_search()
-            snapshot.pool_problems[pool] = state.index(DeviceIndex).standing(*pool)
-            if wanted.devices and (view := state.index(DeviceIndex).view(*pool)):
+            snapshot.pool_problems[pool] = device_index.standing(*pool)
+            if include.devices and (view := device_index.view(*pool)):
                 snapshot.pool_views[pool] = view
     return snapshot
 
@@ -122,22 +136,28 @@ def holds_by_pod(snapshot: Snapshot) -> dict[str, list[Hold]]:
     return by_pod
 
 
-def _is_selected(row: NodeState, wanted: Wanted) -> bool:
-    named = not wanted.nodes or row.name in wanted.nodes
-    return named and (wanted.node_selector is None or wanted.node_selector.matches(row.existing.meta.labels))
+def _is_selected(node_state: NodeState, include: SnapshotFilter) -> bool:
+    if include.nodes and node_state.name not in include.nodes:
+        return False
+    return include.node_selector is None or include.node_selector.matches(node_state.existing.meta.labels)
 
 
-def _node_view(state: ClusterState, row: NodeState) -> NodeView:
-    attached = state.index(VolumeIndex).attached(row.row)
+def _node_view(state: ClusterState, node_state: NodeState) -> NodeView:
     return NodeView(
-        row.existing, tuple(row.pods.values()), dict(row.requested), attached, state.index(GroupIndex).on(row)
+        node=node_state.existing,
+        pods=tuple(node_state.pods.values()),
+        requested=dict(node_state.requested),
+        attached=state.index(VolumeIndex).attached(node_state.row),
+        groups=state.index(GroupIndex).on(node_state),
     )
 
 
 def _claim_view(state: ClusterState, key: str) -> ClaimView:
-    book = state.index(ClaimIndex)
-    holds = [state.holds.by_id[hold_id] for hold_id in sorted(book.holders(key))]
-    claim, allocation = book.find(key), book.allocations.get(key)
-    observed = book.observed.get(key)
+    claim_index = state.index(ClaimIndex)
+    allocation, observed = claim_index.allocations.get(key), claim_index.observed.get(key)
     held = allocation is not None and (observed is None or observed.allocation is None)
-    return ClaimView(key, claim, allocation, tuple(h for h in holds if held or h.phase is not Phase.BOUND), held)
+    holds = [state.holds.by_id[hold_id] for hold_id in sorted(claim_index.holders(key))]
+    if not held:
+        # The claim's own status already lists the pods that are bound.
+        holds = [hold for hold in holds if hold.phase is not Phase.BOUND]
+    return ClaimView(key=key, claim=claim_index.find(key), allocation=allocation, holds=tuple(holds), held=held)

@@ -1,4 +1,8 @@
-"""Where a worker listens. gRPC reports every failure to bind alike, so an address is tried here first."""
+"""Parses and checks the addresses that a worker listens on: HOST:PORT or unix:PATH.
+
+gRPC gives the same error for every failure to bind. So `check_free` binds the address first, to report the real reason,
+such as a port in use.
+"""
 
 from __future__ import annotations
 
@@ -24,20 +28,27 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 
 def with_port(address: str, port: int) -> str:
+    """Returns the address with its port replaced. A Unix socket's address is returned unchanged."""
     return address if address.startswith(UNIX) else f"{address.rpartition(':')[0]}:{port}"
 
 
 def is_local(address: str) -> bool:
-    return address.startswith(UNIX) or all(ipaddress.ip_address(at[0]).is_loopback for _, at in _resolved(address))
+    """Whether only this machine can reach the address."""
+    return address.startswith(UNIX) or all(
+        ipaddress.ip_address(host).is_loopback for _, (host, *_) in _resolve(address)
+    )
 
 
 def check_free(address: str) -> int:
-    """Gives the port, which is the kernel's choice if the address has 0, and 0 for a Unix socket."""
+    """Raises CannotStart unless the address can be bound.
+
+    Returns the port. That is the kernel's choice if the address has port 0, and it is 0 for a Unix socket.
+    """
     try:
         if address.startswith(UNIX):
-            _check_unix(address.removeprefix(UNIX).removeprefix("//"))
+            _probe_unix(address.removeprefix(UNIX).removeprefix("//"))
             return 0
-        return _check_tcp(address)
+        return _probe_tcp(address)
     except OSError as error:
         raise cannot_listen(address, error) from None
 
@@ -47,24 +58,24 @@ def cannot_listen(address: str, error: OSError) -> CannotStart:
     return CannotStart(f"cannot listen on {address}: {error.strerror or error}{fix}")
 
 
-def _resolved(address: str) -> list[tuple[socket.AddressFamily, Any]]:
+def _resolve(address: str) -> list[tuple[socket.AddressFamily, Any]]:
     try:
         found = socket.getaddrinfo(*host_and_port(address), type=socket.SOCK_STREAM)
     except OSError as error:
         raise cannot_listen(address, error) from None
-    return [(family, at) for family, _, _, _, at in found]
+    return [(family, socket_address) for family, _, _, _, socket_address in found]
 
 
-def _check_tcp(address: str) -> int:
+def _probe_tcp(address: str) -> int:
     ports, failures = [], []
-    for family, at in _resolved(address):
+    for family, socket_address in _resolve(address):
         try:
             with socket.socket(family) as probe:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(at)
+                probe.bind(socket_address)
                 ports.append(int(probe.getsockname()[1]))
         except OSError as error:
-            # A name may also stand for an IPv6 address on a machine that has none.
+            # Other errors count only if every address fails: a name may resolve to IPv6 on a machine without it.
             if error.errno == errno.EADDRINUSE:
                 raise
             failures.append(error)
@@ -73,8 +84,8 @@ def _check_tcp(address: str) -> int:
     return ports[0]
 
 
-def _check_unix(path: str) -> None:
-    """gRPC would replace the socket of a worker that is still running."""
+def _probe_unix(path: str) -> None:
+    """Fails if a process listens on the socket, which gRPC would silently replace. Removes a stale socket file."""
     with socket.socket(socket.AF_UNIX) as probe:
         if probe.connect_ex(path) == 0:
             raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))

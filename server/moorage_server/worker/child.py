@@ -1,6 +1,8 @@
-"""A worker process under a supervisor, run as `python -m` with the descriptor of the link between them.
+"""The entry point of one worker process under `moorage serve --workers N`.
 
-It receives its Orders. It sends the text of why it cannot start, or else its metrics for as long as it serves.
+The supervisor runs this module with `python -m`, and passes the file descriptor of a pipe between the two. The child
+receives its ChildOptions on the pipe. If it cannot start, it sends back the reason as a string. Otherwise it keeps
+sending its list of metrics, which also tells the supervisor that it is serving.
 """
 
 from __future__ import annotations
@@ -10,41 +12,39 @@ import sys
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
 
-from moorage_server.worker import logs
-from moorage_server.worker import serve as serving
+from moorage_server.worker import logs, serve
 from moorage_server.worker.options import CannotStart
-from moorage_server.worker.supervisor import Orders
-
-if TYPE_CHECKING:
-    from moorage_server.worker.server import Worker
+from moorage_server.worker.supervisor import ChildOptions
 
 
 def main() -> None:
-    signals, link = serving.Signals(), Connection(int(sys.argv[1]))
-    orders: Orders = link.recv()
-    threading.Thread(target=_die_with_supervisor, args=(link,), daemon=True).start()
-    logs.configure(orders.logs)
+    signals, pipe = serve.StopSignals(), Connection(int(sys.argv[1]))
+    options: ChildOptions = pipe.recv()
+    threading.Thread(target=_exit_with_supervisor, args=(pipe,), daemon=True).start()
+    logs.configure(options.logs)
     try:
-        worker = serving.new_worker(orders.worker)
+        worker = serve.new_worker(options.worker)
     except CannotStart as error:
-        link.send(str(error))
+        pipe.send(str(error))
         sys.exit(1)
-    with worker:
-        serving.attend(worker, signals, orders.warns, lambda: link.send(_measure(worker) if orders.measures else []))
-
-
-def _measure(worker: Worker) -> object:
+    # This imports NumPy and gRPC, so it must come after `new_worker` has set their environment variables.
     from moorage_server.worker import metrics
 
-    return metrics.measure(worker)
+    def report() -> None:
+        pipe.send(metrics.collect(worker) if options.sends_metrics else [])
+
+    with worker:
+        serve.run_until_stopped(worker, signals, options.logs_store_warnings, report)
 
 
-def _die_with_supervisor(link: Connection) -> None:
-    """The kernel closes the other end however the supervisor ends. A worker owns nothing, so it can go at once."""
+def _exit_with_supervisor(pipe: Connection) -> None:
+    """Exits when the pipe closes, which it does however the supervisor ends.
+
+    No cleanup is needed, because all of a worker's state is in the store.
+    """
     with suppress(EOFError, OSError):
-        link.recv_bytes()
+        pipe.recv_bytes()
     os._exit(1)
 
 

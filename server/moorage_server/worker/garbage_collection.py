@@ -1,4 +1,8 @@
-"""Keeps Python's cycle collector from walking a large replica, which would stop every call for seconds."""
+"""Controls when Python's cycle collector runs in a worker process.
+
+A worker keeps a replica, an in-memory copy, of each cluster that it serves. A full collection walks all of those
+objects, which for a large cluster would pause every call for seconds.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +16,26 @@ _NEVER = 2**31 - 1
 _SLACK_BLOCKS = 1_000_000
 
 
-class Sweeper:
-    """Only young objects are collected as a matter of course.
+class GarbageCollector:
+    """Turns off automatic full collections. Young objects are still collected automatically.
 
-    Old ones, such as a replica that was thrown away, are collected once memory has doubled while the clusters have not
-    grown. So neither loading a cluster nor serving it causes a full collection, and memory still stays bounded.
+    Old garbage, such as a discarded replica, is collected once memory has doubled while the clusters have not grown. So
+    neither loading a cluster nor serving it causes a full collection, and memory still stays bounded.
     """
 
     def __init__(self) -> None:
         gc.freeze()
         gc.set_threshold(20_000, 5, _NEVER)
-        self._records, self._blocks = 0, sys.getallocatedblocks()
+        self._baseline_records, self._baseline_blocks = 0, sys.getallocatedblocks()
 
-    def sweep_if_due(self, records: int) -> None:
+    def collect_if_due(self, records: int) -> None:
+        """`records` is how many records the worker's replicas hold in all. The main thread calls this regularly."""
         blocks = sys.getallocatedblocks()
-        if records > 1.1 * self._records:
-            self._records, self._blocks = records, blocks
-        elif blocks > 2 * self._blocks + _SLACK_BLOCKS:
+        if records > 1.1 * self._baseline_records:
+            # The clusters have grown, which explains any growth in memory.
+            self._baseline_records, self._baseline_blocks = records, blocks
+        elif blocks > 2 * self._baseline_blocks + _SLACK_BLOCKS:
             began = time.monotonic()
             gc.collect()
-            self._records, self._blocks = records, sys.getallocatedblocks()
+            self._baseline_records, self._baseline_blocks = records, sys.getallocatedblocks()
             _log.info("collected garbage", extra={"fields": {"seconds": round(time.monotonic() - began, 3)}})

@@ -1,4 +1,7 @@
-"""Log lines, as JSON or as text. A record's own fields come as `extra={"fields": {...}}`."""
+"""Formats a worker's log, as JSON lines or as text.
+
+To add structured fields to a record, log it with `extra={"fields": {...}}`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-_LONGEST_FIELD = 300
+_MAX_FIELD_LENGTH = 300
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class LogOptions:
     format: str
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return json.dumps(self.entry(record), default=str)
 
@@ -32,32 +35,32 @@ class _Json(logging.Formatter):
         }
         for name, value in getattr(record, "fields", {}).items():
             if value is not None:
-                entry[name] = value[:_LONGEST_FIELD] if isinstance(value, str) else value
+                entry[name] = value[:_MAX_FIELD_LENGTH] if isinstance(value, str) else value
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)
         return entry
 
 
-class _Text(_Json):
-    """Only a line that this class starts can begin in the first column."""
+class _TextFormatter(_JsonFormatter):
+    """Escapes control characters and indents tracebacks, so that a caller's text cannot forge a log line."""
 
     def format(self, record: logging.LogRecord) -> str:
         entry = self.entry(record)
-        start = f"{entry.pop('time')} {entry.pop('level').upper()} {_escaped(entry.pop('message'))}"
-        below = [f"    {_escaped(line)}" for line in entry.pop("traceback", "").splitlines()]
+        start = f"{entry.pop('time')} {entry.pop('level').upper()} {_escape(entry.pop('message'))}"
+        traceback_lines = [f"    {_escape(line)}" for line in entry.pop("traceback", "").splitlines()]
         fields = [f"{name}={json.dumps(value, default=str)}" for name, value in entry.items()]
-        return "\n".join([" ".join([start, *fields]), *below])
+        return "\n".join([" ".join([start, *fields]), *traceback_lines])
 
 
-FORMATTERS = {"json": _Json(), "text": _Text()}
+FORMATTERS = {"json": _JsonFormatter(), "text": _TextFormatter()}
 
 
-def _escaped(text: str) -> str:
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+def _escape(text: str) -> str:
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def configure(options: LogOptions) -> None:
-    """Sends everything that Python would print on standard error through one formatter."""
+    """Sends log records, warnings and uncaught errors of threads to standard error, all in one format."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(FORMATTERS[options.format])
     level = logging.getLevelNamesMapping()[options.level.upper()]

@@ -1,74 +1,80 @@
-"""Prometheus metrics. They are read off plain counters when asked for, so a call pays for none of this."""
+"""Collects a worker's Prometheus metrics, and serves them at /metrics.
+
+The middleware records the metrics about calls. The rest are read from the worker when they are collected. With
+`--workers N`, each process sends its metrics to the supervisor, which serves them all.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, start_http_server
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from moorage.v1.decision_pb2 import Outcome
 from moorage_server.model.nodes import Node
-from moorage_server.rpc.middleware.meters import BOUNDS, Meter
 from moorage_server.worker import addresses
 
 if TYPE_CHECKING:
     from moorage_server.commit.clusters import Clusters
     from moorage_server.worker.server import Worker
 
-MOST_CLUSTERS = 100
-_OUTCOMES: dict[int, str] = {number: name.removeprefix("OUTCOME_").lower() for name, number in Outcome.items()}
+_MAX_CLUSTERS = 100
+"""Only this many of the largest clusters are reported, to bound the number of series."""
 
 
-def measure(worker: Worker) -> list[Metric]:
-    tally, edge = worker.clusters.tally, worker.edge
-    running = GaugeMetricFamily("moorage_calls_in_progress", "Calls being served.", labels=["kind"])
-    for places in (edge.requests, edge.streams):
-        running.add_metric([places.kind], places.taken)
+def collect(worker: Worker) -> list[Metric]:
+    counters, middleware = worker.clusters.tally, worker.middleware
+    in_progress = GaugeMetricFamily("moorage_calls_in_progress", "Calls being served.", labels=["kind"])
+    for limit in (middleware.requests, middleware.streams):
+        in_progress.add_metric([limit.kind], limit.in_progress)
     return [
-        *_of_methods(edge.meters),
-        running,
-        CounterMetricFamily("moorage_commits", "Commits that the store took.", tally.commits),
-        CounterMetricFamily("moorage_conflicts", "Commits that lost a race.", tally.conflicts),
-        CounterMetricFamily("moorage_loads", "Whole clusters read from the store.", tally.loads),
-        CounterMetricFamily("moorage_slow_requests", "Requests moved to the slow lane.", tally.slow_requests),
+        *middleware.metrics.registry.collect(),
+        in_progress,
+        CounterMetricFamily("moorage_commits", "Commits that the store accepted.", counters.commits),
+        CounterMetricFamily("moorage_conflicts", "Commits rejected because of a conflict.", counters.conflicts),
+        CounterMetricFamily("moorage_loads", "Whole clusters read from the store.", counters.loads),
+        CounterMetricFamily("moorage_slow_requests", "Requests moved to the slow queue.", counters.slow_requests),
         GaugeMetricFamily("moorage_store_up", "Whether the store answered the last check.", worker.health.store_up),
-        *_of_clusters(worker.clusters),
+        *_cluster_metrics(worker.clusters),
         *ProcessCollector(registry=None).collect(),
     ]
 
 
-def of_supervisor(running: int, restarts: int) -> list[Metric]:
+def supervisor_metrics(running: int, restarts: int) -> list[Metric]:
     return [
         GaugeMetricFamily("moorage_processes", "Worker processes that are serving.", running),
         CounterMetricFamily("moorage_process_restarts", "Worker processes that died and were replaced.", restarts),
     ]
 
 
-def merged(by_process: Mapping[int, Iterable[Metric]]) -> list[Metric]:
-    """Labelled by process and not added up: a sum would fall when one restarts, which reads as a reset of all."""
+def label_by_process(by_process: Mapping[int, Iterable[Metric]]) -> list[Metric]:
+    """Merges the metrics of several processes, and gives each sample a `process` label.
+
+    They are not summed. A sum would fall when one process restarts, and Prometheus would take that for a reset of the
+    whole counter.
+    """
     families: dict[str, Metric] = {}
-    for process, measured in by_process.items():
-        for each in measured:
-            family = families.setdefault(each.name, Metric(each.name, each.documentation, each.type))
-            family.samples += [s._replace(labels={**s.labels, "process": str(process)}) for s in each.samples]
+    for process, metrics in by_process.items():
+        for metric in metrics:
+            family = families.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
+            for sample in metric.samples:
+                family.samples.append(sample._replace(labels={**sample.labels, "process": str(process)}))
     return list(families.values())
 
 
 @contextmanager
-def exposed(address: str, collect: Callable[[], list[Metric]]) -> Iterator[str]:
-    """Serves /metrics, and gives the address that it took. Raises CannotStart."""
+def metrics_server(address: str, get_metrics: Callable[[], list[Metric]]) -> Iterator[str]:
+    """Serves /metrics, and yields the address that it bound. Raises CannotStart."""
 
-    class Source(Collector):
+    class CallbackCollector(Collector):
         def collect(self) -> list[Metric]:
-            return collect()
+            return get_metrics()
 
     registry = CollectorRegistry()
-    registry.register(Source())
+    registry.register(CallbackCollector())
     host, port = addresses.host_and_port(address)
     try:
         server, _ = start_http_server(port, host, registry)
@@ -81,28 +87,13 @@ def exposed(address: str, collect: Callable[[], list[Metric]]) -> Iterator[str]:
         server.server_close()
 
 
-def _of_methods(meters: list[Meter]) -> list[Metric]:
-    calls = CounterMetricFamily("moorage_requests", "Calls that have ended.", labels=["method", "status"])
-    seconds = HistogramMetricFamily("moorage_request_duration_seconds", "How long calls took.", labels=["method"])
-    pods = CounterMetricFamily("moorage_decisions", "Pods decided on.", labels=["method", "outcome"])
-    for meter in meters:
-        # Copies, since calls go on counting meanwhile.
-        for status, count in meter.statuses.copy().items():
-            calls.add_metric([meter.method, status], count)
-        for outcome, count in meter.outcomes.copy().items():
-            pods.add_metric([meter.method, _OUTCOMES[outcome]], count)
-        buckets = zip((*map(str, BOUNDS), "+Inf"), accumulate(meter.buckets.copy()), strict=True)
-        seconds.add_metric([meter.method], list(buckets), meter.seconds)
-    return [calls, seconds, pods]
-
-
-def _of_clusters(clusters: Clusters) -> list[Metric]:
+def _cluster_metrics(clusters: Clusters) -> list[Metric]:
     nodes = GaugeMetricFamily("moorage_cluster_nodes", "Nodes.", labels=["cluster"])
-    holds = GaugeMetricFamily("moorage_cluster_holds", "Holds that stand.", labels=["cluster"])
+    holds = GaugeMetricFamily("moorage_cluster_holds", "Current holds.", labels=["cluster"])
     revision = GaugeMetricFamily("moorage_cluster_revision", "The newest revision seen.", labels=["cluster"])
-    # A name that was only asked about has no revision, so mistyped ones make no series.
+    # A cluster that was never written to has revision 0. Skip those, so that a mistyped name creates no series.
     replicas = [cluster.quick.replica for cluster in clusters.in_memory() if cluster.quick.replica.position.revision]
-    for replica in sorted(replicas, key=lambda each: -len(each.state.records))[:MOST_CLUSTERS]:
+    for replica in sorted(replicas, key=lambda each: -len(each.state.records))[:_MAX_CLUSTERS]:
         nodes.add_metric([replica.cluster], len(replica.state.objects(Node)))
         holds.add_metric([replica.cluster], len(replica.state.holds.by_id))
         revision.add_metric([replica.cluster], replica.position.revision)

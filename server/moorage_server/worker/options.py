@@ -1,4 +1,7 @@
-"""A worker's settings. Light to import, since the command line reads its defaults here."""
+"""The settings of a worker, the process that serves Moorage's gRPC API.
+
+The command line takes its defaults from here, so this module must stay quick to import.
+"""
 
 from __future__ import annotations
 
@@ -6,36 +9,31 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from moorage_server.commit.timer import SEARCH_SECONDS
+from moorage_server.rpc.startup import CannotStart, read_file
 from moorage_store import StoreOptions
 
-
-class CannotStart(Exception):
-    """One line for the operator. It holds no secret."""
+__all__ = ["CannotStart", "WorkerOptions", "read_file"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerOptions:
     store: str = field(default="sqlite:///moorage.db", repr=False)
+    """The store's URL. It is left out of the repr because it may contain a password."""
     store_options: StoreOptions = field(default_factory=StoreOptions)
     listen: str = "127.0.0.1:50051"
     shares_port: bool = False
-    """Other workers listen on the same port, and the kernel deals connections among them."""
+    """Other workers listen on the same port (SO_REUSEPORT), and the kernel spreads connections over them."""
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
     access_file: Path | None = None
     search_seconds: float = SEARCH_SECONDS
+    """How long the search for one pod's placement may run."""
     max_message_mib: int = 65
-    """The readers take 64 MiB of text, and the rest of a request needs room too."""
+    """A request may carry 64 MiB of manifests, and its other fields need some space too."""
     max_requests: int = 256
     max_streams: int = 256
     grace_seconds: float = 20.0
+    """How long calls in progress may take to finish at shutdown."""
     max_connection_seconds: float = 300.0
-    """Zero is no limit."""
-
-
-def read_file(path: Path, what: str) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise CannotStart(f"cannot read {what} {str(path)!r}: {error.strerror}") from None
+    """Clients are asked to reconnect after this long, so that new workers get calls. Zero means never."""

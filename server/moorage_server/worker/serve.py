@@ -1,4 +1,8 @@
-"""A process that exists to be one worker."""
+"""Runs one Worker, Moorage's gRPC server, as the whole of a process, until SIGTERM or SIGINT.
+
+`moorage serve` calls `serve_alone`. With `--workers N`, the supervisor and its children use the other functions.
+Modules that load gRPC or NumPy are imported late, after `new_worker` has set their environment variables.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from moorage_server.worker import addresses
-from moorage_server.worker.garbage_collection import Sweeper
+from moorage_server.worker.garbage_collection import GarbageCollector
 from moorage_server.worker.options import WorkerOptions
 from moorage_store import StoreError, redact
 
@@ -23,81 +27,94 @@ if TYPE_CHECKING:
     from moorage_server.worker.server import Worker
 
 _log = logging.getLogger(__name__)
-_TICK_SECONDS = 0.1
-_TICKS_A_ROUND = 5
-_ROUNDS_A_SWEEP = 10
+_SIGNAL_POLL_SECONDS = 0.1
+_POLLS_PER_ROUND = 5
+_ROUNDS_PER_GC_CHECK = 10
 
 
-class Signals:
-    """Notes SIGTERM and SIGINT. A handler may take no lock, since it can interrupt the lock's holder."""
+class StopSignals:
+    """Sets `stop` when SIGTERM or SIGINT arrives.
+
+    It is a flag to poll and not an Event, because a signal handler that takes a lock can deadlock with the code that it
+    interrupted.
+    """
 
     def __init__(self) -> None:
         self.stop = False
-        signal.signal(signal.SIGTERM, self._note)
-        signal.signal(signal.SIGINT, self._note)
+        signal.signal(signal.SIGTERM, self._handle)
+        signal.signal(signal.SIGINT, self._handle)
 
-    def _note(self, number: int, _: object) -> None:
+    def _handle(self, number: int, _: object) -> None:
         self.stop = True
         if number == signal.SIGINT:
             # A second Ctrl-C does not wait for calls to drain.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def serve_alone(options: WorkerOptions, metrics_address: str) -> None:
-    """Until a signal comes. Raises CannotStart."""
-    signals, worker = Signals(), new_worker(options)
+def serve_alone(options: WorkerOptions, metrics_listen: str) -> None:
+    """Serves in this process, without a supervisor, until a signal arrives. Raises CannotStart."""
+    signals, worker = StopSignals(), new_worker(options)
 
     def collect() -> list[Metric]:
         from moorage_server.worker import metrics
 
-        return metrics.merged({0: metrics.measure(worker)})
+        return metrics.label_by_process({0: metrics.collect(worker)})
 
-    with metrics_at(metrics_address, collect) as exposed_at, worker:
-        announce(options, worker.address, exposed_at, processes=1)
-        attend(worker, signals, warns=True)
+    with optional_metrics_server(metrics_listen, collect) as metrics_address, worker:
+        log_listening(options, worker.address, metrics_address, processes=1)
+        run_until_stopped(worker, signals, logs_store_warnings=True)
         _log.info("shutting down")
     _log.info("stopped")
 
 
 def new_worker(options: WorkerOptions) -> Worker:
+    """Tunes the process for serving, then creates its Worker. Raises CannotStart."""
     # NumPy would start a thread for each core, though nothing here multiplies matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # A worker never forks, and gRPC's readiness for that costs a few percent of each call.
+    # A worker never forks, and gRPC's fork support costs a few percent of each call.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    # A quick call changes threads a dozen times, and each time waits this long for a slow search to let go.
+    # A short call switches threads a dozen times. Each time, it may wait this long for a slow search to yield the GIL.
     sys.setswitchinterval(0.001)
     from moorage_server.worker.server import Worker
 
     return Worker(options)
 
 
-def attend(worker: Worker, signals: Signals, warns: bool, report: Callable[[], None] = lambda: None) -> None:
-    """The main thread's work while the worker serves."""
-    sweeper, warned = Sweeper(), False
-    for rounds in count():
+def run_until_stopped(
+    worker: Worker, signals: StopSignals, logs_store_warnings: bool, report: Callable[[], None] = lambda: None
+) -> None:
+    """The main thread's loop while other threads serve. It calls `report` twice a second, until a signal arrives."""
+    collector, warned = GarbageCollector(), False
+    for round_number in count():
         report()
-        # Again after an outage, since another server may have taken over.
-        warned = warns and worker.health.store_up and (warned or _warn_about_store(worker))
-        if rounds % _ROUNDS_A_SWEEP == 0:
-            sweeper.sweep_if_due(sum(len(each.quick.replica.state.records) for each in worker.clusters.in_memory()))
-        for _ in range(_TICKS_A_ROUND):
+        if not worker.health.store_up:
+            # Warn again after an outage, since another Redis server may have taken over.
+            warned = False
+        elif logs_store_warnings and not warned:
+            warned = _log_store_warnings(worker)
+        if round_number % _ROUNDS_PER_GC_CHECK == 0:
+            clusters = worker.clusters.in_memory()
+            collector.collect_if_due(sum(len(cluster.quick.replica.state.records) for cluster in clusters))
+        for _ in range(_POLLS_PER_ROUND):
             if signals.stop:
                 return
-            time.sleep(_TICK_SECONDS)
+            time.sleep(_SIGNAL_POLL_SECONDS)
 
 
 @contextmanager
-def metrics_at(address: str, collect: Callable[[], list[Metric]]) -> Iterator[str | None]:
+def optional_metrics_server(address: str, collect: Callable[[], list[Metric]]) -> Iterator[str | None]:
+    """Serves /metrics and yields the bound address. If `address` is empty, it only yields None."""
     if not address:
         yield None
         return
     from moorage_server.worker import metrics
 
-    with metrics.exposed(address, collect) as exposed_at:
-        yield exposed_at
+    with metrics.metrics_server(address, collect) as metrics_address:
+        yield metrics_address
 
 
-def announce(options: WorkerOptions, address: str, metrics_address: str | None, processes: int) -> None:
+def log_listening(options: WorkerOptions, address: str, metrics_address: str | None, processes: int) -> None:
+    """Logs the start-up line, and warns if other machines can connect without TLS or without credentials."""
     fields = {"address": address, "store": redact(options.store), "metrics": metrics_address, "processes": processes}
     _log.info("listening", extra={"fields": fields})
     if addresses.is_local(address):
@@ -108,7 +125,8 @@ def announce(options: WorkerOptions, address: str, metrics_address: str | None, 
         _log.warning("listening beyond loopback without tokens, so anyone may change any cluster; see --access-file")
 
 
-def _warn_about_store(worker: Worker) -> bool:
+def _log_store_warnings(worker: Worker) -> bool:
+    """Logs the store's unsafe settings, such as a Redis that does not persist. False if the store did not answer."""
     try:
         warnings = worker.clusters.store.warnings()
     except StoreError:

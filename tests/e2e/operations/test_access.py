@@ -2,6 +2,7 @@ import hashlib
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -10,10 +11,10 @@ from grpc_health.v1 import health_pb2
 
 from moorage.v1 import cluster_pb2
 from moorage_server.commit.clusters import Clusters
-from moorage_server.rpc.middleware.access import AccessFile
-from moorage_server.rpc.middleware.calls import Role, needs
-from moorage_server.rpc.middleware.handlers import Edge
-from moorage_server.worker.options import CannotStart, WorkerOptions
+from moorage_server.rpc.middleware.access import AccessFile, Caller
+from moorage_server.rpc.middleware.calls import AccessRole, needs
+from moorage_server.rpc.middleware.handlers import Middleware
+from moorage_server.worker.options import CannotStart
 from moorage_server.worker.server import services
 from moorage_store import open_store
 from tests.e2e.operations.helpers import Api, manifests, refusal, status
@@ -149,6 +150,7 @@ def test_a_changed_file_takes_effect_and_ends_the_streams_that_lost_access(tmp_p
 
 BAD_FILES = {
     "empty": ("", "one key, callers"),
+    # The line is taken from the YAML parser's message, so this case fails if that wording changes.
     "bad syntax": (f'callers:\n- token: "{SECRET}', "not YAML or JSON at line"),
     "not text": ("\udcff", "not YAML or JSON"),
     "token as a key": (f"callers: [{{name: a, {SECRET}: x, roles: {{}}}}]", "callers[0]: give name, roles and one"),
@@ -172,19 +174,34 @@ def test_a_bad_access_file_is_refused_without_quoting_it(tmp_path, text, words):
     assert SECRET not in str(caught.value)
 
 
+SAVED_FILES = {
+    "YAML": f"callers:\r\n- name: zoë\r\n  token: {SECRET}\r\n  roles: {{prod: read}}\r\n",
+    "JSON with tabs": "\t"
+    + json.dumps({"callers": [{"name": "zoë", "token": SECRET, "roles": {"prod": "read"}}]}, indent="\t"),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("text", SAVED_FILES.values(), ids=SAVED_FILES.keys())
+def test_an_access_file_reads_the_same_in_every_unicode_encoding(tmp_path, text, encoding):
+    (path := tmp_path / "access").write_bytes(text.encode(encoding))
+    context = SimpleNamespace(invocation_metadata=lambda: [("authorization", f"Bearer {SECRET}")])
+    assert AccessFile(path).callers.identify(context) == Caller("zoë", {"prod": AccessRole.READ})
+
+
 def test_a_method_without_a_role_or_a_request_without_a_cluster_fails_at_start():
     class Unmarked:
         def apply(self, request, call):
             return cluster_pb2.ApplyResponse()
 
     class Nowhere:
-        check = needs(Role.READ)(lambda *_: health_pb2.HealthCheckResponse())
+        check = needs(AccessRole.READ)(lambda *_: health_pb2.HealthCheckResponse())
 
-    edge = Edge(WorkerOptions())
+    middleware = Middleware(access_file=None, search_seconds=1, max_requests=1, max_streams=1, max_message_bytes=1)
     with pytest.raises(TypeError, match=r"Unmarked\.apply does not say who may call it"):
-        edge.handlers_for(METHODS["Apply"].containing_service, Unmarked())
+        middleware.handlers_for(METHODS["Apply"].containing_service, Unmarked())
     with pytest.raises(TypeError, match="HealthCheckRequest names no cluster"):
-        edge.handlers_for(health_pb2.DESCRIPTOR.services_by_name["Health"], Nowhere())
+        middleware.handlers_for(health_pb2.DESCRIPTOR.services_by_name["Health"], Nowhere())
 
 
 def trusting(authority, cert=None, key=None):

@@ -23,7 +23,7 @@ from moorage import Client
 from moorage.v1 import snapshot_pb2
 from moorage_cli.commands.serve import serve
 from moorage_server.commit.clusters import Clusters
-from moorage_server.rpc.middleware.calls import Role
+from moorage_server.rpc.middleware.calls import AccessRole
 from moorage_server.worker.server import services
 from moorage_store import open_store
 from tests.e2e.operations.helpers import Api, Scraper, logged, manifests, refusal, status
@@ -128,7 +128,7 @@ def test_the_balancer_sends_again_only_calls_that_write_nothing():
         if re.search(pattern, f"/{service.full_name}/{method.name}")
     ]
     assert NGINX.count("non_idempotent") == 1
-    assert resent == [Role.READ] * (pattern.count("|") + 1)
+    assert resent == [AccessRole.READ] * (pattern.count("|") + 1)
 
 
 def test_the_workers_pass_their_health_check_and_find_nothing_wrong_with_redis(stack):

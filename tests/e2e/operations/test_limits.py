@@ -16,8 +16,8 @@ from moorage.v1.placement_pb2 import AllocateRequest, ListReservationsRequest
 from moorage.v1.scale_up_pb2 import ScaleUpRequest
 from moorage_server.commit.timer import Timer
 from moorage_server.model.errors import InvalidInput
-from moorage_server.plugins import group_resources as groups
-from moorage_server.rpc.middleware.statuses import LONGEST_DETAILS, status_of
+from moorage_server.plugins import group_resources
+from moorage_server.rpc.middleware.statuses import MAX_DETAILS_BYTES, status_of
 from tests.e2e.operations.helpers import Api, Scraper, logged, manifests, refusal, slow_cluster, slow_demand, status
 from tests.support.objects import a_claim, a_device, a_node, a_pod, a_request, a_slice, allocated, gpus, manifest
 from tests.support.servers import HOST, free_port, wait_until
@@ -48,12 +48,12 @@ def worker():
 def api(worker):
     with Api(worker.address) as connected:
         yield connected
-        wait_until(lambda: not worker.scrape("moorage_calls_in_progress"), "every place to be given back")
+        wait_until(lambda: not worker.scrape("moorage_calls_in_progress"), "every slot to be released")
         assert connected.health() == "SERVING"
     assert not logged(worker, "unexpectedly")
 
 
-def junk(value):
+def config_map(value):
     """An object of a kind that is not stored, around some text."""
     return f'{{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {{"name": "a"}}, "data": {value}}}'
 
@@ -90,7 +90,7 @@ def counter_sets(sets, counters):
 
 
 def group_info(**info):
-    return {groups.ANNOTATION: json.dumps(info)}
+    return {group_resources.ANNOTATION: json.dumps(info)}
 
 
 def cards(count, within=""):
@@ -117,16 +117,19 @@ def list_objects(api, **fields):
 OPAQUE = {"opaque": {"driver": "a.example.com", "parameters": {}}}
 CONSUMERS = {**allocated("n", "d"), "reservedFor": named(257, resource="pods")}
 TOO_MUCH = {
-    "commas": (lambda: [junk(f"[{'0,' * 4_000_001}0]")], "more than 4,000,000 commas"),
+    "commas": (lambda: [config_map(f"[{'0,' * 4_000_001}0]")], "more than 4,000,000 commas"),
     "lines": (lambda: ["#\n" * 4_000_001], "more than 4,000,000 lines"),
     "list entries": (lambda: ["- " * 4_000_001], "more than 4,000,000 list entries"),
     "text in all": (lambda: ["x" * (33 * MIB), "x" * (31 * MIB + 1)], "more than 64 MiB"),
-    "values in one manifest": (lambda: [junk(f"[{'[],' * 20_000_000}0]")], "more than 4,000,000 opening brackets"),
-    "values in all": (lambda: [junk(f"[{'[],' * 1_000_000}0]")] * 20, "more than 4,000,000 opening brackets"),
+    "values in one manifest": (
+        lambda: [config_map(f"[{'[],' * 20_000_000}0]")],
+        "more than 4,000,000 opening brackets",
+    ),
+    "values in all": (lambda: [config_map(f"[{'[],' * 1_000_000}0]")] * 20, "more than 4,000,000 opening brackets"),
     "manifests": (lambda: [""] * 250_001, "more than 250,000 manifests"),
     "objects": (lambda: ["\n".join(['{"apiVersion":"v1","kind":"X"}'] * 250_001)], "more than 250,000 objects"),
     "one object": (lambda: [a_node("n", labels={f"l{n}": "x" * 60 for n in range(50_000)})], "3,145,728"),
-    "nesting of JSON": (lambda: [junk("[" * 100_000 + "]" * 100_000)], "more than 100 levels"),
+    "nesting of JSON": (lambda: [config_map("[" * 100_000 + "]" * 100_000)], "more than 100 levels"),
     "nesting of YAML": (lambda: ["a: " + "[" * 100_000 + "]" * 100_000], "more than 100 levels"),
     "aliases in one manifest": (lambda: [aliases(30)], "aliases expand to more than 1,000,000 values"),
     "aliased values in all": (lambda: [aliases(5)] * 5000, "the request's YAML aliases expand"),
@@ -291,15 +294,15 @@ def test_requests_over_the_limit_are_refused_while_health_and_streams_go_on(work
         silence.put(None)
 
 
-def test_large_messages_share_a_limited_room():
-    page = {"manifests": manifests(junk(json.dumps("x" * (3 * MIB // 2))))}
+def test_large_messages_share_a_memory_limit():
+    page = {"manifests": manifests(config_map(json.dumps("x" * (3 * MIB // 2))))}
     with running_worker(max_message_mib=2) as worker, Api(worker.address) as api, ExitStack() as held:
         sync, send = api.sync()
         for _ in range(5):
             send(page=page)
             next(sync)
         sync.cancel()
-        wait_until(lambda: not worker.edge.streams.taken)
+        wait_until(lambda: not worker.middleware.streams.in_progress)
         request = cluster_pb2.ApplyRequest(**page)
         held.enter_context(worker.clusters.get("").quick.exclusively(Timer()))
         calls = [api.clusters.Apply.future(request) for _ in range(3)]
@@ -311,7 +314,7 @@ def test_large_messages_share_a_limited_room():
         assert status(api.clusters.Apply, request) == "OK"
 
 
-def test_slow_searches_stall_nobody_cannot_take_every_place_and_stop_when_cancelled(worker, api):
+def test_slow_searches_stall_nobody_cannot_take_every_slot_and_stop_when_cancelled(worker, api):
     searches = [api.start_reserving(*slow_demand(), cluster="slow") for _ in range(REQUESTS // 4 + 1)]
     (refused,) = wait_until(lambda: [search for search in searches if search.done()])
     assert refused.code().name == "RESOURCE_EXHAUSTED"
@@ -339,6 +342,6 @@ def test_a_deadline_stops_a_search_and_nothing_is_held(worker, api):
 def test_details_fit_in_a_header_and_keep_their_subject_and_their_fix(letter):
     _, details = status_of(InvalidInput("field", letter * 20_000, "the fix"))
     printable = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
-    assert LONGEST_DETAILS - 30 < len(quote(details, safe=printable)) <= LONGEST_DETAILS
+    assert MAX_DETAILS_BYTES - 30 < len(quote(details, safe=printable)) <= MAX_DETAILS_BYTES
     assert details.startswith("field: ")
     assert details.endswith("; the fix")

@@ -18,10 +18,9 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from moorage.v1 import decision_pb2
 from moorage_cli import main
 from moorage_cli.commands.serve import serve
-from moorage_server.worker import garbage_collection as garbage
-from moorage_server.worker import logs
-from moorage_server.worker import serve as serving
+from moorage_server.worker import garbage_collection, logs
 from moorage_server.worker.options import CannotStart, WorkerOptions
+from moorage_server.worker.serve import log_listening
 from moorage_store import StoreOptions
 from tests.e2e.operations.helpers import Api, Scraper, log_of, logged, refusal, slow_cluster, slow_demand, status
 from tests.support.objects import a_node, a_pod
@@ -31,7 +30,7 @@ from tests.support.workers import WorkerProcess, running_worker
 
 PASSWORD = "hunter2-of-redis"
 SERVICES = ("", "moorage.v1.ClusterService", "moorage.v1.PlacementService")
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux deals out a shared port's connections")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux spreads a shared port's connections")
 
 
 @pytest.fixture
@@ -41,7 +40,7 @@ def options_for(monkeypatch):
 
     def parse(*flags, **env):
         given = []
-        monkeypatch.setattr(serving, "serve_alone", lambda options, _: given.append(options))
+        monkeypatch.setattr("moorage_server.worker.serve.serve_alone", lambda options, _: given.append(options))
         result = CliRunner().invoke(serve, flags, env=env)
         assert result.exit_code == 0, result.output
         return given[0]
@@ -139,7 +138,7 @@ def test_a_running_workers_unix_socket_is_not_taken_over(tmp_path, monkeypatch):
     ],
 )
 def test_listening_beyond_loopback_unprotected_is_warned_of(address, options, missing, caplog):
-    serving.announce(WorkerOptions(**options), address, None, 1)
+    log_listening(WorkerOptions(**options), address, None, 1)
     assert [word for word in ("TLS", "tokens") if f"without {word}" in caplog.text] == missing
 
 
@@ -184,7 +183,7 @@ def test_shutdown_reports_not_serving_ends_streams_and_lets_calls_finish():
 
 def test_new_calls_are_told_to_go_elsewhere_before_the_server_stops():
     with running_worker() as worker, Api(worker.address) as api:
-        worker.edge.turn_away()
+        worker.middleware.refuse_new_calls()
         assert refusal(api.describe) == ("UNAVAILABLE", "this worker is shutting down; call again, to reach another")
 
 
@@ -194,7 +193,7 @@ def test_a_call_that_outlasts_the_grace_period_is_cut():
         with worker:
             api.apply(*slow_cluster())
             search = api.start_reserving(*slow_demand())
-            wait_until(lambda: worker.edge.requests.taken)
+            wait_until(lambda: worker.middleware.requests.in_progress)
         assert search.code().name == "UNAVAILABLE"
 
 
@@ -229,6 +228,15 @@ def test_metrics_count_calls_outcomes_and_clusters_that_exist(observed):
     assert scrape("moorage_request_duration_seconds_sum", method="Reserve") > 0
     assert [(each.labels["cluster"], each.value) for each in scrape.samples("moorage_cluster_nodes")] == [(name, 2)]
     assert (scrape("moorage_cluster_holds"), scrape("moorage_store_up")) == (3, 1)
+
+
+def test_the_call_metrics_keep_their_names_labels_and_buckets(observed):
+    samples = observed.scrape.samples("moorage_request_duration_seconds_bucket")
+    bounds = [sample.labels["le"] for sample in samples if sample.labels["method"] == "Renew"]
+    assert " ".join(bounds) == "0.0005 0.001 0.0025 0.005 0.01 0.025 0.05 0.1 0.25 0.5 1.0 2.5 5.0 10.0 30.0 +Inf"
+    unused = [each for each in observed.scrape.samples("moorage_requests_total") if each.labels["method"] == "Renew"]
+    assert [(each.labels, each.value) for each in unused] == [({"method": "Renew", "status": "OK", "process": "0"}, 0)]
+    assert observed.scrape.samples("moorage_requests_created") == []
 
 
 def test_a_callers_text_stays_inside_its_log_line(observed):
@@ -283,6 +291,7 @@ def test_workers_share_a_port_are_replaced_when_they_die_and_never_outlive_the_s
                 assert api.apply(a_node(f"n{number}")).revision == number + 1
         wait_until(lambda: scrape("moorage_requests_total", method="Apply") == 30)
         assert all(scrape("moorage_requests_total", method="Apply", process=each) for each in "01")
+        assert scrape("moorage_request_duration_seconds_bucket", method="Apply", le="+Inf") == 30
 
         killed, kept = children_of(supervisor)
         os.kill(killed, signal.SIGKILL)
@@ -319,16 +328,16 @@ def test_old_garbage_is_collected_only_when_memory_grows_while_the_clusters_do_n
     blocks, thresholds = [10_000_000], gc.get_threshold()
     monkeypatch.setattr(sys, "getallocatedblocks", lambda: blocks[0])
     try:
-        sweeper, cycle = garbage.Sweeper(), Cycle()
+        collector, cycle = garbage_collection.GarbageCollector(), Cycle()
         cycle.itself, alive = cycle, weakref.ref(cycle)
         gc.collect()
         del cycle
         replica = [[] for _ in range(500_000)]
         for blocks[0] in (50_000_000, 90_000_000):
-            sweeper.sweep_if_due(len(replica))
+            collector.collect_if_due(len(replica))
         assert alive()
         blocks[0] = 110_000_000
-        sweeper.sweep_if_due(len(replica))
+        collector.collect_if_due(len(replica))
         assert not alive()
     finally:
         gc.unfreeze()

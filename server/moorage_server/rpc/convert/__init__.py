@@ -1,1 +1,7 @@
-"""Conversion between protobuf messages and the server's own values."""
+"""Conversion between protobuf messages and the server's own types.
+
+- `requests`, `request_limits`: parse and validate what callers send.
+- `responses`: decisions, holds and other parts that several responses share.
+- `plans`, `scale_up`: the messages of PlanningService.
+- `snapshots`, `device_states`: the messages of the Snapshot RPC.
+"""

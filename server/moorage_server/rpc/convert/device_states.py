@@ -1,4 +1,4 @@
-"""Devices as a snapshot shows them."""
+"""Reports the state of DRA devices in a Snapshot response: how used each is, and whether it is ready for binding."""
 
 from __future__ import annotations
 
@@ -12,13 +12,16 @@ from moorage_server.model.quantity import Quantity
 from moorage_server.plugins.dra.allocator.views import PoolView
 
 
-def add_devices(message: snapshot_pb2.PoolState, pool: PoolView, which: slice) -> None:
-    totals = {(counter.counter_set, counter.name): counter.total for counter in pool.counters}
-    sizes = Counter(counter.counter_set for counter in pool.counters if counter.total)
-    for view in pool.devices[which]:
+def add_devices(message: snapshot_pb2.PoolState, pool: PoolView, part: slice) -> None:
+    """Adds some of a pool's devices to the message. A large pool is sent in several messages, one `part` in each."""
+    counter_totals = {(counter.counter_set, counter.name): counter.total for counter in pool.counters}
+    counters_per_set = Counter(counter.counter_set for counter in pool.counters if counter.total)
+    for view in pool.devices[part]:
         device, consumed = view.device, dict(view.consumed)
         state = message.devices.add(name=device.name, claims=view.holders, available=view.available)
-        state.shareable, state.used = bool(device.shareable), bool(view.holders and not consumed)
+        state.shareable = bool(device.shareable)
+        # A device that is allocated whole is fully used. A shared one is as used as its fullest capacity.
+        state.used = 1.0 if view.holders and not consumed else 0.0
         state.taints.extend(map(taints.describe, view.taints))
         for name, capacity in device.capacity:
             state.capacity[name] = str(capacity.value)
@@ -26,18 +29,21 @@ def add_devices(message: snapshot_pb2.PoolState, pool: PoolView, which: slice) -
                 state.consumed[name] = str(Quantity(consumed[name], capacity.value.format))
                 state.used = max(state.used, min(consumed[name] / capacity.value.nanos, 1))
         if device.consumes:
-            # The mean over the set's counters, so that partitions which tile a GPU add up to one.
+            # A partition's share is its mean share of the set's counters, so partitions that fill a GPU add up to 1.
             state.counter_set, counters = device.consumes[0]
-            shares = (amount / total for name, amount in counters if (total := totals.get((state.counter_set, name))))
-            state.counter_share = sum(shares) / max(sizes[state.counter_set], 1)
+            shares = []
+            for name, amount in counters:
+                if total := counter_totals.get((state.counter_set, name)):
+                    shares.append(amount / total)
+            state.counter_share = sum(shares) / max(counters_per_set[state.counter_set], 1)
 
 
-def binding_state(allocation: Allocation, statuses: Iterable[DeviceStatus]) -> tuple[bool, str]:
-    """Whether every binding condition is true, and a failure condition that is."""
+def binding_readiness(allocation: Allocation, statuses: Iterable[DeviceStatus]) -> tuple[bool, str]:
+    """Returns whether the devices are ready for binding, and the first failure condition that is true, if any."""
     reported = {(s.driver, s.pool, s.device, s.share_id): s.true_conditions for s in statuses}
     ready, failure = True, ""
     for result in allocation.results:
-        true = reported.get((result.driver, result.pool, result.device, result.share_id), frozenset())
-        ready = ready and true.issuperset(result.binding_conditions)
-        failure = failure or next((name for name in result.binding_failure_conditions if name in true), "")
+        true_conditions = reported.get((result.driver, result.pool, result.device, result.share_id), frozenset())
+        ready = ready and true_conditions.issuperset(result.binding_conditions)
+        failure = failure or next((name for name in result.binding_failure_conditions if name in true_conditions), "")
     return ready and not failure, failure

@@ -1,4 +1,9 @@
-"""Drain, Preempt and Headroom, between protobuf and the planning layer."""
+"""Converts the requests and results of the Drain, Preempt and Headroom RPCs, for PlanningService.
+
+Drain plans how to empty nodes, Preempt chooses pods to evict, and Headroom counts how many more copies of a pod fit.
+Each `fill_*` function writes a plan into a response in place. `as_json` sends claim allocations as JSON text instead of
+as protobuf Structs.
+"""
 
 from __future__ import annotations
 
@@ -20,23 +25,25 @@ from moorage_server.rpc.convert import requests, responses
 from moorage_server.scheduler.demand import Demand
 
 _VERDICTS = {each: verdict_pb2.Verdict.Value(f"VERDICT_{each.name}") for each in Verdict}
-_BLOCKS = {each: drain_pb2.BlockerCode.Value(f"BLOCKER_CODE_{each.name}") for each in Block}
-_BOUNDS = {each: headroom_pb2.CountBound.Value(f"COUNT_BOUND_{each.name}") for each in Bound}
-_WHYS = {each: headroom_pb2.StrandedCause.Value(f"STRANDED_CAUSE_{each.name}") for each in Why}
-_WAIVABLE = {number: each for each, number in _BLOCKS.items() if each is not Block.NO_PLACE}
-_DIGITS = 6
+_BLOCKER_CODES = {each: drain_pb2.BlockerCode.Value(f"BLOCKER_CODE_{each.name}") for each in Block}
+_COUNT_BOUNDS = {each: headroom_pb2.CountBound.Value(f"COUNT_BOUND_{each.name}") for each in Bound}
+_STRANDED_CAUSES = {each: headroom_pb2.StrandedCause.Value(f"STRANDED_CAUSE_{each.name}") for each in Why}
+_WAIVABLE = {number: each for each, number in _BLOCKER_CODES.items() if each is not Block.NO_PLACE}
+_DECIMAL_PLACES = 6
 
 
 def waivers(codes: Iterable[drain_pb2.BlockerCode.ValueType]) -> frozenset[Block]:
+    """Parses the reasons against eviction that a Drain request says to ignore."""
     for code in codes:
         if code not in _WAIVABLE:
             names = ", ".join(map(drain_pb2.BlockerCode.Name, _WAIVABLE))
-            name = drain_pb2.BlockerCode.Name(code) if code in _BLOCKS.values() else code
+            name = drain_pb2.BlockerCode.Name(code) if code in _BLOCKER_CODES.values() else code
             raise InvalidInput("waive", f"{name} cannot be waived", f"use {names}")
     return frozenset(_WAIVABLE[code] for code in codes)
 
 
-def demand_or_mix(message: decision_pb2.Demand) -> Demand:
+def headroom_demand(message: decision_pb2.Demand) -> Demand:
+    """Parses the pods to count. With none, the demand is empty, and Headroom counts the cluster's common pods."""
     if message.manifests or message.devices or message.HasField("gang"):
         return requests.demand(message)
     nodes = frozenset(message.nodes.names) if message.HasField("nodes") else None
@@ -47,8 +54,8 @@ def fill_drain(response: drain_pb2.DrainResponse, plan: DrainPlan, as_json: bool
     response.verdict, response.untried = _VERDICTS[plan.verdict], plan.untried
     for node in plan.nodes:
         _fill_node(response.nodes.add(), node)
-    for origin, decision in plan.moves:
-        responses.fill_decision(response.moves.add(from_node=origin).decision, decision, as_json)
+    for from_node, decision in plan.moves:
+        responses.fill_decision(response.moves.add(from_node=from_node).decision, decision, as_json)
     for claim in plan.moved_claims():
         message, results = response.claims.add(), claim.allocation.results if claim.allocation else ()
         responses.fill_ref(message.claim, claim.kind, claim.meta.key)
@@ -61,13 +68,13 @@ def fill_preempt(response: preempt_pb2.PreemptResponse, plan: PreemptPlan, deman
     response.verdict, response.message, response.least_harm = _VERDICTS[plan.verdict], plan.message, plan.least_harm
     responses.fill_answer(response, plan.decided, demand, as_json)
     for victim in plan.victims:
-        resident = victim.prey.resident
+        pod_info = victim.prey.resident
         message = response.victims.add(
-            node=resident.node,
+            node=pod_info.node,
             priority=victim.prey.priority,
             broken_budgets=victim.broken_budgets,
             freed_claims=victim.freed_claims,
-            reservation_id=resident.hold.reservation if resident.hold else "",
+            reservation_id=pod_info.hold.reservation if pod_info.hold else "",
         )
         responses.fill_ref(message.pod, Pod.kind, *victim.prey.ref)
 
@@ -76,43 +83,39 @@ def fill_headroom(response: headroom_pb2.HeadroomResponse, found: Headroom) -> N
     response.complete, response.omitted_pods = all(pod.bound is Bound.EXACT for pod in found.pods), found.omitted
     for pod in found.pods:
         shape = pod.shape
-        message = response.pods.add(count=pod.count, bound=_BOUNDS[pod.bound], message=pod.message)
-        message.pending, message.running, message.stranded_gpus = (
-            shape.pending,
-            shape.running,
-            round(pod.stranded, _DIGITS),
-        )
+        message = response.pods.add(count=pod.count, bound=_COUNT_BOUNDS[pod.bound], message=pod.message)
+        message.pending, message.running = shape.pending, shape.running
+        message.stranded_gpus = round(pod.stranded, _DECIMAL_PLACES)
         responses.fill_ref(message.pod, Pod.kind, shape.pod.meta.key, shape.pod.meta.uid)
         responses.add_reasons(message.limits, pod.limits)
     for node in found.nodes:
         entry = response.nodes.add(node=node.name, count=node.count)
         if (cause := node.limit) is not None:
-            limit = entry.limit
-            limit.code, limit.subject, limit.message, limit.nodes = (
-                responses.CODES[cause.code],
-                cause.subject,
-                cause.phrase,
-                1,
-            )
-        _add_rooms(entry.gpus, node.gpus)
-    _add_rooms(response.gpus, found.gpus)
+            entry.limit.code, entry.limit.subject = responses.CODES[cause.code], cause.subject
+            entry.limit.message, entry.limit.nodes = cause.phrase, 1
+        _add_gpu_totals(entry.gpus, node.gpus)
+    _add_gpu_totals(response.gpus, found.gpus)
 
 
 def _fill_node(message: drain_pb2.NodeDrain, node: NodeDrain) -> None:
     message.node, message.verdict = node.name, _VERDICTS[node.verdict]
-    message.utilisation, message.busiest = round(node.utilisation, _DIGITS), node.busiest
+    message.utilisation, message.busiest = round(node.utilisation, _DECIMAL_PLACES), node.busiest
     message.moving_pods, message.staying_pods = len(node.moving), node.staying
     for blocker in node.blockers:
-        entry = message.blockers.add(code=_BLOCKS[blocker.code], subject=blocker.subject, message=blocker.message)
+        entry = message.blockers.add(
+            code=_BLOCKER_CODES[blocker.code], subject=blocker.subject, message=blocker.message
+        )
         if blocker.pod is not None:
             responses.fill_ref(entry.pod, Pod.kind, blocker.pod.meta.key, blocker.pod.meta.uid)
         if blocker.refusal is not None:
             responses.fill_decision(entry.refusal, blocker.refusal, as_json=False)
 
 
-def _add_rooms(target: RepeatedCompositeFieldContainer[headroom_pb2.GpuRoom], rooms: Rooms) -> None:
-    for kind, room in sorted(rooms.items()):
-        message = target.add(kind=kind, total=room.total, free=round(room.free, _DIGITS))
-        message.stranded = round(room.stranded, _DIGITS)
-        for why, amount in sorted(room.causes.items(), key=lambda part: (-part[1], part[0].value)):
-            message.causes.add(cause=_WHYS[why], amount=round(amount, _DIGITS))
+def _add_gpu_totals(target: RepeatedCompositeFieldContainer[headroom_pb2.GpuRoom], by_kind: Rooms) -> None:
+    """Adds the total, free and stranded GPUs of each kind. A stranded GPU is free, but the pods cannot use it."""
+    for kind, gpus in sorted(by_kind.items()):
+        message = target.add(kind=kind, total=gpus.total, free=round(gpus.free, _DECIMAL_PLACES))
+        message.stranded = round(gpus.stranded, _DECIMAL_PLACES)
+        # Largest amount first.
+        for cause, amount in sorted(gpus.causes.items(), key=lambda part: (-part[1], part[0].value)):
+            message.causes.add(cause=_STRANDED_CAUSES[cause], amount=round(amount, _DECIMAL_PLACES))

@@ -1,8 +1,13 @@
-"""From protobuf requests to the values that the layers below take. Bad input raises InvalidInput."""
+"""Parses and validates the fields of protobuf requests into the server's own types, for the servicers.
+
+Each function is named for what it returns. Bad input raises InvalidInput, and the `field` argument is the path in the
+request that the error names.
+"""
 
 from __future__ import annotations
 
 import difflib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
@@ -33,7 +38,7 @@ from moorage_server.model.selectors import LabelSelector
 from moorage_server.reservations import leases
 from moorage_server.reservations.reserve import ReserveOptions
 from moorage_server.reservations.settings import DEFAULT_SILENCE_LIMIT, Mirror
-from moorage_server.rpc.convert import request_limits as totals
+from moorage_server.rpc.convert import request_limits
 from moorage_server.scheduler.demand import PLAIN_TEXT, Demand, Gang, demand_of, is_plain, validate
 from moorage_store import Position
 
@@ -46,9 +51,10 @@ _POLICIES = {
 
 
 def documents(manifests: Iterable[common_pb2.Manifest], field: str = "manifests") -> list[Json]:
+    """Parses manifests, given as YAML or JSON text or as Structs, into one plain document for each object."""
     found: list[Json] = []
-    given, aliases = list(islice(manifests, MOST_OBJECTS + 1)), totals.Aliases()
-    for index, text in enumerate(totals.checked_texts(given, field)):
+    given, aliases = list(islice(manifests, MOST_OBJECTS + 1)), request_limits.AliasCounter()
+    for index, text in enumerate(request_limits.checked_texts(given, field)):
         try:
             parsed = parse_text(text) if text else _from_struct(given[index])
             aliases.count(text, parsed)
@@ -61,6 +67,7 @@ def documents(manifests: Iterable[common_pb2.Manifest], field: str = "manifests"
 
 
 def observed_objects(manifests: Iterable[common_pb2.Manifest]) -> tuple[list[KubeObject], list[Skipped]]:
+    """Returns the validated objects to store, and those that are skipped because Moorage does not use their kind."""
     objects: list[KubeObject] = []
     skipped: list[Skipped] = []
     for obj in map(read_object, documents(manifests)):
@@ -73,19 +80,20 @@ def observed_objects(manifests: Iterable[common_pb2.Manifest]) -> tuple[list[Kub
 
 
 def demand(message: decision_pb2.Demand) -> Demand:
-    wanted = demand_of(read_demand(documents(message.manifests, "demand.manifests")))
-    if not wanted.pods:
+    """Parses a demand: the pods to place, their claims, and the options for placing them."""
+    result = demand_of(read_demand(documents(message.manifests, "demand.manifests")))
+    if not result.pods:
         fix = "give at least one Pod, or a Deployment, StatefulSet or Job with replicas"
         raise InvalidInput("demand.manifests", "there is no pod to place", fix)
     if message.policy:
-        wanted.policy = policy(message.policy, "demand.policy")
+        result.policy = policy(message.policy, "demand.policy")
     if message.HasField("nodes"):
-        wanted.nodes = frozenset(message.nodes.names)
+        result.nodes = frozenset(message.nodes.names)
     if message.HasField("gang"):
-        wanted.gang = _gang(message.gang, len(wanted.pods))
+        result.gang = _gang(message.gang, len(result.pods))
     if message.devices:
-        wanted.chosen = _chosen(message.devices, wanted.pods)
-    return wanted
+        result.chosen = _chosen_devices(message.devices, result.pods)
+    return result
 
 
 def policy(number: decision_pb2.Policy.ValueType, field: str) -> Policy:
@@ -94,21 +102,19 @@ def policy(number: decision_pb2.Policy.ValueType, field: str) -> Policy:
     return _POLICIES[number]
 
 
-def terms(request: placement_pb2.ReserveRequest) -> ReserveOptions:
-    found = ReserveOptions(
-        ttl(request.ttl) if request.HasField("ttl") else leases.DEFAULT_TTL,
-        plain(request.owner, "owner"),
-        plain(request.request_id, "request_id"),
-        position(request.if_position) if request.HasField("if_position") else None,
-        request.replace_reservation_id,
-    )
+def reserve_options(request: placement_pb2.ReserveRequest) -> ReserveOptions:
+    lease_ttl = ttl(request.ttl) if request.HasField("ttl") else leases.DEFAULT_TTL
+    owner, request_id = printable(request.owner, "owner"), printable(request.request_id, "request_id")
+    if_position = position(request.if_position) if request.HasField("if_position") else None
+    options = ReserveOptions(lease_ttl, owner, request_id, if_position, request.replace_reservation_id)
     if request.victims:
-        found.victims = pod_refs(request.victims, "victims")
-    return found
+        options.victims = pod_refs(request.victims, "victims")
+    return options
 
 
 def ttl(duration: Duration, field: str = "ttl") -> int:
-    microseconds = duration.seconds * leases.SECOND - -duration.nanos // 1000
+    """Returns the duration in microseconds, rounded up."""
+    microseconds = duration.seconds * leases.SECOND + math.ceil(duration.nanos / 1000)
     if not 0 < microseconds <= leases.MAX_TTL:
         problem = f"{duration.seconds + duration.nanos / 1e9:g}s is out of range"
         raise InvalidInput(field, problem, f"use more than 0s and at most {leases.MAX_TTL // leases.SECOND}s")
@@ -116,14 +122,16 @@ def ttl(duration: Duration, field: str = "ttl") -> int:
 
 
 def position(message: common_pb2.Position) -> Position:
-    identity, _, lineage = plain(message.history, "history").partition(".")
+    """Parses a position in the store's log that an earlier response gave. Its history is "IDENTITY[.LINEAGE]"."""
+    identity, _, lineage = printable(message.history, "history").partition(".")
     if bool(message.revision) != bool(identity):
         problem = f"revision {message.revision} does not go with history {quote(message.history)}"
         raise InvalidInput("history", problem, "give both, from one response")
     return Position(message.revision, identity, lineage)
 
 
-def plain(text: str, field: str) -> str:
+def printable(text: str, field: str) -> str:
+    """Returns the text, after checking that it is short and has no control characters."""
     if text and not is_plain(text):
         raise InvalidInput(field, f"{quote(text)} cannot be used", PLAIN_TEXT)
     return text
@@ -136,11 +144,15 @@ def kind(name: str, field: str) -> str:
 
 
 def object_refs(messages: Sequence[common_pb2.ObjectRef]) -> list[Ref]:
-    """A kind that is never stored is absent, so it is left out. One that looks misspelt is refused."""
+    """Parses the objects to delete.
+
+    A kind that Moorage never stores is left out, since there is nothing to delete. A kind that looks like a misspelling
+    of a stored one is refused.
+    """
     if len(messages) > MOST_OBJECTS:
         raise InvalidInput("objects", f"there are more than {MOST_OBJECTS:,}", "send them in several requests")
     return [
-        _ref(message, kind(message.kind, f"objects[{index}].kind"), f"objects[{index}]")
+        _object_ref(message, kind(message.kind, f"objects[{index}].kind"), f"objects[{index}]")
         for index, message in enumerate(messages)
         if message.kind in KINDS or not message.kind or _kind_hint(message.kind)
     ]
@@ -153,7 +165,7 @@ def pod_refs(messages: Iterable[common_pb2.ObjectRef], field: str) -> list[lease
 def pod_ref(message: common_pb2.ObjectRef, field: str) -> leases.PodRef:
     if message.kind not in ("", Pod.kind):
         raise InvalidInput(f"{field}.kind", f"{quote(message.kind)} is not Pod", "name a pod")
-    ref = _ref(message, Pod.kind, field)
+    ref = _object_ref(message, Pod.kind, field)
     return ref.key, ref.uid
 
 
@@ -172,33 +184,34 @@ def feature_gates(gates: Mapping[str, bool]) -> dict[Feature, bool]:
 
 
 def mirror(message: cluster_pb2.MirrorSettings) -> Mirror:
+    """Parses the settings for a cluster that `moorage sync` copies from a live one."""
     limit = DEFAULT_SILENCE_LIMIT
     if message.HasField("silence_limit"):
         limit = ttl(message.silence_limit, "mirror.silence_limit")
     return Mirror(message.enabled, tuple(kind(name, "mirror.kinds") for name in message.kinds), limit)
 
 
-def page_size(size: int, default: int, most: int) -> int:
-    if size > most:
-        raise InvalidInput("page_size", f"{size} is too large", f"use at most {most}")
+def page_size(size: int, default: int, maximum: int) -> int:
+    if size > maximum:
+        raise InvalidInput("page_size", f"{size} is too large", f"use at most {maximum}")
     return size or default
 
 
 _ANY_KIND = f"use one of {', '.join(sorted(KINDS))}"
-_KINDS_FOLDED = {name.lower(): name for name in KINDS}
+_KINDS_BY_LOWERCASE = {name.lower(): name for name in KINDS}
 
 
 def _kind_hint(name: str) -> str:
-    close = difflib.get_close_matches(name.lower()[:64], _KINDS_FOLDED, 1, 0.85)
-    return f"did you mean {_KINDS_FOLDED[close[0]]}?" if close else ""
+    close = difflib.get_close_matches(name.lower()[:64], _KINDS_BY_LOWERCASE, 1, 0.85)
+    return f"did you mean {_KINDS_BY_LOWERCASE[close[0]]}?" if close else ""
 
 
-def _ref(message: common_pb2.ObjectRef, kind: str, field: str) -> Ref:
+def _object_ref(message: common_pb2.ObjectRef, kind: str, field: str) -> Ref:
     for part, text in (("name", message.name), ("namespace", message.namespace)):
-        if "/" in plain(text, f"{field}.{part}") or "#" in text or (part == "name" and not text):
+        if "/" in printable(text, f"{field}.{part}") or "#" in text or (part == "name" and not text):
             raise InvalidInput(f"{field}.{part}", f"{quote(text)} is not a {part}", f"give the object's {part} alone")
     namespace = (message.namespace or "default") if kind in NAMESPACED else ""
-    return Ref(kind, object_key(namespace, message.name), plain(message.uid, f"{field}.uid"))
+    return Ref(kind, object_key(namespace, message.name), printable(message.uid, f"{field}.uid"))
 
 
 def _from_struct(manifest: common_pb2.Manifest) -> list[Json]:
@@ -208,27 +221,32 @@ def _from_struct(manifest: common_pb2.Manifest) -> list[Json]:
         document = json_format.MessageToDict(manifest.object)
     except (ValueError, json_format.Error) as error:
         raise InvalidInput("object", f"it is not JSON: {error}", "use finite numbers") from None
-    # A Struct's keys come in any order, and a retry must look the same.
+    # A Struct's keys arrive in any order. Sort them, so that a retry is recognised as the same request.
     return flatten(msgspec.to_builtins(document, order="sorted"))
 
 
 def _gang(message: decision_pb2.Gang, pods: int) -> Gang:
+    """Parses the options of a gang: pods that are placed together or not at all."""
     if message.min_count > pods:
         problem = f"{message.min_count} is more than the demand's {pods} pods"
         raise InvalidInput("demand.gang.min_count", problem, "lower it, or leave it out to ask for all")
-    return Gang(plain(message.topology_key, "demand.gang.topology_key"), message.min_count, message.join_reservation_id)
+    return Gang(
+        printable(message.topology_key, "demand.gang.topology_key"), message.min_count, message.join_reservation_id
+    )
 
 
-def _chosen(
+def _chosen_devices(
     choices: Iterable[decision_pb2.DeviceChoice], pods: Sequence[Pod]
 ) -> dict[tuple[str, str], tuple[DeviceResult, ...]]:
+    """Parses the devices that the caller chose itself, by pod key and the pod's name for the claim."""
     entries = {(pod.meta.key, entry.name) for pod in pods for entry in pod.claims}
     chosen = {}
     for index, choice in enumerate(choices):
         field = f"demand.devices[{index}]"
-        target = (pod_ref(choice.pod, f"{field}.pod")[0], choice.claim)
+        pod_key, _ = pod_ref(choice.pod, f"{field}.pod")
+        target = (pod_key, choice.claim)
         if target not in entries or target in chosen:
-            problem = f"claim {quote(choice.claim)} of pod {target[0]} is not in the demand, or is chosen for twice"
+            problem = f"claim {quote(choice.claim)} of pod {pod_key} is not in the demand, or is chosen for twice"
             raise InvalidInput(field, problem, "name an entry of the pod's spec.resourceClaims, once")
         chosen[target] = tuple(DeviceResult(d.request, d.driver, d.pool, d.device) for d in choice.devices)
     return chosen

@@ -1,4 +1,9 @@
-"""From the values of the layers below to protobuf. Messages are filled in place, which saves copying them."""
+"""Writes the server's results into the protobuf messages that several responses share.
+
+A decision is the answer for one pod: its node and devices, or why it does not fit. A hold is the place that a
+reservation keeps for one pod. Messages are filled in place, which saves copying them. `as_json` sends claim allocations
+as JSON text instead of as protobuf Structs.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ from moorage_server.manifests import Skipped
 from moorage_server.model.base import KubeObject
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Cause, Code, Reason
-from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins import group_resources
 from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
@@ -23,22 +28,24 @@ from moorage_store import Position
 
 CODES = {code: decision_pb2.ReasonCode.Value(f"REASON_CODE_{code.name}") for code in Code}
 NOT_STORED = "its kind does not matter to placement"
-_NOT_DEMANDED = "a demand does not use its kind; Apply stores what belongs to the cluster"
+_NOT_USED_BY_DEMAND = "a demand does not use its kind; Apply stores what belongs to the cluster"
 _OUTCOMES = {outcome: decision_pb2.Outcome.Value(f"OUTCOME_{outcome.name}") for outcome in Outcome}
 _PHASES = {phase: hold_pb2.HoldPhase.Value(f"HOLD_PHASE_{phase.name}") for phase in Phase}
-_INT64 = 2**63 - 1
+_MAX_INT64 = 2**63 - 1
 
 
 def history(position: Position) -> str:
+    """A response's `history` field. With the revision, it lets a later call detect that the store lost commits."""
     return f"{position.identity}.{position.lineage}" if position.lineage else position.identity
 
 
 def int64(amount: int) -> int:
-    """Observed pods can overfill a node by any amount."""
-    return max(-_INT64, min(amount, _INT64))
+    """Clamps an amount to protobuf's range. Pods that others have bound can overfill a node by any amount."""
+    return max(-_MAX_INT64, min(amount, _MAX_INT64))
 
 
 def fill_ref(message: common_pb2.ObjectRef, kind: str, key: str, uid: str = "") -> None:
+    """`key` is "namespace/name", or just the name for a cluster-scoped object."""
     message.kind = kind
     message.namespace, _, message.name = key.rpartition("/")
     if uid:
@@ -64,6 +71,7 @@ def fill_answer(
     demand: Demand,
     as_json: bool,
 ) -> None:
+    """Adds the decision for each pod, the result for each gang, and the request's objects that were not used."""
     add = response.decisions.add
     for decision in decided.decisions:
         fill_decision(add(), decision, as_json)
@@ -72,7 +80,7 @@ def fill_answer(
             pod_group=gang.pod_group, placed=gang.placed, needed=gang.needed, fitted=gang.fitted, domain=gang.domain
         )
     for obj in demand.skipped:
-        add_skipped(response.skipped, obj, _NOT_DEMANDED)
+        add_skipped(response.skipped, obj, _NOT_USED_BY_DEMAND)
 
 
 def fill_decision(message: decision_pb2.Decision, decision: Decision, as_json: bool) -> None:
@@ -83,26 +91,27 @@ def fill_decision(message: decision_pb2.Decision, decision: Decision, as_json: b
         _fill_refusal(message, decision)
         return
     if hold.claims or hold.bindings:
-        _fill_grants(message, hold, as_json)
+        _fill_claims_and_volumes(message, hold, as_json)
     if hold.groups:
         message.groups.annotation = hold.groups
-        for container, sources in groups.assignments(hold.groups).items():
+        for container, sources in group_resources.assignments(hold.groups).items():
             message.groups.containers[container].allocate_from.update(sources)
     for candidate in decision.candidates:
         message.candidates.add(node=candidate.node, score=candidate.score, parts=dict(candidate.parts))
-    _fill_search(message, decision)
+    _fill_search_statistics(message, decision)
 
 
 def fill_hold(message: hold_pb2.Hold, hold: Hold, volumes_bound: bool = False) -> None:
     fill_ref(message.pod, Pod.kind, hold.pod.meta.key, hold.pod.meta.uid)
     message.node, message.reservation_id, message.phase = hold.node, hold.reservation, _PHASES[hold.phase]
     message.displaced, message.volumes_bound = hold.displaced, volumes_bound
-    _fill_grants(message, hold, as_json=True)
+    _fill_claims_and_volumes(message, hold, as_json=True)
     for victim in hold.victims:
         fill_ref(message.victims.add(), Pod.kind, victim.key, victim.uid)
 
 
 def fill_reservation(message: hold_pb2.Reservation, reservation: Reservation, leased: bool) -> None:
+    """`leased` says that some of its holds are unconfirmed. Only then does the reservation have an expiry time."""
     message.id, message.owner, message.request_id = reservation.id, reservation.owner, reservation.request_id
     message.ended = reservation.ending
     if leased and reservation.deadline:
@@ -112,23 +121,26 @@ def fill_reservation(message: hold_pb2.Reservation, reservation: Reservation, le
 
 
 def add_reasons(
-    target: RepeatedCompositeFieldContainer[decision_pb2.Reason], funnel: Iterable[tuple[Cause, int]]
+    target: RepeatedCompositeFieldContainer[decision_pb2.Reason], node_counts: Iterable[tuple[Cause, int]]
 ) -> None:
-    for cause, nodes in funnel:
+    """Adds each reason with the number of nodes that it ruled out, as in "3 Insufficient cpu"."""
+    for cause, nodes in node_counts:
         target.add(code=CODES[cause.code], subject=cause.subject, message=cause.phrase, nodes=nodes)
 
 
 def _fill_refusal(message: decision_pb2.Decision, decision: Decision) -> None:
+    """Writes why a pod was not placed, including the near misses: the nodes that came closest to fitting."""
     message.message = decision.message
     add_reasons(message.reasons, decision.funnel)
     for miss in decision.near_misses:
         failures = message.near_misses.add(node=miss.node).failures
         for reason in miss.reasons:
             fill_failure(failures.add(), reason)
-    _fill_search(message, decision)
+    _fill_search_statistics(message, decision)
 
 
 def fill_failure(message: decision_pb2.Failure, reason: Reason) -> None:
+    """Writes why one node does not fit. For a device request, that includes how many devices each check left."""
     message.code, message.subject, message.message = CODES[reason.cause.code], reason.cause.subject, reason.detail
     if reason.wanted is not None:
         message.wanted = int64(reason.wanted)
@@ -142,13 +154,13 @@ def fill_failure(message: decision_pb2.Failure, reason: Reason) -> None:
             request.steps.add(step=step, left=left)
 
 
-def _fill_search(message: decision_pb2.Decision, decision: Decision) -> None:
+def _fill_search_statistics(message: decision_pb2.Decision, decision: Decision) -> None:
     if (statistics := decision.search) is not None:
         search = message.search
         search.steps, search.backtracks, search.pruned = statistics.steps, statistics.backtracks, statistics.pruned
 
 
-def _fill_grants(message: decision_pb2.Decision | hold_pb2.Hold, hold: Hold, as_json: bool) -> None:
+def _fill_claims_and_volumes(message: decision_pb2.Decision | hold_pb2.Hold, hold: Hold, as_json: bool) -> None:
     for held in hold.claims:
         claim = message.claims.add()
         claim.name, claim.pod_claim_name = held.told_name or held.key.rpartition("/")[2], held.entry

@@ -1,4 +1,8 @@
-"""ScaleUp: from its request to a plan, and from the plan to its response."""
+"""The ScaleUp RPC, which plans the cheapest nodes to add so that pods fit. PlanningService calls `scale_up`.
+
+This module validates the request, calls the planner, and writes the plan into the response. A template describes a kind
+of node that may be added, either as a copy of an existing node or by manifests. The demand is the pods to place.
+"""
 
 from __future__ import annotations
 
@@ -21,18 +25,18 @@ from moorage_server.model.selectors import Taint
 from moorage_server.planning.scale_up.plan import DEFAULT_STARTUP_LIMIT, Plan, PlannedNode, plan_scale_up
 from moorage_server.planning.scale_up.templates import Template
 from moorage_server.rpc.convert import requests, responses
-from moorage_server.rpc.middleware.calls import Call
+from moorage_server.rpc.middleware.calls import ServerCall
 from moorage_server.scheduler.demand import Demand
 
-MOST_TEMPLATES = 256
-_MOST_REQUIREMENTS = 100
-_MOST_VALUES = 1000
-_LONGEST_NAME = 56
-"""With a number after it, a name must still be a label's value."""
-_HIGHEST_PRICE = 1e15
+_MAX_TEMPLATES = 256
+_MAX_REQUIREMENTS = 100
+_MAX_VALUES = 1000
+_MAX_NAME_LENGTH = 56
+"""A planned node is named after its template plus a number, and that must still be a valid label value."""
+_MAX_PRICE = 1e15
 
 
-def scale_up(clusters: Clusters, request: pb.ScaleUpRequest, call: Call) -> pb.ScaleUpResponse:
+def scale_up(clusters: Clusters, request: pb.ScaleUpRequest, call: ServerCall) -> pb.ScaleUpResponse:
     timer, demand, templates = call.timer(), _demand(request), _templates(request.templates)
     limit = DEFAULT_STARTUP_LIMIT
     if request.HasField("startup_limit"):
@@ -44,12 +48,13 @@ def scale_up(clusters: Clusters, request: pb.ScaleUpRequest, call: Call) -> pb.S
     _fill_plan(response, plan)
     if templates[0].price is not None:
         response.cost = math.fsum(node.price for node in response.nodes)
-        # Where the two are equal, rounding may leave the bound a hair above.
+        # When the plan is optimal, rounding may leave the lower bound slightly above the cost.
         response.lower_bound = response.cost if math.isclose(plan.lower_bound, response.cost) else plan.lower_bound
     return response
 
 
 def _demand(request: pb.ScaleUpRequest) -> Demand:
+    """Parses the demand. Without manifests it has no pods, and the planner takes the cluster's pending ones."""
     message = request.demand
     if message.manifests:
         demand = requests.demand(message)
@@ -64,8 +69,8 @@ def _demand(request: pb.ScaleUpRequest) -> Demand:
 
 
 def _templates(messages: Sequence[pb.NodeTemplate]) -> list[Template]:
-    if not 0 < len(messages) <= MOST_TEMPLATES:
-        raise InvalidInput("templates", f"there are {len(messages):,}", f"give from 1 to {MOST_TEMPLATES}")
+    if not 0 < len(messages) <= _MAX_TEMPLATES:
+        raise InvalidInput("templates", f"there are {len(messages):,}", f"give from 1 to {_MAX_TEMPLATES}")
     templates: dict[str, Template] = {}
     for index, message in enumerate(messages):
         field = f"templates[{index}]"
@@ -89,15 +94,15 @@ def _template(message: pb.NodeTemplate) -> Template:
         problem = f"{quote(skipped[0].kind)} is not part of a node"
         raise InvalidInput("manifests", problem, "give only a Node, its ResourceSlices and its CSINode")
     source = message.copy or next((each.meta.name for each in objects if each.kind == "Node"), "")
-    name = message.name or re.sub(r"[^a-z0-9]+", "-", source)[:_LONGEST_NAME].strip("-") or "node"
-    if len(name) > _LONGEST_NAME or not DNS_LABEL.fits(name):
-        fix = f"use up to {_LONGEST_NAME} lower-case letters, digits and '-'"
+    name = message.name or re.sub(r"[^a-z0-9]+", "-", source)[:_MAX_NAME_LENGTH].strip("-") or "node"
+    if len(name) > _MAX_NAME_LENGTH or not DNS_LABEL.fits(name):
+        fix = f"use up to {_MAX_NAME_LENGTH} lower-case letters, digits and '-'"
         raise InvalidInput("name", f"{quote(name)} is not a template's name", fix)
-    if not 0 <= message.price <= _HIGHEST_PRICE:
-        raise InvalidInput("price", f"{message.price} is out of range", f"use from 0 to {_HIGHEST_PRICE:g}")
-    if len(message.requirements) > _MOST_REQUIREMENTS:
+    if not 0 <= message.price <= _MAX_PRICE:
+        raise InvalidInput("price", f"{message.price} is out of range", f"use from 0 to {_MAX_PRICE:g}")
+    if len(message.requirements) > _MAX_REQUIREMENTS:
         raise InvalidInput(
-            "requirements", f"there are {len(message.requirements):,}", f"give up to {_MOST_REQUIREMENTS}"
+            "requirements", f"there are {len(message.requirements):,}", f"give up to {_MAX_REQUIREMENTS}"
         )
     return Template(
         name,
@@ -111,6 +116,7 @@ def _template(message: pb.NodeTemplate) -> Template:
 
 
 def _taint(text: str, field: str) -> Taint:
+    """Parses a taint in the form that `kubectl taint` takes."""
     pair, _, effect = text.rpartition(":")
     key, _, value = pair.partition("=")
     if not key:
@@ -119,8 +125,8 @@ def _taint(text: str, field: str) -> Taint:
 
 
 def _requirement(message: pb.LabelRequirement, field: str) -> Requirement:
-    if len(message.values) > _MOST_VALUES:
-        raise InvalidInput(f"{field}.values", f"there are {len(message.values):,}", f"give up to {_MOST_VALUES:,}")
+    if len(message.values) > _MAX_VALUES:
+        raise InvalidInput(f"{field}.values", f"there are {len(message.values):,}", f"give up to {_MAX_VALUES:,}")
     for value in message.values:
         if not is_label_value(value):
             fix = "use up to 63 letters, digits, '-', '_' and '.'"
@@ -149,9 +155,11 @@ def _fill_node(message: pb.PlannedNode, node: PlannedNode) -> None:
     if node.template.price is not None:
         message.price = node.template.price
     message.labels.update(node.labels)
-    least = {item.key: item.min_values for item in node.requirements}
+    min_values = {item.key: item.min_values for item in node.requirements}
     for part in node.requirements.expressions():
-        message.requirements.add(key=part.key, operator=part.operator, values=part.values, min_values=least[part.key])
+        message.requirements.add(
+            key=part.key, operator=part.operator, values=part.values, min_values=min_values[part.key]
+        )
     for decision in node.pods:
         responses.fill_ref(message.pods.add(), Pod.kind, decision.key, decision.uid)
     for manifest in node.manifests:

@@ -1,4 +1,8 @@
-"""A snapshot as a stream of messages. This runs after the replica is free again."""
+"""Parses a Snapshot request, and turns a copy of a cluster's state into the stream of responses.
+
+`cluster_view` takes the copy. The work here comes afterwards, so it holds up no other request on the cluster. A hold is
+the place (a node and devices) that a reservation keeps for a pod until the pod is bound.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from moorage.v1 import common_pb2, hold_pb2
 from moorage.v1 import snapshot_pb2 as pb
@@ -19,59 +24,70 @@ from moorage_server.model.selectors import LabelSelector
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.utilisation import highest, newest_by_pool, node_utilisation
 from moorage_server.plugins.node_ports import ports
-from moorage_server.rpc.cluster_view import ClaimView, NodeView, Snapshot, Wanted, holds_by_pod
+from moorage_server.rpc.cluster_view import ClaimView, NodeView, Snapshot, SnapshotFilter, holds_by_pod
 from moorage_server.rpc.convert import requests, responses
-from moorage_server.rpc.convert.device_states import add_devices, binding_state
+from moorage_server.rpc.convert.device_states import add_devices, binding_readiness
 from moorage_server.state import keys
 from moorage_server.state.records import Hold, Phase
 from moorage_store import Position
 
-_PART_BYTES = 1 << 20
-"""Well under the 4 MiB that a stock client accepts."""
+_MAX_MESSAGE_BYTES = 1 << 20
+"""A response is sent once it passes this size, well under the 4 MiB that gRPC clients accept by default."""
 _Item = pb.NodeState | pb.PodState | pb.ClaimState | pb.PoolState | pb.VolumeClaimUse | hold_pb2.Hold
-_DEVICES_A_MESSAGE = 1000
-_RESOURCES = {"pods": "Pod", "podgroups": "PodGroup"}
+_DEVICES_PER_MESSAGE = 1000
+_KINDS_BY_RESOURCE = {"pods": "Pod", "podgroups": "PodGroup"}
 
 
 @dataclass(frozen=True)
-class Query:
-    wanted: Wanted
+class SnapshotQuery:
+    """A validated Snapshot request. `filter` applies when the copy is taken, and the rest when it is written."""
+
+    filter: SnapshotFilter
     sections: frozenset[int]
     namespace: str
     pod_selector: LabelSelector | None
     scheduler: str
 
 
-def query_of(request: pb.SnapshotRequest) -> Query:
-    every = frozenset(pb.Section.values()) - {pb.SECTION_UNSPECIFIED}
-    sections = frozenset(request.sections) or every - {pb.SECTION_DEVICES}
-    if unknown := sections - every:
+def parse_query(request: pb.SnapshotRequest) -> SnapshotQuery:
+    all_sections = frozenset(pb.Section.values()) - {pb.SECTION_UNSPECIFIED}
+    sections = frozenset(request.sections) or all_sections - {pb.SECTION_DEVICES}
+    if unknown := sections - all_sections:
         raise InvalidInput("sections", f"{min(unknown)} is not a section", f"use {', '.join(pb.Section.keys()[1:])}")
     devices = pb.SECTION_DEVICES in sections
-    wanted = Wanted(
-        frozenset(request.nodes),
-        requests.label_selector(request.node_selector, "node_selector"),
-        pb.SECTION_NODES in sections,
-        pb.SECTION_CLAIMS in sections,
-        devices or pb.SECTION_POOLS in sections,
-        devices,
+    include = SnapshotFilter(
+        nodes=frozenset(request.nodes),
+        node_selector=requests.label_selector(request.node_selector, "node_selector"),
+        node_details=pb.SECTION_NODES in sections,
+        claims=pb.SECTION_CLAIMS in sections,
+        pools=devices or pb.SECTION_POOLS in sections,
+        devices=devices,
     )
-    selector = requests.label_selector(request.pod_selector, "pod_selector")
-    return Query(wanted, sections, request.namespace, selector, request.scheduler_name)
+    pod_selector = requests.label_selector(request.pod_selector, "pod_selector")
+    return SnapshotQuery(include, sections, request.namespace, pod_selector, request.scheduler_name)
+
+
+class _PodEntry(NamedTuple):
+    pod: Pod
+    node: str
+    """The node that the pod is bound to or held on. Empty while it is pending."""
+    status: pb.PodStatus.ValueType
+    hold: Hold | None
 
 
 class SnapshotWriter:
-    def __init__(self, snapshot: Snapshot, query: Query) -> None:
+    def __init__(self, snapshot: Snapshot, query: SnapshotQuery) -> None:
         self._snapshot, self._query = snapshot, query
         self._holds = holds_by_pod(snapshot)
         self._pools = newest_by_pool(snapshot.slices)
 
     def parts(self, position: Position) -> Iterator[pb.SnapshotResponse]:
+        """Yields the responses. Each has the same position, and the first has the statistics."""
         part, size = pb.SnapshotResponse(revision=position.revision, history=responses.history(position)), 0
         if pb.SECTION_STATISTICS in self._query.sections:
             self._fill_statistics(part.statistics)
         for field, item in self._items():
-            if size > _PART_BYTES:
+            if size > _MAX_MESSAGE_BYTES:
                 yield part
                 part, size = pb.SnapshotResponse(revision=part.revision, history=part.history), 0
             getattr(part, field).append(item)
@@ -79,12 +95,13 @@ class SnapshotWriter:
         yield part
 
     def _items(self) -> Iterator[tuple[str, _Item | hold_pb2.Reservation]]:
+        """Yields each item with the name of the repeated field of the response that it goes in."""
         snapshot, sections = self._snapshot, self._query.sections
         yield from (("nodes", self._node(view)) for view in sorted(snapshot.nodes, key=lambda v: v.node.meta.name))
         if pb.SECTION_PODS in sections:
-            yield from (("pods", self._pod(*row)) for row in self._pods if self._shows(row[0], row[1]))
+            yield from (("pods", _pod(entry)) for entry in self._pods if self._includes_pod(entry.pod, entry.node))
         for view in sorted(snapshot.claims, key=lambda view: view.key):
-            if self._shows_claim(view):
+            if self._includes_claim(view):
                 yield "claims", _claim(view)
         yield from (("volume_claims", use) for use in self._volume_claims())
         if pb.SECTION_HOLDS in sections:
@@ -93,9 +110,9 @@ class SnapshotWriter:
             yield from (("pools", pool) for pool in self._pool(key))
 
     @cached_property
-    def _pods(self) -> list[tuple[Pod, str, pb.PodStatus.ValueType, Hold | None]]:
-        """Each pod once, with its node, whether it is observed, held or both."""
-        rows, shown = [], set()
+    def _pods(self) -> list[_PodEntry]:
+        """Every unfinished pod once, whether it is known from the cluster, from a hold, or from both."""
+        entries, shown = [], set()
         for pod in self._snapshot.pods:
             if pod.finished:
                 continue
@@ -104,17 +121,18 @@ class SnapshotWriter:
                 shown.add(hold.id)
             if pod.node:
                 known = pod.node in self._snapshot.node_names
-                rows.append((pod, pod.node, pb.POD_STATUS_BOUND if known else pb.POD_STATUS_ORPHANED, hold))
+                entries.append(_PodEntry(pod, pod.node, pb.POD_STATUS_BOUND if known else pb.POD_STATUS_ORPHANED, hold))
             elif hold is not None:
-                rows.append((hold.pod, hold.node, pb.POD_STATUS_HELD, hold))
+                entries.append(_PodEntry(hold.pod, hold.node, pb.POD_STATUS_HELD, hold))
             else:
-                rows.append((pod, "", pb.POD_STATUS_PENDING, None))
+                entries.append(_PodEntry(pod, "", pb.POD_STATUS_PENDING, None))
         holds = (hold for key, hold in self._snapshot.holds.items() if key not in shown)
-        rows += [(hold.pod, hold.node, pb.POD_STATUS_HELD, hold) for hold in holds]
-        return sorted(rows, key=lambda row: (row[0].meta.namespace, row[0].meta.name, row[0].meta.uid))
+        entries += [_PodEntry(hold.pod, hold.node, pb.POD_STATUS_HELD, hold) for hold in holds]
+        return sorted(entries, key=lambda entry: (entry.pod.meta.namespace, entry.pod.meta.name, entry.pod.meta.uid))
 
     @cached_property
-    def _results(self) -> dict[tuple[str, str], list[DeviceResult]]:
+    def _results_by_pool(self) -> dict[tuple[str, str], list[DeviceResult]]:
+        """The allocated devices of each pool. Admin access is left out, since it does not use a device up."""
         results = defaultdict(list)
         for allocation in self._snapshot.allocations:
             for result in allocation.results:
@@ -123,17 +141,19 @@ class SnapshotWriter:
         return results
 
     @cached_property
-    def _pools_on(self) -> dict[str, list[tuple[str, str]]]:
+    def _pools_by_node(self) -> dict[str, list[tuple[str, str]]]:
+        """The pools whose slices all belong to one node."""
         pools = defaultdict(list)
         for key, slices in self._pools.items():
-            if len(nodes := {piece.reach.node if piece.reach else "" for piece in slices}) == 1:
+            nodes = {resource_slice.reach.node if resource_slice.reach else "" for resource_slice in slices}
+            if len(nodes) == 1:
                 pools[nodes.pop()].append(key)
         return pools
 
     def _hold_of(self, pod: Pod) -> Hold | None:
         return next((h for h in self._holds.get(pod.meta.key, ()) if same_uid(h.pod.meta.uid, pod.meta.uid)), None)
 
-    def _shows(self, pod: Pod, node: str) -> bool:
+    def _includes_pod(self, pod: Pod, node: str) -> bool:
         query, selected = self._query, self._snapshot.selected
         return (
             (selected is None or node in selected)
@@ -141,23 +161,24 @@ class SnapshotWriter:
             and (query.pod_selector is None or query.pod_selector.matches(pod.meta.labels))
         )
 
-    def _shows_claim(self, view: ClaimView) -> bool:
+    def _includes_claim(self, view: ClaimView) -> bool:
         selected = self._snapshot.selected
         if self._query.namespace not in ("", keys.split_object_key(view.key)[0]):
             return False
         return (
-            selected is None or _only_node(view.allocation) in selected or any(h.node in selected for h in view.holds)
+            selected is None
+            or _allocated_node(view.allocation) in selected
+            or any(h.node in selected for h in view.holds)
         )
 
     def _node(self, view: NodeView) -> pb.NodeState:
         node, requested = view.node, view.requested
         occupied: Counter[str] = Counter()
-        for resident in view.residents:
-            scheduler = self._query.scheduler
-            if resident.hold is None and (
-                resident.pod.scheduler != scheduler if scheduler else self._hold_of(resident.pod) is None
-            ):
-                occupied.update(dict(((PODS, 1), *resident.requests)))
+        for pod_info in view.pods:
+            if pod_info.hold is None and self._placed_by_another_scheduler(pod_info.pod):
+                occupied[PODS] += 1
+                occupied.update(dict(pod_info.requests))
+        host_ports = {port for pod_info in view.pods for port in pod_info.pod.ports}
         names = node.allocatable.keys() | requested.keys()
         message = pb.NodeState(
             name=node.meta.name,
@@ -169,12 +190,13 @@ class SnapshotWriter:
             occupied={name: responses.int64(amount) for name, amount in occupied.items()},
             unschedulable=node.unschedulable,
             taints=map(taints.describe, node.taints),
-            host_ports=map(ports.describe, sorted({p for r in view.residents for p in r.pod.ports}, key=_port_order)),
+            host_ports=map(ports.describe, sorted(host_ports, key=_port_order)),
             attached_volumes={driver: count for driver, (count, _) in view.attached.items()},
         )
-        if pools := self._pools_on.get(node.meta.name):
-            slices = (piece for key in pools for piece in self._pools[key])
-            if busiest := highest(node_utilisation(slices, (r for key in pools for r in self._results.get(key, ())))):
+        if pools := self._pools_by_node.get(node.meta.name):
+            slices = (resource_slice for key in pools for resource_slice in self._pools[key])
+            results = (result for key in pools for result in self._results_by_pool.get(key, ()))
+            if busiest := highest(node_utilisation(slices, results)):
                 message.busiest_pool, message.device_utilisation = busiest.name, busiest.utilisation
         if view.groups is not None:
             offered, used = view.groups
@@ -183,26 +205,16 @@ class SnapshotWriter:
             message.group_used.update({name: responses.int64(amount) for name, amount in taken.items()})
         return message
 
-    def _pod(self, pod: Pod, node: str, status: pb.PodStatus.ValueType, hold: Hold | None) -> pb.PodState:
-        meta = pod.meta
-        return pb.PodState(
-            namespace=meta.namespace,
-            name=meta.name,
-            node=node,
-            uid=meta.uid,
-            status=status,
-            requests={name: responses.int64(amount) for name, amount in pod.requests},
-            labels=meta.labels,
-            priority=pod.priority or 0,
-            terminating=meta.deleting,
-            reservation_id=hold.reservation if hold else "",
-            scheduler_name=pod.scheduler,
-        )
+    def _placed_by_another_scheduler(self, pod: Pod) -> bool:
+        """Decided by the pod's schedulerName if the query names a scheduler, and otherwise by its having no hold."""
+        if self._query.scheduler:
+            return pod.scheduler != self._query.scheduler
+        return self._hold_of(pod) is None
 
     def _volume_claims(self) -> Iterator[pb.VolumeClaimUse]:
         if not self._snapshot.volume_claims:
             return
-        shown = {pod.meta.key for pod, node, *_ in self._pods if self._shows(pod, node)}
+        shown = {entry.pod.meta.key for entry in self._pods if self._includes_pod(entry.pod, entry.node)}
         for key, users in self._snapshot.volume_claims.items():
             if pods := sorted(keys.split_object_key(user)[1] for user in users if user in shown):
                 namespace, name = keys.split_object_key(key)
@@ -211,58 +223,92 @@ class SnapshotWriter:
     def _holds_and_reservations(self) -> Iterator[tuple[str, hold_pb2.Hold | hold_pb2.Reservation]]:
         snapshot, shown = self._snapshot, set()
         for hold_id, hold in sorted(snapshot.holds.items()):
-            if self._shows(hold.pod, hold.node):
+            if self._includes_pod(hold.pod, hold.node):
                 shown.add(hold.reservation)
-                responses.fill_hold(message := hold_pb2.Hold(), hold, hold_id not in snapshot.unbound_volumes)
+                message = hold_pb2.Hold()
+                responses.fill_hold(message, hold, hold_id not in snapshot.unbound_volumes)
                 yield "holds", message
         leased = {hold.reservation for hold in snapshot.holds.values() if hold.phase is Phase.LEASED}
         for key in sorted(shown):
-            responses.fill_reservation(reservation := hold_pb2.Reservation(), snapshot.reservations[key], key in leased)
+            reservation = hold_pb2.Reservation()
+            responses.fill_reservation(reservation, snapshot.reservations[key], key in leased)
             yield "reservations", reservation
 
+    @cached_property
+    def _device_counts(self) -> dict[tuple[str, str], tuple[int, int]]:
+        """For each pool, how many devices its slices list, and how many of those are allocated."""
+        counts = {}
+        for key, slices in self._pools.items():
+            listed = {device.name for resource_slice in slices for device in resource_slice.devices}
+            allocated = listed.intersection(result.device for result in self._results_by_pool.get(key, ()))
+            counts[key] = len(listed), len(allocated)
+        return counts
+
     def _pool(self, key: tuple[str, str]) -> Iterator[pb.PoolState]:
-        slices, results = self._pools[key], self._results.get(key, [])
+        """Yields one message for the pool, or several if its devices are included and there are many."""
+        driver, name = key
         node, problem = self._snapshot.pool_problems[key]
-        listed = {device.name for piece in slices for device in piece.devices}
+        listed, allocated = self._device_counts[key]
+        (usage,) = node_utilisation(self._pools[key], self._results_by_pool.get(key, ()))
         view = self._snapshot.pool_views.get(key)
-        for start in range(0, max(len(view.devices) if view else 0, 1), _DEVICES_A_MESSAGE):
-            message = pb.PoolState(driver=key[0], name=key[1], node=node, problem=problem, device_count=len(listed))
-            message.allocated_count = len(listed & {result.device for result in results})
-            message.utilisation = node_utilisation(slices, results)[0].utilisation
+        for start in range(0, max(len(view.devices) if view else 0, 1), _DEVICES_PER_MESSAGE):
+            message = pb.PoolState(driver=driver, name=name, node=node, problem=problem)
+            message.device_count, message.allocated_count, message.utilisation = listed, allocated, usage.utilisation
             if view is not None:
-                add_devices(message, view, slice(start, start + _DEVICES_A_MESSAGE))
+                add_devices(message, view, slice(start, start + _DEVICES_PER_MESSAGE))
             yield message
 
     def _fill_statistics(self, message: pb.Statistics) -> None:
         snapshot = self._snapshot
-        statuses = Counter(status for _, _, status, _ in self._pods)
+        statuses = Counter(entry.status for entry in self._pods)
         phases = Counter(hold.phase for hold in snapshot.holds.values())
-        message.objects.update(+snapshot.objects)
+        message.objects.update({kind: count for kind, count in snapshot.objects.items() if count})
         message.pod_phases.update(Counter(pod.phase for pod in snapshot.pods))
         message.pending_pods, message.orphaned_pods = statuses[pb.POD_STATUS_PENDING], statuses[pb.POD_STATUS_ORPHANED]
         message.leased_holds, message.confirmed_holds = phases[Phase.LEASED], phases[Phase.CONFIRMED]
-        message.displaced_holds = sum(bool(hold.displaced) for hold in snapshot.holds.values())
-        for key, slices in self._pools.items():
-            listed = {device.name for piece in slices for device in piece.devices}
-            message.devices += len(listed)
-            message.allocated_devices += len(listed & {result.device for result in self._results.get(key, ())})
+        message.displaced_holds = sum(1 for hold in snapshot.holds.values() if hold.displaced)
+        for listed, allocated in self._device_counts.values():
+            message.devices += listed
+            message.allocated_devices += allocated
+
+
+def _pod(entry: _PodEntry) -> pb.PodState:
+    pod, meta = entry.pod, entry.pod.meta
+    return pb.PodState(
+        namespace=meta.namespace,
+        name=meta.name,
+        node=entry.node,
+        uid=meta.uid,
+        status=entry.status,
+        requests={name: responses.int64(amount) for name, amount in pod.requests},
+        labels=meta.labels,
+        priority=pod.priority or 0,
+        terminating=meta.deleting,
+        reservation_id=entry.hold.reservation if entry.hold else "",
+        scheduler_name=pod.scheduler,
+    )
 
 
 def _port_order(port: HostPort) -> tuple[int, str, str]:
     return port.port, port.protocol, port.address
 
 
-def _only_node(allocation: Allocation | None) -> str:
+def _allocated_node(allocation: Allocation | None) -> str:
+    """The one node that the allocation's node selector names, or "" if it is not tied to a single node."""
     selector = allocation.node_selector if allocation else None
-    fields = selector.terms[0].fields if selector and len(selector.terms) == 1 else ()
+    if not selector or len(selector.terms) != 1:
+        return ""
+    fields = selector.terms[0].fields
     return next((field.values[0] for field in fields if field.operator == "In" and len(field.values) == 1), "")
 
 
 def _claim(view: ClaimView) -> pb.ClaimState:
     namespace, name = keys.split_object_key(view.key)
     claim, allocation = view.claim, view.allocation
-    message = pb.ClaimState(namespace=namespace, name=name, held=view.held, node=_only_node(allocation))
-    users = {(_RESOURCES.get(c.resource, c.resource), c.name): c.uid for c in claim.reserved_for} if claim else {}
+    message = pb.ClaimState(namespace=namespace, name=name, held=view.held, node=_allocated_node(allocation))
+    users = {}
+    for consumer in claim.reserved_for if claim else ():
+        users[_KINDS_BY_RESOURCE.get(consumer.resource, consumer.resource), consumer.name] = consumer.uid
     users |= {(Pod.kind, hold.pod.meta.name): hold.pod.meta.uid for hold in view.holds}
     for (kind, user), uid in users.items():
         message.consumers.append(common_pb2.ObjectRef(kind=kind, namespace=namespace, name=user, uid=uid))
@@ -274,5 +320,7 @@ def _claim(view: ClaimView) -> pb.ClaimState:
     if allocation is not None:
         message.allocation_json = allocation.text.decode()
         message.devices.extend(f"{result.driver}/{result.pool}/{result.device}" for result in allocation.results)
-        message.ready_to_bind, message.binding_failure = binding_state(allocation, claim.device_status if claim else ())
+        message.ready_to_bind, message.binding_failure = binding_readiness(
+            allocation, claim.device_status if claim else ()
+        )
     return message

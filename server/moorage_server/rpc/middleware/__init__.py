@@ -1,1 +1,9 @@
-"""What every call passes through: access control, limits, metrics and error statuses."""
+"""What every gRPC call passes through on its way to a servicer and back.
+
+- `handlers`: wraps each servicer method, and applies all of the following.
+- `access`: identifies the caller and checks its role.
+- `limits`: refuses calls when the worker is at capacity.
+- `calls`: what a servicer sees of the call in progress.
+- `statuses`: maps exceptions to gRPC statuses.
+- `metrics`: counts and times calls for Prometheus.
+"""

@@ -1,22 +1,28 @@
-"""Who a caller is, and what it may do in which cluster."""
+"""Authentication and authorization of gRPC callers.
+
+The access file (`moorage serve --access-file`) lists the callers. Each has a name, one credential (a bearer token, a
+token's SHA-256 hash, or a name in a client certificate) and a role in each cluster. The middleware identifies the
+caller of every call here. The worker reloads the file while it runs.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import hmac
+import json
 import logging
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 import grpc
-import msgspec
 import ryaml
 
-from moorage_server.worker.options import CannotStart, read_file
+from moorage_server.rpc.startup import CannotStart, read_file
 
 _log = logging.getLogger(__name__)
 EVERY_CLUSTER = "*"
@@ -24,47 +30,52 @@ _CREDENTIALS = ("token", "token_sha256", "certificate")
 _TOKEN = re.compile(r"[!-~]{16,4096}")
 _SHA256 = re.compile(r"[0-9a-fA-F]{64}")
 _INDEX_BYTES = 12
+"""Tokens are looked up by this many leading bytes of their hash."""
 
 
-class Role(IntEnum):
-    """Each includes those before it."""
+class AccessRole(IntEnum):
+    """What a caller may do in a cluster. Each role includes the ones before it."""
 
     READ = 1
     RESERVE = 2
     ADMIN = 3
 
 
-_ROLES = {"none": 0, **{role.name.lower(): role for role in Role}}
+_ROLES = {"none": 0, **{role.name.lower(): role for role in AccessRole}}
 
 
-class Unauthenticated(Exception):
-    pass
+class UnknownCaller(Exception):
+    """The call has no credential that the access file lists."""
 
 
-class Denied(Exception):
-    pass
+class AccessDenied(Exception):
+    """The caller is known, but lacks the role that the method needs in the request's cluster."""
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
     name: str
     roles: Mapping[str, int]
+    """By cluster name. 0 means no access. `EVERY_CLUSTER` applies to the clusters that are not named."""
 
-    def may(self, role: Role, cluster: str) -> bool:
+    def has_role(self, role: AccessRole, cluster: str) -> bool:
         return self.roles.get(cluster, self.roles.get(EVERY_CLUSTER, 0)) >= role
 
 
-ANYONE = Caller("anyone", {EVERY_CLUSTER: Role.ADMIN})
-"""The caller of a worker that has no access file."""
+ANYONE = Caller("anyone", {EVERY_CLUSTER: AccessRole.ADMIN})
+"""When a worker has no access file, every call is made as this caller."""
 
 
 class Callers:
-    """One reading of an access file. Errors give only positions, since any word in the file may be a secret."""
+    """The callers in one version of the access file.
 
-    def __init__(self, text: bytes) -> None:
+    A bad file raises ValueError. The message gives only a position, because any word in the file may be a secret.
+    """
+
+    def __init__(self, data: bytes) -> None:
         self._by_token: dict[bytes, tuple[bytes, Caller]] = {}
         self._by_certificate: dict[bytes, Caller] = {}
-        document = _parse(text)
+        document = _parse(data)
         if not isinstance(document, dict) or set(document) != {"callers"} or not isinstance(document["callers"], list):
             raise ValueError("it must hold one key, callers, whose value is a list")
         for index, entry in enumerate(document["callers"]):
@@ -74,89 +85,98 @@ class Callers:
                 raise ValueError(f"callers[{index}]: {error}") from None
 
     def identify(self, context: grpc.ServicerContext) -> Caller:
-        """A token, if one is sent, wins over a certificate."""
+        """Returns the caller, or raises UnknownCaller. If a token is sent, the client certificate is ignored."""
         for key, value in context.invocation_metadata():
             if key == "authorization":
-                return self._bearer(str(value))
-        return self._holder(context.peer_identities() or ())
+                return self._caller_with_token(str(value))
+        return self._caller_with_certificate(context.peer_identities() or ())
 
-    def _bearer(self, header: str) -> Caller:
+    def _caller_with_token(self, header: str) -> Caller:
         scheme, _, token = header.partition(" ")
         digest = hashlib.sha256(token.strip().encode(errors="replace")).digest()
-        # The look-up's timing can tell only of a hash's first bytes, which lead to no token.
-        found = self._by_token.get(digest[:_INDEX_BYTES])
-        if found and hmac.compare_digest(found[0], digest) and scheme.lower() == "bearer":
-            return found[1]
-        raise Unauthenticated(
-            "the token is not known; send 'authorization: Bearer TOKEN' with one from the access file"
-        )
+        # The dictionary lookup does not take constant time, but it can reveal only the first bytes of a hash, which
+        # do not help to find a token. The whole hash is compared in constant time.
+        if found := self._by_token.get(digest[:_INDEX_BYTES]):
+            known_digest, caller = found
+            if hmac.compare_digest(known_digest, digest) and scheme.lower() == "bearer":
+                return caller
+        raise UnknownCaller("the token is not known; send 'authorization: Bearer TOKEN' with one from the access file")
 
-    def _holder(self, names: Iterable[bytes]) -> Caller:
+    def _caller_with_certificate(self, names: Iterable[bytes]) -> Caller:
         for name in names:
             if caller := self._by_certificate.get(name):
                 return caller
-        raise Unauthenticated("send 'authorization: Bearer TOKEN', or a client certificate that the access file names")
+        raise UnknownCaller("send 'authorization: Bearer TOKEN', or a client certificate that the access file names")
 
     def _add(self, entry: Any) -> None:
         given = [key for key in _CREDENTIALS if key in entry] if isinstance(entry, dict) else []
         if len(given) != 1 or set(entry) != {"name", "roles", *given}:
             raise ValueError(f"give name, roles and one of {', '.join(_CREDENTIALS)}, and nothing else")
-        caller, credential = Caller(_text(entry, "name"), _roles(entry["roles"])), _text(entry, given[0])
-        if given == ["certificate"]:
+        (credential_key,) = given
+        caller = Caller(_text_field(entry, "name"), _read_roles(entry["roles"]))
+        credential = _text_field(entry, credential_key)
+        if credential_key == "certificate":
             known = self._by_certificate.setdefault(credential.encode(), caller)
         else:
-            digest = _digest(credential, hashed=given == ["token_sha256"])
+            digest = _token_digest(credential, hashed=credential_key == "token_sha256")
             _, known = self._by_token.setdefault(digest[:_INDEX_BYTES], (digest, caller))
         if known is not caller:
-            raise ValueError(f"an earlier caller has the same {given[0]}; give each its own")
+            raise ValueError(f"an earlier caller has the same {credential_key}; give each its own")
 
 
 class AccessFile:
+    """The access file on disk, and the callers in its last valid version. Raises CannotStart if it starts out bad."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._text = read_file(path, "the access file")
-        self._problem = ""
-        self.callers = self._callers_in(self._text)
+        self._data = read_file(path, "the access file")
+        self._logged_error = ""
+        self.callers = self._callers_in(self._data)
 
     def reload(self) -> None:
-        """A file that is missing or wrong, as while it is being written, leaves the last good one in force."""
+        """Picks up changes. If the file is missing or invalid, as while it is being written, the callers stay."""
         try:
-            if (text := read_file(self._path, "the access file")) != self._text:
-                self.callers, self._text = self._callers_in(text), text
+            if (data := read_file(self._path, "the access file")) != self._data:
+                self.callers, self._data = self._callers_in(data), data
                 _log.info("read the access file again")
-            self._problem = ""
+            self._logged_error = ""
         except CannotStart as error:
-            if str(error) != self._problem:
-                self._problem = str(error)
+            if str(error) != self._logged_error:
+                self._logged_error = str(error)
                 _log.error("%s; the last good one stays in force", error)
 
-    def _callers_in(self, text: bytes) -> Callers:
+    def _callers_in(self, data: bytes) -> Callers:
         try:
-            return Callers(text)
+            return Callers(data)
         except ValueError as error:
             raise CannotStart(f"the access file {str(self._path)!r} is wrong: {error}") from None
 
 
-def _parse(text: bytes) -> Any:
+def _parse(data: bytes) -> Any:
     try:
-        return ryaml.loads(text.decode("utf-8-sig"))
+        text = data.decode(json.detect_encoding(data))
+        # YAML parsers reject some valid JSON, such as a leading tab or an escaped surrogate pair.
+        with suppress(json.JSONDecodeError):
+            return json.loads(text)
+        return ryaml.loads(text)
     except Exception as error:
-        try:
-            # YAML forbids the tabs that JSON may be indented with.
-            return msgspec.json.decode(text)
-        except ValueError:
-            place = re.search(r"line \d+", str(error))
-            raise ValueError(f"it is not YAML or JSON{f' at {place[0]}' if place else ''}") from None
+        raise ValueError(f"it is not YAML or JSON{_error_location(error)}") from None
 
 
-def _text(entry: dict[str, Any], key: str) -> str:
+def _error_location(error: Exception) -> str:
+    """Returns " at line N", or "". The parser gives the line only in its message, which may also quote a secret."""
+    found = re.search(r"line \d+", str(error))
+    return f" at {found[0]}" if found else ""
+
+
+def _text_field(entry: dict[str, Any], key: str) -> str:
     value = entry[key]
     if not isinstance(value, str) or not value:
         raise ValueError(f"{key} is empty, or is not text; write it in quotes")
     return value
 
 
-def _roles(given: Any) -> dict[str, int]:
+def _read_roles(given: Any) -> dict[str, int]:
     if not isinstance(given, dict) or not all(
         isinstance(cluster, str) and cluster and isinstance(role, str) and role in _ROLES
         for cluster, role in given.items()
@@ -165,7 +185,7 @@ def _roles(given: Any) -> dict[str, int]:
     return {cluster: _ROLES[role] for cluster, role in given.items()}
 
 
-def _digest(credential: str, hashed: bool) -> bytes:
+def _token_digest(credential: str, hashed: bool) -> bytes:
     if not hashed:
         if not _TOKEN.fullmatch(credential):
             raise ValueError("token must be 16 to 4,096 ASCII characters with no space; try `openssl rand -hex 32`")

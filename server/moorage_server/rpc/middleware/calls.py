@@ -1,4 +1,4 @@
-"""What a servicer sees of an RPC."""
+"""What a servicer gets from the middleware: the call in progress, and a decorator that sets a method's role."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import grpc
 
 from moorage_server.commit.timer import Timer
-from moorage_server.rpc.middleware.access import ANYONE, Caller, Role
+from moorage_server.rpc.middleware.access import ANYONE, AccessRole, Caller
 
-__all__ = ["Call", "Role", "needs"]
+__all__ = ["AccessRole", "ServerCall", "needs"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def needs(role: Role) -> Callable[[F], F]:
+def needs(role: AccessRole) -> Callable[[F], F]:
     """Marks a servicer's method with the role that a caller must have in the request's cluster."""
 
     def mark(method: F) -> F:
@@ -27,24 +27,26 @@ def needs(role: Role) -> Callable[[F], F]:
 
 
 @dataclass(slots=True)
-class Call:
-    """One RPC in progress."""
+class ServerCall:
+    """One RPC in progress. It is the second argument of every servicer method."""
 
     context: grpc.ServicerContext
     search_seconds: float
+    """How long the search for one pod's placement may run."""
     caller: Caller = ANYONE
     cluster: str | None = None
-    """Known once the first message has been read."""
-    room: int = 0
-    """The bytes that its latest message takes of the worker's room for large ones."""
-    check_standing: Callable[[Call], None] | None = None
+    """The cluster that the request names. None until the first message has been read."""
+    large_message_bytes: int = 0
+    """How much of the worker's MemoryLimit the call's latest message takes."""
+    check_still_allowed: Callable[[ServerCall], None] | None = None
+    """Set for long-lived streams. Raises if the worker is shutting down or the caller has lost access."""
 
     def timer(self) -> Timer:
-        """A new one for each step of a stream."""
+        """Returns a Timer that follows the call's deadline and cancellation. Take a new one for each stream step."""
         return Timer(self.context.time_remaining(), self.context.is_active, self.search_seconds)
 
-    def wanted(self) -> bool:
-        """Whether the caller still waits. Ends Watch and Sync, by raising, at shutdown or when access is withdrawn."""
-        if self.check_standing is not None:
-            self.check_standing(self)
+    def should_continue(self) -> bool:
+        """Whether the caller is still waiting. On a long-lived stream, this also raises if the stream must end."""
+        if self.check_still_allowed is not None:
+            self.check_still_allowed(self)
         return self.context.is_active()

@@ -1,4 +1,4 @@
-"""How much a worker takes on at once. What is over a limit is refused, not queued."""
+"""Limits on how much work a worker accepts at once. A call over a limit is refused with Overloaded, not queued."""
 
 from __future__ import annotations
 
@@ -6,50 +6,54 @@ import threading
 
 from moorage_server.model.call_errors import Overloaded
 
-LARGE_MESSAGE = 1 << 20
+LARGE_MESSAGE_BYTES = 1 << 20
+"""Only messages larger than this count against the MemoryLimit."""
 
 
-class Places:
-    """For calls of one kind, each of which keeps a thread. It needs no lock, as a list's pop and append are atomic."""
+class ConcurrencyLimit:
+    """Limits how many calls of one kind, such as "requests" or "streams", run at once. Each occupies a thread.
 
-    def __init__(self, count: int, kind: str) -> None:
-        self.count = count
+    It is a semaphore that never blocks. It needs no lock, because a list's pop and append are atomic.
+    """
+
+    def __init__(self, limit: int, kind: str) -> None:
+        self.limit = limit
         self.kind = kind
-        self._free = [None] * count
+        self._free_slots = [None] * limit
 
     @property
-    def taken(self) -> int:
-        return self.count - len(self._free)
+    def in_progress(self) -> int:
+        return self.limit - len(self._free_slots)
 
-    def take(self) -> None:
+    def acquire(self) -> None:
         try:
-            self._free.pop()
+            self._free_slots.pop()
         except IndexError:
             raise Overloaded(
-                f"this worker is serving its limit of {self.count:,} {self.kind}; nothing was done, so try again"
+                f"this worker is serving its limit of {self.limit:,} {self.kind}; nothing was done, so try again"
             ) from None
 
-    def give_back(self) -> None:
-        self._free.append(None)
+    def release(self) -> None:
+        self._free_slots.append(None)
 
 
-class Room:
-    """For the bytes of the large messages being served, which take many times their size once parsed."""
+class MemoryLimit:
+    """Limits the total size of the large messages being served, which take many times their size once parsed."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._taken = 0
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._used_bytes = 0
         self._lock = threading.Lock()
 
-    def take(self, size: int) -> None:
+    def acquire(self, size: int) -> None:
         with self._lock:
-            if self._taken + size > self._size:
+            if self._used_bytes + size > self._limit_bytes:
                 raise Overloaded(
-                    f"this worker is serving its limit of {self._size >> 20} MiB of large requests; "
+                    f"this worker is serving its limit of {self._limit_bytes >> 20} MiB of large requests; "
                     "nothing was done, so try again"
                 )
-            self._taken += size
+            self._used_bytes += size
 
-    def give_back(self, size: int) -> None:
+    def release(self, size: int) -> None:
         with self._lock:
-            self._taken -= size
+            self._used_bytes -= size

@@ -1,4 +1,4 @@
-"""Errors, as gRPC statuses."""
+"""Maps an exception from a servicer to the gRPC status code and message that the caller gets."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from grpc import StatusCode
 from moorage_server.model.budget import OutOfTime
 from moorage_server.model.call_errors import Abandoned, Contended, NotFound, Overloaded, PreconditionFailed
 from moorage_server.model.errors import InvalidInput
-from moorage_server.rpc.middleware.access import Denied, Unauthenticated
+from moorage_server.rpc.middleware.access import AccessDenied, UnknownCaller
 from moorage_server.state.codec import UnreadableRecord
 from moorage_store import HistoryLost, StoreFull, TooLarge, Unavailable, UnknownFormat
 
-LONGEST_DETAILS = 3000
-"""In bytes as sent. Details travel in a header: clients may refuse 8 KB of those, and proxies 4 KB."""
-_CUT = " [...] "
+MAX_DETAILS_BYTES = 3000
+"""The longest status message, as sent. It travels in a header, and clients may refuse 8 KB of headers, proxies 4 KB."""
+_ELLIPSIS = " [...] "
 
 
-class Stopping(Exception):
+class ShuttingDown(Exception):
     """The worker is shutting down."""
 
 
@@ -31,9 +31,9 @@ _STATUSES: tuple[tuple[type[Exception], StatusCode], ...] = (
     (Abandoned, StatusCode.DEADLINE_EXCEEDED),
     (OutOfTime, StatusCode.DEADLINE_EXCEEDED),
     (Overloaded, StatusCode.RESOURCE_EXHAUSTED),
-    (Unauthenticated, StatusCode.UNAUTHENTICATED),
-    (Denied, StatusCode.PERMISSION_DENIED),
-    (Stopping, StatusCode.UNAVAILABLE),
+    (UnknownCaller, StatusCode.UNAUTHENTICATED),
+    (AccessDenied, StatusCode.PERMISSION_DENIED),
+    (ShuttingDown, StatusCode.UNAVAILABLE),
     (Unavailable, StatusCode.UNAVAILABLE),
     (StoreFull, StatusCode.RESOURCE_EXHAUSTED),
     (TooLarge, StatusCode.INVALID_ARGUMENT),
@@ -45,22 +45,32 @@ _STATUSES: tuple[tuple[type[Exception], StatusCode], ...] = (
 
 
 def status_of(error: Exception) -> tuple[StatusCode, str]:
-    for kind, status in _STATUSES:
-        if isinstance(error, kind):
-            return status, _shortened(str(error) or status.value[1])
+    """Returns the code and the message. An unexpected error's text is not sent, and stays in the worker's log."""
+    for error_type, status in _STATUSES:
+        if isinstance(error, error_type):
+            _, status_name = status.value
+            return status, _truncate(str(error) or status_name)
     return StatusCode.INTERNAL, f"Moorage failed unexpectedly ({type(error).__name__}); see the worker's log"
 
 
-def _shortened(text: str) -> str:
-    """The middle goes, since a message starts with the object and ends with the fix."""
+def _truncate(text: str) -> str:
+    """Cuts out the middle of a long message, because messages start with the object and end with the fix."""
     text = text.encode(errors="backslashreplace").decode()
-    if _fitting(text, LONGEST_DETAILS) == len(text):
+    if _characters_within(text, MAX_DETAILS_BYTES) == len(text):
         return text
-    half = (LONGEST_DETAILS - len(_CUT)) // 2
-    return text[: _fitting(text, half)] + _CUT + text[-_fitting(text[-half:][::-1], half) :]
+    half = (MAX_DETAILS_BYTES - len(_ELLIPSIS)) // 2
+    head = _characters_within(text, half)
+    tail = _characters_within(text[-half:][::-1], half)
+    return text[:head] + _ELLIPSIS + text[-tail:]
 
 
-def _fitting(text: str, room: int) -> int:
-    """How many of the first characters fit, once all but printable ASCII is percent-encoded."""
-    sizes = (1 if " " <= each <= "~" and each != "%" else 3 * len(each.encode()) for each in text[:room])
-    return bisect_right(list(accumulate(sizes)), room)
+def _characters_within(text: str, max_bytes: int) -> int:
+    """How many of the text's first characters fit in `max_bytes` as sent."""
+    return bisect_right(list(accumulate(map(_encoded_size, text[:max_bytes]))), max_bytes)
+
+
+def _encoded_size(character: str) -> int:
+    """gRPC percent-encodes "%" and everything that is not printable ASCII."""
+    if " " <= character <= "~" and character != "%":
+        return 1
+    return 3 * len(character.encode())

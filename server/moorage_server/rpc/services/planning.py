@@ -1,4 +1,12 @@
-"""PlanningService."""
+"""PlanningService: what-if questions about a cluster. None of these RPCs changes anything.
+
+- ScaleUp: which nodes to add so that pending pods fit.
+- Drain: whether the pods of some nodes fit elsewhere, or which nodes could be removed.
+- Preempt: which pods to evict so that the given pods fit.
+- Headroom: how many more copies of a pod fit.
+
+A demand is the pods that a request is about, together with its placement options.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +19,7 @@ from moorage_server.preemption.preempt import preempt
 from moorage_server.reservations.reserve import context_for
 from moorage_server.rpc.convert import plans, requests, responses
 from moorage_server.rpc.convert.scale_up import scale_up
-from moorage_server.rpc.middleware.calls import Call, Role, needs
+from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
 from moorage_server.scheduler.demand import Demand
 from moorage_server.state.transaction import Transaction
 
@@ -20,14 +28,15 @@ class PlanningService:
     def __init__(self, clusters: Clusters) -> None:
         self._clusters = clusters
 
-    @needs(Role.READ)
-    def scale_up(self, request: scale_up_pb2.ScaleUpRequest, call: Call) -> scale_up_pb2.ScaleUpResponse:
+    @needs(AccessRole.READ)
+    def scale_up(self, request: scale_up_pb2.ScaleUpRequest, call: ServerCall) -> scale_up_pb2.ScaleUpResponse:
         return scale_up(self._clusters, request, call)
 
-    @needs(Role.READ)
-    def drain(self, request: drain_pb2.DrainRequest, call: Call) -> drain_pb2.DrainResponse:
+    @needs(AccessRole.READ)
+    def drain(self, request: drain_pb2.DrainRequest, call: ServerCall) -> drain_pb2.DrainResponse:
         timer, waived, names = call.timer(), plans.waivers(request.waive), frozenset(request.nodes)
         selector = requests.label_selector(request.node_selector, "node_selector")
+        # The pods to move come from the cluster, so this demand only carries the scoring policy.
         demand = Demand((), policy=requests.policy(request.policy, "policy"))
         if names and (selector or request.limit):
             raise InvalidInput("nodes", "node_selector and limit are for finding nodes", "name nodes, or give those")
@@ -43,8 +52,8 @@ class PlanningService:
         plans.fill_drain(response, planned, request.allocation_as_json)
         return response
 
-    @needs(Role.READ)
-    def preempt(self, request: preempt_pb2.PreemptRequest, call: Call) -> preempt_pb2.PreemptResponse:
+    @needs(AccessRole.READ)
+    def preempt(self, request: preempt_pb2.PreemptRequest, call: ServerCall) -> preempt_pb2.PreemptResponse:
         timer, demand = call.timer(), requests.demand(request.demand)
         planned, position = self._clusters.get(request.cluster).read(
             lambda transaction: preempt(demand, request.keep_budgets, context_for(transaction, demand)), timer
@@ -53,9 +62,9 @@ class PlanningService:
         plans.fill_preempt(response, planned, demand, request.demand.allocation_as_json)
         return response
 
-    @needs(Role.READ)
-    def headroom(self, request: headroom_pb2.HeadroomRequest, call: Call) -> headroom_pb2.HeadroomResponse:
-        timer, demand = call.timer(), plans.demand_or_mix(request.demand)
+    @needs(AccessRole.READ)
+    def headroom(self, request: headroom_pb2.HeadroomRequest, call: ServerCall) -> headroom_pb2.HeadroomResponse:
+        timer, demand = call.timer(), plans.headroom_demand(request.demand)
         found, position = self._clusters.get(request.cluster).read(
             lambda transaction: headroom(demand, request.limit, context_for(transaction, demand)), timer
         )

@@ -1,4 +1,8 @@
-"""The store's log as a stream of events."""
+"""The event stream of the Watch RPC, made by polling the store's log of commits.
+
+Each commit becomes one response, or several if it is large. Its events tell of Kubernetes objects that were applied or
+deleted, and of changes to reservations and their holds (the place that is kept for one pod).
+"""
 
 from __future__ import annotations
 
@@ -15,27 +19,27 @@ from moorage_server.state.records import Hold, Reservation
 from moorage_store import Entry, Position, Store
 
 _POLL_SECONDS = 0.05
-_PART_BYTES = 1 << 20
+_MAX_MESSAGE_BYTES = 1 << 20
 
 
 def watch(
-    store: Store, cluster: str, after: Position, wanted: Callable[[], bool]
+    store: Store, cluster: str, after: Position, should_continue: Callable[[], bool]
 ) -> Iterator[cluster_pb2.WatchResponse]:
-    """Raises HistoryLost."""
-    while wanted():
+    """Yields the commits after a position. Raises HistoryLost if the log no longer reaches back to it."""
+    while should_continue():
         for entry in store.changes(cluster, after).entries:
-            yield from _parts(entry)
+            yield from _responses_for(entry)
             after = entry.position
         time.sleep(_POLL_SECONDS)
 
 
-def _parts(entry: Entry) -> Iterator[cluster_pb2.WatchResponse]:
+def _responses_for(entry: Entry) -> Iterator[cluster_pb2.WatchResponse]:
     position, size = entry.position, 0
     part = cluster_pb2.WatchResponse(revision=position.revision, history=responses.history(position))
     for key, value in entry.writes.items():
         if (event := _event(key, value)) is None:
             continue
-        if size > _PART_BYTES:
+        if size > _MAX_MESSAGE_BYTES:
             part.partial = True
             yield part
             part, size = cluster_pb2.WatchResponse(revision=part.revision, history=part.history), 0
@@ -45,13 +49,18 @@ def _parts(entry: Entry) -> Iterator[cluster_pb2.WatchResponse]:
 
 
 def _event(key: str, value: bytes | None) -> cluster_pb2.Event | None:
-    (kind, name), event = keys.split_key(key), cluster_pb2.Event()
+    """The event for one written key. `value` is None if it was deleted. Returns None for what Watch does not report."""
+    kind, name = keys.split_key(key)
+    event = cluster_pb2.Event()
     if kind in KINDS:
         responses.fill_ref(event.deleted if value is None else event.applied, kind, name)
-    elif value is None and kind == keys.HOLD:
+        return event
+    if value is None and kind == keys.HOLD:
         namespace, pod, uid = keys.split_hold_id(name)
         responses.fill_ref(event.hold_ended, Pod.kind, object_key(namespace, pod), uid)
-    elif isinstance(record := value and codec.decode(key, value), Hold):
+        return event
+    record = codec.decode(key, value) if value else None
+    if isinstance(record, Hold):
         responses.fill_hold(event.hold, record)
     elif isinstance(record, Reservation):
         responses.fill_reservation(event.reservation, record, leased=True)
