@@ -93,7 +93,7 @@ def random_nodes(rng, count):
 def random_pod(rng, name, **more):
     """Pending. Half have nothing but requests."""
     app, other = rng.choice("abc"), rng.choice("abc")
-    twist = rng.choice(
+    feature = rng.choice(
         [
             *[{}] * 6,
             *(from_template(each) for each in ("one", "one", "two", "share")),
@@ -103,7 +103,7 @@ def random_pod(rng, name, **more):
             {"near": [term(having(app=other))]},
         ]
     )
-    return running(name, None, **{"cpu": str(rng.randint(1, 3)), "labels": {"app": app}, **twist, **more})
+    return running(name, None, **{"cpu": str(rng.randint(1, 3)), "labels": {"app": app}, **feature, **more})
 
 
 def bind(client, document, **options):

@@ -1,1 +1,7 @@
-"""What-if questions, answered on forks of a replica."""
+"""What-if questions about a cluster. Each is answered on a fork of the cluster state, so nothing is changed.
+
+- `drain`: whether nodes can be removed, and where their pods would go.
+- `headroom`: how many more copies of a pod fit, and which free GPUs cannot be used.
+- `scale_up`: which nodes to add so that pending pods fit.
+- `replacement_pods`: makes the new pods that `drain` and `headroom` place.
+"""

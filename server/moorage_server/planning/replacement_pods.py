@@ -1,4 +1,7 @@
-"""The pod that a controller would make in place of another, or beside it."""
+"""Makes the pending pod that a controller would create to replace an existing pod, or as one more replica of it.
+
+Drain places such replacements, and Headroom places such copies.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,11 @@ from moorage_server.plugins import group_resources as groups
 
 
 def pending_manifest(pod: Pod, *, placed: bool, without_volumes: Collection[str] = ()) -> Json:
-    """Without identity or status. `placed` says that its node and group assignment are outcomes, not wishes."""
+    """The pod's manifest without its UID and status, and without the named volumes.
+
+    `placed` says that the pod was scheduled. Its nodeName and its assigned group resources are then results of
+    scheduling and not constraints, so they are removed too.
+    """
     document = pod.document()
     document.pop("status", None)
     metadata, spec = document["metadata"], document["spec"]
@@ -29,7 +36,10 @@ def pending_manifest(pod: Pod, *, placed: bool, without_volumes: Collection[str]
 
 
 def pod_from(manifest: Json, name: str) -> Pod:
-    """Raises Unjudgeable: a bound pod is accepted with faults that a pending one may not have."""
+    """Read the manifest as a pod of this name.
+
+    Raises CannotEvaluate if it is invalid, which can happen because bound pods are validated less strictly.
+    """
     try:
         pod = read_object({**manifest, "metadata": {**manifest["metadata"], "name": name}})
         assert isinstance(pod, Pod)

@@ -1,1 +1,13 @@
-"""Chooses the pods to evict so that a demand fits."""
+"""Preemption: chooses the lower-priority pods to evict, the victims, so that some pending pods fit.
+
+It only plans. Victims are taken out of a fork of the cluster state, and the ordinary scheduler says whether the pods
+then fit. Of the sets of victims that work, it looks for the one with the lowest disruption cost.
+
+- `preempt`: the entry point.
+- `disruption_cost`: how sets of victims are compared, and the cheapest set that frees given amounts.
+- `victim_search`: which pods may be evicted, and the search among them.
+- `pod_victims`: victims for one pod. `victim_bounds` tells it which nodes to try first.
+- `gang_victims`: victims for several pods, greedily.
+- `consumer_limit`: victims among the users of a ResourceClaim that can take no more.
+- `budgets`: PodDisruptionBudgets, which Drain uses too.
+"""

@@ -1,9 +1,14 @@
-"""PodDisruptionBudgets: which pods draw on each, and how many disruptions it allows."""
+"""PodDisruptionBudgets: which of them cover a pod, and how many disruptions each allows.
+
+Preempt uses this to prefer victims that violate no budget, and Drain to report the budgets that block a node.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from functools import cached_property
+from typing import NamedTuple
 
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PodDisruptionBudget
@@ -11,18 +16,24 @@ from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import PodInfo
 
 
-class Budgets:
-    """As of the state at construction, whatever is evicted from it later. It lives for one plan."""
+class _BudgetStatus(NamedTuple):
+    allowed: int
+    protects_unready: bool
+    """Whether evicting a pod that is not ready also counts. See unhealthyPodEvictionPolicy."""
+
+
+class DisruptionBudgets:
+    """The budgets as they were at construction, whatever is evicted from the state later. Make one for each plan."""
 
     def __init__(self, state: ClusterState) -> None:
         self._budgets = dict(state.objects(PodDisruptionBudget))
         self._pods = list(state.objects(Pod).values()) if self._budgets else []
         self._by_label: defaultdict[tuple[str, ...], list[PodDisruptionBudget]] = defaultdict(list)
         for budget in self._budgets.values():
-            for anchor in _anchors(budget):
-                self._by_label[anchor].append(budget)
-        self._selecting: dict[tuple[object, ...], tuple[str, ...]] = {}
-        self._standing: dict[str, tuple[int, bool]] = {}
+            for index_key in _index_keys(budget):
+                self._by_label[index_key].append(budget)
+        self._selecting_cache: dict[tuple[object, ...], tuple[str, ...]] = {}
+        self._statuses: dict[str, _BudgetStatus] = {}
 
     def __bool__(self) -> bool:
         return bool(self._budgets)
@@ -32,57 +43,67 @@ class Budgets:
         if not self._budgets:
             return ()
         namespace, labels = pod.meta.namespace, pod.meta.labels
-        memo = (namespace, *labels.items())
-        if (found := self._selecting.get(memo)) is None:
-            anchors = [(namespace,), *((namespace, *label) for label in labels.items())]
-            near = (budget for anchor in anchors for budget in self._by_label.get(anchor, ()))
-            found = tuple(sorted({each.meta.key for each in near if each.selector and each.selector.matches(labels)}))
-            self._selecting[memo] = found
+        cache_key = (namespace, *labels.items())
+        if (found := self._selecting_cache.get(cache_key)) is None:
+            index_keys = [(namespace,), *((namespace, *label) for label in labels.items())]
+            possible = (budget for index_key in index_keys for budget in self._by_label.get(index_key, ()))
+            found = tuple(
+                sorted({each.meta.key for each in possible if each.selector and each.selector.matches(labels)})
+            )
+            self._selecting_cache[cache_key] = found
         return found
 
-    def charged(self, resident: PodInfo) -> tuple[str, ...]:
-        """The budgets that lose a disruption if the pod goes. A pod that is only held has not started."""
-        pod = resident.pod
-        if resident.hold is not None or pod.meta.deleting or not (selecting := self.selecting(pod)):
+    def charged_for(self, pod_info: PodInfo) -> tuple[str, ...]:
+        """The budgets that lose a disruption if the pod is evicted.
+
+        A pod that only has a hold (a reserved place) has not started, so it costs nothing.
+        """
+        pod = pod_info.pod
+        if pod_info.hold is not None or pod.meta.deleting or not (selecting := self.selecting(pod)):
             return ()
         ready = _is_ready(pod)
         return tuple(
             key
             for key in selecting
-            if pod.meta.name not in self._budgets[key].disrupted and (ready or self._standing_of(key)[1])
+            if pod.meta.name not in self._budgets[key].disrupted and (ready or self._status(key).protects_unready)
         )
 
     def allowed(self, key: str) -> int:
-        return self._standing_of(key)[0]
+        """How many disruptions a budget allows."""
+        return self._status(key).allowed
 
-    def _standing_of(self, key: str) -> tuple[int, bool]:
-        """How many disruptions are allowed, and whether pods that are not ready are guarded too."""
-        if key not in self._standing:
+    def _status(self, key: str) -> _BudgetStatus:
+        """Read from the budget's status or, if it has none, computed as the disruption controller would."""
+        if key not in self._statuses:
             budget = self._budgets[key]
             document = budget.document()
             if budget.allowed is None:
-                pods = self._selected[key]
-                spare = sum(map(_is_healthy, pods)) - _desired(budget, len(pods))
-                allowed, short = max(spare, 0), spare < 0
+                pods = self._pods_by_budget[key]
+                surplus = sum(map(_is_healthy, pods)) - _desired_healthy(budget, len(pods))
+                allowed, below_minimum = max(surplus, 0), surplus < 0
             else:
                 healthy, desired = (document["status"].get(name) for name in ("currentHealthy", "desiredHealthy"))
-                met = isinstance(healthy, int) and isinstance(desired, int) and healthy >= desired
-                allowed, short = budget.allowed, not met and not budget.allowed
-            lenient = (document.get("spec") or {}).get("unhealthyPodEvictionPolicy") == "AlwaysAllow"
-            self._standing[key] = allowed, short and not lenient
-        return self._standing[key]
+                meets_minimum = isinstance(healthy, int) and isinstance(desired, int) and healthy >= desired
+                allowed, below_minimum = budget.allowed, not meets_minimum and not budget.allowed
+            always_allow = (document.get("spec") or {}).get("unhealthyPodEvictionPolicy") == "AlwaysAllow"
+            self._statuses[key] = _BudgetStatus(allowed, below_minimum and not always_allow)
+        return self._statuses[key]
 
     @cached_property
-    def _selected(self) -> defaultdict[str, list[Pod]]:
+    def _pods_by_budget(self) -> defaultdict[str, list[Pod]]:
         selected = defaultdict(list)
         for pod in self._pods:
-            for key in () if pod.finished else self.selecting(pod):
-                selected[key].append(pod)
+            if not pod.finished:
+                for key in self.selecting(pod):
+                    selected[key].append(pod)
         return selected
 
 
-def _anchors(budget: PodDisruptionBudget) -> list[tuple[str, ...]]:
-    """Every pod that the budget selects has one of these: a namespace, with a label if the selector demands one."""
+def _index_keys(budget: PodDisruptionBudget) -> list[tuple[str, ...]]:
+    """The keys to index a budget under: its namespace, with a label if its selector requires one.
+
+    Every pod that the budget selects matches one of them, so a pod need not be compared with every budget.
+    """
     namespace = budget.meta.namespace
     for expression in budget.selector.expressions if budget.selector else ():
         if expression.operator == "In":
@@ -90,9 +111,11 @@ def _anchors(budget: PodDisruptionBudget) -> list[tuple[str, ...]]:
     return [(namespace,)]
 
 
-def _desired(budget: PodDisruptionBudget, expected: int) -> int:
+def _desired_healthy(budget: PodDisruptionBudget, expected: int) -> int:
     def scaled(amount: int | str) -> int:
-        return amount if isinstance(amount, int) else -(-int(amount[:-1]) * expected // 100)
+        if isinstance(amount, int):
+            return amount
+        return math.ceil(int(amount.removesuffix("%")) * expected / 100)
 
     if budget.max_unavailable is not None:
         return max(expected - scaled(budget.max_unavailable), 0)
@@ -104,7 +127,7 @@ def _is_healthy(pod: Pod) -> bool:
 
 
 def _is_ready(pod: Pod) -> bool:
-    """A manifest without conditions was written by hand, and its pod counts as ready."""
+    """A pod without conditions, as in a manifest that someone wrote, counts as ready."""
     if b"conditions" not in pod.packed:
         return True
     conditions = (pod.document().get("status") or {}).get("conditions")

@@ -1,4 +1,8 @@
-"""Claims that have all the consumers that they may, so that one must go before another pod can use them."""
+"""Victims for a pod whose shared ResourceClaim is full.
+
+Kubernetes limits how many consumers a claim's `status.reservedFor` may list. A full claim rules out every node, so
+`preempt.py` evicts some of its consumers before it looks for a node.
+"""
 
 from __future__ import annotations
 
@@ -15,42 +19,48 @@ from moorage_server.scheduler.eviction import observed_claims
 
 
 def full_claims(pod: Pod, context: Context) -> list[str]:
+    """The keys of the claims that the pod names and that can take no further consumer."""
     named = (object_key(pod.meta.namespace, entry.claim) for entry in pod.claims if entry.claim)
     return [key for key in named if is_full_for(pod, key, context)]
 
 
-def make_way(pods: Sequence[Pod], hunt: Preemptor) -> list[Candidate]:
-    """Evict the least harmful consumers that leave room for one more in each full claim of these pods."""
-    context, evicted = hunt.context, list[Candidate]()
+def evict_claim_consumers(pods: Sequence[Pod], preemptor: Preemptor) -> list[Candidate]:
+    """Evict the cheapest consumers that leave room for one more in each full claim of these pods."""
+    context, evicted = preemptor.context, list[Candidate]()
     for pod in pods:
         for key in full_claims(pod, context):
             with context.state.fork() as fork:
-                going: list[Candidate] = []
-                for prey in _consumers(key, evicted, hunt):
-                    hunt.evict([prey])
-                    going.append(prey)
+                victims: list[Candidate] = []
+                for candidate in _consumers(key, evicted, preemptor):
+                    preemptor.evict([candidate])
+                    victims.append(candidate)
                     if not is_full_for(pod, key, context):
                         fork.keep()
-                        evicted += going
+                        evicted += victims
                         break
     return evicted
 
 
-def _consumers(key: str, before: Sequence[Candidate], hunt: Preemptor) -> list[Candidate]:
-    """Those that may be evicted and that the claim counts, least harmful first."""
-    state = hunt.context.state
+def _consumers(key: str, earlier_victims: Sequence[Candidate], preemptor: Preemptor) -> list[Candidate]:
+    """The claim's consumers that may be evicted, lowest disruption cost first."""
+    state = preemptor.context.state
     claim = state.index(ClaimIndex).observed.get(key)
     listed = {each.name for each in claim.reserved_for} if claim else set()
 
-    def counts(pod: Pod) -> bool:
+    def is_consumer(pod: Pod) -> bool:
         hold = state.holds.of_pod(pod.meta.key, pod.meta.uid)
         if hold is not None and any(held.key == key for held in hold.claims):
             return True
         return pod.meta.name in listed and any(each is claim for each in observed_claims(state, pod))
 
-    residents = (each for node in state.nodes.by_name.values() for each in node.pods.values())
-    found = (hunt.prey(each) for each in residents if each.pod.claims and hunt.may_evict(each.pod) and counts(each.pod))
-    ranked = sorted(
-        ((disruption_cost_of([*before, prey]), prey.importance, prey) for prey in found), key=lambda each: each[:2]
+    pod_infos = (each for node in state.nodes.by_name.values() for each in node.pods.values())
+    found = (
+        preemptor.candidate_for(each)
+        for each in pod_infos
+        if each.pod.claims and preemptor.may_evict(each.pod) and is_consumer(each.pod)
     )
-    return [prey for harm, _, prey in ranked if hunt.ceiling is None or harm < hunt.ceiling]
+    costs = {candidate: disruption_cost_of([*earlier_victims, candidate]) for candidate in found}
+    ranked = sorted(costs, key=lambda candidate: (costs[candidate], candidate.importance))
+    return [
+        candidate for candidate in ranked if preemptor.cost_limit is None or costs[candidate] < preemptor.cost_limit
+    ]

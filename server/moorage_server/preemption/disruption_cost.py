@@ -1,4 +1,8 @@
-"""The harm that evicting pods does, and the least harmful set that meets some needs."""
+"""How sets of preemption victims are compared, and the search for the cheapest set that frees given amounts.
+
+The comparison is kube-scheduler's. The search is branch and bound on a covering problem. It works on numbers alone, and
+`victim_search.py` checks its result with the real scheduler.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +14,20 @@ from typing import NamedTuple
 from moorage_server.model.budget import Budget
 from moorage_server.state.node_table import PodInfo
 
-OFFSET = 2**31
+PRIORITY_OFFSET = 2**31
 """As in kube-scheduler, added to each priority so that a victim never lowers the sum."""
-_MOST_STEPS = 1500
+_MAX_STEPS = 1500
 
 
 class DisruptionCost(NamedTuple):
-    """Less is better, in kube-scheduler's order."""
+    """The cost of evicting a set of pods. Tuples compare field by field, in kube-scheduler's order. Less is better."""
 
-    breaking: int = 0
-    """How many victims break a budget."""
-    top: int = -1
-    total: int = 0
-    victims: int = 0
+    budget_violations: int = 0
+    """How many victims violate a PodDisruptionBudget."""
+    highest_priority: int = -1
+    """The highest priority of a victim. This and the sum include PRIORITY_OFFSET."""
+    priority_sum: int = 0
+    victim_count: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -32,106 +37,139 @@ class Candidate:
     resident: PodInfo
     priority: int
     budgets: tuple[tuple[str, int], ...]
-    """Those that it draws on, each with the disruptions that it allows."""
+    """The key of each PodDisruptionBudget that evicting it counts against, with the disruptions that it allows."""
 
     @property
     def ref(self) -> tuple[str, str]:
+        """The pod's key and UID."""
         return self.resident.pod.meta.key, self.resident.pod.meta.uid
 
     @property
     def importance(self) -> tuple[int, tuple[str, str]]:
+        """A sort key: by priority, and then by name so that the order is the same on every worker."""
         return self.priority, self.ref
 
 
-class Need(NamedTuple):
-    """Victims must give at least `amount` between them."""
+class VictimRequirement(NamedTuple):
+    """The victims must free at least `amount` of something in total. `frees` says how much each candidate frees."""
 
     amount: int
-    gives: Mapping[Candidate, int]
+    frees: Mapping[Candidate, int]
 
 
 def broken_budgets(victims: Iterable[Candidate]) -> dict[Candidate, list[str]]:
-    """As in kube-scheduler, the more important victims use up the allowed disruptions first."""
+    """The victims that violate a budget, each with the keys of those budgets.
+
+    As in kube-scheduler, the more important victims use up the allowed disruptions first.
+    """
     spent, broken = Counter[str](), {}
-    for prey in sorted((each for each in victims if each.budgets), key=lambda each: each.importance, reverse=True):
-        spent.update(key for key, _ in prey.budgets)
-        if keys := [key for key, allowed in prey.budgets if spent[key] > allowed]:
-            broken[prey] = keys
+    for candidate in sorted((each for each in victims if each.budgets), key=lambda each: each.importance, reverse=True):
+        spent.update(key for key, _ in candidate.budgets)
+        if keys := [key for key, allowed in candidate.budgets if spent[key] > allowed]:
+            broken[candidate] = keys
     return broken
 
 
 def disruption_cost_of(victims: Collection[Candidate]) -> DisruptionCost:
-    priorities = [prey.priority + OFFSET for prey in victims]
-    breaking = len(broken_budgets(victims)) if any(prey.budgets for prey in victims) else 0
-    return DisruptionCost(breaking, max(priorities, default=-1), sum(priorities), len(priorities))
+    priorities = [candidate.priority + PRIORITY_OFFSET for candidate in victims]
+    budget_violations = len(broken_budgets(victims)) if any(candidate.budgets for candidate in victims) else 0
+    return DisruptionCost(budget_violations, max(priorities, default=-1), sum(priorities), len(priorities))
 
 
-class Cover:
-    """Branch and bound for the least harmful victims that, with those chosen before, meet every need."""
+class CheapestCover:
+    """Finds the cheapest victims that meet every requirement. The constructor runs the search.
+
+    Costs include `earlier_victims`, which are already chosen.
+    """
 
     def __init__(
-        self, needs: Sequence[Need], before: Sequence[Candidate], ceiling: DisruptionCost | None, budget: Budget
+        self,
+        needs: Sequence[VictimRequirement],
+        earlier_victims: Sequence[Candidate],
+        cost_limit: DisruptionCost | None,
+        budget: Budget,
     ) -> None:
         self.best: list[Candidate] | None = None
-        """None: no set does less harm than the ceiling."""
+        """None if no set costs less than `cost_limit`."""
         self.proven = True
-        self._needs, self._before, self._ceiling, self._budget = needs, list(before), ceiling, budget
-        self._givers = [sorted(need.gives, key=lambda prey: _gentlest_first(prey, need)) for need in needs]
-        self._largest = [sorted(need.gives.items(), key=lambda pair: -pair[1]) for need in needs]
+        """False if the search stopped at its step limit, so that a cheaper set may exist."""
+        self._needs, self._earlier_victims, self._cost_limit, self._budget = (
+            needs,
+            list(earlier_victims),
+            cost_limit,
+            budget,
+        )
+        self._in_trial_order = [
+            sorted(need.frees, key=lambda candidate: _cheapest_first(candidate, need)) for need in needs
+        ]
+        self._largest_first = [sorted(need.frees.items(), key=lambda pair: -pair[1]) for need in needs]
         self._steps = 0
         self._extend([], [need.amount for need in needs], set())
 
-    def _extend(self, chosen: list[Candidate], lacking: list[int], closed: set[Candidate]) -> None:
+    def _extend(self, chosen: list[Candidate], missing: list[int], excluded: set[Candidate]) -> None:
+        """Try each way to add a victim to `chosen`. `missing` is what each requirement still lacks."""
         self._steps += 1
         self._budget.check()
-        harm, more, tightest = disruption_cost_of(self._before + chosen), 0, -1
-        top, total = harm.top, 0
-        for index, amount in enumerate(lacking):
+        cost, more_victims, hardest_need = disruption_cost_of(self._earlier_victims + chosen), 0, -1
+        highest_priority, added_priority = cost.highest_priority, 0
+        for index, amount in enumerate(missing):
             if amount > 0:
-                if (outlook := self._outlook(index, amount, closed)) is None:
+                if (bound := self._lower_bound(index, amount, excluded)) is None:
                     return
-                count, least, level = outlook
-                top, total = (
-                    max(top, level),
-                    max(total, count * least, (count - 1) * least + level * (level > harm.top)),
-                )
-                if count > more:
-                    more, tightest = count, index
-        if (
-            self._ceiling
-            and DisruptionCost(harm.breaking, top, harm.total + total, harm.victims + more) >= self._ceiling
-        ):
+                count, lowest, highest = bound
+                highest_priority = max(highest_priority, highest)
+                # If the victims so far are all below that highest priority, a further victim must have it.
+                last = highest if highest > cost.highest_priority else lowest
+                added_priority = max(added_priority, (count - 1) * lowest + last)
+                if count > more_victims:
+                    more_victims, hardest_need = count, index
+        at_least = DisruptionCost(
+            cost.budget_violations,
+            highest_priority,
+            cost.priority_sum + added_priority,
+            cost.victim_count + more_victims,
+        )
+        if self._cost_limit and at_least >= self._cost_limit:
             return
-        if not more:
-            self.best, self._ceiling = chosen, harm
+        if not more_victims:
+            self.best, self._cost_limit = chosen, cost
             return
-        closed, seen = set(closed), set()
-        for prey in self._givers[tightest]:
-            if prey in closed:
+        excluded, seen = set(excluded), set()
+        for candidate in self._in_trial_order[hardest_need]:
+            if candidate in excluded:
                 continue
-            if self._steps > _MOST_STEPS and self._ceiling:
+            if self._steps > _MAX_STEPS and self._cost_limit:
                 self.proven = False
                 return
-            closed.add(prey)
-            gives = [need.gives.get(prey, 0) for need in self._needs]
-            if (likeness := (prey.priority, prey.budgets, *gives)) not in seen:
-                seen.add(likeness)
-                self._extend([*chosen, prey], [a - b for a, b in zip(lacking, gives, strict=True)], closed)
+            excluded.add(candidate)
+            frees = [need.frees.get(candidate, 0) for need in self._needs]
+            # Candidates that cost and free the same are interchangeable here, so only the first is tried.
+            if (signature := (candidate.priority, candidate.budgets, *frees)) not in seen:
+                seen.add(signature)
+                self._extend([*chosen, candidate], [a - b for a, b in zip(missing, frees, strict=True)], excluded)
 
-    def _outlook(self, index: int, amount: int, closed: set[Candidate]) -> tuple[int, int, int] | None:
-        """For one need: the fewest further victims, their least priority, and the least that the highest can be."""
-        count, left, givers = 0, amount, []
-        for prey, gives in self._largest[index]:
-            if prey not in closed:
-                givers.append((prey.priority + OFFSET, gives))
+    def _lower_bound(self, index: int, amount: int, excluded: set[Candidate]) -> tuple[int, int, int] | None:
+        """What meeting one requirement takes at least, or None if it cannot be met.
+
+        That is the fewest further victims, their lowest priority, and the least that their highest priority can be.
+        """
+        count, left, available = 0, amount, []
+        for candidate, frees in self._largest_first[index]:
+            if candidate not in excluded:
+                available.append((candidate.priority + PRIORITY_OFFSET, frees))
                 if left > 0:
-                    count, left = count + 1, left - gives
-        givers.sort()
-        for level, gives in givers:
-            if (amount := amount - gives) <= 0:
-                return count, givers[0][0], level
+                    count, left = count + 1, left - frees
+        available.sort()
+        for highest, frees in available:
+            if (amount := amount - frees) <= 0:
+                return count, available[0][0], highest
         return None
 
 
-def _gentlest_first(prey: Candidate, need: Need) -> tuple[object, ...]:
-    return any(not allowed for _, allowed in prey.budgets), prey.priority, -need.gives[prey], prey.ref
+def _cheapest_first(candidate: Candidate, need: VictimRequirement) -> tuple[object, ...]:
+    return (
+        any(not allowed for _, allowed in candidate.budgets),
+        candidate.priority,
+        -need.frees[candidate],
+        candidate.ref,
+    )

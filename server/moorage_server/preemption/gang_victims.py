@@ -1,4 +1,8 @@
-"""Victims for several pods: make room for one member after another, in the domain where that does least harm."""
+"""Greedy preemption for several pods: makes room for one member after another, in the cheapest topology domain.
+
+A domain is the nodes that share a value of the gang's topology label. The result need not be the cheapest set of
+victims. `preempt.py` checks it against the real gang scheduler, and tries to improve on it.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +14,8 @@ import numpy as np
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Unschedulable
 from moorage_server.plugins.base import Context
-from moorage_server.preemption.disruption_cost import Candidate, disruption_cost_of
-from moorage_server.preemption.pod_victims import RoomFinder
+from moorage_server.preemption.disruption_cost import Candidate, DisruptionCost, disruption_cost_of
+from moorage_server.preemption.pod_victims import PodVictimFinder
 from moorage_server.preemption.victim_bounds import Shortfalls
 from moorage_server.preemption.victim_search import Preemptor
 from moorage_server.scheduler.cycle import CycleState, place
@@ -21,132 +25,149 @@ from moorage_server.scheduler.gang.spec import GangSpec, group_of, groups_among,
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeTable
 
-_NODES_A_MEMBER = 4
-_MOST_TRIALS = 600
-"""Once one domain is known to do, others are tried until this many trials are spent."""
+_EXTRA_NODES_PER_MEMBER = 4
+"""How many more nodes are searched for cheaper victims, once one node works for a member."""
+_MAX_TRIALS = 600
+"""Once one domain is known to work, others are tried until this many trial placements have been made."""
 
 
-def units_of(demand: Demand, context: Context) -> list[GangSpec]:
-    """The gangs of a demand, and each pod that is in none as a gang of one."""
+def gangs_of(demand: Demand, context: Context) -> list[GangSpec]:
+    """The gangs of a demand (the pods of one request). A pod that is in no gang counts as a gang of one."""
     if demand.gang:
         return [of_demand(demand.gang, demand.pods, context)]
-    units = [of_group(*each, context) for each in groups_among(demand.pods, context)]
+    gangs = [of_group(*each, context) for each in groups_among(demand.pods, context)]
     alone = (pod for pod in demand.pods if group_of(pod, context) is None)
     waiting = (pod for pod in alone if not is_placed(context.state, pod.meta.key, pod.meta.uid))
-    return units + [GangSpec("", [pod], 1, 0, "") for pod in waiting]
+    return gangs + [GangSpec("", [pod], 1, 0, "") for pod in waiting]
 
 
-def _domains_of(unit: GangSpec, considered: Mask, table: NodeTable) -> Iterator[Mask]:
-    """Where the unit may go, by the label's value."""
-    keyed = next((each for each in (unit, *unit.parts) if each.topology_key and each.pods == unit.pods), None)
-    if keyed is None:
+def _domains_of(gang: GangSpec, considered: Mask, node_table: NodeTable) -> Iterator[Mask]:
+    """The nodes of each domain that the gang may go to, in order of the label's value."""
+    with_key = next((each for each in (gang, *gang.parts) if each.topology_key and each.pods == gang.pods), None)
+    if with_key is None:
         yield considered
         return
-    label = table.label(keyed.topology_key)
+    label = node_table.label(with_key.topology_key)
     values = (label.values[number] for number in np.unique(label.ids[considered]).tolist())
-    for value in sorted(value for value in values if value is not None and keyed.domain in (None, value)):
+    for value in sorted(value for value in values if value is not None and with_key.domain in (None, value)):
         yield considered & (label.ids == label.id_of[value])
 
 
-class GangHunt:
-    def __init__(self, hunt: Preemptor, considered: Mask) -> None:
-        self._hunt, self._state, self._considered = hunt, hunt.context.state, considered
-        self._finder = RoomFinder(hunt)
+class GangVictimFinder:
+    def __init__(self, preemptor: Preemptor, considered: Mask) -> None:
+        self._preemptor, self._state, self._considered = preemptor, preemptor.context.state, considered
+        self._finder = PodVictimFinder(preemptor)
         self._domains: dict[GangSpec, list[Mask]] = {}
 
-    def greedy(self, units: Sequence[GangSpec]) -> list[Candidate] | None:
+    def greedy(self, gangs: Sequence[GangSpec]) -> list[Candidate] | None:
+        """Victims that make room for all these gangs, or None if it finds none. Leaves the state as it was."""
         victims: list[Candidate] = []
         with self._state.fork():
-            for unit in units:
-                domains = self.domains(unit)
-                best = domains[0] if len(domains) == 1 else self._best_domain(unit, domains, victims)
-                if best is None or (found := self._fill(unit, best, victims)) is None:
+            for gang in gangs:
+                domains = self.domains(gang)
+                best = domains[0] if len(domains) == 1 else self._best_domain(gang, domains, victims)
+                if best is None or (found := self._make_room(gang, best, victims)) is None:
                     return None
                 victims = found
         return victims
 
-    def domains(self, unit: GangSpec) -> list[Mask]:
-        """Those that counting does not rule out, as of the first time that it is asked."""
-        if unit not in self._domains:
-            domains = [] if unit.obstacle else list(_domains_of(unit, self._considered, self._state.nodes))
-            shapes = list(self._shapes(unit))
-            self._domains[unit] = [
-                domain for domain in domains if sum(self._most(domain, *each) for each in shapes) >= unit.lacking
+    def domains(self, gang: GangSpec) -> list[Mask]:
+        """The domains that counting does not rule out. The answer is cached at the first call."""
+        if gang not in self._domains:
+            domains = [] if gang.impossible_because else list(_domains_of(gang, self._considered, self._state.nodes))
+            shapes = list(self._shapes(gang))
+            self._domains[gang] = [
+                domain
+                for domain in domains
+                if sum(self._max_members(domain, *each) for each in shapes) >= gang.still_needed
             ]
-        return self._domains[unit]
+        return self._domains[gang]
 
-    def _shapes(self, unit: GangSpec) -> Iterator[tuple[Shortfalls, Mask, int]]:
-        """For each shape of member: what it lacks, the nodes that evictions may open to it, and how many there are."""
+    def _shapes(self, gang: GangSpec) -> Iterator[tuple[Shortfalls, Mask, int]]:
+        """For each set of members with the same needs: their shortfalls, the nodes where evicting may help, and their
+        number.
+        """
         alike: dict[Hashable, list[CycleState]] = {}
-        for pod in unit.pods:
+        for pod in gang.pods:
             with suppress(Unschedulable):
-                fitting = CycleState(pod, self._hunt.context)
+                cycle = CycleState(pod, self._preemptor.context)
                 # Members that share a claim need its devices only once, so each is counted by itself.
-                tie = pod.meta.key if pod.volumes or _shares_claims(pod, self._hunt.context) else ""
-                alike.setdefault((Shortfalls(fitting).shape, fitting.pod.choice, pod.node, tie), []).append(fitting)
+                identity = pod.meta.key if pod.volumes or _shares_claims(pod, self._preemptor.context) else ""
+                alike.setdefault((Shortfalls(cycle).shape, cycle.pod.choice, pod.node, identity), []).append(cycle)
         for first, *others in alike.values():
-            hopeful = np.zeros(self._state.nodes.size, np.bool_)
-            hopeful[[node.row for _, _, node in self._finder.ranked(first, self._considered, alone=False)]] = True
-            yield Shortfalls(first), hopeful, 1 + len(others)
+            reachable = np.zeros(self._state.nodes.size, np.bool_)
+            reachable[[node.row for _, node in self._finder.ranked(first, self._considered, alone=False)]] = True
+            yield Shortfalls(first), reachable, 1 + len(others)
 
-    def _most(self, domain: Mask, shortfalls: Shortfalls, hopeful: Mask, members: int) -> int:
+    def _max_members(self, domain: Mask, shortfalls: Shortfalls, reachable: Mask, members: int) -> int:
+        """At most how many of these members fit in the domain if every pod that may be evicted is."""
         total = 0
-        for node in map(self._state.nodes.at, (domain & hopeful).nonzero()[0].tolist()):
-            staying = [each for each in node.pods.values() if not self._hunt.may_evict(each.pod)]
-            if (total := total + shortfalls.most_beside(node, staying)) >= members:
+        for node in map(self._state.nodes.at, (domain & reachable).nonzero()[0].tolist()):
+            staying = [each for each in node.pods.values() if not self._preemptor.may_evict(each.pod)]
+            if (total := total + shortfalls.max_pods_beside(node, staying)) >= members:
                 return members
         return total
 
-    def _best_domain(self, unit: GangSpec, domains: list[Mask], before: list[Candidate]) -> Mask | None:
-        hunt, best, least = self._hunt, None, None
-        table, start = self._state.nodes, hunt.trials
-        for domain in self._most_promising_first(unit, domains):
-            if best is not None and hunt.trials - start > _MOST_TRIALS:
+    def _best_domain(self, gang: GangSpec, domains: list[Mask], earlier_victims: list[Candidate]) -> Mask | None:
+        preemptor, best, best_cost = self._preemptor, None, None
+        node_table, start = self._state.nodes, preemptor.trials
+        for domain in self._most_promising_first(gang, domains):
+            if best is not None and preemptor.trials - start > _MAX_TRIALS:
                 break
-            hunt.trials += len(unit.pods)
+            preemptor.trials += len(gang.pods)
             with self._state.fork():
-                victims = self._fill(unit, domain, before)
-            self._finder.forget(map(table.at, domain.nonzero()[0].tolist()))
-            if victims is not None and (least is None or disruption_cost_of(victims) < least):
-                best, least = domain, disruption_cost_of(victims)
+                victims = self._make_room(gang, domain, earlier_victims)
+            self._finder.forget(map(node_table.at, domain.nonzero()[0].tolist()))
+            if victims is not None and (best_cost is None or disruption_cost_of(victims) < best_cost):
+                best, best_cost = domain, disruption_cost_of(victims)
         return best
 
-    def _most_promising_first(self, unit: GangSpec, domains: list[Mask]) -> list[Mask]:
-        """By the bounds of the best nodes for the first member, as if each took one."""
+    def _most_promising_first(self, gang: GangSpec, domains: list[Mask]) -> list[Mask]:
+        """Sort domains by the cost bounds of their best nodes for the first member, as if each member took one node."""
         try:
-            fitting = CycleState(unit.pods[0], self._hunt.context)
+            cycle = CycleState(gang.pods[0], self._preemptor.context)
         except Unschedulable:
             return domains
-        ranked = self._finder.ranked(fitting, np.any(domains, axis=0), alone=False) if domains else []
-        rows = np.array([node.row for _, _, node in ranked], np.intp)
+        ranked = self._finder.ranked(cycle, np.any(domains, axis=0), alone=False) if domains else []
+        rows = np.array([node.row for _, node in ranked], np.intp)
 
-        def promise(domain: Mask) -> tuple[int, ...]:
-            bounds = [ranked[index][0] for index in domain[rows].nonzero()[0][: len(unit.pods)].tolist()]
-            worst = max(bounds, default=(0, 0))
-            return -len(bounds), *worst[:2], sum(bound.total for bound in bounds)
+        def sort_key(domain: Mask) -> tuple[int, ...]:
+            bounds = [ranked[index].bound for index in domain[rows].nonzero()[0][: len(gang.pods)].tolist()]
+            worst = max(bounds, default=DisruptionCost())
+            return (
+                -len(bounds),
+                worst.budget_violations,
+                worst.highest_priority,
+                sum(bound.priority_sum for bound in bounds),
+            )
 
-        return sorted(domains, key=promise)
+        return sorted(domains, key=sort_key)
 
-    def _fill(self, unit: GangSpec, domain: Mask, before: list[Candidate]) -> list[Candidate] | None:
-        """All the victims so far. Leaves them out of the state, and the members in it."""
-        hunt, table = self._hunt, self._state.nodes
-        victims, lacking = list(before), unit.lacking if unit.needed else len(unit.pods)
-        for index, pod in enumerate(unit.pods):
-            if lacking <= 0 or lacking > len(unit.pods) - index:
+    def _make_room(self, gang: GangSpec, domain: Mask, earlier_victims: list[Candidate]) -> list[Candidate] | None:
+        """Evict and place until enough members fit. Returns all victims so far, or None if too few fit.
+
+        It leaves the victims out of the state and the members in it.
+        """
+        preemptor, node_table = self._preemptor, self._state.nodes
+        victims, still_needed = list(earlier_victims), gang.still_needed if gang.needed else len(gang.pods)
+        for index, pod in enumerate(gang.pods):
+            if still_needed <= 0 or still_needed > len(gang.pods) - index:
                 break
-            hunt.context.budget.next_search()
-            decision = place(pod, hunt.context, domain)
+            preemptor.context.budget.next_search()
+            decision = place(pod, preemptor.context, domain)
             if decision.hold is None and decision.near_misses:
-                if (room := self._finder.find(pod, domain, _NODES_A_MEMBER, victims)) is None:
+                if (node_victims := self._finder.find(pod, domain, _EXTRA_NODES_PER_MEMBER, victims)) is None:
                     continue
-                victims += room.victims
-                hunt.evict(room.victims)
-                self._finder.forget(filter(None, (table.find(prey.resident.node) for prey in room.victims)))
-                decision = place(pod, hunt.context, domain)
+                victims += node_victims.victims
+                preemptor.evict(node_victims.victims)
+                self._finder.forget(
+                    filter(None, (node_table.find(candidate.resident.node) for candidate in node_victims.victims))
+                )
+                decision = place(pod, preemptor.context, domain)
             if decision.hold is not None:
-                self._finder.forget([table.by_name[decision.node]])
-                lacking -= 1
-        return victims if lacking <= 0 else None
+                self._finder.forget([node_table.by_name[decision.node]])
+                still_needed -= 1
+        return victims if still_needed <= 0 else None
 
 
 def _shares_claims(pod: Pod, context: Context) -> bool:

@@ -1,4 +1,9 @@
-"""The least harmful victims for one pod: bound every node, then search the promising ones."""
+"""The cheapest preemption victims for one pod, by disruption cost (kube-scheduler's ranking of sets of victims).
+
+Every node gets a lower bound on its cost from `victim_bounds.py`. Nodes are then searched in order of that bound, until
+no remaining one can beat the best so far. Unlike in kube-scheduler, victims may be on other nodes than the pod's, as
+when its anti-affinity covers a zone.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from moorage_server.model.pods import Pod, Topology
 from moorage_server.model.reasons import Code, Unschedulable
@@ -16,15 +22,15 @@ from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.pod_topology.spread_constraints import spreads
 from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import claim_keys
-from moorage_server.preemption.disruption_cost import Candidate, DisruptionCost, Need, disruption_cost_of
-from moorage_server.preemption.victim_bounds import Shortfalls, gives, least_harm_on
+from moorage_server.preemption.disruption_cost import Candidate, DisruptionCost, VictimRequirement, disruption_cost_of
+from moorage_server.preemption.victim_bounds import Shortfalls, amount_freed, cost_lower_bounds
 from moorage_server.preemption.victim_search import Preemptor
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.eviction import observed_claims
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeState
 
-_BEYOND_EVICTION = frozenset(
+_UNRESOLVABLE = frozenset(
     {
         Code.NODE_NAME,
         Code.NODE_UNSCHEDULABLE,
@@ -36,185 +42,253 @@ _BEYOND_EVICTION = frozenset(
         Code.CLAIM_UNAVAILABLE,
     }
 )
+"""The failures that no eviction can fix."""
 
 
 @dataclass(slots=True)
-class Room:
+class NodeVictims:
     node: NodeState
     victims: list[Candidate]
 
 
-class RoomFinder:
-    """Remembers the nodes' bounds from one pod of a gang to the next."""
+class RankedNode(NamedTuple):
+    bound: DisruptionCost
+    """A lower bound on the cost of making room there."""
+    node: NodeState
 
-    def __init__(self, hunt: Preemptor) -> None:
-        self._hunt = hunt
+
+class PodVictimFinder:
+    """Caches the nodes' cost bounds from one pod of a gang to the next."""
+
+    def __init__(self, preemptor: Preemptor) -> None:
+        self._preemptor = preemptor
         self._bounds: defaultdict[Hashable, dict[int, DisruptionCost | None]] = defaultdict(dict)
 
     def forget(self, nodes: Iterable[NodeState]) -> None:
-        """Call it when pods have come to these nodes, or left them."""
+        """Drop the cached bounds of these nodes. Call it when pods have been added to them or removed."""
         for node in nodes:
             for bounds in self._bounds.values():
                 bounds.pop(node.row, None)
 
-    def ranked(
-        self, fitting: CycleState, considered: Mask, *, alone: bool
-    ) -> list[tuple[DisruptionCost, str, NodeState]]:
-        """The nodes on which evictions may help, with the least harm that they can take, best first.
+    def ranked(self, cycle: CycleState, considered: Mask, *, alone: bool) -> list[RankedNode]:
+        """The nodes on which evictions may help, lowest bound first.
 
-        Unless the pod comes `alone`, another pod of its demand may yet satisfy its affinity.
+        `alone` says that no other pod will be placed first, so that a node that fails the pod's affinity is ruled out.
         """
-        table, mask = self._hunt.context.state.nodes, considered.copy()
-        for rule in fitting.plugins:
-            for cause, passes in rule.checks():
-                if cause.code in _BEYOND_EVICTION or (alone and cause.code is Code.POD_AFFINITY):
+        node_table, mask = self._preemptor.context.state.nodes, considered.copy()
+        for plugin in cycle.plugins:
+            if not plugin.modelled:
+                continue
+            for cause, passes in plugin.checks():
+                if cause.code in _UNRESOLVABLE or (alone and cause.code is Code.POD_AFFINITY):
                     mask &= passes
-        rows = (mask & table.alive).nonzero()[0].tolist()
-        shortfalls = Shortfalls(fitting)
+        rows = (mask & node_table.alive).nonzero()[0].tolist()
+        shortfalls = Shortfalls(cycle)
         bounds = self._bounds[shortfalls.shape]
-        if fresh := [row for row in rows if row not in bounds]:
-            found = least_harm_on([table.at(row) for row in fresh], shortfalls, self._hunt)
-            bounds.update(zip(fresh, found, strict=True))
-        return sorted((bound, node.name, node) for row in rows if (bound := bounds[row]) and (node := table.at(row)))
+        if uncached := [row for row in rows if row not in bounds]:
+            found = cost_lower_bounds([node_table.at(row) for row in uncached], shortfalls, self._preemptor)
+            bounds.update(zip(uncached, found, strict=True))
+        ranked = [RankedNode(bound, node_table.at(row)) for row in rows if (bound := bounds[row]) is not None]
+        return sorted(ranked, key=lambda each: (each.bound, each.node.name))
 
-    def find(self, pod: Pod, considered: Mask, patience: int, before: Sequence[Candidate] = ()) -> Room | None:
-        """After finding one room, it searches at most `patience` more nodes for a better one."""
-        hunt, best, ceiling = self._hunt, None, self._hunt.ceiling
-        fitting, spent = CycleState(pod, hunt.context), disruption_cost_of(before)
-        afar = _Afar(fitting.pod, hunt)
-        for bound, _, node in self.ranked(fitting, considered, alone=True):
-            if ceiling is not None and _added(spent, bound) >= ceiling:
-                if not before:
+    def find(
+        self, pod: Pod, considered: Mask, extra_nodes: int, earlier_victims: Sequence[Candidate] = ()
+    ) -> NodeVictims | None:
+        """The best node with its victims. Once one works, at most `extra_nodes` more are searched for a cheaper one."""
+        preemptor, best, cost_limit = self._preemptor, None, self._preemptor.cost_limit
+        cycle, earlier_cost = CycleState(pod, preemptor.context), disruption_cost_of(earlier_victims)
+        remote = _RemotePods(cycle.pod, preemptor)
+        for bound, node in self.ranked(cycle, considered, alone=True):
+            if cost_limit is not None and _add_costs(earlier_cost, bound) >= cost_limit:
+                if not earlier_victims:
                     break
                 continue
-            if best is not None and (patience := patience - 1) < 0:
-                hunt.proven = False
-                break
-            if afar.allows(node) and (victims := self._on(node, pod, afar, ceiling, before)) is not None:
-                best, ceiling = Room(node, victims), disruption_cost_of([*before, *victims])
+            if best is not None:
+                if not extra_nodes:
+                    preemptor.proven = False
+                    break
+                extra_nodes -= 1
+            if (
+                remote.allows(node)
+                and (victims := self._victims_on(node, pod, remote, cost_limit, earlier_victims)) is not None
+            ):
+                best, cost_limit = NodeVictims(node, victims), disruption_cost_of([*earlier_victims, *victims])
         return best
 
-    def _on(
-        self, node: NodeState, pod: Pod, afar: _Afar, ceiling: DisruptionCost | None, before: Sequence[Candidate]
+    def _victims_on(
+        self,
+        node: NodeState,
+        pod: Pod,
+        remote: _RemotePods,
+        cost_limit: DisruptionCost | None,
+        earlier_victims: Sequence[Candidate],
     ) -> list[Candidate] | None:
-        hunt, state = self._hunt, self._hunt.context.state
-        local, lacking = hunt.candidates_on([node]), Shortfalls(CycleState(pod, hunt.context)).on(node)
-        pool = list(dict.fromkeys([*local, *afar.affecting(node)]))
-        enough = hunt.trying(partial(fits, pod, hunt.context, state.nodes.named((node.name,))))
+        """The cheapest victims that let the pod onto one node, if any cost less than `cost_limit`."""
+        preemptor, state = self._preemptor, self._preemptor.context.state
+        local, missing = preemptor.candidates_on([node]), Shortfalls(CycleState(pod, preemptor.context)).on(node)
+        candidates = list(dict.fromkeys([*local, *remote.may_help(node)]))
+        is_enough = preemptor.victim_test(partial(fits, pod, preemptor.context, state.nodes.named((node.name,))))
         best = None
-        for spared in afar.companions_to_spare(pool):
-            needs = [
-                Need(amount, {p: n for p in local if p is not spared and (n := gives(state, p.resident, resource))})
-                for resource, amount in lacking.items()
+        for kept in remote.affinity_targets(candidates):
+            needs = []
+            for resource, amount in missing.items():
+                freed = {
+                    candidate: amount_freed(state, candidate.resident, resource)
+                    for candidate in local
+                    if candidate is not kept
+                }
+                needs.append(VictimRequirement(amount, {candidate: each for candidate, each in freed.items() if each}))
+            needs += [
+                VictimRequirement(1, {} if candidate is kept else {candidate: 1})
+                for candidate in remote.must_evict(node)
             ]
-            needs += [Need(1, {} if prey is spared else {prey: 1}) for prey in afar.in_the_way(node)]
-            found = hunt.least_harmful([prey for prey in pool if prey is not spared], needs, enough, ceiling, before)
+            found = preemptor.cheapest_victims(
+                [candidate for candidate in candidates if candidate is not kept],
+                needs,
+                is_enough,
+                cost_limit,
+                earlier_victims,
+            )
             if found is not None:
-                best, ceiling = found, disruption_cost_of([*before, *found])
+                best, cost_limit = found, disruption_cost_of([*earlier_victims, *found])
         return best
 
 
 def fits(pod: Pod, context: Context, considered: Mask | None) -> bool:
+    """Whether the pod fits on one of the considered nodes, as the state is now."""
     try:
         return next(CycleState(pod, context).assignments(considered), None) is not None
     except Unschedulable:
         return False
 
 
-def _added(one: DisruptionCost, other: DisruptionCost) -> DisruptionCost:
+def _add_costs(one: DisruptionCost, other: DisruptionCost) -> DisruptionCost:
     return DisruptionCost(
-        one.breaking + other.breaking, max(one.top, other.top), one.total + other.total, one.victims + other.victims
+        one.budget_violations + other.budget_violations,
+        max(one.highest_priority, other.highest_priority),
+        one.priority_sum + other.priority_sum,
+        one.victim_count + other.victim_count,
     )
 
 
-class _Afar:
-    """The pods that can keep a pod off a node other than their own."""
+class _RemotePods:
+    """The pods that can keep a pod off a node other than their own.
 
-    def __init__(self, pod: Pod, hunt: Preemptor) -> None:
-        self._pod, self._hunt, self._state = pod, hunt, hunt.context.state
+    They do so through anti-affinity, topology spread, a volume, or devices that several nodes reach. A domain here is a
+    topology label with one of its values.
+    """
+
+    def __init__(self, pod: Pod, preemptor: Preemptor) -> None:
+        self._pod, self._preemptor, self._state = pod, preemptor, preemptor.context.state
         topology, index = pod.topology or Topology(), self._state.index(TopologyIndex)
-        self._companions = affinities(topology).companions
-        self._repelling: defaultdict[tuple[str, str], list[Candidate]] = defaultdict(list)
-        self._crowding: defaultdict[tuple[str, str], list[Candidate]] = defaultdict(list)
-        self._barred: set[tuple[str, str]] = set()
-        self._keys: set[str] = set()
-        for stance in affinities(topology).forbidden:
-            self._note(stance.topology_key, index.tally(stance.peers).rows, partial(self._among, stance.peers), True)
+        self._affinity_selector = affinities(topology).companions
+        self._anti_affine: defaultdict[tuple[str, str], list[Candidate]] = defaultdict(list)
+        self._counted_by_spread: defaultdict[tuple[str, str], list[Candidate]] = defaultdict(list)
+        self._blocked_domains: set[tuple[str, str]] = set()
+        self._topology_keys: set[str] = set()
+        for term in affinities(topology).forbidden:
+            self._record(
+                term.topology_key, index.tally(term.peers).rows, partial(self._matches, term.peers), anti_affinity=True
+            )
         for imposed in index.imposed_on(pod.meta):
-            if (stance := imposed.stance).weight is None:
-                self._note(stance.topology_key, imposed.tally.rows, partial(_takes, stance), True)
+            if (term := imposed.stance).weight is None:
+                self._record(term.topology_key, imposed.tally.rows, partial(_has_term, term), anti_affinity=True)
         for spread in spreads(topology.spread, pod.meta.namespace, pod.choice)[0]:
-            if (peers := spread.peers) is not None:
-                self._note(spread.constraint.topology_key, index.tally(peers).rows, partial(self._among, peers), False)
+            if (selector := spread.peers) is not None:
+                self._record(
+                    spread.constraint.topology_key,
+                    index.tally(selector).rows,
+                    partial(self._matches, selector),
+                    anti_affinity=False,
+                )
         self._volume_users = list(self._sharing_volumes())
         self._pool_users = self._sharing_pools() if pod.claims or pod.extended else {}
 
     def allows(self, node: NodeState) -> bool:
-        return self._barred.isdisjoint(self._domains(node))
+        """False if anti-affinity with a pod that may not be evicted rules the node out."""
+        return self._blocked_domains.isdisjoint(self._domains(node))
 
-    def in_the_way(self, node: NodeState) -> list[Candidate]:
-        """Every one of these must go."""
-        return _ranked(prey for domain in self._domains(node) for prey in self._repelling.get(domain, ()))
+    def must_evict(self, node: NodeState) -> list[Candidate]:
+        """The candidates whose anti-affinity with the pod rules the node out."""
+        return _by_importance(
+            candidate for domain in self._domains(node) for candidate in self._anti_affine.get(domain, ())
+        )
 
-    def affecting(self, node: NodeState) -> list[Candidate]:
-        crowding = [prey for domain in self._domains(node) for prey in self._crowding.get(domain, ())]
+    def may_help(self, node: NodeState) -> list[Candidate]:
+        """The candidates, on any node, whose eviction may help the pod onto this one."""
+        counted = [candidate for domain in self._domains(node) for candidate in self._counted_by_spread.get(domain, ())]
         pools = self._state.index(DeviceIndex).pools_at(node.row) if self._pool_users else ()
-        holding = [prey for pool in pools for prey in self._pool_users.get(pool, ())]
-        return _ranked([*self.in_the_way(node), *crowding, *self._volume_users, *holding])
+        holding = [candidate for pool_key in pools for candidate in self._pool_users.get(pool_key, ())]
+        return _by_importance([*self.must_evict(node), *counted, *self._volume_users, *holding])
 
-    def companions_to_spare(self, pool: Sequence[Candidate]) -> list[Candidate | None]:
-        """The pod's affinity may rest on a pod that could be evicted. Each such is spared in turn, after none."""
-        peers = self._companions
-        return [None, *(prey for prey in pool if peers is not None and self._among(peers, prey.resident.pod))]
+    def affinity_targets(self, candidates: Sequence[Candidate]) -> list[Candidate | None]:
+        """None, and then each candidate that matches the pod's required affinity.
+
+        Evicting all of those would break the affinity, so the search is repeated with each of them kept.
+        """
+        selector = self._affinity_selector
+        return [
+            None,
+            *(
+                candidate
+                for candidate in candidates
+                if selector is not None and self._matches(selector, candidate.resident.pod)
+            ),
+        ]
 
     def _domains(self, node: NodeState) -> list[tuple[str, str]]:
         labels = node.existing.meta.labels
-        return [(key, labels[key]) for key in self._keys if key in labels]
+        return [(key, labels[key]) for key in self._topology_keys if key in labels]
 
-    def _among(self, peers: Peers, pod: Pod) -> bool:
-        return peers.include(pod.meta, self._state.index(TopologyIndex).namespace_labels)
+    def _matches(self, selector: Peers, pod: Pod) -> bool:
+        return selector.include(pod.meta, self._state.index(TopologyIndex).namespace_labels)
 
-    def _note(self, key: str, rows: Iterable[int], matches: Callable[[Pod], bool], repels: bool) -> None:
-        self._keys.add(key)
+    def _record(self, key: str, rows: Iterable[int], matches: Callable[[Pod], bool], *, anti_affinity: bool) -> None:
+        """Index the matching pods on these nodes by their domain under a topology key."""
+        self._topology_keys.add(key)
         for node in map(self._state.nodes.at, rows):
             if node.node is None or (value := node.node.meta.labels.get(key)) is None:
                 continue
-            for resident in (each for each in node.pods.values() if matches(each.pod)):
-                if self._hunt.may_evict(resident.pod):
-                    (self._repelling if repels else self._crowding)[key, value].append(self._hunt.prey(resident))
-                elif repels:
-                    self._barred.add((key, value))
+            for pod_info in (each for each in node.pods.values() if matches(each.pod)):
+                if self._preemptor.may_evict(pod_info.pod):
+                    by_domain = self._anti_affine if anti_affinity else self._counted_by_spread
+                    by_domain[key, value].append(self._preemptor.candidate_for(pod_info))
+                elif anti_affinity:
+                    self._blocked_domains.add((key, value))
 
     def _sharing_volumes(self) -> Iterator[Candidate]:
-        """Those that use the pod's volume claims, and holds, which may have taken the volume that it needs."""
+        """The users of the pod's volume claims, and pods with reserved volumes, since it may need one of those."""
         if not self._pod.volumes:
             return
         state, own = self._state, set(claim_keys(self._pod))
         names = {user.node for key in own for user in state.index(VolumeIndex).claim_users(key)}
         names.update(hold.node for hold in state.holds.by_id.values() if hold.bindings)
-        for prey in self._hunt.candidates_on(filter(None, map(state.nodes.by_name.get, names))):
-            hold = prey.resident.hold
-            if (hold is not None and hold.bindings) or own.intersection(claim_keys(prey.resident.pod)):
-                yield prey
+        for candidate in self._preemptor.candidates_on(filter(None, map(state.nodes.by_name.get, names))):
+            hold = candidate.resident.hold
+            if (hold is not None and hold.bindings) or own.intersection(claim_keys(candidate.resident.pod)):
+                yield candidate
 
     def _sharing_pools(self) -> dict[tuple[str, str], list[Candidate]]:
+        """The candidates that have devices in each pool that several nodes reach."""
         state, users = self._state, defaultdict(list)
         if not (shared := set(state.index(DeviceIndex).shared_pools())):
             return {}
-        for resident in (each for node in state.nodes.by_name.values() for each in node.pods.values()):
-            pod = resident.pod
-            if (pod.claims or pod.extended) and self._hunt.may_evict(pod):
+        for pod_info in (each for node in state.nodes.by_name.values() for each in node.pods.values()):
+            pod = pod_info.pod
+            if (pod.claims or pod.extended) and self._preemptor.may_evict(pod):
                 hold = state.holds.of_pod(pod.meta.key, pod.meta.uid)
                 allocations = [claim.allocation for claim in observed_claims(state, pod) if claim.allocation]
                 allocations += [held.allocation for held in hold.claims] if hold else []
-                for pool in shared.intersection((r.driver, r.pool) for each in allocations for r in each.results):
-                    users[pool].append(self._hunt.prey(resident))
+                for pool_key in shared.intersection(
+                    (result.driver, result.pool) for each in allocations for result in each.results
+                ):
+                    users[pool_key].append(self._preemptor.candidate_for(pod_info))
         return users
 
 
-def _takes(stance: Stance, pod: Pod) -> bool:
-    return pod.topology is not None and stance in affinities(pod.topology).imposed
+def _has_term(term: Stance, pod: Pod) -> bool:
+    return pod.topology is not None and term in affinities(pod.topology).imposed
 
 
-def _ranked(prey: Iterable[Candidate]) -> list[Candidate]:
-    return sorted(set(prey), key=lambda each: each.importance)
+def _by_importance(candidates: Iterable[Candidate]) -> list[Candidate]:
+    return sorted(set(candidates), key=lambda each: each.importance)

@@ -1,9 +1,15 @@
-"""Preempt: the least harmful pods of lower priority whose going lets a demand fit."""
+"""The Preempt call: finds the cheapest lower-priority pods to evict so that a demand (a request's pods) fits.
+
+Cost is the disruption cost of `disruption_cost.py`. One pod is handled node by node, and several by a search that tests
+the whole demand. Everything happens in a fork of the cluster state, so nothing is really evicted. The verdict is
+BLOCKED only if it is proven that no eviction helps, and UNDECIDED if the search merely found none.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import combinations, islice
 
 from moorage_server.model.base import object_key
 from moorage_server.model.budget import OutOfTime
@@ -14,21 +20,25 @@ from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.pod_topology.affinity_terms import affinities
 from moorage_server.plugins.pod_topology.index import TopologyIndex
-from moorage_server.preemption.consumer_limit import full_claims, make_way
+from moorage_server.preemption.consumer_limit import evict_claim_consumers, full_claims
 from moorage_server.preemption.disruption_cost import Candidate, broken_budgets, disruption_cost_of
-from moorage_server.preemption.gang_victims import GangHunt, units_of
-from moorage_server.preemption.pod_victims import RoomFinder, fits
-from moorage_server.preemption.victim_search import Enough, Preemptor, spare
+from moorage_server.preemption.gang_victims import GangVictimFinder, gangs_of
+from moorage_server.preemption.pod_victims import PodVictimFinder, fits
+from moorage_server.preemption.victim_search import Preemptor, VictimTest, reprieve
 from moorage_server.scheduler.cycle import CycleState, admitted
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import is_placed
+from moorage_server.scheduler.gang.members import all_modelled
 from moorage_server.scheduler.placement import Decided, place_all
 from moorage_server.state.columns import Mask
 from moorage_server.state.records import Outcome
 
-_NODES_AFTER_THE_FIRST = 100
-_MOST_PREY_SEARCHED = 24
-"""A gang's victims are searched for exactly among up to this many."""
+_EXTRA_NODES = 100
+"""How many more nodes are searched for cheaper victims, once one node works."""
+_MAX_CANDIDATES_SEARCHED = 24
+"""The whole-demand search looks for the very cheapest victims only if at most this many pods may be evicted."""
+_MAX_CANDIDATES_ENUMERATED = 8
+"""If an unmodelled plugin applies, every subset is tried when at most this many pods may be evicted."""
 
 
 @dataclass(slots=True)
@@ -36,79 +46,94 @@ class PlannedVictim:
     prey: Candidate
     broken_budgets: Sequence[str]
     freed_claims: Sequence[str]
+    """The ResourceClaims that are deallocated when it goes."""
 
 
 @dataclass(slots=True)
 class PreemptPlan:
     verdict: Verdict
     decided: Decided
+    """Where the pods go once the victims are gone or, if there is no plan, why they do not fit now."""
     message: str = ""
     victims: list[PlannedVictim] = field(default_factory=list)
     least_harm: bool = False
+    """It is proven that no set of victims costs less."""
 
 
 def preempt(demand: Demand, keep_budgets: bool, context: Context) -> PreemptPlan:
+    """With `keep_budgets`, no victim may violate a PodDisruptionBudget. Call it in a fork: it changes the state."""
     with context.state.fork():
-        as_it_is = place_all(demand, context)
-    if (verdict := _verdict(demand, as_it_is)) is Verdict.POSSIBLE:
-        return PreemptPlan(verdict, as_it_is, least_harm=True)
+        without_victims = place_all(demand, context)
+    if (verdict := _verdict(demand, without_victims)) is Verdict.POSSIBLE:
+        return PreemptPlan(verdict, without_victims, least_harm=True)
     if verdict is Verdict.UNDECIDED:
-        return PreemptPlan(verdict, as_it_is, "it is not known whether the demand fits without victims")
+        return PreemptPlan(verdict, without_victims, "it is not known whether the demand fits without victims")
     try:
-        return _plan(demand, as_it_is, keep_budgets, context)
+        return _plan(demand, without_victims, keep_budgets, context)
     except Unschedulable as error:
-        return PreemptPlan(Verdict.BLOCKED, as_it_is, f"no eviction can help: {error}")
+        return PreemptPlan(Verdict.BLOCKED, without_victims, f"no eviction can help: {error}")
     except CannotEvaluate as error:
-        return PreemptPlan(Verdict.UNDECIDED, as_it_is, str(error))
+        return PreemptPlan(Verdict.UNDECIDED, without_victims, str(error))
     except OutOfTime:
-        return PreemptPlan(Verdict.UNDECIDED, as_it_is, "the search for victims ran out of time")
+        return PreemptPlan(Verdict.UNDECIDED, without_victims, "the search for victims ran out of time")
 
 
-def _plan(demand: Demand, as_it_is: Decided, keep_budgets: bool, context: Context) -> PreemptPlan:
-    pods, nodes = _admitted(demand, context), context.state.nodes
-    if meek := next((pod for pod in pods if not pod.preempts), None):
-        return PreemptPlan(Verdict.BLOCKED, as_it_is, f"the preemptionPolicy of {meek.meta.key} is Never")
+def _plan(demand: Demand, without_victims: Decided, keep_budgets: bool, context: Context) -> PreemptPlan:
+    pods, nodes = _pending_pods(demand, context), context.state.nodes
+    if never_preempts := next((pod for pod in pods if not pod.preempts), None):
+        return PreemptPlan(
+            Verdict.BLOCKED, without_victims, f"the preemptionPolicy of {never_preempts.meta.key} is Never"
+        )
     priority = min((pod.priority or 0 for pod in pods), default=0)
-    hunt = Preemptor(demand.pods, priority, keep_budgets, context)
+    preemptor = Preemptor(demand.pods, priority, keep_budgets, context)
     considered = nodes.alive.copy() if demand.nodes is None else nodes.named(demand.nodes)
     with context.state.fork():
-        consumers = make_way(pods, hunt)
-        if len(demand.pods) == 1 and not as_it_is.gangs:
-            victims, sure = _for_one(pods[0], considered, hunt), True
+        consumers = evict_claim_consumers(pods, preemptor)
+        modelled = all_modelled(pods, context)
+        if len(demand.pods) == 1 and not without_victims.gangs and modelled:
+            victims, conclusive = _victims_for_one_pod(pods[0], considered, preemptor), True
         else:
-            victims, sure = _Several(demand, considered, hunt).victims()
+            victims, conclusive = _WholeDemandSearch(demand, considered, preemptor, modelled=modelled).victims()
     if consumers:
-        # They were chosen first, and others might have gone better with the rest.
-        hunt.proven &= len(consumers) == 1 and victims == []
-        sure &= not any(pod.topology and pod.topology.affinity for pod in pods)
-        victims = None if victims is None else _joined(consumers, victims, demand, hunt)
+        # The consumers were chosen first. Other consumers might have made a cheaper set with the remaining victims.
+        preemptor.proven &= len(consumers) == 1 and victims == []
+        conclusive &= modelled and not any(pod.topology and pod.topology.affinity for pod in pods)
+        victims = None if victims is None else _combine_victims(consumers, victims, demand, preemptor)
     if victims is None:
-        within = ", within their budgets," * keep_budgets
-        if sure and (hunt.proven or not keep_budgets):
+        within = ", within their budgets," if keep_budgets else ""
+        if conclusive and (preemptor.proven or not keep_budgets):
             return PreemptPlan(
-                Verdict.BLOCKED, as_it_is, f"evicting pods of priority below {priority}{within} does not help"
+                Verdict.BLOCKED, without_victims, f"evicting pods of priority below {priority}{within} does not help"
             )
-        return PreemptPlan(Verdict.UNDECIDED, as_it_is, f"the search found no victims{within} and no proof of none")
-    freed, broken = hunt.evict(victims), broken_budgets(victims)
+        return PreemptPlan(
+            Verdict.UNDECIDED, without_victims, f"the search found no victims{within} and no proof of none"
+        )
+    freed, broken = preemptor.evict(victims), broken_budgets(victims)
     context.budget.next_search()
     decided = place_all(demand, context)
     if _verdict(demand, decided) is not Verdict.POSSIBLE:
-        return PreemptPlan(Verdict.UNDECIDED, as_it_is, "the search ran out of time")
-    ranked = sorted(victims, key=lambda prey: (prey.resident.node, prey.ref))
-    planned = [PlannedVictim(prey, broken.get(prey, ()), freed[prey.ref]) for prey in ranked]
-    return PreemptPlan(Verdict.POSSIBLE, decided, "", planned, hunt.proven)
+        return PreemptPlan(Verdict.UNDECIDED, without_victims, "the search ran out of time")
+    ranked = sorted(victims, key=lambda candidate: (candidate.resident.node, candidate.ref))
+    planned = [PlannedVictim(candidate, broken.get(candidate, ()), freed[candidate.ref]) for candidate in ranked]
+    return PreemptPlan(Verdict.POSSIBLE, decided, "", planned, preemptor.proven)
 
 
-def _joined(
-    consumers: list[Candidate], others: list[Candidate], demand: Demand, hunt: Preemptor
+def _combine_victims(
+    consumers: list[Candidate], others: list[Candidate], demand: Demand, preemptor: Preemptor
 ) -> list[Candidate] | None:
-    enough = hunt.trying(lambda: _verdict(demand, place_all(demand, hunt.context)) is Verdict.POSSIBLE)
-    victims = spare(consumers + others, enough)
-    return victims if hunt.ceiling is None or disruption_cost_of(victims) < hunt.ceiling else None
+    """Join the evicted consumers of full claims with the other victims, and reprieve any that are not needed."""
+    is_enough = preemptor.victim_test(
+        lambda: _verdict(demand, place_all(demand, preemptor.context)) is Verdict.POSSIBLE
+    )
+    victims = reprieve(consumers + others, is_enough)
+    return victims if preemptor.cost_limit is None or disruption_cost_of(victims) < preemptor.cost_limit else None
 
 
-def _admitted(demand: Demand, context: Context) -> list[Pod]:
-    """Those that wait, with their priorities. A gang with a minimum may do without one that can go nowhere."""
+def _pending_pods(demand: Demand, context: Context) -> list[Pod]:
+    """The demand's unplaced pods, after admission has set their priorities.
+
+    A pod that can go nowhere is left out, since a gang with a minimum may do without it. Raises if that leaves none.
+    """
     pods, failure = [], None
     for pod in demand.pods:
         try:
@@ -122,94 +147,134 @@ def _admitted(demand: Demand, context: Context) -> list[Pod]:
 
 
 def _verdict(demand: Demand, decided: Decided) -> Verdict:
-    met = {gang.pod_group for gang in decided.gangs if gang.placed and gang.needed}
+    """Whether the demand counts as placed. Members beyond a gang's minimum need not be."""
+    # The gang that the request itself declares has an empty `pod_group`.
+    met = {each.pod_group for each in decided.gangs if each.placed and each.needed}
+
+    def is_optional(pod: Pod) -> bool:
+        if demand.gang:
+            return "" in met
+        return bool(pod.group) and object_key(pod.meta.namespace, pod.group) in met
+
     outcomes = {
-        decision.outcome
-        for pod, decision in zip(demand.pods, decided.decisions, strict=True)
-        if not ("" in met if demand.gang else pod.group and object_key(pod.meta.namespace, pod.group) in met)
+        decision.outcome for pod, decision in zip(demand.pods, decided.decisions, strict=True) if not is_optional(pod)
     }
     if Outcome.UNSCHEDULABLE in outcomes:
         return Verdict.BLOCKED
     return Verdict.UNDECIDED if outcomes & {Outcome.UNDECIDED, Outcome.ERROR} else Verdict.POSSIBLE
 
 
-def _for_one(pod: Pod, considered: Mask, hunt: Preemptor) -> list[Candidate] | None:
-    room = RoomFinder(hunt).find(pod, considered, _NODES_AFTER_THE_FIRST)
-    return None if room is None else spare(room.victims, hunt.trying(lambda: fits(pod, hunt.context, considered)))
+def _victims_for_one_pod(pod: Pod, considered: Mask, preemptor: Preemptor) -> list[Candidate] | None:
+    node_victims = PodVictimFinder(preemptor).find(pod, considered, _EXTRA_NODES)
+    return (
+        None
+        if node_victims is None
+        else reprieve(node_victims.victims, preemptor.victim_test(lambda: fits(pod, preemptor.context, considered)))
+    )
 
 
-class _Several:
-    """Whatever the greedy search finds, placing the whole demand as Reserve does has the last word."""
+class _WholeDemandSearch:
+    """Finds victims anywhere in the cluster, and tests them by placing the whole demand as Reserve would.
 
-    def __init__(self, demand: Demand, considered: Mask, hunt: Preemptor) -> None:
-        self._demand, self._considered, self._hunt = demand, considered, hunt
-        self._units = units_of(demand, hunt.context)
-        self._enough: Enough = hunt.trying(self._fits)
-        # If a member needs a pod that may be evicted, evicting all of them proves nothing.
-        self._sure = not any(map(self._may_lose_companions, demand.pods))
+    It serves several pods, and any pod with a plugin that the per-node search does not model (see `Plugin.modelled`).
+    """
+
+    def __init__(self, demand: Demand, considered: Mask, preemptor: Preemptor, *, modelled: bool) -> None:
+        self._demand, self._considered, self._preemptor = demand, considered, preemptor
+        self._gangs = gangs_of(demand, preemptor.context)
+        self._is_enough: VictimTest = preemptor.victim_test(self._fits)
+        self._modelled = modelled
+        # If a pod needs another that may be evicted, a failure with every candidate gone proves nothing. An unmodelled
+        # plugin may have such a need.
+        self._conclusive = modelled and not any(map(self._may_lose_affinity_target, demand.pods))
 
     def victims(self) -> tuple[list[Candidate] | None, bool]:
-        """And whether finding none proves that there are none."""
-        hunt, table = self._hunt, self._hunt.context.state.nodes
-        gangs = GangHunt(hunt, self._considered)
-        for unit in self._units:
-            if not gangs.domains(unit):
+        """The victims, or None, and whether None is conclusive: that is, proves that no victims would help."""
+        preemptor, node_table = self._preemptor, self._preemptor.context.state.nodes
+        finder = GangVictimFinder(preemptor, self._considered)
+        for gang in self._gangs:
+            if not finder.domains(gang):
                 return None, True
-        best = gangs.greedy(self._units)
-        best = hunt.minimal(best, self._fits) if best is not None and self._enough(best) else None
-        everyone = (each for node in table.by_name.values() for each in node.pods.values() if hunt.may_evict(each.pod))
-        few = [hunt.prey(each) for _, each in zip(range(_MOST_PREY_SEARCHED + 1), everyone, strict=False)]
-        if len(few) <= _MOST_PREY_SEARCHED:
-            hunt.proven = True
-            pool, ceiling = (
-                sorted(few, key=lambda prey: prey.importance),
-                hunt.ceiling if best is None else disruption_cost_of(best),
-            )
-            better = hunt.least_harmful(pool, [], self._enough, ceiling)
-            best = best if better is None else spare(better, self._enough)
+        evictable = (
+            each for node in node_table.by_name.values() for each in node.pods.values() if preemptor.may_evict(each.pod)
+        )
+        # One more than the limit is enough to tell that there are too many.
+        candidates = sorted(
+            map(preemptor.candidate_for, islice(evictable, _MAX_CANDIDATES_SEARCHED + 1)),
+            key=lambda candidate: candidate.importance,
+        )
+        if not self._modelled and len(candidates) <= _MAX_CANDIDATES_ENUMERATED:
+            return self._try_every_subset(candidates)
+        best = finder.greedy(self._gangs)
+        best = preemptor.reprieve_quickly(best, self._fits) if best is not None and self._is_enough(best) else None
+        if len(candidates) <= _MAX_CANDIDATES_SEARCHED:
+            preemptor.proven = True
+            cost_limit = preemptor.cost_limit if best is None else disruption_cost_of(best)
+            better = preemptor.cheapest_victims(candidates, [], self._is_enough, cost_limit)
+            best = best if better is None else reprieve(better, self._is_enough)
         else:
-            hunt.proven = False
-            best = self._by_emptying(gangs) if best is None else best
-        hunt.proven &= self._sure
-        return best, self._sure
+            preemptor.proven = False
+            best = self._evict_all_then_reprieve(finder) if best is None else best
+        preemptor.proven &= self._conclusive
+        return best, self._conclusive
 
-    def _by_emptying(self, gangs: GangHunt) -> list[Candidate] | None:
-        """Evict all that may be, and reprieve. This finds what takes a cleverer placement than one by one."""
-        hunt, table = self._hunt, self._hunt.context.state.nodes
-        everywhere = [table.alive]
-        is_local = not hunt.context.state.index(DeviceIndex).shared_pools() and not any(
+    def _try_every_subset(self, candidates: Sequence[Candidate]) -> tuple[list[Candidate] | None, bool]:
+        """The cheapest victims, by brute force, which assumes nothing about the plugins."""
+        self._conclusive, cost_limit = True, self._preemptor.cost_limit
+        subsets = [list(subset) for size in range(len(candidates) + 1) for subset in combinations(candidates, size)]
+        allowed = [subset for subset in subsets if cost_limit is None or disruption_cost_of(subset) < cost_limit]
+        best = next(filter(self._is_enough, sorted(allowed, key=disruption_cost_of)), None)
+        self._preemptor.proven = self._conclusive
+        return best, self._conclusive
+
+    def _evict_all_then_reprieve(self, finder: GangVictimFinder) -> list[Candidate] | None:
+        """Evict every candidate, then reprieve as many as possible. This finds placements that the greedy search
+        misses.
+        """
+        preemptor, node_table = self._preemptor, self._preemptor.context.state.nodes
+        domains = (
+            finder.domains(self._gangs[0]) if len(self._gangs) == 1 and self._is_node_local() else [node_table.alive]
+        )
+        for domain in domains:
+            candidates = preemptor.candidates_on(map(node_table.at, domain.nonzero()[0].tolist()))
+            if preemptor.cost_limit is not None:
+                candidates = [candidate for candidate in candidates if all(allowed for _, allowed in candidate.budgets)]
+            if self._is_enough(candidates):
+                victims = reprieve(candidates, self._is_enough)
+                if preemptor.cost_limit is None or disruption_cost_of(victims) < preemptor.cost_limit:
+                    return victims
+                self._conclusive = False
+        return None
+
+    def _is_node_local(self) -> bool:
+        """Whether a pod can be kept off a node only by the pods on that node."""
+        state = self._preemptor.context.state
+        if not self._modelled or state.index(DeviceIndex).shared_pools():
+            return False
+        return not any(
             pod.topology
             or pod.volumes
             or any(entry.claim for entry in pod.claims)
-            or hunt.context.state.index(TopologyIndex).imposed_on(pod.meta)
+            or state.index(TopologyIndex).imposed_on(pod.meta)
             for pod in self._demand.pods
         )
-        by_domain = len(self._units) == 1 and is_local
-        for domain in gangs.domains(self._units[0]) if by_domain else everywhere:
-            pool = hunt.candidates_on(map(table.at, domain.nonzero()[0].tolist()))
-            if hunt.ceiling is not None:
-                pool = [prey for prey in pool if all(allowed for _, allowed in prey.budgets)]
-            if self._enough(pool):
-                victims = spare(pool, self._enough)
-                if hunt.ceiling is None or disruption_cost_of(victims) < hunt.ceiling:
-                    return victims
-                self._sure = False
-        return None
 
-    def _may_lose_companions(self, pod: Pod) -> bool:
-        state, peers = self._hunt.context.state, affinities(pod.topology or Topology()).companions
-        return peers is not None and any(
-            self._hunt.may_evict(each.pod) and peers.include(each.pod.meta, state.index(TopologyIndex).namespace_labels)
-            for row in state.index(TopologyIndex).tally(peers).rows
+    def _may_lose_affinity_target(self, pod: Pod) -> bool:
+        """Whether a pod that may be evicted matches this pod's required affinity."""
+        state, selector = self._preemptor.context.state, affinities(pod.topology or Topology()).companions
+        index = state.index(TopologyIndex)
+        return selector is not None and any(
+            self._preemptor.may_evict(each.pod) and selector.include(each.pod.meta, index.namespace_labels)
+            for row in index.tally(selector).rows
             for each in state.nodes.at(row).pods.values()
         )
 
     def _fits(self) -> bool:
-        decided = place_all(self._demand, self._hunt.context)
+        decided = place_all(self._demand, self._preemptor.context)
         if (verdict := _verdict(self._demand, decided)) is Verdict.POSSIBLE:
             return True
-        # A member that cannot be judged makes the rest of its gang unschedulable, which proves nothing.
-        self._sure &= verdict is Verdict.BLOCKED and all(
+        # A member that cannot be evaluated makes the rest of its gang unschedulable, which proves nothing.
+        self._conclusive &= verdict is Verdict.BLOCKED and all(
             each.outcome is not Outcome.ERROR for each in decided.decisions
         )
         return False

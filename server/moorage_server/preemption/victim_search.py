@@ -1,4 +1,9 @@
-"""Who may be evicted for a demand, and the search for the least harmful of them under a test that says "enough"."""
+"""Which pods a preemption may evict (the candidates), and the search for the cheapest victims among them.
+
+The search knows nothing of scheduling rules. It is given a test that says whether evicting some pods is enough, and
+learns from each failure which other pods matter (an implicit hitting set search). `pod_victims.py` and `preempt.py`
+supply the tests. Cost is the disruption cost of `disruption_cost.py`.
+"""
 
 from __future__ import annotations
 
@@ -8,81 +13,91 @@ from moorage_server.manifests import admit
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PriorityClass
 from moorage_server.plugins.base import Context
-from moorage_server.preemption.budgets import Budgets
+from moorage_server.preemption.budgets import DisruptionBudgets
 from moorage_server.preemption.disruption_cost import (
     Candidate,
-    Cover,
+    CheapestCover,
     DisruptionCost,
-    Need,
+    VictimRequirement,
     broken_budgets,
     disruption_cost_of,
 )
 from moorage_server.scheduler.eviction import evict_all, named_claims
 from moorage_server.state.node_table import NodeState, PodInfo
 
-Enough = Callable[[Sequence[Candidate]], bool]
+VictimTest = Callable[[Sequence[Candidate]], bool]
+"""Says whether the pending pods fit once these victims are evicted."""
 
-_MOST_ROUNDS = 48
+_MAX_ROUNDS = 48
 _ANY_BROKEN_BUDGET = DisruptionCost(1)
 
 
 class Preemptor:
-    """What the searches of one Preempt share."""
+    """The pending pods of one Preempt call, and what the searches for their victims share."""
 
     def __init__(self, pods: Sequence[Pod], priority: int, keep_budgets: bool, context: Context) -> None:
         self.context = context
         self.priority = priority
-        """Victims have less."""
-        self.budgets = Budgets(context.state)
-        self.ceiling = _ANY_BROKEN_BUDGET if keep_budgets else None
-        """Every plan must do less harm."""
+        """Only pods of lower priority than this may be evicted."""
+        self.budgets = DisruptionBudgets(context.state)
+        self.cost_limit = _ANY_BROKEN_BUDGET if keep_budgets else None
+        """A set of victims must cost less than this."""
         self.proven = True
-        """No search was cut short."""
+        """False once a search was cut short, so that cheaper victims may exist."""
         self.trials = 0
-        self._kept = named_claims(pods)
-        self._own = {pod.meta.key: pod.meta.uid for pod in pods}
-        self._classes = context.state.objects(PriorityClass)
-        self._by_class: dict[str, int] = {}
-        self._prey: dict[tuple[str, str], Candidate] = {}
+        """How many sets of victims have been tested. It limits work without reading a clock."""
+        self._kept_claims = named_claims(pods)
+        self._own_uids = {pod.meta.key: pod.meta.uid for pod in pods}
+        self._priority_classes = context.state.objects(PriorityClass)
+        self._priority_by_class: dict[str, int] = {}
+        self._candidates: dict[tuple[str, str], Candidate] = {}
 
     def priority_of(self, pod: Pod) -> int:
+        """The pod's priority, resolved from its PriorityClass if admission has not set it."""
         if pod.priority is not None:
             return pod.priority
-        if (priority := self._by_class.get(name := pod.priority_class)) is None:
-            defaults = (each for each in self._classes.values() if each.global_default)
-            named = self._classes.get(name) if name else min(defaults, key=lambda each: each.value, default=None)
+        if (priority := self._priority_by_class.get(name := pod.priority_class)) is None:
+            defaults = (each for each in self._priority_classes.values() if each.global_default)
+            named = (
+                self._priority_classes.get(name) if name else min(defaults, key=lambda each: each.value, default=None)
+            )
             # A pod whose class is unknown may be the most important of all.
             unknown = self.priority if name else 0
             resolved = admit(pod, None, named).priority
-            priority = self._by_class[name] = unknown if resolved is None else resolved
+            priority = self._priority_by_class[name] = unknown if resolved is None else resolved
         return priority
 
     def may_evict(self, pod: Pod) -> bool:
         return self.priority_of(pod) < self.priority and not self.is_own(pod)
 
     def is_own(self, pod: Pod) -> bool:
-        return self._own.get(pod.meta.key) == pod.meta.uid
+        """Whether it is one of the pods that room is being made for."""
+        return self._own_uids.get(pod.meta.key) == pod.meta.uid
 
-    def prey(self, resident: PodInfo) -> Candidate:
-        meta = resident.pod.meta
-        if (prey := self._prey.get((meta.key, meta.uid))) is None:
-            budgets = tuple((key, self.budgets.allowed(key)) for key in self.budgets.charged(resident))
-            prey = self._prey[meta.key, meta.uid] = Candidate(resident, self.priority_of(resident.pod), budgets)
-        return prey
+    def candidate_for(self, pod_info: PodInfo) -> Candidate:
+        """The same object on every call, since candidates are compared by identity."""
+        meta = pod_info.pod.meta
+        if (candidate := self._candidates.get((meta.key, meta.uid))) is None:
+            budgets = tuple((key, self.budgets.allowed(key)) for key in self.budgets.charged_for(pod_info))
+            candidate = self._candidates[meta.key, meta.uid] = Candidate(
+                pod_info, self.priority_of(pod_info.pod), budgets
+            )
+        return candidate
 
     def candidates_on(self, nodes: Iterable[NodeState]) -> list[Candidate]:
-        found = (self.prey(each) for node in nodes for each in node.pods.values() if self.may_evict(each.pod))
-        return sorted(found, key=lambda prey: prey.importance)
+        """The pods on these nodes that may be evicted, least important first."""
+        found = (self.candidate_for(each) for node in nodes for each in node.pods.values() if self.may_evict(each.pod))
+        return sorted(found, key=lambda candidate: candidate.importance)
 
     def evict(self, victims: Iterable[Candidate]) -> dict[tuple[str, str], tuple[str, ...]]:
-        """As Reserve does. Gives the claims that go with each."""
-        gone = evict_all(self.context.state, [prey.ref for prey in victims], self._kept)
+        """Take the victims out of the state. Returns the claims that each frees, by pod key and UID."""
+        gone = evict_all(self.context.state, [candidate.ref for candidate in victims], self._kept_claims)
         return {(victim.key, victim.uid): victim.claims for victim in gone}
 
-    def trying(self, fits: Callable[[], bool]) -> Enough:
-        """A test of victims that leaves the state as it was."""
+    def victim_test(self, fits: Callable[[], bool]) -> VictimTest:
+        """A test that evicts the victims in a fork of the state, calls `fits`, and undoes the evictions."""
 
-        def enough(victims: Sequence[Candidate]) -> bool:
+        def is_enough(victims: Sequence[Candidate]) -> bool:
             self.trials += 1
             self.context.budget.next_search()
             self.context.budget.check()
@@ -90,65 +105,67 @@ class Preemptor:
                 self.evict(victims)
                 return fits()
 
-        return enough
+        return is_enough
 
-    def minimal(self, victims: list[Candidate], fits: Callable[[], bool]) -> list[Candidate]:
-        """As `spare`, and much quicker where none can be spared."""
-        # Held pods must be evicted before the others, which halving does not do.
-        if any(prey.resident.hold for prey in victims) or self._any_to_spare(victims, self.trying(fits)):
-            return spare(victims, self.trying(fits))
+    def reprieve_quickly(self, victims: list[Candidate], fits: Callable[[], bool]) -> list[Candidate]:
+        """Like `reprieve`, but much quicker when every victim is needed."""
+        # Pods that only have a hold must be evicted before bound ones, and splitting in halves ignores that order.
+        is_enough = self.victim_test(fits)
+        if any(candidate.resident.hold for candidate in victims) or self._can_reprieve_any(victims, is_enough):
+            return reprieve(victims, is_enough)
         return victims
 
-    def _any_to_spare(self, victims: list[Candidate], enough: Enough) -> bool:
-        """Halving lets the trials share their evictions."""
+    def _can_reprieve_any(self, victims: list[Candidate], is_enough: VictimTest) -> bool:
+        """Whether any one victim is unnecessary. Splitting them in halves lets the trials share their evictions."""
         if len(victims) <= 1:
-            return bool(victims) and enough(())
+            return bool(victims) and is_enough(())
         left, right = victims[: len(victims) // 2], victims[len(victims) // 2 :]
-        for gone, doubtful in ((left, right), (right, left)):
+        for gone, remaining in ((left, right), (right, left)):
             with self.context.state.fork():
                 self.evict(gone)
-                if self._any_to_spare(doubtful, enough):
+                if self._can_reprieve_any(remaining, is_enough):
                     return True
         return False
 
-    def least_harmful(
+    def cheapest_victims(
         self,
-        pool: Sequence[Candidate],
-        needs: Sequence[Need],
-        enough: Enough,
-        ceiling: DisruptionCost | None,
-        before: Sequence[Candidate] = (),
+        candidates: Sequence[Candidate],
+        needs: Sequence[VictimRequirement],
+        is_enough: VictimTest,
+        cost_limit: DisruptionCost | None,
+        earlier_victims: Sequence[Candidate] = (),
     ) -> list[Candidate] | None:
-        """The best of `pool` below the ceiling, counting the harm of those evicted `before`.
+        """The cheapest of the candidates that are enough and, with `earlier_victims`, cost less than `cost_limit`.
 
-        It picks the best set that meets the known needs. If that is not enough, it learns a further need: one of the
-        pods without which nothing is enough.
+        Each round picks the cheapest set that meets the known requirements. If that is not enough, it adds a
+        requirement: the victims must include one of the pods that `_essential` finds.
         """
         needs = list(needs)
-        for attempt in range(_MOST_ROUNDS):
-            cover = Cover(needs, before, ceiling, self.context.budget)
+        for round_number in range(_MAX_ROUNDS):
+            cover = CheapestCover(needs, earlier_victims, cost_limit, self.context.budget)
             self.proven &= cover.proven
-            if cover.best is None or enough(cover.best):
+            if cover.best is None or is_enough(cover.best):
                 return cover.best
-            if not attempt and not enough(pool):
+            if not round_number and not is_enough(candidates):
                 return None
-            others = [prey for prey in pool if prey not in cover.best]
-            needs.append(Need(1, dict.fromkeys(_vital(cover.best, others, enough)[1], 1)))
+            others = [candidate for candidate in candidates if candidate not in cover.best]
+            _, essential = _essential(cover.best, others, is_enough)
+            needs.append(VictimRequirement(1, dict.fromkeys(essential, 1)))
         self.proven = False
-        victims = spare(pool, enough)
-        return victims if ceiling is None or disruption_cost_of([*before, *victims]) < ceiling else None
+        victims = reprieve(candidates, is_enough)
+        return victims if cost_limit is None or disruption_cost_of([*earlier_victims, *victims]) < cost_limit else None
 
 
-def spare(victims: Sequence[Candidate], enough: Enough) -> list[Candidate]:
-    """Reprieve the most valuable first, until not one more can be. `victims` must be enough."""
+def reprieve(victims: Sequence[Candidate], is_enough: VictimTest) -> list[Candidate]:
+    """Drop victims that are not needed, most important first, until none can be dropped. `victims` must be enough."""
     while True:
         broken = broken_budgets(victims)
-        ranked = sorted(victims, key=lambda prey: (prey in broken, prey.importance), reverse=True)
+        ranked = sorted(victims, key=lambda candidate: (candidate in broken, candidate.importance), reverse=True)
         kept: list[Candidate] = []
         start, stride = 0, 1
         # The stride grows while reprieves succeed, so a few victims among thousands are found in few trials.
         while start < len(ranked):
-            if enough(kept + ranked[start + stride :]):
+            if is_enough(kept + ranked[start + stride :]):
                 start, stride = start + stride, stride * 2
             elif stride > 1:
                 stride //= 2
@@ -161,15 +178,20 @@ def spare(victims: Sequence[Candidate], enough: Enough) -> list[Candidate]:
         victims = kept
 
 
-def _vital(base: list[Candidate], others: list[Candidate], enough: Enough) -> tuple[list[Candidate], list[Candidate]]:
-    """Grow `base` by as many others as leave it not enough. Gives that, and the rest. All together are enough."""
+def _essential(
+    base: list[Candidate], others: list[Candidate], is_enough: VictimTest
+) -> tuple[list[Candidate], list[Candidate]]:
+    """Add as many of `others` to `base` as leave it still not enough. All of them together must be enough.
+
+    Returns the grown set and the remaining pods. Any set of victims that is enough includes one of the remaining pods.
+    """
     if len(others) <= 1:
         return base, others
-    vital: list[Candidate] = []
+    essential: list[Candidate] = []
     for half in (others[: len(others) // 2], others[len(others) // 2 :]):
-        if enough(base + half):
-            base, found = _vital(base, half, enough)
-            vital += found
+        if is_enough(base + half):
+            base, found = _essential(base, half, is_enough)
+            essential += found
         else:
             base = base + half
-    return base, vital
+    return base, essential

@@ -142,7 +142,7 @@ def test_a_tight_fit_is_searched_for(cluster, sizes, rooms, want):
     assert verdict(cluster(a_node("old", "20"), *nodes, *pods).drain("old")) == want
 
 
-def test_a_pod_waits_for_its_companion_and_a_drained_node_is_no_domain(cluster):
+def test_a_pod_is_placed_after_its_affinity_target_and_a_drained_node_is_no_spread_domain(cluster):
     spread = {"labels": WEB, "spreads": [constraint(having(**WEB), HOSTNAME)]}
     follower = running("follower", "n1", "2", near=[term(having(app="db"), HOSTNAME)])
     pods = [follower, running("db", "n1", labels={"app": "db"}), on_n1(**spread), running("b", "n2", **spread)]

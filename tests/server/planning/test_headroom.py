@@ -119,7 +119,7 @@ def test_counting_stops_at_the_limit_and_says_so(cluster, demand, count):
     ]
 
 
-def test_a_pod_that_can_go_nowhere_or_cannot_be_judged_says_why(cluster):
+def test_a_pod_that_can_go_nowhere_or_cannot_be_evaluated_says_why(cluster):
     api = cluster(*DEVICE_SETUP, a_node("n1"), FOUR, a_template("odd", a_request("gpu", 1, 'device.attributes["a"].b')))
     assert "default/absent does not exist" in api.headroom(wanting("absent")).pods[0].message
     assert api.headroom(wanting("odd")).pods[0].bound == COUNT_BOUND_ERROR

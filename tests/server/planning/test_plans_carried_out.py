@@ -3,20 +3,23 @@
 import itertools
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 
 from moorage import FailedPrecondition
 from moorage.v1.headroom_pb2 import COUNT_BOUND_EXACT
 from tests.support.answers import devices, phases
-from tests.support.objects import ZONE
+from tests.support.objects import ZONE, a_node
 from tests.support.plans import (
     a_budget,
     bind,
+    blockers,
     moves,
     random_nodes,
     random_pod,
     remove,
+    running,
     verdict,
     victims,
 )
@@ -24,12 +27,12 @@ from tests.support.plans import (
 
 def populated(cluster, rng, nodes, pods):
     """The client, the pending form of each bound pod, and their nodes."""
-    client, documents, homes = cluster(*random_nodes(rng, nodes)), {}, {}
+    client, documents, node_of = cluster(*random_nodes(rng, nodes)), {}, {}
     for index in range(pods):
         document = random_pod(rng, f"p{index}", priority=rng.choice([-5, 0, 0, 10, 10, 200]))
         if node := bind(client, document):
-            documents[f"p{index}"], homes[f"p{index}"] = document, node
-    return client, documents, homes
+            documents[f"p{index}"], node_of[f"p{index}"] = document, node
+    return client, documents, node_of
 
 
 def fits_without(client, demand, names, options):
@@ -38,11 +41,11 @@ def fits_without(client, demand, names, options):
     return all(decision.node for decision in answer.decisions)
 
 
-def harm(documents, names):
+def disruption_cost(documents, names):
     """Every pod with app=a is under one budget that allows one disruption."""
     priorities = [documents[name]["spec"]["priority"] + 2**31 for name in names]
-    guarded = sum(documents[name]["metadata"]["labels"]["app"] == "a" for name in names)
-    return max(guarded - 1, 0), max(priorities, default=-1), sum(priorities), len(names)
+    protected = sum(documents[name]["metadata"]["labels"]["app"] == "a" for name in names)
+    return max(protected - 1, 0), max(priorities, default=-1), sum(priorities), len(names)
 
 
 def check_preemption(cluster, seed):
@@ -58,14 +61,16 @@ def check_preemption(cluster, seed):
 
     lower = [name for name, each in documents.items() if each["spec"]["priority"] < 100]
     subsets = [each for count in range(len(lower) + 1) for each in itertools.combinations(lower, count)]
-    subsets.sort(key=lambda names: harm(documents, names))
+    subsets.sort(key=lambda names: disruption_cost(documents, names))
     best = next((names for names in subsets if fits_without(client, demand, names, options)), None)
+    # The search for a gang claims no proof if it could evict a pod that a member has affinity for.
+    may_lose_affinity = size > 1 and any("podAffinity" in each["spec"].get("affinity", ()) for each in demand)
     if verdict(plan) != "POSSIBLE":
-        needs_company = size > 1 and any("podAffinity" in each["spec"].get("affinity", ()) for each in demand)
-        assert (verdict(plan), best) == ("BLOCKED", None) or (verdict(plan) == "UNDECIDED" and needs_company)
+        assert (verdict(plan), best) == ("BLOCKED", None) or (verdict(plan) == "UNDECIDED" and may_lose_affinity)
         return "blocked"
     chosen = victims(plan)
-    assert not plan.least_harm or harm(documents, chosen) == harm(documents, best)
+    assert plan.least_harm or may_lose_affinity, seed
+    assert not plan.least_harm or disruption_cost(documents, chosen) == disruption_cost(documents, best), seed
     for count in range(len(chosen)):
         assert not any(fits_without(client, demand, fewer, options) for fewer in itertools.combinations(chosen, count))
 
@@ -77,22 +82,89 @@ def check_preemption(cluster, seed):
         remove(client, [name])
     client.confirm(held.reservation_id)
     assert {phases(client)[each["metadata"]["name"]] for each in demand} == {"CONFIRMED"}
+    if not plan.least_harm:
+        return "unproven"
     return "victims" if chosen else "none"
 
 
-def check_drain(cluster, seed):
+def can_place_all(client, documents, nodes):
+    """Tries every node for every pod, in every order."""
+    dead_ends = set()
+
+    def extend(placed):
+        if len(placed) == len(documents):
+            return True
+        if placed in dead_ends:
+            return False
+        for name, node in itertools.product(sorted(documents.keys() - dict(placed).keys()), nodes):
+            answer = client.reserve(documents[name], nodes=node)
+            if answer.decisions[0].node:
+                found = extend(placed | {(name, node)})
+                client.release(answer.reservation_id)
+                if found:
+                    return True
+        dead_ends.add(placed)
+        return False
+
+    return extend(frozenset())
+
+
+def mixed_case(cluster, seed):
+    """As `populated`, with the nodes to drain. None asks Drain to find some."""
     rng = random.Random(seed)
-    client, documents, homes = populated(cluster, rng, 4, rng.randint(4, 10))
-    plan = client.drain(rng.choice([None, ["n0"], ["n1", "n2"]]))
+    return *populated(cluster, rng, 4, rng.randint(4, 10)), rng.choice([None, ["n0"], ["n1", "n2"]])
+
+
+def tight_case(cluster, seed):
+    """The other nodes have exactly as much CPU as the pods of n0 request, so that greedy placement often fails."""
+    rng = random.Random(seed)
+    sizes = [rng.randint(2, 7) for _ in range(5)]
+    first, second = sum(sizes[:2]) + rng.randint(0, 1), sizes[2]
+    cpus = [sum(sizes), first, second, sum(sizes) - first - second]
+    client = cluster(*(a_node(f"n{index}", str(cpu)) for index, cpu in enumerate(cpus)))
+    documents = {f"p{index}": running(f"p{index}", None, str(size)) for index, size in enumerate(sizes)}
+    return client, documents, {name: bind(client, each, nodes="n0") for name, each in documents.items()}, ["n0"]
+
+
+def can_remove(make_case, seed, nodes):
+    """Whether brute force finds places for the pods of these nodes, in a new copy of the seed's cluster."""
+    client, documents, node_of, _ = make_case(seed)
+    moving = {name: documents[name] for name, node in node_of.items() if node in nodes}
+    remove(client, moving)
+    client.delete([f"Node/{name}" for name in nodes])
+    return can_place_all(client, moving, sorted({"n0", "n1", "n2", "n3"} - set(nodes)))
+
+
+def check_blockers(make_case, seed, plan, named, node_of):
+    """These pods have controllers and no budgets, so only the lack of a place can block a node."""
+    assert {code for code, _ in blockers(plan)} <= {"NO_PLACE"}, seed
+    removable = []
+    for node in plan.nodes:
+        assert bool(node.blockers) == (verdict(node) != "POSSIBLE"), seed
+        assert all(node_of[each.pod.name] == node.node for each in node.blockers), seed
+        if verdict(node) == "POSSIBLE":
+            removable.append(node.node)
+        elif named:
+            assert (verdict(node), can_remove(make_case, seed, named)) == ("BLOCKED", False), seed
+        elif verdict(node) == "BLOCKED":
+            assert not can_remove(make_case, seed, [*removable, node.node]), seed
+    if verdict(plan) == "BLOCKED":
+        assert any(node.blockers for node in plan.nodes), seed
+        assert named or {verdict(node) for node in plan.nodes} == {"BLOCKED"}, seed
+
+
+def check_drain(make_case, seed):
+    client, documents, node_of, named = make_case(seed)
+    plan = client.drain(named)
+    check_blockers(make_case, seed, plan, named, node_of)
     if verdict(plan) != "POSSIBLE":
-        assert any(node.blockers for node in plan.nodes)
-        return "blocked"
+        return verdict(plan).lower()
     going = [node.node for node in plan.nodes if verdict(node) == "POSSIBLE"]
-    assert moves(plan).keys() == {name for name, node in homes.items() if node in going}
+    assert moves(plan).keys() == {name for name, node in node_of.items() if node in going}
     remove(client, moves(plan))
     client.delete([f"Node/{name}" for name in going])
     for move in plan.moves:
-        assert move.from_node == homes[move.decision.pod.name]
+        assert move.from_node == node_of[move.decision.pod.name]
         assert bind(client, documents[move.decision.pod.name], nodes=move.decision.node) == move.decision.node
     return "moves" if plan.moves else "none"
 
@@ -124,12 +196,18 @@ def check_headroom(cluster, seed):
     return "room" if count else "full"
 
 
-def test_preemption_does_least_harm_spares_nobody_and_works(cluster):
-    assert {check_preemption(cluster, seed) for seed in range(30)} == {"victims", "none", "blocked"}
+def test_preemption_picks_the_cheapest_victims_needs_them_all_and_can_be_carried_out(cluster):
+    results = Counter(check_preemption(cluster, seed) for seed in range(30))
+    assert results.keys() >= {"victims", "none", "blocked"}
+    assert results["unproven"] <= 2
 
 
-def test_a_drain_can_be_carried_out(cluster):
-    assert {check_drain(cluster, seed) for seed in range(30)} >= {"moves", "blocked"}
+@pytest.mark.parametrize(("case", "seeds"), [(mixed_case, 30), (tight_case, 20)])
+def test_a_drain_can_be_carried_out_or_brute_force_fails_too(cluster, case, seeds):
+    results = Counter(check_drain(partial(case, cluster), seed) for seed in range(seeds))
+    assert results.keys() >= {"moves", "blocked"}
+    # Only a drain without named nodes may be undecided, since it does not search exhaustively.
+    assert results["undecided"] <= 2
 
 
 def test_headroom_is_what_reserve_gives_one_after_another(cluster):

@@ -72,7 +72,7 @@ def test_a_bystander_cannot_count_on_the_room_of_anothers_victim(cluster):
     assert "no longer has room" in phases(api)["bystander"]
 
 
-def test_a_stranger_that_takes_its_room_displaces_it(cluster):
+def test_another_pod_that_is_bound_in_its_room_displaces_it(cluster):
     api = cluster(a_node("n1"), running("old", "n1", "4"))
     api.reserve(a_pod("new", "6"), victims="old")
     api.apply(running("intruder", "n1", "4"))

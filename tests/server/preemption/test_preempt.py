@@ -121,29 +121,33 @@ def test_a_victim_names_its_claims_or_its_reservation(cluster):
     assert devices(plan.decisions[0]) == ["gpu-0"]
 
 
-def crowd(size, **more):
+def claim_consumers(size, **more):
     """Users of one claim. The first is the least important."""
     names = [f"u{index}" for index in range(size)]
     users = (running(name, "n1", "1m", claims=["shared"], priority=at, **more) for at, name in enumerate(names))
     return [ROOMY, *GPU_NODE[1:], *users, a_claim("shared", status=used_by(allocated("n1", "gpu-0"), *names))]
 
 
-def joiners(count, cpu="1", priority=100):
+def new_consumers(count, cpu="1", priority=100):
     return [a_pod(f"new{index}", cpu, claims=["shared"], priority=priority) for index in range(count)]
 
 
 ROOMY = a_node("n1", memory="1Ti", resources={"pods": "300"})
-CROWDS = {
-    "one consumer makes way": (crowd(256), joiners(1), ["u0"]),
-    "and whoever else takes the room": ([*crowd(256), running("a", "n1", "6")], joiners(1, "4"), ["a", "u0"]),
-    "one for each member of a gang": (crowd(256), joiners(2), ["u0", "u1"]),
-    "only for those beyond the limit": (crowd(255), joiners(2), ["u0"]),
-    "none has a lower priority": (crowd(256), joiners(1, priority=0), None),
-    "it would not fit even then": (crowd(256), joiners(1, "9"), None),
+FULL_CLAIMS = {
+    "one consumer makes way": (claim_consumers(256), new_consumers(1), ["u0"]),
+    "and whoever else takes the room": (
+        [*claim_consumers(256), running("a", "n1", "6")],
+        new_consumers(1, "4"),
+        ["a", "u0"],
+    ),
+    "one for each member of a gang": (claim_consumers(256), new_consumers(2), ["u0", "u1"]),
+    "only for those beyond the limit": (claim_consumers(255), new_consumers(2), ["u0"]),
+    "none has a lower priority": (claim_consumers(256), new_consumers(1, priority=0), None),
+    "it would not fit even then": (claim_consumers(256), new_consumers(1, "9"), None),
 }
 
 
-@pytest.mark.parametrize(("objects", "pods", "want"), CROWDS.values(), ids=CROWDS.keys())
+@pytest.mark.parametrize(("objects", "pods", "want"), FULL_CLAIMS.values(), ids=FULL_CLAIMS.keys())
 def test_victims_make_room_among_the_consumers_of_a_full_claim(cluster, objects, pods, want):
     api, gang = cluster(*objects), len(pods) > 1
     plan = api.preempt(pods, gang=gang)
@@ -153,14 +157,14 @@ def test_victims_make_room_among_the_consumers_of_a_full_claim(cluster, objects,
 
 
 def test_a_consumer_of_a_full_claim_is_safe_behind_a_budget_that_is_kept(cluster):
-    api = cluster(*crowd(256, labels=WEB), NO_DISRUPTION)
-    assert verdict(api.preempt(joiners(1), keep_budgets=True)) == "BLOCKED"
+    api = cluster(*claim_consumers(256, labels=WEB), NO_DISRUPTION)
+    assert verdict(api.preempt(new_consumers(1), keep_budgets=True)) == "BLOCKED"
 
 
 def test_a_held_consumer_of_a_full_claim_makes_way_too(cluster):
     api = cluster(ROOMY, *GPU_NODE[1:], a_claim("shared"))
     api.reserve([a_pod(f"u{index}", "1m", claims=["shared"], priority=index) for index in range(256)])
-    plan = api.preempt(joiners(1))
+    plan = api.preempt(new_consumers(1))
     assert (victims(plan), plan.least_harm, devices(plan.decisions[0])) == (["u0"], True, ["gpu-0"])
 
 
@@ -185,7 +189,7 @@ def racks():
         (4, {"topology_key": "rack"}, 0),
     ],
 )
-def test_a_gang_takes_the_rack_where_it_does_least_harm(cluster, size, options, want):
+def test_a_gang_takes_the_rack_with_the_lowest_disruption_cost(cluster, size, options, want):
     plan = cluster(*racks()).preempt([a_pod(f"new{each}", "8", priority=100) for each in range(size)], **options)
     assert (verdict(plan), len(plan.victims)) == ("POSSIBLE" if want else "BLOCKED", want)
     assert {each.node for each in plan.victims} == set(["n8", "n7", "n6"][: want // 4])
@@ -198,7 +202,7 @@ def test_plans_that_run_out_of_time_are_undecided():
         assert not api.headroom(a_pod("new")).complete
 
 
-def test_a_gang_with_a_member_that_cannot_be_judged_is_not_called_blocked(cluster):
+def test_a_gang_with_a_member_that_cannot_be_evaluated_is_not_called_blocked(cluster):
     claim = a_claim("c", a_request("gpu", 1, f'device.attributes["{DRIVER}"].model == "a"'))
     gang = [a_pod("new", priority=1, claims=["c"]), a_pod("other", priority=1), claim]
     plan = cluster(*GPU_NODE, running("a", "n1")).preempt(gang, gang=True)

@@ -1,5 +1,8 @@
-"""Which pods go with their node, and which may not be evicted. The annotations are the cluster autoscaler's and
-Karpenter's."""
+"""Which pods need a new node when theirs is drained, and what forbids evicting them.
+
+The rules and annotations are those of the Cluster Autoscaler and Karpenter. `plan.py` reports each violation as a
+blocker, unless the caller has waived its code.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from moorage_server.model.pods import Pod
-from moorage_server.preemption.budgets import Budgets
+from moorage_server.preemption.budgets import DisruptionBudgets
 from moorage_server.scheduler.decision import Decision
 from moorage_server.state.node_table import NodeState, PodInfo
 
@@ -19,7 +22,7 @@ _DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 
 
 class Block(Enum):
-    """Each has a twin in the API's BlockerCode."""
+    """Why a node cannot be drained. The names match those of BlockerCode in the API."""
 
     NO_PLACE = auto()
     BUDGET = auto()
@@ -33,80 +36,89 @@ class Block(Enum):
 
 @dataclass(slots=True)
 class Blocker:
+    """One thing that keeps a node from being drained."""
+
     code: Block
     pod: Pod | None
+    """None if it is about the node itself."""
     subject: str
+    """The budget, volume, annotation or claim at fault."""
     message: str
     refusal: Decision | None = None
+    """For NO_PLACE, the scheduler's decision on the pod's replacement."""
 
 
-def stays(resident: PodInfo) -> bool:
-    """Whether the pod needs no other place."""
-    meta = resident.pod.meta
-    if meta.deleting or (resident.hold is not None and resident.hold.displaced):
+def goes_with_node(pod_info: PodInfo) -> bool:
+    """Whether the pod needs no new node.
+
+    That is true of DaemonSet, mirror and terminating pods, and of a hold (a reserved place) that is already displaced.
+    """
+    meta = pod_info.pod.meta
+    if meta.deleting or (pod_info.hold is not None and pod_info.hold.displaced):
         return True
     for owner in meta.owners:
         if owner.controller and owner.kind in ("DaemonSet", "Node"):
             return True
-    notes = meta.annotations
-    return bool(notes) and (
-        "kubernetes.io/config.mirror" in notes or notes.get(_AUTOSCALER + "daemonset-pod") == "true"
+    annotations = meta.annotations
+    return bool(annotations) and (
+        "kubernetes.io/config.mirror" in annotations or annotations.get(_AUTOSCALER + "daemonset-pod") == "true"
     )
 
 
-def movers(node: NodeState) -> list[PodInfo]:
-    return [resident for _, resident in sorted(node.pods.items()) if not stays(resident)]
+def pods_to_move(node: NodeState) -> list[PodInfo]:
+    return [pod_info for _, pod_info in sorted(node.pods.items()) if not goes_with_node(pod_info)]
 
 
 def eviction_blockers(
-    node: NodeState, moving: Sequence[PodInfo], budgets: Budgets, spent: Counter[str]
+    node: NodeState, moving: Sequence[PodInfo], budgets: DisruptionBudgets, disruptions: Counter[str]
 ) -> Iterator[Blocker]:
-    """Adds the disruptions that the pods need to `spent`, as it goes."""
+    """What forbids evicting these pods from the node. As it is consumed, it adds to `disruptions`, by budget key."""
     for name in (_AUTOSCALER + "scale-down-disabled", _DO_NOT_DISRUPT):
         if node.existing.meta.annotations.get(name) == "true":
             yield Blocker(Block.ANNOTATION, None, name, f"the node is annotated {name}: true")
-    for resident in moving:
-        # A held pod has not started, so it has nothing to lose.
-        if resident.hold is None:
-            yield from _pod_blockers(resident.pod, budgets)
-            yield from _budget_blockers(resident, budgets, spent)
+    for pod_info in moving:
+        # A pod that only has a hold has not started, so it has nothing to lose.
+        if pod_info.hold is None:
+            yield from _pod_blockers(pod_info.pod, budgets)
+            yield from _budget_blockers(pod_info, budgets, disruptions)
 
 
-def _pod_blockers(pod: Pod, budgets: Budgets) -> Iterator[Blocker]:
-    notes = pod.meta.annotations
+def _pod_blockers(pod: Pod, budgets: DisruptionBudgets) -> Iterator[Blocker]:
+    annotations = pod.meta.annotations
     for name, value in ((_SAFE_TO_EVICT, "false"), (_DO_NOT_DISRUPT, "true")):
-        if notes.get(name) == value:
+        if annotations.get(name) == value:
             yield Blocker(Block.ANNOTATION, pod, name, f"it is annotated {name}: {value}")
-    if notes.get(_SAFE_TO_EVICT) == "true":
+    if annotations.get(_SAFE_TO_EVICT) == "true":
         return
     if not any(owner.controller for owner in pod.meta.owners):
         yield Blocker(Block.NO_CONTROLLER, pod, "", "no controller would create it again")
     if pod.meta.namespace == "kube-system" and not budgets.selecting(pod):
         yield Blocker(Block.SYSTEM_POD, pod, "", "it is in kube-system, and has no PodDisruptionBudget")
-    disposable = notes.get(_SAFE_TO_EVICT + "-local-volumes", "").split(",")
+    disposable = annotations.get(_SAFE_TO_EVICT + "-local-volumes", "").split(",")
     for name, source in _local_storage(pod):
         if name not in disposable:
             yield Blocker(Block.LOCAL_STORAGE, pod, name, f"the data in its {source} volume {name} would be lost")
 
 
 def _local_storage(pod: Pod) -> Iterator[tuple[str, str]]:
+    """The name and type of each volume whose data is on the node's disk."""
     if b"emptyDir" not in pod.packed and b"hostPath" not in pod.packed:
         return
     for volume in pod.document()["spec"].get("volumes") or ():
         if volume.get("hostPath") is not None:
             yield volume.get("name", ""), "hostPath"
-        elif isinstance(scratch := volume.get("emptyDir"), dict) and scratch.get("medium") != "Memory":
+        elif isinstance(empty_dir := volume.get("emptyDir"), dict) and empty_dir.get("medium") != "Memory":
             yield volume.get("name", ""), "emptyDir"
 
 
-def _budget_blockers(resident: PodInfo, budgets: Budgets, spent: Counter[str]) -> Iterator[Blocker]:
-    pod = resident.pod
+def _budget_blockers(pod_info: PodInfo, budgets: DisruptionBudgets, disruptions: Counter[str]) -> Iterator[Blocker]:
+    pod = pod_info.pod
     if len(selecting := budgets.selecting(pod)) > 1:
         message = f"Kubernetes evicts no pod that several PodDisruptionBudgets select: {', '.join(selecting)}"
         yield Blocker(Block.BUDGET, pod, selecting[0], message)
-    for key in budgets.charged(resident):
-        spent[key] += 1
-        if spent[key] > (allowed := budgets.allowed(key)):
-            allows = f"{allowed} disruption{'s' * (allowed != 1)}"
-            message = f"PodDisruptionBudget {key} allows {allows}, and this would be number {spent[key]}"
+    for key in budgets.charged_for(pod_info):
+        disruptions[key] += 1
+        if disruptions[key] > (allowed := budgets.allowed(key)):
+            allows = "1 disruption" if allowed == 1 else f"{allowed} disruptions"
+            message = f"PodDisruptionBudget {key} allows {allows}, and this would be number {disruptions[key]}"
             yield Blocker(Block.BUDGET, pod, key, message)

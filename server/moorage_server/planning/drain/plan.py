@@ -1,4 +1,9 @@
-"""Drain: whether nodes can go together, and where their pods and claims would move."""
+"""The Drain call: whether nodes can be removed together, and where their pods and ResourceClaims would move.
+
+It either checks the nodes that the caller names, or looks for removable ones, least utilised first. It works on a fork
+of the cluster state, so nothing is really evicted. A node is BLOCKED if a rule forbids an eviction or its pods are
+proven not to fit elsewhere, and UNDECIDED if the search merely found no place for them.
+"""
 
 from __future__ import annotations
 
@@ -21,15 +26,15 @@ from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.resources import PODS
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.model.verdict import Verdict
-from moorage_server.planning.drain.eviction_rules import Block, Blocker, eviction_blockers, movers
+from moorage_server.planning.drain.eviction_rules import Block, Blocker, eviction_blockers, pods_to_move
 from moorage_server.planning.drain.relocation import relocate
-from moorage_server.planning.drain.remove_nodes import vacate
+from moorage_server.planning.drain.remove_nodes import remove_nodes
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.plugins.dra.index.devices import DeviceIndex, Found
 from moorage_server.plugins.dra.utilisation import highest, node_utilisation
-from moorage_server.preemption.budgets import Budgets
+from moorage_server.preemption.budgets import DisruptionBudgets
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.eviction import observed_claims
 from moorage_server.state.cluster_state import ClusterState
@@ -38,17 +43,21 @@ from moorage_server.state.node_table import NodeState, PodInfo
 from moorage_server.state.records import HeldClaim, Outcome
 
 DEFAULT_LIMIT = 100
-_MOST_PODS_TRIED = 10_000
-"""A listing stops after trying to move this many, so that its answer does not depend on a clock."""
+_MAX_PODS_TRIED = 10_000
+"""`find_removable` stops after trying to move this many pods, so that its answer does not depend on a clock."""
 
 
 @dataclass(slots=True)
 class NodeDrain:
+    """The result for one node."""
+
     name: str
     utilisation: float
+    """The used fraction of `busiest`, which is its most used resource or device pool."""
     busiest: str
     moving: list[PodInfo]
     staying: int
+    """How many pods need no new node, such as those of DaemonSets."""
     verdict: Verdict = Verdict.POSSIBLE
     blockers: list[Blocker] = field(default_factory=list)
 
@@ -63,11 +72,12 @@ class DrainPlan:
     verdict: Verdict
     nodes: list[NodeDrain]
     moves: list[tuple[str, Decision]]
-    """Each with the node that the pod leaves."""
+    """For each pod, the node that it leaves and the decision for its replacement."""
     untried: int = 0
+    """How many nodes were not looked at, because a limit was reached."""
 
     def moved_claims(self) -> list[ResourceClaim]:
-        """As they would be observed after the move, by key."""
+        """The ResourceClaims as they would be after the move, sorted by key."""
         users: defaultdict[str, list[tuple[HeldClaim, Pod]]] = defaultdict(list)
         for hold in filter(None, (decision.hold for _, decision in self.moves)):
             for held in hold.claims:
@@ -77,13 +87,14 @@ class DrainPlan:
 
 
 def drain_named(names: Collection[str], waived: Collection[Block], context: Context) -> DrainPlan:
+    """Whether all these nodes can go together. Blockers with a `waived` code are ignored. Changes the state."""
     state = context.state
     if unknown := sorted(name for name in names if state.nodes.find(name) is None):
         raise NotFound(f"there is no node {quote(unknown[0])}; `moorage get nodes` lists them")
     nodes = _least_utilised_first([state.nodes.by_name[name] for name in names], context)
-    budgets, spent = Budgets(state), Counter[str]()
+    budgets, disruptions = DisruptionBudgets(state), Counter[str]()
     for node in nodes:
-        for blocker in eviction_blockers(state.nodes.by_name[node.name], node.moving, budgets, spent):
+        for blocker in eviction_blockers(state.nodes.by_name[node.name], node.moving, budgets, disruptions):
             if blocker.code not in waived:
                 node.block(blocker)
     moves = _move_out(nodes, waived, context, exhaustive=True)
@@ -95,54 +106,65 @@ def drain_named(names: Collection[str], waived: Collection[Block], context: Cont
 def find_removable(
     selector: LabelSelector | None, limit: int, waived: Collection[Block], context: Context
 ) -> DrainPlan:
-    """Nodes are taken out one by one, packing their pods away. Those that went are then planned for together."""
+    """Find up to `limit` nodes that can go together.
+
+    Nodes are first removed one by one, packing their pods tightly. That can move a pod several times, so the moves are
+    then planned again for all the removable nodes at once.
+    """
     state = context.state
-    rows = [row for row in state.nodes.by_name.values() if row.node is not None]
+    node_states = [each for each in state.nodes.by_name.values() if each.node is not None]
     candidates = _least_utilised_first(
-        [row for row in rows if selector is None or selector.matches(row.existing.meta.labels)], context
+        [
+            node_state
+            for node_state in node_states
+            if selector is None or selector.matches(node_state.existing.meta.labels)
+        ],
+        context,
     )
     with state.fork():
-        tried, hints = _one_by_one(candidates, limit, waived, replace(context, policy=Policy.PACK))
+        tried, hints = _drain_one_by_one(candidates, limit, waived, replace(context, policy=Policy.PACK))
     moves: list[tuple[str, Decision]] = []
-    while going := [node for node in tried if node.verdict is Verdict.POSSIBLE]:
+    while removable := [node for node in tried if node.verdict is Verdict.POSSIBLE]:
         with state.fork():
-            moves = _move_out(going, waived, context, hints=hints)
-        if all(node.verdict is Verdict.POSSIBLE for node in going):
+            moves = _move_out(removable, waived, context, hints=hints)
+        if all(node.verdict is Verdict.POSSIBLE for node in removable):
             break
     for node in tried:
         node.blockers = [replace(blocker, refusal=None) for blocker in node.blockers[:1]]
     untried = len(candidates) - len(tried)
-    if going:
+    if removable:
         return DrainPlan(Verdict.POSSIBLE, tried, moves, untried)
     proven = not untried and all(node.verdict is Verdict.BLOCKED for node in tried)
     return DrainPlan(Verdict.BLOCKED if proven else Verdict.UNDECIDED, tried, [], untried)
 
 
-def _one_by_one(
+def _drain_one_by_one(
     candidates: Sequence[NodeDrain], limit: int, waived: Collection[Block], context: Context
 ) -> tuple[list[NodeDrain], dict[str, str]]:
-    """The nodes that were tried, and where each pod ended up."""
-    state, budgets, spent = context.state, Budgets(context.state), Counter[str]()
-    tried, hints, work = [], dict[str, str](), 0
+    """Returns the nodes that were tried, and the node that each moved pod ended up on, by pod key."""
+    state, budgets, disruptions = context.state, DisruptionBudgets(context.state), Counter[str]()
+    tried, hints, pods_tried = [], dict[str, str](), 0
     with suppress(OutOfTime):
         for node in candidates:
-            if not limit or work > _MOST_PODS_TRIED:
+            if not limit or pods_tried > _MAX_PODS_TRIED:
                 break
             context.budget.next_search()
             context.budget.check()
-            row = state.nodes.by_name[node.name]
-            used = Counter({key: spent[key] for each in node.moving for key in budgets.selecting(each.pod)})
-            found = (each for each in eviction_blockers(row, node.moving, budgets, used) if each.code not in waived)
-            if blocker := next(found, None) or _plainly_stuck(row, node.moving, context):
+            node_state = state.nodes.by_name[node.name]
+            used = Counter({key: disruptions[key] for each in node.moving for key in budgets.selecting(each.pod)})
+            found = (
+                each for each in eviction_blockers(node_state, node.moving, budgets, used) if each.code not in waived
+            )
+            if blocker := next(found, None) or _pod_without_room(node_state, node.moving, context):
                 node.block(blocker)
             else:
-                work += len(row.pods)
+                pods_tried += len(node_state.pods)
                 with state.fork() as fork:
                     moves = _move_out([node], waived, context)
                     if node.verdict is Verdict.POSSIBLE:
                         fork.keep()
                         hints.update((decision.key, decision.node) for _, decision in moves)
-                        spent |= used
+                        disruptions |= used
                         limit -= 1
             tried.append(node)
     return tried, hints
@@ -156,80 +178,86 @@ def _move_out(
     exhaustive: bool = False,
     hints: Mapping[str, str] | None = None,
 ) -> list[tuple[str, Decision]]:
-    """Changes the state, and notes on each node what blocks it."""
+    """Remove the nodes from the state and place their pods again. Adds blockers to the nodes, and returns the moves."""
     by_name = {node.name: node for node in nodes}
-    vacated = vacate([context.state.nodes.by_name[name] for name in by_name], waived, context)
-    for name, blocker in vacated.blockers:
+    removed = remove_nodes([context.state.nodes.by_name[name] for name in by_name], waived, context)
+    for name, blocker in removed.blockers:
         by_name[name].block(blocker)
-    relocation = relocate(vacated.pods, context, exhaustive=exhaustive, hints=hints)
+    relocation = relocate(removed.pods, context, exhaustive=exhaustive, hints=hints)
     for pod, decision in relocation.refused:
-        origin = vacated.origins[pod.meta.key]
+        origin = removed.origins[pod.meta.key]
         verdict = relocation.verdict if decision.outcome is Outcome.UNSCHEDULABLE else Verdict.UNDECIDED
         by_name[origin.node].block(Blocker(Block.NO_PLACE, origin.pod, "", decision.message, decision), verdict)
-    return [(vacated.origins[decision.key].node, decision) for decision in relocation.placed]
+    return [(removed.origins[decision.key].node, decision) for decision in relocation.placed]
 
 
-def _plainly_stuck(row: NodeState, moving: Sequence[PodInfo], context: Context) -> Blocker | None:
-    """A pod for which the columns show no room elsewhere. In a full cluster this spares a fork for each node."""
+def _pod_without_room(node_state: NodeState, moving: Sequence[PodInfo], context: Context) -> Blocker | None:
+    """A quick check for a pod that no other node has room for. In a full cluster it saves a fork for each node."""
     state = context.state
     if not moving:
         return None
     device_users = [each for each in moving if each.pod.claims or each.pod.extended][:1]
     largest = (max(moving, key=lambda each: dict(each.requests).get(name, 0)) for name in ("cpu", "memory"))
-    for resident in (*device_users, *largest):
+    for pod_info in (*device_users, *largest):
         room = state.resources.free(PODS) > 0
-        room[row.row] = False
-        for resource, amount in resident.requests:
+        room[node_state.row] = False
+        for resource, amount in pod_info.requests:
             fits = state.resources.free(resource) >= amount
-            room &= (
-                fits | ~state.resources.offers(resource)
-                if "/" in resource and state.index(DeviceIndex).classes
-                else fits
-            )
-        owned = [each.spec for each in observed_claims(state, resident.pod) if consumers.owned_by(each, resident.pod)]
-        if not room.any() or (owned and _lack_devices(tuple(owned), room, context)):
-            return Blocker(Block.NO_PLACE, resident.pod, "", "no other node has room for it")
+            if "/" in resource and state.index(DeviceIndex).classes:
+                # A node that does not offer an extended resource may still provide it through DRA.
+                fits |= ~state.resources.offers(resource)
+            room &= fits
+        owned = [each.spec for each in observed_claims(state, pod_info.pod) if consumers.owned_by(each, pod_info.pod)]
+        if not room.any() or (owned and _all_lack_devices(tuple(owned), room, context)):
+            return Blocker(Block.NO_PLACE, pod_info.pod, "", "no other node has room for it")
     return None
 
 
-def _lack_devices(specs: tuple[ClaimSpec, ...], room: Mask, context: Context) -> bool:
-    """Whether all these nodes surely do. In a pool that several nodes reach, the pod's own devices would come free."""
-    book = context.state.index(DeviceIndex)
-    if book.shared_pools():
+def _all_lack_devices(specs: tuple[ClaimSpec, ...], room: Mask, context: Context) -> bool:
+    """Whether it is certain that none of the nodes in `room` can allocate these claims."""
+    device_index = context.state.index(DeviceIndex)
+    if device_index.shared_pools():
+        # In a pool that several nodes reach, the pod's own devices would become free.
         return False
     try:
-        book.narrow(demand := book.demand(specs), room)
-        rows = room.nonzero()[0]
-        one_of_each = rows[np.unique(book.kinds(demand)[rows], return_index=True)[1]].tolist()
-        return not any(
-            isinstance(book.search(demand, row, Policy.SPREAD, context.budget), Found) for row in one_of_each
+        demand = device_index.demand(specs)
+        device_index.narrow(demand, room)
+        remaining = room.nonzero()[0]
+        _, first_of_class = np.unique(device_index.kinds(demand)[remaining], return_index=True)
+        results = (
+            device_index.search(demand, each, Policy.SPREAD, context.budget)
+            for each in remaining[first_of_class].tolist()
         )
+        return not any(isinstance(result, Found) for result in results)
     except (Unschedulable, CannotEvaluate):
         return False
 
 
-def _least_utilised_first(rows: Sequence[NodeState], context: Context) -> list[NodeDrain]:
+def _least_utilised_first(node_states: Sequence[NodeState], context: Context) -> list[NodeDrain]:
     nodes = []
-    for row in rows:
+    for node_state in node_states:
         context.budget.next_search()
-        moving = movers(row)
-        busiest, utilisation = _utilisation(context.state, row, moving)
-        nodes.append(NodeDrain(row.name, utilisation, busiest, moving, len(row.pods) - len(moving)))
+        moving = pods_to_move(node_state)
+        busiest, utilisation = _utilisation(context.state, node_state, moving)
+        nodes.append(NodeDrain(node_state.name, utilisation, busiest, moving, len(node_state.pods) - len(moving)))
     return sorted(nodes, key=lambda node: (node.utilisation, node.name))
 
 
-def _utilisation(state: ClusterState, row: NodeState, moving: Sequence[PodInfo]) -> tuple[str, float]:
-    requested, moves = dict(row.requested), set(map(id, moving))
-    for resident in row.pods.values():
-        for resource, amount in () if id(resident) in moves else resident.requests:
-            requested[resource] -= amount
+def _utilisation(state: ClusterState, node_state: NodeState, moving: Sequence[PodInfo]) -> tuple[str, float]:
+    """The node's most used resource or device pool, and its used fraction. Only the requests of `moving` count."""
+    requested, moves = dict(node_state.requested), set(map(id, moving))
+    for pod_info in node_state.pods.values():
+        if id(pod_info) not in moves:
+            for resource, amount in pod_info.requests:
+                requested[resource] -= amount
     shares = [
         (resource, min(requested.get(resource, 0) / total, 1.0))
-        for resource, total in sorted(row.existing.allocatable.items())
+        for resource, total in sorted(node_state.existing.allocatable.items())
         if total > 0 and (resource in ("cpu", "memory") or "/" in resource)
     ]
-    if slices := state.index(DeviceIndex).slices_on(row.name):
-        claims = {key for each in slices for key in state.index(DeviceIndex).claims_in_pool(each.driver, each.pool)}
+    device_index = state.index(DeviceIndex)
+    if slices := device_index.slices_on(node_state.name):
+        claims = {key for each in slices for key in device_index.claims_in_pool(each.driver, each.pool)}
         results = (result for key in claims for result in state.index(ClaimIndex).allocations[key].results)
         if pool := highest(node_utilisation(slices, results)):
             shares.append((pool.name, pool.utilisation))
@@ -237,7 +265,8 @@ def _utilisation(state: ClusterState, row: NodeState, moving: Sequence[PodInfo])
 
 
 def _as_observed(users: Sequence[tuple[HeldClaim, Pod]]) -> ResourceClaim:
-    held = users[0][0]
+    """The ResourceClaim that Kubernetes would show once these pods use it."""
+    held, _ = users[0]
     namespace, _, name = held.key.partition("/")
     claim = read_object(
         {
@@ -249,7 +278,7 @@ def _as_observed(users: Sequence[tuple[HeldClaim, Pod]]) -> ResourceClaim:
         }
     )
     assert isinstance(claim, ResourceClaim)
-    # The members of a PodGroup may outnumber the entries, since Kubernetes lists the group instead.
+    # A PodGroup may have more members than reservedFor can list, since Kubernetes lists the group instead of its pods.
     with suppress(InvalidInput):
         for _, pod in users:
             claim = consumers.add_reservation(claim, pod)

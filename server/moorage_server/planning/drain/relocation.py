@@ -1,4 +1,8 @@
-"""Find places for all of some pods at once, or show that there are none."""
+"""Finds nodes for all the pods of drained nodes at once, or proves that they cannot all fit.
+
+Cheap methods come first: greedy placement, then quick proofs that the pods cannot fit, then greedy placement that packs
+tightly. The last resort is a backtracking search. The verdict is BLOCKED only with a proof, and otherwise UNDECIDED.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +23,14 @@ from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.scheduler.cycle import CycleState, failed, place
 from moorage_server.scheduler.decision import Decision
+from moorage_server.scheduler.gang.members import all_modelled
 from moorage_server.scheduler.gang.placement import place_gang
 from moorage_server.scheduler.gang.spec import GangSpec
 from moorage_server.state import keys
 from moorage_server.state.records import Outcome
 
-_MOST_PODS_SEARCHED = 64
-_MOST_STEPS = 3000
+_MAX_PODS_SEARCHED = 64
+_MAX_STEPS = 3000
 
 
 @dataclass(slots=True)
@@ -36,44 +41,56 @@ class Relocation:
     verdict: Verdict = Verdict.POSSIBLE
 
 
-class _GaveUp(Exception):
-    """The exhaustive search used up its steps."""
+class _StepLimitReached(Exception):
+    """The backtracking search used up its steps."""
 
 
 def relocate(
     pods: Sequence[Pod], context: Context, *, exhaustive: bool, hints: Mapping[str, str] | None = None
 ) -> Relocation:
-    """Leaves the holds in the state if all the pods fit. `hints` are nodes that are worth trying, by pod key."""
+    """Place all the pods, and leave their holds in the state if they all fit.
+
+    `exhaustive` allows the backtracking search. `hints` gives a node that is worth trying first, by pod key.
+    """
     pods = sorted(pods, key=_hardest_first)
-    first = _attempt(pods, context, {})
-    if not first.refused:
-        return first
-    with suppress(OutOfTime, CannotEvaluate, _GaveUp):
-        if _is_hopeless(pods, first, context):
-            return replace(first, verdict=Verdict.BLOCKED)
-        stuck, packing = {pod.meta.key for pod, _ in first.refused}, replace(context, policy=Policy.PACK)
-        if hints and not (hinted := _attempt(pods, packing, hints)).refused:
+    greedy = _place_greedily(pods, context, {})
+    if not greedy.refused:
+        return greedy
+    with suppress(OutOfTime, CannotEvaluate, _StepLimitReached):
+        if _exceed_free_resources(pods, context):
+            return replace(greedy, verdict=Verdict.BLOCKED)
+        # The proofs in this module assume that they know which pods are interchangeable, and when order matters.
+        modelled = len(pods) == 1 or all_modelled(pods, context)
+        if modelled and _some_cannot_fit(pods, greedy, context):
+            return replace(greedy, verdict=Verdict.BLOCKED)
+        stuck, packing = {pod.meta.key for pod, _ in greedy.refused}, replace(context, policy=Policy.PACK)
+        if hints and not (hinted := _place_greedily(pods, packing, hints)).refused:
             return hinted
-        if not (packed := _attempt(sorted(pods, key=lambda pod: pod.meta.key not in stuck), packing, {})).refused:
+        if not (
+            packed := _place_greedily(sorted(pods, key=lambda pod: pod.meta.key not in stuck), packing, {})
+        ).refused:
             return packed
-        if exhaustive and len(pods) <= _MOST_PODS_SEARCHED:
-            if (found := _search(pods, packing, iter(range(_MOST_STEPS)))) is not None:
-                return Relocation(found)
-            if sum(map(_has_choices, pods)) < 2:
-                return replace(first, verdict=Verdict.BLOCKED)
-            together = _together(pods, packing)
-            return together if together.placed else replace(first, verdict=together.verdict)
-    return first
+        if exhaustive and len(pods) <= _MAX_PODS_SEARCHED:
+            if modelled:
+                if (found := _search(pods, packing, iter(range(_MAX_STEPS)))) is not None:
+                    return Relocation(found)
+                # `_search` tries one allocation on each node, which is enough unless two pods compete for them.
+                if sum(map(_gets_allocations, pods)) < 2:
+                    return replace(greedy, verdict=Verdict.BLOCKED)
+            as_gang = _place_as_gang(pods, packing)
+            return as_gang if as_gang.placed else replace(greedy, verdict=as_gang.verdict)
+    return greedy
 
 
-def _has_choices(pod: Pod) -> bool:
-    """Whether it matters to other pods what this one is given on its node."""
+def _gets_allocations(pod: Pod) -> bool:
+    """Whether the pod is given devices, volumes or group resources, the choice of which can affect other pods."""
     return bool(pod.claims or pod.extended or pod.volumes or groups.pod_annotation(pod))
 
 
-def _together(pods: Sequence[Pod], context: Context) -> Relocation:
-    """As a gang, whose search also revisits each pod's devices, and says when it has proven nothing."""
-    decisions = list(place_gang(GangSpec("", list(pods), len(pods), 0, ""), context, None, 0).decisions.values())
+def _place_as_gang(pods: Sequence[Pod], context: Context) -> Relocation:
+    """Use the gang search, which also backtracks over devices, and reports when it has no proof."""
+    spec = GangSpec("", list(pods), needed=len(pods), already_placed=0, topology_key="")
+    decisions = list(place_gang(spec, context, considered=None, candidates=0).decisions.values())
     outcomes = {decision.outcome for decision in decisions}
     if outcomes == {Outcome.PLACED}:
         return Relocation(decisions)
@@ -85,8 +102,8 @@ def _hardest_first(pod: Pod) -> tuple[object, ...]:
     return not (pod.claims or pod.extended), -requests.get("cpu", 0), -requests.get("memory", 0), pod.meta.key
 
 
-def _attempt(pods: Sequence[Pod], context: Context, hints: Mapping[str, str]) -> Relocation:
-    """One after another. A pod that waits for others, by affinity or spread, is tried again after them."""
+def _place_greedily(pods: Sequence[Pod], context: Context, hints: Mapping[str, str]) -> Relocation:
+    """Place the pods one after another. One with affinity or spread constraints is tried again after the others."""
     result = Relocation()
     with context.state.fork() as fork:
         while pods:
@@ -95,8 +112,10 @@ def _attempt(pods: Sequence[Pod], context: Context, hints: Mapping[str, str]) ->
                 decision = _place(pod, context, hints.get(pod.meta.key))
                 if decision.hold is not None:
                     result.placed.append(decision)
+                elif _depends_on_order(pod):
+                    waiting.append((pod, decision))
                 else:
-                    (waiting if _depends_on_order(pod) else result.refused).append((pod, decision))
+                    result.refused.append((pod, decision))
             if len(result.placed) == before:
                 result.refused += waiting
                 break
@@ -124,46 +143,57 @@ def _depends_on_order(pod: Pod) -> bool:
     return topology is not None and bool(topology.affinity or any(each.required for each in topology.spread))
 
 
-def _shape(pod: Pod) -> Hashable:
-    """Equal for pods that can stand in for each other."""
+def _equivalence_key(pod: Pod) -> Hashable:
+    """A key that is equal for pods that are interchangeable."""
     own = (pod.meta.namespace, tuple(sorted(pod.meta.labels.items())), pod.node, pod.group, pod.runtime_class)
     return *own, pod.requests, pod.choice, pod.ports, pod.topology, pod.volumes, pod.claims, groups.pod_annotation(pod)
 
 
-def _is_hopeless(pods: Sequence[Pod], attempt: Relocation, context: Context) -> bool:
-    """Whether an easier question already has the answer no."""
+def _exceed_free_resources(pods: Sequence[Pod], context: Context) -> bool:
+    """Whether the pods request more of some resource than the whole cluster has free."""
     state, wanted = context.state, Counter({PODS: len(pods)})
     for pod in pods:
         backed = backing_classes(pod, state) if pod.extended else {}
         wanted.update({resource: amount for resource, amount in pod.requests if resource not in backed})
-    if any(amount > sum(state.resources.free(resource).tolist()) for resource, amount in wanted.items()):
-        return True
-    stuck = {_shape(pod): pod for pod, decision in attempt.refused if decision.outcome is Outcome.UNSCHEDULABLE}
-    for shape, pod in stuck.items():
-        # The order in which like pods are placed does not matter, unless one's place decides where the next may go.
-        is_tied = pod.volumes or pod.group or any(entry.claim for entry in pod.claims) or _repels_widely(pod)
-        alike = [pod] if is_tied else [each for each in pods if _shape(each) == shape]
-        if _are_too_many([_relaxed(each) for each in alike], context):
+    return any(amount > sum(state.resources.free(resource).tolist()) for resource, amount in wanted.items())
+
+
+def _some_cannot_fit(pods: Sequence[Pod], attempt: Relocation, context: Context) -> bool:
+    """Whether a refused pod and the pods equivalent to it cannot all fit, even without the other pods."""
+    stuck = {
+        _equivalence_key(pod): pod for pod, decision in attempt.refused if decision.outcome is Outcome.UNSCHEDULABLE
+    }
+    for key, pod in stuck.items():
+        # Greedy placement fits as many equivalent pods as is possible, unless the node that one gets decides where
+        # the next may go. In that case only the refused pod is tested.
+        choice_matters = (
+            pod.volumes or pod.group or any(entry.claim for entry in pod.claims) or _has_several_anti_affinity_keys(pod)
+        )
+        alike = [pod] if choice_matters else [each for each in pods if _equivalence_key(each) == key]
+        if _are_too_many([_without_ordering_rules(each) for each in alike], context):
             return True
     return False
 
 
 def _are_too_many(alike: Sequence[Pod], context: Context) -> bool:
+    """Whether it is proven that these interchangeable pods cannot all fit."""
     with context.state.fork():
         outcomes = (_place(pod, context, None).outcome for pod in alike)
         fitted = next((index for index, outcome in enumerate(outcomes) if outcome is Outcome.UNSCHEDULABLE), None)
-    if not fitted or not _has_choices(alike[0]):
-        return fitted is not None
+    if fitted is None:
+        return False
+    if fitted == 0 or not _gets_allocations(alike[0]):
+        return True
     with context.state.fork():
-        return _together(alike, context).verdict is Verdict.BLOCKED
+        return _place_as_gang(alike, context).verdict is Verdict.BLOCKED
 
 
-def _repels_widely(pod: Pod) -> bool:
+def _has_several_anti_affinity_keys(pod: Pod) -> bool:
     return pod.topology is not None and len({term.topology_key for term in pod.topology.anti_affinity}) > 1
 
 
-def _relaxed(pod: Pod) -> Pod:
-    """Without the rules that other pods' arrival may come to satisfy."""
+def _without_ordering_rules(pod: Pod) -> Pod:
+    """The pod without its affinity and spread constraints, which other pods could satisfy by being placed first."""
     if not _depends_on_order(pod):
         return pod
     manifest = pod.document()
@@ -173,13 +203,17 @@ def _relaxed(pod: Pod) -> Pod:
 
 
 def _search(pods: Sequence[Pod], context: Context, steps: Iterator[int]) -> list[Decision] | None:
-    """Every node for every pod, in every order that can matter. None: there is no way."""
+    """Try every node for every pod, in every order that can matter. None if the pods do not all fit."""
     if not pods:
         return []
-    nexts = list({_shape(each): each for each in pods}.values()) if any(map(_depends_on_order, pods)) else pods[:1]
-    for pod in nexts:
+    next_pods = (
+        list({_equivalence_key(each): each for each in pods}.values())
+        if any(map(_depends_on_order, pods))
+        else pods[:1]
+    )
+    for pod in next_pods:
         rest = [each for each in pods if each is not pod]
-        for decision in _options(pod, context, steps):
+        for decision in _placements(pod, context, steps):
             assert decision.hold is not None
             with context.state.fork() as fork:
                 context.state.put(keys.hold_key(decision.hold), decision.hold)
@@ -189,18 +223,18 @@ def _search(pods: Sequence[Pod], context: Context, steps: Iterator[int]) -> list
     return None
 
 
-def _options(pod: Pod, context: Context, steps: Iterator[int]) -> Iterator[Decision]:
-    """The state changes between one and the next, so the rules are prepared each time."""
+def _placements(pod: Pod, context: Context, steps: Iterator[int]) -> Iterator[Decision]:
+    """A decision for each node that the pod fits on. The state changes between them, so each has a new cycle."""
     untried = context.state.nodes.alive.copy()
     while True:
         if next(steps, None) is None:
-            raise _GaveUp
+            raise _StepLimitReached
         context.budget.check()
         try:
-            fitting = CycleState(pod, context)
+            cycle = CycleState(pod, context)
         except Unschedulable:
             return
-        if (booking := next(fitting.assignments(untried), None)) is None:
+        if (assignment := next(cycle.assignments(untried), None)) is None:
             return
-        untried[booking.node.row] = False
-        yield Decision(pod.meta.key, pod.meta.uid, Outcome.PLACED, booking.node.name, fitting.hold(booking))
+        untried[assignment.node.row] = False
+        yield Decision(pod.meta.key, pod.meta.uid, Outcome.PLACED, assignment.node.name, cycle.hold(assignment))

@@ -1,4 +1,8 @@
-"""The cluster's own mix: the commonest shapes among its pending pods, and among those that use devices."""
+"""Finds the most common kinds of pod in a cluster, for a Headroom call that gives no pod of its own.
+
+Pods that request the same things have the same shape. Shapes are taken from the pending pods, and from the running pods
+that use devices.
+"""
 
 from __future__ import annotations
 
@@ -16,24 +20,28 @@ from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Phase
 
-MOST_SHAPES = 16
-"""Of pending pods, and as many again of the others."""
+MAX_SHAPES = 16
+"""The limit on shapes that have pending pods. As many again may have only running pods."""
 
 
 @dataclass(slots=True)
-class Shape:
+class PodShape:
+    """Pods that request the same things."""
+
     pod: Pod
+    """The pod that represents them: a pending one if there is any."""
     is_pending: bool
-    """Whether `pod` is."""
+    """Whether `pod` is pending."""
     pending: int = 0
     running: int = 0
     claims: dict[str, ResourceClaim] = field(default_factory=dict)
-    """By entry: the claims of `pod` that each copy is to have one of its own like."""
+    """The claims of `pod` of which each copy needs its own, by the pod's name for the claim."""
 
-    def recipe(self) -> tuple[Json, dict[tuple[str, str], KubeObject]]:
-        """A manifest to make copies from, and the templates that they need.
+    def copy_manifest(self) -> tuple[Json, dict[tuple[str, str], KubeObject]]:
+        """A manifest to make copies from, and the ResourceClaimTemplates that they need, by kind and key.
 
-        A running pod stands only for the hardware that it asks for, not for its volumes or its place among others.
+        A running pod represents only the hardware that it requests, so its volumes, PodGroup, pod affinity and spread
+        constraints are left out.
         """
         manifest, supplied = pending_manifest(self.pod, placed=not self.is_pending), {}
         spec = manifest["spec"]
@@ -51,25 +59,28 @@ class Shape:
         return manifest, supplied
 
 
-def mix_of(state: ClusterState, budget: Budget) -> tuple[list[Shape], int]:
-    """The shapes, and how many pods have a rarer one."""
-    shapes: dict[Hashable, Shape] = {}
-    for pod, pending in _pods(state):
+def common_shapes(state: ClusterState, budget: Budget) -> tuple[list[PodShape], int]:
+    """The most common shapes, and how many pods have a shape that was left out."""
+    shapes: dict[Hashable, PodShape] = {}
+    for pod, pending in _relevant_pods(state):
         budget.next_search()
         claims = _own_claims(state, pod, pending)
-        key = _key(pod, pending, claims, state)
-        shape = shapes.setdefault(key, Shape(pod, pending, claims=claims))
+        key = _shape_key(pod, pending, claims, state)
+        shape = shapes.setdefault(key, PodShape(pod, pending, claims=claims))
         if (not pending, pod.meta.key) < (not shape.is_pending, shape.pod.meta.key):
             shape.pod, shape.is_pending, shape.claims = pod, pending, claims
-        shape.pending += pending
-        shape.running += not pending
+        if pending:
+            shape.pending += 1
+        else:
+            shape.running += 1
     ranked = sorted(shapes.values(), key=lambda shape: (-shape.pending, -shape.running, shape.pod.meta.key))
     waiting, others = [each for each in ranked if each.pending], [each for each in ranked if not each.pending]
-    rare = waiting[MOST_SHAPES:] + others[MOST_SHAPES:]
-    return waiting[:MOST_SHAPES] + others[:MOST_SHAPES], sum(each.pending + each.running for each in rare)
+    rare = waiting[MAX_SHAPES:] + others[MAX_SHAPES:]
+    return waiting[:MAX_SHAPES] + others[:MAX_SHAPES], sum(each.pending + each.running for each in rare)
 
 
-def _pods(state: ClusterState) -> Iterator[tuple[Pod, bool]]:
+def _relevant_pods(state: ClusterState) -> Iterator[tuple[Pod, bool]]:
+    """Each pod to count, and whether it is pending. A pod with a hold (a reserved place) counts as running."""
     for pod in state.objects(Pod).values():
         if pod.node:
             if (pod.claims or pod.extended) and not pod.finished:
@@ -82,27 +93,26 @@ def _pods(state: ClusterState) -> Iterator[tuple[Pod, bool]]:
 
 
 def _own_claims(state: ClusterState, pod: Pod, pending: bool) -> dict[str, ResourceClaim]:
-    """A pending pod that joins an allocated claim needs no devices of its own."""
+    """The claims for `PodShape.claims`. A pending pod that joins an allocated claim needs no devices of its own."""
     hold, claims = state.holds.of_pod(pod.meta.key, pod.meta.uid), {}
+    claim_index = state.index(ClaimIndex)
     held = {each.entry: each.key for each in hold.claims} if hold else {}
     for entry in pod.claims:
         key = held.get(entry.name) or object_key(pod.meta.namespace, entry.claim or entry.generated or "")
-        claim = state.index(ClaimIndex).find(key) or state.index(ClaimIndex).generated_for(
-            Pod.kind, pod.meta, entry.name
-        )
-        if claim is not None and not (pending and entry.claim and key in state.index(ClaimIndex).allocations):
+        claim = claim_index.find(key) or claim_index.generated_for(Pod.kind, pod.meta, entry.name)
+        if claim is not None and not (pending and entry.claim and key in claim_index.allocations):
             claims[entry.name] = claim
     return claims
 
 
-def _key(pod: Pod, pending: bool, claims: dict[str, ResourceClaim], state: ClusterState) -> Hashable:
+def _shape_key(pod: Pod, pending: bool, claims: dict[str, ResourceClaim], state: ClusterState) -> Hashable:
     templates, namespace = state.objects(ResourceClaimTemplate), pod.meta.namespace
-    sources = (claims.get(e.name) or templates.get(object_key(namespace, e.template)) for e in pod.claims)
+    sources = (claims.get(entry.name) or templates.get(object_key(namespace, entry.template)) for entry in pod.claims)
     specs = tuple(each.spec if each else (namespace, entry) for each, entry in zip(sources, pod.claims, strict=True))
-    wanted = groups.cleared(groups.pod_annotation(pod)) if pod.meta.annotations else ""
-    own = (pod.requests, pod.choice, pod.ports, specs, pod.runtime_class, wanted)
-    ties = (pod.topology, pod.volumes, pod.gates, pod.group, pod.unsupported)
-    return (own, namespace, ties) if pending and any(ties) else own
+    group_requests = groups.cleared(groups.pod_annotation(pod)) if pod.meta.annotations else ""
+    own = (pod.requests, pod.choice, pod.ports, specs, pod.runtime_class, group_requests)
+    constraints = (pod.topology, pod.volumes, pod.gates, pod.group, pod.unsupported)
+    return (own, namespace, constraints) if pending and any(constraints) else own
 
 
 def _template_like(claim: ResourceClaim, name: str) -> KubeObject:

@@ -1,4 +1,9 @@
-"""Fill the cluster with copies of one pod, and see what each node takes and has left."""
+"""Fills a fork of the cluster with copies of one pod, and reports what each node takes and what it has left.
+
+Where nodes do not affect each other, copies are counted by dividing free resources by requests, and devices are
+allocated on just one node of each equivalence class (nodes whose devices look the same to the pod). Otherwise the
+scheduler places the copies one by one. A row is a node's position in the cluster's NumPy columns.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +22,7 @@ from moorage_server.model.policy import Policy
 from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Unschedulable
 from moorage_server.model.resources import PODS
 from moorage_server.model.selectors import Toleration
-from moorage_server.planning.headroom.leftovers import Stocks, Why, own_stocks, shared_stocks
+from moorage_server.planning.headroom.leftovers import SupplyByKind, Why, local_supply, shared_supply
 from moorage_server.planning.replacement_pods import pod_from
 from moorage_server.plugins.base import Assignment, Context
 from moorage_server.plugins.dra.extended_resources import backing_classes
@@ -27,13 +32,15 @@ from moorage_server.scheduler.cycle import CycleState
 from moorage_server.state import keys
 from moorage_server.state.columns import Mask
 
-MOST_COUNTED = 1_000_000
-MOST_PLACED = 5_000
-_LONGEST_STEM = 40
+MAX_COUNTED = 1_000_000
+"""The most copies that are counted by division."""
+MAX_PLACED = 5_000
+"""The default limit on copies that are placed one by one, which is much slower."""
+_MAX_NAME_PREFIX = 40
 
 
 class Bound(Enum):
-    """Each has a twin in the API's CountBound."""
+    """Whether a count is exact, or else why counting stopped. The names match those of CountBound in the API."""
 
     EXACT = auto()
     LIMIT = auto()
@@ -42,33 +49,35 @@ class Bound(Enum):
 
 
 @dataclass(slots=True)
-class Filled:
+class FillResult:
     counts: Counter[str] = field(default_factory=Counter)
-    """By node."""
+    """How many copies each node takes, by node name."""
     limits: dict[str, Cause] = field(default_factory=dict)
     """What stops the next copy, on each node where that is known."""
-    left: dict[str, Stocks] = field(default_factory=dict)
-    """What the nodes' own pools have left then."""
-    shared_left: Stocks = field(default_factory=dict)
+    remaining: dict[str, SupplyByKind] = field(default_factory=dict)
+    """What each node's own device pools have left once it is full."""
+    shared_remaining: SupplyByKind = field(default_factory=dict)
+    """What the pools that several nodes reach have left."""
     drivers: set[str] = field(default_factory=set)
-    """Those with devices of a class that the pod asks for."""
-    unsuited: set[str] = field(default_factory=set)
-    """The nodes on which the pod's selectors choose no device at all."""
+    """The DRA drivers that have devices of a class that the pod requests."""
+    without_matching_devices: set[str] = field(default_factory=set)
+    """The nodes on which the pod's selectors match no device at all."""
     devices_wanted: int = 0
+    """The fewest devices that one copy needs."""
     bound: Bound = Bound.EXACT
-    obstacle: Cause | None = None
+    global_limit: Cause | None = None
     """Set if what stops the next copy is not about any node."""
     error: str = ""
 
 
-def fill(manifest: Json, considered: Mask, limit: int, context: Context) -> Filled:
-    """`limit` may be zero, for the default. Leaves the state as it was."""
+def fill(manifest: Json, considered: Mask, limit: int, context: Context) -> FillResult:
+    """Count up to `limit` copies on the considered nodes. Zero means the default. Leaves the state as it was."""
     filler = _Filler(manifest, considered, context)
     try:
         with context.state.fork():
             filler.run(limit)
     except Unschedulable as error:
-        filler.result.obstacle = error.cause
+        filler.result.global_limit = error.cause
     except CannotEvaluate as error:
         filler.result.bound, filler.result.error = Bound.ERROR, str(error)
     except OutOfTime:
@@ -78,67 +87,79 @@ def fill(manifest: Json, considered: Mask, limit: int, context: Context) -> Fill
 
 class _Filler:
     def __init__(self, manifest: Json, considered: Mask, context: Context) -> None:
-        self.result = Filled()
+        self.result = FillResult()
         self._manifest, self._considered, self._context, self._state = manifest, considered, context, context.state
         self._copies: list[Pod] = []
-        self._names = self._unused_names(manifest["metadata"]["name"][:_LONGEST_STEM].rstrip("-."))
+        self._names = self._unused_names(manifest["metadata"]["name"][:_MAX_NAME_PREFIX].rstrip("-."))
         self._tolerations: tuple[Toleration, ...] = ()
 
     def run(self, limit: int) -> None:
-        fitting = self._fitting(0)
-        rule = next((rule for rule in fitting.plugins if isinstance(rule, DynamicResources)), None)
-        if rule is not None:
-            self._note_devices(rule)
-        if self._interacts(fitting.pod, rule):
-            self._one_by_one(limit or MOST_PLACED)
+        cycle = self._cycle_for_copy(0)
+        plugin = next((plugin for plugin in cycle.plugins if isinstance(plugin, DynamicResources)), None)
+        if plugin is not None:
+            self._record_device_requests(plugin)
+        if self._needs_one_by_one(cycle, plugin):
+            self._place_one_by_one(limit or MAX_PLACED)
         else:
-            self._by_kind(fitting, limit or MOST_COUNTED)
+            self._count_by_class(cycle, limit or MAX_COUNTED)
 
-    def _interacts(self, pod: Pod, rule: DynamicResources | None) -> bool:
-        """Whether a copy on one node can change what another node takes, or devices are chosen by more than devices."""
-        topology = pod.topology
+    def _needs_one_by_one(self, cycle: CycleState, dra: DynamicResources | None) -> bool:
+        """Whether counting each node separately could give another answer than placing the copies would."""
+        pod, topology = cycle.pod, cycle.pod.topology
+        if pod.volumes or not all(plugin.modelled for plugin in cycle.plugins):
+            return True
         if topology and (topology.affinity or topology.anti_affinity or any(s.required for s in topology.spread)):
             return True
-        pooled = any(driver in self.result.drivers for driver, _ in self._state.index(DeviceIndex).shared_pools())
-        shares = pod.group or any(entry.claim for entry in pod.claims) or pooled
-        return bool(pod.volumes or (rule and (shares or self._context.policy is Policy.LEAST_FRAGMENTATION)))
+        if dra is None:
+            return False
+        uses_shared_pool = any(
+            driver in self.result.drivers for driver, _ in self._state.index(DeviceIndex).shared_pools()
+        )
+        shares = pod.group or any(entry.claim for entry in pod.claims) or uses_shared_pool
+        # The least-fragmentation policy chooses devices by more than the state of the devices.
+        return bool(shares) or self._context.policy is Policy.LEAST_FRAGMENTATION
 
-    def _one_by_one(self, limit: int) -> None:
+    def _place_one_by_one(self, limit: int) -> None:
         result, placed = self.result, 0
         try:
-            while (booking := next((fitting := self._fitting(placed)).assignments(self._considered), None)) is not None:
+            while True:
+                cycle = self._cycle_for_copy(placed)
+                assignment = next(cycle.assignments(self._considered), None)
+                if assignment is None:
+                    break
                 if placed == limit:
                     result.bound = Bound.LIMIT
                     break
-                self._take(fitting, booking)
-                result.counts[booking.node.name] += 1
+                self._add_hold(cycle, assignment)
+                result.counts[assignment.node.name] += 1
                 placed += 1
-            self._note_failures(fitting, self._note_steps(fitting))
+            self._record_failed_allocations(cycle, self._record_failed_checks(cycle))
         except Unschedulable as error:
-            result.obstacle = error.cause
+            result.global_limit = error.cause
             result.limits = dict.fromkeys(map(self._name, self._considered.nonzero()[0].tolist()), error.cause)
-        self._note_left(self._considered)
+        self._record_remaining(self._considered)
 
-    def _by_kind(self, fitting: CycleState, limit: int) -> None:
-        """Resources are divided out. Devices are placed on one node of each kind, which stands for the others."""
-        result, feasible = self.result, self._note_steps(fitting)
-        rooms = self._rooms(fitting, feasible, limit + 1)
-        self._note_left(self._considered & ~feasible if fitting.searching else self._considered)
-        if not fitting.searching:
-            result.counts.update({self._name(row): room for row, room in rooms.items()})
-        for rows in self._kinds(fitting, feasible) if fitting.searching else ():
-            self._fill_kind(rows, rooms, min(limit + 1, MOST_PLACED))
+    def _count_by_class(self, cycle: CycleState, limit: int) -> None:
+        """Count by division, and allocate devices on only one node of each equivalence class."""
+        result, feasible = self.result, self._record_failed_checks(cycle)
+        copies = self._copies_by_resources(cycle, feasible, limit + 1)
+        self._record_remaining(self._considered & ~feasible if cycle.searching else self._considered)
+        if cycle.searching:
+            for rows in self._equivalent_rows(cycle, feasible):
+                self._fill_class(rows, copies, min(limit + 1, MAX_PLACED))
+        else:
+            result.counts.update({self._name(row): room for row, room in copies.items()})
         if result.counts.total() > limit:
             result.bound = Bound.LIMIT
             for name in sorted(result.counts):
                 result.counts[name] = min(result.counts[name], limit)
                 limit -= result.counts[name]
 
-    def _rooms(self, fitting: CycleState, feasible: Mask, most: int) -> dict[int, int]:
-        """How many copies each node's resources and ports allow. Notes which of them runs out."""
-        pod, resources = fitting.pod, self._state.resources
+    def _copies_by_resources(self, cycle: CycleState, feasible: Mask, max_copies: int) -> dict[int, int]:
+        """How many copies each node's resources and host ports allow, by row. Records which of them runs out first."""
+        pod, resources = cycle.pod, self._state.resources
         backed = backing_classes(pod, self._state) if pod.extended else {}
-        causes = [cause for rule in fitting.plugins for cause, _ in rule.checks()]
+        causes = [cause for plugin in cycle.plugins for cause, _ in plugin.checks()]
         ports = [cause for cause in causes if cause.code is Code.HOST_PORT][:1]
         short = {cause.subject: cause for cause in causes if cause.code is Code.INSUFFICIENT_RESOURCE}
         columns, limits = [np.ones(len(feasible), np.int64) for _ in ports], list(ports)
@@ -150,116 +171,124 @@ class _Filler:
         table = np.array(columns)[:, rows]
         for row, first in zip(rows.tolist(), table.argmin(axis=0).tolist(), strict=True):
             self.result.limits[self._name(row)] = limits[first]
-        return dict(zip(rows.tolist(), np.minimum(table.min(axis=0), most).tolist(), strict=True))
+        return dict(zip(rows.tolist(), np.minimum(table.min(axis=0), max_copies).tolist(), strict=True))
 
-    def _fill_kind(self, rows: list[int], rooms: dict[int, int], most: int) -> None:
+    def _fill_class(self, rows: list[int], copies: dict[int, int], max_copies: int) -> None:
+        """Allocate copies on the node with the most room. The others of its class take as many, up to their room."""
         result, state = self.result, self._state
-        node = state.nodes.at(max(rows, key=lambda row: (rooms[row], self._name(row))))
-        stops, stocks = {rooms[row] for row in rows}, {}
+        node = state.nodes.at(max(rows, key=lambda row: (copies[row], self._name(row))))
+        counts_needed, supplies = {copies[row] for row in rows}, {}
         placed, cause = 0, None
         with state.fork():
-            while placed < min(rooms[node.row], most):
-                fitting, booking = self._fitting(placed), Assignment(node)
-                if cause := next(filter(None, (rule.allocate(booking) for rule in fitting.searching)), None):
+            while placed < min(copies[node.row], max_copies):
+                cycle, assignment = self._cycle_for_copy(placed), Assignment(node)
+                if cause := next(filter(None, (plugin.allocate(assignment) for plugin in cycle.searching)), None):
                     break
-                self._take(fitting, booking)
-                if (placed := placed + 1) in stops:
-                    stocks[placed] = own_stocks(state, node, self._tolerations)
-            last = stocks.get(placed) or own_stocks(state, node, self._tolerations)
+                self._add_hold(cycle, assignment)
+                placed += 1
+                if placed in counts_needed:
+                    supplies[placed] = local_supply(state, node, self._tolerations)
+            last = supplies.get(placed) or local_supply(state, node, self._tolerations)
         for row in rows:
             name = self._name(row)
-            result.counts[name], result.left[name] = min(rooms[row], placed), stocks.get(rooms[row], last)
-            if rooms[row] > placed and cause is not None:
+            result.counts[name], result.remaining[name] = min(copies[row], placed), supplies.get(copies[row], last)
+            if copies[row] > placed and cause is not None:
                 result.limits[name] = cause
-            elif rooms[row] > placed:
+            elif copies[row] > placed:
                 del result.limits[name]
                 result.bound = Bound.LIMIT
 
-    def _note_steps(self, fitting: CycleState) -> Mask:
-        """Note the first step that each node fails, and give the nodes that pass them all."""
+    def _record_failed_checks(self, cycle: CycleState) -> Mask:
+        """Record the first check that each node fails, and return the nodes that pass them all."""
         passing = self._considered.copy()
-        for rule in fitting.plugins:
-            for cause, passes in rule.checks():
+        for plugin in cycle.plugins:
+            for cause, passes in plugin.checks():
                 self.result.limits.update(
                     dict.fromkeys(map(self._name, (passing & ~passes).nonzero()[0].tolist()), cause)
                 )
                 passing &= passes
         return passing
 
-    def _note_failures(self, fitting: CycleState, passing: Mask) -> None:
-        for rows in self._kinds(fitting, passing):
+    def _record_failed_allocations(self, cycle: CycleState, passing: Mask) -> None:
+        for rows in self._equivalent_rows(cycle, passing):
             self._context.budget.check()
-            booking = Assignment(self._state.nodes.at(rows[0]))
-            if cause := next(filter(None, (rule.why_not_allocated(booking) for rule in fitting.searching)), None):
+            assignment = Assignment(self._state.nodes.at(rows[0]))
+            if cause := next(filter(None, (plugin.why_not_allocated(assignment) for plugin in cycle.searching)), None):
                 self.result.limits.update(dict.fromkeys(map(self._name, rows), cause))
 
-    def _note_left(self, mask: Mask) -> None:
-        self.result.left.update(stocks_by_node(mask, self._tolerations, self._context))
-        self.result.shared_left = shared_stocks(self._state, self._tolerations)
+    def _record_remaining(self, mask: Mask) -> None:
+        self.result.remaining.update(supply_by_node(mask, self._tolerations, self._context))
+        self.result.shared_remaining = shared_supply(self._state, self._tolerations)
 
-    def _note_devices(self, rule: DynamicResources) -> None:
-        book, result = self._state.index(DeviceIndex), self.result
-        for variant in rule.variants:
+    def _record_device_requests(self, plugin: DynamicResources) -> None:
+        device_index, result = self._state.index(DeviceIndex), self.result
+        for variant in plugin.variants:
             if (demand := variant.demand) is None:
                 continue
-            self._tolerations += tuple(each for want in demand.subrequests for each in want.alternative.tolerations)
-            wanted = sum(min(want.alternative.count or 1 for want in ask.subrequests) for ask in demand.requests)
+            self._tolerations += tuple(
+                each for subrequest in demand.subrequests for each in subrequest.alternative.tolerations
+            )
+            wanted = sum(
+                min(subrequest.alternative.count or 1 for subrequest in request.subrequests)
+                for request in demand.requests
+            )
             result.devices_wanted = max(result.devices_wanted, wanted)
             rows = (self._state.nodes.alive if variant.rows is None else variant.rows).nonzero()[0]
-            kinds, unsuited = book.kinds(demand)[rows], []
-            for index in np.unique(kinds, return_index=True)[1].tolist():
+            classes, unmatched = device_index.kinds(demand)[rows], []
+            for index in np.unique(classes, return_index=True)[1].tolist():
                 self._context.budget.check()
-                scene = book.node_devices(demand, rows.item(index))
-                sifted = [each for want in demand.subrequests for each in scene.sifted(want)]
+                node_devices = device_index.node_devices(demand, rows.item(index))
+                sifted = [each for subrequest in demand.subrequests for each in node_devices.sifted(subrequest)]
                 result.drivers.update(usage.frame.driver for _, found, usage in sifted if found.of_class)
                 if not any(found.selected for _, found, _ in sifted):
-                    unsuited.append(kinds[index])
-            result.unsuited.update(map(self._name, rows[np.isin(kinds, unsuited)].tolist()))
+                    unmatched.append(classes[index])
+            result.without_matching_devices.update(map(self._name, rows[np.isin(classes, unmatched)].tolist()))
 
-    def _kinds(self, fitting: CycleState, mask: Mask) -> list[list[int]]:
-        """The rows on which every search goes the same way, in order of name."""
+    def _equivalent_rows(self, cycle: CycleState, mask: Mask) -> list[list[int]]:
+        """Group the rows on which every plugin's `allocate` has the same result, in order of node name."""
         rows = np.array(sorted(mask.nonzero()[0].tolist(), key=self._name), np.intp)
         columns = [
-            (rows if (kinds := rule.equivalence_classes()) is None else kinds[rows]).tolist()
-            for rule in fitting.searching
+            (rows if (classes := plugin.equivalence_classes()) is None else classes[rows]).tolist()
+            for plugin in cycle.searching
         ]
         alike = defaultdict(list)
-        for row, *kind in zip(rows.tolist(), *columns, strict=True):
-            alike[tuple(kind)].append(row)
+        for row, *class_ids in zip(rows.tolist(), *columns, strict=True):
+            alike[tuple(class_ids)].append(row)
         return list(alike.values())
 
-    def _fitting(self, index: int) -> CycleState:
+    def _cycle_for_copy(self, index: int) -> CycleState:
         self._context.budget.next_search()
         self._context.budget.check()
         if index == len(self._copies):
             self._copies.append(pod_from(self._manifest, next(self._names)))
         return CycleState(self._copies[index], self._context)
 
-    def _take(self, fitting: CycleState, booking: Assignment) -> None:
-        hold = fitting.hold(booking)
+    def _add_hold(self, cycle: CycleState, assignment: Assignment) -> None:
+        hold = cycle.hold(assignment)
         self._state.put(keys.hold_key(hold), hold)
 
     def _name(self, row: int) -> str:
         return self._state.nodes.at(row).name
 
-    def _unused_names(self, stem: str) -> Iterator[str]:
+    def _unused_names(self, prefix: str) -> Iterator[str]:
         namespace = self._manifest["metadata"].get("namespace") or "default"
-        for name in (f"{stem}-copy-{number}" for number in count()):
+        for name in (f"{prefix}-copy-{number}" for number in count()):
             if not self._state.holds.named(key := f"{namespace}/{name}") and key not in self._state.objects(Pod):
                 yield name
 
 
-def stocks_by_node(mask: Mask, tolerations: tuple[Toleration, ...], context: Context) -> dict[str, Stocks]:
-    """What each node's own pools have left. Nodes whose devices are in the same state are looked at once."""
+def supply_by_node(mask: Mask, tolerations: tuple[Toleration, ...], context: Context) -> dict[str, SupplyByKind]:
+    """What each node's own device pools have free. Nodes whose devices are in the same state are measured once."""
     state, found = context.state, {}
-    kinds, known = state.index(DeviceIndex).kinds(state.index(DeviceIndex).demand(())), dict[int, Stocks]()
+    device_index = state.index(DeviceIndex)
+    classes, known = device_index.kinds(device_index.demand(())), dict[int, SupplyByKind]()
     for row in mask.nonzero()[0].tolist():
         node = state.nodes.at(row)
-        if (stocks := known.get(kinds.item(row))) is None:
+        if (supplies := known.get(classes.item(row))) is None:
             context.budget.next_search()
-            stocks = own_stocks(state, node, tolerations)
-            # A state says nothing of the size of a pool that cannot be used.
-            if not any(Why.POOL_PROBLEM in stock.free for stock in stocks.values()):
-                known[kinds.item(row)] = stocks
-        found[node.name] = stocks
+            supplies = local_supply(state, node, tolerations)
+            # Nodes of one class may have unusable pools of different sizes, so those results are not reused.
+            if not any(Why.POOL_PROBLEM in supply.free for supply in supplies.values()):
+                known[classes.item(row)] = supplies
+        found[node.name] = supplies
     return found

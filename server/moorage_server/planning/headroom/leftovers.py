@@ -1,4 +1,8 @@
-"""What is left of a node's GPUs, and why a pod cannot use it. Amounts are in whole devices."""
+"""Measures the free GPUs in device pools, and says why those that a pod cannot use are stranded.
+
+Headroom calls this once no further copy of the pod fits. Amounts are in physical devices, so a GPU that is half shared
+out or half partitioned counts as 0.5 free.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from moorage_server.state.node_table import NodeState
 
 
 class Why(Enum):
-    """Each has a twin in the API's StrandedCause."""
+    """Why a free GPU cannot be used. The names match those of StrandedCause in the API."""
 
     CPU = auto()
     MEMORY = auto()
@@ -33,20 +37,22 @@ class Why(Enum):
 
 
 @dataclass(slots=True)
-class Stock:
-    """The devices of one kind."""
+class GpuSupply:
+    """The devices of one kind: those of one DRA driver, or one extended resource."""
 
     total: float = 0.0
     free: defaultdict[Why | None, float] = field(default_factory=lambda: defaultdict(float))
-    """By what is wrong with the device itself. None: nothing, and it is whole."""
+    """The free amount, by what is wrong with the device itself. None is for whole, usable devices."""
 
 
-Stocks = dict[str, Stock]
-"""By kind: a driver, or an extended resource."""
+SupplyByKind = dict[str, GpuSupply]
+"""By the name of the driver or extended resource."""
 
 
 @dataclass(slots=True)
 class GpuRoom:
+    """What Headroom reports for one kind of GPU. `causes` splits the stranded part of `free` by cause."""
+
     total: float = 0.0
     free: float = 0.0
     causes: dict[Why, float] = field(default_factory=dict)
@@ -57,60 +63,70 @@ class GpuRoom:
 
     def add(self, other: GpuRoom) -> None:
         self.total, self.free = self.total + other.total, self.free + other.free
-        for why, amount in other.causes.items():
-            self.causes[why] = self.causes.get(why, 0) + amount
+        for cause, amount in other.causes.items():
+            self.causes[cause] = self.causes.get(cause, 0) + amount
 
 
-_BY_RESOURCE = {"cpu": Why.CPU, "memory": Why.MEMORY}
-_BY_CODE = {Code.TAINT: Why.TAINT, Code.NODE_UNSCHEDULABLE: Why.CORDON}
+_CAUSE_BY_RESOURCE = {"cpu": Why.CPU, "memory": Why.MEMORY}
+_CAUSE_BY_CODE = {Code.TAINT: Why.TAINT, Code.NODE_UNSCHEDULABLE: Why.CORDON}
 
 
-def own_stocks(state: ClusterState, node: NodeState, tolerations: Sequence[Toleration]) -> Stocks:
-    book = state.index(DeviceIndex)
-    return pool_stocks((book.view(*key) for key in book.pools_at(node.row) if not book.is_shared(*key)), tolerations)
-
-
-def shared_stocks(state: ClusterState, tolerations: Sequence[Toleration]) -> Stocks:
-    return pool_stocks(
-        (state.index(DeviceIndex).view(*key) for key in state.index(DeviceIndex).shared_pools()), tolerations
+def local_supply(state: ClusterState, node: NodeState, tolerations: Sequence[Toleration]) -> SupplyByKind:
+    """The devices of the pools that only this node reaches."""
+    device_index = state.index(DeviceIndex)
+    return _pool_supply(
+        (device_index.view(*key) for key in device_index.pools_at(node.row) if not device_index.is_shared(*key)),
+        tolerations,
     )
 
 
-def pool_stocks(pools: Iterable[PoolView | None], tolerations: Sequence[Toleration]) -> Stocks:
-    stocks: Stocks = {}
+def shared_supply(state: ClusterState, tolerations: Sequence[Toleration]) -> SupplyByKind:
+    """The devices of the pools that several nodes reach."""
+    device_index = state.index(DeviceIndex)
+    return _pool_supply((device_index.view(*key) for key in device_index.shared_pools()), tolerations)
+
+
+def _pool_supply(pools: Iterable[PoolView | None], tolerations: Sequence[Toleration]) -> SupplyByKind:
+    supplies: SupplyByKind = {}
     for pool in filter(None, pools):
-        for free, flaw, devices in _units(pool):
-            stock = stocks.setdefault(pool.driver, Stock())
-            stock.total += 1
+        for free, defect, devices in _physical_devices(pool):
+            supply = supplies.setdefault(pool.driver, GpuSupply())
+            supply.total += 1
             if pool.health is not Health.USABLE:
-                flaw = Why.POOL_PROBLEM
+                defect = Why.POOL_PROBLEM
             elif all(each.taints and untolerated(each.taints, tuple(tolerations)) for each in devices):
-                flaw = Why.TAINT
+                defect = Why.TAINT
             if free > 0:
-                stock.free[flaw] += free
-    return stocks
+                supply.free[defect] += free
+    return supplies
 
 
-def stranded(kind: str, stock: Stock, limit: Cause, wanted: int | None) -> dict[Why, float]:
-    """Why the stock is left over, when `limit` stopped a pod that wants this many devices. None: none of these."""
+def stranded(kind: str, supply: GpuSupply, limit: Cause, wanted: int | None) -> dict[Why, float]:
+    """Split the free amount by why it is stranded, given the `limit` that stopped the next copy of a pod.
+
+    `wanted` is how many devices the pod needs, or None if its selectors match none of these.
+    """
     causes: defaultdict[Why, float] = defaultdict(float)
-    for flaw, amount in stock.free.items():
-        if flaw is Why.POOL_PROBLEM:
-            why: Why = flaw
+    for defect, amount in supply.free.items():
+        if defect is Why.POOL_PROBLEM:
+            cause: Why = defect
         elif wanted is None:
-            why = Why.CONSTRAINT
+            cause = Why.CONSTRAINT
         elif limit.code is Code.DEVICES:
-            why = flaw or (Why.TOO_FEW if amount < wanted else Why.CONSTRAINT)
+            cause = defect or (Why.TOO_FEW if amount < wanted else Why.CONSTRAINT)
         elif limit.code is Code.INSUFFICIENT_RESOURCE:
-            why = Why.TOO_FEW if limit.subject == kind else _BY_RESOURCE.get(limit.subject, Why.OTHER_RESOURCE)
+            cause = Why.TOO_FEW if limit.subject == kind else _CAUSE_BY_RESOURCE.get(limit.subject, Why.OTHER_RESOURCE)
         else:
-            why = _BY_CODE.get(limit.code, Why.CONSTRAINT)
-        causes[why] += amount
+            cause = _CAUSE_BY_CODE.get(limit.code, Why.CONSTRAINT)
+        causes[cause] += amount
     return causes
 
 
-def _units(pool: PoolView) -> Iterator[tuple[float, Why | None, list[DeviceView]]]:
-    """Each physical device: how much is free, whether it is broken into, and the devices that stand for it."""
+def _physical_devices(pool: PoolView) -> Iterator[tuple[float, Why | None, list[DeviceView]]]:
+    """For each physical device: its free fraction, the cause to report if it is partly used, and its DRA devices.
+
+    The partitions that consume one counter set are taken to be one physical device.
+    """
     partitions = defaultdict(list)
     for view in pool.devices:
         for counter_set, _ in view.device.consumes:
@@ -118,12 +134,17 @@ def _units(pool: PoolView) -> Iterator[tuple[float, Why | None, list[DeviceView]
         if not view.device.consumes:
             yield _free_share(view), Why.SHARE_REMAINDER if view.holders else None, [view]
     for counter_set, views in partitions.items():
-        shares = [max(c.left, 0) / c.total for c in pool.counters if c.counter_set == counter_set and c.total > 0]
+        shares = [
+            max(each.left, 0) / each.total
+            for each in pool.counters
+            if each.counter_set == counter_set and each.total > 0
+        ]
         free = sum(shares) / len(shares) if shares else 0.0
         yield free, Why.BROKEN_PARTITION if free < 1 else None, views
 
 
 def _free_share(view: DeviceView) -> float:
+    """The free fraction of a device's scarcest capacity."""
     if not view.holders:
         return 1.0
     consumed, wholes = dict(view.consumed), ((name, each.value.nanos) for name, each in view.device.capacity)

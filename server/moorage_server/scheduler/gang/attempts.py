@@ -1,4 +1,8 @@
-"""One try at placing members in one domain, by the rules and scores that any pod gets."""
+"""One greedy attempt to place a gang's members on a set of nodes, with the filters and scores that any pod gets.
+
+`topology.py` makes attempts in each topology domain, and also uses one to turn the result of the backtracking search
+into real decisions. Members of one shape are interchangeable, so once one is refused the others are not tried.
+"""
 
 from __future__ import annotations
 
@@ -9,58 +13,69 @@ from moorage_server.model.budget import OutOfTime
 from moorage_server.plugins.base import Context
 from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision
-from moorage_server.scheduler.gang.members import Member, MemberError, Shape
-from moorage_server.scheduler.gang.search import Plan
+from moorage_server.scheduler.gang.analysis import GangAnalysis
+from moorage_server.scheduler.gang.members import Member, MemberError, MemberShape
+from moorage_server.scheduler.gang.search import GangPlan
 from moorage_server.scheduler.gang.spec import GangSpec
-from moorage_server.scheduler.gang.survey import Survey
 from moorage_server.state.columns import Mask
 from moorage_server.state.records import Outcome
 
 
 @dataclass(slots=True)
-class Attempt:
-    """It is not in the state."""
+class GangAttempt:
+    """The result of an attempt. The caller adds its holds (reserved places) to the state if it keeps it."""
 
     placed: dict[Member, Decision] = field(default_factory=dict)
-    """In the order of placing."""
+    """In the order in which they were placed."""
     refused: dict[Member, Decision] = field(default_factory=dict)
     """Each has the refusal of the first member of its shape that did not fit."""
     reads: set[str] = field(default_factory=set)
+    """The conflict keys that the placements rely on."""
     domains: dict[GangSpec, str] = field(default_factory=dict)
-    """Where the PodGroups within the gang went."""
+    """The topology domain that each PodGroup within the gang went to."""
 
 
-def attempt(survey: Survey, order: Sequence[Member], mask: Mask, candidates: int, plan: Plan | None = None) -> Attempt:
-    """Follow the plan, if any, and then give each other member its best node. Raises MemberError and OutOfTime."""
-    result, state = Attempt(), survey.context.state
-    context = replace(survey.context, reads=result.reads)
-    shape_of = {member: shape for shape in survey.shapes for member in shape.members}
+def try_placing(
+    analysis: GangAnalysis, order: Sequence[Member], mask: Mask, candidates: int, plan: GangPlan | None = None
+) -> GangAttempt:
+    """Follow the search's plan, if there is one, and then give each other member its best node in `mask`.
+
+    `candidates` is how many scored nodes each decision lists. Raises MemberError and OutOfTime.
+    """
+    result, state = GangAttempt(), analysis.context.state
+    context = replace(analysis.context, reads=result.reads)
+    shape_of = {member: shape for shape in analysis.shapes for member in shape.members}
     with state.fork():
         if plan is not None:
             planned = replace(context, chosen={**context.chosen, **plan.chosen})
             for member, row in plan.steps:
-                _place(member, state.nodes.named((state.nodes.at(row).name,)), planned, candidates, result)
+                _place_member(member, state.nodes.named((state.nodes.at(row).name,)), planned, candidates, result)
         waiting = [member for member in order if member not in result.placed]
-        refusals: dict[Shape, Decision] = {}
+        refusals: dict[MemberShape, Decision] = {}
         while waiting:
-            before = len(result.placed)
-            refusals = {shape: refusal for shape, refusal in refusals.items() if not shape.waits}
+            placed_before = len(result.placed)
+            # The members placed in the last round may have satisfied an affinity or spread constraint.
+            refusals = {shape: refusal for shape, refusal in refusals.items() if not shape.may_wait_for_others}
             for member in waiting:
-                if shape_of[member] not in refusals and (why := _place(member, mask, context, candidates, result)):
-                    refusals[shape_of[member]] = why
+                if shape_of[member] not in refusals and (
+                    refusal := _place_member(member, mask, context, candidates, result)
+                ):
+                    refusals[shape_of[member]] = refusal
             waiting = [member for member in waiting if member not in result.placed]
-            if len(result.placed) == before:
+            if len(result.placed) == placed_before:
                 break
         result.refused = {member: refusals[shape_of[member]] for member in waiting}
     return result
 
 
-def _place(member: Member, mask: Mask, context: Context, candidates: int, result: Attempt) -> Decision | None:
-    """The refusal, if there is one."""
+def _place_member(
+    member: Member, mask: Mask, context: Context, candidates: int, result: GangAttempt
+) -> Decision | None:
+    """Place the member and add it to `result`. Returns the refusal if it does not fit."""
     context.budget.check()
-    part, nodes = member.part, context.state.nodes
-    if part is not None:
-        label, value = nodes.label(part.topology_key), result.domains.get(part, part.domain)
+    subgroup, nodes = member.subgroup, context.state.nodes
+    if subgroup is not None:
+        label, value = nodes.label(subgroup.topology_key), result.domains.get(subgroup, subgroup.domain)
         mask = mask & (label.ids != 0 if value is None else label.ids == label.id_of.get(value, -1))
     decision = place(member.pod, context, mask, candidates)
     if decision.outcome is Outcome.UNDECIDED:
@@ -70,6 +85,6 @@ def _place(member: Member, mask: Mask, context: Context, candidates: int, result
     if decision.hold is None:
         return decision
     result.placed[member] = decision
-    if part is not None:
-        result.domains[part] = nodes.by_name[decision.node].existing.meta.labels[part.topology_key]
+    if subgroup is not None:
+        result.domains[subgroup] = nodes.by_name[decision.node].existing.meta.labels[subgroup.topology_key]
     return None

@@ -1,7 +1,14 @@
-"""How many members could fit at most, by counting alone, in every domain at once."""
+"""An upper bound on how many members of a gang fit in each topology domain, found by counting alone.
+
+The bound may be too high but is never too low, so a domain or a branch of the search that it rules out is safely
+skipped. It starts from how many members of each shape (a set of interchangeable members) each node has room for. It
+then subtracts the largest excess over any limit that shapes share: a resource, or a relation such as anti-affinity. A
+row is a node's position in the cluster's NumPy columns.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,185 +16,209 @@ from numpy.typing import NDArray
 
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.pod_topology.domains import Counts
-from moorage_server.scheduler.gang.members import Shape
-from moorage_server.scheduler.gang.relations import Kind, Tie
-from moorage_server.scheduler.gang.supplies import Amounts, Rows, Supply
+from moorage_server.scheduler.gang.members import MemberShape
+from moorage_server.scheduler.gang.relations import Relation, RelationKind
+from moorage_server.scheduler.gang.resources import Amounts, CountedResource, Rows
 
 Sums = NDArray[np.float64]
 
-_THRESHOLDS = 8
-_PLENTY = 1 << 24
+_MAX_SIZE_THRESHOLDS = 8
+"""How many request sizes `_resource_limits` tries for one resource."""
+_UNLIMITED = 1 << 24
 _ROUNDING = 1 + 1e-9
-"""Sums are floats, and must never err toward "too little"."""
+"""Sums are floats. They are scaled up by this, so that rounding never makes the bound too low."""
 
 
-class _Cells:
-    """A tie's parts of the rows: one for each domain and value of its key."""
+class _RelationCells:
+    """Divides the nodes into cells for one relation: a cell for each pair of gang domain and value of its label."""
 
-    def __init__(self, tie: Tie, rows: Rows, domain: Rows, context: Context) -> None:
-        self.tie = tie
-        values = context.state.nodes.label(tie.key).ids[rows] if tie.key else np.arange(1, len(rows) + 1)
+    def __init__(self, relation: Relation, rows: Rows, domain: Rows, context: Context) -> None:
+        self.relation = relation
+        values = context.state.nodes.label(relation.key).ids[rows] if relation.key else np.arange(1, len(rows) + 1)
         width = int(values.max(initial=0)) + 1
-        pairs, self.of = np.unique(domain * width + values, return_inverse=True)
+        pairs, self.cell_of_row = np.unique(domain * width + values, return_inverse=True)
         self.domain, self.value = np.divmod(pairs, width)
         self.taken = np.zeros(len(pairs), np.float64)
+        """How many of the relation's members the search has put in each cell."""
 
     def sum(self, amounts: Amounts | Counts) -> Sums:
-        return np.bincount(self.of, amounts, len(self.taken)).astype(np.float64)
+        return np.bincount(self.cell_of_row, amounts, len(self.taken)).astype(np.float64)
 
 
-class Bound:
-    """Positions are indexes into `rows`. A search notes its placements here, and takes them back."""
+class CountingBound:
+    """The bound over some nodes. The search records its placements here, and removes them when it backtracks.
+
+    A position is an index into `rows`.
+    """
 
     def __init__(
         self,
-        shapes: Sequence[Shape],
-        supplies: Sequence[Supply],
-        ties: Sequence[Tie],
+        shapes: Sequence[MemberShape],
+        resources: Sequence[CountedResource],
+        relations: Sequence[Relation],
         rows: Rows,
         domain: Rows,
         context: Context,
     ) -> None:
-        """`domain` numbers each row's domain, from 0."""
-        self._shapes, self._supplies, self._domain, self._budget = shapes, supplies, domain, context.budget
-        self._size = int(domain.max(initial=0)) + 1
-        self.free = [supply.free[rows] for supply in supplies]
-        self.limits = [shape.allowed[rows] * np.int32(_PLENTY) for shape in shapes]
-        """For each shape, how many more members each row may take, whatever is free."""
+        """`domain` gives the number of each row's topology domain, from 0."""
+        self._shapes, self._resources, self._domain, self._budget = shapes, resources, domain, context.budget
+        self._domain_count = int(domain.max(initial=0)) + 1
+        self.free = [resource.free[rows] for resource in resources]
+        """For each resource, what is free at each position."""
+        self.limits = [np.where(shape.allowed[rows], np.int32(_UNLIMITED), np.int32(0)) for shape in shapes]
+        """For each shape, how many more members each position may take, regardless of what is free."""
         self.left = [len(shape.members) for shape in shapes]
-        self.totals: list[int | None] = [None] * len(supplies)
-        """For a single domain: what it has of each supply, where that is less than the sum over its rows."""
-        self._cells = [_Cells(tie, rows, domain, context) for tie in ties if tie.shapes]
-        self._cells_of: list[list[_Cells]] = [[] for _ in shapes]
+        """For each shape, how many members are not placed yet."""
+        self.totals: list[int | None] = [None] * len(resources)
+        """For each resource, what a single domain has in total, if shared devices make that less than its nodes' sum.
+        """
+        self._cells = [_RelationCells(relation, rows, domain, context) for relation in relations if relation.shapes]
+        self._cells_of: list[list[_RelationCells]] = [[] for _ in shapes]
         for cells in self._cells:
-            for shape in cells.tie.shapes:
+            for shape in cells.relation.shapes:
                 self._cells_of[shape.index].append(cells)
 
-    def note(self, shape: Shape, at: int, step: int) -> None:
-        """A member arrives at a position, or with a step of -1 leaves it."""
+    def record_placement(self, shape: MemberShape, position: int, step: int) -> None:
+        """Count a member as placed at a position or, with a step of -1, as removed from it."""
         index = shape.index
         self.left[index] -= step
-        self.limits[index][at] -= step
-        for number, supply in enumerate(self._supplies):
-            self.free[number][at] -= step * supply.needs[index]
+        self.limits[index][position] -= step
+        for number, resource in enumerate(self._resources):
+            self.free[number][position] -= step * resource.needs[index]
             if (total := self.totals[number]) is not None:
-                self.totals[number] = total - step * supply.needs[index]
+                self.totals[number] = total - step * resource.needs[index]
         for cells in self._cells_of[index]:
-            cells.taken[cells.of[at]] += step
+            cells.taken[cells.cell_of_row[position]] += step
 
-    def room(self, shape: Shape) -> Counts:
-        """How many more members of a shape each row could take, were there no end of them."""
+    def room(self, shape: MemberShape) -> Counts:
+        """How many more members of a shape each position could take, if the gang had any number of them."""
         self._budget.check()
         room = self.limits[shape.index].astype(np.int64)
-        for supply, free in zip(self._supplies, self.free, strict=True):
-            if need := supply.needs[shape.index]:
+        for resource, free in zip(self._resources, self.free, strict=True):
+            if need := resource.needs[shape.index]:
                 np.minimum(room, free // need, out=room)
         for cells in self._cells_of[shape.index]:
-            if cells.tie.kind is Kind.TOGETHER and cells.taken.any():
-                room *= cells.taken[cells.of] > 0
-            elif cells.tie.kind is Kind.APART:
-                np.minimum(room, np.where(cells.value > 0, 1 - cells.taken, _PLENTY).astype(int)[cells.of], out=room)
+            if cells.relation.kind is RelationKind.TOGETHER and cells.taken.any():
+                room[cells.taken[cells.cell_of_row] == 0] = 0
+            elif cells.relation.kind is RelationKind.APART:
+                # A value of 0 stands for nodes without the label, to which anti-affinity does not apply.
+                cell_room = np.where(cells.value > 0, 1 - cells.taken, _UNLIMITED).astype(int)
+                np.minimum(room, cell_room[cells.cell_of_row], out=room)
         return room.astype(np.int32)
 
-    def most(self) -> Sums:
-        """For each domain, how many more members could fit."""
+    def max_members(self) -> Sums:
+        """For each domain, at most how many more members fit."""
         rooms = {shape: self.room(shape) for shape in self._shapes if self.left[shape.index]}
-        fits = {shape: np.minimum(self._sum(room), self.left[shape.index]) for shape, room in rooms.items()}
-        excess = nothing = np.zeros(self._size, np.float64)
-        for shapes, limit in self._limits(rooms, fits):
-            excess = np.maximum(excess, sum((fits[shape] for shape in shapes), nothing) - limit)
-        return sum(fits.values(), nothing) - excess
+        fits = {shape: np.minimum(self._sum_by_domain(room), self.left[shape.index]) for shape, room in rooms.items()}
+        excess = zeros = np.zeros(self._domain_count, np.float64)
+        for shapes, limit in self._joint_limits(rooms, fits):
+            excess = np.maximum(excess, sum((fits[shape] for shape in shapes), zeros) - limit)
+        return sum(fits.values(), zeros) - excess
 
-    def promising(self, shape: Shape, losses: int) -> Rows:
-        """The positions worth trying for a shape, tightest first, if no more than `losses` members may be left out."""
-        open_ = self.room(shape) > 0
+    def promising_positions(self, shape: MemberShape, max_left_out: int) -> Rows:
+        """The positions worth trying for a shape, tightest first, if at most `max_left_out` members may go unplaced."""
+        eligible = self.room(shape) > 0
         for cells in self._cells_of[shape.index]:
-            if cells.tie.kind is Kind.TOGETHER:
-                left = {each: self.left[each.index] for each in cells.tie.shapes}
+            if cells.relation.kind is RelationKind.TOGETHER:
+                left = {each: self.left[each.index] for each in cells.relation.shapes}
                 fits = np.add.reduce([np.minimum(cells.sum(self.room(each)), count) for each, count in left.items()])
-                open_ &= fits[cells.of] >= sum(left.values()) - losses
-        positions = open_.nonzero()[0]
-        needs = ((free, supply.needs[shape.index]) for supply, free in zip(self._supplies, self.free, strict=True))
+                eligible &= fits[cells.cell_of_row] >= sum(left.values()) - max_left_out
+        positions = eligible.nonzero()[0]
+        needs = ((free, resource.needs[shape.index]) for resource, free in zip(self._resources, self.free, strict=True))
         spare = np.minimum.reduce([free[positions] / float(need) for free, need in needs if need])
         return positions[np.argsort(spare, kind="stable")]
 
-    def spare(self) -> tuple[Sums, Sums]:
-        """For each domain, how many such gangs it could hold: by its scarcest supply, and summed over all."""
+    def gangs_that_fit(self) -> tuple[Sums, Sums]:
+        """For each domain, how many such gangs it has room for: by its scarcest resource, and summed over resources.
+
+        Both measure how tightly the gang would fit. Lower is tighter.
+        """
         rooms = {shape: self.room(shape) for shape in self._shapes}
-        ratios = [self._sum(room) / len(shape.members) for shape, room in rooms.items()]
-        overall = np.zeros(self._size, np.float64)
-        for supply, free in zip(self._supplies, self.free, strict=True):
-            takers = [shape for shape in self._shapes if supply.needs[shape.index]]
-            needed = sum(supply.needs[shape.index] * len(shape.members) for shape in takers)
-            ratios.append(self._sum(free * _anywhere(rooms, takers)) / float(needed))
-            overall += ratios[-1] * supply.telling
+        ratios = [self._sum_by_domain(room) / len(shape.members) for shape, room in rooms.items()]
+        overall = np.zeros(self._domain_count, np.float64)
+        for resource, free in zip(self._resources, self.free, strict=True):
+            requesting = [shape for shape in self._shapes if resource.needs[shape.index]]
+            needed = sum(resource.needs[shape.index] * len(shape.members) for shape in requesting)
+            ratios.append(self._sum_by_domain(free * _rows_with_room(rooms, requesting)) / float(needed))
+            if resource.shows_tightness:
+                overall += ratios[-1]
         return np.minimum.reduce(ratios), overall
 
-    def _limits(self, rooms: dict[Shape, Counts], fits: dict[Shape, Sums]) -> Iterator[tuple[list[Shape], Sums]]:
-        """Sets of shapes, each with how many members can fit between them."""
-        for supply, free, total in zip(self._supplies, self.free, self.totals, strict=True):
-            takers = [shape for shape in rooms if supply.needs[shape.index]]
-            if len(takers) > 1 or (takers and total is not None):
-                yield from self._by_supply(supply, free, total, takers, rooms, fits)
+    def _joint_limits(
+        self, rooms: dict[MemberShape, Counts], fits: dict[MemberShape, Sums]
+    ) -> Iterator[tuple[list[MemberShape], Sums]]:
+        """Sets of shapes, each with at most how many of their members fit in total in each domain."""
+        for resource, free, total in zip(self._resources, self.free, self.totals, strict=True):
+            requesting = [shape for shape in rooms if resource.needs[shape.index]]
+            if len(requesting) > 1 or (requesting and total is not None):
+                yield from self._resource_limits(resource, free, total, requesting, rooms, fits)
         for cells in self._cells:
             self._budget.check()
-            if shapes := [shape for shape in cells.tie.shapes if shape in rooms]:
+            if shapes := [shape for shape in cells.relation.shapes if shape in rooms]:
                 each = [np.minimum(cells.sum(rooms[shape]), self.left[shape.index]) for shape in shapes]
-                yield shapes, self._by_tie(cells, np.add.reduce(each))
+                yield shapes, self._relation_limit(cells, np.add.reduce(each))
 
-    def _by_supply(
+    def _resource_limits(
         self,
-        supply: Supply,
+        resource: CountedResource,
         free: Amounts,
         total: int | None,
-        takers: list[Shape],
-        rooms: dict[Shape, Counts],
-        fits: dict[Shape, Sums],
-    ) -> Iterator[tuple[list[Shape], Sums]]:
-        """Of the members that need at least some amount: each takes one such slot, and the smallest go first."""
-        needs = supply.needs
-        takers.sort(key=lambda shape: needs[shape.index])
-        sizes = sorted({needs[shape.index] for shape in takers})
-        for least in sizes[:: -(-len(sizes) // _THRESHOLDS)]:
+        requesting: list[MemberShape],
+        rooms: dict[MemberShape, Counts],
+        fits: dict[MemberShape, Sums],
+    ) -> Iterator[tuple[list[MemberShape], Sums]]:
+        """For each of several sizes, a limit on the members that request at least that much of one resource.
+
+        Two limits apply. A node takes at most `free // size` of them, and a domain takes no more than fit in its total
+        when the smallest go first.
+        """
+        needs = resource.needs
+        requesting.sort(key=lambda shape: needs[shape.index])
+        sizes = sorted({needs[shape.index] for shape in requesting})
+        for size in sizes[:: math.ceil(len(sizes) / _MAX_SIZE_THRESHOLDS)]:
             self._budget.check()
-            large = [shape for shape in takers if needs[shape.index] >= least]
-            within = free * _anywhere(rooms, large)
-            left = np.minimum(self._sum(within), np.inf if total is None else float(total)) * _ROUNDING
-            count = np.zeros(self._size, np.float64)
+            large = [shape for shape in requesting if needs[shape.index] >= size]
+            within = free * _rows_with_room(rooms, large)
+            left = np.minimum(self._sum_by_domain(within), np.inf if total is None else float(total)) * _ROUNDING
+            count = np.zeros(self._domain_count, np.float64)
             for shape in large:
                 taken = np.clip(left // float(needs[shape.index]), 0, fits[shape])
                 left -= taken * float(needs[shape.index])
                 count += taken
-            yield large, np.minimum(count, self._sum(within // least))
+            yield large, np.minimum(count, self._sum_by_domain(within // size))
 
-    def _by_tie(self, cells: _Cells, room: Sums) -> Sums:
-        if cells.tie.kind is Kind.TOGETHER:
-            best = np.zeros(self._size, np.float64)
+    def _relation_limit(self, cells: _RelationCells, room: Sums) -> Sums:
+        """For each domain, how many more members the relation allows, given the room in each cell."""
+        if cells.relation.kind is RelationKind.TOGETHER:
+            best = np.zeros(self._domain_count, np.float64)
             np.maximum.at(best, cells.domain, room)
             return best
-        ceiling = np.where(cells.value > 0, 1.0, np.inf) if cells.tie.skew is None else self._level(cells, room)
-        return np.bincount(cells.domain, np.clip(ceiling - cells.taken, 0, room), self._size).astype(np.float64)
+        ceiling = (
+            np.where(cells.value > 0, 1.0, np.inf) if cells.relation.skew is None else self._spread_ceiling(cells, room)
+        )
+        return np.bincount(cells.domain, np.clip(ceiling - cells.taken, 0, room), self._domain_count).astype(np.float64)
 
-    def _level(self, cells: _Cells, room: Sums) -> Sums:
-        """How many members each cell may have under a spread constraint, given how full the emptiest can get."""
-        skew = cells.tie.skew
+    def _spread_ceiling(self, cells: _RelationCells, room: Sums) -> Sums:
+        """How many members each cell may have under a spread constraint, given how full the emptiest cell can get."""
+        skew = cells.relation.skew
         assert skew is not None
-        existing, floor = skew.existing[cells.value], np.zeros(self._size, np.float64)
-        if skew.floored:
+        existing, floor = skew.existing[cells.value], np.zeros(self._domain_count, np.float64)
+        if skew.has_min_domains:
             present = skew.domains.present[cells.value]
-            # A domain of the gang that has n of the label's values cannot raise all of the n + 1 emptiest.
+            # Skew is measured from the label value with the fewest pods. A gang domain that covers n values cannot
+            # add pods to all of the n + 1 emptiest, so the minimum stays at or below the count of the last of those.
             emptiest = np.append(np.sort(skew.existing[skew.domains.present]), np.inf)
-            floor = emptiest[np.bincount(cells.domain[present], minlength=self._size)]
+            floor = emptiest[np.bincount(cells.domain[present], minlength=self._domain_count)]
             np.minimum.at(floor, cells.domain[present], (existing + cells.taken + room)[present])
-            floor += skew.others
-        level: Sums = floor[cells.domain] + skew.allowed - existing
+            floor += skew.unconstrained
+        level: Sums = floor[cells.domain] + skew.max_skew - existing
         return level
 
-    def _sum(self, amounts: Amounts | Counts) -> Sums:
-        return np.bincount(self._domain, amounts, self._size).astype(np.float64)
+    def _sum_by_domain(self, amounts: Amounts | Counts) -> Sums:
+        return np.bincount(self._domain, amounts, self._domain_count).astype(np.float64)
 
 
-def _anywhere(rooms: dict[Shape, Counts], shapes: Sequence[Shape]) -> NDArray[np.bool_]:
+def _rows_with_room(rooms: dict[MemberShape, Counts], shapes: Sequence[MemberShape]) -> NDArray[np.bool_]:
     usable = rooms[shapes[0]] > 0
     for shape in shapes[1:]:
         usable |= rooms[shape] > 0

@@ -1,16 +1,20 @@
-"""A gang's members, sorted into shapes: members that could change places without anything else changing."""
+"""The members of a gang, and their grouping into shapes.
+
+A shape is a set of members that could swap nodes without changing whether anything fits. The search tries only one
+member of a shape at each step, and the bounds count members by shape.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from moorage_server.model.base import Value
 from moorage_server.model.claims import ClaimSpec
 from moorage_server.model.pods import Pod, Topology
-from moorage_server.model.reasons import CannotEvaluate
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.plugins import group_resources as groups
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
@@ -27,7 +31,7 @@ DeviceName = tuple[str, str, str]
 
 
 class MemberError(Exception):
-    """A member turned out to be unjudgeable. The gang is tried again without it."""
+    """A member's constraints cannot be evaluated, as when a CEL selector fails. The gang is tried again without it."""
 
     def __init__(self, pod: Pod, message: str) -> None:
         super().__init__(message)
@@ -35,21 +39,32 @@ class MemberError(Exception):
 
 
 @contextmanager
-def judging(pod: Pod) -> Iterator[None]:
+def errors_attributed_to(pod: Pod) -> Iterator[None]:
+    """Turn CannotEvaluate into a MemberError that names this pod."""
     try:
         yield
     except CannotEvaluate as error:
         raise MemberError(pod, str(error)) from None
 
 
-class Use(Value, frozen=True):
-    """A member's use of a claim that has no devices yet."""
+def all_modelled(pods: Iterable[Pod], context: Context) -> bool:
+    """Whether shortcuts are valid for these pods: see `Plugin.modelled`. Pods that cannot be prepared are ignored."""
+    for pod in pods:
+        with suppress(Unschedulable, CannotEvaluate):
+            if not all(plugin.modelled for plugin in CycleState(pod, context).plugins):
+                return False
+    return True
+
+
+class ClaimUse(Value, frozen=True):
+    """A member's use of a ResourceClaim that is not allocated yet."""
 
     key: str
     entry: str
+    """The pod's name for the claim."""
     spec: ClaimSpec
     fixed: frozenset[tuple[str, DeviceName]] | None
-    """The devices that the caller chose, each with its request."""
+    """The devices that the caller chose, each with the name of its request. None if the scheduler is to choose."""
 
     @property
     def admin(self) -> bool:
@@ -57,43 +72,49 @@ class Use(Value, frozen=True):
 
 
 class Member:
-    """Raises as Fitting does."""
+    """One pod of a gang. The constructor raises Unschedulable and CannotEvaluate, as CycleState does."""
 
-    def __init__(self, pod: Pod, part: GangSpec | None, context: Context) -> None:
+    def __init__(self, pod: Pod, subgroup: GangSpec | None, context: Context) -> None:
         self.pod = pod
-        self.part = part
+        self.subgroup = subgroup
         """Its PodGroup, if that keeps to a topology domain of its own within the gang."""
-        self.fitting = CycleState(pod, context)
-        """As of before any member was placed."""
-        self.devices = next((rule for rule in self.fitting.plugins if isinstance(rule, DynamicResources)), None)
+        self.cycle = CycleState(pod, context)
+        """Its plugins, prepared before any member was placed."""
+        self.modelled = all(plugin.modelled for plugin in self.cycle.plugins)
+        """Whether the gang's shortcuts account for all its plugins. See `Plugin.modelled`."""
+        self.devices = next((plugin for plugin in self.cycle.plugins if isinstance(plugin, DynamicResources)), None)
         self.variants = self.devices.variants if self.devices else []
-        self.uses = [_uses(variant) for variant in self.variants]
-        """For each variant."""
+        """Its sets of claims, each for some of the nodes. They differ where DRA provides an extended resource."""
+        self.uses = [_claim_uses(variant) for variant in self.variants]
+        """The unallocated claims of each variant."""
 
-    def uses_on(self, row: int) -> list[Use]:
+    def uses_on(self, row: int) -> list[ClaimUse]:
         variants = zip(self.variants, self.uses, strict=True)
         return next((uses for variant, uses in variants if variant.rows is None or variant.rows[row]), [])
 
     @property
-    def uses_everywhere(self) -> list[Use]:
+    def uses_on_every_node(self) -> list[ClaimUse]:
+        """The claims that it needs wherever it goes, which leaves out the one for extended resources."""
         return [use for use in self.uses[0] if use.entry != EXTENDED_ENTRY] if self.uses else []
 
 
 @dataclass(slots=True, eq=False)
-class Shape:
+class MemberShape:
+    """Members that are interchangeable."""
+
     index: int
     pod: Pod
-    """The first member, as admitted."""
+    """The first member's pod, after admission."""
     affinities: Affinities
     spreads: tuple[Spread, ...]
-    """The hard ones."""
+    """Its topology spread constraints with DoNotSchedule."""
     members: list[Member] = field(default_factory=list)
     allowed: Mask = field(init=False)
-    """The nodes that it could ever have. Other members can only take nodes from it."""
-    waits: bool = False
-    """Another member's arrival may open nodes to it."""
-    ordered: bool = False
-    """It matters whether it comes before or after other members."""
+    """The nodes that it could ever go to. Placing other members never adds to them."""
+    may_wait_for_others: bool = False
+    """Placing another member may make a node feasible for it, as with pod affinity."""
+    order_matters: bool = False
+    """Whether it is placed before or after other members can change what fits."""
 
     @property
     def first(self) -> Member:
@@ -101,52 +122,78 @@ class Shape:
 
 
 def claim_users(members: Sequence[Member]) -> Counter[str]:
+    """How many members use each unallocated claim, by claim key."""
     return Counter(key for member in members for key in {use.key for uses in member.uses for use in uses})
 
 
-def shapes_of(members: Sequence[Member], context: Context) -> list[Shape]:
+def shapes_of(members: Sequence[Member], context: Context) -> list[MemberShape]:
     users = claim_users(members)
-    rules = {member: _rules(member.fitting.pod) for member in members}
-    watched = list(dict.fromkeys(peers for own, hard in set(rules.values()) for peers in _watched(own, hard)))
-    index = context.state.index(TopologyIndex)
-    shapes: dict[Hashable, Shape] = {}
+    topology_rules = {member: _topology_rules(member.cycle.pod) for member in members}
+    selectors = list(
+        dict.fromkeys(
+            selector
+            for affinity_terms, hard_spreads in set(topology_rules.values())
+            for selector in _hard_selectors(affinity_terms, hard_spreads)
+        )
+    )
+    topology_index = context.state.index(TopologyIndex)
+    modelled = all(member.modelled for member in members)
+    shapes: dict[Hashable, MemberShape] = {}
     for member in members:
         context.budget.check()
-        pod, (own, hard) = member.fitting.pod, rules[member]
-        # Labels count only by who selects them, or a StatefulSet would have a shape for each pod.
+        pod, (affinity_terms, hard_spreads) = member.cycle.pod, topology_rules[member]
+        # Labels are compared by which selectors match them. Otherwise each pod of a StatefulSet would be a shape.
         selected = (
-            tuple([peers.include(pod.meta, index.namespace_labels) for peers in watched]),
-            tuple([spread.own_count(pod.meta.labels) for spread in hard]),
-            frozenset(each.stance for each in index.imposed_on(pod.meta) if each.stance.weight is None),
+            tuple([selector.include(pod.meta, topology_index.namespace_labels) for selector in selectors]),
+            tuple([spread.own_count(pod.meta.labels) for spread in hard_spreads]),
+            frozenset(each.stance for each in topology_index.imposed_on(pod.meta) if each.stance.weight is None),
         )
-        asked = (pod.requests, pod.choice, pod.node, pod.ports, pod.topology, pod.volumes, pod.extended)
-        wanted = groups.pod_groups(pod) if pod.meta.annotations else None
-        key = (asked, selected, pod.meta.namespace, member.part, wanted, _claims(member, users))
+        requirements = (pod.requests, pod.choice, pod.node, pod.ports, pod.topology, pod.volumes, pod.extended)
+        group_requests = groups.pod_groups(pod) if pod.meta.annotations else None
+        key: Hashable = (
+            requirements,
+            selected,
+            pod.meta.namespace,
+            member.subgroup,
+            group_requests,
+            _claims_key(member, users),
+        )
+        if not modelled:
+            # An unmodelled plugin may tell any two members apart, so each is a shape of its own.
+            key = member
         if key not in shapes:
-            shapes[key] = Shape(len(shapes), pod, own, hard)
+            shapes[key] = MemberShape(len(shapes), pod, affinity_terms, hard_spreads)
         shapes[key].members.append(member)
     return list(shapes.values())
 
 
-def _rules(pod: Pod) -> tuple[Affinities, tuple[Spread, ...]]:
+def _topology_rules(pod: Pod) -> tuple[Affinities, tuple[Spread, ...]]:
     topology = pod.topology or Topology()
     return affinities(topology), spreads(topology.spread, pod.meta.namespace, pod.choice)[0]
 
 
-def _watched(own: Affinities, hard: tuple[Spread, ...]) -> list[Peers]:
-    forbidding = [stance.peers for stance in (*own.forbidden, *own.imposed) if stance.weight is None]
-    return [peers for peers in (own.companions, *forbidding, *(spread.peers for spread in hard)) if peers is not None]
+def _hard_selectors(affinity_terms: Affinities, hard_spreads: tuple[Spread, ...]) -> list[Peers]:
+    """The pod selectors of a member's required affinity, anti-affinity and spread constraints."""
+    forbidding = [term.peers for term in (*affinity_terms.forbidden, *affinity_terms.imposed) if term.weight is None]
+    return [
+        selector
+        for selector in (affinity_terms.companions, *forbidding, *(spread.peers for spread in hard_spreads))
+        if selector is not None
+    ]
 
 
-def _claims(member: Member, users: Counter[str]) -> Hashable:
-    unallocated = [(use.spec, use.fixed, users[use.key] > 1 and use.key) for uses in member.uses for use in uses]
+def _claims_key(member: Member, users: Counter[str]) -> Hashable:
+    """Equal for members whose claims are interchangeable. A claim's name counts only if members share the claim."""
+    unallocated = [
+        (use.spec, use.fixed, use.key if users[use.key] > 1 else None) for uses in member.uses for use in uses
+    ]
     wanted = (claim for variant in member.variants for claim in variant.wanted)
     return (*unallocated, *(claim.allocation.node_selector for claim in wanted if claim.allocation is not None))
 
 
-def _uses(variant: Variant) -> list[Use]:
-    uses = [Use(claim.key, claim.entry, claim.claim.spec, None) for claim in variant.open]
+def _claim_uses(variant: Variant) -> list[ClaimUse]:
+    uses = [ClaimUse(claim.key, claim.entry, claim.claim.spec, None) for claim in variant.open]
     for claim, allocation in variant.chosen:
         fixed = frozenset((each.request, (each.driver, each.pool, each.device)) for each in allocation.results)
-        uses.append(Use(claim.key, claim.entry, claim.claim.spec, fixed))
+        uses.append(ClaimUse(claim.key, claim.entry, claim.claim.spec, fixed))
     return uses

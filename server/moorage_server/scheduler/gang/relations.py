@@ -1,4 +1,9 @@
-"""How the members bear on each other through ports, affinity, anti-affinity, spread and PodGroups."""
+"""How a gang's members constrain each other through host ports, pod affinity, topology spread and PodGroups.
+
+The plugins still check every placement. What is derived here only speeds up the search: relations for the counting
+bound, the nodes that each shape (a set of interchangeable members) could ever use, and whether the order of placing
+matters. A domain is the nodes that share a value of a topology label.
+"""
 
 from __future__ import annotations
 
@@ -15,144 +20,185 @@ from moorage_server.plugins.pod_topology.affinity_terms import Peers
 from moorage_server.plugins.pod_topology.domains import Counts, Domains, domains_of, included_domains
 from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.pod_topology.spread_constraints import Spread
-from moorage_server.scheduler.gang.members import Shape, judging
+from moorage_server.scheduler.gang.members import MemberShape, errors_attributed_to
 from moorage_server.state.columns import Mask
 
 Column = NDArray[np.integer] | Mask
-_OPENED_BY_OTHERS = (Code.POD_AFFINITY, Code.TOPOLOGY_SPREAD)
+_FIXED_BY_OTHER_MEMBERS = (Code.POD_AFFINITY, Code.TOPOLOGY_SPREAD)
+"""The failures that may go away when another member is placed."""
 
 
-class Kind(Enum):
+class RelationKind(Enum):
     APART = auto()
     TOGETHER = auto()
     SPREAD = auto()
 
 
 @dataclass(slots=True, eq=False)
-class Skew:
-    allowed: int
+class SpreadCounts:
+    """What the counting bound needs to know about one topology spread constraint."""
+
+    max_skew: int
     existing: Counts
-    """The counted pods in each domain, before the gang."""
+    """The matching pods in each domain, before the gang is placed."""
     domains: Domains
-    floored: bool
-    """False: there are too few domains, so skew is measured from zero."""
-    others: int
-    """Members that are counted, but not bound by the constraint."""
+    has_min_domains: bool
+    """False if there are fewer domains than minDomains, so that skew is measured from zero."""
+    unconstrained: int
+    """How many members match the constraint's selector without having the constraint themselves."""
 
 
 @dataclass(slots=True, eq=False)
-class Tie:
-    """The members of some shapes must keep apart, keep together, or spread over a label's values."""
+class Relation:
+    """The members of some shapes must be in different domains of a label, in the same one, or spread over them."""
 
-    kind: Kind
-    shapes: list[Shape]
+    kind: RelationKind
+    shapes: list[MemberShape]
     key: str
-    """Empty: over nodes."""
-    skew: Skew | None = None
+    """The topology label. If it is empty, each node is a domain."""
+    skew: SpreadCounts | None = None
 
 
-class Relations:
-    """Sets each shape's `allowed`, `waits` and `ordered`. Use it only while no member is placed."""
+class MemberRelations:
+    """Derives the relations between shapes. Use it only while no member is placed.
 
-    def __init__(self, shapes: Sequence[Shape], considered: Mask, context: Context) -> None:
+    The constructor sets each shape's `allowed`, `may_wait_for_others` and `order_matters`.
+    """
+
+    def __init__(self, shapes: Sequence[MemberShape], considered: Mask, context: Context) -> None:
         self._shapes, self._context, self._state = shapes, context, context.state
-        self._selected: dict[Peers | None, list[Shape]] = {None: []}
+        self._shapes_by_selector: dict[Peers | None, list[MemberShape]] = {None: []}
         for shape in shapes:
             context.budget.check()
-            self._find_order(shape)
-            with judging(shape.first.pod):
-                shape.allowed = self._allowed(shape, considered)
+            self._mark_order(shape)
+            with errors_attributed_to(shape.first.pod):
+                shape.allowed = self._allowed_nodes(shape, considered)
 
-    def ties(self) -> Iterator[Tie]:
+    def relations(self) -> Iterator[Relation]:
         shapes = self._shapes
         for port in dict.fromkeys(port for shape in shapes for port in shape.pod.ports if port.port > 0):
-            yield Tie(Kind.APART, [shape for shape in shapes if port in shape.pod.ports], "")
-        for stance in dict.fromkeys(each for shape in shapes for each in shape.affinities.imposed):
-            if stance.weight is None:
-                rivals = [shape for shape in self._among(stance.peers) if stance in shape.affinities.imposed]
-                yield Tie(Kind.APART, rivals, stance.topology_key)
-        for keys, companions in dict.fromkeys(map(_seeks, shapes)):
-            if not any(self._counts(companions, self._domains(key)).any() for key in keys):
-                company, seekers = self._among(companions), [s for s in shapes if _seeks(s) == (keys, companions)]
-                # Each companion that does not seek the others could found a domain of its own.
-                founders = sum(len(shape.members) for shape in company if shape not in seekers)
-                if founders + any(shape in seekers for shape in company) == 1:
-                    yield from (Tie(Kind.TOGETHER, list(dict.fromkeys(company + seekers)), key) for key in keys)
+            yield Relation(RelationKind.APART, [shape for shape in shapes if port in shape.pod.ports], "")
+        for term in dict.fromkeys(each for shape in shapes for each in shape.affinities.imposed):
+            if term.weight is None:
+                repelling = [shape for shape in self._shapes_matching(term.peers) if term in shape.affinities.imposed]
+                yield Relation(RelationKind.APART, repelling, term.topology_key)
+        for keys, affinity_selector in dict.fromkeys(map(_required_affinity, shapes)):
+            if not any(self._pod_counts(affinity_selector, self._domains(key)).any() for key in keys):
+                matching, same_affinity = (
+                    self._shapes_matching(affinity_selector),
+                    [each for each in shapes if _required_affinity(each) == (keys, affinity_selector)],
+                )
+                # No existing pod satisfies this affinity, so the members must follow one of their own. They end up in
+                # one domain only if a single pod can go first. Each matching member without the affinity can, and so
+                # can one of those that match their own affinity.
+                independent = sum(len(shape.members) for shape in matching if shape not in same_affinity)
+                if any(shape in same_affinity for shape in matching):
+                    independent += 1
+                if independent == 1:
+                    yield from (
+                        Relation(RelationKind.TOGETHER, list(dict.fromkeys(matching + same_affinity)), key)
+                        for key in keys
+                    )
         for spread in dict.fromkeys(each for shape in shapes for each in shape.spreads):
-            yield self._spread_tie(spread)
-        for part in dict.fromkeys(shape.first.part for shape in shapes):
-            if part is not None:
-                yield Tie(Kind.TOGETHER, [shape for shape in shapes if shape.first.part is part], part.topology_key)
+            yield self._spread_relation(spread)
+        for subgroup in dict.fromkeys(shape.first.subgroup for shape in shapes):
+            if subgroup is not None:
+                yield Relation(
+                    RelationKind.TOGETHER,
+                    [shape for shape in shapes if shape.first.subgroup is subgroup],
+                    subgroup.topology_key,
+                )
 
     def columns(self) -> Iterator[Column]:
-        """Two nodes that agree in all of these look the same to the members' rules."""
-        keys = {part.topology_key for shape in self._shapes if (part := shape.first.part)}
+        """Arrays with a value for each node. The members' topology rules cannot tell apart nodes that agree in all."""
+        keys = {subgroup.topology_key for shape in self._shapes if (subgroup := shape.first.subgroup)}
         counted: set[tuple[Peers | None, Domains]] = set()
         for shape in self._shapes:
-            own = shape.affinities
-            keys.update(stance.topology_key for stance in own.forbidden)
-            counted.update((own.companions, self._domains(key)) for key in own.required_keys)
-            counted.update((spread.peers, self._included(spread)) for spread in shape.spreads)
-        for peers, domains in counted | {(None, self._domains(key)) for key in keys}:
+            terms = shape.affinities
+            keys.update(term.topology_key for term in terms.forbidden)
+            counted.update((terms.companions, self._domains(key)) for key in terms.required_keys)
+            counted.update((spread.peers, self._spread_domains(spread)) for spread in shape.spreads)
+        for selector, domains in counted | {(None, self._domains(key)) for key in keys}:
             yield domains.counted
-            yield self._counts(peers, domains).take(domains.ids) if domains.solitary else domains.ids
+            yield self._pod_counts(selector, domains).take(domains.ids) if domains.solitary else domains.ids
 
-    def _find_order(self, shape: Shape) -> None:
-        own = shape.affinities
-        awaited = [other for spread in shape.spreads for other in self._among(spread.peers)]
-        company = self._among(own.companions)
-        # Pods that all seek each other end up together, whichever comes first.
-        if shape not in company or any(_seeks(other) != _seeks(shape) for other in company):
-            awaited += company
-        shape.waits = bool(awaited)
-        # A term with a namespace selector can repel more pods while its own pod is placed than afterwards.
-        lopsided = [other for each in own.forbidden if each not in own.imposed for other in self._among(each.peers)]
-        for other in (*awaited, *lopsided):
-            shape.ordered = other.ordered = True
+    def _mark_order(self, shape: MemberShape) -> None:
+        terms = shape.affinities
+        awaited = [other for spread in shape.spreads for other in self._shapes_matching(spread.peers)]
+        matching = self._shapes_matching(terms.companions)
+        # Pods that all have the same affinity for each other end up together, whichever comes first.
+        if shape not in matching or any(_required_affinity(other) != _required_affinity(shape) for other in matching):
+            awaited += matching
+        shape.may_wait_for_others = bool(awaited)
+        # An anti-affinity term with a namespace selector can match more pods while its own pod is being placed than
+        # it keeps away afterwards.
+        one_sided = [
+            other
+            for each in terms.forbidden
+            if each not in terms.imposed
+            for other in self._shapes_matching(each.peers)
+        ]
+        for other in (*awaited, *one_sided):
+            shape.order_matters = other.order_matters = True
+        if not shape.first.modelled:
+            # An unmodelled plugin may depend on any other member, in any way.
+            shape.may_wait_for_others = True
+            for other in self._shapes:
+                other.order_matters = True
 
-    def _allowed(self, shape: Shape, considered: Mask) -> Mask:
-        fitting, part = shape.first.fitting, shape.first.part
+    def _allowed_nodes(self, shape: MemberShape, considered: Mask) -> Mask:
+        """The nodes that pass every check whose result placing other members cannot improve."""
+        cycle, subgroup = shape.first.cycle, shape.first.subgroup
         mask = self._state.nodes.alive & considered
-        if part is not None:
-            label = self._state.nodes.label(part.topology_key)
-            mask &= label.ids != 0 if part.domain is None else label.ids == label.id_of.get(part.domain, -1)
-        if shape.waits:
+        if subgroup is not None:
+            label = self._state.nodes.label(subgroup.topology_key)
+            mask &= label.ids != 0 if subgroup.domain is None else label.ids == label.id_of.get(subgroup.domain, -1)
+        if shape.may_wait_for_others:
             for key in (*shape.affinities.required_keys, *(each.constraint.topology_key for each in shape.spreads)):
                 mask &= self._domains(key).labelled
-            for cause, passes in (step for rule in fitting.plugins if not rule.searches for step in rule.checks()):
-                if cause.code not in _OPENED_BY_OTHERS:
-                    mask &= passes
+            for plugin in cycle.plugins:
+                if plugin.modelled and not plugin.searches:
+                    for cause, passes in plugin.checks():
+                        if cause.code not in _FIXED_BY_OTHER_MEMBERS:
+                            mask &= passes
         else:
-            mask = fitting.feasible(mask)
-        for rule in fitting.searching:
-            rule.filter(mask)
+            mask = cycle.feasible(mask)
+        for plugin in cycle.searching:
+            if plugin.modelled:
+                plugin.filter(mask)
         return mask
 
-    def _spread_tie(self, spread: Spread) -> Tie:
-        counted, domains = self._among(spread.peers), self._included(spread)
-        others = sum(len(shape.members) for shape in counted if spread not in shape.spreads)
+    def _spread_relation(self, spread: Spread) -> Relation:
+        counted, domains = self._shapes_matching(spread.peers), self._spread_domains(spread)
+        unconstrained = sum(len(shape.members) for shape in counted if spread not in shape.spreads)
         constraint = spread.constraint
-        floored = domains.count >= max(constraint.min_domains, 1)
-        skew = Skew(constraint.max_skew, self._counts(spread.peers, domains), domains, floored, others)
-        return Tie(Kind.SPREAD, [shape for shape in counted if spread in shape.spreads], constraint.topology_key, skew)
+        has_min_domains = domains.count >= max(constraint.min_domains, 1)
+        skew = SpreadCounts(
+            constraint.max_skew, self._pod_counts(spread.peers, domains), domains, has_min_domains, unconstrained
+        )
+        return Relation(
+            RelationKind.SPREAD, [shape for shape in counted if spread in shape.spreads], constraint.topology_key, skew
+        )
 
-    def _among(self, peers: Peers | None) -> list[Shape]:
-        if peers is not None and peers not in self._selected:
+    def _shapes_matching(self, selector: Peers | None) -> list[MemberShape]:
+        if selector is not None and selector not in self._shapes_by_selector:
             labels_of = self._state.index(TopologyIndex).namespace_labels
-            self._selected[peers] = [shape for shape in self._shapes if peers.include(shape.pod.meta, labels_of)]
-        return self._selected[peers]
+            self._shapes_by_selector[selector] = [
+                shape for shape in self._shapes if selector.include(shape.pod.meta, labels_of)
+            ]
+        return self._shapes_by_selector[selector]
 
-    def _counts(self, peers: Peers | None, domains: Domains) -> Counts:
-        if peers is None:
+    def _pod_counts(self, selector: Peers | None, domains: Domains) -> Counts:
+        if selector is None:
             return np.zeros(len(domains.present), np.int32)
-        return domains.total(*self._state.index(TopologyIndex).tally(peers).columns())
+        return domains.total(*self._state.index(TopologyIndex).tally(selector).columns())
 
     def _domains(self, key: str) -> Domains:
         return domains_of(key, self._state.nodes, self._state.masks)
 
-    def _included(self, spread: Spread) -> Domains:
+    def _spread_domains(self, spread: Spread) -> Domains:
         return included_domains(spread.constraint.topology_key, spread.inclusion, self._state.nodes, self._state.masks)
 
 
-def _seeks(shape: Shape) -> tuple[tuple[str, ...], Peers | None]:
+def _required_affinity(shape: MemberShape) -> tuple[tuple[str, ...], Peers | None]:
     return shape.affinities.required_keys, shape.affinities.companions

@@ -1,8 +1,12 @@
-"""The complete search for members' nodes in one domain.
+"""A backtracking search for nodes on which a target number of a gang's members fit, within one topology domain.
 
-Members go into the state without their devices, so the ordinary rules judge each step and no device is ever fixed.
-Three things keep it small. Members of one shape, and nodes that are twins, are never tried in each other's place. A
-step that failed is forbidden to the steps that follow it, unless order matters. And counting ends hopeless branches.
+It runs when greedy placement falls short, and either finds a plan or proves that there is none. Each step puts one
+member into a fork of the cluster state, so the ordinary plugins check the next. Devices are left out of the fork and
+solved by `JointDevices`, so no choice of device is final. Three things keep the search small:
+
+- Of interchangeable members (a shape) and interchangeable nodes (an equivalence class), only one is tried.
+- A step that failed is not tried again deeper in its sibling branches, unless the order of placing matters.
+- A branch ends as soon as the counting bound falls below the target.
 """
 
 from __future__ import annotations
@@ -13,151 +17,182 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from moorage_server.model.caching import BoundedCache
+from moorage_server.model.reasons import Unschedulable
 from moorage_server.plugins.base import Assignment
 from moorage_server.plugins.dra.plugin import DynamicResources
 from moorage_server.plugins.group_resources.plugin import GroupResources
 from moorage_server.scheduler.cycle import CycleState
-from moorage_server.scheduler.gang.joint_devices import Chosen
-from moorage_server.scheduler.gang.members import Member, Shape, judging
-from moorage_server.scheduler.gang.supplies import Rows
-from moorage_server.scheduler.gang.survey import Survey
+from moorage_server.scheduler.gang.analysis import GangAnalysis
+from moorage_server.scheduler.gang.joint_devices import ChosenDevices
+from moorage_server.scheduler.gang.members import Member, MemberShape, errors_attributed_to
+from moorage_server.scheduler.gang.resources import Rows
 from moorage_server.state import keys
 from moorage_server.state.columns import Mask
 
 
 @dataclass(slots=True)
-class Plan:
+class GangPlan:
+    """A placement that the search found."""
+
     steps: list[tuple[Member, int]]
-    """Members with their rows, in an order in which each passes every rule."""
-    chosen: Chosen
+    """Members with the rows of their nodes, in an order in which each passes every plugin."""
+    chosen: ChosenDevices
 
 
 @dataclass(slots=True)
-class Allowance:
-    """Steps, not seconds, so that every replica stops at the same point."""
+class StepLimit:
+    """How many more steps the searches may take. Unlike a time limit, it stops every worker at the same point."""
 
     steps: float
 
 
-class Search:
-    """For one use. Raises MemberError and OutOfTime, and leaves the state as it was."""
+class GangSearch:
+    """One search. Raises MemberError and OutOfTime, and leaves the state as it was.
 
-    def __init__(self, survey: Survey, rows: Rows, target: int, allowance: Allowance) -> None:
+    `rows` are the domain's nodes, as positions in the cluster's NumPy columns. A position here is an index into `rows`.
+    """
+
+    def __init__(self, analysis: GangAnalysis, rows: Rows, target: int, step_limit: StepLimit) -> None:
         self._target = target
-        self._survey, self._rows, self._allowance = survey, rows, allowance
-        self._context = replace(survey.context, reads=set())
-        self._bound = survey.bound(rows)
-        self._shapes = sorted(survey.hardest_first, key=lambda shape: (shape.ordered, shape.waits))
+        self._analysis, self._rows, self._step_limit = analysis, rows, step_limit
+        self._context = replace(analysis.context, reads=set())
+        self._bound = analysis.bound(rows)
+        self._shapes = sorted(
+            analysis.hardest_first, key=lambda shape: (shape.order_matters, shape.may_wait_for_others)
+        )
         self._steps: list[tuple[Member, int]] = []
-        self._loads: dict[int, tuple[int, ...]] = {}
-        """The shapes at each position that has any."""
-        self._failed: BoundedCache[Hashable, bool] = BoundedCache(1 << 16)
-        self._kin_of: dict[Hashable, int] = {}
-        self._twins = self._kin = rows[:0]
-        """Kin are twins that have been given the same shapes. Both are worked out only if counting leaves hope."""
+        self._shapes_at: dict[int, tuple[int, ...]] = {}
+        """The shape indexes of the members at each position that has any."""
+        self._dead_ends: BoundedCache[Hashable, bool] = BoundedCache(1 << 16)
+        """The sets of placements that are known not to lead to the target."""
+        self._class_numbers: dict[Hashable, int] = {}
+        self._initial_classes = rows[:0]
+        """The equivalence class of each position before any member is placed. `find` computes it only if needed."""
+        self._classes = rows[:0]
+        """The current classes. Two equivalent nodes stay so while they have the same shapes on them."""
         self.proven = True
-        """If nothing was found: nothing exists."""
+        """If no plan was found, whether that proves that there is none."""
 
-    def find(self) -> Plan | None:
-        """A plan for the target number of members."""
-        if not self._hopeful():
+    def find(self) -> GangPlan | None:
+        """A plan that places the target number of members, or None."""
+        if not self._may_reach_target():
             return None
-        target, devices = self._target, self._survey.devices
-        self._twins = self._survey.twins(self._rows)
-        self._kin = self._twins.copy()
+        target, devices = self._target, self._analysis.devices
+        self._initial_classes = self._analysis.equivalence_classes(self._rows)
+        self._classes = self._initial_classes.copy()
         devices.clear()
+        members = self._analysis.members
+        if any(member.devices for member in members) and not all(member.modelled for member in members):
+            # An unmodelled plugin may depend on the members' devices, which are left out of the fork.
+            self.proven = False
         with self._context.state.fork():
-            # A stack of generators, since a gang may have more members than Python has frames.
+            # A stack of generators, since a gang may have more members than Python's recursion limit.
             stack = [self._branches()]
             try:
-                while stack and len(self._steps) < target and self._allowance.steps > 0:
+                while stack and len(self._steps) < target and self._step_limit.steps > 0:
                     if next(stack[-1], False):
                         stack.append(self._branches())
                     else:
                         stack.pop()
                 if len(self._steps) == target:
-                    return Plan(self._steps.copy(), devices.chosen(self._steps))
-                self.proven &= not stack and not devices.doubtful
+                    return GangPlan(self._steps.copy(), devices.chosen(self._steps))
+                self.proven &= not stack and not devices.refusal_is_uncertain
                 return None
             finally:
                 for branches in reversed(stack):
                     branches.close()
 
     def _branches(self) -> Generator[bool, None, None]:
-        """Yields once for each next step, with that step taken. Being resumed means that it led nowhere."""
+        """Yields once for each possible next step, with that step taken. Being resumed means that the step failed."""
         bound = self._bound
-        position = tuple(sorted(self._kin.item(at) for at in self._loads))
-        if position in self._failed or not self._hopeful():
+        placements = tuple(sorted(self._classes.item(position) for position in self._shapes_at))
+        if placements in self._dead_ends or not self._may_reach_target():
             return
         limits = bound.limits.copy()
         for shape in self._shapes:
             if not bound.left[shape.index]:
                 continue
             member = shape.members[-bound.left[shape.index]]
-            with judging(member.pod):
-                fitting = CycleState(member.pod, self._context)
-                for at in self._candidates(shape, fitting):
-                    yield from self._step(shape, member, fitting, at)
-                    if not shape.ordered and not self._forbid(shape, self._kin == self._kin[at]):
-                        break
-            if not (self._hopeful() if shape.ordered else self._forbid(shape, np.True_)):
+            with errors_attributed_to(member.pod):
+                try:
+                    cycle = CycleState(member.pod, self._context)
+                except Unschedulable:
+                    # The members placed so far rule out every node for this one.
+                    continue
+                for position in self._candidate_positions(shape, cycle):
+                    yield from self._try_step(shape, member, cycle, position)
+                    if not shape.order_matters:
+                        self._forbid(shape, self._classes == self._classes[position])
+                        if not self._may_reach_target():
+                            break
+            if not shape.order_matters:
+                # Every node has been tried for this shape, so the remaining branches place no more of it.
+                self._forbid(shape, np.True_)
+            if not self._may_reach_target():
                 break
         bound.limits = limits
-        self._failed.remember(position, True)
+        self._dead_ends.remember(placements, True)
 
-    def _forbid(self, shape: Shape, where: Mask | np.bool_) -> bool:
-        """Whether there is still hope once no more members of a shape may go to these positions."""
-        self._bound.limits[shape.index] = self._bound.limits[shape.index] * ~where
-        return self._hopeful()
+    def _forbid(self, shape: MemberShape, where: Mask | np.bool_) -> None:
+        """Allow no more members of a shape at these positions."""
+        self._bound.limits[shape.index] = np.where(where, 0, self._bound.limits[shape.index])
 
-    def _hopeful(self) -> bool:
-        return bool(len(self._steps) + self._bound.most()[0] >= self._target)
+    def _may_reach_target(self) -> bool:
+        return bool(len(self._steps) + self._bound.max_members()[0] >= self._target)
 
-    def _candidates(self, shape: Shape, fitting: CycleState) -> list[int]:
-        """One position of each kin, fullest first."""
-        mask = fitting.feasible()
-        for rule in fitting.searching:
-            if not isinstance(rule, DynamicResources):
-                rule.filter(mask)
-        positions = self._bound.promising(shape, len(self._survey.members) - self._target)
+    def _candidate_positions(self, shape: MemberShape, cycle: CycleState) -> list[int]:
+        """One feasible position of each equivalence class, fullest first."""
+        mask = cycle.feasible()
+        for plugin in cycle.searching:
+            if not isinstance(plugin, DynamicResources):
+                plugin.filter(mask)
+        positions = self._bound.promising_positions(shape, len(self._analysis.members) - self._target)
         positions = positions[mask[self._rows[positions]]]
-        return [int(at) for at in positions[np.sort(np.unique(self._kin[positions], return_index=True)[1])]]
+        _, first_of_class = np.unique(self._classes[positions], return_index=True)
+        return [int(position) for position in positions[np.sort(first_of_class)]]
 
-    def _step(self, shape: Shape, member: Member, fitting: CycleState, at: int) -> Iterator[bool]:
-        state, devices, row = self._context.state, self._survey.devices, self._rows.item(at)
-        self._allowance.steps -= 1
-        if (booking := self._book(member, fitting, at)) is None:
+    def _try_step(self, shape: MemberShape, member: Member, cycle: CycleState, position: int) -> Iterator[bool]:
+        """Place the member, yield once if it fits, and then remove it again."""
+        state, devices, row = self._context.state, self._analysis.devices, self._rows.item(position)
+        self._step_limit.steps -= 1
+        if (assignment := self._assign(member, cycle, position)) is None:
             return
         if devices.add(member, row):
-            hold, kin, load = fitting.hold(booking), self._kin.item(at), self._loads.get(at, ())
-            self._loads[at] = tuple(sorted((*load, shape.index)))
-            key = (self._twins.item(at), self._loads[at])
-            self._kin[at] = self._kin_of.setdefault(key, len(self._rows) + len(self._kin_of))
+            hold = cycle.hold(assignment)
+            old_class, shapes_here = self._classes.item(position), self._shapes_at.get(position, ())
+            self._shapes_at[position] = tuple(sorted((*shapes_here, shape.index)))
+            key = (self._initial_classes.item(position), self._shapes_at[position])
+            self._classes[position] = self._class_numbers.setdefault(key, len(self._rows) + len(self._class_numbers))
             self._steps.append((member, row))
-            self._bound.note(shape, at, 1)
+            self._bound.record_placement(shape, position, 1)
             with state.fork():
                 state.put(keys.hold_key(hold), hold)
                 yield True
-            self._bound.note(shape, at, -1)
+            self._bound.record_placement(shape, position, -1)
             self._steps.pop()
-            self._kin[at], self._loads[at] = kin, load
-            if not load:
-                del self._loads[at]
+            self._classes[position], self._shapes_at[position] = old_class, shapes_here
+            if not shapes_here:
+                del self._shapes_at[position]
         devices.remove(member, row)
 
-    def _book(self, member: Member, fitting: CycleState, at: int) -> Assignment | None:
-        """What the member takes besides devices. A member's volumes and group resources are not revisited."""
-        row = self._rows.item(at)
-        booking = Assignment(self._context.state.nodes.at(row))
-        for rule in fitting.searching:
-            if isinstance(rule, DynamicResources):
-                booking.by_claim = rule.variant_on(row).by_claim
-            elif rule.allocate(booking) is not None:
-                if isinstance(rule, GroupResources):
-                    shapes = (self._survey.shapes[index] for index in self._loads.get(at, ()))
-                    rules = (other for shape in shapes for other in shape.first.fitting.searching)
-                    self.proven &= not any(isinstance(other, GroupResources) for other in rules)
+    def _assign(self, member: Member, cycle: CycleState, position: int) -> Assignment | None:
+        """What the member gets on a node besides devices, or None if it does not fit.
+
+        The search never backtracks over a member's volumes or group resources. Where another choice of them could have
+        helped, it clears `proven`.
+        """
+        row = self._rows.item(position)
+        assignment = Assignment(self._context.state.nodes.at(row))
+        for plugin in cycle.searching:
+            if isinstance(plugin, DynamicResources):
+                assignment.by_claim = plugin.variant_on(row).by_claim
+            elif plugin.allocate(assignment) is not None:
+                self.proven &= plugin.modelled
+                if isinstance(plugin, GroupResources):
+                    shapes = (self._analysis.shapes[index] for index in self._shapes_at.get(position, ()))
+                    plugins = (other for shape in shapes for other in shape.first.cycle.searching)
+                    self.proven &= not any(isinstance(other, GroupResources) for other in plugins)
                 return None
-        if any(binding.volume for binding in booking.bindings):
-            self.proven &= not any(other.pod.volumes for other in self._survey.members if other is not member)
-        return booking
+        if any(binding.volume for binding in assignment.bindings):
+            self.proven &= not any(other.pod.volumes for other in self._analysis.members if other is not member)
+        return assignment

@@ -1,4 +1,8 @@
-"""What a gang must meet, from the demand, its PodGroups, and the members that are placed already."""
+"""Builds a GangSpec: which pods a gang has to place, how many must fit, and in which topology domain.
+
+A gang is declared by the request (`demand.gang`) or by a PodGroup. Members that are already bound or held (reserved on
+a node) count toward its minimum and fix its domain, which is the value of its topology label that all members share.
+"""
 
 from __future__ import annotations
 
@@ -18,38 +22,44 @@ from moorage_server.state import keys
 from moorage_server.state.conflict_keys import pod_group_key, pod_key
 from moorage_server.state.records import GangOutcome, Phase
 
-_JOIN = "demand.gang.join_reservation_id"
+_JOIN_FIELD = "demand.gang.join_reservation_id"
 
 
 @dataclass(slots=True, eq=False)
 class GangSpec:
+    """What a placement of one gang must meet."""
+
     pod_group: str
-    """Empty for the demand's own gang."""
+    """The PodGroup's key. Empty for a gang that the request declares."""
     pods: list[Pod]
     """The members that are to be placed."""
     needed: int
-    settled: int
-    """The members that are held or bound already. They count toward `needed`."""
+    """The gang's minimum size, like a PodGroup's minCount."""
+    already_placed: int
+    """How many members are held or bound already. They count toward `needed`."""
     topology_key: str
     domain: str | None = None
-    """Set if there is no choice."""
-    obstacle: str = ""
-    """Why no placement can meet the terms."""
+    """The value of the topology label, if placed members or a joined reservation have fixed it."""
+    impossible_because: str = ""
+    """Why no placement can meet the spec. Empty if one may."""
     parts: list[GangSpec] = field(default_factory=list)
-    """The PodGroups within the demand's own gang. Their terms hold too."""
+    """The PodGroups within a gang that the request declares. Their specs must be met too."""
 
     @property
     def name(self) -> str:
         return f"PodGroup {self.pod_group}" if self.pod_group else "the gang"
 
     @property
-    def lacking(self) -> int:
+    def still_needed(self) -> int:
         """How many of `pods` must fit."""
-        return max(self.needed - self.settled, 0, *(part.lacking for part in self.parts))
+        return max(self.needed - self.already_placed, 0, *(subgroup.still_needed for subgroup in self.parts))
 
 
 def group_of(pod: Pod, context: Context) -> PodGroup | None:
-    """The pod's group, if it ties its members together. One that is missing or unreadable fails each pod by itself."""
+    """The pod's PodGroup, if that has a minCount or a topology key.
+
+    A group that is missing or cannot be evaluated gives None, since each of its pods is then refused individually.
+    """
     if not pod.group:
         return None
     try:
@@ -60,6 +70,7 @@ def group_of(pod: Pod, context: Context) -> PodGroup | None:
 
 
 def groups_among(pods: Iterable[Pod], context: Context) -> list[tuple[PodGroup, list[Pod]]]:
+    """The PodGroups that make gangs of these pods, each with its pods."""
     found: dict[str, tuple[PodGroup, list[Pod]]] = {}
     for pod in pods:
         if (group := group_of(pod, context)) is not None:
@@ -68,15 +79,17 @@ def groups_among(pods: Iterable[Pod], context: Context) -> list[tuple[PodGroup, 
 
 
 def of_group(group: PodGroup, pods: Sequence[Pod], context: Context) -> GangSpec:
+    """The spec for placing these pods of a PodGroup."""
     context.reads.add(pod_group_key(group.meta.namespace, group.meta.name))
     nodes = _nodes_of_members(group, context)
-    terms = GangSpec(group.meta.key, _waiting(pods, context), group.min_count or 0, len(nodes), group.topology_key)
-    _pin(terms, nodes, context)
-    _count(terms)
-    return terms
+    spec = GangSpec(group.meta.key, _unplaced(pods, context), group.min_count or 0, len(nodes), group.topology_key)
+    _fix_domain(spec, nodes, context)
+    _check_member_count(spec)
+    return spec
 
 
 def of_demand(gang: Gang, pods: Sequence[Pod], context: Context) -> GangSpec:
+    """The spec for a gang that the request declares. Raises InvalidInput and PreconditionFailed."""
     state, nodes = context.state, {}
     for pod in pods:
         key, uid = pod.meta.key, pod.meta.uid
@@ -84,78 +97,84 @@ def of_demand(gang: Gang, pods: Sequence[Pod], context: Context) -> GangSpec:
             context.reads.add(pod_key(key))
             if not ((hold := state.holds.of_pod(key, uid)) and hold.displaced):
                 nodes[key] = node
-    terms = GangSpec("", _waiting(pods, context), gang.min_count or len(pods), len(nodes), gang.topology_key)
-    if gang.join and (joined := _joined(gang, context)).topology_key:
-        terms.topology_key, terms.domain = joined.topology_key, joined.domain
-    _pin(terms, nodes, context)
-    _count(terms)
-    for group, members in groups_among(terms.pods, context):
-        terms.parts.append(part := of_group(group, members, context))
-        terms.obstacle = terms.obstacle or part.obstacle
-    _check_minimums(terms)
-    return terms
+    spec = GangSpec("", _unplaced(pods, context), gang.min_count or len(pods), len(nodes), gang.topology_key)
+    if gang.join and (joined := _joined_gang(gang, context)).topology_key:
+        spec.topology_key, spec.domain = joined.topology_key, joined.domain
+    _fix_domain(spec, nodes, context)
+    _check_member_count(spec)
+    for group, members in groups_among(spec.pods, context):
+        spec.parts.append(subgroup := of_group(group, members, context))
+        spec.impossible_because = spec.impossible_because or subgroup.impossible_because
+    _check_minimums(spec)
+    return spec
 
 
-def _waiting(pods: Sequence[Pod], context: Context) -> list[Pod]:
+def _unplaced(pods: Sequence[Pod], context: Context) -> list[Pod]:
     return [pod for pod in pods if not placed_on(context.state, pod.meta.key, pod.meta.uid)]
 
 
 def _nodes_of_members(group: PodGroup, context: Context) -> dict[str, str]:
-    """By pod key. A member that is on its way out, or whose hold cannot be confirmed, does not count."""
+    """The node of each placed member, by pod key. Terminating pods and holds that no longer fit do not count."""
     state, name = context.state, group.meta.name
     holds = [hold for hold in state.holds.by_id.values() if hold.pod.group == name]
     placed = [(hold.pod, hold.node) for hold in holds if hold.phase is not Phase.BOUND and not hold.displaced]
     placed += [(pod, pod.node) for pod in state.objects(Pod).values() if pod.group == name and not pod.finished]
-    ours = ((pod.meta, node) for pod, node in placed if node and pod.meta.namespace == group.meta.namespace)
-    nodes = {meta.key: node for meta, node in ours if not meta.deleting}
+    in_namespace = ((pod.meta, node) for pod, node in placed if node and pod.meta.namespace == group.meta.namespace)
+    nodes = {meta.key: node for meta, node in in_namespace if not meta.deleting}
     context.reads.update(map(pod_key, nodes))
     return nodes
 
 
-def _pin(terms: GangSpec, nodes: dict[str, str], context: Context) -> None:
-    """A change of any node's labels conflicts with every placement, so these need no guard of their own."""
-    key = terms.topology_key
+def _fix_domain(spec: GangSpec, nodes: dict[str, str], context: Context) -> None:
+    """Set the spec's domain from the nodes of its placed members, or record that they contradict it.
+
+    The nodes need no conflict keys here, since a change to any node's labels conflicts with every placement.
+    """
+    key = spec.topology_key
     for pod, name in sorted(nodes.items()) if key else ():
         if (node := context.state.nodes.find(name)) is None:
             continue
         value = node.existing.meta.labels.get(key)
         if value is None:
-            terms.obstacle = f"{terms.name} has member {pod} on {name}, which lacks label {key}"
-        elif terms.domain not in (None, value):
-            terms.obstacle = f"{terms.name} is in {key}={terms.domain}, but member {pod} is on {name}, in {value}"
+            spec.impossible_because = f"{spec.name} has member {pod} on {name}, which lacks label {key}"
+        elif spec.domain not in (None, value):
+            spec.impossible_because = (
+                f"{spec.name} is in {key}={spec.domain}, but member {pod} is on {name}, in {value}"
+            )
         else:
-            terms.domain = value
+            spec.domain = value
 
 
-def _count(terms: GangSpec) -> None:
-    if terms.settled + len(terms.pods) < terms.needed:
-        terms.obstacle = (
-            f"{terms.name} has too few members: it needs {terms.needed}, the demand brings {len(terms.pods)}, "
-            f"and {terms.settled} are held or bound"
+def _check_member_count(spec: GangSpec) -> None:
+    if spec.already_placed + len(spec.pods) < spec.needed:
+        spec.impossible_because = (
+            f"{spec.name} has too few members: it needs {spec.needed}, the demand brings {len(spec.pods)}, "
+            f"and {spec.already_placed} are held or bound"
         )
 
 
-def _check_minimums(terms: GangSpec) -> None:
-    """One minimum is all that a search counts toward."""
-    if terms.needed - terms.settled >= len(terms.pods):
+def _check_minimums(spec: GangSpec) -> None:
+    """Refuse a gang whose PodGroups have separate minimums to meet, since the search counts toward only one."""
+    if spec.needed - spec.already_placed >= len(spec.pods):
         return
-    for part in terms.parts:
-        if part.lacking and len(part.pods) < len(terms.pods):
-            problem = f"it could leave {part.name}, which has only some of the pods, below its own minCount"
+    for subgroup in spec.parts:
+        if subgroup.still_needed and len(subgroup.pods) < len(spec.pods):
+            problem = f"it could leave {subgroup.name}, which has only some of the pods, below its own minCount"
             raise InvalidInput("demand.gang.min_count", problem, "leave it out, or reserve the group by itself")
 
 
-def _joined(gang: Gang, context: Context) -> GangOutcome:
+def _joined_gang(gang: Gang, context: Context) -> GangOutcome:
+    """The gang, in an earlier reservation, whose domain the request asks to join."""
     reservation = context.state.holds.reservations.get(gang.join)
     if reservation is None:
         raise PreconditionFailed(f"there is no reservation {quote(gang.join)} to join")
-    # A swap has just ended the reservation that it replaces, in its own name.
+    # A request may join the reservation that it replaces. That one has just ended, with this request's id as the cause.
     if reservation.ending and not (context.reservation and context.reservation in reservation.ending):
         raise PreconditionFailed(f"reservation {reservation.id} cannot be joined, as it ended: {reservation.ending}")
     context.reads.add(keys.reservation_key(reservation.id))
     gangs = [each for each in reservation.gangs if each.placed]
     if not gangs:
-        raise InvalidInput(_JOIN, f"reservation {reservation.id} holds no gang", "name one that does")
+        raise InvalidInput(_JOIN_FIELD, f"reservation {reservation.id} holds no gang", "name one that does")
     if gang.topology_key:
         gangs = [each for each in gangs if each.topology_key == gang.topology_key]
     elif not gangs[0].pod_group and gangs[0].topology_key:
@@ -166,5 +185,5 @@ def _joined(gang: Gang, context: Context) -> GangOutcome:
     gangs = [each for each in gangs if each.topology_key] or gangs
     if len({(each.topology_key, each.domain) for each in gangs}) > 1:
         problem = f"reservation {reservation.id} holds gangs in several domains"
-        raise InvalidInput(_JOIN, problem, "leave it out: a pod joins the domain of its PodGroup by itself")
+        raise InvalidInput(_JOIN_FIELD, problem, "leave it out: a pod joins the domain of its PodGroup by itself")
     return gangs[0]

@@ -1,4 +1,9 @@
-"""Which domain a gang goes to: the one where the most members fit, and of those the tightest."""
+"""Chooses the topology domain for a gang: the one where the most members fit, and of those the tightest.
+
+A domain is the nodes that share a value of the gang's topology label, such as a rack. The tightest has the least room
+to spare, which keeps large domains free for large gangs. Each domain that the counting bound leaves in play gets greedy
+attempts and a short backtracking search. Only if none then takes enough members are they searched in full.
+"""
 
 from __future__ import annotations
 
@@ -10,156 +15,171 @@ from dataclasses import dataclass
 import numpy as np
 
 from moorage_server.model.budget import OutOfTime
-from moorage_server.scheduler.gang.attempts import Attempt, attempt
+from moorage_server.scheduler.gang.analysis import GangAnalysis
+from moorage_server.scheduler.gang.attempts import GangAttempt, try_placing
 from moorage_server.scheduler.gang.members import Member
-from moorage_server.scheduler.gang.search import Allowance, Plan, Search
-from moorage_server.scheduler.gang.survey import Survey
+from moorage_server.scheduler.gang.search import GangPlan, GangSearch, StepLimit
 from moorage_server.state.columns import Mask
 
-_QUICK_STEPS = 1000
-"""What may be spent on a tighter domain or one more member, and before every domain has had a greedy try."""
+_OPTIONAL_STEPS = 1000
+"""The search steps that may be spent before every domain has had a greedy attempt, or to improve on a placement."""
 
 
 @dataclass(slots=True, eq=False)
-class Domain:
+class _CandidateDomain:
     name: str | None
-    """None: all the nodes that are considered."""
-    most: int
-    """No more members fit than this. It falls as more is proven."""
+    """The label's value. None stands for all the nodes that are considered."""
+    max_members: int
+    """An upper bound on how many members fit. It is lowered as searches prove more."""
     rank: int = 0
-    """The tightest has the lowest."""
+    """Its place in the order of tightness. The tightest has the lowest."""
     tried: bool = False
     exhausted: bool = False
     """Searching it again would find and prove nothing more."""
 
 
 @dataclass(slots=True)
-class Choice:
-    best: Attempt
-    """The one with the most members. It may have too few."""
+class DomainChoice:
+    best: GangAttempt
+    """The attempt that placed the most members. They may still be too few."""
     domain: str | None
     proven: bool
-    """No domain takes enough members or, if `best` has enough, more than that."""
+    """It is proven that no domain takes enough members or, if `best` has enough, that none takes more."""
     timed_out: bool
 
 
-class Chooser:
-    def __init__(self, survey: Survey, considered: Mask, key: str, needed: int, candidates: int) -> None:
-        """Without a key, the considered nodes are one domain."""
-        self._survey, self._considered, self._key = survey, considered, key
+class DomainChooser:
+    def __init__(self, analysis: GangAnalysis, considered: Mask, key: str, needed: int, candidates: int) -> None:
+        """With an empty topology `key`, the considered nodes are one domain. `needed` members must fit."""
+        self._analysis, self._considered, self._topology_key = analysis, considered, key
         self._needed, self._candidates = needed, candidates
-        self._nodes = survey.context.state.nodes
-        self._domains = [Domain(None, len(survey.members))]
-        self._best: tuple[Attempt, Domain] | None = None
-        self._allowance = Allowance(_QUICK_STEPS + 2 * len(survey.members))
-        self._sharp = False
+        self._nodes = analysis.context.state.nodes
+        self._domains = [_CandidateDomain(None, len(analysis.members))]
+        self._best: tuple[GangAttempt, _CandidateDomain] | None = None
+        self._step_limit = StepLimit(_OPTIONAL_STEPS + 2 * len(analysis.members))
+        self._bounds_tightened = False
 
-    def choose(self) -> Choice:
+    def choose(self) -> DomainChoice:
         """Raises MemberError. Leaves the state as it was."""
         timed_out = True
         with suppress(OutOfTime):
             self._explore()
             timed_out = False
         target = max(self._needed, self._fitted + 1)
-        proven = all(domain.most < target for domain in self._domains)
-        best, domain = self._best or (Attempt(), Domain(None, 0))
-        return Choice(best, domain.name, proven, timed_out)
+        proven = all(domain.max_members < target for domain in self._domains)
+        best, domain = self._best or (GangAttempt(), _CandidateDomain(None, 0))
+        return DomainChoice(best, domain.name, proven, timed_out)
 
     @property
     def _fitted(self) -> int:
+        """How many members the best attempt so far placed."""
         return len(self._best[0].placed) if self._best else 0
 
     def _explore(self) -> None:
-        if self._key:
+        if self._topology_key:
             self._rank_domains()
         for domain in self._domains:
-            self._try(domain)
+            self._try_domain(domain)
         for domain in self._domains:
             if self._fitted < self._needed:
-                self._allowance.steps = math.inf
+                self._step_limit.steps = math.inf
                 self._search(domain)
         if self._fitted < self._needed:
-            self._find_nearest()
+            self._attempt_closest()
 
     def _rank_domains(self) -> None:
-        rows, label = self._survey.rows(self._considered), self._nodes.label(self._key)
+        rows, label = self._analysis.rows(self._considered), self._nodes.label(self._topology_key)
         values, numbers = np.unique(label.ids[rows], return_inverse=True)
-        bound = self._survey.bound(rows, numbers)
+        bound = self._analysis.bound(rows, numbers)
         names = [label.values[value] for value in values.tolist()]
-        scarcest, overall = bound.spare()
-        ranked = sorted(zip(scarcest.tolist(), overall.tolist(), names, bound.most().tolist(), strict=False))
-        self._domains = [Domain(name, int(most), rank) for rank, (_, _, name, most) in enumerate(ranked)]
-        self._domains.sort(key=lambda domain: -domain.most)
+        scarcest, overall = bound.gangs_that_fit()
+        ranked = sorted(zip(scarcest.tolist(), overall.tolist(), names, bound.max_members().tolist(), strict=False))
+        self._domains = [
+            _CandidateDomain(name, int(max_members), rank) for rank, (_, _, name, max_members) in enumerate(ranked)
+        ]
+        self._domains.sort(key=lambda domain: -domain.max_members)
 
-    def _sharpen(self) -> None:
-        """Worth its cost only once counting has promised more than a greedy try could place."""
-        if self._sharp:
+    def _tighten_bounds(self) -> None:
+        """Lower the domains' bounds with the device solver. This is slow, so it waits until a greedy attempt fails."""
+        if self._bounds_tightened:
             return
-        self._sharp = True
-        survey, label = self._survey, self._nodes.label(self._key) if self._key else None
-        survey.sharpen()
-        rows = survey.rows(self._considered)
-        most = survey.bound(rows, label.ids[rows].astype(np.intp) if label else np.zeros_like(rows)).most()
+        self._bounds_tightened = True
+        analysis, label = self._analysis, self._nodes.label(self._topology_key) if self._topology_key else None
+        analysis.tighten_limits()
+        rows = analysis.rows(self._considered)
+        max_members = analysis.bound(
+            rows, label.ids[rows].astype(np.intp) if label else np.zeros_like(rows)
+        ).max_members()
         for domain in self._domains:
-            domain.most = min(domain.most, survey.most, int(most[label.id_of[domain.name] if label else 0]))
+            domain.max_members = min(
+                domain.max_members, analysis.max_members, int(max_members[label.id_of[domain.name] if label else 0])
+            )
 
-    def _target(self, domain: Domain) -> int:
+    def _target(self, domain: _CandidateDomain) -> int:
         """How many members must fit in a domain for it to be the best so far."""
         if self._best is None or self._fitted < self._needed:
             return self._needed
-        return self._fitted + (domain.rank >= self._best[1].rank)
+        _, best_domain = self._best
+        is_tighter = domain.rank < best_domain.rank
+        return self._fitted if is_tighter else self._fitted + 1
 
-    def _is_open(self, domain: Domain) -> bool:
-        return domain.most >= self._target(domain) and (self._fitted < self._needed or self._allowance.steps > 0)
+    def _may_beat_best(self, domain: _CandidateDomain) -> bool:
+        """Whether more work on the domain could improve the answer, and is still allowed."""
+        return domain.max_members >= self._target(domain) and (
+            self._fitted < self._needed or self._step_limit.steps > 0
+        )
 
-    def _try(self, domain: Domain) -> None:
-        survey = self._survey
-        if self._sharp and self._is_open(domain):
-            # Only a domain's own bound counts once the devices that its nodes share.
-            domain.most = min(domain.most, int(survey.bound(survey.rows(self._mask(domain))).most()[0]))
-        if self._is_open(domain):
-            self._attempt(domain, survey.members)
-        if self._is_open(domain):
-            self._sharpen()
-        if self._is_open(domain) and len(survey.shapes) > 1:
-            self._attempt(domain, [member for shape in survey.hardest_first for member in shape.members])
+    def _try_domain(self, domain: _CandidateDomain) -> None:
+        analysis = self._analysis
+        if self._bounds_tightened and self._may_beat_best(domain):
+            # A bound for this domain alone is tighter, since it counts a device that its nodes share only once.
+            domain.max_members = min(
+                domain.max_members, int(analysis.bound(analysis.rows(self._mask(domain))).max_members()[0])
+            )
+        if self._may_beat_best(domain):
+            self._attempt(domain, analysis.members)
+        if self._may_beat_best(domain):
+            self._tighten_bounds()
+        if self._may_beat_best(domain) and len(analysis.shapes) > 1:
+            self._attempt(domain, [member for shape in analysis.hardest_first for member in shape.members])
         self._search(domain)
 
-    def _search(self, domain: Domain) -> None:
-        while self._is_open(domain) and self._allowance.steps > 0 and not domain.exhausted:
+    def _search(self, domain: _CandidateDomain) -> None:
+        while self._may_beat_best(domain) and self._step_limit.steps > 0 and not domain.exhausted:
             target = self._target(domain)
-            search = Search(self._survey, self._survey.rows(self._mask(domain)), target, self._allowance)
+            search = GangSearch(self._analysis, self._analysis.rows(self._mask(domain)), target, self._step_limit)
             if (plan := search.find()) is not None:
-                domain.exhausted = self._attempt(domain, self._survey.members, plan) < target
-                self._allowance.steps = min(self._allowance.steps, _QUICK_STEPS)
+                domain.exhausted = self._attempt(domain, self._analysis.members, plan) < target
+                self._step_limit.steps = min(self._step_limit.steps, _OPTIONAL_STEPS)
             elif search.proven:
-                domain.most = target - 1
+                domain.max_members = target - 1
             else:
-                domain.exhausted = self._allowance.steps > 0
+                domain.exhausted = self._step_limit.steps > 0
 
-    def _find_nearest(self) -> None:
-        """A refusal shows the domain that came closest."""
-        if not any(domain.most for domain in self._domains):
+    def _attempt_closest(self) -> None:
+        """Make sure that the domain that came closest has had an attempt, so that the refusal can describe it."""
+        if not any(domain.max_members for domain in self._domains):
             if self._best is None:
-                self._attempt(Domain(None, 0), self._survey.members)
+                self._attempt(_CandidateDomain(None, 0), self._analysis.members)
             return
-        nearest = max(self._domains, key=lambda domain: (domain.most, domain.rank))
-        if not nearest.tried:
-            self._attempt(nearest, self._survey.members)
+        closest = max(self._domains, key=lambda domain: (domain.max_members, domain.rank))
+        if not closest.tried:
+            self._attempt(closest, self._analysis.members)
 
-    def _attempt(self, domain: Domain, order: Sequence[Member], plan: Plan | None = None) -> int:
+    def _attempt(self, domain: _CandidateDomain, order: Sequence[Member], plan: GangPlan | None = None) -> int:
+        """Place members greedily, keep the result if it is the best so far, and return how many fitted."""
         domain.tried = True
-        result = attempt(self._survey, order, self._mask(domain), self._candidates, plan)
+        result = try_placing(self._analysis, order, self._mask(domain), self._candidates, plan)
         fitted = len(result.placed)
         if self._fitted >= self._needed:
-            self._allowance.steps -= fitted + 1
+            self._step_limit.steps -= fitted + 1
         if self._best is None or (fitted, -domain.rank) > (self._fitted, -self._best[1].rank):
             self._best = (result, domain)
         return fitted
 
-    def _mask(self, domain: Domain) -> Mask:
+    def _mask(self, domain: _CandidateDomain) -> Mask:
         if domain.name is None:
             return self._considered
-        label = self._nodes.label(self._key)
+        label = self._nodes.label(self._topology_key)
         mask: Mask = self._considered & (label.ids == label.id_of[domain.name])
         return mask

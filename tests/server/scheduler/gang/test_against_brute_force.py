@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from moorage_server.model.policy import Policy
-from moorage_server.scheduler.gang.topology import Chooser
+from moorage_server.scheduler.gang.topology import DomainChooser
 from tests.server.scheduler.gang.builders import RACK, decide, devices_of, nodes_of, state_of, verdicts
 from tests.support.objects import DRIVER, HOSTNAME, ZONE, a_claim, a_class, a_device, a_node, a_request, a_slice
 from tests.support.topology import constraint, having, pod, term
@@ -49,30 +49,30 @@ class Case:
         self.nodes, self.devices, self.slices, self.claims, self.pods = {}, [], [], {}, []
         self._make_nodes()
         self._make_pods()
-        self.residents = [
+        self.existing_pods = [
             self._pod(f"old{index}", self._traits(), rng.choice(list(self.nodes))) for index in range(rng.randint(0, 2))
         ]
         self.key = rng.choice(("", "", RACK))
         self.min_count = rng.choice((0, 0, rng.randint(1, len(self.pods))))
 
     def cluster(self):
-        return [a_class(), *self.nodes.values(), *self.slices, *self.residents]
+        return [a_class(), *self.nodes.values(), *self.slices, *self.existing_pods]
 
     def demand(self):
         return [*(claim.manifest() for claim in dict.fromkeys(self.claims.values())), *self.pods]
 
-    def most(self):
+    def max_members(self):
         racks = {node["metadata"]["labels"].get(RACK) for node in self.nodes.values()} - {None}
         domains = [[name for name in self.nodes if self.rack_of(name) == rack] for rack in racks]
         names = range(len(self.pods))
         return max(
-            (self.reach(dict.fromkeys(names, each)) for each in (domains if self.key else [self.nodes])), default=0
+            (self.max_placed(dict.fromkeys(names, each)) for each in (domains if self.key else [self.nodes])), default=0
         )
 
     def rack_of(self, node):
         return self.nodes[node]["metadata"]["labels"].get(RACK)
 
-    def reach(self, options):
+    def max_placed(self, options):
         """The most members that can be placed one after another, each on one of its options."""
         layer, count = {frozenset()}, 0
         while True:
@@ -101,7 +101,7 @@ class Case:
 
     def _steps(self, placed, options):
         pods = [
-            *self.residents,
+            *self.existing_pods,
             *({**self.pods[i], "spec": {**self.pods[i]["spec"], "nodeName": n}} for i, n in placed),
         ]
         model = Model({"Node": self.nodes, "Namespace": {}, "Pod": dict(enumerate(pods))})
@@ -194,12 +194,12 @@ def check(seed):
     state, policy = state_of(case.cluster()), case.rng.choice((Policy.SPREAD, Policy.PACK))
     decided = decide(state, case.demand(), case.key, case.min_count, policy=policy)
     placed = [(index, node) for index, node in enumerate(nodes_of(decided)) if node]
-    most = case.most()
+    most = case.max_members()
     assert len(placed) == (most if most >= (case.min_count or len(case.pods)) else 0), seed
     assert set(verdicts(decided)) <= {"PLACED", "UNSCHEDULABLE"}, seed
     assert all(each.hold or each.message for each in decided.decisions), seed
     assert len(state.holds.by_id) == len(placed), seed
-    assert case.reach({index: [node] for index, node in placed}) == len(placed), seed
+    assert case.max_placed({index: [node] for index, node in placed}) == len(placed), seed
     racks = {case.rack_of(node) for _, node in placed}
     assert not case.key or not placed or racks == {decided.gangs[0].domain}, seed
     named = {device.name: device for device in case.devices}
@@ -213,8 +213,10 @@ def test_a_gang_gets_as_many_members_placed_as_brute_force_and_soundly():
     assert 30 < sum(map(check, range(150))) < 120
 
 
-def test_so_it_does_when_no_greedy_try_spares_the_search(monkeypatch):
-    monkeypatch.setattr(Chooser, "_try", lambda chooser, domain: (chooser._sharpen(), chooser._search(domain)))
+def test_the_search_matches_brute_force_without_greedy_attempts(monkeypatch):
+    monkeypatch.setattr(
+        DomainChooser, "_try_domain", lambda chooser, domain: (chooser._tighten_bounds(), chooser._search(domain))
+    )
     assert 30 < sum(map(check, range(500, 650))) < 120
 
 

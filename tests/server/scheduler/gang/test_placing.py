@@ -38,7 +38,7 @@ from tests.support.topology import constraint, having, pod, term
 from tests.support.volumes import a_storage_class, a_volume, a_volume_claim, using
 
 ALIGNED = [{"matchAttribute": f"{DRIVER}/numa"}]
-EITHER = [{"name": name, "deviceClassName": "gpu", "count": count} for name, count in (("two", 2), ("one", 1))]
+TWO_OR_ONE = [{"name": name, "deviceClassName": "gpu", "count": count} for name, count in (("two", 2), ("one", 1))]
 JOB = {"app": "job"}
 
 
@@ -86,7 +86,7 @@ def test_a_shared_claim_takes_the_device_that_all_its_users_reach():
     [
         pytest.param(a_claim("odd", a_request(count=None, adminAccess=True)), id="admin access"),
         pytest.param(a_claim("odd", a_request("gpu", None, where("size == 3"))), id="mode All"),
-        pytest.param(a_claim("odd", {"name": "gpu", "firstAvailable": EITHER}), id="a prioritised list"),
+        pytest.param(a_claim("odd", {"name": "gpu", "firstAvailable": TWO_OR_ONE}), id="a prioritised list"),
         pytest.param({**a_claim("odd"), "spec": {}}, id="no request"),
     ],
 )
@@ -122,7 +122,7 @@ def test_an_earlier_members_node_is_revisited():
     assert set(rest) == {"a0", "a1"} - {first}
 
 
-def test_a_member_may_come_before_the_one_that_it_seeks():
+def test_a_member_may_be_listed_before_the_one_that_it_has_affinity_for():
     followers = [pod(f"p{index}", near=[term(having(role="lead"), HOSTNAME)]) for index in range(3)]
     cluster = [a_node("roomy", "3", "1Ti"), a_node("tight", "4", "4Gi")]
     assert nodes_of(decide(cluster, [*followers, pod("lead", labels={"role": "lead"})])) == ["tight"] * 4
@@ -201,7 +201,7 @@ def test_a_gang_with_nowhere_to_go(cluster, key, words):
         pytest.param([a_pod("p0", claims=["absent"])], "UNSCHEDULABLE", id="a claim is missing"),
     ],
 )
-def test_a_member_that_can_never_be_placed_sinks_the_gang_unless_the_minimum_allows(odd, verdict):
+def test_a_member_that_can_never_be_placed_fails_the_gang_unless_the_minimum_allows(odd, verdict):
     cluster, pods = [a_class(), a_node("n1"), a_slice("n1", gpus(1))], [*members(2, prefix="fine"), *odd]
     decided = decide(cluster, pods)
     assert verdicts(decided) == ["UNSCHEDULABLE", "UNSCHEDULABLE", verdict]

@@ -32,19 +32,19 @@ def api(clients):
 
 
 @pytest.fixture
-def overtaken(workers, clients, monkeypatch):
-    """Runs a request on the first worker, with a rival's on the second between its decision and its commit."""
+def with_competitor(workers, clients, monkeypatch):
+    """Runs a request on the first worker, with a competitor's on the second between its decision and its commit."""
 
-    def run(request, rival):
+    def run(request, competitor):
         store, answers = workers[0].clusters.store, []
         commit = store.commit
 
         def delayed(*arguments):
             if not answers:
-                answers.append(rival(clients[1]))
+                answers.append(competitor(clients[1]))
             return commit(*arguments)
 
-        # A worker that has just seen another write commits on its guards alone, which is what these tests are about.
+        # A worker that has just seen another write commits on its conflict keys alone, which these tests need.
         clients[0].snapshot()
         clients[1].apply([a_node("elsewhere", "0")])
         clients[0].snapshot()
@@ -72,7 +72,7 @@ def test_a_refused_gang_holds_nothing(api):
     assert funnel(response.decisions[0]) == [("GANG", 0), ("NOT_CONSIDERED", 2), ("INSUFFICIENT_RESOURCE", 2)]
 
 
-def test_allocate_judges_a_gang_and_holds_nothing(api):
+def test_allocate_evaluates_a_gang_and_holds_nothing(api):
     assert (outcomes(api.allocate(members(8), topology_key=RACK)), phases(api)) == (["PLACED"] * 8, {})
 
 
@@ -100,7 +100,7 @@ def test_a_swap_may_stay_in_the_domain_of_the_gang_that_it_replaces(api):
     assert sorted(phases(api)) == ["new0", "new1"]
 
 
-def test_only_a_standing_gang_can_be_joined_under_its_own_key(api):
+def test_only_an_active_gang_can_be_joined_and_only_under_its_own_key(api):
     gang, lone = api.reserve(members(1), topology_key=RACK).reservation_id, api.reserve(a_pod("lone")).reservation_id
     with pytest.raises(InvalidArgument, match="holds no gang"):
         api.reserve(a_pod("new"), join=lone)
@@ -112,8 +112,8 @@ def test_only_a_standing_gang_can_be_joined_under_its_own_key(api):
             api.reserve(a_pod("new"), join=gone)
 
 
-def test_two_gangs_admitted_at_once_never_count_on_the_same_node(api, overtaken):
-    late, early = overtaken(
+def test_two_gangs_admitted_at_once_never_count_on_the_same_node(api, with_competitor):
+    late, early = with_competitor(
         lambda client: client.reserve(members(2, 2, "x"), topology_key=RACK),
         lambda client: client.reserve(members(2, 2, "y"), topology_key=RACK),
     )
@@ -127,33 +127,33 @@ def test_gangs_that_race_for_one_rack_never_split_it(clients):
     assert sorted(map(outcomes, answers)) == [["PLACED"] * 4] + [["UNSCHEDULABLE"] * 4] * 5
 
 
-def test_two_requests_for_one_pod_group_agree_on_its_domain(api, overtaken):
+def test_two_requests_for_one_pod_group_agree_on_its_domain(api, with_competitor):
     api.apply([a_group(key=RACK)])
-    late, early = overtaken(
+    late, early = with_competitor(
         lambda client: client.reserve(a_pod("x", **in_group())),
         lambda client: client.reserve(a_pod("y", **in_group()), nodes="b0"),
     )
     assert (early.gangs[0].domain, late.gangs[0].domain) == ("b", "b")
 
 
-def test_a_member_that_is_released_meanwhile_no_longer_counts(api, overtaken):
+def test_a_member_that_is_released_meanwhile_no_longer_counts(api, with_competitor):
     api.apply([a_group(min_count=2)])
     first = api.reserve(members(2, **in_group()), nodes="a0").reservation_id
-    late, _ = overtaken(
+    late, _ = with_competitor(
         lambda client: client.reserve(a_pod("x", **in_group()), nodes="b0"), lambda client: client.release(first)
     )
     assert outcomes(late) == ["UNSCHEDULABLE"]
 
 
-def test_a_gang_that_is_released_meanwhile_cannot_be_joined(api, overtaken):
+def test_a_gang_that_is_released_meanwhile_cannot_be_joined(api, with_competitor):
     first = api.reserve(members(1), topology_key=RACK, nodes="a0").reservation_id
     with pytest.raises(FailedPrecondition):
-        overtaken(lambda client: client.reserve(a_pod("x"), join=first), lambda client: client.release(first))
+        with_competitor(lambda client: client.reserve(a_pod("x"), join=first), lambda client: client.release(first))
 
 
-def test_a_node_that_changes_racks_meanwhile_does_not_split_a_gang(api, overtaken):
+def test_a_node_that_changes_racks_meanwhile_does_not_split_a_gang(api, with_competitor):
     api.reserve(members(1), nodes="a0")
-    late, _ = overtaken(
+    late, _ = with_competitor(
         lambda client: client.reserve(members(2), topology_key=RACK, nodes=["a1", "b0"]),
         lambda client: client.apply([a_node("a0", "2", labels={RACK: "b"})]),
     )

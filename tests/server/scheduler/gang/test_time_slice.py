@@ -1,8 +1,8 @@
-"""When a request must leave the lane that others wait on."""
+"""When a long request must give up its place in the request queue to those that wait."""
 
 import pytest
 
-from moorage_server.commit import timer as timing
+from moorage_server.commit import timer as timer_module
 from moorage_server.commit.timer import Timer, TimeSliceExceeded
 
 
@@ -16,9 +16,9 @@ from moorage_server.commit.timer import Timer, TimeSliceExceeded
     ],
 )
 @pytest.mark.parametrize("others_wait", [True, False])
-def test_patience(gaps, leaves, others_wait, monkeypatch):
+def test_a_request_leaves_the_queue_when_its_time_slice_ends_and_others_wait(gaps, leaves, others_wait, monkeypatch):
     now = 0.0
-    monkeypatch.setattr(timing, "monotonic", lambda: now)
+    monkeypatch.setattr(timer_module, "monotonic", lambda: now)
     timer, left = Timer(), False
     timer.start_time_slice(0.25, lambda: others_wait)
     for gap in gaps:

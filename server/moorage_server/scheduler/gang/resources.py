@@ -1,0 +1,296 @@
+"""The countable things that a gang's members use up: node resources, matching DRA devices and group resources.
+
+Each becomes an array of what every node has free, and a need for each shape (a set of interchangeable members).
+`bounds.py` divides one by the other. What is free may be overstated and needs may be understated, never the reverse, so
+that the bound is never too low. A row is a node's position in these arrays.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moorage_server.model.claims import Alternative, ClaimSpec
+from moorage_server.model.pods import Pod
+from moorage_server.model.resources import PODS
+from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins.base import Context
+from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices
+from moorage_server.plugins.dra.allocator.demand import SubRequest
+from moorage_server.plugins.dra.allocator.pools import Section
+from moorage_server.plugins.dra.allocator.stock import needs_of
+from moorage_server.plugins.dra.extended_resources import backing_classes
+from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
+from moorage_server.plugins.dra.index.devices import DeviceIndex, Found
+from moorage_server.plugins.group_resources.index import GroupIndex, GroupState
+from moorage_server.plugins.group_resources.names import split
+from moorage_server.plugins.group_resources.stock import Stock
+from moorage_server.scheduler.gang.members import MemberShape, errors_attributed_to
+from moorage_server.scheduler.gang.relations import Relation, RelationKind
+from moorage_server.state.columns import Ids, Mask
+
+Rows = NDArray[np.intp]
+Amounts = NDArray[np.int64]
+_Layout = tuple[Section | None, ...]
+"""The sections of device pools that a node reaches, with None in place of each that is local to the node."""
+
+MAX_AMOUNT = 2**63 - 1
+_UNLIMITED = 1 << 20
+_PARTS_PER_DEVICE = 720_720
+"""Devices are counted in parts, so that each user of a shared claim can need a fraction. 1 to 16 all divide this."""
+
+
+@dataclass(slots=True, eq=False)
+class CountedResource:
+    free: Amounts
+    """What each node has free. A device that several nodes reach counts on each of them."""
+    needs: list[int]
+    """The least that one member needs, by shape index."""
+    request_types: frozenset[Hashable] = frozenset()
+    """For devices, the types of request that they can serve. See `_request_type`."""
+    shows_tightness: bool = True
+    """Whether it is used to judge how tightly a gang fits. The pod count is not, since it seldom runs out."""
+
+
+class CountedResources:
+    """Builds the counted resources of one gang. Use it only while no member's devices are in the cluster state."""
+
+    def __init__(self, shapes: Sequence[MemberShape], users: Counter[str], context: Context) -> None:
+        self._shapes, self._users, self._context, self._device_index = (
+            shapes,
+            users,
+            context,
+            context.state.index(DeviceIndex),
+        )
+        self.usable: Mask = np.logical_or.reduce([shape.allowed for shape in shapes])
+        """The nodes that at least one member could go to."""
+        specs = dict.fromkeys(use.spec for shape in shapes for uses in shape.first.uses for use in uses)
+        self._demand = self._device_index.demand(tuple(specs)) if specs else None
+        self._subrequests: dict[Hashable, SubRequest] = {}
+        self.device_equivalence: Ids = np.zeros(len(self.usable), np.int32)
+        """Equal for rows whose devices look the same to every member."""
+        if self._demand is not None:
+            self._device_index.prepare(self._demand, context.budget)
+            self.device_equivalence = self._device_index.kinds(self._demand).copy()
+            self._subrequests = {
+                _request_type(subrequest.alternative): subrequest
+                for subrequest in self._demand.subrequests
+                if not subrequest.alternative.admin
+            }
+        self._has_shared_pools = self._demand is not None and bool(self._device_index.shared_pools())
+        self._sections: dict[int, tuple[Section, ...]] = {}
+        self.all = [*self._node_resources(), *self._devices(), *self._group_resources()]
+
+    def total_on(self, resource: CountedResource, rows: Rows) -> int | None:
+        """What these nodes have in total, counting each shared device once. None if that is simply their sum."""
+        if not resource.request_types or not self._has_shared_pools:
+            return None
+        own, shared = 0, {}
+        for layout, alike in self._group_by_devices(rows):
+            for (number, index), slots in self._slots_on(alike[0], resource.request_types).items():
+                if section := layout[number]:
+                    shared[section.label(index)] = slots
+                else:
+                    own += len(alike) * slots
+        return (own + sum(shared.values())) * _PARTS_PER_DEVICE
+
+    def shared_pool_classes(self, rows: Rows) -> Rows:
+        """A number for each of these rows, equal for nodes that reach the very same shared devices."""
+        numbers: dict[Hashable, int] = {}
+        layouts = (self._layout(row) if self._has_shared_pools else () for row in rows.tolist())
+        return np.array([numbers.setdefault(layout, len(numbers)) for layout in layouts], np.intp)
+
+    def relations(self) -> Iterator[Relation]:
+        """The users of a claim must share a node, unless a device that several nodes reach could serve it."""
+        sharing: dict[str, list[MemberShape]] = {}
+        specs: dict[str, ClaimSpec] = {}
+        for shape in self._shapes:
+            for use in shape.first.uses_on_every_node:
+                if self._users[use.key] > 1:
+                    sharing.setdefault(use.key, []).append(shape)
+                    specs[use.key] = use.spec
+        local = {spec: self._is_local(spec) for spec in set(specs.values())}
+        return (Relation(RelationKind.TOGETHER, shapes, "") for key, shapes in sharing.items() if local[specs[key]])
+
+    def _is_local(self, spec: ClaimSpec) -> bool:
+        """Whether some request of the claim can be served only by devices that are local to a node."""
+        if not self._has_shared_pools:
+            return bool(spec.requests)
+        demand = self._device_index.demand((spec,))
+        served_by_shared: set[int] = set()
+        for layout, alike in self._group_by_devices(self.usable.nonzero()[0]):
+            node_devices = self._device_index.node_devices(demand, alike[0])
+            for number, request in enumerate(demand.requests):
+                if any(
+                    layout[section]
+                    for subrequest in request.subrequests
+                    for section, _ in node_devices.usable(subrequest)
+                ):
+                    served_by_shared.add(number)
+        return len(served_by_shared) < len(demand.requests)
+
+    def _node_resources(self) -> Iterator[CountedResource]:
+        state = self._context.state
+        yield CountedResource(state.resources.free(PODS).copy(), [1] * len(self._shapes), shows_tightness=False)
+        requests = [dict(shape.pod.requests) for shape in self._shapes]
+        backing: dict[str, str] = {}
+        for shape in self._shapes:
+            backing |= backing_classes(shape.pod, state) if shape.pod.extended else {}
+        for resource in sorted({name for each in requests for name in each}):
+            free = state.resources.free(resource).copy()
+            if resource in backing and any(map(_has_extended_claim, self._shapes)):
+                continue
+            if resource in backing:
+                request_types = frozenset({_request_type(Alternative("", backing[resource]))})
+                free = np.where(state.resources.offers(resource), free, self._matching_devices(request_types))
+            yield CountedResource(free, [min(each.get(resource, 0), MAX_AMOUNT) for each in requests])
+
+    def _group_resources(self) -> Iterator[CountedResource]:
+        needs_by_shape = [_group_needs(shape.pod) for shape in self._shapes]
+        if not any(needs_by_shape):
+            return
+        state, rows = self._context.state, self.usable.nonzero()[0]
+        _, first, class_of_row = np.unique(
+            state.index(GroupIndex).kinds()[rows], return_index=True, return_inverse=True
+        )
+        offered = [
+            _free_group_resources(state.index(GroupIndex).on(state.nodes.at(row))) for row in rows[first].tolist()
+        ]
+        for request_type in sorted({request_type for each in needs_by_shape for request_type in each}):
+            free = np.zeros(len(self.usable), np.int64)
+            free[rows] = np.array([min(each[request_type], MAX_AMOUNT) for each in offered], np.int64)[class_of_row]
+            # A bitmask resource is never used up, so it cannot be counted.
+            if free.max(initial=0) < MAX_AMOUNT:
+                yield CountedResource(free, [min(each[request_type], MAX_AMOUNT) for each in needs_by_shape])
+
+    def _devices(self) -> Iterator[CountedResource]:
+        """A resource for the devices of each request, and one for all the requested devices of each DeviceClass."""
+        needs_by_shape = [list(self._device_needs(shape)) for shape in self._shapes]
+        families = dict.fromkeys(request_types for each in needs_by_shape for request_types, _ in each)
+        by_class: dict[str, set[Hashable]] = {}
+        for request_type, subrequest in self._subrequests.items():
+            by_class.setdefault(subrequest.alternative.device_class, set()).add(request_type)
+        families.update(dict.fromkeys(map(frozenset, by_class.values())))
+        for family in families:
+            needs = [sum(parts for request_types, parts in each if request_types <= family) for each in needs_by_shape]
+            if any(needs):
+                yield CountedResource(self._matching_devices(family) * _PARTS_PER_DEVICE, needs, family)
+
+    def _device_needs(self, shape: MemberShape) -> Iterator[tuple[frozenset[Hashable], int]]:
+        """For each device request of a member, the types of its alternatives and the fewest parts that it takes."""
+        for use in shape.first.uses_on_every_node:
+            for request in use.spec.requests:
+                if not any(each.admin for each in request.alternatives):
+                    least = min(each.count or 1 for each in request.alternatives)
+                    yield (
+                        frozenset(map(_request_type, request.alternatives)),
+                        least * _PARTS_PER_DEVICE // self._users[use.key],
+                    )
+
+    def _matching_devices(self, request_types: frozenset[Hashable]) -> Amounts:
+        """How many requests of these types each node's devices could serve."""
+        rows = self.usable.nonzero()[0]
+        _, first, class_of_row = np.unique(self.device_equivalence[rows], return_index=True, return_inverse=True)
+        counts = [sum(self._slots_on(row, request_types).values()) for row in rows[first].tolist()]
+        free = np.zeros(len(self.usable), np.int64)
+        free[rows] = np.array(counts, np.int64)[class_of_row]
+        return free
+
+    def _slots_on(self, row: int, request_types: frozenset[Hashable]) -> dict[DeviceRef, int]:
+        """How many requests of these types each of a node's devices could serve."""
+        self._context.budget.check()
+        if self._demand is None:
+            return {}
+        return _slots(
+            self._device_index.node_devices(self._demand, row),
+            [self._subrequests[request_type] for request_type in request_types & self._subrequests.keys()],
+        )
+
+    def _group_by_devices(self, rows: Rows) -> list[tuple[_Layout, list[int]]]:
+        """The rows on which some claim can be allocated, grouped by the devices that they have."""
+        alike: dict[tuple[int, _Layout], list[int]] = {}
+        for row in rows.tolist():
+            alike.setdefault((self.device_equivalence.item(row), self._layout(row)), []).append(row)
+        return [(layout, group) for (_, layout), group in alike.items() if layout]
+
+    def _layout(self, row: int) -> _Layout:
+        """Empty if none of the claims can be allocated on the node."""
+        if row not in self._sections:
+            self._context.budget.check()
+            self._sections[row] = next(self._found_sections(row), ())
+        return tuple([section if section.pool.shared else None for section in self._sections[row]])
+
+    def _found_sections(self, row: int) -> Iterator[tuple[Section, ...]]:
+        context = self._context
+        for shape in self._shapes:
+            if not shape.allowed[row]:
+                continue
+            for use in shape.first.uses_on(row):
+                with errors_attributed_to(shape.first.pod):
+                    found = self._device_index.search(
+                        self._device_index.demand((use.spec,)), row, context.policy, context.budget
+                    )
+                if isinstance(found, Found):
+                    yield found.sections
+
+
+def _request_type(alternative: Alternative) -> Hashable:
+    """A key that is equal for requests that the same devices can serve."""
+    return alternative.device_class, alternative.selectors, alternative.capacity, alternative.tolerations
+
+
+def _has_extended_claim(shape: MemberShape) -> bool:
+    """Whether a ResourceClaim exists for the pod's extended resources.
+
+    If so, the claim says what the pod takes and may be allocated already, so the resource cannot be counted.
+    """
+    wanted = (claim for variant in shape.first.variants for claim in variant.wanted)
+    return any(claim.entry == EXTENDED_ENTRY and claim.observed for claim in wanted)
+
+
+def _group_resource_type(name: str) -> tuple[str, ...]:
+    """A group resource's name without the names of its groups, since a request may be mapped to any of them."""
+    path, leaf = split(name)
+    return (*(kind for kind, _ in path), leaf)
+
+
+def _group_needs(pod: Pod) -> Counter[tuple[str, ...]]:
+    needs: Counter[tuple[str, ...]] = Counter()
+    wanted = groups.pod_groups(pod) if pod.meta.annotations else None
+    if not wanted:
+        return needs
+    for container in wanted.running:
+        if container.preset is None:
+            for request in container.requests:
+                needs[_group_resource_type(request.name)] += max(request.amount, 0)
+    return +needs
+
+
+def _free_group_resources(found: GroupState | None) -> Counter[tuple[str, ...]]:
+    room: Counter[tuple[str, ...]] = Counter()
+    if found is not None:
+        inventory, _ = found
+        free = Stock(*found).free
+        for resource in inventory.resources:
+            room[_group_resource_type(resource.name)] += free.get(resource.name, MAX_AMOUNT)
+    return room
+
+
+def _slots(node_devices: NodeDevices, subrequests: Sequence[SubRequest]) -> dict[DeviceRef, int]:
+    """How many of these subrequests each device could serve: one, or more if it allows multiple allocations."""
+    requesting: dict[DeviceRef, list[SubRequest]] = {}
+    for subrequest in subrequests:
+        for device_ref in node_devices.usable(subrequest):
+            requesting.setdefault(device_ref, []).append(subrequest)
+    slots = dict.fromkeys(requesting, 1)
+    for (section, index), sharers in requesting.items():
+        usage = node_devices.usages[section]
+        if (form := usage.frame.forms[index]).shareable:
+            needs = [needs_of(form, subrequest.capacity) or () for subrequest in sharers]
+            least = zip(usage.rooms[index], map(min, zip(*needs, strict=True)), strict=True)
+            slots[section, index] = min([_UNLIMITED, *(room // need for room, need in least if need > 0)])
+    return slots
