@@ -93,12 +93,10 @@ class CheapestCover:
         """None if no set costs less than `cost_limit`."""
         self.proven = True
         """False if the search stopped at its step limit, so that a cheaper set may exist."""
-        self._needs, self._earlier_victims, self._cost_limit, self._budget = (
-            needs,
-            list(earlier_victims),
-            cost_limit,
-            budget,
-        )
+        self._needs = needs
+        self._earlier_victims = list(earlier_victims)
+        self._cost_limit = cost_limit
+        self._budget = budget
         self._in_trial_order = [
             sorted(need.frees, key=lambda candidate: _cheapest_first(candidate, need)) for need in needs
         ]

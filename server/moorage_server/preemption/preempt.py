@@ -166,11 +166,9 @@ def _verdict(demand: Demand, decided: Decided) -> Verdict:
 
 def _victims_for_one_pod(pod: Pod, considered: Mask, preemptor: Preemptor) -> list[Candidate] | None:
     node_victims = PodVictimFinder(preemptor).find(pod, considered, _EXTRA_NODES)
-    return (
-        None
-        if node_victims is None
-        else reprieve(node_victims.victims, preemptor.victim_test(lambda: fits(pod, preemptor.context, considered)))
-    )
+    if node_victims is None:
+        return None
+    return reprieve(node_victims.victims, preemptor.victim_test(lambda: fits(pod, preemptor.context, considered)))
 
 
 class _WholeDemandSearch:

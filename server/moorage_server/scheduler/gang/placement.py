@@ -104,12 +104,12 @@ class _GangPlacer:
         subgroups = (
             subgroup for subgroup in self._spec.parts if subgroup.topology_key and subgroup is not self._topology_spec
         )
-        part_of = {pod.meta.key: subgroup for subgroup in subgroups for pod in subgroup.pods}
+        subgroup_of = {pod.meta.key: subgroup for subgroup in subgroups for pod in subgroup.pods}
         members = []
         for pod in self._spec.pods:
             self._context.budget.check()
             try:
-                members.append(Member(pod, part_of.get(pod.meta.key), self._context))
+                members.append(Member(pod, subgroup_of.get(pod.meta.key), self._context))
             except (Unschedulable, CannotEvaluate) as error:
                 self._unplaceable[pod.meta.key] = failed(pod, error)
         return members

@@ -84,10 +84,8 @@ class MemberRelations:
                 yield Relation(RelationKind.APART, repelling, term.topology_key)
         for keys, affinity_selector in dict.fromkeys(map(_required_affinity, shapes)):
             if not any(self._pod_counts(affinity_selector, self._domains(key)).any() for key in keys):
-                matching, same_affinity = (
-                    self._shapes_matching(affinity_selector),
-                    [each for each in shapes if _required_affinity(each) == (keys, affinity_selector)],
-                )
+                matching = self._shapes_matching(affinity_selector)
+                same_affinity = [each for each in shapes if _required_affinity(each) == (keys, affinity_selector)]
                 # No existing pod satisfies this affinity, so the members must follow one of their own. They end up in
                 # one domain only if a single pod can go first. Each matching member without the affinity can, and so
                 # can one of those that match their own affinity.

@@ -60,12 +60,10 @@ class CountedResources:
     """Builds the counted resources of one gang. Use it only while no member's devices are in the cluster state."""
 
     def __init__(self, shapes: Sequence[MemberShape], users: Counter[str], context: Context) -> None:
-        self._shapes, self._users, self._context, self._device_index = (
-            shapes,
-            users,
-            context,
-            context.state.index(DeviceIndex),
-        )
+        self._shapes = shapes
+        self._users = users
+        self._context = context
+        self._device_index = context.state.index(DeviceIndex)
         self.usable: Mask = np.logical_or.reduce([shape.allowed for shape in shapes])
         """The nodes that at least one member could go to."""
         specs = dict.fromkeys(use.spec for shape in shapes for uses in shape.first.uses for use in uses)
