@@ -1,4 +1,8 @@
-"""The exact search for devices."""
+"""Chooses the devices for a set of ResourceClaims. It finds an allocation whenever one exists, given enough time.
+
+The DRA allocator describes the claims and devices as a SearchProblem and calls `solve`.
+docs/internals/device-search.md explains how the modules of this package work together.
+"""
 
 from moorage_server.plugins.dra.search.problem import (
     MAX_DEVICES_PER_CLAIM,
@@ -7,7 +11,7 @@ from moorage_server.plugins.dra.search.problem import (
     Option,
     Problem,
     Request,
-    Result,
+    SearchResult,
     SearchTimedOut,
     Unit,
 )
@@ -20,7 +24,7 @@ __all__ = [
     "Option",
     "Problem",
     "Request",
-    "Result",
+    "SearchResult",
     "SearchTimedOut",
     "Unit",
     "solve",

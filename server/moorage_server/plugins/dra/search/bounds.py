@@ -1,75 +1,104 @@
-"""Bounds for packing. Each gives items a weight, and says how much weight a bin can hold at most."""
+"""Bounds that let the device search's bin packing prove early that the items do not fit.
+
+Each bound gives every kind of item a weight, and every type of bin a limit that no set of items in it can exceed. If
+the items weigh more than all the bins' limits together, no packing exists.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import mul
 from typing import NamedTuple
 
-from moorage_server.plugins.dra.search.bins import Shape
-from moorage_server.plugins.dra.search.meter import Meter
+from moorage_server.plugins.dra.search.bins import BinType
+from moorage_server.plugins.dra.search.bitmasks import set_bits
+from moorage_server.plugins.dra.search.progress import SearchProgress
 
-Stock = dict[Shape, int]
-"""How many bins there are of each shape."""
+BinCounts = dict[BinType, int]
+"""How many bins there are of each type."""
 
 
-class Bound(NamedTuple):
+class WeightBound(NamedTuple):
     weights: list[int]
-    """By kind of item."""
-    holds: list[int]
-    """By shape, in the order of the stock."""
+    """For each kind of item."""
+    limits: list[int]
+    """For each type of bin, in the order of the BinCounts."""
 
-    def slack(self, stock: Stock, counts: Sequence[int]) -> int:
-        room: int = sum(map(mul, self.holds, stock.values()))
-        weight: int = sum(map(mul, self.weights, counts))
-        return room - weight
+    def total_limit(self, bin_counts: BinCounts) -> int:
+        total: int = sum(map(mul, self.limits, bin_counts.values()))
+        return total
+
+    def total_weight(self, item_counts: Sequence[int]) -> int:
+        total: int = sum(map(mul, self.weights, item_counts))
+        return total
+
+    def is_exceeded(self, bin_counts: BinCounts, item_counts: Sequence[int]) -> bool:
+        return self.total_weight(item_counts) > self.total_limit(bin_counts)
 
 
-def simple_bounds(stock: Stock, counts: Sequence[int], meter: Meter) -> list[Bound]:
-    """By each kind alone, by total size, by size in whole multiples of one item, and by size within a kind's bins."""
-    kinds = range(len(counts))
-    most = [[shape.most(kind, counts[kind]) for shape in stock] for kind in kinds]
-    bounds = [Bound([int(other == kind) for other in kinds], most[kind]) for kind in kinds]
-    homes = [sum(1 << at for at, count in enumerate(most[kind]) if count) for kind in kinds]
-    shapes = list(enumerate(stock))
-    known = set()
-    for label in dict.fromkeys(label for shape in stock for label in shape.holds):
-        sizes = [
-            min([s.sizes[kind].get(label, 0) for at, s in shapes if homes[kind] >> at & 1], default=0) for kind in kinds
-        ]
-        holds = [shape.holds.get(label, 0) for shape in stock]
-        if (key := (*sizes, *holds)) in known:
-            continue
-        known.add(key)
-        meter.check()
-        for step in sorted({1, *sizes} - {0}):
-            bounds.append(Bound([size // step for size in sizes], [room // step for room in holds]))
-        for within in dict.fromkeys(homes):
-            if within.bit_count() < len(stock):
-                weights = [0 if own & ~within else size for own, size in zip(homes, sizes, strict=True)]
-                bounds.append(Bound(weights, [room * (within >> at & 1) for at, room in enumerate(holds)]))
+def simple_bounds(bin_counts: BinCounts, item_counts: Sequence[int], progress: SearchProgress) -> list[WeightBound]:
+    """The bounds that are cheap to work out, from the number of items and from their sizes."""
+    kinds = range(len(item_counts))
+    bounds = []
+    usable_bins = []  # For each kind of item, a bitmask of the bin types that can hold one.
+    for kind in kinds:
+        # Count the items of this kind alone.
+        max_items = [bin_type.max_items(kind, item_counts[kind]) for bin_type in bin_counts]
+        bounds.append(WeightBound([1 if other == kind else 0 for other in kinds], max_items))
+        usable_bins.append(sum(1 << position for position, count in enumerate(max_items) if count))
+    bin_types = list(bin_counts)
+    usable_sizes = [[bin_types[at].item_sizes[kind] for at in set_bits(usable_bins[kind])] for kind in kinds]
+
+    seen = set()
+    for label in dict.fromkeys(label for bin_type in bin_types for label in bin_type.capacity_by_label):
+        sizes = [min([by_label.get(label, 0) for by_label in usable_sizes[kind]], default=0) for kind in kinds]
+        capacities = [bin_type.capacity_by_label.get(label, 0) for bin_type in bin_types]
+        if (key := (*sizes, *capacities)) not in seen:
+            seen.add(key)
+            progress.check_budget()
+            bounds += _size_bounds(sizes, capacities, usable_bins)
     return bounds
 
 
-class Scales:
-    """Many bounds side by side in one integer, so that one subtraction and one look at the guard bits checks all."""
+def _size_bounds(sizes: list[int], capacities: list[int], usable_bins: list[int]) -> Iterator[WeightBound]:
+    """The bounds from one measure, such as memory, given each kind's size and each bin type's capacity."""
+    # Measure in whole multiples of each item's size. A bin of 80 holds two units of 30, and the remainder is no use.
+    for unit in sorted({1, *sizes} - {0}):
+        yield WeightBound([size // unit for size in sizes], [capacity // unit for capacity in capacities])
+    # Items that can go only in some of the bins must fit in those bins.
+    for subset in dict.fromkeys(usable_bins):
+        if subset.bit_count() < len(capacities):
+            weights = [0 if usable & ~subset else size for usable, size in zip(usable_bins, sizes, strict=True)]
+            limits = [capacity if subset >> position & 1 else 0 for position, capacity in enumerate(capacities)]
+            yield WeightBound(weights, limits)
 
-    def __init__(self, bounds: Sequence[Bound], stock: Stock, counts: Sequence[int]) -> None:
-        self.possible = True
-        self.guards = 0
-        self.weights = [0] * len(counts)
-        self.bulk = [0.0] * len(counts)
-        """How much of the room one item takes, summed over the scales that several kinds share."""
-        holds = [0] * len(stock)
+
+class CombinedBounds:
+    """Many bounds in one integer, with a bit field for each, so that one subtraction updates all of them.
+
+    Above each field is a *sentinel* bit. Start from `sentinels`, add the limits of some bins, and subtract the weights
+    of some items: a sentinel that has become 0 shows that its bound is exceeded.
+    """
+
+    def __init__(self, bounds: Sequence[WeightBound], bin_counts: BinCounts, item_counts: Sequence[int]) -> None:
+        self.exceeded = False
+        """Whether some bound already proves that the items do not fit. If so, the other fields are incomplete."""
+        self.sentinels = 0
+        self.weights = [0] * len(item_counts)
+        self.relative_sizes = [0.0] * len(item_counts)
+        """The fraction of the total limit that one item of each kind takes, summed over the bounds on several kinds."""
+        limits = [0] * len(bin_counts)
         for bound in bounds:
-            room = sum(map(mul, bound.holds, stock.values()))
-            if sum(map(mul, bound.weights, counts)) > room:
-                self.possible = False
+            total_limit = bound.total_limit(bin_counts)
+            if bound.total_weight(item_counts) > total_limit:
+                self.exceeded = True
                 break
-            shift = self.guards.bit_length()
-            self.guards |= 1 << shift + room.bit_length()
-            self.weights = [total + (own << shift) for total, own in zip(self.weights, bound.weights, strict=True)]
-            holds = [total + (own << shift) for total, own in zip(holds, bound.holds, strict=True)]
-            if room and bound.weights.count(0) < len(counts) - 1:
-                self.bulk = [total + own / room for total, own in zip(self.bulk, bound.weights, strict=True)]
-        self.holds = dict(zip(stock, holds, strict=True))
+            shift = self.sentinels.bit_length()
+            self.sentinels |= 1 << (shift + total_limit.bit_length())
+            self.weights = [fields + (new << shift) for fields, new in zip(self.weights, bound.weights, strict=True)]
+            limits = [fields + (new << shift) for fields, new in zip(limits, bound.limits, strict=True)]
+            weighted_kinds = len(item_counts) - bound.weights.count(0)
+            if total_limit and weighted_kinds > 1:
+                pairs = zip(self.relative_sizes, bound.weights, strict=True)
+                self.relative_sizes = [size + weight / total_limit for size, weight in pairs]
+        self.limits = dict(zip(bin_counts, limits, strict=True))

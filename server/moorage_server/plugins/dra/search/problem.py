@@ -1,6 +1,7 @@
-"""A device search with Kubernetes taken out: devices, counters and attribute values are just numbers.
+"""The input and output of the search for devices. Devices, counters and attribute values are given as numbers.
 
-Selectors, taints and what other claims hold have been applied before a Problem is made.
+The DRA allocator builds a SearchProblem after it has applied selectors and taints, and subtracted what other claims
+use. The search therefore needs to know nothing about Kubernetes objects.
 """
 
 from __future__ import annotations
@@ -10,76 +11,89 @@ from moorage_server.model.budget import OutOfTime
 from moorage_server.model.statistics import Statistics
 
 MAX_DEVICES_PER_CLAIM = 32
+"""Kubernetes' limit on the number of results in one claim's allocation."""
 
 
 class Unit(Value, frozen=True):
-    """A device."""
+    """A device of a ResourceSlice, with what is still free of it."""
 
     shareable: bool = False
-    """Several requests may each take a share. One request never takes the same device twice."""
+    """allowMultipleAllocations: several requests may each take a share. One request never takes two shares of it."""
     room: tuple[int, ...] = ()
-    """What is left of each capacity of a shareable device."""
+    """For a shareable device, what is left of each of its capacities."""
     draws: tuple[tuple[int, int], ...] = ()
-    """(counter, amount), no counter twice. Charged once however many shares are taken: empty if held shares paid."""
+    """consumesCounters, as (index into SearchProblem.counters, amount), with no counter twice.
+
+    A shareable device consumes its counters only once, so this is empty if another claim already has a share of it.
+    """
 
 
 class Option(Value, frozen=True):
-    """One way to meet a request: `count` different devices out of `candidates`."""
+    """One way to meet a request: its `exactly`, or one subrequest of its `firstAvailable`."""
 
     count: int
-    """For allocation mode All, the number of candidates. An option with a count of 0 cannot be met."""
+    """How many different candidates it takes. For allocation mode All, that is all of them. 0 can never be met."""
     candidates: tuple[int, ...]
-    """Indexes into Problem.units, most preferred first."""
+    """Indexes into SearchProblem.devices, most preferred first."""
     needs: tuple[tuple[int, ...], ...] = ()
-    """For each candidate, what a share takes of its `room`. Empty if no candidate is shareable."""
+    """For each candidate, how much of each capacity one share takes. Empty if no candidate is shareable."""
     constraints: tuple[int, ...] = ()
-    """Indexes into Problem.constraints."""
+    """Indexes into SearchProblem.constraints."""
     admin: bool = False
-    """Admin access, as in Kubernetes 1.36.
+    """Whether it has admin access, which works as in Kubernetes 1.36.
 
-    It may take an unshareable device that another claim holds or has just chosen, but not one that its own claim has
-    chosen. What it takes is closed to every later request of the problem without admin access, in any claim. It draws
-    the device's counters again, even if its holder has paid them, so keep `draws` on a held, unshareable device.
-    On a shareable device it is an ordinary share, and needs room like any other.
+    It may take an unshareable device that another claim has, but not one that its own claim has. No later request of
+    the problem may then take that device without admin access. It consumes the device's counters a second time, so an
+    unshareable device must list its counters even if it is already allocated. On a shareable device it takes an
+    ordinary share, which needs free capacity like any other.
     """
 
 
 class Request(Value, frozen=True):
+    """One of the requests of a ResourceClaim."""
+
     claim: int
-    """The requests of one claim are next to each other."""
+    """Identifies the claim. The requests of one claim must be adjacent in the problem."""
     options: tuple[Option, ...]
-    """Exactly one is used, the earlier the better."""
+    """Exactly one is used, and earlier ones are preferred."""
 
 
 class Constraint(Value, frozen=True):
+    """A matchAttribute or distinctAttribute constraint. It applies to the devices of the options that list it."""
+
     distinct: bool
-    """True: no two chosen devices share a value. False: one value is common to all of them."""
+    """If true, no two of those devices may share a value. If false, one value must be common to all of them."""
     values: tuple[frozenset[int], ...]
-    """For each unit. Empty if it lacks the attribute, which rules it out."""
+    """The attribute's values on each device. A device without the attribute has none, and cannot be chosen."""
 
 
 class Problem(Value, frozen=True):
+    """Requests that must all be met at once, and the devices that they may use."""
+
     units: tuple[Unit, ...]
     requests: tuple[Request, ...]
     counters: tuple[int, ...] = ()
-    """What is left of each counter."""
+    """What is left of each shared counter."""
     constraints: tuple[Constraint, ...] = ()
 
 
 class Choice(Value, frozen=True):
+    """How one request is met."""
+
     option: int
+    """An index into the request's options."""
     units: tuple[int, ...]
-    """In the order of the option's candidates."""
+    """Indexes into SearchProblem.devices, in the order of the option's candidates."""
 
 
-class Result(Value, frozen=True):
+class SearchResult(Value, frozen=True):
     choices: tuple[Choice, ...] | None
-    """One for each request: the first solution in Kubernetes' order. None: there is provably none."""
+    """One for each request: the solution that Kubernetes would find first. None if it is proven that none exists."""
     statistics: Statistics
 
 
 class SearchTimedOut(OutOfTime):
-    """The budget ran out before the answer was known."""
+    """The time budget ran out before the answer was known."""
 
     def __init__(self, statistics: Statistics) -> None:
         super().__init__(f"the search for devices ran out of time after {statistics.steps} steps")

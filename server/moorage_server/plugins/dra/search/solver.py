@@ -1,22 +1,26 @@
-"""The way in: first fit where that settles the matter, the guided search where it does not."""
+"""The entry point of the search for devices, called by the DRA allocator and by gang scheduling.
+
+It first runs Kubernetes' own simple search, which settles most claims. If that has to backtrack too often, it starts
+again with a search that gives the same answer, but can rule out many combinations at once.
+"""
 
 from __future__ import annotations
 
 from moorage_server.model.budget import Budget, OutOfTime
-from moorage_server.plugins.dra.search.first_fit import FirstFit, NotEasy
-from moorage_server.plugins.dra.search.meter import Meter
-from moorage_server.plugins.dra.search.ordered import first_solution
-from moorage_server.plugins.dra.search.problem import Problem, Result, SearchTimedOut
+from moorage_server.plugins.dra.search.first_fit import FirstFit, FirstFitGaveUp
+from moorage_server.plugins.dra.search.ordered_search import first_solution
+from moorage_server.plugins.dra.search.problem import Problem, SearchResult, SearchTimedOut
+from moorage_server.plugins.dra.search.progress import SearchProgress
 
 
-def solve(problem: Problem, budget: Budget) -> Result:
-    """The first solution in Kubernetes' order. Raises SearchTimedOut when the budget is spent."""
-    meter = Meter(budget)
+def solve(problem: Problem, budget: Budget) -> SearchResult:
+    """Find the solution that Kubernetes would find first. Raises SearchTimedOut if the time budget runs out."""
+    progress = SearchProgress(budget)
     try:
         try:
-            choices = FirstFit(problem, meter).run()
-        except NotEasy:
-            choices = first_solution(problem, meter)
+            choices = FirstFit(problem, progress).run()
+        except FirstFitGaveUp:
+            choices = first_solution(problem, progress)
     except OutOfTime:
-        raise SearchTimedOut(meter.statistics()) from None
-    return Result(choices, meter.statistics())
+        raise SearchTimedOut(progress.statistics()) from None
+    return SearchResult(choices, progress.statistics())

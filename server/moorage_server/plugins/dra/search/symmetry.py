@@ -1,63 +1,82 @@
-"""What is interchangeable. When a choice has failed, the same choice among twins would fail too."""
+"""Symmetry breaking for the device search: finds devices, options and decisions that are interchangeable.
+
+When a choice has failed, the same choice with an interchangeable device or request would fail too, so the search rules
+them all out at once. An *option* is one alternative (subrequest) of a request. A *decision* chooses a request's option
+or a matchAttribute constraint's value. Sets of devices are bitmasks.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
 
-from moorage_server.plugins.dra.search.decisions import Decision
-from moorage_server.plugins.dra.search.layout import Demand, Job, Layout, bits, union
-from moorage_server.plugins.dra.search.state import State
+from moorage_server.plugins.dra.search.allocation_state import AllocationState
+from moorage_server.plugins.dra.search.bitmasks import set_bits, union
+from moorage_server.plugins.dra.search.compiled_problem import CompiledProblem, PendingOption, PendingRequest
+from moorage_server.plugins.dra.search.decisions import OpenDecision
 
 
-def twin_units(state: State, demands: Sequence[Demand], unit: int) -> int:
-    """The units, itself included, that the demands cannot tell from this one. None may have a match constraint."""
-    layout = state.layout
-    twins = (1 << layout.size) - 1
-    for mask in (layout.shareable, state.paid, *(demand.mask for demand in demands)):
-        twins &= mask if mask >> unit & 1 else ~mask
-    attributes = {layout.attributes[number] for demand in demands for number in demand.distincts}
-    needs = {demand.needs for demand in demands}
+def equivalent_devices(allocation: AllocationState, options: Sequence[PendingOption], device: int) -> int:
+    """This device, and those that none of the options can tell from it. No option may have a match constraint."""
+    compiled = allocation.compiled
+    in_same_sets = (1 << compiled.device_count) - 1
+    for mask in (compiled.shareable, allocation.shared, *(option.candidates for option in options)):
+        in_same_sets &= mask if mask >> device & 1 else ~mask
+    attributes = {compiled.attributes[constraint] for option in options for constraint in option.distinct_constraints}
+    share_ids = {option.share_id for option in options}
 
-    def traits(one: int) -> tuple[object, ...]:
+    def properties(of_device: int) -> tuple[object, ...]:
         return (
-            layout.draws[one],
-            [attribute.values[one] for attribute in attributes],
-            [state.left[stock] for stock in layout.rooms[one]],
-            [layout.needs[number].get(one) for number in needs],
+            compiled.consumes[of_device],
+            [attribute.values_of[of_device] for attribute in attributes],
+            [allocation.remaining[resource] for resource in compiled.capacity_resources[of_device]],
+            [compiled.share_sizes[share_id].get(of_device) for share_id in share_ids],
         )
 
-    own = traits(unit)
-    return union(1 << other for other in bits(twins) if traits(other) == own)
+    expected = properties(device)
+    return union(1 << other for other in set_bits(in_same_sets) if properties(other) == expected)
 
 
-def twin_demands(layout: Layout, one: Demand, other: Demand) -> bool:
-    """Neither may have a match constraint."""
-    if layout.has_admin and (one.claim, one.admin) != (other.claim, other.admin):
+def options_are_equivalent(compiled: CompiledProblem, one: PendingOption, other: PendingOption) -> bool:
+    """Whether the two could swap all their devices. Neither may have a match constraint."""
+    if compiled.has_admin and (one.claim, one.admin) != (other.claim, other.admin):
         return False
-    return (one.count, one.mask, one.needs, one.distincts) == (other.count, other.mask, other.needs, other.distincts)
+    return (
+        one.count == other.count
+        and one.candidates == other.candidates
+        and one.share_id == other.share_id
+        and one.distinct_constraints == other.distinct_constraints
+    )
 
 
-def twin_decisions(
-    state: State, jobs: Sequence[Job], decisions: Sequence[Decision], decision: Decision
-) -> list[Decision]:
-    """The decisions, itself included, whose jobs could trade all their units with this one's."""
-    layout = state.layout
-    users = Counter(number for job in jobs for number in {n for demand in job for n in demand.matches})
+def equivalent_decisions(
+    allocation: AllocationState,
+    requests: Sequence[PendingRequest],
+    decisions: Sequence[OpenDecision],
+    decision: OpenDecision,
+) -> list[OpenDecision]:
+    """This decision, and those whose requests could swap all their devices with its requests."""
+    compiled = allocation.compiled
+    requests_using: Counter[int] = Counter()
+    for request in requests:
+        requests_using.update({constraint for option in request for constraint in option.match_constraints})
 
-    def traits(one: Decision) -> object:
-        own = [demand for position in one.positions for demand in jobs[position]]
-        if one.match is not None and users[one.match] > len(one.positions):
-            return one.positions
+    def properties(of_decision: OpenDecision) -> object:
+        own_constraint, positions = of_decision.match_constraint, of_decision.request_positions
+        if own_constraint is not None and requests_using[own_constraint] > len(positions):
+            # The constraint affects requests outside the decision too, so the decision equals only itself.
+            return positions
         return [
             (
-                [None if number == one.match else number for number in demand.matches],
-                demand.distincts,
-                (demand.claim, demand.admin) if layout.has_admin else None,
-                demand.claim if demand.claim in layout.large_claims else None,
+                [None if constraint == own_constraint else constraint for constraint in option.match_constraints],
+                option.distinct_constraints,
+                (option.claim, option.admin) if compiled.has_admin else None,
+                option.claim if option.claim in compiled.large_claims else None,
             )
-            for demand in own
+            for position in positions
+            for option in requests[position]
         ]
 
-    own = traits(decision)
-    return [other for other in decisions if other.variants is decision.variants and traits(other) == own]
+    # Decisions share one list of outcomes only if their counts, candidates and share sizes are the same.
+    expected = properties(decision)
+    return [other for other in decisions if other.outcomes is decision.outcomes and properties(other) == expected]

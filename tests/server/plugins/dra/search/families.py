@@ -1,4 +1,7 @@
-"""Hard problems whose verdict is known by construction. Each family makes a Draft from (rng, fits, scale)."""
+"""Hard device problems for which it is known by construction whether they fit.
+
+A family is a function of (builder, rng, fits, scale). It adds a problem that only just fits, or only just does not.
+"""
 
 from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, Constraint, Option, Problem, Request, Unit
 
@@ -11,14 +14,17 @@ PLACEMENTS = {
 """(first memory slice, slices, compute engines)."""
 
 
-class Draft:
-    def __init__(self):
-        self.units, self.traits, self.counters, self.claims = [], [], [], []
+class ProblemBuilder:
+    """Collects devices, counters and claims, and turns them into a SearchProblem."""
 
-    def add(self, count=1, unit=None, **traits):
-        self.units += [unit or Unit()] * count
-        self.traits += [traits] * count
-        return list(range(len(self.units) - count, len(self.units)))
+    def __init__(self):
+        self.devices: list[Unit] = []
+        self.attributes, self.counters, self.claims = [], [], []
+
+    def add(self, count=1, device=None, **attributes):
+        self.devices += [device or Unit()] * count
+        self.attributes += [attributes] * count
+        return list(range(len(self.devices) - count, len(self.devices)))
 
     def add_gpu(self, engines=False):
         """A GPU that can be partitioned. Returns its units by profile."""
@@ -28,14 +34,14 @@ class Draft:
         for profile, placements in PLACEMENTS.items():
             for start, width, compute in placements:
                 draws = [(base + start + at, 1) for at in range(width)] + [(base + 8, compute)] * engines
-                found.setdefault(profile, []).extend(self.add(unit=Unit(draws=tuple(draws)), parent=base))
+                found.setdefault(profile, []).extend(self.add(device=Unit(draws=tuple(draws)), parent=base))
         return found
 
     def claim(self, *requests, match=(), distinct=()):
         """A request is (count, units), (count, units, need), or a list of those."""
         self.claims.append(([r if isinstance(r, list) else [r] for r in requests], match, distinct))
 
-    def spread(self, requests):
+    def add_requests(self, requests):
         """Put unconstrained requests in as many claims as they need."""
         batch = []
         for request in requests:
@@ -47,304 +53,306 @@ class Draft:
 
     def problem(self, rng=None):
         """With `rng`, units are renumbered and claims and requests reordered, which keeps the verdict."""
-        order, claims = list(range(len(self.units))), self.claims
+        order, claims = list(range(len(self.devices))), self.claims
         if rng:
             rng.shuffle(order)
             claims = [(rng.sample(own, len(own)), *rules) for own, *rules in rng.sample(claims, len(claims))]
-        number = {unit: at for at, unit in enumerate(order)}
+        number = {device: at for at, device in enumerate(order)}
         requests, constraints = [], []
         for claim, (wanted, match, distinct) in enumerate(claims):
             first = len(constraints)
             constraints += [Constraint(name in distinct, self._values(name, order)) for name in (*match, *distinct)]
             for options in wanted:
                 own = []
-                for count, units, *need in options:
-                    candidates = tuple(sorted(number[unit] for unit in units))
+                for count, devices, *need in options:
+                    candidates = tuple(sorted(number[device] for device in devices))
                     own.append(
-                        Option(count, candidates, tuple(need) * len(units), tuple(range(first, len(constraints))))
+                        Option(count, candidates, tuple(need) * len(devices), tuple(range(first, len(constraints))))
                     )
                 requests.append(Request(claim, tuple(own)))
-        return Problem(tuple(self.units[u] for u in order), tuple(requests), tuple(self.counters), tuple(constraints))
+        return Problem(tuple(self.devices[u] for u in order), tuple(requests), tuple(self.counters), tuple(constraints))
 
     def _values(self, name, order):
-        values = [self.traits[unit].get(name, ()) for unit in order]
+        values = [self.attributes[device].get(name, ()) for device in order]
         return tuple(frozenset(value if isinstance(value, tuple) else [value]) for value in values)
 
 
-def flat(groups):
-    return [unit for group in groups for unit in group]
+def flatten(groups):
+    return [device for group in groups for device in group]
 
 
-def one_short(draft, rng, fits, scale):
+def one_short(builder, rng, fits, scale):
     count = rng.randint(20, 32)
-    draft.claim((count, rng.sample(draft.add(70 * scale), count - 1 + fits)))
+    builder.claim((count, rng.sample(builder.add(70 * scale), count - 1 + fits)))
 
 
-def staircase(draft, rng, fits, scale):
+def staircase(builder, rng, fits, scale):
     steps = rng.randint(20, 32) * scale
-    units = draft.add(steps + 14)
+    devices = builder.add(steps + 14)
     ends = list(range(steps, 0, -1))
     ends[rng.randrange(steps - 1)] -= not fits
-    draft.spread((1, units[:end]) for end in ends)
+    builder.add_requests((1, devices[:end]) for end in ends)
 
 
-def pigeonhole(draft, rng, fits, scale):
-    bays = [draft.add(6) for _ in range(4 * scale)]
-    bays[0] = bays[0][not fits :]
-    draft.spread((6, set(flat([own, *rng.sample(bays, 2)]))) for own in bays)
+def pigeonhole(builder, rng, fits, scale):
+    groups = [builder.add(6) for _ in range(4 * scale)]
+    groups[0] = groups[0][not fits :]
+    builder.add_requests((6, set(flatten([own, *rng.sample(groups, 2)]))) for own in groups)
 
 
-def hall_set(draft, rng, fits, scale):
+def hall_set(builder, rng, fits, scale):
     tight = rng.randint(9, 14) * scale
-    units = draft.add(56 * scale)
-    loose = [(1, {own, *rng.sample(units, 16), *rng.sample(units[:tight], 5)}) for own in units[-16 * scale :]]
-    draft.spread(loose + [(1, units[: tight - 1 + fits])] * tight)
+    devices = builder.add(56 * scale)
+    loose = [(1, {own, *rng.sample(devices, 16), *rng.sample(devices[:tight], 5)}) for own in devices[-16 * scale :]]
+    builder.add_requests(loose + [(1, devices[: tight - 1 + fits])] * tight)
 
 
-def across_claims(draft, rng, fits, scale):
+def across_claims(builder, rng, fits, scale):
     counts = [rng.randint(12, 32) for _ in range(3 * scale)]
-    units = draft.add(sum(counts) - 1 + fits)
+    devices = builder.add(sum(counts) - 1 + fits)
     for count in counts[:-1]:
-        draft.claim((count, units))
-    draft.claim((counts[-1], units[: counts[-1] + 2]))
+        builder.claim((count, devices))
+    builder.claim((counts[-1], devices[: counts[-1] + 2]))
 
 
-def gang_count(draft, rng, fits, scale):
+def gang_count(builder, rng, fits, scale):
     members, each = rng.randint(6, 12) * scale, rng.randint(2, 8)
-    units = draft.add(members * each - 1 + fits)
-    start = rng.choice([0, len(units) // 2])
+    devices = builder.add(members * each - 1 + fits)
+    start = rng.choice([0, len(devices) // 2])
     for _ in range(members - 1):
-        draft.claim((each, units))
-    draft.claim((each, units[start : start + each]))
+        builder.claim((each, devices))
+    builder.claim((each, devices[start : start + each]))
 
 
-def gang_groups(draft, rng, fits, scale):
+def gang_groups(builder, rng, fits, scale):
     members, each = rng.randint(6, 12) * scale, rng.randint(3, 6)
-    groups = [draft.add(rng.randint(each, 2 * each - 1), numa=n) for n in range(members - 1)]
-    groups.append(draft.add(each - 1 + fits, numa=members))
+    groups = [builder.add(rng.randint(each, 2 * each - 1), numa=n) for n in range(members - 1)]
+    groups.append(builder.add(each - 1 + fits, numa=members))
     for _ in range(members - 1):
-        draft.claim((each, flat(groups)), match=["numa"])
-    draft.claim((each, groups[0]), match=["numa"])
+        builder.claim((each, flatten(groups)), match=["numa"])
+    builder.claim((each, groups[0]), match=["numa"])
 
 
-def gang_mixed_sizes(draft, rng, fits, scale):
+def gang_mixed_sizes(builder, rng, fits, scale):
     nodes = rng.randint(4, 7) * scale
-    units = flat(draft.add(9 - (not fits and not n), numa=n) for n in range(nodes))
-    for count in sorted(flat(rng.choice([(2, 3, 4), (4, 5), (2, 2, 5), (3, 3, 3)]) for _ in range(nodes))):
-        draft.claim((count, units), match=["numa"])
+    devices = flatten(builder.add(9 - (not fits and not n), numa=n) for n in range(nodes))
+    for count in sorted(flatten(rng.choice([(2, 3, 4), (4, 5), (2, 2, 5), (3, 3, 3)]) for _ in range(nodes))):
+        builder.claim((count, devices), match=["numa"])
 
 
-def gang_gpus_and_nics(draft, rng, fits, scale):
+def gang_gpus_and_nics(builder, rng, fits, scale):
     members = rng.randint(6, 10) * scale
     gpus, nics = [], []
     for switch in range(members - 1 + fits):
         spare = rng.random() < 0.5
-        gpus += draft.add(2 + 3 * spare, switch=switch)
-        nics += draft.add(3 - 2 * spare, switch=switch)
+        gpus += builder.add(2 + 3 * spare, switch=switch)
+        nics += builder.add(3 - 2 * spare, switch=switch)
     for _ in range(members - 1):
-        draft.claim((2, gpus), (1, nics), match=["switch"])
-    draft.claim((2, gpus[:2]), (1, nics), match=["switch"])
+        builder.claim((2, gpus), (1, nics), match=["switch"])
+    builder.claim((2, gpus[:2]), (1, nics), match=["switch"])
 
 
-def gang_rails(draft, rng, fits, scale):
+def gang_rails(builder, rng, fits, scale):
     members, rails = rng.randint(4, 8) * scale, rng.randint(4, 8)
-    groups = [draft.add(members + 2, rail=rail) for rail in range(rails - 1)]
-    groups.append(draft.add(members - 1 + fits, rail=rails))
+    groups = [builder.add(members + 2, rail=rail) for rail in range(rails - 1)]
+    groups.append(builder.add(members - 1 + fits, rail=rails))
     for _ in range(members - 1):
-        draft.claim((rails, flat(groups)), distinct=["rail"])
-    draft.claim((rails, [group[0] for group in groups]), distinct=["rail"])
+        builder.claim((rails, flatten(groups)), distinct=["rail"])
+    builder.claim((rails, [group[0] for group in groups]), distinct=["rail"])
 
 
-def gang_shared_rails(draft, rng, fits, scale):
+def gang_shared_rails(builder, rng, fits, scale):
     nics = rng.randint(4, 6) * scale
-    units = flat(draft.add(1, Unit(True, (100 - (not fits and not n),)), rail=n // 2) for n in range(2 * nics))
+    devices = flatten(builder.add(1, Unit(True, (100 - (not fits and not n),)), rail=n // 2) for n in range(2 * nics))
     for need in (15, 35, 50):
         for _ in range(nics):
-            draft.claim((2, units, (need,)), distinct=["rail"])
+            builder.claim((2, devices, (need,)), distinct=["rail"])
 
 
-def gang_partitions(draft, rng, fits, scale):
-    gpus = [draft.add_gpu(engines=True) for _ in range(rng.randint(4, 8) * scale)]
-    small, medium, large = (flat(gpu[profile] for gpu in gpus) for profile in ("1g", "2g", "3g"))
+def gang_partitions(builder, rng, fits, scale):
+    gpus = [builder.add_gpu(engines=True) for _ in range(rng.randint(4, 8) * scale)]
+    small, medium, large = (flatten(gpu[profile] for gpu in gpus) for profile in ("1g", "2g", "3g"))
     for _ in range(len(gpus) + 1 - fits):
-        draft.claim((2, small), (1, medium), match=["parent"])
+        builder.claim((2, small), (1, medium), match=["parent"])
     for _ in gpus:
-        draft.claim((1, large))
+        builder.claim((1, large))
 
 
-def match_small_groups(draft, rng, fits, scale):
+def match_small_groups(builder, rng, fits, scale):
     count = rng.randint(12, 30)
-    units = flat(draft.add(count - 1, fabric=n) for n in range(6 * scale)) + draft.add(int(fits), fabric=6 * scale - 1)
-    draft.claim((count, units), match=["fabric"])
+    devices = flatten(builder.add(count - 1, fabric=n) for n in range(6 * scale)) + builder.add(
+        int(fits), fabric=6 * scale - 1
+    )
+    builder.claim((count, devices), match=["fabric"])
 
 
-def match_two_kinds(draft, rng, fits, scale):
+def match_two_kinds(builder, rng, fits, scale):
     gpus, nics = [], []
     for switch in range(6 * scale):
-        gpus += draft.add(11 + 4 * (switch % 2), switch=switch)
-        nics += draft.add(8 - 4 * (switch % 2), switch=switch)
-    draft.claim((12, gpus), (5, nics + draft.add(int(fits), switch=6 * scale - 1)), match=["switch"])
+        gpus += builder.add(11 + 4 * (switch % 2), switch=switch)
+        nics += builder.add(8 - 4 * (switch % 2), switch=switch)
+    builder.claim((12, gpus), (5, nics + builder.add(int(fits), switch=6 * scale - 1)), match=["switch"])
 
 
-def distinct_few_values(draft, rng, fits, scale):
+def distinct_few_values(builder, rng, fits, scale):
     count = rng.randint(12, 32)
-    rails = [draft.add(rng.randint(3, 6) * scale, rail=rail) for rail in range(count - 1 + fits)]
-    draft.claim((count - 1, flat(rails)), (1, rails[0]), distinct=["rail"])
+    rails = [builder.add(rng.randint(3, 6) * scale, rail=rail) for rail in range(count - 1 + fits)]
+    builder.claim((count - 1, flatten(rails)), (1, rails[0]), distinct=["rail"])
 
 
-def distinct_hall_set(draft, rng, fits, scale):
+def distinct_hall_set(builder, rng, fits, scale):
     loose, tight = rng.randint(8, 16), rng.randint(8, 16)
-    rails = [draft.add(rng.randint(3, 5) * scale, rail=rail) for rail in range(loose + tight + 3)]
-    draft.claim(*[(1, flat(rails))] * loose, *[(1, flat(rails[: tight - 1 + fits]))] * tight, distinct=["rail"])
+    rails = [builder.add(rng.randint(3, 5) * scale, rail=rail) for rail in range(loose + tight + 3)]
+    builder.claim(*[(1, flatten(rails))] * loose, *[(1, flatten(rails[: tight - 1 + fits]))] * tight, distinct=["rail"])
 
 
-def distinct_twice(draft, rng, fits, scale):
+def distinct_twice(builder, rng, fits, scale):
     size, tight = rng.randint(10, 16), rng.randint(5, 8)
     spans = [tight - 1 + fits if row >= size - tight else size for row in range(size)]
-    units = flat(draft.add(1, row=row, column=column) for row in range(size) for column in range(spans[row]))
-    draft.claim((size, units), distinct=["row", "column"])
+    devices = flatten(builder.add(1, row=row, column=column) for row in range(size) for column in range(spans[row]))
+    builder.claim((size, devices), distinct=["row", "column"])
 
 
-def distinct_lists(draft, rng, fits, scale):
+def distinct_lists(builder, rng, fits, scale):
     count = rng.randint(8, 14)
     values = range(2 * count - 1 + fits)
     pairs = [tuple(rng.sample(values, 2)) for _ in range(20 * scale)] + [(v - 1, v) for v in values[1::2]]
-    draft.claim((count, flat(draft.add(1, links=pair) for pair in pairs)), distinct=["links"])
+    builder.claim((count, flatten(builder.add(1, links=pair) for pair in pairs)), distinct=["links"])
 
 
-def alternatives_by_model(draft, rng, fits, scale):
+def alternatives_by_model(builder, rng, fits, scale):
     count, each = 8 * scale, rng.randint(2, 4)
-    models = [draft.add(rng.randint(each, 2 * each - 1)) for _ in range(count - 1)] + [draft.add(each - 1 + fits)]
+    models = [builder.add(rng.randint(each, 2 * each - 1)) for _ in range(count - 1)] + [builder.add(each - 1 + fits)]
     for first in range(0, count, 8):
-        draft.claim(*[[(each, own) for own in models[: count - at][-8:]] for at in range(first, first + 8)])
+        builder.claim(*[[(each, own) for own in models[: count - at][-8:]] for at in range(first, first + 8)])
 
 
-def alternatives_by_count(draft, rng, fits, scale):
+def alternatives_by_count(builder, rng, fits, scale):
     least = [rng.randint(1, 4) for _ in range(8 * scale)]
-    units = draft.add(sum(least) - 1 + fits)
+    devices = builder.add(sum(least) - 1 + fits)
     for first in range(0, len(least), 8):
-        draft.claim(*[[(count + more, units) for more in range(7, -1, -1)] for count in least[first : first + 8]])
+        builder.claim(*[[(count + more, devices) for more in range(7, -1, -1)] for count in least[first : first + 8]])
 
 
-def alternatives_big_or_small(draft, rng, fits, scale):
+def alternatives_big_or_small(builder, rng, fits, scale):
     members = rng.randint(8, 12) * scale
     served = rng.randint(3, members - 3)
-    big, small = draft.add(2 * served + 1), draft.add(3 * (members - served) - 1 + fits)
+    big, small = builder.add(2 * served + 1), builder.add(3 * (members - served) - 1 + fits)
     for _ in range(members - 1):
-        draft.claim([(2, big), (3, small)])
-    draft.claim((2, big))
+        builder.claim([(2, big), (3, small)])
+    builder.claim((2, big))
 
 
-def packing_full(draft, rng, fits, scale):
+def packing_full(builder, rng, fits, scale):
     bins, small, medium = rng.randint(4, 10) * scale, rng.randint(15, 22), rng.randint(23, 31)
     sizes = [small, medium, 96 - small - medium] * bins
     sizes[0] += not fits
-    units = draft.add(bins, Unit(True, (96 << 30,)))
-    draft.spread((1, units, (size << 30,)) for size in sorted(sizes))
+    devices = builder.add(bins, Unit(True, (96 << 30,)))
+    builder.add_requests((1, devices, (size << 30,)) for size in sorted(sizes))
 
 
-def packing_many_sizes(draft, rng, fits, scale):
+def packing_many_sizes(builder, rng, fits, scale):
     bins = rng.randint(4, 7) + scale
     pairs = [(rng.randint(18, 36), rng.randint(18, 36)) for _ in range(bins)]
-    sizes = flat((one, other, 96 - one - other) for one, other in pairs)
+    sizes = flatten((one, other, 96 - one - other) for one, other in pairs)
     sizes[0] += not fits
-    units = draft.add(bins, Unit(True, (96,)))
-    draft.spread((1, units, (size,)) for size in sorted(sizes))
+    devices = builder.add(bins, Unit(True, (96,)))
+    builder.add_requests((1, devices, (size,)) for size in sorted(sizes))
 
 
-def packing_pairs(draft, rng, fits, scale):
-    bins, spread = rng.randint(5, 15) * scale, rng.choice([0, 5])
-    sizes = [28 + rng.randint(0, spread) for _ in range(bins + 1 - fits)] + [
-        42 + rng.randint(0, spread) for _ in range(bins)
+def packing_pairs(builder, rng, fits, scale):
+    bins, variation = rng.randint(5, 15) * scale, rng.choice([0, 5])
+    sizes = [28 + rng.randint(0, variation) for _ in range(bins + 1 - fits)] + [
+        42 + rng.randint(0, variation) for _ in range(bins)
     ]
-    units = draft.add(bins, Unit(True, (80,)))
-    draft.spread((1, units, (size,)) for size in sorted(sizes))
+    devices = builder.add(bins, Unit(True, (80,)))
+    builder.add_requests((1, devices, (size,)) for size in sorted(sizes))
 
 
-def packing_two_capacities(draft, rng, fits, scale):
+def packing_two_capacities(builder, rng, fits, scale):
     bins = rng.randint(4, 8) * scale
-    units = draft.add(bins, Unit(True, (80, 100)))
+    devices = builder.add(bins, Unit(True, (80, 100)))
     needs = [(10, 45)] * bins + [(25, 35)] * bins + [(45, 20)] * (bins - 1) + [(45, 21 - fits)]
-    draft.spread((1, units, need) for need in needs)
+    builder.add_requests((1, devices, need) for need in needs)
 
 
-def _tiling(draft, rng, tilings, extra):
-    gpus = [draft.add_gpu(engines=rng.random() < 0.5) for _ in tilings]
+def _tiling(builder, rng, tilings, extra):
+    gpus = [builder.add_gpu(engines=rng.random() < 0.5) for _ in tilings]
     counts = [sum(column) for column in zip(*tilings, (extra, 0, 0), strict=True)]
     for count, profile in zip(counts, ("1g", "2g", "3g"), strict=True):
         for done in range(0, count, 32):
-            draft.claim((min(32, count - done), flat(gpu[profile] for gpu in gpus)))
+            builder.claim((min(32, count - done), flatten(gpu[profile] for gpu in gpus)))
 
 
-def tiling_full(draft, rng, fits, scale):
+def tiling_full(builder, rng, fits, scale):
     tilings = [rng.choice([(4, 0, 1), (2, 1, 1), (0, 2, 1), (0, 0, 2)]) for _ in range(rng.randint(4, 8) * scale)]
-    _tiling(draft, rng, tilings, not fits)
+    _tiling(builder, rng, tilings, not fits)
 
 
-def tiling_stranded(draft, rng, fits, scale):
+def tiling_stranded(builder, rng, fits, scale):
     tilings = [rng.choice([(4, 0, 1), (2, 1, 1), (0, 2, 1)]) for _ in range(rng.randint(3, 6) * scale)]
-    _tiling(draft, rng, tilings + [rng.choice([(7, 0, 0), (3, 2, 0), (1, 3, 0)])] * scale, not fits)
+    _tiling(builder, rng, tilings + [rng.choice([(7, 0, 0), (3, 2, 0), (1, 3, 0)])] * scale, not fits)
 
 
-def power_budget(draft, rng, fits, scale):
-    count, counter = rng.randint(12, 24), len(draft.counters)
+def power_budget(builder, rng, fits, scale):
+    count, counter = rng.randint(12, 24), len(builder.counters)
     watts = sorted((rng.randint(200, 700) for _ in range(30 * scale)), reverse=True)
-    draft.counters.append(sum(watts[-count:]) - 1 + fits)
-    draft.claim((count, flat(draft.add(1, Unit(draws=((counter, own),))) for own in watts)))
+    builder.counters.append(sum(watts[-count:]) - 1 + fits)
+    builder.claim((count, flatten(builder.add(1, Unit(draws=((counter, own),))) for own in watts)))
 
 
-def match_and_distinct(draft, rng, fits, scale):
+def match_and_distinct(builder, rng, fits, scale):
     members, rails = rng.randint(4, 8) * scale, rng.randint(5, 8)
     switches = []
     for switch in range(members + 2):
         own = rails if switch < members - 1 + fits else rails - 1
-        switches.append(flat(draft.add(1 if not rail else 3, switch=switch, rail=rail) for rail in range(own)))
+        switches.append(flatten(builder.add(1 if not rail else 3, switch=switch, rail=rail) for rail in range(own)))
     for _ in range(members - 1):
-        draft.claim((rails, flat(switches)), match=["switch"], distinct=["rail"])
-    draft.claim((rails, switches[0]), match=["switch"], distinct=["rail"])
+        builder.claim((rails, flatten(switches)), match=["switch"], distinct=["rail"])
+    builder.claim((rails, switches[0]), match=["switch"], distinct=["rail"])
 
 
-def alternatives_overlapping(draft, rng, fits, scale):
+def alternatives_overlapping(builder, rng, fits, scale):
     count = 8 * scale
-    models = [draft.add(rng.randint(4, 7), numa=n) for n in range(count - 1)] + [draft.add(3 + fits, numa=count)]
+    models = [builder.add(rng.randint(4, 7), numa=n) for n in range(count - 1)] + [builder.add(3 + fits, numa=count)]
     for at in range(count):
-        others = [flat(rng.sample(models, 2)) for _ in range(3)]
-        draft.claim([(4, units) for units in (*others, models[at])], match=["numa"])
+        others = [flatten(rng.sample(models, 2)) for _ in range(3)]
+        builder.claim([(4, devices) for devices in (*others, models[at])], match=["numa"])
 
 
-def alternatives_on_rails(draft, rng, fits, scale):
+def alternatives_on_rails(builder, rng, fits, scale):
     count = rng.randint(5, 8)
-    rails = [draft.add(4 * scale, rail=rail) for rail in range(2 * count - 1 + fits)]
+    rails = [builder.add(4 * scale, rail=rail) for rail in range(2 * count - 1 + fits)]
     wanted = [
-        [(2, flat(rng.sample(rails, 3))) for _ in range(3)] + [(2, flat(rails[2 * at : 2 * at + 3]))]
+        [(2, flatten(rng.sample(rails, 3))) for _ in range(3)] + [(2, flatten(rails[2 * at : 2 * at + 3]))]
         for at in range(count)
     ]
-    draft.claim(*[[o for o in own if len(o[1]) > 4 * scale] for own in wanted], distinct=["rail"])
+    builder.claim(*[[o for o in own if len(o[1]) > 4 * scale] for own in wanted], distinct=["rail"])
 
 
-def alternatives_of_partitions(draft, rng, fits, scale):
-    gpus = [draft.add_gpu() for _ in range(rng.randint(1, 2) + scale)]
-    small, medium, large = (flat(gpu[profile] for gpu in gpus) for profile in ("1g", "2g", "3g"))
+def alternatives_of_partitions(builder, rng, fits, scale):
+    gpus = [builder.add_gpu() for _ in range(rng.randint(1, 2) + scale)]
+    small, medium, large = (flatten(gpu[profile] for gpu in gpus) for profile in ("1g", "2g", "3g"))
     for _ in range(2 * len(gpus) - 1):
-        draft.claim([(4, small), (2, medium), (1, large)])
-    draft.claim((5 - fits, small))
+        builder.claim([(4, small), (2, medium), (1, large)])
+    builder.claim((5 - fits, small))
 
 
-def alternatives_of_shares(draft, rng, fits, scale):
+def alternatives_of_shares(builder, rng, fits, scale):
     bins = rng.randint(4, 8) * scale
-    units = draft.add(bins, Unit(True, (80,)))
+    devices = builder.add(bins, Unit(True, (80,)))
     for _ in range(2 * bins):
-        draft.claim([(1, units, (60,)), (1, units, (30,)), (2, units, (15,))])
+        builder.claim([(1, devices, (60,)), (1, devices, (30,)), (2, devices, (15,))])
     for at in range(bins):
-        draft.claim((1, units, (20 + (not fits and not at),)))
+        builder.claim((1, devices, (20 + (not fits and not at),)))
 
 
-def gang_groups_with_selectors(draft, rng, fits, scale):
+def gang_groups_with_selectors(builder, rng, fits, scale):
     members = rng.randint(6, 10) * scale
-    groups = [draft.add(7, numa=n) for n in range(members - 1)] + [draft.add(3 + fits, numa=members)]
+    groups = [builder.add(7, numa=n) for n in range(members - 1)] + [builder.add(3 + fits, numa=members)]
     for own in groups:
-        draft.claim((4, {*own[:4], *rng.sample(flat(groups), 5 * members)}), match=["numa"])
-    draft.spread((1, {own[-1], *rng.sample(flat(groups), 6)}) for own in groups[:-1])
+        builder.claim((4, {*own[:4], *rng.sample(flatten(groups), 5 * members)}), match=["numa"])
+    builder.add_requests((1, {own[-1], *rng.sample(flatten(groups), 6)}) for own in groups[:-1])
 
 
 FAMILIES = [
@@ -358,63 +366,65 @@ FAMILIES = [
 ]  # fmt: skip
 
 
-def mixture(draft, rng, fits, scale, linked=False):
+def mixture(builder: ProblemBuilder, rng, fits, scale, linked=False):
     """Three families side by side, with idle devices. If `linked`, two more requests accept any plain device."""
     for at, family in enumerate(rng.sample(FAMILIES, 3)):
-        family(draft, rng, fits or at > 0, scale)
-    draft.add(rng.randint(3, 9))
+        family(builder, rng, fits or at > 0, scale)
+    builder.add(rng.randint(3, 9))
     if linked:
-        plain = [number for number, unit in enumerate(draft.units) if not unit.shareable]
-        draft.claims.insert(0, ([[(1, plain)], [(2, plain)]], (), ()))
+        plain = [number for number, device in enumerate(builder.devices) if not device.shareable]
+        builder.claims.insert(0, ([[(1, plain)], [(2, plain)]], (), ()))
 
 
-def planted(draft, rng, claims):
-    """Claims with every feature, on the same devices, each written round devices set aside for it. So they fit."""
+def planted(builder, rng, claims):
+    """Claims that use every feature on the same devices. Each is built around devices set aside for it, so they fit."""
     hardware = rng.sample(["whole", "shared", "partitioned"], rng.choice([1, 1, 2, 3]))
     features = {name for name in ("match", "distinct", "alternatives", "selectors") if rng.random() < 0.5}
-    pools, pieces = {}, []
+    pools, set_aside = {}, []
     for number in range(2 * claims):
         numa, kind = number // 2 if rng.random() < 0.8 else 0, rng.choice(hardware)
         if kind == "partitioned":
-            gpu = draft.add_gpu()
+            gpu = builder.add_gpu()
             tiling = rng.choice([("1g", "1g", "2g", "3g"), ("3g", "3g"), ("2g", "2g", "3g"), ("7g",)])
             own = [(profile, gpu[profile][0], ()) for profile in tiling]
-            for profile, units in gpu.items():
-                pools.setdefault(profile, []).extend(units)
-            added = flat(gpu.values())
+            for profile, devices in gpu.items():
+                pools.setdefault(profile, []).extend(devices)
+            added = flatten(gpu.values())
         elif kind == "shared":
-            added = draft.add(1, Unit(True, (80,)))
+            added = builder.add(1, Unit(True, (80,)))
             own = [
                 (kind, added[0], ((size,),)) for size in rng.choice([(40, 40), (20, 20, 40), (10, 30, 35), (30, 45)])
             ]
         else:
-            added = draft.add(rng.randint(2, 4))
-            own = [(kind, unit, ()) for unit in added]
+            added = builder.add(rng.randint(2, 4))
+            own = [(kind, device, ()) for device in added]
         pools.setdefault(kind, []).extend(added)
-        for unit in added:
-            draft.traits[unit] = {"numa": numa, "rail": number % 8}
-        pieces += [piece for piece in own if rng.random() < 0.95]
-    rng.shuffle(pieces)
-    while pieces:
+        for device in added:
+            builder.attributes[device] = {"numa": numa, "rail": number % 8}
+        set_aside += [item for item in own if rng.random() < 0.95]
+    rng.shuffle(set_aside)
+    while set_aside:
         rule = rng.choice([None, *sorted(features & {"match", "distinct"})])
-        mine = [pieces.pop()]
-        for piece in list(pieces):
-            traits, others = draft.traits[piece[1]], [draft.traits[unit] for _, unit, _ in mine]
-            same, apart = traits["numa"] == others[0]["numa"], all(traits["rail"] != o["rail"] for o in others)
+        mine = [set_aside.pop()]
+        for item in list(set_aside):
+            attributes, others = builder.attributes[item[1]], [builder.attributes[device] for _, device, _ in mine]
+            same, apart = attributes["numa"] == others[0]["numa"], all(attributes["rail"] != o["rail"] for o in others)
             if len(mine) < 4 and {None: True, "match": same, "distinct": apart}[rule]:
-                mine.append(piece)
-                pieces.remove(piece)
+                mine.append(item)
+                set_aside.remove(item)
         requests = []
         for kind, _, need in mine:
             pool = pools[kind]
             if "selectors" in features and rng.random() < 0.3:
                 pool = [
-                    unit for unit in pool if draft.traits[unit]["numa"] <= max(draft.traits[p[1]]["numa"] for p in mine)
+                    device
+                    for device in pool
+                    if builder.attributes[device]["numa"] <= max(builder.attributes[p[1]]["numa"] for p in mine)
                 ]
             options = [(1, pool, *need)]
             if "alternatives" in features and rng.random() < 0.4:
-                other = rng.choice(pieces or mine)
+                other = rng.choice(set_aside or mine)
                 options.insert(0, (rng.randint(1, 2), pools[other[0]], *other[2]))
             requests.append(options)
-        draft.claim(*requests, match=["numa"] * (rule == "match"), distinct=["rail"] * (rule == "distinct"))
+        builder.claim(*requests, match=["numa"] * (rule == "match"), distinct=["rail"] * (rule == "distinct"))
     return hardware, features

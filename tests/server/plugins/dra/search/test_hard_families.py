@@ -6,12 +6,12 @@ import pytest
 from moorage_server.model.budget import Budget, OutOfTime
 from moorage_server.plugins.dra.search import Choice, SearchTimedOut, solve
 from tests.server.plugins.dra.search.brute_force import is_allowed
-from tests.server.plugins.dra.search.families import FAMILIES, Draft, mixture, packing_full, planted
+from tests.server.plugins.dra.search.families import FAMILIES, ProblemBuilder, mixture, packing_full, planted
 
 MAX_STEPS = 40_000
 
 
-class Checks(Budget):
+class CheckLimit(Budget):
     """Runs out after a number of checks, so that a search that blows up fails rather than hangs."""
 
     def __init__(self, allowed):
@@ -24,13 +24,13 @@ class Checks(Budget):
 
 
 def generate(family, seed, fits, scale=1):
-    rng, draft = random.Random(seed), Draft()
-    family(draft, rng, fits, scale)
-    return draft.problem(rng if seed % 2 else None)
+    rng, builder = random.Random(seed), ProblemBuilder()
+    family(builder, rng, fits, scale)
+    return builder.problem(rng if seed % 2 else None)
 
 
 def assert_decided(problem, fits):
-    result = solve(problem, Checks(2 * MAX_STEPS))
+    result = solve(problem, CheckLimit(2 * MAX_STEPS))
     assert (result.choices is not None) == fits
     assert not fits or (len(result.choices) == len(problem.requests) and is_allowed(problem, result.choices))
     assert result.statistics.steps < MAX_STEPS
@@ -52,26 +52,26 @@ def test_a_mixture_of_families_is_decided_in_few_steps(seed, linked):
 
 @pytest.mark.parametrize("seed", range(18))
 def test_a_planted_solution_is_never_missed(seed):
-    draft = Draft()
-    planted(draft, random.Random(seed), 4)
-    assert_decided(draft.problem(), True)
+    builder = ProblemBuilder()
+    planted(builder, random.Random(seed), 4)
+    assert_decided(builder.problem(), True)
 
 
 def test_a_gang_larger_than_pythons_stack_is_solved():
-    draft = Draft()
-    units = draft.add(1200)
-    draft.spread([(1, units)] * 1199 + [(1, units[:1])])
-    want = tuple(Choice(0, (unit,)) for unit in [*units[1:], 0])
-    assert solve(draft.problem(), Budget()).choices == want
+    builder = ProblemBuilder()
+    devices = builder.add(1200)
+    builder.add_requests([(1, devices)] * 1199 + [(1, devices[:1])])
+    expected = tuple(Choice(0, (device,)) for device in [*devices[1:], 0])
+    assert solve(builder.problem(), Budget()).choices == expected
 
 
 def test_running_out_of_time_is_never_reported_as_no_fit():
-    problem, counter = generate(packing_full, 0, True), Checks(MAX_STEPS)
+    problem, counter = generate(packing_full, 0, True), CheckLimit(MAX_STEPS)
     finished = solve(problem, counter).statistics
     needed, steps = MAX_STEPS - counter.allowed, []
     for allowed in range(0, needed, needed // 12):
         with pytest.raises(SearchTimedOut) as caught:
-            solve(problem, Checks(allowed))
+            solve(problem, CheckLimit(allowed))
         steps.append(caught.value.statistics.steps)
     assert isinstance(caught.value, OutOfTime)
     assert steps == sorted(steps)

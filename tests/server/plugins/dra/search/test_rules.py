@@ -2,94 +2,100 @@ import pytest
 
 from moorage_server.model.budget import Budget
 from moorage_server.plugins.dra.search import Choice, Constraint, Option, Problem, Request, Unit, solve
-from moorage_server.plugins.dra.search.meter import Meter
-from moorage_server.plugins.dra.search.ordered import first_solution
+from moorage_server.plugins.dra.search.ordered_search import first_solution
+from moorage_server.plugins.dra.search.progress import SearchProgress
 
 PLAIN = (Unit(),) * 40
 SHARED = Unit(True, (10,), ((0, 1),))
 HALF = Unit(draws=((0, 1),))
 
 
-def ask(count, candidates, *, claim=0, need=None, bound=False, admin=False):
+def request(count, candidates, *, claim=0, need=None, bound=False, admin=False):
+    """`bound` puts the request under the problem's first constraint."""
     candidates = tuple(candidates)
     needs = ((need,),) * len(candidates) if need else ()
-    return Request(claim, (Option(count, candidates, needs, (0,) * bound, admin),))
+    return Request(claim, (Option(count, candidates, needs, (0,) if bound else (), admin),))
 
 
-def either(*requests):
-    return Request(0, tuple(request.options[0] for request in requests))
+def first_available(*alternatives):
+    return Request(0, tuple(alternative.options[0] for alternative in alternatives))
 
 
 def constrained(distinct, values, count):
     constraint = Constraint(distinct, tuple(map(frozenset, values)))
-    return Problem(PLAIN[: len(values)], (ask(count, range(len(values)), bound=True),), (), (constraint,))
+    return Problem(PLAIN[: len(values)], (request(count, range(len(values)), bound=True),), (), (constraint,))
 
 
 CASES = {
     "no requests need nothing": (Problem((), ()), []),
-    "candidates are taken in the option's order": (Problem(PLAIN, (ask(2, [3, 1, 2]),)), [(3, 1)]),
+    "candidates are taken in the option's order": (Problem(PLAIN, (request(2, [3, 1, 2]),)), [(3, 1)]),
     "a first choice that would block a later member is passed over": (
-        Problem(PLAIN, (ask(1, [0, 1]), ask(1, [0], claim=1))),
+        Problem(PLAIN, (request(1, [0, 1]), request(1, [0], claim=1))),
         [(1,), (0,)],
     ),
-    "all of no devices cannot be met": (Problem(PLAIN, (ask(0, []),)), None),
-    "32 devices where 31 match are refused": (Problem(PLAIN, (ask(32, range(31)),)), None),
-    "a claim has at most 32 devices": (Problem(PLAIN, (ask(32, range(40)), ask(1, range(40)))), None),
+    "all of no devices cannot be met": (Problem(PLAIN, (request(0, []),)), None),
+    "32 devices where 31 match are refused": (Problem(PLAIN, (request(32, range(31)),)), None),
+    "a claim has at most 32 devices": (Problem(PLAIN, (request(32, range(40)), request(1, range(40)))), None),
     "the limit is for each claim": (
-        Problem(PLAIN, (ask(32, range(40)), ask(1, range(40), claim=1))),
+        Problem(PLAIN, (request(32, range(40)), request(1, range(40), claim=1))),
         [tuple(range(32)), (32,)],
     ),
     "red, blue and red are not distinct": (constrained(True, [[0], [1], [0]], 3), None),
     "distinct lists share no value": (constrained(True, [[0, 1], [1, 2], [2, 3]], 2), [(0, 2)]),
-    "a match on lists widens again after a wrong turn": (constrained(False, [[1, 2], [1], [2], [2]], 3), [(0, 2, 3)]),
+    "a match on lists widens again after backtracking": (constrained(False, [[1, 2], [1], [2], [2]], 3), [(0, 2, 3)]),
     "a match needs one value common to all, not to each pair": (constrained(False, [[0, 1], [1, 2], [0, 2]], 3), None),
     "a device without the attribute is ruled out": (constrained(False, [[], [0]], 1), [(1,)]),
     "a shared device's counters are charged once": (
-        Problem((SHARED,), (ask(1, [0], need=5), ask(1, [0], need=5, claim=1)), (1,)),
+        Problem((SHARED,), (request(1, [0], need=5), request(1, [0], need=5, claim=1)), (1,)),
         [(0,), (0,)],
     ),
-    "shares cannot exceed the room": (Problem((SHARED,), (ask(1, [0], need=5), ask(1, [0], need=6)), (1,)), None),
-    "one request does not take a shared device twice": (Problem((SHARED,), (ask(2, [0], need=1),), (1,)), None),
+    "shares cannot exceed the room": (
+        Problem((SHARED,), (request(1, [0], need=5), request(1, [0], need=6)), (1,)),
+        None,
+    ),
+    "one request does not take a shared device twice": (Problem((SHARED,), (request(2, [0], need=1),), (1,)), None),
     "a rejected device gives back its counters": (
-        Problem((HALF, Unit(), HALF), (ask(1, [0, 1]), ask(1, [2])), (1,)),
+        Problem((HALF, Unit(), HALF), (request(1, [0, 1]), request(1, [2])), (1,)),
         [(1,), (2,)],
     ),
     "a rejected device gives back its capacity": (
-        Problem((SHARED, SHARED), (ask(1, [0, 1], need=4), ask(1, [0], need=10)), (2,)),
+        Problem((SHARED, SHARED), (request(1, [0, 1], need=4), request(1, [0], need=10)), (2,)),
         [(1,), (0,)],
     ),
     "admin access takes what an earlier claim chose": (
-        Problem(PLAIN, (ask(1, [0]), ask(1, [0], claim=1, admin=True))),
+        Problem(PLAIN, (request(1, [0]), request(1, [0], claim=1, admin=True))),
         [(0,), (0,)],
     ),
     "admin access does not take what its own claim chose": (
-        Problem(PLAIN, (ask(1, [0]), ask(1, [0], admin=True))),
+        Problem(PLAIN, (request(1, [0]), request(1, [0], admin=True))),
         None,
     ),
     "admin access closes a device to later claims": (
-        Problem(PLAIN, (ask(1, [0], admin=True), ask(1, [0], claim=1))),
+        Problem(PLAIN, (request(1, [0], admin=True), request(1, [0], claim=1))),
         None,
     ),
     "admin access draws counters again": (
-        Problem((HALF,), (ask(1, [0]), ask(1, [0], claim=1, admin=True)), (1,)),
+        Problem((HALF,), (request(1, [0]), request(1, [0], claim=1, admin=True)), (1,)),
         None,
     ),
 }
 
 
-@pytest.mark.parametrize(("problem", "want"), CASES.values(), ids=CASES.keys())
-def test_rule(problem, want):
-    choices = None if want is None else tuple(Choice(0, units) for units in want)
+@pytest.mark.parametrize(("problem", "expected"), CASES.values(), ids=CASES.keys())
+def test_rule(problem, expected):
+    choices = None if expected is None else tuple(Choice(0, devices) for devices in expected)
     assert solve(problem, Budget()).choices == choices
-    assert first_solution(problem, Meter(Budget())) == choices
+    assert first_solution(problem, SearchProgress(Budget())) == choices
 
 
 def test_a_smaller_alternative_keeps_the_claim_within_its_limit():
-    first = either(ask(20, range(20)), ask(19, range(20)), ask(12, range(20)), ask(11, range(20)))
-    result = solve(Problem(PLAIN, (first, ask(20, range(20, 40)))), Budget())
+    first = first_available(
+        request(20, range(20)), request(19, range(20)), request(12, range(20)), request(11, range(20))
+    )
+    result = solve(Problem(PLAIN, (first, request(20, range(20, 40)))), Budget())
     assert result.choices == (Choice(2, tuple(range(12))), Choice(0, tuple(range(20, 40))))
 
 
 def test_an_earlier_request_keeps_its_first_device_though_a_later_one_loses_its_first_alternative():
-    result = solve(Problem(PLAIN, (ask(1, [0, 1]), either(ask(1, [0]), ask(1, [2])))), Budget())
+    result = solve(Problem(PLAIN, (request(1, [0, 1]), first_available(request(1, [0]), request(1, [2])))), Budget())
     assert result.choices == (Choice(0, (0,)), Choice(1, (2,)))
