@@ -23,7 +23,7 @@ GPU = Device(
 )
 
 
-def spelt(short):
+def expand(short):
     """A and C stand for the driver's attributes and capacities."""
     fields = {"A": "attributes", "C": "capacity"}
     return re.sub(r"\b[AC]\b", lambda match: f"device.{fields[match[0]]}['{DRIVER}']", short)
@@ -76,7 +76,7 @@ FAILING = {
     "a result that is no bool": ("A.model", "must give a bool, but gave string"),
     "the least of nothing": ("A.links.filter(x, x > 5).min() == 1", "not empty"),
     "a huge computed pattern": ("A.model.matches('\\\\pL' + '{99}')", "too large"),
-    "too many turns": ("lists.range(200).all(a, lists.range(200).all(b, true))", "10,000 turns"),
+    "too many iterations": ("lists.range(200).all(a, lists.range(200).all(b, true))", "10,000 turns"),
     "a missing capacity": ("C.cores.isInteger()", f"no capacity 'cores' in device.capacity['{DRIVER}']"),
     "a missing computed key": ("A['x' + 'y'] == 1", "no key 'xy'"),
 }
@@ -108,13 +108,13 @@ INVALID = {
 
 @pytest.mark.parametrize("expression", TRUE.values(), ids=TRUE.keys())
 def test_holds(expression):
-    assert compile_selector(spelt(expression)).matches(DRIVER, GPU) is True
-    assert compile_selector(spelt(f"!({expression})")).matches(DRIVER, GPU) is False
+    assert compile_selector(expand(expression)).matches(DRIVER, GPU) is True
+    assert compile_selector(expand(f"!({expression})")).matches(DRIVER, GPU) is False
 
 
 @pytest.mark.parametrize(("expression", "message"), FAILING.values(), ids=FAILING.keys())
 def test_fails_on_the_device(expression, message):
-    selector = compile_selector(spelt(expression))
+    selector = compile_selector(expand(expression))
     with pytest.raises(SelectorFailed, match=re.escape(message)):
         selector.matches(DRIVER, GPU)
 
@@ -122,22 +122,22 @@ def test_fails_on_the_device(expression, message):
 @pytest.mark.parametrize(("expression", "message"), INVALID.values(), ids=INVALID.keys())
 def test_is_refused(expression, message):
     with pytest.raises(SelectorInvalid, match=re.escape(message)):
-        compile_selector(spelt(expression))
+        compile_selector(expand(expression))
 
 
-def test_a_missing_attribute_names_the_device_and_what_it_has_and_suggests_a_guard_that_works():
+def test_a_missing_attribute_names_the_device_and_what_it_has_and_suggests_a_check_that_works():
     with pytest.raises(SelectorFailed) as failure:
-        compile_selector(spelt("cel.bind(gpu, A, gpu.modle == 'H100')")).matches(DRIVER, GPU)
-    guard = spelt("has(A.modle)")
+        compile_selector(expand("cel.bind(gpu, A, gpu.modle == 'H100')")).matches(DRIVER, GPU)
+    guard = expand("has(A.modle)")
     for part in ("'gpu-0'", "no attribute 'modle'", f"'{DRIVER}/model'", "'other.example.com/raw'", guard, ".?modle"):
         assert part in str(failure.value)
-    assert not compile_selector(spelt(f"{guard} && A.modle == 'H100'")).matches(DRIVER, GPU)
+    assert not compile_selector(expand(f"{guard} && A.modle == 'H100'")).matches(DRIVER, GPU)
 
 
 @pytest.mark.parametrize("expression", ["A['\\x1b[2J'] == 1", "{'a': true}['\\x1b']", "A.model.matches('(' + '\\x1b')"])
 def test_a_failure_holds_no_control_characters(expression):
     with pytest.raises(SelectorFailed) as failure:
-        compile_selector(spelt(expression)).matches(DRIVER, GPU)
+        compile_selector(expand(expression)).matches(DRIVER, GPU)
     assert str(failure.value).isprintable()
 
 
@@ -151,28 +151,28 @@ def test_a_failure_holds_no_control_characters(expression):
     ],
 )
 def test_a_feature_that_is_off_is_named(expression, feature):
-    assert compile_selector(spelt(expression)).matches(DRIVER, GPU)
+    assert compile_selector(expand(expression)).matches(DRIVER, GPU)
     with pytest.raises(SelectorInvalid, match=feature):
-        compile_selector(spelt(expression), Features(frozenset({feature})))
+        compile_selector(expand(expression), Features(frozenset({feature})))
 
 
 def test_a_list_attribute_cannot_be_read_while_lists_are_off():
     features = Features(frozenset({Feature.LIST_ATTRIBUTES}))
-    assert compile_selector(spelt("A.model.split(' ').exists(x, x == 'H100')"), features).matches(DRIVER, GPU)
+    assert compile_selector(expand("A.model.split(' ').exists(x, x == 'H100')"), features).matches(DRIVER, GPU)
     with pytest.raises(SelectorFailed, match=Feature.LIST_ATTRIBUTES):
-        compile_selector(spelt("size(A.links) == 3"), features).matches(DRIVER, GPU)
+        compile_selector(expand("size(A.links) == 3"), features).matches(DRIVER, GPU)
 
 
 def test_a_list_too_long_for_the_cost_estimate_is_not_evaluated():
     device = Device("dev", (("links", Attribute("int", tuple(range(65)), True)),))
     with pytest.raises(SelectorFailed, match="'links' has more than 64 values"):
-        compile_selector(spelt("A.links.all(x, x >= 0)")).matches(DRIVER, device)
+        compile_selector(expand("A.links.all(x, x >= 0)")).matches(DRIVER, device)
 
 
 def test_selectors_are_cached_and_shared_between_threads():
     def run(index):
         limit = index // 4
-        return compile_selector(spelt(f"C.memory.isGreaterThan(quantity('{limit}Gi'))")).matches(DRIVER, GPU)
+        return compile_selector(expand(f"C.memory.isGreaterThan(quantity('{limit}Gi'))")).matches(DRIVER, GPU)
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(run, range(400))) == [True] * 320 + [False] * 80
@@ -180,7 +180,7 @@ def test_selectors_are_cached_and_shared_between_threads():
 
 
 @pytest.mark.parametrize(
-    ("expression", "want"),
+    ("expression", "expected"),
     [
         ("device.driver == 'x' && device.allowMultipleAllocations", set()),
         ("A.a == 1 && A['b'] == 1 && has(A.c) && 'd' in A && A.?e.hasValue() && C[?'f'].hasValue()", set("abcdef")),
@@ -193,8 +193,8 @@ def test_selectors_are_cached_and_shared_between_threads():
         ("cel.bind(gpu, A, [gpu])[0].a == 1", None),
     ],
 )
-def test_reads(expression, want):
-    assert compile_selector(spelt(expression)).reads == want
+def test_reads(expression, expected):
+    assert compile_selector(expand(expression)).reads == expected
 
 
 GRAMMAR = {
@@ -229,7 +229,7 @@ def test_what_a_selector_does_not_read_never_changes_its_outcome():
     rng = random.Random(1)
     narrow = set()
     for _ in range(600):
-        expression = spelt(generate(rng, "TEST", 2))
+        expression = expand(generate(rng, "TEST", 2))
         selector = compile_selector(expression)
         if selector.reads is None:
             continue
@@ -241,9 +241,9 @@ def test_what_a_selector_does_not_read_never_changes_its_outcome():
                 tuple(entry for entry in entries if entry[0].rpartition("/")[2] in selector.reads)
                 for entries in (device.attributes, device.capacity)
             )
-            want = outcome(reference, device)
-            assert outcome(reference, Device("dev", attributes, capacity)) == want, expression
-            assert outcome(selector, device) == want, expression
-            narrow.add((expression, want))
+            expected = outcome(reference, device)
+            assert outcome(reference, Device("dev", attributes, capacity)) == expected, expression
+            assert outcome(selector, device) == expected, expression
+            narrow.add((expression, expected))
     assert len(narrow) > 60
-    assert {want for _, want in narrow} == {True, False, "fails"}
+    assert {expected for _, expected in narrow} == {True, False, "fails"}

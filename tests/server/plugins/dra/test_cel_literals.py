@@ -1,16 +1,16 @@
-"""Selectors that differ only in the strings they compare share one compiled form, and still answer for themselves."""
+"""Selectors that differ only in the strings they compare share one compiled program, but give their own results."""
 
 import pytest
 
 from moorage_server.manifests import read_object
 from moorage_server.plugins.dra.cel import SelectorFailed, SelectorInvalid, compile_selector
-from moorage_server.plugins.dra.cel.literals import lift
+from moorage_server.plugins.dra.cel.literals import extract_literals
 from tests.support.objects import DRIVER, a_device, a_slice
 
 OWN = f'device.attributes["{DRIVER}"]'
 (DEVICE,) = read_object(a_slice("n", [a_device("gpu", {"memory": "40Gi"}, model="a100")])).devices
 
-LIFTED = {
+EXTRACTED = {
     f'{OWN}.model == "a100"': ["a100"],
     f"{OWN}.model != 'it\"s' && true": ['it"s'],
     f'{OWN}.model in ["a", "b"] || {OWN}["model"] in []': ["a", "b"],
@@ -23,12 +23,12 @@ LIFTED = {
 }
 
 
-@pytest.mark.parametrize(("expression", "strings"), LIFTED.items())
-def test_only_plain_compared_strings_are_lifted(expression, strings):
-    assert lift(expression)[1] == strings
+@pytest.mark.parametrize(("expression", "strings"), EXTRACTED.items())
+def test_only_plain_compared_strings_are_extracted(expression, strings):
+    assert extract_literals(expression)[1] == strings
 
 
-def test_selectors_of_one_form_give_their_own_answers():
+def test_selectors_that_share_a_program_give_their_own_answers():
     models = [compile_selector(f'{OWN}.model == "{model}"') for model in ("a100", "h100", "")]
     memory = f'device.capacity["{DRIVER}"].memory.isGreaterThan(quantity("%s"))'
     sizes = [compile_selector(memory % size) for size in ("39Gi", "40Gi")]

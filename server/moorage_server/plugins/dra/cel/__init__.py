@@ -1,7 +1,9 @@
-"""Device selectors: CEL as Kubernetes has it, on Google's engine.
+"""Compiles and evaluates the CEL selectors of DeviceClasses and ResourceClaims, with the results that Kubernetes gives.
 
-An expression is type-checked (`checker`), bounded (`cost`), scanned for what it reads (`reads`) and rewritten where
-the engine and Kubernetes differ (`lowering`). The engine runs the result, calling back for Kubernetes' `library`.
+The expressions run on Google's CEL engine (cel-expr-python). Compiling one has four steps: `checker` checks its types,
+`cost` and `validation` refuse what is too expensive or invalid, `reads` finds the attributes that it uses, and
+`rewrite` works around the engine's differences from Kubernetes. The engine then runs the result, and calls back into
+Python for the functions that Kubernetes adds to CEL, which are in `library`.
 """
 
 from moorage_server.plugins.dra.cel.errors import SelectorFailed, SelectorInvalid

@@ -1,4 +1,7 @@
-"""Kubernetes' named string formats. The verdicts are Kubernetes'; the wording of the complaints is not."""
+"""The named string formats of Kubernetes' CEL library, as in `format.dns1123Label().validate(name)`.
+
+They accept the same strings as in Kubernetes, but the error messages are worded differently.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,19 @@ import re
 from collections.abc import Callable
 from datetime import date
 
-from moorage_server.plugins.dra.cel.network import url
+from moorage_server.plugins.dra.cel.network import parse_url
 
 _LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
 _NAME = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]*[A-Za-z0-9])?"
 _HEX = "[0-9a-fA-F]"
 _BASE64 = "[A-Za-z0-9+/]"
 
-Check = Callable[[str], bool]
+FormatCheck = Callable[[str], bool]
 
 
-def accepted_by(parse: Callable[..., object]) -> Callable[..., bool]:
+def parses_with(parse: Callable[..., object]) -> Callable[..., bool]:
+    """Turn a parser that raises ValueError into a function that says whether the input is valid."""
+
     def check(*args: object) -> bool:
         try:
             parse(*args)
@@ -27,12 +32,12 @@ def accepted_by(parse: Callable[..., object]) -> Callable[..., bool]:
     return check
 
 
-def _matching(pattern: str, longest: int | None = None) -> Check:
-    return lambda text: (longest is None or len(text) <= longest) and bool(re.fullmatch(pattern, text))
+def _matching(pattern: str, max_length: int | None = None) -> FormatCheck:
+    return lambda text: (max_length is None or len(text) <= max_length) and bool(re.fullmatch(pattern, text))
 
 
-def _prefix_of(check: Check) -> Check:
-    """A prefix may end in a dash, since a generated suffix follows it."""
+def _prefix_of(check: FormatCheck) -> FormatCheck:
+    """The check for a generateName prefix, which may end in a dash because a suffix will follow it."""
     return lambda text: check(text[:-2] + "a" if len(text) > 1 and text.endswith("-") else text)
 
 
@@ -49,7 +54,7 @@ def _is_qualified_name(text: str) -> bool:
 
 
 def _is_date(text: str) -> bool:
-    return bool(re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", text)) and accepted_by(date.fromisoformat)(text)
+    return bool(re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", text)) and parses_with(date.fromisoformat)(text)
 
 
 def _is_datetime(text: str) -> bool:
@@ -57,7 +62,7 @@ def _is_datetime(text: str) -> bool:
     return _is_date(day) and _is_time(time)
 
 
-FORMATS: dict[str, Check] = {
+FORMATS: dict[str, FormatCheck] = {
     "dns1123Label": _is_label,
     "dns1123Subdomain": _is_subdomain,
     "dns1035Label": _is_rfc_1035_label,
@@ -66,7 +71,7 @@ FORMATS: dict[str, Check] = {
     "dns1035LabelPrefix": _prefix_of(_is_rfc_1035_label),
     "qualifiedName": _is_qualified_name,
     "labelValue": _matching(f"(?:{_NAME})?", 63),
-    "uri": accepted_by(url),
+    "uri": parses_with(parse_url),
     "uuid": _matching(f"{_HEX}{{8}}(?:-?{_HEX}{{4}}){{3}}-?{_HEX}{{12}}"),
     "byte": _matching(f"(?:{_BASE64}{{4}})*{_BASE64}{{2}}(?:==|{_BASE64}=|{_BASE64}{{2}})"),
     "date": _is_date,
@@ -74,5 +79,5 @@ FORMATS: dict[str, Check] = {
 }
 
 
-def complaints(name: str, text: str) -> list[str]:
+def format_errors(name: str, text: str) -> list[str]:
     return [] if FORMATS[name](text) else [f"does not have the format {name}"]

@@ -1,7 +1,7 @@
-"""Kubernetes' functions, as tables of signatures and the Python that the engine calls for them.
+"""The functions that Kubernetes adds to CEL, such as quantity() and semver(), implemented in Python.
 
-A signature reads "Receiver.name(parameters) result". Names that start with @ cannot be written in a selector:
-only `lowering` introduces them.
+Each table maps a signature, written "Receiver.name(parameters) result", to the function that the CEL engine calls for
+it. Names that start with @ are helpers that users cannot write. Only `rewrite` puts them into an expression.
 """
 
 from __future__ import annotations
@@ -9,48 +9,56 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
+from functools import partial
 from ipaddress import ip_address, ip_interface
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from moorage_server.model.quantity import NANO
-from moorage_server.plugins.dra.cel import network, patterns
-from moorage_server.plugins.dra.cel.amounts import Amount, amount, amount_as_written, version
-from moorage_server.plugins.dra.cel.formats import FORMATS, accepted_by, complaints
+from moorage_server.plugins.dra.cel import network
+from moorage_server.plugins.dra.cel.formats import FORMATS, format_errors, parses_with
+from moorage_server.plugins.dra.cel.quantities import CelQuantity, quantity, quantity_as_written
+from moorage_server.plugins.dra.cel.regex_size import require_small_pattern
+from moorage_server.plugins.dra.cel.semver import parse_semver
 
 MATCH_MARK = "\uffff\ufdd0match\ufdef"
-"""Put round each match of a pattern. It is made of non-characters, which no text should hold."""
+"""The engine lacks find() and findAll(), so they are done by having regex.replace put this around each match.
+
+It is made with Unicode non-characters, which no real text should contain.
+"""
 
 _SIGNATURE = re.compile(r"(?:([A-Z]\w*|list<~?\w+>|string|dyn|list<optional_type<~T>>)\.)?([\w@.<>=]+)\((.*)\) (.+)")
 
 
-class Signature(NamedTuple):
+class CelSignature(NamedTuple):
     name: str
-    member: bool
+    is_method: bool
     parameters: tuple[str, ...]
-    """Any receiver comes first."""
+    """The names of their types. A method's receiver comes first."""
     result: str
 
 
-def signature(text: str) -> Signature:
+def parse_signature(text: str) -> CelSignature:
     receiver, name, parameters, result = _SIGNATURE.findall(text)[0]
-    return Signature(name, bool(receiver), tuple(filter(None, (receiver, *parameters.split(", ")))), result)
+    return CelSignature(name, bool(receiver), tuple(filter(None, (receiver, *parameters.split(", ")))), result)
 
 
 def _compare(one: Any, other: Any) -> int:
-    return int(one > other) - int(one < other)
+    if one == other:
+        return 0
+    return 1 if one > other else -1
 
 
-def _comparisons(kind: str, key: Callable[[Any], Any]) -> dict[str, Callable[..., Any]]:
+def _comparison_methods(type_name: str, key: Callable[[Any], Any]) -> dict[str, Callable[..., Any]]:
     return {
-        f"{kind}.compareTo({kind}) int": lambda one, other: _compare(key(one), key(other)),
-        f"{kind}.isGreaterThan({kind}) bool": lambda one, other: key(one) > key(other),
-        f"{kind}.isLessThan({kind}) bool": lambda one, other: key(one) < key(other),
+        f"{type_name}.compareTo({type_name}) int": lambda one, other: _compare(key(one), key(other)),
+        f"{type_name}.isGreaterThan({type_name}) bool": lambda one, other: key(one) > key(other),
+        f"{type_name}.isLessThan({type_name}) bool": lambda one, other: key(one) < key(other),
     }
 
 
-def _comparable(items: list[Any]) -> list[Any]:
+def _require_ordered(items: list[Any]) -> list[Any]:
     if items and not isinstance(items[0], int | float | str | bytes | bytearray | timedelta | datetime):
         raise ValueError("the list's items have no order")
     return items
@@ -59,11 +67,11 @@ def _comparable(items: list[Any]) -> list[Any]:
 def _position_of(choose: Callable[..., int], items: list[Any]) -> int:
     if not items:
         raise ValueError(f"{choose.__name__} needs a list that is not empty")
-    return choose(range(len(items)), key=_comparable(items).__getitem__)
+    return choose(range(len(items)), key=_require_ordered(items).__getitem__)
 
 
 def _sum(items: list[Any]) -> Any:
-    """Durations come back as text, since the engine takes no timedelta for a result of unknown type."""
+    """A sum of durations is returned as text, because the engine refuses a timedelta as a result of type dyn."""
     if any(type(item) not in (int, float, timedelta) for item in items):
         raise ValueError("sum needs a list of numbers or durations")
     total = sum(items[1:], items[0]) if items else 0
@@ -78,7 +86,8 @@ def _merge(into: dict[Any, Any], entries: dict[Any, Any]) -> dict[Any, Any]:
     return into | entries
 
 
-def _matches(marked: str, limit: int) -> Sequence[str]:
+def _marked_matches(marked: str, limit: int) -> Sequence[str]:
+    """The matches in a text that has MATCH_MARK around each. A negative limit means all of them."""
     found = marked.split(MATCH_MARK)[1::2]
     return found if limit < 0 else found[:limit]
 
@@ -88,31 +97,31 @@ def _fail(message: str) -> None:
 
 
 _QUANTITIES: dict[str, Callable[..., Any]] = {
-    "quantity(string) Quantity": amount,
-    "@quantityAsWritten(string) Quantity": amount_as_written,
-    "isQuantity(string) bool": accepted_by(amount),
-    "sign(Quantity) int": lambda quantity: _compare(quantity.nanos, 0),
-    "Quantity.isInteger() bool": Amount.is_integer,
-    "Quantity.asInteger() int": Amount.as_integer,
-    "Quantity.asApproximateFloat() double": Amount.as_float,
-    "Quantity.add(Quantity) Quantity": lambda one, other: one.plus(other, 1),
-    "Quantity.sub(Quantity) Quantity": lambda one, other: one.plus(other, -1),
-    "Quantity.add(int) Quantity": lambda one, units: one.plus(Amount(units * NANO), 1),
-    "Quantity.sub(int) Quantity": lambda one, units: one.plus(Amount(units * NANO), -1),
-    **_comparisons("Quantity", attrgetter("nanos")),
+    "quantity(string) Quantity": quantity,
+    "@quantityAsWritten(string) Quantity": quantity_as_written,
+    "isQuantity(string) bool": parses_with(quantity),
+    "sign(Quantity) int": lambda value: _compare(value.nanos, 0),
+    "Quantity.isInteger() bool": CelQuantity.is_integer,
+    "Quantity.asInteger() int": CelQuantity.as_integer,
+    "Quantity.asApproximateFloat() double": CelQuantity.as_float,
+    "Quantity.add(Quantity) Quantity": CelQuantity.add,
+    "Quantity.sub(Quantity) Quantity": CelQuantity.subtract,
+    "Quantity.add(int) Quantity": lambda one, units: one.add(CelQuantity(units * NANO)),
+    "Quantity.sub(int) Quantity": lambda one, units: one.subtract(CelQuantity(units * NANO)),
+    **_comparison_methods("Quantity", attrgetter("nanos")),
 }
 _VERSIONS: dict[str, Callable[..., Any]] = {
-    "semver(string) Semver": version,
-    "semver(string, bool) Semver": version,
-    "isSemver(string) bool": accepted_by(version),
-    "isSemver(string, bool) bool": accepted_by(version),
+    "semver(string) Semver": parse_semver,
+    "semver(string, bool) Semver": parse_semver,
+    "isSemver(string) bool": parses_with(parse_semver),
+    "isSemver(string, bool) bool": parses_with(parse_semver),
     **{f"Semver.{part}() int": attrgetter(part) for part in ("major", "minor", "patch")},
-    **_comparisons("Semver", lambda semver: semver.order()),
+    **_comparison_methods("Semver", lambda semver: semver.sort_key()),
 }
 _NETWORK: dict[str, Callable[..., Any]] = {
-    "ip(string) IP": network.address,
-    "isIP(string) bool": accepted_by(network.address),
-    "ip.isCanonical(string) bool": lambda text: str(network.address(text)) == text,
+    "ip(string) IP": network.parse_ip,
+    "isIP(string) bool": parses_with(network.parse_ip),
+    "ip.isCanonical(string) bool": lambda text: str(network.parse_ip(text)) == text,
     "IP.family() int": attrgetter("version"),
     "IP.isUnspecified() bool": attrgetter("is_unspecified"),
     "IP.isLoopback() bool": attrgetter("is_loopback"),
@@ -120,18 +129,18 @@ _NETWORK: dict[str, Callable[..., Any]] = {
     "IP.isLinkLocalMulticast() bool": network.is_link_local_multicast,
     "IP.isGlobalUnicast() bool": network.is_global_unicast,
     "@string(IP) string": str,
-    "cidr(string) CIDR": network.address_range,
-    "isCIDR(string) bool": accepted_by(network.address_range),
+    "cidr(string) CIDR": network.parse_cidr,
+    "isCIDR(string) bool": parses_with(network.parse_cidr),
     "CIDR.containsIP(IP) bool": lambda cidr, ip: ip in cidr.network,
-    "CIDR.containsIP(string) bool": lambda cidr, text: network.address(text) in cidr.network,
+    "CIDR.containsIP(string) bool": lambda cidr, text: network.parse_ip(text) in cidr.network,
     "CIDR.containsCIDR(CIDR) bool": network.contains_range,
-    "CIDR.containsCIDR(string) bool": lambda cidr, text: network.contains_range(cidr, network.address_range(text)),
+    "CIDR.containsCIDR(string) bool": lambda cidr, text: network.contains_range(cidr, network.parse_cidr(text)),
     "CIDR.ip() IP": attrgetter("ip"),
     "CIDR.masked() CIDR": attrgetter("network"),
     "CIDR.prefixLength() int": attrgetter("network.prefixlen"),
     "@string(CIDR) string": str,
-    "url(string) URL": network.url,
-    "isURL(string) bool": accepted_by(network.url),
+    "url(string) URL": network.parse_url,
+    "isURL(string) bool": parses_with(network.parse_url),
     "URL.getScheme() string": attrgetter("scheme"),
     "URL.getHost() string": attrgetter("host"),
     "URL.getHostname() string": attrgetter("hostname"),
@@ -140,33 +149,33 @@ _NETWORK: dict[str, Callable[..., Any]] = {
     "URL.getQuery() map<string,list<string>>": network.Url.parameters,
 }
 _FORMATS: dict[str, Callable[..., Any]] = {
-    **{f"format.{name}() NamedFormat": name.__str__ for name in FORMATS},
+    **{f"format.{name}() NamedFormat": partial(str, name) for name in FORMATS},
     "@isFormat(string) bool": FORMATS.__contains__,
     "@format(string) NamedFormat": str,
-    "@complaints(NamedFormat, string) list": complaints,
+    "@complaints(NamedFormat, string) list": format_errors,
 }
 _HELPERS: dict[str, Callable[..., Any]] = {
-    "@isSorted(list) bool": lambda items: not any(one > other for one, other in pairwise(_comparable(items))),
+    "@isSorted(list) bool": lambda items: not any(one > other for one, other in pairwise(_require_ordered(items))),
     "@positionOfMin(list) int": lambda items: _position_of(min, items),
     "@positionOfMax(list) int": lambda items: _position_of(max, items),
     "@sum(list) dyn": _sum,
     "@merge(map, map) map": _merge,
-    "@bounded(string) string": patterns.bounded,
-    "@matches(string, int) list": _matches,
+    "@bounded(string) string": require_small_pattern,
+    "@matches(string, int) list": _marked_matches,
     "@fail(string) dyn": _fail,
 }
 
 CALLBACKS = {
-    signature(text): function
+    parse_signature(text): function
     for table in (_QUANTITIES, _VERSIONS, _NETWORK, _FORMATS, _HELPERS)
     for text, function in table.items()
 }
 
 TEXT_TYPES: dict[str, Callable[[str], Any]] = {
-    "Semver": version,
+    "Semver": parse_semver,
     "IP": ip_address,
     "CIDR": ip_interface,
-    "URL": network.url,
+    "URL": network.parse_url,
     "NamedFormat": str,
 }
-"""The types that travel through the engine as canonical text, each with the function that reads it back."""
+"""The types whose values are passed to and from the engine as text, each with the function that parses that text."""

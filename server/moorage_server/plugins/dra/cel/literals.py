@@ -1,40 +1,53 @@
-"""Takes the compared strings out of an expression, so that selectors which differ only in those are compiled once."""
+"""Lets CEL device selectors that differ only in the strings they compare share one compiled program.
+
+Compiling is slow, and many selectors are alike, such as `model == "a100"` and `model == "h100"`. Such strings are
+replaced with numbered placeholders before compiling, and are passed in a variable when the program runs.
+"""
 
 from __future__ import annotations
 
 import re
 
-from moorage_server.plugins.dra.cel.tree import Node
+from moorage_server.plugins.dra.cel.tree import ExprNode
 
-VARIABLE = "@literals"
+LITERALS_VARIABLE = "@literals"
 
-_PAD = "`"
-_WIDTH = 64
-"""A placeholder is as long as the longest string that it stands for, so the estimated cost holds for each."""
+_PADDING = "`"
+_PLACEHOLDER_LENGTH = 64
+"""No longer string is extracted, so the cost that is estimated with placeholders holds for the real strings too."""
 _NEEDS_A_REAL_LEXER = re.compile(r"""[\\`]|//|\"\"\"|'''""")
+"""Escapes, comments, triple quotes and the padding character. An expression with any of these is left as it is."""
 _STRING = re.compile(r"""("[^"]*"|'[^']*')""")
-_PLAIN = re.compile(rf"[ -~]{{0,{_WIDTH}}}")
-_COMPARED = re.compile(r"(?:[=!]=|\b(?:quantity|semver)\()\s*$")
-_LIST_OPENS = re.compile(r"\bin\s*\[\s*$")
-_STANDS_ALONE = re.compile(r"\s*(?:[),\]&|?:]|$)")
+_SHORT_ASCII = re.compile(rf"[ -~]{{0,{_PLACEHOLDER_LENGTH}}}")
+_AFTER_COMPARISON = re.compile(r"(?:[=!]=|\b(?:quantity|semver)\()\s*$")
+_AFTER_IN_LIST_START = re.compile(r"\bin\s*\[\s*$")
+_ENDS_OPERAND = re.compile(r"\s*(?:[),\]&|?:]|$)")
 
 
-def lift(expression: str) -> tuple[str, list[str]]:
-    """The expression with placeholders, and the strings that they stand for. Keys and patterns stay where they are."""
+def extract_literals(expression: str) -> tuple[str, list[str]]:
+    """The expression with placeholders, and the strings that they stand for.
+
+    Map keys and regular expressions stay in place, because compiling needs to see them.
+    """
     if _NEEDS_A_REAL_LEXER.search(expression):
         return expression, []
-    parts, literals, in_list = _STRING.split(expression), list[str](), False
+    parts = _STRING.split(expression)  # The quoted strings are at the odd positions.
+    literals: list[str] = []
+    in_list = False
     for index in range(1, len(parts), 2):
-        before, text = parts[index - 1], parts[index][1:-1]
-        in_list = bool(_LIST_OPENS.search(before)) or (in_list and before.strip() == ",")
-        if (in_list or _COMPARED.search(before)) and _STANDS_ALONE.match(parts[index + 1]) and _PLAIN.fullmatch(text):
-            parts[index] = f'"{len(literals):{_PAD}<{_WIDTH}}"'
+        before, text, after = parts[index - 1], parts[index][1:-1], parts[index + 1]
+        in_list = bool(_AFTER_IN_LIST_START.search(before)) or (in_list and before.strip() == ",")
+        is_compared = in_list or _AFTER_COMPARISON.search(before)
+        if is_compared and _ENDS_OPERAND.match(after) and _SHORT_ASCII.fullmatch(text):
+            placeholder = str(len(literals)).ljust(_PLACEHOLDER_LENGTH, _PADDING)
+            parts[index] = f'"{placeholder}"'
             literals.append(text)
     return "".join(parts), literals
 
 
-def with_variables(node: Node) -> Node:
-    """The tree of a lifted expression, reading each string from VARIABLE."""
-    if (text := node.text) is not None and text.endswith(_PAD):
-        return Node("call", "_[_]", [Node("ident", VARIABLE), Node("constant", "int", (), int(text.rstrip(_PAD)))])
-    return node.having([with_variables(arg) for arg in node.args]) if node.args else node
+def replace_placeholders(node: ExprNode) -> ExprNode:
+    """The syntax tree with each placeholder replaced by a lookup in the list LITERALS_VARIABLE."""
+    if (text := node.string_value) is not None and text.endswith(_PADDING):
+        index = ExprNode("constant", "int", value=int(text.rstrip(_PADDING)))
+        return ExprNode("call", "_[_]", [ExprNode("ident", LITERALS_VARIABLE), index])
+    return node.with_args([replace_placeholders(arg) for arg in node.args]) if node.args else node

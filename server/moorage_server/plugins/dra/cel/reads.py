@@ -1,43 +1,50 @@
-"""Which attributes and capacities an expression can depend on."""
+"""Finds which of a device's attributes and capacities a CEL selector can read.
+
+Only those are passed to the CEL engine, and devices that agree on them are known to give the same result.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from moorage_server.plugins.dra.cel.shapes import Role, Shapes, looked_up
-from moorage_server.plugins.dra.cel.tree import Node
+from moorage_server.plugins.dra.cel.tree import ExprNode
+from moorage_server.plugins.dra.cel.value_info import DevicePart, Lookup, ValueInfos, as_lookup
 
-_MAPS = (Role.DEVICE, Role.DOMAINS, Role.NAMES)
+_DEVICE_MAPS = (DevicePart.DEVICE, DevicePart.DOMAIN_MAP, DevicePart.NAME_MAP)
 
 
 class Reads(NamedTuple):
     named: dict[str, str]
-    """Each identifier that is looked up by a literal, with a map in which that is done."""
-    others: bool
-    """Whether the device's maps are used in any other way, and so anything in them may matter."""
+    """Each name that is looked up with a literal, and the CEL text of one map in which it is looked up."""
+    may_read_others: bool
+    """Whether the device's maps are also used in another way, such as in a loop, so that any entry may matter."""
 
 
-def find_reads(root: Node, shapes: Shapes) -> Reads:
-    """Follows each of the device's maps to its uses. Any use that is not known to be narrow counts as reading all."""
+def find_reads(root: ExprNode, infos: ValueInfos) -> Reads:
+    """Check every use of the device or one of its maps. Any use but a plain lookup counts as reading everything."""
     named: dict[str, str] = {}
-    others = shapes[root].role in _MAPS
-    for node in shapes:
-        if node.kind == "bind":  # It only hands on its value and its result, each with its shape.
+    may_read_others = infos[root].device_part in _DEVICE_MAPS
+    for node in infos:
+        if node.kind == "bind":  # cel.bind only names a value. The uses of that name are checked like any other.
             continue
         for arg in node.args:
-            shape = shapes[arg]
-            if shape.role not in _MAPS:
+            info = infos[arg]
+            if info.device_part not in _DEVICE_MAPS:
                 continue
-            container, key = _lookup(node, shape.role)
-            if container is not arg or (key is None and shape.role is not Role.DOMAINS):
-                others = True
-            elif key is not None and shape.role is Role.NAMES:
-                named.setdefault(key, shape.path)
-    return Reads(named, others)
+            lookup = _lookup(node, info.device_part)
+            if lookup is None or lookup.container is not arg:
+                may_read_others = True
+            elif lookup.key is None:
+                # A computed domain is harmless, because names are tracked without their domain.
+                may_read_others |= info.device_part is not DevicePart.DOMAIN_MAP
+            elif info.device_part is DevicePart.NAME_MAP:
+                named.setdefault(lookup.key, info.path)
+    return Reads(named, may_read_others)
 
 
-def _lookup(node: Node, role: Role) -> tuple[Node | None, str | None]:
-    # Every domain can be looked up, but "in" tells whether the device has anything in one.
-    if node.kind == "call" and node.name == "@in" and role is Role.NAMES:
-        return node.args[1], node.args[0].text
-    return looked_up(node) or (None, None)
+def _lookup(node: ExprNode, device_part: DevicePart) -> Lookup | None:
+    # `"name" in map` reads one name. `"domain" in device.attributes` is different: it depends on all names in a domain.
+    if node.kind == "call" and node.name == "@in" and device_part is DevicePart.NAME_MAP:
+        key, container = node.args
+        return Lookup(container, key.string_value)
+    return as_lookup(node)

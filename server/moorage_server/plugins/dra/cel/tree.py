@@ -1,4 +1,8 @@
-"""An expression as plain Python nodes, read from and written to the engine's serialized form (cel.expr)."""
+"""The syntax tree of a CEL expression as plain Python objects, which the other modules here analyse and rewrite.
+
+The CEL engine exposes a tree only as a serialized protobuf message (cel.expr). This module reads and writes that form,
+and declares just the fields of it that are needed.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from moorage_server.plugins.dra.cel.errors import SelectorInvalid
-from moorage_server.plugins.dra.cel.schema import declare, message_class
+from moorage_server.plugins.dra.cel.proto_schema import declare_messages, message_class
 
-_POOL = declare(
+_POOL = declare_messages(
     "syntax",
     {
-        # Both are a google.protobuf.Any on the wire.
+        # These two have the wire format of google.protobuf.Any, in which the engine wraps a tree.
         "CheckedAny": "string url 1, Checked body 2",
         "ParsedAny": "string url 1, Parsed body 2",
         "Checked": "map:int64 bytes types 3, Expr expr 4",
@@ -34,14 +38,16 @@ _CheckedAny = message_class(_POOL, "syntax.CheckedAny")
 _ParsedAny = message_class(_POOL, "syntax.ParsedAny")
 _PARSED_URL = "type.googleapis.com/cel.expr.ParsedExpr"
 _BIND_MARKER = "#unused"
+"""cel.bind() is parsed as a loop whose variable has this name."""
 
-# Static types stay serialized (cel.expr.Type), since they are only ever compared.
+# A node's type is kept as a serialized cel.expr.Type, because types are only ever compared for equality.
 DYN = b"\x0a\x00"
 BOOL, INT, UINT, DOUBLE, STRING, BYTES = (bytes([0x18, primitive]) for primitive in range(1, 7))
 
 
-class Node:
-    """
+class ExprNode:
+    """One node of the tree. Macros such as all() and map() are loops. The other fields' meaning depends on `kind`:
+
     | kind          | name            | args                                    | value                        |
     | constant      | its CEL type    |                                         | the value                    |
     | ident         | the variable    |                                         |                              |
@@ -54,13 +60,15 @@ class Node:
 
     __slots__ = ("args", "kind", "name", "type", "value")
 
-    def __init__(self, kind: str, name: str, args: Sequence[Node] = (), value: Any = None, type: bytes = DYN) -> None:
+    def __init__(
+        self, kind: str, name: str, args: Sequence[ExprNode] = (), value: Any = None, type: bytes = DYN
+    ) -> None:
         self.kind, self.name, self.args, self.value, self.type = kind, name, args, value, type
 
-    def having(self, args: Sequence[Node]) -> Node:
-        return Node(self.kind, self.name, args, self.value, self.type)
+    def with_args(self, args: Sequence[ExprNode]) -> ExprNode:
+        return ExprNode(self.kind, self.name, args, self.value, self.type)
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[ExprNode]:
         pending = [self]
         while pending:
             node = pending.pop()
@@ -68,60 +76,64 @@ class Node:
             yield node
 
     @property
-    def text(self) -> str | None:
+    def string_value(self) -> str | None:
         """The value, if this is a string literal."""
         return self.value if self.kind == "constant" and self.name == "string" else None
 
 
-def string(text: str) -> Node:
-    return Node("constant", "string", value=text, type=STRING)
+def string_literal(text: str) -> ExprNode:
+    return ExprNode("constant", "string", value=text, type=STRING)
 
 
-def read_checked(serialized: bytes) -> Node:
+def read_checked(serialized: bytes) -> ExprNode:
     body = _CheckedAny.FromString(serialized).body
     return _read(body.expr, body.types)
 
 
-def read_parsed(serialized: bytes) -> Node:
+def read_parsed(serialized: bytes) -> ExprNode:
     return _read(_ParsedAny.FromString(serialized).body.expr, {})
 
 
-def write(root: Node) -> bytes:
-    """Without types: the engine picks overloads by the values that it meets."""
+def write(root: ExprNode) -> bytes:
+    """Serialize the tree for the engine. Types are left out, so the engine chooses overloads when it runs."""
     serialized: bytes = _ParsedAny(url=_PARSED_URL, body={"expr": _write(root)}).SerializeToString()
     return serialized
 
 
-def _read(expr: Any, types: Any) -> Node:
+def _read(expr: Any, types: Any) -> ExprNode:
     field, body = expr.ListFields()[-1]
-    static = types.get(expr.id, DYN)
+    static_type = types.get(expr.id, DYN)
     match field.name:
         case "call":
-            member = body.HasField("target")
-            args = [body.target, *body.args] if member else body.args
-            return Node("call", body.function, [_read(arg, types) for arg in args], member, static)
+            is_method = body.HasField("target")
+            args = [body.target, *body.args] if is_method else body.args
+            return ExprNode("call", body.function, [_read(arg, types) for arg in args], is_method, static_type)
         case "constant":
             field, value = body.ListFields()[0]
-            return Node("constant", field.name, (), value, static)
-        case "ident" if body.name == "device.capacity":  # A variable only to the checker.
-            return Node("select", "capacity", [Node("ident", "device")], None, static)
+            return ExprNode("constant", field.name, (), value, static_type)
+        case "ident" if body.name == "device.capacity":  # The checker declares this field as a variable, to type it.
+            return ExprNode("select", "capacity", [ExprNode("ident", "device")], None, static_type)
         case "ident":
-            return Node("ident", body.name, (), None, static)
+            return ExprNode("ident", body.name, (), None, static_type)
         case "select":
-            return Node("has" if body.test_only else "select", body.field, [_read(body.operand, types)], None, static)
+            return ExprNode(
+                "has" if body.test_only else "select", body.field, [_read(body.operand, types)], None, static_type
+            )
         case "list":
-            return Node("list", "", [_read(item, types) for item in body.items], tuple(body.optional), static)
+            return ExprNode("list", "", [_read(item, types) for item in body.items], tuple(body.optional), static_type)
         case "loop":
             parts = [_read(part, types) for part in (body.range, body.start, body.condition, body.step, body.result)]
             kind = "bind" if body.first == _BIND_MARKER else "loop"
-            return Node(kind, body.accumulator, parts, (body.first, body.second), static)
+            return ExprNode(kind, body.accumulator, parts, (body.first, body.second), static_type)
     if body.message:
         raise SelectorInvalid("a selector cannot build messages")
     parts = [_read(part, types) for entry in body.entries for part in (entry.key, entry.value)]
-    return Node("map", "", parts, tuple(index for index, entry in enumerate(body.entries) if entry.optional), static)
+    return ExprNode(
+        "map", "", parts, tuple(index for index, entry in enumerate(body.entries) if entry.optional), static_type
+    )
 
 
-def _write(node: Node) -> dict[str, Any]:
+def _write(node: ExprNode) -> dict[str, Any]:
     args = [_write(arg) for arg in node.args] if node.args else []
     match node.kind:
         case "call" if node.value:

@@ -1,4 +1,8 @@
-"""What Kubernetes refuses at compile time although it type-checks."""
+"""Refuses the CEL device selectors that Kubernetes refuses at compile time even though their types are correct.
+
+These are: use of a feature gate that is off, list or map literals that mix types, constants that cannot be converted,
+invalid regular expressions, and format strings that do not match their arguments.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +12,9 @@ from moorage_server.model.errors import quote
 from moorage_server.model.features import Feature, Features
 from moorage_server.plugins.dra.cel.checker import static_type
 from moorage_server.plugins.dra.cel.errors import SelectorInvalid
-from moorage_server.plugins.dra.cel.runtime import EvaluationError, Program
-from moorage_server.plugins.dra.cel.shapes import Role, Shapes, looked_up
-from moorage_server.plugins.dra.cel.tree import BOOL, BYTES, DOUBLE, DYN, INT, STRING, UINT, Node, string
+from moorage_server.plugins.dra.cel.runtime import CelProgram, EvaluationError
+from moorage_server.plugins.dra.cel.tree import BOOL, BYTES, DOUBLE, DYN, INT, STRING, UINT, ExprNode, string_literal
+from moorage_server.plugins.dra.cel.value_info import DevicePart, ValueInfos, as_lookup
 
 _CONVERSIONS = frozenset({"int", "uint", "double", "bool", "string", "bytes", "duration", "timestamp", "dyn"})
 _CLAUSE = re.compile(r"%(?:%|(?:\.[0-9]+)?(.?))", re.DOTALL)
@@ -23,33 +27,36 @@ _CLAUSE_TYPES = {
     "x": (INT, UINT, STRING, BYTES),
     "X": (INT, UINT, STRING, BYTES),
 }
+"""The types that each clause of a format string accepts, such as %d. %s is handled separately."""
 
 
-def validate(shapes: Shapes, features: Features) -> None:
-    formatted: set[Node] = set()
-    for node in reversed(shapes):  # Parents come before their children.
+def validate(infos: ValueInfos, features: Features) -> None:
+    """Check every node in `infos`. Raises SelectorInvalid."""
+    inside_format_call: set[ExprNode] = set()  # The list of values for format() may mix types.
+    for node in reversed(infos):  # Parents come before their children.
         if features.disabled:
-            _check_features(node, shapes, features)
-        if node.kind in ("list", "map") and node not in formatted:
-            _check_one_type(node)
+            _check_features(node, infos, features)
+        if node.kind in ("list", "map") and node not in inside_format_call:
+            _check_same_types(node)
         elif node.kind != "call":
             continue
         elif node.name in _CONVERSIONS and _is_constant(node):
-            _try(node, f"{node.name}() cannot convert its constant")
-        elif node.name in ("matches", "find", "findAll") and (pattern := node.args[1].text) is not None:
-            _try(Node("call", "matches", [string(""), string(pattern)], True), f"the pattern {quote(pattern)} is wrong")
+            _require_evaluates(node, f"{node.name}() cannot convert its constant")
+        elif node.name in ("matches", "find", "findAll") and (pattern := node.args[1].string_value) is not None:
+            trial = ExprNode("call", "matches", [string_literal(""), string_literal(pattern)], value=True)
+            _require_evaluates(trial, f"the pattern {quote(pattern)} is wrong")
         elif node.name == "format":
-            formatted.update(node.walk())
+            inside_format_call.update(node.walk())
             _check_format(*node.args)
 
 
-def _check_features(node: Node, shapes: Shapes, features: Features) -> None:
-    lookup = looked_up(node)
-    if lookup and lookup[1] == "allowMultipleAllocations" and shapes[lookup[0]].role is Role.DEVICE:
+def _check_features(node: ExprNode, infos: ValueInfos, features: Features) -> None:
+    lookup = as_lookup(node)
+    if lookup and lookup.key == "allowMultipleAllocations" and infos[lookup.container].device_part is DevicePart.DEVICE:
         _require(Feature.CONSUMABLE_CAPACITY, features, "device.allowMultipleAllocations")
     elif node.kind == "call" and node.name == "includes":
         _require(Feature.LIST_ATTRIBUTES, features, "includes()")
-    elif node.kind == "loop" and node.args[0].type == DYN and shapes[node.args[0]].role is Role.ATTRIBUTE:
+    elif node.kind == "loop" and node.args[0].type == DYN and infos[node.args[0]].device_part is DevicePart.ATTRIBUTE:
         _require(Feature.LIST_ATTRIBUTES, features, "a loop over an attribute")
 
 
@@ -58,30 +65,31 @@ def _require(feature: Feature, features: Features, what: str) -> None:
         raise SelectorInvalid(f"{what} needs the feature {feature}, which is off in this cluster")
 
 
-def _check_one_type(literal: Node) -> None:
-    columns = [literal.args] if literal.kind == "list" else [literal.args[::2], literal.args[1::2]]
-    for column in columns:
-        optional = literal.value if column is columns[-1] else ()
-        if len({item.type for index, item in enumerate(column) if index not in optional}) > 1:
+def _check_same_types(literal: ExprNode) -> None:
+    """A list's items must have one type, as must a map's keys and a map's values. Optional entries are exempt."""
+    groups = [literal.args] if literal.kind == "list" else [literal.args[::2], literal.args[1::2]]
+    for group in groups:
+        optional = literal.value if group is groups[-1] else ()
+        if len({item.type for index, item in enumerate(group) if index not in optional}) > 1:
             raise SelectorInvalid(f"a {literal.kind} literal mixes types; wrap each item in dyn() if that is meant")
 
 
-def _is_constant(node: Node) -> bool:
+def _is_constant(node: ExprNode) -> bool:
     return node.kind == "constant" or (node.kind == "call" and node.name in _CONVERSIONS and _is_constant(node.args[0]))
 
 
-def _try(constant: Node, problem: str) -> None:
+def _require_evaluates(constant: ExprNode, problem: str) -> None:
     try:
-        Program(constant).run({})
+        CelProgram(constant).run({})
     except EvaluationError as error:
         raise SelectorInvalid(f"{problem}: {error}") from error
 
 
-def _check_format(template: Node, values: Node) -> None:
-    if template.text is None or values.kind != "list":
+def _check_format(template: ExprNode, values: ExprNode) -> None:
+    if template.string_value is None or values.kind != "list":
         return
-    clauses = [match[1] for match in _CLAUSE.finditer(template.text) if match[1] is not None]
-    subject = f"the format {quote(template.text)}"
+    clauses = [match[1] for match in _CLAUSE.finditer(template.string_value) if match[1] is not None]
+    subject = f"the format {quote(template.string_value)}"
     if len(clauses) != len(values.args):
         raise SelectorInvalid(f"{subject} has {len(clauses)} clauses, but is given {len(values.args)} values")
     for index, (clause, value) in enumerate(zip(clauses, values.args, strict=True)):

@@ -1,4 +1,7 @@
-"""Protobuf messages, declared here because the engine ships no Python classes for them."""
+"""Declares protobuf message types at run time from a short text, without .proto files or generated code.
+
+The CEL engine exchanges syntax trees and custom values as protobuf messages, but ships no Python classes for them.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,14 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, struct_pb2
 
 _Field = descriptor_pb2.FieldDescriptorProto
-_SCALARS = {name[5:].lower(): number for name, number in _Field.Type.items()}
+_SCALARS = {name.removeprefix("TYPE_").lower(): number for name, number in _Field.Type.items()}
 
 
-def declare(package: str, messages: dict[str, str]) -> descriptor_pool.DescriptorPool:
-    """A private pool. Each message is a list of "[repeated|map:KEY] TYPE NAME NUMBER", split by commas."""
+def declare_messages(package: str, messages: dict[str, str]) -> descriptor_pool.DescriptorPool:
+    """A new descriptor pool with these messages, each given as its name and a comma-separated list of fields.
+
+    A field is written "[repeated|map:KEY_TYPE] TYPE NAME NUMBER", as in "string name 1, repeated Expr args 2".
+    """
     file = descriptor_pb2.FileDescriptorProto(
         name=f"{package}.proto", package=package, dependency=[struct_pb2.DESCRIPTOR.name]
     )
@@ -30,16 +36,16 @@ def message_class(pool: descriptor_pool.DescriptorPool, name: str) -> Any:
 
 
 def _add_field(message: descriptor_pb2.DescriptorProto, *words: str) -> None:
-    *modifiers, kind, name, number = words
+    *modifiers, type_name, name, number = words
     modifier = modifiers[0] if modifiers else "optional"
     if modifier.startswith("map:"):
         entry = message.nested_type.add(name=f"{name.title()}Entry", options={"map_entry": True})
         _add_field(entry, modifier.removeprefix("map:"), "key", "1")
-        _add_field(entry, kind, "value", "2")
-        kind = entry.name
+        _add_field(entry, type_name, "value", "2")
+        type_name = entry.name
     label = _Field.LABEL_OPTIONAL if modifier == "optional" else _Field.LABEL_REPEATED
     field = message.field.add(name=name, number=int(number), label=label)
-    if kind in _SCALARS:
-        field.type = _SCALARS[kind]
+    if type_name in _SCALARS:
+        field.type = _SCALARS[type_name]
     else:
-        field.type, field.type_name = _Field.TYPE_MESSAGE, kind
+        field.type, field.type_name = _Field.TYPE_MESSAGE, type_name
