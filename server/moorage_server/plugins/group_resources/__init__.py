@@ -1,26 +1,37 @@
-"""Hierarchical group resources, as KubeDevice defines them."""
+"""Group resources: KubeDevice's annotations, which describe a node's devices as a hierarchy.
+
+They let a pod ask for, say, two GPUs under one switch. docs/concepts/group-resources.md describes the format. This file
+exports what the rest of the server uses, and plugin.py connects it to the scheduler.
+"""
 
 from moorage_server.plugins.group_resources.annotations import ANNOTATION, node_groups, pod_annotation, pod_groups
 from moorage_server.plugins.group_resources.node_fit import fit
-from moorage_server.plugins.group_resources.placed_annotation import annotation, assignments, cleared
-from moorage_server.plugins.group_resources.usage import charge, overdrawn, take
-from moorage_server.plugins.group_resources.values import ContainerAssignment, Fit, Miss, NodeGroups, PodGroups, Used
+from moorage_server.plugins.group_resources.placed_annotation import annotation_with_assignment, assignments, cleared
+from moorage_server.plugins.group_resources.usage import charge, overcommitted, take
+from moorage_server.plugins.group_resources.values import (
+    ContainerAssignment,
+    GroupFit,
+    GroupRefusal,
+    NodeGroups,
+    PodGroups,
+    Used,
+)
 
 __all__ = [
     "ANNOTATION",
     "ContainerAssignment",
-    "Fit",
-    "Miss",
+    "GroupFit",
+    "GroupRefusal",
     "NodeGroups",
     "PodGroups",
     "Used",
-    "annotation",
+    "annotation_with_assignment",
     "assignments",
     "charge",
     "cleared",
     "fit",
     "node_groups",
-    "overdrawn",
+    "overcommitted",
     "pod_annotation",
     "pod_groups",
     "take",

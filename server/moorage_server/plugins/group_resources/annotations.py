@@ -1,4 +1,8 @@
-"""Reads a node's inventory and a pod's requests from their annotations."""
+"""Parses and validates the KubeDevice/DeviceInfo annotation of nodes and pods.
+
+The annotation is JSON. On a node it lists group resources (devices arranged in a hierarchy), and on a pod it lists what
+each container requests of them. Results are cached by the annotation's text, which many objects have in common.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,10 @@ from moorage_server.plugins.group_resources.names import split
 from moorage_server.plugins.group_resources.values import (
     PREFIX,
     Container,
+    GroupRequest,
     NodeGroups,
+    OfferedResource,
     PodGroups,
-    Request,
-    Resource,
     Scorer,
 )
 
@@ -28,13 +32,13 @@ OLD_POD_ANNOTATION = "pod.alpha/DeviceInformation"
 
 RUNNING, INIT = "runningcontainer", "initcontainer"
 CONCURRENT = "concurrent"
-"""Moorage's own mark on an init container that counts as a running one. KubeDevice ignores it."""
+"""A field that Moorage adds to an init container that runs alongside the main ones. KubeDevice ignores it."""
 
-LONGEST_ANNOTATION = 256 * 1024
-LONGEST_NAME = 253
-DEEPEST_NESTING = 8
-MOST_RESOURCES = 4096
-MOST_REQUESTS = 1024
+MAX_ANNOTATION_LENGTH = 256 * 1024
+MAX_NAME_LENGTH = 253
+MAX_NESTING = 8
+MAX_RESOURCES = 4096
+MAX_REQUESTS = 1024
 
 _FIELDS = frozenset(
     {RUNNING, INIT, "allocatable", "allocatefrom", "devrequests", "nodename", "requests", "scorer", "used"}
@@ -42,7 +46,7 @@ _FIELDS = frozenset(
 
 
 def node_groups(node: Node) -> NodeGroups | None:
-    """None if the node has no group resources. Raises InvalidInput."""
+    """The node's group resources, or None if it has none. Raises InvalidInput."""
     annotations = node.meta.annotations
     key = ANNOTATION if annotations.get(ANNOTATION) else OLD_NODE_ANNOTATION
     text = annotations.get(key)
@@ -51,18 +55,19 @@ def node_groups(node: Node) -> NodeGroups | None:
     try:
         return _read_node(text)
     except InvalidInput as error:
-        raise _located(error, key, f"Node {node.meta.key}") from None
+        raise _with_location(error, key, f"Node {node.meta.key}") from None
 
 
 def pod_annotation(pod: Pod) -> str:
-    """The pod's annotation under either spelling, or "" if it has none."""
+    """The text of the pod's annotation, under the current or the old key. Empty if it has neither."""
     return pod.meta.annotations.get(ANNOTATION) or pod.meta.annotations.get(OLD_POD_ANNOTATION, "")
 
 
 def pod_groups(pod: Pod, annotation: str | None = None) -> PodGroups | None:
-    """None if the pod requests no group resources. Raises InvalidInput.
+    """The pod's group requests, or None if it has none. Raises InvalidInput.
 
-    `annotation` stands in for the pod's own: give a `cleared` one to ask where a placed pod could move.
+    If `annotation` is given, it is read in place of the pod's own. Pass the result of `without_assignment` to find out
+    where a pod that is already placed could move.
     """
     text = pod_annotation(pod) if annotation is None else annotation
     if not text:
@@ -71,59 +76,66 @@ def pod_groups(pod: Pod, annotation: str | None = None) -> PodGroups | None:
         groups = _read_pod(text, frozenset())
     except InvalidInput as error:
         key = ANNOTATION if pod.meta.annotations.get(ANNOTATION) else OLD_POD_ANNOTATION
-        raise _located(error, key, f"Pod {pod.meta.key}") from None
+        raise _with_location(error, key, f"Pod {pod.meta.key}") from None
     if groups is None or not groups.init:
         return groups
     return _read_pod(text, _concurrent_init_containers(pod, groups))
 
 
-def folded(document: Json) -> Json:
-    """With KubeDevice's field names in lower case, because Go reads them in any case."""
+def with_lowercase_fields(document: Json) -> Json:
+    """A copy with KubeDevice's field names in lower case, because Go's JSON decoder accepts them in any case."""
     return {key.lower() if key.lower() in _FIELDS else key: value for key, value in document.items()}
 
 
 def _concurrent_init_containers(pod: Pod, groups: PodGroups) -> frozenset[str]:
-    """A sidecar never stops, so neither the main containers nor later init containers may reuse what it has."""
-    asking = {container.name for container in groups.init}
-    specs = [spec for spec in pod.document()["spec"].get("initContainers") or () if spec.get("name") in asking]
+    """The init containers with requests that must be counted as running: the first such sidecar, and all after it.
+
+    A sidecar never stops, so neither the main containers nor later init containers can reuse its resources.
+    """
+    with_requests = {container.name for container in groups.init}
+    specs = [spec for spec in pod.document()["spec"].get("initContainers") or () if spec.get("name") in with_requests]
     first = next((index for index, spec in enumerate(specs) if spec.get("restartPolicy") == "Always"), len(specs))
     return frozenset(spec["name"] for spec in specs[first:])
 
 
-def _located(error: InvalidInput, key: str, subject: str) -> InvalidInput:
+def _with_location(error: InvalidInput, key: str, subject: str) -> InvalidInput:
+    """The same error, with the object and the annotation's key added."""
     return InvalidInput(f"metadata.annotations[{key}]{error.field}", error.problem, error.fix, subject)
 
 
 @lru_cache(maxsize=8192)
 def _read_node(text: str) -> NodeGroups | None:
     document = _decode(text)
-    allocatable, used, scorers = (_entries(document, key, "") for key in ("allocatable", "used", "scorer"))
-    _refuse_more_than(MOST_RESOURCES, len(allocatable), ".allocatable")
+    allocatable, used, scorers = (_group_entries(document, key, "") for key in ("allocatable", "used", "scorer"))
+    _refuse_more_than(MAX_RESOURCES, len(allocatable), ".allocatable")
     resources = []
     for name in sorted(allocatable):
         scorer = _scorer(scorers, name, ".scorer") or Scorer.default_for(name)
         is_mask = scorer is Scorer.ENUM
         amount = _amount(allocatable, name, ".allocatable", is_mask)
-        set_aside = _amount(used, name, ".used", is_mask) if name in used else 0
-        resources.append(Resource(name, amount, scorer, 0 if is_mask else set_aside))
-    return _shared(NodeGroups(tuple(resources))) if resources else None
+        used_amount = _amount(used, name, ".used", is_mask) if name in used else 0
+        resources.append(OfferedResource(name, amount, scorer, 0 if is_mask else used_amount))
+    return _intern(NodeGroups(tuple(resources))) if resources else None
 
 
 @lru_cache(maxsize=1024)
-def _shared(groups: NodeGroups) -> NodeGroups:
-    """One object for all like nodes, so that comparing them is instant and costs no memory."""
+def _intern(groups: NodeGroups) -> NodeGroups:
+    """Return the same object for equal values, which saves memory and makes comparing identical nodes fast."""
     return groups
 
 
 @lru_cache(maxsize=1024)
 def _read_pod(text: str, concurrent: frozenset[str]) -> PodGroups | None:
+    """`concurrent` names the init containers that count as running containers."""
     document = _decode(text)
     running, init = _containers(document, RUNNING), _containers(document, INIT)
     init = [container for container in init if container.requests]
-    if twice := {container.name for container in running} & {container.name for container in init}:
-        raise InvalidInput(f".{INIT}[{quote(min(twice))}]", "is a running container too", "list each container once")
+    if duplicates := {container.name for container in running} & {container.name for container in init}:
+        raise InvalidInput(
+            f".{INIT}[{quote(min(duplicates))}]", "is a running container too", "list each container once"
+        )
     requests = sum(len(container.requests) for container in running + init)
-    _refuse_more_than(MOST_REQUESTS, requests, "")
+    _refuse_more_than(MAX_REQUESTS, requests, "")
     if not requests:
         return None
     running += [container for container in init if container.name in concurrent]
@@ -139,13 +151,13 @@ def _containers(document: Json, section: str) -> list[Container]:
 
 
 def _container(name: str, entry: object, path: str) -> Container:
-    fields = folded(_object(entry, path))
-    amounts, scorers = _entries(fields, "requests", path), _entries(fields, "scorer", path)
+    fields = with_lowercase_fields(_object(entry, path))
+    amounts, scorers = _group_entries(fields, "requests", path), _group_entries(fields, "scorer", path)
     requests = []
     for request in sorted(amounts):
         scorer = _scorer(scorers, request, f"{path}.scorer")
         is_mask = (scorer or Scorer.default_for(request)) is Scorer.ENUM
-        requests.append(Request(request, _amount(amounts, request, f"{path}.requests", is_mask), scorer))
+        requests.append(GroupRequest(request, _amount(amounts, request, f"{path}.requests", is_mask), scorer))
     preset = _object(fields.get("allocatefrom"), f"{path}.allocatefrom")
     for request, source in preset.items():
         if not isinstance(source, str):
@@ -156,13 +168,13 @@ def _container(name: str, entry: object, path: str) -> Container:
 
 
 def _decode(text: str) -> Json:
-    if len(text) > LONGEST_ANNOTATION:
-        raise InvalidInput("", f"has {len(text):,} characters", f"keep it to {LONGEST_ANNOTATION:,}")
+    if len(text) > MAX_ANNOTATION_LENGTH:
+        raise InvalidInput("", f"has {len(text):,} characters", f"keep it to {MAX_ANNOTATION_LENGTH:,}")
     try:
         document = msgspec.json.decode(text)
     except (ValueError, RecursionError) as error:
         raise InvalidInput("", f"{quote(text)} cannot be read ({error})", "write it as one JSON object") from None
-    return folded(_object(document, ""))
+    return with_lowercase_fields(_object(document, ""))
 
 
 def _object(value: object, path: str) -> Json:
@@ -173,24 +185,24 @@ def _object(value: object, path: str) -> Json:
     return value
 
 
-def _entries(parent: Json, key: str, path: str) -> Json:
-    """The entries of a field that are about group resources."""
+def _group_entries(parent: Json, key: str, path: str) -> Json:
+    """The entries of one JSON field whose names are group resources. `path` locates `parent` in error messages."""
     path = f"{path}.{key}"
     entries = {name: value for name, value in _object(parent.get(key), path).items() if name.startswith(PREFIX)}
     for name in entries:
-        if len(name) > LONGEST_NAME:
+        if len(name) > MAX_NAME_LENGTH:
             problem = f"the name has {len(name):,} characters"
-            raise InvalidInput(f"{path}[{quote(name)}]", problem, f"keep it to {LONGEST_NAME}")
-        if (depth := len(split(name)[0])) > DEEPEST_NESTING:
+            raise InvalidInput(f"{path}[{quote(name)}]", problem, f"keep it to {MAX_NAME_LENGTH}")
+        if (depth := len(split(name)[0])) > MAX_NESTING:
             problem = f"groups nest {depth} deep"
-            raise InvalidInput(f"{path}[{quote(name)}]", problem, f"nest them at most {DEEPEST_NESTING} deep")
+            raise InvalidInput(f"{path}[{quote(name)}]", problem, f"nest them at most {MAX_NESTING} deep")
     return entries
 
 
 def _amount(entries: Json, name: str, path: str, is_mask: bool) -> int:
-    """A mask is negative when its highest bit is set. A negative amount would give resources back."""
-    value, least = entries[name], INT64_MIN if is_mask else 0
-    if type(value) is not int or not least <= value <= INT64_MAX:
+    """Read an amount or a bitmask. Only a bitmask may be negative, which means that its highest bit is set."""
+    value, minimum = entries[name], INT64_MIN if is_mask else 0
+    if type(value) is not int or not minimum <= value <= INT64_MAX:
         fix = "use a 64-bit integer" + ("" if is_mask else " that is not negative")
         raise InvalidInput(f"{path}[{quote(name)}]", f"{quote(value)} is not an amount", fix)
     return value

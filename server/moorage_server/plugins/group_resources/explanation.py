@@ -1,99 +1,119 @@
-"""Says why containers do not fit, by the simplest fact that shows it."""
+"""Explains why a pod's containers do not fit a node's group resources (KubeDevice's hierarchical devices).
+
+It is called after the search has failed, and reports the simplest cause that it can find. It checks, in order: each
+request alone, the totals, each requested group alone, and finally the groups in combination. A *pattern* is a resource
+name with its indexes written "*", such as `gpu/*/cards`.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from moorage_server.plugins.group_resources.names import Group
-from moorage_server.plugins.group_resources.search import Search
-from moorage_server.plugins.group_resources.stock import Stock, request_tree, suits
-from moorage_server.plugins.group_resources.values import Container, Miss, Request, Resource, Scorer
+from moorage_server.plugins.group_resources.complete_search import CompleteSearch
+from moorage_server.plugins.group_resources.names import GroupNode
+from moorage_server.plugins.group_resources.stock import Stock, passes_scorers, request_tree
+from moorage_server.plugins.group_resources.values import Container, GroupRefusal, GroupRequest, OfferedResource, Scorer
 
 
-def explain(stock: Stock, free: Mapping[str, int], search: Search, containers: Sequence[Container]) -> Miss:
-    """For containers that run together, and that `search` could not place."""
-    root = stock.inventory.root
+def explain(
+    availability: Stock, free: Mapping[str, int], search: CompleteSearch, containers: Sequence[Container]
+) -> GroupRefusal:
+    """Why these containers, which run at the same time, do not fit. `search` must have failed to place them."""
+    root = availability.tree.root
     groups = [(container, group) for container in containers for group in request_tree(container).walk()]
     for container, group in groups:
         for leaf, request in group.leaves.items():
-            hosts = stock.inventory.by_kind.get(group.kind, [])
-            offers = [host.leaves[leaf] for host in hosts if leaf in host.leaves]
-            if miss := _lone_request(container, request, group.kind + leaf, offers, free):
-                return miss
+            node_groups = availability.tree.by_pattern.get(group.pattern, [])
+            offers = [node_group.leaves[leaf] for node_group in node_groups if leaf in node_group.leaves]
+            if refusal := _explain_request(container, request, group.pattern + leaf, offers, free):
+                return refusal
     trees = [request_tree(container) for container in containers]
-    if shortage := _shortage(trees, [root], free):
-        kind, wanted, available = shortage
-        detail = f"{_subject(containers)} {wanted} of {kind} in all, and the node has {available} free"
-        return Miss(kind, detail, wanted, available)
+    if shortage := _find_shortage(trees, [root], free):
+        pattern, wanted, available = shortage
+        detail = f"{_containers_want(containers)} {wanted} of {pattern} in all, and the node has {available} free"
+        return GroupRefusal(pattern, detail, wanted, available)
     for container, group in groups:
-        hosts = stock.inventory.by_kind[group.kind]
-        if group not in trees and not any(search.fits([group], host) for host in hosts):
-            return _lone_group(container, group, hosts, free)
-    return _together(stock, search, containers)
+        node_groups = availability.tree.by_pattern[group.pattern]
+        if group not in trees and not any(search.fits([group], node_group) for node_group in node_groups):
+            return _explain_group(container, group, node_groups, free)
+    return _explain_combination(availability, search, containers)
 
 
-def _lone_request(
-    container: Container, request: Request, kind: str, offers: list[Resource], free: Mapping[str, int]
-) -> Miss | None:
+def _explain_request(
+    container: Container, request: GroupRequest, pattern: str, offers: list[OfferedResource], free: Mapping[str, int]
+) -> GroupRefusal | None:
+    """Why none of the node's resources with this pattern can meet the request, or None if one can."""
     amount = request.amount
-    if any(suits(offer, request, {}) and amount <= free.get(offer.name, amount) for offer in offers):
+    if any(passes_scorers(offer, request, {}) and amount <= free.get(offer.name, amount) for offer in offers):
         return None
-    wants = _subject([container])
+    wants = _containers_want([container])
     if not offers:
-        return Miss(kind, f"{wants} {request.name}, and the node has no {kind}")
+        return GroupRefusal(pattern, f"{wants} {request.name}, and the node has no {pattern}")
     most = max(free.get(offer.name, offer.allocatable) for offer in offers)
     if amount > most and all(Scorer.LEFTOVER in (offer.scorer, request.scorer) for offer in offers):
-        return Miss(kind, f"{wants} {amount} of {request.name}, and the most free in one place is {most}", amount, most)
-    return Miss(kind, f"{wants} a bit of {amount:#b} in {request.name}, and no {kind} that could take it has one")
+        return GroupRefusal(
+            pattern, f"{wants} {amount} of {request.name}, and the most free in one place is {most}", amount, most
+        )
+    return GroupRefusal(
+        pattern, f"{wants} a bit of {amount:#b} in {request.name}, and no {pattern} that could take it has one"
+    )
 
 
-def _lone_group(
-    container: Container, group: Group[Request], hosts: list[Group[Resource]], free: Mapping[str, int]
-) -> Miss:
-    name, place = group.path.removesuffix("/"), group.kind.removesuffix("/")
-    wants = _subject([container])
-    if shortage := _shortage([group], hosts, free):
-        kind, wanted, most = shortage
-        detail = f"{wants} {wanted} of {kind} within {name}, and the most free in one group is {most}"
-        return Miss(kind, detail, wanted, most)
-    return Miss(place, f"{wants} all of {name} in one group, and no {place} has all of it free")
+def _explain_group(
+    container: Container,
+    group: GroupNode[GroupRequest],
+    node_groups: list[GroupNode[OfferedResource]],
+    free: Mapping[str, int],
+) -> GroupRefusal:
+    """Why one requested group fits in none of the node's groups."""
+    name, group_pattern = group.path.removesuffix("/"), group.pattern.removesuffix("/")
+    wants = _containers_want([container])
+    if shortage := _find_shortage([group], node_groups, free):
+        pattern, wanted, most = shortage
+        detail = f"{wants} {wanted} of {pattern} within {name}, and the most free in one group is {most}"
+        return GroupRefusal(pattern, detail, wanted, most)
+    return GroupRefusal(group_pattern, f"{wants} all of {name} in one group, and no {group_pattern} has all of it free")
 
 
-def _together(stock: Stock, search: Search, containers: Sequence[Container]) -> Miss:
-    """Each group fits alone. Types do not compete with each other, so one type's groups are at fault."""
-    root = stock.inventory.root
-    by_type: dict[str, list[Group[Request]]] = {}
+def _explain_combination(availability: Stock, search: CompleteSearch, containers: Sequence[Container]) -> GroupRefusal:
+    """Each group fits alone. Groups of different types do not compete, so those of one type must be the cause."""
+    root = availability.tree.root
+    by_type: dict[str, list[GroupNode[GroupRequest]]] = {}
     for container in containers:
         for group_type, groups in request_tree(container).children.items():
             by_type.setdefault(group_type, []).extend(groups)
     groups = next(
         groups
         for group_type, groups in by_type.items()
-        if not search.fits([Group(root.path, root.kind, children={group_type: groups})], root)
+        if not search.fits([GroupNode(root.path, root.pattern, children={group_type: groups})], root)
     )
-    place = groups[0].kind.removesuffix("/")
-    return Miss(place, f"{_subject(containers)} {len(groups)} groups {place}; each fits alone, but not all together")
+    pattern = groups[0].pattern.removesuffix("/")
+    detail = f"{_containers_want(containers)} {len(groups)} groups {pattern}; each fits alone, but not all together"
+    return GroupRefusal(pattern, detail)
 
 
-def _shortage(
-    wanted: Iterable[Group[Request]], hosts: list[Group[Resource]], free: Mapping[str, int]
+def _find_shortage(
+    wanted: Iterable[GroupNode[GroupRequest]], node_groups: list[GroupNode[OfferedResource]], free: Mapping[str, int]
 ) -> tuple[str, int, int] | None:
-    """A kind of resource of which no host has enough, with the amount wanted and the most that a host has."""
+    """A pattern of which none of the node's groups has enough, with the amount requested and the most that one has."""
     totals: Counter[str] = Counter()
     for group in (inner for outer in wanted for inner in outer.walk()):
-        totals.update({group.kind + leaf: request.amount for leaf, request in group.leaves.items()})
+        totals.update({group.pattern + leaf: request.amount for leaf, request in group.leaves.items()})
     most: Counter[str] = Counter()
-    for host in hosts:
+    for node_group in node_groups:
         offered: Counter[str] = Counter()
-        for part in host.walk():
+        for part in node_group.walk():
             for leaf, resource in part.leaves.items():
-                # A mask is never used up, so it covers whatever is wanted.
-                offered[part.kind + leaf] += free.get(resource.name, totals[part.kind + leaf])
+                # A bitmask has no entry in `free`. It is never used up, so it counts as enough.
+                offered[part.pattern + leaf] += free.get(resource.name, totals[part.pattern + leaf])
         most |= offered
-    return next(((kind, amount, most[kind]) for kind, amount in sorted(totals.items()) if amount > most[kind]), None)
+    for pattern, amount in sorted(totals.items()):
+        if amount > most[pattern]:
+            return pattern, amount, most[pattern]
+    return None
 
 
-def _subject(containers: Sequence[Container]) -> str:
+def _containers_want(containers: Sequence[Container]) -> str:
     names = ", ".join(container.name for container in containers)
     return f"container {names} wants" if len(containers) == 1 else f"containers {names} want"

@@ -1,102 +1,136 @@
-"""KubeDevice's greedy search, choice for choice. It can miss an assignment, but one that it finds is sound."""
+"""KubeDevice's greedy search for group resources (devices arranged in a hierarchy), making exactly the same choices.
+
+For each requested group it tries every group of the node, keeps the best, and never reconsiders. An assignment that it
+finds is valid, but it may miss one that exists. `node_fit` runs it first, and the complete search only if it fails.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from moorage_server.model.budget import Budget
-from moorage_server.plugins.group_resources.names import Group
-from moorage_server.plugins.group_resources.stock import Placement, Stock, combined, matches, request_tree, suits
-from moorage_server.plugins.group_resources.values import Container, Request, Resource, Scorer
+from moorage_server.plugins.group_resources.names import GroupNode
+from moorage_server.plugins.group_resources.stock import (
+    Placement,
+    Stock,
+    amounts_by_resource,
+    mask_matches,
+    passes_scorers,
+    request_tree,
+)
+from moorage_server.plugins.group_resources.values import Container, GroupRequest, OfferedResource, Scorer
 
-_TIE = 1e-9
+_SCORE_TOLERANCE = 1e-9
 
-Held = dict[str, int]
-"""What the pod holds of each resource so far. Never edited, so trying a candidate needs no undo."""
+Taken = dict[str, int]
+"""How much the pod has taken of each resource. It is copied rather than edited, so an attempt needs no undoing."""
 
 
-class _Trial(NamedTuple):
-    group: Group[Resource]
+class _Attempt(NamedTuple):
+    """The result of putting one requested group into one group of the node."""
+
+    group: GroupNode[OfferedResource]
     placement: Placement
-    held: Held
+    taken: Taken
     score: float
 
 
 class Greedy:
     """Places one pod's containers, one after another."""
 
-    def __init__(self, stock: Stock, budget: Budget, tight: bool) -> None:
-        self._stock, self._budget, self._tight = stock, budget, tight
-        self._marked: set[Group[Resource]] = set()
-        self.held: Held = {}
+    def __init__(self, availability: Stock, budget: Budget, tight: bool) -> None:
+        """With `prefer_used`, it prefers the groups that other pods use most, which KubeDevice does not."""
+        self._availability = availability
+        self._budget = budget
+        self._prefer_used = tight
+        self._chosen_before: set[GroupNode[OfferedResource]] = set()
+        """The groups that were the best at any step, even within an attempt that was then dropped."""
+        self.held: Taken = {}
 
     def propose(self, container: Container, is_init: bool) -> Placement | None:
-        trial = self._place(request_tree(container), [self._stock.inventory.root], self.held, is_init)
-        return None if trial is None else trial.placement
+        """Choose resources for a container without taking them. None if the greedy search finds none."""
+        attempt = self._best_group(request_tree(container), [self._availability.tree.root], self.held, is_init)
+        return None if attempt is None else attempt.placement
 
     def accept(self, placement: Placement, is_init: bool) -> bool:
-        """Add a container's placement to what the pod holds, if it fits."""
-        held = self._hold(placement, self.held, is_init)
-        if held is not None:
-            self.held = held
-        return held is not None
+        """Take a container's resources for the pod. Returns False, and takes nothing, if they are not free."""
+        taken = self._taken_after(placement, self.held, is_init)
+        if taken is not None:
+            self.held = taken
+        return taken is not None
 
-    def score(self, group: Group[Resource], held: Held) -> float:
-        share = self._stock.share
-        return sum(share(resource, held.get(resource.name, 0)) for resource in group.contents) / len(group.contents)
+    def score(self, group: GroupNode[OfferedResource], taken: Taken) -> float:
+        """The mean fullness of the group's resources once the pod has taken these amounts."""
+        scores = [self._availability.score(resource, taken.get(resource.name, 0)) for resource in group.all_leaves]
+        return sum(scores) / len(scores)
 
-    def _place(
-        self, wanted: Group[Request], candidates: list[Group[Resource]], held: Held, is_init: bool
-    ) -> _Trial | None:
+    def _best_group(
+        self,
+        requested: GroupNode[GroupRequest],
+        candidates: list[GroupNode[OfferedResource]],
+        taken: Taken,
+        is_init: bool,
+    ) -> _Attempt | None:
+        """The attempt with the highest rank, and then the highest score. As in KubeDevice, a tie goes to the last."""
         best, best_rank = None, (False, 0.0)
         for candidate in candidates:
             self._budget.check()
-            trial = self._try(wanted, candidate, held, is_init)
-            if trial is None:
+            attempt = self._try_group(requested, candidate, taken, is_init)
+            if attempt is None:
                 continue
-            rank = self._rank(candidate, held)
-            if best is None or rank > best_rank or (rank == best_rank and trial.score >= best.score - _TIE):
-                best, best_rank = trial, rank
+            rank = self._rank(candidate, taken)
+            if (
+                best is None
+                or rank > best_rank
+                or (rank == best_rank and attempt.score >= best.score - _SCORE_TOLERANCE)
+            ):
+                best, best_rank = attempt, rank
         if best is not None:
-            self._marked.add(best.group)
+            self._chosen_before.add(best.group)
         return best
 
-    def _rank(self, candidate: Group[Resource], held: Held) -> tuple[bool, float]:
-        """What counts before the score."""
-        if not self._tight:
-            return candidate in self._marked, 0.0
-        is_ours = any(resource.name in held for resource in candidate.contents)
-        return is_ours, round(self._stock.fullness(candidate), 9)
+    def _rank(self, candidate: GroupNode[OfferedResource], taken: Taken) -> tuple[bool, float]:
+        """The preference for a group that takes priority over its score. Higher is better."""
+        if not self._prefer_used:
+            return candidate in self._chosen_before, 0.0
+        used_by_this_pod = any(resource.name in taken for resource in candidate.all_leaves)
+        return used_by_this_pod, round(self._availability.fullness(candidate), 9)
 
-    def _try(self, wanted: Group[Request], group: Group[Resource], held: Held, is_init: bool) -> _Trial | None:
+    def _try_group(
+        self, requested: GroupNode[GroupRequest], group: GroupNode[OfferedResource], taken: Taken, is_init: bool
+    ) -> _Attempt | None:
         placement: Placement = []
-        for leaf, request in wanted.leaves.items():
+        for leaf, request in requested.leaves.items():
             resource = group.leaves.get(leaf)
-            if resource is not None and suits(resource, request, held if is_init else {}):
+            if resource is not None and passes_scorers(resource, request, taken if is_init else {}):
                 placement.append((request, resource))
-        # Carry on after a failure: the groups that later children mark sway later choices.
-        so_far = held
-        for group_type, children in wanted.children.items():
+        # Like KubeDevice, continue after a child fails, because the groups chosen for the others affect later choices.
+        so_far = taken
+        for group_type, children in requested.children.items():
             for child in children:
-                if trial := self._place(child, group.children.get(group_type, []), so_far, is_init):
-                    placement += trial.placement
-                    so_far = trial.held
-        if len(placement) < len(wanted.contents):
+                if attempt := self._best_group(child, group.children.get(group_type, []), so_far, is_init):
+                    placement += attempt.placement
+                    so_far = attempt.taken
+        if len(placement) < len(requested.all_leaves):
             return None
-        # Start again from `held`: an init container's requests on one resource add up only here.
-        after = self._hold(placement, held, is_init)
-        return None if after is None else _Trial(group, placement, after, self.score(group, after))
+        # Start again from `taken`, because an init container's requests for one resource are added up only here.
+        after = self._taken_after(placement, taken, is_init)
+        return None if after is None else _Attempt(group, placement, after, self.score(group, after))
 
-    def _hold(self, placement: Placement, held: Held, is_init: bool) -> Held | None:
+    def _taken_after(self, placement: Placement, taken: Taken, is_init: bool) -> Taken | None:
+        """What the pod would have with this placement, or None if it does not fit.
+
+        An init container runs alone, so it reuses what the pod's other containers have instead of adding to it.
+        """
         changes = {}
-        for resource, asked in combined(placement).items():
-            name, before = resource.name, held.get(resource.name, 0)
+        for resource, amount in amounts_by_resource(placement).items():
+            name, before = resource.name, taken.get(resource.name, 0)
             if resource.scorer is Scorer.ENUM:
-                changes[name] = resource.allocatable & (before | asked)
-                passes = matches(resource, asked)
+                changes[name] = resource.allocatable & (before | amount)
+                passes = mask_matches(resource, amount)
             else:
-                changes[name] = max(before, asked) if is_init else before + asked
-                passes = changes[name] <= self._stock.free[name]
+                changes[name] = max(before, amount) if is_init else before + amount
+                passes = changes[name] <= self._availability.free[name]
             if not passes:
                 return None
-        return held | changes
+        return taken | changes

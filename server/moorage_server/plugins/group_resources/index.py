@@ -1,4 +1,8 @@
-"""What each node offers and uses of group resources, worked out when it is asked for."""
+"""Tells the scheduler which group resources (KubeDevice's hierarchical devices) each node offers and uses.
+
+Usage is worked out on demand from the annotations of the pods on a node. That includes pods with a *hold*, which is
+room that Moorage has reserved for a pod that is not yet bound. A *row* is a node's position in the NumPy columns.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from moorage_server.state.node_table import NodeState, NodeTable, PodInfo
 from moorage_server.state.records import Hold
 
 GroupState = tuple[groups.NodeGroups, groups.Used]
+"""What a node offers, and what its pods use of that."""
 
 
 class GroupIndex(Index):
@@ -24,52 +29,58 @@ class GroupIndex(Index):
     def __init__(self, table: NodeTable, holds: HoldIndex) -> None:
         self._table = table
         self._holds = holds
-        self._stale: set[int] = set()
-        self._kinds: Ids = np.zeros(0, np.int32)
-        self._ids: dict[GroupState | None, int] = {None: 0}
+        self._stale_rows: set[int] = set()
+        self._classes: Ids = np.zeros(0, np.int32)
+        self._class_ids: dict[GroupState | None, int] = {None: 0}
 
     def put(self, old: Any, new: Any) -> None:
         record = new or old
         if isinstance(record, Node):
-            self._stale.add(self._table.by_name[record.meta.name].row)
+            self._stale_rows.add(self._table.by_name[record.meta.name].row)
         elif record.groups and (node_state := self._table.by_name.get(record.node)):
-            self._stale.add(node_state.row)
+            self._stale_rows.add(node_state.row)
 
     def add_pod(self, pod_info: PodInfo, row: int) -> None:
-        self._stale.add(row)
+        self._stale_rows.add(row)
 
     def remove_pod(self, pod_info: PodInfo, row: int) -> None:
-        self._stale.add(row)
+        self._stale_rows.add(row)
 
-    def on(self, state: NodeState | None) -> GroupState | None:
-        """None if the node has no group resources."""
-        offered = groups.node_groups(state.node) if state is not None and state.node is not None else None
-        if state is None or offered is None:
+    def on(self, node_state: NodeState | None) -> GroupState | None:
+        """What the node offers and uses, or None if it has no group resources."""
+        offered = (
+            groups.node_groups(node_state.node) if node_state is not None and node_state.node is not None else None
+        )
+        if node_state is None or offered is None:
             return None
         used: groups.Used = ()
-        for resident in state.pods.values():
-            if annotation := self.annotation_of(resident):
+        for pod_info in node_state.pods.values():
+            if annotation := self.annotation_of(pod_info):
                 used = groups.take(used, groups.charge(offered, annotation))
         return offered, used
 
-    def annotation_of(self, resident: PodInfo) -> str:
-        """A bound pod is charged by its own annotation or, until that has an assignment, by its hold's."""
-        if resident.hold:
-            return resident.hold.groups
-        meta, own = resident.pod.meta, groups.pod_annotation(resident.pod)
-        hold = self._holds.of_pod(meta.key, meta.uid)
-        return (
-            hold.groups if hold and hold.groups and hold.node == resident.node and not groups.assignments(own) else own
-        )
+    def annotation_of(self, pod_info: PodInfo) -> str:
+        """The annotation that says which group resources a pod uses.
+
+        A bound pod's own annotation counts. Until that has an assignment, the one in its hold on the same node does.
+        """
+        if pod_info.hold:
+            return pod_info.hold.groups
+        own = groups.pod_annotation(pod_info.pod)
+        hold = self._holds.of_pod(pod_info.pod.meta.key, pod_info.pod.meta.uid)
+        if hold and hold.groups and hold.node == pod_info.node and not groups.assignments(own):
+            return hold.groups
+        return own
 
     def kinds(self) -> Ids:
-        """Equal for nodes that offer and use the same. Zero for those without group resources."""
+        """A number for each row, equal for nodes that offer and use the same. It is 0 if they offer nothing."""
         table = self._table
-        if len(self._ids) > 2 * table.size + 1:
-            self._ids = {None: 0}
-            self._stale.update(range(table.size))
-        self._kinds = resized(self._kinds, table.size)
-        for row in self._stale:
-            self._kinds[row] = self._ids.setdefault(self.on(table.rows[row]), len(self._ids))
-        self._stale.clear()
-        return self._kinds
+        if len(self._class_ids) > 2 * table.size + 1:
+            # Most of the numbers are for states that no node has any more, so start again.
+            self._class_ids = {None: 0}
+            self._stale_rows.update(range(table.size))
+        self._classes = resized(self._classes, table.size)
+        for row in self._stale_rows:
+            self._classes[row] = self._class_ids.setdefault(self.on(table.rows[row]), len(self._class_ids))
+        self._stale_rows.clear()
+        return self._classes

@@ -1,4 +1,9 @@
-"""The annotation of a pod that has its place. Reading it never fails: a bound pod is a fact, however it is written."""
+"""Writes and reads the KubeDevice annotation of a pod that has been given group resources on a node.
+
+Each container's `allocatefrom` field maps its requests to the node's resources, which are called *sources* here. Unlike
+the parser for pending pods, these functions skip whatever is malformed and never raise, because a pod that is already
+bound must be accounted for however its annotation is written.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +17,15 @@ from moorage_server.plugins.group_resources.annotations import (
     CONCURRENT,
     INIT,
     RUNNING,
-    folded,
     pod_annotation,
     pod_groups,
+    with_lowercase_fields,
 )
 from moorage_server.plugins.group_resources.values import PREFIX, ContainerAssignment
 
 
-def annotation(pod: Pod, node_name: str, assignment: ContainerAssignment) -> str:
-    """The pod's annotation with the outcome of a fit, as KubeDevice's scheduler would write it."""
+def annotation_with_assignment(pod: Pod, node_name: str, assignment: ContainerAssignment) -> str:
+    """The pod's annotation with the node and the assignment added, as KubeDevice's scheduler would write it."""
     document = _document(pod_annotation(pod))
     document["nodename"] = node_name
     groups, sources = pod_groups(pod), dict(assignment)
@@ -35,7 +40,7 @@ def annotation(pod: Pod, node_name: str, assignment: ContainerAssignment) -> str
 
 
 def cleared(annotation: str) -> str:
-    """The annotation as a pending pod's: without its node and its sources, preset ones too."""
+    """The annotation as it would be on a pending pod: without its node or any `allocatefrom`, even a preset one."""
     document = _document(annotation)
     if not document:
         return annotation
@@ -47,13 +52,13 @@ def cleared(annotation: str) -> str:
 
 
 def assignments(annotation: str) -> Mapping[str, Mapping[str, str]]:
-    """For each container that has any, the node's resource that meets each request."""
+    """The `allocatefrom` of each container that has one, by container name."""
     found = {name: _sources(container) for _, name, container in _containers(_document(annotation))}
     return {name: sources for name, sources in found.items() if sources}
 
 
-def bookings(annotation: str) -> Iterator[tuple[bool, list[tuple[str, int]]]]:
-    """For each container: whether it ends before the main ones start, and what it takes from which resource."""
+def container_usage(annotation: str) -> Iterator[tuple[bool, list[tuple[str, int]]]]:
+    """For each container: whether it ends before the main ones start, and the (resource, amount) pairs it uses."""
     for section, _, container in _containers(_document(annotation)):
         amounts = _object(container.get("requests")) | _object(container.get("devrequests"))
         taken = ((source, amounts.get(request)) for request, source in _sources(container).items())
@@ -63,17 +68,17 @@ def bookings(annotation: str) -> Iterator[tuple[bool, list[tuple[str, int]]]]:
 
 def _document(text: str) -> Json:
     try:
-        return folded(_object(msgspec.json.decode(text)))
+        return with_lowercase_fields(_object(msgspec.json.decode(text)))
     except (ValueError, RecursionError):
         return {}
 
 
 def _containers(document: Json) -> Iterator[tuple[str, str, Json]]:
-    """Each container with its section and name. Editing it edits the document."""
+    """The section, name and fields of each container. The fields are part of `document`, so editing them edits it."""
     for section in (RUNNING, INIT):
         entries = _object(document.get(section))
         for name, entry in entries.items():
-            entries[name] = folded(_object(entry))
+            entries[name] = with_lowercase_fields(_object(entry))
             yield section, name, entries[name]
 
 

@@ -1,4 +1,8 @@
-"""Group resources."""
+"""The scheduler plugin for group resources: KubeDevice's annotations, which describe a node's devices as a hierarchy.
+
+Its filter only removes nodes that have no group resources. Whether a pod really fits on a node takes a search, which
+runs in `allocate`. Nodes that offer and use the same resources form an equivalence class, and share one result.
+"""
 
 from __future__ import annotations
 
@@ -19,20 +23,20 @@ from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
 from moorage_server.state.records import Hold
 
-_NONE = Cause(Code.GROUP_RESOURCES, "", "have no group resources")
+_NO_GROUP_RESOURCES = Cause(Code.GROUP_RESOURCES, "", "have no group resources")
 _SCORE_WEIGHTS = {Policy.SPREAD: 10, Policy.PACK: 100, Policy.LEAST_FRAGMENTATION: 1}
-"""KubeDevice prefers fuller groups. Under a policy with another aim, that only settles what is otherwise close."""
+"""KubeDevice's score prefers fuller nodes. Under policies with another aim, its low weight only settles close cases."""
 
 
 class GroupResources(Plugin):
-    __slots__ = ("_context", "_pod", "_wanted")
+    __slots__ = ("_context", "_pod", "_requests")
     searches = True
     modelled = True
 
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> GroupResources | None:
-        wanted = groups.pod_groups(pod) if pod.meta.annotations else None
-        return None if wanted is None else cls(pod, wanted, context)
+        requests = groups.pod_groups(pod) if pod.meta.annotations else None
+        return None if requests is None else cls(pod, requests, context)
 
     @staticmethod
     def indexes(state: ClusterState) -> list[Index]:
@@ -42,10 +46,11 @@ class GroupResources(Plugin):
     def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
         if not hold.groups:
             return None
-        if (found := state.index(GroupIndex).on(node)) is None:
+        if (group_state := state.index(GroupIndex).on(node)) is None:
             return f"node {node.name} no longer has group resources"
-        offered, used = found
-        lost = set(groups.overdrawn(offered, used)) & {name for name, _ in groups.charge(offered, hold.groups)}
+        offered, used = group_state
+        used_by_hold = {name for name, _ in groups.charge(offered, hold.groups)}
+        lost = used_by_hold.intersection(groups.overcommitted(offered, used))
         return f"node {node.name} no longer has {min(lost)} for it" if lost else None
 
     @staticmethod
@@ -55,31 +60,35 @@ class GroupResources(Plugin):
         elif isinstance(obj, Pod) and obj.meta.annotations:
             groups.pod_groups(obj)
 
-    def __init__(self, pod: Pod, wanted: groups.PodGroups, context: Context) -> None:
-        self._pod, self._wanted, self._context = pod, wanted, context
+    def __init__(self, pod: Pod, requests: groups.PodGroups, context: Context) -> None:
+        self._pod, self._requests, self._context = pod, requests, context
 
     def equivalence_classes(self) -> Ids:
         return self._context.state.index(GroupIndex).kinds()
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
-        yield _NONE, self.equivalence_classes() != 0
+        yield _NO_GROUP_RESOURCES, self.equivalence_classes() != 0
 
-    def allocate(self, booking: Assignment) -> Cause | None:
-        found = self._fit(booking.node)
-        if not isinstance(found, groups.Fit):
+    def allocate(self, assignment: Assignment) -> Cause | None:
+        found = self._fit(assignment.node)
+        if not isinstance(found, groups.GroupFit):
             return _cause(found)
-        booking.groups = groups.annotation(self._pod, booking.node.name, found.assignment)
+        assignment.groups = groups.annotation_with_assignment(self._pod, assignment.node.name, found.assignment)
         return None
 
     def explain(self, node: NodeState) -> list[Reason]:
         found = self._fit(node)
         if found is None:
-            return [Reason(_NONE, "it has no group resources")]
-        if isinstance(found, groups.Fit):
+            return [Reason(_NO_GROUP_RESOURCES, "it has no group resources")]
+        if isinstance(found, groups.GroupFit):
             return []
-        book = self._context.state.index(GroupIndex)
-        users = {pod.pod.meta.key for pod in node.pods.values() if groups.assignments(book.annotation_of(pod))}
-        holders = name_holders([node], lambda pod: pod.meta.key in users)
+        group_index = self._context.state.index(GroupIndex)
+        using_groups = {
+            pod_info.pod.meta.key
+            for pod_info in node.pods.values()
+            if groups.assignments(group_index.annotation_of(pod_info))
+        }
+        holders = name_holders([node], lambda pod: pod.meta.key in using_groups)
         return [Reason(_cause(found), found.detail, found.wanted, found.available, holders)]
 
     def scores(self, feasible: Mask) -> Iterator[tuple[str, Scores]]:
@@ -88,16 +97,22 @@ class GroupResources(Plugin):
 
         def score(row: int) -> float:
             found = self._fit(nodes.at(row))
-            return weight * found.score if isinstance(found, groups.Fit) else 0
+            return weight * found.score if isinstance(found, groups.GroupFit) else 0
 
         yield "group-resources", scores_by_class(self.equivalence_classes(), feasible, score)
 
-    def _fit(self, node: NodeState) -> groups.Fit | groups.Miss | None:
+    def _fit(self, node_state: NodeState) -> groups.GroupFit | groups.GroupRefusal | None:
+        """None if the node has no group resources."""
         context = self._context
-        found = context.state.index(GroupIndex).on(node)
-        tight = context.policy is not Policy.SPREAD
-        return None if found is None else groups.fit(*found, self._wanted, context.budget, tight=tight)
+        group_state = context.state.index(GroupIndex).on(node_state)
+        if group_state is None:
+            return None
+        offered, used = group_state
+        prefer_used = context.policy is not Policy.SPREAD
+        return groups.fit(offered, used, self._requests, context.budget, prefer_used=prefer_used)
 
 
-def _cause(miss: groups.Miss | None) -> Cause:
-    return _NONE if miss is None else Cause(Code.GROUP_RESOURCES, miss.resource, f"have too little {miss.resource}")
+def _cause(refusal: groups.GroupRefusal | None) -> Cause:
+    if refusal is None:
+        return _NO_GROUP_RESOURCES
+    return Cause(Code.GROUP_RESOURCES, refusal.resource, f"have too little {refusal.resource}")

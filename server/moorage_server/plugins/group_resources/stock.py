@@ -1,4 +1,8 @@
-"""A node's resources as a tree, what is free of each, and the two scorers."""
+"""What is free of one node's group resources, and the tests that a request must pass. Both searches build on this.
+
+Group resources are KubeDevice's hierarchical devices. Each has a *scorer*: a LEFTOVER resource is an amount that
+requests use up, and an ENUM resource is a bitmask that requests are only compared with.
+"""
 
 from __future__ import annotations
 
@@ -6,87 +10,97 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from moorage_server.plugins.group_resources.names import Group, tree_of
-from moorage_server.plugins.group_resources.values import Container, NodeGroups, Request, Resource, Scorer, Used
+from moorage_server.plugins.group_resources.names import GroupNode, build_tree
+from moorage_server.plugins.group_resources.values import (
+    Container,
+    GroupRequest,
+    NodeGroups,
+    OfferedResource,
+    Scorer,
+    Used,
+)
 
 _ALL_BITS = 2**64 - 1
 
-Placement = list[tuple[Request, Resource]]
-"""Requests, each with the resource that meets it."""
+Placement = list[tuple[GroupRequest, OfferedResource]]
+"""Pairs of a request and the node's resource that meets it."""
 
 
 @dataclass(frozen=True, slots=True)
-class Inventory:
-    root: Group[Resource]
-    resources: dict[str, Resource]
-    by_kind: dict[str, list[Group[Resource]]]
+class ResourceTree:
+    """A node's resources, arranged by the groups in their names."""
+
+    root: GroupNode[OfferedResource]
+    resources: dict[str, OfferedResource]
+    by_pattern: dict[str, list[GroupNode[OfferedResource]]]
+    """The groups, by their path with each index written "*"."""
 
 
 @lru_cache(maxsize=1024)
-def inventory_of(node: NodeGroups) -> Inventory:
+def resource_tree(node: NodeGroups) -> ResourceTree:
     resources = {resource.name: resource for resource in node.resources}
-    root = tree_of(resources.items())
-    by_kind: dict[str, list[Group[Resource]]] = {}
+    root = build_tree(resources.items())
+    by_pattern: dict[str, list[GroupNode[OfferedResource]]] = {}
     for group in root.walk():
-        by_kind.setdefault(group.kind, []).append(group)
-    return Inventory(root, resources, by_kind)
+        by_pattern.setdefault(group.pattern, []).append(group)
+    return ResourceTree(root, resources, by_pattern)
 
 
 @lru_cache(maxsize=1024)
-def request_tree(container: Container) -> Group[Request]:
-    return tree_of((request.name, request) for request in container.requests)
+def request_tree(container: Container) -> GroupNode[GroupRequest]:
+    return build_tree((request.name, request) for request in container.requests)
 
 
 class Stock:
-    """A node as one pod finds it."""
+    """A node's resources and what is free of them, before the pod that is being placed takes any."""
 
     def __init__(self, node: NodeGroups, used: Used) -> None:
-        self.inventory = inventory_of(node)
+        self.tree = resource_tree(node)
         taken = dict(used)
         self.free = {
             resource.name: max(resource.allocatable - resource.set_aside - taken.get(resource.name, 0), 0)
             for resource in node.resources
             if resource.scorer is Scorer.LEFTOVER
         }
-        """Only of the resources that are used up. An over-committed one is merely full, and spoils no other."""
+        """Has entries for LEFTOVER resources only. One that is overcommitted counts as full."""
 
-    def share(self, resource: Resource, held: int) -> float:
-        """A scorer's score: how full the resource is once this pod holds so much of it."""
+    def score(self, resource: OfferedResource, taken_by_pod: int) -> float:
+        """KubeDevice's score for one resource: how full it is, from 0 to 1, once the pod has taken this much of it."""
         if not resource.allocatable:
             return 0.0
         if resource.scorer is Scorer.ENUM:
-            return (held & _ALL_BITS).bit_count() / (resource.allocatable & _ALL_BITS).bit_count()
-        return 1 - (self.free[resource.name] - held) / resource.allocatable
+            return (taken_by_pod & _ALL_BITS).bit_count() / (resource.allocatable & _ALL_BITS).bit_count()
+        return 1 - (self.free[resource.name] - taken_by_pod) / resource.allocatable
 
-    def fullness(self, group: Group[Resource]) -> float:
+    def fullness(self, group: GroupNode[OfferedResource]) -> float:
         """How much other pods have used of a group, from 0 to 1."""
-        shares = [self.share(resource, 0) for resource in group.contents if resource.scorer is Scorer.LEFTOVER]
-        return sum(shares) / len(shares) if shares else 0.0
+        scores = [self.score(resource, 0) for resource in group.all_leaves if resource.scorer is Scorer.LEFTOVER]
+        return sum(scores) / len(scores) if scores else 0.0
 
 
-def matches(resource: Resource, mask: int) -> bool:
-    """The enum scorer's test: one common bit is enough."""
+def mask_matches(resource: OfferedResource, mask: int) -> bool:
+    """The ENUM scorer's test. A request passes if it is 0, or has a bit in common with the resource."""
     return not mask or bool(resource.allocatable & mask)
 
 
-def suits(resource: Resource, request: Request, reusable: Mapping[str, int]) -> bool:
-    """Whether the resource passes the node's test and the request's own, leaving aside what others have taken.
+def passes_scorers(resource: OfferedResource, request: GroupRequest, reusable: Mapping[str, int]) -> bool:
+    """Whether the request passes the resource's scorer and its own, ignoring what other pods use.
 
-    `reusable` is what the pod already holds, for an init container, and otherwise empty.
+    For an init container, `reusable` is what the pod's other containers have taken. Otherwise it is empty.
     """
-    if Scorer.ENUM in (resource.scorer, request.scorer) and not matches(resource, request.amount):
+    if Scorer.ENUM in (resource.scorer, request.scorer) and not mask_matches(resource, request.amount):
         return False
     if Scorer.LEFTOVER in (resource.scorer, request.scorer):
-        # Where a mask is tested as an amount, KubeDevice credits the bits that are held as if they were one too.
+        # If a request tests a bitmask as an amount, KubeDevice adds the bits that the pod has taken as an amount too.
         credit = reusable.get(resource.name, 0) if resource.scorer is Scorer.ENUM else 0
         return 0 <= request.amount <= resource.allocatable + credit
     return True
 
 
-def combined(placement: Iterable[tuple[Request, Resource]]) -> dict[Resource, int]:
-    """What is asked of each resource: amounts add up, and masks are joined."""
-    asked: dict[Resource, int] = {}
+def amounts_by_resource(placement: Iterable[tuple[GroupRequest, OfferedResource]]) -> dict[OfferedResource, int]:
+    """The total that a placement requests of each resource. Amounts are added, and bitmasks are ORed."""
+    amounts: dict[OfferedResource, int] = {}
     for request, resource in placement:
-        earlier = asked.get(resource, 0)
-        asked[resource] = earlier | request.amount if resource.scorer is Scorer.ENUM else earlier + request.amount
-    return asked
+        earlier = amounts.get(resource, 0)
+        amounts[resource] = earlier | request.amount if resource.scorer is Scorer.ENUM else earlier + request.amount
+    return amounts

@@ -1,4 +1,7 @@
-"""What pods take from a node. A node's use is the plain sum of its pods' charges, whatever their order."""
+"""Works out how much pods use of a node's group resources (KubeDevice's hierarchical devices), from their annotations.
+
+A node's usage is simply the sum of its pods' usage, so it does not depend on the order in which they arrived.
+"""
 
 from __future__ import annotations
 
@@ -6,44 +9,45 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
 
-from moorage_server.plugins.group_resources.placed_annotation import bookings
-from moorage_server.plugins.group_resources.stock import inventory_of
+from moorage_server.plugins.group_resources.placed_annotation import container_usage
+from moorage_server.plugins.group_resources.stock import resource_tree
 from moorage_server.plugins.group_resources.values import NodeGroups, Scorer, Used
 
 
 @lru_cache(maxsize=4096)
 def charge(node: NodeGroups, annotation: str) -> Used:
-    """What a bound or held pod takes: of each resource, the most that its containers need at any one time.
+    """What a placed pod uses of each resource: the most that its containers need at any one time.
 
-    The node's scorers say which resources are used up, so charge its pods again when its inventory changes.
+    Bitmask resources are left out, because they are never used up. The node says which those are, so the result must be
+    worked out again when the node's resources change.
     """
     running: Counter[str] = Counter()
-    peak: Counter[str] = Counter()
-    for is_init, taken in bookings(annotation):
+    largest_init: Counter[str] = Counter()
+    for is_init, taken in container_usage(annotation):
         total: Counter[str] = Counter()
         for source, amount in taken:
             total[source] += amount
         if is_init:
-            peak |= total
+            largest_init |= total
         else:
             running.update(total)
-    resources = inventory_of(node).resources
+    resources = resource_tree(node).resources
 
-    def is_used_up(name: str) -> bool:
+    def is_amount(name: str) -> bool:
         return (resources[name].scorer if name in resources else Scorer.default_for(name)) is Scorer.LEFTOVER
 
-    return _used({name: amount for name, amount in (running | peak).items() if is_used_up(name)})
+    return _sorted_usage({name: amount for name, amount in (running | largest_init).items() if is_amount(name)})
 
 
-def take(used: Used, charge: Used) -> Used:
-    return _used(Counter(dict(used)) + Counter(dict(charge)))
+def take(used: Used, more: Used) -> Used:
+    return _sorted_usage(Counter(dict(used)) + Counter(dict(more)))
 
 
-def overdrawn(node: NodeGroups, used: Used) -> list[str]:
-    """The resources of which pods take more than there is for them, those that the node no longer has included."""
-    room = {resource.name: resource.allocatable - resource.set_aside for resource in node.resources}
-    return [name for name, amount in used if amount > room.get(name, 0)]
+def overcommitted(node: NodeGroups, used: Used) -> list[str]:
+    """The resources of which pods use more than is available to them, including any that the node no longer lists."""
+    available = {resource.name: resource.allocatable - resource.set_aside for resource in node.resources}
+    return [name for name, amount in used if amount > available.get(name, 0)]
 
 
-def _used(amounts: Mapping[str, int]) -> Used:
+def _sorted_usage(amounts: Mapping[str, int]) -> Used:
     return tuple(sorted(amounts.items()))

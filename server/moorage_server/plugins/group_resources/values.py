@@ -1,4 +1,8 @@
-"""What a node offers, what a pod asks for, and the answer. All of it is immutable and hashable."""
+"""The data types of group resources: what a node offers, what a pod requests, and whether that fits.
+
+Group resources are KubeDevice's way to describe devices as a hierarchy, with names such as
+`resource/group/gpugrp0/a/gpu/0/cards`. All these types are immutable and hashable, so they can be cache keys.
+"""
 
 from __future__ import annotations
 
@@ -9,70 +13,80 @@ from moorage_server.model.base import Value
 PREFIX = "resource/group/"
 
 Used = tuple[tuple[str, int], ...]
-"""What pods take of a node's resources, sorted by name and without zeros. Nothing is `()`."""
+"""How much pods use of a node's resources, as (name, amount) pairs. They are sorted by name, and no amount is zero."""
 
 Sources = tuple[tuple[str, str], ...]
-"""Each request of a container with the node's resource that meets it, sorted by request."""
+"""A container's `allocatefrom`, as pairs of a request's name and the node resource that meets it, sorted by request."""
 
 ContainerAssignment = tuple[tuple[str, Sources], ...]
-"""Each container that has group requests with its sources, sorted by container."""
+"""The name and the Sources of each container that has group requests, sorted by name."""
 
 
 class Scorer(Enum):
+    """KubeDevice's term for how a request is compared with a resource. The numbers are those used in the annotation."""
+
     LEFTOVER = 1
-    """An amount that is used up."""
+    """The resource is an amount, which requests use up."""
     ENUM = 2
-    """A bit mask that is matched, and never used up."""
+    """The resource is a bitmask. A request must have a bit in common with it, and uses nothing up."""
 
     @staticmethod
     def default_for(name: str) -> Scorer:
         return Scorer.ENUM if name.rpartition("/")[2].lower().startswith("enum") else Scorer.LEFTOVER
 
 
-class Resource(Value, frozen=True):
+class OfferedResource(Value, frozen=True):
+    """One entry of a node's `allocatable`."""
+
     name: str
     allocatable: int
     scorer: Scorer
     set_aside: int = 0
-    """The annotation's own `used`: what is taken by something other than the node's pods."""
+    """The annotation's `used` field: the amount taken by something other than the node's pods."""
 
 
 class NodeGroups(Value, frozen=True):
-    """A node's inventory, sorted by name. It does not say which node it is, so like nodes share cached answers."""
+    """A node's resources, sorted by name. The node's name is left out, so that identical nodes share cached answers."""
 
-    resources: tuple[Resource, ...] = ()
+    resources: tuple[OfferedResource, ...] = ()
 
 
-class Request(Value, frozen=True):
+class GroupRequest(Value, frozen=True):
+    """One entry of a container's `requests`."""
+
     name: str
     amount: int
     scorer: Scorer | None = None
-    """A test that the request must pass besides that of the node's scorer."""
+    """If set, the request must pass this scorer in addition to the resource's own."""
 
 
 class Container(Value, frozen=True):
     name: str
-    requests: tuple[Request, ...]
+    requests: tuple[GroupRequest, ...]
     preset: Sources | None = None
-    """The sources that the annotation already names for these requests."""
+    """The `allocatefrom` that the annotation already has, if any. It is checked and kept, without a search."""
 
 
 class PodGroups(Value, frozen=True):
-    """Containers are sorted by name. Running ones add up; each init container has the node to itself."""
+    """A pod's containers, sorted by name. Running containers' requests add up, while each init container runs alone."""
 
     running: tuple[Container, ...]
     init: tuple[Container, ...] = ()
 
 
-class Fit(Value, frozen=True):
+class GroupFit(Value, frozen=True):
+    """The pod fits on the node, with this assignment."""
+
     score: float
-    """From 0 to 1. Fuller is higher."""
+    """How full the node's resources are with the pod, from 0 to 1."""
     assignment: ContainerAssignment
 
 
-class Miss(Value, frozen=True):
+class GroupRefusal(Value, frozen=True):
+    """Why the pod does not fit on the node."""
+
     resource: str
-    """What is lacking. Group indexes are written "*" where they do not matter, so nodes can be counted by it."""
+    """The resource that is short. Indexes that do not matter are written "*", so that nodes can be counted by cause."""
     detail: str
     wanted: int | None = None
     available: int | None = None

@@ -45,7 +45,9 @@ def offering(allocatable, **fields):
 def asking(init=None, **running):
     """A pod's annotation, from each container's requests."""
     sections = {"runningcontainer": running, "initcontainer": init or {}}
-    return {key: {name: {"requests": named(asks)} for name, asks in part.items()} for key, part in sections.items()}
+    return {
+        key: {name: {"requests": named(amounts)} for name, amounts in part.items()} for key, part in sections.items()
+    }
 
 
 def fit(node, info, used=(), budget=None, **options):
@@ -61,7 +63,7 @@ def is_mask(name, scorers):
     return scorers.get(name, 0) == 2 or (not scorers.get(name) and name.split("/")[-1].lower().startswith("enum"))
 
 
-def steps(name):
+def split_name(name):
     """The (type, index) pairs of a name, and its leaf."""
     parts, found = name.removeprefix(G).split("/"), []
     while len(parts) >= 3:
@@ -75,17 +77,17 @@ def requests_of(container):
 
 def is_well_formed(node, container, mapping):
     """Whether a mapping keeps each request group inside one node group of its type, and meets every mask."""
-    requests, landed = requests_of(container), {}
+    requests, group_of = requests_of(container), {}
     if set(mapping) != set(requests) or not set(mapping.values()) <= set(node["allocatable"]):
         return False
     if container.get("allocatefrom"):
         return all(container["allocatefrom"][request] == source for request, source in mapping.items())
     for request, source in mapping.items():
-        (ours, our_leaf), (theirs, their_leaf) = steps(request), steps(source)
-        if our_leaf != their_leaf or [step[0] for step in ours] != [step[0] for step in theirs]:
+        (requested, requested_leaf), (offered_path, offered_leaf) = split_name(request), split_name(source)
+        if requested_leaf != offered_leaf or [step[0] for step in requested] != [step[0] for step in offered_path]:
             return False
-        for depth in range(1, len(ours) + 1):
-            if landed.setdefault(tuple(ours[:depth]), theirs[:depth]) != theirs[:depth]:
+        for depth in range(1, len(requested) + 1):
+            if group_of.setdefault(tuple(requested[:depth]), offered_path[:depth]) != offered_path[:depth]:
                 return False
         offered, wanted, own = node["allocatable"][source], requests[request], container.get("scorer", {})
         tests = {is_mask(source, node.get("scorer", {})), *([is_mask(request, own)] if request in own else [])}
@@ -122,7 +124,7 @@ def assignment_exists(node, pod):
     options = {}
     for name, container in (pod["runningcontainer"] | pod["initcontainer"]).items():
         requests = list(requests_of(container))
-        like = [[s for s in node["allocatable"] if steps(s)[1] == steps(request)[1]] for request in requests]
+        like = [[s for s in node["allocatable"] if split_name(s)[1] == split_name(request)[1]] for request in requests]
         every = (dict(zip(requests, choice, strict=True)) for choice in itertools.product(*like))
         options[name] = [mapping for mapping in every if is_well_formed(node, container, mapping)]
     choices = itertools.product(*options.values())

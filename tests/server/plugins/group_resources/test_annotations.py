@@ -22,7 +22,7 @@ def test_a_pod_without_group_requests_has_no_groups(info):
     assert groups.pod_groups(pod_with(info)) is None
 
 
-def test_like_nodes_are_equal_whatever_their_names_and_spelling():
+def test_identical_nodes_are_equal_whatever_their_names_and_spelling():
     one = node_with({"name": "a", "allocatable": {CARD: 1, OTHER_CARD: 1}, "used": {CARD: 0}})
     other = node_with({"name": "b", "Allocatable": {OTHER_CARD: 1, CARD: 1}}, "node.alpha/DeviceInformation")
     assert {groups.node_groups(one), groups.node_groups(other)} == {offering(cards(2))}
@@ -33,7 +33,7 @@ def test_a_pod_is_read_under_the_old_key_and_with_fields_in_any_case():
     assert groups.pod_groups(old).running == groups.pod_groups(pod_with(asking(main=cards(1)))).running
 
 
-def test_a_pending_pod_is_judged_by_its_requests():
+def test_a_pending_pod_is_evaluated_by_its_requests():
     pod = {"runningcontainer": {"main": {"requests": {CARD: 2}, "devrequests": {CARD: 1}}}}
     assert fit(offering(cards(1)), pod).wanted == 2
 
@@ -84,7 +84,7 @@ def test_a_malformed_pod_is_refused_but_can_still_be_charged(info, message):
 def test_the_written_annotation_adds_the_outcome_and_clearing_takes_it_away():
     requests = {CARD: 1, "nvidia.com/gpu": 1}
     info = {"podname": "web", "note": [1], "runningcontainer": {"main": {"requests": requests, "scorer": {}}}}
-    written = groups.annotation(pod_with(info), "n1", fit(offering(cards(2)), info).assignment)
+    written = groups.annotation_with_assignment(pod_with(info), "n1", fit(offering(cards(2)), info).assignment)
     main = {"requests": requests, "scorer": {}, "devrequests": requests, "allocatefrom": {CARD: OTHER_CARD}}
     assert json.loads(written) == {"podname": "web", "note": [1], "nodename": "n1", "runningcontainer": {"main": main}}
     assert groups.assignments(written) == {"main": {CARD: OTHER_CARD}}
@@ -125,7 +125,7 @@ def test_a_sidecar_shares_with_nothing_that_runs_beside_it(order, sidecar, want)
     pod = pod_with(asking(main=cards(1), init={"a": cards(1), "b": cards(1)}), initContainers=specs)
     node = offering(cards(3))
     answer = groups.fit(node, (), groups.pod_groups(pod), Budget())
-    charged = groups.charge(node, groups.annotation(pod, "n1", answer.assignment))
+    charged = groups.charge(node, groups.annotation_with_assignment(pod, "n1", answer.assignment))
     assert [amount for _, amount in charged] == [1] * want
 
 
@@ -136,6 +136,6 @@ def test_use_does_not_depend_on_order():
         assert used == ((CARD, 3), (OTHER_CARD, 2))
 
 
-def test_overdrawn_counts_what_is_set_aside_and_what_has_gone():
+def test_overcommitted_counts_external_use_and_removed_resources():
     node = offering(cards(2), used={"gpu/1/cards": 1})
-    assert groups.overdrawn(node, ((G + "gone", 1), (CARD, 1), (OTHER_CARD, 1))) == [G + "gone", OTHER_CARD]
+    assert groups.overcommitted(node, ((G + "gone", 1), (CARD, 1), (OTHER_CARD, 1))) == [G + "gone", OTHER_CARD]

@@ -40,14 +40,14 @@ class Replay:
         expect, text = step["expect"], self.annotations[step["pod"]]
         pod, info = pod_with(text), json.loads(text)
         wanted = groups.pod_groups(pod)
-        answer = groups.fit(self.node, self.used, wanted, Budget()) if wanted else groups.Fit(0.0, ())
-        if isinstance(answer, groups.Miss):
+        answer = groups.fit(self.node, self.used, wanted, Budget()) if wanted else groups.GroupFit(0.0, ())
+        if isinstance(answer, groups.GroupRefusal):
             assert not expect["fits"], answer
             assert not step["assignment_exists"], answer
             assert answer.resource.startswith(G)
             self.tally["refused"] += 1
             return
-        written = groups.annotation(pod, "n1", answer.assignment)
+        written = groups.annotation_with_assignment(pod, "n1", answer.assignment)
         assert dict(groups.charge(self.node, written)) == peak(self.info, info, groups.assignments(written))
         if not expect["fits"]:
             assert step["assignment_exists"]

@@ -6,9 +6,9 @@ import pytest
 from moorage_server.model.budget import Budget, OutOfTime
 from moorage_server.model.caching import BoundedCache
 from moorage_server.plugins import group_resources as groups
-from moorage_server.plugins.group_resources import Fit, Miss
+from moorage_server.plugins.group_resources import GroupFit, GroupRefusal
+from moorage_server.plugins.group_resources.complete_search import CompleteSearch
 from moorage_server.plugins.group_resources.greedy import Greedy
-from moorage_server.plugins.group_resources.search import Search
 from moorage_server.plugins.group_resources.stock import Stock, request_tree
 from tests.server.plugins.group_resources.builders import (
     G,
@@ -26,7 +26,7 @@ from tests.server.plugins.group_resources.builders import (
 )
 
 
-class Steps(Budget):
+class StepLimit(Budget):
     """Limits a search by its work, which unlike its time is the same on every machine."""
 
     def __init__(self, limit):
@@ -81,21 +81,23 @@ def test_placement(node, requests, want):
 
 
 CARDS, MEMORY = G + "gpu/*/cards", G + "gpu/*/memory"
-MISSED = {
+REFUSED = {
     "the node lacks the kind": (
         cards(2, "rack/a/"),
         asking(main=cards(1)),
-        Miss(CARDS, f"container main wants {G}gpu/0/cards, and the node has no {CARDS}"),
+        GroupRefusal(CARDS, f"container main wants {G}gpu/0/cards, and the node has no {CARDS}"),
     ),
     "one request is too large": (
         memories(16, 24),
         asking(main=memories(40)),
-        Miss(MEMORY, f"container main wants 40 of {G}gpu/0/memory, and the most free in one place is 24", 40, 24),
+        GroupRefusal(
+            MEMORY, f"container main wants 40 of {G}gpu/0/memory, and the most free in one place is 24", 40, 24
+        ),
     ),
     "no bit in common": (
         {"enumType": 1},
         asking(main={"enumType": 6}),
-        Miss(
+        GroupRefusal(
             G + "enumType",
             f"container main wants a bit of 0b110 in {G}enumType, and no {G}enumType that could take it has one",
         ),
@@ -103,17 +105,17 @@ MISSED = {
     "running containers add up": (
         cards(3),
         asking(a=cards(2), b=cards(2)),
-        Miss(CARDS, f"containers a, b want 4 of {CARDS} in all, and the node has 3 free", 4, 3),
+        GroupRefusal(CARDS, f"containers a, b want 4 of {CARDS} in all, and the node has 3 free", 4, 3),
     ),
     "an init container is too large": (
         cards(1),
         asking(main=cards(1), init={"setup": cards(2)}),
-        Miss(CARDS, f"container setup wants 2 of {CARDS} in all, and the node has 1 free", 2, 1),
+        GroupRefusal(CARDS, f"container setup wants 2 of {CARDS} in all, and the node has 1 free", 2, 1),
     ),
     "enough, but not in one group": (
         cards(1, "rack/a/") | cards(1, "rack/b/"),
         asking(main=cards(2, "rack/x/")),
-        Miss(
+        GroupRefusal(
             G + "rack/*/gpu/*/cards",
             f"container main wants 2 of {G}rack/*/gpu/*/cards within {G}rack/x, and the most free in one group is 1",
             2,
@@ -123,43 +125,49 @@ MISSED = {
     "no group has both leaves": (
         {"gpu/0/cards": 1, "gpu/1/memory": 8},
         asking(main=cards(1) | memories(8)),
-        Miss(G + "gpu/*", f"container main wants all of {G}gpu/0 in one group, and no {G}gpu/* has all of it free"),
+        GroupRefusal(
+            G + "gpu/*", f"container main wants all of {G}gpu/0 in one group, and no {G}gpu/* has all of it free"
+        ),
     ),
     "the pieces do not pack": (
         memories(10, 10),
         asking(main=memories(6, 6, 6)),
-        Miss(G + "gpu/*", f"container main wants 3 groups {G}gpu/*; each fits alone, but not all together"),
+        GroupRefusal(G + "gpu/*", f"container main wants 3 groups {G}gpu/*; each fits alone, but not all together"),
     ),
     "a preset leaves out a request": (
         cards(2),
         preset(cards(2), {"gpu/0/cards": "gpu/0/cards"}),
-        Miss(G + "gpu/1/cards", f"the allocatefrom of container main leaves out {G}gpu/1/cards"),
+        GroupRefusal(G + "gpu/1/cards", f"the allocatefrom of container main leaves out {G}gpu/1/cards"),
     ),
     "a preset names an unknown resource": (
         cards(1),
         preset(cards(1), {"gpu/0/cards": "gpu/7/cards"}),
-        Miss(G + "gpu/7/cards", f"the allocatefrom of container main names '{G}gpu/7/cards', which the node lacks"),
+        GroupRefusal(
+            G + "gpu/7/cards", f"the allocatefrom of container main names '{G}gpu/7/cards', which the node lacks"
+        ),
     ),
     "a preset takes too much": (
         cards(2),
         preset(cards(2), {"gpu/0/cards": "gpu/0/cards", "gpu/1/cards": "gpu/0/cards"}),
-        Miss(G + "gpu/0/cards", f"the allocatefrom of container main takes 2 of {G}gpu/0/cards, with 1 free", 2, 1),
+        GroupRefusal(
+            G + "gpu/0/cards", f"the allocatefrom of container main takes 2 of {G}gpu/0/cards, with 1 free", 2, 1
+        ),
     ),
     "a preset has no bit in common": (
         {"enumType": 1},
         preset({"enumType": 2}, {"enumType": "enumType"}),
-        Miss(G + "enumType", f"container main wants a bit of 0b10 in {G}enumType, which is 0b1"),
+        GroupRefusal(G + "enumType", f"container main wants a bit of 0b10 in {G}enumType, which is 0b1"),
     ),
     "a negative mask cannot give an amount back": (
         {"seats": 1},
         preset({"enumType": -1}, {"enumType": "seats"}),
-        Miss(G + "seats", f"the allocatefrom of container main puts a mask on {G}seats, which is an amount"),
+        GroupRefusal(G + "seats", f"the allocatefrom of container main puts a mask on {G}seats, which is an amount"),
     ),
 }
 
 
-@pytest.mark.parametrize(("node", "pod", "want"), MISSED.values(), ids=MISSED.keys())
-def test_miss(node, pod, want):
+@pytest.mark.parametrize(("node", "pod", "want"), REFUSED.values(), ids=REFUSED.keys())
+def test_refusal(node, pod, want):
     assert fit(offering(node), pod) == want
 
 
@@ -183,27 +191,29 @@ def test_a_preset_is_kept_when_an_earlier_container_would_have_taken_it():
 
 def test_the_annotations_own_used_adds_to_what_pods_take():
     node, used = offering({"seats": 4}, used={"seats": 1}), ((G + "seats", 2),)
-    assert isinstance(fit(node, asking(main={"seats": 1}), used), Fit)
+    assert isinstance(fit(node, asking(main={"seats": 1}), used), GroupFit)
     assert fit(node, asking(main={"seats": 2}), used).available == 1
 
 
-def test_an_overcommitted_resource_is_full_and_spoils_no_other():
+def test_an_overcommitted_resource_is_full_and_affects_no_other():
     node, used = offering(cards(2)), ((G + "gpu/1/cards", 2),)
-    assert fit(node, asking(main=cards(1)), used) == Fit(1.0, (("main", ((G + "gpu/0/cards", G + "gpu/0/cards"),)),))
+    assert fit(node, asking(main=cards(1)), used) == GroupFit(
+        1.0, (("main", ((G + "gpu/0/cards", G + "gpu/0/cards"),)),)
+    )
     assert fit(node, asking(main=cards(2)), used).available == 1
 
 
-def test_tight_fills_a_started_group_and_leaves_an_untouched_one_whole():
+def test_prefer_used_fills_a_used_group_and_leaves_an_unused_one_whole():
     node, pod, used = offering(memories(80, 8)), asking(main=memories(8)), ((G + "gpu/0/memory", 40),)
     assert sources(fit(node, pod, used))["main"] == {"gpu/0/memory": "gpu/1/memory"}
-    assert sources(fit(node, pod, used, tight=True))["main"] == {"gpu/0/memory": "gpu/0/memory"}
+    assert sources(fit(node, pod, used, prefer_used=True))["main"] == {"gpu/0/memory": "gpu/0/memory"}
 
 
-def test_running_out_of_time_is_not_a_miss_and_is_not_remembered():
+def test_running_out_of_time_is_not_a_refusal_and_is_not_cached():
     node, pod = offering(cards(7, "slow/a/")), asking(main=cards(5, "slow/a/"))
     with pytest.raises(OutOfTime):
-        fit(node, pod, budget=Steps(3))
-    assert isinstance(fit(node, pod), Fit)
+        fit(node, pod, budget=StepLimit(3))
+    assert isinstance(fit(node, pod), GroupFit)
 
 
 def racks(count, size):
@@ -226,7 +236,7 @@ HARD = {
 
 @pytest.mark.parametrize(("node", "requests"), HARD.values(), ids=HARD.keys())
 def test_a_hopeless_request_is_refused_without_trying_every_order(node, requests):
-    assert isinstance(fit(offering(node), asking(main=requests), budget=Steps(10_000)), Miss)
+    assert isinstance(fit(offering(node), asking(main=requests), budget=StepLimit(10_000)), GroupRefusal)
 
 
 def random_names(rng, count, amounts):
@@ -266,39 +276,39 @@ def test_a_pod_fits_exactly_when_brute_force_finds_an_assignment(seed, greedy, m
         info, pod = random_case(rng)
         node, exists = groups.node_groups(node_with(info)), assignment_exists(info, pod)
         outcomes.append(exists)
-        for tight in (False, True):
-            answer = fit(node, pod, tight=tight)
-            assert isinstance(answer, Fit) == exists, (info, pod, answer)
+        for prefer_used in (False, True):
+            answer = fit(node, pod, prefer_used=prefer_used)
+            assert isinstance(answer, GroupFit) == exists, (info, pod, answer)
             if exists:
-                written = groups.annotation(pod_with(pod), "n1", answer.assignment)
+                written = groups.annotation_with_assignment(pod_with(pod), "n1", answer.assignment)
                 mappings, charged = groups.assignments(written), groups.charge(node, written)
                 assert is_sound(info, (), pod, mappings)
                 assert dict(charged) == peak(info, pod, mappings)
-                assert groups.overdrawn(node, charged) == []
+                assert groups.overcommitted(node, charged) == []
                 assert fit(node, json.loads(written)).assignment == answer.assignment
     assert 50 < sum(outcomes) < 200
 
 
-def packs(pieces, bins):
-    if not pieces:
+def packs(items, bins):
+    if not items:
         return True
-    roomy = (index for index, room in enumerate(bins) if room >= pieces[0])
-    return any(packs(pieces[1:], [*bins[:i], bins[i] - pieces[0], *bins[i + 1 :]]) for i in roomy)
+    roomy = (index for index, room in enumerate(bins) if room >= items[0])
+    return any(packs(items[1:], [*bins[:i], bins[i] - items[0], *bins[i + 1 :]]) for i in roomy)
 
 
 def test_the_search_alone_packs_whatever_brute_force_packs():
     rng, outcomes = random.Random(0), []
     for _ in range(400):
         bins = [rng.choice([9, 10, 10, 12]) for _ in range(rng.randint(2, 4))]
-        pieces = []
-        while sum(pieces) < sum(bins) - 4:
-            pieces.append(rng.randint(3, 8))
-        stock, pod = Stock(offering(memories(*bins)), ()), asking(main=memories(*pieces))
-        found = Search(stock, stock.free, Budget(), {}).place(
+        items = []
+        while sum(items) < sum(bins) - 4:
+            items.append(rng.randint(3, 8))
+        availability, pod = Stock(offering(memories(*bins)), ()), asking(main=memories(*items))
+        found = CompleteSearch(availability, availability.free, Budget(), {}).place(
             [request_tree(groups.pod_groups(pod_with(pod)).running[0])]
         )
-        outcomes.append(packs(sorted(pieces, reverse=True), bins))
-        assert (found is not None) == outcomes[-1], (bins, pieces)
+        outcomes.append(packs(sorted(items, reverse=True), bins))
+        assert (found is not None) == outcomes[-1], (bins, items)
         if found:
             mapping = {request.name: resource.name for request, resource in found[0]}
             assert is_sound({"allocatable": named(memories(*bins))}, (), pod, {"main": mapping})
