@@ -1,4 +1,4 @@
-"""A cluster of just nodes, pods and namespaces, and random manifests for the rules that read other nodes."""
+"""A cluster of just nodes, pods and namespaces, and manifest builders, for tests of pod affinity and spread."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ _KEYS = (ZONE, ZONE, HOSTNAME, "rack")
 _LABELS = {"app": ("web", "db", "cache"), "tier": ("a", "b")}
 
 
-class World:
+class TopologyCluster:
     """A cluster's state, with its manifests kept for a model to read."""
 
     def __init__(self, *manifests):
@@ -37,33 +37,33 @@ class World:
         del self.manifests[kind][key]
         self.state.put(keys.observed_key(kind, key), None)
 
-    def rules(self, document):
+    def plugins(self, document):
         pod, context = read_object(document), Context(self.state, budget=None)
-        return [rule for plugin in (PodTopologySpread, InterPodAffinity) if (rule := plugin.prepare(pod, context))]
+        return [plugin for cls in (PodTopologySpread, InterPodAffinity) if (plugin := cls.prepare(pod, context))]
 
     def feasible(self, document):
-        """The names of the nodes that pass, once the narrowing, the steps and the plain form have agreed on them."""
-        narrowed, stepped = self.nodes.alive.copy(), self.nodes.alive.copy()
-        for rule in self.rules(document):
-            rule.filter(narrowed)
-            steps = list(rule.checks())
-            for _, passes in steps:
-                stepped &= passes
+        """The names of the nodes that pass. Asserts that `filter`, `checks` and `explain` agree on them."""
+        filtered, checked = self.nodes.alive.copy(), self.nodes.alive.copy()
+        for plugin in self.plugins(document):
+            plugin.filter(filtered)
+            checks = list(plugin.checks())
+            for _, passes in checks:
+                checked &= passes
             for row in np.flatnonzero(self.nodes.alive):
-                failed = [cause for cause, passes in steps if not passes[row]]
+                failed = [cause for cause, passes in checks if not passes[row]]
                 assert sorted(map(repr, failed)) == sorted(
-                    repr(each.cause) for each in rule.explain(self.nodes.at(row))
+                    repr(each.cause) for each in plugin.explain(self.nodes.at(row))
                 )
-        assert np.array_equal(narrowed, stepped)
-        return {self.nodes.at(row).name for row in np.flatnonzero(narrowed)}
+        assert np.array_equal(filtered, checked)
+        return {self.nodes.at(row).name for row in np.flatnonzero(filtered)}
 
     def reasons(self, document, node):
-        return [reason for rule in self.rules(document) for reason in rule.explain(self.nodes.by_name[node])]
+        return [reason for plugin in self.plugins(document) for reason in plugin.explain(self.nodes.by_name[node])]
 
     def scores(self, document, names, part):
         """One part of the score of these nodes, when they are the feasible ones. A missing part is all zeros."""
         feasible = self.nodes.named(list(names))
-        parts = {name: points for rule in self.rules(document) for name, points in rule.scores(feasible)}
+        parts = {name: points for plugin in self.plugins(document) for name, points in plugin.scores(feasible)}
         return {name: parts[part][self.nodes.by_name[name].row] if part in parts else 0 for name in names}
 
 
@@ -88,7 +88,10 @@ def constraint(selector, key=ZONE, skew=1, when="DoNotSchedule", **fields):
 
 
 def pod(name="new", node=None, labels=None, *, near=(), apart=(), likes=(), spreads=(), deleting=False, **spec):
-    """`near` and `apart` are required terms. `likes` are pairs of weight and term; below zero is anti-affinity."""
+    """A pod manifest. `near` is its required affinity terms, and `apart` its required anti-affinity terms.
+
+    `likes` is its preferred terms, as pairs of weight and term, where a negative weight means anti-affinity.
+    """
     for field, required, sign in (("podAffinity", near, 1), ("podAntiAffinity", apart, -1)):
         preferred = [{"weight": abs(weight), "podAffinityTerm": each} for weight, each in likes if weight * sign > 0]
         if required or preferred:
@@ -107,9 +110,10 @@ def random_node(rng, name):
     choices = {ZONE: "xyz", "rack": ("r1", "r2", ""), "pool": "pq"}
     labels = {key: rng.choice(values) for key, values in choices.items() if rng.random() < 0.85}
     if rng.random() < 0.1:
-        labels[HOSTNAME] = "twin"
+        labels[HOSTNAME] = "duplicate"
     effect = rng.choice(("NoSchedule", "NoExecute", "PreferNoSchedule"))
-    return a_node(name, labels=labels, taints=[{"key": "special", "effect": effect}] * (rng.random() < 0.3))
+    taints = [{"key": "special", "effect": effect}] if rng.random() < 0.3 else []
+    return a_node(name, labels=labels, taints=taints)
 
 
 def random_namespace(rng):
@@ -136,7 +140,7 @@ def random_pod(rng, name, node=None, rules=0.35):
         spreads=spreads.values(),
         deleting=bool(node) and rng.random() < 0.15,
         nodeSelector={"pool": "p"} if rng.random() < 0.3 else {},
-        tolerations=[{"key": "special", "operator": "Exists"}] * (rng.random() < 0.3),
+        tolerations=[{"key": "special", "operator": "Exists"}] if rng.random() < 0.3 else [],
     )
 
 

@@ -1,4 +1,4 @@
-"""kube-scheduler's inter-pod affinity and topology spread, by brute force over manifests."""
+"""A brute-force model of kube-scheduler's inter-pod affinity and topology spread, which reads plain manifests."""
 
 import math
 from collections import Counter
@@ -14,12 +14,12 @@ def _labels(document):
 def _matches(selector, labels):
     if selector is None:
         return False
-    verdicts = [labels.get(key) == value for key, value in selector.get("matchLabels", {}).items()]
+    results = [labels.get(key) == value for key, value in selector.get("matchLabels", {}).items()]
     for each in selector.get("matchExpressions", []):
         operator, key = each["operator"], each["key"]
-        holds = labels.get(key) in each["values"] if operator.endswith("In") else key in labels
-        verdicts.append(holds == (operator in ("In", "Exists")))
-    return all(verdicts)
+        satisfied = labels.get(key) in each["values"] if operator.endswith("In") else key in labels
+        results.append(satisfied == (operator in ("In", "Exists")))
+    return all(results)
 
 
 def _terms(pod, field, strength):
@@ -40,17 +40,20 @@ class Model:
         return {name for name in self.nodes if self._affinity_allows(pod, name) and self._spread_allows(pod, name)}
 
     def affinity_scores(self, pod, names):
-        pulls = []
+        weighted_terms = []
         for other in self.pods:
-            pulls += [
+            weighted_terms += [
                 (1, term, other) for term in _terms(other, "podAffinity", REQUIRED) if self._selects(other, term, pod)
             ]
             for owner, target in ((pod, other), (other, pod)):
                 for field, sign in (("podAffinity", 1), ("podAntiAffinity", -1)):
                     for each in _terms(owner, field, PREFERRED):
                         if self._selects(owner, each["podAffinityTerm"], target):
-                            pulls.append((sign * each["weight"], each["podAffinityTerm"], other))
-        raw = {name: sum(weight for weight, term, other in pulls if self._beside(term, other, name)) for name in names}
+                            weighted_terms.append((sign * each["weight"], each["podAffinityTerm"], other))
+        raw = {
+            name: sum(weight for weight, term, other in weighted_terms if self._same_domain(term, other, name))
+            for name in names
+        }
         low, high = min(raw.values(), default=0), max(raw.values(), default=0)
         return {name: 2 * int(100 * ((raw[name] - low) / (high - low))) if high > low else 0 for name in names}
 
@@ -74,7 +77,7 @@ class Model:
     def _has_keys(self, node, terms):
         return all(self._value(node, each["topologyKey"]) is not None for each in terms)
 
-    def _beside(self, term, other, node):
+    def _same_domain(self, term, other, node):
         value = self._value(node, term["topologyKey"])
         return value is not None and value == self._value(other["spec"]["nodeName"], term["topologyKey"])
 
@@ -93,11 +96,11 @@ class Model:
         for other in self.pods:
             for owner, target in ((pod, other), (other, pod)):
                 for term in _terms(owner, "podAntiAffinity", REQUIRED):
-                    if self._beside(term, other, node) and self._selects(owner, term, target):
+                    if self._same_domain(term, other, node) and self._selects(owner, term, target):
                         return False
         terms = _terms(pod, "podAffinity", REQUIRED)
         matching = [other for other in self.pods if all(self._selects(pod, term, other) for term in terms)]
-        if all(any(self._beside(term, other, node) for other in matching) for term in terms):
+        if all(any(self._same_domain(term, other, node) for other in matching) for term in terms):
             return True
         anywhere = any(self._has_keys(other["spec"]["nodeName"], [term]) for other in matching for term in terms)
         return self._has_keys(node, terms) and not anywhere and all(self._selects(pod, term, pod) for term in terms)
@@ -115,14 +118,14 @@ class Model:
                 return False
         return True
 
-    def _domain_counts(self, pod, constraint, alike):
+    def _domain_counts(self, pod, constraint, same_kind):
         counts = Counter()
         for name, node in self.nodes.items():
             chosen = pod["spec"].get("nodeSelector", {}).items() <= _labels(node).items()
             tolerated = {each["key"] for each in pod["spec"].get("tolerations", [])}
             taints = {each["key"] for each in node["spec"].get("taints", []) if each["effect"] != "PreferNoSchedule"}
             if (
-                self._has_keys(name, alike)
+                self._has_keys(name, same_kind)
                 and (chosen or constraint.get("nodeAffinityPolicy") == "Ignore")
                 and (taints <= tolerated or constraint.get("nodeTaintsPolicy") != "Honor")
             ):

@@ -1,4 +1,4 @@
-"""Storage manifests, and a cluster on which to try the volume rule alone."""
+"""Builders of storage manifests, and a cluster on which to run the volume plugin alone."""
 
 from moorage_server.manifests import read_object
 from moorage_server.model.budget import Budget
@@ -21,7 +21,7 @@ def three_nodes():
     return [a_node("n1", labels={ZONE: "a"}), a_node("n2", labels={ZONE: "a"}), a_node("n3", labels={ZONE: "b"})]
 
 
-def within(key, *values):
+def node_affinity(key, *values):
     term = {"matchExpressions": [{"key": key, "operator": "In", "values": list(values)}]}
     return {"required": {"nodeSelectorTerms": [term]}}
 
@@ -37,7 +37,7 @@ def a_storage_class(name="local", provisioner="kubernetes.io/no-provisioner", *,
 def a_volume(name, size=10, *, on=None, of="local", claim=None, phase="Available", source=None, labels=None, **spec):
     """Sizes are in bytes. `on` is a node, and makes it a local volume; otherwise it is a CSI volume."""
     if on:
-        spec["nodeAffinity"] = within(HOSTNAME, on)
+        spec["nodeAffinity"] = node_affinity(HOSTNAME, on)
     if claim:
         spec["claimRef"] = {"namespace": "default", "name": claim}
     source = source or ({"local": {"path": "/mnt"}} if on else {"csi": {"driver": DISK, "volumeHandle": name}})
@@ -51,9 +51,13 @@ def claim_spec(size=10, of="local", access="ReadWriteOnce", **spec):
     return {"accessModes": [access], "resources": {"requests": {"storage": str(size)}}, **named, **spec}
 
 
-def a_volume_claim(name, size=10, *, volume=None, pinned=None, phase=None, **spec):
+def a_volume_claim(name, size=10, *, volume=None, selected_node=None, phase=None, **spec):
     """With `volume` it is bound."""
-    annotations = BOUND if volume else {SELECTED_NODE: pinned} if pinned else None
+    annotations = None
+    if volume:
+        annotations = BOUND
+    elif selected_node:
+        annotations = {SELECTED_NODE: selected_node}
     spec = claim_spec(size, **spec, **({"volumeName": volume} if volume else {}))
     status = {"phase": phase or ("Bound" if volume else "Pending")}
     return manifest("v1", "PersistentVolumeClaim", name, "default", annotations=annotations, spec=spec, status=status)
@@ -104,7 +108,7 @@ def deleting(document):
     return with_metadata(document, deletionTimestamp="2025-01-01T00:00:00Z")
 
 
-class Storage:
+class StorageCluster:
     def __init__(self, *documents):
         self.state = empty_state()
         self.index = self.state.index(VolumeIndex)
@@ -117,31 +121,33 @@ class Storage:
     def delete(self, kind, key):
         self.state.put(keys.observed_key(kind, key), None)
 
-    def rule(self, pod, supplied=()):
+    def plugin(self, pod, supplied=()):
         claims = {(claim.kind, claim.meta.key): claim for claim in map(read_object, supplied)}
         return Volumes.prepare(read_object(pod), Context(self.state, Budget(), supplied=claims))
 
     def feasible(self, pod, supplied=()):
-        """The nodes that the masks and `book` leave, which must be those that the plain form passes."""
-        rule, table = self.rule(pod, supplied), self.state.nodes
+        """The nodes that pass `filter` and `allocate`. Asserts that `explain` passes exactly the same nodes."""
+        plugin, table = self.plugin(pod, supplied), self.state.nodes
         mask = table.alive.copy()
-        rule.filter(mask)
+        plugin.filter(mask)
         nodes = [node for node in table.by_name.values() if node.node]
-        left = [node for node in nodes if mask[node.row] and not (rule.searches and rule.allocate(Assignment(node)))]
-        assert [node.name for node in left] == [node.name for node in nodes if not rule.explain(node)]
-        return sorted(node.name for node in left)
+        passing = [
+            node for node in nodes if mask[node.row] and not (plugin.searches and plugin.allocate(Assignment(node)))
+        ]
+        assert [node.name for node in passing] == [node.name for node in nodes if not plugin.explain(node)]
+        return sorted(node.name for node in passing)
 
     def reasons(self, pod, node):
-        return self.rule(pod).explain(self.state.nodes.find(node))
+        return self.plugin(pod).explain(self.state.nodes.find(node))
 
     def decide(self, pod, node, supplied=()):
-        """A hold that is not added yet, and the guards that it read."""
+        """A hold that is not added yet, and the conflict keys that its placement read."""
         assert node in self.feasible(pod, supplied)
-        rule, booking = self.rule(pod, supplied), Assignment(self.state.nodes.find(node))
-        if rule.searches:
-            rule.allocate(booking)
-        hold = Hold(read_object(pod), node, "r", volume_claims=booking.volume_claims, bindings=booking.bindings)
-        return hold, set(rule.conflict_keys(booking))
+        plugin, assignment = self.plugin(pod, supplied), Assignment(self.state.nodes.find(node))
+        if plugin.searches:
+            plugin.allocate(assignment)
+        hold = Hold(read_object(pod), node, "r", volume_claims=assignment.volume_claims, bindings=assignment.bindings)
+        return hold, set(plugin.conflict_keys(assignment))
 
     def hold(self, pod, node, supplied=()):
         return self.add(self.decide(pod, node, supplied)[0])
@@ -150,7 +156,7 @@ class Storage:
         self.state.put(keys.hold_key(hold), hold)
         return hold
 
-    def conflict(self, hold):
+    def hold_problem(self, hold):
         return Volumes.check_hold(self.state, self.state.nodes.find(hold.node), hold)
 
     def release(self, hold):

@@ -1,4 +1,9 @@
-"""Node name, cordons, taints, node selector and node affinity: the rules that read only the node itself."""
+"""The plugin for node name, cordons, taints, node selector and node affinity, which read only the Node object.
+
+It does the work of kube-scheduler's NodeName, NodeUnschedulable, TaintToleration and NodeAffinity. A mask has one row
+for each node, and `masks.remember` caches a result until a node changes. A Cause's phrase follows a count of nodes, as
+in "3 are cordoned", and a Reason describes one node.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +21,18 @@ from moorage_server.model.requirements import Requirement
 from moorage_server.model.selectors import NodeSelector, NodeSelectorTerm, Taint
 from moorage_server.plugins.base import Context, Plugin
 from moorage_server.state.cluster_state import ClusterState
-from moorage_server.state.columns import Mask, Scores
+from moorage_server.state.columns import Ids, Mask, Scores
 from moorage_server.state.node_table import NodeState
 
 _CORDONED = Cause(Code.NODE_UNSCHEDULABLE, "", "are cordoned")
-_SOFT = ("PreferNoSchedule",)
+_PREFER_NO_SCHEDULE = ("PreferNoSchedule",)
 _AFFINITY_WEIGHT = 200
+"""The most points that a score can give: 100 times kube-scheduler's default weight for it, here and below."""
 _TAINT_WEIGHT = 300
 
 
 class NodeAffinity(Plugin):
-    __slots__ = ("_choice", "_pinned", "_state")
+    __slots__ = ("_choice", "_node_name", "_state")
     modelled = True
 
     @classmethod
@@ -34,41 +40,45 @@ class NodeAffinity(Plugin):
         return cls(pod, context.state)
 
     def __init__(self, pod: Pod, state: ClusterState) -> None:
-        self._choice, self._pinned, self._state = pod.choice, pod.node, state
+        self._choice = pod.choice
+        """The pod's node selector, node affinity and tolerations."""
+        self._node_name = pod.node
+        self._state = state
 
     def filter(self, mask: Mask) -> None:
-        mask &= self._state.masks.remember(self._choice, self._allowed)
-        if self._pinned:
-            mask &= self._state.nodes.named((self._pinned,))
+        mask &= self._state.masks.remember(self._choice, self._allowed_rows)
+        if self._node_name:
+            mask &= self._state.nodes.named((self._node_name,))
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
         nodes, masks, choice = self._state.nodes, self._state.masks, self._choice
-        if self._pinned:
-            yield self._not_named(), nodes.named((self._pinned,))
-        yield _CORDONED, self._uncordoned()
-        kinds = nodes.taints()
-        first = [kind and next(iter(taints.untolerated(kind[0], choice.tolerations)), None) for kind in kinds.values]
-        for taint in sorted(set(filter(None, first)), key=taints.describe):
-            yield _tainted(taint), np.array([each != taint for each in first]).take(kinds.ids)
+        if self._node_name:
+            yield self._not_the_named_node(), nodes.named((self._node_name,))
+        yield _CORDONED, self._rows_passing_cordon()
+        yield from self._taint_checks()
         for key, value in choice.selector:
-            yield self._lacking(key, value), masks.label_equals(key, value)
+            yield self._missing_label(key, value), masks.label_equals(key, value)
         if choice.required is not None:
-            yield from self._affinity_steps(choice.required)
+            yield from self._affinity_checks(choice.required)
 
     def explain(self, node: NodeState) -> list[Reason]:
         choice, observed, reasons = self._choice, node.existing, []
-        if self._pinned and self._pinned != node.name:
-            reasons.append(Reason(self._not_named(), f"the pod names node {self._pinned}"))
+        if self._node_name and self._node_name != node.name:
+            reasons.append(Reason(self._not_the_named_node(), f"the pod names node {self._node_name}"))
         if observed.unschedulable and not self._tolerates_cordon():
             reasons.append(Reason(_CORDONED, "it is cordoned"))
         for taint in taints.untolerated(observed.taints, choice.tolerations):
-            reasons.append(Reason(_tainted(taint), f"the pod does not tolerate its taint {taints.describe(taint)}"))
+            reasons.append(
+                Reason(_untolerated_taint(taint), f"the pod does not tolerate its taint {taints.describe(taint)}")
+            )
         for key, value in choice.selector:
             if observed.meta.labels.get(key) != value:
-                reasons.append(Reason(self._lacking(key, value), f"wants {key}={value}, {_label_of(observed, key)}"))
+                reasons.append(
+                    Reason(self._missing_label(key, value), f"wants {key}={value}, {_describe_label(observed, key)}")
+                )
         if choice.required is not None and not selects(choice.required, observed):
-            misses = " or ".join(_term_miss(term, observed) for term in choice.required.terms)
-            reasons.append(Reason(_no_term(choice.required), f"node affinity wants {misses}"))
+            mismatches = " or ".join(_describe_mismatch(term, observed) for term in choice.required.terms)
+            reasons.append(Reason(_no_matching_term(choice.required), f"node affinity wants {mismatches}"))
         return reasons
 
     def scores(self, feasible: Mask) -> Iterator[tuple[str, Scores]]:
@@ -76,32 +86,48 @@ class NodeAffinity(Plugin):
         if choice.preferred:
             weights = masks.remember(("preferred", choice.preferred), self._preferred_weights)
             yield "node-affinity", weights * np.float32(_AFFINITY_WEIGHT / max((weights * feasible).max(), 1))
-        for counts in masks.remember(("soft taints", choice.tolerations), self._soft_taints):
-            if most := (counts * feasible).max():
-                yield "taints", _TAINT_WEIGHT - counts * np.float32(_TAINT_WEIGHT / most)
+        counts = masks.remember(("soft taints", choice.tolerations), self._soft_taint_counts)
+        if len(counts) and (highest := (counts * feasible).max()):
+            yield "taints", _TAINT_WEIGHT - counts * np.float32(_TAINT_WEIGHT / highest)
 
-    def _allowed(self) -> Mask:
+    def _allowed_rows(self) -> Mask:
         masks = self._state.masks
-        return masks.chosen(self._choice) & masks.tolerated(self._choice.tolerations) & self._uncordoned()
+        return masks.chosen(self._choice) & masks.tolerated(self._choice.tolerations) & self._rows_passing_cordon()
 
     def _tolerates_cordon(self) -> bool:
         return not taints.untolerated((taints.UNSCHEDULABLE,), self._choice.tolerations)
 
-    def _uncordoned(self) -> Mask:
+    def _rows_passing_cordon(self) -> Mask:
         nodes = self._state.nodes
         if self._tolerates_cordon():
             return nodes.alive
-        return self._state.masks.remember("uncordoned", lambda: nodes.taints().where(lambda k: not (k and k[1])))
+        return self._state.masks.remember("uncordoned", lambda: nodes.taints().where(_is_uncordoned))
 
-    def _affinity_steps(self, required: NodeSelector) -> Iterator[tuple[Cause, Mask]]:
+    def _taint_checks(self) -> Iterator[tuple[Cause, Mask]]:
+        """One check for each taint. A node is reported only under the first of its taints that is not tolerated."""
+        taint_lists, ids = self._taint_lists()
+        untolerated = [taints.untolerated(each, self._choice.tolerations) for each in taint_lists]
+        first_taints = [found[0] if found else None for found in untolerated]
+        for taint in sorted(set(filter(None, first_taints)), key=taints.describe):
+            yield _untolerated_taint(taint), np.array([first != taint for first in first_taints]).take(ids)
+
+    def _taint_lists(self) -> tuple[list[tuple[Taint, ...]], Ids]:
+        """The few distinct lists of taints that nodes have, and each row's position among those lists."""
+        column = self._state.nodes.taints()
+        values = [value or ((), False) for value in column.values]
+        return [node_taints for node_taints, _cordoned in values], column.ids
+
+    def _affinity_checks(self, required: NodeSelector) -> Iterator[tuple[Cause, Mask]]:
+        """With a single term, each label requirement is a check of its own, so that a refusal can name the label."""
         masks = self._state.masks
-        if len(required.terms) == 1 and (parts := term_requirements(required.terms[0])):
-            for requirement in parts[0]:
-                phrase = f"do not meet node affinity {requirement}{self._hint_for(requirement)}"
+        if len(required.terms) == 1 and (requirements := term_requirements(required.terms[0])):
+            on_labels, on_fields = requirements
+            for requirement in on_labels:
+                phrase = f"do not meet node affinity {requirement}{self._requirement_hint(requirement)}"
                 yield Cause(Code.NODE_AFFINITY, requirement.key, phrase), masks.requirement(requirement)
-            if not parts[1].items:
+            if not on_fields.items:
                 return
-        yield _no_term(required), masks.selector(required)
+        yield _no_matching_term(required), masks.selector(required)
 
     def _preferred_weights(self) -> Scores:
         weights = np.zeros(self._state.nodes.size, np.float32)
@@ -109,50 +135,62 @@ class NodeAffinity(Plugin):
             weights += np.float32(weight) * self._state.masks.term(term)
         return weights
 
-    def _soft_taints(self) -> tuple[Scores, ...]:
-        """How many PreferNoSchedule taints each node has against the pod; nothing if no node has any."""
-        kinds, tolerations = self._state.nodes.taints(), self._choice.tolerations
-        counts = [len(taints.untolerated(kind[0], tolerations, _SOFT)) if kind else 0 for kind in kinds.values]
-        return (np.array(counts, np.float32).take(kinds.ids),) if any(counts) else ()
+    def _soft_taint_counts(self) -> Scores:
+        """Each node's number of untolerated PreferNoSchedule taints. The array is empty if no node has any."""
+        taint_lists, ids = self._taint_lists()
+        untolerated = [taints.untolerated(each, self._choice.tolerations, _PREFER_NO_SCHEDULE) for each in taint_lists]
+        counts = np.array([len(found) for found in untolerated], np.float32)
+        return counts.take(ids) if counts.any() else np.zeros(0, np.float32)
 
-    def _not_named(self) -> Cause:
-        absent = "" if self._state.nodes.find(self._pinned) else ", and which does not exist"
-        return Cause(Code.NODE_NAME, self._pinned, f"are not {self._pinned}, which the pod names{absent}")
+    def _not_the_named_node(self) -> Cause:
+        absent = "" if self._state.nodes.find(self._node_name) else ", and which does not exist"
+        return Cause(Code.NODE_NAME, self._node_name, f"are not {self._node_name}, which the pod names{absent}")
 
-    def _lacking(self, key: str, value: str) -> Cause:
-        return Cause(Code.NODE_SELECTOR, key, f"lack label {key}={value}{self._hint(key)}")
+    def _missing_label(self, key: str, value: str) -> Cause:
+        return Cause(Code.NODE_SELECTOR, key, f"lack label {key}={value}{self._spelling_hint(key)}")
 
-    def _hint_for(self, requirement: Requirement) -> str:
-        return "" if requirement.admits(None) else self._hint(requirement.key)
+    def _requirement_hint(self, requirement: Requirement) -> str:
+        return "" if requirement.admits(None) else self._spelling_hint(requirement.key)
 
-    def _hint(self, key: str) -> str:
-        def known() -> frozenset[str]:
+    def _spelling_hint(self, key: str) -> str:
+        """If no node has this label key but one has a similar key, a suggestion to append to the message."""
+
+        def label_keys() -> frozenset[str]:
             return frozenset(name for node in self._state.objects(Node).values() for name in node.meta.labels)
 
         def hint() -> str:
-            meant = suggest_label(key, self._state.masks.remember("label keys", known))
-            return f" (no node has that key; did you mean {meant}?)" if meant else ""
+            suggestion = suggest_label(key, self._state.masks.remember("label keys", label_keys))
+            return f" (no node has that key; did you mean {suggestion}?)" if suggestion else ""
 
         return "" if self._state.nodes.label(key).ids.any() else self._state.masks.remember(("hint", key), hint)
 
 
-def _tainted(taint: Taint) -> Cause:
+def _is_uncordoned(taints_and_cordon: tuple[tuple[Taint, ...], bool] | None) -> bool:
+    if taints_and_cordon is None:
+        return True
+    _, cordoned = taints_and_cordon
+    return not cordoned
+
+
+def _untolerated_taint(taint: Taint) -> Cause:
     return Cause(Code.TAINT, taint.key, f"have untolerated taint {taints.describe(taint)}")
 
 
-def _no_term(required: NodeSelector) -> Cause:
+def _no_matching_term(required: NodeSelector) -> Cause:
     many = len(required.terms) > 1
     return Cause(Code.NODE_AFFINITY, "", f"do not meet {'any term of the' if many else 'the'} pod's node affinity")
 
 
-def _label_of(node: Node, key: str) -> str:
+def _describe_label(node: Node, key: str) -> str:
     value = node.meta.labels.get(key)
     return "and it has no such label" if value is None else f"and it has {key}={value}"
 
 
-def _term_miss(term: NodeSelectorTerm, node: Node) -> str:
-    parts = term_requirements(term)
-    if parts is None:
+def _describe_mismatch(term: NodeSelectorTerm, node: Node) -> str:
+    """The first requirement of the term that the node fails, in words."""
+    requirements = term_requirements(term)
+    if requirements is None:
         return "a term that no node can meet"
-    unmet = parts[0].unmet(node.meta.labels)
-    return f"{unmet[0]}, {_label_of(node, unmet[0].key)}" if unmet else str(parts[1])
+    on_labels, on_fields = requirements
+    unmet = on_labels.unmet(node.meta.labels)
+    return f"{unmet[0]}, {_describe_label(node, unmet[0].key)}" if unmet else str(on_fields)

@@ -1,4 +1,8 @@
-"""Which nodes have each host port in use."""
+"""Records the nodes on which each host port is in use, so that the NodePorts plugin need not scan every pod.
+
+The cluster's state calls `add_pod` and `remove_pod` for each pod that is bound to a node or has a place reserved there.
+A row is a node's position in the NumPy arrays that describe all nodes.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,7 @@ class PortIndex(Index):
     def __init__(self, table: NodeTable) -> None:
         self._table = table
         self._rows: dict[int, dict[HostPort, Counter[int]]] = {}
+        """By port number, then by full port (with protocol and address), the number of uses on each row."""
 
     def add_pod(self, pod_info: PodInfo, row: int) -> None:
         for port in pod_info.pod.ports:
@@ -26,17 +31,17 @@ class PortIndex(Index):
 
     def remove_pod(self, pod_info: PodInfo, row: int) -> None:
         for port in pod_info.pod.ports:
-            variants = self._rows[port.port]
-            rows = variants[port]
+            by_address = self._rows[port.port]
+            rows = by_address[port]
             rows[row] -= 1
             if not rows[row]:
                 del rows[row]
             if not rows:
-                del variants[port]
-            if not variants:
+                del by_address[port]
+            if not by_address:
                 del self._rows[port.port]
 
-    def free(self, wanted: HostPort) -> Mask:
+    def rows_without_conflict(self, wanted: HostPort) -> Mask:
         mask = np.ones(self._table.size, np.bool_)
         for used, rows in self._rows.get(wanted.port, {}).items():
             if clash(wanted, used):

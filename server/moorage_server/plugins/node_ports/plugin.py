@@ -1,4 +1,7 @@
-"""Host ports."""
+"""The plugin that rules out nodes on which one of the pod's host ports is in use, like kube-scheduler's NodePorts.
+
+`checks` tests all nodes at once, and `explain` names the pods that use the port on one node.
+"""
 
 from __future__ import annotations
 
@@ -30,29 +33,37 @@ class NodePorts(Plugin):
 
     @staticmethod
     def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
-        rivals = [
-            (resident.pod.meta.key, describe(port))
+        """Whether another pod now uses a host port of the hold, which is the place reserved for a pod."""
+        conflicts = [
+            (pod_info.pod.meta.key, describe(port))
             for port in hold.pod.ports
-            for resident in node.pods.values()
-            if resident.hold is not hold and any(clash(port, used) for used in resident.pod.ports)
+            for pod_info in node.pods.values()
+            if pod_info.hold is not hold and _uses(pod_info.pod, port)
         ]
-        return "pod {} took host port {}".format(*min(rivals)) if rivals else None
+        if not conflicts:
+            return None
+        pod_key, port_text = min(conflicts)
+        return f"pod {pod_key} took host port {port_text}"
 
     def __init__(self, ports: tuple[HostPort, ...], index: PortIndex) -> None:
         self._ports, self._index = ports, index
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
         for port in self._ports:
-            yield _taken(port), self._index.free(port)
+            yield _port_in_use(port), self._index.rows_without_conflict(port)
 
     def explain(self, node: NodeState) -> list[Reason]:
         reasons = []
         for port in self._ports:
-            users = (pod.pod for pod in node.pods.values() if any(clash(port, used) for used in pod.pod.ports))
+            users = (pod_info.pod for pod_info in node.pods.values() if _uses(pod_info.pod, port))
             if holders := tuple(sorted(user.meta.key for user in users)):
-                reasons.append(Reason(_taken(port), f"host port {describe(port)} is taken", holders=holders))
+                reasons.append(Reason(_port_in_use(port), f"host port {describe(port)} is taken", holders=holders))
         return reasons
 
 
-def _taken(port: HostPort) -> Cause:
+def _uses(pod: Pod, port: HostPort) -> bool:
+    return any(clash(port, used) for used in pod.ports)
+
+
+def _port_in_use(port: HostPort) -> Cause:
     return Cause(Code.HOST_PORT, describe(port), f"have port {describe(port)} taken")

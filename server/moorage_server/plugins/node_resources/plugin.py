@@ -1,4 +1,8 @@
-"""Resource fit and the pod limit."""
+"""The plugin that checks a pod's resource requests and the node's pod limit, like kube-scheduler's NodeResourcesFit.
+
+`filter` and `checks` test all nodes at once, as masks with one row for each node, and `explain` gives the amounts for
+one node. A node's requested total includes its holds, which are the places reserved for pods that are not bound yet.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ from moorage_server.state.records import Hold
 
 
 class NodeResources(Plugin):
-    __slots__ = ("_backed", "_requests", "_state")
+    __slots__ = ("_dra_resources", "_requests", "_state")
     modelled = True
 
     @classmethod
@@ -31,7 +35,8 @@ class NodeResources(Plugin):
 
     @staticmethod
     def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
-        for resource, _ in (("pods", 1), *node.pods[keys.hold_key(hold)].requests):
+        """Whether the node is now overcommitted in a resource that the hold's pod requests."""
+        for resource, _ in ((PODS, 1), *node.pods[keys.hold_key(hold)].requests):
             requested, allocatable = node.requested[resource], node.existing.allocatable.get(resource, 0)
             if requested > allocatable:
                 amounts = f"{format_amount(resource, requested)} requested of {format_amount(resource, allocatable)}"
@@ -40,49 +45,66 @@ class NodeResources(Plugin):
 
     def __init__(self, pod: Pod, state: ClusterState) -> None:
         self._requests, self._state = pod.requests, state
-        # A node that does not offer such a resource itself may still provide it through a device class.
-        self._backed = backing_classes(pod, state).keys() if pod.extended else ()
+        # These extended resources map to a DeviceClass. On a node that does not list one as allocatable, the DRA
+        # plugin decides whether the pod can have it.
+        self._dra_resources = backing_classes(pod, state).keys() if pod.extended else ()
 
     def filter(self, mask: Mask) -> None:
         fits_everywhere = self._state.resources.fits_everywhere
         for resource, amount in ((PODS, 1), *self._requests):
             if not fits_everywhere(resource, amount):
-                mask &= self._passes(resource, amount)
+                mask &= self._rows_with_room(resource, amount)
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
         for resource, amount in ((PODS, 1), *self._requests):
-            yield _too_little(resource), self._passes(resource, amount)
+            yield _insufficient(resource), self._rows_with_room(resource, amount)
 
     def explain(self, node: NodeState) -> list[Reason]:
         allocatable = node.existing.allocatable
-        requests = without(self._requests, frozenset(name for name in self._backed if not allocatable.get(name)))
-        return [_reason(short, node) for short in shortfalls(requests, allocatable, node.requested)]
+        requests = without(self._requests, frozenset(name for name in self._dra_resources if not allocatable.get(name)))
+        return [_reason(shortfall, node) for shortfall in shortfalls(requests, allocatable, node.requested)]
 
     def distance(self) -> Scores:
-        worst = np.zeros(self._state.nodes.size, np.float32)
+        """For each node, the largest fraction of any one request that is missing.
+
+        It ranks the nodes that nearly fit.
+        """
+        largest_shortfall = np.zeros(self._state.nodes.size, np.float32)
         for resource, amount in self._requests:
-            if resource not in self._backed:
-                np.maximum(worst, 1 - self._state.resources.free(resource) / float(amount), out=worst)
-        return worst
+            if resource not in self._dra_resources:
+                np.maximum(
+                    largest_shortfall, 1 - self._state.resources.free(resource) / float(amount), out=largest_shortfall
+                )
+        return largest_shortfall
 
-    def _passes(self, resource: str, amount: int) -> Mask:
+    def _rows_with_room(self, resource: str, amount: int) -> Mask:
         fits: Mask = self._state.resources.free(resource) >= amount
-        return fits | ~self._state.resources.offers(resource) if resource in self._backed else fits
+        if resource in self._dra_resources:
+            return fits | ~self._state.resources.offers(resource)
+        return fits
 
 
-def _too_little(resource: str) -> Cause:
+def _insufficient(resource: str) -> Cause:
     phrase = "are at their pod limit" if resource == PODS else f"have too little {resource}"
     return Cause(Code.INSUFFICIENT_RESOURCE, resource, phrase)
 
 
-def _reason(short: Insufficient, node: NodeState) -> Reason:
-    resource = short.resource
+def _reason(shortfall: Insufficient, node: NodeState) -> Reason:
+    resource = shortfall.resource
     total = node.existing.allocatable.get(resource, 0)
-    wanted, free, whole = (format_amount(resource, amount) for amount in (short.wanted, short.free, total))
+    wanted, free, whole = (format_amount(resource, amount) for amount in (shortfall.wanted, shortfall.free, total))
     if resource == PODS:
         detail = f"it is at its limit of {total} pods"
     else:
         detail = f"{resource}: wants {wanted}, " + (f"{free} of {whole} is free" if total else "and it has none")
-    takers = ((-dict(pod.requests).get(resource, resource == PODS), pod.pod.meta.key) for pod in node.pods.values())
-    holders = tuple(key for amount, key in heapq.nsmallest(MOST_HOLDERS, takers) if amount)
-    return Reason(_too_little(resource), detail, short.wanted, short.free, holders)
+    return Reason(_insufficient(resource), detail, shortfall.wanted, shortfall.free, _largest_users(resource, node))
+
+
+def _largest_users(resource: str, node: NodeState) -> tuple[str, ...]:
+    """The keys of the pods on the node that request the most of the resource, largest first and then by key."""
+    default = 1 if resource == PODS else 0
+    amounts = (
+        (dict(pod_info.requests).get(resource, default), pod_info.pod.meta.key) for pod_info in node.pods.values()
+    )
+    largest = heapq.nsmallest(MOST_HOLDERS, ((-amount, key) for amount, key in amounts if amount))
+    return tuple(key for _, key in largest)

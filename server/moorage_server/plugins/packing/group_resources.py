@@ -1,4 +1,9 @@
-"""Group resources. Only the greedy search judges them here, so no other pod's requests can make a decision slow."""
+"""The input to the LEAST_FRAGMENTATION score for KubeDevice's group resources, such as GPUs grouped by switch.
+
+It computes each node's free capacity before and after the pod, and whether each shape (a group of the cluster's pods
+with the same request) would still fit. A GroupState is what one node offers and what is in use. Only the greedy search
+is used, and never the exhaustive one, so that another pod's difficult request cannot slow down this decision.
+"""
 
 from __future__ import annotations
 
@@ -14,49 +19,67 @@ from moorage_server.plugins.base import Context
 from moorage_server.plugins.group_resources.greedy import Greedy
 from moorage_server.plugins.group_resources.index import GroupIndex, GroupState
 from moorage_server.plugins.group_resources.stock import Stock
-from moorage_server.plugins.packing.fragmentation import Outlook, Rows, Supply, representatives
-from moorage_server.plugins.packing.index import free_in_groups
-from moorage_server.plugins.packing.pod_mix import Running, Shape
+from moorage_server.plugins.packing.fragmentation import FreeCapacity, PlacementEffect, Rows, representatives
+from moorage_server.plugins.packing.index import free_group_capacity
+from moorage_server.plugins.packing.pod_mix import GroupRequests, RequestShape
 
-_free = lru_cache(maxsize=8192)(free_in_groups)
-_afters: BoundedCache[tuple[GroupState, Running], tuple[GroupState | None]] = BoundedCache(16384)
+_cached_free_capacity = lru_cache(maxsize=8192)(free_group_capacity)
+_placement_cache: BoundedCache[tuple[GroupState, GroupRequests], tuple[GroupState | None]] = BoundedCache(16384)
+"""Each result is wrapped in a tuple, so that None can be cached too."""
 
 
-def outlook(wanted: Running, shapes: Sequence[Shape[Running]], rows: Rows, context: Context) -> Outlook:
-    """`wanted` is empty for a pod without group requests."""
+def placement_effect(
+    requests: GroupRequests, shapes: Sequence[RequestShape[GroupRequests]], rows: Rows, context: Context
+) -> PlacementEffect:
+    """The free capacity of these nodes before and after the pod. `requests` is empty if it has no group requests."""
     state, budget = context.state, context.budget
-    chosen, state_of = representatives(state.index(GroupIndex).kinds(), rows)
-    before = [state.index(GroupIndex).on(state.nodes.at(row)) for row in chosen.tolist()]
-    # Where the greedy search finds no place, the node is taken to lose everything.
-    after = [each and _after(each, wanted, budget) for each in before] if wanted else before
-    inventories = {each[0] for each in before if each is not None}
-    sizes = [min(_sizes(inventories, shape.need, budget), default=0) for shape in shapes]
-    supplies = (_supply(states, shapes, budget) for states in (before, after))
-    return Outlook(shapes, sizes, [0] * len(shapes), state_of, *supplies)
+    index = state.index(GroupIndex)
+    chosen, state_of_row = representatives(index.kinds(), rows)
+    before = [index.on(state.nodes.at(row)) for row in chosen.tolist()]
+    # A node on which the greedy search fails gets None, and so counts as losing all of its capacity.
+    after = [_state_after(each, requests, budget) if each else None for each in before] if requests else before
+    inventories = {offered for offered, _used in filter(None, before)}
+    return PlacementEffect(
+        shapes=shapes,
+        sizes=[min(_request_sizes(inventories, shape.need, budget), default=0) for shape in shapes],
+        families=[0] * len(shapes),
+        state_of_row=state_of_row,
+        before=_free_capacity(before, shapes, budget),
+        after=_free_capacity(after, shapes, budget),
+    )
 
 
-def _sizes(inventories: set[groups.NodeGroups], wanted: Running, budget: Budget) -> list[int]:
-    afters = (_after((offered, ()), wanted, budget) for offered in inventories)
-    return [_free(after[0], ()) - _free(*after) for after in afters if after is not None]
+def _request_sizes(inventories: set[groups.NodeGroups], requests: GroupRequests, budget: Budget) -> list[int]:
+    """The capacity that the requests take on an empty node, for each kind of node on which they fit."""
+    sizes = []
+    for offered in inventories:
+        if after := _state_after((offered, ()), requests, budget):
+            sizes.append(_cached_free_capacity(offered, ()) - _cached_free_capacity(*after))
+    return sizes
 
 
-def _supply(states: Sequence[GroupState | None], shapes: Sequence[Shape[Running]], budget: Budget) -> Supply:
-    free = np.array([[_free(*each) if each else 0] for each in states], np.int64)
-    fits = [[bool(each and _after(each, shape.need, budget)) for shape in shapes] for each in states]
-    return Supply(free * np.array(fits, np.bool_), free)
+def _free_capacity(
+    states: Sequence[GroupState | None], shapes: Sequence[RequestShape[GroupRequests]], budget: Budget
+) -> FreeCapacity:
+    free = np.array([[_cached_free_capacity(*each) if each else 0] for each in states], np.int64)
+    fits = [[bool(each and _state_after(each, shape.need, budget)) for shape in shapes] for each in states]
+    return FreeCapacity(free * np.array(fits, np.bool_), free)
 
 
-def _after(state: GroupState, wanted: Running, budget: Budget) -> GroupState | None:
-    key = (state, wanted)
-    return (_afters.get(key) or _afters.remember(key, (_place(state, wanted, budget),)))[0]
+def _state_after(state: GroupState, requests: GroupRequests, budget: Budget) -> GroupState | None:
+    """The node's group resources after placing the requests, or None if the greedy search finds no place."""
+    key = (state, requests)
+    (after,) = _placement_cache.get(key) or _placement_cache.remember(key, (_place_greedily(state, requests, budget),))
+    return after
 
 
-def _place(state: GroupState, wanted: Running, budget: Budget) -> GroupState | None:
-    stock = Stock(*state)
+def _place_greedily(state: GroupState, requests: GroupRequests, budget: Budget) -> GroupState | None:
+    offered, used = state
+    stock = Stock(offered, used)
     greedy = Greedy(stock, budget, tight=True)
-    for container in wanted:
+    for container in requests:
         placement = greedy.propose(container, is_init=False)
         if placement is None or not greedy.accept(placement, is_init=False):
             return None
     taken = tuple([(name, amount) for name, amount in greedy.held.items() if name in stock.free])
-    return state[0], groups.take(state[1], taken)
+    return offered, groups.take(used, taken)

@@ -1,4 +1,8 @@
-"""The indexes that only the packing policies read. They are built on first use, and catch up when they are read."""
+"""The data about a cluster that only the packing policies (PACK and LEAST_FRAGMENTATION) read.
+
+It is built on first use. A change to the cluster only marks parts of it as stale, and those are computed again when
+they are next read. If nothing reads it for a long run of changes, it is dropped. Arrays have one row for each node.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +21,16 @@ from moorage_server.plugins.group_resources import NodeGroups, Used
 from moorage_server.plugins.group_resources.index import GroupIndex
 from moorage_server.plugins.group_resources.values import Scorer
 from moorage_server.plugins.packing.pod_mix import PodMix
-from moorage_server.plugins.packing.unit_catalogue import WHOLE
-from moorage_server.plugins.packing.unit_table import UnitTable, idleness
+from moorage_server.plugins.packing.unit_catalogue import UNIT_CAPACITY
+from moorage_server.plugins.packing.unit_table import UnitTable, idle_score
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Ids, resized
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
 from moorage_server.state.records import Hold, Record, Settings
 
-_SPARE_CHANGES = 4096
+_BASE_UNREAD_LIMIT = 4096
+"""The data is dropped after this many changes without a read, plus two for each record in the cluster."""
 
 
 class PackingIndex(Index):
@@ -38,7 +43,7 @@ class PackingIndex(Index):
         self._data: PackingData | None = None
 
     def put(self, old: Any, new: Any) -> None:
-        if self._data is not None and not self._data.note(old, new):
+        if self._data is not None and not self._data.record_change(old, new):
             self._data = None
 
     def data(self) -> PackingData:
@@ -52,88 +57,97 @@ class PackingData:
         self._state = state
         self._mix: PodMix | None = None
         self._units: UnitTable | None = None
-        self._stale = set(state.nodes.by_name)
-        self._unread = 0
+        self._stale_nodes = set(state.nodes.by_name)
+        self._unread_changes = 0
         self._idle: Ids = np.zeros(0, np.int32)
-        self._offered: BoundedCache[str, NDArray[np.float64]] = BoundedCache(64)
+        """By row, the part of `idle` that is due to extended resources and group resources."""
+        self._allocatable_columns: BoundedCache[str, NDArray[np.float64]] = BoundedCache(64)
 
-    def note(self, old: Record | None, new: Record | None) -> bool:
-        """False: so much has changed unread that the book is no longer worth keeping."""
+    def record_change(self, old: Record | None, new: Record | None) -> bool:
+        """Mark what the change affects. Returns False if so much is unread that this object should be dropped."""
         for record in (old, new):
             if isinstance(record, Hold | Pod):
-                self._stale.add(record.node)
+                self._stale_nodes.add(record.node)
             elif isinstance(record, Node):
-                self._stale.add(record.meta.name)
+                self._stale_nodes.add(record.meta.name)
             elif isinstance(record, DeviceClass | Settings):
                 self._units = None
             if record is not None and self._mix is not None:
-                self._mix.note(record)
-        limit = _SPARE_CHANGES + 2 * len(self._state.records)
+                self._mix.record_change(record)
+        limit = _BASE_UNREAD_LIMIT + 2 * len(self._state.records)
         if self._mix is not None and len(self._mix.stale) > limit:
             self._mix = None
-        self._unread += 1
-        return max(self._unread, len(self._stale)) <= limit
+        self._unread_changes += 1
+        return max(self._unread_changes, len(self._stale_nodes)) <= limit
 
     def mix(self) -> PodMix:
-        self._unread = 0
+        """The cluster's pods, counted by what they request of devices."""
+        self._unread_changes = 0
         if self._mix is None:
             self._mix = PodMix(self._state)
         self._mix.refresh()
         return self._mix
 
     def units(self) -> UnitTable:
-        """The caller refreshes it."""
-        self._unread = 0
+        """The table of each node's physical DRA devices. The caller must refresh it."""
+        self._unread_changes = 0
         if self._units is None:
             self._units = UnitTable(self._state.index(DeviceIndex), self._state.settings.features)
         return self._units
 
     def idle(self) -> Ids:
-        """The sum of `idleness` over each node's drivers, extended resources and group resources."""
+        """For each node, how idle its devices are: `idle_score` summed over drivers, extended and group resources."""
         units = self.units()
         units.refresh()
         self._refresh()
         return self._idle + units.idle
 
-    def offered(self, resource: str) -> NDArray[np.float64]:
+    def allocatable(self, resource: str) -> NDArray[np.float64]:
         """Each node's allocatable amount. Callers must not write to it."""
         self._refresh()
-        if (column := self._offered.get(resource)) is None:
-            amounts = (_allocatable(state, resource) for state in self._state.nodes.rows)
-            column = self._offered.remember(resource, np.fromiter(amounts, np.float64))
+        if (column := self._allocatable_columns.get(resource)) is None:
+            amounts = (_allocatable(node_state, resource) for node_state in self._state.nodes.rows)
+            column = self._allocatable_columns.remember(resource, np.fromiter(amounts, np.float64))
         return column
 
     def _refresh(self) -> None:
-        nodes, self._unread = self._state.nodes, 0
+        nodes, self._unread_changes = self._state.nodes, 0
         if len(self._idle) != nodes.size:
             self._idle = resized(self._idle, nodes.size)
-            self._offered.clear()
-        for state in filter(None, map(nodes.find, self._stale)):
-            self._idle[state.row] = self._idleness(state)
-            for resource, column in self._offered.items():
-                column[state.row] = _allocatable(state, resource)
-        self._stale.clear()
+            self._allocatable_columns.clear()
+        for node_state in filter(None, map(nodes.find, self._stale_nodes)):
+            self._idle[node_state.row] = self._idle_score(node_state)
+            for resource, column in self._allocatable_columns.items():
+                column[node_state.row] = _allocatable(node_state, resource)
+        self._stale_nodes.clear()
 
-    def _idleness(self, state: NodeState) -> int:
+    def _idle_score(self, node_state: NodeState) -> int:
         idle = 0
-        for resource, total in state.existing.allocatable.items():
+        for resource, total in node_state.existing.allocatable.items():
             if total > 0 and is_extended(resource):
-                idle += idleness(total - state.requested.get(resource, 0), total)
-        if (found := self._state.index(GroupIndex).on(state)) is not None:
-            idle += idleness(free_in_groups(*found), free_in_groups(found[0], ()))
+                idle += idle_score(total - node_state.requested.get(resource, 0), total)
+        if (group_state := self._state.index(GroupIndex).on(node_state)) is not None:
+            offered, used = group_state
+            idle += idle_score(free_group_capacity(offered, used), free_group_capacity(offered, ()))
         return min(idle, 2**30)
 
 
-def free_in_groups(offered: NodeGroups, used: Used) -> int:
-    """Each group with leaves that are used up is a unit, and is as free as its fullest leaf."""
-    taken, rooms = dict(used), dict[str, int]()
+def free_group_capacity(offered: NodeGroups, used: Used) -> int:
+    """The free capacity of a node's KubeDevice group resources, where an unused device counts as UNIT_CAPACITY.
+
+    Each group that directly contains consumable resources is one device. Its free fraction is that of its fullest
+    resource.
+    """
+    taken, free_by_group = dict(used), dict[str, int]()
     for resource in offered.resources:
         if resource.scorer is Scorer.LEFTOVER and resource.allocatable > 0:
             left = max(resource.allocatable - resource.set_aside - taken.get(resource.name, 0), 0)
             group = resource.name.rpartition("/")[0]
-            rooms[group] = min(rooms.get(group, WHOLE), WHOLE * left // resource.allocatable)
-    return sum(rooms.values())
+            free_by_group[group] = min(
+                free_by_group.get(group, UNIT_CAPACITY), UNIT_CAPACITY * left // resource.allocatable
+            )
+    return sum(free_by_group.values())
 
 
-def _allocatable(state: NodeState | None, resource: str) -> int:
-    return state.node.allocatable.get(resource, 0) if state is not None and state.node is not None else 0
+def _allocatable(node_state: NodeState | None, resource: str) -> int:
+    return node_state.node.allocatable.get(resource, 0) if node_state is not None and node_state.node is not None else 0

@@ -1,4 +1,8 @@
-"""What the cluster's held, bound and pending pods ask of devices, counted by shape."""
+"""The pod mix: the cluster's pending, held and bound pods, counted by what they request of devices.
+
+The LEAST_FRAGMENTATION policy assumes that future pods will resemble these. Pods with the same device request and the
+same node selection have one shape. A held pod is one for which a place is reserved, by a record called a hold.
+"""
 
 from __future__ import annotations
 
@@ -26,90 +30,100 @@ from moorage_server.state.columns import resized
 from moorage_server.state.records import Hold, Phase, Record
 
 N = TypeVar("N")
-Running = tuple[Container, ...]
-"""The group requests of containers that run together."""
+GroupRequests = tuple[Container, ...]
+"""A pod's requests for KubeDevice's group resources, for each of the containers that run together."""
 
 _DIGEST_BYTES = 5
-_MOST_PODS = 2**22
+_MAX_RANKED_PODS = 2**22
 
 
 @dataclass(slots=True, eq=False)
-class Shape(Generic[N]):
-    """The pods that have one need on one choice of nodes."""
+class RequestShape(Generic[N]):
+    """The pods that have the same device request and the same node selection."""
 
     need: N
+    """The device request: a DRA request, an extended resource with its amount, or group requests."""
     choice: NodeChoice | None
+    """The node selector and required node affinity, or None if there is neither."""
     digest: int
-    """Orders shapes the same way in every replica."""
+    """A hash of `need` and `choice`, which orders shapes in the same way on every worker."""
     slot: int
+    """Its position in `ShapeCounts._ranks`."""
     pods: int = 0
     cpu: int = 0
-    """Of all its pods together, like `memory`."""
+    """The total request of its pods, as is `memory`."""
     memory: int = 0
 
 
-class Shapes(Generic[N]):
+class ShapeCounts(Generic[N]):
+    """The shapes for one way of requesting devices."""
+
     def __init__(self) -> None:
-        self._known: dict[tuple[N, NodeChoice | None], Shape[N]] = {}
-        self._by_slot: dict[int, Shape[N]] = {}
+        self._known: dict[tuple[N, NodeChoice | None], RequestShape[N]] = {}
+        self._by_slot: dict[int, RequestShape[N]] = {}
         self._ranks = np.zeros(0, np.int64)
-        self._spare: list[int] = []
+        """By slot, the number of pods in the high bits and the digest in the low bits, for selecting with NumPy."""
+        self._free_slots: list[int] = []
 
     def __bool__(self) -> bool:
         return bool(self._known)
 
-    def commonest(self, limit: int) -> list[Shape[N]]:
-        """In the order of their digests. Among shapes that are equally common, the digests draw the sample."""
+    def most_common(self, limit: int) -> list[RequestShape[N]]:
+        """The `limit` shapes with the most pods, with ties broken by digest. The result is sorted by digest."""
         if len(self._known) <= limit:
             shapes = list(self._known.values())
         else:
             shapes = [self._by_slot[slot] for slot in self._ranks.argpartition(-limit)[-limit:].tolist()]
         return sorted(shapes, key=lambda shape: shape.digest)
 
-    def shape(self, need: N, choice: NodeChoice | None) -> Shape[N]:
-        """Count a pod for it at once: a shape without pods is not kept."""
+    def shape(self, need: N, choice: NodeChoice | None) -> RequestShape[N]:
+        """Find or create a shape. The caller must `count` a pod for it at once, since empty shapes are not kept."""
         if (shape := self._known.get((need, choice))) is None:
             digest = int.from_bytes(blake2b(repr((need, choice)).encode(), digest_size=_DIGEST_BYTES).digest())
-            slot = self._spare.pop() if self._spare else len(self._known)
+            slot = self._free_slots.pop() if self._free_slots else len(self._known)
             if slot >= len(self._ranks):
                 self._ranks = resized(self._ranks, 2 * slot + 1)
-            shape = self._known[need, choice] = self._by_slot[slot] = Shape(need, choice, digest, slot)
+            shape = self._known[need, choice] = self._by_slot[slot] = RequestShape(need, choice, digest, slot)
         return shape
 
-    def count(self, shape: Shape[N], cpu: int, memory: int, sign: int) -> None:
-        shape.pods += sign
-        shape.cpu += sign * cpu
-        shape.memory += sign * memory
-        self._ranks[shape.slot] = shape.pods and min(shape.pods, _MOST_PODS) << 8 * _DIGEST_BYTES | shape.digest
-        if not shape.pods:
+    def count(self, shape: RequestShape[N], cpu: int, memory: int, delta: int) -> None:
+        shape.pods += delta
+        shape.cpu += delta * cpu
+        shape.memory += delta * memory
+        if shape.pods:
+            self._ranks[shape.slot] = (min(shape.pods, _MAX_RANKED_PODS) << (8 * _DIGEST_BYTES)) | shape.digest
+        else:
+            self._ranks[shape.slot] = 0
             del self._known[shape.need, shape.choice], self._by_slot[shape.slot]
-            self._spare.append(shape.slot)
+            self._free_slots.append(shape.slot)
 
 
 @dataclass(slots=True)
-class _Counted:
-    """What one record added, so that exactly this can be taken back."""
+class _Contribution:
+    """What one pod or hold added to the mix, so that exactly this can be subtracted later."""
 
-    shapes: list[tuple[Shapes[Any], Shape[Any]]]
+    shapes: list[tuple[ShapeCounts[Any], RequestShape[Any]]]
     cpu: int
     memory: int
-    reads: set[str]
+    dependencies: set[str]
 
 
 class PodMix:
-    """Follows the records lazily: `note` each change, and `refresh` before reading."""
+    """Updated lazily: call `record_change` for each changed record, and `refresh` before reading."""
 
     def __init__(self, state: ClusterState) -> None:
-        self.claimed: Shapes[Alternative] = Shapes()
-        self.extended: Shapes[tuple[str, int]] = Shapes()
-        self.grouped: Shapes[Running] = Shapes()
+        self.claimed: ShapeCounts[Alternative] = ShapeCounts()
+        """Requests in DRA claims."""
+        self.extended: ShapeCounts[tuple[str, int]] = ShapeCounts()
+        self.grouped: ShapeCounts[GroupRequests] = ShapeCounts()
         self.stale = {key for key, record in state.records.items() if isinstance(record, Pod | Hold)}
+        """The keys of the records that have changed since the last refresh."""
         self._state = state
-        self._counted: dict[str, _Counted] = {}
-        self._readers: dict[str, set[str]] = {}
-        """For the key of a claim or template, present or not, the records whose shapes depend on it."""
+        self._contributions: dict[str, _Contribution] = {}
+        self._dependents: dict[str, set[str]] = {}
+        """By the key of a claim or template, which need not exist, the pods and holds whose shapes depend on it."""
 
-    def note(self, record: Record) -> None:
+    def record_change(self, record: Record) -> None:
         if isinstance(record, Pod | ResourceClaim | ResourceClaimTemplate):
             self.stale.add(keys.key_of(record))
         elif isinstance(record, Hold):
@@ -117,51 +131,60 @@ class PodMix:
             self.stale.update([keys.observed_key(ResourceClaim.kind, claim.key) for claim in record.claims])
 
     def refresh(self) -> None:
-        for key in self.stale.union(*[self._readers.get(key, ()) for key in self.stale]):
-            self._forget(key)
+        for key in self.stale.union(*[self._dependents.get(key, ()) for key in self.stale]):
+            self._remove(key)
             record = self._state.records.get(key)
+            # A pod counts once: through its hold until it is bound, and otherwise through the Pod object.
             if isinstance(record, Hold) and record.phase is not Phase.BOUND:
-                self._learn(key, record.pod, record)
+                self._add(key, record.pod, record)
             elif isinstance(record, Pod) and not record.finished and (record.node or not self._is_held(record)):
-                self._learn(key, record, None)
+                self._add(key, record, None)
         self.stale.clear()
 
     def _is_held(self, pod: Pod) -> bool:
         hold = self._state.holds.of_pod(pod.meta.key, pod.meta.uid)
         return hold is not None and hold.phase is not Phase.BOUND
 
-    def _learn(self, key: str, pod: Pod, hold: Hold | None) -> None:
+    def _add(self, key: str, pod: Pod, hold: Hold | None) -> None:
         if not (pod.claims or pod.extended or pod.meta.annotations):
             return
-        reads: set[str] = set()
-        needs: list[tuple[Shapes[Any], Any]] = [(self.claimed, each) for each in _merged(self._specs(pod, hold, reads))]
+        dependencies: set[str] = set()
+        needs: list[tuple[ShapeCounts[Any], Any]] = [
+            (self.claimed, each) for each in _merged_requests(self._claim_specs(pod, hold, dependencies))
+        ]
         requests = without(pod.requests, hold.by_claim if hold else pod.extended_by_claim)
-        needs += [(self.extended, each) for each in extended_among(requests)]
-        if running := running_groups(pod):
+        needs += [(self.extended, each) for each in extended_requests(requests)]
+        if running := group_requests(pod):
             needs.append((self.grouped, running))
-        if not needs and not reads:
+        if not needs and not dependencies:
             return
         amounts, selector, required = dict(requests), pod.choice.selector, pod.choice.required
         choice = NodeChoice(selector, required) if selector or required else None
-        counted = self._counted[key] = _Counted([], amounts.get("cpu", 0), amounts.get("memory", 0), reads)
+        contribution = self._contributions[key] = _Contribution(
+            [], amounts.get("cpu", 0), amounts.get("memory", 0), dependencies
+        )
         for shapes, need in needs:
-            counted.shapes.append((shapes, shape := shapes.shape(need, choice)))
-            shapes.count(shape, counted.cpu, counted.memory, 1)
-        for read in reads:
-            self._readers.setdefault(read, set()).add(key)
+            shape = shapes.shape(need, choice)
+            contribution.shapes.append((shapes, shape))
+            shapes.count(shape, contribution.cpu, contribution.memory, 1)
+        for dependency in dependencies:
+            self._dependents.setdefault(dependency, set()).add(key)
 
-    def _forget(self, key: str) -> None:
-        if (counted := self._counted.pop(key, None)) is None:
+    def _remove(self, key: str) -> None:
+        if (contribution := self._contributions.pop(key, None)) is None:
             return
-        for shapes, shape in counted.shapes:
-            shapes.count(shape, counted.cpu, counted.memory, -1)
-        for read in counted.reads:
-            self._readers[read].remove(key)
-            if not self._readers[read]:
-                del self._readers[read]
+        for shapes, shape in contribution.shapes:
+            shapes.count(shape, contribution.cpu, contribution.memory, -1)
+        for dependency in contribution.dependencies:
+            self._dependents[dependency].remove(key)
+            if not self._dependents[dependency]:
+                del self._dependents[dependency]
 
-    def _specs(self, pod: Pod, hold: Hold | None, reads: set[str]) -> Iterator[ClaimSpec]:
-        """Each claim's spec, or its template's while the claim is not there."""
+    def _claim_specs(self, pod: Pod, hold: Hold | None, dependencies: set[str]) -> Iterator[ClaimSpec]:
+        """Each claim's spec, or its template's if the claim does not exist yet.
+
+        Adds the keys read to `dependencies`.
+        """
         namespace = pod.meta.namespace
         if hold is not None:
             sources = [(claim.key, "") for claim in hold.claims]
@@ -172,30 +195,35 @@ class PodMix:
         for claim_key, template in sources:
             found: ResourceClaim | ResourceClaimTemplate | None = None
             if claim_key:
-                reads.add(keys.observed_key(ResourceClaim.kind, claim_key))
+                dependencies.add(keys.observed_key(ResourceClaim.kind, claim_key))
                 found = self._state.index(ClaimIndex).find(claim_key)
             if found is None and template:
-                reads.add(keys.observed_key(ResourceClaimTemplate.kind, object_key(namespace, template)))
+                dependencies.add(keys.observed_key(ResourceClaimTemplate.kind, object_key(namespace, template)))
                 found = self._state.objects(ResourceClaimTemplate).get(object_key(namespace, template))
             if found is not None:
                 yield found.spec
 
 
-def extended_among(requests: Amounts) -> Amounts:
+def extended_requests(requests: Amounts) -> Amounts:
     return tuple([(resource, amount) for resource, amount in requests if is_extended(resource)])
 
 
-def running_groups(pod: Pod) -> Running:
-    """Without names and preset sources, which would set like pods apart."""
+def group_requests(pod: Pod) -> GroupRequests:
+    """The pod's group requests, without container names and preassigned resources, so that similar pods are equal."""
     try:
         wanted = groups.pod_groups(pod) if pod.meta.annotations else None
-    except InvalidInput:  # A bound pod is a fact, however its annotation is written.
+    except InvalidInput:  # An observed pod may have a malformed annotation, which must not fail other pods.
         return ()
-    return tuple([Container("", each.requests, None) for each in wanted.running if each.requests]) if wanted else ()
+    if not wanted:
+        return ()
+    return tuple([Container("", each.requests, None) for each in wanted.running if each.requests])
 
 
-def _merged(specs: Iterator[ClaimSpec]) -> list[Alternative]:
-    """The first alternative of each request that takes anything. Requests that are alike add up, and All is one."""
+def _merged_requests(specs: Iterator[ClaimSpec]) -> list[Alternative]:
+    """The first alternative of each request, except for admin access, which takes nothing.
+
+    Requests that differ only in name and count are added up. allocationMode All counts as one device.
+    """
     counts: Counter[Alternative] = Counter()
     for spec in specs:
         for request in spec.requests:

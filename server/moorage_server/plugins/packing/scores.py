@@ -1,4 +1,16 @@
-"""The parts that the packing policies give a node's score. Together they span 0 to 100."""
+"""Scores nodes for the policies PACK and LEAST_FRAGMENTATION. The scheduler calls `packing_parts` for each pod.
+
+The score is a sum of named parts, which together span 0 to 100. From the least to the most important, they prefer:
+
+- pack: the node whose CPU and memory are fullest.
+- pack-devices: the node whose devices would be fullest.
+- no-idle-devices: for a pod that uses no devices, a node that has no free ones.
+- least-fragmentation (that policy only): the node that loses the least device capacity that would be useful to the pod
+  mix, which is the cluster's pods counted by their device requests.
+- split-devices-first: the node on which the pod starts to use the fewest untouched devices without filling them.
+
+A part that does not apply is left out. Arrays have one row for each node.
+"""
 
 from __future__ import annotations
 
@@ -11,103 +23,115 @@ from moorage_server.model.policy import Policy
 from moorage_server.model.resources import without
 from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.dra.plugin import DynamicResources, Variant
-from moorage_server.plugins.packing import extended_resources as extended
-from moorage_server.plugins.packing import group_resources as grouped
+from moorage_server.plugins.packing import extended_resources, group_resources
 from moorage_server.plugins.packing.claimed_devices import ClaimedDevices
-from moorage_server.plugins.packing.fragmentation import Rows, loss
+from moorage_server.plugins.packing.fragmentation import Rows, value_lost
 from moorage_server.plugins.packing.index import PackingIndex
-from moorage_server.plugins.packing.pod_mix import PodMix, extended_among, running_groups
-from moorage_server.plugins.packing.unit_catalogue import WHOLE
+from moorage_server.plugins.packing.pod_mix import PodMix, extended_requests, group_requests
+from moorage_server.plugins.packing.unit_catalogue import UNIT_CAPACITY
 from moorage_server.state.columns import Mask, Scores
 
-MOST_SHAPES = 48
-MOST_GROUP_SHAPES = 8
+# Only this many of the most common requests in the pod mix are considered.
+MAX_SHAPES = 48
+MAX_GROUP_SHAPES = 8
 
 _DEVICES_WEIGHT = 0.7
 _IDLE_WEIGHT = 0.75
 _FRAGMENTATION_WEIGHT = 0.99
 _SPLIT_WEIGHT = 0.51
-"""Over half, so that it outweighs all the rest."""
+"""More than half, so that this part outweighs all the others together."""
 
 
 def packing_parts(
-    pod: Pod, rules: Sequence[Plugin], feasible: Mask, fullness: Scores, context: Context
+    pod: Pod, plugins: Sequence[Plugin], feasible: Mask, fullness: Scores, context: Context
 ) -> list[tuple[str, Scores]]:
-    """`fullness` is that of CPU and memory. Also tells the pod's device rule which devices to try first."""
+    """The parts of each node's score. `fullness` is that of CPU and memory, from 0 to 100.
+
+    As a side effect, it tells the DRA plugin which devices to try first.
+    """
     parts = [("pack", fullness)]
     if not feasible.any():
         return parts
-    survey = _Survey(pod, feasible, context)
-    rule = next((rule for rule in rules if isinstance(rule, DynamicResources)), None)
-    for variant in rule.variants if rule is not None else (None,):
-        rows = (feasible if variant is None or variant.rows is None else feasible & variant.rows).nonzero()[0]
+    estimates = _DeviceEstimates(pod, feasible, context)
+    dra = next((dra for dra in plugins if isinstance(dra, DynamicResources)), None)
+    # A pod's claims can differ between nodes, where DRA provides an extended resource on only some of them.
+    variants = (None,) if dra is None else dra.variants
+    for variant in variants:
+        mask = feasible if variant is None or variant.rows is None else feasible & variant.rows
+        rows = np.flatnonzero(mask)
         if len(rows):
-            survey.cover(variant, rows)
+            estimates.estimate_rows(variant, rows)
 
-    if survey.fullness.any():
-        parts = _joined(parts, "pack-devices", _DEVICES_WEIGHT, survey.fullness)
-    elif (
-        rule is None
-        and not running_groups(pod)
-        and (idle := context.state.index(PackingIndex).data().idle() * feasible).any()
-    ):
-        parts = _joined(parts, "no-idle-devices", _IDLE_WEIGHT, WHOLE / (WHOLE + idle))
-    if survey.mix is not None and (least := survey.loss.min()) < np.inf:
-        parts = _joined(parts, "least-fragmentation", _FRAGMENTATION_WEIGHT, 1 / (1 + (survey.loss - least)))
-    counts = survey.broken[survey.broken >= 0]
+    if estimates.fullness.any():
+        parts = _with_part(parts, "pack-devices", _DEVICES_WEIGHT, estimates.fullness)
+    elif dra is None and not group_requests(pod):
+        idle = context.state.index(PackingIndex).data().idle() * feasible
+        if idle.any():
+            parts = _with_part(parts, "no-idle-devices", _IDLE_WEIGHT, UNIT_CAPACITY / (UNIT_CAPACITY + idle))
+    if estimates.mix is not None and (least := estimates.value_lost.min()) < np.inf:
+        parts = _with_part(
+            parts, "least-fragmentation", _FRAGMENTATION_WEIGHT, 1 / (1 + (estimates.value_lost - least))
+        )
+    counts = estimates.newly_split[estimates.newly_split >= 0]
     if len(counts) and counts.min() < counts.max():
-        parts = _joined(parts, "split-devices-first", _SPLIT_WEIGHT, survey.broken == counts.min())
+        parts = _with_part(parts, "split-devices-first", _SPLIT_WEIGHT, estimates.newly_split == counts.min())
     return parts
 
 
-def _joined(
-    parts: list[tuple[str, Scores]], name: str, weight: float, merit: np.typing.ArrayLike
+def _with_part(
+    parts: list[tuple[str, Scores]], name: str, weight: float, values: np.typing.ArrayLike
 ) -> list[tuple[str, Scores]]:
-    """A new part, from a merit between 0 and 1. It takes its weight from the others."""
-    part = np.multiply(merit, 100 * weight).astype(np.float32)
+    """Add a part made from values between 0 and 1, and scale the others down so that the total still spans 0 to 100."""
+    part = np.multiply(values, 100 * weight).astype(np.float32)
     return [(name, part), *[(other, scores * np.float32(1 - weight)) for other, scores in parts]]
 
 
-class _Survey:
-    """What the pod would do to the devices of each row."""
+class _DeviceEstimates:
+    """What placing the pod would do to the devices of each node. `estimate_rows` fills in the arrays."""
 
     def __init__(self, pod: Pod, feasible: Mask, context: Context) -> None:
         self._pod, self._context = pod, context
         self.fullness = np.zeros(len(feasible))
-        self.loss = np.full(len(feasible), np.inf)
-        self.broken = np.full(len(feasible), -1)
+        self.value_lost = np.full(len(feasible), np.inf)
+        """See `fragmentation.value_lost`. It is infinite for a row without an estimate."""
+        self.newly_split = np.full(len(feasible), -1)
+        """How many unused devices the pod would leave partly used. It is -1 for a row without an estimate."""
         self.mix: PodMix | None = None
-        """Set if there is anything to learn from."""
+        """None unless the policy is LEAST_FRAGMENTATION and some pod in the cluster requests devices."""
         if context.policy is Policy.LEAST_FRAGMENTATION:
             mix = context.state.index(PackingIndex).data().mix()
             self.mix = mix if mix.claimed or mix.extended or mix.grouped else None
 
-    def cover(self, variant: Variant | None, rows: Rows) -> None:
+    def estimate_rows(self, variant: Variant | None, rows: Rows) -> None:
         pod, context, mix = self._pod, self._context, self.mix
         requests = pod.requests if variant is None else without(pod.requests, variant.by_claim)
-        demand, counted = variant.demand if variant else None, extended_among(requests)
-        shapes = mix.claimed.commonest(MOST_SHAPES) if mix else []
-        outlooks = []
-        if counted:
-            self.fullness[rows] = extended.fullness(counted, rows, context.state)
+        demand = variant.demand if variant else None
+        extended_amounts = extended_requests(requests)
+        shapes = mix.claimed.most_common(MAX_SHAPES) if mix else []
+        effects = []
+        if extended_amounts:
+            self.fullness[rows] = extended_resources.fullness(extended_amounts, rows, context.state)
         if demand or shapes:
             claimed = ClaimedDevices(demand, shapes, rows, context)
-            if not (served := claimed.served()).any():
+            if not (satisfied := claimed.satisfied_rows()).any():
                 return
             if variant is not None and demand:
-                self.fullness[rows] = claimed.fullness() * served
-                self.broken[rows] = np.where(served, claimed.broken(shares=mix is None), -1)
+                self.fullness[rows] = claimed.fullness() * satisfied
+                self.newly_split[rows] = np.where(satisfied, claimed.newly_split(shares=mix is None), -1)
                 variant.preferred = claimed.preferred if shapes else None
-            rows = rows[served]
+            rows = rows[satisfied]
             if shapes:
-                outlooks.append(claimed.outlook(served))
+                effects.append(claimed.placement_effect(satisfied))
         if mix is None:
             return
         if mix.extended:
-            outlooks += extended.outlooks(counted, mix.extended.commonest(MOST_SHAPES), rows, context.state)
-        if mix.grouped:
-            outlooks.append(
-                grouped.outlook(running_groups(pod), mix.grouped.commonest(MOST_GROUP_SHAPES), rows, context)
+            effects += extended_resources.placement_effects(
+                extended_amounts, mix.extended.most_common(MAX_SHAPES), rows, context.state
             )
+        if mix.grouped:
+            group_shapes = mix.grouped.most_common(MAX_GROUP_SHAPES)
+            effects.append(group_resources.placement_effect(group_requests(pod), group_shapes, rows, context))
         amounts = dict(requests)
-        self.loss[rows] = loss(outlooks, rows, amounts.get("cpu", 0), amounts.get("memory", 0), context.state)
+        self.value_lost[rows] = value_lost(
+            effects, rows, amounts.get("cpu", 0), amounts.get("memory", 0), context.state
+        )

@@ -1,10 +1,18 @@
-"""Physical devices as the packing policies see them, and what a request could take of each.
+"""A compact form of physical DRA devices, with which the packing policies estimate what a request would take.
 
-A unit is a device that draws on no counters, or all the partitions that counters tie together. It is a pattern, which
-says what the unit is and which partitions are left, and rooms, which say what shares have left of a plain device.
-Patterns are few, so they are judged in Python and remembered. Rooms are many, so they are judged in vectors.
+- A unit is one physical device: a DRA device that consumes no counters, or all the partitions that share counter sets,
+  such as the MIG devices of one GPU.
+- A unit's pattern is its model together with which of its partitions are still available.
+- A unit is stored as one row of numbers: its pattern, and then how much is left of each capacity of an unpartitioned
+  device. Units in the same state share one number.
+- An offer says how many devices a pattern can give to a request, and how much each of them takes.
 
-Everything here is an estimate, good for ordering. Numbers of patterns and units depend on a replica's past.
+There are few patterns, so offers are computed in Python and cached. The amounts left vary widely, so ClaimedDevices
+compares them with NumPy. The input is the DRA plugin's sections (the devices of one pool that a node can use), in which
+a set of devices is a bitmask.
+
+Everything here is an estimate that is used only for ordering. The numbers given to patterns and units depend on the
+order in which a worker saw them, so no score may depend on those numbers.
 """
 
 from __future__ import annotations
@@ -26,296 +34,390 @@ from moorage_server.plugins.dra.allocator.pools import Section
 from moorage_server.plugins.dra.allocator.stock import Consumed, Frame, Health, Usage, bits, form_of, frame_of, needs_of
 from moorage_server.plugins.dra.cel import Selector, SelectorFailed
 
-WHOLE = 1 << 16
-"""The capacity of one unit. Amounts are whole numbers, so that sums do not depend on their order."""
-ROOMS = 3
-"""A device with more capacities has some folded together."""
-PIECES, SIZE, NEEDS = 0, 1, 2
-"""The columns of an offer: how many devices the unit can give, what one takes of it, and of each room."""
-SPARE, UNTOUCHED, PARTITIONED = 0, 1, 2
-"""The columns of a pattern's traits: its free capacity, how many counter sets nothing draws on, and if it has any."""
+UNIT_CAPACITY = 1 << 16
+"""Amounts are fractions of a unit, as integers up to this value, so that sums do not depend on their order."""
+NUM_CAPACITIES = 3
+"""How many capacities are tracked for a device. If it has more, several of them share one column."""
 
-Rooms = tuple[int, ...]
+# The columns of an offer.
+OFFER_COUNT = 0
+"""How many devices the unit can give to the request."""
+OFFER_SIZE = 1
+"""How much of the unit one such device takes."""
+OFFER_NEEDS = 2
+"""The first of NUM_CAPACITIES columns: how much one such device takes of each capacity."""
+
+# The columns of `UnitCatalogue.traits`.
+TRAIT_FREE = 0
+"""How much of the unit its allocated partitions leave free."""
+TRAIT_UNUSED_SETS = 1
+"""How many of its counter sets are entirely unused."""
+TRAIT_PARTITIONED = 2
+"""1 if it has counters, otherwise 0."""
+
+Fractions = tuple[int, ...]
 Table = NDArray[np.int32]
 
-_FULL: Rooms = (WHOLE,) * ROOMS
-_CLOSED: Rooms = (-1,) * ROOMS
-_NOTHING: Rooms = (0,) * ROOMS
+_FULL: Fractions = (UNIT_CAPACITY,) * NUM_CAPACITIES
+_UNAVAILABLE: Fractions = (-1,) * NUM_CAPACITIES
+_NOTHING: Fractions = (0,) * NUM_CAPACITIES
 _NO_OFFER = (0, 0, *_NOTHING)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Wish:
-    """One alternative of a request, joined to its class."""
+class PackingRequest:
+    """One alternative of a device request, including the selectors of its DeviceClass."""
 
     selectors: tuple[Selector, ...]
     tolerations: tuple[Toleration, ...]
     capacity: Requested | None
-    """None: it takes nothing, and only asks which units are of its class."""
+    """None for a request that takes nothing, and only finds out which units belong to a class."""
     count: int | None
+    """None for allocationMode All."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Make:
-    """What a unit is, apart from its use."""
+class UnitModel:
+    """What a unit consists of, regardless of what is allocated."""
 
-    frame: Frame
-    profiles: tuple[int, ...]
+    layout: Frame
+    device_types: tuple[int, ...]
+    """A number for each device, which is equal for devices that the selectors in use cannot tell apart."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Pattern:
-    make: Make
+class UnitPattern:
+    """A model, and what is allocated of its partitions."""
+
+    model: UnitModel
     usage: Usage
     consumed: Consumed
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
-    """Where a unit lies in a section."""
+class UnitLocation:
+    """The positions of one unit's devices and counters in its section."""
 
     devices: tuple[int, ...]
     counters: tuple[int, ...]
-    make: Make
+    model: UnitModel
 
 
-class Catalogue:
-    """Its tables only grow: the owner drops it when heavy. Unit 0 and pattern 0 are padding, and offer nothing."""
+class UnitCatalogue:
+    """Numbers the units and patterns, and caches their offers. Unit 0 and pattern 0 are padding, and offer nothing.
 
-    def __init__(self, telling: frozenset[str], ignored: frozenset[str]) -> None:
-        self.telling = telling
-        """The attributes and capacities that set makes apart."""
+    Its tables only grow, so UnitTable replaces it with a new one when it gets too large.
+    """
+
+    def __init__(self, distinguishing: frozenset[str], ignored: frozenset[str]) -> None:
+        self.distinguishing = distinguishing
+        """The attributes and capacities by which device types differ."""
         self.ignored = ignored
-        """Selectors that read any of these pass every device."""
-        self.weight = 0
-        self.units: Table = np.zeros((1, 1 + ROOMS), np.int32)
-        """Each unit's pattern, and then its rooms."""
-        self.left = [0]
+        """Attributes with too many values, such as a UUID. A selector that reads one is taken to match every device."""
+        self.size = 0
+        """A rough measure of the memory in use."""
+        self.units: Table = np.zeros((1, 1 + NUM_CAPACITIES), np.int32)
+        """By unit: its pattern, and then what is left of each capacity."""
+        self.free_by_unit = [0]
         """Each unit's free capacity."""
         self.traits: Table = np.zeros((1, 3), np.int32)
-        self._patterns: list[Pattern | None] = [None]
+        """By pattern: the TRAIT_ columns."""
+        self._patterns: list[UnitPattern | None] = [None]
         self._examples: list[tuple[str, Device]] = []
-        self._profiles: dict[Hashable, int] = {}
-        self._makes: dict[Hashable, Make] = {}
+        """By device type: a driver and one device, on which to evaluate selectors."""
+        self._device_types: dict[Hashable, int] = {}
+        self._models: dict[Hashable, UnitModel] = {}
         self._pattern_ids: dict[Hashable, int] = {}
-        self._unit_ids: dict[Rooms, int] = {}
-        self._verdicts: dict[tuple[Selector, int], bool] = {}
-        self._selected: BoundedCache[tuple[Make, Wish], int] = BoundedCache(16384)
-        self._offers: BoundedCache[tuple[int, Wish], Rooms] = BoundedCache(65536)
-        self._afters: BoundedCache[tuple[int, Wish], int] = BoundedCache(65536)
-        self._tables: BoundedCache[tuple[Wish, ...], dict[int, Table]] = BoundedCache(4)
+        self._unit_ids: dict[Fractions, int] = {}
+        self._selector_results: dict[tuple[Selector, int], bool] = {}
+        self._selected: BoundedCache[tuple[UnitModel, PackingRequest], int] = BoundedCache(16384)
+        self._offers: BoundedCache[tuple[int, PackingRequest], Fractions] = BoundedCache(65536)
+        self._next_patterns: BoundedCache[tuple[int, PackingRequest], int] = BoundedCache(65536)
+        self._offer_tables: BoundedCache[tuple[PackingRequest, ...], dict[int, Table]] = BoundedCache(4)
 
-    def parts(self, section: Section) -> list[Part]:
-        parts = []
-        for devices, counters, frame in _split(section.frame):
-            profiles = tuple([self._profile(frame.driver, section.devices[index]) for index in devices])
-            if (make := self._makes.get((frame, profiles))) is None:
-                make = self._makes[frame, profiles] = Make(frame, profiles)
-                self.weight += len(devices)
-            parts.append(Part(devices, counters, make))
-        return parts
+    def locations(self, section: Section) -> list[UnitLocation]:
+        """Split a section into its units."""
+        locations = []
+        for devices, counters, layout in _split_into_units(section.frame):
+            device_types = tuple([self._device_type(layout.driver, section.devices[index]) for index in devices])
+            if (model := self._models.get((layout, device_types))) is None:
+                model = self._models[layout, device_types] = UnitModel(layout, device_types)
+                self.size += len(devices)
+            locations.append(UnitLocation(devices, counters, model))
+        return locations
 
-    def unit(self, part: Part, usage: Usage) -> int:
-        """The number of the unit that a part is now."""
-        if part.counters:
-            row = (self._partitioned(part, usage), *_FULL)
+    def unit(self, location: UnitLocation, usage: Usage) -> int:
+        """The number of the unit at this location, given what is allocated in its section."""
+        if location.counters:
+            row = (self._pattern_of_partitions(location, usage), *_FULL)
         else:
-            index = part.devices[0]
-            rooms = _folded(usage.rooms[index], usage.frame.rooms[index], needs=False)
-            row = (self._pattern(part.make, 1, 0, (), ()), *(rooms if usage.open >> index & 1 else _CLOSED))
+            index = location.devices[0]
+            fractions = _as_fractions(usage.rooms[index], usage.frame.rooms[index], needs=False)
+            pattern = self._pattern_id(location.model, available=1, counters_consumed=0, consumed=(), counters_left=())
+            row = (pattern, *(fractions if usage.open >> index & 1 else _UNAVAILABLE))
         if (number := self._unit_ids.get(row)) is None:
-            number = self._unit_ids[row] = len(self.left)
-            self.left.append(max(min(self.traits.item(row[0], SPARE), *row[1:]), 0))
+            number = self._unit_ids[row] = len(self.free_by_unit)
+            self.free_by_unit.append(max(min(self.traits.item(row[0], TRAIT_FREE), *row[1:]), 0))
             self.units = _with_row(self.units, number, row)
-            self.weight += 1
+            self.size += 1
         return number
 
     def free(self, units: Table) -> Table:
-        """The capacity that is left of each of some rows like those of `units`."""
-        least = np.minimum(np.minimum.reduce(units[:, 1:], axis=1), self.traits[units[:, 0], SPARE])
+        """The free capacity of each of these units, which are rows in the format of `self.units`."""
+        least = np.minimum(np.minimum.reduce(units[:, 1:], axis=1), self.traits[units[:, 0], TRAIT_FREE])
         free: Table = np.maximum(least, 0)
         return free
 
-    def offers(self, patterns: Sequence[int], wishes: tuple[Wish, ...], budget: Budget) -> Table:
-        """By pattern, wish and column. Raises OutOfTime."""
-        if len(wishes) == 1:
-            return np.array([[self._offer(pattern, wishes[0], budget)] for pattern in patterns], np.int32)
-        if (known := self._tables.get(wishes)) is None:
-            known = self._tables.remember(wishes, {})
+    def offers(self, patterns: Sequence[int], requests: tuple[PackingRequest, ...], budget: Budget) -> Table:
+        """An array indexed by pattern, request and OFFER_ column. Raises OutOfTime."""
+        if len(requests) == 1:
+            return np.array([[self._offer(pattern, requests[0], budget)] for pattern in patterns], np.int32)
+        if (known := self._offer_tables.get(requests)) is None:
+            known = self._offer_tables.remember(requests, {})
         for pattern in patterns:
             if pattern not in known:
-                offers = [self._offer(pattern, wish, budget) for wish in wishes]
-                known[pattern] = np.array(offers, np.int32).reshape(len(wishes), len(_NO_OFFER))
+                offers = [self._offer(pattern, request, budget) for request in requests]
+                known[pattern] = np.array(offers, np.int32).reshape(len(requests), len(_NO_OFFER))
         return np.array([known[pattern] for pattern in patterns], np.int32)
 
-    def after(self, number: int, wish: Wish, budget: Budget) -> int:
-        """The pattern that is left once the partition which packs tightest is given. The same, if none is."""
-        if (known := self._afters.get((number, wish))) is not None:
+    def pattern_after(self, number: int, request: PackingRequest, budget: Budget) -> int:
+        """The pattern after giving the request the partition that packs tightest, or the same one if none fits."""
+        if (known := self._next_patterns.get((number, request))) is not None:
             return known
         pattern, after = self._patterns[number], number
-        if pattern is not None and pattern.make.frame.counters and wish.capacity is not None:
+        if pattern is not None and pattern.model.layout.counters and request.capacity is not None:
             usage = pattern.usage
-            if usable := usage.with_room(self._select(pattern.make, wish, budget) & usage.open, wish.capacity):
-                after = self._without(pattern, min(bits(usable), key=usage.packing_key), wish.capacity)
-        return self._afters.remember((number, wish), after)
+            if usable := usage.with_room(
+                self._selected_devices(pattern.model, request, budget) & usage.open, request.capacity
+            ):
+                after = self._pattern_without(pattern, min(bits(usable), key=usage.packing_key), request.capacity)
+        return self._next_patterns.remember((number, request), after)
 
-    def _offer(self, number: int, wish: Wish, budget: Budget) -> Rooms:
-        key = (number, wish)
-        return self._offers.get(key) or self._offers.remember(key, self._judge(number, wish, budget))
+    def _offer(self, number: int, request: PackingRequest, budget: Budget) -> Fractions:
+        key = (number, request)
+        return self._offers.get(key) or self._offers.remember(key, self._compute_offer(number, request, budget))
 
-    def _judge(self, number: int, wish: Wish, budget: Budget) -> Rooms:
+    def _compute_offer(self, number: int, request: PackingRequest, budget: Budget) -> Fractions:
         pattern = self._patterns[number]
-        if pattern is None or not (selected := self._select(pattern.make, wish, budget)):
+        if pattern is None or not (selected := self._selected_devices(pattern.model, request, budget)):
             return _NO_OFFER
-        if wish.capacity is None:
-            return (1, 0, *_CLOSED)
-        frame = pattern.make.frame
-        serving = [index for index in bits(selected) if frame.could_serve(index, wish.capacity)]
-        if not serving:
+        if request.capacity is None:
+            # Negative needs make even a unit that is in use count as a member of the class.
+            return (1, 0, *_UNAVAILABLE)
+        layout = pattern.model.layout
+        large_enough = [index for index in bits(selected) if layout.could_serve(index, request.capacity)]
+        if not large_enough:
             return _NO_OFFER
-        if not frame.counters:
-            needs = _needs(frame, 0, wish.capacity)
+        if not layout.counters:
+            needs = _needs(layout, 0, request.capacity)
             return (1, max(*needs, 1), *needs)
-        size = min(_extent(frame, index) * max(_needs(frame, index, wish.capacity)) // WHOLE for index in serving)
-        pieces = 0
-        while pieces < (wish.count or 1) and (after := self.after(number, wish, budget)) != number:
-            pieces, number = pieces + 1, after
-        return (pieces, max(size, 1), *_NOTHING)
+        size = min(
+            _partition_size(layout, index) * max(_needs(layout, index, request.capacity)) // UNIT_CAPACITY
+            for index in large_enough
+        )
+        count = 0
+        while count < (request.count or 1) and (after := self.pattern_after(number, request, budget)) != number:
+            count, number = count + 1, after
+        return (count, max(size, 1), *_NOTHING)
 
-    def _select(self, make: Make, wish: Wish, budget: Budget) -> int:
-        if (selected := self._selected.get((make, wish))) is None:
+    def _selected_devices(self, model: UnitModel, request: PackingRequest, budget: Budget) -> int:
+        """A bitmask of the model's devices that match the request's selectors, and whose taints it tolerates."""
+        if (selected := self._selected.get((model, request))) is None:
             selected = 0
-            for index, (form, profile) in enumerate(zip(make.frame.forms, make.profiles, strict=True)):
-                passes = all(self._passes(selector, profile, budget) for selector in wish.selectors)
-                selected |= (passes and not untolerated(form.taints, wish.tolerations)) << index
-            self._selected.remember((make, wish), selected)
+            for index, (limits, device_type) in enumerate(zip(model.layout.forms, model.device_types, strict=True)):
+                passes = all(self._selector_matches(selector, device_type, budget) for selector in request.selectors)
+                if passes and not untolerated(limits.taints, request.tolerations):
+                    selected |= 1 << index
+            self._selected.remember((model, request), selected)
         return selected
 
-    def _passes(self, selector: Selector, profile: int, budget: Budget) -> bool:
+    def _selector_matches(self, selector: Selector, device_type: int, budget: Budget) -> bool:
         if selector.reads is None or not self.ignored.isdisjoint(selector.reads):
             return True
-        if (verdict := self._verdicts.get((selector, profile))) is None:
+        if (matches := self._selector_results.get((selector, device_type))) is None:
             budget.check()
             try:
-                verdict = selector.matches(*self._examples[profile])
+                matches = selector.matches(*self._examples[device_type])
             except SelectorFailed:
-                verdict = False
-            self._verdicts[selector, profile] = verdict
-            self.weight += 1
-        return verdict
+                matches = False
+            self._selector_results[selector, device_type] = matches
+            self.size += 1
+        return matches
 
-    def _profile(self, driver: str, device: Device) -> int:
-        pairs = (*device.attributes, *device.capacity) if self.telling else ()
-        key = (driver, device.shareable, *[pair for pair in pairs if pair[0].rpartition("/")[2] in self.telling])
-        if (profile := self._profiles.get(key)) is None:
-            profile = self._profiles[key] = len(self._examples)
+    def _device_type(self, driver: str, device: Device) -> int:
+        pairs = (*device.attributes, *device.capacity) if self.distinguishing else ()
+        relevant = [(name, value) for name, value in pairs if identifier_of(name) in self.distinguishing]
+        key = (driver, device.shareable, *relevant)
+        if (device_type := self._device_types.get(key)) is None:
+            device_type = self._device_types[key] = len(self._examples)
             self._examples.append((driver, device))
-        return profile
+        return device_type
 
-    def _partitioned(self, part: Part, usage: Usage) -> int:
-        opened = paid = 0
+    def _pattern_of_partitions(self, location: UnitLocation, usage: Usage) -> int:
+        """The pattern of a partitioned unit: the section's usage, with devices numbered within the unit."""
+        available = counters_consumed = 0
         consumed = []
-        for own, index in enumerate(part.devices):
-            opened |= (usage.open >> index & 1) << own
+        for index_in_unit, index in enumerate(location.devices):
+            available |= (usage.open >> index & 1) << index_in_unit
             if usage.paid >> index & 1:
-                paid |= 1 << own
-                consumed.append((own, tuple(map(int.__sub__, usage.frame.rooms[index], usage.rooms[index]))))
-        left = tuple([usage.left[counter] for counter in part.counters])
-        return self._pattern(part.make, opened, paid, tuple(consumed), left)
+                counters_consumed |= 1 << index_in_unit
+                consumed.append((index_in_unit, tuple(map(int.__sub__, usage.frame.rooms[index], usage.rooms[index]))))
+        counters_left = tuple([usage.left[counter] for counter in location.counters])
+        return self._pattern_id(location.model, available, counters_consumed, tuple(consumed), counters_left)
 
-    def _without(self, pattern: Pattern, index: int, capacity: Requested) -> int:
-        usage, form = pattern.usage, pattern.make.frame.forms[index]
-        opened, paid, consumed, left = usage.open, usage.paid, dict(pattern.consumed), list(usage.left)
-        for counter, amount in () if paid >> index & 1 else form.draws:
-            left[counter] -= amount
-        if form.shareable:
-            needs = needs_of(form, capacity) or ()
+    def _pattern_without(self, pattern: UnitPattern, index: int, capacity: Requested) -> int:
+        """The pattern after allocating the partition at this index, or a share of it."""
+        usage, limits = pattern.usage, pattern.model.layout.forms[index]
+        available, counters_consumed, consumed, counters_left = (
+            usage.open,
+            usage.paid,
+            dict(pattern.consumed),
+            list(usage.left),
+        )
+        # Only the first share of a partition consumes its counters.
+        if not counters_consumed >> index & 1:
+            for counter, amount in limits.draws:
+                counters_left[counter] -= amount
+        if limits.shareable:
+            needs = needs_of(limits, capacity) or ()
             consumed[index] = tuple(map(int.__add__, needs, consumed[index])) if index in consumed else needs
-            paid |= 1 << index
+            counters_consumed |= 1 << index
         else:
-            opened ^= 1 << index
-        for counter, amount in enumerate(left):
-            opened &= paid | ~usage.frame.beyond(counter, amount)
-        return self._pattern(pattern.make, opened, paid, tuple(sorted(consumed.items())), tuple(left))
+            available ^= 1 << index
+        for counter, amount in enumerate(counters_left):
+            available &= counters_consumed | ~usage.frame.beyond(counter, amount)
+        return self._pattern_id(
+            pattern.model, available, counters_consumed, tuple(sorted(consumed.items())), tuple(counters_left)
+        )
 
-    def _pattern(self, make: Make, opened: int, paid: int, consumed: Consumed, left: tuple[int, ...]) -> int:
-        key = (make, opened, paid, consumed, left)
+    def _pattern_id(
+        self,
+        model: UnitModel,
+        available: int,
+        counters_consumed: int,
+        consumed: Consumed,
+        counters_left: tuple[int, ...],
+    ) -> int:
+        """The number of a pattern. The two bitmasks are the devices still available, and those already being shared."""
+        key = (model, available, counters_consumed, consumed, counters_left)
         if (number := self._pattern_ids.get(key)) is None:
-            usage = Usage(make.frame, make.frame.everything & ~opened, paid, consumed, left, False)
+            usage = Usage(
+                model.layout, model.layout.everything & ~available, counters_consumed, consumed, counters_left, False
+            )
             number = self._pattern_ids[key] = len(self._patterns)
-            self._patterns.append(Pattern(make, usage, consumed))
+            self._patterns.append(UnitPattern(model, usage, consumed))
             self.traits = _with_row(self.traits, number, _traits(usage))
-            self.weight += 4 + len(make.profiles)
+            self.size += 4 + len(model.device_types)
         return number
 
 
+def identifier_of(name: str) -> str:
+    """The name of a device attribute or capacity, without its domain."""
+    return name.rpartition("/")[2]
+
+
 @lru_cache(maxsize=4096)
-def _split(frame: Frame) -> list[tuple[tuple[int, ...], tuple[int, ...], Frame]]:
-    """Each unit's devices and counters, and a frame of just those."""
-    pieces: list[tuple[set[int], list[int]]] = []
-    tied: list[tuple[set[int], list[int]]] = []
-    for index, form in enumerate(frame.forms):
-        sets, devices = {frame.counters[counter][0] for counter, _ in form.draws}, [index]
-        for other in [other for other in tied if not sets.isdisjoint(other[0])] if sets else ():
-            tied.remove(other)
-            sets, devices = sets | other[0], other[1] + devices
-        (tied if sets else pieces).append((sets, devices))
+def _split_into_units(layout: Frame) -> list[tuple[tuple[int, ...], tuple[int, ...], Frame]]:
+    """For each unit of a section: the positions of its devices and of its counters, and a layout of just those."""
+    devices_of_units: list[list[int]] = []
+    # Devices that consume from a common counter set are one unit, so groups with overlapping sets are merged.
+    devices_by_sets: dict[frozenset[int], list[int]] = {}
+    for index, limits in enumerate(layout.forms):
+        sets = _counter_sets(layout, [index])
+        if not limits.draws:
+            devices_of_units.append([index])
+            continue
+        devices = [index]
+        for other_sets in [each for each in devices_by_sets if not sets.isdisjoint(each)]:
+            sets |= other_sets
+            devices += devices_by_sets.pop(other_sets)
+        devices_by_sets[sets] = devices
+    devices_of_units += devices_by_sets.values()
     units = []
-    for sets, devices in sorted(pieces + tied, key=lambda piece: min(piece[1])):
-        counters = [counter for counter, (owner, _) in enumerate(frame.counters) if owner in sets]
-        units.append((tuple(sorted(devices)), tuple(counters), _subframe(frame, sorted(devices), counters)))
+    for devices in sorted(map(sorted, devices_of_units)):
+        sets = _counter_sets(layout, devices)
+        counters = [counter for counter, (counter_set, _) in enumerate(layout.counters) if counter_set in sets]
+        units.append((tuple(devices), tuple(counters), _sublayout(layout, devices, counters)))
     return units
 
 
-def _subframe(frame: Frame, devices: list[int], counters: list[int]) -> Frame:
-    numbers, owners = {counter: number for number, counter in enumerate(counters)}, dict[int, int]()
-    totals = [(owners.setdefault(frame.counters[each][0], len(owners)), frame.counters[each][1]) for each in counters]
-    forms = []
-    for form in [frame.forms[index] for index in devices]:
-        draws = tuple([(numbers[counter], amount) for counter, amount in form.draws])
-        forms.append(form_of(form.shareable, form.capacity, draws, form.taints, form.barred))
-    return frame_of(frame.driver, Health.USABLE, False, tuple(forms), tuple(totals))
+def _counter_sets(layout: Frame, devices: list[int]) -> frozenset[int]:
+    """The counter sets from which these devices consume."""
+    counters = [layout.counters[counter] for index in devices for counter, _ in layout.forms[index].draws]
+    return frozenset([counter_set for counter_set, _total in counters])
+
+
+def _sublayout(layout: Frame, devices: list[int], counters: list[int]) -> Frame:
+    """A layout of only these devices and counters. They are numbered from 0, so that equal units get one layout."""
+    numbers = {counter: number for number, counter in enumerate(counters)}
+    set_numbers: dict[int, int] = {}
+    totals = []
+    for counter in counters:
+        counter_set, total = layout.counters[counter]
+        totals.append((set_numbers.setdefault(counter_set, len(set_numbers)), total))
+    all_limits = []
+    for index in devices:
+        limits = layout.forms[index]
+        consumes = tuple([(numbers[counter], amount) for counter, amount in limits.draws])
+        all_limits.append(form_of(limits.shareable, limits.capacity, consumes, limits.taints, limits.barred))
+    return frame_of(layout.driver, Health.USABLE, False, tuple(all_limits), tuple(totals))
 
 
 def _traits(usage: Usage) -> tuple[int, int, int]:
-    frame = usage.frame
-    if not frame.counters:
-        return WHOLE, 0, 0
-    spare = sum(_fraction(left, total) for left, (_, total) in zip(usage.left, frame.counters, strict=True))
-    spare = spare // len(frame.counters) if usage.open & ~usage.paid else 0
+    """A pattern's row of `UnitCatalogue.traits`."""
+    layout = usage.frame
+    if not layout.counters:
+        return UNIT_CAPACITY, 0, 0
+    free = sum(
+        _fraction(counters_left, total) for counters_left, (_, total) in zip(usage.left, layout.counters, strict=True)
+    )
+    free = free // len(layout.counters) if usage.open & ~usage.paid else 0
     for index in bits(usage.paid & usage.open):
-        spare += _extent(frame, index) * min(_folded(usage.rooms[index], frame.rooms[index], needs=False)) // WHOLE
-    touched = {owner for left, (owner, total) in zip(usage.left, frame.counters, strict=True) if left < total}
-    return min(spare, WHOLE), len({owner for owner, _ in frame.counters} - touched), 1
+        free += (
+            _partition_size(layout, index)
+            * min(_as_fractions(usage.rooms[index], layout.rooms[index], needs=False))
+            // UNIT_CAPACITY
+        )
+    used_sets = {
+        counter_set
+        for counters_left, (counter_set, total) in zip(usage.left, layout.counters, strict=True)
+        if counters_left < total
+    }
+    return min(free, UNIT_CAPACITY), len({counter_set for counter_set, _ in layout.counters} - used_sets), 1
 
 
-def _extent(frame: Frame, index: int) -> int:
-    """How much of its unit a partition is."""
-    drawn = sum(_fraction(amount, frame.counters[counter][1]) for counter, amount in frame.forms[index].draws)
-    return drawn // len(frame.counters)
+def _partition_size(layout: Frame, index: int) -> int:
+    """How much of its unit a partition is: the mean fraction that it consumes of the unit's counters."""
+    consumed = sum(_fraction(amount, layout.counters[counter][1]) for counter, amount in layout.forms[index].draws)
+    return consumed // len(layout.counters)
 
 
-def _needs(frame: Frame, index: int, capacity: Requested) -> Rooms:
-    form = frame.forms[index]
-    if not form.shareable:
-        return (WHOLE, *_NOTHING[1:])
-    return _folded(needs_of(form, capacity) or (), form.room, needs=True)
+def _needs(layout: Frame, index: int, capacity: Requested) -> Fractions:
+    """What the request takes of each capacity of a device. A device that cannot be shared is taken whole."""
+    limits = layout.forms[index]
+    if not limits.shareable:
+        return (UNIT_CAPACITY, *_NOTHING[1:])
+    return _as_fractions(needs_of(limits, capacity) or (), limits.room, needs=True)
 
 
-def _folded(amounts: Sequence[int], totals: Sequence[int], *, needs: bool) -> Rooms:
-    """Amounts of a device's capacities as fractions. Where several share a room, the tightest counts."""
-    rooms, tightest = (list(_NOTHING), max) if needs else (list(_FULL), min)
+def _as_fractions(amounts: Sequence[int], totals: Sequence[int], *, needs: bool) -> Fractions:
+    """Amounts of a device's capacities as fractions of their totals.
+
+    Where capacities share a column, the largest fraction counts if these are needs, and otherwise the smallest.
+    """
+    fractions, tightest = (list(_NOTHING), max) if needs else (list(_FULL), min)
     for index, (amount, total) in enumerate(zip(amounts, totals, strict=True)):
         if total > 0:
-            rooms[index % ROOMS] = tightest(rooms[index % ROOMS], _fraction(amount, total))
-    return tuple(rooms)
+            fractions[index % NUM_CAPACITIES] = tightest(fractions[index % NUM_CAPACITIES], _fraction(amount, total))
+    return tuple(fractions)
 
 
-def _fraction(part: int, total: int) -> int:
-    return min(max(part, 0), total) * WHOLE // total if total > 0 else 0
+def _fraction(location: int, total: int) -> int:
+    return min(max(location, 0), total) * UNIT_CAPACITY // total if total > 0 else 0
 
 
 def _with_row(table: Table, number: int, row: Sequence[int]) -> Table:
+    """Set a row of the table, after doubling the table if it is too short."""
     if number >= len(table):
         table = np.concatenate((table, np.zeros_like(table)))
     table[number] = row

@@ -1,4 +1,9 @@
-"""The units of each node's own pools, as a grid that follows changes."""
+"""The physical DRA devices of each node, as one NumPy table for the packing scores.
+
+A unit is one physical device with all its partitions, and UnitCatalogue gives equal numbers to units in the same state.
+The table has one row of those numbers for each node. It covers only pools that belong to a single node, and `refresh`
+updates the rows that have changed in the DRA plugin's DeviceIndex. A section is the devices of one pool on a node.
+"""
 
 from __future__ import annotations
 
@@ -16,105 +21,117 @@ from moorage_server.plugins.dra.allocator.demand import build_demand
 from moorage_server.plugins.dra.allocator.pools import Section
 from moorage_server.plugins.dra.allocator.stock import Usage
 from moorage_server.plugins.dra.index.devices import DeviceIndex
-from moorage_server.plugins.packing.unit_catalogue import WHOLE, Catalogue, Part, Table, Wish
+from moorage_server.plugins.packing.unit_catalogue import (
+    UNIT_CAPACITY,
+    PackingRequest,
+    Table,
+    UnitCatalogue,
+    UnitLocation,
+    identifier_of,
+)
 from moorage_server.state.columns import Ids, resized
 
-MOST_UNITS = 128
-"""Of one node. Later ones are not scored."""
-MOST_VALUES = 128
-"""An attribute with more, such as a UUID, names devices and does not describe them."""
-_MOST_IDENTIFIERS = 256
-_SPARE_WEIGHT = 100_000
+MAX_UNITS = 128
+"""For one node. Any further units are left out of the score."""
+MAX_VALUES = 128
+"""An attribute with more distinct values than this, such as a UUID, is not used to tell types of device apart."""
+_MAX_IDENTIFIERS = 256
+_CATALOGUE_BASE_LIMIT = 100_000
+"""The catalogue is rebuilt when its size exceeds this plus an allowance for each cell of the table."""
 
 
 @dataclass(slots=True)
-class _Shelf:
-    """One section, as it was last read."""
+class _SectionUnits:
+    """The units of one section, and their total free capacity, as of `usage`."""
 
     section: Section
-    parts: list[Part]
+    locations: list[UnitLocation]
     usage: Usage | None
     units: list[int]
     free: int
 
 
 class UnitTable:
-    def __init__(self, book: DeviceIndex, features: Features) -> None:
-        """Good until a device class or the features change."""
-        self.catalogue = Catalogue(frozenset(), frozenset())
+    """Valid until a DeviceClass or the cluster's feature gates change."""
+
+    def __init__(self, device_index: DeviceIndex, features: Features) -> None:
+        self.catalogue = UnitCatalogue(frozenset(), frozenset())
         self.grid: Table = np.zeros((0, 1), np.int32)
-        """Each row's units in Kubernetes' order, padded with zeros."""
-        self.layouts: Ids = np.zeros(0, np.int32)
-        """Equal for equal rows of the grid."""
+        """For each node, its unit numbers in Kubernetes' order of devices, padded with zeros."""
+        self.row_classes: Ids = np.zeros(0, np.int32)
+        """For each node, its equivalence class: a number that is equal for equal rows of the grid."""
         self.idle: Ids = np.zeros(0, np.int32)
-        """The sum of `idleness` over each row's drivers."""
-        self._book, self._features = book, features
+        """For each node, the sum of `idle_score` over its drivers."""
+        self._device_index, self._features = device_index, features
         self._cursor = -1
         self._sections: dict[int, tuple[Section, ...]] = {}
-        self._shelves: dict[int, list[_Shelf]] = {}
-        self._layout_ids: dict[tuple[int, ...], int] = {(): 0}
+        self._section_units: dict[int, list[_SectionUnits]] = {}
+        self._class_ids: dict[tuple[int, ...], int] = {(): 0}
         self._values: dict[str, Counter[Hashable]] = {}
-        """For each identifier that a wish has read, how many devices have each value."""
-        self._wishes: BoundedCache[Alternative | str, Wish | None] = BoundedCache(1024)
+        """For each attribute or capacity that a request's selectors read, how many devices have each value."""
+        self._requests: BoundedCache[Alternative | str, PackingRequest | None] = BoundedCache(1024)
 
-    def refresh(self, needs: Sequence[Alternative | str] = ()) -> list[Wish | None]:
-        """Catch up, and give a wish for each alternative or class name: None if it cannot be evaluated.
+    def refresh(self, needs: Sequence[Alternative | str] = ()) -> list[PackingRequest | None]:
+        """Bring the table up to date, and compile each of these request alternatives or DeviceClass names.
 
-        The wishes, the catalogue and the grid are good together until the next call.
+        The result has None for one that cannot be evaluated. Both are done in one call because a selector that reads a
+        new attribute renumbers the units. The requests, the catalogue and the grid are consistent until the next call.
         """
-        if len(self._values) > _MOST_IDENTIFIERS:
+        if len(self._values) > _MAX_IDENTIFIERS:
             self._values.clear()
-            self._wishes.clear()
-        sites = self._book.own_sites()
-        changed: Iterable[int] | None = sites.log.since(self._cursor)
-        self._cursor = sites.log.cursor
-        changed = range(sites.size) if changed is None else changed
+            self._requests.clear()
+        pools = self._device_index.own_sites()
+        changed: Iterable[int] | None = pools.log.since(self._cursor)
+        self._cursor = pools.log.cursor
+        changed = range(pools.size) if changed is None else changed
         for row in changed:
-            self._replace_sections(row, sites.sections(row))
-        wishes = [self._wish(need) for need in needs]
+            self._replace_sections(row, pools.sections(row))
+        requests = [self._request(need) for need in needs]
 
-        telling = frozenset([name for name, values in self._values.items() if 0 < len(values) <= MOST_VALUES])
-        ignored = frozenset([name for name, values in self._values.items() if len(values) > MOST_VALUES])
-        heavy = self.catalogue.weight + len(self._layout_ids) > _SPARE_WEIGHT + 32 * self.grid.size
-        if heavy or (telling, ignored) != (self.catalogue.telling, self.catalogue.ignored):
-            self.catalogue, self._shelves, self._layout_ids = Catalogue(telling, ignored), {}, {(): 0}
-            changed = range(sites.size)
-        self._grow(sites.size, 1)
+        distinguishing = frozenset([name for name, values in self._values.items() if 0 < len(values) <= MAX_VALUES])
+        ignored = frozenset([name for name, values in self._values.items() if len(values) > MAX_VALUES])
+        too_large = self.catalogue.size + len(self._class_ids) > _CATALOGUE_BASE_LIMIT + 32 * self.grid.size
+        if too_large or (distinguishing, ignored) != (self.catalogue.distinguishing, self.catalogue.ignored):
+            self.catalogue, self._section_units, self._class_ids = UnitCatalogue(distinguishing, ignored), {}, {(): 0}
+            changed = range(pools.size)
+        self._grow(pools.size, 1)
         for row in changed:
-            self._lay_out(row)
-        return wishes
+            self._update_row(row)
+        return requests
 
-    def parts(self, row: int) -> list[tuple[Section, Part]]:
-        """Where each unit of a row of the grid lies."""
-        return [(shelf.section, part) for shelf in self._shelves.get(row, ()) for part in shelf.parts][:MOST_UNITS]
+    def locations(self, row: int) -> list[tuple[Section, UnitLocation]]:
+        """The section and location of each unit in a node's row of the grid."""
+        return [
+            (entry.section, location) for entry in self._section_units.get(row, ()) for location in entry.locations
+        ][:MAX_UNITS]
 
-    def _wish(self, need: Alternative | str) -> Wish | None:
+    def _request(self, need: Alternative | str) -> PackingRequest | None:
         try:
-            return self._wishes[need]
+            return self._requests[need]
         except KeyError:
-            return self._wishes.remember(need, self._compile(need))
+            return self._requests.remember(need, self._compile(need))
 
-    def _compile(self, need: Alternative | str) -> Wish | None:
+    def _compile(self, need: Alternative | str) -> PackingRequest | None:
         alternative = Alternative("", need) if isinstance(need, str) else need
         spec = ClaimSpec((DeviceRequest("", (alternative,)),))
         try:
-            want = build_demand((spec,), self._book.classes, self._features).subrequests[0]
+            subrequest = build_demand((spec,), self._device_index.classes, self._features).subrequests[0]
         except (Unschedulable, CannotEvaluate):
             return None
-        selectors = want.class_selectors + want.selectors
+        selectors = subrequest.class_selectors + subrequest.selectors
         for name in {name for selector in selectors for name in selector.reads or ()} - self._values.keys():
             self._values[name] = Counter(
                 [value for sections in self._sections.values() for value in _values_of(name, sections)]
             )
-        capacity = None if isinstance(need, str) else want.capacity
-        return Wish(selectors, alternative.tolerations, capacity, alternative.count)
+        capacity = None if isinstance(need, str) else subrequest.capacity
+        return PackingRequest(selectors, alternative.tolerations, capacity, alternative.count)
 
     def _replace_sections(self, row: int, sections: tuple[Section, ...]) -> None:
         old = self._sections.get(row, ())
         if old is sections:
             return
         self._sections[row] = sections
-        self._shelves.pop(row, None)
+        self._section_units.pop(row, None)
         for name, values in self._values.items():
             values.update(_values_of(name, sections))
             for value in _values_of(name, old):
@@ -122,36 +139,38 @@ class UnitTable:
                 if not values[value]:
                     del values[value]
 
-    def _lay_out(self, row: int) -> None:
+    def _update_row(self, row: int) -> None:
         catalogue = self.catalogue
-        if (shelves := self._shelves.get(row)) is None:
+        if (entries := self._section_units.get(row)) is None:
             sections = self._sections.get(row, ())
-            shelves = self._shelves[row] = [_Shelf(each, catalogue.parts(each), None, [], 0) for each in sections]
+            entries = self._section_units[row] = [
+                _SectionUnits(each, catalogue.locations(each), None, [], 0) for each in sections
+            ]
         units: list[int] = []
         by_driver: dict[str, tuple[int, int]] = {}
-        for shelf in shelves:
-            if (usage := shelf.section.usage()) is not shelf.usage:
-                shelf.usage, shelf.units = usage, [catalogue.unit(part, usage) for part in shelf.parts]
-                shelf.free = sum([catalogue.left[unit] for unit in shelf.units])
-            units += shelf.units
+        for entry in entries:
+            if (usage := entry.section.usage()) is not entry.usage:
+                entry.usage, entry.units = usage, [catalogue.unit(location, usage) for location in entry.locations]
+                entry.free = sum([catalogue.free_by_unit[unit] for unit in entry.units])
+            units += entry.units
             free, total = by_driver.get(usage.frame.driver, (0, 0))
-            by_driver[usage.frame.driver] = (free + shelf.free, total + WHOLE * len(shelf.units))
-        del units[MOST_UNITS:]
+            by_driver[usage.frame.driver] = (free + entry.free, total + UNIT_CAPACITY * len(entry.units))
+        del units[MAX_UNITS:]
         self._grow(len(self.grid), len(units))
         self.grid[row] = units + [0] * (self.grid.shape[1] - len(units))
-        self.layouts[row] = self._layout_ids.setdefault(tuple(units), len(self._layout_ids))
-        self.idle[row] = sum([idleness(free, total) for free, total in by_driver.values()])
+        self.row_classes[row] = self._class_ids.setdefault(tuple(units), len(self._class_ids))
+        self.idle[row] = sum([idle_score(free, total) for free, total in by_driver.values()])
 
     def _grow(self, rows: int, width: int) -> None:
-        height, present = self.grid.shape
-        if rows > height or width > present:
-            self.grid = np.pad(self.grid, ((0, rows - height), (0, max(width - present, 0))))
-            self.layouts, self.idle = resized(self.layouts, rows), resized(self.idle, rows)
+        height, old_width = self.grid.shape
+        if rows > height or width > old_width:
+            self.grid = np.pad(self.grid, ((0, rows - height), (0, max(width - old_width, 0))))
+            self.row_classes, self.idle = resized(self.row_classes, rows), resized(self.idle, rows)
 
 
-def idleness(free: int, total: int) -> int:
-    """For one kind of device on a node: nothing if all are used, else from one WHOLE to two."""
-    return WHOLE + WHOLE * free // total if free > 0 else 0
+def idle_score(free: int, total: int) -> int:
+    """How idle one kind of device is on a node: 0 if none is free, and otherwise from 1 to 2 times UNIT_CAPACITY."""
+    return UNIT_CAPACITY + UNIT_CAPACITY * free // total if free > 0 else 0
 
 
 def _values_of(identifier: str, sections: tuple[Section, ...]) -> list[Hashable]:
@@ -160,5 +179,5 @@ def _values_of(identifier: str, sections: tuple[Section, ...]) -> list[Hashable]
         for section in sections
         for device in section.devices
         for name, value in (*device.attributes, *device.capacity)
-        if name.rpartition("/")[2] == identifier
+        if identifier_of(name) == identifier
     ]

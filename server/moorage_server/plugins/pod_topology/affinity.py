@@ -1,9 +1,16 @@
-"""Pod affinity and anti-affinity: the pod's own terms, and those of the pods already placed."""
+"""The plugin for inter-pod affinity and anti-affinity, like kube-scheduler's InterPodAffinity.
+
+A node is feasible if its topology domain (such as its zone) satisfies the pod's required affinity, the pod's required
+anti-affinity, and the required anti-affinity of the existing pods. Preferred terms, the pod's own and those of existing
+pods, give a score. A rule whose `weight` is None is required anti-affinity.
+
+The counts of matching pods come from TopologyIndex. `checks` and `filter` test all nodes at once, as masks with one row
+for each node, and `explain` describes one node.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,34 +19,32 @@ from moorage_server.model.reasons import Cause, Code, Reason
 from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.pod_topology.affinity_terms import Affinities, Peers, Stance, affinities, describe
 from moorage_server.plugins.pod_topology.conflict_keys import read_by_pod
-from moorage_server.plugins.pod_topology.domains import Domains, Tally, domains_of
-from moorage_server.plugins.pod_topology.index import Imposed, TopologyIndex
+from moorage_server.plugins.pod_topology.domains import Domains, PodCounts, domains_of
+from moorage_server.plugins.pod_topology.index import ExistingRule, TopologyIndex
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask, Scores
 from moorage_server.state.holders import name_holders, nodes_by_domain
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
 
-if TYPE_CHECKING:
-    from moorage_server.state.cluster_state import ClusterState
-
 _WEIGHT = 2
-_NO_TERMS = affinities(Topology())
+"""kube-scheduler's default weight for this plugin's score."""
+_NO_RULES = affinities(Topology())
 
-_Weighted = dict[str, list[tuple[Tally, int]]]
-"""Tallies with their weights, by topology key."""
+_WeightedCounts = dict[str, list[tuple[PodCounts, int]]]
+"""By topology key, the pod counts of several terms, each with the term's weight."""
 
 
 class InterPodAffinity(Plugin):
-    __slots__ = ("_imposed", "_index", "_own", "_pod", "_repelling", "_state")
+    __slots__ = ("_existing_anti_affinity", "_existing_rules", "_index", "_own_rules", "_pod", "_state")
     modelled = True
 
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> InterPodAffinity | None:
-        imposed = context.state.index(TopologyIndex).imposed_on(pod.meta)
-        own = _NO_TERMS if pod.topology is None else affinities(pod.topology)
-        if imposed or own.imposed or own.required_keys:
-            return cls(pod, own, imposed, context.state)
+        existing_rules = context.state.index(TopologyIndex).imposed_on(pod.meta)
+        own_rules = _NO_RULES if pod.topology is None else affinities(pod.topology)
+        if existing_rules or own_rules.imposed or own_rules.required_keys:
+            return cls(pod, own_rules, existing_rules, context.state)
         return None
 
     @staticmethod
@@ -48,150 +53,171 @@ class InterPodAffinity(Plugin):
 
     @staticmethod
     def common_conflict_keys(pod: Pod) -> Iterable[str]:
-        """A pod without terms of its own can still be excluded by another's. The keys cover topology spread too."""
+        """The keys by which a commit detects concurrent changes that could break these rules or topology spread.
+
+        Every pod needs them, since one without terms of its own can still be excluded by another pod's anti-affinity.
+        """
         return read_by_pod(pod)
 
-    def __init__(self, pod: Pod, own: Affinities, imposed: Sequence[Imposed], state: ClusterState) -> None:
+    def __init__(
+        self, pod: Pod, own_rules: Affinities, existing_rules: Sequence[ExistingRule], state: ClusterState
+    ) -> None:
         self._pod = pod
-        self._own = own
-        self._imposed = imposed
+        self._own_rules = own_rules
+        self._existing_rules = existing_rules
+        """The terms of existing pods that select this pod."""
         self._state = state
         self._index = state.index(TopologyIndex)
-        self._repelling: _Weighted = {}
-        for each in imposed:
-            if each.stance.weight is None:
-                self._repelling.setdefault(each.stance.topology_key, []).append((each.tally, 1))
+        self._existing_anti_affinity: _WeightedCounts = {}
+        """Where the pods are whose required anti-affinity selects this pod."""
+        for existing in existing_rules:
+            if existing.stance.weight is None:
+                self._existing_anti_affinity.setdefault(existing.stance.topology_key, []).append((existing.tally, 1))
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
-        for key in self._own.required_keys:
-            yield _unlabelled(key), self._domains(key).labelled
-        for key, passes in self._accompanied():
-            yield _alone(key, self._own.companions), passes
-        # The index changes these masks in place as pods come and go, and a caller may keep the steps.
-        for stance in self._own.forbidden:
-            yield _shunned(stance), self._clear_of_peers(stance).copy()
-        for key in sorted(self._repelling):
-            yield _repelled(key), self._clear_of_repellers(key).copy()
+        for key in self._own_rules.required_keys:
+            yield _missing_label(key), self._domains(key).labelled
+        for key, passes in self._affinity_masks():
+            yield _affinity_unmet(key, self._own_rules.companions), passes
+        # The index changes these masks in place as pods come and go, and a caller may keep the checks.
+        for rule in self._own_rules.forbidden:
+            yield _anti_affinity_violated(rule), self._anti_affinity_mask(rule).copy()
+        for key in sorted(self._existing_anti_affinity):
+            yield _existing_anti_affinity_violated(key), self._existing_anti_affinity_mask(key).copy()
 
     def filter(self, mask: Mask) -> None:
-        if self._own.required_keys:
-            for key in self._own.required_keys:
+        if self._own_rules.required_keys:
+            for key in self._own_rules.required_keys:
                 mask &= self._domains(key).labelled
-            for _, passes in self._accompanied():
+            for _, passes in self._affinity_masks():
                 mask &= passes
-        for stance in self._own.forbidden:
-            mask &= self._clear_of_peers(stance)
-        for key in self._repelling:
-            mask &= self._clear_of_repellers(key)
+        for rule in self._own_rules.forbidden:
+            mask &= self._anti_affinity_mask(rule)
+        for key in self._existing_anti_affinity:
+            mask &= self._existing_anti_affinity_mask(key)
 
     def explain(self, node: NodeState) -> list[Reason]:
         labels = node.existing.meta.labels
-        reasons = list(self._check_affinity(node))
-        for stance in self._own.forbidden:
-            if (value := labels.get(stance.topology_key)) is not None:
-                reasons.extend(self._check_peers(stance, value))
-        for key in sorted(self._repelling.keys() & labels.keys()):
-            reasons.extend(self._check_repellers(key, labels[key]))
+        reasons = list(self._explain_affinity(node))
+        for rule in self._own_rules.forbidden:
+            if (value := labels.get(rule.topology_key)) is not None:
+                reasons.extend(self._explain_anti_affinity(rule, value))
+        for key in sorted(self._existing_anti_affinity.keys() & labels.keys()):
+            reasons.extend(self._explain_existing_anti_affinity(key, labels[key]))
         return reasons
 
     def scores(self, feasible: Mask) -> Iterable[tuple[str, Scores]]:
-        weighted: _Weighted = {}
-        for stance in self._own.preferred:
-            if stance.weight:
-                weighted.setdefault(stance.topology_key, []).append((self._index.tally(stance.peers), stance.weight))
-        for each in self._imposed:
-            if each.stance.weight:
-                weighted.setdefault(each.stance.topology_key, []).append((each.tally, each.stance.weight))
+        weighted: _WeightedCounts = {}
+        for rule in self._own_rules.preferred:
+            if rule.weight:
+                weighted.setdefault(rule.topology_key, []).append((self._index.tally(rule.peers), rule.weight))
+        for existing in self._existing_rules:
+            if existing.stance.weight:
+                weighted.setdefault(existing.stance.topology_key, []).append((existing.tally, existing.stance.weight))
         if not weighted:
             return ()
         total = np.zeros(len(feasible), np.float64)
-        for key, tallies in weighted.items():
+        for key, weighted_counts in weighted.items():
             domains = self._domains(key)
-            total += self._index.weighed_by_domain(tallies, domains).take(domains.ids)
-        rivals = total[feasible]
-        if not len(rivals) or (lowest := rivals.min()) == (highest := rivals.max()):
+            total += self._index.weighted_sum_by_domain(weighted_counts, domains).take(domains.ids)
+        feasible_totals = total[feasible]
+        if not len(feasible_totals):
             return ()
+        lowest, highest = feasible_totals.min(), feasible_totals.max()
+        if lowest == highest:
+            return ()
+        # As in kube-scheduler, the totals of the feasible nodes are scaled to span 0 to 100.
         points = np.floor(100 * ((total - lowest) / (highest - lowest))) * feasible
         return (("pod-affinity", (_WEIGHT * points).astype(np.float32)),)
 
     def _domains(self, key: str) -> Domains:
         return domains_of(key, self._state.nodes, self._state.masks)
 
-    def _accompanied(self) -> list[tuple[str, Mask]]:
-        """For each required key, the rows that lack it or whose domain has a companion."""
-        tally = self._companions()
-        domains = {key: self._domains(key) for key in self._own.required_keys}
-        occupied = {key: self._index.by_domain(tally, each).counts > 0 for key, each in domains.items()}
-        if self._is_own_companion() and not any(each.any() for each in occupied.values()):
+    def _affinity_masks(self) -> list[tuple[str, Mask]]:
+        """For each key of the required affinity, the rows whose domain has a matching pod.
+
+        A row that lacks the key passes here, because a separate check reports it.
+        """
+        pod_counts = self._required_pod_counts()
+        domains_by_key = {key: self._domains(key) for key in self._own_rules.required_keys}
+        occupied = {
+            key: self._index.by_domain(pod_counts, domains).counts > 0 for key, domains in domains_by_key.items()
+        }
+        if self._matches_own_affinity() and not any(domains.any() for domains in occupied.values()):
             return []
-        return [(key, occupied[key].take(each.ids) | ~each.labelled) for key, each in domains.items()]
+        return [(key, occupied[key].take(domains.ids) | ~domains.labelled) for key, domains in domains_by_key.items()]
 
-    def _companions(self) -> Tally:
-        return Tally() if self._own.companions is None else self._index.tally(self._own.companions)
+    def _required_pod_counts(self) -> PodCounts:
+        return PodCounts() if self._own_rules.companions is None else self._index.tally(self._own_rules.companions)
 
-    def _is_own_companion(self) -> bool:
-        """Such a pod may start a group, or the first of them could never be placed."""
-        companions = self._own.companions
-        return companions is not None and companions.include(self._pod.meta, self._index.namespace_labels)
+    def _matches_own_affinity(self) -> bool:
+        """Such a pod may go anywhere while no matching pod exists, or the first of a group could never be placed."""
+        required_pods = self._own_rules.companions
+        return required_pods is not None and required_pods.include(self._pod.meta, self._index.namespace_labels)
 
-    def _clear_of_peers(self, stance: Stance) -> Mask:
-        return self._index.by_domain(self._index.tally(stance.peers), self._domains(stance.topology_key)).vacant()
+    def _anti_affinity_mask(self, rule: Stance) -> Mask:
+        pod_counts = self._index.tally(rule.peers)
+        return self._index.by_domain(pod_counts, self._domains(rule.topology_key)).rows_without_pods()
 
-    def _clear_of_repellers(self, key: str) -> Mask:
-        domains, tallies = self._domains(key), self._repelling[key]
-        if len(tallies) == 1:
-            return self._index.by_domain(tallies[0][0], domains).vacant()
-        vacant: Mask = self._index.weighed_by_domain(tallies, domains) == 0
-        return vacant.take(domains.ids)
+    def _existing_anti_affinity_mask(self, key: str) -> Mask:
+        domains, weighted_counts = self._domains(key), self._existing_anti_affinity[key]
+        if len(weighted_counts) == 1:
+            [(pod_counts, _)] = weighted_counts
+            return self._index.by_domain(pod_counts, domains).rows_without_pods()
+        empty_domains: Mask = self._index.weighted_sum_by_domain(weighted_counts, domains) == 0
+        return empty_domains.take(domains.ids)
 
-    def _check_affinity(self, node: NodeState) -> Iterator[Reason]:
-        companions, rows = self._own.companions, self._companions().rows
-        occupied = {key: nodes_by_domain(rows, key, self._state.nodes) for key in self._own.required_keys}
-        is_first = self._is_own_companion() and not any(occupied.values())
-        for key in self._own.required_keys:
+    def _explain_affinity(self, node: NodeState) -> Iterator[Reason]:
+        required_pods, rows = self._own_rules.companions, self._required_pod_counts().rows
+        occupied = {key: nodes_by_domain(rows, key, self._state.nodes) for key in self._own_rules.required_keys}
+        is_first = self._matches_own_affinity() and not any(occupied.values())
+        for key in self._own_rules.required_keys:
             value = node.existing.meta.labels.get(key)
             if value is None:
-                yield Reason(_unlabelled(key), f"pod affinity: the node has no label {key}")
+                yield Reason(_missing_label(key), f"pod affinity: the node has no label {key}")
             elif value not in occupied[key] and not is_first:
-                yield Reason(_alone(key, companions), f"pod affinity: {key}={value} has no {_describe(companions)}")
+                yield Reason(
+                    _affinity_unmet(key, required_pods),
+                    f"pod affinity: {key}={value} has no {_describe(required_pods)}",
+                )
 
-    def _check_peers(self, stance: Stance, value: str) -> Iterator[Reason]:
-        key, peers = stance.topology_key, stance.peers
-        if nodes := nodes_by_domain(self._index.tally(peers).rows, key, self._state.nodes).get(value):
-            holders = name_holders(nodes, lambda pod: peers.include(pod.meta, self._index.namespace_labels))
-            detail = f"pod anti-affinity: {key}={value} already has {_describe(peers)}, such as {holders[0]}"
-            yield Reason(_shunned(stance), detail, holders=holders)
+    def _explain_anti_affinity(self, rule: Stance, value: str) -> Iterator[Reason]:
+        key, pod_selector = rule.topology_key, rule.peers
+        if nodes := nodes_by_domain(self._index.tally(pod_selector).rows, key, self._state.nodes).get(value):
+            holders = name_holders(nodes, lambda pod: pod_selector.include(pod.meta, self._index.namespace_labels))
+            detail = f"pod anti-affinity: {key}={value} already has {_describe(pod_selector)}, such as {holders[0]}"
+            yield Reason(_anti_affinity_violated(rule), detail, holders=holders)
 
-    def _check_repellers(self, key: str, value: str) -> Iterator[Reason]:
-        stances = {each.stance for each in self._imposed if each.stance.weight is None}
-        stances = {stance for stance in stances if stance.topology_key == key}
+    def _explain_existing_anti_affinity(self, key: str, value: str) -> Iterator[Reason]:
+        all_rules = (existing.stance for existing in self._existing_rules)
+        rules = {rule for rule in all_rules if rule.weight is None and rule.topology_key == key}
 
-        def repels(pod: Pod) -> bool:
-            return pod.topology is not None and not stances.isdisjoint(affinities(pod.topology).imposed)
+        def has_rule(pod: Pod) -> bool:
+            return pod.topology is not None and not rules.isdisjoint(affinities(pod.topology).imposed)
 
-        rows = {row for tally, _ in self._repelling[key] for row in tally.rows}
+        rows = {row for pod_counts, _ in self._existing_anti_affinity[key] for row in pod_counts.rows}
         if nodes := nodes_by_domain(rows, key, self._state.nodes).get(value):
-            holders = name_holders(nodes, repels)
+            holders = name_holders(nodes, has_rule)
             detail = f"the anti-affinity of {holders[0]} keeps this pod out of {key}={value}"
-            yield Reason(_repelled(key), detail, holders=holders)
+            yield Reason(_existing_anti_affinity_violated(key), detail, holders=holders)
 
 
-def _describe(peers: Peers | None) -> str:
-    return describe(None if peers is None else peers.selector)
+def _describe(pod_selector: Peers | None) -> str:
+    return describe(None if pod_selector is None else pod_selector.selector)
 
 
-def _unlabelled(key: str) -> Cause:
+def _missing_label(key: str) -> Cause:
     return Cause(Code.POD_AFFINITY, key, f"lack label {key}, which the pod's affinity needs")
 
 
-def _alone(key: str, companions: Peers | None) -> Cause:
-    return Cause(Code.POD_AFFINITY, key, f"are in a {key} that has no {_describe(companions)}")
+def _affinity_unmet(key: str, required_pods: Peers | None) -> Cause:
+    return Cause(Code.POD_AFFINITY, key, f"are in a {key} that has no {_describe(required_pods)}")
 
 
-def _shunned(stance: Stance) -> Cause:
-    key = stance.topology_key
-    return Cause(Code.POD_ANTI_AFFINITY, key, f"are in a {key} that already has {_describe(stance.peers)}")
+def _anti_affinity_violated(rule: Stance) -> Cause:
+    key = rule.topology_key
+    return Cause(Code.POD_ANTI_AFFINITY, key, f"are in a {key} that already has {_describe(rule.peers)}")
 
 
-def _repelled(key: str) -> Cause:
+def _existing_anti_affinity_violated(key: str) -> Cause:
     return Cause(Code.EXISTING_ANTI_AFFINITY, key, f"are in a {key} with a pod whose anti-affinity repels this one")

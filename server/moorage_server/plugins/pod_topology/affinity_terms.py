@@ -1,4 +1,8 @@
-"""Which pods an affinity term means, and how the terms shape a score, as kube-scheduler has it."""
+"""Turns a pod's affinity and anti-affinity terms into hashable values that are quick to match against other pods.
+
+`affinity_rules` is the entry point. The InterPodAffinity plugin, the topology index, preemption and gang scheduling all
+use its result, so that they read the terms in the same way as kube-scheduler.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,14 @@ from moorage_server.model.pods import AffinityTerm, Topology
 from moorage_server.model.selectors import Expression, LabelSelector
 
 NamespaceLabels = Callable[[str], Labels]
+"""Gives the labels of the namespace with this name."""
 
 _REQUIRED_AFFINITY_WEIGHT = 1
-"""How strongly a placed pod's required affinity draws the pods that it selects."""
+"""The score weight of an existing pod's required affinity term: kube-scheduler's default hardPodAffinityWeight."""
 
 
-class Scope(Value, frozen=True):
-    """The namespaces that are listed, together with those that are selected."""
+class NamespaceScope(Value, frozen=True):
+    """The namespaces of one term: those in its `namespaces`, and those that its `namespaceSelector` matches."""
 
     names: frozenset[str]
     selector: LabelSelector | None = None
@@ -26,66 +31,70 @@ class Scope(Value, frozen=True):
 
 
 class Peers(Value, frozen=True):
-    """The pods that a rule counts: they match the selector and lie in every scope."""
+    """Selects the pods that match a label selector and whose namespace is in every one of the scopes."""
 
     selector: LabelSelector
-    scopes: tuple[Scope, ...]
-    terminating: bool = True
-    """Whether pods that are being deleted count."""
+    scopes: tuple[NamespaceScope, ...]
+    includes_terminating: bool = True
+    """Whether pods that are being deleted can match."""
 
     def include(self, meta: Meta, labels_of: NamespaceLabels) -> bool:
-        if meta.deleting and not self.terminating:
+        if meta.deleting and not self.includes_terminating:
             return False
-        return self.reach(meta.namespace, labels_of) and self.selector.matches(meta.labels)
+        return self.covers_namespace(meta.namespace, labels_of) and self.selector.matches(meta.labels)
 
-    def reach(self, namespace: str, labels_of: NamespaceLabels) -> bool:
-        for scope in self.scopes:  # noqa: SIM110 - a generator would double the cost of a hot path
+    def covers_namespace(self, namespace: str, labels_of: NamespaceLabels) -> bool:
+        for scope in self.scopes:  # noqa: SIM110 - this is a hot path, and all() would double its cost
             if not scope.covers(namespace, labels_of):
                 return False
         return True
 
     @property
     def namespaces(self) -> frozenset[str] | None:
-        """Names that cover every peer, whatever labels the namespaces have. None if there is no such list."""
+        """Names that include the namespace of every matching pod. None if every scope has a namespace selector."""
         return next((scope.names for scope in self.scopes if scope.selector is None), None)
 
 
 class Stance(Value, frozen=True):
-    """How a pod stands towards its peers within one domain."""
+    """One affinity or anti-affinity term: a pod wants, or does not want, to share a domain with the selected pods."""
 
     topology_key: str
     peers: Peers
     weight: int | None
-    """Above zero it attracts, below zero it repels. None forbids."""
+    """None for required anti-affinity. Otherwise a score weight: positive for affinity, negative for anti-affinity."""
 
 
 class Affinities(Value, frozen=True):
-    """A pod's terms, without those that can have no effect."""
+    """All of a pod's affinity and anti-affinity terms, without those that can have no effect."""
 
     required_keys: tuple[str, ...]
+    """The topology keys of its required affinity terms."""
     companions: Peers | None
-    """Only a pod that matches all the required affinity terms satisfies any of them. None: no pod can."""
+    """The pods that satisfy its required affinity, which must match all the terms at once. None if no pod can."""
     forbidden: tuple[Stance, ...]
+    """Its required anti-affinity terms."""
     preferred: tuple[Stance, ...]
+    """Its preferred affinity and anti-affinity terms."""
     imposed: tuple[Stance, ...]
-    """What the pod, once placed, means for later pods."""
+    """The terms as they apply to later pods, once this pod is on a node. Required affinity only adds to their score."""
 
 
 @lru_cache(maxsize=8192)
 def affinities(topology: Topology) -> Affinities:
-    forbidden = _stances(topology.anti_affinity, lambda _: None)
+    """The rules of a pod, from the part of its spec that holds its inter-pod terms."""
+    anti_affinity = _rules(topology.anti_affinity, lambda _: None)
     preferred = [
-        *_stances(topology.preferred_affinity, lambda term: term.weight),
-        *_stances(topology.preferred_anti_affinity, lambda term: -term.weight),
+        *_rules(topology.preferred_affinity, lambda term: term.weight),
+        *_rules(topology.preferred_anti_affinity, lambda term: -term.weight),
     ]
-    drawing = _stances(topology.affinity, lambda _: _REQUIRED_AFFINITY_WEIGHT)
-    companions = _matching_all(topology.affinity)
+    affinity = _rules(topology.affinity, lambda _: _REQUIRED_AFFINITY_WEIGHT)
+    required_pods = _matching_all(topology.affinity)
     return Affinities(
         required_keys=tuple(dict.fromkeys(term.topology_key for term in topology.affinity)),
-        companions=companions and _while_placing(companions),
-        forbidden=tuple(dict.fromkeys(map(_own_stance, forbidden))),
-        preferred=tuple(map(_own_stance, preferred)),
-        imposed=(*forbidden, *preferred, *drawing),
+        companions=None if required_pods is None else _selector_for_incoming_pod(required_pods),
+        forbidden=tuple(dict.fromkeys(map(_rule_for_incoming_pod, anti_affinity))),
+        preferred=tuple(map(_rule_for_incoming_pod, preferred)),
+        imposed=(*anti_affinity, *preferred, *affinity),
     )
 
 
@@ -110,30 +119,35 @@ def _describe_expression(expression: Expression) -> str:
     return f"!{key}"
 
 
-def _own_stance(stance: Stance) -> Stance:
-    peers = _while_placing(stance.peers)
-    return stance if peers is stance.peers else Stance(stance.topology_key, peers, stance.weight)
+def _rule_for_incoming_pod(rule: Stance) -> Stance:
+    pod_selector = _selector_for_incoming_pod(rule.peers)
+    return rule if pod_selector is rule.peers else Stance(rule.topology_key, pod_selector, rule.weight)
 
 
-def _while_placing(peers: Peers) -> Peers:
-    """The peers as kube-scheduler 1.34 sees them for the pod that it is placing.
+def _selector_for_incoming_pod(pod_selector: Peers) -> Peers:
+    """The selector as kube-scheduler 1.34 applies it for the pod that is being scheduled.
 
     It also tries that pod's namespace selectors on an empty set of labels, so one made only of NotIn and DoesNotExist
     covers every namespace. The terms of pods that are already placed are read as written.
     """
-    scopes = tuple(scope for scope in peers.scopes if scope.selector is None or not scope.selector.matches({}))
-    return peers if scopes == peers.scopes else Peers(peers.selector, scopes)
+    scopes = tuple(scope for scope in pod_selector.scopes if scope.selector is None or not scope.selector.matches({}))
+    return pod_selector if scopes == pod_selector.scopes else Peers(pod_selector.selector, scopes)
 
 
-def _stances(terms: Iterable[AffinityTerm], weigh: Callable[[AffinityTerm], int | None]) -> list[Stance]:
-    return [Stance(term.topology_key, peers, weigh(term)) for term in terms if (peers := _matching_all((term,)))]
+def _rules(terms: Iterable[AffinityTerm], weight_of: Callable[[AffinityTerm], int | None]) -> list[Stance]:
+    return [
+        Stance(term.topology_key, pod_selector, weight_of(term))
+        for term in terms
+        if (pod_selector := _matching_all((term,)))
+    ]
 
 
 def _matching_all(terms: tuple[AffinityTerm, ...]) -> Peers | None:
+    """One selector for the pods that match all the terms. None if there are no terms, or one has no labelSelector."""
     expressions: dict[Expression, None] = {}
     for term in terms:
         if term.selector is None:
             return None
         expressions.update(dict.fromkeys(term.selector.expressions))
-    scopes = dict.fromkeys(Scope(term.namespaces, term.namespace_selector) for term in terms)
+    scopes = dict.fromkeys(NamespaceScope(term.namespaces, term.namespace_selector) for term in terms)
     return Peers(LabelSelector(tuple(expressions)), tuple(scopes)) if terms else None

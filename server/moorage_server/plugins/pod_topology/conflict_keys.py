@@ -1,23 +1,25 @@
-"""The guards that keep two commits on different nodes from together breaking affinity, anti-affinity or spread.
+"""The conflict keys that stop commits on different nodes from together breaking affinity, anti-affinity or spread.
 
-A placement of pod B stays valid unless a commit that it did not see takes feasible nodes away from B. These are all
-the ways in which another pod A can do so, with the guard that A bumps and B reads:
+A conflict key is a string that names something a decision can depend on. The store rejects a commit that read a key
+which another worker has written in the meantime. These are all the ways in which another pod A can make a node
+infeasible for pod B, with the prefix of the key that A's commit writes and B's commit reads:
 
-    A arrives, and its anti-affinity selects B                                     shunned
-    A arrives, and B's anti-affinity or spread selects it                          came
-    A arrives, and B's affinity selects both, so B is no longer first of its kind  came
-    A leaves, and B's affinity or spread selects it                                went
+    A is added, and its anti-affinity selects B                                   _ANTI_AFFINITY_ADDED
+    A is added, and B's anti-affinity or spread selects it                        _POD_ADDED
+    A is added, and B's affinity selects both, so B is not the first such pod     _POD_ADDED
+    A is removed, and B's affinity or spread selects it                           _POD_REMOVED
 
-A change to A's labels or deletion mark is the old version leaving and the new one arriving.
+A change to A's labels or deletionTimestamp counts as removing the old version and adding the new one.
 
-Each kind of guard is split by trait. A pod's traits are each of its labels, each of its label keys, its namespace, and
-one that all pods have. For a selector we pick a few traits such that every pod it selects has one of them. The side
-that is selected names all its traits and the side that selects names its pick, so the two always meet. Pods with no
-hard rule read only "shunned" and bump only "came" and "went", so they never conflict with each other.
+A key is a prefix followed by a tag. A pod's tags are each of its labels, each of its label keys, its namespace, and one
+tag that all pods have. A selector's tags are a few such that every pod it selects has at least one of them. So whenever
+a selector matches a pod, the two have a tag in common. Pods without a required rule read only _ANTI_AFFINITY_ADDED keys
+and write only the other two kinds, so they never conflict with each other.
 
-Nodes matter too: they make domains, and their pods count only while they exist. A pod with a hard rule of its own
-reads NODE_SET. One without is hurt only if a node brings anti-affine pods into its domain, so a new node, and a change
-to a node's or a namespace's labels, must bump a guard that every placement reads.
+Nodes matter too, because their labels define the domains, and their pods count only while they exist. A pod with a
+required rule of its own reads NODES_CHANGED. Any other pod is affected only if a node brings pods with anti-affinity
+into its domain. So a new node, or a change to the labels of a node or a namespace, must write a key that every
+placement reads.
 """
 
 from __future__ import annotations
@@ -28,16 +30,21 @@ from functools import lru_cache
 from moorage_server.model.pods import Pod, Topology
 from moorage_server.model.selectors import Expression
 from moorage_server.plugins.pod_topology.affinity_terms import Peers, affinities
-from moorage_server.plugins.pod_topology.spread_constraints import spread_peers
+from moorage_server.plugins.pod_topology.spread_constraints import spread_selector
 
-NODE_SET = "topology/nodes"
-"""Bumped when a node comes, goes, or changes its labels or taints."""
+NODES_CHANGED = "topology/nodes"
+"""Written when a node is added or removed, or its labels or taints change."""
 
-_CAME, _WENT, _SHUNNED = "came/", "went/", "shunned/"
+# These strings are stored, so they must never change.
+_POD_ADDED = "came/"
+_POD_REMOVED = "went/"
+_ANTI_AFFINITY_ADDED = "shunned/"
+
 _ANY_POD = "*"
-_MOST_ALTERNATIVES = 16
-"""A selector with more values or namespaces than this picks a coarser trait."""
-_NARROW_KEYS = (
+"""The tag that every pod has."""
+_MAX_TAGS_PER_SELECTOR = 16
+"""A selector that lists more values or namespaces than this gets one broader tag instead."""
+_WORKLOAD_LABELS = (
     "batch.kubernetes.io/job-name",
     "job-name",
     "pod-template-hash",
@@ -46,77 +53,87 @@ _NARROW_KEYS = (
     "app.kubernetes.io/name",
     "app",
 )
-"""Labels that usually single out one workload, best first. Any pick is safe, but component=server is widely shared."""
+"""Label keys that usually identify one workload, best first.
 
-_Pairs = tuple[tuple[str, str], ...]
+Any label of a selector is a correct tag, but a common one such as component=server causes needless conflicts.
+"""
+
+_LabelPairs = tuple[tuple[str, str], ...]
 
 
-def bumped_by_pod(pod: Pod, *, arriving: bool) -> Collection[str]:
-    """What a commit bumps when the pod starts, or stops, counting on a node."""
-    return _bumped(pod.meta.namespace, tuple(pod.meta.labels.items()), pod.topology if arriving else None, arriving)
+def written_by_pod(pod: Pod, *, arriving: bool) -> Collection[str]:
+    """The keys that a commit writes when the pod is added to a node or removed from it."""
+    topology = pod.topology if arriving else None
+    return _written_keys(pod.meta.namespace, tuple(pod.meta.labels.items()), topology, arriving)
 
 
 def read_by_pod(pod: Pod) -> Collection[str]:
-    """What any placement of the pod relies on, even if it has no rule of its own."""
-    return _read(pod.meta.namespace, tuple(pod.meta.labels.items()), pod.topology)
+    """The keys that any placement of the pod reads, even if the pod has no rule of its own."""
+    return _read_keys(pod.meta.namespace, tuple(pod.meta.labels.items()), pod.topology)
 
 
 @lru_cache(maxsize=4096)
-def _bumped(namespace: str, labels: _Pairs, topology: Topology | None, arriving: bool) -> tuple[str, ...]:
-    guards = [(_CAME if arriving else _WENT) + trait for trait in _traits(namespace, labels)]
+def _written_keys(namespace: str, labels: _LabelPairs, topology: Topology | None, arriving: bool) -> tuple[str, ...]:
+    prefix = _POD_ADDED if arriving else _POD_REMOVED
+    keys = [prefix + tag for tag in _pod_tags(namespace, labels)]
     if topology is not None:
-        shunned = [stance.peers for stance in affinities(topology).imposed if stance.weight is None]
-        guards += [_SHUNNED + trait for peers in shunned for trait in _pick(peers)]
-    return _names(guards)
+        excluded = [rule.peers for rule in affinities(topology).imposed if rule.weight is None]
+        keys += [_ANTI_AFFINITY_ADDED + tag for pod_selector in excluded for tag in _selector_tags(pod_selector)]
+    return _sanitised(keys)
 
 
 @lru_cache(maxsize=4096)
-def _read(namespace: str, labels: _Pairs, topology: Topology | None) -> tuple[str, ...]:
-    guards = [_SHUNNED + trait for trait in _traits(namespace, labels)]
+def _read_keys(namespace: str, labels: _LabelPairs, topology: Topology | None) -> tuple[str, ...]:
+    keys = [_ANTI_AFFINITY_ADDED + tag for tag in _pod_tags(namespace, labels)]
     if topology is not None:
-        for kind, peers in _watched(namespace, labels, topology):
-            guards += [NODE_SET, *(kind + trait for trait in _pick(peers))]
-    return _names(guards)
+        for prefix, pod_selector in _relevant_changes(namespace, labels, topology):
+            keys += [NODES_CHANGED, *(prefix + tag for tag in _selector_tags(pod_selector))]
+    return _sanitised(keys)
 
 
-def _watched(namespace: str, labels: _Pairs, topology: Topology) -> Iterator[tuple[str, Peers]]:
-    """The pods whose coming or going can take nodes away from a pod with these rules."""
-    own = affinities(topology)
-    for stance in own.forbidden:
-        yield _CAME, stance.peers
-    if own.companions is not None:
-        yield _WENT, own.companions
-        if own.companions.selector.matches(dict(labels)):
-            yield _CAME, own.companions
+def _relevant_changes(namespace: str, labels: _LabelPairs, topology: Topology) -> Iterator[tuple[str, Peers]]:
+    """The pods whose addition or removal can make a node infeasible for this pod, as a key prefix and a selector."""
+    rules = affinities(topology)
+    for rule in rules.forbidden:
+        yield _POD_ADDED, rule.peers
+    if rules.companions is not None:
+        yield _POD_REMOVED, rules.companions
+        if rules.companions.selector.matches(dict(labels)):
+            yield _POD_ADDED, rules.companions
     for constraint in topology.spread:
-        if constraint.required and (peers := spread_peers(constraint, namespace)):
-            yield _CAME, peers
-            yield _WENT, peers
+        if constraint.required and (pod_selector := spread_selector(constraint, namespace)):
+            yield _POD_ADDED, pod_selector
+            yield _POD_REMOVED, pod_selector
 
 
-def _traits(namespace: str, labels: _Pairs) -> list[str]:
+def _pod_tags(namespace: str, labels: _LabelPairs) -> list[str]:
     return [_ANY_POD, f"@{namespace}", *(key for key, _ in labels), *(f"{key}={value}" for key, value in labels)]
 
 
-def _pick(peers: Peers) -> list[str]:
-    """Traits such that every one of the peers has at least one."""
-    needed = [each for each in peers.selector.expressions if each.operator in ("In", "Exists")]
-    if listing := [each for each in needed if each.operator == "In" and len(each.values) <= _MOST_ALTERNATIVES]:
-        narrowest = min(listing, key=_breadth)
+def _selector_tags(pod_selector: Peers) -> list[str]:
+    """A few tags, such that every selected pod has at least one of them."""
+    needed = [expression for expression in pod_selector.selector.expressions if expression.operator in ("In", "Exists")]
+    if in_expressions := [
+        expression
+        for expression in needed
+        if expression.operator == "In" and len(expression.values) <= _MAX_TAGS_PER_SELECTOR
+    ]:
+        narrowest = min(in_expressions, key=_breadth)
         return [f"{narrowest.key}={value}" for value in narrowest.values]
     if needed:
         return [needed[0].key]
-    namespaces = peers.namespaces
-    if namespaces is not None and len(namespaces) <= _MOST_ALTERNATIVES:
+    namespaces = pod_selector.namespaces
+    if namespaces is not None and len(namespaces) <= _MAX_TAGS_PER_SELECTOR:
         return [f"@{namespace}" for namespace in sorted(namespaces)]
     return [_ANY_POD]
 
 
 def _breadth(expression: Expression) -> tuple[int, int]:
-    rank = _NARROW_KEYS.index(expression.key) if expression.key in _NARROW_KEYS else len(_NARROW_KEYS)
+    """A sort key that puts first the expression which probably matches the fewest pods."""
+    rank = _WORKLOAD_LABELS.index(expression.key) if expression.key in _WORKLOAD_LABELS else len(_WORKLOAD_LABELS)
     return rank, len(expression.values)
 
 
-def _names(guards: list[str]) -> tuple[str, ...]:
-    """Two traits that end up with one name only cause a needless conflict."""
-    return tuple(dict.fromkeys(guard.replace("\n", " ") for guard in guards))
+def _sanitised(keys: list[str]) -> tuple[str, ...]:
+    """Without duplicates or line breaks. If that makes two keys equal, the cost is only a needless conflict."""
+    return tuple(dict.fromkeys(key.replace("\n", " ") for key in keys))

@@ -1,4 +1,8 @@
-"""Topology domains as columns, and counts of pods by row and by domain."""
+"""Topology domains, and the number of pods in each, as NumPy arrays for the affinity and spread plugins.
+
+A domain is the set of nodes that have one value of a topology key, such as one zone. Domains are numbered, and each
+node is a row of the arrays. `counts.take(domains.ids)` therefore turns a value per domain into a value per node.
+"""
 
 from __future__ import annotations
 
@@ -8,38 +12,43 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage_server.model.caching import BoundedCache
-from moorage_server.plugins.pod_topology.spread_constraints import Inclusion
+from moorage_server.plugins.pod_topology.spread_constraints import NodeInclusion
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_masks import NodeMasks
 from moorage_server.state.node_table import NodeTable
 
 Counts = NDArray[np.int32]
 
-_VIEWS_OF_A_TALLY = 8
-"""Each one is updated whenever a pod that it counts comes or goes."""
+_MAX_CACHED_DOMAIN_COUNTS = 8
+"""For one PodCounts. It is small because each is updated whenever a counted pod is added or removed."""
 
 
 class Domains:
-    """The nodes grouped by one label, as of one state of the nodes. Domain 0 stands for no label or no node."""
+    """The domains of one topology key, valid until a node changes.
+
+    Domain 0 has the rows without the label or a node.
+    """
 
     __slots__ = ("count", "counted", "ids", "labelled", "name", "present", "solitary")
 
     def __init__(self, name: Hashable, ids: NDArray[np.intp], labelled: Mask, counted: Mask, size: int) -> None:
         self.name = name
+        """Identifies these domains in caches."""
         self.ids = ids
-        """Each row's domain."""
+        """The number of each row's domain."""
         self.labelled = labelled
+        """The rows whose node has the topology key."""
         self.counted = counted
-        """The rows whose pods add to their domain. All of them are labelled."""
+        """The labelled rows whose pods count. A spread constraint may leave some nodes out."""
         self.present: Mask = np.zeros(size, np.bool_)
-        """The domains with a counted row."""
+        """For each domain, whether it has a counted row."""
         self.present[ids[counted]] = True
         self.count = int(np.count_nonzero(self.present))
         self.solitary = self.count == np.count_nonzero(counted) == np.count_nonzero(labelled)
-        """Each domain is one counted node, as with host names."""
+        """Whether each domain is exactly one counted node, as with host names."""
 
     def total(self, rows: NDArray[np.intp], amounts: Counts) -> Counts:
-        """Amounts on rows, summed by domain."""
+        """For each domain, the sum of the amounts on those of these rows that are counted."""
         return np.bincount(self.ids[rows], amounts * self.counted[rows], len(self.present)).astype(np.int32)
 
 
@@ -49,78 +58,81 @@ def domains_of(key: str, table: NodeTable, masks: NodeMasks) -> Domains:
     def build() -> Domains:
         column = table.label(key)
         labelled = column.ids != 0
-        # NumPy would otherwise widen the ids on every lookup.
-        return Domains(key, column.ids.astype(np.intp), labelled, labelled, len(column.values))
+        # NumPy indexes with intp, so it would otherwise convert the ids on every lookup.
+        return Domains(key, column.ids.astype(np.intp), labelled, counted=labelled, size=len(column.values))
 
     return masks.remember(("domains", key), build)
 
 
-def included_domains(key: str, inclusion: Inclusion, table: NodeTable, masks: NodeMasks) -> Domains:
-    """The domains of a topology key, with only some nodes counted."""
+def included_domains(key: str, inclusion: NodeInclusion, table: NodeTable, masks: NodeMasks) -> Domains:
+    """The domains of a topology key, counting only the nodes that a spread constraint includes."""
 
     def build() -> Domains:
         counted = masks.chosen(inclusion.choice).copy()
         if inclusion.tolerations is not None:
             counted &= masks.tolerated(inclusion.tolerations)
-        for needed in inclusion.keys:
-            counted &= domains_of(needed, table, masks).labelled
-        whole = domains_of(key, table, masks)
-        if np.array_equal(counted, whole.counted):
-            return whole
-        return Domains((key, inclusion), whole.ids, whole.labelled, counted, len(whole.present))
+        for required_key in inclusion.keys:
+            counted &= domains_of(required_key, table, masks).labelled
+        all_nodes = domains_of(key, table, masks)
+        if np.array_equal(counted, all_nodes.counted):
+            return all_nodes
+        return Domains(
+            (key, inclusion), all_nodes.ids, all_nodes.labelled, counted=counted, size=len(all_nodes.present)
+        )
 
     return masks.remember(("domains", key, inclusion), build)
 
 
 class DomainCounts:
-    """How many of some pods are in each domain. The arrays are shared: callers must not write to them."""
+    """The number of pods of one set in each domain. The arrays are shared, so callers must not write to them."""
 
-    __slots__ = ("_vacant", "counts", "domains")
+    __slots__ = ("_rows_without_pods", "counts", "domains")
 
     def __init__(self, domains: Domains, counts: Counts) -> None:
         self.domains = domains
         self.counts = counts
-        self._vacant: Mask | None = None
+        self._rows_without_pods: Mask | None = None
 
-    def change(self, row: int, step: int) -> None:
+    def change(self, row: int, delta: int) -> None:
         domains = self.domains
-        # Domains from before the table grew are never asked about again.
+        # A row past the end means that the node table has grown, and then these counts are never read again.
         if row >= len(domains.ids) or not domains.counted[row]:
             return
         domain = domains.ids.item(row)
         before = self.counts.item(domain)
-        self.counts[domain] = after = before + step
-        if self._vacant is None or (before and after):
+        self.counts[domain] = after = before + delta
+        # The cached mask changes only when a domain gets its first pod or loses its last.
+        if self._rows_without_pods is None or (before and after):
             return
         if domains.solitary:
-            self._vacant[row] = not after
+            self._rows_without_pods[row] = not after
         else:
-            self._vacant = None
+            self._rows_without_pods = None
 
-    def vacant(self) -> Mask:
-        """The rows that are in no domain, or in one with none of the pods."""
-        if self._vacant is None:
-            self._vacant = (self.counts == 0).take(self.domains.ids)
-        return self._vacant
+    def rows_without_pods(self) -> Mask:
+        """The rows whose domain has none of the pods, and the rows that are in no domain."""
+        if self._rows_without_pods is None:
+            self._rows_without_pods = (self.counts == 0).take(self.domains.ids)
+        return self._rows_without_pods
 
 
-class Tally:
-    """How many of some pods are on each row, including rows that have no node."""
+class PodCounts:
+    """The number of pods of one set, such as those that match a selector, on each row. A row may have no node."""
 
-    __slots__ = ("rows", "views")
+    __slots__ = ("by_domain", "rows")
 
     def __init__(self) -> None:
         self.rows: dict[int, int] = {}
-        self.views: BoundedCache[Hashable, DomainCounts] = BoundedCache(_VIEWS_OF_A_TALLY)
-        """The same by domain, for the domains that were asked about lately."""
+        self.by_domain: BoundedCache[Hashable, DomainCounts] = BoundedCache(_MAX_CACHED_DOMAIN_COUNTS)
+        """The same counts summed by domain, for the recently used Domains, by their name."""
 
-    def change(self, row: int, step: int) -> None:
-        if count := self.rows.get(row, 0) + step:
+    def change(self, row: int, delta: int) -> None:
+        if count := self.rows.get(row, 0) + delta:
             self.rows[row] = count
         else:
             del self.rows[row]
-        for view in self.views.values():
-            view.change(row, step)
+        for domain_counts in self.by_domain.values():
+            domain_counts.change(row, delta)
 
     def columns(self) -> tuple[NDArray[np.intp], Counts]:
         """The rows that have any of the pods, and how many each has."""

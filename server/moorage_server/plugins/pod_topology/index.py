@@ -1,6 +1,11 @@
-"""Where the placed pods are, for the rules that read other nodes: affinity, anti-affinity and spread.
+"""Tracks which pods are on which nodes, for pod affinity, anti-affinity and topology spread.
 
-The caches here change how soon an answer comes, never what it is.
+It answers two questions without a scan of all pods: how many pods that match a selector are on each node
+(`pod_counts`), and which existing pods' affinity terms select a new pod (`rules_selecting`). A pod counts once it is
+bound to a node or has a place reserved there, and a row is a node's position in the node table.
+
+A selector's counts are computed on first use, and then updated as pods are added and removed. They are only a cache:
+dropping them changes no answer.
 """
 
 from __future__ import annotations
@@ -17,29 +22,32 @@ from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import Namespace
 from moorage_server.plugins.pod_topology.affinity_terms import Peers, Stance, affinities
-from moorage_server.plugins.pod_topology.conflict_keys import NODE_SET, bumped_by_pod
-from moorage_server.plugins.pod_topology.domains import Counts, DomainCounts, Domains, Tally
+from moorage_server.plugins.pod_topology.conflict_keys import NODES_CHANGED, written_by_pod
+from moorage_server.plugins.pod_topology.domains import Counts, DomainCounts, Domains, PodCounts
 from moorage_server.plugins.pod_topology.label_indexes import PodsByLabel, SelectorsByLabel
 from moorage_server.state.conflict_keys import CONFIGURATION, WriteSet
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeTable, PodInfo
 
 _NAME_LABEL = "kubernetes.io/metadata.name"
-_MOST_TALLIES = 4096
-_MOST_TALLIED_ROWS = 1 << 20
-_MOST_VIEWS = 4096
-_MOST_VIEWED_ROWS = 1 << 23
-_FEW_TALLIES = 4
+
+# Limits on the two caches: pod counts by selector, and their sums by domain.
+_MAX_SELECTORS = 4096
+_MAX_SELECTOR_ROWS = 1 << 20
+_MAX_DOMAIN_COUNTS = 4096
+_MAX_DOMAIN_COUNT_ROWS = 1 << 23
+
+_MAX_TERMS_SUMMED_FROM_CACHE = 4
 
 
-class Imposed:
-    """A stance, and where the placed pods that take it are."""
+class ExistingRule:
+    """An affinity or anti-affinity term that existing pods have, with the number of those pods on each node."""
 
     __slots__ = ("stance", "tally")
 
-    def __init__(self, stance: Stance) -> None:
-        self.stance = stance
-        self.tally = Tally()
+    def __init__(self, rule: Stance) -> None:
+        self.stance = rule
+        self.tally = PodCounts()
 
 
 class TopologyIndex(Index):
@@ -50,23 +58,24 @@ class TopologyIndex(Index):
         self._table = table
         self._namespaces: dict[str, Labels] = {}
         self._pods = PodsByLabel()
-        self._imposed: dict[Stance, Imposed] = {}
-        self._imposed_by_label: SelectorsByLabel[Imposed] = SelectorsByLabel()
-        self._tallies: dict[Peers, Tally] = {}
-        self._tallies_by_label: SelectorsByLabel[Tally] = SelectorsByLabel()
-        self._viewed: deque[tuple[Tally, Hashable]] = deque()
+        self._rules: dict[Stance, ExistingRule] = {}
+        self._rules_by_label: SelectorsByLabel[ExistingRule] = SelectorsByLabel()
+        self._counts: dict[Peers, PodCounts] = {}
+        self._counts_by_label: SelectorsByLabel[PodCounts] = SelectorsByLabel()
+        self._cached_domain_counts: deque[tuple[PodCounts, Hashable]] = deque()
+        """The entries of all the `PodCounts.by_domain` caches, oldest first, so that their total can be limited."""
 
-    def add_pod(self, resident: PodInfo, row: int) -> None:
-        pod = resident.pod
+    def add_pod(self, pod_info: PodInfo, row: int) -> None:
+        pod = pod_info.pod
         self._pods.add(pod.meta, row)
-        if self._tallies or pod.topology is not None:
-            self._count(pod, row, 1)
+        if self._counts or pod.topology is not None:
+            self._count_pod(pod, row, 1)
 
-    def remove_pod(self, resident: PodInfo, row: int) -> None:
-        """The pod's namespace, labels, deletion mark and terms must be those that it was added with."""
-        pod = resident.pod
+    def remove_pod(self, pod_info: PodInfo, row: int) -> None:
+        """The pod's namespace, labels, terminating state and terms must be those that it was added with."""
+        pod = pod_info.pod
         self._pods.remove(pod.meta, row)
-        self._count(pod, row, -1)
+        self._count_pod(pod, row, -1)
 
     def put(self, old: Any, new: Any) -> None:
         if isinstance(new or old, Namespace):
@@ -79,10 +88,10 @@ class TopologyIndex(Index):
         if new and (old is None or old.meta.labels != new.meta.labels):
             write_set.announced.add(CONFIGURATION)
         if old is None or new is None or (old.meta.labels, old.taints) != (new.meta.labels, new.taints):
-            write_set.announced.add(NODE_SET)
+            write_set.announced.add(NODES_CHANGED)
 
     def pod_conflict_keys(self, pod_info: PodInfo, arriving: bool, write_set: WriteSet) -> None:
-        write_set.announced.update(bumped_by_pod(pod_info.pod, arriving=arriving))
+        write_set.announced.update(written_by_pod(pod_info.pod, arriving=arriving))
 
     def _put_namespace(self, old: Namespace | None, new: Namespace | None) -> None:
         if old is not None and new is not None and old.meta.labels == new.meta.labels:
@@ -91,71 +100,77 @@ class TopologyIndex(Index):
             self._namespaces.pop(old.meta.name, None)
         if new is not None:
             self._namespaces[new.meta.name] = {**new.meta.labels, _NAME_LABEL: new.meta.name}
-        self._forget([peers for peers in self._tallies if any(scope.selector for scope in peers.scopes)])
+        # Namespace selectors may match other pods from here on.
+        self._forget(
+            [pod_selector for pod_selector in self._counts if any(scope.selector for scope in pod_selector.scopes)]
+        )
 
     def namespace_labels(self, name: str) -> Labels:
         return self._namespaces.get(name) or {_NAME_LABEL: name}
 
-    def imposed_on(self, meta: Meta) -> Sequence[Imposed]:
-        """The stances that placed pods take towards this one, in no fixed order."""
-        return self._imposed_by_label.matching(meta, self.namespace_labels) if self._imposed else ()
+    def imposed_on(self, meta: Meta) -> Sequence[ExistingRule]:
+        """The terms of existing pods that select this pod, in no fixed order."""
+        return self._rules_by_label.matching(meta, self.namespace_labels) if self._rules else ()
 
-    def tally(self, peers: Peers) -> Tally:
-        """Where the peers are. Read it before the next pod comes or goes."""
-        if (tally := self._tallies.get(peers)) is None:
-            self._make_room()
-            tally = self._tallies[peers] = Tally()
-            self._tallies_by_label.add(tally, peers)
-            rows = tally.rows
-            for group in self._pods.matching(peers, self.namespace_labels):
+    def tally(self, pod_selector: Peers) -> PodCounts:
+        """The number of matching pods on each node. The result is valid until a pod is next added or removed."""
+        if (pod_counts := self._counts.get(pod_selector)) is None:
+            self._trim_cache()
+            pod_counts = self._counts[pod_selector] = PodCounts()
+            self._counts_by_label.add(pod_counts, pod_selector)
+            rows = pod_counts.rows
+            for group in self._pods.matching(pod_selector, self.namespace_labels):
                 for row, count in group.rows.items():
                     rows[row] = rows.get(row, 0) + count
-        return tally
+        return pod_counts
 
-    def by_domain(self, tally: Tally, domains: Domains) -> DomainCounts:
-        view = tally.views.get(domains.name)
-        if view is not None and view.domains is domains:
-            return view
-        while len(self._viewed) >= min(_MOST_VIEWS, 64 + _MOST_VIEWED_ROWS // (self._table.size + 1)):
-            oldest, name = self._viewed.popleft()
-            oldest.views.pop(name, None)
-        self._viewed.append((tally, domains.name))
-        return tally.views.remember(domains.name, DomainCounts(domains, domains.total(*tally.columns())))
+    def by_domain(self, pod_counts: PodCounts, domains: Domains) -> DomainCounts:
+        """The counts summed by topology domain."""
+        cached = pod_counts.by_domain.get(domains.name)
+        if cached is not None and cached.domains is domains:
+            return cached
+        limit = min(_MAX_DOMAIN_COUNTS, 64 + _MAX_DOMAIN_COUNT_ROWS // (self._table.size + 1))
+        while len(self._cached_domain_counts) >= limit:
+            oldest, name = self._cached_domain_counts.popleft()
+            oldest.by_domain.pop(name, None)
+        self._cached_domain_counts.append((pod_counts, domains.name))
+        return pod_counts.by_domain.remember(domains.name, DomainCounts(domains, domains.total(*pod_counts.columns())))
 
-    def weighed_by_domain(self, weighted: Sequence[tuple[Tally, int]], domains: Domains) -> Counts:
-        """The weighted sum of several tallies in each domain."""
-        if len(weighted) <= _FEW_TALLIES:
+    def weighted_sum_by_domain(self, weighted: Sequence[tuple[PodCounts, int]], domains: Domains) -> Counts:
+        """For each domain, the sum over several sets of pods of their number times their weight."""
+        if len(weighted) <= _MAX_TERMS_SUMMED_FROM_CACHE:
             total = np.zeros(len(domains.present), np.int32)
-            for tally, weight in weighted:
-                total += weight * self.by_domain(tally, domains).counts
+            for pod_counts, weight in weighted:
+                total += weight * self.by_domain(pod_counts, domains).counts
             return total
-        # When each tenant shuns all the others, a pod meets thousands of stances with a few pods each.
-        rows = np.fromiter(chain.from_iterable(tally.rows for tally, _ in weighted), np.intp)
-        amounts = (count * weight for tally, weight in weighted for count in tally.rows.values())
+        # If each tenant has anti-affinity to all the others, there are thousands of terms with a few pods each. One
+        # pass over those pods is then faster than an array for each term.
+        rows = np.fromiter(chain.from_iterable(pod_counts.rows for pod_counts, _ in weighted), np.intp)
+        amounts = (count * weight for pod_counts, weight in weighted for count in pod_counts.rows.values())
         return domains.total(rows, np.fromiter(amounts, np.int32, len(rows)))
 
-    def _count(self, pod: Pod, row: int, step: int) -> None:
-        for tally in self._tallies_by_label.matching(pod.meta, self.namespace_labels):
-            tally.change(row, step)
+    def _count_pod(self, pod: Pod, row: int, delta: int) -> None:
+        for pod_counts in self._counts_by_label.matching(pod.meta, self.namespace_labels):
+            pod_counts.change(row, delta)
         if pod.topology is None:
             return
-        for stance in affinities(pod.topology).imposed:
-            if (imposed := self._imposed.get(stance)) is None:
-                imposed = self._imposed[stance] = Imposed(stance)
-                self._imposed_by_label.add(imposed, stance.peers)
-            imposed.tally.change(row, step)
-            if not imposed.tally.rows:
-                del self._imposed[stance]
-                self._imposed_by_label.remove(imposed)
+        for rule in affinities(pod.topology).imposed:
+            if (existing := self._rules.get(rule)) is None:
+                existing = self._rules[rule] = ExistingRule(rule)
+                self._rules_by_label.add(existing, rule.peers)
+            existing.tally.change(row, delta)
+            if not existing.tally.rows:
+                del self._rules[rule]
+                self._rules_by_label.remove(existing)
 
-    def _make_room(self) -> None:
-        """Forget the older half of the tallies if they are too many or too large. Sizes are summed now and then."""
-        count = len(self._tallies)
-        if count >= _MOST_TALLIES or (
-            count % 256 == 255 and sum(len(tally.rows) for tally in self._tallies.values()) > _MOST_TALLIED_ROWS
-        ):
-            self._forget(list(self._tallies)[: (count + 1) // 2])
+    def _trim_cache(self) -> None:
+        """Drop the counts of the older half of the selectors, if there are too many or they are too large."""
+        count = len(self._counts)
+        # Adding up the sizes is slow, so it is done only for every 256th selector.
+        too_large = count % 256 == 255 and sum(len(each.rows) for each in self._counts.values()) > _MAX_SELECTOR_ROWS
+        if count >= _MAX_SELECTORS or too_large:
+            self._forget(list(self._counts)[: (count + 1) // 2])
 
     def _forget(self, stale: list[Peers]) -> None:
-        for peers in stale:
-            self._tallies_by_label.remove(self._tallies.pop(peers))
+        for pod_selector in stale:
+            self._counts_by_label.remove(self._counts.pop(pod_selector))

@@ -1,9 +1,13 @@
-"""Two indexes by label: from a selector to the pods that it matches, and from a pod to the selectors that match it."""
+"""Two inverted indexes by label, with which TopologyIndex avoids testing every selector against every pod.
+
+PodsByLabel finds the pods that a selector matches, and SelectorsByLabel finds the selectors that match a pod. Both use
+one label to find a few candidates, and then test each candidate in full. A row is a node's position in the node table.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator
-from itertools import chain
+from itertools import chain, product
 from typing import Generic, TypeVar
 
 import msgspec
@@ -15,29 +19,32 @@ from moorage_server.plugins.pod_topology.affinity_terms import NamespaceLabels, 
 T = TypeVar("T", bound=Hashable)
 
 _encode = msgspec.msgpack.Encoder(order="deterministic", enc_hook=dict).encode
-_MOST_NAMESPACES = 8
-"""A selector that lists more is filed once for all namespaces, so that its entries do not multiply."""
+_MAX_INDEXED_NAMESPACES = 8
+"""A selector that lists more namespaces is indexed once, for any namespace, instead of once for each."""
 
 
-class PodGroup(msgspec.Struct, eq=False, gc=False):
-    """Pods that no selector can tell apart."""
+class IdenticalPods(msgspec.Struct, eq=False, gc=False):
+    """A group of pods with the same namespace, labels and terminating state, which no selector can tell apart."""
 
     meta: Meta
-    """That of any one of them."""
+    """The metadata of any one of them."""
     rows: dict[int, int]
     """How many are on each row."""
 
 
 class _NamespacePods:
+    """The groups of identical pods in one namespace, indexed by label."""
+
     __slots__ = ("by_label", "groups")
 
     def __init__(self) -> None:
-        self.groups: dict[bytes, PodGroup] = {}
-        # A label that only one group has gets no set: a set for every pod's own name would dwarf all the rest.
-        self.by_label: dict[str, dict[str, PodGroup | set[PodGroup]]] = {}
+        self.groups: dict[bytes, IdenticalPods] = {}
+        # By label key and value. A single group is stored without a set, because many labels are unique to one pod,
+        # and their sets would take most of the memory.
+        self.by_label: dict[str, dict[str, IdenticalPods | set[IdenticalPods]]] = {}
 
-    def open(self, shape: bytes, meta: Meta) -> PodGroup:
-        group = self.groups[shape] = PodGroup(meta, {})
+    def add_group(self, group_key: bytes, meta: Meta) -> IdenticalPods:
+        group = self.groups[group_key] = IdenticalPods(meta, {})
         for key, value in meta.labels.items():
             if (by_value := self.by_label.get(key)) is None:
                 self.by_label[key] = {value: group}
@@ -49,8 +56,8 @@ class _NamespacePods:
                 by_value[value] = {others, group}
         return group
 
-    def close(self, shape: bytes) -> None:
-        group = self.groups.pop(shape)
+    def remove_group(self, group_key: bytes) -> None:
+        group = self.groups.pop(group_key)
         for key, value in group.meta.labels.items():
             by_value = self.by_label[key]
             others = by_value[value]
@@ -61,9 +68,9 @@ class _NamespacePods:
             else:
                 del self.by_label[key]
 
-    def candidates(self, selector: LabelSelector) -> Collection[PodGroup]:
-        """The groups that meet the selector's narrowest expression."""
-        narrowest: list[Collection[PodGroup]] = [self.groups.values()]
+    def candidates(self, selector: LabelSelector) -> Collection[IdenticalPods]:
+        """The groups that match the selector's most selective In or Exists expression, or else all groups."""
+        narrowest: list[Collection[IdenticalPods]] = [self.groups.values()]
         fewest = len(self.groups)
         for expression in sorted(selector.expressions, key=lambda expression: expression.operator != "In"):
             by_value = self.by_label.get(expression.key, {})
@@ -73,14 +80,16 @@ class _NamespacePods:
                 entries = list(by_value.values())
             else:
                 continue
-            parts: list[Collection[PodGroup]] = [entry if isinstance(entry, set) else (entry,) for entry in entries]
+            parts: list[Collection[IdenticalPods]] = [
+                entry if isinstance(entry, set) else (entry,) for entry in entries
+            ]
             if (count := sum(map(len, parts))) < fewest:
                 narrowest, fewest = parts, count
         return list(chain.from_iterable(narrowest))
 
 
 class PodsByLabel:
-    """The placed pods, grouped by namespace, labels and deletion mark."""
+    """The pods that are on nodes, grouped by namespace, labels and terminating state."""
 
     def __init__(self) -> None:
         self._namespaces: dict[str, _NamespacePods] = {}
@@ -88,26 +97,30 @@ class PodsByLabel:
     def add(self, meta: Meta, row: int) -> None:
         if (pods := self._namespaces.get(meta.namespace)) is None:
             pods = self._namespaces[meta.namespace] = _NamespacePods()
-        shape = _encode((meta.deleting, meta.labels))
-        rows = (pods.groups.get(shape) or pods.open(shape, meta)).rows
+        group_key = _encode((meta.deleting, meta.labels))
+        rows = (pods.groups.get(group_key) or pods.add_group(group_key, meta)).rows
         rows[row] = rows.get(row, 0) + 1
 
     def remove(self, meta: Meta, row: int) -> None:
         pods = self._namespaces[meta.namespace]
-        shape = _encode((meta.deleting, meta.labels))
-        rows = pods.groups[shape].rows
-        if left := rows.pop(row) - 1:
-            rows[row] = left
+        group_key = _encode((meta.deleting, meta.labels))
+        rows = pods.groups[group_key].rows
+        if remaining := rows.pop(row) - 1:
+            rows[row] = remaining
         elif not rows:
-            pods.close(shape)
+            pods.remove_group(group_key)
             if not pods.groups:
                 del self._namespaces[meta.namespace]
 
-    def matching(self, peers: Peers, labels_of: NamespaceLabels) -> Iterator[PodGroup]:
-        listed = peers.namespaces
+    def matching(self, pod_selector: Peers, labels_of: NamespaceLabels) -> Iterator[IdenticalPods]:
+        listed = pod_selector.namespaces
         for namespace in self._namespaces if listed is None else listed:
-            if (pods := self._namespaces.get(namespace)) and peers.reach(namespace, labels_of):
-                yield from (group for group in pods.candidates(peers.selector) if peers.include(group.meta, labels_of))
+            if (pods := self._namespaces.get(namespace)) and pod_selector.covers_namespace(namespace, labels_of):
+                yield from (
+                    group
+                    for group in pods.candidates(pod_selector.selector)
+                    if pod_selector.include(group.meta, labels_of)
+                )
 
 
 _Label = tuple[str, str | None] | None
@@ -115,61 +128,67 @@ _Label = tuple[str, str | None] | None
 
 
 class SelectorsByLabel(Generic[T]):
-    """Items that each stand for some peers, filed under one label that all those peers have."""
+    """A set of items that each have a pod selector. An item is indexed under a label that its selector requires."""
 
-    __slots__ = ("_filed", "shelves")
+    __slots__ = ("_by_namespace", "_places")
 
     def __init__(self) -> None:
-        self.shelves: dict[str | None, dict[_Label, dict[T, Peers]]] = {}
-        """By namespace, where None is any. Empty if there is no item."""
-        self._filed: dict[T, list[tuple[str | None, _Label]]] = {}
+        self._by_namespace: dict[str | None, dict[_Label, dict[T, Peers]]] = {}
+        """The items by namespace, where None means any, and then by label."""
+        self._places: dict[T, list[tuple[str | None, _Label]]] = {}
+        """The namespaces and labels under which each item is indexed."""
 
-    def add(self, item: T, peers: Peers) -> None:
-        listed = peers.namespaces
-        namespaces = (None,) if listed is None or len(listed) > _MOST_NAMESPACES else listed
-        options = [
-            [(namespace, label) for namespace in namespaces for label in labels] for labels in _needs(peers.selector)
-        ]
-        # Thousands of selectors may share component=server and differ in another label.
-        places = self._filed[item] = min(options, key=self._crowd)
+    def add(self, item: T, pod_selector: Peers) -> None:
+        listed = pod_selector.namespaces
+        namespaces: Collection[str | None] = (
+            (None,) if listed is None or len(listed) > _MAX_INDEXED_NAMESPACES else listed
+        )
+        options = [list(product(namespaces, labels)) for labels in _required_labels(pod_selector.selector)]
+        # Take the least used label, since thousands of selectors may share one such as component=server.
+        places = self._places[item] = min(options, key=self._items_at)
         for namespace, label in places:
-            self.shelves.setdefault(namespace, {}).setdefault(label, {})[item] = peers
+            self._by_namespace.setdefault(namespace, {}).setdefault(label, {})[item] = pod_selector
 
     def remove(self, item: T) -> None:
-        for namespace, label in self._filed.pop(item):
-            shelf = self.shelves[namespace]
-            del shelf[label][item]
-            if not shelf[label]:
-                del shelf[label]
-            if not shelf:
-                del self.shelves[namespace]
+        for namespace, label in self._places.pop(item):
+            by_label = self._by_namespace[namespace]
+            del by_label[label][item]
+            if not by_label[label]:
+                del by_label[label]
+            if not by_label:
+                del self._by_namespace[namespace]
 
     def matching(self, meta: Meta, labels_of: NamespaceLabels) -> list[T]:
-        """The items whose peers include this pod, in no fixed order."""
+        """The items whose selector matches this pod, in no fixed order."""
         found = []
         for namespace in (meta.namespace, None):
-            if (shelf := self.shelves.get(namespace)) is None:
+            if (by_label := self._by_namespace.get(namespace)) is None:
                 continue
-            buckets = [shelf[None]] if None in shelf else []
+            buckets = [by_label[None]] if None in by_label else []
             for label in meta.labels.items():
-                if label in shelf:
-                    buckets.append(shelf[label])
-                if (any_value := (label[0], None)) in shelf:
-                    buckets.append(shelf[any_value])
+                key, _ = label
+                if label in by_label:
+                    buckets.append(by_label[label])
+                if (any_value := (key, None)) in by_label:
+                    buckets.append(by_label[any_value])
             for bucket in buckets:
-                for item, peers in bucket.items():
-                    if peers.include(meta, labels_of):
+                for item, pod_selector in bucket.items():
+                    if pod_selector.include(meta, labels_of):
                         found.append(item)
         return found
 
-    def _crowd(self, places: list[tuple[str | None, _Label]]) -> int:
-        return sum(len(self.shelves.get(namespace, {}).get(label, ())) for namespace, label in places)
+    def _items_at(self, places: list[tuple[str | None, _Label]]) -> int:
+        return sum(len(self._by_namespace.get(namespace, {}).get(label, ())) for namespace, label in places)
 
 
-def _needs(selector: LabelSelector) -> list[list[_Label]]:
-    """Lists of labels, such that a matching pod has exactly one label of each list."""
+def _required_labels(selector: LabelSelector) -> list[list[_Label]]:
+    """The ways to index a selector. Each is a list of labels, of which every matching pod has exactly one."""
     by_value: list[list[_Label]] = [
-        [(each.key, value) for value in set(each.values)] for each in selector.expressions if each.operator == "In"
+        [(expression.key, value) for value in set(expression.values)]
+        for expression in selector.expressions
+        if expression.operator == "In"
     ]
-    by_key: list[list[_Label]] = [[(each.key, None)] for each in selector.expressions if each.operator == "Exists"]
+    by_key: list[list[_Label]] = [
+        [(expression.key, None)] for expression in selector.expressions if expression.operator == "Exists"
+    ]
     return by_value or by_key or [[None]]

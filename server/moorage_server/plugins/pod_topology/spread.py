@@ -1,11 +1,17 @@
-"""Topology spread: DoNotSchedule constraints filter, and ScheduleAnyway constraints score."""
+"""The plugin for topologySpreadConstraints, like kube-scheduler's PodTopologySpread.
+
+DoNotSchedule constraints rule out the nodes on which the pod would exceed maxSkew. ScheduleAnyway constraints give a
+higher score to the nodes whose topology domain (such as their zone) has fewer matching pods.
+
+The counts of matching pods come from TopologyIndex. `checks` and `filter` test all nodes at once, as masks with one row
+for each node, and `explain` describes one node.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
 from itertools import compress
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +20,7 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Cause, Code, Reason
 from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.pod_topology.affinity_terms import describe
-from moorage_server.plugins.pod_topology.domains import Counts, Domains, Tally, domains_of, included_domains
+from moorage_server.plugins.pod_topology.domains import Counts, Domains, PodCounts, domains_of, included_domains
 from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.pod_topology.spread_constraints import Spread, spreads
 from moorage_server.state.cluster_state import ClusterState
@@ -22,137 +28,146 @@ from moorage_server.state.columns import Mask, Scores
 from moorage_server.state.holders import name_holders, nodes_by_domain
 from moorage_server.state.node_table import NodeState
 
-if TYPE_CHECKING:
-    from moorage_server.state.cluster_state import ClusterState
-
 _WEIGHT = 2
+"""kube-scheduler's default weight for this plugin's score."""
 _HOSTNAME = "kubernetes.io/hostname"
 
 
 class PodTopologySpread(Plugin):
-    __slots__ = ("_hard", "_pod", "_soft", "_state")
+    __slots__ = ("_index", "_pod", "_preferred", "_required", "_state")
     modelled = True
 
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> PodTopologySpread | None:
         if pod.topology is None or not pod.topology.spread:
             return None
-        return cls(pod, *spreads(pod.topology.spread, pod.meta.namespace, pod.choice), context.state)
+        required, preferred = spreads(pod.topology.spread, pod.meta.namespace, pod.choice)
+        return cls(pod, required, preferred, context.state)
 
-    def __init__(self, pod: Pod, hard: tuple[Spread, ...], soft: tuple[Spread, ...], state: ClusterState) -> None:
+    def __init__(
+        self, pod: Pod, required: tuple[Spread, ...], preferred: tuple[Spread, ...], state: ClusterState
+    ) -> None:
         self._pod = pod
-        self._hard = hard
-        self._soft = soft
+        self._required = required
+        self._preferred = preferred
         self._state = state
+        self._index = state.index(TopologyIndex)
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
-        for spread in self._hard:
-            domains = self._domains(spread)
-            yield _unlabelled(spread), domains.labelled
-            yield _skewed(spread), self._has_room(spread, domains).take(domains.ids) | ~domains.labelled
+        for rule in self._required:
+            domains = self._domains(rule)
+            yield _missing_label(rule), domains.labelled
+            yield _skew_exceeded(rule), self._domains_within_skew(rule, domains).take(domains.ids) | ~domains.labelled
 
     def filter(self, mask: Mask) -> None:
-        for spread in self._hard:
-            domains = self._domains(spread)
-            has_room = self._has_room(spread, domains)
-            has_room[0] = False
-            mask &= has_room.take(domains.ids)
+        for rule in self._required:
+            domains = self._domains(rule)
+            within_skew = self._domains_within_skew(rule, domains)
+            within_skew[0] = False  # Domain 0 has the nodes that lack the label.
+            mask &= within_skew.take(domains.ids)
 
     def explain(self, node: NodeState) -> list[Reason]:
-        return [reason for spread in self._hard if (reason := self._check(spread, node))]
+        return [reason for rule in self._required if (reason := self._explain_constraint(rule, node))]
 
     def scores(self, feasible: Mask) -> Iterable[tuple[str, Scores]]:
-        if not self._soft:
+        if not self._preferred:
             return ()
         scored = feasible.copy()
-        for key in self._soft[0].inclusion.keys:
+        for key in self._preferred[0].inclusion.keys:
             scored &= domains_of(key, self._state.nodes, self._state.masks).labelled
         rows = np.flatnonzero(scored)
         if not len(rows):
             return ()
-        crowding = np.zeros(len(rows), np.float64)
-        for spread in self._soft:
-            counts, domain_count = self._crowds(spread, rows)
-            # The logarithm keeps the small counts of many domains from being drowned by the large counts of few.
-            crowding += counts * math.log(domain_count + 2) + (spread.constraint.max_skew - 1)
-        crowding = np.floor(crowding + 0.5)
-        lowest, highest = crowding.min(), crowding.max()
+        raw_scores = np.zeros(len(rows), np.float64)
+        for rule in self._preferred:
+            counts, domain_count = self._counts_for_scoring(rule, rows)
+            # This is kube-scheduler's formula. Many small domains have lower counts than a few large ones, so the
+            # logarithm gives them more weight.
+            raw_scores += counts * math.log(domain_count + 2) + (rule.constraint.max_skew - 1)
+        raw_scores = np.floor(raw_scores + 0.5)
+        # Fewer matching pods is better, so the scale is reversed.
+        lowest, highest = raw_scores.min(), raw_scores.max()
         points = np.zeros(len(feasible), np.float32)
-        points[rows] = _WEIGHT * (np.floor(100 * (highest + lowest - crowding) / highest) if highest else 100)
+        points[rows] = _WEIGHT * (np.floor(100 * (highest + lowest - raw_scores) / highest) if highest else 100)
         return (("topology-spread", points),)
 
-    def _domains(self, spread: Spread) -> Domains:
-        return included_domains(spread.constraint.topology_key, spread.inclusion, self._state.nodes, self._state.masks)
+    def _domains(self, rule: Spread) -> Domains:
+        return included_domains(rule.constraint.topology_key, rule.inclusion, self._state.nodes, self._state.masks)
 
-    def _tally(self, spread: Spread) -> Tally:
-        return Tally() if spread.peers is None else self._state.index(TopologyIndex).tally(spread.peers)
+    def _pod_counts(self, rule: Spread) -> PodCounts:
+        return PodCounts() if rule.peers is None else self._index.tally(rule.peers)
 
-    def _has_room(self, spread: Spread, domains: Domains) -> Mask:
-        """The domains that may take the pod."""
-        constraint = spread.constraint
-        counts = self._state.index(TopologyIndex).by_domain(self._tally(spread), domains).counts
-        floor = int(counts[domains.present].min()) if domains.count >= max(constraint.min_domains, 1) else 0
-        return counts <= floor + constraint.max_skew - spread.own_count(self._pod.meta.labels)
+    def _domains_within_skew(self, rule: Spread, domains: Domains) -> Mask:
+        """For each domain, whether adding the pod keeps it within maxSkew of the global minimum."""
+        constraint = rule.constraint
+        counts = self._index.by_domain(self._pod_counts(rule), domains).counts
+        enough_domains = domains.count >= max(constraint.min_domains, 1)
+        minimum = int(counts[domains.present].min()) if enough_domains else 0
+        return counts <= minimum + constraint.max_skew - rule.own_count(self._pod.meta.labels)
 
-    def _crowds(self, spread: Spread, rows: NDArray[np.intp]) -> tuple[Counts, int]:
-        """How many peers share each row's domain, and how many domains the rows are in."""
-        tally = self._tally(spread)
-        if spread.constraint.topology_key == _HOSTNAME:
+    def _counts_for_scoring(self, rule: Spread, rows: NDArray[np.intp]) -> tuple[Counts, int]:
+        """The number of matching pods in the domain of each of these rows, and the number of domains among them."""
+        pod_counts = self._pod_counts(rule)
+        if rule.constraint.topology_key == _HOSTNAME:
             # kube-scheduler scores each node by its own pods here, even if two nodes have one host name.
             counts = np.zeros(self._state.nodes.size, np.int32)
-            occupied, amounts = tally.columns()
+            occupied, amounts = pod_counts.columns()
             counts[occupied] = amounts
             return counts[rows], len(rows)
-        domains = self._domains(spread)
+        domains = self._domains(rule)
         ids = domains.ids[rows]
-        return self._state.index(TopologyIndex).by_domain(tally, domains).counts[ids], int(
-            np.count_nonzero(np.bincount(ids))
-        )
+        domain_count = int(np.count_nonzero(np.bincount(ids)))
+        return self._index.by_domain(pod_counts, domains).counts[ids], domain_count
 
-    def _check(self, spread: Spread, node: NodeState) -> Reason | None:
-        constraint, key, peers = spread.constraint, spread.constraint.topology_key, spread.peers
+    def _explain_constraint(self, rule: Spread, node: NodeState) -> Reason | None:
+        constraint, key, pod_selector = rule.constraint, rule.constraint.topology_key, rule.peers
         if (value := node.existing.meta.labels.get(key)) is None:
-            return Reason(_unlabelled(spread), f"topology spread: the node has no label {key}")
-        if peers is None:
+            return Reason(_missing_label(rule), f"topology spread: the node has no label {key}")
+        if pod_selector is None:
             return None
-        index, table = self._state.index(TopologyIndex), self._state.nodes
-        included, names = self._included(spread)
-        rows = index.tally(peers).rows
+        index, table = self._index, self._state.nodes
+        included, names = self._included_nodes(rule)
+        rows = index.tally(pod_selector).rows
         nodes = nodes_by_domain((row for row in rows if included[row]), key, table)
         counts = dict.fromkeys(names, 0)
-        counts.update((name, sum(rows[state.row] for state in states)) for name, states in nodes.items())
-        here, floor = counts.get(value, 0), spread.floor(counts.values())
-        skew = here + spread.own_count(self._pod.meta.labels) - floor
+        counts.update(
+            (name, sum(rows[node_state.row] for node_state in node_states)) for name, node_states in nodes.items()
+        )
+        here, minimum = counts.get(value, 0), rule.global_minimum(counts.values())
+        skew = here + rule.own_count(self._pod.meta.labels) - minimum
         if skew <= constraint.max_skew:
             return None
         if len(counts) < constraint.min_domains:
-            least = f"the least counts as 0 while there are {len(counts)} of minDomains {constraint.min_domains}"
+            minimum_text = f"the least counts as 0 while there are {len(counts)} of minDomains {constraint.min_domains}"
         else:
-            least = f"{key}={min(name for name, count in counts.items() if count == floor)} has {floor}"
+            minimum_text = f"{key}={min(name for name, count in counts.items() if count == minimum)} has {minimum}"
         detail = (
             f"topology spread: skew would be {skew}, over maxSkew {constraint.max_skew}: "
-            f"of the {describe(constraint.selector)}, {key}={value} has {here} and {least}"
+            f"of the {describe(constraint.selector)}, {key}={value} has {here} and {minimum_text}"
         )
-        holders = name_holders(nodes[value], lambda pod: peers.include(pod.meta, index.namespace_labels))
-        return Reason(_skewed(spread), detail, wanted=skew, available=constraint.max_skew, holders=holders)
+        holders = name_holders(nodes[value], lambda pod: pod_selector.include(pod.meta, index.namespace_labels))
+        return Reason(_skew_exceeded(rule), detail, wanted=skew, available=constraint.max_skew, holders=holders)
 
-    def _included(self, spread: Spread) -> tuple[bytes, tuple[str, ...]]:
-        """Whether the constraint counts each row, and the names of the domains that those rows are in."""
-        key, table = spread.constraint.topology_key, self._state.nodes
+    def _included_nodes(self, rule: Spread) -> tuple[bytes, tuple[str, ...]]:
+        """One byte for each row, which is 1 if the constraint counts it, and the names of the counted domains."""
+        key, table = rule.constraint.topology_key, self._state.nodes
 
         def build() -> tuple[bytes, tuple[str, ...]]:
-            included = bytes(bool(state and state.node and spread.inclusion.admits(state.node)) for state in table.rows)
+            included = bytes(
+                bool(node_state and node_state.node and rule.inclusion.admits(node_state.node))
+                for node_state in table.rows
+            )
             return included, tuple(nodes_by_domain(compress(range(table.size), included), key, table))
 
-        return self._state.masks.remember(("included nodes", key, spread.inclusion), build)
+        return self._state.masks.remember(("included nodes", key, rule.inclusion), build)
 
 
-def _unlabelled(spread: Spread) -> Cause:
-    key = spread.constraint.topology_key
+def _missing_label(rule: Spread) -> Cause:
+    key = rule.constraint.topology_key
     return Cause(Code.TOPOLOGY_SPREAD, key, f"lack label {key}, which the pod spreads over")
 
 
-def _skewed(spread: Spread) -> Cause:
-    constraint = spread.constraint
+def _skew_exceeded(rule: Spread) -> Cause:
+    constraint = rule.constraint
     key, pods = constraint.topology_key, describe(constraint.selector)
     return Cause(Code.TOPOLOGY_SPREAD, key, f"would skew the {pods} by more than {constraint.max_skew} over {key}")

@@ -1,4 +1,7 @@
-"""Topology spread: which pods and nodes count, and how much skew is allowed, as kube-scheduler has it."""
+"""Prepares a pod's topologySpreadConstraints: which pods and which nodes each one counts, as in kube-scheduler.
+
+`spread_rules` is the entry point, for the PodTopologySpread plugin, preemption and gang scheduling.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +14,18 @@ from moorage_server.model.nodes import Node
 from moorage_server.model.pods import NodeChoice, SpreadConstraint
 from moorage_server.model.selectors import Toleration
 from moorage_server.model.taints import untolerated
-from moorage_server.plugins.pod_topology.affinity_terms import Peers, Scope
+from moorage_server.plugins.pod_topology.affinity_terms import NamespaceScope, Peers
 
 
-class Inclusion(Value, frozen=True):
-    """The nodes that one constraint counts. Other nodes form no domain, and their pods add to none."""
+class NodeInclusion(Value, frozen=True):
+    """Says which nodes a constraint counts. Any other node is left out of the domains, and so are its pods."""
 
     keys: tuple[str, ...]
-    """A node needs the keys of all the pod's constraints of the same strength."""
+    """The topology keys of all the pod's constraints with the same whenUnsatisfiable. A node must have them all."""
     choice: NodeChoice
+    """The pod's node selector and required node affinity. It is empty if nodeAffinityPolicy is Ignore."""
     tolerations: tuple[Toleration, ...] | None
-    """None: taints are ignored."""
+    """The pod's tolerations, or None if nodeTaintsPolicy is Ignore."""
 
     def admits(self, node: Node) -> bool:
         if not all(key in node.meta.labels for key in self.keys) or not chooses(self.choice, node):
@@ -30,20 +34,20 @@ class Inclusion(Value, frozen=True):
 
 
 class Spread(Value, frozen=True):
-    """A constraint, as it applies to one pod."""
+    """One topology spread constraint, as it applies to one pod."""
 
     constraint: SpreadConstraint
     peers: Peers | None
-    """None: no placed pod counts. That is so for an empty selector too, though the pod itself matches it."""
-    inclusion: Inclusion
+    """The existing pods that count. None if the labelSelector is missing or empty, in which case none do."""
+    inclusion: NodeInclusion
 
     def own_count(self, labels: Labels) -> int:
-        """What the pod itself would add to its domain."""
+        """What the pod itself adds to its domain: 1 if it matches the selector, even an empty one, and otherwise 0."""
         selector = self.constraint.selector
         return int(selector is not None and selector.matches(labels))
 
-    def floor(self, counts: Collection[int]) -> int:
-        """What skew is measured from, given the count in each domain."""
+    def global_minimum(self, counts: Collection[int]) -> int:
+        """What skew is measured from: the lowest count of any domain, or 0 if there are fewer than minDomains."""
         return min(counts, default=0) if len(counts) >= self.constraint.min_domains else 0
 
 
@@ -53,20 +57,23 @@ def spreads(
 ) -> tuple[tuple[Spread, ...], tuple[Spread, ...]]:
     """The DoNotSchedule constraints, then the ScheduleAnyway ones."""
 
-    def of_strength(required: bool) -> tuple[Spread, ...]:
-        alike = [constraint for constraint in constraints if constraint.required == required]
-        keys = tuple(sorted({constraint.topology_key for constraint in alike}))
-        return tuple(Spread(each, spread_peers(each, namespace), _inclusion(each, keys, choice)) for each in alike)
+    def rules_for(required: bool) -> tuple[Spread, ...]:
+        same_kind = [constraint for constraint in constraints if constraint.required == required]
+        keys = tuple(sorted({constraint.topology_key for constraint in same_kind}))
+        return tuple(
+            Spread(constraint, spread_selector(constraint, namespace), _inclusion(constraint, keys, choice))
+            for constraint in same_kind
+        )
 
-    return of_strength(True), of_strength(False)
+    return rules_for(True), rules_for(False)
 
 
-def spread_peers(constraint: SpreadConstraint, namespace: str) -> Peers | None:
+def spread_selector(constraint: SpreadConstraint, namespace: str) -> Peers | None:
     if constraint.selector is None or not constraint.selector.expressions:
         return None
-    return Peers(constraint.selector, (Scope(frozenset((namespace,))),), terminating=False)
+    return Peers(constraint.selector, (NamespaceScope(frozenset((namespace,))),), includes_terminating=False)
 
 
-def _inclusion(constraint: SpreadConstraint, keys: tuple[str, ...], choice: NodeChoice) -> Inclusion:
+def _inclusion(constraint: SpreadConstraint, keys: tuple[str, ...], choice: NodeChoice) -> NodeInclusion:
     honoured = NodeChoice(choice.selector, choice.required) if constraint.honour_affinity else NodeChoice()
-    return Inclusion(keys, honoured, choice.tolerations if constraint.honour_taints else None)
+    return NodeInclusion(keys, honoured, choice.tolerations if constraint.honour_taints else None)

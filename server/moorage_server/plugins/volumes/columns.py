@@ -1,152 +1,84 @@
-"""The containers that the volume indexes are made of."""
+"""Per-node values for the volume checks, as NumPy arrays with one row for each node.
+
+The arrays let a check, such as whether a node has room for another volume, run on all nodes at once. They are cached,
+and only the rows that a change affects are computed again.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.nodes import Node
-from moorage_server.model.selectors import Expression
-from moorage_server.plugins.volumes.matching import ZONE_LABELS, Reach
+from moorage_server.plugins.volumes.matching import AccessibleTopology
 from moorage_server.state.columns import Mask, resized
 from moorage_server.state.node_masks import NodeMasks
 from moorage_server.state.node_table import NodeTable
 
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V", bound=Hashable)
-T = TypeVar("T")
 Numbers = NDArray[np.int64]
 
 UNLIMITED = (1 << 63) - 1
-_MOST_TOUCHES = 1024
+"""The largest value that a column can hold."""
+_MAX_INVALIDATIONS = 1024
+"""After this many changes without a read, a column stops listing them and is computed again in full."""
 
 
-class Tally(dict[K, dict[V, int]]):
-    """Counts references from keys to values. What falls to zero leaves no trace."""
-
-    __slots__ = ()
-
-    def count(self, key: K, value: V, step: int) -> None:
-        values = self.setdefault(key, {})
-        if total := values.get(value, 0) + step:
-            values[value] = total
-        else:
-            values.pop(value, None)
-            if not values:
-                del self[key]
-
-
-def reach_mask(reach: Reach, table: NodeTable, masks: NodeMasks) -> Mask:
-    return table.alive if reach is None else masks.selector(reach)
+def reach_mask(topology: AccessibleTopology, table: NodeTable, masks: NodeMasks) -> Mask:
+    """The nodes from which something with this topology is accessible."""
+    return table.alive if topology is None else masks.selector(topology)
 
 
 class _Column:
-    __slots__ = ("cursor", "touched", "values")
+    __slots__ = ("cursor", "invalidated", "values")
 
     def __init__(self) -> None:
         self.values: Numbers = np.zeros(0, np.int64)
         self.cursor = -1
-        self.touched: set[str | Reach] | None = None
-        """None: every row is out of date."""
+        """The position in the node table's log of changes at which the values were last computed."""
+        self.invalidated: set[str | AccessibleTopology] | None = None
+        """The node names and topologies whose rows are out of date. None means all rows."""
 
 
-class Columns:
-    """Numbers for each node, worked out when read, and then only for the rows that a change has touched."""
+class NodeColumns:
+    """A cache of columns, each of which has one number for every node and is brought up to date when it is read."""
 
     def __init__(self, table: NodeTable, masks: NodeMasks) -> None:
         self._table, self._masks = table, masks
         self._columns: BoundedCache[Hashable, _Column] = BoundedCache(64)
 
-    def touch(self, where: str | Reach) -> None:
-        """Note a change on the node of this name, or on those within this reach."""
+    def invalidate(self, where: str | AccessibleTopology) -> None:
+        """In every column, mark as out of date the node of this name, or the nodes in this topology."""
         for column in self._columns.values():
-            if column.touched is not None:
-                column.touched.add(where)
-                if len(column.touched) > _MOST_TOUCHES:
-                    column.touched = None
+            if column.invalidated is not None:
+                column.invalidated.add(where)
+                if len(column.invalidated) > _MAX_INVALIDATIONS:
+                    column.invalidated = None
 
     def read(self, key: Hashable, value_of: Callable[[Node], int]) -> Numbers:
-        """The column is shared, and good until the next change. Rows without a node may hold anything."""
+        """`value_of(node)` for every node, clamped between -1 and UNLIMITED, and cached under `key`.
+
+        The array is shared, and is valid only until the next change. A row without a node may hold any value.
+        """
         table = self._table
         column = self._columns.get(key) or self._columns.remember(key, _Column())
-        if column.touched is None or column.touched or column.cursor != table.changes.cursor:
+        if column.invalidated is None or column.invalidated or column.cursor != table.changes.cursor:
             column.values = resized(column.values, table.size)
             for row in self._stale_rows(column):
-                if (state := table.rows[row]) is not None and state.node is not None:
-                    column.values[row] = max(-1, min(value_of(state.node), UNLIMITED))
-            column.cursor, column.touched = table.changes.cursor, set()
+                if (node_state := table.rows[row]) is not None and node_state.node is not None:
+                    column.values[row] = max(-1, min(value_of(node_state.node), UNLIMITED))
+            column.cursor, column.invalidated = table.changes.cursor, set()
         return column.values
 
     def _stale_rows(self, column: _Column) -> Iterable[int]:
         rows = self._table.changes.since(column.cursor)
-        if rows is None or column.touched is None:
+        if rows is None or column.invalidated is None:
             return range(self._table.size)
-        for where in column.touched:
+        for where in column.invalidated:
             if not isinstance(where, str):
                 rows.update(np.flatnonzero(reach_mask(where, self._table, self._masks)).tolist())
-            elif state := self._table.find(where):
-                rows.add(state.row)
+            elif node_state := self._table.find(where):
+                rows.add(node_state.row)
         return rows
-
-
-class Shelf(Generic[T]):
-    """Things grouped by their reach, and filed under a label that it requires, so a node finds its few groups."""
-
-    def __init__(self, table: NodeTable, masks: NodeMasks) -> None:
-        self.groups: dict[Reach, dict[str, T]] = {}
-        self.columns = Columns(table, masks)
-        self._by_label: dict[str, Tally[str, Reach]] = {}
-        self._unfiled: set[Reach] = set()
-
-    def add(self, reach: Reach, name: str, thing: T) -> None:
-        if reach not in self.groups:
-            self.groups[reach] = {}
-            self._file(reach, 1)
-        self.groups[reach][name] = thing
-        self.columns.touch(reach)
-
-    def remove(self, reach: Reach, name: str) -> None:
-        group = self.groups[reach]
-        del group[name]
-        if not group:
-            del self.groups[reach]
-            self._file(reach, -1)
-        self.columns.touch(reach)
-
-    def near(self, node: Node) -> set[Reach]:
-        """Every group that reaches the node, and perhaps some that do not."""
-        found, labels = set(self._unfiled), node.meta.labels
-        for key, by_value in self._by_label.items():
-            if key in labels:
-                found.update(by_value.get(labels[key], ()))
-        return found
-
-    def _file(self, reach: Reach, step: int) -> None:
-        for anchor in _anchors(reach):
-            if anchor is None:
-                (self._unfiled.add if step > 0 else self._unfiled.discard)(reach)
-                continue
-            by_value = self._by_label.setdefault(anchor.key, Tally())
-            for value in anchor.values:
-                by_value.count(value, reach, step)
-            if not by_value:
-                del self._by_label[anchor.key]
-
-
-def _anchors(reach: Reach) -> Iterator[Expression | None]:
-    """For each term, the In expression that probably admits the fewest nodes. None if it has none."""
-    if reach is None:
-        yield None
-        return
-    for term in reach.terms:
-        listing = [expression for expression in term.expressions if expression.operator == "In"]
-        yield min(listing, key=_breadth, default=None)
-
-
-def _breadth(expression: Expression) -> tuple[bool, bool, int]:
-    key = expression.key
-    return not key.endswith(("hostname", "node", "nodename")), key in ZONE_LABELS, len(expression.values)

@@ -1,4 +1,9 @@
-"""What observation may have taken from a hold's volumes."""
+"""Checks whether the volumes of a hold, which is the place reserved for one pod, are still valid.
+
+The cluster can change after a hold is made: a claim is deleted, or another scheduler binds the chosen volume. What is
+observed in the cluster wins, so `Volumes.check_hold` reports the first problem found here, and the hold is displaced. A
+hold's `bindings` say, for each claim that was unbound, which volume it chose or which node to provision for.
+"""
 
 from __future__ import annotations
 
@@ -6,23 +11,24 @@ from collections.abc import Iterable, Iterator
 
 from moorage_server.model.base import object_key, same_uid
 from moorage_server.model.storage import PersistentVolumeClaim
-from moorage_server.plugins.volumes.in_tree import Attachment, inline_attachments, inline_disks
-from moorage_server.plugins.volumes.index import User, VolumeIndex
+from moorage_server.plugins.volumes.in_tree import Attachment, describe_disk, inline_attachments, inline_disks
+from moorage_server.plugins.volumes.index import VolumeIndex, VolumeUser
 from moorage_server.plugins.volumes.matching import (
-    ailment,
     belongs_to_another,
     claim_keys,
+    is_accessible,
     is_exclusive,
     is_owned_by,
     reach_of,
-    reaches,
     reserved_for,
     selected_node,
+    why_unusable,
 )
 from moorage_server.state.records import Hold, VolumeBinding
 
 
-def conflicts(index: VolumeIndex, hold: Hold) -> Iterator[str]:
+def volume_problems(index: VolumeIndex, hold: Hold) -> Iterator[str]:
+    """Every reason why the hold's pod can no longer have its volumes on its node."""
     pod = hold.pod
     bindings = {binding.claim: binding for binding in hold.bindings}
     ephemeral = {object_key(pod.meta.namespace, volume.claim) for volume in pod.volumes if volume.template}
@@ -33,42 +39,47 @@ def conflicts(index: VolumeIndex, hold: Hold) -> Iterator[str]:
             continue
         if key in ephemeral and not is_owned_by(claim, pod):
             yield f"PersistentVolumeClaim {key} was not created for this pod"
-        if trouble := ailment(claim) or _binding_trouble(index, claim, bindings.get(key), hold.node):
-            yield f"PersistentVolumeClaim {key} {trouble}"
-        if is_exclusive(claim) and (rivals := _rivals(hold, index.claim_users(key))):
-            yield f"ReadWriteOncePod claim {key} is used by pod {min(rivals)}"
+        if problem := why_unusable(claim) or _binding_problem(index, claim, bindings.get(key), hold.node):
+            yield f"PersistentVolumeClaim {key} {problem}"
+        if is_exclusive(claim) and (others := _other_pods(hold, index.claim_users(key))):
+            yield f"ReadWriteOncePod claim {key} is used by pod {min(others)}"
         if attachment := index.attachment(claim):
             attachments.add(attachment)
-    for disk, alone in inline_disks(pod).items():
-        if rivals := _rivals(hold, (user for user in index.disk_rivals(disk, alone) if user.node == hold.node)):
-            yield f"{disk[0]} disk {disk[-1]} is used by pod {min(rivals)} on node {hold.node}"
-    yield from _limit_troubles(index, hold, attachments)
+    for disk, exclusive in inline_disks(pod).items():
+        on_node = (user for user in index.conflicting_disk_users(disk, exclusive) if user.node == hold.node)
+        if others := _other_pods(hold, on_node):
+            yield f"{describe_disk(disk)} is used by pod {min(others)} on node {hold.node}"
+    yield from _limit_problems(index, hold, attachments)
 
 
-def _rivals(hold: Hold, users: Iterable[User]) -> set[str]:
-    """A nominated hold shares with its victims by design."""
+def _other_pods(hold: Hold, users: Iterable[VolumeUser]) -> set[str]:
+    """The users other than the hold's own pod and its victims, which it is going to preempt."""
     expected = [(hold.pod.meta.key, hold.pod.meta.uid), *((victim.key, victim.uid) for victim in hold.victims)]
     return {user.pod for user in users if not any(user.pod == key and same_uid(user.uid, uid) for key, uid in expected)}
 
 
-def _binding_trouble(
+def _binding_problem(
     index: VolumeIndex, claim: PersistentVolumeClaim, binding: VolumeBinding | None, node: str
 ) -> str | None:
+    """How the claim's present state contradicts the hold's binding, as a phrase to follow the claim's name.
+
+    `binding` is None if the claim was already bound when the hold was made.
+    """
     if claim.spec.volume:
-        return _bound_trouble(index, claim, binding, node)
+        return _bound_claim_problem(index, claim, binding, node)
     if binding is None:
         return "is no longer bound"
-    pinned = selected_node(claim)
-    if pinned is not None and (binding.volume or pinned != binding.node):
-        return f"is being provisioned for node {pinned}"
-    if binding.volume and (trouble := _volume_trouble(index, claim, binding.volume, node)):
-        return f"was to have volume {binding.volume}, which {trouble}"
+    selected = selected_node(claim)
+    if selected is not None and (binding.volume or selected != binding.node):
+        return f"is being provisioned for node {selected}"
+    if binding.volume and (problem := _chosen_volume_problem(index, claim, binding.volume, node)):
+        return f"was to have volume {binding.volume}, which {problem}"
     if (held := index.held_binding(claim)) is not None and held != binding:
         return f"is promised to volume {held.volume}" if held.volume else f"is pinned to node {held.node}"
     return None
 
 
-def _bound_trouble(
+def _bound_claim_problem(
     index: VolumeIndex, claim: PersistentVolumeClaim, binding: VolumeBinding | None, node: str
 ) -> str | None:
     name = claim.spec.volume
@@ -80,33 +91,39 @@ def _bound_trouble(
         return None if provisioned else f"is bound to volume {name}, which is gone"
     if (binding is not None or claim.meta.key not in index.claims) and belongs_to_another(volume, claim):
         return f"names volume {name}, which is bound to claim {reserved_for(volume)}"
-    if (state := index.table.find(node)) and not index.bound_volume_reaches(volume, state.existing):
+    if (node_state := index.table.find(node)) and not index.can_access_bound_volume(volume, node_state.existing):
         return f"is bound to volume {name}, which node {node} cannot reach"
     return None
 
 
-def _volume_trouble(index: VolumeIndex, claim: PersistentVolumeClaim, name: str, node: str) -> str | None:
+def _chosen_volume_problem(index: VolumeIndex, claim: PersistentVolumeClaim, name: str, node: str) -> str | None:
+    """Why the volume that the hold chose for a claim, which is still unbound, can no longer be used."""
     if (volume := index.volumes.get(name)) is None:
         return "is gone"
     if volume.meta.deleting:
         return "is being deleted"
     if belongs_to_another(volume, claim):
         return f"is bound to claim {reserved_for(volume)}"
-    if volume.claim is None and (others := index.other_takers(name, claim.meta.key)):
+    if volume.claim is None and (others := index.other_claims_on(name, claim.meta.key)):
         return f"is bound to claim {others[0]}"
-    if (state := index.table.find(node)) and not reaches(reach_of(volume.affinity), state.existing):
+    if (node_state := index.table.find(node)) and not is_accessible(reach_of(volume.affinity), node_state.existing):
         return f"node {node} cannot reach"
     return None
 
 
-def _limit_troubles(index: VolumeIndex, hold: Hold, attachments: set[Attachment]) -> Iterator[str]:
-    limits, node, victims = index.limits, hold.node, {victim.key for victim in hold.victims}
-    residents = state.pods.values() if (state := index.table.by_name.get(node)) else ()
-    staying = {resident.pod.meta.key for resident in residents if resident.hold is None} - victims
-    # A volume that a bound pod has on the node anyway costs the hold nothing.
+def _limit_problems(index: VolumeIndex, hold: Hold, attachments: set[Attachment]) -> Iterator[str]:
+    """The attach limits that are exceeded on the hold's node, for the drivers to which the hold adds a volume."""
+    limits, node = index.limits, hold.node
+    victims = {victim.key for victim in hold.victims}
+    node_state = index.table.by_name.get(node)
+    pod_infos = node_state.pods.values() if node_state else ()
+    staying = {pod_info.pod.meta.key for pod_info in pod_infos if pod_info.hold is None} - victims
+    # The hold does not add a volume that a bound pod uses on the node anyway.
     added = (attachment for attachment in attachments if staying.isdisjoint(limits.pods(node, attachment)))
     for driver in sorted({driver for driver, _ in added}):
-        users = [limits.pods(node, (driver, handle)) for handle in limits.handles(node, driver)]
-        count, limit = sum(not pods or not victims.issuperset(pods) for pods in users), limits.limit(node, driver)
+        users_by_volume = [limits.pods(node, (driver, handle)) for handle in limits.handles(node, driver)]
+        # A volume that only the victims use will be detached when they are evicted.
+        count = len([pods for pods in users_by_volume if not pods or not victims.issuperset(pods)])
+        limit = limits.limit(node, driver)
         if limit is not None and count > limit:
             yield f"node {node} has {count} volumes of driver {driver}, over its limit of {limit}"

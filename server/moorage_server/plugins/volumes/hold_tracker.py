@@ -1,4 +1,8 @@
-"""Finds the holds whose volumes an observed change may have taken."""
+"""Finds the holds (the places reserved for pods) whose volumes may be affected by a change in the cluster.
+
+The code that applies observed objects to the state reports each change to the tracker. At the end, `finish` gives the
+ids of the affected holds, and each of them is then checked by `Volumes.check_hold`.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,10 @@ from moorage_server.state import keys
 from moorage_server.state.transaction import Transaction
 
 
-class VolumeTracker(HoldTracker):
+class VolumeHoldTracker(HoldTracker):
     def __init__(self, transaction: Transaction) -> None:
         self._state = transaction.state
-        self._suspects: set[str] = set()
+        self._affected_holds: set[str] = set()
 
     def after_change(self, old: KubeObject | None, new: KubeObject | None) -> None:
         changed, state = new or old, self._state
@@ -25,15 +29,21 @@ class VolumeTracker(HoldTracker):
             self._drop_copies(new.meta.key)
         if isinstance(changed, (Node, *STORAGE_KINDS)) or (isinstance(changed, Pod) and changed.volumes):
             for key in state.index(VolumeIndex).holds_affected_by(old, new):
-                self._suspects.update(hold.id for hold in state.holds.named(key))
+                self._affected_holds.update(hold.id for hold in state.holds.named(key))
 
     def finish(self) -> set[str]:
-        return self._suspects
+        return self._affected_holds
 
     def _drop_copies(self, key: str) -> None:
-        """Once a volume claim is observed, a hold's copy must not stand in for it again after it is deleted."""
+        """Remove the holds' copies of a claim that has just been observed.
+
+        A hold carries a copy of each claim that did not exist in the cluster when it was made. If the copy stayed, it
+        would take the real claim's place again after that was deleted.
+        """
         state = self._state
-        for hold in [hold for pod in state.index(VolumeIndex).users(key) for hold in state.holds.named(pod)]:
+        pods = state.index(VolumeIndex).users(key)
+        holds = [hold for pod in pods for hold in state.holds.named(pod)]
+        for hold in holds:
             copies = tuple(copy for copy in hold.volume_claims if copy.meta.key != key)
             if len(copies) < len(hold.volume_claims):
                 state.put(keys.hold_key(hold), replace(hold, volume_claims=copies))

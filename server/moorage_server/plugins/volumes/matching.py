@@ -1,4 +1,7 @@
-"""Claims, volumes and classes, judged as kube-scheduler judges them."""
+"""Small predicates on PersistentVolumeClaims, PersistentVolumes and StorageClasses, which follow kube-scheduler.
+
+They read only their arguments. The volume plugin, its index and the capacity planners all use them.
+"""
 
 from __future__ import annotations
 
@@ -21,18 +24,21 @@ BIND_COMPLETED = "pv.kubernetes.io/bind-completed"
 ZONE, REGION = "topology.kubernetes.io/zone", "topology.kubernetes.io/region"
 BETA_ZONE, BETA_REGION = "failure-domain.beta.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/region"
 ZONE_LABELS = {ZONE: ZONE, REGION: REGION, BETA_ZONE: ZONE, BETA_REGION: REGION}
-"""Each label of a volume that confines it, with the label to try on a node that lacks it."""
+"""The labels that confine a volume to zones or regions, each with the label to read on a node that lacks it."""
 ZONE_SEPARATOR = "__"
 
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
-_DEFAULT_MARKS = ("storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class")
+_DEFAULT_CLASS_ANNOTATIONS = (
+    "storageclass.kubernetes.io/is-default-class",
+    "storageclass.beta.kubernetes.io/is-default-class",
+)
 
-Reach = NodeSelector | None
-"""The nodes that can use something. None: all."""
+AccessibleTopology = NodeSelector | None
+"""The nodes from which a volume or a storage capacity is accessible. None means all nodes."""
 
 
-class Shape(Value, frozen=True):
-    """What a claim asks of an available volume, besides its class and size."""
+class ClaimRequirements(Value, frozen=True):
+    """What a claim requires of an available volume, besides its storage class and size."""
 
     access_modes: frozenset[str]
     mode: str
@@ -40,10 +46,10 @@ class Shape(Value, frozen=True):
     selector: LabelSelector | None
 
     @staticmethod
-    def of(spec: VolumeClaimSpec) -> Shape:
-        return Shape(spec.access_modes, spec.mode, spec.attributes_class, spec.selector)
+    def of(spec: VolumeClaimSpec) -> ClaimRequirements:
+        return ClaimRequirements(spec.access_modes, spec.mode, spec.attributes_class, spec.selector)
 
-    def suits(self, volume: PersistentVolume) -> bool:
+    def met_by(self, volume: PersistentVolume) -> bool:
         return (
             self.access_modes <= volume.access_modes
             and self.mode == volume.mode
@@ -53,12 +59,12 @@ class Shape(Value, frozen=True):
 
 
 def claim_keys(pod: Pod) -> list[str]:
-    """The keys of the pod's volume claims, each once."""
+    """The namespace/name of each PersistentVolumeClaim that the pod uses, without duplicates."""
     return list(dict.fromkeys(object_key(pod.meta.namespace, v.claim) for v in pod.volumes if v.claim))
 
 
 def is_bound(claim: PersistentVolumeClaim) -> bool:
-    """Naming a volume is not enough: the controller must have finished."""
+    """Setting spec.volumeName is not enough: the PersistentVolume controller must have completed the binding."""
     return bool(claim.spec.volume) and BIND_COMPLETED in claim.meta.annotations
 
 
@@ -67,11 +73,12 @@ def is_exclusive(claim: PersistentVolumeClaim) -> bool:
 
 
 def selected_node(claim: PersistentVolumeClaim) -> str | None:
+    """The node that a scheduler has chosen for the claim's volume to be provisioned for, if any."""
     return claim.meta.annotations.get(_SELECTED_NODE)
 
 
-def ailment(claim: PersistentVolumeClaim) -> str | None:
-    """Why no new pod may use the claim, as words that follow its name."""
+def why_unusable(claim: PersistentVolumeClaim) -> str | None:
+    """Why no new pod may use the claim, as a phrase to follow the claim's name. None if it can be used."""
     if claim.phase == "Lost":
         return f"has lost its volume {claim.spec.volume}".rstrip()
     return "is being deleted" if claim.meta.deleting else None
@@ -85,12 +92,12 @@ def is_owned_by(claim: PersistentVolumeClaim, pod: Pod) -> bool:
 
 
 def is_available(volume: PersistentVolume) -> bool:
-    """A manifest without a status counts, since the controller would make it Available."""
+    """Whether any claim may bind the volume. One without a status counts, as the controller would make it Available."""
     return volume.claim is None and volume.phase in ("Available", "") and not volume.meta.deleting
 
 
 def reserved_for(volume: PersistentVolume) -> str:
-    """The key of the claim that the volume's claimRef names, if any."""
+    """The namespace/name of the claim in the volume's claimRef, or an empty string."""
     return object_key(volume.claim.namespace, volume.claim.name) if volume.claim else ""
 
 
@@ -100,8 +107,8 @@ def belongs_to_another(volume: PersistentVolume, claim: PersistentVolumeClaim) -
     return reserved_for(volume) != claim.meta.key or not same_uid(volume.claim.uid, claim.meta.uid)
 
 
-def suits_as_reserved(volume: PersistentVolume, claim: PersistentVolumeClaim) -> bool:
-    """For a volume whose claimRef names the claim. Its phase, labels and access modes are not looked at."""
+def matches_prebound(volume: PersistentVolume, claim: PersistentVolumeClaim) -> bool:
+    """Whether a claim can bind a volume whose claimRef names it. The phase, labels and access modes are ignored."""
     return (
         volume.claim is not None
         and volume.claim.uid in ("", claim.meta.uid)
@@ -113,8 +120,12 @@ def suits_as_reserved(volume: PersistentVolume, claim: PersistentVolumeClaim) ->
 
 
 def default_class(classes: Collection[StorageClass]) -> StorageClass | None:
-    """Of those marked as the default, the newest, and of equally new ones the first by name."""
-    marked = [c for c in classes if any(c.meta.annotations.get(mark) == "true" for mark in _DEFAULT_MARKS)]
+    """The default StorageClass. If several are marked, the newest wins, and then the first by name."""
+    marked = [
+        c
+        for c in classes
+        if any(c.meta.annotations.get(annotation) == "true" for annotation in _DEFAULT_CLASS_ANNOTATIONS)
+    ]
     return max(sorted(marked, key=lambda c: c.meta.name), key=lambda c: c.meta.created, default=None)
 
 
@@ -122,8 +133,8 @@ def can_provision(storage_class: StorageClass) -> bool:
     return storage_class.provisioner not in ("", "kubernetes.io/no-provisioner")
 
 
-def reach_of(affinity: NodeSelector | None) -> Reach:
-    """A volume's node affinity as it takes effect: Kubernetes matches it against labels alone, passing over fields."""
+def reach_of(affinity: NodeSelector | None) -> AccessibleTopology:
+    """A volume's node affinity without its matchFields, since Kubernetes matches it against node labels alone."""
     if affinity is None or not any(term.fields for term in affinity.terms):
         return affinity
     if any(term.fields and not term.expressions for term in affinity.terms):
@@ -131,26 +142,35 @@ def reach_of(affinity: NodeSelector | None) -> Reach:
     return NodeSelector(tuple(NodeSelectorTerm(term.expressions) for term in affinity.terms))
 
 
-def capacity_reach(capacity: CSIStorageCapacity) -> Reach:
+def capacity_topology(capacity: CSIStorageCapacity) -> AccessibleTopology:
+    """The nodes that can use a CSIStorageCapacity: none if nodeTopology is unset, and all if it is empty."""
     if capacity.topology is None:
         return NodeSelector(())
     return NodeSelector((NodeSelectorTerm(capacity.topology.expressions),)) if capacity.topology.expressions else None
 
 
-def reaches(reach: Reach, node: Node) -> bool:
-    return reach is None or selects(reach, node)
+def is_accessible(topology: AccessibleTopology, node: Node) -> bool:
+    return topology is None or selects(topology, node)
 
 
 def largest_new_volume(capacity: CSIStorageCapacity, promised: int) -> int:
-    """What can be provisioned once `promised` bytes are gone. Negative: nothing."""
+    """The size of the largest volume that can be provisioned, after subtracting the bytes promised to other claims.
+
+    The result is negative if none can be.
+    """
     reported = capacity.capacity if capacity.largest_volume is None else capacity.largest_volume
     if reported is None:
         return -1
-    return min(reported, capacity.capacity - promised) if promised and capacity.capacity is not None else reported
+    if promised and capacity.capacity is not None:
+        return min(reported, capacity.capacity - promised)
+    return reported
 
 
 def zones_of(volume: PersistentVolume) -> Iterator[tuple[str, frozenset[str]]]:
-    """Each zone or region label with the values that it lists. One with an empty value is passed over."""
+    """Each zone or region label of the volume, with the values that it lists.
+
+    A label with an empty value is ignored.
+    """
     for key in ZONE_LABELS:
         if (text := volume.meta.labels.get(key)) is not None:
             values = frozenset(part.strip() for part in text.split(ZONE_SEPARATOR))
@@ -159,5 +179,6 @@ def zones_of(volume: PersistentVolume) -> Iterator[tuple[str, frozenset[str]]]:
 
 
 def in_zone(labels: Labels, key: str, values: frozenset[str]) -> bool:
-    """A node with no zone or region label at all is in every zone."""
-    return labels.get(key, labels.get(ZONE_LABELS[key])) in values or not any(name in labels for name in ZONE_LABELS)
+    """Whether a node's labels satisfy one zone label of a volume. A node with no zone or region label always does."""
+    value = labels.get(key, labels.get(ZONE_LABELS[key]))
+    return value in values or not any(name in labels for name in ZONE_LABELS)

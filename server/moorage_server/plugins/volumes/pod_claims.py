@@ -1,4 +1,8 @@
-"""Finds a pod's volume claims, and refuses the pod for whatever is wrong with them on every node."""
+"""Looks up a pod's PersistentVolumeClaims, and sorts them into bound and unbound. It is the volume plugin's first step.
+
+A claim comes from the cluster, from the request, or from the template of an ephemeral volume. A problem that rules out
+every node, such as a missing claim, raises Unschedulable, and input that cannot be evaluated raises CannotEvaluate.
+"""
 
 from __future__ import annotations
 
@@ -12,60 +16,62 @@ from moorage_server.model.pods import Pod, PodVolume
 from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Unschedulable
 from moorage_server.model.storage import PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeClaimSpec
 from moorage_server.plugins.base import Context
-from moorage_server.plugins.volumes.in_tree import untranslatable
+from moorage_server.plugins.volumes.in_tree import translation_error
 from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import (
     BIND_COMPLETED,
-    ailment,
     belongs_to_another,
     is_bound,
     is_owned_by,
     selected_node,
+    why_unusable,
 )
 from moorage_server.state.records import VolumeBinding
 
 
-class Bound(Value, frozen=True):
+class BoundClaim(Value, frozen=True):
     claim: PersistentVolumeClaim
     volume: PersistentVolume
     ephemeral: bool
 
 
-class Waiting(Value, frozen=True):
-    """An unbound claim whose class waits for the first consumer."""
+class UnboundClaim(Value, frozen=True):
+    """An unbound claim whose StorageClass has volumeBindingMode WaitForFirstConsumer."""
 
     claim: PersistentVolumeClaim
     storage_class: StorageClass
-    held: VolumeBinding | None
-    pinned: str | None
-    """The node that it is being provisioned for."""
+    held_binding: VolumeBinding | None
+    """The volume or node already chosen for the claim by the hold (the reserved place) of a pod that uses it."""
+    selected_node: str | None
+    """The node that its volume is being provisioned for."""
     volume: PersistentVolume | None
-    """The only existing volume that it may have, because a hold or the volume's claimRef says so."""
+    """The only existing volume that it may bind, because a hold or the volume's claimRef says so."""
 
 
 @dataclass(slots=True)
 class PodClaims:
-    every: list[PersistentVolumeClaim] = field(default_factory=list)
-    bound: list[Bound] = field(default_factory=list)
-    waiting: list[Waiting] = field(default_factory=list)
+    all: list[PersistentVolumeClaim] = field(default_factory=list)
+    bound: list[BoundClaim] = field(default_factory=list)
+    waiting: list[UnboundClaim] = field(default_factory=list)
 
 
 def find_claims(pod: Pod, context: Context) -> PodClaims:
     index, found = context.state.index(VolumeIndex), PodClaims()
-    for claim, ephemeral in _claims(pod, context):
-        found.every.append(claim)
+    for claim, ephemeral in _usable_claims(pod, context):
+        found.all.append(claim)
         if is_bound(claim):
-            found.bound.append(Bound(claim, _bound_volume(claim, index), ephemeral))
+            found.bound.append(BoundClaim(claim, _bound_volume(claim, index), ephemeral))
         else:
-            found.waiting.append(_waiting(claim, index))
+            found.waiting.append(_unbound_claim(claim, index))
     return found
 
 
-def _claims(pod: Pod, context: Context) -> Iterator[tuple[PersistentVolumeClaim, bool]]:
+def _usable_claims(pod: Pod, context: Context) -> Iterator[tuple[PersistentVolumeClaim, bool]]:
+    """Each of the pod's claims once, and whether it belongs to an ephemeral volume."""
     seen = set()
     # Ephemeral volumes go first, because another volume of the pod may name the claim that one of them makes.
     for volume in sorted(pod.volumes, key=lambda volume: volume.template is None):
-        if problem := untranslatable(volume.source, volume.disk):
+        if problem := translation_error(volume.source, volume.disk):
             raise CannotEvaluate(f"spec.volumes[{volume.name}].{problem}")
         if volume.claim and volume.claim not in seen:
             seen.add(volume.claim)
@@ -77,7 +83,7 @@ def _usable_claim(pod: Pod, volume: PodVolume, context: Context) -> PersistentVo
     claim = context.state.index(VolumeIndex).claim(key)
     if isinstance(supplied := context.supplied.get((PersistentVolumeClaim.kind, key)), PersistentVolumeClaim):
         claim = claim or supplied
-        if differing := _difference(supplied.spec, claim.spec):
+        if differing := _differing_field(supplied.spec, claim.spec):
             raise CannotEvaluate(
                 f"PersistentVolumeClaim {key}: spec.{differing} differs from that of the cluster's claim; "
                 "leave the claim out of the demand, or rename it"
@@ -86,17 +92,18 @@ def _usable_claim(pod: Pod, volume: PodVolume, context: Context) -> PersistentVo
         if volume.template is None:
             raise _missing(PersistentVolumeClaim.kind, key, f"volume {volume.name}")
         return _ephemeral_claim(pod, volume)
-    if trouble := ailment(claim):
-        raise _unavailable(claim, trouble)
+    if problem := why_unusable(claim):
+        raise _unavailable(claim, problem)
     if volume.template is not None and not is_owned_by(claim, pod):
         raise _unavailable(claim, f"was not created for this pod, so ephemeral volume {volume.name} cannot use it")
     return claim
 
 
-def _difference(supplied: VolumeClaimSpec, stored: VolumeClaimSpec) -> str | None:
-    """A field that differs. Those that Kubernetes fills in later count only where both sides set them.
+def _differing_field(supplied: VolumeClaimSpec, stored: VolumeClaimSpec) -> str | None:
+    """A field in which the request's claim differs from the cluster's claim of the same name, or None.
 
-    A stored claim may be larger, since a StatefulSet's claims are expanded without a change to its template.
+    Fields that Kubernetes fills in later may be left unset. The cluster's claim may be larger, since a StatefulSet's
+    claims are expanded without a change to its template.
     """
     classes = {supplied.storage_class, stored.storage_class} - {None}
     differs = {
@@ -133,15 +140,15 @@ def _bound_volume(claim: PersistentVolumeClaim, index: VolumeIndex) -> Persisten
     key, name = claim.meta.key, claim.spec.volume
     if (volume := index.volumes.get(name)) is None:
         raise _missing(PersistentVolume.kind, name, f"PersistentVolumeClaim {key}")
-    # Only an observed claim is believed when it says that a volume is its own.
-    if key not in index.claims and (belongs_to_another(volume, claim) or index.other_takers(name, key)):
+    # A claim that came with a request could name any volume, so it is checked against the volume's other claims.
+    if key not in index.claims and (belongs_to_another(volume, claim) or index.other_claims_on(name, key)):
         raise _unavailable(claim, f"names volume {name}, which another claim has")
-    if problem := untranslatable(volume.source, volume.disk):
+    if problem := translation_error(volume.source, volume.disk):
         raise CannotEvaluate(f"PersistentVolume {name}: spec.{problem}")
     return volume
 
 
-def _waiting(claim: PersistentVolumeClaim, index: VolumeIndex) -> Waiting:
+def _unbound_claim(claim: PersistentVolumeClaim, index: VolumeIndex) -> UnboundClaim:
     if claim.spec.volume:
         raise _unavailable(
             claim, f"names volume {claim.spec.volume} but is not bound yet: it lacks the annotation {BIND_COMPLETED}"
@@ -153,15 +160,18 @@ def _waiting(claim: PersistentVolumeClaim, index: VolumeIndex) -> Waiting:
     if not storage_class.waits_for_consumer:
         raise _unavailable(claim, f"is unbound and its class {name} binds immediately, so it must be bound first")
     if (held := index.held_binding(claim)) is not None:
-        return Waiting(claim, storage_class, held, None if held.volume else held.node, index.volumes.get(held.volume))
-    pinned = selected_node(claim)
-    return Waiting(claim, storage_class, None, pinned, index.reserved_volume(claim) if pinned is None else None)
+        node_name = None if held.volume else held.node
+        volume = index.volumes.get(held.volume)
+    else:
+        node_name = selected_node(claim)
+        volume = index.prebound_volume(claim) if node_name is None else None
+    return UnboundClaim(claim, storage_class, held_binding=held, selected_node=node_name, volume=volume)
 
 
 def _missing(kind: str, name: str, referrer: str) -> Unschedulable:
     return Unschedulable(Cause(Code.MISSING_OBJECT, name, f"{kind} {name}, which {referrer} needs, does not exist"))
 
 
-def _unavailable(claim: PersistentVolumeClaim, trouble: str) -> Unschedulable:
+def _unavailable(claim: PersistentVolumeClaim, problem: str) -> Unschedulable:
     key = claim.meta.key
-    return Unschedulable(Cause(Code.VOLUME_UNAVAILABLE, key, f"PersistentVolumeClaim {key} {trouble}"))
+    return Unschedulable(Cause(Code.VOLUME_UNAVAILABLE, key, f"PersistentVolumeClaim {key} {problem}"))

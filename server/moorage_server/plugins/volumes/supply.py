@@ -1,4 +1,9 @@
-"""What an unbound claim can get: the available volumes, and the capacity to provision from, by class and node."""
+"""What an unbound claim can get on each node: available PersistentVolumes, and capacity to provision new ones.
+
+VolumeIndex keeps this up to date, and VolumeBinder reads it. Capacity is promised when a hold (the place reserved for a
+pod) plans to provision a volume that does not exist yet, so that its CSIStorageCapacity does not reflect it. A topology
+is the node selector that says where something is accessible, and a mask has one row for each node.
+"""
 
 from __future__ import annotations
 
@@ -11,120 +16,155 @@ import numpy as np
 
 from moorage_server.model.nodes import Node
 from moorage_server.model.storage import CSIStorageCapacity, PersistentVolume
-from moorage_server.plugins.volumes.columns import UNLIMITED, Shelf, Tally, reach_mask
-from moorage_server.plugins.volumes.matching import Reach, Shape, capacity_reach, largest_new_volume, reach_of, reaches
+from moorage_server.plugins.volumes.columns import UNLIMITED, reach_mask
+from moorage_server.plugins.volumes.matching import (
+    AccessibleTopology,
+    ClaimRequirements,
+    capacity_topology,
+    is_accessible,
+    largest_new_volume,
+    reach_of,
+)
+from moorage_server.plugins.volumes.ref_counts import RefCounts
+from moorage_server.plugins.volumes.topology_groups import TopologyGroups
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_masks import NodeMasks
 from moorage_server.state.node_table import NodeTable
 
 T = TypeVar("T")
 
-_FEW_GROUPS = 32
-"""Up to here, as with zonal volumes, adding up masks is cheaper than keeping a column that each change half spoils."""
+_MAX_GROUPS_WITHOUT_CACHE = 32
+"""Up to this many distinct topologies, as with zonal volumes, `rows_with_volumes` adds up one mask for each.
+
+That is cheaper than a cached per-node column, because each change would invalidate a large part of the column.
+"""
 
 
 class VolumeSupply:
     def __init__(self, table: NodeTable, masks: NodeMasks) -> None:
         self._table, self._masks = table, masks
-        self._free: dict[str, PersistentVolume] = {}
-        self._volumes: dict[str, Shelf[PersistentVolume]] = {}
-        self._capacities: dict[str, Shelf[CSIStorageCapacity]] = {}
-        self._promised: Tally[str, str] = Tally()
-        """By class and node, the bytes that holds are to have provisioned."""
+        self._available: dict[str, PersistentVolume] = {}
+        self._volumes: dict[str, TopologyGroups[PersistentVolume]] = {}
+        """The available volumes, by storage class."""
+        self._capacities: dict[str, TopologyGroups[CSIStorageCapacity]] = {}
+        self._promised: RefCounts[str, str] = RefCounts()
+        """The promised bytes, by storage class and node."""
 
-    def set_free(self, name: str, volume: PersistentVolume | None) -> None:
-        """Offer this volume, or with None stop offering the one of that name."""
-        if self._free.get(name) is volume:
+    def set_available(self, name: str, volume: PersistentVolume | None) -> None:
+        """Record the volume of this name as available to claims or, if `volume` is None, as not available."""
+        if self._available.get(name) is volume:
             return
-        if old := self._free.pop(name, None):
-            _unshelve(self._volumes, old.storage_class, reach_of(old.affinity), name)
+        if old := self._available.pop(name, None):
+            _remove(self._volumes, old.storage_class, reach_of(old.affinity), name)
         if volume:
-            self._free[name] = volume
-            self._shelf(self._volumes, volume.storage_class).add(reach_of(volume.affinity), name, volume)
+            self._available[name] = volume
+            self._groups_of(self._volumes, volume.storage_class).add(reach_of(volume.affinity), name, volume)
 
     def put_capacity(self, old: CSIStorageCapacity | None, new: CSIStorageCapacity | None) -> None:
         if old:
-            _unshelve(self._capacities, old.storage_class, capacity_reach(old), old.meta.key)
+            _remove(self._capacities, old.storage_class, capacity_topology(old), old.meta.key)
         if new:
-            self._shelf(self._capacities, new.storage_class).add(capacity_reach(new), new.meta.key, new)
+            self._groups_of(self._capacities, new.storage_class).add(capacity_topology(new), new.meta.key, new)
 
     def promise(self, storage_class: str, node: str, size: int) -> None:
+        """Add to the bytes promised on a node. A negative size gives them back."""
         self._promised.count(storage_class, node, size)
-        if shelf := self._capacities.get(storage_class):
-            shelf.columns.touch(node)
+        if by_topology := self._capacities.get(storage_class):
+            by_topology.columns.invalidate(node)
 
-    def volumes_near(self, storage_class: str, node: Node) -> Iterator[tuple[Reach, dict[str, PersistentVolume]]]:
-        """The free volumes that reach the node, in groups of equal reach."""
-        return _reaching(self._volumes.get(storage_class), node)
+    def volumes_on(
+        self, storage_class: str, node: Node
+    ) -> Iterator[tuple[AccessibleTopology, dict[str, PersistentVolume]]]:
+        """The available volumes that the node can access, grouped by topology."""
+        return _accessible_groups(self._volumes.get(storage_class), node)
 
-    def capacities_near(self, storage_class: str, node: Node) -> list[CSIStorageCapacity]:
-        groups = _reaching(self._capacities.get(storage_class), node)
+    def capacities_on(self, storage_class: str, node: Node) -> list[CSIStorageCapacity]:
+        groups = _accessible_groups(self._capacities.get(storage_class), node)
         return sorted((capacity for _, group in groups for capacity in group.values()), key=lambda c: c.meta.key)
 
-    def with_volumes(self, storage_class: str, shape: Shape, count: int, size: int) -> Mask:
-        """The nodes that `count` free volumes of this shape reach, each of at least this size."""
-        if (shelf := self._volumes.get(storage_class)) is None:
+    def rows_with_volumes(self, storage_class: str, requirements: ClaimRequirements, count: int, size: int) -> Mask:
+        """The nodes that can access `count` suitable available volumes of at least this size."""
+        if (by_topology := self._volumes.get(storage_class)) is None:
             return np.zeros(self._table.size, np.bool_)
-        if len(shelf.groups) > _FEW_GROUPS:
-            return shelf.columns.read((shape, count), _nth_largest(shelf, shape, count)) >= min(size, UNLIMITED)
+        if len(by_topology.groups) > _MAX_GROUPS_WITHOUT_CACHE:
+            return by_topology.columns.read(
+                (requirements, count), _nth_largest(by_topology, requirements, count)
+            ) >= min(size, UNLIMITED)
         found = np.zeros(self._table.size, np.int64)
-        for reach, group in shelf.groups.items():
-            suitable = (volume for volume in group.values() if volume.size >= size and shape.suits(volume))
-            found[reach_mask(reach, self._table, self._masks)] += len(list(islice(suitable, count)))
+        for topology, group in by_topology.groups.items():
+            suitable = (volume for volume in group.values() if volume.size >= size and requirements.met_by(volume))
+            found[reach_mask(topology, self._table, self._masks)] += len(list(islice(suitable, count)))
         return found >= count
 
-    def with_capacity(self, storage_class: str, size: int) -> Mask:
-        """The nodes that may have room for a new volume. Of what is promised, only each node's own part counts."""
-        if (shelf := self._capacities.get(storage_class)) is None:
+    def rows_with_capacity(self, storage_class: str, size: int) -> Mask:
+        """The nodes that may have the capacity for a new volume.
+
+        This subtracts only what is promised on the node itself, so it can pass a node whose capacity is promised on
+        other nodes that share it. `VolumeBinder.match` makes the exact check.
+        """
+        if (by_topology := self._capacities.get(storage_class)) is None:
             return np.zeros(self._table.size, np.bool_)
         promised = self._promised.get(storage_class, {})
 
         def largest(node: Node) -> int:
-            own = promised.get(node.meta.name, 0)
-            sizes = (largest_new_volume(c, own) for _, group in _reaching(shelf, node) for c in group.values())
+            promised_here = promised.get(node.meta.name, 0)
+            sizes = (
+                largest_new_volume(c, promised_here)
+                for _, group in _accessible_groups(by_topology, node)
+                for c in group.values()
+            )
             return max(sizes, default=-1)
 
-        return shelf.columns.read("largest", largest) >= min(size, UNLIMITED)
+        return by_topology.columns.read("largest", largest) >= min(size, UNLIMITED)
 
     def promised(self, capacity: CSIStorageCapacity) -> int:
-        """The bytes that holds are to have provisioned on the nodes that it reaches."""
+        """The bytes promised on all the nodes that share this capacity."""
         if not (promised := self._promised.get(capacity.storage_class)):
             return 0
         return sum(promised.get(self._table.at(row).name, 0) for row in self.rows_of(capacity))
 
     def rows_of(self, capacity: CSIStorageCapacity) -> list[int]:
-        return np.flatnonzero(reach_mask(capacity_reach(capacity), self._table, self._masks)).tolist()
+        return np.flatnonzero(reach_mask(capacity_topology(capacity), self._table, self._masks)).tolist()
 
-    def _shelf(self, shelves: dict[str, Shelf[T]], storage_class: str) -> Shelf[T]:
-        if storage_class not in shelves:
-            shelves[storage_class] = Shelf(self._table, self._masks)
-        return shelves[storage_class]
-
-
-def _unshelve(shelves: dict[str, Shelf[T]], storage_class: str, reach: Reach, name: str) -> None:
-    shelves[storage_class].remove(reach, name)
-    if not shelves[storage_class].groups:
-        del shelves[storage_class]
+    def _groups_of(self, by_class: dict[str, TopologyGroups[T]], storage_class: str) -> TopologyGroups[T]:
+        if storage_class not in by_class:
+            by_class[storage_class] = TopologyGroups(self._table, self._masks)
+        return by_class[storage_class]
 
 
-def _reaching(shelf: Shelf[T] | None, node: Node) -> Iterator[tuple[Reach, dict[str, T]]]:
-    if shelf is not None:
-        for reach in shelf.near(node):
-            if reaches(reach, node):
-                yield reach, shelf.groups[reach]
+def _remove(
+    by_class: dict[str, TopologyGroups[T]], storage_class: str, topology: AccessibleTopology, name: str
+) -> None:
+    by_class[storage_class].remove(topology, name)
+    if not by_class[storage_class].groups:
+        del by_class[storage_class]
 
 
-def _nth_largest(shelf: Shelf[PersistentVolume], shape: Shape, count: int) -> Callable[[Node], int]:
-    # A zone's group may be large, and is near every node of the zone.
-    largest: dict[Reach, list[int]] = {}
+def _accessible_groups(
+    by_topology: TopologyGroups[T] | None, node: Node
+) -> Iterator[tuple[AccessibleTopology, dict[str, T]]]:
+    if by_topology is not None:
+        for topology in by_topology.candidates_for(node):
+            if is_accessible(topology, node):
+                yield topology, by_topology.groups[topology]
 
-    def on(node: Node) -> int:
+
+def _nth_largest(
+    by_topology: TopologyGroups[PersistentVolume], requirements: ClaimRequirements, count: int
+) -> Callable[[Node], int]:
+    """A function that gives the size of a node's `count`th largest suitable volume, or -1 if it has too few."""
+    # A zone may have many volumes and many nodes, so each group's largest sizes are found only once.
+    largest: dict[AccessibleTopology, list[int]] = {}
+
+    def size_on(node: Node) -> int:
         sizes: list[int] = []
-        for reach in shelf.near(node):
-            if reach not in largest:
-                largest[reach] = nlargest(count, [v.size for v in shelf.groups[reach].values() if shape.suits(v)])
-            if largest[reach] and reaches(reach, node):
-                sizes += largest[reach]
+        for topology in by_topology.candidates_for(node):
+            if topology not in largest:
+                largest[topology] = nlargest(
+                    count, [v.size for v in by_topology.groups[topology].values() if requirements.met_by(v)]
+                )
+            if largest[topology] and is_accessible(topology, node):
+                sizes += largest[topology]
         return sorted(sizes)[-count] if len(sizes) >= count else -1
 
-    return on
+    return size_on

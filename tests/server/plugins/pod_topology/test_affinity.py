@@ -2,16 +2,16 @@ import pytest
 
 from moorage_server.model.reasons import Cause, Code, Reason
 from tests.support.objects import HOSTNAME, ZONE, a_node
-from tests.support.topology import World, a_namespace, expression, having, pod, term
+from tests.support.topology import TopologyCluster, a_namespace, expression, having, pod, term
 
 WEB, DB = {"app": "web"}, {"app": "db"}
 TO_WEB, TO_DB = term(having(**WEB)), term(having(**DB))
 ALL = "a1 a2 b1 bare"
 
 
-def cluster(*manifests):
+def a_cluster(*manifests):
     zoned = (a_node(name, labels={ZONE: name[0]}) for name in ("a1", "a2", "b1"))
-    return World(*zoned, a_node("bare"), *manifests)
+    return TopologyCluster(*zoned, a_node("bare"), *manifests)
 
 
 def apart_from_web(**fields):
@@ -118,7 +118,7 @@ CASES = {
 
 @pytest.mark.parametrize(("placed", "new", "want"), CASES.values(), ids=CASES.keys())
 def test_feasible_nodes(placed, new, want):
-    assert cluster(*placed).feasible(new) == set(want.split())
+    assert a_cluster(*placed).feasible(new) == set(want.split())
 
 
 SCORES = {
@@ -140,25 +140,25 @@ SCORES = {
 
 @pytest.mark.parametrize(("placed", "new", "want"), SCORES.values(), ids=SCORES.keys())
 def test_scores(placed, new, want):
-    assert list(cluster(*placed).scores(new, ALL.split(), "pod-affinity").values()) == want
+    assert list(a_cluster(*placed).scores(new, ALL.split(), "pod-affinity").values()) == want
 
 
-def test_a_pod_that_no_term_concerns_has_no_rule():
-    assert cluster(pod("x", "a1", apart=[TO_WEB])).rules(pod(labels=DB)) == []
+def test_a_pod_that_no_term_concerns_needs_no_plugin():
+    assert a_cluster(pod("x", "a1", apart=[TO_WEB])).plugins(pod(labels=DB)) == []
 
 
 def test_a_term_leaves_with_the_last_pod_that_has_it():
-    world = cluster(pod("x", "a1", apart=[TO_WEB]), pod("y", "b1", apart=[TO_WEB]))
-    world.delete("Pod", "default/x")
-    assert world.feasible(pod(labels=WEB)) == {"a1", "a2", "bare"}
-    world.delete("Pod", "default/y")
-    assert world.rules(pod(labels=WEB)) == []
+    cluster = a_cluster(pod("x", "a1", apart=[TO_WEB]), pod("y", "b1", apart=[TO_WEB]))
+    cluster.delete("Pod", "default/x")
+    assert cluster.feasible(pod(labels=WEB)) == {"a1", "a2", "bare"}
+    cluster.delete("Pod", "default/y")
+    assert cluster.plugins(pod(labels=WEB)) == []
 
 
 def test_every_failing_term_is_explained_with_the_pods_in_the_way():
-    world = cluster(pod("x", "a2", WEB), pod("y", "a2", apart=[TO_DB]), pod("bystander", "a2"))
+    cluster = a_cluster(pod("x", "a2", WEB), pod("y", "a2", apart=[TO_DB]), pod("bystander", "a2"))
     cache = term(having(app="cache"))
-    assert world.reasons(pod(labels=DB, near=[cache], apart=[TO_WEB]), "a1") == [
+    assert cluster.reasons(pod(labels=DB, near=[cache], apart=[TO_WEB]), "a1") == [
         Reason(
             Cause(Code.POD_AFFINITY, ZONE, f"are in a {ZONE} that has no pods with app=cache"),
             f"pod affinity: {ZONE}=a has no pods with app=cache",
@@ -177,6 +177,6 @@ def test_every_failing_term_is_explained_with_the_pods_in_the_way():
 
 
 def test_at_most_ten_pods_are_named():
-    world = cluster(*(pod(f"x{index:02}", "a2", WEB) for index in reversed(range(15))))
-    (reason,) = world.reasons(apart_from_web(), "a1")
+    cluster = a_cluster(*(pod(f"x{index:02}", "a2", WEB) for index in reversed(range(15))))
+    (reason,) = cluster.reasons(apart_from_web(), "a1")
     assert reason.holders == tuple(f"default/x{index:02}" for index in range(10))

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from moorage_server.manifests import read_object
-from moorage_server.plugins.pod_topology.conflict_keys import NODE_SET, bumped_by_pod, read_by_pod
+from moorage_server.plugins.pod_topology.conflict_keys import NODES_CHANGED, read_by_pod, written_by_pod
 from tests.support.topology import (
-    World,
+    TopologyCluster,
     constraint,
     expression,
     having,
@@ -21,60 +21,60 @@ WEB, DB = {"app": "web"}, {"app": "db"}
 NODES = [f"n{index}" for index in range(5)]
 
 
-def bumps(document, *, arriving):
-    return set(bumped_by_pod(read_object(document), arriving=arriving))
+def writes(document, *, arriving):
+    return set(written_by_pod(read_object(document), arriving=arriving))
 
 
 def reads(document):
     return set(read_by_pod(read_object(document)))
 
 
-def random_change(rng, world):
-    """Changes the world, and gives what a commit that did so would bump."""
-    pods, nodes = world.manifests["Pod"], world.manifests["Node"]
+def random_change(rng, cluster):
+    """Changes the cluster, and returns the conflict keys that such a commit would write."""
+    pods, nodes = cluster.manifests["Pod"], cluster.manifests["Node"]
     if rng.random() < 0.2:
         name = rng.choice(NODES)
         if name in nodes:
-            world.delete("Node", name)
-            return {NODE_SET}
-        world.put(random_node(rng, name))
-        # A real commit also bumps a guard that every placement reads, which would hide a missing NODE_SET.
+            cluster.delete("Node", name)
+            return {NODES_CHANGED}
+        cluster.put(random_node(rng, name))
+        # A real commit also writes a key that every placement reads, which would hide a missing NODES_CHANGED.
         waiting = [each for each in pods.values() if each["spec"]["nodeName"] == name]
-        return {NODE_SET}.union(*(bumps(each, arriving=True) for each in waiting))
+        return {NODES_CHANGED}.union(*(writes(each, arriving=True) for each in waiting))
     if rng.random() < len(pods) / 8:
         key = rng.choice(list(pods))
-        bumped = bumps(pods[key], arriving=False)
-        world.delete("Pod", key)
-        return bumped
+        written = writes(pods[key], arriving=False)
+        cluster.delete("Pod", key)
+        return written
     new = random_pod(rng, f"p{rng.getrandbits(32)}", rng.choice(NODES), rules=0.2)
-    world.put(new)
-    return bumps(new, arriving=True)
+    cluster.put(new)
+    return writes(new, arriving=True)
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_change_that_takes_nodes_from_a_pod_bumps_a_guard_that_it_reads(seed):
+def test_a_change_that_takes_nodes_from_a_pod_writes_a_key_that_it_reads(seed):
     rng = random.Random(seed)
-    world = World(*(random_node(rng, name) for name in NODES), random_namespace(rng), random_namespace(rng))
+    cluster = TopologyCluster(*(random_node(rng, name) for name in NODES), random_namespace(rng), random_namespace(rng))
     waiting = [random_pod(rng, "new", rules=0.3) for _ in range(25)]
     read = [reads(each) for each in waiting]
-    before = [Model(world.manifests).feasible(each) for each in waiting]
+    before = [Model(cluster.manifests).feasible(each) for each in waiting]
     losses = 0
     for _ in range(60):
-        bumped = random_change(rng, world)
-        model = Model(world.manifests)
+        written = random_change(rng, cluster)
+        model = Model(cluster.manifests)
         after = [model.feasible(each) for each in waiting]
         for index, each in enumerate(waiting):
-            # The loss of the chosen node itself is for that node's own guard to catch.
+            # If the chosen node itself is deleted, that node's own conflict key detects it.
             if (before[index] & model.nodes.keys()) - after[index]:
                 losses += 1
-                assert bumped & read[index], each
+                assert written & read[index], each
         before = after
     assert losses > 10
 
 
 def strict(labels, **spec):
-    peers = having(**labels)
-    return pod(labels=labels, near=[term(peers)], apart=[term(peers)], spreads=[constraint(peers)], **spec)
+    selector = having(**labels)
+    return pod(labels=labels, near=[term(selector)], apart=[term(selector)], spreads=[constraint(selector)], **spec)
 
 
 CHART = {"app.kubernetes.io/component": "server", "app.kubernetes.io/name": "redis"}
@@ -117,8 +117,8 @@ CASES = {
 
 @pytest.mark.parametrize(("other", "placing", "want"), CASES.values(), ids=CASES.keys())
 def test_when_another_pod_conflicts_with_a_placement(other, placing, want):
-    assert {arriving for arriving in (True, False) if bumps(other, arriving=arriving) & reads(placing)} == want
+    assert {arriving for arriving in (True, False) if writes(other, arriving=arriving) & reads(placing)} == want
 
 
 def test_a_plain_pod_does_not_conflict_with_new_nodes():
-    assert NODE_SET not in reads(pod(labels=WEB))
+    assert NODES_CHANGED not in reads(pod(labels=WEB))

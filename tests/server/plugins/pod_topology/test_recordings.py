@@ -1,4 +1,4 @@
-"""The recorded decisions that hang on nothing but these rules, node selection and taints."""
+"""The recorded decisions that depend only on pod affinity, topology spread, node selection and taints."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from moorage_server.manifests import read_object
 from moorage_server.model.node_selection import chooses
 from moorage_server.model.taints import untolerated
 from tests.support.shared import shared_cases
-from tests.support.topology import World
+from tests.support.topology import TopologyCluster
 
 
 def is_counted(document):
@@ -15,8 +15,8 @@ def is_counted(document):
     return document["kind"] in ("Node", "Namespace")
 
 
-def admits(world, name, pod):
-    node = world.nodes.by_name[name].existing
+def admits(cluster, name, pod):
+    node = cluster.nodes.by_name[name].existing
     return chooses(pod.choice, node) and not node.unschedulable and not untolerated(node.taints, pod.choice.tolerations)
 
 
@@ -24,14 +24,14 @@ def admits(world, name, pod):
 @pytest.mark.parametrize("family", ["affinity", "spread"])
 def test_feasible_nodes_are_those_of_kube_scheduler(family):
     for case in shared_cases("scheduler", f"{family}.jsonl.gz"):
-        world = World(*filter(is_counted, case["objects"]))
+        cluster = TopologyCluster(*filter(is_counted, case["objects"]))
         for index, step in enumerate(case["steps"]):
             if "delete" in step:
-                if (key := "{namespace}/{name}".format(**step["delete"])) in world.manifests["Pod"]:
-                    world.delete("Pod", key)
+                if (key := "{namespace}/{name}".format(**step["delete"])) in cluster.manifests["Pod"]:
+                    cluster.delete("Pod", key)
                 continue
             pod = read_object(step["pod"])
-            feasible = sorted(name for name in world.feasible(step["pod"]) if admits(world, name, pod))
+            feasible = sorted(name for name in cluster.feasible(step["pod"]) if admits(cluster, name, pod))
             assert feasible == step["feasible"], f"{case['name']}, step {index}"
             if step["node"]:
-                world.put({**step["pod"], "spec": {**step["pod"]["spec"], "nodeName": step["node"]}})
+                cluster.put({**step["pod"], "spec": {**step["pod"]["spec"], "nodeName": step["node"]}})

@@ -2,18 +2,18 @@ import pytest
 
 from moorage_server.model.reasons import Cause, Code, Reason
 from tests.support.objects import HOSTNAME, ZONE, a_node
-from tests.support.topology import World, constraint, having, pod
+from tests.support.topology import TopologyCluster, constraint, having, pod
 
 WEB = {"app": "web"}
 ZONED = "a1 a2 b1 c1"
 TOLERANT = [{"key": "special", "operator": "Exists"}]
 
 
-def cluster(*manifests):
+def a_cluster(*manifests):
     """Zone c differs from the others: it is tainted, and it has no pool."""
     pooled = (a_node(name, labels={ZONE: name[0], "pool": "p"}) for name in ("a1", "a2", "b1"))
     odd = a_node("c1", labels={ZONE: "c"}, taints=[{"key": "special", "effect": "NoSchedule"}])
-    return World(*pooled, odd, a_node("bare"), *manifests)
+    return TopologyCluster(*pooled, odd, a_node("bare"), *manifests)
 
 
 def web_on(nodes, **fields):
@@ -74,7 +74,7 @@ CASES = {
 
 @pytest.mark.parametrize(("placed", "new", "want"), CASES.values(), ids=CASES.keys())
 def test_feasible_nodes(placed, new, want):
-    assert cluster(*placed).feasible(new) == set(want.split())
+    assert a_cluster(*placed).feasible(new) == set(want.split())
 
 
 SCORES = {
@@ -88,11 +88,11 @@ SCORES = {
 @pytest.mark.parametrize(("placed", "fields", "want"), SCORES.values(), ids=SCORES.keys())
 def test_scores(placed, fields, want):
     new = web(over(when="ScheduleAnyway", **fields))
-    assert list(cluster(*web_on(placed)).scores(new, [*ZONED.split(), "bare"], "topology-spread").values()) == want
+    assert list(a_cluster(*web_on(placed)).scores(new, [*ZONED.split(), "bare"], "topology-spread").values()) == want
 
 
 def test_a_refusal_gives_the_skew_and_the_pods_that_make_it():
-    assert cluster(*web_on("a1 a2 b1")).reasons(web(over()), "a1") == [
+    assert a_cluster(*web_on("a1 a2 b1")).reasons(web(over()), "a1") == [
         Reason(
             Cause(Code.TOPOLOGY_SPREAD, ZONE, f"would skew the pods with app=web by more than 1 over {ZONE}"),
             "topology spread: skew would be 3, over maxSkew 1: "
@@ -105,5 +105,5 @@ def test_a_refusal_gives_the_skew_and_the_pods_that_make_it():
 
 
 def test_a_refusal_says_when_min_domains_is_the_cause():
-    (reason,) = cluster(*web_on("a1 b1 c1")).reasons(web(over(minDomains=4)), "a1")
+    (reason,) = a_cluster(*web_on("a1 b1 c1")).reasons(web(over(minDomains=4)), "a1")
     assert reason.detail.endswith("the least counts as 0 while there are 3 of minDomains 4")

@@ -4,13 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from moorage_server.manifests import read_object
-from moorage_server.plugins.volumes import conflict_keys as volume_guards
+from moorage_server.plugins.volumes import conflict_keys
 from moorage_server.state.records import Phase, Victim, VolumeBinding
 from tests.support.objects import HOSTNAME, ZONE, a_node
 from tests.support.volumes import (
     DISK,
     ONCE_POD,
-    Storage,
+    StorageCluster,
     a_capacity,
     a_csi_node,
     a_driver,
@@ -34,7 +34,9 @@ def a_cluster(*objects):
     """Claims c and d wait for local volumes, e and f to be provisioned; `shared` and `solo` are bound."""
     claims = [a_volume_claim(name, of="local" if name in "cd" else "dynamic") for name in "cdef"]
     classes = [a_storage_class(), a_storage_class("dynamic", DISK)]
-    return Storage(*three_nodes(), *classes, *claims, *bound_pair("shared"), *bound_pair("solo", ONCE_POD), *objects)
+    return StorageCluster(
+        *three_nodes(), *classes, *claims, *bound_pair("shared"), *bound_pair("solo", ONCE_POD), *objects
+    )
 
 
 def test_a_hold_takes_the_smallest_volume_until_it_is_released():
@@ -57,7 +59,7 @@ def test_pods_that_share_a_claim_share_its_binding_and_the_last_frees_it():
     second = cluster.hold(using("new", name="b"), "n1")
     assert (second.bindings, second.volume_claims) == (first.bindings, first.volume_claims)
     cluster.release(first)
-    assert (cluster.feasible(using("d")), cluster.conflict(second)) == (["n2"], None)
+    assert (cluster.feasible(using("d")), cluster.hold_problem(second)) == (["n2"], None)
     cluster.release(second)
     assert (cluster.feasible(using("d")), cluster.index.claim("default/new")) == (["n1", "n2"], None)
 
@@ -68,7 +70,7 @@ def test_a_claim_with_a_held_volume_is_not_provisioned_elsewhere():
     assert cluster.feasible(using("e")) == ["n1"]
 
 
-def test_a_hold_pins_its_claim_until_the_claim_is_observed_as_bound():
+def test_a_hold_selects_the_node_of_its_claim_until_the_claim_is_observed_as_bound():
     cluster = a_cluster()
     hold = cluster.hold(using("e", name="a"), "n2")
     assert hold.bindings == (VolumeBinding("default/e", node="n2"),)
@@ -133,56 +135,56 @@ OBSERVATIONS = {
     "its claim is deleted": ("c", ("PersistentVolumeClaim", "default/c"), "default/c is gone"),
     "its claim is being deleted": ("c", deleting(a_volume_claim("c")), "is being deleted"),
     "its claim is bound to another volume": ("c", a_volume_claim("c", volume="y"), "bound to volume y, not to x"),
-    "its claim is pinned elsewhere": ("e", a_volume_claim("e", of="dynamic", pinned="n2"), "for node n2"),
+    "its claim is pinned elsewhere": ("e", a_volume_claim("e", of="dynamic", selected_node="n2"), "for node n2"),
     "its claim is bound out of reach": ("e", a_volume_claim("e", volume="y"), "node n1 cannot reach"),
     "its bound volume is deleted": ("shared", ("PersistentVolume", "shared"), "volume shared, which is gone"),
     "its bound claim is made anew": ("shared", a_volume_claim("shared"), "no longer bound"),
-    "its exclusive claim is used": ("solo", using("solo", name="rival", on="n2"), "used by pod default/rival"),
+    "its exclusive claim is used": ("solo", using("solo", name="other-pod", on="n2"), "used by pod default/other-pod"),
     "a pod of its name uses its exclusive claim": ("solo", using("solo", on="n2", uid="u0"), "by pod default/pod"),
-    "its inline disk is used": (GCE, using(GCE, name="rival", on="n1"), "used by pod default/rival"),
+    "its inline disk is used": (GCE, using(GCE, name="other-pod", on="n1"), "used by pod default/other-pod"),
     "its ephemeral claim is another's": (ephemeral(), a_volume_claim("pod-v0"), "not created for this pod"),
     "its node's limit falls": ("shared", a_csi_node("n1", 0), "over its limit of 0"),
-    "a pod fills its node": ("shared", using("solo", name="rival", on="n1"), "over its limit of 1"),
+    "a pod fills its node": ("shared", using("solo", name="other-pod", on="n1"), "over its limit of 1"),
     "an attachment fills its node": ("shared", an_attachment("solo", "n1"), "over its limit of 1"),
     "its volume names its claim": ("c", a_volume("x", on="n1", claim="c"), None),
     "its claim is bound as promised": ("c", a_volume_claim("c", volume="x"), None),
-    "its claim is pinned as promised": ("e", a_volume_claim("e", of="dynamic", pinned="n1"), None),
+    "its claim is pinned as promised": ("e", a_volume_claim("e", of="dynamic", selected_node="n1"), None),
     "its claim names a new volume that is not seen yet": ("e", a_volume_claim("e", of="dynamic", volume="new"), None),
-    "its inline disk is used on another node": (GCE, using(GCE, name="rival", on="n2"), None),
-    "a pod shares its volume": ("shared", using("shared", name="rival", on="n1"), None),
+    "its inline disk is used on another node": (GCE, using(GCE, name="other-pod", on="n2"), None),
+    "a pod shares its volume": ("shared", using("shared", name="other-pod", on="n1"), None),
 }
 
 
 @pytest.mark.parametrize(("source", "change", "words"), OBSERVATIONS.values(), ids=OBSERVATIONS)
-def test_what_is_observed_wins(source, change, words):
+def test_an_observed_change_displaces_the_hold(source, change, words):
     cluster = a_cluster(a_volume("x", on="n1"), a_volume("y", on="n2"), a_csi_node("n1", 1))
     hold = cluster.hold(using(source, uid="u1"), "n1")
-    assert cluster.conflict(hold) is None
+    assert cluster.hold_problem(hold) is None
     new = None if isinstance(change, tuple) else read_object(change)
     key = "/".join(change) if new is None else f"{new.kind}/{new.meta.key}"
     old = cluster.state.records.get(key)
     cluster.state.put(key, new)
     if words is None:
-        assert cluster.conflict(hold) is None
+        assert cluster.hold_problem(hold) is None
     else:
-        assert words in cluster.conflict(hold)
+        assert words in cluster.hold_problem(hold)
         assert cluster.index.holds_affected_by(old, new) == ["default/pod"]
 
 
 def test_a_node_that_arrives_late_brings_its_pods_claims_into_use():
-    cluster = a_cluster(using("solo", name="rival", on="late"))
+    cluster = a_cluster(using("solo", name="other-pod", on="late"))
     hold = cluster.hold(using("solo"), "n1")
     cluster.apply(a_node("late"))
     assert cluster.index.holds_affected_by(None, read_object(a_node("late"))) == ["default/pod"]
-    assert "default/rival" in cluster.conflict(hold)
+    assert "default/other-pod" in cluster.hold_problem(hold)
 
 
 def test_a_nominated_hold_does_not_conflict_with_its_victims():
     cluster = a_cluster(a_csi_node("n1", 1))
     hold = cluster.hold(using("solo", GCE), "n1")
     cluster.apply(using("solo", "shared", GCE, name="victim", on="n1"))
-    assert cluster.conflict(hold) is not None
-    assert cluster.conflict(cluster.add(replace(hold, victims=(Victim("default/victim", ""),)))) is None
+    assert cluster.hold_problem(hold) is not None
+    assert cluster.hold_problem(cluster.add(replace(hold, victims=(Victim("default/victim", ""),)))) is None
 
 
 def capacities(key, *values):
@@ -208,12 +210,12 @@ def test_concurrent_commits(objects, first, second, conflict):
     cluster = a_cluster(*objects)
     hold, _ = cluster.decide(using(first, name="a"), "n1")
     _, read = cluster.decide(using(second, name="b"), "n2")
-    bumped = {*volume_guards.bumped_by_hold(hold), *volume_guards.bumped_by_pod(hold.pod)}
-    assert bool(read & bumped) is conflict
+    written = {*conflict_keys.written_by_hold(hold), *conflict_keys.written_by_pod(hold.pod)}
+    assert bool(read & written) is conflict
 
 
 def test_a_decision_under_a_limit_reads_the_claims_that_its_neighbours_still_lack():
     cluster = a_cluster(a_csi_node("n1", 1), using("late", name="neighbour", on="n1"))
     _, read = cluster.decide(using("shared"), "n1")
-    assert read.intersection(volume_guards.bumped_by_object(None, read_object(a_volume_claim("late"))))
-    assert read.isdisjoint(volume_guards.bumped_by_object(None, read_object(a_volume_claim("unrelated"))))
+    assert read.intersection(conflict_keys.written_by_object(None, read_object(a_volume_claim("late"))))
+    assert read.isdisjoint(conflict_keys.written_by_object(None, read_object(a_volume_claim("unrelated"))))

@@ -6,14 +6,14 @@ import pytest
 
 from moorage_server.manifests import read_object
 from moorage_server.model.reasons import Unschedulable
-from moorage_server.plugins.volumes import supply as volume_supply
+from moorage_server.plugins.volumes import supply
 from moorage_server.state import keys
 from moorage_server.state.records import Hold
 from tests.support.objects import HOSTNAME, ZONE, a_node
 from tests.support.volumes import (
     DISK,
     ONCE_POD,
-    Storage,
+    StorageCluster,
     a_capacity,
     a_csi_node,
     a_driver,
@@ -22,8 +22,8 @@ from tests.support.volumes import (
     a_volume_claim,
     an_attachment,
     ephemeral,
+    node_affinity,
     using,
-    within,
 )
 
 NODES, CLAIMS, VOLUMES = ([f"{letter}{n}" for n in range(count)] for letter, count in (("n", 5), ("c", 6), ("v", 10)))
@@ -40,9 +40,9 @@ def some_class(rng, name):
 
 
 def some_volume(rng, name):
-    elsewhere = within(ZONE, "a")
+    elsewhere = node_affinity(ZONE, "a")
     elsewhere["required"]["nodeSelectorTerms"][0]["matchExpressions"][0]["operator"] = "NotIn"
-    zonal = {"nodeAffinity": within(ZONE, rng.choice("ab"))}
+    zonal = {"nodeAffinity": node_affinity(ZONE, rng.choice("ab"))}
     in_tree = {"source": {"awsElasticBlockStore": {"volumeID": f"vol-{name}"}}, **zonal}
     place = rng.choice([{}, {"on": rng.choice(NODES)}, zonal, {"nodeAffinity": elsewhere}, in_tree])
     labels = rng.choice([None, {"speed": "fast"}, {ZONE: "a"}])
@@ -52,7 +52,7 @@ def some_volume(rng, name):
 
 def some_claim(rng, name):
     fast = {"selector": {"matchLabels": {"speed": "fast"}}}
-    more = rng.choice([{}, {}, {}, fast, {"volume": rng.choice(VOLUMES)}, {"pinned": rng.choice(NODES)}])
+    more = rng.choice([{}, {}, {}, fast, {"volume": rng.choice(VOLUMES)}, {"selected_node": rng.choice(NODES)}])
     access = ONCE_POD if rng.random() < 0.2 else "ReadWriteOnce"
     return a_volume_claim(name, rng.choice([5, 10]), of=rng.choice([*CLASSES, None]), access=access, **more)
 
@@ -92,9 +92,9 @@ def holds_of(cluster):
     return sorted((r for r in cluster.state.records.values() if isinstance(r, Hold)), key=lambda hold: hold.id)
 
 
-def standing(cluster):
+def valid_holds(cluster):
     on_nodes = (hold for hold in holds_of(cluster) if cluster.state.nodes.find(hold.node))
-    return [hold for hold in on_nodes if cluster.conflict(hold) is None]
+    return [hold for hold in on_nodes if cluster.hold_problem(hold) is None]
 
 
 def answers(cluster, pod):
@@ -105,25 +105,25 @@ def answers(cluster, pod):
     except Unschedulable as error:
         verdict = error.cause
     attached = {name: index.attached(node.row) for name, node in nodes.items()}
-    return verdict, attached, index.claims_in_use(), [cluster.conflict(hold) for hold in holds_of(cluster)]
+    return verdict, attached, index.claims_in_use(), [cluster.hold_problem(hold) for hold in holds_of(cluster)]
 
 
 def reserve(cluster, rng, name):
     pod = some_pod(rng, name)
     if nodes := feasible(cluster, pod):
-        before, node = standing(cluster), cluster.state.nodes.find(rng.choice(nodes))
-        # A pod may join an overfull node to share a volume, and then stands or falls with the hold that brought it.
+        before, node = valid_holds(cluster), cluster.state.nodes.find(rng.choice(nodes))
+        # A pod may join an overfull node to share a volume, and is then displaced with the hold that added it.
         overfull = any(limit and count > limit for count, limit in cluster.index.attached(node.row).values())
         hold = cluster.hold(pod, node.name)
-        assert all(cluster.conflict(one) is None for one in (before if overfull else [*before, hold]))
+        assert all(cluster.hold_problem(one) is None for one in (before if overfull else [*before, hold]))
 
 
 def observe(cluster, rng):
     new = read_object(some_object(rng))
-    key, before = keys.key_of(new), standing(cluster)
+    key, before = keys.key_of(new), valid_holds(cluster)
     old, new = cluster.state.records.get(key), None if rng.random() < 0.15 else new
     cluster.state.put(key, new)
-    displaced = {hold.pod.meta.key for hold in before if cluster.conflict(hold)}
+    displaced = {hold.pod.meta.key for hold in before if cluster.hold_problem(hold)}
     assert displaced <= set(cluster.index.holds_affected_by(old, new))
 
 
@@ -139,24 +139,24 @@ def change(cluster, rng, step):
 
 def a_cluster(rng):
     makers = ((some_node, NODES), (some_class, CLASSES), (some_volume, VOLUMES), (some_claim, CLAIMS))
-    return Storage(*(make(rng, name) for make, names in makers for name in names))
+    return StorageCluster(*(make(rng, name) for make, names in makers for name in names))
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_an_index_that_followed_changes_answers_as_a_fresh_one(seed, monkeypatch):
-    """On the way: both forms agree, nothing is given twice, and every displaced hold is among those to re-check."""
+    """Also checks that `filter` agrees with `explain`, nothing is given twice, and no displaced hold is missed."""
     if seed % 2:
-        monkeypatch.setattr(volume_supply, "_FEW_GROUPS", 0)
+        monkeypatch.setattr(supply, "_MAX_GROUPS_WITHOUT_CACHE", 0)
     rng = random.Random(seed)
     cluster = a_cluster(rng)
     for step in range(80):
         change(cluster, rng, step)
-        taken = {binding for hold in standing(cluster) for binding in hold.bindings}
+        taken = {binding for hold in valid_holds(cluster) for binding in hold.bindings}
         volumes = [binding.volume for binding in taken if binding.volume and is_unbound(cluster, binding)]
         claims = [binding.claim for binding in taken if is_unbound(cluster, binding)]
         assert (len(volumes), len(claims)) == (len(set(volumes)), len(set(claims)))
         if step % 10 == 9:
-            fresh, records, probe = Storage(), list(cluster.state.records.items()), some_pod(rng, "probe")
+            fresh, records, probe = StorageCluster(), list(cluster.state.records.items()), some_pod(rng, "probe")
             for key, record in rng.sample(records, len(records)):
                 fresh.state.put(key, record)
             assert answers(cluster, probe) == answers(fresh, probe)
@@ -188,8 +188,8 @@ def test_the_masks_alone_rule_out_every_node_that_lacks_local_volumes():
     rng = random.Random(0)
     sizes = {f"n{n}": sorted(rng.choices([5, 10, 20], k=rng.randrange(4))) for n in range(100)}
     local = [a_volume(f"{node}-{n}", size, on=node) for node in sizes for n, size in enumerate(sizes[node])]
-    cluster = Storage(a_storage_class(), *map(a_node, sizes), *local)
+    cluster = StorageCluster(a_storage_class(), *map(a_node, sizes), *local)
     mask = cluster.state.nodes.alive.copy()
-    cluster.rule(using(ephemeral(size=10), ephemeral(size=20))).filter(mask)
+    cluster.plugin(using(ephemeral(size=10), ephemeral(size=20))).filter(mask)
     left = {node for node in sizes if mask[cluster.state.nodes.find(node).row]}
     assert left == {node for node in sizes if sizes[node][-2:] in ([10, 20], [20, 20])} != set()

@@ -1,17 +1,17 @@
-"""Decisions recorded from kube-scheduler, replayed against the volume rule alone."""
+"""Decisions recorded from kube-scheduler, replayed against the volume plugin alone."""
 
 import pytest
 
 from moorage_server.model.reasons import Unschedulable
 from tests.support.shared import shared_cases
-from tests.support.volumes import Storage
+from tests.support.volumes import StorageCluster
 
 
 @pytest.mark.shared
 def test_every_recorded_volume_decision():
-    judged = 0
+    checked = 0
     for case in shared_cases("scheduler", "volumes.jsonl.gz"):
-        cluster = Storage(*case["objects"])
+        cluster = StorageCluster(*case["objects"])
         for number, step in enumerate(case["steps"]):
             if gone := step.get("delete"):
                 cluster.delete("Pod", f"{gone['namespace']}/{gone['name']}")
@@ -22,7 +22,7 @@ def test_every_recorded_volume_decision():
             except Unschedulable:
                 nodes = []
             assert nodes == step["feasible"], (case["name"], number)
-            judged += 1
+            checked += 1
             if step["node"]:
                 cluster.apply({**pod, "spec": {**pod["spec"], "nodeName": step["node"]}})
-    assert judged == 427
+    assert checked == 427

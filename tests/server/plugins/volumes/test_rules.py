@@ -7,7 +7,7 @@ from tests.support.objects import HOSTNAME, ZONE, a_node, a_pod
 from tests.support.volumes import (
     DISK,
     ONCE_POD,
-    Storage,
+    StorageCluster,
     a_capacity,
     a_csi_node,
     a_driver,
@@ -18,10 +18,10 @@ from tests.support.volumes import (
     bound_pair,
     deleting,
     ephemeral,
+    node_affinity,
     three_nodes,
     using,
     with_metadata,
-    within,
 )
 
 ALL = "n1 n2 n3"
@@ -60,7 +60,7 @@ def owned(claim, uid="u1"):
 
 FEASIBLE = {
     "a bound volume's node affinity confines the pod": (
-        bound_pair("c", nodeAffinity=within(ZONE, "a")),
+        bound_pair("c", nodeAffinity=node_affinity(ZONE, "a")),
         ["c"],
         "n1 n2",
     ),
@@ -130,7 +130,7 @@ FEASIBLE = {
     ),
     "a migrated node goes by the driver's zone label": (
         [
-            *bound_pair("c", source=ebs("vol-1"), nodeAffinity=within(ZONE, "a")),
+            *bound_pair("c", source=ebs("vol-1"), nodeAffinity=node_affinity(ZONE, "a")),
             a_node("n4", labels={EBS_ZONE: "a"}),
             *(a_csi_node(node, 9, EBS, "kubernetes.io/aws-ebs") for node in ("n1", "n4")),
         ],
@@ -228,9 +228,9 @@ FEASIBLE = {
         ["c"],
         "n1 n3",
     ),
-    "a selected node is the only one": ([DYNAMIC, a_volume_claim("c", of="dynamic", pinned="n2")], ["c"], "n2"),
+    "a selected node is the only one": ([DYNAMIC, a_volume_claim("c", of="dynamic", selected_node="n2")], ["c"], "n2"),
     "a claim with a selected node takes no existing volume": (
-        [LOCAL, a_volume_claim("c", pinned="n2"), a_volume("x", on="n2")],
+        [LOCAL, a_volume_claim("c", selected_node="n2"), a_volume("x", on="n2")],
         ["c"],
         "",
     ),
@@ -274,7 +274,7 @@ BEYOND_THE_SCHEDULER = {
     ),
     "an ephemeral volume uses the claim that its pod owns, whose zone labels are not read": (
         [
-            a_volume("x", nodeAffinity=within(HOSTNAME, "n1"), labels={ZONE: "b"}),
+            a_volume("x", nodeAffinity=node_affinity(HOSTNAME, "n1"), labels={ZONE: "b"}),
             owned(a_volume_claim("pod-v0", volume="x")),
         ],
         [ephemeral()],
@@ -347,7 +347,7 @@ REFUSED = {
     ),
 }
 
-UNJUDGEABLE = {
+CANNOT_EVALUATE = {
     "an unmanaged Azure disk": (
         [],
         {"azureDisk": {"diskURI": "x", "kind": "Shared"}},
@@ -361,53 +361,53 @@ CASES = FEASIBLE | BEYOND_THE_SCHEDULER
 
 @pytest.mark.parametrize(("objects", "sources", "nodes"), CASES.values(), ids=CASES)
 def test_feasible_nodes(objects, sources, nodes):
-    assert Storage(*three_nodes(), *objects).feasible(using(*sources, uid="u1")) == nodes.split()
+    assert StorageCluster(*three_nodes(), *objects).feasible(using(*sources, uid="u1")) == nodes.split()
 
 
 @pytest.mark.parametrize(("objects", "source", "code", "words"), REFUSED.values(), ids=REFUSED)
 def test_refused_on_every_node(objects, source, code, words):
     with pytest.raises(Unschedulable, match=words) as raised:
-        Storage(*objects).rule(using(source, uid="u1"))
+        StorageCluster(*objects).plugin(using(source, uid="u1"))
     assert raised.value.cause.code is code
 
 
-@pytest.mark.parametrize(("objects", "source", "field"), UNJUDGEABLE.values(), ids=UNJUDGEABLE)
-def test_what_cannot_be_judged_names_its_field(objects, source, field):
+@pytest.mark.parametrize(("objects", "source", "field"), CANNOT_EVALUATE.values(), ids=CANNOT_EVALUATE)
+def test_what_cannot_be_evaluated_names_its_field(objects, source, field):
     with pytest.raises(CannotEvaluate, match=field):
-        Storage(*objects).rule(using(source))
+        StorageCluster(*objects).plugin(using(source))
 
 
-def test_an_ephemeral_claim_whose_name_would_be_too_long_cannot_be_judged():
+def test_an_ephemeral_claim_whose_name_would_be_too_long_cannot_be_evaluated():
     with pytest.raises(CannotEvaluate, match=r"spec.volumes\[v0\].ephemeral"):
-        Storage(LOCAL).rule(using(ephemeral(), name="p" * 253))
+        StorageCluster(LOCAL).plugin(using(ephemeral(), name="p" * 253))
 
 
-def test_a_pod_without_volumes_that_matter_has_no_rule():
-    assert Storage().rule(a_pod("pod", volumes=[{"name": "scratch", "emptyDir": {}}])) is None
+def test_a_pod_without_volumes_that_matter_needs_no_plugin():
+    assert StorageCluster().plugin(a_pod("pod", volumes=[{"name": "scratch", "emptyDir": {}}])) is None
 
 
 def test_the_clusters_claim_wins_over_a_supplied_one():
-    cluster = Storage(*three_nodes(), *bound_pair("c", on="n3"))
+    cluster = StorageCluster(*three_nodes(), *bound_pair("c", on="n3"))
     assert cluster.feasible(using("c"), [a_volume_claim("c", of=None)]) == ["n3"]
     with pytest.raises(CannotEvaluate, match=r"spec.resources.requests.storage differs"):
-        cluster.rule(using("c"), [a_volume_claim("c", 11)])
+        cluster.plugin(using("c"), [a_volume_claim("c", 11)])
 
 
 def test_a_supplied_claim_cannot_say_that_anothers_volume_is_its_own():
     with pytest.raises(Unschedulable, match="which another claim has"):
-        Storage(*bound_pair("c")).rule(using("d"), [a_volume_claim("d", volume="c")])
+        StorageCluster(*bound_pair("c")).plugin(using("d"), [a_volume_claim("d", volume="c")])
 
 
 def test_a_reason_gives_the_amounts_and_the_holders():
-    cluster = Storage(*three_nodes(), *ONE_USED, *bound_pair("c"), a_csi_node("n1", 1))
+    cluster = StorageCluster(*three_nodes(), *ONE_USED, *bound_pair("c"), a_csi_node("n1", 1))
     cause = Cause(Code.VOLUME_LIMIT, DISK, f"would exceed their volume limit for {DISK}")
     detail = f"{DISK}: wants 1 more, 1 of 1 volumes are in use"
     assert cluster.reasons(using("c"), "n1") == [Reason(cause, detail, 1, 0, ("default/other",))]
 
 
 def test_one_node_lists_every_failure():
-    pair = bound_pair("c", ONCE_POD, nodeAffinity=within(ZONE, "b"), labels={ZONE: "b"})
-    cluster = Storage(*three_nodes(), *pair, other("c", gce(False)), LOCAL, a_volume_claim("d"))
+    pair = bound_pair("c", ONCE_POD, nodeAffinity=node_affinity(ZONE, "b"), labels={ZONE: "b"})
+    cluster = StorageCluster(*three_nodes(), *pair, other("c", gce(False)), LOCAL, a_volume_claim("d"))
     reasons = cluster.reasons(using("c", "d", gce(False)), "n1")
     assert [(reason.cause.code, reason.cause.subject, reason.holders) for reason in reasons] == [
         (Code.VOLUME_IN_USE, "default/c", ("default/other",)),

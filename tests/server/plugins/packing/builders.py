@@ -13,14 +13,14 @@ from moorage_server.scheduler.demand import demand_of
 from moorage_server.state import keys
 from tests.support.objects import DRIVER, a_claim, a_class, a_device, a_node, a_pod, a_request, a_slice
 
-PACK, LEAST = Policy.PACK, Policy.LEAST_FRAGMENTATION
-PLUGIN = "nvidia.com/gpu"
+PACK, LEAST_FRAGMENTATION = Policy.PACK, Policy.LEAST_FRAGMENTATION
+EXTENDED_GPU = "nvidia.com/gpu"
 PROFILES = {"1g": (1, range(7)), "2g": (2, (0, 2, 4)), "3g": (4, (0, 4)), "7g": (8, (0,))}
 
 _numbers = itertools.count()
 
 
-class Yard:
+class PackingCluster:
     def __init__(self, *manifests):
         self.state = empty_state()
         self.put(a_class(), *manifests)
@@ -39,13 +39,13 @@ class Yard:
         assert decision.hold is not None, decision.message
         return decision
 
-    def expect(self, *jobs):
-        """Pending pods, which teach the mix and take nothing."""
+    def add_pending(self, *jobs):
+        """Add pending pods, which count in the pod mix but take nothing."""
         self.put(*itertools.chain(*jobs))
 
     def reloaded(self, rng):
-        """The same records with another past, and so with other rows and ids."""
-        other = Yard()
+        """The same records added in another order, and so with other rows and ids."""
+        other = PackingCluster()
         for key, record in rng.sample(sorted(self.state.records.items()), len(self.state.records)):
             other.state.put(key, record)
         return other
@@ -55,7 +55,7 @@ def devices_of(decision):
     return [result.device for claim in decision.hold.claims for result in claim.allocation.results]
 
 
-def where(decision):
+def node_and_devices(decision):
     return decision.node, *devices_of(decision)
 
 
@@ -83,16 +83,16 @@ def mig_node(name, count=2, cpu="32"):
 
 
 def plugin_node(name, count, cpu="32", **labels):
-    return (a_node(name, cpu, "256Gi", resources={PLUGIN: str(count)}, labels=labels),)
+    return (a_node(name, cpu, "256Gi", resources={EXTENDED_GPU: str(count)}, labels=labels),)
 
 
 def group_node(name, *cards, cpu="32"):
-    """So many cards under each switch."""
+    """A node with group resources. Each of `cards` is the number of GPUs under one switch."""
     paths = [f"resource/group/switch/{s}/gpu/{n}/cards" for s, count in enumerate(cards) for n in range(count)]
     return (a_node(name, cpu, "256Gi", annotations=_info({"allocatable": dict.fromkeys(paths, 1)})),)
 
 
-def plain(cpu="1", memory="1Gi", **spec):
+def plain_pod(cpu="1", memory="1Gi", **spec):
     return [a_pod(f"pod-{next(_numbers)}", cpu, memory, **spec)]
 
 
@@ -101,26 +101,26 @@ def claiming(*requests, cpu="1", memory="1Gi"):
     return [a_claim(name, *requests), a_pod(name, cpu, memory, claims=[name])]
 
 
-def whole(count=1, *selectors, **size):
+def whole_gpus(count=1, *selectors, **size):
     return claiming(a_request("gpu", count, *selectors), **size)
 
 
-def share(amount, *selectors, **size):
+def gpu_share(amount, *selectors, **size):
     return claiming(a_request("gpu", 1, *selectors, capacity={"requests": {"share": str(amount)}}), **size)
 
 
 def partition(profile, count=1, **size):
-    return whole(count, having("profile", profile), **size)
+    return whole_gpus(count, having("profile", profile), **size)
 
 
-def plugin(count=1, cpu="1", **spec):
-    return plain(cpu, resources={PLUGIN: str(count)}, **spec)
+def extended_pod(count=1, cpu="1", **spec):
+    return plain_pod(cpu, resources={EXTENDED_GPU: str(count)}, **spec)
 
 
-def cards(count, cpu="1"):
-    """Under one switch."""
+def group_cards(count, cpu="1"):
+    """A pod that requests this many GPUs under one switch."""
     requests = {f"resource/group/switch/x/gpu/{n}/cards": 1 for n in range(count)}
-    return plain(cpu, annotations=_info({"runningcontainer": {"main": {"requests": requests}}}))
+    return plain_pod(cpu, annotations=_info({"runningcontainer": {"main": {"requests": requests}}}))
 
 
 def having(attribute, value):
