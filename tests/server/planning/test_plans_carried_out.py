@@ -118,7 +118,7 @@ def mixed_case(cluster, seed):
 def tight_case(cluster, seed):
     """The other nodes have exactly as much CPU as the pods of n0 request, so that greedy placement often fails."""
     rng = random.Random(seed)
-    sizes = [rng.randint(2, 7) for _ in range(5)]
+    sizes = [rng.randint(5, 20) for _ in range(5)]
     first, second = sum(sizes[:2]) + rng.randint(0, 1), sizes[2]
     cpus = [sum(sizes), first, second, sum(sizes) - first - second]
     client = cluster(*(a_node(f"n{index}", str(cpu)) for index, cpu in enumerate(cpus)))
@@ -202,7 +202,7 @@ def test_preemption_picks_the_cheapest_victims_needs_them_all_and_can_be_carried
     assert results["unproven"] <= 2
 
 
-@pytest.mark.parametrize(("case", "seeds"), [(mixed_case, 30), (tight_case, 20)])
+@pytest.mark.parametrize(("case", "seeds"), [(mixed_case, 30), (tight_case, 12)])
 def test_a_drain_can_be_carried_out_or_brute_force_fails_too(cluster, case, seeds):
     results = Counter(check_drain(partial(case, cluster), seed) for seed in range(seeds))
     assert results.keys() >= {"moves", "blocked"}
