@@ -1,7 +1,7 @@
 """Fuzzes each parser in a process of its own: `python -m tests.fuzz.run --minutes 10 [TARGET...]`.
 
-Atheris, if it is installed, steers by coverage and stops at an input that takes 20 s or 2 GiB. Without it the mutator
-runs blind. An input that fails is saved in build/fuzz.
+Atheris, if it is installed, steers by coverage and stops at an input that takes 20 s or 2 GiB. Without it the changes
+are purely random. An input that fails is saved in build/fuzz.
 """
 
 import argparse
@@ -20,17 +20,17 @@ from tests.fuzz.mutation import mutate
 from tests.support.paths import ROOT
 
 _FINDINGS = ROOT / "build" / "fuzz"
-_LONGEST_INPUT = 2**15
-_POOL = 200
+_MAX_INPUT_BYTES = 2**15
+_POOL_SIZE = 200
 
 
 def inputs(target, seed):
-    """An endless series, in which accepted inputs are changed further. Send back whether each was accepted."""
-    chance, pool = random.Random(seed), list(target.seeds)
+    """Generate mutated inputs without end. Send back whether each was accepted, so that it can be mutated further."""
+    rng, pool = random.Random(seed), list(target.seeds)
     while True:
-        data = mutate(chance, chance.choice(pool if chance.random() < 0.5 else target.seeds), target.seeds)
-        if (yield data[:_LONGEST_INPUT]) and len(data) <= _LONGEST_INPUT:
-            pool = [*pool[-_POOL:], data]
+        data = mutate(rng, rng.choice(pool if rng.random() < 0.5 else target.seeds), target.seeds)
+        if (yield data[:_MAX_INPUT_BYTES]) and len(data) <= _MAX_INPUT_BYTES:
+            pool = [*pool[-_POOL_SIZE:], data]
 
 
 def _targets():
@@ -38,7 +38,7 @@ def _targets():
     return importlib.import_module("tests.fuzz.targets").TARGETS
 
 
-def _fuzz_blind(name, seconds, seed):
+def _fuzz_unguided(name, seconds, seed):
     target, end, runs = _targets()[name], time.monotonic() + seconds, 0
     series, accepted = inputs(target, seed), None
     while time.monotonic() < end:
@@ -58,18 +58,18 @@ def _fuzz_guided(name, seconds, seed):
         target = _targets()[name]
 
     def change(data, longest, number):
-        chance = random.Random(number)
-        return mutate(chance, data, target.seeds)[:longest] if chance.random() < 0.7 else atheris.Mutate(data, longest)
+        rng = random.Random(number)
+        return mutate(rng, data, target.seeds)[:longest] if rng.random() < 0.7 else atheris.Mutate(data, longest)
 
     for number, data in enumerate(target.seeds):
         Path(f"seed-{number}").write_bytes(data)
-    limits = [f"-max_total_time={seconds}", f"-max_len={_LONGEST_INPUT}", "-timeout=20", "-rss_limit_mb=2048"]
+    limits = [f"-max_total_time={seconds}", f"-max_len={_MAX_INPUT_BYTES}", "-timeout=20", "-rss_limit_mb=2048"]
     options = [f"-seed={seed}", f"-artifact_prefix={_FINDINGS}/{name}-", "-len_control=0"]
     atheris.Setup([name, ".", *limits, *options], target.accepts, custom_mutator=change)
     atheris.Fuzz()
 
 
-def _supervise(name, arguments):
+def _run_in_subprocess(name, arguments):
     command = [sys.executable, "-m", __spec__.name, name, "--child", f"--minutes={arguments.minutes}"]
     path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     with tempfile.TemporaryDirectory() as corpus:
@@ -95,13 +95,14 @@ def main():
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
-        fuzz = _fuzz_guided if importlib.util.find_spec("atheris") else _fuzz_blind
+        fuzz = _fuzz_guided if importlib.util.find_spec("atheris") else _fuzz_unguided
         return fuzz(arguments.targets[0], max(1, round(60 * arguments.minutes)), arguments.seed)
     if set(arguments.targets) - set(_targets()):
         parser.error(f"the targets are {', '.join(_targets())}")
     _FINDINGS.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        return int(not all([*pool.map(lambda name: _supervise(name, arguments), arguments.targets or _targets())]))
+        passed = list(pool.map(lambda name: _run_in_subprocess(name, arguments), arguments.targets or _targets()))
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def _selector(data):
 def _group_annotation(data):
     text = _text(data)
     annotations = {groups.ANNOTATION: text}
-    # A bound pod is a fact, so these must take anything.
+    # These read the annotations of pods that are already running, so they must accept anything.
     groups.charge(_OFFERED, text), groups.assignments(text), groups.cleared(text)
     with suppress(InvalidInput):
         groups.node_groups(read_object(a_node("n1", annotations=annotations)))
@@ -92,14 +92,14 @@ def _record(data):
     record = codec.decode(key, value)
     codec.decode(key, codec.encode(record))
     with closing(open_store("memory")) as store:
-        put(store, "default", writes=_SETTING | {key: value})
+        put(store, "default", writes=_BACKGROUND_RECORDS | {key: value})
         audit(store, "default")
 
 
 def _export(data):
     with suppress(InvalidInput, UnknownFormat):
         read_export(io.BytesIO(data))
-    # With the right checksum, a change gets past it.
+    # Correct the checksum, so that the changed contents are parsed too.
     body = data.rpartition(b'{"type":"end"')[0]
     read_export(io.BytesIO(body + json.dumps({"type": "end", "sha256": hashlib.sha256(body).hexdigest()}).encode()))
 
@@ -122,7 +122,7 @@ _CONTAINER = {"requests": {_CARD: 1, _MASK: 2}, "scorer": {_MASK: 2}, "allocatef
 _OFFERED = groups.node_groups(read_object(a_node("n1", annotations={groups.ANNOTATION: json.dumps(_NODE_GROUPS)})))
 _CLUSTERS = read_export(io.BytesIO(EXPORT.read_bytes()))
 _RECORDS = [item for records in _CLUSTERS.values() for item in records.items()]
-_SETTING = {
+_BACKGROUND_RECORDS = {
     key: value
     for key, value in _CLUSTERS["default"].items()
     if key.startswith(("Node/n1", "ResourceSlice/", "Hold/default/carded", "PersistentVolume"))

@@ -13,9 +13,9 @@ def manifest(api_version, kind, name, namespace=None, *, labels=None, annotation
 
 
 def a_node(name, cpu="8", memory="32Gi", *, resources=None, labels=None, annotations=None, uid=None, **spec):
-    room = {"cpu": cpu, "memory": memory, "pods": "110", **(resources or {})}
+    amounts = {"cpu": cpu, "memory": memory, "pods": "110", **(resources or {})}
     labels = {HOSTNAME: name, **(labels or {})}
-    status = {"capacity": room, "allocatable": room}
+    status = {"capacity": amounts, "allocatable": amounts}
     return manifest("v1", "Node", name, labels=labels, annotations=annotations, uid=uid, spec=spec, status=status)
 
 
@@ -70,7 +70,7 @@ def gpus(count, **attributes):
 
 
 def a_slice(node, devices, *, name=None, pool=None, driver=DRIVER, generation=1, slices=1, **spec):
-    """A slice on one node or, if `node` is None and `spec` names no other reach, on all."""
+    """A slice on one node or, if `node` is None and `spec` does not select nodes in another way, on all nodes."""
     pool = pool or node or "fabric"
     if node:
         spec["nodeName"] = node

@@ -1,4 +1,8 @@
-"""What admission plugins and the claim controller would add to a pod."""
+"""Does to a pod what the control plane would do before kube-scheduler sees it.
+
+A pod in a request may never have been through an API server. So Moorage applies the Priority and RuntimeClass admission
+plugins itself, and generates claims from templates as the ResourceClaim controller does.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import msgspec
 
 from moorage_server.manifests.fields import Fields, pack
 from moorage_server.manifests.objects import API_VERSIONS, unpack_object
-from moorage_server.manifests.resources import amounts, resource_list
+from moorage_server.manifests.resources import amounts, read_resource_list
 from moorage_server.manifests.templates import owner_reference
 from moorage_server.model.base import Json, Labels, Meta, OwnerRef, object_key
 from moorage_server.model.claims import ResourceClaim, ResourceClaimTemplate
@@ -23,21 +27,22 @@ _BUILT_IN_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-c
 
 
 def admit(pod: Pod, runtime_class: RuntimeClass | None, priority_class: PriorityClass | None) -> Pod:
-    """Applies the pod's classes. `priority_class` is the one that it names, or else the cluster's default.
+    """The pod with its RuntimeClass and PriorityClass applied. Raises CannotEvaluate if the pod contradicts them.
 
-    If there is nothing to apply, the pod itself is returned, and a priority of None then stands for zero.
+    `priority_class` is the class that the pod names, or else the cluster's default. If there is nothing to apply, the
+    pod itself is returned, and a priority of None then means zero.
     """
     if runtime_class is None and priority_class is None and pod.priority_class not in _BUILT_IN_PRIORITIES:
         return pod
     if pod.meta.created and pod.priority is not None:
-        # The API server has admitted it, and does not do so again when a class changes.
+        # The API server has already admitted this pod, and does not update it when a class changes.
         return pod
-    changes = _priority(pod, priority_class)
+    changes = _priority_changes(pod, priority_class)
     if not changes and runtime_class is None:
         return pod
     document = pod.document()
     if runtime_class:
-        changes |= _runtime(pod, document["spec"], runtime_class)
+        changes |= _runtime_class_changes(pod, document["spec"], runtime_class)
     if not changes:
         return pod
     document["spec"] |= changes
@@ -59,24 +64,25 @@ def claim_from_template(template: ResourceClaimTemplate, owner: Pod | PodGroup, 
     if labels:
         metadata["labels"] = labels
     packed = pack({"apiVersion": api_version, "kind": "ResourceClaim", "metadata": metadata, "spec": spec})
-    owners = (OwnerRef(owner_version, owner.kind, owner.meta.name, owner.meta.uid, True),)
-    meta = Meta(name, namespace, object_key(namespace, name), labels, annotations, "", None, owners)
+    owners = (OwnerRef(owner_version, owner.kind, owner.meta.name, owner.meta.uid, controller=True),)
+    meta = Meta(name, namespace, object_key(namespace, name), labels, annotations, owners=owners)
     return ResourceClaim(meta, packed, template.spec)
 
 
 @lru_cache(maxsize=512)
 def _template_parts(packed: bytes, entry: str) -> tuple[str, Labels, Labels, msgspec.Raw]:
+    """The apiVersion, labels, annotations and encoded spec for a claim generated from this stored template."""
     document = msgspec.msgpack.decode(packed)
     template = document.get("spec") or {}
     metadata = template.get("metadata") or {}
-    labels, annotations = (
-        {key: value or "" for key, value in (metadata.get(field) or {}).items()} for field in ("labels", "annotations")
-    )
+    labels = {key: value or "" for key, value in (metadata.get("labels") or {}).items()}
+    annotations = {key: value or "" for key, value in (metadata.get("annotations") or {}).items()}
     annotations[POD_CLAIM_ANNOTATION] = entry
     return document["apiVersion"], labels, annotations, msgspec.Raw(pack(template.get("spec") or {}))
 
 
-def _priority(pod: Pod, priority_class: PriorityClass | None) -> Json:
+def _priority_changes(pod: Pod, priority_class: PriorityClass | None) -> Json:
+    """The fields to set in the pod's spec for its priority class."""
     if pod.priority is not None and not pod.priority_class:
         return {}
     if priority_class:
@@ -93,12 +99,13 @@ def _priority(pod: Pod, priority_class: PriorityClass | None) -> Json:
     return {**changes, "preemptionPolicy": "Never"} if pod.preempts and not preempts else changes
 
 
-def _runtime(pod: Pod, spec: Json, runtime_class: RuntimeClass) -> Json:
+def _runtime_class_changes(pod: Pod, spec: Json, runtime_class: RuntimeClass) -> Json:
+    """The fields to set in the pod's spec to add the class's overhead, node selector and tolerations."""
     changes: Json = {}
     source = f"RuntimeClass {runtime_class.meta.name}"
     own_overhead = Fields(spec.get("overhead") or {})
-    own_overhead.lapses = []
-    if own_overhead.values and amounts(resource_list(own_overhead).items()) != runtime_class.overhead:
+    own_overhead.ignored_errors = []  # The pod was validated when it was read.
+    if own_overhead.values and amounts(read_resource_list(own_overhead).items()) != runtime_class.overhead:
         raise CannotEvaluate(
             f"spec.overhead is {quote(spec['overhead'])}, which is not that of {source}; remove spec.overhead"
         )

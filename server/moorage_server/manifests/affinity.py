@@ -1,10 +1,10 @@
-"""A pod's rules about nodes and about other pods."""
+"""Reads a pod's nodeSelector, node affinity, tolerations, pod affinity and topology spread constraints."""
 
 from __future__ import annotations
 
 from moorage_server.manifests.fields import Fields, interned, memoised
 from moorage_server.manifests.metadata import read_labels
-from moorage_server.manifests.names import DNS_LABEL, KEY
+from moorage_server.manifests.names import DNS_LABEL, LABEL_KEY
 from moorage_server.manifests.selectors import (
     label_selector,
     node_selector,
@@ -32,94 +32,103 @@ _DEFAULT_TOLERATIONS = tuple(
 )
 
 
-class Subject(Value, frozen=True):
-    """What the rules need to know about the pod that they belong to."""
+class OwningPod(Value, frozen=True):
+    """What is needed from a pod's metadata to read its affinity terms and spread constraints."""
 
     namespace: str
     labels: tuple[tuple[str, str], ...] = ()
+    """Needed only to resolve matchLabelKeys and mismatchLabelKeys."""
     from_api_server: bool = False
 
 
 @memoised
-def read_choice(spec: Fields) -> NodeChoice:
+def read_node_constraints(spec: Fields) -> NodeChoice:
     affinity = spec.child("affinity").child("nodeAffinity")
-    affinity.only({_REQUIRED, _PREFERRED})
+    affinity.allow_only({_REQUIRED, _PREFERRED})
     tolerations = [node_toleration(each) for each in spec.children("tolerations")]
+    # As in the DefaultTolerationSeconds admission plugin. A toleration with an empty key covers every taint.
     covered = {each.key for each in tolerations if each.effect in ("", "NoExecute")}
     if "" not in covered:
         tolerations += [each for each in _DEFAULT_TOLERATIONS if each.key not in covered]
-    choice = NodeChoice(
-        tuple(sorted(read_labels(spec.child("nodeSelector")).items())),
-        affinity.optional(_REQUIRED, node_selector),
-        tuple(map(_preference, affinity.children(_PREFERRED))),
-        tuple(tolerations),
+    constraints = NodeChoice(
+        selector=tuple(sorted(read_labels(spec.child("nodeSelector")).items())),
+        required=affinity.optional(_REQUIRED, node_selector),
+        preferred=tuple(map(_preferred_node_term, affinity.children(_PREFERRED))),
+        tolerations=tuple(tolerations),
     )
-    return interned(choice)
+    return interned(constraints)
 
 
 @memoised
-def read_topology(spec: Fields, subject: Subject) -> Topology | None:
+def read_topology(spec: Fields, pod: OwningPod) -> Topology | None:
+    """The pod affinity, anti-affinity and spread constraints of a pod's spec, or None if it has none."""
     affinity = spec.child("affinity")
-    affinity.only({"nodeAffinity", "podAffinity", "podAntiAffinity"})
-    near, rather_near = _terms(affinity.child("podAffinity"), subject)
-    apart, rather_apart = _terms(affinity.child("podAntiAffinity"), subject)
-    spread = tuple(_spread(each, subject) for each in spec.children("topologySpreadConstraints"))
-    kinds = (f"{each.topology_key}, {'DoNotSchedule' if each.required else 'ScheduleAnyway'}" for each in spread)
-    spec.distinct("topologySpreadConstraints", kinds)
-    parts = near, apart, rather_near, rather_apart, spread
-    return interned(Topology(*parts)) if any(parts) else None
+    affinity.allow_only({"nodeAffinity", "podAffinity", "podAntiAffinity"})
+    required, preferred = _pod_affinity_terms(affinity.child("podAffinity"), pod)
+    required_anti, preferred_anti = _pod_affinity_terms(affinity.child("podAntiAffinity"), pod)
+    spread = tuple(_spread_constraint(each, pod) for each in spec.children("topologySpreadConstraints"))
+    identities = (f"{each.topology_key}, {'DoNotSchedule' if each.required else 'ScheduleAnyway'}" for each in spread)
+    spec.require_unique("topologySpreadConstraints", identities)
+    if not (required or required_anti or preferred or preferred_anti or spread):
+        return None
+    return interned(Topology(required, required_anti, preferred, preferred_anti, spread))
 
 
-def _preference(fields: Fields) -> tuple[int, NodeSelectorTerm]:
-    fields.only({"weight", "preference"})
+def _preferred_node_term(fields: Fields) -> tuple[int, NodeSelectorTerm]:
+    fields.allow_only({"weight", "preference"})
     return fields.integer("weight", 1, 100), node_selector_term(fields.child("preference"))
 
 
-def _terms(fields: Fields, subject: Subject) -> tuple[tuple[AffinityTerm, ...], tuple[AffinityTerm, ...]]:
-    fields.only({_REQUIRED, _PREFERRED})
+def _pod_affinity_terms(fields: Fields, pod: OwningPod) -> tuple[tuple[AffinityTerm, ...], tuple[AffinityTerm, ...]]:
+    """The required terms and the preferred terms of a podAffinity or podAntiAffinity."""
+    fields.allow_only({_REQUIRED, _PREFERRED})
     preferred = []
     for each in fields.children(_PREFERRED):
-        each.only({"weight", "podAffinityTerm"})
-        preferred.append(_term(each.child("podAffinityTerm"), subject, each.integer("weight", 1, 100)))
-    return tuple(_term(each, subject, 0) for each in fields.children(_REQUIRED)), tuple(preferred)
+        each.allow_only({"weight", "podAffinityTerm"})
+        preferred.append(_pod_affinity_term(each.child("podAffinityTerm"), pod, each.integer("weight", 1, 100)))
+    return tuple(_pod_affinity_term(each, pod, weight=0) for each in fields.children(_REQUIRED)), tuple(preferred)
 
 
-def _term(fields: Fields, subject: Subject, weight: int) -> AffinityTerm:
-    fields.only(_TERM_FIELDS)
+def _pod_affinity_term(fields: Fields, pod: OwningPod, weight: int) -> AffinityTerm:
+    fields.allow_only(_TERM_FIELDS)
     for key in set(fields.texts("matchLabelKeys")).intersection(fields.texts("mismatchLabelKeys")):
         fields.refuse("matchLabelKeys", f"{quote(key)} is also in mismatchLabelKeys", "keep it in one of them")
     selector = fields.optional("labelSelector", label_selector)
     for key, operator in (("matchLabelKeys", "In"), ("mismatchLabelKeys", "NotIn")):
         # The API server merges these once, at creation, and does not follow labels that change later.
-        selector = _merge(selector, fields, key, operator, subject, keep_merged=subject.from_api_server)
-    namespaces = frozenset(fields.check("namespaces", name, DNS_LABEL) for name in fields.texts("namespaces"))
+        selector = _merge_label_keys(selector, fields, key, operator, pod, keep_merged=pod.from_api_server)
+    namespaces = frozenset(fields.check_format("namespaces", name, DNS_LABEL) for name in fields.texts("namespaces"))
     namespace_selector = fields.optional("namespaceSelector", label_selector)
     if not namespaces and namespace_selector is None:
-        namespaces = frozenset([subject.namespace])
-    return AffinityTerm(fields.name("topologyKey", KEY), selector, namespaces, namespace_selector, weight)
+        namespaces = frozenset([pod.namespace])
+    return AffinityTerm(fields.name("topologyKey", LABEL_KEY), selector, namespaces, namespace_selector, weight)
 
 
-def _spread(fields: Fields, subject: Subject) -> SpreadConstraint:
-    fields.only(_SPREAD_FIELDS)
-    required = fields.choice("whenUnsatisfiable", ("DoNotSchedule", "ScheduleAnyway")) == "DoNotSchedule"
+def _spread_constraint(fields: Fields, pod: OwningPod) -> SpreadConstraint:
+    fields.allow_only(_SPREAD_FIELDS)
+    required = fields.enum("whenUnsatisfiable", ("DoNotSchedule", "ScheduleAnyway")) == "DoNotSchedule"
     if fields.has("minDomains") and not required:
         fields.refuse("minDomains", "is set with ScheduleAnyway", "remove it, or use DoNotSchedule")
     selector = fields.optional("labelSelector", label_selector)
     return SpreadConstraint(
-        fields.required_text("topologyKey"),
-        fields.integer("maxSkew", 1),
-        required,
-        _merge(selector, fields, "matchLabelKeys", "In", subject, keep_merged=False),
-        fields.integer("minDomains", 1, default=1),
-        fields.choice("nodeAffinityPolicy", _POLICIES, "Honor") == "Honor",
-        fields.choice("nodeTaintsPolicy", _POLICIES, "Ignore") == "Honor",
+        topology_key=fields.required_text("topologyKey"),
+        max_skew=fields.integer("maxSkew", 1),
+        required=required,
+        selector=_merge_label_keys(selector, fields, "matchLabelKeys", "In", pod, keep_merged=False),
+        min_domains=fields.integer("minDomains", 1, default=1),
+        honour_affinity=fields.enum("nodeAffinityPolicy", _POLICIES, "Honor") == "Honor",
+        honour_taints=fields.enum("nodeTaintsPolicy", _POLICIES, "Ignore") == "Honor",
     )
 
 
-def _merge(
-    selector: LabelSelector | None, fields: Fields, field: str, operator: str, subject: Subject, *, keep_merged: bool
+def _merge_label_keys(
+    selector: LabelSelector | None, fields: Fields, field: str, operator: str, pod: OwningPod, *, keep_merged: bool
 ) -> LabelSelector | None:
-    keys = {fields.check(field, key, KEY) for key in fields.texts(field)}
+    """Add to the selector an expression for each of the pod's labels that `field`, such as matchLabelKeys, lists.
+
+    With `keep_merged`, a key that the API server has already merged into the selector is left as it is.
+    """
+    keys = {fields.check_format(field, key, LABEL_KEY) for key in fields.texts(field)}
     if not keys:
         return selector
     if selector is None:
@@ -127,5 +136,5 @@ def _merge(
         return None
     if keep_merged:
         keys -= {each.key for each in selector.expressions if each.operator == operator and len(each.values) == 1}
-    added = [Expression(key, operator, (value,)) for key, value in subject.labels if key in keys]
+    added = [Expression(key, operator, (value,)) for key, value in pod.labels if key in keys]
     return selector_of([*selector.expressions, *added])

@@ -1,10 +1,13 @@
-"""Device classes, claims, claim templates and allocations, in every API version."""
+"""Reads DeviceClasses, ResourceClaims, ResourceClaimTemplates and allocations, in every version of resource.k8s.io.
+
+Each reader of a whole object takes its top-level fields, its metadata and the bytes that will be stored for it.
+"""
 
 from __future__ import annotations
 
-from moorage_server.manifests.fields import INT64, Fields, interned, memoised
+from moorage_server.manifests.fields import Fields, interned, memoised
 from moorage_server.manifests.metadata import read_annotations, read_labels
-from moorage_server.manifests.names import ATTRIBUTE, DNS_LABEL, DRIVER, FULL_ATTRIBUTE, KEY, POOL, SUBDOMAIN
+from moorage_server.manifests.names import ATTRIBUTE, DNS_LABEL, DRIVER, FULL_ATTRIBUTE, LABEL_KEY, POOL, SUBDOMAIN
 from moorage_server.manifests.selectors import device_toleration, document_fields, node_selector
 from moorage_server.model.base import Json, Meta
 from moorage_server.model.claims import (
@@ -22,19 +25,21 @@ from moorage_server.model.claims import (
     ResourceClaimTemplate,
 )
 from moorage_server.model.errors import quote
+from moorage_server.model.label_names import INT64_MAX
 from moorage_server.model.quantity import Quantity
 
 V1BETA1 = "resource.k8s.io/v1beta1"
 
-_MOST_ENTRIES = 32
-_MOST_ALTERNATIVES = 8
-_MOST_TOLERATIONS = 16
-_MOST_CONSUMERS = 256
-_LONGEST_TEXT = 10 * 1024
-_ASK_FIELDS = frozenset({"deviceClassName", "selectors", "allocationMode", "count", "tolerations", "capacity"})
-_EXACT_FIELDS = _ASK_FIELDS | {"adminAccess"}
-_SUBREQUEST_FIELDS = _ASK_FIELDS | {"name"}
-_FLAT_REQUEST_FIELDS = _EXACT_FIELDS | {"name", "firstAvailable"}
+# Kubernetes' own limits.
+_MAX_ENTRIES = 32
+_MAX_ALTERNATIVES = 8
+_MAX_TOLERATIONS = 16
+_MAX_CONSUMERS = 256
+_MAX_TEXT_BYTES = 10 * 1024
+_ALTERNATIVE_FIELDS = frozenset({"deviceClassName", "selectors", "allocationMode", "count", "tolerations", "capacity"})
+_EXACT_FIELDS = _ALTERNATIVE_FIELDS | {"adminAccess"}
+_SUBREQUEST_FIELDS = _ALTERNATIVE_FIELDS | {"name"}
+_V1BETA1_REQUEST_FIELDS = _EXACT_FIELDS | {"name", "firstAvailable"}
 _RESULT_FIELDS = frozenset({
     "request", "driver", "pool", "device", "adminAccess", "tolerations", "bindingConditions",
     "bindingFailureConditions", "shareID", "consumedCapacity",
@@ -43,9 +48,9 @@ _RESULT_FIELDS = frozenset({
 
 def read_device_class(root: Fields, meta: Meta, packed: bytes) -> DeviceClass:
     spec = root.child("spec")
-    spec.only({"selectors", "config", "extendedResourceName"})
-    config = tuple(map(_opaque, spec.children("config", _MOST_ENTRIES)))
-    return DeviceClass(meta, packed, cel_selectors(spec), config, spec.optional_name("extendedResourceName", KEY))
+    spec.allow_only({"selectors", "config", "extendedResourceName"})
+    config = tuple(map(_opaque_config, spec.children("config", _MAX_ENTRIES)))
+    return DeviceClass(meta, packed, cel_selectors(spec), config, spec.optional_name("extendedResourceName", LABEL_KEY))
 
 
 def read_claim(root: Fields, meta: Meta, packed: bytes) -> ResourceClaim:
@@ -53,20 +58,21 @@ def read_claim(root: Fields, meta: Meta, packed: bytes) -> ResourceClaim:
     if "status" not in root.values:
         return ResourceClaim(meta, packed, spec)
     status = root.child("status")
-    status.not_misspelt({"allocation", "reservedFor", "devices"})
+    status.refuse_typos({"allocation", "reservedFor", "devices"})
     return ResourceClaim(
         meta,
         packed,
         spec,
         status.optional("allocation", _allocation),
-        tuple(map(_consumer, status.children("reservedFor", _MOST_CONSUMERS))),
+        tuple(map(_consumer, status.children("reservedFor", _MAX_CONSUMERS))),
         tuple(map(_device_status, status.children("devices"))),
     )
 
 
 def read_claim_template(root: Fields, meta: Meta, packed: bytes) -> ResourceClaimTemplate:
     template = root.child("spec")
-    template.only({"metadata", "spec"})
+    template.allow_only({"metadata", "spec"})
+    # These are only validated here. They are copied from the stored manifest when a claim is generated.
     read_labels(template.child("metadata").child("labels"))
     read_annotations(template.child("metadata").child("annotations"))
     return ResourceClaimTemplate(
@@ -80,90 +86,99 @@ def read_allocation(document: Json) -> Allocation:
 
 
 def cel_selectors(fields: Fields) -> tuple[str, ...]:
+    """The CEL expressions in the `selectors` field. They are not compiled here."""
     expressions = []
-    for selector in fields.children("selectors", _MOST_ENTRIES):
+    for selector in fields.children("selectors", _MAX_ENTRIES):
         selector.require("cel")
-        selector.only({"cel"})
+        selector.allow_only({"cel"})
         cel = selector.child("cel")
         expression = cel.required_text("expression")
-        cel.only({"expression"})
-        cel.at_most("expression", len(expression.encode()), _LONGEST_TEXT, "bytes")
+        cel.allow_only({"expression"})
+        cel.check_limit("expression", len(expression.encode()), _MAX_TEXT_BYTES, "bytes")
         expressions.append(expression)
     return tuple(expressions)
 
 
 @memoised
-def _claim_spec(spec: Fields, flat: bool) -> ClaimSpec:
-    spec = spec.noting()
-    spec.only({"devices"})
+def _claim_spec(spec: Fields, v1beta1: bool) -> ClaimSpec:
+    spec = spec.collecting_unsupported()
+    spec.allow_only({"devices"})
     devices = spec.child("devices")
-    devices.only({"requests", "constraints", "config"})
-    requests = tuple([_request(each, flat) for each in devices.children("requests", _MOST_ENTRIES)])
-    devices.distinct("requests", [request.name for request in requests])
-    names = {request.name for request in requests} | {
-        each.name for request in requests for each in request.alternatives
-    }
-    constraints = tuple([_constraint(each, names) for each in devices.children("constraints", _MOST_ENTRIES)])
-    config = [ClaimConfig(_opaque(each), _targets(each, names)) for each in devices.children("config", _MOST_ENTRIES)]
-    return interned(ClaimSpec(requests, constraints, tuple(config), spec.unsupported("spec")))
+    devices.allow_only({"requests", "constraints", "config"})
+    requests = tuple([_request(each, v1beta1) for each in devices.children("requests", _MAX_ENTRIES)])
+    devices.require_unique("requests", [request.name for request in requests])
+    names = {request.name for request in requests}
+    for request in requests:
+        names.update(alternative.name for alternative in request.alternatives)
+    constraints = tuple([_constraint(each, names) for each in devices.children("constraints", _MAX_ENTRIES)])
+    config = [
+        ClaimConfig(_opaque_config(each), _request_names(each, names))
+        for each in devices.children("config", _MAX_ENTRIES)
+    ]
+    return interned(ClaimSpec(requests, constraints, tuple(config), spec.unsupported_paths("spec")))
 
 
-def _request(fields: Fields, flat: bool) -> DeviceRequest:
-    """In v1beta1, which is `flat`, an exact request's fields stand beside its name."""
+def _request(fields: Fields, v1beta1: bool) -> DeviceRequest:
+    """Read an entry of spec.devices.requests. In v1beta1 the fields of `exactly` are directly in the request."""
     name = fields.name("name", DNS_LABEL)
-    exact_key = "deviceClassName" if flat else "exactly"
-    subrequests = fields.children("firstAvailable", _MOST_ALTERNATIVES)
-    if fields.has("deviceClassName" if not flat else "exactly"):
+    exact_key = "deviceClassName" if v1beta1 else "exactly"
+    subrequests = fields.children("firstAvailable", _MAX_ALTERNATIVES)
+    if fields.has("exactly" if v1beta1 else "deviceClassName"):
         fix = "v1beta1 has no 'exactly' level; v1 and v1beta2 put deviceClassName and the rest under it"
         fields.refuse(None, "is written for another apiVersion", fix)
     if bool(subrequests) == bool(fields.values.get(exact_key)):
         problem = "asks in two ways" if subrequests else "asks for nothing"
         fields.refuse(None, problem, f"set exactly one of {exact_key}, firstAvailable")
     if not subrequests:
-        exact = fields if flat else fields.child("exactly")
-        fields.only(_FLAT_REQUEST_FIELDS if flat else {"name", "exactly", "firstAvailable"})
-        exact.only(_FLAT_REQUEST_FIELDS if flat else _EXACT_FIELDS)
-        return DeviceRequest(name, (_alternative(exact, name, exact.flag("adminAccess")),))
-    fields.having({key: value for key, value in fields.values.items() if value}).only({"name", "firstAvailable"})
+        exact = fields if v1beta1 else fields.child("exactly")
+        fields.allow_only(_V1BETA1_REQUEST_FIELDS if v1beta1 else {"name", "exactly", "firstAvailable"})
+        exact.allow_only(_V1BETA1_REQUEST_FIELDS if v1beta1 else _EXACT_FIELDS)
+        return DeviceRequest(name, (_alternative(exact, name, exact.boolean("adminAccess")),))
+    # The fields of an exact request may be present beside firstAvailable, as long as they are empty.
+    fields.with_values({key: value for key, value in fields.values.items() if value}).allow_only(
+        {"name", "firstAvailable"}
+    )
     alternatives = []
     for each in subrequests:
-        each.only(_SUBREQUEST_FIELDS)
+        each.allow_only(_SUBREQUEST_FIELDS)
         alternatives.append(_alternative(each, f"{name}/{each.name('name', DNS_LABEL)}", admin=False))
-    fields.distinct("firstAvailable", [each.name for each in alternatives])
+    fields.require_unique("firstAvailable", [each.name for each in alternatives])
     return DeviceRequest(name, tuple(alternatives), prioritised=True)
 
 
 def _alternative(fields: Fields, name: str, admin: bool) -> Alternative:
-    everything = fields.choice("allocationMode", ("ExactCount", "All"), "ExactCount") == "All"
-    # The API server cannot tell a count of zero from none, and defaults both to one.
-    count = fields.integer("count", 0, INT64, default=0)
-    if everything and count:
+    """Read a request's `exactly`, or one subrequest of its `firstAvailable`."""
+    all_devices = fields.enum("allocationMode", ("ExactCount", "All"), "ExactCount") == "All"
+    # The API server cannot tell a count of zero from an absent one, and defaults both to one.
+    count = fields.integer("count", 0, INT64_MAX, default=0)
+    if all_devices and count:
         fields.refuse("count", f"is {count} with allocationMode All", "remove it, or use ExactCount")
     return Alternative(
-        name,
-        fields.name("deviceClassName", SUBDOMAIN),
-        None if everything else count or 1,
-        cel_selectors(fields),
-        fields.optional("capacity", _capacity),
-        tuple(map(device_toleration, fields.children("tolerations", _MOST_TOLERATIONS))),
-        admin,
+        name=name,
+        device_class=fields.name("deviceClassName", SUBDOMAIN),
+        count=None if all_devices else (count or 1),
+        selectors=cel_selectors(fields),
+        capacity=fields.optional("capacity", _capacity),
+        tolerations=tuple(map(device_toleration, fields.children("tolerations", _MAX_TOLERATIONS))),
+        admin=admin,
     )
 
 
 def _capacity(fields: Fields) -> tuple[tuple[str, Quantity], ...]:
-    fields.only({"requests"})
+    fields.allow_only({"requests"})
     requests = fields.child("requests")
-    return tuple([(name, requests.quantity(name)) for name in requests.names(ATTRIBUTE)])
+    return tuple([(name, requests.quantity(name)) for name in requests.sorted_keys(ATTRIBUTE)])
 
 
 def _constraint(fields: Fields, names: set[str]) -> DeviceConstraint:
-    fields.only({"requests", "matchAttribute", "distinctAttribute"})
+    fields.allow_only({"requests", "matchAttribute", "distinctAttribute"})
     key = fields.one_of("matchAttribute", "distinctAttribute")
-    return DeviceConstraint(fields.name(key, FULL_ATTRIBUTE), key == "distinctAttribute", _targets(fields, names))
+    return DeviceConstraint(fields.name(key, FULL_ATTRIBUTE), key == "distinctAttribute", _request_names(fields, names))
 
 
-def _targets(fields: Fields, names: set[str]) -> tuple[str, ...]:
-    targets = fields.texts("requests", _MOST_ENTRIES)
+def _request_names(fields: Fields, names: set[str]) -> tuple[str, ...]:
+    """The requests that a constraint or config entry applies to. Each must be one of the claim's `names`."""
+    targets = fields.texts("requests", _MAX_ENTRIES)
     for target in targets:
         if target not in names:
             fields.refuse(
@@ -172,38 +187,39 @@ def _targets(fields: Fields, names: set[str]) -> tuple[str, ...]:
     return targets
 
 
-def _opaque(fields: Fields) -> bytes:
+def _opaque_config(fields: Fields) -> bytes:
+    """Validate a config entry, and return its `opaque` field as JSON."""
     fields.require("opaque")
-    fields.only({"opaque", "requests"})
+    fields.allow_only({"opaque", "requests"})
     opaque = fields.child("opaque")
     opaque.name("driver", DRIVER)
     text = opaque.json()
-    if len(text) > _LONGEST_TEXT:
-        opaque.at_most("parameters", len(opaque.child("parameters").json()), _LONGEST_TEXT, "bytes")
+    if len(text) > _MAX_TEXT_BYTES:
+        opaque.check_limit("parameters", len(opaque.child("parameters").json()), _MAX_TEXT_BYTES, "bytes")
     return text
 
 
 def _allocation(fields: Fields) -> Allocation:
-    fields.not_misspelt({"devices", "nodeSelector", "allocationTimestamp"})
+    fields.refuse_typos({"devices", "nodeSelector", "allocationTimestamp"})
     devices = fields.child("devices")
-    devices.not_misspelt({"results", "config"})
-    results = tuple(map(_result, devices.children("results", _MOST_ENTRIES)))
+    devices.refuse_typos({"results", "config"})
+    results = tuple(map(_result, devices.children("results", _MAX_ENTRIES)))
     return Allocation(results, fields.optional("nodeSelector", node_selector), fields.json())
 
 
 def _result(fields: Fields) -> DeviceResult:
-    fields.not_misspelt(_RESULT_FIELDS)
+    fields.refuse_typos(_RESULT_FIELDS)
     consumed = fields.child("consumedCapacity")
     return DeviceResult(
-        fields.required_text("request"),
-        fields.name("driver", DRIVER),
-        fields.name("pool", POOL),
-        fields.name("device", DNS_LABEL),
-        fields.flag("adminAccess"),
-        fields.text("shareID"),
-        tuple([(name, consumed.quantity(name).nanos) for name in consumed.names(ATTRIBUTE)]),
-        fields.texts("bindingConditions"),
-        fields.texts("bindingFailureConditions"),
+        request=fields.required_text("request"),
+        driver=fields.name("driver", DRIVER),
+        pool=fields.name("pool", POOL),
+        device=fields.name("device", DNS_LABEL),
+        admin=fields.boolean("adminAccess"),
+        share_id=fields.text("shareID"),
+        consumed=tuple([(name, consumed.quantity(name).nanos) for name in consumed.sorted_keys(ATTRIBUTE)]),
+        binding_conditions=fields.texts("bindingConditions"),
+        binding_failure_conditions=fields.texts("bindingFailureConditions"),
     )
 
 
@@ -214,5 +230,9 @@ def _consumer(fields: Fields) -> Consumer:
 
 
 def _device_status(fields: Fields) -> DeviceStatus:
-    true = frozenset(each.text("type") for each in fields.children("conditions") if each.text("status") == "True")
-    return DeviceStatus(fields.text("driver"), fields.text("pool"), fields.text("device"), fields.text("shareID"), true)
+    true_conditions = frozenset(
+        each.text("type") for each in fields.children("conditions") if each.text("status") == "True"
+    )
+    return DeviceStatus(
+        fields.text("driver"), fields.text("pool"), fields.text("device"), fields.text("shareID"), true_conditions
+    )

@@ -1,4 +1,7 @@
-"""Reads the objects of a demand, in which a workload stands for its pods."""
+"""Reads a demand: the pods that a caller wants placed, together with objects that they need, such as claims.
+
+A workload such as a Deployment, StatefulSet or Job is expanded into the pods that its controller would create.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,12 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from moorage_server.manifests.fields import Fields
 from moorage_server.manifests.metadata import read_labels, read_meta
 from moorage_server.manifests.names import DNS_LABEL, SUBDOMAIN
-from moorage_server.manifests.objects import Skipped, check_version, checked_pack, describe, read_object
+from moorage_server.manifests.objects import Skipped, check_version, describe, pack_within_limits, read_object
 from moorage_server.manifests.pods import read_pod
 from moorage_server.manifests.scrub import scrub_metadata, scrub_pod, scrub_template
 from moorage_server.manifests.storage import read_volume_claim
@@ -20,38 +24,50 @@ from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod
 
 MOST_PODS = 10_000
-MOST_VOLUME_CLAIMS = 50_000
-LARGEST_EXPANSION = 128 * 1024 * 1024
+MAX_VOLUME_CLAIMS = 50_000
+MAX_EXPANDED_BYTES = 128 * 1024 * 1024
 
-# Each kind's version, and the word in its pods' names that keeps them apart from those of another kind's namesake.
+
+class _WorkloadKind(NamedTuple):
+    api_version: str
+    name_suffix: str
+    """Added to the workload's name in its pods' names, so that a Job and a Deployment of one name do not collide."""
+
+
 _WORKLOADS = {
-    "Deployment": ("apps/v1", "-deploy"),
-    "ReplicaSet": ("apps/v1", "-rs"),
-    "StatefulSet": ("apps/v1", ""),
-    "ReplicationController": ("v1", "-rc"),
-    "Job": ("batch/v1", "-job"),
-    "CronJob": ("batch/v1", "-cron"),
+    "Deployment": _WorkloadKind("apps/v1", "-deploy"),
+    "ReplicaSet": _WorkloadKind("apps/v1", "-rs"),
+    "StatefulSet": _WorkloadKind("apps/v1", ""),
+    "ReplicationController": _WorkloadKind("v1", "-rc"),
+    "Job": _WorkloadKind("batch/v1", "-job"),
+    "CronJob": _WorkloadKind("batch/v1", "-cron"),
 }
-_BY_LOWER_CASE = {kind.lower(): kind for kind in _WORKLOADS}
+_WORKLOADS_BY_LOWER_CASE = {kind.lower(): kind for kind in _WORKLOADS}
 _COUNT_FIELDS = frozenset({"replicas", "parallelism", "completions", "suspend", "ordinals", "volumeClaimTemplates"})
 _JOB_INDEX = "batch.kubernetes.io/job-completion-index"
-_LONGEST_PREFIX = 230
+_MAX_NAME_PREFIX = 230
 
 
 @dataclass(frozen=True, slots=True)
 class _Workload:
+    """A validated workload that has not been expanded into pods yet."""
+
     kind: str
     meta: Meta
     ordinals: range
+    """The number in the name of each pod to create."""
     pod: Json
+    """The manifest that each pod is copied from."""
     size: int
-    """The bytes that each replica takes."""
+    """The stored size in bytes of one replica, with its volume claims."""
     indexed: bool
+    """Whether it is a Job with completionMode Indexed."""
     volume_claims: dict[str, Json]
+    """A StatefulSet's volumeClaimTemplates, as PersistentVolumeClaim manifests by template name."""
 
 
 def read_demand(documents: Iterable[Json]) -> list[KubeObject | Skipped]:
-    """Reads each document, in order. A workload gives its pods, each after the volume claims made for it."""
+    """Read the documents in order, replacing each workload with its pods. A pod's volume claims come before it."""
     parts: list[KubeObject | Skipped | _Workload] = []
     generated: Counter[str] = Counter()
     pods = volume_claims = size = 0
@@ -60,17 +76,18 @@ def read_demand(documents: Iterable[Json]) -> list[KubeObject | Skipped]:
             part = _read(document, generated)
             if type(part) is Pod:
                 pods += 1
+                _check_total(pods, MOST_PODS, "pods")
             elif type(part) is _Workload:
                 pods += len(part.ordinals)
                 volume_claims += len(part.ordinals) * len(part.volume_claims)
                 size += len(part.ordinals) * part.size
-            if pods > MOST_PODS or volume_claims or size:
                 _check_total(pods, MOST_PODS, "pods")
-                _check_total(volume_claims, MOST_VOLUME_CLAIMS, "volume claims")
-                _check_total(size, LARGEST_EXPANSION, "bytes")
+                _check_total(volume_claims, MAX_VOLUME_CLAIMS, "volume claims")
+                _check_total(size, MAX_EXPANDED_BYTES, "bytes")
         except InvalidInput as error:
             raise error.about(describe(document)) from None
         parts.append(part)
+    # Workloads are expanded only after all totals are checked, so that an oversized demand is refused quickly.
     objects: list[KubeObject | Skipped] = []
     for part in parts:
         if isinstance(part, _Workload):
@@ -86,86 +103,100 @@ def _check_total(total: int, limit: int, noun: str) -> None:
 
 
 def _read(document: Json, generated: Counter[str]) -> KubeObject | Skipped | _Workload:
+    """Read one document. An unknown kind that has containers is refused, since skipping it would ignore its pods."""
     metadata = document.get("metadata") if type(document) is dict else None
     if type(metadata) is dict and "generateName" in metadata and not metadata.get("name"):
-        document = _named(document, generated)
+        document = _with_generated_name(document, generated)
     found = read_object(document)
     if type(found) is not Skipped:
         return found
     root = Fields(document)
-    if kind := _BY_LOWER_CASE.get(found.kind.lower()):
-        check_version(root, kind, _WORKLOADS[kind][:1])
-        if found.api_version == _WORKLOADS[kind][0]:
+    if kind := _WORKLOADS_BY_LOWER_CASE.get(found.kind.lower()):
+        check_version(root, kind, (_WORKLOADS[kind].api_version,))
+        if found.api_version == _WORKLOADS[kind].api_version:
             return _workload(root, kind)
-    if _holds_containers(document):
+    if _has_containers(document):
         fix = f"give its pods instead, or one of {', '.join(_WORKLOADS)}"
         raise InvalidInput("kind", "makes pods in a way that Moorage does not know", fix)
     return found
 
 
-def _named(document: Json, generated: Counter[str]) -> Json:
-    """The name depends on the content, so that unlike objects in separate demands do not pass for each other."""
+def _with_generated_name(document: Json, generated: Counter[str]) -> Json:
+    """Give a name to an object that has only a generateName. `generated` counts the names made from each prefix.
+
+    The name includes a hash of the content, so that different objects in separate demands do not get the same name.
+    """
     metadata = Fields(document).child("metadata")
     if not metadata.text("generateName"):
         return document
     digest = _digest(scrub_pod({**document, "metadata": scrub_metadata(metadata.values)}))
-    stem = metadata.text("generateName")[:_LONGEST_PREFIX] + digest
-    name = f"{stem}-{generated[stem]}"
-    generated[stem] += 1
+    prefix = metadata.text("generateName")[:_MAX_NAME_PREFIX] + digest
+    name = f"{prefix}-{generated[prefix]}"
+    generated[prefix] += 1
     return {**document, "metadata": {**metadata.values, "name": name}}
 
 
 def _digest(document: Json) -> str:
-    checked_pack(document)
+    pack_within_limits(document)  # Refuses a document that is too large, or is not plain data.
     return hashlib.sha256(Fields(document).json()).hexdigest()[:8]
 
 
-def _holds_containers(document: Json) -> bool:
-    checked_pack(document)
-    waiting: list[object] = [document]
-    while waiting:
-        value = waiting.pop()
+def _has_containers(document: Json) -> bool:
+    """Whether the document has a `containers` list at any depth."""
+    pack_within_limits(document)  # Refuses a document that is too large to search.
+    unvisited: list[object] = [document]
+    while unvisited:
+        value = unvisited.pop()
         if isinstance(value, dict):
             if isinstance(value.get("containers"), list):
                 return True
-            waiting += value.values()
+            unvisited += value.values()
         elif isinstance(value, list):
-            waiting += value
+            unvisited += value
     return False
 
 
 def _workload(root: Fields, kind: str) -> _Workload:
-    checked_pack(root.values)
-    root.only({"apiVersion", "kind", "metadata", "spec", "status"})
+    pack_within_limits(root.values)
+    root.allow_only({"apiVersion", "kind", "metadata", "spec", "status"})
     given = scrub_metadata(root.child("metadata").values)
-    metadata = root.child("metadata").having({**given, "namespace": given.get("namespace") or "default"})
-    meta = read_meta(metadata, SUBDOMAIN, True)
+    metadata = root.child("metadata").with_values({**given, "namespace": given.get("namespace") or "default"})
+    meta = read_meta(metadata, SUBDOMAIN, namespaced=True)
     outer = root.child("spec")
     spec = outer.child("jobTemplate").child("spec") if kind == "CronJob" else outer
-    spec.not_misspelt(_COUNT_FIELDS | {"completionMode"})
+    spec.refuse_typos(_COUNT_FIELDS | {"completionMode"})
     spec.require("template")
     template = spec.child("template")
-    template = template.having(scrub_template(template.values))
-    pod = pod_manifest(template, _WORKLOADS[kind][0], kind, meta)
-    # Read once where it stands, so that an error has the path that the caller wrote.
+    template = template.with_values(scrub_template(template.values))
+    pod = pod_manifest(template, _WORKLOADS[kind].api_version, kind, meta)
+    # Validate the template in place, so that an error names the path that the caller wrote.
     read_pod(template, meta, b"")
     pod["metadata"]["labels"] = {**pod["metadata"]["labels"], **_controller_labels(kind, meta.name, template.values)}
 
     if kind in ("Job", "CronJob"):
         parallelism = spec.integer("parallelism", default=1)
         count = min(parallelism, spec.integer("completions", default=parallelism))
-        count = 0 if spec.flag("suspend") or outer.flag("suspend") else count
+        if spec.boolean("suspend") or outer.boolean("suspend"):
+            count = 0
     else:
         count = spec.integer("replicas", default=1)
     start = spec.child("ordinals").integer("start", default=0) if kind == "StatefulSet" else 0
     volume_claims = _volume_claims(spec, meta) if kind == "StatefulSet" else {}
-    indexed = spec.choice("completionMode", ("NonIndexed", "Indexed"), "NonIndexed") == "Indexed"
-    size = len(checked_pack(pod)) + len(checked_pack(volume_claims))
-    return _Workload(kind, meta, range(start, start + count), pod, size, indexed, volume_claims)
+    indexed = spec.enum("completionMode", ("NonIndexed", "Indexed"), "NonIndexed") == "Indexed"
+    size = len(pack_within_limits(pod)) + len(pack_within_limits(volume_claims))
+    return _Workload(
+        kind=kind,
+        meta=meta,
+        ordinals=range(start, start + count),
+        pod=pod,
+        size=size,
+        indexed=indexed,
+        volume_claims=volume_claims,
+    )
 
 
 def _controller_labels(kind: str, name: str, template: Json) -> dict[str, str]:
-    """Affinity and spread rules select on these, most often through matchLabelKeys."""
+    """The labels that a controller adds to its pods. Affinity and spread rules use them, often in matchLabelKeys."""
     if kind == "Deployment":
         return {"pod-template-hash": _digest(template)}
     if kind == "StatefulSet":
@@ -176,10 +207,11 @@ def _controller_labels(kind: str, name: str, template: Json) -> dict[str, str]:
 
 
 def _volume_claims(spec: Fields, owner: Meta) -> dict[str, Json]:
+    """A manifest, still without a name, for each of a StatefulSet's volumeClaimTemplates."""
     selected = read_labels(spec.child("selector").child("matchLabels"))
     claims = {}
     for template in spec.children("volumeClaimTemplates"):
-        meta = read_meta(template.child("metadata"), DNS_LABEL, False)
+        meta = read_meta(template.child("metadata"), DNS_LABEL, namespaced=False)
         read_volume_claim(template, meta, b"")
         metadata = {
             "namespace": owner.namespace,
@@ -196,9 +228,10 @@ def _volume_claims(spec: Fields, owner: Meta) -> dict[str, Json]:
 
 
 def _expand(workload: _Workload) -> Iterator[Json]:
-    stem = workload.meta.name[:_LONGEST_PREFIX].rstrip(".") + _WORKLOADS[workload.kind][1]
+    """Yield the manifests of the workload's pods, each after its volume claims."""
+    prefix = workload.meta.name[:_MAX_NAME_PREFIX].rstrip(".") + _WORKLOADS[workload.kind].name_suffix
     for ordinal in workload.ordinals:
-        name = f"{stem}-{ordinal}"
+        name = f"{prefix}-{ordinal}"
         metadata = {**workload.pod["metadata"], "name": name}
         spec = workload.pod["spec"]
         if workload.indexed:

@@ -1,4 +1,4 @@
-"""How much one request may hold, checked before the work that it would cause."""
+"""Limits on the size and nesting of the manifests in one request. They are checked before the costly work starts."""
 
 from __future__ import annotations
 
@@ -9,44 +9,50 @@ from typing import Any
 from moorage_server.model.errors import InvalidInput
 
 LARGEST_TEXT = 64 * 1024 * 1024
-DEEPEST = 100
+MAX_DEPTH = 100
 MOST_OBJECTS = 250_000
 MOST_MARKS = 4_000_000
+"""The limit for each kind of separator that `check_size` counts, such as commas."""
 MOST_ALIASED_VALUES = 1_000_000
+"""How many values YAML aliases may add when they are expanded."""
 
 
-def too_deep() -> InvalidInput:
-    return InvalidInput("", f"the manifest nests more than {DEEPEST} levels deep", "flatten it")
+def too_deep_error() -> InvalidInput:
+    return InvalidInput("", f"the manifest nests more than {MAX_DEPTH} levels deep", "flatten it")
 
 
 def check_size(text: str) -> None:
-    """A value takes far more memory than its text, so the marks that separate values are limited too."""
+    """Refuse text that is too long, or that has too many values.
+
+    A parsed value takes far more memory than its text. Counting separators bounds the values without parsing them.
+    """
     fix = "send them in several requests"
     if len(text) > LARGEST_TEXT or (not text.isascii() and len(text.encode(errors="replace")) > LARGEST_TEXT):
         raise InvalidInput("", f"the manifests take more than {LARGEST_TEXT >> 20} MiB", fix)
-    for noun, marks in (
+    for noun, separators in (
         ("opening brackets", ("[", "{")),
         ("commas", (",",)),
         ("lines", ("\n",)),
         ("list entries", ("- ",)),
     ):
-        if sum(map(text.count, marks)) > MOST_MARKS:
+        if sum(map(text.count, separators)) > MOST_MARKS:
             raise InvalidInput("", f"the manifests have more than {MOST_MARKS:,} {noun}", fix)
 
 
 def check_depth(documents: list[Any]) -> None:
-    for _ in levels(documents):
+    """Refuse parsed documents that nest too deeply."""
+    for _ in values_by_depth(documents):
         pass
 
 
-def levels(documents: list[Any]) -> Iterator[list[Any]]:
-    """The values of a tree, one depth at a time."""
+def values_by_depth(documents: list[Any]) -> Iterator[list[Any]]:
+    """Yield the documents, then their members, and so on, one list for each depth. Raises InvalidInput if too deep."""
     level = documents
-    for _ in range(DEEPEST + 1):
+    for _ in range(MAX_DEPTH + 1):
         if not level:
             return
         yield level
-        # The collector lists the members of dicts and lists in C, some twenty times faster than a loop here.
+        # `get_referents` lists the members of dicts and lists in C, about twenty times faster than a Python loop.
         level = gc.get_referents(*level)
     if level:
-        raise too_deep()
+        raise too_deep_error()

@@ -1,4 +1,4 @@
-"""Nodes."""
+"""Reads a Node manifest. As in the API server, allocatable defaults to capacity."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ _STATUS_FIELDS = frozenset({
 
 def read_node(root: Fields, meta: Meta, packed: bytes) -> Node:
     spec, status = root.child("spec"), root.child("status")
-    spec.not_misspelt(_SPEC_FIELDS)
-    status.not_misspelt(_STATUS_FIELDS)
-    capacity = _room(status.child("capacity"))
-    allocatable = _room(status.child("allocatable")) if status.has("allocatable") else capacity
+    spec.refuse_typos(_SPEC_FIELDS)
+    status.refuse_typos(_STATUS_FIELDS)
+    capacity = _resource_amounts(status.child("capacity"))
+    allocatable = _resource_amounts(status.child("allocatable")) if status.has("allocatable") else capacity
     taints = tuple([taint(each, NODE_EFFECTS) for each in spec.children("taints")])
-    spec.distinct("taints", [f"{each.key}:{each.effect}" for each in taints])
+    spec.require_unique("taints", [f"{each.key}:{each.effect}" for each in taints])
     ready = [each.text("status") == "True" for each in status.children("conditions") if each.text("type") == "Ready"]
-    return Node(meta, packed, allocatable, capacity, taints, spec.flag("unschedulable"), ready[0] if ready else None)
+    return Node(meta, packed, allocatable, capacity, taints, spec.boolean("unschedulable"), ready[0] if ready else None)
 
 
 @memoised
-def _room(fields: Fields) -> Mapping[str, int]:
+def _resource_amounts(fields: Fields) -> Mapping[str, int]:
     return {str(name): in_units(name, fields.quantity(name).millis) for name in fields.values}

@@ -1,4 +1,4 @@
-"""From one manifest, or its stored form, to a typed object."""
+"""Builds a typed object from one manifest or from its stored bytes, using the table of the kinds that Moorage reads."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import msgspec
 from moorage_server.manifests import claims, nodes, pods, policies, slices, storage, templates
 from moorage_server.manifests.fields import Fields, pack
 from moorage_server.manifests.metadata import read_meta
-from moorage_server.manifests.names import DNS_LABEL, DRIVER, PATH_SEGMENT, SUBDOMAIN, Form
+from moorage_server.manifests.names import DNS_LABEL, DRIVER, PATH_SEGMENT, SUBDOMAIN, NameFormat
+from moorage_server.manifests.pod_cache import unpack_pod
 from moorage_server.manifests.scrub import scrub_daemon_set, scrub_metadata, scrub_node, scrub_pod
 from moorage_server.manifests.selectors import document_fields
-from moorage_server.manifests.siblings import unpack_pod
 from moorage_server.model.base import Json, KubeObject, Meta, Value
 from moorage_server.model.claims import DeviceClass, ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.errors import InvalidInput, quote
@@ -38,7 +38,7 @@ from moorage_server.model.storage import (
     VolumeAttachment,
 )
 
-LARGEST_OBJECT = 3 * 1024 * 1024
+MAX_OBJECT_BYTES = 3 * 1024 * 1024
 
 _HEADER = frozenset({"apiVersion", "kind", "metadata"})
 _CORE = ("v1",)
@@ -47,11 +47,11 @@ _DRA = ("resource.k8s.io/v1", "resource.k8s.io/v1beta2", "resource.k8s.io/v1beta
 _DRA_WITH_ALPHA = (*_DRA, "resource.k8s.io/v1alpha3")
 
 _unpack = msgspec.msgpack.Decoder().decode
-_POD_KIND = pack("kind") + pack(Pod.kind)
+_POD_KIND_BYTES = pack("kind") + pack(Pod.kind)
 
 
 class Skipped(Value, frozen=True):
-    """An object whose kind does not matter to placement."""
+    """Identifies an object that was not read, because its kind does not affect placement."""
 
     api_version: str
     kind: str
@@ -60,57 +60,66 @@ class Skipped(Value, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class _Kind:
+class _KindSpec:
+    """How to read one kind."""
+
     model: type[KubeObject]
     versions: tuple[str, ...]
     read: Callable[[Fields, Meta, bytes], KubeObject]
+    """Builds the object from its top-level fields, its metadata and the bytes to store."""
     namespaced: bool = False
     scrub: Callable[[Json], Json] | None = None
-    names: Form = SUBDOMAIN
+    """Removes the fields that must not be stored."""
+    name_format: NameFormat = SUBDOMAIN
     fields: frozenset[str] = _HEADER | {"spec", "status"}
+    """The top-level fields that the kind has."""
 
 
 _KINDS = {
     kind.model.kind: kind
     for kind in (
-        _Kind(Node, _CORE, nodes.read_node, scrub=scrub_node),
-        _Kind(Pod, _CORE, pods.read_pod, namespaced=True, scrub=scrub_pod),
-        _Kind(Namespace, _CORE, policies.read_namespace, names=DNS_LABEL),
-        _Kind(
+        _KindSpec(Node, _CORE, nodes.read_node, scrub=scrub_node),
+        _KindSpec(Pod, _CORE, pods.read_pod, namespaced=True, scrub=scrub_pod),
+        _KindSpec(Namespace, _CORE, policies.read_namespace, name_format=DNS_LABEL),
+        _KindSpec(
             PriorityClass,
             ("scheduling.k8s.io/v1",),
             policies.read_priority_class,
             fields=_HEADER | policies.PRIORITY_CLASS_FIELDS,
         ),
-        _Kind(
+        _KindSpec(
             RuntimeClass,
             ("node.k8s.io/v1",),
             policies.read_runtime_class,
             fields=_HEADER | policies.RUNTIME_CLASS_FIELDS,
         ),
-        _Kind(PodGroup, ("scheduling.k8s.io/v1alpha2",), policies.read_pod_group, namespaced=True),
-        _Kind(
-            PodDisruptionBudget, ("policy/v1",), policies.read_disruption_budget, namespaced=True, names=PATH_SEGMENT
+        _KindSpec(PodGroup, ("scheduling.k8s.io/v1alpha2",), policies.read_pod_group, namespaced=True),
+        _KindSpec(
+            PodDisruptionBudget,
+            ("policy/v1",),
+            policies.read_disruption_budget,
+            namespaced=True,
+            name_format=PATH_SEGMENT,
         ),
-        _Kind(DaemonSet, ("apps/v1",), templates.read_daemon_set, namespaced=True, scrub=scrub_daemon_set),
-        _Kind(DeviceClass, _DRA_WITH_ALPHA, claims.read_device_class),
-        _Kind(DeviceTaintRule, _DRA_WITH_ALPHA, slices.read_taint_rule),
-        _Kind(ResourceSlice, _DRA, slices.read_slice),
-        _Kind(ResourceClaim, _DRA, claims.read_claim, namespaced=True),
-        _Kind(ResourceClaimTemplate, _DRA, claims.read_claim_template, namespaced=True),
-        _Kind(PersistentVolume, _CORE, storage.read_volume, names=PATH_SEGMENT),
-        _Kind(PersistentVolumeClaim, _CORE, storage.read_volume_claim, namespaced=True, names=PATH_SEGMENT),
-        _Kind(StorageClass, _STORAGE, storage.read_storage_class, fields=_HEADER | storage.STORAGE_CLASS_FIELDS),
-        _Kind(CSINode, _STORAGE, storage.read_csi_node),
-        _Kind(CSIDriver, _STORAGE, storage.read_csi_driver, names=DRIVER),
-        _Kind(
+        _KindSpec(DaemonSet, ("apps/v1",), templates.read_daemon_set, namespaced=True, scrub=scrub_daemon_set),
+        _KindSpec(DeviceClass, _DRA_WITH_ALPHA, claims.read_device_class),
+        _KindSpec(DeviceTaintRule, _DRA_WITH_ALPHA, slices.read_taint_rule),
+        _KindSpec(ResourceSlice, _DRA, slices.read_slice),
+        _KindSpec(ResourceClaim, _DRA, claims.read_claim, namespaced=True),
+        _KindSpec(ResourceClaimTemplate, _DRA, claims.read_claim_template, namespaced=True),
+        _KindSpec(PersistentVolume, _CORE, storage.read_volume, name_format=PATH_SEGMENT),
+        _KindSpec(PersistentVolumeClaim, _CORE, storage.read_volume_claim, namespaced=True, name_format=PATH_SEGMENT),
+        _KindSpec(StorageClass, _STORAGE, storage.read_storage_class, fields=_HEADER | storage.STORAGE_CLASS_FIELDS),
+        _KindSpec(CSINode, _STORAGE, storage.read_csi_node),
+        _KindSpec(CSIDriver, _STORAGE, storage.read_csi_driver, name_format=DRIVER),
+        _KindSpec(
             CSIStorageCapacity,
             _STORAGE,
             storage.read_storage_capacity,
             namespaced=True,
             fields=_HEADER | storage.CAPACITY_FIELDS,
         ),
-        _Kind(VolumeAttachment, _STORAGE, storage.read_attachment),
+        _KindSpec(VolumeAttachment, _STORAGE, storage.read_attachment),
     )
 }
 _BY_LOWER_CASE = {name.lower(): kind for name, kind in _KINDS.items()}
@@ -118,36 +127,42 @@ _BY_LOWER_CASE = {name.lower(): kind for name, kind in _KINDS.items()}
 KINDS: Mapping[str, type[KubeObject]] = {name: kind.model for name, kind in _KINDS.items()}
 NAMESPACED = frozenset(name for name, kind in _KINDS.items() if kind.namespaced)
 API_VERSIONS: Mapping[str, tuple[str, ...]] = {name: kind.versions for name, kind in _KINDS.items()}
-"""The preferred version comes first."""
+"""The apiVersions that are read for each kind. The preferred one comes first."""
 
 
 def read_object(document: Json) -> KubeObject | Skipped:
-    """Validates, scrubs and types one manifest, which it leaves unchanged. Raises only InvalidInput."""
+    """Validate one manifest and build its object, without the fields that are never stored.
+
+    The document is left unchanged. Raises only InvalidInput.
+    """
     try:
         name = document.get("kind") if type(document) is dict else None
         kind = _KINDS.get(name) if type(name) is str else None
         if kind is None or document.get("apiVersion") not in kind.versions:
             return _skip(document_fields(document, ""))
-        stored = _stored_form(document, kind)
+        stored = _scrub_and_default(document, kind)
         root = Fields(stored)
-        packed = checked_pack(stored)
+        packed = pack_within_limits(stored)
         if not stored.keys() <= kind.fields:
             _check_top_level(root, kind)
-        return kind.read(root, read_meta(root.child("metadata"), kind.names, kind.namespaced), packed)
+        return kind.read(root, read_meta(root.child("metadata"), kind.name_format, kind.namespaced), packed)
     except InvalidInput as error:
         raise error.about(describe(document)) from None
 
 
 def unpack_object(packed: bytes) -> KubeObject:
-    """Reads an object's `packed` bytes again. No rule of validation can refuse them."""
-    return unpack_pod(packed, _unpack_in_full) if _POD_KIND in packed else _unpack_in_full(packed)
+    """Rebuild an object from its `packed` bytes. They were accepted once, so validation errors are ignored."""
+    # This byte search is only a quick guess. `unpack_pod` also copes with an object that turns out not to be a pod.
+    if _POD_KIND_BYTES in packed:
+        return unpack_pod(packed, _unpack_uncached)
+    return _unpack_uncached(packed)
 
 
-def _unpack_in_full(packed: bytes) -> KubeObject:
+def _unpack_uncached(packed: bytes) -> KubeObject:
     root = Fields(_unpack(packed))
-    root.lapses = []
+    root.ignored_errors = []
     kind = _KINDS[root.values["kind"]]
-    return kind.read(root, read_meta(root.child("metadata"), kind.names, kind.namespaced), packed)
+    return kind.read(root, read_meta(root.child("metadata"), kind.name_format, kind.namespaced), packed)
 
 
 def same_content(old: KubeObject, new: KubeObject) -> bool:
@@ -160,20 +175,21 @@ def same_content(old: KubeObject, new: KubeObject) -> bool:
     return one == other
 
 
-def checked_pack(document: Json) -> bytes:
+def pack_within_limits(document: Json) -> bytes:
+    """The document as msgpack. Raises InvalidInput if it is too large or is not plain data."""
     try:
         packed = pack(document)
     except OverflowError:
         raise InvalidInput("", "holds an integer that does not fit in 64 bits", "put it in quotes") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidInput("", f"is not plain data ({quote(str(error))})", "use only what JSON can express") from None
-    if len(packed) > LARGEST_OBJECT:
-        raise InvalidInput("", f"takes {len(packed):,} bytes", f"keep an object under {LARGEST_OBJECT:,}")
+    if len(packed) > MAX_OBJECT_BYTES:
+        raise InvalidInput("", f"takes {len(packed):,} bytes", f"keep an object under {MAX_OBJECT_BYTES:,}")
     return packed
 
 
 def describe(document: object) -> str:
-    """Names an object that may be malformed, as in "Pod default/web"."""
+    """Name an object for an error message, as in "Pod default/web". The document may be malformed."""
     if type(document) is not dict:
         return "object"
     kind, metadata = document.get("kind"), document.get("metadata")
@@ -181,15 +197,18 @@ def describe(document: object) -> str:
     name, namespace = metadata.get("name") or metadata.get("generateName"), metadata.get("namespace")
     if type(kind) is str and kind in _KINDS:
         namespace = (namespace or "default") if kind in NAMESPACED else None
-    key = "/".join(_shown(part) for part in (namespace, name) if part) if name else "without a name"
-    return f"{_shown(kind) if kind else 'object'} {key}"
+    key = "/".join(_safe_name(part) for part in (namespace, name) if part) if name else "without a name"
+    return f"{_safe_name(kind) if kind else 'object'} {key}"
 
 
 def check_version(root: Fields, kind: str, versions: tuple[str, ...]) -> None:
-    """Refuses a near miss of a kind that Moorage reads. The same name in somebody else's API group is another kind."""
+    """Refuse a manifest that resembles `kind` but has the wrong capitalisation or an unsupported apiVersion.
+
+    A kind of the same name in a third party's API group is a different kind, and is not refused.
+    """
     api_version = root.text("apiVersion")
     group = api_version.rpartition("/")[0]
-    # Only Kubernetes' own groups lack a dot.
+    # Only Kubernetes' own API groups lack a dot, so a different group with a dot belongs to a custom resource.
     if "." in group and group != versions[0].rpartition("/")[0]:
         return
     if root.text("kind") != kind:
@@ -201,6 +220,7 @@ def check_version(root: Fields, kind: str, versions: tuple[str, ...]) -> None:
 
 
 def _skip(root: Fields) -> Skipped:
+    """Identify an object that Moorage does not read, after checking that it is not a known kind written wrongly."""
     name, api_version = root.required_text("kind"), root.required_text("apiVersion")
     if kind := _BY_LOWER_CASE.get(name.lower()):
         check_version(root, kind.model.kind, kind.versions)
@@ -208,7 +228,8 @@ def _skip(root: Fields) -> Skipped:
     return Skipped(api_version, name, metadata.text("namespace"), metadata.text("name"))
 
 
-def _stored_form(document: Json, kind: _Kind) -> Json:
+def _scrub_and_default(document: Json, kind: _KindSpec) -> Json:
+    """The manifest as it is stored: without secrets, and in the default namespace if it needs one and has none."""
     given = document.get("metadata")
     if type(given) is dict:
         metadata = scrub_metadata(given)
@@ -219,14 +240,19 @@ def _stored_form(document: Json, kind: _Kind) -> Json:
     return kind.scrub(document) if kind.scrub else document
 
 
-def _check_top_level(root: Fields, kind: _Kind) -> None:
-    """Beside a spec, a stray field is wrong indentation. Kinds without a spec gain top-level fields over time."""
+def _check_top_level(root: Fields, kind: _KindSpec) -> None:
+    """Check an object that has unknown top-level fields.
+
+    In a kind that has a spec, they come from wrong indentation. Kinds without a spec gain top-level fields in newer
+    Kubernetes versions, so there only typos are refused.
+    """
     if "spec" in kind.fields:
-        root.only(kind.fields)
+        root.allow_only(kind.fields)
     else:
-        root.not_misspelt(kind.fields)
+        root.refuse_typos(kind.fields)
 
 
-def _shown(part: object) -> str:
+def _safe_name(part: object) -> str:
+    """The value itself if it looks like an ordinary name, and otherwise quoted and escaped."""
     plain = type(part) is str and len(part) <= 253 and part.isascii() and part.isprintable() and " " not in part
     return str(part) if plain else quote(part)

@@ -1,4 +1,7 @@
-"""Every field of a pod's spec and of a container, up to Kubernetes 1.36, and what Moorage does with it."""
+"""Lists every field of a pod's spec and of a container, up to Kubernetes 1.36, and how Moorage treats it.
+
+The pod reader reports any other field as unsupported, so that a new scheduling constraint is never silently ignored.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,11 @@ from enum import StrEnum
 
 class Treatment(StrEnum):
     EVALUATED = "evaluated"
+    """Moorage takes the field into account."""
     IRRELEVANT = "irrelevant"
     """kube-scheduler's placement does not depend on it."""
     REFUSED = "refused"
-    """Listed in Pod.unsupported, like any field that is not in the table."""
+    """Moorage cannot evaluate it. It goes into `Pod.unsupported`, like any field that is not listed here."""
 
 
 _EVALUATED = (
@@ -35,6 +39,7 @@ POD_SPEC_FIELDS: Mapping[str, Treatment] = {
 SCRUBBED_CONTAINER_FIELDS = frozenset(
     {"env", "envFrom", "command", "args", "livenessProbe", "readinessProbe", "startupProbe", "lifecycle"}
 )
+"""These may hold secrets, so they are removed before a pod is stored."""
 CONTAINER_FIELDS = SCRUBBED_CONTAINER_FIELDS | {
     "name", "image", "workingDir", "ports", "resources", "resizePolicy", "restartPolicy", "restartPolicyRules",
     "volumeMounts", "volumeDevices", "terminationMessagePath", "terminationMessagePolicy", "imagePullPolicy",

@@ -1,18 +1,22 @@
-"""Pods."""
+"""Reads a Pod manifest.
+
+The replicas of a workload have nearly identical specs. So the part that they have in common is read once and cached,
+and only the rest, such as the node, claims, volumes and status, is read for each pod.
+"""
 
 from __future__ import annotations
 
-from moorage_server.manifests.affinity import Subject, read_choice, read_topology
-from moorage_server.manifests.fields import INT32, Fields, memoised, pack
-from moorage_server.manifests.names import DNS_LABEL, KEY, SUBDOMAIN
+from moorage_server.manifests.affinity import OwningPod, read_node_constraints, read_topology
+from moorage_server.manifests.fields import INT32_MIN, Fields, memoised, pack
+from moorage_server.manifests.names import DNS_LABEL, LABEL_KEY, SUBDOMAIN
 from moorage_server.manifests.pod_fields import CONTAINER_FIELDS, POD_SPEC_FIELDS, Treatment
 from moorage_server.manifests.resources import (
-    Container,
+    ContainerRequests,
     PodResources,
-    bound_requests,
     container_resources,
     pod_level_requests,
-    resource_list,
+    read_resource_list,
+    requests_of_bound_pod,
 )
 from moorage_server.manifests.storage import pod_volumes
 from moorage_server.model.base import Json, Meta, Value
@@ -22,27 +26,29 @@ from moorage_server.model.pods import Amounts, HostPort, NodeChoice, Pod, PodCla
 PREEMPTION_POLICIES = ("PreemptLowerPriority", "Never")
 
 _SUPPORTED = frozenset(name for name, treatment in POD_SPEC_FIELDS.items() if treatment is not Treatment.REFUSED)
-_PER_POD = frozenset({"nodeName", "resourceClaims", "volumes", "hostname"})
+_PER_POD_FIELDS = frozenset({"nodeName", "resourceClaims", "volumes", "hostname"})
 _PHASES = ("Pending", "Running", "Succeeded", "Failed", "Unknown")
 _CLAIM_FIELDS = frozenset({"name", "resourceClaimName", "resourceClaimTemplateName"})
 _PORT_FIELDS = frozenset({"name", "hostPort", "containerPort", "protocol", "hostIP"})
 _RESIZE_FIELDS = ("containerStatuses", "initContainerStatuses", "resources", "nodeAllocatableResourceClaimStatuses")
 _NO_EXTENDED_CLAIM: tuple[str, frozenset[str]] = ("", frozenset())
-_CHOICE_FIELDS = ("nodeSelector", "affinity", "tolerations")
+_NODE_CONSTRAINT_FIELDS = ("nodeSelector", "affinity", "tolerations")
 _TOPOLOGY_FIELDS = ("affinity", "topologySpreadConstraints")
 
 
-class _Shape(Value, frozen=True):
-    """What the pods of one workload have in common."""
+class _CommonSpec(Value, frozen=True):
+    """The part of a pod's spec that is the same for all replicas of a workload. Most fields are those of `Pod`."""
 
     resources: PodResources
     requests: Amounts
     extended: tuple[tuple[str, Amounts], ...]
-    choice: NodeChoice
+    node_constraints: NodeChoice
     ports: tuple[HostPort, ...]
     topology: Topology | None
     uses_label_keys: bool
+    """Whether `topology` may depend on the pod's own labels, in which case it is read again for each pod."""
     used_claims: tuple[str, ...]
+    """The entries of spec.resourceClaims that the containers refer to."""
     priority: int | None
     priority_class: str
     preempts: bool
@@ -56,51 +62,55 @@ class _Shape(Value, frozen=True):
 def read_pod(root: Fields, meta: Meta, packed: bytes) -> Pod:
     spec = root.child("spec")
     values = spec.values
-    spec.notes = []
-    own = not _PER_POD.isdisjoint(values)
-    shape = _shape(spec.having(_shared_part(values)) if own else spec, meta.namespace)
-    requests, topology = shape.requests, shape.topology
-    if shape.uses_label_keys:
-        subject = Subject(meta.namespace, tuple(meta.labels.items()), bool(meta.created))
-        topology = read_topology(_part(spec, _TOPOLOGY_FIELDS), subject)
+    spec.collected_paths = []
+    has_per_pod_fields = not _PER_POD_FIELDS.isdisjoint(values)
+    common_fields = spec.with_values(_without_per_pod_fields(values)) if has_per_pod_fields else spec
+    common = _read_common_spec(common_fields, meta.namespace)
+    requests, topology = common.requests, common.topology
+    if common.uses_label_keys:
+        owner = OwningPod(meta.namespace, tuple(meta.labels.items()), from_api_server=bool(meta.created))
+        topology = read_topology(spec.subset(_TOPOLOGY_FIELDS), owner)
 
-    node = spec.optional_name("nodeName", SUBDOMAIN) if own else ""
+    node = spec.optional_name("nodeName", SUBDOMAIN) if has_per_pod_fields else ""
     status = root.child("status") if "status" in root.values else None
     claims = read_claim_entries(spec, status) if "resourceClaims" in values else ()
-    for name in shape.used_claims:
+    for name in common.used_claims:
         if all(claim.name != name for claim in claims):
             spec.refuse("resourceClaims", f"lacks {quote(name)}, which a container uses", "add an entry of that name")
     volumes = pod_volumes(spec, meta.name) if "volumes" in values else ()
     phase = "Pending"
     extended_claim, extended_by_claim = _NO_EXTENDED_CLAIM
     if status:
-        phase = status.choice("phase", _PHASES, "Pending")
+        phase = status.enum("phase", _PHASES, "Pending")
         if "extendedResourceClaimStatus" in status.values:
             extended_claim, extended_by_claim = _extended_claim(status.child("extendedResourceClaimStatus"))
         if node and not status.values.keys().isdisjoint(_RESIZE_FIELDS):
-            requests = bound_requests(status, shape.resources)
+            requests = requests_of_bound_pod(status, common.resources)
+    unsupported = common.unsupported
+    if spec.collected_paths:
+        unsupported = tuple(sorted({*unsupported, *spec.unsupported_paths("spec")}))
     return Pod(
-        meta,
-        packed,
-        requests,
-        shape.choice,
-        node,
-        phase,
-        shape.ports,
-        topology,
-        volumes,
-        claims,
-        shape.extended,
-        extended_claim,
-        extended_by_claim,
-        shape.priority,
-        shape.priority_class,
-        shape.preempts,
-        shape.runtime_class,
-        shape.scheduler,
-        shape.gates,
-        shape.group,
-        tuple(sorted({*shape.unsupported, *spec.unsupported("spec")})) if spec.notes else shape.unsupported,
+        meta=meta,
+        packed=packed,
+        requests=requests,
+        choice=common.node_constraints,
+        node=node,
+        phase=phase,
+        ports=common.ports,
+        topology=topology,
+        volumes=volumes,
+        claims=claims,
+        extended=common.extended,
+        extended_claim=extended_claim,
+        extended_by_claim=extended_by_claim,
+        priority=common.priority,
+        priority_class=common.priority_class,
+        preempts=common.preempts,
+        runtime_class=common.runtime_class,
+        scheduler=common.scheduler,
+        gates=common.gates,
+        group=common.group,
+        unsupported=unsupported,
     )
 
 
@@ -112,23 +122,28 @@ def read_claim_entries(spec: Fields, status: Fields | None) -> tuple[PodClaim, .
             generated[each.text("name")] = each.optional_name("resourceClaimName", SUBDOMAIN)
     claims = []
     for entry in spec.children("resourceClaims"):
-        entry.only(_CLAIM_FIELDS)
+        entry.allow_only(_CLAIM_FIELDS)
         name = entry.name("name", DNS_LABEL)
+        # An entry with only a name and one other field cannot set both, so the usual case skips this check.
         if len(entry.values) != 2:
             entry.one_of("resourceClaimName", "resourceClaimTemplateName")
         if entry.values.get("resourceClaimTemplateName"):
-            claims.append(PodClaim(name, "", entry.name("resourceClaimTemplateName", SUBDOMAIN), generated.get(name)))
+            template = entry.name("resourceClaimTemplateName", SUBDOMAIN)
+            claims.append(PodClaim(name, template=template, generated=generated.get(name)))
         else:
             claims.append(PodClaim(name, entry.name("resourceClaimName", SUBDOMAIN)))
     if len(claims) > 1:
-        spec.distinct("resourceClaims", [claim.name for claim in claims])
+        spec.require_unique("resourceClaims", [claim.name for claim in claims])
     return tuple(claims)
 
 
-def _shared_part(spec: Json) -> Json:
-    """The spec without what differs between replicas. Mounts do, since each token volume has a random name."""
+def _without_per_pod_fields(spec: Json) -> Json:
+    """The spec without the fields that differ between replicas.
+
+    That includes volumeMounts, because each pod's service account token volume has a random name.
+    """
     shared = spec.copy()
-    for key in _PER_POD:
+    for key in _PER_POD_FIELDS:
         shared.pop(key, None)
     if "volumes" in spec:
         for key in ("containers", "initContainers"):
@@ -137,87 +152,88 @@ def _shared_part(spec: Json) -> Json:
     return shared
 
 
-def _part(spec: Fields, keys: tuple[str, ...]) -> Fields:
-    values = spec.values
-    return spec.having({key: values[key] for key in keys if key in values})
-
-
 @memoised
-def _shape(spec: Fields, namespace: str) -> _Shape:
-    spec = spec.noting()
-    spec.only(_SUPPORTED)
+def _read_common_spec(spec: Fields, namespace: str) -> _CommonSpec:
+    spec = spec.collecting_unsupported()
+    spec.allow_only(_SUPPORTED)
     containers, ports, used_claims = _containers(spec)
     resources = PodResources(
         containers,
         pod_level_requests(spec.child("resources"), containers) if spec.has("resources") else (),
-        tuple(resource_list(spec.child("overhead")).items()) if spec.has("overhead") else (),
+        tuple(read_resource_list(spec.child("overhead")).items()) if spec.has("overhead") else (),
     )
-    rules = _part(spec, _TOPOLOGY_FIELDS)
-    return _Shape(
-        resources,
-        resources.total(),
-        resources.extended(),
-        read_choice(_part(spec, _CHOICE_FIELDS)),
-        ports,
-        read_topology(rules, Subject(namespace)) if rules.values else None,
-        bool(rules.values) and b"atchLabelKeys" in pack(rules.values),
-        used_claims,
-        spec.optional_integer("priority", -INT32 - 1),
-        spec.optional_name("priorityClassName", SUBDOMAIN),
-        spec.choice("preemptionPolicy", PREEMPTION_POLICIES, "PreemptLowerPriority") != "Never",
-        spec.optional_name("runtimeClassName", SUBDOMAIN),
-        spec.text("schedulerName", "default-scheduler"),
-        tuple([gate.name("name", KEY) for gate in spec.children("schedulingGates")]),
-        spec.optional("schedulingGroup", _group) or "",
-        spec.unsupported("spec"),
+    rules = spec.subset(_TOPOLOGY_FIELDS)
+    return _CommonSpec(
+        resources=resources,
+        requests=resources.total(),
+        extended=resources.extended(),
+        node_constraints=read_node_constraints(spec.subset(_NODE_CONSTRAINT_FIELDS)),
+        ports=ports,
+        topology=read_topology(rules, OwningPod(namespace)) if rules.values else None,
+        # One byte search finds both matchLabelKeys and mismatchLabelKeys, at any depth.
+        uses_label_keys=bool(rules.values) and b"matchLabelKeys" in pack(rules.values),
+        used_claims=used_claims,
+        priority=spec.optional_integer("priority", INT32_MIN),
+        priority_class=spec.optional_name("priorityClassName", SUBDOMAIN),
+        preempts=spec.enum("preemptionPolicy", PREEMPTION_POLICIES, "PreemptLowerPriority") != "Never",
+        runtime_class=spec.optional_name("runtimeClassName", SUBDOMAIN),
+        scheduler=spec.text("schedulerName", "default-scheduler"),
+        gates=tuple([gate.name("name", LABEL_KEY) for gate in spec.children("schedulingGates")]),
+        group=spec.optional("schedulingGroup", _pod_group_name) or "",
+        unsupported=spec.unsupported_paths("spec"),
     )
 
 
-def _containers(spec: Fields) -> tuple[tuple[Container, ...], tuple[HostPort, ...], tuple[str, ...]]:
-    """The containers, the host ports that they keep open, and the names of the claims that they use."""
+def _containers(spec: Fields) -> tuple[tuple[ContainerRequests, ...], tuple[HostPort, ...], tuple[str, ...]]:
+    """The containers' requests, the host ports that stay open while the pod runs, and the claims that are used."""
     spec.require("containers")
-    host_network = spec.flag("hostNetwork")
-    # kube-scheduler 1.36 keeps two rare kinds of pod to the nodes that declare support for them.
+    host_network = spec.boolean("hostNetwork")
+    # kube-scheduler 1.36 places a pod with hostNetwork in a user namespace, or with a RestartAllContainers rule,
+    # only on nodes that declare support for it. Moorage does not evaluate that.
     if host_network and spec.values.get("hostUsers") is False:
-        spec.cannot_evaluate("hostUsers")
-    containers: list[Container] = []
+        spec.report_unsupported("hostUsers")
+    containers: list[ContainerRequests] = []
     ports: list[HostPort] = []
     used_claims: list[str] = []
     for init, key in ((True, "initContainers"), (False, "containers")):
         for fields in spec.children(key):
-            fields.only(CONTAINER_FIELDS)
+            fields.allow_only(CONTAINER_FIELDS)
             for rule in fields.children("restartPolicyRules"):
                 if rule.text("action") == "RestartAllContainers":
-                    rule.cannot_evaluate("action")
-            sidecar = init and fields.choice("restartPolicy", ("Always", "OnFailure", "Never"), "") == "Always"
+                    rule.report_unsupported("action")
+            sidecar = init and fields.enum("restartPolicy", ("Always", "OnFailure", "Never"), "") == "Always"
             requests, claims = container_resources(fields.child("resources"))
-            containers.append(Container(fields.name("name", DNS_LABEL), requests, init, sidecar))
+            containers.append(ContainerRequests(fields.name("name", DNS_LABEL), requests, init, sidecar))
             used_claims += claims
-            opened = [port for each in fields.children("ports") if (port := _host_port(each, host_network))]
+            host_ports = [port for each in fields.children("ports") if (port := _host_port(each, host_network))]
             if sidecar or not init:
-                ports += opened
+                ports += host_ports
     if len(containers) > 1:
-        spec.distinct("containers", [container.name for container in containers])
+        spec.require_unique("containers", [container.name for container in containers])
     return tuple(containers), tuple(dict.fromkeys(ports)), tuple(dict.fromkeys(used_claims))
 
 
 def _host_port(fields: Fields, host_network: bool) -> HostPort | None:
-    fields.only(_PORT_FIELDS)
-    protocol = fields.choice("protocol", ("TCP", "UDP", "SCTP"), "TCP")
+    """The host port that an entry of a container's ports opens, if any. With hostNetwork, every entry opens one."""
+    fields.allow_only(_PORT_FIELDS)
+    protocol = fields.enum("protocol", ("TCP", "UDP", "SCTP"), "TCP")
     port = fields.integer("hostPort", 0, 65535, default=0)
     if host_network:
-        inner = fields.integer("containerPort", 1, 65535)
-        if port not in (0, inner):
-            fields.refuse("hostPort", f"{port} differs from containerPort {inner}", "with hostNetwork, make them equal")
-        port = inner
+        container_port = fields.integer("containerPort", 1, 65535)
+        if port not in (0, container_port):
+            fields.refuse(
+                "hostPort", f"{port} differs from containerPort {container_port}", "with hostNetwork, make them equal"
+            )
+        port = container_port
     return HostPort(port, protocol, fields.text("hostIP", "0.0.0.0")) if port else None
 
 
-def _group(fields: Fields) -> str:
-    fields.only({"podGroupName"})
+def _pod_group_name(fields: Fields) -> str:
+    fields.allow_only({"podGroupName"})
     return fields.name("podGroupName", SUBDOMAIN)
 
 
 def _extended_claim(fields: Fields) -> tuple[str, frozenset[str]]:
+    """The name of the claim that was generated for the pod's extended resources, and the resources that it provides."""
     provided = frozenset(each.text("resourceName") for each in fields.children("requestMappings"))
     return fields.optional_name("resourceClaimName", SUBDOMAIN), provided

@@ -1,4 +1,7 @@
-"""Namespaces, priority and runtime classes, pod groups and disruption budgets."""
+"""Reads Namespaces, PriorityClasses, RuntimeClasses, PodGroups and PodDisruptionBudgets.
+
+Each reader takes the object's top-level fields, its metadata and the bytes that will be stored for it.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,11 @@ import re
 
 from msgspec.structs import replace
 
-from moorage_server.manifests.fields import INT32, Fields
+from moorage_server.manifests.fields import INT32_MIN, Fields
 from moorage_server.manifests.metadata import read_labels
-from moorage_server.manifests.names import KEY
+from moorage_server.manifests.names import LABEL_KEY
 from moorage_server.manifests.pods import PREEMPTION_POLICIES, read_claim_entries
-from moorage_server.manifests.resources import amounts, resource_list
+from moorage_server.manifests.resources import amounts, read_resource_list
 from moorage_server.manifests.selectors import label_selector, node_toleration
 from moorage_server.model.base import Meta
 from moorage_server.model.errors import quote
@@ -26,58 +29,59 @@ _GROUP_FIELDS = frozenset({
 
 
 def read_namespace(root: Fields, meta: Meta, packed: bytes) -> Namespace:
+    """Adds the name label that the API server gives every namespace, since namespace selectors rely on it."""
     return Namespace(replace(meta, labels={**meta.labels, "kubernetes.io/metadata.name": meta.name}), packed)
 
 
 def read_priority_class(root: Fields, meta: Meta, packed: bytes) -> PriorityClass:
-    preempts = root.choice("preemptionPolicy", PREEMPTION_POLICIES, "PreemptLowerPriority") != "Never"
+    preempts = root.enum("preemptionPolicy", PREEMPTION_POLICIES, "PreemptLowerPriority") != "Never"
     return PriorityClass(
-        meta, packed, root.integer("value", -INT32 - 1, default=0), root.flag("globalDefault"), preempts
+        meta, packed, root.integer("value", INT32_MIN, default=0), root.boolean("globalDefault"), preempts
     )
 
 
 def read_runtime_class(root: Fields, meta: Meta, packed: bytes) -> RuntimeClass:
     scheduling, overhead = root.child("scheduling"), root.child("overhead")
-    scheduling.only({"nodeSelector", "tolerations"})
-    overhead.only({"podFixed"})
+    scheduling.allow_only({"nodeSelector", "tolerations"})
+    overhead.allow_only({"podFixed"})
     return RuntimeClass(
         meta,
         packed,
-        tuple(sorted(read_labels(scheduling.child("nodeSelector")).items())),
-        tuple(map(node_toleration, scheduling.children("tolerations"))),
-        amounts(resource_list(overhead.child("podFixed")).items()),
+        selector=tuple(sorted(read_labels(scheduling.child("nodeSelector")).items())),
+        tolerations=tuple(map(node_toleration, scheduling.children("tolerations"))),
+        overhead=amounts(read_resource_list(overhead.child("podFixed")).items()),
     )
 
 
 def read_pod_group(root: Fields, meta: Meta, packed: bytes) -> PodGroup:
-    spec = root.child("spec").noting()
-    spec.only(_GROUP_FIELDS)
+    spec = root.child("spec").collecting_unsupported()
+    spec.allow_only(_GROUP_FIELDS)
     policy, constraints = spec.child("schedulingPolicy"), spec.child("schedulingConstraints")
-    policy.only({"basic", "gang"})
-    policy.child("gang").only({"minCount"})
+    policy.allow_only({"basic", "gang"})
+    policy.child("gang").allow_only({"minCount"})
     min_count = policy.child("gang").integer("minCount", 1) if policy.one_of("basic", "gang") == "gang" else None
-    constraints.only({"topology"})
+    constraints.allow_only({"topology"})
     keys = []
     for each in constraints.children("topology", 1):
-        each.only({"key"})
-        keys.append(each.name("key", KEY))
+        each.allow_only({"key"})
+        keys.append(each.name("key", LABEL_KEY))
     claims = read_claim_entries(spec, root.child("status"))
-    return PodGroup(meta, packed, min_count, keys[0] if keys else "", claims, spec.unsupported("spec"))
+    return PodGroup(meta, packed, min_count, keys[0] if keys else "", claims, spec.unsupported_paths("spec"))
 
 
 def read_disruption_budget(root: Fields, meta: Meta, packed: bytes) -> PodDisruptionBudget:
     spec, status = root.child("spec"), root.child("status")
-    spec.not_misspelt({"selector", "minAvailable", "maxUnavailable", "unhealthyPodEvictionPolicy"})
+    spec.refuse_typos({"selector", "minAvailable", "maxUnavailable", "unhealthyPodEvictionPolicy"})
     if spec.has("minAvailable") and spec.has("maxUnavailable"):
         spec.refuse(None, "sets minAvailable and maxUnavailable", "keep one of them")
     return PodDisruptionBudget(
         meta,
         packed,
-        spec.optional("selector", label_selector),
-        _count_or_percentage(spec, "minAvailable"),
-        _count_or_percentage(spec, "maxUnavailable"),
-        status.integer("disruptionsAllowed", default=0) if status.values else None,
-        frozenset(map(str, status.child("disruptedPods").values)),
+        selector=spec.optional("selector", label_selector),
+        min_available=_count_or_percentage(spec, "minAvailable"),
+        max_unavailable=_count_or_percentage(spec, "maxUnavailable"),
+        allowed=status.integer("disruptionsAllowed", default=0) if status.values else None,
+        disrupted=frozenset(map(str, status.child("disruptedPods").values)),
     )
 
 

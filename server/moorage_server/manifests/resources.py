@@ -1,25 +1,32 @@
-"""What a pod takes from its node, added up as Kubernetes adds it."""
+"""Reads a pod's resource requests and adds them up as Kubernetes does.
+
+The total covers containers, init containers, sidecars, pod-level resources, overhead and in-place resizes.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from moorage_server.manifests.fields import INT64, Fields, interned, memoised
-from moorage_server.manifests.names import KEY
+from moorage_server.manifests.fields import Fields, interned, memoised
+from moorage_server.manifests.names import LABEL_KEY
 from moorage_server.model.base import Value
 from moorage_server.model.errors import quote
+from moorage_server.model.label_names import INT64_MAX
 from moorage_server.model.pods import Amounts
 from moorage_server.model.quantity import Quantity
 
 Millis = tuple[tuple[str, int], ...]
-"""Every resource in thousandths, to which the API server rounds. Zeros are kept, since they override defaults."""
+"""(resource, amount) pairs, with every amount in thousandths, which is the precision that the API server keeps.
 
-_STANDARD = frozenset({"cpu", "memory", "ephemeral-storage"})
+Zeros are kept, because an explicit zero overrides a default.
+"""
+
+_STANDARD_RESOURCES = frozenset({"cpu", "memory", "ephemeral-storage"})
 _RESOURCES_FIELDS = frozenset({"requests", "limits", "claims"})
-_CLASS_RESOURCE = "deviceclass.resource.kubernetes.io/"
+_DEVICE_CLASS_PREFIX = "deviceclass.resource.kubernetes.io/"
 
 
-class Container(Value, frozen=True):
+class ContainerRequests(Value, frozen=True):
     name: str
     requests: Millis
     init: bool = False
@@ -27,57 +34,69 @@ class Container(Value, frozen=True):
 
 
 class PodResources(Value, frozen=True):
-    containers: tuple[Container, ...]
+    """A pod's requests before they are added up."""
+
+    containers: tuple[ContainerRequests, ...]
     """Init containers come first."""
     pod_level: Millis
+    """The requests in spec.resources. For the resources that they name, they replace the containers' total."""
     overhead: Millis
 
     def total(self, from_claims: Millis = ()) -> Amounts:
-        total = aggregate(self.containers)
+        """What the pod takes from its node. `from_claims` is what its DRA claims take of the node's allocatable."""
+        total = peak_requests(self.containers)
         _add(total, from_claims)
         total.update(self.pod_level)
         _add(total, self.overhead)
         return interned(amounts(total.items()))
 
     def extended(self) -> tuple[tuple[str, Amounts], ...]:
+        """The value for `Pod.extended`: each container's requests for extended resources."""
         found = []
         for container in self.containers:
-            wanted = [pair for pair in container.requests if pair[1] and _may_be_devices(pair[0])]
+            wanted = [(name, amount) for name, amount in container.requests if amount and _may_be_devices(name)]
             if wanted:
                 found.append((container.name, amounts(wanted)))
         return tuple(found)
 
 
 def in_units(resource: str, millis: int) -> int:
-    """Kubernetes counts in 64 bits, so larger amounts stop there."""
-    return min(millis if resource == "cpu" else -(-millis // 1000), INT64)
+    """Convert thousandths to the scheduler's units: millicores for CPU, and otherwise whole units, rounded up.
+
+    Kubernetes counts in 64 bits, so larger amounts are capped.
+    """
+    return min(millis if resource == "cpu" else -(-millis // 1000), INT64_MAX)
 
 
 def amounts(millis: Iterable[tuple[str, int]]) -> Amounts:
+    """Convert pairs in thousandths to the scheduler's units, sorted and without zeros."""
     return tuple(sorted([(name, in_units(name, amount)) for name, amount in millis if amount]))
 
 
-def aggregate(containers: Iterable[Container]) -> dict[str, int]:
-    """The most that is needed at one time: an init container runs beside the sidecars that started before it."""
+def peak_requests(containers: Iterable[ContainerRequests]) -> dict[str, int]:
+    """The most of each resource that the containers need at any one time.
+
+    Init containers run one by one, each alongside the sidecars that started before it.
+    """
     running: dict[str, int] = {}
     peak: dict[str, int] = {}
     for container in containers:
         if container.init and not container.sidecar:
-            _raise_to(peak, [(name, amount + running.get(name, 0)) for name, amount in container.requests])
+            _merge_max(peak, [(name, amount + running.get(name, 0)) for name, amount in container.requests])
         else:
             _add(running, container.requests)
-    _raise_to(running, peak.items())
+    _merge_max(running, peak.items())
     return running
 
 
-def resource_list(fields: Fields) -> dict[str, int]:
-    """A container's kind of list, in thousandths."""
+def read_resource_list(fields: Fields) -> dict[str, int]:
+    """Read a ResourceList such as a container's requests or limits. Amounts are in thousandths."""
     found = {}
     for name in fields.values:
         found[name] = millis = fields.quantity(name).millis
-        if name in _STANDARD:
+        if name in _STANDARD_RESOURCES:
             continue
-        fields.check(name, name, KEY)
+        fields.check_format(name, name, LABEL_KEY)
         if "/" not in name and not name.startswith("hugepages-"):
             fix = "use cpu, memory, ephemeral-storage, hugepages-<size> or a name such as example.com/gpu"
             fields.refuse(name, f"{quote(name)} is not a resource that a container can ask for", fix)
@@ -94,106 +113,115 @@ def container_resources(fields: Fields) -> tuple[Millis, tuple[str, ...]]:
     return tuple((limits | requests).items()), claims
 
 
-def pod_level_requests(fields: Fields, containers: Iterable[Container]) -> Millis:
+def pod_level_requests(fields: Fields, containers: Iterable[ContainerRequests]) -> Millis:
+    """Read spec.resources, check it against the containers' requests, and apply the API server's defaults."""
     requests, limits = _requests_and_limits(fields)
-    needed = aggregate(containers)
+    needed = peak_requests(containers)
     for key, listed in (("requests", requests), ("limits", limits)):
         for name, amount in listed.items():
             if name not in ("cpu", "memory") and not name.startswith("hugepages-"):
                 fields.child(key).refuse(name, "cannot be set for a whole pod", "ask for it in a container")
             if amount < needed.get(name, 0):
-                problem = f"{_show(amount)} is less than the {_show(needed[name])} that the containers request"
+                given, least = _format_millis(amount), _format_millis(needed[name])
+                problem = f"{given} is less than the {least} that the containers request"
                 fields.child(key).refuse(name, problem, "raise it, or lower their requests")
     if limits:
+        # A missing request defaults to the containers' total for CPU and memory, and otherwise to the limit.
         requests = limits | {name: needed[name] for name in ("cpu", "memory") if name in needed} | requests
     return tuple(requests.items())
 
 
-def bound_requests(status: Fields, resources: PodResources) -> Amounts:
-    """While a resize is under way, a pod takes the most of what it asks for, was granted and really has."""
+def requests_of_bound_pod(status: Fields, resources: PodResources) -> Amounts:
+    """What a pod that is on a node takes from it, according to its status as well as its spec.
+
+    During an in-place resize, that is the largest of the requested, the allocated and the actual amount.
+    """
+    # Keep only the fields that matter, so that pods with the same amounts share one cached result.
     relevant = {
         key: status.values.get(key)
         for key in ("resources", "allocatedResources", "nodeAllocatableResourceClaimStatuses")
     }
     for key in ("containerStatuses", "initContainerStatuses"):
-        relevant[key] = [
-            {
-                "name": each.get("name"),
-                "resources": each.get("resources"),
-                "allocatedResources": each.get("allocatedResources"),
-            }
-            if type(each) is dict
-            else each
-            for each in status.items(key)
-        ]
-    return _resized(status.having(relevant), resources, _resize_is_infeasible(status))
+        relevant[key] = [_resize_fields(container_status) for container_status in status.raw_list(key)]
+    return _requests_during_resize(status.with_values(relevant), resources, _resize_is_infeasible(status))
 
 
 def is_extended(name: str) -> bool:
+    """Whether this is an extended resource, such as nvidia.com/gpu."""
     return "/" in name and "kubernetes.io/" not in name
 
 
+def _resize_fields(container_status: object) -> object:
+    """The parts of a container's status that report its resources. A malformed status is passed on to be refused."""
+    if type(container_status) is not dict:
+        return container_status
+    return {key: container_status.get(key) for key in ("name", "resources", "allocatedResources")}
+
+
 def _resize_is_infeasible(status: Fields) -> bool:
-    for condition in status.items("conditions"):
+    for condition in status.raw_list("conditions"):
         if type(condition) is dict and condition.get("type") == "PodResizePending":
             return bool(condition.get("reason") == "Infeasible")
     return False
 
 
 @memoised
-def _resized(status: Fields, resources: PodResources, infeasible: bool) -> Amounts:
+def _requests_during_resize(status: Fields, resources: PodResources, infeasible: bool) -> Amounts:
     def effective(wanted: Millis, reported: Fields | None) -> Millis:
         if reported is None or not reported.has("resources"):
             return wanted
-        most = {} if infeasible else dict(wanted)
-        _raise_to(most, _reported(reported.child("resources").child("requests")))
-        _raise_to(most, _reported(reported.child("allocatedResources")))
-        return tuple(most.items())
+        # The kubelet will never grant an infeasible resize, so then the spec does not count.
+        largest = {} if infeasible else dict(wanted)
+        _merge_max(largest, _reported_amounts(reported.child("resources").child("requests")))
+        _merge_max(largest, _reported_amounts(reported.child("allocatedResources")))
+        return tuple(largest.items())
 
     statuses = status.children("containerStatuses") + status.children("initContainerStatuses")
     by_name = {each.text("name"): each for each in statuses}
-    containers = tuple(
-        each
-        if each.init and not each.sidecar
-        else Container(each.name, effective(each.requests, by_name.get(each.name)))
-        for each in resources.containers
-    )
+    containers = []
+    for container in resources.containers:
+        if container.init and not container.sidecar:
+            containers.append(container)
+        else:
+            requests = effective(container.requests, by_name.get(container.name))
+            containers.append(ContainerRequests(container.name, requests))
     whole_pod = dict(effective(resources.pod_level, status))
     pod_level = tuple((name, whole_pod.get(name, 0)) for name, _ in resources.pod_level)
     claims = status.children("nodeAllocatableResourceClaimStatuses")
-    from_claims = tuple(pair for claim in claims for pair in _reported(claim.child("resources")))
-    return PodResources(containers, pod_level, resources.overhead).total(from_claims)
+    from_claims = tuple(pair for claim in claims for pair in _reported_amounts(claim.child("resources")))
+    return PodResources(tuple(containers), pod_level, resources.overhead).total(from_claims)
 
 
-def _reported(fields: Fields) -> Millis:
-    return tuple((name, fields.quantity(name).millis) for name in fields.names(KEY))
+def _reported_amounts(fields: Fields) -> Millis:
+    return tuple((name, fields.quantity(name).millis) for name in fields.sorted_keys(LABEL_KEY))
 
 
 def _requests_and_limits(fields: Fields) -> tuple[dict[str, int], dict[str, int]]:
-    fields.only(_RESOURCES_FIELDS)
-    asked = fields.child("requests")
-    requests = resource_list(asked)
-    limits = resource_list(fields.child("limits")) if "limits" in fields.values else {}
-    _check_against_limits(asked, requests, limits)
+    fields.allow_only(_RESOURCES_FIELDS)
+    request_fields = fields.child("requests")
+    requests = read_resource_list(request_fields)
+    limits = read_resource_list(fields.child("limits")) if "limits" in fields.values else {}
+    _check_against_limits(request_fields, requests, limits)
     return requests, limits
 
 
-def _check_against_limits(asked: Fields, requests: Mapping[str, int], limits: Mapping[str, int]) -> None:
+def _check_against_limits(request_fields: Fields, requests: Mapping[str, int], limits: Mapping[str, int]) -> None:
     for name, limit in limits.items():
         request = requests.get(name, limit)
         if request > limit:
-            problem = f"{quote(asked.values[name])} is above its limit of {_show(limit)}"
-            asked.refuse(name, problem, "lower the request, or raise the limit")
+            problem = f"{quote(request_fields.values[name])} is above its limit of {_format_millis(limit)}"
+            request_fields.refuse(name, problem, "lower the request, or raise the limit")
         elif request < limit and (is_extended(name) or name.startswith("hugepages-")):
-            problem = f"{quote(asked.values[name])} differs from its limit of {_show(limit)}"
-            asked.refuse(name, problem, "make them equal, because this resource cannot be overcommitted")
+            problem = f"{quote(request_fields.values[name])} differs from its limit of {_format_millis(limit)}"
+            request_fields.refuse(name, problem, "make them equal, because this resource cannot be overcommitted")
 
 
 def _may_be_devices(name: str) -> bool:
-    return is_extended(name) or name.startswith(_CLASS_RESOURCE)
+    """Whether DRA devices could provide this resource, through a DeviceClass."""
+    return is_extended(name) or name.startswith(_DEVICE_CLASS_PREFIX)
 
 
-def _show(millis: int) -> str:
+def _format_millis(millis: int) -> str:
     return str(Quantity(millis * 10**6, "BinarySI" if millis % (1024 * 1024 * 1000) == 0 else "DecimalSI"))
 
 
@@ -202,6 +230,7 @@ def _add(total: dict[str, int], more: Millis) -> None:
         total[name] = total.get(name, 0) + amount
 
 
-def _raise_to(total: dict[str, int], other: Iterable[tuple[str, int]]) -> None:
+def _merge_max(total: dict[str, int], other: Iterable[tuple[str, int]]) -> None:
+    """Raise each amount in `total` to the one in `other`, if that is larger."""
     for name, amount in other:
         total[name] = max(total.get(name, 0), amount)

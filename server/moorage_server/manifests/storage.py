@@ -1,12 +1,13 @@
-"""Volumes, their claims, and what drivers say about them."""
+"""Reads PersistentVolumes, their claims, StorageClasses, the CSI objects and a pod's volumes.
+
+Each reader of a whole object takes its top-level fields, its metadata and the bytes that will be stored for it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from moorage_server.manifests.fields import Fields, memoised
 from moorage_server.manifests.metadata import read_annotations
-from moorage_server.manifests.names import DNS_LABEL, KEY, SUBDOMAIN
+from moorage_server.manifests.names import DNS_LABEL, LABEL_KEY, SUBDOMAIN
 from moorage_server.manifests.selectors import label_selector, node_selector
 from moorage_server.model.base import Meta
 from moorage_server.model.pods import PodVolume
@@ -23,13 +24,14 @@ from moorage_server.model.storage import (
     VolumeClaimSpec,
 )
 
-_BETA_CLASS = "volume.beta.kubernetes.io/storage-class"
+_BETA_CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"
 _ACCESS_MODES = ("ReadWriteOnce", "ReadOnlyMany", "ReadWriteMany", "ReadWriteOncePod")
 _VOLUME_MODES = ("Filesystem", "Block")
-_DISKS = frozenset({
+_IN_TREE_DISKS = frozenset({
     "awsElasticBlockStore", "azureDisk", "azureFile", "cinder", "gcePersistentDisk", "iscsi", "portworxVolume", "rbd",
     "vsphereVolume",
 })  # fmt: skip
+"""Volume sources for which kube-scheduler checks attach limits or conflicts between pods."""
 _OTHER_STORAGE = frozenset({
     "cephfs", "csi", "fc", "flexVolume", "flocker", "glusterfs", "hostPath", "nfs", "photonPersistentDisk", "quobyte",
     "scaleIO", "storageos",
@@ -44,9 +46,10 @@ IRRELEVANT_IN_POD = _OTHER_STORAGE | {
     "projected",
     "secret",
 }
-_RELEVANT_IN_POD = _DISKS | {"persistentVolumeClaim", "ephemeral"}
+"""A pod's volume that has only these fields does not affect placement."""
+_RELEVANT_IN_POD = _IN_TREE_DISKS | {"persistentVolumeClaim", "ephemeral"}
 _POD_VOLUME_FIELDS = IRRELEVANT_IN_POD | _RELEVANT_IN_POD
-_SOURCES = _DISKS | _OTHER_STORAGE | {"local"}
+_SOURCES = _IN_TREE_DISKS | _OTHER_STORAGE | {"local"}
 _VOLUME_FIELDS = _SOURCES | {
     "capacity", "accessModes", "claimRef", "persistentVolumeReclaimPolicy", "storageClassName", "mountOptions",
     "volumeMode", "nodeAffinity", "volumeAttributesClassName",
@@ -63,39 +66,40 @@ CAPACITY_FIELDS = frozenset({"storageClassName", "nodeTopology", "capacity", "ma
 
 
 def pod_volumes(spec: Fields, pod_name: str) -> tuple[PodVolume, ...]:
+    """The pod's volumes that affect placement: claims, generic ephemeral volumes and in-tree disks."""
     volumes = []
     for fields in spec.children("volumes"):
         if fields.values.keys() <= IRRELEVANT_IN_POD:
             continue
-        fields.only(_POD_VOLUME_FIELDS)
+        fields.allow_only(_POD_VOLUME_FIELDS)
         sources = sorted(key for key in _RELEVANT_IN_POD.intersection(fields.values) if fields.has(key))
         if sources:
             volumes.append(_pod_volume(fields, fields.one_of(*sources), pod_name))
     if len(volumes) > 1:
-        spec.distinct("volumes", [volume.name for volume in volumes])
+        spec.require_unique("volumes", [volume.name for volume in volumes])
     return tuple(volumes)
 
 
 def read_volume_claim(root: Fields, meta: Meta, packed: bytes) -> PersistentVolumeClaim:
-    spec = _claim_spec(root.child("spec"), meta.annotations.get(_BETA_CLASS))
+    spec = _claim_spec(root.child("spec"), meta.annotations.get(_BETA_CLASS_ANNOTATION))
     return PersistentVolumeClaim(meta, packed, spec, root.child("status").text("phase", "Pending"))
 
 
 def read_volume(root: Fields, meta: Meta, packed: bytes) -> PersistentVolume:
     spec = root.child("spec")
-    spec.not_misspelt(_VOLUME_FIELDS)
+    spec.refuse_typos(_VOLUME_FIELDS)
     spec.child("capacity").require("storage")
     sources = sorted(key for key in _SOURCES.intersection(spec.values) if spec.has(key))
     source = spec.one_of(*sources) if sources else ""
     affinity, csi = spec.child("nodeAffinity"), spec.child("csi")
-    affinity.only({"required"})
+    affinity.allow_only({"required"})
     return PersistentVolume(
         meta,
         packed,
         access_modes=_access_modes(spec),
         size=spec.child("capacity").quantity("storage").whole,
-        storage_class=meta.annotations.get(_BETA_CLASS, spec.text("storageClassName")),
-        mode=spec.choice("volumeMode", _VOLUME_MODES, "Filesystem"),
+        storage_class=meta.annotations.get(_BETA_CLASS_ANNOTATION, spec.text("storageClassName")),
+        mode=spec.enum("volumeMode", _VOLUME_MODES, "Filesystem"),
         attributes_class=spec.text("volumeAttributesClassName"),
         claim=spec.optional(
             "claimRef", lambda ref: VolumeClaimRef(ref.text("namespace"), ref.text("name"), ref.text("uid"))
@@ -110,7 +114,7 @@ def read_volume(root: Fields, meta: Meta, packed: bytes) -> PersistentVolume:
 
 
 def read_storage_class(root: Fields, meta: Meta, packed: bytes) -> StorageClass:
-    binding = root.choice("volumeBindingMode", ("Immediate", "WaitForFirstConsumer"), "Immediate")
+    binding = root.enum("volumeBindingMode", ("Immediate", "WaitForFirstConsumer"), "Immediate")
     terms = tuple(map(_topology_term, root.children("allowedTopologies")))
     allowed = NodeSelector(terms) if terms else None
     return StorageClass(meta, packed, root.required_text("provisioner"), binding == "WaitForFirstConsumer", allowed)
@@ -118,22 +122,21 @@ def read_storage_class(root: Fields, meta: Meta, packed: bytes) -> StorageClass:
 
 def read_csi_node(root: Fields, meta: Meta, packed: bytes) -> CSINode:
     spec = root.child("spec")
-    spec.not_misspelt({"drivers"})
+    spec.refuse_typos({"drivers"})
     limits = []
     for driver in spec.children("drivers"):
-        driver.not_misspelt({"name", "nodeID", "topologyKeys", "allocatable"})
+        driver.refuse_typos({"name", "nodeID", "topologyKeys", "allocatable"})
         allocatable = driver.child("allocatable")
-        allocatable.not_misspelt({"count"})
+        allocatable.refuse_typos({"count"})
         limits.append((driver.required_text("name"), allocatable.optional_integer("count")))
-    spec.distinct("drivers", [name for name, _ in limits])
-    by_driver: Mapping[str, int | None] = dict(limits)
-    return CSINode(meta, packed, by_driver)
+    spec.require_unique("drivers", [name for name, _ in limits])
+    return CSINode(meta, packed, dict(limits))
 
 
 def read_csi_driver(root: Fields, meta: Meta, packed: bytes) -> CSIDriver:
     spec = root.child("spec")
-    spec.not_misspelt({"storageCapacity", "preventPodSchedulingIfMissing"})
-    return CSIDriver(meta, packed, spec.flag("storageCapacity"), spec.flag("preventPodSchedulingIfMissing"))
+    spec.refuse_typos({"storageCapacity", "preventPodSchedulingIfMissing"})
+    return CSIDriver(meta, packed, spec.boolean("storageCapacity"), spec.boolean("preventPodSchedulingIfMissing"))
 
 
 def read_storage_capacity(root: Fields, meta: Meta, packed: bytes) -> CSIStorageCapacity:
@@ -163,22 +166,25 @@ def _pod_volume(fields: Fields, source: str, pod_name: str) -> PodVolume:
     details.require("volumeClaimTemplate")
     template = details.child("volumeClaimTemplate")
     annotations = read_annotations(template.child("metadata").child("annotations"))
-    return PodVolume(name, f"{pod_name}-{name}", _claim_spec(template.child("spec"), annotations.get(_BETA_CLASS)))
+    return PodVolume(
+        name, f"{pod_name}-{name}", _claim_spec(template.child("spec"), annotations.get(_BETA_CLASS_ANNOTATION))
+    )
 
 
 @memoised
 def _claim_spec(spec: Fields, annotated_class: str | None) -> VolumeClaimSpec:
-    spec.not_misspelt(_CLAIM_FIELDS)
+    """Read a claim's spec. `annotated_class` comes from the beta annotation, which overrides storageClassName."""
+    spec.refuse_typos(_CLAIM_FIELDS)
     requests = spec.child("resources").child("requests")
     requests.require("storage")
     return VolumeClaimSpec(
-        _access_modes(spec),
-        requests.quantity("storage").whole,
-        spec.optional_text("storageClassName") if annotated_class is None else annotated_class,
-        spec.text("volumeName"),
-        spec.choice("volumeMode", _VOLUME_MODES, "Filesystem"),
-        spec.optional("selector", label_selector),
-        spec.text("volumeAttributesClassName"),
+        access_modes=_access_modes(spec),
+        size=requests.quantity("storage").whole,
+        storage_class=spec.optional_text("storageClassName") if annotated_class is None else annotated_class,
+        volume=spec.text("volumeName"),
+        mode=spec.enum("volumeMode", _VOLUME_MODES, "Filesystem"),
+        selector=spec.optional("selector", label_selector),
+        attributes_class=spec.text("volumeAttributesClassName"),
     )
 
 
@@ -186,17 +192,18 @@ def _access_modes(spec: Fields) -> frozenset[str]:
     spec.require("accessModes")
     modes = frozenset(spec.texts("accessModes"))
     for mode in sorted(modes):
-        spec.having({"accessModes": mode}).choice("accessModes", _ACCESS_MODES)
+        spec.with_values({"accessModes": mode}).enum("accessModes", _ACCESS_MODES)
     if "ReadWriteOncePod" in modes and len(modes) > 1:
         spec.refuse("accessModes", "has ReadWriteOncePod beside other modes", "use it alone")
     return modes
 
 
 def _topology_term(fields: Fields) -> NodeSelectorTerm:
-    fields.only({"matchLabelExpressions"})
+    """Convert an entry of a StorageClass's allowedTopologies to a node selector term."""
+    fields.allow_only({"matchLabelExpressions"})
     expressions = []
     for each in fields.children("matchLabelExpressions"):
-        each.only({"key", "values"})
+        each.allow_only({"key", "values"})
         each.require("values")
-        expressions.append(Expression(each.name("key", KEY), "In", each.texts("values")))
+        expressions.append(Expression(each.name("key", LABEL_KEY), "In", each.texts("values")))
     return NodeSelectorTerm(tuple(expressions))

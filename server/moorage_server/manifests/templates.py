@@ -1,4 +1,4 @@
-"""The pods that a controller would make from its template."""
+"""Builds the pod that a controller would create from its pod template, and reads DaemonSets."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from moorage_server.manifests.pods import read_pod
 from moorage_server.model.base import Json, Meta
 from moorage_server.model.policies import DaemonSet
 
-_DAEMON_TOLERATES = (
+_DAEMON_SET_TOLERATIONS = (
     ("not-ready", "NoExecute"),
     ("unreachable", "NoExecute"),
     ("disk-pressure", "NoSchedule"),
@@ -17,9 +17,11 @@ _DAEMON_TOLERATES = (
     ("pid-pressure", "NoSchedule"),
     ("unschedulable", "NoSchedule"),
 )
+"""The node.kubernetes.io/ taints, with their effects, that the DaemonSet controller makes its pods tolerate."""
 
 
 def owner_reference(api_version: str, kind: str, owner: Meta) -> Json:
+    """The entry of ownerReferences that a controller puts on the objects that it creates."""
     reference = {
         "apiVersion": api_version,
         "kind": kind,
@@ -31,10 +33,10 @@ def owner_reference(api_version: str, kind: str, owner: Meta) -> Json:
 
 
 def pod_manifest(template: Fields, api_version: str, kind: str, owner: Meta) -> Json:
-    """A pod of the template, named after its owner."""
-    template.only({"metadata", "spec"})
+    """The manifest of a pod made from the template. It has its owner's name, which the caller may replace."""
+    template.allow_only({"metadata", "spec"})
     given = template.child("metadata")
-    given.not_misspelt({"labels", "annotations"})
+    given.refuse_typos({"labels", "annotations"})
     metadata = {
         "name": owner.name,
         "namespace": owner.namespace,
@@ -50,12 +52,14 @@ def read_daemon_set(root: Fields, meta: Meta, packed: bytes) -> DaemonSet:
     template = root.child("spec").child("template")
     manifest = pod_manifest(template, "apps/v1", "DaemonSet", meta)
     spec = template.child("spec")
-    on_host = [("network-unavailable", "NoSchedule")] if spec.flag("hostNetwork") else []
+    for_host_network = [("network-unavailable", "NoSchedule")] if spec.boolean("hostNetwork") else []
     added = [
         {"key": f"node.kubernetes.io/{state}", "operator": "Exists", "effect": effect}
-        for state, effect in (*_DAEMON_TOLERATES, *on_host)
+        for state, effect in (*_DAEMON_SET_TOLERATIONS, *for_host_network)
     ]
-    own = spec.items("tolerations")
+    own = spec.raw_list("tolerations")
     manifest["spec"] = {**spec.values, "tolerations": own + [each for each in added if each not in own]}
-    pod = template.having(manifest)
-    return DaemonSet(meta, packed, read_pod(pod, read_meta(pod.child("metadata"), SUBDOMAIN, True), pack(manifest)))
+    pod = template.with_values(manifest)
+    return DaemonSet(
+        meta, packed, read_pod(pod, read_meta(pod.child("metadata"), SUBDOMAIN, namespaced=True), pack(manifest))
+    )

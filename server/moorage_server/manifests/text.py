@@ -1,4 +1,7 @@
-"""From text or a protobuf Struct's dict to a flat list of manifests."""
+"""Turns the manifests of a request into a flat list of dicts, one for each object.
+
+A request gives them as JSON or YAML text, or as a protobuf Struct. Lists are replaced by their items.
+"""
 
 from __future__ import annotations
 
@@ -8,129 +11,152 @@ from typing import Any
 
 import msgspec
 
-from moorage_server.manifests.fields import EXACT_FLOAT, Fields
-from moorage_server.manifests.limits import DEEPEST, MOST_MARKS, MOST_OBJECTS, check_depth, check_size, too_deep
+from moorage_server.manifests.fields import MAX_EXACT_FLOAT, Fields
+from moorage_server.manifests.limits import MAX_DEPTH, MOST_MARKS, MOST_OBJECTS, check_depth, check_size, too_deep_error
 from moorage_server.manifests.objects import describe
 from moorage_server.manifests.yaml_text import parse_yaml
 from moorage_server.model.base import Json
 from moorage_server.model.errors import InvalidInput
 
 _decode_json = msgspec.json.Decoder().decode
-_SHORT = 1000
-_SPACE = re.compile(r"\s*")
+_SHORT_TEXT = 1000
+_NOT_SPACE = re.compile(r"\S")
 
 
 def parse_text(text: str) -> list[Json]:
-    """The objects in JSON or YAML text, with every List opened."""
+    """The objects in JSON or YAML text, with each List replaced by its items."""
+    # Shorter text cannot exceed any of the size limits.
     if len(text) > MOST_MARKS:
         check_size(text)
     text = text.removeprefix("\ufeff")
     documents = _parse_json(text)
     if documents is None:
         documents = parse_yaml(text)
-    elif len(text) > _SHORT or text.count("{") + text.count("[") > DEEPEST:
+    elif len(text) > _SHORT_TEXT or text.count("{") + text.count("[") > MAX_DEPTH:
+        # Short text with few brackets cannot be too deep, so the usual small request skips this check.
         check_depth(documents)
     objects: list[Json] = []
-    _collect(documents, objects)
+    _collect_objects(documents, objects)
     return objects
 
 
 def flatten(document: Json) -> list[Json]:
-    """The objects in a dict that came from a protobuf Struct, whose integers arrive as floats and are restored."""
+    """The objects in a dict that came from a protobuf Struct, with each List replaced by its items.
+
+    A Struct holds every number as a float, so whole numbers are converted back to integers.
+    """
     check_depth([document])
     objects: list[Json] = []
-    _collect([document], objects)
+    _collect_objects([document], objects)
     for index, each in enumerate(objects):
         try:
             objects[index] = _restore_integers(each)
-        except _Inexact as error:
-            place = Fields({})
-            for step in reversed(error.steps):
-                place = (
-                    Fields({}, place.parent, place.step, step) if type(step) is int else Fields({}, place, str(step))
-                )
+        except _InexactNumber as error:
             problem = f"{error.number!r} is too large for a Struct to carry exactly"
             fix = "send the object as JSON or YAML text, or write a quantity as a string"
-            raise InvalidInput(place.path(), problem, fix, describe(each)) from None
+            raise InvalidInput(error.path(), problem, fix, describe(each)) from None
     return objects
 
 
-class _Inexact(Exception):
+class _InexactNumber(Exception):
+    """A float is so large that the integer which the caller sent may have been rounded."""
+
     def __init__(self, number: float) -> None:
         super().__init__(number)
         self.number = number
         self.steps: list[str | int] = []
-        """The way to the number, innermost first."""
+        """The keys and list indexes that lead to the number, innermost first."""
+
+    def path(self) -> str:
+        fields = Fields({})
+        for step in reversed(self.steps):
+            if type(step) is int:
+                fields = Fields({}, fields.parent, fields.step, index=step)
+            else:
+                fields = Fields({}, fields, str(step))
+        return fields.path()
 
 
 def _restore_integers(value: Any) -> Any:
+    """A copy of the value in which whole floats are integers."""
     if type(value) is float:
-        if not abs(value) < EXACT_FLOAT:
-            raise _Inexact(value)
+        if not abs(value) < MAX_EXACT_FLOAT:
+            raise _InexactNumber(value)
         return int(value) if value.is_integer() else value
     if type(value) not in (dict, list):
         return value
     copy = value.copy()
-    for step, member in value.items() if type(value) is dict else enumerate(value):
+    members = value.items() if type(value) is dict else enumerate(value)
+    for step, member in members:
         if type(member) is not str:
             try:
                 copy[step] = _restore_integers(member)
-            except _Inexact as error:
+            except _InexactNumber as error:
                 error.steps.append(step)
                 raise
     return copy
 
 
 def _parse_json(text: str) -> list[Any] | None:
-    """None if the text is not one JSON value, or several in a row."""
+    """The JSON values in the text, or None if it is not JSON and should be tried as YAML."""
     try:
         try:
             return [_decode_json(text)]
         except msgspec.DecodeError as error:
-            if "truncated" in str(error) and text.startswith(("{", "[")):
+            if _is_truncated(error) and text.startswith(("{", "[")):
                 raise InvalidInput(
                     "", "the JSON ends before its last bracket, or in half a surrogate pair", "send the whole text"
                 ) from None
-            return _parse_json_stream(text) if "trailing characters" in str(error) else None
+            return _parse_json_stream(text)
     except RecursionError:
-        raise too_deep() from None
-    except ValueError:
+        raise too_deep_error() from None
+    except (ValueError, msgspec.DecodeError):
         return None
 
 
-def _parse_json_stream(text: str) -> list[Any]:
+def _is_truncated(error: msgspec.DecodeError) -> bool:
+    """msgspec says so only in the error's text. The "cut JSON" case in test_text.py fails if that wording changes."""
+    return "truncated" in str(error)
+
+
+def _parse_json_stream(text: str) -> list[Any] | None:
+    """Parse JSON values that follow one another, which msgspec cannot do. None if the text is blank."""
     decoder = json.JSONDecoder()
     documents: list[Any] = []
     position = 0
-    while (space := _SPACE.match(text, position)) and space.end() < len(text) and len(documents) <= MOST_OBJECTS:
-        document, position = decoder.raw_decode(text, space.end())
+    while len(documents) <= MOST_OBJECTS and (start := _NOT_SPACE.search(text, position)):
+        document, position = decoder.raw_decode(text, start.start())
+        if not documents:
+            # The standard decoder also accepts NaN and lone surrogates, so msgspec decides whether this is JSON.
+            _decode_json(text[:position])
         documents.append(document)
-    return documents
+    return documents or None
 
 
-def _collect(documents: list[Any], objects: list[Json]) -> None:
+def _collect_objects(documents: list[Any], objects: list[Json]) -> None:
+    """Append the documents to `objects`, expanding Lists and arrays, and dropping empty documents."""
     if len(documents) + len(objects) > MOST_OBJECTS:
         raise InvalidInput("", f"there are more than {MOST_OBJECTS:,} objects", "send them in several requests")
     for document in documents:
         if type(document) is dict:
             kind = document.get("kind")
             if kind == "List" or ("items" in document and type(kind) is str and kind.endswith("List")):
-                _collect(_items(document), objects)
+                _collect_objects(_list_items(document), objects)
             elif document:
                 objects.append(document)
         elif type(document) is list:
-            _collect(document, objects)
+            _collect_objects(document, objects)
         elif document is not None:
             problem = f"document {len(objects) + 1} is a bare {type(document).__name__}, not an object"
             raise InvalidInput("", problem, "give a manifest's text, with apiVersion, kind and metadata")
 
 
-def _items(document: Json) -> list[Any]:
-    """The API server leaves the kind and version out of the items of a typed list."""
+def _list_items(document: Json) -> list[Any]:
+    """The items of a List. Those of a typed list, such as a PodList, get the kind and version that they leave out."""
     try:
         root = Fields(document)
-        root.not_misspelt({"apiVersion", "kind", "metadata", "items"})
-        items = root.items("items")
+        root.refuse_typos({"apiVersion", "kind", "metadata", "items"})
+        items = root.raw_list("items")
     except InvalidInput as error:
         raise error.about("List") from None
     kind = document["kind"].removesuffix("List")

@@ -1,161 +1,205 @@
-"""YAML 1.1 as plain JSON values, with guards that the parser lacks."""
+"""Parses YAML 1.1 into the values that JSON can express, for `text.parse_text`.
+
+The ryaml parser is fast, but has no limits of its own, and turns timestamps into objects where Kubernetes keeps text.
+So this module bounds the nesting before parsing. Text without aliases, timestamps or other special values is then
+loaded directly, and the rest goes through the slower `_CarefulLoader`.
+"""
 
 from __future__ import annotations
 
 import re
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import ryaml
 
-from moorage_server.manifests.limits import DEEPEST, LARGEST_TEXT, MOST_ALIASED_VALUES, levels, too_deep
+from moorage_server.manifests.limits import (
+    LARGEST_TEXT,
+    MAX_DEPTH,
+    MOST_ALIASED_VALUES,
+    too_deep_error,
+    values_by_depth,
+)
 from moorage_server.model.errors import InvalidInput, quote
 
-_PLAIN = frozenset({dict, list, str, int, float, bool, type(None)})
+_JSON_TYPES = frozenset({dict, list, str, int, float, bool, type(None)})
 _ANCHOR = re.compile(r"&([-\w]+)")
 _ALIAS = re.compile(r"\*([-\w]+)")
 _MERGE_TAG = re.compile(r"^%TAG|![^\s!]{0,64}(?:merge|%)", re.MULTILINE)
 _PRIVATE_USE = re.compile(r"([\ue000-\uf8ff])|\\(?:u|U0000)([0-9a-fA-F]{4})")
-# The places inside a timestamp, a merge key and a lone "=" at which one more character makes them plain text.
-_SPECIAL = re.compile(r"""(?<![^\s\[{,:])(?:[0-9]{4}(?=-[0-9]{1,2}-[0-9])|=(?![^\s,:\]}]))|(?<!["'])<(?=<)""")
-# Explicit tags make the parser's constructors fail in all of these ways.
+# Matches the start of a timestamp, of a merge key (<<) or of a lone "=". YAML gives each a special meaning, which
+# it loses if a character is inserted after the match.
+_MARKER_POSITIONS = re.compile(r"""(?<![^\s\[{,:])(?:[0-9]{4}(?=-[0-9]{1,2}-[0-9])|=(?![^\s,:\]}]))|(?<!["'])<(?=<)""")
+# The parser can raise any of these for a value that does not suit its explicit tag, such as `!!int x`.
 _PARSER_ERRORS = (ValueError, LookupError, AttributeError, TypeError, OverflowError)
 
-_DEEP_BLOCK = re.compile(rf"^[ \t]*+(?:[-?:][ \t]++){{{DEEPEST + 1}}}", re.MULTILINE)
-_OPENER = re.compile(r"[\[{]")
-_GAP = r"(?:\s++|#[^\n\r\x85\u2028\u2029]*+)"
-_MARK = r"(?:[,:?]|&[-\w]++|!<[^>\s]{0,256}+>|![^\s,\[\]{}]*+)"
+_DEEP_BLOCK = re.compile(rf"^[ \t]*+(?:[-?:][ \t]++){{{MAX_DEPTH + 1}}}", re.MULTILINE)
+_OPENING_BRACKET = re.compile(r"[\[{]")
+_SPACE_OR_COMMENT = r"(?:\s++|#[^\n\r\x85\u2028\u2029]*+)"
+_INDICATOR = r"(?:[,:?]|&[-\w]++|!<[^>\s]{0,256}+>|![^\s,\[\]{}]*+)"
 _SCALAR = r"""(?:"(?:[^"\\]++|\\.)*+"|'(?:[^']++|'')*+'|\*[-\w]++|(?:[^\s,:\[\]{}]++|:(?![\s,\[\]{}])|\s++(?!\#))++)"""
-# From inside a flow collection, up to its next bracket. A bracket that directly follows a scalar cannot open a child.
-_UP_TO_BRACKET = re.compile(rf"(?:{_GAP}|{_MARK}|(?>{_SCALAR}{_GAP}*+)(?=[,:\]}}]))*+", re.DOTALL)
-_HARMLESS_BRACKETS = 1000
+# Matches from a point inside a flow collection up to its next bracket. A scalar is skipped only if a comma, a colon or
+# a closing bracket follows it, because a bracket directly after a scalar cannot open a nested collection.
+_UP_TO_BRACKET = re.compile(
+    rf"(?:{_SPACE_OR_COMMENT}|{_INDICATOR}|(?>{_SCALAR}{_SPACE_OR_COMMENT}*+)(?=[,:\]}}]))*+", re.DOTALL
+)
+_MAX_UNCHECKED_BRACKETS = 1000
 
 
 def parse_yaml(text: str) -> list[Any]:
+    """The documents in the text. Raises InvalidInput."""
     if _DEEP_BLOCK.search(text):
-        raise too_deep()
+        raise too_deep_error()
     _check_flow_depth(text)
     try:
-        documents = None if _may_have_aliases(text) else _load_plain(text)
-        return _Builder(text).documents() if documents is None else documents
+        documents = None if _may_have_aliases(text) else _load_if_plain_json(text)
+        return _CarefulLoader(text).documents() if documents is None else documents
     except _PARSER_ERRORS as error:
         problem = f"the text is neither JSON nor YAML: {quote(' '.join(str(error).split()))}"
         raise InvalidInput("", problem, "correct its syntax") from None
 
 
 def _may_have_aliases(text: str) -> bool:
+    """Whether some name occurs both as &name and as *name. Text inside strings can give a false positive."""
     return "&" in text and not set(_ANCHOR.findall(text)).isdisjoint(_ALIAS.findall(text))
 
 
-def _load_plain(text: str) -> list[Any] | None:
-    """The quick way. None if the text holds more than JSON can, such as a timestamp or a numeric key."""
+def _load_if_plain_json(text: str) -> list[Any] | None:
+    """Load the text directly. None if it holds something that JSON cannot, such as a timestamp or a numeric key."""
     try:
         documents: list[Any] = ryaml.loads_all(text)
     except (ryaml.ReaderError, ryaml.ScannerError, ryaml.ParserError):
         raise
     except _PARSER_ERRORS:
         return None
-    for level in levels(documents):
+    for level in values_by_depth(documents):
         keys = chain.from_iterable([value for value in level if type(value) is dict])
-        if not _PLAIN.issuperset(map(type, level)) or not {str}.issuperset(map(type, keys)):
+        if not _JSON_TYPES.issuperset(map(type, level)) or not {str}.issuperset(map(type, keys)):
             return None
     return documents
 
 
 def _check_flow_depth(text: str) -> None:
-    """The parser takes time in the square of the depth of [ and {, so that depth is bounded before it runs.
+    """Refuse text whose [ and { nest too deeply, before parsing it. The parser's time is quadratic in that depth.
 
-    Only a full parse can tell which brackets are inside strings. So every one is taken as a possible start, from the
-    last to the first, which lets each reuse what was found for its children.
+    Only a full parse can tell which brackets are inside strings, so every opening bracket is tried as the start of a
+    collection. They are tried from last to first, so that each can reuse the results for the collections inside it.
     """
-    if text.count("[") + text.count("{") <= _HARMLESS_BRACKETS:
+    if text.count("[") + text.count("{") <= _MAX_UNCHECKED_BRACKETS:
         return
-    found: dict[int, tuple[int, int]] = {}
-    allowance = 50 * len(text)
-    for start in reversed([match.start() for match in _OPENER.finditer(text)]):
+    # For the position of each opening bracket: its depth, and where its collection ends, or 0 if it never closes.
+    collections: dict[int, tuple[int, int]] = {}
+    # This scan must not be slow either, so it gives up after a fixed amount of work for each character.
+    work_left = 50 * len(text)
+    for start in reversed([match.start() for match in _OPENING_BRACKET.finditer(text)]):
         depth, position = 1, start + 1
         while position:
             match = _UP_TO_BRACKET.match(text, position)
             assert match
-            allowance -= 20 + match.end() - position
-            if match.end() not in found:
+            work_left -= 20 + match.end() - position
+            if match.end() not in collections:
                 position = match.end() + 1 if text.startswith(("]", "}"), match.end()) else 0
                 break
-            inner, position = found[match.end()]
+            inner, position = collections[match.end()]
             depth = max(depth, inner + 1)
-        if depth > DEEPEST or allowance < 0:
-            raise too_deep()
-        found[start] = depth, position
+        if depth > MAX_DEPTH or work_left < 0:
+            raise too_deep_error()
+        collections[start] = depth, position
 
 
-class _Builder:
-    """The careful way, which keeps timestamps as text and bounds what aliases and merges add.
+class _CarefulLoader:
+    """Loads YAML while keeping timestamps as text, and limiting how much aliases and merge keys (<<) can add.
 
-    The parser has no switch for either, and its own merging takes exponential time. So a character that the text does
-    not use is slipped into timestamps and merge keys, which the parser then passes on as strings.
+    The parser has no option for either, and its own merging can take exponential time. So before parsing, a marker (a
+    private-use character that the text does not contain) is inserted into each timestamp and merge key, which makes the
+    parser treat them as strings. Afterwards this class removes the markers and does the merging itself.
     """
 
     def __init__(self, text: str) -> None:
         used = {char or chr(int(code, 16)) for char, code in _PRIVATE_USE.findall(text)}
-        self._mark = next((chr(code) for code in range(0xE000, 0xF900) if chr(code) not in used), "")
-        if not self._mark:
+        self._marker = next((chr(code) for code in range(0xE000, 0xF900) if chr(code) not in used), "")
+        if not self._marker:
             raise ValueError("it uses every private-use character")
         if _may_have_aliases(text) and _MERGE_TAG.search(text):
             raise ValueError("aliases cannot be combined with %TAG or a merge tag; write << instead")
-        # A number after the mark keeps two merge keys of one mapping apart.
-        self._text = _SPECIAL.sub(lambda match: f"{match[0]}{self._mark}{match.start()}{self._mark}", text)
-        self._marks = re.compile(f"{self._mark}[0-9]+{self._mark}")
+        # The position goes between two markers, so that two merge keys in one mapping remain different keys.
+        self._text = _MARKER_POSITIONS.sub(lambda match: f"{match[0]}{self._marker}{match.start()}{self._marker}", text)
+        self._inserted_markers = re.compile(f"{self._marker}[0-9]+{self._marker}")
 
     def documents(self) -> list[Any]:
         documents = ryaml.loads_all(self._text)
         _check_expansion(documents, len(self._text))
-        return [self._build(document) for document in documents]
+        return [self._convert(document) for document in documents]
 
-    def _build(self, value: Any) -> Any:
+    def _convert(self, value: Any) -> Any:
+        """A copy of a parsed value with the markers removed and the merge keys applied."""
         if type(value) is str:
-            return self._marks.sub("", value) if self._mark in value else value
-        if type(value) not in _PLAIN:
+            return self._inserted_markers.sub("", value) if self._marker in value else value
+        if type(value) not in _JSON_TYPES:
             raise ValueError(f"a value is tagged as {type(value).__name__}")
         if type(value) is list:
-            return [self._build(item) for item in value]
+            return [self._convert(item) for item in value]
         return self._mapping(value) if type(value) is dict else value
 
     def _mapping(self, mapping: dict[Any, Any]) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own = {}
         for key, value in mapping.items():
-            name, built = self._build(key), self._build(value)
+            name, converted = self._convert(key), self._convert(value)
+            # A real merge key had a marker inserted. A quoted "<<" did not, and is an ordinary key.
             if name != "<<" or key == name:
-                own[name if type(name) is str else str(name).lower()] = built
+                own[name if type(name) is str else str(name).lower()] = converted
                 continue
-            for source in reversed(built if type(built) is list else [built]):
+            for source in reversed(converted if type(converted) is list else [converted]):
                 if type(source) is not dict:
                     raise ValueError("<< merges something that is not a mapping")
                 merged |= source
         return merged | own
 
 
-def _check_expansion(documents: list[Any], text_length: int) -> None:
-    """Measures what the aliases stand for without expanding them: the parser gives each its anchor's own object."""
-    sizes: dict[int, tuple[int, int, int]] = {}
-    aliased = 0
+class _ExpandedSize(NamedTuple):
+    """The size that a value would have with its aliases expanded."""
 
-    def measure(value: Any, depth: int) -> tuple[int, int, int]:
-        """Its values, its characters and its height."""
-        nonlocal aliased
-        if type(value) not in (list, dict):
-            return 1, len(value) if type(value) is str else 0, 0
-        if size := sizes.get(id(value)):
-            aliased += size[0]
-        elif depth <= DEEPEST:
-            members = chain(value, value.values()) if type(value) is dict else value
-            values, characters, heights = zip((1, 0, -1), *[measure(each, depth + 1) for each in members], strict=True)
-            size = sizes[id(value)] = sum(values), sum(characters), max(heights) + 1
-        if size is None or depth + size[2] > DEEPEST:
-            raise too_deep()
-        if aliased > MOST_ALIASED_VALUES or size[1] > text_length + LARGEST_TEXT:
+    values: int
+    characters: int
+    height: int
+    """How many levels of values are nested inside it."""
+
+
+def _check_expansion(documents: list[Any], text_length: int) -> None:
+    """Refuse documents that would be too large or too deep with their aliases expanded, without expanding them.
+
+    The parser gives each alias the same object as its anchor, so a collection is measured once and then found by `id`.
+    """
+    sizes: dict[int, _ExpandedSize] = {}
+    aliased_values = 0
+
+    def measure(collection: Any, depth: int) -> _ExpandedSize:
+        nonlocal aliased_values
+        if size := sizes.get(id(collection)):
+            aliased_values += size.values
+        elif depth <= MAX_DEPTH:
+            size = sizes[id(collection)] = measure_members(collection, depth)
+        if size is None or depth + size.height > MAX_DEPTH:
+            raise too_deep_error()
+        if aliased_values > MOST_ALIASED_VALUES or size.characters > text_length + LARGEST_TEXT:
             problem = f"YAML aliases expand to more than {MOST_ALIASED_VALUES:,} values or {LARGEST_TEXT >> 20} MiB"
             raise InvalidInput("", problem, "use fewer aliases, or send fewer objects at a time")
         return size
+
+    def measure_members(collection: Any, depth: int) -> _ExpandedSize:
+        values, characters, height = 1, 0, 0
+        members = chain(collection, collection.values()) if type(collection) is dict else collection
+        for member in members:
+            if type(member) in (list, dict):
+                size = measure(member, depth + 1)
+                values += size.values
+                characters += size.characters
+                height = max(height, size.height + 1)
+            else:
+                values += 1
+                characters += len(member) if type(member) is str else 0
+                height = max(height, 1)
+        return _ExpandedSize(values, characters, height)
 
     measure(documents, -1)

@@ -1,17 +1,17 @@
-"""How a search learns that it must stop, without reading a clock itself."""
+"""Time limits for searches. Scheduling code never reads a clock, so it asks a SearchBudget when to stop."""
 
 from __future__ import annotations
 
 
 class OutOfTime(Exception):
-    """A search stopped before it knew the answer. This never means "does not fit"."""
+    """A search reached its time limit before it knew the answer. This never means that the pod does not fit."""
 
 
 class Budget:
-    """The time that a request may search for. This base has no limit."""
+    """The time that a request may spend searching. This base class has no limit; `commit.timer.Timer` has one."""
 
     def check(self) -> None:
-        """Raise OutOfTime once the time is spent. Call it at least once a millisecond."""
+        """Raise OutOfTime if the time is used up. A search should call this at least once a millisecond."""
 
     def next_search(self) -> None:
-        """Work starts on another pod or gang, which has a limit of its own."""
+        """Called when work starts on another pod or gang, since each has a time limit of its own."""

@@ -1,4 +1,4 @@
-"""A bounded cache for the hot paths."""
+"""A size-limited cache for code that runs for every pod or object."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ V = TypeVar("V")
 
 
 class BoundedCache(dict[K, V]):
-    """A dict that forgets its older half when it is full. Reading costs no more than a dict's, unlike an LRU."""
+    """A dict that drops its older half when it is full. Unlike in an LRU cache, a read is a plain dict lookup."""
 
     __slots__ = ("limit",)
 
@@ -18,6 +18,7 @@ class BoundedCache(dict[K, V]):
         self.limit = limit
 
     def remember(self, key: K, value: V) -> V:
+        """Store the value and return it. Use this to add entries, because plain assignment ignores the limit."""
         if len(self) >= self.limit:
             for old in list(self)[: (self.limit + 1) // 2]:
                 self.pop(old, None)

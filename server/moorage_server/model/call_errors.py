@@ -1,26 +1,26 @@
-"""Why a call fails as a whole. The edge turns each into a gRPC status."""
+"""Errors that fail a whole RPC. The gRPC middleware turns each into a status code."""
 
 from __future__ import annotations
 
 
 class CallRefused(Exception):
-    """The call wrote nothing."""
+    """The base of these errors. A call that raises one has written nothing."""
 
 
 class NotFound(CallRefused):
-    pass
+    """Something that the call names, such as a reservation, does not exist."""
 
 
 class PreconditionFailed(CallRefused):
-    pass
+    """The request is valid, but the cluster's current state does not allow it."""
 
 
 class Contended(CallRefused):
-    """The call lost too many races."""
+    """The call's commit conflicted with those of other workers too many times. It can be retried."""
 
 
 class Overloaded(CallRefused):
-    """The worker has as much of this kind of work as it takes."""
+    """The worker has reached its limit for this kind of work."""
 
 
 class Abandoned(CallRefused):

@@ -1,4 +1,7 @@
-"""Requests for devices, and what they were given, in one shape for every API version."""
+"""DeviceClasses, ResourceClaims and their allocations, for Dynamic Resource Allocation (DRA).
+
+Every version of the resource.k8s.io API is read into these same types.
+"""
 
 from __future__ import annotations
 
@@ -13,41 +16,51 @@ class DeviceClass(KubeObject, frozen=True):
     selectors: tuple[str, ...] = ()
     """CEL expressions."""
     config: tuple[bytes, ...] = ()
-    """Each entry's `opaque`, as JSON."""
+    """The `opaque` field of each entry of spec.config, as JSON."""
     extended_resource: str = ""
+    """spec.extendedResourceName."""
 
 
 class Alternative(Value, frozen=True):
-    """An exact request, or one subrequest of a prioritised list."""
+    """One way to satisfy a device request: its `exactly` field, or one subrequest of its `firstAvailable` list."""
 
     name: str
-    """As results name it: "request" or "request/subrequest"."""
+    """The name that allocation results use: "request" or "request/subrequest"."""
     device_class: str
     count: int | None = 1
-    """None: allocation mode All."""
+    """None for allocationMode All."""
     selectors: tuple[str, ...] = ()
+    """CEL expressions."""
     capacity: tuple[tuple[str, Quantity], ...] | None = None
-    """Sorted by name. None: the request has no `capacity` field."""
+    """capacity.requests, sorted by name. None if the request has no `capacity` field."""
     tolerations: tuple[Toleration, ...] = ()
     admin: bool = False
+    """adminAccess."""
 
 
 class DeviceRequest(Value, frozen=True):
+    """An entry of spec.devices.requests."""
+
     name: str
     alternatives: tuple[Alternative, ...]
+    """In order of preference. A request that uses `exactly` has one."""
     prioritised: bool = False
+    """Whether the request uses `firstAvailable`."""
 
 
 class DeviceConstraint(Value, frozen=True):
     attribute: str
     distinct: bool = False
+    """True for distinctAttribute, False for matchAttribute."""
     requests: tuple[str, ...] = ()
-    """Empty: all."""
+    """The names of the requests that it applies to. Empty means all of them."""
 
 
 class ClaimConfig(Value, frozen=True):
+    """An entry of spec.devices.config."""
+
     opaque: bytes
-    """As JSON."""
+    """The driver's configuration, as JSON."""
     requests: tuple[str, ...] = ()
 
 
@@ -60,6 +73,8 @@ class ClaimSpec(Value, frozen=True):
 
 
 class DeviceResult(Value, frozen=True):
+    """One allocated device: an entry of status.allocation.devices.results."""
+
     request: str
     driver: str
     pool: str
@@ -67,18 +82,24 @@ class DeviceResult(Value, frozen=True):
     admin: bool = False
     share_id: str = ""
     consumed: tuple[tuple[str, int], ...] = ()
-    """consumedCapacity, sorted by name, in nano-units."""
+    """consumedCapacity, sorted by name, in billionths of a unit."""
     binding_conditions: tuple[str, ...] = ()
     binding_failure_conditions: tuple[str, ...] = ()
     counters: tuple[tuple[str, str, int], ...] | None = None
-    """(set, counter, nano-units) that the device drew when Moorage chose it. None for an observed allocation."""
+    """The shared counters that the device consumed when Moorage allocated it.
+
+    Each is (counter set, counter, amount in billionths). None if the allocation was read from a claim's status.
+    """
 
 
 class Allocation(Value, frozen=True):
+    """A claim's status.allocation."""
+
     results: tuple[DeviceResult, ...]
     node_selector: NodeSelector | None
+    """The nodes that can use the allocated devices. None means all nodes."""
     text: bytes
-    """Kubernetes' AllocationResult, as JSON."""
+    """The whole AllocationResult, as JSON."""
 
 
 class Consumer(Value, frozen=True):
@@ -91,11 +112,14 @@ class Consumer(Value, frozen=True):
 
 
 class DeviceStatus(Value, frozen=True):
+    """An entry of a claim's status.devices, in which a driver reports on an allocated device."""
+
     driver: str
     pool: str
     device: str
     share_id: str = ""
     true_conditions: frozenset[str] = frozenset()
+    """The types of the conditions whose status is "True"."""
 
 
 class ResourceClaim(KubeObject, frozen=True):

@@ -1,4 +1,4 @@
-"""A cluster's feature gates, under Kubernetes' names."""
+"""The Kubernetes feature gates that affect device allocation, and which of them a cluster has turned off."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Feature(StrEnum):
 
 
 class Features(Value, frozen=True):
-    """Every feature is on unless it is listed."""
+    """A cluster's feature gates. Every gate is on unless it is in `disabled`."""
 
     disabled: frozenset[Feature] = frozenset()
 

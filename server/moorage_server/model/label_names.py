@@ -1,4 +1,4 @@
-"""What Kubernetes knows about labels: their syntax, the well-known keys, and their older spellings."""
+"""Label keys and values: their syntax, the well-known keys and their beta spellings, and suggestions for typos."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ WELL_KNOWN_LABELS = frozenset(
         "topology.kubernetes.io/zone",
     }
 )
-"""Labels that a new node gets whether or not its template mentions them."""
+"""Labels that a node gets when an autoscaler creates it, whether or not its node template mentions them."""
 
 _CURRENT_SPELLING = {
     "beta.kubernetes.io/arch": "kubernetes.io/arch",
@@ -28,17 +28,27 @@ _CURRENT_SPELLING = {
     "failure-domain.beta.kubernetes.io/zone": "topology.kubernetes.io/zone",
 }
 
-_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
-_DOMAIN = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
-_LONGEST_DOMAIN = 253
+# Regular expressions for Kubernetes' name syntax. `manifests.names` builds on them too.
+DNS_LABEL_PATTERN = r"[a-z0-9][-a-z0-9]*+(?<!-)"
+SUBDOMAIN_PATTERN = rf"{DNS_LABEL_PATTERN}(?:\.{DNS_LABEL_PATTERN})*+"
+_NAME_PATTERN = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+LABEL_KEY_PATTERN = rf"(?:(?=[^/]{{1,253}}/){SUBDOMAIN_PATTERN}/)?{_NAME_PATTERN}"
+LABEL_VALUE_PATTERN = rf"(?:{_NAME_PATTERN})?"
+
+_LABEL_KEY = re.compile(LABEL_KEY_PATTERN)
+_LABEL_VALUE = re.compile(LABEL_VALUE_PATTERN)
+_MAX_KEY_LENGTH = 253 + 1 + 63
 _INTEGER = re.compile(r"([+-]?)0*([0-9]{1,19})")
-_LEAST_LIKENESS = 0.75
+_MIN_SIMILARITY = 0.75
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 
 def parse_int64(text: str) -> int | None:
-    """As Go's strconv.ParseInt in base 10. Python's int would also take spaces, underscores and other scripts."""
+    """Parse as Go's strconv.ParseInt does in base 10, or return None.
+
+    Python's `int` would also accept spaces, underscores and non-ASCII digits.
+    """
     match = _INTEGER.fullmatch(text)
     if match is None:
         return None
@@ -47,18 +57,18 @@ def parse_int64(text: str) -> int | None:
 
 
 def is_label_key(text: str) -> bool:
-    domain, slash, name = text.rpartition("/")
-    if slash and (len(domain) > _LONGEST_DOMAIN or not _DOMAIN.fullmatch(domain)):
-        return False
-    return _NAME.fullmatch(name) is not None
+    return _LABEL_KEY.fullmatch(text) is not None
 
 
 def is_label_value(text: str) -> bool:
-    return not text or _NAME.fullmatch(text) is not None
+    return _LABEL_VALUE.fullmatch(text) is not None
 
 
 def normalise_label(key: str) -> str:
-    """The current spelling of a key. Only for node templates: on a real node the two spellings are separate labels."""
+    """Replace a deprecated beta key with the current one.
+
+    Use this only for node templates, because on a real node the two spellings are separate labels.
+    """
     return _CURRENT_SPELLING.get(key, key)
 
 
@@ -71,14 +81,13 @@ def suggest_label(key: str, known: Iterable[str]) -> str | None:
         return normalise_label(key)
     # Names are compared without their domains, or every key under kubernetes.io would look like every other.
     name = _name_of(key)
-    alike = [other for other in candidates if _likeness(name, _name_of(other)) >= _LEAST_LIKENESS]
-    return max(alike, key=lambda other: (_name_of(other) == name, _likeness(key, other)), default=None)
+    similar = [other for other in candidates if _similarity(name, _name_of(other)) >= _MIN_SIMILARITY]
+    return max(similar, key=lambda other: (_name_of(other) == name, _similarity(key, other)), default=None)
 
 
 def _name_of(key: str) -> str:
     return key.rpartition("/")[2].lower()
 
 
-def _likeness(one: str, other: str) -> float:
-    longest = _LONGEST_DOMAIN + 64
-    return difflib.SequenceMatcher(None, one[:longest], other[:longest]).ratio()
+def _similarity(one: str, other: str) -> float:
+    return difflib.SequenceMatcher(None, one[:_MAX_KEY_LENGTH], other[:_MAX_KEY_LENGTH]).ratio()

@@ -1,4 +1,4 @@
-"""Node selectors and required node affinity, judged as kube-scheduler judges them."""
+"""Matches one node against a nodeSelector or required node affinity, exactly as kube-scheduler does."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from moorage_server.model.selectors import Expression, NodeSelector, NodeSelecto
 NAME_FIELD = "metadata.name"
 
 
-def chooses(choice: NodeChoice, node: Node) -> bool:
+def chooses(constraints: NodeChoice, node: Node) -> bool:
     """Whether the node meets both the pod's node selector and its required node affinity."""
     labels = node.meta.labels
-    if any(labels.get(key) != value for key, value in choice.selector):
+    if any(labels.get(key) != value for key, value in constraints.selector):
         return False
-    return choice.required is None or selects(choice.required, node)
+    return constraints.required is None or selects(constraints.required, node)
 
 
 def selects(selector: NodeSelector, node: Node) -> bool:
-    """Whether any term matches."""
+    """Whether the node matches any term of the selector."""
     return any(term_matches(term, node) for term in selector.terms)
 
 
@@ -36,15 +36,15 @@ def term_matches(term: NodeSelectorTerm, node: Node) -> bool:
 
 @lru_cache(maxsize=16384)
 def term_requirements(term: NodeSelectorTerm) -> tuple[Requirements, Requirements] | None:
-    """What a term asks of a node's labels, and of its fields, where the only key is `NAME_FIELD`.
+    """Parse a term into its requirements on a node's labels and those on the node's name.
 
-    None if it matches nothing: it is empty, it contradicts itself, or kube-scheduler cannot parse it.
+    Returns None if the term matches no node: it is empty, it contradicts itself, or kube-scheduler cannot parse it.
     """
     if not (term.expressions or term.fields):
         return None
     if not (all(map(_is_label_expression, term.expressions)) and all(map(_is_field_expression, term.fields))):
         return None
-    # kube-scheduler reads every field but the name as the empty string.
+    # kube-scheduler reads every field other than metadata.name as the empty string.
     if not all(Requirement.of(field).admits("") for field in term.fields if field.key != NAME_FIELD):
         return None
     labels = Requirements.of(term.expressions)
@@ -53,7 +53,10 @@ def term_requirements(term: NodeSelectorTerm) -> tuple[Requirements, Requirement
 
 
 def _is_label_expression(expression: Expression) -> bool:
-    """A bound must be a valid label value too, so a negative one spoils its term."""
+    """Whether kube-scheduler can parse this entry of matchExpressions.
+
+    The operand of Gt or Lt must also be a valid label value, so a negative number is invalid.
+    """
     values = expression.values
     if not (is_label_key(expression.key) and all(map(is_label_value, values))):
         return False
@@ -68,4 +71,5 @@ def _is_label_expression(expression: Expression) -> bool:
 
 
 def _is_field_expression(expression: Expression) -> bool:
+    """Whether kube-scheduler can parse this entry of matchFields."""
     return expression.operator in ("In", "NotIn") and len(expression.values) == 1

@@ -1,4 +1,4 @@
-"""Nodes."""
+"""A Node, reduced to the fields that scheduling uses."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class Node(KubeObject, frozen=True):
     kind = "Node"
 
     allocatable: Mapping[str, int]
-    """CPU in thousandths, everything else in whole units, rounded up as kube-scheduler does."""
+    """Amounts by resource name: CPU in millicores, the rest in whole units, rounded up as kube-scheduler does."""
     capacity: Mapping[str, int]
     taints: tuple[Taint, ...] = ()
     unschedulable: bool = False

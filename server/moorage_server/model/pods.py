@@ -1,4 +1,7 @@
-"""Pods. The parts that pods of one workload share are hashable, so caches can key on them."""
+"""A Pod, reduced to the fields that scheduling uses.
+
+The parts that the pods of one workload have in common are hashable, so they can be cache keys.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +10,18 @@ from moorage_server.model.selectors import LabelSelector, NodeSelector, NodeSele
 from moorage_server.model.storage import VolumeClaimSpec
 
 Amounts = tuple[tuple[str, int], ...]
-"""Sorted by resource name, without zeros. CPU in thousandths, everything else in whole units."""
+"""(resource, amount) pairs, sorted by name and without zeros. CPU is in millicores, the rest in whole units."""
 
 
 class NodeChoice(Value, frozen=True):
-    """What a pod asks of a node's labels and taints."""
+    """A pod's nodeSelector, node affinity and tolerations."""
 
     selector: tuple[tuple[str, str], ...] = ()
+    """spec.nodeSelector, as sorted (key, value) pairs."""
     required: NodeSelector | None = None
+    """The required node affinity."""
     preferred: tuple[tuple[int, NodeSelectorTerm], ...] = ()
-    """Each term with its weight."""
+    """The preferred node affinity, as (weight, term) pairs."""
     tolerations: tuple[Toleration, ...] = ()
 
 
@@ -27,29 +32,36 @@ class HostPort(Value, frozen=True):
 
 
 class AffinityTerm(Value, frozen=True):
+    """A term of pod affinity or anti-affinity."""
+
     topology_key: str
     selector: LabelSelector | None
     """None selects no pod. The pod's matchLabelKeys and mismatchLabelKeys are already merged in."""
     namespaces: frozenset[str]
-    """The pod's own namespace, if the term has neither a list nor a namespace selector."""
+    """The listed namespaces. If the term has neither a list nor a namespace selector, the pod's own namespace."""
     namespace_selector: LabelSelector | None = None
     weight: int = 0
+    """Zero for a required term."""
 
 
 class SpreadConstraint(Value, frozen=True):
+    """An entry of spec.topologySpreadConstraints."""
+
     topology_key: str
     max_skew: int
     required: bool
-    """DoNotSchedule, as against ScheduleAnyway."""
+    """True for DoNotSchedule, False for ScheduleAnyway."""
     selector: LabelSelector | None
     """None selects no pod. The pod's matchLabelKeys are already merged in."""
     min_domains: int = 1
     honour_affinity: bool = True
+    """Whether nodeAffinityPolicy is Honor."""
     honour_taints: bool = False
+    """Whether nodeTaintsPolicy is Honor."""
 
 
 class Topology(Value, frozen=True):
-    """The rules that read other pods."""
+    """A pod's rules that depend on where other pods are: pod affinity, anti-affinity and topology spread."""
 
     affinity: tuple[AffinityTerm, ...] = ()
     anti_affinity: tuple[AffinityTerm, ...] = ()
@@ -59,17 +71,17 @@ class Topology(Value, frozen=True):
 
 
 class PodVolume(Value, frozen=True):
-    """A volume that matters to placement. Config maps, secrets, empty dirs and the like are left out."""
+    """A volume that affects placement. ConfigMap, Secret, emptyDir and similar volumes are left out."""
 
     name: str
     claim: str = ""
     """The PersistentVolumeClaim's name; for an ephemeral volume, "<pod>-<volume>"."""
     template: VolumeClaimSpec | None = None
-    """Set for an ephemeral volume."""
+    """For a generic ephemeral volume, the spec of its volumeClaimTemplate."""
     source: str = ""
-    """For an in-tree disk written inline: the field's name, such as gcePersistentDisk or iscsi."""
+    """For an in-tree disk that is written in the pod itself, the field's name, such as gcePersistentDisk or iscsi."""
     disk: bytes = b""
-    """That field's value, as JSON."""
+    """The value of the `source` field, as JSON."""
 
 
 class PodClaim(Value, frozen=True):
@@ -77,9 +89,14 @@ class PodClaim(Value, frozen=True):
 
     name: str
     claim: str = ""
+    """resourceClaimName."""
     template: str = ""
+    """resourceClaimTemplateName."""
     generated: str | None = None
-    """For a template, the claim that the pod's status names. None: not made yet. Empty: none is needed."""
+    """The claim that was generated from the template, according to status.resourceClaimStatuses.
+
+    None if it has not been generated yet. Empty if the status says that no claim is needed.
+    """
 
 
 class Pod(KubeObject, frozen=True):
@@ -89,26 +106,33 @@ class Pod(KubeObject, frozen=True):
     """What the pod takes from its node, counting init containers, sidecars, pod-level resources and overhead."""
     choice: NodeChoice
     node: str = ""
+    """spec.nodeName."""
     phase: str = "Pending"
     ports: tuple[HostPort, ...] = ()
     topology: Topology | None = None
+    """None if the pod has no such rules."""
     volumes: tuple[PodVolume, ...] = ()
     claims: tuple[PodClaim, ...] = ()
     extended: tuple[tuple[str, Amounts], ...] = ()
-    """Each container that requests extended resources, with those requests. Init containers come first."""
+    """(container name, its requests for extended resources), for the containers that have any.
+
+    Init containers come first.
+    """
     extended_claim: str = ""
     """The claim that status.extendedResourceClaimStatus names."""
     extended_by_claim: frozenset[str] = frozenset()
-    """The resources which that claim provides, so the node's allocatable does not."""
+    """The extended resources that `extended_claim` provides. They do not count against the node's allocatable."""
     priority: int | None = None
-    """None until the API server, or `admit`, has resolved the priority class."""
+    """None until the API server, or `manifests.admit`, has resolved the priority class."""
     priority_class: str = ""
     preempts: bool = True
+    """False if preemptionPolicy is Never."""
     runtime_class: str = ""
     scheduler: str = "default-scheduler"
     gates: tuple[str, ...] = ()
+    """The names of spec.schedulingGates."""
     group: str = ""
-    """The PodGroup that it belongs to."""
+    """The name of the PodGroup that the pod belongs to, if any."""
     unsupported: tuple[str, ...] = ()
     """The paths of fields that may constrain placement and that Moorage cannot evaluate."""
 

@@ -1,4 +1,4 @@
-"""Objects that shape how pods are admitted, grouped, disrupted or started."""
+"""The smaller kinds that affect how pods are admitted, grouped, evicted or started, reduced to what scheduling uses."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ class PriorityClass(KubeObject, frozen=True):
     value: int
     global_default: bool = False
     preempts: bool = True
+    """False if preemptionPolicy is Never."""
 
 
 class RuntimeClass(KubeObject, frozen=True):
     kind = "RuntimeClass"
 
     selector: tuple[tuple[str, str], ...] = ()
+    """scheduling.nodeSelector, as sorted (key, value) pairs."""
     tolerations: tuple[Toleration, ...] = ()
     overhead: Amounts = ()
 
@@ -31,10 +33,12 @@ class PodGroup(KubeObject, frozen=True):
     kind = "PodGroup"
 
     min_count: int | None = None
-    """None: the basic policy, under which pods are placed one by one."""
+    """The gang policy's minCount. None for the basic policy, under which pods are placed one by one."""
     topology_key: str = ""
+    """If set, all of the group's pods must be on nodes that have the same value for this label."""
     claims: tuple[PodClaim, ...] = ()
     unsupported: tuple[str, ...] = ()
+    """The paths of fields that may constrain placement and that Moorage cannot evaluate."""
 
 
 class PodDisruptionBudget(KubeObject, frozen=True):
@@ -47,6 +51,7 @@ class PodDisruptionBudget(KubeObject, frozen=True):
     allowed: int | None = None
     """status.disruptionsAllowed. None if the manifest has no status."""
     disrupted: frozenset[str] = frozenset()
+    """The pod names in status.disruptedPods, whose evictions `allowed` already counts."""
 
 
 class DaemonSet(KubeObject, frozen=True):

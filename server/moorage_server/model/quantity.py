@@ -1,4 +1,4 @@
-"""Kubernetes quantities, exactly."""
+"""Parses and formats Kubernetes quantities such as "500m" or "2Gi", with exact integer arithmetic."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from moorage_server.model.base import Value
 from moorage_server.model.errors import quote
 
 NANO = 10**9
-LONGEST_QUANTITY = 256
-LARGEST_EXPONENT = 1000
+_MAX_LENGTH = 256
+_MAX_EXPONENT = 1000
 
-_BINARY_CAP = (2**63 - 1) * NANO
+_MAX_BINARY_NANOS = (2**63 - 1) * NANO
 _BINARY_SUFFIXES = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 _DECIMAL_POWERS = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
 _DECIMAL_SUFFIXES = {power: suffix for suffix, power in _DECIMAL_POWERS.items()}
@@ -22,19 +22,22 @@ _BYTE_RESOURCES = ("memory", "ephemeral-storage", "storage", "hugepages-")
 
 
 class Quantity(Value, frozen=True):
+    """Kubernetes' resource.Quantity. `str` gives its canonical form."""
+
     nanos: int
+    """The amount in billionths of a unit, which is the finest precision that Kubernetes keeps."""
     format: str = "DecimalSI"
     """DecimalSI, BinarySI or DecimalExponent. It decides only how the amount is written."""
 
     @property
     def whole(self) -> int:
         """The amount in units, rounded away from zero."""
-        return _divide_outwards(self.nanos, NANO)
+        return _divide_away_from_zero(self.nanos, NANO)
 
     @property
     def millis(self) -> int:
         """The amount in thousandths, rounded away from zero."""
-        return _divide_outwards(self.nanos, NANO // 1000)
+        return _divide_away_from_zero(self.nanos, NANO // 1000)
 
     def __str__(self) -> str:
         if self.nanos == 0:
@@ -53,11 +56,16 @@ class Quantity(Value, frozen=True):
 
 
 def parse_quantity(value: str | int | float) -> Quantity:
-    """Raises ValueError. Fractions of a nano-unit round away from zero, and binary amounts stop at 2^63 - 1."""
+    """Parse a string or a number, or raise ValueError.
+
+    As in Kubernetes, an amount finer than a billionth is rounded away from zero, and an amount with a binary suffix is
+    capped at 2^63 - 1.
+    """
     if isinstance(value, str):
         return _parse(value)
     if type(value) is int:
-        if value.bit_length() > 3 * LONGEST_QUANTITY:
+        # A decimal digit is worth a little over three bits.
+        if value.bit_length() > 3 * _MAX_LENGTH:
             raise ValueError("the number is too large for a quantity")
         return Quantity(value * NANO)
     if type(value) is float and math.isfinite(value):
@@ -66,36 +74,39 @@ def parse_quantity(value: str | int | float) -> Quantity:
 
 
 def format_amount(resource: str, amount: int) -> str:
-    """A node's or pod's amount as a quantity. CPU is counted in thousandths, everything else in units."""
+    """Write a node's or pod's amount as a quantity. `amount` is in millicores for CPU, and otherwise in whole units."""
     if resource == "cpu":
         return str(Quantity(amount * (NANO // 1000)))
     if not resource.startswith(_BYTE_RESOURCES):
         return str(amount)
     binary, decimal = str(Quantity(amount * NANO, "BinarySI")), str(Quantity(amount * NANO))
+    # Prefer a binary suffix such as Gi, unless the decimal form is clearly shorter.
     return binary if binary.endswith("i") and len(binary) <= len(decimal) + 1 else decimal
 
 
 @lru_cache(maxsize=8192)
 def _parse(text: str) -> Quantity:
-    if len(text) > LONGEST_QUANTITY:
-        raise ValueError(f"{quote(text)} is longer than the {LONGEST_QUANTITY} characters that a quantity may have")
+    if len(text) > _MAX_LENGTH:
+        raise ValueError(f"{quote(text)} is longer than the {_MAX_LENGTH} characters that a quantity may have")
     match = _GRAMMAR.fullmatch(text) if text else None
     if match is None:
         raise ValueError(f"{quote(text)} is not a quantity")
     sign, whole, fraction, binary, exponent, decimal = match.groups("")
     number = int(whole + fraction or "0")
     power = int(exponent) if exponent else _DECIMAL_POWERS[decimal]
-    if abs(power) > LARGEST_EXPONENT:
-        raise ValueError(f"{quote(text)} has an exponent beyond {LARGEST_EXPONENT}")
+    if abs(power) > _MAX_EXPONENT:
+        raise ValueError(f"{quote(text)} has an exponent beyond {_MAX_EXPONENT}")
+    # Each binary suffix is 2^10 times the one before it.
     number <<= 10 * _BINARY_SUFFIXES.index(binary)
+    # Scale to billionths, allowing for the decimal point that `number` leaves out.
     power += 9 - len(fraction)
-    nanos = number * 10**power if power >= 0 else _divide_outwards(number, 10**-power)
+    nanos = number * 10**power if power >= 0 else _divide_away_from_zero(number, 10**-power)
     style = "DecimalExponent" if exponent else "DecimalSI"
     if binary:
-        nanos = min(nanos, _BINARY_CAP)
+        nanos = min(nanos, _MAX_BINARY_NANOS)
         style = "DecimalSI" if 0 < nanos < NANO else "BinarySI"
     return Quantity(-nanos if sign == "-" else nanos, style)
 
 
-def _divide_outwards(number: int, divisor: int) -> int:
+def _divide_away_from_zero(number: int, divisor: int) -> int:
     return number // divisor if number < 0 else -(-number // divisor)

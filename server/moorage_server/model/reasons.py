@@ -1,4 +1,8 @@
-"""Why a pod cannot go somewhere, as values that callers can count and render."""
+"""Why a pod cannot be placed, as values that can be counted across nodes and shown to the caller.
+
+A Cause is a failure that many nodes can share, such as "have too little memory". A Reason adds the details for one
+node.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,10 @@ from moorage_server.model.base import Value
 
 
 class Code(Enum):
-    """Each has a twin in the API's ReasonCode. The names are part of the stored format."""
+    """The kind of rule that failed. Each member has the same name in the API's ReasonCode.
+
+    The names are stored with reservations, so they must not change.
+    """
 
     @staticmethod
     def _generate_next_value_(name: str, start: int, count: int, last_values: list[str]) -> str:
@@ -41,13 +48,16 @@ class Code(Enum):
 
 
 class Cause(Value, frozen=True):
-    """What many nodes may have in common. Nodes are counted by it."""
+    """One way to fail, without any node's details. An explanation counts the nodes that have each cause."""
 
     code: Code
     subject: str
-    """The resource, label, port, claim or other thing at fault."""
+    """The resource, label, port, claim or other thing that the failure is about."""
     phrase: str
-    """Follows a plural count: "have too little memory". For a cause that is about the pod, a whole clause."""
+    """Text to follow a number of nodes, such as "have too little memory".
+
+    For a cause in the pod itself, a whole clause.
+    """
 
 
 def missing_object(kind: str, key: str) -> Cause:
@@ -55,19 +65,23 @@ def missing_object(kind: str, key: str) -> Cause:
 
 
 class RequestFunnel(Value, frozen=True):
-    """How many of a node's devices each step left for one request. The counts never rise."""
+    """Explains a failed device request on one node, by counting the devices that remain after each filter."""
 
     claim: str
     request: str
     wanted: int
+    """How many devices the request asks for."""
     steps: tuple[tuple[str, int], ...]
-    """Of reachable, class, selector, taken, taint, capacity, counters and constraint, in that order."""
+    """(filter name, devices remaining) pairs.
+
+    The filters are reachable, class, selector, taken, taint, capacity, counters and constraint, in that order.
+    """
     holders: tuple[str, ...] = ()
     """The keys of the claims that hold devices which would have fitted."""
 
 
 class Reason(Value, frozen=True):
-    """A cause as it shows on one node."""
+    """A cause, with its details on one node."""
 
     cause: Cause
     detail: str
@@ -75,12 +89,12 @@ class Reason(Value, frozen=True):
     wanted: int | None = None
     available: int | None = None
     holders: tuple[str, ...] = ()
-    """The keys of the pods that hold what is lacking."""
+    """The keys of the pods that are using what this pod lacks."""
     funnels: tuple[RequestFunnel, ...] = ()
 
 
 class Unschedulable(Exception):
-    """The pod fits nowhere, for a cause that is not about any node, such as a missing claim."""
+    """The pod cannot be placed anywhere, for a cause that does not depend on the node, such as a missing claim."""
 
     def __init__(self, cause: Cause) -> None:
         super().__init__(cause.phrase)
@@ -88,4 +102,4 @@ class Unschedulable(Exception):
 
 
 class CannotEvaluate(Exception):
-    """The pod cannot be judged, for example because a selector failed on a device. The text says why."""
+    """It cannot be determined whether the pod fits, for example because a CEL selector failed. The text says why."""

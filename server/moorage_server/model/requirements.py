@@ -1,7 +1,10 @@
-"""One set algebra for node selectors, node affinity, volume topology and node templates.
+"""Label requirements as sets that can be intersected, in the style of Karpenter's Requirements.
 
-A requirement is the set of states that one label may be in. "Absent" is one of those states, so NotIn and
-DoesNotExist need no special cases: they are simply the sets that contain it.
+A Requirement is the set of values that one label may have. "The label is absent" counts as one more value, so NotIn and
+DoesNotExist need no special cases.
+
+Node selectors, node affinity and volume topology are matched with these sets. So are node templates, which describe the
+nodes that a scale-up could add and may allow several values for a label.
 """
 
 from __future__ import annotations
@@ -24,24 +27,25 @@ from moorage_server.model.label_names import (
 )
 from moorage_server.model.selectors import Expression
 
-__all__ = ["WELL_KNOWN_LABELS", "Mismatch", "MismatchKind", "Requirement", "Requirements", "suggest_label"]
-
-_MOST_VALUES_SHOWN = 8
+_MAX_VALUES_SHOWN = 8
 
 
 class Requirement(Value, frozen=True):
-    """Build one with `of`. Requirements for the same set compare equal. `Requirement(key)` admits everything."""
+    """The values that one label may have: either those in `values`, or all except those.
+
+    Build one with `of`. Requirements for the same set compare equal. `Requirement(key)` admits everything.
+    """
 
     key: str
     values: frozenset[str] = frozenset()
     complement: bool = True
-    """Whether `values` lists what is excluded, as against what is admitted."""
+    """True if `values` lists the excluded values, False if it lists the admitted ones."""
     absent: bool = True
     """Whether the label may be missing."""
     bounds: tuple[int, int] | None = None
-    """The least and greatest integer admitted. Only a complement has bounds."""
+    """For Gt and Lt, the least and greatest integer admitted. Set only if `complement` is true."""
     min_values: int = 0
-    """How many values a node template must keep open."""
+    """Karpenter's minValues: how many different values must remain possible for a new node."""
 
     @staticmethod
     def of(expression: Expression, min_values: int = 0) -> Requirement:
@@ -57,33 +61,35 @@ class Requirement(Value, frozen=True):
             case "DoesNotExist":
                 return Requirement(key, complement=False, min_values=min_values)
             case "Gt":
-                return _between(key, _bound_of(expression) + 1, INT64_MAX, frozenset(), min_values)
+                return _range_requirement(key, _bound_of(expression) + 1, INT64_MAX, frozenset(), min_values)
             case "Lt":
-                return _between(key, INT64_MIN, _bound_of(expression) - 1, frozenset(), min_values)
+                return _range_requirement(key, INT64_MIN, _bound_of(expression) - 1, frozenset(), min_values)
         problem = f"{quote(expression.operator)} is not an operator"
         raise InvalidInput(f"requirement on {quote(key)}", problem, "use In, NotIn, Exists, DoesNotExist, Gt or Lt")
 
     def admits(self, value: str | None) -> bool:
-        """None stands for an absent label."""
+        """Whether the label may have this value. None stands for an absent label."""
         if value is None:
             return self.absent
-        if (value in self.values) == self.complement:
+        if not self.complement:
+            return value in self.values
+        if value in self.values:
             return False
         return self.bounds is None or _is_within(value, *self.bounds)
 
     def intersection(self, other: Requirement) -> Requirement:
-        """What both admit, under this one's key, with the greater minimum of values."""
+        """The values that both admit. The result has this requirement's key, and the greater `min_values`."""
         absent, min_values = self.absent and other.absent, max(self.min_values, other.min_values)
         if not (self.complement and other.complement):
-            listed, judge = (other, self) if self.complement else (self, other)
-            return Requirement(
-                self.key, frozenset(filter(judge.admits, listed.values)), False, absent, None, min_values
-            )
+            # At least one side lists its values, so keep those that the other side admits too.
+            finite, remaining = (other, self) if self.complement else (self, other)
+            values = frozenset(filter(remaining.admits, finite.values))
+            return Requirement(self.key, values, complement=False, absent=absent, min_values=min_values)
         excluded = self.values | other.values
         if bounds := [side.bounds for side in (self, other) if side.bounds]:
             least, greatest = max(low for low, _ in bounds), min(high for _, high in bounds)
-            return _between(self.key, least, greatest, excluded, min_values)
-        return Requirement(self.key, excluded, True, absent, None, min_values)
+            return _range_requirement(self.key, least, greatest, excluded, min_values)
+        return Requirement(self.key, excluded, absent=absent, min_values=min_values)
 
     @property
     def is_empty(self) -> bool:
@@ -92,24 +98,32 @@ class Requirement(Value, frozen=True):
 
     @property
     def finite_values(self) -> frozenset[str] | None:
-        """The values admitted, or None if they cannot be listed. No range can be, because "05" is 5 too."""
+        """The values admitted, or None if there are infinitely many.
+
+        That includes any integer range, because "5", "05" and "005" are all the same number.
+        """
         return None if self.complement else self.values
 
     @property
     def has_enough_values(self) -> bool:
-        """Whether `min_values` is met. In a range each integer counts once, however it is spelt."""
+        """Whether at least `min_values` values are admitted.
+
+        In a range, each integer counts once however it is written.
+        """
         if not self.complement:
             return len(self.values) >= self.min_values
         if self.bounds is None or not self.min_values:
             return True
-        excluded = sum(value == str(parse_int64(value)) for value in self.values)
-        return self.bounds[1] - self.bounds[0] + 1 - excluded >= self.min_values
+        least, greatest = self.bounds
+        excluded = [value for value in self.values if value == str(parse_int64(value))]
+        return greatest - least + 1 - len(excluded) >= self.min_values
 
     def any_value(self) -> str | None:
         """A value that is admitted, the same one each time. None if there is none."""
         if not self.complement:
             return min(self.values, default=None)
-        return next(filter(self.admits, _spellings(*self.bounds or (0, INT64_MAX))))
+        least, greatest = self.bounds or (0, INT64_MAX)
+        return next(filter(self.admits, _integer_strings(least, greatest)))
 
     def expressions(self) -> tuple[Expression, ...]:
         """Expressions that together admit exactly this set."""
@@ -118,6 +132,7 @@ class Requirement(Value, frozen=True):
             if values:
                 return (Expression(key, "In", values),)
             missing = Expression(key, "DoesNotExist")
+            # No single expression matches nothing, so the empty set is written as a contradiction.
             return (missing,) if self.absent else (Expression(key, "Exists"), missing)
         parts = []
         if self.bounds:
@@ -135,29 +150,32 @@ class Requirement(Value, frozen=True):
     def __str__(self) -> str:
         if self.is_empty:
             return f"{self.key} (no value can match)"
-        return " and ".join(map(_phrase, self.expressions())) or f"{self.key} (any value, or none)"
+        return " and ".join(map(_format_expression, self.expressions())) or f"{self.key} (any value, or none)"
 
 
 class MismatchKind(Enum):
     CONFLICT = auto()
-    """The two sides have no value in common."""
+    """The pod's requirement and the template have no value in common."""
     UNDEFINED = auto()
     """The template's nodes will not have the label."""
     TOO_FEW_VALUES = auto()
-    """Fewer values than the minimum would stay open."""
+    """Fewer than `min_values` values would remain possible."""
 
 
 class Mismatch(Value, frozen=True):
-    """Why a node template cannot meet one requirement."""
+    """Why the nodes of a node template cannot meet one of a pod's requirements."""
 
     kind: MismatchKind
     wanted: Requirement
+    """The pod's requirement."""
     offered: Requirement
+    """What the template allows for that label."""
     known: tuple[str, ...] = ()
     """For an undefined label, the keys that the template does have."""
 
     @property
     def suggestion(self) -> str | None:
+        """The label that the pod probably meant, if its key looks like a typo."""
         return suggest_label(self.wanted.key, self.known)
 
     def __str__(self) -> str:
@@ -171,7 +189,7 @@ class Mismatch(Value, frozen=True):
 
 
 class Requirements(Value, frozen=True):
-    """At most one requirement for each key, sorted by key. All must hold. Build it with `of` or `all_of`."""
+    """Requirements that must all hold, at most one for each key, sorted by key. Build it with `of` or `all_of`."""
 
     items: tuple[Requirement, ...] = ()
 
@@ -181,7 +199,7 @@ class Requirements(Value, frozen=True):
 
     @staticmethod
     def of_labels(labels: Iterable[tuple[str, str]]) -> Requirements:
-        """Each key must have exactly its value."""
+        """Requirements that each key has exactly the given value, as in a nodeSelector."""
         return Requirements.of(Expression(key, "In", (value,)) for key, value in labels)
 
     @staticmethod
@@ -213,13 +231,14 @@ class Requirements(Value, frozen=True):
         return [requirement for requirement in self.items if not requirement.admits(labels.get(requirement.key))]
 
     def normalised(self) -> Requirements:
-        """With the old beta keys under their current names. For node templates, and what is asked of them."""
+        """A copy with deprecated beta keys replaced by the current ones. Use it only to compare with node templates."""
         return Requirements.all_of(replace(item, key=normalise_label(item.key)) for item in self.items)
 
     def mismatches(self, wanted: Requirements, open_keys: Collection[str] = WELL_KNOWN_LABELS) -> list[Mismatch]:
-        """Why no node of this template can meet `wanted`. Empty if the two are compatible.
+        """Treat these requirements as a node template, and list why its nodes cannot meet `wanted`. Empty if they can.
 
-        A key that the template does not mention will be absent from its nodes, unless it is one of `open_keys`.
+        A label that the template does not mention is absent from its nodes, unless it is one of `open_keys`, which may
+        take any value.
         """
         found = []
         for requirement in wanted.items:
@@ -238,15 +257,16 @@ class Requirements(Value, frozen=True):
         return found
 
     def narrowed(self, wanted: Requirements, open_keys: Collection[str] = WELL_KNOWN_LABELS) -> Requirements:
-        """This template once it has taken on compatible requirements.
+        """This node template, restricted to the nodes that also meet `wanted`, which must have no mismatches.
 
-        Unlike `intersection` it never defines a closed key: one pod's NotIn would let the next pod pick a value.
+        Unlike `intersection`, this adds no key that is outside both the template and `open_keys`. Otherwise one pod's
+        NotIn would add the key, and the next pod could then choose a value for a label that the nodes never get.
         """
         settable = (item for item in wanted.items if item.key in open_keys or self.get(item.key))
         return Requirements.all_of((*self.items, *settable))
 
     def labels(self) -> dict[str, str]:
-        """Labels that meet the requirements. A label that may be absent is left out."""
+        """One set of labels that meets the requirements. A label that may be absent is left out."""
         values = ((item.key, item.any_value()) for item in self.items if not item.absent)
         return {key: value for key, value in values if value is not None}
 
@@ -258,6 +278,7 @@ class Requirements(Value, frozen=True):
 
 
 def _bound_of(expression: Expression) -> int:
+    """The integer that a Gt or Lt expression compares with."""
     bound = parse_int64(expression.values[0]) if len(expression.values) == 1 else None
     if bound is None:
         problem = f"{expression.operator} cannot compare with {quote(list(expression.values))}"
@@ -265,11 +286,12 @@ def _bound_of(expression: Expression) -> int:
     return bound
 
 
-def _between(key: str, least: int, greatest: int, excluded: frozenset[str], min_values: int) -> Requirement:
+def _range_requirement(key: str, least: int, greatest: int, excluded: frozenset[str], min_values: int) -> Requirement:
+    """A requirement for the integers from `least` to `greatest`, apart from the `excluded` strings."""
     if least > greatest:
         return Requirement(key, complement=False, absent=False, min_values=min_values)
     inside = frozenset(value for value in excluded if _is_within(value, least, greatest))
-    return Requirement(key, inside, True, False, (least, greatest), min_values)
+    return Requirement(key, inside, absent=False, bounds=(least, greatest), min_values=min_values)
 
 
 def _is_within(value: str, least: int, greatest: int) -> bool:
@@ -277,8 +299,11 @@ def _is_within(value: str, least: int, greatest: int) -> bool:
     return number is not None and least <= number <= greatest
 
 
-def _spellings(least: int, greatest: int) -> Iterator[str]:
-    """Every integer of a range, negative ones last since no label can hold them; then again with leading zeros."""
+def _integer_strings(least: int, greatest: int) -> Iterator[str]:
+    """Yield every integer of a range as text, then all of them again with more and more leading zeros.
+
+    Negative numbers come last in each round, because they are not valid label values.
+    """
     for zeros in count():
         for number in range(max(least, 0), greatest + 1):
             yield "0" * zeros + str(number)
@@ -286,7 +311,8 @@ def _spellings(least: int, greatest: int) -> Iterator[str]:
             yield "-" + "0" * zeros + str(-number)
 
 
-def _phrase(expression: Expression) -> str:
+def _format_expression(expression: Expression) -> str:
+    """An expression in the syntax of kubectl's label selectors."""
     key, values = expression.key, expression.values
     match expression.operator, values:
         case "Exists", _:
@@ -295,6 +321,6 @@ def _phrase(expression: Expression) -> str:
             return f"!{key}"
         case operator, [value]:
             return key + {"In": "=", "NotIn": "!=", "Gt": ">", "Lt": "<"}[operator] + value
-    shown = ", ".join(values[:_MOST_VALUES_SHOWN])
-    more = f" and {len(values) - _MOST_VALUES_SHOWN} more" if len(values) > _MOST_VALUES_SHOWN else ""
+    shown = ", ".join(values[:_MAX_VALUES_SHOWN])
+    more = f" and {len(values) - _MAX_VALUES_SHOWN} more" if len(values) > _MAX_VALUES_SHOWN else ""
     return f"{key} {'in' if expression.operator == 'In' else 'not in'} ({shown}{more})"

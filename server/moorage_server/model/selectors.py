@@ -1,4 +1,7 @@
-"""Label selectors, node selectors, taints and tolerations, as Kubernetes writes them."""
+"""The types for label selectors, node selectors, taints and tolerations.
+
+Node selectors are matched in `node_selection`, and tolerations in `taints`.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,8 @@ from moorage_server.model.base import Labels, Value
 
 
 class Expression(Value, frozen=True):
+    """An entry of matchExpressions or matchFields."""
+
     key: str
     operator: str
     """In, NotIn, Exists or DoesNotExist; in a node selector also Gt or Lt."""
@@ -13,8 +18,10 @@ class Expression(Value, frozen=True):
 
 
 class LabelSelector(Value, frozen=True):
-    """All expressions must hold, so none selects everything. matchLabels are read as In. Sorted, so equal selectors
-    compare equal."""
+    """Matches labels that satisfy all of its expressions, so an empty selector matches everything.
+
+    Each entry of matchLabels becomes an In expression. Expressions are sorted, so that equal selectors compare equal.
+    """
 
     expressions: tuple[Expression, ...] = ()
 
@@ -23,27 +30,27 @@ class LabelSelector(Value, frozen=True):
             value = labels.get(expression.key)
             match expression.operator:
                 case "In":
-                    holds = value in expression.values
+                    matched = value in expression.values
                 case "NotIn":
-                    holds = value not in expression.values
+                    matched = value not in expression.values
                 case "Exists":
-                    holds = value is not None
+                    matched = value is not None
                 case _:
-                    holds = value is None
-            if not holds:
+                    matched = value is None
+            if not matched:
                 return False
         return True
 
 
 class NodeSelectorTerm(Value, frozen=True):
-    """All parts must hold. A term with no parts matches no node."""
+    """Matches a node that satisfies all of its matchExpressions and matchFields. An empty term matches no node."""
 
     expressions: tuple[Expression, ...] = ()
     fields: tuple[Expression, ...] = ()
 
 
 class NodeSelector(Value, frozen=True):
-    """Terms are alternatives."""
+    """Matches a node that satisfies any of its terms."""
 
     terms: tuple[NodeSelectorTerm, ...]
 

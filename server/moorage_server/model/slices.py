@@ -1,4 +1,7 @@
-"""Devices as drivers publish them, in one shape for every API version."""
+"""ResourceSlices, in which DRA drivers publish their devices, and DeviceTaintRules.
+
+Every version of the resource.k8s.io API is read into these same types.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,22 @@ from moorage_server.model.quantity import Quantity
 from moorage_server.model.selectors import NodeSelector, Taint
 
 Counters = tuple[tuple[str, int], ...]
-"""Sorted by name, in nano-units."""
+"""(counter name, amount) pairs, sorted by name. Amounts are in billionths of a unit."""
 
 
 class Attribute(Value, frozen=True):
+    """The value of a device attribute."""
+
     type: str
     """int, bool, string or version."""
     values: tuple[int | bool | str, ...]
-    """A scalar has exactly one."""
+    """Exactly one value, unless the attribute is a list."""
     is_list: bool = False
 
 
 class RequestPolicy(Value, frozen=True):
+    """A capacity's requestPolicy, which says what amounts of a shared device a request may consume."""
+
     default: Quantity | None = None
     valid_values: tuple[Quantity, ...] = ()
     minimum: Quantity | None = None
@@ -33,7 +40,7 @@ class Capacity(Value, frozen=True):
 
 
 class Reach(Value, frozen=True):
-    """Which nodes can use a device. Exactly one field is set."""
+    """The nodes that can use a device: nodeName, nodeSelector or allNodes. Exactly one field is set."""
 
     node: str = ""
     selector: NodeSelector | None = None
@@ -43,15 +50,15 @@ class Reach(Value, frozen=True):
 class Device(Value, frozen=True):
     name: str
     attributes: tuple[tuple[str, Attribute], ...] = ()
-    """Sorted by name. Names are as published: one without a domain belongs to the driver's."""
+    """Sorted by name. Names are kept as published, and one without a domain is in the driver's domain."""
     capacity: tuple[tuple[str, Capacity], ...] = ()
     consumes: tuple[tuple[str, Counters], ...] = ()
-    """By counter set."""
+    """consumesCounters, as (counter set name, counters) pairs."""
     taints: tuple[Taint, ...] = ()
     shareable: bool | None = None
-    """allowMultipleAllocations. None: unset."""
+    """allowMultipleAllocations, or None if that is not set."""
     reach: Reach | None = None
-    """Set if the slice selects nodes per device."""
+    """Set only if the slice has perDeviceNodeSelection."""
     binds_to_node: bool = False
     binding_conditions: tuple[str, ...] = ()
     binding_failure_conditions: tuple[str, ...] = ()
@@ -65,14 +72,19 @@ class ResourceSlice(KubeObject, frozen=True):
     driver: str
     pool: str
     generation: int
+    """pool.generation."""
     slice_count: int
+    """pool.resourceSliceCount: how many slices make up this generation of the pool."""
     reach: Reach | None
-    """None: each device says."""
+    """None if the slice has perDeviceNodeSelection, in which case each device has its own."""
     devices: tuple[Device, ...] = ()
     counter_sets: tuple[tuple[str, Counters], ...] = ()
+    """sharedCounters, as (counter set name, counters) pairs."""
 
 
 class DeviceTaintRule(KubeObject, frozen=True):
+    """Taints the devices that match its deviceSelector. A part of the selector that is None matches any device."""
+
     kind = "DeviceTaintRule"
 
     taint: Taint
@@ -82,5 +94,5 @@ class DeviceTaintRule(KubeObject, frozen=True):
     pool: str | None = None
     device: str | None = None
     device_class: str | None = None
-    """Up to Kubernetes 1.34, like `selectors`."""
+    """Only Kubernetes 1.34 and earlier have this field and `selectors`."""
     selectors: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""How much work a device search did, as a decision reports it."""
+"""Counts of the work done by a search for devices. They are reported with the decision for a pod."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from moorage_server.model.base import Value
 
 class Statistics(Value, frozen=True):
     steps: int = 0
-    """Devices and packings tried."""
+    """How many devices, and ways of packing requests onto shared devices, were tried."""
     backtracks: int = 0
     pruned: int = 0
-    """Branches cut by counting, matching or symmetry."""
+    """How many branches were skipped because a count, a bipartite matching or symmetry ruled them out."""

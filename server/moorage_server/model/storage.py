@@ -1,4 +1,4 @@
-"""Volumes, their claims, and what drivers say about them."""
+"""PersistentVolumes, their claims, StorageClasses and the CSI objects, reduced to the fields that scheduling uses."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ class VolumeClaimSpec(Value, frozen=True):
     size: int
     """In bytes."""
     storage_class: str | None = None
-    """None: unset, so the default class applies. The beta annotation wins over the field."""
+    """None if it is not set, so that the default class applies. The beta annotation takes precedence over the field."""
     volume: str = ""
+    """volumeName."""
     mode: str = "Filesystem"
     selector: LabelSelector | None = None
     attributes_class: str = ""
+    """volumeAttributesClassName."""
 
 
 class PersistentVolumeClaim(KubeObject, frozen=True):
@@ -28,6 +30,8 @@ class PersistentVolumeClaim(KubeObject, frozen=True):
 
 
 class VolumeClaimRef(Value, frozen=True):
+    """A PersistentVolume's claimRef."""
+
     namespace: str
     name: str
     uid: str = ""
@@ -48,10 +52,11 @@ class PersistentVolume(KubeObject, frozen=True):
     source: str = ""
     """The name of the field that says where the volume lives, such as csi, local or awsElasticBlockStore."""
     disk: bytes = b""
-    """That field's value, as JSON."""
+    """The value of the `source` field, as JSON."""
     driver: str = ""
-    """For a CSI volume."""
+    """csi.driver. Empty for other sources."""
     handle: str = ""
+    """csi.volumeHandle."""
 
 
 class StorageClass(KubeObject, frozen=True):
@@ -59,21 +64,23 @@ class StorageClass(KubeObject, frozen=True):
 
     provisioner: str
     waits_for_consumer: bool = False
+    """Whether volumeBindingMode is WaitForFirstConsumer."""
     allowed_topologies: NodeSelector | None = None
-    """Each topology term as a term of In expressions. None: anywhere."""
+    """allowedTopologies, converted to a node selector of In expressions. None allows every node."""
 
 
 class CSINode(KubeObject, frozen=True):
     kind = "CSINode"
 
     limits: Mapping[str, int | None]
-    """How many volumes each installed driver can attach. None: no limit."""
+    """How many volumes each installed driver can attach, or None for a driver without a limit."""
 
 
 class CSIDriver(KubeObject, frozen=True):
     kind = "CSIDriver"
 
     tracks_capacity: bool = False
+    """spec.storageCapacity."""
     required_on_node: bool = False
     """spec.preventPodSchedulingIfMissing."""
 
@@ -83,13 +90,16 @@ class CSIStorageCapacity(KubeObject, frozen=True):
 
     storage_class: str
     topology: LabelSelector | None = None
+    """nodeTopology."""
     capacity: int | None = None
     largest_volume: int | None = None
+    """maximumVolumeSize. Like `capacity`, it is in bytes."""
 
 
 class VolumeAttachment(KubeObject, frozen=True):
     kind = "VolumeAttachment"
 
     driver: str
+    """spec.attacher."""
     node: str
     volume: str = ""

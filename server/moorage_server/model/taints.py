@@ -1,4 +1,4 @@
-"""Taints and tolerations, for nodes and for devices."""
+"""Matches tolerations against taints, for nodes and for devices, and recognises the taints of a starting node."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def untolerated(
 
 
 def merge(taints: Iterable[Taint], more: Iterable[Taint]) -> tuple[Taint, ...]:
-    """One taint for each key and effect. The first one given wins."""
+    """Combine two lists of taints. Of those with the same key and effect, only the first is kept."""
     merged: dict[tuple[str, str], Taint] = {}
     for taint in (*taints, *more):
         merged.setdefault((taint.key, taint.effect), taint)
@@ -61,12 +61,12 @@ def merge(taints: Iterable[Taint], more: Iterable[Taint]) -> tuple[Taint, ...]:
 
 
 def is_startup_taint(taint: Taint) -> bool:
-    """Whether a new node is expected to shed this taint by itself once it is ready."""
+    """Whether this taint is expected to be removed from a new node once the node is ready."""
     return taint.key in _STARTUP_KEYS or taint.key.startswith(_STARTUP_PREFIXES)
 
 
 def describe(taint: Taint) -> str:
-    """As kubectl writes it: "dedicated=gpu:NoSchedule"."""
+    """The taint as kubectl writes it, such as "dedicated=gpu:NoSchedule"."""
     return f"{taint.key}={taint.value}:{taint.effect}" if taint.value else f"{taint.key}:{taint.effect}"
 
 

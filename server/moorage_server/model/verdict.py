@@ -1,11 +1,12 @@
-"""Whether what a plan was asked for can be done."""
+"""The overall answer of a capacity plan, such as a drain."""
 
 from enum import Enum, auto
 
 
 class Verdict(Enum):
-    """Each has a twin in the API."""
+    """Whether what the caller asked for can be done. Each member has the same name in the API's Verdict."""
 
     POSSIBLE = auto()
     BLOCKED = auto()
     UNDECIDED = auto()
+    """The search found neither a plan nor a proof that there is none."""

@@ -30,7 +30,7 @@ def names(*documents):
 
 
 @pytest.mark.parametrize(("kind", "expected"), NAMES.items(), ids=NAMES)
-def test_a_workload_stands_for_its_pods(kind, expected):
+def test_a_workload_is_expanded_into_its_pods(kind, expected):
     assert names(a_pod("first"), WORKLOADS[kind], a_pod("last")) == ["first", *expected, "last"]
 
 

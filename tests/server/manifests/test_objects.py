@@ -21,7 +21,7 @@ from moorage_server.model.base import KubeObject
 from moorage_server.model.claims import Alternative
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm, Taint
-from moorage_server.model.slices import Attribute
+from moorage_server.model.slices import Attribute, ResourceSlice
 from moorage_server.model.storage import VolumeClaimRef
 from tests.server.manifests.samples import SAMPLES, TAINT, WORKLOADS, changed
 from tests.support.objects import a_claim, a_pod, a_request, a_slice, gpus, manifest
@@ -59,7 +59,7 @@ FIELDS = {
     },
     "DeviceClass": {"config": (b'{"driver":"gpu.example.com","parameters":{"mode":"fast"}}',)},
     "DeviceTaintRule": {"selects": True, "driver": None, "pool": "p", "selectors": ("true",)},
-    "ResourceSlice": {"reach": None, "counter_sets": (("set", (("memory", 2 * 10**9),)),)},
+    "ResourceSlice": {"counter_sets": (("set", (("memory", 2 * 10**9),)),)},
     "PriorityClass": {"value": 9, "preempts": False, "global_default": False},
     "RuntimeClass": {"overhead": (("cpu", 250),), "selector": (("sandbox", "yes"),)},
     "PodGroup": {"min_count": 2, "topology_key": "rack"},
@@ -77,6 +77,12 @@ FIELDS = {
 def test_typed_fields(kind, fields):
     found = read_object(SAMPLES[kind])
     assert {name: getattr(found, name) for name in fields} == fields
+
+
+def test_a_slice_with_per_device_node_selection_selects_no_nodes_itself():
+    resource_slice = read_object(SAMPLES["ResourceSlice"])
+    assert isinstance(resource_slice, ResourceSlice)
+    assert resource_slice.reach is None
 
 
 def test_defaults_of_the_api_server():
@@ -196,7 +202,7 @@ def test_a_slice_holds_128_devices():
         read_object(a_slice("n", gpus(129)))
 
 
-def test_a_stored_object_outlives_a_tighter_rule_without_loosening_it():
+def test_an_invalid_stored_object_loads_but_the_same_new_input_is_refused():
     document = a_pod("Web", labels={"bad key": "x"}, tolerations=[{"key": "a", "effect": "Later"}])
     pod = unpack_object(
         msgspec.msgpack.encode(document | {"metadata": {**document["metadata"], "namespace": "default"}})
@@ -235,7 +241,7 @@ def test_secrets_are_not_stored():
         assert each.packed.count(b"kept") >= 4
 
 
-def test_same_content_overlooks_only_versions_heartbeats_and_key_order():
+def test_same_content_ignores_only_versions_heartbeats_and_key_order():
     node = changed(SAMPLES["Node"], "metadata.resourceVersion", "1")
     later = changed(changed(node, "metadata.resourceVersion", "2"), "status.conditions.0.lastHeartbeatTime", "later")
     old, new = read_object(node), read_object(dict(reversed(later.items())))

@@ -44,7 +44,7 @@ ELSEWHERE = {"priority", "preemptionPolicy", "schedulerName"}
 """Evaluated by preemption and Snapshot, whose own tests cover them."""
 
 
-def having(treatment):
+def fields_treated_as(treatment):
     return sorted(field for field, documented in DOCUMENTED.items() if documented == treatment)
 
 
@@ -66,11 +66,11 @@ def test_the_page_lists_exactly_the_fields_that_the_reader_knows():
 
 
 def test_each_evaluated_field_can_keep_a_pod_off_a_node(decide):
-    assert having("evaluated") == sorted(BLOCKING.keys() | ELSEWHERE)
+    assert fields_treated_as("evaluated") == sorted(BLOCKING.keys() | ELSEWHERE)
     assert [field for field, spec in BLOCKING.items() if outcome(decide(spec)) == "PLACED"] == []
 
 
-@pytest.mark.parametrize("field", having("scored"))
+@pytest.mark.parametrize("field", fields_treated_as("scored"))
 def test_a_scored_field_adds_a_part_and_rules_nothing_out(api, decide, field):
     api.apply(a_node("empty"))
     _, side, preferred = field.split(".")
@@ -79,7 +79,7 @@ def test_a_scored_field_adds_a_part_and_rules_nothing_out(api, decide, field):
     assert set(candidate.parts) == {"spread", "node-affinity" if side == "nodeAffinity" else "pod-affinity"}
 
 
-@pytest.mark.parametrize("field", [*having("refused"), "fieldOfALaterRelease"])
+@pytest.mark.parametrize("field", [*fields_treated_as("refused"), "fieldOfALaterRelease"])
 def test_a_refused_field_is_an_error_that_names_it(decide, field):
     decision = decide({field: {"name": "x"}})
     assert (outcome(decision), f"spec.{field}" in decision.message) == ("ERROR", True)

@@ -18,13 +18,13 @@ def read(status=None, metadata=None, **spec):
     return pod
 
 
-def box(name, cpu=None, limit=None, **fields):
+def container(name, cpu=None, limit=None, **fields):
     resources = {"requests": {"cpu": cpu} if cpu else None, "limits": {"cpu": limit} if limit else None}
     return {"name": name, "resources": resources, **fields}
 
 
 def sidecar(name, cpu, **fields):
-    return box(name, cpu, restartPolicy="Always", **fields)
+    return container(name, cpu, restartPolicy="Always", **fields)
 
 
 def resized(actual, allocated, reason="Deferred", key="containerStatuses"):
@@ -33,24 +33,30 @@ def resized(actual, allocated, reason="Deferred", key="containerStatuses"):
 
 
 CPU = {
-    "containers add up": ({"containers": [box("a", 1), box("b", "500m")]}, 1500),
-    "a request defaults to its limit": ({"containers": [box("a", limit=2)]}, 2000),
-    "a request of zero is not defaulted": ({"containers": [box("a", "0", limit=2)]}, 0),
-    "each amount rounds up to a thousandth": ({"containers": [box("a", "1u"), box("b", "1u")]}, 2),
-    "the largest init container counts": ({"initContainers": [box("i", 3), box("j", 2)]}, 3000),
+    "containers add up": ({"containers": [container("a", 1), container("b", "500m")]}, 1500),
+    "a request defaults to its limit": ({"containers": [container("a", limit=2)]}, 2000),
+    "a request of zero is not defaulted": ({"containers": [container("a", "0", limit=2)]}, 0),
+    "each amount rounds up to a thousandth": ({"containers": [container("a", "1u"), container("b", "1u")]}, 2),
+    "the largest init container counts": ({"initContainers": [container("i", 3), container("j", 2)]}, 3000),
     "a sidecar adds to the main containers": ({"initContainers": [sidecar("s", 2)]}, 3000),
-    "a sidecar adds to later init containers": ({"initContainers": [sidecar("s", 2), box("i", 3)]}, 5000),
-    "a sidecar spares earlier init containers": ({"initContainers": [box("i", 4), sidecar("s", 2)]}, 4000),
+    "a sidecar adds to later init containers": ({"initContainers": [sidecar("s", 2), container("i", 3)]}, 5000),
+    "a sidecar spares earlier init containers": ({"initContainers": [container("i", 4), sidecar("s", 2)]}, 4000),
     "overhead is added": ({"overhead": {"cpu": "250m"}}, 1250),
-    "a resize counts the most": ({"containers": [box("a", 1)], **resized(2, 3)}, 3000),
-    "a deferred resize counts its wish": ({"containers": [box("a", 8)], **resized(2, 3)}, 8000),
-    "an infeasible resize does not": ({"containers": [box("a", 8)], **resized(2, 3, "Infeasible")}, 3000),
+    "a resize counts the most": ({"containers": [container("a", 1)], **resized(2, 3)}, 3000),
+    "a deferred resize counts its wish": ({"containers": [container("a", 8)], **resized(2, 3)}, 8000),
+    "an infeasible resize does not": ({"containers": [container("a", 8)], **resized(2, 3, "Infeasible")}, 3000),
     "a sidecar can be resized": (
         {"initContainers": [sidecar("a", 1)], **resized(2, 2, key="initContainerStatuses")},
         3000,
     ),
-    "an init container cannot": ({"initContainers": [box("a", 1)], **resized(2, 2, key="initContainerStatuses")}, 1000),
-    "an unbound pod's status is not counted": ({"containers": [box("a", 1)], **resized(2, 3), "nodeName": ""}, 1000),
+    "an init container cannot": (
+        {"initContainers": [container("a", 1)], **resized(2, 2, key="initContainerStatuses")},
+        1000,
+    ),
+    "an unbound pod's status is not counted": (
+        {"containers": [container("a", 1)], **resized(2, 3), "nodeName": ""},
+        1000,
+    ),
 }
 POD_LEVEL = {
     "requests replace the containers'": ({"requests": {"cpu": 4}}, 1, 4100),
@@ -66,7 +72,7 @@ def test_requested_cpu(spec, millis):
 
 @pytest.mark.parametrize(("resources", "cpu", "millis"), POD_LEVEL.values(), ids=POD_LEVEL)
 def test_pod_level_resources(resources, cpu, millis):
-    document = a_pod("web", containers=[box("a", cpu)], overhead={"cpu": "100m"})
+    document = a_pod("web", containers=[container("a", cpu)], overhead={"cpu": "100m"})
     document["spec"]["resources"] = resources
     assert read_object(document).requests == (("cpu", millis),)
 
@@ -79,7 +85,7 @@ def test_requests_are_the_peak_of_a_simulated_start():
         for cpu, stays in [*starts, (1, True)]:
             moments.append(sum(running) + cpu)
             running += [cpu] * stays
-        init = [(sidecar if stays else box)(f"c{index}", cpu) for index, (cpu, stays) in enumerate(starts)]
+        init = [(sidecar if stays else container)(f"c{index}", cpu) for index, (cpu, stays) in enumerate(starts)]
         assert dict(read(initContainers=init).requests)["cpu"] == 1000 * max(moments)
 
 
@@ -101,8 +107,11 @@ def test_extended_resources_are_listed_by_container():
 
 
 def test_a_sidecars_port_is_a_host_port_and_so_is_any_with_host_networking():
-    init = [box("i", ports=[{"containerPort": 1}]), sidecar("s", 1, ports=[{"containerPort": 2, "protocol": "UDP"}])]
-    main = [box("a", ports=[{"containerPort": 3, "hostIP": "10.0.0.1"}])]
+    init = [
+        container("i", ports=[{"containerPort": 1}]),
+        sidecar("s", 1, ports=[{"containerPort": 2, "protocol": "UDP"}]),
+    ]
+    main = [container("a", ports=[{"containerPort": 3, "hostIP": "10.0.0.1"}])]
     assert read(initContainers=init, containers=main).ports == ()
     pod = read(initContainers=init, containers=main, hostNetwork=True)
     assert pod.ports == (HostPort(2, "UDP"), HostPort(3, "TCP", "10.0.0.1"))
@@ -174,9 +183,9 @@ UNSUPPORTED = {
     "spec.hostUsers": {"hostUsers": False, "hostNetwork": True},
     "spec.containers[0].resource": {"containers": [{"name": "a", "resource": {}}]},
     "spec.containers[0].resources.request": {"containers": [{"name": "a", "resources": {"request": {}}}]},
-    "spec.containers[0].ports[0].hostport": {"containers": [box("a", ports=[{"hostport": 1}])]},
+    "spec.containers[0].ports[0].hostport": {"containers": [container("a", ports=[{"hostport": 1}])]},
     "spec.containers[0].restartPolicyRules[0].action": {
-        "containers": [box("a", restartPolicyRules=[{"action": "RestartAllContainers"}])]
+        "containers": [container("a", restartPolicyRules=[{"action": "RestartAllContainers"}])]
     },
     "spec.affinity.podAntiaffinity": {"affinity": {"podAntiaffinity": {}}},
     "spec.affinity.nodeAffinity.required": {"affinity": {"nodeAffinity": {"required": {}}}},

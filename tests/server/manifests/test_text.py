@@ -41,7 +41,7 @@ FORMS = {
 }
 
 
-def doubling(step):
+def doubling_aliases(step):
     return "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {step.replace('@', f'*a{n}')}\n" for n in range(40))
 
 
@@ -54,7 +54,7 @@ REFUSED = {
     "misspelt items": (lambda: "kind: List\nitem: []", "did you mean items"),
     "custom tag": (lambda: "a: !vault x", "the tag '!vault"),
     "set": (lambda: "a: !!set {x}", "tagged as set"),
-    "merge bomb by tag": (lambda: doubling("{!!merge a: [@, @]}"), "write << instead"),
+    "merge bomb by tag": (lambda: doubling_aliases("{!!merge a: [@, @]}"), "write << instead"),
     "wrong tag": (lambda: "a: !!int x", "neither JSON nor YAML"),
     "list as a key": (lambda: "? [a]\n: b", "unhashable key"),
     "lone surrogate": (lambda: "a: \ud800", "neither JSON nor YAML"),
@@ -67,8 +67,8 @@ REFUSED = {
     "explicit keys too deep": (lambda: "? " * 5000 + "x", "100 levels"),
     "indented YAML too deep": (lambda: "".join(" " * n + "a:\n" for n in range(101)), "100 levels"),
     "alias of itself": (lambda: "a: &a [*a]", "100 levels"),
-    "alias bomb": (lambda: doubling("[@, @]"), "aliases expand"),
-    "merge bomb": (lambda: doubling("{<<: [@, @]}"), "aliases expand"),
+    "alias bomb": (lambda: doubling_aliases("[@, @]"), "aliases expand"),
+    "merge bomb": (lambda: doubling_aliases("{<<: [@, @]}"), "aliases expand"),
     "aliases of a long string": (lambda: f"a: &a {'x' * 100_000}\nb: [{'*a,' * 1000}]", "aliases expand"),
     "too many objects": (lambda: json.dumps([A] * (MOST_OBJECTS + 1)), "250,000 objects"),
     "too many values": (lambda: "[" + "0," * 4_000_001 + "0]", "4,000,000 commas"),

@@ -36,7 +36,7 @@ def test_term_matches(term, want):
     assert term_matches(term, NODE) == want
 
 
-NOTHING = {
+TERMS_THAT_MATCH_NOTHING = {
     "empty": term(),
     "a contradiction": term("pool In a", "pool In b"),
     "NotIn without values": term("team NotIn"),
@@ -52,18 +52,18 @@ NOTHING = {
 }
 
 
-@pytest.mark.parametrize("broken", NOTHING.values(), ids=NOTHING.keys())
+@pytest.mark.parametrize("broken", TERMS_THAT_MATCH_NOTHING.values(), ids=TERMS_THAT_MATCH_NOTHING.keys())
 def test_a_term_that_matches_nothing_leaves_the_others_alone(broken):
     assert term_requirements(broken) is None
     assert not selects(NodeSelector((broken,)), NODE)
     assert selects(NodeSelector((broken, term("pool In gpu"))), NODE)
 
 
-def test_node_affinity_terms_are_alternatives_all_of_them():
+def test_any_term_of_a_node_affinity_can_match():
     assert selects(NodeSelector((term("pool In a"), term("pool In b"), term("pool In gpu"))), NODE)
 
 
-CHOICES = {
+CONSTRAINTS = {
     "no wishes": (NodeChoice(), True),
     "both hold": (NodeChoice((("pool", "gpu"),), NodeSelector((term("cores Gt 1"),))), True),
     "only the selector holds": (NodeChoice((("pool", "gpu"),), NodeSelector((term("cores Lt 1"),))), False),
@@ -74,6 +74,6 @@ CHOICES = {
 }
 
 
-@pytest.mark.parametrize(("choice", "want"), CHOICES.values(), ids=CHOICES.keys())
-def test_chooses(choice, want):
-    assert chooses(choice, NODE) == want
+@pytest.mark.parametrize(("constraints", "want"), CONSTRAINTS.values(), ids=CONSTRAINTS.keys())
+def test_node_selector_and_affinity_together(constraints, want):
+    assert chooses(constraints, NODE) == want

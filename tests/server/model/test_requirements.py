@@ -3,7 +3,8 @@ import random
 import pytest
 
 from moorage_server.model.errors import InvalidInput
-from moorage_server.model.requirements import WELL_KNOWN_LABELS, MismatchKind, Requirement, Requirements, suggest_label
+from moorage_server.model.label_names import WELL_KNOWN_LABELS, suggest_label
+from moorage_server.model.requirements import MismatchKind, Requirement, Requirements
 from moorage_server.model.selectors import Expression
 
 ZONE = "topology.kubernetes.io/zone"
@@ -57,12 +58,12 @@ def test_the_algebra_agrees_with_plain_sets():
 
 
 @pytest.mark.parametrize("value", ["5", "+5", "0" * 5000 + "5", str(2**63 - 1)], ids=["plain", "plus", "zeros", "most"])
-def test_a_bound_takes_what_go_parses(value):
+def test_gt_and_lt_accept_the_integers_that_go_parses(value):
     assert requirement("k Gt 4").admits(value)
 
 
 @pytest.mark.parametrize("value", [" 5", "5\n", "1_0", "5.0", "0x10", "\N{ARABIC-INDIC DIGIT FIVE}", str(2**63), ""])
-def test_a_bound_refuses_what_go_does_not_parse(value):
+def test_gt_and_lt_refuse_the_integers_that_go_does_not_parse(value):
     assert not requirement("k Gt 4").admits(value)
 
 
@@ -72,7 +73,7 @@ def test_a_range_without_an_integer_is_empty(texts):
 
 
 @pytest.mark.parametrize("text", ["k Near 1", "k Gt", "k Gt 1 2", "k Lt many"])
-def test_an_expression_without_meaning_is_refused(text):
+def test_an_invalid_expression_is_refused(text):
     with pytest.raises(InvalidInput, match="requirement on 'k'"):
         requirement(text)
 
@@ -128,7 +129,7 @@ def test_compatibility_with_a_template(wanted, want):
     assert [(found.kind, str(found)) for found in TEMPLATE.mismatches(requirements(wanted))] == want
 
 
-def test_a_well_known_label_is_closed_on_request():
+def test_a_well_known_label_is_undefined_unless_it_is_an_open_key():
     assert [found.kind for found in TEMPLATE.mismatches(requirements(f"{ZONE} In a"), ())] == [MismatchKind.UNDEFINED]
 
 

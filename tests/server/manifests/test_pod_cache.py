@@ -1,4 +1,4 @@
-"""A stored pod that is loaded by way of a sibling equals the same pod read in full."""
+"""A stored pod that is loaded through the cache of similar pods equals the same pod read in full."""
 
 import copy
 import random
@@ -8,9 +8,9 @@ import pytest
 from moorage_server.manifests import read_object, unpack_object
 from tests.support.objects import a_pod
 
-MORE = {"cpu": "3"}
-PEERS = {"topologyKey": "zone", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {}}
-RESIZED = {"name": "main", "allocatedResources": MORE, "resources": {"requests": {"cpu": "2"}}}
+THREE_CPUS = {"cpu": "3"}
+SPREAD = {"topologyKey": "zone", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {}}
+RESIZED = {"name": "main", "allocatedResources": THREE_CPUS, "resources": {"requests": {"cpu": "2"}}}
 CHANGES = [
     ("metadata", "namespace", "other"),
     ("metadata", "uid", "u"),
@@ -27,7 +27,7 @@ CHANGES = [
     ("spec", "nodeName", "other"),
     ("spec", "hostname", "host"),
     ("spec", "resources", {"requests": {"cpu": "2"}}),
-    ("spec", "topologySpreadConstraints", [{**PEERS, "matchLabelKeys": ["app"]}]),
+    ("spec", "topologySpreadConstraints", [{**SPREAD, "matchLabelKeys": ["app"]}]),
     ("spec", "volumes", [{"name": "token", "projected": {}}]),
     ("spec", "volumes", [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]),
     ("spec", "unknownField", 1),
@@ -36,9 +36,9 @@ CHANGES = [
     ("status", "containerStatuses", [RESIZED]),
     ("status", "containerStatuses", [{"name": "main", "containerID": "x"}]),
     ("status", "initContainerStatuses", [{**RESIZED, "name": "sidecar"}]),
-    ("status", "resources", {"requests": MORE}),
+    ("status", "resources", {"requests": THREE_CPUS}),
     ("status", "allocatedResources", {"cpu": "4"}),
-    ("status", "nodeAllocatableResourceClaimStatuses", [{"resourceClaimName": "c", "resources": MORE}]),
+    ("status", "nodeAllocatableResourceClaimStatuses", [{"resourceClaimName": "c", "resources": THREE_CPUS}]),
     ("status", "resourceClaimStatuses", [{"name": "gpu", "resourceClaimName": "made"}]),
     ("status", "extendedResourceClaimStatus", {"resourceClaimName": "c", "requestMappings": [{"resourceName": "a/b"}]}),
 ]
