@@ -1,4 +1,7 @@
-"""Versioned records and a change log, on SQLite or Redis."""
+"""Versioned records and a change log, on SQLite or Redis. It knows nothing of Kubernetes.
+
+Call `open_store` with a URL to get a Store. `contract` describes what a Store does.
+"""
 
 from moorage_store.contract import (
     MAX_COMMIT_BYTES,
@@ -24,7 +27,7 @@ from moorage_store.contract import (
     UnknownFormat,
     Writes,
 )
-from moorage_store.opening import open_store
+from moorage_store.factory import open_store
 from moorage_store.options import StoreOptions
 from moorage_store.urls import redact
 

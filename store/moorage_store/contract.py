@@ -1,7 +1,13 @@
-"""What every back end promises.
+"""The interface that both back ends, SQLite and Redis, implement.
 
-A cluster is a set of records and a log of commits with consecutive revisions. Times are microseconds since the Unix
-epoch, on the store's clock.
+For each Kubernetes cluster, a store holds records (string keys with byte values) and a log of the commits that wrote
+them, numbered by consecutive revisions. A worker loads the records once, and then follows the log.
+
+Writes use optimistic concurrency. A conflict key is a string that names something a decision depends on, such as one
+node. A commit lists the conflict keys that it relied on and those that it changes, its write set. It is rejected if a
+commit that its writer had not seen changed a key that it relied on.
+
+Times are microseconds since the Unix epoch, on the store's clock.
 """
 
 from __future__ import annotations
@@ -13,25 +19,32 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 Writes = Mapping[str, bytes | None]
-"""Whole values by key. None deletes."""
+"""The new value of each record, by key. None deletes the record."""
 
 MAX_COMMIT_RECORDS = 200_000
 MAX_COMMIT_BYTES = 256 * 2**20
-"""Counts keys, values and guard names."""
+"""The limit for a commit's keys, values and conflict keys together."""
 
 
 class Position(NamedTuple):
-    """A place in a cluster's history. A rollback reuses revisions, so the commit's random identity goes with it."""
+    """A point in a cluster's history: just after one commit.
+
+    The revision alone is not enough, because revisions are used again after a rollback, such as a Redis failover that
+    loses the newest commits. So a position also has the commit's random identity.
+    """
 
     revision: int
     identity: str
     lineage: str = ""
-    """Set by the store if the commit landed past its base. Sent again after a rollback, such a commit can reach the
-    same revision behind different commits, and only this tells the two histories apart."""
+    """A hash of the previous position. The store sets it only if other commits came between this one and its base.
+
+    If such a commit is sent again after a rollback, it can get the same revision after different commits. Only the
+    lineage then tells the two histories apart.
+    """
 
 
 ORIGIN = Position(0, "")
-"""Where a cluster stands before its first commit."""
+"""The position of a cluster before its first commit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +57,13 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """Every record as of one position. A record's version is the revision of the commit that wrote it."""
+    """All of a cluster's records, as they were at one position."""
 
     position: Position
     now: int
+    """The store's clock when they were read."""
     records: dict[str, tuple[int, bytes]]
+    """For each key, the revision of the commit that last wrote the record, and its value."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,40 +72,58 @@ class Changes:
 
     entries: Sequence[Entry]
     now: int
+    """The store's clock when they were read."""
 
 
 @dataclass(slots=True)
 class Commit:
-    """A conditional write: it succeeds if no commit after `base` bumped a guard in `reads`."""
+    """A conditional write. It succeeds if no commit after `base` has one of the keys in `reads` in its write set."""
 
     base: Position
+    """The newest position that the writer has seen."""
     identity: str
+    """A random string that is unique to this commit. The store uses it to recognise a commit that is sent twice."""
     writes: Writes
     reads: Collection[str] = ()
+    """The conflict keys that the writer's decision relied on."""
     bumps: Collection[str] = ()
+    """The conflict keys that this commit changes."""
     exclusive: bool = False
-    """Conflict with every commit after `base`, whatever it bumped."""
+    """Conflict with every commit after `base`, whatever its write set."""
     not_before: int | None = None
-    """Conflict if the store's clock is below this."""
+    """Conflict if the store's clock is earlier than this."""
     not_after: int | None = None
-    """Conflict if the store's clock is at or above this."""
+    """Conflict if the store's clock has reached this."""
     frees: bool = False
-    """The commit only gives things back, so a store that is out of memory still takes it."""
+    """The commit only releases things, so a store that is out of memory still accepts it."""
     turn: str = ""
-    """Names a writer that keeps losing. On a conflict it gets the next turn, unless another writer has it."""
+    """A random string that identifies a writer which keeps conflicting, and asks for priority.
+
+    If this commit conflicts, and no other writer has priority, the store rejects all commits without this ticket until
+    the writer commits or `priority_ms` have passed. This prevents starvation. Correctness never depends on it.
+    """
     turn_ms: int = 0
-    """How long other writers wait for that turn. A turn ends early when its writer commits. Safety never needs it."""
+    """The longest time for which the writer keeps its priority."""
 
 
 class Obstacle(Enum):
+    """Why a commit was rejected."""
+
     GUARD = auto()
+    """A commit after the base changed a conflict key that this one relied on.
+
+    It is also the reason when this commit is exclusive and missed any commit, or missed too many to check.
+    """
     CLOCK = auto()
+    """The store's clock is outside `not_before` and `not_after`."""
     TURN = auto()
-    """Another writer has the turn: pause briefly and try again."""
+    """Another writer has priority. Pause briefly and try again."""
 
 
 @dataclass(frozen=True, slots=True)
 class Committed:
+    """The result of a commit that was written."""
+
     position: Position
     missed: Changes
     """The commits between the base and this one."""
@@ -98,14 +131,15 @@ class Committed:
 
 @dataclass(frozen=True, slots=True)
 class Conflict:
-    """Nothing was written."""
+    """The result of a commit that was rejected. Nothing was written."""
 
     obstacle: Obstacle
     missed: Changes
+    """The commits after the base, which the writer should apply before it decides again."""
 
 
 class StoreError(Exception):
-    """Its text is fit for callers and logs: it never holds a password."""
+    """The base of the store's errors. The text never contains a password, so it can be logged and sent to callers."""
 
 
 class BadStoreUrl(StoreError):
@@ -117,11 +151,14 @@ class Unavailable(StoreError):
 
 
 class OutcomeUnknown(Unavailable):
-    """The commit may or may not stand, or is less durable than was asked for."""
+    """The commit may or may not have been written, or it is less durable than the options ask for."""
 
 
 class Damaged(Unavailable):
-    """Part of a cluster is gone, as after an eviction. It is refused until an operator restores or removes it."""
+    """Some of a cluster's data is gone, as after an eviction in Redis.
+
+    The store refuses to serve that cluster until an operator restores or removes it.
+    """
 
 
 class StoreFull(StoreError):
@@ -133,7 +170,10 @@ class TooLarge(StoreError):
 
 
 class HistoryLost(StoreError):
-    """The log does not hold that position, because it was trimmed, rolled back or flushed: load again."""
+    """The log does not have the given position, because it was trimmed, rolled back or flushed.
+
+    Load the cluster again.
+    """
 
 
 class UnknownFormat(StoreError):
@@ -141,28 +181,32 @@ class UnknownFormat(StoreError):
 
 
 class Store(ABC):
-    """Safe to call from many threads. A cluster that was never written stands at ORIGIN and has no records."""
+    """Safe to call from many threads. A cluster that was never written is at ORIGIN and has no records."""
 
     @abstractmethod
-    def load(self, cluster: str) -> Image: ...
+    def load(self, cluster: str) -> Image:
+        """Read all of a cluster's records, consistently."""
 
     @abstractmethod
     def changes(self, cluster: str, after: Position) -> Changes:
-        """Raises HistoryLost."""
+        """Read the commits after a position. Raises HistoryLost if the log does not have that position."""
 
     @abstractmethod
     def commit(self, cluster: str, commit: Commit) -> Committed | Conflict:
-        """Check, write and append to the log, all or nothing. Raises HistoryLost if `base` is not in the log.
+        """Check the conditions, write the records and append to the log, all or nothing.
 
-        Sending the same commit again never applies it twice: the answer is Committed, at its first position.
-        Raises ValueError if a key, a guard or the identity holds a newline or a NUL.
+        Sending the same commit again never applies it twice: the result is Committed, with its original position.
+
+        Raises HistoryLost if `base` is not in the log, and ValueError if a key, a conflict key or the identity contains
+        a newline or a NUL.
         """
 
     @abstractmethod
     def await_durable(self, cluster: str, position: Position) -> None:
-        """Wait, as a commit does, for one that was only read: its writer may not have been answered.
+        """Wait until a position that was read from the store is as durable as the options require of a commit.
 
-        Raises Unavailable if it is not that durable in time, or is no longer in the history.
+        A commit can be read before it is durable, while its own writer is still waiting. Raises StoreUnavailable if it
+        does not become durable in time, or has been rolled back.
         """
 
     @abstractmethod
@@ -171,11 +215,11 @@ class Store(ABC):
 
     @abstractmethod
     def ping(self) -> None:
-        """Raises Unavailable."""
+        """Raise StoreUnavailable if the store cannot serve requests."""
 
     @abstractmethod
     def warnings(self) -> list[str]:
-        """What about the store's set-up could lose records, for the operator."""
+        """Messages for the operator about settings of the store that could lose records."""
 
     @abstractmethod
     def close(self) -> None: ...

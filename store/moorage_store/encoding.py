@@ -1,6 +1,6 @@
-"""How commits and positions are written down, in both back ends.
+"""How commits and positions are encoded as bytes. Both back ends use it, and it is part of the stored format.
 
-A *mark* is a position without its revision: the identity, a newline, then the lineage.
+A "mark" is the stored form of a position without its revision: the commit's identity, a newline, then the lineage.
 """
 
 from collections.abc import Collection
@@ -20,37 +20,43 @@ from moorage_store.contract import (
 )
 
 FORMAT = 1
-"""The version of the store's own layout. What is inside a record's value is its writer's business."""
+"""The version of the store's own layout. The server versions the contents of record values separately."""
 
 
-class Packed(NamedTuple):
+class EncodedCommit(NamedTuple):
+    """The large parts of a commit, as bytes. In `reads` and `write_set`, each conflict key ends with a newline."""
+
     reads: bytes
-    bumps: bytes
+    write_set: bytes
     body: bytes
+    """The writes, as the msgpack array [keys, values]."""
 
 
-def pack(commit: Commit) -> Packed:
-    """Checks the commit's names and size."""
+def encode_commit(commit: Commit) -> EncodedCommit:
+    """Raises TooLarge for a commit over the limits, and ValueError for a name that cannot be stored."""
     writes = commit.writes
     if len(writes) > MAX_COMMIT_RECORDS:
         raise TooLarge(f"a commit of {len(writes):,} records is over the limit of {MAX_COMMIT_RECORDS:,}; split it")
     if not commit.identity:
         raise ValueError("a commit's identity is empty; use a random one")
-    _lines("identity", (commit.identity,))
-    reads, bumps, values = _lines("guard", commit.reads), _lines("guard", commit.bumps), list(writes.values())
-    size = len(_lines("key", writes)) + len(reads) + len(bumps) + sum(map(len, filter(None, values)))
+    _encode_names("identity", (commit.identity,))
+    reads = _encode_names("conflict key", commit.reads)
+    write_set = _encode_names("conflict key", commit.bumps)
+    values = list(writes.values())
+    size = len(_encode_names("key", writes)) + len(reads) + len(write_set) + sum(map(len, filter(None, values)))
     if size > MAX_COMMIT_BYTES:
         raise TooLarge(f"a commit of {size:,} bytes is over the limit of {MAX_COMMIT_BYTES:,}; split it")
-    return Packed(reads, bumps, for_lua((list(writes), values)))
+    return EncodedCommit(reads, write_set, pack_for_lua((list(writes), values)))
 
 
-def for_lua(value: object) -> bytes:
-    """Redis's msgpack reader does not know the bin type, so bytes go as strings."""
+def pack_for_lua(value: object) -> bytes:
+    """Encode as msgpack for the Lua scripts. Redis's decoder lacks the binary type, so bytes are written as strings."""
     packed: bytes = msgpack.Packer(use_bin_type=False, buf_size=1024).pack(value)
     return packed
 
 
-def _lines(kind: str, names: Collection[str]) -> bytes:
+def _encode_names(kind: str, names: Collection[str]) -> bytes:
+    """The names, each followed by a newline. `kind` says what they are, for the error message."""
     if not names:
         return b""
     text = "\n".join(names) + "\n"
@@ -61,7 +67,11 @@ def _lines(kind: str, names: Collection[str]) -> bytes:
 
 
 def mark_of(position: Position) -> bytes:
-    """A prefix of the stored mark, also when the position was rebuilt without its lineage."""
+    """The mark of a position.
+
+    Compare it with a stored mark by prefix, since a position that was rebuilt from its revision and identity has no
+    lineage.
+    """
     return f"{position.identity}\n{position.lineage}".encode()
 
 

@@ -1,4 +1,8 @@
-"""The embedded back end. The scripts in lua/ take the same steps in Redis."""
+"""The SQLite back end of the store, for a file or for memory. The scripts in redis/lua take the same steps in Redis.
+
+`records` holds each cluster's current values, `log` its recent commits, and `heads` its newest position. A commit
+checks its conditions and updates all three tables in one transaction.
+"""
 
 import hashlib
 import os
@@ -25,11 +29,21 @@ from moorage_store.contract import (
     UnknownFormat,
     Writes,
 )
-from moorage_store.encoding import FORMAT, Packed, entry_at, history_lost, mark_of, pack, position_at, unknown_format
+from moorage_store.encoding import (
+    FORMAT,
+    EncodedCommit,
+    encode_commit,
+    entry_at,
+    history_lost,
+    mark_of,
+    position_at,
+    unknown_format,
+)
 from moorage_store.options import StoreOptions
 from moorage_store.urls import MEMORY
 
 _APPLICATION_ID = int.from_bytes(b"Moor")
+# The column names are part of the stored format. `turn` holds the priority ticket, and `bumps` the write set.
 _SCHEMA = (
     """CREATE TABLE heads (
         cluster TEXT PRIMARY KEY, revision INTEGER, mark BLOB,
@@ -45,26 +59,32 @@ _SCHEMA = (
 
 
 class _Head(NamedTuple):
-    """The log grows in spans. When one is old or large enough, everything before it is dropped."""
+    """A row of `heads`: a cluster's newest position, and which writer has priority until when.
+
+    The log is trimmed in spans of consecutive commits, and the `span_` fields describe the current span. When it is old
+    or large enough, everything before it is dropped and a new span starts.
+    """
 
     revision: int = 0
     mark: bytes = b"\n"
+    """The identity and lineage of the newest commit, as `encoding` describes."""
     span_revision: int = 1
     span_time: int = 0
     span_bytes: int = 0
-    turn: str = ""
-    turn_start: int = 0
-    turn_end: int = 0
+    priority_ticket: str = ""
+    priority_start: int = 0
+    priority_end: int = 0
 
-    def makes_wait(self, writer: str, now: int) -> bool:
-        return self.turn != writer and self.turn_start <= now < self.turn_end
+    def other_has_priority(self, ticket: str, now: int) -> bool:
+        return self.priority_ticket != ticket and self.priority_start <= now < self.priority_end
 
 
-class _Logged(NamedTuple):
+class _LogRow(NamedTuple):
     revision: int
     mark: bytes
     previous: bytes
-    bumps: bytes
+    """The mark of the commit before this one."""
+    write_set: bytes
     body: bytes
 
 
@@ -74,7 +94,7 @@ class SqliteStore(Store):
         self._options = options
         self._lock = threading.Lock()
         try:
-            # An absolute path is never taken for a "file:" URI.
+            # An absolute path is never mistaken for a "file:" URI.
             target = path if path == MEMORY else os.path.abspath(path)
             self._db = sqlite3.connect(target, options.socket_timeout, isolation_level=None, check_same_thread=False)
         except sqlite3.Error as error:
@@ -93,33 +113,36 @@ class SqliteStore(Store):
         return Image(position_at(head.revision, head.mark), now, records)
 
     def changes(self, cluster: str, after: Position) -> Changes:
-        # Read before the snapshot is taken, so that every commit made by then is in the answer.
+        # Read the clock before the log, so that the result has every commit that was made by that time.
         now = _clock()
         with self._transaction("BEGIN"):
             missed = self._log_after(cluster, after, self._head(cluster))
         return _changes(missed, now)
 
     def commit(self, cluster: str, commit: Commit) -> Committed | Conflict:
-        packed = pack(commit)
-        own = mark_of(Position(0, commit.identity))
+        encoded = encode_commit(commit)
+        own_mark = mark_of(Position(0, commit.identity))
         with self._transaction("BEGIN IMMEDIATE"):
             now, head = _clock(), self._head(cluster)
             missed = self._log_after(cluster, commit.base, head)
-            for index, logged in enumerate(missed):
-                if logged.mark.startswith(own):
-                    return Committed(position_at(logged.revision, logged.mark), _changes(missed[:index], now))
-            if obstacle := _obstacle(commit, packed, missed, head, now):
-                if commit.turn and head.revision and not head.makes_wait(commit.turn, now):
+            # If an earlier copy of this commit is in the log, return its result instead of applying it again.
+            for index, row in enumerate(missed):
+                if row.mark.startswith(own_mark):
+                    return Committed(position_at(row.revision, row.mark), _changes(missed[:index], now))
+            if reason := _conflict_reason(commit, encoded, missed, head, now):
+                if commit.turn and head.revision and not head.other_has_priority(commit.turn, now):
                     end = now + commit.turn_ms * 1000
-                    self._save(cluster, head._replace(turn=commit.turn, turn_start=now, turn_end=end))
-                return Conflict(obstacle, _changes(missed, now))
-            mark = own + _lineage(head.mark) if missed else own
-            self._write(cluster, head.revision + 1, commit.writes)
-            self._append(cluster, head, mark, packed, now)
+                    self._save_head(
+                        cluster, head._replace(priority_ticket=commit.turn, priority_start=now, priority_end=end)
+                    )
+                return Conflict(reason, _changes(missed, now))
+            mark = (own_mark + _lineage(head.mark)) if missed else own_mark
+            self._write_records(cluster, head.revision + 1, commit.writes)
+            self._append_to_log(cluster, head, mark, encoded, now)
         return Committed(position_at(head.revision + 1, mark), _changes(missed, now))
 
     def await_durable(self, cluster: str, position: Position) -> None:
-        """A commit is synced before anybody can read it."""
+        """There is nothing to wait for, because SQLite syncs a commit to disk before it can be read."""
 
     def clusters(self) -> list[str]:
         with self._transaction("BEGIN"):
@@ -137,18 +160,19 @@ class SqliteStore(Store):
             self._db.close()
 
     def _prepare(self) -> None:
+        """Set up the database, retrying while another process has it locked."""
         deadline = time.monotonic() + self._options.socket_timeout
         while True:
             try:
-                return self._create_or_recognise()
+                return self._create_or_check_schema()
             except sqlite3.Error as error:
                 # Changing the journal mode does not wait for other processes' locks by itself.
-                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise self._failure(error) from error
+                if _result_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise self._store_error(error) from error
                 self._db.rollback()
                 time.sleep(0.01)
 
-    def _create_or_recognise(self) -> None:
+    def _create_or_check_schema(self) -> None:
         self._db.execute("PRAGMA synchronous = FULL")
         self._db.execute("PRAGMA fullfsync = ON")
         self._db.execute("BEGIN IMMEDIATE")
@@ -168,6 +192,7 @@ class SqliteStore(Store):
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[None]:
+        """Run the block in a transaction that the SQL statement `begin` starts, and turn SQLite's errors into ours."""
         with self._lock:
             try:
                 self._db.execute(begin)
@@ -175,13 +200,13 @@ class SqliteStore(Store):
                     self._check_format()
                     yield
             except sqlite3.Error as error:
-                # A failed fsync can leave a commit that recovery finds later.
-                if _code(error) == sqlite3.SQLITE_IOERR and begin != "BEGIN":
+                # After a failed fsync, the commit may still be on disk, where SQLite's recovery will find it.
+                if _result_code(error) == sqlite3.SQLITE_IOERR and begin != "BEGIN":
                     raise OutcomeUnknown(f"writing to {self._path!r} failed: {error}") from error
-                raise self._failure(error) from error
+                raise self._store_error(error) from error
 
-    def _failure(self, error: sqlite3.Error) -> StoreError:
-        if _code(error) == sqlite3.SQLITE_FULL:
+    def _store_error(self, error: sqlite3.Error) -> StoreError:
+        if _result_code(error) == sqlite3.SQLITE_FULL:
             return StoreFull(f"there is no room for {self._path!r} to grow; free some disk space")
         return Unavailable(f"the SQLite store {self._path!r} is unavailable: {error}")
 
@@ -189,20 +214,21 @@ class SqliteStore(Store):
         row = self._db.execute("SELECT * FROM heads WHERE cluster = ?", (cluster,)).fetchone()
         return _Head(*row[1:]) if row else _Head()
 
-    def _save(self, cluster: str, head: _Head) -> None:
+    def _save_head(self, cluster: str, head: _Head) -> None:
         self._db.execute("REPLACE INTO heads VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (cluster, *head))
 
-    def _log_after(self, cluster: str, base: Position, head: _Head) -> list[_Logged]:
+    def _log_after(self, cluster: str, base: Position, head: _Head) -> list[_LogRow]:
+        """The commits after `base`. Raises HistoryLost if some were trimmed, or if `base` is from another history."""
         if base.revision == head.revision and head.mark.startswith(mark_of(base)):
             return []
         if 0 <= base.revision < head.revision:
             query = "SELECT * FROM log WHERE cluster = ? AND revision > ? ORDER BY revision"
-            missed = [_Logged(*row[1:]) for row in self._db.execute(query, (cluster, base.revision))]
+            missed = [_LogRow(*row[1:]) for row in self._db.execute(query, (cluster, base.revision))]
             if len(missed) == head.revision - base.revision and missed[0].previous.startswith(mark_of(base)):
                 return missed
         raise history_lost(cluster, base)
 
-    def _write(self, cluster: str, revision: int, writes: Writes) -> None:
+    def _write_records(self, cluster: str, revision: int, writes: Writes) -> None:
         self._db.executemany(
             "INSERT INTO records VALUES (?, ?, ?, ?) "
             "ON CONFLICT (cluster, key) DO UPDATE SET version = excluded.version, value = excluded.value",
@@ -211,34 +237,39 @@ class SqliteStore(Store):
         if deleted := [(cluster, key) for key, value in writes.items() if value is None]:
             self._db.executemany("DELETE FROM records WHERE cluster = ? AND key = ?", deleted)
 
-    def _append(self, cluster: str, head: _Head, mark: bytes, packed: Packed, now: int) -> None:
+    def _append_to_log(self, cluster: str, head: _Head, mark: bytes, encoded: EncodedCommit, now: int) -> None:
         revision = head.revision + 1
-        row = (cluster, revision, mark, head.mark, packed.bumps, packed.body)
+        row = (cluster, revision, mark, head.mark, encoded.write_set, encoded.body)
         self._db.execute("INSERT INTO log VALUES (?, ?, ?, ?, ?, ?)", row)
         if head.span_bytes >= self._options.log_bytes or now - head.span_time >= self._options.log_seconds * 1e6:
             self._db.execute("DELETE FROM log WHERE cluster = ? AND revision < ?", (cluster, head.span_revision))
             head = _Head(span_revision=revision, span_time=now)
-        size = len(mark) * 2 + len(packed.bumps) + len(packed.body)
-        self._save(cluster, _Head(revision, mark, head.span_revision, head.span_time, head.span_bytes + size))
+        size = len(mark) * 2 + len(encoded.write_set) + len(encoded.body)
+        # The new head has no priority ticket, because a successful commit ends any priority.
+        self._save_head(cluster, _Head(revision, mark, head.span_revision, head.span_time, head.span_bytes + size))
 
 
-def _obstacle(commit: Commit, packed: Packed, missed: list[_Logged], head: _Head, now: int) -> Obstacle | None:
+def _conflict_reason(
+    commit: Commit, encoded: EncodedCommit, missed: list[_LogRow], head: _Head, now: int
+) -> Obstacle | None:
+    """Why the commit must be rejected, given the commits that its writer missed. None if it can be written."""
     if missed:
-        reads = set(packed.reads.split(b"\n")[:-1])
-        if commit.exclusive or any(not reads.isdisjoint(logged.bumps.split(b"\n")[:-1]) for logged in missed):
+        reads = set(encoded.reads.split(b"\n")[:-1])
+        if commit.exclusive or any(not reads.isdisjoint(row.write_set.split(b"\n")[:-1]) for row in missed):
             return Obstacle.GUARD
     if commit.not_before is not None and now < commit.not_before:
         return Obstacle.CLOCK
     if commit.not_after is not None and now >= commit.not_after:
         return Obstacle.CLOCK
-    return Obstacle.TURN if head.makes_wait(commit.turn, now) else None
+    return Obstacle.TURN if head.other_has_priority(commit.turn, now) else None
 
 
-def _changes(missed: list[_Logged], now: int) -> Changes:
-    return Changes([entry_at(logged.revision, logged.mark, logged.body) for logged in missed], now)
+def _changes(missed: list[_LogRow], now: int) -> Changes:
+    return Changes([entry_at(row.revision, row.mark, row.body) for row in missed], now)
 
 
 def _lineage(previous: bytes) -> bytes:
+    """The value for `Position.lineage`, from the previous commit's mark."""
     return hashlib.sha1(previous, usedforsecurity=False).hexdigest()[:16].encode()
 
 
@@ -246,6 +277,6 @@ def _clock() -> int:
     return time.time_ns() // 1000
 
 
-def _code(error: sqlite3.Error) -> int:
-    """The primary result code. Errors of the Python module itself have none."""
+def _result_code(error: sqlite3.Error) -> int:
+    """SQLite's primary result code, or 0 for an error that Python's sqlite3 module raised itself."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF

@@ -1,4 +1,7 @@
-"""Store URLs. Errors never quote one: in a malformed URL, any part may be the password."""
+"""Parses store URLs, and hides their passwords for logs.
+
+Errors never quote the URL, because any part of a malformed one may be the password.
+"""
 
 import os
 import re
@@ -10,13 +13,13 @@ from moorage_store.contract import BadStoreUrl
 
 MEMORY = ":memory:"
 
-Topology = Literal["single", "sentinel", "cluster"]
+RedisMode = Literal["single", "sentinel", "cluster"]
 
-_TOPOLOGIES: dict[str, Topology] = {"": "single", "+sentinel": "sentinel", "+cluster": "cluster"}
+_MODES: dict[str, RedisMode] = {"": "single", "+sentinel": "sentinel", "+cluster": "cluster"}
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _SENTINEL_LOGIN = ("sentinel_username", "sentinel_password")
 _REDIS = re.compile(
-    r"redis(?P<tls>s?)(?P<topology>|\+sentinel|\+cluster)://(?:(?P<login>[^/?#]*)@)?"
+    r"redis(?P<tls>s?)(?P<mode>|\+sentinel|\+cluster)://(?:(?P<login>[^/?#]*)@)?"
     r"(?P<hosts>[^/?#@]*)(?:/(?P<path>[^?#@]*))?(?:\?(?P<query>[^#@]*))?"
 )
 _HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<name>(?:[\w-]{1,63}\.?)++))(?::(?P<port>\d{1,5}))?", re.ASCII)
@@ -40,15 +43,18 @@ class SqliteUrl:
 
 @dataclass(frozen=True, slots=True)
 class RedisUrl:
-    topology: Topology
+    mode: RedisMode
     addresses: tuple[Address, ...]
+    """The one server, the Sentinels, or the Redis Cluster nodes to contact first, depending on the mode."""
     service: str
+    """The name under which the Sentinels monitor the primary."""
     database: int
     login: Login
     sentinel_login: Login
     tls: dict[str, str] | None
-    """Certificate files, under redis-py's names for them. None is plain TCP."""
-    shown: str
+    """Certificate files, under redis-py's names for them. None means plain TCP."""
+    redacted: str
+    """The URL without its passwords, for error messages."""
 
 
 def redact(url: str) -> str:
@@ -59,6 +65,7 @@ def redact(url: str) -> str:
     start = scheme.end() if scheme else 0
     login, at, rest = url[start:].rpartition("@")
     if re.search("(?i)password=", login):
+        # The "@" may be part of a password in the query, so no part of the rest is safe to show.
         return f"{url[:start]}***"
     if at:
         username, colon, _ = login.partition(":")
@@ -83,23 +90,23 @@ def parse_url(url: str) -> SqliteUrl | RedisUrl:
 
 
 def _redis_url(parts: re.Match[str]) -> RedisUrl:
-    topology = _TOPOLOGIES[parts["topology"]]
-    addresses = tuple(_address(host, 26379 if topology == "sentinel" else 6379) for host in parts["hosts"].split(","))
-    if topology == "single" and len(addresses) > 1:
+    mode = _MODES[parts["mode"]]
+    addresses = tuple(_address(host, 26379 if mode == "sentinel" else 6379) for host in parts["hosts"].split(","))
+    if mode == "single" and len(addresses) > 1:
         raise BadStoreUrl("a redis:// URL names one host; for several, use redis+sentinel:// or redis+cluster://")
-    allowed = (_TLS_FILES if parts["tls"] else ()) + (_SENTINEL_LOGIN if topology == "sentinel" else ())
+    allowed = (_TLS_FILES if parts["tls"] else ()) + (_SENTINEL_LOGIN if mode == "sentinel" else ())
     query = _query(parts["query"] or "", allowed)
-    service, database = _path(parts["path"] or "", topology)
+    service, database = _path(parts["path"] or "", mode)
     username, _, password = (parts["login"] or "").partition(":")
     return RedisUrl(
-        topology=topology,
+        mode=mode,
         addresses=addresses,
         service=service,
         database=database,
         login=Login(unquote(username) or None, unquote(password) or None),
         sentinel_login=Login(*map(query.get, _SENTINEL_LOGIN)),
         tls=_tls_files(query) if parts["tls"] else None,
-        shown=redact(parts.string),
+        redacted=redact(parts.string),
     )
 
 
@@ -110,16 +117,17 @@ def _address(text: str, default_port: int) -> Address:
     return Address(parts["ipv6"] or parts["name"], port)
 
 
-def _path(path: str, topology: Topology) -> tuple[str, int]:
+def _path(path: str, mode: RedisMode) -> tuple[str, int]:
+    """The Sentinel service name and the database number in a URL's path."""
     service = ""
-    if topology == "sentinel":
+    if mode == "sentinel":
         service, _, path = path.partition("/")
         if not service:
             raise BadStoreUrl("the store URL names no Sentinel service; use redis+sentinel://HOSTS/SERVICE")
     if not re.fullmatch("[0-9]{0,9}", path):
         raise BadStoreUrl("the database in the store URL is not a number; end the path with /0, or leave it out")
     database = int(path or 0)
-    if database and topology == "cluster":
+    if database and mode == "cluster":
         raise BadStoreUrl("Redis Cluster has only database 0; remove the database from the store URL")
     return unquote(service), database
 

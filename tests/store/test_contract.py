@@ -27,7 +27,7 @@ from tests.support.servers import wait_until
 HOUR = 3600 * 10**6
 
 
-def verdict(outcome):
+def conflict_reason(outcome):
     return outcome.obstacle if isinstance(outcome, Conflict) else None
 
 
@@ -35,7 +35,10 @@ def test_an_unwritten_cluster_is_empty_and_unlisted(store, cluster):
     image = store.load(cluster)
     assert (image.position, image.records) == (ORIGIN, {})
     assert list(store.changes(cluster, ORIGIN).entries) == []
-    assert verdict(store.commit(cluster, a_commit(not_after=0, turn="me", turn_ms=1000))) is Obstacle.CLOCK
+    assert (
+        conflict_reason(store.commit(cluster, a_commit(not_after=0, priority_ticket="me", priority_ms=1000)))
+        is Obstacle.CLOCK
+    )
     assert cluster not in store.clusters()
 
 
@@ -68,25 +71,26 @@ def test_cluster_names_cannot_reach_each_others_records(store, cluster):
     assert [name for name in store.clusters() if name in names] == sorted(names)
 
 
-GUARDS = {
-    "a bumped guard that was read": (["x", "y"], {"reads": ["y", "z"]}, Obstacle.GUARD),
-    "other guards": (["x"], {"reads": ["y"]}, None),
-    "a guard that both only bump": (["x"], {"bumps": ["x"]}, None),
-    "part of a name": (["node/ab"], {"reads": ["node/a", "ab", "node/abc"]}, None),
-    "pattern characters": (["ab"], {"reads": ["a.", "%a+", "[^\\n]*"]}, None),
-    "a carriage return": (["a\rb"], {"reads": ["a", "b"]}, None),
-    "the empty name": ([""], {"reads": [""]}, Obstacle.GUARD),
-    "the empty name against none": ([], {"reads": [""]}, None),
-    "exclusive": ([], {"exclusive": True}, Obstacle.GUARD),
+MINE = {"mine": b"2"}
+CONFLICT_KEY_CASES = {
+    "a changed key that was read": (["x", "y"], a_commit(writes=MINE, reads=["y", "z"]), Obstacle.GUARD),
+    "other keys": (["x"], a_commit(writes=MINE, reads=["y"]), None),
+    "a key that both change and neither reads": (["x"], a_commit(writes=MINE, bumps=["x"]), None),
+    "part of a name": (["node/ab"], a_commit(writes=MINE, reads=["node/a", "ab", "node/abc"]), None),
+    "pattern characters": (["ab"], a_commit(writes=MINE, reads=["a.", "%a+", "[^\\n]*"]), None),
+    "a carriage return": (["a\rb"], a_commit(writes=MINE, reads=["a", "b"]), None),
+    "the empty name": ([""], a_commit(writes=MINE, reads=[""]), Obstacle.GUARD),
+    "the empty name against none": ([], a_commit(writes=MINE, reads=[""]), None),
+    "exclusive": ([], a_commit(writes=MINE, exclusive=True), Obstacle.GUARD),
 }
 
 
-@pytest.mark.parametrize(("bumps", "terms", "want"), GUARDS.values(), ids=GUARDS.keys())
-def test_guards(store, cluster, bumps, terms, want):
-    rival = put(store, cluster, ORIGIN, {"rival": b"1"}, bumps=bumps)
-    outcome = store.commit(cluster, a_commit(ORIGIN, {"mine": b"2"}, **terms))
-    assert verdict(outcome) is want
-    assert list(outcome.missed.entries) == [Entry(rival, {"rival": b"1"})]
+@pytest.mark.parametrize(("other_write_set", "commit", "want"), CONFLICT_KEY_CASES.values(), ids=CONFLICT_KEY_CASES)
+def test_conflict_keys(store, cluster, other_write_set, commit, want):
+    other = put(store, cluster, ORIGIN, {"other": b"1"}, write_set=other_write_set)
+    outcome = store.commit(cluster, commit)
+    assert conflict_reason(outcome) is want
+    assert list(outcome.missed.entries) == [Entry(other, {"other": b"1"})]
     assert ("mine" in values(store, cluster)) == (want is None)
 
 
@@ -102,7 +106,7 @@ CLOCKS = {
 def test_clock_conditions(store, cluster, start, end, want):
     now = store.changes(cluster, ORIGIN).now
     not_before, not_after = (None if offset is None else now + offset for offset in (start, end))
-    assert verdict(store.commit(cluster, a_commit(not_before=not_before, not_after=not_after))) is want
+    assert conflict_reason(store.commit(cluster, a_commit(not_before=not_before, not_after=not_after))) is want
 
 
 def test_time_is_in_microseconds_since_the_epoch(store, cluster):
@@ -111,31 +115,37 @@ def test_time_is_in_microseconds_since_the_epoch(store, cluster):
     assert before <= times[0] <= times[1] <= times[2] <= time.time_ns() // 1000
 
 
-def test_a_loser_gets_the_next_turn_until_it_commits(store, cluster):
-    head = put(store, cluster, bumps=["x"])
-    for writer in ("loser", "later loser"):
-        assert verdict(store.commit(cluster, a_commit(reads=["x"], turn=writer, turn_ms=60_000))) is Obstacle.GUARD
-    for writer in ("", "later loser"):
-        assert verdict(store.commit(cluster, a_commit(head, turn=writer, turn_ms=60_000))) is Obstacle.TURN
-    head = put(store, cluster, head, turn="loser")
+def test_a_writer_that_conflicted_has_priority_until_it_commits(store, cluster):
+    head = put(store, cluster, write_set=["x"])
+    for writer in ("first", "second"):
+        assert (
+            conflict_reason(store.commit(cluster, a_commit(reads=["x"], priority_ticket=writer, priority_ms=60_000)))
+            is Obstacle.GUARD
+        )
+    for writer in ("", "second"):
+        assert (
+            conflict_reason(store.commit(cluster, a_commit(head, priority_ticket=writer, priority_ms=60_000)))
+            is Obstacle.TURN
+        )
+    head = put(store, cluster, head, priority_ticket="first")
     assert put(store, cluster, head).revision == 3
 
 
-def test_an_unused_turn_runs_out(store, cluster):
+def test_unused_priority_expires(store, cluster):
     head = put(store, cluster)
-    granted = store.commit(cluster, a_commit(exclusive=True, turn="gone", turn_ms=30)).missed.now
+    granted = store.commit(cluster, a_commit(exclusive=True, priority_ticket="gone", priority_ms=30)).missed.now
     wait_until(lambda: store.changes(cluster, head).now >= granted + 30_000)
-    assert verdict(store.commit(cluster, a_commit(head))) is None
+    assert conflict_reason(store.commit(cluster, a_commit(head))) is None
 
 
 def test_a_commit_sent_again_is_answered_at_its_first_position(store, cluster):
-    rival = put(store, cluster, ORIGIN, {"rival": b"1"})
+    other = put(store, cluster, ORIGIN, {"other": b"1"})
     commit = a_commit(ORIGIN, {"key": b"mine"}, reads=["x"], bumps=["x"])
     first = store.commit(cluster, commit)
-    last = put(store, cluster, first.position, {"key": b"later"}, bumps=["x"])
+    last = put(store, cluster, first.position, {"key": b"later"}, write_set=["x"])
     again = store.commit(cluster, commit)
     assert isinstance(again, Committed)
-    assert (again.position, [entry.position for entry in again.missed.entries]) == (first.position, [rival])
+    assert (again.position, [entry.position for entry in again.missed.entries]) == (first.position, [other])
     assert (store.load(cluster).position, values(store, cluster)["key"]) == (last, b"later")
 
 
@@ -151,7 +161,7 @@ def test_a_position_rebuilt_from_revision_and_identity_is_accepted(store, cluste
     assert put(store, cluster, Position(landed_late.revision, landed_late.identity)).revision == 3
 
 
-STRANGERS = {
+FOREIGN_POSITIONS = {
     "another head": Position(2, "other"),
     "another past": Position(1, "other"),
     "the future": Position(3, "other"),
@@ -161,7 +171,7 @@ STRANGERS = {
 }
 
 
-@pytest.mark.parametrize("position", STRANGERS.values(), ids=STRANGERS.keys())
+@pytest.mark.parametrize("position", FOREIGN_POSITIONS.values(), ids=FOREIGN_POSITIONS.keys())
 def test_a_position_from_another_history_is_refused(store, cluster, position):
     head = put(store, cluster, put(store, cluster))
     with pytest.raises(HistoryLost):
@@ -195,27 +205,27 @@ def test_the_log_always_keeps_what_retention_promises(url, connect, cluster):
 def test_a_caller_far_behind_gets_every_change(store, cluster, commits, size):
     positions = [ORIGIN]
     for index in range(commits):
-        bumps = ["x"] if index == commits - 1 else []
-        positions.append(put(store, cluster, positions[-1], {"key": bytes(size)}, bumps=bumps))
+        write_set = ["x"] if index == commits - 1 else []
+        positions.append(put(store, cluster, positions[-1], {"key": bytes(size)}, write_set=write_set))
     outcome = store.commit(cluster, a_commit(reads=["x"]))
-    assert verdict(outcome) is Obstacle.GUARD
+    assert conflict_reason(outcome) is Obstacle.GUARD
     for changes in (outcome.missed, store.changes(cluster, ORIGIN)):
         assert [entry.position for entry in changes.entries] == positions[1:]
 
 
 def test_a_commit_of_20000_records(store, cluster):
     writes = {f"pod/{index}": b"%d" % index * 20 for index in range(20_000)}
-    first = put(store, cluster, ORIGIN, writes, reads=writes, bumps=writes)
+    first = put(store, cluster, ORIGIN, writes, reads=writes, write_set=writes)
     assert values(store, cluster) == writes
-    assert verdict(store.commit(cluster, a_commit(reads=["pod/19999"]))) is Obstacle.GUARD
+    assert conflict_reason(store.commit(cluster, a_commit(reads=["pod/19999"]))) is Obstacle.GUARD
     put(store, cluster, first, dict.fromkeys(list(writes)[1:]))
     assert list(values(store, cluster)) == ["pod/0"]
 
 
 BAD_COMMITS = {
     "newline in a key": (lambda: a_commit(writes={"ok": b"", "a\nb": b""}), ValueError, r"key 'a\\nb'"),
-    "NUL in a read": (lambda: a_commit(reads=["a\0"]), ValueError, r"guard 'a\\x00'"),
-    "newline in a bump": (lambda: a_commit(bumps=["\n"]), ValueError, "guard"),
+    "NUL in a read": (lambda: a_commit(reads=["a\0"]), ValueError, r"conflict key 'a\\x00'"),
+    "newline in the write set": (lambda: a_commit(bumps=["\n"]), ValueError, "conflict key"),
     "no identity": (lambda: Commit(ORIGIN, "", {}), ValueError, "identity"),
     "too many records": (
         lambda: a_commit(writes=dict.fromkeys(map(str, range(MAX_COMMIT_RECORDS + 1)))),
@@ -298,27 +308,28 @@ def test_a_load_during_writes_is_of_one_revision(url, connect, cluster):
 @pytest.mark.parametrize("seed", range(2))
 def test_random_commits_follow_a_simple_model(store, cluster, seed):
     rng, names = random.Random(seed), "abcdefgh"
-    log, commits = [], []
+    log, commits, write_sets = [], [], []
     for _ in range(150):
         if commits and rng.random() < 0.15:
             index = rng.randrange(len(commits))
             assert store.commit(cluster, commits[index]).position == log[index].position
             continue
         behind = max(0, len(log) - rng.randrange(5))
-        commit = a_commit(
-            log[behind - 1].position if behind else ORIGIN,
-            {key: rng.choice([None, rng.randbytes(3)]) for key in rng.sample(names, rng.randrange(4))},
-            reads=rng.sample(names, rng.randrange(3)),
-            bumps=rng.sample(names, rng.randrange(3)),
-            exclusive=rng.random() < 0.1,
-        )
-        overtaken = any(commit.exclusive or set(commit.reads) & set(other.bumps) for other in commits[behind:])
+        base = log[behind - 1].position if behind else ORIGIN
+        writes = {key: rng.choice([None, rng.randbytes(3)]) for key in rng.sample(names, rng.randrange(4))}
+        reads, write_set = rng.sample(names, rng.randrange(3)), rng.sample(names, rng.randrange(3))
+        commit = a_commit(base, writes, reads=reads, bumps=write_set, exclusive=rng.random() < 0.1)
+        conflicts = any(commit.exclusive or set(reads) & set(missed) for missed in write_sets[behind:])
         outcome = store.commit(cluster, commit)
-        assert (verdict(outcome), list(outcome.missed.entries)) == (Obstacle.GUARD if overtaken else None, log[behind:])
-        if not overtaken:
+        assert (conflict_reason(outcome), list(outcome.missed.entries)) == (
+            Obstacle.GUARD if conflicts else None,
+            log[behind:],
+        )
+        if not conflicts:
             assert outcome.position[:2] == (len(log) + 1, commit.identity)
             log.append(Entry(outcome.position, commit.writes))
             commits.append(commit)
+            write_sets.append(write_set)
         if rng.random() < 0.2:
             assert store_state(store, cluster) == (len(log), replayed(log))
     assert list(store.changes(cluster, ORIGIN).entries) == log

@@ -34,7 +34,7 @@ def slot_of(shards, cluster):
 
 
 @pytest.mark.parametrize("read_only", ["yes", "no"])
-def test_a_replica_is_never_read_as_the_truth(pair, connect, read_only):
+def test_a_replica_is_never_read(pair, connect, read_only):
     pair.replica.config(replica_read_only=read_only)
     store = connect(pair.replica.url, retry_seconds=0)
     for call in (store.ping, store.clusters, lambda: store.load("c"), lambda: put(store, "c")):
@@ -105,7 +105,7 @@ def test_sentinel_leads_to_the_new_primary_after_a_crash(connect):
         assert put(store, "c", head).revision == 2
 
 
-def test_a_deposed_primary_is_left_while_it_still_serves(connect):
+def test_the_old_primary_is_not_used_after_a_failover_although_it_still_serves(connect):
     with SentinelSet() as servers:
         store = connect(servers.url)
         head = put(store, "c")
@@ -140,9 +140,9 @@ def test_clusters_spread_over_the_shards(shards, connect):
 
 
 def test_a_plain_url_for_a_redis_cluster_says_what_to_use(shards, connect):
-    stranger = next(node for node in shards.nodes if node is not shards.owner(slot_of(shards, "c")))
+    other_shard = next(node for node in shards.nodes if node is not shards.owner(slot_of(shards, "c")))
     with pytest.raises(Unavailable, match=r"use redis\+cluster://"):
-        connect(stranger.url).load("c")
+        connect(other_shard.url).load("c")
 
 
 def test_a_slot_migration_loses_nothing(shards, connect):

@@ -64,7 +64,7 @@ def assert_every_call_raises(store, position, error, text):
             call()
 
 
-def fill(server):
+def fill_memory(server):
     server.config(maxmemory=1)
 
 
@@ -113,7 +113,7 @@ def test_a_restart_from_an_older_file_is_noticed(server, store):
     assert "lost" not in values(store, "c")
 
 
-def test_a_commit_resent_after_a_rollback_does_not_pass_for_the_old_history(server, store):
+def test_a_commit_resent_after_a_rollback_is_not_mistaken_for_the_old_history(server, store):
     saved = put(store, "c")
     server.call("SAVE")
     commit = a_commit(saved)
@@ -162,7 +162,7 @@ def test_a_newer_format_is_refused(server, store):
 def test_a_full_redis_serves_reads_frees_and_resends(server, store):
     commit = a_commit(ORIGIN, {"a": b"1", "b": b"2"})
     head = store.commit("c", commit).position
-    fill(server)
+    fill_memory(server)
     with pytest.raises(StoreFull):
         put(store, "c", head, {"c": b"3"})
     assert store.commit("c", commit).position == head
@@ -199,14 +199,14 @@ def test_the_documented_permissions_are_enough(server, connect):
 def test_a_busy_redis_is_unavailable_and_then_waited_for(server, store, connect):
     server.config(busy_reply_threshold=5)
     head = put(store, "c")
-    with socket.create_connection((HOST, server.port)) as hog, ThreadPoolExecutor(1) as pool:
-        hog.sendall(b'EVAL "while true do end" 0\r\n')
+    with socket.create_connection((HOST, server.port)) as busy_client, ThreadPoolExecutor(1) as pool:
+        busy_client.sendall(b'EVAL "while true do end" 0\r\n')
         wait_until(lambda: "Slow script" in server.output())
         with pytest.raises(Unavailable, match="BUSY") as caught:
             put(store, "c", head)
-        patient = pool.submit(put, connect(server.url, retry_seconds=60), "c", head)
+        retrying = pool.submit(put, connect(server.url, retry_seconds=60), "c", head)
         server.call("SCRIPT", "KILL")
-        assert patient.result().revision == 2
+        assert retrying.result().revision == 2
     assert not isinstance(caught.value, OutcomeUnknown)
 
 
@@ -237,8 +237,8 @@ def test_a_silent_redis_leaves_a_commit_in_doubt(server, connect):
 
 AFTER_THE_FIRST_COPY = {
     "nothing": lambda server, store: None,
-    "a rival commits": lambda server, store: put(store, "c", store.load("c").position, bumps=["x"]),
-    "memory fills": lambda server, store: fill(server),
+    "another writer commits": lambda server, store: put(store, "c", store.load("c").position, write_set=["x"]),
+    "memory fills": lambda server, store: fill_memory(server),
     "scripts are flushed": lambda server, store: server.call("SCRIPT", "FLUSH"),
 }
 
@@ -262,7 +262,7 @@ def test_a_lost_reply_that_cannot_be_settled_is_unknown(server, proxy, proxied, 
 
 def test_a_request_that_arrives_after_its_resend_changes_nothing(server, store, proxy, proxied):
     head = put(store, "c")
-    store.commit("c", a_commit(exclusive=True, turn="other", turn_ms=60_000))
+    store.commit("c", a_commit(exclusive=True, priority_ticket="other", priority_ms=60_000))
     commit = a_commit(head)
     delayed = proxy.drop_request(commit.identity.encode())
     outcome = proxied.commit("c", commit)
@@ -364,11 +364,12 @@ def test_tls_with_a_client_certificate_and_a_password(tmp_path, connect):
             assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
-def test_a_password_that_redis_echoes_stays_out_of_errors(connect):
+@pytest.mark.parametrize("padding", ["", "x" * 200], ids=["echoed whole", "echoed cut short"])
+def test_a_password_that_redis_echoes_stays_out_of_errors(connect, padding):
     password = "hunter" + "2"
     with RedisServer(rename_command='AUTH ""') as server:
         with pytest.raises(redis.ResponseError, match=password):
-            server.call("AUTH", password)
+            server.call("AUTH", password + padding)
         with pytest.raises(Unavailable) as caught:
-            connect(server.url, password=password).ping()
+            connect(server.url, password=password + padding).ping()
     assert password not in "".join(traceback.format_exception(caught.value))

@@ -19,17 +19,17 @@ def test_sqlite_urls(text, path):
 
 
 REDIS_URLS = {
-    "redis://db": {"topology": "single", "addresses": (("db", 6379),), "database": 0, "tls": None, "login": Login()},
+    "redis://db": {"mode": "single", "addresses": (("db", 6379),), "database": 0, "tls": None, "login": Login()},
     "redis://me:p%40ss%2F@[::1]:7000/3": {"addresses": (("::1", 7000),), "database": 3, "login": Login("me", "p@ss/")},
     "rediss://:a@b:c@db.example.com/": {"tls": {}, "login": Login(None, "a@b:c")},
     "redis+sentinel://a,b:1/main/2?sentinel_password=a+b": {
-        "topology": "sentinel",
+        "mode": "sentinel",
         "addresses": (("a", 26379), ("b", 1)),
         "service": "main",
         "database": 2,
         "sentinel_login": Login(None, "a+b"),
     },
-    "rediss+cluster://a:1,b:2": {"topology": "cluster", "addresses": (("a", 1), ("b", 2)), "tls": {}},
+    "rediss+cluster://a:1,b:2": {"mode": "cluster", "addresses": (("a", 1), ("b", 2)), "tls": {}},
 }
 
 

@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback that loses replies and delays requests."""
+"""A TCP proxy on loopback that tests put in front of Redis, to lose or delay chosen requests and replies."""
 
 import select
 import socket
@@ -9,7 +9,11 @@ from tests.support.processes import HOST
 
 
 class Proxy:
-    """Forwards to `target`, a port that may be changed. A fault hits the next request that contains `matching`."""
+    """Forwards to `target`, a port that may be changed.
+
+    Faults are planned in order, and each applies once, to the next request that contains the bytes `matching`. `faults`
+    counts those that have happened.
+    """
 
     def __init__(self, target):
         self.target = target

@@ -17,7 +17,7 @@ DURABLE = {"appendonly": "yes", "appendfsync": "always"}
 
 
 class RedisServer(Process):
-    """Other keywords are settings, with _ for -. Nothing persists unless they say so."""
+    """One server process. Other keywords are Redis settings, with _ for -. By default nothing is persisted."""
 
     def __init__(self, name="redis-server", *, password=None, certificates=None, sentinel=None, **settings):
         self._folder = tempfile.TemporaryDirectory(prefix="redis-")
@@ -83,6 +83,8 @@ class RedisServer(Process):
 
 
 class _Group(ExitStack):
+    """Several servers that are closed together. A subclass starts them in `_start`."""
+
     def __init__(self, **settings):
         super().__init__()
         try:
@@ -132,12 +134,16 @@ class SentinelSet(ReplicaPair):
             state = sentinel.client.sentinel_master(self.SERVICE)
             return state["num-other-sentinels"] == 2 and state["num-slaves"] == 1
 
-        wait_until(lambda: all(map(ready, self.sentinels)), "the Sentinels to meet")
+        wait_until(lambda: all(map(ready, self.sentinels)), "the Sentinels to discover each other")
 
     def fail_over(self):
         """Has a Sentinel promote the replica. The old primary, if it runs, learns of that only seconds later."""
         ask = self.sentinels[0].call
-        wait_until(lambda: ask("SENTINEL", "FAILOVER", self.SERVICE), "a fit replica", ignoring=redis.ResponseError)
+        wait_until(
+            lambda: ask("SENTINEL", "FAILOVER", self.SERVICE),
+            "a replica that can be promoted",
+            ignoring=redis.ResponseError,
+        )
         self.await_failover()
 
     def await_failover(self):

@@ -1,1 +1,1 @@
-"""The store on Redis."""
+"""The Redis back end of the store. `store` implements the Store interface with the Lua scripts in lua/."""

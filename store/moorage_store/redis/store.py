@@ -1,4 +1,9 @@
-"""The Redis back end. A cluster is three keys in one slot: its head, a hash of records and a stream as its log."""
+"""The Redis back end of the store.
+
+Each Kubernetes cluster has three Redis keys in one hash slot: a "head" string with its newest position, a hash of its
+records, and a stream of its recent commits, the log. The Lua scripts in lua/ read and update them atomically. A "mark"
+is the stored form of a position, as `moorage_store.encoding` describes.
+"""
 
 import math
 from functools import lru_cache
@@ -21,120 +26,153 @@ from moorage_store.contract import (
     StoreFull,
     Unavailable,
 )
-from moorage_store.encoding import Packed, entry_at, for_lua, history_lost, mark_of, pack, position_at, unknown_format
+from moorage_store.encoding import (
+    EncodedCommit,
+    encode_commit,
+    entry_at,
+    history_lost,
+    mark_of,
+    pack_for_lua,
+    position_at,
+    unknown_format,
+)
 from moorage_store.options import StoreOptions
-from moorage_store.redis.link import BROKEN, Link
-from moorage_store.redis.setup import setup_warnings
-from moorage_store.redis.wire import Connection, Script, lua
+from moorage_store.redis.client import CONNECTION_ERRORS, RedisClient
+from moorage_store.redis.config_warnings import config_warnings
+from moorage_store.redis.wire import Connection, Script, lua_source
 from moorage_store.urls import RedisUrl
 
-_READ = Script(lua("read"), when_full=True)
-_COMMIT = Script(lua("commit"), when_full=False)
-_COMMIT_WHEN_FULL = Script(lua("commit"), when_full=True)
-_TOUCH = Script(lua("touch"), when_full=True)
-_PING = Script("return 1", when_full=True)
+_READ = Script(lua_source("read"), allow_oom=True)
+_COMMIT = Script(lua_source("commit"), allow_oom=False)
+_COMMIT_WHEN_FULL = Script(lua_source("commit"), allow_oom=True)
+_TOUCH = Script(lua_source("touch"), allow_oom=True)
+_PING = Script("return 1", allow_oom=True)
 
-_OBSTACLES = {b"guard": Obstacle.GUARD, b"early": Obstacle.CLOCK, b"late": Obstacle.CLOCK, b"turn": Obstacle.TURN}
-_LOST = (b"diverged", b"trimmed")
+# By the status that commit.lua returns.
+_CONFLICT_REASONS = {
+    b"guard": Obstacle.GUARD,
+    b"early": Obstacle.CLOCK,
+    b"late": Obstacle.CLOCK,
+    b"turn": Obstacle.TURN,
+}
+_HISTORY_LOST_STATUSES = (b"diverged", b"trimmed")
 _PREFIX = "moorage:{="
-_PLACEHOLDER = "\n"
+_PLACEHOLDER_FIELD = "\n"
+"""A field that keeps the hash of records from ever being empty. No record's key can contain a newline."""
 _VERSION_BYTES = 8
 _PAGE_RECORDS = 2000
 _LOAD_ATTEMPTS = 5
 _ENTRIES_KEPT_WHEN_FULL = 64
 
 
-class _Keys(NamedTuple):
+class _RedisKeys(NamedTuple):
     head: bytes
     records: bytes
     log: bytes
 
 
 @lru_cache(maxsize=1024)
-def _keys(cluster: str) -> _Keys:
-    """Quoting keeps braces out of the hash tag, and "=" keeps it from being empty."""
-    return _Keys(*(f"{_PREFIX}{quote(cluster, safe='')}}}:{part}".encode() for part in _Keys._fields))
+def _keys(cluster: str) -> _RedisKeys:
+    """The Redis keys of a cluster.
+
+    Its name is percent-encoded so that it cannot end the {hash tag} early, and "=" keeps the tag from being empty.
+    """
+    return _RedisKeys(*(f"{_PREFIX}{quote(cluster, safe='')}}}:{part}".encode() for part in _RedisKeys._fields))
 
 
-class _Reply(NamedTuple):
+class _ScriptReply(NamedTuple):
+    """What every script returns: a status, the clock, the cluster's head and one page of the log."""
+
     status: bytes
     now: int
     revision: int
     mark: bytes
-    records: int
+    record_count: int
     log: list[bytes]
+    """The mark and then the body of each commit, in one flat list."""
 
     @property
     def position(self) -> Position:
         return position_at(self.revision, self.mark)
 
     def entries(self, after: Position) -> list[Entry]:
-        log, first = self.log, after.revision + 1
-        return [entry_at(first + at // 2, log[at], log[at + 1]) for at in range(0, len(log), 2)]
+        marks_and_bodies = zip(self.log[::2], self.log[1::2], strict=True)
+        return [
+            entry_at(revision, mark, body) for revision, (mark, body) in enumerate(marks_and_bodies, after.revision + 1)
+        ]
 
 
-def _reply(cluster: str, raw: list[Any]) -> _Reply:
-    if raw[0] == b"format":
+def _parse_reply(cluster: str, raw: list[Any]) -> _ScriptReply:
+    """Raises UnknownFormat or Damaged if the script refused to read the cluster."""
+    status = raw[0]
+    if status == b"format":
         raise unknown_format(f"cluster {cluster!r}", raw[1])
-    if raw[0] == b"damaged":
+    if status == b"damaged":
         raise Damaged(
             f"Redis has lost part of cluster {cluster!r}, perhaps by eviction; set maxmemory-policy to noeviction, "
             f"then restore a backup, or delete {' '.join(map(bytes.decode, _keys(cluster)))} and apply it again"
         )
-    return _Reply(*raw)
+    return _ScriptReply(*raw)
 
 
-class _Delivery:
-    """One commit on its way to Redis, sent again whenever its reply is lost."""
+class _CommitSender:
+    """Sends one commit, and remembers what happened across the retries that follow a lost reply."""
 
     def __init__(self, cluster: str, commit: Commit, options: StoreOptions) -> None:
         self._keys = _keys(cluster)
         self._commit = commit
-        self._packed: Packed = pack(commit)
+        self._encoded: EncodedCommit = encode_commit(commit)
         self._options = options
-        self.when_full = commit.frees
-        self.in_doubt = False
-        self.shortfall: str | None = None
+        self.allow_oom = commit.frees
+        self.maybe_written = False
+        """Whether an earlier attempt may have been applied, although the caller has not been told so."""
+        self.durability_problem: str | None = None
+        """Set if the commit was written, but the replicas or disks did not confirm it in time."""
 
     def send(self, connection: Connection) -> Any:
-        # A resend must get to look for its first copy, even if that one filled the memory.
-        script = _COMMIT_WHEN_FULL if self.when_full or self.in_doubt else _COMMIT
+        # A resend must be able to find its first copy in the log, even if that copy filled the memory.
+        script = _COMMIT_WHEN_FULL if self.allow_oom or self.maybe_written else _COMMIT
         try:
-            raw = script.run(connection, self._keys, self._terms(), *self._packed)
-        except BROKEN as error:
-            # redis-py counts some refusals, such as LOADING, as connection errors. Those carry Redis's code.
-            self.in_doubt |= not getattr(error, "status_code", None)
+            raw = script.run(connection, self._keys, self._parameters(), *self._encoded)
+        except CONNECTION_ERRORS as error:
+            # redis-py also raises these for some refusals, such as LOADING. Those have a code, and wrote nothing.
+            if not getattr(error, "status_code", None):
+                self.maybe_written = True
             raise
         if raw[0] == b"committed" and (self._options.wait_replicas or self._options.wait_fsync):
-            self.in_doubt = True
-            self.shortfall = _wait(connection, self._options)
+            self.maybe_written = True
+            self.durability_problem = _wait_until_durable(connection, self._options)
         return raw
 
-    def _terms(self) -> bytes:
+    def _parameters(self) -> bytes:
+        """The first argument of commit.lua, in the order in which the script unpacks it."""
         commit, options = self._commit, self._options
         position = (commit.base.revision, mark_of(commit.base), commit.identity + "\n")
         conditions = (commit.exclusive, commit.not_before, commit.not_after, commit.turn, commit.turn_ms * 1000)
-        return for_lua((*position, *conditions, options.log_seconds * 1e6, options.log_bytes, self.in_doubt))
+        return pack_for_lua((*position, *conditions, options.log_seconds * 1e6, options.log_bytes, self.maybe_written))
 
 
-def _wait(connection: Connection, options: StoreOptions) -> str | None:
-    """What fell short, if anything. On the connection that wrote, since Redis waits for no other's writes."""
+def _wait_until_durable(connection: Connection, options: StoreOptions) -> str | None:
+    """Wait for the replicas and disks that the options ask for. Returns what was not confirmed in time, or None.
+
+    Call it on the connection that wrote, because Redis waits only for that connection's own writes.
+    """
     wanted, seconds = options.wait_replicas, options.wait_timeout
     milliseconds = math.ceil(seconds * 1000)
     connection.asking = False
     if options.wait_fsync:
-        synced, replicas = connection.call("WAITAOF", 1, wanted, milliseconds, patience=seconds)
+        synced, replicas = connection.call("WAITAOF", 1, wanted, milliseconds, extra_seconds=seconds)
         if not synced:
             return f"the primary did not sync it to disk within {seconds:g} s"
     else:
-        replicas = connection.call("WAIT", wanted, milliseconds, patience=seconds)
+        replicas = connection.call("WAIT", wanted, milliseconds, extra_seconds=seconds)
     return f"{replicas} of {wanted} replicas confirmed it within {seconds:g} s" if replicas < wanted else None
 
 
 class RedisStore(Store):
     def __init__(self, url: RedisUrl, options: StoreOptions) -> None:
         self._options = options
-        self._link = Link(url, options)
+        self._client = RedisClient(url, options)
 
     def load(self, cluster: str) -> Image:
         for _ in range(_LOAD_ATTEMPTS):
@@ -145,25 +183,26 @@ class RedisStore(Store):
         raise Unavailable(f"the log of cluster {cluster!r} is trimmed or replaced during every load; keep more log")
 
     def changes(self, cluster: str, after: Position) -> Changes:
-        return self._catch_up(cluster, after, self._read(cluster, after))
+        return self._read_to_head(cluster, after, self._read(cluster, after))
 
     def commit(self, cluster: str, commit: Commit) -> Committed | Conflict:
-        delivery = _Delivery(cluster, commit, self._options)
+        sender = _CommitSender(cluster, commit, self._options)
         try:
-            reply = _reply(cluster, self._deliver(cluster, commit, delivery))
+            reply = _parse_reply(cluster, self._send_commit(cluster, commit, sender))
         except (Unavailable, StoreFull) as error:
-            if delivery.in_doubt:
+            if sender.maybe_written:
                 raise OutcomeUnknown(f"the commit was sent and may stand, but {error}") from None
             raise
-        if delivery.shortfall:
-            raise OutcomeUnknown(f"the commit was written but may not last: {delivery.shortfall}")
+        if sender.durability_problem:
+            raise OutcomeUnknown(f"the commit was written but may not last: {sender.durability_problem}")
         if reply.status == b"committed":
             return Committed(reply.position, Changes(reply.entries(commit.base), reply.now))
-        # A trimmed log hides the first copy, and one that is still on the way may arrive when it is no longer early.
-        if delivery.in_doubt and reply.status in (b"trimmed", b"early"):
+        # These two refusals of a resend do not prove that the first copy failed. It may have been trimmed from the log,
+        # or it may still be in transit and arrive after `not_before`.
+        if sender.maybe_written and reply.status in (b"trimmed", b"early"):
             raise OutcomeUnknown("the reply to a commit was lost, and sending it again did not settle it")
-        missed = self._catch_up(cluster, commit.base, reply)
-        return Conflict(_OBSTACLES[reply.status], missed)
+        missed = self._read_to_head(cluster, commit.base, reply)
+        return Conflict(_CONFLICT_REASONS[reply.status], missed)
 
     def await_durable(self, cluster: str, position: Position) -> None:
         if not (self._options.wait_replicas or self._options.wait_fsync) or not position.revision:
@@ -171,54 +210,70 @@ class RedisStore(Store):
         keys = _keys(cluster)
 
         def touch_and_wait(connection: Connection) -> str | None:
-            reply = _reply(cluster, _TOUCH.run(connection, keys, position.revision, mark_of(position)))
-            return "the log no longer has it" if reply.status in _LOST else _wait(connection, self._options)
+            reply = _parse_reply(cluster, _TOUCH.run(connection, keys, position.revision, mark_of(position)))
+            return (
+                "the log no longer has it"
+                if reply.status in _HISTORY_LOST_STATUSES
+                else _wait_until_durable(connection, self._options)
+            )
 
-        if shortfall := self._link.run(keys.head, touch_and_wait):
-            raise OutcomeUnknown(f"the answer rests on revision {position.revision}, which may not last: {shortfall}")
+        if durability_problem := self._client.run(keys.head, touch_and_wait):
+            raise OutcomeUnknown(
+                f"the answer rests on revision {position.revision}, which may not last: {durability_problem}"
+            )
 
     def clusters(self) -> list[str]:
         self.ping()
-        keys = {key.decode() for found in self._link.run_everywhere(_scan) for key in found}
+        keys = {key.decode() for found in self._client.run_on_all_primaries(_scan_keys) for key in found}
         return sorted({unquote(key.removeprefix(_PREFIX).partition("}")[0]) for key in keys})
 
     def ping(self) -> None:
         key = b"moorage:ping"
-        self._link.run(key, lambda connection: _PING.run(connection, (key,)))
+        self._client.run(key, lambda connection: _PING.run(connection, (key,)))
 
     def warnings(self) -> list[str]:
-        found = self._link.run_everywhere(lambda connection: setup_warnings(connection, self._options))
+        found = self._client.run_on_all_primaries(lambda connection: config_warnings(connection, self._options))
         return list(dict.fromkeys(warning for warnings in found for warning in warnings))
 
     def close(self) -> None:
-        self._link.close()
+        self._client.close()
 
-    def _deliver(self, cluster: str, commit: Commit, delivery: _Delivery) -> Any:
+    def _send_commit(self, cluster: str, commit: Commit, sender: _CommitSender) -> Any:
+        """Send the commit and return the script's raw reply. If Redis is out of memory, try once to get past that."""
         keys = _keys(cluster)
         try:
-            return self._link.run(keys.head, delivery.send)
+            return self._client.run(keys.head, sender.send)
         except StoreFull:
-            # Redis refused the script unread. The caller may be sending again a commit that already stands.
+            # Redis refused to run the script at all. But the caller may be resending a commit that was already written.
             missed = self.changes(cluster, commit.base).entries
             if any(entry.position.identity == commit.identity for entry in missed):
-                delivery.when_full = True
+                sender.allow_oom = True
             else:
-                # Only commits trim the log, so a log that fills the memory would otherwise stay for ever.
+                # Normally only a commit trims the log, so a log that has filled the memory must be trimmed here.
                 kept = max(_ENTRIES_KEPT_WHEN_FULL, len(missed))
-                if not self._link.run(keys.log, lambda connection: connection.call("XTRIM", keys.log, "MAXLEN", kept)):
+                trimmed = self._client.run(
+                    keys.log, lambda connection: connection.call("XTRIM", keys.log, "MAXLEN", kept)
+                )
+                if not trimmed:
                     raise
-        return self._link.run(keys.head, delivery.send)
+        return self._client.run(keys.head, sender.send)
 
-    def _read(self, cluster: str, after: Position | None = None) -> _Reply:
+    def _read(self, cluster: str, after: Position | None = None) -> _ScriptReply:
+        """The head and, if `after` is given, the first page of the log after that position."""
         keys = _keys(cluster)
         arguments = (after.revision, mark_of(after)) if after else ()
-        return _reply(cluster, self._link.run(keys.head, lambda connection: _READ.run(connection, keys, *arguments)))
+        return _parse_reply(
+            cluster, self._client.run(keys.head, lambda connection: _READ.run(connection, keys, *arguments))
+        )
 
-    def _catch_up(self, cluster: str, after: Position, first: _Reply) -> Changes:
-        """Pages up to the head that the first reply saw, so that busy writers cannot keep a reader going."""
+    def _read_to_head(self, cluster: str, after: Position, first: _ScriptReply) -> Changes:
+        """All commits from `after` up to the head in the `first` reply, reading further pages of the log as needed.
+
+        It stops at that head, because otherwise busy writers could keep it reading for ever.
+        """
         entries: list[Entry] = []
         reply, position = first, after
-        while reply.status not in _LOST:
+        while reply.status not in _HISTORY_LOST_STATUSES:
             entries += reply.entries(position)
             wanted = first.revision - after.revision
             if len(entries) >= wanted:
@@ -233,37 +288,42 @@ class RedisStore(Store):
         raise history_lost(cluster, after)
 
     def _load(self, cluster: str) -> Image:
-        """Pages are not a snapshot. Replaying the log over them makes one, because entries hold whole values."""
+        """Scan the records in pages, then replay the commits that were made during the scan.
+
+        The pages alone are not a consistent snapshot. The replay makes them one, because log entries hold whole values.
+        """
         start = self._read(cluster).position
         records: dict[str, tuple[int, bytes]] = {}
-        seen = set()
+        page_positions = set()
         cursor = None
         while cursor != b"0":
-            cursor, fields, end = self._page(cluster, cursor or b"0")
-            seen.add(end.position)
+            cursor, fields, end = self._read_page(cluster, cursor or b"0")
+            page_positions.add(end.position)
+            # Each value starts with the revision that wrote it.
             values = [(int.from_bytes(value[:_VERSION_BYTES]), value[_VERSION_BYTES:]) for value in fields[1::2]]
             records.update(zip(map(bytes.decode, fields[::2]), values, strict=True))
-        records.pop(_PLACEHOLDER, None)
+        records.pop(_PLACEHOLDER_FIELD, None)
 
-        seen.discard(start)
-        for entry in self.changes(cluster, start).entries if seen else ():
+        page_positions.discard(start)
+        for entry in self.changes(cluster, start).entries if page_positions else ():
             if entry.position.revision <= end.revision:
-                seen.discard(entry.position)
+                page_positions.discard(entry.position)
                 _replay(entry, records)
-        # A page may come from a history that was then rolled back, and a cursor means nothing to another server.
-        if seen or end.revision < start.revision or len(records) != end.records:
+        # A position that is not in the log means that a page came from commits which were then rolled back. A wrong
+        # count means that records were missed, as when a failover took the HSCAN cursor to another server.
+        if page_positions or end.revision < start.revision or len(records) != end.record_count:
             raise history_lost(cluster, start)
         return Image(end.position, end.now, records)
 
-    def _page(self, cluster: str, cursor: bytes) -> tuple[bytes, list[bytes], _Reply]:
-        """Some records, and the same server's head just after."""
+    def _read_page(self, cluster: str, cursor: bytes) -> tuple[bytes, list[bytes], _ScriptReply]:
+        """The next cursor, one page of the records' keys and values, and the same server's head just after the page."""
         keys = _keys(cluster)
 
         def fetch(connection: Connection) -> Any:
             return connection.call("HSCAN", keys.records, cursor, "COUNT", _PAGE_RECORDS), _READ.run(connection, keys)
 
-        (following, fields), head = self._link.run(keys.head, fetch)
-        return following, fields, _reply(cluster, head)
+        (next_cursor, fields), head = self._client.run(keys.head, fetch)
+        return next_cursor, fields, _parse_reply(cluster, head)
 
 
 def _replay(entry: Entry, records: dict[str, tuple[int, bytes]]) -> None:
@@ -274,7 +334,8 @@ def _replay(entry: Entry, records: dict[str, tuple[int, bytes]]) -> None:
             records[key] = (entry.position.revision, value)
 
 
-def _scan(connection: Connection) -> list[bytes]:
+def _scan_keys(connection: Connection) -> list[bytes]:
+    """The keys of all clusters on one server."""
     keys: list[bytes] = []
     cursor = None
     while cursor != b"0":

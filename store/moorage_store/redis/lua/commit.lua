@@ -1,14 +1,19 @@
+-- Applies one commit if its conditions hold. `Commit` in contract.py describes them. It runs after common.lua.
 -- Redis does not roll a script back, so everything that can fail comes before the first write.
-local terms, reads, bumps, body = cmsgpack.unpack(ARGV[1]), ARGV[2], ARGV[3], ARGV[4]
-local base, base_mark, own_mark, exclusive, not_before, not_after, writer, turn_length, log_age, log_bytes, resent =
-  unpack(terms, 1, 11)
+--
+-- A rejected commit's status is 'guard' (a conflict key changed), 'early' or 'late' (the clock), or 'turn' (another
+-- writer has priority). In `reads` and `write_set`, each conflict key ends with a newline.
+local parameters, reads, write_set, body = cmsgpack.unpack(ARGV[1]), ARGV[2], ARGV[3], ARGV[4]
+local base, base_mark, own_mark, exclusive, not_before, not_after,
+  own_ticket, priority_length, log_age, log_bytes, resent = unpack(parameters, 1, 11)
 
--- unpack fails near 8,000 values. The number is even, so that no pair is split.
+-- `unpack` fails near 8,000 values. The chunk size is even, so that a key is never separated from its value.
 local CHUNK = 4000
 
 local function save_head()
-  redis.call('SET', HEAD,
-    cmsgpack.pack(FORMAT, revision, mark, count, span_revision, span_time, span_bytes, turn, turn_start, turn_end))
+  redis.call('SET', HEAD, cmsgpack.pack(
+    FORMAT, revision, mark, record_count, span_revision, span_time, span_bytes,
+    priority_ticket, priority_start, priority_end))
 end
 
 local function call_in_chunks(command, arguments)
@@ -19,60 +24,63 @@ local function call_in_chunks(command, arguments)
   return total
 end
 
-local guards, overtaken, earlier
-local function inspect(at, entry_mark, bumped)
+-- Looks at each commit that the writer missed, for an earlier copy of this commit and for a conflict with it.
+local read_set, conflicts, earlier_copy
+local function inspect(entry_revision, entry_mark, entry_write_set)
   if starts_with(entry_mark, own_mark) then
-    earlier = { at, entry_mark }
+    earlier_copy = { entry_revision, entry_mark }
     return true
   end
-  overtaken = overtaken or exclusive
-  if overtaken then
+  conflicts = conflicts or exclusive
+  if conflicts then
     return false
   end
-  if not guards then
-    guards = {}
-    for guard in string.gmatch(reads, '[^\n]*\n') do
-      guards[guard] = true
+  if not read_set then
+    read_set = {}
+    for conflict_key in string.gmatch(reads, '[^\n]*\n') do
+      read_set[conflict_key] = true
     end
   end
-  for guard in string.gmatch(bumped, '[^\n]*\n') do
-    if guards[guard] then
-      overtaken = true
+  for conflict_key in string.gmatch(entry_write_set, '[^\n]*\n') do
+    if read_set[conflict_key] then
+      conflicts = true
       break
     end
   end
   return false
 end
 
-local status = follow(base, base_mark, inspect)
-if earlier then
-  -- WAIT covers only what its own connection wrote, so write something that comes after the commit.
+local status = read_log(base, base_mark, inspect)
+if earlier_copy then
+  -- The commit was already applied. The caller's WAIT covers only this connection's writes, so write something.
   save_head()
-  return { 'committed', now, earlier[1], earlier[2], count, entries }
+  return { 'committed', now, earlier_copy[1], earlier_copy[2], record_count, entries }
 elseif status == 'diverged' or status == 'trimmed' then
   return reply(status)
 end
 
-local must_wait = turn ~= writer and turn_start <= now and now < turn_end
-local obstacle
-if status == 'more' or overtaken then
-  obstacle = 'guard'
+local other_has_priority = priority_ticket ~= own_ticket and priority_start <= now and now < priority_end
+local conflict_reason
+if status == 'more' or conflicts then
+  conflict_reason = 'guard'
 elseif not_after and now >= not_after then
-  obstacle = 'late'
+  conflict_reason = 'late'
 elseif not_before and now < not_before then
-  obstacle = 'early'
-elseif must_wait and not resent then
-  -- A resend does not wait: its first copy may still be on the way, and could land after the refusal.
-  obstacle = 'turn'
+  conflict_reason = 'early'
+elseif other_has_priority and not resent then
+  -- A resend ignores priority, because its first copy may still be in transit and be applied after this rejection.
+  conflict_reason = 'turn'
 end
-if obstacle then
-  if writer ~= '' and head and not must_wait then
-    turn, turn_start, turn_end = writer, now, now + turn_length
+if conflict_reason then
+  -- Give this writer priority for its next attempt, if it asked and no other writer has it.
+  if own_ticket ~= '' and head and not other_has_priority then
+    priority_ticket, priority_start, priority_end = own_ticket, now, now + priority_length
     save_head()
   end
-  return reply(obstacle)
+  return reply(conflict_reason)
 end
 
+-- Check permissions now, since being denied between two writes would leave half a commit.
 if not (redis.acl_check_cmd('HSET', RECORDS, '', '') and redis.acl_check_cmd('HDEL', RECORDS, '')
     and redis.acl_check_cmd('XTRIM', LOG, 'MINID', '0') and redis.acl_check_cmd('SET', HEAD, '')) then
   return redis.error_reply('NOPERM this user needs HSET, HDEL, XADD, XTRIM and SET on the keys moorage:*')
@@ -94,21 +102,26 @@ for index = 1, #keys do
 end
 
 local previous = mark
-mark = base == revision and own_mark or own_mark .. string.sub(redis.sha1hex(previous), 1, 16)
+mark = own_mark
+if base ~= revision then
+  -- Other commits came in between, so add the lineage. See `Position.lineage` in contract.py.
+  mark = own_mark .. string.sub(redis.sha1hex(previous), 1, 16)
+end
 revision = revision + 1
 
--- First, because this is the one write whose key has not been checked.
-redis.call('XADD', LOG, stream_id(revision), 'mark', mark, 'previous', previous, 'bumps', bumps, 'body', body)
+-- This write comes first, because it is the only one that has not been checked and could still fail.
+-- The field 'bumps' holds the write set. Its name is part of the stored format.
+redis.call('XADD', LOG, stream_id(revision), 'mark', mark, 'previous', previous, 'bumps', write_set, 'body', body)
 if not head then
-  -- Redis drops an empty hash, and a slot that is moving serves a script only if all its keys exist.
+  -- Redis deletes an empty hash, and a migrating slot runs a script only if all its keys exist. So add a placeholder.
   redis.call('HSET', RECORDS, '\n', '')
 end
-count = count + call_in_chunks('HSET', written) - call_in_chunks('HDEL', deleted)
+record_count = record_count + call_in_chunks('HSET', written) - call_in_chunks('HDEL', deleted)
 if span_bytes >= log_bytes or now - span_time >= log_age then
   redis.call('XTRIM', LOG, 'MINID', stream_id(span_revision))
   span_revision, span_time, span_bytes = revision, now, 0
 end
-span_bytes = span_bytes + 2 * #mark + #bumps + #body
-turn, turn_start, turn_end = '', 0, 0
+span_bytes = span_bytes + 2 * #mark + #write_set + #body
+priority_ticket, priority_start, priority_end = '', 0, 0
 save_head()
 return reply('committed')

@@ -1,5 +1,7 @@
--- ARGV: a revision and its mark. WAIT covers only what its own connection wrote, so write something that comes after.
-local status = follow(tonumber(ARGV[1]), ARGV[2], function() return true end)
+-- Checks that a position is still in the history, and rewrites the head unchanged. It runs after common.lua.
+-- Redis's WAIT covers only the writes of its own connection. After this write, it covers every earlier commit too.
+-- ARGV: the position's revision and mark.
+local status = read_log(tonumber(ARGV[1]), ARGV[2], function() return true end)
 if head then
   redis.call('SET', HEAD, head)
 end

@@ -1,4 +1,4 @@
-"""Picks the back end that a URL names."""
+"""Opens the SQLite or Redis store that a URL names."""
 
 from moorage_store.contract import BadStoreUrl, Store
 from moorage_store.options import StoreOptions
