@@ -54,7 +54,7 @@ class AliasCounter:
         if "&" not in text or "*" not in text:
             return
         values = characters = -len(text)
-        for level in limits.levels(documents):
+        for level in limits.values_by_depth(documents):
             values += len(level)
             characters += sum(len(value) for value in level if type(value) is str)
         self._values += max(values, 0)

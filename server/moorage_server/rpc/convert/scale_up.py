@@ -95,7 +95,7 @@ def _template(message: pb.NodeTemplate) -> Template:
         raise InvalidInput("manifests", problem, "give only a Node, its ResourceSlices and its CSINode")
     source = message.copy or next((each.meta.name for each in objects if each.kind == "Node"), "")
     name = message.name or re.sub(r"[^a-z0-9]+", "-", source)[:_MAX_NAME_LENGTH].strip("-") or "node"
-    if len(name) > _MAX_NAME_LENGTH or not DNS_LABEL.fits(name):
+    if len(name) > _MAX_NAME_LENGTH or not DNS_LABEL.matches(name):
         fix = f"use up to {_MAX_NAME_LENGTH} lower-case letters, digits and '-'"
         raise InvalidInput("name", f"{quote(name)} is not a template's name", fix)
     if not 0 <= message.price <= _MAX_PRICE:
