@@ -12,11 +12,11 @@ rules:
   - apiGroups: [""]
     resources: [pods/binding]
     verbs: [create]
-  # The PodScheduled condition, and the name of the claim for extended resources.
+  # To set the PodScheduled condition, and the name of the claim for extended resources.
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
-  # That claim is owned by its pod, which some clusters allow only with this.
+  # That claim's owner reference blocks its pod's deletion. Some clusters allow setting one only with this right.
   - apiGroups: [""]
     resources: [pods/finalizers]
     verbs: [update]
@@ -30,7 +30,7 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get, patch, create, delete]
-  # Newer clusters ask for the second as well, to write an allocation.
+  # To write an allocation. Newer clusters also require resourceclaims/binding for that.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/status, resourceclaims/binding]
     verbs: [patch]

@@ -38,7 +38,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: moorage-sync, namespace: moorage}
 spec:
-  # One mirror for a cluster. Reserve pauses while it restarts.
+  # A cluster must have only one mirror. Moorage makes no new reservations while it restarts.
   replicas: 1
   strategy: {type: Recreate}
   selector:

@@ -1,1 +1,6 @@
-"""The bridge to a live Kubernetes cluster: a mirror and a scheduler, built on the public client alone."""
+"""Everything in Moorage that talks to a Kubernetes API server. It uses only Moorage's public Python client.
+
+- `api/`: requests to the API server, the kinds that Moorage stores, and watches.
+- `mirror/`: `moorage sync`, which copies a live cluster into Moorage.
+- `scheduler/`: `moorage schedule`, which binds pending pods where Moorage places them.
+"""

@@ -2,13 +2,13 @@ import os
 
 import pytest
 
-from tests.clients.kubernetes.scenes import DEPLOY, Installation, Scene
+from tests.clients.kubernetes.helpers import DEPLOY, Installation, Sandbox
 from tests.support.control_plane import ControlPlane
 from tests.support.objects import a_class
 
 
 @pytest.fixture(autouse=True)
-def own_surroundings(tmp_path, monkeypatch):
+def isolated_environment(tmp_path, monkeypatch):
     """No test can fall back on the developer's kubeconfig or server, or on a pod's service account."""
     for name in [name for name in os.environ if name.startswith(("MOORAGE_", "KUBERNETES_"))]:
         if name != "MOORAGE_TOOLS":
@@ -21,7 +21,7 @@ def own_surroundings(tmp_path, monkeypatch):
 def plane(tmp_path_factory):
     """With the shipped manifests applied. Nothing runs their pods, but their roles are in force."""
     with ControlPlane(tmp_path_factory.mktemp("plane")) as running:
-        running.installed = running.kubectl("apply", "--validate=strict", "-k", DEPLOY)
+        running.kubectl("apply", "--validate=strict", "-k", DEPLOY)
         running.create(a_class())
         yield running
 
@@ -33,5 +33,5 @@ def installation(plane):
 
 
 @pytest.fixture
-def scene(plane):
-    return Scene(plane)
+def sandbox(plane):
+    return Sandbox(plane)

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import subprocess
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ import yaml
 from click.testing import CliRunner
 
 from moorage_cli import main
-from tests.clients.kubernetes.scenes import ONE_PLANE, Scene
+from tests.clients.kubernetes.helpers import ONE_PLANE, Sandbox
 from tests.support.objects import a_request, allocated, manifest
 
 pytestmark = ONE_PLANE
@@ -26,18 +27,18 @@ def run(*words, code=0):
 @pytest.fixture(scope="module")
 def busy(plane):
     """One node with two GPUs, of which one is taken, and a pod that wants both."""
-    scene = Scene(plane)
-    scene.scheduler, node = "nobody", f"{scene.name}-a"
-    plane.create(*scene.node("a", 2), taken := scene.claim("taken"), scene.claim("both", a_request(count=2)))
+    sandbox = Sandbox(plane)
+    sandbox.scheduler, node = "nobody", f"{sandbox.name}-a"
+    plane.create(*sandbox.node("a", 2), taken := sandbox.claim("taken"), sandbox.claim("both", a_request(count=2)))
     plane.patch(taken, {"status": allocated(node, "gpu-0")}, "/status")
     tricky = {"note": "naïve — 🚢\nsecond line", "yes": "no", "octal": "0755", "when": "2026-01-01"}
-    plane.create(scene.pod("holder", claims=["taken"], nodeName=node), scene.claim("one"))
-    plane.create(scene.pod("greedy", claims=["both"], annotations=tricky), scene.pod("modest", claims=["one"]))
-    return scene
+    plane.create(sandbox.pod("holder", claims=["taken"], nodeName=node), sandbox.claim("one"))
+    plane.create(sandbox.pod("greedy", claims=["both"], annotations=tricky), sandbox.pod("modest", claims=["one"]))
+    return sandbox
 
 
-def answers(scene, *source):
-    why = json.loads(run("why", "-n", scene.name, "-o", "json", *source, code=1).stdout)
+def answers(sandbox, *source):
+    why = json.loads(run("why", "-n", sandbox.name, "-o", "json", *source, code=1).stdout)
     return why["decisions"]
 
 
@@ -71,9 +72,9 @@ def test_dumps_in_every_form_give_the_answers_of_the_live_cluster(plane, busy, t
         assert answers(busy, "--cluster-file", tmp_path / "dump") == live, name
 
 
-def test_live_names_every_kind_that_the_caller_may_not_list(plane, scene):
-    plane.create(manifest("v1", "ServiceAccount", "powerless", scene.name))
-    error = run("why", "--kubeconfig", plane.kubeconfig_of(scene.name, "powerless"), code=6).stderr
+def test_live_names_every_kind_that_the_caller_may_not_list(plane, sandbox):
+    plane.create(manifest("v1", "ServiceAccount", "powerless", sandbox.name))
+    error = run("why", "--kubeconfig", plane.kubeconfig_of(sandbox.name, "powerless"), code=6).stderr
     assert "does not let you list Namespace, Node, " in error
     assert "ResourceClaim, Pod across" in error
 
@@ -108,3 +109,10 @@ def test_without_the_extra_a_command_says_how_to_install_it(tmp_path, monkeypatc
 
 def test_live_excludes_the_other_sources(tmp_path):
     assert "only one of" in run("why", "--live", f"--server=unix:{tmp_path}/socket", code=2).stderr
+
+
+def test_the_table_of_kinds_imports_without_the_extra_or_any_slow_library():
+    code = "import sys; from moorage_kube.api.kinds import KINDS; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "moorage_kube.api.kinds" in loaded
+    assert {"kubernetes", "urllib3", "grpc", "msgspec", "moorage"}.isdisjoint(loaded)

@@ -2,15 +2,15 @@ import re
 import subprocess
 import sys
 
-from tests.clients.kubernetes.scenes import ONE_PLANE, ROOT, devices_of
+from tests.clients.kubernetes.helpers import ONE_PLANE, ROOT, devices_of
 
 pytestmark = ONE_PLANE
 
 
-def test_the_scheduler_in_the_manual_binds_what_fits(plane, scene, installation, tmp_path):
-    scene.scheduler = "mine"
-    objects = [*scene.node("a", 1), scene.claim("shared"), scene.claim("spare")]
-    pods = [scene.pod(name, claims=[claim]) for name, claim in (("p1", "shared"), ("p2", "shared"), ("p3", "spare"))]
+def test_the_scheduler_in_the_manual_binds_what_fits(plane, sandbox, installation, tmp_path):
+    sandbox.scheduler = "mine"
+    objects = [*sandbox.node("a", 1), sandbox.claim("shared"), sandbox.claim("spare")]
+    pods = [sandbox.pod(name, claims=[claim]) for name, claim in (("p1", "shared"), ("p2", "shared"), ("p3", "spare"))]
     plane.create(*objects, *pods)
     installation.wait_for(*objects, *pods)
     installation.wait_until_ready()
@@ -18,6 +18,6 @@ def test_the_scheduler_in_the_manual_binds_what_fits(plane, scene, installation,
     environment = {**plane.environment, "MOORAGE_SERVER": installation.worker.address, "TMPDIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
-    assert list(map(scene.node_of, pods)) == ["a", "a", ""]
-    assert list(map(devices_of, scene.claims())) == [[(f"{scene.name}-a", "gpu-0")], []]
+    assert list(map(sandbox.node_of, pods)) == ["a", "a", ""]
+    assert list(map(devices_of, sandbox.claims())) == [[(f"{sandbox.name}-a", "gpu-0")], []]
     assert "p3 is not placed" in done.stdout

@@ -10,7 +10,7 @@ from moorage import FailedPrecondition
 from moorage_kube.api.kinds import KINDS, discover, key_of
 from moorage_server.manifests import KINDS as STORED_KINDS
 from moorage_server.manifests import read_object
-from tests.clients.kubernetes.scenes import ONE_PLANE, SILENCE, Installation, command
+from tests.clients.kubernetes.helpers import ONE_PLANE, SILENCE, Installation, command
 from tests.support.objects import DRIVER, a_node, a_pod, allocated, manifest
 from tests.support.servers import RedisServer, wait_until
 from tests.support.workers import running_worker
@@ -45,14 +45,14 @@ def assert_converges(plane, installation):
     assert different == [], installation.sync.output()
 
 
-def churn(plane, scene, chance, steps):
+def churn(plane, sandbox, chance, steps):
     """Few names, so that objects are often deleted and made again."""
     for _ in range(steps):
         name = f"o{chance.randrange(6)}"
-        node, piece = scene.node(name, chance.randrange(1, 4), cpu=str(chance.randrange(1, 9)))
-        pod = scene.pod(name, schedulerName="nobody", **chance.choice([{}, {"nodeName": node["metadata"]["name"]}]))
-        budget = manifest("policy/v1", "PodDisruptionBudget", name, scene.name, spec={"minAvailable": 1})
-        obj = chance.choice([node, piece, pod, pod, scene.claim(name), scene.template(name), budget])
+        node, piece = sandbox.node(name, chance.randrange(1, 4), cpu=str(chance.randrange(1, 9)))
+        pod = sandbox.pod(name, schedulerName="nobody", **chance.choice([{}, {"nodeName": node["metadata"]["name"]}]))
+        budget = manifest("policy/v1", "PodDisruptionBudget", name, sandbox.name, spec={"minAvailable": 1})
+        obj = chance.choice([node, piece, pod, pod, sandbox.claim(name), sandbox.template(name), budget])
         if not (found := plane.get(obj)):
             plane.create(obj)
         elif chance.random() < 0.4:
@@ -69,9 +69,11 @@ def test_every_kind_that_a_worker_stores_is_mirrored():
     assert KINDS.keys() == STORED_KINDS.keys()
 
 
-def test_the_mirror_equals_the_cluster_after_random_changes_and_a_restart_that_adds_an_api(plane, scene, installation):
+def test_the_mirror_equals_the_cluster_after_random_changes_and_a_restart_that_adds_an_api(
+    plane, sandbox, installation
+):
     chance, client = random.Random(8), installation.client
-    churn(plane, scene, chance, 150)
+    churn(plane, sandbox, chance, 150)
     assert_converges(plane, installation)
     assert client.describe().lag.ToMilliseconds() <= SILENCE * 1000
     assert "does not serve DeviceTaintRule" in installation.sync.output()
@@ -80,7 +82,7 @@ def test_the_mirror_equals_the_cluster_after_random_changes_and_a_restart_that_a
     installation.sync.popen.send_signal(signal.SIGSTOP)
     try:
         time.sleep(1.1)
-        churn(plane, scene, chance, 60)
+        churn(plane, sandbox, chance, 60)
         plane.api_server.kill()
     finally:
         installation.sync.popen.send_signal(signal.SIGCONT)
@@ -91,26 +93,26 @@ def test_the_mirror_equals_the_cluster_after_random_changes_and_a_restart_that_a
             client.reserve(a_pod("p"))
     finally:
         plane.restart("--runtime-config=resource.k8s.io/v1alpha3=true")
-    spec = {"deviceSelector": {"driver": DRIVER, "pool": scene.name}, "taint": {"key": "k", "effect": "NoSchedule"}}
-    rule = plane.create(manifest("resource.k8s.io/v1alpha3", "DeviceTaintRule", scene.name, spec=spec))
-    churn(plane, scene, chance, 100)
+    spec = {"deviceSelector": {"driver": DRIVER, "pool": sandbox.name}, "taint": {"key": "k", "effect": "NoSchedule"}}
+    rule = plane.create(manifest("resource.k8s.io/v1alpha3", "DeviceTaintRule", sandbox.name, spec=spec))
+    churn(plane, sandbox, chance, 100)
     assert_converges(plane, installation)
     assert installation.stored(rule)
     assert "Traceback" not in installation.sync.output()
 
 
-def test_the_mirror_survives_a_worker_that_restarts_and_a_store_that_rolls_back_or_is_lost(plane, scene):
+def test_the_mirror_survives_a_worker_that_restarts_and_a_store_that_rolls_back_or_is_lost(plane, sandbox):
     chance = random.Random(9)
     with RedisServer() as redis, Installation(plane, redis.url) as own:
         own.worker.kill()
-        churn(plane, scene, chance, 30)
+        churn(plane, sandbox, chance, 30)
         own.worker.start()
         assert_converges(plane, own)
         assert "lost history" not in own.sync.output()
 
         with Redis.from_url(redis.url) as store:
             saved = {key: store.dump(key) for key in store.keys()}  # noqa: SIM118
-            own.wait_for(plane.create(*scene.node("late")))
+            own.wait_for(plane.create(*sandbox.node("late")))
             with store.pipeline() as rollback:
                 rollback.flushall()
                 for key, value in saved.items():
@@ -125,52 +127,52 @@ def test_the_mirror_survives_a_worker_that_restarts_and_a_store_that_rolls_back_
         assert own.sync.stop() == 0
 
 
-def test_a_forbidden_kind_is_reported_and_not_taken_for_empty(plane, scene):
+def test_a_forbidden_kind_is_reported_and_not_taken_for_empty(plane, sandbox):
     role = plane.admin.get("/apis/rbac.authorization.k8s.io/v1/clusterroles/moorage-sync")
     rules = [{**rule, "resources": [each for each in rule["resources"] if each != "pods"]} for rule in role["rules"]]
-    rbac, subject = "rbac.authorization.k8s.io", {"kind": "ServiceAccount", "name": "s", "namespace": scene.name}
-    narrow = manifest(f"{rbac}/v1", "ClusterRole", scene.name, rules=rules)
-    reference = {"apiGroup": rbac, "kind": "ClusterRole", "name": scene.name}
-    binding = manifest(f"{rbac}/v1", "ClusterRoleBinding", scene.name, roleRef=reference, subjects=[subject])
-    plane.create(narrow, binding, manifest("v1", "ServiceAccount", "s", scene.name))
-    with Installation(plane, kubeconfig=plane.kubeconfig_of(scene.name, "s"), ready=False) as own:
+    rbac, subject = "rbac.authorization.k8s.io", {"kind": "ServiceAccount", "name": "s", "namespace": sandbox.name}
+    narrow = manifest(f"{rbac}/v1", "ClusterRole", sandbox.name, rules=rules)
+    reference = {"apiGroup": rbac, "kind": "ClusterRole", "name": sandbox.name}
+    binding = manifest(f"{rbac}/v1", "ClusterRoleBinding", sandbox.name, roleRef=reference, subjects=[subject])
+    plane.create(narrow, binding, manifest("v1", "ServiceAccount", "s", sandbox.name))
+    with Installation(plane, kubeconfig=plane.kubeconfig_of(sandbox.name, "s"), ready=False) as own:
         own.wait_until(lambda: "cannot list Pod: Kubernetes says: pods is forbidden" in own.sync.output())
-        own.wait_for(plane.create(*scene.node("a")))
+        own.wait_for(plane.create(*sandbox.node("a")))
         assert own.client.describe().not_ready == "its mirror has not synced Pod yet"
         plane.patch(narrow, {"rules": role["rules"]})
         assert_converges(plane, own)
 
 
-def test_a_refused_object_is_named_and_holds_up_no_other(plane, scene, installation):
-    node, _ = scene.node("spoilt")
+def test_a_refused_object_is_named_and_holds_up_no_other(plane, sandbox, installation):
+    node, _ = sandbox.node("spoilt")
     installation.wait_for(plane.create(node))
-    pods = [scene.pod(name, schedulerName="nobody") for name in "abcde"]
-    refused = scene.pod("refused", schedulerName="nobody", annotations=BAD_GROUPS)
+    pods = [sandbox.pod(name, schedulerName="nobody") for name in "abcde"]
+    refused = sandbox.pod("refused", schedulerName="nobody", annotations=BAD_GROUPS)
     plane.create(*pods[:2], refused, *pods[2:])
     plane.patch(node, {"metadata": {"annotations": BAD_GROUPS}})
     installation.wait_for(*pods)
     installation.wait_until(lambda: not installation.stored(node))
     installation.wait_until(lambda: "without 2 that Moorage refuses" in installation.sync.output())
-    assert f"not mirrored: Pod {scene.name}/refused" in installation.sync.output()
+    assert f"not mirrored: Pod {sandbox.name}/refused" in installation.sync.output()
     installation.wait_until_ready()
     plane.patch(node, {"metadata": {"annotations": None}})
     plane.delete(refused)
     assert_converges(plane, installation)
 
 
-def test_a_bound_pod_that_cannot_be_stored_stops_the_heartbeat_until_it_is_gone(plane, scene, installation):
+def test_a_bound_pod_that_cannot_be_stored_stops_the_heartbeat_until_it_is_gone(plane, sandbox, installation):
     """Moorage refuses updates for a UID that somebody has deleted from it."""
-    installation.wait_for(pod := plane.create(scene.pod("p", nodeName="somewhere")))
-    installation.client.delete(f"Pod/{scene.name}/p")
+    installation.wait_for(pod := plane.create(sandbox.pod("p", nodeName="somewhere")))
+    installation.client.delete(f"Pod/{sandbox.name}/p")
     plane.patch(pod, {"metadata": {"labels": {"still": "here"}}})
     installation.wait_until(lambda: installation.client.describe().not_ready)
-    assert f"heartbeats stop: cannot store Pod {scene.name}/p" in installation.sync.output()
+    assert f"heartbeats stop: cannot store Pod {sandbox.name}/p" in installation.sync.output()
     plane.delete(pod)
     installation.wait_until_ready()
 
 
-def test_a_store_that_mirrored_another_cluster_is_overwritten(plane, scene):
-    node = plane.create(*scene.node("a"))
+def test_a_store_that_mirrored_another_cluster_is_overwritten(plane, sandbox):
+    node = plane.create(*sandbox.node("a"))
     earlier = [a_node(name, uid="earlier") for name in (node["metadata"]["name"], "gone")]
     earlier[0]["metadata"]["resourceVersion"] = str(10**9)
     with Installation(plane, ready=False) as own:
@@ -181,20 +183,20 @@ def test_a_store_that_mirrored_another_cluster_is_overwritten(plane, scene):
         assert_converges(plane, own)
 
 
-def test_environments_and_commands_do_not_leave_the_mirror(plane, scene):
-    pod = scene.pod(
+def test_environments_and_commands_do_not_leave_the_mirror(plane, sandbox):
+    pod = sandbox.pod(
         "p", schedulerName="nobody", annotations={"kubectl.kubernetes.io/last-applied-configuration": "hush"}
     )
     pod["spec"]["containers"][0] |= {"env": [{"name": "KEY", "value": "hush"}], "command": ["hush"], "args": ["hush"]}
     template = {"metadata": {"labels": {"a": "b"}}, "spec": pod["spec"]}
     spec = {"selector": {"matchLabels": {"a": "b"}}, "template": template}
-    plane.create(pod, daemons := manifest("apps/v1", "DaemonSet", "d", scene.name, spec=spec))
+    plane.create(pod, daemons := manifest("apps/v1", "DaemonSet", "d", sandbox.name, spec=spec))
     status = {"name": "main", "image": "app", "state": {"waiting": {"message": "cannot run hush"}}}
     plane.patch(pod, {"status": {"containerStatuses": [status]}}, "/status")
     for obj in (pod, daemons):
         assert "hush" in json.dumps(plane.get(obj))
         sent = json.dumps(list(discover(plane.admin, obj["kind"]).pages(plane.admin)))
-        assert scene.name in sent
+        assert sandbox.name in sent
         assert "hush" not in sent
     plane.delete(daemons)
 

@@ -6,7 +6,7 @@ import pytest
 from moorage_kube.api.client import KubernetesError
 from moorage_kube.api.kinds import discover
 from moorage_kube.scheduler.claims import FINALIZER, RESERVATION_ANNOTATION, release
-from tests.clients.kubernetes.scenes import ONE_PLANE, Scene, command, devices_of
+from tests.clients.kubernetes.helpers import ONE_PLANE, Sandbox, command, devices_of
 from tests.support.objects import DRIVER, HOSTNAME, a_class, a_device, a_request, allocated, manifest
 from tests.support.servers import wait_until
 
@@ -23,14 +23,14 @@ def scheduler(plane, installation):
 
 
 @pytest.fixture
-def scene(plane, scheduler):
-    yield Scene(plane)
+def sandbox(plane, scheduler):
+    yield Sandbox(plane)
     print(scheduler.output()[-3000:])
 
 
-def bound(scene, *pods):
-    wait_until(lambda: all(map(scene.node_of, pods)), "the pods to be bound")
-    return [scene.node_of(pod) for pod in pods]
+def bound(sandbox, *pods):
+    wait_until(lambda: all(map(sandbox.node_of, pods)), "the pods to be bound")
+    return [sandbox.node_of(pod) for pod in pods]
 
 
 def half_write(plane, claim, pod, node):
@@ -46,119 +46,125 @@ GATED = {"schedulingGates": [{"name": "example.com/wait"}]}
 UNGATE = {"spec": {"schedulingGates": None}}
 
 
-def test_claims_are_allocated_protected_and_reserved_and_other_pods_are_left_alone(plane, scene):
-    plane.create(*scene.node("a", 3), scene.template("one"), scene.claim("shared", a_request(count=2)))
-    others = [scene.pod("foreign", schedulerName="default-scheduler"), scene.pod("gated", **GATED)]
-    pods = [scene.pod("made", template="one"), *(scene.pod(f"sharer-{index}", claims=["shared"]) for index in range(4))]
+def test_claims_are_allocated_protected_and_reserved_and_other_pods_are_left_alone(plane, sandbox):
+    plane.create(*sandbox.node("a", 3), sandbox.template("one"), sandbox.claim("shared", a_request(count=2)))
+    others = [sandbox.pod("foreign", schedulerName="default-scheduler"), sandbox.pod("gated", **GATED)]
+    pods = [
+        sandbox.pod("made", template="one"),
+        *(sandbox.pod(f"sharer-{index}", claims=["shared"]) for index in range(4)),
+    ]
     plane.create(*others, *pods)
-    assert bound(scene, *pods) == ["a"] * 5
-    made, shared = scene.claims()
+    assert bound(sandbox, *pods) == ["a"] * 5
+    made, shared = sandbox.claims()
     assert sorted(device for claim in (made, shared) for _, device in devices_of(claim)) == ["gpu-0", "gpu-1", "gpu-2"]
     assert [each["name"] for each in made["status"]["reservedFor"]] == ["made"]
     assert len(shared["status"]["reservedFor"]) == 4
     assert made["metadata"]["finalizers"] == shared["metadata"]["finalizers"] == [FINALIZER]
-    assert list(map(scene.node_of, others)) == ["", ""]
+    assert list(map(sandbox.node_of, others)) == ["", ""]
 
 
-def test_a_refusal_is_told_once_and_the_pod_is_bound_when_a_device_is_freed(plane, scene):
-    plane.create(*scene.node("a", 1), scene.template("one"), first := scene.pod("first", template="one"))
-    bound(scene, first)
-    plane.create(second := scene.pod("second", template="one"))
-    assert wait_until(lambda: scene.refusal_of(second)).startswith("Unschedulable: ")
+def test_a_refusal_is_told_once_and_the_pod_is_bound_when_a_device_is_freed(plane, sandbox):
+    plane.create(*sandbox.node("a", 1), sandbox.template("one"), first := sandbox.pod("first", template="one"))
+    bound(sandbox, first)
+    plane.create(second := sandbox.pod("second", template="one"))
+    assert wait_until(lambda: sandbox.refusal_of(second)).startswith("Unschedulable: ")
     for index in range(4):
         plane.patch(second, {"metadata": {"labels": {"try": str(index)}}})
         time.sleep(0.2)
-    (event,) = [each for each in scene.events() if each["involvedObject"]["name"] == "second"]
-    assert scene.refusal_of(second).endswith(event["message"])
+    (event,) = [each for each in sandbox.events() if each["involvedObject"]["name"] == "second"]
+    assert sandbox.refusal_of(second).endswith(event["message"])
     plane.delete(first)
-    assert bound(scene, second) == ["a"]
+    assert bound(sandbox, second) == ["a"]
 
 
-def test_pods_are_taken_by_priority(plane, scene, installation):
-    scene.scheduler = scene.name
-    plane.create(manifest("scheduling.k8s.io/v1", "PriorityClass", scene.name, value=10), *scene.node("a", cpu="1"))
-    plane.create(*(scene.pod(f"early-{index}") for index in range(3)))
+def test_pods_are_taken_by_priority(plane, sandbox, installation):
+    sandbox.scheduler = sandbox.name
+    plane.create(manifest("scheduling.k8s.io/v1", "PriorityClass", sandbox.name, value=10), *sandbox.node("a", cpu="1"))
+    plane.create(*(sandbox.pod(f"early-{index}") for index in range(3)))
     urgent = wait_until(
-        lambda: plane.create(scene.pod("urgent", priorityClassName=scene.name)), ignoring=KubernetesError
+        lambda: plane.create(sandbox.pod("urgent", priorityClassName=sandbox.name)), ignoring=KubernetesError
     )
-    installation.wait_for(urgent, *scene.node("a"))
-    with command(plane, "schedule", installation.worker.address, f"--scheduler-name={scene.name}"):
-        assert bound(scene, urgent) == ["a"]
+    installation.wait_for(urgent, *sandbox.node("a"))
+    with command(plane, "schedule", installation.worker.address, f"--scheduler-name={sandbox.name}"):
+        assert bound(sandbox, urgent) == ["a"]
 
 
-def test_a_gang_waits_for_its_members_and_for_room_for_all_in_one_domain(plane, scene):
-    plane.create(*scene.node("a", cpu="2", labels={"rack": "1"}), *scene.node("b", cpu="2", labels={"rack": "2"}))
-    pods = [scene.member(f"m{index}", 3, topology="rack") for index in range(3)]
+def test_a_gang_waits_for_its_members_and_for_room_for_all_in_one_domain(plane, sandbox):
+    plane.create(*sandbox.node("a", cpu="2", labels={"rack": "1"}), *sandbox.node("b", cpu="2", labels={"rack": "2"}))
+    pods = [sandbox.member(f"m{index}", 3, topology="rack") for index in range(3)]
     plane.create(*pods[:2])
-    assert "needs 3 pods" in wait_until(lambda: scene.refusal_of(pods[0]))
+    assert "needs 3 pods" in wait_until(lambda: sandbox.refusal_of(pods[0]))
     plane.create(pods[2])
     time.sleep(1)
-    assert list(map(scene.node_of, pods)) == ["", "", ""]
-    plane.create(*scene.node("c", cpu="1", labels={"rack": "2"}))
-    assert sorted(bound(scene, *pods)) == ["b", "b", "c"]
+    assert list(map(sandbox.node_of, pods)) == ["", "", ""]
+    plane.create(*sandbox.node("c", cpu="1", labels={"rack": "2"}))
+    assert sorted(bound(sandbox, *pods)) == ["b", "b", "c"]
 
 
-def test_a_half_bound_gang_is_completed_in_its_domain(plane, scene, installation):
-    nodes = [*scene.node("tight", cpu="2", labels={"rack": "1"}), *scene.node("begun", cpu="8", labels={"rack": "2"})]
+def test_a_half_bound_gang_is_completed_in_its_domain(plane, sandbox, installation):
+    nodes = [
+        *sandbox.node("tight", cpu="2", labels={"rack": "1"}),
+        *sandbox.node("begun", cpu="8", labels={"rack": "2"}),
+    ]
     plane.create(*nodes)
     installation.wait_for(*nodes)
-    plane.create(scene.member("m0", 3, topology="rack", nodeName=f"{scene.name}-begun"))
-    plane.create(*(rest := [scene.member(f"m{index}", 3, topology="rack") for index in (1, 2)]))
-    assert bound(scene, *rest) == ["begun", "begun"]
+    plane.create(sandbox.member("m0", 3, topology="rack", nodeName=f"{sandbox.name}-begun"))
+    plane.create(*(rest := [sandbox.member(f"m{index}", 3, topology="rack") for index in (1, 2)]))
+    assert bound(sandbox, *rest) == ["begun", "begun"]
 
 
-def test_a_malformed_gang_size_is_explained_on_the_pod(plane, scene):
-    plane.create(pod := scene.member("m", "many"))
-    assert "moorage/gang-size 'many' is not a number of pods" in wait_until(lambda: scene.refusal_of(pod))
+def test_a_malformed_gang_size_is_explained_on_the_pod(plane, sandbox):
+    plane.create(pod := sandbox.member("m", "many"))
+    assert "moorage/gang-size 'many' is not a number of pods" in wait_until(lambda: sandbox.refusal_of(pod))
 
 
 @pytest.mark.parametrize(("cpu", "want"), [("8", "a"), ("500m", "b")], ids=["still fits", "no longer fits"])
-def test_a_half_written_claim_is_used_or_freed(plane, scene, installation, cpu, want):
-    node = plane.create(*scene.node("a", 1, cpu=cpu), *scene.node("b", 1, cpu="64"), claim := scene.claim("c"))
-    pod = plane.create(scene.pod("p", claims=["c"], **GATED))
+def test_a_half_written_claim_is_used_or_freed(plane, sandbox, installation, cpu, want):
+    node = plane.create(*sandbox.node("a", 1, cpu=cpu), *sandbox.node("b", 1, cpu="64"), claim := sandbox.claim("c"))
+    pod = plane.create(sandbox.pod("p", claims=["c"], **GATED))
     half_write(plane, claim, pod, node)
     installation.wait_until(lambda: devices_of(installation.stored(claim) or {}))
     plane.patch(pod, UNGATE)
-    assert bound(scene, pod) == [want]
-    assert devices_of(plane.get(claim)) == [(f"{scene.name}-{want}", "gpu-0")]
+    assert bound(sandbox, pod) == [want]
+    assert devices_of(plane.get(claim)) == [(f"{sandbox.name}-{want}", "gpu-0")]
 
 
-def test_binding_conditions_are_awaited_and_a_failure_is_undone(plane, scene):
+def test_binding_conditions_are_awaited_and_a_failure_is_undone(plane, sandbox):
     fields = {"bindsToNode": True, "bindingConditions": ["Attached"], "bindingFailureConditions": ["Broken"]}
-    plane.create(*scene.node("a", [a_device("gpu-0", fields=fields)]), claim := scene.claim("c"))
-    plane.create(pod := scene.pod("p", claims=["c"]))
+    plane.create(*sandbox.node("a", [a_device("gpu-0", fields=fields)]), claim := sandbox.claim("c"))
+    plane.create(pod := sandbox.pod("p", claims=["c"]))
 
     def driver_reports(condition):
         wait_until(lambda: devices_of(found := plane.get(claim)) and "devices" not in found["status"])
-        assert not scene.node_of(pod)
+        assert not sandbox.node_of(pod)
         report = {"type": condition, "status": "True", "reason": "Seen", "message": ""}
         report["lastTransitionTime"] = "2026-01-01T00:00:00Z"
-        device = {"driver": DRIVER, "pool": f"{scene.name}-a", "device": "gpu-0", "conditions": [report]}
+        device = {"driver": DRIVER, "pool": f"{sandbox.name}-a", "device": "gpu-0", "conditions": [report]}
         return plane.patch(claim, {"status": {"devices": [device]}}, "/status")["metadata"]["annotations"]
 
     # Only an allocation that was taken back and written anew has no report on it.
     assert driver_reports("Broken") != driver_reports("Attached")
-    assert bound(scene, pod) == ["a"]
+    assert bound(sandbox, pod) == ["a"]
     assert "allocationTimestamp" in plane.get(claim)["status"]["allocation"]
 
 
-def test_a_pod_that_is_deleted_midway_leaves_no_hold(plane, scene, installation):
+def test_a_pod_that_is_deleted_midway_leaves_no_hold(plane, sandbox, installation):
     fields = {"bindingConditions": ["Attached"], "bindingFailureConditions": ["Broken"]}
-    plane.create(*scene.node("a", [a_device("gpu-0", fields=fields)]), claim := scene.claim("c"))
-    plane.create(pod := scene.pod("p", claims=["c"]))
+    plane.create(*sandbox.node("a", [a_device("gpu-0", fields=fields)]), claim := sandbox.claim("c"))
+    plane.create(pod := sandbox.pod("p", claims=["c"]))
     wait_until(lambda: devices_of(plane.get(claim)))
     plane.delete(pod)
     wait_until(lambda: not devices_of(plane.get(claim)))
-    wait_until(lambda: not any(installation.client.list_reservations(node=f"{scene.name}-a")))
+    wait_until(lambda: not any(installation.client.list_reservations(node=f"{sandbox.name}-a")))
 
 
-def test_extended_resources_get_a_claim_and_the_pod_names_it(plane, scene):
-    resource = f"example.com/{scene.name}"
-    plane.create(*scene.node("a", 4), a_class(scene.name, extendedResourceName=resource))
+def test_extended_resources_get_a_claim_and_the_pod_names_it(plane, sandbox):
+    resource = f"example.com/{sandbox.name}"
+    plane.create(*sandbox.node("a", 4), a_class(sandbox.name, extendedResourceName=resource))
     setup = {"name": "setup", "image": "app", "resources": {"limits": {resource: "2"}}}
-    plane.create(pod := scene.pod("p", resources={resource: "2"}, initContainers=[setup]))
-    assert bound(scene, pod) == ["a"]
-    (claim,), status = scene.claims(), plane.get(pod)["status"]["extendedResourceClaimStatus"]
+    plane.create(pod := sandbox.pod("p", resources={resource: "2"}, initContainers=[setup]))
+    assert bound(sandbox, pod) == ["a"]
+    (claim,), status = sandbox.claims(), plane.get(pod)["status"]["extendedResourceClaimStatus"]
     assert (status["resourceClaimName"], len(devices_of(claim))) == (claim["metadata"]["name"], 2)
     assert [
         (each["containerName"], each["resourceName"], each["requestName"]) for each in status["requestMappings"]
@@ -168,73 +174,75 @@ def test_extended_resources_get_a_claim_and_the_pod_names_it(plane, scene):
     ]
 
 
-def test_volumes_are_bound_or_provisioned_before_the_pod_is(plane, scene, installation):
+def test_volumes_are_bound_or_provisioned_before_the_pod_is(plane, sandbox, installation):
     def volume(name, **spec):
-        term = {"matchExpressions": [{"key": HOSTNAME, "operator": "In", "values": [f"{scene.name}-b"]}]}
+        term = {"matchExpressions": [{"key": HOSTNAME, "operator": "In", "values": [f"{sandbox.name}-b"]}]}
         spec |= {"capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"], "local": {"path": "/data"}}
         spec |= {
-            "storageClassName": f"{scene.name}-{name}",
+            "storageClassName": f"{sandbox.name}-{name}",
             "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}},
         }
-        return manifest("v1", "PersistentVolume", f"{scene.name}-{name}", spec=spec)
+        return manifest("v1", "PersistentVolume", f"{sandbox.name}-{name}", spec=spec)
 
     claims = {}
     for name, provisioner in (("static", "kubernetes.io/no-provisioner"), ("dynamic", "disks.example.com")):
         settings = {"provisioner": provisioner, "volumeBindingMode": "WaitForFirstConsumer"}
-        plane.create(manifest("storage.k8s.io/v1", "StorageClass", f"{scene.name}-{name}", **settings))
+        plane.create(manifest("storage.k8s.io/v1", "StorageClass", f"{sandbox.name}-{name}", **settings))
         spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
-        spec["storageClassName"] = f"{scene.name}-{name}"
-        claims[name] = plane.create(manifest("v1", "PersistentVolumeClaim", name, scene.name, spec=spec))
-    plane.create(volume("static"), *scene.node("a", cpu="64"), *scene.node("b"))
+        spec["storageClassName"] = f"{sandbox.name}-{name}"
+        claims[name] = plane.create(manifest("v1", "PersistentVolumeClaim", name, sandbox.name, spec=spec))
+    plane.create(volume("static"), *sandbox.node("a", cpu="64"), *sandbox.node("b"))
     plane.create(
-        pod := scene.pod("p", volumes=[{"name": each, "persistentVolumeClaim": {"claimName": each}} for each in claims])
+        pod := sandbox.pod(
+            "p", volumes=[{"name": each, "persistentVolumeClaim": {"claimName": each}} for each in claims]
+        )
     )
 
     def selected():
         return plane.get(claims["dynamic"])["metadata"].get("annotations", {}).get("volume.kubernetes.io/selected-node")
 
-    assert wait_until(selected) == f"{scene.name}-b"
-    assert not scene.node_of(pod)
+    assert wait_until(selected) == f"{sandbox.name}-b"
+    assert not sandbox.node_of(pod)
     plane.create(
         volume("dynamic", claimRef={key: claims["dynamic"]["metadata"][key] for key in ("namespace", "name", "uid")})
     )
-    assert bound(scene, pod) == ["b"]
+    assert bound(sandbox, pod) == ["b"]
     assert [plane.get(each)["spec"]["volumeName"] for each in claims.values()] == [
-        f"{scene.name}-{each}" for each in claims
+        f"{sandbox.name}-{each}" for each in claims
     ]
 
 
-def test_the_group_annotation_arrives_with_the_binding(plane, scene):
+def test_the_group_annotation_arrives_with_the_binding(plane, sandbox):
     name, card, wanted = "KubeDevice/DeviceInfo", "resource/group/gpu/dev0/cards", "resource/group/gpu/0/cards"
-    plane.create(*scene.node("a", annotations={name: json.dumps({"capacity": {card: 1}, "allocatable": {card: 1}})}))
+    plane.create(*sandbox.node("a", annotations={name: json.dumps({"capacity": {card: 1}, "allocatable": {card: 1}})}))
     asked = {"runningcontainer": {"main": {"requests": {wanted: 1}}}}
-    plane.create(pod := scene.pod("p", annotations={name: json.dumps(asked)}))
-    assert bound(scene, pod) == ["a"]
+    plane.create(pod := sandbox.pod("p", annotations={name: json.dumps(asked)}))
+    assert bound(sandbox, pod) == ["a"]
     written = json.loads(plane.get(pod)["metadata"]["annotations"][name])
     assert written["runningcontainer"]["main"]["allocatefrom"] == {wanted: card}
 
 
-def test_a_pod_whose_place_another_scheduler_takes_is_undone_and_placed_elsewhere(plane, scene):
+def test_a_pod_whose_place_another_scheduler_takes_is_undone_and_placed_elsewhere(plane, sandbox):
     fields = {"bindingConditions": ["Attached"], "bindingFailureConditions": ["Broken"]}
-    plane.create(*scene.node("a", [a_device("gpu-0", fields=fields)], cpu="1"), claim := scene.claim("c"))
-    plane.create(pod := scene.pod("p", claims=["c"]))
+    plane.create(*sandbox.node("a", [a_device("gpu-0", fields=fields)], cpu="1"), claim := sandbox.claim("c"))
+    plane.create(pod := sandbox.pod("p", claims=["c"]))
     wait_until(lambda: devices_of(plane.get(claim)))
-    plane.create(scene.pod("rival", nodeName=f"{scene.name}-a"), *scene.node("b", 1))
-    assert bound(scene, pod) == ["b"]
-    assert devices_of(plane.get(claim)) == [(f"{scene.name}-b", "gpu-0")]
+    plane.create(sandbox.pod("competitor", nodeName=f"{sandbox.name}-a"), *sandbox.node("b", 1))
+    assert bound(sandbox, pod) == ["b"]
+    assert devices_of(plane.get(claim)) == [(f"{sandbox.name}-b", "gpu-0")]
 
 
-@pytest.mark.parametrize("rival", ["holds the pod", "has bound the pod", "reserves just after the checks"])
-def test_a_claim_is_not_freed_under_a_copy_that_is_binding_its_pod(plane, scene, rival):
-    node = plane.create(*scene.node("a", 1), claim := scene.claim("c"))
-    placed = {"nodeName": node["metadata"]["name"]} if rival == "has bound the pod" else {}
-    pod = plane.create(scene.pod("p", claims=["c"], schedulerName="nobody", **placed))
+@pytest.mark.parametrize("competitor", ["holds the pod", "has bound the pod", "reserves just after the checks"])
+def test_a_claim_is_not_freed_under_a_copy_that_is_binding_its_pod(plane, sandbox, competitor):
+    node = plane.create(*sandbox.node("a", 1), claim := sandbox.claim("c"))
+    placed = {"nodeName": node["metadata"]["name"]} if competitor == "has bound the pod" else {}
+    pod = plane.create(sandbox.pod("p", claims=["c"], schedulerName="nobody", **placed))
     half_write(plane, claim, pod, node)
     looks = []
 
     def held_by_another():
-        looks.append(rival == "holds the pod" or bool(looks))
-        if rival == "reserves just after the checks":
+        looks.append(competitor == "holds the pod" or bool(looks))
+        if competitor == "reserves just after the checks":
             plane.patch(claim, {"metadata": {"annotations": {RESERVATION_ANNOTATION: "theirs"}}})
         return looks[-1]
 

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.clients.kubernetes.scenes import ONE_PLANE, command, devices_of
+from tests.clients.kubernetes.helpers import ONE_PLANE, command, devices_of
 from tests.support.objects import a_request
 
 pytestmark = ONE_PLANE
@@ -12,20 +12,20 @@ NODES, GPUS, PODS, GANG = 63, 8, 500, 4
 
 
 @pytest.mark.timeout(600)
-def test_two_copies_bind_500_pods_and_share_no_device_though_one_is_killed(plane, scene, installation):
+def test_two_copies_bind_500_pods_and_share_no_device_though_one_is_killed(plane, sandbox, installation):
     """The gang's members take two devices each, which makes the demand exactly the supply."""
-    scene.scheduler = scene.name
-    nodes = [scene.node(index, GPUS, cpu="64", labels={"rack": str(index % 8)}) for index in range(NODES)]
-    plane.create(*(each for pair in nodes for each in pair), scene.template("one"))
-    plane.create(scene.template("two", a_request(count=2)))
-    plane.create(*(scene.member(f"member-{index}", GANG, topology="rack", template="two") for index in range(GANG)))
-    plane.create(*(scene.pod(f"pod-{index}", template="one") for index in range(PODS - GANG)))
+    sandbox.scheduler = sandbox.name
+    nodes = [sandbox.node(index, GPUS, cpu="64", labels={"rack": str(index % 8)}) for index in range(NODES)]
+    plane.create(*(each for pair in nodes for each in pair), sandbox.template("one"))
+    plane.create(sandbox.template("two", a_request(count=2)))
+    plane.create(*(sandbox.member(f"member-{index}", GANG, topology="rack", template="two") for index in range(GANG)))
+    plane.create(*(sandbox.pod(f"pod-{index}", template="one") for index in range(PODS - GANG)))
 
     def pods(**query):
-        return plane.admin.get(f"/api/v1/namespaces/{scene.name}/pods", **query)["items"]
+        return plane.admin.get(f"/api/v1/namespaces/{sandbox.name}/pods", **query)["items"]
 
     with ExitStack() as stack:
-        flags = (installation.worker.address, f"--scheduler-name={scene.name}")
+        flags = (installation.worker.address, f"--scheduler-name={sandbox.name}")
         victim, survivor = (stack.enter_context(command(plane, "schedule", *flags)) for _ in range(2))
         victim.wait_until(lambda: victim.output().count(" bound ") >= 60, "the first copy to be at work")
         victim.kill()
@@ -43,7 +43,7 @@ def test_two_copies_bind_500_pods_and_share_no_device_though_one_is_killed(plane
     assert "Traceback" not in output
 
     node_of = {pod["metadata"]["name"]: pod["spec"]["nodeName"] for pod in pods()}
-    claims = scene.claims()
+    claims = sandbox.claims()
     assert len(node_of) == len(claims) == PODS
     used = Counter(device for claim in claims for device in devices_of(claim))
     assert (len(used), max(used.values())) == (NODES * GPUS, 1)

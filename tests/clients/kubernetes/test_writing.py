@@ -12,11 +12,11 @@ import pytest
 
 from moorage import Client, FailedPrecondition
 from moorage_kube.api.client import Kubernetes, KubernetesError
-from moorage_kube.api.kinds import Resource
-from moorage_kube.scheduler.binding import Binding
-from moorage_kube.scheduler.extended_resources import mappings
+from moorage_kube.api.kinds import APIResource
+from moorage_kube.scheduler.binding import BindingCycle
+from moorage_kube.scheduler.extended_resources import request_mappings
 from moorage_kube.scheduler.pending import _unit_key
-from moorage_kube.scheduler.writer import GiveUp, Writer
+from moorage_kube.scheduler.writer import AttemptAborted, LeasedWriter
 from tests.support.objects import DRA, a_node, a_pod
 from tests.support.servers import HOST
 from tests.support.workers import running_worker
@@ -38,7 +38,7 @@ def leased(kube, ttl, margin):
     with running_worker() as worker, Client(worker.address) as client:
         client.apply(a_node("n", cpu="1"))
         with client.lease(a_pod("p", uid="u"), ttl=ttl) as lease:
-            yield client, Writer(kube, lease, margin, threading.Event())
+            yield client, LeasedWriter(kube, lease, margin, threading.Event())
 
 
 def requests_to(listener):
@@ -59,12 +59,12 @@ def test_a_write_is_sent_once_and_both_ends_give_up_a_margin_before_the_lease_en
     (request,) = requests_to(listener)
     (timeout,) = parse_qs(urlsplit(request.split()[1]).query)["timeout"]
     assert 0 < int(timeout.removesuffix("ms")) < 1000
-    assert raised.value.in_doubt
+    assert raised.value.may_have_applied
 
 
 def test_nothing_is_written_inside_the_margin(silent):
     listener, kube = silent
-    with leased(kube, ttl=100, margin=96) as (_, writer), pytest.raises(GiveUp):
+    with leased(kube, ttl=100, margin=96) as (_, writer), pytest.raises(AttemptAborted):
         writer.write("POST", "/binding", {})
     assert requests_to(listener) == []
 
@@ -72,8 +72,10 @@ def test_nothing_is_written_inside_the_margin(silent):
 def test_nothing_is_written_for_a_displaced_hold(silent):
     listener, kube = silent
     with leased(kube, ttl=100, margin=1) as (client, writer):
-        client.apply(a_pod("rival", nodeName="n"))
-        binding = Binding(client, writer, Resource("ResourceClaim", DRA, ""), [(a_pod("p"), *writer.lease.decisions)])
+        client.apply(a_pod("competitor", nodeName="n"))
+        binding = BindingCycle(
+            client, writer, APIResource("ResourceClaim", DRA, ""), [(a_pod("p"), *writer.lease.decisions)]
+        )
         with pytest.raises(FailedPrecondition, match="displaced"):
             binding.run()
     assert requests_to(listener) == []
@@ -84,7 +86,7 @@ def test_a_hold_is_kept_for_the_mirror_when_kubernetes_cannot_say_whether_the_po
     listener.close()
     with leased(kube, ttl=100, margin=30) as (client, writer):
         pod = a_pod("p", uid="u")
-        binding = Binding(client, writer, Resource("ResourceClaim", DRA, ""), [(pod, *writer.lease.decisions)])
+        binding = BindingCycle(client, writer, APIResource("ResourceClaim", DRA, ""), [(pod, *writer.lease.decisions)])
         with pytest.raises(KubernetesError):
             binding.run()
         pauses = []
@@ -134,7 +136,7 @@ def test_containers_are_mapped_to_the_requests_for_their_extended_resources(star
     requests = [
         {"name": f"container-{index}-request-0", "exactly": {"count": count}} for index, count in counts.items()
     ]
-    found = mappings(
+    found = request_mappings(
         {"spec": {"initContainers": starting, "containers": running}}, {"spec": {"devices": {"requests": requests}}}
     )
     assert [(each["containerName"], int(each["requestName"].split("-")[1])) for each in found] == want

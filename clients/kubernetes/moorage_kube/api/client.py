@@ -1,4 +1,8 @@
-"""The API server, as plain JSON. The official client reads the credentials and makes the connections."""
+"""A small client for the Kubernetes API server, in which objects are plain dicts.
+
+The official `kubernetes` package only loads the credentials and makes the connections. It is an optional extra and slow
+to import, so it is imported when a client is created.
+"""
 
 from __future__ import annotations
 
@@ -17,26 +21,29 @@ Json = dict[str, Any]
 
 REQUEST_SECONDS = 30.0
 _PAGE_SIZE = 500
-_CONNECTIONS = 64
-_STATUSES = {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED"}
+_MAX_CONNECTIONS = 64
+_GRPC_STATUSES = {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED"}
 
 
 class KubernetesError(MoorageError):
-    """`code` is the HTTP status, or 0 if no answer came."""
+    """A failed request to the API server. `code` is the HTTP status, or 0 if no answer came."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
-        self.status = _STATUSES.get(code, "UNAVAILABLE")
+        self.status = _GRPC_STATUSES.get(code, "UNAVAILABLE")
 
     @property
-    def in_doubt(self) -> bool:
-        """Whether a write may have happened, or may yet."""
+    def may_have_applied(self) -> bool:
+        """Whether the failed write may have taken effect, or still may. Only a 4xx status rules that out."""
         return not 400 <= self.code < 500
 
 
 class Kubernetes:
-    """Threads may share it. Nothing is retried here: only the caller knows whether a write is still allowed."""
+    """A thread-safe connection to one API server.
+
+    It never retries, because only the caller knows whether a write is still allowed.
+    """
 
     def __init__(self, kubeconfig: Path | None = None, context: str | None = None) -> None:
         try:
@@ -44,14 +51,15 @@ class Kubernetes:
         except ImportError as error:
             advice = "a live cluster needs the Kubernetes client; install it with: pip install 'moorage[kubernetes]'"
             raise InvalidArgument(advice) from error
-        self._settings = _settings(kubeconfig, context)
-        self._pool = RESTClientObject(self._settings).pool_manager  # type: ignore[no-untyped-call,unused-ignore]
-        self.host: str = self._settings.host
+        self._configuration = _load_configuration(kubeconfig, context)
+        self._pool = RESTClientObject(self._configuration).pool_manager  # type: ignore[no-untyped-call,unused-ignore]
+        self.host: str = self._configuration.host
 
     def get(self, path: str, **query: object) -> Json:
         return self.send("GET", path, None, REQUEST_SECONDS, **query)
 
     def find(self, path: str) -> Json | None:
+        """Like `get`, but returns None if the object does not exist."""
         try:
             return self.get(path)
         except KubernetesError as error:
@@ -62,14 +70,14 @@ class Kubernetes:
     def send(
         self, method: str, path: str, body: Json | None = None, seconds: float = REQUEST_SECONDS, **query: object
     ) -> Json:
-        """The API server is told to give up before the client does. PATCH is a strategic merge."""
-        query["timeout"] = f"{max(int(seconds * 900), 1)}ms"
+        """Sends a request, and tells the API server to give up before this client does. PATCH is a strategic merge."""
+        query["timeout"] = f"{max(int(seconds * 900), 1)}ms"  # 90% of the client's own timeout.
         with self._open(method, path, query, body, seconds) as response:
             answer: Json = msgspec.json.decode(response.data)
         return answer
 
     def pages(self, path: str, **query: object) -> Iterator[Json]:
-        """One consistent list. Each page has the list's resourceVersion, from which a watch can go on."""
+        """Yields the pages of one consistent list. Each has the list's resourceVersion, where a watch can start."""
         while True:
             page = self.get(path, limit=_PAGE_SIZE, **query)
             yield page
@@ -78,12 +86,15 @@ class Kubernetes:
                 return
 
     def watch(self, path: str, version: str, seconds: int, **query: object) -> Iterator[tuple[str, Json]]:
-        """Events and bookmarks, until the API server ends the watch. Code 410 means that `version` is too old."""
+        """Yields (type, object) for each event and bookmark, until the API server ends the watch.
+
+        Raises KubernetesError with code 410 if `version` is too old.
+        """
         query |= {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version, "timeoutSeconds": seconds}
         with self._open("GET", path, query, None, seconds + 5.0) as response:
-            unfinished = b""
+            partial_line = b""
             for chunk in response.stream():
-                *lines, unfinished = (unfinished + chunk).split(b"\n")
+                *lines, partial_line = (partial_line + chunk).split(b"\n")
                 for event in map(msgspec.json.decode, lines):
                     if event["type"] == "ERROR":
                         raise KubernetesError(event["object"].get("code", 0), event["object"].get("message", ""))
@@ -95,11 +106,11 @@ class Kubernetes:
     ) -> Iterator[Any]:
         import urllib3
 
-        content = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Accept": "application/json", "Content-Type": content, "User-Agent": "moorage"}
+        content_type = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Accept": "application/json", "Content-Type": content_type, "User-Agent": "moorage"}
         try:
-            # Asking each time lets the client refresh a token that has expired.
-            headers |= {each["key"]: each["value"] for each in self._settings.auth_settings().values()}
+            # Fetch the credentials for each request, so that the official client can refresh an expired token.
+            headers |= {each["key"]: each["value"] for each in self._configuration.auth_settings().values()}
             response = self._pool.urlopen(
                 method,
                 f"{self.host}{path}?{urlencode(query)}",
@@ -112,7 +123,7 @@ class Kubernetes:
             )
             try:
                 if response.status >= 300:
-                    raise KubernetesError(response.status, _complaint(response.status, response.data))
+                    raise KubernetesError(response.status, _error_message(response.status, response.data))
                 yield response
             finally:
                 # A response that was read to its end has already given its connection back.
@@ -122,20 +133,20 @@ class Kubernetes:
             raise KubernetesError(0, f"no usable answer from Kubernetes at {self.host}: {error}") from error
 
 
-def _complaint(code: int, body: bytes) -> str:
+def _error_message(code: int, body: bytes) -> str:
     try:
         return f"Kubernetes says: {msgspec.json.decode(body)['message']}"
     except (msgspec.DecodeError, KeyError, TypeError):
         return f"Kubernetes answered with HTTP status {code}"
 
 
-def _settings(kubeconfig: Path | None, context: str | None) -> Any:
-    """As kubectl does: the file that was named, $KUBECONFIG, ~/.kube/config, then the pod's service account."""
+def _load_configuration(kubeconfig: Path | None, context: str | None) -> Any:
+    """Looks where kubectl does: the named file, $KUBECONFIG, ~/.kube/config, then the pod's service account."""
     import kubernetes
 
     official: Any = kubernetes
     settings = official.client.Configuration()
-    settings.connection_pool_maxsize = _CONNECTIONS
+    settings.connection_pool_maxsize = _MAX_CONNECTIONS
     named = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
     paths = named or os.path.expanduser("~/.kube/config")
     exists = any(map(os.path.exists, paths.split(os.pathsep)))
@@ -151,7 +162,7 @@ def _settings(kubeconfig: Path | None, context: str | None) -> Any:
     except official.config.ConfigException as error:
         raise InvalidArgument(f"{paths if exists else 'the service account'}: {error}") from error
     except Exception as error:
-        # A parser's own complaint would quote the file, which holds secrets.
+        # The parser's own message is left out, because it may quote the file, which holds secrets.
         raise InvalidArgument(f"{paths}: cannot be read as a kubeconfig ({type(error).__name__})") from None
     if not settings.host:
         raise InvalidArgument(f"{paths}: the context's cluster has no server; choose another with --context")

@@ -1,14 +1,20 @@
-"""The kinds that Moorage stores, and where a cluster serves them."""
+"""The Kubernetes kinds that Moorage stores, and API discovery for them.
+
+Objects that are read through an APIResource lose the fields that may hold secrets. The command line imports `KINDS`, so
+this module must import quickly and without the `kubernetes` extra.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from moorage_kube.api.client import Json, Kubernetes
+if TYPE_CHECKING:
+    from moorage_kube.api.client import Json, Kubernetes
 
 _STORAGE, _DRA = "storage.k8s.io", "resource.k8s.io"
-# Each kind's API group.
+# Each kind's API group, in the order in which a cluster is copied.
 KINDS = {
     "Namespace": "",
     "Node": "",
@@ -32,10 +38,21 @@ KINDS = {
     "Pod": "",
 }
 # The versions that Moorage reads, best first.
-_PREFERRED = ("v1", "v1beta2", "v1beta1", "v1alpha3", "v1alpha2")
+_PREFERRED_VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha3", "v1alpha2")
 
-_PRIVATE = ("env", "envFrom", "command", "args", "livenessProbe", "readinessProbe", "startupProbe", "lifecycle")
-_MANIFEST_COPIES = (
+# Fields of a container that may hold secrets. Placement does not need them.
+_SENSITIVE_FIELDS = (
+    "env",
+    "envFrom",
+    "command",
+    "args",
+    "livenessProbe",
+    "readinessProbe",
+    "startupProbe",
+    "lifecycle",
+)
+# Deployment tools keep a copy of the whole manifest in these.
+_MANIFEST_COPY_ANNOTATIONS = (
     "kubectl.kubernetes.io/last-applied-configuration",
     "kapp.k14s.io/original",
     "objectset.rio.cattle.io/applied",
@@ -43,69 +60,80 @@ _MANIFEST_COPIES = (
 
 
 @dataclass(frozen=True)
-class Resource:
-    """A kind, in the version that a cluster serves."""
+class APIResource:
+    """A kind, with the API version and the plural name under which a cluster serves it."""
 
     kind: str
     api_version: str
     plural: str
 
     def path(self, namespace: str = "", name: str = "") -> str:
-        parts = (_root(self.api_version), namespace and f"namespaces/{namespace}", self.plural, name)
+        parts = (_api_path(self.api_version), namespace and f"namespaces/{namespace}", self.plural, name)
         return "/".join(filter(None, parts))
 
     def pages(self, kube: Kubernetes, **query: object) -> Iterator[tuple[str, list[Json]]]:
-        """The list's resourceVersion, and some of its objects."""
+        """Lists the kind in all namespaces. Yields the list's resourceVersion with each page of objects."""
         for page in kube.pages(self.path(), **query):
             yield page["metadata"]["resourceVersion"], [self.manifest(item) for item in page.get("items") or ()]
 
     def manifest(self, obj: Json) -> Json:
-        """Fit to leave this process. A list's items come without their kind."""
-        _strip(obj)
+        """Removes the object's sensitive fields, and adds the apiVersion and kind that a list's items lack."""
+        _remove_sensitive_fields(obj)
         return {"apiVersion": self.api_version, "kind": self.kind, **obj}
 
 
-PODS = Resource("Pod", "v1", "pods")
-VOLUMES = Resource("PersistentVolume", "v1", "persistentvolumes")
-VOLUME_CLAIMS = Resource("PersistentVolumeClaim", "v1", "persistentvolumeclaims")
+PODS = APIResource("Pod", "v1", "pods")
+VOLUMES = APIResource("PersistentVolume", "v1", "persistentvolumes")
+VOLUME_CLAIMS = APIResource("PersistentVolumeClaim", "v1", "persistentvolumeclaims")
 
 
-def discover(kube: Kubernetes, kind: str) -> Resource | None:
-    """None if the cluster lacks the kind. A version that Moorage cannot read is returned, to be refused aloud."""
+def discover(kube: Kubernetes, kind: str) -> APIResource | None:
+    """Returns the best version in which the cluster serves the kind, or None if it does not serve it.
+
+    If the cluster has only a version that Moorage cannot read, that one is returned. Its objects are then refused with
+    an error, instead of being silently left out.
+    """
     group = KINDS[kind]
-    served = (kube.find(f"/apis/{group}") or {}).get("versions", ()) if group else [{"version": "v1"}]
-    versions = [each["version"] for each in served]
-    for version in sorted(versions, key=lambda each: (*_PREFERRED, each).index(each)):
+    versions = ["v1"]
+    if group:
+        api_group = kube.find(f"/apis/{group}") or {}
+        versions = [each["version"] for each in api_group.get("versions", ())]
+    for version in sorted(versions, key=_version_rank):
         api_version = f"{group}/{version}" if group else version
-        for each in kube.get(_root(api_version))["resources"]:
+        for each in kube.get(_api_path(api_version))["resources"]:
             if each["kind"] == kind and "/" not in each["name"]:
-                return Resource(kind, api_version, each["name"])
+                return APIResource(kind, api_version, each["name"])
     return None
 
 
 def key_of(obj: Json) -> str:
+    """ "namespace/name", or just the name for a cluster-scoped object."""
     metadata = obj["metadata"]
     return f"{metadata['namespace']}/{metadata['name']}" if "namespace" in metadata else str(metadata["name"])
 
 
-def _root(api_version: str) -> str:
+def _version_rank(version: str) -> int:
+    return _PREFERRED_VERSIONS.index(version) if version in _PREFERRED_VERSIONS else len(_PREFERRED_VERSIONS)
+
+
+def _api_path(api_version: str) -> str:
     return f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
 
 
-def _strip(obj: Json) -> None:
-    """Drops environments, commands, and the places where they are copied or quoted."""
+def _remove_sensitive_fields(obj: Json) -> None:
+    """Drops containers' environments and commands, and the annotations and status messages that may quote them."""
     metadata, spec, status = obj.get("metadata", {}), obj.get("spec", {}), obj.get("status", {})
     metadata.pop("managedFields", None)
-    for name in _MANIFEST_COPIES:
+    for name in _MANIFEST_COPY_ANNOTATIONS:
         metadata.get("annotations", {}).pop(name, None)
     if metadata.get("annotations") == {}:
         del metadata["annotations"]
-    for name in ("containers", "initContainers", "ephemeralContainers"):
-        for container in spec.get(name, ()):
-            for field in _PRIVATE:
+    for prefix in ("container", "initContainer", "ephemeralContainer"):
+        for container in spec.get(f"{prefix}s", ()):
+            for field in _SENSITIVE_FIELDS:
                 container.pop(field, None)
-        for container in status.get(f"{name[:-1]}Statuses", ()):
+        for container in status.get(f"{prefix}Statuses", ()):
             for state in (*container.get("state", {}).values(), *container.get("lastState", {}).values()):
                 state.pop("message", None)
     if "template" in spec:
-        _strip(spec["template"])
+        _remove_sensitive_fields(spec["template"])

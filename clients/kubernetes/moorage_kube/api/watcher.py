@@ -1,4 +1,4 @@
-"""One watch, kept up by a thread of its own."""
+"""Keeps a watch on one Kubernetes resource open on a background thread, for the mirror and the scheduler."""
 
 from __future__ import annotations
 
@@ -7,37 +7,38 @@ import time
 from collections.abc import Callable
 
 from moorage_kube.api.client import Json, Kubernetes, KubernetesError
-from moorage_kube.api.kinds import Resource
+from moorage_kube.api.kinds import APIResource
 
 Event = tuple[str, Json]
+"""The type of a change (ADDED, MODIFIED or DELETED), and the object."""
 
-_PAUSE = 0.5
-# The version is too old, or the API is no longer served.
-_LIST_AGAIN = (404, 410)
+_RETRY_SECONDS = 0.5
+# 404: the API is not served any more. 410: the resourceVersion is too old.
+_RELIST_CODES = (404, 410)
 
 
-class Feed:
-    """Passes on every change after a list, in order, across lost connections, until it expires or is closed.
+class Watcher:
+    """Calls `deliver` with every change after resourceVersion `version`, in order, reconnecting as needed.
 
-    A silent watch looks just like a hung one. So each lasts only `seconds`: when the API server ends one on time, all
-    that it knew of until then has arrived.
+    A watch with no events looks the same as a hung connection. So each watch request lasts only `seconds`. When the API
+    server ends one on time, every change that it knew of until then has arrived, and `synced_until` advances.
     """
 
     def __init__(
         self,
         kube: Kubernetes,
-        resource: Resource,
+        resource: APIResource,
         version: str,
         seconds: int,
         deliver: Callable[[Event], object],
         **query: object,
     ) -> None:
-        self.complete_at = 0.0
+        self.synced_until = 0.0
         """Every change before this moment, on the monotonic clock, has been delivered."""
         self.problem = ""
         """Why the last watch failed, if it did."""
         self.expired = False
-        """The changes can no longer be had. List again."""
+        """The watch has ended and cannot be resumed. The owner must list again and create a new Watcher."""
         self._kube, self._resource, self._version = kube, resource, version
         self._seconds, self._deliver, self._query = seconds, deliver, query
         self._closed = threading.Event()
@@ -52,24 +53,25 @@ class Feed:
                 try:
                     self._watch()
                 except KubernetesError as error:
-                    if error.code in _LIST_AGAIN:
+                    if error.code in _RELIST_CODES:
                         return
                     self.problem = str(error)
-                    self._closed.wait(_PAUSE)
+                    self._closed.wait(_RETRY_SECONDS)
         finally:
             self.expired = True
 
     def _watch(self) -> None:
-        due = time.monotonic() + self._seconds
+        expected_end = time.monotonic() + self._seconds
         for change, obj in self._kube.watch(self._resource.path(), self._version, self._seconds, **self._query):
             if self._closed.is_set():
                 return
             self._version, self.problem = obj["metadata"]["resourceVersion"], ""
             if change != "BOOKMARK":
                 self._deliver((change, self._resource.manifest(obj)))
-        late = time.monotonic() - due
-        # Early, it was cut off. Much later, it was backed up, and may have ended with events unsent.
-        if 0 <= late < self._seconds:
-            self.complete_at, self.problem = due, ""
-        elif late < 0:
-            self._closed.wait(_PAUSE)
+        overrun = time.monotonic() - expected_end
+        # Only a watch that ended on time is known to be complete. One that ended early was cut off. One that ended
+        # much later had a backlog, and may have left events unsent.
+        if 0 <= overrun < self._seconds:
+            self.synced_until, self.problem = expected_end, ""
+        elif overrun < 0:
+            self._closed.wait(_RETRY_SECONDS)

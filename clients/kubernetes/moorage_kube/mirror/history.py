@@ -1,4 +1,9 @@
-"""Notices when Moorage's store has lost something that it acknowledged."""
+"""Lets `moorage sync` detect that Moorage's store has lost a write that it acknowledged.
+
+That can happen when Redis is flushed, restored or fails over. Every response from Moorage has a `revision`, which
+counts commits, and a `history`, which tells commits apart if a revision is used again after a rollback. The auditor
+notes these pairs, and checks them against the store's log of commits through Moorage's Watch RPC.
+"""
 
 from __future__ import annotations
 
@@ -10,57 +15,70 @@ from typing import Protocol
 from moorage import Client, MoorageError, NotFound, OutOfRange
 from moorage.v1.common_pb2 import Position
 
-_AUDIT_SECONDS = 30.0
+_AUDIT_TIMEOUT_SECONDS = 30.0
 
 
 class Response(Protocol):
+    """Any response from Moorage."""
+
     revision: int
     history: str
 
 
-class HistoryLost(Exception):
+class StoreLostWrites(Exception):
     """The store was flushed, restored or failed over. Everything must be listed again."""
 
 
-class History:
-    """Every acknowledged write is checked: one that follows a rollback succeeds, and says nothing of those before."""
+class WriteAuditor:
+    """Checks every acknowledged write.
+
+    Checking only the latest would not do, because a write that follows a rollback succeeds even though earlier ones are
+    gone.
+    """
 
     def __init__(self, client: Client, start: Response) -> None:
         self._client = client
         self._checked = Position(revision=start.revision, history=start.history)
         self._unchecked: dict[int, str] = {}
+        """The history of each revision that was noted since the last audit, oldest first."""
 
     def note(self, response: Response) -> None:
-        last = next(reversed(self._unchecked.items()), (self._checked.revision, self._checked.history))
-        if response.revision > last[0]:
+        """Remembers a response for the next audit. Raises StoreLostWrites at once if the store has gone backwards."""
+        checked = (self._checked.revision, self._checked.history)
+        last_revision, last_history = next(reversed(self._unchecked.items()), checked)
+        if response.revision > last_revision:
             self._unchecked[response.revision] = response.history
-        elif (response.revision, response.history) != last:
-            raise HistoryLost
+        elif (response.revision, response.history) != (last_revision, last_history):
+            raise StoreLostWrites
 
     def skip_to(self, response: Response) -> None:
-        """For a Sync's finish. The worker has checked all since its beginning, which may be more than the log keeps."""
+        """Accepts everything up to the response that finishes a Sync.
+
+        The worker has already checked all commits since the Sync began, and the log may not reach back that far.
+        """
         self._checked.revision, self._checked.history = response.revision, response.history
         self._unchecked.clear()
 
     def audit(self) -> None:
-        """Raises HistoryLost unless the store's log holds all that was noted."""
+        """Raises StoreLostWrites unless the store's log has every commit that was noted."""
         if not self._unchecked:
             return
-        # A watch has no deadline, and after a rollback it may wait for a revision that never comes.
+        # Compare on a thread, with a timeout: after a rollback, the watch may wait for a revision that never comes.
         outcome: queue.SimpleQueue[bool | MoorageError] = queue.SimpleQueue()
-        threading.Thread(target=self._compare, args=(self._unchecked.copy(), outcome), daemon=True).start()
+        threading.Thread(target=self._compare_with_log, args=(self._unchecked.copy(), outcome), daemon=True).start()
         try:
-            intact = outcome.get(timeout=_AUDIT_SECONDS)
+            intact = outcome.get(timeout=_AUDIT_TIMEOUT_SECONDS)
         except queue.Empty:
             intact = False
         if isinstance(intact, MoorageError):
             raise intact
         if not intact:
-            raise HistoryLost
+            raise StoreLostWrites
         self._checked.revision, self._checked.history = self._unchecked.popitem()
         self._unchecked.clear()
 
-    def _compare(self, noted: dict[int, str], outcome: queue.SimpleQueue[bool | MoorageError]) -> None:
+    def _compare_with_log(self, noted: dict[int, str], outcome: queue.SimpleQueue[bool | MoorageError]) -> None:
+        """Puts True in `outcome` if the log has all of `noted`, False if it does not, or the error if Watch fails."""
         try:
             with closing(self._client.watch(self._checked)) as commits:
                 for commit in commits:

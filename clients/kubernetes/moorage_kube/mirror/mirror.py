@@ -1,4 +1,9 @@
-"""`moorage sync`: follows every kind, and vouches for the result only while all of it is fresh and whole."""
+"""The main loop of `moorage sync`, which keeps Moorage's copy of a live cluster current.
+
+One Reflector for each kind lists and watches it. The loop forwards their changes to Moorage, and sends heartbeats for
+as long as the copy is complete and fresh. Moorage refuses new reservations once it has had no heartbeat for
+`silence_limit` seconds, so that it does not give out resources from a stale copy.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +18,10 @@ from moorage import Client, InvalidArgument, MoorageError, NotFound, PermissionD
 from moorage.v1.cluster_pb2 import MirrorSettings
 from moorage_kube.api.client import Kubernetes, KubernetesError
 from moorage_kube.api.kinds import KINDS
-from moorage_kube.mirror.history import History, HistoryLost
-from moorage_kube.mirror.reflector import Follower
+from moorage_kube.mirror.history import StoreLostWrites, WriteAuditor
+from moorage_kube.mirror.reflector import Reflector
 
-_IDLE = 0.02
+_IDLE_SECONDS = 0.02
 _REPORT_SECONDS = 60.0
 
 _log = logging.getLogger("moorage.sync")
@@ -24,102 +29,113 @@ _log = logging.getLogger("moorage.sync")
 
 class Mirror:
     def __init__(self, kube: Kubernetes, client: Client, silence_limit: float, stop: threading.Event) -> None:
-        self._kube, self._client, self._limit, self._stop = kube, client, silence_limit, stop
+        self._kube, self._client, self._silence_limit, self._stop = kube, client, silence_limit, stop
         self._settings = MirrorSettings(enabled=True, kinds=KINDS)
         self._settings.silence_limit.FromTimedelta(timedelta(seconds=silence_limit))
-        self._followers: list[Follower] = []
-        self._failures: dict[str, str] = {}
-        self._due: dict[str, float] = {}
-        self._said = ""
+        self._reflectors: list[Reflector] = []
+        self._list_errors: dict[str, str] = {}
+        self._next_run: dict[str, float] = {}
+        self._logged_state = ""
 
     def run(self) -> None:
-        """Returns once stopped. Only Moorage's refusal of the caller ends it sooner."""
+        """Runs until `stop` is set. It raises only if Moorage rejects this caller or its settings."""
         while not self._stop.is_set():
             try:
-                self._surviving(self._follow)
-            except (HistoryLost, NotFound):
+                self._tolerate_outage(self._mirror_from_scratch)
+            except (StoreLostWrites, NotFound):
                 _log.warning("Moorage's store has lost history; listing everything again")
             finally:
-                for follower in self._followers:
-                    follower.close()
+                for reflector in self._reflectors:
+                    reflector.close()
 
-    def _follow(self) -> None:
-        history = History(self._client, self._client.configure(mirror=self._settings))
-        seconds = max(1, int(self._limit / 3))
-        self._followers = [Follower(self._kube, self._client, history, kind, seconds) for kind in KINDS]
-        self._failures, self._due = {}, {}
+    def _mirror_from_scratch(self) -> None:
+        auditor = WriteAuditor(self._client, self._client.configure(mirror=self._settings))
+        watch_seconds = max(1, int(self._silence_limit / 3))
+        self._reflectors = [Reflector(self._kube, self._client, auditor, kind, watch_seconds) for kind in KINDS]
+        self._list_errors, self._next_run = {}, {}
         while not self._stop.is_set():
-            self._surviving(lambda: self._turn(history))
+            self._tolerate_outage(lambda: self._step(auditor))
 
-    def _surviving(self, step: Callable[[], None]) -> None:
+    def _tolerate_outage(self, step: Callable[[], None]) -> None:
+        """Runs the step. If Moorage fails in a way that may pass, logs that and pauses instead of raising."""
         try:
             step()
         except (InvalidArgument, NotFound, PermissionDenied, Unauthenticated):
             raise
         except MoorageError as error:
-            self._say(logging.WARNING, f"Moorage is failing: {error}")
+            self._log_state(logging.WARNING, f"Moorage is failing: {error}")
             self._stop.wait(0.5)
 
-    def _turn(self, history: History) -> None:
-        for follower in self._followers:
+    def _step(self, auditor: WriteAuditor) -> None:
+        for reflector in self._reflectors:
             if not self._stop.is_set():
-                self._mend(follower, history)
-        busy = [follower.forward() for follower in self._followers]
-        if self._is_due("heartbeat", self._limit / 6):
-            self._vouch(history)
+                self._relist_if_needed(reflector, auditor)
+        busy = [reflector.forward() for reflector in self._reflectors]
+        if self._is_due("heartbeat", self._silence_limit / 6):
+            self._heartbeat_if_healthy(auditor)
         if not any(busy):
-            self._stop.wait(_IDLE)
+            self._stop.wait(_IDLE_SECONDS)
 
-    def _mend(self, follower: Follower, history: History) -> None:
-        kind = follower.kind
+    def _relist_if_needed(self, reflector: Reflector, auditor: WriteAuditor) -> None:
+        kind = reflector.kind
         try:
-            if follower.needs_list and self._is_due(f"list {kind}", self._limit / 3):
-                # Finishing a Sync counts as being heard from, though other kinds may be stale. This outweighs it.
-                history.note(self._client.heartbeat(lag=2 * self._limit))
-                follower.relist()
-                self._failures.pop(kind, None)
-                if follower.resource is None:
+            if reflector.needs_list and self._is_due(f"list {kind}", self._silence_limit / 3):
+                # Moorage counts a finished Sync as a heartbeat, although other kinds may still be stale. Reporting a
+                # lag over the limit first keeps it from trusting the copy too early.
+                auditor.note(self._client.heartbeat(lag=2 * self._silence_limit))
+                reflector.relist()
+                self._list_errors.pop(kind, None)
+                if reflector.resource is None:
                     _log.info("the cluster does not serve %s; it is mirrored as empty until it does", kind)
-            elif follower.listed and self._is_due(f"look {kind}", 2 * self._limit):
-                follower.look_again()
+            elif reflector.listed and self._is_due(f"recheck {kind}", 2 * self._silence_limit):
+                reflector.recheck()
         except (KubernetesError, InvalidArgument) as error:
-            self._failures[kind] = str(error)
+            self._list_errors[kind] = str(error)
 
-    def _vouch(self, history: History) -> None:
+    def _heartbeat_if_healthy(self, auditor: WriteAuditor) -> None:
         described = self._client.describe()
-        history.note(described)
-        history.audit()
+        auditor.note(described)
+        auditor.audit()
         if not described.mirror.enabled:
-            raise HistoryLost
-        lag = time.monotonic() - min(each.complete_at for each in self._followers if each.resource or not each.listed)
-        if doubts := self._doubts() or [f"it is over {self._limit:g} s behind"] * (lag > self._limit):
-            more = f" (and {len(doubts) - 3} more)" if len(doubts) > 3 else ""
-            self._say(logging.ERROR, f"the mirror cannot be trusted, so heartbeats stop: {'; '.join(doubts[:3])}{more}")
+            # This process enabled mirroring when it started, so that setting has been lost.
+            raise StoreLostWrites
+        # A kind that the cluster does not serve has no watch, and so cannot lag.
+        lag = time.monotonic() - min(each.synced_until for each in self._reflectors if each.resource or not each.listed)
+        problems = self._problems()
+        if not problems and lag > self._silence_limit:
+            problems = [f"it is over {self._silence_limit:g} s behind"]
+        if problems:
+            more = f" (and {len(problems) - 3} more)" if len(problems) > 3 else ""
+            self._log_state(
+                logging.ERROR, f"the mirror cannot be trusted, so heartbeats stop: {'; '.join(problems[:3])}{more}"
+            )
             return
-        history.note(self._client.heartbeat(lag=lag))
-        refused = sum(len(each.refusals) for each in self._followers)
+        auditor.note(self._client.heartbeat(lag=lag))
+        refused = sum(len(each.rejected) for each in self._reflectors)
         left_out = f", without {refused:,} that Moorage refuses" if refused else ""
-        self._say(logging.INFO, f"mirroring every object{left_out}", f", at most {lag:.1f} s behind")
+        self._log_state(logging.INFO, f"mirroring every object{left_out}", f", at most {lag:.1f} s behind")
 
-    def _doubts(self) -> list[str]:
-        doubts = []
-        for each in self._followers:
+    def _problems(self) -> list[str]:
+        """The reasons why the copy may be missing something. While there are any, no heartbeat is sent."""
+        problems = []
+        for each in self._reflectors:
             if each.needs_list:
-                doubts.append(f"cannot list {each.kind}: {self._failures.get(each.kind, 'it is due again')}")
-            elif each.feed and each.feed.problem:
-                doubts.append(f"cannot watch {each.kind}: {each.feed.problem}")
-            doubts += [f"cannot store {refusal.reason}" for refusal in each.refusals.values() if refusal.critical]
-        return doubts
+                problems.append(f"cannot list {each.kind}: {self._list_errors.get(each.kind, 'it is due again')}")
+            elif each.watcher and each.watcher.problem:
+                problems.append(f"cannot watch {each.kind}: {each.watcher.problem}")
+            problems += [f"cannot store {rejected.reason}" for rejected in each.rejected.values() if rejected.critical]
+        return problems
 
-    def _say(self, level: int, state: str, detail: str = "") -> None:
-        """At once when the state changes, and otherwise once a minute."""
-        if self._is_due("report", _REPORT_SECONDS) or state != self._said:
+    def _log_state(self, level: int, state: str, detail: str = "") -> None:
+        """Logs at once when the state changes, and otherwise once a minute."""
+        if self._is_due("report", _REPORT_SECONDS) or state != self._logged_state:
             _log.log(level, "%s%s", state, detail)
-        self._said = state
+        self._logged_state = state
 
-    def _is_due(self, chore: str, period: float) -> bool:
+    def _is_due(self, task: str, period: float) -> bool:
+        """Returns True at most once in `period` seconds for each task."""
         now = time.monotonic()
-        if now < self._due.get(chore, -math.inf):
+        if now < self._next_run.get(task, -math.inf):
             return False
-        self._due[chore] = now + period
+        self._next_run[task] = now + period
         return True

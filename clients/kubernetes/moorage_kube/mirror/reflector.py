@@ -1,4 +1,8 @@
-"""Keeps one kind in Moorage equal to the cluster's."""
+"""Keeps Moorage's objects of one kind equal to the live cluster's, like a client-go Reflector.
+
+It lists the kind into Moorage with the Sync RPC, which replaces all stored objects of the kind. Then it watches, and
+forwards changes with Apply and Delete. The main loop of `moorage sync` calls `relist` and `forward`.
+"""
 
 from __future__ import annotations
 
@@ -11,131 +15,142 @@ from contextlib import suppress
 from moorage import Client, InvalidArgument
 from moorage.v1.common_pb2 import ObjectRef
 from moorage_kube.api.client import Json, Kubernetes
-from moorage_kube.api.kinds import Resource, discover, key_of
-from moorage_kube.api.watcher import Event, Feed
-from moorage_kube.mirror.history import History
-from moorage_kube.mirror.load import Refusal, apply_all, as_list, skipped_among
+from moorage_kube.api.kinds import APIResource, discover, key_of
+from moorage_kube.api.watcher import Event, Watcher
+from moorage_kube.mirror.history import WriteAuditor
+from moorage_kube.mirror.load import RejectedObject, apply_all, as_list, skipped_among
 
-_BATCH = 500
-_BACKLOG = 20_000
-# An earlier version of these does no harm that `Refusal.critical` would miss.
-_FIXED_SPECS = ("Pod", "ResourceClaim")
+_BATCH_SIZE = 500
+_MAX_QUEUED_EVENTS = 20_000
+# If an update to one of these is rejected, its earlier version may stay in Moorage. Their specs barely change, and
+# `RejectedObject.critical` catches the updates that matter.
+_IMMUTABLE_SPEC_KINDS = ("Pod", "ResourceClaim")
 
 _log = logging.getLogger("moorage.sync")
 
 
-class Follower:
-    """Only its feed has a thread. All that reaches Moorage is sent by the caller's, and so stays in order."""
+class Reflector:
+    """Only the watch runs on its own thread. All writes to Moorage are made by the caller's, so they stay in order."""
 
-    def __init__(self, kube: Kubernetes, client: Client, history: History, kind: str, watch_seconds: int) -> None:
+    def __init__(self, kube: Kubernetes, client: Client, auditor: WriteAuditor, kind: str, watch_seconds: int) -> None:
         self.kind = kind
-        self.resource: Resource | None = None
-        self.feed: Feed | None = None
+        self.resource: APIResource | None = None
+        """None if the cluster does not serve the kind."""
+        self.watcher: Watcher | None = None
         self.listed = False
-        self.complete_at = 0.0
-        """Moorage has every change from before this moment."""
-        self.refusals: dict[str, Refusal] = {}
-        self._kube, self._client, self._history, self._watch_seconds = kube, client, history, watch_seconds
+        self.synced_until = 0.0
+        """Moorage has every change from before this time, on the monotonic clock."""
+        self.rejected: dict[str, RejectedObject] = {}
+        """The objects that Moorage would not store, by namespace and name."""
+        self._kube, self._client, self._auditor, self._watch_seconds = kube, client, auditor, watch_seconds
         self._events: queue.Queue[Event] = queue.Queue()
         self._batch: dict[tuple[str, str], Event] = {}
 
     @property
     def needs_list(self) -> bool:
-        return not self.listed or (self.feed is not None and self.feed.expired)
+        return not self.listed or (self.watcher is not None and self.watcher.expired)
 
     def relist(self) -> None:
-        """Replaces all that Moorage has of the kind, and starts to watch."""
+        """Replaces all of Moorage's objects of the kind with a fresh list, and starts a new watch."""
         self.close()
-        self.resource, self.refusals, started = discover(self._kube, self.kind), {}, time.monotonic()
+        self.resource = discover(self._kube, self.kind)
+        self.rejected, started = {}, time.monotonic()
         try:
             version = self._sync()
         except InvalidArgument:
-            # A refused page ends a Sync. Find the objects at fault, and leave them out of the next.
+            # One invalid object fails the whole Sync. Find the invalid ones with Apply, and sync again without them.
             for _, objects in self._pages():
                 self._apply(objects)
             version = self._sync()
-        self._events, self._batch = queue.Queue(_BACKLOG), {}
+        self._events, self._batch = queue.Queue(_MAX_QUEUED_EVENTS), {}
         if self.resource:
-            self.feed = Feed(self._kube, self.resource, version, self._watch_seconds, self._events.put)
-        self.listed, self.complete_at = True, started
+            self.watcher = Watcher(self._kube, self.resource, version, self._watch_seconds, self._events.put)
+        self.listed, self.synced_until = True, started
 
     def forward(self) -> bool:
         """Sends a batch of changes, and says whether there was one. A batch that fails is sent again next time."""
-        if self.feed is None:
+        if self.watcher is None:
             return False
-        complete_at = self.feed.complete_at
+        # Read this before the queue, so that every change up to that time is already in the queue.
+        synced_until = self.watcher.synced_until
         with suppress(queue.Empty):
-            while len(self._batch) < _BATCH:
+            while len(self._batch) < _BATCH_SIZE:
                 change, obj = self._events.get_nowait()
                 self._batch[key_of(obj), obj["metadata"]["uid"]] = change, obj
-        drained, events = len(self._batch) < _BATCH, self._batch.values()
-        # Each object's last state is enough. Deletions go first, since a name may have passed to a new object.
+        drained, events = len(self._batch) < _BATCH_SIZE, self._batch.values()
+        # Only each object's last state is sent. Deletions go first, since a new object may have reused a name.
         self._delete([obj for change, obj in events if change == "DELETED"])
         self._apply([obj for change, obj in events if change != "DELETED"])
         self._batch = {}
         if drained:
-            self.complete_at = max(self.complete_at, complete_at)
+            self.synced_until = max(self.synced_until, synced_until)
         return bool(events)
 
-    def look_again(self) -> None:
-        """The cluster may have gained the API, and Moorage may have learnt to read what it refused."""
+    def recheck(self) -> None:
+        """Checks whether the cluster has begun to serve the kind, and retries the objects that Moorage rejected."""
         if self.resource is None and discover(self._kube, self.kind):
             self.listed = False
-        self._apply([each.obj for each in self.refusals.values()])
+        self._apply([each.obj for each in self.rejected.values()])
 
     def close(self) -> None:
-        if self.feed:
-            self.feed.close()
-        # Frees the feed's thread, if it is waiting for room.
+        if self.watcher:
+            self.watcher.close()
+        # Unblock the watcher's thread, in case it is waiting on a full queue.
         with suppress(queue.Empty):
             self._events.get_nowait()
-        self.feed, self.listed = None, False
+        self.watcher, self.listed = None, False
 
     def _sync(self) -> str:
-        """Returns the list's resourceVersion."""
+        """Lists the kind into Moorage. Returns the list's resourceVersion."""
         listed_at = ""
         with self._client.sync(self.kind) as sync:
-            self._history.note(sync.total)
-            self._history.audit()
+            self._auditor.note(sync.total)
+            self._auditor.audit()
             for version, objects in self._pages():
-                listed_at, known = version, len(sync.total.skipped)
+                listed_at, skipped_before = version, len(sync.total.skipped)
                 sync.add(as_list(objects))
-                # A list is the truth, even where Moorage has a higher version: the cluster was restored or replaced.
-                self._apply([_unversioned(each.obj) for each in skipped_among(objects, sync.total.skipped[known:])])
-        self._history.skip_to(sync.total)
+                # Moorage skips an object if it has a higher resourceVersion, as after the cluster was restored or
+                # replaced. The list is the truth, so send those again without a version, which forces the write.
+                skipped = skipped_among(objects, sync.total.skipped[skipped_before:])
+                self._apply([_without_resource_version(each.obj) for each in skipped])
+        self._auditor.skip_to(sync.total)
         return listed_at
 
     def _pages(self) -> Iterator[tuple[str, list[Json]]]:
-        """Without what is known to be refused. What has changed since, or gone, is judged anew."""
-        refused, self.refusals = self.refusals, {}
-        for version, objects in self.resource.pages(self._kube) if self.resource else ():
-            for obj in objects if refused else ():
-                if (known := refused.get(key_of(obj))) and known.obj == obj:
-                    self.refusals[key_of(obj)] = known
-            yield version, [obj for obj in objects if key_of(obj) not in self.refusals]
+        """Lists the kind, without the rejected objects that are unchanged. Those that changed get another try."""
+        previous, self.rejected = self.rejected, {}
+        if self.resource is None:
+            return
+        for version, objects in self.resource.pages(self._kube):
+            for obj in objects:
+                if (known := previous.get(key_of(obj))) and known.obj == obj:
+                    self.rejected[key_of(obj)] = known
+            yield version, [obj for obj in objects if key_of(obj) not in self.rejected]
 
     def _delete(self, objects: list[Json]) -> None:
         names = [{name: obj["metadata"].get(name) for name in ("namespace", "name", "uid")} for obj in objects]
         if names:
-            self._history.note(self._client.delete([ObjectRef(kind=self.kind, **each) for each in names]))
+            self._auditor.note(self._client.delete([ObjectRef(kind=self.kind, **each) for each in names]))
         for obj in objects:
-            self.refusals.pop(key_of(obj), None)
+            self.rejected.pop(key_of(obj), None)
 
     def _apply(self, objects: list[Json]) -> None:
+        """Applies the objects, and updates `rejected`."""
         if not objects:
             return
-        refused = {key_of(each.obj): each for each in apply_all(self._client, objects, self._history.note)}
+        refused = {key_of(each.obj): each for each in apply_all(self._client, objects, self._auditor.note)}
         for key in map(key_of, objects):
-            before, now = self.refusals.pop(key, None), refused.get(key)
+            before, now = self.rejected.pop(key, None), refused.get(key)
             if now is None:
                 continue
-            self.refusals[key] = now
+            self.rejected[key] = now
             if before is None or before.reason != now.reason:
                 _log.warning("not mirrored: %s", now.reason)
-            # Moorage may still have an earlier version. Delete would bar the object's UID, but a Sync does not.
-            if before is None and self.kind not in _FIXED_SPECS:
+            # Moorage may still have an earlier version, so list again to remove it. Delete cannot be used, because
+            # Moorage ignores all later updates for a UID that was deleted.
+            if before is None and self.kind not in _IMMUTABLE_SPEC_KINDS:
                 self.listed = False
 
 
-def _unversioned(obj: Json) -> Json:
+def _without_resource_version(obj: Json) -> Json:
     return {**obj, "metadata": {name: value for name, value in obj["metadata"].items() if name != "resourceVersion"}}

@@ -1,4 +1,9 @@
-"""Carries one reservation out in Kubernetes: claims, volumes, bindings, Confirm. Or undoes it."""
+"""The binding cycle of `moorage schedule`: writes one Moorage reservation to Kubernetes.
+
+A reservation holds a node and devices for one pod or a gang of pods, under a lease that expires unless it is renewed.
+The cycle allocates the pods' ResourceClaims, starts volume binding, waits for both, binds each pod, and confirms it to
+Moorage. If a step fails, the scheduler calls `undo` before it releases the reservation.
+"""
 
 from __future__ import annotations
 
@@ -11,33 +16,34 @@ from functools import partial
 from moorage import Client, MoorageError
 from moorage.v1.decision_pb2 import Decision
 from moorage_kube.api.client import Json
-from moorage_kube.api.kinds import Resource, key_of
-from moorage_kube.scheduler import claims, volumes
-from moorage_kube.scheduler import extended_resources as extended
-from moorage_kube.scheduler.writer import GiveUp, Writer, retrying
+from moorage_kube.api.kinds import APIResource, key_of
+from moorage_kube.scheduler import claims, extended_resources, volumes
+from moorage_kube.scheduler.writer import AttemptAborted, LeasedWriter, retry_on_conflict
 
 _GROUP_ANNOTATION = "KubeDevice/DeviceInfo"
 
 _log = logging.getLogger("moorage.schedule")
 
 
-class Binding:
+class BindingCycle:
     def __init__(
-        self, client: Client, writer: Writer, claim_api: Resource, placed: Sequence[tuple[Json, Decision]]
+        self, client: Client, writer: LeasedWriter, claim_api: APIResource, placed: Sequence[tuple[Json, Decision]]
     ) -> None:
         self.writer = writer
         self._client, self._claim_api = client, claim_api
         self._unconfirmed = list(placed)
         self._unready_claims: list[str] = []
+        """The API paths of the claims whose devices have binding conditions to wait for."""
 
     def run(self) -> None:
-        """A gang's first pod is bound only when all of them are ready to be, since a binding cannot be undone."""
+        """Binds the pods. None is bound until all of them are ready, because a binding cannot be undone."""
         lease = self.writer.lease
         if any(decision.claims or decision.volumes for _, decision in self._unconfirmed):
+            # Renewing also checks that the reservation is still valid, before anything is written.
             lease.renew()
         for pod, decision in self._unconfirmed:
             self._prepare(pod, decision)
-        self._wait()
+        self._wait_until_ready()
         lease.renew()
         while self._unconfirmed:
             pod, decision = self._unconfirmed[0]
@@ -47,42 +53,52 @@ class Binding:
             del self._unconfirmed[0]
 
     def undo(self) -> None:
-        """Returns once the holds can be released: what was written is gone, or the mirror has had time to see it."""
+        """Takes back what it can, and returns once it is safe to release the reservation.
+
+        It first waits until no unanswered write can still take effect. If anything remains in Kubernetes, it then waits
+        for `moorage sync` to have reported it, so that Moorage does not give the same resources out again.
+        """
         self.writer.waiting = True
-        time.sleep(max(0.0, self.writer.quiet_at - time.monotonic()))
-        clean = [self._undo(pod, decision) for pod, decision in self._unconfirmed]
-        if not all(clean):
+        time.sleep(max(0.0, self.writer.writes_settled_at - time.monotonic()))
+        fully_undone = [self._undo_pod(pod, decision) for pod, decision in self._unconfirmed]
+        if not all(fully_undone):
             time.sleep(self.writer.margin)
 
     def _prepare(self, pod: Json, decision: Decision) -> None:
+        """Allocates the pod's ResourceClaims, and starts to bind its volumes."""
         writer, namespace = self.writer, decision.pod.namespace
-        if "" in claims.claim_names(pod) and all(each.pod_claim_name for each in decision.claims):
-            # Left by an attempt on a node that needed a claim for what this one offers itself.
+        needs_extended_claim = any(each.pod_claim_name == claims.EXTENDED_ENTRY for each in decision.claims)
+        if claims.EXTENDED_ENTRY in claims.claim_names(pod) and not needs_extended_claim:
+            # An earlier attempt chose a node that provides the pod's extended resources through DRA. This node
+            # provides them directly, so that claim must go.
             self._release_claims(pod)
-            extended.name_in_status(writer, pod, None)
-            raise GiveUp("an earlier attempt's claim for extended resources was in the way")
+            extended_resources.set_pod_status(writer, pod, None)
+            raise AttemptAborted("an earlier attempt's claim for extended resources was in the way")
         for decided in decision.claims:
-            if not decided.pod_claim_name:
-                extended.create(writer, self._claim_api, pod, decided)
-            name = claims.made_name(writer, pod, decided.pod_claim_name) if decided.pod_claim_name else decided.name
+            if decided.pod_claim_name == claims.EXTENDED_ENTRY:
+                extended_resources.create(writer, self._claim_api, pod, decided)
+                name = decided.name
+            else:
+                name = claims.generated_name(writer, pod, decided.pod_claim_name)
             path = self._claim_api.path(namespace, name)
             if not claims.devices_ready(claims.allocate(writer, path, pod, decided)):
                 self._unready_claims.append(path)
         for volume in decision.volumes:
-            retrying(partial(volumes.start_binding, writer, namespace, volume))
+            retry_on_conflict(partial(volumes.start_binding, writer, namespace, volume))
 
-    def _wait(self) -> None:
+    def _wait_until_ready(self) -> None:
         writer, kube = self.writer, self.writer.kube
         writer.wait_for("devices", self._devices_ready)
         with_volumes = [decision for _, decision in self._unconfirmed if decision.volumes]
         for decision in with_volumes:
             for volume in decision.volumes:
                 writer.wait_for("volumes", partial(volumes.is_bound, kube, decision.pod.namespace, volume))
-            # Once Moorage has seen the volumes, Renew fails if one of them is out of the node's reach.
+            # Wait for `moorage sync` to report the bound volumes. The next renewal then fails if the node cannot
+            # access one of them.
             writer.wait_for("the mirror to see the volumes", partial(self._volumes_seen, decision))
 
     def _devices_ready(self) -> bool:
-        """Looks at every claim, so that one failure ends the wait for the others."""
+        """Checks every claim without stopping at an unready one, so that a failure of any of them ends the wait."""
         ready = [claims.devices_ready(self.writer.kube.get(path)) for path in self._unready_claims]
         return all(ready)
 
@@ -98,16 +114,18 @@ class Binding:
         binding = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"name": decision.node}}
         self.writer.write("POST", f"{claims.pod_path(pod)}/binding", binding)
 
-    def _undo(self, pod: Json, decision: Decision) -> bool:
+    def _undo_pod(self, pod: Json, decision: Decision) -> bool:
+        """Frees the pod's claims. Returns True only if it is certain that nothing written for the pod remains."""
         with suppress(MoorageError):
-            freed = self._release_claims(pod) if decision.claims else True
-            now = self.writer.kube.find(claims.pod_path(pod))
-            return freed and not decision.volumes and not (now and "nodeName" in now["spec"])
+            claims_freed = self._release_claims(pod) if decision.claims else True
+            current = self.writer.kube.find(claims.pod_path(pod))
+            is_bound = current is not None and "nodeName" in current["spec"]
+            return claims_freed and not decision.volumes and not is_bound
         return False
 
     def _release_claims(self, pod: Json) -> bool:
         def held_by_another() -> bool:
-            mine = self.writer.lease.reservation_id
-            return any(each.id != mine for each in self._client.list_reservations(pod=key_of(pod)))
+            own_id = self.writer.lease.reservation_id
+            return any(each.id != own_id for each in self._client.list_reservations(pod=key_of(pod)))
 
         return claims.release(self.writer.kube, self._claim_api, pod, held_by_another)

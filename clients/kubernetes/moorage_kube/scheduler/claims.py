@@ -1,4 +1,9 @@
-"""Writes a decision's devices to a pod's ResourceClaims, and takes them back."""
+"""Writes the devices that Moorage chose into a pod's ResourceClaims, and takes them back if binding fails.
+
+This is what kube-scheduler's DRA plugin does in PreBind and Unreserve. Several scheduler replicas may run at once.
+Moorage reserves a pod for only one of them at a time, under a lease, and every write here is conditional on the claim's
+resourceVersion.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +14,13 @@ from functools import partial
 
 from moorage.v1.decision_pb2 import ClaimAllocation
 from moorage_kube.api.client import Json, Kubernetes
-from moorage_kube.api.kinds import PODS, Resource, key_of
-from moorage_kube.scheduler.writer import GiveUp, Writer, changing, retrying
+from moorage_kube.api.kinds import PODS, APIResource, key_of
+from moorage_kube.scheduler.writer import AttemptAborted, LeasedWriter, conditional_patch, retry_on_conflict
 
 FINALIZER = "resource.kubernetes.io/delete-protection"
 RESERVATION_ANNOTATION = "moorage/reservation"
+EXTENDED_ENTRY = ""
+"""Stands for the pod's name for its extended resources claim, which has no entry in spec.resourceClaims."""
 
 
 def pod_path(pod: Json) -> str:
@@ -21,24 +28,24 @@ def pod_path(pod: Json) -> str:
 
 
 def claim_names(pod: Json) -> dict[str, str | None]:
-    """By the pod's name for each claim, which is empty for extended resources. A claim not made yet is missing."""
+    """Maps the pod's own name for each claim to the ResourceClaim's name. A claim not created yet is missing."""
     status = pod.get("status", {})
     entries = pod["spec"].get("resourceClaims", ())
     names = {each["name"]: each["resourceClaimName"] for each in entries if "resourceClaimName" in each}
     names |= {each["name"]: each.get("resourceClaimName") for each in status.get("resourceClaimStatuses", ())}
     if extended := status.get("extendedResourceClaimStatus"):
-        names[""] = extended["resourceClaimName"]
+        names[EXTENDED_ENTRY] = extended["resourceClaimName"]
     return names
 
 
-def made_name(writer: Writer, pod: Json, entry: str) -> str:
-    """Kubernetes' controller makes claims from templates, under names of its own."""
+def generated_name(writer: LeasedWriter, pod: Json, entry: str) -> str:
+    """The name of the ResourceClaim for one of the pod's entries. Waits for one to be created from its template."""
     return claim_names(pod).get(entry) or writer.wait_for(
         f"claim {entry} to be made", lambda: claim_names(writer.kube.get(pod_path(pod))).get(entry)
     )
 
 
-def allocate(writer: Writer, path: str, pod: Json, decided: ClaimAllocation) -> Json:
+def allocate(writer: LeasedWriter, path: str, pod: Json, decided: ClaimAllocation) -> Json:
     """Allocates the claim, unless it has these devices already, and reserves it for the pod. Returns the claim."""
     allocation = json.loads(decided.allocation_json)
     if any(result.get("bindingConditions") for result in _results(allocation)):
@@ -48,80 +55,87 @@ def allocate(writer: Writer, path: str, pod: Json, decided: ClaimAllocation) -> 
         claim = writer.kube.get(path)
         consumer, status = _consumer(claim, pod), claim.get("status", {})
         if "deletionTimestamp" in claim["metadata"]:
-            raise GiveUp(f"claim {key_of(claim)} is being deleted")
+            raise AttemptAborted(f"claim {key_of(claim)} is being deleted")
         if "allocation" in status and _devices(status["allocation"]) != _devices(allocation):
-            raise GiveUp(f"claim {key_of(claim)} has been allocated other devices")
+            raise AttemptAborted(f"claim {key_of(claim)} has been allocated other devices")
         if "allocation" not in status and decided.already_allocated:
-            raise GiveUp(f"claim {key_of(claim)} has been deallocated")
-        # Always a change, so that a `release` which read the claim before this lease began cannot go through.
+            raise AttemptAborted(f"claim {key_of(claim)} has been deallocated")
+        # The annotation always changes the claim's resourceVersion. That makes a `release` fail if it read the claim
+        # before this lease began.
         metadata: Json = {"annotations": {RESERVATION_ANNOTATION: writer.lease.reservation_id}}
         change: Json = {"reservedFor": [consumer]}
         if "allocation" not in status:
             metadata["finalizers"], change["allocation"] = [FINALIZER], allocation
-        claim = writer.write("PATCH", path, changing(claim, metadata))
-        return writer.write("PATCH", f"{path}/status", changing(claim, status=change))
+        claim = writer.write("PATCH", path, conditional_patch(claim, metadata))
+        return writer.write("PATCH", f"{path}/status", conditional_patch(claim, status=change))
 
-    return retrying(attempt)
+    return retry_on_conflict(attempt)
 
 
 def devices_ready(claim: Json) -> bool:
-    """Whether the drivers have met every binding condition. Raises GiveUp if one reports a failure."""
+    """Whether the drivers have met every binding condition. Raises AttemptAborted if one reports a failure."""
     status, ready = claim.get("status", {}), True
     if "allocation" not in status:
-        raise GiveUp(f"claim {key_of(claim)} has been deallocated")
+        raise AttemptAborted(f"claim {key_of(claim)} has been deallocated")
     for result in _results(status["allocation"]):
-        reports = [each for each in status.get("devices", ()) if _share(each) == _share(result)]
-        true = {each["type"] for report in reports for each in report.get("conditions", ()) if each["status"] == "True"}
-        if failed := true.intersection(result.get("bindingFailureConditions", ())):
-            raise GiveUp(f"device {result['device']} of claim {key_of(claim)} reports {min(failed)}")
-        ready = ready and true.issuperset(result.get("bindingConditions", ()))
+        reports = [each for each in status.get("devices", ()) if _device_id(each) == _device_id(result)]
+        true_conditions = {
+            each["type"] for report in reports for each in report.get("conditions", ()) if each["status"] == "True"
+        }
+        if failed := true_conditions.intersection(result.get("bindingFailureConditions", ())):
+            raise AttemptAborted(f"device {result['device']} of claim {key_of(claim)} reports {min(failed)}")
+        ready = ready and true_conditions.issuperset(result.get("bindingConditions", ()))
     return ready
 
 
-def release(kube: Kubernetes, claims: Resource, pod: Json, held_by_another: Callable[[], bool]) -> bool:
-    """Takes a pending pod off its claims, and deallocates those that nobody else uses. True if none stays allocated.
+def release(kube: Kubernetes, claim_api: APIResource, pod: Json, held_by_another: Callable[[], bool]) -> bool:
+    """Removes a pending pod from its claims, and deallocates those left unused. Returns True if none stays allocated.
 
-    This needs no lease. Whoever means to bind the pod first holds it, and then changes its claims. So the claim is read
-    before the holds are, and those before the pod, and the write fails if the claim has changed since.
+    This is safe without a lease, because of the order of its reads. Another scheduler replica that binds the pod first
+    reserves it in Moorage, then changes its claims, then binds it. This reads the claim, then asks `held_by_another`
+    whether Moorage has such a reservation, then reads the pod. So either it sees the other replica and stops, or its
+    write fails because the claim has changed.
     """
 
     def attempt(entry: str, path: str) -> bool:
         claim = kube.find(path)
         if claim is None:
             return True
-        if held_by_another() or "nodeName" in _same_pod(kube, pod).get("spec", {}):
+        if held_by_another() or "nodeName" in _current_pod(kube, pod).get("spec", {}):
             return False
         status, finalizers = claim.get("status", {}), claim["metadata"].get("finalizers", ())
         consumers = status.get("reservedFor", [])
         others = [each for each in consumers if each["uid"] != pod["metadata"]["uid"]]
         if others != consumers:
-            # Without the finalizer, the allocation was not a scheduler's.
             change: Json = {"reservedFor": [{"uid": pod["metadata"]["uid"], "$patch": "delete"}]}
+            # Deallocate only if the finalizer is there. Without it, the allocation was not made by a scheduler.
             if not others and FINALIZER in finalizers:
                 change = {"reservedFor": None, "allocation": None, "devices": None}
-            claim = kube.send("PATCH", f"{path}/status", changing(claim, status=change))
+            claim = kube.send("PATCH", f"{path}/status", conditional_patch(claim, status=change))
         if "allocation" in claim.get("status", {}):
             return False
         if FINALIZER in finalizers:
-            claim = kube.send("PATCH", path, changing(claim, {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}))
-        if not entry:
+            claim = kube.send(
+                "PATCH", path, conditional_patch(claim, {"$deleteFromPrimitiveList/finalizers": [FINALIZER]})
+            )
+        if entry == EXTENDED_ENTRY:
             kube.send("DELETE", path, {"preconditions": {"resourceVersion": claim["metadata"]["resourceVersion"]}})
         return True
 
-    namespace, names = pod["metadata"]["namespace"], claim_names(_same_pod(kube, pod) or pod)
-    paths = {entry: claims.path(namespace, name) for entry, name in names.items() if name}
-    freed = [retrying(partial(attempt, entry, path)) for entry, path in paths.items()]
+    namespace, names = pod["metadata"]["namespace"], claim_names(_current_pod(kube, pod) or pod)
+    paths = {entry: claim_api.path(namespace, name) for entry, name in names.items() if name}
+    freed = [retry_on_conflict(partial(attempt, entry, path)) for entry, path in paths.items()]
     return all(freed)
 
 
-def _same_pod(kube: Kubernetes, pod: Json) -> Json:
-    """The pod as it is now. Empty if it is gone."""
+def _current_pod(kube: Kubernetes, pod: Json) -> Json:
+    """Reads the pod again. Returns {} if it was deleted, even if a new pod has its name."""
     found = kube.find(pod_path(pod))
     return found if found and found["metadata"]["uid"] == pod["metadata"]["uid"] else {}
 
 
 def _consumer(claim: Json, pod: Json) -> Json:
-    """A claim that was made for a PodGroup is reserved for the group, however many pods that has."""
+    """The entry for the claim's status.reservedFor. A claim that a PodGroup owns is reserved for the whole group."""
     for owner in claim["metadata"].get("ownerReferences", ()):
         if owner.get("controller") and owner["kind"] == "PodGroup":
             return {
@@ -141,5 +155,5 @@ def _devices(allocation: Json) -> list[tuple[str, ...]]:
     return sorted((each["request"], each["driver"], each["pool"], each["device"]) for each in _results(allocation))
 
 
-def _share(device: Json) -> tuple[str | None, ...]:
+def _device_id(device: Json) -> tuple[str | None, ...]:
     return device["driver"], device["pool"], device["device"], device.get("shareID")

@@ -1,4 +1,9 @@
-"""The claim that provides a pod's extended resources, which its scheduler has to create."""
+"""Creates the ResourceClaim that backs a pod's extended resources, such as `example.com/gpu: 2`, with DRA.
+
+Kubernetes leaves this to the scheduler. It must create the claim, and record in the pod's
+status.extendedResourceClaimStatus which of the claim's requests serve each container. The binding cycle calls this with
+the claim that Moorage generated.
+"""
 
 from __future__ import annotations
 
@@ -7,64 +12,72 @@ from collections.abc import Iterator
 
 from moorage.v1.decision_pb2 import ClaimAllocation
 from moorage_kube.api.client import Json, KubernetesError
-from moorage_kube.api.kinds import Resource
+from moorage_kube.api.kinds import APIResource
 from moorage_kube.scheduler.claims import pod_path
-from moorage_kube.scheduler.writer import GiveUp, Writer
+from moorage_kube.scheduler.writer import AttemptAborted, LeasedWriter
 
-_BY_CLASS = "deviceclass.resource.kubernetes.io/"
+_DEVICE_CLASS_PREFIX = "deviceclass.resource.kubernetes.io/"
 
 
-def create(writer: Writer, claims: Resource, pod: Json, decided: ClaimAllocation) -> None:
-    """Names the claim in the pod's status before it is allocated, so that whoever cleans up can find it."""
+def create(writer: LeasedWriter, claim_api: APIResource, pod: Json, decided: ClaimAllocation) -> None:
+    """Creates the claim, and names it in the pod's status before it is allocated, so that a cleanup can find it."""
     namespace = pod["metadata"]["namespace"]
     if decided.generated_claim_json:
         try:
-            writer.write("POST", claims.path(namespace), json.loads(decided.generated_claim_json))
+            writer.write("POST", claim_api.path(namespace), json.loads(decided.generated_claim_json))
         except KubernetesError as error:
             if error.code != 409:
                 raise
-    claim = writer.kube.get(claims.path(namespace, decided.name))
+    claim = writer.kube.get(claim_api.path(namespace, decided.name))
     if pod["metadata"]["uid"] not in [owner["uid"] for owner in claim["metadata"].get("ownerReferences", ())]:
-        raise GiveUp(f"claim {namespace}/{decided.name} exists, and is not the pod's")
-    name_in_status(writer, pod, {"resourceClaimName": decided.name, "requestMappings": list(mappings(pod, claim))})
+        raise AttemptAborted(f"claim {namespace}/{decided.name} exists, and is not the pod's")
+    set_pod_status(
+        writer, pod, {"resourceClaimName": decided.name, "requestMappings": list(request_mappings(pod, claim))}
+    )
 
 
-def name_in_status(writer: Writer, pod: Json, status: Json | None) -> None:
+def set_pod_status(writer: LeasedWriter, pod: Json, status: Json | None) -> None:
+    """Sets the pod's status.extendedResourceClaimStatus. None removes it."""
     patch = {"metadata": {"uid": pod["metadata"]["uid"]}, "status": {"extendedResourceClaimStatus": status}}
     writer.write("PATCH", f"{pod_path(pod)}/status", patch)
 
 
-def mappings(pod: Json, claim: Json) -> Iterator[Json]:
-    """Which requests each container gets. Request `container-I-request-J` is container I's Jth extended resource."""
-    starting = pod["spec"].get("initContainers", [])
-    containers = [*starting, *pod["spec"]["containers"]]
-    brief = {index for index, each in enumerate(starting) if each.get("restartPolicy") != "Always"}
+def request_mappings(pod: Json, claim: Json) -> Iterator[Json]:
+    """Yields the status's requestMappings. Request `container-I-request-J` is container I's Jth extended resource."""
+    init_containers = pod["spec"].get("initContainers", [])
+    containers = [*init_containers, *pod["spec"]["containers"]]
+    # The positions of the init containers that are not sidecars.
+    run_to_completion = {index for index, each in enumerate(init_containers) if each.get("restartPolicy") != "Always"}
+    # For each resource, its requests in the claim, each with the position of the container that it was made for.
     requests: dict[str, list[tuple[int, Json]]] = {}
     for request in claim["spec"]["devices"]["requests"]:
         _, index, _, position = request["name"].split("-")
-        resource = list(_wanted(containers[int(index)]))[int(position)]
+        resource = list(_extended_requests(containers[int(index)]))[int(position)]
         requests.setdefault(resource, []).append((int(index), request))
     for index, container in enumerate(containers):
-        for resource, lacking in _wanted(container).items():
-            made = requests.get(resource, [])
-            usable = [request for owner, request in made if owner == index]
-            if index in brief:
-                # It ends before later containers start, so it borrows their devices first.
-                usable = [request for owner, request in made if owner > index and owner not in brief]
-                usable += [request for owner, request in made if owner in brief]
-            # Kubernetes 1.34 lets a container have only one request for a resource.
-            enough = [request for request in usable if request["exactly"]["count"] >= lacking]
-            for request in enough[:1] or usable:
-                if lacking > 0:
+        for resource, needed in _extended_requests(container).items():
+            for_resource = requests.get(resource, [])
+            usable = [request for owner, request in for_resource if owner == index]
+            if index in run_to_completion:
+                # This init container ends before later containers start, so it reuses their devices first.
+                usable = [
+                    request for owner, request in for_resource if owner > index and owner not in run_to_completion
+                ]
+                usable += [request for owner, request in for_resource if owner in run_to_completion]
+            # Prefer a single request that is large enough: Kubernetes 1.34 allows a container only one per resource.
+            large_enough = [request for request in usable if request["exactly"]["count"] >= needed]
+            for request in large_enough[:1] or usable:
+                if needed > 0:
                     yield {"containerName": container["name"], "resourceName": resource, "requestName": request["name"]}
-                lacking -= request["exactly"]["count"]
+                needed -= request["exactly"]["count"]
 
 
-def _wanted(container: Json) -> dict[str, int]:
+def _extended_requests(container: Json) -> dict[str, int]:
+    """The container's nonzero requests for extended resources, sorted by name."""
     from kubernetes.utils.quantity import parse_quantity
 
     return {
         name: int(parse_quantity(amount))  # type: ignore[no-untyped-call]
         for name, amount in sorted(container.get("resources", {}).get("requests", {}).items())
-        if amount != "0" and (name.startswith(_BY_CLASS) or ("/" in name and "kubernetes.io/" not in name))
+        if amount != "0" and (name.startswith(_DEVICE_CLASS_PREFIX) or ("/" in name and "kubernetes.io/" not in name))
     }

@@ -1,4 +1,4 @@
-"""Tells a pod's owner why it is pending, where `kubectl describe` and autoscalers look."""
+"""Reports why a pod is pending where `kubectl describe` and autoscalers look: its condition and an event."""
 
 from __future__ import annotations
 
@@ -6,25 +6,26 @@ from datetime import UTC, datetime
 
 from moorage_kube.api.client import Json, Kubernetes
 from moorage_kube.scheduler.claims import pod_path
-from moorage_kube.scheduler.writer import changing
+from moorage_kube.scheduler.writer import conditional_patch
 
-_LONGEST_NOTE = 1024
+_MAX_NOTE_BYTES = 1024
 
 
 def report(kube: Kubernetes, scheduler_name: str, pod: Json, reason: str, message: str) -> bool:
-    """Sets PodScheduled and posts an event, unless the pod says this already. True if it wrote.
+    """Sets the PodScheduled condition and posts an event, unless the condition is unchanged. Returns True if it wrote.
 
-    The write is conditional, so of several copies only one posts, and none marks a pod that has just been bound.
+    The write is conditional on the pod's resourceVersion. So only one of several scheduler replicas posts the event,
+    and none marks a pod that has just been bound.
     """
     metadata, now = pod["metadata"], datetime.now(UTC)
-    message = message.encode()[:_LONGEST_NOTE].decode(errors="ignore")
+    message = message.encode()[:_MAX_NOTE_BYTES].decode(errors="ignore")
     conditions = pod.get("status", {}).get("conditions", ())
     before: Json = next((each for each in conditions if each["type"] == "PodScheduled"), {})
     if (before.get("reason"), before.get("message")) == (reason, message):
         return False
     condition = {"type": "PodScheduled", "status": "False", "reason": reason, "message": message}
     condition["lastTransitionTime"] = before.get("lastTransitionTime") or f"{now:%Y-%m-%dT%H:%M:%SZ}"
-    kube.send("PATCH", f"{pod_path(pod)}/status", changing(pod, status={"conditions": [condition]}))
+    kube.send("PATCH", f"{pod_path(pod)}/status", conditional_patch(pod, status={"conditions": [condition]}))
     event = {
         "metadata": {"generateName": f"{metadata['name'][:50].rstrip('.-')}-"},
         "regarding": {

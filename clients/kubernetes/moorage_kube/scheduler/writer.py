@@ -1,4 +1,9 @@
-"""Writes to Kubernetes that rely on a lease, and so must not outlive it."""
+"""Makes the scheduler's writes to Kubernetes safe against the expiry of its lease.
+
+Moorage keeps a reserved node and devices for a pod only until the reservation's lease expires. It learns of a write to
+Kubernetes later, through its mirror (`moorage sync`). If the lease expired in between, Moorage could give the same
+resources out again.
+"""
 
 from __future__ import annotations
 
@@ -12,64 +17,65 @@ from moorage_kube.api.client import Json, Kubernetes, KubernetesError
 
 T = TypeVar("T")
 
-_LONGEST_WRITE = 10.0
-_LONGEST_WAIT = 600.0
+_MAX_WRITE_SECONDS = 10.0
+_MAX_WAIT_SECONDS = 600.0
+_MAX_CONFLICTS = 32
 
 
-class GiveUp(MoorageError):
-    """The cluster is no longer as the decision assumed."""
+class AttemptAborted(MoorageError):
+    """This attempt to schedule cannot go on, usually because the cluster has changed. The pods are tried again."""
 
 
-class Writer:
-    """A write must reach the mirror before its hold can expire, or Moorage would give the same place out again.
+class LeasedWriter:
+    """Ends every write at least `margin` seconds before the lease does, and gives the API server the same timeout.
 
-    While Reserve is served, the mirror is at most `margin` seconds out of date. So every write ends that long before
-    the lease does, and the API server is told so too.
+    `margin` is the most that the mirror can lag while Moorage still accepts reservations.
     """
 
     def __init__(self, kube: Kubernetes, lease: Lease, margin: float, stop: threading.Event) -> None:
         self.kube, self.lease, self.margin = kube, lease, margin
         self.waiting = False
-        self.quiet_at = 0.0
-        """From this moment on, no write that went unanswered can still land."""
+        """The binding is idle, so it does not count against the scheduler's limit on active bindings."""
+        self.writes_settled_at = 0.0
+        """After this time, on the monotonic clock, no unanswered write can still take effect."""
         self._stop = stop
 
     def write(self, method: str, path: str, body: Json) -> Json:
         if self.lease.remaining < 1.5 * self.margin:
             self.lease.renew()
-        seconds = min(self.lease.remaining - self.margin, _LONGEST_WRITE)
+        seconds = min(self.lease.remaining - self.margin, _MAX_WRITE_SECONDS)
         if seconds <= 0:
-            raise GiveUp("too little of the lease is left to write")
+            raise AttemptAborted("too little of the lease is left to write")
         deadline = time.monotonic() + seconds
         try:
             return self.kube.send(method, path, body, seconds)
         except KubernetesError as error:
-            if error.in_doubt:
-                self.quiet_at = deadline
+            if error.may_have_applied:
+                self.writes_settled_at = deadline
             raise
 
-    def wait_for(self, what: str, look: Callable[[], T | None]) -> T:
-        """The first true thing that `look` returns. The lease renews itself meanwhile."""
-        deadline, pause = time.monotonic() + _LONGEST_WAIT, 0.05
-        while not (found := look()):
+    def wait_for(self, what: str, poll: Callable[[], T | None]) -> T:
+        """Polls until `poll` returns something true, and returns that. The lease renews itself meanwhile."""
+        deadline, pause = time.monotonic() + _MAX_WAIT_SECONDS, 0.05
+        while not (found := poll()):
             self.waiting = True
             if self.lease.lost:
                 raise self.lease.lost
             if self._stop.wait(pause) or time.monotonic() > deadline:
-                raise GiveUp(f"stopped waiting for {what}")
+                raise AttemptAborted(f"stopped waiting for {what}")
             pause = min(2 * pause, 1.0)
         self.waiting = False
         return found
 
 
-def changing(obj: Json, metadata: Json | None = None, **parts: Json) -> Json:
+def conditional_patch(obj: Json, metadata: Json | None = None, **parts: Json) -> Json:
     """A patch that fails with 409 if the object has changed since it was read."""
     return {"metadata": {"resourceVersion": obj["metadata"]["resourceVersion"], **(metadata or {})}, **parts}
 
 
-def retrying(step: Callable[[], T]) -> T:
-    """Repeats a step that reads and then writes, for as long as others keep changing the object in between."""
-    for _ in range(32):
+def retry_on_conflict(step: Callable[[], T]) -> T:
+    """Repeats a read-modify-write step while it fails with 409 Conflict, up to a limit."""
+    for _ in range(_MAX_CONFLICTS):
         try:
             return step()
         except KubernetesError as error:

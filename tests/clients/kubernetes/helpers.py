@@ -59,7 +59,9 @@ class Installation(ExitStack):
         self.wait_until(lambda: all(map(self.stored, wanted)))
 
 
-class Scene:
+class Sandbox:
+    """Builds one test's objects. It has a namespace of its own, and its pods select only its own nodes."""
+
     def __init__(self, plane):
         self.plane, self.name, self.scheduler = plane, f"t{uuid.uuid4().hex[:8]}", "moorage"
         plane.create(objects.manifest("v1", "Namespace", self.name))
@@ -67,13 +69,13 @@ class Scene:
     def node(self, name, gpus=0, *, labels=None, **options):
         """The node and its slice."""
         name = f"{self.name}-{name}"
-        node = objects.a_node(name, labels={"scene": self.name, **(labels or {})}, **options)
+        node = objects.a_node(name, labels={"sandbox": self.name, **(labels or {})}, **options)
         return [node, objects.a_slice(name, objects.gpus(gpus) if isinstance(gpus, int) else gpus)]
 
     def pod(self, name, *, template=None, **options):
         if template:
             options["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": template}]
-        options = {"schedulerName": self.scheduler, "nodeSelector": {"scene": self.name}, **options}
+        options = {"schedulerName": self.scheduler, "nodeSelector": {"sandbox": self.name}, **options}
         return objects.a_pod(name, namespace=self.name, **options)
 
     def member(self, name, size, *, topology="", **options):
@@ -87,7 +89,7 @@ class Scene:
         return objects.a_template(name, *requests, namespace=self.name)
 
     def node_of(self, pod):
-        """Without the scene's prefix. Empty while it is pending."""
+        """Without the sandbox's prefix. Empty while it is pending."""
         return self.plane.get(pod)["spec"].get("nodeName", "").removeprefix(f"{self.name}-")
 
     def refusal_of(self, pod):
