@@ -34,7 +34,7 @@ class Caller:
         return self._cluster.Apply(cluster_pb2.ApplyRequest(manifests=_texts(objects)), timeout)
 
     def make(self, call, timeout=20):
-        call.invoked, call.hurried = now(), timeout < 1
+        call.invoked, call.short_deadline = now(), timeout < 1
         try:
             response = getattr(self, "_" + call.kind.replace(" ", "_"))(call, timeout)
             call.status, call.position = "OK", Position(response.revision, response.history)

@@ -1,4 +1,4 @@
-"""Judges a history against the model.
+"""Checks a history against the model.
 
 1. Each commit must equal the model's result for some order of: the calls that were answered with its revision, calls
    whose outcome is unknown, and the expiry of leases that were due.
@@ -141,7 +141,7 @@ class _Checker:
     def _check_retry(self, call):
         self.counts["retries answered as the first time"] += 1
         views = (model.without_overdue(view, call.invoked) for view in self.timeline.views(call))
-        if not any(model.stands_whole(view, call.reservation) for view in views):
+        if not any(model.is_intact(view, call.reservation) for view in views):
             self.complain(f"{call} was told of holds that no longer stood")
 
     def _check_snapshot(self, call, state):
@@ -176,9 +176,9 @@ class _Checker:
         changes = [{}] if judged is point else point.midway
         views = [model.without_overdue(model.changed(judged.state, change), first.invoked) for change in changes]
         # "Undecided" claims nothing, but only a near deadline excuses it. A retry repeats the first answer.
-        hurried = any(each.hurried for each in self.by_subject[call.subject])
+        short_deadline = any(each.short_deadline for each in self.by_subject[call.subject])
         for decision in call.decisions:
-            excused = decision.outcome == "PLACED" or (hurried and decision.outcome == "UNDECIDED")
+            excused = decision.outcome == "PLACED" or (short_deadline and decision.outcome == "UNDECIDED")
             if not excused and not any(_is_right(call, decision, view) for view in views):
                 self.complain(f"{decision} is wrong at {judged.name}: {call}")
 
@@ -186,7 +186,7 @@ class _Checker:
         if call.kind == "reserve":
             made = [reservation for _, reservation in self.made[call.subject]]
             views = self.timeline.views(call)
-            right = any(not model.stands_whole(view, reservation) for view in views for reservation in made)
+            right = any(not model.is_intact(view, reservation) for view in views for reservation in made)
         else:
             views = self.timeline.views(call)
             right = call.kind in ("confirm", "renew") and any(_is_refused(call, view) for view in views)
@@ -258,7 +258,7 @@ def _is_refused(call, state):
 
 
 def _is_right(call, decision, state):
-    node = model.residents(state).get(decision.pod)
+    node = model.pods_on_nodes(state).get(decision.pod)
     if node or decision.outcome == "ALREADY_PLACED":
         return (decision.outcome, decision.node) == ("ALREADY_PLACED", node)
     fits = model.gang_fits(state, call.pods) if call.gang else model.fit_together(state, [decision.pod], model.ZONES)

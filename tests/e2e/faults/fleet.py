@@ -1,4 +1,4 @@
-"""Three worker processes on a Redis under Sentinel, and the faults that can strike them."""
+"""Three worker processes on a Redis under Sentinel, and the faults that can be injected into them."""
 
 import sys
 import time
@@ -10,7 +10,7 @@ from moorage_server.admin.audit import audit
 from moorage_store import open_store
 from tests.e2e.faults import witness, worker
 from tests.e2e.faults.caller import Caller, now
-from tests.e2e.faults.history import Era
+from tests.e2e.faults.history import PrimaryTerm
 from tests.support.paths import ROOT
 from tests.support.servers import DURABLE, HOST, Process, SentinelSet, free_port, wait_until
 
@@ -19,8 +19,8 @@ _LOG = "moorage:{=default}:log"
 
 class Fleet(ExitStack):
     def start(self, random, *flags):
-        self._random, self.eras, self.audited = random, [], []
-        # The append-only file is the witness, so it is never rewritten. Only `fail_over` may start a failover.
+        self._random, self.terms, self.audited = random, [], []
+        # The append-only file records the commits, so it is never rewritten. Only `fail_over` may start a failover.
         self.redis = self.enter_context(SentinelSet(down_after_ms=120_000, auto_aof_rewrite_percentage=0, **DURABLE))
         self.workers, self.callers = [], []
         for _ in range(3):
@@ -30,9 +30,9 @@ class Fleet(ExitStack):
             self.callers.append(Caller(f"{HOST}:{port}"))
             self.callback(self.callers[-1].close)
 
-    def end_era(self):
+    def end_term(self):
         self.redis.primary.kill()
-        self.eras.append(Era(now(), witness.commits_of(self.redis.primary)))
+        self.terms.append(PrimaryTerm(now(), witness.commits_of(self.redis.primary)))
 
     def audit(self):
         with closing(open_store(self.redis.primary.url)) as store:
@@ -74,12 +74,12 @@ class Fleet(ExitStack):
         old.call("CLIENT", "KILL", "TYPE", "replica")
         wanted = _revision(old) + self._random.randint(10, 60)
         wait_until(lambda: _revision(old) >= wanted, "commits to lose")
-        self.end_era()
+        self.end_term()
         wait_until(
             lambda: self._is_promoted(new), "every Sentinel to name the replica", seconds=180, ignoring=RedisError
         )
         self.redis.primary, self.redis.replica = new, old
-        # It must not come back as a primary, even for a moment: its commits would have no witness.
+        # It must not come back as a primary, even for a moment: its commits would not be recorded.
         old.command += ["--replicaof", HOST, str(new.port)]
         old.start()
         del old.command[-3:]
@@ -107,9 +107,9 @@ class Fleet(ExitStack):
 
     def _arm(self, fault):
         victim = self._random.choice(self.workers)
-        before = victim.output().count(worker.STRUCK)
+        before = victim.output().count(worker.FAULT_FIRED)
         victim.popen.send_signal(fault)
-        wait_until(lambda: victim.output().count(worker.STRUCK) > before, "the fault to strike")
+        wait_until(lambda: victim.output().count(worker.FAULT_FIRED) > before, "the fault to strike")
         time.sleep(0.05)
         return victim
 

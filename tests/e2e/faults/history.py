@@ -66,7 +66,7 @@ class Call(msgspec.Struct, omit_defaults=True, gc=False, eq=False):
     repeatable: bool = False
     """It has a request id."""
 
-    hurried: bool = False
+    short_deadline: bool = False
     """Its deadline is so near that a search may be cut short."""
     invoked: int = 0
     returned: int = 0
@@ -91,8 +91,8 @@ class Commit(Value, frozen=True):
     """Of each reservation that it writes, ended ones too."""
 
 
-class Era(Value, frozen=True):
-    """The time of one primary. Only a failover ends it."""
+class PrimaryTerm(Value, frozen=True):
+    """The period during which one Redis server is the primary. Only a failover ends it."""
 
     ended: int
     commits: list[Commit]
@@ -101,7 +101,7 @@ class Era(Value, frozen=True):
 class History(Value, frozen=True):
     seed: int
     calls: list[Call]
-    eras: list[Era]
+    terms: list[PrimaryTerm]
     faults: list[tuple[int, str]]
     audited: list[str]
     """The faults that audits of the store found on the way."""

@@ -1,4 +1,4 @@
-"""The long fault run: `python -m tests.e2e.faults.long_run`. With --history, it judges a saved history again."""
+"""The long fault run: `python -m tests.e2e.faults.long_run`. With --history, it checks a saved history again."""
 
 import argparse
 import sys
@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.e2e.faults.checker import check
 from tests.e2e.faults.fleet import Fleet
 from tests.e2e.faults.history import UNKNOWN, History
-from tests.e2e.faults.run import judge, record
+from tests.e2e.faults.run import check_and_save, record
 
 _ANSWERS_A_ROUND = 17_000
 
@@ -26,7 +26,7 @@ def main():
     seed, began, answered, faults, counts = arguments.seed, time.monotonic(), 0, Counter(), Counter()
     while answered < arguments.operations or faults.total() < arguments.faults:
         history = record(seed, answers=min(_ANSWERS_A_ROUND, arguments.operations), faults=2 * Fleet.FAULTS)
-        verdict = judge(history)
+        verdict = check_and_save(history)
         if verdict.violations:
             return _report(verdict.violations)
         answered += sum(call.status not in UNKNOWN for call in history.calls)

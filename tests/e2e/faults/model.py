@@ -69,7 +69,7 @@ def changed(state, change):
     return {key: fact for key, fact in (state | change).items() if fact is not None}
 
 
-def residents(state):
+def pods_on_nodes(state):
     """The node of each pod that takes room. A displaced hold still does."""
     held = {pod: hold.node for pod, hold in facts(state, Hold).items()}
     return held | {pod: bound.node for pod, bound in facts(state, Bound).items()}
@@ -77,7 +77,7 @@ def residents(state):
 
 def used(state, node):
     total = Counter()
-    for pod, where in residents(state).items():
+    for pod, where in pods_on_nodes(state).items():
         if where == node:
             total.update(shape_of(pod).takes)
     holds = facts(state, Hold).items()
@@ -87,9 +87,9 @@ def used(state, node):
     return total
 
 
-def obstacle(state, pod, node, device):
+def why_not_fit(state, pod, node, device):
     """Why the pod cannot be given this node and device, if it cannot."""
-    shape, placed = shape_of(pod), residents(state)
+    shape, placed = shape_of(pod), pods_on_nodes(state)
     if pod in placed:
         return f"{pod} is on {placed[pod]} already"
     if state.get((Node, node)) != Node():
@@ -119,7 +119,7 @@ def fit_together(state, pods, nodes):
         fit_together(state | {(Hold, pods[0]): Hold(node, "", device)}, pods[1:], nodes)
         for node in nodes
         for device in shape_of(pods[0]).devices
-        if obstacle(state, pods[0], node, device) is None
+        if why_not_fit(state, pods[0], node, device) is None
     )
 
 
@@ -143,7 +143,7 @@ def without_overdue(state, time):
     return state
 
 
-def stands_whole(state, reservation):
+def is_intact(state, reservation):
     """Whether a retry may be told "placed"."""
     lease, holds = state.get((Lease, reservation)), holds_of(state, reservation)
     whole = lease is not None and not lease.expired and len(holds) == len(lease.pods)
@@ -157,7 +157,7 @@ def reserve(state, call, reservation, lease, holds):
     if call.gang and (len(holds) < len(call.pods) or len({ZONES[hold.node] for hold in holds.values()}) > 1):
         raise Impossible(f"the gang is split: {holds}")
     for pod, hold in holds.items():
-        if why := obstacle(state | change, pod, hold.node, hold.device):
+        if why := why_not_fit(state | change, pod, hold.node, hold.device):
             raise Impossible(why)
         change[Hold, pod] = hold
     return change
@@ -179,7 +179,7 @@ def step(state, call, chosen):
 
 
 def _confirm(state, call, _):
-    lease, holds = _standing(state, call)
+    lease, holds = _live_reservation(state, call)
     if not set(call.pods) <= set(holds) or ((lease.expired or lease.given_up) and not call.pods):
         raise Impossible("a hold has ended")
     named = {pod: holds[pod] for pod in call.pods or holds}
@@ -189,7 +189,7 @@ def _confirm(state, call, _):
 
 
 def _renew(state, call, chosen):
-    lease, holds = _standing(state, call)
+    lease, holds = _live_reservation(state, call)
     leased = {pod: hold for pod, hold in holds.items() if hold.phase == "LEASED"}
     if lease.expired or lease.given_up:
         raise Impossible("a hold has ended")
@@ -253,7 +253,7 @@ _STEPS = {
 }
 
 
-def _standing(state, call):
+def _live_reservation(state, call):
     if (Lease, call.subject) not in state:
         raise Impossible("the reservation has ended, or was lost")
     return state[Lease, call.subject], holds_of(state, call.subject)

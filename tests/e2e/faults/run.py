@@ -21,9 +21,9 @@ SAVED = ROOT / "build" / "histories"
 
 def record(seed, *, answers, faults=Fleet.FAULTS, flags=()):
     """Each fault strikes once, in a random order, and `answers` calls are answered around them."""
-    chance, calls, struck, stop = random.Random(seed), [], [], threading.Event()
+    rng, calls, struck, stop = random.Random(seed), [], [], threading.Event()
     with Fleet() as fleet:
-        fleet.start(chance, *flags)
+        fleet.start(rng, *flags)
         first = fleet.callers[0]
         first.apply(manifests.configuration(), 60)
         calls += [first.make(Call("apply node", node)) for node in ZONES]
@@ -31,7 +31,7 @@ def record(seed, *, answers, faults=Fleet.FAULTS, flags=()):
             clients = [Workload(f"c{n}", random.Random(f"{seed}/{n}"), fleet.callers, calls) for n in range(CLIENTS)]
             running = [pool.submit(client.run, stop) for client in clients]
             try:
-                for fault in chance.sample(faults, len(faults)):
+                for fault in rng.sample(faults, len(faults)):
                     _await_answers(calls, answers / (len(faults) + 1), running)
                     struck.append((now(), fault.__name__))
                     fault(fleet)
@@ -41,11 +41,11 @@ def record(seed, *, answers, faults=Fleet.FAULTS, flags=()):
                 stop.set()
         _confirm_what_was_lost(fleet, calls)
         calls += [caller.make(Call("snapshot")) for caller in fleet.callers]
-        fleet.end_era()
-    return History(seed, sorted(calls, key=lambda call: call.invoked), fleet.eras, struck, fleet.audited)
+        fleet.end_term()
+    return History(seed, sorted(calls, key=lambda call: call.invoked), fleet.terms, struck, fleet.audited)
 
 
-def judge(history):
+def check_and_save(history):
     """The verdict. A history with a violation is saved, and its first violation says where."""
     verdict = check(history)
     if verdict.violations:
@@ -70,6 +70,6 @@ def _await_answers(calls, count, running):
 
 def _confirm_what_was_lost(fleet, calls):
     """The checker insists that these fail."""
-    newest = {commit.mark.partition("\n")[0] for era in fleet.eras for commit in era.commits[-100:]}
+    newest = {commit.mark.partition("\n")[0] for term in fleet.terms for commit in term.commits[-100:]}
     for reservation in {call.reservation for call in calls if call.reservation and call.position.history in newest}:
         calls.append(fleet.callers[0].make(Call("confirm", reservation)))

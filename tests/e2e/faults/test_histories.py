@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tests.e2e.faults.checker import check
 from tests.e2e.faults.history import Decision, History
-from tests.e2e.faults.run import judge, record
+from tests.e2e.faults.run import check_and_save, record
 
 
 def first(history, condition):
@@ -15,8 +15,8 @@ def first(history, condition):
 
 
 def forget_an_acknowledged_commit(history):
-    era = history.eras[-1]
-    del era.commits[-20:]
+    term = history.terms[-1]
+    del term.commits[-20:]
 
 
 def answer_from_a_stale_replica(history):
@@ -68,7 +68,7 @@ FORGERIES = {
 
 def test_a_history_under_every_fault_fits_the_model_and_no_forgery_of_it_does(tmp_path, subtests):
     history = record(seed=0, answers=2500)
-    verdict = judge(history)
+    verdict = check_and_save(history)
     assert verdict.violations == []
     exercised = ["commits rolled back", "confirms refused after a rollback", "failed calls that took effect"]
     exercised += ["leases expired", "pods UNSCHEDULABLE", "gang members PLACED", "retries answered as the first time"]
@@ -82,6 +82,6 @@ def test_a_history_under_every_fault_fits_the_model_and_no_forgery_of_it_does(tm
             assert any(re.search(complaint, violation) for violation in check(forged).violations)
 
 
-def test_the_checker_fails_when_commits_are_not_checked_against_their_guards():
-    violations = check(record(seed=0, answers=600, faults=(), flags=["--without-guards"])).violations
+def test_the_checker_fails_when_commits_are_not_checked_for_conflicts():
+    violations = check(record(seed=0, answers=600, faults=(), flags=["--no-conflict-checks"])).violations
     assert any("is given twice" in violation for violation in violations)

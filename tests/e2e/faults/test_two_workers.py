@@ -128,7 +128,7 @@ def test_a_reply_lost_after_the_commit_and_retried_through_another_worker_holds_
     assert [outcome(other.reserve(pod)) for pod in ("gpu-2", "gpu-3")] == ["PLACED", "UNSCHEDULABLE"]
 
 
-def test_a_call_that_loses_every_race_is_aborted_with_nothing_held(two):
+def test_a_call_that_conflicts_every_time_is_aborted_with_nothing_held(two):
     one, other, _ = two()
     rivals = []
 
@@ -143,7 +143,7 @@ def test_a_call_that_loses_every_race_is_aborted_with_nothing_held(two):
     assert one.holds() == other.holds() == {}
 
 
-def test_a_worker_that_keeps_losing_a_node_gets_a_turn(two):
+def test_a_worker_that_keeps_losing_a_node_gets_priority(two):
     one, _, servers = two()
     rival, outcomes = open_store(servers.url), []
 

@@ -65,8 +65,8 @@ class Timeline:
     def __init__(self, history, complain):
         self.points, self.lines = {(0, "\n"): Point()}, []
         self._named = defaultdict(list)
-        for era in history.eras:
-            self._add(era, complain)
+        for term in history.terms:
+            self._add(term, complain)
         self.where = {}
         for call in history.calls:
             if call.status != "OK":
@@ -83,9 +83,9 @@ class Timeline:
         for line in self.lines:
             line.note(self.where.items())
 
-    def _add(self, era, complain):
+    def _add(self, term, complain):
         point = None
-        for commit in era.commits:
+        for commit in term.commits:
             parent = self.points.get((commit.revision - 1, commit.previous))
             if parent is None or point not in (None, parent):
                 complain(f"the store lost commits before revision {commit.revision}, with no failover")
@@ -99,7 +99,7 @@ class Timeline:
         while point:
             points.append(point)
             point = point.parent
-        self.lines.append(Line(points[::-1], self.lines[-1].ended if self.lines else 0, era.ended))
+        self.lines.append(Line(points[::-1], self.lines[-1].ended if self.lines else 0, term.ended))
 
     def during(self, call):
         return [line for line in self.lines if line.began <= call.returned and call.invoked <= line.ended]

@@ -1,4 +1,7 @@
-"""Reads the commits that a Redis made from its append-only file, which keeps them through trims and crashes."""
+"""Reads the commits that a Redis made from its append-only file, as an independent record for the checker.
+
+The file keeps them even after the log is trimmed or the server crashes.
+"""
 
 import hiredis
 import msgpack

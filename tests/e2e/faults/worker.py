@@ -1,4 +1,4 @@
-"""`moorage serve` with faults that a signal arms. With --without-guards, its commits never conflict."""
+"""`moorage serve`, with faults that a signal turns on. With --no-conflict-checks, its commits never conflict."""
 
 import os
 import signal
@@ -15,16 +15,16 @@ from moorage_store.redis.store import RedisStore
 from moorage_store.redis.wire import Connection
 
 LOSE_STORE_REPLY, LOSE_CLIENT_REPLY, DIE_AFTER_COMMIT = signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM
-STRUCK = "a fault struck"
+FAULT_FIRED = "a fault struck"
 
 _armed = Counter()
 
 
-def _strikes(fault):
+def _fires(fault):
     if _armed[fault] <= 0:
         return False
     _armed[fault] -= 1
-    print(STRUCK, flush=True)
+    print(FAULT_FIRED, flush=True)
     return True
 
 
@@ -34,15 +34,15 @@ def _install_faults():
     def call_and_lose_reply(self, *command, **options):
         reply = call(self, *command, **options)
         if isinstance(reply, list) and reply[:1] == [b"committed"]:
-            if _strikes(DIE_AFTER_COMMIT):
+            if _fires(DIE_AFTER_COMMIT):
                 os.kill(os.getpid(), signal.SIGKILL)
-            if _strikes(LOSE_STORE_REPLY):
+            if _fires(LOSE_STORE_REPLY):
                 raise redis.ConnectionError("the reply was lost")
         return reply
 
     def write_and_lose_reply(*arguments, **options):
         result = write(*arguments, **options)
-        if _strikes(LOSE_CLIENT_REPLY):
+        if _fires(LOSE_CLIENT_REPLY):
             raise Unavailable("the reply was lost")
         return result
 
@@ -51,14 +51,14 @@ def _install_faults():
         signal.signal(fault, lambda number, _: _armed.update({number: 5}))
 
 
-def _remove_guards():
+def _remove_conflict_checks():
     commit = RedisStore.commit
     RedisStore.commit = lambda self, cluster, terms: commit(self, cluster, replace(terms, reads=(), exclusive=False))
 
 
 if __name__ == "__main__":
     _install_faults()
-    if "--without-guards" in sys.argv:
-        sys.argv.remove("--without-guards")
-        _remove_guards()
+    if "--no-conflict-checks" in sys.argv:
+        sys.argv.remove("--no-conflict-checks")
+        _remove_conflict_checks()
     main(["serve", *sys.argv[1:]])
