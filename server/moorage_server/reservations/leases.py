@@ -174,4 +174,4 @@ def _refuse_if_victims_remain(transaction: Transaction, hold: Hold) -> None:
             f"the hold of {name} is nominated, and its victims remain: {', '.join(remaining[:10])}"
         )
     if cause := why_nominated_hold_fails(transaction.state, hold):
-        raise PreconditionFailed(f"the hold of {name} is nominated, and its budget is not free yet: {cause}")
+        raise PreconditionFailed(f"the hold of {name} is nominated, and its room is not free yet: {cause}")

@@ -1,1 +1,0 @@
-"""A package, so that its control plane stops when its tests end."""
