@@ -9,7 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import contention, publishing, scale, speed
+from benchmarks import contention, scale, speed
+from benchmarks import results_page as publishing
 
 RESULTS = Path(__file__).with_name("results.json")
 MEASURES = {

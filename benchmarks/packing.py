@@ -16,9 +16,9 @@ from pathlib import Path
 
 from benchmarks.outside.workloads import DRIVER, gpu_class, gpu_job, gpu_slice, node, pod
 from moorage_server.manifests import read_object
-from moorage_server.model.budget import Budget
-from moorage_server.model.policy import Policy
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.quantity import NANO
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.registry import empty_state
 from moorage_server.scheduler.cycle import place
@@ -73,7 +73,7 @@ def run(machines, rows, policy, seed):
     for number, task in enumerate(tasks):
         demand = demand_of(map(read_object, job(f"pod-{number}", task)))
         start = time.process_time()
-        decision = place(demand.pods[0], Context(state, Budget(), policy, demand.supplied, f"r{number}"))
+        decision = place(demand.pods[0], Context(state, SearchBudget(), policy, demand.supplied, f"r{number}"))
         spent[decision.outcome.name.lower()].append(1000 * (time.process_time() - start))
         if decision.outcome not in (Outcome.PLACED, Outcome.UNSCHEDULABLE):
             raise SystemExit(f"neither placed nor refused: {decision}")

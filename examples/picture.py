@@ -10,11 +10,11 @@ import tempfile
 from pathlib import Path
 
 from PIL import Image
-from tests.support.workers import running_worker
 
 import moorage
 from examples import fleet
 from tests.cli.report.browser import firefox
+from tests.support.workers import running_worker
 
 PICTURE = Path(__file__).resolve().parent.parent / "docs/images/report.png"
 

@@ -48,7 +48,7 @@ ORIGIN = Position(0, "")
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class LogEntry:
     """One commit in the log."""
 
     position: Position
@@ -56,7 +56,7 @@ class Entry:
 
 
 @dataclass(frozen=True, slots=True)
-class Image:
+class StoreSnapshot:
     """All of a cluster's records, as they were at one position."""
 
     position: Position
@@ -70,7 +70,7 @@ class Image:
 class Changes:
     """The commits after a position, oldest first, up to one that was the newest at some moment during the call."""
 
-    entries: Sequence[Entry]
+    entries: Sequence[LogEntry]
     now: int
     """The store's clock when they were read."""
 
@@ -86,7 +86,7 @@ class Commit:
     writes: Writes
     reads: Collection[str] = ()
     """The conflict keys that the writer's decision relied on."""
-    bumps: Collection[str] = ()
+    write_set: Collection[str] = ()
     """The conflict keys that this commit changes."""
     exclusive: bool = False
     """Conflict with every commit after `base`, whatever its write set."""
@@ -96,27 +96,27 @@ class Commit:
     """Conflict if the store's clock has reached this."""
     frees: bool = False
     """The commit only releases things, so a store that is out of memory still accepts it."""
-    turn: str = ""
+    priority_ticket: str = ""
     """A random string that identifies a writer which keeps conflicting, and asks for priority.
 
     If this commit conflicts, and no other writer has priority, the store rejects all commits without this ticket until
     the writer commits or `priority_ms` have passed. This prevents starvation. Correctness never depends on it.
     """
-    turn_ms: int = 0
+    priority_ms: int = 0
     """The longest time for which the writer keeps its priority."""
 
 
-class Obstacle(Enum):
+class ConflictReason(Enum):
     """Why a commit was rejected."""
 
-    GUARD = auto()
+    CONFLICT_KEY = auto()
     """A commit after the base changed a conflict key that this one relied on.
 
     It is also the reason when this commit is exclusive and missed any commit, or missed too many to check.
     """
     CLOCK = auto()
     """The store's clock is outside `not_before` and `not_after`."""
-    TURN = auto()
+    PRIORITY = auto()
     """Another writer has priority. Pause briefly and try again."""
 
 
@@ -133,7 +133,7 @@ class Committed:
 class Conflict:
     """The result of a commit that was rejected. Nothing was written."""
 
-    obstacle: Obstacle
+    reason: ConflictReason
     missed: Changes
     """The commits after the base, which the writer should apply before it decides again."""
 
@@ -146,15 +146,15 @@ class BadStoreUrl(StoreError):
     pass
 
 
-class Unavailable(StoreError):
+class StoreUnavailable(StoreError):
     """The store cannot be reached, or cannot serve now. Nothing was written."""
 
 
-class OutcomeUnknown(Unavailable):
+class OutcomeUnknown(StoreUnavailable):
     """The commit may or may not have been written, or it is less durable than the options ask for."""
 
 
-class Damaged(Unavailable):
+class Damaged(StoreUnavailable):
     """Some of a cluster's data is gone, as after an eviction in Redis.
 
     The store refuses to serve that cluster until an operator restores or removes it.
@@ -184,7 +184,7 @@ class Store(ABC):
     """Safe to call from many threads. A cluster that was never written is at ORIGIN and has no records."""
 
     @abstractmethod
-    def load(self, cluster: str) -> Image:
+    def load(self, cluster: str) -> StoreSnapshot:
         """Read all of a cluster's records, consistently."""
 
     @abstractmethod

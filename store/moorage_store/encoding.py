@@ -12,8 +12,8 @@ from moorage_store.contract import (
     MAX_COMMIT_BYTES,
     MAX_COMMIT_RECORDS,
     Commit,
-    Entry,
     HistoryLost,
+    LogEntry,
     Position,
     TooLarge,
     UnknownFormat,
@@ -41,7 +41,7 @@ def encode_commit(commit: Commit) -> EncodedCommit:
         raise ValueError("a commit's identity is empty; use a random one")
     _encode_names("identity", (commit.identity,))
     reads = _encode_names("conflict key", commit.reads)
-    write_set = _encode_names("conflict key", commit.bumps)
+    write_set = _encode_names("conflict key", commit.write_set)
     values = list(writes.values())
     size = len(_encode_names("key", writes)) + len(reads) + len(write_set) + sum(map(len, filter(None, values)))
     if size > MAX_COMMIT_BYTES:
@@ -80,9 +80,9 @@ def position_at(revision: int, mark: bytes) -> Position:
     return Position(revision, identity, lineage)
 
 
-def entry_at(revision: int, mark: bytes, body: bytes) -> Entry:
+def entry_at(revision: int, mark: bytes, body: bytes) -> LogEntry:
     keys, values = msgpack.unpackb(body, raw=True)
-    return Entry(position_at(revision, mark), dict(zip(map(bytes.decode, keys), values, strict=True)))
+    return LogEntry(position_at(revision, mark), dict(zip(map(bytes.decode, keys), values, strict=True)))
 
 
 def history_lost(cluster: str, position: Position) -> HistoryLost:

@@ -18,14 +18,14 @@ from moorage_store.contract import (
     Commit,
     Committed,
     Conflict,
-    Image,
-    Obstacle,
+    ConflictReason,
     OutcomeUnknown,
     Position,
     Store,
     StoreError,
     StoreFull,
-    Unavailable,
+    StoreSnapshot,
+    StoreUnavailable,
     UnknownFormat,
     Writes,
 )
@@ -98,19 +98,21 @@ class SqliteStore(Store):
             target = path if path == MEMORY else os.path.abspath(path)
             self._db = sqlite3.connect(target, options.socket_timeout, isolation_level=None, check_same_thread=False)
         except sqlite3.Error as error:
-            raise Unavailable(f"cannot open {path!r}: {error}; check that its folder exists and is writable") from error
+            raise StoreUnavailable(
+                f"cannot open {path!r}: {error}; check that its folder exists and is writable"
+            ) from error
         try:
             self._prepare()
         except StoreError:
             self._db.close()
             raise
 
-    def load(self, cluster: str) -> Image:
+    def load(self, cluster: str) -> StoreSnapshot:
         with self._transaction("BEGIN"):
             now, head = _clock(), self._head(cluster)
             rows = self._db.execute("SELECT key, version, value FROM records WHERE cluster = ?", (cluster,))
             records = {key: (version, value) for key, version, value in rows}
-        return Image(position_at(head.revision, head.mark), now, records)
+        return StoreSnapshot(position_at(head.revision, head.mark), now, records)
 
     def changes(self, cluster: str, after: Position) -> Changes:
         # Read the clock before the log, so that the result has every commit that was made by that time.
@@ -130,10 +132,15 @@ class SqliteStore(Store):
                 if row.mark.startswith(own_mark):
                     return Committed(position_at(row.revision, row.mark), _changes(missed[:index], now))
             if reason := _conflict_reason(commit, encoded, missed, head, now):
-                if commit.turn and head.revision and not head.other_has_priority(commit.turn, now):
-                    end = now + commit.turn_ms * 1000
+                if (
+                    commit.priority_ticket
+                    and head.revision
+                    and not head.other_has_priority(commit.priority_ticket, now)
+                ):
+                    end = now + commit.priority_ms * 1000
                     self._save_head(
-                        cluster, head._replace(priority_ticket=commit.turn, priority_start=now, priority_end=end)
+                        cluster,
+                        head._replace(priority_ticket=commit.priority_ticket, priority_start=now, priority_end=end),
                     )
                 return Conflict(reason, _changes(missed, now))
             mark = (own_mark + _lineage(head.mark)) if missed else own_mark
@@ -208,7 +215,7 @@ class SqliteStore(Store):
     def _store_error(self, error: sqlite3.Error) -> StoreError:
         if _result_code(error) == sqlite3.SQLITE_FULL:
             return StoreFull(f"there is no room for {self._path!r} to grow; free some disk space")
-        return Unavailable(f"the SQLite store {self._path!r} is unavailable: {error}")
+        return StoreUnavailable(f"the SQLite store {self._path!r} is unavailable: {error}")
 
     def _head(self, cluster: str) -> _Head:
         row = self._db.execute("SELECT * FROM heads WHERE cluster = ?", (cluster,)).fetchone()
@@ -251,17 +258,17 @@ class SqliteStore(Store):
 
 def _conflict_reason(
     commit: Commit, encoded: EncodedCommit, missed: list[_LogRow], head: _Head, now: int
-) -> Obstacle | None:
+) -> ConflictReason | None:
     """Why the commit must be rejected, given the commits that its writer missed. None if it can be written."""
     if missed:
         reads = set(encoded.reads.split(b"\n")[:-1])
         if commit.exclusive or any(not reads.isdisjoint(row.write_set.split(b"\n")[:-1]) for row in missed):
-            return Obstacle.GUARD
+            return ConflictReason.CONFLICT_KEY
     if commit.not_before is not None and now < commit.not_before:
-        return Obstacle.CLOCK
+        return ConflictReason.CLOCK
     if commit.not_after is not None and now >= commit.not_after:
-        return Obstacle.CLOCK
-    return Obstacle.TURN if head.other_has_priority(commit.turn, now) else None
+        return ConflictReason.CLOCK
+    return ConflictReason.PRIORITY if head.other_has_priority(commit.priority_ticket, now) else None
 
 
 def _changes(missed: list[_LogRow], now: int) -> Changes:

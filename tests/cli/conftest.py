@@ -4,10 +4,10 @@ import uuid
 
 import pytest
 from click.testing import CliRunner
-from tests.support.paths import ROOT
-from tests.support.workers import running_worker
 
 from moorage_cli import main
+from tests.support.paths import ROOT
+from tests.support.workers import running_worker
 
 
 @pytest.fixture(scope="module")

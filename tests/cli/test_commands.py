@@ -7,15 +7,15 @@ from pathlib import Path
 import grpc
 import pytest
 import yaml
-from moorage_kube.api.kinds import KINDS
-from moorage_server.manifests.objects import API_VERSIONS
-from tests.support.certificates import Certificates
-from tests.support.objects import a_claim, a_node, a_pod, a_request, manifest
-from tests.support.workers import WorkerProcess
 
 from moorage_cli import COMMANDS
 from moorage_cli.output.text import format_quantity
+from moorage_kube.api.kinds import KINDS
+from moorage_server.manifests.objects import API_VERSIONS
 from tests.clients.python.proxy import FaultyProxy
+from tests.support.certificates import Certificates
+from tests.support.objects import a_claim, a_node, a_pod, a_request, manifest
+from tests.support.workers import WorkerProcess
 
 
 def rows(result):

@@ -9,9 +9,9 @@ import sys
 from contextlib import suppress
 
 import pytest
-from tests.support.objects import a_pod, manifest
 
 from moorage_cli.output.screen import Screen
+from tests.support.objects import a_pod, manifest
 
 MOORAGE = [sys.executable, "-m", "moorage"]
 HOSTILE = "[blink]:smile:\x1b]0;title\x07\x9b2J\u202e\nforged"

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+
 from tests.support.objects import a_node, a_pod, manifest
 
 

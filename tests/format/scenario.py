@@ -63,7 +63,7 @@ def cluster():
         a_template("share", of_kind("nic", capacity={"requests": {"lanes": "5"}})),
         a_claim("observed", of_kind("gpu"), status=allocated("n1", "gpu-0")),
         volumes.a_storage_class(),
-        volumes.a_storage_class("dynamic", volumes.DISK),
+        volumes.a_storage_class("dynamic", volumes.CSI_DRIVER),
         volumes.a_volume("disk", on="n1"),
         volumes.a_volume_claim("data"),
         a_pod("victim", cpu="2", nodeName="n2", uid="victim-uid"),

@@ -17,7 +17,7 @@ from moorage_server.manifests import parse_text, read_demand, read_label_selecto
 from moorage_server.model.base import KubeObject
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.quantity import parse_quantity
-from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins import group_resources
 from moorage_server.plugins.dra.cel import SelectorFailed, SelectorInvalid, compile_selector
 from moorage_server.scheduler.demand import validate
 from moorage_server.state import codec
@@ -71,12 +71,16 @@ def _selector(data):
 
 def _group_annotation(data):
     text = _text(data)
-    annotations = {groups.ANNOTATION: text}
+    annotations = {group_resources.ANNOTATION: text}
     # These read the annotations of pods that are already running, so they must accept anything.
-    groups.charge(_OFFERED, text), groups.assignments(text), groups.cleared(text)
+    (
+        group_resources.pod_usage(_OFFERED, text),
+        group_resources.assignments(text),
+        group_resources.without_assignment(text),
+    )
     with suppress(InvalidInput):
-        groups.node_groups(read_object(a_node("n1", annotations=annotations)))
-    groups.pod_groups(read_object(a_pod("web", annotations=annotations)))
+        group_resources.node_groups(read_object(a_node("n1", annotations=annotations)))
+    group_resources.pod_groups(read_object(a_pod("web", annotations=annotations)))
 
 
 def _store_url(data):
@@ -119,7 +123,9 @@ _DEVICE = read_object(a_slice("n1", [_device])).devices[0]
 _CARD, _MASK = "resource/group/gpugrp0/a/gpu/0/cards", "resource/group/gpu/0/enumType"
 _NODE_GROUPS = {"allocatable": {_CARD: 1, _MASK: 6}, "used": {_CARD: 1}, "scorer": {_MASK: 2}}
 _CONTAINER = {"requests": {_CARD: 1, _MASK: 2}, "scorer": {_MASK: 2}, "allocatefrom": {_CARD: _CARD, _MASK: _MASK}}
-_OFFERED = groups.node_groups(read_object(a_node("n1", annotations={groups.ANNOTATION: json.dumps(_NODE_GROUPS)})))
+_OFFERED = group_resources.node_groups(
+    read_object(a_node("n1", annotations={group_resources.ANNOTATION: json.dumps(_NODE_GROUPS)}))
+)
 _CLUSTERS = read_export(io.BytesIO(EXPORT.read_bytes()))
 _RECORDS = [item for records in _CLUSTERS.values() for item in records.items()]
 _BACKGROUND_RECORDS = {

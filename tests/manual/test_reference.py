@@ -3,7 +3,7 @@
 import json
 import re
 
-from benchmarks import publishing
+from benchmarks import results_page as publishing
 from moorage.v1 import cluster_pb2, placement_pb2, planning_pb2
 from moorage_server.commit.clusters import Clusters
 from moorage_server.rpc.middleware.handlers import method_name

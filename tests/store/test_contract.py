@@ -14,12 +14,12 @@ from moorage_store import (
     Commit,
     Committed,
     Conflict,
-    Entry,
+    ConflictReason,
     HistoryLost,
-    Obstacle,
+    LogEntry,
     Position,
+    StoreUnavailable,
     TooLarge,
-    Unavailable,
 )
 from tests.support.commits import a_commit, put, values
 from tests.support.servers import wait_until
@@ -28,7 +28,7 @@ HOUR = 3600 * 10**6
 
 
 def conflict_reason(outcome):
-    return outcome.obstacle if isinstance(outcome, Conflict) else None
+    return outcome.reason if isinstance(outcome, Conflict) else None
 
 
 def test_an_unwritten_cluster_is_empty_and_unlisted(store, cluster):
@@ -37,7 +37,7 @@ def test_an_unwritten_cluster_is_empty_and_unlisted(store, cluster):
     assert list(store.changes(cluster, ORIGIN).entries) == []
     assert (
         conflict_reason(store.commit(cluster, a_commit(not_after=0, priority_ticket="me", priority_ms=1000)))
-        is Obstacle.CLOCK
+        is ConflictReason.CLOCK
     )
     assert cluster not in store.clusters()
 
@@ -73,15 +73,15 @@ def test_cluster_names_cannot_reach_each_others_records(store, cluster):
 
 MINE = {"mine": b"2"}
 CONFLICT_KEY_CASES = {
-    "a changed key that was read": (["x", "y"], a_commit(writes=MINE, reads=["y", "z"]), Obstacle.GUARD),
+    "a changed key that was read": (["x", "y"], a_commit(writes=MINE, reads=["y", "z"]), ConflictReason.CONFLICT_KEY),
     "other keys": (["x"], a_commit(writes=MINE, reads=["y"]), None),
-    "a key that both change and neither reads": (["x"], a_commit(writes=MINE, bumps=["x"]), None),
+    "a key that both change and neither reads": (["x"], a_commit(writes=MINE, write_set=["x"]), None),
     "part of a name": (["node/ab"], a_commit(writes=MINE, reads=["node/a", "ab", "node/abc"]), None),
     "pattern characters": (["ab"], a_commit(writes=MINE, reads=["a.", "%a+", "[^\\n]*"]), None),
     "a carriage return": (["a\rb"], a_commit(writes=MINE, reads=["a", "b"]), None),
-    "the empty name": ([""], a_commit(writes=MINE, reads=[""]), Obstacle.GUARD),
+    "the empty name": ([""], a_commit(writes=MINE, reads=[""]), ConflictReason.CONFLICT_KEY),
     "the empty name against none": ([], a_commit(writes=MINE, reads=[""]), None),
-    "exclusive": ([], a_commit(writes=MINE, exclusive=True), Obstacle.GUARD),
+    "exclusive": ([], a_commit(writes=MINE, exclusive=True), ConflictReason.CONFLICT_KEY),
 }
 
 
@@ -90,14 +90,14 @@ def test_conflict_keys(store, cluster, other_write_set, commit, want):
     other = put(store, cluster, ORIGIN, {"other": b"1"}, write_set=other_write_set)
     outcome = store.commit(cluster, commit)
     assert conflict_reason(outcome) is want
-    assert list(outcome.missed.entries) == [Entry(other, {"other": b"1"})]
+    assert list(outcome.missed.entries) == [LogEntry(other, {"other": b"1"})]
     assert ("mine" in values(store, cluster)) == (want is None)
 
 
 CLOCKS = {
     "inside the window": (-HOUR, HOUR, None),
-    "too early": (HOUR, None, Obstacle.CLOCK),
-    "too late": (None, 0, Obstacle.CLOCK),
+    "too early": (HOUR, None, ConflictReason.CLOCK),
+    "too late": (None, 0, ConflictReason.CLOCK),
     "from this moment": (0, None, None),
 }
 
@@ -120,12 +120,12 @@ def test_a_writer_that_conflicted_has_priority_until_it_commits(store, cluster):
     for writer in ("first", "second"):
         assert (
             conflict_reason(store.commit(cluster, a_commit(reads=["x"], priority_ticket=writer, priority_ms=60_000)))
-            is Obstacle.GUARD
+            is ConflictReason.CONFLICT_KEY
         )
     for writer in ("", "second"):
         assert (
             conflict_reason(store.commit(cluster, a_commit(head, priority_ticket=writer, priority_ms=60_000)))
-            is Obstacle.TURN
+            is ConflictReason.PRIORITY
         )
     head = put(store, cluster, head, priority_ticket="first")
     assert put(store, cluster, head).revision == 3
@@ -140,7 +140,7 @@ def test_unused_priority_expires(store, cluster):
 
 def test_a_commit_sent_again_is_answered_at_its_first_position(store, cluster):
     other = put(store, cluster, ORIGIN, {"other": b"1"})
-    commit = a_commit(ORIGIN, {"key": b"mine"}, reads=["x"], bumps=["x"])
+    commit = a_commit(ORIGIN, {"key": b"mine"}, reads=["x"], write_set=["x"])
     first = store.commit(cluster, commit)
     last = put(store, cluster, first.position, {"key": b"later"}, write_set=["x"])
     again = store.commit(cluster, commit)
@@ -208,7 +208,7 @@ def test_a_caller_far_behind_gets_every_change(store, cluster, commits, size):
         write_set = ["x"] if index == commits - 1 else []
         positions.append(put(store, cluster, positions[-1], {"key": bytes(size)}, write_set=write_set))
     outcome = store.commit(cluster, a_commit(reads=["x"]))
-    assert conflict_reason(outcome) is Obstacle.GUARD
+    assert conflict_reason(outcome) is ConflictReason.CONFLICT_KEY
     for changes in (outcome.missed, store.changes(cluster, ORIGIN)):
         assert [entry.position for entry in changes.entries] == positions[1:]
 
@@ -217,7 +217,7 @@ def test_a_commit_of_20000_records(store, cluster):
     writes = {f"pod/{index}": b"%d" % index * 20 for index in range(20_000)}
     first = put(store, cluster, ORIGIN, writes, reads=writes, write_set=writes)
     assert values(store, cluster) == writes
-    assert conflict_reason(store.commit(cluster, a_commit(reads=["pod/19999"]))) is Obstacle.GUARD
+    assert conflict_reason(store.commit(cluster, a_commit(reads=["pod/19999"]))) is ConflictReason.CONFLICT_KEY
     put(store, cluster, first, dict.fromkeys(list(writes)[1:]))
     assert list(values(store, cluster)) == ["pod/0"]
 
@@ -225,7 +225,7 @@ def test_a_commit_of_20000_records(store, cluster):
 BAD_COMMITS = {
     "newline in a key": (lambda: a_commit(writes={"ok": b"", "a\nb": b""}), ValueError, r"key 'a\\nb'"),
     "NUL in a read": (lambda: a_commit(reads=["a\0"]), ValueError, r"conflict key 'a\\x00'"),
-    "newline in the write set": (lambda: a_commit(bumps=["\n"]), ValueError, "conflict key"),
+    "newline in the write set": (lambda: a_commit(write_set=["\n"]), ValueError, "conflict key"),
     "no identity": (lambda: Commit(ORIGIN, "", {}), ValueError, "identity"),
     "too many records": (
         lambda: a_commit(writes=dict.fromkeys(map(str, range(MAX_COMMIT_RECORDS + 1)))),
@@ -246,7 +246,7 @@ def test_a_bad_commit_writes_nothing(store, cluster, build, error, text):
 def test_a_closed_store_is_unavailable(store):
     store.ping()
     store.close()
-    with pytest.raises(Unavailable):
+    with pytest.raises(StoreUnavailable):
         store.ping()
 
 
@@ -256,7 +256,7 @@ def test_concurrent_writers_lose_no_update(url, connect, cluster):
     def count(store):
         position, total, done = ORIGIN, 0, 0
         while done < 25:
-            commit = a_commit(position, {"total": b"%d" % (total + 1)}, reads=["total"], bumps=["total"])
+            commit = a_commit(position, {"total": b"%d" % (total + 1)}, reads=["total"], write_set=["total"])
             outcome = store.commit(cluster, commit)
             if isinstance(outcome, Committed):
                 position, total, done = outcome.position, total + 1, done + 1
@@ -318,16 +318,16 @@ def test_random_commits_follow_a_simple_model(store, cluster, seed):
         base = log[behind - 1].position if behind else ORIGIN
         writes = {key: rng.choice([None, rng.randbytes(3)]) for key in rng.sample(names, rng.randrange(4))}
         reads, write_set = rng.sample(names, rng.randrange(3)), rng.sample(names, rng.randrange(3))
-        commit = a_commit(base, writes, reads=reads, bumps=write_set, exclusive=rng.random() < 0.1)
+        commit = a_commit(base, writes, reads=reads, write_set=write_set, exclusive=rng.random() < 0.1)
         conflicts = any(commit.exclusive or set(reads) & set(missed) for missed in write_sets[behind:])
         outcome = store.commit(cluster, commit)
         assert (conflict_reason(outcome), list(outcome.missed.entries)) == (
-            Obstacle.GUARD if conflicts else None,
+            ConflictReason.CONFLICT_KEY if conflicts else None,
             log[behind:],
         )
         if not conflicts:
             assert outcome.position[:2] == (len(log) + 1, commit.identity)
-            log.append(Entry(outcome.position, commit.writes))
+            log.append(LogEntry(outcome.position, commit.writes))
             commits.append(commit)
             write_sets.append(write_set)
         if rng.random() < 0.2:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage_store import ORIGIN, HistoryLost, OutcomeUnknown, Unavailable
+from moorage_store import ORIGIN, HistoryLost, OutcomeUnknown, StoreUnavailable
 from tests.support.commits import a_commit, put, values
 from tests.support.servers import (
     DURABLE,
@@ -38,7 +38,7 @@ def test_a_replica_is_never_read(pair, connect, read_only):
     pair.replica.config(replica_read_only=read_only)
     store = connect(pair.replica.url, retry_seconds=0)
     for call in (store.ping, store.clusters, lambda: store.load("c"), lambda: put(store, "c")):
-        with pytest.raises(Unavailable, match="replica"):
+        with pytest.raises(StoreUnavailable, match="replica"):
             call()
 
 
@@ -46,7 +46,7 @@ def test_a_demoted_primary_is_not_read_over_an_open_connection(pair, connect):
     store = connect(pair.url, retry_seconds=0)
     head = put(store, "c")
     pair.primary.call("REPLICAOF", HOST, free_port())
-    with pytest.raises(Unavailable, match="replica"):
+    with pytest.raises(StoreUnavailable, match="replica"):
         store.changes("c", head)
 
 
@@ -54,7 +54,7 @@ def test_a_primary_that_is_short_of_replicas_is_not_read(pair, connect):
     store = connect(pair.url, retry_seconds=0)
     head = put(store, "c")
     pair.primary.config(min_replicas_to_write=2)
-    with pytest.raises(Unavailable, match="NOREPLICAS"):
+    with pytest.raises(StoreUnavailable, match="NOREPLICAS"):
         store.changes("c", head)
 
 
@@ -123,7 +123,7 @@ def test_sentinel_with_tls_passwords_and_dead_sentinels(tmp_path, connect):
         servers.sentinels[0].kill()
         store = connect(servers.url + "&sentinel_password=watch")
         head = put(store, "c")
-        with pytest.raises(Unavailable, match="no Sentinel names a primary for 'other'"):
+        with pytest.raises(StoreUnavailable, match="no Sentinel names a primary for 'other'"):
             connect(servers.url.replace("/moorage", "/other"), sentinel_password="watch", retry_seconds=0).ping()
         for sentinel in servers.sentinels:
             sentinel.kill()
@@ -141,7 +141,7 @@ def test_clusters_spread_over_the_shards(shards, connect):
 
 def test_a_plain_url_for_a_redis_cluster_says_what_to_use(shards, connect):
     other_shard = next(node for node in shards.nodes if node is not shards.owner(slot_of(shards, "c")))
-    with pytest.raises(Unavailable, match=r"use redis\+cluster://"):
+    with pytest.raises(StoreUnavailable, match=r"use redis\+cluster://"):
         connect(other_shard.url).load("c")
 
 
@@ -150,9 +150,9 @@ def test_a_slot_migration_loses_nothing(shards, connect):
     head = put(store, "moving")
     for stage in shards.migrate(slot_of(shards, "moving")):
         if stage == "some keys moved":
-            with pytest.raises(Unavailable, match="rehashing"):
+            with pytest.raises(StoreUnavailable, match="rehashing"):
                 put(store, "moving", head)
-            with pytest.raises(Unavailable, match="rehashing"):
+            with pytest.raises(StoreUnavailable, match="rehashing"):
                 store.load("moving")
         else:
             head = put(store, "moving", head, {stage: b""})

@@ -15,7 +15,7 @@ from moorage_store import (
     HistoryLost,
     OutcomeUnknown,
     StoreFull,
-    Unavailable,
+    StoreUnavailable,
     UnknownFormat,
 )
 from tests.support.commits import a_commit, put, values
@@ -70,7 +70,7 @@ def fill_memory(server):
 
 def test_opening_needs_no_server(connect):
     store = connect(f"redis://{HOST}:{free_port()}", retry_seconds=0)
-    with pytest.raises(Unavailable, match="refused") as caught:
+    with pytest.raises(StoreUnavailable, match="refused") as caught:
         put(store, "c")
     assert not isinstance(caught.value, OutcomeUnknown)
 
@@ -87,7 +87,7 @@ def test_calls_go_on_after_a_restart_that_persists(connect):
         server.restart()
         head = put(store, "c", head)
         server.kill()
-        with pytest.raises(Unavailable):
+        with pytest.raises(StoreUnavailable):
             store.ping()
         server.start()
         assert len(store.changes("c", ORIGIN).entries) == 2
@@ -182,7 +182,7 @@ def test_a_log_that_fills_the_memory_makes_room(server, store):
 def test_a_user_who_may_not_finish_a_commit_does_not_start_it(server, store, connect):
     head = put(store, "c")
     server.call("ACL", "SETUSER", "limited", "on", ">pw", "~*", "+@all", "-set")
-    with pytest.raises(Unavailable, match="needs HSET"):
+    with pytest.raises(StoreUnavailable, match="needs HSET"):
         put(connect(f"redis://limited:pw@{server.address}"), "c", head, {"other": b""})
     assert (values(store, "c"), server.call("XLEN", LOG)) == ({"key": b"value"}, 1)
 
@@ -202,7 +202,7 @@ def test_a_busy_redis_is_unavailable_and_then_waited_for(server, store, connect)
     with socket.create_connection((HOST, server.port)) as busy_client, ThreadPoolExecutor(1) as pool:
         busy_client.sendall(b'EVAL "while true do end" 0\r\n')
         wait_until(lambda: "Slow script" in server.output())
-        with pytest.raises(Unavailable, match="BUSY") as caught:
+        with pytest.raises(StoreUnavailable, match="BUSY") as caught:
             put(store, "c", head)
         retrying = pool.submit(put, connect(server.url, retry_seconds=60), "c", head)
         server.call("SCRIPT", "KILL")
@@ -219,7 +219,7 @@ def test_a_loading_redis_is_unavailable_and_then_waited_for(connect):
         with socket.create_connection((HOST, server.port)) as reloader:
             reloader.sendall(b"DEBUG RELOAD\r\n")
             wait_until(lambda: server.client.info("persistence")["loading"])
-            with pytest.raises(Unavailable, match="loading") as caught:
+            with pytest.raises(StoreUnavailable, match="loading") as caught:
                 put(store, "c", head)
             server.config(key_load_delay=0)
             assert put(connect(server.url, retry_seconds=60), "c", head).revision == 2
@@ -229,7 +229,7 @@ def test_a_loading_redis_is_unavailable_and_then_waited_for(connect):
 def test_a_silent_redis_leaves_a_commit_in_doubt(server, connect):
     store = connect(server.url, socket_timeout=0.2, retry_seconds=0)
     head = put(connect(server.url), "c")
-    wait_until(lambda: store.load("c"), ignoring=Unavailable)
+    wait_until(lambda: store.load("c"), ignoring=StoreUnavailable)
     server.call("CLIENT", "PAUSE", 60_000, "WRITE")
     with pytest.raises(OutcomeUnknown, match="Timeout"):
         put(store, "c", head)
@@ -245,7 +245,7 @@ AFTER_THE_FIRST_COPY = {
 
 @pytest.mark.parametrize("meanwhile", AFTER_THE_FIRST_COPY.values(), ids=AFTER_THE_FIRST_COPY.keys())
 def test_a_lost_reply_is_settled_and_applied_once(server, store, proxy, proxied, meanwhile):
-    commit = a_commit(reads=["x"], bumps=["x"])
+    commit = a_commit(reads=["x"], write_set=["x"])
     proxy.drop_reply(commit.identity.encode(), then=lambda: meanwhile(server, store))
     assert proxied.commit("c", commit).position[:2] == (1, commit.identity)
     identities = [entry.position.identity for entry in store.changes("c", ORIGIN).entries]
@@ -359,7 +359,7 @@ def test_tls_with_a_client_certificate_and_a_password(tmp_path, connect):
             "no TLS": server.url.replace("rediss", "redis").partition("?")[0],
         }
         for url in refused.values():
-            with pytest.raises(Unavailable) as caught:
+            with pytest.raises(StoreUnavailable) as caught:
                 connect(url, retry_seconds=0).ping()
             assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
@@ -370,6 +370,6 @@ def test_a_password_that_redis_echoes_stays_out_of_errors(connect, padding):
     with RedisServer(rename_command='AUTH ""') as server:
         with pytest.raises(redis.ResponseError, match=password):
             server.call("AUTH", password + padding)
-        with pytest.raises(Unavailable) as caught:
+        with pytest.raises(StoreUnavailable) as caught:
             connect(server.url, password=password + padding).ping()
     assert password not in "".join(traceback.format_exception(caught.value))

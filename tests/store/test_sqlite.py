@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from moorage_store import ORIGIN, BadStoreUrl, StoreFull, Unavailable, UnknownFormat
+from moorage_store import ORIGIN, BadStoreUrl, StoreFull, StoreUnavailable, UnknownFormat
 from tests.support.commits import a_commit, put, values
 from tests.support.servers import Process
 
@@ -69,10 +69,10 @@ def test_another_programs_database_is_left_alone(path, connect):
 
 
 def test_a_path_that_is_no_database_is_unavailable(path, connect):
-    with pytest.raises(Unavailable, match="folder exists"):
+    with pytest.raises(StoreUnavailable, match="folder exists"):
         connect(f"sqlite:///{path}/missing.db")
     path.write_text("plain text " * 100)
-    with pytest.raises(Unavailable, match="not a database"):
+    with pytest.raises(StoreUnavailable, match="not a database"):
         connect(f"sqlite:///{path}")
 
 
@@ -80,7 +80,7 @@ def test_a_held_write_lock_stops_commits_but_not_reads(path, connect):
     store = connect(f"sqlite:///{path}", socket_timeout=0.05)
     with closing(sqlite3.connect(path)) as other:
         other.execute("BEGIN IMMEDIATE")
-        with pytest.raises(Unavailable, match="locked"):
+        with pytest.raises(StoreUnavailable, match="locked"):
             put(store, "c")
         assert store.load("c").position == ORIGIN
     assert put(store, "c").revision == 1

@@ -3,10 +3,10 @@
 import json
 
 from moorage_server.manifests import read_object
-from moorage_server.model.budget import Budget
 from moorage_server.model.features import Features
-from moorage_server.model.policy import Policy
-from moorage_server.plugins.dra.index.devices import DeviceIndex, Found
+from moorage_server.model.placement_policy import Policy
+from moorage_server.model.search_budget import SearchBudget
+from moorage_server.plugins.dra.index.devices import DeviceIndex, DevicesFound
 from moorage_server.state.node_masks import NodeMasks
 from moorage_server.state.node_table import NodeTable
 
@@ -49,12 +49,12 @@ class DeviceCluster:
         return self.index.demand(tuple(typed(claim).spec for claim in claims))
 
     def search(self, *claims, node="n1", policy=Policy.SPREAD, **options):
-        return self.index.search(self.demand(*claims), self.row(node), policy, Budget(), **options)
+        return self.index.search(self.demand(*claims), self.row(node), policy, SearchBudget(), **options)
 
     def allocate(self, *claims, node="n1", **options):
         """The claims' allocations, or None if they do not fit."""
         found = self.search(*claims, node=node, **options)
-        if not isinstance(found, Found):
+        if not isinstance(found, DevicesFound):
             return None
         seed = ",".join(typed(claim).meta.key for claim in claims)
         return self.index.allocations(self.demand(*claims), self.row(node), found, seed)
@@ -71,12 +71,12 @@ class DeviceCluster:
     def filtered_nodes(self, *claims):
         """The names of the nodes that the index cannot rule out without a search."""
         mask = self.table.alive.copy()
-        self.index.narrow(self.demand(*claims), mask)
+        self.index.filter_nodes(self.demand(*claims), mask)
         return sorted(self.table.at(row).name for row in mask.nonzero()[0])
 
     def explain(self, *claims, node="n1", budget=None):
         keys = [typed(claim).meta.name for claim in claims]
-        return self.index.explain(self.demand(*claims), self.row(node), keys, budget or Budget())
+        return self.index.explain(self.demand(*claims), self.row(node), keys, budget or SearchBudget())
 
     def _change(self, old, new):
         match (new or old).kind:

@@ -1,7 +1,7 @@
 """Builders of storage manifests, and a cluster on which to run the volume plugin alone."""
 
 from moorage_server.manifests import read_object
-from moorage_server.model.budget import Budget
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.plugins.base import Assignment, Context
 from moorage_server.plugins.registry import empty_state
 from moorage_server.plugins.volumes.index import VolumeIndex
@@ -11,10 +11,10 @@ from moorage_server.state.records import Hold
 from tests.support.objects import HOSTNAME, ZONE, a_node, a_pod, manifest
 
 STORAGE = "storage.k8s.io/v1"
-DISK = "disk.example.com"
+CSI_DRIVER = "disk.example.com"
 BOUND = {"pv.kubernetes.io/bind-completed": "yes"}
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
-ONCE_POD = "ReadWriteOncePod"
+READ_WRITE_ONCE_POD = "ReadWriteOncePod"
 
 
 def three_nodes():
@@ -40,7 +40,7 @@ def a_volume(name, size=10, *, on=None, of="local", claim=None, phase="Available
         spec["nodeAffinity"] = node_affinity(HOSTNAME, on)
     if claim:
         spec["claimRef"] = {"namespace": "default", "name": claim}
-    source = source or ({"local": {"path": "/mnt"}} if on else {"csi": {"driver": DISK, "volumeHandle": name}})
+    source = source or ({"local": {"path": "/mnt"}} if on else {"csi": {"driver": CSI_DRIVER, "volumeHandle": name}})
     spec = {"capacity": {"storage": str(size)}, "accessModes": ["ReadWriteOnce"], **source, **spec}
     body = {"spec": {"storageClassName": of, **spec}, "status": {"phase": phase}}
     return manifest("v1", "PersistentVolume", name, labels=labels, **body)
@@ -68,14 +68,14 @@ def bound_pair(name, access="ReadWriteOnce", **volume):
     return [a_volume(name, claim=name, phase="Bound", **volume), a_volume_claim(name, volume=name, access=access)]
 
 
-def a_csi_node(node, limit, driver=DISK, migrated=None):
+def a_csi_node(node, limit, driver=CSI_DRIVER, migrated=None):
     entry = {"name": driver, "nodeID": node, **({} if limit is None else {"allocatable": {"count": limit}})}
     annotations = {"storage.alpha.kubernetes.io/migrated-plugins": migrated} if migrated else None
     return manifest(STORAGE, "CSINode", node, annotations=annotations, spec={"drivers": [entry]})
 
 
 def a_driver(**spec):
-    return manifest(STORAGE, "CSIDriver", DISK, spec=spec)
+    return manifest(STORAGE, "CSIDriver", CSI_DRIVER, spec=spec)
 
 
 def a_capacity(name, size, labels, of="dynamic", **fields):
@@ -85,7 +85,7 @@ def a_capacity(name, size, labels, of="dynamic", **fields):
 
 
 def an_attachment(volume, node, name=None):
-    spec = {"attacher": DISK, "nodeName": node, "source": {"persistentVolumeName": volume}}
+    spec = {"attacher": CSI_DRIVER, "nodeName": node, "source": {"persistentVolumeName": volume}}
     return manifest(STORAGE, "VolumeAttachment", name or f"{volume}-{node}", spec=spec)
 
 
@@ -123,7 +123,7 @@ class StorageCluster:
 
     def plugin(self, pod, supplied=()):
         claims = {(claim.kind, claim.meta.key): claim for claim in map(read_object, supplied)}
-        return Volumes.prepare(read_object(pod), Context(self.state, Budget(), supplied=claims))
+        return Volumes.prepare(read_object(pod), Context(self.state, SearchBudget(), supplied=claims))
 
     def feasible(self, pod, supplied=()):
         """The nodes that pass `filter` and `allocate`. Asserts that `explain` passes exactly the same nodes."""

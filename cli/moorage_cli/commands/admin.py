@@ -19,7 +19,7 @@ from moorage_cli.output.screen import BAD, BOLD, GOOD, WARNING, Screen, print_js
 from moorage_cli.output.text import escape_unprintable
 from moorage_server.admin import (
     InvalidInput,
-    NotFound,
+    NotFoundError,
     PreconditionFailed,
     Records,
     Report,
@@ -30,7 +30,7 @@ from moorage_server.admin import (
     records_of,
     write_export,
 )
-from moorage_store import BadStoreUrl, Store, StoreError, StoreOptions, Unavailable, UnknownFormat, open_store
+from moorage_store import BadStoreUrl, Store, StoreError, StoreOptions, StoreUnavailable, UnknownFormat, open_store
 from moorage_store.urls import MEMORY, SqliteUrl, parse_url
 
 _FAULTS_FOUND = 1
@@ -38,8 +38,8 @@ _FAULTS_FOUND = 1
 _EXIT_BY_ERROR: tuple[tuple[type[Exception], Exit], ...] = (
     (BadStoreUrl, Exit.BAD_INPUT),
     (InvalidInput, Exit.BAD_INPUT),
-    (NotFound, Exit.BAD_INPUT),
-    (Unavailable, Exit.UNREACHABLE),
+    (NotFoundError, Exit.BAD_INPUT),
+    (StoreUnavailable, Exit.UNREACHABLE),
     (PreconditionFailed, Exit.FAILED_PRECONDITION),
     (UnknownFormat, Exit.FAILED_PRECONDITION),
     (StoreError, Exit.FAULT),

@@ -20,7 +20,7 @@ from moorage_cli.connection import kubernetes_options, with_client
 from moorage_cli.options import DURATION, ParsedType
 from moorage_cli.output.text import escape_unprintable
 from moorage_kube.api.client import Kubernetes
-from moorage_kube.mirror.mirror import Mirror
+from moorage_kube.mirror.mirror import ClusterMirror
 from moorage_kube.scheduler.scheduler import Scheduler
 
 _MIN_SILENCE_SECONDS, _MAX_SILENCE_SECONDS = 3, 3600
@@ -46,7 +46,7 @@ def sync(client: Client, kubeconfig: Path | None, context: str | None, silence_l
     if not _MIN_SILENCE_SECONDS <= silence_limit <= _MAX_SILENCE_SECONDS:
         raise click.BadParameter(f"{silence_limit:g}s is out of range; give 3s to 1h", param_hint="--silence-limit")
     kube = Kubernetes(kubeconfig, context)
-    Mirror(kube, client, silence_limit, _run_as_service()).run()
+    ClusterMirror(kube, client, silence_limit, _run_as_service()).run()
 
 
 @click.command()

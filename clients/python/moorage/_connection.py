@@ -144,7 +144,7 @@ def check_health(address: str, tls: Tls | None) -> bool | None:
 
     An ordinary call fails with UNAVAILABLE in both cases, because its channel avoids servers that are not serving.
     """
-    answers = []
+    answers: list[bytes] = []
     for target in _parse_addresses(address):
         options = [option for option in _channel_options(target, tls) if option[0] != "grpc.service_config"]
         if tls is None:
@@ -152,7 +152,8 @@ def check_health(address: str, tls: Tls | None) -> bool | None:
         else:
             channel = grpc.secure_channel(target, _credentials(tls), options)
         with channel, suppress(grpc.RpcError):
-            answers.append(channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=2))
+            check: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/grpc.health.v1.Health/Check")
+            answers.append(check(b"", timeout=2))
     return _SERVING in answers if answers else None
 
 

@@ -13,12 +13,12 @@ from moorage_server.admin.audit import audit
 from moorage_server.admin.export_file import Records, read_export, write_export
 from moorage_server.admin.findings import Report
 from moorage_server.admin.transfer import chosen_clusters, import_clusters, records_of
-from moorage_server.model.call_errors import NotFound, PreconditionFailed
+from moorage_server.model.call_errors import NotFoundError, PreconditionFailed
 from moorage_server.model.errors import InvalidInput
 
 __all__ = [
     "InvalidInput",
-    "NotFound",
+    "NotFoundError",
     "PreconditionFailed",
     "Records",
     "Report",

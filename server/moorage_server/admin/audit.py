@@ -19,7 +19,7 @@ from moorage_server.admin.usage import UsageTotals
 from moorage_server.admin.volume_use import count_volume_use
 from moorage_server.state import keys
 from moorage_server.state.codec import UnreadableRecord
-from moorage_store import Damaged, Image, Store
+from moorage_store import Damaged, Store, StoreSnapshot
 
 
 def audit(store: Store, cluster: str) -> Report:
@@ -34,14 +34,13 @@ def audit(store: Store, cluster: str) -> Report:
     return Report(cluster, image.position.revision, len(image.records), faults, notes)
 
 
-def _findings(image: Image) -> Iterator[Finding]:
+def _findings(image: StoreSnapshot) -> Iterator[Finding]:
     records = ClusterRecords()
     for key, (version, value) in sorted(image.records.items()):
         try:
             records.add(read_record(key, value))
         except UnreadableRecord as error:
-            # The error may advise running the very command that is printing it.
-            yield Finding(FindingKind.UNREADABLE, key, str(error).removesuffix("; run `moorage check`"))
+            yield Finding(FindingKind.UNREADABLE, key, error.problem)
         if not 0 < version <= image.position.revision:
             yield Finding(FindingKind.INCONSISTENT, key, f"its version, {version}, is not a revision of the cluster")
     yield from inconsistencies(records)

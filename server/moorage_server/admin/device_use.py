@@ -57,7 +57,7 @@ def _allocations(records: ClusterRecords, pods: Sequence[PodOnNode]) -> Iterator
         yield key, allocation, ResourceUser(f"claim {key}", status)
     for placed in pods:
         for held in placed.hold.claims if placed.hold else ():
-            if held.keeps and held.key not in observed:
+            if held.reserves_devices and held.key not in observed:
                 yield held.key, held.allocation, placed.user
 
 

@@ -45,8 +45,8 @@ def _count_group_resources(node: Node, placed: PodOnNode, usage: UsageTotals) ->
     if not has_assignments and placed.hold and placed.hold.node == placed.node:
         annotation = placed.hold.groups
     if annotation and (offered := group_resources.node_groups(node)):
-        limits = {resource.name: resource.allocatable - resource.set_aside for resource in offered.resources}
-        for name, amount in group_resources.charge(offered, annotation):
+        limits = {resource.name: resource.allocatable - resource.used_externally for resource in offered.resources}
+        for name, amount in group_resources.pod_usage(offered, annotation):
             usage.add(f"{name} on node {placed.node}", placed.user, amount, limit=limits.get(name, 0))
 
 

@@ -39,7 +39,7 @@ def _reservation_problem(hold: Hold, records: ClusterRecords, listed: bool) -> s
     reservation = records.reservations.get(hold.reservation)
     if reservation is None:
         return f"its reservation, {hold.reservation}, does not exist"
-    if reservation.ending:
+    if reservation.end_cause:
         return f"its reservation, {reservation.id}, has ended"
     if not listed:
         return f"its reservation, {reservation.id}, does not list it"
@@ -67,7 +67,7 @@ def _observation_problems(hold: Hold, records: ClusterRecords) -> Iterator[str]:
     for held in hold.claims:
         claim = records.objects(ResourceClaim).get(held.key)
         # A hold that does not keep the allocation itself depends on the one in the claim's status.
-        if not held.keeps and (claim is None or claim.allocation is None):
+        if not held.reserves_devices and (claim is None or claim.allocation is None):
             yield f"it relies on claim {held.key}, which is not allocated, and it is not displaced"
 
 
@@ -76,9 +76,9 @@ def _reservation_findings(records: ClusterRecords) -> Iterator[Finding]:
     by_request: dict[tuple[str, str], Reservation] = {}
     for reservation in records.reservations.values():
         key = keys.reservation_key(reservation.id)
-        if not reservation.ending and reservation.id not in with_holds:
+        if not reservation.end_cause and reservation.id not in with_holds:
             yield Finding(FindingKind.INCONSISTENT, key, "it has no hold, and has not ended")
-        if bool(reservation.ending) != bool(reservation.forget_at):
+        if bool(reservation.end_cause) != bool(reservation.forget_at):
             yield Finding(FindingKind.INCONSISTENT, key, "it must be due to be forgotten if, and only if, it has ended")
         # A retry of a request must get the same reservation again, never a second one.
         first = by_request.setdefault((reservation.owner, reservation.request_id), reservation)

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from moorage_server.admin.export_file import Records
 from moorage_server.commit.clusters import DEFAULT
-from moorage_server.model.call_errors import NotFound, PreconditionFailed
+from moorage_server.model.call_errors import NotFoundError, PreconditionFailed
 from moorage_server.model.errors import quote
 from moorage_server.state import codec, keys
 from moorage_server.state.conflict_keys import CONFIGURATION
 from moorage_server.state.records import Reservation
-from moorage_store import Commit, Committed, Image, Store
+from moorage_store import Commit, Committed, Store, StoreSnapshot
 
 MAX_RECORDS_PER_COMMIT = 20_000
 MAX_BYTES_PER_COMMIT = 16 * 2**20
@@ -31,7 +31,7 @@ def chosen_clusters(present: Collection[str], named: Sequence[str], source: str)
     """The clusters that the user named, or all that are present if none was. `source` is for the error message."""
     for name in named:
         if name not in present and name != DEFAULT:
-            raise NotFound(f"{source} has no cluster {quote(name)}; it has {quote(sorted(present))}")
+            raise NotFoundError(f"{source} has no cluster {quote(name)}; it has {quote(sorted(present))}")
     return sorted(set(named or present))
 
 
@@ -57,7 +57,7 @@ def import_clusters(store: Store, clusters: Mapping[str, Records]) -> Iterator[s
         yield name
 
 
-def _import(store: Store, cluster: str, records: Records, image: Image) -> None:
+def _import(store: Store, cluster: str, records: Records, image: StoreSnapshot) -> None:
     """Replace `image`, which is what the store has for the cluster: nothing, or an unfinished import.
 
     An import that takes several commits writes a marker record, which its last commit deletes. While the marker exists,
@@ -76,7 +76,7 @@ def _import(store: Store, cluster: str, records: Records, image: Image) -> None:
         if len(batches) > 1 or image.records:
             writes[keys.IMPORTING] = None if number == len(batches) else b"unfinished"
         # Any decision that a worker made on the empty cluster read one of these conflict keys, so it cannot commit.
-        commit = Commit(position, commit_id, writes, bumps=(keys.SETTINGS, CONFIGURATION), exclusive=True)
+        commit = Commit(position, commit_id, writes, write_set=(keys.SETTINGS, CONFIGURATION), exclusive=True)
         if not isinstance(outcome := store.commit(cluster, commit), Committed):
             raise PreconditionFailed(f"something else wrote to cluster {quote(cluster)}; stop it, and import again")
         position = outcome.position
@@ -101,4 +101,4 @@ def _with_new_history(commit_id: str, key: str, value: bytes) -> bytes:
     """
     reservation = codec.decode(key, value)
     assert isinstance(reservation, Reservation)
-    return codec.encode(replace(reservation, history=commit_id, revision=0, judged_at=(0, "")))
+    return codec.encode(replace(reservation, history=commit_id, revision=0, decided_at=(0, "")))

@@ -14,14 +14,14 @@ from moorage_server.admin.usage import ResourceUser, UsageTotals, UserStatus
 from moorage_server.model.nodes import Node
 from moorage_server.model.storage import CSINode, PersistentVolume, PersistentVolumeClaim, StorageClass
 from moorage_server.plugins.volumes.in_tree import Attachment, attachment_of, driver_of, inline_disks
-from moorage_server.plugins.volumes.matching import claim_keys, is_exclusive, reserved_for
+from moorage_server.plugins.volumes.matching import claim_keys, claim_ref_key, is_read_write_once_pod
 from moorage_server.state.records import VolumeBinding
 
 
 def count_volume_use(records: ClusterRecords, pods: Sequence[PodOnNode], usage: UsageTotals) -> None:
     # A volume belongs to one claim. Either of the two objects may be the one that names the other.
     for name, volume in records.objects(PersistentVolume).items():
-        if key := reserved_for(volume):
+        if key := claim_ref_key(volume):
             usage.add(f"volume {name}", _observed_claim(key), shared_as=key)
     for key, claim in records.objects(PersistentVolumeClaim).items():
         if claim.spec.volume:
@@ -44,7 +44,7 @@ def _count_pod(records: ClusterRecords, placed: PodOnNode, usage: UsageTotals) -
         claim = records.objects(PersistentVolumeClaim).get(key) or held_claims.get(key)
         if claim is None:
             continue
-        if is_exclusive(claim) and node in records.objects(Node):
+        if is_read_write_once_pod(claim) and node in records.objects(Node):
             usage.add(f"ReadWriteOncePod claim {key}", user)
         binding = None if claim.spec.volume else held_bindings.get(key)
         if binding:

@@ -13,7 +13,7 @@ from moorage_server.commit.loop import CommitCounters
 from moorage_server.commit.replica import Replica
 from moorage_server.commit.request_queue import RequestQueue
 from moorage_server.commit.timer import Timer, TimeSliceExceeded
-from moorage_server.model.call_errors import NotFound, Overloaded
+from moorage_server.model.call_errors import NotFoundError, Overloaded
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.state import keys
 from moorage_server.state.records import Settings
@@ -50,7 +50,7 @@ class Cluster:
     ) -> None:
         self.name = name
         self.used_at = time.monotonic()
-        self.quick = RequestQueue(Replica(store, name), counters, time_slice)
+        self.queue = RequestQueue(Replica(store, name), counters, time_slice)
         self._counters = counters
         self._slow = RequestQueue(Replica(store, name), counters)
         self._slow_used_at = self.used_at
@@ -60,7 +60,7 @@ class Cluster:
         """Run an operation that commits nothing. Also returns the position of the state that it saw."""
         checked = self._if_exists(operation)
         try:
-            return self.quick.read(checked, timer)
+            return self.queue.read(checked, timer)
         except TimeSliceExceeded:
             with self._slow_slot():
                 return self._slow_queue(timer).read(checked, timer)
@@ -71,17 +71,17 @@ class Cluster:
         """Run and commit an operation. `frees`: it only gives things back. `creates`: the cluster need not exist."""
         checked = _creating(operation) if creates else self._if_exists(operation)
         try:
-            return self.quick.write(checked, timer, frees=frees)
+            return self.queue.write(checked, timer, frees=frees)
         except TimeSliceExceeded:
             with self._slow_slot():
                 return self._slow_queue(timer).write(checked, timer, frees=frees)
 
-    def tidy(self) -> None:
+    def refresh(self) -> None:
         """Catch up with the store and expire leases, so that watchers hear of it and the next request is quick."""
         if time.monotonic() - self._slow_used_at > _SLOW_REPLICA_IDLE_SECONDS and self._slow.replica.loaded:
-            self._slow = RequestQueue(Replica(self.quick.replica.store, self.name), self._counters)
-        if not self.quick.busy:
-            self.quick.read(lambda _: None, Timer())
+            self._slow = RequestQueue(Replica(self.queue.replica.store, self.name), self._counters)
+        if not self.queue.busy:
+            self.queue.read(lambda _: None, Timer())
 
     @contextmanager
     def _slow_slot(self) -> Iterator[None]:
@@ -99,7 +99,7 @@ class Cluster:
         self._slow_used_at, queue = time.monotonic(), self._slow
         with queue.exclusively(timer) as replica:
             if not replica.loaded:
-                with self.quick.exclusively(timer) as original:
+                with self.queue.exclusively(timer) as original:
                     copy = original.copy() if original.loaded else None
                 if copy is not None:
                     replica.start_from(copy)
@@ -109,7 +109,7 @@ class Cluster:
     def _if_exists(self, operation: Operation[T]) -> Operation[T]:
         def checked(transaction: Transaction) -> T:
             if transaction.base == ORIGIN and not transaction.dirty:
-                raise NotFound(f"there is no cluster {quote(self.name)}; Apply creates one")
+                raise NotFoundError(f"there is no cluster {quote(self.name)}; Apply creates one")
             return operation(transaction)
 
         return operation if self.name == DEFAULT else checked
@@ -129,11 +129,11 @@ def _creating(operation: Operation[T]) -> Operation[T]:
 class Clusters:
     """A cache of Cluster objects. One that is dropped while in use finishes its requests and is then collected."""
 
-    def __init__(self, store: Store, time_slice: float = TIME_SLICE_SECONDS, slow_places: int = 64) -> None:
+    def __init__(self, store: Store, time_slice: float = TIME_SLICE_SECONDS, slow_slots: int = 64) -> None:
         self.store = store
-        self.tally = CommitCounters()
+        self.counters = CommitCounters()
         self._time_slice = time_slice
-        self._slow_slots = threading.Semaphore(slow_places)
+        self._slow_slots = threading.Semaphore(slow_slots)
         self._lock = threading.Lock()
         self._open: dict[str, Cluster] = {}
 
@@ -155,11 +155,11 @@ class Clusters:
                 if len(self._open) >= MAX_REPLICAS:
                     # Names that do not exist go first, so that mistyped ones cannot push real replicas out.
                     del self._open[min(self._open.values(), key=_eviction_order).name]
-                self._open[name] = Cluster(self.store, name, self.tally, self._time_slice, self._slow_slots)
+                self._open[name] = Cluster(self.store, name, self.counters, self._time_slice, self._slow_slots)
             return self._open[name]
 
 
 def _eviction_order(cluster: Cluster) -> tuple[bool, float]:
     """Clusters that do not exist come first, and then the least recently used."""
-    replica = cluster.quick.replica
+    replica = cluster.queue.replica
     return not replica.loaded or replica.position != ORIGIN, cluster.used_at

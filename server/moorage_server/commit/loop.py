@@ -25,7 +25,7 @@ from moorage_server.state import codec
 from moorage_server.state.records import Change
 from moorage_server.state.transaction import Transaction
 from moorage_server.state.write_set import write_set_of
-from moorage_store import Commit, Committed, Conflict, HistoryLost, Obstacle, Position
+from moorage_store import Commit, Committed, Conflict, ConflictReason, HistoryLost, Position
 
 T = TypeVar("T")
 
@@ -180,7 +180,7 @@ class CommitLoop:
         self._counters.conflicts += 1
         self._others_are_writing = True
         self._replica.follow(conflict.missed)
-        if conflict.obstacle is Obstacle.TURN and time.monotonic() < attempt.wait_until:
+        if conflict.reason is ConflictReason.PRIORITY and time.monotonic() < attempt.wait_until:
             time.sleep(random.uniform(0.001, 0.01))
             attempt.caught_up = False
             return
@@ -201,7 +201,7 @@ def _commit_of(changes: list[Change], transaction: Transaction) -> Commit:
         transaction.identity,
         {key: None if record is None else codec.encode(record) for key, _, record in changes},
         reads=() if transaction.exclusive else write_set.checked | transaction.reads,
-        bumps=write_set.checked | write_set.announced,
+        write_set=write_set.checked | write_set.announced,
         exclusive=transaction.exclusive,
         not_before=transaction.not_before,
         not_after=transaction.not_after,
@@ -212,6 +212,6 @@ def _ask_for_priority(commit: Commit, attempt: _BatchProgress, deciding_seconds:
     """Without priority, a large batch could conflict with a stream of small commits for ever."""
     if attempt.conflicts >= _CONFLICTS_BEFORE_PRIORITY:
         attempt.priority_ticket = attempt.priority_ticket or secrets.token_hex(8)
-        commit.turn = attempt.priority_ticket
+        commit.priority_ticket = attempt.priority_ticket
         # The priority must last while the batch is decided again, also on a busy machine.
-        commit.turn_ms = min(50 + int(4000 * deciding_seconds), _MAX_PRIORITY_MS)
+        commit.priority_ms = min(50 + int(4000 * deciding_seconds), _MAX_PRIORITY_MS)

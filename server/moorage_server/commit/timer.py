@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from time import monotonic
 
-from moorage_server.model.budget import Budget, OutOfTime
 from moorage_server.model.call_errors import Abandoned
+from moorage_server.model.search_budget import OutOfTime, SearchBudget
 
 SEARCH_SECONDS = 5.0
 """How long the search for one pod may take before the answer is UNDECIDED."""
@@ -25,7 +25,7 @@ class TimeSliceExceeded(Exception):
     """The request is slow, and others wait for it. It is undone, and starts again in the queue for slow requests."""
 
 
-class Timer(Budget):
+class Timer(SearchBudget):
     """Searches call its methods now and then, and it raises an exception when one of the limits has passed."""
 
     def __init__(

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from moorage_server.ingest.hold_updates import POD_DELETED, Reconciler
+from moorage_server.ingest.hold_updates import POD_DELETED, HoldUpdater
 from moorage_server.manifests import KINDS, same_content
 from moorage_server.model.base import KubeObject, Value, same_uid
 from moorage_server.model.pods import Pod
@@ -24,7 +24,7 @@ PRUNE_LIMIT = 20_000
 """How many objects one commit deletes at the end of a Sync."""
 
 
-class Ref(Value, frozen=True):
+class ObjectIdentity(Value, frozen=True):
     """Names an object by kind and namespace/name. An empty UID matches any."""
 
     kind: str
@@ -44,7 +44,7 @@ class Applied:
 
 def apply(transaction: Transaction, objects: Iterable[KubeObject]) -> Applied:
     # This never checks its time slice, however large it is, since every replica has to take the objects in anyway.
-    state, applied, reconciler = transaction.state, Applied(), Reconciler(transaction)
+    state, applied, reconciler = transaction.state, Applied(), HoldUpdater(transaction)
     newest_unchanged: dict[str, KubeObject] = {}
     for obj in objects:
         key = keys.key_of(obj)
@@ -61,7 +61,7 @@ def apply(transaction: Transaction, objects: Iterable[KubeObject]) -> Applied:
             newest_unchanged.pop(key, None)
             applied.written += 1
             if old is not None and not same_uid(old.meta.uid, obj.meta.uid):
-                _add_tombstone(transaction, Ref(old.kind, old.meta.key, old.meta.uid))
+                _add_tombstone(transaction, ObjectIdentity(old.kind, old.meta.key, old.meta.uid))
                 reconciler.observe(old, None)
                 old = None
             reconciler.observe(old, obj)
@@ -69,9 +69,9 @@ def apply(transaction: Transaction, objects: Iterable[KubeObject]) -> Applied:
     return applied
 
 
-def delete(transaction: Transaction, refs: Sequence[Ref]) -> int:
+def delete(transaction: Transaction, refs: Sequence[ObjectIdentity]) -> int:
     """Delete objects, and the holds of pods among them. Returns how many of the objects existed."""
-    state, reconciler, deleted = transaction.state, Reconciler(transaction), 0
+    state, reconciler, deleted = transaction.state, HoldUpdater(transaction), 0
     for ref in refs:
         transaction.reads.add(keys.observed_key(ref.kind, ref.key))
         old = state.objects(KINDS[ref.kind]).get(ref.key)
@@ -81,9 +81,9 @@ def delete(transaction: Transaction, refs: Sequence[Ref]) -> int:
         end_holds(transaction, holds, POD_DELETED)
         if old is not None:
             reconciler.observe(old, None)
-        _add_tombstone(transaction, Ref(ref.kind, ref.key, ref.uid or (old.meta.uid if old else "")))
+        _add_tombstone(transaction, ObjectIdentity(ref.kind, ref.key, ref.uid or (old.meta.uid if old else "")))
         for hold in holds:
-            _add_tombstone(transaction, Ref(ref.kind, ref.key, hold.pod.meta.uid))
+            _add_tombstone(transaction, ObjectIdentity(ref.kind, ref.key, hold.pod.meta.uid))
         if old is not None or holds:
             deleted += 1
     reconciler.finish()
@@ -95,7 +95,7 @@ def prune(transaction: Transaction, kinds: Collection[str], listed: Collection[s
 
     `listed` has record keys. An object written after revision `began`, when the Sync started, is kept.
     """
-    state, reconciler = transaction.state, Reconciler(transaction)
+    state, reconciler = transaction.state, HoldUpdater(transaction)
     # Other requests may share this commit, and what they wrote has no new version yet.
     just_written = state.uncommitted()
 
@@ -138,7 +138,7 @@ def _why_stale(transaction: Transaction, old: KubeObject | None, new: KubeObject
     return ""
 
 
-def _add_tombstone(transaction: Transaction, ref: Ref) -> None:
+def _add_tombstone(transaction: Transaction, ref: ObjectIdentity) -> None:
     if ref.uid:
         key = keys.tombstone_key(ref.kind, ref.key, ref.uid)
         if key not in transaction.state.records:

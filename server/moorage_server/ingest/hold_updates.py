@@ -24,7 +24,7 @@ POD_DELETED = "its pod was deleted"
 POD_FINISHED = "its pod finished"
 
 
-class Reconciler:
+class HoldUpdater:
     """Writes the objects of one request. They may come in any order, so holds are checked only in `finish`."""
 
     def __init__(self, transaction: Transaction) -> None:

@@ -12,7 +12,7 @@ from moorage_server.commit.clusters import Cluster
 from moorage_server.commit.timer import Timer
 from moorage_server.ingest.apply import PRUNE_LIMIT, prune
 from moorage_server.model.call_errors import Contended
-from moorage_server.reservations.settings import hear_from_mirror
+from moorage_server.reservations.settings import record_mirror_heartbeat
 from moorage_server.state.transaction import Transaction
 from moorage_store import HistoryLost, Position
 
@@ -42,12 +42,12 @@ class Sync:
     def _prune(self, transaction: Transaction) -> int:
         deleted = prune(transaction, self._kinds, self._listed, self.began.revision)
         if deleted < PRUNE_LIMIT and transaction.state.settings.mirrored:
-            hear_from_mirror(transaction, self._kinds)
+            record_mirror_heartbeat(transaction, self._kinds)
         return deleted
 
     def _check_history(self) -> None:
         """Fail if the store has rolled back: pages may be lost, and revisions no longer show what is older."""
-        replica = self._cluster.quick.replica
+        replica = self._cluster.queue.replica
         try:
             entries = replica.store.changes(replica.cluster, self._checked_up_to).entries
         except HistoryLost:

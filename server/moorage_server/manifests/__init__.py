@@ -6,8 +6,8 @@
 
 from moorage_server.manifests.admission import POD_CLAIM_ANNOTATION, admit, claim_from_template
 from moorage_server.manifests.claims import read_allocation
-from moorage_server.manifests.demand import MOST_PODS, read_demand
-from moorage_server.manifests.limits import LARGEST_TEXT, MOST_OBJECTS
+from moorage_server.manifests.demand import MAX_DEMAND_PODS, read_demand
+from moorage_server.manifests.limits import MAX_REQUEST_OBJECTS, MAX_TEXT_BYTES
 from moorage_server.manifests.objects import (
     API_VERSIONS,
     KINDS,
@@ -24,9 +24,9 @@ from moorage_server.manifests.text import flatten, parse_text
 __all__ = [
     "API_VERSIONS",
     "KINDS",
-    "LARGEST_TEXT",
-    "MOST_OBJECTS",
-    "MOST_PODS",
+    "MAX_DEMAND_PODS",
+    "MAX_REQUEST_OBJECTS",
+    "MAX_TEXT_BYTES",
     "NAMESPACED",
     "POD_CLAIM_ANNOTATION",
     "POD_SPEC_FIELDS",

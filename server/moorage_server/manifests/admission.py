@@ -112,16 +112,18 @@ def _runtime_class_changes(pod: Pod, spec: Json, runtime_class: RuntimeClass) ->
     if runtime_class.overhead and not own_overhead.values:
         changes["overhead"] = runtime_class.document()["overhead"]["podFixed"]
 
-    selector = dict(pod.choice.selector)
+    selector = dict(pod.node_constraints.selector)
     for key, value in runtime_class.selector:
         if selector.setdefault(key, value) != value:
             raise CannotEvaluate(
                 f"spec.nodeSelector wants {key}={selector[key]}, but {source} wants {key}={value}; remove one"
             )
-    if len(selector) > len(pod.choice.selector):
+    if len(selector) > len(pod.node_constraints.selector):
         changes["nodeSelector"] = selector
 
-    missing = [index for index, each in enumerate(runtime_class.tolerations) if each not in pod.choice.tolerations]
+    missing = [
+        index for index, each in enumerate(runtime_class.tolerations) if each not in pod.node_constraints.tolerations
+    ]
     if missing:
         written = runtime_class.document()["scheduling"]["tolerations"]
         changes["tolerations"] = [*(spec.get("tolerations") or ()), *(written[index] for index in missing)]

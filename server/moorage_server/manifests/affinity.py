@@ -14,7 +14,7 @@ from moorage_server.manifests.selectors import (
 )
 from moorage_server.model.base import Value
 from moorage_server.model.errors import quote
-from moorage_server.model.pods import AffinityTerm, NodeChoice, SpreadConstraint, Topology
+from moorage_server.model.pods import AffinityTerm, NodeConstraints, PodTopologyRules, SpreadConstraint
 from moorage_server.model.selectors import Expression, LabelSelector, NodeSelectorTerm, Toleration
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -42,7 +42,7 @@ class OwningPod(Value, frozen=True):
 
 
 @memoised
-def read_node_constraints(spec: Fields) -> NodeChoice:
+def read_node_constraints(spec: Fields) -> NodeConstraints:
     affinity = spec.child("affinity").child("nodeAffinity")
     affinity.allow_only({_REQUIRED, _PREFERRED})
     tolerations = [node_toleration(each) for each in spec.children("tolerations")]
@@ -50,7 +50,7 @@ def read_node_constraints(spec: Fields) -> NodeChoice:
     covered = {each.key for each in tolerations if each.effect in ("", "NoExecute")}
     if "" not in covered:
         tolerations += [each for each in _DEFAULT_TOLERATIONS if each.key not in covered]
-    constraints = NodeChoice(
+    constraints = NodeConstraints(
         selector=tuple(sorted(read_labels(spec.child("nodeSelector")).items())),
         required=affinity.optional(_REQUIRED, node_selector),
         preferred=tuple(map(_preferred_node_term, affinity.children(_PREFERRED))),
@@ -60,7 +60,7 @@ def read_node_constraints(spec: Fields) -> NodeChoice:
 
 
 @memoised
-def read_topology(spec: Fields, pod: OwningPod) -> Topology | None:
+def read_topology(spec: Fields, pod: OwningPod) -> PodTopologyRules | None:
     """The pod affinity, anti-affinity and spread constraints of a pod's spec, or None if it has none."""
     affinity = spec.child("affinity")
     affinity.allow_only({"nodeAffinity", "podAffinity", "podAntiAffinity"})
@@ -71,7 +71,7 @@ def read_topology(spec: Fields, pod: OwningPod) -> Topology | None:
     spec.require_unique("topologySpreadConstraints", identities)
     if not (required or required_anti or preferred or preferred_anti or spread):
         return None
-    return interned(Topology(required, required_anti, preferred, preferred_anti, spread))
+    return interned(PodTopologyRules(required, required_anti, preferred, preferred_anti, spread))
 
 
 def _preferred_node_term(fields: Fields) -> tuple[int, NodeSelectorTerm]:

@@ -23,7 +23,7 @@ from moorage_server.model.base import Json, KubeObject, Meta
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod
 
-MOST_PODS = 10_000
+MAX_DEMAND_PODS = 10_000
 MAX_VOLUME_CLAIMS = 50_000
 MAX_EXPANDED_BYTES = 128 * 1024 * 1024
 
@@ -76,12 +76,12 @@ def read_demand(documents: Iterable[Json]) -> list[KubeObject | Skipped]:
             part = _read(document, generated)
             if type(part) is Pod:
                 pods += 1
-                _check_total(pods, MOST_PODS, "pods")
+                _check_total(pods, MAX_DEMAND_PODS, "pods")
             elif type(part) is _Workload:
                 pods += len(part.ordinals)
                 volume_claims += len(part.ordinals) * len(part.volume_claims)
                 size += len(part.ordinals) * part.size
-                _check_total(pods, MOST_PODS, "pods")
+                _check_total(pods, MAX_DEMAND_PODS, "pods")
                 _check_total(volume_claims, MAX_VOLUME_CLAIMS, "volume claims")
                 _check_total(size, MAX_EXPANDED_BYTES, "bytes")
         except InvalidInput as error:

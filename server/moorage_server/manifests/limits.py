@@ -8,12 +8,12 @@ from typing import Any
 
 from moorage_server.model.errors import InvalidInput
 
-LARGEST_TEXT = 64 * 1024 * 1024
+MAX_TEXT_BYTES = 64 * 1024 * 1024
 MAX_DEPTH = 100
-MOST_OBJECTS = 250_000
-MOST_MARKS = 4_000_000
+MAX_REQUEST_OBJECTS = 250_000
+MAX_SEPARATORS = 4_000_000
 """The limit for each kind of separator that `check_size` counts, such as commas."""
-MOST_ALIASED_VALUES = 1_000_000
+MAX_ALIASED_VALUES = 1_000_000
 """How many values YAML aliases may add when they are expanded."""
 
 
@@ -27,16 +27,16 @@ def check_size(text: str) -> None:
     A parsed value takes far more memory than its text. Counting separators bounds the values without parsing them.
     """
     fix = "send them in several requests"
-    if len(text) > LARGEST_TEXT or (not text.isascii() and len(text.encode(errors="replace")) > LARGEST_TEXT):
-        raise InvalidInput("", f"the manifests take more than {LARGEST_TEXT >> 20} MiB", fix)
+    if len(text) > MAX_TEXT_BYTES or (not text.isascii() and len(text.encode(errors="replace")) > MAX_TEXT_BYTES):
+        raise InvalidInput("", f"the manifests take more than {MAX_TEXT_BYTES >> 20} MiB", fix)
     for noun, separators in (
         ("opening brackets", ("[", "{")),
         ("commas", (",",)),
         ("lines", ("\n",)),
         ("list entries", ("- ",)),
     ):
-        if sum(map(text.count, separators)) > MOST_MARKS:
-            raise InvalidInput("", f"the manifests have more than {MOST_MARKS:,} {noun}", fix)
+        if sum(map(text.count, separators)) > MAX_SEPARATORS:
+            raise InvalidInput("", f"the manifests have more than {MAX_SEPARATORS:,} {noun}", fix)
 
 
 def check_depth(documents: list[Any]) -> None:

@@ -21,7 +21,7 @@ from moorage_server.manifests.resources import (
 from moorage_server.manifests.storage import pod_volumes
 from moorage_server.model.base import Json, Meta, Value
 from moorage_server.model.errors import quote
-from moorage_server.model.pods import Amounts, HostPort, NodeChoice, Pod, PodClaim, Topology
+from moorage_server.model.pods import Amounts, HostPort, NodeConstraints, Pod, PodClaim, PodTopologyRules
 
 PREEMPTION_POLICIES = ("PreemptLowerPriority", "Never")
 
@@ -42,9 +42,9 @@ class _CommonSpec(Value, frozen=True):
     resources: PodResources
     requests: Amounts
     extended: tuple[tuple[str, Amounts], ...]
-    node_constraints: NodeChoice
+    node_constraints: NodeConstraints
     ports: tuple[HostPort, ...]
-    topology: Topology | None
+    topology: PodTopologyRules | None
     uses_label_keys: bool
     """Whether `topology` may depend on the pod's own labels, in which case it is read again for each pod."""
     used_claims: tuple[str, ...]
@@ -93,7 +93,7 @@ def read_pod(root: Fields, meta: Meta, packed: bytes) -> Pod:
         meta=meta,
         packed=packed,
         requests=requests,
-        choice=common.node_constraints,
+        node_constraints=common.node_constraints,
         node=node,
         phase=phase,
         ports=common.ports,

@@ -22,7 +22,7 @@ from moorage_server.model.slices import (
     Counters,
     Device,
     DeviceTaintRule,
-    Reach,
+    NodeAvailability,
     RequestPolicy,
     ResourceSlice,
 )
@@ -69,7 +69,7 @@ def read_slice(root: Fields, meta: Meta, packed: bytes) -> ResourceSlice:
         pool=pool.name("name", POOL),
         generation=pool.integer("generation", 0, INT64_MAX, default=0),
         slice_count=pool.integer("resourceSliceCount", 1, INT64_MAX),
-        reach=available_on,
+        available_on=available_on,
         devices=devices,
         counter_sets=counter_sets,
     )
@@ -93,19 +93,19 @@ def read_taint_rule(root: Fields, meta: Meta, packed: bytes) -> DeviceTaintRule:
     )
 
 
-def _node_availability(fields: Fields, *other_choices: str) -> Reach | None:
+def _node_availability(fields: Fields, *other_choices: str) -> NodeAvailability | None:
     """Read whichever one of nodeName, nodeSelector and allNodes is set. None if one of `other_choices` is instead."""
     choices = (*_NODE_SELECTION_FIELDS, *other_choices)
     chosen = {key: value for key in choices if (value := fields.values.get(key)) is not False}
     key = fields.with_values(chosen).one_of(*choices)
     if key == "nodeName":
-        return Reach(node=fields.name(key, SUBDOMAIN))
+        return NodeAvailability(node=fields.name(key, SUBDOMAIN))
     if key == "nodeSelector":
         selector = node_selector(fields.child(key))
         fields.child(key).check_limit("nodeSelectorTerms", len(selector.terms), 1)
-        return Reach(selector=selector)
+        return NodeAvailability(selector=selector)
     fields.boolean(key)  # Refuses a value that is not a boolean.
-    return Reach(all_nodes=True) if key == "allNodes" else None
+    return NodeAvailability(all_nodes=True) if key == "allNodes" else None
 
 
 @memoised
@@ -134,7 +134,7 @@ def _device(outer: Fields, v1beta1: bool, per_device_nodes: bool) -> Device:
         consumes=_counter_sets(fields, "consumesCounters", "counterSet"),
         taints=tuple([taint(each, DEVICE_EFFECTS) for each in fields.children("taints", _MAX_TAINTS)]),
         shareable=fields.boolean("allowMultipleAllocations") if fields.has("allowMultipleAllocations") else None,
-        reach=_node_availability(fields) if per_device_nodes else None,
+        available_on=_node_availability(fields) if per_device_nodes else None,
         binds_to_node=fields.boolean("bindsToNode"),
         binding_conditions=fields.texts("bindingConditions", _MAX_CONDITIONS),
         binding_failure_conditions=fields.texts("bindingFailureConditions", _MAX_CONDITIONS),

@@ -12,7 +12,14 @@ from typing import Any
 import msgspec
 
 from moorage_server.manifests.fields import MAX_EXACT_FLOAT, Fields
-from moorage_server.manifests.limits import MAX_DEPTH, MOST_MARKS, MOST_OBJECTS, check_depth, check_size, too_deep_error
+from moorage_server.manifests.limits import (
+    MAX_DEPTH,
+    MAX_REQUEST_OBJECTS,
+    MAX_SEPARATORS,
+    check_depth,
+    check_size,
+    too_deep_error,
+)
 from moorage_server.manifests.objects import describe
 from moorage_server.manifests.yaml_text import parse_yaml
 from moorage_server.model.base import Json
@@ -26,7 +33,7 @@ _NOT_SPACE = re.compile(r"\S")
 def parse_text(text: str) -> list[Json]:
     """The objects in JSON or YAML text, with each List replaced by its items."""
     # Shorter text cannot exceed any of the size limits.
-    if len(text) > MOST_MARKS:
+    if len(text) > MAX_SEPARATORS:
         check_size(text)
     text = text.removeprefix("\ufeff")
     documents = _parse_json(text)
@@ -124,7 +131,7 @@ def _parse_json_stream(text: str) -> list[Any] | None:
     decoder = json.JSONDecoder()
     documents: list[Any] = []
     position = 0
-    while len(documents) <= MOST_OBJECTS and (start := _NOT_SPACE.search(text, position)):
+    while len(documents) <= MAX_REQUEST_OBJECTS and (start := _NOT_SPACE.search(text, position)):
         document, position = decoder.raw_decode(text, start.start())
         if not documents:
             # The standard decoder also accepts NaN and lone surrogates, so msgspec decides whether this is JSON.
@@ -135,8 +142,8 @@ def _parse_json_stream(text: str) -> list[Any] | None:
 
 def _collect_objects(documents: list[Any], objects: list[Json]) -> None:
     """Append the documents to `objects`, expanding Lists and arrays, and dropping empty documents."""
-    if len(documents) + len(objects) > MOST_OBJECTS:
-        raise InvalidInput("", f"there are more than {MOST_OBJECTS:,} objects", "send them in several requests")
+    if len(documents) + len(objects) > MAX_REQUEST_OBJECTS:
+        raise InvalidInput("", f"there are more than {MAX_REQUEST_OBJECTS:,} objects", "send them in several requests")
     for document in documents:
         if type(document) is dict:
             kind = document.get("kind")

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import ryaml
 
 from moorage_server.manifests.limits import (
-    LARGEST_TEXT,
+    MAX_ALIASED_VALUES,
     MAX_DEPTH,
-    MOST_ALIASED_VALUES,
+    MAX_TEXT_BYTES,
     too_deep_error,
     values_by_depth,
 )
@@ -182,8 +182,8 @@ def _check_expansion(documents: list[Any], text_length: int) -> None:
             size = sizes[id(collection)] = measure_members(collection, depth)
         if size is None or depth + size.height > MAX_DEPTH:
             raise too_deep_error()
-        if aliased_values > MOST_ALIASED_VALUES or size.characters > text_length + LARGEST_TEXT:
-            problem = f"YAML aliases expand to more than {MOST_ALIASED_VALUES:,} values or {LARGEST_TEXT >> 20} MiB"
+        if aliased_values > MAX_ALIASED_VALUES or size.characters > text_length + MAX_TEXT_BYTES:
+            problem = f"YAML aliases expand to more than {MAX_ALIASED_VALUES:,} values or {MAX_TEXT_BYTES >> 20} MiB"
             raise InvalidInput("", problem, "use fewer aliases, or send fewer objects at a time")
         return size
 

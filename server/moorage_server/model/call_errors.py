@@ -7,7 +7,7 @@ class CallRefused(Exception):
     """The base of these errors. A call that raises one has written nothing."""
 
 
-class NotFound(CallRefused):
+class NotFoundError(CallRefused):
     """Something that the call names, such as a reservation, does not exist."""
 
 

@@ -6,14 +6,14 @@ from functools import lru_cache
 
 from moorage_server.model.label_names import is_label_key, is_label_value, parse_int64
 from moorage_server.model.nodes import Node
-from moorage_server.model.pods import NodeChoice
+from moorage_server.model.pods import NodeConstraints
 from moorage_server.model.requirements import Requirement, Requirements
 from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm
 
 NAME_FIELD = "metadata.name"
 
 
-def chooses(constraints: NodeChoice, node: Node) -> bool:
+def matches_node_constraints(constraints: NodeConstraints, node: Node) -> bool:
     """Whether the node meets both the pod's node selector and its required node affinity."""
     labels = node.meta.labels
     if any(labels.get(key) != value for key, value in constraints.selector):

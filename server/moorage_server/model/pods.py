@@ -13,7 +13,7 @@ Amounts = tuple[tuple[str, int], ...]
 """(resource, amount) pairs, sorted by name and without zeros. CPU is in millicores, the rest in whole units."""
 
 
-class NodeChoice(Value, frozen=True):
+class NodeConstraints(Value, frozen=True):
     """A pod's nodeSelector, node affinity and tolerations."""
 
     selector: tuple[tuple[str, str], ...] = ()
@@ -60,7 +60,7 @@ class SpreadConstraint(Value, frozen=True):
     """Whether nodeTaintsPolicy is Honor."""
 
 
-class Topology(Value, frozen=True):
+class PodTopologyRules(Value, frozen=True):
     """A pod's rules that depend on where other pods are: pod affinity, anti-affinity and topology spread."""
 
     affinity: tuple[AffinityTerm, ...] = ()
@@ -104,12 +104,12 @@ class Pod(KubeObject, frozen=True):
 
     requests: Amounts
     """What the pod takes from its node, counting init containers, sidecars, pod-level resources and overhead."""
-    choice: NodeChoice
+    node_constraints: NodeConstraints
     node: str = ""
     """spec.nodeName."""
     phase: str = "Pending"
     ports: tuple[HostPort, ...] = ()
-    topology: Topology | None = None
+    topology: PodTopologyRules | None = None
     """None if the pod has no such rules."""
     volumes: tuple[PodVolume, ...] = ()
     claims: tuple[PodClaim, ...] = ()

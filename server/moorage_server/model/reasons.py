@@ -11,7 +11,7 @@ from enum import Enum, auto
 from moorage_server.model.base import Value
 
 
-class Code(Enum):
+class CauseCode(Enum):
     """The kind of rule that failed. Each member has the same name in the API's ReasonCode.
 
     The names are stored with reservations, so they must not change.
@@ -50,7 +50,7 @@ class Code(Enum):
 class Cause(Value, frozen=True):
     """One way to fail, without any node's details. An explanation counts the nodes that have each cause."""
 
-    code: Code
+    code: CauseCode
     subject: str
     """The resource, label, port, claim or other thing that the failure is about."""
     phrase: str
@@ -61,7 +61,7 @@ class Cause(Value, frozen=True):
 
 
 def missing_object(kind: str, key: str) -> Cause:
-    return Cause(Code.MISSING_OBJECT, f"{kind} {key}", f"{kind} {key} does not exist")
+    return Cause(CauseCode.MISSING_OBJECT, f"{kind} {key}", f"{kind} {key} does not exist")
 
 
 class RequestFunnel(Value, frozen=True):

@@ -39,7 +39,7 @@ class Capacity(Value, frozen=True):
     policy: RequestPolicy | None = None
 
 
-class Reach(Value, frozen=True):
+class NodeAvailability(Value, frozen=True):
     """The nodes that can use a device: nodeName, nodeSelector or allNodes. Exactly one field is set."""
 
     node: str = ""
@@ -57,7 +57,7 @@ class Device(Value, frozen=True):
     taints: tuple[Taint, ...] = ()
     shareable: bool | None = None
     """allowMultipleAllocations, or None if that is not set."""
-    reach: Reach | None = None
+    available_on: NodeAvailability | None = None
     """Set only if the slice has perDeviceNodeSelection."""
     binds_to_node: bool = False
     binding_conditions: tuple[str, ...] = ()
@@ -75,7 +75,7 @@ class ResourceSlice(KubeObject, frozen=True):
     """pool.generation."""
     slice_count: int
     """pool.resourceSliceCount: how many slices make up this generation of the pool."""
-    reach: Reach | None
+    available_on: NodeAvailability | None
     """None if the slice has perDeviceNodeSelection, in which case each device has its own."""
     devices: tuple[Device, ...] = ()
     counter_sets: tuple[tuple[str, Counters], ...] = ()

@@ -12,7 +12,7 @@ from moorage_server.model.base import Json
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import CannotEvaluate
-from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins import group_resources
 
 
 def pending_manifest(pod: Pod, *, placed: bool, without_volumes: Collection[str] = ()) -> Json:
@@ -28,8 +28,8 @@ def pending_manifest(pod: Pod, *, placed: bool, without_volumes: Collection[str]
         metadata.pop(field, None)
     if placed:
         spec.pop("nodeName", None)
-        if annotation := pod.meta.annotations.get(groups.ANNOTATION):
-            metadata["annotations"][groups.ANNOTATION] = groups.cleared(annotation)
+        if annotation := pod.meta.annotations.get(group_resources.ANNOTATION):
+            metadata["annotations"][group_resources.ANNOTATION] = group_resources.without_assignment(annotation)
     if without_volumes:
         spec["volumes"] = [volume for volume in spec["volumes"] if volume.get("name") not in without_volumes]
     return document
@@ -44,7 +44,7 @@ def pod_from(manifest: Json, name: str) -> Pod:
         pod = read_object({**manifest, "metadata": {**manifest["metadata"], "name": name}})
         assert isinstance(pod, Pod)
         if pod.meta.annotations:
-            groups.pod_groups(pod)
+            group_resources.pod_groups(pod)
     except InvalidInput as error:
         raise CannotEvaluate(f"it cannot be created again: {error}") from None
     return pod

@@ -9,11 +9,11 @@ from typing import ClassVar, TypeVar
 import numpy as np
 
 from moorage_server.model.base import KubeObject
-from moorage_server.model.budget import Budget
 from moorage_server.model.claims import DeviceResult
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
-from moorage_server.model.policy import Policy
 from moorage_server.model.reasons import Cause, Reason, Unschedulable, missing_object
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.model.statistics import Statistics
 from moorage_server.model.storage import PersistentVolumeClaim
 from moorage_server.state import keys
@@ -35,7 +35,7 @@ class Context:
     """What all the pods of one request share."""
 
     state: ClusterState
-    budget: Budget
+    budget: SearchBudget
     policy: Policy = Policy.SPREAD
     supplied: Mapping[tuple[str, str], KubeObject] = field(default_factory=dict)
     """Objects such as claims that came with the request, by kind and key. The cluster's own take precedence."""

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from moorage_server.model.budget import Budget
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.state.node_table import PodInfo
 
 PRIORITY_OFFSET = 2**31
@@ -34,7 +34,7 @@ class DisruptionCost(NamedTuple):
 class Candidate:
     """A pod that may be evicted."""
 
-    resident: PodInfo
+    pod_info: PodInfo
     priority: int
     budgets: tuple[tuple[str, int], ...]
     """The key of each PodDisruptionBudget that evicting it counts against, with the disruptions that it allows."""
@@ -42,7 +42,7 @@ class Candidate:
     @property
     def ref(self) -> tuple[str, str]:
         """The pod's key and UID."""
-        return self.resident.pod.meta.key, self.resident.pod.meta.uid
+        return self.pod_info.pod.meta.key, self.pod_info.pod.meta.uid
 
     @property
     def importance(self) -> tuple[int, tuple[str, str]]:
@@ -87,7 +87,7 @@ class CheapestCover:
         needs: Sequence[VictimRequirement],
         earlier_victims: Sequence[Candidate],
         cost_limit: DisruptionCost | None,
-        budget: Budget,
+        budget: SearchBudget,
     ) -> None:
         self.best: list[Candidate] | None = None
         """None if no set costs less than `cost_limit`."""

@@ -21,7 +21,7 @@ from moorage_server.preemption.victim_search import Preemptor
 from moorage_server.scheduler.cycle import CycleState, place
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import is_placed
-from moorage_server.scheduler.gang.spec import GangSpec, group_of, groups_among, of_demand, of_group
+from moorage_server.scheduler.gang.spec import GangSpec, group_of, groups_among, spec_for_demand, spec_for_group
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeTable
 
@@ -34,8 +34,8 @@ _MAX_TRIALS = 600
 def gangs_of(demand: Demand, context: Context) -> list[GangSpec]:
     """The gangs of a demand (the pods of one request). A pod that is in no gang counts as a gang of one."""
     if demand.gang:
-        return [of_demand(demand.gang, demand.pods, context)]
-    gangs = [of_group(*each, context) for each in groups_among(demand.pods, context)]
+        return [spec_for_demand(demand.gang, demand.pods, context)]
+    gangs = [spec_for_group(*each, context) for each in groups_among(demand.pods, context)]
     alone = (pod for pod in demand.pods if group_of(pod, context) is None)
     waiting = (pod for pod in alone if not is_placed(context.state, pod.meta.key, pod.meta.uid))
     return gangs + [GangSpec("", [pod], 1, 0, "") for pod in waiting]
@@ -43,7 +43,7 @@ def gangs_of(demand: Demand, context: Context) -> list[GangSpec]:
 
 def _domains_of(gang: GangSpec, considered: Mask, node_table: NodeTable) -> Iterator[Mask]:
     """The nodes of each domain that the gang may go to, in order of the label's value."""
-    with_key = next((each for each in (gang, *gang.parts) if each.topology_key and each.pods == gang.pods), None)
+    with_key = next((each for each in (gang, *gang.subgroups) if each.topology_key and each.pods == gang.pods), None)
     if with_key is None:
         yield considered
         return
@@ -93,7 +93,9 @@ class GangVictimFinder:
                 cycle = CycleState(pod, self._preemptor.context)
                 # Members that share a claim need its devices only once, so each is counted by itself.
                 identity = pod.meta.key if pod.volumes or _shares_claims(pod, self._preemptor.context) else ""
-                alike.setdefault((Shortfalls(cycle).shape, cycle.pod.choice, pod.node, identity), []).append(cycle)
+                alike.setdefault((Shortfalls(cycle).shape, cycle.pod.node_constraints, pod.node, identity), []).append(
+                    cycle
+                )
         for first, *others in alike.values():
             reachable = np.zeros(self._state.nodes.size, np.bool_)
             reachable[[node.row for _, node in self._finder.ranked(first, self._considered, alone=False)]] = True
@@ -161,7 +163,7 @@ class GangVictimFinder:
                 victims += node_victims.victims
                 preemptor.evict(node_victims.victims)
                 self._finder.forget(
-                    filter(None, (node_table.find(candidate.resident.node) for candidate in node_victims.victims))
+                    filter(None, (node_table.find(candidate.pod_info.node) for candidate in node_victims.victims))
                 )
                 decision = place(pod, preemptor.context, domain)
             if decision.hold is not None:

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from moorage_server.model.pods import Pod, Topology
-from moorage_server.model.reasons import Code, Unschedulable
+from moorage_server.model.pods import Pod, PodTopologyRules
+from moorage_server.model.reasons import CauseCode, Unschedulable
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
-from moorage_server.plugins.pod_topology.affinity_terms import Peers, Stance, affinities
+from moorage_server.plugins.pod_topology.affinity_terms import AffinityRule, PodSelector, affinity_rules
 from moorage_server.plugins.pod_topology.index import TopologyIndex
-from moorage_server.plugins.pod_topology.spread_constraints import spreads
+from moorage_server.plugins.pod_topology.spread_constraints import spread_rules
 from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import claim_keys
 from moorage_server.preemption.disruption_cost import Candidate, DisruptionCost, VictimRequirement, disruption_cost_of
@@ -32,14 +32,14 @@ from moorage_server.state.node_table import NodeState
 
 _UNRESOLVABLE = frozenset(
     {
-        Code.NODE_NAME,
-        Code.NODE_UNSCHEDULABLE,
-        Code.TAINT,
-        Code.NODE_SELECTOR,
-        Code.NODE_AFFINITY,
-        Code.VOLUME_TOPOLOGY,
-        Code.VOLUME_UNAVAILABLE,
-        Code.CLAIM_UNAVAILABLE,
+        CauseCode.NODE_NAME,
+        CauseCode.NODE_UNSCHEDULABLE,
+        CauseCode.TAINT,
+        CauseCode.NODE_SELECTOR,
+        CauseCode.NODE_AFFINITY,
+        CauseCode.VOLUME_TOPOLOGY,
+        CauseCode.VOLUME_UNAVAILABLE,
+        CauseCode.CLAIM_UNAVAILABLE,
     }
 )
 """The failures that no eviction can fix."""
@@ -80,7 +80,7 @@ class PodVictimFinder:
             if not plugin.modelled:
                 continue
             for cause, passes in plugin.checks():
-                if cause.code in _UNRESOLVABLE or (alone and cause.code is Code.POD_AFFINITY):
+                if cause.code in _UNRESOLVABLE or (alone and cause.code is CauseCode.POD_AFFINITY):
                     mask &= passes
         rows = (mask & node_table.alive).nonzero()[0].tolist()
         shortfalls = Shortfalls(cycle)
@@ -133,7 +133,7 @@ class PodVictimFinder:
             needs = []
             for resource, amount in missing.items():
                 freed = {
-                    candidate: amount_freed(state, candidate.resident, resource)
+                    candidate: amount_freed(state, candidate.pod_info, resource)
                     for candidate in local
                     if candidate is not kept
                 }
@@ -180,24 +180,27 @@ class _RemotePods:
 
     def __init__(self, pod: Pod, preemptor: Preemptor) -> None:
         self._pod, self._preemptor, self._state = pod, preemptor, preemptor.context.state
-        topology, index = pod.topology or Topology(), self._state.index(TopologyIndex)
-        self._affinity_selector = affinities(topology).companions
+        topology, index = pod.topology or PodTopologyRules(), self._state.index(TopologyIndex)
+        self._affinity_selector = affinity_rules(topology).required_pods
         self._anti_affine: defaultdict[tuple[str, str], list[Candidate]] = defaultdict(list)
         self._counted_by_spread: defaultdict[tuple[str, str], list[Candidate]] = defaultdict(list)
         self._blocked_domains: set[tuple[str, str]] = set()
         self._topology_keys: set[str] = set()
-        for term in affinities(topology).forbidden:
+        for term in affinity_rules(topology).anti_affinity:
             self._record(
-                term.topology_key, index.tally(term.peers).rows, partial(self._matches, term.peers), anti_affinity=True
+                term.topology_key,
+                index.pod_counts(term.pod_selector).rows,
+                partial(self._matches, term.pod_selector),
+                anti_affinity=True,
             )
-        for imposed in index.imposed_on(pod.meta):
-            if (term := imposed.stance).weight is None:
-                self._record(term.topology_key, imposed.tally.rows, partial(_has_term, term), anti_affinity=True)
-        for spread in spreads(topology.spread, pod.meta.namespace, pod.choice)[0]:
-            if (selector := spread.peers) is not None:
+        for imposed in index.rules_selecting(pod.meta):
+            if (term := imposed.rule).weight is None:
+                self._record(term.topology_key, imposed.pod_counts.rows, partial(_has_term, term), anti_affinity=True)
+        for spread in spread_rules(topology.spread, pod.meta.namespace, pod.node_constraints)[0]:
+            if (selector := spread.pod_selector) is not None:
                 self._record(
                     spread.constraint.topology_key,
-                    index.tally(selector).rows,
+                    index.pod_counts(selector).rows,
                     partial(self._matches, selector),
                     anti_affinity=False,
                 )
@@ -232,7 +235,7 @@ class _RemotePods:
             *(
                 candidate
                 for candidate in candidates
-                if selector is not None and self._matches(selector, candidate.resident.pod)
+                if selector is not None and self._matches(selector, candidate.pod_info.pod)
             ),
         ]
 
@@ -240,8 +243,8 @@ class _RemotePods:
         labels = node.existing.meta.labels
         return [(key, labels[key]) for key in self._topology_keys if key in labels]
 
-    def _matches(self, selector: Peers, pod: Pod) -> bool:
-        return selector.include(pod.meta, self._state.index(TopologyIndex).namespace_labels)
+    def _matches(self, selector: PodSelector, pod: Pod) -> bool:
+        return selector.matches(pod.meta, self._state.index(TopologyIndex).namespace_labels)
 
     def _record(self, key: str, rows: Iterable[int], matches: Callable[[Pod], bool], *, anti_affinity: bool) -> None:
         """Index the matching pods on these nodes by their domain under a topology key."""
@@ -264,8 +267,8 @@ class _RemotePods:
         names = {user.node for key in own for user in state.index(VolumeIndex).claim_users(key)}
         names.update(hold.node for hold in state.holds.by_id.values() if hold.bindings)
         for candidate in self._preemptor.candidates_on(filter(None, map(state.nodes.by_name.get, names))):
-            hold = candidate.resident.hold
-            if (hold is not None and hold.bindings) or own.intersection(claim_keys(candidate.resident.pod)):
+            hold = candidate.pod_info.hold
+            if (hold is not None and hold.bindings) or own.intersection(claim_keys(candidate.pod_info.pod)):
                 yield candidate
 
     def _sharing_pools(self) -> dict[tuple[str, str], list[Candidate]]:
@@ -286,8 +289,8 @@ class _RemotePods:
         return users
 
 
-def _has_term(term: Stance, pod: Pod) -> bool:
-    return pod.topology is not None and term in affinities(pod.topology).imposed
+def _has_term(term: AffinityRule, pod: Pod) -> bool:
+    return pod.topology is not None and term in affinity_rules(pod.topology).for_later_pods
 
 
 def _by_importance(candidates: Iterable[Candidate]) -> list[Candidate]:

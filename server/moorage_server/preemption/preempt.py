@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from itertools import combinations, islice
 
 from moorage_server.model.base import object_key
-from moorage_server.model.budget import OutOfTime
-from moorage_server.model.pods import Pod, Topology
+from moorage_server.model.pods import Pod, PodTopologyRules
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.verdict import Verdict
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
-from moorage_server.plugins.pod_topology.affinity_terms import affinities
+from moorage_server.plugins.pod_topology.affinity_terms import affinity_rules
 from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.preemption.consumer_limit import evict_claim_consumers, full_claims
 from moorage_server.preemption.disruption_cost import Candidate, broken_budgets, disruption_cost_of
@@ -29,7 +29,7 @@ from moorage_server.scheduler.cycle import CycleState, admitted
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import is_placed
 from moorage_server.scheduler.gang.members import all_modelled
-from moorage_server.scheduler.placement import Decided, place_all
+from moorage_server.scheduler.placement import Decisions, place_all
 from moorage_server.state.columns import Mask
 from moorage_server.state.records import Outcome
 
@@ -43,7 +43,7 @@ _MAX_CANDIDATES_ENUMERATED = 8
 
 @dataclass(slots=True)
 class PlannedVictim:
-    prey: Candidate
+    candidate: Candidate
     broken_budgets: Sequence[str]
     freed_claims: Sequence[str]
     """The ResourceClaims that are deallocated when it goes."""
@@ -52,7 +52,7 @@ class PlannedVictim:
 @dataclass(slots=True)
 class PreemptPlan:
     verdict: Verdict
-    decided: Decided
+    decided: Decisions
     """Where the pods go once the victims are gone or, if there is no plan, why they do not fit now."""
     message: str = ""
     victims: list[PlannedVictim] = field(default_factory=list)
@@ -78,7 +78,7 @@ def preempt(demand: Demand, keep_budgets: bool, context: Context) -> PreemptPlan
         return PreemptPlan(Verdict.UNDECIDED, without_victims, "the search for victims ran out of time")
 
 
-def _plan(demand: Demand, without_victims: Decided, keep_budgets: bool, context: Context) -> PreemptPlan:
+def _plan(demand: Demand, without_victims: Decisions, keep_budgets: bool, context: Context) -> PreemptPlan:
     pods, nodes = _pending_pods(demand, context), context.state.nodes
     if never_preempts := next((pod for pod in pods if not pod.preempts), None):
         return PreemptPlan(
@@ -113,7 +113,7 @@ def _plan(demand: Demand, without_victims: Decided, keep_budgets: bool, context:
     decided = place_all(demand, context)
     if _verdict(demand, decided) is not Verdict.POSSIBLE:
         return PreemptPlan(Verdict.UNDECIDED, without_victims, "the search ran out of time")
-    ranked = sorted(victims, key=lambda candidate: (candidate.resident.node, candidate.ref))
+    ranked = sorted(victims, key=lambda candidate: (candidate.pod_info.node, candidate.ref))
     planned = [PlannedVictim(candidate, broken.get(candidate, ()), freed[candidate.ref]) for candidate in ranked]
     return PreemptPlan(Verdict.POSSIBLE, decided, "", planned, preemptor.proven)
 
@@ -146,7 +146,7 @@ def _pending_pods(demand: Demand, context: Context) -> list[Pod]:
     return pods
 
 
-def _verdict(demand: Demand, decided: Decided) -> Verdict:
+def _verdict(demand: Demand, decided: Decisions) -> Verdict:
     """Whether the demand counts as placed. Members beyond a gang's minimum need not be."""
     # The gang that the request itself declares has an empty `pod_group`.
     met = {each.pod_group for each in decided.gangs if each.placed and each.needed}
@@ -253,17 +253,20 @@ class _WholeDemandSearch:
             pod.topology
             or pod.volumes
             or any(entry.claim for entry in pod.claims)
-            or state.index(TopologyIndex).imposed_on(pod.meta)
+            or state.index(TopologyIndex).rules_selecting(pod.meta)
             for pod in self._demand.pods
         )
 
     def _may_lose_affinity_target(self, pod: Pod) -> bool:
         """Whether a pod that may be evicted matches this pod's required affinity."""
-        state, selector = self._preemptor.context.state, affinities(pod.topology or Topology()).companions
+        state, selector = (
+            self._preemptor.context.state,
+            affinity_rules(pod.topology or PodTopologyRules()).required_pods,
+        )
         index = state.index(TopologyIndex)
         return selector is not None and any(
-            self._preemptor.may_evict(each.pod) and selector.include(each.pod.meta, index.namespace_labels)
-            for row in index.tally(selector).rows
+            self._preemptor.may_evict(each.pod) and selector.matches(each.pod.meta, index.namespace_labels)
+            for row in index.pod_counts(selector).rows
             for each in state.nodes.at(row).pods.values()
         )
 

@@ -220,19 +220,19 @@ def _devices_short(node_devices: NodeDevices) -> int:
             count = subrequest.alternative.count or 1
             # A device on which a selector fails counts, so that the search comes to it and reports the error.
             usable = len(node_devices.usable(subrequest)) + sum(
-                sifted.failed.bit_count() for _, sifted, _ in node_devices.sifted(subrequest)
+                sifted.failed.bit_count() for _, sifted, _ in node_devices.matching(subrequest)
             )
             options.append(
                 _IMPOSSIBLE if _matching_devices(node_devices, subrequest) < count else max(count - usable, 0)
             )
         worst = max(worst, min(options, default=0))
-    partitioned = any(usage.frame.drawing for usage in node_devices.usages)
+    partitioned = any(usage.layout.counter_consumers for usage in node_devices.usages)
     return min(worst, 1) if partitioned and worst != _IMPOSSIBLE else worst
 
 
 def _max_pods_by_devices(node_devices: NodeDevices) -> Iterator[int]:
     """For each request, at most how many pods the node's devices could serve. Nothing if devices can be shared."""
-    if any(usage.frame.shareable for usage in node_devices.usages):
+    if any(usage.layout.shareable for usage in node_devices.usages):
         return
     for request in node_devices.demand.requests:
         if not any(subrequest.alternative.admin for subrequest in request.subrequests):
@@ -243,4 +243,4 @@ def _max_pods_by_devices(node_devices: NodeDevices) -> Iterator[int]:
 
 
 def _matching_devices(node_devices: NodeDevices, subrequest: SubRequest) -> int:
-    return sum((sifted.tolerated | sifted.failed).bit_count() for _, sifted, _ in node_devices.sifted(subrequest))
+    return sum((sifted.tolerated | sifted.failed).bit_count() for _, sifted, _ in node_devices.matching(subrequest))

@@ -111,7 +111,7 @@ class Preemptor:
         """Like `reprieve`, but much quicker when every victim is needed."""
         # Pods that only have a hold must be evicted before bound ones, and splitting in halves ignores that order.
         is_enough = self.victim_test(fits)
-        if any(candidate.resident.hold for candidate in victims) or self._can_reprieve_any(victims, is_enough):
+        if any(candidate.pod_info.hold for candidate in victims) or self._can_reprieve_any(victims, is_enough):
             return reprieve(victims, is_enough)
         return victims
 

@@ -26,7 +26,7 @@ DEFAULT_TTL = 300 * SECOND
 MAX_TTL = 24 * 3600 * SECOND
 RETENTION = 3600 * SECOND
 """How long an ended reservation, and so its request id, is remembered."""
-EXPIRIES_A_COMMIT = 10_000
+MAX_EXPIRIES_PER_COMMIT = 10_000
 
 EXPIRED = "its lease expired"
 RELEASED = "it was released"
@@ -37,7 +37,7 @@ PodRef = tuple[str, str]
 
 def confirm(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef]) -> None:
     """Stop the holds of these pods, or of all the reservation's pods, from expiring."""
-    reservation = standing_reservation(transaction, reservation_id)
+    reservation = active_reservation(transaction, reservation_id)
     holds = transaction.state.holds.of_reservation(reservation)
     if pods:
         holds = _holds_of_pods(reservation, holds, pods, must_exist=True)
@@ -53,7 +53,7 @@ def confirm(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef
 
 def renew(transaction: Transaction, reservation_id: str, ttl: int) -> int:
     """Extend the lease. Returns the new deadline, or 0 if every hold is confirmed already."""
-    reservation = standing_reservation(transaction, reservation_id)
+    reservation = active_reservation(transaction, reservation_id)
     if cause := _why_partly_ended(reservation):
         raise PreconditionFailed(f"part of reservation {reservation.id} has ended: {cause}")
     leased = [hold for hold in transaction.state.holds.of_reservation(reservation) if hold.phase is Phase.LEASED]
@@ -86,7 +86,7 @@ def expire_due(transaction: Transaction) -> bool:
     Returns False if more is due than one commit should take, as after an outage. Any worker may do this, because the
     commit checks the store's clock, and conflicts with a Confirm or Renew of the same reservation.
     """
-    state, budget = transaction.state, EXPIRIES_A_COMMIT
+    state, budget = transaction.state, MAX_EXPIRIES_PER_COMMIT
     while (key := state.timers.first_due(transaction.now)) is not None:
         if budget <= 0:
             return False
@@ -110,11 +110,11 @@ def end_holds(transaction: Transaction, holds: Iterable[Hold], cause: str) -> No
         state.put(keys.hold_key(hold), None)
         if not state.holds.count_in(hold.reservation):
             reservation = state.holds.reservations[hold.reservation]
-            emptied = replace(reservation, deadline=0, holds=(), unheld=(), details=b"")
+            emptied = replace(reservation, deadline=0, holds=(), other_answers=(), details=b"")
             _rewrite(transaction, emptied, ending=cause, forget_at=transaction.now + RETENTION)
 
 
-def standing_reservation(transaction: Transaction, reservation_id: str) -> Reservation:
+def active_reservation(transaction: Transaction, reservation_id: str) -> Reservation:
     """The reservation with this id. Raises PreconditionFailed if it is unknown or has ended."""
     reservation = transaction.state.holds.reservations.get(reservation_id)
     if reservation is None:
@@ -122,8 +122,8 @@ def standing_reservation(transaction: Transaction, reservation_id: str) -> Reser
             f"there is no reservation {quote(reservation_id)}: it ended over an hour ago, "
             "the store lost it in a rollback, or the id or cluster is wrong"
         )
-    if reservation.ending:
-        raise PreconditionFailed(f"reservation {reservation.id} has ended: {reservation.ending}")
+    if reservation.end_cause:
+        raise PreconditionFailed(f"reservation {reservation.id} has ended: {reservation.end_cause}")
     transaction.reads.add(keys.reservation_key(reservation.id))
     return reservation
 
@@ -142,7 +142,7 @@ def _rewrite(transaction: Transaction, reservation: Reservation, **changes: Any)
 def _holds_of_pods(
     reservation: Reservation, holds: list[Hold], pods: Sequence[PodRef], *, must_exist: bool
 ) -> list[Hold]:
-    if reservation.ending:
+    if reservation.end_cause:
         return []
     remaining = {hold.pod.meta.key: hold for hold in holds}
     reserved_uids = {f"{namespace}/{name}": uid for namespace, name, uid in map(keys.split_hold_id, reservation.holds)}

@@ -5,21 +5,28 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from moorage_server.model.policies import DaemonSet, PodDisruptionBudget
-from moorage_server.model.reasons import Code
+from moorage_server.model.reasons import CauseCode
 from moorage_server.state import codec, keys
 from moorage_server.state.records import Hold, Phase
-from moorage_store import Entry
+from moorage_store import LogEntry
 
 _IRRELEVANT_KINDS = frozenset(
     {keys.RESERVATION, keys.TOMBSTONE, keys.split_key(keys.MIRROR_STATUS)[0], DaemonSet.kind, PodDisruptionBudget.kind}
 )
 _RESOLVED_BY_OTHER_PODS = frozenset(
-    {Code.POD_AFFINITY, Code.TOPOLOGY_SPREAD, Code.MISSING_OBJECT, Code.VOLUME_BINDING, Code.VOLUME_LIMIT, Code.GANG}
+    {
+        CauseCode.POD_AFFINITY,
+        CauseCode.TOPOLOGY_SPREAD,
+        CauseCode.MISSING_OBJECT,
+        CauseCode.VOLUME_BINDING,
+        CauseCode.VOLUME_LIMIT,
+        CauseCode.GANG,
+    }
 )
 """Reasons for a refusal that can go away when another pod is placed."""
 
 
-def may_help(entries: Iterable[Entry], codes: Collection[Code]) -> bool:
+def may_help(entries: Iterable[LogEntry], codes: Collection[CauseCode]) -> bool:
     """Whether any of these commits could resolve a refusal that had these reason codes.
 
     New holds and lease changes usually only take room, and on a busy cluster they are most of what happens.
@@ -37,8 +44,8 @@ def may_help(entries: Iterable[Entry], codes: Collection[Code]) -> bool:
     return False
 
 
-def _only_takes_room(hold: Hold, codes: Collection[Code]) -> bool:
+def _only_takes_room(hold: Hold, codes: Collection[CauseCode]) -> bool:
     if hold.phase is Phase.BOUND or hold.displaced or not codes or _RESOLVED_BY_OTHER_PODS.intersection(codes):
         return False
     # If the hold allocated a claim that the refused pod shares, that pod no longer needs devices of its own.
-    return not (hold.claims and Code.DEVICES in codes and not all(c.generated for c in hold.claims))
+    return not (hold.claims and CauseCode.DEVICES in codes and not all(c.generated for c in hold.claims))

@@ -18,15 +18,15 @@ from moorage_server.reservations import leases, retries
 from moorage_server.reservations.settings import why_not_ready
 from moorage_server.scheduler.demand import Demand, Gang
 from moorage_server.scheduler.eviction import evict, evict_all, is_placed, named_claims
-from moorage_server.scheduler.placement import Decided, place_all
+from moorage_server.scheduler.placement import Decisions, place_all
 from moorage_server.state import keys
-from moorage_server.state.records import Reservation, Unheld
+from moorage_server.state.records import AnswerWithoutHold, Reservation
 from moorage_server.state.transaction import Transaction
 from moorage_store import Position
 
 
 @dataclass(slots=True)
-class ReserveOptions:
+class ReservationOptions:
     """What Reserve takes beyond the demand."""
 
     ttl: int = leases.DEFAULT_TTL
@@ -46,8 +46,8 @@ class ReserveOptions:
 
 @dataclass(slots=True)
 class Reserved:
-    decided: Decided
-    judged_at: Position
+    decided: Decisions
+    decided_at: Position
     """The commit that the decisions were based on."""
     reservation: Reservation | None = None
     """None if no pod was placed."""
@@ -55,7 +55,7 @@ class Reserved:
     """For a retry: the commit that made the holds."""
 
 
-def allocate(transaction: Transaction, demand: Demand, candidates: int = 0) -> Decided:
+def allocate(transaction: Transaction, demand: Demand, candidates: int = 0) -> Decisions:
     """Decide without reserving. A pod that is placed already is treated as if it were not.
 
     The caller must undo what this leaves in the state.
@@ -67,21 +67,21 @@ def allocate(transaction: Transaction, demand: Demand, candidates: int = 0) -> D
     return place_all(demand, context_for(transaction, demand), candidates)
 
 
-def reserve(transaction: Transaction, demand: Demand, options: ReserveOptions) -> Reserved:
+def reserve(transaction: Transaction, demand: Demand, options: ReservationOptions) -> Reserved:
     state = transaction.state
     digest = retries.request_digest(demand, options.replaces, options.victims) if options.request_id else b""
     if options.request_id and (first := state.holds.by_request.get((options.owner, options.request_id))):
         decided = retries.first_answer(transaction, first, digest)
         revision = first.revision or state.versions.get(keys.reservation_key(first.id))
         made_at = Position(revision, first.history) if revision else None
-        return Reserved(decided, Position(*first.judged_at), first, made_at)
+        return Reserved(decided, Position(*first.decided_at), first, made_at)
     if cause := why_not_ready(state, transaction.now):
         raise PreconditionFailed(f"the cluster is mirrored, and {cause}; until then it may look emptier than it is")
     if options.if_position is not None:
         _require_position(transaction, options.if_position)
     with state.fork() as fork:
         if options.replaces:
-            leases.standing_reservation(transaction, options.replaces)
+            leases.active_reservation(transaction, options.replaces)
             leases.release(transaction, options.replaces, cause=f"reservation {options.reservation} replaced it")
             demand = replace(demand, gang=demand.gang or Gang())
         decided = _place(transaction, demand, options)
@@ -106,7 +106,7 @@ def context_for(transaction: Transaction, demand: Demand, reservation: str = "")
     )
 
 
-def _place(transaction: Transaction, demand: Demand, options: ReserveOptions) -> Decided:
+def _place(transaction: Transaction, demand: Demand, options: ReservationOptions) -> Decisions:
     state, context = transaction.state, context_for(transaction, demand, options.reservation)
     if not options.victims:
         return place_all(demand, context)
@@ -122,9 +122,11 @@ def _place(transaction: Transaction, demand: Demand, options: ReserveOptions) ->
     return decided
 
 
-def _reservation(transaction: Transaction, decided: Decided, options: ReserveOptions, digest: bytes) -> Reservation:
+def _reservation(
+    transaction: Transaction, decided: Decisions, options: ReservationOptions, digest: bytes
+) -> Reservation:
     unheld = [
-        Unheld(position, decision.key, decision.uid, decision.outcome, decision.node, decision.message)
+        AnswerWithoutHold(position, decision.key, decision.uid, decision.outcome, decision.node, decision.message)
         for position, decision in enumerate(decided.decisions)
         if decision.hold is None and options.request_id
     ]
@@ -136,10 +138,10 @@ def _reservation(transaction: Transaction, decided: Decided, options: ReserveOpt
         owner=options.owner,
         request_id=options.request_id,
         digest=digest,
-        unheld=tuple(unheld),
+        other_answers=tuple(unheld),
         details=retries.encode_details(decided.decisions) if options.request_id else b"",
         gangs=tuple(decided.gangs),
-        judged_at=transaction.base[:2],
+        decided_at=transaction.base[:2],
     )
 
 

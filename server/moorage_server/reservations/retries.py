@@ -15,13 +15,13 @@ from moorage_server.model.base import Json
 from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.claims import DeviceResult
 from moorage_server.model.errors import InvalidInput, quote
-from moorage_server.model.policy import Policy
-from moorage_server.model.reasons import Cause, Code, Reason, RequestFunnel
+from moorage_server.model.placement_policy import Policy
+from moorage_server.model.reasons import Cause, CauseCode, Reason, RequestFunnel
 from moorage_server.model.statistics import Statistics
 from moorage_server.reservations import leases
 from moorage_server.scheduler.decision import Decision, NearMiss
 from moorage_server.scheduler.demand import Demand, Gang
-from moorage_server.scheduler.placement import Decided
+from moorage_server.scheduler.placement import Decisions
 from moorage_server.state import keys, stored
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Hold, Outcome, Phase, Reservation
@@ -61,7 +61,7 @@ def encode_details(decisions: Sequence[Decision]) -> bytes:
     return encoded if len(encoded) <= _MAX_DETAILS_BYTES else b""
 
 
-def first_answer(transaction: Transaction, first: Reservation, digest: bytes) -> Decided:
+def first_answer(transaction: Transaction, first: Reservation, digest: bytes) -> Decisions:
     """The answer that the request got when it made this reservation.
 
     Every hold must still be valid: answering "placed" for one that has ended would give its devices out twice.
@@ -77,16 +77,16 @@ def first_answer(transaction: Transaction, first: Reservation, digest: bytes) ->
             "reserve again with a new request_id"
         )
     decisions = [Decision(hold.pod.meta.key, hold.pod.meta.uid, Outcome.PLACED, hold.node, hold) for hold in holds]
-    for other in first.unheld:
+    for other in first.other_answers:
         decisions.insert(other.position, Decision(other.key, other.uid, other.outcome, other.node, None, other.message))
     for details in _DETAILS.decode(first.details or b"[]"):
         _restore_details(details, decisions[details.position])
-    return Decided(decisions, list(first.gangs))
+    return Decisions(decisions, list(first.gangs))
 
 
 def _why_invalid(state: ClusterState, reservation: Reservation, holds: Sequence[Hold]) -> str | None:
-    if reservation.ending:
-        return reservation.ending
+    if reservation.end_cause:
+        return reservation.end_cause
     if reservation.expired:
         return leases.EXPIRED
     if len(holds) < len(reservation.holds):
@@ -144,7 +144,7 @@ def _store_cause(cause: Cause) -> stored.StoredCause:
 
 
 def _restore_cause(form: stored.StoredCause) -> Cause:
-    return Cause(Code(form.code), form.subject, form.phrase)
+    return Cause(CauseCode(form.code), form.subject, form.phrase)
 
 
 def _store_reason(reason: Reason) -> stored.StoredReason:

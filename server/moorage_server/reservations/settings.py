@@ -25,7 +25,7 @@ PLACEMENT_KINDS = tuple(sorted(KINDS.keys() - {DaemonSet.kind, PodDisruptionBudg
 """The kinds that can affect where a pod fits, which a mirror must sync unless it names others."""
 
 
-class Mirror(Value, frozen=True):
+class MirrorOptions(Value, frozen=True):
     """The mirror settings of a Configure call."""
 
     enabled: bool
@@ -33,7 +33,7 @@ class Mirror(Value, frozen=True):
     silence_limit: int = DEFAULT_SILENCE_LIMIT
 
 
-def configure(transaction: Transaction, gates: Mapping[Feature, bool], mirror: Mirror | None) -> None:
+def configure(transaction: Transaction, gates: Mapping[Feature, bool], mirror: MirrorOptions | None) -> None:
     """Change the given feature gates, and the mirror settings if there are any. The rest stay as they are."""
     state = transaction.state
     old = state.settings
@@ -49,7 +49,7 @@ def configure(transaction: Transaction, gates: Mapping[Feature, bool], mirror: M
         state.put(keys.SETTINGS, new)
 
 
-def hear_from_mirror(transaction: Transaction, synced: Collection[str] = (), lag: int | None = None) -> None:
+def record_mirror_heartbeat(transaction: Transaction, synced: Collection[str] = (), lag: int | None = None) -> None:
     """Record that the mirror is alive now, and that it has completely synced these kinds."""
     old = transaction.state.mirror
     status = MirrorStatus(old.synced_kinds.union(synced), transaction.now, old.lag if lag is None else lag)

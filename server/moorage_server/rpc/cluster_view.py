@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 from moorage_server.manifests import KINDS
 from moorage_server.model.base import Value
-from moorage_server.model.budget import Budget
 from moorage_server.model.claims import Allocation, ResourceClaim
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.plugins.dra.allocator.views import PoolView
@@ -87,7 +87,7 @@ class Snapshot:
     pool_views: dict[tuple[str, str], PoolView] = field(default_factory=dict)
 
 
-def take_snapshot(state: ClusterState, include: SnapshotFilter, budget: Budget) -> Snapshot:
+def take_snapshot(state: ClusterState, include: SnapshotFilter, budget: SearchBudget) -> Snapshot:
     claim_index, volume_index = state.index(ClaimIndex), state.index(VolumeIndex)
     node_states = [node_state for node_state in state.nodes.by_name.values() if node_state.node is not None]
     names = frozenset(node_state.name for node_state in node_states)
@@ -123,7 +123,7 @@ def take_snapshot(state: ClusterState, include: SnapshotFilter, budget: Budget) 
         for pool in pools:
             # Each pool gets a search time limit of its own.
             budget.next_search()
-            snapshot.pool_problems[pool] = device_index.standing(*pool)
+            snapshot.pool_problems[pool] = device_index.pool_status(*pool)
             if include.devices and (view := device_index.view(*pool)):
                 snapshot.pool_views[pool] = view
     return snapshot
@@ -148,7 +148,7 @@ def _node_view(state: ClusterState, node_state: NodeState) -> NodeView:
         pods=tuple(node_state.pods.values()),
         requested=dict(node_state.requested),
         attached=state.index(VolumeIndex).attached(node_state.row),
-        groups=state.index(GroupIndex).on(node_state),
+        groups=state.index(GroupIndex).group_state(node_state),
     )
 
 

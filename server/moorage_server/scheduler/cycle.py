@@ -12,13 +12,13 @@ from itertools import islice
 
 from moorage_server.manifests import admit
 from moorage_server.model.base import object_key
-from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PodGroup, PriorityClass, RuntimeClass
-from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Reason, Unschedulable, missing_object
+from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Reason, Unschedulable, missing_object
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.plugins.base import Assignment, Context
 from moorage_server.plugins.registry import PLUGINS
-from moorage_server.scheduler import explanation as explaining
+from moorage_server.scheduler import explanation
 from moorage_server.scheduler.decision import Decision, ScoredNode
 from moorage_server.scheduler.scores import best_first, score_parts, tie_breaker, total
 from moorage_server.state import keys
@@ -110,7 +110,7 @@ def decide(pod: Pod, context: Context, considered: Mask | None = None, candidate
         cycle = CycleState(pod, context)
         assignments = cycle.assignments(considered)
         if (best := next(assignments, None)) is None:
-            return explaining.refusal(pod, cycle.plugins, context, considered)
+            return explanation.refusal(pod, cycle.plugins, context, considered)
         decision = Decision(meta.key, meta.uid, Outcome.PLACED, best.node.name, cycle.hold(best), search=best.search)
         if candidates:
             others = islice(assignments, candidates - 1)
@@ -152,7 +152,7 @@ def admitted(pod: Pod, context: Context) -> Pod:
         raise CannotEvaluate(f"Moorage cannot evaluate {', '.join(pod.unsupported)}, and does not ignore a constraint")
     if pod.gates:
         gates = ", ".join(pod.gates)
-        raise Unschedulable(Cause(Code.SCHEDULING_GATE, gates, f"the pod waits for its scheduling gates: {gates}"))
+        raise Unschedulable(Cause(CauseCode.SCHEDULING_GATE, gates, f"the pod waits for its scheduling gates: {gates}"))
     if pod.group:
         group = context.find(PodGroup, object_key(pod.meta.namespace, pod.group))
         if group.unsupported:

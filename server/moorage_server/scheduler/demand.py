@@ -12,14 +12,14 @@ from moorage_server.manifests import Skipped
 from moorage_server.model.base import KubeObject, Value
 from moorage_server.model.claims import DeviceResult, ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.errors import InvalidInput, quote
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet, Namespace, PodGroup, PriorityClass, RuntimeClass
-from moorage_server.model.policy import Policy
 from moorage_server.model.storage import PersistentVolumeClaim
 from moorage_server.plugins.registry import PLUGINS
 
-LONGEST_ID = 512
-PLAIN_TEXT = f"use up to {LONGEST_ID} printable characters"
+MAX_ID_LENGTH = 512
+INVALID_ID_FIX = f"use up to {MAX_ID_LENGTH} printable characters"
 
 _SUPPORTING_KINDS = (
     ResourceClaim,
@@ -90,9 +90,9 @@ def validate(obj: KubeObject) -> None:
         _validate(obj)
 
 
-def is_plain(text: str) -> bool:
+def is_valid_id(text: str) -> bool:
     """Whether a caller's text can be part of a record's key."""
-    return len(text) <= LONGEST_ID and text.isprintable()
+    return len(text) <= MAX_ID_LENGTH and text.isprintable()
 
 
 def _validate(obj: KubeObject) -> None:
@@ -105,8 +105,8 @@ def _validate(obj: KubeObject) -> None:
 
 
 def _validate_uid(obj: KubeObject) -> None:
-    if not is_plain(obj.meta.uid):
-        raise InvalidInput("metadata.uid", f"{quote(obj.meta.uid)} is not a UID", PLAIN_TEXT, _subject(obj))
+    if not is_valid_id(obj.meta.uid):
+        raise InvalidInput("metadata.uid", f"{quote(obj.meta.uid)} is not a UID", INVALID_ID_FIX, _subject(obj))
 
 
 def _subject(obj: KubeObject) -> str:

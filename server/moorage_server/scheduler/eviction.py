@@ -80,7 +80,7 @@ def evict(state: ClusterState, key: str, uid: str, kept: frozenset[str] = frozen
     claims, freed = state.index(ClaimIndex), []
     for claim in observed_claims(state, pod):
         record_key = keys.key_of(claim)
-        if record_key in kept or claims.holders(claim.meta.key) or claim.meta.key in claims.named_by:
+        if record_key in kept or claims.holders(claim.meta.key) or claim.meta.key in claims.bound_references:
             updated = consumers.clear_reservation(claim, pod)
         elif consumers.in_use(claim):
             updated = consumers.release(claim, pod)
@@ -100,7 +100,7 @@ def evict_victims(state: ClusterState, nominated: list[Hold]) -> None:
     # A victim that is gone already may have left a claim that Kubernetes has not deallocated yet.
     for key in {key for victim in victims for key in victim.claims}:
         claim = claims.observed.get(key)
-        if claim is not None and key not in claims.named_by:
+        if claim is not None and key not in claims.bound_references:
             state.put(keys.key_of(claim), consumers.deallocate(claim))
 
 
@@ -110,9 +110,9 @@ def _claims_only_hold(state: ClusterState, hold: Hold, kept: frozenset[str]) -> 
     claims = tuple(
         each
         for each in hold.claims
-        if each.keeps
+        if each.reserves_devices
         and keys.observed_key(ResourceClaim.kind, each.key) in kept
-        and sum(held.keeps for held in state.index(ClaimIndex).holders(each.key).values()) == 1
+        and sum(held.reserves_devices for held in state.index(ClaimIndex).holders(each.key).values()) == 1
     )
     bound = tuple(each for each in hold.bindings if keys.observed_key(PersistentVolumeClaim.kind, each.claim) in kept)
     if not claims and not bound:

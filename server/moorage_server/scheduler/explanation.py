@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Reason
+from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Reason
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.plugins.base import UNRESOLVABLE, Assignment, Context, Plugin
 from moorage_server.scheduler.decision import Decision, NearMiss
 from moorage_server.state.columns import Mask, Scores
@@ -24,18 +24,18 @@ from moorage_server.state.records import Outcome
 NEAR_MISSES = 3
 _MAX_CAUSES_SHOWN = 8
 _MAX_HOLDERS_SHOWN = 3
-_NO_NODES = Cause(Code.NO_NODES, "", "the cluster has no nodes")
-_NOT_CONSIDERED = Cause(Code.NOT_CONSIDERED, "", "are not among those to consider")
+_NO_NODES = Cause(CauseCode.NO_NODES, "", "the cluster has no nodes")
+_NOT_CONSIDERED = Cause(CauseCode.NOT_CONSIDERED, "", "are not among those to consider")
 _CAUSED_BY_OTHER_PODS = frozenset(
     {
-        Code.INSUFFICIENT_RESOURCE,
-        Code.HOST_PORT,
-        Code.VOLUME_LIMIT,
-        Code.VOLUME_IN_USE,
-        Code.TOPOLOGY_SPREAD,
-        Code.POD_AFFINITY,
-        Code.POD_ANTI_AFFINITY,
-        Code.EXISTING_ANTI_AFFINITY,
+        CauseCode.INSUFFICIENT_RESOURCE,
+        CauseCode.HOST_PORT,
+        CauseCode.VOLUME_LIMIT,
+        CauseCode.VOLUME_IN_USE,
+        CauseCode.TOPOLOGY_SPREAD,
+        CauseCode.POD_AFFINITY,
+        CauseCode.POD_ANTI_AFFINITY,
+        CauseCode.EXISTING_ANTI_AFFINITY,
     }
 )
 """A node that fails only in these ways is nearer to fitting than one that would fail even if it were empty."""
@@ -130,7 +130,7 @@ def _nearest(distance: Scores, candidates: Mask, nodes: NodeTable) -> list[NodeS
     rows = candidates.nonzero()[0]
     if len(rows) > NEAR_MISSES:
         rows = rows[distance[rows] <= np.partition(distance[rows], NEAR_MISSES - 1)[NEAR_MISSES - 1]]
-    nearest = rows[np.lexsort((nodes.salt[rows], distance[rows]))[:NEAR_MISSES]].tolist()
+    nearest = rows[np.lexsort((nodes.name_hashes[rows], distance[rows]))[:NEAR_MISSES]].tolist()
     return sorted(map(nodes.at, nearest), key=lambda node: (distance[node.row], node.name))
 
 

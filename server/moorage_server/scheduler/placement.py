@@ -14,12 +14,12 @@ from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import placed_on
 from moorage_server.scheduler.gang.placement import place_gang
-from moorage_server.scheduler.gang.spec import GangSpec, groups_among, of_demand, of_group
+from moorage_server.scheduler.gang.spec import GangSpec, groups_among, spec_for_demand, spec_for_group
 from moorage_server.state.records import GangOutcome, Outcome, Phase
 
 
 @dataclass(slots=True)
-class Decided:
+class Decisions:
     """The answers to one request."""
 
     decisions: list[Decision]
@@ -27,10 +27,10 @@ class Decided:
     gangs: list[GangOutcome] = field(default_factory=list)
 
 
-def place_all(demand: Demand, context: Context, candidates: int = 0) -> Decided:
+def place_all(demand: Demand, context: Context, candidates: int = 0) -> Decisions:
     """Decide for every pod, and leave a hold in the state for each one that was placed."""
     considered = None if demand.nodes is None else context.state.nodes.named(demand.nodes)
-    decided = Decided([])
+    decided = Decisions([])
     groups = [] if demand.gang else groups_among(demand.pods, context)
     group_by_first_member = {members[0].meta.key: (group, members) for group, members in groups}
     gang_decisions: dict[str, Decision] = {}
@@ -41,12 +41,12 @@ def place_all(demand: Demand, context: Context, candidates: int = 0) -> Decided:
         decided.gangs += placed.outcomes
 
     if demand.gang:
-        place_together(of_demand(demand.gang, demand.pods, context))
+        place_together(spec_for_demand(demand.gang, demand.pods, context))
     for pod in demand.pods:
         # All of a PodGroup's members are placed when the first of them comes up.
         if found := group_by_first_member.get(pod.meta.key):
             group, members = found
-            place_together(of_group(group, members, context))
+            place_together(spec_for_group(group, members, context))
         context.budget.next_search()
         decision = gang_decisions.get(pod.meta.key) or _already_placed(pod, context)
         decided.decisions.append(decision or place(pod, context, considered, candidates))

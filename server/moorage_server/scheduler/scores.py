@@ -10,8 +10,8 @@ from zlib import crc32
 
 import numpy as np
 
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
-from moorage_server.model.policy import Policy
 from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.packing.scores import packing_parts
 from moorage_server.state.columns import Mask, Scores
@@ -61,13 +61,13 @@ def best_first(scores: Scores, mask: Mask, nodes: NodeTable, seed: int) -> Itera
             break
         tied = (masked == masked[row]).nonzero()[0]
         if len(tied) > 1:
-            salted = nodes.salt.take(tied)
+            salted = nodes.name_hashes.take(tied)
             salted ^= salt
             row = int(tied[salted.argmin()])
         mask[row] = False
         yield row
     rows = mask.nonzero()[0]
-    for row in rows[np.lexsort((nodes.salt[rows] ^ salt, -scores[rows]))].tolist():
+    for row in rows[np.lexsort((nodes.name_hashes[rows] ^ salt, -scores[rows]))].tolist():
         if mask[row]:
             mask[row] = False
             yield row

@@ -22,6 +22,7 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.storage import PersistentVolumeClaim
 from moorage_server.state import keys, stored
 from moorage_server.state.records import (
+    AnswerWithoutHold,
     GangOutcome,
     HeldClaim,
     Hold,
@@ -32,7 +33,6 @@ from moorage_server.state.records import (
     Reservation,
     Settings,
     Tombstone,
-    Unheld,
     Victim,
     VolumeBinding,
 )
@@ -46,6 +46,10 @@ _encode = msgspec.msgpack.Encoder().encode
 
 class UnreadableRecord(Exception):
     """A record is damaged, or a newer release wrote it."""
+
+    def __init__(self, problem: str, *, damaged: bool = False) -> None:
+        super().__init__(f"{problem}; run `moorage check`" if damaged else problem)
+        self.problem = problem
 
 
 def encode(record: Record) -> bytes:
@@ -69,7 +73,7 @@ def decode(key: str, value: bytes) -> Record:
         decoder, restore = _RESTORE[kind]
         return restore(decoder.decode(body))
     except Exception as error:
-        raise UnreadableRecord(f"the record {key!r} is damaged ({error}); run `moorage check`") from error
+        raise UnreadableRecord(f"the record {key!r} is damaged ({error})", damaged=True) from error
 
 
 def _store_hold(hold: Hold) -> stored.StoredHold:
@@ -98,7 +102,7 @@ def _store_claim(claim: HeldClaim) -> stored.StoredClaim:
         claim.entry,
         claim.key,
         claim.allocation.text,
-        claim.keeps,
+        claim.reserves_devices,
         tuple(counters),
         copy,
         claim.generated,
@@ -142,7 +146,8 @@ def _unpack(packed: bytes, kind: type[K]) -> K:
 
 def _store_reservation(reservation: Reservation) -> stored.StoredReservation:
     answers = [
-        stored.StoredAnswer(a.position, a.key, a.uid, a.outcome.value, a.node, a.message) for a in reservation.unheld
+        stored.StoredAnswer(a.position, a.key, a.uid, a.outcome.value, a.node, a.message)
+        for a in reservation.other_answers
     ]
     gangs = [
         stored.StoredGang(g.pod_group, g.placed, g.needed, g.fitted, g.domain, g.topology_key)
@@ -160,16 +165,16 @@ def _store_reservation(reservation: Reservation) -> stored.StoredReservation:
         unheld=tuple(answers),
         details=reservation.details,
         gangs=tuple(gangs),
-        judged_at=reservation.judged_at,
+        judged_at=reservation.decided_at,
         expired=reservation.expired,
         given_up=reservation.given_up,
-        ending=reservation.ending,
+        ending=reservation.end_cause,
         forget_at=reservation.forget_at,
     )
 
 
 def _restore_reservation(form: stored.StoredReservation) -> Reservation:
-    answers = [Unheld(a.position, a.key, a.uid, Outcome(a.outcome), a.node, a.message) for a in form.unheld]
+    answers = [AnswerWithoutHold(a.position, a.key, a.uid, Outcome(a.outcome), a.node, a.message) for a in form.unheld]
     gangs = [GangOutcome(g.pod_group, g.placed, g.needed, g.fitted, g.domain, g.topology_key) for g in form.gangs]
     return Reservation(
         id=form.id,
@@ -180,13 +185,13 @@ def _restore_reservation(form: stored.StoredReservation) -> Reservation:
         owner=form.owner,
         request_id=form.request_id,
         digest=form.digest,
-        unheld=tuple(answers),
+        other_answers=tuple(answers),
         details=form.details,
         gangs=tuple(gangs),
-        judged_at=form.judged_at,
+        decided_at=form.judged_at,
         expired=form.expired,
         given_up=form.given_up,
-        ending=form.ending,
+        end_cause=form.ending,
         forget_at=form.forget_at,
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from moorage_server.model.pods import Pod
 from moorage_server.state.node_table import NodeState, NodeTable
 
-MOST_HOLDERS = 10
+MAX_HOLDERS = 10
 
 
 def nodes_by_domain(rows: Iterable[int], key: str, table: NodeTable) -> dict[str, list[NodeState]]:
@@ -27,6 +27,6 @@ def name_holders(nodes: Iterable[NodeState], in_the_way: Callable[[Pod], bool]) 
     keys: set[str] = set()
     for node_state in sorted(nodes, key=lambda node_state: node_state.name):
         keys.update(pod_info.pod.meta.key for pod_info in node_state.pods.values() if in_the_way(pod_info.pod))
-        if len(keys) >= MOST_HOLDERS:
+        if len(keys) >= MAX_HOLDERS:
             break
-    return tuple(sorted(keys)[:MOST_HOLDERS])
+    return tuple(sorted(keys)[:MAX_HOLDERS])

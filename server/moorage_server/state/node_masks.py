@@ -13,7 +13,7 @@ import numpy as np
 
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.node_selection import term_requirements
-from moorage_server.model.pods import NodeChoice
+from moorage_server.model.pods import NodeConstraints
 from moorage_server.model.requirements import Requirement
 from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm, Taint, Toleration
 from moorage_server.model.taints import untolerated
@@ -31,7 +31,7 @@ class NodeMasks:
         self._cursor = -1
         self._cache: BoundedCache[Hashable, object] = BoundedCache(1024)
 
-    def remember(self, key: Hashable, build: Callable[[], T]) -> T:
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
         """Cache anything that depends only on `key` and on the nodes' names, labels, taints and cordons."""
         if self._cursor != self._table.changes.cursor:
             self._cache.clear()
@@ -47,14 +47,14 @@ class NodeMasks:
             # The hostname label has as many values as there are nodes, so testing each value would be slow.
             equal: Mask = column.ids == column.id_of.get(next(iter(values)), -1)
             return equal
-        return self.remember(requirement, lambda: column.where(requirement.admits) & self._table.alive)
+        return self.cached(requirement, lambda: column.where(requirement.admits) & self._table.alive)
 
     def label_equals(self, key: str, value: str) -> Mask:
         return self.requirement(Requirement.of(Expression(key, "In", (value,))))
 
     def term(self, term: NodeSelectorTerm) -> Mask:
         """The nodes that meet every expression of a node selector term."""
-        return self.remember(term, lambda: self._term(term))
+        return self.cached(term, lambda: self._term(term))
 
     def selector(self, selector: NodeSelector) -> Mask:
         """The nodes that meet any term of a node selector."""
@@ -65,9 +65,9 @@ class NodeMasks:
                 mask |= self.term(term)
             return mask
 
-        return self.remember(selector, build)
+        return self.cached(selector, build)
 
-    def chosen(self, choice: NodeChoice) -> Mask:
+    def chosen(self, choice: NodeConstraints) -> Mask:
         """The nodes that meet a pod's node selector and required node affinity."""
 
         def build() -> Mask:
@@ -76,7 +76,7 @@ class NodeMasks:
                 mask &= self.label_equals(key, value)
             return mask
 
-        return self.remember(("chosen", choice.selector, choice.required), build)
+        return self.cached(("chosen", choice.selector, choice.required), build)
 
     def tolerated(self, tolerations: tuple[Toleration, ...]) -> Mask:
         """The nodes with no NoSchedule or NoExecute taint beyond these tolerations. Cordons do not count."""
@@ -87,7 +87,7 @@ class NodeMasks:
             taints, _cordoned = value
             return not untolerated(taints, tolerations)
 
-        return self.remember(
+        return self.cached(
             ("tolerated", tolerations),
             lambda: self._table.taints().where(tolerates),
         )

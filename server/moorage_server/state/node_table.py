@@ -76,7 +76,7 @@ class NodeState:
         return self.node
 
 
-class Category(Generic[T]):
+class PropertyColumn(Generic[T]):
     """One property of the nodes, such as a label, as a column of small numbers: a row's value is `values[ids[row]]`.
 
     Id 0 stands for None, which is also the value of rows without a node.
@@ -127,13 +127,15 @@ class NodeTable:
         """How many nodes exist."""
         self.alive: Mask = np.zeros(0, np.bool_)
         """True for the rows whose node exists."""
-        self.salt = np.zeros(0, np.uint64)
+        self.name_hashes = np.zeros(0, np.uint64)
         """A hash of each name, to break ties the same way in every replica."""
         self.changes = ChangeLog()
         """The rows that are new, or whose node was added or removed or changed its labels, taints or cordon."""
         self._free_rows: list[int] = []
-        self._labels: BoundedCache[str, Category[str]] = BoundedCache(256)
-        self._taints: Category[tuple[tuple[Taint, ...], bool]] = Category(lambda n: (n.taints, n.unschedulable))
+        self._labels: BoundedCache[str, PropertyColumn[str]] = BoundedCache(256)
+        self._taints: PropertyColumn[tuple[tuple[Taint, ...], bool]] = PropertyColumn(
+            lambda n: (n.taints, n.unschedulable)
+        )
 
     def at(self, row: int) -> NodeState:
         state = self.rows[row]
@@ -145,13 +147,13 @@ class NodeTable:
         state = self.by_name.get(name)
         return state if state is not None and state.node is not None else None
 
-    def label(self, key: str) -> Category[str]:
+    def label(self, key: str) -> PropertyColumn[str]:
         """Each node's value of a label."""
-        column = self._labels.get(key) or self._labels.remember(key, Category(lambda n: n.meta.labels.get(key)))
+        column = self._labels.get(key) or self._labels.remember(key, PropertyColumn(lambda n: n.meta.labels.get(key)))
         column.refresh(self)
         return column
 
-    def taints(self) -> Category[tuple[tuple[Taint, ...], bool]]:
+    def taints(self) -> PropertyColumn[tuple[tuple[Taint, ...], bool]]:
         """Each node's taints, and whether it is cordoned."""
         self._taints.refresh(self)
         return self._taints
@@ -169,7 +171,7 @@ class NodeTable:
                 self._grow()
             state = self.by_name[name] = NodeState(name, self._free_rows.pop())
             self.rows[state.row] = state
-            self.salt[state.row] = int.from_bytes(blake2b(name.encode(), digest_size=8).digest())
+            self.name_hashes[state.row] = int.from_bytes(blake2b(name.encode(), digest_size=8).digest())
         return state
 
     def close_row_if_unused(self, state: NodeState) -> None:
@@ -193,7 +195,7 @@ class NodeTable:
         size = self.size + self.size // 16 + 16
         self._free_rows.extend(reversed(range(self.size, size)))
         self.rows.extend([None] * (size - self.size))
-        self.alive, self.salt = resized(self.alive, size), resized(self.salt, size)
+        self.alive, self.name_hashes = resized(self.alive, size), resized(self.name_hashes, size)
         for row in range(self.size, size):
             self.changes.note(row)
         self.size = size

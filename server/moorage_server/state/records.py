@@ -35,7 +35,7 @@ class HeldClaim(Value, frozen=True):
     """The claim's namespace/name."""
     allocation: Allocation
     """The allocation that the caller was told about."""
-    keeps: bool
+    reserves_devices: bool
     """True if the hold reserves these devices itself, false if the observed claim is already allocated to them."""
     copy: ResourceClaim | None = None
     """The claim itself, if it is not observed: it came with the request, or Moorage made it from a template."""
@@ -101,7 +101,7 @@ class Outcome(IntEnum):
     ALREADY_PLACED = 5
 
 
-class Unheld(Value, frozen=True):
+class AnswerWithoutHold(Value, frozen=True):
     """The answer for a pod that got no hold, kept so that a retry of the request can repeat it."""
 
     position: int
@@ -140,17 +140,17 @@ class Reservation(Value, frozen=True):
     request_id: str = ""
     digest: bytes = b""
     """A hash of the request, to tell a retry from a different request with the same request id."""
-    unheld: tuple[Unheld, ...] = ()
+    other_answers: tuple[AnswerWithoutHold, ...] = ()
     details: bytes = b""
     """The first answer's typed reasons and search statistics, as JSON, kept for retries."""
     gangs: tuple[GangOutcome, ...] = ()
-    judged_at: tuple[int, str] = (0, "")
+    decided_at: tuple[int, str] = (0, "")
     """The revision and commit id of the state that its decisions were based on."""
     expired: bool = False
     """Some of its holds expired."""
     given_up: str = ""
     """Why it was released as a whole at a time when only some of its pods were bound. Empty if it was not."""
-    ending: str = ""
+    end_cause: str = ""
     """Why it ended. Empty while it has any hold."""
     forget_at: int = 0
     """When the record of an ended reservation is deleted."""

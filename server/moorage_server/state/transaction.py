@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from moorage_server.model.budget import Budget
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.state.cluster_state import ClusterState
 from moorage_store import Position
 
@@ -25,7 +25,7 @@ class Transaction:
     """A random id for the commit that this will become."""
     attempt: int = 0
     """How many commit conflicts the operation has had."""
-    budget: Budget = field(default_factory=Budget)
+    budget: SearchBudget = field(default_factory=SearchBudget)
     reads: set[str] = field(default_factory=set)
     """The conflict keys of what the operation relied on without changing it."""
     exclusive: bool = False

@@ -26,7 +26,7 @@ _MAX_CLUSTERS = 100
 
 
 def collect(worker: Worker) -> list[Metric]:
-    counters, middleware = worker.clusters.tally, worker.middleware
+    counters, middleware = worker.clusters.counters, worker.middleware
     in_progress = GaugeMetricFamily("moorage_calls_in_progress", "Calls being served.", labels=["kind"])
     for limit in (middleware.requests, middleware.streams):
         in_progress.add_metric([limit.kind], limit.in_progress)
@@ -92,7 +92,7 @@ def _cluster_metrics(clusters: Clusters) -> list[Metric]:
     holds = GaugeMetricFamily("moorage_cluster_holds", "Current holds.", labels=["cluster"])
     revision = GaugeMetricFamily("moorage_cluster_revision", "The newest revision seen.", labels=["cluster"])
     # A cluster that was never written to has revision 0. Skip those, so that a mistyped name creates no series.
-    replicas = [cluster.quick.replica for cluster in clusters.in_memory() if cluster.quick.replica.position.revision]
+    replicas = [cluster.queue.replica for cluster in clusters.in_memory() if cluster.queue.replica.position.revision]
     for replica in sorted(replicas, key=lambda each: -len(each.state.records))[:_MAX_CLUSTERS]:
         nodes.add_metric([replica.cluster], len(replica.state.objects(Node)))
         holds.add_metric([replica.cluster], len(replica.state.holds.by_id))

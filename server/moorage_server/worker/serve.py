@@ -94,7 +94,7 @@ def run_until_stopped(
             warned = _log_store_warnings(worker)
         if round_number % _ROUNDS_PER_GC_CHECK == 0:
             clusters = worker.clusters.in_memory()
-            collector.collect_if_due(sum(len(cluster.quick.replica.state.records) for cluster in clusters))
+            collector.collect_if_due(sum(len(cluster.queue.replica.state.records) for cluster in clusters))
         for _ in range(_POLLS_PER_ROUND):
             if signals.stop:
                 return

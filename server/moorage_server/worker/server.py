@@ -66,7 +66,7 @@ class Worker:
             self._store = open_store(options.store, options=options.store_options)
         except StoreError as error:
             raise CannotStart(str(error)) from None
-        self.clusters = Clusters(self._store, slow_places=max(1, options.max_requests // 4))
+        self.clusters = Clusters(self._store, slow_slots=max(1, options.max_requests // 4))
         self._server = grpc.server(ThreadPoolExecutor(_HEALTH_THREADS, "health"), options=_channel_arguments(options))
         served = services(self.clusters)
         for service, servicer in served.items():
@@ -144,7 +144,7 @@ class Worker:
             if self._stopped.is_set() or not self.health.store_up:
                 return
             try:
-                cluster.tidy()
+                cluster.refresh()
             except StoreError:
                 # This cluster's callers get the error. Other clusters may still work, for example on another shard.
                 continue

@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from redis import exceptions
 
-from moorage_store.contract import StoreFull, Unavailable
+from moorage_store.contract import StoreFull, StoreUnavailable
 from moorage_store.options import StoreOptions
+from moorage_store.redis.connections import Connection, ConnectionPool
 from moorage_store.redis.routes import ClusterRouter, Router, SentinelRouter
-from moorage_store.redis.wire import Connection, ConnectionPool
 from moorage_store.urls import Address, Login, RedisUrl
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ class RedisClient:
             else:
                 self._outage_start = None
                 return result
-        raise Unavailable(f"Redis at {self._url.redacted} is unavailable: {problem}")
+        raise StoreUnavailable(f"Redis at {self._url.redacted} is unavailable: {problem}")
 
     def _wait_for_retry(self, failures: int) -> bool:
         """Pause if necessary, and return whether to try again.

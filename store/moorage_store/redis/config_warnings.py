@@ -3,7 +3,7 @@
 from redis.exceptions import ResponseError
 
 from moorage_store.options import StoreOptions
-from moorage_store.redis.wire import Connection
+from moorage_store.redis.connections import Connection
 
 
 def config_warnings(connection: Connection, options: StoreOptions) -> list[str]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from redis.crc import key_slot
 from redis.exceptions import ConnectionError, RedisError
 
-from moorage_store.redis.wire import ConnectionPool
+from moorage_store.redis.connections import ConnectionPool
 from moorage_store.urls import Address
 
 _SENTINEL_POLL_SECONDS = 0.25

@@ -15,16 +15,16 @@ from moorage_store.contract import (
     Commit,
     Committed,
     Conflict,
+    ConflictReason,
     Damaged,
-    Entry,
     HistoryLost,
-    Image,
-    Obstacle,
+    LogEntry,
     OutcomeUnknown,
     Position,
     Store,
     StoreFull,
-    Unavailable,
+    StoreSnapshot,
+    StoreUnavailable,
 )
 from moorage_store.encoding import (
     EncodedCommit,
@@ -39,7 +39,7 @@ from moorage_store.encoding import (
 from moorage_store.options import StoreOptions
 from moorage_store.redis.client import CONNECTION_ERRORS, RedisClient
 from moorage_store.redis.config_warnings import config_warnings
-from moorage_store.redis.wire import Connection, Script, lua_source
+from moorage_store.redis.connections import Connection, Script, lua_source
 from moorage_store.urls import RedisUrl
 
 _READ = Script(lua_source("read"), allow_oom=True)
@@ -50,10 +50,10 @@ _PING = Script("return 1", allow_oom=True)
 
 # By the status that commit.lua returns.
 _CONFLICT_REASONS = {
-    b"guard": Obstacle.GUARD,
-    b"early": Obstacle.CLOCK,
-    b"late": Obstacle.CLOCK,
-    b"turn": Obstacle.TURN,
+    b"guard": ConflictReason.CONFLICT_KEY,
+    b"early": ConflictReason.CLOCK,
+    b"late": ConflictReason.CLOCK,
+    b"turn": ConflictReason.PRIORITY,
 }
 _HISTORY_LOST_STATUSES = (b"diverged", b"trimmed")
 _PREFIX = "moorage:{="
@@ -95,7 +95,7 @@ class _ScriptReply(NamedTuple):
     def position(self) -> Position:
         return position_at(self.revision, self.mark)
 
-    def entries(self, after: Position) -> list[Entry]:
+    def entries(self, after: Position) -> list[LogEntry]:
         marks_and_bodies = zip(self.log[::2], self.log[1::2], strict=True)
         return [
             entry_at(revision, mark, body) for revision, (mark, body) in enumerate(marks_and_bodies, after.revision + 1)
@@ -148,7 +148,13 @@ class _CommitSender:
         """The first argument of commit.lua, in the order in which the script unpacks it."""
         commit, options = self._commit, self._options
         position = (commit.base.revision, mark_of(commit.base), commit.identity + "\n")
-        conditions = (commit.exclusive, commit.not_before, commit.not_after, commit.turn, commit.turn_ms * 1000)
+        conditions = (
+            commit.exclusive,
+            commit.not_before,
+            commit.not_after,
+            commit.priority_ticket,
+            commit.priority_ms * 1000,
+        )
         return pack_for_lua((*position, *conditions, options.log_seconds * 1e6, options.log_bytes, self.maybe_written))
 
 
@@ -174,13 +180,15 @@ class RedisStore(Store):
         self._options = options
         self._client = RedisClient(url, options)
 
-    def load(self, cluster: str) -> Image:
+    def load(self, cluster: str) -> StoreSnapshot:
         for _ in range(_LOAD_ATTEMPTS):
             try:
                 return self._load(cluster)
             except HistoryLost:
                 continue
-        raise Unavailable(f"the log of cluster {cluster!r} is trimmed or replaced during every load; keep more log")
+        raise StoreUnavailable(
+            f"the log of cluster {cluster!r} is trimmed or replaced during every load; keep more log"
+        )
 
     def changes(self, cluster: str, after: Position) -> Changes:
         return self._read_to_head(cluster, after, self._read(cluster, after))
@@ -189,7 +197,7 @@ class RedisStore(Store):
         sender = _CommitSender(cluster, commit, self._options)
         try:
             reply = _parse_reply(cluster, self._send_commit(cluster, commit, sender))
-        except (Unavailable, StoreFull) as error:
+        except (StoreUnavailable, StoreFull) as error:
             if sender.maybe_written:
                 raise OutcomeUnknown(f"the commit was sent and may stand, but {error}") from None
             raise
@@ -271,7 +279,7 @@ class RedisStore(Store):
 
         It stops at that head, because otherwise busy writers could keep it reading for ever.
         """
-        entries: list[Entry] = []
+        entries: list[LogEntry] = []
         reply, position = first, after
         while reply.status not in _HISTORY_LOST_STATUSES:
             entries += reply.entries(position)
@@ -287,7 +295,7 @@ class RedisStore(Store):
             reply = self._read(cluster, position)
         raise history_lost(cluster, after)
 
-    def _load(self, cluster: str) -> Image:
+    def _load(self, cluster: str) -> StoreSnapshot:
         """Scan the records in pages, then replay the commits that were made during the scan.
 
         The pages alone are not a consistent snapshot. The replay makes them one, because log entries hold whole values.
@@ -313,7 +321,7 @@ class RedisStore(Store):
         # count means that records were missed, as when a failover took the HSCAN cursor to another server.
         if page_positions or end.revision < start.revision or len(records) != end.record_count:
             raise history_lost(cluster, start)
-        return Image(end.position, end.now, records)
+        return StoreSnapshot(end.position, end.now, records)
 
     def _read_page(self, cluster: str, cursor: bytes) -> tuple[bytes, list[bytes], _ScriptReply]:
         """The next cursor, one page of the records' keys and values, and the same server's head just after the page."""
@@ -326,7 +334,7 @@ class RedisStore(Store):
         return next_cursor, fields, _parse_reply(cluster, head)
 
 
-def _replay(entry: Entry, records: dict[str, tuple[int, bytes]]) -> None:
+def _replay(entry: LogEntry, records: dict[str, tuple[int, bytes]]) -> None:
     for key, value in entry.writes.items():
         if value is None:
             records.pop(key, None)

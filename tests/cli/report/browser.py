@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from selenium import webdriver
+
 from tests.support.programs import program
 
 # Under geckodriver, updates and telemetry are off already.

@@ -2,9 +2,8 @@
 
 import json
 
-from tests.support.objects import a_claim, a_class, a_device, a_node, a_pod, a_request, a_slice
-
 from examples import fleet
+from tests.support.objects import a_claim, a_class, a_device, a_node, a_pod, a_request, a_slice
 
 RACK = "example.com/rack"
 MARKUP = "</script><script>document.title='run'</script><!--<img src=x onerror=alert(1)>$data[red]&lt;"

@@ -3,10 +3,10 @@ import uuid
 
 import pytest
 from click.testing import CliRunner
-from tests.support.workers import running_worker
 
 import moorage
 from moorage_cli import main
+from tests.support.workers import running_worker
 
 
 @pytest.fixture(scope="module")

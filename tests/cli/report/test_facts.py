@@ -6,6 +6,12 @@ import subprocess
 import sys
 
 import pytest
+
+from examples import fleet
+from moorage_cli.gpus import gpus_of
+from moorage_cli.report import pending
+from moorage_cli.report.facts import gather_facts
+from tests.cli.report.clusters import RACK, load_every_gpu_state
 from tests.support.objects import (
     a_claim,
     a_class,
@@ -18,12 +24,6 @@ from tests.support.objects import (
     gpus,
     manifest,
 )
-
-from examples import fleet
-from moorage_cli.gpus import gpus_of
-from moorage_cli.report import pending
-from moorage_cli.report.facts import gather_facts
-from tests.cli.report.clusters import RACK, load_every_gpu_state
 
 
 def facts_of(client, label=None, kinds=(), limit=100):

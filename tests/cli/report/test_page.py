@@ -3,13 +3,13 @@
 import msgspec
 import pytest
 from selenium.webdriver import ActionChains, Keys
-from tests.support.objects import a_node
-from tests.support.processes import wait_until
 
 from moorage_cli.report.facts import Facts, gather_facts
 from moorage_cli.report.page import render
 from tests.cli.report.browser import firefox
 from tests.cli.report.clusters import HOSTILE, MARKUP, load_every_gpu_state, load_hostile_text
+from tests.support.objects import a_node
+from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.xdist_group("browser")
 

@@ -14,13 +14,13 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from rich.cells import cell_len
 from rich.console import Console
-from tests.support.objects import a_node, a_pod
-from tests.support.processes import free_port, wait_until
-from tests.support.workers import running_worker
 
 import moorage
 from moorage_cli.output.top import TopRenderer, TopSnapshot
 from tests.cli.report.clusters import HOSTILE, MARKUP, RACK, load_every_gpu_state, load_hostile_text
+from tests.support.objects import a_node, a_pod
+from tests.support.processes import free_port, wait_until
+from tests.support.workers import running_worker
 
 
 def rows(output):

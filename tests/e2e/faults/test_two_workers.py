@@ -9,7 +9,7 @@ import pytest
 from moorage_server.commit.clusters import Cluster
 from moorage_server.commit.loop import MAX_ATTEMPTS
 from moorage_server.state.conflict_keys import node_key
-from moorage_store import Conflict, Obstacle, OutcomeUnknown, StoreOptions, open_store
+from moorage_store import Conflict, ConflictReason, OutcomeUnknown, StoreOptions, open_store
 from tests.e2e.faults import manifests
 from tests.e2e.faults.caller import Caller, now
 from tests.e2e.faults.history import Call, Hold
@@ -148,7 +148,7 @@ def test_a_worker_that_keeps_losing_a_node_gets_priority(two):
     rival, outcomes = open_store(servers.url), []
 
     def always_second(send):
-        touch = a_commit(rival.load("default").position, {}, bumps=[node_key("n0")])
+        touch = a_commit(rival.load("default").position, {}, write_set=[node_key("n0")])
         outcomes.append(rival.commit("default", touch))
         return send()
 
@@ -156,7 +156,7 @@ def test_a_worker_that_keeps_losing_a_node_gets_priority(two):
     with closing(rival):
         assert outcome(one.reserve("web-1")) == "PLACED"
     assert isinstance(outcomes[-1], Conflict)
-    assert outcomes[-1].obstacle is Obstacle.TURN
+    assert outcomes[-1].reason is ConflictReason.PRIORITY
 
 
 def test_workers_that_all_want_one_node_are_all_served(two):

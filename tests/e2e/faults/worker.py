@@ -10,9 +10,9 @@ import redis
 
 from moorage_cli import main
 from moorage_server.commit.clusters import Cluster
-from moorage_store import Unavailable
+from moorage_store import StoreUnavailable
+from moorage_store.redis.connections import Connection
 from moorage_store.redis.store import RedisStore
-from moorage_store.redis.wire import Connection
 
 LOSE_STORE_REPLY, LOSE_CLIENT_REPLY, DIE_AFTER_COMMIT = signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM
 FAULT_FIRED = "a fault struck"
@@ -43,7 +43,7 @@ def _install_faults():
     def write_and_lose_reply(*arguments, **options):
         result = write(*arguments, **options)
         if _fires(LOSE_CLIENT_REPLY):
-            raise Unavailable("the reply was lost")
+            raise StoreUnavailable("the reply was lost")
         return result
 
     Connection.call, Cluster.write = call_and_lose_reply, write_and_lose_reply

@@ -304,7 +304,7 @@ def test_large_messages_share_a_memory_limit():
         sync.cancel()
         wait_until(lambda: not worker.middleware.streams.in_progress)
         request = cluster_pb2.ApplyRequest(**page)
-        held.enter_context(worker.clusters.get("").quick.exclusively(Timer()))
+        held.enter_context(worker.clusters.get("").queue.exclusively(Timer()))
         calls = [api.clusters.Apply.future(request) for _ in range(3)]
         (refused,) = wait_until(lambda: [call for call in calls if call.done()])
         assert (refused.code().name, api.list_clusters()) == ("RESOURCE_EXHAUSTED", ["default"])

@@ -69,7 +69,7 @@ def inconsistent(subject):
 
 
 def exclusive_claim(writer):
-    writer.observe(volumes.a_volume_claim("data", access=volumes.ONCE_POD))
+    writer.observe(volumes.a_volume_claim("data", access=volumes.READ_WRITE_ONCE_POD))
     mount = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
     writer.observe(a_pod("other", nodeName="n1", volumes=mount))
 
@@ -98,7 +98,7 @@ CORRUPTIONS = {
     "ReadWriteOncePod": (exclusive_claim, twice("ReadWriteOncePod claim default/data")),
     "volume limit": (
         lambda writer: writer.observe(volumes.a_csi_node("n1", 0)),
-        twice(f"volumes of driver {volumes.DISK} on node n1"),
+        twice(f"volumes of driver {volumes.CSI_DRIVER} on node n1"),
     ),
     "two observed claims on one device": (
         lambda writer: writer.observe(a_claim("other", status=allocated("n1", "gpu-0"))),

@@ -8,7 +8,7 @@ import pytest
 
 import moorage
 from moorage_server.admin import transfer
-from moorage_store import Unavailable, open_store
+from moorage_store import StoreUnavailable, open_store
 from moorage_store.sqlite import SqliteStore
 from tests.format.fixture import EXPORT
 from tests.format.scenario import MIRRORED
@@ -89,7 +89,7 @@ def test_one_cluster_that_is_not_empty_stops_the_whole_import(new_url, run):
 
 def test_a_failed_export_leaves_the_old_file(url, run, tmp_path, monkeypatch):
     def fail(*_):
-        raise Unavailable("the store went away")
+        raise StoreUnavailable("the store went away")
 
     (folder := tmp_path / "backups").mkdir()
     (file := folder / "export").write_bytes(b"old")
@@ -103,7 +103,7 @@ def test_an_interrupted_import_is_never_served_and_can_be_run_again(url, new_url
 
     def fail_once(*arguments):
         if next(commits) == 2:
-            raise Unavailable("the store went away")
+            raise StoreUnavailable("the store went away")
         return commit(*arguments)
 
     monkeypatch.setattr(transfer, "MAX_RECORDS_PER_COMMIT", 10)

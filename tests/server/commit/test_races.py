@@ -10,7 +10,7 @@ from moorage_server.ingest import apply as observing
 from moorage_server.manifests import read_object
 from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.reservations import leases
-from moorage_server.reservations.reserve import ReserveOptions, reserve
+from moorage_server.reservations.reserve import ReservationOptions, reserve
 from moorage_server.scheduler.demand import demand_of
 from moorage_store import open_store
 from tests.support.objects import a_claim, a_class, a_node, a_pod, a_slice, allocated, gpus
@@ -42,7 +42,7 @@ def applying(*manifests):
 
 
 def reserving(*manifests):
-    return lambda transaction: reserve(transaction, demand_of(map(read_object, manifests)), ReserveOptions())
+    return lambda transaction: reserve(transaction, demand_of(map(read_object, manifests)), ReservationOptions())
 
 
 def test_a_sync_spares_what_is_written_or_confirmed_in_the_commit_that_finishes_it(cluster):

@@ -9,8 +9,8 @@ import pytest
 from moorage import Client, FailedPrecondition
 from moorage_server.commit.replica import Replica
 from moorage_server.manifests import read_object
-from moorage_server.model.budget import Budget
 from moorage_server.model.reasons import Unschedulable
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.plugins.base import Context
 from moorage_server.scheduler.cycle import CycleState
 from tests.support.objects import (
@@ -104,7 +104,7 @@ def change_at_random(rng, api, reservations):
 def check_forms_agree(state, document):
     """The vector form of every rule leaves exactly the nodes on which the plain form finds nothing."""
     with contextlib.suppress(Unschedulable):
-        fitting = CycleState(read_object(document), Context(state, Budget()))
+        fitting = CycleState(read_object(document), Context(state, SearchBudget()))
         plain = {name for name in NODES if (node := state.nodes.find(name)) and not fitting.explain(node)}
         assert {booking.node.name for booking in fitting.assignments()} == plain
 

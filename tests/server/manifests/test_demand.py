@@ -85,8 +85,8 @@ def test_refused_demands(message, documents):
 def test_admission_applies_both_classes_once():
     pod = admit(read_object(a_pod("a", nodeSelector={"pool": "p"}, priorityClassName="high")), KATA, HIGH)
     assert (dict(pod.requests)["cpu"], pod.priority, pod.preempts) == (1250, 9, False)
-    assert pod.choice.selector == (("pool", "p"), ("sandbox", "yes"))
-    assert KATA.tolerations[0] in pod.choice.tolerations
+    assert pod.node_constraints.selector == (("pool", "p"), ("sandbox", "yes"))
+    assert KATA.tolerations[0] in pod.node_constraints.tolerations
     assert unpack_object(pod.packed) == pod
     assert admit(pod, KATA, HIGH) is pod
 

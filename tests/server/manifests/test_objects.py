@@ -82,7 +82,7 @@ def test_typed_fields(kind, fields):
 def test_a_slice_with_per_device_node_selection_selects_no_nodes_itself():
     resource_slice = read_object(SAMPLES["ResourceSlice"])
     assert isinstance(resource_slice, ResourceSlice)
-    assert resource_slice.reach is None
+    assert resource_slice.available_on is None
 
 
 def test_defaults_of_the_api_server():
@@ -97,8 +97,8 @@ def test_defaults_of_the_api_server():
 
 def test_a_daemon_pod_tolerates_what_its_controller_adds():
     pod = read_object(SAMPLES["DaemonSet"]).pod
-    assert "node.kubernetes.io/unschedulable" in {each.key for each in pod.choice.tolerations}
-    assert {each.seconds for each in pod.choice.tolerations} == {None}
+    assert "node.kubernetes.io/unschedulable" in {each.key for each in pod.node_constraints.tolerations}
+    assert {each.seconds for each in pod.node_constraints.tolerations} == {None}
     assert unpack_object(pod.packed) == pod
 
 
@@ -207,7 +207,7 @@ def test_an_invalid_stored_object_loads_but_the_same_new_input_is_refused():
     pod = unpack_object(
         msgspec.msgpack.encode(document | {"metadata": {**document["metadata"], "namespace": "default"}})
     )
-    assert (pod.meta.key, pod.choice.tolerations[0].effect) == ("default/Web", "Later")
+    assert (pod.meta.key, pod.node_constraints.tolerations[0].effect) == ("default/Web", "Later")
     with pytest.raises(InvalidInput, match="'Later' is not allowed"):
         read_object(a_pod("web", tolerations=document["spec"]["tolerations"]))
 

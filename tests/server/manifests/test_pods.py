@@ -127,7 +127,7 @@ def test_a_sidecars_port_is_a_host_port_and_so_is_any_with_host_networking():
     ],
 )
 def test_default_tolerations(own, added):
-    defaults = read(tolerations=own).choice.tolerations[len(own) :]
+    defaults = read(tolerations=own).node_constraints.tolerations[len(own) :]
     assert [(each.key, each.seconds) for each in defaults] == [(f"node.kubernetes.io/{key}", 300) for key in added]
 
 
@@ -209,6 +209,6 @@ def test_irrelevant_fields_change_nothing():
 
 def test_equal_parts_are_one_object():
     one, other = (read(nodeSelector={"a": "b"}, labels={"c": "d"}, subdomain=name) for name in "xy")
-    assert one.choice is other.choice
+    assert one.node_constraints is other.node_constraints
     assert one.requests is other.requests
     assert one.meta.labels is other.meta.labels

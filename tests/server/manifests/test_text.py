@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from moorage_server.manifests import LARGEST_TEXT, MOST_OBJECTS, flatten, parse_text
+from moorage_server.manifests import MAX_REQUEST_OBJECTS, MAX_TEXT_BYTES, flatten, parse_text
 from moorage_server.model.errors import InvalidInput
 
 A, B = {"kind": "A"}, {"kind": "B"}
@@ -70,9 +70,9 @@ REFUSED = {
     "alias bomb": (lambda: doubling_aliases("[@, @]"), "aliases expand"),
     "merge bomb": (lambda: doubling_aliases("{<<: [@, @]}"), "aliases expand"),
     "aliases of a long string": (lambda: f"a: &a {'x' * 100_000}\nb: [{'*a,' * 1000}]", "aliases expand"),
-    "too many objects": (lambda: json.dumps([A] * (MOST_OBJECTS + 1)), "250,000 objects"),
+    "too many objects": (lambda: json.dumps([A] * (MAX_REQUEST_OBJECTS + 1)), "250,000 objects"),
     "too many values": (lambda: "[" + "0," * 4_000_001 + "0]", "4,000,000 commas"),
-    "too long": (lambda: " " * (LARGEST_TEXT + 1), "64 MiB"),
+    "too long": (lambda: " " * (MAX_TEXT_BYTES + 1), "64 MiB"),
 }
 
 

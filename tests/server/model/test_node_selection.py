@@ -1,9 +1,9 @@
 import pytest
 
 from moorage_server.model.base import Meta
-from moorage_server.model.node_selection import chooses, selects, term_matches, term_requirements
+from moorage_server.model.node_selection import matches_node_constraints, selects, term_matches, term_requirements
 from moorage_server.model.nodes import Node
-from moorage_server.model.pods import NodeChoice
+from moorage_server.model.pods import NodeConstraints
 from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm
 
 NODE = Node(
@@ -64,16 +64,16 @@ def test_any_term_of_a_node_affinity_can_match():
 
 
 CONSTRAINTS = {
-    "no wishes": (NodeChoice(), True),
-    "both hold": (NodeChoice((("pool", "gpu"),), NodeSelector((term("cores Gt 1"),))), True),
-    "only the selector holds": (NodeChoice((("pool", "gpu"),), NodeSelector((term("cores Lt 1"),))), False),
-    "only the affinity holds": (NodeChoice((("pool", "cpu"),), NodeSelector((term("cores Gt 1"),))), False),
-    "an empty value needs the label": (NodeChoice((("team", ""),)), False),
-    "required affinity without terms": (NodeChoice(required=NodeSelector(())), False),
-    "a preference is not required": (NodeChoice(preferred=((100, term("pool In cpu")),)), True),
+    "no wishes": (NodeConstraints(), True),
+    "both hold": (NodeConstraints((("pool", "gpu"),), NodeSelector((term("cores Gt 1"),))), True),
+    "only the selector holds": (NodeConstraints((("pool", "gpu"),), NodeSelector((term("cores Lt 1"),))), False),
+    "only the affinity holds": (NodeConstraints((("pool", "cpu"),), NodeSelector((term("cores Gt 1"),))), False),
+    "an empty value needs the label": (NodeConstraints((("team", ""),)), False),
+    "required affinity without terms": (NodeConstraints(required=NodeSelector(())), False),
+    "a preference is not required": (NodeConstraints(preferred=((100, term("pool In cpu")),)), True),
 }
 
 
 @pytest.mark.parametrize(("constraints", "want"), CONSTRAINTS.values(), ids=CONSTRAINTS.keys())
 def test_node_selector_and_affinity_together(constraints, want):
-    assert chooses(constraints, NODE) == want
+    assert matches_node_constraints(constraints, NODE) == want

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from moorage import InvalidArgument, NotFound
-from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins import group_resources
 from tests.support.answers import devices
 from tests.support.objects import HOSTNAME, ZONE, a_claim, a_device, a_node, a_pod, a_slice, allocated, gpus, manifest
 from tests.support.plans import (
@@ -123,11 +123,11 @@ def test_a_shared_claim_moves_with_all_its_users_to_a_node_that_takes_them_all(c
 def test_group_resources_are_assigned_afresh(cluster):
     def node(name, card):
         offer = {"allocatable": {f"resource/group/gpu/{card}/cards": 1}}
-        return a_node(name, annotations={groups.ANNOTATION: json.dumps(offer)})
+        return a_node(name, annotations={group_resources.ANNOTATION: json.dumps(offer)})
 
     asked = "resource/group/gpu/0/cards"
     container = {"requests": {asked: 1}, "allocatefrom": {asked: "resource/group/gpu/old/cards"}}
-    notes = {groups.ANNOTATION: json.dumps({"nodename": "n1", "runningcontainer": {"main": container}})}
+    notes = {group_resources.ANNOTATION: json.dumps({"nodename": "n1", "runningcontainer": {"main": container}})}
     plan = cluster(node("n1", "old"), node("n2", "new"), on_n1(annotations=notes)).drain("n1")
     assert plan.moves[0].decision.groups.containers["main"].allocate_from == {asked: "resource/group/gpu/new/cards"}
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from moorage_server.model.reasons import Cause, Code
+from moorage_server.model.reasons import Cause, CauseCode
 from moorage_server.plugins.base import Plugin
 from moorage_server.scheduler import cycle
 from tests.support.answers import outcomes
@@ -28,7 +28,7 @@ class NeedsAndAvoids(Plugin):
 
     def checks(self):
         # A built-in plugin's failure with this code is one that no eviction can fix.
-        yield Cause(Code.NODE_AFFINITY, "app", "had the wrong pods in the cluster"), self._passes
+        yield Cause(CauseCode.NODE_AFFINITY, "app", "had the wrong pods in the cluster"), self._passes
 
     def explain(self, node):
         return []

@@ -27,7 +27,7 @@ _REPORT_SECONDS = 60.0
 _log = logging.getLogger("moorage.sync")
 
 
-class Mirror:
+class ClusterMirror:
     def __init__(self, kube: Kubernetes, client: Client, silence_limit: float, stop: threading.Event) -> None:
         self._kube, self._client, self._silence_limit, self._stop = kube, client, silence_limit, stop
         self._settings = MirrorSettings(enabled=True, kinds=KINDS)

@@ -21,7 +21,7 @@ _SAFE_TO_EVICT = _AUTOSCALER + "safe-to-evict"
 _DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 
 
-class Block(Enum):
+class BlockerCode(Enum):
     """Why a node cannot be drained. The names match those of BlockerCode in the API."""
 
     NO_PLACE = auto()
@@ -38,7 +38,7 @@ class Block(Enum):
 class Blocker:
     """One thing that keeps a node from being drained."""
 
-    code: Block
+    code: BlockerCode
     pod: Pod | None
     """None if it is about the node itself."""
     subject: str
@@ -75,7 +75,7 @@ def eviction_blockers(
     """What forbids evicting these pods from the node. As it is consumed, it adds to `disruptions`, by budget key."""
     for name in (_AUTOSCALER + "scale-down-disabled", _DO_NOT_DISRUPT):
         if node.existing.meta.annotations.get(name) == "true":
-            yield Blocker(Block.ANNOTATION, None, name, f"the node is annotated {name}: true")
+            yield Blocker(BlockerCode.ANNOTATION, None, name, f"the node is annotated {name}: true")
     for pod_info in moving:
         # A pod that only has a hold has not started, so it has nothing to lose.
         if pod_info.hold is None:
@@ -87,17 +87,17 @@ def _pod_blockers(pod: Pod, budgets: DisruptionBudgets) -> Iterator[Blocker]:
     annotations = pod.meta.annotations
     for name, value in ((_SAFE_TO_EVICT, "false"), (_DO_NOT_DISRUPT, "true")):
         if annotations.get(name) == value:
-            yield Blocker(Block.ANNOTATION, pod, name, f"it is annotated {name}: {value}")
+            yield Blocker(BlockerCode.ANNOTATION, pod, name, f"it is annotated {name}: {value}")
     if annotations.get(_SAFE_TO_EVICT) == "true":
         return
     if not any(owner.controller for owner in pod.meta.owners):
-        yield Blocker(Block.NO_CONTROLLER, pod, "", "no controller would create it again")
+        yield Blocker(BlockerCode.NO_CONTROLLER, pod, "", "no controller would create it again")
     if pod.meta.namespace == "kube-system" and not budgets.selecting(pod):
-        yield Blocker(Block.SYSTEM_POD, pod, "", "it is in kube-system, and has no PodDisruptionBudget")
+        yield Blocker(BlockerCode.SYSTEM_POD, pod, "", "it is in kube-system, and has no PodDisruptionBudget")
     disposable = annotations.get(_SAFE_TO_EVICT + "-local-volumes", "").split(",")
     for name, source in _local_storage(pod):
         if name not in disposable:
-            yield Blocker(Block.LOCAL_STORAGE, pod, name, f"the data in its {source} volume {name} would be lost")
+            yield Blocker(BlockerCode.LOCAL_STORAGE, pod, name, f"the data in its {source} volume {name} would be lost")
 
 
 def _local_storage(pod: Pod) -> Iterator[tuple[str, str]]:
@@ -115,10 +115,10 @@ def _budget_blockers(pod_info: PodInfo, budgets: DisruptionBudgets, disruptions:
     pod = pod_info.pod
     if len(selecting := budgets.selecting(pod)) > 1:
         message = f"Kubernetes evicts no pod that several PodDisruptionBudgets select: {', '.join(selecting)}"
-        yield Blocker(Block.BUDGET, pod, selecting[0], message)
+        yield Blocker(BlockerCode.BUDGET, pod, selecting[0], message)
     for key in budgets.charged_for(pod_info):
         disruptions[key] += 1
         if disruptions[key] > (allowed := budgets.allowed(key)):
             allows = "1 disruption" if allowed == 1 else f"{allowed} disruptions"
             message = f"PodDisruptionBudget {key} allows {allows}, and this would be number {disruptions[key]}"
-            yield Blocker(Block.BUDGET, pod, key, message)
+            yield Blocker(BlockerCode.BUDGET, pod, key, message)

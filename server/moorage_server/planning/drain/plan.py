@@ -16,24 +16,24 @@ import msgspec
 import numpy as np
 
 from moorage_server.manifests import read_object
-from moorage_server.model.budget import OutOfTime
-from moorage_server.model.call_errors import NotFound
+from moorage_server.model.call_errors import NotFoundError
 from moorage_server.model.claims import ClaimSpec, ResourceClaim
 from moorage_server.model.errors import InvalidInput, quote
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
-from moorage_server.model.policy import Policy
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.resources import PODS
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.model.verdict import Verdict
-from moorage_server.planning.drain.eviction_rules import Block, Blocker, eviction_blockers, pods_to_move
+from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode, eviction_blockers, pods_to_move
 from moorage_server.planning.drain.relocation import relocate
 from moorage_server.planning.drain.remove_nodes import remove_nodes
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.index.claims import ClaimIndex
-from moorage_server.plugins.dra.index.devices import DeviceIndex, Found
-from moorage_server.plugins.dra.utilisation import highest, node_utilisation
+from moorage_server.plugins.dra.index.devices import DeviceIndex, DevicesFound
+from moorage_server.plugins.dra.utilisation import most_utilised, node_utilisation
 from moorage_server.preemption.budgets import DisruptionBudgets
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.eviction import observed_claims
@@ -81,16 +81,16 @@ class DrainPlan:
         users: defaultdict[str, list[tuple[HeldClaim, Pod]]] = defaultdict(list)
         for hold in filter(None, (decision.hold for _, decision in self.moves)):
             for held in hold.claims:
-                if held.keeps:
+                if held.reserves_devices:
                     users[held.key].append((held, hold.pod))
         return [_as_observed(users[key]) for key in sorted(users)]
 
 
-def drain_named(names: Collection[str], waived: Collection[Block], context: Context) -> DrainPlan:
+def drain_named(names: Collection[str], waived: Collection[BlockerCode], context: Context) -> DrainPlan:
     """Whether all these nodes can go together. Blockers with a `waived` code are ignored. Changes the state."""
     state = context.state
     if unknown := sorted(name for name in names if state.nodes.find(name) is None):
-        raise NotFound(f"there is no node {quote(unknown[0])}; `moorage get nodes` lists them")
+        raise NotFoundError(f"there is no node {quote(unknown[0])}; `moorage get nodes` lists them")
     nodes = _least_utilised_first([state.nodes.by_name[name] for name in names], context)
     budgets, disruptions = DisruptionBudgets(state), Counter[str]()
     for node in nodes:
@@ -104,7 +104,7 @@ def drain_named(names: Collection[str], waived: Collection[Block], context: Cont
 
 
 def find_removable(
-    selector: LabelSelector | None, limit: int, waived: Collection[Block], context: Context
+    selector: LabelSelector | None, limit: int, waived: Collection[BlockerCode], context: Context
 ) -> DrainPlan:
     """Find up to `limit` nodes that can go together.
 
@@ -139,7 +139,7 @@ def find_removable(
 
 
 def _drain_one_by_one(
-    candidates: Sequence[NodeDrain], limit: int, waived: Collection[Block], context: Context
+    candidates: Sequence[NodeDrain], limit: int, waived: Collection[BlockerCode], context: Context
 ) -> tuple[list[NodeDrain], dict[str, str]]:
     """Returns the nodes that were tried, and the node that each moved pod ended up on, by pod key."""
     state, budgets, disruptions = context.state, DisruptionBudgets(context.state), Counter[str]()
@@ -172,7 +172,7 @@ def _drain_one_by_one(
 
 def _move_out(
     nodes: Sequence[NodeDrain],
-    waived: Collection[Block],
+    waived: Collection[BlockerCode],
     context: Context,
     *,
     exhaustive: bool = False,
@@ -187,7 +187,7 @@ def _move_out(
     for pod, decision in relocation.refused:
         origin = removed.origins[pod.meta.key]
         verdict = relocation.verdict if decision.outcome is Outcome.UNSCHEDULABLE else Verdict.UNDECIDED
-        by_name[origin.node].block(Blocker(Block.NO_PLACE, origin.pod, "", decision.message, decision), verdict)
+        by_name[origin.node].block(Blocker(BlockerCode.NO_PLACE, origin.pod, "", decision.message, decision), verdict)
     return [(removed.origins[decision.key].node, decision) for decision in relocation.placed]
 
 
@@ -209,7 +209,7 @@ def _pod_without_room(node_state: NodeState, moving: Sequence[PodInfo], context:
             room &= fits
         owned = [each.spec for each in observed_claims(state, pod_info.pod) if consumers.owned_by(each, pod_info.pod)]
         if not room.any() or (owned and _all_lack_devices(tuple(owned), room, context)):
-            return Blocker(Block.NO_PLACE, pod_info.pod, "", "no other node has room for it")
+            return Blocker(BlockerCode.NO_PLACE, pod_info.pod, "", "no other node has room for it")
     return None
 
 
@@ -221,14 +221,14 @@ def _all_lack_devices(specs: tuple[ClaimSpec, ...], room: Mask, context: Context
         return False
     try:
         demand = device_index.demand(specs)
-        device_index.narrow(demand, room)
+        device_index.filter_nodes(demand, room)
         remaining = room.nonzero()[0]
-        _, first_of_class = np.unique(device_index.kinds(demand)[remaining], return_index=True)
+        _, first_of_class = np.unique(device_index.equivalence_classes(demand)[remaining], return_index=True)
         results = (
             device_index.search(demand, each, Policy.SPREAD, context.budget)
             for each in remaining[first_of_class].tolist()
         )
-        return not any(isinstance(result, Found) for result in results)
+        return not any(isinstance(result, DevicesFound) for result in results)
     except (Unschedulable, CannotEvaluate):
         return False
 
@@ -259,7 +259,7 @@ def _utilisation(state: ClusterState, node_state: NodeState, moving: Sequence[Po
     if slices := device_index.slices_on(node_state.name):
         claims = {key for each in slices for key in device_index.claims_in_pool(each.driver, each.pool)}
         results = (result for key in claims for result in state.index(ClaimIndex).allocations[key].results)
-        if pool := highest(node_utilisation(slices, results)):
+        if pool := most_utilised(node_utilisation(slices, results)):
             shares.append((pool.name, pool.utilisation))
     return max(shares, key=lambda share: share[1], default=("", 0.0))
 

@@ -11,14 +11,14 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from moorage_server.model.budget import OutOfTime
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
-from moorage_server.model.policy import Policy
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.resources import PODS
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.verdict import Verdict
 from moorage_server.planning.replacement_pods import pod_from
-from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.scheduler.cycle import CycleState, failed, place
@@ -84,7 +84,7 @@ def relocate(
 
 def _gets_allocations(pod: Pod) -> bool:
     """Whether the pod is given devices, volumes or group resources, the choice of which can affect other pods."""
-    return bool(pod.claims or pod.extended or pod.volumes or groups.pod_annotation(pod))
+    return bool(pod.claims or pod.extended or pod.volumes or group_resources.pod_annotation(pod))
 
 
 def _place_as_gang(pods: Sequence[Pod], context: Context) -> Relocation:
@@ -146,7 +146,16 @@ def _depends_on_order(pod: Pod) -> bool:
 def _equivalence_key(pod: Pod) -> Hashable:
     """A key that is equal for pods that are interchangeable."""
     own = (pod.meta.namespace, tuple(sorted(pod.meta.labels.items())), pod.node, pod.group, pod.runtime_class)
-    return *own, pod.requests, pod.choice, pod.ports, pod.topology, pod.volumes, pod.claims, groups.pod_annotation(pod)
+    return (
+        *own,
+        pod.requests,
+        pod.node_constraints,
+        pod.ports,
+        pod.topology,
+        pod.volumes,
+        pod.claims,
+        group_resources.pod_annotation(pod),
+    )
 
 
 def _exceed_free_resources(pods: Sequence[Pod], context: Context) -> bool:

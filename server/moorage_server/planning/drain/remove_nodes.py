@@ -16,14 +16,14 @@ from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PodGroup
 from moorage_server.model.reasons import CannotEvaluate
-from moorage_server.planning.drain.eviction_rules import Block, Blocker, goes_with_node
+from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode, goes_with_node
 from moorage_server.planning.replacement_pods import pending_manifest, pod_from
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.index.claims import ClaimIndex
-from moorage_server.plugins.volumes.columns import reach_mask
+from moorage_server.plugins.volumes.columns import accessible_rows
 from moorage_server.plugins.volumes.index import VolumeIndex
-from moorage_server.plugins.volumes.matching import is_owned_by, reach_of
+from moorage_server.plugins.volumes.matching import is_owned_by, volume_topology
 from moorage_server.scheduler.demand import Demand, Gang
 from moorage_server.scheduler.eviction import evict_all, observed_claims
 from moorage_server.scheduler.placement import place_all
@@ -42,7 +42,7 @@ class RemovedNodes:
     """Why some pods get no replacement, each with the name of the pod's node."""
 
 
-def remove_nodes(nodes: Sequence[NodeState], waived: Collection[Block], context: Context) -> RemovedNodes:
+def remove_nodes(nodes: Sequence[NodeState], waived: Collection[BlockerCode], context: Context) -> RemovedNodes:
     """Changes the state. Blockers with a `waived` code are ignored."""
     state, leaving = context.state, {node.name: node.existing for node in nodes}
     pod_infos = [pod_info for node in nodes for _, pod_info in sorted(node.pods.items())]
@@ -77,25 +77,31 @@ def _delete_owned(state: ClusterState, pod: Pod, claims: Sequence[ResourceClaim]
 
 
 def _add_replacement(
-    state: ClusterState, pod_info: PodInfo, used: Sequence[ResourceClaim], waived: Collection[Block], into: RemovedNodes
+    state: ClusterState,
+    pod_info: PodInfo,
+    used: Sequence[ResourceClaim],
+    waived: Collection[BlockerCode],
+    into: RemovedNodes,
 ) -> None:
     """Add the pod's replacement to `into`, or else the blockers that prevent one. `used` are the pod's claims."""
     pod, blockers, lost = pod_info.pod, [], []
     for name, volume in _unreachable_volumes(state, pod):
         lost.append(name)
-        blockers.append(Blocker(Block.LOCAL_VOLUME, pod, volume, f"no node that remains can reach its volume {volume}"))
+        blockers.append(
+            Blocker(BlockerCode.LOCAL_VOLUME, pod, volume, f"no node that remains can reach its volume {volume}")
+        )
     for claim in _unreachable_claims(state, used):
-        if Block.SHARED_CLAIM in waived:
+        if BlockerCode.SHARED_CLAIM in waived:
             state.put(keys.key_of(claim), consumers.deallocate(claim))
         users = ", ".join(each.name for each in claim.reserved_for[:3]) or "a pod on another node"
         message = f"claim {claim.meta.key} is tied to the node, and is also used by {users}"
-        blockers.append(Blocker(Block.SHARED_CLAIM, pod, claim.meta.key, message))
+        blockers.append(Blocker(BlockerCode.SHARED_CLAIM, pod, claim.meta.key, message))
     if not (blockers := [each for each in blockers if each.code not in waived]):
         try:
             manifest = pending_manifest(pod, placed=pod_info.hold is None, without_volumes=lost)
             into.pods.append(pod_from(manifest, pod.meta.name))
         except CannotEvaluate as error:
-            blockers.append(Blocker(Block.NO_PLACE, pod, "", str(error)))
+            blockers.append(Blocker(BlockerCode.NO_PLACE, pod, "", str(error)))
     into.blockers += [(pod_info.node, each) for each in blockers]
 
 
@@ -106,7 +112,7 @@ def _unreachable_volumes(state: ClusterState, pod: Pod) -> Iterator[tuple[str, s
         claim = volume_index.claim(object_key(pod.meta.namespace, each.claim)) if each.claim else None
         volume = volume_index.volumes.get(claim.spec.volume) if claim is not None else None
         if volume is not None and volume.affinity is not None:
-            reaching = reach_mask(reach_of(volume.affinity), state.nodes, state.masks) & state.nodes.alive
+            reaching = accessible_rows(volume_topology(volume.affinity), state.nodes, state.masks) & state.nodes.alive
             if not reaching.any():
                 yield each.name, volume.meta.name
 
@@ -152,5 +158,5 @@ def _has_placed_members(state: ClusterState, group_key: str) -> bool:
 
 def _with_node_selector(pod: Pod, label: str, value: str) -> Pod:
     manifest = pod.document()
-    manifest["spec"]["nodeSelector"] = {label: value, **dict(pod.choice.selector)}
+    manifest["spec"]["nodeSelector"] = {label: value, **dict(pod.node_constraints.selector)}
     return pod_from(manifest, pod.meta.name)

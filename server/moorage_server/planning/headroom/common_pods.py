@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 from moorage_server.manifests import read_object
 from moorage_server.model.base import Json, KubeObject, object_key
-from moorage_server.model.budget import Budget
 from moorage_server.model.claims import ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.pods import Pod
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.planning.replacement_pods import pending_manifest
-from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins import group_resources
 from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Phase
@@ -59,7 +59,7 @@ class PodShape:
         return manifest, supplied
 
 
-def common_shapes(state: ClusterState, budget: Budget) -> tuple[list[PodShape], int]:
+def common_shapes(state: ClusterState, budget: SearchBudget) -> tuple[list[PodShape], int]:
     """The most common shapes, and how many pods have a shape that was left out."""
     shapes: dict[Hashable, PodShape] = {}
     for pod, pending in _relevant_pods(state):
@@ -109,8 +109,10 @@ def _shape_key(pod: Pod, pending: bool, claims: dict[str, ResourceClaim], state:
     templates, namespace = state.objects(ResourceClaimTemplate), pod.meta.namespace
     sources = (claims.get(entry.name) or templates.get(object_key(namespace, entry.template)) for entry in pod.claims)
     specs = tuple(each.spec if each else (namespace, entry) for each, entry in zip(sources, pod.claims, strict=True))
-    group_requests = groups.cleared(groups.pod_annotation(pod)) if pod.meta.annotations else ""
-    own = (pod.requests, pod.choice, pod.ports, specs, pod.runtime_class, group_requests)
+    group_requests = (
+        group_resources.without_assignment(group_resources.pod_annotation(pod)) if pod.meta.annotations else ""
+    )
+    own = (pod.requests, pod.node_constraints, pod.ports, specs, pod.runtime_class, group_requests)
     constraints = (pod.topology, pod.volumes, pod.gates, pod.group, pod.unsupported)
     return (own, namespace, constraints) if pending and any(constraints) else own
 

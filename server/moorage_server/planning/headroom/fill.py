@@ -16,13 +16,13 @@ from itertools import count
 import numpy as np
 
 from moorage_server.model.base import Json
-from moorage_server.model.budget import OutOfTime
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
-from moorage_server.model.policy import Policy
-from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Unschedulable
 from moorage_server.model.resources import PODS
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.selectors import Toleration
-from moorage_server.planning.headroom.leftovers import SupplyByKind, Why, local_supply, shared_supply
+from moorage_server.planning.headroom.leftovers import StrandedCause, SupplyByKind, local_supply, shared_supply
 from moorage_server.planning.replacement_pods import pod_from
 from moorage_server.plugins.base import Assignment, Context
 from moorage_server.plugins.dra.extended_resources import backing_classes
@@ -39,7 +39,7 @@ MAX_PLACED = 5_000
 _MAX_NAME_PREFIX = 40
 
 
-class Bound(Enum):
+class CountBound(Enum):
     """Whether a count is exact, or else why counting stopped. The names match those of CountBound in the API."""
 
     EXACT = auto()
@@ -64,7 +64,7 @@ class FillResult:
     """The nodes on which the pod's selectors match no device at all."""
     devices_wanted: int = 0
     """The fewest devices that one copy needs."""
-    bound: Bound = Bound.EXACT
+    bound: CountBound = CountBound.EXACT
     global_limit: Cause | None = None
     """Set if what stops the next copy is not about any node."""
     error: str = ""
@@ -79,9 +79,9 @@ def fill(manifest: Json, considered: Mask, limit: int, context: Context) -> Fill
     except Unschedulable as error:
         filler.result.global_limit = error.cause
     except CannotEvaluate as error:
-        filler.result.bound, filler.result.error = Bound.ERROR, str(error)
+        filler.result.bound, filler.result.error = CountBound.ERROR, str(error)
     except OutOfTime:
-        filler.result.bound = Bound.UNDECIDED
+        filler.result.bound = CountBound.UNDECIDED
     return filler.result
 
 
@@ -128,7 +128,7 @@ class _Filler:
                 if assignment is None:
                     break
                 if placed == limit:
-                    result.bound = Bound.LIMIT
+                    result.bound = CountBound.LIMIT
                     break
                 self._add_hold(cycle, assignment)
                 result.counts[assignment.node.name] += 1
@@ -150,7 +150,7 @@ class _Filler:
         else:
             result.counts.update({self._name(row): room for row, room in copies.items()})
         if result.counts.total() > limit:
-            result.bound = Bound.LIMIT
+            result.bound = CountBound.LIMIT
             for name in sorted(result.counts):
                 result.counts[name] = min(result.counts[name], limit)
                 limit -= result.counts[name]
@@ -160,8 +160,8 @@ class _Filler:
         pod, resources = cycle.pod, self._state.resources
         backed = backing_classes(pod, self._state) if pod.extended else {}
         causes = [cause for plugin in cycle.plugins for cause, _ in plugin.checks()]
-        ports = [cause for cause in causes if cause.code is Code.HOST_PORT][:1]
-        short = {cause.subject: cause for cause in causes if cause.code is Code.INSUFFICIENT_RESOURCE}
+        ports = [cause for cause in causes if cause.code is CauseCode.HOST_PORT][:1]
+        short = {cause.subject: cause for cause in causes if cause.code is CauseCode.INSUFFICIENT_RESOURCE}
         columns, limits = [np.ones(len(feasible), np.int64) for _ in ports], list(ports)
         for resource, amount in ((PODS, 1), *pod.requests):
             column = resources.free(resource) // min(amount, 2**63 - 1)
@@ -196,7 +196,7 @@ class _Filler:
                 result.limits[name] = cause
             elif copies[row] > placed:
                 del result.limits[name]
-                result.bound = Bound.LIMIT
+                result.bound = CountBound.LIMIT
 
     def _record_failed_checks(self, cycle: CycleState) -> Mask:
         """Record the first check that each node fails, and return the nodes that pass them all."""
@@ -234,12 +234,12 @@ class _Filler:
             )
             result.devices_wanted = max(result.devices_wanted, wanted)
             rows = (self._state.nodes.alive if variant.rows is None else variant.rows).nonzero()[0]
-            classes, unmatched = device_index.kinds(demand)[rows], []
+            classes, unmatched = device_index.equivalence_classes(demand)[rows], []
             for index in np.unique(classes, return_index=True)[1].tolist():
                 self._context.budget.check()
                 node_devices = device_index.node_devices(demand, rows.item(index))
-                sifted = [each for subrequest in demand.subrequests for each in node_devices.sifted(subrequest)]
-                result.drivers.update(usage.frame.driver for _, found, usage in sifted if found.of_class)
+                sifted = [each for subrequest in demand.subrequests for each in node_devices.matching(subrequest)]
+                result.drivers.update(usage.layout.driver for _, found, usage in sifted if found.of_class)
                 if not any(found.selected for _, found, _ in sifted):
                     unmatched.append(classes[index])
             result.without_matching_devices.update(map(self._name, rows[np.isin(classes, unmatched)].tolist()))
@@ -281,14 +281,14 @@ def supply_by_node(mask: Mask, tolerations: tuple[Toleration, ...], context: Con
     """What each node's own device pools have free. Nodes whose devices are in the same state are measured once."""
     state, found = context.state, {}
     device_index = state.index(DeviceIndex)
-    classes, known = device_index.kinds(device_index.demand(())), dict[int, SupplyByKind]()
+    classes, known = device_index.equivalence_classes(device_index.demand(())), dict[int, SupplyByKind]()
     for row in mask.nonzero()[0].tolist():
         node = state.nodes.at(row)
         if (supplies := known.get(classes.item(row))) is None:
             context.budget.next_search()
             supplies = local_supply(state, node, tolerations)
             # Nodes of one class may have unusable pools of different sizes, so those results are not reused.
-            if not any(Why.POOL_PROBLEM in supply.free for supply in supplies.values()):
+            if not any(StrandedCause.POOL_PROBLEM in supply.free for supply in supplies.values()):
                 known[classes.item(row)] = supplies
         found[node.name] = supplies
     return found

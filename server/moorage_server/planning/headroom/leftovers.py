@@ -11,17 +11,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from moorage_server.model.reasons import Cause, Code
+from moorage_server.model.reasons import Cause, CauseCode
 from moorage_server.model.selectors import Toleration
 from moorage_server.model.taints import untolerated
-from moorage_server.plugins.dra.allocator.stock import Health
+from moorage_server.plugins.dra.allocator.usage import PoolHealth
 from moorage_server.plugins.dra.allocator.views import DeviceView, PoolView
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import NodeState
 
 
-class Why(Enum):
+class StrandedCause(Enum):
     """Why a free GPU cannot be used. The names match those of StrandedCause in the API."""
 
     CPU = auto()
@@ -41,7 +41,7 @@ class GpuSupply:
     """The devices of one kind: those of one DRA driver, or one extended resource."""
 
     total: float = 0.0
-    free: defaultdict[Why | None, float] = field(default_factory=lambda: defaultdict(float))
+    free: defaultdict[StrandedCause | None, float] = field(default_factory=lambda: defaultdict(float))
     """The free amount, by what is wrong with the device itself. None is for whole, usable devices."""
 
 
@@ -55,7 +55,7 @@ class GpuRoom:
 
     total: float = 0.0
     free: float = 0.0
-    causes: dict[Why, float] = field(default_factory=dict)
+    causes: dict[StrandedCause, float] = field(default_factory=dict)
 
     @property
     def stranded(self) -> float:
@@ -67,8 +67,8 @@ class GpuRoom:
             self.causes[cause] = self.causes.get(cause, 0) + amount
 
 
-_CAUSE_BY_RESOURCE = {"cpu": Why.CPU, "memory": Why.MEMORY}
-_CAUSE_BY_CODE = {Code.TAINT: Why.TAINT, Code.NODE_UNSCHEDULABLE: Why.CORDON}
+_CAUSE_BY_RESOURCE = {"cpu": StrandedCause.CPU, "memory": StrandedCause.MEMORY}
+_CAUSE_BY_CODE = {CauseCode.TAINT: StrandedCause.TAINT, CauseCode.NODE_UNSCHEDULABLE: StrandedCause.CORDON}
 
 
 def local_supply(state: ClusterState, node: NodeState, tolerations: Sequence[Toleration]) -> SupplyByKind:
@@ -92,37 +92,41 @@ def _pool_supply(pools: Iterable[PoolView | None], tolerations: Sequence[Tolerat
         for free, defect, devices in _physical_devices(pool):
             supply = supplies.setdefault(pool.driver, GpuSupply())
             supply.total += 1
-            if pool.health is not Health.USABLE:
-                defect = Why.POOL_PROBLEM
+            if pool.health is not PoolHealth.USABLE:
+                defect = StrandedCause.POOL_PROBLEM
             elif all(each.taints and untolerated(each.taints, tuple(tolerations)) for each in devices):
-                defect = Why.TAINT
+                defect = StrandedCause.TAINT
             if free > 0:
                 supply.free[defect] += free
     return supplies
 
 
-def stranded(kind: str, supply: GpuSupply, limit: Cause, wanted: int | None) -> dict[Why, float]:
+def stranded(kind: str, supply: GpuSupply, limit: Cause, wanted: int | None) -> dict[StrandedCause, float]:
     """Split the free amount by why it is stranded, given the `limit` that stopped the next copy of a pod.
 
     `wanted` is how many devices the pod needs, or None if its selectors match none of these.
     """
-    causes: defaultdict[Why, float] = defaultdict(float)
+    causes: defaultdict[StrandedCause, float] = defaultdict(float)
     for defect, amount in supply.free.items():
-        if defect is Why.POOL_PROBLEM:
-            cause: Why = defect
+        if defect is StrandedCause.POOL_PROBLEM:
+            cause: StrandedCause = defect
         elif wanted is None:
-            cause = Why.CONSTRAINT
-        elif limit.code is Code.DEVICES:
-            cause = defect or (Why.TOO_FEW if amount < wanted else Why.CONSTRAINT)
-        elif limit.code is Code.INSUFFICIENT_RESOURCE:
-            cause = Why.TOO_FEW if limit.subject == kind else _CAUSE_BY_RESOURCE.get(limit.subject, Why.OTHER_RESOURCE)
+            cause = StrandedCause.CONSTRAINT
+        elif limit.code is CauseCode.DEVICES:
+            cause = defect or (StrandedCause.TOO_FEW if amount < wanted else StrandedCause.CONSTRAINT)
+        elif limit.code is CauseCode.INSUFFICIENT_RESOURCE:
+            cause = (
+                StrandedCause.TOO_FEW
+                if limit.subject == kind
+                else _CAUSE_BY_RESOURCE.get(limit.subject, StrandedCause.OTHER_RESOURCE)
+            )
         else:
-            cause = _CAUSE_BY_CODE.get(limit.code, Why.CONSTRAINT)
+            cause = _CAUSE_BY_CODE.get(limit.code, StrandedCause.CONSTRAINT)
         causes[cause] += amount
     return causes
 
 
-def _physical_devices(pool: PoolView) -> Iterator[tuple[float, Why | None, list[DeviceView]]]:
+def _physical_devices(pool: PoolView) -> Iterator[tuple[float, StrandedCause | None, list[DeviceView]]]:
     """For each physical device: its free fraction, the cause to report if it is partly used, and its DRA devices.
 
     The partitions that consume one counter set are taken to be one physical device.
@@ -132,7 +136,7 @@ def _physical_devices(pool: PoolView) -> Iterator[tuple[float, Why | None, list[
         for counter_set, _ in view.device.consumes:
             partitions[counter_set].append(view)
         if not view.device.consumes:
-            yield _free_share(view), Why.SHARE_REMAINDER if view.holders else None, [view]
+            yield _free_share(view), StrandedCause.SHARE_REMAINDER if view.holders else None, [view]
     for counter_set, views in partitions.items():
         shares = [
             max(each.left, 0) / each.total
@@ -140,7 +144,7 @@ def _physical_devices(pool: PoolView) -> Iterator[tuple[float, Why | None, list[
             if each.counter_set == counter_set and each.total > 0
         ]
         free = sum(shares) / len(shares) if shares else 0.0
-        yield free, Why.BROKEN_PARTITION if free < 1 else None, views
+        yield free, StrandedCause.BROKEN_PARTITION if free < 1 else None, views
 
 
 def _free_share(view: DeviceView) -> float:

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field, replace
 
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Cause, Code
+from moorage_server.model.reasons import Cause, CauseCode
 from moorage_server.planning.headroom.common_pods import PodShape, common_shapes
-from moorage_server.planning.headroom.fill import MAX_COUNTED, Bound, FillResult, fill, supply_by_node
+from moorage_server.planning.headroom.fill import MAX_COUNTED, CountBound, FillResult, fill, supply_by_node
 from moorage_server.planning.headroom.leftovers import GpuRoom, GpuSupply, SupplyByKind, shared_supply, stranded
 from moorage_server.planning.replacement_pods import pending_manifest
 from moorage_server.plugins.base import Context
@@ -24,7 +24,7 @@ from moorage_server.scheduler.explanation import describe
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeState
 
-Rooms = dict[str, GpuRoom]
+GpuRoomByKind = dict[str, GpuRoom]
 """By kind of GPU."""
 
 
@@ -34,7 +34,7 @@ class PodHeadroom:
 
     shape: PodShape
     count: int
-    bound: Bound
+    bound: CountBound
     limits: list[tuple[Cause, int]]
     """What stops the next copy, each cause with its number of nodes."""
     message: str
@@ -46,14 +46,14 @@ class NodeHeadroom:
     name: str
     count: int = 0
     limit: Cause | None = None
-    gpus: Rooms = field(default_factory=dict)
+    gpus: GpuRoomByKind = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class Headroom:
     pods: list[PodHeadroom]
     nodes: list[NodeHeadroom]
-    gpus: Rooms
+    gpus: GpuRoomByKind
     omitted: int = 0
     """How many pods have a shape that is too rare to be included."""
 
@@ -89,7 +89,7 @@ def _validate(demand: Demand, limit: int) -> None:
     for name, value in (("gang", demand.gang), ("devices", demand.chosen)):
         if value:
             raise InvalidInput(f"demand.{name}", "Headroom counts copies of one pod, each by itself", "leave it out")
-    if len({(pod.requests, pod.choice, pod.ports, pod.topology, pod.claims) for pod in demand.pods}) > 1:
+    if len({(pod.requests, pod.node_constraints, pod.ports, pod.topology, pod.claims) for pod in demand.pods}) > 1:
         raise InvalidInput("demand.manifests", "there are pods of several shapes", "give one pod, or one workload")
 
 
@@ -100,10 +100,10 @@ def _summary(shape: PodShape, filled: FillResult, gpus: float) -> PodHeadroom:
     limits = [(cause, on_all_nodes[cause]) for cause in ranked]
     if filled.global_limit is not None:
         limits, message = [(filled.global_limit, 0)], filled.global_limit.phrase
-    elif filled.bound is Bound.EXACT:
+    elif filled.bound is CountBound.EXACT:
         message = describe(on_all_nodes.total(), limits) if limits else "there is no node to consider"
     else:
-        stopped = "counting stopped at the limit" if filled.bound is Bound.LIMIT else "counting ran out of time"
+        stopped = "counting stopped at the limit" if filled.bound is CountBound.LIMIT else "counting ran out of time"
         message = filled.error or stopped
     return PodHeadroom(shape, filled.counts.total(), filled.bound, limits, message, gpus)
 
@@ -149,16 +149,16 @@ class _StrandedGpus:
                 if "/" in kind:
                     remaining = _extended_supply(node_state, kind, count * requests.get(kind, 0))
                 total += self._record(node, kind, remaining, limit, filled)
-        if filled.bound is not Bound.EXACT:
+        if filled.bound is not CountBound.EXACT:
             return total
-        device_limits = Counter(each for each in filled.limits.values() if each.code is Code.DEVICES)
+        device_limits = Counter(each for each in filled.limits.values() if each.code is CauseCode.DEVICES)
         causes = device_limits or Counter(filled.limits.values())
         most_common = min(causes, key=lambda cause: (-causes[cause], cause.phrase), default=None)
         for kind in sorted(kinds.intersection(self._shared.gpus)):
             total += self._record(self._shared, kind, filled.shared_remaining.get(kind), most_common, filled)
         return total
 
-    def totals(self) -> tuple[list[NodeHeadroom], Rooms]:
+    def totals(self) -> tuple[list[NodeHeadroom], GpuRoomByKind]:
         """The results by node, and for the cluster. Only kinds that some shape uses are shown, unless none uses any."""
         totals: defaultdict[str, GpuRoom] = defaultdict(GpuRoom)
         for node in (self._shared, *self._nodes.values()):
@@ -190,5 +190,5 @@ def _extended_supply(node: NodeState, resource: str, taken: int) -> GpuSupply:
     return supply
 
 
-def _rooms(supplies: SupplyByKind) -> Rooms:
+def _rooms(supplies: SupplyByKind) -> GpuRoomByKind:
     return {kind: GpuRoom(supply.total, sum(supply.free.values())) for kind, supply in supplies.items()}

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand, ResolvedRequest, SubRequest
-from moorage_server.plugins.dra.allocator.stock import Form, needs_of
+from moorage_server.plugins.dra.allocator.usage import DeviceLimits, capacity_consumed
 
 _MAX_DIMENSIONS = 8
 """Of each of the two kinds. Leaving dimensions out only makes the model more optimistic."""
@@ -74,12 +74,12 @@ def device_sizes(demands: Mapping[DeviceDemand, NodeDevices]) -> DeviceSizes:
     return DeviceSizes(need, shares, len(shared_devices), shares_add_up=len(capacity_names) == 1 or not shares)
 
 
-def _limits_by_device(devices: NodeDevices) -> dict[DeviceRef, Form]:
+def _limits_by_device(devices: NodeDevices) -> dict[DeviceRef, DeviceLimits]:
     """Each device's capacities and counter consumption, which are the same for every demand."""
     return {
         (section, index): limits
         for section, usage in enumerate(devices.usages)
-        for index, limits in enumerate(usage.frame.forms)
+        for index, limits in enumerate(usage.layout.limits)
     }
 
 
@@ -102,7 +102,7 @@ def _need_by_dimension(
 
 
 def _minimum_use(
-    devices: NodeDevices, request: ResolvedRequest, limits: Mapping[DeviceRef, Form], capacity_names: list[str]
+    devices: NodeDevices, request: ResolvedRequest, limits: Mapping[DeviceRef, DeviceLimits], capacity_names: list[str]
 ) -> _MinimumUse:
     all_candidates: set[DeviceRef] = set()
     # Each list has one entry for every pair of a subrequest and a kind of device that it could get.
@@ -129,36 +129,38 @@ def _minimum_use(
     return _MinimumUse(frozenset(all_candidates), capacities, counters)
 
 
-def _capacity_use(device: Form, subrequest: SubRequest, count: int, capacity_names: list[str]) -> dict[str, float]:
+def _capacity_use(
+    device: DeviceLimits, subrequest: SubRequest, count: int, capacity_names: list[str]
+) -> dict[str, float]:
     """What `count` devices of one kind give the subrequest of each capacity, measured in devices."""
     if not device.shareable:
         return dict.fromkeys(capacity_names, count)
     use = dict.fromkeys(capacity_names, 0.0)
-    amounts = needs_of(device, subrequest.capacity) or ()
-    for (name, _), amount, total in zip(device.capacity, amounts, device.room, strict=True):
+    amounts = capacity_consumed(device, subrequest.capacity) or ()
+    for (name, _), amount, total in zip(device.capacity, amounts, device.capacity_totals, strict=True):
         if total > 0:
             use[name] = count * amount / total
     return use
 
 
-def _counter_use(devices: NodeDevices, section: int, device: Form, count: int) -> dict[Hashable, float]:
+def _counter_use(devices: NodeDevices, section: int, device: DeviceLimits, count: int) -> dict[Hashable, float]:
     """The fraction of each shared counter that `count` devices of one kind consume.
 
     A pool usually has one counter set for each physical device, and any of them may serve. So the sets are added up by
     position: the first counters of all sets count as one counter, the second counters as another, and so on.
     """
-    if device.shareable or not device.draws:
+    if device.shareable or not device.consumes:
         return {}
     usage = devices.usages[section]
     counters_in_set: Counter[int] = Counter()
     positions: list[int] = []
     totals: Counter[int] = Counter()
-    for (counter_set, _), left in zip(usage.frame.counters, usage.left, strict=True):
+    for (counter_set, _), left in zip(usage.layout.counters, usage.counters_left, strict=True):
         position = counters_in_set[counter_set]
         counters_in_set[counter_set] += 1
         positions.append(position)
         totals[position] += max(left, 0)
     consumed: Counter[int] = Counter()
-    for counter, amount in device.draws:
+    for counter, amount in device.consumes:
         consumed[positions[counter]] += count * amount
     return {(section, position): amount / totals[position] for position, amount in consumed.items() if totals[position]}

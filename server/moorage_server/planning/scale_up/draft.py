@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from moorage_server.model.base import KubeObject
-from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.planning.scale_up.bin_packing import Floats, Ints
 from moorage_server.planning.scale_up.new_nodes import best_assignment, build_node
 from moorage_server.planning.scale_up.node_types import NodeTypes, unused_names
@@ -26,7 +26,7 @@ from moorage_server.plugins.base import Context
 from moorage_server.scheduler.cycle import CycleState, failed
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
-from moorage_server.scheduler.placement import Decided, place_all
+from moorage_server.scheduler.placement import Decisions, place_all
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import Fork
 from moorage_server.state.columns import Mask, resized
@@ -212,7 +212,7 @@ class DraftPlan:
                 skipped = {other for other in skipped if not other.depends_on_others}
         return unplaced
 
-    def place_gang(self, gang: PendingGang, nodes: Iterable[str] | None = None) -> Decided:
+    def place_gang(self, gang: PendingGang, nodes: Iterable[str] | None = None) -> Decisions:
         """Place a gang as Reserve would, on the named nodes or else on any usable ones."""
         table = self.context.state.nodes
         if nodes is None and (self.considered is not None or self.nodes):

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from moorage_server.model.budget import Budget
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.planning.scale_up.bin_packing import EPSILON, BinPacking, Ints, NodePattern
 
 
-def first_fit(problem: BinPacking, counts: Ints, budget: Budget) -> list[NodePattern]:
+def first_fit(problem: BinPacking, counts: Ints, budget: SearchBudget) -> list[NodePattern]:
     """Nodes for `counts` pods of each shape. A new node is of the type on which the pod's own part costs the least."""
     pod_costs = np.where(problem.allowed, problem.need.max(axis=0) * problem.price[:, None], np.inf)
     device_use = (problem.share_count * problem.share_size).max(axis=0)

@@ -19,7 +19,7 @@ from moorage_server.planning.scale_up.templates import HOSTNAME
 from moorage_server.plugins.base import Context
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import is_placed
-from moorage_server.scheduler.gang.spec import groups_among, of_demand
+from moorage_server.scheduler.gang.spec import groups_among, spec_for_demand
 from moorage_server.state.records import Outcome
 
 _MAX_DOMAINS = 32
@@ -35,8 +35,8 @@ def split_gangs(demand: Demand, context: Context) -> tuple[list[PendingGang], li
         return PendingGang(replace(demand, pods=pods), topology_key, waiting)
 
     if demand.gang is not None:
-        spec = of_demand(demand.gang, demand.pods, context)
-        topology_keys = (part.topology_key for part in (spec, *spec.parts) if part.topology_key)
+        spec = spec_for_demand(demand.gang, demand.pods, context)
+        topology_keys = (part.topology_key for part in (spec, *spec.subgroups) if part.topology_key)
         return [pending_gang(demand.pods, next(topology_keys, ""))], []
     groups = groups_among(demand.pods, context)
     members = {pod.meta.key for _, pods in groups for pod in pods}

@@ -11,7 +11,7 @@ from itertools import combinations
 
 import numpy as np
 
-from moorage_server.model.budget import Budget
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.planning.scale_up.bin_packing import EPSILON, BinPacking, NodePattern
 
 _MAX_PASSES = 3
@@ -23,7 +23,7 @@ _REMOVED = NodePattern(0, ())
 """Takes the place of a removed node, so that the other nodes keep their indexes."""
 
 
-def improve(problem: BinPacking, nodes: Sequence[NodePattern], budget: Budget) -> list[NodePattern]:
+def improve(problem: BinPacking, nodes: Sequence[NodePattern], budget: SearchBudget) -> list[NodePattern]:
     """Nodes for the same pods, which cost no more and stay within the limits."""
     search = _LocalSearch(problem, nodes)
     for index, node in enumerate(nodes):

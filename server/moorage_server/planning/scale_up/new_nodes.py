@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from moorage_server.model.base import KubeObject, Labels, object_key
 from moorage_server.model.claims import ResourceClaim
-from moorage_server.model.node_selection import chooses
+from moorage_server.model.node_selection import matches_node_constraints
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet
@@ -56,7 +56,7 @@ def build_node(variant: TemplateVariant, name: str, context: Context) -> list[Ku
     meta = template.node.meta
     labels = {**variant.labels, HOSTNAME: meta.labels.get(HOSTNAME, "")}
     original = replace(template.node, meta=replace(meta, labels=labels))
-    original_pods = [pod for pod in template.pods if chooses(pod.choice, original)]
+    original_pods = [pod for pod in template.pods if matches_node_constraints(pod.node_constraints, original)]
     copies = copy_node(original, template.slices, original_pods, template.claims, name)
     if template.csi_node is not None:
         copies.append(parse_manifest({**template.csi_node.document(), "metadata": {"name": name}}))
@@ -120,8 +120,8 @@ def _should_run_on(pod_template: Pod, node: Node) -> bool:
     """The DaemonSet controller's test: node name, node selector, node affinity and taints."""
     return (
         pod_template.node in ("", node.meta.name)
-        and chooses(pod_template.choice, node)
-        and not untolerated(node.taints, pod_template.choice.tolerations)
+        and matches_node_constraints(pod_template.node_constraints, node)
+        and not untolerated(node.taints, pod_template.node_constraints.tolerations)
     )
 
 
@@ -155,8 +155,8 @@ def _bound_objects(hold: Hold, state: ClusterState) -> Sequence[KubeObject]:
     claims: list[KubeObject] = []
     for held in hold.claims:
         claim = held.copy or state.objects(ResourceClaim)[held.key]
-        if held.keeps:
-            reserved = [consumers.reservation(pod.meta.name, pod.meta.uid)]
+        if held.reserves_devices:
+            reserved = [consumers.reserved_for_entry(pod.meta.name, pod.meta.uid)]
             status = {"allocation": msgspec.json.decode(held.allocation.text), "reservedFor": reserved}
             claims.append(parse_manifest({**claim.document(), "status": status}))
         if held.entry == EXTENDED_ENTRY:

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from moorage_server.model.budget import Budget
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.planning.scale_up.bin_packing import (
     EPSILON,
     BinPacking,
@@ -47,7 +47,7 @@ _UNPLACED_COST = 4.0
 """The cost of leaving out a pod of the lowest priority. It is more than any node."""
 
 
-def cheapest_mix(problem: BinPacking, counts: Ints, budget: Budget) -> list[NodePattern]:
+def cheapest_mix(problem: BinPacking, counts: Ints, budget: SearchBudget) -> list[NodePattern]:
     """Nodes for `counts` pods of each shape. Pods are left out only because of the limits, or if no node type fits."""
     can_be_placed = problem.allowed[problem.limits[problem.node_group] > 0].any(axis=0)
     shapes = ((counts > 0) & can_be_placed).nonzero()[0]
@@ -65,7 +65,7 @@ def cheapest_mix(problem: BinPacking, counts: Ints, budget: Budget) -> list[Node
     return [NodePattern(node.node_type, tuple(shapes[list(node.shapes)].tolist())) for node in best]
 
 
-def _candidate_mixes(problem: BinPacking, counts: Ints, budget: Budget) -> list[list[NodePattern]]:
+def _candidate_mixes(problem: BinPacking, counts: Ints, budget: SearchBudget) -> list[list[NodePattern]]:
     buckets = bucket_shapes(problem, _MAX_BUCKETS)
     bucket_counts = np.bincount(buckets, counts).astype(np.int64)
     merged = merge_buckets(problem, buckets)
@@ -108,7 +108,7 @@ class _ColumnGeneration:
     a variable for each shape (how many pods are left out), and then one for each pattern (how many nodes are bought).
     """
 
-    def __init__(self, problem: BinPacking, counts: Ints, budget: Budget) -> None:
+    def __init__(self, problem: BinPacking, counts: Ints, budget: SearchBudget) -> None:
         self._problem, self._counts, self._budget = problem, counts, budget
         self._shape_count = len(counts)
         # What the nodes that rounding has bought leave of the pods and of the limits.

@@ -31,7 +31,7 @@ from moorage_server.plugins.dra.allocator.build_problem import NodeDevices
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.plugin import DynamicResources
-from moorage_server.plugins.node_ports.ports import clash
+from moorage_server.plugins.node_ports.ports import ports_conflict
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeState, NodeTable
@@ -190,7 +190,7 @@ class _Measurements:
         sample, known_to_fit = self._samples[node_type], self._demands[node_type]
         demand = None
         for plugin in cycle.searching:
-            if isinstance(plugin, DynamicResources) and not (claims := plugin.variant_on(sample.row)).chosen:
+            if isinstance(plugin, DynamicResources) and not (claims := plugin.variant_on(sample.row)).preselected:
                 demand = claims.demand
                 if demand in known_to_fit:
                     continue
@@ -250,9 +250,9 @@ def _exclusion_need(shapes: Sequence[PendingShape], node_type_count: int) -> Flo
         for port in pod.ports:
             # A port on the wildcard address also uses that port on each specific address. Only a wildcard clashes
             # with a made-up address.
-            is_wildcard = clash(port, replace(port, address="-"))
+            is_wildcard = ports_conflict(port, replace(port, address="-"))
             for other in sorted(ports_by_number[port.port], key=str):
-                if other == port or (is_wildcard and clash(port, other)):
+                if other == port or (is_wildcard and ports_conflict(port, other)):
                     users[other].append(shape.index)
         for term in pod.topology.anti_affinity if pod.topology else ():
             if is_per_node_term(term) and selects_labels_of(term, pod) and pod.meta.namespace in term.namespaces:

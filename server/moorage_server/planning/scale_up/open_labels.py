@@ -16,7 +16,7 @@ from itertools import islice, product
 
 from moorage_server.model.base import Labels
 from moorage_server.model.label_names import normalise_label
-from moorage_server.model.pods import NodeChoice, Pod
+from moorage_server.model.pods import NodeConstraints, Pod
 from moorage_server.model.requirements import Mismatch, MismatchKind, Requirement, Requirements
 from moorage_server.model.selectors import Expression
 from moorage_server.planning.scale_up.shapes import PendingShape, label_alternatives, required_terms
@@ -31,9 +31,9 @@ class OpenLabels:
 
     def __init__(self, shapes: Sequence[PendingShape], daemon_pods: Iterable[Pod], nodes: NodeTable) -> None:
         self._nodes = nodes
-        node_choices = dict.fromkeys(shape.pod.choice for shape in shapes)
+        node_choices = dict.fromkeys(shape.pod.node_constraints for shape in shapes)
         of_pods = [alternative for choice in node_choices for alternative in label_alternatives(choice)]
-        of_daemons = [alternative for pod in daemon_pods for alternative in label_alternatives(pod.choice)]
+        of_daemons = [alternative for pod in daemon_pods for alternative in label_alternatives(pod.node_constraints)]
         self._pod_alternatives = list(dict.fromkeys(alternative.normalised() for alternative in of_pods))
         self._pod_requirements = _by_key(self._pod_alternatives)
         self._daemon_requirements = _by_key(
@@ -84,7 +84,7 @@ class OpenLabels:
         labels, keys = choice.labels(), template.open_keys
         requirements = template.open
         for shape in shapes:
-            wanted = _alternative_met(shape.pod.choice, template, choice) or Requirements()
+            wanted = _alternative_met(shape.pod.node_constraints, template, choice) or Requirements()
             pinned = Requirements.all_of(_same_value(key, labels) for key in shape.pinned_labels & keys)
             requirements = requirements.narrowed(wanted.intersection(pinned), template.unmentioned)
         # Rule out values that would change which DaemonSets run on the node, since the plan counted their resources.
@@ -138,7 +138,7 @@ def keeps_min_values(shape: PendingShape, template: ResolvedTemplate, choice: Re
     """Whether the pod accepts every value of a choice, for each label on which the template sets `min_values`."""
     if _pinned_despite_min_values(shape, template):
         return False
-    return _alternative_met(shape.pod.choice, template, choice) is not None
+    return _alternative_met(shape.pod.node_constraints, template, choice) is not None
 
 
 def label_mismatches(shape: PendingShape, template: ResolvedTemplate) -> list[Mismatch]:
@@ -146,7 +146,7 @@ def label_mismatches(shape: PendingShape, template: ResolvedTemplate) -> list[Mi
     offered = Requirements.of_labels(template.labels.items()).normalised().intersection(template.open)
     by_alternative = (
         offered.mismatches(alternative.normalised(), template.unmentioned | {HOSTNAME})
-        for alternative in label_alternatives(shape.pod.choice)
+        for alternative in label_alternatives(shape.pod.node_constraints)
     )
     return min(by_alternative, key=len, default=[]) + _pinned_despite_min_values(shape, template)
 
@@ -160,7 +160,7 @@ def _pinned_despite_min_values(shape: PendingShape, template: ResolvedTemplate) 
     ]
 
 
-def _alternative_met(of_pod: NodeChoice, template: ResolvedTemplate, choice: Requirements) -> Requirements | None:
+def _alternative_met(of_pod: NodeConstraints, template: ResolvedTemplate, choice: Requirements) -> Requirements | None:
     """The first of a pod's node affinity alternatives that a choice of labels meets, ignoring the host name."""
     labels = {normalise_label(key): value for key, value in template.labels.items()} | choice.labels()
     with_minimum = [chosen for chosen in choice if chosen.min_values > 1]

@@ -15,7 +15,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from moorage_server.manifests import MOST_PODS
+from moorage_server.manifests import MAX_DEMAND_PODS
 from moorage_server.model.base import Json, Labels
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod
@@ -51,7 +51,7 @@ from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import is_placed
-from moorage_server.scheduler.placement import Decided, place_all
+from moorage_server.scheduler.placement import Decisions, place_all
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import GangOutcome, Outcome
 from moorage_server.state.transaction import Transaction
@@ -77,10 +77,10 @@ class PlannedNode:
 
 
 @dataclass(slots=True)
-class Plan:
+class ScaleUpPlan:
     """The answer to a ScaleUp request."""
 
-    decided: Decided = field(default_factory=lambda: Decided([]))
+    decided: Decisions = field(default_factory=lambda: Decisions([]))
     """A decision for every pod. The placed pods come first, in the order in which they should be reserved."""
     nodes: Sequence[PlannedNode] = ()
     lower_bound: float = 0.0
@@ -91,14 +91,14 @@ class Plan:
 
 def plan_scale_up(
     transaction: Transaction, demand: Demand, templates: Sequence[Template], startup_limit: int = DEFAULT_STARTUP_LIMIT
-) -> Plan:
+) -> ScaleUpPlan:
     """Plan for the demand's pods or, if it has none, the cluster's pending pods. The caller must undo the changes."""
     state = transaction.state
     demand = replace(demand, pods=demand.pods or _pending_pods(state))
     context = context_for(transaction, demand)
     resolved = [resolve_template(template, state) for template in templates]
     created_after = datetime.fromtimestamp((transaction.now - startup_limit) / SECOND, UTC)
-    plan = Plan(upcoming=simulate_upcoming_nodes(resolved, f"{created_after:%Y-%m-%dT%H:%M:%SZ}", context))
+    plan = ScaleUpPlan(upcoming=simulate_upcoming_nodes(resolved, f"{created_after:%Y-%m-%dT%H:%M:%SZ}", context))
 
     gangs, singles = split_gangs(demand, context)
     already_placed = [pod for pod in singles if is_placed(state, pod.meta.key, pod.meta.uid)]
@@ -141,8 +141,10 @@ def _pending_pods(state: ClusterState) -> list[Pod]:
         if not (pod.node or pod.finished or pod.meta.deleting or pod.gates or is_daemon_pod(pod))
         and not is_placed(state, pod.meta.key, pod.meta.uid)
     ]
-    if len(pods) > MOST_PODS:
-        raise InvalidInput("demand", f"the cluster has {len(pods):,} pending pods", f"give up to {MOST_PODS:,} of them")
+    if len(pods) > MAX_DEMAND_PODS:
+        raise InvalidInput(
+            "demand", f"the cluster has {len(pods):,} pending pods", f"give up to {MAX_DEMAND_PODS:,} of them"
+        )
     return sorted(pods, key=lambda pod: (-(pod.priority or 0), pod.meta.created, pod.meta.key))
 
 
@@ -215,7 +217,7 @@ def _repeat_earlier_placements(
     return waiting_gangs, [pod for pod in singles if pod.meta.key not in placed]
 
 
-def _collect_decisions(draft: DraftPlan, gangs: Sequence[PendingGang], singles: Sequence[Pod]) -> Decided:
+def _collect_decisions(draft: DraftPlan, gangs: Sequence[PendingGang], singles: Sequence[Pod]) -> Decisions:
     """A decision for every pod. What has no place is tried once more as Reserve would try it, to get the reasons."""
     placed_gangs = {step.subject for step in draft.steps if isinstance(step.subject, PendingGang)}
     placed_keys = {decision.key for decision in draft.placed()}
@@ -233,7 +235,7 @@ def _collect_decisions(draft: DraftPlan, gangs: Sequence[PendingGang], singles: 
             unplaced.append(refusal)
     # These are the remaining members of gangs that were placed in part.
     unplaced += [decision for step in draft.steps for decision in step.decisions if decision.hold is None]
-    return Decided(draft.placed() + unplaced, [gang for step in draft.steps for gang in step.gangs] + refused_gangs)
+    return Decisions(draft.placed() + unplaced, [gang for step in draft.steps for gang in step.gangs] + refused_gangs)
 
 
 def _place_or_explain(draft: DraftPlan, pod: Pod, explained: dict[PendingShape, Decision]) -> Decision | None:

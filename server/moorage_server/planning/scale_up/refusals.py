@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Reason, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Reason, Unschedulable
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.planning.scale_up.draft import DraftPlan
 from moorage_server.planning.scale_up.node_types import build_samples
 from moorage_server.planning.scale_up.open_labels import label_mismatches
@@ -21,13 +21,13 @@ from moorage_server.planning.scale_up.templates import ResolvedTemplate
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.state.node_table import NodeState
 
-_LABEL_CODES = (Code.NODE_SELECTOR, Code.NODE_AFFINITY)
+_LABEL_CODES = (CauseCode.NODE_SELECTOR, CauseCode.NODE_AFFINITY)
 # The reasons to give when the pod itself fits the sample node.
 _GANG_DOES_NOT_FIT = Reason(
-    Cause(Code.GANG, "", "would not let the gang fit"), "the pod would fit, but its gang would not"
+    Cause(CauseCode.GANG, "", "would not let the gang fit"), "the pod would fit, but its gang would not"
 )
 _CONFLICTS_WITH_OTHER_PODS = Reason(
-    Cause(Code.TOPOLOGY_SPREAD, "", "would not suit the other pods"),
+    Cause(CauseCode.TOPOLOGY_SPREAD, "", "would not suit the other pods"),
     "the pod would fit, but no order was found in which it and the other pods all do",
 )
 
@@ -82,10 +82,12 @@ def _reasons_by_template(
             # Describe all the values that the template offers, instead of those that the sample happens to have.
             reasons = [reason for reason in reasons if reason.cause.code not in _LABEL_CODES]
             for mismatch in mismatches:
-                reasons.append(Reason(Cause(Code.NODE_AFFINITY, mismatch.wanted.key, str(mismatch)), str(mismatch)))
+                reasons.append(
+                    Reason(Cause(CauseCode.NODE_AFFINITY, mismatch.wanted.key, str(mismatch)), str(mismatch))
+                )
         if not reasons and remaining[index] <= 0:
             detail = f"the template is at its limit of {template.spec.max_count} new nodes"
-            reasons = [Reason(Cause(Code.NOT_CONSIDERED, "max_count", detail), detail)]
+            reasons = [Reason(Cause(CauseCode.NOT_CONSIDERED, "max_count", detail), detail)]
         by_template[template.spec.name] = reasons
     return by_template
 
@@ -99,4 +101,4 @@ def _explain(cycle: CycleState, sample: NodeState) -> list[Reason]:
 
 def _reason_from(error: Exception) -> Reason:
     detail = str(error) or "the search ran out of time"
-    return Reason(error.cause if isinstance(error, Unschedulable) else Cause(Code.DEVICES, "", detail), detail)
+    return Reason(error.cause if isinstance(error, Unschedulable) else Cause(CauseCode.DEVICES, "", detail), detail)

@@ -12,12 +12,12 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from moorage_server.model.budget import OutOfTime
 from moorage_server.model.label_names import normalise_label
 from moorage_server.model.node_selection import term_requirements
-from moorage_server.model.pods import AffinityTerm, NodeChoice, Pod, SpreadConstraint, Topology
+from moorage_server.model.pods import AffinityTerm, NodeConstraints, Pod, PodTopologyRules, SpreadConstraint
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.requirements import Requirements
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.selectors import NodeSelector
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.model.storage import CSIStorageCapacity, PersistentVolume
@@ -25,7 +25,7 @@ from moorage_server.planning.scale_up.templates import HOSTNAME
 from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
-from moorage_server.plugins.dra.pod_claims import WantedClaim, wanted_claims
+from moorage_server.plugins.dra.pod_claims import ResolvedClaim, resolve_claims
 from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.registry import PLUGINS
 from moorage_server.plugins.volumes.matching import zones_of
@@ -78,11 +78,20 @@ def shapes_of(pods: Sequence[Pod], gang_topology_keys: Mapping[str, str], contex
         is_unique = resolved is None or meta.key in with_chosen_devices or any(claim.allocation for claim in claims)
         unmodelled = _unmodelled_plugin_applies(pod, context)
         signature = (
-            (pod.requests, pod.choice, pod.node, pod.ports, pod.topology, pod.volumes, pod.extended, *devices),
+            (
+                pod.requests,
+                pod.node_constraints,
+                pod.node,
+                pod.ports,
+                pod.topology,
+                pod.volumes,
+                pod.extended,
+                *devices,
+            ),
             (pod.priority, pod.priority_class, pod.runtime_class, pod.gates, pod.group, pod.unsupported),
             (meta.namespace, bool(meta.created), gang_topology_keys.get(meta.key)),
             tuple(map(meta.labels.get, selected_labels)),
-            frozenset(topology_index.imposed_on(meta)),
+            frozenset(topology_index.rules_selecting(meta)),
             group_resources.pod_groups(pod) if meta.annotations else None,
             (frozenset(meta.labels.items()), frozenset(meta.annotations.items())) if unmodelled else None,
             meta.key if is_unique else None,
@@ -100,7 +109,7 @@ def shapes_of(pods: Sequence[Pod], gang_topology_keys: Mapping[str, str], contex
 
 
 @lru_cache(maxsize=4096)
-def label_alternatives(choice: NodeChoice) -> tuple[Requirements, ...]:
+def label_alternatives(choice: NodeConstraints) -> tuple[Requirements, ...]:
     """A pod's node selector combined with each term of its required node affinity. A node must meet any one."""
     selector = Requirements.of_labels(choice.selector)
     if choice.required is None:
@@ -119,7 +128,7 @@ def is_per_node_term(term: TopologyTerm) -> bool:
     return term.topology_key == HOSTNAME and isinstance(term, AffinityTerm) and term.namespace_selector is None
 
 
-def required_terms(topology: Topology | None) -> tuple[TopologyTerm, ...]:
+def required_terms(topology: PodTopologyRules | None) -> tuple[TopologyTerm, ...]:
     """A pod's required affinity, anti-affinity and topology spread constraints."""
     if topology is None:
         return ()
@@ -136,10 +145,10 @@ def _unmodelled_plugin_applies(pod: Pod, context: Context) -> bool:
         return True
 
 
-def _resolve_claims(pod: Pod, context: Context) -> list[WantedClaim] | None:
+def _resolve_claims(pod: Pod, context: Context) -> list[ResolvedClaim] | None:
     """The pod's ResourceClaims, or None if one is missing or cannot be used."""
     try:
-        return wanted_claims(pod, context)
+        return resolve_claims(pod, context)
     except _PREPARE_ERRORS:
         return None
 
@@ -148,7 +157,7 @@ def _analyse(
     shape: PendingShape,
     all_terms: Sequence[TopologyTerm],
     device_labels: list[str],
-    claims: Sequence[WantedClaim],
+    claims: Sequence[ResolvedClaim],
     context: Context,
 ) -> None:
     """Fill in the rest of a new shape. `all_terms` are the required terms of all the pending pods."""
@@ -164,7 +173,7 @@ def _analyse(
     if any(term not in modelled for term in terms) or (pod.meta.annotations and group_resources.pod_groups(pod)):
         shape.depends_on_others = True
 
-    terms_of_placed_pods = (each.stance for each in context.state.index(TopologyIndex).imposed_on(pod.meta))
+    terms_of_placed_pods = (each.rule for each in context.state.index(TopologyIndex).rules_selecting(pod.meta))
     labels = [term.topology_key for term in terms]
     labels += [term.topology_key for term in terms_of_placed_pods if term.weight is None]
     labels += _label_keys(claim.allocation.node_selector for claim in claims if claim.allocation)
@@ -181,10 +190,10 @@ def _shared_device_labels(state: ClusterState) -> list[str]:
         return []
     reaches = set()
     for resource_slice in state.objects(ResourceSlice).values():
-        if resource_slice.reach:
-            reaches.add(resource_slice.reach)
+        if resource_slice.available_on:
+            reaches.add(resource_slice.available_on)
         else:
-            reaches.update(device.reach for device in resource_slice.devices if device.reach)
+            reaches.update(device.available_on for device in resource_slice.devices if device.available_on)
     return sorted(set(_label_keys(reach.selector for reach in reaches)))
 
 
@@ -192,7 +201,7 @@ def _volume_labels(pod: Pod, context: Context) -> Iterator[str]:
     """The node labels that decide where the pod's volumes can be used, bound or provisioned."""
     claims, state = find_claims(pod, context), context.state
     volumes = [claim.volume for claim in claims.bound]
-    classes = {claim.storage_class.meta.name: claim.storage_class for claim in claims.waiting}
+    classes = {claim.storage_class.meta.name: claim.storage_class for claim in claims.unbound}
     if classes:
         yield from _label_keys(storage_class.allowed_topologies for storage_class in classes.values())
         for volume in state.objects(PersistentVolume).values():

@@ -170,7 +170,7 @@ def _from_manifests(template: Template) -> ResolvedTemplate:
     slices: list[ResourceSlice] = []
     csi_node = None
     for obj in template.objects:
-        if isinstance(obj, ResourceSlice) and obj.reach is not None and obj.reach.node == name:
+        if isinstance(obj, ResourceSlice) and obj.available_on is not None and obj.available_on.node == name:
             if any(other.meta.name == obj.meta.name for other in slices):
                 raise InvalidInput("manifests", f"ResourceSlice {obj.meta.name} is there twice", "keep one", subject)
             slices.append(obj)

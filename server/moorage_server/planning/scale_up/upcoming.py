@@ -171,7 +171,7 @@ def _add_missing_slices(node_name: str, template: ResolvedTemplate, state: Clust
     published = devices.slices_on(node_name)
     complete_drivers = set()
     for resource_slice in published:
-        _, problem = devices.standing(resource_slice.driver, resource_slice.pool)
+        _, problem = devices.pool_status(resource_slice.driver, resource_slice.pool)
         if not problem:
             complete_drivers.add(resource_slice.driver)
     missing = sorted({resource_slice.driver for resource_slice in template.slices} - complete_drivers)

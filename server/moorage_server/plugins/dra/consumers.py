@@ -14,7 +14,7 @@ from moorage_server.model.node_selection import selects
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 
-MOST_CONSUMERS = 256
+MAX_CONSUMERS = 256
 """Kubernetes' limit on the length of status.reservedFor."""
 
 
@@ -38,7 +38,7 @@ def reserved_for(claim: ResourceClaim, pod: Pod) -> bool:
 
 
 def fully_reserved(claim: ResourceClaim) -> bool:
-    return len(claim.reserved_for) >= MOST_CONSUMERS
+    return len(claim.reserved_for) >= MAX_CONSUMERS
 
 
 def available_on(claim: ResourceClaim, node: Node) -> bool:
@@ -57,7 +57,7 @@ def add_reservation(claim: ResourceClaim, pod: Pod) -> ResourceClaim:
         raise InvalidInput("status.reservedFor", problem, fix, f"ResourceClaim {claim.meta.key}")
     document = claim.document()
     status = document["status"]
-    status["reservedFor"] = [*(status.get("reservedFor") or ()), reservation(pod.meta.name, pod.meta.uid)]
+    status["reservedFor"] = [*(status.get("reservedFor") or ()), reserved_for_entry(pod.meta.name, pod.meta.uid)]
     return _read(document)
 
 
@@ -90,7 +90,7 @@ def release(claim: ResourceClaim, pod: Pod) -> ResourceClaim:
     return cleared if in_use(cleared) else deallocate(cleared)
 
 
-def reservation(pod_name: str, pod_uid: str) -> Json:
+def reserved_for_entry(pod_name: str, pod_uid: str) -> Json:
     """An entry of status.reservedFor."""
     return {"resource": "pods", "name": pod_name, **({"uid": pod_uid} if pod_uid else {})}
 
@@ -102,7 +102,7 @@ def _why_not_reservable(claim: ResourceClaim, pod: Pod) -> tuple[str, str] | Non
     if claim.allocation is None:
         return "the claim is not allocated", "allocate it first"
     if fully_reserved(claim):
-        return f"the claim already has {MOST_CONSUMERS} consumers", "use another claim"
+        return f"the claim already has {MAX_CONSUMERS} consumers", "use another claim"
     return None
 
 

@@ -123,7 +123,7 @@ class ClaimTracker(HoldTracker):
         # A claim has only one allocation. If another hold keeps different devices under this key, renaming would
         # free the devices of one of the two holds.
         others = self._claim_index.holders(key).values()
-        if any(other.keeps and not _same_devices(other.allocation, held.allocation) for other in others):
+        if any(other.reserves_devices and not _same_devices(other.allocation, held.allocation) for other in others):
             return held
         _, old_name = keys.split_object_key(held.key)
         return replace(held, key=key, told_name=held.told_name or old_name)
@@ -137,15 +137,17 @@ class ClaimTracker(HoldTracker):
         allocation = observed.allocation if observed else None
         bound = hold.phase is Phase.BOUND
         why_lost = ""
-        if key in self._deleted_claims and (held.copy is None or not held.keeps or bound):
+        if key in self._deleted_claims and (held.copy is None or not held.reserves_devices or bound):
             why_lost = f"claim {key} was deleted"
         elif allocation is not None and not _same_devices(allocation, held.allocation):
             why_lost = f"claim {key} was allocated other devices"
-        elif allocation is None and not held.keeps:
+        elif allocation is None and not held.reserves_devices:
             why_lost = f"claim {key} was deallocated"
         # Until its pod is bound, a hold keeps even devices that are observed, because the binding may be rolled back.
         if why_lost or (bound and allocation is not None):
-            claims = tuple(replace(claim, keeps=False) if claim.key == key else claim for claim in hold.claims)
+            claims = tuple(
+                replace(claim, reserves_devices=False) if claim.key == key else claim for claim in hold.claims
+            )
             changed = replace(hold, claims=claims, displaced="" if bound else (hold.displaced or why_lost))
             if changed != hold:
                 self._state.put(keys.hold_key(hold), changed)

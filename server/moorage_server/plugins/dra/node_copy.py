@@ -17,7 +17,7 @@ from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.slices import ResourceSlice
-from moorage_server.plugins.dra.consumers import owned_by, reservation, reserved_for
+from moorage_server.plugins.dra.consumers import owned_by, reserved_for, reserved_for_entry
 from moorage_server.plugins.dra.utilisation import PoolKey, newest_by_pool
 
 _HOSTNAME = "kubernetes.io/hostname"
@@ -58,7 +58,9 @@ def _local_pools(node: Node, slices: Iterable[ResourceSlice]) -> dict[PoolKey, l
     """Each pool's slices on this node, including slices that only define the pool's shared counters."""
     pools = {}
     for key, pool in newest_by_pool(slices).items():
-        node_names = [resource_slice.reach.node if resource_slice.reach else "" for resource_slice in pool]
+        node_names = [
+            resource_slice.available_on.node if resource_slice.available_on else "" for resource_slice in pool
+        ]
         if node.meta.name in node_names:
             pools[key] = [
                 resource_slice
@@ -117,7 +119,7 @@ class _NodeCopier:
         else:
             self._move_allocation(original, document["status"])
             document["status"]["reservedFor"] = [
-                reservation(self._name(pod.meta.name), self._uid(pod))
+                reserved_for_entry(self._name(pod.meta.name), self._uid(pod))
                 for pod in consumers
                 if pod is owner or reserved_for(original, pod)
             ]
@@ -129,7 +131,7 @@ class _NodeCopier:
         spec["nodeName"] = self._new_name
         if _HOSTNAME in (spec.get("nodeSelector") or ()):
             spec["nodeSelector"][_HOSTNAME] = self._hostname
-        if original.choice.required:
+        if original.node_constraints.required:
             self._select_new_node(spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"])
         references = (
             *(spec.get("resourceClaims") or ()),

@@ -19,20 +19,20 @@ from msgspec.structs import replace
 from moorage_server.model.base import KubeObject, object_key
 from moorage_server.model.claims import Allocation, DeviceResult
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Reason, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Reason, Unschedulable
 from moorage_server.plugins.base import UNRESOLVABLE, Assignment, Context, HoldTracker, Plugin, scores_by_class
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand
 from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.plugins.dra.hold_tracker import ClaimTracker
 from moorage_server.plugins.dra.index.claims import ClaimIndex
-from moorage_server.plugins.dra.index.devices import DeviceIndex, Found
-from moorage_server.plugins.dra.pod_claims import WantedClaim, resolve_extended_claim, wanted_claims
+from moorage_server.plugins.dra.index.devices import DeviceIndex, DevicesFound
+from moorage_server.plugins.dra.pod_claims import ResolvedClaim, resolve_claims, resolve_extended_claim
 from moorage_server.plugins.dra.selector_validation import validate_selectors
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Ids, Mask, Scores
-from moorage_server.state.holders import MOST_HOLDERS
+from moorage_server.state.holders import MAX_HOLDERS
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
 from moorage_server.state.records import Hold
@@ -44,22 +44,22 @@ _SUBREQUEST_SCORE_RANGE = 200
 
 
 @dataclass(slots=True)
-class Variant:
+class ClaimVariant:
     """The claims that a pod needs on one set of nodes.
 
     Most pods have a single variant. A pod with extended resources can have several, because it needs a generated claim
     only on the nodes that do not offer those resources through a device plugin.
     """
 
-    wanted: list[WantedClaim]
+    claims: list[ResolvedClaim]
     """All the claims, whether they are allocated or not."""
     by_claim: frozenset[str]
     """The extended resources that a generated claim provides on these nodes."""
     rows: Mask | None
     """The nodes to which the variant applies. None means all nodes."""
-    chosen: list[tuple[WantedClaim, Allocation]]
+    preselected: list[tuple[ResolvedClaim, Allocation]]
     """The unallocated claims whose devices the caller chose."""
-    open: list[WantedClaim]
+    to_allocate: list[ResolvedClaim]
     """The other unallocated claims, for which devices must be found."""
     demand: DeviceDemand | None
     """The demand for those other claims. None if there are none."""
@@ -69,11 +69,11 @@ class Variant:
 
 def _build_variant(
     pod: Pod,
-    claims: list[WantedClaim],
+    claims: list[ResolvedClaim],
     context: Context,
     by_claim: frozenset[str] = frozenset(),
     rows: Mask | None = None,
-) -> Variant:
+) -> ClaimVariant:
     preselected, unallocated = [], []
     # Two entries of a pod can name the same claim.
     for claim in {claim.key: claim for claim in claims}.values():
@@ -88,24 +88,24 @@ def _build_variant(
         else:
             unallocated.append(claim)
     demand = _build_demand(unallocated, context) if unallocated else None
-    return Variant(claims, by_claim, rows, preselected, unallocated, demand)
+    return ClaimVariant(claims, by_claim, rows, preselected, unallocated, demand)
 
 
-def _build_demand(claims: list[WantedClaim], context: Context) -> DeviceDemand:
+def _build_demand(claims: list[ResolvedClaim], context: Context) -> DeviceDemand:
     devices = context.state.index(DeviceIndex)
     try:
         demand = devices.demand(tuple([claim.claim.spec for claim in claims]))
     except CannotEvaluate as error:
         raise _with_claim_names(claims, error) from None
-    devices.prepare(demand, context.budget)
+    devices.evaluate_selectors(demand, context.budget)
     return demand
 
 
-def _with_claim_names(claims: list[WantedClaim], error: CannotEvaluate) -> CannotEvaluate:
+def _with_claim_names(claims: list[ResolvedClaim], error: CannotEvaluate) -> CannotEvaluate:
     return CannotEvaluate(f"ResourceClaim {' or '.join(claim.key for claim in claims)}: {error}")
 
 
-def _check_choice_matches_allocation(claim: WantedClaim, results: Sequence[DeviceResult] | None) -> None:
+def _check_choice_matches_allocation(claim: ResolvedClaim, results: Sequence[DeviceResult] | None) -> None:
     """Raise Unschedulable if the caller chose devices for a claim that is already allocated other ones."""
 
     def devices(results: Sequence[DeviceResult]) -> list[str]:
@@ -114,7 +114,7 @@ def _check_choice_matches_allocation(claim: WantedClaim, results: Sequence[Devic
     assert claim.allocation is not None
     if results is not None and devices(results) != (allocated := devices(claim.allocation.results)):
         phrase = f"ResourceClaim {claim.key} already has other devices than those chosen: {', '.join(allocated)}"
-        raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, claim.key, phrase))
+        raise Unschedulable(Cause(CauseCode.CLAIM_UNAVAILABLE, claim.key, phrase))
 
 
 def _nodes_by_missing_resources(resources: list[str], context: Context) -> dict[frozenset[str], Mask]:
@@ -140,7 +140,7 @@ class DynamicResources(Plugin):
         backing = backing_classes(pod, context.state) if pod.extended else None
         if not pod.claims and not backing:
             return None
-        claims = wanted_claims(pod, context)
+        claims = resolve_claims(pod, context)
         if not backing:
             return cls(pod, [_build_variant(pod, claims, context)], context)
         variants = []
@@ -160,7 +160,7 @@ class DynamicResources(Plugin):
         for claim in hold.claims:
             observed = state.index(ClaimIndex).observed.get(claim.key)
             # Once the cluster shows the claim as allocated, that allocation counts instead of the hold's.
-            if not claim.keeps or (observed and observed.allocation):
+            if not claim.reserves_devices or (observed and observed.allocation):
                 continue
             if cause := state.index(DeviceIndex).conflict(claim.key):
                 return f"claim {claim.key}: {cause}"
@@ -174,13 +174,13 @@ class DynamicResources(Plugin):
     def hold_tracker(transaction: Transaction) -> HoldTracker:
         return ClaimTracker(transaction)
 
-    def __init__(self, pod: Pod, variants: list[Variant], context: Context) -> None:
+    def __init__(self, pod: Pod, variants: list[ClaimVariant], context: Context) -> None:
         self._pod = pod
         self.variants = variants
         self._context = context
         self._devices = context.state.index(DeviceIndex)
 
-    def variant_on(self, row: int) -> Variant:
+    def variant_on(self, row: int) -> ClaimVariant:
         for variant in self.variants:
             if variant.rows is None or variant.rows[row]:
                 return variant
@@ -188,7 +188,7 @@ class DynamicResources(Plugin):
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
         for variant in self.variants:
-            for claim in variant.wanted:
+            for claim in variant.claims:
                 if claim.allocation is not None and claim.allocation.node_selector is not None:
                     available = self._context.state.masks.selector(claim.allocation.node_selector)
                     yield _unreachable(claim), available if variant.rows is None else available | ~variant.rows
@@ -204,20 +204,20 @@ class DynamicResources(Plugin):
                 try:
                     self._search_each_class(variant.demand, variant_mask)
                 except CannotEvaluate as error:
-                    raise _with_claim_names(variant.open, error) from None
-            self._devices.narrow(variant.demand, variant_mask)
+                    raise _with_claim_names(variant.to_allocate, error) from None
+            self._devices.filter_nodes(variant.demand, variant_mask)
             if variant.rows is not None:
                 mask &= variant_mask | ~variant.rows
 
     def equivalence_classes(self) -> Ids | None:
-        if any(variant.chosen for variant in self.variants):
+        if any(variant.preselected for variant in self.variants):
             return None
         if len(self.variants) == 1 and (demand := self.variants[0].demand) is not None:
-            return self._devices.kinds(demand)
+            return self._devices.equivalence_classes(demand)
         classes = np.zeros(self._context.state.nodes.size, np.int32)
         for index, variant in enumerate(self.variants):
             # Interleave the numbers of the variants, so that rows of different variants never share a class.
-            within_variant = 0 if variant.demand is None else self._devices.kinds(variant.demand)
+            within_variant = 0 if variant.demand is None else self._devices.equivalence_classes(variant.demand)
             np.copyto(
                 classes,
                 within_variant * len(self.variants) + index,
@@ -227,7 +227,7 @@ class DynamicResources(Plugin):
 
     def why_not_allocated(self, assignment: Assignment) -> Cause | None:
         variant, row = self.variant_on(assignment.node.row), assignment.node.row
-        if variant.chosen:
+        if variant.preselected:
             return self.allocate(assignment)
         if variant.demand is None:
             return None
@@ -239,7 +239,7 @@ class DynamicResources(Plugin):
     def allocate(self, assignment: Assignment) -> Cause | None:
         row = assignment.node.row
         variant = self.variant_on(row)
-        if not variant.chosen:
+        if not variant.preselected:
             return self._allocate_remaining(variant, assignment, {})
         with self._take_preselected(variant, row) as taken:
             if isinstance(taken, Reason):
@@ -249,7 +249,7 @@ class DynamicResources(Plugin):
     def explain(self, node: NodeState) -> list[Reason]:
         variant = self.variant_on(node.row)
         reasons = []
-        for claim in variant.wanted:
+        for claim in variant.claims:
             if claim.allocation is None:
                 continue
             if not consumers.available_on(replace(claim.claim, allocation=claim.allocation), node.existing):
@@ -261,7 +261,7 @@ class DynamicResources(Plugin):
 
     def scores(self, feasible: Mask) -> Iterator[tuple[str, Scores]]:
         """As in kube-scheduler, a node scores higher if it can meet earlier entries of firstAvailable lists."""
-        claims = self.variants[0].open if self.variants else ()
+        claims = self.variants[0].to_allocate if self.variants else ()
         prioritised = [request for claim in claims for request in claim.claim.spec.requests if request.prioritised]
         if not prioritised or (classes := self.equivalence_classes()) is None:
             return
@@ -271,7 +271,9 @@ class DynamicResources(Plugin):
             if (demand := self.variant_on(row).demand) is None:
                 return 0
             found = self._devices.search(demand, row, self._context.policy, self._context.budget)
-            return _SUBREQUEST_SCORE_RANGE * (worst - sum(found.ranks)) / worst if isinstance(found, Found) else 0
+            return (
+                _SUBREQUEST_SCORE_RANGE * (worst - sum(found.ranks)) / worst if isinstance(found, DevicesFound) else 0
+            )
 
         reachable = feasible.copy()
         for _, available in self.checks():
@@ -292,17 +294,17 @@ class DynamicResources(Plugin):
         classes = self.equivalence_classes()
         return None if classes is None else scores_by_class(classes, self._context.state.nodes.alive, measure)
 
-    def _explain_demand(self, variant: Variant, row: int) -> Reason | None:
+    def _explain_demand(self, variant: ClaimVariant, row: int) -> Reason | None:
         """Why no devices can be found on this node for the variant's demand. None if they can."""
         demand, budget = variant.demand, self._context.budget
-        if demand is None or isinstance(self._devices.search(demand, row, self._context.policy, budget), Found):
+        if demand is None or isinstance(self._devices.search(demand, row, self._context.policy, budget), DevicesFound):
             return None
-        detail, funnels = self._devices.explain(demand, row, [claim.key for claim in variant.open], budget)
+        detail, funnels = self._devices.explain(demand, row, [claim.key for claim in variant.to_allocate], budget)
         holders = sorted({pod for funnel in funnels for key in funnel.holders for pod in self._pods_using(key)})
-        return Reason(self._why_not(demand, row), detail, holders=tuple(holders[:MOST_HOLDERS]), funnels=funnels)
+        return Reason(self._why_not(demand, row), detail, holders=tuple(holders[:MAX_HOLDERS]), funnels=funnels)
 
     def _allocate_remaining(
-        self, variant: Variant, assignment: Assignment, allocations: dict[str, Allocation]
+        self, variant: ClaimVariant, assignment: Assignment, allocations: dict[str, Allocation]
     ) -> Cause | None:
         """Search for the demand's devices, and record all claims in the assignment. `allocations` is by claim key."""
         context, demand, row = self._context, variant.demand, assignment.node.row
@@ -310,19 +312,19 @@ class DynamicResources(Plugin):
             prefer = variant.preferred(row) if variant.preferred else ()
             found = self._devices.search(demand, row, context.policy, context.budget, prefer)
             assignment.search = found.statistics
-            if not isinstance(found, Found):
+            if not isinstance(found, DevicesFound):
                 return self._why_not(demand, row)
             results = self._devices.allocations(demand, row, found, seed=context.reservation + self._pod.meta.key)
-            for claim, allocation in zip(variant.open, results, strict=True):
+            for claim, allocation in zip(variant.to_allocate, results, strict=True):
                 allocations[claim.key] = allocation
         assignment.claims = tuple(
-            [claim.to_held_claim(claim.allocation or allocations[claim.key]) for claim in variant.wanted]
+            [claim.to_held_claim(claim.allocation or allocations[claim.key]) for claim in variant.claims]
         )
         assignment.by_claim = variant.by_claim
         return None
 
     @contextmanager
-    def _take_preselected(self, variant: Variant, row: int) -> Iterator[dict[str, Allocation] | Reason]:
+    def _take_preselected(self, variant: ClaimVariant, row: int) -> Iterator[dict[str, Allocation] | Reason]:
         """Check the devices that the caller chose, and count them as allocated until the `with` block ends.
 
         This keeps the search from giving them to the pod's other claims. Yields their allocations by claim key, or the
@@ -330,11 +332,13 @@ class DynamicResources(Plugin):
         """
         allocations: dict[str, Allocation] = {}
         try:
-            for claim, allocation in variant.chosen:
+            for claim, allocation in variant.preselected:
                 seed = self._context.reservation + claim.key
                 checked = self._devices.validate(claim.claim.spec, allocation, row, self._context.budget, seed)
                 if isinstance(checked, str):
-                    cause = Cause(Code.DEVICES, claim.key, f"cannot give claim {claim.key} the devices chosen for it")
+                    cause = Cause(
+                        CauseCode.DEVICES, claim.key, f"cannot give claim {claim.key} the devices chosen for it"
+                    )
                     yield Reason(cause, f"claim {claim.key}: {checked}")
                     return
                 allocations[claim.key] = checked
@@ -349,7 +353,7 @@ class DynamicResources(Plugin):
 
         kube-scheduler gives up on a pod whose selector fails on any feasible node, even if another node would fit.
         """
-        nodes, classes, seen = self._context.state.nodes, self._devices.kinds(demand), set()
+        nodes, classes, seen = self._context.state.nodes, self._devices.equivalence_classes(demand), set()
         for row in sorted(mask.nonzero()[0].tolist(), key=lambda row: nodes.at(row).name):
             if (equivalence_class := classes.item(row)) not in seen:
                 seen.add(equivalence_class)
@@ -366,13 +370,13 @@ class DynamicResources(Plugin):
         if claim := claims.observed.get(key):
             pods = (consumer.name for consumer in claim.reserved_for if consumer.resource == "pods")
             users.update(object_key(claim.meta.namespace, name) for name in pods)
-        return tuple(sorted(users)[:MOST_HOLDERS])
+        return tuple(sorted(users)[:MAX_HOLDERS])
 
 
 @lru_cache(maxsize=1024)
 def _no_devices(phrase: str) -> Cause:
-    return Cause(Code.DEVICES, "", phrase)
+    return Cause(CauseCode.DEVICES, "", phrase)
 
 
-def _unreachable(claim: WantedClaim) -> Cause:
-    return Cause(Code.CLAIM_UNAVAILABLE, claim.key, f"cannot reach the devices that claim {claim.key} already has")
+def _unreachable(claim: ResolvedClaim) -> Cause:
+    return Cause(CauseCode.CLAIM_UNAVAILABLE, claim.key, f"cannot reach the devices that claim {claim.key} already has")

@@ -16,7 +16,7 @@ from moorage_server.model.claims import Allocation, ResourceClaim, ResourceClaim
 from moorage_server.model.features import Feature
 from moorage_server.model.pods import Pod, PodClaim
 from moorage_server.model.policies import Namespace, PodGroup
-from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Unschedulable, missing_object
+from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Unschedulable, missing_object
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.conflict_keys import claim_conflict_key
@@ -30,7 +30,7 @@ ADMIN_LABEL = "resource.kubernetes.io/admin-access"
 _MAX_NAME_PREFIX = 57
 
 
-class WantedClaim(Value, frozen=True):
+class ResolvedClaim(Value, frozen=True):
     """A claim that a pod needs."""
 
     entry: str
@@ -51,7 +51,7 @@ class WantedClaim(Value, frozen=True):
             entry=self.entry,
             key=self.key,
             allocation=allocation,
-            keeps=not self.observed or self.claim.allocation is None,
+            reserves_devices=not self.observed or self.claim.allocation is None,
             copy=None if self.observed else self.claim,
             generated=self.generated,
         )
@@ -63,7 +63,7 @@ def generated_name(owner: str, uid: str, entry: str) -> str:
     return f"{prefix}-{blake2b(f'{owner}/{uid}/{entry}'.encode(), digest_size=5).hexdigest()}"
 
 
-def wanted_claims(pod: Pod, context: Context) -> list[WantedClaim]:
+def resolve_claims(pod: Pod, context: Context) -> list[ResolvedClaim]:
     """The pod's claims, in order. Raises Unschedulable if one is missing or cannot be used, and CannotEvaluate."""
     resolved = []
     for entry in pod.claims:
@@ -74,7 +74,7 @@ def wanted_claims(pod: Pod, context: Context) -> list[WantedClaim]:
     return resolved
 
 
-def resolve_extended_claim(pod: Pod, classes: dict[str, str], context: Context) -> WantedClaim:
+def resolve_extended_claim(pod: Pod, classes: dict[str, str], context: Context) -> ResolvedClaim:
     """The claim for the pod's extended resources. `classes` maps each resource to the DeviceClass that provides it."""
     claim_index = context.state.index(ClaimIndex)
     observed = claim_index.generated_for(Pod.kind, pod.meta, EXTENDED_ENTRY)
@@ -84,7 +84,7 @@ def resolve_extended_claim(pod: Pod, classes: dict[str, str], context: Context) 
     return _resolve(pod, EXTENDED_ENTRY, key, claim, context, generated=observed is None)
 
 
-def surplus_consumers(uses: Iterable[tuple[Pod, WantedClaim]], context: Context) -> int:
+def surplus_consumers(uses: Iterable[tuple[Pod, ResolvedClaim]], context: Context) -> int:
     """A lower bound on how many of these pods must be left out so that no claim has too many consumers."""
     reserved: dict[str, set[tuple[str, str]]] = {}
     new: dict[str, set[str]] = {}
@@ -93,7 +93,7 @@ def surplus_consumers(uses: Iterable[tuple[Pod, WantedClaim]], context: Context)
             reserved[resolved.key] = _consumers(resolved.key, resolved.claim, context)
         if _is_new_consumer(pod, resolved.claim, reserved[resolved.key]):
             new.setdefault(resolved.key, set()).add(pod.meta.key)
-    room = {key: max(consumers.MOST_CONSUMERS - len(reserved[key]), 0) for key in new}
+    room = {key: max(consumers.MAX_CONSUMERS - len(reserved[key]), 0) for key in new}
     return max([0, *(len(pods) - room[key] for key, pods in new.items())])
 
 
@@ -103,10 +103,10 @@ def is_full_for(pod: Pod, key: str, context: Context) -> bool:
     if claim is None:
         return False
     reserved = _consumers(key, claim, context)
-    return len(reserved) >= consumers.MOST_CONSUMERS and _is_new_consumer(pod, claim, reserved)
+    return len(reserved) >= consumers.MAX_CONSUMERS and _is_new_consumer(pod, claim, reserved)
 
 
-def _resolve_named(pod: Pod, entry: str, name: str, context: Context) -> WantedClaim:
+def _resolve_named(pod: Pod, entry: str, name: str, context: Context) -> ResolvedClaim:
     key = object_key(pod.meta.namespace, name)
     stored = context.state.index(ClaimIndex).find(key)
     supplied = context.supplied.get((ResourceClaim.kind, key))
@@ -118,7 +118,7 @@ def _resolve_named(pod: Pod, entry: str, name: str, context: Context) -> WantedC
     return _resolve(pod, entry, key, claim, context)
 
 
-def _resolve_template(pod: Pod, entry: PodClaim, context: Context) -> WantedClaim:
+def _resolve_template(pod: Pod, entry: PodClaim, context: Context) -> ResolvedClaim:
     claims, namespace = context.state.index(ClaimIndex), pod.meta.namespace
     owner = _group_that_owns(pod, entry, context) or pod
     observed = claims.generated_for(owner.kind, owner.meta, entry.name)
@@ -150,12 +150,12 @@ def _group_that_owns(pod: Pod, entry: PodClaim, context: Context) -> PodGroup | 
 
 def _resolve(
     pod: Pod, entry: str, key: str, claim: ResourceClaim, context: Context, generated: bool = False
-) -> WantedClaim:
+) -> ResolvedClaim:
     """Check that the pod may use the claim, and look up the claim's allocation."""
     claim_index = context.state.index(ClaimIndex)
     observed, allocation = key in claim_index.observed, claim_index.allocations.get(key)
     if claim.meta.deleting:
-        raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, key, f"ResourceClaim {key} is being deleted"))
+        raise Unschedulable(Cause(CauseCode.CLAIM_UNAVAILABLE, key, f"ResourceClaim {key} is being deleted"))
     if allocation is not None:
         context.reads.add(claim_conflict_key(key))
         _check_consumers(pod, key, claim, context)
@@ -166,7 +166,7 @@ def _resolve(
         alternative.admin for request in claim.spec.requests for alternative in request.alternatives
     ):
         _check_admin_access(claim, context)
-    return WantedClaim(entry, key, claim, observed, allocation, generated)
+    return ResolvedClaim(entry, key, claim, observed, allocation, generated)
 
 
 def _consumers(key: str, claim: ResourceClaim, context: Context) -> set[tuple[str, str]]:
@@ -187,9 +187,9 @@ def _is_new_consumer(pod: Pod, claim: ResourceClaim, reserved: set[tuple[str, st
 
 def _check_consumers(pod: Pod, key: str, claim: ResourceClaim, context: Context) -> None:
     reserved = _consumers(key, claim, context)
-    if len(reserved) >= consumers.MOST_CONSUMERS and _is_new_consumer(pod, claim, reserved):
+    if len(reserved) >= consumers.MAX_CONSUMERS and _is_new_consumer(pod, claim, reserved):
         phrase = f"ResourceClaim {key} has {len(reserved)} consumers, the most that Kubernetes allows"
-        raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
+        raise Unschedulable(Cause(CauseCode.CLAIM_UNAVAILABLE, key, phrase))
 
 
 def _check_not_nominated(key: str, context: Context) -> None:
@@ -205,7 +205,7 @@ def _check_not_nominated(key: str, context: Context) -> None:
     ]
     if waiting and state.index(DeviceIndex).conflict(key):
         phrase = f"the devices of ResourceClaim {key} are promised to {min(waiting)}, which is nominated"
-        raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
+        raise Unschedulable(Cause(CauseCode.CLAIM_UNAVAILABLE, key, phrase))
 
 
 def _check_still_held(key: str, context: Context) -> None:
@@ -215,7 +215,7 @@ def _check_still_held(key: str, context: Context) -> None:
     """
     if cause := context.state.index(DeviceIndex).conflict(key):
         phrase = f"ResourceClaim {key} is held with devices that it cannot have: {cause}"
-        raise Unschedulable(Cause(Code.CLAIM_UNAVAILABLE, key, phrase))
+        raise Unschedulable(Cause(CauseCode.CLAIM_UNAVAILABLE, key, phrase))
 
 
 def _check_admin_access(claim: ResourceClaim, context: Context) -> None:

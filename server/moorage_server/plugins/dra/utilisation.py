@@ -55,7 +55,7 @@ def node_utilisation(slices: Iterable[ResourceSlice], results: Iterable[DeviceRe
     return pools
 
 
-def highest(pools: Iterable[PoolUtilisation]) -> PoolUtilisation | None:
+def most_utilised(pools: Iterable[PoolUtilisation]) -> PoolUtilisation | None:
     """The pool with the highest utilisation. The first one wins a tie."""
     return max(pools, key=lambda pool: pool.utilisation, default=None)
 

@@ -6,15 +6,19 @@ exports what the rest of the server uses, and plugin.py connects it to the sched
 
 from moorage_server.plugins.group_resources.annotations import ANNOTATION, node_groups, pod_annotation, pod_groups
 from moorage_server.plugins.group_resources.node_fit import fit
-from moorage_server.plugins.group_resources.placed_annotation import annotation_with_assignment, assignments, cleared
-from moorage_server.plugins.group_resources.usage import charge, overcommitted, take
+from moorage_server.plugins.group_resources.placed_annotation import (
+    annotation_with_assignment,
+    assignments,
+    without_assignment,
+)
+from moorage_server.plugins.group_resources.usage import add_usage, overcommitted, pod_usage
 from moorage_server.plugins.group_resources.values import (
     ContainerAssignment,
     GroupFit,
     GroupRefusal,
+    GroupUsage,
     NodeGroups,
     PodGroups,
-    Used,
 )
 
 __all__ = [
@@ -22,17 +26,17 @@ __all__ = [
     "ContainerAssignment",
     "GroupFit",
     "GroupRefusal",
+    "GroupUsage",
     "NodeGroups",
     "PodGroups",
-    "Used",
+    "add_usage",
     "annotation_with_assignment",
     "assignments",
-    "charge",
-    "cleared",
     "fit",
     "node_groups",
     "overcommitted",
     "pod_annotation",
     "pod_groups",
-    "take",
+    "pod_usage",
+    "without_assignment",
 ]

@@ -15,10 +15,10 @@ from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.label_names import INT64_MAX, INT64_MIN
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
-from moorage_server.plugins.group_resources.names import split
+from moorage_server.plugins.group_resources.names import split_resource_name
 from moorage_server.plugins.group_resources.values import (
     PREFIX,
-    Container,
+    GroupContainer,
     GroupRequest,
     NodeGroups,
     OfferedResource,
@@ -145,12 +145,12 @@ def _read_pod(text: str, concurrent: frozenset[str]) -> PodGroups | None:
     )
 
 
-def _containers(document: Json, section: str) -> list[Container]:
+def _containers(document: Json, section: str) -> list[GroupContainer]:
     entries = _object(document.get(section), f".{section}")
     return [_container(name, entries[name], f".{section}[{quote(name)}]") for name in sorted(entries)]
 
 
-def _container(name: str, entry: object, path: str) -> Container:
+def _container(name: str, entry: object, path: str) -> GroupContainer:
     fields = with_lowercase_fields(_object(entry, path))
     amounts, scorers = _group_entries(fields, "requests", path), _group_entries(fields, "scorer", path)
     requests = []
@@ -164,7 +164,7 @@ def _container(name: str, entry: object, path: str) -> Container:
             problem = f"{quote(source)} is not a name"
             raise InvalidInput(f"{path}.allocatefrom[{quote(request)}]", problem, "name one of the node's resources")
     sources = tuple((request, preset[request]) for request in sorted(amounts) if request in preset)
-    return Container(name, tuple(requests), sources if preset else None)
+    return GroupContainer(name, tuple(requests), sources if preset else None)
 
 
 def _decode(text: str) -> Json:
@@ -193,7 +193,7 @@ def _group_entries(parent: Json, key: str, path: str) -> Json:
         if len(name) > MAX_NAME_LENGTH:
             problem = f"the name has {len(name):,} characters"
             raise InvalidInput(f"{path}[{quote(name)}]", problem, f"keep it to {MAX_NAME_LENGTH}")
-        if (depth := len(split(name)[0])) > MAX_NESTING:
+        if (depth := len(split_resource_name(name)[0])) > MAX_NESTING:
             problem = f"groups nest {depth} deep"
             raise InvalidInput(f"{path}[{quote(name)}]", problem, f"nest them at most {MAX_NESTING} deep")
     return entries

@@ -18,10 +18,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 from math import inf
 
-from moorage_server.model.budget import Budget
+from moorage_server.model.search_budget import SearchBudget
+from moorage_server.plugins.group_resources.availability import GroupAvailability, Placement, passes_scorers
 from moorage_server.plugins.group_resources.matching import can_match_all
 from moorage_server.plugins.group_resources.names import GroupNode
-from moorage_server.plugins.group_resources.stock import Placement, Stock, passes_scorers
 from moorage_server.plugins.group_resources.values import GroupRequest, OfferedResource, Scorer
 
 _MAX_CACHE_ENTRIES = 200_000
@@ -58,7 +58,11 @@ _Member = tuple[GroupNode[GroupRequest], Placement]
 
 class CompleteSearch:
     def __init__(
-        self, availability: Stock, free: Mapping[str, int], budget: Budget, reusable: Mapping[str, int]
+        self,
+        availability: GroupAvailability,
+        free: Mapping[str, int],
+        budget: SearchBudget,
+        reusable: Mapping[str, int],
     ) -> None:
         """`reusable` is what the pod's other containers took. Their groups are filled first, and then the fullest."""
         self._availability, self._free, self._budget, self._reusable = availability, free, budget, reusable

@@ -10,14 +10,23 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from moorage_server.plugins.group_resources.availability import GroupAvailability, passes_scorers, request_tree
 from moorage_server.plugins.group_resources.complete_search import CompleteSearch
 from moorage_server.plugins.group_resources.names import GroupNode
-from moorage_server.plugins.group_resources.stock import Stock, passes_scorers, request_tree
-from moorage_server.plugins.group_resources.values import Container, GroupRefusal, GroupRequest, OfferedResource, Scorer
+from moorage_server.plugins.group_resources.values import (
+    GroupContainer,
+    GroupRefusal,
+    GroupRequest,
+    OfferedResource,
+    Scorer,
+)
 
 
 def explain(
-    availability: Stock, free: Mapping[str, int], search: CompleteSearch, containers: Sequence[Container]
+    availability: GroupAvailability,
+    free: Mapping[str, int],
+    search: CompleteSearch,
+    containers: Sequence[GroupContainer],
 ) -> GroupRefusal:
     """Why these containers, which run at the same time, do not fit. `search` must have failed to place them."""
     root = availability.tree.root
@@ -41,7 +50,11 @@ def explain(
 
 
 def _explain_request(
-    container: Container, request: GroupRequest, pattern: str, offers: list[OfferedResource], free: Mapping[str, int]
+    container: GroupContainer,
+    request: GroupRequest,
+    pattern: str,
+    offers: list[OfferedResource],
+    free: Mapping[str, int],
 ) -> GroupRefusal | None:
     """Why none of the node's resources with this pattern can meet the request, or None if one can."""
     amount = request.amount
@@ -61,7 +74,7 @@ def _explain_request(
 
 
 def _explain_group(
-    container: Container,
+    container: GroupContainer,
     group: GroupNode[GroupRequest],
     node_groups: list[GroupNode[OfferedResource]],
     free: Mapping[str, int],
@@ -76,7 +89,9 @@ def _explain_group(
     return GroupRefusal(group_pattern, f"{wants} all of {name} in one group, and no {group_pattern} has all of it free")
 
 
-def _explain_combination(availability: Stock, search: CompleteSearch, containers: Sequence[Container]) -> GroupRefusal:
+def _explain_combination(
+    availability: GroupAvailability, search: CompleteSearch, containers: Sequence[GroupContainer]
+) -> GroupRefusal:
     """Each group fits alone. Groups of different types do not compete, so those of one type must be the cause."""
     root = availability.tree.root
     by_type: dict[str, list[GroupNode[GroupRequest]]] = {}
@@ -114,6 +129,6 @@ def _find_shortage(
     return None
 
 
-def _containers_want(containers: Sequence[Container]) -> str:
+def _containers_want(containers: Sequence[GroupContainer]) -> str:
     names = ", ".join(container.name for container in containers)
     return f"container {names} wants" if len(containers) == 1 else f"containers {names} want"

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from moorage_server.model.budget import Budget
-from moorage_server.plugins.group_resources.names import GroupNode
-from moorage_server.plugins.group_resources.stock import (
+from moorage_server.model.search_budget import SearchBudget
+from moorage_server.plugins.group_resources.availability import (
+    GroupAvailability,
     Placement,
-    Stock,
     amounts_by_resource,
     mask_matches,
     passes_scorers,
     request_tree,
 )
-from moorage_server.plugins.group_resources.values import Container, GroupRequest, OfferedResource, Scorer
+from moorage_server.plugins.group_resources.names import GroupNode
+from moorage_server.plugins.group_resources.values import GroupContainer, GroupRequest, OfferedResource, Scorer
 
 _SCORE_TOLERANCE = 1e-9
 
@@ -35,28 +35,28 @@ class _Attempt(NamedTuple):
     score: float
 
 
-class Greedy:
+class GreedySearch:
     """Places one pod's containers, one after another."""
 
-    def __init__(self, availability: Stock, budget: Budget, tight: bool) -> None:
+    def __init__(self, availability: GroupAvailability, budget: SearchBudget, prefer_used: bool) -> None:
         """With `prefer_used`, it prefers the groups that other pods use most, which KubeDevice does not."""
         self._availability = availability
         self._budget = budget
-        self._prefer_used = tight
+        self._prefer_used = prefer_used
         self._chosen_before: set[GroupNode[OfferedResource]] = set()
         """The groups that were the best at any step, even within an attempt that was then dropped."""
-        self.held: Taken = {}
+        self.taken: Taken = {}
 
-    def propose(self, container: Container, is_init: bool) -> Placement | None:
+    def propose(self, container: GroupContainer, is_init: bool) -> Placement | None:
         """Choose resources for a container without taking them. None if the greedy search finds none."""
-        attempt = self._best_group(request_tree(container), [self._availability.tree.root], self.held, is_init)
+        attempt = self._best_group(request_tree(container), [self._availability.tree.root], self.taken, is_init)
         return None if attempt is None else attempt.placement
 
     def accept(self, placement: Placement, is_init: bool) -> bool:
         """Take a container's resources for the pod. Returns False, and takes nothing, if they are not free."""
-        taken = self._taken_after(placement, self.held, is_init)
+        taken = self._taken_after(placement, self.taken, is_init)
         if taken is not None:
-            self.held = taken
+            self.taken = taken
         return taken is not None
 
     def score(self, group: GroupNode[OfferedResource], taken: Taken) -> float:

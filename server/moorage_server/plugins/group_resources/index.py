@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from moorage_server.model.nodes import Node
-from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins import group_resources
 from moorage_server.state.columns import Ids, resized
 from moorage_server.state.holds import HoldIndex
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState, NodeTable, PodInfo
 from moorage_server.state.records import Hold
 
-GroupState = tuple[groups.NodeGroups, groups.Used]
+GroupState = tuple[group_resources.NodeGroups, group_resources.GroupUsage]
 """What a node offers, and what its pods use of that."""
 
 
@@ -46,17 +46,19 @@ class GroupIndex(Index):
     def remove_pod(self, pod_info: PodInfo, row: int) -> None:
         self._stale_rows.add(row)
 
-    def on(self, node_state: NodeState | None) -> GroupState | None:
+    def group_state(self, node_state: NodeState | None) -> GroupState | None:
         """What the node offers and uses, or None if it has no group resources."""
         offered = (
-            groups.node_groups(node_state.node) if node_state is not None and node_state.node is not None else None
+            group_resources.node_groups(node_state.node)
+            if node_state is not None and node_state.node is not None
+            else None
         )
         if node_state is None or offered is None:
             return None
-        used: groups.Used = ()
+        used: group_resources.GroupUsage = ()
         for pod_info in node_state.pods.values():
             if annotation := self.annotation_of(pod_info):
-                used = groups.take(used, groups.charge(offered, annotation))
+                used = group_resources.add_usage(used, group_resources.pod_usage(offered, annotation))
         return offered, used
 
     def annotation_of(self, pod_info: PodInfo) -> str:
@@ -66,13 +68,13 @@ class GroupIndex(Index):
         """
         if pod_info.hold:
             return pod_info.hold.groups
-        own = groups.pod_annotation(pod_info.pod)
+        own = group_resources.pod_annotation(pod_info.pod)
         hold = self._holds.of_pod(pod_info.pod.meta.key, pod_info.pod.meta.uid)
-        if hold and hold.groups and hold.node == pod_info.node and not groups.assignments(own):
+        if hold and hold.groups and hold.node == pod_info.node and not group_resources.assignments(own):
             return hold.groups
         return own
 
-    def kinds(self) -> Ids:
+    def equivalence_classes(self) -> Ids:
         """A number for each row, equal for nodes that offer and use the same. It is 0 if they offer nothing."""
         table = self._table
         if len(self._class_ids) > 2 * table.size + 1:
@@ -81,6 +83,6 @@ class GroupIndex(Index):
             self._stale_rows.update(range(table.size))
         self._classes = resized(self._classes, table.size)
         for row in self._stale_rows:
-            self._classes[row] = self._class_ids.setdefault(self.on(table.rows[row]), len(self._class_ids))
+            self._classes[row] = self._class_ids.setdefault(self.group_state(table.rows[row]), len(self._class_ids))
         self._stale_rows.clear()
         return self._classes

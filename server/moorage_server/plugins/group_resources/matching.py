@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from moorage_server.model.budget import Budget
+from moorage_server.model.search_budget import SearchBudget
 
 _Bin = frozenset[int]
 """A bin is identified by the kinds of item that it accepts."""
 
 
-def can_match_all(item_counts: Sequence[int], capacities: Mapping[_Bin, int], budget: Budget) -> bool:
+def can_match_all(item_counts: Sequence[int], capacities: Mapping[_Bin, int], budget: SearchBudget) -> bool:
     """`item_counts` is the number of items of each kind, and `capacities` the number that each bin can take."""
     if sum(item_counts) > sum(capacities.values()):
         return False
@@ -28,7 +28,7 @@ def can_match_all(item_counts: Sequence[int], capacities: Mapping[_Bin, int], bu
 
 
 def _add_item(
-    new_kind: int, capacities: Mapping[_Bin, int], contents: dict[_Bin, Counter[int]], budget: Budget
+    new_kind: int, capacities: Mapping[_Bin, int], contents: dict[_Bin, Counter[int]], budget: SearchBudget
 ) -> bool:
     """Add one item, moving others along the shortest chain of bins that ends in a bin with room."""
     # A breadth-first search over kinds. It records the bin that each kind would leave, and which kind enters each bin.

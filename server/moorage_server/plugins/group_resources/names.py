@@ -38,7 +38,7 @@ class GroupNode(Generic[T]):
         yield self
 
 
-def split(name: str) -> tuple[list[tuple[str, str]], str]:
+def split_resource_name(name: str) -> tuple[list[tuple[str, str]], str]:
     """The (type, index) of each group in the name, outermost first, and the leaf."""
     segments = name.removeprefix(PREFIX).split("/")
     grouped = (len(segments) - 1) // 2 * 2
@@ -48,7 +48,9 @@ def split(name: str) -> tuple[list[tuple[str, str]], str]:
 def build_tree(items_by_name: Iterable[tuple[str, T]]) -> GroupNode[T]:
     """Arrange (name, item) pairs in a tree, and return its root."""
     root: GroupNode[T] = GroupNode(PREFIX, PREFIX)
-    for (levels, leaf), item in sorted(((split(name), item) for name, item in items_by_name), key=lambda pair: pair[0]):
+    for (levels, leaf), item in sorted(
+        ((split_resource_name(name), item) for name, item in items_by_name), key=lambda pair: pair[0]
+    ):
         group = root
         group.all_leaves.append(item)
         for group_type, index in levels:

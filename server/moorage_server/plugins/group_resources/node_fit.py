@@ -8,30 +8,30 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from moorage_server.model.budget import Budget
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.errors import quote
-from moorage_server.plugins.group_resources.complete_search import CompleteSearch
-from moorage_server.plugins.group_resources.explanation import explain
-from moorage_server.plugins.group_resources.greedy import Greedy
-from moorage_server.plugins.group_resources.stock import (
+from moorage_server.model.search_budget import SearchBudget
+from moorage_server.plugins.group_resources.availability import (
+    GroupAvailability,
     Placement,
-    Stock,
     amounts_by_resource,
     mask_matches,
     request_tree,
 )
+from moorage_server.plugins.group_resources.complete_search import CompleteSearch
+from moorage_server.plugins.group_resources.explanation import explain
+from moorage_server.plugins.group_resources.greedy import GreedySearch
 from moorage_server.plugins.group_resources.values import (
-    Container,
+    GroupContainer,
     GroupFit,
     GroupRefusal,
+    GroupUsage,
     NodeGroups,
     PodGroups,
     Scorer,
-    Used,
 )
 
-_answers: BoundedCache[tuple[NodeGroups, Used, PodGroups, bool], GroupFit | GroupRefusal] = BoundedCache(4096)
+_answers: BoundedCache[tuple[NodeGroups, GroupUsage, PodGroups, bool], GroupFit | GroupRefusal] = BoundedCache(4096)
 
 
 class _DoesNotFit(Exception):
@@ -41,7 +41,7 @@ class _DoesNotFit(Exception):
 
 
 def fit(
-    node: NodeGroups, used: Used, pod: PodGroups, budget: Budget, *, prefer_used: bool = False
+    node: NodeGroups, used: GroupUsage, pod: PodGroups, budget: SearchBudget, *, prefer_used: bool = False
 ) -> GroupFit | GroupRefusal:
     """An assignment if any exists, and otherwise the reason. Raises OutOfTime if the time budget runs out.
 
@@ -51,17 +51,17 @@ def fit(
     if answer := _answers.get(key):
         return answer
     try:
-        return _answers.remember(key, _fit(Stock(node, used), pod, budget, prefer_used))
+        return _answers.remember(key, _fit(GroupAvailability(node, used), pod, budget, prefer_used))
     except _DoesNotFit as error:
         return _answers.remember(key, error.refusal)
 
 
-def _fit(availability: Stock, pod: PodGroups, budget: Budget, prefer_used: bool) -> GroupFit:
-    greedy = Greedy(availability, budget, prefer_used)
+def _fit(availability: GroupAvailability, pod: PodGroups, budget: SearchBudget, prefer_used: bool) -> GroupFit:
+    greedy = GreedySearch(availability, budget, prefer_used)
     running = [container for container in pod.running if container.requests]
     placements = _place_together(availability, greedy, running, budget, is_init=False)
     # KubeDevice reports the score of the last running container, which is 0 if that container requests nothing.
-    score = greedy.score(availability.tree.root, greedy.held) if pod.running and pod.running[-1].requests else 0.0
+    score = greedy.score(availability.tree.root, greedy.taken) if pod.running and pod.running[-1].requests else 0.0
     # An init container runs alone, so what was chosen for the others cannot keep it from fitting.
     for container in pod.init:
         placements |= _place_together(availability, greedy, [container], budget, is_init=True)
@@ -73,15 +73,20 @@ def _fit(availability: Stock, pod: PodGroups, budget: Budget, prefer_used: bool)
 
 
 def _place_together(
-    availability: Stock, greedy: Greedy, containers: Sequence[Container], budget: Budget, *, is_init: bool
+    availability: GroupAvailability,
+    greedy: GreedySearch,
+    containers: Sequence[GroupContainer],
+    budget: SearchBudget,
+    *,
+    is_init: bool,
 ) -> dict[str, Placement]:
     """Place containers that run at the same time, and add their resources to `greedy`. Raises _DoesNotFit."""
     presets = {
         container.name: _preset_placement(availability, container)
         for container in containers
-        if container.preset is not None
+        if container.allocate_from is not None
     }
-    taken_before = greedy.held
+    taken_before = greedy.taken
     placements = {}
     for container in containers:
         placement = presets.get(container.name) or greedy.propose(container, is_init)
@@ -92,7 +97,7 @@ def _place_together(
         return placements
 
     # The greedy search failed. Undo its choices, and search completely for the containers without a preset.
-    greedy.held = taken_before
+    greedy.taken = taken_before
     free = _free_after(availability, presets)
     unplaced = [container for container in containers if container.name not in presets]
     search = CompleteSearch(availability, free, budget, reusable=taken_before)
@@ -105,9 +110,9 @@ def _place_together(
     return placements
 
 
-def _preset_placement(availability: Stock, container: Container) -> Placement:
+def _preset_placement(availability: GroupAvailability, container: GroupContainer) -> Placement:
     """The placement that a container's `allocatefrom` describes. Whether the amounts are free is checked later."""
-    sources, subject = dict(container.preset or ()), f"container {container.name}"
+    sources, subject = dict(container.allocate_from or ()), f"container {container.name}"
     placement = []
     for request in container.requests:
         source = sources.get(request.name)
@@ -130,7 +135,7 @@ def _preset_placement(availability: Stock, container: Container) -> Placement:
     return placement
 
 
-def _free_after(availability: Stock, presets: dict[str, Placement]) -> dict[str, int]:
+def _free_after(availability: GroupAvailability, presets: dict[str, Placement]) -> dict[str, int]:
     """What is free once the presets have taken their amounts. Raises _DoesNotFit if one takes too much."""
     free = dict(availability.free)
     for container, placement in presets.items():

@@ -39,7 +39,7 @@ def annotation_with_assignment(pod: Pod, node_name: str, assignment: ContainerAs
     return msgspec.json.encode(document).decode()
 
 
-def cleared(annotation: str) -> str:
+def without_assignment(annotation: str) -> str:
     """The annotation as it would be on a pending pod: without its node or any `allocatefrom`, even a preset one."""
     document = _document(annotation)
     if not document:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 from moorage_server.model.base import KubeObject
 from moorage_server.model.nodes import Node
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
-from moorage_server.model.policy import Policy
-from moorage_server.model.reasons import Cause, Code, Reason
-from moorage_server.plugins import group_resources as groups
+from moorage_server.model.reasons import Cause, CauseCode, Reason
+from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Assignment, Context, Plugin, scores_by_class
 from moorage_server.plugins.group_resources.index import GroupIndex
 from moorage_server.state.cluster_state import ClusterState
@@ -23,7 +23,7 @@ from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
 from moorage_server.state.records import Hold
 
-_NO_GROUP_RESOURCES = Cause(Code.GROUP_RESOURCES, "", "have no group resources")
+_NO_GROUP_RESOURCES = Cause(CauseCode.GROUP_RESOURCES, "", "have no group resources")
 _SCORE_WEIGHTS = {Policy.SPREAD: 10, Policy.PACK: 100, Policy.LEAST_FRAGMENTATION: 1}
 """KubeDevice's score prefers fuller nodes. Under policies with another aim, its low weight only settles close cases."""
 
@@ -35,7 +35,7 @@ class GroupResources(Plugin):
 
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> GroupResources | None:
-        requests = groups.pod_groups(pod) if pod.meta.annotations else None
+        requests = group_resources.pod_groups(pod) if pod.meta.annotations else None
         return None if requests is None else cls(pod, requests, context)
 
     @staticmethod
@@ -46,47 +46,49 @@ class GroupResources(Plugin):
     def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
         if not hold.groups:
             return None
-        if (group_state := state.index(GroupIndex).on(node)) is None:
+        if (group_state := state.index(GroupIndex).group_state(node)) is None:
             return f"node {node.name} no longer has group resources"
         offered, used = group_state
-        used_by_hold = {name for name, _ in groups.charge(offered, hold.groups)}
-        lost = used_by_hold.intersection(groups.overcommitted(offered, used))
+        used_by_hold = {name for name, _ in group_resources.pod_usage(offered, hold.groups)}
+        lost = used_by_hold.intersection(group_resources.overcommitted(offered, used))
         return f"node {node.name} no longer has {min(lost)} for it" if lost else None
 
     @staticmethod
     def validate(obj: KubeObject) -> None:
         if isinstance(obj, Node):
-            groups.node_groups(obj)
+            group_resources.node_groups(obj)
         elif isinstance(obj, Pod) and obj.meta.annotations:
-            groups.pod_groups(obj)
+            group_resources.pod_groups(obj)
 
-    def __init__(self, pod: Pod, requests: groups.PodGroups, context: Context) -> None:
+    def __init__(self, pod: Pod, requests: group_resources.PodGroups, context: Context) -> None:
         self._pod, self._requests, self._context = pod, requests, context
 
     def equivalence_classes(self) -> Ids:
-        return self._context.state.index(GroupIndex).kinds()
+        return self._context.state.index(GroupIndex).equivalence_classes()
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
         yield _NO_GROUP_RESOURCES, self.equivalence_classes() != 0
 
     def allocate(self, assignment: Assignment) -> Cause | None:
         found = self._fit(assignment.node)
-        if not isinstance(found, groups.GroupFit):
+        if not isinstance(found, group_resources.GroupFit):
             return _cause(found)
-        assignment.groups = groups.annotation_with_assignment(self._pod, assignment.node.name, found.assignment)
+        assignment.groups = group_resources.annotation_with_assignment(
+            self._pod, assignment.node.name, found.assignment
+        )
         return None
 
     def explain(self, node: NodeState) -> list[Reason]:
         found = self._fit(node)
         if found is None:
             return [Reason(_NO_GROUP_RESOURCES, "it has no group resources")]
-        if isinstance(found, groups.GroupFit):
+        if isinstance(found, group_resources.GroupFit):
             return []
         group_index = self._context.state.index(GroupIndex)
         using_groups = {
             pod_info.pod.meta.key
             for pod_info in node.pods.values()
-            if groups.assignments(group_index.annotation_of(pod_info))
+            if group_resources.assignments(group_index.annotation_of(pod_info))
         }
         holders = name_holders([node], lambda pod: pod.meta.key in using_groups)
         return [Reason(_cause(found), found.detail, found.wanted, found.available, holders)]
@@ -97,22 +99,22 @@ class GroupResources(Plugin):
 
         def score(row: int) -> float:
             found = self._fit(nodes.at(row))
-            return weight * found.score if isinstance(found, groups.GroupFit) else 0
+            return weight * found.score if isinstance(found, group_resources.GroupFit) else 0
 
         yield "group-resources", scores_by_class(self.equivalence_classes(), feasible, score)
 
-    def _fit(self, node_state: NodeState) -> groups.GroupFit | groups.GroupRefusal | None:
+    def _fit(self, node_state: NodeState) -> group_resources.GroupFit | group_resources.GroupRefusal | None:
         """None if the node has no group resources."""
         context = self._context
-        group_state = context.state.index(GroupIndex).on(node_state)
+        group_state = context.state.index(GroupIndex).group_state(node_state)
         if group_state is None:
             return None
         offered, used = group_state
         prefer_used = context.policy is not Policy.SPREAD
-        return groups.fit(offered, used, self._requests, context.budget, prefer_used=prefer_used)
+        return group_resources.fit(offered, used, self._requests, context.budget, prefer_used=prefer_used)
 
 
-def _cause(refusal: groups.GroupRefusal | None) -> Cause:
+def _cause(refusal: group_resources.GroupRefusal | None) -> Cause:
     if refusal is None:
         return _NO_GROUP_RESOURCES
-    return Cause(Code.GROUP_RESOURCES, refusal.resource, f"have too little {refusal.resource}")
+    return Cause(CauseCode.GROUP_RESOURCES, refusal.resource, f"have too little {refusal.resource}")

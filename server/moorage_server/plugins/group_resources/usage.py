@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
 
+from moorage_server.plugins.group_resources.availability import resource_tree
 from moorage_server.plugins.group_resources.placed_annotation import container_usage
-from moorage_server.plugins.group_resources.stock import resource_tree
-from moorage_server.plugins.group_resources.values import NodeGroups, Scorer, Used
+from moorage_server.plugins.group_resources.values import GroupUsage, NodeGroups, Scorer
 
 
 @lru_cache(maxsize=4096)
-def charge(node: NodeGroups, annotation: str) -> Used:
+def pod_usage(node: NodeGroups, annotation: str) -> GroupUsage:
     """What a placed pod uses of each resource: the most that its containers need at any one time.
 
     Bitmask resources are left out, because they are never used up. The node says which those are, so the result must be
@@ -39,15 +39,15 @@ def charge(node: NodeGroups, annotation: str) -> Used:
     return _sorted_usage({name: amount for name, amount in (running | largest_init).items() if is_amount(name)})
 
 
-def take(used: Used, more: Used) -> Used:
+def add_usage(used: GroupUsage, more: GroupUsage) -> GroupUsage:
     return _sorted_usage(Counter(dict(used)) + Counter(dict(more)))
 
 
-def overcommitted(node: NodeGroups, used: Used) -> list[str]:
+def overcommitted(node: NodeGroups, used: GroupUsage) -> list[str]:
     """The resources of which pods use more than is available to them, including any that the node no longer lists."""
-    available = {resource.name: resource.allocatable - resource.set_aside for resource in node.resources}
+    available = {resource.name: resource.allocatable - resource.used_externally for resource in node.resources}
     return [name for name, amount in used if amount > available.get(name, 0)]
 
 
-def _sorted_usage(amounts: Mapping[str, int]) -> Used:
+def _sorted_usage(amounts: Mapping[str, int]) -> GroupUsage:
     return tuple(sorted(amounts.items()))

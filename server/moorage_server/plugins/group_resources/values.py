@@ -12,7 +12,7 @@ from moorage_server.model.base import Value
 
 PREFIX = "resource/group/"
 
-Used = tuple[tuple[str, int], ...]
+GroupUsage = tuple[tuple[str, int], ...]
 """How much pods use of a node's resources, as (name, amount) pairs. They are sorted by name, and no amount is zero."""
 
 Sources = tuple[tuple[str, str], ...]
@@ -41,7 +41,7 @@ class OfferedResource(Value, frozen=True):
     name: str
     allocatable: int
     scorer: Scorer
-    set_aside: int = 0
+    used_externally: int = 0
     """The annotation's `used` field: the amount taken by something other than the node's pods."""
 
 
@@ -60,18 +60,18 @@ class GroupRequest(Value, frozen=True):
     """If set, the request must pass this scorer in addition to the resource's own."""
 
 
-class Container(Value, frozen=True):
+class GroupContainer(Value, frozen=True):
     name: str
     requests: tuple[GroupRequest, ...]
-    preset: Sources | None = None
+    allocate_from: Sources | None = None
     """The `allocatefrom` that the annotation already has, if any. It is checked and kept, without a search."""
 
 
 class PodGroups(Value, frozen=True):
     """A pod's containers, sorted by name. Running containers' requests add up, while each init container runs alone."""
 
-    running: tuple[Container, ...]
-    init: tuple[Container, ...] = ()
+    running: tuple[GroupContainer, ...]
+    init: tuple[GroupContainer, ...] = ()
 
 
 class GroupFit(Value, frozen=True):

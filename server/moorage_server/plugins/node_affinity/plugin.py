@@ -16,7 +16,7 @@ from moorage_server.model.label_names import suggest_label
 from moorage_server.model.node_selection import selects, term_requirements
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Cause, Code, Reason
+from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.model.requirements import Requirement
 from moorage_server.model.selectors import NodeSelector, NodeSelectorTerm, Taint
 from moorage_server.plugins.base import Context, Plugin
@@ -24,7 +24,7 @@ from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Ids, Mask, Scores
 from moorage_server.state.node_table import NodeState
 
-_CORDONED = Cause(Code.NODE_UNSCHEDULABLE, "", "are cordoned")
+_CORDONED = Cause(CauseCode.NODE_UNSCHEDULABLE, "", "are cordoned")
 _PREFER_NO_SCHEDULE = ("PreferNoSchedule",)
 _AFFINITY_WEIGHT = 200
 """The most points that a score can give: 100 times kube-scheduler's default weight for it, here and below."""
@@ -40,13 +40,13 @@ class NodeAffinity(Plugin):
         return cls(pod, context.state)
 
     def __init__(self, pod: Pod, state: ClusterState) -> None:
-        self._choice = pod.choice
+        self._choice = pod.node_constraints
         """The pod's node selector, node affinity and tolerations."""
         self._node_name = pod.node
         self._state = state
 
     def filter(self, mask: Mask) -> None:
-        mask &= self._state.masks.remember(self._choice, self._allowed_rows)
+        mask &= self._state.masks.cached(self._choice, self._allowed_rows)
         if self._node_name:
             mask &= self._state.nodes.named((self._node_name,))
 
@@ -84,9 +84,9 @@ class NodeAffinity(Plugin):
     def scores(self, feasible: Mask) -> Iterator[tuple[str, Scores]]:
         masks, choice = self._state.masks, self._choice
         if choice.preferred:
-            weights = masks.remember(("preferred", choice.preferred), self._preferred_weights)
+            weights = masks.cached(("preferred", choice.preferred), self._preferred_weights)
             yield "node-affinity", weights * np.float32(_AFFINITY_WEIGHT / max((weights * feasible).max(), 1))
-        counts = masks.remember(("soft taints", choice.tolerations), self._soft_taint_counts)
+        counts = masks.cached(("soft taints", choice.tolerations), self._soft_taint_counts)
         if len(counts) and (highest := (counts * feasible).max()):
             yield "taints", _TAINT_WEIGHT - counts * np.float32(_TAINT_WEIGHT / highest)
 
@@ -101,7 +101,7 @@ class NodeAffinity(Plugin):
         nodes = self._state.nodes
         if self._tolerates_cordon():
             return nodes.alive
-        return self._state.masks.remember("uncordoned", lambda: nodes.taints().where(_is_uncordoned))
+        return self._state.masks.cached("uncordoned", lambda: nodes.taints().where(_is_uncordoned))
 
     def _taint_checks(self) -> Iterator[tuple[Cause, Mask]]:
         """One check for each taint. A node is reported only under the first of its taints that is not tolerated."""
@@ -124,7 +124,7 @@ class NodeAffinity(Plugin):
             on_labels, on_fields = requirements
             for requirement in on_labels:
                 phrase = f"do not meet node affinity {requirement}{self._requirement_hint(requirement)}"
-                yield Cause(Code.NODE_AFFINITY, requirement.key, phrase), masks.requirement(requirement)
+                yield Cause(CauseCode.NODE_AFFINITY, requirement.key, phrase), masks.requirement(requirement)
             if not on_fields.items:
                 return
         yield _no_matching_term(required), masks.selector(required)
@@ -144,10 +144,10 @@ class NodeAffinity(Plugin):
 
     def _not_the_named_node(self) -> Cause:
         absent = "" if self._state.nodes.find(self._node_name) else ", and which does not exist"
-        return Cause(Code.NODE_NAME, self._node_name, f"are not {self._node_name}, which the pod names{absent}")
+        return Cause(CauseCode.NODE_NAME, self._node_name, f"are not {self._node_name}, which the pod names{absent}")
 
     def _missing_label(self, key: str, value: str) -> Cause:
-        return Cause(Code.NODE_SELECTOR, key, f"lack label {key}={value}{self._spelling_hint(key)}")
+        return Cause(CauseCode.NODE_SELECTOR, key, f"lack label {key}={value}{self._spelling_hint(key)}")
 
     def _requirement_hint(self, requirement: Requirement) -> str:
         return "" if requirement.admits(None) else self._spelling_hint(requirement.key)
@@ -159,10 +159,10 @@ class NodeAffinity(Plugin):
             return frozenset(name for node in self._state.objects(Node).values() for name in node.meta.labels)
 
         def hint() -> str:
-            suggestion = suggest_label(key, self._state.masks.remember("label keys", label_keys))
+            suggestion = suggest_label(key, self._state.masks.cached("label keys", label_keys))
             return f" (no node has that key; did you mean {suggestion}?)" if suggestion else ""
 
-        return "" if self._state.nodes.label(key).ids.any() else self._state.masks.remember(("hint", key), hint)
+        return "" if self._state.nodes.label(key).ids.any() else self._state.masks.cached(("hint", key), hint)
 
 
 def _is_uncordoned(taints_and_cordon: tuple[tuple[Taint, ...], bool] | None) -> bool:
@@ -173,12 +173,12 @@ def _is_uncordoned(taints_and_cordon: tuple[tuple[Taint, ...], bool] | None) -> 
 
 
 def _untolerated_taint(taint: Taint) -> Cause:
-    return Cause(Code.TAINT, taint.key, f"have untolerated taint {taints.describe(taint)}")
+    return Cause(CauseCode.TAINT, taint.key, f"have untolerated taint {taints.describe(taint)}")
 
 
 def _no_matching_term(required: NodeSelector) -> Cause:
     many = len(required.terms) > 1
-    return Cause(Code.NODE_AFFINITY, "", f"do not meet {'any term of the' if many else 'the'} pod's node affinity")
+    return Cause(CauseCode.NODE_AFFINITY, "", f"do not meet {'any term of the' if many else 'the'} pod's node affinity")
 
 
 def _describe_label(node: Node, key: str) -> str:

@@ -11,7 +11,7 @@ from collections import Counter
 import numpy as np
 
 from moorage_server.model.pods import HostPort
-from moorage_server.plugins.node_ports.ports import clash
+from moorage_server.plugins.node_ports.ports import ports_conflict
 from moorage_server.state.columns import Mask
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeTable, PodInfo
@@ -44,6 +44,6 @@ class PortIndex(Index):
     def rows_without_conflict(self, wanted: HostPort) -> Mask:
         mask = np.ones(self._table.size, np.bool_)
         for used, rows in self._rows.get(wanted.port, {}).items():
-            if clash(wanted, used):
+            if ports_conflict(wanted, used):
                 mask[np.fromiter(rows, np.intp, len(rows))] = False
         return mask

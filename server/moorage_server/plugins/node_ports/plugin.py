@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from moorage_server.model.pods import HostPort, Pod
-from moorage_server.model.reasons import Cause, Code, Reason
+from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.node_ports.index import PortIndex
-from moorage_server.plugins.node_ports.ports import clash, describe
+from moorage_server.plugins.node_ports.ports import describe, ports_conflict
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask
 from moorage_server.state.index import Index
@@ -62,8 +62,8 @@ class NodePorts(Plugin):
 
 
 def _uses(pod: Pod, port: HostPort) -> bool:
-    return any(clash(port, used) for used in pod.ports)
+    return any(ports_conflict(port, used) for used in pod.ports)
 
 
 def _port_in_use(port: HostPort) -> Cause:
-    return Cause(Code.HOST_PORT, describe(port), f"have port {describe(port)} taken")
+    return Cause(CauseCode.HOST_PORT, describe(port), f"have port {describe(port)} taken")

@@ -7,7 +7,7 @@ from moorage_server.model.pods import HostPort
 _WILDCARD_ADDRESSES = ("0.0.0.0", "")
 
 
-def clash(a: HostPort, b: HostPort) -> bool:
+def ports_conflict(a: HostPort, b: HostPort) -> bool:
     """Whether two pods on one node could not use these two ports.
 
     Addresses are compared as text. Only 0.0.0.0, which is the default, is a wildcard: "::" is an ordinary address.

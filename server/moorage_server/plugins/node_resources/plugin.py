@@ -13,14 +13,14 @@ import numpy as np
 
 from moorage_server.model.pods import Pod
 from moorage_server.model.quantity import format_amount
-from moorage_server.model.reasons import Cause, Code, Reason
+from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.model.resources import PODS, Insufficient, shortfalls, without
 from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask, Scores
-from moorage_server.state.holders import MOST_HOLDERS
+from moorage_server.state.holders import MAX_HOLDERS
 from moorage_server.state.node_table import NodeState
 from moorage_server.state.records import Hold
 
@@ -86,7 +86,7 @@ class NodeResources(Plugin):
 
 def _insufficient(resource: str) -> Cause:
     phrase = "are at their pod limit" if resource == PODS else f"have too little {resource}"
-    return Cause(Code.INSUFFICIENT_RESOURCE, resource, phrase)
+    return Cause(CauseCode.INSUFFICIENT_RESOURCE, resource, phrase)
 
 
 def _reason(shortfall: Insufficient, node: NodeState) -> Reason:
@@ -106,5 +106,5 @@ def _largest_users(resource: str, node: NodeState) -> tuple[str, ...]:
     amounts = (
         (dict(pod_info.requests).get(resource, default), pod_info.pod.meta.key) for pod_info in node.pods.values()
     )
-    largest = heapq.nsmallest(MOST_HOLDERS, ((-amount, key) for amount, key in amounts if amount))
+    largest = heapq.nsmallest(MAX_HOLDERS, ((-amount, key) for amount, key in amounts if amount))
     return tuple(key for _, key in largest)

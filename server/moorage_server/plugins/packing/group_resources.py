@@ -12,13 +12,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from moorage_server.model.budget import Budget
 from moorage_server.model.caching import BoundedCache
-from moorage_server.plugins import group_resources as groups
+from moorage_server.model.search_budget import SearchBudget
+from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Context
-from moorage_server.plugins.group_resources.greedy import Greedy
+from moorage_server.plugins.group_resources.availability import GroupAvailability
+from moorage_server.plugins.group_resources.greedy import GreedySearch
 from moorage_server.plugins.group_resources.index import GroupIndex, GroupState
-from moorage_server.plugins.group_resources.stock import Stock
 from moorage_server.plugins.packing.fragmentation import FreeCapacity, PlacementEffect, Rows, representatives
 from moorage_server.plugins.packing.index import free_group_capacity
 from moorage_server.plugins.packing.pod_mix import GroupRequests, RequestShape
@@ -34,8 +34,8 @@ def placement_effect(
     """The free capacity of these nodes before and after the pod. `requests` is empty if it has no group requests."""
     state, budget = context.state, context.budget
     index = state.index(GroupIndex)
-    chosen, state_of_row = representatives(index.kinds(), rows)
-    before = [index.on(state.nodes.at(row)) for row in chosen.tolist()]
+    chosen, state_of_row = representatives(index.equivalence_classes(), rows)
+    before = [index.group_state(state.nodes.at(row)) for row in chosen.tolist()]
     # A node on which the greedy search fails gets None, and so counts as losing all of its capacity.
     after = [_state_after(each, requests, budget) if each else None for each in before] if requests else before
     inventories = {offered for offered, _used in filter(None, before)}
@@ -49,7 +49,9 @@ def placement_effect(
     )
 
 
-def _request_sizes(inventories: set[groups.NodeGroups], requests: GroupRequests, budget: Budget) -> list[int]:
+def _request_sizes(
+    inventories: set[group_resources.NodeGroups], requests: GroupRequests, budget: SearchBudget
+) -> list[int]:
     """The capacity that the requests take on an empty node, for each kind of node on which they fit."""
     sizes = []
     for offered in inventories:
@@ -59,27 +61,27 @@ def _request_sizes(inventories: set[groups.NodeGroups], requests: GroupRequests,
 
 
 def _free_capacity(
-    states: Sequence[GroupState | None], shapes: Sequence[RequestShape[GroupRequests]], budget: Budget
+    states: Sequence[GroupState | None], shapes: Sequence[RequestShape[GroupRequests]], budget: SearchBudget
 ) -> FreeCapacity:
     free = np.array([[_cached_free_capacity(*each) if each else 0] for each in states], np.int64)
     fits = [[bool(each and _state_after(each, shape.need, budget)) for shape in shapes] for each in states]
     return FreeCapacity(free * np.array(fits, np.bool_), free)
 
 
-def _state_after(state: GroupState, requests: GroupRequests, budget: Budget) -> GroupState | None:
+def _state_after(state: GroupState, requests: GroupRequests, budget: SearchBudget) -> GroupState | None:
     """The node's group resources after placing the requests, or None if the greedy search finds no place."""
     key = (state, requests)
     (after,) = _placement_cache.get(key) or _placement_cache.remember(key, (_place_greedily(state, requests, budget),))
     return after
 
 
-def _place_greedily(state: GroupState, requests: GroupRequests, budget: Budget) -> GroupState | None:
+def _place_greedily(state: GroupState, requests: GroupRequests, budget: SearchBudget) -> GroupState | None:
     offered, used = state
-    stock = Stock(offered, used)
-    greedy = Greedy(stock, budget, tight=True)
+    stock = GroupAvailability(offered, used)
+    greedy = GreedySearch(stock, budget, prefer_used=True)
     for container in requests:
         placement = greedy.propose(container, is_init=False)
         if placement is None or not greedy.accept(placement, is_init=False):
             return None
-    taken = tuple([(name, amount) for name, amount in greedy.held.items() if name in stock.free])
-    return offered, groups.take(used, taken)
+    taken = tuple([(name, amount) for name, amount in greedy.taken.items() if name in stock.free])
+    return offered, group_resources.add_usage(used, taken)

@@ -17,7 +17,7 @@ from moorage_server.model.claims import DeviceClass, ResourceClaim, ResourceClai
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.plugins.dra.index.devices import DeviceIndex
-from moorage_server.plugins.group_resources import NodeGroups, Used
+from moorage_server.plugins.group_resources import GroupUsage, NodeGroups
 from moorage_server.plugins.group_resources.index import GroupIndex
 from moorage_server.plugins.group_resources.values import Scorer
 from moorage_server.plugins.packing.pod_mix import PodMix
@@ -126,13 +126,13 @@ class PackingData:
         for resource, total in node_state.existing.allocatable.items():
             if total > 0 and is_extended(resource):
                 idle += idle_score(total - node_state.requested.get(resource, 0), total)
-        if (group_state := self._state.index(GroupIndex).on(node_state)) is not None:
+        if (group_state := self._state.index(GroupIndex).group_state(node_state)) is not None:
             offered, used = group_state
             idle += idle_score(free_group_capacity(offered, used), free_group_capacity(offered, ()))
         return min(idle, 2**30)
 
 
-def free_group_capacity(offered: NodeGroups, used: Used) -> int:
+def free_group_capacity(offered: NodeGroups, used: GroupUsage) -> int:
     """The free capacity of a node's KubeDevice group resources, where an unused device counts as UNIT_CAPACITY.
 
     Each group that directly contains consumable resources is one device. Its free fraction is that of its fullest
@@ -141,7 +141,7 @@ def free_group_capacity(offered: NodeGroups, used: Used) -> int:
     taken, free_by_group = dict(used), dict[str, int]()
     for resource in offered.resources:
         if resource.scorer is Scorer.LEFTOVER and resource.allocatable > 0:
-            left = max(resource.allocatable - resource.set_aside - taken.get(resource.name, 0), 0)
+            left = max(resource.allocatable - resource.used_externally - taken.get(resource.name, 0), 0)
             group = resource.name.rpartition("/")[0]
             free_by_group[group] = min(
                 free_by_group.get(group, UNIT_CAPACITY), UNIT_CAPACITY * left // resource.allocatable

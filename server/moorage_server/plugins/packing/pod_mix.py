@@ -19,18 +19,18 @@ from moorage_server.manifests.resources import is_extended
 from moorage_server.model.base import object_key
 from moorage_server.model.claims import Alternative, ClaimSpec, ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.errors import InvalidInput
-from moorage_server.model.pods import Amounts, NodeChoice, Pod
+from moorage_server.model.pods import Amounts, NodeConstraints, Pod
 from moorage_server.model.resources import without
-from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins import group_resources
 from moorage_server.plugins.dra.index.claims import ClaimIndex
-from moorage_server.plugins.group_resources.values import Container
+from moorage_server.plugins.group_resources.values import GroupContainer
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import resized
 from moorage_server.state.records import Hold, Phase, Record
 
 N = TypeVar("N")
-GroupRequests = tuple[Container, ...]
+GroupRequests = tuple[GroupContainer, ...]
 """A pod's requests for KubeDevice's group resources, for each of the containers that run together."""
 
 _DIGEST_BYTES = 5
@@ -43,7 +43,7 @@ class RequestShape(Generic[N]):
 
     need: N
     """The device request: a DRA request, an extended resource with its amount, or group requests."""
-    choice: NodeChoice | None
+    choice: NodeConstraints | None
     """The node selector and required node affinity, or None if there is neither."""
     digest: int
     """A hash of `need` and `choice`, which orders shapes in the same way on every worker."""
@@ -59,7 +59,7 @@ class ShapeCounts(Generic[N]):
     """The shapes for one way of requesting devices."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[N, NodeChoice | None], RequestShape[N]] = {}
+        self._known: dict[tuple[N, NodeConstraints | None], RequestShape[N]] = {}
         self._by_slot: dict[int, RequestShape[N]] = {}
         self._ranks = np.zeros(0, np.int64)
         """By slot, the number of pods in the high bits and the digest in the low bits, for selecting with NumPy."""
@@ -76,7 +76,7 @@ class ShapeCounts(Generic[N]):
             shapes = [self._by_slot[slot] for slot in self._ranks.argpartition(-limit)[-limit:].tolist()]
         return sorted(shapes, key=lambda shape: shape.digest)
 
-    def shape(self, need: N, choice: NodeChoice | None) -> RequestShape[N]:
+    def shape(self, need: N, choice: NodeConstraints | None) -> RequestShape[N]:
         """Find or create a shape. The caller must `count` a pod for it at once, since empty shapes are not kept."""
         if (shape := self._known.get((need, choice))) is None:
             digest = int.from_bytes(blake2b(repr((need, choice)).encode(), digest_size=_DIGEST_BYTES).digest())
@@ -158,8 +158,8 @@ class PodMix:
             needs.append((self.grouped, running))
         if not needs and not dependencies:
             return
-        amounts, selector, required = dict(requests), pod.choice.selector, pod.choice.required
-        choice = NodeChoice(selector, required) if selector or required else None
+        amounts, selector, required = dict(requests), pod.node_constraints.selector, pod.node_constraints.required
+        choice = NodeConstraints(selector, required) if selector or required else None
         contribution = self._contributions[key] = _Contribution(
             [], amounts.get("cpu", 0), amounts.get("memory", 0), dependencies
         )
@@ -211,12 +211,12 @@ def extended_requests(requests: Amounts) -> Amounts:
 def group_requests(pod: Pod) -> GroupRequests:
     """The pod's group requests, without container names and preassigned resources, so that similar pods are equal."""
     try:
-        wanted = groups.pod_groups(pod) if pod.meta.annotations else None
+        wanted = group_resources.pod_groups(pod) if pod.meta.annotations else None
     except InvalidInput:  # An observed pod may have a malformed annotation, which must not fail other pods.
         return ()
     if not wanted:
         return ()
-    return tuple([Container("", each.requests, None) for each in wanted.running if each.requests])
+    return tuple([GroupContainer("", each.requests, None) for each in wanted.running if each.requests])
 
 
 def _merged_requests(specs: Iterator[ClaimSpec]) -> list[Alternative]:

@@ -18,11 +18,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
-from moorage_server.model.policy import Policy
 from moorage_server.model.resources import without
 from moorage_server.plugins.base import Context, Plugin
-from moorage_server.plugins.dra.plugin import DynamicResources, Variant
+from moorage_server.plugins.dra.plugin import ClaimVariant, DynamicResources
 from moorage_server.plugins.packing import extended_resources, group_resources
 from moorage_server.plugins.packing.claimed_devices import ClaimedDevices
 from moorage_server.plugins.packing.fragmentation import Rows, value_lost
@@ -102,7 +102,7 @@ class _DeviceEstimates:
             mix = context.state.index(PackingIndex).data().mix()
             self.mix = mix if mix.claimed or mix.extended or mix.grouped else None
 
-    def estimate_rows(self, variant: Variant | None, rows: Rows) -> None:
+    def estimate_rows(self, variant: ClaimVariant | None, rows: Rows) -> None:
         pod, context, mix = self._pod, self._context, self.mix
         requests = pod.requests if variant is None else without(pod.requests, variant.by_claim)
         demand = variant.demand if variant else None

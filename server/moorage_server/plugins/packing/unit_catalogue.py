@@ -24,14 +24,23 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage_server.model.budget import Budget
 from moorage_server.model.caching import BoundedCache
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.model.selectors import Toleration
 from moorage_server.model.slices import Device
 from moorage_server.model.taints import untolerated
-from moorage_server.plugins.dra.allocator.capacity import Requested
-from moorage_server.plugins.dra.allocator.pools import Section
-from moorage_server.plugins.dra.allocator.stock import Consumed, Frame, Health, Usage, bits, form_of, frame_of, needs_of
+from moorage_server.plugins.dra.allocator.capacity import RequestedCapacity
+from moorage_server.plugins.dra.allocator.pools import PoolSection
+from moorage_server.plugins.dra.allocator.usage import (
+    ConsumedCapacity,
+    PoolHealth,
+    SectionLayout,
+    SectionUsage,
+    bits,
+    capacity_consumed,
+    intern_layout,
+    intern_limits,
+)
 from moorage_server.plugins.dra.cel import Selector, SelectorFailed
 
 UNIT_CAPACITY = 1 << 16
@@ -70,7 +79,7 @@ class PackingRequest:
 
     selectors: tuple[Selector, ...]
     tolerations: tuple[Toleration, ...]
-    capacity: Requested | None
+    capacity: RequestedCapacity | None
     """None for a request that takes nothing, and only finds out which units belong to a class."""
     count: int | None
     """None for allocationMode All."""
@@ -80,7 +89,7 @@ class PackingRequest:
 class UnitModel:
     """What a unit consists of, regardless of what is allocated."""
 
-    layout: Frame
+    layout: SectionLayout
     device_types: tuple[int, ...]
     """A number for each device, which is equal for devices that the selectors in use cannot tell apart."""
 
@@ -90,8 +99,8 @@ class UnitPattern:
     """A model, and what is allocated of its partitions."""
 
     model: UnitModel
-    usage: Usage
-    consumed: Consumed
+    usage: SectionUsage
+    consumed: ConsumedCapacity
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,10 +144,10 @@ class UnitCatalogue:
         self._next_patterns: BoundedCache[tuple[int, PackingRequest], int] = BoundedCache(65536)
         self._offer_tables: BoundedCache[tuple[PackingRequest, ...], dict[int, Table]] = BoundedCache(4)
 
-    def locations(self, section: Section) -> list[UnitLocation]:
+    def locations(self, section: PoolSection) -> list[UnitLocation]:
         """Split a section into its units."""
         locations = []
-        for devices, counters, layout in _split_into_units(section.frame):
+        for devices, counters, layout in _split_into_units(section.layout):
             device_types = tuple([self._device_type(layout.driver, section.devices[index]) for index in devices])
             if (model := self._models.get((layout, device_types))) is None:
                 model = self._models[layout, device_types] = UnitModel(layout, device_types)
@@ -146,15 +155,15 @@ class UnitCatalogue:
             locations.append(UnitLocation(devices, counters, model))
         return locations
 
-    def unit(self, location: UnitLocation, usage: Usage) -> int:
+    def unit(self, location: UnitLocation, usage: SectionUsage) -> int:
         """The number of the unit at this location, given what is allocated in its section."""
         if location.counters:
             row = (self._pattern_of_partitions(location, usage), *_FULL)
         else:
             index = location.devices[0]
-            fractions = _as_fractions(usage.rooms[index], usage.frame.rooms[index], needs=False)
+            fractions = _as_fractions(usage.capacity_left[index], usage.layout.capacity_totals[index], needs=False)
             pattern = self._pattern_id(location.model, available=1, counters_consumed=0, consumed=(), counters_left=())
-            row = (pattern, *(fractions if usage.open >> index & 1 else _UNAVAILABLE))
+            row = (pattern, *(fractions if usage.available >> index & 1 else _UNAVAILABLE))
         if (number := self._unit_ids.get(row)) is None:
             number = self._unit_ids[row] = len(self.free_by_unit)
             self.free_by_unit.append(max(min(self.traits.item(row[0], TRAIT_FREE), *row[1:]), 0))
@@ -168,7 +177,7 @@ class UnitCatalogue:
         free: Table = np.maximum(least, 0)
         return free
 
-    def offers(self, patterns: Sequence[int], requests: tuple[PackingRequest, ...], budget: Budget) -> Table:
+    def offers(self, patterns: Sequence[int], requests: tuple[PackingRequest, ...], budget: SearchBudget) -> Table:
         """An array indexed by pattern, request and OFFER_ column. Raises OutOfTime."""
         if len(requests) == 1:
             return np.array([[self._offer(pattern, requests[0], budget)] for pattern in patterns], np.int32)
@@ -180,24 +189,24 @@ class UnitCatalogue:
                 known[pattern] = np.array(offers, np.int32).reshape(len(requests), len(_NO_OFFER))
         return np.array([known[pattern] for pattern in patterns], np.int32)
 
-    def pattern_after(self, number: int, request: PackingRequest, budget: Budget) -> int:
+    def pattern_after(self, number: int, request: PackingRequest, budget: SearchBudget) -> int:
         """The pattern after giving the request the partition that packs tightest, or the same one if none fits."""
         if (known := self._next_patterns.get((number, request))) is not None:
             return known
         pattern, after = self._patterns[number], number
         if pattern is not None and pattern.model.layout.counters and request.capacity is not None:
             usage = pattern.usage
-            if usable := usage.with_room(
-                self._selected_devices(pattern.model, request, budget) & usage.open, request.capacity
+            if usable := usage.with_capacity_for(
+                self._selected_devices(pattern.model, request, budget) & usage.available, request.capacity
             ):
                 after = self._pattern_without(pattern, min(bits(usable), key=usage.packing_key), request.capacity)
         return self._next_patterns.remember((number, request), after)
 
-    def _offer(self, number: int, request: PackingRequest, budget: Budget) -> Fractions:
+    def _offer(self, number: int, request: PackingRequest, budget: SearchBudget) -> Fractions:
         key = (number, request)
         return self._offers.get(key) or self._offers.remember(key, self._compute_offer(number, request, budget))
 
-    def _compute_offer(self, number: int, request: PackingRequest, budget: Budget) -> Fractions:
+    def _compute_offer(self, number: int, request: PackingRequest, budget: SearchBudget) -> Fractions:
         pattern = self._patterns[number]
         if pattern is None or not (selected := self._selected_devices(pattern.model, request, budget)):
             return _NO_OFFER
@@ -220,18 +229,18 @@ class UnitCatalogue:
             count, number = count + 1, after
         return (count, max(size, 1), *_NOTHING)
 
-    def _selected_devices(self, model: UnitModel, request: PackingRequest, budget: Budget) -> int:
+    def _selected_devices(self, model: UnitModel, request: PackingRequest, budget: SearchBudget) -> int:
         """A bitmask of the model's devices that match the request's selectors, and whose taints it tolerates."""
         if (selected := self._selected.get((model, request))) is None:
             selected = 0
-            for index, (limits, device_type) in enumerate(zip(model.layout.forms, model.device_types, strict=True)):
+            for index, (limits, device_type) in enumerate(zip(model.layout.limits, model.device_types, strict=True)):
                 passes = all(self._selector_matches(selector, device_type, budget) for selector in request.selectors)
                 if passes and not untolerated(limits.taints, request.tolerations):
                     selected |= 1 << index
             self._selected.remember((model, request), selected)
         return selected
 
-    def _selector_matches(self, selector: Selector, device_type: int, budget: Budget) -> bool:
+    def _selector_matches(self, selector: Selector, device_type: int, budget: SearchBudget) -> bool:
         if selector.reads is None or not self.ignored.isdisjoint(selector.reads):
             return True
         if (matches := self._selector_results.get((selector, device_type))) is None:
@@ -253,39 +262,44 @@ class UnitCatalogue:
             self._examples.append((driver, device))
         return device_type
 
-    def _pattern_of_partitions(self, location: UnitLocation, usage: Usage) -> int:
+    def _pattern_of_partitions(self, location: UnitLocation, usage: SectionUsage) -> int:
         """The pattern of a partitioned unit: the section's usage, with devices numbered within the unit."""
         available = counters_consumed = 0
         consumed = []
         for index_in_unit, index in enumerate(location.devices):
-            available |= (usage.open >> index & 1) << index_in_unit
-            if usage.paid >> index & 1:
+            available |= (usage.available >> index & 1) << index_in_unit
+            if usage.counters_consumed >> index & 1:
                 counters_consumed |= 1 << index_in_unit
-                consumed.append((index_in_unit, tuple(map(int.__sub__, usage.frame.rooms[index], usage.rooms[index]))))
-        counters_left = tuple([usage.left[counter] for counter in location.counters])
+                consumed.append(
+                    (
+                        index_in_unit,
+                        tuple(map(int.__sub__, usage.layout.capacity_totals[index], usage.capacity_left[index])),
+                    )
+                )
+        counters_left = tuple([usage.counters_left[counter] for counter in location.counters])
         return self._pattern_id(location.model, available, counters_consumed, tuple(consumed), counters_left)
 
-    def _pattern_without(self, pattern: UnitPattern, index: int, capacity: Requested) -> int:
+    def _pattern_without(self, pattern: UnitPattern, index: int, capacity: RequestedCapacity) -> int:
         """The pattern after allocating the partition at this index, or a share of it."""
-        usage, limits = pattern.usage, pattern.model.layout.forms[index]
+        usage, limits = pattern.usage, pattern.model.layout.limits[index]
         available, counters_consumed, consumed, counters_left = (
-            usage.open,
-            usage.paid,
+            usage.available,
+            usage.counters_consumed,
             dict(pattern.consumed),
-            list(usage.left),
+            list(usage.counters_left),
         )
         # Only the first share of a partition consumes its counters.
         if not counters_consumed >> index & 1:
-            for counter, amount in limits.draws:
+            for counter, amount in limits.consumes:
                 counters_left[counter] -= amount
         if limits.shareable:
-            needs = needs_of(limits, capacity) or ()
+            needs = capacity_consumed(limits, capacity) or ()
             consumed[index] = tuple(map(int.__add__, needs, consumed[index])) if index in consumed else needs
             counters_consumed |= 1 << index
         else:
             available ^= 1 << index
         for counter, amount in enumerate(counters_left):
-            available &= counters_consumed | ~usage.frame.beyond(counter, amount)
+            available &= counters_consumed | ~usage.layout.consuming_more_than(counter, amount)
         return self._pattern_id(
             pattern.model, available, counters_consumed, tuple(sorted(consumed.items())), tuple(counters_left)
         )
@@ -295,14 +309,14 @@ class UnitCatalogue:
         model: UnitModel,
         available: int,
         counters_consumed: int,
-        consumed: Consumed,
+        consumed: ConsumedCapacity,
         counters_left: tuple[int, ...],
     ) -> int:
         """The number of a pattern. The two bitmasks are the devices still available, and those already being shared."""
         key = (model, available, counters_consumed, consumed, counters_left)
         if (number := self._pattern_ids.get(key)) is None:
-            usage = Usage(
-                model.layout, model.layout.everything & ~available, counters_consumed, consumed, counters_left, False
+            usage = SectionUsage(
+                model.layout, model.layout.all_devices & ~available, counters_consumed, consumed, counters_left, False
             )
             number = self._pattern_ids[key] = len(self._patterns)
             self._patterns.append(UnitPattern(model, usage, consumed))
@@ -317,14 +331,14 @@ def identifier_of(name: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _split_into_units(layout: Frame) -> list[tuple[tuple[int, ...], tuple[int, ...], Frame]]:
+def _split_into_units(layout: SectionLayout) -> list[tuple[tuple[int, ...], tuple[int, ...], SectionLayout]]:
     """For each unit of a section: the positions of its devices and of its counters, and a layout of just those."""
     devices_of_units: list[list[int]] = []
     # Devices that consume from a common counter set are one unit, so groups with overlapping sets are merged.
     devices_by_sets: dict[frozenset[int], list[int]] = {}
-    for index, limits in enumerate(layout.forms):
+    for index, limits in enumerate(layout.limits):
         sets = _counter_sets(layout, [index])
-        if not limits.draws:
+        if not limits.consumes:
             devices_of_units.append([index])
             continue
         devices = [index]
@@ -341,13 +355,13 @@ def _split_into_units(layout: Frame) -> list[tuple[tuple[int, ...], tuple[int, .
     return units
 
 
-def _counter_sets(layout: Frame, devices: list[int]) -> frozenset[int]:
+def _counter_sets(layout: SectionLayout, devices: list[int]) -> frozenset[int]:
     """The counter sets from which these devices consume."""
-    counters = [layout.counters[counter] for index in devices for counter, _ in layout.forms[index].draws]
+    counters = [layout.counters[counter] for index in devices for counter, _ in layout.limits[index].consumes]
     return frozenset([counter_set for counter_set, _total in counters])
 
 
-def _sublayout(layout: Frame, devices: list[int], counters: list[int]) -> Frame:
+def _sublayout(layout: SectionLayout, devices: list[int], counters: list[int]) -> SectionLayout:
     """A layout of only these devices and counters. They are numbered from 0, so that equal units get one layout."""
     numbers = {counter: number for number, counter in enumerate(counters)}
     set_numbers: dict[int, int] = {}
@@ -357,47 +371,48 @@ def _sublayout(layout: Frame, devices: list[int], counters: list[int]) -> Frame:
         totals.append((set_numbers.setdefault(counter_set, len(set_numbers)), total))
     all_limits = []
     for index in devices:
-        limits = layout.forms[index]
-        consumes = tuple([(numbers[counter], amount) for counter, amount in limits.draws])
-        all_limits.append(form_of(limits.shareable, limits.capacity, consumes, limits.taints, limits.barred))
-    return frame_of(layout.driver, Health.USABLE, False, tuple(all_limits), tuple(totals))
+        limits = layout.limits[index]
+        consumes = tuple([(numbers[counter], amount) for counter, amount in limits.consumes])
+        all_limits.append(intern_limits(limits.shareable, limits.capacity, consumes, limits.taints, limits.disabled))
+    return intern_layout(layout.driver, PoolHealth.USABLE, False, tuple(all_limits), tuple(totals))
 
 
-def _traits(usage: Usage) -> tuple[int, int, int]:
+def _traits(usage: SectionUsage) -> tuple[int, int, int]:
     """A pattern's row of `UnitCatalogue.traits`."""
-    layout = usage.frame
+    layout = usage.layout
     if not layout.counters:
         return UNIT_CAPACITY, 0, 0
     free = sum(
-        _fraction(counters_left, total) for counters_left, (_, total) in zip(usage.left, layout.counters, strict=True)
+        _fraction(counters_left, total)
+        for counters_left, (_, total) in zip(usage.counters_left, layout.counters, strict=True)
     )
-    free = free // len(layout.counters) if usage.open & ~usage.paid else 0
-    for index in bits(usage.paid & usage.open):
+    free = free // len(layout.counters) if usage.available & ~usage.counters_consumed else 0
+    for index in bits(usage.counters_consumed & usage.available):
         free += (
             _partition_size(layout, index)
-            * min(_as_fractions(usage.rooms[index], layout.rooms[index], needs=False))
+            * min(_as_fractions(usage.capacity_left[index], layout.capacity_totals[index], needs=False))
             // UNIT_CAPACITY
         )
     used_sets = {
         counter_set
-        for counters_left, (counter_set, total) in zip(usage.left, layout.counters, strict=True)
+        for counters_left, (counter_set, total) in zip(usage.counters_left, layout.counters, strict=True)
         if counters_left < total
     }
     return min(free, UNIT_CAPACITY), len({counter_set for counter_set, _ in layout.counters} - used_sets), 1
 
 
-def _partition_size(layout: Frame, index: int) -> int:
+def _partition_size(layout: SectionLayout, index: int) -> int:
     """How much of its unit a partition is: the mean fraction that it consumes of the unit's counters."""
-    consumed = sum(_fraction(amount, layout.counters[counter][1]) for counter, amount in layout.forms[index].draws)
+    consumed = sum(_fraction(amount, layout.counters[counter][1]) for counter, amount in layout.limits[index].consumes)
     return consumed // len(layout.counters)
 
 
-def _needs(layout: Frame, index: int, capacity: Requested) -> Fractions:
+def _needs(layout: SectionLayout, index: int, capacity: RequestedCapacity) -> Fractions:
     """What the request takes of each capacity of a device. A device that cannot be shared is taken whole."""
-    limits = layout.forms[index]
+    limits = layout.limits[index]
     if not limits.shareable:
         return (UNIT_CAPACITY, *_NOTHING[1:])
-    return _as_fractions(needs_of(limits, capacity) or (), limits.room, needs=True)
+    return _as_fractions(capacity_consumed(limits, capacity) or (), limits.capacity_totals, needs=True)
 
 
 def _as_fractions(amounts: Sequence[int], totals: Sequence[int], *, needs: bool) -> Fractions:

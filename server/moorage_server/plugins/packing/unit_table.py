@@ -18,8 +18,8 @@ from moorage_server.model.claims import Alternative, ClaimSpec, DeviceRequest
 from moorage_server.model.features import Features
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.plugins.dra.allocator.demand import build_demand
-from moorage_server.plugins.dra.allocator.pools import Section
-from moorage_server.plugins.dra.allocator.stock import Usage
+from moorage_server.plugins.dra.allocator.pools import PoolSection
+from moorage_server.plugins.dra.allocator.usage import SectionUsage
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.packing.unit_catalogue import (
     UNIT_CAPACITY,
@@ -44,9 +44,9 @@ _CATALOGUE_BASE_LIMIT = 100_000
 class _SectionUnits:
     """The units of one section, and their total free capacity, as of `usage`."""
 
-    section: Section
+    section: PoolSection
     locations: list[UnitLocation]
-    usage: Usage | None
+    usage: SectionUsage | None
     units: list[int]
     free: int
 
@@ -64,7 +64,7 @@ class UnitTable:
         """For each node, the sum of `idle_score` over its drivers."""
         self._device_index, self._features = device_index, features
         self._cursor = -1
-        self._sections: dict[int, tuple[Section, ...]] = {}
+        self._sections: dict[int, tuple[PoolSection, ...]] = {}
         self._section_units: dict[int, list[_SectionUnits]] = {}
         self._class_ids: dict[tuple[int, ...], int] = {(): 0}
         self._values: dict[str, Counter[Hashable]] = {}
@@ -80,7 +80,7 @@ class UnitTable:
         if len(self._values) > _MAX_IDENTIFIERS:
             self._values.clear()
             self._requests.clear()
-        pools = self._device_index.own_sites()
+        pools = self._device_index.local_pools()
         changed: Iterable[int] | None = pools.log.since(self._cursor)
         self._cursor = pools.log.cursor
         changed = range(pools.size) if changed is None else changed
@@ -99,7 +99,7 @@ class UnitTable:
             self._update_row(row)
         return requests
 
-    def locations(self, row: int) -> list[tuple[Section, UnitLocation]]:
+    def locations(self, row: int) -> list[tuple[PoolSection, UnitLocation]]:
         """The section and location of each unit in a node's row of the grid."""
         return [
             (entry.section, location) for entry in self._section_units.get(row, ()) for location in entry.locations
@@ -126,7 +126,7 @@ class UnitTable:
         capacity = None if isinstance(need, str) else subrequest.capacity
         return PackingRequest(selectors, alternative.tolerations, capacity, alternative.count)
 
-    def _replace_sections(self, row: int, sections: tuple[Section, ...]) -> None:
+    def _replace_sections(self, row: int, sections: tuple[PoolSection, ...]) -> None:
         old = self._sections.get(row, ())
         if old is sections:
             return
@@ -153,8 +153,8 @@ class UnitTable:
                 entry.usage, entry.units = usage, [catalogue.unit(location, usage) for location in entry.locations]
                 entry.free = sum([catalogue.free_by_unit[unit] for unit in entry.units])
             units += entry.units
-            free, total = by_driver.get(usage.frame.driver, (0, 0))
-            by_driver[usage.frame.driver] = (free + entry.free, total + UNIT_CAPACITY * len(entry.units))
+            free, total = by_driver.get(usage.layout.driver, (0, 0))
+            by_driver[usage.layout.driver] = (free + entry.free, total + UNIT_CAPACITY * len(entry.units))
         del units[MAX_UNITS:]
         self._grow(len(self.grid), len(units))
         self.grid[row] = units + [0] * (self.grid.shape[1] - len(units))
@@ -173,7 +173,7 @@ def idle_score(free: int, total: int) -> int:
     return UNIT_CAPACITY + UNIT_CAPACITY * free // total if free > 0 else 0
 
 
-def _values_of(identifier: str, sections: tuple[Section, ...]) -> list[Hashable]:
+def _values_of(identifier: str, sections: tuple[PoolSection, ...]) -> list[Hashable]:
     return [
         value
         for section in sections

@@ -14,10 +14,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from moorage_server.model.pods import Pod, Topology
-from moorage_server.model.reasons import Cause, Code, Reason
+from moorage_server.model.pods import Pod, PodTopologyRules
+from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.plugins.base import Context, Plugin
-from moorage_server.plugins.pod_topology.affinity_terms import Affinities, Peers, Stance, affinities, describe
+from moorage_server.plugins.pod_topology.affinity_terms import (
+    AffinityRule,
+    AffinityRules,
+    PodSelector,
+    affinity_rules,
+    describe,
+)
 from moorage_server.plugins.pod_topology.conflict_keys import read_by_pod
 from moorage_server.plugins.pod_topology.domains import Domains, PodCounts, domains_of
 from moorage_server.plugins.pod_topology.index import ExistingRule, TopologyIndex
@@ -29,7 +35,7 @@ from moorage_server.state.node_table import NodeState
 
 _WEIGHT = 2
 """kube-scheduler's default weight for this plugin's score."""
-_NO_RULES = affinities(Topology())
+_NO_RULES = affinity_rules(PodTopologyRules())
 
 _WeightedCounts = dict[str, list[tuple[PodCounts, int]]]
 """By topology key, the pod counts of several terms, each with the term's weight."""
@@ -41,9 +47,9 @@ class InterPodAffinity(Plugin):
 
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> InterPodAffinity | None:
-        existing_rules = context.state.index(TopologyIndex).imposed_on(pod.meta)
-        own_rules = _NO_RULES if pod.topology is None else affinities(pod.topology)
-        if existing_rules or own_rules.imposed or own_rules.required_keys:
+        existing_rules = context.state.index(TopologyIndex).rules_selecting(pod.meta)
+        own_rules = _NO_RULES if pod.topology is None else affinity_rules(pod.topology)
+        if existing_rules or own_rules.for_later_pods or own_rules.required_keys:
             return cls(pod, own_rules, existing_rules, context.state)
         return None
 
@@ -60,7 +66,7 @@ class InterPodAffinity(Plugin):
         return read_by_pod(pod)
 
     def __init__(
-        self, pod: Pod, own_rules: Affinities, existing_rules: Sequence[ExistingRule], state: ClusterState
+        self, pod: Pod, own_rules: AffinityRules, existing_rules: Sequence[ExistingRule], state: ClusterState
     ) -> None:
         self._pod = pod
         self._own_rules = own_rules
@@ -71,16 +77,16 @@ class InterPodAffinity(Plugin):
         self._existing_anti_affinity: _WeightedCounts = {}
         """Where the pods are whose required anti-affinity selects this pod."""
         for existing in existing_rules:
-            if existing.stance.weight is None:
-                self._existing_anti_affinity.setdefault(existing.stance.topology_key, []).append((existing.tally, 1))
+            if existing.rule.weight is None:
+                self._existing_anti_affinity.setdefault(existing.rule.topology_key, []).append((existing.pod_counts, 1))
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
         for key in self._own_rules.required_keys:
             yield _missing_label(key), self._domains(key).labelled
         for key, passes in self._affinity_masks():
-            yield _affinity_unmet(key, self._own_rules.companions), passes
+            yield _affinity_unmet(key, self._own_rules.required_pods), passes
         # The index changes these masks in place as pods come and go, and a caller may keep the checks.
-        for rule in self._own_rules.forbidden:
+        for rule in self._own_rules.anti_affinity:
             yield _anti_affinity_violated(rule), self._anti_affinity_mask(rule).copy()
         for key in sorted(self._existing_anti_affinity):
             yield _existing_anti_affinity_violated(key), self._existing_anti_affinity_mask(key).copy()
@@ -91,7 +97,7 @@ class InterPodAffinity(Plugin):
                 mask &= self._domains(key).labelled
             for _, passes in self._affinity_masks():
                 mask &= passes
-        for rule in self._own_rules.forbidden:
+        for rule in self._own_rules.anti_affinity:
             mask &= self._anti_affinity_mask(rule)
         for key in self._existing_anti_affinity:
             mask &= self._existing_anti_affinity_mask(key)
@@ -99,7 +105,7 @@ class InterPodAffinity(Plugin):
     def explain(self, node: NodeState) -> list[Reason]:
         labels = node.existing.meta.labels
         reasons = list(self._explain_affinity(node))
-        for rule in self._own_rules.forbidden:
+        for rule in self._own_rules.anti_affinity:
             if (value := labels.get(rule.topology_key)) is not None:
                 reasons.extend(self._explain_anti_affinity(rule, value))
         for key in sorted(self._existing_anti_affinity.keys() & labels.keys()):
@@ -110,10 +116,12 @@ class InterPodAffinity(Plugin):
         weighted: _WeightedCounts = {}
         for rule in self._own_rules.preferred:
             if rule.weight:
-                weighted.setdefault(rule.topology_key, []).append((self._index.tally(rule.peers), rule.weight))
+                weighted.setdefault(rule.topology_key, []).append(
+                    (self._index.pod_counts(rule.pod_selector), rule.weight)
+                )
         for existing in self._existing_rules:
-            if existing.stance.weight:
-                weighted.setdefault(existing.stance.topology_key, []).append((existing.tally, existing.stance.weight))
+            if existing.rule.weight:
+                weighted.setdefault(existing.rule.topology_key, []).append((existing.pod_counts, existing.rule.weight))
         if not weighted:
             return ()
         total = np.zeros(len(feasible), np.float64)
@@ -148,15 +156,19 @@ class InterPodAffinity(Plugin):
         return [(key, occupied[key].take(domains.ids) | ~domains.labelled) for key, domains in domains_by_key.items()]
 
     def _required_pod_counts(self) -> PodCounts:
-        return PodCounts() if self._own_rules.companions is None else self._index.tally(self._own_rules.companions)
+        return (
+            PodCounts()
+            if self._own_rules.required_pods is None
+            else self._index.pod_counts(self._own_rules.required_pods)
+        )
 
     def _matches_own_affinity(self) -> bool:
         """Such a pod may go anywhere while no matching pod exists, or the first of a group could never be placed."""
-        required_pods = self._own_rules.companions
-        return required_pods is not None and required_pods.include(self._pod.meta, self._index.namespace_labels)
+        required_pods = self._own_rules.required_pods
+        return required_pods is not None and required_pods.matches(self._pod.meta, self._index.namespace_labels)
 
-    def _anti_affinity_mask(self, rule: Stance) -> Mask:
-        pod_counts = self._index.tally(rule.peers)
+    def _anti_affinity_mask(self, rule: AffinityRule) -> Mask:
+        pod_counts = self._index.pod_counts(rule.pod_selector)
         return self._index.by_domain(pod_counts, self._domains(rule.topology_key)).rows_without_pods()
 
     def _existing_anti_affinity_mask(self, key: str) -> Mask:
@@ -168,7 +180,7 @@ class InterPodAffinity(Plugin):
         return empty_domains.take(domains.ids)
 
     def _explain_affinity(self, node: NodeState) -> Iterator[Reason]:
-        required_pods, rows = self._own_rules.companions, self._required_pod_counts().rows
+        required_pods, rows = self._own_rules.required_pods, self._required_pod_counts().rows
         occupied = {key: nodes_by_domain(rows, key, self._state.nodes) for key in self._own_rules.required_keys}
         is_first = self._matches_own_affinity() and not any(occupied.values())
         for key in self._own_rules.required_keys:
@@ -181,19 +193,19 @@ class InterPodAffinity(Plugin):
                     f"pod affinity: {key}={value} has no {_describe(required_pods)}",
                 )
 
-    def _explain_anti_affinity(self, rule: Stance, value: str) -> Iterator[Reason]:
-        key, pod_selector = rule.topology_key, rule.peers
-        if nodes := nodes_by_domain(self._index.tally(pod_selector).rows, key, self._state.nodes).get(value):
-            holders = name_holders(nodes, lambda pod: pod_selector.include(pod.meta, self._index.namespace_labels))
+    def _explain_anti_affinity(self, rule: AffinityRule, value: str) -> Iterator[Reason]:
+        key, pod_selector = rule.topology_key, rule.pod_selector
+        if nodes := nodes_by_domain(self._index.pod_counts(pod_selector).rows, key, self._state.nodes).get(value):
+            holders = name_holders(nodes, lambda pod: pod_selector.matches(pod.meta, self._index.namespace_labels))
             detail = f"pod anti-affinity: {key}={value} already has {_describe(pod_selector)}, such as {holders[0]}"
             yield Reason(_anti_affinity_violated(rule), detail, holders=holders)
 
     def _explain_existing_anti_affinity(self, key: str, value: str) -> Iterator[Reason]:
-        all_rules = (existing.stance for existing in self._existing_rules)
+        all_rules = (existing.rule for existing in self._existing_rules)
         rules = {rule for rule in all_rules if rule.weight is None and rule.topology_key == key}
 
         def has_rule(pod: Pod) -> bool:
-            return pod.topology is not None and not rules.isdisjoint(affinities(pod.topology).imposed)
+            return pod.topology is not None and not rules.isdisjoint(affinity_rules(pod.topology).for_later_pods)
 
         rows = {row for pod_counts, _ in self._existing_anti_affinity[key] for row in pod_counts.rows}
         if nodes := nodes_by_domain(rows, key, self._state.nodes).get(value):
@@ -202,22 +214,24 @@ class InterPodAffinity(Plugin):
             yield Reason(_existing_anti_affinity_violated(key), detail, holders=holders)
 
 
-def _describe(pod_selector: Peers | None) -> str:
+def _describe(pod_selector: PodSelector | None) -> str:
     return describe(None if pod_selector is None else pod_selector.selector)
 
 
 def _missing_label(key: str) -> Cause:
-    return Cause(Code.POD_AFFINITY, key, f"lack label {key}, which the pod's affinity needs")
+    return Cause(CauseCode.POD_AFFINITY, key, f"lack label {key}, which the pod's affinity needs")
 
 
-def _affinity_unmet(key: str, required_pods: Peers | None) -> Cause:
-    return Cause(Code.POD_AFFINITY, key, f"are in a {key} that has no {_describe(required_pods)}")
+def _affinity_unmet(key: str, required_pods: PodSelector | None) -> Cause:
+    return Cause(CauseCode.POD_AFFINITY, key, f"are in a {key} that has no {_describe(required_pods)}")
 
 
-def _anti_affinity_violated(rule: Stance) -> Cause:
+def _anti_affinity_violated(rule: AffinityRule) -> Cause:
     key = rule.topology_key
-    return Cause(Code.POD_ANTI_AFFINITY, key, f"are in a {key} that already has {_describe(rule.peers)}")
+    return Cause(CauseCode.POD_ANTI_AFFINITY, key, f"are in a {key} that already has {_describe(rule.pod_selector)}")
 
 
 def _existing_anti_affinity_violated(key: str) -> Cause:
-    return Cause(Code.EXISTING_ANTI_AFFINITY, key, f"are in a {key} with a pod whose anti-affinity repels this one")
+    return Cause(
+        CauseCode.EXISTING_ANTI_AFFINITY, key, f"are in a {key} with a pod whose anti-affinity repels this one"
+    )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from moorage_server.model.base import Labels, Meta, Value
-from moorage_server.model.pods import AffinityTerm, Topology
+from moorage_server.model.pods import AffinityTerm, PodTopologyRules
 from moorage_server.model.selectors import Expression, LabelSelector
 
 NamespaceLabels = Callable[[str], Labels]
@@ -30,7 +30,7 @@ class NamespaceScope(Value, frozen=True):
         return namespace in self.names or (self.selector is not None and self.selector.matches(labels_of(namespace)))
 
 
-class Peers(Value, frozen=True):
+class PodSelector(Value, frozen=True):
     """Selects the pods that match a label selector and whose namespace is in every one of the scopes."""
 
     selector: LabelSelector
@@ -38,7 +38,7 @@ class Peers(Value, frozen=True):
     includes_terminating: bool = True
     """Whether pods that are being deleted can match."""
 
-    def include(self, meta: Meta, labels_of: NamespaceLabels) -> bool:
+    def matches(self, meta: Meta, labels_of: NamespaceLabels) -> bool:
         if meta.deleting and not self.includes_terminating:
             return False
         return self.covers_namespace(meta.namespace, labels_of) and self.selector.matches(meta.labels)
@@ -55,32 +55,32 @@ class Peers(Value, frozen=True):
         return next((scope.names for scope in self.scopes if scope.selector is None), None)
 
 
-class Stance(Value, frozen=True):
+class AffinityRule(Value, frozen=True):
     """One affinity or anti-affinity term: a pod wants, or does not want, to share a domain with the selected pods."""
 
     topology_key: str
-    peers: Peers
+    pod_selector: PodSelector
     weight: int | None
     """None for required anti-affinity. Otherwise a score weight: positive for affinity, negative for anti-affinity."""
 
 
-class Affinities(Value, frozen=True):
+class AffinityRules(Value, frozen=True):
     """All of a pod's affinity and anti-affinity terms, without those that can have no effect."""
 
     required_keys: tuple[str, ...]
     """The topology keys of its required affinity terms."""
-    companions: Peers | None
+    required_pods: PodSelector | None
     """The pods that satisfy its required affinity, which must match all the terms at once. None if no pod can."""
-    forbidden: tuple[Stance, ...]
+    anti_affinity: tuple[AffinityRule, ...]
     """Its required anti-affinity terms."""
-    preferred: tuple[Stance, ...]
+    preferred: tuple[AffinityRule, ...]
     """Its preferred affinity and anti-affinity terms."""
-    imposed: tuple[Stance, ...]
+    for_later_pods: tuple[AffinityRule, ...]
     """The terms as they apply to later pods, once this pod is on a node. Required affinity only adds to their score."""
 
 
 @lru_cache(maxsize=8192)
-def affinities(topology: Topology) -> Affinities:
+def affinity_rules(topology: PodTopologyRules) -> AffinityRules:
     """The rules of a pod, from the part of its spec that holds its inter-pod terms."""
     anti_affinity = _rules(topology.anti_affinity, lambda _: None)
     preferred = [
@@ -89,12 +89,12 @@ def affinities(topology: Topology) -> Affinities:
     ]
     affinity = _rules(topology.affinity, lambda _: _REQUIRED_AFFINITY_WEIGHT)
     required_pods = _matching_all(topology.affinity)
-    return Affinities(
+    return AffinityRules(
         required_keys=tuple(dict.fromkeys(term.topology_key for term in topology.affinity)),
-        companions=None if required_pods is None else _selector_for_incoming_pod(required_pods),
-        forbidden=tuple(dict.fromkeys(map(_rule_for_incoming_pod, anti_affinity))),
+        required_pods=None if required_pods is None else _selector_for_incoming_pod(required_pods),
+        anti_affinity=tuple(dict.fromkeys(map(_rule_for_incoming_pod, anti_affinity))),
         preferred=tuple(map(_rule_for_incoming_pod, preferred)),
-        imposed=(*anti_affinity, *preferred, *affinity),
+        for_later_pods=(*anti_affinity, *preferred, *affinity),
     )
 
 
@@ -119,30 +119,30 @@ def _describe_expression(expression: Expression) -> str:
     return f"!{key}"
 
 
-def _rule_for_incoming_pod(rule: Stance) -> Stance:
-    pod_selector = _selector_for_incoming_pod(rule.peers)
-    return rule if pod_selector is rule.peers else Stance(rule.topology_key, pod_selector, rule.weight)
+def _rule_for_incoming_pod(rule: AffinityRule) -> AffinityRule:
+    pod_selector = _selector_for_incoming_pod(rule.pod_selector)
+    return rule if pod_selector is rule.pod_selector else AffinityRule(rule.topology_key, pod_selector, rule.weight)
 
 
-def _selector_for_incoming_pod(pod_selector: Peers) -> Peers:
+def _selector_for_incoming_pod(pod_selector: PodSelector) -> PodSelector:
     """The selector as kube-scheduler 1.34 applies it for the pod that is being scheduled.
 
     It also tries that pod's namespace selectors on an empty set of labels, so one made only of NotIn and DoesNotExist
     covers every namespace. The terms of pods that are already placed are read as written.
     """
     scopes = tuple(scope for scope in pod_selector.scopes if scope.selector is None or not scope.selector.matches({}))
-    return pod_selector if scopes == pod_selector.scopes else Peers(pod_selector.selector, scopes)
+    return pod_selector if scopes == pod_selector.scopes else PodSelector(pod_selector.selector, scopes)
 
 
-def _rules(terms: Iterable[AffinityTerm], weight_of: Callable[[AffinityTerm], int | None]) -> list[Stance]:
+def _rules(terms: Iterable[AffinityTerm], weight_of: Callable[[AffinityTerm], int | None]) -> list[AffinityRule]:
     return [
-        Stance(term.topology_key, pod_selector, weight_of(term))
+        AffinityRule(term.topology_key, pod_selector, weight_of(term))
         for term in terms
         if (pod_selector := _matching_all((term,)))
     ]
 
 
-def _matching_all(terms: tuple[AffinityTerm, ...]) -> Peers | None:
+def _matching_all(terms: tuple[AffinityTerm, ...]) -> PodSelector | None:
     """One selector for the pods that match all the terms. None if there are no terms, or one has no labelSelector."""
     expressions: dict[Expression, None] = {}
     for term in terms:
@@ -150,4 +150,4 @@ def _matching_all(terms: tuple[AffinityTerm, ...]) -> Peers | None:
             return None
         expressions.update(dict.fromkeys(term.selector.expressions))
     scopes = dict.fromkeys(NamespaceScope(term.namespaces, term.namespace_selector) for term in terms)
-    return Peers(LabelSelector(tuple(expressions)), tuple(scopes)) if terms else None
+    return PodSelector(LabelSelector(tuple(expressions)), tuple(scopes)) if terms else None

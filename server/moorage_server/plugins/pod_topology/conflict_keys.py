@@ -27,9 +27,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 
-from moorage_server.model.pods import Pod, Topology
+from moorage_server.model.pods import Pod, PodTopologyRules
 from moorage_server.model.selectors import Expression
-from moorage_server.plugins.pod_topology.affinity_terms import Peers, affinities
+from moorage_server.plugins.pod_topology.affinity_terms import PodSelector, affinity_rules
 from moorage_server.plugins.pod_topology.spread_constraints import spread_selector
 
 NODES_CHANGED = "topology/nodes"
@@ -73,17 +73,19 @@ def read_by_pod(pod: Pod) -> Collection[str]:
 
 
 @lru_cache(maxsize=4096)
-def _written_keys(namespace: str, labels: _LabelPairs, topology: Topology | None, arriving: bool) -> tuple[str, ...]:
+def _written_keys(
+    namespace: str, labels: _LabelPairs, topology: PodTopologyRules | None, arriving: bool
+) -> tuple[str, ...]:
     prefix = _POD_ADDED if arriving else _POD_REMOVED
     keys = [prefix + tag for tag in _pod_tags(namespace, labels)]
     if topology is not None:
-        excluded = [rule.peers for rule in affinities(topology).imposed if rule.weight is None]
+        excluded = [rule.pod_selector for rule in affinity_rules(topology).for_later_pods if rule.weight is None]
         keys += [_ANTI_AFFINITY_ADDED + tag for pod_selector in excluded for tag in _selector_tags(pod_selector)]
     return _sanitised(keys)
 
 
 @lru_cache(maxsize=4096)
-def _read_keys(namespace: str, labels: _LabelPairs, topology: Topology | None) -> tuple[str, ...]:
+def _read_keys(namespace: str, labels: _LabelPairs, topology: PodTopologyRules | None) -> tuple[str, ...]:
     keys = [_ANTI_AFFINITY_ADDED + tag for tag in _pod_tags(namespace, labels)]
     if topology is not None:
         for prefix, pod_selector in _relevant_changes(namespace, labels, topology):
@@ -91,15 +93,17 @@ def _read_keys(namespace: str, labels: _LabelPairs, topology: Topology | None) -
     return _sanitised(keys)
 
 
-def _relevant_changes(namespace: str, labels: _LabelPairs, topology: Topology) -> Iterator[tuple[str, Peers]]:
+def _relevant_changes(
+    namespace: str, labels: _LabelPairs, topology: PodTopologyRules
+) -> Iterator[tuple[str, PodSelector]]:
     """The pods whose addition or removal can make a node infeasible for this pod, as a key prefix and a selector."""
-    rules = affinities(topology)
-    for rule in rules.forbidden:
-        yield _POD_ADDED, rule.peers
-    if rules.companions is not None:
-        yield _POD_REMOVED, rules.companions
-        if rules.companions.selector.matches(dict(labels)):
-            yield _POD_ADDED, rules.companions
+    rules = affinity_rules(topology)
+    for rule in rules.anti_affinity:
+        yield _POD_ADDED, rule.pod_selector
+    if rules.required_pods is not None:
+        yield _POD_REMOVED, rules.required_pods
+        if rules.required_pods.selector.matches(dict(labels)):
+            yield _POD_ADDED, rules.required_pods
     for constraint in topology.spread:
         if constraint.required and (pod_selector := spread_selector(constraint, namespace)):
             yield _POD_ADDED, pod_selector
@@ -110,7 +114,7 @@ def _pod_tags(namespace: str, labels: _LabelPairs) -> list[str]:
     return [_ANY_POD, f"@{namespace}", *(key for key, _ in labels), *(f"{key}={value}" for key, value in labels)]
 
 
-def _selector_tags(pod_selector: Peers) -> list[str]:
+def _selector_tags(pod_selector: PodSelector) -> list[str]:
     """A few tags, such that every selected pod has at least one of them."""
     needed = [expression for expression in pod_selector.selector.expressions if expression.operator in ("In", "Exists")]
     if in_expressions := [

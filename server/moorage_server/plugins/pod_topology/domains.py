@@ -29,7 +29,7 @@ class Domains:
     Domain 0 has the rows without the label or a node.
     """
 
-    __slots__ = ("count", "counted", "ids", "labelled", "name", "present", "solitary")
+    __slots__ = ("count", "counted", "ids", "labelled", "name", "one_node_each", "present")
 
     def __init__(self, name: Hashable, ids: NDArray[np.intp], labelled: Mask, counted: Mask, size: int) -> None:
         self.name = name
@@ -44,10 +44,10 @@ class Domains:
         """For each domain, whether it has a counted row."""
         self.present[ids[counted]] = True
         self.count = int(np.count_nonzero(self.present))
-        self.solitary = self.count == np.count_nonzero(counted) == np.count_nonzero(labelled)
+        self.one_node_each = self.count == np.count_nonzero(counted) == np.count_nonzero(labelled)
         """Whether each domain is exactly one counted node, as with host names."""
 
-    def total(self, rows: NDArray[np.intp], amounts: Counts) -> Counts:
+    def sum_by_domain(self, rows: NDArray[np.intp], amounts: Counts) -> Counts:
         """For each domain, the sum of the amounts on those of these rows that are counted."""
         return np.bincount(self.ids[rows], amounts * self.counted[rows], len(self.present)).astype(np.int32)
 
@@ -61,7 +61,7 @@ def domains_of(key: str, table: NodeTable, masks: NodeMasks) -> Domains:
         # NumPy indexes with intp, so it would otherwise convert the ids on every lookup.
         return Domains(key, column.ids.astype(np.intp), labelled, counted=labelled, size=len(column.values))
 
-    return masks.remember(("domains", key), build)
+    return masks.cached(("domains", key), build)
 
 
 def included_domains(key: str, inclusion: NodeInclusion, table: NodeTable, masks: NodeMasks) -> Domains:
@@ -80,7 +80,7 @@ def included_domains(key: str, inclusion: NodeInclusion, table: NodeTable, masks
             (key, inclusion), all_nodes.ids, all_nodes.labelled, counted=counted, size=len(all_nodes.present)
         )
 
-    return masks.remember(("domains", key, inclusion), build)
+    return masks.cached(("domains", key, inclusion), build)
 
 
 class DomainCounts:
@@ -104,7 +104,7 @@ class DomainCounts:
         # The cached mask changes only when a domain gets its first pod or loses its last.
         if self._rows_without_pods is None or (before and after):
             return
-        if domains.solitary:
+        if domains.one_node_each:
             self._rows_without_pods[row] = not after
         else:
             self._rows_without_pods = None
@@ -134,7 +134,7 @@ class PodCounts:
         for domain_counts in self.by_domain.values():
             domain_counts.change(row, delta)
 
-    def columns(self) -> tuple[NDArray[np.intp], Counts]:
+    def as_arrays(self) -> tuple[NDArray[np.intp], Counts]:
         """The rows that have any of the pods, and how many each has."""
         size = len(self.rows)
         return np.fromiter(self.rows, np.intp, size), np.fromiter(self.rows.values(), np.int32, size)

@@ -21,7 +21,7 @@ from moorage_server.model.base import Labels, Meta
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import Namespace
-from moorage_server.plugins.pod_topology.affinity_terms import Peers, Stance, affinities
+from moorage_server.plugins.pod_topology.affinity_terms import AffinityRule, PodSelector, affinity_rules
 from moorage_server.plugins.pod_topology.conflict_keys import NODES_CHANGED, written_by_pod
 from moorage_server.plugins.pod_topology.domains import Counts, DomainCounts, Domains, PodCounts
 from moorage_server.plugins.pod_topology.label_indexes import PodsByLabel, SelectorsByLabel
@@ -43,11 +43,11 @@ _MAX_TERMS_SUMMED_FROM_CACHE = 4
 class ExistingRule:
     """An affinity or anti-affinity term that existing pods have, with the number of those pods on each node."""
 
-    __slots__ = ("stance", "tally")
+    __slots__ = ("pod_counts", "rule")
 
-    def __init__(self, rule: Stance) -> None:
-        self.stance = rule
-        self.tally = PodCounts()
+    def __init__(self, rule: AffinityRule) -> None:
+        self.rule = rule
+        self.pod_counts = PodCounts()
 
 
 class TopologyIndex(Index):
@@ -58,9 +58,9 @@ class TopologyIndex(Index):
         self._table = table
         self._namespaces: dict[str, Labels] = {}
         self._pods = PodsByLabel()
-        self._rules: dict[Stance, ExistingRule] = {}
+        self._rules: dict[AffinityRule, ExistingRule] = {}
         self._rules_by_label: SelectorsByLabel[ExistingRule] = SelectorsByLabel()
-        self._counts: dict[Peers, PodCounts] = {}
+        self._counts: dict[PodSelector, PodCounts] = {}
         self._counts_by_label: SelectorsByLabel[PodCounts] = SelectorsByLabel()
         self._cached_domain_counts: deque[tuple[PodCounts, Hashable]] = deque()
         """The entries of all the `PodCounts.by_domain` caches, oldest first, so that their total can be limited."""
@@ -108,11 +108,11 @@ class TopologyIndex(Index):
     def namespace_labels(self, name: str) -> Labels:
         return self._namespaces.get(name) or {_NAME_LABEL: name}
 
-    def imposed_on(self, meta: Meta) -> Sequence[ExistingRule]:
+    def rules_selecting(self, meta: Meta) -> Sequence[ExistingRule]:
         """The terms of existing pods that select this pod, in no fixed order."""
         return self._rules_by_label.matching(meta, self.namespace_labels) if self._rules else ()
 
-    def tally(self, pod_selector: Peers) -> PodCounts:
+    def pod_counts(self, pod_selector: PodSelector) -> PodCounts:
         """The number of matching pods on each node. The result is valid until a pod is next added or removed."""
         if (pod_counts := self._counts.get(pod_selector)) is None:
             self._trim_cache()
@@ -134,7 +134,9 @@ class TopologyIndex(Index):
             oldest, name = self._cached_domain_counts.popleft()
             oldest.by_domain.pop(name, None)
         self._cached_domain_counts.append((pod_counts, domains.name))
-        return pod_counts.by_domain.remember(domains.name, DomainCounts(domains, domains.total(*pod_counts.columns())))
+        return pod_counts.by_domain.remember(
+            domains.name, DomainCounts(domains, domains.sum_by_domain(*pod_counts.as_arrays()))
+        )
 
     def weighted_sum_by_domain(self, weighted: Sequence[tuple[PodCounts, int]], domains: Domains) -> Counts:
         """For each domain, the sum over several sets of pods of their number times their weight."""
@@ -147,19 +149,19 @@ class TopologyIndex(Index):
         # pass over those pods is then faster than an array for each term.
         rows = np.fromiter(chain.from_iterable(pod_counts.rows for pod_counts, _ in weighted), np.intp)
         amounts = (count * weight for pod_counts, weight in weighted for count in pod_counts.rows.values())
-        return domains.total(rows, np.fromiter(amounts, np.int32, len(rows)))
+        return domains.sum_by_domain(rows, np.fromiter(amounts, np.int32, len(rows)))
 
     def _count_pod(self, pod: Pod, row: int, delta: int) -> None:
         for pod_counts in self._counts_by_label.matching(pod.meta, self.namespace_labels):
             pod_counts.change(row, delta)
         if pod.topology is None:
             return
-        for rule in affinities(pod.topology).imposed:
+        for rule in affinity_rules(pod.topology).for_later_pods:
             if (existing := self._rules.get(rule)) is None:
                 existing = self._rules[rule] = ExistingRule(rule)
-                self._rules_by_label.add(existing, rule.peers)
-            existing.tally.change(row, delta)
-            if not existing.tally.rows:
+                self._rules_by_label.add(existing, rule.pod_selector)
+            existing.pod_counts.change(row, delta)
+            if not existing.pod_counts.rows:
                 del self._rules[rule]
                 self._rules_by_label.remove(existing)
 
@@ -171,6 +173,6 @@ class TopologyIndex(Index):
         if count >= _MAX_SELECTORS or too_large:
             self._forget(list(self._counts)[: (count + 1) // 2])
 
-    def _forget(self, stale: list[Peers]) -> None:
+    def _forget(self, stale: list[PodSelector]) -> None:
         for pod_selector in stale:
             self._counts_by_label.remove(self._counts.pop(pod_selector))

@@ -14,7 +14,7 @@ import msgspec
 
 from moorage_server.model.base import Meta
 from moorage_server.model.selectors import LabelSelector
-from moorage_server.plugins.pod_topology.affinity_terms import NamespaceLabels, Peers
+from moorage_server.plugins.pod_topology.affinity_terms import NamespaceLabels, PodSelector
 
 T = TypeVar("T", bound=Hashable)
 
@@ -112,14 +112,14 @@ class PodsByLabel:
             if not pods.groups:
                 del self._namespaces[meta.namespace]
 
-    def matching(self, pod_selector: Peers, labels_of: NamespaceLabels) -> Iterator[IdenticalPods]:
+    def matching(self, pod_selector: PodSelector, labels_of: NamespaceLabels) -> Iterator[IdenticalPods]:
         listed = pod_selector.namespaces
         for namespace in self._namespaces if listed is None else listed:
             if (pods := self._namespaces.get(namespace)) and pod_selector.covers_namespace(namespace, labels_of):
                 yield from (
                     group
                     for group in pods.candidates(pod_selector.selector)
-                    if pod_selector.include(group.meta, labels_of)
+                    if pod_selector.matches(group.meta, labels_of)
                 )
 
 
@@ -133,12 +133,12 @@ class SelectorsByLabel(Generic[T]):
     __slots__ = ("_by_namespace", "_places")
 
     def __init__(self) -> None:
-        self._by_namespace: dict[str | None, dict[_Label, dict[T, Peers]]] = {}
+        self._by_namespace: dict[str | None, dict[_Label, dict[T, PodSelector]]] = {}
         """The items by namespace, where None means any, and then by label."""
         self._places: dict[T, list[tuple[str | None, _Label]]] = {}
         """The namespaces and labels under which each item is indexed."""
 
-    def add(self, item: T, pod_selector: Peers) -> None:
+    def add(self, item: T, pod_selector: PodSelector) -> None:
         listed = pod_selector.namespaces
         namespaces: Collection[str | None] = (
             (None,) if listed is None or len(listed) > _MAX_INDEXED_NAMESPACES else listed
@@ -173,7 +173,7 @@ class SelectorsByLabel(Generic[T]):
                     buckets.append(by_label[any_value])
             for bucket in buckets:
                 for item, pod_selector in bucket.items():
-                    if pod_selector.include(meta, labels_of):
+                    if pod_selector.matches(meta, labels_of):
                         found.append(item)
         return found
 

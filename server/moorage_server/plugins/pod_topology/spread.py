@@ -17,12 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Cause, Code, Reason
+from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.pod_topology.affinity_terms import describe
 from moorage_server.plugins.pod_topology.domains import Counts, Domains, PodCounts, domains_of, included_domains
 from moorage_server.plugins.pod_topology.index import TopologyIndex
-from moorage_server.plugins.pod_topology.spread_constraints import Spread, spreads
+from moorage_server.plugins.pod_topology.spread_constraints import SpreadRule, spread_rules
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask, Scores
 from moorage_server.state.holders import name_holders, nodes_by_domain
@@ -41,11 +41,11 @@ class PodTopologySpread(Plugin):
     def prepare(cls, pod: Pod, context: Context) -> PodTopologySpread | None:
         if pod.topology is None or not pod.topology.spread:
             return None
-        required, preferred = spreads(pod.topology.spread, pod.meta.namespace, pod.choice)
+        required, preferred = spread_rules(pod.topology.spread, pod.meta.namespace, pod.node_constraints)
         return cls(pod, required, preferred, context.state)
 
     def __init__(
-        self, pod: Pod, required: tuple[Spread, ...], preferred: tuple[Spread, ...], state: ClusterState
+        self, pod: Pod, required: tuple[SpreadRule, ...], preferred: tuple[SpreadRule, ...], state: ClusterState
     ) -> None:
         self._pod = pod
         self._required = required
@@ -91,27 +91,27 @@ class PodTopologySpread(Plugin):
         points[rows] = _WEIGHT * (np.floor(100 * (highest + lowest - raw_scores) / highest) if highest else 100)
         return (("topology-spread", points),)
 
-    def _domains(self, rule: Spread) -> Domains:
+    def _domains(self, rule: SpreadRule) -> Domains:
         return included_domains(rule.constraint.topology_key, rule.inclusion, self._state.nodes, self._state.masks)
 
-    def _pod_counts(self, rule: Spread) -> PodCounts:
-        return PodCounts() if rule.peers is None else self._index.tally(rule.peers)
+    def _pod_counts(self, rule: SpreadRule) -> PodCounts:
+        return PodCounts() if rule.pod_selector is None else self._index.pod_counts(rule.pod_selector)
 
-    def _domains_within_skew(self, rule: Spread, domains: Domains) -> Mask:
+    def _domains_within_skew(self, rule: SpreadRule, domains: Domains) -> Mask:
         """For each domain, whether adding the pod keeps it within maxSkew of the global minimum."""
         constraint = rule.constraint
         counts = self._index.by_domain(self._pod_counts(rule), domains).counts
         enough_domains = domains.count >= max(constraint.min_domains, 1)
         minimum = int(counts[domains.present].min()) if enough_domains else 0
-        return counts <= minimum + constraint.max_skew - rule.own_count(self._pod.meta.labels)
+        return counts <= minimum + constraint.max_skew - rule.self_match_count(self._pod.meta.labels)
 
-    def _counts_for_scoring(self, rule: Spread, rows: NDArray[np.intp]) -> tuple[Counts, int]:
+    def _counts_for_scoring(self, rule: SpreadRule, rows: NDArray[np.intp]) -> tuple[Counts, int]:
         """The number of matching pods in the domain of each of these rows, and the number of domains among them."""
         pod_counts = self._pod_counts(rule)
         if rule.constraint.topology_key == _HOSTNAME:
             # kube-scheduler scores each node by its own pods here, even if two nodes have one host name.
             counts = np.zeros(self._state.nodes.size, np.int32)
-            occupied, amounts = pod_counts.columns()
+            occupied, amounts = pod_counts.as_arrays()
             counts[occupied] = amounts
             return counts[rows], len(rows)
         domains = self._domains(rule)
@@ -119,22 +119,22 @@ class PodTopologySpread(Plugin):
         domain_count = int(np.count_nonzero(np.bincount(ids)))
         return self._index.by_domain(pod_counts, domains).counts[ids], domain_count
 
-    def _explain_constraint(self, rule: Spread, node: NodeState) -> Reason | None:
-        constraint, key, pod_selector = rule.constraint, rule.constraint.topology_key, rule.peers
+    def _explain_constraint(self, rule: SpreadRule, node: NodeState) -> Reason | None:
+        constraint, key, pod_selector = rule.constraint, rule.constraint.topology_key, rule.pod_selector
         if (value := node.existing.meta.labels.get(key)) is None:
             return Reason(_missing_label(rule), f"topology spread: the node has no label {key}")
         if pod_selector is None:
             return None
         index, table = self._index, self._state.nodes
         included, names = self._included_nodes(rule)
-        rows = index.tally(pod_selector).rows
+        rows = index.pod_counts(pod_selector).rows
         nodes = nodes_by_domain((row for row in rows if included[row]), key, table)
         counts = dict.fromkeys(names, 0)
         counts.update(
             (name, sum(rows[node_state.row] for node_state in node_states)) for name, node_states in nodes.items()
         )
         here, minimum = counts.get(value, 0), rule.global_minimum(counts.values())
-        skew = here + rule.own_count(self._pod.meta.labels) - minimum
+        skew = here + rule.self_match_count(self._pod.meta.labels) - minimum
         if skew <= constraint.max_skew:
             return None
         if len(counts) < constraint.min_domains:
@@ -145,10 +145,10 @@ class PodTopologySpread(Plugin):
             f"topology spread: skew would be {skew}, over maxSkew {constraint.max_skew}: "
             f"of the {describe(constraint.selector)}, {key}={value} has {here} and {minimum_text}"
         )
-        holders = name_holders(nodes[value], lambda pod: pod_selector.include(pod.meta, index.namespace_labels))
+        holders = name_holders(nodes[value], lambda pod: pod_selector.matches(pod.meta, index.namespace_labels))
         return Reason(_skew_exceeded(rule), detail, wanted=skew, available=constraint.max_skew, holders=holders)
 
-    def _included_nodes(self, rule: Spread) -> tuple[bytes, tuple[str, ...]]:
+    def _included_nodes(self, rule: SpreadRule) -> tuple[bytes, tuple[str, ...]]:
         """One byte for each row, which is 1 if the constraint counts it, and the names of the counted domains."""
         key, table = rule.constraint.topology_key, self._state.nodes
 
@@ -159,15 +159,15 @@ class PodTopologySpread(Plugin):
             )
             return included, tuple(nodes_by_domain(compress(range(table.size), included), key, table))
 
-        return self._state.masks.remember(("included nodes", key, rule.inclusion), build)
+        return self._state.masks.cached(("included nodes", key, rule.inclusion), build)
 
 
-def _missing_label(rule: Spread) -> Cause:
+def _missing_label(rule: SpreadRule) -> Cause:
     key = rule.constraint.topology_key
-    return Cause(Code.TOPOLOGY_SPREAD, key, f"lack label {key}, which the pod spreads over")
+    return Cause(CauseCode.TOPOLOGY_SPREAD, key, f"lack label {key}, which the pod spreads over")
 
 
-def _skew_exceeded(rule: Spread) -> Cause:
+def _skew_exceeded(rule: SpreadRule) -> Cause:
     constraint = rule.constraint
     key, pods = constraint.topology_key, describe(constraint.selector)
-    return Cause(Code.TOPOLOGY_SPREAD, key, f"would skew the {pods} by more than {constraint.max_skew} over {key}")
+    return Cause(CauseCode.TOPOLOGY_SPREAD, key, f"would skew the {pods} by more than {constraint.max_skew} over {key}")

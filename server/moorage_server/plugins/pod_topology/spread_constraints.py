@@ -9,12 +9,12 @@ from collections.abc import Collection
 from functools import lru_cache
 
 from moorage_server.model.base import Labels, Value
-from moorage_server.model.node_selection import chooses
+from moorage_server.model.node_selection import matches_node_constraints
 from moorage_server.model.nodes import Node
-from moorage_server.model.pods import NodeChoice, SpreadConstraint
+from moorage_server.model.pods import NodeConstraints, SpreadConstraint
 from moorage_server.model.selectors import Toleration
 from moorage_server.model.taints import untolerated
-from moorage_server.plugins.pod_topology.affinity_terms import NamespaceScope, Peers
+from moorage_server.plugins.pod_topology.affinity_terms import NamespaceScope, PodSelector
 
 
 class NodeInclusion(Value, frozen=True):
@@ -22,26 +22,26 @@ class NodeInclusion(Value, frozen=True):
 
     keys: tuple[str, ...]
     """The topology keys of all the pod's constraints with the same whenUnsatisfiable. A node must have them all."""
-    choice: NodeChoice
+    choice: NodeConstraints
     """The pod's node selector and required node affinity. It is empty if nodeAffinityPolicy is Ignore."""
     tolerations: tuple[Toleration, ...] | None
     """The pod's tolerations, or None if nodeTaintsPolicy is Ignore."""
 
     def admits(self, node: Node) -> bool:
-        if not all(key in node.meta.labels for key in self.keys) or not chooses(self.choice, node):
+        if not all(key in node.meta.labels for key in self.keys) or not matches_node_constraints(self.choice, node):
             return False
         return self.tolerations is None or not untolerated(node.taints, self.tolerations)
 
 
-class Spread(Value, frozen=True):
+class SpreadRule(Value, frozen=True):
     """One topology spread constraint, as it applies to one pod."""
 
     constraint: SpreadConstraint
-    peers: Peers | None
+    pod_selector: PodSelector | None
     """The existing pods that count. None if the labelSelector is missing or empty, in which case none do."""
     inclusion: NodeInclusion
 
-    def own_count(self, labels: Labels) -> int:
+    def self_match_count(self, labels: Labels) -> int:
         """What the pod itself adds to its domain: 1 if it matches the selector, even an empty one, and otherwise 0."""
         selector = self.constraint.selector
         return int(selector is not None and selector.matches(labels))
@@ -52,28 +52,28 @@ class Spread(Value, frozen=True):
 
 
 @lru_cache(maxsize=8192)
-def spreads(
-    constraints: tuple[SpreadConstraint, ...], namespace: str, choice: NodeChoice
-) -> tuple[tuple[Spread, ...], tuple[Spread, ...]]:
+def spread_rules(
+    constraints: tuple[SpreadConstraint, ...], namespace: str, choice: NodeConstraints
+) -> tuple[tuple[SpreadRule, ...], tuple[SpreadRule, ...]]:
     """The DoNotSchedule constraints, then the ScheduleAnyway ones."""
 
-    def rules_for(required: bool) -> tuple[Spread, ...]:
+    def rules_for(required: bool) -> tuple[SpreadRule, ...]:
         same_kind = [constraint for constraint in constraints if constraint.required == required]
         keys = tuple(sorted({constraint.topology_key for constraint in same_kind}))
         return tuple(
-            Spread(constraint, spread_selector(constraint, namespace), _inclusion(constraint, keys, choice))
+            SpreadRule(constraint, spread_selector(constraint, namespace), _inclusion(constraint, keys, choice))
             for constraint in same_kind
         )
 
     return rules_for(True), rules_for(False)
 
 
-def spread_selector(constraint: SpreadConstraint, namespace: str) -> Peers | None:
+def spread_selector(constraint: SpreadConstraint, namespace: str) -> PodSelector | None:
     if constraint.selector is None or not constraint.selector.expressions:
         return None
-    return Peers(constraint.selector, (NamespaceScope(frozenset((namespace,))),), includes_terminating=False)
+    return PodSelector(constraint.selector, (NamespaceScope(frozenset((namespace,))),), includes_terminating=False)
 
 
-def _inclusion(constraint: SpreadConstraint, keys: tuple[str, ...], choice: NodeChoice) -> NodeInclusion:
-    honoured = NodeChoice(choice.selector, choice.required) if constraint.honour_affinity else NodeChoice()
+def _inclusion(constraint: SpreadConstraint, keys: tuple[str, ...], choice: NodeConstraints) -> NodeInclusion:
+    honoured = NodeConstraints(choice.selector, choice.required) if constraint.honour_affinity else NodeConstraints()
     return NodeInclusion(keys, honoured, choice.tolerations if constraint.honour_taints else None)

@@ -15,11 +15,11 @@ from heapq import nsmallest
 import numpy as np
 
 from moorage_server.model.nodes import Node
-from moorage_server.model.reasons import Cause, Code, Reason
+from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.model.storage import CSIStorageCapacity, PersistentVolume, PersistentVolumeClaim
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.volumes import conflict_keys
-from moorage_server.plugins.volumes.columns import reach_mask
+from moorage_server.plugins.volumes.columns import accessible_rows
 from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import (
     AccessibleTopology,
@@ -27,7 +27,7 @@ from moorage_server.plugins.volumes.matching import (
     can_provision,
     is_accessible,
     largest_new_volume,
-    reach_of,
+    volume_topology,
 )
 from moorage_server.plugins.volumes.pod_claims import UnboundClaim
 from moorage_server.state.columns import Mask
@@ -68,7 +68,7 @@ class VolumeBinder:
                 yield _not_selected_node(unbound), self._table.named([unbound.selected_node])
                 continue
             if unbound.volume is not None:
-                existing = reach_mask(reach_of(unbound.volume.affinity), self._table, self._masks)
+                existing = accessible_rows(volume_topology(unbound.volume.affinity), self._table, self._masks)
             else:
                 requirements = ClaimRequirements.of(spec)
                 counts[name, requirements] += 1
@@ -140,7 +140,7 @@ class VolumeBinder:
 
     def _existing_volume(self, unbound: UnboundClaim, node: Node, match: ClaimMatches) -> PersistentVolume | None:
         if unbound.volume is not None:
-            return unbound.volume if is_accessible(reach_of(unbound.volume.affinity), node) else None
+            return unbound.volume if is_accessible(volume_topology(unbound.volume.affinity), node) else None
         chosen = {volume.meta.name for volume in match.volumes.values()}
         groups = self._index.supply.volumes_on(unbound.storage_class.meta.name, node)
         candidates = [
@@ -167,7 +167,7 @@ class VolumeBinder:
     def _provisionable_rows(self, unbound: UnboundClaim) -> Mask:
         if not _may_provision(unbound):
             return np.zeros(self._table.size, np.bool_)
-        return reach_mask(unbound.storage_class.allowed_topologies, self._table, self._masks)
+        return accessible_rows(unbound.storage_class.allowed_topologies, self._table, self._masks)
 
     def _tracks_capacity(self, unbound: UnboundClaim) -> bool:
         driver = self._index.drivers.get(unbound.storage_class.provisioner)
@@ -189,7 +189,7 @@ class VolumeBinder:
             suits = (
                 volume.storage_class == storage_class and volume.size >= claim.spec.size and requirements.met_by(volume)
             )
-            if suits and is_accessible(reach_of(volume.affinity), node):
+            if suits and is_accessible(volume_topology(volume.affinity), node):
                 pods.update(holders)
         return tuple(sorted(pods))
 
@@ -211,14 +211,14 @@ def _may_provision(unbound: UnboundClaim) -> bool:
 
 def _not_selected_node(unbound: UnboundClaim) -> Cause:
     key = unbound.claim.meta.key
-    return Cause(Code.VOLUME_BINDING, key, f"are not the node that claim {key} is being provisioned for")
+    return Cause(CauseCode.VOLUME_BINDING, key, f"are not the node that claim {key} is being provisioned for")
 
 
 def _no_volume(unbound: UnboundClaim) -> Cause:
     key = unbound.claim.meta.key
-    return Cause(Code.VOLUME_BINDING, key, f"have no volume to bind or provision for claim {key}")
+    return Cause(CauseCode.VOLUME_BINDING, key, f"have no volume to bind or provision for claim {key}")
 
 
 def _no_capacity(unbound: UnboundClaim) -> Cause:
     key = unbound.claim.meta.key
-    return Cause(Code.VOLUME_BINDING, key, f"have too little storage capacity for claim {key}")
+    return Cause(CauseCode.VOLUME_BINDING, key, f"have too little storage capacity for claim {key}")

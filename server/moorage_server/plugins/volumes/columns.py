@@ -26,7 +26,7 @@ _MAX_INVALIDATIONS = 1024
 """After this many changes without a read, a column stops listing them and is computed again in full."""
 
 
-def reach_mask(topology: AccessibleTopology, table: NodeTable, masks: NodeMasks) -> Mask:
+def accessible_rows(topology: AccessibleTopology, table: NodeTable, masks: NodeMasks) -> Mask:
     """The nodes from which something with this topology is accessible."""
     return table.alive if topology is None else masks.selector(topology)
 
@@ -78,7 +78,7 @@ class NodeColumns:
             return range(self._table.size)
         for where in column.invalidated:
             if not isinstance(where, str):
-                rows.update(np.flatnonzero(reach_mask(where, self._table, self._masks)).tolist())
+                rows.update(np.flatnonzero(accessible_rows(where, self._table, self._masks)).tolist())
             elif node_state := self._table.find(where):
                 rows.add(node_state.row)
         return rows

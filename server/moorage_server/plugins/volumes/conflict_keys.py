@@ -20,7 +20,7 @@ from moorage_server.model.storage import (
     StorageClass,
     VolumeAttachment,
 )
-from moorage_server.plugins.volumes.matching import claim_keys, reserved_for
+from moorage_server.plugins.volumes.matching import claim_keys, claim_ref_key
 from moorage_server.state.conflict_keys import node_key
 from moorage_server.state.records import Hold
 
@@ -84,7 +84,7 @@ def _of_object(obj: KubeObject) -> Iterator[str]:
         case PersistentVolume():
             yield of_volume(obj.meta.name)
             if obj.claim:
-                yield of_claim(reserved_for(obj))
+                yield of_claim(claim_ref_key(obj))
         case StorageClass() | CSIDriver():
             yield STORAGE_CLASSES
         case CSIStorageCapacity():

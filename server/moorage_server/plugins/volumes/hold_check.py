@@ -16,12 +16,12 @@ from moorage_server.plugins.volumes.index import VolumeIndex, VolumeUser
 from moorage_server.plugins.volumes.matching import (
     belongs_to_another,
     claim_keys,
+    claim_ref_key,
     is_accessible,
-    is_exclusive,
     is_owned_by,
-    reach_of,
-    reserved_for,
+    is_read_write_once_pod,
     selected_node,
+    volume_topology,
     why_unusable,
 )
 from moorage_server.state.records import Hold, VolumeBinding
@@ -41,7 +41,7 @@ def volume_problems(index: VolumeIndex, hold: Hold) -> Iterator[str]:
             yield f"PersistentVolumeClaim {key} was not created for this pod"
         if problem := why_unusable(claim) or _binding_problem(index, claim, bindings.get(key), hold.node):
             yield f"PersistentVolumeClaim {key} {problem}"
-        if is_exclusive(claim) and (others := _other_pods(hold, index.claim_users(key))):
+        if is_read_write_once_pod(claim) and (others := _other_pods(hold, index.claim_users(key))):
             yield f"ReadWriteOncePod claim {key} is used by pod {min(others)}"
         if attachment := index.attachment(claim):
             attachments.add(attachment)
@@ -90,7 +90,7 @@ def _bound_claim_problem(
         provisioned = binding is not None and not binding.volume
         return None if provisioned else f"is bound to volume {name}, which is gone"
     if (binding is not None or claim.meta.key not in index.claims) and belongs_to_another(volume, claim):
-        return f"names volume {name}, which is bound to claim {reserved_for(volume)}"
+        return f"names volume {name}, which is bound to claim {claim_ref_key(volume)}"
     if (node_state := index.table.find(node)) and not index.can_access_bound_volume(volume, node_state.existing):
         return f"is bound to volume {name}, which node {node} cannot reach"
     return None
@@ -103,10 +103,12 @@ def _chosen_volume_problem(index: VolumeIndex, claim: PersistentVolumeClaim, nam
     if volume.meta.deleting:
         return "is being deleted"
     if belongs_to_another(volume, claim):
-        return f"is bound to claim {reserved_for(volume)}"
+        return f"is bound to claim {claim_ref_key(volume)}"
     if volume.claim is None and (others := index.other_claims_on(name, claim.meta.key)):
         return f"is bound to claim {others[0]}"
-    if (node_state := index.table.find(node)) and not is_accessible(reach_of(volume.affinity), node_state.existing):
+    if (node_state := index.table.find(node)) and not is_accessible(
+        volume_topology(volume.affinity), node_state.existing
+    ):
         return f"node {node} cannot reach"
     return None
 

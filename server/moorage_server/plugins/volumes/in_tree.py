@@ -26,7 +26,7 @@ from moorage_server.plugins.volumes.matching import (
     ZONE,
     ZONE_SEPARATOR,
     AccessibleTopology,
-    reach_of,
+    volume_topology,
 )
 
 Attachment = tuple[str, str]
@@ -154,7 +154,7 @@ def migrated_topology(volume: PersistentVolume) -> AccessibleTopology:
     """A bound volume's topology for nodes that have migrated its plugin, where the CSI driver's zone label applies."""
     plugin = IN_TREE_PLUGINS.get(volume.source)
     if plugin is None or not plugin.zone_label:
-        return reach_of(volume.affinity)
+        return volume_topology(volume.affinity)
     terms = volume.affinity.terms if volume.affinity else ()
     keys = {expression.key for term in terms for expression in term.expressions}
     zone = _zone_label_in(keys) or _zone_label_in(volume.meta.labels) or ZONE
@@ -168,7 +168,7 @@ def migrated_topology(volume: PersistentVolume) -> AccessibleTopology:
         terms = tuple(replace(t, expressions=(*t.expressions, added)) for t in terms or (NodeSelectorTerm(),))
     elif volume.affinity is None:
         return None
-    return reach_of(NodeSelector(tuple(_rename_keys(term, renamed) for term in terms)))
+    return volume_topology(NodeSelector(tuple(_rename_keys(term, renamed) for term in terms)))
 
 
 def _zone_label_in(keys: Collection[str]) -> str | None:

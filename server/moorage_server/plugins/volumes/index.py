@@ -41,15 +41,15 @@ from moorage_server.plugins.volumes.limits import VolumeLimits
 from moorage_server.plugins.volumes.matching import (
     belongs_to_another,
     claim_keys,
+    claim_ref_key,
     default_class,
     is_accessible,
     is_available,
     is_bound,
-    is_exclusive,
+    is_read_write_once_pod,
     matches_prebound,
-    reach_of,
-    reserved_for,
     selected_node,
+    volume_topology,
 )
 from moorage_server.plugins.volumes.ref_counts import RefCounts
 from moorage_server.plugins.volumes.supply import VolumeSupply
@@ -298,7 +298,7 @@ class VolumeIndex(Index):
 
     def can_access_bound_volume(self, volume: PersistentVolume, node: Node) -> bool:
         migrated = volume.source in IN_TREE_PLUGINS and self.limits.has_migrated(node.meta.name, volume.source)
-        return is_accessible(migrated_topology(volume) if migrated else reach_of(volume.affinity), node)
+        return is_accessible(migrated_topology(volume) if migrated else volume_topology(volume.affinity), node)
 
     def conflicting_disk_users(self, disk: Disk, exclusive: bool) -> Iterator[VolumeUser]:
         """The pods, on any node, with which a new user of the disk could not share a node."""
@@ -348,7 +348,7 @@ class VolumeIndex(Index):
         return ()
 
     def _read_write_once_pod_claims(self, pod: Pod) -> list[str]:
-        return [key for key in claim_keys(pod) if (claim := self.claim(key)) and is_exclusive(claim)]
+        return [key for key in claim_keys(pod) if (claim := self.claim(key)) and is_read_write_once_pod(claim)]
 
     def _nodes_using(self, keys: Iterable[str]) -> set[str]:
         return {user.node for key in keys for user in self._users.get(key, ())}
@@ -379,7 +379,7 @@ class VolumeIndex(Index):
 
     def _count_volume(self, name: str, delta: int) -> None:
         if (volume := self.volumes.get(name)) and volume.claim:
-            self._prebound.count(reserved_for(volume), name, delta)
+            self._prebound.count(claim_ref_key(volume), name, delta)
         for (node, driver), times in self._volume_attachments.get(name, {}).items():
             self._count_volume_attachment(name, node, driver, delta * times)
 

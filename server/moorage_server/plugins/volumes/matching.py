@@ -68,7 +68,7 @@ def is_bound(claim: PersistentVolumeClaim) -> bool:
     return bool(claim.spec.volume) and BIND_COMPLETED in claim.meta.annotations
 
 
-def is_exclusive(claim: PersistentVolumeClaim) -> bool:
+def is_read_write_once_pod(claim: PersistentVolumeClaim) -> bool:
     return "ReadWriteOncePod" in claim.spec.access_modes
 
 
@@ -96,7 +96,7 @@ def is_available(volume: PersistentVolume) -> bool:
     return volume.claim is None and volume.phase in ("Available", "") and not volume.meta.deleting
 
 
-def reserved_for(volume: PersistentVolume) -> str:
+def claim_ref_key(volume: PersistentVolume) -> str:
     """The namespace/name of the claim in the volume's claimRef, or an empty string."""
     return object_key(volume.claim.namespace, volume.claim.name) if volume.claim else ""
 
@@ -104,7 +104,7 @@ def reserved_for(volume: PersistentVolume) -> str:
 def belongs_to_another(volume: PersistentVolume, claim: PersistentVolumeClaim) -> bool:
     if volume.claim is None:
         return False
-    return reserved_for(volume) != claim.meta.key or not same_uid(volume.claim.uid, claim.meta.uid)
+    return claim_ref_key(volume) != claim.meta.key or not same_uid(volume.claim.uid, claim.meta.uid)
 
 
 def matches_prebound(volume: PersistentVolume, claim: PersistentVolumeClaim) -> bool:
@@ -133,7 +133,7 @@ def can_provision(storage_class: StorageClass) -> bool:
     return storage_class.provisioner not in ("", "kubernetes.io/no-provisioner")
 
 
-def reach_of(affinity: NodeSelector | None) -> AccessibleTopology:
+def volume_topology(affinity: NodeSelector | None) -> AccessibleTopology:
     """A volume's node affinity without its matchFields, since Kubernetes matches it against node labels alone."""
     if affinity is None or not any(term.fields for term in affinity.terms):
         return affinity

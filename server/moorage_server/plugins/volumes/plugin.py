@@ -19,12 +19,12 @@ import numpy as np
 
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Cause, Code, Reason
+from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.model.storage import PersistentVolume
 from moorage_server.plugins.base import Assignment, Context, HoldTracker, Plugin
 from moorage_server.plugins.volumes import conflict_keys
 from moorage_server.plugins.volumes.binding import ClaimMatches, VolumeBinder
-from moorage_server.plugins.volumes.columns import reach_mask
+from moorage_server.plugins.volumes.columns import accessible_rows
 from moorage_server.plugins.volumes.hold_check import volume_problems
 from moorage_server.plugins.volumes.hold_tracker import VolumeHoldTracker
 from moorage_server.plugins.volumes.in_tree import (
@@ -39,7 +39,13 @@ from moorage_server.plugins.volumes.in_tree import (
     migrated_topology,
 )
 from moorage_server.plugins.volumes.index import VolumeIndex
-from moorage_server.plugins.volumes.matching import ZONE_LABELS, in_zone, is_exclusive, reach_of, zones_of
+from moorage_server.plugins.volumes.matching import (
+    ZONE_LABELS,
+    in_zone,
+    is_read_write_once_pod,
+    volume_topology,
+    zones_of,
+)
 from moorage_server.plugins.volumes.pod_claims import find_claims
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask
@@ -73,10 +79,10 @@ class Volumes(Plugin):
         self._table = context.state.nodes
         self._masks = context.state.masks
         self._claims = claims = find_claims(pod, context)
-        self._binder = VolumeBinder(claims.waiting, context)
+        self._binder = VolumeBinder(claims.unbound, context)
         self._unobserved_claims = tuple(claim for claim in claims.all if claim.meta.key not in self._index.claims)
         """The claims that do not exist in the cluster yet. The pod's hold, its reserved place, carries copies."""
-        self._read_write_once_pod_claims = [claim.meta.key for claim in claims.all if is_exclusive(claim)]
+        self._read_write_once_pod_claims = [claim.meta.key for claim in claims.all if is_read_write_once_pod(claim)]
         self._disks = inline_disks(pod)
         self._inline_attachments = inline_attachments(pod)
         self._attachment_by_claim = {
@@ -90,7 +96,7 @@ class Volumes(Plugin):
             if not bound.ephemeral
             for key, values in zones_of(bound.volume)
         ]
-        self.searches = bool(claims.waiting or self._unobserved_claims)
+        self.searches = bool(claims.unbound or self._unobserved_claims)
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
         index = self._index
@@ -173,10 +179,10 @@ class Volumes(Plugin):
 
         For an in-tree volume, it depends on whether a node has migrated.
         """
-        mask = reach_mask(reach_of(volume.affinity), self._table, self._masks)
+        mask = accessible_rows(volume_topology(volume.affinity), self._table, self._masks)
         if volume.source not in IN_TREE_PLUGINS:
             return mask
-        migrated = reach_mask(migrated_topology(volume), self._table, self._masks)
+        migrated = accessible_rows(migrated_topology(volume), self._table, self._masks)
         return np.where(self._index.limits.migrated_rows(volume.source), migrated, mask)
 
     def _rows_in_zone(self, key: str, values: frozenset[str]) -> Mask:
@@ -189,7 +195,7 @@ class Volumes(Plugin):
             without_zone: Mask = np.logical_and.reduce([self._table.label(name).ids == 0 for name in ZONE_LABELS])
             return without_zone | listed
 
-        return self._masks.remember(("volume zone", key, values), build)
+        return self._masks.cached(("volume zone", key, values), build)
 
     def _sharing_reasons(self, node: str) -> Iterator[Reason]:
         for key in self._read_write_once_pod_claims:
@@ -228,24 +234,26 @@ def _drivers(attachments: Collection[Attachment]) -> list[str]:
 
 
 def _claim_in_use(key: str) -> Cause:
-    return Cause(Code.VOLUME_IN_USE, key, f"cannot have ReadWriteOncePod claim {key}, which another pod uses")
+    return Cause(CauseCode.VOLUME_IN_USE, key, f"cannot have ReadWriteOncePod claim {key}, which another pod uses")
 
 
 def _disk_in_use(disk: Disk) -> Cause:
-    return Cause(Code.VOLUME_IN_USE, disk_name(disk), f"have {describe_disk(disk)} in use")
+    return Cause(CauseCode.VOLUME_IN_USE, disk_name(disk), f"have {describe_disk(disk)} in use")
 
 
 def _no_driver(driver: str) -> Cause:
-    return Cause(Code.VOLUME_UNAVAILABLE, driver, f"lack CSI driver {driver}")
+    return Cause(CauseCode.VOLUME_UNAVAILABLE, driver, f"lack CSI driver {driver}")
 
 
 def _at_limit(driver: str) -> Cause:
-    return Cause(Code.VOLUME_LIMIT, driver, f"would exceed their volume limit for {driver}")
+    return Cause(CauseCode.VOLUME_LIMIT, driver, f"would exceed their volume limit for {driver}")
 
 
 def _affinity_mismatch(volume: PersistentVolume) -> Cause:
-    return Cause(Code.VOLUME_TOPOLOGY, volume.meta.name, f"do not match the node affinity of volume {volume.meta.name}")
+    return Cause(
+        CauseCode.VOLUME_TOPOLOGY, volume.meta.name, f"do not match the node affinity of volume {volume.meta.name}"
+    )
 
 
 def _out_of_zone(volume: PersistentVolume) -> Cause:
-    return Cause(Code.VOLUME_TOPOLOGY, volume.meta.name, f"are outside the zone of volume {volume.meta.name}")
+    return Cause(CauseCode.VOLUME_TOPOLOGY, volume.meta.name, f"are outside the zone of volume {volume.meta.name}")

@@ -13,7 +13,7 @@ from moorage_server.manifests import read_object
 from moorage_server.model.base import Value, object_key
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod, PodVolume
-from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Unschedulable
 from moorage_server.model.storage import PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeClaimSpec
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.volumes.in_tree import translation_error
@@ -52,7 +52,7 @@ class UnboundClaim(Value, frozen=True):
 class PodClaims:
     all: list[PersistentVolumeClaim] = field(default_factory=list)
     bound: list[BoundClaim] = field(default_factory=list)
-    waiting: list[UnboundClaim] = field(default_factory=list)
+    unbound: list[UnboundClaim] = field(default_factory=list)
 
 
 def find_claims(pod: Pod, context: Context) -> PodClaims:
@@ -62,7 +62,7 @@ def find_claims(pod: Pod, context: Context) -> PodClaims:
         if is_bound(claim):
             found.bound.append(BoundClaim(claim, _bound_volume(claim, index), ephemeral))
         else:
-            found.waiting.append(_unbound_claim(claim, index))
+            found.unbound.append(_unbound_claim(claim, index))
     return found
 
 
@@ -169,9 +169,11 @@ def _unbound_claim(claim: PersistentVolumeClaim, index: VolumeIndex) -> UnboundC
 
 
 def _missing(kind: str, name: str, referrer: str) -> Unschedulable:
-    return Unschedulable(Cause(Code.MISSING_OBJECT, name, f"{kind} {name}, which {referrer} needs, does not exist"))
+    return Unschedulable(
+        Cause(CauseCode.MISSING_OBJECT, name, f"{kind} {name}, which {referrer} needs, does not exist")
+    )
 
 
 def _unavailable(claim: PersistentVolumeClaim, problem: str) -> Unschedulable:
     key = claim.meta.key
-    return Unschedulable(Cause(Code.VOLUME_UNAVAILABLE, key, f"PersistentVolumeClaim {key} {problem}"))
+    return Unschedulable(Cause(CauseCode.VOLUME_UNAVAILABLE, key, f"PersistentVolumeClaim {key} {problem}"))

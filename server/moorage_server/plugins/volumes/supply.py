@@ -16,14 +16,14 @@ import numpy as np
 
 from moorage_server.model.nodes import Node
 from moorage_server.model.storage import CSIStorageCapacity, PersistentVolume
-from moorage_server.plugins.volumes.columns import UNLIMITED, reach_mask
+from moorage_server.plugins.volumes.columns import UNLIMITED, accessible_rows
 from moorage_server.plugins.volumes.matching import (
     AccessibleTopology,
     ClaimRequirements,
     capacity_topology,
     is_accessible,
     largest_new_volume,
-    reach_of,
+    volume_topology,
 )
 from moorage_server.plugins.volumes.ref_counts import RefCounts
 from moorage_server.plugins.volumes.topology_groups import TopologyGroups
@@ -55,10 +55,10 @@ class VolumeSupply:
         if self._available.get(name) is volume:
             return
         if old := self._available.pop(name, None):
-            _remove(self._volumes, old.storage_class, reach_of(old.affinity), name)
+            _remove(self._volumes, old.storage_class, volume_topology(old.affinity), name)
         if volume:
             self._available[name] = volume
-            self._groups_of(self._volumes, volume.storage_class).add(reach_of(volume.affinity), name, volume)
+            self._groups_of(self._volumes, volume.storage_class).add(volume_topology(volume.affinity), name, volume)
 
     def put_capacity(self, old: CSIStorageCapacity | None, new: CSIStorageCapacity | None) -> None:
         if old:
@@ -93,7 +93,7 @@ class VolumeSupply:
         found = np.zeros(self._table.size, np.int64)
         for topology, group in by_topology.groups.items():
             suitable = (volume for volume in group.values() if volume.size >= size and requirements.met_by(volume))
-            found[reach_mask(topology, self._table, self._masks)] += len(list(islice(suitable, count)))
+            found[accessible_rows(topology, self._table, self._masks)] += len(list(islice(suitable, count)))
         return found >= count
 
     def rows_with_capacity(self, storage_class: str, size: int) -> Mask:
@@ -124,7 +124,7 @@ class VolumeSupply:
         return sum(promised.get(self._table.at(row).name, 0) for row in self.rows_of(capacity))
 
     def rows_of(self, capacity: CSIStorageCapacity) -> list[int]:
-        return np.flatnonzero(reach_mask(capacity_topology(capacity), self._table, self._masks)).tolist()
+        return np.flatnonzero(accessible_rows(capacity_topology(capacity), self._table, self._masks)).tolist()
 
     def _groups_of(self, by_class: dict[str, TopologyGroups[T]], storage_class: str) -> TopologyGroups[T]:
         if storage_class not in by_class:

@@ -15,24 +15,24 @@ from moorage.v1 import decision_pb2, drain_pb2, headroom_pb2, preempt_pb2, verdi
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod
 from moorage_server.model.verdict import Verdict
-from moorage_server.planning.drain.eviction_rules import Block
+from moorage_server.planning.drain.eviction_rules import BlockerCode
 from moorage_server.planning.drain.plan import DrainPlan, NodeDrain
-from moorage_server.planning.headroom.fill import Bound
-from moorage_server.planning.headroom.leftovers import Why
-from moorage_server.planning.headroom.plan import Headroom, Rooms
+from moorage_server.planning.headroom.fill import CountBound
+from moorage_server.planning.headroom.leftovers import StrandedCause
+from moorage_server.planning.headroom.plan import GpuRoomByKind, Headroom
 from moorage_server.preemption.preempt import PreemptPlan
 from moorage_server.rpc.convert import requests, responses
 from moorage_server.scheduler.demand import Demand
 
 _VERDICTS = {each: verdict_pb2.Verdict.Value(f"VERDICT_{each.name}") for each in Verdict}
-_BLOCKER_CODES = {each: drain_pb2.BlockerCode.Value(f"BLOCKER_CODE_{each.name}") for each in Block}
-_COUNT_BOUNDS = {each: headroom_pb2.CountBound.Value(f"COUNT_BOUND_{each.name}") for each in Bound}
-_STRANDED_CAUSES = {each: headroom_pb2.StrandedCause.Value(f"STRANDED_CAUSE_{each.name}") for each in Why}
-_WAIVABLE = {number: each for each, number in _BLOCKER_CODES.items() if each is not Block.NO_PLACE}
+_BLOCKER_CODES = {each: drain_pb2.BlockerCode.Value(f"BLOCKER_CODE_{each.name}") for each in BlockerCode}
+_COUNT_BOUNDS = {each: headroom_pb2.CountBound.Value(f"COUNT_BOUND_{each.name}") for each in CountBound}
+_STRANDED_CAUSES = {each: headroom_pb2.StrandedCause.Value(f"STRANDED_CAUSE_{each.name}") for each in StrandedCause}
+_WAIVABLE = {number: each for each, number in _BLOCKER_CODES.items() if each is not BlockerCode.NO_PLACE}
 _DECIMAL_PLACES = 6
 
 
-def waivers(codes: Iterable[drain_pb2.BlockerCode.ValueType]) -> frozenset[Block]:
+def waivers(codes: Iterable[drain_pb2.BlockerCode.ValueType]) -> frozenset[BlockerCode]:
     """Parses the reasons against eviction that a Drain request says to ignore."""
     for code in codes:
         if code not in _WAIVABLE:
@@ -68,19 +68,19 @@ def fill_preempt(response: preempt_pb2.PreemptResponse, plan: PreemptPlan, deman
     response.verdict, response.message, response.least_harm = _VERDICTS[plan.verdict], plan.message, plan.least_harm
     responses.fill_answer(response, plan.decided, demand, as_json)
     for victim in plan.victims:
-        pod_info = victim.prey.resident
+        pod_info = victim.candidate.pod_info
         message = response.victims.add(
             node=pod_info.node,
-            priority=victim.prey.priority,
+            priority=victim.candidate.priority,
             broken_budgets=victim.broken_budgets,
             freed_claims=victim.freed_claims,
             reservation_id=pod_info.hold.reservation if pod_info.hold else "",
         )
-        responses.fill_ref(message.pod, Pod.kind, *victim.prey.ref)
+        responses.fill_ref(message.pod, Pod.kind, *victim.candidate.ref)
 
 
 def fill_headroom(response: headroom_pb2.HeadroomResponse, found: Headroom) -> None:
-    response.complete, response.omitted_pods = all(pod.bound is Bound.EXACT for pod in found.pods), found.omitted
+    response.complete, response.omitted_pods = all(pod.bound is CountBound.EXACT for pod in found.pods), found.omitted
     for pod in found.pods:
         shape = pod.shape
         message = response.pods.add(count=pod.count, bound=_COUNT_BOUNDS[pod.bound], message=pod.message)
@@ -111,7 +111,7 @@ def _fill_node(message: drain_pb2.NodeDrain, node: NodeDrain) -> None:
             responses.fill_decision(entry.refusal, blocker.refusal, as_json=False)
 
 
-def _add_gpu_totals(target: RepeatedCompositeFieldContainer[headroom_pb2.GpuRoom], by_kind: Rooms) -> None:
+def _add_gpu_totals(target: RepeatedCompositeFieldContainer[headroom_pb2.GpuRoom], by_kind: GpuRoomByKind) -> None:
     """Adds the total, free and stranded GPUs of each kind. A stranded GPU is free, but the pods cannot use it."""
     for kind, gpus in sorted(by_kind.items()):
         message = target.add(kind=kind, total=gpus.total, free=round(gpus.free, _DECIMAL_PLACES))

@@ -20,11 +20,11 @@ _FIX = "send them in several requests"
 
 def checked_texts(manifests: Sequence[Manifest], field: str) -> list[str]:
     """Checks the manifests' number and total size. Returns the text of each, which is "" for one sent as a Struct."""
-    if len(manifests) > limits.MOST_OBJECTS:
-        raise InvalidInput(field, f"there are more than {limits.MOST_OBJECTS:,} manifests", _FIX)
+    if len(manifests) > limits.MAX_REQUEST_OBJECTS:
+        raise InvalidInput(field, f"there are more than {limits.MAX_REQUEST_OBJECTS:,} manifests", _FIX)
     texts = [manifest.text for manifest in manifests]
     # A text cannot have more commas, brackets or lines than characters, so a short one needs no check.
-    if len(texts) > 1 and sum(map(len, texts)) > limits.MOST_MARKS:
+    if len(texts) > 1 and sum(map(len, texts)) > limits.MAX_SEPARATORS:
         try:
             limits.check_size("".join(texts))
         except InvalidInput as error:
@@ -59,6 +59,6 @@ class AliasCounter:
             characters += sum(len(value) for value in level if type(value) is str)
         self._values += max(values, 0)
         self._characters += max(characters, 0)
-        if self._values > limits.MOST_ALIASED_VALUES or self._characters > limits.LARGEST_TEXT:
-            limit = f"{limits.MOST_ALIASED_VALUES:,} values or {limits.LARGEST_TEXT >> 20} MiB"
+        if self._values > limits.MAX_ALIASED_VALUES or self._characters > limits.MAX_TEXT_BYTES:
+            limit = f"{limits.MAX_ALIASED_VALUES:,} values or {limits.MAX_TEXT_BYTES >> 20} MiB"
             raise InvalidInput("", f"the request's YAML aliases expand to more than {limit}", "use fewer aliases")

@@ -16,10 +16,10 @@ from google.protobuf import json_format
 from google.protobuf.duration_pb2 import Duration
 
 from moorage.v1 import cluster_pb2, common_pb2, decision_pb2, placement_pb2
-from moorage_server.ingest.apply import Ref
+from moorage_server.ingest.apply import ObjectIdentity
 from moorage_server.manifests import (
     KINDS,
-    MOST_OBJECTS,
+    MAX_REQUEST_OBJECTS,
     NAMESPACED,
     Skipped,
     flatten,
@@ -32,14 +32,14 @@ from moorage_server.model.base import Json, KubeObject, object_key
 from moorage_server.model.claims import DeviceResult
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.features import Feature
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
-from moorage_server.model.policy import Policy
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.reservations import leases
-from moorage_server.reservations.reserve import ReserveOptions
-from moorage_server.reservations.settings import DEFAULT_SILENCE_LIMIT, Mirror
+from moorage_server.reservations.reserve import ReservationOptions
+from moorage_server.reservations.settings import DEFAULT_SILENCE_LIMIT, MirrorOptions
 from moorage_server.rpc.convert import request_limits
-from moorage_server.scheduler.demand import PLAIN_TEXT, Demand, Gang, demand_of, is_plain, validate
+from moorage_server.scheduler.demand import INVALID_ID_FIX, Demand, Gang, demand_of, is_valid_id, validate
 from moorage_store import Position
 
 _POLICIES = {
@@ -53,7 +53,7 @@ _POLICIES = {
 def documents(manifests: Iterable[common_pb2.Manifest], field: str = "manifests") -> list[Json]:
     """Parses manifests, given as YAML or JSON text or as Structs, into one plain document for each object."""
     found: list[Json] = []
-    given, aliases = list(islice(manifests, MOST_OBJECTS + 1)), request_limits.AliasCounter()
+    given, aliases = list(islice(manifests, MAX_REQUEST_OBJECTS + 1)), request_limits.AliasCounter()
     for index, text in enumerate(request_limits.checked_texts(given, field)):
         try:
             parsed = parse_text(text) if text else _from_struct(given[index])
@@ -61,8 +61,10 @@ def documents(manifests: Iterable[common_pb2.Manifest], field: str = "manifests"
             found += parsed
         except InvalidInput as error:
             raise error.about(f"{field}[{index}]") from None
-        if len(found) > MOST_OBJECTS:
-            raise InvalidInput(field, f"there are more than {MOST_OBJECTS:,} objects", "send them in several requests")
+        if len(found) > MAX_REQUEST_OBJECTS:
+            raise InvalidInput(
+                field, f"there are more than {MAX_REQUEST_OBJECTS:,} objects", "send them in several requests"
+            )
     return found
 
 
@@ -102,11 +104,11 @@ def policy(number: decision_pb2.Policy.ValueType, field: str) -> Policy:
     return _POLICIES[number]
 
 
-def reserve_options(request: placement_pb2.ReserveRequest) -> ReserveOptions:
+def reserve_options(request: placement_pb2.ReserveRequest) -> ReservationOptions:
     lease_ttl = ttl(request.ttl) if request.HasField("ttl") else leases.DEFAULT_TTL
     owner, request_id = printable(request.owner, "owner"), printable(request.request_id, "request_id")
     if_position = position(request.if_position) if request.HasField("if_position") else None
-    options = ReserveOptions(lease_ttl, owner, request_id, if_position, request.replace_reservation_id)
+    options = ReservationOptions(lease_ttl, owner, request_id, if_position, request.replace_reservation_id)
     if request.victims:
         options.victims = pod_refs(request.victims, "victims")
     return options
@@ -132,8 +134,8 @@ def position(message: common_pb2.Position) -> Position:
 
 def printable(text: str, field: str) -> str:
     """Returns the text, after checking that it is short and has no control characters."""
-    if text and not is_plain(text):
-        raise InvalidInput(field, f"{quote(text)} cannot be used", PLAIN_TEXT)
+    if text and not is_valid_id(text):
+        raise InvalidInput(field, f"{quote(text)} cannot be used", INVALID_ID_FIX)
     return text
 
 
@@ -143,14 +145,14 @@ def kind(name: str, field: str) -> str:
     return name
 
 
-def object_refs(messages: Sequence[common_pb2.ObjectRef]) -> list[Ref]:
+def object_refs(messages: Sequence[common_pb2.ObjectRef]) -> list[ObjectIdentity]:
     """Parses the objects to delete.
 
     A kind that Moorage never stores is left out, since there is nothing to delete. A kind that looks like a misspelling
     of a stored one is refused.
     """
-    if len(messages) > MOST_OBJECTS:
-        raise InvalidInput("objects", f"there are more than {MOST_OBJECTS:,}", "send them in several requests")
+    if len(messages) > MAX_REQUEST_OBJECTS:
+        raise InvalidInput("objects", f"there are more than {MAX_REQUEST_OBJECTS:,}", "send them in several requests")
     return [
         _object_ref(message, kind(message.kind, f"objects[{index}].kind"), f"objects[{index}]")
         for index, message in enumerate(messages)
@@ -183,12 +185,12 @@ def feature_gates(gates: Mapping[str, bool]) -> dict[Feature, bool]:
     return {known[name]: on for name, on in gates.items()}
 
 
-def mirror(message: cluster_pb2.MirrorSettings) -> Mirror:
+def mirror(message: cluster_pb2.MirrorSettings) -> MirrorOptions:
     """Parses the settings for a cluster that `moorage sync` copies from a live one."""
     limit = DEFAULT_SILENCE_LIMIT
     if message.HasField("silence_limit"):
         limit = ttl(message.silence_limit, "mirror.silence_limit")
-    return Mirror(message.enabled, tuple(kind(name, "mirror.kinds") for name in message.kinds), limit)
+    return MirrorOptions(message.enabled, tuple(kind(name, "mirror.kinds") for name in message.kinds), limit)
 
 
 def page_size(size: int, default: int, maximum: int) -> int:
@@ -206,12 +208,12 @@ def _kind_hint(name: str) -> str:
     return f"did you mean {_KINDS_BY_LOWERCASE[close[0]]}?" if close else ""
 
 
-def _object_ref(message: common_pb2.ObjectRef, kind: str, field: str) -> Ref:
+def _object_ref(message: common_pb2.ObjectRef, kind: str, field: str) -> ObjectIdentity:
     for part, text in (("name", message.name), ("namespace", message.namespace)):
         if "/" in printable(text, f"{field}.{part}") or "#" in text or (part == "name" and not text):
             raise InvalidInput(f"{field}.{part}", f"{quote(text)} is not a {part}", f"give the object's {part} alone")
     namespace = (message.namespace or "default") if kind in NAMESPACED else ""
-    return Ref(kind, object_key(namespace, message.name), printable(message.uid, f"{field}.uid"))
+    return ObjectIdentity(kind, object_key(namespace, message.name), printable(message.uid, f"{field}.uid"))
 
 
 def _from_struct(manifest: common_pb2.Manifest) -> list[Json]:

@@ -16,17 +16,17 @@ from moorage.v1 import common_pb2, decision_pb2, hold_pb2, placement_pb2, preemp
 from moorage_server.manifests import Skipped
 from moorage_server.model.base import KubeObject
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Cause, Code, Reason
+from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.plugins import group_resources
 from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
-from moorage_server.scheduler.placement import Decided
+from moorage_server.scheduler.placement import Decisions
 from moorage_server.state import keys
 from moorage_server.state.records import Hold, Outcome, Phase, Reservation
 from moorage_store import Position
 
-CODES = {code: decision_pb2.ReasonCode.Value(f"REASON_CODE_{code.name}") for code in Code}
+CODES = {code: decision_pb2.ReasonCode.Value(f"REASON_CODE_{code.name}") for code in CauseCode}
 NOT_STORED = "its kind does not matter to placement"
 _NOT_USED_BY_DEMAND = "a demand does not use its kind; Apply stores what belongs to the cluster"
 _OUTCOMES = {outcome: decision_pb2.Outcome.Value(f"OUTCOME_{outcome.name}") for outcome in Outcome}
@@ -67,7 +67,7 @@ def fill_answer(
     | placement_pb2.ReserveResponse
     | preempt_pb2.PreemptResponse
     | scale_up_pb2.ScaleUpResponse,
-    decided: Decided,
+    decided: Decisions,
     demand: Demand,
     as_json: bool,
 ) -> None:
@@ -113,7 +113,7 @@ def fill_hold(message: hold_pb2.Hold, hold: Hold, volumes_bound: bool = False) -
 def fill_reservation(message: hold_pb2.Reservation, reservation: Reservation, leased: bool) -> None:
     """`leased` says that some of its holds are unconfirmed. Only then does the reservation have an expiry time."""
     message.id, message.owner, message.request_id = reservation.id, reservation.owner, reservation.request_id
-    message.ended = reservation.ending
+    message.ended = reservation.end_cause
     if leased and reservation.deadline:
         message.expire_time.FromMicroseconds(reservation.deadline)
     if gang := next((gang for gang in reservation.gangs if gang.placed), None):
@@ -168,7 +168,7 @@ def _fill_claims_and_volumes(message: decision_pb2.Decision | hold_pb2.Hold, hol
             claim.allocation_json = held.allocation.text.decode()
         else:
             claim.allocation.update(msgspec.json.decode(held.allocation.text))
-        if not held.keeps:
+        if not held.reserves_devices:
             claim.already_allocated = True
         if held.entry == EXTENDED_ENTRY and held.copy is not None:
             claim.generated_claim_json = msgspec.json.encode(held.copy.document()).decode()

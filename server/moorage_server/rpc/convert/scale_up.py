@@ -18,11 +18,11 @@ from moorage_server.manifests import read_expression, read_taint
 from moorage_server.manifests.names import DNS_LABEL
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.label_names import is_label_value
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
-from moorage_server.model.policy import Policy
 from moorage_server.model.requirements import Requirement, Requirements
 from moorage_server.model.selectors import Taint
-from moorage_server.planning.scale_up.plan import DEFAULT_STARTUP_LIMIT, Plan, PlannedNode, plan_scale_up
+from moorage_server.planning.scale_up.plan import DEFAULT_STARTUP_LIMIT, PlannedNode, ScaleUpPlan, plan_scale_up
 from moorage_server.planning.scale_up.templates import Template
 from moorage_server.rpc.convert import requests, responses
 from moorage_server.rpc.middleware.calls import ServerCall
@@ -135,7 +135,7 @@ def _requirement(message: pb.LabelRequirement, field: str) -> Requirement:
     return Requirement.of(expression, message.min_values)
 
 
-def _fill_plan(response: pb.ScaleUpResponse, plan: Plan) -> None:
+def _fill_plan(response: pb.ScaleUpResponse, plan: ScaleUpPlan) -> None:
     for node in plan.nodes:
         _fill_node(response.nodes.add(), node)
     for each in plan.upcoming:

@@ -22,7 +22,7 @@ from moorage_server.model.pods import HostPort, Pod
 from moorage_server.model.resources import PODS
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.plugins.dra import consumers
-from moorage_server.plugins.dra.utilisation import highest, newest_by_pool, node_utilisation
+from moorage_server.plugins.dra.utilisation import most_utilised, newest_by_pool, node_utilisation
 from moorage_server.plugins.node_ports import ports
 from moorage_server.rpc.cluster_view import ClaimView, NodeView, Snapshot, SnapshotFilter, holds_by_pod
 from moorage_server.rpc.convert import requests, responses
@@ -145,7 +145,9 @@ class SnapshotWriter:
         """The pools whose slices all belong to one node."""
         pools = defaultdict(list)
         for key, slices in self._pools.items():
-            nodes = {resource_slice.reach.node if resource_slice.reach else "" for resource_slice in slices}
+            nodes = {
+                resource_slice.available_on.node if resource_slice.available_on else "" for resource_slice in slices
+            }
             if len(nodes) == 1:
                 pools[nodes.pop()].append(key)
         return pools
@@ -196,12 +198,12 @@ class SnapshotWriter:
         if pools := self._pools_by_node.get(node.meta.name):
             slices = (resource_slice for key in pools for resource_slice in self._pools[key])
             results = (result for key in pools for result in self._results_by_pool.get(key, ()))
-            if busiest := highest(node_utilisation(slices, results)):
+            if busiest := most_utilised(node_utilisation(slices, results)):
                 message.busiest_pool, message.device_utilisation = busiest.name, busiest.utilisation
         if view.groups is not None:
             offered, used = view.groups
             message.group_allocatable.update({each.name: each.allocatable for each in offered.resources})
-            taken = Counter(dict(used)) + Counter({each.name: each.set_aside for each in offered.resources})
+            taken = Counter(dict(used)) + Counter({each.name: each.used_externally for each in offered.resources})
             message.group_used.update({name: responses.int64(amount) for name, amount in taken.items()})
         return message
 
@@ -312,7 +314,7 @@ def _claim(view: ClaimView) -> pb.ClaimState:
     users |= {(Pod.kind, hold.pod.meta.name): hold.pod.meta.uid for hold in view.holds}
     for (kind, user), uid in users.items():
         message.consumers.append(common_pb2.ObjectRef(kind=kind, namespace=namespace, name=user, uid=uid))
-    message.full = len(users) >= consumers.MOST_CONSUMERS
+    message.full = len(users) >= consumers.MAX_CONSUMERS
     if claim and (owner := next((owner for owner in claim.meta.owners if owner.controller), None)):
         message.owner.CopyFrom(
             common_pb2.ObjectRef(kind=owner.kind, namespace=namespace, name=owner.name, uid=owner.uid)

@@ -7,12 +7,12 @@ from itertools import accumulate
 
 from grpc import StatusCode
 
-from moorage_server.model.budget import OutOfTime
-from moorage_server.model.call_errors import Abandoned, Contended, NotFound, Overloaded, PreconditionFailed
+from moorage_server.model.call_errors import Abandoned, Contended, NotFoundError, Overloaded, PreconditionFailed
 from moorage_server.model.errors import InvalidInput
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.rpc.middleware.access import AccessDenied, UnknownCaller
 from moorage_server.state.codec import UnreadableRecord
-from moorage_store import HistoryLost, StoreFull, TooLarge, Unavailable, UnknownFormat
+from moorage_store import HistoryLost, StoreFull, StoreUnavailable, TooLarge, UnknownFormat
 
 MAX_DETAILS_BYTES = 3000
 """The longest status message, as sent. It travels in a header, and clients may refuse 8 KB of headers, proxies 4 KB."""
@@ -25,7 +25,7 @@ class ShuttingDown(Exception):
 
 _STATUSES: tuple[tuple[type[Exception], StatusCode], ...] = (
     (InvalidInput, StatusCode.INVALID_ARGUMENT),
-    (NotFound, StatusCode.NOT_FOUND),
+    (NotFoundError, StatusCode.NOT_FOUND),
     (PreconditionFailed, StatusCode.FAILED_PRECONDITION),
     (Contended, StatusCode.ABORTED),
     (Abandoned, StatusCode.DEADLINE_EXCEEDED),
@@ -34,7 +34,7 @@ _STATUSES: tuple[tuple[type[Exception], StatusCode], ...] = (
     (UnknownCaller, StatusCode.UNAUTHENTICATED),
     (AccessDenied, StatusCode.PERMISSION_DENIED),
     (ShuttingDown, StatusCode.UNAVAILABLE),
-    (Unavailable, StatusCode.UNAVAILABLE),
+    (StoreUnavailable, StatusCode.UNAVAILABLE),
     (StoreFull, StatusCode.RESOURCE_EXHAUSTED),
     (TooLarge, StatusCode.INVALID_ARGUMENT),
     (HistoryLost, StatusCode.OUT_OF_RANGE),

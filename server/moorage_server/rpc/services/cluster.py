@@ -177,7 +177,7 @@ class ClusterService:
         lag = max(0, min(request.lag.ToMicroseconds(), _MAX_LAG_MICROSECONDS))
         cluster = self._clusters.get(request.cluster)
         _, position = cluster.write(
-            lambda transaction: settings.hear_from_mirror(transaction, lag=lag), call.timer(), frees=True
+            lambda transaction: settings.record_mirror_heartbeat(transaction, lag=lag), call.timer(), frees=True
         )
         return pb.HeartbeatResponse(revision=position.revision, history=responses.history(position))
 

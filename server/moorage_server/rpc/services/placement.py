@@ -20,7 +20,7 @@ from moorage_server.reservations.recheck import may_help
 from moorage_server.reservations.reserve import allocate, reserve
 from moorage_server.rpc.convert import request_limits, requests, responses
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
-from moorage_server.scheduler.placement import Decided
+from moorage_server.scheduler.placement import Decisions
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Hold, Phase, Reservation
 from moorage_server.state.transaction import Transaction
@@ -40,7 +40,7 @@ class PlacementService:
         timer, demand = call.timer(), requests.demand(request.demand)
         cluster = self._clusters.get(request.cluster)
 
-        def decide(transaction: Transaction) -> Decided:
+        def decide(transaction: Transaction) -> Decisions:
             request_limits.check_candidates(request.candidates, len(demand.pods), len(transaction.state.objects(Node)))
             return allocate(transaction, demand, request.candidates)
 
@@ -57,7 +57,7 @@ class PlacementService:
         # The position's lineage is left out. A retry must get the same response, and could not reproduce that part.
         revision, history, _ = reserved.made_at or position
         response = pb.ReserveResponse(revision=revision, history=history)
-        response.judged_at.revision, response.judged_at.history, _ = reserved.judged_at
+        response.judged_at.revision, response.judged_at.history, _ = reserved.decided_at
         if (reservation := reserved.reservation) is not None:
             response.reservation_id = reservation.id
             if reservation.deadline:
@@ -159,4 +159,6 @@ def _matching_reservations(
     if request.node:
         ids = {hold.reservation for hold in hold_index.by_id.values() if hold.node == request.node}.intersection(ids)
     found = (hold_index.reservations[each] for each in ids if each > request.page_token)
-    return [each for each in found if request.owner in ("", each.owner) and (request.reservation_id or not each.ending)]
+    return [
+        each for each in found if request.owner in ("", each.owner) and (request.reservation_id or not each.end_cause)
+    ]

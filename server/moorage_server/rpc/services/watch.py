@@ -16,7 +16,7 @@ from moorage_server.model.pods import Pod
 from moorage_server.rpc.convert import responses
 from moorage_server.state import codec, keys
 from moorage_server.state.records import Hold, Reservation
-from moorage_store import Entry, Position, Store
+from moorage_store import LogEntry, Position, Store
 
 _POLL_SECONDS = 0.05
 _MAX_MESSAGE_BYTES = 1 << 20
@@ -33,7 +33,7 @@ def watch(
         time.sleep(_POLL_SECONDS)
 
 
-def _responses_for(entry: Entry) -> Iterator[cluster_pb2.WatchResponse]:
+def _responses_for(entry: LogEntry) -> Iterator[cluster_pb2.WatchResponse]:
     position, size = entry.position, 0
     part = cluster_pb2.WatchResponse(revision=position.revision, history=responses.history(position))
     for key, value in entry.writes.items():

@@ -42,7 +42,7 @@ class GangAnalysis:
     @cached_property
     def max_members(self) -> int:
         """How many members could fit on unlimited nodes, given that a claim has a limit on its consumers."""
-        claims = ((member.pod, claim) for member in self.members for each in member.variants for claim in each.wanted)
+        claims = ((member.pod, claim) for member in self.members for each in member.variants for claim in each.claims)
         return len(self.members) - surplus_consumers(claims, self.context)
 
     @cached_property
@@ -66,7 +66,7 @@ class GangAnalysis:
     def rows(self, mask: Mask) -> Rows:
         """The rows in `mask` that some member could go to, in an order that is the same on every worker."""
         rows = (mask & self.resources.usable).nonzero()[0]
-        return rows[np.argsort(self.context.state.nodes.salt[rows])]
+        return rows[np.argsort(self.context.state.nodes.name_hashes[rows])]
 
     def bound(self, rows: Rows, domain: Rows | None = None) -> CountingBound:
         """A new counting bound. `domain` numbers each row's topology domain; without it, the rows are one domain."""

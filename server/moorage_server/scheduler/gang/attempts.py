@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from moorage_server.model.budget import OutOfTime
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.plugins.base import Context
 from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision

@@ -12,12 +12,20 @@ from dataclasses import dataclass
 
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.claims import ClaimSpec, DeviceResult
-from moorage_server.model.policy import Policy
+from moorage_server.model.placement_policy import Policy
 from moorage_server.plugins.base import Context
-from moorage_server.plugins.dra.allocator.build_problem import build_problem, spots_in
+from moorage_server.plugins.dra.allocator.build_problem import build_problem, device_union
 from moorage_server.plugins.dra.allocator.choice import packing_order
-from moorage_server.plugins.dra.index.devices import DeviceIndex, Found
-from moorage_server.plugins.dra.search import Choice, Constraint, Option, Problem, Request, Unit, solve
+from moorage_server.plugins.dra.index.devices import DeviceIndex, DevicesFound
+from moorage_server.plugins.dra.search import (
+    Constraint,
+    Option,
+    RequestChoice,
+    SearchDevice,
+    SearchProblem,
+    SearchRequest,
+    solve,
+)
 from moorage_server.scheduler.gang.members import ClaimUse, DeviceName, Member
 
 UseOnNode = tuple[ClaimUse, int]
@@ -30,7 +38,7 @@ ChosenDevices = dict[tuple[str, str], tuple[DeviceResult, ...]]
 class _ClaimProblem:
     """The solver's problem for one claim on one node, with the names that its numbers stand for."""
 
-    problem: Problem
+    problem: SearchProblem
     devices: list[DeviceName]
     """The name of each of the problem's devices."""
     counters: list[Hashable]
@@ -46,7 +54,7 @@ class JointDevices:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._claim_problems: BoundedCache[tuple[ClaimSpec, int], _ClaimProblem | None] = BoundedCache(16384)
-        self._solutions: BoundedCache[Problem, tuple[Choice, ...] | None] = BoundedCache(4096)
+        self._solutions: BoundedCache[SearchProblem, tuple[RequestChoice, ...] | None] = BoundedCache(4096)
         self._uses_by_claim: dict[str, list[UseOnNode]] = {}
         self._claims_by_pool: dict[tuple[str, str], list[str]] = {}
         """The keys of the claims that may take devices from each pool."""
@@ -139,7 +147,7 @@ class JointDevices:
             for request in use.spec.requests:
                 choice = next(remaining)
                 name = request.alternatives[choice.option].name
-                results += [DeviceResult(name, *devices[unit]) for unit in choice.units]
+                results += [DeviceResult(name, *devices[unit]) for unit in choice.devices]
             allocations.append(tuple(results))
         return allocations
 
@@ -159,16 +167,16 @@ def _build_claim_problem(spec: ClaimSpec, row: int, context: Context) -> _ClaimP
     device_index = context.state.index(DeviceIndex)
     demand = device_index.demand((spec,))
     found = device_index.search(demand, row, context.policy, context.budget)
-    if not isinstance(found, Found):
+    if not isinstance(found, DevicesFound):
         return None
     node_devices = device_index.node_devices(demand, row)
     candidates = [node_devices.candidates(subrequest) for subrequest in demand.subrequests]
     if context.policy is not Policy.SPREAD:
         candidates = [sorted(group, key=packing_order(node_devices)) for group in candidates]
-    device_refs = spots_in(*candidates)
+    device_refs = device_union(*candidates)
     claim_problem = _ClaimProblem(build_problem(node_devices, candidates, device_refs), [], [], set(), set())
     drawn_on = set()
-    for (number, index), unit in zip(device_refs, claim_problem.problem.units, strict=True):
+    for (number, index), unit in zip(device_refs, claim_problem.problem.devices, strict=True):
         section = found.sections[number]
         pool, device, reach = (section.pool.driver, section.pool.name), section.devices[index], section.reaches[index]
         claim_problem.devices.append((*pool, device.name))
@@ -176,13 +184,15 @@ def _build_claim_problem(spec: ClaimSpec, row: int, context: Context) -> _ClaimP
         if not (reach.node or device.binds_to_node or (reach.selector is not None and len(reach.selector.terms) > 1)):
             claim_problem.multi_node_devices.add(claim_problem.devices[-1])
         # `build_problem` lists a section's counters when it first meets a device that draws on them.
-        if unit.draws and number not in drawn_on:
+        if unit.consumes_counters and number not in drawn_on:
             drawn_on.add(number)
             claim_problem.counters += [(pool, key) for key in section.counters]
     return claim_problem
 
 
-def _requests_for_all_users(claim_uses: Sequence[UseOnNode], per_user: Sequence[_ClaimProblem]) -> tuple[Request, ...]:
+def _requests_for_all_users(
+    claim_uses: Sequence[UseOnNode], per_user: Sequence[_ClaimProblem]
+) -> tuple[SearchRequest, ...]:
     """A claim's requests, limited to devices that all its users can reach, and to those that the caller chose."""
     first, fixed = per_user[0], {use.fixed for use, _ in claim_uses if use.fixed is not None}
     spans_nodes = len({row for _, row in claim_uses}) > 1
@@ -206,32 +216,36 @@ def _requests_for_all_users(claim_uses: Sequence[UseOnNode], per_user: Sequence[
     requests = []
     for request, declared in zip(first.problem.requests, first_use.spec.requests, strict=True):
         names = [alternative.name for alternative in declared.alternatives]
-        requests.append(Request(0, tuple(map(narrow, request.options, names))))
+        requests.append(SearchRequest(0, tuple(map(narrow, request.options, names))))
     return tuple(requests)
 
 
-def _merge_problems(parts: Sequence[tuple[_ClaimProblem, tuple[Request, ...]]]) -> tuple[Problem, list[DeviceName]]:
+def _merge_problems(
+    parts: Sequence[tuple[_ClaimProblem, tuple[SearchRequest, ...]]],
+) -> tuple[SearchProblem, list[DeviceName]]:
     """Combine the problems of claims on any nodes into one, and give the name of each of its devices.
 
     A constraint applies only within its claim, so the numbers of attribute values need not agree between claims.
     """
-    units: dict[DeviceName, Unit] = {}
+    units: dict[DeviceName, SearchDevice] = {}
     counters: dict[Hashable, int] = {}
     left: list[int] = []
     for claim_problem in dict.fromkeys(claim_problem for claim_problem, _ in parts):
         for counter, amount in zip(claim_problem.counters, claim_problem.problem.counters, strict=True):
             if counters.setdefault(counter, len(counters)) == len(left):
                 left.append(amount)
-        for device, unit in zip(claim_problem.devices, claim_problem.problem.units, strict=True):
-            draws = tuple([(counters[claim_problem.counters[counter]], amount) for counter, amount in unit.draws])
-            units[device] = Unit(unit.shareable, unit.room, draws)
+        for device, unit in zip(claim_problem.devices, claim_problem.problem.devices, strict=True):
+            draws = tuple(
+                [(counters[claim_problem.counters[counter]], amount) for counter, amount in unit.consumes_counters]
+            )
+            units[device] = SearchDevice(unit.shareable, unit.capacity, draws)
     numbers = {device: number for number, device in enumerate(units)}
-    requests: list[Request] = []
+    requests: list[SearchRequest] = []
     constraints: list[Constraint] = []
     for claim, (claim_problem, claim_requests) in enumerate(parts):
         unit_numbers = [numbers[device] for device in claim_problem.devices]
         requests += [
-            Request(
+            SearchRequest(
                 claim, tuple([_renumber_option(option, unit_numbers, len(constraints)) for option in request.options])
             )
             for request in claim_requests
@@ -241,7 +255,7 @@ def _merge_problems(parts: Sequence[tuple[_ClaimProblem, tuple[Request, ...]]]) 
             constraints.append(
                 Constraint(constraint.distinct, tuple([values.get(device, frozenset()) for device in units]))
             )
-    return Problem(tuple(units.values()), tuple(requests), tuple(left), tuple(constraints)), list(units)
+    return SearchProblem(tuple(units.values()), tuple(requests), tuple(left), tuple(constraints)), list(units)
 
 
 def _renumber_option(option: Option, units: Sequence[int], first_constraint: int) -> Option:

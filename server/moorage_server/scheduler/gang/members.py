@@ -13,15 +13,15 @@ from dataclasses import dataclass, field
 
 from moorage_server.model.base import Value
 from moorage_server.model.claims import ClaimSpec
-from moorage_server.model.pods import Pod, Topology
+from moorage_server.model.pods import Pod, PodTopologyRules
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
-from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
-from moorage_server.plugins.dra.plugin import DynamicResources, Variant
-from moorage_server.plugins.pod_topology.affinity_terms import Affinities, Peers, affinities
+from moorage_server.plugins.dra.plugin import ClaimVariant, DynamicResources
+from moorage_server.plugins.pod_topology.affinity_terms import AffinityRules, PodSelector, affinity_rules
 from moorage_server.plugins.pod_topology.index import TopologyIndex
-from moorage_server.plugins.pod_topology.spread_constraints import Spread, spreads
+from moorage_server.plugins.pod_topology.spread_constraints import SpreadRule, spread_rules
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.gang.spec import GangSpec
 from moorage_server.state.columns import Mask
@@ -105,8 +105,8 @@ class MemberShape:
     index: int
     pod: Pod
     """The first member's pod, after admission."""
-    affinities: Affinities
-    spreads: tuple[Spread, ...]
+    affinities: AffinityRules
+    spreads: tuple[SpreadRule, ...]
     """Its topology spread constraints with DoNotSchedule."""
     members: list[Member] = field(default_factory=list)
     allowed: Mask = field(init=False)
@@ -144,12 +144,20 @@ def shapes_of(members: Sequence[Member], context: Context) -> list[MemberShape]:
         pod, (affinity_terms, hard_spreads) = member.cycle.pod, topology_rules[member]
         # Labels are compared by which selectors match them. Otherwise each pod of a StatefulSet would be a shape.
         selected = (
-            tuple([selector.include(pod.meta, topology_index.namespace_labels) for selector in selectors]),
-            tuple([spread.own_count(pod.meta.labels) for spread in hard_spreads]),
-            frozenset(each.stance for each in topology_index.imposed_on(pod.meta) if each.stance.weight is None),
+            tuple([selector.matches(pod.meta, topology_index.namespace_labels) for selector in selectors]),
+            tuple([spread.self_match_count(pod.meta.labels) for spread in hard_spreads]),
+            frozenset(each.rule for each in topology_index.rules_selecting(pod.meta) if each.rule.weight is None),
         )
-        requirements = (pod.requests, pod.choice, pod.node, pod.ports, pod.topology, pod.volumes, pod.extended)
-        group_requests = groups.pod_groups(pod) if pod.meta.annotations else None
+        requirements = (
+            pod.requests,
+            pod.node_constraints,
+            pod.node,
+            pod.ports,
+            pod.topology,
+            pod.volumes,
+            pod.extended,
+        )
+        group_requests = group_resources.pod_groups(pod) if pod.meta.annotations else None
         key: Hashable = (
             requirements,
             selected,
@@ -167,17 +175,21 @@ def shapes_of(members: Sequence[Member], context: Context) -> list[MemberShape]:
     return list(shapes.values())
 
 
-def _topology_rules(pod: Pod) -> tuple[Affinities, tuple[Spread, ...]]:
-    topology = pod.topology or Topology()
-    return affinities(topology), spreads(topology.spread, pod.meta.namespace, pod.choice)[0]
+def _topology_rules(pod: Pod) -> tuple[AffinityRules, tuple[SpreadRule, ...]]:
+    topology = pod.topology or PodTopologyRules()
+    return affinity_rules(topology), spread_rules(topology.spread, pod.meta.namespace, pod.node_constraints)[0]
 
 
-def _hard_selectors(affinity_terms: Affinities, hard_spreads: tuple[Spread, ...]) -> list[Peers]:
+def _hard_selectors(affinity_terms: AffinityRules, hard_spreads: tuple[SpreadRule, ...]) -> list[PodSelector]:
     """The pod selectors of a member's required affinity, anti-affinity and spread constraints."""
-    forbidding = [term.peers for term in (*affinity_terms.forbidden, *affinity_terms.imposed) if term.weight is None]
+    forbidding = [
+        term.pod_selector
+        for term in (*affinity_terms.anti_affinity, *affinity_terms.for_later_pods)
+        if term.weight is None
+    ]
     return [
         selector
-        for selector in (affinity_terms.companions, *forbidding, *(spread.peers for spread in hard_spreads))
+        for selector in (affinity_terms.required_pods, *forbidding, *(spread.pod_selector for spread in hard_spreads))
         if selector is not None
     ]
 
@@ -187,13 +199,13 @@ def _claims_key(member: Member, users: Counter[str]) -> Hashable:
     unallocated = [
         (use.spec, use.fixed, use.key if users[use.key] > 1 else None) for uses in member.uses for use in uses
     ]
-    wanted = (claim for variant in member.variants for claim in variant.wanted)
+    wanted = (claim for variant in member.variants for claim in variant.claims)
     return (*unallocated, *(claim.allocation.node_selector for claim in wanted if claim.allocation is not None))
 
 
-def _claim_uses(variant: Variant) -> list[ClaimUse]:
-    uses = [ClaimUse(claim.key, claim.entry, claim.claim.spec, None) for claim in variant.open]
-    for claim, allocation in variant.chosen:
+def _claim_uses(variant: ClaimVariant) -> list[ClaimUse]:
+    uses = [ClaimUse(claim.key, claim.entry, claim.claim.spec, None) for claim in variant.to_allocate]
+    for claim, allocation in variant.preselected:
         fixed = frozenset((each.request, (each.driver, each.pool, each.device)) for each in allocation.results)
         uses.append(ClaimUse(claim.key, claim.entry, claim.claim.spec, fixed))
     return uses

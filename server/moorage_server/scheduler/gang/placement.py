@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from moorage_server.model.budget import OutOfTime
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Unschedulable
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.plugins.base import Context
 from moorage_server.scheduler.cycle import failed
 from moorage_server.scheduler.decision import Decision
@@ -49,7 +49,7 @@ class _GangPlacer:
         self._spec, self._context, self._candidates = spec, context, candidates
         # If one PodGroup has all the members, the gang uses its topology key, so that it gets the tightest domain.
         covering_all = (
-            subgroup for subgroup in spec.parts if len(subgroup.pods) == len(spec.pods) and not spec.topology_key
+            subgroup for subgroup in spec.subgroups if len(subgroup.pods) == len(spec.pods) and not spec.topology_key
         )
         self._topology_spec = next(covering_all, spec)
         self._topology_key = self._topology_spec.topology_key
@@ -102,7 +102,9 @@ class _GangPlacer:
 
     def _members(self) -> list[Member]:
         subgroups = (
-            subgroup for subgroup in self._spec.parts if subgroup.topology_key and subgroup is not self._topology_spec
+            subgroup
+            for subgroup in self._spec.subgroups
+            if subgroup.topology_key and subgroup is not self._topology_spec
         )
         subgroup_of = {pod.meta.key: subgroup for subgroup in subgroups for pod in subgroup.pods}
         members = []
@@ -116,7 +118,7 @@ class _GangPlacer:
 
     def _outcomes(self, choice: DomainChoice, fits: bool) -> list[GangOutcome]:
         placed, outcomes = {member.pod.meta.key for member in choice.best.placed}, []
-        for spec in (self._spec, *self._spec.parts):
+        for spec in (self._spec, *self._spec.subgroups):
             fitted = spec.already_placed + sum(pod.meta.key in placed for pod in spec.pods)
             domain = choice.domain if spec is self._topology_spec else choice.best.domains.get(spec, spec.domain)
             enough = fits and fitted >= max(spec.needed, 1)
@@ -129,7 +131,7 @@ class _GangPlacer:
         first = next((own_refusals[pod.meta.key] for pod in pods if pod.meta.key in own_refusals), None)
         first = first or next(iter(self._unplaceable.values()), None)
         summary = self._summary(choice, fits)
-        cause = Cause(Code.GANG, self._spec.pod_group, summary)
+        cause = Cause(CauseCode.GANG, self._spec.pod_group, summary)
         outcome = Outcome.UNSCHEDULABLE if choice.proven else Outcome.UNDECIDED
         decisions = {}
         for pod in pods:

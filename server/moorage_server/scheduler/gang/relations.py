@@ -14,17 +14,17 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage_server.model.reasons import Code
+from moorage_server.model.reasons import CauseCode
 from moorage_server.plugins.base import Context
-from moorage_server.plugins.pod_topology.affinity_terms import Peers
+from moorage_server.plugins.pod_topology.affinity_terms import PodSelector
 from moorage_server.plugins.pod_topology.domains import Counts, Domains, domains_of, included_domains
 from moorage_server.plugins.pod_topology.index import TopologyIndex
-from moorage_server.plugins.pod_topology.spread_constraints import Spread
+from moorage_server.plugins.pod_topology.spread_constraints import SpreadRule
 from moorage_server.scheduler.gang.members import MemberShape, errors_attributed_to
 from moorage_server.state.columns import Mask
 
 Column = NDArray[np.integer] | Mask
-_FIXED_BY_OTHER_MEMBERS = (Code.POD_AFFINITY, Code.TOPOLOGY_SPREAD)
+_FIXED_BY_OTHER_MEMBERS = (CauseCode.POD_AFFINITY, CauseCode.TOPOLOGY_SPREAD)
 """The failures that may go away when another member is placed."""
 
 
@@ -67,7 +67,7 @@ class MemberRelations:
 
     def __init__(self, shapes: Sequence[MemberShape], considered: Mask, context: Context) -> None:
         self._shapes, self._context, self._state = shapes, context, context.state
-        self._shapes_by_selector: dict[Peers | None, list[MemberShape]] = {None: []}
+        self._shapes_by_selector: dict[PodSelector | None, list[MemberShape]] = {None: []}
         for shape in shapes:
             context.budget.check()
             self._mark_order(shape)
@@ -78,9 +78,13 @@ class MemberRelations:
         shapes = self._shapes
         for port in dict.fromkeys(port for shape in shapes for port in shape.pod.ports if port.port > 0):
             yield Relation(RelationKind.APART, [shape for shape in shapes if port in shape.pod.ports], "")
-        for term in dict.fromkeys(each for shape in shapes for each in shape.affinities.imposed):
+        for term in dict.fromkeys(each for shape in shapes for each in shape.affinities.for_later_pods):
             if term.weight is None:
-                repelling = [shape for shape in self._shapes_matching(term.peers) if term in shape.affinities.imposed]
+                repelling = [
+                    shape
+                    for shape in self._shapes_matching(term.pod_selector)
+                    if term in shape.affinities.for_later_pods
+                ]
                 yield Relation(RelationKind.APART, repelling, term.topology_key)
         for keys, affinity_selector in dict.fromkeys(map(_required_affinity, shapes)):
             if not any(self._pod_counts(affinity_selector, self._domains(key)).any() for key in keys):
@@ -110,20 +114,20 @@ class MemberRelations:
     def columns(self) -> Iterator[Column]:
         """Arrays with a value for each node. The members' topology rules cannot tell apart nodes that agree in all."""
         keys = {subgroup.topology_key for shape in self._shapes if (subgroup := shape.first.subgroup)}
-        counted: set[tuple[Peers | None, Domains]] = set()
+        counted: set[tuple[PodSelector | None, Domains]] = set()
         for shape in self._shapes:
             terms = shape.affinities
-            keys.update(term.topology_key for term in terms.forbidden)
-            counted.update((terms.companions, self._domains(key)) for key in terms.required_keys)
-            counted.update((spread.peers, self._spread_domains(spread)) for spread in shape.spreads)
+            keys.update(term.topology_key for term in terms.anti_affinity)
+            counted.update((terms.required_pods, self._domains(key)) for key in terms.required_keys)
+            counted.update((spread.pod_selector, self._spread_domains(spread)) for spread in shape.spreads)
         for selector, domains in counted | {(None, self._domains(key)) for key in keys}:
             yield domains.counted
-            yield self._pod_counts(selector, domains).take(domains.ids) if domains.solitary else domains.ids
+            yield self._pod_counts(selector, domains).take(domains.ids) if domains.one_node_each else domains.ids
 
     def _mark_order(self, shape: MemberShape) -> None:
         terms = shape.affinities
-        awaited = [other for spread in shape.spreads for other in self._shapes_matching(spread.peers)]
-        matching = self._shapes_matching(terms.companions)
+        awaited = [other for spread in shape.spreads for other in self._shapes_matching(spread.pod_selector)]
+        matching = self._shapes_matching(terms.required_pods)
         # Pods that all have the same affinity for each other end up together, whichever comes first.
         if shape not in matching or any(_required_affinity(other) != _required_affinity(shape) for other in matching):
             awaited += matching
@@ -132,9 +136,9 @@ class MemberRelations:
         # it keeps away afterwards.
         one_sided = [
             other
-            for each in terms.forbidden
-            if each not in terms.imposed
-            for other in self._shapes_matching(each.peers)
+            for each in terms.anti_affinity
+            if each not in terms.for_later_pods
+            for other in self._shapes_matching(each.pod_selector)
         ]
         for other in (*awaited, *one_sided):
             shape.order_matters = other.order_matters = True
@@ -166,37 +170,37 @@ class MemberRelations:
                 plugin.filter(mask)
         return mask
 
-    def _spread_relation(self, spread: Spread) -> Relation:
-        counted, domains = self._shapes_matching(spread.peers), self._spread_domains(spread)
+    def _spread_relation(self, spread: SpreadRule) -> Relation:
+        counted, domains = self._shapes_matching(spread.pod_selector), self._spread_domains(spread)
         unconstrained = sum(len(shape.members) for shape in counted if spread not in shape.spreads)
         constraint = spread.constraint
         has_min_domains = domains.count >= max(constraint.min_domains, 1)
         skew = SpreadCounts(
-            constraint.max_skew, self._pod_counts(spread.peers, domains), domains, has_min_domains, unconstrained
+            constraint.max_skew, self._pod_counts(spread.pod_selector, domains), domains, has_min_domains, unconstrained
         )
         return Relation(
             RelationKind.SPREAD, [shape for shape in counted if spread in shape.spreads], constraint.topology_key, skew
         )
 
-    def _shapes_matching(self, selector: Peers | None) -> list[MemberShape]:
+    def _shapes_matching(self, selector: PodSelector | None) -> list[MemberShape]:
         if selector is not None and selector not in self._shapes_by_selector:
             labels_of = self._state.index(TopologyIndex).namespace_labels
             self._shapes_by_selector[selector] = [
-                shape for shape in self._shapes if selector.include(shape.pod.meta, labels_of)
+                shape for shape in self._shapes if selector.matches(shape.pod.meta, labels_of)
             ]
         return self._shapes_by_selector[selector]
 
-    def _pod_counts(self, selector: Peers | None, domains: Domains) -> Counts:
+    def _pod_counts(self, selector: PodSelector | None, domains: Domains) -> Counts:
         if selector is None:
             return np.zeros(len(domains.present), np.int32)
-        return domains.total(*self._state.index(TopologyIndex).tally(selector).columns())
+        return domains.sum_by_domain(*self._state.index(TopologyIndex).pod_counts(selector).as_arrays())
 
     def _domains(self, key: str) -> Domains:
         return domains_of(key, self._state.nodes, self._state.masks)
 
-    def _spread_domains(self, spread: Spread) -> Domains:
+    def _spread_domains(self, spread: SpreadRule) -> Domains:
         return included_domains(spread.constraint.topology_key, spread.inclusion, self._state.nodes, self._state.masks)
 
 
-def _required_affinity(shape: MemberShape) -> tuple[tuple[str, ...], Peers | None]:
-    return shape.affinities.required_keys, shape.affinities.companions
+def _required_affinity(shape: MemberShape) -> tuple[tuple[str, ...], PodSelector | None]:
+    return shape.affinities.required_keys, shape.affinities.required_pods

@@ -17,25 +17,25 @@ from numpy.typing import NDArray
 from moorage_server.model.claims import Alternative, ClaimSpec
 from moorage_server.model.pods import Pod
 from moorage_server.model.resources import PODS
-from moorage_server.plugins import group_resources as groups
+from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices
 from moorage_server.plugins.dra.allocator.demand import SubRequest
-from moorage_server.plugins.dra.allocator.pools import Section
-from moorage_server.plugins.dra.allocator.stock import needs_of
+from moorage_server.plugins.dra.allocator.pools import PoolSection
+from moorage_server.plugins.dra.allocator.usage import capacity_consumed
 from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
-from moorage_server.plugins.dra.index.devices import DeviceIndex, Found
+from moorage_server.plugins.dra.index.devices import DeviceIndex, DevicesFound
+from moorage_server.plugins.group_resources.availability import GroupAvailability
 from moorage_server.plugins.group_resources.index import GroupIndex, GroupState
-from moorage_server.plugins.group_resources.names import split
-from moorage_server.plugins.group_resources.stock import Stock
+from moorage_server.plugins.group_resources.names import split_resource_name
 from moorage_server.scheduler.gang.members import MemberShape, errors_attributed_to
 from moorage_server.scheduler.gang.relations import Relation, RelationKind
 from moorage_server.state.columns import Ids, Mask
 
 Rows = NDArray[np.intp]
 Amounts = NDArray[np.int64]
-_Layout = tuple[Section | None, ...]
+_Layout = tuple[PoolSection | None, ...]
 """The sections of device pools that a node reaches, with None in place of each that is local to the node."""
 
 MAX_AMOUNT = 2**63 - 1
@@ -72,15 +72,15 @@ class CountedResources:
         self.device_equivalence: Ids = np.zeros(len(self.usable), np.int32)
         """Equal for rows whose devices look the same to every member."""
         if self._demand is not None:
-            self._device_index.prepare(self._demand, context.budget)
-            self.device_equivalence = self._device_index.kinds(self._demand).copy()
+            self._device_index.evaluate_selectors(self._demand, context.budget)
+            self.device_equivalence = self._device_index.equivalence_classes(self._demand).copy()
             self._subrequests = {
                 _request_type(subrequest.alternative): subrequest
                 for subrequest in self._demand.subrequests
                 if not subrequest.alternative.admin
             }
         self._has_shared_pools = self._demand is not None and bool(self._device_index.shared_pools())
-        self._sections: dict[int, tuple[Section, ...]] = {}
+        self._sections: dict[int, tuple[PoolSection, ...]] = {}
         self.all = [*self._node_resources(), *self._devices(), *self._group_resources()]
 
     def total_on(self, resource: CountedResource, rows: Rows) -> int | None:
@@ -153,10 +153,11 @@ class CountedResources:
             return
         state, rows = self._context.state, self.usable.nonzero()[0]
         _, first, class_of_row = np.unique(
-            state.index(GroupIndex).kinds()[rows], return_index=True, return_inverse=True
+            state.index(GroupIndex).equivalence_classes()[rows], return_index=True, return_inverse=True
         )
         offered = [
-            _free_group_resources(state.index(GroupIndex).on(state.nodes.at(row))) for row in rows[first].tolist()
+            _free_group_resources(state.index(GroupIndex).group_state(state.nodes.at(row)))
+            for row in rows[first].tolist()
         ]
         for request_type in sorted({request_type for each in needs_by_shape for request_type in each}):
             free = np.zeros(len(self.usable), np.int64)
@@ -222,7 +223,7 @@ class CountedResources:
             self._sections[row] = next(self._found_sections(row), ())
         return tuple([section if section.pool.shared else None for section in self._sections[row]])
 
-    def _found_sections(self, row: int) -> Iterator[tuple[Section, ...]]:
+    def _found_sections(self, row: int) -> Iterator[tuple[PoolSection, ...]]:
         context = self._context
         for shape in self._shapes:
             if not shape.allowed[row]:
@@ -232,7 +233,7 @@ class CountedResources:
                     found = self._device_index.search(
                         self._device_index.demand((use.spec,)), row, context.policy, context.budget
                     )
-                if isinstance(found, Found):
+                if isinstance(found, DevicesFound):
                     yield found.sections
 
 
@@ -246,23 +247,23 @@ def _has_extended_claim(shape: MemberShape) -> bool:
 
     If so, the claim says what the pod takes and may be allocated already, so the resource cannot be counted.
     """
-    wanted = (claim for variant in shape.first.variants for claim in variant.wanted)
+    wanted = (claim for variant in shape.first.variants for claim in variant.claims)
     return any(claim.entry == EXTENDED_ENTRY and claim.observed for claim in wanted)
 
 
 def _group_resource_type(name: str) -> tuple[str, ...]:
     """A group resource's name without the names of its groups, since a request may be mapped to any of them."""
-    path, leaf = split(name)
+    path, leaf = split_resource_name(name)
     return (*(kind for kind, _ in path), leaf)
 
 
 def _group_needs(pod: Pod) -> Counter[tuple[str, ...]]:
     needs: Counter[tuple[str, ...]] = Counter()
-    wanted = groups.pod_groups(pod) if pod.meta.annotations else None
+    wanted = group_resources.pod_groups(pod) if pod.meta.annotations else None
     if not wanted:
         return needs
     for container in wanted.running:
-        if container.preset is None:
+        if container.allocate_from is None:
             for request in container.requests:
                 needs[_group_resource_type(request.name)] += max(request.amount, 0)
     return +needs
@@ -272,7 +273,7 @@ def _free_group_resources(found: GroupState | None) -> Counter[tuple[str, ...]]:
     room: Counter[tuple[str, ...]] = Counter()
     if found is not None:
         inventory, _ = found
-        free = Stock(*found).free
+        free = GroupAvailability(*found).free
         for resource in inventory.resources:
             room[_group_resource_type(resource.name)] += free.get(resource.name, MAX_AMOUNT)
     return room
@@ -287,8 +288,8 @@ def _slots(node_devices: NodeDevices, subrequests: Sequence[SubRequest]) -> dict
     slots = dict.fromkeys(requesting, 1)
     for (section, index), sharers in requesting.items():
         usage = node_devices.usages[section]
-        if (form := usage.frame.forms[index]).shareable:
-            needs = [needs_of(form, subrequest.capacity) or () for subrequest in sharers]
-            least = zip(usage.rooms[index], map(min, zip(*needs, strict=True)), strict=True)
+        if (form := usage.layout.limits[index]).shareable:
+            needs = [capacity_consumed(form, subrequest.capacity) or () for subrequest in sharers]
+            least = zip(usage.capacity_left[index], map(min, zip(*needs, strict=True)), strict=True)
             slots[section, index] = min([_UNLIMITED, *(room // need for room, need in least if need > 0)])
     return slots

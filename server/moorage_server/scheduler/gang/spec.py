@@ -42,7 +42,7 @@ class GangSpec:
     """The value of the topology label, if placed members or a joined reservation have fixed it."""
     impossible_because: str = ""
     """Why no placement can meet the spec. Empty if one may."""
-    parts: list[GangSpec] = field(default_factory=list)
+    subgroups: list[GangSpec] = field(default_factory=list)
     """The PodGroups within a gang that the request declares. Their specs must be met too."""
 
     @property
@@ -52,7 +52,7 @@ class GangSpec:
     @property
     def still_needed(self) -> int:
         """How many of `pods` must fit."""
-        return max(self.needed - self.already_placed, 0, *(subgroup.still_needed for subgroup in self.parts))
+        return max(self.needed - self.already_placed, 0, *(subgroup.still_needed for subgroup in self.subgroups))
 
 
 def group_of(pod: Pod, context: Context) -> PodGroup | None:
@@ -78,7 +78,7 @@ def groups_among(pods: Iterable[Pod], context: Context) -> list[tuple[PodGroup, 
     return list(found.values())
 
 
-def of_group(group: PodGroup, pods: Sequence[Pod], context: Context) -> GangSpec:
+def spec_for_group(group: PodGroup, pods: Sequence[Pod], context: Context) -> GangSpec:
     """The spec for placing these pods of a PodGroup."""
     context.reads.add(pod_group_key(group.meta.namespace, group.meta.name))
     nodes = _nodes_of_members(group, context)
@@ -88,7 +88,7 @@ def of_group(group: PodGroup, pods: Sequence[Pod], context: Context) -> GangSpec
     return spec
 
 
-def of_demand(gang: Gang, pods: Sequence[Pod], context: Context) -> GangSpec:
+def spec_for_demand(gang: Gang, pods: Sequence[Pod], context: Context) -> GangSpec:
     """The spec for a gang that the request declares. Raises InvalidInput and PreconditionFailed."""
     state, nodes = context.state, {}
     for pod in pods:
@@ -103,7 +103,7 @@ def of_demand(gang: Gang, pods: Sequence[Pod], context: Context) -> GangSpec:
     _fix_domain(spec, nodes, context)
     _check_member_count(spec)
     for group, members in groups_among(spec.pods, context):
-        spec.parts.append(subgroup := of_group(group, members, context))
+        spec.subgroups.append(subgroup := spec_for_group(group, members, context))
         spec.impossible_because = spec.impossible_because or subgroup.impossible_because
     _check_minimums(spec)
     return spec
@@ -157,7 +157,7 @@ def _check_minimums(spec: GangSpec) -> None:
     """Refuse a gang whose PodGroups have separate minimums to meet, since the search counts toward only one."""
     if spec.needed - spec.already_placed >= len(spec.pods):
         return
-    for subgroup in spec.parts:
+    for subgroup in spec.subgroups:
         if subgroup.still_needed and len(subgroup.pods) < len(spec.pods):
             problem = f"it could leave {subgroup.name}, which has only some of the pods, below its own minCount"
             raise InvalidInput("demand.gang.min_count", problem, "leave it out, or reserve the group by itself")
@@ -169,8 +169,8 @@ def _joined_gang(gang: Gang, context: Context) -> GangOutcome:
     if reservation is None:
         raise PreconditionFailed(f"there is no reservation {quote(gang.join)} to join")
     # A request may join the reservation that it replaces. That one has just ended, with this request's id as the cause.
-    if reservation.ending and not (context.reservation and context.reservation in reservation.ending):
-        raise PreconditionFailed(f"reservation {reservation.id} cannot be joined, as it ended: {reservation.ending}")
+    if reservation.end_cause and not (context.reservation and context.reservation in reservation.end_cause):
+        raise PreconditionFailed(f"reservation {reservation.id} cannot be joined, as it ended: {reservation.end_cause}")
     context.reads.add(keys.reservation_key(reservation.id))
     gangs = [each for each in reservation.gangs if each.placed]
     if not gangs:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moorage_server.model.budget import OutOfTime
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.scheduler.gang.analysis import GangAnalysis
 from moorage_server.scheduler.gang.attempts import GangAttempt, try_placing
 from moorage_server.scheduler.gang.members import Member

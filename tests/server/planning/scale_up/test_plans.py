@@ -228,7 +228,7 @@ def test_pods_that_depend_on_each_other(client, rule, expected, placed):
 def test_a_long_plan_is_not_moved_to_a_second_replica_while_no_other_request_waits():
     with running_worker() as worker, Client(worker.address) as client:
         assert node_counts(client.scale_up(some_pods(400), templates=node_template("t", "100", "1Ti"))) == {"t": 4}
-        assert worker.clusters.tally.slow_requests == 0
+        assert worker.clusters.counters.slow_requests == 0
 
 
 def test_a_templates_taints_are_merged_with_the_nodes_own(client):

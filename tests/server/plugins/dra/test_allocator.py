@@ -5,12 +5,12 @@ import uuid
 import pytest
 from msgspec.structs import replace
 
-from moorage_server.model.budget import Budget, OutOfTime
 from moorage_server.model.claims import Allocation, DeviceResult
 from moorage_server.model.features import Feature
-from moorage_server.model.policy import Policy
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.quantity import NANO
-from moorage_server.model.reasons import CannotEvaluate, Code, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, CauseCode, Unschedulable
+from moorage_server.model.search_budget import OutOfTime, SearchBudget
 from tests.support.device_cluster import DeviceCluster, allocation_json, device_names, typed
 from tests.support.objects import (
     DRIVER,
@@ -32,7 +32,7 @@ SAME_COLOUR = [{"matchAttribute": f"{DRIVER}/colour"}]
 OWN_COLOUR = [{"distinctAttribute": f"{DRIVER}/colour"}]
 
 
-class ExpiredBudget(Budget):
+class ExpiredBudget(SearchBudget):
     def check(self):
         raise OutOfTime
 
@@ -147,7 +147,7 @@ def test_running_out_of_time_is_not_remembered_as_a_refusal(prepared):
     cluster = a_cluster([*coloured("red", "red"), a_device("bare")])
     claim = a_claim("a", a_request("gpu", 2, where('colour == "red"')))
     if prepared:
-        cluster.index.prepare(cluster.demand(claim), Budget())
+        cluster.index.evaluate_selectors(cluster.demand(claim), SearchBudget())
     with pytest.raises(OutOfTime):
         cluster.index.search(cluster.demand(claim), cluster.row("n1"), Policy.SPREAD, ExpiredBudget())
     assert (cluster.filtered_nodes(claim), cluster.take(claim)) == (["n1"], ["gpu-0", "gpu-1"])
@@ -201,7 +201,7 @@ def test_a_claim_that_uses_a_feature_that_is_off_names_it(feature):
 def test_a_missing_class_is_named():
     with pytest.raises(Unschedulable) as caught:
         a_cluster(gpus(1)).demand(a_claim("a", a_request(device_class="tpu")))
-    assert (caught.value.cause.code, caught.value.cause.subject) == (Code.MISSING_OBJECT, "tpu")
+    assert (caught.value.cause.code, caught.value.cause.subject) == (CauseCode.MISSING_OBJECT, "tpu")
 
 
 def test_a_claim_with_fields_that_cannot_be_evaluated_is_an_error():
@@ -291,7 +291,7 @@ def test_nodes_that_differ_only_in_names_and_unique_values_are_equivalent():
     cluster = DeviceCluster(a_class(), *[each for node in ("n1", "n2", "n3") for each in (a_node(node), pair(node))])
     cluster.take(a_claim("one"), node="n3")
     claim = a_claim("a", a_request("gpu", 2), constraints=SAME_COLOUR)
-    classes = cluster.index.kinds(cluster.demand(claim))
+    classes = cluster.index.equivalence_classes(cluster.demand(claim))
     assert [classes[cluster.row(node)] == classes[cluster.row("n1")] for node in ("n1", "n2", "n3")] == [
         True,
         True,
@@ -373,7 +373,7 @@ EXPLANATIONS = {
 def test_explanations(devices, claim, detail, cause):
     cluster = a_cluster(devices, a_claim("holder", status=allocated("n1", "gpu-0")), **counter_sets("chip"))
     assert cluster.allocate(claim) is None
-    phrase, _ = cluster.index.refusal(cluster.demand(claim), cluster.row("n1"), Policy.SPREAD, Budget())
+    phrase, _ = cluster.index.refusal(cluster.demand(claim), cluster.row("n1"), Policy.SPREAD, SearchBudget())
     assert (cluster.explain(claim)[0], phrase) == (detail, cause)
 
 
@@ -439,7 +439,7 @@ def test_devices_that_the_caller_chose(picks, why):
     cluster = a_cluster(coloured("red", "red", "red", "blue"), a_claim("holder", status=allocated("n1", "gpu-0")))
     claim = a_claim("a", a_request("x", 1, where('colour == "red"')), a_request("y"), constraints=SAME_COLOUR)
     chosen = Allocation(tuple(DeviceResult(request, DRIVER, "n1", device) for request, device in picks), None, b"{}")
-    verdict = cluster.index.validate(typed(claim).spec, chosen, cluster.row("n1"), Budget())
+    verdict = cluster.index.validate(typed(claim).spec, chosen, cluster.row("n1"), SearchBudget())
     if why:
         assert why in verdict
     else:

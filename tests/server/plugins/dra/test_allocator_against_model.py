@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from moorage_server.model.budget import Budget
-from moorage_server.model.policy import Policy
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.reasons import CannotEvaluate
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.plugins.dra.allocator.choice import AbortReason, choose
 from tests.support.device_cluster import DeviceCluster, allocation_json, typed
 from tests.support.device_model import NODES, AllocatorError, BruteForce, random_claim, random_cluster
@@ -17,7 +17,7 @@ def allocator_picks(cluster, claims, node, policy=Policy.SPREAD):
     try:
         allocations = cluster.allocate(*claims, node=node, policy=policy)
     except CannotEvaluate:
-        aborted = choose(cluster.index.node_devices(cluster.demand(*claims), cluster.row(node)), None, Budget())
+        aborted = choose(cluster.index.node_devices(cluster.demand(*claims), cluster.row(node)), None, SearchBudget())
         # The model treats a violated constraint in allocation mode All as a node that does not fit.
         return None if aborted.reason is AbortReason.CONSTRAINT_VIOLATED else "error"
     return allocations and [(r.request, r.driver, r.pool, r.device) for each in allocations for r in each.results]
@@ -51,9 +51,9 @@ def check_cluster(seed, outcomes):
             allocations = cluster.allocate(*claims, node=node, policy=rng.choice(list(Policy)))
             for claim, allocation in zip(claims, allocations, strict=True):
                 if len(claims) == 1:
-                    assert cluster.index.validate(claim.spec, allocation, cluster.row(node), Budget()) == allocation, (
-                        where
-                    )
+                    assert (
+                        cluster.index.validate(claim.spec, allocation, cluster.row(node), SearchBudget()) == allocation
+                    ), where
                 cluster.index.add_allocation(claim.meta.key, allocation)
                 held.append(allocation_json(allocation))
             assert [cluster.index.conflict(claim.meta.key) for claim in claims] == [None] * len(claims), where

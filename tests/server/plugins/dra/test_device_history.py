@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from moorage_server.model.budget import Budget
 from moorage_server.model.features import Feature, Features
-from moorage_server.model.policy import Policy
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.plugins.dra.index import devices as device_index
-from moorage_server.plugins.dra.index.devices import Found
+from moorage_server.plugins.dra.index.devices import DevicesFound
 from tests.support.device_cluster import DeviceCluster, typed
 from tests.support.device_model import (
     NODES,
@@ -79,13 +79,13 @@ def verdict_on(cluster, claim, node, policy):
     except (CannotEvaluate, Unschedulable) as error:
         return "error", None, str(error)
     demand, row = cluster.demand(claim), cluster.row(node)
-    if isinstance(found, Found):
+    if isinstance(found, DevicesFound):
         return "fits", found.ranks, cluster.index.allocations(demand, row, found, "seed"), found.statistics
     return (
         "refused",
-        cluster.index.refusal(demand, row, Policy.SPREAD, Budget()),
+        cluster.index.refusal(demand, row, Policy.SPREAD, SearchBudget()),
         found,
-        cluster.index.explain(demand, row, ["c"], Budget()),
+        cluster.index.explain(demand, row, ["c"], SearchBudget()),
     )
 
 
@@ -104,7 +104,7 @@ def answers(cluster: DeviceCluster, claims, allocations, policy):
         except (CannotEvaluate, Unschedulable) as error:
             seen.append(str(error))
             continue
-        kept, classes_by_row, by_class = cluster.filtered_nodes(claim), index.kinds(demand).copy(), {}
+        kept, classes_by_row, by_class = cluster.filtered_nodes(claim), index.equivalence_classes(demand).copy(), {}
         for node in nodes:
             verdict = verdict_on(cluster, claim, node, policy)
             assert node in kept or verdict[0] == "refused"

@@ -48,7 +48,7 @@ def test_a_node_copied_as_a_template_keeps_its_pools_complete_under_new_names():
         a_slice(None, gpus(6)),
     ]
     _, copies, _, _ = copy(slices)
-    assert [(len(each.devices), len(each.counter_sets), each.reach.node) for each in copies] == [
+    assert [(len(each.devices), len(each.counter_sets), each.available_on.node) for each in copies] == [
         (2, 0, "new"),
         (0, 1, "new"),
     ]
@@ -105,8 +105,8 @@ def test_a_daemon_pod_asks_for_the_new_node():
     required = allocated("n1")["allocation"]["nodeSelector"]
     affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
     (node,), _, _, (pod,) = copy(pods=[a_pod("agent", affinity=affinity, nodeSelector={HOSTNAME: "n1"})])
-    assert selects(pod.choice.required, node)
-    assert pod.choice.selector == ((HOSTNAME, "new"),)
+    assert selects(pod.node_constraints.required, node)
+    assert pod.node_constraints.selector == ((HOSTNAME, "new"),)
 
 
 def test_copies_are_repeatable_and_stay_apart_even_with_the_longest_names():

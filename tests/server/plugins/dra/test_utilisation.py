@@ -3,7 +3,7 @@ import pytest
 from moorage_server.manifests import read_object
 from moorage_server.model.claims import DeviceResult
 from moorage_server.model.quantity import NANO
-from moorage_server.plugins.dra.utilisation import PoolUtilisation, highest, node_utilisation, pool_utilisation
+from moorage_server.plugins.dra.utilisation import PoolUtilisation, most_utilised, node_utilisation, pool_utilisation
 from tests.support.objects import DRIVER, a_device, a_slice, gpus
 
 SHAREABLE = {"allowMultipleAllocations": True}
@@ -70,8 +70,8 @@ def test_a_node_lists_each_pools_newest_generation_and_flags_the_incomplete():
     ]
     pools = node_utilisation(map(read_object, slices), iter([use("gpu-0"), use("gpu-0", "nic.example.com")]))
     assert pools == [PoolUtilisation(DRIVER, "n1", 0.5, True), PoolUtilisation("nic.example.com", "n1", 1.0, False)]
-    assert highest(pools).name == "nic.example.com/n1"
+    assert most_utilised(pools).name == "nic.example.com/n1"
 
 
 def test_a_node_without_pools_has_no_highest():
-    assert highest(node_utilisation([], [use("gpu-0")])) is None
+    assert most_utilised(node_utilisation([], [use("gpu-0")])) is None

@@ -7,10 +7,10 @@ from collections import Counter
 import msgspec
 
 from moorage_server.model.base import Meta
-from moorage_server.model.budget import Budget
 from moorage_server.model.nodes import Node
-from moorage_server.model.pods import NodeChoice, Pod
-from moorage_server.plugins import group_resources as groups
+from moorage_server.model.pods import NodeConstraints, Pod
+from moorage_server.model.search_budget import SearchBudget
+from moorage_server.plugins import group_resources
 
 G = "resource/group/"
 
@@ -20,12 +20,12 @@ def _meta(name, namespace, info, key):
     return Meta(name, namespace, f"{namespace}/{name}".lstrip("/"), {}, {key: text})
 
 
-def node_with(info, key=groups.ANNOTATION):
+def node_with(info, key=group_resources.ANNOTATION):
     return Node(_meta("n1", "", info, key), b"", {}, {})
 
 
-def pod_with(info, key=groups.ANNOTATION, **spec):
-    return Pod(_meta("web", "default", info, key), msgspec.msgpack.encode({"spec": spec}), (), NodeChoice())
+def pod_with(info, key=group_resources.ANNOTATION, **spec):
+    return Pod(_meta("web", "default", info, key), msgspec.msgpack.encode({"spec": spec}), (), NodeConstraints())
 
 
 def named(amounts):
@@ -39,7 +39,7 @@ def cards(count, within="", amount=1):
 def offering(allocatable, **fields):
     """Names are given without their prefix."""
     info = {key: named(value) for key, value in {"allocatable": allocatable, **fields}.items()}
-    return groups.node_groups(node_with(info))
+    return group_resources.node_groups(node_with(info))
 
 
 def asking(init=None, **running):
@@ -51,7 +51,9 @@ def asking(init=None, **running):
 
 
 def fit(node, info, used=(), budget=None, **options):
-    return groups.fit(node, used, groups.pod_groups(pod_with(info)), budget or Budget(), **options)
+    return group_resources.fit(
+        node, used, group_resources.pod_groups(pod_with(info)), budget or SearchBudget(), **options
+    )
 
 
 def sources(answer):

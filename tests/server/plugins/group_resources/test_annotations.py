@@ -4,9 +4,9 @@ from functools import reduce
 
 import pytest
 
-from moorage_server.model.budget import Budget
 from moorage_server.model.errors import InvalidInput
-from moorage_server.plugins import group_resources as groups
+from moorage_server.model.search_budget import SearchBudget
+from moorage_server.plugins import group_resources
 from tests.server.plugins.group_resources.builders import G, asking, cards, fit, named, node_with, offering, pod_with
 
 CARD, OTHER_CARD = G + "gpu/0/cards", G + "gpu/1/cards"
@@ -14,23 +14,25 @@ CARD, OTHER_CARD = G + "gpu/0/cards", G + "gpu/1/cards"
 
 @pytest.mark.parametrize("info", ["", "null", {}, {"allocatable": None}, {"allocatable": {"cpu": "many"}}])
 def test_a_node_without_group_resources_has_no_groups(info):
-    assert groups.node_groups(node_with(info)) is None
+    assert group_resources.node_groups(node_with(info)) is None
 
 
 @pytest.mark.parametrize("info", ["", {}, {"runningcontainer": {"a": None, "b": {"requests": {"cpu": 1}}}}])
 def test_a_pod_without_group_requests_has_no_groups(info):
-    assert groups.pod_groups(pod_with(info)) is None
+    assert group_resources.pod_groups(pod_with(info)) is None
 
 
 def test_identical_nodes_are_equal_whatever_their_names_and_spelling():
     one = node_with({"name": "a", "allocatable": {CARD: 1, OTHER_CARD: 1}, "used": {CARD: 0}})
     other = node_with({"name": "b", "Allocatable": {OTHER_CARD: 1, CARD: 1}}, "node.alpha/DeviceInformation")
-    assert {groups.node_groups(one), groups.node_groups(other)} == {offering(cards(2))}
+    assert {group_resources.node_groups(one), group_resources.node_groups(other)} == {offering(cards(2))}
 
 
 def test_a_pod_is_read_under_the_old_key_and_with_fields_in_any_case():
     old = pod_with({"RunningContainer": {"main": {"Requests": {CARD: 1}}}}, "pod.alpha/DeviceInformation")
-    assert groups.pod_groups(old).running == groups.pod_groups(pod_with(asking(main=cards(1)))).running
+    assert (
+        group_resources.pod_groups(old).running == group_resources.pod_groups(pod_with(asking(main=cards(1)))).running
+    )
 
 
 def test_a_pending_pod_is_evaluated_by_its_requests():
@@ -57,7 +59,7 @@ BAD_NODES = {
 @pytest.mark.parametrize(("info", "message"), BAD_NODES.values(), ids=BAD_NODES.keys())
 def test_a_malformed_node_is_refused(info, message):
     with pytest.raises(InvalidInput) as error:
-        groups.node_groups(node_with(info))
+        group_resources.node_groups(node_with(info))
     assert str(error.value).startswith("Node n1: metadata.annotations[KubeDevice/DeviceInfo]")
     assert message in str(error.value)
 
@@ -75,21 +77,23 @@ BAD_PODS = {
 def test_a_malformed_pod_is_refused_but_can_still_be_charged(info, message):
     pod = pod_with(info)
     with pytest.raises(InvalidInput) as error:
-        groups.pod_groups(pod)
+        group_resources.pod_groups(pod)
     assert str(error.value).startswith("Pod default/web: metadata.annotations[KubeDevice/DeviceInfo]")
     assert message in str(error.value)
-    assert groups.charge(offering(cards(1)), groups.pod_annotation(pod)) == ()
+    assert group_resources.pod_usage(offering(cards(1)), group_resources.pod_annotation(pod)) == ()
 
 
 def test_the_written_annotation_adds_the_outcome_and_clearing_takes_it_away():
     requests = {CARD: 1, "nvidia.com/gpu": 1}
     info = {"podname": "web", "note": [1], "runningcontainer": {"main": {"requests": requests, "scorer": {}}}}
-    written = groups.annotation_with_assignment(pod_with(info), "n1", fit(offering(cards(2)), info).assignment)
+    written = group_resources.annotation_with_assignment(pod_with(info), "n1", fit(offering(cards(2)), info).assignment)
     main = {"requests": requests, "scorer": {}, "devrequests": requests, "allocatefrom": {CARD: OTHER_CARD}}
     assert json.loads(written) == {"podname": "web", "note": [1], "nodename": "n1", "runningcontainer": {"main": main}}
-    assert groups.assignments(written) == {"main": {CARD: OTHER_CARD}}
-    assert json.loads(groups.cleared(written)) == info
-    assert groups.pod_groups(pod_with(written), groups.cleared(written)) == groups.pod_groups(pod_with(info))
+    assert group_resources.assignments(written) == {"main": {CARD: OTHER_CARD}}
+    assert json.loads(group_resources.without_assignment(written)) == info
+    assert group_resources.pod_groups(
+        pod_with(written), group_resources.without_assignment(written)
+    ) == group_resources.pod_groups(pod_with(info))
 
 
 def bound(requests, allocate_from, section="runningcontainer", field="devrequests"):
@@ -114,7 +118,7 @@ CHARGES = {
 
 @pytest.mark.parametrize(("annotation", "want"), CHARGES.values(), ids=CHARGES.keys())
 def test_charge(annotation, want):
-    assert groups.charge(offering(cards(2) | {"bits": 3}, scorer={"bits": 2}), annotation) == want
+    assert group_resources.pod_usage(offering(cards(2) | {"bits": 3}, scorer={"bits": 2}), annotation) == want
 
 
 @pytest.mark.parametrize(
@@ -124,18 +128,21 @@ def test_a_sidecar_shares_with_nothing_that_runs_beside_it(order, sidecar, want)
     specs = [{"name": name, **({"restartPolicy": "Always"} if name == sidecar else {})} for name in order]
     pod = pod_with(asking(main=cards(1), init={"a": cards(1), "b": cards(1)}), initContainers=specs)
     node = offering(cards(3))
-    answer = groups.fit(node, (), groups.pod_groups(pod), Budget())
-    charged = groups.charge(node, groups.annotation_with_assignment(pod, "n1", answer.assignment))
+    answer = group_resources.fit(node, (), group_resources.pod_groups(pod), SearchBudget())
+    charged = group_resources.pod_usage(node, group_resources.annotation_with_assignment(pod, "n1", answer.assignment))
     assert [amount for _, amount in charged] == [1] * want
 
 
 def test_use_does_not_depend_on_order():
     charges = [((OTHER_CARD, 1),), ((CARD, 2), (OTHER_CARD, 1)), ((CARD, 1),)]
     for order in itertools.permutations(charges):
-        used = reduce(groups.take, order, ())
+        used = reduce(group_resources.add_usage, order, ())
         assert used == ((CARD, 3), (OTHER_CARD, 2))
 
 
 def test_overcommitted_counts_external_use_and_removed_resources():
     node = offering(cards(2), used={"gpu/1/cards": 1})
-    assert groups.overcommitted(node, ((G + "gone", 1), (CARD, 1), (OTHER_CARD, 1))) == [G + "gone", OTHER_CARD]
+    assert group_resources.overcommitted(node, ((G + "gone", 1), (CARD, 1), (OTHER_CARD, 1))) == [
+        G + "gone",
+        OTHER_CARD,
+    ]

@@ -6,8 +6,8 @@ from functools import reduce
 
 import pytest
 
-from moorage_server.model.budget import Budget
-from moorage_server.plugins import group_resources as groups
+from moorage_server.model.search_budget import SearchBudget
+from moorage_server.plugins import group_resources
 from tests.server.plugins.group_resources.builders import G, is_mask, is_sound, node_with, peak, pod_with, requests_of
 from tests.support.shared import shared_cases
 
@@ -26,7 +26,7 @@ def by_container(allocate_from):
 class Replay:
     def __init__(self, case, tally):
         self.info, self.tally = case["node"], tally
-        self.node = groups.node_groups(node_with(self.info)) or groups.NodeGroups()
+        self.node = group_resources.node_groups(node_with(self.info)) or group_resources.NodeGroups()
         self.annotations = {name: annotation_of(pod) for name, pod in case["pods"].items()}
         self.used = ()
         self.booked = {}
@@ -39,44 +39,50 @@ class Replay:
     def fit(self, step):
         expect, text = step["expect"], self.annotations[step["pod"]]
         pod, info = pod_with(text), json.loads(text)
-        wanted = groups.pod_groups(pod)
-        answer = groups.fit(self.node, self.used, wanted, Budget()) if wanted else groups.GroupFit(0.0, ())
-        if isinstance(answer, groups.GroupRefusal):
+        wanted = group_resources.pod_groups(pod)
+        answer = (
+            group_resources.fit(self.node, self.used, wanted, SearchBudget())
+            if wanted
+            else group_resources.GroupFit(0.0, ())
+        )
+        if isinstance(answer, group_resources.GroupRefusal):
             assert not expect["fits"], answer
             assert not step["assignment_exists"], answer
             assert answer.resource.startswith(G)
             self.tally["refused"] += 1
             return
-        written = groups.annotation_with_assignment(pod, "n1", answer.assignment)
-        assert dict(groups.charge(self.node, written)) == peak(self.info, info, groups.assignments(written))
+        written = group_resources.annotation_with_assignment(pod, "n1", answer.assignment)
+        assert dict(group_resources.pod_usage(self.node, written)) == peak(
+            self.info, info, group_resources.assignments(written)
+        )
         if not expect["fits"]:
             assert step["assignment_exists"]
-            assert is_sound(self.info, self.used, info, groups.assignments(written))
+            assert is_sound(self.info, self.used, info, group_resources.assignments(written))
             self.tally["found where KubeDevice missed"] += 1
             return
         assert answer.score == pytest.approx(expect["score"], abs=1e-9)
         self.tally["same fit"] += 1
         if step["allocating"]:
-            assert groups.assignments(written) == by_container(expect["allocateFrom"])
+            assert group_resources.assignments(written) == by_container(expect["allocateFrom"])
             self.annotations[step["pod"]] = written
 
     def take(self, step):
         text = self.annotations[step["pod"]]
-        theirs, ours = self.amounts(step["expect"]["podResources"]), dict(groups.charge(self.node, text))
+        theirs, ours = self.amounts(step["expect"]["podResources"]), dict(group_resources.pod_usage(self.node, text))
         if ours != theirs:
             assert all(ours[name] >= amount for name, amount in theirs.items())
             assert any(len(requests_of(init)) > 1 for init in json.loads(text)["initcontainer"].values())
         self.tally["same charge" if ours == theirs else "charged more"] += 1
         self.booked[step["pod"]] = tuple(sorted(theirs.items()))
-        self.used = groups.take(self.used, self.booked[step["pod"]])
+        self.used = group_resources.add_usage(self.used, self.booked[step["pod"]])
 
     def give_back(self, step):
         del self.booked[step["pod"]]
-        self.used = reduce(groups.take, self.booked.values(), ())
+        self.used = reduce(group_resources.add_usage, self.booked.values(), ())
 
     def clear(self, step):
-        self.annotations[step["pod"]] = groups.cleared(self.annotations[step["pod"]])
-        assert groups.assignments(self.annotations[step["pod"]]) == {}
+        self.annotations[step["pod"]] = group_resources.without_assignment(self.annotations[step["pod"]])
+        assert group_resources.assignments(self.annotations[step["pod"]]) == {}
 
     def run(self, step):
         {"fit": self.fit, "take": self.take, "return": self.give_back, "clear": self.clear}[step["op"]](step)
@@ -87,7 +93,7 @@ class Replay:
 
 @pytest.mark.shared
 def test_every_recorded_case_is_matched_or_corrected():
-    cases, tally = shared_cases("upstream", "groups.jsonl.gz"), Counter()
+    cases, tally = shared_cases("upstream", "group_resources.jsonl.gz"), Counter()
     for case in cases:
         replay = Replay(case, tally)
         for number, step in enumerate(case["steps"]):

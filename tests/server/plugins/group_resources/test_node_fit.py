@@ -3,13 +3,13 @@ import random
 
 import pytest
 
-from moorage_server.model.budget import Budget, OutOfTime
 from moorage_server.model.caching import BoundedCache
-from moorage_server.plugins import group_resources as groups
+from moorage_server.model.search_budget import OutOfTime, SearchBudget
+from moorage_server.plugins import group_resources
 from moorage_server.plugins.group_resources import GroupFit, GroupRefusal
+from moorage_server.plugins.group_resources.availability import GroupAvailability, request_tree
 from moorage_server.plugins.group_resources.complete_search import CompleteSearch
-from moorage_server.plugins.group_resources.greedy import Greedy
-from moorage_server.plugins.group_resources.stock import Stock, request_tree
+from moorage_server.plugins.group_resources.greedy import GreedySearch
 from tests.server.plugins.group_resources.builders import (
     G,
     asking,
@@ -26,7 +26,7 @@ from tests.server.plugins.group_resources.builders import (
 )
 
 
-class StepLimit(Budget):
+class StepLimit(SearchBudget):
     """Limits a search by its work, which unlike its time is the same on every machine."""
 
     def __init__(self, limit):
@@ -269,22 +269,22 @@ def random_case(rng):
 def test_a_pod_fits_exactly_when_brute_force_finds_an_assignment(seed, greedy, monkeypatch):
     if not greedy:
         # Few small cases defeat the greedy search, so hand them all to the complete one.
-        monkeypatch.setattr(Greedy, "propose", lambda *_: None)
+        monkeypatch.setattr(GreedySearch, "propose", lambda *_: None)
         monkeypatch.setattr("moorage_server.plugins.group_resources.node_fit._answers", BoundedCache(1))
     rng, outcomes = random.Random(seed), []
     for _ in range(250):
         info, pod = random_case(rng)
-        node, exists = groups.node_groups(node_with(info)), assignment_exists(info, pod)
+        node, exists = group_resources.node_groups(node_with(info)), assignment_exists(info, pod)
         outcomes.append(exists)
         for prefer_used in (False, True):
             answer = fit(node, pod, prefer_used=prefer_used)
             assert isinstance(answer, GroupFit) == exists, (info, pod, answer)
             if exists:
-                written = groups.annotation_with_assignment(pod_with(pod), "n1", answer.assignment)
-                mappings, charged = groups.assignments(written), groups.charge(node, written)
+                written = group_resources.annotation_with_assignment(pod_with(pod), "n1", answer.assignment)
+                mappings, charged = group_resources.assignments(written), group_resources.pod_usage(node, written)
                 assert is_sound(info, (), pod, mappings)
                 assert dict(charged) == peak(info, pod, mappings)
-                assert groups.overcommitted(node, charged) == []
+                assert group_resources.overcommitted(node, charged) == []
                 assert fit(node, json.loads(written)).assignment == answer.assignment
     assert 50 < sum(outcomes) < 200
 
@@ -303,9 +303,9 @@ def test_the_search_alone_packs_whatever_brute_force_packs():
         items = []
         while sum(items) < sum(bins) - 4:
             items.append(rng.randint(3, 8))
-        availability, pod = Stock(offering(memories(*bins)), ()), asking(main=memories(*items))
-        found = CompleteSearch(availability, availability.free, Budget(), {}).place(
-            [request_tree(groups.pod_groups(pod_with(pod)).running[0])]
+        availability, pod = GroupAvailability(offering(memories(*bins)), ()), asking(main=memories(*items))
+        found = CompleteSearch(availability, availability.free, SearchBudget(), {}).place(
+            [request_tree(group_resources.pod_groups(pod_with(pod)).running[0])]
         )
         outcomes.append(packs(sorted(items, reverse=True), bins))
         assert (found is not None) == outcomes[-1], (bins, items)

@@ -1,7 +1,7 @@
 import pytest
 
 from moorage_server.model.pods import HostPort
-from moorage_server.plugins.node_ports.ports import clash, describe
+from moorage_server.plugins.node_ports.ports import describe, ports_conflict
 
 CASES = {
     "the same port": (HostPort(80), HostPort(80), True),
@@ -19,7 +19,7 @@ CASES = {
 
 @pytest.mark.parametrize(("one", "other", "want"), CASES.values(), ids=CASES.keys())
 def test_clash(one, other, want):
-    assert clash(one, other) == clash(other, one) == want
+    assert ports_conflict(one, other) == ports_conflict(other, one) == want
 
 
 @pytest.mark.parametrize(

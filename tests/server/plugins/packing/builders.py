@@ -4,8 +4,8 @@ import itertools
 import json
 
 from moorage_server.manifests import read_object
-from moorage_server.model.budget import Budget
-from moorage_server.model.policy import Policy
+from moorage_server.model.placement_policy import Policy
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.registry import empty_state
 from moorage_server.scheduler.cycle import decide, place
@@ -32,7 +32,7 @@ class PackingCluster:
     def decide(self, job, policy, *, on=None, how=decide):
         demand = demand_of(map(read_object, job))
         considered = None if on is None else self.state.nodes.named([on])
-        return how(demand.pods[0], Context(self.state, Budget(), policy, demand.supplied, "r"), considered, 100)
+        return how(demand.pods[0], Context(self.state, SearchBudget(), policy, demand.supplied, "r"), considered, 100)
 
     def place(self, job, policy=PACK, *, on=None):
         decision = self.decide(job, policy, on=on, how=place)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage_server.model.policy import Policy
+from moorage_server.model.placement_policy import Policy
 from moorage_server.plugins.packing.index import PackingIndex
 from moorage_server.plugins.packing.unit_table import MAX_VALUES
 from moorage_server.state.records import Outcome

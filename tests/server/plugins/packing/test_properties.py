@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from moorage_server.model.policy import Policy
+from moorage_server.model.placement_policy import Policy
 from moorage_server.plugins.packing import unit_table
 from moorage_server.state import keys
 from tests.server.plugins.packing import builders

@@ -1,6 +1,6 @@
 import pytest
 
-from moorage_server.model.reasons import Cause, Code, Reason
+from moorage_server.model.reasons import Cause, CauseCode, Reason
 from tests.support.objects import HOSTNAME, ZONE, a_node
 from tests.support.topology import TopologyCluster, a_namespace, expression, having, pod, term
 
@@ -160,16 +160,20 @@ def test_every_failing_term_is_explained_with_the_pods_in_the_way():
     cache = term(having(app="cache"))
     assert cluster.reasons(pod(labels=DB, near=[cache], apart=[TO_WEB]), "a1") == [
         Reason(
-            Cause(Code.POD_AFFINITY, ZONE, f"are in a {ZONE} that has no pods with app=cache"),
+            Cause(CauseCode.POD_AFFINITY, ZONE, f"are in a {ZONE} that has no pods with app=cache"),
             f"pod affinity: {ZONE}=a has no pods with app=cache",
         ),
         Reason(
-            Cause(Code.POD_ANTI_AFFINITY, ZONE, f"are in a {ZONE} that already has pods with app=web"),
+            Cause(CauseCode.POD_ANTI_AFFINITY, ZONE, f"are in a {ZONE} that already has pods with app=web"),
             f"pod anti-affinity: {ZONE}=a already has pods with app=web, such as default/x",
             holders=("default/x",),
         ),
         Reason(
-            Cause(Code.EXISTING_ANTI_AFFINITY, ZONE, f"are in a {ZONE} with a pod whose anti-affinity repels this one"),
+            Cause(
+                CauseCode.EXISTING_ANTI_AFFINITY,
+                ZONE,
+                f"are in a {ZONE} with a pod whose anti-affinity repels this one",
+            ),
             f"the anti-affinity of default/y keeps this pod out of {ZONE}=a",
             holders=("default/y",),
         ),

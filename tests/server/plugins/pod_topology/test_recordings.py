@@ -3,7 +3,7 @@
 import pytest
 
 from moorage_server.manifests import read_object
-from moorage_server.model.node_selection import chooses
+from moorage_server.model.node_selection import matches_node_constraints
 from moorage_server.model.taints import untolerated
 from tests.support.shared import shared_cases
 from tests.support.topology import TopologyCluster
@@ -17,7 +17,11 @@ def is_counted(document):
 
 def admits(cluster, name, pod):
     node = cluster.nodes.by_name[name].existing
-    return chooses(pod.choice, node) and not node.unschedulable and not untolerated(node.taints, pod.choice.tolerations)
+    return (
+        matches_node_constraints(pod.node_constraints, node)
+        and not node.unschedulable
+        and not untolerated(node.taints, pod.node_constraints.tolerations)
+    )
 
 
 @pytest.mark.shared

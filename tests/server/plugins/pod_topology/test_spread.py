@@ -1,6 +1,6 @@
 import pytest
 
-from moorage_server.model.reasons import Cause, Code, Reason
+from moorage_server.model.reasons import Cause, CauseCode, Reason
 from tests.support.objects import HOSTNAME, ZONE, a_node
 from tests.support.topology import TopologyCluster, constraint, having, pod
 
@@ -94,7 +94,7 @@ def test_scores(placed, fields, want):
 def test_a_refusal_gives_the_skew_and_the_pods_that_make_it():
     assert a_cluster(*web_on("a1 a2 b1")).reasons(web(over()), "a1") == [
         Reason(
-            Cause(Code.TOPOLOGY_SPREAD, ZONE, f"would skew the pods with app=web by more than 1 over {ZONE}"),
+            Cause(CauseCode.TOPOLOGY_SPREAD, ZONE, f"would skew the pods with app=web by more than 1 over {ZONE}"),
             "topology spread: skew would be 3, over maxSkew 1: "
             f"of the pods with app=web, {ZONE}=a has 2 and {ZONE}=c has 0",
             wanted=3,

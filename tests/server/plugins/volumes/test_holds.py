@@ -8,8 +8,8 @@ from moorage_server.plugins.volumes import conflict_keys
 from moorage_server.state.records import Phase, Victim, VolumeBinding
 from tests.support.objects import HOSTNAME, ZONE, a_node
 from tests.support.volumes import (
-    DISK,
-    ONCE_POD,
+    CSI_DRIVER,
+    READ_WRITE_ONCE_POD,
     StorageCluster,
     a_capacity,
     a_csi_node,
@@ -33,9 +33,9 @@ TRACKED = a_driver(storageCapacity=True)
 def a_cluster(*objects):
     """Claims c and d wait for local volumes, e and f to be provisioned; `shared` and `solo` are bound."""
     claims = [a_volume_claim(name, of="local" if name in "cd" else "dynamic") for name in "cdef"]
-    classes = [a_storage_class(), a_storage_class("dynamic", DISK)]
+    classes = [a_storage_class(), a_storage_class("dynamic", CSI_DRIVER)]
     return StorageCluster(
-        *three_nodes(), *classes, *claims, *bound_pair("shared"), *bound_pair("solo", ONCE_POD), *objects
+        *three_nodes(), *classes, *claims, *bound_pair("shared"), *bound_pair("solo", READ_WRITE_ONCE_POD), *objects
     )
 
 
@@ -118,11 +118,11 @@ def test_a_volume_used_by_two_pods_on_a_node_counts_once_and_is_freed_by_the_las
     row = cluster.state.nodes.find("n1").row
     hold = cluster.hold(using("shared", name="b"), "n1")
     assert cluster.index.claims_in_use() == {"default/shared": ["default/a", "default/b"]}
-    assert cluster.index.attached(row) == {DISK: (1, 1)}
+    assert cluster.index.attached(row) == {CSI_DRIVER: (1, 1)}
     cluster.delete("Pod", "default/a")
-    assert (cluster.index.attached(row), cluster.feasible(using("solo"))) == ({DISK: (1, 1)}, ["n2", "n3"])
+    assert (cluster.index.attached(row), cluster.feasible(using("solo"))) == ({CSI_DRIVER: (1, 1)}, ["n2", "n3"])
     cluster.release(hold)
-    assert (cluster.index.attached(row), cluster.feasible(using("solo"))) == ({DISK: (0, 1)}, ALL)
+    assert (cluster.index.attached(row), cluster.feasible(using("solo"))) == ({CSI_DRIVER: (0, 1)}, ALL)
 
 
 # What the held pod uses, what is then applied or deleted, and words of the conflict.

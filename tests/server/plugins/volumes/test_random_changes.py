@@ -11,8 +11,8 @@ from moorage_server.state import keys
 from moorage_server.state.records import Hold
 from tests.support.objects import HOSTNAME, ZONE, a_node
 from tests.support.volumes import (
-    DISK,
-    ONCE_POD,
+    CSI_DRIVER,
+    READ_WRITE_ONCE_POD,
     StorageCluster,
     a_capacity,
     a_csi_node,
@@ -35,7 +35,9 @@ def some_node(rng, name):
 
 
 def some_class(rng, name):
-    provisioner = DISK if name == "dynamic" else rng.choice(["kubernetes.io/no-provisioner", "kubernetes.io/aws-ebs"])
+    provisioner = (
+        CSI_DRIVER if name == "dynamic" else rng.choice(["kubernetes.io/no-provisioner", "kubernetes.io/aws-ebs"])
+    )
     return a_storage_class(name, provisioner, default=rng.random() < 0.7, zones=rng.choice(["", "", "a"]))
 
 
@@ -53,7 +55,7 @@ def some_volume(rng, name):
 def some_claim(rng, name):
     fast = {"selector": {"matchLabels": {"speed": "fast"}}}
     more = rng.choice([{}, {}, {}, fast, {"volume": rng.choice(VOLUMES)}, {"selected_node": rng.choice(NODES)}])
-    access = ONCE_POD if rng.random() < 0.2 else "ReadWriteOnce"
+    access = READ_WRITE_ONCE_POD if rng.random() < 0.2 else "ReadWriteOnce"
     return a_volume_claim(name, rng.choice([5, 10]), of=rng.choice([*CLASSES, None]), access=access, **more)
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Reason, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Reason, Unschedulable
 from tests.support.objects import HOSTNAME, ZONE, a_node, a_pod
 from tests.support.volumes import (
-    DISK,
-    ONCE_POD,
+    CSI_DRIVER,
+    READ_WRITE_ONCE_POD,
     StorageCluster,
     a_capacity,
     a_csi_node,
@@ -27,7 +27,7 @@ from tests.support.volumes import (
 ALL = "n1 n2 n3"
 BETA_ZONE = "failure-domain.beta.kubernetes.io/zone"
 EBS, EBS_ZONE = "ebs.csi.aws.com", "topology.ebs.csi.aws.com/zone"
-LOCAL, DYNAMIC, TRACKED = a_storage_class(), a_storage_class("dynamic", DISK), a_driver(storageCapacity=True)
+LOCAL, DYNAMIC, TRACKED = a_storage_class(), a_storage_class("dynamic", CSI_DRIVER), a_driver(storageCapacity=True)
 ONE_USED = [*bound_pair("old"), using("old", name="other", on="n1")]
 BY_NAME = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n1"]}]}
 C, NEW = a_volume_claim("c"), a_volume_claim("c", of="dynamic")
@@ -89,7 +89,11 @@ FEASIBLE = {
     "a shared volume adds nothing, even to an overfull node": ([*ONE_USED, a_csi_node("n1", 0)], ["old"], ALL),
     "a claim named twice counts once": ([*bound_pair("c"), a_csi_node("n1", 1)], ["c", "c"], ALL),
     "two volumes with one handle count once": (
-        [*ONE_USED, *bound_pair("c", source={"csi": {"driver": DISK, "volumeHandle": "old"}}), a_csi_node("n1", 1)],
+        [
+            *ONE_USED,
+            *bound_pair("c", source={"csi": {"driver": CSI_DRIVER, "volumeHandle": "old"}}),
+            a_csi_node("n1", 1),
+        ],
         ["c"],
         ALL,
     ),
@@ -142,9 +146,13 @@ FEASIBLE = {
         ["c"],
         "n2",
     ),
-    "a ReadWriteOncePod claim in use rules out every node": ([*bound_pair("c", ONCE_POD), other("c")], ["c"], ""),
+    "a ReadWriteOncePod claim in use rules out every node": (
+        [*bound_pair("c", READ_WRITE_ONCE_POD), other("c")],
+        ["c"],
+        "",
+    ),
     "a ReadWriteOncePod claim is not used by a pod on an unknown node": (
-        [*bound_pair("c", ONCE_POD), other("c", on="gone")],
+        [*bound_pair("c", READ_WRITE_ONCE_POD), other("c", on="gone")],
         ["c"],
         ALL,
     ),
@@ -224,7 +232,7 @@ FEASIBLE = {
         ALL,
     ),
     "allowed topologies confine provisioning but not matching": (
-        [a_storage_class("dynamic", DISK, zones="b"), NEW, a_volume("x", on="n1", of="dynamic")],
+        [a_storage_class("dynamic", CSI_DRIVER, zones="b"), NEW, a_volume("x", on="n1", of="dynamic")],
         ["c"],
         "n1 n3",
     ),
@@ -259,7 +267,7 @@ FEASIBLE = {
     ),
     "capacity that the driver does not track is passed over": ([DYNAMIC, NEW, a_capacity("a", 1, {})], ["c"], ALL),
     "a claim without a class gets the default": (
-        [a_storage_class("dynamic", DISK, default=True, zones="b"), a_volume_claim("c", of=None)],
+        [a_storage_class("dynamic", CSI_DRIVER, default=True, zones="b"), a_volume_claim("c", of=None)],
         ["c"],
         "n3",
     ),
@@ -283,7 +291,7 @@ BEYOND_THE_SCHEDULER = {
     "the newest default class wins": (
         [
             with_metadata(
-                a_storage_class(zone, DISK, default=True, zones=zone), creationTimestamp=f"{year}-01-01T00:00:00Z"
+                a_storage_class(zone, CSI_DRIVER, default=True, zones=zone), creationTimestamp=f"{year}-01-01T00:00:00Z"
             )
             for zone, year in (("a", 2024), ("b", 2025))
         ],
@@ -308,7 +316,7 @@ BEYOND_THE_SCHEDULER = {
     ),
 }
 
-MISSING, UNAVAILABLE = Code.MISSING_OBJECT, Code.VOLUME_UNAVAILABLE
+MISSING, UNAVAILABLE = CauseCode.MISSING_OBJECT, CauseCode.VOLUME_UNAVAILABLE
 REFUSED = {
     "a missing claim": ([], "c", MISSING, "PersistentVolumeClaim default/c"),
     "a missing volume": ([a_volume_claim("c", volume="x")], "c", MISSING, "PersistentVolume x"),
@@ -400,19 +408,19 @@ def test_a_supplied_claim_cannot_say_that_anothers_volume_is_its_own():
 
 def test_a_reason_gives_the_amounts_and_the_holders():
     cluster = StorageCluster(*three_nodes(), *ONE_USED, *bound_pair("c"), a_csi_node("n1", 1))
-    cause = Cause(Code.VOLUME_LIMIT, DISK, f"would exceed their volume limit for {DISK}")
-    detail = f"{DISK}: wants 1 more, 1 of 1 volumes are in use"
+    cause = Cause(CauseCode.VOLUME_LIMIT, CSI_DRIVER, f"would exceed their volume limit for {CSI_DRIVER}")
+    detail = f"{CSI_DRIVER}: wants 1 more, 1 of 1 volumes are in use"
     assert cluster.reasons(using("c"), "n1") == [Reason(cause, detail, 1, 0, ("default/other",))]
 
 
 def test_one_node_lists_every_failure():
-    pair = bound_pair("c", ONCE_POD, nodeAffinity=node_affinity(ZONE, "b"), labels={ZONE: "b"})
+    pair = bound_pair("c", READ_WRITE_ONCE_POD, nodeAffinity=node_affinity(ZONE, "b"), labels={ZONE: "b"})
     cluster = StorageCluster(*three_nodes(), *pair, other("c", gce(False)), LOCAL, a_volume_claim("d"))
     reasons = cluster.reasons(using("c", "d", gce(False)), "n1")
     assert [(reason.cause.code, reason.cause.subject, reason.holders) for reason in reasons] == [
-        (Code.VOLUME_IN_USE, "default/c", ("default/other",)),
-        (Code.VOLUME_IN_USE, "disk", ("default/other",)),
-        (Code.VOLUME_TOPOLOGY, "c", ()),
-        (Code.VOLUME_TOPOLOGY, "c", ()),
-        (Code.VOLUME_BINDING, "default/d", ()),
+        (CauseCode.VOLUME_IN_USE, "default/c", ("default/other",)),
+        (CauseCode.VOLUME_IN_USE, "disk", ("default/other",)),
+        (CauseCode.VOLUME_TOPOLOGY, "c", ()),
+        (CauseCode.VOLUME_TOPOLOGY, "c", ()),
+        (CauseCode.VOLUME_BINDING, "default/d", ()),
     ]

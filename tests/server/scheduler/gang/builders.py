@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from moorage_server.manifests import read_demand, read_object
-from moorage_server.model.budget import Budget, OutOfTime
+from moorage_server.model.search_budget import OutOfTime, SearchBudget
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.registry import empty_state
 from moorage_server.scheduler.demand import Gang, demand_of
@@ -15,7 +15,7 @@ from tests.support.objects import a_node, a_pod, manifest
 RACK = "example.com/rack"
 
 
-class Checks(Budget):
+class Checks(SearchBudget):
     """Runs out after so many checks, which unlike seconds are the same on every machine."""
 
     def __init__(self, left):

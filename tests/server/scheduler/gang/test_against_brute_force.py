@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
-from moorage_server.model.policy import Policy
+from moorage_server.model.placement_policy import Policy
 from moorage_server.scheduler.gang.topology import DomainChooser
 from tests.server.scheduler.gang.builders import RACK, decide, devices_of, nodes_of, state_of, verdicts
 from tests.support.objects import DRIVER, HOSTNAME, ZONE, a_claim, a_class, a_device, a_node, a_request, a_slice

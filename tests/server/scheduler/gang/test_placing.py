@@ -5,7 +5,7 @@ import pytest
 
 from moorage_server.model.claims import DeviceResult
 from moorage_server.model.errors import InvalidInput
-from moorage_server.model.reasons import Code
+from moorage_server.model.reasons import CauseCode
 from tests.server.plugins.group_resources.builders import asking, cards, named
 from tests.server.scheduler.gang.builders import (
     RACK,
@@ -176,7 +176,7 @@ def test_a_refusal_says_how_many_fit_where_and_why_and_holds_nothing():
             "3 nodes: 1 is not among those to consider, 2 have too little cpu."
         )
         codes = [cause.code for cause, _ in decision.funnel]
-        assert codes == [Code.GANG, Code.NOT_CONSIDERED, Code.INSUFFICIENT_RESOURCE]
+        assert codes == [CauseCode.GANG, CauseCode.NOT_CONSIDERED, CauseCode.INSUFFICIENT_RESOURCE]
 
 
 @pytest.mark.parametrize(

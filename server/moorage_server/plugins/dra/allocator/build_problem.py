@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand, SubRequest
 from moorage_server.plugins.dra.allocator.projection import DeviceFilter, MatchingDevices, SectionProjection
-from moorage_server.plugins.dra.allocator.stock import Usage, bits, needs_of
-from moorage_server.plugins.dra.search import Constraint, Option, Problem, Request, Unit
+from moorage_server.plugins.dra.allocator.usage import SectionUsage, bits, capacity_consumed
+from moorage_server.plugins.dra.search import Constraint, Option, SearchDevice, SearchProblem, SearchRequest
 
 DeviceRef = tuple[int, int]
 """A device on a node, as (position of its section on the node, position of the device in that section)."""
@@ -27,10 +27,10 @@ class NodeDevices:
     """One for each subrequest of the demand."""
     projections: tuple[SectionProjection, ...]
     """One for each section, in the order in which Kubernetes tries pools."""
-    usages: tuple[Usage, ...]
+    usages: tuple[SectionUsage, ...]
     """One for each section, in the same order."""
 
-    def sifted(self, subrequest: SubRequest) -> Iterator[tuple[int, MatchingDevices, Usage]]:
+    def matching(self, subrequest: SubRequest) -> Iterator[tuple[int, MatchingDevices, SectionUsage]]:
         """For each section: its position, the devices that match the subrequest, and what is in use."""
         device_filter = self.filters[subrequest.index]
         for section, projection in enumerate(self.projections):
@@ -39,19 +39,19 @@ class NodeDevices:
     def usable(self, subrequest: SubRequest) -> list[DeviceRef]:
         """The devices that the subrequest could take, considering each device on its own."""
         refs = []
-        for section, matching, usage in self.sifted(subrequest):
+        for section, matching, usage in self.matching(subrequest):
             # Admin access may use a device that another claim holds.
-            available = usage.within_counters if subrequest.alternative.admin else usage.open
+            available = usage.within_counters if subrequest.alternative.admin else usage.available
             if mask := matching.tolerated & available:
-                refs += [(section, index) for index in bits(usage.with_room(mask, subrequest.capacity))]
+                refs += [(section, index) for index in bits(usage.with_capacity_for(mask, subrequest.capacity))]
         return refs
 
     def all_mode_devices(self, subrequest: SubRequest) -> list[DeviceRef]:
         """The devices that allocation mode All asks for. As in Kubernetes 1.36, those lacking capacity are left out."""
         return [
             (section, index)
-            for section, matching, usage in self.sifted(subrequest)
-            for index in bits(usage.with_room(matching.selected, subrequest.capacity))
+            for section, matching, usage in self.matching(subrequest)
+            for index in bits(usage.with_capacity_for(matching.selected, subrequest.capacity))
         ]
 
     def candidates(self, subrequest: SubRequest) -> list[DeviceRef]:
@@ -66,7 +66,7 @@ class NodeDevices:
         includes_held = subrequest.alternative.admin or subrequest.alternative.count is None
         return [
             (section, index)
-            for section, matching, usage in self.sifted(subrequest)
+            for section, matching, usage in self.matching(subrequest)
             for index in bits(matching.failed if includes_held else matching.failed & usage.free)
         ]
 
@@ -98,7 +98,7 @@ class NodeDevices:
 
 def build_problem(
     node_devices: NodeDevices, candidates: Sequence[Sequence[DeviceRef]], refs: list[DeviceRef]
-) -> Problem:
+) -> SearchProblem:
     """The search problem in which each subrequest has the given candidates, most preferred first.
 
     `refs` must include every candidate. Unit number i of the problem is the device `refs[i]`.
@@ -109,35 +109,37 @@ def build_problem(
     requests = []
     for request in demand.requests:
         options = [_option(node_devices, sub, candidates[sub.index], unit_of) for sub in request.subrequests]
-        requests.append(Request(request.claim, tuple(options)))
+        requests.append(SearchRequest(request.claim, tuple(options)))
     constraints = []
     for attribute, distinct in demand.constraints:
         values = [node_devices.projections[section].values[attribute][index] for section, index in refs]
         constraints.append(Constraint(distinct, tuple(values)))
-    return Problem(units, tuple(requests), counters, tuple(constraints))
+    return SearchProblem(units, tuple(requests), counters, tuple(constraints))
 
 
-def spots_in(*groups: Sequence[DeviceRef]) -> list[DeviceRef]:
+def device_union(*groups: Sequence[DeviceRef]) -> list[DeviceRef]:
     """The devices that are in any of the lists, in Kubernetes' order."""
     return sorted({ref for group in groups for ref in group})
 
 
-def _units_and_counters(node_devices: NodeDevices, refs: list[DeviceRef]) -> tuple[tuple[Unit, ...], tuple[int, ...]]:
+def _units_and_counters(
+    node_devices: NodeDevices, refs: list[DeviceRef]
+) -> tuple[tuple[SearchDevice, ...], tuple[int, ...]]:
     """Each section numbers its own counters from 0, so they are joined into one list with an offset per section."""
     counters: list[int] = []
     offsets: dict[int, int] = {}
     units = []
     for section, index in refs:
         usage = node_devices.usages[section]
-        limits = usage.frame.forms[index]
-        already_consumed = usage.paid >> index & 1
-        consumes = () if already_consumed else limits.draws
+        limits = usage.layout.limits[index]
+        already_consumed = usage.counters_consumed >> index & 1
+        consumes = () if already_consumed else limits.consumes
         if consumes:
             if section not in offsets:
                 offsets[section] = len(counters)
-                counters += [max(left, 0) for left in usage.left]
+                counters += [max(left, 0) for left in usage.counters_left]
             consumes = tuple([(counter + offsets[section], amount) for counter, amount in consumes])
-        units.append(Unit(limits.shareable, usage.rooms[index] if limits.shareable else (), consumes))
+        units.append(SearchDevice(limits.shareable, usage.capacity_left[index] if limits.shareable else (), consumes))
     return tuple(units), tuple(counters)
 
 
@@ -145,10 +147,12 @@ def _option(
     node_devices: NodeDevices, subrequest: SubRequest, candidates: Sequence[DeviceRef], unit_of: dict[DeviceRef, int]
 ) -> Option:
     alternative = subrequest.alternative
-    limits = [node_devices.usages[section].frame.forms[index] for section, index in candidates]
+    limits = [node_devices.usages[section].layout.limits[index] for section, index in candidates]
     needs: tuple[tuple[int, ...], ...] = ()
     if any(device.shareable for device in limits):
-        needs = tuple([(needs_of(device, subrequest.capacity) or ()) if device.shareable else () for device in limits])
+        needs = tuple(
+            [(capacity_consumed(device, subrequest.capacity) or ()) if device.shareable else () for device in limits]
+        )
     count = len(candidates) if alternative.count is None else alternative.count
     units = tuple([unit_of[ref] for ref in candidates])
     return Option(count, units, needs, subrequest.constraints, alternative.admin)

@@ -10,11 +10,11 @@ from moorage_server.model.slices import Capacity, RequestPolicy
 
 Capacities = tuple[tuple[str, Capacity], ...]
 """A device's capacities, by name."""
-Requested = tuple[tuple[str, Quantity], ...]
+RequestedCapacity = tuple[tuple[str, Quantity], ...]
 """A request's capacity.requests, by name."""
 
 
-def consumption(capacities: Capacities, requested: Requested) -> tuple[Quantity, ...] | None:
+def consumption(capacities: Capacities, requested: RequestedCapacity) -> tuple[Quantity, ...] | None:
     """The amount consumed of each capacity, which is never less than was requested.
 
     Returns None if the device lacks a requested capacity, or if a request policy forbids the amount.

@@ -14,14 +14,14 @@ from itertools import accumulate
 from typing import Any
 
 from moorage_server.model.base import Value
-from moorage_server.model.budget import Budget
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.model.statistics import Statistics
-from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices, build_problem, spots_in
+from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices, build_problem, device_union
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand, too_many
-from moorage_server.plugins.dra.allocator.pools import Section
+from moorage_server.plugins.dra.allocator.pools import PoolSection
 from moorage_server.plugins.dra.allocator.projection import why_failed
 from moorage_server.plugins.dra.allocator.selector_errors import first_selector_failure
-from moorage_server.plugins.dra.allocator.stock import Health, bits
+from moorage_server.plugins.dra.allocator.usage import PoolHealth, bits
 from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, solve
 
 DeviceOrder = Callable[[DeviceRef], Any]
@@ -63,7 +63,7 @@ class SearchAborted(Value, frozen=True):
     device_count: int = 0
     constraint: int = 0
 
-    def describe(self, demand: DeviceDemand, sections: Sequence[Section]) -> str:
+    def describe(self, demand: DeviceDemand, sections: Sequence[PoolSection]) -> str:
         """The error message, with the names that the devices have in one particular node's sections."""
         subrequest = demand.subrequests[self.subrequest]
         section, index = self.device
@@ -100,7 +100,7 @@ def packing_order(node_devices: NodeDevices) -> DeviceOrder:
 
 def preferred_order(node_devices: NodeDevices, prefer: Sequence[int]) -> DeviceOrder:
     """Try the devices in `prefer` first. Its positions count through all of the node's sections in turn."""
-    starts = [0, *accumulate(len(usage.frame.forms) for usage in node_devices.usages)]
+    starts = [0, *accumulate(len(usage.layout.limits) for usage in node_devices.usages)]
     ranks = {position: rank for rank, position in enumerate(prefer)}
 
     def key(ref: DeviceRef) -> int:
@@ -110,7 +110,7 @@ def preferred_order(node_devices: NodeDevices, prefer: Sequence[int]) -> DeviceO
     return key
 
 
-def choose(node_devices: NodeDevices, order: DeviceOrder | None, budget: Budget) -> Outcome:
+def choose(node_devices: NodeDevices, order: DeviceOrder | None, budget: SearchBudget) -> Outcome:
     """Find the first solution, trying devices in Kubernetes' order unless `order` is given.
 
     Whether the search aborts does not depend on `order`.
@@ -124,13 +124,13 @@ def choose(node_devices: NodeDevices, order: DeviceOrder | None, budget: Budget)
     selectors_can_fail = any(device_filter.can_fail for device_filter in node_devices.filters)
     if selectors_can_fail and (aborted := _check_selector_errors(node_devices, candidates, budget)):
         return aborted
-    refs = spots_in(*candidates)
+    refs = device_union(*candidates)
     ordered = candidates if order is None else [sorted(group, key=order) for group in candidates]
     result = solve(build_problem(node_devices, ordered, refs), budget)
     if result.choices is None:
         return _check_all_mode_constraints(node_devices, candidates) or NoFit(result.statistics)
     ranks = tuple([choice.option for choice in result.choices])
-    picks = tuple([tuple([refs[unit] for unit in choice.units]) for choice in result.choices])
+    picks = tuple([tuple([refs[unit] for unit in choice.devices]) for choice in result.choices])
     return ChosenDevices(ranks, picks, result.statistics)
 
 
@@ -149,8 +149,8 @@ def check_all_mode(node_devices: NodeDevices) -> SearchAborted | None:
             if subrequest.alternative.count is not None:
                 counts.append(subrequest.alternative.count)
                 continue
-            for section, matching, usage in node_devices.sifted(subrequest):
-                if usage.frame.health is not Health.USABLE:
+            for section, matching, usage in node_devices.matching(subrequest):
+                if usage.layout.health is not PoolHealth.USABLE:
                     return SearchAborted(AbortReason.POOL_UNUSABLE, subrequest.index, (section, 0))
                 if matching.failed:
                     first_failed = next(bits(matching.failed))
@@ -176,14 +176,14 @@ def _choose_without_search(node_devices: NodeDevices, order: DeviceOrder | None)
     refs: list[DeviceRef] = []
     for section, usage in enumerate(node_devices.usages):
         matching = device_filter[node_devices.projections[section]]
-        mask = matching.tolerated & usage.open
-        if matching.failed or (count > 1 and mask & usage.frame.drawing):
+        mask = matching.tolerated & usage.available
+        if matching.failed or (count > 1 and mask & usage.layout.counter_consumers):
             return None
         if order is not None:
-            refs += [(section, index) for index in bits(usage.with_room(mask, subrequest.capacity))]
+            refs += [(section, index) for index in bits(usage.with_capacity_for(mask, subrequest.capacity))]
             continue
         for index in bits(mask):
-            if usage.with_room(1 << index, subrequest.capacity):
+            if usage.with_capacity_for(1 << index, subrequest.capacity):
                 refs.append((section, index))
                 if len(refs) == count:
                     return ChosenDevices((0,), (tuple(refs),), Statistics(count))
@@ -193,14 +193,14 @@ def _choose_without_search(node_devices: NodeDevices, order: DeviceOrder | None)
 
 
 def _check_selector_errors(
-    node_devices: NodeDevices, candidates: list[list[DeviceRef]], budget: Budget
+    node_devices: NodeDevices, candidates: list[list[DeviceRef]], budget: SearchBudget
 ) -> SearchAborted | None:
     """Abort if Kubernetes' search would come to a device on which a selector fails before it found a solution."""
     demand = node_devices.demand
     failing = [node_devices.failing_devices(subrequest) for subrequest in demand.subrequests]
     if not any(failing):
         return None
-    refs = spots_in(*candidates, *failing)
+    refs = device_union(*candidates, *failing)
     unit_of = {ref: number for number, ref in enumerate(refs)}
     failing_units = [[unit_of[ref] for ref in devices] for devices in failing]
     by_request = [[failing_units[sub.index] for sub in request.subrequests] for request in demand.requests]

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from moorage_server.model.claims import Alternative, ClaimSpec, DeviceClass, DeviceRequest
 from moorage_server.model.features import Feature, Features
-from moorage_server.model.reasons import CannotEvaluate, Cause, Code, Unschedulable
-from moorage_server.plugins.dra.allocator.capacity import Requested
+from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Unschedulable
+from moorage_server.plugins.dra.allocator.capacity import RequestedCapacity
 from moorage_server.plugins.dra.cel import Selector, SelectorInvalid, compile_selector
 from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM
 
@@ -46,7 +46,7 @@ class SubRequest:
     device_class: DeviceClass
     class_selectors: tuple[Selector, ...]
     selectors: tuple[Selector, ...]
-    capacity: Requested
+    capacity: RequestedCapacity
     constraints: tuple[int, ...]
     """The constraints that apply to it, as indexes into `DeviceDemand.constraints`."""
 
@@ -162,7 +162,7 @@ def _subrequest(
     name = alternative.device_class
     if (device_class := classes.get(name)) is None:
         phrase = f"request {alternative.name} names DeviceClass {name}, which does not exist"
-        raise Unschedulable(Cause(Code.MISSING_OBJECT, name, phrase))
+        raise Unschedulable(Cause(CauseCode.MISSING_OBJECT, name, phrase))
     capacity = alternative.capacity or ()
     for capacity_name, amount in capacity:
         if amount.nanos < 0:

@@ -13,14 +13,14 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from moorage_server.model.budget import Budget, OutOfTime
 from moorage_server.model.reasons import RequestFunnel
-from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices, build_problem, spots_in
+from moorage_server.model.search_budget import OutOfTime, SearchBudget
+from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices, build_problem, device_union
 from moorage_server.plugins.dra.allocator.choice import constraint_name
 from moorage_server.plugins.dra.allocator.demand import ResolvedRequest, SubRequest
-from moorage_server.plugins.dra.allocator.pools import Section
-from moorage_server.plugins.dra.allocator.stock import Health, bits
-from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, Problem, solve
+from moorage_server.plugins.dra.allocator.pools import PoolSection
+from moorage_server.plugins.dra.allocator.usage import PoolHealth, bits
+from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, SearchProblem, solve
 
 STEPS = ("reachable", "class", "selector", "taken", "taint", "capacity", "counters", "constraint")
 
@@ -51,11 +51,11 @@ class _Funnel:
     def __init__(self, node_devices: NodeDevices, subrequest: SubRequest) -> None:
         self.subrequest = subrequest
         self.counts = dict.fromkeys(STEPS, 0)
-        for _, matching, usage in node_devices.sifted(subrequest):
+        for _, matching, usage in node_devices.matching(subrequest):
             free = matching.selected if subrequest.alternative.admin else matching.selected & usage.free
-            with_capacity = usage.with_room(free & matching.tolerated, subrequest.capacity)
+            with_capacity = usage.with_capacity_for(free & matching.tolerated, subrequest.capacity)
             remaining = {
-                "reachable": usage.frame.everything,
+                "reachable": usage.layout.all_devices,
                 "class": matching.of_class,
                 "selector": matching.selected,
                 "taken": free,
@@ -76,14 +76,14 @@ class _Funnel:
 def short_cause(node_devices: NodeDevices) -> str:
     """A brief reason that completes a sentence such as "3 nodes ...". It is cheap, because it runs no search."""
     demand = node_devices.demand
-    healths = {usage.frame.health for usage in node_devices.usages}
-    if Health.INVALID in healths:
+    healths = {usage.layout.health for usage in node_devices.usages}
+    if PoolHealth.INVALID in healths:
         return "have an invalid device pool"
     for request in demand.requests:
         funnels = [_Funnel(node_devices, subrequest) for subrequest in request.subrequests]
         if not all(funnel.short_at for funnel in funnels):
             continue
-        if Health.INCOMPLETE in healths and all(funnel.short_at in _STEPS_BEFORE_USAGE for funnel in funnels):
+        if PoolHealth.INCOMPLETE in healths and all(funnel.short_at in _STEPS_BEFORE_USAGE for funnel in funnels):
             return "have an incomplete device pool"
         if len(funnels) != 1:
             return f"have too few devices for any alternative of request {request.name}"
@@ -105,7 +105,7 @@ def coverage(node_devices: NodeDevices) -> tuple[float, float]:
         best_if_empty = best_now = 0.0
         for subrequest in request.subrequests:
             count = subrequest.alternative.count or 1
-            selected = sum(matching.selected.bit_count() for _, matching, _ in node_devices.sifted(subrequest))
+            selected = sum(matching.selected.bit_count() for _, matching, _ in node_devices.matching(subrequest))
             best_if_empty = max(best_if_empty, selected / count)
             best_now = max(best_now, len(node_devices.usable(subrequest)) / count)
         if_empty, now = min(if_empty, best_if_empty), min(now, best_now)
@@ -113,7 +113,7 @@ def coverage(node_devices: NodeDevices) -> tuple[float, float]:
 
 
 def explain(
-    node_devices: NodeDevices, sections: Sequence[Section], claim_keys: Sequence[str], budget: Budget
+    node_devices: NodeDevices, sections: Sequence[PoolSection], claim_keys: Sequence[str], budget: SearchBudget
 ) -> tuple[str, tuple[RequestFunnel, ...]]:
     """A sentence that says why the demand does not fit, and a funnel for each subrequest."""
     requests = node_devices.demand.requests
@@ -176,14 +176,14 @@ def _clause(node_devices: NodeDevices, funnel: _Funnel, step: str, count: int) -
     return f"{count} {plural}" if count > 1 else f"{count or 'none'} {singular}"
 
 
-def _describe_joint_failure(node_devices: NodeDevices, claim_keys: Sequence[str], budget: Budget) -> str:
+def _describe_joint_failure(node_devices: NodeDevices, claim_keys: Sequence[str], budget: SearchBudget) -> str:
     """Explain a failure that no funnel shows.
 
     It drops one request at a time while the rest still fail, which leaves a minimal set that cannot be met together.
     """
     demand = node_devices.demand
     candidates = [node_devices.candidates(subrequest) for subrequest in demand.subrequests]
-    problem = build_problem(node_devices, candidates, spots_in(*candidates))
+    problem = build_problem(node_devices, candidates, device_union(*candidates))
     conflicting, limit = list(range(len(demand.requests))), ""
     # If time runs out, the explanation is still true, but it may name more requests than necessary.
     with suppress(OutOfTime):
@@ -193,7 +193,7 @@ def _describe_joint_failure(node_devices: NodeDevices, claim_keys: Sequence[str]
                 conflicting = rest
         limit = _describe_limit(node_devices, _with_requests(problem, conflicting), budget)
     requests = [demand.requests[index] for index in conflicting]
-    usable = len(spots_in(*[candidates[sub.index] for request in requests for sub in request.subrequests]))
+    usable = len(device_union(*[candidates[sub.index] for request in requests for sub in request.subrequests]))
     subject = _describe_requests(requests, claim_keys)
     if len(requests) == 1:
         start = f"{subject} cannot be met from the {_device_count(usable)} that it could use"
@@ -202,7 +202,7 @@ def _describe_joint_failure(node_devices: NodeDevices, claim_keys: Sequence[str]
     return f"{start}: {limit}" if limit else start
 
 
-def _describe_limit(node_devices: NodeDevices, problem: Problem, budget: Budget) -> str:
+def _describe_limit(node_devices: NodeDevices, problem: SearchProblem, budget: SearchBudget) -> str:
     """Name what stops the requests from fitting, by removing one kind of limit after another until they fit."""
     sizes: Counter[int] = Counter()
     for request in problem.requests:
@@ -222,23 +222,23 @@ def _describe_limit(node_devices: NodeDevices, problem: Problem, budget: Budget)
             )
     problem = _without_constraints(problem, constraints)
     if problem.counters:
-        problem = replace(problem, units=tuple(replace(unit, draws=()) for unit in problem.units))
+        problem = replace(problem, devices=tuple(replace(unit, consumes_counters=()) for unit in problem.devices))
         if _fits(problem, budget):
             return "every choice overdraws a shared counter"
-    if any(unit.shareable for unit in problem.units):
+    if any(unit.shareable for unit in problem.devices):
         return "the shares exceed the capacity that is left"
     return "there are too few to go round"
 
 
-def _fits(problem: Problem, budget: Budget) -> bool:
+def _fits(problem: SearchProblem, budget: SearchBudget) -> bool:
     return solve(problem, budget).choices is not None
 
 
-def _with_requests(problem: Problem, requests: list[int]) -> Problem:
+def _with_requests(problem: SearchProblem, requests: list[int]) -> SearchProblem:
     return replace(problem, requests=tuple(problem.requests[index] for index in requests))
 
 
-def _without_constraints(problem: Problem, removed: list[int]) -> Problem:
+def _without_constraints(problem: SearchProblem, removed: list[int]) -> SearchProblem:
     requests = []
     for request in problem.requests:
         options = [
@@ -249,20 +249,22 @@ def _without_constraints(problem: Problem, removed: list[int]) -> Problem:
     return replace(problem, requests=tuple(requests))
 
 
-def _blocking_claims(node_devices: NodeDevices, sections: Sequence[Section], subrequest: SubRequest) -> tuple[str, ...]:
+def _blocking_claims(
+    node_devices: NodeDevices, sections: Sequence[PoolSection], subrequest: SubRequest
+) -> tuple[str, ...]:
     """The claims that hold a device which the subrequest could otherwise use, or the counters that it needs."""
     usable = set(node_devices.usable(subrequest))
     claims: set[str] = set()
-    for number, matching, usage in node_devices.sifted(subrequest):
+    for number, matching, usage in node_devices.matching(subrequest):
         section, pool = sections[number], sections[number].pool
         blocked = [index for index in bits(matching.tolerated) if (number, index) not in usable]
-        blocked = [index for index in blocked if usage.frame.could_serve(index, subrequest.capacity)]
+        blocked = [index for index in blocked if usage.layout.could_serve(index, subrequest.capacity)]
         counter_keys = list(section.counters)
         exhausted = {
             counter_keys[counter]
             for index in blocked
-            for counter, amount in usage.frame.forms[index].draws
-            if amount > usage.left[counter] and not usage.paid >> index & 1
+            for counter, amount in usage.layout.limits[index].consumes
+            if amount > usage.counters_left[counter] and not usage.counters_consumed >> index & 1
         }
         names = {section.devices[index].name for index in blocked}
         names.update(name for name, used in pool.counters_by_device.items() if not exhausted.isdisjoint(used))

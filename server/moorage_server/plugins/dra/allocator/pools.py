@@ -13,13 +13,21 @@ from operator import itemgetter
 from moorage_server.model.claims import DeviceResult
 from moorage_server.model.features import Feature, Features
 from moorage_server.model.selectors import Taint
-from moorage_server.model.slices import Device, Reach, ResourceSlice
-from moorage_server.plugins.dra.allocator.stock import Form, Frame, Health, Usage, form_of, frame_of, intern_usage
+from moorage_server.model.slices import Device, NodeAvailability, ResourceSlice
 from moorage_server.plugins.dra.allocator.taint_rules import TaintRules
+from moorage_server.plugins.dra.allocator.usage import (
+    DeviceLimits,
+    PoolHealth,
+    SectionLayout,
+    SectionUsage,
+    intern_layout,
+    intern_limits,
+    intern_usage,
+)
 
 CounterKey = tuple[str, str]
 """The name of a counter set, and the name of one of its counters."""
-Listing = list[tuple[int, Device, Reach]]
+Listing = list[tuple[int, Device, NodeAvailability]]
 """Devices, as (position in the pool, device, the nodes that it reaches)."""
 
 
@@ -43,7 +51,7 @@ class ResourcePool:
         """(claim key, result) by device name, even if the device is not published. Admin access is left out."""
         self.features = Features()
         self.generation = 0
-        self.health = Health.USABLE
+        self.health = PoolHealth.USABLE
         self.problem = ""
         """Why the pool is not usable. Empty if it is."""
         self.devices: dict[str, Device] = {}
@@ -54,10 +62,10 @@ class ResourcePool:
         """What each held device consumes of the shared counters."""
         self.overdrawn: set[CounterKey] = set()
         """The counters whose use exceeds their total."""
-        self.by_reach: dict[Reach, Listing] = {}
+        self.by_reach: dict[NodeAvailability, Listing] = {}
         self.node = ""
         """The node's name if the whole pool has one nodeName. Otherwise empty."""
-        self.sections: dict[frozenset[Reach], Section] = {}
+        self.sections: dict[frozenset[NodeAvailability], PoolSection] = {}
         """The sections built so far, by the reaches that a node matches."""
         self._taint_rules = taint_rules
         self._all_generations: list[ResourceSlice] = []
@@ -86,37 +94,39 @@ class ResourcePool:
             visible = [
                 resource_slice
                 for resource_slice in newest
-                if resource_slice.reach is not None and not resource_slice.counter_sets
+                if resource_slice.available_on is not None and not resource_slice.counter_sets
             ]
         error = self._read_slices(visible)
-        self.health, self.problem = Health.USABLE, ""
+        self.health, self.problem = PoolHealth.USABLE, ""
         if counts := [
             resource_slice.slice_count for resource_slice in newest if resource_slice.slice_count != len(newest)
         ]:
-            self.health = Health.INCOMPLETE
+            self.health = PoolHealth.INCOMPLETE
             self.problem = f"pool {self.label} is incomplete: it has {len(newest)} of {counts[0]} slices"
         elif error:
-            self.health, self.problem = Health.INVALID, f"pool {self.label} is invalid: {error}"
+            self.health, self.problem = PoolHealth.INVALID, f"pool {self.label} is invalid: {error}"
         # A usable pool reaches only the nodes that its devices reach. An unusable or empty pool reaches the nodes
         # that any of its slices selects, even a slice that has only counters.
         if self.problem or not self.by_reach:
             for resource_slice in visible:
-                if resource_slice.reach is not None:
-                    self.by_reach.setdefault(resource_slice.reach, [])
+                if resource_slice.available_on is not None:
+                    self.by_reach.setdefault(resource_slice.available_on, [])
         self._keep_older_generations(newest)
         self.node = next(iter(self.by_reach)).node if len(self.by_reach) == 1 else ""
         self.sections, self.counters_used, self.counters_by_device, self.overdrawn = {}, {}, {}, set()
         for name in self.holders:
             self._update_counters(name)
 
-    def section(self, reaches: frozenset[Reach]) -> Section:
+    def section(self, reaches: frozenset[NodeAvailability]) -> PoolSection:
         """The part of the pool that a node sees if it matches exactly these of the pool's reaches."""
         if (section := self.sections.get(reaches)) is None:
             listed = [entry for reach in reaches for entry in self.by_reach[reach]]
             if len(reaches) > 1:
                 listed.sort(key=itemgetter(0))
             older = self._older_listing(reaches)
-            section = Section(self, listed, self.health, self.problem) if older is None else Section(self, older)
+            section = (
+                PoolSection(self, listed, self.health, self.problem) if older is None else PoolSection(self, older)
+            )
             self.sections[reaches] = section
         return section
 
@@ -138,7 +148,7 @@ class ResourcePool:
                 amounts[capacity] = amounts.get(capacity, 0) + max(amount, 0)
         return amounts
 
-    def update_usage(self, name: str) -> list[Section]:
+    def update_usage(self, name: str) -> list[PoolSection]:
         """Call this after a device's holders change. Returns the sections whose usage changed."""
         was_overdrawn = bool(self.overdrawn)
         counters = self._update_counters(name) if self.counter_totals else []
@@ -174,7 +184,7 @@ class ResourcePool:
                     errors.append(f"device {device.name} is published twice")
                 if device.consumes and partitionable and (error := self._unknown_counter(device, sets)):
                     errors.append(error)
-                if (reach := resource_slice.reach or device.reach) is not None:
+                if (reach := resource_slice.available_on or device.available_on) is not None:
                     self.by_reach.setdefault(reach, []).append((position, device, reach))
                     position += 1
         return errors[0] if errors else ""
@@ -185,34 +195,34 @@ class ResourcePool:
         if len(newest) == len(self.slices):
             return
         slices = [resource_slice for _, resource_slice in sorted(self.slices.items())]
-        if any(resource_slice.counter_sets or resource_slice.reach is None for resource_slice in slices):
+        if any(resource_slice.counter_sets or resource_slice.available_on is None for resource_slice in slices):
             return
-        current = {resource_slice.reach for resource_slice in newest}
-        if all(resource_slice.reach in current for resource_slice in slices):
+        current = {resource_slice.available_on for resource_slice in newest}
+        if all(resource_slice.available_on in current for resource_slice in slices):
             return
         self._all_generations = slices
         for resource_slice in slices:
-            assert resource_slice.reach is not None
-            self.by_reach.setdefault(resource_slice.reach, [])
+            assert resource_slice.available_on is not None
+            self.by_reach.setdefault(resource_slice.available_on, [])
             for device in resource_slice.devices:
                 self.devices.setdefault(device.name, device)
 
-    def _older_listing(self, reaches: frozenset[Reach]) -> Listing | None:
+    def _older_listing(self, reaches: frozenset[NodeAvailability]) -> Listing | None:
         """The devices for a node that sees only an older generation. None if the newest generation applies to it.
 
         As in Kubernetes, a node that sees all slices of an older generation, and nothing newer, still uses that
         generation.
         """
-        visible = [resource_slice for resource_slice in self._all_generations if resource_slice.reach in reaches]
+        visible = [resource_slice for resource_slice in self._all_generations if resource_slice.available_on in reaches]
         generation = max([resource_slice.generation for resource_slice in visible], default=self.generation)
         if generation == self.generation:
             return None
         visible = [resource_slice for resource_slice in visible if resource_slice.generation == generation]
         devices = [
-            (device, resource_slice.reach)
+            (device, resource_slice.available_on)
             for resource_slice in visible
             for device in resource_slice.devices
-            if resource_slice.reach is not None
+            if resource_slice.available_on is not None
         ]
         if any(resource_slice.slice_count != len(visible) for resource_slice in visible) or any(
             device.consumes for device, _ in devices
@@ -259,7 +269,7 @@ class ResourcePool:
 
 
 @dataclass(slots=True, eq=False, init=False)
-class Section:
+class PoolSection:
     """The devices of one pool that a node can reach. Nodes that match the same reaches share the object."""
 
     pool: ResourcePool
@@ -267,13 +277,13 @@ class Section:
     """Why the pool is not usable on these nodes. If this is set, the section has no devices."""
     devices: list[Device]
     """In the order in which Kubernetes tries them. Bitmasks and device indexes refer to positions in this list."""
-    reaches: list[Reach]
+    reaches: list[NodeAvailability]
     """One for each device."""
     index_of: dict[str, int]
     """The position of each device, by name."""
     counters: dict[CounterKey, int]
     """Numbers the counters of the counter sets that these devices use."""
-    frame: Frame
+    layout: SectionLayout
     """The same devices and counters, without names."""
     sort_key: tuple[bool, str, str]
     """Sorts a node's sections into the order in which Kubernetes tries pools."""
@@ -282,16 +292,18 @@ class Section:
     _exclusive: int
     _shared: int
     _consumed: dict[int, tuple[int, ...]]
-    _usage: Usage | None
+    _usage: SectionUsage | None
 
-    def __init__(self, pool: ResourcePool, listed: Listing, health: Health = Health.USABLE, problem: str = "") -> None:
+    def __init__(
+        self, pool: ResourcePool, listed: Listing, health: PoolHealth = PoolHealth.USABLE, problem: str = ""
+    ) -> None:
         self.pool = pool
         self.problem = problem
         self.index_of = {device.name: index for index, (_, device, _) in enumerate(listed)}
         if not self.problem and len(self.index_of) < len(listed):
             names = [device.name for _, device, _ in listed]
             name = next(name for index, name in enumerate(names) if self.index_of[name] != index)
-            health, self.problem = Health.INVALID, f"pool {pool.label} is invalid: device {name} is published twice"
+            health, self.problem = PoolHealth.INVALID, f"pool {pool.label} is invalid: device {name} is published twice"
         if self.problem:
             listed, self.index_of = [], {}
         self.devices = [device for _, device, _ in listed]
@@ -310,7 +322,7 @@ class Section:
                 self.counters[counter_set, counter] = len(totals)
                 totals.append((set_numbers[counter_set], total))
         has_binding_conditions = any(device.binding_conditions for device in self.devices)
-        self.frame = frame_of(pool.driver, health, has_binding_conditions, self._device_limits(), tuple(totals))
+        self.layout = intern_layout(pool.driver, health, has_binding_conditions, self._device_limits(), tuple(totals))
         self.sort_key = (has_binding_conditions, pool.driver, pool.name)
 
         self._exclusive = self._shared = 0
@@ -323,15 +335,15 @@ class Section:
         """A device's full name: driver/pool/device."""
         return f"{self.pool.label}/{self.devices[index].name}"
 
-    def usage(self) -> Usage:
+    def usage(self) -> SectionUsage:
         """What claims have left of the section. The same object is returned until `forget_usage` is called."""
         if self._usage is None:
             totals, used = self.pool.counter_totals, self.pool.counters_used
             left = tuple([totals[key] - used.get(key, 0) for key in self.counters]) if self.counters else ()
             consumed = tuple(sorted(self._consumed.items())) if self._consumed else ()
             # The usage of a large section seldom repeats, so interning it would only cost memory.
-            build = Usage if len(self.devices) > _MAX_INTERNED_DEVICES else intern_usage
-            self._usage = build(self.frame, self._exclusive, self._shared, consumed, left, bool(self.pool.overdrawn))
+            build = SectionUsage if len(self.devices) > _MAX_INTERNED_DEVICES else intern_usage
+            self._usage = build(self.layout, self._exclusive, self._shared, consumed, left, bool(self.pool.overdrawn))
         return self._usage
 
     def forget_usage(self) -> None:
@@ -349,11 +361,11 @@ class Section:
                 self._exclusive |= bit
             else:
                 self._shared |= bit
-        if self._shared & self.frame.shareable & bit:
+        if self._shared & self.layout.shareable & bit:
             amounts = self.pool.consumed(name)
-            self._consumed[index] = tuple([amounts.get(key, 0) for key, _ in self.frame.forms[index].capacity])
+            self._consumed[index] = tuple([amounts.get(key, 0) for key, _ in self.layout.limits[index].capacity])
 
-    def _device_limits(self) -> tuple[Form, ...]:
+    def _device_limits(self) -> tuple[DeviceLimits, ...]:
         """The limits of each device, ignoring the fields whose feature gate is off."""
         pool = self.pool
         consumable = pool.features.on(Feature.CONSUMABLE_CAPACITY)
@@ -368,5 +380,5 @@ class Section:
             ]
             shareable, capacity = (bool(device.shareable), device.capacity) if consumable else (False, ())
             disabled = not partitionable and bool(device.consumes)
-            limits.append(form_of(shareable, capacity, tuple(consumes), pool.taints(device), disabled))
+            limits.append(intern_limits(shareable, capacity, tuple(consumes), pool.taints(device), disabled))
         return tuple(limits)

@@ -12,15 +12,15 @@ from collections.abc import Hashable
 from enum import IntEnum
 
 from moorage_server.model.base import Value
-from moorage_server.model.budget import Budget
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.features import Feature, Features
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.model.selectors import Toleration
 from moorage_server.model.slices import Attribute, Device
 from moorage_server.model.taints import untolerated
 from moorage_server.plugins.dra.allocator.demand import AttributesRead, SubRequest
-from moorage_server.plugins.dra.allocator.pools import Section
-from moorage_server.plugins.dra.allocator.stock import Frame, bits
+from moorage_server.plugins.dra.allocator.pools import PoolSection
+from moorage_server.plugins.dra.allocator.usage import SectionLayout, bits
 from moorage_server.plugins.dra.cel import Selector, SelectorFailed
 
 AttributeValues = tuple[tuple[frozenset[int], ...], ...]
@@ -49,7 +49,7 @@ class SectionProjection:
 
     __slots__ = ("by_profile", "layout", "values")
 
-    def __init__(self, layout: Frame, profiles: tuple[int, ...], values: AttributeValues) -> None:
+    def __init__(self, layout: SectionLayout, profiles: tuple[int, ...], values: AttributeValues) -> None:
         self.layout = layout
         self.values = values
         self.by_profile: dict[int, int] = {}
@@ -94,7 +94,7 @@ class DeviceFilter(BoundedCache[SectionProjection, MatchingDevices]):
         _, unselected, selected, failed = masks
         tolerated, layout = selected, projection.layout
         for index in bits(selected & layout.tainted):
-            if untolerated(layout.forms[index].taints, self._tolerations):
+            if untolerated(layout.limits[index].taints, self._tolerations):
                 tolerated ^= 1 << index
         of_class = unselected | selected | failed
         return self.remember(projection, MatchingDevices(of_class, selected, tolerated, failed))
@@ -141,17 +141,17 @@ class Projector:
         self._results: BoundedCache[Hashable, bytearray] = BoundedCache(512)
         self._filters: BoundedCache[Hashable, DeviceFilter] = BoundedCache(256)
 
-    def project(self, section: Section, value_ids: AttributeValueIds) -> SectionProjection:
+    def project(self, section: PoolSection, value_ids: AttributeValueIds) -> SectionProjection:
         driver, devices, compared = section.pool.driver, section.devices, self._attributes_read.by_constraints
         profiles = tuple([self._profile(driver, device) for device in devices])
         values = tuple([_attribute_values(name, driver, devices, value_ids) for name in compared])
-        key = (section.frame, profiles, values)
+        key = (section.layout, profiles, values)
         if (projection := self._projections.get(key)) is None:
             projection = self._projections[key] = SectionProjection(*key)
             self.size += 1 + len(devices)
         return projection
 
-    def device_filter(self, subrequest: SubRequest, budget: Budget) -> DeviceFilter:
+    def device_filter(self, subrequest: SubRequest, budget: SearchBudget) -> DeviceFilter:
         """A filter that is valid for the sections projected so far.
 
         Raises OutOfTime if the budget runs out. The next call then continues with the profiles that remain.
@@ -185,7 +185,7 @@ class Projector:
         cached = self._results.get(key)
         return self._results.remember(key, bytearray()) if cached is None else cached
 
-    def _class_results(self, subrequest: SubRequest, budget: Budget) -> bytearray:
+    def _class_results(self, subrequest: SubRequest, budget: SearchBudget) -> bytearray:
         cached = self._cached_results(subrequest, None)
         for driver, device in self.examples[len(cached) :]:
             budget.check()
@@ -196,7 +196,7 @@ class Projector:
                 cached.append(self._evaluate(subrequest.class_selectors, driver, device, SelectorResult.OTHER_CLASS))
         return cached
 
-    def _subrequest_results(self, subrequest: SubRequest, budget: Budget) -> bytearray:
+    def _subrequest_results(self, subrequest: SubRequest, budget: SearchBudget) -> bytearray:
         cached = self._cached_results(subrequest, subrequest.alternative.selectors)
         if len(cached) == len(self.examples):
             return cached
@@ -218,7 +218,7 @@ class Projector:
             return SelectorResult.FAILED
 
 
-def why_failed(subrequest: SubRequest, section: Section, index: int) -> str:
+def why_failed(subrequest: SubRequest, section: PoolSection, index: int) -> str:
     """The message for `SelectorResult.FAILED`. It reruns the selectors on this device, so that the error names it."""
     device, request = section.devices[index], f"request {subrequest.alternative.name}"
     owners = [

@@ -19,7 +19,7 @@ from moorage_server.plugins.dra.allocator.build_problem import DeviceRef
 from moorage_server.plugins.dra.allocator.capacity import consumption
 from moorage_server.plugins.dra.allocator.choice import ChosenDevices
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand, ResolvedRequest, SubRequest
-from moorage_server.plugins.dra.allocator.pools import Section
+from moorage_server.plugins.dra.allocator.pools import PoolSection
 
 _MetRequests = list[tuple[ResolvedRequest, SubRequest, tuple[DeviceRef, ...]]]
 """For each request of one claim: the request, the subrequest that was chosen, and its devices."""
@@ -29,7 +29,7 @@ _encode = msgspec.json.Encoder().encode
 def write_allocations(
     demand: DeviceDemand,
     chosen: ChosenDevices,
-    sections: Sequence[Section],
+    sections: Sequence[PoolSection],
     node: str,
     seed: str,
     share_ids: Mapping[tuple[int, DeviceRef], str] | None = None,
@@ -53,7 +53,7 @@ def write_allocations(
 def _allocation(
     spec: ClaimSpec,
     met: _MetRequests,
-    sections: Sequence[Section],
+    sections: Sequence[PoolSection],
     node: str,
     seed: str,
     share_ids: Mapping[tuple[int, DeviceRef], str],
@@ -64,7 +64,7 @@ def _allocation(
             section_index, index = ref
             section = sections[section_index]
             share_id = ""
-            if section.frame.forms[index].shareable:
+            if section.layout.limits[index].shareable:
                 supplied = share_ids.get((subrequest.index, ref))
                 share_id = supplied or _uuid(f"{seed}/{subrequest.index}/{section.label(index)}")
             result, entry = _result(subrequest, section, index, share_id)
@@ -80,7 +80,7 @@ def _allocation(
     return Allocation(tuple(results), selector, _encode(document))
 
 
-def _result(subrequest: SubRequest, section: Section, index: int, share_id: str) -> tuple[DeviceResult, Json]:
+def _result(subrequest: SubRequest, section: PoolSection, index: int, share_id: str) -> tuple[DeviceResult, Json]:
     """One entry of devices.results, both as a typed value and as JSON."""
     alternative, device, pool = subrequest.alternative, section.devices[index], section.pool
     entry: Json = {"request": alternative.name, "driver": pool.driver, "pool": pool.name, "device": device.name}
@@ -165,7 +165,7 @@ def _config_json(source: str, requests: list[str] | tuple[str, ...], opaque: byt
     return {"source": source, **named, "opaque": msgspec.Raw(opaque)}
 
 
-def _node_selector(met: _MetRequests, sections: Sequence[Section], node: str) -> NodeSelector | None:
+def _node_selector(met: _MetRequests, sections: Sequence[PoolSection], node: str) -> NodeSelector | None:
     """Selects the nodes that can reach all of the claim's devices. None if every node can."""
     terms: list[NodeSelectorTerm] = []
     for _, _, refs in met:

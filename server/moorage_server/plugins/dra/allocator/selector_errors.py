@@ -14,8 +14,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from moorage_server.model.base import Value
-from moorage_server.model.budget import Budget
-from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, Option, Problem
+from moorage_server.model.search_budget import SearchBudget
+from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, Option, SearchProblem
 
 _MAX_STEPS = 5000
 
@@ -52,7 +52,7 @@ class _PartialAllocation(Value, frozen=True):
 
 
 def first_selector_failure(
-    problem: Problem, failing: Sequence[Sequence[Sequence[int]]], budget: Budget
+    problem: SearchProblem, failing: Sequence[Sequence[Sequence[int]]], budget: SearchBudget
 ) -> SelectorFailure | None:
     """The error that the search meets before any solution, if there is one.
 
@@ -77,7 +77,7 @@ def first_selector_failure(
 
 
 def _next_steps(
-    problem: Problem, failing: Sequence[Sequence[Sequence[int]]], state: _PartialAllocation
+    problem: SearchProblem, failing: Sequence[Sequence[Sequence[int]]], state: _PartialAllocation
 ) -> Iterator[_PartialAllocation | SelectorFailure]:
     """Each way to choose one more device, in Kubernetes' order."""
     request = problem.requests[state.request]
@@ -86,7 +86,7 @@ def _next_steps(
             continue
         needs = dict(zip(option.candidates, option.needs or [()] * len(option.candidates), strict=True))
         for unit in sorted({*needs, *failing[state.request][number]}):
-            owners = () if problem.units[unit].shareable else state.owners.get(unit, ())
+            owners = () if problem.devices[unit].shareable else state.owners.get(unit, ())
             # Admin access may take a device that another claim has chosen, but not one that its own claim has.
             in_use = request.claim in owners if option.admin else bool(owners)
             if unit <= state.last_unit or in_use:
@@ -98,15 +98,15 @@ def _next_steps(
 
 
 def _take(
-    problem: Problem, state: _PartialAllocation, option: Option, index: int, needs: tuple[int, ...]
+    problem: SearchProblem, state: _PartialAllocation, option: Option, index: int, needs: tuple[int, ...]
 ) -> _PartialAllocation | None:
     """Add one device. Returns None if that exceeds a capacity or a counter, or violates a constraint."""
-    unit = problem.units[index]
-    capacity_left = tuple(map(int.__sub__, state.capacity_left.get(index, unit.room), needs))
+    unit = problem.devices[index]
+    capacity_left = tuple(map(int.__sub__, state.capacity_left.get(index, unit.capacity), needs))
     counters = list(state.counters)
     already_consumed = unit.shareable and index in state.owners
     if not already_consumed:
-        for counter, amount in unit.draws:
+        for counter, amount in unit.consumes_counters:
             counters[counter] -= amount
     if any(left < 0 for left in (*capacity_left, *counters)):
         return None
@@ -134,7 +134,7 @@ def _take(
     )
 
 
-def _advance(problem: Problem, state: _PartialAllocation, option: Option) -> _PartialAllocation:
+def _advance(problem: SearchProblem, state: _PartialAllocation, option: Option) -> _PartialAllocation:
     """Move on to the next request if the current one has all its devices."""
     if state.chosen < option.count:
         return state

@@ -9,15 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from moorage_server.model.budget import Budget
 from moorage_server.model.claims import Allocation, DeviceResult
-from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices, build_problem, spots_in
+from moorage_server.model.search_budget import SearchBudget
+from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices, build_problem, device_union
 from moorage_server.plugins.dra.allocator.choice import ChosenDevices, check_all_mode, constraint_name
 from moorage_server.plugins.dra.allocator.demand import ResolvedRequest, SubRequest, too_many
-from moorage_server.plugins.dra.allocator.pools import Section
+from moorage_server.plugins.dra.allocator.pools import PoolSection
 from moorage_server.plugins.dra.allocator.projection import why_failed
 from moorage_server.plugins.dra.allocator.results import write_allocations
-from moorage_server.plugins.dra.allocator.stock import needs_of
+from moorage_server.plugins.dra.allocator.usage import capacity_consumed
 from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, solve
 
 
@@ -26,7 +26,12 @@ class _InvalidChoice(Exception):
 
 
 def validate(
-    node_devices: NodeDevices, sections: Sequence[Section], allocation: Allocation, node: str, seed: str, budget: Budget
+    node_devices: NodeDevices,
+    sections: Sequence[PoolSection],
+    allocation: Allocation,
+    node: str,
+    seed: str,
+    budget: SearchBudget,
 ) -> Allocation | str:
     """Returns the allocation as the allocator would have written it, or a message that says what is wrong.
 
@@ -56,7 +61,7 @@ def validate(
         _check_constraints(node_devices, picks)
     except _InvalidChoice as error:
         return str(error)
-    solved = solve(build_problem(node_devices, picks, spots_in(*picks)), budget)
+    solved = solve(build_problem(node_devices, picks, device_union(*picks)), budget)
     if solved.choices is None:
         return "the devices cannot be had together: one is given twice, or they exceed a capacity or a shared counter"
     subrequests = [request.subrequests[rank] for request, rank in zip(demand.requests, ranks, strict=True)]
@@ -66,7 +71,7 @@ def validate(
 
 
 def _locate(
-    node_devices: NodeDevices, sections: Sequence[Section], result: DeviceResult, node: str
+    node_devices: NodeDevices, sections: Sequence[PoolSection], result: DeviceResult, node: str
 ) -> tuple[SubRequest, DeviceRef]:
     """Find the subrequest and the device that a result names."""
     subrequest = next(
@@ -85,7 +90,7 @@ def _locate(
     raise _InvalidChoice(f"node {node} reaches no device {result.driver}/{result.pool}/{result.device}")
 
 
-def _check_device(node_devices: NodeDevices, section: Section, subrequest: SubRequest, ref: DeviceRef) -> None:
+def _check_device(node_devices: NodeDevices, section: PoolSection, subrequest: SubRequest, ref: DeviceRef) -> None:
     """Check that the subrequest could take this device if it took no other."""
     section_index, index = ref
     alternative = subrequest.alternative
@@ -98,9 +103,9 @@ def _check_device(node_devices: NodeDevices, section: Section, subrequest: SubRe
     tests = (
         (matching.of_class, f"is not of class {alternative.device_class}"),
         (matching.selected, "does not match the selectors"),
-        (usage.frame.everything if alternative.admin else usage.free, f"is held by claim {', '.join(holders)}"),
+        (usage.layout.all_devices if alternative.admin else usage.free, f"is held by claim {', '.join(holders)}"),
         (matching.tolerated, "has a taint that is not tolerated"),
-        (usage.with_room(1 << index, subrequest.capacity), "lacks the capacity"),
+        (usage.with_capacity_for(1 << index, subrequest.capacity), "lacks the capacity"),
         (usage.within_counters, "needs more of a shared counter than is left"),
     )
     for passing, problem in tests:
@@ -108,20 +113,22 @@ def _check_device(node_devices: NodeDevices, section: Section, subrequest: SubRe
             raise _InvalidChoice(f"request {alternative.name}: device {section.label(index)} {problem}")
 
 
-def _check_result(section: Section, index: int, subrequest: SubRequest, result: DeviceResult) -> None:
+def _check_result(section: PoolSection, index: int, subrequest: SubRequest, result: DeviceResult) -> None:
     """Check that the result's optional fields agree with the request and the device."""
-    limits = section.frame.forms[index]
+    limits = section.layout.limits[index]
     about = f"request {result.request}: device {section.label(index)}"
     if result.admin and not subrequest.alternative.admin:
         raise _InvalidChoice(f"{about} is given with admin access, which the request does not ask for")
     if not limits.shareable and (result.share_id or result.consumed):
         raise _InvalidChoice(f"{about} is given as a share, but does not allow multiple allocations")
-    needs = zip([name for name, _ in limits.capacity], needs_of(limits, subrequest.capacity) or (), strict=True)
+    needs = zip(
+        [name for name, _ in limits.capacity], capacity_consumed(limits, subrequest.capacity) or (), strict=True
+    )
     if result.consumed and dict(result.consumed) != dict(needs):
         raise _InvalidChoice(f"{about} has a consumedCapacity that differs from what the request takes")
 
 
-def _check_share_id(section: Section, index: int, result: DeviceResult, ids_given: set[str]) -> None:
+def _check_share_id(section: PoolSection, index: int, result: DeviceResult, ids_given: set[str]) -> None:
     """A share ID must differ from those of other claims, and from those of this allocation's earlier results."""
     ids_held = {held.share_id for _, held in section.pool.holders.get(result.device, ())}
     if result.share_id and result.share_id in ids_given | ids_held:

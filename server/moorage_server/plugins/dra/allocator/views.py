@@ -13,14 +13,14 @@ from moorage_server.model.claims import DeviceResult
 from moorage_server.model.features import Feature
 from moorage_server.model.quantity import Quantity
 from moorage_server.model.selectors import Taint
-from moorage_server.model.slices import Device, Reach
-from moorage_server.plugins.dra.allocator.pools import ResourcePool, Section
-from moorage_server.plugins.dra.allocator.stock import Health
+from moorage_server.model.slices import Device, NodeAvailability
+from moorage_server.plugins.dra.allocator.pools import PoolSection, ResourcePool
+from moorage_server.plugins.dra.allocator.usage import PoolHealth
 
 
 class DeviceView(Value, frozen=True):
     device: Device
-    reach: Reach
+    reach: NodeAvailability
     taints: tuple[Taint, ...]
     """The device's own taints, and those that DeviceTaintRules add."""
     holders: tuple[str, ...]
@@ -45,7 +45,7 @@ class PoolView(Value, frozen=True):
     generation: int
     node: str
     """The node's name if the whole pool has one nodeName. Otherwise empty."""
-    health: Health
+    health: PoolHealth
     problem: str
     """Why the pool is not usable. Empty if it is."""
     devices: tuple[DeviceView, ...]
@@ -72,22 +72,22 @@ def view_of(pool: ResourcePool) -> PoolView:
         name=pool.name,
         generation=pool.generation,
         node=pool.node,
-        health=section.frame.health,
+        health=section.layout.health,
         problem=section.problem,
         devices=tuple(devices),
         counters=tuple(counters),
     )
 
 
-def _is_available(section: Section, device: Device) -> bool:
+def _is_available(section: PoolSection, device: Device) -> bool:
     index, usage, features = section.index_of.get(device.name), section.usage(), section.pool.features
-    if index is None or not usage.open >> index & 1 or device.unsupported:
+    if index is None or not usage.available >> index & 1 or device.unsupported:
         return False
     if device.binding_conditions and not (
         features.on(Feature.BINDING_CONDITIONS) and features.on(Feature.DEVICE_STATUS)
     ):
         return False
-    capacities = zip(usage.rooms[index], usage.frame.rooms[index], strict=True)
+    capacities = zip(usage.capacity_left[index], usage.layout.capacity_totals[index], strict=True)
     return all(left > 0 or total == 0 for left, total in capacities)
 
 
@@ -97,7 +97,7 @@ def why_result_conflicts(pool: ResourcePool, claim_key: str, result: DeviceResul
     if not pool.slices:
         return f"{name} is gone with its pool"
     device = pool.devices.get(result.device)
-    if device is None and pool.health is not Health.INCOMPLETE:
+    if device is None and pool.health is not PoolHealth.INCOMPLETE:
         return f"{name} is gone from its pool"
     if result.admin:
         return None

@@ -16,21 +16,21 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from moorage_server.model.budget import Budget
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.features import Features
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.model.statistics import Statistics
 from moorage_server.plugins.dra.allocator.build_problem import NodeDevices
 from moorage_server.plugins.dra.allocator.choice import Outcome
 from moorage_server.plugins.dra.allocator.demand import AttributesRead, DeviceDemand, ResolvedRequest, SubRequest
-from moorage_server.plugins.dra.allocator.pools import Section
+from moorage_server.plugins.dra.allocator.pools import PoolSection
 from moorage_server.plugins.dra.allocator.projection import (
     AttributeValueIds,
     DeviceFilter,
     Projector,
     SectionProjection,
 )
-from moorage_server.plugins.dra.allocator.stock import Health
+from moorage_server.plugins.dra.allocator.usage import PoolHealth
 from moorage_server.plugins.dra.index.columns import NO_DEVICES, CapacityColumn, LocationState, StateColumn, as_float
 from moorage_server.plugins.dra.index.locations import LocalPools, SharedPoolGroups
 from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM
@@ -66,7 +66,7 @@ class NodeSections:
 
     __slots__ = ("key", "local", "projections", "sections", "shared", "usages")
 
-    def __init__(self, local: LocationState, shared: LocationState, sections: tuple[Section, ...]) -> None:
+    def __init__(self, local: LocationState, shared: LocationState, sections: tuple[PoolSection, ...]) -> None:
         """`sections` has the local sections, followed by the shared ones."""
         self.local, self.shared, self.sections = local, shared, sections
         self.projections, self.usages = local.projections, local.usages
@@ -101,7 +101,7 @@ class AttributeView:
         self._local, self._shared = StateColumn(local_pools), StateColumn(groups)
         self._cluster_value_ids = AttributeValueIds(features)
         """Stays empty unless a shared pool has an attribute that constraints compare. See `_project_local`."""
-        self._shared_projections: BoundedCache[Section, SectionProjection] = BoundedCache(256)
+        self._shared_projections: BoundedCache[PoolSection, SectionProjection] = BoundedCache(256)
         self._compiled_by_demand: BoundedCache[DeviceDemand, CompiledDemand] = BoundedCache(1024)
         self._compiled_by_effect: BoundedCache[Hashable, CompiledDemand] = BoundedCache(1024)
         self._capacity_columns: BoundedCache[Hashable, CapacityColumn] = BoundedCache(256)
@@ -126,7 +126,7 @@ class AttributeView:
             self._profile_count = len(self._projector.examples)
             self._compiled_by_demand.clear()
 
-    def compile(self, demand: DeviceDemand, budget: Budget) -> CompiledDemand:
+    def compile(self, demand: DeviceDemand, budget: SearchBudget) -> CompiledDemand:
         """Evaluate the demand's selectors on each distinct kind of device. Raises OutOfTime."""
         if (compiled := self._compiled_by_demand.get(demand)) is None:
             filters = tuple([self._projector.device_filter(subrequest, budget) for subrequest in demand.subrequests])
@@ -258,13 +258,13 @@ class AttributeView:
     def _shared_ids_by_row(self) -> Ids:
         return self._shared.ids.take(self._groups.group_of_row)
 
-    def _project_local(self, sections: tuple[Section, ...]) -> tuple[SectionProjection, ...]:
+    def _project_local(self, sections: tuple[PoolSection, ...]) -> tuple[SectionProjection, ...]:
         # Each node numbers its attribute values from 0, so that unique values, such as a parent GPU's UUID, do not
         # make nodes look different. If they may be compared with a shared pool's values, one numbering must serve all.
         value_ids = self._cluster_value_ids or AttributeValueIds(self._features)
         return tuple([self._projector.project(section, value_ids) for section in sections])
 
-    def _project_shared(self, sections: tuple[Section, ...]) -> tuple[SectionProjection, ...]:
+    def _project_shared(self, sections: tuple[PoolSection, ...]) -> tuple[SectionProjection, ...]:
         cache, value_ids = self._shared_projections, self._cluster_value_ids
         return tuple(
             cache.get(section) or cache.remember(section, self._projector.project(section, value_ids))
@@ -280,10 +280,12 @@ def _may_abort_in(state: LocationState, subrequest: SubRequest, device_filter: D
     all_mode = subrequest.alternative.count is None
     for projection, usage in zip(state.projections, state.usages, strict=True):
         matching = device_filter[projection]
-        evaluated = usage.frame.everything if all_mode or subrequest.alternative.admin else usage.free
+        evaluated = usage.layout.all_devices if all_mode or subrequest.alternative.admin else usage.free
         if matching.failed & evaluated:
             return True
-        if all_mode and (usage.frame.health is not Health.USABLE or (subrequest.constraints and matching.selected)):
+        if all_mode and (
+            usage.layout.health is not PoolHealth.USABLE or (subrequest.constraints and matching.selected)
+        ):
             return True
     return False
 

@@ -53,7 +53,7 @@ class ClaimIndex(Index):
         """By claim key, then by hold id."""
         self.allocations: dict[str, Allocation] = {}
         """The allocation that counts for each claim."""
-        self.named_by: dict[str, int] = {}
+        self.bound_references: dict[str, int] = {}
         """How many entries of bound pods name each claim. The claim's status.reservedFor may lag behind this."""
         self._generated: dict[_OwnerEntry, dict[str, str]] = {}
         """For each owner's entry, the keys of the claims that were generated for it, with the owner's UID in each."""
@@ -138,8 +138,8 @@ class ClaimIndex(Index):
 
     def _count_bound(self, pod: Pod, step: int) -> None:
         for key in (object_key(pod.meta.namespace, entry.claim) for entry in pod.claims if entry.claim):
-            if count := self.named_by.pop(key, 0) + step:
-                self.named_by[key] = count
+            if count := self.bound_references.pop(key, 0) + step:
+                self.bound_references[key] = count
 
     def _update_allocation(self, key: str) -> None:
         """Work out which allocation counts for a claim, and tell the device index if that has changed."""
@@ -147,7 +147,7 @@ class ClaimIndex(Index):
         allocation = observed.allocation if observed else None
         if allocation is None:
             # All holds that keep a claim's devices have the same allocation, so the first will do.
-            allocation = next((held.allocation for held in self.holders(key).values() if held.keeps), None)
+            allocation = next((held.allocation for held in self.holders(key).values() if held.reserves_devices), None)
         current = self.allocations.get(key)
         if allocation == current:
             return

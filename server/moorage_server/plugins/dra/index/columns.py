@@ -11,13 +11,13 @@ from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 
-from moorage_server.plugins.dra.allocator.pools import Section
+from moorage_server.plugins.dra.allocator.pools import PoolSection
 from moorage_server.plugins.dra.allocator.projection import DeviceFilter, SectionProjection
-from moorage_server.plugins.dra.allocator.stock import Usage
+from moorage_server.plugins.dra.allocator.usage import SectionUsage
 from moorage_server.plugins.dra.index.locations import PoolLocations
 from moorage_server.state.columns import Ids, resized
 
-ProjectSections = Callable[[tuple[Section, ...]], tuple[SectionProjection, ...]]
+ProjectSections = Callable[[tuple[PoolSection, ...]], tuple[SectionProjection, ...]]
 
 _MIN_CHANGES_TO_RECOMPUTE = 32
 _LARGEST_FLOAT = 10**300
@@ -31,7 +31,9 @@ class LocationState:
 
     __slots__ = ("id", "projections", "usages")
 
-    def __init__(self, state_id: int, projections: tuple[SectionProjection, ...], usages: tuple[Usage, ...]) -> None:
+    def __init__(
+        self, state_id: int, projections: tuple[SectionProjection, ...], usages: tuple[SectionUsage, ...]
+    ) -> None:
         self.id = state_id
         self.projections = projections
         self.usages = usages
@@ -55,7 +57,7 @@ class StateColumn:
         self.cursor = -1
         """How far the column has read the locations' change log."""
         self._interned: dict[Hashable, LocationState] = {((), ()): NO_DEVICES}
-        self._projected: dict[int, tuple[tuple[Section, ...], tuple[SectionProjection, ...]]] = {}
+        self._projected: dict[int, tuple[tuple[PoolSection, ...], tuple[SectionProjection, ...]]] = {}
         """Each location's sections and their projections. A change in usage alone does not need new projections."""
 
     def at(self, location: int) -> LocationState:
@@ -133,7 +135,7 @@ class CapacityColumn:
         device_filter, count = self._filter, self._count
         if self._capacity is None:
             for projection, usage in zip(state.projections, state.usages, strict=True):
-                count -= (device_filter[projection].tolerated & usage.open).bit_count()
+                count -= (device_filter[projection].tolerated & usage.available).bit_count()
                 if count <= 0:
                     return 0.0
             return -1.0

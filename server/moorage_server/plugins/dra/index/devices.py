@@ -14,12 +14,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from moorage_server.model.base import Value
-from moorage_server.model.budget import Budget
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.claims import Allocation, ClaimSpec, DeviceClass
 from moorage_server.model.features import Features
-from moorage_server.model.policy import Policy
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.reasons import CannotEvaluate, RequestFunnel
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.model.slices import DeviceTaintRule, ResourceSlice
 from moorage_server.model.statistics import Statistics
 from moorage_server.plugins.dra.allocator import explanation, validation
@@ -32,10 +32,10 @@ from moorage_server.plugins.dra.allocator.choice import (
     preferred_order,
 )
 from moorage_server.plugins.dra.allocator.demand import AttributesRead, DeviceDemand, build_demand
-from moorage_server.plugins.dra.allocator.pools import ResourcePool, Section
+from moorage_server.plugins.dra.allocator.pools import PoolSection, ResourcePool
 from moorage_server.plugins.dra.allocator.results import write_allocations
-from moorage_server.plugins.dra.allocator.stock import Health
 from moorage_server.plugins.dra.allocator.taint_rules import TaintRules
+from moorage_server.plugins.dra.allocator.usage import PoolHealth
 from moorage_server.plugins.dra.allocator.views import PoolView, view_of, why_result_conflicts
 from moorage_server.plugins.dra.conflict_keys import pool_key
 from moorage_server.plugins.dra.index.attribute_view import AttributeView, CompiledDemand
@@ -53,10 +53,10 @@ PoolKey = tuple[str, str]
 _MAX_SLICES_FOR_EAGER_REBUILD = 2
 _VIEW_SIZE_ALLOWANCE = 500_000
 """An AttributeView keeps old states too, so it is replaced once it outgrows the cluster by this many devices."""
-_UNLIMITED = Budget()
+_UNLIMITED = SearchBudget()
 
 
-class Found(Value, frozen=True):
+class DevicesFound(Value, frozen=True):
     """The demand fits on the node. `DeviceIndex.allocations` turns this into AllocationResults."""
 
     ranks: tuple[int, ...]
@@ -64,7 +64,7 @@ class Found(Value, frozen=True):
     statistics: Statistics
     row: int
     chosen: ChosenDevices
-    sections: tuple[Section, ...]
+    sections: tuple[PoolSection, ...]
 
 
 class DevicesNotFound(Value, frozen=True):
@@ -129,8 +129,8 @@ class DeviceIndex(Index):
         for resource_slice in filter(None, (old, new)):
             write_set.checked.add(pool_key(resource_slice.driver, resource_slice.pool))
             # Allocation mode All depends on every pool that reaches a node, including those it takes nothing from.
-            if resource_slice.reach and resource_slice.reach.node:
-                write_set.checked.add(node_key(resource_slice.reach.node))
+            if resource_slice.available_on and resource_slice.available_on.node:
+                write_set.checked.add(node_key(resource_slice.available_on.node))
             else:
                 write_set.announced.add(CONFIGURATION)
 
@@ -163,15 +163,15 @@ class DeviceIndex(Index):
         if old is not None:
             touched.append(pool := self._pools[old.driver, old.pool])
             del pool.slices[old.meta.name]
-            if old.reach is not None and old.reach.node:
-                del self._slices_by_node[old.reach.node][old.meta.name]
-                if not self._slices_by_node[old.reach.node]:
-                    del self._slices_by_node[old.reach.node]
+            if old.available_on is not None and old.available_on.node:
+                del self._slices_by_node[old.available_on.node][old.meta.name]
+                if not self._slices_by_node[old.available_on.node]:
+                    del self._slices_by_node[old.available_on.node]
         if new is not None:
             touched.append(pool := self._get_or_create_pool(new.driver, new.pool))
             pool.slices[new.meta.name] = new
-            if new.reach is not None and new.reach.node:
-                self._slices_by_node.setdefault(new.reach.node, {})[new.meta.name] = new
+            if new.available_on is not None and new.available_on.node:
+                self._slices_by_node.setdefault(new.available_on.node, {})[new.meta.name] = new
         for pool in dict.fromkeys(touched):
             self._invalidate(pool)
             # A larger pool waits until it is needed. Rebuilding it for each slice would take quadratic time.
@@ -214,7 +214,7 @@ class DeviceIndex(Index):
             specs, build_demand(specs, self._classes, self._features)
         )
 
-    def prepare(self, demand: DeviceDemand, budget: Budget) -> None:
+    def evaluate_selectors(self, demand: DeviceDemand, budget: SearchBudget) -> None:
         """Run the demand's selectors on every distinct kind of device, within a time budget.
 
         Methods that take no budget would otherwise do this without a limit. Raises OutOfTime, which can happen in a
@@ -222,7 +222,7 @@ class DeviceIndex(Index):
         """
         self._compile(demand, budget)
 
-    def narrow(self, demand: DeviceDemand, mask: Mask) -> None:
+    def filter_nodes(self, demand: DeviceDemand, mask: Mask) -> None:
         """Clear the rows on which the demand is known not to fit, by counting devices or from earlier searches.
 
         The rows that remain may still fail in `search`.
@@ -231,8 +231,8 @@ class DeviceIndex(Index):
         view.filter_nodes(demand, compiled, mask)
 
     def search(
-        self, demand: DeviceDemand, row: int, policy: Policy, budget: Budget, prefer: tuple[int, ...] = ()
-    ) -> Found | DevicesNotFound:
+        self, demand: DeviceDemand, row: int, policy: Policy, budget: SearchBudget, prefer: tuple[int, ...] = ()
+    ) -> DevicesFound | DevicesNotFound:
         """Find devices for the demand on one node.
 
         `prefer` overrides the policy. It lists the devices to try first, by their position when counting through all
@@ -251,14 +251,14 @@ class DeviceIndex(Index):
                 order = packing_order(node_devices)
             outcome = view.outcomes.remember(key, choose(node_devices, order, budget))
         if isinstance(outcome, ChosenDevices):
-            return Found(outcome.ranks, outcome.statistics, row, outcome, node.sections)
+            return DevicesFound(outcome.ranks, outcome.statistics, row, outcome, node.sections)
         if isinstance(outcome, SearchAborted):
             raise CannotEvaluate(f"on node {self._table.at(row).name}, {outcome.describe(demand, node.sections)}")
         view.remember_no_fit(compiled, node)
-        invalid = [section.problem for section in node.sections if section.frame.health is Health.INVALID]
+        invalid = [section.problem for section in node.sections if section.layout.health is PoolHealth.INVALID]
         return DevicesNotFound(outcome.statistics, "; ".join(invalid))
 
-    def kinds(self, demand: DeviceDemand) -> Ids:
+    def equivalence_classes(self, demand: DeviceDemand) -> Ids:
         """A number for each row. Rows with equal numbers agree on whether the demand fits, and with which subrequests.
 
         The array is read-only, and valid until the next change. The numbers depend on the history of this copy of the
@@ -277,31 +277,31 @@ class DeviceIndex(Index):
         view, compiled = self._compile(demand)
         return view.node_sections(row).node_devices(demand, compiled)
 
-    def sections(self, demand: DeviceDemand, row: int) -> tuple[Section, ...]:
+    def sections(self, demand: DeviceDemand, row: int) -> tuple[PoolSection, ...]:
         """The node's sections, which have the device names, in the same order as in `node_devices`."""
         view, _ = self._compile(demand)
         return view.node_sections(row).sections
 
-    def own_sites(self) -> LocalPools:
+    def local_pools(self) -> LocalPools:
         """The pools that belong to a single node. Read-only, and valid until the next change."""
         self._sync()
         return self._local_pools
 
-    def allocations(self, demand: DeviceDemand, row: int, found: Found, seed: str) -> tuple[Allocation, ...]:
+    def allocations(self, demand: DeviceDemand, row: int, found: DevicesFound, seed: str) -> tuple[Allocation, ...]:
         """One allocation for each claim. `found` must be from a search of this row, not of an equivalent one."""
         if found.row != row:
             raise ValueError(f"the devices were found on row {found.row}, not on row {row}")
         return write_allocations(demand, found.chosen, found.sections, self._table.at(row).name, seed)
 
     def explain(
-        self, demand: DeviceDemand, row: int, claim_keys: Sequence[str], budget: Budget
+        self, demand: DeviceDemand, row: int, claim_keys: Sequence[str], budget: SearchBudget
     ) -> tuple[str, tuple[RequestFunnel, ...]]:
         """Why the demand does not fit on a node, in detail. If the budget runs out, the answer is less specific."""
         view, compiled = self._compile(demand)
         node = view.node_sections(row)
         return explanation.explain(node.node_devices(demand, compiled), node.sections, claim_keys, budget)
 
-    def refusal(self, demand: DeviceDemand, row: int, policy: Policy, budget: Budget) -> tuple[str, Statistics]:
+    def refusal(self, demand: DeviceDemand, row: int, policy: Policy, budget: SearchBudget) -> tuple[str, Statistics]:
         """A brief reason why the demand does not fit, which completes a sentence such as "3 nodes ...".
 
         The reason is empty if the demand fits. Raises the same errors as `search`.
@@ -311,7 +311,7 @@ class DeviceIndex(Index):
         if (cached := view.refusals.get(key)) is not None:
             return cached
         found = self.search(demand, row, policy, budget)
-        if isinstance(found, Found):
+        if isinstance(found, DevicesFound):
             return "", found.statistics
         return view.refusals.remember(key, (explanation.short_cause(self.node_devices(demand, row)), found.statistics))
 
@@ -324,7 +324,7 @@ class DeviceIndex(Index):
         )
 
     def validate(
-        self, spec: ClaimSpec, allocation: Allocation, row: int, budget: Budget, seed: str = ""
+        self, spec: ClaimSpec, allocation: Allocation, row: int, budget: SearchBudget, seed: str = ""
     ) -> Allocation | str:
         """Check devices that the caller chose. Returns the completed allocation, or a message that says what is wrong.
 
@@ -374,11 +374,11 @@ class DeviceIndex(Index):
         self._sync()
         return (found := self._pools.get((driver, pool))) is not None and found.shared
 
-    def standing(self, driver: str, pool: str) -> tuple[str, str]:
+    def pool_status(self, driver: str, pool: str) -> tuple[str, str]:
         """The node that a published pool belongs to, and why the pool is unusable. Either may be empty."""
         self._sync()
         found = self._pools[driver, pool]
-        return found.node, "" if found.health is Health.USABLE else view_of(found).problem
+        return found.node, "" if found.health is PoolHealth.USABLE else view_of(found).problem
 
     def view(self, driver: str, pool: str) -> PoolView | None:
         """A description of the pool, which is cached until the pool changes. None if no slice names the pool."""
@@ -390,7 +390,7 @@ class DeviceIndex(Index):
             self._pool_views[found] = view_of(found)
         return self._pool_views[found]
 
-    def _compile(self, demand: DeviceDemand, budget: Budget = _UNLIMITED) -> tuple[AttributeView, CompiledDemand]:
+    def _compile(self, demand: DeviceDemand, budget: SearchBudget = _UNLIMITED) -> tuple[AttributeView, CompiledDemand]:
         """The up-to-date view for the attributes that the demand reads, and the demand compiled for that view."""
         cursor = self._table.changes.cursor
         if self._last_compiled is not None:

@@ -17,8 +17,8 @@ import numpy as np
 
 from moorage_server.model.node_selection import selects
 from moorage_server.model.nodes import Node
-from moorage_server.model.slices import Reach
-from moorage_server.plugins.dra.allocator.pools import ResourcePool, Section
+from moorage_server.model.slices import NodeAvailability
+from moorage_server.plugins.dra.allocator.pools import PoolSection, ResourcePool
 from moorage_server.state.columns import ChangeLog, Ids, resized
 from moorage_server.state.node_masks import NodeMasks
 from moorage_server.state.node_table import NodeTable
@@ -36,7 +36,7 @@ class PoolLocations(Protocol):
     @property
     def size(self) -> int: ...
 
-    def sections(self, location: int) -> tuple[Section, ...]:
+    def sections(self, location: int) -> tuple[PoolSection, ...]:
         """In the order in which Kubernetes tries pools. It returns the same tuple object until the sections change."""
         ...
 
@@ -50,14 +50,14 @@ class LocalPools:
         """How many of these pools each driver has."""
         self._table = table
         self._cursor = table.changes.cursor
-        self._sections: dict[str, tuple[Section, ...]] = {}
+        self._sections: dict[str, tuple[PoolSection, ...]] = {}
         """By node name, since a node's slices may arrive before the node has a row."""
 
     @property
     def size(self) -> int:
         return self._table.size
 
-    def sections(self, location: int) -> tuple[Section, ...]:
+    def sections(self, location: int) -> tuple[PoolSection, ...]:
         node_state = self._table.rows[location]
         return () if node_state is None or node_state.node is None else self._sections.get(node_state.name, ())
 
@@ -102,28 +102,28 @@ class SharedPoolGroups:
         self.log = ChangeLog()
         self.drivers: Counter[str] = Counter()
         """How many of these pools each driver has."""
-        self.pools: dict[Reach, set[ResourcePool]] = {}
+        self.pools: dict[NodeAvailability, set[ResourcePool]] = {}
         self.group_of_row: Ids = np.zeros(0, np.int32)
         self._table = table
         self._masks = masks
         self._cursor = -1
-        self._pending: set[Reach] = set()
+        self._pending: set[NodeAvailability] = set()
         """New reaches that have not been matched against the nodes yet."""
-        self._groups_of: dict[Reach, list[int]] = {}
+        self._groups_of: dict[NodeAvailability, list[int]] = {}
         """For each reach that `group_of_row` accounts for, the groups that match it."""
-        self._reaches: list[frozenset[Reach]] = [frozenset()]
+        self._reaches: list[frozenset[NodeAvailability]] = [frozenset()]
         """For each group, the reaches that its nodes match."""
-        self._group_ids: dict[frozenset[Reach], int] = {frozenset(): 0}
-        self._sections: dict[int, tuple[Section, ...]] = {}
+        self._group_ids: dict[frozenset[NodeAvailability], int] = {frozenset(): 0}
+        self._sections: dict[int, tuple[PoolSection, ...]] = {}
 
     @property
     def size(self) -> int:
         return len(self._reaches)
 
-    def sections(self, location: int) -> tuple[Section, ...]:
+    def sections(self, location: int) -> tuple[PoolSection, ...]:
         if (cached := self._sections.get(location)) is not None:
             return cached
-        reaches_by_pool: dict[ResourcePool, set[Reach]] = {}
+        reaches_by_pool: dict[ResourcePool, set[NodeAvailability]] = {}
         for reach in self._reaches[location]:
             for pool in self.pools.get(reach, ()):
                 reaches_by_pool.setdefault(pool, set()).add(reach)
@@ -178,12 +178,12 @@ class SharedPoolGroups:
             or self.size > 2 * self._table.size + _SLACK
         )
 
-    def _invalidate(self, reach: Reach) -> None:
+    def _invalidate(self, reach: NodeAvailability) -> None:
         for group in self._groups_of.get(reach, ()):
             self._sections.pop(group, None)
             self.log.note(group)
 
-    def _group_for(self, reaches: frozenset[Reach]) -> int:
+    def _group_for(self, reaches: frozenset[NodeAvailability]) -> int:
         """The group of the nodes that match exactly these reaches. It is created if necessary."""
         if (group := self._group_ids.get(reaches)) is None:
             group = self._group_ids[reaches] = len(self._reaches)
@@ -203,7 +203,7 @@ class SharedPoolGroups:
             self.group_of_row[rows] = np.array(new_groups, np.int32)[inverse]
         self._pending.clear()
 
-    def _rows_matching(self, reach: Reach) -> np.typing.NDArray[np.intp]:
+    def _rows_matching(self, reach: NodeAvailability) -> np.typing.NDArray[np.intp]:
         if reach.node:
             node_state = self._table.find(reach.node)
             return np.array([node_state.row] if node_state else [], np.intp)
@@ -225,14 +225,14 @@ class SharedPoolGroups:
             pool.sections.clear()  # They refer to the old group numbers.
         self.log.note_all()
 
-    def _reset(self, groups_of: dict[Reach, list[int]]) -> None:
+    def _reset(self, groups_of: dict[NodeAvailability, list[int]]) -> None:
         self._groups_of = groups_of
         self._reaches = [frozenset()]
         self._group_ids = {frozenset(): 0}
         self._sections = {}
 
 
-def _matches(node: Node, reach: Reach) -> bool:
+def _matches(node: Node, reach: NodeAvailability) -> bool:
     if reach.selector is not None:
         return selects(reach.selector, node)
     return reach.all_nodes or reach.node == node.meta.name

@@ -6,26 +6,26 @@ docs/internals/device-search.md explains how the modules of this package work to
 
 from moorage_server.plugins.dra.search.problem import (
     MAX_DEVICES_PER_CLAIM,
-    Choice,
     Constraint,
     Option,
-    Problem,
-    Request,
+    RequestChoice,
+    SearchDevice,
+    SearchProblem,
+    SearchRequest,
     SearchResult,
     SearchTimedOut,
-    Unit,
 )
 from moorage_server.plugins.dra.search.solver import solve
 
 __all__ = [
     "MAX_DEVICES_PER_CLAIM",
-    "Choice",
     "Constraint",
     "Option",
-    "Problem",
-    "Request",
+    "RequestChoice",
+    "SearchDevice",
+    "SearchProblem",
+    "SearchRequest",
     "SearchResult",
     "SearchTimedOut",
-    "Unit",
     "solve",
 ]

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from moorage_server.model.base import Value
 from moorage_server.plugins.dra.search.bitmasks import lowest_bit, merge_overlapping, set_bits, union
-from moorage_server.plugins.dra.search.problem import MAX_DEVICES_PER_CLAIM, Option, Problem
+from moorage_server.plugins.dra.search.problem import MAX_DEVICES_PER_CLAIM, Option, SearchProblem
 from moorage_server.plugins.dra.search.progress import SearchProgress
 
 MAX_CACHED_MASKS = 4096
@@ -88,17 +88,17 @@ class ConstraintAttribute:
 class CompiledProblem:
     """Everything that stays the same during one search."""
 
-    def __init__(self, problem: Problem, progress: SearchProgress) -> None:
+    def __init__(self, problem: SearchProblem, progress: SearchProgress) -> None:
         self.progress = progress
-        self.device_count = len(problem.units)
-        self.shareable = union(1 << device for device, spec in enumerate(problem.units) if spec.shareable)
+        self.device_count = len(problem.devices)
+        self.shareable = union(1 << device for device, spec in enumerate(problem.devices) if spec.shareable)
         self._read_counters(problem)
         self._read_resources(problem)
         self._read_constraints(problem)
         self._read_requests(problem)
 
-    def _read_counters(self, problem: Problem) -> None:
-        self.consumes = [spec.draws for spec in problem.units]
+    def _read_counters(self, problem: SearchProblem) -> None:
+        self.consumes = [spec.consumes_counters for spec in problem.devices]
         """For each device, the (counter, amount) pairs that it consumes."""
         self.consumers: list[list[tuple[int, int]]] = [[] for _ in problem.counters]
         """For each counter, the (device, amount) pairs that consume it."""
@@ -109,7 +109,7 @@ class CompiledProblem:
         self.largest_consumption = [max((amount for _, amount in pairs), default=0) for pairs in self.consumers]
         self._linked_by_counters = merge_overlapping(mask for mask in self.consumer_masks if mask)
 
-    def _read_resources(self, problem: Problem) -> None:
+    def _read_resources(self, problem: SearchProblem) -> None:
         self.resource_users = self.shareable | union(self.consumer_masks)
         """The devices that are shareable or consume counters."""
         self.resources = list(problem.counters)
@@ -122,14 +122,14 @@ class CompiledProblem:
         """
         self.capacity_resources: list[range] = []
         """For each device, the resource numbers of its capacities."""
-        for spec in problem.units:
-            capacities = spec.room if spec.shareable else ()
+        for spec in problem.devices:
+            capacities = spec.capacity if spec.shareable else ()
             self.capacity_resources.append(range(len(self.resources), len(self.resources) + len(capacities)))
             self.resources += capacities
             self.resource_kinds += [-1 - position for position in range(len(capacities))]
         self._resources_of: dict[int, list[int]] = {}
 
-    def _read_constraints(self, problem: Problem) -> None:
+    def _read_constraints(self, problem: SearchProblem) -> None:
         known: dict[tuple[frozenset[int], ...], ConstraintAttribute] = {}
         self.attributes: list[ConstraintAttribute] = []
         """For each constraint, the attribute that it compares."""
@@ -139,7 +139,7 @@ class CompiledProblem:
                 known[constraint.values] = ConstraintAttribute(constraint.values)
             self.attributes.append(known[constraint.values])
 
-    def _read_requests(self, problem: Problem) -> None:
+    def _read_requests(self, problem: SearchProblem) -> None:
         self.share_sizes: list[dict[int, tuple[int, ...]]] = [{}]
         """By share id and then by device, how much of each capacity one share takes."""
         self._share_ids: dict[tuple[tuple[int, tuple[int, ...]], ...], int] = {(): 0}

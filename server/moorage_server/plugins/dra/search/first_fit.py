@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from moorage_server.plugins.dra.search.problem import MAX_DEVICES_PER_CLAIM, Choice, Option, Problem
+from moorage_server.plugins.dra.search.problem import MAX_DEVICES_PER_CLAIM, Option, RequestChoice, SearchProblem
 from moorage_server.plugins.dra.search.progress import SearchProgress
 
 MAX_BACKTRACKS = 24
@@ -28,7 +28,7 @@ class FirstFit:
 
     __slots__ = ("capacities", "choices", "chosen", "counters", "owners", "problem", "progress")
 
-    def __init__(self, problem: Problem, progress: SearchProgress) -> None:
+    def __init__(self, problem: SearchProblem, progress: SearchProgress) -> None:
         self.problem = problem
         self.progress = progress
         self.counters: Sequence[int] = problem.counters
@@ -39,10 +39,10 @@ class FirstFit:
         """For each shareable device that has been chosen, what is left of its capacities."""
         self.chosen: list[int] = []
         """The devices chosen so far, for all requests in order."""
-        self.choices: list[Choice] = []
+        self.choices: list[RequestChoice] = []
         """Filled in as a successful search returns, and so with the last request first."""
 
-    def run(self) -> tuple[Choice, ...] | None:
+    def run(self) -> tuple[RequestChoice, ...] | None:
         """A choice for each request, or None if there is no solution. Raises FirstFitGaveUp."""
         return tuple(reversed(self.choices)) if self._meet_requests(0, 0, {}) else None
 
@@ -63,7 +63,7 @@ class FirstFit:
                 continue
             candidates = self._compatible(option, option.candidates, seen) if option.constraints else option.candidates
             if self._choose_devices(index, option, candidates, count, claim_size + count, seen):
-                self.choices.append(Choice(option_index, tuple(self.chosen[start : start + count])))
+                self.choices.append(RequestChoice(option_index, tuple(self.chosen[start : start + count])))
                 return True
         return False
 
@@ -106,9 +106,9 @@ class FirstFit:
 
     def _try_take(self, option: Option, device: int, claim: int) -> bool:
         """Take the device, or a share of it. Returns False, and changes nothing, if counters or capacity are short."""
-        spec = self.problem.units[device]
+        spec = self.problem.devices[device]
         # Only the first share of a device consumes its counters.
-        consumed = () if device in self.capacities else spec.draws
+        consumed = () if device in self.capacities else spec.consumes_counters
         for counter, amount in consumed:
             if amount > self.counters[counter]:
                 return False
@@ -128,7 +128,7 @@ class FirstFit:
 
     def _capacity_after(self, option: Option, device: int) -> Sequence[int] | None:
         """What would be left of a shareable device after one more share. None if the share does not fit."""
-        left = list(self.capacities.get(device, self.problem.units[device].room))
+        left = list(self.capacities.get(device, self.problem.devices[device].capacity))
         share = option.needs[option.candidates.index(device)] if option.needs else ()
         for position, amount in enumerate(share):
             if amount > left[position]:

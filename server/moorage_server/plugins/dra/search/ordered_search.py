@@ -21,7 +21,7 @@ from moorage_server.plugins.dra.search.allocation_state import AllocationState
 from moorage_server.plugins.dra.search.bitmasks import set_bits, union
 from moorage_server.plugins.dra.search.compiled_problem import CompiledProblem, PendingOption, PendingRequest
 from moorage_server.plugins.dra.search.feasibility import FeasibilitySearch, Picks
-from moorage_server.plugins.dra.search.problem import MAX_DEVICES_PER_CLAIM, Choice, Problem
+from moorage_server.plugins.dra.search.problem import MAX_DEVICES_PER_CLAIM, RequestChoice, SearchProblem
 from moorage_server.plugins.dra.search.progress import SearchProgress
 
 MIN_REQUESTS_TO_REPAIR = 8
@@ -39,10 +39,10 @@ class _SearchPoint(NamedTuple):
     """The first request that is not yet met."""
     option: PendingOption | None
     """That request's option. If it is None the next move is an option's index, and otherwise it is a device."""
-    choices: tuple[Choice, ...]
+    choices: tuple[RequestChoice, ...]
 
 
-def first_solution(problem: Problem, progress: SearchProgress) -> tuple[Choice, ...] | None:
+def first_solution(problem: SearchProblem, progress: SearchProgress) -> tuple[RequestChoice, ...] | None:
     """A choice for each request, or None if there is no solution."""
     return _OrderedSearch(problem, CompiledProblem(problem, progress)).run()
 
@@ -60,7 +60,7 @@ def _add_devices(solution: Solution, request_index: int, option_index: int, devi
 
 
 class _OrderedSearch:
-    def __init__(self, problem: Problem, compiled: CompiledProblem) -> None:
+    def __init__(self, problem: SearchProblem, compiled: CompiledProblem) -> None:
         self.problem = problem
         self.compiled = compiled
         self.feasibility = FeasibilitySearch(compiled)
@@ -73,7 +73,7 @@ class _OrderedSearch:
         options could swap devices, and the first would not have had to skip any.
         """
 
-    def run(self) -> tuple[Choice, ...] | None:
+    def run(self) -> tuple[RequestChoice, ...] | None:
         point = _SearchPoint(AllocationState(self.compiled), request_index=0, option=None, choices=())
         solution = self._complete(point)
         if solution is None:
@@ -266,10 +266,10 @@ class _OrderedSearch:
         allocation, request_index, option, choices = point
         if option is None:
             started = self._start_option(request_index, move)
-            return _SearchPoint(allocation, request_index, started, (*choices, Choice(move, ())))
+            return _SearchPoint(allocation, request_index, started, (*choices, RequestChoice(move, ())))
         allocation = allocation.copy()
         allocation.take(option, move)
-        choices = (*choices[:-1], Choice(option.option_index, (*point.choices[-1].units, move)))
+        choices = (*choices[:-1], RequestChoice(option.option_index, (*point.choices[-1].devices, move)))
         if option.count == 1:
             return _SearchPoint(allocation, request_index + 1, None, choices)
         return _SearchPoint(allocation, request_index, option.after_taking(move), choices)

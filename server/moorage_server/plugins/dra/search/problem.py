@@ -7,21 +7,21 @@ use. The search therefore needs to know nothing about Kubernetes objects.
 from __future__ import annotations
 
 from moorage_server.model.base import Value
-from moorage_server.model.budget import OutOfTime
+from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.statistics import Statistics
 
 MAX_DEVICES_PER_CLAIM = 32
 """Kubernetes' limit on the number of results in one claim's allocation."""
 
 
-class Unit(Value, frozen=True):
+class SearchDevice(Value, frozen=True):
     """A device of a ResourceSlice, with what is still free of it."""
 
     shareable: bool = False
     """allowMultipleAllocations: several requests may each take a share. One request never takes two shares of it."""
-    room: tuple[int, ...] = ()
+    capacity: tuple[int, ...] = ()
     """For a shareable device, what is left of each of its capacities."""
-    draws: tuple[tuple[int, int], ...] = ()
+    consumes_counters: tuple[tuple[int, int], ...] = ()
     """consumesCounters, as (index into SearchProblem.counters, amount), with no counter twice.
 
     A shareable device consumes its counters only once, so this is empty if another claim already has a share of it.
@@ -49,7 +49,7 @@ class Option(Value, frozen=True):
     """
 
 
-class Request(Value, frozen=True):
+class SearchRequest(Value, frozen=True):
     """One of the requests of a ResourceClaim."""
 
     claim: int
@@ -67,27 +67,27 @@ class Constraint(Value, frozen=True):
     """The attribute's values on each device. A device without the attribute has none, and cannot be chosen."""
 
 
-class Problem(Value, frozen=True):
+class SearchProblem(Value, frozen=True):
     """Requests that must all be met at once, and the devices that they may use."""
 
-    units: tuple[Unit, ...]
-    requests: tuple[Request, ...]
+    devices: tuple[SearchDevice, ...]
+    requests: tuple[SearchRequest, ...]
     counters: tuple[int, ...] = ()
     """What is left of each shared counter."""
     constraints: tuple[Constraint, ...] = ()
 
 
-class Choice(Value, frozen=True):
+class RequestChoice(Value, frozen=True):
     """How one request is met."""
 
     option: int
     """An index into the request's options."""
-    units: tuple[int, ...]
+    devices: tuple[int, ...]
     """Indexes into SearchProblem.devices, in the order of the option's candidates."""
 
 
 class SearchResult(Value, frozen=True):
-    choices: tuple[Choice, ...] | None
+    choices: tuple[RequestChoice, ...] | None
     """One for each request: the solution that Kubernetes would find first. None if it is proven that none exists."""
     statistics: Statistics
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from moorage_server.model.budget import Budget
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.model.statistics import Statistics
 
 
 class SearchProgress:
     __slots__ = ("backtracks", "check_budget", "pruned", "steps")
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: SearchBudget) -> None:
         self.check_budget = budget.check
         """Call this regularly. It raises OutOfTime once the search must stop."""
         self.steps = 0

@@ -6,14 +6,14 @@ again with a search that gives the same answer, but can rule out many combinatio
 
 from __future__ import annotations
 
-from moorage_server.model.budget import Budget, OutOfTime
+from moorage_server.model.search_budget import OutOfTime, SearchBudget
 from moorage_server.plugins.dra.search.first_fit import FirstFit, FirstFitGaveUp
 from moorage_server.plugins.dra.search.ordered_search import first_solution
-from moorage_server.plugins.dra.search.problem import Problem, SearchResult, SearchTimedOut
+from moorage_server.plugins.dra.search.problem import SearchProblem, SearchResult, SearchTimedOut
 from moorage_server.plugins.dra.search.progress import SearchProgress
 
 
-def solve(problem: Problem, budget: Budget) -> SearchResult:
+def solve(problem: SearchProblem, budget: SearchBudget) -> SearchResult:
     """Find the solution that Kubernetes would find first. Raises SearchTimedOut if the time budget runs out."""
     progress = SearchProgress(budget)
     try:

@@ -4,7 +4,15 @@ from collections import Counter
 from itertools import combinations
 from math import comb, prod
 
-from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, Choice, Constraint, Option, Problem, Request, Unit
+from moorage_server.plugins.dra.search import (
+    MAX_DEVICES_PER_CLAIM,
+    Constraint,
+    Option,
+    RequestChoice,
+    SearchDevice,
+    SearchProblem,
+    SearchRequest,
+)
 
 MAX_COMBINATIONS = 30_000
 
@@ -14,37 +22,37 @@ def brute_force(problem, chosen=()):
         return chosen
     for number, option in enumerate(problem.requests[len(chosen)].options):
         for devices in combinations(option.candidates, option.count) if option.count else ():
-            longer = (*chosen, Choice(number, devices))
+            longer = (*chosen, RequestChoice(number, devices))
             if is_allowed(problem, longer) and (found := brute_force(problem, longer)):
                 return found
     return None
 
 
-def is_allowed(problem: Problem, choices: tuple[Choice, ...]):
+def is_allowed(problem: SearchProblem, choices: tuple[RequestChoice, ...]):
     """Whether the choices, for the first requests or for all, break no rule."""
     owners, sizes, used, consumed, values = {}, Counter(), Counter(), Counter(), {}
     for request, choice in zip(problem.requests, choices, strict=False):
         option = request.options[choice.option]
-        if len(choice.units) != option.count or list(choice.units) != [
-            u for u in option.candidates if u in choice.units
+        if len(choice.devices) != option.count or list(choice.devices) != [
+            u for u in option.candidates if u in choice.devices
         ]:
             return False
         sizes[request.claim] += option.count
-        for index in choice.units:
-            device, claims = problem.units[index], owners.setdefault(index, set())
+        for index in choice.devices:
+            device, claims = problem.devices[index], owners.setdefault(index, set())
             if device.shareable:
                 for kind, need in enumerate(option.needs[option.candidates.index(index)] if option.needs else ()):
                     used[index, kind] += need
             elif request.claim in claims if option.admin else claims:
                 return False
-            for counter, amount in () if device.shareable and claims else device.draws:
+            for counter, amount in () if device.shareable and claims else device.consumes_counters:
                 consumed[counter] += amount
             claims.add(request.claim)
             for number in option.constraints:
                 values.setdefault(number, []).append(problem.constraints[number].values[index])
     return (
         all(size <= MAX_DEVICES_PER_CLAIM for size in sizes.values())
-        and all(amount <= problem.units[index].room[kind] for (index, kind), amount in used.items())
+        and all(amount <= problem.devices[index].capacity[kind] for (index, kind), amount in used.items())
         and all(amount <= problem.counters[counter] for counter, amount in consumed.items())
         and all(_is_satisfied(problem.constraints[number], sets) for number, sets in values.items())
     )
@@ -68,7 +76,7 @@ def random_problem(rng):
         shareable = shares and rng.random() < 0.7
         consumed = rng.sample(range(len(counters)), min(len(counters), rng.choice([0, 1, 1, 2])))
         room = (rng.randint(3, 8), rng.randint(2, 5)) if shareable else ()
-        fresh = Unit(shareable, room, tuple((counter, rng.choice([0, 1, 1, 1, 2])) for counter in consumed))
+        fresh = SearchDevice(shareable, room, tuple((counter, rng.choice([0, 1, 1, 1, 2])) for counter in consumed))
         devices.append(rng.choice(devices) if devices and rng.random() < 0.4 else fresh)
     attributes = [_random_values(rng, size, lists) for _ in range(2)]
     requests, constraints = [], []
@@ -82,11 +90,11 @@ def random_problem(rng):
                 wanted.append(wanted[-1] if wanted and rng.random() < 0.3 else fresh)
         for options in wanted:
             own = [Option(n, c, needs, tuple(len(constraints) + r for r in at), a) for n, c, needs, at, a in options]
-            requests.append(Request(claim, tuple(own)))
+            requests.append(SearchRequest(claim, tuple(own)))
         constraints += rules
     while prod(sum(comb(len(o.candidates), o.count) for o in r.options) or 1 for r in requests) > MAX_COMBINATIONS:
         requests.pop()
-    return Problem(tuple(devices), tuple(requests), counters, tuple(constraints))
+    return SearchProblem(tuple(devices), tuple(requests), counters, tuple(constraints))
 
 
 def _random_values(rng, size, lists):

@@ -3,7 +3,14 @@
 A family is a function of (builder, rng, fits, scale). It adds a problem that only just fits, or only just does not.
 """
 
-from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, Constraint, Option, Problem, Request, Unit
+from moorage_server.plugins.dra.search import (
+    MAX_DEVICES_PER_CLAIM,
+    Constraint,
+    Option,
+    SearchDevice,
+    SearchProblem,
+    SearchRequest,
+)
 
 PLACEMENTS = {
     "1g": [(start, 1, 1) for start in range(7)],
@@ -18,11 +25,11 @@ class ProblemBuilder:
     """Collects devices, counters and claims, and turns them into a SearchProblem."""
 
     def __init__(self):
-        self.devices: list[Unit] = []
+        self.devices: list[SearchDevice] = []
         self.attributes, self.counters, self.claims = [], [], []
 
     def add(self, count=1, device=None, **attributes):
-        self.devices += [device or Unit()] * count
+        self.devices += [device or SearchDevice()] * count
         self.attributes += [attributes] * count
         return list(range(len(self.devices) - count, len(self.devices)))
 
@@ -34,7 +41,9 @@ class ProblemBuilder:
         for profile, placements in PLACEMENTS.items():
             for start, width, compute in placements:
                 draws = [(base + start + at, 1) for at in range(width)] + [(base + 8, compute)] * engines
-                found.setdefault(profile, []).extend(self.add(device=Unit(draws=tuple(draws)), parent=base))
+                found.setdefault(profile, []).extend(
+                    self.add(device=SearchDevice(consumes_counters=tuple(draws)), parent=base)
+                )
         return found
 
     def claim(self, *requests, match=(), distinct=()):
@@ -69,8 +78,10 @@ class ProblemBuilder:
                     own.append(
                         Option(count, candidates, tuple(need) * len(devices), tuple(range(first, len(constraints))))
                     )
-                requests.append(Request(claim, tuple(own)))
-        return Problem(tuple(self.devices[u] for u in order), tuple(requests), tuple(self.counters), tuple(constraints))
+                requests.append(SearchRequest(claim, tuple(own)))
+        return SearchProblem(
+            tuple(self.devices[u] for u in order), tuple(requests), tuple(self.counters), tuple(constraints)
+        )
 
     def _values(self, name, order):
         values = [self.attributes[device].get(name, ()) for device in order]
@@ -163,7 +174,9 @@ def gang_rails(builder, rng, fits, scale):
 
 def gang_shared_rails(builder, rng, fits, scale):
     nics = rng.randint(4, 6) * scale
-    devices = flatten(builder.add(1, Unit(True, (100 - (not fits and not n),)), rail=n // 2) for n in range(2 * nics))
+    devices = flatten(
+        builder.add(1, SearchDevice(True, (100 - (not fits and not n),)), rail=n // 2) for n in range(2 * nics)
+    )
     for need in (15, 35, 50):
         for _ in range(nics):
             builder.claim((2, devices, (need,)), distinct=["rail"])
@@ -247,7 +260,7 @@ def packing_full(builder, rng, fits, scale):
     bins, small, medium = rng.randint(4, 10) * scale, rng.randint(15, 22), rng.randint(23, 31)
     sizes = [small, medium, 96 - small - medium] * bins
     sizes[0] += not fits
-    devices = builder.add(bins, Unit(True, (96 << 30,)))
+    devices = builder.add(bins, SearchDevice(True, (96 << 30,)))
     builder.add_requests((1, devices, (size << 30,)) for size in sorted(sizes))
 
 
@@ -256,7 +269,7 @@ def packing_many_sizes(builder, rng, fits, scale):
     pairs = [(rng.randint(18, 36), rng.randint(18, 36)) for _ in range(bins)]
     sizes = flatten((one, other, 96 - one - other) for one, other in pairs)
     sizes[0] += not fits
-    devices = builder.add(bins, Unit(True, (96,)))
+    devices = builder.add(bins, SearchDevice(True, (96,)))
     builder.add_requests((1, devices, (size,)) for size in sorted(sizes))
 
 
@@ -265,13 +278,13 @@ def packing_pairs(builder, rng, fits, scale):
     sizes = [28 + rng.randint(0, variation) for _ in range(bins + 1 - fits)] + [
         42 + rng.randint(0, variation) for _ in range(bins)
     ]
-    devices = builder.add(bins, Unit(True, (80,)))
+    devices = builder.add(bins, SearchDevice(True, (80,)))
     builder.add_requests((1, devices, (size,)) for size in sorted(sizes))
 
 
 def packing_two_capacities(builder, rng, fits, scale):
     bins = rng.randint(4, 8) * scale
-    devices = builder.add(bins, Unit(True, (80, 100)))
+    devices = builder.add(bins, SearchDevice(True, (80, 100)))
     needs = [(10, 45)] * bins + [(25, 35)] * bins + [(45, 20)] * (bins - 1) + [(45, 21 - fits)]
     builder.add_requests((1, devices, need) for need in needs)
 
@@ -298,7 +311,7 @@ def power_budget(builder, rng, fits, scale):
     count, counter = rng.randint(12, 24), len(builder.counters)
     watts = sorted((rng.randint(200, 700) for _ in range(30 * scale)), reverse=True)
     builder.counters.append(sum(watts[-count:]) - 1 + fits)
-    builder.claim((count, flatten(builder.add(1, Unit(draws=((counter, own),))) for own in watts)))
+    builder.claim((count, flatten(builder.add(1, SearchDevice(consumes_counters=((counter, own),))) for own in watts)))
 
 
 def match_and_distinct(builder, rng, fits, scale):
@@ -340,7 +353,7 @@ def alternatives_of_partitions(builder, rng, fits, scale):
 
 def alternatives_of_shares(builder, rng, fits, scale):
     bins = rng.randint(4, 8) * scale
-    devices = builder.add(bins, Unit(True, (80,)))
+    devices = builder.add(bins, SearchDevice(True, (80,)))
     for _ in range(2 * bins):
         builder.claim([(1, devices, (60,)), (1, devices, (30,)), (2, devices, (15,))])
     for at in range(bins):
@@ -391,7 +404,7 @@ def planted(builder, rng, claims):
                 pools.setdefault(profile, []).extend(devices)
             added = flatten(gpu.values())
         elif kind == "shared":
-            added = builder.add(1, Unit(True, (80,)))
+            added = builder.add(1, SearchDevice(True, (80,)))
             own = [
                 (kind, added[0], ((size,),)) for size in rng.choice([(40, 40), (20, 20, 40), (10, 30, 35), (30, 45)])
             ]

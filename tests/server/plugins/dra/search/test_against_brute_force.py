@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from moorage_server.model.budget import Budget
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.plugins.dra.search import (
     bin_packing,
     bins,
@@ -39,8 +39,8 @@ def test_small_problems_have_the_solution_that_brute_force_finds_first(name, mon
     for seed in range(250):
         problem = model.random_problem(random.Random(f"{name} {seed}"))
         expected = model.brute_force(problem)
-        assert solve(problem, Budget()).choices == expected, seed
-        assert ordered_search.first_solution(problem, SearchProgress(Budget())) == expected, seed
+        assert solve(problem, SearchBudget()).choices == expected, seed
+        assert ordered_search.first_solution(problem, SearchProgress(SearchBudget())) == expected, seed
         solved += expected is not None
     assert 50 < solved < 200
 
@@ -57,9 +57,9 @@ def test_nearly_full_nodes_have_the_solution_that_depth_first_search_finds(quick
         builder.claims += rng.sample(builder.claims, seed % 3 == 0)
         problem = builder.problem(rng)
         try:
-            expected = first_fit.FirstFit(problem, SearchProgress(Budget())).run()
+            expected = first_fit.FirstFit(problem, SearchProgress(SearchBudget())).run()
         except first_fit.FirstFitGaveUp:
             continue
-        assert ordered_search.first_solution(problem, SearchProgress(Budget())) == expected, seed
+        assert ordered_search.first_solution(problem, SearchProgress(SearchBudget())) == expected, seed
         compared += 1
     assert compared > 50

@@ -4,14 +4,14 @@ import random
 
 import pytest
 
-from moorage_server.model.budget import Budget
+from moorage_server.model.search_budget import SearchBudget
 from moorage_server.plugins.dra.search import fractional
 from moorage_server.plugins.dra.search.bins import Bin, BinCache
 from moorage_server.plugins.dra.search.progress import SearchProgress
 
 
 def is_refused(capacity, bin_count, sizes, item_counts):
-    progress = SearchProgress(Budget())
+    progress = SearchProgress(SearchBudget())
     source = Bin((capacity,), (None,), tuple((((0, size),),) for size in sizes))
     bin_counts = {BinCache(progress).bin_type(source): bin_count}
     bound, _ = fractional.pack_fractionally(bin_counts, item_counts, progress)

@@ -3,15 +3,15 @@ from functools import partial
 
 import pytest
 
-from moorage_server.model.budget import Budget, OutOfTime
-from moorage_server.plugins.dra.search import Choice, SearchTimedOut, solve
+from moorage_server.model.search_budget import OutOfTime, SearchBudget
+from moorage_server.plugins.dra.search import RequestChoice, SearchTimedOut, solve
 from tests.server.plugins.dra.search.brute_force import is_allowed
 from tests.server.plugins.dra.search.families import FAMILIES, ProblemBuilder, mixture, packing_full, planted
 
 MAX_STEPS = 40_000
 
 
-class CheckLimit(Budget):
+class CheckLimit(SearchBudget):
     """Runs out after a number of checks, so that a search that blows up fails rather than hangs."""
 
     def __init__(self, allowed):
@@ -61,8 +61,8 @@ def test_a_gang_larger_than_pythons_stack_is_solved():
     builder = ProblemBuilder()
     devices = builder.add(1200)
     builder.add_requests([(1, devices)] * 1199 + [(1, devices[:1])])
-    expected = tuple(Choice(0, (device,)) for device in [*devices[1:], 0])
-    assert solve(builder.problem(), Budget()).choices == expected
+    expected = tuple(RequestChoice(0, (device,)) for device in [*devices[1:], 0])
+    assert solve(builder.problem(), SearchBudget()).choices == expected
 
 
 def test_running_out_of_time_is_never_reported_as_no_fit():

@@ -12,12 +12,12 @@ from functools import lru_cache
 
 from moorage_server.plugins.group_resources.names import GroupNode, build_tree
 from moorage_server.plugins.group_resources.values import (
-    Container,
+    GroupContainer,
     GroupRequest,
+    GroupUsage,
     NodeGroups,
     OfferedResource,
     Scorer,
-    Used,
 )
 
 _ALL_BITS = 2**64 - 1
@@ -47,18 +47,18 @@ def resource_tree(node: NodeGroups) -> ResourceTree:
 
 
 @lru_cache(maxsize=1024)
-def request_tree(container: Container) -> GroupNode[GroupRequest]:
+def request_tree(container: GroupContainer) -> GroupNode[GroupRequest]:
     return build_tree((request.name, request) for request in container.requests)
 
 
-class Stock:
+class GroupAvailability:
     """A node's resources and what is free of them, before the pod that is being placed takes any."""
 
-    def __init__(self, node: NodeGroups, used: Used) -> None:
+    def __init__(self, node: NodeGroups, used: GroupUsage) -> None:
         self.tree = resource_tree(node)
         taken = dict(used)
         self.free = {
-            resource.name: max(resource.allocatable - resource.set_aside - taken.get(resource.name, 0), 0)
+            resource.name: max(resource.allocatable - resource.used_externally - taken.get(resource.name, 0), 0)
             for resource in node.resources
             if resource.scorer is Scorer.LEFTOVER
         }

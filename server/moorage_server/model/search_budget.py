@@ -7,7 +7,7 @@ class OutOfTime(Exception):
     """A search reached its time limit before it knew the answer. This never means that the pod does not fit."""
 
 
-class Budget:
+class SearchBudget:
     """The time that a request may spend searching. This base class has no limit; `commit.timer.Timer` has one."""
 
     def check(self) -> None:

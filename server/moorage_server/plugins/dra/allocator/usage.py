@@ -17,11 +17,11 @@ from enum import Enum, auto
 from functools import cached_property, lru_cache
 
 from moorage_server.model.selectors import Taint
-from moorage_server.plugins.dra.allocator.capacity import Capacities, Requested, consumption
+from moorage_server.plugins.dra.allocator.capacity import Capacities, RequestedCapacity, consumption
 
 ConsumedCounters = tuple[tuple[int, int], ...]
 """A device's consumesCounters, as (index into `SectionLayout.counters`, amount)."""
-Consumed = tuple[tuple[int, tuple[int, ...]], ...]
+ConsumedCapacity = tuple[tuple[int, tuple[int, ...]], ...]
 """For shared devices, sorted: (position of the device, what its shares have consumed of each of its capacities)."""
 
 
@@ -33,7 +33,7 @@ def bits(mask: int) -> Iterator[int]:
         mask ^= lowest
 
 
-class Health(Enum):
+class PoolHealth(Enum):
     """Whether devices can be allocated from a pool."""
 
     USABLE = auto()
@@ -44,17 +44,17 @@ class Health(Enum):
 
 
 @dataclass(slots=True, eq=False, init=False)
-class Form:
+class DeviceLimits:
     """Everything that limits the use of one device, apart from selectors."""
 
     shareable: bool
     """allowMultipleAllocations: several requests may each have a share of the device."""
     capacity: Capacities
-    room: tuple[int, ...]
+    capacity_totals: tuple[int, ...]
     """The value of each entry of `capacity`."""
-    draws: ConsumedCounters
+    consumes: ConsumedCounters
     taints: tuple[Taint, ...]
-    barred: bool
+    disabled: bool
     """True if the device consumes counters but the partitionable devices feature is off, so it cannot be allocated."""
 
     def __init__(
@@ -67,23 +67,23 @@ class Form:
     ) -> None:
         self.shareable = shareable
         self.capacity = capacity
-        self.room = tuple(entry.value.nanos for _, entry in capacity)
-        self.draws = consumes
+        self.capacity_totals = tuple(entry.value.nanos for _, entry in capacity)
+        self.consumes = consumes
         self.taints = taints
-        self.barred = disabled
+        self.disabled = disabled
 
 
-form_of = lru_cache(maxsize=16384)(Form)
+intern_limits = lru_cache(maxsize=16384)(DeviceLimits)
 
 
 @lru_cache(maxsize=16384)
-def needs_of(limits: Form, requested: Requested) -> tuple[int, ...] | None:
+def capacity_consumed(limits: DeviceLimits, requested: RequestedCapacity) -> tuple[int, ...] | None:
     """What a request consumes of each of a device's capacities. None if the device lacks one or forbids the amount."""
     amounts = consumption(limits.capacity, requested)
     return None if amounts is None else tuple(amount.nanos for amount in amounts)
 
 
-class Frame:
+class SectionLayout:
     """The devices and shared counters of a section, in the order in which Kubernetes tries the devices.
 
     It has no devices unless the pool is usable.
@@ -92,37 +92,37 @@ class Frame:
     def __init__(
         self,
         driver: str,
-        health: Health,
+        health: PoolHealth,
         has_binding_conditions: bool,
-        limits: tuple[Form, ...],
+        limits: tuple[DeviceLimits, ...],
         counters: tuple[tuple[int, int], ...],
     ) -> None:
         self.driver = driver
         self.health = health
         self.has_binding_conditions = has_binding_conditions
         """Kubernetes tries such pools last."""
-        self.forms = limits
+        self.limits = limits
         """One entry for each device."""
         self.counters = counters
         """For each shared counter, the number of its counter set and its total."""
-        self.rooms = [device.room for device in limits]
+        self.capacity_totals = [device.capacity_totals for device in limits]
         """For each device, the value of each of its capacities."""
 
         # These are bitmasks of devices.
-        self.everything = (1 << len(limits)) - 1
+        self.all_devices = (1 << len(limits)) - 1
         self.shareable = _bitmask(device.shareable for device in limits)
-        self.drawing = _bitmask(device.draws for device in limits)
-        self.disabled = _bitmask(device.barred for device in limits)
+        self.counter_consumers = _bitmask(device.consumes for device in limits)
+        self.disabled = _bitmask(device.disabled for device in limits)
         self.tainted = _bitmask(device.taints for device in limits)
 
         self._consumers: list[dict[int, int]] = [{} for _ in counters]
         """For each counter, maps an amount to the devices that consume that much of it."""
         for index, device in enumerate(limits):
-            for counter, amount in device.draws:
+            for counter, amount in device.consumes:
                 by_amount = self._consumers[counter]
                 by_amount[amount] = by_amount.get(amount, 0) | (1 << index)
 
-    def beyond(self, counter: int, limit: int) -> int:
+    def consuming_more_than(self, counter: int, limit: int) -> int:
         """The devices that consume more than `limit` of a counter."""
         mask = 0
         for amount, devices in self._consumers[counter].items():
@@ -130,53 +130,53 @@ class Frame:
                 mask |= devices
         return mask
 
-    def could_serve(self, index: int, requested: Requested) -> bool:
+    def could_serve(self, index: int, requested: RequestedCapacity) -> bool:
         """Whether a device would have the capacity for a request if nobody used it."""
-        needs = needs_of(self.forms[index], requested)
-        return needs is not None and not any(map(int.__gt__, needs, self.rooms[index]))
+        needs = capacity_consumed(self.limits[index], requested)
+        return needs is not None and not any(map(int.__gt__, needs, self.capacity_totals[index]))
 
     @cached_property
     def excluded_by(self) -> list[int]:
         """For each device, the devices that cannot be allocated with it, because the two would exceed a counter."""
         excluded = []
-        for device in self.forms:
+        for device in self.limits:
             mask = 0
-            for counter, amount in device.draws:
+            for counter, amount in device.consumes:
                 _, total = self.counters[counter]
-                mask |= self.beyond(counter, total - amount)
+                mask |= self.consuming_more_than(counter, total - amount)
             excluded.append(mask)
         return excluded
 
 
-frame_of = lru_cache(maxsize=4096)(Frame)
+intern_layout = lru_cache(maxsize=4096)(SectionLayout)
 
 
 @dataclass(slots=True, eq=False, init=False)
-class Usage:
+class SectionUsage:
     """What allocated claims have left of a section's devices, capacities and shared counters."""
 
-    frame: Frame
-    left: tuple[int, ...]
+    layout: SectionLayout
+    counters_left: tuple[int, ...]
     """What remains of each shared counter."""
-    rooms: list[tuple[int, ...]]
+    capacity_left: list[tuple[int, ...]]
     """For each device, what remains of each of its capacities."""
-    paid: int
+    counters_consumed: int
     """The shareable devices that already have a share. A further share does not consume their counters again."""
     free: int
     """The devices that no claim holds exclusively."""
     within_counters: int
     """The devices that can be allocated without exceeding a shared counter."""
-    open: int
+    available: int
     """The devices that are both free and within the counters. A request must still check their capacity."""
     _capacity_left_by_name: dict[str, list[tuple[int, int]]]
     _packing_keys: dict[int, tuple[float, float, int]]
 
     def __init__(
         self,
-        layout: Frame,
+        layout: SectionLayout,
         exclusive: int,
         shared: int,
-        consumed: Consumed,
+        consumed: ConsumedCapacity,
         counters_left: tuple[int, ...],
         overdrawn: bool,
     ) -> None:
@@ -184,27 +184,27 @@ class Usage:
 
         `overdrawn` says that some counter of the pool is exceeded. No more counters can be consumed while that lasts.
         """
-        self.frame = layout
-        self.left = counters_left
-        self.paid = shared & layout.shareable
+        self.layout = layout
+        self.counters_left = counters_left
+        self.counters_consumed = shared & layout.shareable
         # A device that was republished as not shareable is taken for as long as it has shares.
-        self.free = layout.everything & ~(exclusive | (shared & ~layout.shareable))
-        exceeding = layout.drawing if overdrawn else 0
+        self.free = layout.all_devices & ~(exclusive | (shared & ~layout.shareable))
+        exceeding = layout.counter_consumers if overdrawn else 0
         for counter, amount in enumerate(counters_left):
-            exceeding |= layout.beyond(counter, amount)
-        self.within_counters = layout.everything & ~((exceeding & ~self.paid) | layout.disabled)
-        self.open = self.free & self.within_counters
-        self.rooms = layout.rooms.copy() if consumed else layout.rooms
+            exceeding |= layout.consuming_more_than(counter, amount)
+        self.within_counters = layout.all_devices & ~((exceeding & ~self.counters_consumed) | layout.disabled)
+        self.available = self.free & self.within_counters
+        self.capacity_left = layout.capacity_totals.copy() if consumed else layout.capacity_totals
         for index, amounts in consumed:
-            self.rooms[index] = tuple(map(int.__sub__, layout.rooms[index], amounts))
+            self.capacity_left[index] = tuple(map(int.__sub__, layout.capacity_totals[index], amounts))
         self._capacity_left_by_name = {}
         self._packing_keys = {}
 
-    def with_room(self, mask: int, requested: Requested) -> int:
+    def with_capacity_for(self, mask: int, requested: RequestedCapacity) -> int:
         """The devices in `mask` that have enough capacity left for a request."""
-        limits, capacity_left = self.frame.forms, self.rooms
+        limits, capacity_left = self.layout.limits, self.capacity_left
         for index in bits(mask):
-            needs = needs_of(limits[index], requested)
+            needs = capacity_consumed(limits[index], requested)
             if needs is None or any(map(int.__gt__, needs, capacity_left[index])):
                 mask ^= 1 << index
         return mask
@@ -214,8 +214,8 @@ class Usage:
         if (ranked := self._capacity_left_by_name.get(capacity)) is None:
             ranked = [
                 (left, index)
-                for index in bits(self.open)
-                for (name, _), left in zip(self.frame.forms[index].capacity, self.rooms[index], strict=True)
+                for index in bits(self.available)
+                for (name, _), left in zip(self.layout.limits[index].capacity, self.capacity_left[index], strict=True)
                 if name == capacity
             ]
             ranked.sort(reverse=True)
@@ -231,22 +231,24 @@ class Usage:
         the fewest others unavailable.
         """
         if (key := self._packing_keys.get(index)) is None:
-            layout = self.frame
-            spare_capacity = _mean_fraction(list(zip(self.rooms[index], layout.rooms[index], strict=True)))
+            layout = self.layout
+            spare_capacity = _mean_fraction(
+                list(zip(self.capacity_left[index], layout.capacity_totals[index], strict=True))
+            )
             key = (spare_capacity, 1.0, 0)
-            if consumes := layout.forms[index].draws:
+            if consumes := layout.limits[index].consumes:
                 own_sets = {layout.counters[counter][0] for counter, _ in consumes}
-                counters = zip(self.left, layout.counters, strict=True)
+                counters = zip(self.counters_left, layout.counters, strict=True)
                 spare_counters = _mean_fraction(
                     [(left, total) for left, (counter_set, total) in counters if counter_set in own_sets]
                 )
-                excluded = layout.excluded_by[index] & self.open & ~(1 << index)
+                excluded = layout.excluded_by[index] & self.available & ~(1 << index)
                 key = (spare_capacity, spare_counters, excluded.bit_count())
             self._packing_keys[index] = key
         return key
 
 
-intern_usage = lru_cache(maxsize=16384)(Usage)
+intern_usage = lru_cache(maxsize=16384)(SectionUsage)
 
 
 def _bitmask(flags: Iterable[object]) -> int:
