@@ -18,8 +18,7 @@ from moorage_kube.api.kinds import KINDS
 
 def parse_file(file: ManifestText, fix: str = "") -> list[dict[str, Any]]:
     """The mappings in a file, with arrays and Kubernetes Lists flattened. `fix` replaces the advice in an error."""
-    from moorage_server.admin import InvalidInput
-    from moorage_server.manifests import parse_text
+    from moorage_server.manifests import InvalidInput, parse_text
 
     try:
         # The parser accepts no more than one request may hold, so a large file is split as `apply` splits it.

@@ -6,7 +6,7 @@
 - `_connection` opens the gRPC channels, and `_retries` decides when a failed call is tried again.
 - `_call_state` keeps track of calls that take several messages: a large Apply, a Sync and a Watch.
 - `_lease` renews a reservation in the background.
-- `_errors` has the exceptions, and `_error_source` finds the file that a server's error is about.
+- `_errors` has the exceptions.
 
 This package is also installed alone, as `moorage-client`, so it imports no library but grpcio, protobuf and msgspec.
 """

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import random
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,14 +16,15 @@ from typing import Any
 import grpc
 
 from moorage._calls import PreparedCall
-from moorage._error_source import add_file_name
 from moorage._errors import MoorageError, error_for
+from moorage._manifests import ManifestText
 
 _RETRIED_CODES = frozenset({grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ABORTED, grpc.StatusCode.CANCELLED})
 """CANCELLED is here because gRPC cancels a call that arrives while the server shuts down.
 
 Closing the client cancels its calls too. Their next attempt then fails with `client_closed_error`.
 """
+_MAX_FILES_NAMED = 3
 _FIRST_DELAY_SECONDS = 0.1
 _MAX_DELAY_SECONDS = 2.0
 
@@ -90,8 +92,9 @@ def to_moorage_error(error: grpc.RpcError, call: PreparedCall[Any]) -> MoorageEr
     """The exception that the caller sees. It names the file of a bad manifest, and has a Reserve's request id."""
     status = error.code()
     message = error.details() or status.name
-    if status is grpc.StatusCode.INVALID_ARGUMENT:
-        message = add_file_name(message, call.texts)
+    for key, value in error.trailing_metadata() or ():
+        if key == "moorage-manifests":
+            message = _with_file_name(message, str(value), call.texts)
     failure = error_for(status.name, message)
     if "demand" in call.request.DESCRIPTOR.fields_by_name:
         failure.request_id = getattr(call.request, "request_id", "")
@@ -100,3 +103,14 @@ def to_moorage_error(error: grpc.RpcError, call: PreparedCall[Any]) -> MoorageEr
 
 def client_closed_error() -> MoorageError:
     return error_for("CANCELLED", "the client is closed")
+
+
+def _with_file_name(message: str, indexes: str, texts: Sequence[ManifestText]) -> str:
+    """The server sees only texts, so it gives the indexes of those that an error is about. Empty means any of them."""
+    wanted = set(indexes.split(","))
+    names = list(dict.fromkeys(text.name for index, text in enumerate(texts) if not indexes or str(index) in wanted))
+    if not 0 < len(names) <= _MAX_FILES_NAMED or not all(names):
+        return message
+    # A file's name says more than its position in the request.
+    problem = re.sub(r"^(demand\.)?manifests(\[\d+\])?: ", "", message)
+    return f"{' or '.join(names)}: {problem}"

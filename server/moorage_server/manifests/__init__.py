@@ -13,6 +13,7 @@ from moorage_server.manifests.objects import (
     KINDS,
     NAMESPACED,
     Skipped,
+    describe,
     read_object,
     same_content,
     unpack_object,
@@ -20,6 +21,7 @@ from moorage_server.manifests.objects import (
 from moorage_server.manifests.pod_fields import POD_SPEC_FIELDS, Treatment
 from moorage_server.manifests.selectors import read_expression, read_label_selector, read_taint
 from moorage_server.manifests.text import flatten, parse_text
+from moorage_server.model.errors import InvalidInput
 
 __all__ = [
     "API_VERSIONS",
@@ -30,10 +32,12 @@ __all__ = [
     "NAMESPACED",
     "POD_CLAIM_ANNOTATION",
     "POD_SPEC_FIELDS",
+    "InvalidInput",
     "Skipped",
     "Treatment",
     "admit",
     "claim_from_template",
+    "describe",
     "flatten",
     "parse_text",
     "read_allocation",

@@ -20,6 +20,8 @@ class InvalidInput(Exception):
     def __init__(self, field: str, problem: str, fix: str = "", subject: str = "") -> None:
         super().__init__(field, problem, fix, subject)
         self.field, self.problem, self.fix, self.subject = field, problem, fix, subject
+        self.manifest_indexes: list[int] | None = None
+        """If the error is in a request's manifests: those that may have it, or an empty list if any of them may."""
 
     def about(self, subject: str) -> InvalidInput:
         """A copy that names the object in which the error was found, unless it already names one."""

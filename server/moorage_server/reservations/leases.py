@@ -111,7 +111,7 @@ def end_holds(transaction: Transaction, holds: Iterable[Hold], cause: str) -> No
         if not state.holds.count_in(hold.reservation):
             reservation = state.holds.reservations[hold.reservation]
             emptied = replace(reservation, deadline=0, holds=(), other_answers=(), details=b"")
-            _rewrite(transaction, emptied, ending=cause, forget_at=transaction.now + RETENTION)
+            _rewrite(transaction, emptied, end_cause=cause, forget_at=transaction.now + RETENTION)
 
 
 def active_reservation(transaction: Transaction, reservation_id: str) -> Reservation:

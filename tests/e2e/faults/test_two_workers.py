@@ -48,7 +48,7 @@ class Scheduler(Caller):
 def two(monkeypatch):
     """Starts two workers on a store, with one node, whose one host port the "web" pods all want."""
     # A replica then moves only when a test asks its worker something.
-    monkeypatch.setattr(Cluster, "tidy", lambda _: None)
+    monkeypatch.setattr(Cluster, "refresh", lambda _: None)
     with ExitStack() as stack:
 
         def start(servers=None, **options):

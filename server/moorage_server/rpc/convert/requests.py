@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
 
 import msgspec
@@ -22,6 +24,7 @@ from moorage_server.manifests import (
     MAX_REQUEST_OBJECTS,
     NAMESPACED,
     Skipped,
+    describe,
     flatten,
     parse_text,
     read_demand,
@@ -42,6 +45,7 @@ from moorage_server.rpc.convert import request_limits
 from moorage_server.scheduler.demand import INVALID_ID_FIX, Demand, Gang, demand_of, is_valid_id, validate
 from moorage_store import Position
 
+_MAX_MANIFESTS_NAMED = 16
 _POLICIES = {
     decision_pb2.POLICY_UNSPECIFIED: Policy.SPREAD,
     decision_pb2.POLICY_SPREAD: Policy.SPREAD,
@@ -53,6 +57,29 @@ _POLICIES = {
 def documents(manifests: Iterable[common_pb2.Manifest], field: str = "manifests") -> list[Json]:
     """Parses manifests, given as YAML or JSON text or as Structs, into one plain document for each object."""
     found: list[Json] = []
+    _parse_into(found, [], manifests, field)
+    return found
+
+
+@contextmanager
+def _traced_documents(manifests: Iterable[common_pb2.Manifest], field: str) -> Iterator[list[Json]]:
+    """Like `documents`, and notes in an error which manifests it is about, so that a client can name the file."""
+    found: list[Json] = []
+    ends: list[int] = []
+    try:
+        _parse_into(found, ends, manifests, field)
+        yield found
+    except InvalidInput as error:
+        if error.subject == f"{field}[{len(ends)}]":
+            error.manifest_indexes = [len(ends)]
+        else:
+            named = (at for at, document in enumerate(found) if error.subject and describe(document) == error.subject)
+            error.manifest_indexes = sorted({bisect_right(ends, at) for at in islice(named, _MAX_MANIFESTS_NAMED)})
+        raise
+
+
+def _parse_into(found: list[Json], ends: list[int], manifests: Iterable[common_pb2.Manifest], field: str) -> None:
+    """Appends the documents to `found`, and to `ends` the length of `found` after each manifest."""
     given, aliases = list(islice(manifests, MAX_REQUEST_OBJECTS + 1)), request_limits.AliasCounter()
     for index, text in enumerate(request_limits.checked_texts(given, field)):
         try:
@@ -65,25 +92,27 @@ def documents(manifests: Iterable[common_pb2.Manifest], field: str = "manifests"
             raise InvalidInput(
                 field, f"there are more than {MAX_REQUEST_OBJECTS:,} objects", "send them in several requests"
             )
-    return found
+        ends.append(len(found))
 
 
 def observed_objects(manifests: Iterable[common_pb2.Manifest]) -> tuple[list[KubeObject], list[Skipped]]:
     """Returns the validated objects to store, and those that are skipped because Moorage does not use their kind."""
     objects: list[KubeObject] = []
     skipped: list[Skipped] = []
-    for obj in map(read_object, documents(manifests)):
-        if isinstance(obj, Skipped):
-            skipped.append(obj)
-        else:
-            validate(obj)
-            objects.append(obj)
+    with _traced_documents(manifests, "manifests") as parsed:
+        for obj in map(read_object, parsed):
+            if isinstance(obj, Skipped):
+                skipped.append(obj)
+            else:
+                validate(obj)
+                objects.append(obj)
     return objects, skipped
 
 
 def demand(message: decision_pb2.Demand) -> Demand:
     """Parses a demand: the pods to place, their claims, and the options for placing them."""
-    result = demand_of(read_demand(documents(message.manifests, "demand.manifests")))
+    with _traced_documents(message.manifests, "demand.manifests") as parsed:
+        result = demand_of(read_demand(parsed))
     if not result.pods:
         fix = "give at least one Pod, or a Deployment, StatefulSet or Job with replicas"
         raise InvalidInput("demand.manifests", "there is no pod to place", fix)

@@ -291,6 +291,8 @@ class _MethodHandler:
             self._log_next_denial_at = began + _SECONDS_BETWEEN_DENIALS_LOGGED
             _log.warning("denied a call", extra=self._log_fields(call, status=status.name, peer=call.context.peer()))
         self._record(call, began, status.name if call.context.is_active() else _disconnect_status(call))
+        if isinstance(error, InvalidInput) and error.manifest_indexes is not None:
+            call.context.set_trailing_metadata((("moorage-manifests", ",".join(map(str, error.manifest_indexes))),))
         call.context.abort(status, details)
 
     def _record(self, call: ServerCall, began: float, status: str) -> None:
