@@ -1,7 +1,8 @@
 """The conflict keys that keep two commits from allocating one device, or one claim, twice.
 
 A commit lists the keys that it relied on and the keys that it writes. The store rejects it if another commit has
-written one of them in the meantime, and the worker then decides again. Devices have one key for each pool.
+written one of them in the meantime, and the worker (the Moorage server process that made the commit) then decides
+again. Devices have one key for each pool.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from moorage_server.state import keys
 
 
 def claim_conflict_key(key: str) -> str:
+    """The conflict key of the claim whose namespace/name is `key`."""
     return keys.observed_key(ResourceClaim.kind, key)
 
 

@@ -86,7 +86,7 @@ def _requests(pod: Pod, resources: Collection[str]) -> Iterator[_ContainerReques
     """One request for each long-running container and resource, plus any extra devices that init containers need.
 
     An init container that is not a sidecar ends before the main containers start, so it can reuse their devices. Only
-    the largest such container gets a request, and only for what the pod's total exceeds the other requests by.
+    the largest such container gets a request, and only for the devices that the other requests do not cover.
     """
     spec: Json = pod.document()["spec"]
     init_containers = spec.get("initContainers") or []

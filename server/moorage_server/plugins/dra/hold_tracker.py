@@ -1,11 +1,12 @@
 """Updates the claims of holds when the cluster reports changes to ResourceClaims, ResourceSlices and pods.
 
 A hold is Moorage's record of a pod that it has reserved on a node, with the devices chosen for each of its claims.
-"Observed" means reported by the cluster. For each batch of observed objects, the tracker does three things:
+"Observed" means reported through Apply or Sync as existing in Kubernetes. An entry is a name in a pod's
+spec.resourceClaims. For each batch of observed objects, the tracker writes changed holds in the same transaction:
 
 - If Moorage made up a claim's name, it switches the hold to the claim that Kubernetes has since generated.
 - It stops a hold from keeping devices once the pod is bound and the claim is observed as allocated, or once the claim
-  is lost. A hold that loses a claim before its pod is bound is marked as displaced.
+  is lost. A hold that loses a claim before its pod is bound is marked as displaced (no longer valid).
 - It returns the holds whose devices may have disappeared or been taken, so that the caller checks them again.
 """
 
@@ -32,6 +33,8 @@ from moorage_server.state.transaction import Transaction
 
 
 class ClaimTracker(HoldTracker):
+    """Follows one batch. It is told of each changed object and pod, and then `finish` is called once."""
+
     def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
         self._state = transaction.state
@@ -61,6 +64,7 @@ class ClaimTracker(HoldTracker):
         )
 
     def finish(self) -> set[str]:
+        """Update the holds whose claims changed. Returns the ids of the holds that the caller must check again."""
         claim_index = self._claim_index
         # Iterate over a copy, because renaming one of a hold's claims marks all its claims as changed.
         for key in list(self._changed_claims):
@@ -118,6 +122,7 @@ class ClaimTracker(HoldTracker):
             self._holds_to_check.add(hold.id)
 
     def _renamed(self, held: HeldClaim, key: str | None) -> HeldClaim:
+        """The claim under its new key, or unchanged if it is not a generated claim or cannot safely be renamed."""
         if not held.generated or not key or key == held.key:
             return held
         # A claim has only one allocation. If another hold keeps different devices under this key, renaming would
@@ -130,13 +135,15 @@ class ClaimTracker(HoldTracker):
 
     def _update_hold(self, hold: Hold, key: str) -> None:
         """Stop the hold from keeping a claim's devices if the claim is lost, or if the cluster has taken over."""
-        # The outcome depends on both the pod and the claim, and another worker may be observing the other one.
+        # The outcome depends on both the pod and the claim, and another server process may be changing either.
         self._transaction.reads.update((pod_key(hold.pod.meta.key), claim_conflict_key(key)))
         held = next(claim for claim in hold.claims if claim.key == key)
         observed = self._claim_index.observed.get(key)
         allocation = observed.allocation if observed else None
         bound = hold.phase is Phase.BOUND
         why_lost = ""
+        # A hold with its own copy of the claim outlasts a deletion, as long as it keeps the devices and its pod is not
+        # bound.
         if key in self._deleted_claims and (held.copy is None or not held.reserves_devices or bound):
             why_lost = f"claim {key} was deleted"
         elif allocation is not None and not _same_devices(allocation, held.allocation):

@@ -65,6 +65,7 @@ def _local_pools(node: Node, slices: Iterable[ResourceSlice]) -> dict[PoolKey, l
             pools[key] = [
                 resource_slice
                 for resource_slice, node_name in zip(pool, node_names, strict=True)
+                # Keep this node's slices, and those that have only counters and name no node.
                 if node_name == node.meta.name
                 or (resource_slice.counter_sets and not resource_slice.devices and not node_name)
             ]

@@ -1,9 +1,12 @@
 """The DynamicResources plugin, which places a pod's ResourceClaims as kube-scheduler's plugin of that name does.
 
 A claim that is already allocated limits the pod to the nodes that can reach its devices. A claim whose devices the
-caller preselected only needs checking. The remaining claims form a demand, for which the device index searches each
-node. A row is a node's position in the NumPy arrays, and an equivalence class is a set of rows on which that search has
-the same result.
+caller preselected only needs checking. The remaining claims form a demand (claims to allocate together), for which the
+device index searches each node. A row is a node's position in the NumPy arrays, and an equivalence class is a set of
+rows on which that search has the same result.
+
+A hold is Moorage's record of a pod that it has reserved on a node. A claim is observed if Apply or Sync has reported
+that it exists in Kubernetes. An entry is a name in the pod's spec.resourceClaims.
 """
 
 from __future__ import annotations
@@ -41,6 +44,7 @@ from moorage_server.state.transaction import Transaction
 _MAX_SUBREQUESTS = 8
 """Kubernetes' limit on the length of a request's firstAvailable list."""
 _SUBREQUEST_SCORE_RANGE = 200
+"""The score of a node on which every request gets its first subrequest."""
 
 
 @dataclass(slots=True)
@@ -131,9 +135,11 @@ def _nodes_by_missing_resources(resources: list[str], context: Context) -> dict[
 
 
 class DynamicResources(Plugin):
+    """An instance places one pod. `prepare` makes it, or returns None for a pod that needs no claims."""
+
     __slots__ = ("_context", "_devices", "_pod", "variants")
-    searches = True
-    modelled = True
+    searches = True  # A node that passes `filter` can still fail in `allocate`.
+    modelled = True  # The shortcuts of the gang search and of the planners account for devices.
 
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> DynamicResources | None:
@@ -157,6 +163,7 @@ class DynamicResources(Plugin):
 
     @staticmethod
     def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
+        """Why the hold can no longer have the devices of one of its claims. None if it still can."""
         for claim in hold.claims:
             observed = state.index(ClaimIndex).observed.get(claim.key)
             # Once the cluster shows the claim as allocated, that allocation counts instead of the hold's.
@@ -187,6 +194,7 @@ class DynamicResources(Plugin):
         raise AssertionError("every node is in one variant")
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
+        """For each allocated claim with a node selector: the cause to report, and the rows that pass."""
         for variant in self.variants:
             for claim in variant.claims:
                 if claim.allocation is not None and claim.allocation.node_selector is not None:
@@ -237,6 +245,7 @@ class DynamicResources(Plugin):
         return _no_devices(phrase) if phrase else None
 
     def allocate(self, assignment: Assignment) -> Cause | None:
+        """Choose devices on the assignment's node and record them in it. Returns the cause if that fails."""
         row = assignment.node.row
         variant = self.variant_on(row)
         if not variant.preselected:
@@ -288,6 +297,7 @@ class DynamicResources(Plugin):
                 return 0
             fraction_if_empty, fraction_now = self._devices.coverage(demand, row)
             if fraction_if_empty < 1:
+                # 2 - fraction runs from 1 (almost enough devices) to 2 (none).
                 return UNRESOLVABLE * (2 - fraction_if_empty)
             return 2 - fraction_now if fraction_now < 1 else 0
 
@@ -366,6 +376,7 @@ class DynamicResources(Plugin):
     def _pods_using(self, key: str) -> tuple[str, ...]:
         """The keys of the first few pods that use a claim, through a hold or through status.reservedFor."""
         claims = self._context.state.index(ClaimIndex)
+        # A hold's id starts with its pod's namespace and name.
         users = {object_key(*keys.split_hold_id(hold_id)[:2]) for hold_id in claims.holders(key)}
         if claim := claims.observed.get(key):
             pods = (consumer.name for consumer in claim.reserved_for if consumer.resource == "pods")

@@ -173,12 +173,15 @@ def _consumers(key: str, claim: ResourceClaim, context: Context) -> set[tuple[st
     """(resource, name) for each entry of status.reservedFor, and for each held pod that uses the claim."""
     reserved = {(consumer.resource, consumer.name) for consumer in claim.reserved_for}
     reserved.update(
-        ("pods", keys.split_hold_id(hold_id)[1]) for hold_id in context.state.index(ClaimIndex).holders(key)
+        # The second part of a hold's id is its pod's name.
+        ("pods", keys.split_hold_id(hold_id)[1])
+        for hold_id in context.state.index(ClaimIndex).holders(key)
     )
     return reserved
 
 
 def _is_new_consumer(pod: Pod, claim: ResourceClaim, reserved: set[tuple[str, str]]) -> bool:
+    """False if the pod is already a consumer, or if it uses the claim through its PodGroup, which counts once."""
     through_group = bool(pod.group) and (
         ("podgroups", pod.group) in reserved or any(owner.kind == PodGroup.kind for owner in claim.meta.owners)
     )
@@ -211,7 +214,7 @@ def _check_not_nominated(key: str, context: Context) -> None:
 def _check_still_held(key: str, context: Context) -> None:
     """Refuse a claim whose held devices have since disappeared or been taken.
 
-    The displaced hold keeps its allocation, so a new consumer of the claim would be given the same lost devices.
+    The hold still records that allocation, so a new consumer of the claim would be given the same lost devices.
     """
     if cause := context.state.index(DeviceIndex).conflict(key):
         phrase = f"ResourceClaim {key} is held with devices that it cannot have: {cause}"

@@ -5,6 +5,8 @@ publishes. There are two kinds of unit:
 
 - A counter set, which stands for a partitionable device. Its utilisation is that of its fullest counter.
 - A device that consumes no counters. Its utilisation is 0 or 1, or that of its fullest capacity if it is shared.
+
+A share is one allocation of a device that has allowMultipleAllocations.
 """
 
 from __future__ import annotations
@@ -98,6 +100,7 @@ def _counters_consumed(device: Device, uses: list[DeviceResult]) -> Iterable[tup
 
 
 def _device_utilisation(device: Device, uses: list[DeviceResult]) -> float:
+    # A result that is not a share takes the whole device.
     if not all(use.share_id or use.consumed for use in uses):
         return 1.0
     # A capacity's name may be written with or without the driver's domain.

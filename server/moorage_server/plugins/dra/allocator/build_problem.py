@@ -2,6 +2,10 @@
 
 A demand is the set of claims to allocate together. A section is the part of one resource pool that the node can reach.
 The search knows nothing of Kubernetes: its devices (units), counters and attribute values are plain numbers.
+
+A subrequest is one way to meet a request: its `exactly` field, or an entry of `firstAvailable`. Within a section, a set
+of devices is a bitmask of their positions. A section's usage says what claims have left of it. Its projection is what
+selectors and constraints can see of its devices, and a filter maps that to the devices that match one subrequest.
 """
 
 from __future__ import annotations
@@ -132,6 +136,7 @@ def _units_and_counters(
     for section, index in refs:
         usage = node_devices.usages[section]
         limits = usage.layout.limits[index]
+        # A device that already has a share does not consume its counters again.
         already_consumed = usage.counters_consumed >> index & 1
         consumes = () if already_consumed else limits.consumes
         if consumes:
@@ -153,6 +158,7 @@ def _option(
         needs = tuple(
             [(capacity_consumed(device, subrequest.capacity) or ()) if device.shareable else () for device in limits]
         )
+    # A count of None means allocation mode All.
     count = len(candidates) if alternative.count is None else alternative.count
     units = tuple([unit_of[ref] for ref in candidates])
     return Option(count, units, needs, subrequest.constraints, alternative.admin)

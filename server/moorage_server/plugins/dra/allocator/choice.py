@@ -3,6 +3,9 @@
 The outcome is the chosen devices, no fit, or an error of the kind that makes Kubernetes' allocator give up. It refers
 to devices by position and never by name, so DeviceIndex can reuse it for every node that is in the same state. A
 section is the part of one resource pool that the node can reach.
+
+A subrequest is one way to meet a request: its `exactly` field, or an entry of `firstAvailable`. Its count is None for
+allocation mode All. A unit is a device's number in the SearchProblem.
 """
 
 from __future__ import annotations
@@ -177,6 +180,7 @@ def _choose_without_search(node_devices: NodeDevices, order: DeviceOrder | None)
     for section, usage in enumerate(node_devices.usages):
         matching = device_filter[node_devices.projections[section]]
         mask = matching.tolerated & usage.available
+        # Leave selector errors, and several devices that may compete for a counter, to the full search.
         if matching.failed or (count > 1 and mask & usage.layout.counter_consumers):
             return None
         if order is not None:

@@ -3,6 +3,9 @@
 The main tool is a funnel. For one subrequest, it counts how many of the node's devices remain after each test in STEPS.
 If a count falls below what is requested, that test is the reason. If every request could be met on its own, further
 searches find a minimal set of requests that cannot be met together, and what they compete for.
+
+A subrequest is one way to meet a request: its `exactly` field, or an entry of `firstAvailable`. A section is the part
+of one resource pool that the node can reach, and a set of its devices is a bitmask.
 """
 
 from __future__ import annotations
@@ -68,6 +71,7 @@ class _Funnel:
         usable = node_devices.usable(subrequest)
         bounds = [(_max_meeting_constraint(node_devices, number, usable), number) for number in subrequest.constraints]
         self.counts["constraint"], self.tightest_constraint = min(bounds, default=(len(usable), -1))
+        # Allocation mode All has no count. It wants every matching device, and at least one.
         self.wanted = subrequest.alternative.count or max(len(node_devices.all_mode_devices(subrequest)), 1)
         self.short_at = next((step for step, count in self.counts.items() if count < self.wanted), "")
         """The first step that leaves too few devices. Empty if none does."""
@@ -161,6 +165,7 @@ def _describe_funnel(node_devices: NodeDevices, funnel: _Funnel) -> str:
     clauses, before = [], counts["reachable"]
     for step in STEPS[1:]:
         count = counts[step]
+        # Mention each step that removes devices, and always the selectors, until no device is left.
         if before and (count < before or step == "selector"):
             clauses.append(_clause(node_devices, funnel, step, count))
         before = count
@@ -260,6 +265,7 @@ def _blocking_claims(
         blocked = [index for index in bits(matching.tolerated) if (number, index) not in usable]
         blocked = [index for index in blocked if usage.layout.could_serve(index, subrequest.capacity)]
         counter_keys = list(section.counters)
+        # The counters of which a blocked device needs more than is left. A device with a share needs no more.
         exhausted = {
             counter_keys[counter]
             for index in blocked

@@ -1,8 +1,11 @@
 """Resource pools: the devices and shared counters that a pool's ResourceSlices publish, and which claims hold them.
 
 DeviceIndex keeps one ResourcePool for each driver and pool name. The devices of a pool need not all reach the same
-nodes, so the allocator works on a PoolSection: the part of a pool that one node can reach. A Reach is the nodeName,
+nodes, so the allocator works on a PoolSection: the part of a pool that one node can reach. A reach is the nodeName,
 nodeSelector or allNodes field of a slice or a device.
+
+A device's holders are the claims to which it is allocated. A share is one allocation of a device that has
+allowMultipleAllocations. A section's layout and usage describe its devices, and what is left of them, without names.
 """
 
 from __future__ import annotations
@@ -150,14 +153,14 @@ class ResourcePool:
 
     def update_usage(self, name: str) -> list[PoolSection]:
         """Call this after a device's holders change. Returns the sections whose usage changed."""
-        was_overdrawn = bool(self.overdrawn)
+        was_exceeded = bool(self.overdrawn)
         counters = self._update_counters(name) if self.counter_totals else []
         changed = []
         for section in self.sections.values():
             # A section that lacks the device can still be affected, through the shared counters.
             if name in section.index_of:
                 section.update_usage(name)
-            elif was_overdrawn == bool(self.overdrawn) and section.counters.keys().isdisjoint(counters):
+            elif was_exceeded == bool(self.overdrawn) and section.counters.keys().isdisjoint(counters):
                 continue
             section.forget_usage()
             changed.append(section)
@@ -224,6 +227,7 @@ class ResourcePool:
             for device in resource_slice.devices
             if resource_slice.available_on is not None
         ]
+        # The older generation offers no devices if it is incomplete, or if its devices need counters.
         if any(resource_slice.slice_count != len(visible) for resource_slice in visible) or any(
             device.consumes for device, _ in devices
         ):
@@ -361,6 +365,7 @@ class PoolSection:
                 self._exclusive |= bit
             else:
                 self._shared |= bit
+        # Capacity is tracked only if the device has shares and still allows multiple allocations.
         if self._shared & self.layout.shareable & bit:
             amounts = self.pool.consumed(name)
             self._consumed[index] = tuple([amounts.get(key, 0) for key, _ in self.layout.limits[index].capacity])

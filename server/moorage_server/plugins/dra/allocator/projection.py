@@ -4,6 +4,10 @@ A cluster has many devices that differ only in fields that no selector reads, su
 device to a numbered profile, which covers only what the selectors can read, and runs them on one example of each
 profile. A DeviceFilter then turns those results into bitmasks of the matching devices of a section (the part of a pool
 that one node can reach).
+
+A demand is a set of claims to allocate together. A subrequest is one way to meet a request: its `exactly` field, or an
+entry of `firstAvailable`. A section's layout says what limits the use of its devices, such as taints and counters. To
+project a section is to reduce it to a SectionProjection.
 """
 
 from __future__ import annotations
@@ -95,6 +99,7 @@ class DeviceFilter(BoundedCache[SectionProjection, MatchingDevices]):
         tolerated, layout = selected, projection.layout
         for index in bits(selected & layout.tainted):
             if untolerated(layout.limits[index].taints, self._tolerations):
+                # Clear this device's bit.
                 tolerated ^= 1 << index
         of_class = unselected | selected | failed
         return self.remember(projection, MatchingDevices(of_class, selected, tolerated, failed))

@@ -2,6 +2,9 @@
 
 The search refers to a device by its section (the part of a pool that the node can reach) and its position there. This
 module adds the names, share IDs, configuration and node selector that Kubernetes' allocator would write.
+
+A demand is the set of claims to allocate together on one node. A request's rank is the position of its chosen
+subrequest in `firstAvailable`, or 0 for `exactly`.
 """
 
 from __future__ import annotations
@@ -122,6 +125,7 @@ def _result(subrequest: SubRequest, section: PoolSection, index: int, share_id: 
 def _uuid(text: str) -> str:
     """A hash of the text in the form of a version 4 UUID, like the random share IDs that Kubernetes generates."""
     digits = blake2b(text.encode(), digest_size=16).hexdigest()
+    # The UUID format fixes the version digit at 4, and limits the variant digit to these four.
     variant = "89ab"[int(digits[16], 16) % 4]
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:]}"
 

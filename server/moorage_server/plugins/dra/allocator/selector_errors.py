@@ -4,7 +4,7 @@ Kubernetes' allocator runs a selector on a device only when its depth-first sear
 does not matter if a solution comes first. Moorage's own search skips hopeless branches and cannot tell. This module
 therefore repeats Kubernetes' search without any pruning. If that takes too many steps, it reports no error.
 
-In a Problem, a unit is a device and an option is a subrequest.
+In a SearchProblem, a unit is a device and an option is a subrequest.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _MAX_STEPS = 5000
 
 
 class SelectorFailure(Value, frozen=True):
-    """Where the search met the error, as indexes into the Problem."""
+    """Where the search met the error, as indexes into the SearchProblem."""
 
     request: int
     option: int
@@ -91,6 +91,7 @@ def _next_steps(
             in_use = request.claim in owners if option.admin else bool(owners)
             if unit <= state.last_unit or in_use:
                 continue
+            # `needs` has every candidate, so this is a unit on which a selector fails.
             if unit not in needs:
                 yield SelectorFailure(state.request, number, unit)
             elif (taken := _take(problem, state, option, unit, needs[unit])) is not None:
@@ -139,5 +140,6 @@ def _advance(problem: SearchProblem, state: _PartialAllocation, option: Option) 
     if state.chosen < option.count:
         return state
     done, *later = problem.requests[state.request : state.request + 2]
+    # The count of devices starts again at 0 if the next request belongs to another claim.
     size = state.claim_size + option.count if later and later[0].claim == done.claim else 0
     return replace(state, request=state.request + 1, option=None, chosen=0, last_unit=-1, claim_size=size)

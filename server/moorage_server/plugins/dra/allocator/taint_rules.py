@@ -1,4 +1,7 @@
-"""Applies DeviceTaintRules, with which an administrator adds taints to the devices that drivers publish."""
+"""Applies DeviceTaintRules, with which an administrator adds taints to the devices that drivers publish.
+
+The device index keeps the rules here. When a pool is rebuilt, it asks which taints they add to each of its devices.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ class TaintRules:
         """By the pool that a rule selects (None for any pool), and then by the rule's name."""
 
     def put(self, old: DeviceTaintRule | None, new: DeviceTaintRule | None) -> None:
+        """Record that a rule was created (`old` is None), updated, or deleted (`new` is None)."""
         if old is not None:
             del self._by_pool[old.pool][old.meta.name]
             if not self._by_pool[old.pool]:
@@ -32,13 +36,14 @@ class TaintRules:
         return [rule for rules in self._by_pool.values() for rule in rules.values() if rule.device_class == name]
 
     def added(self, driver: str, pool: str, device: Device, features: Features) -> tuple[Taint, ...]:
-        """The taints that rules give this device, in the order of the rules' names."""
+        """The taints that the rules add to this device's own, in the order of the rules' names."""
         if not self._by_pool or not features.on(Feature.DEVICE_TAINT_RULES):
             return ()
         rules = {**self._by_pool.get(None, {}), **self._by_pool.get(pool, {})}
         return tuple(rule.taint for _, rule in sorted(rules.items()) if self._applies(rule, driver, device, features))
 
     def _applies(self, rule: DeviceTaintRule, driver: str, device: Device, features: Features) -> bool:
+        # A rule without a deviceSelector matches nothing. Within a selector, an unset field matches anything.
         if not rule.selects or rule.driver not in (None, driver) or rule.device not in (None, device.name):
             return False
         expressions = rule.selectors

@@ -2,7 +2,7 @@
 
 A section is the part of one resource pool that a node can reach. Its SectionLayout says what limits the use of its
 devices, and its SectionUsage says what allocated claims have left. A set of devices is a bitmask over their positions
-in the section. Amounts are in nano-units.
+in the section. Amounts are in nano-units. A share is one allocation of a device that has allowMultipleAllocations.
 
 Nodes with the same hardware get the same objects, because these are interned. They are compared by identity, which
 makes a node's state a cheap cache key. If an object drops out of the interning cache, an equal one is created later,
@@ -192,6 +192,7 @@ class SectionUsage:
         exceeding = layout.counter_consumers if overdrawn else 0
         for counter, amount in enumerate(counters_left):
             exceeding |= layout.consuming_more_than(counter, amount)
+        # A device that already has a share needs no more of its counters, so it cannot exceed them.
         self.within_counters = layout.all_devices & ~((exceeding & ~self.counters_consumed) | layout.disabled)
         self.available = self.free & self.within_counters
         self.capacity_left = layout.capacity_totals.copy() if consumed else layout.capacity_totals
@@ -235,6 +236,7 @@ class SectionUsage:
             spare_capacity = _mean_fraction(
                 list(zip(self.capacity_left[index], layout.capacity_totals[index], strict=True))
             )
+            # A device without counters sorts as if its counters were unused and it excluded no other device.
             key = (spare_capacity, 1.0, 0)
             if consumes := layout.limits[index].consumes:
                 own_sets = {layout.counters[counter][0] for counter, _ in consumes}

@@ -3,6 +3,9 @@
 The devices must pass every test that the allocator would apply. Each is checked on its own first, which gives precise
 messages. A search over only those devices then checks that they fit together. A section is the part of one resource
 pool that the node can reach.
+
+A demand is the set of claims to allocate together on one node. A subrequest is one way to meet a request: its `exactly`
+field, or an entry of `firstAvailable`. A share is one allocation of a device that has allowMultipleAllocations.
 """
 
 from __future__ import annotations
@@ -38,6 +41,7 @@ def validate(
     The demand in `node_devices` must have exactly one claim.
     """
     demand = node_devices.demand
+    # For each subrequest, the devices that the caller gave it.
     picks: list[list[DeviceRef]] = [[] for _ in demand.subrequests]
     share_ids: dict[tuple[int, DeviceRef], str] = {}
     if len(allocation.results) > MAX_DEVICES_PER_CLAIM:

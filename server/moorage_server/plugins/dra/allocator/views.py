@@ -1,6 +1,10 @@
 """Read-only descriptions of a resource pool, for snapshots and planners: who holds each device, and what is left.
 
 It also checks whether an existing allocation is still valid after its pool has changed.
+
+A section is the part of a pool that one node can reach, and a reach is the nodeName, nodeSelector or allNodes field of
+a slice or a device. A section's layout lists its devices' limits and the pool's health, and its usage says what claims
+have left. A share is one allocation of a device that has allowMultipleAllocations.
 """
 
 from __future__ import annotations
@@ -54,7 +58,9 @@ class PoolView(Value, frozen=True):
 
 def view_of(pool: ResourcePool) -> PoolView:
     """Describe the pool's newest generation, including the devices that reach only some nodes."""
+    # A section for all the reaches covers the whole pool.
     section = pool.section(frozenset(pool.by_reach))
+    # Each entry starts with the device's position in the pool.
     listed = sorted(chain.from_iterable(pool.by_reach.values()), key=itemgetter(0))
     devices = []
     for _, device, reach in listed:
@@ -81,8 +87,12 @@ def view_of(pool: ResourcePool) -> PoolView:
 
 def _is_available(section: PoolSection, device: Device) -> bool:
     index, usage, features = section.index_of.get(device.name), section.usage(), section.pool.features
-    if index is None or not usage.available >> index & 1 or device.unsupported:
+    if index is None or device.unsupported:
         return False
+    # `available` is a bitmask, with one bit for each device of the section.
+    if not usage.available & (1 << index):
+        return False
+    # Kubernetes skips a device with binding conditions unless both feature gates are on.
     if device.binding_conditions and not (
         features.on(Feature.BINDING_CONDITIONS) and features.on(Feature.DEVICE_STATUS)
     ):
@@ -97,10 +107,12 @@ def why_result_conflicts(pool: ResourcePool, claim_key: str, result: DeviceResul
     if not pool.slices:
         return f"{name} is gone with its pool"
     device = pool.devices.get(result.device)
+    # In an incomplete pool, the device may be in a slice that has not arrived yet.
     if device is None and pool.health is not PoolHealth.INCOMPLETE:
         return f"{name} is gone from its pool"
     if result.admin:
         return None
+    # Two claims may have one device only if both have shares, and the device still allows that.
     exclusive = pool.is_exclusive(result) or (device is not None and not device.shareable)
     held = pool.holders[result.device]
     if others := [claim for claim, other in held if claim != claim_key and (exclusive or pool.is_exclusive(other))]:
@@ -112,7 +124,7 @@ def why_result_conflicts(pool: ResourcePool, claim_key: str, result: DeviceResul
             taken = Quantity(consumed[key], capacity.value.format)
             return f"{name} has {capacity.value} of {key}, and its shares take {taken}"
     used = pool.counters_by_device.get(result.device, {})
-    if overdrawn := [key for key in pool.overdrawn if used.get(key)]:
-        counter_set, counter = min(overdrawn)
+    if exceeded := [key for key in pool.overdrawn if used.get(key)]:
+        counter_set, counter = min(exceeded)
         return f"{name} draws on counter {counter} of counter set {counter_set}, which is overdrawn"
     return None

@@ -67,6 +67,7 @@ _DECLARATIONS = (
     "dyn.includes(dyn) bool",
 )
 """The functions that are not in library.CALLBACKS, because the engine has them or `rewrite` replaces them."""
+# Matches has(device.capacity), with any spacing.
 _HAS_DEVICE_CAPACITY = re.compile(r"has\W+device\W+capacity\s*\)")
 _KUBERNETES_TYPE = re.compile("|".join(("Quantity", *TEXT_TYPES)))
 
@@ -112,6 +113,7 @@ def _check_text(expression: str) -> None:
 
 def _check_type_growth(root: ExprNode) -> None:
     """Limit maps such as {x: x}. Each can double the size of a type, and the engine's checker has no limit on that."""
+    # A map node's arguments alternate between keys and values.
     keys_by_map = [node.args[::2] for node in root.walk() if node.kind == "map"]
     without_literal_key = [keys for keys in keys_by_map if not any(key.kind == "constant" for key in keys)]
     if len(without_literal_key) > _MAX_COMPUTED_KEY_MAPS:

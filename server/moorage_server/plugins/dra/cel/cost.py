@@ -2,6 +2,9 @@
 
 It estimates two worst cases from the sizes that `value_info` infers. *Cost* counts operations as Kubernetes does, and
 has Kubernetes' limit. *Work* estimates what the engine used here spends on them, in units of about 50 ns or 30 bytes.
+
+A value's size is its most characters or items, and its weight is the cost of reading all of it. A node is a node of the
+syntax tree. The factors in the formulas for work are rough estimates.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ from moorage_server.plugins.dra.cel.value_info import LOOKUPS, ValueInfo, ValueI
 COST_LIMIT = 1_000_000
 _MAX_WORK = 1_500_000
 
+# The work of evaluating any node, of a call into Python and each value passed, and of compiling a pattern.
 _STEP_WORK = 4
 _CALLBACK_WORK = 500
 _CALLBACK_WORK_PER_VALUE = 10

@@ -6,7 +6,9 @@ import re
 from typing import NamedTuple
 
 _MAX_MESSAGE_LENGTH = 300
+# The status code at either end of a message, as in "INVALID_ARGUMENT: ... [INVALID_ARGUMENT]".
 _STATUS_CODE = re.compile(r"^[A-Z_]+: | \[[A-Z_]+\]$")
+# The line and column, as in "ERROR: <input>:1:14: ".
 _POSITION = re.compile(r"ERROR: <input>:(-?\d+):(-?\d+): ")
 _MISSING_KEY = re.compile(r'Key not found in map : "?(.*?)"?$')
 

@@ -45,6 +45,7 @@ _is_label = _matching(_LABEL, 63)
 _is_subdomain = _matching(rf"{_LABEL}(?:\.{_LABEL})*", 253)
 _is_rfc_1035_label = _matching(rf"(?=[a-z]){_LABEL}", 63)
 _is_name = _matching(_NAME, 63)
+# The time of an RFC 3339 timestamp in lower case, such as "23:59:01.5z" or "08:00:00+02:00".
 _is_time = _matching(r"(?:[01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](?:.[0-9]+)?(?:z|[+-][0-9]{2}:[0-9]{2})")
 
 
@@ -73,6 +74,7 @@ FORMATS: dict[str, FormatCheck] = {
     "labelValue": _matching(f"(?:{_NAME})?", 63),
     "uri": parses_with(parse_url),
     "uuid": _matching(f"{_HEX}{{8}}(?:-?{_HEX}{{4}}){{3}}-?{_HEX}{{12}}"),
+    # Padded base64 that is not empty, such as "aGk=".
     "byte": _matching(f"(?:{_BASE64}{{4}})*{_BASE64}{{2}}(?:==|{_BASE64}=|{_BASE64}{{2}})"),
     "date": _is_date,
     "datetime": _is_datetime,

@@ -28,6 +28,7 @@ MATCH_MARK = "\uffff\ufdd0match\ufdef"
 It is made with Unicode non-characters, which no real text should contain.
 """
 
+# Captures the optional receiver, the name, the parameters and the result, as in "Quantity.add(int) Quantity".
 _SIGNATURE = re.compile(r"(?:([A-Z]\w*|list<~?\w+>|string|dyn|list<optional_type<~T>>)\.)?([\w@.<>=]+)\((.*)\) (.+)")
 
 

@@ -14,11 +14,13 @@ LITERALS_VARIABLE = "@literals"
 
 _PADDING = "`"
 _PLACEHOLDER_LENGTH = 64
-"""No longer string is extracted, so the cost that is estimated with placeholders holds for the real strings too."""
+"""Longer strings stay in place, so the cost that is estimated with placeholders holds for the real strings too."""
 _NEEDS_A_REAL_LEXER = re.compile(r"""[\\`]|//|\"\"\"|'''""")
 """Escapes, comments, triple quotes and the padding character. An expression with any of these is left as it is."""
 _STRING = re.compile(r"""("[^"]*"|'[^']*')""")
 _SHORT_ASCII = re.compile(rf"[ -~]{{0,{_PLACEHOLDER_LENGTH}}}")
+# These three test the text around a string. Before it: `==`, `!=`, `quantity(` or `semver(`, or else `in [`. After it:
+# something that ends the operand, such as `)` or `&&`, so that `"a".size()` is left alone.
 _AFTER_COMPARISON = re.compile(r"(?:[=!]=|\b(?:quantity|semver)\()\s*$")
 _AFTER_IN_LIST_START = re.compile(r"\bin\s*\[\s*$")
 _ENDS_OPERAND = re.compile(r"\s*(?:[),\]&|?:]|$)")

@@ -16,7 +16,9 @@ IpAddress = IPv4Address | IPv6Address
 Cidr = IPv4Interface | IPv6Interface
 
 _PREFIX_LENGTH = re.compile(r"0|[1-9][0-9]{0,2}")
+# Captures the scheme, authority, path and query, as in https://example.com:80/path?a=b#ignored.
 _URL = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*):)?(?://([^/?]*))?([^?#]*)(?:\?([^#]*))?(?:#.*)?")
+# Skips any user@, and captures host:port, the host alone (a name or [IPv6]) and the port, as in me@[::1]:80.
 _AUTHORITY = re.compile(
     r"(?:[\w.~!$&'()*+,;=:%@-]*@)?((\[[0-9A-Fa-f:.]+(?:%25[\w.-]+)?\]|[^\x00-\x20#%/:?@\[\\\]^`{|}]*)(?::([0-9]*))?)",
     re.ASCII,
@@ -48,6 +50,7 @@ def contains_range(outer: Cidr, inner: Cidr) -> bool:
 
 
 def is_link_local_multicast(ip: IpAddress) -> bool:
+    """Whether it is in 224.0.0.0/24, or is an IPv6 multicast address with scope 2, such as ff02::1."""
     octets = ip.packed
     return octets[:3] == b"\xe0\x00\x00" if ip.version == 4 else octets[0] == 0xFF and octets[1] & 0x0F == 2
 

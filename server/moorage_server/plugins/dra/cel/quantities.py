@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from moorage_server.model.quantity import NANO, parse_quantity
 
+# Captures the whole digits without leading zeros, the decimals and the suffix: "1.5Gi" gives 1, 5 and Gi.
 _NOTATION = re.compile(r"[+-]?0*([0-9]*)\.?([0-9]*)(.*)")
 
 
@@ -50,6 +51,8 @@ def quantity_as_written(text: str) -> CelQuantity:
     nanos = parse_quantity(text).nanos
     whole, fraction, suffix = _NOTATION.findall(text)[0]
     digits = max(len(whole), 1)
+    # Kubernetes keeps a quantity as an int64 only if it has few digits: 11 with Ki, three fewer for each larger binary
+    # suffix, and 18 with a decimal suffix.
     if suffix.endswith("i"):
         return CelQuantity(nanos, bool(fraction) or digits + 3 * "KMGTPE".index(suffix[0]) > 11)
     last_digit_nanos = parse_quantity(f"1{suffix}").nanos // 10 ** len(fraction)

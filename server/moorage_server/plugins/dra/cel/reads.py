@@ -1,6 +1,9 @@
 """Finds which of a device's attributes and capacities a CEL selector can read.
 
 Only those are passed to the CEL engine, and devices that agree on them are known to give the same result.
+
+A node is a node of the syntax tree. The DOMAIN_MAPs are device.attributes and device.capacity, and a NAME_MAP has the
+entries of one domain, such as device.attributes["gpu.example.com"].
 """
 
 from __future__ import annotations

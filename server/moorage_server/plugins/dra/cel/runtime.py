@@ -68,7 +68,7 @@ def _evaluation_error(error: EngineError) -> EvaluationError:
 
 
 def encode(type_name: str, value: Any) -> Any:
-    """Convert a Python value to the form in which the engine sees it as a value of the named CEL type."""
+    """Convert a Python value to the engine's form of the named CEL type."""
     if type_name == "string":
         return StringValue(value=value) if "\0" in value else value  # The engine cuts a plain string at a NUL.
     if type_name == "Quantity":

@@ -9,6 +9,7 @@ from moorage_server.model.errors import quote
 
 _NUMBER = r"0|[1-9][0-9]*"
 _PRE_RELEASE_PART = rf"(?:{_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
+# Captures the major, minor and patch numbers and the pre-release, but not the build, as in 1.2.3-rc.1+build5.
 _VERSION = re.compile(
     rf"({_NUMBER})\.({_NUMBER})\.({_NUMBER})(?:-({_PRE_RELEASE_PART}(?:\.{_PRE_RELEASE_PART})*))?"
     r"(?:\+[0-9A-Za-z-]+(?:\.[0-9A-Za-z-]+)*)?"
@@ -38,6 +39,7 @@ def parse_semver(text: str, normalise: bool = False) -> Semver:
     if match:
         major, minor, patch, pre_release = match.groups("")
         numbers = (major, minor, patch, *filter(str.isdigit, pre_release.split(".")))
+        # Each number must fit in a uint64, which has at most 20 digits.
         if all(len(number) <= 20 and int(number) < 2**64 for number in numbers):
             return Semver(int(major), int(minor), int(patch), pre_release)
     raise ValueError(f"{quote(text)} is not a semantic version such as '1.2.3'")

@@ -41,6 +41,7 @@ _BIND_MARKER = "#unused"
 """cel.bind() is parsed as a loop whose variable has this name."""
 
 # A node's type is kept as a serialized cel.expr.Type, because types are only ever compared for equality.
+# 0x0a is the tag of its field `dyn`, and 0x18 that of `primitive`, whose values are numbered from 1.
 DYN = b"\x0a\x00"
 BOOL, INT, UINT, DOUBLE, STRING, BYTES = (bytes([0x18, primitive]) for primitive in range(1, 7))
 
@@ -101,6 +102,7 @@ def write(root: ExprNode) -> bytes:
 
 
 def _read(expr: Any, types: Any) -> ExprNode:
+    # An Expr has its id, followed by the one field that says what kind of node it is.
     field, body = expr.ListFields()[-1]
     static_type = types.get(expr.id, DYN)
     match field.name:

@@ -17,6 +17,7 @@ from moorage_server.plugins.dra.cel.tree import BOOL, BYTES, DOUBLE, DYN, INT, S
 from moorage_server.plugins.dra.cel.value_info import DevicePart, ValueInfos, as_lookup
 
 _CONVERSIONS = frozenset({"int", "uint", "double", "bool", "string", "bytes", "duration", "timestamp", "dyn"})
+# A clause of a format string, such as %d or %.2f, with its letter captured. %% matches but captures nothing.
 _CLAUSE = re.compile(r"%(?:%|(?:\.[0-9]+)?(.?))", re.DOTALL)
 _CLAUSE_TYPES = {
     "d": (INT, UINT),
@@ -69,6 +70,7 @@ def _check_same_types(literal: ExprNode) -> None:
     """A list's items must have one type, as must a map's keys and a map's values. Optional entries are exempt."""
     groups = [literal.args] if literal.kind == "list" else [literal.args[::2], literal.args[1::2]]
     for group in groups:
+        # `value` has the indexes of the optional entries. In a map, only their values are exempt.
         optional = literal.value if group is groups[-1] else ()
         if len({item.type for index, item in enumerate(group) if index not in optional}) > 1:
             raise SelectorInvalid(f"a {literal.kind} literal mixes types; wrap each item in dyn() if that is meant")

@@ -207,6 +207,7 @@ def _call_info(node: ExprNode, args: list[ValueInfo]) -> ValueInfo:
         case "string" | "cidr" | "ip":
             return _string_info(max(first.size, 64))
         case "bytes" | "strings.quote" | "getEscapedPath":
+            # At worst a character has four bytes, each escaped as three characters, and there are two quotes.
             return _string_info(12 * first.size + 2)
         case "replace":
             return _string_info(first.size + (first.size // len(node.args[1].string_value or " ") + 1) * args[2].size)

@@ -7,6 +7,9 @@ and NumPy columns of the states rule out most nodes without any search.
 
 A row is a node's position in those columns. A section is the part of one pool that a node can reach. A search aborts
 where Kubernetes would report an error, for example because a selector fails on a device.
+
+A local pool belongs to one node, and a shared pool may reach several. A section's projection is what the demand can see
+of its devices, and its usage is what claims have left of them. A cursor marks how much of a change log has been read.
 """
 
 from __future__ import annotations
@@ -153,6 +156,7 @@ class AttributeView:
             # On a node whose local and shared pools sort in another order, the search might abort instead.
             return
         no_fit = compiled.no_fit.get(node.shared)
+        # Grow before the last entry is needed, because `filter_nodes` relies on it staying False.
         if no_fit is None or node.local.id >= len(no_fit) - 1:
             no_fit = resized(np.zeros(0, np.bool_) if no_fit is None else no_fit, 2 * len(self._local.states))
             compiled.no_fit.remember(node.shared, no_fit)
@@ -184,8 +188,10 @@ class AttributeView:
         if order_matters and not self._local_pools.drivers.keys().isdisjoint(self._groups.drivers):
             # One driver's local and shared pools are sorted together by name, so their order can differ from node
             # to node. Each node that has both therefore gets a class of its own.
+            # State 0 is NO_DEVICES.
             rows_with_both = np.flatnonzero((local != 0) & (shared != 0))
             classes[rows_with_both] = len(self._local.states) * len(self._shared.states) + rows_with_both
+        # Renumber the classes if they would not fit in an int32.
         if classes.max(initial=0) >= 2**31:
             _, classes = np.unique(classes, return_inverse=True)
         return classes.astype(np.int32)

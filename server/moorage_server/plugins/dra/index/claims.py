@@ -79,6 +79,7 @@ class ClaimIndex(Index):
         return self.observed[min(found)] if found else None
 
     def put(self, old: Any, new: Any) -> None:
+        """Follow a change to a ResourceClaim or a hold. `old` is None if it is new, and `new` if it was deleted."""
         record = new or old
         if isinstance(record, ResourceClaim):
             self._put_claim(old, new)
@@ -94,6 +95,7 @@ class ClaimIndex(Index):
             self._count_bound(pod_info.pod, -1)
 
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
+        """Add the keys that make this change conflict with a concurrent commit on the same claim, pool or owner."""
         if isinstance(new or old, ResourceClaim):
             for claim in filter(None, (old, new)):
                 if claim.allocation:
@@ -138,6 +140,7 @@ class ClaimIndex(Index):
 
     def _count_bound(self, pod: Pod, step: int) -> None:
         for key in (object_key(pod.meta.namespace, entry.claim) for entry in pod.claims if entry.claim):
+            # A count that reaches 0 is not put back.
             if count := self.bound_references.pop(key, 0) + step:
                 self.bound_references[key] = count
 

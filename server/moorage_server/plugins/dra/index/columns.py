@@ -3,6 +3,9 @@
 A location is either one node, for its local pools, or a group of nodes, for the pools that they share. It has a list of
 sections, each of which is the part of one pool that it can reach. A column follows a log of changes, and recomputes
 only the locations that changed.
+
+A section's projection is what selectors and constraints can see of its devices, and its usage is what claims have left
+of them. A cursor marks how much of the log has been read, and -1 means none of it.
 """
 
 from __future__ import annotations
@@ -21,6 +24,8 @@ ProjectSections = Callable[[tuple[PoolSection, ...]], tuple[SectionProjection, .
 
 _MIN_CHANGES_TO_RECOMPUTE = 32
 _LARGEST_FLOAT = 10**300
+_STATE_OVERHEAD = 8
+"""How many devices a state counts as in `StateColumn.size`, besides those that it describes."""
 
 
 class LocationState:
@@ -86,7 +91,7 @@ class StateColumn:
             if (state := self._interned.get(key)) is None:
                 state = self._interned[key] = LocationState(len(self.states), *key)
                 self.states.append(state)
-                self.size += 8 + sum([len(section.devices) for section in sections])
+                self.size += _STATE_OVERHEAD + sum([len(section.devices) for section in sections])
             self.ids[location] = state.id
         self.cursor = locations.log.cursor
 
@@ -116,6 +121,7 @@ class CapacityColumn:
         if self._cursor == column.cursor:
             return self._values
         changed = column.locations.log.since(self._cursor)
+        # Once about a quarter of the locations have changed, recompute the whole column at once.
         max_changes = _MIN_CHANGES_TO_RECOMPUTE + len(column.ids) // 4
         if changed is None or len(changed) > max_changes or len(self._values) != len(column.ids):
             ids, inverse = np.unique(column.ids, return_inverse=True)
@@ -143,6 +149,7 @@ class CapacityColumn:
         for projection, usage in zip(state.projections, state.usages, strict=True):
             if mask := device_filter[projection].tolerated:
                 amounts += [left for left, index in usage.by_capacity_left(self._capacity) if mask >> index & 1]
+        # The `count` devices with the most left all have at least this much.
         return as_float(sorted(amounts)[-count]) if len(amounts) >= count else -1.0
 
 

@@ -2,7 +2,8 @@
 
 The DynamicResources plugin, the gang search and the planners all ask their device questions here. Most methods take a
 demand, which is a set of claims to allocate together on one node, and a row, which is a node's position in the node
-table. A section is the part of one resource pool that a node can reach.
+table. A local pool belongs to one node, and a shared pool may reach several. A section is the part of one resource pool
+that a node can reach.
 
 The index keeps the pools up to date and calls the allocator. It caches the results in an AttributeView, where nodes
 that look the same to the demand's selectors share one search.
@@ -52,7 +53,9 @@ PoolKey = tuple[str, str]
 
 _MAX_SLICES_FOR_EAGER_REBUILD = 2
 _VIEW_SIZE_ALLOWANCE = 500_000
-"""An AttributeView keeps old states too, so it is replaced once it outgrows the cluster by this many devices."""
+"""An AttributeView keeps old states too, so it is replaced once its size is this far above its expected size."""
+_VIEW_SIZE_FACTOR = 16
+"""A view's expected size, as a multiple of the number of devices and rows in the cluster."""
 _UNLIMITED = SearchBudget()
 
 
@@ -111,6 +114,7 @@ class DeviceIndex(Index):
         return bool(self._groups.pools)
 
     def put(self, old: Any, new: Any) -> None:
+        """Follow a change to one of `record_types`. `old` is None if it is new, and `new` if it was deleted."""
         match new or old:
             case ResourceSlice():
                 self._put_slice(old, new)
@@ -122,6 +126,10 @@ class DeviceIndex(Index):
                 self.set_features(new.features if new else Features())
 
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
+        """Add the keys that make concurrent commits notice this change.
+
+        The commit both reads and writes its `checked` keys. It only writes its `announced` ones.
+        """
         # A class, a taint rule or a feature gate can affect any placement.
         if not isinstance(new or old, ResourceSlice):
             write_set.announced.add(CONFIGURATION)
@@ -261,8 +269,8 @@ class DeviceIndex(Index):
     def equivalence_classes(self, demand: DeviceDemand) -> Ids:
         """A number for each row. Rows with equal numbers agree on whether the demand fits, and with which subrequests.
 
-        The array is read-only, and valid until the next change. The numbers depend on the history of this copy of the
-        cluster, so no decision may depend on their values or their order.
+        The array is read-only, and valid until the next change. The numbers depend on the order in which this process
+        saw changes, so no decision may depend on their values or their order.
         """
         view, compiled = self._compile(demand)
         return view.equivalence_classes(demand, compiled)
@@ -401,7 +409,8 @@ class DeviceIndex(Index):
         view = self._attribute_views.get(demand.attributes_read)
         if view is not None:
             view.refresh()
-        if view is None or view.size > _VIEW_SIZE_ALLOWANCE + 16 * (self._device_count + self._table.size):
+        expected_size = _VIEW_SIZE_FACTOR * (self._device_count + self._table.size)
+        if view is None or view.size > expected_size + _VIEW_SIZE_ALLOWANCE:
             view = AttributeView(demand.attributes_read, self._features, self._local_pools, self._groups)
             self._attribute_views.remember(demand.attributes_read, view)
             view.refresh()

@@ -2,7 +2,7 @@
 
 A node gets its devices from two locations. Its local pools name it in nodeName, and are filed under its row (its
 position in the node table). Shared pools, which may reach several nodes, are filed under a shared pool group: a set of
-nodes that match the same reaches. A Reach is the nodeName, nodeSelector or allNodes field of a slice or a device. With
+nodes that match the same reaches. A reach is the nodeName, nodeSelector or allNodes field of a slice or a device. With
 groups, allocating from a pool that thousands of nodes reach updates one entry instead of thousands.
 
 Each location has a list of sections. A section is the part of one pool that the location's nodes can reach.
@@ -172,6 +172,7 @@ class SharedPoolGroups:
     def _should_rebuild(self, changed_rows: int) -> bool:
         """Whether so much has changed, or so much is unused, that starting again is better than updating."""
         return (
+            # In turn: many nodes changed, most reaches are new, most reaches are unused, most groups are empty.
             changed_rows > self._table.size // 8 + _SLACK
             or len(self._pending) > len(self._groups_of)
             or len(self._groups_of) > 2 * len(self.pools) + _SLACK

@@ -2,6 +2,9 @@
 
 Sets of devices and of attribute values are bitmasks. A *resource* is a shared counter, or one capacity of a shareable
 device. An *option* is one alternative (subrequest) of a request. The search backtracks by keeping an earlier copy.
+
+A *shareable* device has allowMultipleAllocations, and a *share* is one allocation of it. An option's `share_id` stands
+for how much capacity each of its shares takes, and is unrelated to Kubernetes' shareID.
 """
 
 from __future__ import annotations

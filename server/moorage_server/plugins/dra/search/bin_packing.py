@@ -3,6 +3,10 @@
 It is a branch-and-bound search that fills one whole bin at a time (bin completion). It tries only fillings to which no
 remaining item could be added, and drops a branch as soon as a bound shows that the later bins cannot hold the rest. If
 that does not finish quickly, the linear relaxation supplies a stronger bound and a good first guess.
+
+Items of one *kind* are interchangeable, as are bins of one *type*. A *way* is one of several costs at which an item can
+go into a bin, and a *pattern* is a type of bin with the items in it. All bounds are kept in one integer, with a
+*sentinel* bit for each that becomes 0 when that bound is exceeded (see CombinedBounds).
 """
 
 from __future__ import annotations
@@ -16,6 +20,7 @@ from moorage_server.plugins.dra.search.bounds import BinCounts, CombinedBounds, 
 from moorage_server.plugins.dra.search.fractional import Pattern, pack_fractionally
 from moorage_server.plugins.dra.search.progress import SearchProgress
 
+_STEPS_BETWEEN_CHECKS = 16
 MAX_DEAD_ENDS = 200_000
 QUICK_SEARCH_FACTOR = 8
 """Scales the number of steps that the search may take before solving the linear relaxation is worth its cost."""
@@ -141,6 +146,7 @@ class _BinCompletion:
             chosen[position:] = [kinds]
             if not any(rest):
                 return list(zip(self.bins, chosen, strict=False))
+            # Go on only if more bins are left than were already found to be too few for these items.
             if position + 1 < dead_ends.get(rest, len(self.bins)):
                 stack.append((rest, self._fillings(position + 1, rest)))
             else:
@@ -191,7 +197,7 @@ class _BinCompletion:
     def _count_step(self) -> None:
         progress = self.progress
         progress.steps += 1
-        if progress.steps % 16 == 0:
+        if progress.steps % _STEPS_BETWEEN_CHECKS == 0:
             progress.check_budget()
             if self.last_step is not None and progress.steps > self.last_step:
                 raise _QuickSearchGaveUp

@@ -60,6 +60,7 @@ class BinState(dict[int, "BinState | None"]):
         cache, sentinels = self.cache, self.sentinels
         after: set[int] = set()
         for cost in cache.encoded_ways[ways_id]:
+            # Keep the arrangements in which every sentinel is still set, which means that the item fits.
             after.update([left for before in self.arrangements if (left := before - cost) & sentinels == sentinels])
             if len(after) > MAX_ARRANGEMENTS:
                 raise TooManyArrangements

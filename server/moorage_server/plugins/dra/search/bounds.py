@@ -68,6 +68,7 @@ def _size_bounds(sizes: list[int], capacities: list[int], usable_bins: list[int]
     # Items that can go only in some of the bins must fit in those bins.
     for subset in dict.fromkeys(usable_bins):
         if subset.bit_count() < len(capacities):
+            # `subset` is a bitmask of bin types. An item that can also go elsewhere weighs nothing here.
             weights = [0 if usable & ~subset else size for usable, size in zip(usable_bins, sizes, strict=True)]
             limits = [capacity if subset >> position & 1 else 0 for position, capacity in enumerate(capacities)]
             yield WeightBound(weights, limits)

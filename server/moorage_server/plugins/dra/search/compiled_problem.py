@@ -3,6 +3,9 @@
 Devices are numbered, and a set of devices is an integer in which bit N stands for device N. Sets of attribute values
 work the same way. Shared counters and the capacities of shareable devices are both amounts that get used up, so they
 are numbered together and called *resources*. An *option* is one alternative (subrequest) of a request.
+
+A *shareable* device has allowMultipleAllocations, and a *share* is one allocation of it. An option's `share_id` stands
+for how much capacity each of its shares takes, and is unrelated to Kubernetes' shareID.
 """
 
 from __future__ import annotations
@@ -126,6 +129,7 @@ class CompiledProblem:
             capacities = spec.capacity if spec.shareable else ()
             self.capacity_resources.append(range(len(self.resources), len(self.resources) + len(capacities)))
             self.resources += capacities
+            # Negative numbers keep the kinds of capacities apart from those of counters.
             self.resource_kinds += [-1 - position for position in range(len(capacities))]
         self._resources_of: dict[int, list[int]] = {}
 

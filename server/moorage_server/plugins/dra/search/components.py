@@ -2,6 +2,9 @@
 
 Two requests are related if they compete for a device or a counter, share a constraint, or belong to a claim that may
 exceed the limit on devices. The groups are the connected components of that relation.
+
+An *option* is one alternative (subrequest) of a request, and its `candidates` are a bitmask of the devices that it may
+use.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ from moorage_server.plugins.dra.search.bitmasks import merge_overlapping
 from moorage_server.plugins.dra.search.compiled_problem import CompiledProblem, PendingRequest
 
 MAX_BRIDGES = 4
+"""The most requests that `find_bridges` returns."""
 
 
 def dependency_masks(compiled: CompiledProblem, requests: Sequence[PendingRequest]) -> list[int]:

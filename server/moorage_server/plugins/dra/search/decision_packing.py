@@ -4,6 +4,9 @@ A *decision* chooses such a value or subrequest, and each of its *outcomes* need
 devices such as a NUMA node or a GPU model. With regions as bins and decisions as items, bin packing can show that, for
 example, seven pods that each need most of a NUMA node do not fit on six. This is a relaxation of the device search: a
 failure is a proof, but a success is only a suggestion. Sets of devices are bitmasks.
+
+A *need* is (count, candidates, share id): so many devices out of a set. A *share* is one allocation of a device with
+allowMultipleAllocations, and the share id stands for its size. A *resource* is a shared counter or a capacity.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 A *decision* chooses either the value of a matchAttribute constraint (such as which NUMA node), or which *option*
 (subrequest) a request uses. The feasibility search lists them with `open_decisions`, and tries outcomes with
 `apply_outcomes`. Sets of devices are bitmasks.
+
+A *need* is (count, candidates, share id): so many devices out of a set. For devices with allowMultipleAllocations, the
+share id stands for how much capacity is taken of each.
 """
 
 from __future__ import annotations

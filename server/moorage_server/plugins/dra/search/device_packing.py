@@ -3,6 +3,10 @@
 Each *block* of devices (such as the partitions of one GPU, or one shareable device) becomes a bin, and each device that
 is asked for becomes an item. This is a relaxation of the device search: a failure is a proof, but a success may be only
 a suggestion. An *option* is one alternative (subrequest) of a request. Sets of devices are bitmasks.
+
+A *shareable* device has allowMultipleAllocations, and a *share* is one allocation of it. An option's `share_id` stands
+for how much capacity each of its shares takes, and is unrelated to Kubernetes' shareID. A bin has a *dimension* for
+each limit, and an item has one or more *ways* to go into it, each with its own cost.
 """
 
 from __future__ import annotations
@@ -89,6 +93,7 @@ def pack_options(allocation: AllocationState, options: Sequence[PendingOption], 
         taken = 0
         for kind, way in sorted(items):
             device = next(device for device in block_bin.devices[kind][way] if not taken >> device & 1)
+            # A shareable device stays available to the next item.
             taken |= (1 << device) & ~compiled.shareable
             devices_by_kind[kind].append(device)
 

@@ -5,7 +5,9 @@ into independent groups, and tries *relaxations* of each group: easier problems 
 bin packing). If a relaxation has no solution, neither has the real problem. If it has one, its devices are tried as
 *hints*. Only if they fail does the search branch, first on options and matchAttribute values, and then on devices.
 
-An *option* is one alternative (subrequest) of a request. Sets of devices are bitmasks.
+An *option* is one alternative (subrequest) of a request. A *decision* chooses an option or a matchAttribute value, and
+an *outcome* is one way to make it. A *resource* is a shared counter, or a capacity of a device that allows multiple
+allocations (*shares*). Sets of devices are bitmasks.
 """
 
 from __future__ import annotations
@@ -207,6 +209,7 @@ class FeasibilitySearch:
 
         self.progress.backtracks += 1
         allocation, requests = allocation.copy(), requests.copy()
+        # Rule out the failed value or option, for this decision and for all that are interchangeable with it.
         for equivalent in equivalent_decisions(allocation, requests, decisions, decision):
             constraint = equivalent.match_constraint
             if constraint is not None and outcome.value is not None:

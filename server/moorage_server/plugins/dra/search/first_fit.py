@@ -2,6 +2,9 @@
 
 It gives each request the first devices that are allowed, and undoes a choice when a later request cannot be met. It
 needs no preparation, so `solve` tries it first, and turns to a stronger search only if this one gives up.
+
+An *option* is one alternative (subrequest) of a request. A *shareable* device has allowMultipleAllocations, and a
+*share* is one allocation of it.
 """
 
 from __future__ import annotations
@@ -81,6 +84,7 @@ class FirstFit:
         claim = self.problem.requests[index].claim
         for position in range(len(candidates) - count + 1):
             device = candidates[position]
+            # Admin access may take a device that another claim has chosen, but not one that its own claim has.
             if device in owners and (not option.admin or owners[device] == claim):
                 continue
             if not self._try_take(option, device, claim):

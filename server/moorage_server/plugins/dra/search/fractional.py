@@ -6,6 +6,9 @@ pattern for each type of bin is then added, until none improves the mix.
 
 Floating point only proposes the weights. They are rounded to integers, and the most that a bin can hold is worked out
 exactly, so the resulting bound is a proof whatever the solver returns.
+
+Items of one *kind* are interchangeable. A bin's *state* stands for the room that is left in it, and `state[ways_id]` is
+the state after one more item of a kind, or None if that does not fit.
 """
 
 from __future__ import annotations

@@ -4,6 +4,8 @@ This is a relaxation of the device search. It respects counts, candidates and, i
 It ignores counters, and limits only how many shares a shareable device gives out. So a failure proves that the real
 problem has no solution, while a success may be only a suggestion. An *option* is one alternative (subrequest) of a
 request. Sets of devices and of graph nodes are bitmasks.
+
+A *shareable* device has allowMultipleAllocations, and a *share* is one allocation of it.
 """
 
 from __future__ import annotations
@@ -58,6 +60,7 @@ class FlowNetwork:
                 self.sink_capacities[sink] -= 1
             else:
                 self.open_sinks ^= 1 << sink
+            # Reverse each edge on the path, so that later flow can undo this unit.
             receiver = sink
             for sender in path[1:]:
                 residual[sender] ^= 1 << receiver

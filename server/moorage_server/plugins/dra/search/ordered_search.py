@@ -6,6 +6,9 @@ the earliest move after which the rest can still be met, so it never backtracks.
 can, by returning any solution. The last solution is kept, because it often proves that the next move is safe too.
 
 `solve` calls this when the simple depth-first search gives up. Sets of devices are bitmasks.
+
+A *shareable* device has allowMultipleAllocations, and a *share* is one allocation of it. An option's `share_id` stands
+for how much capacity each of its shares takes, and is unrelated to Kubernetes' shareID.
 """
 
 from __future__ import annotations

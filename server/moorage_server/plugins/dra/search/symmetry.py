@@ -3,6 +3,9 @@
 When a choice has failed, the same choice with an interchangeable device or request would fail too, so the search rules
 them all out at once. An *option* is one alternative (subrequest) of a request. A *decision* chooses a request's option
 or a matchAttribute constraint's value. Sets of devices are bitmasks.
+
+A *shareable* device has allowMultipleAllocations, and a *share* is one allocation of it. An option's `share_id` stands
+for how much capacity each of its shares takes, and is unrelated to Kubernetes' shareID.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ def equivalent_devices(allocation: AllocationState, options: Sequence[PendingOpt
     """This device, and those that none of the options can tell from it. No option may have a match constraint."""
     compiled = allocation.compiled
     in_same_sets = (1 << compiled.device_count) - 1
+    # Keep the devices that are inside each of these sets if this device is, and outside it otherwise.
     for mask in (compiled.shareable, allocation.shared, *(option.candidates for option in options)):
         in_same_sets &= mask if mask >> device & 1 else ~mask
     attributes = {compiled.attributes[constraint] for option in options for constraint in option.distinct_constraints}
