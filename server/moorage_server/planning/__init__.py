@@ -1,4 +1,4 @@
-"""What-if questions about a cluster. Each is answered on a fork of the cluster state, so nothing is changed.
+"""What-if questions about a cluster. Each is answered by changing the in-memory cluster state, and undoing that.
 
 - `drain`: whether nodes can be removed, and where their pods would go.
 - `headroom`: how many more copies of a pod fit, and which free GPUs cannot be used.

@@ -1,6 +1,6 @@
 """Preemption: chooses the lower-priority pods to evict, the victims, so that some pending pods fit.
 
-It only plans. Victims are taken out of a fork of the cluster state, and the ordinary scheduler says whether the pods
+It only plans. Victims are taken out of the in-memory cluster state, and the ordinary scheduler says whether the pods
 then fit. Of the sets of victims that work, it looks for the one with the lowest disruption cost.
 
 - `preempt`: the entry point.

@@ -128,6 +128,7 @@ def _is_healthy(pod: Pod) -> bool:
 
 def _is_ready(pod: Pod) -> bool:
     """A pod without conditions, as in a manifest that someone wrote, counts as ready."""
+    # Searching the encoded manifest avoids decoding it for a pod that has none.
     if b"conditions" not in pod.packed:
         return True
     conditions = (pod.document().get("status") or {}).get("conditions")

@@ -1,7 +1,10 @@
-"""Victims for a pod whose shared ResourceClaim is full.
+"""Chooses victims for a pod whose shared ResourceClaim is full, and evicts them from the in-memory state.
 
 Kubernetes limits how many consumers a claim's `status.reservedFor` may list. A full claim rules out every node, so
 `preempt.py` evicts some of its consumers before it looks for a node.
+
+A candidate is a pod that may be evicted, and a victim is one that is chosen. A consumer is listed in the claim, or has
+a hold on it (a reservation in Moorage that the claim may not show yet).
 """
 
 from __future__ import annotations
@@ -25,7 +28,7 @@ def full_claims(pod: Pod, context: Context) -> list[str]:
 
 
 def evict_claim_consumers(pods: Sequence[Pod], preemptor: Preemptor) -> list[Candidate]:
-    """Evict the cheapest consumers that leave room for one more in each full claim of these pods."""
+    """Evict consumers of each full claim of these pods, cheapest first, until it takes one more. Returns them."""
     context, evicted = preemptor.context, list[Candidate]()
     for pod in pods:
         for key in full_claims(pod, context):

@@ -2,6 +2,8 @@
 
 The comparison is kube-scheduler's. The search is branch and bound on a covering problem. It works on numbers alone, and
 `victim_search.py` checks its result with the real scheduler.
+
+A candidate is a pod that may be evicted, and a victim is one that is chosen.
 """
 
 from __future__ import annotations
@@ -46,7 +48,7 @@ class Candidate:
 
     @property
     def importance(self) -> tuple[int, tuple[str, str]]:
-        """A sort key: by priority, and then by name so that the order is the same on every worker."""
+        """A sort key: by priority, and then by name so that the order is the same in every server process."""
         return self.priority, self.ref
 
 
@@ -136,6 +138,7 @@ class CheapestCover:
         for candidate in self._in_trial_order[hardest_need]:
             if candidate in excluded:
                 continue
+            # The step limit applies only once there is a cost to beat: the caller's, or that of a set that was found.
             if self._steps > _MAX_STEPS and self._cost_limit:
                 self.proven = False
                 return
@@ -165,6 +168,7 @@ class CheapestCover:
 
 
 def _cheapest_first(candidate: Candidate, need: VictimRequirement) -> tuple[object, ...]:
+    """A sort key: pods whose budgets allow a disruption first, then the lowest priority, then what frees the most."""
     return (
         any(not allowed for _, allowed in candidate.budgets),
         candidate.priority,

@@ -2,6 +2,10 @@
 
 A domain is the nodes that share a value of the gang's topology label. The result need not be the cheapest set of
 victims. `preempt.py` checks it against the real gang scheduler, and tries to improve on it.
+
+A gang is a set of pods, its members, that must be placed together. A candidate is a pod that may be evicted, and a
+victim is one that is chosen. Cost is the disruption cost, which is kube-scheduler's ranking of sets of victims. A fork
+is a set of tentative changes to the in-memory cluster state, which can be undone.
 """
 
 from __future__ import annotations
@@ -84,9 +88,7 @@ class GangVictimFinder:
         return self._domains[gang]
 
     def _shapes(self, gang: GangSpec) -> Iterator[tuple[Shortfalls, Mask, int]]:
-        """For each set of members with the same needs: their shortfalls, the nodes where evicting may help, and their
-        number.
-        """
+        """For each set of alike members: what one lacks on each node, where evicting may help, and their number."""
         alike: dict[Hashable, list[CycleState]] = {}
         for pod in gang.pods:
             with suppress(Unschedulable):
@@ -136,6 +138,7 @@ class GangVictimFinder:
         def sort_key(domain: Mask) -> tuple[int, ...]:
             bounds = [ranked[index].bound for index in domain[rows].nonzero()[0][: len(gang.pods)].tolist()]
             worst = max(bounds, default=DisruptionCost())
+            # Domains with a usable node for the most members come first, and then the cheapest.
             return (
                 -len(bounds),
                 worst.budget_violations,
@@ -157,6 +160,7 @@ class GangVictimFinder:
                 break
             preemptor.context.budget.next_search()
             decision = place(pod, preemptor.context, domain)
+            # No hold means that the pod was refused. Eviction is tried only if some node is reported as a near miss.
             if decision.hold is None and decision.near_misses:
                 if (node_victims := self._finder.find(pod, domain, _EXTRA_NODES_PER_MEMBER, victims)) is None:
                     continue

@@ -3,6 +3,9 @@
 Every node gets a lower bound on its cost from `victim_bounds.py`. Nodes are then searched in order of that bound, until
 no remaining one can beat the best so far. Unlike in kube-scheduler, victims may be on other nodes than the pod's, as
 when its anti-affinity covers a zone.
+
+A candidate is a pod that may be evicted, and a victim is one that is chosen. A hold is Moorage's record that a node and
+devices are reserved for a pod. A row is a node's index in the NumPy arrays.
 """
 
 from __future__ import annotations
@@ -77,6 +80,7 @@ class PodVictimFinder:
         """
         node_table, mask = self._preemptor.context.state.nodes, considered.copy()
         for plugin in cycle.plugins:
+            # Nothing is known about such a plugin's rule, so an eviction might fix any of its failures.
             if not plugin.modelled:
                 continue
             for cause, passes in plugin.checks():
@@ -194,8 +198,10 @@ class _RemotePods:
                 anti_affinity=True,
             )
         for imposed in index.rules_selecting(pod.meta):
+            # A placed pod's term without a weight is required anti-affinity.
             if (term := imposed.rule).weight is None:
                 self._record(term.topology_key, imposed.pod_counts.rows, partial(_has_term, term), anti_affinity=True)
+        # The first of the two results is the DoNotSchedule constraints.
         for spread in spread_rules(topology.spread, pod.meta.namespace, pod.node_constraints)[0]:
             if (selector := spread.pod_selector) is not None:
                 self._record(

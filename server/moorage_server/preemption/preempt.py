@@ -1,8 +1,12 @@
-"""The Preempt call: finds the cheapest lower-priority pods to evict so that a demand (a request's pods) fits.
+"""The Preempt call: looks for the cheapest lower-priority pods to evict so that a demand (a request's pods) fits.
 
 Cost is the disruption cost of `disruption_cost.py`. One pod is handled node by node, and several by a search that tests
 the whole demand. Everything happens in a fork of the cluster state, so nothing is really evicted. The verdict is
 BLOCKED only if it is proven that no eviction helps, and UNDECIDED if the search merely found none.
+
+A candidate is a pod that may be evicted, and a victim is one that is chosen. To reprieve a victim is to keep it after
+all, as in kube-scheduler. A fork is a set of tentative changes to the in-memory cluster state, which can be undone. An
+unmodelled plugin is one whose rule the shortcuts here do not account for (see `Plugin.modelled`).
 """
 
 from __future__ import annotations
@@ -61,7 +65,10 @@ class PreemptPlan:
 
 
 def preempt(demand: Demand, keep_budgets: bool, context: Context) -> PreemptPlan:
-    """With `keep_budgets`, no victim may violate a PodDisruptionBudget. Call it in a fork: it changes the state."""
+    """Choose victims, and say where the pods then go. Call it in a fork, since it changes the state.
+
+    With `keep_budgets`, no victim may violate a PodDisruptionBudget.
+    """
     with context.state.fork():
         without_victims = place_all(demand, context)
     if (verdict := _verdict(demand, without_victims)) is Verdict.POSSIBLE:
@@ -101,6 +108,7 @@ def _plan(demand: Demand, without_victims: Decisions, keep_budgets: bool, contex
         victims = None if victims is None else _combine_victims(consumers, victims, demand, preemptor)
     if victims is None:
         within = ", within their budgets," if keep_budgets else ""
+        # With `keep_budgets`, a search that was cut short may have missed the only sets that violate no budget.
         if conclusive and (preemptor.proven or not keep_budgets):
             return PreemptPlan(
                 Verdict.BLOCKED, without_victims, f"evicting pods of priority below {priority}{within} does not help"
@@ -147,7 +155,7 @@ def _pending_pods(demand: Demand, context: Context) -> list[Pod]:
 
 
 def _verdict(demand: Demand, decided: Decisions) -> Verdict:
-    """Whether the demand counts as placed. Members beyond a gang's minimum need not be."""
+    """POSSIBLE if the demand counts as placed. Members beyond a gang's minimum need not be."""
     # The gang that the request itself declares has an empty `pod_group`.
     met = {each.pod_group for each in decided.gangs if each.placed and each.needed}
 
@@ -226,9 +234,7 @@ class _WholeDemandSearch:
         return best, self._conclusive
 
     def _evict_all_then_reprieve(self, finder: GangVictimFinder) -> list[Candidate] | None:
-        """Evict every candidate, then reprieve as many as possible. This finds placements that the greedy search
-        misses.
-        """
+        """Evict every candidate, then reprieve those not needed. This finds placements that `greedy` misses."""
         preemptor, node_table = self._preemptor, self._preemptor.context.state.nodes
         domains = (
             finder.domains(self._gangs[0]) if len(self._gangs) == 1 and self._is_node_local() else [node_table.alive]

@@ -3,6 +3,9 @@
 `pod_victims.py` searches nodes in order of this bound, and skips those that cannot beat its best result. Only resources
 and device counts are considered, so the true cost may be higher but is never lower. The bounds of all nodes are
 computed together with NumPy.
+
+Disruption cost is kube-scheduler's ranking of sets of victims: by violated PodDisruptionBudgets, highest priority, sum
+of priorities and number. A shortfall is how much of a resource a node lacks for the pod.
 """
 
 from __future__ import annotations
@@ -58,11 +61,9 @@ class Shortfalls:
             if short > 0 and (resource not in self._backed_by_dra or allocatable.get(resource)):
                 missing[resource] = short
         if self._dra_plugin is not None and self._equivalence_classes is not None:
-            if (
-                devices := self._devices_short_by_class.get(
-                    equivalence_class := self._equivalence_classes.item(node.row)
-                )
-            ) is None:
+            # Nodes whose devices look the same to the pod are in one class, and lack the same number.
+            equivalence_class = self._equivalence_classes.item(node.row)
+            if (devices := self._devices_short_by_class.get(equivalence_class)) is None:
                 demand = self._dra_plugin.variant_on(node.row).demand
                 devices = _devices_short(self._state.index(DeviceIndex).node_devices(demand, node.row)) if demand else 0
                 self._devices_short_by_class[equivalence_class] = devices
@@ -203,6 +204,7 @@ def _take_until_met(
     shares = np.minimum(freed[order] / np.maximum(required[nodes], 1), 1)
     earlier = np.cumsum(shares) - shares
     starts = np.searchsorted(nodes, np.arange(size))
+    # A pod is needed if the pods before it on the same node free less than the whole need.
     needed = (earlier - earlier[starts[nodes]] < _ROUNDING) & (required[nodes] > 0)
     taken = np.bincount(nodes[needed], minlength=size)
     met = (required <= 0) | (np.bincount(nodes, shares, size) >= _ROUNDING)
@@ -210,9 +212,7 @@ def _take_until_met(
 
 
 def _devices_short(node_devices: NodeDevices) -> int:
-    """How many devices must be freed. Freeing one partition may make many available, so with partitions it is at most
-    1.
-    """
+    """How many devices must be freed. With partitions it is at most 1, as freeing one may make many available."""
     worst = 0
     for request in node_devices.demand.requests:
         options = []
@@ -243,4 +243,5 @@ def _max_pods_by_devices(node_devices: NodeDevices) -> Iterator[int]:
 
 
 def _matching_devices(node_devices: NodeDevices, subrequest: SubRequest) -> int:
+    """How many devices could match, free or not. Both fields are bit sets, and `failed` marks selector errors."""
     return sum((sifted.tolerated | sifted.failed).bit_count() for _, sifted, _ in node_devices.matching(subrequest))

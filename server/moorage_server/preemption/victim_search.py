@@ -3,6 +3,9 @@
 The search knows nothing of scheduling rules. It is given a test that says whether evicting some pods is enough, and
 learns from each failure which other pods matter (an implicit hitting set search). `pod_victims.py` and `preempt.py`
 supply the tests. Cost is the disruption cost of `disruption_cost.py`.
+
+To reprieve a victim is to keep it after all, as in kube-scheduler. A fork is a set of tentative changes to the
+in-memory cluster state, which can be undone. A hold is Moorage's record that a node and devices are reserved for a pod.
 """
 
 from __future__ import annotations
@@ -30,6 +33,7 @@ VictimTest = Callable[[Sequence[Candidate]], bool]
 
 _MAX_ROUNDS = 48
 _ANY_BROKEN_BUDGET = DisruptionCost(1)
+"""As a cost limit, it allows exactly the sets of victims that violate no PodDisruptionBudget."""
 
 
 class Preemptor:
@@ -157,7 +161,10 @@ class Preemptor:
 
 
 def reprieve(victims: Sequence[Candidate], is_enough: VictimTest) -> list[Candidate]:
-    """Drop victims that are not needed, most important first, until none can be dropped. `victims` must be enough."""
+    """Drop victims that are not needed, until none can be dropped. `victims` must be enough.
+
+    Those that violate a PodDisruptionBudget are tried first, and then the most important.
+    """
     while True:
         broken = broken_budgets(victims)
         ranked = sorted(victims, key=lambda candidate: (candidate in broken, candidate.importance), reverse=True)

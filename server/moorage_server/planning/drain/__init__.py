@@ -2,6 +2,6 @@
 
 - `plan`: the entry points, for named nodes and for finding nodes that can go.
 - `eviction_rules`: which pods need a new node, and which may not be evicted.
-- `remove_nodes`: takes nodes out of a fork of the state, and makes replacements for their pods.
+- `remove_nodes`: takes nodes out of the in-memory state, and makes replacements for their pods.
 - `relocation`: finds nodes for all the replacements, or proves that there are none.
 """

@@ -51,7 +51,8 @@ class Blocker:
 def goes_with_node(pod_info: PodInfo) -> bool:
     """Whether the pod needs no new node.
 
-    That is true of DaemonSet, mirror and terminating pods, and of a hold (a reserved place) that is already displaced.
+    That is true of DaemonSet, static and terminating pods. It is also true of a pod that only has a hold (a reserved
+    place) if the hold is displaced, which means that it has stopped fitting its node.
     """
     meta = pod_info.pod.meta
     if meta.deleting or (pod_info.hold is not None and pod_info.hold.displaced):
@@ -102,6 +103,7 @@ def _pod_blockers(pod: Pod, budgets: DisruptionBudgets) -> Iterator[Blocker]:
 
 def _local_storage(pod: Pod) -> Iterator[tuple[str, str]]:
     """The name and type of each volume whose data is on the node's disk."""
+    # Searching the encoded manifest avoids decoding it for the many pods that have neither.
     if b"emptyDir" not in pod.packed and b"hostPath" not in pod.packed:
         return
     for volume in pod.document()["spec"].get("volumes") or ():

@@ -1,8 +1,11 @@
 """The Drain call: whether nodes can be removed together, and where their pods and ResourceClaims would move.
 
 It either checks the nodes that the caller names, or looks for removable ones, least utilised first. It works on a fork
-of the cluster state, so nothing is really evicted. A node is BLOCKED if a rule forbids an eviction or its pods are
-proven not to fit elsewhere, and UNDECIDED if the search merely found no place for them.
+(tentative changes to the in-memory cluster state), so nothing is really evicted. A node is BLOCKED if a rule forbids an
+eviction or its pods are proven not to fit elsewhere, and UNDECIDED if the search merely found no place for them.
+
+A blocker is one reason why a node cannot be drained, and the caller may waive blockers by their code. A hold is
+Moorage's record that a node and devices are reserved for a pod.
 """
 
 from __future__ import annotations
@@ -83,11 +86,11 @@ class DrainPlan:
             for held in hold.claims:
                 if held.reserves_devices:
                     users[held.key].append((held, hold.pod))
-        return [_as_observed(users[key]) for key in sorted(users)]
+        return [_allocated_claim(users[key]) for key in sorted(users)]
 
 
 def drain_named(names: Collection[str], waived: Collection[BlockerCode], context: Context) -> DrainPlan:
-    """Whether all these nodes can go together. Blockers with a `waived` code are ignored. Changes the state."""
+    """Plan the removal of all these nodes together. Blockers with a `waived` code are ignored. Changes the state."""
     state = context.state
     if unknown := sorted(name for name in names if state.nodes.find(name) is None):
         raise NotFoundError(f"there is no node {quote(unknown[0])}; `moorage get nodes` lists them")
@@ -124,6 +127,7 @@ def find_removable(
     with state.fork():
         tried, hints = _drain_one_by_one(candidates, limit, waived, replace(context, policy=Policy.PACK))
     moves: list[tuple[str, Decision]] = []
+    # A node whose pods find no place in the joint plan stops being POSSIBLE, and the rest are planned again.
     while removable := [node for node in tried if node.verdict is Verdict.POSSIBLE]:
         with state.fork():
             moves = _move_out(removable, waived, context, hints=hints)
@@ -151,6 +155,7 @@ def _drain_one_by_one(
             context.budget.next_search()
             context.budget.check()
             node_state = state.nodes.by_name[node.name]
+            # The budgets are counted in a copy, which is kept only if the node can be removed.
             used = Counter({key: disruptions[key] for each in node.moving for key in budgets.selecting(each.pod)})
             found = (
                 each for each in eviction_blockers(node_state, node.moving, budgets, used) if each.code not in waived
@@ -196,6 +201,7 @@ def _pod_without_room(node_state: NodeState, moving: Sequence[PodInfo], context:
     state = context.state
     if not moving:
         return None
+    # Only the pods least likely to fit are checked: one that uses devices, and the largest by CPU and by memory.
     device_users = [each for each in moving if each.pod.claims or each.pod.extended][:1]
     largest = (max(moving, key=lambda each: dict(each.requests).get(name, 0)) for name in ("cpu", "memory"))
     for pod_info in (*device_users, *largest):
@@ -264,7 +270,7 @@ def _utilisation(state: ClusterState, node_state: NodeState, moving: Sequence[Po
     return max(shares, key=lambda share: share[1], default=("", 0.0))
 
 
-def _as_observed(users: Sequence[tuple[HeldClaim, Pod]]) -> ResourceClaim:
+def _allocated_claim(users: Sequence[tuple[HeldClaim, Pod]]) -> ResourceClaim:
     """The ResourceClaim that Kubernetes would show once these pods use it."""
     held, _ = users[0]
     namespace, _, name = held.key.partition("/")

@@ -2,6 +2,9 @@
 
 Cheap methods come first: greedy placement, then quick proofs that the pods cannot fit, then greedy placement that packs
 tightly. The last resort is a backtracking search. The verdict is BLOCKED only with a proof, and otherwise UNDECIDED.
+
+A hold is Moorage's record that a node and devices are reserved for a pod. A fork is a set of tentative changes to the
+in-memory cluster state, which can be undone.
 """
 
 from __future__ import annotations
@@ -66,6 +69,7 @@ def relocate(
         stuck, packing = {pod.meta.key for pod, _ in greedy.refused}, replace(context, policy=Policy.PACK)
         if hints and not (hinted := _place_greedily(pods, packing, hints)).refused:
             return hinted
+        # The pods that the first attempt refused go first this time.
         if not (
             packed := _place_greedily(sorted(pods, key=lambda pod: pod.meta.key not in stuck), packing, {})
         ).refused:
@@ -98,6 +102,7 @@ def _place_as_gang(pods: Sequence[Pod], context: Context) -> Relocation:
 
 
 def _hardest_first(pod: Pod) -> tuple[object, ...]:
+    """A sort key: pods that need devices first, then the most CPU, then the most memory."""
     requests = dict(pod.requests)
     return not (pod.claims or pod.extended), -requests.get("cpu", 0), -requests.get("memory", 0), pod.meta.key
 
@@ -139,6 +144,7 @@ def _place(pod: Pod, context: Context, hint: str | None) -> Decision:
 
 
 def _depends_on_order(pod: Pod) -> bool:
+    """Whether the pod has required affinity or spread constraints, which an earlier pod could satisfy."""
     topology = pod.topology
     return topology is not None and bool(topology.affinity or any(each.required for each in topology.spread))
 

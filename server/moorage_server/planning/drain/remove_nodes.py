@@ -1,7 +1,11 @@
-"""Takes nodes out of a fork of the cluster state, and makes the pending pods that would replace theirs.
+"""Takes nodes out of the in-memory cluster state, and makes the pending pods that would replace theirs.
 
 It does what Kubernetes would do after a drain: the pods and the claims made from their templates are deleted, and
 controllers create new pods. `plan.py` then has `relocation.py` place those.
+
+A blocker is a reason why a node cannot be drained. A hold is Moorage's record that a node and devices are reserved for
+a pod, and a reservation is the holds that one Reserve call made. A gang is a set of pods, its members, that must be
+placed together.
 """
 
 from __future__ import annotations
@@ -43,7 +47,7 @@ class RemovedNodes:
 
 
 def remove_nodes(nodes: Sequence[NodeState], waived: Collection[BlockerCode], context: Context) -> RemovedNodes:
-    """Changes the state. Blockers with a `waived` code are ignored."""
+    """Delete the nodes and their pods from the state, and make replacement pods. `waived` blockers are ignored."""
     state, leaving = context.state, {node.name: node.existing for node in nodes}
     pod_infos = [pod_info for node in nodes for _, pod_info in sorted(node.pods.items())]
     claims = [observed_claims(state, pod_info.pod) for pod_info in pod_infos]
@@ -130,6 +134,8 @@ def _keep_gangs_together(removed: RemovedNodes, nodes: Mapping[str, Node], conte
 
     That is the domain that the gang is in or, if all its members move, one that can take them all.
     """
+    # `gangs` has the members' indexes by (PodGroup key, reservation id, topology label). Only one of the first two is
+    # set, depending on where the gang was declared.
     state, gangs = context.state, defaultdict(list)
     for index, pod in enumerate(removed.pods):
         origin = removed.origins[pod.meta.key]

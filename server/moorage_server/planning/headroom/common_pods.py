@@ -67,6 +67,7 @@ def common_shapes(state: ClusterState, budget: SearchBudget) -> tuple[list[PodSh
         claims = _own_claims(state, pod, pending)
         key = _shape_key(pod, pending, claims, state)
         shape = shapes.setdefault(key, PodShape(pod, pending, claims=claims))
+        # A pending pod is preferred to represent the shape, and then the lowest key.
         if (not pending, pod.meta.key) < (not shape.is_pending, shape.pod.meta.key):
             shape.pod, shape.is_pending, shape.claims = pod, pending, claims
         if pending:
@@ -114,6 +115,7 @@ def _shape_key(pod: Pod, pending: bool, claims: dict[str, ResourceClaim], state:
     )
     own = (pod.requests, pod.node_constraints, pod.ports, specs, pod.runtime_class, group_requests)
     constraints = (pod.topology, pod.volumes, pod.gates, pod.group, pod.unsupported)
+    # Copies of a running pod drop these constraints, so they tell only pending pods apart.
     return (own, namespace, constraints) if pending and any(constraints) else own
 
 

@@ -2,7 +2,10 @@
 
 Where nodes do not affect each other, copies are counted by dividing free resources by requests, and devices are
 allocated on just one node of each equivalence class (nodes whose devices look the same to the pod). Otherwise the
-scheduler places the copies one by one. A row is a node's position in the cluster's NumPy columns.
+scheduler places the copies one by one. A row is a node's index in the NumPy arrays. A fork is a set of tentative
+changes to the in-memory cluster state, which can be undone. A hold is Moorage's record that a node and devices are
+reserved for a pod. The searching plugins are those that must allocate something on a node, such as devices, to know
+that the pod fits.
 """
 
 from __future__ import annotations
@@ -36,7 +39,9 @@ MAX_COUNTED = 1_000_000
 """The most copies that are counted by division."""
 MAX_PLACED = 5_000
 """The default limit on copies that are placed one by one, which is much slower."""
+_MAX_INT64 = 2**63 - 1
 _MAX_NAME_PREFIX = 40
+"""How much of the pod's name starts each copy's name, which leaves room for a suffix."""
 
 
 class CountBound(Enum):
@@ -142,6 +147,7 @@ class _Filler:
     def _count_by_class(self, cycle: CycleState, limit: int) -> None:
         """Count by division, and allocate devices on only one node of each equivalence class."""
         result, feasible = self.result, self._record_failed_checks(cycle)
+        # Counting one past the limit tells an exact count from one that was cut off.
         copies = self._copies_by_resources(cycle, feasible, limit + 1)
         self._record_remaining(self._considered & ~feasible if cycle.searching else self._considered)
         if cycle.searching:
@@ -162,10 +168,12 @@ class _Filler:
         causes = [cause for plugin in cycle.plugins for cause, _ in plugin.checks()]
         ports = [cause for cause in causes if cause.code is CauseCode.HOST_PORT][:1]
         short = {cause.subject: cause for cause in causes if cause.code is CauseCode.INSUFFICIENT_RESOURCE}
+        # Each column has the copies that one cause allows on each node. A host port allows one.
         columns, limits = [np.ones(len(feasible), np.int64) for _ in ports], list(ports)
         for resource, amount in ((PODS, 1), *pod.requests):
-            column = resources.free(resource) // min(amount, 2**63 - 1)
-            columns.append(np.where(resources.offers(resource), column, 2**63 - 1) if resource in backed else column)
+            column = resources.free(resource) // min(amount, _MAX_INT64)
+            # Where DRA provides an extended resource, the allocation of devices sets the limit instead.
+            columns.append(np.where(resources.offers(resource), column, _MAX_INT64) if resource in backed else column)
             limits.append(short[resource])
         rows = feasible.nonzero()[0]
         table = np.array(columns)[:, rows]
@@ -221,6 +229,7 @@ class _Filler:
         self.result.shared_remaining = shared_supply(self._state, self._tolerations)
 
     def _record_device_requests(self, plugin: DynamicResources) -> None:
+        """Record the pod's drivers, tolerations and device count, and the nodes where its selectors match nothing."""
         device_index, result = self._state.index(DeviceIndex), self.result
         for variant in plugin.variants:
             if (demand := variant.demand) is None:

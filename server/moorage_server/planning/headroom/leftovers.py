@@ -1,7 +1,7 @@
 """Measures the free GPUs in device pools, and says why those that a pod cannot use are stranded.
 
-Headroom calls this once no further copy of the pod fits. Amounts are in physical devices, so a GPU that is half shared
-out or half partitioned counts as 0.5 free.
+Headroom calls this once no further copy of the pod fits, so a GPU that is still free is *stranded*. Amounts are in
+physical devices, so a GPU that is half shared out or half partitioned counts as 0.5 free.
 """
 
 from __future__ import annotations

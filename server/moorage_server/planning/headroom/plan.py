@@ -1,8 +1,8 @@
 """The Headroom call: how many more copies of a pod fit, and how many GPUs are free but stranded.
 
-The pod is the caller's or, if none is given, each of the cluster's most common shapes of pod in turn. A GPU is stranded
-if it is still free when no further copy fits. With several shapes, it is stranded only if every shape that uses its
-kind leaves it free. A kind of GPU is a DRA driver or an extended resource.
+The pod is the caller's or, if none is given, each of the cluster's most common shapes (groups of pods that request the
+same things) in turn. A GPU is stranded if it is still free when no further copy fits. With several shapes, it is
+stranded only if every shape that uses its kind leaves it free. A kind of GPU is a DRA driver or an extended resource.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class Headroom:
 
 
 def headroom(demand: Demand, limit: int, context: Context) -> Headroom:
-    """For the demand's first pod or, if it has no pod, for the cluster's most common ones."""
+    """Count copies of the request's first pod or, if `demand` has no pod, of the cluster's most common ones."""
     _validate(demand, limit)
     table = context.state.nodes
     considered = table.alive.copy() if demand.nodes is None else table.named(demand.nodes)
@@ -96,6 +96,7 @@ def _validate(demand: Demand, limit: int) -> None:
 def _summary(shape: PodShape, filled: FillResult, gpus: float) -> PodHeadroom:
     on_used_nodes = Counter(cause for name, cause in filled.limits.items() if filled.counts[name])
     on_all_nodes = Counter(filled.limits.values())
+    # The causes that stop the most nodes that took a copy come first, since those limit the count.
     ranked = sorted(on_all_nodes, key=lambda cause: (-on_used_nodes[cause], -on_all_nodes[cause], cause.phrase))
     limits = [(cause, on_all_nodes[cause]) for cause in ranked]
     if filled.global_limit is not None:
@@ -151,6 +152,7 @@ class _StrandedGpus:
                 total += self._record(node, kind, remaining, limit, filled)
         if filled.bound is not CountBound.EXACT:
             return total
+        # Shared pools belong to no node, so they get the nodes' most common cause, preferably one about devices.
         device_limits = Counter(each for each in filled.limits.values() if each.code is CauseCode.DEVICES)
         causes = device_limits or Counter(filled.limits.values())
         most_common = min(causes, key=lambda cause: (-causes[cause], cause.phrase), default=None)

@@ -1,7 +1,7 @@
 """ScaleUp: which nodes to add so that pending pods fit, at the lowest cost that can be found.
 
-A numeric model proposes a cheap mix of nodes, and the scheduler's plugins then decide every placement, in a fork of
-the cluster's state. Start reading at `plan`, which runs these steps:
+A numeric model proposes a cheap mix of nodes, and the scheduler's plugins then decide every placement, in the in-memory
+cluster state, whose changes are undone afterwards. Start reading at `plan`, which runs these steps:
 
 1. Inputs: `templates` (the nodes that can be bought), `open_labels` (their labels that have a choice of values),
    `upcoming` (nodes that are still starting), `shapes` (groups of equivalent pods) and `planned_placements` (what an

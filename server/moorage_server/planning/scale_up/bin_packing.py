@@ -2,7 +2,8 @@
 
 Pods that are equivalent for scheduling form a *shape*, and each kind of node that can be added is a *node type*. Both
 are plain array indexes here. A *dimension* is something that pods use up, such as CPU or GPUs, scaled so that an empty
-node has exactly 1 of it. A device that pods can share is also tracked by itself, since a share must fit on one device.
+node has exactly 1 of it. A device that pods can share is also tracked by itself, since a *share* (the fraction of a
+device that one pod takes) must fit on one device.
 
 The model is optimistic: what it rules out cannot fit, but only the scheduler's plugins can confirm that something does.
 """
@@ -72,6 +73,7 @@ class BinPacking:
 
     def estimate_pod_costs(self) -> Floats:
         """[shape]: the part of a node's price that one pod uses, on its best node type. Zero if it fits none."""
+        # A pod's size is taken as halfway between its largest and its mean need over the dimensions.
         size = (self.need.max(axis=0) + self.need.mean(axis=0)) / 2
         cost = np.where(self.allowed, size * self.price[:, None], np.inf).min(axis=0, initial=np.inf)
         return np.where(np.isfinite(cost), np.maximum(cost, EPSILON), 0)
@@ -149,7 +151,7 @@ def fill_greedily(
         has_room = fits.any(axis=1)
         if not has_room.any():
             break
-        # A dimension counts for more of a pod's size as the node runs out of it.
+        # A dimension counts for more of a pod's size as the node runs out of it. Adding 0.02 caps that weight at 50.
         size = np.einsum("kns,kn->ns", need, 1 / (free[:, :, 0] + 0.02)) + EPSILON
         best = (fits * values / size ** size_weights[:, None]).argmax(axis=1)
         # Multiplying by the mask leaves the full nodes unchanged.
@@ -177,6 +179,7 @@ def bucket_shapes(problem: BinPacking, max_buckets: int) -> Ints:
     # Only a shape's largest size on any node type is rounded. Two shapes would hardly ever round alike on all of them.
     largest_need = np.where(problem.allowed, problem.need, 0).max(axis=1)
     largest = np.concatenate([largest_need, problem.share_size.max(axis=0)[None]])
+    # Sizes are rounded on a logarithmic scale, in steps that grow from 0.2%. Adding 0.05 makes tiny sizes round alike.
     for step in 0.002 * 1.3 ** np.arange(24):
         if buckets.max() < max_buckets:
             break

@@ -3,6 +3,9 @@
 A `DeviceDemand` is all the device requests of a pod. Its size is the least that it can use, whichever devices and
 `firstAvailable` subrequests it gets, so the model never rules out pods that would fit. Sizes are fractions of what the
 node has, in two kinds of dimension: a set of devices to which some requests are limited, and a shared counter.
+
+A *dimension* is something that pods use up. A *shareable* device allows multiple allocations, and a *share* is the
+fraction of it that one pod takes. A *section* is the devices of one pool that the node can reach.
 """
 
 from __future__ import annotations

@@ -2,6 +2,10 @@
 
 Every pod is placed by the scheduler's own plugins, and gets a hold (the record of its node and devices) that later pods
 see. The other scale-up modules try things on a draft and undo them back to a checkpoint. Nothing here is ever stored.
+
+A fork is a set of tentative changes to the in-memory cluster state, which can be undone. A *shape* is a group of
+equivalent pods, and a *node type* is a kind of node that can be added. A *template* describes nodes that can be added.
+An *upcoming* node exists already, but is still starting.
 """
 
 from __future__ import annotations

@@ -1,7 +1,13 @@
-"""First-fit decreasing for scale-up's bin packing model (see `bin_packing` for shapes, node types and dimensions).
+"""First-fit decreasing for scale-up's bin packing model (defined in `bin_packing`).
 
-It takes the pods from largest to smallest, and puts each on the first node with room, adding a node when there is
-none. It is quick and often good, so `node_mix` uses its answer as a starting point and as the cost to beat.
+It takes the pods by highest priority, then largest use of shared devices, then highest cost. It puts each on the first
+node with room, adding a node when there is none. It is quick and often good, so `node_mix` uses its answer as a
+starting point and as the cost to beat.
+
+A *shape* is a group of equivalent pods, and a *node type* is a kind of node that can be added. A *dimension* is
+something that pods use up, such as CPU, scaled so that an empty node has 1 of it. A *share* is the fraction of a device
+that a pod takes, where several pods can use one device. A *pattern* is one node's type and the shapes of its pods.
+`problem.need` is indexed by [dimension, node type, shape].
 """
 
 from __future__ import annotations
@@ -13,10 +19,11 @@ from moorage_server.planning.scale_up.bin_packing import EPSILON, BinPacking, In
 
 
 def first_fit(problem: BinPacking, counts: Ints, budget: SearchBudget) -> list[NodePattern]:
-    """Nodes for `counts` pods of each shape. A new node is of the type on which the pod's own part costs the least."""
+    """Nodes for `counts` pods of each shape. A new node is of the type on which the pod costs the least."""
+    # [node type, shape]: the node's price times the largest fraction of any dimension that the pod uses.
     pod_costs = np.where(problem.allowed, problem.need.max(axis=0) * problem.price[:, None], np.inf)
     device_use = (problem.share_count * problem.share_size).max(axis=0)
-    # Highest priority first, then the largest use of shared devices, then the highest cost.
+    # `lexsort` sorts by its last key first.
     order = np.lexsort((-pod_costs.min(axis=0), -device_use, -problem.priority))
     remaining = problem.limits.copy()
     nodes = _OpenNodes(problem, max_nodes=counts.sum())
@@ -33,8 +40,10 @@ def first_fit(problem: BinPacking, counts: Ints, budget: SearchBudget) -> list[N
                 break
             node_type = int(costs.argmin())
             remaining[problem.node_group[node_type]] -= 1
+            new_node = nodes.add_node(node_type)
+            added = nodes.add_pods(new_node, shape, waiting)
             # A pod that does not even fit the empty node is left out, so that the loop ends.
-            waiting -= max(nodes.add_pods(nodes.add_node(node_type), shape, waiting), 1)
+            waiting -= max(added, 1)
     return nodes.patterns()
 
 

@@ -2,6 +2,10 @@
 
 Each domain in which nodes can be added (each zone, say) is tried and undone, and the best is kept. Whether the gang
 fits the chosen nodes is always decided by the same gang search that Reserve uses.
+
+The *draft* is the plan so far: nodes and pods added to the in-memory cluster state, which can be undone. A *shape* is a
+group of equivalent pods, and a *node type* is a kind of node that can be added. An *upcoming* node exists already, but
+is still starting.
 """
 
 from __future__ import annotations
@@ -82,6 +86,7 @@ def _attempts_with_new_nodes(draft: DraftPlan, gang: PendingGang) -> Iterator[Ca
     if not key:
         yield partial(_try_domain, draft, gang, AllowedNodes(usable))
     elif key == HOSTNAME:
+        # Needs are fractions of an empty node, and 1.001 allows for rounding. The types with room for all go first.
         holds_all_members = (problem.need[:, :, shapes].sum(axis=2) <= 1.001).all(axis=0)
         for node_type in sorted(cheapest_first, key=lambda node_type: not holds_all_members[node_type])[:_MAX_DOMAINS]:
             yield partial(_try_single_node, draft, gang, node_type)
@@ -111,6 +116,7 @@ def _try_domain(draft: DraftPlan, gang: PendingGang, allowed: AllowedNodes) -> N
     added = {node.name: node.node_type for node in draft.nodes[start.nodes :]}
     draft.undo(start)
 
+    # The trial was undone, so the new nodes that got a member are added again.
     names = [draft.add_node(added[name]) if name in added else name for name in dict.fromkeys(member_nodes)]
     extra_type = max(added.values(), key=problem.price.item, default=None)
     for extra_nodes in range(_MAX_EXTRA_NODES + 1):

@@ -1,8 +1,11 @@
 """The two ways in which scale-up adds nodes to its draft plan, for pods that do not fit the nodes it has.
 
-`add_cheapest_mix` solves the bin packing model for many pods at once, which gives the lowest cost. `add_one_by_one`
+`add_cheapest_mix` solves the bin packing model for many pods at once, which usually costs less. `add_one_by_one`
 asks the scheduler's plugins about each pod in turn, so it also works for constraints that the model leaves out, such as
 topology spread. A *shape* is a group of equivalent pods, and a *node type* is a kind of node that can be added.
+
+The *draft* is the plan so far: nodes and pods added to the in-memory cluster state, which can be undone. A *pattern* is
+one node's type and the shapes of its pods. An *upcoming* node exists already, but is still starting.
 """
 
 from __future__ import annotations
@@ -51,6 +54,7 @@ def add_cheapest_mix(draft: DraftPlan, pods: Sequence[Pod], allowed: AllowedNode
         [name for name in names if has_only_daemon_pods(table.by_name[name])] for names in node_types.upcoming_groups
     ]
     limits = draft.remaining_limits()
+    # The last limits are those of the groups of upcoming nodes.
     limits[len(limits) - len(empty_upcoming) :] = [len(names) for names in empty_upcoming]
     need = np.where(allowed.node_types[:, None], node_types.problem.need, DOES_NOT_FIT)
     counts = draft.count_by_shape(pod for same_shape in waiting.values() for pod in same_shape)

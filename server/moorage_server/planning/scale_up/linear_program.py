@@ -20,7 +20,7 @@ class LinearProgram:
     """
 
     def __init__(self, row_lower: Floats, row_upper: Floats) -> None:
-        # Imported here so that a worker which never needs the solver does not load it.
+        # Imported here so that a server process which never needs the solver does not load it.
         import highspy
 
         self._highs = highs = highspy.Highs()  # type: ignore[no-untyped-call]
@@ -74,6 +74,7 @@ class LinearProgram:
         highs, count = self._highs, self._highs.getNumCol()
         highs.changeColsIntegrality(count, np.arange(count, dtype=np.int32), np.full(count, self._integer))
         highs.setOptionValue("mip_max_nodes", _MAX_BRANCHES)
+        # Stop once the answer is proven to be within 0.2% of the best possible.
         highs.setOptionValue("mip_rel_gap", 0.002)
         for heuristic in ("feasibility_jump", "rins", "rens", "root_reduced_cost"):
             highs.setOptionValue(f"mip_heuristic_run_{heuristic}", False)

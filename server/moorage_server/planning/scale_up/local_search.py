@@ -1,7 +1,11 @@
-"""Makes a solution of scale-up's bin packing model cheaper by local search (see `bin_packing` for the terms).
+"""Makes a solution of scale-up's bin packing model cheaper by local search (the model is defined in `bin_packing`).
 
 There are three kinds of step: replace a node by a cheaper one, merge two nodes into one, and move some of a node's pods
 to other nodes so that the rest fit a cheaper node. `node_mix` runs this on every solution that it finds.
+
+A *shape* is a group of equivalent pods, and a *node type* is a kind of node that can be added. A *pattern* is one
+node's type and the shapes of its pods. A *node group* is the node types that share a limit on how many nodes may be
+added.
 """
 
 from __future__ import annotations
@@ -88,6 +92,7 @@ class _LocalSearch:
         originals: dict[int, NodePattern] = {}
         staying: list[int] = []
         for shape in sorted(self.nodes[index].shapes, key=lambda shape: -self._pod_costs[shape]):
+            # If one pod of a shape found no other node, the next will not either.
             target = None if shape in staying else self._tightest_fit(shape, other_than=index)
             if target is None:
                 staying.append(shape)

@@ -3,7 +3,11 @@
 Split each template's price among its dimensions (CPU, memory, devices and so on), and charge each pod for the fractions
 that it uses, on the template where that is cheapest. The pods of any node are then charged no more than the node costs,
 so all the charges add up to a lower bound, whatever the split. A linear program only chooses a good split: its
-tolerances cannot make the bound wrong. See `bin_packing` for shapes and node types.
+tolerances cannot make the bound wrong.
+
+A *template* describes nodes that can be added, and has a *node type* for each choice of its labels. A *shape* is a
+group of equivalent pods, and a *bucket* is a group of shapes of similar size. A *share* is the fraction of a device
+that a pod takes, where several pods can use one device. The model is defined in `bin_packing`.
 """
 
 from __future__ import annotations
@@ -38,8 +42,9 @@ def lower_bound(problem: BinPacking, counts: Ints, shares_add_up: bool) -> float
     total, limited = rates.sum(axis=0), np.isfinite(limits)
     # The solver's tolerances can make the rates add up to more than the price. Scale them down to it.
     rates *= np.where(limited | (total <= price), 1, price / np.maximum(total, EPSILON))
+    # [shape]: each size times its dimension's rate, summed, on the template where that is least.
     charges = np.where(allowed, np.einsum("kts,kt->ts", sizes, rates), np.inf).min(axis=0)
-    # A template with a node limit may charge more than its price, if the excess is refunded for every node it allows.
+    # A template with a node limit may charge more than its price. The excess is subtracted for each node it allows.
     bound = charges @ counts - np.maximum(total - price, 0)[limited] @ limits[limited]
     # Every pod needs a whole node, so no plan costs less than the cheapest node for any one pod.
     single_pod_bound = np.where(allowed, price[:, None], np.inf).min(axis=0).max()

@@ -1,7 +1,8 @@
 """Simulates a new node for scale-up: puts it into the cluster's state, with its ResourceSlices and DaemonSet pods.
 
 The DaemonSet pods are bound and their claims allocated, so the node has only the room that a real one would have left.
-Callers do this in a fork of the state, which they undo afterwards.
+Callers do this in a fork (a set of tentative changes to the state), which they undo afterwards. A template describes
+nodes that can be added. A hold is Moorage's record that a node and devices are reserved for a pod.
 """
 
 from __future__ import annotations

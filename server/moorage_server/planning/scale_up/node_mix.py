@@ -1,9 +1,13 @@
-"""Solves scale-up's bin packing model: which nodes to buy, and which pods go on each (see `bin_packing` for the terms).
+"""Solves scale-up's bin packing model: which nodes to buy, and which pods go on each (see `bin_packing`).
 
 The method is column generation, as for the cutting stock problem. A linear program chooses how many nodes to buy of
 each known *pattern*, which is one way to fill a node. Its dual values say what a pod of each shape currently costs, and
 a greedy fill uses them to look for better patterns. The fractional answer is then rounded a few nodes at a time
 ("diving"). First-fit decreasing competes with that, local search improves both, and the cheapest result wins.
+
+A *shape* is a group of equivalent pods, and a *node type* is a kind of node that can be added. A *node group* is the
+node types that share a limit on how many nodes may be added. A *bucket* is a group of shapes of similar size, which the
+linear program treats as one shape.
 """
 
 from __future__ import annotations
@@ -31,6 +35,7 @@ from moorage_server.planning.scale_up.local_search import improve
 _MAX_BUCKETS = 128
 """Beyond this many shapes, those of similar size are merged for the linear program."""
 _INITIAL_ROUNDS = 16
+"""A round looks for better patterns with about `_FILLS_PER_ROUND` greedy fills, and solves the program again."""
 _ROUNDS_AFTER_ROUNDING = 1
 _FILLS_PER_ROUND = 40
 _FRACTION_ROUNDED_AT_ONCE = 0.2
@@ -45,6 +50,10 @@ _MIN_PRICE = 1e-4
 """Even a free node costs this much, so that no more of them are used than needed."""
 _UNPLACED_COST = 4.0
 """The cost of leaving out a pod of the lowest priority. It is more than any node."""
+_MIN_GAIN = 1e-7
+"""A new pattern must save more than this, so that rounding errors do not count as savings."""
+_SOLVER_TOLERANCE = 1e-6
+"""A number of nodes that is this close to a whole number counts as that number."""
 
 
 def cheapest_mix(problem: BinPacking, counts: Ints, budget: SearchBudget) -> list[NodePattern]:
@@ -57,6 +66,7 @@ def cheapest_mix(problem: BinPacking, counts: Ints, budget: SearchBudget) -> lis
     problem, counts = replace(problem.only_shapes(shapes), price=price), counts[shapes]
     unplaced_costs = _unplaced_costs(problem)
 
+    # Subtracting for the placed pods ranks the mixes just as adding for those left out would.
     def net_cost(nodes: list[NodePattern]) -> float:
         return problem.cost(nodes) - sum(unplaced_costs[list(node.shapes)].sum() for node in nodes)
 
@@ -84,7 +94,7 @@ def _candidate_mixes(problem: BinPacking, counts: Ints, budget: SearchBudget) ->
 
 
 def _unplaced_costs(problem: BinPacking) -> Floats:
-    """[shape]: the cost of leaving one pod out. It grows 16-fold with each higher priority, up to four times."""
+    """[shape]: the cost of leaving one pod out. Each of the first four steps up in priority multiplies it by 16."""
     _, priority_level = np.unique(problem.priority, return_inverse=True)
     return _UNPLACED_COST * 16.0 ** np.minimum(priority_level, 4)
 
@@ -122,7 +132,7 @@ class _ColumnGeneration:
         self._program = self._new_program()
 
     def dive(self, start: list[NodePattern]) -> list[NodePattern]:
-        """Solve, buy the nodes that the answer is surest of, and solve again for the pods that are left.
+        """Solve, buy the answer's whole or nearly whole nodes, and solve again for the pods that are left.
 
         Returns no nodes if `start` is a large plan that the program cannot beat even with fractions of nodes.
         """
@@ -193,7 +203,7 @@ class _ColumnGeneration:
         patterns = fill_greedily(problem, node_types, values, self._pods_left, size_weights)
         current_costs = self._columns_of(patterns)[:, : self._shape_count] @ pod_costs
         gains = current_costs - problem.price[node_types] - limit_costs[problem.node_group[node_types]]
-        return [pattern for pattern, gain in zip(patterns, gains.tolist(), strict=True) if gain > 1e-7]
+        return [pattern for pattern, gain in zip(patterns, gains.tolist(), strict=True) if gain > _MIN_GAIN]
 
     def _node_types_to_fill(self) -> Ints:
         """The node types that are still of use, each repeated so that a round has about `_FILLS_PER_ROUND` fills."""
@@ -245,8 +255,8 @@ class _ColumnGeneration:
 
     def _buy_rounded(self, amounts: Floats) -> list[NodePattern]:
         """Buy the whole nodes of a fractional answer or, if it has none, the nodes that are nearest to whole."""
-        in_use = sorted((amounts > 1e-6).nonzero()[0].tolist(), key=lambda index: -amounts[index])
-        whole = [index for index in in_use for _ in range(int(amounts[index] + 1e-6))]
+        in_use = sorted((amounts > _SOLVER_TOLERANCE).nonzero()[0].tolist(), key=lambda index: -amounts[index])
+        whole = [index for index in in_use for _ in range(int(amounts[index] + _SOLVER_TOLERANCE))]
         if whole:
             candidates, max_nodes = whole, len(whole)
         else:

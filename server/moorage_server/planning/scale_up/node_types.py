@@ -4,6 +4,11 @@ A *shape* is a group of equivalent pods. A *node type* is either a variant of a 
 chosen for its open labels), or a group of identical upcoming nodes, which are still starting and cost nothing more.
 One sample node of each variant is built in a fork of the cluster's state, and the scheduler's plugins say which shapes
 fit it. The model therefore needs no logic of its own for selectors, taints, volumes or DaemonSets.
+
+A *template* describes nodes that can be added. Its *open labels* are those with a choice of values, such as the zone. A
+*dimension* is something that pods use up, such as CPU, scaled so that an empty node has 1 of it. A *share* is the
+fraction of a device that a pod takes, where several pods can use one device. A *demand* is all the device requests of
+one pod. A fork is a set of tentative changes to the in-memory cluster state, which can be undone.
 """
 
 from __future__ import annotations
@@ -69,7 +74,7 @@ def measure_node_types(
     open_labels: OpenLabels,
     context: Context,
 ) -> NodeTypes:
-    """Leaves the state as it was. Raises InvalidInput if there is too much to measure."""
+    """Build the model, and leave the state as it was. Raises InvalidInput if there is too much to measure."""
     max_variants = max(_TARGET_VARIANTS // len(templates), _MIN_VARIANTS_PER_TEMPLATE)
     variants = [
         TemplateVariant(template, choice, open_labels.node_labels(template, choice))
@@ -137,7 +142,7 @@ def unused_names(template: ResolvedTemplate, nodes: NodeTable) -> Iterator[str]:
 
 
 def _price(template: ResolvedTemplate) -> float:
-    """The template's price. Without one, its size stands in, so that the plan wastes the least.
+    """The template's price. Without one, its size is used instead, so that the plan wastes the least.
 
     A core counts as 1, 8 GiB of memory as 1, and a device as 8.
     """
@@ -150,6 +155,7 @@ def _price(template: ResolvedTemplate) -> float:
             devices += len(resource_slice.counter_sets)
         else:
             devices += len([device for device in resource_slice.devices if not device.consumes])
+    # An extended resource counts as at most 16 devices, since its unit may be far smaller than a device.
     devices += sum(min(amount, 16) for name, amount in allocatable.items() if "/" in name)
     return 1 + allocatable.get("cpu", 0) / 1000 + allocatable.get("memory", 0) / (8 * _GIB) + 8 * devices
 

@@ -5,6 +5,8 @@ that make a difference to the pending pods or to DaemonSets, and scale-up tries 
 `final_requirements` says which values a planned node may still have, so that the caller keeps as much choice as it can.
 
 A requirement's `min_values` is the number of values that must stay possible. A *shape* is a group of equivalent pods.
+An *alternative* is a pod's node selector combined with one term of its required node affinity. A label is *pinned* if
+its exact value matters to a pod, as the zone does to a pod that is spread over zones.
 """
 
 from __future__ import annotations

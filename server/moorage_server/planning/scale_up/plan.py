@@ -4,6 +4,10 @@ Pods first take the free room on existing nodes and on *upcoming* ones, which ar
 for gangs, for pods that depend on other pods, and last for all other pods at once, by bin packing. All of this happens
 in a draft: tentative changes to the cluster's state, which are undone at the end. A *shape* is a group of equivalent
 pods.
+
+A *template* describes nodes that can be added, and its *open labels* are those whose values the plan chooses. The
+*demand* is the request's pods and options. A *gang* is a set of pods that must be placed together, and a *single* is a
+pod in no gang.
 """
 
 from __future__ import annotations

@@ -20,6 +20,7 @@ PODS_ANNOTATION = "moorage/planned-pods"
 _MAX_ENTRIES_PER_NODE = 256
 """Keeps the annotation well within Kubernetes' size limit."""
 _ENTRY = re.compile(r"(?:^|,)([0-9]{1,9}):([^,@]+)(?:@([^,]+))?")
+"""One entry, as its order, pod key and optional node: `3:default/web` or `4:default/db@node-1`."""
 
 
 def placement_annotations(placed: Sequence[Decision], new_nodes: Sequence[str]) -> dict[str, str]:

@@ -2,6 +2,10 @@
 
 It builds a sample node of every template in a fork of the cluster's state, and asks the scheduler's plugins why the pod
 does not fit it. Equivalent pods (those of one *shape*) share an explanation.
+
+A *template* describes nodes that can be added. The *draft* is the plan so far: nodes and pods added to the in-memory
+cluster state, which can be undone. A fork is a set of tentative changes to the in-memory cluster state, which can be
+undone.
 """
 
 from __future__ import annotations

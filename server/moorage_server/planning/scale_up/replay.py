@@ -1,8 +1,12 @@
 """The last step in building a scale-up plan: make sure that it works in the order in which a caller carries it out.
 
-The draft adds nodes and pods in turns, but a caller creates every node first and then places the pods. That can change
-the result: a node that was added late is one more domain for an earlier pod's topology spread. So the draft is undone
-and *replayed* in the caller's order. Replaying is also how unused nodes are dropped and cheaper nodes are tried.
+The *draft* (the plan so far) adds nodes and pods in turns, but a caller creates every node first and then places the
+pods. That can change the result: a node that was added late is one more domain for an earlier pod's topology spread. So
+the draft is undone and *replayed* in the caller's order. Replaying is also how unused nodes are dropped and cheaper
+nodes are tried.
+
+A *step* is the placement of one pod or one gang. A *shape* is a group of equivalent pods, and a *node type* is a kind
+of node that can be added.
 """
 
 from __future__ import annotations
@@ -68,6 +72,7 @@ def _cheaper_nodes(draft: DraftPlan) -> dict[str, int]:
         shapes_on[decision.node].append(draft.shapes[decision.key])
     for name, node_type in nodes.items():
         among = (problem.price < problem.price[node_type]) & (remaining[problem.node_group] > 0)
+        # The remaining types are nodes that are already starting, which cannot be added.
         among[len(variants) :] = False
         # The replacement must keep the labels whose exact values matter to the pods, such as their zone.
         for key in {key for shape in shapes_on[name] for key in shape.pinned_labels}:

@@ -3,6 +3,8 @@
 The replicas of a Deployment are usually one shape. The rest of scale-up examines one pod of each shape instead of every
 pod. This module also works out what that code must know about a shape: whether the bin packing model describes it
 fully, and which node labels matter to it.
+
+The *model* is the numeric description of pods and nodes in `bin_packing`. It knows sizes, but few scheduling rules.
 """
 
 from __future__ import annotations
@@ -77,6 +79,7 @@ def shapes_of(pods: Sequence[Pod], gang_topology_keys: Mapping[str, str], contex
         devices = [own.key if claim_users[own.key] > 1 or own.claim.allocation else own.claim.spec for own in claims]
         is_unique = resolved is None or meta.key in with_chosen_devices or any(claim.allocation for claim in claims)
         unmodelled = _unmodelled_plugin_applies(pod, context)
+        # Pods with equal signatures are one shape. A part that is None makes no difference between such pods.
         signature = (
             (
                 pod.requests,
@@ -175,6 +178,7 @@ def _analyse(
 
     terms_of_placed_pods = (each.rule for each in context.state.index(TopologyIndex).rules_selecting(pod.meta))
     labels = [term.topology_key for term in terms]
+    # A term without a weight is required, not preferred.
     labels += [term.topology_key for term in terms_of_placed_pods if term.weight is None]
     labels += _label_keys(claim.allocation.node_selector for claim in claims if claim.allocation)
     if claims or pod.extended:

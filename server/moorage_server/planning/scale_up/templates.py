@@ -211,7 +211,7 @@ def _fixed_and_open_labels(
 
 
 def _as_new_node(node: Node, added_taints: Sequence[Taint]) -> Node:
-    """The node as a new machine of its kind would be once it has started: ready, uncordoned and without a history."""
+    """The node as a new machine of its kind would be once it has started: ready, uncordoned and with a fresh status."""
     temporary = [taint for taint in node.taints if taints.is_startup_taint(taint) or taint.key in _TEMPORARY_TAINTS]
     document = ready_manifest(node, temporary)
     if added_taints:

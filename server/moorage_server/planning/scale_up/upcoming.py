@@ -1,7 +1,9 @@
-"""Finds *upcoming* nodes for scale-up: new nodes that exist, but are not ready or have not published their devices.
+"""Finds scale-up's *upcoming* nodes, and changes them in the in-memory state as if they had finished starting.
 
-Pods do not fit such a node yet, so a plan that ignored it would ask for another one on every call. As in the Cluster
-Autoscaler, each is therefore treated as the node that it is about to become, judging by the template it was made from.
+An upcoming node is a new one that exists, but is not ready or has not published its devices. Pods do not fit such a
+node yet, so a plan that ignored it would ask for another one on every call. As in the Cluster Autoscaler, each is
+therefore treated as the node that it is about to become, going by its *template*: the request's description of that
+kind of node. It is made ready, and gets the template's devices and its DaemonSet pods.
 """
 
 from __future__ import annotations
@@ -70,26 +72,28 @@ def has_only_daemon_pods(node_state: NodeState) -> bool:
 
 
 def _may_be_new(node: Node, node_state: NodeState) -> bool:
-    """An old node that has failed looks much like a starting one, and must not be counted on."""
+    """Whether the node could be starting. An old node that has failed looks much the same, but will take no pods."""
     if any(taint.key == _UNREACHABLE for taint in node.taints):
         return False
     if node.meta.created:
         return True  # The caller has checked its age.
+    # Without a creation time, it is new only if no ordinary pod is bound to it. A hold only reserves a place.
     return all(pod_info.hold or is_daemon_pod(pod_info.pod) for pod_info in node_state.pods.values())
 
 
 class _TemplateMatcher:
-    """Tells which template a node was made from: by annotation, else by instance type, else by size and labels."""
+    """Tells which template a node was made from: by annotation, else instance type, else CPU, memory and labels."""
 
     def __init__(self, templates: Sequence[ResolvedTemplate]) -> None:
         self._drivers = {template: {each.driver for each in template.slices} for template in templates}
         self._resources = {template: _extended_resources(template) for template in templates}
         self._by_name: dict[str | None, ResolvedTemplate] = {template.spec.name: template for template in templates}
         self._by_instance_type: dict[str | None, list[ResolvedTemplate]] = defaultdict(list)
-        self._by_size: dict[Hashable, list[ResolvedTemplate]] = defaultdict(list)
-        # Of several templates that match, the one with the fewest devices is the safe guess, so it comes first.
+        self._by_cpu_and_memory: dict[Hashable, list[ResolvedTemplate]] = defaultdict(list)
+        # Of several templates that match, the one that promises the least is the safe guess. So the fewest
+        # ResourceSlices come first, and then the fewest extended resources.
         for template in sorted(templates, key=lambda template: (len(template.slices), len(self._resources[template]))):
-            self._by_size[_size(template.node)].append(template)
+            self._by_cpu_and_memory[_cpu_and_memory(template.node)].append(template)
             if instance_type := _instance_type(template.labels):
                 self._by_instance_type[instance_type].append(template)
 
@@ -106,6 +110,7 @@ class _TemplateMatcher:
         return False
 
     def template_of(self, node: Node, certainly_new: bool) -> ResolvedTemplate | None:
+        """The node's template, if any. `certainly_new` says that it is visibly starting, or was created recently."""
         if annotated := self._annotated(node):
             return annotated
         labels = {normalise_label(key): value for key, value in node.meta.labels.items()}
@@ -115,7 +120,8 @@ class _TemplateMatcher:
                     return template
             elif template.open.admits(labels):
                 custom = {item for item in template.labels.items() if normalise_label(item[0]) not in WELL_KNOWN_LABELS}
-                # By size alone, any idle machine without devices would pass for one that is about to have some.
+                # CPU and memory alone would also match an old, idle machine that will never have devices. So the
+                # template's own labels must match too or, if it has none, the node must be known to be new.
                 if custom <= node.meta.labels.items() and (custom or certainly_new):
                     return template
         return None
@@ -126,10 +132,11 @@ class _TemplateMatcher:
     def _candidates(self, node: Node) -> list[ResolvedTemplate]:
         if annotated := self._annotated(node):
             return [annotated]
-        return self._by_instance_type.get(_instance_type(node.meta.labels)) or self._by_size.get(_size(node), [])
+        same_instance_type = self._by_instance_type.get(_instance_type(node.meta.labels))
+        return same_instance_type or self._by_cpu_and_memory.get(_cpu_and_memory(node), [])
 
 
-def _size(node: Node) -> Hashable:
+def _cpu_and_memory(node: Node) -> Hashable:
     return node.allocatable.get("cpu"), node.allocatable.get("memory")
 
 

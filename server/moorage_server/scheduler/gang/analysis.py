@@ -1,7 +1,11 @@
 """What is worked out about a gang once, before any member is placed, for the greedy attempts and the search to share.
 
 That is its shapes (sets of interchangeable members), the relations between them, the resources that they use up, and
-which nodes are interchangeable. A row is a node's position in the cluster's NumPy columns.
+which nodes are interchangeable. A gang is a set of pods, its members, that must be placed together. A relation says
+that some members must be together, apart or spread. A row is a node's index in the NumPy arrays. A variant is the set
+of claims that a member needs on some of the nodes.
+
+An unmodelled plugin is one whose rule the shortcuts here do not account for (see `Plugin.modelled`).
 """
 
 from __future__ import annotations
@@ -64,7 +68,7 @@ class GangAnalysis:
         return [*self._relations.relations(), *self.resources.relations()]
 
     def rows(self, mask: Mask) -> Rows:
-        """The rows in `mask` that some member could go to, in an order that is the same on every worker."""
+        """The rows in `mask` that some member could go to, in an order that is the same in every server process."""
         rows = (mask & self.resources.usable).nonzero()[0]
         return rows[np.argsort(self.context.state.nodes.name_hashes[rows])]
 
@@ -126,6 +130,7 @@ class GangAnalysis:
         yield from self._relations.columns()
         for resource in self.resources.all:
             needed = sum(resource.needs[shape.index] * len(shape.members) for shape in self.shapes)
+            # Room beyond what the whole gang needs makes no difference between nodes.
             yield np.minimum(resource.free, min(needed, MAX_AMOUNT))
         for shape in self.shapes:
             yield shape.allowed

@@ -2,6 +2,9 @@
 
 `topology.py` makes attempts in each topology domain, and also uses one to turn the result of the backtracking search
 into real decisions. Members of one shape are interchangeable, so once one is refused the others are not tried.
+
+A gang is a set of pods, its members, that must be placed together. A topology domain is the nodes that share a value of
+a label, and a subgroup is a PodGroup that keeps to a domain of its own within the gang.
 """
 
 from __future__ import annotations
@@ -30,7 +33,7 @@ class GangAttempt:
     refused: dict[Member, Decision] = field(default_factory=dict)
     """Each has the refusal of the first member of its shape that did not fit."""
     reads: set[str] = field(default_factory=set)
-    """The conflict keys that the placements rely on."""
+    """The conflict keys of what the placements read. A concurrent change to one of them fails the commit."""
     domains: dict[GangSpec, str] = field(default_factory=dict)
     """The topology domain that each PodGroup within the gang went to."""
 
@@ -76,6 +79,7 @@ def _place_member(
     subgroup, nodes = member.subgroup, context.state.nodes
     if subgroup is not None:
         label, value = nodes.label(subgroup.topology_key), result.domains.get(subgroup, subgroup.domain)
+        # A label id of 0 means that the node lacks the label. No node has id -1, so an unknown value matches none.
         mask = mask & (label.ids != 0 if value is None else label.ids == label.id_of.get(value, -1))
     decision = place(member.pod, context, mask, candidates)
     if decision.outcome is Outcome.UNDECIDED:

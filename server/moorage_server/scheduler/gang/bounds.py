@@ -3,7 +3,8 @@
 The bound may be too high but is never too low, so a domain or a branch of the search that it rules out is safely
 skipped. It starts from how many members of each shape (a set of interchangeable members) each node has room for. It
 then subtracts the largest excess over any limit that shapes share: a resource, or a relation such as anti-affinity. A
-row is a node's position in the cluster's NumPy columns.
+row is a node's index in the NumPy arrays. A topology domain is the nodes that share a value of the gang's topology
+label. A relation says that some members must be together, apart or spread.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ class _RelationCells:
         self.relation = relation
         values = context.state.nodes.label(relation.key).ids[rows] if relation.key else np.arange(1, len(rows) + 1)
         width = int(values.max(initial=0)) + 1
+        # Each pair of domain and value is packed into one integer, so that `unique` can number the pairs.
         pairs, self.cell_of_row = np.unique(domain * width + values, return_inverse=True)
         self.domain, self.value = np.divmod(pairs, width)
         self.taken = np.zeros(len(pairs), np.float64)
@@ -125,6 +127,7 @@ class CountingBound:
                 eligible &= fits[cells.cell_of_row] >= sum(left.values()) - max_left_out
         positions = eligible.nonzero()[0]
         needs = ((free, resource.needs[shape.index]) for resource, free in zip(self._resources, self.free, strict=True))
+        # How many such members the scarcest resource at each position has room for.
         spare = np.minimum.reduce([free[positions] / float(need) for free, need in needs if need])
         return positions[np.argsort(spare, kind="stable")]
 

@@ -2,7 +2,9 @@
 
 The gang search adds and removes members here as it goes. Allocating one pod at a time could give an early member a
 device that a later one needs. So nothing is written to the cluster state, and each added member makes all the claims
-that compete with its own be solved again. A row is a node's position in the cluster's NumPy columns.
+that compete with its own be solved again. A gang is a set of pods, its members, that must be placed together. A row is
+a node's index in the NumPy arrays. A section is the devices of one pool that a node can reach, and a unit is a device
+as the solver sees it.
 """
 
 from __future__ import annotations
@@ -175,17 +177,19 @@ def _build_claim_problem(spec: ClaimSpec, row: int, context: Context) -> _ClaimP
         candidates = [sorted(group, key=packing_order(node_devices)) for group in candidates]
     device_refs = device_union(*candidates)
     claim_problem = _ClaimProblem(build_problem(node_devices, candidates, device_refs), [], [], set(), set())
-    drawn_on = set()
+    sections_with_counters = set()
     for (number, index), unit in zip(device_refs, claim_problem.problem.devices, strict=True):
         section = found.sections[number]
         pool, device, reach = (section.pool.driver, section.pool.name), section.devices[index], section.reaches[index]
         claim_problem.devices.append((*pool, device.name))
         claim_problem.pools.add(pool)
+        # Pods on other nodes can share the device unless it is node-local, has bindsToNode, or has a node selector of
+        # several terms.
         if not (reach.node or device.binds_to_node or (reach.selector is not None and len(reach.selector.terms) > 1)):
             claim_problem.multi_node_devices.add(claim_problem.devices[-1])
-        # `build_problem` lists a section's counters when it first meets a device that draws on them.
-        if unit.consumes_counters and number not in drawn_on:
-            drawn_on.add(number)
+        # `build_problem` lists a section's counters when it first meets a device that consumes them.
+        if unit.consumes_counters and number not in sections_with_counters:
+            sections_with_counters.add(number)
             claim_problem.counters += [(pool, key) for key in section.counters]
     return claim_problem
 
@@ -232,13 +236,14 @@ def _merge_problems(
     left: list[int] = []
     for claim_problem in dict.fromkeys(claim_problem for claim_problem, _ in parts):
         for counter, amount in zip(claim_problem.counters, claim_problem.problem.counters, strict=True):
+            # A counter that is met for the first time gets the next number.
             if counters.setdefault(counter, len(counters)) == len(left):
                 left.append(amount)
         for device, unit in zip(claim_problem.devices, claim_problem.problem.devices, strict=True):
-            draws = tuple(
+            consumed = tuple(
                 [(counters[claim_problem.counters[counter]], amount) for counter, amount in unit.consumes_counters]
             )
-            units[device] = SearchDevice(unit.shareable, unit.capacity, draws)
+            units[device] = SearchDevice(unit.shareable, unit.capacity, consumed)
     numbers = {device: number for number, device in enumerate(units)}
     requests: list[SearchRequest] = []
     constraints: list[Constraint] = []

@@ -1,7 +1,11 @@
 """The members of a gang, and their grouping into shapes.
 
-A shape is a set of members that could swap nodes without changing whether anything fits. The search tries only one
-member of a shape at each step, and the bounds count members by shape.
+A gang is a set of pods, its members, that must be placed together. A shape is a set of members that could swap nodes
+without changing whether anything fits. The search tries only one member of a shape at each step, and the bounds count
+members by shape.
+
+An unmodelled plugin is one whose rule the shortcuts here do not account for (see `Plugin.modelled`). A row is a node's
+index in the NumPy arrays.
 """
 
 from __future__ import annotations
@@ -48,7 +52,7 @@ def errors_attributed_to(pod: Pod) -> Iterator[None]:
 
 
 def all_modelled(pods: Iterable[Pod], context: Context) -> bool:
-    """Whether shortcuts are valid for these pods: see `Plugin.modelled`. Pods that cannot be prepared are ignored."""
+    """Whether no unmodelled plugin applies to any of these pods. Pods that cannot be prepared are ignored."""
     for pod in pods:
         with suppress(Unschedulable, CannotEvaluate):
             if not all(plugin.modelled for plugin in CycleState(pod, context).plugins):
@@ -114,7 +118,7 @@ class MemberShape:
     may_wait_for_others: bool = False
     """Placing another member may make a node feasible for it, as with pod affinity."""
     order_matters: bool = False
-    """Whether it is placed before or after other members can change what fits."""
+    """True if placing it before other members, rather than after them, can change what fits."""
 
     @property
     def first(self) -> Member:
@@ -127,6 +131,7 @@ def claim_users(members: Sequence[Member]) -> Counter[str]:
 
 
 def shapes_of(members: Sequence[Member], context: Context) -> list[MemberShape]:
+    """Group the members into shapes, in order of each shape's first member."""
     users = claim_users(members)
     topology_rules = {member: _topology_rules(member.cycle.pod) for member in members}
     selectors = list(

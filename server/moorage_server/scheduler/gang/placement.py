@@ -2,6 +2,9 @@
 
 `topology.py` finds the placement. This module puts its holds in the cluster state, or words the refusal. A refusal is
 UNSCHEDULABLE only if it is proven that no placement exists, and UNDECIDED otherwise.
+
+A gang is a set of pods, its members, that must be placed together. A hold is Moorage's record that a node and devices
+are reserved for a pod. A topology domain is the nodes that share a value of the gang's topology label.
 """
 
 from __future__ import annotations
@@ -57,6 +60,7 @@ class _GangPlacer:
         self._considered = nodes.alive.copy() if considered is None else nodes.alive & considered
         if self._topology_key:
             label, domain = nodes.label(self._topology_key), self._topology_spec.domain
+            # A label id of 0 means that the node lacks the label. No node has id -1, so an unknown value matches none.
             self._considered &= label.ids != 0 if domain is None else label.ids == label.id_of.get(domain, -1)
         self._unplaceable: dict[str, Decision] = {}
         """The decisions of members that fit nowhere, or cannot be evaluated, wherever the others go."""

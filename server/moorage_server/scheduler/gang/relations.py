@@ -3,6 +3,10 @@
 The plugins still check every placement. What is derived here only speeds up the search: relations for the counting
 bound, the nodes that each shape (a set of interchangeable members) could ever use, and whether the order of placing
 matters. A domain is the nodes that share a value of a topology label.
+
+A gang is a set of pods, its members, that must be placed together. A relation says that some members must be together,
+apart or spread. The counting bound (`bounds.py`) is an upper bound on how many members fit. An unmodelled plugin is one
+whose rule the shortcuts here do not account for (see `Plugin.modelled`).
 """
 
 from __future__ import annotations
@@ -78,6 +82,7 @@ class MemberRelations:
         shapes = self._shapes
         for port in dict.fromkeys(port for shape in shapes for port in shape.pod.ports if port.port > 0):
             yield Relation(RelationKind.APART, [shape for shape in shapes if port in shape.pod.ports], "")
+        # Of the terms that a placed pod imposes on later ones, those without a weight are required anti-affinity.
         for term in dict.fromkeys(each for shape in shapes for each in shape.affinities.for_later_pods):
             if term.weight is None:
                 repelling = [
@@ -125,6 +130,7 @@ class MemberRelations:
             yield self._pod_counts(selector, domains).take(domains.ids) if domains.one_node_each else domains.ids
 
     def _mark_order(self, shape: MemberShape) -> None:
+        """Set `may_wait_for_others` on this shape, and `order_matters` on it and on the shapes that it depends on."""
         terms = shape.affinities
         awaited = [other for spread in shape.spreads for other in self._shapes_matching(spread.pod_selector)]
         matching = self._shapes_matching(terms.required_pods)
@@ -154,6 +160,7 @@ class MemberRelations:
         mask = self._state.nodes.alive & considered
         if subgroup is not None:
             label = self._state.nodes.label(subgroup.topology_key)
+            # A label id of 0 means that the node lacks the label. No node has id -1, so an unknown value matches none.
             mask &= label.ids != 0 if subgroup.domain is None else label.ids == label.id_of.get(subgroup.domain, -1)
         if shape.may_wait_for_others:
             for key in (*shape.affinities.required_keys, *(each.constraint.topology_key for each in shape.spreads)):

@@ -2,7 +2,11 @@
 
 Each becomes an array of what every node has free, and a need for each shape (a set of interchangeable members).
 `bounds.py` divides one by the other. What is free may be overstated and needs may be understated, never the reverse, so
-that the bound is never too low. A row is a node's position in these arrays.
+that the bound is never too low. A row is a node's index in these arrays.
+
+A gang is a set of pods, its members, that must be placed together. Group resources are a node's resources arranged in
+nested groups, which a pod requests in an annotation. A shared pool is a pool of DRA devices that several nodes reach,
+and a section is the devices of one pool that a given node reaches.
 """
 
 from __future__ import annotations
@@ -53,7 +57,7 @@ class CountedResource:
     request_types: frozenset[Hashable] = frozenset()
     """For devices, the types of request that they can serve. See `_request_type`."""
     shows_tightness: bool = True
-    """Whether it is used to judge how tightly a gang fits. The pod count is not, since it seldom runs out."""
+    """Whether it is used to measure how tightly a gang fits. The pod count is not, since it seldom runs out."""
 
 
 class CountedResources:
@@ -266,6 +270,7 @@ def _group_needs(pod: Pod) -> Counter[tuple[str, ...]]:
         if container.allocate_from is None:
             for request in container.requests:
                 needs[_group_resource_type(request.name)] += max(request.amount, 0)
+    # Unary plus drops the amounts that are zero.
     return +needs
 
 
@@ -290,6 +295,7 @@ def _slots(node_devices: NodeDevices, subrequests: Sequence[SubRequest]) -> dict
         usage = node_devices.usages[section]
         if (form := usage.layout.limits[index]).shareable:
             needs = [capacity_consumed(form, subrequest.capacity) or () for subrequest in sharers]
+            # For each of the device's capacities: what is left, and the least that any of the subrequests takes.
             least = zip(usage.capacity_left[index], map(min, zip(*needs, strict=True)), strict=True)
             slots[section, index] = min([_UNLIMITED, *(room // need for room, need in least if need > 0)])
     return slots

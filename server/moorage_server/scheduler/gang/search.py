@@ -6,7 +6,12 @@ solved by `JointDevices`, so no choice of device is final. Three things keep the
 
 - Of interchangeable members (a shape) and interchangeable nodes (an equivalence class), only one is tried.
 - A step that failed is not tried again deeper in its sibling branches, unless the order of placing matters.
-- A branch ends as soon as the counting bound falls below the target.
+- A branch ends as soon as the counting bound (an upper bound on how many members fit) falls below the target.
+
+A gang is a set of pods, its members, that must be placed together, and a topology domain is the nodes that share a
+value of its topology label. A fork is a set of tentative changes to the in-memory cluster state, which can be undone. A
+hold is Moorage's record that a node and devices are reserved for a pod. An unmodelled plugin is one whose rule the
+shortcuts here do not account for (see `Plugin.modelled`).
 """
 
 from __future__ import annotations
@@ -41,7 +46,7 @@ class GangPlan:
 
 @dataclass(slots=True)
 class StepLimit:
-    """How many more steps the searches may take. Unlike a time limit, it stops every worker at the same point."""
+    """How many more steps the searches may take. Unlike a time limit, it gives the same result on every run."""
 
     steps: float
 
@@ -49,7 +54,7 @@ class StepLimit:
 class GangSearch:
     """One search. Raises MemberError and OutOfTime, and leaves the state as it was.
 
-    `rows` are the domain's nodes, as positions in the cluster's NumPy columns. A position here is an index into `rows`.
+    `rows` are the domain's nodes, as indexes in the cluster's NumPy arrays. A position is an index into `rows`.
     """
 
     def __init__(self, analysis: GangAnalysis, rows: Rows, target: int, step_limit: StepLimit) -> None:
@@ -57,6 +62,7 @@ class GangSearch:
         self._analysis, self._rows, self._step_limit = analysis, rows, step_limit
         self._context = replace(analysis.context, reads=set())
         self._bound = analysis.bound(rows)
+        # Shapes that depend on other members go last. The sort is stable, so the hardest are otherwise still first.
         self._shapes = sorted(
             analysis.hardest_first, key=lambda shape: (shape.order_matters, shape.may_wait_for_others)
         )
@@ -112,6 +118,7 @@ class GangSearch:
         for shape in self._shapes:
             if not bound.left[shape.index]:
                 continue
+            # The first member of the shape that is not placed yet.
             member = shape.members[-bound.left[shape.index]]
             with errors_attributed_to(member.pod):
                 try:
@@ -162,6 +169,7 @@ class GangSearch:
             old_class, shapes_here = self._classes.item(position), self._shapes_at.get(position, ())
             self._shapes_at[position] = tuple(sorted((*shapes_here, shape.index)))
             key = (self._initial_classes.item(position), self._shapes_at[position])
+            # New class numbers start above every initial one.
             self._classes[position] = self._class_numbers.setdefault(key, len(self._rows) + len(self._class_numbers))
             self._steps.append((member, row))
             self._bound.record_placement(shape, position, 1)

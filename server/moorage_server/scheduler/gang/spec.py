@@ -1,7 +1,11 @@
 """Builds a GangSpec: which pods a gang has to place, how many must fit, and in which topology domain.
 
-A gang is declared by the request (`demand.gang`) or by a PodGroup. Members that are already bound or held (reserved on
-a node) count toward its minimum and fix its domain, which is the value of its topology label that all members share.
+A gang is a set of pods, its members, that must be placed together. It is declared by the request (`demand.gang`) or by
+a PodGroup. Members that are already bound or held (reserved on a node) count toward its minimum and fix its domain,
+which is the value of its topology label that all members share.
+
+A reservation is the holds (reserved places) that one Reserve call made. `context.reads` collects conflict keys, which
+name what a placement relied on, so that a concurrent change to it fails the commit.
 """
 
 from __future__ import annotations
@@ -83,7 +87,7 @@ def spec_for_group(group: PodGroup, pods: Sequence[Pod], context: Context) -> Ga
     context.reads.add(pod_group_key(group.meta.namespace, group.meta.name))
     nodes = _nodes_of_members(group, context)
     spec = GangSpec(group.meta.key, _unplaced(pods, context), group.min_count or 0, len(nodes), group.topology_key)
-    _fix_domain(spec, nodes, context)
+    _set_domain(spec, nodes, context)
     _check_member_count(spec)
     return spec
 
@@ -95,12 +99,13 @@ def spec_for_demand(gang: Gang, pods: Sequence[Pod], context: Context) -> GangSp
         key, uid = pod.meta.key, pod.meta.uid
         if node := placed_on(state, key, uid):
             context.reads.add(pod_key(key))
+            # A displaced hold has stopped fitting its node, so it does not count as placed.
             if not ((hold := state.holds.of_pod(key, uid)) and hold.displaced):
                 nodes[key] = node
     spec = GangSpec("", _unplaced(pods, context), gang.min_count or len(pods), len(nodes), gang.topology_key)
     if gang.join and (joined := _joined_gang(gang, context)).topology_key:
         spec.topology_key, spec.domain = joined.topology_key, joined.domain
-    _fix_domain(spec, nodes, context)
+    _set_domain(spec, nodes, context)
     _check_member_count(spec)
     for group, members in groups_among(spec.pods, context):
         spec.subgroups.append(subgroup := spec_for_group(group, members, context))
@@ -125,7 +130,7 @@ def _nodes_of_members(group: PodGroup, context: Context) -> dict[str, str]:
     return nodes
 
 
-def _fix_domain(spec: GangSpec, nodes: dict[str, str], context: Context) -> None:
+def _set_domain(spec: GangSpec, nodes: dict[str, str], context: Context) -> None:
     """Set the spec's domain from the nodes of its placed members, or record that they contradict it.
 
     The nodes need no conflict keys here, since a change to any node's labels conflicts with every placement.
@@ -177,6 +182,7 @@ def _joined_gang(gang: Gang, context: Context) -> GangOutcome:
         raise InvalidInput(_JOIN_FIELD, f"reservation {reservation.id} holds no gang", "name one that does")
     if gang.topology_key:
         gangs = [each for each in gangs if each.topology_key == gang.topology_key]
+    # The gang that the earlier request declared is listed first, and its domain covers its PodGroups.
     elif not gangs[0].pod_group and gangs[0].topology_key:
         gangs = gangs[:1]
     if not gangs:

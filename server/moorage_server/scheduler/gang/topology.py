@@ -1,8 +1,12 @@
 """Chooses the topology domain for a gang: the one where the most members fit, and of those the tightest.
 
 A domain is the nodes that share a value of the gang's topology label, such as a rack. The tightest has the least room
-to spare, which keeps large domains free for large gangs. Each domain that the counting bound leaves in play gets greedy
-attempts and a short backtracking search. Only if none then takes enough members are they searched in full.
+to spare, which keeps large domains free for large gangs. Each domain that the counting bound (an upper bound on how
+many members fit) does not rule out gets greedy attempts and a short backtracking search. Only if none then takes enough
+members are they searched in full.
+
+A gang is a set of pods, its members, that must be placed together. An attempt places them one after another, without
+backtracking.
 """
 
 from __future__ import annotations
@@ -60,7 +64,7 @@ class DomainChooser:
         self._bounds_tightened = False
 
     def choose(self) -> DomainChoice:
-        """Raises MemberError. Leaves the state as it was."""
+        """The best placement that is found in the time allowed. Raises MemberError. Leaves the state as it was."""
         timed_out = True
         with suppress(OutOfTime):
             self._explore()
@@ -88,6 +92,7 @@ class DomainChooser:
             self._attempt_closest()
 
     def _rank_domains(self) -> None:
+        """Rank the domains by tightness, and order them for trying: the highest bound first, and then by rank."""
         rows, label = self._analysis.rows(self._considered), self._nodes.label(self._topology_key)
         values, numbers = np.unique(label.ids[rows], return_inverse=True)
         bound = self._analysis.bound(rows, numbers)
@@ -154,6 +159,7 @@ class DomainChooser:
             elif search.proven:
                 domain.max_members = target - 1
             else:
+                # If steps remain, the search ended by itself without a proof, and would do so again.
                 domain.exhausted = self._step_limit.steps > 0
 
     def _attempt_closest(self) -> None:
@@ -172,6 +178,7 @@ class DomainChooser:
         result = try_placing(self._analysis, order, self._mask(domain), self._candidates, plan)
         fitted = len(result.placed)
         if self._fitted >= self._needed:
+            # Enough members fit already, so this attempt was optional work and counts toward the step limit.
             self._step_limit.steps -= fitted + 1
         if self._best is None or (fitted, -domain.rank) > (self._fitted, -self._best[1].rank):
             self._best = (result, domain)
