@@ -1,6 +1,9 @@
 """Chooses the exit code for a server's answer, so that a script can tell "fits" from "does not fit" and "undecided".
 
 This is separate from `exits`, which loads at start-up, because the protobuf messages are slow to import.
+
+A gang is a set of pods that are placed together or not at all. "Undecided" means that the server could say neither, for
+example because its search ran out of time.
 """
 
 from moorage.v1.decision_pb2 import OUTCOME_ALREADY_PLACED, OUTCOME_PLACED, OUTCOME_UNSCHEDULABLE

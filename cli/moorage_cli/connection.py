@@ -33,6 +33,7 @@ _TOKEN_VARIABLE = "MOORAGE_TOKEN"
 # A Unix socket's whole path may take only about a hundred bytes.
 _MAX_TEMP_PATH_BYTES = 60
 # What gRPC puts before the cause of a failed connection. It is cut only to shorten the message.
+# An example is "failed to connect to all addresses; last error: UNKNOWN: ipv4:127.0.0.1:50051: ".
 _GRPC_PREAMBLE = re.compile(r".*last error: (?:[A-Z_]+: )?(?:\S+: )?(?:connect failed: addr: \S+ error: )?")
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -210,6 +211,7 @@ def _live_client(options: _ConnectionOptions, kubeconfig: Path | None, context: 
     kube = Kubernetes(kubeconfig, context)
     with _in_process_client(options.cluster, options.timeout) as client:
         for omitted in copy_cluster(kube, client):
+            # A critical object uses resources or forbids placements, so without it a pod may wrongly seem to fit.
             caution = ", so the answer may be too hopeful" if omitted.critical else ""
             Screen(stderr=True).line((f"Left out{caution}: {omitted.reason}", WARNING))
         yield client

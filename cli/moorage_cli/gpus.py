@@ -3,6 +3,9 @@
 GPUs come from DRA pools, or from extended resources that a device plugin advertises. DRA lists each possible
 partition (such as a MIG profile) as a device of its own. Partitions that consume the same counter set are one
 physical GPU here.
+
+A kind here is a DRA driver or an extended resource, not a Kubernetes kind. A hold is what a Moorage reservation keeps
+for one pod. A device's `counter_share` is the fraction of its counter set, and so of its GPU, that it consumes.
 """
 
 from __future__ import annotations
@@ -119,6 +122,7 @@ def gpus_of(groups: Iterable[GpuGroup], kinds: set[str]) -> list[Gpu]:
 
 def natural_sort_key(name: str) -> list[str | int]:
     """A sort key that compares runs of digits as numbers, so that gpu-2 comes before gpu-10."""
+    # Splitting on a group puts the runs of digits at the odd indexes.
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]{1,18})", name))]
 
 
@@ -185,6 +189,7 @@ def _physical_gpu(name: str, devices: list[DeviceState], unavailable: bool, hold
     if not taken:
         gpu.state = "unusable" if unavailable or not any(map(_allocatable, devices)) else "free"
     elif not largest.counter_set or (len(taken) == 1 and taken[0].counter_share >= _WHOLE_GPU_SHARE):
+        # The GPU has no partitions, or its one allocated partition is all of it.
         gpu.state = "shared" if taken[0].shareable else "taken"
         gpu.used, gpu.holders = round(taken[0].used, 4), holders.of_device(taken[0])
         return gpu
@@ -213,7 +218,7 @@ def _plugin_gpus(node: NodeState, resource: str, holders: _HolderLookup) -> list
     """The GPUs of a device plugin. Only the kubelet knows which pod has which, so the taken ones are listed first."""
     total = node.allocatable[resource]
     taken = min(node.requested.get(resource, 0), total)
-    users = holders.of_resource(node.name, resource)
+    pods = holders.of_resource(node.name, resource)
     idle: GpuState = "unusable" if node.unschedulable else "free"
-    gpus = [Gpu(f"#{index + 1}", "taken", used=1, holders=users[index : index + 1]) for index in range(taken)]
+    gpus = [Gpu(f"#{index + 1}", "taken", used=1, holders=pods[index : index + 1]) for index in range(taken)]
     return gpus + [Gpu(f"#{index + 1}", idle) for index in range(taken, total)]

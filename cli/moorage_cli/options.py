@@ -52,13 +52,14 @@ def _parse_duration(text: str) -> float | None:
     """The seconds in a duration such as "1h30m". A bare number means seconds."""
     if text[-1:].isdigit() and not any(character.isalpha() for character in text):
         text += "s"
+    # Whatever is left after removing every part, such as "1h" or "1.5s", is not a duration.
     if not text or _DURATION_PART.sub("", text):
         return None
     return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in _DURATION_PART.findall(text))
 
 
 def _parse_position(text: str) -> Position | None:
-    """A position identifies a commit: its revision number, and an id that changes if the store is rolled back."""
+    """A position identifies a commit in the store by its revision number and its random id (its "history")."""
     match = re.fullmatch(r"([0-9]{1,19})@(.*)", text)
     return Position(revision=int(match[1]), history=match[2]) if match else None
 

@@ -1,7 +1,8 @@
 """The interface that both back ends, SQLite and Redis, implement.
 
 For each Kubernetes cluster, a store holds records (string keys with byte values) and a log of the commits that wrote
-them, numbered by consecutive revisions. A worker loads the records once, and then follows the log.
+them, numbered by consecutive revisions. A worker (a Moorage server process) loads the records once, and then follows
+the log.
 
 Writes use optimistic concurrency. A conflict key is a string that names something a decision depends on, such as one
 node. A commit lists the conflict keys that it relied on and those that it changes, its write set. It is rejected if a

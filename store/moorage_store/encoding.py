@@ -1,5 +1,9 @@
 """How commits and positions are encoded as bytes. Both back ends use it, and it is part of the stored format.
 
+A commit is one atomic write of records. Its conflict keys are strings that name what it relied on (`reads`) and what it
+changes (`write_set`). A position identifies a commit by its revision number, its random identity and, if its writer had
+missed other commits, a lineage: a hash of the previous commit's mark.
+
 A "mark" is the stored form of a position without its revision: the commit's identity, a newline, then the lineage.
 """
 

@@ -1,4 +1,8 @@
-"""The settings of a store that are not part of its URL: durability, log retention, passwords and timeouts."""
+"""The settings of a store that are not part of its URL: durability, log retention, passwords and timeouts.
+
+A commit is one atomic write. The log keeps the recent commits, so that server processes can catch up without loading
+every record again.
+"""
 
 import math
 from dataclasses import dataclass, field

@@ -2,6 +2,12 @@
 
 `records` holds each cluster's current values, `log` its recent commits, and `heads` its newest position. A commit
 checks its conditions and updates all three tables in one transaction.
+
+A commit is one atomic write of records. A position identifies a commit by its revision number and its mark, which is
+its random identity and sometimes a hash of the previous mark (the lineage). A commit's base is the newest position that
+its writer had seen. It is rejected if a commit after the base changed one of the conflict keys (names of things) that
+it relied on. A writer that keeps being rejected can get priority, which makes the store reject other writers for a
+short time.
 """
 
 import hashlib
@@ -123,6 +129,7 @@ class SqliteStore(Store):
 
     def commit(self, cluster: str, commit: Commit) -> Committed | Conflict:
         encoded = encode_commit(commit)
+        # A mark has no revision in it, so any will do here.
         own_mark = mark_of(Position(0, commit.identity))
         with self._transaction("BEGIN IMMEDIATE"):
             now, head = _clock(), self._head(cluster)
@@ -131,6 +138,8 @@ class SqliteStore(Store):
             for index, row in enumerate(missed):
                 if row.mark.startswith(own_mark):
                     return Committed(position_at(row.revision, row.mark), _changes(missed[:index], now))
+            # A rejected writer gets priority for its next attempt if it asked, the cluster has a row in `heads` to
+            # record that, and no other writer has it.
             if reason := _conflict_reason(commit, encoded, missed, head, now):
                 if (
                     commit.priority_ticket
@@ -245,12 +254,14 @@ class SqliteStore(Store):
             self._db.executemany("DELETE FROM records WHERE cluster = ? AND key = ?", deleted)
 
     def _append_to_log(self, cluster: str, head: _Head, mark: bytes, encoded: EncodedCommit, now: int) -> None:
+        """Adds the commit to the log, trims the log if the current span is old or large, and saves the new head."""
         revision = head.revision + 1
         row = (cluster, revision, mark, head.mark, encoded.write_set, encoded.body)
         self._db.execute("INSERT INTO log VALUES (?, ?, ?, ?, ?, ?)", row)
         if head.span_bytes >= self._options.log_bytes or now - head.span_time >= self._options.log_seconds * 1e6:
             self._db.execute("DELETE FROM log WHERE cluster = ? AND revision < ?", (cluster, head.span_revision))
             head = _Head(span_revision=revision, span_time=now)
+        # A row holds two marks: its own and the previous one.
         size = len(mark) * 2 + len(encoded.write_set) + len(encoded.body)
         # The new head has no priority ticket, because a successful commit ends any priority.
         self._save_head(cluster, _Head(revision, mark, head.span_revision, head.span_time, head.span_bytes + size))
@@ -286,4 +297,5 @@ def _clock() -> int:
 
 def _result_code(error: sqlite3.Error) -> int:
     """SQLite's primary result code, or 0 for an error that Python's sqlite3 module raised itself."""
+    # The low byte of an extended result code is the primary one.
     return getattr(error, "sqlite_errorcode", 0) & 0xFF

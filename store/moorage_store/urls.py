@@ -18,10 +18,12 @@ RedisMode = Literal["single", "sentinel", "cluster"]
 _MODES: dict[str, RedisMode] = {"": "single", "+sentinel": "sentinel", "+cluster": "cluster"}
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _SENTINEL_LOGIN = ("sentinel_username", "sentinel_password")
+# A Redis URL, such as "rediss+sentinel://user:password@host-a:26379,host-b/service/0?ssl_ca_certs=ca.pem".
 _REDIS = re.compile(
     r"redis(?P<tls>s?)(?P<mode>|\+sentinel|\+cluster)://(?:(?P<login>[^/?#]*)@)?"
     r"(?P<hosts>[^/?#@]*)(?:/(?P<path>[^?#@]*))?(?:\?(?P<query>[^#@]*))?"
 )
+# One host with an optional port, such as "redis.example:6379" or "[::1]".
 _HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<name>(?:[\w-]{1,63}\.?)++))(?::(?P<port>\d{1,5}))?", re.ASCII)
 
 
@@ -78,6 +80,7 @@ def parse_url(url: str) -> SqliteUrl | RedisUrl:
         return SqliteUrl(MEMORY)
     if url.startswith("sqlite:"):
         path = url.removeprefix("sqlite:///")
+        # `path` is still the whole URL if the three slashes were missing.
         if path in ("", url) or "\0" in path:
             raise BadStoreUrl("a SQLite URL is sqlite:///relative.db, sqlite:////absolute.db or sqlite://:memory:")
         return SqliteUrl(path)

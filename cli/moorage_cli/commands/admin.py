@@ -1,4 +1,8 @@
-"""`moorage check`, `export` and `import`. They open the store (Redis or SQLite) directly, and need no server."""
+"""`moorage check`, `export` and `import`. They open the store (Redis or SQLite) directly, and need no server.
+
+A store holds the state of each cluster as records: keys with encoded values. Workers are the Moorage server processes
+that normally read and write it.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ from moorage_server.admin import (
 from moorage_store import BadStoreUrl, Store, StoreError, StoreOptions, StoreUnavailable, UnknownFormat, open_store
 from moorage_store.urls import MEMORY, SqliteUrl, parse_url
 
-_FAULTS_FOUND = 1
+_EXIT_FAULTS_FOUND = 1
 # The first match counts, so the base class StoreError comes last.
 _EXIT_BY_ERROR: tuple[tuple[type[Exception], Exit], ...] = (
     (BadStoreUrl, Exit.BAD_INPUT),
@@ -94,7 +98,7 @@ def check(cluster_names: tuple[str, ...], as_json: bool, **store_access: Any) ->
     else:
         _show_reports(reports)
     if any(report.faults for report in reports):
-        sys.exit(_FAULTS_FOUND)
+        sys.exit(_EXIT_FAULTS_FOUND)
 
 
 @click.command()

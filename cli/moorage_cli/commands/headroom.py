@@ -53,6 +53,7 @@ def headroom(client: Client, manifests: list[ManifestText], as_json: bool, **opt
         else:
             _show_cluster_pods(screen, answer)
         _show_gpus(screen, answer)
+    # `bound` is not about binding. It says whether `count` is exact or, if not, why counting stopped early.
     if any(pod.bound in (pb.COUNT_BOUND_UNDECIDED, pb.COUNT_BOUND_ERROR) for pod in answer.pods):
         sys.exit(Exit.UNDECIDED)
     sys.exit(Exit.DOES_NOT_FIT if manifests and not answer.pods[0].count else Exit.DONE)
@@ -73,7 +74,7 @@ def _show_pod(screen: Screen, answer: pb.HeadroomResponse) -> None:
 
 
 def _show_cluster_pods(screen: Screen, answer: pb.HeadroomResponse) -> None:
-    """Prints one row for each of the commonest shapes of pod in the cluster, named after an example."""
+    """Prints a row for each common shape (pods with the same requests and constraints), named after an example."""
     if not answer.pods:
         screen.line("No pod is pending, and none uses a GPU. Give one with -f.")
     rows = [
@@ -127,7 +128,7 @@ def _format_count(pod: pb.PodHeadroom) -> str:
 
 
 def _format_devices(amount: float) -> str:
-    """A number of devices. Shares and partitions make it fractional."""
+    """A number of devices. It is fractional if pods use only part of a device."""
     return f"{amount:,.2f}".rstrip("0").rstrip(".")
 
 

@@ -1,7 +1,7 @@
 """`moorage confirm`, `release`, `renew` and `reservations`: the commands for a reservation that already exists.
 
 A reservation has one hold for each of its pods: the node resources and devices that are kept for it. Holds expire
-with the reservation's lease unless they are confirmed.
+with the reservation's lease (its time limit, not a Lease object) unless they are confirmed.
 """
 
 from __future__ import annotations
@@ -96,7 +96,11 @@ def reservations(
 
 
 def hold_row(hold: Hold, reservation: Reservation) -> list[Cell]:
-    """A row under HOLD_HEADINGS. The note says if the hold can no longer be honoured, or waits for evictions."""
+    """A row under HOLD_HEADINGS.
+
+    The note says that the hold is displaced (the cluster has changed so that it cannot be honoured), or that it waits
+    for its victims to be evicted. Otherwise it gives the topology domain of a gang, such as its rack.
+    """
     note: Cell = f"{reservation.topology_key}={reservation.domain}" if reservation.domain else ""
     if hold.displaced:
         note = (f"displaced: {hold.displaced}", BAD)

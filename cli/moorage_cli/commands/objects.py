@@ -62,6 +62,7 @@ def delete(
       moorage delete pod ml/trainer-0 ml/trainer-1
       moorage delete -f nodes.yaml
     """
+    # Exactly one of names and -f is needed, and a KIND goes only with names.
     if bool(names) == bool(manifests) or (kind and manifests):
         raise click.UsageError("Give a KIND and names, or -f.")
     if uid and len(names) != 1:

@@ -48,8 +48,10 @@ def report(client: Client, output: Path, rack_label: str | None, kinds: tuple[st
     """Write one self-contained HTML page: every GPU by node and rack, stranded capacity, and why pods are pending."""
     facts = gather_facts(client, click.get_current_context().params["cluster"], rack_label, kinds, pending_limit)
     page, stderr = render(facts).encode(), Screen(stderr=True)
-    if unasked := sum(len(group.pods) for group in facts.pending if group.verdict == "unasked"):
-        stderr.line((f"Not judged, for lack of time or past --pending-limit: {pluralize(unasked, 'pod')}.", WARNING))
+    # The verdict "unasked" marks the pending pods that were not sent to the server for an explanation.
+    if unexplained := sum(len(group.pods) for group in facts.pending if group.verdict == "unasked"):
+        pods = pluralize(unexplained, "pod")
+        stderr.line((f"Not judged, for lack of time or past --pending-limit: {pods}.", WARNING))
     if str(output) == "-":
         sys.stdout.buffer.write(page)
     else:

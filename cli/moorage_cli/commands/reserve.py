@@ -1,6 +1,7 @@
 """`moorage allocate` (a dry run) and `moorage reserve`, and the options for placing pods that other commands share.
 
-A demand is the API's name for the pods to place together with those options.
+A demand is the API's name for the pods to place together with those options. A reservation keeps nodes and devices for
+pods until its lease (a time limit) expires. A position identifies one commit, an atomic change to the stored cluster.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ _DEVICE_FORM = "POD:CLAIM:REQUEST=DRIVER/POOL/DEVICE"
 
 
 def _parse_device(text: str) -> DeviceChoice | None:
-    """Parses one --device. The pool's name may contain slashes."""
+    """Parses one --device, such as "ml/trainer:gpus:gpu=gpu.example.com/node-1/gpu-0". A pool may contain slashes."""
     match = re.fullmatch(r"([^:]+):([^:]+):([^:=]+)=([^/]+)/(.+)/([^/]+)", text)
     if not match or not (pod := parse_pod(match[1])):
         return None

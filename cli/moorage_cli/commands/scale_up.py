@@ -33,6 +33,7 @@ _MAX_EXPLAINED = 5
 
 
 def _parse_copy(text: str) -> NodeTemplate | None:
+    """Parses one --copy: a node's name with an optional price, such as "gpu-a1" or "gpu-a1=32.77"."""
     match = re.fullmatch(r"([^=]+)(?:=([0-9]{1,15}(?:\.[0-9]+)?))?", text)
     if not match:
         return None

@@ -1,7 +1,8 @@
 """`moorage configure`, for a cluster's feature gates and mirror settings, and `moorage clusters`.
 
 A mirror (`moorage sync`) copies a live Kubernetes cluster into Moorage. With the mirror setting on, the server
-refuses to reserve while that copy is incomplete or stale.
+refuses to reserve while that copy is incomplete or stale. It is stale once the mirror has sent no heartbeat, or has
+lagged, for longer than the silence limit.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""`moorage snapshot`, which prints a cluster's nodes, pods, claims, reservations and devices as of one commit."""
+"""`moorage snapshot`, which prints a cluster's nodes, pods, claims, reservations and devices as of one commit.
+
+A commit is one atomic change to the stored cluster, shown as REVISION@HISTORY: its number and its random id. A hold is
+what a reservation keeps for one pod. It is leased until it is confirmed, and displaced if it can no longer be honoured.
+"""
 
 from __future__ import annotations
 

@@ -25,6 +25,7 @@ from moorage_cli.output.top import SORT_KEYS, TopRenderer, TopSnapshot
 _POLL_SECONDS = 1.0
 _POLL_TIMEOUT_SECONDS = 3.0
 
+# A kind here is a DRA driver or an extended resource, not a Kubernetes kind.
 gpu_kind_option = click.option(
     "--gpu-kind",
     "kinds",
@@ -90,6 +91,7 @@ class _SnapshotPoller:
             try:
                 # Describe is cheap, and its revision shows whether anything has changed.
                 latest = self._poll_client.describe()
+                # A position is a commit's revision number and its random id, which the API calls history.
                 if (latest.revision, latest.history) != self.view.position:
                     started = time.monotonic()
                     self.view = self._fetch()

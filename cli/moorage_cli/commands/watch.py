@@ -1,4 +1,8 @@
-"""`moorage watch`, which prints a line for each change to a cluster's objects, holds and reservations."""
+"""`moorage watch`, which prints a line for each change to a cluster's objects, holds and reservations.
+
+A reservation has one hold for each of its pods: the node resources and devices kept for it. A commit is one atomic set
+of changes. Its position is written REVISION@HISTORY: its number and its random id.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,7 @@ def watch(client: Client, after: Position | None, count: int | None, as_json: bo
     """Print changes as they are committed, reconnecting if needed. With -o json, each commit is one line."""
     screen, commits = Screen(), client.watch(after)
     if after is None:
+        # Without a position, the first response has no events and only says where the watch starts.
         start = next(commits)
         Screen(stderr=True).line((f"Watching after {start.revision}@{start.history}", DIM))
     for commit in islice(commits, count):

@@ -2,6 +2,9 @@
 
 It fetches the stored pod and sends it to Allocate, a dry run of scheduling, then prints the decision. A pod that is
 already bound, finished or reserved is reported as such instead.
+
+A reservation has one hold for each of its pods: the node and devices kept for it. A displaced hold can no longer be
+honoured, so its pod is evaluated like any pending one.
 """
 
 from __future__ import annotations
@@ -43,6 +46,7 @@ from moorage_cli.output.text import pluralize
 
 Json = dict[str, Any]
 
+# How many of the best nodes to list for a pod that fits.
 _CANDIDATES = 3
 _MAX_PENDING_PODS = 200
 
@@ -144,7 +148,7 @@ def _evaluate_pending_pods(client: Client, namespace: str, options: Json) -> All
 
 
 def _evaluate_pod(client: Client, pod: Json, options: Json) -> AllocateResponse:
-    """An answer with only this pod's decision, although the rest of its gang is evaluated with it."""
+    """An answer with only this pod's decision, although the rest of its gang (PodGroup) is evaluated with it."""
     ref = ObjectRef(kind="Pod", namespace=pod["metadata"]["namespace"], name=pod["metadata"]["name"])
     if existing := _existing_placement(client, ref, pod):
         return AllocateResponse(decisions=[existing])

@@ -108,6 +108,7 @@ def show_placement(screen: Screen, decision: Decision) -> None:
         [f"volume claim {volume.claim}", "", volume.volume or f"to be made for {volume.selected_node}"]
         for volume in decision.volumes
     ]
+    # Group resources are KubeDevice's hierarchical device requests. Each maps to a resource that the node advertises.
     for container, groups in sorted(decision.groups.containers.items()):
         rows += [
             [f"container {container}", requested, assigned]

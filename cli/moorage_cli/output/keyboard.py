@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 # A key is an escape sequence or a single character. A sequence is named by what follows its first two characters.
+# For example, the up arrow sends ESC [ A, and Page Up sends ESC [ 5 ~.
 _KEY = re.compile(r"\x1b[\[O][0-9;]*[A-Za-z~]|.", re.DOTALL)
 _ESCAPE_SEQUENCE_NAMES = {
     "A": "up",

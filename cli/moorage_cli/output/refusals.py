@@ -36,6 +36,7 @@ _MAX_FUNNEL_ROWS = 12
 
 
 def show_refusal(screen: Screen, decision: Decision) -> None:
+    """Explains one pod that was not placed. If the search gave no definite answer, it prints only the message."""
     pod = (namespaced_name(decision.pod), BOLD)
     if decision.outcome != OUTCOME_UNSCHEDULABLE:
         verdict = "is undecided" if decision.outcome == OUTCOME_UNDECIDED else "cannot be judged"
@@ -44,7 +45,8 @@ def show_refusal(screen: Screen, decision: Decision) -> None:
         return
     steps = [reason for reason in decision.reasons if reason.nodes]
     total = sum(reason.nodes for reason in steps)
-    # For a gang, the funnel is about the first member that found no node. This pod alone might well fit.
+    # For a gang (pods that are placed all or none), the funnel is about the first member that found no node. This pod
+    # alone might well fit.
     in_gang = any(reason.code == REASON_CODE_GANG for reason in decision.reasons)
     if in_gang:
         ending = " with its gang:"

@@ -33,6 +33,7 @@ def format_quantity(resource: str, number: int) -> str:
         return f"{number}m" if number % 1000 else str(number // 1000)
     if not (resource.endswith(("memory", "storage")) or resource.startswith("hugepages-")) or abs(number) < 1024:
         return str(number)
+    # The largest power of 1024 in the number. Each takes ten bits.
     power = (abs(number).bit_length() - 1) // 10
     whole, rest = divmod(number, 1024**power)
     suffix = _BINARY_SUFFIXES[power - 1]

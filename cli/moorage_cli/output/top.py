@@ -34,6 +34,7 @@ _GLYPHS: dict[GpuState, tuple[str, str, str]] = {
     "unusable": ("✕", "x", DIM),
 }
 _MAX_GLYPHS = 32
+_EXPIRY_WARNING_SECONDS = 30
 _KEY_HELP = "q quit  s sort  j/k scroll"
 
 
@@ -53,6 +54,7 @@ class _NodeRow:
 
 
 # The choices of --sort. Rows start in name order and sorting is stable, so ties stay in name order.
+# The keys are negated to put the highest first. Under "gpu", the 1 puts rows without GPUs last.
 SORT_KEYS: dict[str, Callable[[_NodeRow], float]] = {
     "name": lambda row: 0,
     "cpu": lambda row: -(row.cpu or 0),
@@ -70,6 +72,7 @@ class TopSnapshot:
     ) -> None:
         """`kinds` are the drivers and resources that count as GPUs. `namespace` and `owner` filter the holds."""
         self.cluster = cluster
+        # The commit that the snapshot shows: its number and its random id. The poller compares it to notice changes.
         self.position = snapshot.revision, snapshot.history
         self.holds = _select_holds(snapshot, namespace, owner)
         self._rows = _node_rows(snapshot, kinds)
@@ -129,6 +132,7 @@ class TopRenderer:
         visible = rows[self._first_row : self._first_row + self._page_size]
 
         name_width = max(width // 4, 8)
+        # About 52 columns are set aside for text. Each of the three bars gets a quarter of the rest, within limits.
         bar_width = min(max((width - 52) // 4, 3), 16)
         lines = [*self._heading(view), [(escape_unprintable(error), f"bold {BAD}")]]
         lines += self._node_table(visible, bar_width, name_width)
@@ -208,7 +212,10 @@ def _node_rows(snapshot: SnapshotResponse, kinds: set[str]) -> list[_NodeRow]:
 def _select_holds(
     snapshot: SnapshotResponse, namespace: str | None, owner: str | None
 ) -> list[tuple[Hold, Reservation]]:
-    """The matching holds. Displaced ones (which can no longer be honoured) come first, then those that expire first."""
+    """The matching holds. Displaced ones (which can no longer be honoured) come first.
+
+    After that they are sorted by phase (leased, confirmed, bound), and then by when they expire.
+    """
 
     def urgency(pair: tuple[Hold, Reservation]) -> tuple[bool, int, int]:
         hold, reservation = pair
@@ -236,7 +243,7 @@ def _hold_table(holds: Sequence[tuple[Hold, Reservation]], max_width: int | None
             [
                 _cell(namespaced_name(hold.pod), max_width),
                 _cell(phase, None, BAD if hold.displaced else ""),
-                _cell(lease, None, WARNING if seconds_left < 30 else ""),
+                _cell(lease, None, WARNING if seconds_left < _EXPIRY_WARNING_SECONDS else ""),
                 *(_cell(text, max_width) for text in (reservation.owner, hold.node)),
                 _cell(hold.displaced or waiting, None, WARNING),
             ]

@@ -3,6 +3,9 @@
 A free GPU is stranded if none of the cluster's pods could use it, for example because its node has no CPU left. The
 server's Headroom call measures that. The structs here go into the page as JSON, and its scripts read their fields by
 name.
+
+A kind here is a DRA driver or an extended resource, not a Kubernetes kind. A shape is a set of pods with the same
+requests and constraints.
 """
 
 # ruff: noqa: RUF012  # msgspec copies an empty default.
@@ -80,6 +83,7 @@ class Facts(PageStruct, omit_defaults=False):
 def gather_facts(
     client: Client, cluster: str, rack_label: str | None, requested_kinds: Sequence[str], pending_limit: int
 ) -> Facts:
+    """Asks the server for all that the page shows. `pending_limit` is the most groups of pending pods to explain."""
     snapshot = client.snapshot(sections=("nodes", "pods", "claims", "holds", "devices", "statistics"))
     kinds, label = gpu_kinds(snapshot, requested_kinds), _choose_rack_label(snapshot.nodes, rack_label)
     groups = gpu_groups_by_node(snapshot, kinds)
@@ -96,6 +100,7 @@ def gather_facts(
         kinds=sorted(kinds),
         rack_label=label,
         racks=_group_into_racks(snapshot, hosts, label),
+        # Each node's groups were popped above, so those that remain belong to no node.
         pools=[Host(group.pool, [group]) for remaining_groups in groups.values() for group in remaining_groups],
         holds={"leased": counts.leased_holds, "confirmed": counts.confirmed_holds, "displaced": counts.displaced_holds},
         stranded=_stranded_by_cause(headroom.gpus, kinds),
@@ -112,6 +117,7 @@ def _choose_rack_label(nodes: Sequence[NodeState], given: str | None) -> str:
         close = difflib.get_close_matches(given, labels, n=1, cutoff=0.4)
         hint = f"; did you mean {close[0]}?" if close else ""
         raise InvalidArgument(f"--rack-label: no node has the label {given!r}{hint}")
+    # The label that the most nodes have comes first.
     named = sorted((key for key in labels if _has_word_rack(key)), key=lambda key: (-labels[key], key))
     return given or next((key for key in (*named, *_RACK_LABELS) if key in labels), "")
 
@@ -127,6 +133,7 @@ def _group_into_racks(snapshot: SnapshotResponse, hosts: dict[str, Host], label:
         members[node.labels.get(label, "")].append(hosts[node.name])
     any_gpus = any(host.groups for host in hosts.values())
     racks = []
+    # The nodes without the label, whose rack has an empty name, go last.
     for name in sorted(members, key=lambda name: (not name, natural_sort_key(name))):
         if shown := [host for host in members[name] if host.groups or not any_gpus]:
             racks.append(Rack(name, shown, len(members[name]) - len(shown)))

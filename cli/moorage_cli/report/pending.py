@@ -1,7 +1,8 @@
 """Finds out why each pending pod does not fit, for the report page.
 
 It asks the server with Allocate, a dry run of scheduling. Pods that scheduling cannot tell apart, such as the
-replicas of a Deployment, form a group that needs only one call. A gang's pods are one group, and are sent together.
+replicas of a Deployment, form a group that needs only one call. A gang's pods (those of one PodGroup, which are
+placed all or none) are one group, and are sent together.
 """
 
 # ruff: noqa: RUF012  # msgspec copies an empty default.
@@ -21,6 +22,7 @@ from moorage_cli.output.text import reason_for_node_count
 
 Json = dict[str, Any]
 PendingVerdict = Literal["fits", "refused", "undecided", "error", "unasked"]
+"""The page's scripts read these. "unasked" is for pods that were not sent to the server, because of a limit."""
 
 TIME_LIMIT_SECONDS = 30
 _VERDICTS: dict[int, PendingVerdict] = {
@@ -63,22 +65,23 @@ def explain_pending_pods(client: Client, snapshot: SnapshotResponse, limit: int)
         return -len(names), natural_sort_key(names[0])
 
     explained: list[PendingGroup] = []
-    unasked: list[str] = []
+    unexplained: list[str] = []
     groups = sorted(_equivalent_pods(client, snapshot), key=largest_first)
     deadline = time.monotonic() + TIME_LIMIT_SECONDS
     for names, pods in groups:
         if len(explained) < limit and time.monotonic() < deadline:
             explained.append(_explain_group(client, names, pods))
         else:
-            unasked += names
+            unexplained += names
     # The groups that do not fit are shown first.
     explained.sort(key=lambda group: group.verdict == "fits")
-    return [*explained, PendingGroup(unasked, "unasked")] if unasked else explained
+    return [*explained, PendingGroup(unexplained, "unasked")] if unexplained else explained
 
 
 def _equivalent_pods(client: Client, snapshot: SnapshotResponse) -> Iterator[tuple[list[str], list[Json]]]:
     """For each group: the names of its pending pods, and the manifests to send (one, or a gang's unbound members)."""
     pending = {(pod.namespace, pod.name) for pod in snapshot.pods if pod.status == POD_STATUS_PENDING}
+    # A held pod has a Moorage reservation, but is not bound yet.
     unbound = pending | {(pod.namespace, pod.name) for pod in snapshot.pods if pod.status == POD_STATUS_HELD}
     allocated = {(claim.namespace, claim.name) for claim in snapshot.claims if claim.allocation_json}
     for namespace in sorted({namespace for namespace, _ in pending}):

@@ -29,7 +29,7 @@ PodName = str | ObjectRef
 class HasPosition(Protocol):
     """A point in a cluster's sequence of commits: a Position message, or any response, since all have these fields.
 
-    `revision` counts the commits. `history` changes when the store is rolled back and revisions are used again.
+    `revision` counts the commits. `history` is the commit's random id, since a rollback reuses revisions.
     """
 
     @property
@@ -127,6 +127,7 @@ def duration(field: str, given: Seconds | None) -> Duration | None:
     if given is None:
         return None
     seconds = given.total_seconds() if isinstance(given, timedelta) else given
+    # The limit is about 30 years. The comparison is negated so that NaN is refused too.
     if not abs(seconds) < 1e9:
         raise InvalidArgument(f"{field}: {seconds!r} is out of range; give a number of seconds")
     message = Duration()

@@ -31,10 +31,16 @@ BATCH_OBJECTS = 20_000
 _TextT = TypeVar("_TextT", bound=str)
 
 # These four patterns start with a line break, which the regex engine finds many times faster than it tries `^`.
+#
+# The `---` that starts a YAML document, with any directives before it, such as `%YAML 1.2`.
 _DOCUMENT_START = re.compile(r"\n(?:%.*\n){0,16}+---(?=\s)")
+# A top-level kind that ends in List, such as `kind: PodList`, with or without quotes.
 _LIST_KIND = re.compile(r"""\n["']?kind["']? *: +["']?\w*List\b""")
+# A top-level `items:` line and any blank or comment lines, up to the first `- ` item. Group 1 is that item's indent.
 _ITEMS_KEY = re.compile(r"""\n["']?items["']? *:[ \t]*(?:#.*)?\r?\n(?:[ \t]*(?:#.*)?\r?\n)*+(?=( *)-\s)""")
+# A line that is not indented, blank, a comment or an item, such as `metadata:`. It ends the items.
 _TOP_LEVEL_KEY = re.compile(r"\n(?![\s#]|-\s)")
+# `&name` or `*name`.
 _ANCHOR_OR_ALIAS = re.compile(r"([&*])([-\w]+)")
 _SPACE = re.compile(r"\s*")
 
@@ -133,6 +139,7 @@ def _split_json_list(text: str) -> list[str]:
             items, head, tail = document, "[", "]"
         elif bytes(document["kind"]).endswith(b'List"'):
             items = msgspec.json.decode(document.pop("items"), type=list[msgspec.Raw])
+            # Reopen the List's other fields by dropping their closing brace, so that each piece can add its items.
             head, tail = msgspec.json.encode(document).decode()[:-1] + ',"items":[', "]}"
         else:
             return [text]
@@ -151,6 +158,7 @@ def _split_yaml_list(text: str) -> list[str]:
         return _split_json_list(bare) if len(_json_values(bare)) == 1 else [text]
     after = _TOP_LEVEL_KEY.search(lines, key.end())
     end = after.end() if after else len(lines)
+    # `body` is the items. Each piece repeats the text before and after them, less the line break added above.
     head, body, tail = lines[1 : key.end()], lines[key.end() : end], lines[end:]
     indent = key[1]
     starts = [0, *(match.start() + 1 for match in re.finditer(rf"\n{indent}-(?=\s)", body))]
@@ -164,6 +172,8 @@ def _starts_outside_aliases(body: str, starts: list[int]) -> list[int]:
     """Those of the items' start offsets at which a split would not separate a YAML anchor from an alias of it."""
     if "&" not in body or "*" not in body:
         return starts
+    # Items are numbered from 0. These are the item that defines each anchor, and for each such item the last one that
+    # has an alias of it.
     anchors: dict[str, int] = {}
     last_alias_item: dict[int, int] = {}
     for match in _ANCHOR_OR_ALIAS.finditer(body):

@@ -1,6 +1,9 @@
 """Keeps track of calls that take several messages: an Apply sent in batches, a Sync and a Watch.
 
 Nothing here waits for the network, so the blocking and the asyncio client can share it.
+
+Apply creates or replaces objects, Sync replaces all objects of some kinds, and Watch streams commits. A commit is one
+atomic change to the stored cluster, identified by its `revision` number and its random id, `history`.
 """
 
 from __future__ import annotations

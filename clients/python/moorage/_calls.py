@@ -4,6 +4,11 @@
 is defined once for both. To add a unary RPC, write its builder here, name it in both clients, and add a new
 service's module to `_ROUTES`. The client fills in `cluster`. The RPC must be safe to repeat, because failed calls
 are retried.
+
+A demand is the pods to place, with the options for placing them. A reservation keeps nodes and devices for pods until
+its lease (a time limit) expires. A position identifies a commit (one atomic change to the stored cluster) by its
+`revision` number and its random id, which the API calls `history`. Every response about a cluster has both fields, so
+it can be passed as a position.
 """
 
 from __future__ import annotations
@@ -72,7 +77,10 @@ _ROUTES = {
 def allocate(
     manifests: Manifests, *, candidates: int = 0, **options: Unpack[DemandKeywords]
 ) -> PreparedCall[placement.AllocateResponse]:
-    """Says where the pods would go, and changes nothing. "It does not fit" is an answer, not an error."""
+    """Says where the pods would go, and changes nothing. "It does not fit" is an answer, not an error.
+
+    `candidates` asks for up to that many of the nodes on which each pod fits, best first, with their scores.
+    """
     texts = read_manifests(manifests)
     request = placement.AllocateRequest(
         demand=arguments.demand(texts, **options), candidates=arguments.count("candidates", candidates)
@@ -84,6 +92,8 @@ def reserve(manifests: Manifests, **options: Unpack[ReserveKeywords]) -> Prepare
     """Places the pods and holds what they need, until the reservation is confirmed, is released or expires.
 
     The `request_id` makes retries safe: repeating it returns the first answer. Without one, a random id is sent.
+    With `if_position`, it fails if anything was committed after that position. `replace` names a reservation to end in
+    the same commit. `victims` are pods to treat as gone, which the caller must evict.
     """
     remaining: dict[str, Any] = dict(options)
     texts = read_manifests(manifests)
@@ -103,7 +113,7 @@ def reserve(manifests: Manifests, **options: Unpack[ReserveKeywords]) -> Prepare
 def confirm(
     reservation_id: str, pods: PodName | Iterable[PodName] | None = None
 ) -> PreparedCall[placement.ConfirmResponse]:
-    """Tells Moorage that the given pods, or all of the reservation's, are bound. What they hold no longer expires."""
+    """Tells Moorage that the given pods, or all of the reservation's, are bound. They stay reserved with no expiry."""
     return PreparedCall(
         placement.ConfirmRequest(reservation_id=reservation_id, pods=_pod_refs(pods)), placement.ConfirmResponse
     )
@@ -132,8 +142,12 @@ def renew(reservation_id: str, *, ttl: Seconds | None = None) -> PreparedCall[pl
 def recheck(
     refused_at: HasPosition, codes: Iterable[ReasonCode.ValueType] = ()
 ) -> PreparedCall[placement.RecheckResponse]:
-    """Checks cheaply whether pods that did not fit may fit by now. `refused_at` is the response that refused them."""
+    """Checks cheaply whether pods that did not fit may fit by now. `refused_at` is the response that refused them.
+
+    `codes` are the codes of that refusal's reasons.
+    """
     if isinstance(refused_at, placement.ReserveResponse):
+        # The pods were evaluated at this position, which can be earlier than the Reserve's own commit.
         refused_at = refused_at.judged_at
     request = placement.RecheckRequest(refused_at=arguments.position(refused_at), codes=codes)
     return PreparedCall(request, placement.RecheckResponse)
@@ -158,7 +172,7 @@ def apply(batch: list[ManifestText]) -> PreparedCall[cluster.ApplyResponse]:
 
 
 def delete(objects: str | ObjectRef | Iterable[str | ObjectRef]) -> PreparedCall[cluster.DeleteResponse]:
-    """Deletes objects, each an ObjectRef, "Kind/name" or "Kind/namespace/name". What is absent is no error."""
+    """Deletes objects, each an ObjectRef, "Kind/name" or "Kind/namespace/name". Missing objects are ignored."""
     named: list[str | ObjectRef] = arguments.as_list(objects)
     return PreparedCall(cluster.DeleteRequest(objects=map(arguments.object_ref, named)), cluster.DeleteResponse)
 

@@ -1,6 +1,10 @@
 """`Client`, the blocking client of Moorage's gRPC API. `_async_client` has the same for asyncio.
 
 Most methods are made from the request builders in `_calls` and `_planning_calls`, which also document them.
+
+A reservation keeps nodes and devices for pods until its lease (a time limit) expires. A position identifies a commit
+(one atomic change to the stored cluster) by its `revision` number and its random id, which the API calls `history`. Any
+response about a cluster can be passed as a position.
 """
 
 from __future__ import annotations
@@ -96,6 +100,7 @@ class Client(BaseClient[grpc.Channel]):
         Without a position, the first response has no events and says where the watch starts.
         """
         cursor = WatchCursor(after, functools.partial(self._attempts, timeout=math.inf))
+        # Closing the client empties `_channels`.
         while self._channels:
             stream, failure = cursor.open(), None
             try:

@@ -53,7 +53,9 @@ _CHANNEL_OPTIONS: ChannelOptions = [
 ]
 _SERVING = b"\x08\x01"
 """An encoded HealthCheckResponse with the status SERVING, which saves a dependency on its generated class."""
+# A name or IP address with a port, such as "moorage:50051", "dns:///moorage:50051" or "[::1]:50051".
 _HOST_AND_PORT = re.compile(r"(?:dns:///)?(?P<host>[\w.-]+|\[[\w:.%]+\]):(?P<port>\d{1,5})", re.ASCII)
+# A Unix socket, such as "unix:/run/moorage", or a name with its DNS server, such as "dns://10.0.0.10/moorage:50051".
 _OTHER_TARGET = re.compile(r"(?:unix|unix-abstract):.+|dns://[^/]+/.+")
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|\[::1\]")
 
@@ -131,9 +133,7 @@ class BaseClient(ABC, Generic[ChannelT]):
         )
 
     def _mark_closed(self) -> list[ChannelT]:
-        """Marks this client, and those made from it by `using`, as closed. Returns the channels, which the caller
-        closes.
-        """
+        """Marks this client, and those made from it by `using`, as closed. Returns the channels to close."""
         channels = self._channels.copy()
         self._channels.clear()
         return channels
@@ -146,6 +146,7 @@ def check_health(address: str, tls: Tls | None) -> bool | None:
     """
     answers: list[bytes] = []
     for target in _parse_addresses(address):
+        # The service config is what makes a channel avoid those servers, so it is left out.
         options = [option for option in _channel_options(target, tls) if option[0] != "grpc.service_config"]
         if tls is None:
             channel = grpc.insecure_channel(target, options)

@@ -1,4 +1,8 @@
-"""The exceptions that the client raises: one class for each gRPC status that a caller can act on."""
+"""The exceptions that the client raises: one class for each gRPC status that a caller can act on.
+
+A reservation keeps nodes and devices for pods. The store is the server's database, and a position identifies one commit
+(an atomic write) in it.
+"""
 
 
 class MoorageError(Exception):

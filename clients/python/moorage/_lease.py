@@ -125,6 +125,7 @@ class _LeaseState:
         If no answer comes, the pods stay in `_maybe_confirmed` and are never released automatically. The caller has
         bound them, so releasing them would let other pods take what they use.
         """
+        # A Confirm that names no pods confirms all of them.
         keys = set(map(_pod_key, call.request.pods)) or set(self._unconfirmed)
         newly_marked = keys - self._maybe_confirmed
         self._maybe_confirmed |= newly_marked
@@ -232,6 +233,7 @@ class AsyncLease(_LeaseState):
 
 @contextmanager
 def open_lease(send: SendCall, manifests: Manifests, options: ReserveKeywords) -> Iterator[Lease]:
+    """Reserves, renews on a thread while the block runs, and then releases the pods that were not confirmed."""
     call, sent = calls.reserve(manifests, **options), _now()
     lease = Lease(call, send(call), sent)
     lease._send = send
@@ -254,6 +256,7 @@ def open_lease(send: SendCall, manifests: Manifests, options: ReserveKeywords) -
 async def open_async_lease(
     send: AsyncSendCall, manifests: Manifests, options: ReserveKeywords
 ) -> AsyncIterator[AsyncLease]:
+    """Like `open_lease`, and renews in an asyncio task."""
     call, sent = calls.reserve(manifests, **options), _now()
     lease = AsyncLease(call, await send(call), sent)
     lease._send = send

@@ -62,6 +62,7 @@ def _texts_of(given: object) -> Iterator[ManifestText]:
     if isinstance(given, ManifestText):
         yield given
     elif isinstance(given, str):
+        # A string such as "pods.yaml" cannot be a manifest, so the caller must have meant a file.
         if given.endswith(_SUFFIXES) and "\n" not in given and ": " not in given:
             raise InvalidArgument(f"manifests: {given!r} is taken as text, not as a file's name; pass a pathlib.Path")
         yield ManifestText(given.removeprefix("\ufeff"))

@@ -83,6 +83,7 @@ class CallAttempts:
         rounds, failures_this_round = divmod(self._failures, len(self._channels))
         if failures_this_round:
             return 0.0
+        # The exponent is capped so that a very large `retries` cannot overflow the float.
         backoff = min(_FIRST_DELAY_SECONDS * 2.0 ** min(rounds - 1, 16), _MAX_DELAY_SECONDS)
         delay = backoff * random.uniform(0.5, 1)
         return delay if rounds <= self._retries and time.monotonic() + delay < self._deadline else None
@@ -106,11 +107,14 @@ def client_closed_error() -> MoorageError:
 
 
 def _with_file_name(message: str, indexes: str, texts: Sequence[ManifestText]) -> str:
-    """The server sees only texts, so it gives the indexes of those that an error is about. Empty means any of them."""
+    """Starts an error's message with the names of the files that it may be about, if they are few and all known.
+
+    The server sees only texts, so it gives their `indexes` in the request, with commas. Empty means any of them.
+    """
     wanted = set(indexes.split(","))
     names = list(dict.fromkeys(text.name for index, text in enumerate(texts) if not indexes or str(index) in wanted))
     if not 0 < len(names) <= _MAX_FILES_NAMED or not all(names):
         return message
-    # A file's name says more than its position in the request.
+    # A file's name says more than its place in the request, so drop a prefix such as "demand.manifests[2]: ".
     problem = re.sub(r"^(demand\.)?manifests(\[\d+\])?: ", "", message)
     return f"{' or '.join(names)}: {problem}"

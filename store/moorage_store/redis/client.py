@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 CONNECTION_ERRORS = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.InvalidResponse)
 
+# Redis error codes. After the first set, the primary is looked up again. After the second, the same server is retried.
 _NOT_PRIMARY_CODES = {"READONLY", "MASTERDOWN", "NOREPLICAS", "CLUSTERDOWN", "UNBLOCKED"}
 _TEMPORARY_CODES = {"BUSY", "LOADING", "TRYAGAIN"}
 _MAX_REDIRECTIONS = 16
@@ -71,7 +72,10 @@ class RedisClient:
         self._pool.close()
 
     def _with_retries(self, attempt: Callable[[], T]) -> T:
-        """The final error is raised outside the `except` block, so that no traceback shows redis-py's own text."""
+        """Repeats `attempt` after temporary failures, until it succeeds or the time for retries is over.
+
+        The final error is raised outside the `except` block, so that no traceback shows redis-py's own text.
+        """
         failures, problem = 0, "the store is closed"
         while not self._closed:
             try:

@@ -14,6 +14,7 @@ def config_warnings(connection: Connection, options: StoreOptions) -> list[str]:
         return ["Redis refuses INFO, so check yourself that maxmemory-policy is noeviction and appendonly is yes"]
     info = dict(line.split(":", 1) for line in report.splitlines() if ":" in line)
     warnings = []
+    # The volatile-* policies evict only keys that have an expiry, and the store's keys have none.
     if (policy := info.get("maxmemory_policy", "unknown")) != "noeviction" and not policy.startswith("volatile-"):
         warnings.append(f"Redis may evict records: its maxmemory-policy is {policy}; set it to noeviction")
     if info.get("aof_enabled") != "1":

@@ -20,6 +20,7 @@ _MAX_IDLE_CONNECTIONS = 64
 _TRUSTED_IDLE_SECONDS = 0.005
 """A connection that was used this recently is assumed to be open, which saves a system call."""
 _CHUNK_BYTES = 2**20
+# The assumed worst speed at which Redis handles a large request, from which its extra timeout is calculated.
 _SLOWEST_BYTES_PER_SECOND = 8 * 2**20
 
 
@@ -55,6 +56,7 @@ class Connection:
         This is checked before use, because a failure after sending a commit leaves its outcome unknown.
         """
         try:
+            # No reply is expected on an idle connection, so one that is readable has been closed.
             return time.monotonic() - self.idle_since > _TRUSTED_IDLE_SECONDS and bool(self._connection.can_read())
         except RedisError:
             return True

@@ -1,8 +1,13 @@
 """The Redis back end of the store.
 
 Each Kubernetes cluster has three Redis keys in one hash slot: a "head" string with its newest position, a hash of its
-records, and a stream of its recent commits, the log. The Lua scripts in lua/ read and update them atomically. A "mark"
-is the stored form of a position, as `moorage_store.encoding` describes.
+records, and a stream of its recent commits, the log. The Lua scripts in lua/ read and update them atomically.
+
+A commit is one atomic write of records. A position identifies a commit by its revision number and its mark, which is
+its random identity and sometimes a hash of the previous mark (the lineage). A commit's base is the newest position that
+its writer had seen. It is rejected if a commit after the base changed one of the conflict keys (names of things) that
+it relied on. A writer that keeps being rejected can get priority, which makes the store reject other writers for a
+short time.
 """
 
 import math
@@ -55,6 +60,7 @@ _CONFLICT_REASONS = {
     b"late": ConflictReason.CLOCK,
     b"turn": ConflictReason.PRIORITY,
 }
+# The log has no such position, as after a rollback, or it has been trimmed past that position.
 _HISTORY_LOST_STATUSES = (b"diverged", b"trimmed")
 _PREFIX = "moorage:{="
 _PLACEHOLDER_FIELD = "\n"
@@ -123,6 +129,7 @@ class _CommitSender:
         self._commit = commit
         self._encoded: EncodedCommit = encode_commit(commit)
         self._options = options
+        # A commit that only releases things may run even when Redis is out of memory.
         self.allow_oom = commit.frees
         self.maybe_written = False
         """Whether an earlier attempt may have been applied, although the caller has not been told so."""
@@ -289,6 +296,7 @@ class RedisStore(Store):
                 if reply is first or entries[-1].position == first.position:
                     return Changes(entries, first.now)
                 break
+            # The log ended before the head in `first`, so it was rolled back between the pages.
             if reply.status == b"current":
                 break
             position = entries[-1].position

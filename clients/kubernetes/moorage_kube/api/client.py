@@ -22,6 +22,7 @@ Json = dict[str, Any]
 REQUEST_SECONDS = 30.0
 _PAGE_SIZE = 500
 _MAX_CONNECTIONS = 64
+# The command line chooses its exit code by an error's gRPC status. Other HTTP statuses count as UNAVAILABLE.
 _GRPC_STATUSES = {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED"}
 
 
@@ -91,6 +92,7 @@ class Kubernetes:
         Raises KubernetesError with code 410 if `version` is too old.
         """
         query |= {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version, "timeoutSeconds": seconds}
+        # The client waits a little longer than the watch lasts, so that the API server ends it first.
         with self._open("GET", path, query, None, seconds + 5.0) as response:
             partial_line = b""
             for chunk in response.stream():

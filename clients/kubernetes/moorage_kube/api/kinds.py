@@ -101,13 +101,14 @@ def discover(kube: Kubernetes, kind: str) -> APIResource | None:
     for version in sorted(versions, key=_version_rank):
         api_version = f"{group}/{version}" if group else version
         for each in kube.get(_api_path(api_version))["resources"]:
+            # A name with a slash is a subresource, such as "pods/status".
             if each["kind"] == kind and "/" not in each["name"]:
                 return APIResource(kind, api_version, each["name"])
     return None
 
 
 def key_of(obj: Json) -> str:
-    """ "namespace/name", or just the name for a cluster-scoped object."""
+    """The object's "namespace/name", or just the name for a cluster-scoped object."""
     metadata = obj["metadata"]
     return f"{metadata['namespace']}/{metadata['name']}" if "namespace" in metadata else str(metadata["name"])
 

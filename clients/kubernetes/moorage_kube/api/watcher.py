@@ -1,4 +1,4 @@
-"""Keeps a watch on one Kubernetes resource open on a background thread, for the mirror and the scheduler."""
+"""Keeps a watch on one Kubernetes resource open on a background thread, for `moorage sync` and `schedule`."""
 
 from __future__ import annotations
 

@@ -1,8 +1,9 @@
 """Lets `moorage sync` detect that Moorage's store has lost a write that it acknowledged.
 
-That can happen when Redis is flushed, restored or fails over. Every response from Moorage has a `revision`, which
-counts commits, and a `history`, which tells commits apart if a revision is used again after a rollback. The auditor
-notes these pairs, and checks them against the store's log of commits through Moorage's Watch RPC.
+That can happen when Redis is flushed, restored or fails over. Every response from Moorage names a commit (one atomic
+write to the store) by its `revision` number and its random id, `history`. The id tells commits apart if a revision is
+used again after a rollback. The auditor notes these pairs, and checks them against the store's log of commits through
+Moorage's Watch RPC.
 """
 
 from __future__ import annotations
@@ -52,9 +53,9 @@ class WriteAuditor:
             raise StoreLostWrites
 
     def skip_to(self, response: Response) -> None:
-        """Accepts everything up to the response that finishes a Sync.
+        """Accepts everything up to the response that finishes a Sync, the RPC that replaces all objects of a kind.
 
-        The worker has already checked all commits since the Sync began, and the log may not reach back that far.
+        The server has already checked all commits since the Sync began, and the log may not reach back that far.
         """
         self._checked.revision, self._checked.history = response.revision, response.history
         self._unchecked.clear()
@@ -82,9 +83,11 @@ class WriteAuditor:
         try:
             with closing(self._client.watch(self._checked)) as commits:
                 for commit in commits:
+                    # A commit that was not noted is compared with its own id, and so passes.
                     if noted.pop(commit.revision, commit.history) != commit.history:
                         return outcome.put(False)
                     if not noted:
                         return outcome.put(True)
         except MoorageError as error:
+            # These two errors mean that the log lacks the last checked commit, or that the whole cluster is gone.
             outcome.put(False if isinstance(error, OutOfRange | NotFound) else error)

@@ -34,6 +34,7 @@ class RejectedObject:
         kind, status = self.obj["kind"], self.obj.get("status", {})
         if kind == "Pod":
             return "nodeName" in self.obj["spec"] and status.get("phase") not in ("Succeeded", "Failed")
+        # An allocated ResourceClaim uses devices, and a bound PersistentVolume or claim uses a volume.
         return kind in _RESTRICTING_KINDS or "allocation" in status or status.get("phase") == "Bound"
 
 

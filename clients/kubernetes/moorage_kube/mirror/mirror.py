@@ -1,8 +1,12 @@
-"""The main loop of `moorage sync`, which keeps Moorage's copy of a live cluster current.
+"""The main loop of `moorage sync`, the mirror: a process that keeps Moorage's copy of a live cluster current.
 
 One Reflector for each kind lists and watches it. The loop forwards their changes to Moorage, and sends heartbeats for
 as long as the copy is complete and fresh. Moorage refuses new reservations once it has had no heartbeat for
 `silence_limit` seconds, so that it does not give out resources from a stale copy.
+
+Moorage's store (its database) can lose acknowledged writes, as in a Redis failover. So every response is noted with a
+WriteAuditor, which checks before each heartbeat that the store still has those writes. If it does not, the mirror
+starts again and lists every kind.
 """
 
 from __future__ import annotations
@@ -23,11 +27,20 @@ from moorage_kube.mirror.reflector import Reflector
 
 _IDLE_SECONDS = 0.02
 _REPORT_SECONDS = 60.0
+_OUTAGE_PAUSE_SECONDS = 0.5
+_MAX_PROBLEMS_LOGGED = 3
+# How often these happen within one silence limit. There are several of each, so that one failure does not stop
+# reservations. The copy is known to be fresh only up to the end of the last watch request, so those are kept short.
+_HEARTBEATS_PER_LIMIT = 6
+_WATCHES_PER_LIMIT = 3
+_LIST_ATTEMPTS_PER_LIMIT = 3
 
 _log = logging.getLogger("moorage.sync")
 
 
 class ClusterMirror:
+    """Turns on Moorage's mirror setting for a cluster, and then keeps every kind in `KINDS` copied into it."""
+
     def __init__(self, kube: Kubernetes, client: Client, silence_limit: float, stop: threading.Event) -> None:
         self._kube, self._client, self._silence_limit, self._stop = kube, client, silence_limit, stop
         self._settings = MirrorSettings(enabled=True, kinds=KINDS)
@@ -50,44 +63,47 @@ class ClusterMirror:
 
     def _mirror_from_scratch(self) -> None:
         auditor = WriteAuditor(self._client, self._client.configure(mirror=self._settings))
-        watch_seconds = max(1, int(self._silence_limit / 3))
+        watch_seconds = max(1, int(self._silence_limit / _WATCHES_PER_LIMIT))
         self._reflectors = [Reflector(self._kube, self._client, auditor, kind, watch_seconds) for kind in KINDS]
         self._list_errors, self._next_run = {}, {}
         while not self._stop.is_set():
             self._tolerate_outage(lambda: self._step(auditor))
 
     def _tolerate_outage(self, step: Callable[[], None]) -> None:
-        """Runs the step. If Moorage fails in a way that may pass, logs that and pauses instead of raising."""
+        """Runs the step. If Moorage fails in a way that may be temporary, logs that and pauses instead of raising."""
         try:
             step()
         except (InvalidArgument, NotFound, PermissionDenied, Unauthenticated):
             raise
         except MoorageError as error:
             self._log_state(logging.WARNING, f"Moorage is failing: {error}")
-            self._stop.wait(0.5)
+            self._stop.wait(_OUTAGE_PAUSE_SECONDS)
 
     def _step(self, auditor: WriteAuditor) -> None:
         for reflector in self._reflectors:
             if not self._stop.is_set():
                 self._relist_if_needed(reflector, auditor)
         busy = [reflector.forward() for reflector in self._reflectors]
-        if self._is_due("heartbeat", self._silence_limit / 6):
+        if self._schedule_if_due("heartbeat", self._silence_limit / _HEARTBEATS_PER_LIMIT):
             self._heartbeat_if_healthy(auditor)
         if not any(busy):
             self._stop.wait(_IDLE_SECONDS)
 
     def _relist_if_needed(self, reflector: Reflector, auditor: WriteAuditor) -> None:
+        """Lists the kind if it needs that. Otherwise, now and then, repeats discovery and retries rejected objects."""
         kind = reflector.kind
         try:
-            if reflector.needs_list and self._is_due(f"list {kind}", self._silence_limit / 3):
-                # Moorage counts a finished Sync as a heartbeat, although other kinds may still be stale. Reporting a
-                # lag over the limit first keeps it from trusting the copy too early.
+            if reflector.needs_list and self._schedule_if_due(
+                f"list {kind}", self._silence_limit / _LIST_ATTEMPTS_PER_LIMIT
+            ):
+                # Moorage counts a finished list (its Sync RPC) as a heartbeat, although other kinds may still be stale.
+                # Reporting a lag over the limit first keeps it from trusting the copy too early.
                 auditor.note(self._client.heartbeat(lag=2 * self._silence_limit))
                 reflector.relist()
                 self._list_errors.pop(kind, None)
                 if reflector.resource is None:
                     _log.info("the cluster does not serve %s; it is mirrored as empty until it does", kind)
-            elif reflector.listed and self._is_due(f"recheck {kind}", 2 * self._silence_limit):
+            elif reflector.listed and self._schedule_if_due(f"recheck {kind}", 2 * self._silence_limit):
                 reflector.recheck()
         except (KubernetesError, InvalidArgument) as error:
             self._list_errors[kind] = str(error)
@@ -100,14 +116,16 @@ class ClusterMirror:
             # This process enabled mirroring when it started, so that setting has been lost.
             raise StoreLostWrites
         # A kind that the cluster does not serve has no watch, and so cannot lag.
-        lag = time.monotonic() - min(each.synced_until for each in self._reflectors if each.resource or not each.listed)
+        can_lag = [each for each in self._reflectors if each.resource or not each.listed]
+        lag = time.monotonic() - min(each.synced_until for each in can_lag)
         problems = self._problems()
         if not problems and lag > self._silence_limit:
             problems = [f"it is over {self._silence_limit:g} s behind"]
         if problems:
-            more = f" (and {len(problems) - 3} more)" if len(problems) > 3 else ""
+            shown, omitted = problems[:_MAX_PROBLEMS_LOGGED], problems[_MAX_PROBLEMS_LOGGED:]
+            more = f" (and {len(omitted)} more)" if omitted else ""
             self._log_state(
-                logging.ERROR, f"the mirror cannot be trusted, so heartbeats stop: {'; '.join(problems[:3])}{more}"
+                logging.ERROR, f"the mirror cannot be trusted, so heartbeats stop: {'; '.join(shown)}{more}"
             )
             return
         auditor.note(self._client.heartbeat(lag=lag))
@@ -123,17 +141,18 @@ class ClusterMirror:
                 problems.append(f"cannot list {each.kind}: {self._list_errors.get(each.kind, 'it is due again')}")
             elif each.watcher and each.watcher.problem:
                 problems.append(f"cannot watch {each.kind}: {each.watcher.problem}")
+            # A rejected object is critical if it uses resources or forbids placements, as a running pod does.
             problems += [f"cannot store {rejected.reason}" for rejected in each.rejected.values() if rejected.critical]
         return problems
 
     def _log_state(self, level: int, state: str, detail: str = "") -> None:
         """Logs at once when the state changes, and otherwise once a minute."""
-        if self._is_due("report", _REPORT_SECONDS) or state != self._logged_state:
+        if self._schedule_if_due("report", _REPORT_SECONDS) or state != self._logged_state:
             _log.log(level, "%s%s", state, detail)
         self._logged_state = state
 
-    def _is_due(self, task: str, period: float) -> bool:
-        """Returns True at most once in `period` seconds for each task."""
+    def _schedule_if_due(self, task: str, period: float) -> bool:
+        """Returns whether the task should run now. If so, it also sets the task's next run, `period` seconds later."""
         now = time.monotonic()
         if now < self._next_run.get(task, -math.inf):
             return False

@@ -2,6 +2,9 @@
 
 It lists the kind into Moorage with the Sync RPC, which replaces all stored objects of the kind. Then it watches, and
 forwards changes with Apply and Delete. The main loop of `moorage sync` calls `relist` and `forward`.
+
+Every response is noted with the `auditor`, which detects writes that Moorage's store later loses. An object that
+Moorage rejects is left out and kept in `rejected`, so that it does not block the others.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ from moorage_kube.mirror.load import RejectedObject, apply_all, as_list, skipped
 _BATCH_SIZE = 500
 _MAX_QUEUED_EVENTS = 20_000
 # If an update to one of these is rejected, its earlier version may stay in Moorage. Their specs barely change, and
-# `RejectedObject.critical` catches the updates that matter.
+# an update that uses resources is `RejectedObject.critical`, which stops Moorage from making reservations.
 _IMMUTABLE_SPEC_KINDS = ("Pod", "ResourceClaim")
 
 _log = logging.getLogger("moorage.sync")
@@ -135,7 +138,7 @@ class Reflector:
             self.rejected.pop(key_of(obj), None)
 
     def _apply(self, objects: list[Json]) -> None:
-        """Applies the objects, and updates `rejected`."""
+        """Applies the objects, and updates `rejected`. A newly rejected object can make the kind need a new list."""
         if not objects:
             return
         refused = {key_of(each.obj): each for each in apply_all(self._client, objects, self._auditor.note)}

@@ -20,12 +20,15 @@ from moorage_kube.api.kinds import APIResource, key_of
 from moorage_kube.scheduler import claims, extended_resources, volumes
 from moorage_kube.scheduler.writer import AttemptAborted, LeasedWriter, retry_on_conflict
 
+# Tells KubeDevice's runtime on the node which devices were chosen for a pod's group resources.
 _GROUP_ANNOTATION = "KubeDevice/DeviceInfo"
 
 _log = logging.getLogger("moorage.schedule")
 
 
 class BindingCycle:
+    """One attempt to bind the pods in `placed`, each given with Moorage's decision of its node and devices."""
+
     def __init__(
         self, client: Client, writer: LeasedWriter, claim_api: APIResource, placed: Sequence[tuple[Json, Decision]]
     ) -> None:
@@ -58,15 +61,18 @@ class BindingCycle:
         It first waits until no unanswered write can still take effect. If anything remains in Kubernetes, it then waits
         for `moorage sync` to have reported it, so that Moorage does not give the same resources out again.
         """
+        # An idle binding does not count against the scheduler's limit on active bindings.
         self.writer.waiting = True
         time.sleep(max(0.0, self.writer.writes_settled_at - time.monotonic()))
         fully_undone = [self._undo_pod(pod, decision) for pod, decision in self._unconfirmed]
         if not all(fully_undone):
+            # The margin is the most that `moorage sync` can lag while Moorage still accepts reservations.
             time.sleep(self.writer.margin)
 
     def _prepare(self, pod: Json, decision: Decision) -> None:
         """Allocates the pod's ResourceClaims, and starts to bind its volumes."""
         writer, namespace = self.writer, decision.pod.namespace
+        # The claim for extended resources is not in spec.resourceClaims, so EXTENDED_ENTRY stands for its name there.
         needs_extended_claim = any(each.pod_claim_name == claims.EXTENDED_ENTRY for each in decision.claims)
         if claims.EXTENDED_ENTRY in claims.claim_names(pod) and not needs_extended_claim:
             # An earlier attempt chose a node that provides the pod's extended resources through DRA. This node
@@ -103,6 +109,7 @@ class BindingCycle:
         return all(ready)
 
     def _volumes_seen(self, decision: Decision) -> bool:
+        """Whether Moorage's copy of the cluster shows the pod's volumes as bound. Each reserved pod has one hold."""
         found = self._client.list_reservations(pod=decision.pod)
         return any(hold.volumes_bound for each in found for hold in each.holds if hold.pod == decision.pod)
 

@@ -1,8 +1,8 @@
 """Writes the devices that Moorage chose into a pod's ResourceClaims, and takes them back if binding fails.
 
 This is what kube-scheduler's DRA plugin does in PreBind and Unreserve. Several scheduler replicas may run at once.
-Moorage reserves a pod for only one of them at a time, under a lease, and every write here is conditional on the claim's
-resourceVersion.
+Moorage reserves a pod for only one of them at a time, under a lease (a time limit, not a Lease object). Every write
+here is conditional on the claim's resourceVersion.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from moorage_kube.scheduler.writer import AttemptAborted, LeasedWriter, conditio
 FINALIZER = "resource.kubernetes.io/delete-protection"
 RESERVATION_ANNOTATION = "moorage/reservation"
 EXTENDED_ENTRY = ""
-"""Stands for the pod's name for its extended resources claim, which has no entry in spec.resourceClaims."""
+"""An entry is a name in a pod's spec.resourceClaims. The claim for extended resources has none, so it uses this."""
 
 
 def pod_path(pod: Json) -> str:

@@ -26,6 +26,7 @@ def create(writer: LeasedWriter, claim_api: APIResource, pod: Json, decided: Cla
         try:
             writer.write("POST", claim_api.path(namespace), json.loads(decided.generated_claim_json))
         except KubernetesError as error:
+            # 409 means that the claim exists already, as after an earlier attempt. Its owner is checked below.
             if error.code != 409:
                 raise
     claim = writer.kube.get(claim_api.path(namespace, decided.name))

@@ -73,7 +73,7 @@ class PodCache:
         return f"cannot watch pods: {self._watcher.problem}" if self._watcher and self._watcher.problem else ""
 
     def units(self) -> list[SchedulingUnit]:
-        """Returns the units that have at least one pending pod."""
+        """Returns the units that have a pending pod, and clears `changed`. Lists the pods first if no watch is open."""
         if self._watcher is None or self._watcher.expired:
             self._list_and_watch()
         self.changed.clear()

@@ -8,6 +8,7 @@ from moorage_kube.api.client import Json, Kubernetes
 from moorage_kube.scheduler.claims import pod_path
 from moorage_kube.scheduler.writer import conditional_patch
 
+# The API server's limit for an event's note.
 _MAX_NOTE_BYTES = 1024
 
 

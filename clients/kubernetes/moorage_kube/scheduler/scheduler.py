@@ -2,7 +2,8 @@
 
 Each round takes the pending units (a pod, or a gang of pods that are placed together) by priority, and asks Moorage to
 reserve nodes and devices for each. A reservation is then bound on a thread of its own, and a refusal is written to the
-pod's status. Moorage knows the cluster through its mirror, `moorage sync`.
+pod's status. A reservation has a lease: it expires unless it is renewed, or its pods are confirmed as bound. Moorage
+knows the cluster through its mirror, `moorage sync`, a process that copies the cluster's objects into it.
 
 Replicas of this scheduler need no leader. Moorage reserves a pod for one of them at a time, and tells the others that
 it is already placed.
@@ -69,6 +70,8 @@ class _RetryState:
 
 
 class Scheduler:
+    """Schedules the pods whose spec.schedulerName is `name`."""
+
     def __init__(self, kube: Kubernetes, client: Client, name: str, policy: str | None, stop: threading.Event) -> None:
         self._kube, self._client, self._name, self._policy, self._stop = kube, client, name, policy, stop
         self._pods = PodCache(kube, name)
@@ -120,6 +123,7 @@ class Scheduler:
         units, now = self._pods.units(), time.monotonic()
         self._retries = {unit.key: self._retry_state_of(unit) for unit in units}
         due = [unit for unit in units if unit.key not in self._bindings and self._retries[unit.key].due_at <= now]
+        # The highest priority goes first, then the unit that was tried longest ago, and then the oldest.
         for unit in sorted(due, key=lambda each: (-each.priority, self._retries[each.key].tried_at, each.created)):
             while self._active_bindings() >= _MAX_ACTIVE_BINDINGS:
                 time.sleep(0.005)
@@ -131,12 +135,14 @@ class Scheduler:
                 self._schedule(unit, retry)
 
     def _require_mirror(self) -> None:
+        """Raises AttemptAborted unless Moorage's copy of the cluster is current. Also updates `_margin`."""
         described = self._client.describe()
         if not described.mirror.enabled:
             raise _NotMirrored("the cluster is not mirrored; run `moorage sync`")
         if described.not_ready:
             raise AttemptAborted(described.not_ready)
-        # The mirror may lag by one silence limit at its last heartbeat, and Moorage trusts it for one more after that.
+        # The silence limit is how long Moorage trusts the mirror after a heartbeat. At that heartbeat, the mirror may
+        # already have lagged by as much again.
         self._margin = 2 * described.mirror.silence_limit.ToNanoseconds() / 1e9
 
     def _retry_state_of(self, unit: SchedulingUnit) -> _RetryState:
@@ -147,7 +153,10 @@ class Scheduler:
         return retry if retry.fingerprint == fingerprint else _RetryState(fingerprint, reported_at=retry.reported_at)
 
     def _may_fit(self, retry: _RetryState) -> bool:
-        """For a refused unit, asks Moorage whether any change since could help, which is cheaper than a full try."""
+        """For a refused unit, asks Moorage whether any change since could help, which is cheaper than a full try.
+
+        After asking, it moves `retry.refused_at` and `retry.due_at` forward.
+        """
         if retry.refused_at is None or time.monotonic() > retry.tried_at + _RETRY_SECONDS:
             return True
         answer = self._client.recheck(retry.refused_at, retry.codes)
@@ -169,6 +178,7 @@ class Scheduler:
                 return self._report(retry, [(pod, "SchedulerError", str(error)) for pod in unit.pending])
             except AttemptAborted as error:
                 return self._report(retry, [(pod, "Unschedulable", str(error)) for pod in unit.pending])
+            # The decisions are in the request's order, so this drops those for the bound members.
             decided = list(zip(unit.pending, lease.decisions, strict=False))
             if any(decision.outcome == OUTCOME_ALREADY_PLACED for _, decision in decided):
                 # Another replica has reserved some of these pods. It may still release them, so a gang must not rely
@@ -186,6 +196,7 @@ class Scheduler:
 
     def _reserve_arguments(self, unit: SchedulingUnit) -> Json:
         arguments: Json = {
+            # Writes must end one margin before the lease does, which leaves another margin in which to make them.
             "ttl": 2 * self._margin,
             "owner": self._name,
             "policy": self._policy,
@@ -232,7 +243,8 @@ class Scheduler:
             for name in names
             for each in self._client.list_objects("ResourceClaim", namespace=namespace, name=name)
         )
-        if any(user["uid"] == pod["metadata"]["uid"] for status in stored for user in status.get("reservedFor", ())):
+        consumers = (consumer for status in stored for consumer in status.get("reservedFor", ()))
+        if any(consumer["uid"] == pod["metadata"]["uid"] for consumer in consumers):
             _log.info("freeing the claims of %s, which is not bound", key_of(pod))
             retry.refused_at = None
             claims.release(

@@ -35,6 +35,7 @@ def start_binding(writer: LeasedWriter, namespace: str, decided: VolumeBinding) 
         "uid": uid,
     }
     claim_ref = volume["spec"].get("claimRef", {})
+    # Only the fields that are set must match. A volume that an administrator bound in advance may have no UID.
     if any(claim_ref.get(name, reference[name]) != reference[name] for name in ("namespace", "name", "uid")):
         raise AttemptAborted(f"volume {decided.volume} has been bound to another claim")
     metadata = {} if claim_ref else {"annotations": {"pv.kubernetes.io/bound-by-controller": "yes"}}

@@ -3,6 +3,9 @@
 Moorage keeps a reserved node and devices for a pod only until the reservation's lease expires. It learns of a write to
 Kubernetes later, through its mirror (`moorage sync`). If the lease expired in between, Moorage could give the same
 resources out again.
+
+The lease here is a reservation's time limit, not a Lease object. The mirror is the process that copies the cluster's
+objects into Moorage.
 """
 
 from __future__ import annotations
@@ -41,6 +44,7 @@ class LeasedWriter:
         self._stop = stop
 
     def write(self, method: str, path: str, body: Json) -> Json:
+        """Sends one write. It first renews the lease if less than half a margin would be left for the write."""
         if self.lease.remaining < 1.5 * self.margin:
             self.lease.renew()
         seconds = min(self.lease.remaining - self.margin, _MAX_WRITE_SECONDS)
