@@ -1,7 +1,8 @@
 """Turns manifests into the typed objects of `moorage_server.model`. Bad input raises InvalidInput.
 
 `parse_text` splits YAML or JSON into dicts. `read_object` validates one of them and builds its object, and
-`read_demand` also expands workloads into their pods. `unpack_object` rebuilds an object from its stored bytes.
+`read_demand` reads the pods that a caller wants placed, expanding workloads into their pods. `unpack_object` rebuilds
+an object from its stored bytes.
 """
 
 from moorage_server.manifests.admission import POD_CLAIM_ANNOTATION, admit, claim_from_template

@@ -194,6 +194,7 @@ def _opaque_config(fields: Fields) -> bytes:
     opaque = fields.child("opaque")
     opaque.name("driver", DRIVER)
     text = opaque.json()
+    # The limit is on `parameters` alone, which can exceed it only if the whole field does.
     if len(text) > _MAX_TEXT_BYTES:
         opaque.check_limit("parameters", len(opaque.child("parameters").json()), _MAX_TEXT_BYTES, "bytes")
     return text

@@ -46,6 +46,7 @@ _WORKLOADS_BY_LOWER_CASE = {kind.lower(): kind for kind in _WORKLOADS}
 _COUNT_FIELDS = frozenset({"replicas", "parallelism", "completions", "suspend", "ordinals", "volumeClaimTemplates"})
 _JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 _MAX_NAME_PREFIX = 230
+"""Leaves room for a suffix and a number within the 253 characters of a name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +60,7 @@ class _Workload:
     pod: Json
     """The manifest that each pod is copied from."""
     size: int
-    """The stored size in bytes of one replica, with its volume claims."""
+    """The stored size in bytes of one pod, with its volume claims."""
     indexed: bool
     """Whether it is a Job with completionMode Indexed."""
     volume_claims: dict[str, Json]
@@ -200,6 +201,7 @@ def _controller_labels(kind: str, name: str, template: Json) -> dict[str, str]:
     if kind == "Deployment":
         return {"pod-template-hash": _digest(template)}
     if kind == "StatefulSet":
+        # 54 characters, a dash and the 8 of the digest make 63, the limit for a label value.
         return {"controller-revision-hash": f"{name[:54]}-{_digest(template)}"}
     if kind in ("Job", "CronJob"):
         return {"job-name": name, "batch.kubernetes.io/job-name": name}
@@ -212,6 +214,7 @@ def _volume_claims(spec: Fields, owner: Meta) -> dict[str, Json]:
     claims = {}
     for template in spec.children("volumeClaimTemplates"):
         meta = read_meta(template.child("metadata"), DNS_LABEL, namespaced=False)
+        # This only validates the template.
         read_volume_claim(template, meta, b"")
         metadata = {
             "namespace": owner.namespace,

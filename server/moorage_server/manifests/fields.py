@@ -34,6 +34,8 @@ _to_json = msgspec.json.Encoder(order="deterministic").encode
 
 _CACHE_ENTRIES = 4096
 _MAX_CACHED_BYTES = 8192
+_MIN_SIMILARITY = 0.83
+"""How close an unknown field must be to a known one, from 0 to 1, to count as a misspelling of it."""
 _NOT_CACHED: Any = object()
 _interned: BoundedCache[Any, Any] = BoundedCache(4 * _CACHE_ENTRIES)
 
@@ -69,6 +71,7 @@ class Fields:
             path = f"{path}[{self.index}]"
         if key is None:
             return path
+        # A key that is not a short identifier, such as most label keys, is quoted in brackets.
         if isinstance(key, str) and key.isascii() and key.isidentifier() and len(key) < 64:
             return f"{path}.{key}" if path else key
         return f"{path}[{quote(key)}]"
@@ -366,5 +369,5 @@ def _did_you_mean(key: object, known: Set[str]) -> str:
 @functools.lru_cache(maxsize=1024)
 def _closest(key: str, known: frozenset[str]) -> str:
     by_lower = {name.lower(): name for name in known}
-    near = difflib.get_close_matches(key.lower(), by_lower, 1, 0.83)
+    near = difflib.get_close_matches(key.lower(), by_lower, n=1, cutoff=_MIN_SIMILARITY)
     return f"did you mean {by_lower[near[0]]}?" if near else ""

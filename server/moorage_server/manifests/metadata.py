@@ -25,6 +25,7 @@ def read_meta(fields: Fields, name_format: NameFormat, namespaced: bool) -> Meta
         namespace = "default" if values.get("namespace") == "default" else fields.name("namespace", DNS_LABEL)
     key = f"{namespace}/{name}" if namespaced else name
     labels = read_labels(fields.child("labels")) if "labels" in values else _EMPTY
+    # A shortcut for speed. It gives the same result as the code below.
     if values.keys() <= _BASIC_FIELDS:
         return Meta(name, namespace, key, labels, _EMPTY)
     fields.refuse_typos(_FIELDS)

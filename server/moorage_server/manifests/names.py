@@ -28,6 +28,7 @@ def _format(noun: str, pattern: str, fix: str) -> NameFormat:
 
 _ENDS = "starting and ending with a letter or digit"
 _NUMBER = r"(?:0|[1-9][0-9]*)"
+# One dot-separated part of a pre-release, such as the "rc" or the "1" of 1.2.3-rc.1.
 _PRERELEASE = rf"(?:{_NUMBER}|[0-9]*[-A-Za-z][-A-Za-z0-9]*)"
 
 # A leading `(?!.{64})` limits a name to 63 characters, and likewise for other lengths.
@@ -37,6 +38,7 @@ DNS_LABEL = _format(
 SUBDOMAIN = _format(
     "name", rf"(?!.{{254}}){SUBDOMAIN_PATTERN}", f"use up to 253 lower-case letters, digits, '-' and '.', {_ENDS}"
 )
+# Anything that can be one segment of a URL path, such as "system:web", but not "." or "..".
 PATH_SEGMENT = _format("name", r"(?!\.\.?\Z)[^/%\x00-\x1f\x7f]{1,253}", "use up to 253 characters, without '/' or '%'")
 DRIVER = _format("driver name", rf"(?ai)(?!.{{64}}){SUBDOMAIN_PATTERN}", "use a DNS name of up to 63 characters")
 POOL = _format(

@@ -1,4 +1,4 @@
-"""A cache that speeds up loading stored pods, most of which differ from another replica only in name and node.
+"""A cache that speeds up loading stored pods, which mostly differ from others of their workload only in name and node.
 
 Each pod is decoded just far enough to build a cache key from everything else that affects how it is read. On a hit, the
 cached Pod is copied with this pod's metadata and node. Fields of type `Raw` stay as undecoded bytes.

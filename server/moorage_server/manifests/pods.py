@@ -60,6 +60,10 @@ class _CommonSpec(Value, frozen=True):
 
 
 def read_pod(root: Fields, meta: Meta, packed: bytes) -> Pod:
+    """Build a Pod from its top-level fields, its metadata and the bytes that will be stored for it.
+
+    A spec field that Moorage cannot evaluate is not an error here. Its path goes into `Pod.unsupported`.
+    """
     spec = root.child("spec")
     values = spec.values
     spec.collected_paths = []

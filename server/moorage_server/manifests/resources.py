@@ -74,19 +74,20 @@ def amounts(millis: Iterable[tuple[str, int]]) -> Amounts:
 
 
 def peak_requests(containers: Iterable[ContainerRequests]) -> dict[str, int]:
-    """The most of each resource that the containers need at any one time.
+    """The most of each resource that the containers need at any one time. Init containers must come first.
 
-    Init containers run one by one, each alongside the sidecars that started before it.
+    That is the larger of two amounts: the sum of the sidecars and main containers, and the most that any one init
+    container needs together with the sidecars that started before it.
     """
-    running: dict[str, int] = {}
-    peak: dict[str, int] = {}
+    long_running: dict[str, int] = {}  # The sum of the sidecars and main containers so far.
+    init_peak: dict[str, int] = {}
     for container in containers:
         if container.init and not container.sidecar:
-            _merge_max(peak, [(name, amount + running.get(name, 0)) for name, amount in container.requests])
+            _merge_max(init_peak, [(name, amount + long_running.get(name, 0)) for name, amount in container.requests])
         else:
-            _add(running, container.requests)
-    _merge_max(running, peak.items())
-    return running
+            _add(long_running, container.requests)
+    _merge_max(long_running, init_peak.items())
+    return long_running
 
 
 def read_resource_list(fields: Fields) -> dict[str, int]:
@@ -126,8 +127,10 @@ def pod_level_requests(fields: Fields, containers: Iterable[ContainerRequests]) 
                 problem = f"{given} is less than the {least} that the containers request"
                 fields.child(key).refuse(name, problem, "raise it, or lower their requests")
     if limits:
-        # A missing request defaults to the containers' total for CPU and memory, and otherwise to the limit.
-        requests = limits | {name: needed[name] for name in ("cpu", "memory") if name in needed} | requests
+        # The API server fills in pod-level requests only if some pod-level limit is set. A missing CPU or memory
+        # request becomes the containers' total, if they request any. Any other missing request becomes its limit.
+        from_containers = {name: needed[name] for name in ("cpu", "memory") if name in needed}
+        requests = limits | from_containers | requests  # Later operands take precedence.
     return tuple(requests.items())
 
 
@@ -167,6 +170,7 @@ def _resize_is_infeasible(status: Fields) -> bool:
 
 @memoised
 def _requests_during_resize(status: Fields, resources: PodResources, infeasible: bool) -> Amounts:
+    # The requests of a container or of the whole pod, raised to what its status reports.
     def effective(wanted: Millis, reported: Fields | None) -> Millis:
         if reported is None or not reported.has("resources"):
             return wanted
@@ -185,6 +189,7 @@ def _requests_during_resize(status: Fields, resources: PodResources, infeasible:
         else:
             requests = effective(container.requests, by_name.get(container.name))
             containers.append(ContainerRequests(container.name, requests))
+    # The status may report other resources too, but only those in spec.resources are pod-level requests.
     whole_pod = dict(effective(resources.pod_level, status))
     pod_level = tuple((name, whole_pod.get(name, 0)) for name, _ in resources.pod_level)
     claims = status.children("nodeAllocatableResourceClaimStatuses")
@@ -222,6 +227,7 @@ def _may_be_devices(name: str) -> bool:
 
 
 def _format_millis(millis: int) -> str:
+    # A Quantity is in billionths. A whole number of mebibytes gets a binary suffix, as in 512Mi.
     return str(Quantity(millis * 10**6, "BinarySI" if millis % (1024 * 1024 * 1000) == 0 else "DecimalSI"))
 
 

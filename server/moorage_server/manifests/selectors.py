@@ -22,6 +22,7 @@ MAX_SELECTOR_LENGTH = 16 * 1024
 
 _SET_OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist")
 _NODE_OPERATORS = (*_SET_OPERATORS, "Gt", "Lt")
+# One character of a key or value: anything but white space and the selector's own punctuation.
 _TOKEN = r"[^\s,()=!<>]"
 # One requirement and the comma after it: `!absent`, `key`, `key <sign> value` or `key <word> (values)`.
 _REQUIREMENT = re.compile(

@@ -96,6 +96,7 @@ def read_taint_rule(root: Fields, meta: Meta, packed: bytes) -> DeviceTaintRule:
 def _node_availability(fields: Fields, *other_choices: str) -> NodeAvailability | None:
     """Read whichever one of nodeName, nodeSelector and allNodes is set. None if one of `other_choices` is instead."""
     choices = (*_NODE_SELECTION_FIELDS, *other_choices)
+    # A choice that is false, such as `allNodes: false`, counts as unset.
     chosen = {key: value for key in choices if (value := fields.values.get(key)) is not False}
     key = fields.with_values(chosen).one_of(*choices)
     if key == "nodeName":

@@ -192,6 +192,7 @@ def _access_modes(spec: Fields) -> frozenset[str]:
     spec.require("accessModes")
     modes = frozenset(spec.texts("accessModes"))
     for mode in sorted(modes):
+        # `enum` checks a single value, so each mode is given to it as if it were the whole field.
         spec.with_values({"accessModes": mode}).enum("accessModes", _ACCESS_MODES)
     if "ReadWriteOncePod" in modes and len(modes) > 1:
         spec.refuse("accessModes", "has ReadWriteOncePod beside other modes", "use it alone")

@@ -87,6 +87,7 @@ class _InexactNumber(Exception):
 def _restore_integers(value: Any) -> Any:
     """A copy of the value in which whole floats are integers."""
     if type(value) is float:
+        # Written with `not`, so that NaN is refused too.
         if not abs(value) < MAX_EXACT_FLOAT:
             raise _InexactNumber(value)
         return int(value) if value.is_integer() else value

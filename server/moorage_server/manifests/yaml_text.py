@@ -2,7 +2,11 @@
 
 The ryaml parser is fast, but has no limits of its own, and turns timestamps into objects where Kubernetes keeps text.
 So this module bounds the nesting before parsing. Text without aliases, timestamps or other special values is then
-loaded directly, and the rest goes through the slower `_CarefulLoader`.
+loaded directly, and the rest goes through the slower `_MarkingLoader`, which marks those values so that the parser
+leaves them as strings.
+
+In YAML's terms, a flow collection is written with [] or {}, and a block collection with indentation. An alias (*name)
+repeats the value that has the anchor (&name).
 """
 
 from __future__ import annotations
@@ -25,18 +29,24 @@ from moorage_server.model.errors import InvalidInput, quote
 _JSON_TYPES = frozenset({dict, list, str, int, float, bool, type(None)})
 _ANCHOR = re.compile(r"&([-\w]+)")
 _ALIAS = re.compile(r"\*([-\w]+)")
+# A tag that could make a merge key without writing <<: `!!merge`, a tag with a %-escape, or any %TAG directive.
 _MERGE_TAG = re.compile(r"^%TAG|![^\s!]{0,64}(?:merge|%)", re.MULTILINE)
+# A Unicode private-use character, or any four-digit escape that could spell one, such as \uE000.
 _PRIVATE_USE = re.compile(r"([\ue000-\uf8ff])|\\(?:u|U0000)([0-9a-fA-F]{4})")
 # Matches the start of a timestamp, of a merge key (<<) or of a lone "=". YAML gives each a special meaning, which
-# it loses if a character is inserted after the match.
+# it loses if a character is inserted after the match. For example, it matches the "2024" of 2024-01-31.
 _MARKER_POSITIONS = re.compile(r"""(?<![^\s\[{,:])(?:[0-9]{4}(?=-[0-9]{1,2}-[0-9])|=(?![^\s,:\]}]))|(?<!["'])<(?=<)""")
 # The parser can raise any of these for a value that does not suit its explicit tag, such as `!!int x`.
 _PARSER_ERRORS = (ValueError, LookupError, AttributeError, TypeError, OverflowError)
 
+# A line that opens more than MAX_DEPTH nested block collections, as in "- - - - ...".
 _DEEP_BLOCK = re.compile(rf"^[ \t]*+(?:[-?:][ \t]++){{{MAX_DEPTH + 1}}}", re.MULTILINE)
 _OPENING_BRACKET = re.compile(r"[\[{]")
+# The next three are the tokens, other than brackets, of a flow collection. A comment ends at any YAML line break.
 _SPACE_OR_COMMENT = r"(?:\s++|#[^\n\r\x85\u2028\u2029]*+)"
+# A separator, an anchor or a tag, such as `,`, `&name`, `!<uri>` or `!!str`.
 _INDICATOR = r"(?:[,:?]|&[-\w]++|!<[^>\s]{0,256}+>|![^\s,\[\]{}]*+)"
+# A quoted string, an alias or unquoted text, such as "a]", 'it''s', *name or http://host.
 _SCALAR = r"""(?:"(?:[^"\\]++|\\.)*+"|'(?:[^']++|'')*+'|\*[-\w]++|(?:[^\s,:\[\]{}]++|:(?![\s,\[\]{}])|\s++(?!\#))++)"""
 # Matches from a point inside a flow collection up to its next bracket. A scalar is skipped only if a comma, a colon or
 # a closing bracket follows it, because a bracket directly after a scalar cannot open a nested collection.
@@ -44,6 +54,10 @@ _UP_TO_BRACKET = re.compile(
     rf"(?:{_SPACE_OR_COMMENT}|{_INDICATOR}|(?>{_SCALAR}{_SPACE_OR_COMMENT}*+)(?=[,:\]}}]))*+", re.DOTALL
 )
 _MAX_UNCHECKED_BRACKETS = 1000
+"""Text with no more opening brackets than this parses quickly however they nest."""
+# The scan in `_check_flow_depth` counts its work in characters read, plus a fixed cost for each regex match.
+_WORK_PER_CHARACTER = 50
+_WORK_PER_MATCH = 20
 
 
 def parse_yaml(text: str) -> list[Any]:
@@ -53,7 +67,7 @@ def parse_yaml(text: str) -> list[Any]:
     _check_flow_depth(text)
     try:
         documents = None if _may_have_aliases(text) else _load_if_plain_json(text)
-        return _CarefulLoader(text).documents() if documents is None else documents
+        return _MarkingLoader(text).documents() if documents is None else documents
     except _PARSER_ERRORS as error:
         problem = f"the text is neither JSON nor YAML: {quote(' '.join(str(error).split()))}"
         raise InvalidInput("", problem, "correct its syntax") from None
@@ -69,8 +83,9 @@ def _load_if_plain_json(text: str) -> list[Any] | None:
     try:
         documents: list[Any] = ryaml.loads_all(text)
     except (ryaml.ReaderError, ryaml.ScannerError, ryaml.ParserError):
-        raise
+        raise  # A syntax error, which the slower loader would only find again.
     except _PARSER_ERRORS:
+        # A value could not be built, such as the date 2024-13-45. The slower loader keeps it as text or reports it.
         return None
     for level in values_by_depth(documents):
         keys = chain.from_iterable([value for value in level if type(value) is dict])
@@ -90,13 +105,14 @@ def _check_flow_depth(text: str) -> None:
     # For the position of each opening bracket: its depth, and where its collection ends, or 0 if it never closes.
     collections: dict[int, tuple[int, int]] = {}
     # This scan must not be slow either, so it gives up after a fixed amount of work for each character.
-    work_left = 50 * len(text)
+    work_left = _WORK_PER_CHARACTER * len(text)
     for start in reversed([match.start() for match in _OPENING_BRACKET.finditer(text)]):
         depth, position = 1, start + 1
         while position:
             match = _UP_TO_BRACKET.match(text, position)
             assert match
-            work_left -= 20 + match.end() - position
+            work_left -= _WORK_PER_MATCH + match.end() - position
+            # Anything but another opening bracket ends this attempt: the collection closes here, or is not one.
             if match.end() not in collections:
                 position = match.end() + 1 if text.startswith(("]", "}"), match.end()) else 0
                 break
@@ -107,7 +123,7 @@ def _check_flow_depth(text: str) -> None:
         collections[start] = depth, position
 
 
-class _CarefulLoader:
+class _MarkingLoader:
     """Loads YAML while keeping timestamps as text, and limiting how much aliases and merge keys (<<) can add.
 
     The parser has no option for either, and its own merging can take exponential time. So before parsing, a marker (a
@@ -150,6 +166,7 @@ class _CarefulLoader:
             if name != "<<" or key == name:
                 own[name if type(name) is str else str(name).lower()] = converted
                 continue
+            # In YAML, an earlier mapping in a merge list overrides a later one.
             for source in reversed(converted if type(converted) is list else [converted]):
                 if type(source) is not dict:
                     raise ValueError("<< merges something that is not a mapping")
@@ -202,4 +219,4 @@ def _check_expansion(documents: list[Any], text_length: int) -> None:
                 height = max(height, 1)
         return _ExpandedSize(values, characters, height)
 
-    measure(documents, -1)
+    measure(documents, -1)  # The list of documents is not a level of nesting.

@@ -1,4 +1,15 @@
-"""The interface between the scheduler and its plugins. docs/internals/adding-a-plugin.md has a whole example."""
+"""The interface between the scheduler and its plugins. docs/internals/adding-a-plugin.md has a whole example.
+
+A hold is the place reserved for one pod until it is bound, and a reservation is the holds that one request made. An
+object is observed once it is reported, through Apply or Sync, as existing in Kubernetes. A row is a node's index in the
+NumPy arrays, and a mask has one boolean for each row. A conflict key names something that a decision depends on: a
+commit to the store is rejected if another worker (a Moorage server process) has meanwhile written a key that it read.
+
+A row is a node's index in the NumPy arrays, and a mask has one boolean for each row. A hold is the record of the node,
+devices and volumes that Reserve keeps for one pod. An observed object is one that Apply or Sync has reported as
+existing in Kubernetes. Conflict keys name what a commit read and wrote, so that the store can reject one that was
+decided on outdated data. A near miss is one of the nodes that came closest to fitting a refused pod.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +55,7 @@ class Context:
     chosen: Mapping[tuple[str, str], tuple[DeviceResult, ...]] = field(default_factory=dict)
     """Devices that the caller chose itself, by pod key and the pod's name for the claim."""
     attempt: int = 0
-    """Commit conflicts so far. Seeds the tie-break, so that competing workers retry on different nodes."""
+    """Commit conflicts so far. Seeds the tie-break, so that competing servers retry on different nodes."""
     reads: set[str] = field(default_factory=set)
     """Collects the conflict keys that the placements rely on."""
 
@@ -64,9 +75,11 @@ class Assignment:
     node: NodeState
     claims: tuple[HeldClaim, ...] = ()
     by_claim: frozenset[str] = frozenset()
+    """The extended resources that a DRA claim provides, so that they are not taken from the node's allocatable."""
     volume_claims: tuple[PersistentVolumeClaim, ...] = ()
     bindings: tuple[VolumeBinding, ...] = ()
     groups: str = ""
+    """The pod's KubeDevice annotation with the chosen group resources, or empty if it requests none."""
     search: Statistics | None = None
 
 
@@ -77,7 +90,7 @@ class HoldTracker:
         """An observed object is about to be created, replaced or deleted."""
 
     def after_change(self, old: KubeObject | None, new: KubeObject | None) -> None:
-        """The state has the change."""
+        """That change has just been made to the state."""
 
     def pod_observed(self, hold: Hold, pod: Pod, just_bound: bool) -> None:
         """The pod of a hold was observed, and the hold remains."""
@@ -167,7 +180,7 @@ class Plugin:
         return None if classes is None else classes == classes[row]
 
     def distance(self) -> Scores | None:
-        """How far each row is from passing, which orders the near misses of a refusal.
+        """How far each row is from passing, which ranks the nodes that nearly fit when the pod is refused.
 
         It is added to the distance of the failed checks, each of which counts 1, or UNRESOLVABLE.
         """

@@ -1,4 +1,7 @@
-"""The list of plugins. The scheduling cycle and the commit loop know them only through this module."""
+"""The list of plugins. The scheduling cycle and the commit loop know them only through this module.
+
+A plugin is one scheduling rule. An index is data that a plugin derives from a cluster's stored objects.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 The annotation is JSON. On a node it lists group resources (devices arranged in a hierarchy), and on a pod it lists what
 each container requests of them. Results are cached by the annotation's text, which many objects have in common.
+
+Each resource has a scorer, which says how a request is compared with it: LEFTOVER for an amount that is used up, and
+ENUM for a bitmask. A container's `allocatefrom` maps its requests to the node resources that meet them.
 """
 
 from __future__ import annotations
@@ -79,6 +82,7 @@ def pod_groups(pod: Pod, annotation: str | None = None) -> PodGroups | None:
         raise _with_location(error, key, f"Pod {pod.meta.key}") from None
     if groups is None or not groups.init:
         return groups
+    # Which init containers count as running depends on the first result, so the annotation is read again.
     return _read_pod(text, _concurrent_init_containers(pod, groups))
 
 

@@ -21,6 +21,7 @@ from moorage_server.plugins.group_resources.values import (
 )
 
 _ALL_BITS = 2**64 - 1
+"""Bitmasks are signed 64-bit integers. ANDing with this makes one unsigned, so that its bits can be counted."""
 
 Placement = list[tuple[GroupRequest, OfferedResource]]
 """Pairs of a request and the node's resource that meets it."""
@@ -92,8 +93,8 @@ def passes_scorers(resource: OfferedResource, request: GroupRequest, reusable: M
         return False
     if Scorer.LEFTOVER in (resource.scorer, request.scorer):
         # If a request tests a bitmask as an amount, KubeDevice adds the bits that the pod has taken as an amount too.
-        credit = reusable.get(resource.name, 0) if resource.scorer is Scorer.ENUM else 0
-        return 0 <= request.amount <= resource.allocatable + credit
+        taken_bits = reusable.get(resource.name, 0) if resource.scorer is Scorer.ENUM else 0
+        return 0 <= request.amount <= resource.allocatable + taken_bits
     return True
 
 

@@ -7,6 +7,9 @@ until nothing more can be added, and backtracks if the rest do not fit.
 Requested groups that differ only in their indexes form a *request class*, so the search counts them and never tries
 their orderings. Identical groups of the node form a *group class*, and share their answers. A *pattern* is a resource
 name with its indexes written "*", such as `gpu/*/cards`.
+
+A *group* is one level of a name, such as `gpu/0`, and its *leaves* are the resources directly in it. A resource is
+either an amount that is used up (the LEFTOVER scorer) or a bitmask that requests are only compared with.
 """
 
 from __future__ import annotations
@@ -165,6 +168,7 @@ class CompleteSearch:
         self, groups: list[GroupNode[OfferedResource]], requests: _Requests
     ) -> list[tuple[GroupNode[OfferedResource], _Requests]] | None:
         """Distribute requested groups among the node's groups of one type. None if they do not fit."""
+        # Larger requests tend to come first: classes are compared by their (pattern, amount) pairs, descending.
         classes = sorted(requests, key=lambda request_class: sorted(request_class.totals.items()), reverse=True)
         # For each of the node's groups, the indexes of the classes of which it could hold at least one.
         usable = {
@@ -173,6 +177,7 @@ class CompleteSearch:
             )
             for group in groups
         }
+        # The most preferred group comes first. Among equals the last does, as in the greedy search.
         node_groups = sorted((group for group in reversed(groups) if usable[group]), key=self._preference, reverse=True)
         usable_in_order = [usable[node_group] for node_group in node_groups]
 

@@ -3,6 +3,9 @@
 It is called after the search has failed, and reports the simplest cause that it can find. It checks, in order: each
 request alone, the totals, each requested group alone, and finally the groups in combination. A *pattern* is a resource
 name with its indexes written "*", such as `gpu/*/cards`.
+
+A *group* is one level of a name, such as `gpu/0`, and its *leaves* are the resources directly in it. A resource is
+either an amount (the LEFTOVER scorer), which has an entry in `free`, or a bitmask, which has none.
 """
 
 from __future__ import annotations
@@ -44,6 +47,7 @@ def explain(
         return GroupRefusal(pattern, detail, wanted, available)
     for container, group in groups:
         node_groups = availability.tree.by_pattern[group.pattern]
+        # The root of a container's tree is skipped, because it stands for the whole node and not for one group.
         if group not in trees and not any(search.fits([group], node_group) for node_group in node_groups):
             return _explain_group(container, group, node_groups, free)
     return _explain_combination(availability, search, containers)

@@ -2,6 +2,9 @@
 
 For each requested group it tries every group of the node, keeps the best, and never reconsiders. An assignment that it
 finds is valid, but it may miss one that exists. `node_fit` runs it first, and the complete search only if it fails.
+
+In the name `gpu/0/cards`, `gpu/0` is a *group* and `cards` is one of its *leaves*. A resource is either an amount that
+is used up, or a bitmask (the ENUM scorer) that requests are only compared with.
 """
 
 from __future__ import annotations
@@ -94,6 +97,7 @@ class GreedySearch:
         if not self._prefer_used:
             return candidate in self._chosen_before, 0.0
         used_by_this_pod = any(resource.name in taken for resource in candidate.all_leaves)
+        # Rounded, so that floating-point error does not decide between equally full groups.
         return used_by_this_pod, round(self._availability.fullness(candidate), 9)
 
     def _try_group(

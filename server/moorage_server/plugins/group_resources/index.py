@@ -1,7 +1,7 @@
 """Tells the scheduler which group resources (KubeDevice's hierarchical devices) each node offers and uses.
 
 Usage is worked out on demand from the annotations of the pods on a node. That includes pods with a *hold*, which is
-room that Moorage has reserved for a pod that is not yet bound. A *row* is a node's position in the NumPy columns.
+room that Moorage has reserved for a pod that is not yet bound. A *row* is a node's index in the NumPy arrays.
 """
 
 from __future__ import annotations
@@ -64,7 +64,8 @@ class GroupIndex(Index):
     def annotation_of(self, pod_info: PodInfo) -> str:
         """The annotation that says which group resources a pod uses.
 
-        A bound pod's own annotation counts. Until that has an assignment, the one in its hold on the same node does.
+        A held pod uses the one in its hold. A bound pod uses its own, unless that has no assignment yet and the pod
+        still has a hold on the same node.
         """
         if pod_info.hold:
             return pod_info.hold.groups

@@ -41,6 +41,7 @@ class GroupNode(Generic[T]):
 def split_resource_name(name: str) -> tuple[list[tuple[str, str]], str]:
     """The (type, index) of each group in the name, outermost first, and the leaf."""
     segments = name.removeprefix(PREFIX).split("/")
+    # The number of segments that form whole pairs while leaving at least one for the leaf.
     grouped = (len(segments) - 1) // 2 * 2
     return list(zip(segments[:grouped:2], segments[1:grouped:2], strict=True)), "/".join(segments[grouped:])
 

@@ -1,7 +1,10 @@
 """Decides whether a pod's requests for group resources (KubeDevice's hierarchical devices) fit on a node, and where.
 
 It runs KubeDevice's greedy search first, so that the assignment is KubeDevice's wherever that finds one, and otherwise
-a complete search. A *preset* is an `allocatefrom` that the pod's annotation already has. It is checked and kept.
+a complete search. A *preset* is an `allocatefrom` (a map from a container's requests to the node's resources) that the
+pod's annotation already has. It is checked and kept.
+
+A resource's scorer is LEFTOVER if it is an amount that is used up, and ENUM if it is a bitmask.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 Its filter only removes nodes that have no group resources. Whether a pod really fits on a node takes a search, which
 runs in `allocate`. Nodes that offer and use the same resources form an equivalence class, and share one result.
+
+A hold is the place reserved for one pod, and `hold.groups` is that pod's annotation with the chosen resources. A row is
+a node's index in the NumPy arrays.
 """
 
 from __future__ import annotations
@@ -31,7 +34,7 @@ _SCORE_WEIGHTS = {Policy.SPREAD: 10, Policy.PACK: 100, Policy.LEAST_FRAGMENTATIO
 class GroupResources(Plugin):
     __slots__ = ("_context", "_pod", "_requests")
     searches = True
-    modelled = True
+    modelled = True  # The shortcuts of the gang search and the planners account for this rule.
 
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> GroupResources | None:
@@ -44,6 +47,7 @@ class GroupResources(Plugin):
 
     @staticmethod
     def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
+        """Why the hold's group resources are missing or overcommitted on its node, or None if they are not."""
         if not hold.groups:
             return None
         if (group_state := state.index(GroupIndex).group_state(node)) is None:
@@ -67,6 +71,7 @@ class GroupResources(Plugin):
         return self._context.state.index(GroupIndex).equivalence_classes()
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
+        # Class 0 is the nodes that have no group resources.
         yield _NO_GROUP_RESOURCES, self.equivalence_classes() != 0
 
     def allocate(self, assignment: Assignment) -> Cause | None:

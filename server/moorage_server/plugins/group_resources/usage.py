@@ -36,6 +36,7 @@ def pod_usage(node: NodeGroups, annotation: str) -> GroupUsage:
     def is_amount(name: str) -> bool:
         return (resources[name].scorer if name in resources else Scorer.default_for(name)) is Scorer.LEFTOVER
 
+    # On Counters, `|` keeps the larger amount of each resource.
     return _sorted_usage({name: amount for name, amount in (running | largest_init).items() if is_amount(name)})
 
 

@@ -1,8 +1,8 @@
 """The plugin for node name, cordons, taints, node selector and node affinity, which read only the Node object.
 
-It does the work of kube-scheduler's NodeName, NodeUnschedulable, TaintToleration and NodeAffinity. A mask has one row
-for each node, and `masks.remember` caches a result until a node changes. A Cause's phrase follows a count of nodes, as
-in "3 are cordoned", and a Reason describes one node.
+It does the work of kube-scheduler's NodeName, NodeUnschedulable, TaintToleration and NodeAffinity. A row is a node's
+index in the NumPy arrays, a mask has one boolean for each row, and `masks.cached` caches a result until a node changes.
+A Cause's phrase follows a count of nodes, as in "3 are cordoned", and a Reason describes one node.
 """
 
 from __future__ import annotations
@@ -32,70 +32,75 @@ _TAINT_WEIGHT = 300
 
 
 class NodeAffinity(Plugin):
-    __slots__ = ("_choice", "_node_name", "_state")
-    modelled = True
+    __slots__ = ("_constraints", "_node_name", "_state")
+    modelled = True  # The shortcuts of the gang search and the planners account for this rule.
 
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> NodeAffinity:
         return cls(pod, context.state)
 
     def __init__(self, pod: Pod, state: ClusterState) -> None:
-        self._choice = pod.node_constraints
+        self._constraints = pod.node_constraints
         """The pod's node selector, node affinity and tolerations."""
         self._node_name = pod.node
         self._state = state
 
     def filter(self, mask: Mask) -> None:
-        mask &= self._state.masks.cached(self._choice, self._allowed_rows)
+        mask &= self._state.masks.cached(self._constraints, self._allowed_rows)
         if self._node_name:
             mask &= self._state.nodes.named((self._node_name,))
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
-        nodes, masks, choice = self._state.nodes, self._state.masks, self._choice
+        nodes, masks, constraints = self._state.nodes, self._state.masks, self._constraints
         if self._node_name:
             yield self._not_the_named_node(), nodes.named((self._node_name,))
         yield _CORDONED, self._rows_passing_cordon()
         yield from self._taint_checks()
-        for key, value in choice.selector:
+        for key, value in constraints.selector:
             yield self._missing_label(key, value), masks.label_equals(key, value)
-        if choice.required is not None:
-            yield from self._affinity_checks(choice.required)
+        if constraints.required is not None:
+            yield from self._affinity_checks(constraints.required)
 
     def explain(self, node: NodeState) -> list[Reason]:
-        choice, observed, reasons = self._choice, node.existing, []
+        constraints, node_object, reasons = self._constraints, node.existing, []
         if self._node_name and self._node_name != node.name:
             reasons.append(Reason(self._not_the_named_node(), f"the pod names node {self._node_name}"))
-        if observed.unschedulable and not self._tolerates_cordon():
+        if node_object.unschedulable and not self._tolerates_cordon():
             reasons.append(Reason(_CORDONED, "it is cordoned"))
-        for taint in taints.untolerated(observed.taints, choice.tolerations):
+        for taint in taints.untolerated(node_object.taints, constraints.tolerations):
             reasons.append(
                 Reason(_untolerated_taint(taint), f"the pod does not tolerate its taint {taints.describe(taint)}")
             )
-        for key, value in choice.selector:
-            if observed.meta.labels.get(key) != value:
+        for key, value in constraints.selector:
+            if node_object.meta.labels.get(key) != value:
                 reasons.append(
-                    Reason(self._missing_label(key, value), f"wants {key}={value}, {_describe_label(observed, key)}")
+                    Reason(self._missing_label(key, value), f"wants {key}={value}, {_describe_label(node_object, key)}")
                 )
-        if choice.required is not None and not selects(choice.required, observed):
-            mismatches = " or ".join(_describe_mismatch(term, observed) for term in choice.required.terms)
-            reasons.append(Reason(_no_matching_term(choice.required), f"node affinity wants {mismatches}"))
+        if constraints.required is not None and not selects(constraints.required, node_object):
+            mismatches = " or ".join(_describe_mismatch(term, node_object) for term in constraints.required.terms)
+            reasons.append(Reason(_no_matching_term(constraints.required), f"node affinity wants {mismatches}"))
         return reasons
 
     def scores(self, feasible: Mask) -> Iterator[tuple[str, Scores]]:
-        masks, choice = self._state.masks, self._choice
-        if choice.preferred:
-            weights = masks.cached(("preferred", choice.preferred), self._preferred_weights)
+        masks, constraints = self._state.masks, self._constraints
+        if constraints.preferred:
+            weights = masks.cached(("preferred", constraints.preferred), self._preferred_weights)
+            # As in kube-scheduler, both scores are scaled by the highest value among the feasible nodes.
             yield "node-affinity", weights * np.float32(_AFFINITY_WEIGHT / max((weights * feasible).max(), 1))
-        counts = masks.cached(("soft taints", choice.tolerations), self._soft_taint_counts)
+        counts = masks.cached(("soft taints", constraints.tolerations), self._soft_taint_counts)
         if len(counts) and (highest := (counts * feasible).max()):
             yield "taints", _TAINT_WEIGHT - counts * np.float32(_TAINT_WEIGHT / highest)
 
     def _allowed_rows(self) -> Mask:
         masks = self._state.masks
-        return masks.chosen(self._choice) & masks.tolerated(self._choice.tolerations) & self._rows_passing_cordon()
+        return (
+            masks.chosen(self._constraints)
+            & masks.tolerated(self._constraints.tolerations)
+            & self._rows_passing_cordon()
+        )
 
     def _tolerates_cordon(self) -> bool:
-        return not taints.untolerated((taints.UNSCHEDULABLE,), self._choice.tolerations)
+        return not taints.untolerated((taints.UNSCHEDULABLE,), self._constraints.tolerations)
 
     def _rows_passing_cordon(self) -> Mask:
         nodes = self._state.nodes
@@ -106,7 +111,7 @@ class NodeAffinity(Plugin):
     def _taint_checks(self) -> Iterator[tuple[Cause, Mask]]:
         """One check for each taint. A node is reported only under the first of its taints that is not tolerated."""
         taint_lists, ids = self._taint_lists()
-        untolerated = [taints.untolerated(each, self._choice.tolerations) for each in taint_lists]
+        untolerated = [taints.untolerated(each, self._constraints.tolerations) for each in taint_lists]
         first_taints = [found[0] if found else None for found in untolerated]
         for taint in sorted(set(filter(None, first_taints)), key=taints.describe):
             yield _untolerated_taint(taint), np.array([first != taint for first in first_taints]).take(ids)
@@ -114,6 +119,7 @@ class NodeAffinity(Plugin):
     def _taint_lists(self) -> tuple[list[tuple[Taint, ...]], Ids]:
         """The few distinct lists of taints that nodes have, and each row's position among those lists."""
         column = self._state.nodes.taints()
+        # Each value is a node's taints and whether it is cordoned. None counts as neither.
         values = [value or ((), False) for value in column.values]
         return [node_taints for node_taints, _cordoned in values], column.ids
 
@@ -131,14 +137,16 @@ class NodeAffinity(Plugin):
 
     def _preferred_weights(self) -> Scores:
         weights = np.zeros(self._state.nodes.size, np.float32)
-        for weight, term in self._choice.preferred:
+        for weight, term in self._constraints.preferred:
             weights += np.float32(weight) * self._state.masks.term(term)
         return weights
 
     def _soft_taint_counts(self) -> Scores:
         """Each node's number of untolerated PreferNoSchedule taints. The array is empty if no node has any."""
         taint_lists, ids = self._taint_lists()
-        untolerated = [taints.untolerated(each, self._choice.tolerations, _PREFER_NO_SCHEDULE) for each in taint_lists]
+        untolerated = [
+            taints.untolerated(each, self._constraints.tolerations, _PREFER_NO_SCHEDULE) for each in taint_lists
+        ]
         counts = np.array([len(found) for found in untolerated], np.float32)
         return counts.take(ids) if counts.any() else np.zeros(0, np.float32)
 
@@ -150,6 +158,7 @@ class NodeAffinity(Plugin):
         return Cause(CauseCode.NODE_SELECTOR, key, f"lack label {key}={value}{self._spelling_hint(key)}")
 
     def _requirement_hint(self, requirement: Requirement) -> str:
+        """A spelling hint, unless a node without the label meets the requirement anyway."""
         return "" if requirement.admits(None) else self._spelling_hint(requirement.key)
 
     def _spelling_hint(self, key: str) -> str:

@@ -1,6 +1,7 @@
 """The plugin that rules out nodes on which one of the pod's host ports is in use, like kube-scheduler's NodePorts.
 
-`checks` tests all nodes at once, and `explain` names the pods that use the port on one node.
+`checks` tests all nodes at once, as masks with one boolean for each row (a node's index in the NumPy arrays). `explain`
+names the pods that use the port on one node. A hold is the place reserved for a pod that is not bound yet.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from moorage_server.state.records import Hold
 
 class NodePorts(Plugin):
     __slots__ = ("_index", "_ports")
-    modelled = True
+    modelled = True  # The shortcuts of the gang search and the planners account for this rule.
 
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> NodePorts | None:
@@ -33,15 +34,16 @@ class NodePorts(Plugin):
 
     @staticmethod
     def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
-        """Whether another pod now uses a host port of the hold, which is the place reserved for a pod."""
+        """A message that names another pod which has taken one of the hold's host ports, or None if there is none."""
         conflicts = [
             (pod_info.pod.meta.key, describe(port))
             for port in hold.pod.ports
             for pod_info in node.pods.values()
-            if pod_info.hold is not hold and _uses(pod_info.pod, port)
+            if pod_info.hold is not hold and _has_conflicting_port(pod_info.pod, port)
         ]
         if not conflicts:
             return None
+        # Take the first by pod key, so that the message does not depend on the order of the pods.
         pod_key, port_text = min(conflicts)
         return f"pod {pod_key} took host port {port_text}"
 
@@ -55,13 +57,13 @@ class NodePorts(Plugin):
     def explain(self, node: NodeState) -> list[Reason]:
         reasons = []
         for port in self._ports:
-            users = (pod_info.pod for pod_info in node.pods.values() if _uses(pod_info.pod, port))
-            if holders := tuple(sorted(user.meta.key for user in users)):
+            pods = (pod_info.pod for pod_info in node.pods.values() if _has_conflicting_port(pod_info.pod, port))
+            if holders := tuple(sorted(pod.meta.key for pod in pods)):
                 reasons.append(Reason(_port_in_use(port), f"host port {describe(port)} is taken", holders=holders))
         return reasons
 
 
-def _uses(pod: Pod, port: HostPort) -> bool:
+def _has_conflicting_port(pod: Pod, port: HostPort) -> bool:
     return any(ports_conflict(port, used) for used in pod.ports)
 
 

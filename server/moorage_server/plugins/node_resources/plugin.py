@@ -1,7 +1,8 @@
 """The plugin that checks a pod's resource requests and the node's pod limit, like kube-scheduler's NodeResourcesFit.
 
-`filter` and `checks` test all nodes at once, as masks with one row for each node, and `explain` gives the amounts for
-one node. A node's requested total includes its holds, which are the places reserved for pods that are not bound yet.
+`filter` and `checks` test all nodes at once, as masks with one boolean for each row (a node's index in the NumPy
+arrays), and `explain` gives the amounts for one node. A node's requested total includes its holds, which are the places
+reserved for pods that are not bound yet.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from moorage_server.state.records import Hold
 
 class NodeResources(Plugin):
     __slots__ = ("_dra_resources", "_requests", "_state")
-    modelled = True
+    modelled = True  # The shortcuts of the gang search and the planners account for this rule.
 
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> NodeResources:
@@ -35,7 +36,7 @@ class NodeResources(Plugin):
 
     @staticmethod
     def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
-        """Whether the node is now overcommitted in a resource that the hold's pod requests."""
+        """A message if the node is overcommitted in a resource that the hold's pod requests, and otherwise None."""
         for resource, _ in ((PODS, 1), *node.pods[keys.hold_key(hold)].requests):
             requested, allocatable = node.requested[resource], node.existing.allocatable.get(resource, 0)
             if requested > allocatable:

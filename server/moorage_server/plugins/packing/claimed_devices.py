@@ -7,6 +7,11 @@
 
 For each of the pod's requests in turn, the estimate greedily takes the units of lowest cost. It ignores a claim's
 constraints and the pools that several nodes share, so the real allocator may choose differently or fail.
+
+`rows` are the candidate nodes, by their index in the NumPy arrays. A `demand` is the pod's device requests, prepared
+for the DRA allocator. An offer says how many devices a pattern can give to a request, and a unit's successor is what it
+becomes after giving one. A share is a part of a device that allows multiple allocations, and a section is the devices
+of one pool that a node can use. Column 0 of a unit is its pattern, and UNIT_CAPACITY stands for a whole unit.
 """
 
 from __future__ import annotations
@@ -45,6 +50,8 @@ from moorage_server.plugins.packing.unit_catalogue import (
 from moorage_server.state.columns import Mask
 
 _INFINITE_COST = np.iinfo(np.int64).max
+"""The cost of a unit that cannot serve the request."""
+# The widths of the two lower sort keys that `_successors` packs into one cost.
 _FREE_BITS = UNIT_CAPACITY.bit_length()
 _LOSS_BITS = 44
 
@@ -193,6 +200,7 @@ class ClaimedDevices:
         enough: Mask = unsatisfied & (_row_sums(device_counts.take(self._after)) >= (request.count or 1))
         if not enough.any():
             return enough
+        # A count of None is allocationMode All, which takes from every unit of the node.
         count = request.count or self._after.shape[1]
         # A partitioned unit may give several devices, and each changes what the next one costs.
         partitioned = self._catalogue.traits[self._units[device_counts > 0, 0], TRAIT_PARTITIONED].any()
@@ -204,6 +212,7 @@ class ClaimedDevices:
                 device_counts, needs = self._offer(request)
             cost, successor = self._successors(request, grid, device_counts, needs)
             costs = cost.take(grid)
+            # In each equivalence class, the cheapest units are replaced by their successors.
             cells = (classes[:, None], costs.argsort(axis=1, kind="stable")[:, :per_round])
             self._after[cells] = successor.take(self._after[cells])
             if not round_number:

@@ -2,7 +2,7 @@
 
 `fullness` serves both packing policies. `placement_effects` gives LEAST_FRAGMENTATION the free capacity before and
 after the pod, for each shape, which is a group of the cluster's pods with the same request. `rows` are the candidate
-nodes.
+nodes, by their index in the NumPy arrays. The pod mix is all the shapes together.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from moorage_server.state.cluster_state import ClusterState
 
 _MAX_INT64 = 2**63 - 1
 _MAX_CAPACITY = 2**30
+"""Scaled amounts are capped at this, so that summing them over all pods cannot overflow."""
 
 
 def fullness(requests: Amounts, rows: Rows, state: ClusterState) -> Floats:

@@ -9,7 +9,8 @@ fragmentation ("Beware of Fragmentation", USENIX ATC 2023).
 because a node may have the CPU for one more pod, but not for as many as its devices could serve.
 
 `value_lost` is the drop in value, averaged over the mix. Arrays have one row for each node. Sums are of integers, and
-floats are used only in operations that IEEE 754 rounds exactly, so that every worker computes the same score.
+floats are used only in operations that IEEE 754 rounds exactly, so that every worker (Moorage server process) computes
+the same score.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ _BUSY_WEIGHT = 2
 _MAX_AMOUNT = 2**100
 """CPU and memory are capped at this, so that converting them to floats cannot overflow."""
 _MAX_LOAD = 1e9
+"""A load is capped at this, so that its fourth power cannot overflow."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +131,7 @@ class _ValueFunction:
             fits[:, column] &= selected
         usable = capacity.usable.take(self._state_of, axis=0)
         usable *= fits
+        # For each row (r), the sum over the shapes (s) of the usable capacity times the shape's number of pods.
         value: Floats = np.einsum("rs,s->r", usable, self._weights).astype(np.float64)
         # The second amount. A load above 1 means that CPU or memory runs out before the devices do.
         cpu, memory = np.maximum(cpu, 1), np.maximum(memory, 1)

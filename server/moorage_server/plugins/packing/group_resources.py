@@ -3,6 +3,8 @@
 It computes each node's free capacity before and after the pod, and whether each shape (a group of the cluster's pods
 with the same request) would still fit. A GroupState is what one node offers and what is in use. Only the greedy search
 is used, and never the exhaustive one, so that another pod's difficult request cannot slow down this decision.
+
+`rows` are the candidate nodes, by their index in the NumPy arrays.
 """
 
 from __future__ import annotations
@@ -38,10 +40,10 @@ def placement_effect(
     before = [index.group_state(state.nodes.at(row)) for row in chosen.tolist()]
     # A node on which the greedy search fails gets None, and so counts as losing all of its capacity.
     after = [_state_after(each, requests, budget) if each else None for each in before] if requests else before
-    inventories = {offered for offered, _used in filter(None, before)}
+    distinct_offers = {offered for offered, _used in filter(None, before)}
     return PlacementEffect(
         shapes=shapes,
-        sizes=[min(_request_sizes(inventories, shape.need, budget), default=0) for shape in shapes],
+        sizes=[min(_request_sizes(distinct_offers, shape.need, budget), default=0) for shape in shapes],
         families=[0] * len(shapes),
         state_of_row=state_of_row,
         before=_free_capacity(before, shapes, budget),
@@ -50,11 +52,11 @@ def placement_effect(
 
 
 def _request_sizes(
-    inventories: set[group_resources.NodeGroups], requests: GroupRequests, budget: SearchBudget
+    distinct_offers: set[group_resources.NodeGroups], requests: GroupRequests, budget: SearchBudget
 ) -> list[int]:
     """The capacity that the requests take on an empty node, for each kind of node on which they fit."""
     sizes = []
-    for offered in inventories:
+    for offered in distinct_offers:
         if after := _state_after((offered, ()), requests, budget):
             sizes.append(_cached_free_capacity(offered, ()) - _cached_free_capacity(*after))
     return sizes
@@ -77,11 +79,12 @@ def _state_after(state: GroupState, requests: GroupRequests, budget: SearchBudge
 
 def _place_greedily(state: GroupState, requests: GroupRequests, budget: SearchBudget) -> GroupState | None:
     offered, used = state
-    stock = GroupAvailability(offered, used)
-    greedy = GreedySearch(stock, budget, prefer_used=True)
+    availability = GroupAvailability(offered, used)
+    greedy = GreedySearch(availability, budget, prefer_used=True)
     for container in requests:
         placement = greedy.propose(container, is_init=False)
         if placement is None or not greedy.accept(placement, is_init=False):
             return None
-    taken = tuple([(name, amount) for name, amount in greedy.taken.items() if name in stock.free])
+    # Bitmask resources have no entry in `free`. They are left out because they are never used up.
+    taken = tuple([(name, amount) for name, amount in greedy.taken.items() if name in availability.free])
     return offered, group_resources.add_usage(used, taken)

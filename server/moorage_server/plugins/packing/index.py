@@ -2,6 +2,9 @@
 
 It is built on first use. A change to the cluster only marks parts of it as stale, and those are computed again when
 they are next read. If nothing reads it for a long run of changes, it is dropped. Arrays have one row for each node.
+
+A record is anything stored for the cluster, such as a Kubernetes object or a hold (the place reserved for a pod). A
+unit is one physical DRA device with all its partitions, and UNIT_CAPACITY stands for all of one device.
 """
 
 from __future__ import annotations
@@ -129,7 +132,7 @@ class PackingData:
         if (group_state := self._state.index(GroupIndex).group_state(node_state)) is not None:
             offered, used = group_state
             idle += idle_score(free_group_capacity(offered, used), free_group_capacity(offered, ()))
-        return min(idle, 2**30)
+        return min(idle, 2**30)  # The column is int32, and `idle` adds the DRA devices' score to it.
 
 
 def free_group_capacity(offered: NodeGroups, used: GroupUsage) -> int:

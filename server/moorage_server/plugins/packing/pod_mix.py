@@ -35,6 +35,7 @@ GroupRequests = tuple[GroupContainer, ...]
 
 _DIGEST_BYTES = 5
 _MAX_RANKED_PODS = 2**22
+"""The cap on the number of pods in a rank, so that it fits in an int64 together with the digest."""
 
 
 @dataclass(slots=True, eq=False)
@@ -46,7 +47,7 @@ class RequestShape(Generic[N]):
     choice: NodeConstraints | None
     """The node selector and required node affinity, or None if there is neither."""
     digest: int
-    """A hash of `need` and `choice`, which orders shapes in the same way on every worker."""
+    """A hash of `need` and `choice`, which orders shapes in the same way in every server process."""
     slot: int
     """Its position in `ShapeCounts._ranks`."""
     pods: int = 0
@@ -189,6 +190,7 @@ class PodMix:
         if hold is not None:
             sources = [(claim.key, "") for claim in hold.claims]
         else:
+            # `generated` is empty if the pod's status says that the entry needs no claim, and None if not yet known.
             named = [(each.claim or each.generated, each.template) for each in pod.claims if each.generated != ""]
             named.append((pod.extended_claim, ""))
             sources = [(object_key(namespace, name) if name else "", template) for name, template in named]

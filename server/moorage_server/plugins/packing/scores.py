@@ -35,6 +35,7 @@ from moorage_server.state.columns import Mask, Scores
 MAX_SHAPES = 48
 MAX_GROUP_SHAPES = 8
 
+# The fraction of the score that each part takes when it is added. The earlier parts share the rest.
 _DEVICES_WEIGHT = 0.7
 _IDLE_WEIGHT = 0.75
 _FRAGMENTATION_WEIGHT = 0.99
@@ -73,6 +74,7 @@ def packing_parts(
             parts, "least-fragmentation", _FRAGMENTATION_WEIGHT, 1 / (1 + (estimates.value_lost - least))
         )
     counts = estimates.newly_split[estimates.newly_split >= 0]
+    # The part is left out if it would be the same for every node that has an estimate.
     if len(counts) and counts.min() < counts.max():
         parts = _with_part(parts, "split-devices-first", _SPLIT_WEIGHT, estimates.newly_split == counts.min())
     return parts
@@ -103,6 +105,10 @@ class _DeviceEstimates:
             self.mix = mix if mix.claimed or mix.extended or mix.grouped else None
 
     def estimate_rows(self, variant: ClaimVariant | None, rows: Rows) -> None:
+        """Fill in the arrays for these nodes, on which the pod has the claims of `variant`, or none if that is None.
+
+        It also sets `variant.preferred`, the order in which the DRA allocator tries a node's devices.
+        """
         pod, context, mix = self._pod, self._context, self.mix
         requests = pod.requests if variant is None else without(pod.requests, variant.by_claim)
         demand = variant.demand if variant else None

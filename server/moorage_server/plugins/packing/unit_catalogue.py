@@ -9,10 +9,12 @@
 
 There are few patterns, so offers are computed in Python and cached. The amounts left vary widely, so ClaimedDevices
 compares them with NumPy. The input is the DRA plugin's sections (the devices of one pool that a node can use), in which
-a set of devices is a bitmask.
+a set of devices is a bitmask, so `mask >> index & 1` tests for one device. A section's layout is its devices'
+capacities and counters, and its usage is what is allocated of them. A share is one allocation of a device that allows
+several.
 
 Everything here is an estimate that is used only for ordering. The numbers given to patterns and units depend on the
-order in which a worker saw them, so no score may depend on those numbers.
+order in which a server process saw them, so no score may depend on those numbers.
 """
 
 from __future__ import annotations
@@ -162,6 +164,7 @@ class UnitCatalogue:
         else:
             index = location.devices[0]
             fractions = _as_fractions(usage.capacity_left[index], usage.layout.capacity_totals[index], needs=False)
+            # An unpartitioned device always has the same pattern. Its use shows in the capacity columns.
             pattern = self._pattern_id(location.model, available=1, counters_consumed=0, consumed=(), counters_left=())
             row = (pattern, *(fractions if usage.available >> index & 1 else _UNAVAILABLE))
         if (number := self._unit_ids.get(row)) is None:
@@ -225,6 +228,7 @@ class UnitCatalogue:
             for index in large_enough
         )
         count = 0
+        # Take partitions one by one, until the request has enough or the pattern stops changing.
         while count < (request.count or 1) and (after := self.pattern_after(number, request, budget)) != number:
             count, number = count + 1, after
         return (count, max(size, 1), *_NOTHING)
@@ -299,6 +303,7 @@ class UnitCatalogue:
         else:
             available ^= 1 << index
         for counter, amount in enumerate(counters_left):
+            # A partition stays available if it has already consumed its counters, or if enough of each is left.
             available &= counters_consumed | ~usage.layout.consuming_more_than(counter, amount)
         return self._pattern_id(
             pattern.model, available, counters_consumed, tuple(sorted(consumed.items())), tuple(counters_left)
@@ -321,6 +326,7 @@ class UnitCatalogue:
             number = self._pattern_ids[key] = len(self._patterns)
             self._patterns.append(UnitPattern(model, usage, consumed))
             self.traits = _with_row(self.traits, number, _traits(usage))
+            # A rough cost: a fixed overhead, and one for each device.
             self.size += 4 + len(model.device_types)
         return number
 
@@ -386,6 +392,8 @@ def _traits(usage: SectionUsage) -> tuple[int, int, int]:
         _fraction(counters_left, total)
         for counters_left, (_, total) in zip(usage.counters_left, layout.counters, strict=True)
     )
+    # Free counters count only if some partition can still consume them. What is left of each shared partition is then
+    # added.
     free = free // len(layout.counters) if usage.available & ~usage.counters_consumed else 0
     for index in bits(usage.counters_consumed & usage.available):
         free += (
@@ -427,8 +435,9 @@ def _as_fractions(amounts: Sequence[int], totals: Sequence[int], *, needs: bool)
     return tuple(fractions)
 
 
-def _fraction(location: int, total: int) -> int:
-    return min(max(location, 0), total) * UNIT_CAPACITY // total if total > 0 else 0
+def _fraction(amount: int, total: int) -> int:
+    """`amount / total`, on a scale from 0 to UNIT_CAPACITY."""
+    return min(max(amount, 0), total) * UNIT_CAPACITY // total if total > 0 else 0
 
 
 def _with_row(table: Table, number: int, row: Sequence[int]) -> Table:

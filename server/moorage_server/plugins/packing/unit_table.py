@@ -36,8 +36,10 @@ MAX_UNITS = 128
 MAX_VALUES = 128
 """An attribute with more distinct values than this, such as a UUID, is not used to tell types of device apart."""
 _MAX_IDENTIFIERS = 256
+"""Once selectors have read more attribute and capacity names than this, their counts are dropped and start again."""
 _CATALOGUE_BASE_LIMIT = 100_000
 """The catalogue is rebuilt when its size exceeds this plus an allowance for each cell of the table."""
+_CATALOGUE_LIMIT_PER_CELL = 32
 
 
 @dataclass(slots=True)
@@ -64,6 +66,7 @@ class UnitTable:
         """For each node, the sum of `idle_score` over its drivers."""
         self._device_index, self._features = device_index, features
         self._cursor = -1
+        """How far the DeviceIndex's log of changed rows has been read, or -1 before the first refresh."""
         self._sections: dict[int, tuple[PoolSection, ...]] = {}
         self._section_units: dict[int, list[_SectionUnits]] = {}
         self._class_ids: dict[tuple[int, ...], int] = {(): 0}
@@ -90,7 +93,8 @@ class UnitTable:
 
         distinguishing = frozenset([name for name, values in self._values.items() if 0 < len(values) <= MAX_VALUES])
         ignored = frozenset([name for name, values in self._values.items() if len(values) > MAX_VALUES])
-        too_large = self.catalogue.size + len(self._class_ids) > _CATALOGUE_BASE_LIMIT + 32 * self.grid.size
+        size_limit = _CATALOGUE_BASE_LIMIT + _CATALOGUE_LIMIT_PER_CELL * self.grid.size
+        too_large = self.catalogue.size + len(self._class_ids) > size_limit
         if too_large or (distinguishing, ignored) != (self.catalogue.distinguishing, self.catalogue.ignored):
             self.catalogue, self._section_units, self._class_ids = UnitCatalogue(distinguishing, ignored), {}, {(): 0}
             changed = range(pools.size)

@@ -4,8 +4,8 @@ A node is feasible if its topology domain (such as its zone) satisfies the pod's
 anti-affinity, and the required anti-affinity of the existing pods. Preferred terms, the pod's own and those of existing
 pods, give a score. A rule whose `weight` is None is required anti-affinity.
 
-The counts of matching pods come from TopologyIndex. `checks` and `filter` test all nodes at once, as masks with one row
-for each node, and `explain` describes one node.
+The counts of matching pods come from TopologyIndex. `checks` and `filter` test all nodes at once, as masks with one
+boolean for each row (a node's index in the NumPy arrays), and `explain` describes one node.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ _WeightedCounts = dict[str, list[tuple[PodCounts, int]]]
 
 class InterPodAffinity(Plugin):
     __slots__ = ("_existing_anti_affinity", "_existing_rules", "_index", "_own_rules", "_pod", "_state")
-    modelled = True
+    modelled = True  # The shortcuts of the gang search and the planners account for this rule.
 
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> InterPodAffinity | None:
@@ -59,7 +59,7 @@ class InterPodAffinity(Plugin):
 
     @staticmethod
     def common_conflict_keys(pod: Pod) -> Iterable[str]:
-        """The keys by which a commit detects concurrent changes that could break these rules or topology spread.
+        """The keys by which a commit to the store detects concurrent changes that could break affinity or spread.
 
         Every pod needs them, since one without terms of its own can still be excluded by another pod's anti-affinity.
         """
@@ -163,7 +163,11 @@ class InterPodAffinity(Plugin):
         )
 
     def _matches_own_affinity(self) -> bool:
-        """Such a pod may go anywhere while no matching pod exists, or the first of a group could never be placed."""
+        """Whether the pod matches its own required affinity terms.
+
+        Such a pod may go to any domain while no matching pod exists. Otherwise the first of a group could never be
+        placed.
+        """
         required_pods = self._own_rules.required_pods
         return required_pods is not None and required_pods.matches(self._pod.meta, self._index.namespace_labels)
 

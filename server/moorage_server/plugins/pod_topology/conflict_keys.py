@@ -1,8 +1,8 @@
 """The conflict keys that stop commits on different nodes from together breaking affinity, anti-affinity or spread.
 
 A conflict key is a string that names something a decision can depend on. The store rejects a commit that read a key
-which another worker has written in the meantime. These are all the ways in which another pod A can make a node
-infeasible for pod B, with the prefix of the key that A's commit writes and B's commit reads:
+which another worker (a Moorage server process) has written in the meantime. These are all the ways in which another pod
+A can make a node infeasible for pod B, with the prefix of the key that A's commit writes and B's commit reads:
 
     A is added, and its anti-affinity selects B                                   _ANTI_AFFINITY_ADDED
     A is added, and B's anti-affinity or spread selects it                        _POD_ADDED
@@ -79,6 +79,7 @@ def _written_keys(
     prefix = _POD_ADDED if arriving else _POD_REMOVED
     keys = [prefix + tag for tag in _pod_tags(namespace, labels)]
     if topology is not None:
+        # A weight of None marks required anti-affinity.
         excluded = [rule.pod_selector for rule in affinity_rules(topology).for_later_pods if rule.weight is None]
         keys += [_ANTI_AFFINITY_ADDED + tag for pod_selector in excluded for tag in _selector_tags(pod_selector)]
     return _sanitised(keys)

@@ -26,7 +26,7 @@ _MAX_CACHED_DOMAIN_COUNTS = 8
 class Domains:
     """The domains of one topology key, valid until a node changes.
 
-    Domain 0 has the rows without the label or a node.
+    Domain 0 is not a real domain. It has the nodes that lack the label, and the rows that have no node.
     """
 
     __slots__ = ("count", "counted", "ids", "labelled", "name", "one_node_each", "present")

@@ -6,6 +6,11 @@ bound to a node or has a place reserved there, and a row is a node's position in
 
 A selector's counts are computed on first use, and then updated as pods are added and removed. They are only a cache:
 dropping them changes no answer.
+
+The index also says which conflict keys a change to a node or a pod writes. A conflict key names something that a
+decision depends on: a commit to the store is rejected if another worker (a Moorage server process) has meanwhile
+written a key that it read. Every placement reads CONFIGURATION, and `write_set.announced` has the keys that a commit
+writes without reading them.
 """
 
 from __future__ import annotations
@@ -129,6 +134,7 @@ class TopologyIndex(Index):
         cached = pod_counts.by_domain.get(domains.name)
         if cached is not None and cached.domains is domains:
             return cached
+        # An entry can be as long as the node table, so a larger cluster keeps fewer, but at least 64.
         limit = min(_MAX_DOMAIN_COUNTS, 64 + _MAX_DOMAIN_COUNT_ROWS // (self._table.size + 1))
         while len(self._cached_domain_counts) >= limit:
             oldest, name = self._cached_domain_counts.popleft()

@@ -72,6 +72,8 @@ class _NamespacePods:
         """The groups that match the selector's most selective In or Exists expression, or else all groups."""
         narrowest: list[Collection[IdenticalPods]] = [self.groups.values()]
         fewest = len(self.groups)
+        # In expressions go first because they are cheap to look up. An Exists, which has to list every value of its
+        # key, is then skipped if the key has at least as many values as there are candidates so far.
         for expression in sorted(selector.expressions, key=lambda expression: expression.operator != "In"):
             by_value = self.by_label.get(expression.key, {})
             if expression.operator == "In":
@@ -98,6 +100,7 @@ class PodsByLabel:
         if (pods := self._namespaces.get(meta.namespace)) is None:
             pods = self._namespaces[meta.namespace] = _NamespacePods()
         group_key = _encode((meta.deleting, meta.labels))
+        # The first pod with these labels creates the group.
         rows = (pods.groups.get(group_key) or pods.add_group(group_key, meta)).rows
         rows[row] = rows.get(row, 0) + 1
 
@@ -105,6 +108,7 @@ class PodsByLabel:
         pods = self._namespaces[meta.namespace]
         group_key = _encode((meta.deleting, meta.labels))
         rows = pods.groups[group_key].rows
+        # A row, a group and a namespace are each deleted with their last pod.
         if remaining := rows.pop(row) - 1:
             rows[row] = remaining
         elif not rows:
@@ -130,27 +134,28 @@ _Label = tuple[str, str | None] | None
 class SelectorsByLabel(Generic[T]):
     """A set of items that each have a pod selector. An item is indexed under a label that its selector requires."""
 
-    __slots__ = ("_by_namespace", "_places")
+    __slots__ = ("_buckets_of", "_by_namespace")
 
     def __init__(self) -> None:
         self._by_namespace: dict[str | None, dict[_Label, dict[T, PodSelector]]] = {}
-        """The items by namespace, where None means any, and then by label."""
-        self._places: dict[T, list[tuple[str | None, _Label]]] = {}
-        """The namespaces and labels under which each item is indexed."""
+        """The items by namespace, where None means any, and then by label. Each innermost dict is a bucket."""
+        self._buckets_of: dict[T, list[tuple[str | None, _Label]]] = {}
+        """For each item, the namespace and label of every bucket that it is in."""
 
     def add(self, item: T, pod_selector: PodSelector) -> None:
         listed = pod_selector.namespaces
         namespaces: Collection[str | None] = (
             (None,) if listed is None or len(listed) > _MAX_INDEXED_NAMESPACES else listed
         )
+        # Each option is the buckets that the item would go in if it were indexed by one of its expressions.
         options = [list(product(namespaces, labels)) for labels in _required_labels(pod_selector.selector)]
         # Take the least used label, since thousands of selectors may share one such as component=server.
-        places = self._places[item] = min(options, key=self._items_at)
-        for namespace, label in places:
+        bucket_keys = self._buckets_of[item] = min(options, key=self._count_items_in)
+        for namespace, label in bucket_keys:
             self._by_namespace.setdefault(namespace, {}).setdefault(label, {})[item] = pod_selector
 
     def remove(self, item: T) -> None:
-        for namespace, label in self._places.pop(item):
+        for namespace, label in self._buckets_of.pop(item):
             by_label = self._by_namespace[namespace]
             del by_label[label][item]
             if not by_label[label]:
@@ -177,8 +182,8 @@ class SelectorsByLabel(Generic[T]):
                         found.append(item)
         return found
 
-    def _items_at(self, places: list[tuple[str | None, _Label]]) -> int:
-        return sum(len(self._by_namespace.get(namespace, {}).get(label, ())) for namespace, label in places)
+    def _count_items_in(self, bucket_keys: list[tuple[str | None, _Label]]) -> int:
+        return sum(len(self._by_namespace.get(namespace, {}).get(label, ())) for namespace, label in bucket_keys)
 
 
 def _required_labels(selector: LabelSelector) -> list[list[_Label]]:
@@ -191,4 +196,5 @@ def _required_labels(selector: LabelSelector) -> list[list[_Label]]:
     by_key: list[list[_Label]] = [
         [(expression.key, None)] for expression in selector.expressions if expression.operator == "Exists"
     ]
+    # Prefer In to Exists. A selector with neither goes under None, where it is tried for every pod.
     return by_value or by_key or [[None]]

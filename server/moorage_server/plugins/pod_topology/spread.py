@@ -3,8 +3,8 @@
 DoNotSchedule constraints rule out the nodes on which the pod would exceed maxSkew. ScheduleAnyway constraints give a
 higher score to the nodes whose topology domain (such as their zone) has fewer matching pods.
 
-The counts of matching pods come from TopologyIndex. `checks` and `filter` test all nodes at once, as masks with one row
-for each node, and `explain` describes one node.
+The counts of matching pods come from TopologyIndex. `checks` and `filter` test all nodes at once, as masks with one
+boolean for each row (a node's index in the NumPy arrays), and `explain` describes one node.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _HOSTNAME = "kubernetes.io/hostname"
 
 class PodTopologySpread(Plugin):
     __slots__ = ("_index", "_pod", "_preferred", "_required", "_state")
-    modelled = True
+    modelled = True  # The shortcuts of the gang search and the planners account for this rule.
 
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> PodTopologySpread | None:
@@ -73,6 +73,7 @@ class PodTopologySpread(Plugin):
         if not self._preferred:
             return ()
         scored = feasible.copy()
+        # A node is scored only if it has the topology keys of all these constraints. Each rule lists them all.
         for key in self._preferred[0].inclusion.keys:
             scored &= domains_of(key, self._state.nodes, self._state.masks).labelled
         rows = np.flatnonzero(scored)
@@ -84,6 +85,7 @@ class PodTopologySpread(Plugin):
             # This is kube-scheduler's formula. Many small domains have lower counts than a few large ones, so the
             # logarithm gives them more weight.
             raw_scores += counts * math.log(domain_count + 2) + (rule.constraint.max_skew - 1)
+        # Round halves up, as Go does. `np.round` would round them to even.
         raw_scores = np.floor(raw_scores + 0.5)
         # Fewer matching pods is better, so the scale is reversed.
         lowest, highest = raw_scores.min(), raw_scores.max()

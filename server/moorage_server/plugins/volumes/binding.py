@@ -3,6 +3,9 @@
 This is kube-scheduler's volume binder for WaitForFirstConsumer claims. The volume plugin calls `checks` to rule out
 most nodes at once, and then `match` on single nodes. Nothing is changed here: the result goes into the pod's hold,
 which is the place reserved for it, and other pods' holds count as having taken their volumes and capacity.
+
+A row is a node's index in the NumPy arrays. A topology is the node selector that says where a volume is accessible.
+Capacity is promised when a hold plans to provision a volume from it.
 """
 
 from __future__ import annotations
@@ -80,6 +83,7 @@ class VolumeBinder:
                 yield _no_capacity(unbound), existing | self._index.supply.rows_with_capacity(name, spec.size)
 
     def match(self, node: Node) -> ClaimMatches:
+        """Choose a volume or provisioning for each claim on one node. The claims that get neither are in `failures`."""
         self._budget.check()
         match = ClaimMatches()
         for unbound in self._unbound_claims:
@@ -110,7 +114,7 @@ class VolumeBinder:
         )
 
     def conflict_keys(self, match: ClaimMatches) -> Iterator[str]:
-        """The keys by which a commit detects that another worker took the same volumes or capacity."""
+        """The keys by which a commit to the store detects that a concurrent one took the same volumes or capacity."""
         yield from (conflict_keys.of_volume(volume.meta.name) for volume in match.volumes.values())
         for capacity in match.capacities:
             yield conflict_keys.of_capacity(capacity.meta.key)
@@ -157,7 +161,10 @@ class VolumeBinder:
     def _smallest_volumes(
         self, claim: PersistentVolumeClaim, topology: AccessibleTopology, group: dict[str, PersistentVolume]
     ) -> list[tuple[int, str]]:
-        """The size and name of a group's smallest suitable volumes: so many that the other claims cannot take all."""
+        """The size and name of the smallest suitable volumes among those with one topology.
+
+        It keeps as many as the pod has unbound claims, so that one is left whichever the other claims take.
+        """
         if (best := self._smallest_cache.get((claim.meta.key, topology))) is None:
             requirements, size = ClaimRequirements.of(claim.spec), claim.spec.size
             suitable = [(v.size, name) for name, v in group.items() if v.size >= size and requirements.met_by(v)]

@@ -2,6 +2,8 @@
 
 The arrays let a check, such as whether a node has room for another volume, run on all nodes at once. They are cached,
 and only the rows that a change affects are computed again.
+
+A topology is the node selector that says from which nodes a volume or a storage capacity is accessible.
 """
 
 from __future__ import annotations

@@ -1,8 +1,9 @@
 """The conflict keys for volumes, which stop two concurrent commits from together breaking a volume rule.
 
 A conflict key is a string that names something that a decision can depend on. The store rejects a commit that read a
-key which another worker has written in the meantime. This module names the keys, and says which of them each change
-writes. `Volumes.conflict_keys` says which a placement reads. The strings are stored, so they must never change.
+key which another worker (a Moorage server process) has written in the meantime. This module names the keys, and says
+which of them each change writes. `Volumes.conflict_keys` says which a placement reads. The strings are stored, so they
+must never change.
 """
 
 from __future__ import annotations

@@ -1,8 +1,11 @@
 """Checks whether the volumes of a hold, which is the place reserved for one pod, are still valid.
 
 The cluster can change after a hold is made: a claim is deleted, or another scheduler binds the chosen volume. What is
-observed in the cluster wins, so `Volumes.check_hold` reports the first problem found here, and the hold is displaced. A
-hold's `bindings` say, for each claim that was unbound, which volume it chose or which node to provision for.
+observed (reported as existing in Kubernetes) takes precedence, so `Volumes.check_hold` reports the first problem found
+here, and the hold is displaced: it loses its place. A hold's `bindings` say, for each claim that was unbound, which
+volume it chose or which node to provision for.
+
+A user is a pod that uses a claim or a disk. An attachment is a pair of CSI driver and volume handle.
 """
 
 from __future__ import annotations
@@ -89,6 +92,8 @@ def _bound_claim_problem(
         # A volume that was just provisioned may be observed after the claim that names it.
         provisioned = binding is not None and not binding.volume
         return None if provisioned else f"is bound to volume {name}, which is gone"
+    # A claim that was already bound in the cluster when the hold was made is trusted. Any other is checked against the
+    # volume's claimRef.
     if (binding is not None or claim.meta.key not in index.claims) and belongs_to_another(volume, claim):
         return f"names volume {name}, which is bound to claim {claim_ref_key(volume)}"
     if (node_state := index.table.find(node)) and not index.can_access_bound_volume(volume, node_state.existing):

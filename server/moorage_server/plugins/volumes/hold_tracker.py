@@ -1,7 +1,9 @@
-"""Finds the holds (the places reserved for pods) whose volumes may be affected by a change in the cluster.
+"""Keeps the volumes of holds (the places reserved for pods) up to date as the cluster changes.
 
-The code that applies observed objects to the state reports each change to the tracker. At the end, `finish` gives the
-ids of the affected holds, and each of them is then checked by `Volumes.check_hold`.
+The code that stores observed objects, which are those reported as existing in Kubernetes, passes each change to the
+tracker. It does two things. When a claim is observed, it rewrites the holds that carry a copy of that claim, to remove
+the copy. It also collects the ids of the holds that a change may affect. `finish` returns those, and each is then
+checked by `Volumes.check_hold`.
 """
 
 from __future__ import annotations
@@ -28,8 +30,8 @@ class VolumeHoldTracker(HoldTracker):
         if isinstance(new, PersistentVolumeClaim):
             self._drop_copies(new.meta.key)
         if isinstance(changed, (Node, *STORAGE_KINDS)) or (isinstance(changed, Pod) and changed.volumes):
-            for key in state.index(VolumeIndex).holds_affected_by(old, new):
-                self._affected_holds.update(hold.id for hold in state.holds.named(key))
+            for pod_key in state.index(VolumeIndex).holds_affected_by(old, new):
+                self._affected_holds.update(hold.id for hold in state.holds.named(pod_key))
 
     def finish(self) -> set[str]:
         return self._affected_holds
@@ -41,8 +43,8 @@ class VolumeHoldTracker(HoldTracker):
         would take the real claim's place again after that was deleted.
         """
         state = self._state
-        pods = state.index(VolumeIndex).users(key)
-        holds = [hold for pod in pods for hold in state.holds.named(pod)]
+        pod_keys = state.index(VolumeIndex).users(key)
+        holds = [hold for pod_key in pod_keys for hold in state.holds.named(pod_key)]
         for hold in holds:
             copies = tuple(copy for copy in hold.volume_claims if copy.meta.key != key)
             if len(copies) < len(hold.volume_claims):

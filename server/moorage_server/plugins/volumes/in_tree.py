@@ -69,6 +69,7 @@ _PROVISIONERS_WITHOUT_LIMIT = (
     "kubernetes.io/no-provisioner",
 )
 _MIGRATED_PLUGINS = "storage.alpha.kubernetes.io/migrated-plugins"
+# An EBS volume written as a URL, such as aws://us-east-1a/vol-123. The group is the volume's ID.
 _AWS_URL = re.compile(r"aws://[^/]*/+(vol-[^/]*)/*")
 
 
@@ -128,6 +129,7 @@ def inline_disks(pod: Pod) -> dict[Disk, bool]:
     for volume in pod.volumes:
         if volume.source:
             fields = _fields(volume.disk)
+            # As in kube-scheduler, two pods cannot share an EBS disk even if both only read it.
             exclusive = volume.source == "awsElasticBlockStore" or not fields.get("readOnly")
             for disk in _disk_identities(volume.source, fields):
                 disks[disk] = exclusive or disks.get(disk, False)

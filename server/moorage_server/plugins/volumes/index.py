@@ -2,7 +2,9 @@
 
 A hold is the place reserved for one pod. For each of the pod's unbound claims it has a VolumeBinding, which names
 either an existing volume or the node to provision for. It also carries copies of claims that are not in the cluster
-yet. The cluster's state reports every change to VolumeIndex, and the volume plugin and the hold checks read it.
+yet. An object is observed if it was reported as existing in Kubernetes. A user is a pod that uses a claim or a disk,
+and an `Attachment` is a pair of CSI driver and volume handle. The cluster's state reports every change to VolumeIndex,
+and the volume plugin and the hold checks read it.
 
 Everything that follows from one claim is kept in one value, its `_ClaimEffect`. A change computes that value again for
 the claims that it affects, subtracts the old value from the counts, and adds the new one. The index therefore does not
@@ -187,6 +189,10 @@ class VolumeIndex(Index):
             self._count_pod(pod_info, -1)
 
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
+        """Add the keys by which concurrent commits to the store detect this change.
+
+        The commit both reads and writes the keys in `checked`, and only writes those in `announced`.
+        """
         if not isinstance(new or old, Hold):
             write_set.checked.update(written_by_object(old, new))
             return
@@ -222,6 +228,7 @@ class VolumeIndex(Index):
     def claim(self, key: str) -> PersistentVolumeClaim | None:
         """The claim as observed in the cluster, or else a hold's copy of it."""
         if (claim := self.claims.get(key)) is None and (copies := self._claim_copies.get(key)):
+            # Take the lowest hold id, so that the choice does not depend on the order of arrival.
             return copies[min(copies)]
         return claim
 
@@ -229,6 +236,7 @@ class VolumeIndex(Index):
         return self._default_class if claim.spec.storage_class is None else claim.spec.storage_class
 
     def users(self, claim_key: str) -> Collection[str]:
+        """The sorted namespace/name of each pod that uses the claim."""
         return sorted({user.pod for user in self.claim_users(claim_key)})
 
     def claim_users(self, claim_key: str) -> Iterator[VolumeUser]:
@@ -242,6 +250,7 @@ class VolumeIndex(Index):
         return all(key in self.claims and is_bound(self.claims[key]) for key in claim_keys(pod))
 
     def attached(self, row: int) -> Mapping[str, tuple[int, int | None]]:
+        """For each CSI driver on the node with this index, its number of volumes and its limit."""
         return self.limits.attached(self.table.at(row).name)
 
     def attachment(self, claim: PersistentVolumeClaim) -> Attachment | None:

@@ -137,6 +137,7 @@ def volume_topology(affinity: NodeSelector | None) -> AccessibleTopology:
     """A volume's node affinity without its matchFields, since Kubernetes matches it against node labels alone."""
     if affinity is None or not any(term.fields for term in affinity.terms):
         return affinity
+    # A term with only matchFields then matches every node, and so does the whole selector.
     if any(term.fields and not term.expressions for term in affinity.terms):
         return None
     return NodeSelector(tuple(NodeSelectorTerm(term.expressions) for term in affinity.terms))

@@ -7,8 +7,12 @@ It does the work of four kube-scheduler plugins:
 - VolumeZone: the node is in the zones that the labels of a bound volume name.
 - VolumeBinding: the node can access the bound volumes, and each unbound claim can be bound or provisioned there.
 
-`checks` tests all nodes at once, as masks with one row for each node. `allocate` then chooses the volumes on one node,
-and `explain` describes one node's failures. An `Attachment` is a pair of CSI driver and volume handle.
+`checks` tests all nodes at once, as masks with one boolean for each row (a node's index in the NumPy arrays).
+`allocate` then chooses the volumes on one node, and `explain` describes one node's failures. An `Attachment` is a pair
+of CSI driver and volume handle.
+
+A hold is the place reserved for one pod. A conflict key names something that a decision depends on: a commit to the
+store is rejected if another worker (a Moorage server process) has meanwhile written a key that it read.
 """
 
 from __future__ import annotations
@@ -56,7 +60,7 @@ from moorage_server.state.transaction import Transaction
 
 
 class Volumes(Plugin):
-    modelled = True
+    modelled = True  # The shortcuts of the gang search and the planners account for this rule.
 
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> Volumes | None:
@@ -96,6 +100,7 @@ class Volumes(Plugin):
             if not bound.ephemeral
             for key, values in zones_of(bound.volume)
         ]
+        # `allocate` is needed only to choose volumes, or to put copies of claims into the hold.
         self.searches = bool(claims.unbound or self._unobserved_claims)
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
@@ -134,14 +139,14 @@ class Volumes(Plugin):
         return None
 
     def explain(self, node: NodeState) -> list[Reason]:
-        observed = node.existing
-        match = self._binder.match(observed)
-        by_driver = list(self._driver_reasons(observed, self._attachments))
+        node_object = node.existing
+        match = self._binder.match(node_object)
+        by_driver = list(self._driver_reasons(node_object, self._attachments))
         return [
             *self._sharing_reasons(node.name),
-            *(by_driver or self._driver_reasons(observed, self._matched_attachments(match))),
-            *self._topology_reasons(observed),
-            *(self._binder.explain(unbound, cause, observed) for unbound, cause in match.failures),
+            *(by_driver or self._driver_reasons(node_object, self._matched_attachments(match))),
+            *self._topology_reasons(node_object),
+            *(self._binder.explain(unbound, cause, node_object) for unbound, cause in match.failures),
         ]
 
     def conflict_keys(self, assignment: Assignment) -> set[str]:
@@ -164,8 +169,7 @@ class Volumes(Plugin):
     def _matched_attachments(self, match: ClaimMatches) -> set[Attachment]:
         """The pod's attachments once its unbound claims have the matched volumes.
 
-        An existing volume may belong to another driver than its class's provisioner, and that driver's limit applies
-        too.
+        An existing volume's driver may differ from its class's provisioner, and that driver's limit applies too.
         """
         taken = {key: found for key, volume in match.volumes.items() if (found := attachment_of(volume))}
         return self._inline_attachments.union((self._attachment_by_claim | taken).values())

@@ -105,6 +105,7 @@ def _differing_field(supplied: VolumeClaimSpec, stored: VolumeClaimSpec) -> str 
     Fields that Kubernetes fills in later may be left unset. The cluster's claim may be larger, since a StatefulSet's
     claims are expanded without a change to its template.
     """
+    # An unset class matches any, because the default class is filled in later.
     classes = {supplied.storage_class, stored.storage_class} - {None}
     differs = {
         "accessModes": supplied.access_modes != stored.access_modes,

@@ -87,6 +87,7 @@ class VolumeSupply:
         if (by_topology := self._volumes.get(storage_class)) is None:
             return np.zeros(self._table.size, np.bool_)
         if len(by_topology.groups) > _MAX_GROUPS_WITHOUT_CACHE:
+            # A node has enough if its `count`th largest suitable volume is large enough.
             return by_topology.columns.read(
                 (requirements, count), _nth_largest(by_topology, requirements, count)
             ) >= min(size, UNLIMITED)

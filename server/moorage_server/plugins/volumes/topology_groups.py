@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class TopologyGroups(Generic[T]):
-    """Things grouped by their reach, and filed under a label that it requires, so a node finds its few groups."""
+    """Objects grouped by topology, with an index from node labels to the groups that may include such a node."""
 
     def __init__(self, table: NodeTable, masks: NodeMasks) -> None:
         self.groups: dict[AccessibleTopology, dict[str, T]] = {}
