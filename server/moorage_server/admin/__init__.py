@@ -1,4 +1,4 @@
-"""`moorage check`, `export` and `import`: the commands that open a store directly, without a worker.
+"""`moorage check`, `export` and `import`: the commands that open a store directly, without a server.
 
 - `audit` checks a cluster's stored records, and reports what it finds with the types in `findings`.
 - `cluster_records` decodes the records for it, and `references` checks that they agree with each other.

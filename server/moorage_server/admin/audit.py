@@ -2,7 +2,7 @@
 
 It checks that every record can be decoded, that the records agree with each other, and that no node, device or volume
 is used beyond its limit. It also notes each *hold* (what is reserved for one pod) that no longer fits or waits for a
-preemption. It only reads, and sees a single revision of the cluster, so workers may keep writing.
+preemption. It only reads, and sees a single revision of the cluster, so servers may keep writing.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from moorage_store import Damaged, Store, StoreSnapshot
 
 
 def audit(store: Store, cluster: str) -> Report:
+    """Check one cluster. Damage is reported as a fault, not raised."""
     try:
         image = store.load(cluster)
     except Damaged as error:

@@ -1,6 +1,6 @@
 """A cluster's stored records, decoded and sorted by type, for `moorage check`.
 
-It deliberately does not use the workers' `ClusterState`, so that a bug in those indexes cannot hide from the check.
+It deliberately does not use the server's `ClusterState`, so that a bug in those indexes cannot hide from the check.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ K = TypeVar("K", bound=KubeObject)
 
 
 class ClusterRecords:
-    """The observed Kubernetes objects, and Moorage's own holds (what is reserved for one pod) and reservations."""
+    """The stored Kubernetes objects, and Moorage's own holds (what is reserved for one pod) and reservations."""
 
     def __init__(self) -> None:
         self.holds: list[Hold] = []

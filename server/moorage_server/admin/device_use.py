@@ -2,6 +2,10 @@
 
 A claim's allocation is either in its status, or so far only in a *hold*: Moorage's record of what it has reserved for
 a pod.
+
+The purpose is to find a device that was given out twice. Each use is added to `UsageTotals`, which reports whatever
+exceeds its limit, by default 1. The *user* is the claim or hold that such a report names. Uses with the same
+`shared_as` value count once. A *share* is one allocation of a device that allows multiple allocations.
 """
 
 from __future__ import annotations
@@ -35,14 +39,15 @@ def count_device_use(records: ClusterRecords, pods: Sequence[PodOnNode], usage: 
     for resource_slice in records.objects(ResourceSlice).values():
         slices_by_pool[resource_slice.driver, resource_slice.pool].append(resource_slice)
     pools = {key: _PublishedPool(slices) for key, slices in slices_by_pool.items()}
-    unpublished = _PublishedPool(())
+    # An allocation may name a pool that has no slices any more. Its devices must still not be given out twice.
+    empty_pool = _PublishedPool(())
     for claim, allocation, user in _allocations(records, pods):
-        # All the holds that share a claim must have the same devices for it.
+        # All the holds that share a claim must have the same devices for it. Each different set is one more use.
         devices = frozenset((result.driver, result.pool, result.device) for result in allocation.results)
         usage.add(f"the allocation of claim {claim}", user, shared_as=devices)
         for index, result in enumerate(allocation.results):
             if not result.admin:
-                pool = pools.get((result.driver, result.pool), unpublished)
+                pool = pools.get((result.driver, result.pool), empty_pool)
                 _count_device(result, claim, index, pool, user, usage)
                 _count_counters(result, pool, user, usage)
 
@@ -74,7 +79,9 @@ def _count_device(
     for name, amount in result.consumed:
         if name in capacities:
             limit = capacities[name].value.nanos
-            usage.add(f"{name} of {subject}", user, amount, limit=limit, shared_as=(claim, index), format_amount=_text)
+            usage.add(
+                f"{name} of {subject}", user, amount, limit=limit, shared_as=(claim, index), format_amount=_as_quantity
+            )
 
 
 def _count_counters(result: DeviceResult, pool: _PublishedPool, user: ResourceUser, usage: UsageTotals) -> None:
@@ -88,8 +95,9 @@ def _count_counters(result: DeviceResult, pool: _PublishedPool, user: ResourceUs
         if (total := pool.counters.get((counter_set, name))) is not None:
             subject = f"counter {counter_set}/{name} of pool {result.driver}/{result.pool}"
             # A device consumes its counters once, however many shares it has.
-            usage.add(subject, user, amount, limit=total, shared_as=result.device, format_amount=_text)
+            usage.add(subject, user, amount, limit=total, shared_as=result.device, format_amount=_as_quantity)
 
 
-def _text(nanos: int) -> str:
+def _as_quantity(nanos: int) -> str:
+    """An amount in billionths, written as a Kubernetes quantity."""
     return str(Quantity(nanos))

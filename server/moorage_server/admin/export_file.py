@@ -77,6 +77,7 @@ def read_export(file: IO[bytes]) -> dict[str, dict[str, bytes]]:
             if entry.name in clusters or entry.name != cluster_name(entry.name):
                 raise InvalidInput(place, f"the cluster name {quote(entry.name)} is empty or repeated", _FIX)
             records = clusters[entry.name] = {}
+        # A record must follow a cluster's line, appear once, and have no newline or NUL in its key.
         elif records is None or entry.key in records or "\n" in entry.key or "\0" in entry.key:
             raise InvalidInput(place, f"the record {quote(entry.key)} is misnamed, misplaced or repeated", _FIX)
         else:

@@ -2,6 +2,8 @@
 
 Group resources are KubeDevice's hierarchical resources, which nodes and pods describe in annotations. A pod's *hold* is
 Moorage's record of what it has reserved for the pod.
+
+Each use is added to `UsageTotals` under its user, the pod or hold that is named if a limit is exceeded.
 """
 
 from __future__ import annotations

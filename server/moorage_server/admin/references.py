@@ -2,6 +2,9 @@
 
 A *hold* records the node and devices that are reserved for one pod. A *reservation* lists the holds that one Reserve
 call made, and has their deadline. A hold that no longer fits the cluster must be marked as *displaced*.
+
+An observed object is one that Apply or Sync has reported as existing in Kubernetes. A hold is *leased* while it can
+still expire.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """Reads whole clusters from a store and writes them to another, for `moorage export` and `moorage import`.
 
 A store is the Redis or SQLite database in which Moorage keeps its records, separately for each named cluster.
+
+Workers are the Moorage server processes that use it, and a revision is the number of one of its commits.
 """
 
 from __future__ import annotations
@@ -75,7 +77,7 @@ def _import(store: Store, cluster: str, records: Records, image: StoreSnapshot) 
                 writes[key] = _with_new_history(commit_id, key, value)
         if len(batches) > 1 or image.records:
             writes[keys.IMPORTING] = None if number == len(batches) else b"unfinished"
-        # Any decision that a worker made on the empty cluster read one of these conflict keys, so it cannot commit.
+        # Any decision that a worker made on the empty cluster read one of these keys, so the store will reject it.
         commit = Commit(position, commit_id, writes, write_set=(keys.SETTINGS, CONFIGURATION), exclusive=True)
         if not isinstance(outcome := store.commit(cluster, commit), Committed):
             raise PreconditionFailed(f"something else wrote to cluster {quote(cluster)}; stop it, and import again")

@@ -1,7 +1,8 @@
 """Adds up, for `moorage check`, how much is used of everything that has a limit, and explains each excess.
 
-An excess is not always Moorage's fault, so each user of a resource has a status. A *hold* is Moorage's record of what
-it has reserved for a pod, as opposed to the objects that it has *observed* in the cluster.
+A *user* here is a pod, hold or claim that uses a resource. An excess is not always Moorage's fault, so each user has a
+status. A *hold* is Moorage's record of what it has reserved for a pod, as opposed to the objects that it has *observed*
+in the cluster through Apply or Sync.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ class UserStatus(Enum):
     DISPLACED = auto()
     """A hold that Moorage has marked as no longer fitting."""
     VICTIM = auto()
-    """A pod or claim that is due to be preempted, and whose resources a nominated hold already counts on."""
+    """A pod or claim that is due to be preempted, and whose resources are already reserved for the preemptor."""
 
 
 class ResourceUser(NamedTuple):
@@ -98,6 +99,7 @@ def _cause_of_excess(resource: _LimitedResource) -> FindingKind:
 
 
 def _total(uses: Iterable[_RecordedUse]) -> int:
+    """The sum of the amounts. Of the uses with the same `shared_as`, only the largest counts."""
     largest: dict[Hashable, int] = {}
     for use in uses:
         largest[use.shared_as] = max(use.amount, largest.get(use.shared_as, 0))

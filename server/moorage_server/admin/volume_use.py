@@ -2,6 +2,9 @@
 
 A claim's binding is either observed in the cluster, or so far only in a *hold*: Moorage's record of what it has
 reserved for a pod.
+
+Each use is added to `UsageTotals`, which reports whatever exceeds its limit, by default 1. The *user* is the pod, hold
+or claim that such a report names. Uses with the same `shared_as` value count once.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""The clusters that a worker has in memory, and the request queues through which each is read and written."""
+"""The clusters that a worker has in memory, and the request queues through which each is read and written.
+
+A worker is a Moorage server process. A time slice is how long a request may run while others wait for the same copy of
+the cluster. A position identifies a commit in the store's log, and ORIGIN is the position before the first one.
+"""
 
 from __future__ import annotations
 
@@ -68,7 +72,10 @@ class Cluster:
     def write(
         self, operation: Operation[T], timer: Timer, *, frees: bool = False, creates: bool = False
     ) -> tuple[T, Position]:
-        """Run and commit an operation. `frees`: it only gives things back. `creates`: the cluster need not exist."""
+        """Run and commit an operation.
+
+        With `frees`, even a full store accepts it. With `creates`, the cluster is created if it does not exist.
+        """
         checked = _creating(operation) if creates else self._if_exists(operation)
         try:
             return self.queue.write(checked, timer, frees=frees)
@@ -77,7 +84,7 @@ class Cluster:
                 return self._slow_queue(timer).write(checked, timer, frees=frees)
 
     def refresh(self) -> None:
-        """Catch up with the store and expire leases, so that watchers hear of it and the next request is quick."""
+        """Catch up with the store and expire reservations between requests. Also drops an idle slow replica."""
         if time.monotonic() - self._slow_used_at > _SLOW_REPLICA_IDLE_SECONDS and self._slow.replica.loaded:
             self._slow = RequestQueue(Replica(self.queue.replica.store, self.name), self._counters)
         if not self.queue.busy:
@@ -108,6 +115,7 @@ class Cluster:
 
     def _if_exists(self, operation: Operation[T]) -> Operation[T]:
         def checked(transaction: Transaction) -> T:
+            # Nothing was ever committed, and no earlier request in this batch has created the cluster.
             if transaction.base == ORIGIN and not transaction.dirty:
                 raise NotFoundError(f"there is no cluster {quote(self.name)}; Apply creates one")
             return operation(transaction)

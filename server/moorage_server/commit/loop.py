@@ -5,6 +5,11 @@ Every answer must reflect a look at the store that began after its request arriv
 - While no other worker is writing, the loop decides first and commits on condition that it has missed no commit at
   all. The commit itself is then the look at the store, so a request costs one round trip.
 - Once it has seen other workers' commits, it catches up first, and commits on condition of its conflict keys alone.
+
+A worker is a Moorage server process, and a replica is its in-memory copy of one cluster. To catch up is to apply the
+commits that the replica has not seen. Conflict keys name what a commit read and wrote, so that the store can reject one
+that was decided on outdated data. The batch then runs again, and after repeated conflicts it asks the store for
+priority over other workers. Each commit also expires the reservations whose leases (time limits) have run out.
 """
 
 from __future__ import annotations
@@ -45,7 +50,7 @@ class QueuedRequest(Generic[T]):
     operation: Callable[[Transaction], T]
     timer: Timer
     frees: bool = False
-    """The operation only gives things back, so a full store still accepts it."""
+    """The operation needs next to no new space, as a release does, so a full store still accepts it."""
     alone: bool = False
     """The operation needs the replica to itself, and joins no batch."""
     done: bool = False
@@ -71,6 +76,7 @@ class _BatchProgress:
     caught_up: bool
     """The replica has looked at the store since the requests arrived."""
     wait_until: float
+    """Until then, a rejection because another worker has priority does not count as a conflict."""
     conflicts: int = 0
     priority_ticket: str = ""
     """Asks the store to reject other workers' commits for a moment if this one conflicts again."""
@@ -103,6 +109,8 @@ class CommitLoop:
                 continue
             if isinstance(outcome, Conflict):
                 self._prepare_retry(outcome, attempt)
+            # The answers are current if they were committed. With nothing to commit, they are current only if the
+            # replica had caught up before, or turns out to have missed nothing.
             elif attempt.ran_requests and (outcome or attempt.caught_up or self._nothing_was_missed()):
                 for request in batch:
                     request.position = outcome.position if outcome else replica.position
@@ -124,7 +132,7 @@ class CommitLoop:
     def _decide_and_commit(
         self, batch: Sequence[QueuedRequest[Any]], attempt: _BatchProgress
     ) -> Committed | Conflict | None:
-        """Run the requests on a fork, which is kept only if the store accepts its changes. None: nothing changed."""
+        """Run the requests, and undo their changes unless the store accepts them. Returns None if nothing changed."""
         replica, began = self._replica, time.monotonic()
         transaction = self._begin(attempt)
         with replica.state.fork() as fork:
@@ -164,6 +172,7 @@ class CommitLoop:
 
     def _run_request(self, request: QueuedRequest[Any], transaction: Transaction) -> None:
         """A request that fails leaves no change behind, and does not affect the others in its batch."""
+        # It was too slow in an earlier attempt, and will run again in the queue for slow requests.
         if isinstance(request.error, TimeSliceExceeded):
             return
         transaction.budget, request.error = request.timer, None
@@ -213,5 +222,6 @@ def _ask_for_priority(commit: Commit, attempt: _BatchProgress, deciding_seconds:
     if attempt.conflicts >= _CONFLICTS_BEFORE_PRIORITY:
         attempt.priority_ticket = attempt.priority_ticket or secrets.token_hex(8)
         commit.priority_ticket = attempt.priority_ticket
-        # The priority must last while the batch is decided again, also on a busy machine.
+        # The priority must last while the batch is decided again, also on a busy machine. So it is four times
+        # as long as deciding took, plus 50 ms.
         commit.priority_ms = min(50 + int(4000 * deciding_seconds), _MAX_PRIORITY_MS)

@@ -1,6 +1,9 @@
 """A replica: a worker's in-memory copy of one cluster, which follows the store's log of commits.
 
 The store has the only true state, so a replica can be thrown away and loaded again at any time.
+
+A worker is a Moorage server process. A position is a commit in the store's log, given by its revision number and its
+random id.
 """
 
 from __future__ import annotations
@@ -51,6 +54,7 @@ class Replica:
         self._set_clock(changes.now)
         if not changes.entries:
             return
+        # The replica counts as not loaded until every commit has been applied.
         state, self.loaded = self.state, False
         for entry in changes.entries:
             for key, value in entry.writes.items():
@@ -81,7 +85,7 @@ class Replica:
         self._durable = committed.position
 
     def await_durable(self) -> None:
-        """Wait until the store has the current position on disk or on its replicas, if it is set up to.
+        """Wait until the store has the current position on disk or on its Redis replicas, if it is set up to.
 
         A retry needs this too: it may find its work done by a commit whose own wait never finished.
         """

@@ -1,7 +1,10 @@
 """The queue of requests that wait for one replica.
 
-The replica serves one thread at a time, first come first served. The thread at the head of the queue also runs the
-writes that wait behind it, as one batch with one commit.
+A replica is the in-memory copy of one cluster that a worker (a Moorage server process) keeps. It serves one thread at a
+time, first come first served. The thread at the head of the queue also runs the writes that wait behind it, as one
+batch with one commit to the store, which all workers share.
+
+Results come with a position: the commit in the store's log that they reflect.
 """
 
 from __future__ import annotations
@@ -23,9 +26,13 @@ from moorage_store import Position, StoreError, StoreFull, TooLarge
 T = TypeVar("T")
 
 _MAX_BATCH = 64
+_CANCEL_POLL_SECONDS = 0.1
+"""How often a waiting thread checks whether its caller has cancelled or run out of time."""
 
 
 class RequestQueue:
+    """Gives the threads that serve gRPC calls their turns on a replica, which is not thread-safe."""
+
     def __init__(self, replica: Replica, counters: CommitCounters, time_slice: float = math.inf) -> None:
         """A request that has run for `time_slice` seconds is stopped with TimeSliceExceeded once another waits."""
         self.replica = replica
@@ -41,7 +48,11 @@ class RequestQueue:
         return self._running > 0
 
     def write(self, operation: Callable[[Transaction], T], timer: Timer, *, frees: bool = False) -> tuple[T, Position]:
-        """Run an operation and commit what it changed. It may run several times, and on another thread."""
+        """Run an operation and commit what it changed.
+
+        It runs again whenever its commit conflicts with another worker's, and may run on another thread as part of a
+        batch. `frees` says that it needs next to no new space, as a release does, so even a full store accepts it.
+        """
         request = QueuedRequest(operation, timer, frees)
         if batch := self._wait_for_replica(request):
             try:
@@ -54,14 +65,15 @@ class RequestQueue:
         return cast(T, request.result), request.position
 
     def read(self, operation: Callable[[Transaction], T], timer: Timer) -> tuple[T, Position]:
-        """Run an operation on the newest state, with due leases expired, and undo whatever it changed."""
+        """Run an operation on the newest state, after expiring overdue reservations, and undo whatever it changed."""
         with self.exclusively(timer) as replica:
             if replica.synced_at < timer.arrived or not replica.loaded:
                 self._loop.catch_up()
             if replica.state.timers.first_due(replica.now()) is not None:
-                # Every batch begins by expiring leases, so an empty request is enough.
+                # Every batch begins by expiring reservations, so an empty request is enough.
                 self._loop.run([QueuedRequest(lambda _: None, timer, frees=True)], caught_up=True)
-            transaction = Transaction(replica.state, replica.now(), replica.position, "", budget=timer)
+            # A read commits nothing, so it needs no commit id.
+            transaction = Transaction(replica.state, replica.now(), replica.position, identity="", budget=timer)
             self._start_timer(timer)
             with replica.state.fork():
                 return operation(transaction), replica.position
@@ -75,6 +87,7 @@ class RequestQueue:
         except (*EXPECTED_ERRORS, StoreError):
             raise
         except BaseException:
+            # An unexpected error may have left the replica half changed, so it must be loaded from the store again.
             self.replica.discard()
             raise
         finally:
@@ -84,8 +97,11 @@ class RequestQueue:
         """The batch that this thread is to run. Empty if another thread has run the request in its own batch."""
         with self._changed:
             self._waiting.append(request)
+            # Wait until another thread has run this request, or the replica is free and this request is first.
             while not request.done and (self._running or self._waiting[0] is not request):
-                if not self._changed.wait(0.1) and any(waiting is request for waiting in self._waiting):
+                notified = self._changed.wait(_CANCEL_POLL_SECONDS)
+                # A request that another thread has already taken into its batch cannot leave.
+                if not notified and any(waiting is request for waiting in self._waiting):
                     self._leave_if_abandoned(request)
             if request.done:
                 return []
@@ -123,6 +139,7 @@ class RequestQueue:
                 for request in batch:
                     self._run_batch([request])
         except BaseException as error:
+            # As in `exclusively`, the replica cannot be trusted after an unexpected error.
             if not isinstance(error, (StoreError, *EXPECTED_ERRORS)):
                 self.replica.discard()
             for request in batch:

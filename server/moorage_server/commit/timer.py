@@ -1,4 +1,8 @@
-"""The time limits of one request: the caller's deadline, the limit on searching, and its time slice."""
+"""The time limits of one request: the caller's deadline, the limit on searching, and its time slice.
+
+Requests take turns on a replica, the server's in-memory copy of a cluster. The time slice is how long one may run while
+others wait. A search is the work of finding a node, devices and volumes for one pod.
+"""
 
 from __future__ import annotations
 
@@ -49,16 +53,19 @@ class Timer(SearchBudget):
         now, self._others_wait = monotonic(), others_wait
         self._poll(now)
         self._slice_end, self._checked_at, self._extension_left = now + seconds, now, 2 * seconds
+        # With a very short deadline, at most a quarter of the time is kept for the reply.
         margin = min(_REPLY_SECONDS, (self._deadline - self.arrived) / 4)
         limit = now + _SEARCHES_PER_REQUEST * self._search_seconds
         self._search_end = self._last_search_end = min(limit, self._deadline - margin)
 
     def next_search(self) -> None:
+        """Start the time limit for the next pod's search."""
         now = monotonic()
         self._check_time_slice(now)
         self._search_end = min(now + self._search_seconds, self._last_search_end)
 
     def check(self) -> None:
+        """Raise OutOfTime, TimeSliceExceeded or Abandoned if the search, the slice or the call must end."""
         now = monotonic()
         if now > self._search_end:
             raise OutOfTime

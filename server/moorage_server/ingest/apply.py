@@ -1,7 +1,7 @@
 """Writes and deletes the Kubernetes objects that callers report through Apply, Delete and Sync.
 
-What Kubernetes has is a fact, so it is always accepted. A hold (room that Reserve keeps for a pod) that no longer fits
-is marked as displaced in the same commit.
+An object is accepted even if it overfills a node, because Kubernetes already has it. Only an outdated version is
+ignored. A hold (room that Reserve keeps for a pod) that no longer fits is marked as displaced in the same commit.
 """
 
 from __future__ import annotations
@@ -43,8 +43,10 @@ class Applied:
 
 
 def apply(transaction: Transaction, objects: Iterable[KubeObject]) -> Applied:
-    # This never checks its time slice, however large it is, since every replica has to take the objects in anyway.
-    state, applied, reconciler = transaction.state, Applied(), HoldUpdater(transaction)
+    """Write the objects that are new or changed. One with a new UID replaces the old one, which counts as deleted."""
+    # A large Apply is not moved to the queue for slow requests, since every copy of the cluster must take it in anyway.
+    state, applied, updater = transaction.state, Applied(), HoldUpdater(transaction)
+    # An unchanged object is not written, but its resourceVersion must still rule out older ones later in the request.
     newest_unchanged: dict[str, KubeObject] = {}
     for obj in objects:
         key = keys.key_of(obj)
@@ -62,16 +64,16 @@ def apply(transaction: Transaction, objects: Iterable[KubeObject]) -> Applied:
             applied.written += 1
             if old is not None and not same_uid(old.meta.uid, obj.meta.uid):
                 _add_tombstone(transaction, ObjectIdentity(old.kind, old.meta.key, old.meta.uid))
-                reconciler.observe(old, None)
+                updater.observe(old, None)
                 old = None
-            reconciler.observe(old, obj)
-    reconciler.finish()
+            updater.observe(old, obj)
+    updater.finish()
     return applied
 
 
 def delete(transaction: Transaction, refs: Sequence[ObjectIdentity]) -> int:
     """Delete objects, and the holds of pods among them. Returns how many of the objects existed."""
-    state, reconciler, deleted = transaction.state, HoldUpdater(transaction), 0
+    state, updater, deleted = transaction.state, HoldUpdater(transaction), 0
     for ref in refs:
         transaction.reads.add(keys.observed_key(ref.kind, ref.key))
         old = state.objects(KINDS[ref.kind]).get(ref.key)
@@ -80,22 +82,23 @@ def delete(transaction: Transaction, refs: Sequence[ObjectIdentity]) -> int:
         holds = state.holds_of(ref.key, ref.uid) if ref.kind == Pod.kind else []
         end_holds(transaction, holds, POD_DELETED)
         if old is not None:
-            reconciler.observe(old, None)
+            updater.observe(old, None)
         _add_tombstone(transaction, ObjectIdentity(ref.kind, ref.key, ref.uid or (old.meta.uid if old else "")))
         for hold in holds:
             _add_tombstone(transaction, ObjectIdentity(ref.kind, ref.key, hold.pod.meta.uid))
         if old is not None or holds:
             deleted += 1
-    reconciler.finish()
+    updater.finish()
     return deleted
 
 
 def prune(transaction: Transaction, kinds: Collection[str], listed: Collection[str], began: int) -> int:
     """Delete up to PRUNE_LIMIT objects that a Sync did not list, and return how many were deleted.
 
-    `listed` has record keys. An object written after revision `began`, when the Sync started, is kept.
+    `listed` has record keys, such as `Pod/default/web`. An object written after revision `began`, when the Sync
+    started, is kept. If pods were synced, this also ends and counts the confirmed holds whose pods do not exist.
     """
-    state, reconciler = transaction.state, HoldUpdater(transaction)
+    state, updater = transaction.state, HoldUpdater(transaction)
     # Other requests may share this commit, and what they wrote has no new version yet.
     just_written = state.uncommitted()
 
@@ -109,7 +112,7 @@ def prune(transaction: Transaction, kinds: Collection[str], listed: Collection[s
         if (key := keys.key_of(obj)) not in listed and is_old(key)
     ][:PRUNE_LIMIT]
     for obj in stale:
-        reconciler.observe(obj, None, keep_holds=True)
+        updater.observe(obj, None, keep_holds=True)
     # A confirmed hold does not expire, so it would stay for ever if the deletion of its pod was missed.
     orphans = [
         hold
@@ -119,7 +122,7 @@ def prune(transaction: Transaction, kinds: Collection[str], listed: Collection[s
         and state.observed_pod(hold.pod.meta.key, hold.pod.meta.uid) is None
     ][: PRUNE_LIMIT - len(stale)]
     end_holds(transaction, orphans, POD_DELETED)
-    reconciler.finish()
+    updater.finish()
     return len(stale) + len(orphans)
 
 

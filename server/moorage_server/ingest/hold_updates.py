@@ -1,6 +1,7 @@
 """Updates holds when Kubernetes objects change. A hold is the room that Reserve keeps for a pod until it is bound.
 
-A hold ends when its pod is deleted or finishes. When the pod is observed as bound, the pod counts instead of the hold.
+To observe an object is to store it as Apply, Delete or Sync reported it, which this module also does. A hold ends when
+its pod is deleted or finishes. When the pod is observed as bound, the pod takes the node's room in place of the hold.
 When anything else takes the hold's room, the hold is marked as displaced. Plugins follow their own objects, such as
 claims and volumes, through their HoldTrackers.
 """
@@ -52,10 +53,10 @@ class HoldUpdater:
         state = self._state
         if not state.holds.by_id:
             return
-        suspects = {hold_id for tracker in self._trackers for hold_id in tracker.finish()}
+        affected = {hold_id for tracker in self._trackers for hold_id in tracker.finish()}
         for name in self._changed_nodes & state.nodes.by_name.keys():
-            suspects.update(pod.hold.id for pod in state.nodes.by_name[name].pods.values() if pod.hold)
-        flag_displaced(state, suspects)
+            affected.update(pod.hold.id for pod in state.nodes.by_name[name].pods.values() if pod.hold)
+        flag_displaced(state, affected)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None, keep_holds: bool) -> None:
         pod = new or old

@@ -2,6 +2,9 @@
 
 Each page is applied as it comes. At the end, the objects that were not listed are deleted. Nothing about the Sync
 itself is stored, so one that is abandoned leaves nothing to clean up.
+
+A position is a commit in the store's log, and its revision is that commit's number. The mirror is `moorage sync`, the
+process that copies a live cluster in. If the cluster has one, the last commit also records that these kinds are synced.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ class Sync:
     def __init__(self, cluster: Cluster, kinds: Collection[str], timer: Timer) -> None:
         self._cluster, self._kinds = cluster, kinds
         self._listed: set[str] = set()
+        # An empty write creates the cluster if need be, and gives the position at which the Sync begins.
         _, self.began = cluster.write(lambda _: None, timer, creates=True)
         self._checked_up_to = self.began
 

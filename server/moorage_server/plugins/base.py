@@ -4,11 +4,6 @@ A hold is the place reserved for one pod until it is bound, and a reservation is
 object is observed once it is reported, through Apply or Sync, as existing in Kubernetes. A row is a node's index in the
 NumPy arrays, and a mask has one boolean for each row. A conflict key names something that a decision depends on: a
 commit to the store is rejected if another worker (a Moorage server process) has meanwhile written a key that it read.
-
-A row is a node's index in the NumPy arrays, and a mask has one boolean for each row. A hold is the record of the node,
-devices and volumes that Reserve keeps for one pod. An observed object is one that Apply or Sync has reported as
-existing in Kubernetes. Conflict keys name what a commit read and wrote, so that the store can reject one that was
-decided on outdated data. A near miss is one of the nodes that came closest to fitting a refused pod.
 """
 
 from __future__ import annotations
@@ -55,7 +50,7 @@ class Context:
     chosen: Mapping[tuple[str, str], tuple[DeviceResult, ...]] = field(default_factory=dict)
     """Devices that the caller chose itself, by pod key and the pod's name for the claim."""
     attempt: int = 0
-    """Commit conflicts so far. Seeds the tie-break, so that competing servers retry on different nodes."""
+    """Commit conflicts so far. Seeds the tie-break, so that competing workers retry on different nodes."""
     reads: set[str] = field(default_factory=set)
     """Collects the conflict keys that the placements rely on."""
 

@@ -2,7 +2,8 @@
 
 A hold is the room that Reserve keeps for a pod. It can lose that room, for example when another scheduler binds a pod
 to the same node. A displaced hold cannot be confirmed or renewed, so its owner learns that it must reserve again. A
-nominated hold is one that waits for preemption victims to go.
+nominated hold is one that waits for preemption victims to go. A hold is leased while it can still expire, and confirmed
+once its owner has bound the pod. Changes inside `state.fork()` are undone at the end of the block.
 """
 
 from __future__ import annotations
@@ -18,26 +19,28 @@ from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Hold, Phase
 
 
-def flag_displaced(state: ClusterState, suspects: Iterable[str]) -> None:
-    """Check the holds with these ids, and mark as few as possible so that the others fit.
+def flag_displaced(state: ClusterState, hold_ids: Iterable[str]) -> None:
+    """Check the holds with these ids, and mark enough of them that the others fit.
 
-    Leased holds are displaced before confirmed ones, and newer ones before older ones.
+    The choice is greedy, so it may mark more than the fewest possible. Leased holds are displaced before confirmed
+    ones, and recently written ones before older ones.
     """
-    holds = [hold for hold_id in suspects if (hold := state.holds.by_id.get(hold_id)) and hold.phase is not Phase.BOUND]
+    holds = [hold for hold_id in hold_ids if (hold := state.holds.by_id.get(hold_id)) and hold.phase is not Phase.BOUND]
+    # LEASED sorts before CONFIRMED. A hold that is not committed yet has no version, and counts as the newest.
     holds.sort(key=lambda hold: (hold.phase, -state.versions.get(keys.hold_key(hold), 2**63), hold.id))
     nominated = [hold for _, hold in sorted(state.holds.nominated.items())] if holds else []
     # First, an ordinary hold must fit now: the victims are still there, and the nominated pods have not started.
     if nominated:
         with state.fork():
             _remove(state, nominated)
-            displaced = _find_displaced(state, holds)
-        _restore(state, displaced)
+            displaced = _remove_failing(state, holds)
+        _save_marked(state, displaced)
     # Second, every hold must fit once the victims are gone and the nominated pods have started.
     with state.fork():
         _remove(state, [hold for hold in nominated if hold.displaced])
         evict_victims(state, [hold for hold in nominated if not hold.displaced])
-        displaced = _find_displaced(state, holds)
-    _restore(state, displaced)
+        displaced = _remove_failing(state, holds)
+    _save_marked(state, displaced)
 
 
 def why_nominated_hold_fails(state: ClusterState, hold: Hold) -> str | None:
@@ -58,13 +61,15 @@ def why_hold_fails(state: ClusterState, hold: Hold) -> str | None:
     return None
 
 
-def _find_displaced(state: ClusterState, suspects: list[Hold]) -> list[Hold]:
-    """Remove the suspects that do not fit from the state, and return marked copies of the newly displaced ones."""
-    current = (state.holds.by_id.get(hold.id) for hold in suspects)
+def _remove_failing(state: ClusterState, to_check: list[Hold]) -> list[Hold]:
+    """Remove from the state those of these holds that do not fit. Returns marked copies of the newly displaced ones."""
+    current = (state.holds.by_id.get(hold.id) for hold in to_check)
     holds = [hold for hold in current if hold is not None and hold.phase is not Phase.BOUND]
     _remove(state, [hold for hold in holds if hold.displaced])
     if not (failing := [hold for hold in holds if not hold.displaced and why_hold_fails(state, hold)]):
         return []
+    # A hold that is displaced already must not displace another. Finding them all means reading every hold, so it is
+    # done only after some hold has failed.
     _remove(state, [hold for hold in state.holds.by_id.values() if hold.displaced])
     removed = []
     for hold in failing:
@@ -86,6 +91,7 @@ def _remove(state: ClusterState, holds: list[Hold]) -> None:
         state.put(keys.hold_key(hold), None)
 
 
-def _restore(state: ClusterState, displaced: list[Hold]) -> None:
+def _save_marked(state: ClusterState, displaced: list[Hold]) -> None:
+    """Write the marked copies. Call it after the fork has ended, which put the unmarked holds back."""
     for hold in displaced:
         state.put(keys.hold_key(hold), hold)

@@ -2,6 +2,10 @@
 
 A reservation has one hold for each pod that was placed. The holds are leased: they expire at the reservation's deadline
 unless it is renewed, or they are confirmed because their pods are bound.
+
+A hold is the room that Reserve keeps for one pod until it is bound. It is displaced if something else has taken that
+room, and nominated while it waits for the victims of a preemption to go. A lease here is only that deadline, and has
+nothing to do with Kubernetes' Lease objects.
 """
 
 from __future__ import annotations
@@ -68,7 +72,7 @@ def renew(transaction: Transaction, reservation_id: str, ttl: int) -> int:
 
 
 def release(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef] = (), cause: str = RELEASED) -> None:
-    """End the holds of these pods, or of all the reservation's pods. Pods that are observed as bound keep theirs."""
+    """End the holds of these pods, or of all the reservation's pods. Pods that Kubernetes has as bound keep theirs."""
     reservation = transaction.state.holds.reservations.get(reservation_id)
     if reservation is not None:
         holds = transaction.state.holds.of_reservation(reservation)
@@ -93,6 +97,7 @@ def expire_due(transaction: Transaction) -> bool:
         transaction.require_reached(transaction.now)
         record = state.records[key]
         budget -= 1
+        # An ended reservation, or the marker of a deleted UID, has been kept long enough.
         if not isinstance(record, Reservation) or record.forget_at:
             state.put(key, None)
             continue
@@ -133,7 +138,7 @@ def _why_partly_ended(reservation: Reservation) -> str:
 
 
 def _rewrite(transaction: Transaction, reservation: Reservation, **changes: Any) -> None:
-    """Change a reservation's record, and note in it the revision that created it, which its version no longer shows."""
+    """Change a reservation, and save in it the commit number that created it, as the store keeps only the latest."""
     key = keys.reservation_key(reservation.id)
     revision = reservation.revision or transaction.state.versions.get(key, 0)
     transaction.state.put(key, replace(reservation, revision=revision, **changes))

@@ -1,4 +1,8 @@
-"""Recheck: tells a scheduler whether it is worth trying a refused pod again, like kube-scheduler's queueing hints."""
+"""Recheck: tells a scheduler whether it is worth trying a refused pod again, like kube-scheduler's queueing hints.
+
+It looks at the commits in the store's log since the refusal. A hold is the room that Reserve keeps for one pod, and a
+reservation is the set of holds that one Reserve call made. A displaced hold is one that no longer fits.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ _RESOLVED_BY_OTHER_PODS = frozenset(
 def may_help(entries: Iterable[LogEntry], codes: Collection[CauseCode]) -> bool:
     """Whether any of these commits could resolve a refusal that had these reason codes.
 
-    New holds and lease changes usually only take room, and on a busy cluster they are most of what happens.
+    New holds, renewals and confirmations usually only take room, and on a busy cluster they are most of what happens.
     """
     for entry in entries:
         # Replacing a reservation writes a pod's new hold over its old one, which frees the old hold's room.
@@ -45,6 +49,7 @@ def may_help(entries: Iterable[LogEntry], codes: Collection[CauseCode]) -> bool:
 
 
 def _only_takes_room(hold: Hold, codes: Collection[CauseCode]) -> bool:
+    """Whether writing this hold is sure not to help a pod that was refused with these codes."""
     if hold.phase is Phase.BOUND or hold.displaced or not codes or _RESOLVED_BY_OTHER_PODS.intersection(codes):
         return False
     # If the hold allocated a claim that the refused pod shares, that pod no longer needs devices of its own.

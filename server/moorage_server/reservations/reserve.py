@@ -1,6 +1,10 @@
-"""Allocate, which only says where pods would go, and Reserve, which also holds the room for them.
+"""Allocate, which says where pods would go and stores nothing, and Reserve, which also keeps the room for them.
 
 Both take a demand: the pods of a request, with the claims and options that came with them.
+
+A hold is the room that Reserve keeps for one pod, and a reservation is the set of holds that one Reserve call made. Its
+lease is the time until they expire. A position is a commit in the store's log, given by its revision number and its
+random id, which the API calls history. Changes inside `state.fork()` are undone unless the fork is kept.
 """
 
 from __future__ import annotations
@@ -68,6 +72,7 @@ def allocate(transaction: Transaction, demand: Demand, candidates: int = 0) -> D
 
 
 def reserve(transaction: Transaction, demand: Demand, options: ReservationOptions) -> Reserved:
+    """Place the pods, and put their holds and reservation in the state. A retry gets the first answer again."""
     state = transaction.state
     digest = retries.request_digest(demand, options.replaces, options.victims) if options.request_id else b""
     if options.request_id and (first := state.holds.by_request.get((options.owner, options.request_id))):
@@ -83,6 +88,7 @@ def reserve(transaction: Transaction, demand: Demand, options: ReservationOption
         if options.replaces:
             leases.active_reservation(transaction, options.replaces)
             leases.release(transaction, options.replaces, cause=f"reservation {options.reservation} replaced it")
+            # As a gang, the pods fit together or not at all. If they do not, the release is undone with the fork.
             demand = replace(demand, gang=demand.gang or Gang())
         decided = _place(transaction, demand, options)
         if not any(decision.hold for decision in decided.decisions):
@@ -147,6 +153,7 @@ def _reservation(
 
 def _require_position(transaction: Transaction, position: Position) -> None:
     base = transaction.base
+    # Compare the revision and the commit id. An earlier request in the same commit also counts as a change.
     if position[:2] != base[:2] or transaction.dirty:
         raise PreconditionFailed(
             f"the cluster is no longer at revision {position.revision} of history {quote(position.identity)}; "

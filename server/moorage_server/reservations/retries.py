@@ -2,6 +2,10 @@
 
 The digest and the details are stored with the reservation, so a later release must compute and read them alike. Both
 are therefore spelled out field by field, and neither depends on how a class or one of its fields is named.
+
+A hold is the room that Reserve keeps for one pod, and a reservation is the set of holds that one Reserve call made. A
+demand is the pods and options of the request. The digest is a hash of the request, and the details are the reasons and
+search statistics of its answer. `position` is a pod's index in the request.
 """
 
 from __future__ import annotations

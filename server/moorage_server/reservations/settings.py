@@ -2,6 +2,8 @@
 
 The mirror is the process (`moorage sync`) that copies a live Kubernetes cluster into Moorage. While it is behind, nodes
 may look emptier than they are.
+
+A heartbeat is the mirror's report that it is alive, and the silence limit is how old its last one may be.
 """
 
 from __future__ import annotations

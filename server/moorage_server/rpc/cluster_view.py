@@ -1,4 +1,4 @@
-"""Copies what the Snapshot RPC reports out of a worker's in-memory state of a cluster.
+"""Copies what the Snapshot RPC reports out of the server's in-memory state of a cluster.
 
 No other request can use that state meanwhile, so `take_snapshot` does little more than copy references to immutable
 objects. `convert.snapshots` builds the messages from the copy afterwards, while the state moves on. A hold is the place
@@ -83,7 +83,7 @@ class Snapshot:
     volume_claims: Mapping[str, Collection[str]] = field(default_factory=dict)
     """For each PersistentVolumeClaim in use, the keys of the pods that use it."""
     pool_problems: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)
-    """By (driver, pool), for each pool that a selected node can use: its node and why it is unusable, each or ""."""
+    """By (driver, pool), for each pool that a selected node can use: its node and why it is unusable, if any."""
     pool_views: dict[tuple[str, str], PoolView] = field(default_factory=dict)
 
 

@@ -3,6 +3,10 @@
 Filtering and scoring work on NumPy arrays with one value for each node, so they are cheap. Allocating devices and
 volumes needs a search, so it is tried on one node at a time, best first. The result is a decision, with a hold that
 would keep the pod's room.
+
+A hold is the record of that node and of the pod's devices and volumes. A row is a node's index in the NumPy arrays, and
+a mask has one boolean for each row. Conflict keys name what a commit read and wrote, so that the store can reject one
+that was decided on outdated data.
 """
 
 from __future__ import annotations
@@ -71,6 +75,7 @@ class CycleState:
             assignment = Assignment(nodes.at(row))
             for plugin in self.searching:
                 context.budget.check()
+                # A result is the cause of a failure. Nodes that would fail in the same way are not tried.
                 if plugin.allocate(assignment) is not None:
                     if (equivalent := plugin.equivalent_rows(row)) is not None:
                         mask &= ~equivalent
@@ -162,6 +167,7 @@ def admitted(pod: Pod, context: Context) -> Pod:
         return pod
     runtime = context.find(RuntimeClass, pod.runtime_class) if pod.runtime_class else None
     classes = context.state.objects(PriorityClass)
+    # Like Kubernetes, take the lowest of the global default classes if there are several.
     if not pod.priority_class:
         defaults = [each for each in classes.values() if each.global_default] if classes else None
         return admit(pod, runtime, min(defaults, key=lambda each: (each.value, each.meta.name)) if defaults else None)

@@ -83,7 +83,7 @@ def demand_of(objects: Iterable[KubeObject | Skipped]) -> Demand:
 
 
 def validate(obj: KubeObject) -> None:
-    """Refuse an observed object that a plugin cannot read. A bound pod is a fact, so it is always accepted."""
+    """Refuse an object of Apply or Sync that a plugin cannot read. For a bound pod, only the UID is checked."""
     if isinstance(obj, Pod) and obj.node:
         _validate_uid(obj)
     else:

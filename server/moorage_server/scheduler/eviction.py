@@ -1,7 +1,8 @@
 """Simulates evictions: takes pods out of the state, as if Kubernetes had deleted them and freed their claims.
 
-Preemption and the planners use this inside a fork, so the changes are undone afterwards. A pod is placed if it is bound
-to a node, or if it has a hold, the room that Reserve keeps for it.
+Preemption and the planners use this inside a fork, a block whose changes are undone afterwards. A pod is placed if it
+is bound to a node, or if it has a hold, the room that Reserve keeps for it. A nominated hold waits for its victims to
+be evicted. An observed object is one that Apply or Sync has reported as existing in Kubernetes.
 """
 
 from __future__ import annotations
@@ -80,6 +81,7 @@ def evict(state: ClusterState, key: str, uid: str, kept: frozenset[str] = frozen
     claims, freed = state.index(ClaimIndex), []
     for claim in observed_claims(state, pod):
         record_key = keys.key_of(claim)
+        # The claim stays allocated if a preempting pod, a hold or another bound pod needs it.
         if record_key in kept or claims.holders(claim.meta.key) or claim.meta.key in claims.bound_references:
             updated = consumers.clear_reservation(claim, pod)
         elif consumers.in_use(claim):

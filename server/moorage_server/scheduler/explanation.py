@@ -3,6 +3,9 @@
 The explanation has two parts. The funnel counts each node once, under the first cause that rules it out, like
 kube-scheduler's "0/5 nodes are available" message. The near misses are the few nodes that come closest, each with every
 way in which it fails.
+
+Closeness is a distance that grows with each check that the node fails. Holders are the pods that use what the refused
+pod needs. A row is a node's index in the NumPy arrays, and a mask has one boolean for each row.
 """
 
 from __future__ import annotations
@@ -105,7 +108,8 @@ def _count_search_failures(
 ) -> Iterator[tuple[Cause, int]]:
     """Count by cause, and clear from `remaining`, the rows on which a plugin cannot allocate.
 
-    Only one row of each equivalence class is searched. The statistics of the longest search go into the decision.
+    Rows on which the plugin would get the same result form an equivalence class, and only one of each is searched. The
+    statistics of the longest search go into the decision.
     """
     rows = remaining.nonzero()[0]
     classes = plugin.equivalence_classes()
@@ -126,8 +130,9 @@ def _count_search_failures(
 
 
 def _nearest(distance: Scores, candidates: Mask, nodes: NodeTable) -> list[NodeState]:
-    """The nodes with the smallest distance. Ties are broken by a hash of the name, so that all workers agree."""
+    """The nodes with the smallest distance. Ties are broken by a hash of the name, so that all servers agree."""
     rows = candidates.nonzero()[0]
+    # Keep only the rows that are as near as the last of the nearest few, to avoid sorting every node.
     if len(rows) > NEAR_MISSES:
         rows = rows[distance[rows] <= np.partition(distance[rows], NEAR_MISSES - 1)[NEAR_MISSES - 1]]
     nearest = rows[np.lexsort((nodes.name_hashes[rows], distance[rows]))[:NEAR_MISSES]].tolist()

@@ -1,6 +1,9 @@
 """Places all the pods of one request in order, so that each sees the room that those before it have taken.
 
 The members of a gang or PodGroup are placed together, by the gang package.
+
+A demand is the request's pods and options, and a gang is a set of pods that are placed together or not at all. A hold
+is the record that keeps a placed pod's room.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Scores the nodes for one pod, and gives the order in which they are tried.
 
-Scores and masks are NumPy arrays with one value for each node's row.
+Scores and masks (booleans) are NumPy arrays with one value for each node. A node's index in them is its row.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from moorage_server.state.node_table import NodeTable
 _PICKS_BEFORE_SORTING = 4
 """The best node nearly always fits, so the first few are found with argmax, and the rest are sorted only if needed."""
 _HASH_MULTIPLIER = 0x9E3779B97F4A7C15
+"""2**64 divided by the golden ratio. Multiplying by it spreads a 32-bit checksum over 64 bits."""
 
 
 def score_parts(pod: Pod, plugins: Sequence[Plugin], feasible: Mask, context: Context) -> list[tuple[str, Scores]]:
@@ -43,9 +44,9 @@ def total(parts: Sequence[tuple[str, Scores]]) -> Scores:
 
 
 def tie_breaker(pod: Pod, attempt: int) -> int:
-    """A seed for choosing among nodes with equal scores, which is the same on every worker.
+    """A seed for choosing among nodes with equal scores, which is the same in every server process.
 
-    It differs between pods and between attempts, so that workers placing pods at the same time choose different nodes.
+    It differs between pods and between attempts, so that servers placing pods at the same time choose different nodes.
     """
     return (crc32(pod.meta.key.encode(), attempt) + 1) * _HASH_MULTIPLIER % 2**64
 
@@ -67,6 +68,7 @@ def best_first(scores: Scores, mask: Mask, nodes: NodeTable, seed: int) -> Itera
         mask[row] = False
         yield row
     rows = mask.nonzero()[0]
+    # lexsort sorts by its last key first: highest score, and then the same tie-break as above.
     for row in rows[np.lexsort((nodes.name_hashes[rows] ^ salt, -scores[rows]))].tolist():
         if mask[row]:
             mask[row] = False

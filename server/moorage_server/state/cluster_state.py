@@ -2,8 +2,8 @@
 
 A record is a Kubernetes object, or one of Moorage's own such as a hold (the room that is kept for a pod until it is
 bound). `put` is the only way to change one. The indexes depend only on the current records, so a state that followed
-changes equals one that was loaded afresh, and a change is undone by putting the old record back. Forks use that to try
-placements and take them back.
+changes equals one that was loaded afresh, and a change is undone by putting the old record back. A fork is a block of
+tentative changes, such as a trial placement, that are undone in this way unless they are kept.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class ClusterState:
     def __init__(self, make_indexes: Callable[[ClusterState], Iterable[Index]]) -> None:
         self.records: dict[str, Record] = {}
         self.versions: dict[str, int] = {}
-        """The revision that wrote each record. A change that is not committed yet does not move it."""
+        """The revision (the store's commit number) that last wrote each record. Uncommitted changes do not count."""
         self.settings = Settings()
         self.nodes = NodeTable()
         self.masks = NodeMasks(self.nodes)
@@ -67,7 +67,7 @@ class ClusterState:
 
     @property
     def mirror(self) -> MirrorStatus:
-        """The last news from the mirror, the process that copies a live Kubernetes cluster into this one."""
+        """The latest report of the mirror, the process that copies a live Kubernetes cluster into this one."""
         status = self.records.get(keys.MIRROR_STATUS)
         return status if isinstance(status, MirrorStatus) else MirrorStatus()
 
@@ -198,6 +198,7 @@ class Fork:
     def changes(self) -> list[Change]:
         """The net change to each record since the fork began."""
         journal = self._state._journal[self._start :]
+        # Going backwards leaves each key with the record that it had before its first change.
         originals = {key: old for key, old, _ in reversed(journal)}
         if len(originals) == len(journal):
             return journal

@@ -2,6 +2,8 @@
 
 The body of a Kubernetes object is its manifest, without the fields that are never stored. Moorage's own records take
 the forms in stored.py.
+
+Those records, such as Hold and Reservation, are explained in records.py.
 """
 
 from __future__ import annotations
@@ -41,6 +43,7 @@ K = TypeVar("K", bound=KubeObject)
 
 FORMAT = 1
 _HEADER = bytes([0x92, FORMAT])
+"""How every record begins. 0x92 is msgpack's marker for an array of two items."""
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -229,4 +232,4 @@ _RESTORE: dict[str, tuple[Decoder[Any], Callable[[Any], Record]]] = {
     keys.split_key(keys.SETTINGS)[0]: (Decoder(stored.StoredSettings), _restore_settings),
     keys.split_key(keys.MIRROR_STATUS)[0]: (Decoder(stored.StoredMirrorStatus), _restore_mirror_status),
 }
-"""By the type that a record's key begins with."""
+"""The decoder of a stored form and the function that makes a record of it, by the type that begins the record's key."""

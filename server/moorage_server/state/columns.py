@@ -1,4 +1,4 @@
-"""Columns: NumPy arrays with one value for each node, in which a node's position is its row."""
+"""Columns: NumPy arrays with one value for each node, at an index that is called the node's row."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ class ChangeLog:
         self.cursor += 1
 
     def note_all(self) -> None:
+        """Record that any row may have changed."""
         self._rows.clear()
         self.cursor += 1
 

@@ -2,6 +2,8 @@
 
 A commit lists the keys that its decisions read, and the keys that it writes. The store rejects it if a commit that the
 worker had not seen wrote one of the keys that it read. The strings are in the store's log, so they never change.
+
+A worker is one of the Moorage server processes that share the store.
 """
 
 from __future__ import annotations

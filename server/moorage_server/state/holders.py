@@ -1,4 +1,7 @@
-"""Helpers for explanations, which name the holders: the pods that stand in the way of a refused pod."""
+"""Helpers for explanations, which name the holders: the pods that stand in the way of a refused pod.
+
+A row is a node's index in the NodeTable.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """Looks up a cluster's holds and reservations, and finds the ones whose time has run out.
 
 A hold is the room that Reserve keeps for one pod. A reservation is the set of holds that one Reserve call made.
+
+Its lease is the time until those holds expire. A tombstone is the record that remembers a deleted object's UID for a
+while.
 """
 
 from __future__ import annotations
@@ -88,11 +91,12 @@ class Timers:
         elif self._due.get(key) != due:
             self._due[key] = due
             heapq.heappush(self._heap, (due, key))
+        # Rebuild the heap once most of its entries are outdated. A sorted list is a valid heap.
         if len(self._heap) > 2 * len(self._due) + 1000:
             self._heap = sorted((due, key) for key, due in self._due.items())
 
     def earliest(self) -> int | None:
-        """When the next record falls due."""
+        """The earliest of the times, or None if there are none."""
         key = self.first_due(2**63)
         return None if key is None else self._due[key]
 
@@ -107,6 +111,7 @@ class Timers:
 
 
 def _due_time(record: Record | None) -> int:
+    """When the record expires or is to be deleted. Zero means never."""
     if isinstance(record, Reservation):
         return record.forget_at or record.deadline
     return record.forget_at if isinstance(record, Tombstone) else 0

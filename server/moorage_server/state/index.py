@@ -1,4 +1,9 @@
-"""The interface through which a plugin keeps its own data about a cluster."""
+"""The interface through which a plugin keeps its own data about a cluster.
+
+A record is a stored Kubernetes object, or one of Moorage's own such as a hold, the room that Reserve keeps for a pod. A
+row is a node's index in the NumPy arrays. Conflict keys name what a commit read and wrote, so that the store can reject
+one that was decided on outdated data.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +16,8 @@ from moorage_server.state.node_table import PodInfo
 class Index:
     """Data that is derived from a cluster's records, so that a plugin need not scan them for every pod.
 
-    ClusterState reports every change to the index, including the reverse changes that undo a fork. What an index
-    answers must depend only on the current records, never on the order in which they arrived.
+    ClusterState reports every change to the index, including the reverse changes that undo a trial placement. What an
+    index answers must depend only on the current records, never on the order in which they arrived.
     """
 
     record_types: ClassVar[tuple[type, ...]] = ()

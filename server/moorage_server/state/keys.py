@@ -1,6 +1,9 @@
 """The keys under which records are stored: a type, a slash, and a name that is unique within the type.
 
 For example, a pod's record key is `Pod/default/web`, and its object key is `default/web`. The strings never change.
+
+A type is a Kubernetes kind, or one of Moorage's own records below. An observed object is one that Apply or Sync has
+reported as existing in Kubernetes.
 """
 
 from __future__ import annotations
@@ -9,12 +12,18 @@ from moorage_server.model.base import KubeObject
 from moorage_server.state.records import Hold
 
 HOLD = "Hold"
+"""The node, devices and volumes that Reserve keeps for one pod. Its name, the hold id, is namespace/name/UID."""
 RESERVATION = "Reservation"
+"""The set of holds that one Reserve call made."""
 TOMBSTONE = "Tombstone"
+"""Remembers for a while that the object with some UID was deleted."""
+
+# A cluster has at most one of each of these, so the name is empty and the constant is the whole record key.
 SETTINGS = "Settings/"
 MIRROR_STATUS = "MirrorStatus/"
+"""The latest report of `moorage sync`, the process that copies a live Kubernetes cluster in."""
 IMPORTING = "Importing/"
-"""Exists while `moorage import` is writing the cluster. Workers refuse to load a cluster that has it."""
+"""Exists while `moorage import` is writing the cluster. Servers refuse to load a cluster that has it."""
 
 
 def key_of(obj: KubeObject) -> str:
@@ -23,7 +32,7 @@ def key_of(obj: KubeObject) -> str:
 
 
 def observed_key(kind: str, key: str) -> str:
-    """The record key of the Kubernetes object with this kind and namespace/name."""
+    """The record key of the Kubernetes object with this kind and object key (namespace/name)."""
     return f"{kind}/{key}"
 
 
@@ -36,6 +45,7 @@ def reservation_key(reservation_id: str) -> str:
 
 
 def tombstone_key(kind: str, key: str, uid: str) -> str:
+    """The record key of a tombstone, such as `Tombstone/Pod/default/web#UID`. `key` is an object key."""
     return f"{TOMBSTONE}/{kind}/{key}#{uid}"
 
 
@@ -45,13 +55,13 @@ def deleted_key(tombstone: str) -> str:
 
 
 def split_key(key: str) -> tuple[str, str]:
-    """A record's type and name."""
+    """The type and the name in a record key."""
     kind, _, name = key.partition("/")
     return kind, name
 
 
 def split_object_key(key: str) -> tuple[str, str]:
-    """An object's namespace and name."""
+    """The namespace and the name in an object key. The namespace is empty for a cluster-scoped object."""
     namespace, _, name = key.rpartition("/")
     return namespace, name
 

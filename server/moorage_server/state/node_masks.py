@@ -1,7 +1,7 @@
 """Evaluates node selectors and tolerations for all nodes at once.
 
-Each result is a mask, a boolean array with one value for each node's row. Results are cached until a node is added or
-removed, or its labels, taints or cordon change.
+Each result is a mask: a boolean array with one value for each node, at an index called the node's row. Results are
+cached until a node is added or removed, or its labels, taints or cordon change.
 """
 
 from __future__ import annotations
@@ -45,6 +45,7 @@ class NodeMasks:
         values = requirement.finite_values
         if values is not None and len(values) == 1 and not requirement.admits(None):
             # The hostname label has as many values as there are nodes, so testing each value would be slow.
+            # No row has the id -1, so a value that no node has matches nothing.
             equal: Mask = column.ids == column.id_of.get(next(iter(values)), -1)
             return equal
         return self.cached(requirement, lambda: column.where(requirement.admits) & self._table.alive)

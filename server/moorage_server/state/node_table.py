@@ -1,7 +1,8 @@
 """The cluster's nodes as a table, so that NumPy can filter and score all of them at once.
 
 Each node has a row number, and each property of the nodes is a column, an array indexed by row. Which row a node gets
-depends on the order in which a worker saw the nodes, so no answer may depend on the order of rows.
+depends on the order in which this server process saw the nodes, so no answer may depend on the order of rows. A hold
+is the room that Reserve keeps for one pod until it is bound.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class PodInfo(Value, frozen=True):
     requests: Amounts
     """What it takes of the node's allocatable resources."""
     hold: Hold | None = None
-    """None if the pod is observed as bound."""
+    """None if Kubernetes has the pod as bound."""
 
 
 def pod_info_of(record: Record | None) -> PodInfo | None:
@@ -102,6 +103,7 @@ class PropertyColumn(Generic[T]):
         if self._cursor == table.changes.cursor:
             return
         rows = table.changes.since(self._cursor)
+        # Start again if the log does not reach back far enough, or if most of the values belong to no node any more.
         if rows is None or len(self.values) > 2 * table.size:
             rows = set(range(table.size))
             self.values, self.id_of = [None], {None: 0}
@@ -128,7 +130,7 @@ class NodeTable:
         self.alive: Mask = np.zeros(0, np.bool_)
         """True for the rows whose node exists."""
         self.name_hashes = np.zeros(0, np.uint64)
-        """A hash of each name, to break ties the same way in every replica."""
+        """A hash of each name, to break ties the same way in every server process."""
         self.changes = ChangeLog()
         """The rows that are new, or whose node was added or removed or changed its labels, taints or cordon."""
         self._free_rows: list[int] = []

@@ -2,6 +2,8 @@
 
 An object is called observed when a caller has told Moorage that Kubernetes has it, through Apply or Sync. Times and
 durations are in microseconds, on the store's clock.
+
+The store numbers its commits, and that number is the revision. A record's version is the revision that last wrote it.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ class Phase(IntEnum):
     CONFIRMED = 2
     """The caller has bound the pod, so the hold no longer expires."""
     BOUND = 3
-    """The pod was observed as bound, and counts instead. The hold keeps only allocations that are not observed yet."""
+    """The pod was observed as bound, so it takes the room itself. The hold keeps only unobserved allocations."""
 
 
 class HeldClaim(Value, frozen=True):
@@ -135,7 +137,7 @@ class Reservation(Value, frozen=True):
     deadline: int = 0
     """When its leased holds expire. Zero once none is left."""
     revision: int = 0
-    """The revision of the commit that made it. Zero until the record is rewritten: until then that is its version."""
+    """The revision of the commit that made it. Zero until it is rewritten, as its version says the same."""
     owner: str = ""
     request_id: str = ""
     digest: bytes = b""
@@ -175,7 +177,7 @@ class Settings(Value, frozen=True):
 
 
 class MirrorStatus(Value, frozen=True):
-    """The last news from the cluster's mirror."""
+    """What the cluster's mirror, `moorage sync`, last reported."""
 
     synced_kinds: frozenset[str] = frozenset()
     heard_at: int = 0

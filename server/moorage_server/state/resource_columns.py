@@ -1,4 +1,7 @@
-"""How much of each resource is free on each node, as one array for each resource, indexed by the node's row."""
+"""How much of each resource is free on each node, as one array for each resource, indexed by the node's row.
+
+Such a NumPy array is called a column, and a row is a node's index in it.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +33,7 @@ class ResourceColumns:
         self._offers: BoundedCache[str, Mask] = BoundedCache(64)
         self._emptiness: Scores = np.zeros(0, np.float32)
         self._per_cpu: Scores = np.zeros(0, np.float32)
+        """The points of emptiness that one unit of CPU costs on each node. `_per_byte` is the same for memory."""
         self._per_byte: Scores = np.zeros(0, np.float32)
 
     def node_changed(self, row: int) -> None:

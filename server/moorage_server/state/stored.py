@@ -3,6 +3,9 @@
 The field names, their order and their defaults are the store's format. They are kept apart from the classes that the
 server works with, so that renaming or extending one of those cannot change what is stored. A field may be added only
 with a default, and only to a form that omits defaults.
+
+records.py explains the fields of holds, reservations and settings, and scheduler/decision.py those of the reasons.
+codec.py and reservations/retries.py convert between the two, and show which fields have another name there.
 """
 
 from __future__ import annotations

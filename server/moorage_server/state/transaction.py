@@ -1,6 +1,9 @@
 """What an operation such as Reserve or Apply is given when it runs.
 
 The operation changes the state directly. The commit loop then writes those changes to the store, or undoes them.
+
+Conflict keys name what a commit read and wrote, so that the store can reject one that was decided on outdated data.
+After such a conflict, the operation runs again on the newer state.
 """
 
 from __future__ import annotations
@@ -32,13 +35,14 @@ class Transaction:
     """Commit only if nothing at all was committed after `base`."""
     not_before: int | None = None
     not_after: int | None = None
+    """The limits on the store's clock that `require_reached` and `require_before` have set."""
     dirty: bool = False
     """Earlier operations in the same commit have already changed the state."""
 
     def require_reached(self, time: int) -> None:
-        """Commit only if the store's clock has reached this time, as when expiring a lease."""
+        """Commit only if the store's clock has reached this time, as when a reservation expires."""
         self.not_before = max(time, self.not_before or time)
 
     def require_before(self, time: int) -> None:
-        """Commit only if the store's clock has not reached this time, as when confirming a lease."""
+        """Commit only if the store's clock has not reached this time, as when confirming a reservation."""
         self.not_after = min(time, self.not_after or time)

@@ -1,6 +1,11 @@
 """Works out a commit's conflict keys from its changes, so that no operation can forget one.
 
-An operation has to name only the keys of what it read without changing it.
+Conflict keys name what a commit read and wrote, so that the store can reject one that was decided on outdated data.
+This module derives the written ones. A `checked` key makes this commit fail if another wrote it meanwhile. An
+`announced` key only makes others fail that read it. An operation has to name only the keys of what it read without
+changing it.
+
+A hold is the room that Reserve keeps for one pod until it is bound.
 """
 
 from __future__ import annotations
@@ -35,7 +40,7 @@ def write_set_of(changes: Iterable[Change], state: ClusterState) -> WriteSet:
 
 
 def _add_hold_keys(old: Record | None, new: Record | None, write_set: WriteSet) -> None:
-    """A hold uses its pod's key, so that holding a pod conflicts with observing it."""
+    """A hold uses its pod's key, so that reserving for a pod conflicts with an Apply of the same pod."""
     for hold in (old, new):
         if isinstance(hold, Hold):
             write_set.checked.add(pod_key(hold.pod.meta.key))
@@ -54,6 +59,7 @@ def _add_record_keys(key: str, record: Record, write_set: WriteSet) -> None:
 
 
 def _add_pod_keys(leaving: PodInfo | None, arriving: PodInfo | None, state: ClusterState, write_set: WriteSet) -> None:
+    # A change that cannot affect other pods, such as a new status, must not conflict with placements on the node.
     if leaving and arriving and footprint(leaving) == footprint(arriving):
         return
     if leaving:

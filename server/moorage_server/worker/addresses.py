@@ -1,4 +1,4 @@
-"""Parses and checks the addresses that a worker listens on: HOST:PORT or unix:PATH.
+"""Parses and checks the addresses that the server listens on: HOST:PORT or unix:PATH.
 
 gRPC gives the same error for every failure to bind. So `check_free` binds the address first, to report the real reason,
 such as a port in use.
@@ -18,6 +18,7 @@ from moorage_server.worker.options import CannotStart
 
 UNIX = "unix:"
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<name>(?:[\w-]{1,63}\.?)++)):(?P<port>\d{1,5})", re.ASCII)
+"""An IPv6 address in brackets, or a host name or IPv4 address, and then a port: `[::1]:50051` or `localhost:50051`."""
 
 
 def host_and_port(address: str) -> tuple[str, int]:

@@ -1,4 +1,4 @@
-"""Controls when Python's cycle collector runs in a worker process.
+"""Controls when Python's cycle collector runs in a worker, a Moorage server process.
 
 A worker keeps a replica, an in-memory copy, of each cluster that it serves. A full collection walks all of those
 objects, which for a large cluster would pause every call for seconds.
@@ -14,6 +14,7 @@ import time
 _log = logging.getLogger(__name__)
 _NEVER = 2**31 - 1
 _SLACK_BLOCKS = 1_000_000
+"""Memory must also have grown by this many allocated blocks, so that a small process is not collected often."""
 
 
 class GarbageCollector:
@@ -24,6 +25,7 @@ class GarbageCollector:
     """
 
     def __init__(self) -> None:
+        # Leave what exists at start-up out of all collections, and put the threshold for full ones out of reach.
         gc.freeze()
         gc.set_threshold(20_000, 5, _NEVER)
         self._baseline_records, self._baseline_blocks = 0, sys.getallocatedblocks()

@@ -1,4 +1,4 @@
-"""The standard gRPC health service. A worker reports SERVING only while its store (Redis or SQLite) answers."""
+"""The standard gRPC health service. A server reports SERVING only while its store (Redis or SQLite) answers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Formats a worker's log, as JSON lines or as text.
+"""Formats the server's log, as JSON lines or as text.
 
 To add structured fields to a record, log it with `extra={"fields": {...}}`.
 """

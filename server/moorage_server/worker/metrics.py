@@ -2,6 +2,9 @@
 
 The middleware records the metrics about calls. The rest are read from the worker when they are collected. With
 `--workers N`, each process sends its metrics to the supervisor, which serves them all.
+
+A worker is a Moorage server process, and a replica is its in-memory copy of one cluster. A hold is the room that is
+reserved for one pod.
 """
 
 from __future__ import annotations

@@ -97,6 +97,7 @@ class Worker:
         self.health.enter_graceful_shutdown()
         self.middleware.refuse_new_calls()
         stopped = self._server.stop(self._options.grace_seconds)
+        # Wait for the calls in progress, or for the grace period to end. Idle connections are not waited for here.
         while (self.middleware.requests.in_progress or self.middleware.streams.in_progress) and not stopped.wait(0.02):
             pass
         stopped.wait(_FLUSH_SECONDS)
@@ -139,7 +140,7 @@ class Worker:
                 return
 
     def _refresh_clusters(self) -> None:
-        """Brings each cluster in memory up to date with the store, and expires its overdue leases."""
+        """Brings each cluster in memory up to date with the store, and expires its overdue reservations."""
         for cluster in self.clusters.in_memory():
             if self._stopped.is_set() or not self.health.store_up:
                 return

@@ -1,7 +1,8 @@
 """Runs several worker processes on one port, for `moorage serve --workers N`, and restarts those that die.
 
-The kernel spreads connections over the processes. Each is a fresh interpreter that runs `worker.child`, since gRPC does
-not survive a fork. The supervisor answers no gRPC calls, but serves the children's metrics.
+A worker is a Moorage server process. The kernel spreads connections over them. Each is a fresh interpreter that runs
+`worker.child`, since gRPC does not survive a fork. The supervisor answers no gRPC calls, but serves the children's
+metrics.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
-"""A worker's TLS credentials.
+"""The TLS credentials of a worker, a Moorage server process.
 
-The files are read again for each new connection, so that a certificate can be reload without a restart.
+The files are read again for each new connection, so that a certificate can be replaced without a restart.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 Drain plans how to empty nodes, Preempt chooses pods to evict, and Headroom counts how many more copies of a pod fit.
 Each `fill_*` function writes a plan into a response in place. `as_json` sends claim allocations as JSON text instead of
 as protobuf Structs.
+
+A demand is a request's pods and placement options. A blocker is a reason why a node cannot be drained. In Headroom, a
+shape is a kind of pod that is counted, and a stranded GPU is one that is free but that those pods cannot use.
 """
 
 from __future__ import annotations

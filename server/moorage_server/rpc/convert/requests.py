@@ -70,6 +70,8 @@ def _traced_documents(manifests: Iterable[common_pb2.Manifest], field: str) -> I
         _parse_into(found, ends, manifests, field)
         yield found
     except InvalidInput as error:
+        # A parse error is about the first manifest that was not finished. Any other error names an object, and is about
+        # the manifests that contain it.
         if error.subject == f"{field}[{len(ends)}]":
             error.manifest_indexes = [len(ends)]
         else:
@@ -153,7 +155,11 @@ def ttl(duration: Duration, field: str = "ttl") -> int:
 
 
 def position(message: common_pb2.Position) -> Position:
-    """Parses a position in the store's log that an earlier response gave. Its history is "IDENTITY[.LINEAGE]"."""
+    """Parses a position, which names a commit in the store's log, as an earlier response gave it.
+
+    The revision is the commit's number. The history is its random id, optionally followed by "." and a lineage: a
+    hash of the previous position, which tells commits apart if the store has rolled back.
+    """
     identity, _, lineage = printable(message.history, "history").partition(".")
     if bool(message.revision) != bool(identity):
         problem = f"revision {message.revision} does not go with history {quote(message.history)}"
@@ -233,12 +239,14 @@ _KINDS_BY_LOWERCASE = {name.lower(): name for name in KINDS}
 
 
 def _kind_hint(name: str) -> str:
+    # The single closest kind, if it is at least 85% similar. Only the start is compared, to bound the work.
     close = difflib.get_close_matches(name.lower()[:64], _KINDS_BY_LOWERCASE, 1, 0.85)
     return f"did you mean {_KINDS_BY_LOWERCASE[close[0]]}?" if close else ""
 
 
 def _object_ref(message: common_pb2.ObjectRef, kind: str, field: str) -> ObjectIdentity:
     for part, text in (("name", message.name), ("namespace", message.namespace)):
+        # Stored keys use "/" and "#" as separators.
         if "/" in printable(text, f"{field}.{part}") or "#" in text or (part == "name" and not text):
             raise InvalidInput(f"{field}.{part}", f"{quote(text)} is not a {part}", f"give the object's {part} alone")
     namespace = (message.namespace or "default") if kind in NAMESPACED else ""

@@ -35,7 +35,7 @@ _MAX_INT64 = 2**63 - 1
 
 
 def history(position: Position) -> str:
-    """A response's `history` field. With the revision, it lets a later call detect that the store lost commits."""
+    """A response's `history` field: the commit's random id. It lets a later call detect that the store lost commits."""
     return f"{position.identity}.{position.lineage}" if position.lineage else position.identity
 
 

@@ -2,6 +2,9 @@
 
 `cluster_view` takes the copy. The work here comes afterwards, so it holds up no other request on the cluster. A hold is
 the place (a node and devices) that a reservation keeps for a pod until the pod is bound.
+
+A section is a part of the response that the caller can ask for, such as nodes or pods. A position is a commit in the
+store's log, given by its revision number and its random id, which the API calls history.
 """
 
 from __future__ import annotations
@@ -253,6 +256,7 @@ class SnapshotWriter:
         listed, allocated = self._device_counts[key]
         (usage,) = node_utilisation(self._pools[key], self._results_by_pool.get(key, ()))
         view = self._snapshot.pool_views.get(key)
+        # The range is never empty, so that a pool with no devices to list still gets one message.
         for start in range(0, max(len(view.devices) if view else 0, 1), _DEVICES_PER_MESSAGE):
             message = pb.PoolState(driver=driver, name=name, node=node, problem=problem)
             message.device_count, message.allocated_count, message.utilisation = listed, allocated, usage.utilisation

@@ -2,7 +2,7 @@
 
 The access file (`moorage serve --access-file`) lists the callers. Each has a name, one credential (a bearer token, a
 token's SHA-256 hash, or a name in a client certificate) and a role in each cluster. The middleware identifies the
-caller of every call here. The worker reloads the file while it runs.
+caller of every call here. The server reloads the file while it runs.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ _log = logging.getLogger(__name__)
 EVERY_CLUSTER = "*"
 _CREDENTIALS = ("token", "token_sha256", "certificate")
 _TOKEN = re.compile(r"[!-~]{16,4096}")
+"""16 to 4,096 printable ASCII characters, with no space."""
 _SHA256 = re.compile(r"[0-9a-fA-F]{64}")
 _INDEX_BYTES = 12
 """Tokens are looked up by this many leading bytes of their hash."""
@@ -63,7 +64,7 @@ class Caller:
 
 
 ANYONE = Caller("anyone", {EVERY_CLUSTER: AccessRole.ADMIN})
-"""When a worker has no access file, every call is made as this caller."""
+"""When a server has no access file, every call is made as this caller."""
 
 
 class Callers:

@@ -1,6 +1,6 @@
 """Wraps each servicer method in a gRPC handler that adds access control, limits, metrics and error statuses.
 
-A worker creates one Middleware, and registers the handlers that it builds with the gRPC server.
+A worker (a Moorage server process) creates one Middleware, and registers the handlers that it builds with gRPC.
 
 Every method is registered as taking a stream of raw bytes, which is the same on the wire as a single request. gRPC then
 starts the handler before it reads the request, so a call from an unknown caller, or one over a limit, is refused
@@ -40,6 +40,7 @@ _SPARE_THREADS = 8
 _QUIET_SECONDS = 0.04
 """At shutdown, callers count as having backed off once no call has arrived for this long."""
 _MAX_REFUSAL_SECONDS = 0.3
+"""The longest that a shutdown waits for callers to back off."""
 _SECONDS_BETWEEN_DENIALS_LOGGED = 1.0
 
 

@@ -1,4 +1,7 @@
-"""Limits on how much work a worker accepts at once. A call over a limit is refused with Overloaded, not queued."""
+"""Limits on how much work a worker accepts at once. A call over a limit is refused with Overloaded, not queued.
+
+A worker is a Moorage server process.
+"""
 
 from __future__ import annotations
 

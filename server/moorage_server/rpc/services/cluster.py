@@ -1,9 +1,10 @@
 """ClusterService: the RPCs that put Kubernetes objects and settings into Moorage, and read them back.
 
-`cluster.read` and `cluster.write` run a function on the worker's up-to-date copy of the named cluster. They return its
-result and the position in the store's log, which every response reports as `revision` and `history`. A write with
-`frees` is accepted even by a full store, and one with `creates` makes the cluster if it does not exist. A mirror is the
-process (`moorage sync`) that copies a live cluster in through Sync, Apply, Delete and Heartbeat.
+`cluster.read` and `cluster.write` run a function on this server's up-to-date copy of the named cluster. They return its
+result and a position: a commit in the store's log, which every response reports as `revision` (its number) and
+`history` (its random id). A write with `frees` is accepted even by a full store, and one with `creates` makes the
+cluster if it does not exist. A mirror is the process (`moorage sync`) that copies a live cluster in through Sync,
+Apply, Delete and Heartbeat.
 """
 
 from __future__ import annotations
@@ -136,7 +137,7 @@ class ClusterService:
             yield pb.WatchResponse(revision=position.revision, history=responses.history(position))
 
         def should_continue() -> bool:
-            # Using the cluster keeps it in memory, so that this worker goes on expiring its leases for the watcher.
+            # Using the cluster keeps it in memory, so that its reservations still expire and the watcher hears of it.
             self._clusters.get(request.cluster)
             return call.should_continue()
 

@@ -1,8 +1,13 @@
 """PlacementService: the RPCs that decide where pods go, and that manage the resulting reservations.
 
-A demand is the pods to place, with their claims. Allocate only answers. Reserve also records a reservation, which has
-one hold for each placed pod: its node and devices are kept for it. A hold expires with the reservation's lease unless
-Renew extends the lease or Confirm makes the hold last. Release gives holds up.
+A demand is the pods to place, with their claims. Allocate says where they would go, and stores nothing. Reserve also
+records a reservation, which has one hold for each placed pod: its node and devices are kept for it. Holds expire at the
+reservation's deadline (its lease), unless Renew moves the deadline or Confirm stops them from expiring. Release ends
+holds at once.
+
+Each response has a position: the commit in the store's log that it reflects, given by its `revision` number and its
+random id, which the API calls `history`. A write with `frees` is accepted even by a full store. Confirm and Renew use
+it too, because they only rewrite records, and refusing them would let holds expire that are still needed.
 """
 
 from __future__ import annotations
@@ -54,7 +59,8 @@ class PlacementService:
         timer, options, demand = call.timer(), requests.reserve_options(request), requests.demand(request.demand)
         cluster = self._clusters.get(request.cluster)
         reserved, position = cluster.write(lambda transaction: reserve(transaction, demand, options), timer)
-        # The position's lineage is left out. A retry must get the same response, and could not reproduce that part.
+        # The position's third part, a hash of the previous position, is left out. A retry must get the same response,
+        # and could not reproduce that part.
         revision, history, _ = reserved.made_at or position
         response = pb.ReserveResponse(revision=revision, history=history)
         response.judged_at.revision, response.judged_at.history, _ = reserved.decided_at
@@ -135,6 +141,7 @@ class PlacementService:
         try:
             may_fit = may_help(self._clusters.store.changes(cluster.name, since).entries, codes)
         except HistoryLost:
+            # The log no longer has the commits since the refusal, so any of them may have made room.
             may_fit = True
         return pb.RecheckResponse(revision=position.revision, history=responses.history(position), may_fit=may_fit)
 

@@ -2,6 +2,8 @@
 
 Each commit becomes one response, or several if it is large. Its events tell of Kubernetes objects that were applied or
 deleted, and of changes to reservations and their holds (the place that is kept for one pod).
+
+A position is a commit in the store's log, given by its revision number and its random id, which the API calls history.
 """
 
 from __future__ import annotations
