@@ -2,7 +2,7 @@ PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
 
-.PHONY: test test-shared lint demo protos
+.PHONY: test test-shared test-slow lint demo protos
 
 test: .venv/.dev
 	$(BIN)/pytest -n $(JOBS)
@@ -10,6 +10,9 @@ test: .venv/.dev
 # These tests read the data sets in ../shared.
 test-shared: .venv/.dev
 	$(BIN)/pytest -n $(JOBS) -m shared
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -n $(JOBS) -m "slow and not shared"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

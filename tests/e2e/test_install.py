@@ -13,6 +13,8 @@ import pytest
 from tests.support.paths import ROOT
 from tests.support.workers import running_worker
 
+pytestmark = pytest.mark.slow
+
 PARTS = (
     "pyproject.toml",
     "README.md",
@@ -120,7 +122,7 @@ OLDEST = [
 def test_the_client_alone_is_small_and_reserves_a_gpu(home, tmp_path, pins):
     venv.create(tmp_path, symlinks=True)
     python = tmp_path / "bin/python"
-    url = f"moorage-client @ git+{(home / 'source').as_uri()}#subdirectory=clients/python"
+    url = f"git+{(home / 'source').as_uri()}#subdirectory=clients/python"
     call(*pip_for(python), "install", url, *pins, cwd=home)
     assert sum(path.stat().st_size for path in (tmp_path / "lib").rglob("*")) < 40e6
     with running_worker() as worker:

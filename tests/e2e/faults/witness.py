@@ -44,7 +44,7 @@ def _hold(hold):
 def _lease(reservation):
     pods = tuple(hold.split("/")[1] for hold in reservation.holds)
     lease = Lease(reservation.owner, pods, reservation.deadline, reservation.expired, bool(reservation.given_up))
-    return None if reservation.ending else lease
+    return None if reservation.end_cause else lease
 
 
 _FACTS = {

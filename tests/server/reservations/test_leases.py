@@ -193,7 +193,7 @@ def test_reservations_are_listed_by_owner_node_and_pod_in_pages(api):
 
 
 def test_a_backlog_of_expiries_is_cleared_in_several_commits_before_any_answer(api, monkeypatch):
-    monkeypatch.setattr(leases, "EXPIRIES_A_COMMIT", 1)
+    monkeypatch.setattr(leases, "MAX_EXPIRIES_PER_COMMIT", 1)
     *_, last = (api.reserve(a_pod(name), ttl=BRIEF) for name in "abcd")
     outlast(last)
     reserved = api.reserve(a_pod("all", "4"))

@@ -115,9 +115,9 @@ def demand(message: decision_pb2.Demand) -> Demand:
     """Parses a demand: the pods to place, their claims, and the options for placing them."""
     with _traced_documents(message.manifests, "demand.manifests") as parsed:
         result = demand_of(read_demand(parsed))
-    if not result.pods:
-        fix = "give at least one Pod, or a Deployment, StatefulSet or Job with replicas"
-        raise InvalidInput("demand.manifests", "there is no pod to place", fix)
+        if not result.pods:
+            fix = "give at least one Pod, or a Deployment, StatefulSet or Job with replicas"
+            raise InvalidInput("demand.manifests", "there is no pod to place", fix)
     if message.policy:
         result.policy = policy(message.policy, "demand.policy")
     if message.HasField("nodes"):
