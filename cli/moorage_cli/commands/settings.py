@@ -45,6 +45,9 @@ def _parse_gates(text: str) -> dict[str, bool] | None:
 @click.option("--mirror/--no-mirror", default=None, help="Refuse Reserve unless a mirror is up to date.")
 @click.option("--mirror-kind", "kinds", type=KIND, multiple=True, help="A kind that must have synced. Repeatable.")
 @click.option("--silence-limit", type=DURATION, help="How long the mirror may go without a heartbeat.")
+@click.option(
+    "--kubernetes-version", metavar="1.N", help="Answer as this release does. With '': as the newest kubelet's release."
+)
 @output_option
 @with_client
 def configure(
@@ -53,6 +56,7 @@ def configure(
     mirror: bool | None,
     kinds: tuple[str, ...],
     silence_limit: float | None,
+    kubernetes_version: str | None,
     as_json: bool,
 ) -> None:
     """Change the settings that are given, and show them all."""
@@ -66,8 +70,9 @@ def configure(
             kinds=kinds or current.kinds,
             silence_limit=duration("--silence-limit", silence_limit) or current_limit,
         )
-    if gates or settings is not None:
-        client.configure(feature_gates={name: on for parsed in gates for name, on in parsed.items()}, mirror=settings)
+    if gates or settings is not None or kubernetes_version is not None:
+        feature_gates = {name: on for parsed in gates for name, on in parsed.items()}
+        client.configure(feature_gates=feature_gates, mirror=settings, kubernetes_version=kubernetes_version)
     described = client.describe()
     if as_json:
         print_json(described)
@@ -78,7 +83,7 @@ def configure(
     ]
     screen.table(["FEATURE GATE", "STATE"], switches)
     screen.line()
-    screen.table([], _mirror_rows(described))
+    screen.table([], [["Kubernetes", described.kubernetes_version], *_mirror_rows(described)])
 
 
 def _current_mirror_settings(client: Client) -> MirrorSettings:

@@ -1116,9 +1116,12 @@ type ConfigureRequest struct {
 	// Gates to switch, by Kubernetes' names, such as "DRAAdminAccess". Others stay as they are. All start on.
 	FeatureGates map[string]bool `protobuf:"bytes,2,rep,name=feature_gates,json=featureGates,proto3" json:"feature_gates,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// Unset: stays as it is.
-	Mirror        *MirrorSettings `protobuf:"bytes,3,opt,name=mirror,proto3" json:"mirror,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Mirror *MirrorSettings `protobuf:"bytes,3,opt,name=mirror,proto3" json:"mirror,omitempty"`
+	// The release whose answers to give where releases differ, such as "1.36". Unset: stays as it is. Empty, as at first:
+	// that of the newest kubelet, or else the newest that Moorage knows.
+	KubernetesVersion *string `protobuf:"bytes,4,opt,name=kubernetes_version,json=kubernetesVersion,proto3,oneof" json:"kubernetes_version,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *ConfigureRequest) Reset() {
@@ -1170,6 +1173,13 @@ func (x *ConfigureRequest) GetMirror() *MirrorSettings {
 		return x.Mirror
 	}
 	return nil
+}
+
+func (x *ConfigureRequest) GetKubernetesVersion() string {
+	if x != nil && x.KubernetesVersion != nil {
+		return *x.KubernetesVersion
+	}
+	return ""
 }
 
 // The response of Configure.
@@ -1291,9 +1301,11 @@ type DescribeResponse struct {
 	// How far behind it said it was.
 	Lag *durationpb.Duration `protobuf:"bytes,7,opt,name=lag,proto3" json:"lag,omitempty"`
 	// Why Reserve is refused now. Empty if it is served.
-	NotReady      string `protobuf:"bytes,8,opt,name=not_ready,json=notReady,proto3" json:"not_ready,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	NotReady string `protobuf:"bytes,8,opt,name=not_ready,json=notReady,proto3" json:"not_ready,omitempty"`
+	// The release whose answers are given, such as "1.36", whether it was configured or taken from the kubelets.
+	KubernetesVersion string `protobuf:"bytes,9,opt,name=kubernetes_version,json=kubernetesVersion,proto3" json:"kubernetes_version,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *DescribeResponse) Reset() {
@@ -1378,6 +1390,13 @@ func (x *DescribeResponse) GetLag() *durationpb.Duration {
 func (x *DescribeResponse) GetNotReady() string {
 	if x != nil {
 		return x.NotReady
+	}
+	return ""
+}
+
+func (x *DescribeResponse) GetKubernetesVersion() string {
+	if x != nil {
+		return x.KubernetesVersion
 	}
 	return ""
 }
@@ -1648,19 +1667,21 @@ const file_moorage_v1_cluster_proto_rawDesc = "" +
 	"\x0eMirrorSettings\x12\x18\n" +
 	"\aenabled\x18\x01 \x01(\bR\aenabled\x12\x14\n" +
 	"\x05kinds\x18\x02 \x03(\tR\x05kinds\x12>\n" +
-	"\rsilence_limit\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\fsilenceLimit\"\xf6\x01\n" +
+	"\rsilence_limit\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\fsilenceLimit\"\xc1\x02\n" +
 	"\x10ConfigureRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12S\n" +
 	"\rfeature_gates\x18\x02 \x03(\v2..moorage.v1.ConfigureRequest.FeatureGatesEntryR\ffeatureGates\x122\n" +
-	"\x06mirror\x18\x03 \x01(\v2\x1a.moorage.v1.MirrorSettingsR\x06mirror\x1a?\n" +
+	"\x06mirror\x18\x03 \x01(\v2\x1a.moorage.v1.MirrorSettingsR\x06mirror\x122\n" +
+	"\x12kubernetes_version\x18\x04 \x01(\tH\x00R\x11kubernetesVersion\x88\x01\x01\x1a?\n" +
 	"\x11FeatureGatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\bR\x05value:\x028\x01\"I\n" +
+	"\x05value\x18\x02 \x01(\bR\x05value:\x028\x01B\x15\n" +
+	"\x13_kubernetes_version\"I\n" +
 	"\x11ConfigureResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\"+\n" +
 	"\x0fDescribeRequest\x12\x18\n" +
-	"\acluster\x18\x01 \x01(\tR\acluster\"\xba\x03\n" +
+	"\acluster\x18\x01 \x01(\tR\acluster\"\xe9\x03\n" +
 	"\x10DescribeResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12S\n" +
@@ -1670,7 +1691,8 @@ const file_moorage_v1_cluster_proto_rawDesc = "" +
 	"\n" +
 	"heard_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\theardTime\x12+\n" +
 	"\x03lag\x18\a \x01(\v2\x19.google.protobuf.DurationR\x03lag\x12\x1b\n" +
-	"\tnot_ready\x18\b \x01(\tR\bnotReady\x1a?\n" +
+	"\tnot_ready\x18\b \x01(\tR\bnotReady\x12-\n" +
+	"\x12kubernetes_version\x18\t \x01(\tR\x11kubernetesVersion\x1a?\n" +
 	"\x11FeatureGatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\bR\x05value:\x028\x01\"Y\n" +
@@ -1817,6 +1839,7 @@ func file_moorage_v1_cluster_proto_init() {
 		(*Event_HoldEnded)(nil),
 		(*Event_Reservation)(nil),
 	}
+	file_moorage_v1_cluster_proto_msgTypes[15].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -198,6 +198,10 @@ const (
 	ReasonCode_REASON_CODE_GROUP_RESOURCES ReasonCode = 23
 	// The pod's gang does not fit as a whole.
 	ReasonCode_REASON_CODE_GANG ReasonCode = 24
+	// The pod needs a feature that the node does not list in status.declaredFeatures.
+	ReasonCode_REASON_CODE_NODE_FEATURES ReasonCode = 25
+	// The node, or something that the pod needs there, is affected by an object that Moorage cannot understand.
+	ReasonCode_REASON_CODE_UNREADABLE_OBJECT ReasonCode = 26
 )
 
 // Enum value maps for ReasonCode.
@@ -228,6 +232,8 @@ var (
 		22: "REASON_CODE_DEVICES",
 		23: "REASON_CODE_GROUP_RESOURCES",
 		24: "REASON_CODE_GANG",
+		25: "REASON_CODE_NODE_FEATURES",
+		26: "REASON_CODE_UNREADABLE_OBJECT",
 	}
 	ReasonCode_value = map[string]int32{
 		"REASON_CODE_UNSPECIFIED":            0,
@@ -255,6 +261,8 @@ var (
 		"REASON_CODE_DEVICES":                22,
 		"REASON_CODE_GROUP_RESOURCES":        23,
 		"REASON_CODE_GANG":                   24,
+		"REASON_CODE_NODE_FEATURES":          25,
+		"REASON_CODE_UNREADABLE_OBJECT":      26,
 	}
 )
 
@@ -1727,7 +1735,7 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\x15OUTCOME_UNSCHEDULABLE\x10\x02\x12\x15\n" +
 	"\x11OUTCOME_UNDECIDED\x10\x03\x12\x11\n" +
 	"\rOUTCOME_ERROR\x10\x04\x12\x1a\n" +
-	"\x16OUTCOME_ALREADY_PLACED\x10\x05*\x99\x06\n" +
+	"\x16OUTCOME_ALREADY_PLACED\x10\x05*\xdb\x06\n" +
 	"\n" +
 	"ReasonCode\x12\x1b\n" +
 	"\x17REASON_CODE_UNSPECIFIED\x10\x00\x12\x18\n" +
@@ -1755,7 +1763,9 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\x1dREASON_CODE_CLAIM_UNAVAILABLE\x10\x15\x12\x17\n" +
 	"\x13REASON_CODE_DEVICES\x10\x16\x12\x1f\n" +
 	"\x1bREASON_CODE_GROUP_RESOURCES\x10\x17\x12\x14\n" +
-	"\x10REASON_CODE_GANG\x10\x18B\x16Z\x14moorage/v1;mooragev1b\x06proto3"
+	"\x10REASON_CODE_GANG\x10\x18\x12\x1d\n" +
+	"\x19REASON_CODE_NODE_FEATURES\x10\x19\x12!\n" +
+	"\x1dREASON_CODE_UNREADABLE_OBJECT\x10\x1aB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
 
 var (
 	file_moorage_v1_decision_proto_rawDescOnce sync.Once

@@ -234,10 +234,19 @@ def watch(after: HasPosition | None) -> PreparedCall[cluster.WatchResponse]:
 
 
 def configure(
-    *, feature_gates: Mapping[str, bool] | None = None, mirror: cluster.MirrorSettings | None = None
+    *,
+    feature_gates: Mapping[str, bool] | None = None,
+    mirror: cluster.MirrorSettings | None = None,
+    kubernetes_version: str | None = None,
 ) -> PreparedCall[cluster.ConfigureResponse]:
-    """Changes the settings that are given, and leaves the others."""
-    return PreparedCall(cluster.ConfigureRequest(feature_gates=feature_gates, mirror=mirror), cluster.ConfigureResponse)
+    """Changes the settings that are given, and leaves the others.
+
+    `kubernetes_version`, such as "1.36", is the release whose answers to give. If empty, the newest kubelet decides.
+    """
+    request = cluster.ConfigureRequest(
+        feature_gates=feature_gates, mirror=mirror, kubernetes_version=kubernetes_version
+    )
+    return PreparedCall(request, cluster.ConfigureResponse)
 
 
 def describe() -> PreparedCall[cluster.DescribeResponse]:

@@ -61,7 +61,7 @@ class HoldUpdater:
     def _pod_changed(self, old: Pod | None, new: Pod | None, keep_holds: bool) -> None:
         pod = new or old
         assert pod is not None
-        before = pod_info_of(old)
+        before = pod_info_of(old, self._state.features.minor)
         for hold in self._state.holds.named(pod.meta.key):
             if not same_uid(hold.pod.meta.uid, pod.meta.uid):
                 # The bound pod that replaced this hold had no UID, and has turned out to be a different pod.
@@ -75,7 +75,7 @@ class HoldUpdater:
                 end_holds(self._transaction, [hold], POD_DELETED)
             elif new is not None:
                 self._follow_pod(hold, new)
-        after = pod_info_of(new)
+        after = pod_info_of(new, self._state.features.minor)
         if after and not (before and footprint(before) == footprint(after)):
             self._changed_nodes.add(after.node)
 

@@ -8,6 +8,7 @@ from moorage_server.manifests.fields import Fields, memoised
 from moorage_server.manifests.resources import in_units
 from moorage_server.manifests.selectors import NODE_EFFECTS, taint
 from moorage_server.model.base import Meta
+from moorage_server.model.features import minor_of
 from moorage_server.model.nodes import Node
 
 _SPEC_FIELDS = frozenset({"taints", "unschedulable", "podCIDR", "podCIDRs", "providerID", "configSource", "externalID"})
@@ -26,7 +27,22 @@ def read_node(root: Fields, meta: Meta, packed: bytes) -> Node:
     taints = tuple([taint(each, NODE_EFFECTS) for each in spec.children("taints")])
     spec.require_unique("taints", [f"{each.key}:{each.effect}" for each in taints])
     ready = [each.text("status") == "True" for each in status.children("conditions") if each.text("type") == "Ready"]
-    return Node(meta, packed, allocatable, capacity, taints, spec.boolean("unschedulable"), ready[0] if ready else None)
+    return Node(
+        meta,
+        packed,
+        allocatable,
+        capacity,
+        taints,
+        unschedulable=spec.boolean("unschedulable"),
+        ready=ready[0] if ready else None,
+        kubelet_minor=_kubelet_minor(status),
+    )
+
+
+def _kubelet_minor(status: Fields) -> int:
+    """Earlier releases stored nodeInfo without reading it, so it may have any form."""
+    node_info = status.values.get("nodeInfo")
+    return minor_of(str(node_info.get("kubeletVersion"))) if type(node_info) is dict else 0
 
 
 @memoised

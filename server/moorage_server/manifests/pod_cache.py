@@ -51,6 +51,7 @@ class _PodStatus(Struct, gc=False, rename="camel", omit_defaults=True):
     """Must list every status field that `read_pod` uses, or different pods would share a key. A test checks this."""
 
     phase: Raw = _NULL
+    nominated_node_name: Raw = _NULL
     conditions: tuple[_PodCondition, ...] = ()
     container_statuses: tuple[_ContainerStatus, ...] | None = None
     init_container_statuses: tuple[_ContainerStatus, ...] | None = None

@@ -115,6 +115,7 @@ def read_pod(root: Fields, meta: Meta, packed: bytes) -> Pod:
         gates=common.gates,
         group=common.group,
         unsupported=unsupported,
+        nominated_node=status.text("nominatedNodeName") if status and not node else "",
     )
 
 

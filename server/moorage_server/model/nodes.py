@@ -18,3 +18,5 @@ class Node(KubeObject, frozen=True):
     unschedulable: bool = False
     ready: bool | None = None
     """The Ready condition. None if the node reports none."""
+    kubelet_minor: int = 0
+    """The minor number of the kubelet's version, such as 36. Zero if the node reports none."""

@@ -135,6 +135,19 @@ class Pod(KubeObject, frozen=True):
     """The name of the PodGroup that the pod belongs to, if any."""
     unsupported: tuple[str, ...] = ()
     """The paths of fields that may constrain placement and that Moorage cannot evaluate."""
+    nominated_node: str = ""
+    """For a pending pod, status.nominatedNodeName: the node on which it waits for its preemption victims to go."""
+    older_requests: tuple[tuple[int, Amounts], ...] = ()
+    """For a bound pod that older releases count differently: the last minor release of each way to count, oldest first,
+    with its result.
+    """
+
+    def requests_in(self, minor: int) -> Amounts:
+        """The pod's requests as Kubernetes 1.<minor> counts them."""
+        for last_minor, requests in self.older_requests:
+            if minor <= last_minor:
+                return requests
+        return self.requests
 
     @property
     def finished(self) -> bool:

@@ -45,6 +45,8 @@ class CauseCode(Enum):
     DEVICES = auto()
     GROUP_RESOURCES = auto()
     GANG = auto()
+    NODE_FEATURES = auto()
+    UNREADABLE_OBJECT = auto()
 
 
 class Cause(Value, frozen=True):

@@ -35,13 +35,17 @@ class MirrorOptions(Value, frozen=True):
     silence_limit: int = DEFAULT_SILENCE_LIMIT
 
 
-def configure(transaction: Transaction, gates: Mapping[Feature, bool], mirror: MirrorOptions | None) -> None:
-    """Change the given feature gates, and the mirror settings if there are any. The rest stay as they are."""
+def configure(
+    transaction: Transaction, gates: Mapping[Feature, bool], mirror: MirrorOptions | None, minor: int | None
+) -> None:
+    """Change the given feature gates, and the mirror settings and Kubernetes release if they are given."""
     state = transaction.state
     old = state.settings
     transaction.reads.add(keys.SETTINGS)
     disabled = frozenset(feature for feature in Feature if not gates.get(feature, old.features.on(feature)))
     new = replace(old, features=Features(disabled))
+    if minor is not None:
+        new = replace(new, kubernetes_minor=minor)
     if mirror is not None:
         kinds = tuple(sorted(set(mirror.kinds))) or PLACEMENT_KINDS
         new = replace(new, mirrored=mirror.enabled, mirrored_kinds=kinds, silence_limit=mirror.silence_limit)

@@ -8,11 +8,12 @@ tentative changes, such as a trial placement, that are undone in this way unless
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from moorage_server.model.base import KubeObject, same_uid
+from moorage_server.model.features import NEWEST_MINOR, Features
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.state import keys
@@ -35,6 +36,9 @@ class ClusterState:
         self.versions: dict[str, int] = {}
         """The revision (the store's commit number) that last wrote each record. Uncommitted changes do not count."""
         self.settings = Settings()
+        self.features = Features()
+        """The feature gates, and the Kubernetes release whose answers are given."""
+        self._kubelet_counts: Counter[int] = Counter()
         self.nodes = NodeTable()
         self.masks = NodeMasks(self.nodes)
         self.resources = ResourceColumns(self.nodes)
@@ -70,6 +74,10 @@ class ClusterState:
         """The latest report of the mirror, the process that copies a live Kubernetes cluster into this one."""
         status = self.records.get(keys.MIRROR_STATUS)
         return status if isinstance(status, MirrorStatus) else MirrorStatus()
+
+    def newest_kubelet(self) -> int:
+        """The highest minor version of any node's kubelet. Zero if no node reports one."""
+        return max((minor for minor, count in self._kubelet_counts.items() if count), default=0)
 
     def observed_pod(self, key: str, uid: str) -> Pod | None:
         """The pod with this key, as Kubernetes has it, unless its UID shows that it is another pod of the same name."""
@@ -109,13 +117,35 @@ class ClusterState:
         for index in self._indexes_by_record.get(type(record), ()):
             index.put(old, new)
         if isinstance(record, (Hold, Pod)):
-            if leaving := pod_info_of(old):
+            if leaving := pod_info_of(old, self.features.minor):
                 self._remove_pod(key, leaving.node)
-            if arriving := pod_info_of(new):
+            if arriving := pod_info_of(new, self.features.minor):
                 self._add_pod(key, arriving)
         elif isinstance(record, Node):
             self.nodes.close_row_if_unused(self.nodes.by_name[record.meta.name])
+            self._count_kubelets(old, new)
+        elif isinstance(record, Settings):
+            self._update_features()
         return old
+
+    def _count_kubelets(self, old: Record | None, new: Record | None) -> None:
+        for node, step in ((old, -1), (new, 1)):
+            if isinstance(node, Node):
+                self._kubelet_counts[node.kubelet_minor] += step
+        self._update_features()
+
+    def _update_features(self) -> None:
+        minor = self.settings.kubernetes_minor or self.newest_kubelet() or NEWEST_MINOR
+        features = Features(self.settings.features.disabled, minor)
+        if features == self.features:
+            return
+        self.features = features
+        for index in self._index_by_class.values():
+            index.set_features(features)
+        for pod in self.objects(Pod).values():
+            if pod.older_requests and (pod_info := pod_info_of(pod, minor)):
+                self._remove_pod(keys.key_of(pod), pod.node)
+                self._add_pod(keys.key_of(pod), pod_info)
 
     def _update_own_indexes(self, key: str, record: Record, old: Any, new: Any) -> None:
         """`record` is whichever of `old` and `new` exists, and gives the type of both."""

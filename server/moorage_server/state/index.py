@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from moorage_server.model.features import Features
 from moorage_server.state.conflict_keys import WriteSet
 from moorage_server.state.node_table import PodInfo
 
@@ -27,6 +28,9 @@ class Index:
 
     def put(self, old: Any, new: Any) -> None:
         """A record was created (`old` is None), replaced, or deleted (`new` is None)."""
+
+    def set_features(self, features: Features) -> None:
+        """The cluster's feature gates or its Kubernetes release changed. They start as `Features()`."""
 
     def add_pod(self, pod_info: PodInfo, row: int) -> None:
         """A pod started to take room on the node in this row, because it is bound or held there."""

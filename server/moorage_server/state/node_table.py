@@ -36,13 +36,16 @@ class PodInfo(Value, frozen=True):
     """None if Kubernetes has the pod as bound."""
 
 
-def pod_info_of(record: Record | None) -> PodInfo | None:
-    """The pod that a record places on a node. None for a pending or finished pod, or a hold whose pod is bound."""
+def pod_info_of(record: Record | None, minor: int) -> PodInfo | None:
+    """The pod that a record places on a node, counted as in Kubernetes 1.<minor>.
+
+    None for a pending or finished pod, or a hold whose pod is bound.
+    """
     if type(record) is Hold:
         if record.phase is not Phase.BOUND:
             return PodInfo(record.pod, record.node, without(record.pod.requests, record.by_claim), record)
     elif type(record) is Pod and record.node and not record.finished:
-        return PodInfo(record, record.node, without(record.requests, record.extended_by_claim))
+        return PodInfo(record, record.node, without(record.requests_in(minor), record.extended_by_claim))
     return None
 
 

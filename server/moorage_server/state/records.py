@@ -168,12 +168,15 @@ class Settings(Value, frozen=True):
     """What Configure has set for the cluster."""
 
     features: Features = Features()
+    """The feature gates. `ClusterState.features` has them together with the release that applies."""
     mirrored: bool = False
     """A mirror (`moorage sync`) copies a live cluster into this one, so Reserve waits until the copy is complete."""
     mirrored_kinds: tuple[str, ...] = ()
     """The kinds that must have synced before Reserve is served."""
     silence_limit: int = 0
     """How long the mirror may be silent before Reserve is refused."""
+    kubernetes_minor: int = 0
+    """The minor number of the cluster's Kubernetes release. Zero means that of the newest kubelet."""
 
 
 class MirrorStatus(Value, frozen=True):

@@ -103,6 +103,7 @@ class StoredSettings(Struct, omit_defaults=True, gc=False):
     mirrored: bool = False
     mirrored_kinds: tuple[str, ...] = ()
     silence_limit: int = 0
+    kubernetes_minor: int = 0
 
 
 class StoredMirrorStatus(Struct, omit_defaults=True, gc=False):

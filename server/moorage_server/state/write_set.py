@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import Namespace, PriorityClass, RuntimeClass
 from moorage_server.state import keys
@@ -33,10 +34,19 @@ def write_set_of(changes: Iterable[Change], state: ClusterState) -> WriteSet:
         else:
             _add_record_keys(key, record, write_set)
         if isinstance(record, (Hold, Pod)):
-            _add_pod_keys(pod_info_of(old), pod_info_of(new), state, write_set)
+            minor = state.features.minor
+            _add_pod_keys(pod_info_of(old, minor), pod_info_of(new, minor), state, write_set)
+        elif isinstance(record, Node) and _may_change_release(old, new, state):
+            write_set.announced.add(CONFIGURATION)
         for index in state.indexes_of(record):
             index.conflict_keys(old, new, write_set)
     return write_set
+
+
+def _may_change_release(old: Record | None, new: Record | None, state: ClusterState) -> bool:
+    """Whether a change to a node can have changed the release that is inferred from the kubelets."""
+    before, after = (node.kubelet_minor if isinstance(node, Node) else 0 for node in (old, new))
+    return before != after and not state.settings.kubernetes_minor and max(before, after) >= state.newest_kubelet()
 
 
 def _add_hold_keys(old: Record | None, new: Record | None, write_set: WriteSet) -> None:

@@ -558,8 +558,13 @@ class ConfigureRequest(_message.Message):
     CLUSTER_FIELD_NUMBER: _builtins.int
     FEATURE_GATES_FIELD_NUMBER: _builtins.int
     MIRROR_FIELD_NUMBER: _builtins.int
+    KUBERNETES_VERSION_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
+    kubernetes_version: _builtins.str
+    """The release whose answers to give where releases differ, such as "1.36". Unset: stays as it is. Empty, as at first:
+    that of the newest kubelet, or else the newest that Moorage knows.
+    """
     @_builtins.property
     def feature_gates(self) -> _containers.ScalarMap[_builtins.str, _builtins.bool]:
         """Gates to switch, by Kubernetes' names, such as "DRAAdminAccess". Others stay as they are. All start on."""
@@ -574,12 +579,15 @@ class ConfigureRequest(_message.Message):
         cluster: _builtins.str = ...,
         feature_gates: _abc.Mapping[_builtins.str, _builtins.bool] | None = ...,
         mirror: Global___MirrorSettings | None = ...,
+        kubernetes_version: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["mirror", b"mirror"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_kubernetes_version", b"_kubernetes_version", "kubernetes_version", b"kubernetes_version", "mirror", b"mirror"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "feature_gates", b"feature_gates", "mirror", b"mirror"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kubernetes_version", b"_kubernetes_version", "cluster", b"cluster", "feature_gates", b"feature_gates", "kubernetes_version", b"kubernetes_version", "mirror", b"mirror"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__kubernetes_version: _TypeAlias = _typing.Literal["kubernetes_version"]  # noqa: Y015
+    _WhichOneofArgType__kubernetes_version: _TypeAlias = _typing.Literal["_kubernetes_version", b"_kubernetes_version"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kubernetes_version) -> _WhichOneofReturnType__kubernetes_version | None: ...
 
 Global___ConfigureRequest: _TypeAlias = ConfigureRequest  # noqa: Y015
 
@@ -665,12 +673,15 @@ class DescribeResponse(_message.Message):
     HEARD_TIME_FIELD_NUMBER: _builtins.int
     LAG_FIELD_NUMBER: _builtins.int
     NOT_READY_FIELD_NUMBER: _builtins.int
+    KUBERNETES_VERSION_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The newest revision."""
     history: _builtins.str
     """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     not_ready: _builtins.str
     """Why Reserve is refused now. Empty if it is served."""
+    kubernetes_version: _builtins.str
+    """The release whose answers are given, such as "1.36", whether it was configured or taken from the kubelets."""
     @_builtins.property
     def feature_gates(self) -> _containers.ScalarMap[_builtins.str, _builtins.bool]:
         """Every gate."""
@@ -702,10 +713,11 @@ class DescribeResponse(_message.Message):
         heard_time: _timestamp_pb2.Timestamp | None = ...,
         lag: _duration_pb2.Duration | None = ...,
         not_ready: _builtins.str = ...,
+        kubernetes_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heard_time", b"heard_time", "lag", b"lag", "mirror", b"mirror"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["feature_gates", b"feature_gates", "heard_time", b"heard_time", "history", b"history", "lag", b"lag", "mirror", b"mirror", "not_ready", b"not_ready", "revision", b"revision", "synced_kinds", b"synced_kinds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["feature_gates", b"feature_gates", "heard_time", b"heard_time", "history", b"history", "kubernetes_version", b"kubernetes_version", "lag", b"lag", "mirror", b"mirror", "not_ready", b"not_ready", "revision", b"revision", "synced_kinds", b"synced_kinds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -141,6 +141,10 @@ class _ReasonCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReasonCode
     """The node's group resources cannot meet the pod's requests."""
     REASON_CODE_GANG: _ReasonCode.ValueType  # 24
     """The pod's gang does not fit as a whole."""
+    REASON_CODE_NODE_FEATURES: _ReasonCode.ValueType  # 25
+    """The pod needs a feature that the node does not list in status.declaredFeatures."""
+    REASON_CODE_UNREADABLE_OBJECT: _ReasonCode.ValueType  # 26
+    """The node, or something that the pod needs there, is affected by an object that Moorage cannot understand."""
 
 class ReasonCode(_ReasonCode, metaclass=_ReasonCodeEnumTypeWrapper):
     """The rule behind a refusal."""
@@ -195,6 +199,10 @@ REASON_CODE_GROUP_RESOURCES: ReasonCode.ValueType  # 23
 """The node's group resources cannot meet the pod's requests."""
 REASON_CODE_GANG: ReasonCode.ValueType  # 24
 """The pod's gang does not fit as a whole."""
+REASON_CODE_NODE_FEATURES: ReasonCode.ValueType  # 25
+"""The pod needs a feature that the node does not list in status.declaredFeatures."""
+REASON_CODE_UNREADABLE_OBJECT: ReasonCode.ValueType  # 26
+"""The node, or something that the pod needs there, is affected by an object that Moorage cannot understand."""
 Global___ReasonCode: _TypeAlias = ReasonCode  # noqa: Y015
 
 @_typing.final

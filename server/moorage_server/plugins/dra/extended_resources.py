@@ -36,7 +36,7 @@ class _ContainerRequest(NamedTuple):
 
 def backing_classes(pod: Pod, state: ClusterState) -> dict[str, str]:
     """Maps each of the pod's extended resources that a DeviceClass provides to the name of that class."""
-    if not state.settings.features.on(Feature.EXTENDED_RESOURCE):
+    if not state.features.on(Feature.EXTENDED_RESOURCE):
         return {}
     classes = state.objects(DeviceClass)
     backing = {}

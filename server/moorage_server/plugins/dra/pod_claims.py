@@ -143,7 +143,7 @@ def _group_that_owns(pod: Pod, entry: PodClaim, context: Context) -> PodGroup | 
     group = context.find(PodGroup, object_key(pod.meta.namespace, pod.group))
     if not any((shared.name, shared.template) == (entry.name, entry.template) for shared in group.claims):
         return None
-    if not context.state.settings.features.on(Feature.WORKLOAD_CLAIMS):
+    if not context.state.features.on(Feature.WORKLOAD_CLAIMS):
         raise CannotEvaluate(f"PodGroup {group.meta.key} owns claim {entry.name}, but {Feature.WORKLOAD_CLAIMS} is off")
     return group
 
@@ -225,7 +225,7 @@ def _check_admin_access(claim: ResourceClaim, context: Context) -> None:
     """The API server checks the namespace's label when a claim is created, but it has not seen this claim yet."""
     name = claim.meta.namespace
     namespace = context.state.objects(Namespace).get(name) or context.supplied.get((Namespace.kind, name))
-    if context.state.settings.features.on(Feature.ADMIN_ACCESS) and (
+    if context.state.features.on(Feature.ADMIN_ACCESS) and (
         namespace is None or namespace.meta.labels.get(ADMIN_LABEL) != "true"
     ):
         raise CannotEvaluate(

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from moorage_server.manifests.resources import is_extended
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.claims import DeviceClass, ResourceClaim, ResourceClaimTemplate
+from moorage_server.model.features import Features
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.plugins.dra.index.devices import DeviceIndex
@@ -30,7 +31,7 @@ from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Ids, resized
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
-from moorage_server.state.records import Hold, Record, Settings
+from moorage_server.state.records import Hold, Record
 
 _BASE_UNREAD_LIMIT = 4096
 """The data is dropped after this many changes without a read, plus two for each record in the cluster."""
@@ -39,7 +40,7 @@ _BASE_UNREAD_LIMIT = 4096
 class PackingIndex(Index):
     """Builds the packing data on first use, so that it costs nothing under the default policy."""
 
-    record_types = (DeviceClass, Hold, Node, Pod, ResourceClaim, ResourceClaimTemplate, Settings)
+    record_types = (DeviceClass, Hold, Node, Pod, ResourceClaim, ResourceClaimTemplate)
 
     def __init__(self, state: ClusterState) -> None:
         self._state = state
@@ -48,6 +49,9 @@ class PackingIndex(Index):
     def put(self, old: Any, new: Any) -> None:
         if self._data is not None and not self._data.record_change(old, new):
             self._data = None
+
+    def set_features(self, features: Features) -> None:
+        self._data = None
 
     def data(self) -> PackingData:
         if self._data is None:
@@ -73,7 +77,7 @@ class PackingData:
                 self._stale_nodes.add(record.node)
             elif isinstance(record, Node):
                 self._stale_nodes.add(record.meta.name)
-            elif isinstance(record, DeviceClass | Settings):
+            elif isinstance(record, DeviceClass):
                 self._units = None
             if record is not None and self._mix is not None:
                 self._mix.record_change(record)
@@ -95,7 +99,7 @@ class PackingData:
         """The table of each node's physical DRA devices. The caller must refresh it."""
         self._unread_changes = 0
         if self._units is None:
-            self._units = UnitTable(self._state.index(DeviceIndex), self._state.settings.features)
+            self._units = UnitTable(self._state.index(DeviceIndex), self._state.features)
         return self._units
 
     def idle(self) -> Ids:

@@ -34,7 +34,7 @@ from moorage_server.manifests import (
 from moorage_server.model.base import Json, KubeObject, object_key
 from moorage_server.model.claims import DeviceResult
 from moorage_server.model.errors import InvalidInput, quote
-from moorage_server.model.features import Feature
+from moorage_server.model.features import Feature, minor_of
 from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
 from moorage_server.model.selectors import LabelSelector
@@ -165,6 +165,15 @@ def position(message: common_pb2.Position) -> Position:
         problem = f"revision {message.revision} does not go with history {quote(message.history)}"
         raise InvalidInput("history", problem, "give both, from one response")
     return Position(message.revision, identity, lineage)
+
+
+def kubernetes_minor(version: str) -> int:
+    """Parses a Kubernetes version into its minor number. An empty one gives zero."""
+    if version and not minor_of(version):
+        raise InvalidInput(
+            "kubernetes_version", f"{quote(version)} is not a Kubernetes version", 'write it like "1.36"'
+        )
+    return minor_of(version)
 
 
 def printable(text: str, field: str) -> str:

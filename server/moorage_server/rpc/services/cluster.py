@@ -147,21 +147,26 @@ class ClusterService:
     def configure(self, request: pb.ConfigureRequest, call: ServerCall) -> pb.ConfigureResponse:
         gates = requests.feature_gates(request.feature_gates)
         mirror = requests.mirror(request.mirror) if request.HasField("mirror") else None
+        minor = (
+            requests.kubernetes_minor(request.kubernetes_version) if request.HasField("kubernetes_version") else None
+        )
         cluster = self._clusters.get(request.cluster)
         _, position = cluster.write(
-            lambda transaction: settings.configure(transaction, gates, mirror), call.timer(), creates=True
+            lambda transaction: settings.configure(transaction, gates, mirror, minor), call.timer(), creates=True
         )
         return pb.ConfigureResponse(revision=position.revision, history=responses.history(position))
 
     @needs(AccessRole.READ)
     def describe(self, request: pb.DescribeRequest, call: ServerCall) -> pb.DescribeResponse:
-        def read_status(transaction: Transaction) -> tuple[Settings, MirrorStatus, str]:
+        def read_status(transaction: Transaction) -> tuple[Settings, MirrorStatus, str, int]:
             state = transaction.state
-            return state.settings, state.mirror, settings.why_not_ready(state, transaction.now)
+            return state.settings, state.mirror, settings.why_not_ready(state, transaction.now), state.features.minor
 
-        (configured, status, not_ready), position = self._clusters.get(request.cluster).read(read_status, call.timer())
+        cluster = self._clusters.get(request.cluster)
+        (configured, status, not_ready, minor), position = cluster.read(read_status, call.timer())
         response = pb.DescribeResponse(revision=position.revision, history=responses.history(position))
         response.feature_gates.update({feature.value: configured.features.on(feature) for feature in Feature})
+        response.kubernetes_version = f"1.{minor}"
         response.synced_kinds.extend(sorted(status.synced_kinds))
         response.not_ready, response.mirror.enabled = not_ready, configured.mirrored
         if configured.mirrored:

@@ -46,7 +46,6 @@ from moorage_server.state.conflict_keys import CONFIGURATION, WriteSet, node_key
 from moorage_server.state.index import Index
 from moorage_server.state.node_masks import NodeMasks
 from moorage_server.state.node_table import NodeTable
-from moorage_server.state.records import Settings
 
 PoolKey = tuple[str, str]
 """A driver and the name of one of its pools."""
@@ -82,7 +81,7 @@ class DeviceIndex(Index):
     ClaimIndex tells it about allocations, through `add_allocation` and `remove_allocation`.
     """
 
-    record_types = (DeviceClass, DeviceTaintRule, ResourceSlice, Settings)
+    record_types = (DeviceClass, DeviceTaintRule, ResourceSlice)
 
     def __init__(self, table: NodeTable, masks: NodeMasks) -> None:
         self._table = table
@@ -122,8 +121,6 @@ class DeviceIndex(Index):
                 self._put_class(old, new)
             case DeviceTaintRule():
                 self._put_taint_rule(old, new)
-            case Settings():
-                self.set_features(new.features if new else Features())
 
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
         """Add the keys that make concurrent commits notice this change.
