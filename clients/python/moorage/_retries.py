@@ -93,7 +93,8 @@ def to_moorage_error(error: grpc.RpcError, call: PreparedCall[Any]) -> MoorageEr
     """The exception that the caller sees. It names the file of a bad manifest, and has a Reserve's request id."""
     status = error.code()
     message = error.details() or status.name
-    for key, value in error.trailing_metadata() or ():
+    trailers: Any = error.trailing_metadata() or ()
+    for key, value in trailers:
         if key == "moorage-manifests":
             message = _with_file_name(message, str(value), call.texts)
     failure = error_for(status.name, message)
