@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from moorage_server.manifests.fields import Fields, memoised
+from moorage_server.manifests.fields import Fields, interned, memoised
 from moorage_server.manifests.resources import in_units
 from moorage_server.manifests.selectors import NODE_EFFECTS, taint
 from moorage_server.model.base import Meta
@@ -36,6 +36,7 @@ def read_node(root: Fields, meta: Meta, packed: bytes) -> Node:
         unschedulable=spec.boolean("unschedulable"),
         ready=ready[0] if ready else None,
         kubelet_minor=_kubelet_minor(status),
+        declared_features=interned(frozenset(status.texts("declaredFeatures"))),
     )
 
 

@@ -1,7 +1,7 @@
 """A cache that speeds up loading stored pods, which mostly differ from others of their workload only in name and node.
 
 Each pod is decoded just far enough to build a cache key from everything else that affects how it is read. On a hit, the
-cached Pod is copied with this pod's metadata and node. Fields of type `Raw` stay as undecoded bytes.
+cached Pod is copied with this pod's metadata, node and start time. Fields of type `Raw` stay as undecoded bytes.
 """
 
 from __future__ import annotations
@@ -50,6 +50,8 @@ class _ContainerStatus(Struct, gc=False, rename="camel"):
 class _PodStatus(Struct, gc=False, rename="camel", omit_defaults=True):
     """Must list every status field that `read_pod` uses, or different pods would share a key. A test checks this."""
 
+    start_time: str | None = None
+    """Differs for each pod, so it is taken out before the key is built."""
     phase: Raw = _NULL
     nominated_node_name: Raw = _NULL
     conditions: tuple[_PodCondition, ...] = ()
@@ -87,6 +89,9 @@ def unpack_pod(packed: bytes, read_uncached: Callable[[bytes], KubeObject]) -> K
         return read_uncached(packed)
     if shared is None:
         return read_uncached(packed)
+    start_time = ""
+    if stored.status:
+        start_time, stored.status.start_time = stored.status.start_time or "", None
     # Reading a pod depends on whether it has been through an API server and is on a node, but not on when or which.
     from_api_server, bound = bool(metadata.creation_timestamp), bool(node)
     key = pack(
@@ -111,7 +116,7 @@ def unpack_pod(packed: bytes, read_uncached: Callable[[bytes], KubeObject]) -> K
         deleting=bool(metadata.deletion_timestamp),
         created=metadata.creation_timestamp,
     )
-    return replace(cached, meta=meta, packed=packed, node=node)
+    return replace(cached, meta=meta, packed=packed, node=node, start_time=start_time)
 
 
 def _without_token_volumes(spec: dict[str, Raw]) -> dict[str, object] | None:

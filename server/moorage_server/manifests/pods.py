@@ -116,6 +116,7 @@ def read_pod(root: Fields, meta: Meta, packed: bytes) -> Pod:
         group=common.group,
         unsupported=unsupported,
         nominated_node=status.text("nominatedNodeName") if status and not node else "",
+        start_time=status.text("startTime") if status else "",
     )
 
 

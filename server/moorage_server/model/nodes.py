@@ -20,3 +20,5 @@ class Node(KubeObject, frozen=True):
     """The Ready condition. None if the node reports none."""
     kubelet_minor: int = 0
     """The minor number of the kubelet's version, such as 36. Zero if the node reports none."""
+    declared_features: frozenset[str] = frozenset()
+    """status.declaredFeatures: the optional features that the node's kubelet and container runtime support."""

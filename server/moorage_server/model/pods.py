@@ -141,6 +141,10 @@ class Pod(KubeObject, frozen=True):
     """For a bound pod that older releases count differently: the last minor release of each way to count, oldest first,
     with its result.
     """
+    start_time: str = ""
+    """status.startTime, in RFC 3339. Empty until a kubelet has accepted the pod."""
+    node_features: frozenset[str] = frozenset()
+    """The features that a node must list in status.declaredFeatures to run the pod."""
 
     def requests_in(self, minor: int) -> Amounts:
         """The pod's requests as Kubernetes 1.<minor> counts them."""
