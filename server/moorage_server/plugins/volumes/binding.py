@@ -67,6 +67,9 @@ class VolumeBinder:
         counts: Counter[tuple[str, ClaimRequirements]] = Counter()
         for unbound in reversed(self._unbound_claims):
             name, spec = unbound.storage_class.meta.name, unbound.claim.spec
+            if unbound.shared:
+                yield _outside_topology(unbound), accessible_rows(unbound.shared_topology, self._table, self._masks)
+                continue
             if unbound.selected_node is not None:
                 yield _not_selected_node(unbound), self._table.named([unbound.selected_node])
                 continue
@@ -87,7 +90,10 @@ class VolumeBinder:
         self._budget.check()
         match = ClaimMatches()
         for unbound in self._unbound_claims:
-            if unbound.selected_node not in (None, node.meta.name):
+            if unbound.shared:
+                if not is_accessible(unbound.shared_topology, node):
+                    match.failures.append((unbound, _outside_topology(unbound)))
+            elif unbound.selected_node not in (None, node.meta.name):
                 match.failures.append((unbound, _not_selected_node(unbound)))
             elif unbound.selected_node is None and (volume := self._existing_volume(unbound, node, match)):
                 match.volumes[unbound.claim.meta.key] = volume
@@ -105,13 +111,14 @@ class VolumeBinder:
 
     def bindings(self, match: ClaimMatches, node: Node) -> tuple[VolumeBinding, ...]:
         """The matches as a hold stores them: for each claim, its volume or else the node to provision for."""
-        keys = sorted(unbound.claim.meta.key for unbound in self._unbound_claims)
-        return tuple(
-            VolumeBinding(key, match.volumes[key].meta.name)
-            if key in match.volumes
-            else VolumeBinding(key, node=node.meta.name)
-            for key in keys
-        )
+        bindings = []
+        for unbound in sorted(self._unbound_claims, key=lambda unbound: unbound.claim.meta.key):
+            key = unbound.claim.meta.key
+            if key in match.volumes:
+                bindings.append(VolumeBinding(key, match.volumes[key].meta.name))
+            else:
+                bindings.append(VolumeBinding(key, node=unbound.selected_node or node.meta.name))
+        return tuple(bindings)
 
     def conflict_keys(self, match: ClaimMatches) -> Iterator[str]:
         """The keys by which a commit to the store detects that a concurrent one took the same volumes or capacity."""
@@ -127,6 +134,9 @@ class VolumeBinder:
         claim, name = unbound.claim, unbound.storage_class.meta.name
         subject = f"claim {claim.meta.key}"
         holders = self._index.pods_with_binding(unbound.held_binding) if unbound.held_binding else ()
+        if unbound.shared:
+            detail = f"{subject} is being provisioned for node {unbound.selected_node}, in another topology segment"
+            return Reason(cause, detail, holders=holders)
         if cause == _not_selected_node(unbound):
             return Reason(cause, f"{subject} is being provisioned for node {unbound.selected_node}", holders=holders)
         if cause == _no_capacity(unbound):
@@ -219,6 +229,11 @@ def _may_provision(unbound: UnboundClaim) -> bool:
 def _not_selected_node(unbound: UnboundClaim) -> Cause:
     key = unbound.claim.meta.key
     return Cause(CauseCode.VOLUME_BINDING, key, f"are not the node that claim {key} is being provisioned for")
+
+
+def _outside_topology(unbound: UnboundClaim) -> Cause:
+    key = unbound.claim.meta.key
+    return Cause(CauseCode.VOLUME_BINDING, key, f"are outside the topology that claim {key} is being provisioned in")
 
 
 def _no_volume(unbound: UnboundClaim) -> Cause:

@@ -14,6 +14,7 @@ from moorage_server.model.base import Value, object_key
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod, PodVolume
 from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Unschedulable
+from moorage_server.model.selectors import NodeSelector
 from moorage_server.model.storage import PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeClaimSpec
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.volumes.in_tree import translation_error
@@ -26,6 +27,8 @@ from moorage_server.plugins.volumes.matching import (
     selected_node,
     why_unusable,
 )
+from moorage_server.plugins.volumes.shared_provisioning import expected_topology, is_multi_node
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import VolumeBinding
 
 
@@ -46,6 +49,10 @@ class UnboundClaim(Value, frozen=True):
     """The node that its volume is being provisioned for."""
     volume: PersistentVolume | None
     """The only existing volume that it may bind, because a hold or the volume's claimRef says so."""
+    shared: bool = False
+    """Whether nodes other than `selected_node` may use the volume that a hold is going to provision for that node."""
+    shared_topology: NodeSelector | None = None
+    """If so, those nodes. None stands for all of them."""
 
 
 @dataclass(slots=True)
@@ -62,7 +69,7 @@ def find_claims(pod: Pod, context: Context) -> PodClaims:
         if is_bound(claim):
             found.bound.append(BoundClaim(claim, _bound_volume(claim, index), ephemeral))
         else:
-            found.unbound.append(_unbound_claim(claim, index))
+            found.unbound.append(_unbound_claim(claim, context.state))
     return found
 
 
@@ -149,7 +156,8 @@ def _bound_volume(claim: PersistentVolumeClaim, index: VolumeIndex) -> Persisten
     return volume
 
 
-def _unbound_claim(claim: PersistentVolumeClaim, index: VolumeIndex) -> UnboundClaim:
+def _unbound_claim(claim: PersistentVolumeClaim, state: ClusterState) -> UnboundClaim:
+    index = state.index(VolumeIndex)
     if claim.spec.volume:
         raise _unavailable(
             claim, f"names volume {claim.spec.volume} but is not bound yet: it lacks the annotation {BIND_COMPLETED}"
@@ -163,6 +171,9 @@ def _unbound_claim(claim: PersistentVolumeClaim, index: VolumeIndex) -> UnboundC
     if (held := index.held_binding(claim)) is not None:
         node_name = None if held.volume else held.node
         volume = index.volumes.get(held.volume)
+        if node_name and is_multi_node(claim) and (first := state.nodes.find(node_name)):
+            topology = expected_topology(storage_class, first.existing, state)
+            return UnboundClaim(claim, storage_class, held, node_name, None, shared=True, shared_topology=topology)
     else:
         node_name = selected_node(claim)
         volume = index.prebound_volume(claim) if node_name is None else None
