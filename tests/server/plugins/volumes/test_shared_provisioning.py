@@ -54,7 +54,7 @@ def test_where_a_second_pod_may_go(objects, nodes):
     assert cluster.feasible(using("c")) == nodes
     second = cluster.hold(using("c"), nodes[-1])
     assert [binding.node for binding in second.bindings] == ["n1"]
-    assert cluster.conflict(second) is None
+    assert cluster.hold_problem(second) is None
 
 
 def test_a_node_that_another_scheduler_selected_is_the_only_one_until_the_claim_is_bound():
