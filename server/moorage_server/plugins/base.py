@@ -53,6 +53,8 @@ class Context:
     """Commit conflicts so far. Seeds the tie-break, so that competing workers retry on different nodes."""
     reads: set[str] = field(default_factory=set)
     """Collects the conflict keys that the placements rely on."""
+    ignored_nominations: frozenset[str] = frozenset()
+    """The keys of pods whose nominated nodes keep no room, because they are being placed together with this one."""
 
     def find(self, kind: type[K], key: str) -> K:
         """An object that a pod refers to, from the cluster or else from the request. Raises Unschedulable if absent."""

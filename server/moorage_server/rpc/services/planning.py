@@ -44,8 +44,8 @@ class PlanningService:
         def plan(transaction: Transaction) -> DrainPlan:
             context = context_for(transaction, demand)
             if names:
-                return drain_named(names, waived, context)
-            return find_removable(selector, request.limit or DEFAULT_LIMIT, waived, context)
+                return drain_named(names, waived, context, transaction.now)
+            return find_removable(selector, request.limit or DEFAULT_LIMIT, waived, context, transaction.now)
 
         planned, position = self._clusters.get(request.cluster).read(plan, timer)
         response = drain_pb2.DrainResponse(revision=position.revision, history=responses.history(position))
