@@ -17,7 +17,7 @@ import numpy as np
 from moorage_server.model.base import KubeObject
 from moorage_server.model.claims import DeviceResult
 from moorage_server.model.placement_policy import Policy
-from moorage_server.model.pods import Pod
+from moorage_server.model.pods import Amounts, Pod
 from moorage_server.model.reasons import Cause, Reason, Unschedulable, missing_object
 from moorage_server.model.search_budget import SearchBudget
 from moorage_server.model.statistics import Statistics
@@ -78,6 +78,8 @@ class Assignment:
     groups: str = ""
     """The pod's KubeDevice annotation with the chosen group resources, or empty if it requests none."""
     search: Statistics | None = None
+    device_requests: Amounts = ()
+    """What the nodeAllocatableResources of the pod's devices add to its own requests."""
 
 
 class HoldTracker:
