@@ -11,6 +11,7 @@ from moorage_server.plugins.group_resources.plugin import GroupResources
 from moorage_server.plugins.node_affinity.plugin import NodeAffinity
 from moorage_server.plugins.node_ports.plugin import NodePorts
 from moorage_server.plugins.node_resources.plugin import NodeResources
+from moorage_server.plugins.nominated_pods.plugin import NominatedPods
 from moorage_server.plugins.packing.index import PackingIndex
 from moorage_server.plugins.pod_topology.affinity import InterPodAffinity
 from moorage_server.plugins.pod_topology.spread import PodTopologySpread
@@ -26,8 +27,16 @@ PLUGINS: tuple[type[Plugin], ...] = (
     Volumes,
     PodTopologySpread,
     InterPodAffinity,
+    NominatedPods,
     GroupResources,
     DynamicResources,
+)
+
+
+# These run for every pod, and most plugins leave them empty, so only the others are listed.
+VALIDATORS = tuple(each.validate for each in PLUGINS if each.validate is not Plugin.validate)
+COMMON_CONFLICT_KEYS = tuple(
+    each.common_conflict_keys for each in PLUGINS if each.common_conflict_keys is not Plugin.common_conflict_keys
 )
 
 
