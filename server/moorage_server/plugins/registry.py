@@ -9,6 +9,7 @@ from moorage_server.plugins.base import Plugin
 from moorage_server.plugins.dra.plugin import DynamicResources
 from moorage_server.plugins.group_resources.plugin import GroupResources
 from moorage_server.plugins.node_affinity.plugin import NodeAffinity
+from moorage_server.plugins.node_features.plugin import NodeFeatures
 from moorage_server.plugins.node_ports.plugin import NodePorts
 from moorage_server.plugins.node_resources.plugin import NodeResources
 from moorage_server.plugins.nominated_pods.plugin import NominatedPods
@@ -22,6 +23,7 @@ from moorage_server.state.index import Index
 # In kube-scheduler's order. A refusal counts each node under the first plugin that rejects it.
 PLUGINS: tuple[type[Plugin], ...] = (
     NodeAffinity,
+    NodeFeatures,
     NodePorts,
     NodeResources,
     Volumes,
