@@ -8,6 +8,7 @@ then fit. Of the sets of victims that work, it looks for the one with the lowest
 - `victim_search`: which pods may be evicted, and the search among them.
 - `pod_victims`: victims for one pod. `victim_bounds` tells it which nodes to try first.
 - `gang_victims`: victims for several pods, greedily.
+- `awaited_victims`: the terminating victims of a nominated pod, which gets no new ones until they are gone.
 - `consumer_limit`: victims among the users of a ResourceClaim that can take no more.
 - `budgets`: PodDisruptionBudgets, which Drain uses too.
 """

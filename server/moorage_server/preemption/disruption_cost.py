@@ -11,14 +11,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
 from typing import NamedTuple
 
+from moorage_server.model.pods import Pod
 from moorage_server.model.search_budget import SearchBudget
 from moorage_server.state.node_table import PodInfo
 
 PRIORITY_OFFSET = 2**31
 """As in kube-scheduler, added to each priority so that a victim never lowers the sum."""
 _MAX_STEPS = 1500
+_END_OF_TIME = 2**38
+"""In seconds since 1970, a time that is later than any that RFC 3339 can express."""
 
 
 class DisruptionCost(NamedTuple):
@@ -30,6 +35,27 @@ class DisruptionCost(NamedTuple):
     """The highest priority of a victim. This and the sum include PRIORITY_OFFSET."""
     priority_sum: int = 0
     victim_count: int = 0
+    age: int = 0
+    """The greatest `age_of` among the victims of the highest priority. It only breaks ties."""
+
+    @property
+    def harm(self) -> tuple[int, ...]:
+        """The cost without its tie-break."""
+        return self[:4]
+
+
+def age_of(pod: Pod) -> int:
+    """A number that is greater for a pod that started earlier. It is zero for one that has not started."""
+    return _seconds_to_end_of_time(pod.start_time) if pod.start_time else 0
+
+
+@lru_cache(maxsize=1 << 16)
+def _seconds_to_end_of_time(start_time: str) -> int:
+    try:
+        return _END_OF_TIME - int(datetime.fromisoformat(start_time).timestamp())
+    except (ValueError, OverflowError):
+        # A pod that someone wrote can have any text here, and a tie-break is no reason to refuse a plan.
+        return 0
 
 
 @dataclass(slots=True, eq=False)
@@ -40,6 +66,8 @@ class Candidate:
     priority: int
     budgets: tuple[tuple[str, int], ...]
     """The key of each PodDisruptionBudget that evicting it counts against, with the disruptions that it allows."""
+    age: int
+    """See `age_of`."""
 
     @property
     def ref(self) -> tuple[str, str]:
@@ -47,9 +75,9 @@ class Candidate:
         return self.pod_info.pod.meta.key, self.pod_info.pod.meta.uid
 
     @property
-    def importance(self) -> tuple[int, tuple[str, str]]:
-        """A sort key: by priority, and then by name so that the order is the same in every server process."""
-        return self.priority, self.ref
+    def importance(self) -> tuple[int, int, tuple[str, str]]:
+        """A sort key: by priority and age, like MoreImportantPod, and then by name so that every server agrees."""
+        return self.priority, self.age, self.ref
 
 
 class VictimRequirement(NamedTuple):
@@ -75,7 +103,8 @@ def broken_budgets(victims: Iterable[Candidate]) -> dict[Candidate, list[str]]:
 def disruption_cost_of(victims: Collection[Candidate]) -> DisruptionCost:
     priorities = [candidate.priority + PRIORITY_OFFSET for candidate in victims]
     budget_violations = len(broken_budgets(victims)) if any(candidate.budgets for candidate in victims) else 0
-    return DisruptionCost(budget_violations, max(priorities, default=-1), sum(priorities), len(priorities))
+    highest, age = max(((each.priority + PRIORITY_OFFSET, each.age) for each in victims), default=(-1, 0))
+    return DisruptionCost(budget_violations, highest, sum(priorities), len(priorities), age)
 
 
 class CheapestCover:
@@ -94,7 +123,7 @@ class CheapestCover:
         self.best: list[Candidate] | None = None
         """None if no set costs less than `cost_limit`."""
         self.proven = True
-        """False if the search stopped at its step limit, so that a cheaper set may exist."""
+        """False if the search stopped at its step limit, so that a set that does less harm may exist."""
         self._needs = needs
         self._earlier_victims = list(earlier_victims)
         self._cost_limit = cost_limit
@@ -111,13 +140,13 @@ class CheapestCover:
         self._steps += 1
         self._budget.check()
         cost, more_victims, hardest_need = disruption_cost_of(self._earlier_victims + chosen), 0, -1
-        highest_priority, added_priority = cost.highest_priority, 0
+        (highest_priority, age), added_priority = (cost.highest_priority, cost.age), 0
         for index, amount in enumerate(missing):
             if amount > 0:
                 if (bound := self._lower_bound(index, amount, excluded)) is None:
                     return
-                count, lowest, highest = bound
-                highest_priority = max(highest_priority, highest)
+                count, lowest, highest, its_age = bound
+                highest_priority, age = max((highest_priority, age), (highest, its_age))
                 # If the victims so far are all below that highest priority, a further victim must have it.
                 last = highest if highest > cost.highest_priority else lowest
                 added_priority = max(added_priority, (count - 1) * lowest + last)
@@ -128,6 +157,7 @@ class CheapestCover:
             highest_priority,
             cost.priority_sum + added_priority,
             cost.victim_count + more_victims,
+            age,
         )
         if self._cost_limit and at_least >= self._cost_limit:
             return
@@ -140,30 +170,31 @@ class CheapestCover:
                 continue
             # The step limit applies only once there is a cost to beat: the caller's, or that of a set that was found.
             if self._steps > _MAX_STEPS and self._cost_limit:
-                self.proven = False
+                self.proven &= at_least.harm >= self._cost_limit.harm
                 return
             excluded.add(candidate)
             frees = [need.frees.get(candidate, 0) for need in self._needs]
-            # Candidates that cost and free the same are interchangeable here, so only the first is tried.
+            # Candidates that cost and free the same are interchangeable here, so only the youngest is tried.
             if (signature := (candidate.priority, candidate.budgets, *frees)) not in seen:
                 seen.add(signature)
                 self._extend([*chosen, candidate], [a - b for a, b in zip(missing, frees, strict=True)], excluded)
 
-    def _lower_bound(self, index: int, amount: int, excluded: set[Candidate]) -> tuple[int, int, int] | None:
+    def _lower_bound(self, index: int, amount: int, excluded: set[Candidate]) -> tuple[int, int, int, int] | None:
         """What meeting one requirement takes at least, or None if it cannot be met.
 
-        That is the fewest further victims, their lowest priority, and the least that their highest priority can be.
+        That is the fewest further victims, their lowest priority, and the least that the priority and the age of the
+        most important of them can be.
         """
         count, left, available = 0, amount, []
         for candidate, frees in self._largest_first[index]:
             if candidate not in excluded:
-                available.append((candidate.priority + PRIORITY_OFFSET, frees))
+                available.append((candidate.priority + PRIORITY_OFFSET, candidate.age, frees))
                 if left > 0:
                     count, left = count + 1, left - frees
         available.sort()
-        for highest, frees in available:
+        for highest, age, frees in available:
             if (amount := amount - frees) <= 0:
-                return count, available[0][0], highest
+                return count, available[0][0], highest, age
         return None
 
 
@@ -173,5 +204,5 @@ def _cheapest_first(candidate: Candidate, need: VictimRequirement) -> tuple[obje
         any(not allowed for _, allowed in candidate.budgets),
         candidate.priority,
         -need.frees[candidate],
-        candidate.ref,
+        candidate.importance,
     )

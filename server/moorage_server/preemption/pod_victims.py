@@ -33,7 +33,7 @@ from moorage_server.scheduler.eviction import observed_claims
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeState
 
-_UNRESOLVABLE = frozenset(
+UNRESOLVABLE_CAUSES = frozenset(
     {
         CauseCode.NODE_NAME,
         CauseCode.NODE_UNSCHEDULABLE,
@@ -84,7 +84,7 @@ class PodVictimFinder:
             if not plugin.modelled:
                 continue
             for cause, passes in plugin.checks():
-                if cause.code in _UNRESOLVABLE or (alone and cause.code is CauseCode.POD_AFFINITY):
+                if cause.code in UNRESOLVABLE_CAUSES or (alone and cause.code is CauseCode.POD_AFFINITY):
                     mask &= passes
         rows = (mask & node_table.alive).nonzero()[0].tolist()
         shortfalls = Shortfalls(cycle)
@@ -109,7 +109,8 @@ class PodVictimFinder:
                 continue
             if best is not None:
                 if not extra_nodes:
-                    preemptor.proven = False
+                    assert cost_limit is not None
+                    preemptor.proven &= not earlier_victims and bound.harm >= cost_limit.harm
                     break
                 extra_nodes -= 1
             if (
@@ -167,11 +168,13 @@ def fits(pod: Pod, context: Context, considered: Mask | None) -> bool:
 
 
 def _add_costs(one: DisruptionCost, other: DisruptionCost) -> DisruptionCost:
+    highest, age = max((one.highest_priority, one.age), (other.highest_priority, other.age))
     return DisruptionCost(
         one.budget_violations + other.budget_violations,
-        max(one.highest_priority, other.highest_priority),
+        highest,
         one.priority_sum + other.priority_sum,
         one.victim_count + other.victim_count,
+        age,
     )
 
 

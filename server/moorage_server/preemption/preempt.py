@@ -11,9 +11,9 @@ unmodelled plugin is one whose rule the shortcuts here do not account for (see `
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations, islice
+from itertools import chain, combinations, islice
 
 from moorage_server.model.base import object_key
 from moorage_server.model.pods import Pod, PodTopologyRules
@@ -24,6 +24,7 @@ from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.pod_topology.affinity_terms import affinity_rules
 from moorage_server.plugins.pod_topology.index import TopologyIndex
+from moorage_server.preemption.awaited_victims import awaited_victims
 from moorage_server.preemption.consumer_limit import evict_claim_consumers, full_claims
 from moorage_server.preemption.disruption_cost import Candidate, broken_budgets, disruption_cost_of
 from moorage_server.preemption.gang_victims import GangVictimFinder, gangs_of
@@ -61,7 +62,7 @@ class PreemptPlan:
     message: str = ""
     victims: list[PlannedVictim] = field(default_factory=list)
     least_harm: bool = False
-    """It is proven that no set of victims costs less."""
+    """It is proven that no set of victims costs less, apart from the tie-break by start time."""
 
 
 def preempt(demand: Demand, keep_budgets: bool, context: Context) -> PreemptPlan:
@@ -94,18 +95,24 @@ def _plan(demand: Demand, without_victims: Decisions, keep_budgets: bool, contex
     priority = min((pod.priority or 0 for pod in pods), default=0)
     preemptor = Preemptor(demand.pods, priority, keep_budgets, context)
     considered = nodes.alive.copy() if demand.nodes is None else nodes.named(demand.nodes)
+    awaited_by = {pod.meta.key: found for pod in pods if (found := awaited_victims(pod, considered, preemptor))}
+    awaited, waits = list(dict.fromkeys(chain.from_iterable(awaited_by.values()))), _describe_wait(awaited_by)
     with context.state.fork():
+        preemptor.evict(awaited)
+        if awaited and (refused := _refused_while_waiting(awaited_by.keys(), demand, context)):
+            reason = "It would not fit even then" if refused is Verdict.BLOCKED else "It may not fit even then"
+            return PreemptPlan(refused, without_victims, f"{waits}. {reason}")
         consumers = evict_claim_consumers(pods, preemptor)
         modelled = all_modelled(pods, context)
         if len(demand.pods) == 1 and not without_victims.gangs and modelled:
             victims, conclusive = _victims_for_one_pod(pods[0], considered, preemptor), True
         else:
             victims, conclusive = _WholeDemandSearch(demand, considered, preemptor, modelled=modelled).victims()
-    if consumers:
-        # The consumers were chosen first. Other consumers might have made a cheaper set with the remaining victims.
-        preemptor.proven &= len(consumers) == 1 and victims == []
+    if consumers or awaited:
+        # These were chosen first. Others might have made a cheaper set with the remaining victims.
+        preemptor.proven &= not awaited and len(consumers) == 1 and victims == []
         conclusive &= modelled and not any(pod.topology and pod.topology.affinity for pod in pods)
-        victims = None if victims is None else _combine_victims(consumers, victims, demand, preemptor)
+        victims = None if victims is None else _combine_victims(awaited + consumers, victims, demand, preemptor)
     if victims is None:
         within = ", within their budgets," if keep_budgets else ""
         # With `keep_budgets`, a search that was cut short may have missed the only sets that violate no budget.
@@ -123,17 +130,35 @@ def _plan(demand: Demand, without_victims: Decisions, keep_budgets: bool, contex
         return PreemptPlan(Verdict.UNDECIDED, without_victims, "the search ran out of time")
     ranked = sorted(victims, key=lambda candidate: (candidate.pod_info.node, candidate.ref))
     planned = [PlannedVictim(candidate, broken.get(candidate, ()), freed[candidate.ref]) for candidate in ranked]
-    return PreemptPlan(Verdict.POSSIBLE, decided, "", planned, preemptor.proven)
+    return PreemptPlan(Verdict.POSSIBLE, decided, waits, planned, preemptor.proven)
+
+
+def _describe_wait(awaited_by: Mapping[str, Sequence[Candidate]]) -> str:
+    """Says what the first of these nominated pods waits for. Empty if there are none."""
+    for key, victims in awaited_by.items():
+        node, first = victims[0].pod_info.node, victims[0].ref[0]
+        terminating = f"{first} terminates" if len(victims) == 1 else f"{first} and {len(victims) - 1} more terminate"
+        return f"{key} is nominated to {node}, and does not preempt again while {terminating} there"
+    return ""
+
+
+def _refused_while_waiting(waiting: Collection[str], demand: Demand, context: Context) -> Verdict | None:
+    """The verdict if the demand needs one of these pods and that pod does not fit, since it gets no more victims."""
+    with context.state.fork():
+        decided = place_all(demand, context)
+    if (verdict := _verdict(demand, decided)) is Verdict.POSSIBLE:
+        return None
+    return verdict if any(each.key in waiting and not each.node for each in decided.decisions) else None
 
 
 def _combine_victims(
-    consumers: list[Candidate], others: list[Candidate], demand: Demand, preemptor: Preemptor
+    first: list[Candidate], others: list[Candidate], demand: Demand, preemptor: Preemptor
 ) -> list[Candidate] | None:
-    """Join the evicted consumers of full claims with the other victims, and reprieve any that are not needed."""
+    """Join the victims that were chosen before the search with the others, and reprieve any that are not needed."""
     is_enough = preemptor.victim_test(
-        lambda: _verdict(demand, place_all(demand, preemptor.context)) is Verdict.POSSIBLE
+        lambda: _verdict(demand, place_all(demand, preemptor.request_context)) is Verdict.POSSIBLE
     )
-    victims = reprieve(consumers + others, is_enough)
+    victims = reprieve(first + others, is_enough)
     return victims if preemptor.cost_limit is None or disruption_cost_of(victims) < preemptor.cost_limit else None
 
 
@@ -176,7 +201,14 @@ def _victims_for_one_pod(pod: Pod, considered: Mask, preemptor: Preemptor) -> li
     node_victims = PodVictimFinder(preemptor).find(pod, considered, _EXTRA_NODES)
     if node_victims is None:
         return None
-    return reprieve(node_victims.victims, preemptor.victim_test(lambda: fits(pod, preemptor.context, considered)))
+    victims, context = node_victims.victims, preemptor.context
+    # Several sets on the node may cost the same. If kube-scheduler's is among them, take that one.
+    on_node = context.state.nodes.named((node_victims.node.name,))
+    is_enough = preemptor.victim_test(lambda: fits(pod, context, on_node))
+    candidates = list(dict.fromkeys([*preemptor.candidates_on([node_victims.node]), *victims]))
+    if victims and is_enough(candidates):
+        victims = min(reprieve(candidates, is_enough), victims, key=disruption_cost_of)
+    return reprieve(victims, preemptor.victim_test(lambda: fits(pod, context, considered)))
 
 
 class _WholeDemandSearch:
@@ -277,7 +309,7 @@ class _WholeDemandSearch:
         )
 
     def _fits(self) -> bool:
-        decided = place_all(self._demand, self._preemptor.context)
+        decided = place_all(self._demand, self._preemptor.request_context)
         if (verdict := _verdict(self._demand, decided)) is Verdict.POSSIBLE:
             return True
         # A member that cannot be evaluated makes the rest of its gang unschedulable, which proves nothing.

@@ -5,7 +5,7 @@ and device counts are considered, so the true cost may be higher but is never lo
 computed together with NumPy.
 
 Disruption cost is kube-scheduler's ranking of sets of victims: by violated PodDisruptionBudgets, highest priority, sum
-of priorities and number. A shortfall is how much of a resource a node lacks for the pod.
+of priorities, number and start time. A shortfall is how much of a resource a node lacks for the pod.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.plugin import DynamicResources
-from moorage_server.preemption.disruption_cost import PRIORITY_OFFSET, DisruptionCost
+from moorage_server.plugins.nominated_pods.plugin import nominated_in
+from moorage_server.preemption.disruption_cost import PRIORITY_OFFSET, DisruptionCost, age_of
 from moorage_server.preemption.victim_search import Preemptor
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.eviction import observed_claims
@@ -50,14 +51,16 @@ class Shortfalls:
         self._dra_plugin, self._equivalence_classes = plugin, plugin.equivalence_classes() if plugin else None
         self._devices_short_by_class: dict[int, int] = {}
         self._has_shared_pools = bool(plugin and state.index(DeviceIndex).shared_pools())
-        self.shape = (self._requests, *(variant.demand for variant in (plugin.variants if plugin else ())))
+        self._nominated = nominated_in(cycle.plugins)
+        nominations = self._nominated and self._nominated.nominations.keys
+        self.shape = (self._requests, nominations, *(variant.demand for variant in (plugin.variants if plugin else ())))
         """A key that is equal for pods that lack the same on every node."""
 
     def on(self, node: NodeState) -> dict[str, int]:
         """The least amount of each resource that evicting the node's own pods must free."""
         allocatable, missing = node.existing.allocatable, {}
         for resource, amount in self._requests:
-            short = node.requested.get(resource, 0) + amount - allocatable.get(resource, 0)
+            short = node.requested.get(resource, 0) + self._kept(node, resource) + amount - allocatable.get(resource, 0)
             if short > 0 and (resource not in self._backed_by_dra or allocatable.get(resource)):
                 missing[resource] = short
         if self._dra_plugin is not None and self._equivalence_classes is not None:
@@ -77,11 +80,15 @@ class Shortfalls:
         allocatable, limits = node.existing.allocatable, []
         for resource, amount in self._requests:
             if resource not in self._backed_by_dra or allocatable.get(resource):
-                taken = sum(amount_freed(self._state, each, resource) for each in staying)
+                taken = self._kept(node, resource) + sum(amount_freed(self._state, each, resource) for each in staying)
                 limits.append(max(allocatable.get(resource, 0) - taken, 0) // amount)
         if self._dra_plugin is not None and (demand := self._dra_plugin.variant_on(node.row).demand) is not None:
             limits += _max_pods_by_devices(self._state.index(DeviceIndex).node_devices(demand, node.row))
         return min(limits)
+
+    def _kept(self, node: NodeState, resource: str) -> int:
+        """What nominated pods keep from the pod, which no eviction frees."""
+        return 0 if self._nominated is None else self._nominated.kept_on(node.row, resource)
 
 
 def amount_freed(state: ClusterState, pod_info: PodInfo, resource: str) -> int:
@@ -111,6 +118,7 @@ def cost_lower_bounds(
     lower = priority < preemptor.priority
     pod_infos = [pod_infos[index] for index in lower.nonzero()[0].tolist()]
     node_of_pod, priority = np.repeat(np.arange(len(nodes)), counts)[lower], priority[lower] + PRIORITY_OFFSET
+    age = np.array([age_of(each.pod) for each in pod_infos], np.int64)
     needs = [
         (
             np.array([min(short.get(name, 0), 2**63) for short in missing], float),
@@ -118,7 +126,7 @@ def cost_lower_bounds(
         )
         for name in sorted({name for short in missing for name in short})
     ]
-    bounds = _bounds(len(nodes), node_of_pod, priority, needs, np.ones(len(pod_infos), np.bool_))
+    bounds = _bounds(len(nodes), node_of_pod, priority, age, needs, np.ones(len(pod_infos), np.bool_))
     if not preemptor.budgets:
         return bounds
     budgets = preemptor.budgets
@@ -127,7 +135,7 @@ def cost_lower_bounds(
     if not exhausted:
         return bounds
     unprotected = np.array([exhausted.isdisjoint(budgets.charged_for(each)) for each in pod_infos], np.bool_)
-    within_budgets = _bounds(len(nodes), node_of_pod, priority, needs, unprotected)
+    within_budgets = _bounds(len(nodes), node_of_pod, priority, age, needs, unprotected)
     for index, (within, bound) in enumerate(zip(within_budgets, bounds, strict=True)):
         if within is not None:
             bounds[index] = within
@@ -154,36 +162,40 @@ def _bounds(
     size: int,
     node_of_pod: NDArray[np.int64],
     priority: NDArray[np.int64],
+    age: NDArray[np.int64],
     needs: Sequence[tuple[NDArray[np.float64], NDArray[np.float64]]],
     allowed: Mask,
 ) -> list[DisruptionCost | None]:
     """The bound for each of `size` nodes, if only the `allowed` pods may be evicted.
 
-    `node_of_pod`, `priority` and `allowed` have an entry for each pod. A need is the amount that each node requires,
-    and the amount that each pod frees. Taking pods from the lowest priority up gives the least that the highest
-    victim's priority can be. Taking the largest pods up to that priority first gives the fewest victims.
+    `node_of_pod`, `priority`, `age` and `allowed` have an entry for each pod. A need is the amount that each node
+    requires, and the amount that each pod frees. Taking pods from the least important up gives the least that the
+    priority and age of the most important victim can be. Taking the largest pods up to that priority first gives the
+    fewest victims.
     """
     highest, count = np.full(size, -1, np.int64), np.zeros(size, np.int64)
     possible, lowest = np.ones(size, np.bool_), np.full(size, 2 * PRIORITY_OFFSET, np.int64)
     np.minimum.at(lowest, node_of_pod[allowed], priority[allowed])
-    by_priority = np.lexsort((priority, node_of_pod))
+    by_importance, oldest = np.lexsort((age, priority, node_of_pod)), np.zeros(size, np.int64)
     for required, freed in needs:
-        taken, last, met = _take_until_met(by_priority[allowed[by_priority]], node_of_pod, freed, required)
+        taken, last, met = _take_until_met(by_importance[allowed[by_importance]], node_of_pod, freed, required)
         possible &= met
-        highest[taken > 0] = np.maximum(highest[taken > 0], priority[last[taken > 0]])
+        nodes, pods = (taken > 0).nonzero()[0], last[taken > 0]
+        above = (priority[pods] > highest[nodes]) | ((priority[pods] == highest[nodes]) & (age[pods] > oldest[nodes]))
+        highest[nodes[above]], oldest[nodes[above]] = priority[pods[above]], age[pods[above]]
     allowed = allowed & (priority <= highest[node_of_pod])
     for required, freed in needs:
         largest = np.lexsort((-freed, node_of_pod))
         taken, _, _ = _take_until_met(largest[allowed[largest]], node_of_pod, freed, required)
         count = np.maximum(count, taken)
     bounds: list[DisruptionCost | None] = []
-    for ok, high, low, victims in zip(
-        possible.tolist(), highest.tolist(), lowest.tolist(), count.tolist(), strict=True
+    for ok, high, low, victims, its_age in zip(
+        possible.tolist(), highest.tolist(), lowest.tolist(), count.tolist(), oldest.tolist(), strict=True
     ):
         if not ok:
             bounds.append(None)
         elif victims:
-            bounds.append(DisruptionCost(0, high, high + (victims - 1) * low, victims))
+            bounds.append(DisruptionCost(0, high, high + (victims - 1) * low, victims, its_age))
         else:
             bounds.append(DisruptionCost())
     return bounds

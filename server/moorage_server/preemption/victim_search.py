@@ -11,17 +11,20 @@ in-memory cluster state, which can be undone. A hold is Moorage's record that a 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from moorage_server.manifests import admit
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PriorityClass
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.nominated_pods.index import NominationIndex
 from moorage_server.preemption.budgets import DisruptionBudgets
 from moorage_server.preemption.disruption_cost import (
     Candidate,
     CheapestCover,
     DisruptionCost,
     VictimRequirement,
+    age_of,
     broken_budgets,
     disruption_cost_of,
 )
@@ -40,7 +43,10 @@ class Preemptor:
     """The pending pods of one Preempt call, and what the searches for their victims share."""
 
     def __init__(self, pods: Sequence[Pod], priority: int, keep_budgets: bool, context: Context) -> None:
-        self.context = context
+        self.context = replace(context, ignored_nominations=context.state.index(NominationIndex).keys_among(pods))
+        """For the searches, in which the pods keep no nominated room from each other."""
+        self.request_context = context
+        """For testing victims by placing the pods as Reserve would."""
         self.priority = priority
         """Only pods of lower priority than this may be evicted."""
         self.budgets = DisruptionBudgets(context.state)
@@ -82,9 +88,8 @@ class Preemptor:
         """The same object on every call, since candidates are compared by identity."""
         meta = pod_info.pod.meta
         if (candidate := self._candidates.get((meta.key, meta.uid))) is None:
-            budgets = tuple((key, self.budgets.allowed(key)) for key in self.budgets.charged_for(pod_info))
             candidate = self._candidates[meta.key, meta.uid] = Candidate(
-                pod_info, self.priority_of(pod_info.pod), budgets
+                pod_info, self.priority_of(pod_info.pod), self.budgets.charges(pod_info), age_of(pod_info.pod)
             )
         return candidate
 

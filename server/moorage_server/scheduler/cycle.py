@@ -12,7 +12,7 @@ that was decided on outdated data.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 from moorage_server.manifests import admit
 from moorage_server.model.base import object_key
@@ -21,11 +21,12 @@ from moorage_server.model.policies import PodGroup, PriorityClass, RuntimeClass
 from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Reason, Unschedulable, missing_object
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.plugins.base import Assignment, Context
-from moorage_server.plugins.registry import PLUGINS
+from moorage_server.plugins.registry import COMMON_CONFLICT_KEYS, PLUGINS
 from moorage_server.scheduler import explanation
 from moorage_server.scheduler.decision import Decision, ScoredNode
 from moorage_server.scheduler.scores import best_first, score_parts, tie_breaker, total
 from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask, Scores
 from moorage_server.state.conflict_keys import CONFIGURATION
 from moorage_server.state.node_table import NodeState
@@ -63,7 +64,10 @@ class CycleState:
         return mask
 
     def assignments(self, considered: Mask | None = None) -> Iterator[Assignment]:
-        """The nodes on which the pod fits, best first, each with the devices and volumes that it would get there."""
+        """The nodes on which the pod fits, best first, each with the devices and volumes that it would get there.
+
+        As in kube-scheduler, the pod's nominated node comes first, whatever its score.
+        """
         context, nodes = self.context, self.context.state.nodes
         if not nodes.count:
             return
@@ -71,7 +75,11 @@ class CycleState:
         self.score_parts = score_parts(self.pod, self.plugins, mask, context)
         for plugin in self.searching:
             plugin.filter(mask)
-        for row in best_first(total(self.score_parts), mask, nodes, tie_breaker(self.pod, context.attempt)):
+        rows = best_first(total(self.score_parts), mask, nodes, tie_breaker(self.pod, context.attempt))
+        if (nominated := nominated_node(self.pod, context.state)) is not None and mask[nominated.row]:
+            mask[nominated.row] = False
+            rows = chain((nominated.row,), rows)
+        for row in rows:
             assignment = Assignment(nodes.at(row))
             for plugin in self.searching:
                 context.budget.check()
@@ -91,8 +99,8 @@ class CycleState:
         """The hold for an assignment. Adds the conflict keys that it relies on to the context, but changes no state."""
         context, reads = self.context, self.context.reads
         reads.add(CONFIGURATION)
-        for plugin_class in PLUGINS:
-            reads.update(plugin_class.common_conflict_keys(self.pod))
+        for keys_of in COMMON_CONFLICT_KEYS:
+            reads.update(keys_of(self.pod))
         for plugin in self.plugins:
             reads.update(plugin.conflict_keys(assignment))
         return Hold(
@@ -105,6 +113,7 @@ class CycleState:
             assignment.bindings,
             assignment.groups,
             assignment.by_claim,
+            device_requests=assignment.device_requests,
         )
 
 
@@ -141,6 +150,12 @@ def place(pod: Pod, context: Context, considered: Mask | None = None, candidates
     if decision.hold is not None:
         context.state.put(keys.hold_key(decision.hold), decision.hold)
     return decision
+
+
+def nominated_node(pod: Pod, state: ClusterState) -> NodeState | None:
+    """The node in the pod's status.nominatedNodeName, according to the request or else to the cluster."""
+    name = pod.nominated_node or (state.observed_pod(pod.meta.key, pod.meta.uid) or pod).nominated_node
+    return state.nodes.find(name) if name else None
 
 
 def _scored_node(node: NodeState, parts: Sequence[tuple[str, Scores]]) -> ScoredNode:

@@ -56,7 +56,7 @@ STRANDED = {
         0,
         {"CONSTRAINT": 0.75},
     ),
-    "a cordon": ([a_node("n1", unschedulable=True), FOUR], wanting("one"), 0, {"CORDON": 4}),
+    "a cordon": ([a_node("n1", unschedulable=True), FOUR], wanting("one"), 0, {}),
     "a node's taint": ([a_node("n1", taints=[TAINT]), FOUR], wanting("one"), 0, {"TAINT": 4}),
     "a device's taint": (
         [a_node("n1"), a_slice("n1", [*gpus(1), a_device("bad", fields={"taints": [TAINT]})])],

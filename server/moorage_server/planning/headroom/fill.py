@@ -31,6 +31,7 @@ from moorage_server.plugins.base import Assignment, Context
 from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.plugin import DynamicResources
+from moorage_server.plugins.nominated_pods.plugin import kept_cause, nominated_in
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.state import keys
 from moorage_server.state.columns import Mask
@@ -63,6 +64,8 @@ class FillResult:
     """What each node's own device pools have left once it is full."""
     shared_remaining: SupplyByKind = field(default_factory=dict)
     """What the pools that several nodes reach have left."""
+    kept: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By node name and resource, what nominated pods keep from the copies."""
     drivers: set[str] = field(default_factory=set)
     """The DRA drivers that have devices of a class that the pod requests."""
     without_matching_devices: set[str] = field(default_factory=set)
@@ -103,6 +106,10 @@ class _Filler:
         plugin = next((plugin for plugin in cycle.plugins if isinstance(plugin, DynamicResources)), None)
         if plugin is not None:
             self._record_device_requests(plugin)
+        if (nominated := nominated_in(cycle.plugins)) is not None:
+            for resource, (rows, amounts) in nominated.nominations.kept.items():
+                for row, amount in zip(rows.tolist(), amounts.tolist(), strict=True):
+                    self.result.kept[self._name(row), resource] = amount
         if self._needs_one_by_one(cycle, plugin):
             self._place_one_by_one(limit or MAX_PLACED)
         else:
@@ -165,16 +172,20 @@ class _Filler:
         """How many copies each node's resources and host ports allow, by row. Records which of them runs out first."""
         pod, resources = cycle.pod, self._state.resources
         backed = backing_classes(pod, self._state) if pod.extended else {}
-        causes = [cause for plugin in cycle.plugins for cause, _ in plugin.checks()]
+        nominated = nominated_in(cycle.plugins)
+        causes = [cause for plugin in cycle.plugins if plugin is not nominated for cause, _ in plugin.checks()]
         ports = [cause for cause in causes if cause.code is CauseCode.HOST_PORT][:1]
         short = {cause.subject: cause for cause in causes if cause.code is CauseCode.INSUFFICIENT_RESOURCE}
         # Each column has the copies that one cause allows on each node. A host port allows one.
         columns, limits = [np.ones(len(feasible), np.int64) for _ in ports], list(ports)
-        for resource, amount in ((PODS, 1), *pod.requests):
-            column = resources.free(resource) // min(amount, _MAX_INT64)
+        supplies = [(each, resources.free(each[0]), short[each[0]]) for each in ((PODS, 1), *pod.requests)]
+        if nominated is not None:
+            supplies += [(each, nominated.free(each[0]), kept_cause(each[0])) for each, _, _ in supplies]
+        for (resource, amount), free, cause in supplies:
+            column = free // min(amount, _MAX_INT64)
             # Where DRA provides an extended resource, the allocation of devices sets the limit instead.
             columns.append(np.where(resources.offers(resource), column, _MAX_INT64) if resource in backed else column)
-            limits.append(short[resource])
+            limits.append(cause)
         rows = feasible.nonzero()[0]
         table = np.array(columns)[:, rows]
         for row, first in zip(rows.tolist(), table.argmin(axis=0).tolist(), strict=True):

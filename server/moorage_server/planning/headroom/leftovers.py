@@ -68,7 +68,7 @@ class GpuRoom:
 
 
 _CAUSE_BY_RESOURCE = {"cpu": StrandedCause.CPU, "memory": StrandedCause.MEMORY}
-_CAUSE_BY_CODE = {CauseCode.TAINT: StrandedCause.TAINT, CauseCode.NODE_UNSCHEDULABLE: StrandedCause.CORDON}
+_CAUSE_BY_CODE = {CauseCode.TAINT: StrandedCause.TAINT}
 
 
 def local_supply(state: ClusterState, node: NodeState, tolerations: Sequence[Toleration]) -> SupplyByKind:

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from moorage_server.model.errors import InvalidInput
+from moorage_server.model.node_health import takes_new_pods
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Cause, CauseCode
 from moorage_server.planning.headroom.common_pods import PodShape, common_shapes
@@ -122,10 +123,17 @@ class _StrandedGpus:
         self._used_kinds: set[str] = set()
         for name, supplies in sorted(supply_by_node(considered, (), context).items()):
             node = state.nodes.by_name[name]
-            extended = (each for each in node.existing.allocatable if "/" in each and ("gpu" in each or each in asked))
+            extended = (
+                each
+                for each in node.existing.allocatable
+                if "/" in each and ("gpu" in each or "/mig-" in each or each in asked)
+            )
             supplies = supplies | {
                 each: _extended_supply(node, each, 0) for each in extended if node.existing.allocatable[each]
             }
+            if not takes_new_pods(node.existing):
+                # The GPUs of a dead or cordoned node count in the total, but are neither free nor stranded.
+                supplies = {kind: GpuSupply(supply.total) for kind, supply in supplies.items()}
             self._nodes[name] = NodeHeadroom(name, gpus=_rooms(supplies))
 
     def add_shape(self, pod: Pod, filled: FillResult, from_caller: bool) -> float:
@@ -145,10 +153,14 @@ class _StrandedGpus:
             limit, count, node_state = filled.limits.get(name), filled.counts[name], self._state.nodes.by_name[name]
             if from_caller:
                 node.count, node.limit = count, limit
+            if not takes_new_pods(node_state.existing):
+                node.limit = limit
+                continue
             for kind in sorted(kinds.intersection(node.gpus)):
                 remaining = filled.remaining.get(name, {}).get(kind)
                 if "/" in kind:
-                    remaining = _extended_supply(node_state, kind, count * requests.get(kind, 0))
+                    taken = count * requests.get(kind, 0) + filled.kept[name, kind]
+                    remaining = _extended_supply(node_state, kind, taken)
                 total += self._record(node, kind, remaining, limit, filled)
         if filled.bound is not CountBound.EXACT:
             return total
@@ -185,7 +197,7 @@ class _StrandedGpus:
 
 
 def _extended_supply(node: NodeState, resource: str, taken: int) -> GpuSupply:
-    """The node's supply of an extended resource, once copies have `taken` some of it."""
+    """The node's supply of an extended resource, once copies and nominated pods have `taken` some of it."""
     supply = GpuSupply(node.existing.allocatable[resource])
     if (free := supply.total - node.requested.get(resource, 0) - taken) > 0:
         supply.free[None] = free

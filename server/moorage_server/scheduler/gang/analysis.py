@@ -134,6 +134,8 @@ class GangAnalysis:
             yield np.minimum(resource.free, min(needed, MAX_AMOUNT))
         for shape in self.shapes:
             yield shape.allowed
+            if shape.first.nominated is not None:
+                yield shape.first.nominated.distinct_rows()
             yield from _variant_masks(shape)
             yield from (
                 plugin.equivalence_classes()

@@ -23,6 +23,7 @@ from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
 from moorage_server.plugins.dra.plugin import ClaimVariant, DynamicResources
+from moorage_server.plugins.nominated_pods.plugin import nominated_in
 from moorage_server.plugins.pod_topology.affinity_terms import AffinityRules, PodSelector, affinity_rules
 from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.pod_topology.spread_constraints import SpreadRule, spread_rules
@@ -86,6 +87,8 @@ class Member:
         """Its plugins, prepared before any member was placed."""
         self.modelled = all(plugin.modelled for plugin in self.cycle.plugins)
         """Whether the gang's shortcuts account for all its plugins. See `Plugin.modelled`."""
+        self.nominated = nominated_in(self.cycle.plugins)
+        """The rule of the nominated pods that keep room from it, if any do."""
         self.devices = next((plugin for plugin in self.cycle.plugins if isinstance(plugin, DynamicResources)), None)
         self.variants = self.devices.variants if self.devices else []
         """Its sets of claims, each for some of the nodes. They differ where DRA provides an extended resource."""
@@ -170,6 +173,7 @@ def shapes_of(members: Sequence[Member], context: Context) -> list[MemberShape]:
             member.subgroup,
             group_requests,
             _claims_key(member, users),
+            member.nominated and member.nominated.key,
         )
         if not modelled:
             # An unmodelled plugin may tell any two members apart, so each is a shape of its own.

@@ -15,7 +15,8 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.plugins.base import Context
-from moorage_server.scheduler.cycle import failed
+from moorage_server.plugins.nominated_pods.index import NominationIndex
+from moorage_server.scheduler.cycle import CycleState, failed, nominated_node
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.analysis import GangAnalysis
 from moorage_server.scheduler.gang.attempts import GangAttempt
@@ -64,6 +65,8 @@ class _GangPlacer:
             self._considered &= label.ids != 0 if domain is None else label.ids == label.id_of.get(domain, -1)
         self._unplaceable: dict[str, Decision] = {}
         """The decisions of members that fit nowhere, or cannot be evaluated, wherever the others go."""
+        self._left_out: dict[Member, Decision] = {}
+        """The refusals of nominated members without which the gang reached its minimum."""
 
     def place(self) -> GangPlacement:
         spec = self._spec
@@ -92,11 +95,32 @@ class _GangPlacer:
         return result
 
     def _choose(self) -> DomainChoice | None:
-        """The best placement, or None if too few members can be placed at all."""
-        members, needed = self._members(), max(self._spec.still_needed, 1)
+        """The best placement, or None if too few members can be placed at all.
+
+        Members keep no nominated room from each other. If enough fit without some of the nominated ones, those do keep
+        theirs, so the others are placed again.
+        """
+        nominated = self._context.state.index(NominationIndex).keys_among(self._spec.pods)
+        while True:
+            context = replace(self._context, ignored_nominations=self._context.ignored_nominations | nominated)
+            if (choice := self._choose_among(self._members(context), context)) is None:
+                return None
+            best = choice.best
+            left_out = nominated.difference(member.pod.meta.key for member in best.placed)
+            if not left_out or len(best.placed) < max(self._spec.still_needed, 1):
+                # A member that was left out although it has a feasible node might have been part of a better placement.
+                cycles = (CycleState(member.pod, member.cycle.context) for member in self._left_out)
+                choice.proven &= not any(cycle.feasible(self._considered).any() for cycle in cycles)
+                best.refused |= self._left_out
+                return choice
+            nominated -= left_out
+            self._left_out |= {member: why for member, why in best.refused.items() if member.pod.meta.key in left_out}
+
+    def _choose_among(self, members: list[Member], context: Context) -> DomainChoice | None:
+        needed = max(self._spec.still_needed, 1)
         while len(members) >= needed:
             try:
-                analysis = GangAnalysis(members, self._considered, self._context)
+                analysis = GangAnalysis(members, self._considered, context)
                 key = self._topology_key if self._topology_spec.domain is None else ""
                 return DomainChooser(analysis, self._considered, key, needed, self._candidates).choose()
             except MemberError as error:
@@ -104,18 +128,21 @@ class _GangPlacer:
                 members = [member for member in members if member.pod is not error.pod]
         return None
 
-    def _members(self) -> list[Member]:
+    def _members(self, context: Context) -> list[Member]:
+        """The members that may still be placed. Nominated ones come first, so that they get their own nodes."""
         subgroups = (
             subgroup
             for subgroup in self._spec.subgroups
             if subgroup.topology_key and subgroup is not self._topology_spec
         )
         subgroup_of = {pod.meta.key: subgroup for subgroup in subgroups for pod in subgroup.pods}
-        members = []
-        for pod in self._spec.pods:
-            self._context.budget.check()
+        members, excluded = [], {*self._unplaceable, *(member.pod.meta.key for member in self._left_out)}
+        for pod in sorted(self._spec.pods, key=lambda pod: nominated_node(pod, context.state) is None):
+            if pod.meta.key in excluded:
+                continue
+            context.budget.check()
             try:
-                members.append(Member(pod, subgroup_of.get(pod.meta.key), self._context))
+                members.append(Member(pod, subgroup_of.get(pod.meta.key), context))
             except (Unschedulable, CannotEvaluate) as error:
                 self._unplaceable[pod.meta.key] = failed(pod, error)
         return members
@@ -167,7 +194,7 @@ class _GangPlacer:
         if not choice.proven:
             if choice.timed_out:
                 limit = _OUT_OF_TIME
-            elif fits:
+            elif fits or self._left_out:
                 limit = "the search for more was cut short"
             else:
                 limit = _SEARCH_INCOMPLETE

@@ -72,8 +72,11 @@ class MemberRelations:
     def __init__(self, shapes: Sequence[MemberShape], considered: Mask, context: Context) -> None:
         self._shapes, self._context, self._state = shapes, context, context.state
         self._shapes_by_selector: dict[PodSelector | None, list[MemberShape]] = {None: []}
+        # A member of higher priority may take room that a nominated pod keeps from the others, so it should go last.
+        unequal = len({shape.first.nominated and shape.first.nominated.nominations.keys for shape in shapes}) > 1
         for shape in shapes:
             context.budget.check()
+            shape.order_matters |= unequal
             self._mark_order(shape)
             with errors_attributed_to(shape.first.pod):
                 shape.allowed = self._allowed_nodes(shape, considered)

@@ -137,19 +137,24 @@ class CountedResources:
 
     def _node_resources(self) -> Iterator[CountedResource]:
         state = self._context.state
-        yield CountedResource(state.resources.free(PODS).copy(), [1] * len(self._shapes), shows_tightness=False)
+        yield CountedResource(self._free(PODS), [1] * len(self._shapes), shows_tightness=False)
         requests = [dict(shape.pod.requests) for shape in self._shapes]
         backing: dict[str, str] = {}
         for shape in self._shapes:
             backing |= backing_classes(shape.pod, state) if shape.pod.extended else {}
         for resource in sorted({name for each in requests for name in each}):
-            free = state.resources.free(resource).copy()
+            free = self._free(resource)
             if resource in backing and any(map(_has_extended_claim, self._shapes)):
                 continue
             if resource in backing:
                 request_types = frozenset({_request_type(Alternative("", backing[resource]))})
                 free = np.where(state.resources.offers(resource), free, self._matching_devices(request_types))
             yield CountedResource(free, [min(each.get(resource, 0), MAX_AMOUNT) for each in requests])
+
+    def _free(self, resource: str) -> Amounts:
+        """What each node has free, less what nominated pods keep from every member."""
+        nominated = max(self._shapes, key=lambda shape: shape.pod.priority or 0).first.nominated
+        return self._context.state.resources.free(resource).copy() if nominated is None else nominated.free(resource)
 
     def _group_resources(self) -> Iterator[CountedResource]:
         needs_by_shape = [_group_needs(shape.pod) for shape in self._shapes]

@@ -12,6 +12,7 @@ backtracking.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moorage_server.model.search_budget import OutOfTime
+from moorage_server.scheduler.cycle import nominated_node
 from moorage_server.scheduler.gang.analysis import GangAnalysis
 from moorage_server.scheduler.gang.attempts import GangAttempt, try_placing
 from moorage_server.scheduler.gang.members import Member
@@ -36,7 +38,7 @@ class _CandidateDomain:
     max_members: int
     """An upper bound on how many members fit. It is lowered as searches prove more."""
     rank: int = 0
-    """Its place in the order of tightness. The tightest has the lowest."""
+    """Its place in the order of preference: those to which the most members are nominated, and then the tightest."""
     tried: bool = False
     exhausted: bool = False
     """Searching it again would find and prove nothing more."""
@@ -92,13 +94,17 @@ class DomainChooser:
             self._attempt_closest()
 
     def _rank_domains(self) -> None:
-        """Rank the domains by tightness, and order them for trying: the highest bound first, and then by rank."""
+        """Rank the domains, and order them for trying: the highest bound first, and then by rank."""
         rows, label = self._analysis.rows(self._considered), self._nodes.label(self._topology_key)
         values, numbers = np.unique(label.ids[rows], return_inverse=True)
         bound = self._analysis.bound(rows, numbers)
         names = [label.values[value] for value in values.tolist()]
         scarcest, overall = bound.gangs_that_fit()
+        nodes = (nominated_node(member.pod, self._analysis.context.state) for member in self._analysis.members)
+        nominated = Counter(node.existing.meta.labels.get(self._topology_key) for node in nodes if node is not None)
         ranked = sorted(zip(scarcest.tolist(), overall.tolist(), names, bound.max_members().tolist(), strict=False))
+        if nominated:
+            ranked.sort(key=lambda domain: -nominated[domain[2]])
         self._domains = [
             _CandidateDomain(name, int(max_members), rank) for rank, (_, _, name, max_members) in enumerate(ranked)
         ]
