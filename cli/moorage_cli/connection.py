@@ -12,7 +12,6 @@ import math
 import os
 import re
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
@@ -26,8 +25,8 @@ from moorage import Client, DeadlineExceeded, InvalidArgument, MoorageError, Tls
 from moorage._connection import DEFAULT_ADDRESS, check_health
 from moorage._manifests import ManifestText, decode
 from moorage_cli.options import DURATION, NAME, TEXT, Command, Decorator, combine_options, files_option
-from moorage_cli.output.screen import DIM, WARNING, Screen, progress_bar
-from moorage_cli.output.text import short_list
+from moorage_cli.output.decisions import show_skipped, show_unreadable
+from moorage_cli.output.screen import WARNING, Screen, progress_bar
 
 _TOKEN_VARIABLE = "MOORAGE_TOKEN"
 # A Unix socket's whole path may take only about a hundred bytes.
@@ -185,15 +184,16 @@ def _dump_client(options: _ConnectionOptions) -> Iterator[Client]:
         raise click.UsageError("Give --server or --cluster-file, not both.")
     with _in_process_client(options.cluster, options.timeout) as client:
         with progress_bar("Loading the cluster") as progress:
-            loaded = client.using(timeout=math.inf).apply(options.cluster_file, progress=progress)
+            loaded = client.using(timeout=math.inf).apply(
+                options.cluster_file, progress=progress, fence_unreadable=True
+            )
+        show_skipped(loaded.skipped, in_full=bool(click.get_current_context().params.get("as_json")))
+        show_unreadable(client.describe())
         # A failed `kubectl get > dump` leaves an empty file, which must not look like a cluster with no problems.
         if not loaded.written:
             raise InvalidArgument(
                 f"{options.cluster_file[0].name}: there is no node, pod or other object that placement reads"
             )
-        if kinds := Counter(skipped.object.kind for skipped in loaded.skipped):
-            counts = short_list([f"{count:,} {kind}" for kind, count in kinds.most_common()])
-            Screen(stderr=True).line((f"Skipped in the dump: {counts}", DIM))
         yield client
 
 
@@ -214,6 +214,7 @@ def _live_client(options: _ConnectionOptions, kubeconfig: Path | None, context: 
             # A critical object uses resources or forbids placements, so without it a pod may wrongly seem to fit.
             caution = ", so the answer may be too hopeful" if omitted.critical else ""
             Screen(stderr=True).line((f"Left out{caution}: {omitted.reason}", WARNING))
+        show_unreadable(client.describe())
         yield client
 
 

@@ -24,13 +24,16 @@ from moorage.v1.snapshot_pb2 import POD_STATUS_HELD, DeviceState, NodeState, Pod
 GpuState = Literal["free", "shared", "split", "taken", "unusable"]
 """A "shared" GPU has claims on its capacity, a "split" one has allocated partitions, and a "taken" one is used whole.
 
-An "unusable" one is unallocated, but it is tainted, its node is cordoned or missing, or its pool is not valid.
+An "unusable" one is unallocated, but it is tainted, its pool is not valid, or its node is cordoned, not ready or
+missing.
 """
 
 # A node that offers more of an extended resource than this is counting megabytes or percent, not devices.
 _MAX_PLUGIN_DEVICES = 256
 # Extended resources with these words in their names measure a part of a GPU, as in example.com/gpu-memory.
 _NOT_A_COUNT = re.compile(r"mem|core|percent|ratio|milli|monitoring")
+# NVIDIA's device plugin offers MIG devices under names such as nvidia.com/mig-1g.10gb.
+_GPU_NAME = re.compile(r"gpu|/mig-", re.IGNORECASE)
 # A partition that takes this much of its counter set is the whole GPU.
 _WHOLE_GPU_SHARE = 0.999
 
@@ -84,7 +87,7 @@ class GpuGroup(PageStruct):
 def gpu_kinds(snapshot: SnapshotResponse, requested: Sequence[str] = ()) -> set[str]:
     """The DRA drivers and extended resources that count as GPUs.
 
-    These are the ones requested with --gpu-kind, or else those with "gpu" in their name, or else all drivers.
+    These are the ones requested with --gpu-kind, or else those named like GPUs or MIG devices, or else all drivers.
     """
     drivers = {pool.driver for pool in snapshot.pools}
     resources = {name for node in snapshot.nodes for name, count in node.allocatable.items() if "/" in name and count}
@@ -92,7 +95,12 @@ def gpu_kinds(snapshot: SnapshotResponse, requested: Sequence[str] = ()) -> set[
         known = ", ".join(sorted(drivers | resources)[:20]) or "none"
         raise InvalidArgument(f"--gpu-kind: no driver or extended resource is named {unknown[0]!r}; there are: {known}")
     countable = {name for name in resources if not _NOT_A_COUNT.search(name.partition("/")[2])}
-    return set(requested) or {name for name in drivers | countable if "gpu" in name.lower()} or drivers
+    return set(requested) or {name for name in drivers | countable if _GPU_NAME.search(name)} or drivers
+
+
+def node_problems(node: NodeState) -> list[str]:
+    """Why nothing on the node counts as free. Taints are no reason, because GPU nodes are often all tainted."""
+    return [words for words, applies in (("cordoned", node.unschedulable), ("not ready", node.not_ready)) if applies]
 
 
 def gpu_groups_by_node(snapshot: SnapshotResponse, kinds: set[str]) -> dict[str, list[GpuGroup]]:
@@ -105,7 +113,7 @@ def gpu_groups_by_node(snapshot: SnapshotResponse, kinds: set[str]) -> dict[str,
         problem = pool.problem
         if not problem and pool.node and node is None:
             problem = "its node does not exist"
-        unavailable = bool(problem) or (node is not None and node.unschedulable)
+        unavailable = bool(problem) or (node is not None and bool(node_problems(node)))
         gpus = [_physical_gpu(name, members, unavailable, holders) for name, members in _group_by_physical_gpu(devices)]
         groups[pool.node].append(GpuGroup(pool.driver, gpus, pool.name, problem))
     # An extended resource's name has a slash, and a driver's does not.
@@ -219,6 +227,6 @@ def _plugin_gpus(node: NodeState, resource: str, holders: _HolderLookup) -> list
     total = node.allocatable[resource]
     taken = min(node.requested.get(resource, 0), total)
     pods = holders.of_resource(node.name, resource)
-    idle: GpuState = "unusable" if node.unschedulable else "free"
+    idle: GpuState = "unusable" if node_problems(node) else "free"
     gpus = [Gpu(f"#{index + 1}", "taken", used=1, holders=pods[index : index + 1]) for index in range(taken)]
     return gpus + [Gpu(f"#{index + 1}", idle) for index in range(taken, total)]

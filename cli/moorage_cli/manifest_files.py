@@ -12,7 +12,8 @@ from typing import Any
 from moorage import InvalidArgument
 from moorage._batches import split_into_batches
 from moorage._manifests import ManifestText
-from moorage.v1.common_pb2 import ObjectRef
+from moorage.v1.common_pb2 import ObjectRef, Skipped
+from moorage_cli.output.text import escape_unprintable
 from moorage_kube.api.kinds import KINDS
 
 
@@ -29,8 +30,8 @@ def parse_file(file: ManifestText, fix: str = "") -> list[dict[str, Any]]:
         raise InvalidArgument(f"{file.name}: {error}") from error
 
 
-def objects_in(file: ManifestText, default_namespace: str) -> Iterator[ObjectRef]:
-    """References to a file's objects. Skips the kinds that Moorage does not store."""
+def objects_in(file: ManifestText, default_namespace: str) -> Iterator[ObjectRef | Skipped]:
+    """A reference to each of a file's objects, or a Skipped if Moorage does not store its kind."""
     for document in parse_file(file):
         kind = document.get("kind")
         if not isinstance(kind, str):
@@ -39,6 +40,12 @@ def objects_in(file: ManifestText, default_namespace: str) -> Iterator[ObjectRef
         api_group = str(document.get("apiVersion")).rpartition("/")[0]
         if KINDS.get(kind) == api_group:
             yield _object_ref(file, kind, document.get("metadata"), default_namespace)
+        else:
+            skipped = Skipped(object=ObjectRef(kind=escape_unprintable(kind)), reason="Moorage does not store its kind")
+            if isinstance(metadata := document.get("metadata"), dict):
+                skipped.object.namespace = escape_unprintable(str(metadata.get("namespace") or ""))
+                skipped.object.name = escape_unprintable(str(metadata.get("name") or ""))
+            yield skipped
 
 
 def _object_ref(file: ManifestText, kind: str, metadata: object, default_namespace: str) -> ObjectRef:

@@ -19,6 +19,7 @@ from moorage_cli.commands.reserve import nodes_option, policy_option
 from moorage_cli.connection import with_client_or_dump
 from moorage_cli.exits import Exit
 from moorage_cli.options import COUNT, files_option, output_option
+from moorage_cli.output.decisions import show_skipped
 from moorage_cli.output.screen import BAD, BOLD, DIM, GOOD, Cell, Screen, enum_words, namespaced_name, print_json
 from moorage_cli.output.text import pluralize
 
@@ -53,6 +54,7 @@ def headroom(client: Client, manifests: list[ManifestText], as_json: bool, **opt
         else:
             _show_cluster_pods(screen, answer)
         _show_gpus(screen, answer)
+        show_skipped(answer.skipped)
     # `bound` is not about binding. It says whether `count` is exact or, if not, why counting stopped early.
     if any(pod.bound in (pb.COUNT_BOUND_UNDECIDED, pb.COUNT_BOUND_ERROR) for pod in answer.pods):
         sys.exit(Exit.UNDECIDED)

@@ -8,7 +8,7 @@ import click
 
 from moorage import Client, InvalidArgument, NotFound
 from moorage._manifests import ManifestText
-from moorage.v1.common_pb2 import ObjectRef
+from moorage.v1.common_pb2 import ObjectRef, Skipped
 from moorage_cli.connection import with_client, with_client_or_dump
 from moorage_cli.manifest_files import objects_in
 from moorage_cli.object_names import KIND, KIND_NAMES, split_name
@@ -67,7 +67,9 @@ def delete(
         raise click.UsageError("Give a KIND and names, or -f.")
     if uid and len(names) != 1:
         raise click.UsageError("--uid goes with exactly one name.")
-    refs = [ref for file in manifests for ref in objects_in(file, namespace or "")]
+    found = [each for file in manifests for each in objects_in(file, namespace or "")]
+    refs = [each for each in found if isinstance(each, ObjectRef)]
+    show_skipped([each for each in found if isinstance(each, Skipped)], in_full=as_json)
     for name in names:
         ref_namespace, ref_name = split_name(name, namespace)
         refs.append(ObjectRef(kind=kind or "", namespace=ref_namespace, name=ref_name, uid=uid or ""))

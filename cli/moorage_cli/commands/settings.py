@@ -17,6 +17,7 @@ from moorage.v1.cluster_pb2 import DescribeResponse, MirrorSettings
 from moorage_cli.connection import with_client, with_client_or_dump
 from moorage_cli.object_names import KIND
 from moorage_cli.options import DURATION, ParsedType, output_option
+from moorage_cli.output.decisions import show_unreadable
 from moorage_cli.output.screen import BAD, WARNING, Cell, Screen, print_json
 from moorage_cli.output.text import format_duration
 
@@ -84,6 +85,7 @@ def configure(
     screen.table(["FEATURE GATE", "STATE"], switches)
     screen.line()
     screen.table([], [["Kubernetes", described.kubernetes_version], *_mirror_rows(described)])
+    show_unreadable(described)
 
 
 def _current_mirror_settings(client: Client) -> MirrorSettings:

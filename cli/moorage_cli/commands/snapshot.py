@@ -28,6 +28,7 @@ from moorage.v1.snapshot_pb2 import (
 )
 from moorage_cli.commands.leases import HOLD_HEADINGS, hold_row
 from moorage_cli.connection import with_client_or_dump
+from moorage_cli.gpus import node_problems
 from moorage_cli.options import NAME, TEXT, output_option, split_commas
 from moorage_cli.output.screen import BAD, DIM, WARNING, Cell, Screen, enum_words, namespaced_name, print_json
 from moorage_cli.output.text import format_quantity, short_list
@@ -55,12 +56,14 @@ _BASIC_RESOURCES = ("cpu", "memory", "pods")
 def snapshot(client: Client, sections: tuple[str, ...], nodes: tuple[str, ...], as_json: bool, **filters: Any) -> None:
     """Show a cluster as of one revision. A node's resources are shown as requested/allocatable."""
     names = split_commas(nodes)
-    answer = client.snapshot(sections=sections or None, nodes=names or None, **filters)
+    # The state of a device depends on that of its node, so the nodes are fetched even if they are not shown.
+    hidden = ("nodes",) if "devices" in sections and "nodes" not in sections and not as_json else ()
+    answer = client.snapshot(sections=(*sections, *hidden) or None, nodes=names or None, **filters)
     if as_json:
         print_json(answer)
         return
     screen = Screen()
-    for headings, rows in _tables(screen, answer):
+    for headings, rows in _tables(screen, answer, show_nodes=not hidden):
         if rows:
             screen.table(headings, rows)
             screen.line()
@@ -69,10 +72,10 @@ def snapshot(client: Client, sections: tuple[str, ...], nodes: tuple[str, ...], 
     screen.line((f"At {answer.revision}@{answer.history}", DIM))
 
 
-def _tables(screen: Screen, answer: SnapshotResponse) -> Iterator[Table]:
+def _tables(screen: Screen, answer: SnapshotResponse, *, show_nodes: bool) -> Iterator[Table]:
     yield (
         ("NODE", "CPU", "MEMORY", "PODS", "OTHER", "DEVICES", "TAINTS"),
-        [_node_row(screen, node) for node in answer.nodes],
+        [_node_row(screen, node) for node in answer.nodes if show_nodes],
     )
     yield ("POD", "STATUS", "NODE", "CPU", "MEMORY", "OTHER"), [_pod_row(pod) for pod in answer.pods]
     yield ("CLAIM", "STATE", "NODE", "DEVICES", "USED BY"), [_claim_row(claim) for claim in answer.claims]
@@ -83,9 +86,10 @@ def _tables(screen: Screen, answer: SnapshotResponse) -> Iterator[Table]:
     reservations = {reservation.id: reservation for reservation in answer.reservations}
     yield HOLD_HEADINGS, [hold_row(hold, reservations.get(hold.reservation_id, Reservation())) for hold in answer.holds]
     yield ("POOL", "DRIVER", "NODE", "ALLOCATED", "USED", "PROBLEM"), [_pool_row(screen, pool) for pool in answer.pools]
+    problems = {node.name: node_problems(node) for node in answer.nodes}
     yield (
         ("POOL", "DRIVER", "DEVICE", "STATE", "PART OF", "CAPACITY", "CLAIMS", "TAINTS"),
-        [_device_row(pool, device) for pool in answer.pools for device in pool.devices],
+        [_device_row(pool, device, problems.get(pool.node, [])) for pool in answer.pools for device in pool.devices],
     )
 
 
@@ -95,7 +99,7 @@ def _node_row(screen: Screen, node: NodeState) -> list[Cell]:
         return f"{format_quantity(resource, requested)}/{format_quantity(resource, allocatable)}"
 
     others = [name for name, offered in sorted(node.allocatable.items()) if name not in _BASIC_RESOURCES and offered]
-    taints = ["cordoned", *node.taints] if node.unschedulable else node.taints
+    taints = [*node_problems(node), *node.taints]
     return [
         node.name,
         *[(usage(name), BAD if node.free.get(name, 0) < 0 else "") for name in _BASIC_RESOURCES],
@@ -146,7 +150,7 @@ def _pool_row(screen: Screen, pool: PoolState) -> list[Cell]:
     return [pool.name, pool.driver, pool.node, allocated, _usage_bar(screen, pool.utilisation), (pool.problem, BAD)]
 
 
-def _device_row(pool: PoolState, device: DeviceState) -> list[Cell]:
+def _device_row(pool: PoolState, device: DeviceState, problems: Sequence[str]) -> list[Cell]:
     capacity = [
         f"{name} {device.consumed[name]}/{total}" if name in device.consumed else f"{name} {total}"
         for name, total in sorted(device.capacity.items())
@@ -155,7 +159,7 @@ def _device_row(pool: PoolState, device: DeviceState) -> list[Cell]:
         pool.name,
         pool.driver,
         device.name,
-        _device_state(device),
+        _device_state(device, problems),
         f"{device.counter_set} ({device.counter_share:.0%})" if device.counter_set else "",
         ", ".join(capacity),
         short_list(device.claims, 3),
@@ -163,8 +167,10 @@ def _device_row(pool: PoolState, device: DeviceState) -> list[Cell]:
     ]
 
 
-def _device_state(device: DeviceState) -> str:
+def _device_state(device: DeviceState, problems: Sequence[str]) -> str:
     """A "blocked" device has no claim but cannot be allocated, for example because it overlaps a taken partition."""
+    if problems and not device.claims:
+        return f"node {' and '.join(problems)}"
     if device.available:
         return "shared" if device.claims and device.shareable else "free"
     return "taken" if device.claims else "blocked"

@@ -31,7 +31,7 @@ gpu_kind_option = click.option(
     "kinds",
     type=NAME,
     multiple=True,
-    help='A DRA driver or extended resource to count as GPUs. Repeatable. Without it: those with "gpu" in the name.',
+    help='A DRA driver or extended resource to count as GPUs. Repeatable. Default: names with "gpu" or "/mig-".',
 )
 
 

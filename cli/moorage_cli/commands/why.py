@@ -28,7 +28,7 @@ from moorage_cli.answer_exit_codes import exit_code_for_decisions
 from moorage_cli.commands.reserve import policy_option
 from moorage_cli.connection import with_client_or_dump
 from moorage_cli.options import NAME, POD, files_option, output_option
-from moorage_cli.output.decisions import outcome_cell, show_gang, show_placement, show_refusals
+from moorage_cli.output.decisions import outcome_cell, show_gang, show_placement, show_refusals, show_skipped
 from moorage_cli.output.refusals import show_failures, show_refusal
 from moorage_cli.output.screen import (
     BAD,
@@ -214,6 +214,7 @@ def _explain(screen: Screen, answer: AllocateResponse, node: str | None) -> None
     for gang in answer.gangs:
         screen.line()
         show_gang(screen, gang)
+    show_skipped(answer.skipped)
 
 
 def _explain_one(screen: Screen, decision: Decision, node: str | None) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from google.protobuf import json_format
 
+from moorage.v1.cluster_pb2 import DescribeResponse
 from moorage.v1.common_pb2 import Skipped
 from moorage.v1.decision_pb2 import (
     OUTCOME_ALREADY_PLACED,
@@ -31,7 +32,8 @@ Answer = AllocateResponse | ReserveResponse
 
 _PLACED_OUTCOMES = (OUTCOME_PLACED, OUTCOME_ALREADY_PLACED)
 _MAX_EXPLAINED = 5
-_MAX_SKIPPED_LINES = 20
+_MAX_SKIPPED_SHOWN = 20
+"""The most lines about skipped objects, and the most names on each."""
 
 
 def show_answer(screen: Screen, answer: Answer) -> None:
@@ -139,16 +141,30 @@ def show_gang(screen: Screen, gang: GangOutcome) -> None:
         screen.line(f"{name} ", ("does not fit", BAD), f": {needs}.")
 
 
-def show_skipped(skipped: Sequence[Skipped]) -> None:
-    """Lists on standard error the objects that the server ignored, with one line for each kind and reason."""
+def show_skipped(skipped: Sequence[Skipped], *, in_full: bool = False) -> None:
+    """Names on standard error the objects that were not used, with one line for each kind and reason.
+
+    `in_full` is for a command that prints JSON, if that has no field for these objects.
+    """
     groups: dict[tuple[str, str], list[str]] = {}
     for entry in skipped:
         groups.setdefault((entry.object.kind, entry.reason), []).append(namespaced_name(entry.object))
     screen = Screen(stderr=True)
-    for (kind, reason), names in list(groups.items())[:_MAX_SKIPPED_LINES]:
-        screen.line((f"Skipped {kind} {short_list(names, 3)}: {reason}", DIM))
-    if len(groups) > _MAX_SKIPPED_LINES:
-        screen.line((f"{pluralize(len(skipped), 'object')} were skipped in all: see -o json.", DIM))
+    limit = len(skipped) if in_full else _MAX_SKIPPED_SHOWN
+    for (kind, reason), names in list(groups.items())[:limit]:
+        screen.line((f"Skipped {kind} {short_list(names, limit)}: {reason}", DIM))
+    if max([len(groups), *map(len, groups.values())]) > limit:
+        screen.line((f"{pluralize(len(skipped), 'object')} were skipped in all: -o json names them.", DIM))
+
+
+def show_unreadable(described: DescribeResponse) -> None:
+    """Warns on standard error of each stored object that the server cannot read, and of what that affects."""
+    screen = Screen(stderr=True)
+    for each in described.unreadable:
+        subject = f"{each.object.kind} {namespaced_name(each.object)}"
+        screen.line((f"Warning: cannot read {subject}: {each.problem}. Until it is corrected, {each.effect}.", WARNING))
+    if more := described.unreadable_count - len(described.unreadable):
+        screen.line((f"Warning: {pluralize(more, 'more object')} cannot be read.", WARNING))
 
 
 def device_names(claims: Iterable[ClaimAllocation], node: str) -> str:

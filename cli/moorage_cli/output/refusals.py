@@ -19,7 +19,7 @@ from moorage.v1.decision_pb2 import (
     RequestFunnel,
 )
 from moorage_cli.output.screen import BAD, BOLD, DIM, GOOD, WARNING, Cell, Screen, namespaced_name
-from moorage_cli.output.text import format_quantity, pluralize, reason_for_node_count, short_list
+from moorage_cli.output.text import pluralize, reason_for_node_count, short_list
 
 # For each step of a device funnel, by its name in the API: what is true of the devices that pass it.
 _DEVICE_STEP_LABELS = {
@@ -96,9 +96,7 @@ def _show_node_funnel(screen: Screen, steps: Sequence[Reason], total: int) -> No
 def show_failures(screen: Screen, failures: Sequence[Failure], *, indent: int) -> None:
     """Prints every check that fails on one node, with how much is missing and who is using it."""
     for failure in failures:
-        short = failure.wanted - failure.available
-        measured = failure.HasField("wanted") and failure.HasField("available") and short > 0
-        shortfall = f" ({format_quantity(failure.subject, short)} short)" if measured else ""
+        shortfall = f" ({failure.shortfall} short)" if failure.shortfall else ""
         screen.line(failure.message, (shortfall, BAD), indent=indent)
         for funnel in failure.requests:
             if funnel.steps and funnel.steps[0].left:

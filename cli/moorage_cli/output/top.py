@@ -18,7 +18,7 @@ from rich.text import Text
 
 from moorage.v1.hold_pb2 import HOLD_PHASE_LEASED, Hold, HoldPhase, Reservation
 from moorage.v1.snapshot_pb2 import NodeState, SnapshotResponse
-from moorage_cli.gpus import Gpu, GpuState, gpu_groups_by_node, gpus_of, natural_sort_key
+from moorage_cli.gpus import Gpu, GpuState, gpu_groups_by_node, gpus_of, natural_sort_key, node_problems
 from moorage_cli.output.screen import BAD, BOLD, DIM, WARNING, Screen, enum_words, namespaced_name
 from moorage_cli.output.text import escape_unprintable, format_duration, pluralize
 
@@ -199,8 +199,7 @@ def _node_rows(snapshot: SnapshotResponse, kinds: set[str]) -> list[_NodeRow]:
     rows = []
     for node in sorted(snapshot.nodes, key=lambda node: natural_sort_key(node.name)):
         groups = groups_by_node.pop(node.name, [])
-        notes = ["cordoned"] if node.unschedulable else []
-        notes += node.taints
+        notes = [*node_problems(node), *node.taints]
         notes += [group.problem for group in groups if group.problem]
         cpu, memory = _requested_fraction(node, "cpu"), _requested_fraction(node, "memory")
         rows.append(_NodeRow(node.name, gpus_of(groups, kinds), ", ".join(notes), cpu, memory))

@@ -34,7 +34,7 @@ function gpuDetails(host, group, gpu) {
       row("State", STATES[gpu.state], partlyUsed && `, ${percent(gpu.used ?? 0)} used`),
       row("Kind", group.model && [el("bdi", group.model), " · "], group.kind),
       row("Pool", group.pool !== host.name && group.pool),
-      row("Problem", group.problem, host.cordoned && el("div", "The node is cordoned")),
+      row("Problem", group.problem, host.problems && el("div", `The node is ${host.problems.join(" and ")}`)),
       row("Capacity", gpu.capacity),
       row("Holders", lines(gpu.holders ?? [], holderLine)),
       row("Partitions", lines(gpu.partitions ?? [], partLine)),
@@ -51,7 +51,7 @@ function hostDetails(host) {
     el("div", `${name} ${formatQuantity(name, requested)} of ${formatQuantity(name, total)}`);
   const cause = ([name, gpus]) => el("div", `${number(gpus)} · ${causeText(name)}`);
   return [
-    el("h3", el("bdi", host.name), host.cordoned && el("span.badge.doubtful", "cordoned")),
+    el("h3", el("bdi", host.name), host.problems && el("span.badge.doubtful", host.problems.join(", "))),
     el(
       "dl",
       row("Devices", counts.total && `${number(counts.used)} of ${number(counts.total)} used`),

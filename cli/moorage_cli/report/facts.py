@@ -21,7 +21,7 @@ from itertools import chain
 from moorage import Client, DeadlineExceeded, InvalidArgument, ResourceExhausted
 from moorage.v1.headroom_pb2 import GpuRoom, HeadroomResponse, StrandedCause
 from moorage.v1.snapshot_pb2 import NodeState, SnapshotResponse
-from moorage_cli.gpus import GpuGroup, PageStruct, gpu_groups_by_node, gpu_kinds, natural_sort_key
+from moorage_cli.gpus import GpuGroup, PageStruct, gpu_groups_by_node, gpu_kinds, natural_sort_key, node_problems
 from moorage_cli.report.pending import PendingGroup, explain_pending_pods
 
 # Well-known topology labels, smallest domains first. They are used if no label has the word "rack" in its name.
@@ -44,7 +44,8 @@ class Host(PageStruct):
     """For each resource, the amount that is requested and the amount that is allocatable."""
     labels: list[str] = []
     taints: list[str] = []
-    cordoned: bool = False
+    problems: list[str] = []
+    """Why nothing on the node is free, such as "cordoned"."""
     other_devices: list[str] = []
     """A line of text for each of its pools that are not GPUs."""
     stranded: dict[str, float] = {}
@@ -148,7 +149,7 @@ def _host(node: NodeState, groups: list[GpuGroup], kinds: set[str], stranded: di
         resources={name: (node.requested.get(name, 0), node.allocatable[name]) for name in offered},
         labels=sorted(f"{key}={value}" for key, value in node.labels.items()),
         taints=list(node.taints),
-        cordoned=node.unschedulable,
+        problems=node_problems(node),
         other_devices=[
             f"{group.kind}: {sum(gpu.state == 'free' for gpu in group.gpus)} of {len(group.gpus)} free"
             for group in groups

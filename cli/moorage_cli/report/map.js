@@ -48,7 +48,7 @@ function hostRow({ host, highlighted }) {
     }),
   );
   const name = registerCell(el("button.name", el("bdi", host.name)), host.name, { host });
-  name.classList.toggle("tainted", Boolean(host.cordoned || host.taints));
+  name.classList.toggle("tainted", Boolean(host.problems || host.taints));
   const use = [host.resources?.cpu, host.resources?.memory]
     .filter(Boolean)
     .map(([requested, allocatable]) => meter(requested / allocatable));

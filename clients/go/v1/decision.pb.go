@@ -298,7 +298,8 @@ type Demand struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Pods, with any of their claims, claim templates, volume claims and PodGroups that the cluster does not hold yet.
 	// Deployments, ReplicaSets, StatefulSets and Jobs stand for their pods. A stored claim of the same name wins, and a
-	// different spec is an error. A pod named twice is INVALID_ARGUMENT.
+	// different spec is an error. A pod named twice is INVALID_ARGUMENT. A DeviceClass that the cluster lacks counts for
+	// this request, as does the claim template that an NVIDIA ComputeDomain would create.
 	Manifests []*Manifest `protobuf:"bytes,1,rep,name=manifests,proto3" json:"manifests,omitempty"`
 	// Consider only these nodes. Unset: all. Set and empty: none, so a caller's own filter is never widened.
 	Nodes *NodeNames `protobuf:"bytes,2,opt,name=nodes,proto3" json:"nodes,omitempty"`
@@ -1163,7 +1164,7 @@ type Reason struct {
 	Code ReasonCode `protobuf:"varint,1,opt,name=code,proto3,enum=moorage.v1.ReasonCode" json:"code,omitempty"`
 	// The resource, label, port, claim or other thing at fault.
 	Subject string `protobuf:"bytes,2,opt,name=subject,proto3" json:"subject,omitempty"`
-	// For a person: "have too little memory".
+	// For a person: "have too little cpu". It also names any other resource that the same nodes lack.
 	Message string `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
 	// How many nodes this step ruled out. Zero if the cause is about the pod, not about nodes.
 	Nodes         uint32 `protobuf:"varint,4,opt,name=nodes,proto3" json:"nodes,omitempty"`
@@ -1300,7 +1301,9 @@ type Failure struct {
 	// Some of the pods that hold what is lacking, as "namespace/name".
 	Holders []string `protobuf:"bytes,6,rep,name=holders,proto3" json:"holders,omitempty"`
 	// For REASON_CODE_DEVICES: one for each request.
-	Requests      []*RequestFunnel `protobuf:"bytes,7,rep,name=requests,proto3" json:"requests,omitempty"`
+	Requests []*RequestFunnel `protobuf:"bytes,7,rep,name=requests,proto3" json:"requests,omitempty"`
+	// For a person: how much is missing, in the unit that `message` uses, such as "6Gi". Empty if no amount is.
+	Shortfall     string `protobuf:"bytes,8,opt,name=shortfall,proto3" json:"shortfall,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1382,6 +1385,13 @@ func (x *Failure) GetRequests() []*RequestFunnel {
 		return x.Requests
 	}
 	return nil
+}
+
+func (x *Failure) GetShortfall() string {
+	if x != nil {
+		return x.Shortfall
+	}
+	return ""
 }
 
 // How many of a node's devices each step left for one request.
@@ -1696,7 +1706,7 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\x05nodes\x18\x04 \x01(\rR\x05nodes\"O\n" +
 	"\bNearMiss\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12/\n" +
-	"\bfailures\x18\x02 \x03(\v2\x13.moorage.v1.FailureR\bfailures\"\x93\x02\n" +
+	"\bfailures\x18\x02 \x03(\v2\x13.moorage.v1.FailureR\bfailures\"\xb1\x02\n" +
 	"\aFailure\x12*\n" +
 	"\x04code\x18\x01 \x01(\x0e2\x16.moorage.v1.ReasonCodeR\x04code\x12\x18\n" +
 	"\asubject\x18\x02 \x01(\tR\asubject\x12\x18\n" +
@@ -1704,7 +1714,8 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\x06wanted\x18\x04 \x01(\x03H\x00R\x06wanted\x88\x01\x01\x12!\n" +
 	"\tavailable\x18\x05 \x01(\x03H\x01R\tavailable\x88\x01\x01\x12\x18\n" +
 	"\aholders\x18\x06 \x03(\tR\aholders\x125\n" +
-	"\brequests\x18\a \x03(\v2\x19.moorage.v1.RequestFunnelR\brequestsB\t\n" +
+	"\brequests\x18\a \x03(\v2\x19.moorage.v1.RequestFunnelR\brequests\x12\x1c\n" +
+	"\tshortfall\x18\b \x01(\tR\tshortfallB\t\n" +
 	"\a_wantedB\f\n" +
 	"\n" +
 	"_available\"\x9f\x01\n" +

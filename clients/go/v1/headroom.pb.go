@@ -100,7 +100,7 @@ const (
 	StrandedCause_STRANDED_CAUSE_BROKEN_PARTITION StrandedCause = 5
 	// The node or the device has a taint that the pod does not tolerate.
 	StrandedCause_STRANDED_CAUSE_TAINT StrandedCause = 6
-	// The node is cordoned.
+	// Sent only by older servers. A GPU on a cordoned node is not free, and so not stranded.
 	StrandedCause_STRANDED_CAUSE_CORDON StrandedCause = 7
 	// A selector, affinity, spread, port, volume or device constraint rules it out.
 	StrandedCause_STRANDED_CAUSE_CONSTRAINT StrandedCause = 8
@@ -248,7 +248,9 @@ type HeadroomResponse struct {
 	// Every count is exact, and so are the stranded figures.
 	Complete bool `protobuf:"varint,6,opt,name=complete,proto3" json:"complete,omitempty"`
 	// How many pods that are pending or use GPUs have a shape too rare to be in the mix.
-	OmittedPods   uint32 `protobuf:"varint,7,opt,name=omitted_pods,json=omittedPods,proto3" json:"omitted_pods,omitempty"`
+	OmittedPods uint32 `protobuf:"varint,7,opt,name=omitted_pods,json=omittedPods,proto3" json:"omitted_pods,omitempty"`
+	// The demand's objects that were not used.
+	Skipped       []*Skipped `protobuf:"bytes,8,rep,name=skipped,proto3" json:"skipped,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -330,6 +332,13 @@ func (x *HeadroomResponse) GetOmittedPods() uint32 {
 		return x.OmittedPods
 	}
 	return 0
+}
+
+func (x *HeadroomResponse) GetSkipped() []*Skipped {
+	if x != nil {
+		return x.Skipped
+	}
+	return nil
 }
 
 // The room for one shape of pod.
@@ -521,7 +530,7 @@ type GpuRoom struct {
 	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
 	// How many there are.
 	Total float64 `protobuf:"fixed64,2,opt,name=total,proto3" json:"total,omitempty"`
-	// How many nothing holds.
+	// How many nothing holds, on nodes that are neither cordoned nor down.
 	Free float64 `protobuf:"fixed64,3,opt,name=free,proto3" json:"free,omitempty"`
 	// How many are still free once no more of the pod fits. For the mix, on each node, the least that any shape leaves.
 	Stranded float64 `protobuf:"fixed64,4,opt,name=stranded,proto3" json:"stranded,omitempty"`
@@ -660,7 +669,7 @@ const file_moorage_v1_headroom_proto_rawDesc = "" +
 	"\x0fHeadroomRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12*\n" +
 	"\x06demand\x18\x02 \x01(\v2\x12.moorage.v1.DemandR\x06demand\x12\x14\n" +
-	"\x05limit\x18\x03 \x01(\rR\x05limit\"\x8d\x02\n" +
+	"\x05limit\x18\x03 \x01(\rR\x05limit\"\xbc\x02\n" +
 	"\x10HeadroomResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12+\n" +
@@ -668,7 +677,8 @@ const file_moorage_v1_headroom_proto_rawDesc = "" +
 	"\x05nodes\x18\x04 \x03(\v2\x18.moorage.v1.NodeHeadroomR\x05nodes\x12'\n" +
 	"\x04gpus\x18\x05 \x03(\v2\x13.moorage.v1.GpuRoomR\x04gpus\x12\x1a\n" +
 	"\bcomplete\x18\x06 \x01(\bR\bcomplete\x12!\n" +
-	"\fomitted_pods\x18\a \x01(\rR\vomittedPods\"\x99\x02\n" +
+	"\fomitted_pods\x18\a \x01(\rR\vomittedPods\x12-\n" +
+	"\askipped\x18\b \x03(\v2\x13.moorage.v1.SkippedR\askipped\"\x99\x02\n" +
 	"\vPodHeadroom\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\rR\x05count\x12,\n" +
@@ -737,26 +747,28 @@ var file_moorage_v1_headroom_proto_goTypes = []any{
 	(*GpuRoom)(nil),          // 6: moorage.v1.GpuRoom
 	(*Stranded)(nil),         // 7: moorage.v1.Stranded
 	(*Demand)(nil),           // 8: moorage.v1.Demand
-	(*ObjectRef)(nil),        // 9: moorage.v1.ObjectRef
-	(*Reason)(nil),           // 10: moorage.v1.Reason
+	(*Skipped)(nil),          // 9: moorage.v1.Skipped
+	(*ObjectRef)(nil),        // 10: moorage.v1.ObjectRef
+	(*Reason)(nil),           // 11: moorage.v1.Reason
 }
 var file_moorage_v1_headroom_proto_depIdxs = []int32{
 	8,  // 0: moorage.v1.HeadroomRequest.demand:type_name -> moorage.v1.Demand
 	4,  // 1: moorage.v1.HeadroomResponse.pods:type_name -> moorage.v1.PodHeadroom
 	5,  // 2: moorage.v1.HeadroomResponse.nodes:type_name -> moorage.v1.NodeHeadroom
 	6,  // 3: moorage.v1.HeadroomResponse.gpus:type_name -> moorage.v1.GpuRoom
-	9,  // 4: moorage.v1.PodHeadroom.pod:type_name -> moorage.v1.ObjectRef
-	0,  // 5: moorage.v1.PodHeadroom.bound:type_name -> moorage.v1.CountBound
-	10, // 6: moorage.v1.PodHeadroom.limits:type_name -> moorage.v1.Reason
-	10, // 7: moorage.v1.NodeHeadroom.limit:type_name -> moorage.v1.Reason
-	6,  // 8: moorage.v1.NodeHeadroom.gpus:type_name -> moorage.v1.GpuRoom
-	7,  // 9: moorage.v1.GpuRoom.causes:type_name -> moorage.v1.Stranded
-	1,  // 10: moorage.v1.Stranded.cause:type_name -> moorage.v1.StrandedCause
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	9,  // 4: moorage.v1.HeadroomResponse.skipped:type_name -> moorage.v1.Skipped
+	10, // 5: moorage.v1.PodHeadroom.pod:type_name -> moorage.v1.ObjectRef
+	0,  // 6: moorage.v1.PodHeadroom.bound:type_name -> moorage.v1.CountBound
+	11, // 7: moorage.v1.PodHeadroom.limits:type_name -> moorage.v1.Reason
+	11, // 8: moorage.v1.NodeHeadroom.limit:type_name -> moorage.v1.Reason
+	6,  // 9: moorage.v1.NodeHeadroom.gpus:type_name -> moorage.v1.GpuRoom
+	7,  // 10: moorage.v1.GpuRoom.causes:type_name -> moorage.v1.Stranded
+	1,  // 11: moorage.v1.Stranded.cause:type_name -> moorage.v1.StrandedCause
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_headroom_proto_init() }

@@ -415,7 +415,9 @@ type NodeState struct {
 	// The group resources that it offers.
 	GroupAllocatable map[string]int64 `protobuf:"bytes,14,rep,name=group_allocatable,json=groupAllocatable,proto3" json:"group_allocatable,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// The group resources in use.
-	GroupUsed     map[string]int64 `protobuf:"bytes,15,rep,name=group_used,json=groupUsed,proto3" json:"group_used,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	GroupUsed map[string]int64 `protobuf:"bytes,15,rep,name=group_used,json=groupUsed,proto3" json:"group_used,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// Its Ready condition is False or Unknown, or a taint says that it is unreachable, shut down or out of service.
+	NotReady      bool `protobuf:"varint,16,opt,name=not_ready,json=notReady,proto3" json:"not_ready,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -553,6 +555,13 @@ func (x *NodeState) GetGroupUsed() map[string]int64 {
 		return x.GroupUsed
 	}
 	return nil
+}
+
+func (x *NodeState) GetNotReady() bool {
+	if x != nil {
+		return x.NotReady
+	}
+	return false
 }
 
 // A pod.
@@ -943,7 +952,7 @@ type DeviceState struct {
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// The claims that hold it, as "namespace/name".
 	Claims []string `protobuf:"bytes,2,rep,name=claims,proto3" json:"claims,omitempty"`
-	// Whether a further claim could get it or a share of it, taints aside.
+	// Whether a further claim could get it or a share of it, taints and the state of its node aside.
 	Available bool `protobuf:"varint,3,opt,name=available,proto3" json:"available,omitempty"`
 	// Whether several claims may share it.
 	Shareable bool `protobuf:"varint,4,opt,name=shareable,proto3" json:"shareable,omitempty"`
@@ -1272,8 +1281,7 @@ const file_moorage_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"statistics\x18\n" +
 	" \x01(\v2\x16.moorage.v1.StatisticsR\n" +
-	"statistics\"\xf7\n" +
-	"\n" +
+	"statistics\"\x94\v\n" +
 	"\tNodeState\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x129\n" +
 	"\x06labels\x18\x02 \x03(\v2!.moorage.v1.NodeState.LabelsEntryR\x06labels\x12H\n" +
@@ -1292,7 +1300,8 @@ const file_moorage_v1_snapshot_proto_rawDesc = "" +
 	"\x12device_utilisation\x18\r \x01(\x01R\x11deviceUtilisation\x12X\n" +
 	"\x11group_allocatable\x18\x0e \x03(\v2+.moorage.v1.NodeState.GroupAllocatableEntryR\x10groupAllocatable\x12C\n" +
 	"\n" +
-	"group_used\x18\x0f \x03(\v2$.moorage.v1.NodeState.GroupUsedEntryR\tgroupUsed\x1a9\n" +
+	"group_used\x18\x0f \x03(\v2$.moorage.v1.NodeState.GroupUsedEntryR\tgroupUsed\x12\x1b\n" +
+	"\tnot_ready\x18\x10 \x01(\bR\bnotReady\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +

@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import re
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import TypeVar
@@ -30,7 +31,7 @@ BATCH_OBJECTS = 20_000
 
 _TextT = TypeVar("_TextT", bound=str)
 
-# These four patterns start with a line break, which the regex engine finds many times faster than it tries `^`.
+# These patterns start with a line break, which the regex engine finds many times faster than it tries `^`.
 #
 # The `---` that starts a YAML document, with any directives before it, such as `%YAML 1.2`.
 _DOCUMENT_START = re.compile(r"\n(?:%.*\n){0,16}+---(?=\s)")
@@ -40,16 +41,30 @@ _LIST_KIND = re.compile(r"""\n["']?kind["']? *: +["']?\w*List\b""")
 _ITEMS_KEY = re.compile(r"""\n["']?items["']? *:[ \t]*(?:#.*)?\r?\n(?:[ \t]*(?:#.*)?\r?\n)*+(?=( *)-\s)""")
 # A line that is not indented, blank, a comment or an item, such as `metadata:`. It ends the items.
 _TOP_LEVEL_KEY = re.compile(r"\n(?![\s#]|-\s)")
+# A top-level `items` or `kind` key.
+_LIST_KEY = re.compile(r"""\n["']?(items|kind)["']? *:\s""")
 # `&name` or `*name`.
 _ANCHOR_OR_ALIAS = re.compile(r"([&*])([-\w]+)")
 _SPACE = re.compile(r"\s*")
+
+
+class _RepeatedKey(Exception):
+    """A document has this top-level key twice. The server could not tell that from the document's pieces."""
 
 
 def split_into_batches(texts: list[ManifestText]) -> list[list[ManifestText]]:
     """The texts of each request. Input within the atomic limits stays one batch, so that it is applied atomically."""
     if sum(map(request_size, texts)) <= MAX_ATOMIC_BYTES and sum(map(_estimate_objects, texts)) <= MAX_ATOMIC_OBJECTS:
         return [texts]
-    pieces = [ManifestText(piece, source.name) for source in texts for piece in _split_text(str(source))]
+    pieces: list[ManifestText] = []
+    for source in texts:
+        try:
+            pieces += [ManifestText(piece, source.name) for piece in _split_text(str(source))]
+        except _RepeatedKey as error:
+            raise InvalidArgument(
+                f"{source.name or 'manifests'}: a document has the key {error.args[0]!r} more than once, so all but "
+                "the last would be lost; write separate JSON objects, or put a line --- between appended YAML objects"
+            ) from None
     for piece in pieces:
         if request_size(piece) > MAX_REQUEST_BYTES:
             raise InvalidArgument(
@@ -137,25 +152,42 @@ def _split_json_list(text: str) -> list[str]:
         document = msgspec.json.decode(text, type=dict[str, msgspec.Raw] | list[msgspec.Raw])
         if isinstance(document, list):
             items, head, tail = document, "[", "]"
+        elif repeated := _repeated_json_key(text, document):
+            raise _RepeatedKey(repeated)
         elif bytes(document["kind"]).endswith(b'List"'):
             items = msgspec.json.decode(document.pop("items"), type=list[msgspec.Raw])
             # Reopen the List's other fields by dropping their closing brace, so that each piece can add its items.
             head, tail = msgspec.json.encode(document).decode()[:-1] + ',"items":[', "]}"
         else:
             return [text]
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, RecursionError):
         return [text]
     return [head + ",".join(group) + tail for group in _group_into_batches(bytes(item).decode() for item in items)]
 
 
+def _repeated_json_key(text: str, members: dict[str, msgspec.Raw]) -> str | None:
+    """A key that the object's text has more than once. `members` has only the last of its values."""
+    # Each key has one colon, so counting them rules out a repeat without the slow parse.
+    if text.count(":") == len(members) + sum(bytes(value).count(b":") for value in members.values()):
+        return None
+    return _first_repeated(json.loads(text, object_pairs_hook=lambda pairs: [key for key, _ in pairs]))
+
+
+def _first_repeated(keys: Iterable[str]) -> str | None:
+    return next((key for key, count in Counter(keys).items() if count > 1), None)
+
+
 def _split_yaml_list(text: str) -> list[str]:
     """Splits a YAML List into several, each with some of the items. Anything else is left whole."""
+    # A YAML document may be written as JSON.
+    if len(_json_values(bare := text.removeprefix("---"))) == 1:
+        return _split_json_list(bare)
     lines = "\n" + text
+    if repeated := _first_repeated(_LIST_KEY.findall(lines)):
+        raise _RepeatedKey(repeated)
     key = _ITEMS_KEY.search(lines)
     if not key or not _LIST_KIND.search(lines):
-        # A YAML document may be written as JSON.
-        bare = text.removeprefix("---")
-        return _split_json_list(bare) if len(_json_values(bare)) == 1 else [text]
+        return [text]
     after = _TOP_LEVEL_KEY.search(lines, key.end())
     end = after.end() if after else len(lines)
     # `body` is the items. Each piece repeats the text before and after them, less the line break added above.

@@ -23,6 +23,7 @@ Manifests: TypeAlias = _OneManifest | Iterable[_OneManifest]
 """A dict, JSON or YAML as text or bytes, the Path of a file or folder, a Manifest message, or any number of these."""
 
 _SUFFIXES = (".yaml", ".yml", ".json", ".jsonl")
+_KUSTOMIZATIONS = ("kustomization.yaml", "kustomization.yml", "Kustomization")
 
 
 class ManifestText(str):
@@ -86,12 +87,23 @@ def _texts_of(given: object) -> Iterator[ManifestText]:
 def _read_path(path: Path) -> list[ManifestText]:
     try:
         files = _files_under(path) if path.is_dir() else [path]
-        texts = [decode(file.read_bytes(), str(file)) for file in files]
+        texts = [_read_file(file) for file in files]
     except OSError as error:
         raise InvalidArgument(f"{error.filename or path}: {error.strerror}") from error
     if not texts:
         raise InvalidArgument(f"{path}: the folder holds no file that ends in {', '.join(_SUFFIXES)}")
     return texts
+
+
+def _read_file(file: Path) -> ManifestText:
+    data = file.read_bytes()
+    if file.name not in _KUSTOMIZATIONS:
+        return decode(data, str(file))
+    # Such a file need not have a kind or a name. It is sent as an object with both, so that the server's response
+    # lists it as skipped.
+    metadata = {"name": os.fsencode(file).decode(errors="replace")}
+    header = {"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization", "metadata": metadata}
+    return ManifestText(_to_json(header), str(file))
 
 
 def _files_under(folder: Path) -> list[Path]:
@@ -103,7 +115,7 @@ def _files_under(folder: Path) -> list[Path]:
         if entry.is_dir():
             if not entry.is_symlink():
                 files += _files_under(entry)
-        elif entry.suffix.lower() in _SUFFIXES:
+        elif entry.suffix.lower() in _SUFFIXES or entry.name in _KUSTOMIZATIONS:
             files.append(entry)
     return files
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from moorage_server.manifests.compute_domains import ComputeDomain, read_compute_domain
 from moorage_server.manifests.fields import Fields
 from moorage_server.manifests.metadata import read_labels, read_meta
 from moorage_server.manifests.names import DNS_LABEL, SUBDOMAIN
@@ -67,9 +68,12 @@ class _Workload:
     """A StatefulSet's volumeClaimTemplates, as PersistentVolumeClaim manifests by template name."""
 
 
-def read_demand(documents: Iterable[Json]) -> list[KubeObject | Skipped]:
+DemandObject = KubeObject | ComputeDomain | Skipped
+
+
+def read_demand(documents: Iterable[Json]) -> list[DemandObject]:
     """Read the documents in order, replacing each workload with its pods. A pod's volume claims come before it."""
-    parts: list[KubeObject | Skipped | _Workload] = []
+    parts: list[DemandObject | _Workload] = []
     generated: Counter[str] = Counter()
     pods = volume_claims = size = 0
     for document in documents:
@@ -89,7 +93,7 @@ def read_demand(documents: Iterable[Json]) -> list[KubeObject | Skipped]:
             raise error.about(describe(document)) from None
         parts.append(part)
     # Workloads are expanded only after all totals are checked, so that an oversized demand is refused quickly.
-    objects: list[KubeObject | Skipped] = []
+    objects: list[DemandObject] = []
     for part in parts:
         if isinstance(part, _Workload):
             objects += map(read_object, _expand(part))
@@ -98,12 +102,17 @@ def read_demand(documents: Iterable[Json]) -> list[KubeObject | Skipped]:
     return objects
 
 
+def is_workload(skipped: Skipped) -> bool:
+    """Whether a skipped object is a workload, which `read_demand` skips only if it would create no pods."""
+    return skipped.kind in _WORKLOADS and skipped.api_version == _WORKLOADS[skipped.kind].api_version
+
+
 def _check_total(total: int, limit: int, noun: str) -> None:
     if total > limit:
         raise InvalidInput("", f"brings the demand to {total:,} {noun}", f"ask for at most {limit:,} at a time")
 
 
-def _read(document: Json, generated: Counter[str]) -> KubeObject | Skipped | _Workload:
+def _read(document: Json, generated: Counter[str]) -> DemandObject | _Workload:
     """Read one document. An unknown kind that has containers is refused, since skipping it would ignore its pods."""
     metadata = document.get("metadata") if type(document) is dict else None
     if type(metadata) is dict and "generateName" in metadata and not metadata.get("name"):
@@ -115,11 +124,12 @@ def _read(document: Json, generated: Counter[str]) -> KubeObject | Skipped | _Wo
     if kind := _WORKLOADS_BY_LOWER_CASE.get(found.kind.lower()):
         check_version(root, kind, (_WORKLOADS[kind].api_version,))
         if found.api_version == _WORKLOADS[kind].api_version:
-            return _workload(root, kind)
+            workload = _workload(root, kind)
+            return workload if workload.ordinals else found
     if _has_containers(document):
         fix = f"give its pods instead, or one of {', '.join(_WORKLOADS)}"
         raise InvalidInput("kind", "makes pods in a way that Moorage does not know", fix)
-    return found
+    return read_compute_domain(root, found) or found
 
 
 def _with_generated_name(document: Json, generated: Counter[str]) -> Json:
@@ -166,6 +176,10 @@ def _workload(root: Fields, kind: str) -> _Workload:
     outer = root.child("spec")
     spec = outer.child("jobTemplate").child("spec") if kind == "CronJob" else outer
     spec.refuse_typos(_COUNT_FIELDS | {"completionMode"})
+    for each in (outer, spec):
+        if _limits_placement(each.child("scheduling")):
+            fix = "remove it, and give the pods a PodGroup or ask for them as a gang"
+            each.refuse("scheduling", "is not something that Moorage can evaluate", fix)
     spec.require("template")
     template = spec.child("template")
     template = template.with_values(scrub_template(template.values))
@@ -194,6 +208,12 @@ def _workload(root: Fields, kind: str) -> _Workload:
         indexed=indexed,
         volume_claims=volume_claims,
     )
+
+
+def _limits_placement(scheduling: Fields) -> bool:
+    """Whether a workload's spec.scheduling says more than that its pods are scheduled one by one."""
+    given = {name: value for name, value in scheduling.values.items() if value}
+    return given not in ({}, {"schedulingPolicy": {"basic": {}}})
 
 
 def _controller_labels(kind: str, name: str, template: Json) -> dict[str, str]:

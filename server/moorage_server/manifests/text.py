@@ -23,9 +23,10 @@ from moorage_server.manifests.limits import (
 from moorage_server.manifests.objects import describe
 from moorage_server.manifests.yaml_text import parse_yaml
 from moorage_server.model.base import Json
-from moorage_server.model.errors import InvalidInput
+from moorage_server.model.errors import InvalidInput, quote
 
 _decode_json = msgspec.json.Decoder().decode
+_decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _SHORT_TEXT = 1000
 _NOT_SPACE = re.compile(r"\S")
 
@@ -109,13 +110,15 @@ def _parse_json(text: str) -> list[Any] | None:
     """The JSON values in the text, or None if it is not JSON and should be tried as YAML."""
     try:
         try:
-            return [_decode_json(text)]
+            document = _decode_json(text)
         except msgspec.DecodeError as error:
             if _is_truncated(error) and text.startswith(("{", "[")):
                 raise InvalidInput(
                     "", "the JSON ends before its last bracket, or in half a surrogate pair", "send the whole text"
                 ) from None
             return _parse_json_stream(text)
+        _check_repeated_keys(document, text)
+        return [document]
     except RecursionError:
         raise too_deep_error() from None
     except (ValueError, msgspec.DecodeError):
@@ -137,8 +140,25 @@ def _parse_json_stream(text: str) -> list[Any] | None:
         if not documents:
             # The standard decoder also accepts NaN and lone surrogates, so msgspec decides whether this is JSON.
             _decode_json(text[:position])
+        _check_repeated_keys(document, text[start.start() : position])
         documents.append(document)
     return documents or None
+
+
+def _check_repeated_keys(document: Any, text: str) -> None:
+    """Refuse a JSON object that gives a top-level key two different values. The parser keeps only the last."""
+    if type(document) is not dict:
+        return
+    # Each key has one colon, and a key that was dropped leaves its own unaccounted for. Counting is much faster than
+    # the parse that finds the key.
+    members = _decode_members(text)
+    if text.count(":") == len(members) + sum([bytes(value).count(b":") for value in members.values()]):
+        return
+    first: dict[str, Any] = {}
+    for key, value in json.loads(text, object_pairs_hook=tuple):
+        if first.setdefault(key, value) != value:
+            problem = f"the JSON object has the key {quote(key)} more than once, so all but the last would be lost"
+            raise InvalidInput("", problem, "write separate objects, one after another")
 
 
 def _collect_objects(documents: list[Any], objects: list[Json]) -> None:

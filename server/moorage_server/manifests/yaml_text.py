@@ -1,9 +1,9 @@
 """Parses YAML 1.1 into the values that JSON can express, for `text.parse_text`.
 
-The ryaml parser is fast, but has no limits of its own, and turns timestamps into objects where Kubernetes keeps text.
-So this module bounds the nesting before parsing. Text without aliases, timestamps or other special values is then
-loaded directly, and the rest goes through the slower `_MarkingLoader`, which marks those values so that the parser
-leaves them as strings.
+The ryaml parser is fast, but has no limits of its own, drops the first of two equal keys, and converts timestamps and
+values such as 12:30 where kubectl keeps text. So this module bounds the nesting before parsing. Text without aliases,
+repeated top-level keys or such values is then loaded directly, and the rest goes through the slower `_MarkingLoader`,
+which marks them so that the parser leaves them as distinct strings.
 
 In YAML's terms, a flow collection is written with [] or {}, and a block collection with indentation. An alias (*name)
 repeats the value that has the anchor (&name).
@@ -12,7 +12,7 @@ repeats the value that has the anchor (&name).
 from __future__ import annotations
 
 import re
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import ryaml
@@ -33,9 +33,28 @@ _ALIAS = re.compile(r"\*([-\w]+)")
 _MERGE_TAG = re.compile(r"^%TAG|![^\s!]{0,64}(?:merge|%)", re.MULTILINE)
 # A Unicode private-use character, or any four-digit escape that could spell one, such as \uE000.
 _PRIVATE_USE = re.compile(r"([\ue000-\uf8ff])|\\(?:u|U0000)([0-9a-fA-F]{4})")
-# Matches the start of a timestamp, of a merge key (<<) or of a lone "=". YAML gives each a special meaning, which
-# it loses if a character is inserted after the match. For example, it matches the "2024" of 2024-01-31.
-_MARKER_POSITIONS = re.compile(r"""(?<![^\s\[{,:])(?:[0-9]{4}(?=-[0-9]{1,2}-[0-9])|=(?![^\s,:\]}]))|(?<!["'])<(?=<)""")
+# Matches the start of a value to which YAML gives a special meaning, which it loses if a character is inserted after
+# the match. For example, it matches the "2024" of 2024-01-31.
+_MARKER_POSITIONS = re.compile(
+    r"""
+    (?<![^\s\[{,:]) (?:
+        [0-9]{4} (?=-[0-9]{1,2}-[0-9])          # A timestamp.
+      | (?<!:) [-+]?[0-9][0-9_]*+ (?=:[0-9])    # A number in base 60, such as 12:30.
+      | 0 (?=x0*+[0-9a-fA-F]{17})               # A hexadecimal number beyond 64 bits, such as a hash.
+      | = (?![^\s,:\]}])                        # A lone "=".
+    )
+    | (?<!["']) < (?=<)                         # A merge key.
+    """,
+    re.VERBOSE,
+)
+# These find the end of a number in base 60, and a long hexadecimal one. The parser turns both into ordinary numbers, so
+# they must be found in the text. Each pattern starts with fixed characters, which the regex engine finds quickly.
+_NUMBERS_TO_KEEP_AS_TEXT = (
+    re.compile(r":(?<=[0-9_]:)[0-5]?[0-9](?:\.[0-9_]*+)?:?(?![^\s,\]}])"),
+    re.compile(r"0x[0-9a-fA-F]{17}"),
+)
+# An unindented key, whose name is group 1, or the `---` that starts a document.
+_TOP_LEVEL_KEY = re.compile(r"""\n(?:["']?([A-Za-z]\w*+)(?=["']? *+:\s)|---(?=\s))""")
 # The parser can raise any of these for a value that does not suit its explicit tag, such as `!!int x`.
 _PARSER_ERRORS = (ValueError, LookupError, AttributeError, TypeError, OverflowError)
 
@@ -65,12 +84,28 @@ def parse_yaml(text: str) -> list[Any]:
     if _DEEP_BLOCK.search(text):
         raise too_deep_error()
     _check_flow_depth(text)
+    repeated_keys = _repeated_key_ends(text)
+    special = repeated_keys or _may_have_aliases(text) or any(each.search(text) for each in _NUMBERS_TO_KEEP_AS_TEXT)
     try:
-        documents = None if _may_have_aliases(text) else _load_if_plain_json(text)
-        return _MarkingLoader(text).documents() if documents is None else documents
+        documents = None if special else _load_if_plain_json(text)
+        return _MarkingLoader(text, repeated_keys).documents() if documents is None else documents
     except _PARSER_ERRORS as error:
         problem = f"the text is neither JSON nor YAML: {quote(' '.join(str(error).split()))}"
         raise InvalidInput("", problem, "correct its syntax") from None
+
+
+def _repeated_key_ends(text: str) -> list[int]:
+    """The offset after each unindented key that its document has had before. Text inside strings can look like one."""
+    seen: set[str] = set()
+    ends = []
+    for match in _TOP_LEVEL_KEY.finditer(f"\n{text}\n"):
+        if match[1] is None:
+            seen.clear()
+        elif match[1] in seen:
+            ends.append(match.end() - 1)
+        else:
+            seen.add(match[1])
+    return ends
 
 
 def _may_have_aliases(text: str) -> bool:
@@ -128,10 +163,11 @@ class _MarkingLoader:
 
     The parser has no option for either, and its own merging can take exponential time. So before parsing, a marker (a
     private-use character that the text does not contain) is inserted into each timestamp and merge key, which makes the
-    parser treat them as strings. Afterwards this class removes the markers and does the merging itself.
+    parser treat them as strings. Afterwards this class removes the markers and does the merging itself. A repeated
+    top-level key is marked too, so that both of its values can be compared.
     """
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, repeated_keys: list[int]) -> None:
         used = {char or chr(int(code, 16)) for char, code in _PRIVATE_USE.findall(text)}
         self._marker = next((chr(code) for code in range(0xE000, 0xF900) if chr(code) not in used), "")
         if not self._marker:
@@ -139,13 +175,35 @@ class _MarkingLoader:
         if _may_have_aliases(text) and _MERGE_TAG.search(text):
             raise ValueError("aliases cannot be combined with %TAG or a merge tag; write << instead")
         # The position goes between two markers, so that two merge keys in one mapping remain different keys.
-        self._text = _MARKER_POSITIONS.sub(lambda match: f"{match[0]}{self._marker}{match.start()}{self._marker}", text)
-        self._inserted_markers = re.compile(f"{self._marker}[0-9]+{self._marker}")
+        positions = sorted([*repeated_keys, *(match.end() for match in _MARKER_POSITIONS.finditer(text))])
+        pieces = [f"{text[start:end]}{self._marker}{end}{self._marker}" for start, end in pairwise([0, *positions])]
+        self._text = "".join(pieces) + text[positions[-1] if positions else 0 :]
+        self._inserted_markers = re.compile(f"{self._marker}([0-9]+){self._marker}")
+        self._original = text
 
     def documents(self) -> list[Any]:
         documents = ryaml.loads_all(self._text)
         _check_expansion(documents, len(self._text))
+        for document in documents:
+            if type(document) is dict:
+                self._check_repeated_keys(document)
         return [self._convert(document) for document in documents]
+
+    def _check_repeated_keys(self, document: dict[Any, Any]) -> None:
+        """Refuse a document that gives a key two different values, as one made by appending with >> does."""
+        # The position and name of each repeated key. Only such a key has its marker at the very end.
+        repeats = {
+            key: (int(parts[1]), parts[0])
+            for key in document
+            if type(key) is str and len(parts := self._inserted_markers.split(key)) == 3 and parts[0] in document
+            if not parts[2]
+        }
+        for key, (_, name) in repeats.items():
+            if self._convert(document[key]) != self._convert(document[name]):
+                line = self._original.count("\n", 0, min(repeats.values())[0]) + 1
+                problem = f"a document has the key {quote(name)} more than once, so all but the last would be lost"
+                fix = f"if another object starts at line {line:,}, as after appending with >>, put a line --- before it"
+                raise InvalidInput("", problem, fix)
 
     def _convert(self, value: Any) -> Any:
         """A copy of a parsed value with the markers removed and the merge keys applied."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from fractions import Fraction
 from functools import lru_cache
 
 from moorage_server.model.base import Value
@@ -19,6 +20,11 @@ _DECIMAL_POWERS = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T"
 _DECIMAL_SUFFIXES = {power: suffix for suffix, power in _DECIMAL_POWERS.items()}
 _GRAMMAR = re.compile(r"([+-]?)([0-9]*)(?:\.([0-9]*))?(?:([KMGTPE]i)|[eE]([+-]?[0-9]+)|([numkMGTPE]?))")
 _BYTE_RESOURCES = ("memory", "ephemeral-storage", "storage", "hugepages-")
+_BINARY_UNITS = {suffix: 1024**power for power, suffix in enumerate(_BINARY_SUFFIXES)}
+_DECIMAL_UNITS = {suffix: 10**power for suffix, power in _DECIMAL_POWERS.items() if power >= 0}
+_CPU_UNITS = {"m": 1, "": 1000}
+_MAX_READABLE = 100_000
+"""A number of this size is too long to compare at a glance."""
 
 
 class Quantity(Value, frozen=True):
@@ -82,6 +88,46 @@ def format_amount(resource: str, amount: int) -> str:
     binary, decimal = str(Quantity(amount * NANO, "BinarySI")), str(Quantity(amount * NANO))
     # Prefer a binary suffix such as Gi, unless the decimal form is clearly shorter.
     return binary if binary.endswith("i") and len(binary) <= len(decimal) + 1 else decimal
+
+
+def format_comparable(resource: str, first: int, *others: int) -> list[str]:
+    """Write amounts of a resource in the unit that suits the first, as in 2500Gi and 1968.29Gi.
+
+    They are rounded, but never so far that two different amounts look equal, or that one looks like zero. An amount
+    that is far too large or small for that unit gets a unit of its own.
+    """
+    amounts = (first, *others)
+    if resource != "cpu" and not resource.startswith(_BYTE_RESOURCES):
+        return [str(amount) for amount in amounts]
+    shared = _unit_for(resource, first)
+    readable = range(shared[1] // 1000, shared[1] * _MAX_READABLE)
+    units = [shared if abs(amount) in readable else _unit_for(resource, amount) for amount in amounts]
+    places = 3 if resource == "cpu" else 2
+    while True:
+        texts = [_in_unit(amount, *unit, places) for amount, unit in zip(amounts, units, strict=True)]
+        if len({"0", *texts}) == len({0, *amounts}):
+            return texts
+        places += 1
+
+
+def _unit_for(resource: str, amount: int) -> tuple[str, int]:
+    """A unit's suffix and size: the one that a manifest would use for the amount, or else the largest within it."""
+    units = _CPU_UNITS if resource == "cpu" else _BINARY_UNITS | _DECIMAL_UNITS
+    exact = format_amount(resource, amount).lstrip("-0123456789")
+    if exact in units and abs(amount) < _MAX_READABLE * units[exact]:
+        return exact, units[exact]
+    ascending = list((_CPU_UNITS if resource == "cpu" else _BINARY_UNITS).items())
+    # Nodes are sold by the Gi, so Ti and above are used only for an amount that is too long in Gi.
+    return next(
+        (unit for unit in ascending if abs(amount) < unit[1] * (_MAX_READABLE if unit[0] == "Gi" else 1024)),
+        ascending[-1],
+    )
+
+
+def _in_unit(amount: int, suffix: str, size: int, places: int) -> str:
+    whole, fraction = divmod(round(Fraction(abs(amount) * 10**places, size)), 10**places)
+    number = f"{whole}.{fraction:0{places}}".rstrip("0").rstrip(".")
+    return number if number == "0" else f"{'-' * (amount < 0)}{number}{suffix}"
 
 
 @lru_cache(maxsize=8192)

@@ -8,15 +8,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import msgspec
+
 from moorage_server.manifests import Skipped
+from moorage_server.manifests.compute_domains import ComputeDomain
+from moorage_server.manifests.demand import DemandObject
 from moorage_server.model.base import KubeObject, Value
-from moorage_server.model.claims import DeviceResult, ResourceClaim, ResourceClaimTemplate
+from moorage_server.model.claims import DeviceClass, DeviceResult, ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet, Namespace, PodGroup, PriorityClass, RuntimeClass
 from moorage_server.model.storage import PersistentVolumeClaim
-from moorage_server.plugins.registry import PLUGINS
+from moorage_server.plugins.registry import VALIDATORS
 
 MAX_ID_LENGTH = 512
 INVALID_ID_FIX = f"use up to {MAX_ID_LENGTH} printable characters"
@@ -57,12 +61,20 @@ class Demand:
     gang: Gang | None = None
     chosen: Mapping[tuple[str, str], tuple[DeviceResult, ...]] = field(default_factory=dict)
     """Devices that the caller chose itself, by pod key and the pod's name for the claim."""
+    assumed: Mapping[tuple[str, str], KubeObject] = field(default_factory=dict)
+    """DeviceClasses, and the claim templates of ComputeDomains. See `assumed_objects`.
+
+    They are no part of a request's digest, because stored digests were computed without them.
+    """
+    overridden: Sequence[KubeObject] = ()
+    """The request's objects that were not used, because the cluster has different ones of the same names."""
 
 
-def demand_of(objects: Iterable[KubeObject | Skipped]) -> Demand:
+def demand_of(objects: Iterable[DemandObject]) -> Demand:
     """Sort a request's objects into pods, supporting objects and the rest, and validate them."""
     pods: dict[str, Pod] = {}
     supplied: dict[tuple[str, str], KubeObject] = {}
+    assumed: dict[tuple[str, str], KubeObject] = {}
     skipped: list[KubeObject | Skipped] = []
     for obj in objects:
         if isinstance(obj, Pod):
@@ -73,13 +85,26 @@ def demand_of(objects: Iterable[KubeObject | Skipped]) -> Demand:
             _validate(obj)
             first = supplied.setdefault((obj.kind, obj.meta.key), obj)
             if getattr(first, "spec", None) != getattr(obj, "spec", None):
-                raise InvalidInput("spec", "the demand has it twice, with different specs", "keep one", _subject(obj))
+                raise _given_twice(obj)
+        elif isinstance(obj, DeviceClass):
+            _validate(obj)
+            if not same_settings(assumed.setdefault((obj.kind, obj.meta.key), obj), obj):
+                raise _given_twice(obj)
+        elif isinstance(obj, ComputeDomain):
+            assumed[obj.template.kind, obj.template.meta.key] = obj.template
         elif isinstance(obj, DaemonSet):
             fix = "give one of its pods, or Apply it so that plans count it"
             raise InvalidInput("kind", "a DaemonSet does not stand for a fixed set of pods", fix, _subject(obj))
         else:
             skipped.append(obj)
-    return Demand(list(pods.values()), supplied, skipped)
+    if assumed:
+        assumed = {key: obj for key, obj in assumed.items() if key not in supplied}
+    return Demand(list(pods.values()), supplied, skipped, assumed=assumed)
+
+
+def same_settings(one: KubeObject, other: KubeObject) -> bool:
+    """Whether two objects are equal in all that Moorage reads of them, apart from their metadata."""
+    return msgspec.structs.replace(one, meta=other.meta, packed=other.packed) == other
 
 
 def validate(obj: KubeObject) -> None:
@@ -98,8 +123,8 @@ def is_valid_id(text: str) -> bool:
 def _validate(obj: KubeObject) -> None:
     _validate_uid(obj)
     try:
-        for plugin in PLUGINS:
-            plugin.validate(obj)
+        for validate_object in VALIDATORS:
+            validate_object(obj)
     except InvalidInput as error:
         raise error.about(_subject(obj)) from None
 
@@ -107,6 +132,10 @@ def _validate(obj: KubeObject) -> None:
 def _validate_uid(obj: KubeObject) -> None:
     if not is_valid_id(obj.meta.uid):
         raise InvalidInput("metadata.uid", f"{quote(obj.meta.uid)} is not a UID", INVALID_ID_FIX, _subject(obj))
+
+
+def _given_twice(obj: KubeObject) -> InvalidInput:
+    return InvalidInput("spec", "the demand has it twice, with different specs", "keep one", _subject(obj))
 
 
 def _subject(obj: KubeObject) -> str:

@@ -1,8 +1,8 @@
 """Explains why a pod fits on no node.
 
 The explanation has two parts. The funnel counts each node once, under the first cause that rules it out, like
-kube-scheduler's "0/5 nodes are available" message. The near misses are the few nodes that come closest, each with every
-way in which it fails.
+kube-scheduler's "0/5 nodes are available" message. Where that cause is a lack of one resource, it also names the others
+that those nodes lack. The near misses are the few nodes that come closest, each with every way in which it fails.
 
 Closeness is a distance that grows with each check that the node fails. Holders are the pods that use what the refused
 pod needs. A row is a node's index in the NumPy arrays, and a mask has one boolean for each row.
@@ -11,12 +11,14 @@ pod needs. A row is a node's index in the NumPy arrays, and a mask has one boole
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Reason
+from moorage_server.model.resources import PODS
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.plugins.base import UNRESOLVABLE, Assignment, Context, Plugin
 from moorage_server.scheduler.decision import Decision, NearMiss
@@ -27,6 +29,7 @@ from moorage_server.state.records import Outcome
 NEAR_MISSES = 3
 _MAX_CAUSES_SHOWN = 8
 _MAX_HOLDERS_SHOWN = 3
+_MAX_EXTRA_SEARCHES = 64
 _NO_NODES = Cause(CauseCode.NO_NODES, "", "the cluster has no nodes")
 _NOT_CONSIDERED = Cause(CauseCode.NOT_CONSIDERED, "", "are not among those to consider")
 _CAUSED_BY_OTHER_PODS = frozenset(
@@ -55,10 +58,17 @@ def refusal(pod: Pod, plugins: Sequence[Plugin], context: Context, considered: M
     candidates = nodes.alive if considered is None else nodes.alive & considered
     funnel = Counter({_NOT_CONSIDERED: nodes.count - int(np.count_nonzero(candidates))})
     remaining, distance = candidates.copy(), np.zeros(nodes.size, np.float32)
+    # For each resource, the rows that lack it. For each such cause, the rows that are counted under it.
+    lacking: dict[str, Mask] = {}
+    counted_rows: dict[Cause, Mask] = {}
     for plugin in plugins:
         for cause, passes in plugin.checks():
             fails = ~passes
-            funnel[cause] += int(np.count_nonzero(remaining & fails))
+            ruled_out = remaining & fails
+            funnel[cause] += int(np.count_nonzero(ruled_out))
+            if cause.code is CauseCode.INSUFFICIENT_RESOURCE:
+                lacking[cause.subject] = fails | lacking.get(cause.subject, False)
+                counted_rows[cause] = ruled_out | counted_rows.get(cause, False)
             remaining &= passes
             distance += fails * np.float32(1 if cause.code in _CAUSED_BY_OTHER_PODS else UNRESOLVABLE)
         if (extra := plugin.distance()) is not None:
@@ -67,9 +77,14 @@ def refusal(pod: Pod, plugins: Sequence[Plugin], context: Context, considered: M
         if plugin.searches:
             for cause, count in _count_search_failures(plugin, remaining, nodes, decision):
                 funnel[cause] += count
-    decision.funnel = [(cause, count) for cause, count in funnel.items() if count]
     misses = (NearMiss(node.name, _reasons(plugins, node)) for node in _nearest(distance, candidates, nodes))
     decision.near_misses = [miss for miss in misses if miss.reasons]
+    fuller = {
+        cause: _with_other_shortages(cause, rows, lacking, plugins, nodes)
+        for cause, rows in counted_rows.items()
+        if funnel[cause]
+    }
+    decision.funnel = [(fuller.get(cause, cause), count) for cause, count in funnel.items() if count]
     decision.message = describe(nodes.count, decision.funnel, decision.near_misses)
     return decision
 
@@ -94,6 +109,42 @@ def counted(count: int, phrase: str) -> str:
         ending = "es" if verb.endswith(("ch", "sh", "s")) else "s"
         phrase = f"{_SINGULAR.get(verb, verb + ending)} {rest.replace('their ', 'its ')}"
     return f"{count:,} {phrase}"
+
+
+def _with_other_shortages(
+    cause: Cause, rows: Mask, lacking: Mapping[str, Mask], plugins: Sequence[Plugin], nodes: NodeTable
+) -> Cause:
+    """The cause, with what else its rows lack: "have too little cpu (also too little nvidia.com/gpu on 2)"."""
+    shortages = {f"too little {name}": fails for name, fails in lacking.items() if name not in (cause.subject, PODS)}
+    shortages["too few suitable devices"] = _rows_short_of_devices(plugins, rows, nodes)
+    total, parts = np.count_nonzero(rows), []
+    for words, fails in shortages.items():
+        if count := np.count_nonzero(rows & fails):
+            parts.append(words if count == total else f"{words} on {count:,}")
+    return Cause(cause.code, cause.subject, f"{cause.phrase} (also {', '.join(parts)})") if parts else cause
+
+
+def _rows_short_of_devices(plugins: Sequence[Plugin], rows: Mask, nodes: NodeTable) -> Mask:
+    """Those of the rows that lack the devices for the pod's claims. None of them if that takes too many searches."""
+    short = np.zeros_like(rows)
+    for plugin in plugins:
+        # The refusal is proven already, so a search that fails here must not change the answer.
+        with suppress(OutOfTime, CannotEvaluate):
+            if not plugin.searches or (classes := plugin.equivalence_classes()) is None:
+                continue
+            passing = rows.copy()
+            for _, passes in plugin.checks():
+                passing &= passes
+            _, first = np.unique(classes[passing], return_index=True)
+            if len(first) > _MAX_EXTRA_SEARCHES:
+                continue
+            failed = [
+                classes[row]
+                for row in passing.nonzero()[0][first].tolist()
+                if (cause := plugin.why_not_allocated(Assignment(nodes.at(row)))) and cause.code is CauseCode.DEVICES
+            ]
+            short |= passing & np.isin(classes, failed)
+    return short
 
 
 def _with_holders(reason: Reason) -> str:

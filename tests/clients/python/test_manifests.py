@@ -172,6 +172,22 @@ def test_megabytes_are_still_one_atomic_request(direct):
     assert list(direct.list_objects("Pod")) == []
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        ("items:\n" + "- {metadata: {name: a}}\n" * 30 + "kind: List\n") * 2,
+        "items: []\nkind: List\nitems:\n" + "- {metadata: {name: a}}\n" * 30 + "kind: List\n",
+        '{"kind": "List", "items": [' + '{"metadata": {}},' * 30 + '{}], "items": []}',
+    ],
+    ids=["appended YAML", "after an empty list", "JSON"],
+)
+def test_a_large_list_with_a_repeated_key_is_refused(text, monkeypatch):
+    monkeypatch.setattr(_batches, "MAX_ATOMIC_OBJECTS", 20)
+    monkeypatch.setattr(_batches, "BATCH_OBJECTS", 10)
+    with pytest.raises(moorage.InvalidArgument, match=r"big: .* 'items' more than once"):
+        _batches.split_into_batches([ManifestText(text, "big")])
+
+
 def test_many_tiny_objects_are_split_by_count():
     text = "\n".join(['{"apiVersion":"v1","kind":"Namespace","metadata":{"name":"n"}}'] * 100_001)
     counts = [

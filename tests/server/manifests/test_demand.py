@@ -38,7 +38,8 @@ def test_a_workload_is_expanded_into_its_pods(kind, expected):
     ("kind", "field", "value"), [("Deployment", "replicas", 0), ("Job", "suspend", True), ("CronJob", "suspend", True)]
 )
 def test_an_idle_workload_has_no_pods(kind, field, value):
-    assert names(changed(WORKLOADS[kind], f"spec.{field}", value)) == []
+    (skipped,) = read_demand([changed(WORKLOADS[kind], f"spec.{field}", value)])
+    assert (type(skipped), skipped.kind) == (Skipped, kind)
 
 
 def test_pods_carry_their_controllers_labels_and_volumes():

@@ -24,6 +24,16 @@ FORMS = {
         "a: 2020-01-01 10:00:00.50\nb: 2020-13-45\nc: [1, 0644, 0.5, no, ~, =]\nd:",
         [{"a": "2020-01-01 10:00:00.50", "b": "2020-13-45", "c": [1, 420, 0.5, False, None, "="], "d": None}],
     ),
+    "numbers that kubectl keeps as text": (
+        f"a: 12:30\nb: [-1:30:45, 1:30.5]\n22:22: x\nc: 0x{'f' * 40}\nd: 0x1f",
+        [{"a": "12:30", "b": ["-1:30:45", "1:30.5"], "22:22": "x", "c": "0x" + "f" * 40, "d": 31}],
+    ),
+    "a time at the very end": ("a: 12:30", [{"a": "12:30"}]),
+    "a key repeated with the same value": ("kind: A\nkind: A", [A]),
+    "a JSON key repeated with the same value": ('{"kind": "A", "kind": "A"}', [A]),
+    "a colon in a JSON key": ('{"a:b": ":"}', [{"a:b": ":"}]),
+    "a nested key repeated, as kubectl reads it": ("a:\n  b: 1\n  b: 2", [{"a": {"b": 2}}]),
+    "text that looks like a repeated key": ('a: "x\na: y"\nb: {\na: 1}', [{"a": "x a: y", "b": {"a": 1}}]),
     "two merge keys": ("a: &a {x: 1}\nb: {<<: *a, <<: {y: 2}}", [{"a": {"x": 1}, "b": {"x": 1, "y": 2}}]),
     "text that looks special": (
         'a: 2020-01-01\nb: cat <<EOF = 2020-01-01 \ue000\n"<<": "\\ue0011\\ue001"',
@@ -47,6 +57,13 @@ def doubling_aliases(step):
 
 REFUSED = {
     "bad YAML": (lambda: "a: [", "line 2"),
+    "appended lists": (
+        lambda: "items: [{a: 1}]\nkind: List\nitems: []\nkind: List\n",
+        "'items' more than once.* line 3",
+    ),
+    "appended objects": (lambda: "kind: A\r\nspec: 1\r\n'kind': A\r\nspec:", "'spec' more than once.* line 3"),
+    "a repeated JSON key": (lambda: '{"kind": "List", "items": [{"a": 1}], "items": []}', "'items' more than once"),
+    "a repeated key in a JSON stream": (lambda: '{"a": 1} {"a": 1, "a": 2}', "'a' more than once"),
     "cut JSON": (lambda: '{"kind": "A", "b": [', "ends before"),
     "a file name": (lambda: "pods.yaml", "bare str"),
     "a scalar in a list": (lambda: "kind: List\nitems: [1]", "bare int"),

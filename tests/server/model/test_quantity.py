@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import pytest
 
-from moorage_server.model.quantity import NANO, format_amount, parse_quantity
+from moorage_server.model.quantity import NANO, format_amount, format_comparable, parse_quantity
 
 CANONICAL = {
     "0": "0", "0Gi": "0", "+1": "1", "1.": "1", ".5": "500m", ".": "0", "1000": "1k", "1500m": "1500m", "2000m": "2",
@@ -87,3 +87,21 @@ def test_amounts_agree_with_fractions_and_survive_writing():
 )
 def test_format_amount(resource, amount, written):
     assert format_amount(resource, amount) == written
+
+
+@pytest.mark.parametrize(
+    ("resource", "amounts", "written"),
+    [
+        ("memory", (2500 << 30, 2063897624 << 10), ["2500Gi", "1968.29Gi"]),
+        ("memory", (2063897624 << 10, 1 << 40), ["1968.29Gi", "1024Gi"]),
+        ("memory", (500 * 10**9, 1 << 30), ["500G", "1.07G"]),
+        ("memory", (100 << 20, 0, 512 << 30), ["100Mi", "0", "512Gi"]),
+        ("memory", (64 << 30, (64 << 30) - (1 << 20)), ["64Gi", "63.999Gi"]),
+        ("memory", (64 << 30, 5, -1 << 30), ["64Gi", "5", "-1Gi"]),
+        ("cpu", (90_000, 71_500), ["90", "71.5"]),
+        ("cpu", (500, 100, 4000), ["500m", "100m", "4000m"]),
+        ("nvidia.com/gpu", (2048, 1), ["2048", "1"]),
+    ],
+)
+def test_format_comparable(resource, amounts, written):
+    assert format_comparable(resource, *amounts) == written

@@ -225,7 +225,8 @@ class Demand(_message.Message):
     def manifests(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Manifest]:
         """Pods, with any of their claims, claim templates, volume claims and PodGroups that the cluster does not hold yet.
         Deployments, ReplicaSets, StatefulSets and Jobs stand for their pods. A stored claim of the same name wins, and a
-        different spec is an error. A pod named twice is INVALID_ARGUMENT.
+        different spec is an error. A pod named twice is INVALID_ARGUMENT. A DeviceClass that the cluster lacks counts for
+        this request, as does the claim template that an NVIDIA ComputeDomain would create.
         """
 
     @_builtins.property
@@ -728,7 +729,7 @@ class Reason(_message.Message):
     subject: _builtins.str
     """The resource, label, port, claim or other thing at fault."""
     message: _builtins.str
-    """For a person: "have too little memory"."""
+    """For a person: "have too little cpu". It also names any other resource that the same nodes lack."""
     nodes: _builtins.int
     """How many nodes this step ruled out. Zero if the cause is about the pod, not about nodes."""
     def __init__(
@@ -788,6 +789,7 @@ class Failure(_message.Message):
     AVAILABLE_FIELD_NUMBER: _builtins.int
     HOLDERS_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
+    SHORTFALL_FIELD_NUMBER: _builtins.int
     code: Global___ReasonCode.ValueType
     """The rule."""
     subject: _builtins.str
@@ -798,6 +800,8 @@ class Failure(_message.Message):
     """How much the pod needs, where that is a number. CPU is in thousandths."""
     available: _builtins.int
     """How much the node has left."""
+    shortfall: _builtins.str
+    """For a person: how much is missing, in the unit that `message` uses, such as "6Gi". Empty if no amount is."""
     @_builtins.property
     def holders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Some of the pods that hold what is lacking, as "namespace/name"."""
@@ -816,10 +820,11 @@ class Failure(_message.Message):
         available: _builtins.int | None = ...,
         holders: _abc.Iterable[_builtins.str] | None = ...,
         requests: _abc.Iterable[Global___RequestFunnel] | None = ...,
+        shortfall: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_available", b"_available", "_wanted", b"_wanted", "available", b"available", "wanted", b"wanted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_available", b"_available", "_wanted", b"_wanted", "available", b"available", "code", b"code", "holders", b"holders", "message", b"message", "requests", b"requests", "subject", b"subject", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_available", b"_available", "_wanted", b"_wanted", "available", b"available", "code", b"code", "holders", b"holders", "message", b"message", "requests", b"requests", "shortfall", b"shortfall", "subject", b"subject", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__available: _TypeAlias = _typing.Literal["available"]  # noqa: Y015
     _WhichOneofArgType__available: _TypeAlias = _typing.Literal["_available", b"_available"]  # noqa: Y015

@@ -74,7 +74,7 @@ class _StrandedCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Strande
     STRANDED_CAUSE_TAINT: _StrandedCause.ValueType  # 6
     """The node or the device has a taint that the pod does not tolerate."""
     STRANDED_CAUSE_CORDON: _StrandedCause.ValueType  # 7
-    """The node is cordoned."""
+    """Sent only by older servers. A GPU on a cordoned node is not free, and so not stranded."""
     STRANDED_CAUSE_CONSTRAINT: _StrandedCause.ValueType  # 8
     """A selector, affinity, spread, port, volume or device constraint rules it out."""
     STRANDED_CAUSE_TOO_FEW: _StrandedCause.ValueType  # 9
@@ -100,7 +100,7 @@ STRANDED_CAUSE_BROKEN_PARTITION: StrandedCause.ValueType  # 5
 STRANDED_CAUSE_TAINT: StrandedCause.ValueType  # 6
 """The node or the device has a taint that the pod does not tolerate."""
 STRANDED_CAUSE_CORDON: StrandedCause.ValueType  # 7
-"""The node is cordoned."""
+"""Sent only by older servers. A GPU on a cordoned node is not free, and so not stranded."""
 STRANDED_CAUSE_CONSTRAINT: StrandedCause.ValueType  # 8
 """A selector, affinity, spread, port, volume or device constraint rules it out."""
 STRANDED_CAUSE_TOO_FEW: StrandedCause.ValueType  # 9
@@ -154,6 +154,7 @@ class HeadroomResponse(_message.Message):
     GPUS_FIELD_NUMBER: _builtins.int
     COMPLETE_FIELD_NUMBER: _builtins.int
     OMITTED_PODS_FIELD_NUMBER: _builtins.int
+    SKIPPED_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The revision that was evaluated."""
     history: _builtins.str
@@ -176,6 +177,10 @@ class HeadroomResponse(_message.Message):
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___GpuRoom]:
         """The whole cluster's GPUs, by kind. It includes devices that several nodes reach."""
 
+    @_builtins.property
+    def skipped(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Skipped]:
+        """The demand's objects that were not used."""
+
     def __init__(
         self,
         *,
@@ -186,10 +191,11 @@ class HeadroomResponse(_message.Message):
         gpus: _abc.Iterable[Global___GpuRoom] | None = ...,
         complete: _builtins.bool = ...,
         omitted_pods: _builtins.int = ...,
+        skipped: _abc.Iterable[_common_pb2.Skipped] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "gpus", b"gpus", "history", b"history", "nodes", b"nodes", "omitted_pods", b"omitted_pods", "pods", b"pods", "revision", b"revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "gpus", b"gpus", "history", b"history", "nodes", b"nodes", "omitted_pods", b"omitted_pods", "pods", b"pods", "revision", b"revision", "skipped", b"skipped"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -303,7 +309,7 @@ class GpuRoom(_message.Message):
     total: _builtins.float
     """How many there are."""
     free: _builtins.float
-    """How many nothing holds."""
+    """How many nothing holds, on nodes that are neither cordoned nor down."""
     stranded: _builtins.float
     """How many are still free once no more of the pod fits. For the mix, on each node, the least that any shape leaves."""
     @_builtins.property

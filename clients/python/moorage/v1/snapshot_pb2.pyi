@@ -424,6 +424,7 @@ class NodeState(_message.Message):
     DEVICE_UTILISATION_FIELD_NUMBER: _builtins.int
     GROUP_ALLOCATABLE_FIELD_NUMBER: _builtins.int
     GROUP_USED_FIELD_NUMBER: _builtins.int
+    NOT_READY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The node's name."""
     unschedulable: _builtins.bool
@@ -432,6 +433,8 @@ class NodeState(_message.Message):
     """The most used of its own pools, as "driver/pool". Empty if it has none."""
     device_utilisation: _builtins.float
     """That pool's utilisation, from 0 to 1."""
+    not_ready: _builtins.bool
+    """Its Ready condition is False or Unknown, or a taint says that it is unreachable, shut down or out of service."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Its labels."""
@@ -494,10 +497,11 @@ class NodeState(_message.Message):
         device_utilisation: _builtins.float = ...,
         group_allocatable: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         group_used: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        not_ready: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable", b"allocatable", "attached_volumes", b"attached_volumes", "busiest_pool", b"busiest_pool", "capacity", b"capacity", "device_utilisation", b"device_utilisation", "free", b"free", "group_allocatable", b"group_allocatable", "group_used", b"group_used", "host_ports", b"host_ports", "labels", b"labels", "name", b"name", "occupied", b"occupied", "requested", b"requested", "taints", b"taints", "unschedulable", b"unschedulable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable", b"allocatable", "attached_volumes", b"attached_volumes", "busiest_pool", b"busiest_pool", "capacity", b"capacity", "device_utilisation", b"device_utilisation", "free", b"free", "group_allocatable", b"group_allocatable", "group_used", b"group_used", "host_ports", b"host_ports", "labels", b"labels", "name", b"name", "not_ready", b"not_ready", "occupied", b"occupied", "requested", b"requested", "taints", b"taints", "unschedulable", b"unschedulable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -788,7 +792,7 @@ class DeviceState(_message.Message):
     name: _builtins.str
     """The device's name."""
     available: _builtins.bool
-    """Whether a further claim could get it or a share of it, taints aside."""
+    """Whether a further claim could get it or a share of it, taints and the state of its node aside."""
     shareable: _builtins.bool
     """Whether several claims may share it."""
     used: _builtins.float

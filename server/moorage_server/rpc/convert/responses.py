@@ -14,8 +14,10 @@ from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from moorage.v1 import common_pb2, decision_pb2, hold_pb2, placement_pb2, preempt_pb2, scale_up_pb2
 from moorage_server.manifests import Skipped
+from moorage_server.manifests.demand import is_workload
 from moorage_server.model.base import KubeObject
 from moorage_server.model.pods import Pod
+from moorage_server.model.quantity import format_comparable
 from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.plugins import group_resources
 from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
@@ -29,6 +31,10 @@ from moorage_store import Position
 CODES = {code: decision_pb2.ReasonCode.Value(f"REASON_CODE_{code.name}") for code in CauseCode}
 NOT_STORED = "its kind does not matter to placement"
 _NOT_USED_BY_DEMAND = "a demand does not use its kind; Apply stores what belongs to the cluster"
+_NO_PODS = "it creates no pods, because it is suspended or its count is 0"
+_OVERRIDDEN = "the cluster has a different one of this name, which was used instead"
+_KUSTOMIZE_GROUP = "kustomize.config.k8s.io/"
+_NOT_BUILT = "the files beside it are read as they are; to apply it, give the output of `kubectl kustomize`"
 _OUTCOMES = {outcome: decision_pb2.Outcome.Value(f"OUTCOME_{outcome.name}") for outcome in Outcome}
 _PHASES = {phase: hold_pb2.HoldPhase.Value(f"HOLD_PHASE_{phase.name}") for phase in Phase}
 _MAX_INT64 = 2**63 - 1
@@ -58,6 +64,8 @@ def add_skipped(
     message = target.add(reason=why)
     if isinstance(obj, Skipped):
         message.object.kind, message.object.namespace, message.object.name = obj.kind, obj.namespace, obj.name
+        if obj.api_version.startswith(_KUSTOMIZE_GROUP):
+            message.reason = _NOT_BUILT
     else:
         fill_ref(message.object, obj.kind, obj.meta.key, obj.meta.uid)
 
@@ -79,8 +87,15 @@ def fill_answer(
         response.gangs.add(
             pod_group=gang.pod_group, placed=gang.placed, needed=gang.needed, fitted=gang.fitted, domain=gang.domain
         )
+    add_unused(response.skipped, demand)
+
+
+def add_unused(target: RepeatedCompositeFieldContainer[common_pb2.Skipped], demand: Demand) -> None:
+    """Names each object of a request that had no part in the answer."""
     for obj in demand.skipped:
-        add_skipped(response.skipped, obj, _NOT_USED_BY_DEMAND)
+        add_skipped(target, obj, _NO_PODS if isinstance(obj, Skipped) and is_workload(obj) else _NOT_USED_BY_DEMAND)
+    for obj in demand.overridden:
+        add_skipped(target, obj, _OVERRIDDEN)
 
 
 def fill_decision(message: decision_pb2.Decision, decision: Decision, as_json: bool) -> None:
@@ -146,6 +161,8 @@ def fill_failure(message: decision_pb2.Failure, reason: Reason) -> None:
         message.wanted = int64(reason.wanted)
     if reason.available is not None:
         message.available = int64(reason.available)
+    if reason.wanted is not None and reason.available is not None and (short := reason.wanted - reason.available) > 0:
+        message.shortfall = format_comparable(reason.cause.subject, reason.wanted, short)[1]
     message.holders.extend(reason.holders)
     for funnel in reason.funnels:
         request = message.requests.add(claim=funnel.claim, request=funnel.request, holders=funnel.holders)

@@ -21,6 +21,7 @@ from moorage_server.model import taints
 from moorage_server.model.base import same_uid
 from moorage_server.model.claims import Allocation, DeviceResult
 from moorage_server.model.errors import InvalidInput
+from moorage_server.model.node_health import is_dead
 from moorage_server.model.pods import HostPort, Pod
 from moorage_server.model.resources import PODS
 from moorage_server.model.selectors import LabelSelector
@@ -194,6 +195,7 @@ class SnapshotWriter:
             free={name: responses.int64(node.allocatable.get(name, 0) - requested.get(name, 0)) for name in names},
             occupied={name: responses.int64(amount) for name, amount in occupied.items()},
             unschedulable=node.unschedulable,
+            not_ready=is_dead(node),
             taints=map(taints.describe, node.taints),
             host_ports=map(ports.describe, sorted(host_ports, key=_port_order)),
             attached_volumes={driver: count for driver, (count, _) in view.attached.items()},

@@ -19,12 +19,14 @@ from moorage.v1 import placement_pb2 as pb
 from moorage_server.commit.clusters import Clusters
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.nodes import Node
+from moorage_server.plugins.nominated_pods.index import NominationIndex
 from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.reservations import leases
 from moorage_server.reservations.recheck import may_help
 from moorage_server.reservations.reserve import allocate, reserve
 from moorage_server.rpc.convert import request_limits, requests, responses
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
+from moorage_server.scheduler.assumed_objects import assuming
 from moorage_server.scheduler.placement import Decisions
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Hold, Phase, Reservation
@@ -49,7 +51,7 @@ class PlacementService:
             request_limits.check_candidates(request.candidates, len(demand.pods), len(transaction.state.objects(Node)))
             return allocate(transaction, demand, request.candidates)
 
-        decided, position = cluster.read(decide, timer)
+        decided, position = cluster.read(assuming(demand, decide), timer)
         response = pb.AllocateResponse(revision=position.revision, history=responses.history(position))
         responses.fill_answer(response, decided, demand, request.demand.allocation_as_json)
         return response
@@ -58,7 +60,9 @@ class PlacementService:
     def reserve(self, request: pb.ReserveRequest, call: ServerCall) -> pb.ReserveResponse:
         timer, options, demand = call.timer(), requests.reserve_options(request), requests.demand(request.demand)
         cluster = self._clusters.get(request.cluster)
-        reserved, position = cluster.write(lambda transaction: reserve(transaction, demand, options), timer)
+        reserved, position = cluster.write(
+            assuming(demand, lambda transaction: reserve(transaction, demand, options)), timer
+        )
         # The position's third part, a hash of the previous position, is left out. A retry must get the same response,
         # and could not reproduce that part.
         revision, history, _ = reserved.made_at or position
@@ -137,9 +141,11 @@ class PlacementService:
         """Says whether anything has changed since a pod was refused that could make it fit, without placing it."""
         since, cluster = requests.position(request.refused_at), self._clusters.get(request.cluster)
         codes = [code for code, number in responses.CODES.items() if number in request.codes]
-        _, position = cluster.read(lambda _: None, call.timer())
+        nominated, position = cluster.read(
+            lambda transaction: frozenset(transaction.state.index(NominationIndex).pods), call.timer()
+        )
         try:
-            may_fit = may_help(self._clusters.store.changes(cluster.name, since).entries, codes)
+            may_fit = may_help(self._clusters.store.changes(cluster.name, since).entries, codes, nominated)
         except HistoryLost:
             # The log no longer has the commits since the refusal, so any of them may have made room.
             may_fit = True

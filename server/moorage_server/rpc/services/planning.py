@@ -20,6 +20,7 @@ from moorage_server.reservations.reserve import context_for
 from moorage_server.rpc.convert import plans, requests, responses
 from moorage_server.rpc.convert.scale_up import scale_up
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
+from moorage_server.scheduler.assumed_objects import assuming
 from moorage_server.scheduler.demand import Demand
 from moorage_server.state.transaction import Transaction
 
@@ -56,7 +57,10 @@ class PlanningService:
     def preempt(self, request: preempt_pb2.PreemptRequest, call: ServerCall) -> preempt_pb2.PreemptResponse:
         timer, demand = call.timer(), requests.demand(request.demand)
         planned, position = self._clusters.get(request.cluster).read(
-            lambda transaction: preempt(demand, request.keep_budgets, context_for(transaction, demand)), timer
+            assuming(
+                demand, lambda transaction: preempt(demand, request.keep_budgets, context_for(transaction, demand))
+            ),
+            timer,
         )
         response = preempt_pb2.PreemptResponse(revision=position.revision, history=responses.history(position))
         plans.fill_preempt(response, planned, demand, request.demand.allocation_as_json)
@@ -66,8 +70,10 @@ class PlanningService:
     def headroom(self, request: headroom_pb2.HeadroomRequest, call: ServerCall) -> headroom_pb2.HeadroomResponse:
         timer, demand = call.timer(), plans.headroom_demand(request.demand)
         found, position = self._clusters.get(request.cluster).read(
-            lambda transaction: headroom(demand, request.limit, context_for(transaction, demand)), timer
+            assuming(demand, lambda transaction: headroom(demand, request.limit, context_for(transaction, demand))),
+            timer,
         )
         response = headroom_pb2.HeadroomResponse(revision=position.revision, history=responses.history(position))
         plans.fill_headroom(response, found)
+        responses.add_unused(response.skipped, demand)
         return response
