@@ -17,6 +17,7 @@ from itertools import chain, combinations, islice
 
 from moorage_server.model.base import object_key
 from moorage_server.model.pods import Pod, PodTopologyRules
+from moorage_server.model.policies import PodGroup
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.verdict import Verdict
@@ -88,10 +89,8 @@ def preempt(demand: Demand, keep_budgets: bool, context: Context) -> PreemptPlan
 
 def _plan(demand: Demand, without_victims: Decisions, keep_budgets: bool, context: Context) -> PreemptPlan:
     pods, nodes = _pending_pods(demand, context), context.state.nodes
-    if never_preempts := next((pod for pod in pods if not pod.preempts), None):
-        return PreemptPlan(
-            Verdict.BLOCKED, without_victims, f"the preemptionPolicy of {never_preempts.meta.key} is Never"
-        )
+    if never_preempts := _never_preempting(pods, context):
+        return PreemptPlan(Verdict.BLOCKED, without_victims, f"the preemptionPolicy of {never_preempts} is Never")
     priority = min((pod.priority or 0 for pod in pods), default=0)
     preemptor = Preemptor(demand.pods, priority, keep_budgets, context)
     considered = nodes.alive.copy() if demand.nodes is None else nodes.named(demand.nodes)
@@ -131,6 +130,16 @@ def _plan(demand: Demand, without_victims: Decisions, keep_budgets: bool, contex
     ranked = sorted(victims, key=lambda candidate: (candidate.pod_info.node, candidate.ref))
     planned = [PlannedVictim(candidate, broken.get(candidate, ()), freed[candidate.ref]) for candidate in ranked]
     return PreemptPlan(Verdict.POSSIBLE, decided, waits, planned, preemptor.proven)
+
+
+def _never_preempting(pods: Sequence[Pod], context: Context) -> str:
+    """The name of a pod or PodGroup whose preemptionPolicy is Never. Empty if there is none."""
+    for pod in pods:
+        if not pod.preempts:
+            return pod.meta.key
+        if pod.group and not context.find(PodGroup, key := object_key(pod.meta.namespace, pod.group)).preempts:
+            return f"PodGroup {key}"
+    return ""
 
 
 def _describe_wait(awaited_by: Mapping[str, Sequence[Candidate]]) -> str:

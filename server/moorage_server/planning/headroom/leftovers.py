@@ -30,7 +30,6 @@ class StrandedCause(Enum):
     SHARE_REMAINDER = auto()
     BROKEN_PARTITION = auto()
     TAINT = auto()
-    CORDON = auto()
     CONSTRAINT = auto()
     TOO_FEW = auto()
     POOL_PROBLEM = auto()
