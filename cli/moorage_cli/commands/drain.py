@@ -43,10 +43,12 @@ def drain(client: Client, nodes: tuple[str, ...], as_json: bool, **options: Any)
     plan = client.drain(nodes or None, **options)
     if as_json:
         print_json(plan)
-    elif nodes:
-        _show_named_nodes(Screen(), plan)
     else:
-        _show_drainable_nodes(Screen(), plan)
+        screen = Screen()
+        (_show_named_nodes if nodes else _show_drainable_nodes)(screen, plan)
+        if plan.no_budgets:
+            screen.line()
+            screen.line("No PodDisruptionBudget was found, so none was checked. A dump must list poddisruptionbudgets.")
     sys.exit(exit_code_for_verdict(plan.verdict))
 
 

@@ -57,6 +57,9 @@ def _show(screen: Screen, plan: PreemptResponse) -> None:
             for victim in plan.victims
         ]
         screen.table(["VICTIM", "NODE", "PRIORITY", "FREES CLAIMS", "BREAKS BUDGETS", "HELD BY"], rows)
+    if plan.verdict == VERDICT_POSSIBLE and plan.message:
+        screen.line()
+        screen.line(f"Note: {plan.message}.")
     screen.line()
     show_answer(screen, AllocateResponse(decisions=plan.decisions, gangs=plan.gangs, skipped=plan.skipped))
     if plan.victims:

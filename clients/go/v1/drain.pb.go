@@ -29,7 +29,7 @@ const (
 	BlockerCode_BLOCKER_CODE_UNSPECIFIED BlockerCode = 0
 	// No node that remains can take the pod.
 	BlockerCode_BLOCKER_CODE_NO_PLACE BlockerCode = 1
-	// A PodDisruptionBudget allows too few disruptions, or several select the pod.
+	// A PodDisruptionBudget allows too few disruptions or has an outdated status, or several select the pod.
 	BlockerCode_BLOCKER_CODE_BUDGET BlockerCode = 2
 	// No controller would create the pod again.
 	BlockerCode_BLOCKER_CODE_NO_CONTROLLER BlockerCode = 3
@@ -216,7 +216,9 @@ type DrainResponse struct {
 	// The claims that move, by name.
 	Claims []*MovedClaim `protobuf:"bytes,6,rep,name=claims,proto3" json:"claims,omitempty"`
 	// How many nodes were not tried, because the limit was reached or time ran out.
-	Untried       uint32 `protobuf:"varint,7,opt,name=untried,proto3" json:"untried,omitempty"`
+	Untried uint32 `protobuf:"varint,7,opt,name=untried,proto3" json:"untried,omitempty"`
+	// The cluster has no PodDisruptionBudget at all, so none was checked. If it came from a dump, the dump may lack them.
+	NoBudgets     bool `protobuf:"varint,8,opt,name=no_budgets,json=noBudgets,proto3" json:"no_budgets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -300,6 +302,13 @@ func (x *DrainResponse) GetUntried() uint32 {
 	return 0
 }
 
+func (x *DrainResponse) GetNoBudgets() bool {
+	if x != nil {
+		return x.NoBudgets
+	}
+	return false
+}
+
 // One node of a drain.
 type NodeDrain struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -313,9 +322,9 @@ type NodeDrain struct {
 	Busiest string `protobuf:"bytes,4,opt,name=busiest,proto3" json:"busiest,omitempty"`
 	// What prevents its removal. For a named node every blocker, else the first.
 	Blockers []*Blocker `protobuf:"bytes,5,rep,name=blockers,proto3" json:"blockers,omitempty"`
-	// How many pods would have to move.
+	// How many pods would have to move. That includes reserved and nominated pods, and terminating StatefulSet pods.
 	MovingPods uint32 `protobuf:"varint,6,opt,name=moving_pods,json=movingPods,proto3" json:"moving_pods,omitempty"`
-	// How many DaemonSet, mirror and terminating pods are deleted with the node instead of moving.
+	// How many DaemonSet, mirror and other terminating pods are deleted with the node instead of moving.
 	StayingPods   uint32 `protobuf:"varint,7,opt,name=staying_pods,json=stayingPods,proto3" json:"staying_pods,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -614,7 +623,7 @@ const file_moorage_v1_drain_proto_rawDesc = "" +
 	"\x05limit\x18\x04 \x01(\rR\x05limit\x12*\n" +
 	"\x06policy\x18\x05 \x01(\x0e2\x12.moorage.v1.PolicyR\x06policy\x12-\n" +
 	"\x05waive\x18\x06 \x03(\x0e2\x17.moorage.v1.BlockerCodeR\x05waive\x12,\n" +
-	"\x12allocation_as_json\x18\a \x01(\bR\x10allocationAsJson\"\x93\x02\n" +
+	"\x12allocation_as_json\x18\a \x01(\bR\x10allocationAsJson\"\xb2\x02\n" +
 	"\rDrainResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12-\n" +
@@ -622,7 +631,9 @@ const file_moorage_v1_drain_proto_rawDesc = "" +
 	"\x05nodes\x18\x04 \x03(\v2\x15.moorage.v1.NodeDrainR\x05nodes\x12&\n" +
 	"\x05moves\x18\x05 \x03(\v2\x10.moorage.v1.MoveR\x05moves\x12.\n" +
 	"\x06claims\x18\x06 \x03(\v2\x16.moorage.v1.MovedClaimR\x06claims\x12\x18\n" +
-	"\auntried\x18\a \x01(\rR\auntried\"\xff\x01\n" +
+	"\auntried\x18\a \x01(\rR\auntried\x12\x1d\n" +
+	"\n" +
+	"no_budgets\x18\b \x01(\bR\tnoBudgets\"\xff\x01\n" +
 	"\tNodeDrain\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12-\n" +
 	"\averdict\x18\x02 \x01(\x0e2\x13.moorage.v1.VerdictR\averdict\x12 \n" +

@@ -16,7 +16,7 @@ from moorage_server.plugins import group_resources
 
 
 def pending_manifest(pod: Pod, *, placed: bool, without_volumes: Collection[str] = ()) -> Json:
-    """The pod's manifest without its UID and status, and without the named volumes.
+    """The pod's manifest without its UID, status and ephemeral containers, and without the named volumes.
 
     `placed` says that the pod was scheduled. Its nodeName and its assigned group resources are then results of
     scheduling and not constraints, so they are removed too.
@@ -26,6 +26,7 @@ def pending_manifest(pod: Pod, *, placed: bool, without_volumes: Collection[str]
     metadata, spec = document["metadata"], document["spec"]
     for field in ("uid", "resourceVersion", "deletionTimestamp"):
         metadata.pop(field, None)
+    spec.pop("ephemeralContainers", None)
     if placed:
         spec.pop("nodeName", None)
         if annotation := pod.meta.annotations.get(group_resources.ANNOTATION):

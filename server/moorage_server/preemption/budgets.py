@@ -1,25 +1,33 @@
-"""PodDisruptionBudgets: which of them cover a pod, and how many disruptions each allows.
+"""PodDisruptionBudgets: what the Eviction API would say to the eviction of a pod.
 
-Preempt uses this to prefer victims that violate no budget, and Drain to report the budgets that block a node.
+Preempt uses this to prefer victims that violate no budget, and Drain to report the budgets that block a node. An
+eviction is charged to a budget if it uses up one of the disruptions that the budget allows.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from moorage_server.model.base import Json
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PodDisruptionBudget
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import PodInfo
 
+_MAX_DISRUPTED_PODS = 2000
+"""The API server refuses evictions while status.disruptedPods has more entries than this."""
+
 
 class _BudgetStatus(NamedTuple):
     allowed: int
     protects_unready: bool
-    """Whether evicting a pod that is not ready also counts. See unhealthyPodEvictionPolicy."""
+    """Whether the eviction of a pod that is not ready is charged too."""
+    unusable_because: str
+    """Why the budget allows nothing, whatever its status.disruptionsAllowed says. Empty if that number holds."""
 
 
 class DisruptionBudgets:
@@ -54,23 +62,31 @@ class DisruptionBudgets:
         return found
 
     def charged_for(self, pod_info: PodInfo) -> tuple[str, ...]:
-        """The budgets that lose a disruption if the pod is evicted.
+        """The keys of the budgets that the pod's eviction is charged to. If there are several, it is refused.
 
         A pod that only has a hold (a reserved place) has not started, so it costs nothing.
         """
         pod = pod_info.pod
         if pod_info.hold is not None or pod.meta.deleting or not (selecting := self.selecting(pod)):
             return ()
-        ready = _is_ready(pod)
-        return tuple(
-            key
-            for key in selecting
-            if pod.meta.name not in self._budgets[key].disrupted and (ready or self._status(key).protects_unready)
-        )
+        if _is_pending(pod):
+            return ()
+        if len(selecting) == 1 and not self._status(selecting[0]).protects_unready and not _is_ready(pod):
+            return ()
+        return selecting
+
+    def charges(self, pod_info: PodInfo) -> tuple[tuple[str, int], ...]:
+        """Each key of `charged_for`, with the number of disruptions within which this eviction must stay."""
+        charged = self.charged_for(pod_info)
+        return tuple((key, self.allowed(key) if len(charged) == 1 else 0) for key in charged)
 
     def allowed(self, key: str) -> int:
         """How many disruptions a budget allows."""
         return self._status(key).allowed
+
+    def unusable_because(self, key: str) -> str:
+        """Why the Eviction API does not go by the budget's status, and allows no disruption. Empty if it does."""
+        return self._status(key).unusable_because
 
     def _status(self, key: str) -> _BudgetStatus:
         """Read from the budget's status or, if it has none, computed as the disruption controller would."""
@@ -78,15 +94,15 @@ class DisruptionBudgets:
             budget = self._budgets[key]
             document = budget.document()
             if budget.allowed is None:
-                pods = self._pods_by_budget[key]
-                surplus = sum(map(_is_healthy, pods)) - _desired_healthy(budget, len(pods))
-                allowed, below_minimum = max(surplus, 0), surplus < 0
+                allowed, healthy, desired = _computed_status(budget, self._pods_by_budget[key])
             else:
-                healthy, desired = (document["status"].get(name) for name in ("currentHealthy", "desiredHealthy"))
-                meets_minimum = isinstance(healthy, int) and isinstance(desired, int) and healthy >= desired
-                allowed, below_minimum = budget.allowed, not meets_minimum and not budget.allowed
+                allowed = budget.allowed
+                healthy, desired = (_count(document, "status", name) for name in ("currentHealthy", "desiredHealthy"))
             always_allow = (document.get("spec") or {}).get("unhealthyPodEvictionPolicy") == "AlwaysAllow"
-            self._statuses[key] = _BudgetStatus(allowed, below_minimum and not always_allow)
+            # The API server decides about an unready pod first, so even an outdated status can let one go.
+            protects_unready = not always_allow and not healthy >= desired > 0
+            unusable = _unusable_because(budget, document)
+            self._statuses[key] = _BudgetStatus(0 if unusable else allowed, protects_unready, unusable)
         return self._statuses[key]
 
     @cached_property
@@ -111,27 +127,62 @@ def _index_keys(budget: PodDisruptionBudget) -> list[tuple[str, ...]]:
     return [(namespace,)]
 
 
-def _desired_healthy(budget: PodDisruptionBudget, expected: int) -> int:
+def _unusable_because(budget: PodDisruptionBudget, document: Json) -> str:
+    observed, generation = _count(document, "status", "observedGeneration"), _count(document, "metadata", "generation")
+    if observed < generation:
+        return f"its status.observedGeneration is {observed}, behind its generation {generation}"
+    if len(budget.disrupted) > _MAX_DISRUPTED_PODS:
+        return f"its status.disruptedPods has more than {_MAX_DISRUPTED_PODS:,} entries"
+    return ""
+
+
+def _count(document: Json, section: str, name: str) -> int:
+    """A number in the manifest. As in Kubernetes, one that is absent is zero."""
+    value = (document.get(section) or {}).get(name)
+    return value if isinstance(value, int) else 0
+
+
+def _computed_status(budget: PodDisruptionBudget, pods: Sequence[Pod]) -> tuple[int, int, int]:
+    """disruptionsAllowed, currentHealthy and desiredHealthy.
+
+    The selected pods stand in for their controllers' replica counts, which Moorage does not have.
+    """
+
     def scaled(amount: int | str) -> int:
         if isinstance(amount, int):
             return amount
-        return math.ceil(int(amount.removesuffix("%")) * expected / 100)
+        return math.ceil(int(amount.removesuffix("%")) * len(pods) / 100)
 
+    healthy = sum(map(_is_healthy, pods))
     if budget.max_unavailable is not None:
-        return max(expected - scaled(budget.max_unavailable), 0)
-    return scaled(budget.min_available or 0)
+        desired = max(len(pods) - scaled(budget.max_unavailable), 0)
+    elif budget.min_available is not None:
+        desired = scaled(budget.min_available)
+    else:
+        # The controller expects no pods for such a budget, and then allows no disruption.
+        return 0, healthy, 0
+    return max(healthy - desired, 0), healthy, desired
 
 
 def _is_healthy(pod: Pod) -> bool:
-    return bool(pod.node) and not pod.meta.deleting and _is_ready(pod)
+    return not pod.meta.deleting and not _is_pending(pod) and _is_ready(pod)
+
+
+def _is_pending(pod: Pod) -> bool:
+    """`Pod.phase` defaults to Pending, but a bound pod that someone wrote without a phase counts as running."""
+    if not pod.node:
+        return True
+    # Searching the encoded manifest avoids decoding it for a pod that has no phase.
+    return pod.phase == "Pending" and b"Pending" in pod.packed and _pod_status(pod).get("phase") == "Pending"
 
 
 def _is_ready(pod: Pod) -> bool:
-    """A pod without conditions, as in a manifest that someone wrote, counts as ready."""
-    # Searching the encoded manifest avoids decoding it for a pod that has none.
-    if b"conditions" not in pod.packed:
-        return True
-    conditions = (pod.document().get("status") or {}).get("conditions")
+    """A pod without conditions counts as ready if someone wrote it, rather than read it from an API server."""
+    conditions = _pod_status(pod).get("conditions") if b"conditions" in pod.packed else None
     if not conditions or not isinstance(conditions, list):
-        return True
+        return not pod.meta.created
     return any(isinstance(c, dict) and (c.get("type"), c.get("status")) == ("Ready", "True") for c in conditions)
+
+
+def _pod_status(pod: Pod) -> Json:
+    return pod.document().get("status") or {}

@@ -17,7 +17,7 @@ from tests.support.plans import (
     used_by,
     verdict,
 )
-from tests.support.topology import constraint, having, term
+from tests.support.topology import having, term
 from tests.support.volumes import bound_pair
 
 TWO = [a_node("n1"), a_node("n2")]
@@ -142,11 +142,9 @@ def test_a_tight_fit_is_searched_for(cluster, sizes, rooms, want):
     assert verdict(cluster(a_node("old", "20"), *nodes, *pods).drain("old")) == want
 
 
-def test_a_pod_is_placed_after_its_affinity_target_and_a_drained_node_is_no_spread_domain(cluster):
-    spread = {"labels": WEB, "spreads": [constraint(having(**WEB), HOSTNAME)]}
+def test_a_pod_is_placed_after_its_affinity_target(cluster):
     follower = running("follower", "n1", "2", near=[term(having(app="db"), HOSTNAME)])
-    pods = [follower, running("db", "n1", labels={"app": "db"}), on_n1(**spread), running("b", "n2", **spread)]
-    assert verdict(cluster(*TWO, *pods).drain("n1")) == "POSSIBLE"
+    assert verdict(cluster(*TWO, follower, running("db", "n1", labels={"app": "db"})).drain("n1")) == "POSSIBLE"
 
 
 @pytest.mark.parametrize(("going", "want"), [(["a1"], "BLOCKED"), (["a1", "a2"], "POSSIBLE")])

@@ -33,7 +33,7 @@ class _BlockerCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_BlockerCo
     BLOCKER_CODE_NO_PLACE: _BlockerCode.ValueType  # 1
     """No node that remains can take the pod."""
     BLOCKER_CODE_BUDGET: _BlockerCode.ValueType  # 2
-    """A PodDisruptionBudget allows too few disruptions, or several select the pod."""
+    """A PodDisruptionBudget allows too few disruptions or has an outdated status, or several select the pod."""
     BLOCKER_CODE_NO_CONTROLLER: _BlockerCode.ValueType  # 3
     """No controller would create the pod again."""
     BLOCKER_CODE_LOCAL_STORAGE: _BlockerCode.ValueType  # 4
@@ -59,7 +59,7 @@ BLOCKER_CODE_UNSPECIFIED: BlockerCode.ValueType  # 0
 BLOCKER_CODE_NO_PLACE: BlockerCode.ValueType  # 1
 """No node that remains can take the pod."""
 BLOCKER_CODE_BUDGET: BlockerCode.ValueType  # 2
-"""A PodDisruptionBudget allows too few disruptions, or several select the pod."""
+"""A PodDisruptionBudget allows too few disruptions or has an outdated status, or several select the pod."""
 BLOCKER_CODE_NO_CONTROLLER: BlockerCode.ValueType  # 3
 """No controller would create the pod again."""
 BLOCKER_CODE_LOCAL_STORAGE: BlockerCode.ValueType  # 4
@@ -141,6 +141,7 @@ class DrainResponse(_message.Message):
     MOVES_FIELD_NUMBER: _builtins.int
     CLAIMS_FIELD_NUMBER: _builtins.int
     UNTRIED_FIELD_NUMBER: _builtins.int
+    NO_BUDGETS_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The revision that was evaluated."""
     history: _builtins.str
@@ -149,6 +150,8 @@ class DrainResponse(_message.Message):
     """With named nodes: whether they can all be removed. Without: whether any can."""
     untried: _builtins.int
     """How many nodes were not tried, because the limit was reached or time ran out."""
+    no_budgets: _builtins.bool
+    """The cluster has no PodDisruptionBudget at all, so none was checked. If it came from a dump, the dump may lack them."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeDrain]:
         """The named nodes, or those that were tried, least utilised first. The possible ones can all be removed together."""
@@ -171,10 +174,11 @@ class DrainResponse(_message.Message):
         moves: _abc.Iterable[Global___Move] | None = ...,
         claims: _abc.Iterable[Global___MovedClaim] | None = ...,
         untried: _builtins.int = ...,
+        no_budgets: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "history", b"history", "moves", b"moves", "nodes", b"nodes", "revision", b"revision", "untried", b"untried", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "history", b"history", "moves", b"moves", "no_budgets", b"no_budgets", "nodes", b"nodes", "revision", b"revision", "untried", b"untried", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -202,9 +206,9 @@ class NodeDrain(_message.Message):
     busiest: _builtins.str
     """That resource, or "driver/pool"."""
     moving_pods: _builtins.int
-    """How many pods would have to move."""
+    """How many pods would have to move. That includes reserved and nominated pods, and terminating StatefulSet pods."""
     staying_pods: _builtins.int
-    """How many DaemonSet, mirror and terminating pods are deleted with the node instead of moving."""
+    """How many DaemonSet, mirror and other terminating pods are deleted with the node instead of moving."""
     @_builtins.property
     def blockers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Blocker]:
         """What prevents its removal. For a named node every blocker, else the first."""

@@ -1,24 +1,27 @@
-"""Which pods need a new node when theirs is drained, and what forbids evicting them.
+"""What forbids evicting the pods of a drained node.
 
-The rules and annotations are those of the Cluster Autoscaler and Karpenter. `plan.py` reports each violation as a
-blocker, unless the caller has waived its code.
+The rules are those of the Eviction API, the Cluster Autoscaler and Karpenter. `plan.py` reports each violation as a
+blocker, unless the caller has waived its code. A hold is Moorage's record that a node is reserved for a pod.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
+from moorage_server.planning.drain.annotations import (
+    SAFE_TO_EVICT,
+    autoscaler_protections,
+    karpenter_protections,
+    node_protections,
+)
 from moorage_server.preemption.budgets import DisruptionBudgets
 from moorage_server.scheduler.decision import Decision
-from moorage_server.state.node_table import NodeState, PodInfo
-
-_AUTOSCALER = "cluster-autoscaler.kubernetes.io/"
-_SAFE_TO_EVICT = _AUTOSCALER + "safe-to-evict"
-_DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
+from moorage_server.state.node_table import PodInfo
 
 
 class BlockerCode(Enum):
@@ -48,54 +51,46 @@ class Blocker:
     """For NO_PLACE, the scheduler's decision on the pod's replacement."""
 
 
-def goes_with_node(pod_info: PodInfo) -> bool:
-    """Whether the pod needs no new node.
-
-    That is true of DaemonSet, static and terminating pods. It is also true of a pod that only has a hold (a reserved
-    place) if the hold is displaced, which means that it has stopped fitting its node.
-    """
-    meta = pod_info.pod.meta
-    if meta.deleting or (pod_info.hold is not None and pod_info.hold.displaced):
-        return True
-    for owner in meta.owners:
-        if owner.controller and owner.kind in ("DaemonSet", "Node"):
-            return True
-    annotations = meta.annotations
-    return bool(annotations) and (
-        "kubernetes.io/config.mirror" in annotations or annotations.get(_AUTOSCALER + "daemonset-pod") == "true"
-    )
-
-
-def pods_to_move(node: NodeState) -> list[PodInfo]:
-    return [pod_info for _, pod_info in sorted(node.pods.items()) if not goes_with_node(pod_info)]
-
-
 def eviction_blockers(
-    node: NodeState, moving: Sequence[PodInfo], budgets: DisruptionBudgets, disruptions: Counter[str]
+    node: Node,
+    moving: Sequence[PodInfo],
+    staying: Sequence[PodInfo],
+    budgets: DisruptionBudgets,
+    disruptions: Counter[str],
+    now: int,
 ) -> Iterator[Blocker]:
-    """What forbids evicting these pods from the node. As it is consumed, it adds to `disruptions`, by budget key."""
-    for name in (_AUTOSCALER + "scale-down-disabled", _DO_NOT_DISRUPT):
-        if node.existing.meta.annotations.get(name) == "true":
-            yield Blocker(BlockerCode.ANNOTATION, None, name, f"the node is annotated {name}: true")
-    for pod_info in moving:
-        # A pod that only has a hold has not started, so it has nothing to lose.
-        if pod_info.hold is None:
-            yield from _pod_blockers(pod_info.pod, budgets)
-            yield from _budget_blockers(pod_info, budgets, disruptions)
+    """What forbids draining the node at the time `now`. As it is consumed, it adds to `disruptions`, by budget key.
+
+    The pods in `moving` are evicted, and those in `staying` are deleted with the node.
+    """
+    yield from _annotation_blockers(None, node_protections(node))
+    for pod_info in filter(_can_be_disrupted, moving):
+        yield from _annotation_blockers(pod_info.pod, karpenter_protections(pod_info.pod, now))
+        yield from _autoscaler_blockers(pod_info.pod, budgets)
+        yield from _budget_blockers(pod_info, budgets, disruptions)
+    for pod_info in filter(_can_be_disrupted, staying):
+        yield from _annotation_blockers(pod_info.pod, karpenter_protections(pod_info.pod, now))
 
 
-def _pod_blockers(pod: Pod, budgets: DisruptionBudgets) -> Iterator[Blocker]:
+def _can_be_disrupted(pod_info: PodInfo) -> bool:
+    """A pod that only has a hold has not started, and a terminating pod is going anyway."""
+    return pod_info.hold is None and not pod_info.pod.meta.deleting
+
+
+def _annotation_blockers(pod: Pod | None, protections: Iterable[tuple[str, str]]) -> Iterator[Blocker]:
+    return (Blocker(BlockerCode.ANNOTATION, pod, name, message) for name, message in protections)
+
+
+def _autoscaler_blockers(pod: Pod, budgets: DisruptionBudgets) -> Iterator[Blocker]:
     annotations = pod.meta.annotations
-    for name, value in ((_SAFE_TO_EVICT, "false"), (_DO_NOT_DISRUPT, "true")):
-        if annotations.get(name) == value:
-            yield Blocker(BlockerCode.ANNOTATION, pod, name, f"it is annotated {name}: {value}")
-    if annotations.get(_SAFE_TO_EVICT) == "true":
+    if annotations.get(SAFE_TO_EVICT) == "true":
         return
+    yield from _annotation_blockers(pod, autoscaler_protections(pod))
     if not any(owner.controller for owner in pod.meta.owners):
         yield Blocker(BlockerCode.NO_CONTROLLER, pod, "", "no controller would create it again")
     if pod.meta.namespace == "kube-system" and not budgets.selecting(pod):
         yield Blocker(BlockerCode.SYSTEM_POD, pod, "", "it is in kube-system, and has no PodDisruptionBudget")
-    disposable = annotations.get(_SAFE_TO_EVICT + "-local-volumes", "").split(",")
+    disposable = annotations.get(SAFE_TO_EVICT + "-local-volumes", "").split(",")
     for name, source in _local_storage(pod):
         if name not in disposable:
             yield Blocker(BlockerCode.LOCAL_STORAGE, pod, name, f"the data in its {source} volume {name} would be lost")
@@ -114,13 +109,17 @@ def _local_storage(pod: Pod) -> Iterator[tuple[str, str]]:
 
 
 def _budget_blockers(pod_info: PodInfo, budgets: DisruptionBudgets, disruptions: Counter[str]) -> Iterator[Blocker]:
-    pod = pod_info.pod
-    if len(selecting := budgets.selecting(pod)) > 1:
-        message = f"Kubernetes evicts no pod that several PodDisruptionBudgets select: {', '.join(selecting)}"
-        yield Blocker(BlockerCode.BUDGET, pod, selecting[0], message)
-    for key in budgets.charged_for(pod_info):
+    if not (charged := budgets.charged_for(pod_info)):
+        return
+    key = charged[0]
+    if len(charged) > 1:
+        message = f"Kubernetes evicts no pod that several PodDisruptionBudgets select: {', '.join(charged)}"
+    elif unusable := budgets.unusable_because(key):
+        message = f"PodDisruptionBudget {key} allows no disruption while {unusable}"
+    else:
         disruptions[key] += 1
-        if disruptions[key] > (allowed := budgets.allowed(key)):
-            allows = "1 disruption" if allowed == 1 else f"{allowed} disruptions"
-            message = f"PodDisruptionBudget {key} allows {allows}, and this would be number {disruptions[key]}"
-            yield Blocker(BlockerCode.BUDGET, pod, key, message)
+        if disruptions[key] <= (allowed := budgets.allowed(key)):
+            return
+        allows = "1 disruption" if allowed == 1 else f"{allowed} disruptions"
+        message = f"PodDisruptionBudget {key} allows {allows}, and this would be number {disruptions[key]}"
+    yield Blocker(BlockerCode.BUDGET, pod_info.pod, key, message)

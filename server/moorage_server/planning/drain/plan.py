@@ -29,9 +29,10 @@ from moorage_server.model.resources import PODS
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.model.verdict import Verdict
-from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode, eviction_blockers, pods_to_move
+from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode, eviction_blockers
+from moorage_server.planning.drain.node_pods import needs_new_node, pods_by_node
 from moorage_server.planning.drain.relocation import relocate
-from moorage_server.planning.drain.remove_nodes import remove_nodes
+from moorage_server.planning.drain.remove_nodes import remove_nodes, still_cordoned
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.index.claims import ClaimIndex
@@ -59,8 +60,8 @@ class NodeDrain:
     """The used fraction of `busiest`, which is its most used resource or device pool."""
     busiest: str
     moving: list[PodInfo]
-    staying: int
-    """How many pods need no new node, such as those of DaemonSets."""
+    staying: list[PodInfo]
+    """The pods that need no new node, such as those of DaemonSets."""
     verdict: Verdict = Verdict.POSSIBLE
     blockers: list[Blocker] = field(default_factory=list)
 
@@ -76,6 +77,8 @@ class DrainPlan:
     nodes: list[NodeDrain]
     moves: list[tuple[str, Decision]]
     """For each pod, the node that it leaves and the decision for its replacement."""
+    no_budgets: bool
+    """The cluster has no PodDisruptionBudget at all."""
     untried: int = 0
     """How many nodes were not looked at, because a limit was reached."""
 
@@ -89,32 +92,36 @@ class DrainPlan:
         return [_allocated_claim(users[key]) for key in sorted(users)]
 
 
-def drain_named(names: Collection[str], waived: Collection[BlockerCode], context: Context) -> DrainPlan:
-    """Plan the removal of all these nodes together. Blockers with a `waived` code are ignored. Changes the state."""
+def drain_named(names: Collection[str], waived: Collection[BlockerCode], context: Context, now: int) -> DrainPlan:
+    """Plan the removal of all these nodes together. Changes the state.
+
+    Blockers with a `waived` code are ignored. `now` is the transaction's time, since some protections expire.
+    """
     state = context.state
     if unknown := sorted(name for name in names if state.nodes.find(name) is None):
         raise NotFoundError(f"there is no node {quote(unknown[0])}; `moorage get nodes` lists them")
     nodes = _least_utilised_first([state.nodes.by_name[name] for name in names], context)
     budgets, disruptions = DisruptionBudgets(state), Counter[str]()
     for node in nodes:
-        for blocker in eviction_blockers(state.nodes.by_name[node.name], node.moving, budgets, disruptions):
+        existing = state.nodes.by_name[node.name].existing
+        for blocker in eviction_blockers(existing, node.moving, node.staying, budgets, disruptions, now):
             if blocker.code not in waived:
                 node.block(blocker)
     moves = _move_out(nodes, waived, context, exhaustive=True)
     verdicts = {node.verdict for node in nodes}
     worst = next(each for each in (Verdict.BLOCKED, Verdict.UNDECIDED, Verdict.POSSIBLE) if each in verdicts)
-    return DrainPlan(worst, nodes, moves)
+    return DrainPlan(worst, nodes, moves, not budgets)
 
 
 def find_removable(
-    selector: LabelSelector | None, limit: int, waived: Collection[BlockerCode], context: Context
+    selector: LabelSelector | None, limit: int, waived: Collection[BlockerCode], context: Context, now: int
 ) -> DrainPlan:
     """Find up to `limit` nodes that can go together.
 
     Nodes are first removed one by one, packing their pods tightly. That can move a pod several times, so the moves are
     then planned again for all the removable nodes at once.
     """
-    state = context.state
+    state, budgets = context.state, DisruptionBudgets(context.state)
     node_states = [each for each in state.nodes.by_name.values() if each.node is not None]
     candidates = _least_utilised_first(
         [
@@ -125,7 +132,7 @@ def find_removable(
         context,
     )
     with state.fork():
-        tried, hints = _drain_one_by_one(candidates, limit, waived, replace(context, policy=Policy.PACK))
+        tried, hints = _drain_one_by_one(candidates, limit, waived, budgets, replace(context, policy=Policy.PACK), now)
     moves: list[tuple[str, Decision]] = []
     # A node whose pods find no place in the joint plan stops being POSSIBLE, and the rest are planned again.
     while removable := [node for node in tried if node.verdict is Verdict.POSSIBLE]:
@@ -135,18 +142,23 @@ def find_removable(
             break
     for node in tried:
         node.blockers = [replace(blocker, refusal=None) for blocker in node.blockers[:1]]
-    untried = len(candidates) - len(tried)
+    untried, no_budgets = len(candidates) - len(tried), not budgets
     if removable:
-        return DrainPlan(Verdict.POSSIBLE, tried, moves, untried)
+        return DrainPlan(Verdict.POSSIBLE, tried, moves, no_budgets, untried)
     proven = not untried and all(node.verdict is Verdict.BLOCKED for node in tried)
-    return DrainPlan(Verdict.BLOCKED if proven else Verdict.UNDECIDED, tried, [], untried)
+    return DrainPlan(Verdict.BLOCKED if proven else Verdict.UNDECIDED, tried, [], no_budgets, untried)
 
 
 def _drain_one_by_one(
-    candidates: Sequence[NodeDrain], limit: int, waived: Collection[BlockerCode], context: Context
+    candidates: Sequence[NodeDrain],
+    limit: int,
+    waived: Collection[BlockerCode],
+    budgets: DisruptionBudgets,
+    context: Context,
+    now: int,
 ) -> tuple[list[NodeDrain], dict[str, str]]:
     """Returns the nodes that were tried, and the node that each moved pod ended up on, by pod key."""
-    state, budgets, disruptions = context.state, DisruptionBudgets(context.state), Counter[str]()
+    state, disruptions = context.state, Counter[str]()
     tried, hints, pods_tried = [], dict[str, str](), 0
     with suppress(OutOfTime):
         for node in candidates:
@@ -157,9 +169,8 @@ def _drain_one_by_one(
             node_state = state.nodes.by_name[node.name]
             # The budgets are counted in a copy, which is kept only if the node can be removed.
             used = Counter({key: disruptions[key] for each in node.moving for key in budgets.selecting(each.pod)})
-            found = (
-                each for each in eviction_blockers(node_state, node.moving, budgets, used) if each.code not in waived
-            )
+            blockers = eviction_blockers(node_state.existing, node.moving, node.staying, budgets, used, now)
+            found = (each for each in blockers if each.code not in waived)
             if blocker := next(found, None) or _pod_without_room(node_state, node.moving, context):
                 node.block(blocker)
             else:
@@ -188,7 +199,8 @@ def _move_out(
     removed = remove_nodes([context.state.nodes.by_name[name] for name in by_name], waived, context)
     for name, blocker in removed.blockers:
         by_name[name].block(blocker)
-    relocation = relocate(removed.pods, context, exhaustive=exhaustive, hints=hints)
+    with still_cordoned(removed, context.state):
+        relocation = relocate(removed.pods, context, exhaustive=exhaustive, hints=hints)
     for pod, decision in relocation.refused:
         origin = removed.origins[pod.meta.key]
         verdict = relocation.verdict if decision.outcome is Outcome.UNSCHEDULABLE else Verdict.UNDECIDED
@@ -240,24 +252,25 @@ def _all_lack_devices(specs: tuple[ClaimSpec, ...], room: Mask, context: Context
 
 
 def _least_utilised_first(node_states: Sequence[NodeState], context: Context) -> list[NodeDrain]:
-    nodes = []
+    nodes, pods = [], pods_by_node(node_states, context.state)
     for node_state in node_states:
         context.budget.next_search()
-        moving = pods_to_move(node_state)
+        moving, staying = list[PodInfo](), list[PodInfo]()
+        for pod_info in pods[node_state.name]:
+            (moving if needs_new_node(pod_info, context.state) else staying).append(pod_info)
         busiest, utilisation = _utilisation(context.state, node_state, moving)
-        nodes.append(NodeDrain(node_state.name, utilisation, busiest, moving, len(node_state.pods) - len(moving)))
+        nodes.append(NodeDrain(node_state.name, utilisation, busiest, moving, staying))
     return sorted(nodes, key=lambda node: (node.utilisation, node.name))
 
 
 def _utilisation(state: ClusterState, node_state: NodeState, moving: Sequence[PodInfo]) -> tuple[str, float]:
     """The node's most used resource or device pool, and its used fraction. Only the requests of `moving` count."""
-    requested, moves = dict(node_state.requested), set(map(id, moving))
-    for pod_info in node_state.pods.values():
-        if id(pod_info) not in moves:
-            for resource, amount in pod_info.requests:
-                requested[resource] -= amount
+    requested = Counter[str]()
+    for pod_info in moving:
+        for resource, amount in pod_info.requests:
+            requested[resource] += amount
     shares = [
-        (resource, min(requested.get(resource, 0) / total, 1.0))
+        (resource, min(requested[resource] / total, 1.0))
         for resource, total in sorted(node_state.existing.allocatable.items())
         if total > 0 and (resource in ("cpu", "memory") or "/" in resource)
     ]

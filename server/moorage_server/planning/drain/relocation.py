@@ -59,6 +59,8 @@ def relocate(
     greedy = _place_greedily(pods, context, {})
     if not greedy.refused:
         return greedy
+    if len(pods) == 1 and greedy.refused[0][1].outcome is Outcome.UNSCHEDULABLE:
+        return replace(greedy, verdict=Verdict.BLOCKED)
     with suppress(OutOfTime, CannotEvaluate, _StepLimitReached):
         if _exceed_free_resources(pods, context):
             return replace(greedy, verdict=Verdict.BLOCKED)
@@ -154,6 +156,8 @@ def _equivalence_key(pod: Pod) -> Hashable:
     own = (pod.meta.namespace, tuple(sorted(pod.meta.labels.items())), pod.node, pod.group, pod.runtime_class)
     return (
         *own,
+        # Priority decides which nominated pods keep their room from this one.
+        (pod.priority, pod.priority_class),
         pod.requests,
         pod.node_constraints,
         pod.ports,
@@ -165,12 +169,13 @@ def _equivalence_key(pod: Pod) -> Hashable:
 
 
 def _exceed_free_resources(pods: Sequence[Pod], context: Context) -> bool:
-    """Whether the pods request more of some resource than the whole cluster has free."""
+    """Whether the pods request more of some resource than is free on all the nodes that can take a pod."""
     state, wanted = context.state, Counter({PODS: len(pods)})
     for pod in pods:
         backed = backing_classes(pod, state) if pod.extended else {}
         wanted.update({resource: amount for resource, amount in pod.requests if resource not in backed})
-    return any(amount > sum(state.resources.free(resource).tolist()) for resource, amount in wanted.items())
+    usable = state.resources.free(PODS) > 0
+    return any(amount > sum(state.resources.free(resource)[usable].tolist()) for resource, amount in wanted.items())
 
 
 def _some_cannot_fit(pods: Sequence[Pod], attempt: Relocation, context: Context) -> bool:

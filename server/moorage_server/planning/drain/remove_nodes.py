@@ -1,7 +1,8 @@
 """Takes nodes out of the in-memory cluster state, and makes the pending pods that would replace theirs.
 
 It does what Kubernetes would do after a drain: the pods and the claims made from their templates are deleted, and
-controllers create new pods. `plan.py` then has `relocation.py` place those.
+controllers create new pods. `plan.py` then has `relocation.py` place those. Meanwhile the drained nodes still exist in
+Kubernetes, which matters to topology spread: see `still_cordoned`.
 
 A blocker is a reason why a node cannot be drained. A hold is Moorage's record that a node and devices are reserved for
 a pod, and a reservation is the holds that one Reserve call made. A gang is a set of pods, its members, that must be
@@ -12,15 +13,21 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from moorage_server.model import taints
 from moorage_server.model.base import object_key
 from moorage_server.model.claims import ResourceClaim
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PodGroup
 from moorage_server.model.reasons import CannotEvaluate
-from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode, goes_with_node
+from moorage_server.model.resources import PODS
+from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode
+from moorage_server.planning.drain.node_pods import needs_new_node, pods_by_node
 from moorage_server.planning.replacement_pods import pending_manifest, pod_from
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra import consumers
@@ -29,7 +36,7 @@ from moorage_server.plugins.volumes.columns import accessible_rows
 from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import is_owned_by, volume_topology
 from moorage_server.scheduler.demand import Demand, Gang
-from moorage_server.scheduler.eviction import evict_all, observed_claims
+from moorage_server.scheduler.eviction import evict, evict_all, observed_claims
 from moorage_server.scheduler.placement import place_all
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
@@ -38,6 +45,7 @@ from moorage_server.state.node_table import NodeState, PodInfo
 
 @dataclass(slots=True)
 class RemovedNodes:
+    nodes: list[Node]
     pods: list[Pod] = field(default_factory=list)
     """The replacement pods."""
     origins: dict[str, PodInfo] = field(default_factory=dict)
@@ -49,21 +57,47 @@ class RemovedNodes:
 def remove_nodes(nodes: Sequence[NodeState], waived: Collection[BlockerCode], context: Context) -> RemovedNodes:
     """Delete the nodes and their pods from the state, and make replacement pods. `waived` blockers are ignored."""
     state, leaving = context.state, {node.name: node.existing for node in nodes}
-    pod_infos = [pod_info for node in nodes for _, pod_info in sorted(node.pods.items())]
+    pod_infos = [pod_info for on_node in pods_by_node(nodes, state).values() for pod_info in on_node]
+    replaced = [needs_new_node(pod_info, state) for pod_info in pod_infos]
     claims = [observed_claims(state, pod_info.pod) for pod_info in pod_infos]
     evict_all(state, [(pod_info.pod.meta.key, pod_info.pod.meta.uid) for pod_info in pod_infos])
+    for pod_info in pod_infos:
+        # A nominated pod is not placed, so `evict_all` has passed over it.
+        if pod_info.hold is None and not pod_info.pod.node:
+            evict(state, pod_info.pod.meta.key, pod_info.pod.meta.uid)
     for node in leaving.values():
         state.put(keys.key_of(node), None)
     for pod_info, used in zip(pod_infos, claims, strict=True):
         _delete_owned(state, pod_info.pod, used)
-    removed = RemovedNodes()
-    for pod_info, used in zip(pod_infos, claims, strict=True):
+    removed = RemovedNodes(list(leaving.values()))
+    for pod_info, used, is_replaced in zip(pod_infos, claims, replaced, strict=True):
         # A pod may have a hold while an older pod of the same name is still bound. Only one of them is replaced.
-        if not goes_with_node(pod_info) and pod_info.pod.meta.key not in removed.origins:
+        if is_replaced and pod_info.pod.meta.key not in removed.origins:
             removed.origins[pod_info.pod.meta.key] = pod_info
             _add_replacement(state, pod_info, used, waived, removed)
-    _keep_gangs_together(removed, leaving, context)
+    with still_cordoned(removed, state):
+        _keep_gangs_together(removed, leaving, context)
     return removed
+
+
+@contextmanager
+def still_cordoned(removed: RemovedNodes, state: ClusterState) -> Iterator[None]:
+    """Put the removed nodes back for a while, empty and cordoned, as they are while the replacements are scheduled.
+
+    Such a node is still a topology spread domain, unless nodeTaintsPolicy is Honor and the pod does not tolerate the
+    cordon's taint. No other rule can notice it, so it is left out if no replacement has a required spread constraint.
+    """
+    spreads = any(each.required for pod in removed.pods if pod.topology for each in pod.topology.spread)
+    nodes = removed.nodes if spreads else []
+    for node in nodes:
+        cordoned = replace(node, unschedulable=True, taints=taints.merge(node.taints, [taints.UNSCHEDULABLE]))
+        # Allowing no pods also keeps off those that tolerate the cordon.
+        state.put(keys.key_of(node), replace(cordoned, allocatable={**node.allocatable, PODS: 0}))
+    try:
+        yield
+    finally:
+        for node in nodes:
+            state.put(keys.key_of(node), None)
 
 
 def _delete_owned(state: ClusterState, pod: Pod, claims: Sequence[ResourceClaim]) -> None:

@@ -54,7 +54,7 @@ def headroom_demand(message: decision_pb2.Demand) -> Demand:
 
 
 def fill_drain(response: drain_pb2.DrainResponse, plan: DrainPlan, as_json: bool) -> None:
-    response.verdict, response.untried = _VERDICTS[plan.verdict], plan.untried
+    response.verdict, response.untried, response.no_budgets = _VERDICTS[plan.verdict], plan.untried, plan.no_budgets
     for node in plan.nodes:
         _fill_node(response.nodes.add(), node)
     for from_node, decision in plan.moves:
@@ -103,7 +103,7 @@ def fill_headroom(response: headroom_pb2.HeadroomResponse, found: Headroom) -> N
 def _fill_node(message: drain_pb2.NodeDrain, node: NodeDrain) -> None:
     message.node, message.verdict = node.name, _VERDICTS[node.verdict]
     message.utilisation, message.busiest = round(node.utilisation, _DECIMAL_PLACES), node.busiest
-    message.moving_pods, message.staying_pods = len(node.moving), node.staying
+    message.moving_pods, message.staying_pods = len(node.moving), len(node.staying)
     for blocker in node.blockers:
         entry = message.blockers.add(
             code=_BLOCKER_CODES[blocker.code], subject=blocker.subject, message=blocker.message
