@@ -3,7 +3,7 @@
 import json
 
 from moorage_server.manifests import read_object
-from moorage_server.model.features import Features
+from moorage_server.model.features import NEWEST_MINOR, Features
 from moorage_server.model.placement_policy import Policy
 from moorage_server.model.search_budget import SearchBudget
 from moorage_server.plugins.dra.index.devices import DeviceIndex, DevicesFound
@@ -26,10 +26,10 @@ def allocation_json(allocation):
 class DeviceCluster:
     """Stands in for ClusterState: it keeps the objects, and tells the device index of each change."""
 
-    def __init__(self, *manifests, off=()):
+    def __init__(self, *manifests, off=(), minor=NEWEST_MINOR):
         self.table = NodeTable()
         self.index = DeviceIndex(self.table, NodeMasks(self.table))
-        self.index.set_features(Features(frozenset(off)))
+        self.index.set_features(Features(frozenset(off), minor))
         self.objects = {}
         self.apply(*manifests)
 

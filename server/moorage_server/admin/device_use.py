@@ -49,7 +49,7 @@ def count_device_use(records: ClusterRecords, pods: Sequence[PodOnNode], usage: 
             if not result.admin:
                 pool = pools.get((result.driver, result.pool), empty_pool)
                 _count_device(result, claim, index, pool, user, usage)
-                _count_counters(result, pool, user, usage)
+                _count_counters(result, f"{claim}/{index}", pool, user, usage)
 
 
 def _allocations(records: ClusterRecords, pods: Sequence[PodOnNode]) -> Iterator[tuple[str, Allocation, ResourceUser]]:
@@ -76,26 +76,33 @@ def _count_device(
     # A device can serve either one claim or any number of shares, so all its shares count as one use.
     usage.add(subject, user, shared_as="its shares" if is_share else claim)
     capacities = dict(device.capacity) if device and is_share else {}
-    for name, amount in result.consumed:
-        if name in capacities:
+    domain = f"{result.driver}/"
+    for written, amount in result.consumed:
+        # The result and the slice may each leave out the driver's domain.
+        bare = written.removeprefix(domain)
+        if name := next((each for each in (domain + bare, bare) if each in capacities), None):
             limit = capacities[name].value.nanos
             usage.add(
                 f"{name} of {subject}", user, amount, limit=limit, shared_as=(claim, index), format_amount=_as_quantity
             )
 
 
-def _count_counters(result: DeviceResult, pool: _PublishedPool, user: ResourceUser, usage: UsageTotals) -> None:
+def _count_counters(
+    result: DeviceResult, share: str, pool: _PublishedPool, user: ResourceUser, usage: UsageTotals
+) -> None:
+    """`share` identifies the result among those of all claims."""
     consumed = result.counters
     if consumed is None:
         # The allocation does not record what the device consumes, so take it from the slice.
         device = pool.devices.get(result.device)
         by_set = device.consumes if device else ()
         consumed = tuple((counter_set, name, amount) for counter_set, amounts in by_set for name, amount in amounts)
-    for counter_set, name, amount in consumed:
+    # A device consumes its fixed counters once, however many shares it has. Each share has its own consumedCounters.
+    uses = [(each, result.device) for each in consumed] + [(each, share) for each in result.consumed_counters]
+    for (counter_set, name, amount), counted_once_for in uses:
         if (total := pool.counters.get((counter_set, name))) is not None:
             subject = f"counter {counter_set}/{name} of pool {result.driver}/{result.pool}"
-            # A device consumes its counters once, however many shares it has.
-            usage.add(subject, user, amount, limit=total, shared_as=result.device, format_amount=_as_quantity)
+            usage.add(subject, user, amount, limit=total, shared_as=counted_once_for, format_amount=_as_quantity)
 
 
 def _as_quantity(nanos: int) -> str:

@@ -33,9 +33,12 @@ def count_node_use(records: ClusterRecords, pods: Sequence[PodOnNode], usage: Us
 
 
 def _count_requests(node: Node, placed: PodOnNode, usage: UsageTotals) -> None:
-    # An extended resource that a DRA claim provides does not come out of the node's allocatable.
-    by_claim = placed.hold.by_claim if placed.hold and not placed.is_bound else placed.pod.extended_by_claim
-    for resource, amount in ((PODS, 1), *without(placed.pod.requests, by_claim)):
+    if placed.hold and not placed.is_bound:
+        requests = placed.hold.requests
+    else:
+        # An extended resource that a DRA claim provides does not come out of the node's allocatable.
+        requests = without(placed.pod.requests, placed.pod.extended_by_claim)
+    for resource, amount in ((PODS, 1), *requests):
         subject, limit = f"{resource} on node {placed.node}", node.allocatable.get(resource, 0)
         usage.add(subject, placed.user, amount, limit=limit, format_amount=partial(format_amount, resource))
 

@@ -5,6 +5,8 @@ Each reader of a whole object takes its top-level fields, its metadata and the b
 
 from __future__ import annotations
 
+from collections.abc import Set
+
 from moorage_server.manifests.fields import Fields, interned, memoised
 from moorage_server.manifests.metadata import read_annotations, read_labels
 from moorage_server.manifests.names import ATTRIBUTE, DNS_LABEL, DRIVER, FULL_ATTRIBUTE, LABEL_KEY, POOL, SUBDOMAIN
@@ -42,23 +44,32 @@ _SUBREQUEST_FIELDS = _ALTERNATIVE_FIELDS | {"name"}
 _V1BETA1_REQUEST_FIELDS = _EXACT_FIELDS | {"name", "firstAvailable"}
 _RESULT_FIELDS = frozenset({
     "request", "driver", "pool", "device", "adminAccess", "tolerations", "bindingConditions",
-    "bindingFailureConditions", "shareID", "consumedCapacity",
+    "bindingFailureConditions", "shareID", "consumedCapacity", "skipNodeOperations", "consumedCounters",
 })  # fmt: skip
 
 
 def read_device_class(root: Fields, meta: Meta, packed: bytes) -> DeviceClass:
-    spec = root.child("spec")
-    spec.allow_only({"selectors", "config", "extendedResourceName"})
-    config = tuple(map(_opaque_config, spec.children("config", _MAX_ENTRIES)))
-    return DeviceClass(meta, packed, cel_selectors(spec), config, spec.optional_name("extendedResourceName", LABEL_KEY))
+    spec = root.child("spec").collecting_unsupported()
+    expect_fields(spec, {"selectors", "config", "extendedResourceName", "extendedResourceRequest"})
+    extended_request = spec.child("extendedResourceRequest")
+    extended_request.allow_only({"capacity"})
+    return DeviceClass(
+        meta,
+        packed,
+        selectors=cel_selectors(spec),
+        config=tuple(map(_opaque_config, spec.children("config", _MAX_ENTRIES))),
+        extended_resource=spec.optional_name("extendedResourceName", LABEL_KEY),
+        extended_capacity=extended_request.optional("capacity", _capacity),
+        unsupported=spec.unsupported_paths("spec"),
+    )
 
 
 def read_claim(root: Fields, meta: Meta, packed: bytes) -> ResourceClaim:
     spec = _claim_spec(root.child("spec"), root.values["apiVersion"] == V1BETA1)
     if "status" not in root.values:
         return ResourceClaim(meta, packed, spec)
-    status = root.child("status")
-    status.refuse_typos({"allocation", "reservedFor", "devices"})
+    status = root.child("status").collecting_unsupported()
+    expect_fields(status, {"allocation", "reservedFor", "devices"})
     return ResourceClaim(
         meta,
         packed,
@@ -66,6 +77,7 @@ def read_claim(root: Fields, meta: Meta, packed: bytes) -> ResourceClaim:
         status.optional("allocation", _allocation),
         tuple(map(_consumer, status.children("reservedFor", _MAX_CONSUMERS))),
         tuple(map(_device_status, status.children("devices"))),
+        status.unsupported_paths("status"),
     )
 
 
@@ -85,10 +97,31 @@ def read_allocation(document: Json) -> Allocation:
     return _allocation(document_fields(document, "allocation"))
 
 
+def expect_fields(fields: Fields, known: Set[str]) -> None:
+    """Refuse a misspelling of a known field, and report any other unknown field as unsupported."""
+    if not fields.values.keys() <= known:
+        fields.refuse_typos(known)
+        fields.allow_only(known)
+
+
+def is_of_unknown_type(fields: Fields, choices: Set[str], others: Set[str] = frozenset()) -> bool:
+    """Whether a mapping that needs one of `choices` has an unknown field instead, which is reported as unsupported.
+
+    That is how a newer release adds a type of selector, request or attribute. `others` are its other known fields.
+    """
+    known = choices | others
+    if fields.values.keys() <= known or any(map(fields.has, choices)):
+        return False
+    expect_fields(fields, known)
+    return any(fields.has(key) for key in fields.values if key not in known)
+
+
 def cel_selectors(fields: Fields) -> tuple[str, ...]:
     """The CEL expressions in the `selectors` field. They are not compiled here."""
     expressions = []
     for selector in fields.children("selectors", _MAX_ENTRIES):
+        if is_of_unknown_type(selector, {"cel"}):
+            continue
         selector.require("cel")
         selector.allow_only({"cel"})
         cel = selector.child("cel")
@@ -121,6 +154,8 @@ def _claim_spec(spec: Fields, v1beta1: bool) -> ClaimSpec:
 def _request(fields: Fields, v1beta1: bool) -> DeviceRequest:
     """Read an entry of spec.devices.requests. In v1beta1 the fields of `exactly` are directly in the request."""
     name = fields.name("name", DNS_LABEL)
+    if is_of_unknown_type(fields, {"exactly", "firstAvailable", "deviceClassName"}, _V1BETA1_REQUEST_FIELDS):
+        return DeviceRequest(name, ())
     exact_key = "deviceClassName" if v1beta1 else "exactly"
     subrequests = fields.children("firstAvailable", _MAX_ALTERNATIVES)
     if fields.has("exactly" if v1beta1 else "deviceClassName"):
@@ -167,10 +202,12 @@ def _alternative(fields: Fields, name: str, admin: bool) -> Alternative:
 def _capacity(fields: Fields) -> tuple[tuple[str, Quantity], ...]:
     fields.allow_only({"requests"})
     requests = fields.child("requests")
-    return tuple([(name, requests.quantity(name)) for name in requests.sorted_keys(ATTRIBUTE)])
+    return tuple([(name, requests.quantity(name, signed=True)) for name in requests.sorted_keys(ATTRIBUTE)])
 
 
 def _constraint(fields: Fields, names: set[str]) -> DeviceConstraint:
+    if is_of_unknown_type(fields, {"matchAttribute", "distinctAttribute"}, {"requests"}):
+        return DeviceConstraint("")
     fields.allow_only({"requests", "matchAttribute", "distinctAttribute"})
     key = fields.one_of("matchAttribute", "distinctAttribute")
     return DeviceConstraint(fields.name(key, FULL_ATTRIBUTE), key == "distinctAttribute", _request_names(fields, names))
@@ -189,9 +226,12 @@ def _request_names(fields: Fields, names: set[str]) -> tuple[str, ...]:
 
 def _opaque_config(fields: Fields) -> bytes:
     """Validate a config entry, and return its `opaque` field as JSON."""
+    if is_of_unknown_type(fields, {"opaque"}, {"requests"}):
+        return b"{}"
     fields.require("opaque")
     fields.allow_only({"opaque", "requests"})
     opaque = fields.child("opaque")
+    expect_fields(opaque, {"driver", "parameters"})
     opaque.name("driver", DRIVER)
     text = opaque.json()
     # The limit is on `parameters` alone, which can exceed it only if the whole field does.
@@ -201,15 +241,24 @@ def _opaque_config(fields: Fields) -> bytes:
 
 
 def _allocation(fields: Fields) -> Allocation:
-    fields.refuse_typos({"devices", "nodeSelector", "allocationTimestamp"})
+    fields = fields.collecting_unsupported()
+    expect_fields(fields, {"devices", "nodeSelector", "allocationTimestamp"})
     devices = fields.child("devices")
-    devices.refuse_typos({"results", "config"})
+    expect_fields(devices, {"results", "config"})
+    for config in devices.children("config"):
+        config.allow_only({"source", "requests", "opaque"})
+        config.child("opaque").allow_only({"driver", "parameters"})
     results = tuple(map(_result, devices.children("results", _MAX_ENTRIES)))
-    return Allocation(results, fields.optional("nodeSelector", node_selector), fields.json())
+    selector = fields.optional("nodeSelector", node_selector)
+    of_results = [path for result in results for path in result.unsupported]
+    return Allocation(results, selector, fields.json(), (*fields.unsupported_paths("status.allocation"), *of_results))
 
 
 def _result(fields: Fields) -> DeviceResult:
-    fields.refuse_typos(_RESULT_FIELDS)
+    fields = fields.collecting_unsupported()
+    expect_fields(fields, _RESULT_FIELDS)
+    for toleration in fields.children("tolerations"):
+        toleration.allow_only({"key", "operator", "value", "effect", "tolerationSeconds"})
     consumed = fields.child("consumedCapacity")
     return DeviceResult(
         request=fields.required_text("request"),
@@ -218,13 +267,28 @@ def _result(fields: Fields) -> DeviceResult:
         device=fields.name("device", DNS_LABEL),
         admin=fields.boolean("adminAccess"),
         share_id=fields.text("shareID"),
-        consumed=tuple([(name, consumed.quantity(name).nanos) for name in consumed.sorted_keys(ATTRIBUTE)]),
+        consumed=tuple(
+            [(name, consumed.quantity(name, signed=True).nanos) for name in consumed.sorted_keys(ATTRIBUTE)]
+        ),
         binding_conditions=fields.texts("bindingConditions"),
         binding_failure_conditions=fields.texts("bindingFailureConditions"),
+        consumed_counters=_consumed_counters(fields),
+        skip_node_operations=fields.texts("skipNodeOperations"),
+        unsupported=fields.unsupported_paths("status.allocation.devices.results[]"),
     )
 
 
+def _consumed_counters(result: Fields) -> tuple[tuple[str, str, int], ...]:
+    consumed = []
+    for each in result.children("consumedCounters"):
+        each.allow_only({"counterSet", "counters"})
+        counter_set, counters = each.name("counterSet", DNS_LABEL), each.child("counters")
+        consumed += [(counter_set, name, counters.quantity(name).nanos) for name in counters.sorted_keys(DNS_LABEL)]
+    return tuple(consumed)
+
+
 def _consumer(fields: Fields) -> Consumer:
+    fields.allow_only({"resource", "name", "uid", "apiGroup"})
     return Consumer(
         fields.required_text("resource"), fields.required_text("name"), fields.text("uid"), fields.text("apiGroup")
     )

@@ -9,9 +9,9 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from moorage_server.manifests.claims import V1BETA1, cel_selectors
+from moorage_server.manifests.claims import V1BETA1, cel_selectors, expect_fields, is_of_unknown_type
 from moorage_server.manifests.fields import Fields, memoised
-from moorage_server.manifests.names import ATTRIBUTE, DNS_LABEL, DRIVER, POOL, SEMVER, SUBDOMAIN
+from moorage_server.manifests.names import ATTRIBUTE, DNS_LABEL, DRIVER, LABEL_KEY, POOL, SEMVER, SUBDOMAIN
 from moorage_server.manifests.selectors import DEVICE_EFFECTS, node_selector, taint
 from moorage_server.model.base import Meta
 from moorage_server.model.label_names import INT64_MAX, INT64_MIN
@@ -23,6 +23,7 @@ from moorage_server.model.slices import (
     Device,
     DeviceTaintRule,
     NodeAvailability,
+    NodeResourceUse,
     RequestPolicy,
     ResourceSlice,
 )
@@ -38,12 +39,13 @@ _MAX_ATTRIBUTE_VALUES = 64
 """
 _MAX_STRING_BYTES = 64
 _NODE_SELECTION_FIELDS = ("nodeName", "nodeSelector", "allNodes")
-_SPEC_FIELDS = frozenset(
-    {"driver", "pool", "devices", "sharedCounters", "perDeviceNodeSelection", *_NODE_SELECTION_FIELDS}
-)
+_SPEC_FIELDS = frozenset({
+    "driver", "pool", "devices", "sharedCounters", "perDeviceNodeSelection", "skipNodeOperations",
+    "partitionTypeAttribute", *_NODE_SELECTION_FIELDS,
+})  # fmt: skip
 _DEVICE_FIELDS = frozenset({
     "name", "attributes", "capacity", "consumesCounters", "taints", "bindsToNode", "bindingConditions",
-    "bindingFailureConditions", "allowMultipleAllocations", *_NODE_SELECTION_FIELDS,
+    "bindingFailureConditions", "allowMultipleAllocations", "nodeAllocatableResources", *_NODE_SELECTION_FIELDS,
 })  # fmt: skip
 _ATTRIBUTE_KEYS = ("int", "bool", "string", "version", "ints", "bools", "strings", "versions")
 _ATTRIBUTE_FIELDS = frozenset(_ATTRIBUTE_KEYS)
@@ -54,14 +56,15 @@ def read_slice(root: Fields, meta: Meta, packed: bytes) -> ResourceSlice:
     spec.allow_only(_SPEC_FIELDS)
     pool = spec.child("pool")
     pool.allow_only({"name", "generation", "resourceSliceCount"})
-    available_on = _node_availability(spec, "perDeviceNodeSelection")
-    counter_sets = _counter_sets(spec, "sharedCounters", "name")
+    available_on = _node_availability(spec, _SPEC_FIELDS, "perDeviceNodeSelection")
+    if available_on is not None and available_on.selector is not None:
+        spec.child("nodeSelector").check_limit("nodeSelectorTerms", len(available_on.selector.terms), 1)
+    counter_sets, unsupported_counters = _counter_sets(spec, "sharedCounters", "name", "spec.")
     v1beta1 = root.values["apiVersion"] == V1BETA1
     devices = tuple([_device(each, v1beta1, available_on is None) for each in spec.children("devices", _MAX_DEVICES)])
     spec.require_unique("devices", [device.name for device in devices])
-    # An unsupported field of the slice could constrain any of its devices.
-    if unknown := spec.unsupported_paths("spec"):
-        devices = tuple(replace(device, unsupported=device.unsupported + unknown) for device in devices)
+    if skipped := spec.texts("skipNodeOperations"):
+        devices = tuple(replace(device, skip_node_operations=skipped) for device in devices)
     return ResourceSlice(
         meta,
         packed,
@@ -72,39 +75,48 @@ def read_slice(root: Fields, meta: Meta, packed: bytes) -> ResourceSlice:
         available_on=available_on,
         devices=devices,
         counter_sets=counter_sets,
+        unsupported=spec.unsupported_paths("spec"),
+        unsupported_counters=unsupported_counters,
     )
 
 
 def read_taint_rule(root: Fields, meta: Meta, packed: bytes) -> DeviceTaintRule:
-    spec = root.child("spec")
-    spec.allow_only({"deviceSelector", "taint"})
+    spec = root.child("spec").collecting_unsupported()
+    expect_fields(spec, {"deviceSelector", "taint"})
+    # An unknown field beside the taint might be another way to select devices.
+    selects = spec.has("deviceSelector") or bool(spec.collected_paths)
     selector = spec.child("deviceSelector")
-    selector.allow_only({"driver", "pool", "device", "deviceClassName", "selectors"})
+    expect_fields(selector, {"all", "driver", "pool", "device", "deviceClassName", "selectors"})
+    # Apart from this check, `all` changes nothing: a selector that sets no other field matches every device anyway.
+    if selector.boolean("all") and (others := [key for key in ("driver", "pool", "device") if selector.has(key)]):
+        selector.refuse("all", f"is true together with {others[0]}", "keep one of them")
     return DeviceTaintRule(
         meta,
         packed,
         taint=taint(spec.child("taint"), DEVICE_EFFECTS),
-        selects=spec.has("deviceSelector"),
+        selects=selects,
         driver=selector.optional_text("driver"),
         pool=selector.optional_text("pool"),
         device=selector.optional_text("device"),
         device_class=selector.optional_text("deviceClassName"),
         selectors=cel_selectors(selector),
+        unsupported=spec.unsupported_paths("spec"),
     )
 
 
-def _node_availability(fields: Fields, *other_choices: str) -> NodeAvailability | None:
+def _node_availability(fields: Fields, known: frozenset[str], *other_choices: str) -> NodeAvailability | None:
     """Read whichever one of nodeName, nodeSelector and allNodes is set. None if one of `other_choices` is instead."""
     choices = (*_NODE_SELECTION_FIELDS, *other_choices)
+    if is_of_unknown_type(fields, frozenset(choices), known):
+        # The devices may be on any node. They are never allocated, because of the unsupported field.
+        return NodeAvailability(all_nodes=True)
     # A choice that is false, such as `allNodes: false`, counts as unset.
     chosen = {key: value for key in choices if (value := fields.values.get(key)) is not False}
     key = fields.with_values(chosen).one_of(*choices)
     if key == "nodeName":
         return NodeAvailability(node=fields.name(key, SUBDOMAIN))
     if key == "nodeSelector":
-        selector = node_selector(fields.child(key))
-        fields.child(key).check_limit("nodeSelectorTerms", len(selector.terms), 1)
-        return NodeAvailability(selector=selector)
+        return NodeAvailability(selector=node_selector(fields.child(key)))
     fields.boolean(key)  # Refuses a value that is not a boolean.
     return NodeAvailability(all_nodes=True) if key == "allNodes" else None
 
@@ -123,29 +135,56 @@ def _device(outer: Fields, v1beta1: bool, per_device_nodes: bool) -> Device:
                 key, "is set, but the slice chooses the nodes", "set perDeviceNodeSelection in the slice instead"
             )
     listed = fields.child("attributes")
-    attributes = tuple([(name, _attribute(listed, name)) for name in listed.sorted_keys(ATTRIBUTE)])
+    attributes = tuple([(name, value) for name in listed.sorted_keys(ATTRIBUTE) if (value := _attribute(listed, name))])
     capacity = _capacities(fields.child("capacity"))
     fields.check_limit(None, len(attributes) + len(capacity), _MAX_ENTRIES, "attributes and capacities")
     if (values := sum([len(attribute.values) for _, attribute in attributes])) > _MAX_ATTRIBUTE_VALUES:
         listed.refuse(None, f"has {values:,} values", "Kubernetes allows 48")
+    consumes, unsupported_counters = _counter_sets(fields, "consumesCounters", "counterSet")
     return Device(
         name=outer.name("name", DNS_LABEL),
         attributes=attributes,
         capacity=capacity,
-        consumes=_counter_sets(fields, "consumesCounters", "counterSet"),
+        consumes=consumes,
         taints=tuple([taint(each, DEVICE_EFFECTS) for each in fields.children("taints", _MAX_TAINTS)]),
         shareable=fields.boolean("allowMultipleAllocations") if fields.has("allowMultipleAllocations") else None,
-        available_on=_node_availability(fields) if per_device_nodes else None,
+        available_on=_node_availability(fields, _DEVICE_FIELDS) if per_device_nodes else None,
         binds_to_node=fields.boolean("bindsToNode"),
         binding_conditions=fields.texts("bindingConditions", _MAX_CONDITIONS),
         binding_failure_conditions=fields.texts("bindingFailureConditions", _MAX_CONDITIONS),
+        node_resources=fields.optional("nodeAllocatableResources", _node_resources) or (),
         unsupported=tuple([path.lstrip(".") for path in outer.unsupported_paths("")]),
+        unsupported_limits=tuple([path for _, path in unsupported_counters]),
     )
 
 
-def _attribute(listed: Fields, name: str) -> Attribute:
+def _node_resources(fields: Fields) -> tuple[tuple[str, NodeResourceUse], ...]:
+    uses = []
+    for name in fields.sorted_keys(LABEL_KEY):
+        entry = fields.child(name)
+        mapping, overhead = entry.child("mapping"), entry.child("overhead")
+        entry.allow_only({"mapping", "overhead"})
+        mapping.allow_only({"capacityKey", "capacityMultiplier", "deviceMultiplier"})
+        overhead.allow_only({"perPod", "perContainer"})
+        if capacity_key := mapping.optional_name("capacityKey", ATTRIBUTE):
+            mapping.require("capacityMultiplier")
+        use = NodeResourceUse(
+            mapped=entry.has("mapping"),
+            per_device=mapping.quantity("deviceMultiplier").nanos + overhead.quantity("perPod").nanos,
+            capacity_key=capacity_key,
+            capacity_multiplier=mapping.quantity("capacityMultiplier").nanos,
+            per_container=overhead.quantity("perContainer").nanos,
+        )
+        uses.append((name, use))
+    return tuple(uses)
+
+
+def _attribute(listed: Fields, name: str) -> Attribute | None:
+    """None if its value is of a type that Moorage does not know."""
     fields = listed.child(name)
     present = [key for key, value in fields.values.items() if value is not None and key in _ATTRIBUTE_FIELDS]
+    if not present and is_of_unknown_type(fields, _ATTRIBUTE_FIELDS):
+        return None
     # An empty string is a value here, but `one_of` would treat it as unset, so it is not shown the values.
     key = present[0] if len(present) == 1 else fields.with_values(dict.fromkeys(present, True)).one_of(*_ATTRIBUTE_KEYS)
     fields.allow_only(_ATTRIBUTE_FIELDS)
@@ -215,15 +254,26 @@ def _request_policy(fields: Fields) -> RequestPolicy:
     return RequestPolicy(fields.optional_quantity("default"), values, low, high, step)
 
 
-def _counter_sets(fields: Fields, key: str, name_key: str) -> tuple[tuple[str, Counters], ...]:
-    """Read a slice's sharedCounters or a device's consumesCounters. `name_key` is the field that names each set."""
-    sets = []
+def _counter_sets(
+    fields: Fields, key: str, name_key: str, prefix: str = ""
+) -> tuple[tuple[tuple[str, Counters], ...], tuple[tuple[str, str], ...]]:
+    """Read a slice's sharedCounters or a device's consumesCounters. `name_key` is the field that names each set.
+
+    Also returns each unsupported field, such as consumptionPolicy, as its counter set and its path after `prefix`.
+    """
+    sets, unsupported = [], []
     for each in fields.children(key, _MAX_ENTRIES):
-        each.allow_only({name_key, "counters"})
-        sets.append((each.name(name_key, DNS_LABEL), _counters(each.child("counters"))))
+        each = each.collecting_unsupported()
+        # An empty list of groups is the same as none.
+        each.allow_only(
+            {name_key, "counters", *([] if each.raw_list("compatibilityGroups") else ["compatibilityGroups"])}
+        )
+        name = each.name(name_key, DNS_LABEL)
+        sets.append((name, _counters(each.child("counters"))))
+        unsupported += [(name, path) for path in each.unsupported_paths(f"{prefix}{key}[{each.index}]")]
     if len(sets) > 1:
         fields.require_unique(key, [name for name, _ in sets])
-    return tuple(sets)
+    return tuple(sets), tuple(unsupported)
 
 
 @memoised
@@ -235,5 +285,5 @@ def _counters(fields: Fields) -> Counters:
     for name in fields.sorted_keys(DNS_LABEL):
         counter = fields.child(name)
         counter.allow_only({"value"})
-        counters.append((name, counter.quantity("value").nanos))
+        counters.append((name, counter.quantity("value", signed=True).nanos))
     return tuple(counters)

@@ -19,6 +19,10 @@ class DeviceClass(KubeObject, frozen=True):
     """The `opaque` field of each entry of spec.config, as JSON."""
     extended_resource: str = ""
     """spec.extendedResourceName."""
+    extended_capacity: tuple[tuple[str, Quantity], ...] | None = None
+    """spec.extendedResourceRequest.capacity.requests: what one unit of the extended resource asks of a device."""
+    unsupported: tuple[str, ...] = ()
+    """The paths of fields that may constrain requests for this class and that Moorage cannot evaluate."""
 
 
 class Alternative(Value, frozen=True):
@@ -90,6 +94,11 @@ class DeviceResult(Value, frozen=True):
 
     Each is (counter set, counter, amount in billionths). None if the allocation was read from a claim's status.
     """
+    consumed_counters: tuple[tuple[str, str, int], ...] = ()
+    """consumedCounters, in the same form. They depended on the request, and count besides the slice's fixed amounts."""
+    skip_node_operations: tuple[str, ...] = ()
+    unsupported: tuple[str, ...] = ()
+    """Fields that may say what else the result takes, and that Moorage cannot evaluate."""
 
 
 class Allocation(Value, frozen=True):
@@ -100,6 +109,17 @@ class Allocation(Value, frozen=True):
     """The nodes that can use the allocated devices. None means all nodes."""
     text: bytes
     """The whole AllocationResult, as JSON."""
+    unsupported: tuple[str, ...] = ()
+    """Fields, including those of the results, that may limit who can use it and that Moorage cannot evaluate."""
+
+    @property
+    def skips_node_operations(self) -> bool:
+        return any(result.skip_node_operations for result in self.results)
+
+    @property
+    def node_requirements(self) -> tuple[NodeSelector | None, bool]:
+        """Equal for allocations that the same nodes can use."""
+        return self.node_selector, self.skips_node_operations
 
 
 class Consumer(Value, frozen=True):
@@ -129,6 +149,8 @@ class ResourceClaim(KubeObject, frozen=True):
     allocation: Allocation | None = None
     reserved_for: tuple[Consumer, ...] = ()
     device_status: tuple[DeviceStatus, ...] = ()
+    unsupported_status: tuple[str, ...] = ()
+    """Fields of the status, outside its allocation, that Moorage cannot evaluate."""
 
 
 class ResourceClaimTemplate(KubeObject, frozen=True):

@@ -9,6 +9,9 @@ from moorage_server.model.base import KubeObject, Value
 from moorage_server.model.quantity import Quantity
 from moorage_server.model.selectors import NodeSelector, Taint
 
+OPTIONAL_NODE_OPERATIONS = "DRAOptionalNodeOperations"
+"""A node must declare this feature to use the devices of a slice that sets skipNodeOperations."""
+
 Counters = tuple[tuple[str, int], ...]
 """(counter name, amount) pairs, sorted by name. Amounts are in billionths of a unit."""
 
@@ -39,12 +42,26 @@ class Capacity(Value, frozen=True):
     policy: RequestPolicy | None = None
 
 
+class NodeResourceUse(Value, frozen=True):
+    """What a device takes of one of its node's allocatable resources. Amounts are in billionths."""
+
+    mapped: bool = False
+    """Whether it has a `mapping`, which says that the device is itself some of the node's CPU or memory."""
+    per_device: int = 0
+    """mapping.deviceMultiplier, plus overhead.perPod."""
+    capacity_key: str = ""
+    capacity_multiplier: int = 0
+    per_container: int = 0
+
+
 class NodeAvailability(Value, frozen=True):
     """The nodes that can use a device: nodeName, nodeSelector or allNodes. Exactly one field is set."""
 
     node: str = ""
     selector: NodeSelector | None = None
     all_nodes: bool = False
+    feature: str = ""
+    """The nodes that declare this feature. No slice can say so, but the device index groups nodes by it."""
 
 
 class Device(Value, frozen=True):
@@ -64,6 +81,12 @@ class Device(Value, frozen=True):
     binding_failure_conditions: tuple[str, ...] = ()
     unsupported: tuple[str, ...] = ()
     """Fields that may constrain the device's use and that Moorage cannot evaluate."""
+    unsupported_limits: tuple[str, ...] = ()
+    """Such fields that bear only on allocating the device, so that a pod may join a claim that already has it."""
+    skip_node_operations: tuple[str, ...] = ()
+    """The skipNodeOperations of its slice."""
+    node_resources: tuple[tuple[str, NodeResourceUse], ...] = ()
+    """nodeAllocatableResources, sorted by resource."""
 
 
 class ResourceSlice(KubeObject, frozen=True):
@@ -80,6 +103,10 @@ class ResourceSlice(KubeObject, frozen=True):
     devices: tuple[Device, ...] = ()
     counter_sets: tuple[tuple[str, Counters], ...] = ()
     """sharedCounters, as (counter set name, counters) pairs."""
+    unsupported: tuple[str, ...] = ()
+    """Fields that Moorage cannot evaluate, and that may constrain any device of the pool."""
+    unsupported_counters: tuple[tuple[str, str], ...] = ()
+    """Such fields within sharedCounters, as (counter set name, path) pairs."""
 
 
 class DeviceTaintRule(KubeObject, frozen=True):
@@ -96,3 +123,5 @@ class DeviceTaintRule(KubeObject, frozen=True):
     device_class: str | None = None
     """Only Kubernetes 1.34 and earlier have this field and `selectors`."""
     selectors: tuple[str, ...] = ()
+    unsupported: tuple[str, ...] = ()
+    """Fields that Moorage cannot evaluate. They may affect any device that the rest of the selector matches."""

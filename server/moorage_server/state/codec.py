@@ -29,12 +29,14 @@ from moorage_server.state.records import (
     HeldClaim,
     Hold,
     MirrorStatus,
+    NewestVersion,
     Outcome,
     Phase,
     Record,
     Reservation,
     Settings,
     Tombstone,
+    Unreadable,
     Victim,
     VolumeBinding,
 )
@@ -92,6 +94,7 @@ def _store_hold(hold: Hold) -> stored.StoredHold:
         tuple(sorted(hold.by_claim)) if hold.by_claim else (),
         hold.displaced,
         tuple([stored.StoredVictim(v.key, v.uid, v.claims) for v in hold.victims]) if hold.victims else (),
+        hold.device_requests,
     )
 
 
@@ -126,6 +129,7 @@ def _restore_hold(form: stored.StoredHold) -> Hold:
         frozenset(form.by_claim),
         form.displaced,
         tuple([Victim(v.key, v.uid, v.claims) for v in form.victims]) if form.victims else (),
+        form.device_requests,
     )
 
 
@@ -220,17 +224,38 @@ def _restore_mirror_status(form: stored.StoredMirrorStatus) -> MirrorStatus:
     return MirrorStatus(frozenset(form.synced_kinds), form.heard_at, form.lag)
 
 
+def _store_unreadable(record: Unreadable) -> stored.StoredUnreadable:
+    return stored.StoredUnreadable(
+        record.kind,
+        record.key,
+        record.uid,
+        record.problem,
+        record.node,
+        record.pools,
+        record.references,
+        record.domains,
+    )
+
+
+def _restore_unreadable(form: stored.StoredUnreadable) -> Unreadable:
+    return Unreadable(form.kind, form.key, form.uid, form.problem, form.node, form.pools, form.references, form.domains)
+
+
 _STORE: dict[type, Callable[[Any], msgspec.Struct]] = {
     Hold: _store_hold,
     Reservation: _store_reservation,
-    Tombstone: lambda tombstone: stored.StoredTombstone(tombstone.forget_at),
+    Tombstone: lambda tombstone: stored.StoredTombstone(tombstone.forget_at, tombstone.last_version),
+    NewestVersion: lambda version: stored.StoredVersion(version.resource_version),
+    Unreadable: _store_unreadable,
     Settings: _store_settings,
     MirrorStatus: _store_mirror_status,
 }
 _RESTORE: dict[str, tuple[Decoder[Any], Callable[[Any], Record]]] = {
     keys.HOLD: (Decoder(stored.StoredHold), _restore_hold),
     keys.RESERVATION: (Decoder(stored.StoredReservation), _restore_reservation),
-    keys.TOMBSTONE: (Decoder(stored.StoredTombstone), lambda form: Tombstone(form.forget_at)),
+    keys.TOMBSTONE: (Decoder(stored.StoredTombstone), lambda form: Tombstone(form.forget_at, form.last_version)),
+    keys.VERSION: (Decoder(stored.StoredVersion), lambda form: NewestVersion(form.resource_version)),
+    keys.UNREADABLE: (Decoder(stored.StoredUnreadable), _restore_unreadable),
     keys.split_key(keys.SETTINGS)[0]: (Decoder(stored.StoredSettings), _restore_settings),
     keys.split_key(keys.MIRROR_STATUS)[0]: (Decoder(stored.StoredMirrorStatus), _restore_mirror_status),
 }

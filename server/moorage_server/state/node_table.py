@@ -43,7 +43,7 @@ def pod_info_of(record: Record | None, minor: int) -> PodInfo | None:
     """
     if type(record) is Hold:
         if record.phase is not Phase.BOUND:
-            return PodInfo(record.pod, record.node, without(record.pod.requests, record.by_claim), record)
+            return PodInfo(record.pod, record.node, record.requests, record)
     elif type(record) is Pod and record.node and not record.finished:
         return PodInfo(record, record.node, without(record.requests_in(minor), record.extended_by_claim))
     return None
@@ -135,12 +135,13 @@ class NodeTable:
         self.name_hashes = np.zeros(0, np.uint64)
         """A hash of each name, to break ties the same way in every server process."""
         self.changes = ChangeLog()
-        """The rows that are new, or whose node was added or removed or changed its labels, taints or cordon."""
+        """The rows that are new, or whose node came, went, or changed its labels, taints, cordon or features."""
         self._free_rows: list[int] = []
         self._labels: BoundedCache[str, PropertyColumn[str]] = BoundedCache(256)
         self._taints: PropertyColumn[tuple[tuple[Taint, ...], bool]] = PropertyColumn(
             lambda n: (n.taints, n.unschedulable)
         )
+        self._declared: PropertyColumn[frozenset[str]] = PropertyColumn(lambda n: n.declared_features)
 
     def at(self, row: int) -> NodeState:
         state = self.rows[row]
@@ -162,6 +163,11 @@ class NodeTable:
         """Each node's taints, and whether it is cordoned."""
         self._taints.refresh(self)
         return self._taints
+
+    def declaring(self, feature: str) -> Mask:
+        """A mask of the nodes that list a feature in status.declaredFeatures."""
+        self._declared.refresh(self)
+        return self._declared.where(lambda features: features is not None and feature in features)
 
     def named(self, names: list[str] | tuple[str, ...] | frozenset[str]) -> Mask:
         """A mask of the nodes with these names."""
@@ -207,4 +213,4 @@ class NodeTable:
 
 
 def _cached_properties(node: Node) -> tuple[object, ...]:
-    return node.meta.labels, node.taints, node.unschedulable
+    return node.meta.labels, node.taints, node.unschedulable, node.declared_features

@@ -8,12 +8,14 @@ The store numbers its commits, and that number is the revision. A record's versi
 
 from __future__ import annotations
 
+from collections import Counter
 from enum import IntEnum
 
 from moorage_server.model.base import KubeObject, Value
 from moorage_server.model.claims import Allocation, ResourceClaim
 from moorage_server.model.features import Features
-from moorage_server.model.pods import Pod
+from moorage_server.model.pods import Amounts, Pod
+from moorage_server.model.resources import without
 from moorage_server.model.storage import PersistentVolumeClaim
 
 
@@ -86,11 +88,21 @@ class Hold(Value, frozen=True):
     """Why the hold no longer fits, for example because another scheduler's pod took its room. Empty while it fits."""
     victims: tuple[Victim, ...] = ()
     """A hold with victims is called nominated, like a pod with a nominated node."""
+    device_requests: Amounts = ()
+    """What the nodeAllocatableResources of the pod's devices add to its own requests."""
 
     @property
     def id(self) -> str:
         """Includes the UID, because a pod that is created again under its old name needs a hold of its own."""
         return f"{self.pod.meta.key}/{self.pod.meta.uid}"
+
+    @property
+    def requests(self) -> Amounts:
+        """What it takes of its node's allocatable resources."""
+        requests = without(self.pod.requests, self.by_claim)
+        if not self.device_requests:
+            return requests
+        return tuple(sorted((Counter(dict(requests)) + Counter(dict(self.device_requests))).items()))
 
 
 class Outcome(IntEnum):
@@ -162,6 +174,32 @@ class Tombstone(Value, frozen=True):
     """Marks a deleted UID for a while, so that a late update does not bring the object back."""
 
     forget_at: int
+    last_version: int = 0
+    """If set, an update with a higher resourceVersion is accepted. The deletion was inferred by a Sync."""
+
+
+class NewestVersion(Value, frozen=True):
+    """An object's resourceVersion after an update that changed nothing else, and so was not written."""
+
+    resource_version: int
+
+
+class Unreadable(Value, frozen=True):
+    """An object that Kubernetes has and Moorage could not read, with what it may affect."""
+
+    kind: str
+    key: str
+    uid: str
+    problem: str
+    """The field, and what is wrong with it."""
+    node: str = ""
+    """The node that takes no new pods. For a ResourceSlice, the only node that it reaches, if there is just one."""
+    pools: tuple[tuple[str, str], ...] = ()
+    """The (driver, pool) pairs from which no device is allocated. An empty part matches any."""
+    references: tuple[str, ...] = ()
+    """The record keys of objects, besides itself, that a new pod must not refer to."""
+    domains: tuple[tuple[str, str], ...] = ()
+    """For a pod's unreadable anti-affinity terms: each topology key, and the namespace it applies to, or "" for all."""
 
 
 class Settings(Value, frozen=True):
@@ -188,6 +226,6 @@ class MirrorStatus(Value, frozen=True):
     """How far behind the live cluster the mirror said it was."""
 
 
-Record = KubeObject | Hold | Reservation | Tombstone | Settings | MirrorStatus
+Record = KubeObject | Hold | Reservation | Tombstone | NewestVersion | Unreadable | Settings | MirrorStatus
 Change = tuple[str, Record | None, Record | None]
 """A key, its old record and its new record."""

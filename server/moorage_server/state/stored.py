@@ -50,6 +50,7 @@ class StoredHold(Struct, omit_defaults=True, gc=False):
     by_claim: tuple[str, ...] = ()
     displaced: str = ""
     victims: tuple[StoredVictim, ...] = ()
+    device_requests: tuple[tuple[str, int], ...] = ()
 
 
 class StoredAnswer(Struct, array_like=True, gc=False):
@@ -90,8 +91,24 @@ class StoredReservation(Struct, omit_defaults=True, gc=False):
     forget_at: int = 0
 
 
-class StoredTombstone(Struct, gc=False):
+class StoredTombstone(Struct, omit_defaults=True, gc=False):
     forget_at: int
+    last_version: int = 0
+
+
+class StoredVersion(Struct, omit_defaults=True, gc=False):
+    resource_version: int
+
+
+class StoredUnreadable(Struct, omit_defaults=True, gc=False):
+    kind: str
+    key: str
+    uid: str
+    problem: str
+    node: str = ""
+    pools: tuple[tuple[str, str], ...] = ()
+    references: tuple[str, ...] = ()
+    domains: tuple[tuple[str, str], ...] = ()
 
 
 class StoredFeatures(Struct, frozen=True, gc=False):

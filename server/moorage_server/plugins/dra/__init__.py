@@ -3,6 +3,7 @@
 From the scheduler downwards:
 
 - `plugin`: the DynamicResources plugin, which filters nodes, allocates devices and explains refusals.
+- `node_allocatable`, `device_requests`: a second plugin, for the CPU and memory that devices take from their node.
 - `pod_claims`, `extended_resources`: work out which claims a pod needs.
 - `index/`: the claims and devices of a cluster, with caches that let similar nodes share one search.
 - `allocator/`: allocates a pod's claims on one node, as Kubernetes' structured allocator does.

@@ -51,10 +51,10 @@ def backing_classes(pod: Pod, state: ClusterState) -> dict[str, str]:
     return backing
 
 
-def extended_claim(pod: Pod, name: str, classes: Mapping[str, str]) -> ResourceClaim:
+def extended_claim(pod: Pod, name: str, classes: Mapping[str, DeviceClass]) -> ResourceClaim:
     """The claim that kube-scheduler would generate, with one request for each container and resource."""
     requests = [
-        {"name": request.name, "exactly": {"deviceClassName": classes[request.resource], "count": request.devices}}
+        {"name": request.name, "exactly": _exact_request(classes[request.resource], request.devices)}
         for request in _requests(pod, classes.keys())
     ]
     metadata = {
@@ -80,6 +80,13 @@ def request_mappings(pod: Pod, resources: Collection[str]) -> list[Json]:
         {"containerName": names[request.container], "resourceName": request.resource, "requestName": request.name}
         for request in _requests(pod, resources)
     ]
+
+
+def _exact_request(device_class: DeviceClass, count: int) -> Json:
+    request: Json = {"deviceClassName": device_class.meta.name, "count": count}
+    if device_class.extended_capacity is not None:
+        request["capacity"] = {"requests": {name: str(amount) for name, amount in device_class.extended_capacity}}
+    return request
 
 
 def _requests(pod: Pod, resources: Collection[str]) -> Iterator[_ContainerRequest]:

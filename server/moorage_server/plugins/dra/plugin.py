@@ -23,6 +23,7 @@ from moorage_server.model.base import KubeObject, object_key
 from moorage_server.model.claims import Allocation, DeviceResult
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Reason, Unschedulable
+from moorage_server.model.slices import OPTIONAL_NODE_OPERATIONS
 from moorage_server.plugins.base import UNRESOLVABLE, Assignment, Context, HoldTracker, Plugin, scores_by_class
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand
@@ -45,6 +46,9 @@ _MAX_SUBREQUESTS = 8
 """Kubernetes' limit on the length of a request's firstAvailable list."""
 _SUBREQUEST_SCORE_RANGE = 200
 """The score of a node on which every request gets its first subrequest."""
+_CANNOT_SKIP = Cause(
+    CauseCode.NODE_FEATURES, OPTIONAL_NODE_OPERATIONS, f"do not declare the feature {OPTIONAL_NODE_OPERATIONS}"
+)
 
 
 @dataclass(slots=True)
@@ -194,12 +198,15 @@ class DynamicResources(Plugin):
         raise AssertionError("every node is in one variant")
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
-        """For each allocated claim with a node selector: the cause to report, and the rows that pass."""
+        """For each way in which an allocated claim limits the nodes: the cause to report, and the rows that pass."""
         for variant in self.variants:
             for claim in variant.claims:
                 if claim.allocation is not None and claim.allocation.node_selector is not None:
                     available = self._context.state.masks.selector(claim.allocation.node_selector)
                     yield _unreachable(claim), available if variant.rows is None else available | ~variant.rows
+                if claim.allocation is not None and claim.allocation.skips_node_operations:
+                    declared = self._context.state.nodes.declaring(OPTIONAL_NODE_OPERATIONS)
+                    yield _CANNOT_SKIP, declared if variant.rows is None else declared | ~variant.rows
 
     def filter(self, mask: Mask) -> None:
         for _, available in self.checks():
@@ -264,6 +271,12 @@ class DynamicResources(Plugin):
             if not consumers.available_on(replace(claim.claim, allocation=claim.allocation), node.existing):
                 detail = f"claim {claim.key} has devices that it cannot reach"
                 reasons.append(Reason(_unreachable(claim), detail, holders=self._pods_using(claim.key)))
+            if (
+                claim.allocation.skips_node_operations
+                and OPTIONAL_NODE_OPERATIONS not in node.existing.declared_features
+            ):
+                detail = f"claim {claim.key} has skipNodeOperations, which needs the feature {OPTIONAL_NODE_OPERATIONS}"
+                reasons.append(Reason(_CANNOT_SKIP, detail))
         with self._take_preselected(variant, node.row) as taken:
             reason = taken if isinstance(taken, Reason) else self._explain_demand(variant, node.row)
         return reasons if reason is None else [*reasons, reason]

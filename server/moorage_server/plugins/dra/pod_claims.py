@@ -12,7 +12,7 @@ from hashlib import blake2b
 
 from moorage_server.manifests import claim_from_template
 from moorage_server.model.base import Value, object_key
-from moorage_server.model.claims import Allocation, ResourceClaim, ResourceClaimTemplate
+from moorage_server.model.claims import Allocation, DeviceClass, ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.features import Feature
 from moorage_server.model.pods import Pod, PodClaim
 from moorage_server.model.policies import Namespace, PodGroup
@@ -80,7 +80,8 @@ def resolve_extended_claim(pod: Pod, classes: dict[str, str], context: Context) 
     observed = claim_index.generated_for(Pod.kind, pod.meta, EXTENDED_ENTRY)
     name = observed.meta.name if observed else generated_name(pod.meta.name, pod.meta.uid, EXTENDED_ENTRY)
     key = object_key(pod.meta.namespace, name)
-    claim = claim_index.find(key) or extended_claim(pod, name, classes)
+    by_name = context.state.objects(DeviceClass)
+    claim = claim_index.find(key) or extended_claim(pod, name, {each: by_name[classes[each]] for each in classes})
     return _resolve(pod, EXTENDED_ENTRY, key, claim, context, generated=observed is None)
 
 
@@ -104,6 +105,14 @@ def is_full_for(pod: Pod, key: str, context: Context) -> bool:
         return False
     reserved = _consumers(key, claim, context)
     return len(reserved) >= consumers.MAX_CONSUMERS and _is_new_consumer(pod, claim, reserved)
+
+
+def has_other_consumers(pod: Pod, resolved: ResolvedClaim, context: Context) -> bool:
+    """Whether another pod holds the claim, or its status.reservedFor lists others and neither the pod nor its group."""
+    own = {("pods", pod.meta.name), ("podgroups", pod.group)}
+    reserved = {(consumer.resource, consumer.name) for consumer in resolved.claim.reserved_for}
+    held_by_others = _consumers(resolved.key, resolved.claim, context) - reserved - own
+    return bool(held_by_others) or (bool(reserved) and own.isdisjoint(reserved))
 
 
 def _resolve_named(pod: Pod, entry: str, name: str, context: Context) -> ResolvedClaim:
@@ -156,7 +165,10 @@ def _resolve(
     observed, allocation = key in claim_index.observed, claim_index.allocations.get(key)
     if claim.meta.deleting:
         raise Unschedulable(Cause(CauseCode.CLAIM_UNAVAILABLE, key, f"ResourceClaim {key} is being deleted"))
+    if claim.unsupported_status:
+        raise CannotEvaluate(_unsupported(f"ResourceClaim {key}", claim.unsupported_status))
     if allocation is not None:
+        _check_supported(key, allocation, context)
         context.reads.add(claim_conflict_key(key))
         _check_consumers(pod, key, claim, context)
         _check_not_nominated(key, context)
@@ -167,6 +179,20 @@ def _resolve(
     ):
         _check_admin_access(claim, context)
     return ResolvedClaim(entry, key, claim, observed, allocation, generated)
+
+
+def _check_supported(key: str, allocation: Allocation, context: Context) -> None:
+    """An unknown field of an allocation, or of one of its devices, may limit which pods and nodes can use it."""
+    if allocation.unsupported:
+        raise CannotEvaluate(_unsupported(f"ResourceClaim {key}", allocation.unsupported))
+    for result in allocation.results:
+        if (device := context.state.index(DeviceIndex).device(result)) is not None and device.unsupported:
+            subject = f"device {result.driver}/{result.pool}/{result.device} of ResourceClaim {key}"
+            raise CannotEvaluate(_unsupported(subject, device.unsupported))
+
+
+def _unsupported(subject: str, paths: tuple[str, ...]) -> str:
+    return f"{subject} sets {', '.join(paths)}, which Moorage cannot evaluate"
 
 
 def _consumers(key: str, claim: ResourceClaim, context: Context) -> set[tuple[str, str]]:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from moorage_server.model.pods import Pod
-from moorage_server.model.quantity import format_amount
+from moorage_server.model.quantity import format_comparable
 from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.model.resources import PODS, Insufficient, shortfalls, without
 from moorage_server.plugins.base import Context, Plugin
@@ -40,7 +40,7 @@ class NodeResources(Plugin):
         for resource, _ in ((PODS, 1), *node.pods[keys.hold_key(hold)].requests):
             requested, allocatable = node.requested[resource], node.existing.allocatable.get(resource, 0)
             if requested > allocatable:
-                amounts = f"{format_amount(resource, requested)} requested of {format_amount(resource, allocatable)}"
+                amounts = "{} requested of {}".format(*format_comparable(resource, requested, allocatable))
                 return f"node {node.name} no longer has room for it ({resource}: {amounts})"
         return None
 
@@ -93,7 +93,7 @@ def _insufficient(resource: str) -> Cause:
 def _reason(shortfall: Insufficient, node: NodeState) -> Reason:
     resource = shortfall.resource
     total = node.existing.allocatable.get(resource, 0)
-    wanted, free, whole = (format_amount(resource, amount) for amount in (shortfall.wanted, shortfall.free, total))
+    wanted, free, whole = format_comparable(resource, shortfall.wanted, shortfall.free, total)
     if resource == PODS:
         detail = f"it is at its limit of {total} pods"
     else:

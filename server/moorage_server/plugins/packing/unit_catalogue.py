@@ -41,7 +41,6 @@ from moorage_server.plugins.dra.allocator.usage import (
     bits,
     capacity_consumed,
     intern_layout,
-    intern_limits,
 )
 from moorage_server.plugins.dra.cel import Selector, SelectorFailed
 
@@ -379,7 +378,7 @@ def _sublayout(layout: SectionLayout, devices: list[int], counters: list[int]) -
     for index in devices:
         limits = layout.limits[index]
         consumes = tuple([(numbers[counter], amount) for counter, amount in limits.consumes])
-        all_limits.append(intern_limits(limits.shareable, limits.capacity, consumes, limits.taints, limits.disabled))
+        all_limits.append(limits.with_counters(consumes))
     return intern_layout(layout.driver, PoolHealth.USABLE, False, tuple(all_limits), tuple(totals))
 
 

@@ -46,7 +46,7 @@ def comparable(allocation):
 def answer(case, off):
     """The allocations, None if the claims do not fit, or the text of an error."""
     node, claims = case["node"]["metadata"]["name"], [typed(made_valid(claim)) for claim in case["claims"]]
-    cluster = DeviceCluster(case["node"], *case["objects"], off=off)
+    cluster = DeviceCluster(case["node"], *case["objects"], off=off, minor=36)
     try:
         demand = cluster.demand(*claims)
     except (CannotEvaluate, Unschedulable) as error:

@@ -16,7 +16,14 @@ from dataclasses import dataclass
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand, SubRequest
 from moorage_server.plugins.dra.allocator.projection import DeviceFilter, MatchingDevices, SectionProjection
 from moorage_server.plugins.dra.allocator.usage import SectionUsage, bits, capacity_consumed
-from moorage_server.plugins.dra.search import Constraint, Option, SearchDevice, SearchProblem, SearchRequest
+from moorage_server.plugins.dra.search import (
+    AdminAccess,
+    Constraint,
+    Option,
+    SearchDevice,
+    SearchProblem,
+    SearchRequest,
+)
 
 DeviceRef = tuple[int, int]
 """A device on a node, as (position of its section on the node, position of the device in that section)."""
@@ -45,18 +52,26 @@ class NodeDevices:
         refs = []
         for section, matching, usage in self.matching(subrequest):
             # Admin access may use a device that another claim holds.
-            available = usage.within_counters if subrequest.alternative.admin else usage.available
+            available = within_counters(usage, subrequest) if subrequest.admin else usage.available
             if mask := matching.tolerated & available:
-                refs += [(section, index) for index in bits(usage.with_capacity_for(mask, subrequest.capacity))]
+                refs += [(section, index) for index in bits(with_capacity(usage, mask, subrequest))]
         return refs
 
     def all_mode_devices(self, subrequest: SubRequest) -> list[DeviceRef]:
-        """The devices that allocation mode All asks for. As in Kubernetes 1.36, those lacking capacity are left out."""
-        return [
-            (section, index)
-            for section, matching, usage in self.matching(subrequest)
-            for index in bits(usage.with_capacity_for(matching.selected, subrequest.capacity))
-        ]
+        """The devices that allocation mode All asks for.
+
+        Those that are too small are left out. Up to Kubernetes 1.36, so are those that have too little capacity left.
+        """
+        refs = []
+        for section, matching, usage in self.matching(subrequest):
+            if self.demand.minor <= 36 or subrequest.admin is AdminAccess.INDEPENDENT:
+                refs += [(section, index) for index in bits(with_capacity(usage, matching.selected, subrequest))]
+            else:
+                could_serve = usage.layout.could_serve
+                refs += [
+                    (section, index) for index in bits(matching.selected) if could_serve(index, subrequest.capacity)
+                ]
+        return refs
 
     def candidates(self, subrequest: SubRequest) -> list[DeviceRef]:
         """The devices to search among. In allocation mode All, there are none unless every one is usable."""
@@ -98,6 +113,21 @@ class NodeDevices:
                 if not seen:
                     return ref
         return None
+
+
+def with_capacity(usage: SectionUsage, mask: int, subrequest: SubRequest) -> int:
+    """The devices in `mask` that have the capacity for a subrequest."""
+    if subrequest.admin is not AdminAccess.INDEPENDENT:
+        return usage.with_capacity_for(mask, subrequest.capacity)
+    devices = ((index, usage.layout.limits[index]) for index in bits(mask))
+    return sum(1 << index for index, each in devices if each.rules.within_totals(each.capacity, subrequest.capacity))
+
+
+def within_counters(usage: SectionUsage, subrequest: SubRequest) -> int:
+    """The devices that the shared counters let a subrequest take."""
+    if subrequest.admin is AdminAccess.INDEPENDENT:
+        return usage.layout.all_devices & ~usage.layout.disabled
+    return usage.within_counters
 
 
 def build_problem(
@@ -161,4 +191,4 @@ def _option(
     # A count of None means allocation mode All.
     count = len(candidates) if alternative.count is None else alternative.count
     units = tuple([unit_of[ref] for ref in candidates])
-    return Option(count, units, needs, subrequest.constraints, alternative.admin)
+    return Option(count, units, needs, subrequest.constraints, subrequest.admin)

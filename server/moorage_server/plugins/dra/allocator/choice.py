@@ -122,7 +122,8 @@ def choose(node_devices: NodeDevices, order: DeviceOrder | None, budget: SearchB
     if len(demand.subrequests) == 1 and (outcome := _choose_without_search(node_devices, order)) is not None:
         return outcome
     if (aborted := check_all_mode(node_devices)) is not None:
-        return aborted
+        # From Kubernetes 1.38, an unusable pool rules out only its own nodes.
+        return NoFit(Statistics()) if aborted.reason is AbortReason.POOL_UNUSABLE and demand.minor >= 38 else aborted
     candidates = [node_devices.candidates(subrequest) for subrequest in demand.subrequests]
     selectors_can_fail = any(device_filter.can_fail for device_filter in node_devices.filters)
     if selectors_can_fail and (aborted := _check_selector_errors(node_devices, candidates, budget)):

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from moorage_server.model.claims import Alternative, ClaimSpec, DeviceClass, DeviceRequest
 from moorage_server.model.features import Feature, Features
 from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Unschedulable
-from moorage_server.plugins.dra.allocator.capacity import RequestedCapacity
+from moorage_server.plugins.dra.allocator.capacity import RequestedCapacity, may_be_an_error
 from moorage_server.plugins.dra.cel import Selector, SelectorInvalid, compile_selector
-from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM
+from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, AdminAccess
 
 
 class AttributesRead(NamedTuple):
@@ -49,6 +49,9 @@ class SubRequest:
     capacity: RequestedCapacity
     constraints: tuple[int, ...]
     """The constraints that apply to it, as indexes into `DeviceDemand.constraints`."""
+    admin: AdminAccess
+    doubtful_capacity: RequestedCapacity
+    """Its capacity if that may be an error on some devices, and otherwise empty."""
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +76,8 @@ class DeviceDemand:
     attributes_read: AttributesRead
     search_key: Hashable
     """Everything that a search depends on, except which devices the selectors and tolerations accept."""
+    minor: int
+    """The Kubernetes release whose allocator is followed."""
 
     @property
     def prioritised(self) -> bool:
@@ -114,6 +119,7 @@ def build_demand(specs: tuple[ClaimSpec, ...], classes: Mapping[str, DeviceClass
         constraints=tuple(constraints),
         attributes_read=AttributesRead(_read_by_selectors(subrequests), attributes),
         search_key=search_key,
+        minor=features.minor,
     )
 
 
@@ -163,13 +169,23 @@ def _subrequest(
     if (device_class := classes.get(name)) is None:
         phrase = f"request {alternative.name} names DeviceClass {name}, which does not exist"
         raise Unschedulable(Cause(CauseCode.MISSING_OBJECT, name, phrase))
+    if device_class.unsupported:
+        raise CannotEvaluate(
+            f"DeviceClass {name} sets {', '.join(device_class.unsupported)}, which Moorage cannot evaluate"
+        )
     capacity = alternative.capacity or ()
     for capacity_name, amount in capacity:
         if amount.nanos < 0:
             raise CannotEvaluate(f"request {alternative.name} asks for {amount} of {capacity_name}, which is negative")
     class_selectors = _compile(device_class.selectors, features, f"DeviceClass {name}")
     selectors = _compile(alternative.selectors, features, f"request {alternative.name}")
-    return SubRequest(index, alternative, device_class, class_selectors, selectors, capacity, constraints)
+    admin = AdminAccess.NONE
+    if alternative.admin:
+        admin = AdminAccess.INDEPENDENT if features.minor >= 38 else AdminAccess.COMPETING
+    doubtful = capacity if features.minor >= 38 and may_be_an_error(capacity) else ()
+    return SubRequest(
+        index, alternative, device_class, class_selectors, selectors, capacity, constraints, admin, doubtful
+    )
 
 
 def _compile(expressions: tuple[str, ...], features: Features, owner: str) -> tuple[Selector, ...]:
@@ -182,6 +198,7 @@ def _compile(expressions: tuple[str, ...], features: Features, owner: str) -> tu
 def _read_by_selectors(subrequests: list[SubRequest]) -> frozenset[str] | None:
     reads: frozenset[str] = frozenset()
     for subrequest in subrequests:
+        reads |= {name.rpartition("/")[2] for name, _ in subrequest.doubtful_capacity}
         for selector in subrequest.class_selectors + subrequest.selectors:
             if selector.reads is None:
                 return None

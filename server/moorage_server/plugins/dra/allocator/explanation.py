@@ -18,7 +18,15 @@ from msgspec.structs import replace
 
 from moorage_server.model.reasons import RequestFunnel
 from moorage_server.model.search_budget import OutOfTime, SearchBudget
-from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices, build_problem, device_union
+from moorage_server.model.slices import OPTIONAL_NODE_OPERATIONS
+from moorage_server.plugins.dra.allocator.build_problem import (
+    DeviceRef,
+    NodeDevices,
+    build_problem,
+    device_union,
+    with_capacity,
+    within_counters,
+)
 from moorage_server.plugins.dra.allocator.choice import constraint_name
 from moorage_server.plugins.dra.allocator.demand import ResolvedRequest, SubRequest
 from moorage_server.plugins.dra.allocator.pools import PoolSection
@@ -54,20 +62,23 @@ class _Funnel:
     def __init__(self, node_devices: NodeDevices, subrequest: SubRequest) -> None:
         self.subrequest = subrequest
         self.counts = dict.fromkeys(STEPS, 0)
+        self.lacks_node_feature = False
+        """Whether some matching devices are not counted as reachable because the node lacks a feature."""
         for _, matching, usage in node_devices.matching(subrequest):
             free = matching.selected if subrequest.alternative.admin else matching.selected & usage.free
-            with_capacity = usage.with_capacity_for(free & matching.tolerated, subrequest.capacity)
+            large_enough = with_capacity(usage, free & matching.tolerated, subrequest)
+            self.lacks_node_feature |= bool(matching.selected & usage.layout.lacking_node_feature)
             remaining = {
                 "reachable": usage.layout.all_devices,
                 "class": matching.of_class,
                 "selector": matching.selected,
                 "taken": free,
                 "taint": free & matching.tolerated,
-                "capacity": with_capacity,
-                "counters": with_capacity & usage.within_counters,
+                "capacity": large_enough,
+                "counters": large_enough & within_counters(usage, subrequest),
             }
             for step, mask in remaining.items():
-                self.counts[step] += mask.bit_count()
+                self.counts[step] += (mask & ~usage.layout.lacking_node_feature).bit_count()
         usable = node_devices.usable(subrequest)
         bounds = [(_max_meeting_constraint(node_devices, number, usable), number) for number in subrequest.constraints]
         self.counts["constraint"], self.tightest_constraint = min(bounds, default=(len(usable), -1))
@@ -83,12 +94,18 @@ def short_cause(node_devices: NodeDevices) -> str:
     healths = {usage.layout.health for usage in node_devices.usages}
     if PoolHealth.INVALID in healths:
         return "have an invalid device pool"
+    if PoolHealth.INCOMPLETE in healths and _first_asking_for_all(node_devices):
+        return "have an incomplete device pool"
     for request in demand.requests:
         funnels = [_Funnel(node_devices, subrequest) for subrequest in request.subrequests]
         if not all(funnel.short_at for funnel in funnels):
             continue
         if PoolHealth.INCOMPLETE in healths and all(funnel.short_at in _STEPS_BEFORE_USAGE for funnel in funnels):
             return "have an incomplete device pool"
+        if any(funnel.lacks_node_feature for funnel in funnels):
+            return (
+                f"do not declare the feature {OPTIONAL_NODE_OPERATIONS}, which devices for request {request.name} need"
+            )
         if len(funnels) != 1:
             return f"have too few devices for any alternative of request {request.name}"
         return _SHORT_CAUSES[funnels[0].short_at].format(
@@ -129,7 +146,12 @@ def explain(
             )
             break
     else:
-        detail = _describe_joint_failure(node_devices, claim_keys, budget)
+        if any(section.problem for section in sections) and (asking := _first_asking_for_all(node_devices)):
+            detail = f"{_describe_requests([asking], claim_keys)} asks for all devices, so every pool must be usable"
+        else:
+            detail = _describe_joint_failure(node_devices, claim_keys, budget)
+    if any(funnel.lacks_node_feature for request_funnels in funnels for funnel in request_funnels):
+        detail += f"; devices with skipNodeOperations need the node to declare the feature {OPTIONAL_NODE_OPERATIONS}"
     reported = tuple(
         RequestFunnel(
             claim_keys[request.claim],
@@ -142,6 +164,12 @@ def explain(
         for funnel in request_funnels
     )
     return "; ".join([detail, *[section.problem for section in sections if section.problem]]), reported
+
+
+def _first_asking_for_all(node_devices: NodeDevices) -> ResolvedRequest | None:
+    """The first request that has a subrequest with allocation mode All."""
+    requests = node_devices.demand.requests
+    return next((each for each in requests if any(sub.alternative.count is None for sub in each.subrequests)), None)
 
 
 def _max_meeting_constraint(node_devices: NodeDevices, constraint: int, refs: list[DeviceRef]) -> int:

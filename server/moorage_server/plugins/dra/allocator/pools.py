@@ -11,12 +11,15 @@ allowMultipleAllocations. A section's layout and usage describe its devices, and
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 
 from moorage_server.model.claims import DeviceResult
 from moorage_server.model.features import Feature, Features
 from moorage_server.model.selectors import Taint
-from moorage_server.model.slices import Device, NodeAvailability, ResourceSlice
+from moorage_server.model.slices import OPTIONAL_NODE_OPERATIONS, Device, NodeAvailability, ResourceSlice
+from moorage_server.plugins.dra.allocator import unsupported
+from moorage_server.plugins.dra.allocator.capacity import CapacityRules
 from moorage_server.plugins.dra.allocator.taint_rules import TaintRules
 from moorage_server.plugins.dra.allocator.usage import (
     DeviceLimits,
@@ -32,7 +35,8 @@ CounterKey = tuple[str, str]
 """The name of a counter set, and the name of one of its counters."""
 Listing = list[tuple[int, Device, NodeAvailability]]
 """Devices, as (position in the pool, device, the nodes that it reaches)."""
-
+SKIPPING_NODES = NodeAvailability(feature=OPTIONAL_NODE_OPERATIONS)
+"""The nodes that can use devices with skipNodeOperations. It is matched like a reach, but has no devices of its own."""
 
 _MAX_INTERNED_DEVICES = 256
 
@@ -53,6 +57,11 @@ class ResourcePool:
         self.holders: dict[str, list[tuple[str, DeviceResult]]] = {}
         """(claim key, result) by device name, even if the device is not published. Admin access is left out."""
         self.features = Features()
+        self.capacity_rules = CapacityRules(driver, self.features.minor)
+        self.skips_node_operations = False
+        """Whether some device needs its node to be one of SKIPPING_NODES."""
+        self.takes_node_resources = False
+        """Whether some device has nodeAllocatableResources."""
         self.generation = 0
         self.health = PoolHealth.USABLE
         self.problem = ""
@@ -87,11 +96,12 @@ class ResourcePool:
         """Work out the pool's devices, counters and health from its slices."""
         self.features = features
         self.generation = max([resource_slice.generation for resource_slice in self.slices.values()], default=0)
-        newest = [
-            resource_slice
-            for _, resource_slice in sorted(self.slices.items())
-            if resource_slice.generation == self.generation
-        ]
+        self.capacity_rules = CapacityRules(self.driver, features.minor)
+        slices = [resource_slice for _, resource_slice in sorted(self.slices.items())]
+        if unsupported.needs_marking(slices, self.holders) or self._taint_rules.any_unsupported(self.name):
+            of_rules = partial(self._taint_rules.unsupported, self.driver, self.name, features=features)
+            slices = unsupported.marked(slices, self.holders, of_rules)
+        newest = [resource_slice for resource_slice in slices if resource_slice.generation == self.generation]
         visible = newest
         if not features.on(Feature.PARTITIONABLE_DEVICES):
             visible = [
@@ -114,22 +124,26 @@ class ResourcePool:
             for resource_slice in visible:
                 if resource_slice.available_on is not None:
                     self.by_reach.setdefault(resource_slice.available_on, [])
-        self._keep_older_generations(newest)
+        self._keep_older_generations(slices, newest)
+        self.skips_node_operations = any(each.devices and each.devices[0].skip_node_operations for each in slices)
+        self.takes_node_resources = any(device.node_resources for device in self.devices.values())
         self.node = next(iter(self.by_reach)).node if len(self.by_reach) == 1 else ""
         self.sections, self.counters_used, self.counters_by_device, self.overdrawn = {}, {}, {}, set()
         for name in self.holders:
             self._update_counters(name)
 
     def section(self, reaches: frozenset[NodeAvailability]) -> PoolSection:
-        """The part of the pool that a node sees if it matches exactly these of the pool's reaches."""
+        """The part of the pool that a node sees if it matches exactly these reaches, which may have SKIPPING_NODES."""
         if (section := self.sections.get(reaches)) is None:
-            listed = [entry for reach in reaches for entry in self.by_reach[reach]]
+            listed = [entry for reach in reaches for entry in self.by_reach.get(reach, ())]
             if len(reaches) > 1:
                 listed.sort(key=itemgetter(0))
             older = self._older_listing(reaches)
-            section = (
-                PoolSection(self, listed, self.health, self.problem) if older is None else PoolSection(self, older)
-            )
+            can_skip = SKIPPING_NODES in reaches
+            if older is None:
+                section = PoolSection(self, listed, can_skip, self.health, self.problem)
+            else:
+                section = PoolSection(self, older, can_skip)
             self.sections[reaches] = section
         return section
 
@@ -144,10 +158,13 @@ class ResourcePool:
         return not result.share_id or not self.features.on(Feature.CONSUMABLE_CAPACITY)
 
     def consumed(self, name: str) -> dict[str, int]:
-        """What the shares of a device have consumed of each of its capacities."""
+        """What the shares of a device have consumed of each of its capacities, by their names in the slice."""
         amounts: dict[str, int] = {}
+        rules, device = self.capacity_rules, self.devices.get(name)
+        published = {rules.key(each): each for each, _ in rules.effective(device.capacity)} if device else {}
         for _, result in self.holders.get(name, ()):
-            for capacity, amount in result.consumed:
+            for written, amount in result.consumed:
+                capacity = published.get(rules.key(written), written)
                 amounts[capacity] = amounts.get(capacity, 0) + max(amount, 0)
         return amounts
 
@@ -192,12 +209,11 @@ class ResourcePool:
                     position += 1
         return errors[0] if errors else ""
 
-    def _keep_older_generations(self, newest: list[ResourceSlice]) -> None:
+    def _keep_older_generations(self, slices: list[ResourceSlice], newest: list[ResourceSlice]) -> None:
         """Remember the older slices if one of them has a reach that the newest generation does not have."""
         self._all_generations = []
         if len(newest) == len(self.slices):
             return
-        slices = [resource_slice for _, resource_slice in sorted(self.slices.items())]
         if any(resource_slice.counter_sets or resource_slice.available_on is None for resource_slice in slices):
             return
         current = {resource_slice.available_on for resource_slice in newest}
@@ -248,7 +264,8 @@ class ResourcePool:
         """Recompute what one device consumes of the shared counters. Returns the counters that may have changed.
 
         A held device counts once, however many shares it has. Its slice may have changed since it was allocated, so it
-        counts at the larger of what the slice says and what any holder recorded.
+        counts at the larger of what the slice says and what any holder recorded. Each holder's consumedCounters are
+        added to that.
         """
         before = self.counters_by_device.pop(name, {})
         after: dict[CounterKey, int] = {}
@@ -256,11 +273,14 @@ class ResourcePool:
             if (device := self.devices.get(name)) is not None:
                 for counter_set, counters in device.consumes:
                     for counter, amount in counters:
-                        after[counter_set, counter] = amount
+                        after[counter_set, counter] = max(amount, 0)
             for _, result in holders:
                 for counter_set, counter, amount in result.counters or ():
                     if amount > after.get((counter_set, counter), 0):
                         after[counter_set, counter] = amount
+            for _, result in holders:
+                for counter_set, counter, amount in result.consumed_counters:
+                    after[counter_set, counter] = after.get((counter_set, counter), 0) + amount
             self.counters_by_device[name] = after
         touched = [key for key in before | after if key in self.counter_totals]
         for key in touched:
@@ -299,8 +319,14 @@ class PoolSection:
     _usage: SectionUsage | None
 
     def __init__(
-        self, pool: ResourcePool, listed: Listing, health: PoolHealth = PoolHealth.USABLE, problem: str = ""
+        self,
+        pool: ResourcePool,
+        listed: Listing,
+        can_skip: bool,
+        health: PoolHealth = PoolHealth.USABLE,
+        problem: str = "",
     ) -> None:
+        """`can_skip` says whether the nodes are among SKIPPING_NODES."""
         self.pool = pool
         self.problem = problem
         self.index_of = {device.name: index for index, (_, device, _) in enumerate(listed)}
@@ -326,7 +352,8 @@ class PoolSection:
                 self.counters[counter_set, counter] = len(totals)
                 totals.append((set_numbers[counter_set], total))
         has_binding_conditions = any(device.binding_conditions for device in self.devices)
-        self.layout = intern_layout(pool.driver, health, has_binding_conditions, self._device_limits(), tuple(totals))
+        limits = self._device_limits(can_skip)
+        self.layout = intern_layout(pool.driver, health, has_binding_conditions, limits, tuple(totals))
         self.sort_key = (has_binding_conditions, pool.driver, pool.name)
 
         self._exclusive = self._shared = 0
@@ -370,9 +397,9 @@ class PoolSection:
             amounts = self.pool.consumed(name)
             self._consumed[index] = tuple([amounts.get(key, 0) for key, _ in self.layout.limits[index].capacity])
 
-    def _device_limits(self) -> tuple[DeviceLimits, ...]:
+    def _device_limits(self, can_skip: bool) -> tuple[DeviceLimits, ...]:
         """The limits of each device, ignoring the fields whose feature gate is off."""
-        pool = self.pool
+        pool, rules = self.pool, self.pool.capacity_rules
         consumable = pool.features.on(Feature.CONSUMABLE_CAPACITY)
         partitionable = pool.features.on(Feature.PARTITIONABLE_DEVICES)
         limits = []
@@ -383,7 +410,12 @@ class PoolSection:
                 for counter, amount in counters
                 if amount > 0
             ]
-            shareable, capacity = (bool(device.shareable), device.capacity) if consumable else (False, ())
+            shareable, capacity = (
+                (bool(device.shareable), rules.effective(device.capacity)) if consumable else (False, ())
+            )
             disabled = not partitionable and bool(device.consumes)
-            limits.append(intern_limits(shareable, capacity, tuple(consumes), pool.taints(device), disabled))
+            lacks_feature = not can_skip and bool(device.skip_node_operations)
+            limits.append(
+                intern_limits(shareable, capacity, tuple(consumes), pool.taints(device), disabled, lacks_feature, rules)
+            )
         return tuple(limits)

@@ -22,6 +22,7 @@ from moorage_server.model.search_budget import SearchBudget
 from moorage_server.model.selectors import Toleration
 from moorage_server.model.slices import Attribute, Device
 from moorage_server.model.taints import untolerated
+from moorage_server.plugins.dra.allocator.capacity import CapacityRules
 from moorage_server.plugins.dra.allocator.demand import AttributesRead, SubRequest
 from moorage_server.plugins.dra.allocator.pools import PoolSection
 from moorage_server.plugins.dra.allocator.usage import SectionLayout, bits
@@ -41,7 +42,9 @@ class SelectorResult(IntEnum):
     """The class's selectors accept the device, but the subrequest's own do not."""
     SELECTED = 2
     FAILED = 3
-    """A selector gives an error on the device, or the device is selected but has fields that Moorage cannot evaluate.
+    """A selector gives an error on the device, or the device is selected and then cannot be evaluated.
+
+    That is so if it depends on fields that Moorage does not know, or if the requested capacity is an error on it.
     """
 
 
@@ -111,18 +114,22 @@ class AttributeValueIds(dict[Attribute | None, frozenset[int]]):
     Constraints only ask whether values are equal, so the ids can stand in for them.
     """
 
-    __slots__ = ("_lists_enabled", "_numbers")
+    __slots__ = ("_ignores_build", "_lists_enabled", "_numbers")
 
     def __init__(self, features: Features) -> None:
         super().__init__()
         self._lists_enabled = features.on(Feature.LIST_ATTRIBUTES)
+        self._ignores_build = features.minor >= 38
         self._numbers: dict[Hashable, int] = {}
 
     def __missing__(self, attribute: Attribute | None) -> frozenset[int]:
         if attribute is None or (attribute.is_list and not self._lists_enabled):
             return _NO_VALUES
-        numbers = self._numbers
-        found = frozenset([numbers.setdefault((attribute.type, value), len(numbers)) for value in attribute.values])
+        numbers, values = self._numbers, attribute.values
+        if attribute.type == "version" and self._ignores_build:
+            # Build metadata follows the plus sign.
+            values = tuple([str(value).partition("+")[0] for value in values])
+        found = frozenset([numbers.setdefault((attribute.type, value), len(numbers)) for value in values])
         self[attribute] = found
         return found
 
@@ -136,6 +143,7 @@ class Projector:
     def __init__(self, attributes_read: AttributesRead, features: Features) -> None:
         self._attributes_read = attributes_read
         self._lists_enabled = features.on(Feature.LIST_ATTRIBUTES)
+        self._minor = features.minor
         self._binding_enabled = features.on(Feature.BINDING_CONDITIONS) and features.on(Feature.DEVICE_STATUS)
         self.examples: list[tuple[str, Device]] = []
         """One example (driver, device) for each profile. A profile is an index into this list."""
@@ -178,15 +186,22 @@ class Projector:
             )
             if capacity:
                 capacity = tuple([(name, value) for name, value in capacity if name.rpartition("/")[2] in reads])
-        key = (driver, attributes, capacity, device.shareable, not device.binding_conditions, device.unsupported)
+        unsupported = bool(device.unsupported or device.unsupported_limits)
+        key = (driver, attributes, capacity, device.shareable, self._is_skipped(device), unsupported)
         if (profile := self._profiles.get(key)) is None:
             profile = self._profiles[key] = len(self.examples)
             self.examples.append((driver, device))
         return profile
 
-    def _cached_results(self, subrequest: SubRequest, selectors: tuple[str, ...] | None) -> bytearray:
-        """The results so far, by profile, which the caller extends. `selectors` is None for the class alone."""
-        key = (subrequest.device_class.selectors, selectors)
+    def _is_skipped(self, device: Device) -> bool:
+        """Kubernetes skips a device with binding conditions while that feature is off. From 1.38, also bindsToNode."""
+        return not self._binding_enabled and bool(
+            device.binding_conditions or (device.binds_to_node and self._minor >= 38)
+        )
+
+    def _cached_results(self, subrequest: SubRequest, own_tests: Hashable) -> bytearray:
+        """The results so far, by profile, which the caller extends. `own_tests` is None for the class alone."""
+        key = (subrequest.device_class.selectors, own_tests)
         cached = self._results.get(key)
         return self._results.remember(key, bytearray()) if cached is None else cached
 
@@ -194,15 +209,15 @@ class Projector:
         cached = self._cached_results(subrequest, None)
         for driver, device in self.examples[len(cached) :]:
             budget.check()
-            if device.binding_conditions and not self._binding_enabled:
-                # Kubernetes skips such a device while the feature is off.
+            if self._is_skipped(device):
                 cached.append(SelectorResult.OTHER_CLASS)
             else:
                 cached.append(self._evaluate(subrequest.class_selectors, driver, device, SelectorResult.OTHER_CLASS))
         return cached
 
     def _subrequest_results(self, subrequest: SubRequest, budget: SearchBudget) -> bytearray:
-        cached = self._cached_results(subrequest, subrequest.alternative.selectors)
+        doubtful = subrequest.doubtful_capacity and (subrequest.doubtful_capacity, subrequest.admin)
+        cached = self._cached_results(subrequest, (subrequest.alternative.selectors, doubtful))
         if len(cached) == len(self.examples):
             return cached
         by_class = self._class_results(subrequest, budget)
@@ -211,7 +226,13 @@ class Projector:
             if result == SelectorResult.SELECTED:
                 budget.check()
                 result = self._evaluate(subrequest.selectors, driver, device, SelectorResult.UNSELECTED)
-            cached.append(SelectorResult.FAILED if device.unsupported and result == SelectorResult.SELECTED else result)
+            if result == SelectorResult.SELECTED and (
+                device.unsupported
+                or device.unsupported_limits
+                or (doubtful and _capacity_error(subrequest, CapacityRules(driver, self._minor), device))
+            ):
+                result = SelectorResult.FAILED
+            cached.append(result)
         return cached
 
     def _evaluate(
@@ -235,8 +256,16 @@ def why_failed(subrequest: SubRequest, section: PoolSection, index: int) -> str:
             _matches(selectors, section.pool.driver, device, section.pool.features.on(Feature.LIST_ATTRIBUTES))
         except SelectorFailed as error:
             return f"a selector of {owner} failed in pool {section.pool.label}: {error}"
-    fields = ", ".join(device.unsupported)
-    return f"{request} selects device {section.label(index)}, which sets {fields}; Moorage cannot evaluate that"
+    selects = f"{request} selects device {section.label(index)}"
+    if device.unsupported:
+        return f"{selects}, which sets {', '.join(device.unsupported)}; Moorage cannot evaluate that"
+    if device.unsupported_limits:
+        return f"{selects}, which depends on {', '.join(device.unsupported_limits)}; Moorage cannot evaluate that"
+    return f"{selects}, and {_capacity_error(subrequest, section.pool.capacity_rules, device)}"
+
+
+def _capacity_error(subrequest: SubRequest, rules: CapacityRules, device: Device) -> str:
+    return rules.error(device.capacity, subrequest.doubtful_capacity, subrequest.alternative.admin)
 
 
 def _matches(selectors: tuple[Selector, ...], driver: str, device: Device, lists_enabled: bool) -> bool:

@@ -19,10 +19,10 @@ from moorage_server.model.base import Json
 from moorage_server.model.claims import Allocation, ClaimSpec, DeviceResult
 from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm, Toleration
 from moorage_server.plugins.dra.allocator.build_problem import DeviceRef
-from moorage_server.plugins.dra.allocator.capacity import consumption
 from moorage_server.plugins.dra.allocator.choice import ChosenDevices
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand, ResolvedRequest, SubRequest
 from moorage_server.plugins.dra.allocator.pools import PoolSection
+from moorage_server.plugins.dra.search import AdminAccess
 
 _MetRequests = list[tuple[ResolvedRequest, SubRequest, tuple[DeviceRef, ...]]]
 """For each request of one claim: the request, the subrequest that was chosen, and its devices."""
@@ -47,7 +47,7 @@ def write_allocations(
         by_claim[request.claim].append((request, request.subrequests[rank], refs))
     return tuple(
         [
-            _allocation(spec, met, sections, node, seed, share_ids or {})
+            _allocation(spec, met, sections, node, seed, share_ids or {}, demand.minor)
             for spec, met in zip(demand.specs, by_claim, strict=True)
         ]
     )
@@ -60,6 +60,7 @@ def _allocation(
     node: str,
     seed: str,
     share_ids: Mapping[tuple[int, DeviceRef], str],
+    minor: int,
 ) -> Allocation:
     results, entries = [], []
     for _, subrequest, refs in met:
@@ -67,14 +68,14 @@ def _allocation(
             section_index, index = ref
             section = sections[section_index]
             share_id = ""
-            if section.layout.limits[index].shareable:
+            if section.layout.limits[index].shareable and subrequest.admin is not AdminAccess.INDEPENDENT:
                 supplied = share_ids.get((subrequest.index, ref))
                 share_id = supplied or _uuid(f"{seed}/{subrequest.index}/{section.label(index)}")
             result, entry = _result(subrequest, section, index, share_id)
             results.append(result)
             entries.append(entry)
     devices: Json = {"results": entries} if entries else {}
-    if config := _config(spec, met):
+    if config := _config(spec, met, minor):
         devices["config"] = config
     document: Json = {"devices": devices}
     selector = _node_selector(met, sections, node)
@@ -98,10 +99,13 @@ def _result(subrequest: SubRequest, section: PoolSection, index: int, share_id: 
     consumed: tuple[tuple[str, int], ...] = ()
     if share_id:
         entry["shareID"] = share_id
-        if amounts := consumption(device.capacity, subrequest.capacity):
-            named = [(name, amount) for (name, _), amount in zip(device.capacity, amounts, strict=True)]
+        limits = section.layout.limits[index]
+        if amounts := limits.rules.consumption(limits.capacity, subrequest.capacity):
+            named = [(name, amount) for (name, _), amount in zip(limits.capacity, amounts, strict=True)]
             entry["consumedCapacity"] = {name: str(amount) for name, amount in named}
             consumed = tuple([(name, amount.nanos) for name, amount in named])
+    if device.skip_node_operations:
+        entry["skipNodeOperations"] = device.skip_node_operations
     counters_consumed: tuple[tuple[str, str, int], ...] = ()
     if device.consumes and not alternative.admin:
         counters_consumed = tuple(
@@ -118,6 +122,7 @@ def _result(subrequest: SubRequest, section: PoolSection, index: int, share_id: 
         binding_conditions=device.binding_conditions,
         binding_failure_conditions=device.binding_failure_conditions,
         counters=counters_consumed,
+        skip_node_operations=device.skip_node_operations,
     )
     return result, entry
 
@@ -141,7 +146,7 @@ def _toleration_json(toleration: Toleration) -> Json:
     return {name: value for name, value in fields.items() if value not in ("", None)}
 
 
-def _config(spec: ClaimSpec, met: _MetRequests) -> list[Json]:
+def _config(spec: ClaimSpec, met: _MetRequests, minor: int) -> list[Json]:
     """The value of devices.config: the configuration of the DeviceClasses, followed by the claim's own."""
     entries: list[Json] = []
     requests_by_class: dict[str, list[str]] = {}
@@ -155,13 +160,19 @@ def _config(spec: ClaimSpec, met: _MetRequests) -> list[Json]:
         requests.append(subrequest.alternative.name)
     for config in spec.config:
         entry = _config_json("FromClaim", config.requests, config.opaque)
-        # Kubernetes 1.36 repeats an entry for each request that it applies to.
-        if not config.requests:
-            entries.append(entry)
-        for request, subrequest, _ in met:
-            if request.name in config.requests or subrequest.alternative.name in config.requests:
-                entries.append(entry)
+        covered = _requests_covered(config.requests, met) if config.requests else 1
+        # Up to Kubernetes 1.36, an entry is repeated for each request that it applies to.
+        entries += [entry] * (covered if minor <= 36 else min(covered, 1))
+    if minor >= 37:
+        # An entry that applies to all requests does not list them.
+        for entry in entries:
+            if "requests" in entry and _requests_covered(entry["requests"], met) == len(met):
+                del entry["requests"]
     return entries
+
+
+def _requests_covered(names: Sequence[str], met: _MetRequests) -> int:
+    return sum(request.name in names or subrequest.alternative.name in names for request, subrequest, _ in met)
 
 
 def _config_json(source: str, requests: list[str] | tuple[str, ...], opaque: bytes) -> Json:

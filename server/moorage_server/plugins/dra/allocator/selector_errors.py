@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from moorage_server.model.base import Value
 from moorage_server.model.search_budget import SearchBudget
-from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, Option, SearchProblem
+from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, AdminAccess, Option, SearchProblem
 
 _MAX_STEPS = 5000
 
@@ -39,6 +39,8 @@ class _PartialAllocation(Value, frozen=True):
     """For the units that have been chosen."""
     constraint_values: Mapping[int, frozenset[int]]
     """For each constraint, the values that are used up (distinctAttribute) or still common (matchAttribute)."""
+    monitored: frozenset[tuple[int, int]] = frozenset()
+    """Each (claim, unit) that was chosen with independent admin access. Those are not in `owners`."""
     request: int = 0
     """The request that is being allocated."""
     option: int | None = None
@@ -89,6 +91,7 @@ def _next_steps(
             owners = () if problem.devices[unit].shareable else state.owners.get(unit, ())
             # Admin access may take a device that another claim has chosen, but not one that its own claim has.
             in_use = request.claim in owners if option.admin else bool(owners)
+            in_use |= (request.claim, unit) in state.monitored and not problem.devices[unit].shareable
             if unit <= state.last_unit or in_use:
                 continue
             # `needs` has every candidate, so this is a unit on which a selector fails.
@@ -102,15 +105,6 @@ def _take(
     problem: SearchProblem, state: _PartialAllocation, option: Option, index: int, needs: tuple[int, ...]
 ) -> _PartialAllocation | None:
     """Add one device. Returns None if that exceeds a capacity or a counter, or violates a constraint."""
-    unit = problem.devices[index]
-    capacity_left = tuple(map(int.__sub__, state.capacity_left.get(index, unit.capacity), needs))
-    counters = list(state.counters)
-    already_consumed = unit.shareable and index in state.owners
-    if not already_consumed:
-        for counter, amount in unit.consumes_counters:
-            counters[counter] -= amount
-    if any(left < 0 for left in (*capacity_left, *counters)):
-        return None
     constraint_values = dict(state.constraint_values)
     for number in option.constraints:
         constraint = problem.constraints[number]
@@ -125,7 +119,17 @@ def _take(
             if not common:
                 return None
             constraint_values[number] = common
-    claim = problem.requests[state.request].claim
+    claim, unit = problem.requests[state.request].claim, problem.devices[index]
+    if option.admin is AdminAccess.INDEPENDENT:
+        return replace(state, monitored=state.monitored | {(claim, index)}, constraint_values=constraint_values)
+    capacity_left = tuple(map(int.__sub__, state.capacity_left.get(index, unit.capacity), needs))
+    counters = list(state.counters)
+    already_consumed = unit.shareable and index in state.owners
+    if not already_consumed:
+        for counter, amount in unit.consumes_counters:
+            counters[counter] -= amount
+    if any(left < 0 for left in (*capacity_left, *counters)):
+        return None
     return replace(
         state,
         counters=tuple(counters),

@@ -39,8 +39,25 @@ class TaintRules:
         """The taints that the rules add to this device's own, in the order of the rules' names."""
         if not self._by_pool or not features.on(Feature.DEVICE_TAINT_RULES):
             return ()
+        return tuple(rule.taint for rule in self._rules_for(pool) if self._applies(rule, driver, device, features))
+
+    def unsupported(self, driver: str, pool: str, device: Device, features: Features) -> list[str]:
+        """The fields that Moorage cannot evaluate in the rules that may apply to this device."""
+        if not features.on(Feature.DEVICE_TAINTS) or not features.on(Feature.DEVICE_TAINT_RULES):
+            return []
+        return [
+            f"{path} of DeviceTaintRule {rule.meta.name}"
+            for rule in self._rules_for(pool)
+            if rule.unsupported and self._applies(rule, driver, device, features)
+            for path in rule.unsupported
+        ]
+
+    def any_unsupported(self, pool: str) -> bool:
+        return bool(self._by_pool) and any(rule.unsupported for rule in self._rules_for(pool))
+
+    def _rules_for(self, pool: str) -> list[DeviceTaintRule]:
         rules = {**self._by_pool.get(None, {}), **self._by_pool.get(pool, {})}
-        return tuple(rule.taint for _, rule in sorted(rules.items()) if self._applies(rule, driver, device, features))
+        return [rule for _, rule in sorted(rules.items())]
 
     def _applies(self, rule: DeviceTaintRule, driver: str, device: Device, features: Features) -> bool:
         # A rule without a deviceSelector matches nothing. Within a selector, an unset field matches anything.

@@ -17,7 +17,7 @@ from enum import Enum, auto
 from functools import cached_property, lru_cache
 
 from moorage_server.model.selectors import Taint
-from moorage_server.plugins.dra.allocator.capacity import Capacities, RequestedCapacity, consumption
+from moorage_server.plugins.dra.allocator.capacity import Capacities, CapacityRules, RequestedCapacity
 
 ConsumedCounters = tuple[tuple[int, int], ...]
 """A device's consumesCounters, as (index into `SectionLayout.counters`, amount)."""
@@ -56,6 +56,9 @@ class DeviceLimits:
     taints: tuple[Taint, ...]
     disabled: bool
     """True if the device consumes counters but the partitionable devices feature is off, so it cannot be allocated."""
+    lacks_node_feature: bool
+    """True if its slice sets skipNodeOperations and the section's nodes do not declare the feature for that."""
+    rules: CapacityRules
 
     def __init__(
         self,
@@ -64,6 +67,8 @@ class DeviceLimits:
         consumes: ConsumedCounters,
         taints: tuple[Taint, ...],
         disabled: bool,
+        lacks_node_feature: bool,
+        rules: CapacityRules,
     ) -> None:
         self.shareable = shareable
         self.capacity = capacity
@@ -71,6 +76,13 @@ class DeviceLimits:
         self.consumes = consumes
         self.taints = taints
         self.disabled = disabled
+        self.lacks_node_feature = lacks_node_feature
+        self.rules = rules
+
+    def with_counters(self, consumes: ConsumedCounters) -> DeviceLimits:
+        return intern_limits(
+            self.shareable, self.capacity, consumes, self.taints, self.disabled, self.lacks_node_feature, self.rules
+        )
 
 
 intern_limits = lru_cache(maxsize=16384)(DeviceLimits)
@@ -79,7 +91,7 @@ intern_limits = lru_cache(maxsize=16384)(DeviceLimits)
 @lru_cache(maxsize=16384)
 def capacity_consumed(limits: DeviceLimits, requested: RequestedCapacity) -> tuple[int, ...] | None:
     """What a request consumes of each of a device's capacities. None if the device lacks one or forbids the amount."""
-    amounts = consumption(limits.capacity, requested)
+    amounts = limits.rules.consumption(limits.capacity, requested)
     return None if amounts is None else tuple(amount.nanos for amount in amounts)
 
 
@@ -112,7 +124,8 @@ class SectionLayout:
         self.all_devices = (1 << len(limits)) - 1
         self.shareable = _bitmask(device.shareable for device in limits)
         self.counter_consumers = _bitmask(device.consumes for device in limits)
-        self.disabled = _bitmask(device.disabled for device in limits)
+        self.lacking_node_feature = _bitmask(device.lacks_node_feature for device in limits)
+        self.disabled = _bitmask(device.disabled for device in limits) | self.lacking_node_feature
         self.tainted = _bitmask(device.taints for device in limits)
 
         self._consumers: list[dict[int, int]] = [{} for _ in counters]
@@ -217,7 +230,7 @@ class SectionUsage:
                 (left, index)
                 for index in bits(self.available)
                 for (name, _), left in zip(self.layout.limits[index].capacity, self.capacity_left[index], strict=True)
-                if name == capacity
+                if name == capacity or (key := self.layout.limits[index].rules.key)(name) == key(capacity)
             ]
             ranked.sort(reverse=True)
             # A request can name any capacity, so caching empty results would let this table grow without limit.

@@ -14,14 +14,22 @@ from collections.abc import Sequence
 
 from moorage_server.model.claims import Allocation, DeviceResult
 from moorage_server.model.search_budget import SearchBudget
-from moorage_server.plugins.dra.allocator.build_problem import DeviceRef, NodeDevices, build_problem, device_union
+from moorage_server.model.slices import OPTIONAL_NODE_OPERATIONS
+from moorage_server.plugins.dra.allocator.build_problem import (
+    DeviceRef,
+    NodeDevices,
+    build_problem,
+    device_union,
+    with_capacity,
+    within_counters,
+)
 from moorage_server.plugins.dra.allocator.choice import ChosenDevices, check_all_mode, constraint_name
 from moorage_server.plugins.dra.allocator.demand import ResolvedRequest, SubRequest, too_many
 from moorage_server.plugins.dra.allocator.pools import PoolSection
 from moorage_server.plugins.dra.allocator.projection import why_failed
 from moorage_server.plugins.dra.allocator.results import write_allocations
 from moorage_server.plugins.dra.allocator.usage import capacity_consumed
-from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, solve
+from moorage_server.plugins.dra.search import MAX_DEVICES_PER_CLAIM, AdminAccess, solve
 
 
 class _InvalidChoice(Exception):
@@ -109,8 +117,9 @@ def _check_device(node_devices: NodeDevices, section: PoolSection, subrequest: S
         (matching.selected, "does not match the selectors"),
         (usage.layout.all_devices if alternative.admin else usage.free, f"is held by claim {', '.join(holders)}"),
         (matching.tolerated, "has a taint that is not tolerated"),
-        (usage.with_capacity_for(1 << index, subrequest.capacity), "lacks the capacity"),
-        (usage.within_counters, "needs more of a shared counter than is left"),
+        (with_capacity(usage, 1 << index, subrequest), "lacks the capacity"),
+        (~usage.layout.lacking_node_feature, f"needs the node to declare the feature {OPTIONAL_NODE_OPERATIONS}"),
+        (within_counters(usage, subrequest), "needs more of a shared counter than is left"),
     )
     for passing, problem in tests:
         if not passing >> index & 1:
@@ -125,10 +134,13 @@ def _check_result(section: PoolSection, index: int, subrequest: SubRequest, resu
         raise _InvalidChoice(f"{about} is given with admin access, which the request does not ask for")
     if not limits.shareable and (result.share_id or result.consumed):
         raise _InvalidChoice(f"{about} is given as a share, but does not allow multiple allocations")
-    needs = zip(
-        [name for name, _ in limits.capacity], capacity_consumed(limits, subrequest.capacity) or (), strict=True
-    )
-    if result.consumed and dict(result.consumed) != dict(needs):
+    if subrequest.admin is AdminAccess.INDEPENDENT:
+        if result.share_id or result.consumed:
+            raise _InvalidChoice(f"{about} is given as a share, but admin access takes none")
+        return
+    names = [limits.rules.key(name) for name, _ in limits.capacity]
+    needs = dict(zip(names, capacity_consumed(limits, subrequest.capacity) or (), strict=True))
+    if result.consumed and {limits.rules.key(name): amount for name, amount in result.consumed} != needs:
         raise _InvalidChoice(f"{about} has a consumedCapacity that differs from what the request takes")
 
 

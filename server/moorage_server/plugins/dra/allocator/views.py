@@ -18,7 +18,7 @@ from moorage_server.model.features import Feature
 from moorage_server.model.quantity import Quantity
 from moorage_server.model.selectors import Taint
 from moorage_server.model.slices import Device, NodeAvailability
-from moorage_server.plugins.dra.allocator.pools import PoolSection, ResourcePool
+from moorage_server.plugins.dra.allocator.pools import SKIPPING_NODES, PoolSection, ResourcePool
 from moorage_server.plugins.dra.allocator.usage import PoolHealth
 
 
@@ -56,10 +56,14 @@ class PoolView(Value, frozen=True):
     counters: tuple[CounterView, ...]
 
 
-def view_of(pool: ResourcePool) -> PoolView:
-    """Describe the pool's newest generation, including the devices that reach only some nodes."""
+def view_of(pool: ResourcePool, can_skip: bool = True) -> PoolView:
+    """Describe the pool's newest generation, including the devices that reach only some nodes.
+
+    `can_skip` is false if the pool's one node cannot use devices with skipNodeOperations.
+    """
     # A section for all the reaches covers the whole pool.
-    section = pool.section(frozenset(pool.by_reach))
+    skipping = [SKIPPING_NODES] if can_skip and pool.skips_node_operations else []
+    section = pool.section(frozenset([*pool.by_reach, *skipping]))
     # Each entry starts with the device's position in the pool.
     listed = sorted(chain.from_iterable(pool.by_reach.values()), key=itemgetter(0))
     devices = []
@@ -87,7 +91,7 @@ def view_of(pool: ResourcePool) -> PoolView:
 
 def _is_available(section: PoolSection, device: Device) -> bool:
     index, usage, features = section.index_of.get(device.name), section.usage(), section.pool.features
-    if index is None or device.unsupported:
+    if index is None or device.unsupported or device.unsupported_limits:
         return False
     # `available` is a bitmask, with one bit for each device of the section.
     if not usage.available & (1 << index):
@@ -118,9 +122,10 @@ def why_result_conflicts(pool: ResourcePool, claim_key: str, result: DeviceResul
     if others := [claim for claim, other in held if claim != claim_key and (exclusive or pool.is_exclusive(other))]:
         return f"{name} is also allocated to claim {min(others)}"
     consumed = pool.consumed(result.device)
-    capacities = device.capacity if device is not None else ()
-    for key, capacity in capacities:
-        if dict(result.consumed).get(key) and consumed[key] > capacity.value.nanos:
+    rules = pool.capacity_rules
+    own = {rules.key(key) for key, amount in result.consumed if amount}
+    for key, capacity in rules.effective(device.capacity) if device is not None else ():
+        if rules.key(key) in own and consumed[key] > capacity.value.nanos:
             taken = Quantity(consumed[key], capacity.value.format)
             return f"{name} has {capacity.value} of {key}, and its shares take {taken}"
     used = pool.counters_by_device.get(result.device, {})

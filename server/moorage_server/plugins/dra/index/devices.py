@@ -16,12 +16,12 @@ from typing import Any
 
 from moorage_server.model.base import Value
 from moorage_server.model.caching import BoundedCache
-from moorage_server.model.claims import Allocation, ClaimSpec, DeviceClass
+from moorage_server.model.claims import Allocation, ClaimSpec, DeviceClass, DeviceResult
 from moorage_server.model.features import Features
 from moorage_server.model.placement_policy import Policy
 from moorage_server.model.reasons import CannotEvaluate, RequestFunnel
 from moorage_server.model.search_budget import SearchBudget
-from moorage_server.model.slices import DeviceTaintRule, ResourceSlice
+from moorage_server.model.slices import Device, DeviceTaintRule, ResourceSlice
 from moorage_server.model.statistics import Statistics
 from moorage_server.plugins.dra.allocator import explanation, validation
 from moorage_server.plugins.dra.allocator.build_problem import NodeDevices
@@ -36,6 +36,7 @@ from moorage_server.plugins.dra.allocator.demand import AttributesRead, DeviceDe
 from moorage_server.plugins.dra.allocator.pools import PoolSection, ResourcePool
 from moorage_server.plugins.dra.allocator.results import write_allocations
 from moorage_server.plugins.dra.allocator.taint_rules import TaintRules
+from moorage_server.plugins.dra.allocator.unsupported import marks_neighbours
 from moorage_server.plugins.dra.allocator.usage import PoolHealth
 from moorage_server.plugins.dra.allocator.views import PoolView, view_of, why_result_conflicts
 from moorage_server.plugins.dra.conflict_keys import pool_key
@@ -92,6 +93,7 @@ class DeviceIndex(Index):
         self._stale: set[ResourcePool] = set()
         """Pools that have changed. They are left out of `_local_pools` and `_groups` until `_sync` rebuilds them."""
         self._device_count = 0
+        self._taking_node_resources: set[ResourcePool] = set()
         self._slices_by_node: dict[str, dict[str, ResourceSlice]] = {}
         self._allocations: dict[str, Allocation] = {}
         self._local_pools = LocalPools(table)
@@ -111,6 +113,18 @@ class DeviceIndex(Index):
         """Whether any pool may reach more than one node."""
         self._sync()
         return bool(self._groups.pools)
+
+    @property
+    def takes_node_resources(self) -> bool:
+        """Whether any device has nodeAllocatableResources."""
+        self._sync()
+        return bool(self._taking_node_resources)
+
+    def device(self, result: DeviceResult) -> Device | None:
+        """The device that an allocation result names, if it is published."""
+        self._sync()
+        pool = self._pools.get((result.driver, result.pool))
+        return None if pool is None else pool.devices.get(result.device)
 
     def put(self, old: Any, new: Any) -> None:
         """Follow a change to one of `record_types`. `old` is None if it is new, and `new` if it was deleted."""
@@ -193,7 +207,7 @@ class DeviceIndex(Index):
             pool.claims.add(claim_key)
             if not result.admin:
                 pool.holders.setdefault(result.device, []).append((claim_key, result))
-                self._update_usage(pool, result.device)
+                self._update_usage(pool, result)
 
     def remove_allocation(self, claim_key: str) -> None:
         """Free a claim's devices. Does nothing if the claim has no allocation."""
@@ -205,7 +219,7 @@ class DeviceIndex(Index):
                 pool.holders[result.device].remove((claim_key, result))
                 if not pool.holders[result.device]:
                     del pool.holders[result.device]
-                self._update_usage(pool, result.device)
+                self._update_usage(pool, result)
         for pool in {pool for pool, _ in held}:
             pool.claims.remove(claim_key)
             self._delete_pool_if_unused(pool)
@@ -391,6 +405,9 @@ class DeviceIndex(Index):
         found = self._pools.get((driver, pool))
         if found is None or not found.slices:
             return None
+        if found.node and found.skips_node_operations:
+            # This depends on the node as well, so it is not cached.
+            return view_of(found, self._local_pools.can_skip(found.node))
         if found not in self._pool_views:
             self._pool_views[found] = view_of(found)
         return self._pool_views[found]
@@ -442,6 +459,7 @@ class DeviceIndex(Index):
         self._pool_views.pop(pool, None)
         self._last_compiled = None
         self._device_count -= len(pool.devices)
+        self._taking_node_resources.discard(pool)
         if pool.node:
             self._local_pools.remove(pool)
         elif pool.shared:
@@ -451,6 +469,8 @@ class DeviceIndex(Index):
         self._stale.remove(pool)
         pool.rebuild(self._features)
         self._device_count += len(pool.devices)
+        if pool.takes_node_resources:
+            self._taking_node_resources.add(pool)
         if pool.node:
             self._local_pools.add(pool)
         elif pool.shared:
@@ -469,13 +489,17 @@ class DeviceIndex(Index):
             if rule.driver in (None, pool.driver) and rule.pool in (None, pool.name):
                 self._invalidate(pool)
 
-    def _update_usage(self, pool: ResourcePool, device: str) -> None:
+    def _update_usage(self, pool: ResourcePool, result: DeviceResult) -> None:
         """Pass a change in a device's holders on to the nodes that reach it."""
         if pool in self._stale:
             return
+        device = pool.devices.get(result.device)
+        if result.unsupported or (device is not None and marks_neighbours(device)):
+            self._invalidate(pool)
+            return
         self._pool_views.pop(pool, None)
         self._last_compiled = None
-        sections = pool.update_usage(device)
+        sections = pool.update_usage(result.device)
         if pool.node:
             self._local_pools.mark_changed(pool.node)
             return

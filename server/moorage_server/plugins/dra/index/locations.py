@@ -18,7 +18,7 @@ import numpy as np
 from moorage_server.model.node_selection import selects
 from moorage_server.model.nodes import Node
 from moorage_server.model.slices import NodeAvailability
-from moorage_server.plugins.dra.allocator.pools import PoolSection, ResourcePool
+from moorage_server.plugins.dra.allocator.pools import SKIPPING_NODES, PoolSection, ResourcePool
 from moorage_server.state.columns import ChangeLog, Ids, resized
 from moorage_server.state.node_masks import NodeMasks
 from moorage_server.state.node_table import NodeTable
@@ -52,6 +52,8 @@ class LocalPools:
         self._cursor = table.changes.cursor
         self._sections: dict[str, tuple[PoolSection, ...]] = {}
         """By node name, since a node's slices may arrive before the node has a row."""
+        self._skipping: set[ResourcePool] = set()
+        """The pools whose section depends on the node's declared features."""
 
     @property
     def size(self) -> int:
@@ -62,7 +64,12 @@ class LocalPools:
         return () if node_state is None or node_state.node is None else self._sections.get(node_state.name, ())
 
     def add(self, pool: ResourcePool) -> None:
-        sections = (*self._sections.get(pool.node, ()), pool.section(frozenset(pool.by_reach)))
+        reaches = frozenset(pool.by_reach)
+        if pool.skips_node_operations:
+            self._skipping.add(pool)
+            if self.can_skip(pool.node):
+                reaches |= {SKIPPING_NODES}
+        sections = (*self._sections.get(pool.node, ()), pool.section(reaches))
         self._sections[pool.node] = tuple(sorted(sections, key=lambda section: section.sort_key))
         self.drivers[pool.driver] += 1
         self.mark_changed(pool.node)
@@ -70,8 +77,14 @@ class LocalPools:
     def remove(self, pool: ResourcePool) -> None:
         if rest := tuple(section for section in self._sections.pop(pool.node) if section.pool is not pool):
             self._sections[pool.node] = rest
+        self._skipping.discard(pool)
         self.drivers -= Counter([pool.driver])
         self.mark_changed(pool.node)
+
+    def can_skip(self, node: str) -> bool:
+        """Whether a node can use devices with skipNodeOperations."""
+        node_state = self._table.find(node)
+        return node_state is not None and _matches(node_state.existing, SKIPPING_NODES)
 
     def mark_changed(self, node: str) -> None:
         if (node_state := self._table.by_name.get(node)) is not None:
@@ -89,6 +102,11 @@ class LocalPools:
             for row in rows:
                 self.log.note(row)
         self._cursor = changes.cursor
+        if self._skipping:
+            pools = self._skipping if rows is None else {each.pool for row in rows for each in self.sections(row)}
+            for pool in pools & self._skipping:
+                self.remove(pool)
+                self.add(pool)
 
 
 class SharedPoolGroups:
@@ -127,7 +145,9 @@ class SharedPoolGroups:
         for reach in self._reaches[location]:
             for pool in self.pools.get(reach, ()):
                 reaches_by_pool.setdefault(pool, set()).add(reach)
-        sections = [pool.section(frozenset(reaches)) for pool, reaches in reaches_by_pool.items()]
+        sections = [
+            pool.section(frozenset(reaches)) for pool, reaches in reaches_by_pool.items() if reaches != {SKIPPING_NODES}
+        ]
         sections.sort(key=lambda section: section.sort_key)
         for section in sections:
             section.groups.add(location)
@@ -136,7 +156,7 @@ class SharedPoolGroups:
 
     def add(self, pool: ResourcePool) -> None:
         self.drivers[pool.driver] += 1
-        for reach in pool.by_reach:
+        for reach in _reaches_of(pool):
             self.pools.setdefault(reach, set()).add(pool)
             if reach not in self._groups_of:
                 self._pending.add(reach)
@@ -144,7 +164,7 @@ class SharedPoolGroups:
 
     def remove(self, pool: ResourcePool) -> None:
         self.drivers -= Counter([pool.driver])
-        for reach in pool.by_reach:
+        for reach in _reaches_of(pool):
             self.pools[reach].remove(pool)
             if not self.pools[reach]:
                 del self.pools[reach]
@@ -210,6 +230,8 @@ class SharedPoolGroups:
             return np.array([node_state.row] if node_state else [], np.intp)
         if reach.selector is not None:
             return np.flatnonzero(self._masks.selector(reach.selector))
+        if reach.feature:
+            return np.flatnonzero(self._table.declaring(reach.feature))
         return np.flatnonzero(self._table.alive & reach.all_nodes)
 
     def _rebuild(self) -> None:
@@ -233,7 +255,13 @@ class SharedPoolGroups:
         self._sections = {}
 
 
+def _reaches_of(pool: ResourcePool) -> list[NodeAvailability]:
+    return [*pool.by_reach, SKIPPING_NODES] if pool.skips_node_operations else list(pool.by_reach)
+
+
 def _matches(node: Node, reach: NodeAvailability) -> bool:
+    if reach.feature:
+        return reach.feature in node.declared_features
     if reach.selector is not None:
         return selects(reach.selector, node)
     return reach.all_nodes or reach.node == node.meta.name

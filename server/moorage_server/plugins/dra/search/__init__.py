@@ -6,6 +6,7 @@ docs/internals/device-search.md explains how the modules of this package work to
 
 from moorage_server.plugins.dra.search.problem import (
     MAX_DEVICES_PER_CLAIM,
+    AdminAccess,
     Constraint,
     Option,
     RequestChoice,
@@ -19,6 +20,7 @@ from moorage_server.plugins.dra.search.solver import solve
 
 __all__ = [
     "MAX_DEVICES_PER_CLAIM",
+    "AdminAccess",
     "Constraint",
     "Option",
     "RequestChoice",

@@ -170,7 +170,7 @@ class CompiledProblem:
                     match_constraints=tuple(c for c in option.constraints if not problem.constraints[c].distinct),
                     distinct_constraints=tuple(c for c in option.constraints if problem.constraints[c].distinct),
                     claim=claim,
-                    admin=option.admin,
+                    admin=bool(option.admin),
                 )
                 options.append(pending)
             self.requests.append(tuple(options))

@@ -6,6 +6,8 @@ use. The search therefore needs to know nothing about Kubernetes objects.
 
 from __future__ import annotations
 
+from enum import IntEnum
+
 from moorage_server.model.base import Value
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.statistics import Statistics
@@ -28,6 +30,20 @@ class SearchDevice(Value, frozen=True):
     """
 
 
+class AdminAccess(IntEnum):
+    """With admin access, an option may take an unshareable device that another claim has, but not its own claim's."""
+
+    NONE = 0
+    COMPETING = 1
+    """As up to Kubernetes 1.37. No later request of the problem may take the device without admin access.
+
+    It consumes the device's counters a second time, so an unshareable device must list its counters even if it is
+    already allocated. On a shareable device it takes an ordinary share, which needs free capacity like any other.
+    """
+    INDEPENDENT = 2
+    """As from Kubernetes 1.38. It consumes no counters and no capacity, and keeps nothing from other claims."""
+
+
 class Option(Value, frozen=True):
     """One way to meet a request: its `exactly`, or one subrequest of its `firstAvailable`."""
 
@@ -39,14 +55,7 @@ class Option(Value, frozen=True):
     """For each candidate, how much of each capacity one share takes. Empty if no candidate is shareable."""
     constraints: tuple[int, ...] = ()
     """Indexes into SearchProblem.constraints."""
-    admin: bool = False
-    """Whether it has admin access, which works as in Kubernetes 1.36.
-
-    It may take an unshareable device that another claim has, but not one that its own claim has. No later request of
-    the problem may then take that device without admin access. It consumes the device's counters a second time, so an
-    unshareable device must list its counters even if it is already allocated. On a shareable device it takes an
-    ordinary share, which needs free capacity like any other.
-    """
+    admin: AdminAccess = AdminAccess.NONE
 
 
 class SearchRequest(Value, frozen=True):

@@ -1,0 +1,126 @@
+"""The plugin that checks that a node has room for what a pod's devices take of it: their nodeAllocatableResources.
+
+It runs after DynamicResources has chosen the devices. As in kube-scheduler, a node without that room is ruled out, and
+no other devices are tried on it. A hold is Moorage's record of a pod that it has reserved on a node.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from functools import cached_property
+
+from moorage_server.model.nodes import Node
+from moorage_server.model.placement_policy import Policy
+from moorage_server.model.pods import Pod
+from moorage_server.model.quantity import format_comparable
+from moorage_server.model.reasons import Cause, CauseCode, Reason, Unschedulable
+from moorage_server.model.resources import shortfalls
+from moorage_server.plugins.base import Assignment, Context, Plugin
+from moorage_server.plugins.dra.device_requests import DeviceUse, device_requests
+from moorage_server.plugins.dra.index.devices import DeviceIndex
+from moorage_server.plugins.dra.plugin import DynamicResources
+from moorage_server.plugins.dra.pod_claims import has_other_consumers, resolve_claims
+from moorage_server.state.node_table import NodeState
+
+_FEATURE = "DRAExtraNodeAllocatableResources"
+_FORMER_FEATURE = "DRANodeAllocatableResources"
+"""What a 1.37 kubelet declares. It does not read the pod status that Kubernetes 1.38 writes."""
+
+
+class NodeAllocatableDevices(Plugin):
+    searches = True  # The room that the pod needs depends on the devices that it gets.
+
+    @classmethod
+    def prepare(cls, pod: Pod, context: Context) -> NodeAllocatableDevices | None:
+        if not (pod.claims or pod.extended):
+            return None
+        devices = context.state.index(DeviceIndex)
+        if not devices.takes_node_resources:
+            return None
+        for claim in resolve_claims(pod, context):
+            results = claim.allocation.results if claim.allocation else ()
+            allocated = filter(None, (devices.device(result) for result in results if not result.admin))
+            mapped = any(taken.mapped for device in allocated for _, taken in device.node_resources)
+            if mapped and has_other_consumers(pod, claim, context):
+                phrase = (
+                    f"ResourceClaim {claim.key} is in use, and pods cannot share a nodeAllocatableResources mapping"
+                )
+                raise Unschedulable(Cause(CauseCode.CLAIM_UNAVAILABLE, claim.key, phrase))
+        plugin = cls(pod, context)
+        return plugin if plugin._in_kubernetes_order else None
+
+    def __init__(self, pod: Pod, context: Context) -> None:
+        self._pod, self._context = pod, context
+
+    def allocate(self, assignment: Assignment) -> Cause | None:
+        if assignment.claims and not self._take_room(assignment):
+            return None
+        # Either a packing policy chose devices that take too much, which must not change whether the pod fits, or the
+        # caller has left the devices out, as the gang search does.
+        trial = self._trial(assignment.node)
+        if trial is None:
+            return None
+        if reasons := self._take_room(trial):
+            return reasons[0].cause
+        assignment.device_requests = trial.device_requests
+        if assignment.claims:
+            assignment.claims = trial.claims
+        return None
+
+    def explain(self, node: NodeState) -> list[Reason]:
+        trial = self._trial(node)
+        return [] if trial is None else self._take_room(trial)
+
+    @cached_property
+    def _in_kubernetes_order(self) -> DynamicResources | None:
+        return DynamicResources.prepare(self._pod, dataclasses.replace(self._context, policy=Policy.SPREAD))
+
+    def _trial(self, node: NodeState) -> Assignment | None:
+        """The devices that Kubernetes would choose. None if there are none, which DynamicResources reports."""
+        assert self._in_kubernetes_order is not None
+        trial = Assignment(node)
+        return trial if self._in_kubernetes_order.allocate(trial) is None else None
+
+    def _take_room(self, assignment: Assignment) -> list[Reason]:
+        """Set the assignment's `device_requests`, or give the reasons why its node cannot have its devices."""
+        if not (uses := self._uses(assignment)):
+            return []
+        node, minor = assignment.node, self._context.state.features.minor
+        if minor >= 38 and not _declares_feature(node.existing):
+            cause = Cause(CauseCode.NODE_FEATURES, _FEATURE, f"do not declare the feature {_FEATURE}")
+            return [Reason(cause, f"the devices have nodeAllocatableResources, which needs the feature {_FEATURE}")]
+        requests = device_requests(self._pod, uses, assignment.by_claim, minor)
+        if field := requests.uncovered:
+            cause = Cause(CauseCode.DEVICES, field, f"have devices that take more than the pod's {field} allows")
+            return [Reason(cause, f"{field} does not cover the containers and the devices' nodeAllocatableResources")]
+        own, added = Counter(dict(self._pod.requests)), dict(requests.added)
+        wanted = tuple((resource, own[resource] + amount) for resource, amount in requests.added)
+        reasons = []
+        for each in shortfalls(wanted, node.existing.allocatable, node.requested):
+            if (resource := each.resource) in added:
+                phrase = f"have too little {resource} for the pod and its devices"
+                total, part, free = format_comparable(resource, each.wanted, added[resource], each.free)
+                detail = f"{resource}: wants {total}, of which {part} is for its devices, and {free} is free"
+                cause = Cause(CauseCode.INSUFFICIENT_RESOURCE, resource, phrase)
+                reasons.append(Reason(cause, detail, each.wanted, each.free))
+        if not reasons:
+            assignment.device_requests = requests.added
+        return reasons
+
+    def _uses(self, assignment: Assignment) -> list[DeviceUse]:
+        state, uses = self._context.state, []
+        # Two entries of a pod can name the same claim.
+        for key, claim in {claim.key: claim for claim in assignment.claims}.items():
+            entries = frozenset(each.entry for each in assignment.claims if each.key == key)
+            for result in claim.allocation.results:
+                device = state.index(DeviceIndex).device(result)
+                # From 1.38, admin access takes nothing from the node.
+                if device is not None and device.node_resources and not (result.admin and state.features.minor >= 38):
+                    uses.append(DeviceUse(entries, result, device))
+        return uses
+
+
+def _declares_feature(node: Node) -> bool:
+    """A node that does not say which kubelet it has, such as one written by hand, may use either name."""
+    return _FEATURE in node.declared_features or (not node.kubelet_minor and _FORMER_FEATURE in node.declared_features)
