@@ -6,6 +6,7 @@ A plugin is one scheduling rule. An index is data that a plugin derives from a c
 from __future__ import annotations
 
 from moorage_server.plugins.base import Plugin
+from moorage_server.plugins.dra.node_allocatable import NodeAllocatableDevices
 from moorage_server.plugins.dra.plugin import DynamicResources
 from moorage_server.plugins.group_resources.plugin import GroupResources
 from moorage_server.plugins.node_affinity.plugin import NodeAffinity
@@ -32,6 +33,7 @@ PLUGINS: tuple[type[Plugin], ...] = (
     NominatedPods,
     GroupResources,
     DynamicResources,
+    NodeAllocatableDevices,
 )
 
 
