@@ -65,6 +65,8 @@ TRUE = {
     "addresses": "cidr('10.1.2.3/8').containsIP('10.0.0.1') && string(cidr('10.1.2.3/8').masked()) == '10.0.0.0/8'",
     "addresses are strict": "!isIP('::ffff:1.2.3.4') && !isIP('010.0.0.1') && !ip.isCanonical('FF02::1')",
     "urls": "url('https://a:80/x y').getEscapedPath() == '/x%20y' && url('/?a=1&a=2').getQuery() == {'a': ['1', '2']}",
+    "only IPv6 goes in brackets": "isURL('http://[::1]:80/') && !isURL('http://[10.0.0.1]/')",
+    "milliseconds are a total": "duration('-61.5s').getMilliseconds() == -61500",
     "formats": "!format.dns1123Label().validate('a').hasValue()",
     "formats by name": "format.named('uuid').value().validate('a').hasValue()",
     "all capacities are affordable": "device.capacity.all(d, m, m.all(k, v, v.isGreaterThan(quantity('1'))))",
@@ -146,7 +148,6 @@ def test_a_failure_holds_no_control_characters(expression):
     [
         ("!device.allowMultipleAllocations", Feature.CONSUMABLE_CAPACITY),
         ("cel.bind(d, device, has(d.allowMultipleAllocations))", Feature.CONSUMABLE_CAPACITY),
-        ("A.index.includes(3)", Feature.LIST_ATTRIBUTES),
         ("A.links.exists(x, x == 3)", Feature.LIST_ATTRIBUTES),
     ],
 )
@@ -156,8 +157,8 @@ def test_a_feature_that_is_off_is_named(expression, feature):
         compile_selector(expand(expression), Features(frozenset({feature})))
 
 
-def test_a_list_attribute_cannot_be_read_while_lists_are_off():
-    features = Features(frozenset({Feature.LIST_ATTRIBUTES}))
+def test_a_list_attribute_cannot_be_read_in_1_36_while_lists_are_off():
+    features = Features(frozenset({Feature.LIST_ATTRIBUTES}), minor=36)
     assert compile_selector(expand("A.model.split(' ').exists(x, x == 'H100')"), features).matches(DRIVER, GPU)
     with pytest.raises(SelectorFailed, match=Feature.LIST_ATTRIBUTES):
         compile_selector(expand("size(A.links) == 3"), features).matches(DRIVER, GPU)

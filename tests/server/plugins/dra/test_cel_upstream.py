@@ -1,4 +1,4 @@
-"""Kubernetes' own selector cases."""
+"""The selector cases of Kubernetes 1.36."""
 
 import pytest
 
@@ -16,7 +16,7 @@ def attribute(fields):
     return Attribute(kind[:-1], tuple(value), True) if kind.endswith("s") else Attribute(kind, (value,))
 
 
-def outcome(case):
+def outcome(case, minor):
     device = Device(
         "dev",
         tuple((name, attribute(fields)) for name, fields in case["attributes"].items()),
@@ -24,7 +24,7 @@ def outcome(case):
         shareable=case["allowMultipleAllocations"],
     )
     try:
-        selector = compile_selector(case["expression"], Features(frozenset(GATES - set(case["features"]))))
+        selector = compile_selector(case["expression"], Features(frozenset(GATES - set(case["features"])), minor))
         return selector.matches(case["driver"], device)
     except SelectorInvalid as error:
         # The case bypasses the API server, which would have refused it before it could exhaust its budget.
@@ -37,4 +37,4 @@ def outcome(case):
 def test_every_case_has_the_outcome_that_kubernetes_gives():
     cases = shared_cases("upstream", "selectors.jsonl.gz")
     assert len(cases) >= 306
-    assert [(case["expression"], got) for case in cases if (got := outcome(case)) != case["expect"]] == []
+    assert [(case["expression"], got) for case in cases if (got := outcome(case, 36)) != case["expect"]] == []

@@ -137,6 +137,7 @@ _NETWORK: dict[str, Callable[..., Any]] = {
     "CIDR.containsCIDR(CIDR) bool": network.contains_range,
     "CIDR.containsCIDR(string) bool": lambda cidr, text: network.contains_range(cidr, network.parse_cidr(text)),
     "CIDR.ip() IP": attrgetter("ip"),
+    "CIDR.isMask() bool": lambda cidr: cidr.ip == cidr.network.network_address,
     "CIDR.masked() CIDR": attrgetter("network"),
     "CIDR.prefixLength() int": attrgetter("network.prefixlen"),
     "@string(CIDR) string": str,

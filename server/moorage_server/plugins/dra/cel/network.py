@@ -20,7 +20,8 @@ _PREFIX_LENGTH = re.compile(r"0|[1-9][0-9]{0,2}")
 _URL = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*):)?(?://([^/?]*))?([^?#]*)(?:\?([^#]*))?(?:#.*)?")
 # Skips any user@, and captures host:port, the host alone (a name or [IPv6]) and the port, as in me@[::1]:80.
 _AUTHORITY = re.compile(
-    r"(?:[\w.~!$&'()*+,;=:%@-]*@)?((\[[0-9A-Fa-f:.]+(?:%25[\w.-]+)?\]|[^\x00-\x20#%/:?@\[\\\]^`{|}]*)(?::([0-9]*))?)",
+    r"(?:[\w.~!$&'()*+,;=:%@-]*@)?"
+    r"((\[[0-9A-Fa-f]*:[0-9A-Fa-f:.]+(?:%25[\w.-]+)?\]|[^\x00-\x20#%/:?@\[\\\]^`{|}]*)(?::([0-9]*))?)",
     re.ASCII,
 )
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")

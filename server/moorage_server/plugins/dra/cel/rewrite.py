@@ -20,20 +20,16 @@ _MARK_MATCHES = f"regex.replace(A, B, '{MATCH_MARK}\\\\0{MATCH_MARK}')"
 _POSITIONS = "_list.transformList(_i, _item, _item in [_wanted], _i)"
 _UNWRAP = "A.map(_each, _each.hasValue(), _each.value())"
 _TEMPLATES = {
-    ("includes", 2): "cel.bind(_all, A, cel.bind(_wanted, B, type(_all) != list ? _wanted in [_all]"
-    " : size(_all) <= 48 ? _wanted in _all"
-    " : _wanted in _all.slice(0, 48) || _fail('includes cannot be applied to a list of more than 48 values')))",
+    (
+        "includes",
+        2,
+    ): "cel.bind(_all, A, cel.bind(_wanted, B, type(_all) == list ? _wanted in _all : _wanted in [_all]))",
     ("isSorted", 1): "_isSorted(A)",
     ("min", 1): "cel.bind(_list, A, _list[_positionOfMin(_list)])",
     ("max", 1): "cel.bind(_list, A, _list[_positionOfMax(_list)])",
     ("find", 2): f"_matches({_MARK_MATCHES}, 1)[?0].orValue('')",
     ("findAll", 2): f"_matches({_MARK_MATCHES}, -1)",
     ("findAll", 3): f"_matches({_MARK_MATCHES}, C)",
-    **{
-        (name, 3): "cel.bind(_text, A, cel.bind(_part, B, cel.bind(_start, C,"
-        f" _part == '' ? _start : _start >= _text.size() ? -1 : _text.{name}(_part, _start))))"
-        for name in ("indexOf", "lastIndexOf")
-    },
     # The engine refuses a range that ends where the text does.
     ("substring", 3): "cel.bind(_text, A, cel.bind(_start, B, cel.bind(_end, C,"
     " _end == _text.size() ? _text.substring(_start) : _text.substring(_start, _end))))",
@@ -45,6 +41,11 @@ _TEMPLATES = {
     ("cel.@mapInsert", 3): "_merge(A, {B: C})",
 }
 """By function name and number of arguments, counting the receiver."""
+_INCLUDES_BEFORE_1_37 = (
+    "cel.bind(_all, A, cel.bind(_wanted, B, type(_all) != list ? _wanted in [_all]"
+    " : size(_all) <= 48 ? _wanted in _all"
+    " : _wanted in _all.slice(0, 48) || _fail('includes cannot be applied to a list of more than 48 values')))"
+)
 _INDEX_OF = {
     name: f"cel.bind(_list, A, cel.bind(_wanted, B, type(_list) == list ? {_POSITIONS}.{end}().orValue(-1)"
     f" : _list.{name}(_wanted)))"
@@ -65,11 +66,14 @@ _STRICT_EQUALS = (
 )
 
 
-def rewrite(node: ExprNode, infos: ValueInfos, has_versions: bool) -> ExprNode:
-    """The rewritten tree. Set `has_versions` if an attribute may be a version, since == then needs a template."""
+def rewrite(node: ExprNode, infos: ValueInfos, has_versions: bool, minor: int) -> ExprNode:
+    """The tree that gives the results of Kubernetes 1.<minor>.
+
+    Set `has_versions` if an attribute may be a version, since == then needs a template.
+    """
     if not node.args or node not in infos:
         return node
-    args = [rewrite(arg, infos, has_versions) for arg in node.args]
+    args = [rewrite(arg, infos, has_versions, minor) for arg in node.args]
     if (lookup := as_lookup(node)) and infos[lookup.container].device_part is DevicePart.DOMAIN_MAP:
         return _rewrite_domain_lookup(node, args)
     if node.kind != "call":
@@ -78,7 +82,7 @@ def rewrite(node: ExprNode, infos: ValueInfos, has_versions: bool) -> ExprNode:
         args[1] = _fill_template("_bounded(A)", args[1:])
     elif node.name in ("isInteger", "asInteger"):
         args[0] = _keep_notation(args[0])
-    template = _equality_template(node, infos, has_versions) if node.name == "_==_" else _template_for(node)
+    template = _equality_template(node, infos, has_versions) if node.name == "_==_" else _template_for(node, minor)
     return _fill_template(template, args) if template else node.with_args(args)
 
 
@@ -90,11 +94,18 @@ def _rewrite_domain_lookup(node: ExprNode, args: list[ExprNode]) -> ExprNode:
     return _fill_template(_DOMAIN if node.name == "_[_]" else _OPTIONAL_DOMAIN, args)
 
 
-def _template_for(call: ExprNode) -> str | None:
+def _template_for(call: ExprNode, minor: int) -> str | None:
     """The template that replaces this call, or None if the engine already handles it as Kubernetes does."""
     match call.name:
         case "indexOf" | "lastIndexOf" if len(call.args) == 2 and call.args[0].type != STRING:
             return _INDEX_OF[call.name]
+        case "indexOf" | "lastIndexOf" if len(call.args) == 3:
+            return _search_from_template(call.name, minor)
+        case "includes" if minor < 37:
+            return _INCLUDES_BEFORE_1_37
+        case "getMilliseconds" if call.args[0].type == static_type("duration('0s')"):
+            # Kubernetes gives the whole duration, and the engine only what is left after the seconds.
+            return "cel.bind(_span, A, _span.getSeconds() * 1000 + _span.getMilliseconds())"
         case "sum" if call.type == static_type("duration('0s')"):
             return "duration(_sum([duration('0s')] + A))"
         case "sum":
@@ -102,6 +113,17 @@ def _template_for(call: ExprNode) -> str | None:
         case "string" if call.args[0].type in (static_type("ip('::')"), static_type("cidr('::/0')")):
             return "_string(A)"
     return _TEMPLATES.get((call.name, len(call.args)))
+
+
+def _search_from_template(name: str, minor: int) -> str:
+    """The template for a search in a string from a given position, which may be outside the string."""
+    # An empty string is found where the search starts. From 1.38, that position is checked and kept within the text.
+    within_text = "_start < 0 ? _fail('the position is negative') : _start > _text.size() ? _text.size() : _start"
+    empty = within_text if minor >= 38 else "_start"
+    return (
+        f"cel.bind(_text, A, cel.bind(_part, B, cel.bind(_start, C, _part == '' ? ({empty})"
+        f" : _start >= _text.size() ? -1 : _text.{name}(_part, _start))))"
+    )
 
 
 def _equality_template(call: ExprNode, infos: ValueInfos, has_versions: bool) -> str | None:

@@ -38,7 +38,7 @@ _ByDomain = dict[str, dict[str, Any]]
 class _CompiledExpression:
     """The result of compiling one text. With placeholders for its strings, it serves many similar selectors."""
 
-    __slots__ = ("_has_placeholders", "_programs", "_text", "map_paths", "reads")
+    __slots__ = ("_has_placeholders", "_minor", "_programs", "_text", "map_paths", "reads")
 
     def __init__(self, text: str, features: Features, has_placeholders: bool) -> None:
         root = check(text)
@@ -50,6 +50,7 @@ class _CompiledExpression:
         self.map_paths = reads.named
         """For each name that is read, the CEL text of the map that it is read from. Error messages quote it."""
         self._text = text
+        self._minor = features.minor
         self._has_placeholders = has_placeholders
         try:
             self._programs = {False: self._make_program(root, infos, has_versions=False)}
@@ -68,7 +69,7 @@ class _CompiledExpression:
         return self._programs[has_versions]
 
     def _make_program(self, root: ExprNode, infos: ValueInfos, has_versions: bool) -> CelProgram:
-        rewritten = rewrite(root, infos, has_versions)
+        rewritten = rewrite(root, infos, has_versions, self._minor)
         return CelProgram(literals.replace_placeholders(rewritten) if self._has_placeholders else rewritten)
 
 
@@ -89,7 +90,8 @@ class Selector:
 
     def __init__(self, expression: str, features: Features) -> None:
         self.expression = expression
-        self._lists_enabled = features.on(Feature.LIST_ATTRIBUTES)
+        # From 1.37, a list that a slice already has stays readable when the gate is turned off.
+        self._lists_enabled = features.minor >= 37 or features.on(Feature.LIST_ATTRIBUTES)
         self._literals: list[str] = []
         shared = None
         if len(expression) <= _MAX_SHARED_LENGTH:
@@ -123,16 +125,12 @@ class Selector:
         attributes: _ByDomain = {}
         capacity: _ByDomain = {}
         for name, attribute in device.attributes:
-            domain, _, identifier = name.rpartition("/")
-            if reads is None or identifier in reads:
-                attributes.setdefault(domain or driver, {})[identifier] = self._attribute_value(name, attribute)
+            if reads is None or name.rpartition("/")[2] in reads:
+                _put(attributes, driver, name, self._attribute_value(name, attribute))
                 has_versions |= attribute.type == "version"
         for name, amount in device.capacity:
-            domain, _, identifier = name.rpartition("/")
-            if reads is None or identifier in reads:
-                capacity.setdefault(domain or driver, {})[identifier] = encode(
-                    "Quantity", CelQuantity(amount.value.nanos)
-                )
+            if reads is None or name.rpartition("/")[2] in reads:
+                _put(capacity, driver, name, encode("Quantity", CelQuantity(amount.value.nanos)))
         shareable = bool(device.shareable)
         variable = {
             "driver": encode("string", driver),
@@ -169,6 +167,14 @@ class Selector:
         else:
             test = f"{quote(name)} in {path}"
         return f"it has no {kind} {quote(name)} in {path}; it has {present}; guard the use with {test}"
+
+
+def _put(values: _ByDomain, driver: str, name: str, value: Any) -> None:
+    """Add an attribute or a capacity. A name with the driver's domain hides the same name without it."""
+    domain, _, identifier = name.rpartition("/")
+    in_domain = values.setdefault(domain or driver, {})
+    if domain or identifier not in in_domain:
+        in_domain[identifier] = value
 
 
 def _qualified_names(driver: str, entries: tuple[tuple[str, object], ...]) -> str:

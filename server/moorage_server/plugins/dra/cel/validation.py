@@ -1,7 +1,8 @@
 """Refuses the CEL device selectors that Kubernetes refuses at compile time even though their types are correct.
 
-These are: use of a feature gate that is off, list or map literals that mix types, constants that cannot be converted,
-invalid regular expressions, and format strings that do not match their arguments.
+These are: use of a feature gate that is off or of a function that the cluster's release lacks, list or map literals
+that mix types, constants that cannot be converted, invalid regular expressions, and format strings that do not match
+their arguments.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from moorage_server.plugins.dra.cel.runtime import CelProgram, EvaluationError
 from moorage_server.plugins.dra.cel.tree import BOOL, BYTES, DOUBLE, DYN, INT, STRING, UINT, ExprNode, string_literal
 from moorage_server.plugins.dra.cel.value_info import DevicePart, ValueInfos, as_lookup
 
+_FIRST_MINOR = {"isMask": 38}
+"""The functions that older releases lack, each with the first release that has it."""
 _CONVERSIONS = frozenset({"int", "uint", "double", "bool", "string", "bytes", "duration", "timestamp", "dyn"})
 # A clause of a format string, such as %d or %.2f, with its letter captured. %% matches but captures nothing.
 _CLAUSE = re.compile(r"%(?:%|(?:\.[0-9]+)?(.?))", re.DOTALL)
@@ -41,6 +44,9 @@ def validate(infos: ValueInfos, features: Features) -> None:
             _check_same_types(node)
         elif node.kind != "call":
             continue
+        elif features.minor < _FIRST_MINOR.get(node.name, 0):
+            needed = f"{node.name}() needs Kubernetes 1.{_FIRST_MINOR[node.name]}"
+            raise SelectorInvalid(f"{needed}, and this cluster has 1.{features.minor}")
         elif node.name in _CONVERSIONS and _is_constant(node):
             _require_evaluates(node, f"{node.name}() cannot convert its constant")
         elif node.name in ("matches", "find", "findAll") and (pattern := node.args[1].string_value) is not None:
@@ -55,7 +61,8 @@ def _check_features(node: ExprNode, infos: ValueInfos, features: Features) -> No
     lookup = as_lookup(node)
     if lookup and lookup.key == "allowMultipleAllocations" and infos[lookup.container].device_part is DevicePart.DEVICE:
         _require(Feature.CONSUMABLE_CAPACITY, features, "device.allowMultipleAllocations")
-    elif node.kind == "call" and node.name == "includes":
+    elif node.kind == "call" and node.name == "includes" and features.minor < 37:
+        # From 1.37 it is part of the list library, which no gate controls.
         _require(Feature.LIST_ATTRIBUTES, features, "includes()")
     elif node.kind == "loop" and node.args[0].type == DYN and infos[node.args[0]].device_part is DevicePart.ATTRIBUTE:
         _require(Feature.LIST_ATTRIBUTES, features, "a loop over an attribute")
