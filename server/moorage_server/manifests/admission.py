@@ -11,7 +11,7 @@ from functools import lru_cache
 import msgspec
 
 from moorage_server.manifests.fields import Fields, pack
-from moorage_server.manifests.objects import API_VERSIONS, unpack_object
+from moorage_server.manifests.objects import unpack_object
 from moorage_server.manifests.resources import amounts, read_resource_list
 from moorage_server.manifests.templates import owner_reference
 from moorage_server.model.base import Json, Labels, Meta, OwnerRef, object_key
@@ -54,7 +54,8 @@ def admit(pod: Pod, runtime_class: RuntimeClass | None, priority_class: Priority
 def claim_from_template(template: ResourceClaimTemplate, owner: Pod | PodGroup, entry: str, name: str) -> ResourceClaim:
     """The claim that Kubernetes' controller would make for the owner's `entry` in spec.resourceClaims."""
     api_version, labels, annotations, spec = _template_parts(template.packed, entry)
-    owner_version, namespace = API_VERSIONS[owner.kind][0], owner.meta.namespace
+    owner_version = "v1" if isinstance(owner, Pod) else owner.document()["apiVersion"]
+    namespace = owner.meta.namespace
     metadata = {
         "name": name,
         "namespace": namespace,

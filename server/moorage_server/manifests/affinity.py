@@ -36,6 +36,8 @@ class OwningPod(Value, frozen=True):
     """What is needed from a pod's metadata to read its affinity terms and spread constraints."""
 
     namespace: str
+    accepted: bool = False
+    """Whether the pod may be an old one, which the API server lets keep an invalid selector in a spread constraint."""
     labels: tuple[tuple[str, str], ...] = ()
     """Needed only to resolve matchLabelKeys and mismatchLabelKeys."""
     from_api_server: bool = False
@@ -109,16 +111,29 @@ def _spread_constraint(fields: Fields, pod: OwningPod) -> SpreadConstraint:
     required = fields.enum("whenUnsatisfiable", ("DoNotSchedule", "ScheduleAnyway")) == "DoNotSchedule"
     if fields.has("minDomains") and not required:
         fields.refuse("minDomains", "is set with ScheduleAnyway", "remove it, or use DoNotSchedule")
-    selector = fields.optional("labelSelector", label_selector)
     return SpreadConstraint(
         topology_key=fields.required_text("topologyKey"),
         max_skew=fields.integer("maxSkew", 1),
         required=required,
-        selector=_merge_label_keys(selector, fields, "matchLabelKeys", "In", pod, keep_merged=False),
+        selector=_spread_selector(fields, pod),
         min_domains=fields.integer("minDomains", 1, default=1),
         honour_affinity=fields.enum("nodeAffinityPolicy", _POLICIES, "Honor") == "Honor",
         honour_taints=fields.enum("nodeTaintsPolicy", _POLICIES, "Ignore") == "Honor",
     )
+
+
+def _spread_selector(fields: Fields, pod: OwningPod) -> LabelSelector | None:
+    """An invalid selector in an old pod is unsupported. That does not matter once the pod is bound."""
+    errors: list[str] = []
+    if pod.accepted:
+        fields = fields.with_values(fields.values)
+        fields.ignored_errors = errors
+    selector = fields.optional("labelSelector", label_selector)
+    selector = _merge_label_keys(selector, fields, "matchLabelKeys", "In", pod, keep_merged=False)
+    if errors:
+        fields.report_unsupported("labelSelector")
+        return None
+    return selector
 
 
 def _merge_label_keys(

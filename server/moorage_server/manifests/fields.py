@@ -288,7 +288,7 @@ class Fields:
         return []
 
     def children(self, key: str, limit: int = INT32_MAX) -> list[Fields]:
-        """A field that is a list of mappings."""
+        """A field that is a list of mappings. A null entry is an empty mapping, as it is for the API server."""
         if self.values.get(key) is None:
             return []
         children = []
@@ -296,15 +296,18 @@ class Fields:
             child = Fields(value, self, key, index)
             if type(value) is not dict:
                 child.values = EMPTY
-                child.refuse(None, f"{_describe_value(value)} is not a mapping", "write it as fields with values")
+                if value is not None:
+                    child.refuse(None, f"{_describe_value(value)} is not a mapping", "write it as fields with values")
             children.append(child)
         return children
 
     def texts(self, key: str, limit: int = INT32_MAX) -> tuple[str, ...]:
-        """A field that is a list of strings."""
+        """A field that is a list of strings. A null entry is an empty string."""
         if key not in self.values:
             return ()
         values = self.raw_list(key, limit)
+        if None in values:
+            values = ["" if value is None else value for value in values]
         for index, value in enumerate(values):
             if type(value) is not str:
                 Fields(EMPTY, self, key, index).refuse(None, f"{quote(value)} is not a string", "put it in quotes")

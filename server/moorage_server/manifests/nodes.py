@@ -11,7 +11,9 @@ from moorage_server.model.base import Meta
 from moorage_server.model.features import minor_of
 from moorage_server.model.nodes import Node
 
-_SPEC_FIELDS = frozenset({"taints", "unschedulable", "podCIDR", "podCIDRs", "providerID", "configSource", "externalID"})
+_SPEC_FIELDS = frozenset({
+    "taints", "unschedulable", "podCIDR", "podCIDRs", "providerID", "configSource", "externalID", "podPreemptionPolicy",
+})  # fmt: skip
 _STATUS_FIELDS = frozenset({
     "capacity", "allocatable", "phase", "conditions", "addresses", "daemonEndpoints", "nodeInfo", "images",
     "volumesInUse", "volumesAttached", "config", "runtimeHandlers", "features", "declaredFeatures",

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from moorage_server.manifests.fields import pack
 from moorage_server.manifests.metadata import resource_version
-from moorage_server.manifests.storage import IRRELEVANT_IN_POD
+from moorage_server.manifests.node_features import are_plain_mounts, is_plain_volume
+from moorage_server.manifests.storage import RELEVANT_IN_POD
 from moorage_server.model.base import KubeObject, Meta
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.pods import Pod
@@ -41,8 +42,17 @@ class _PodCondition(Struct, gc=False, omit_defaults=True):
     reason: str = ""
 
 
+class _Running(Struct, gc=False):
+    """Has no fields, because the time at which a container started differs for each pod."""
+
+
+class _ContainerState(Struct, gc=False):
+    running: _Running | None = None
+
+
 class _ContainerStatus(Struct, gc=False, rename="camel"):
     name: Raw = _NULL
+    state: _ContainerState | None = None
     resources: Raw = _NULL
     allocated_resources: Raw = _NULL
 
@@ -59,6 +69,7 @@ class _PodStatus(Struct, gc=False, rename="camel", omit_defaults=True):
     init_container_statuses: tuple[_ContainerStatus, ...] | None = None
     resources: Raw = _NULL
     allocated_resources: Raw = _NULL
+    extra_node_allocatable_resources: Raw = _NULL
     node_allocatable_resource_claim_statuses: Raw = _NULL
     resource_claim_statuses: Raw = _NULL
     extended_resource_claim_status: Raw = _NULL
@@ -74,6 +85,7 @@ class _PartlyDecodedPod(Struct, gc=False):
 _decode_pod = msgspec.msgpack.Decoder(_PartlyDecodedPod).decode
 _decode_text = msgspec.msgpack.Decoder(str).decode
 _decode_mappings = msgspec.msgpack.Decoder(list[dict[str, Raw]]).decode
+_decode_mounts = msgspec.msgpack.Decoder(list[dict[str, Raw]] | None).decode
 _pods_by_common_fields: BoundedCache[bytes, Pod] = BoundedCache(16384)
 
 
@@ -120,15 +132,17 @@ def unpack_pod(packed: bytes, read_uncached: Callable[[bytes], KubeObject]) -> K
 
 
 def _without_token_volumes(spec: dict[str, Raw]) -> dict[str, object] | None:
-    """The spec without its volumes and volumeMounts, or None if a volume affects placement.
+    """The spec without its volumes and ordinary volumeMounts, or None if a volume affects placement.
 
     They would defeat the cache, because each pod's service account token volume has a random name.
     """
-    if not all(volume.keys() <= IRRELEVANT_IN_POD for volume in _decode_mappings(spec.pop("volumes"))):
-        return None
+    for volume in _decode_mappings(spec.pop("volumes")):
+        if not (RELEVANT_IN_POD.isdisjoint(volume) and is_plain_volume(volume)):
+            return None
     shared: dict[str, object] = dict(spec)
     for key in spec.keys() & {"containers", "initContainers"}:
         shared[key] = containers = _decode_mappings(spec[key])
         for container in containers:
-            container.pop("volumeMounts", None)
+            if "volumeMounts" in container and are_plain_mounts(_decode_mounts(container["volumeMounts"])):
+                del container["volumeMounts"]
     return shared

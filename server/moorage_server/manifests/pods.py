@@ -6,31 +6,32 @@ and only the rest, such as the node, claims, volumes and status, is read for eac
 
 from __future__ import annotations
 
+from collections.abc import Set
+
+from msgspec.structs import replace
+
 from moorage_server.manifests.affinity import OwningPod, read_node_constraints, read_topology
-from moorage_server.manifests.fields import INT32_MIN, Fields, memoised, pack
+from moorage_server.manifests.bound_requests import STATUS_FIELDS, OlderRequests, requests_of_bound_pod
+from moorage_server.manifests.fields import INT32_MIN, Fields, interned, memoised, pack
 from moorage_server.manifests.names import DNS_LABEL, LABEL_KEY, SUBDOMAIN
-from moorage_server.manifests.pod_fields import CONTAINER_FIELDS, POD_SPEC_FIELDS, Treatment
+from moorage_server.manifests.node_features import are_plain_mounts, features_of_spec, features_of_volumes
 from moorage_server.manifests.resources import (
     ContainerRequests,
     PodResources,
     container_resources,
     pod_level_requests,
     read_resource_list,
-    requests_of_bound_pod,
 )
 from moorage_server.manifests.storage import pod_volumes
 from moorage_server.model.base import Json, Meta, Value
 from moorage_server.model.errors import quote
-from moorage_server.model.pods import Amounts, HostPort, NodeConstraints, Pod, PodClaim, PodTopologyRules
+from moorage_server.model.pods import Amounts, HostPort, NodeConstraints, Pod, PodClaim, PodTopologyRules, PodVolume
 
 PREEMPTION_POLICIES = ("PreemptLowerPriority", "Never")
 
-_SUPPORTED = frozenset(name for name, treatment in POD_SPEC_FIELDS.items() if treatment is not Treatment.REFUSED)
 _PER_POD_FIELDS = frozenset({"nodeName", "resourceClaims", "volumes", "hostname"})
-_PHASES = ("Pending", "Running", "Succeeded", "Failed", "Unknown")
 _CLAIM_FIELDS = frozenset({"name", "resourceClaimName", "resourceClaimTemplateName"})
 _PORT_FIELDS = frozenset({"name", "hostPort", "containerPort", "protocol", "hostIP"})
-_RESIZE_FIELDS = ("containerStatuses", "initContainerStatuses", "resources", "nodeAllocatableResourceClaimStatuses")
 _NO_EXTENDED_CLAIM: tuple[str, frozenset[str]] = ("", frozenset())
 _NODE_CONSTRAINT_FIELDS = ("nodeSelector", "affinity", "tolerations")
 _TOPOLOGY_FIELDS = ("affinity", "topologySpreadConstraints")
@@ -59,64 +60,74 @@ class _CommonSpec(Value, frozen=True):
     unsupported: tuple[str, ...]
 
 
-def read_pod(root: Fields, meta: Meta, packed: bytes) -> Pod:
+def read_pod(root: Fields, meta: Meta, packed: bytes, *, accepted: bool = False) -> Pod:
     """Build a Pod from its top-level fields, its metadata and the bytes that will be stored for it.
 
     A spec field that Moorage cannot evaluate is not an error here. Its path goes into `Pod.unsupported`.
+
+    Some rules apply only to a new pod, because the API server lets old pods and pod templates break them. `accepted`
+    lifts those rules, as does having a node or a creationTimestamp.
     """
     spec = root.child("spec")
     values = spec.values
     spec.collected_paths = []
     has_per_pod_fields = not _PER_POD_FIELDS.isdisjoint(values)
     common_fields = spec.with_values(_without_per_pod_fields(values)) if has_per_pod_fields else spec
-    common = _read_common_spec(common_fields, meta.namespace)
-    requests, topology = common.requests, common.topology
+    node = spec.optional_name("nodeName", SUBDOMAIN) if has_per_pod_fields else ""
+    accepted = accepted or bool(node or meta.created)
+    common = _read_common_spec(common_fields, meta.namespace, accepted)
+    requests, topology, node_constraints = common.requests, common.topology, common.node_constraints
+    older_requests: OlderRequests = ()
     if common.uses_label_keys:
-        owner = OwningPod(meta.namespace, tuple(meta.labels.items()), from_api_server=bool(meta.created))
+        owner = OwningPod(meta.namespace, accepted, tuple(meta.labels.items()), from_api_server=bool(meta.created))
         topology = read_topology(spec.subset(_TOPOLOGY_FIELDS), owner)
 
-    node = spec.optional_name("nodeName", SUBDOMAIN) if has_per_pod_fields else ""
     status = root.child("status") if "status" in root.values else None
     claims = read_claim_entries(spec, status) if "resourceClaims" in values else ()
     for name in common.used_claims:
         if all(claim.name != name for claim in claims):
             spec.refuse("resourceClaims", f"lacks {quote(name)}, which a container uses", "add an entry of that name")
-    volumes = pod_volumes(spec, meta.name) if "volumes" in values else ()
+    volumes: tuple[PodVolume, ...] = ()
+    if "volumes" in values:
+        volumes = pod_volumes(spec, meta.name)
+        node_constraints = _with_features(node_constraints, features_of_volumes(spec))
     phase = "Pending"
     extended_claim, extended_by_claim = _NO_EXTENDED_CLAIM
     if status:
-        phase = status.enum("phase", _PHASES, "Pending")
+        phase = status.text("phase", "Pending")
         if "extendedResourceClaimStatus" in status.values:
             extended_claim, extended_by_claim = _extended_claim(status.child("extendedResourceClaimStatus"))
-        if node and not status.values.keys().isdisjoint(_RESIZE_FIELDS):
-            requests = requests_of_bound_pod(status, common.resources)
+        if node and not status.values.keys().isdisjoint(STATUS_FIELDS):
+            requests, older_requests = requests_of_bound_pod(status, common.resources)
     unsupported = common.unsupported
     if spec.collected_paths:
         unsupported = tuple(sorted({*unsupported, *spec.unsupported_paths("spec")}))
+    # The arguments are positional because this runs for every pod, and keywords are slower.
     return Pod(
-        meta=meta,
-        packed=packed,
-        requests=requests,
-        node_constraints=common.node_constraints,
-        node=node,
-        phase=phase,
-        ports=common.ports,
-        topology=topology,
-        volumes=volumes,
-        claims=claims,
-        extended=common.extended,
-        extended_claim=extended_claim,
-        extended_by_claim=extended_by_claim,
-        priority=common.priority,
-        priority_class=common.priority_class,
-        preempts=common.preempts,
-        runtime_class=common.runtime_class,
-        scheduler=common.scheduler,
-        gates=common.gates,
-        group=common.group,
-        unsupported=unsupported,
-        nominated_node=status.text("nominatedNodeName") if status and not node else "",
-        start_time=status.text("startTime") if status else "",
+        meta,
+        packed,
+        requests,
+        node_constraints,
+        node,
+        phase,
+        common.ports,
+        topology,
+        volumes,
+        claims,
+        common.extended,
+        extended_claim,
+        extended_by_claim,
+        common.priority,
+        common.priority_class,
+        common.preempts,
+        common.runtime_class,
+        common.scheduler,
+        common.gates,
+        common.group,
+        unsupported,
+        status.text("nominatedNodeName") if status and not node else "",
+        older_requests,
+        status.text("startTime") if status else "",
     )
 
 
@@ -146,7 +157,7 @@ def read_claim_entries(spec: Fields, status: Fields | None) -> tuple[PodClaim, .
 def _without_per_pod_fields(spec: Json) -> Json:
     """The spec without the fields that differ between replicas.
 
-    That includes volumeMounts, because each pod's service account token volume has a random name.
+    That includes ordinary volumeMounts, because each pod's service account token volume has a random name.
     """
     shared = spec.copy()
     for key in _PER_POD_FIELDS:
@@ -154,18 +165,30 @@ def _without_per_pod_fields(spec: Json) -> Json:
     if "volumes" in spec:
         for key in ("containers", "initContainers"):
             if type(containers := shared.get(key)) is list:
-                shared[key] = [{**each, "volumeMounts": None} if type(each) is dict else each for each in containers]
+                shared[key] = list(map(_without_plain_mounts, containers))
     return shared
 
 
+def _without_plain_mounts(container: object) -> object:
+    if type(container) is dict and are_plain_mounts(container.get("volumeMounts")):
+        return {**container, "volumeMounts": None}
+    return container
+
+
+def _with_features(constraints: NodeConstraints, features: Set[str]) -> NodeConstraints:
+    if not features:
+        return constraints
+    return interned(replace(constraints, features=tuple(sorted({*constraints.features, *features}))))
+
+
 @memoised
-def _read_common_spec(spec: Fields, namespace: str) -> _CommonSpec:
+def _read_common_spec(spec: Fields, namespace: str, accepted: bool) -> _CommonSpec:
     spec = spec.collecting_unsupported()
-    spec.allow_only(_SUPPORTED)
+    features = features_of_spec(spec)
     containers, ports, used_claims = _containers(spec)
     resources = PodResources(
         containers,
-        pod_level_requests(spec.child("resources"), containers) if spec.has("resources") else (),
+        pod_level_requests(spec.child("resources"), containers, compare=not accepted) if spec.has("resources") else (),
         tuple(read_resource_list(spec.child("overhead")).items()) if spec.has("overhead") else (),
     )
     rules = spec.subset(_TOPOLOGY_FIELDS)
@@ -173,9 +196,9 @@ def _read_common_spec(spec: Fields, namespace: str) -> _CommonSpec:
         resources=resources,
         requests=resources.total(),
         extended=resources.extended(),
-        node_constraints=read_node_constraints(spec.subset(_NODE_CONSTRAINT_FIELDS)),
+        node_constraints=_with_features(read_node_constraints(spec.subset(_NODE_CONSTRAINT_FIELDS)), features),
         ports=ports,
-        topology=read_topology(rules, OwningPod(namespace)) if rules.values else None,
+        topology=read_topology(rules, OwningPod(namespace, accepted)) if rules.values else None,
         # One byte search finds both matchLabelKeys and mismatchLabelKeys, at any depth.
         uses_label_keys=bool(rules.values) and b"matchLabelKeys" in pack(rules.values),
         used_claims=used_claims,
@@ -194,24 +217,16 @@ def _containers(spec: Fields) -> tuple[tuple[ContainerRequests, ...], tuple[Host
     """The containers' requests, the host ports that stay open while the pod runs, and the claims that are used."""
     spec.require("containers")
     host_network = spec.boolean("hostNetwork")
-    # kube-scheduler 1.36 places a pod with hostNetwork in a user namespace, or with a RestartAllContainers rule,
-    # only on nodes that declare support for it. Moorage does not evaluate that.
-    if host_network and spec.values.get("hostUsers") is False:
-        spec.report_unsupported("hostUsers")
     containers: list[ContainerRequests] = []
     ports: list[HostPort] = []
     used_claims: list[str] = []
     for init, key in ((True, "initContainers"), (False, "containers")):
         for fields in spec.children(key):
-            fields.allow_only(CONTAINER_FIELDS)
-            for rule in fields.children("restartPolicyRules"):
-                if rule.text("action") == "RestartAllContainers":
-                    rule.report_unsupported("action")
             sidecar = init and fields.enum("restartPolicy", ("Always", "OnFailure", "Never"), "") == "Always"
             requests, claims = container_resources(fields.child("resources"))
             containers.append(ContainerRequests(fields.name("name", DNS_LABEL), requests, init, sidecar))
             used_claims += claims
-            host_ports = [port for each in fields.children("ports") if (port := _host_port(each, host_network))]
+            host_ports = [port for each in fields.children("ports") if (port := _host_port(each, host_network, init))]
             if sidecar or not init:
                 ports += host_ports
     if len(containers) > 1:
@@ -219,18 +234,19 @@ def _containers(spec: Fields) -> tuple[tuple[ContainerRequests, ...], tuple[Host
     return tuple(containers), tuple(dict.fromkeys(ports)), tuple(dict.fromkeys(used_claims))
 
 
-def _host_port(fields: Fields, host_network: bool) -> HostPort | None:
+def _host_port(fields: Fields, host_network: bool, init: bool) -> HostPort | None:
     """The host port that an entry of a container's ports opens, if any. With hostNetwork, every entry opens one."""
     fields.allow_only(_PORT_FIELDS)
     protocol = fields.enum("protocol", ("TCP", "UDP", "SCTP"), "TCP")
     port = fields.integer("hostPort", 0, 65535, default=0)
     if host_network:
         container_port = fields.integer("containerPort", 1, 65535)
-        if port not in (0, container_port):
+        # The API server does not compare the two in an init container or a sidecar.
+        if port not in (0, container_port) and not init:
             fields.refuse(
                 "hostPort", f"{port} differs from containerPort {container_port}", "with hostNetwork, make them equal"
             )
-        port = container_port
+        port = port or container_port
     return HostPort(port, protocol, fields.text("hostIP", "0.0.0.0")) if port else None
 
 

@@ -23,9 +23,10 @@ PRIORITY_CLASS_FIELDS = frozenset({"value", "globalDefault", "description", "pre
 RUNTIME_CLASS_FIELDS = frozenset({"handler", "overhead", "scheduling"})
 
 _GROUP_FIELDS = frozenset({
-    "podGroupTemplateRef", "schedulingPolicy", "schedulingConstraints", "resourceClaims", "disruptionMode",
-    "priorityClassName", "priority",
+    "podGroupTemplateRef", "workloadRef", "schedulingPolicy", "schedulingConstraints", "resourceClaims",
+    "disruptionMode", "priorityClassName", "priority", "preemptionPolicy",
 })  # fmt: skip
+"""The fields of all versions. parentCompositePodGroupName is left out: Moorage cannot place a gang of groups."""
 
 
 def read_namespace(root: Fields, meta: Meta, packed: bytes) -> Namespace:
@@ -59,14 +60,19 @@ def read_pod_group(root: Fields, meta: Meta, packed: bytes) -> PodGroup:
     policy, constraints = spec.child("schedulingPolicy"), spec.child("schedulingConstraints")
     policy.allow_only({"basic", "gang"})
     policy.child("gang").allow_only({"minCount"})
-    min_count = policy.child("gang").integer("minCount", 1) if policy.one_of("basic", "gang") == "gang" else None
+    policy.child("basic").allow_only(frozenset())
+    # A policy from a later release is unsupported, and takes the place of both of these.
+    known = policy.values.keys() <= {"basic", "gang"}
+    is_gang = known and policy.one_of("basic", "gang") == "gang"
+    min_count = policy.child("gang").integer("minCount", 1) if is_gang else None
     constraints.allow_only({"topology"})
     keys = []
     for each in constraints.children("topology", 1):
         each.allow_only({"key"})
         keys.append(each.name("key", LABEL_KEY))
     claims = read_claim_entries(spec, root.child("status"))
-    return PodGroup(meta, packed, min_count, keys[0] if keys else "", claims, spec.unsupported_paths("spec"))
+    preempts = spec.enum("preemptionPolicy", PREEMPTION_POLICIES, "PreemptLowerPriority") != "Never"
+    return PodGroup(meta, packed, min_count, keys[0] if keys else "", claims, spec.unsupported_paths("spec"), preempts)
 
 
 def read_disruption_budget(root: Fields, meta: Meta, packed: bytes) -> PodDisruptionBudget:
@@ -89,6 +95,6 @@ def _count_or_percentage(spec: Fields, key: str) -> int | str | None:
     value = spec.values.get(key)
     if type(value) is not str:
         return spec.optional_integer(key)
-    if not re.fullmatch(r"(100|[0-9]{1,2})%", value):
+    if not (percentage := re.fullmatch(r"0*((?:100|[0-9]{1,2})%)", value)):
         spec.refuse(key, f"{quote(value)} is not a percentage", 'write a count such as 2, or "0%" to "100%"')
-    return value
+    return percentage[1] if percentage else value

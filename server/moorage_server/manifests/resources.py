@@ -1,6 +1,6 @@
 """Reads a pod's resource requests and adds them up as Kubernetes does.
 
-The total covers containers, init containers, sidecars, pod-level resources, overhead and in-place resizes.
+The total covers containers, init containers, sidecars, pod-level resources and overhead.
 """
 
 from __future__ import annotations
@@ -22,6 +22,9 @@ Zeros are kept, because an explicit zero overrides a default.
 """
 
 _STANDARD_RESOURCES = frozenset({"cpu", "memory", "ephemeral-storage"})
+_CONTAINER_LIMITS_ONLY = ("swap",)
+_POD_LIMITS_ONLY = ("swap", "pids")
+"""These resources can have a limit but no request, so they take nothing from the node."""
 _RESOURCES_FIELDS = frozenset({"requests", "limits", "claims"})
 _DEVICE_CLASS_PREFIX = "deviceclass.resource.kubernetes.io/"
 
@@ -45,9 +48,9 @@ class PodResources(Value, frozen=True):
     def total(self, from_claims: Millis = ()) -> Amounts:
         """What the pod takes from its node. `from_claims` is what its DRA claims take of the node's allocatable."""
         total = peak_requests(self.containers)
-        _add(total, from_claims)
+        add_to(total, from_claims)
         total.update(self.pod_level)
-        _add(total, self.overhead)
+        add_to(total, self.overhead)
         return interned(amounts(total.items()))
 
     def extended(self) -> tuple[tuple[str, Amounts], ...]:
@@ -83,18 +86,21 @@ def peak_requests(containers: Iterable[ContainerRequests]) -> dict[str, int]:
     init_peak: dict[str, int] = {}
     for container in containers:
         if container.init and not container.sidecar:
-            _merge_max(init_peak, [(name, amount + long_running.get(name, 0)) for name, amount in container.requests])
+            raise_to(init_peak, [(name, amount + long_running.get(name, 0)) for name, amount in container.requests])
         else:
-            _add(long_running, container.requests)
-    _merge_max(long_running, init_peak.items())
+            add_to(long_running, container.requests)
+    raise_to(long_running, init_peak.items())
     return long_running
 
 
-def read_resource_list(fields: Fields) -> dict[str, int]:
+def read_resource_list(fields: Fields, left_out: tuple[str, ...] = ()) -> dict[str, int]:
     """Read a ResourceList such as a container's requests or limits. Amounts are in thousandths."""
     found = {}
     for name in fields.values:
-        found[name] = millis = fields.quantity(name).millis
+        millis = fields.quantity(name).millis
+        if name in left_out:
+            continue
+        found[name] = millis
         if name in _STANDARD_RESOURCES:
             continue
         fields.check_format(name, name, LABEL_KEY)
@@ -109,20 +115,23 @@ def read_resource_list(fields: Fields) -> dict[str, int]:
 @memoised
 def container_resources(fields: Fields) -> tuple[Millis, tuple[str, ...]]:
     """The requests, which default to the limits, and the names of the pod's claims that the container uses."""
-    requests, limits = _requests_and_limits(fields)
-    claims = tuple([claim.required_text("name") for claim in fields.children("claims")])
-    return tuple((limits | requests).items()), claims
+    requests, limits = _requests_and_limits(fields, _CONTAINER_LIMITS_ONLY)
+    claims = []
+    for claim in fields.children("claims"):
+        claim.allow_only({"name", "request"})
+        claims.append(claim.required_text("name"))
+    return tuple((limits | requests).items()), tuple(claims)
 
 
-def pod_level_requests(fields: Fields, containers: Iterable[ContainerRequests]) -> Millis:
-    """Read spec.resources, check it against the containers' requests, and apply the API server's defaults."""
-    requests, limits = _requests_and_limits(fields)
+def pod_level_requests(fields: Fields, containers: Iterable[ContainerRequests], *, compare: bool) -> Millis:
+    """Read spec.resources and apply the API server's defaults. With `compare`, it must cover the containers."""
+    requests, limits = _requests_and_limits(fields, _POD_LIMITS_ONLY)
     needed = peak_requests(containers)
     for key, listed in (("requests", requests), ("limits", limits)):
         for name, amount in listed.items():
-            if name not in ("cpu", "memory") and not name.startswith("hugepages-"):
+            if not is_pod_level(name):
                 fields.child(key).refuse(name, "cannot be set for a whole pod", "ask for it in a container")
-            if amount < needed.get(name, 0):
+            if compare and amount < needed.get(name, 0):
                 given, least = _format_millis(amount), _format_millis(needed[name])
                 problem = f"{given} is less than the {least} that the containers request"
                 fields.child(key).refuse(name, problem, "raise it, or lower their requests")
@@ -134,19 +143,9 @@ def pod_level_requests(fields: Fields, containers: Iterable[ContainerRequests]) 
     return tuple(requests.items())
 
 
-def requests_of_bound_pod(status: Fields, resources: PodResources) -> Amounts:
-    """What a pod that is on a node takes from it, according to its status as well as its spec.
-
-    During an in-place resize, that is the largest of the requested, the allocated and the actual amount.
-    """
-    # Keep only the fields that matter, so that pods with the same amounts share one cached result.
-    relevant = {
-        key: status.values.get(key)
-        for key in ("resources", "allocatedResources", "nodeAllocatableResourceClaimStatuses")
-    }
-    for key in ("containerStatuses", "initContainerStatuses"):
-        relevant[key] = [_resize_fields(container_status) for container_status in status.raw_list(key)]
-    return _requests_during_resize(status.with_values(relevant), resources, _resize_is_infeasible(status))
+def is_pod_level(name: str) -> bool:
+    """Whether spec.resources can request this resource for the whole pod."""
+    return name in ("cpu", "memory") or name.startswith("hugepages-")
 
 
 def is_extended(name: str) -> bool:
@@ -154,58 +153,11 @@ def is_extended(name: str) -> bool:
     return "/" in name and "kubernetes.io/" not in name
 
 
-def _resize_fields(container_status: object) -> object:
-    """The parts of a container's status that report its resources. A malformed status is passed on to be refused."""
-    if type(container_status) is not dict:
-        return container_status
-    return {key: container_status.get(key) for key in ("name", "resources", "allocatedResources")}
-
-
-def _resize_is_infeasible(status: Fields) -> bool:
-    for condition in status.raw_list("conditions"):
-        if type(condition) is dict and condition.get("type") == "PodResizePending":
-            return bool(condition.get("reason") == "Infeasible")
-    return False
-
-
-@memoised
-def _requests_during_resize(status: Fields, resources: PodResources, infeasible: bool) -> Amounts:
-    # The requests of a container or of the whole pod, raised to what its status reports.
-    def effective(wanted: Millis, reported: Fields | None) -> Millis:
-        if reported is None or not reported.has("resources"):
-            return wanted
-        # The kubelet will never grant an infeasible resize, so then the spec does not count.
-        largest = {} if infeasible else dict(wanted)
-        _merge_max(largest, _reported_amounts(reported.child("resources").child("requests")))
-        _merge_max(largest, _reported_amounts(reported.child("allocatedResources")))
-        return tuple(largest.items())
-
-    statuses = status.children("containerStatuses") + status.children("initContainerStatuses")
-    by_name = {each.text("name"): each for each in statuses}
-    containers = []
-    for container in resources.containers:
-        if container.init and not container.sidecar:
-            containers.append(container)
-        else:
-            requests = effective(container.requests, by_name.get(container.name))
-            containers.append(ContainerRequests(container.name, requests))
-    # The status may report other resources too, but only those in spec.resources are pod-level requests.
-    whole_pod = dict(effective(resources.pod_level, status))
-    pod_level = tuple((name, whole_pod.get(name, 0)) for name, _ in resources.pod_level)
-    claims = status.children("nodeAllocatableResourceClaimStatuses")
-    from_claims = tuple(pair for claim in claims for pair in _reported_amounts(claim.child("resources")))
-    return PodResources(tuple(containers), pod_level, resources.overhead).total(from_claims)
-
-
-def _reported_amounts(fields: Fields) -> Millis:
-    return tuple((name, fields.quantity(name).millis) for name in fields.sorted_keys(LABEL_KEY))
-
-
-def _requests_and_limits(fields: Fields) -> tuple[dict[str, int], dict[str, int]]:
+def _requests_and_limits(fields: Fields, limits_only: tuple[str, ...]) -> tuple[dict[str, int], dict[str, int]]:
     fields.allow_only(_RESOURCES_FIELDS)
     request_fields = fields.child("requests")
     requests = read_resource_list(request_fields)
-    limits = read_resource_list(fields.child("limits")) if "limits" in fields.values else {}
+    limits = read_resource_list(fields.child("limits"), limits_only) if "limits" in fields.values else {}
     _check_against_limits(request_fields, requests, limits)
     return requests, limits
 
@@ -231,12 +183,12 @@ def _format_millis(millis: int) -> str:
     return str(Quantity(millis * 10**6, "BinarySI" if millis % (1024 * 1024 * 1000) == 0 else "DecimalSI"))
 
 
-def _add(total: dict[str, int], more: Millis) -> None:
+def add_to(total: dict[str, int], more: Millis) -> None:
     for name, amount in more:
         total[name] = total.get(name, 0) + amount
 
 
-def _merge_max(total: dict[str, int], other: Iterable[tuple[str, int]]) -> None:
+def raise_to(total: dict[str, int], other: Iterable[tuple[str, int]]) -> None:
     """Raise each amount in `total` to the one in `other`, if that is larger."""
     for name, amount in other:
         total[name] = max(total.get(name, 0), amount)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from moorage_server.manifests.fields import Fields, memoised
 from moorage_server.manifests.metadata import read_annotations
 from moorage_server.manifests.names import DNS_LABEL, LABEL_KEY, SUBDOMAIN
+from moorage_server.manifests.pod_fields import CLAIM_SPEC
 from moorage_server.manifests.selectors import label_selector, node_selector
 from moorage_server.model.base import Meta
 from moorage_server.model.pods import PodVolume
@@ -36,28 +37,13 @@ _OTHER_STORAGE = frozenset({
     "cephfs", "csi", "fc", "flexVolume", "flocker", "glusterfs", "hostPath", "nfs", "photonPersistentDisk", "quobyte",
     "scaleIO", "storageos",
 })  # fmt: skip
-IRRELEVANT_IN_POD = _OTHER_STORAGE | {
-    "name",
-    "configMap",
-    "downwardAPI",
-    "emptyDir",
-    "gitRepo",
-    "image",
-    "projected",
-    "secret",
-}
-"""A pod's volume that has only these fields does not affect placement."""
-_RELEVANT_IN_POD = _IN_TREE_DISKS | {"persistentVolumeClaim", "ephemeral"}
-_POD_VOLUME_FIELDS = IRRELEVANT_IN_POD | _RELEVANT_IN_POD
+RELEVANT_IN_POD = _IN_TREE_DISKS | {"persistentVolumeClaim", "ephemeral"}
+"""The sources of the volumes that go into `Pod.volumes`."""
 _SOURCES = _IN_TREE_DISKS | _OTHER_STORAGE | {"local"}
 _VOLUME_FIELDS = _SOURCES | {
     "capacity", "accessModes", "claimRef", "persistentVolumeReclaimPolicy", "storageClassName", "mountOptions",
     "volumeMode", "nodeAffinity", "volumeAttributesClassName",
 }  # fmt: skip
-_CLAIM_FIELDS = frozenset({
-    "accessModes", "selector", "resources", "volumeName", "storageClassName", "volumeMode", "dataSource",
-    "dataSourceRef", "volumeAttributesClassName",
-})  # fmt: skip
 STORAGE_CLASS_FIELDS = frozenset({
     "provisioner", "parameters", "reclaimPolicy", "mountOptions", "allowVolumeExpansion", "volumeBindingMode",
     "allowedTopologies",
@@ -69,10 +55,9 @@ def pod_volumes(spec: Fields, pod_name: str) -> tuple[PodVolume, ...]:
     """The pod's volumes that affect placement: claims, generic ephemeral volumes and in-tree disks."""
     volumes = []
     for fields in spec.children("volumes"):
-        if fields.values.keys() <= IRRELEVANT_IN_POD:
+        if RELEVANT_IN_POD.isdisjoint(fields.values):
             continue
-        fields.allow_only(_POD_VOLUME_FIELDS)
-        sources = sorted(key for key in _RELEVANT_IN_POD.intersection(fields.values) if fields.has(key))
+        sources = sorted(key for key in RELEVANT_IN_POD.intersection(fields.values) if fields.has(key))
         if sources:
             volumes.append(_pod_volume(fields, fields.one_of(*sources), pod_name))
     if len(volumes) > 1:
@@ -122,7 +107,7 @@ def read_storage_class(root: Fields, meta: Meta, packed: bytes) -> StorageClass:
 
 def read_csi_node(root: Fields, meta: Meta, packed: bytes) -> CSINode:
     spec = root.child("spec")
-    spec.refuse_typos({"drivers"})
+    spec.refuse_typos({"drivers", "driverRegistrations"})
     limits = []
     for driver in spec.children("drivers"):
         driver.refuse_typos({"name", "nodeID", "topologyKeys", "allocatable"})
@@ -140,14 +125,16 @@ def read_csi_driver(root: Fields, meta: Meta, packed: bytes) -> CSIDriver:
 
 
 def read_storage_capacity(root: Fields, meta: Meta, packed: bytes) -> CSIStorageCapacity:
-    capacity, largest = root.optional_quantity("capacity"), root.optional_quantity("maximumVolumeSize")
+    capacity = root.optional_quantity("capacity")
+    # The API server does not check that this one is positive.
+    largest = root.quantity("maximumVolumeSize", signed=True) if root.has("maximumVolumeSize") else None
     return CSIStorageCapacity(
         meta,
         packed,
         root.name("storageClassName", SUBDOMAIN),
         root.optional("nodeTopology", label_selector),
         capacity.whole if capacity else None,
-        largest.whole if largest else None,
+        max(largest.whole, 0) if largest else None,
     )
 
 
@@ -174,7 +161,7 @@ def _pod_volume(fields: Fields, source: str, pod_name: str) -> PodVolume:
 @memoised
 def _claim_spec(spec: Fields, annotated_class: str | None) -> VolumeClaimSpec:
     """Read a claim's spec. `annotated_class` comes from the beta annotation, which overrides storageClassName."""
-    spec.refuse_typos(_CLAIM_FIELDS)
+    spec.refuse_typos(CLAIM_SPEC.keys())
     requests = spec.child("resources").child("requests")
     requests.require("storage")
     return VolumeClaimSpec(

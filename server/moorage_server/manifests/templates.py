@@ -60,6 +60,5 @@ def read_daemon_set(root: Fields, meta: Meta, packed: bytes) -> DaemonSet:
     own = spec.raw_list("tolerations")
     manifest["spec"] = {**spec.values, "tolerations": own + [each for each in added if each not in own]}
     pod = template.with_values(manifest)
-    return DaemonSet(
-        meta, packed, read_pod(pod, read_meta(pod.child("metadata"), SUBDOMAIN, namespaced=True), pack(manifest))
-    )
+    pod_meta = read_meta(pod.child("metadata"), SUBDOMAIN, namespaced=True)
+    return DaemonSet(meta, packed, read_pod(pod, pod_meta, pack(manifest), accepted=True))

@@ -14,7 +14,7 @@ Amounts = tuple[tuple[str, int], ...]
 
 
 class NodeConstraints(Value, frozen=True):
-    """A pod's nodeSelector, node affinity and tolerations."""
+    """What a pod requires of the Node object: its nodeSelector, node affinity, tolerations and declared features."""
 
     selector: tuple[tuple[str, str], ...] = ()
     """spec.nodeSelector, as sorted (key, value) pairs."""
@@ -23,6 +23,8 @@ class NodeConstraints(Value, frozen=True):
     preferred: tuple[tuple[int, NodeSelectorTerm], ...] = ()
     """The preferred node affinity, as (weight, term) pairs."""
     tolerations: tuple[Toleration, ...] = ()
+    features: tuple[str, ...] = ()
+    """The features that a node must list in status.declaredFeatures to run the pod, sorted."""
 
 
 class HostPort(Value, frozen=True):
@@ -143,8 +145,6 @@ class Pod(KubeObject, frozen=True):
     """
     start_time: str = ""
     """status.startTime, in RFC 3339. Empty until a kubelet has accepted the pod."""
-    node_features: frozenset[str] = frozenset()
-    """The features that a node must list in status.declaredFeatures to run the pod."""
 
     def requests_in(self, minor: int) -> Amounts:
         """The pod's requests as Kubernetes 1.<minor> counts them."""

@@ -39,6 +39,8 @@ class PodGroup(KubeObject, frozen=True):
     claims: tuple[PodClaim, ...] = ()
     unsupported: tuple[str, ...] = ()
     """The paths of fields that may constrain placement and that Moorage cannot evaluate."""
+    preempts: bool = True
+    """False if preemptionPolicy is Never."""
 
 
 class PodDisruptionBudget(KubeObject, frozen=True):

@@ -150,7 +150,6 @@ REFUSALS = [
     ("Pod", f"{CONTAINER}.resources.limits", {"a.b/gpu": 0.5}, "0.5 is not a whole number"),
     ("Pod", f"{CONTAINER}.resources.requests", {"example.com/gpu": 0}, "differs from its limit of 1"),
     ("Pod", f"{CONTAINER}.ports.0.hostPort", 70000, "hostPort: 70000 is out of range"),
-    ("Pod", "spec.resources.limits.cpu", "500m", "500m is less than the 1 that the containers request"),
     ("Pod", "spec.resourceClaims", None, "lacks 'gpu', which a container uses"),
     ("Pod", "spec.resourceClaims.0.resourceClaimTemplateName", "t", "set exactly one of"),
     ("Pod", "spec.tolerations.0.operator", "Exists", "is 'yes' with operator Exists"),

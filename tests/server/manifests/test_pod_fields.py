@@ -17,6 +17,7 @@ NOWHERE = {"matchExpressions": [{"key": "absent", "operator": "Exists"}]}
 EVERYONE = {"topologyKey": HOSTNAME, "labelSelector": {}}
 GREEDY = [{"name": "greedy", "image": "app", "resources": {"requests": {"cpu": "99"}}}]
 LISTENING = [{"name": "main", "image": "app", "ports": [{"containerPort": 80}]}]
+OCI_PROFILE = {"seccompProfile": {"type": "OCI"}}
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 # For each evaluated field, a value that keeps a pod off the node, and what else that takes.
 BLOCKING = {
@@ -34,6 +35,9 @@ BLOCKING = {
     },
     "hostNetwork": {"hostNetwork": True, "containers": LISTENING},
     "hostUsers": {"hostUsers": False, "hostNetwork": True},
+    "podNetwork": {"podNetwork": "Isolated"},
+    "securityContext": {"securityContext": OCI_PROFILE},
+    "ephemeralContainers": {"ephemeralContainers": [{"name": "debug", "securityContext": OCI_PROFILE}]},
     "volumes": {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "absent"}}]},
     "resourceClaims": {"resourceClaims": [{"name": "c", "resourceClaimName": "absent"}]},
     "schedulingGates": {"schedulingGates": [{"name": "wait"}]},

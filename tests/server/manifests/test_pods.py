@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from moorage_server.manifests import POD_SPEC_FIELDS, Treatment, read_object, unpack_object
+from moorage_server.manifests import POD_SPEC_FIELDS, InvalidInput, Treatment, read_object, unpack_object
 from moorage_server.model.pods import HostPort, PodClaim, PodVolume
 from moorage_server.model.selectors import Expression
-from tests.support.objects import a_pod
+from tests.support.objects import a_pod, manifest
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -49,10 +49,6 @@ CPU = {
         {"initContainers": [sidecar("a", 1)], **resized(2, 2, key="initContainerStatuses")},
         3000,
     ),
-    "an init container cannot": (
-        {"initContainers": [container("a", 1)], **resized(2, 2, key="initContainerStatuses")},
-        1000,
-    ),
     "an unbound pod's status is not counted": (
         {"containers": [container("a", 1)], **resized(2, 3), "nodeName": ""},
         1000,
@@ -75,6 +71,39 @@ def test_pod_level_resources(resources, cpu, millis):
     document = a_pod("web", containers=[container("a", cpu)], overhead={"cpu": "100m"})
     document["spec"]["resources"] = resources
     assert read_object(document).requests == (("cpu", millis),)
+
+
+def test_only_a_new_pods_own_requests_must_cover_its_containers():
+    document = a_pod("web", cpu="1")
+    document["spec"]["resources"] = {"limits": {"cpu": "500m"}}
+    with pytest.raises(InvalidInput, match="500m is less than the 1 that the containers request"):
+        read_object(document)
+    assert read_object(manifest("apps/v1", "DaemonSet", "d", spec={"template": {"spec": document["spec"]}})).pod
+
+
+def test_swap_and_pids_are_limits_that_take_nothing():
+    document = a_pod("web", resources={"swap": "1Gi"})
+    document["spec"]["resources"] = {"limits": {"pids": "2048", "swap": "2Gi"}}
+    assert read_object(document).requests == read().requests
+    document["spec"]["resources"] = {"requests": {"pids": "2048"}}
+    with pytest.raises(InvalidInput, match="'pids' is not a resource"):
+        read_object(document)
+
+
+def test_with_host_networking_a_sidecar_may_map_its_port():
+    ports = [{"containerPort": 80, "hostPort": 8080}]
+    assert read(initContainers=[sidecar("s", 1, ports=ports)], hostNetwork=True).ports == (HostPort(8080),)
+    with pytest.raises(InvalidInput, match="8080 differs from containerPort 80"):
+        read(containers=[container("a", ports=ports)], hostNetwork=True)
+
+
+def test_an_old_pod_may_keep_an_invalid_spread_selector():
+    selector = {"matchExpressions": [{"key": "bad key", "operator": "Is"}]}
+    spread = [{"topologyKey": "zone", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector}]
+    old = read(metadata={"creationTimestamp": "2022-01-01T00:00:00Z"}, topologySpreadConstraints=spread)
+    assert old.unsupported == ("spec.topologySpreadConstraints[0].labelSelector",)
+    with pytest.raises(InvalidInput, match="'bad key' is not a valid key"):
+        read(topologySpreadConstraints=spread)
 
 
 def test_requests_are_the_peak_of_a_simulated_start():
@@ -180,12 +209,28 @@ def test_only_volumes_that_matter_are_kept():
 UNSUPPORTED = {
     "spec.nodeSelecter": {"nodeSelecter": {"a": "b"}},
     "spec.workloadRef": {"workloadRef": {"name": "w"}},
-    "spec.hostUsers": {"hostUsers": False, "hostNetwork": True},
+    "spec.podNetwork": {"podNetwork": "Later"},
+    "spec.securityContext.later": {"securityContext": {"later": 1}},
+    "spec.securityContext.seccompProfile.type": {"securityContext": {"seccompProfile": {"type": "Later"}}},
+    "spec.initContainers[0].securityContext.ulimits": {
+        "initContainers": [container("a", securityContext={"ulimits": []})]
+    },
+    "spec.containers[0].volumeMounts[1].later": {
+        "containers": [container("a", volumeMounts=[{"name": "v"}, {"later": 1}])],
+        "volumes": [{"name": "v", "emptyDir": {}}],
+    },
+    "spec.volumes[0].emptyDir.later": {"volumes": [{"name": "v", "emptyDir": {"later": 1}}]},
+    "spec.volumes[0].projected.sources[0].later": {
+        "volumes": [{"name": "v", "projected": {"sources": [{"later": {}}]}}]
+    },
+    "spec.volumes[0].persistentVolumeClaim.later": {
+        "volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "c", "later": 1}}]
+    },
     "spec.containers[0].resource": {"containers": [{"name": "a", "resource": {}}]},
     "spec.containers[0].resources.request": {"containers": [{"name": "a", "resources": {"request": {}}}]},
     "spec.containers[0].ports[0].hostport": {"containers": [container("a", ports=[{"hostport": 1}])]},
     "spec.containers[0].restartPolicyRules[0].action": {
-        "containers": [container("a", restartPolicyRules=[{"action": "RestartAllContainers"}])]
+        "containers": [container("a", restartPolicyRules=[{"action": "Later"}])]
     },
     "spec.affinity.podAntiaffinity": {"affinity": {"podAntiaffinity": {}}},
     "spec.affinity.nodeAffinity.required": {"affinity": {"nodeAffinity": {"required": {}}}},

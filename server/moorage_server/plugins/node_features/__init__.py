@@ -1,0 +1,1 @@
+"""Node declared features: a pod that uses an optional kubelet feature runs only on a node that declares it."""
