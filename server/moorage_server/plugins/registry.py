@@ -17,12 +17,15 @@ from moorage_server.plugins.nominated_pods.plugin import NominatedPods
 from moorage_server.plugins.packing.index import PackingIndex
 from moorage_server.plugins.pod_topology.affinity import InterPodAffinity
 from moorage_server.plugins.pod_topology.spread import PodTopologySpread
+from moorage_server.plugins.unreadable.plugin import UnreadableObjects
 from moorage_server.plugins.volumes.plugin import Volumes
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.index import Index
 
-# In kube-scheduler's order. A refusal counts each node under the first plugin that rejects it.
+# Unreadable objects come first, so that they are not reported as missing. The rest are in kube-scheduler's order.
+# A refusal counts each node under the first plugin that rejects it.
 PLUGINS: tuple[type[Plugin], ...] = (
+    UnreadableObjects,
     NodeAffinity,
     NodeFeatures,
     NodePorts,
