@@ -29,9 +29,12 @@ type ApplyRequest struct {
 	// The cluster's name.
 	Cluster string `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	// The objects. One that is malformed, or has an unknown version of a known kind, refuses them all.
-	Manifests     []*Manifest `protobuf:"bytes,2,rep,name=manifests,proto3" json:"manifests,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Manifests []*Manifest `protobuf:"bytes,2,rep,name=manifests,proto3" json:"manifests,omitempty"`
+	// The objects exist in a real cluster. One that cannot be read then refuses nothing else: it is recorded, and what it
+	// may affect is not given out until it is fixed or deleted. It must still have a kind and a name.
+	FenceUnreadable bool `protobuf:"varint,3,opt,name=fence_unreadable,json=fenceUnreadable,proto3" json:"fence_unreadable,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *ApplyRequest) Reset() {
@@ -78,6 +81,77 @@ func (x *ApplyRequest) GetManifests() []*Manifest {
 	return nil
 }
 
+func (x *ApplyRequest) GetFenceUnreadable() bool {
+	if x != nil {
+		return x.FenceUnreadable
+	}
+	return false
+}
+
+// An object of the cluster that Moorage could not read.
+type UnreadableObject struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The object.
+	Object *ObjectRef `protobuf:"bytes,1,opt,name=object,proto3" json:"object,omitempty"`
+	// The field, and what is wrong with it.
+	Problem string `protobuf:"bytes,2,opt,name=problem,proto3" json:"problem,omitempty"`
+	// What is refused because of it, for a person.
+	Effect        string `protobuf:"bytes,3,opt,name=effect,proto3" json:"effect,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UnreadableObject) Reset() {
+	*x = UnreadableObject{}
+	mi := &file_moorage_v1_cluster_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UnreadableObject) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UnreadableObject) ProtoMessage() {}
+
+func (x *UnreadableObject) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_cluster_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UnreadableObject.ProtoReflect.Descriptor instead.
+func (*UnreadableObject) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *UnreadableObject) GetObject() *ObjectRef {
+	if x != nil {
+		return x.Object
+	}
+	return nil
+}
+
+func (x *UnreadableObject) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
+}
+
+func (x *UnreadableObject) GetEffect() string {
+	if x != nil {
+		return x.Effect
+	}
+	return ""
+}
+
 // The response of Apply.
 type ApplyResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -91,14 +165,16 @@ type ApplyResponse struct {
 	Unchanged uint32 `protobuf:"varint,4,opt,name=unchanged,proto3" json:"unchanged,omitempty"`
 	// Kinds that do not matter to placement, objects with an older resourceVersion than the stored one, and late updates
 	// for a UID that was deleted in the last ten minutes. Only the first 5,000 are listed.
-	Skipped       []*Skipped `protobuf:"bytes,5,rep,name=skipped,proto3" json:"skipped,omitempty"`
+	Skipped []*Skipped `protobuf:"bytes,5,rep,name=skipped,proto3" json:"skipped,omitempty"`
+	// With `fence_unreadable`: the objects that could not be read. Only the first 1,000 are listed.
+	Unreadable    []*UnreadableObject `protobuf:"bytes,6,rep,name=unreadable,proto3" json:"unreadable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ApplyResponse) Reset() {
 	*x = ApplyResponse{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[1]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -110,7 +186,7 @@ func (x *ApplyResponse) String() string {
 func (*ApplyResponse) ProtoMessage() {}
 
 func (x *ApplyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[1]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -123,7 +199,7 @@ func (x *ApplyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApplyResponse.ProtoReflect.Descriptor instead.
 func (*ApplyResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{1}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *ApplyResponse) GetRevision() uint64 {
@@ -161,6 +237,13 @@ func (x *ApplyResponse) GetSkipped() []*Skipped {
 	return nil
 }
 
+func (x *ApplyResponse) GetUnreadable() []*UnreadableObject {
+	if x != nil {
+		return x.Unreadable
+	}
+	return nil
+}
+
 // The request of Delete.
 type DeleteRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -174,7 +257,7 @@ type DeleteRequest struct {
 
 func (x *DeleteRequest) Reset() {
 	*x = DeleteRequest{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[2]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -186,7 +269,7 @@ func (x *DeleteRequest) String() string {
 func (*DeleteRequest) ProtoMessage() {}
 
 func (x *DeleteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[2]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -199,7 +282,7 @@ func (x *DeleteRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteRequest.ProtoReflect.Descriptor instead.
 func (*DeleteRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{2}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *DeleteRequest) GetCluster() string {
@@ -231,7 +314,7 @@ type DeleteResponse struct {
 
 func (x *DeleteResponse) Reset() {
 	*x = DeleteResponse{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[3]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -243,7 +326,7 @@ func (x *DeleteResponse) String() string {
 func (*DeleteResponse) ProtoMessage() {}
 
 func (x *DeleteResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[3]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -256,7 +339,7 @@ func (x *DeleteResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteResponse.ProtoReflect.Descriptor instead.
 func (*DeleteResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{3}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *DeleteResponse) GetRevision() uint64 {
@@ -297,7 +380,7 @@ type SyncRequest struct {
 
 func (x *SyncRequest) Reset() {
 	*x = SyncRequest{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[4]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -309,7 +392,7 @@ func (x *SyncRequest) String() string {
 func (*SyncRequest) ProtoMessage() {}
 
 func (x *SyncRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[4]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -322,7 +405,7 @@ func (x *SyncRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncRequest.ProtoReflect.Descriptor instead.
 func (*SyncRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{4}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *SyncRequest) GetStep() isSyncRequest_Step {
@@ -390,14 +473,16 @@ type SyncBegin struct {
 	// The cluster's name.
 	Cluster string `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	// The kinds that the pages list in full, such as "Pod". At least one.
-	Kinds         []string `protobuf:"bytes,2,rep,name=kinds,proto3" json:"kinds,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Kinds []string `protobuf:"bytes,2,rep,name=kinds,proto3" json:"kinds,omitempty"`
+	// As for Apply.
+	FenceUnreadable bool `protobuf:"varint,3,opt,name=fence_unreadable,json=fenceUnreadable,proto3" json:"fence_unreadable,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *SyncBegin) Reset() {
 	*x = SyncBegin{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[5]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -409,7 +494,7 @@ func (x *SyncBegin) String() string {
 func (*SyncBegin) ProtoMessage() {}
 
 func (x *SyncBegin) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[5]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -422,7 +507,7 @@ func (x *SyncBegin) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncBegin.ProtoReflect.Descriptor instead.
 func (*SyncBegin) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{5}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *SyncBegin) GetCluster() string {
@@ -439,6 +524,13 @@ func (x *SyncBegin) GetKinds() []string {
 	return nil
 }
 
+func (x *SyncBegin) GetFenceUnreadable() bool {
+	if x != nil {
+		return x.FenceUnreadable
+	}
+	return false
+}
+
 // A middle step of a Sync.
 type SyncPage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -450,7 +542,7 @@ type SyncPage struct {
 
 func (x *SyncPage) Reset() {
 	*x = SyncPage{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[6]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -462,7 +554,7 @@ func (x *SyncPage) String() string {
 func (*SyncPage) ProtoMessage() {}
 
 func (x *SyncPage) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[6]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -475,7 +567,7 @@ func (x *SyncPage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncPage.ProtoReflect.Descriptor instead.
 func (*SyncPage) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{6}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *SyncPage) GetManifests() []*Manifest {
@@ -494,7 +586,7 @@ type SyncFinish struct {
 
 func (x *SyncFinish) Reset() {
 	*x = SyncFinish{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[7]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -506,7 +598,7 @@ func (x *SyncFinish) String() string {
 func (*SyncFinish) ProtoMessage() {}
 
 func (x *SyncFinish) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[7]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -519,7 +611,7 @@ func (x *SyncFinish) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncFinish.ProtoReflect.Descriptor instead.
 func (*SyncFinish) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{7}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{8}
 }
 
 // The answer to one step of a Sync.
@@ -534,14 +626,16 @@ type SyncResponse struct {
 	// For finish: how many objects were deleted and confirmed holds ended.
 	Deleted uint32 `protobuf:"varint,4,opt,name=deleted,proto3" json:"deleted,omitempty"`
 	// For a page: as for Apply.
-	Skipped       []*Skipped `protobuf:"bytes,5,rep,name=skipped,proto3" json:"skipped,omitempty"`
+	Skipped []*Skipped `protobuf:"bytes,5,rep,name=skipped,proto3" json:"skipped,omitempty"`
+	// For a page: as for Apply.
+	Unreadable    []*UnreadableObject `protobuf:"bytes,6,rep,name=unreadable,proto3" json:"unreadable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SyncResponse) Reset() {
 	*x = SyncResponse{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[8]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -553,7 +647,7 @@ func (x *SyncResponse) String() string {
 func (*SyncResponse) ProtoMessage() {}
 
 func (x *SyncResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[8]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -566,7 +660,7 @@ func (x *SyncResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncResponse.ProtoReflect.Descriptor instead.
 func (*SyncResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{8}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *SyncResponse) GetRevision() uint64 {
@@ -604,6 +698,13 @@ func (x *SyncResponse) GetSkipped() []*Skipped {
 	return nil
 }
 
+func (x *SyncResponse) GetUnreadable() []*UnreadableObject {
+	if x != nil {
+		return x.Unreadable
+	}
+	return nil
+}
+
 // The request of ListObjects. Every filter that is set must hold.
 type ListObjectsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -627,7 +728,7 @@ type ListObjectsRequest struct {
 
 func (x *ListObjectsRequest) Reset() {
 	*x = ListObjectsRequest{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[9]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -639,7 +740,7 @@ func (x *ListObjectsRequest) String() string {
 func (*ListObjectsRequest) ProtoMessage() {}
 
 func (x *ListObjectsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[9]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -652,7 +753,7 @@ func (x *ListObjectsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListObjectsRequest.ProtoReflect.Descriptor instead.
 func (*ListObjectsRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{9}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListObjectsRequest) GetCluster() string {
@@ -721,7 +822,7 @@ type ListObjectsResponse struct {
 
 func (x *ListObjectsResponse) Reset() {
 	*x = ListObjectsResponse{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[10]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -733,7 +834,7 @@ func (x *ListObjectsResponse) String() string {
 func (*ListObjectsResponse) ProtoMessage() {}
 
 func (x *ListObjectsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[10]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -746,7 +847,7 @@ func (x *ListObjectsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListObjectsResponse.ProtoReflect.Descriptor instead.
 func (*ListObjectsResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{10}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ListObjectsResponse) GetRevision() uint64 {
@@ -790,7 +891,7 @@ type WatchRequest struct {
 
 func (x *WatchRequest) Reset() {
 	*x = WatchRequest{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[11]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -802,7 +903,7 @@ func (x *WatchRequest) String() string {
 func (*WatchRequest) ProtoMessage() {}
 
 func (x *WatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[11]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -815,7 +916,7 @@ func (x *WatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
 func (*WatchRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{11}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *WatchRequest) GetCluster() string {
@@ -849,7 +950,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[12]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -861,7 +962,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[12]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -874,7 +975,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{12}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *WatchResponse) GetRevision() uint64 {
@@ -924,7 +1025,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[13]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -936,7 +1037,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[13]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -949,7 +1050,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{13}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Event) GetChange() isEvent_Change {
@@ -1059,7 +1160,7 @@ type MirrorSettings struct {
 
 func (x *MirrorSettings) Reset() {
 	*x = MirrorSettings{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[14]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1071,7 +1172,7 @@ func (x *MirrorSettings) String() string {
 func (*MirrorSettings) ProtoMessage() {}
 
 func (x *MirrorSettings) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[14]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1084,7 +1185,7 @@ func (x *MirrorSettings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MirrorSettings.ProtoReflect.Descriptor instead.
 func (*MirrorSettings) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{14}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *MirrorSettings) GetEnabled() bool {
@@ -1126,7 +1227,7 @@ type ConfigureRequest struct {
 
 func (x *ConfigureRequest) Reset() {
 	*x = ConfigureRequest{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[15]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1138,7 +1239,7 @@ func (x *ConfigureRequest) String() string {
 func (*ConfigureRequest) ProtoMessage() {}
 
 func (x *ConfigureRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[15]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1151,7 +1252,7 @@ func (x *ConfigureRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureRequest.ProtoReflect.Descriptor instead.
 func (*ConfigureRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{15}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ConfigureRequest) GetCluster() string {
@@ -1195,7 +1296,7 @@ type ConfigureResponse struct {
 
 func (x *ConfigureResponse) Reset() {
 	*x = ConfigureResponse{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[16]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1207,7 +1308,7 @@ func (x *ConfigureResponse) String() string {
 func (*ConfigureResponse) ProtoMessage() {}
 
 func (x *ConfigureResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[16]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1220,7 +1321,7 @@ func (x *ConfigureResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureResponse.ProtoReflect.Descriptor instead.
 func (*ConfigureResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{16}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ConfigureResponse) GetRevision() uint64 {
@@ -1248,7 +1349,7 @@ type DescribeRequest struct {
 
 func (x *DescribeRequest) Reset() {
 	*x = DescribeRequest{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[17]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1260,7 +1361,7 @@ func (x *DescribeRequest) String() string {
 func (*DescribeRequest) ProtoMessage() {}
 
 func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[17]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1273,7 +1374,7 @@ func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeRequest.ProtoReflect.Descriptor instead.
 func (*DescribeRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{17}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *DescribeRequest) GetCluster() string {
@@ -1304,13 +1405,17 @@ type DescribeResponse struct {
 	NotReady string `protobuf:"bytes,8,opt,name=not_ready,json=notReady,proto3" json:"not_ready,omitempty"`
 	// The release whose answers are given, such as "1.36", whether it was configured or taken from the kubelets.
 	KubernetesVersion string `protobuf:"bytes,9,opt,name=kubernetes_version,json=kubernetesVersion,proto3" json:"kubernetes_version,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// The first 1,000 objects that could not be read, by kind and name.
+	Unreadable []*UnreadableObject `protobuf:"bytes,10,rep,name=unreadable,proto3" json:"unreadable,omitempty"`
+	// How many there are in all.
+	UnreadableCount uint32 `protobuf:"varint,11,opt,name=unreadable_count,json=unreadableCount,proto3" json:"unreadable_count,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *DescribeResponse) Reset() {
 	*x = DescribeResponse{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[18]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1322,7 +1427,7 @@ func (x *DescribeResponse) String() string {
 func (*DescribeResponse) ProtoMessage() {}
 
 func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[18]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1335,7 +1440,7 @@ func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeResponse.ProtoReflect.Descriptor instead.
 func (*DescribeResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{18}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *DescribeResponse) GetRevision() uint64 {
@@ -1401,6 +1506,20 @@ func (x *DescribeResponse) GetKubernetesVersion() string {
 	return ""
 }
 
+func (x *DescribeResponse) GetUnreadable() []*UnreadableObject {
+	if x != nil {
+		return x.Unreadable
+	}
+	return nil
+}
+
+func (x *DescribeResponse) GetUnreadableCount() uint32 {
+	if x != nil {
+		return x.UnreadableCount
+	}
+	return 0
+}
+
 // The request of Heartbeat.
 type HeartbeatRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1414,7 +1533,7 @@ type HeartbeatRequest struct {
 
 func (x *HeartbeatRequest) Reset() {
 	*x = HeartbeatRequest{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[19]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1426,7 +1545,7 @@ func (x *HeartbeatRequest) String() string {
 func (*HeartbeatRequest) ProtoMessage() {}
 
 func (x *HeartbeatRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[19]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1439,7 +1558,7 @@ func (x *HeartbeatRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HeartbeatRequest.ProtoReflect.Descriptor instead.
 func (*HeartbeatRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{19}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *HeartbeatRequest) GetCluster() string {
@@ -1469,7 +1588,7 @@ type HeartbeatResponse struct {
 
 func (x *HeartbeatResponse) Reset() {
 	*x = HeartbeatResponse{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[20]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1481,7 +1600,7 @@ func (x *HeartbeatResponse) String() string {
 func (*HeartbeatResponse) ProtoMessage() {}
 
 func (x *HeartbeatResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[20]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1494,7 +1613,7 @@ func (x *HeartbeatResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HeartbeatResponse.ProtoReflect.Descriptor instead.
 func (*HeartbeatResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{20}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *HeartbeatResponse) GetRevision() uint64 {
@@ -1520,7 +1639,7 @@ type ListClustersRequest struct {
 
 func (x *ListClustersRequest) Reset() {
 	*x = ListClustersRequest{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[21]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1532,7 +1651,7 @@ func (x *ListClustersRequest) String() string {
 func (*ListClustersRequest) ProtoMessage() {}
 
 func (x *ListClustersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[21]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1545,7 +1664,7 @@ func (x *ListClustersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListClustersRequest.ProtoReflect.Descriptor instead.
 func (*ListClustersRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{21}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{22}
 }
 
 // The response of ListClusters.
@@ -1559,7 +1678,7 @@ type ListClustersResponse struct {
 
 func (x *ListClustersResponse) Reset() {
 	*x = ListClustersResponse{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[22]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1571,7 +1690,7 @@ func (x *ListClustersResponse) String() string {
 func (*ListClustersResponse) ProtoMessage() {}
 
 func (x *ListClustersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[22]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1584,7 +1703,7 @@ func (x *ListClustersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListClustersResponse.ProtoReflect.Descriptor instead.
 func (*ListClustersResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{22}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ListClustersResponse) GetClusters() []string {
@@ -1599,16 +1718,24 @@ var File_moorage_v1_cluster_proto protoreflect.FileDescriptor
 const file_moorage_v1_cluster_proto_rawDesc = "" +
 	"\n" +
 	"\x18moorage/v1/cluster.proto\x12\n" +
-	"moorage.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x15moorage/v1/hold.proto\x1a\x19moorage/v1/snapshot.proto\"\\\n" +
+	"moorage.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x15moorage/v1/hold.proto\x1a\x19moorage/v1/snapshot.proto\"\x87\x01\n" +
 	"\fApplyRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x122\n" +
-	"\tmanifests\x18\x02 \x03(\v2\x14.moorage.v1.ManifestR\tmanifests\"\xac\x01\n" +
+	"\tmanifests\x18\x02 \x03(\v2\x14.moorage.v1.ManifestR\tmanifests\x12)\n" +
+	"\x10fence_unreadable\x18\x03 \x01(\bR\x0ffenceUnreadable\"s\n" +
+	"\x10UnreadableObject\x12-\n" +
+	"\x06object\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x06object\x12\x18\n" +
+	"\aproblem\x18\x02 \x01(\tR\aproblem\x12\x16\n" +
+	"\x06effect\x18\x03 \x01(\tR\x06effect\"\xea\x01\n" +
 	"\rApplyResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12\x18\n" +
 	"\awritten\x18\x03 \x01(\rR\awritten\x12\x1c\n" +
 	"\tunchanged\x18\x04 \x01(\rR\tunchanged\x12-\n" +
-	"\askipped\x18\x05 \x03(\v2\x13.moorage.v1.SkippedR\askipped\"Z\n" +
+	"\askipped\x18\x05 \x03(\v2\x13.moorage.v1.SkippedR\askipped\x12<\n" +
+	"\n" +
+	"unreadable\x18\x06 \x03(\v2\x1c.moorage.v1.UnreadableObjectR\n" +
+	"unreadable\"Z\n" +
 	"\rDeleteRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12/\n" +
 	"\aobjects\x18\x02 \x03(\v2\x15.moorage.v1.ObjectRefR\aobjects\"`\n" +
@@ -1620,20 +1747,24 @@ const file_moorage_v1_cluster_proto_rawDesc = "" +
 	"\x05begin\x18\x01 \x01(\v2\x15.moorage.v1.SyncBeginH\x00R\x05begin\x12*\n" +
 	"\x04page\x18\x02 \x01(\v2\x14.moorage.v1.SyncPageH\x00R\x04page\x120\n" +
 	"\x06finish\x18\x03 \x01(\v2\x16.moorage.v1.SyncFinishH\x00R\x06finishB\x06\n" +
-	"\x04step\";\n" +
+	"\x04step\"f\n" +
 	"\tSyncBegin\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12\x14\n" +
-	"\x05kinds\x18\x02 \x03(\tR\x05kinds\">\n" +
+	"\x05kinds\x18\x02 \x03(\tR\x05kinds\x12)\n" +
+	"\x10fence_unreadable\x18\x03 \x01(\bR\x0ffenceUnreadable\">\n" +
 	"\bSyncPage\x122\n" +
 	"\tmanifests\x18\x01 \x03(\v2\x14.moorage.v1.ManifestR\tmanifests\"\f\n" +
 	"\n" +
-	"SyncFinish\"\xa7\x01\n" +
+	"SyncFinish\"\xe5\x01\n" +
 	"\fSyncResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12\x18\n" +
 	"\awritten\x18\x03 \x01(\rR\awritten\x12\x18\n" +
 	"\adeleted\x18\x04 \x01(\rR\adeleted\x12-\n" +
-	"\askipped\x18\x05 \x03(\v2\x13.moorage.v1.SkippedR\askipped\"\xd7\x01\n" +
+	"\askipped\x18\x05 \x03(\v2\x13.moorage.v1.SkippedR\askipped\x12<\n" +
+	"\n" +
+	"unreadable\x18\x06 \x03(\v2\x1c.moorage.v1.UnreadableObjectR\n" +
+	"unreadable\"\xd7\x01\n" +
 	"\x12ListObjectsRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x1c\n" +
@@ -1681,7 +1812,7 @@ const file_moorage_v1_cluster_proto_rawDesc = "" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\"+\n" +
 	"\x0fDescribeRequest\x12\x18\n" +
-	"\acluster\x18\x01 \x01(\tR\acluster\"\xe9\x03\n" +
+	"\acluster\x18\x01 \x01(\tR\acluster\"\xd2\x04\n" +
 	"\x10DescribeResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12S\n" +
@@ -1692,7 +1823,12 @@ const file_moorage_v1_cluster_proto_rawDesc = "" +
 	"heard_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\theardTime\x12+\n" +
 	"\x03lag\x18\a \x01(\v2\x19.google.protobuf.DurationR\x03lag\x12\x1b\n" +
 	"\tnot_ready\x18\b \x01(\tR\bnotReady\x12-\n" +
-	"\x12kubernetes_version\x18\t \x01(\tR\x11kubernetesVersion\x1a?\n" +
+	"\x12kubernetes_version\x18\t \x01(\tR\x11kubernetesVersion\x12<\n" +
+	"\n" +
+	"unreadable\x18\n" +
+	" \x03(\v2\x1c.moorage.v1.UnreadableObjectR\n" +
+	"unreadable\x12)\n" +
+	"\x10unreadable_count\x18\v \x01(\rR\x0funreadableCount\x1a?\n" +
 	"\x11FeatureGatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\bR\x05value:\x028\x01\"Y\n" +
@@ -1729,94 +1865,99 @@ func file_moorage_v1_cluster_proto_rawDescGZIP() []byte {
 	return file_moorage_v1_cluster_proto_rawDescData
 }
 
-var file_moorage_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_moorage_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_moorage_v1_cluster_proto_goTypes = []any{
 	(*ApplyRequest)(nil),          // 0: moorage.v1.ApplyRequest
-	(*ApplyResponse)(nil),         // 1: moorage.v1.ApplyResponse
-	(*DeleteRequest)(nil),         // 2: moorage.v1.DeleteRequest
-	(*DeleteResponse)(nil),        // 3: moorage.v1.DeleteResponse
-	(*SyncRequest)(nil),           // 4: moorage.v1.SyncRequest
-	(*SyncBegin)(nil),             // 5: moorage.v1.SyncBegin
-	(*SyncPage)(nil),              // 6: moorage.v1.SyncPage
-	(*SyncFinish)(nil),            // 7: moorage.v1.SyncFinish
-	(*SyncResponse)(nil),          // 8: moorage.v1.SyncResponse
-	(*ListObjectsRequest)(nil),    // 9: moorage.v1.ListObjectsRequest
-	(*ListObjectsResponse)(nil),   // 10: moorage.v1.ListObjectsResponse
-	(*WatchRequest)(nil),          // 11: moorage.v1.WatchRequest
-	(*WatchResponse)(nil),         // 12: moorage.v1.WatchResponse
-	(*Event)(nil),                 // 13: moorage.v1.Event
-	(*MirrorSettings)(nil),        // 14: moorage.v1.MirrorSettings
-	(*ConfigureRequest)(nil),      // 15: moorage.v1.ConfigureRequest
-	(*ConfigureResponse)(nil),     // 16: moorage.v1.ConfigureResponse
-	(*DescribeRequest)(nil),       // 17: moorage.v1.DescribeRequest
-	(*DescribeResponse)(nil),      // 18: moorage.v1.DescribeResponse
-	(*HeartbeatRequest)(nil),      // 19: moorage.v1.HeartbeatRequest
-	(*HeartbeatResponse)(nil),     // 20: moorage.v1.HeartbeatResponse
-	(*ListClustersRequest)(nil),   // 21: moorage.v1.ListClustersRequest
-	(*ListClustersResponse)(nil),  // 22: moorage.v1.ListClustersResponse
-	nil,                           // 23: moorage.v1.ConfigureRequest.FeatureGatesEntry
-	nil,                           // 24: moorage.v1.DescribeResponse.FeatureGatesEntry
-	(*Manifest)(nil),              // 25: moorage.v1.Manifest
-	(*Skipped)(nil),               // 26: moorage.v1.Skipped
+	(*UnreadableObject)(nil),      // 1: moorage.v1.UnreadableObject
+	(*ApplyResponse)(nil),         // 2: moorage.v1.ApplyResponse
+	(*DeleteRequest)(nil),         // 3: moorage.v1.DeleteRequest
+	(*DeleteResponse)(nil),        // 4: moorage.v1.DeleteResponse
+	(*SyncRequest)(nil),           // 5: moorage.v1.SyncRequest
+	(*SyncBegin)(nil),             // 6: moorage.v1.SyncBegin
+	(*SyncPage)(nil),              // 7: moorage.v1.SyncPage
+	(*SyncFinish)(nil),            // 8: moorage.v1.SyncFinish
+	(*SyncResponse)(nil),          // 9: moorage.v1.SyncResponse
+	(*ListObjectsRequest)(nil),    // 10: moorage.v1.ListObjectsRequest
+	(*ListObjectsResponse)(nil),   // 11: moorage.v1.ListObjectsResponse
+	(*WatchRequest)(nil),          // 12: moorage.v1.WatchRequest
+	(*WatchResponse)(nil),         // 13: moorage.v1.WatchResponse
+	(*Event)(nil),                 // 14: moorage.v1.Event
+	(*MirrorSettings)(nil),        // 15: moorage.v1.MirrorSettings
+	(*ConfigureRequest)(nil),      // 16: moorage.v1.ConfigureRequest
+	(*ConfigureResponse)(nil),     // 17: moorage.v1.ConfigureResponse
+	(*DescribeRequest)(nil),       // 18: moorage.v1.DescribeRequest
+	(*DescribeResponse)(nil),      // 19: moorage.v1.DescribeResponse
+	(*HeartbeatRequest)(nil),      // 20: moorage.v1.HeartbeatRequest
+	(*HeartbeatResponse)(nil),     // 21: moorage.v1.HeartbeatResponse
+	(*ListClustersRequest)(nil),   // 22: moorage.v1.ListClustersRequest
+	(*ListClustersResponse)(nil),  // 23: moorage.v1.ListClustersResponse
+	nil,                           // 24: moorage.v1.ConfigureRequest.FeatureGatesEntry
+	nil,                           // 25: moorage.v1.DescribeResponse.FeatureGatesEntry
+	(*Manifest)(nil),              // 26: moorage.v1.Manifest
 	(*ObjectRef)(nil),             // 27: moorage.v1.ObjectRef
-	(*Position)(nil),              // 28: moorage.v1.Position
-	(*Hold)(nil),                  // 29: moorage.v1.Hold
-	(*Reservation)(nil),           // 30: moorage.v1.Reservation
-	(*durationpb.Duration)(nil),   // 31: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 32: google.protobuf.Timestamp
-	(*SnapshotRequest)(nil),       // 33: moorage.v1.SnapshotRequest
-	(*SnapshotResponse)(nil),      // 34: moorage.v1.SnapshotResponse
+	(*Skipped)(nil),               // 28: moorage.v1.Skipped
+	(*Position)(nil),              // 29: moorage.v1.Position
+	(*Hold)(nil),                  // 30: moorage.v1.Hold
+	(*Reservation)(nil),           // 31: moorage.v1.Reservation
+	(*durationpb.Duration)(nil),   // 32: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 33: google.protobuf.Timestamp
+	(*SnapshotRequest)(nil),       // 34: moorage.v1.SnapshotRequest
+	(*SnapshotResponse)(nil),      // 35: moorage.v1.SnapshotResponse
 }
 var file_moorage_v1_cluster_proto_depIdxs = []int32{
-	25, // 0: moorage.v1.ApplyRequest.manifests:type_name -> moorage.v1.Manifest
-	26, // 1: moorage.v1.ApplyResponse.skipped:type_name -> moorage.v1.Skipped
-	27, // 2: moorage.v1.DeleteRequest.objects:type_name -> moorage.v1.ObjectRef
-	5,  // 3: moorage.v1.SyncRequest.begin:type_name -> moorage.v1.SyncBegin
-	6,  // 4: moorage.v1.SyncRequest.page:type_name -> moorage.v1.SyncPage
-	7,  // 5: moorage.v1.SyncRequest.finish:type_name -> moorage.v1.SyncFinish
-	25, // 6: moorage.v1.SyncPage.manifests:type_name -> moorage.v1.Manifest
-	26, // 7: moorage.v1.SyncResponse.skipped:type_name -> moorage.v1.Skipped
-	25, // 8: moorage.v1.ListObjectsResponse.manifests:type_name -> moorage.v1.Manifest
-	28, // 9: moorage.v1.WatchRequest.after:type_name -> moorage.v1.Position
-	13, // 10: moorage.v1.WatchResponse.events:type_name -> moorage.v1.Event
-	27, // 11: moorage.v1.Event.applied:type_name -> moorage.v1.ObjectRef
-	27, // 12: moorage.v1.Event.deleted:type_name -> moorage.v1.ObjectRef
-	29, // 13: moorage.v1.Event.hold:type_name -> moorage.v1.Hold
-	27, // 14: moorage.v1.Event.hold_ended:type_name -> moorage.v1.ObjectRef
-	30, // 15: moorage.v1.Event.reservation:type_name -> moorage.v1.Reservation
-	31, // 16: moorage.v1.MirrorSettings.silence_limit:type_name -> google.protobuf.Duration
-	23, // 17: moorage.v1.ConfigureRequest.feature_gates:type_name -> moorage.v1.ConfigureRequest.FeatureGatesEntry
-	14, // 18: moorage.v1.ConfigureRequest.mirror:type_name -> moorage.v1.MirrorSettings
-	24, // 19: moorage.v1.DescribeResponse.feature_gates:type_name -> moorage.v1.DescribeResponse.FeatureGatesEntry
-	14, // 20: moorage.v1.DescribeResponse.mirror:type_name -> moorage.v1.MirrorSettings
-	32, // 21: moorage.v1.DescribeResponse.heard_time:type_name -> google.protobuf.Timestamp
-	31, // 22: moorage.v1.DescribeResponse.lag:type_name -> google.protobuf.Duration
-	31, // 23: moorage.v1.HeartbeatRequest.lag:type_name -> google.protobuf.Duration
-	0,  // 24: moorage.v1.ClusterService.Apply:input_type -> moorage.v1.ApplyRequest
-	2,  // 25: moorage.v1.ClusterService.Delete:input_type -> moorage.v1.DeleteRequest
-	33, // 26: moorage.v1.ClusterService.Snapshot:input_type -> moorage.v1.SnapshotRequest
-	4,  // 27: moorage.v1.ClusterService.Sync:input_type -> moorage.v1.SyncRequest
-	9,  // 28: moorage.v1.ClusterService.ListObjects:input_type -> moorage.v1.ListObjectsRequest
-	11, // 29: moorage.v1.ClusterService.Watch:input_type -> moorage.v1.WatchRequest
-	15, // 30: moorage.v1.ClusterService.Configure:input_type -> moorage.v1.ConfigureRequest
-	17, // 31: moorage.v1.ClusterService.Describe:input_type -> moorage.v1.DescribeRequest
-	19, // 32: moorage.v1.ClusterService.Heartbeat:input_type -> moorage.v1.HeartbeatRequest
-	21, // 33: moorage.v1.ClusterService.ListClusters:input_type -> moorage.v1.ListClustersRequest
-	1,  // 34: moorage.v1.ClusterService.Apply:output_type -> moorage.v1.ApplyResponse
-	3,  // 35: moorage.v1.ClusterService.Delete:output_type -> moorage.v1.DeleteResponse
-	34, // 36: moorage.v1.ClusterService.Snapshot:output_type -> moorage.v1.SnapshotResponse
-	8,  // 37: moorage.v1.ClusterService.Sync:output_type -> moorage.v1.SyncResponse
-	10, // 38: moorage.v1.ClusterService.ListObjects:output_type -> moorage.v1.ListObjectsResponse
-	12, // 39: moorage.v1.ClusterService.Watch:output_type -> moorage.v1.WatchResponse
-	16, // 40: moorage.v1.ClusterService.Configure:output_type -> moorage.v1.ConfigureResponse
-	18, // 41: moorage.v1.ClusterService.Describe:output_type -> moorage.v1.DescribeResponse
-	20, // 42: moorage.v1.ClusterService.Heartbeat:output_type -> moorage.v1.HeartbeatResponse
-	22, // 43: moorage.v1.ClusterService.ListClusters:output_type -> moorage.v1.ListClustersResponse
-	34, // [34:44] is the sub-list for method output_type
-	24, // [24:34] is the sub-list for method input_type
-	24, // [24:24] is the sub-list for extension type_name
-	24, // [24:24] is the sub-list for extension extendee
-	0,  // [0:24] is the sub-list for field type_name
+	26, // 0: moorage.v1.ApplyRequest.manifests:type_name -> moorage.v1.Manifest
+	27, // 1: moorage.v1.UnreadableObject.object:type_name -> moorage.v1.ObjectRef
+	28, // 2: moorage.v1.ApplyResponse.skipped:type_name -> moorage.v1.Skipped
+	1,  // 3: moorage.v1.ApplyResponse.unreadable:type_name -> moorage.v1.UnreadableObject
+	27, // 4: moorage.v1.DeleteRequest.objects:type_name -> moorage.v1.ObjectRef
+	6,  // 5: moorage.v1.SyncRequest.begin:type_name -> moorage.v1.SyncBegin
+	7,  // 6: moorage.v1.SyncRequest.page:type_name -> moorage.v1.SyncPage
+	8,  // 7: moorage.v1.SyncRequest.finish:type_name -> moorage.v1.SyncFinish
+	26, // 8: moorage.v1.SyncPage.manifests:type_name -> moorage.v1.Manifest
+	28, // 9: moorage.v1.SyncResponse.skipped:type_name -> moorage.v1.Skipped
+	1,  // 10: moorage.v1.SyncResponse.unreadable:type_name -> moorage.v1.UnreadableObject
+	26, // 11: moorage.v1.ListObjectsResponse.manifests:type_name -> moorage.v1.Manifest
+	29, // 12: moorage.v1.WatchRequest.after:type_name -> moorage.v1.Position
+	14, // 13: moorage.v1.WatchResponse.events:type_name -> moorage.v1.Event
+	27, // 14: moorage.v1.Event.applied:type_name -> moorage.v1.ObjectRef
+	27, // 15: moorage.v1.Event.deleted:type_name -> moorage.v1.ObjectRef
+	30, // 16: moorage.v1.Event.hold:type_name -> moorage.v1.Hold
+	27, // 17: moorage.v1.Event.hold_ended:type_name -> moorage.v1.ObjectRef
+	31, // 18: moorage.v1.Event.reservation:type_name -> moorage.v1.Reservation
+	32, // 19: moorage.v1.MirrorSettings.silence_limit:type_name -> google.protobuf.Duration
+	24, // 20: moorage.v1.ConfigureRequest.feature_gates:type_name -> moorage.v1.ConfigureRequest.FeatureGatesEntry
+	15, // 21: moorage.v1.ConfigureRequest.mirror:type_name -> moorage.v1.MirrorSettings
+	25, // 22: moorage.v1.DescribeResponse.feature_gates:type_name -> moorage.v1.DescribeResponse.FeatureGatesEntry
+	15, // 23: moorage.v1.DescribeResponse.mirror:type_name -> moorage.v1.MirrorSettings
+	33, // 24: moorage.v1.DescribeResponse.heard_time:type_name -> google.protobuf.Timestamp
+	32, // 25: moorage.v1.DescribeResponse.lag:type_name -> google.protobuf.Duration
+	1,  // 26: moorage.v1.DescribeResponse.unreadable:type_name -> moorage.v1.UnreadableObject
+	32, // 27: moorage.v1.HeartbeatRequest.lag:type_name -> google.protobuf.Duration
+	0,  // 28: moorage.v1.ClusterService.Apply:input_type -> moorage.v1.ApplyRequest
+	3,  // 29: moorage.v1.ClusterService.Delete:input_type -> moorage.v1.DeleteRequest
+	34, // 30: moorage.v1.ClusterService.Snapshot:input_type -> moorage.v1.SnapshotRequest
+	5,  // 31: moorage.v1.ClusterService.Sync:input_type -> moorage.v1.SyncRequest
+	10, // 32: moorage.v1.ClusterService.ListObjects:input_type -> moorage.v1.ListObjectsRequest
+	12, // 33: moorage.v1.ClusterService.Watch:input_type -> moorage.v1.WatchRequest
+	16, // 34: moorage.v1.ClusterService.Configure:input_type -> moorage.v1.ConfigureRequest
+	18, // 35: moorage.v1.ClusterService.Describe:input_type -> moorage.v1.DescribeRequest
+	20, // 36: moorage.v1.ClusterService.Heartbeat:input_type -> moorage.v1.HeartbeatRequest
+	22, // 37: moorage.v1.ClusterService.ListClusters:input_type -> moorage.v1.ListClustersRequest
+	2,  // 38: moorage.v1.ClusterService.Apply:output_type -> moorage.v1.ApplyResponse
+	4,  // 39: moorage.v1.ClusterService.Delete:output_type -> moorage.v1.DeleteResponse
+	35, // 40: moorage.v1.ClusterService.Snapshot:output_type -> moorage.v1.SnapshotResponse
+	9,  // 41: moorage.v1.ClusterService.Sync:output_type -> moorage.v1.SyncResponse
+	11, // 42: moorage.v1.ClusterService.ListObjects:output_type -> moorage.v1.ListObjectsResponse
+	13, // 43: moorage.v1.ClusterService.Watch:output_type -> moorage.v1.WatchResponse
+	17, // 44: moorage.v1.ClusterService.Configure:output_type -> moorage.v1.ConfigureResponse
+	19, // 45: moorage.v1.ClusterService.Describe:output_type -> moorage.v1.DescribeResponse
+	21, // 46: moorage.v1.ClusterService.Heartbeat:output_type -> moorage.v1.HeartbeatResponse
+	23, // 47: moorage.v1.ClusterService.ListClusters:output_type -> moorage.v1.ListClustersResponse
+	38, // [38:48] is the sub-list for method output_type
+	28, // [28:38] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_cluster_proto_init() }
@@ -1827,26 +1968,26 @@ func file_moorage_v1_cluster_proto_init() {
 	file_moorage_v1_common_proto_init()
 	file_moorage_v1_hold_proto_init()
 	file_moorage_v1_snapshot_proto_init()
-	file_moorage_v1_cluster_proto_msgTypes[4].OneofWrappers = []any{
+	file_moorage_v1_cluster_proto_msgTypes[5].OneofWrappers = []any{
 		(*SyncRequest_Begin)(nil),
 		(*SyncRequest_Page)(nil),
 		(*SyncRequest_Finish)(nil),
 	}
-	file_moorage_v1_cluster_proto_msgTypes[13].OneofWrappers = []any{
+	file_moorage_v1_cluster_proto_msgTypes[14].OneofWrappers = []any{
 		(*Event_Applied)(nil),
 		(*Event_Deleted)(nil),
 		(*Event_Hold)(nil),
 		(*Event_HoldEnded)(nil),
 		(*Event_Reservation)(nil),
 	}
-	file_moorage_v1_cluster_proto_msgTypes[15].OneofWrappers = []any{}
+	file_moorage_v1_cluster_proto_msgTypes[16].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_moorage_v1_cluster_proto_rawDesc), len(file_moorage_v1_cluster_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   25,
+			NumMessages:   26,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

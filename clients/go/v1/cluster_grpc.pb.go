@@ -47,7 +47,8 @@ type ClusterServiceClient interface {
 	Snapshot(ctx context.Context, in *SnapshotRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[SnapshotResponse], error)
 	// Replaces everything of some kinds, so that a missed delete is corrected. Send begin, then pages, then finish; each
 	// is answered in turn. List the source only after begin is answered. Only finish deletes, and only what was last
-	// written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing.
+	// written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing. List with a
+	// consistent read: a listed object replaces whatever was last written before begin, even a higher resourceVersion.
 	Sync(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[SyncRequest, SyncResponse], error)
 	// Gets observed objects by name, or lists them by label.
 	ListObjects(ctx context.Context, in *ListObjectsRequest, opts ...grpc.CallOption) (*ListObjectsResponse, error)
@@ -209,7 +210,8 @@ type ClusterServiceServer interface {
 	Snapshot(*SnapshotRequest, grpc.ServerStreamingServer[SnapshotResponse]) error
 	// Replaces everything of some kinds, so that a missed delete is corrected. Send begin, then pages, then finish; each
 	// is answered in turn. List the source only after begin is answered. Only finish deletes, and only what was last
-	// written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing.
+	// written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing. List with a
+	// consistent read: a listed object replaces whatever was last written before begin, even a higher resourceVersion.
 	Sync(grpc.BidiStreamingServer[SyncRequest, SyncResponse]) error
 	// Gets observed objects by name, or lists them by label.
 	ListObjects(context.Context, *ListObjectsRequest) (*ListObjectsResponse, error)

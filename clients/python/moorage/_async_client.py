@@ -83,10 +83,16 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
     heartbeat = _rpc_method(calls.heartbeat)
     list_clusters = _rpc_method(calls.list_clusters)
 
-    async def apply(self, manifests: Manifests, *, progress: ProgressCallback | None = None) -> ApplyResponse:
-        """Creates or replaces objects. Up to 16 MiB is applied atomically, and more in several requests, in order."""
+    async def apply(
+        self, manifests: Manifests, *, progress: ProgressCallback | None = None, fence_unreadable: bool = False
+    ) -> ApplyResponse:
+        """Creates or replaces objects. Up to 16 MiB is applied atomically, and more in several requests, in order.
+
+        `fence_unreadable` is for the objects of a real cluster. One that cannot be read is then listed in the response
+        instead of failing the call, and what it may affect is not given out.
+        """
         # Reading and splitting large files would block the event loop, and so delay the renewal of leases.
-        batched = await asyncio.to_thread(BatchedApply, manifests, progress)
+        batched = await asyncio.to_thread(BatchedApply, manifests, progress, fence_unreadable)
         with batched.noting_partial_success():
             for call in batched.calls():
                 batched.add(await self._send(call))
@@ -125,12 +131,15 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
                 await asyncio.sleep(cursor.retry_delay(failure))
 
     @asynccontextmanager
-    async def sync(self, kinds: str | Iterable[str], *, timeout: float = 3600.0) -> AsyncIterator[AsyncSyncSession]:
+    async def sync(
+        self, kinds: str | Iterable[str], *, timeout: float = 3600.0, fence_unreadable: bool = False
+    ) -> AsyncIterator[AsyncSyncSession]:
         """Replaces all stored objects of some kinds. Inside the block, list the current objects and `add` them all.
 
         Leaving the block deletes the stored objects that were not added. Leaving it by an exception deletes nothing.
+        `fence_unreadable` is as for `apply`.
         """
-        begin = calls.sync_begin(self._cluster, kinds)
+        begin = calls.sync_begin(self._cluster, kinds, fence_unreadable)
         session = await _begin_sync(begin, self._attempts(begin, timeout))
         try:
             yield session

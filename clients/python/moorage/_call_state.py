@@ -37,22 +37,24 @@ _STABLE_STREAM_SECONDS = 10.0
 class BatchedApply:
     """An Apply that is sent in as many requests as it needs. `total` sums up their responses."""
 
-    def __init__(self, manifests: Manifests, progress: ProgressCallback | None) -> None:
+    def __init__(self, manifests: Manifests, progress: ProgressCallback | None, fence_unreadable: bool) -> None:
         self.total = ApplyResponse()
         self._batches = split_into_batches(read_manifests(manifests))
         self._sizes = [sum(map(request_size, batch)) for batch in self._batches]
         self._batches_done = 0
         self._progress = progress
+        self._fence_unreadable = fence_unreadable
 
     def calls(self) -> Iterator[calls.PreparedCall[ApplyResponse]]:
         self._report_progress()
-        return map(calls.apply, self._batches)
+        return (calls.apply(batch, self._fence_unreadable) for batch in self._batches)
 
     def add(self, response: ApplyResponse) -> None:
         self.total.revision, self.total.history = response.revision, response.history
         self.total.written += response.written
         self.total.unchanged += response.unchanged
         self.total.skipped.extend(response.skipped)
+        self.total.unreadable.extend(response.unreadable)
         self._batches_done += 1
         self._report_progress()
 
@@ -81,6 +83,7 @@ def add_sync_response(total: SyncResponse, response: SyncResponse | None) -> Non
     total.written += response.written
     total.deleted += response.deleted
     total.skipped.extend(response.skipped)
+    total.unreadable.extend(response.unreadable)
 
 
 class WatchCursor:

@@ -167,8 +167,9 @@ def list_reservations(
     return PagedCall(PreparedCall(request, placement.ListReservationsResponse), "reservations", Reservation)
 
 
-def apply(batch: list[ManifestText]) -> PreparedCall[cluster.ApplyResponse]:
-    return PreparedCall(cluster.ApplyRequest(manifests=map(to_message, batch)), cluster.ApplyResponse, batch)
+def apply(batch: list[ManifestText], fence_unreadable: bool) -> PreparedCall[cluster.ApplyResponse]:
+    request = cluster.ApplyRequest(manifests=map(to_message, batch), fence_unreadable=fence_unreadable)
+    return PreparedCall(request, cluster.ApplyResponse, batch)
 
 
 def delete(objects: str | ObjectRef | Iterable[str | ObjectRef]) -> PreparedCall[cluster.DeleteResponse]:
@@ -215,8 +216,10 @@ def list_objects(
     return PagedCall(PreparedCall(request, cluster.ListObjectsResponse), "manifests", Manifest)
 
 
-def sync_begin(cluster_name: str, kinds: str | Iterable[str]) -> PreparedCall[cluster.SyncResponse]:
-    begin = cluster.SyncBegin(cluster=cluster_name, kinds=arguments.as_list(kinds))
+def sync_begin(
+    cluster_name: str, kinds: str | Iterable[str], fence_unreadable: bool
+) -> PreparedCall[cluster.SyncResponse]:
+    begin = cluster.SyncBegin(cluster=cluster_name, kinds=arguments.as_list(kinds), fence_unreadable=fence_unreadable)
     return PreparedCall(cluster.SyncRequest(begin=begin), cluster.SyncResponse)
 
 
@@ -250,7 +253,7 @@ def configure(
 
 
 def describe() -> PreparedCall[cluster.DescribeResponse]:
-    """The cluster's settings, and the status of the mirror that copies a live cluster into it."""
+    """The cluster's settings, its unreadable objects, and the status of the mirror that copies a live cluster in."""
     return PreparedCall(cluster.DescribeRequest(), cluster.DescribeResponse)
 
 

@@ -80,9 +80,15 @@ class Client(BaseClient[grpc.Channel]):
     heartbeat = _rpc_method(calls.heartbeat)
     list_clusters = _rpc_method(calls.list_clusters)
 
-    def apply(self, manifests: Manifests, *, progress: ProgressCallback | None = None) -> ApplyResponse:
-        """Creates or replaces objects. Up to 16 MiB is applied atomically, and more in several requests, in order."""
-        batched = BatchedApply(manifests, progress)
+    def apply(
+        self, manifests: Manifests, *, progress: ProgressCallback | None = None, fence_unreadable: bool = False
+    ) -> ApplyResponse:
+        """Creates or replaces objects. Up to 16 MiB is applied atomically, and more in several requests, in order.
+
+        `fence_unreadable` is for the objects of a real cluster. One that cannot be read is then listed in the response
+        instead of failing the call, and what it may affect is not given out.
+        """
+        batched = BatchedApply(manifests, progress, fence_unreadable)
         with batched.noting_partial_success():
             for call in batched.calls():
                 batched.add(self._send(call))
@@ -115,12 +121,15 @@ class Client(BaseClient[grpc.Channel]):
                 time.sleep(cursor.retry_delay(failure))
 
     @contextmanager
-    def sync(self, kinds: str | Iterable[str], *, timeout: float = 3600.0) -> Iterator[SyncSession]:
+    def sync(
+        self, kinds: str | Iterable[str], *, timeout: float = 3600.0, fence_unreadable: bool = False
+    ) -> Iterator[SyncSession]:
         """Replaces all stored objects of some kinds. Inside the block, list the current objects and `add` them all.
 
         Leaving the block deletes the stored objects that were not added. Leaving it by an exception deletes nothing.
+        `fence_unreadable` is as for `apply`.
         """
-        begin = calls.sync_begin(self._cluster, kinds)
+        begin = calls.sync_begin(self._cluster, kinds, fence_unreadable)
         session = _begin_sync(begin, self._attempts(begin, timeout))
         try:
             yield session

@@ -18,7 +18,7 @@ from moorage_server.reservations.displacement import flag_displaced
 from moorage_server.reservations.leases import end_holds
 from moorage_server.state import keys
 from moorage_server.state.node_table import footprint, pod_info_of
-from moorage_server.state.records import Hold, Phase
+from moorage_server.state.records import Hold, Phase, Unreadable
 from moorage_server.state.transaction import Transaction
 
 POD_DELETED = "its pod was deleted"
@@ -32,6 +32,7 @@ class HoldUpdater:
         self._transaction = transaction
         self._state = transaction.state
         self._changed_nodes: set[str] = set()
+        self._check_all = False
         self._trackers = [tracker for plugin in PLUGINS if (tracker := plugin.hold_tracker(transaction))]
 
     def observe(self, old: KubeObject | None, new: KubeObject | None, *, keep_holds: bool = False) -> None:
@@ -48,6 +49,13 @@ class HoldUpdater:
         for tracker in self._trackers:
             tracker.after_change(old, new)
 
+    def observe_unreadable(self, key: str, record: Unreadable | None) -> None:
+        """Write that the object with this record key cannot be read, or with None that this is over."""
+        self._state.put(keys.unreadable_key(key), record)
+        if record is not None and (record.node or record.pools):
+            # It may affect any hold, also one that another server is just making. This is too rare to narrow down.
+            self._check_all = self._transaction.exclusive = True
+
     def finish(self) -> None:
         """Mark as displaced the holds that no longer fit after all the changes."""
         state = self._state
@@ -56,7 +64,7 @@ class HoldUpdater:
         affected = {hold_id for tracker in self._trackers for hold_id in tracker.finish()}
         for name in self._changed_nodes & state.nodes.by_name.keys():
             affected.update(pod.hold.id for pod in state.nodes.by_name[name].pods.values() if pod.hold)
-        flag_displaced(state, affected)
+        flag_displaced(state, list(state.holds.by_id) if self._check_all else affected)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None, keep_holds: bool) -> None:
         pod = new or old

@@ -10,7 +10,7 @@ import msgspec
 from moorage_server.manifests import claims, nodes, pods, policies, slices, storage, templates
 from moorage_server.manifests.fields import Fields, pack
 from moorage_server.manifests.metadata import read_meta
-from moorage_server.manifests.names import DNS_LABEL, DRIVER, PATH_SEGMENT, SUBDOMAIN, NameFormat
+from moorage_server.manifests.names import DNS_LABEL, PATH_SEGMENT, SUBDOMAIN, NameFormat
 from moorage_server.manifests.pod_cache import unpack_pod
 from moorage_server.manifests.scrub import scrub_daemon_set, scrub_metadata, scrub_node, scrub_pod
 from moorage_server.manifests.selectors import document_fields
@@ -45,6 +45,7 @@ _CORE = ("v1",)
 _STORAGE = ("storage.k8s.io/v1",)
 _DRA = ("resource.k8s.io/v1", "resource.k8s.io/v1beta2", "resource.k8s.io/v1beta1")
 _DRA_WITH_ALPHA = (*_DRA, "resource.k8s.io/v1alpha3")
+_POD_GROUP = ("scheduling.k8s.io/v1beta1", "scheduling.k8s.io/v1alpha3", "scheduling.k8s.io/v1alpha2")
 
 _unpack = msgspec.msgpack.Decoder().decode
 _POD_KIND_BYTES = pack("kind") + pack(Pod.kind)
@@ -93,7 +94,7 @@ _KINDS = {
             policies.read_runtime_class,
             fields=_HEADER | policies.RUNTIME_CLASS_FIELDS,
         ),
-        _KindSpec(PodGroup, ("scheduling.k8s.io/v1alpha2",), policies.read_pod_group, namespaced=True),
+        _KindSpec(PodGroup, _POD_GROUP, policies.read_pod_group, namespaced=True),
         _KindSpec(
             PodDisruptionBudget,
             ("policy/v1",),
@@ -111,7 +112,7 @@ _KINDS = {
         _KindSpec(PersistentVolumeClaim, _CORE, storage.read_volume_claim, namespaced=True, name_format=PATH_SEGMENT),
         _KindSpec(StorageClass, _STORAGE, storage.read_storage_class, fields=_HEADER | storage.STORAGE_CLASS_FIELDS),
         _KindSpec(CSINode, _STORAGE, storage.read_csi_node),
-        _KindSpec(CSIDriver, _STORAGE, storage.read_csi_driver, name_format=DRIVER),
+        _KindSpec(CSIDriver, _STORAGE, storage.read_csi_driver, name_format=PATH_SEGMENT),
         _KindSpec(
             CSIStorageCapacity,
             _STORAGE,

@@ -15,7 +15,14 @@ from moorage_server.state.records import Hold, Phase
 from moorage_store import LogEntry
 
 _IRRELEVANT_KINDS = frozenset(
-    {keys.RESERVATION, keys.TOMBSTONE, keys.split_key(keys.MIRROR_STATUS)[0], DaemonSet.kind, PodDisruptionBudget.kind}
+    {
+        keys.RESERVATION,
+        keys.TOMBSTONE,
+        keys.VERSION,
+        keys.split_key(keys.MIRROR_STATUS)[0],
+        DaemonSet.kind,
+        PodDisruptionBudget.kind,
+    }
 )
 _RESOLVED_BY_OTHER_PODS = frozenset(
     {
@@ -30,10 +37,11 @@ _RESOLVED_BY_OTHER_PODS = frozenset(
 """Reasons for a refusal that can go away when another pod is placed."""
 
 
-def may_help(entries: Iterable[LogEntry], codes: Collection[CauseCode]) -> bool:
+def may_help(entries: Iterable[LogEntry], codes: Collection[CauseCode], nominated: Collection[str] = ()) -> bool:
     """Whether any of these commits could resolve a refusal that had these reason codes.
 
     New holds, renewals and confirmations usually only take room, and on a busy cluster they are most of what happens.
+    `nominated` has the keys of the pods with a nominated node. A hold for one of them frees what it kept there.
     """
     for entry in entries:
         # Replacing a reservation writes a pod's new hold over its old one, which frees the old hold's room.
@@ -44,6 +52,8 @@ def may_help(entries: Iterable[LogEntry], codes: Collection[CauseCode]) -> bool:
                 continue
             hold = codec.decode(key, value) if kind == keys.HOLD and value is not None else None
             if replaces_a_reservation or not isinstance(hold, Hold) or not _only_takes_room(hold, codes):
+                return True
+            if hold.pod.meta.key in nominated:
                 return True
     return False
 

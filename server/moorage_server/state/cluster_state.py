@@ -21,7 +21,16 @@ from moorage_server.state.holds import HoldIndex, Timers
 from moorage_server.state.index import Index
 from moorage_server.state.node_masks import NodeMasks
 from moorage_server.state.node_table import NodeTable, PodInfo, pod_info_of
-from moorage_server.state.records import Change, Hold, MirrorStatus, Record, Reservation, Settings, Tombstone
+from moorage_server.state.records import (
+    Change,
+    Hold,
+    MirrorStatus,
+    Record,
+    Reservation,
+    Settings,
+    Tombstone,
+    Unreadable,
+)
 from moorage_server.state.resource_columns import ResourceColumns
 
 K = TypeVar("K", bound=KubeObject)
@@ -44,26 +53,33 @@ class ClusterState:
         self.resources = ResourceColumns(self.nodes)
         self.holds = HoldIndex()
         self.timers = Timers()
+        self.unreadable: dict[str, Unreadable] = {}
+        """The objects that Kubernetes has and Moorage could not read, by record key."""
         self._objects: defaultdict[str, dict[str, KubeObject]] = defaultdict(dict)
         self._journal: list[Change] = []
         """The changes made inside the open forks, oldest first."""
         self._open_forks = 0
         indexes = list(make_indexes(self))
         self.pod_indexes = [index for index in indexes if index.tracks_pods]
+        self.pod_key_indexes = [index for index in self.pod_indexes if _overrides(index, "pod_conflict_keys")]
+        """Those of them that have conflict keys for a pod."""
         self._index_by_class: dict[type, Any] = {type(index): index for index in indexes}
         self._indexes_by_record: dict[type, list[Index]] = {}
+        self._key_indexes_by_record: dict[type, list[Index]] = {}
         for index in indexes:
             for record_type in index.record_types:
                 self._indexes_by_record.setdefault(record_type, []).append(index)
+                if _overrides(index, "conflict_keys"):
+                    self._key_indexes_by_record.setdefault(record_type, []).append(index)
 
     def index(self, index_class: type[IndexT]) -> IndexT:
         """A plugin's index, such as `state.index(VolumeIndex)`."""
         index: IndexT = self._index_by_class[index_class]
         return index
 
-    def indexes_of(self, record: Record) -> Sequence[Index]:
-        """The indexes that follow records of this type."""
-        return self._indexes_by_record.get(type(record), ())
+    def key_indexes_of(self, record: Record) -> Sequence[Index]:
+        """The indexes that have conflict keys for records of this type."""
+        return self._key_indexes_by_record.get(type(record), ())
 
     def objects(self, kind: type[K]) -> Mapping[str, K]:
         """The Kubernetes objects of one kind, by namespace/name."""
@@ -117,9 +133,9 @@ class ClusterState:
         for index in self._indexes_by_record.get(type(record), ()):
             index.put(old, new)
         if isinstance(record, (Hold, Pod)):
-            if leaving := pod_info_of(old, self.features.minor):
+            if old is not None and (leaving := pod_info_of(old, self.features.minor)):
                 self._remove_pod(key, leaving.node)
-            if arriving := pod_info_of(new, self.features.minor):
+            if new is not None and (arriving := pod_info_of(new, self.features.minor)):
                 self._add_pod(key, arriving)
         elif isinstance(record, Node):
             self.nodes.close_row_if_unused(self.nodes.by_name[record.meta.name])
@@ -167,6 +183,11 @@ class ClusterState:
             self.timers.put(key, new)
         elif isinstance(record, Settings):
             self.settings = new or Settings()
+        elif isinstance(record, Unreadable):
+            if new is None:
+                del self.unreadable[keys.split_key(key)[1]]
+            else:
+                self.unreadable[keys.split_key(key)[1]] = record
 
     def _add_pod(self, key: str, pod_info: PodInfo) -> None:
         node_state = self.nodes.open_row(pod_info.node)
@@ -182,6 +203,10 @@ class ClusterState:
         for index in self.pod_indexes:
             index.remove_pod(pod_info, node_state.row)
         self.nodes.close_row_if_unused(node_state)
+
+
+def _overrides(index: Index, method: str) -> bool:
+    return getattr(type(index), method) is not getattr(Index, method)
 
 
 class Fork:

@@ -17,6 +17,10 @@ RESERVATION = "Reservation"
 """The set of holds that one Reserve call made."""
 TOMBSTONE = "Tombstone"
 """Remembers for a while that the object with some UID was deleted."""
+VERSION = "Version"
+"""An object's newest resourceVersion, if the stored object does not have it. Its name is the object's record key."""
+UNREADABLE = "Unreadable"
+"""Says that an object of the cluster could not be read, and what it may affect. Its name is the object's record key."""
 
 # A cluster has at most one of each of these, so the name is empty and the constant is the whole record key.
 SETTINGS = "Settings/"
@@ -49,9 +53,23 @@ def tombstone_key(kind: str, key: str, uid: str) -> str:
     return f"{TOMBSTONE}/{kind}/{key}#{uid}"
 
 
+def version_key(record_key: str) -> str:
+    """Also the conflict key that orders all reports of one object, and that no placement reads or writes."""
+    return f"{VERSION}/{record_key}"
+
+
+def unreadable_key(record_key: str) -> str:
+    return f"{UNREADABLE}/{record_key}"
+
+
+def extended_resource_key(resource: str) -> str:
+    """Stands for whichever DeviceClass provides an extended resource, among the keys that a pod refers to."""
+    return f"ExtendedResource/{resource}"
+
+
 def deleted_key(tombstone: str) -> str:
     """The record key of the object whose deletion a tombstone marks."""
-    return tombstone[len(TOMBSTONE) + 1 :].partition("#")[0]
+    return tombstone[len(TOMBSTONE) + 1 :].rpartition("#")[0]
 
 
 def split_key(key: str) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from moorage_server.model.base import KubeObject
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import Namespace, PriorityClass, RuntimeClass
@@ -19,7 +20,7 @@ from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.conflict_keys import CONFIGURATION, WriteSet, node_key, pod_group_key, pod_key, request_key
 from moorage_server.state.node_table import PodInfo, footprint, pod_info_of
-from moorage_server.state.records import Change, Hold, Record, Reservation, Settings, Tombstone
+from moorage_server.state.records import Change, Hold, Record, Reservation, Settings, Tombstone, Unreadable
 
 _CONFIGURATION_TYPES = (Namespace, PriorityClass, RuntimeClass, Settings)
 
@@ -35,10 +36,12 @@ def write_set_of(changes: Iterable[Change], state: ClusterState) -> WriteSet:
             _add_record_keys(key, record, write_set)
         if isinstance(record, (Hold, Pod)):
             minor = state.features.minor
-            _add_pod_keys(pod_info_of(old, minor), pod_info_of(new, minor), state, write_set)
+            leaving = None if old is None else pod_info_of(old, minor)
+            arriving = None if new is None else pod_info_of(new, minor)
+            _add_pod_keys(leaving, arriving, state, write_set)
         elif isinstance(record, Node) and _may_change_release(old, new, state):
             write_set.announced.add(CONFIGURATION)
-        for index in state.indexes_of(record):
+        for index in state.key_indexes_of(record):
             index.conflict_keys(old, new, write_set)
     return write_set
 
@@ -59,11 +62,16 @@ def _add_hold_keys(old: Record | None, new: Record | None, write_set: WriteSet) 
 
 def _add_record_keys(key: str, record: Record, write_set: WriteSet) -> None:
     write_set.checked.add(key)
+    if isinstance(record, KubeObject):
+        write_set.checked.add(keys.version_key(key))
     if isinstance(record, Reservation):
         if record.request_id:
             write_set.checked.add(request_key(record.owner, record.request_id))
     elif isinstance(record, Tombstone):
-        write_set.checked.add(keys.deleted_key(key))
+        write_set.checked.update((keys.deleted_key(key), keys.version_key(keys.deleted_key(key))))
+    elif isinstance(record, Unreadable):
+        write_set.checked.add(keys.version_key(keys.observed_key(record.kind, record.key)))
+        write_set.announced.add(CONFIGURATION)
     elif isinstance(record, _CONFIGURATION_TYPES):
         write_set.announced.add(CONFIGURATION)
 
@@ -74,11 +82,11 @@ def _add_pod_keys(leaving: PodInfo | None, arriving: PodInfo | None, state: Clus
         return
     if leaving:
         write_set.announced.add(node_key(leaving.node))
-        for index in state.pod_indexes:
+        for index in state.pod_key_indexes:
             index.pod_conflict_keys(leaving, False, write_set)
     if arriving:
         write_set.checked.add(node_key(arriving.node))
         if arriving.pod.group:
             write_set.announced.add(pod_group_key(arriving.pod.meta.namespace, arriving.pod.group))
-        for index in state.pod_indexes:
+        for index in state.pod_key_indexes:
             index.pod_conflict_keys(arriving, True, write_set)

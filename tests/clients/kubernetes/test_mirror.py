@@ -11,6 +11,7 @@ from moorage_kube.api.kinds import KINDS, discover, key_of
 from moorage_server.manifests import KINDS as STORED_KINDS
 from moorage_server.manifests import read_object
 from tests.clients.kubernetes.helpers import ONE_PLANE, SILENCE, Installation, command
+from tests.support.answers import funnel
 from tests.support.objects import DRIVER, a_node, a_pod, allocated, manifest
 from tests.support.servers import RedisServer, wait_until
 from tests.support.workers import running_worker
@@ -143,7 +144,7 @@ def test_a_forbidden_kind_is_reported_and_not_taken_for_empty(plane, sandbox):
         assert_converges(plane, own)
 
 
-def test_a_refused_object_is_named_and_holds_up_no_other(plane, sandbox, installation):
+def test_an_unreadable_object_is_named_and_holds_up_no_other(plane, sandbox, installation):
     node, _ = sandbox.node("spoilt")
     installation.wait_for(plane.create(node))
     pods = [sandbox.pod(name, schedulerName="nobody") for name in "abcde"]
@@ -151,13 +152,16 @@ def test_a_refused_object_is_named_and_holds_up_no_other(plane, sandbox, install
     plane.create(*pods[:2], refused, *pods[2:])
     plane.patch(node, {"metadata": {"annotations": BAD_GROUPS}})
     installation.wait_for(*pods)
-    installation.wait_until(lambda: not installation.stored(node))
-    installation.wait_until(lambda: "without 2 that Moorage refuses" in installation.sync.output())
-    assert f"not mirrored: Pod {sandbox.name}/refused" in installation.sync.output()
+    installation.wait_until(lambda: "of which 2 cannot be read" in installation.sync.output())
+    assert f"cannot read Pod {sandbox.name}/refused" in installation.sync.output()
     installation.wait_until_ready()
+    (refusal,) = installation.client.reserve(sandbox.pod("p")).decisions
+    assert dict(funnel(refusal))["UNREADABLE_OBJECT"] == 1
+    assert installation.client.describe().kubernetes_version == "1.34"
     plane.patch(node, {"metadata": {"annotations": None}})
     plane.delete(refused)
     assert_converges(plane, installation)
+    installation.wait_until(lambda: not installation.client.describe().unreadable)
 
 
 def test_a_bound_pod_that_cannot_be_stored_stops_the_heartbeat_until_it_is_gone(plane, sandbox, installation):

@@ -108,15 +108,15 @@ def test_a_terminating_pod_keeps_everything_until_it_is_gone(api):
     assert taken(api) == ["gpu-0"]
 
 
-def test_a_heartbeat_writes_nothing(api):
+def test_a_heartbeat_counts_as_unchanged(api):
     def beating(time, version):
         node = with_meta(a_node("m"), resourceVersion=version)
         node["status"]["conditions"] = [{"type": "Ready", "status": "True", "lastHeartbeatTime": time}]
         return node
 
-    first = api.apply(beating("2026-01-01T00:00:00Z", "1"))
+    api.apply(beating("2026-01-01T00:00:00Z", "1"))
     second = api.apply(beating("2026-01-01T00:00:10Z", "2"))
-    assert (second.revision, second.written, second.unchanged) == (first.revision, 0, 1)
+    assert (second.written, second.unchanged) == (0, 1)
 
 
 def test_a_lagging_mirror_does_not_touch_a_hold(api):

@@ -78,7 +78,11 @@ class Kubernetes:
         return answer
 
     def pages(self, path: str, **query: object) -> Iterator[Json]:
-        """Yields the pages of one consistent list. Each has the list's resourceVersion, where a watch can start."""
+        """Yields the pages of one consistent list. Each has the list's resourceVersion, where a watch can start.
+
+        The request names no resourceVersion, so the list is at least as new as etcd was when it was made. Moorage's
+        Sync RPC relies on that, and a list from the API server's cache (resourceVersion 0) would not do.
+        """
         while True:
             page = self.get(path, limit=_PAGE_SIZE, **query)
             yield page

@@ -82,6 +82,7 @@ class APIResource:
         return {"apiVersion": self.api_version, "kind": self.kind, **obj}
 
 
+NAMESPACES = APIResource("Namespace", "v1", "namespaces")
 PODS = APIResource("Pod", "v1", "pods")
 VOLUMES = APIResource("PersistentVolume", "v1", "persistentvolumes")
 VOLUME_CLAIMS = APIResource("PersistentVolumeClaim", "v1", "persistentvolumeclaims")

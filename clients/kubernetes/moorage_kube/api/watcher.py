@@ -37,6 +37,8 @@ class Watcher:
         """Every change before this moment, on the monotonic clock, has been delivered."""
         self.problem = ""
         """Why the last watch failed, if it did."""
+        self.lost_contact = False
+        """A request got no answer, or a server error. The API server may have restarted with another etcd."""
         self.expired = False
         """The watch has ended and cannot be resumed. The owner must list again and create a new Watcher."""
         self._kube, self._resource, self._version = kube, resource, version
@@ -56,6 +58,7 @@ class Watcher:
                     if error.code in _RELIST_CODES:
                         return
                     self.problem = str(error)
+                    self.lost_contact |= error.code == 0 or error.code >= 500
                     self._closed.wait(_RETRY_SECONDS)
         finally:
             self.expired = True

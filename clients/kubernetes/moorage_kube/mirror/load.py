@@ -1,7 +1,8 @@
 """Sends objects from a live cluster to Moorage in bulk, for `moorage sync` and for commands run with `--live`.
 
-Moorage rejects a whole Apply request if one object in it is invalid. `apply_all` stores the others and reports that
-one.
+Moorage is asked to fence off the objects that it cannot read: it records them, and gives out nothing that they may
+affect. It rejects a whole Apply request only if it cannot do that, as when the server is from an earlier release.
+`apply_all` then stores the other objects and reports that one.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from moorage.v1.cluster_pb2 import ApplyResponse
 from moorage.v1.common_pb2 import Skipped
 from moorage_kube.api.client import Json, Kubernetes, KubernetesError
 from moorage_kube.api.kinds import KINDS, discover, key_of
+from moorage_kube.api.version import kubernetes_version
 
 # Objects of these kinds can forbid a placement, so an answer without one of them could be wrong.
 _RESTRICTING_KINDS = frozenset({"Namespace", "DeviceTaintRule", "VolumeAttachment", "CSINode", "CSIDriver"})
@@ -47,7 +49,7 @@ def apply_all(
 ) -> Iterator[RejectedObject]:
     """Applies objects of one kind, and yields those that Moorage rejects. It finds them by bisecting the request."""
     try:
-        response = client.apply(as_list(objects))
+        response = client.apply(as_list(objects), fence_unreadable=True)
     except InvalidArgument as error:
         if len(objects) == 1:
             yield RejectedObject(objects[0], str(error))
@@ -73,6 +75,7 @@ def copy_cluster(kube: Kubernetes, client: Client) -> list[RejectedObject]:
     """Copies a live cluster once into an empty Moorage cluster. Returns the objects that were not stored."""
     rejected: list[RejectedObject] = []
     forbidden = []
+    client.configure(kubernetes_version=kubernetes_version(kube))
     for kind in KINDS:
         resource = discover(kube, kind)
         if resource is None:

@@ -7,6 +7,9 @@ as long as the copy is complete and fresh. Moorage refuses new reservations once
 Moorage's store (its database) can lose acknowledged writes, as in a Redis failover. So every response is noted with a
 WriteAuditor, which checks before each heartbeat that the store still has those writes. If it does not, the mirror
 starts again and lists every kind.
+
+Kubernetes can lose writes too, when etcd is restored from a backup. A watch does not report that: it waits in silence
+for the resourceVersions to catch up. So before each heartbeat, the mirror also checks that they have not gone back.
 """
 
 from __future__ import annotations
@@ -21,7 +24,8 @@ from datetime import timedelta
 from moorage import Client, InvalidArgument, MoorageError, NotFound, PermissionDenied, Unauthenticated
 from moorage.v1.cluster_pb2 import MirrorSettings
 from moorage_kube.api.client import Kubernetes, KubernetesError
-from moorage_kube.api.kinds import KINDS
+from moorage_kube.api.kinds import KINDS, NAMESPACES
+from moorage_kube.api.version import kubernetes_version
 from moorage_kube.mirror.history import StoreLostWrites, WriteAuditor
 from moorage_kube.mirror.reflector import Reflector
 
@@ -45,10 +49,15 @@ class ClusterMirror:
         self._kube, self._client, self._silence_limit, self._stop = kube, client, silence_limit, stop
         self._settings = MirrorSettings(enabled=True, kinds=KINDS)
         self._settings.silence_limit.FromTimedelta(timedelta(seconds=silence_limit))
+        self._heartbeat_seconds = silence_limit / _HEARTBEATS_PER_LIMIT
         self._reflectors: list[Reflector] = []
         self._list_errors: dict[str, str] = {}
         self._next_run: dict[str, float] = {}
         self._logged_state = ""
+        self._kubernetes_version: str | None = None
+        """The release that Moorage was last told the cluster has."""
+        self._etcd_revision = 0
+        """The resourceVersion of the latest consistent list of namespaces."""
 
     def run(self) -> None:
         """Runs until `stop` is set. It raises only if Moorage rejects this caller or its settings."""
@@ -65,7 +74,7 @@ class ClusterMirror:
         auditor = WriteAuditor(self._client, self._client.configure(mirror=self._settings))
         watch_seconds = max(1, int(self._silence_limit / _WATCHES_PER_LIMIT))
         self._reflectors = [Reflector(self._kube, self._client, auditor, kind, watch_seconds) for kind in KINDS]
-        self._list_errors, self._next_run = {}, {}
+        self._list_errors, self._next_run, self._kubernetes_version = {}, {}, None
         while not self._stop.is_set():
             self._tolerate_outage(lambda: self._step(auditor))
 
@@ -80,11 +89,16 @@ class ClusterMirror:
             self._stop.wait(_OUTAGE_PAUSE_SECONDS)
 
     def _step(self, auditor: WriteAuditor) -> None:
+        if any(each.needs_list for each in self._reflectors) and self._schedule_if_due(
+            "check", self._heartbeat_seconds
+        ):
+            # A restore during the lists shows only against an earlier resourceVersion.
+            self._check_api_server(auditor)
         for reflector in self._reflectors:
             if not self._stop.is_set():
                 self._relist_if_needed(reflector, auditor)
         busy = [reflector.forward() for reflector in self._reflectors]
-        if self._schedule_if_due("heartbeat", self._silence_limit / _HEARTBEATS_PER_LIMIT):
+        if self._schedule_if_due("heartbeat", self._heartbeat_seconds):
             self._heartbeat_if_healthy(auditor)
         if not any(busy):
             self._stop.wait(_IDLE_SECONDS)
@@ -108,7 +122,34 @@ class ClusterMirror:
         except (KubernetesError, InvalidArgument) as error:
             self._list_errors[kind] = str(error)
 
+    def _check_api_server(self, auditor: WriteAuditor) -> list[str]:
+        """Follows an upgrade, and marks the kinds to list again after a restore. Returns any problem."""
+        try:
+            listed = self._kube.send("GET", NAMESPACES.path(), None, self._silence_limit, limit=1)
+            version = kubernetes_version(self._kube)
+        except KubernetesError as error:
+            return [f"cannot check the API server: {error}"]
+        revision = listed["metadata"]["resourceVersion"]
+        previous, self._etcd_revision = self._etcd_revision, int(revision) if revision.isdecimal() else 0
+        if restored := self._etcd_revision < previous:
+            _log.warning(
+                "the cluster's resourceVersion went back from %d to %s, as after a restore of etcd; "
+                "listing everything again",
+                previous,
+                revision,
+            )
+        for each in self._reflectors:
+            # A restore means an outage, and by its end the resourceVersions may have passed the old ones again.
+            if restored or (each.watcher and each.watcher.lost_contact):
+                each.close()
+        if version and version != self._kubernetes_version:
+            # A server from an earlier release ignores this field.
+            auditor.note(self._client.configure(kubernetes_version=version))
+            self._kubernetes_version = version
+        return []
+
     def _heartbeat_if_healthy(self, auditor: WriteAuditor) -> None:
+        api_server_problems = self._check_api_server(auditor)
         described = self._client.describe()
         auditor.note(described)
         auditor.audit()
@@ -118,7 +159,7 @@ class ClusterMirror:
         # A kind that the cluster does not serve has no watch, and so cannot lag.
         can_lag = [each for each in self._reflectors if each.resource or not each.listed]
         lag = time.monotonic() - min(each.synced_until for each in can_lag)
-        problems = self._problems()
+        problems = self._problems() + api_server_problems
         if not problems and lag > self._silence_limit:
             problems = [f"it is over {self._silence_limit:g} s behind"]
         if problems:
@@ -131,7 +172,8 @@ class ClusterMirror:
         auditor.note(self._client.heartbeat(lag=lag))
         refused = sum(len(each.rejected) for each in self._reflectors)
         left_out = f", without {refused:,} that Moorage refuses" if refused else ""
-        self._log_state(logging.INFO, f"mirroring every object{left_out}", f", at most {lag:.1f} s behind")
+        fenced = f", of which {described.unreadable_count:,} cannot be read" if described.unreadable_count else ""
+        self._log_state(logging.INFO, f"mirroring every object{fenced}{left_out}", f", at most {lag:.1f} s behind")
 
     def _problems(self) -> list[str]:
         """The reasons why the copy may be missing something. While there are any, no heartbeat is sent."""

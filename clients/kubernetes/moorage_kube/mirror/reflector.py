@@ -4,7 +4,8 @@ It lists the kind into Moorage with the Sync RPC, which replaces all stored obje
 forwards changes with Apply and Delete. The main loop of `moorage sync` calls `relist` and `forward`.
 
 Every response is noted with the `auditor`, which detects writes that Moorage's store later loses. An object that
-Moorage rejects is left out and kept in `rejected`, so that it does not block the others.
+Moorage cannot read is fenced off there, and only logged here. One that Moorage rejects altogether is left out and kept
+in `rejected`, so that it does not block the others.
 """
 
 from __future__ import annotations
@@ -12,10 +13,11 @@ from __future__ import annotations
 import logging
 import queue
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from moorage import Client, InvalidArgument
+from moorage.v1.cluster_pb2 import ApplyResponse, UnreadableObject
 from moorage.v1.common_pb2 import ObjectRef
 from moorage_kube.api.client import Json, Kubernetes
 from moorage_kube.api.kinds import APIResource, discover, key_of
@@ -48,6 +50,8 @@ class Reflector:
         self._kube, self._client, self._auditor, self._watch_seconds = kube, client, auditor, watch_seconds
         self._events: queue.Queue[Event] = queue.Queue()
         self._batch: dict[tuple[str, str], Event] = {}
+        self._logged_problems: dict[str, str] = {}
+        """By UID, why an object could not be read, so that each of its updates does not log that again."""
 
     @property
     def needs_list(self) -> bool:
@@ -106,17 +110,19 @@ class Reflector:
     def _sync(self) -> str:
         """Lists the kind into Moorage. Returns the list's resourceVersion."""
         listed_at = ""
-        with self._client.sync(self.kind) as sync:
+        with self._client.sync(self.kind, fence_unreadable=True) as sync:
             self._auditor.note(sync.total)
             self._auditor.audit()
             for version, objects in self._pages():
                 listed_at, skipped_before = version, len(sync.total.skipped)
                 sync.add(as_list(objects))
-                # Moorage skips an object if it has a higher resourceVersion, as after the cluster was restored or
-                # replaced. The list is the truth, so send those again without a version, which forces the write.
                 skipped = skipped_among(objects, sync.total.skipped[skipped_before:])
-                self._apply([_without_resource_version(each.obj) for each in skipped])
+                if skipped and not self._client.describe().kubernetes_version:
+                    # A server that reports no version is from an earlier release, whose Sync keeps a higher
+                    # resourceVersion even after a restore. Sending the objects without one forces the write.
+                    self._apply([_without_resource_version(each.obj) for each in skipped])
         self._auditor.skip_to(sync.total)
+        self._log_unreadable(sync.total.unreadable)
         return listed_at
 
     def _pages(self) -> Iterator[tuple[str, list[Json]]]:
@@ -136,12 +142,13 @@ class Reflector:
             self._auditor.note(self._client.delete([ObjectRef(kind=self.kind, **each) for each in names]))
         for obj in objects:
             self.rejected.pop(key_of(obj), None)
+            self._logged_problems.pop(obj["metadata"]["uid"], None)
 
     def _apply(self, objects: list[Json]) -> None:
         """Applies the objects, and updates `rejected`. A newly rejected object can make the kind need a new list."""
         if not objects:
             return
-        refused = {key_of(each.obj): each for each in apply_all(self._client, objects, self._auditor.note)}
+        refused = {key_of(each.obj): each for each in apply_all(self._client, objects, self._note_applied)}
         for key in map(key_of, objects):
             before, now = self.rejected.pop(key, None), refused.get(key)
             if now is None:
@@ -153,6 +160,17 @@ class Reflector:
             # Moorage ignores all later updates for a UID that was deleted.
             if before is None and self.kind not in _IMMUTABLE_SPEC_KINDS:
                 self.listed = False
+
+    def _note_applied(self, response: ApplyResponse) -> None:
+        self._auditor.note(response)
+        self._log_unreadable(response.unreadable)
+
+    def _log_unreadable(self, objects: Iterable[UnreadableObject]) -> None:
+        for each in objects:
+            if self._logged_problems.get(each.object.uid) != each.problem:
+                self._logged_problems[each.object.uid] = each.problem
+                key = f"{each.object.namespace}/{each.object.name}".removeprefix("/")
+                _log.warning("cannot read %s %s, so %s: %s", self.kind, key, each.effect, each.problem)
 
 
 def _without_resource_version(obj: Json) -> Json:

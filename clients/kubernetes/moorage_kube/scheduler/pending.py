@@ -74,7 +74,8 @@ class PodCache:
 
     def units(self) -> list[SchedulingUnit]:
         """Returns the units that have a pending pod, and clears `changed`. Lists the pods first if no watch is open."""
-        if self._watcher is None or self._watcher.expired:
+        # After an outage, etcd may have been restored, which a watch does not report.
+        if self._watcher is None or self._watcher.expired or self._watcher.lost_contact:
             self._list_and_watch()
         self.changed.clear()
         units: dict[str, SchedulingUnit] = {}
@@ -93,6 +94,7 @@ class PodCache:
 
     def _list_and_watch(self) -> None:
         pages = list(PODS.pages(self._kube, fieldSelector=self._selector))
+        self.close()
         self._by_uid = {pod["metadata"]["uid"]: pod for _, pods in pages for pod in pods if _is_relevant(pod)}
         version, _ = pages[0]
         self._watcher = Watcher(self._kube, PODS, version, _WATCH_SECONDS, self._on_event, fieldSelector=self._selector)

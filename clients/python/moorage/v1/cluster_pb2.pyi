@@ -30,8 +30,13 @@ class ApplyRequest(_message.Message):
 
     CLUSTER_FIELD_NUMBER: _builtins.int
     MANIFESTS_FIELD_NUMBER: _builtins.int
+    FENCE_UNREADABLE_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
+    fence_unreadable: _builtins.bool
+    """The objects exist in a real cluster. One that cannot be read then refuses nothing else: it is recorded, and what it
+    may affect is not given out until it is fixed or deleted. It must still have a kind and a name.
+    """
     @_builtins.property
     def manifests(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Manifest]:
         """The objects. One that is malformed, or has an unknown version of a known kind, refuses them all."""
@@ -41,14 +46,47 @@ class ApplyRequest(_message.Message):
         *,
         cluster: _builtins.str = ...,
         manifests: _abc.Iterable[_common_pb2.Manifest] | None = ...,
+        fence_unreadable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "manifests", b"manifests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "fence_unreadable", b"fence_unreadable", "manifests", b"manifests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ApplyRequest: _TypeAlias = ApplyRequest  # noqa: Y015
+
+@_typing.final
+class UnreadableObject(_message.Message):
+    """An object of the cluster that Moorage could not read."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OBJECT_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    EFFECT_FIELD_NUMBER: _builtins.int
+    problem: _builtins.str
+    """The field, and what is wrong with it."""
+    effect: _builtins.str
+    """What is refused because of it, for a person."""
+    @_builtins.property
+    def object(self) -> _common_pb2.ObjectRef:
+        """The object."""
+
+    def __init__(
+        self,
+        *,
+        object: _common_pb2.ObjectRef | None = ...,
+        problem: _builtins.str = ...,
+        effect: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["object", b"object"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["effect", b"effect", "object", b"object", "problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnreadableObject: _TypeAlias = UnreadableObject  # noqa: Y015
 
 @_typing.final
 class ApplyResponse(_message.Message):
@@ -61,6 +99,7 @@ class ApplyResponse(_message.Message):
     WRITTEN_FIELD_NUMBER: _builtins.int
     UNCHANGED_FIELD_NUMBER: _builtins.int
     SKIPPED_FIELD_NUMBER: _builtins.int
+    UNREADABLE_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """A revision that holds the objects."""
     history: _builtins.str
@@ -75,6 +114,10 @@ class ApplyResponse(_message.Message):
         for a UID that was deleted in the last ten minutes. Only the first 5,000 are listed.
         """
 
+    @_builtins.property
+    def unreadable(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnreadableObject]:
+        """With `fence_unreadable`: the objects that could not be read. Only the first 1,000 are listed."""
+
     def __init__(
         self,
         *,
@@ -83,10 +126,11 @@ class ApplyResponse(_message.Message):
         written: _builtins.int = ...,
         unchanged: _builtins.int = ...,
         skipped: _abc.Iterable[_common_pb2.Skipped] | None = ...,
+        unreadable: _abc.Iterable[Global___UnreadableObject] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["history", b"history", "revision", b"revision", "skipped", b"skipped", "unchanged", b"unchanged", "written", b"written"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["history", b"history", "revision", b"revision", "skipped", b"skipped", "unchanged", b"unchanged", "unreadable", b"unreadable", "written", b"written"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -196,8 +240,11 @@ class SyncBegin(_message.Message):
 
     CLUSTER_FIELD_NUMBER: _builtins.int
     KINDS_FIELD_NUMBER: _builtins.int
+    FENCE_UNREADABLE_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
+    fence_unreadable: _builtins.bool
+    """As for Apply."""
     @_builtins.property
     def kinds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The kinds that the pages list in full, such as "Pod". At least one."""
@@ -207,10 +254,11 @@ class SyncBegin(_message.Message):
         *,
         cluster: _builtins.str = ...,
         kinds: _abc.Iterable[_builtins.str] | None = ...,
+        fence_unreadable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "kinds", b"kinds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "fence_unreadable", b"fence_unreadable", "kinds", b"kinds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -268,6 +316,7 @@ class SyncResponse(_message.Message):
     WRITTEN_FIELD_NUMBER: _builtins.int
     DELETED_FIELD_NUMBER: _builtins.int
     SKIPPED_FIELD_NUMBER: _builtins.int
+    UNREADABLE_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The revision after the step."""
     history: _builtins.str
@@ -280,6 +329,10 @@ class SyncResponse(_message.Message):
     def skipped(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Skipped]:
         """For a page: as for Apply."""
 
+    @_builtins.property
+    def unreadable(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnreadableObject]:
+        """For a page: as for Apply."""
+
     def __init__(
         self,
         *,
@@ -288,10 +341,11 @@ class SyncResponse(_message.Message):
         written: _builtins.int = ...,
         deleted: _builtins.int = ...,
         skipped: _abc.Iterable[_common_pb2.Skipped] | None = ...,
+        unreadable: _abc.Iterable[Global___UnreadableObject] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted", b"deleted", "history", b"history", "revision", b"revision", "skipped", b"skipped", "written", b"written"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted", b"deleted", "history", b"history", "revision", b"revision", "skipped", b"skipped", "unreadable", b"unreadable", "written", b"written"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -674,6 +728,8 @@ class DescribeResponse(_message.Message):
     LAG_FIELD_NUMBER: _builtins.int
     NOT_READY_FIELD_NUMBER: _builtins.int
     KUBERNETES_VERSION_FIELD_NUMBER: _builtins.int
+    UNREADABLE_FIELD_NUMBER: _builtins.int
+    UNREADABLE_COUNT_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The newest revision."""
     history: _builtins.str
@@ -682,6 +738,8 @@ class DescribeResponse(_message.Message):
     """Why Reserve is refused now. Empty if it is served."""
     kubernetes_version: _builtins.str
     """The release whose answers are given, such as "1.36", whether it was configured or taken from the kubelets."""
+    unreadable_count: _builtins.int
+    """How many there are in all."""
     @_builtins.property
     def feature_gates(self) -> _containers.ScalarMap[_builtins.str, _builtins.bool]:
         """Every gate."""
@@ -702,6 +760,10 @@ class DescribeResponse(_message.Message):
     def lag(self) -> _duration_pb2.Duration:
         """How far behind it said it was."""
 
+    @_builtins.property
+    def unreadable(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnreadableObject]:
+        """The first 1,000 objects that could not be read, by kind and name."""
+
     def __init__(
         self,
         *,
@@ -714,10 +776,12 @@ class DescribeResponse(_message.Message):
         lag: _duration_pb2.Duration | None = ...,
         not_ready: _builtins.str = ...,
         kubernetes_version: _builtins.str = ...,
+        unreadable: _abc.Iterable[Global___UnreadableObject] | None = ...,
+        unreadable_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heard_time", b"heard_time", "lag", b"lag", "mirror", b"mirror"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["feature_gates", b"feature_gates", "heard_time", b"heard_time", "history", b"history", "kubernetes_version", b"kubernetes_version", "lag", b"lag", "mirror", b"mirror", "not_ready", b"not_ready", "revision", b"revision", "synced_kinds", b"synced_kinds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["feature_gates", b"feature_gates", "heard_time", b"heard_time", "history", b"history", "kubernetes_version", b"kubernetes_version", "lag", b"lag", "mirror", b"mirror", "not_ready", b"not_ready", "revision", b"revision", "synced_kinds", b"synced_kinds", "unreadable", b"unreadable", "unreadable_count", b"unreadable_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

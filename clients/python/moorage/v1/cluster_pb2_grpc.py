@@ -99,7 +99,8 @@ class ClusterServiceServicer(object):
     def Sync(self, request_iterator, context):
         """Replaces everything of some kinds, so that a missed delete is corrected. Send begin, then pages, then finish; each
         is answered in turn. List the source only after begin is answered. Only finish deletes, and only what was last
-        written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing.
+        written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing. List with a
+        consistent read: a listed object replaces whatever was last written before begin, even a higher resourceVersion.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -47,7 +47,8 @@ class ClusterServiceStub:
     Sync: _grpc.StreamStreamMultiCallable[_cluster_pb2.SyncRequest, _cluster_pb2.SyncResponse]
     """Replaces everything of some kinds, so that a missed delete is corrected. Send begin, then pages, then finish; each
     is answered in turn. List the source only after begin is answered. Only finish deletes, and only what was last
-    written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing.
+    written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing. List with a
+    consistent read: a listed object replaces whatever was last written before begin, even a higher resourceVersion.
     """
     ListObjects: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ListObjectsRequest, _cluster_pb2.ListObjectsResponse]
     """Gets observed objects by name, or lists them by label."""
@@ -82,7 +83,8 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
     Sync: _aio.StreamStreamMultiCallable[_cluster_pb2.SyncRequest, _cluster_pb2.SyncResponse]  # type: ignore[assignment]
     """Replaces everything of some kinds, so that a missed delete is corrected. Send begin, then pages, then finish; each
     is answered in turn. List the source only after begin is answered. Only finish deletes, and only what was last
-    written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing.
+    written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing. List with a
+    consistent read: a listed object replaces whatever was last written before begin, even a higher resourceVersion.
     """
     ListObjects: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ListObjectsRequest, _cluster_pb2.ListObjectsResponse]  # type: ignore[assignment]
     """Gets observed objects by name, or lists them by label."""
@@ -138,7 +140,8 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_cluster_pb2.SyncResponse], _abc.AsyncIterator[_cluster_pb2.SyncResponse]]:
         """Replaces everything of some kinds, so that a missed delete is corrected. Send begin, then pages, then finish; each
         is answered in turn. List the source only after begin is answered. Only finish deletes, and only what was last
-        written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing.
+        written, or confirmed, before begin. It never ends a leased hold. An abandoned sync deletes nothing. List with a
+        consistent read: a listed object replaces whatever was last written before begin, even a higher resourceVersion.
         """
 
     @_abc_1.abstractmethod

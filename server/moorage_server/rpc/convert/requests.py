@@ -18,7 +18,8 @@ from google.protobuf import json_format
 from google.protobuf.duration_pb2 import Duration
 
 from moorage.v1 import cluster_pb2, common_pb2, decision_pb2, placement_pb2
-from moorage_server.ingest.apply import ObjectIdentity
+from moorage_server.ingest.apply import ObjectIdentity, ReportedObject
+from moorage_server.ingest.unreadable import read_or_fence, read_valid
 from moorage_server.manifests import (
     KINDS,
     MAX_REQUEST_OBJECTS,
@@ -29,20 +30,20 @@ from moorage_server.manifests import (
     parse_text,
     read_demand,
     read_label_selector,
-    read_object,
 )
-from moorage_server.model.base import Json, KubeObject, object_key
+from moorage_server.model.base import Json, object_key
 from moorage_server.model.claims import DeviceResult
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.features import Feature, minor_of
 from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
+from moorage_server.model.policies import PodDisruptionBudget
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.reservations import leases
 from moorage_server.reservations.reserve import ReservationOptions
 from moorage_server.reservations.settings import DEFAULT_SILENCE_LIMIT, MirrorOptions
 from moorage_server.rpc.convert import request_limits
-from moorage_server.scheduler.demand import INVALID_ID_FIX, Demand, Gang, demand_of, is_valid_id, validate
+from moorage_server.scheduler.demand import INVALID_ID_FIX, Demand, Gang, demand_of, is_valid_id
 from moorage_store import Position
 
 _MAX_MANIFESTS_NAMED = 16
@@ -97,16 +98,17 @@ def _parse_into(found: list[Json], ends: list[int], manifests: Iterable[common_p
         ends.append(len(found))
 
 
-def observed_objects(manifests: Iterable[common_pb2.Manifest]) -> tuple[list[KubeObject], list[Skipped]]:
+def observed_objects(
+    manifests: Iterable[common_pb2.Manifest], fence_unreadable: bool = False
+) -> tuple[list[ReportedObject], list[Skipped]]:
     """Returns the validated objects to store, and those that are skipped because Moorage does not use their kind."""
-    objects: list[KubeObject] = []
+    objects: list[ReportedObject] = []
     skipped: list[Skipped] = []
     with _traced_documents(manifests, "manifests") as parsed:
-        for obj in map(read_object, parsed):
+        for obj in map(read_or_fence if fence_unreadable else read_valid, parsed):
             if isinstance(obj, Skipped):
                 skipped.append(obj)
             else:
-                validate(obj)
                 objects.append(obj)
     return objects, skipped
 
@@ -255,8 +257,12 @@ def _kind_hint(name: str) -> str:
 
 def _object_ref(message: common_pb2.ObjectRef, kind: str, field: str) -> ObjectIdentity:
     for part, text in (("name", message.name), ("namespace", message.namespace)):
-        # Stored keys use "/" and "#" as separators.
-        if "/" in printable(text, f"{field}.{part}") or "#" in text or (part == "name" and not text):
+        # Stored keys use "/" and "#" as separators. Only the name of a PodDisruptionBudget can have a "#".
+        if (
+            "/" in printable(text, f"{field}.{part}")
+            or ("#" in text and kind != PodDisruptionBudget.kind)
+            or (part == "name" and not text)
+        ):
             raise InvalidInput(f"{field}.{part}", f"{quote(text)} is not a {part}", f"give the object's {part} alone")
     namespace = (message.namespace or "default") if kind in NAMESPACED else ""
     return ObjectIdentity(kind, object_key(namespace, message.name), printable(message.uid, f"{field}.uid"))

@@ -10,16 +10,16 @@ Apply, Delete and Heartbeat.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from moorage.v1 import cluster_pb2 as pb
-from moorage.v1 import common_pb2, snapshot_pb2
-from moorage_server.commit.clusters import DEFAULT, Cluster, Clusters
-from moorage_server.ingest.apply import apply, delete
+from moorage.v1 import snapshot_pb2
+from moorage_server.commit.clusters import DEFAULT, Clusters
+from moorage_server.ingest.apply import Applied, apply, delete
 from moorage_server.ingest.sync import Sync
-from moorage_server.manifests import KINDS, NAMESPACED
+from moorage_server.manifests import KINDS, NAMESPACED, Skipped
 from moorage_server.model.base import KubeObject, object_key
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.features import Feature
@@ -30,13 +30,16 @@ from moorage_server.rpc.convert.snapshots import SnapshotWriter, parse_query
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
 from moorage_server.rpc.services.watch import watch
 from moorage_server.state import keys
-from moorage_server.state.records import MirrorStatus, Settings
+from moorage_server.state.records import MirrorStatus, Settings, Unreadable
 from moorage_server.state.transaction import Transaction
+from moorage_server.state.unreadable import effect
+from moorage_store import Position
 
 _MAX_PAGE_BYTES = 2 << 20
 _MAX_LAG_MICROSECONDS = 2**53
 _MAX_SKIPPED = 5000
 """How many skipped objects a response lists. It must stay under the 4 MiB that gRPC clients accept by default."""
+_MAX_UNREADABLE = 1000
 
 
 class ClusterService:
@@ -45,8 +48,11 @@ class ClusterService:
 
     @needs(AccessRole.ADMIN)
     def apply(self, request: pb.ApplyRequest, call: ServerCall) -> pb.ApplyResponse:
-        response = pb.ApplyResponse()
-        _, response.unchanged = _apply_manifests(self._clusters.get(request.cluster), request.manifests, call, response)
+        cluster, timer = self._clusters.get(request.cluster), call.timer()
+        objects, skipped = requests.observed_objects(request.manifests, request.fence_unreadable)
+        applied, position = cluster.write(lambda transaction: apply(transaction, objects), timer, creates=True)
+        response = pb.ApplyResponse(unchanged=applied.unchanged)
+        _fill_applied(response, applied, skipped, position)
         return response
 
     @needs(AccessRole.ADMIN)
@@ -82,9 +88,10 @@ class ClusterService:
                 return
             if not step.HasField("page"):
                 raise InvalidInput("step", "only pages and finish may follow begin", "start another Sync instead")
-            response = pb.SyncResponse()
-            objects, _ = _apply_manifests(cluster, step.page.manifests, call, response)
-            sync.note_page(map(keys.key_of, objects))
+            response, timer = pb.SyncResponse(), call.timer()
+            objects, skipped = requests.observed_objects(step.page.manifests, first.begin.fence_unreadable)
+            applied, position = sync.apply_page(objects, timer)
+            _fill_applied(response, applied, skipped, position)
             yield response
 
     @needs(AccessRole.READ)
@@ -158,15 +165,18 @@ class ClusterService:
 
     @needs(AccessRole.READ)
     def describe(self, request: pb.DescribeRequest, call: ServerCall) -> pb.DescribeResponse:
-        def read_status(transaction: Transaction) -> tuple[Settings, MirrorStatus, str, int]:
+        def read_status(transaction: Transaction) -> tuple[Settings, MirrorStatus, str, int, dict[str, Unreadable]]:
             state = transaction.state
-            return state.settings, state.mirror, settings.why_not_ready(state, transaction.now), state.features.minor
+            not_ready = settings.why_not_ready(state, transaction.now)
+            return state.settings, state.mirror, not_ready, state.features.minor, dict(state.unreadable)
 
         cluster = self._clusters.get(request.cluster)
-        (configured, status, not_ready, minor), position = cluster.read(read_status, call.timer())
+        (configured, status, not_ready, minor, unreadable), position = cluster.read(read_status, call.timer())
         response = pb.DescribeResponse(revision=position.revision, history=responses.history(position))
         response.feature_gates.update({feature.value: configured.features.on(feature) for feature in Feature})
         response.kubernetes_version = f"1.{minor}"
+        response.unreadable.extend(_unreadable(unreadable[key]) for key in heapq.nsmallest(_MAX_UNREADABLE, unreadable))
+        response.unreadable_count = len(unreadable)
         response.synced_kinds.extend(sorted(status.synced_kinds))
         response.not_ready, response.mirror.enabled = not_ready, configured.mirrored
         if configured.mirrored:
@@ -197,20 +207,19 @@ def _sort_key(obj: KubeObject) -> tuple[str, str]:
     return obj.meta.namespace, obj.meta.name
 
 
-def _apply_manifests(
-    cluster: Cluster,
-    manifests: Iterable[common_pb2.Manifest],
-    call: ServerCall,
-    response: pb.ApplyResponse | pb.SyncResponse,
-) -> tuple[list[KubeObject], int]:
-    """Stores the manifests and fills in the response. Returns the objects, and how many of them were unchanged."""
-    timer = call.timer()
-    objects, skipped = requests.observed_objects(manifests)
-    applied, position = cluster.write(lambda transaction: apply(transaction, objects), timer, creates=True)
+def _fill_applied(
+    response: pb.ApplyResponse | pb.SyncResponse, applied: Applied, skipped: Sequence[Skipped], position: Position
+) -> None:
     response.revision, response.history = position.revision, responses.history(position)
     response.written = applied.written
     for obj, why in applied.ignored[:_MAX_SKIPPED]:
-        responses.add_skipped(response.skipped, obj, why)
+        responses.fill_ref(response.skipped.add(reason=why).object, obj.kind, obj.meta.key, obj.meta.uid)
     for other in skipped[: _MAX_SKIPPED - len(response.skipped)]:
         responses.add_skipped(response.skipped, other, responses.NOT_STORED)
-    return objects, applied.unchanged
+    response.unreadable.extend(map(_unreadable, applied.unreadable[:_MAX_UNREADABLE]))
+
+
+def _unreadable(record: Unreadable) -> pb.UnreadableObject:
+    message = pb.UnreadableObject(problem=record.problem, effect=effect(record))
+    responses.fill_ref(message.object, record.kind, record.key, record.uid)
+    return message
