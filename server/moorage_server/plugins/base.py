@@ -80,6 +80,8 @@ class Assignment:
     search: Statistics | None = None
     device_requests: Amounts = ()
     """What the nodeAllocatableResources of the pod's devices add to its own requests."""
+    extra_resources: bytes = b""
+    """The value for the pod's status.extraNodeAllocatableResources, as JSON. Empty if its devices take nothing."""
 
 
 class HoldTracker:
