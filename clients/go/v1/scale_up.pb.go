@@ -101,9 +101,9 @@ type NodeTemplate struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A DNS label of up to 56 characters. New nodes are named after it. Empty: made from the node's name.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// An existing node to copy, with its slices, its CSINode, and its DaemonSet and static pods.
+	// An existing node to copy, with its slices, its CSINode, its local storage capacity, and its DaemonSet and static pods.
 	Copy string `protobuf:"bytes,2,opt,name=copy,proto3" json:"copy,omitempty"`
-	// A description: one Node, with any ResourceSlices that name it and its CSINode.
+	// A description: one Node, with its CSINode and any ResourceSlices and CSIStorageCapacity objects that name it.
 	Manifests []*Manifest `protobuf:"bytes,3,rep,name=manifests,proto3" json:"manifests,omitempty"`
 	// Labels whose values are still open. Each replaces the node's own label of that key.
 	Requirements []*LabelRequirement `protobuf:"bytes,4,rep,name=requirements,proto3" json:"requirements,omitempty"`
@@ -112,7 +112,11 @@ type NodeTemplate struct {
 	// Add at most this many. Nodes that are still starting do not count. Unset: no limit.
 	MaxCount *uint32 `protobuf:"varint,6,opt,name=max_count,json=maxCount,proto3,oneof" json:"max_count,omitempty"`
 	// Taints that the node's pool adds, as "key=value:Effect". The node's own taint of that key and effect wins.
-	Taints        []string `protobuf:"bytes,7,rep,name=taints,proto3" json:"taints,omitempty"`
+	Taints []string `protobuf:"bytes,7,rep,name=taints,proto3" json:"taints,omitempty"`
+	// The keys of taints that a new node has only while it starts, besides the well-known ones.
+	StartupTaints []string `protobuf:"bytes,8,rep,name=startup_taints,json=startupTaints,proto3" json:"startup_taints,omitempty"`
+	// The keys of taints that report the state of one machine, besides the well-known ones. A copy drops them.
+	StatusTaints  []string `protobuf:"bytes,9,rep,name=status_taints,json=statusTaints,proto3" json:"status_taints,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -192,6 +196,20 @@ func (x *NodeTemplate) GetMaxCount() uint32 {
 func (x *NodeTemplate) GetTaints() []string {
 	if x != nil {
 		return x.Taints
+	}
+	return nil
+}
+
+func (x *NodeTemplate) GetStartupTaints() []string {
+	if x != nil {
+		return x.StartupTaints
+	}
+	return nil
+}
+
+func (x *NodeTemplate) GetStatusTaints() []string {
+	if x != nil {
+		return x.StatusTaints
 	}
 	return nil
 }
@@ -279,7 +297,8 @@ type ScaleUpResponse struct {
 	// The nodes to add.
 	Nodes []*PlannedNode `protobuf:"bytes,3,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	// One for each pod. Those that are placed come first, in an order in which they can be reserved once every node is
-	// there. The others were evaluated against the cluster with its new nodes.
+	// there. The others were evaluated against the cluster with its new nodes. A nominated pod is
+	// OUTCOME_ALREADY_PLACED on its node.
 	Decisions []*Decision `protobuf:"bytes,4,rep,name=decisions,proto3" json:"decisions,omitempty"`
 	// The sum of the nodes' prices. Unset without prices.
 	Cost *float64 `protobuf:"fixed64,5,opt,name=cost,proto3,oneof" json:"cost,omitempty"`
@@ -412,8 +431,8 @@ type PlannedNode struct {
 	Labels map[string]string `protobuf:"bytes,5,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The pods of the demand that go on it.
 	Pods []*ObjectRef `protobuf:"bytes,6,rep,name=pods,proto3" json:"pods,omitempty"`
-	// What to Apply to make it real: the Node, its slices and CSINode, and its DaemonSet pods with their claims. Each
-	// is JSON text.
+	// What to Apply to make it real: the Node, its slices, CSINode and storage capacity, and its DaemonSet pods with
+	// their claims. Each is JSON text.
 	Manifests     []*Manifest `protobuf:"bytes,7,rep,name=manifests,proto3" json:"manifests,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -682,7 +701,7 @@ const file_moorage_v1_scale_up_proto_rawDesc = "" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12*\n" +
 	"\x06demand\x18\x02 \x01(\v2\x12.moorage.v1.DemandR\x06demand\x126\n" +
 	"\ttemplates\x18\x03 \x03(\v2\x18.moorage.v1.NodeTemplateR\ttemplates\x12>\n" +
-	"\rstartup_limit\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\fstartupLimit\"\x99\x02\n" +
+	"\rstartup_limit\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\fstartupLimit\"\xe5\x02\n" +
 	"\fNodeTemplate\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04copy\x18\x02 \x01(\tR\x04copy\x122\n" +
@@ -690,7 +709,9 @@ const file_moorage_v1_scale_up_proto_rawDesc = "" +
 	"\frequirements\x18\x04 \x03(\v2\x1c.moorage.v1.LabelRequirementR\frequirements\x12\x19\n" +
 	"\x05price\x18\x05 \x01(\x01H\x00R\x05price\x88\x01\x01\x12 \n" +
 	"\tmax_count\x18\x06 \x01(\rH\x01R\bmaxCount\x88\x01\x01\x12\x16\n" +
-	"\x06taints\x18\a \x03(\tR\x06taintsB\b\n" +
+	"\x06taints\x18\a \x03(\tR\x06taints\x12%\n" +
+	"\x0estartup_taints\x18\b \x03(\tR\rstartupTaints\x12#\n" +
+	"\rstatus_taints\x18\t \x03(\tR\fstatusTaintsB\b\n" +
 	"\x06_priceB\f\n" +
 	"\n" +
 	"_max_count\"w\n" +

@@ -9,7 +9,7 @@ nodes that a scale-up could add and may allow several values for a label.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from enum import Enum, auto
 from itertools import count
 
@@ -230,9 +230,9 @@ class Requirements(Value, frozen=True):
     def unmet(self, labels: Labels) -> list[Requirement]:
         return [requirement for requirement in self.items if not requirement.admits(labels.get(requirement.key))]
 
-    def normalised(self) -> Requirements:
-        """A copy with deprecated beta keys replaced by the current ones. Use it only to compare with node templates."""
-        return Requirements.all_of(replace(item, key=normalise_label(item.key)) for item in self.items)
+    def normalised(self, standard: Callable[[str], str] = normalise_label) -> Requirements:
+        """A copy with each key replaced by its standard spelling. Use it only to compare with node templates."""
+        return Requirements.all_of(replace(item, key=standard(item.key)) for item in self.items)
 
     def mismatches(self, wanted: Requirements, open_keys: Collection[str] = WELL_KNOWN_LABELS) -> list[Mismatch]:
         """Treat these requirements as a node template, and list why its nodes cannot meet `wanted`. Empty if they can.

@@ -76,17 +76,19 @@ class NodeTemplate(_message.Message):
     PRICE_FIELD_NUMBER: _builtins.int
     MAX_COUNT_FIELD_NUMBER: _builtins.int
     TAINTS_FIELD_NUMBER: _builtins.int
+    STARTUP_TAINTS_FIELD_NUMBER: _builtins.int
+    STATUS_TAINTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A DNS label of up to 56 characters. New nodes are named after it. Empty: made from the node's name."""
     copy: _builtins.str
-    """An existing node to copy, with its slices, its CSINode, and its DaemonSet and static pods."""
+    """An existing node to copy, with its slices, its CSINode, its local storage capacity, and its DaemonSet and static pods."""
     price: _builtins.float
     """What one node costs, in any unit. Give every template a price, or none."""
     max_count: _builtins.int
     """Add at most this many. Nodes that are still starting do not count. Unset: no limit."""
     @_builtins.property
     def manifests(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Manifest]:
-        """A description: one Node, with any ResourceSlices that name it and its CSINode."""
+        """A description: one Node, with its CSINode and any ResourceSlices and CSIStorageCapacity objects that name it."""
 
     @_builtins.property
     def requirements(self) -> _containers.RepeatedCompositeFieldContainer[Global___LabelRequirement]:
@@ -95,6 +97,14 @@ class NodeTemplate(_message.Message):
     @_builtins.property
     def taints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Taints that the node's pool adds, as "key=value:Effect". The node's own taint of that key and effect wins."""
+
+    @_builtins.property
+    def startup_taints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The keys of taints that a new node has only while it starts, besides the well-known ones."""
+
+    @_builtins.property
+    def status_taints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The keys of taints that report the state of one machine, besides the well-known ones. A copy drops them."""
 
     def __init__(
         self,
@@ -106,10 +116,12 @@ class NodeTemplate(_message.Message):
         price: _builtins.float | None = ...,
         max_count: _builtins.int | None = ...,
         taints: _abc.Iterable[_builtins.str] | None = ...,
+        startup_taints: _abc.Iterable[_builtins.str] | None = ...,
+        status_taints: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_count", b"_max_count", "_price", b"_price", "max_count", b"max_count", "price", b"price"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_count", b"_max_count", "_price", b"_price", "copy", b"copy", "manifests", b"manifests", "max_count", b"max_count", "name", b"name", "price", b"price", "requirements", b"requirements", "taints", b"taints"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_count", b"_max_count", "_price", b"_price", "copy", b"copy", "manifests", b"manifests", "max_count", b"max_count", "name", b"name", "price", b"price", "requirements", b"requirements", "startup_taints", b"startup_taints", "status_taints", b"status_taints", "taints", b"taints"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_count: _TypeAlias = _typing.Literal["max_count"]  # noqa: Y015
     _WhichOneofArgType__max_count: _TypeAlias = _typing.Literal["_max_count", b"_max_count"]  # noqa: Y015
@@ -189,7 +201,8 @@ class ScaleUpResponse(_message.Message):
     @_builtins.property
     def decisions(self) -> _containers.RepeatedCompositeFieldContainer[_decision_pb2.Decision]:
         """One for each pod. Those that are placed come first, in an order in which they can be reserved once every node is
-        there. The others were evaluated against the cluster with its new nodes.
+        there. The others were evaluated against the cluster with its new nodes. A nominated pod is
+        OUTCOME_ALREADY_PLACED on its node.
         """
 
     @_builtins.property
@@ -290,8 +303,8 @@ class PlannedNode(_message.Message):
 
     @_builtins.property
     def manifests(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Manifest]:
-        """What to Apply to make it real: the Node, its slices and CSINode, and its DaemonSet pods with their claims. Each
-        is JSON text.
+        """What to Apply to make it real: the Node, its slices, CSINode and storage capacity, and its DaemonSet pods with
+        their claims. Each is JSON text.
         """
 
     def __init__(

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,9 +23,10 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.planning.scale_up.bin_packing import Floats, Ints
-from moorage_server.planning.scale_up.new_nodes import best_assignment, build_node
+from moorage_server.planning.scale_up.new_nodes import build_node
 from moorage_server.planning.scale_up.node_types import NodeTypes, unused_names
 from moorage_server.planning.scale_up.shapes import PendingShape
+from moorage_server.planning.scale_up.simulation import best_assignment
 from moorage_server.planning.scale_up.templates import ResolvedTemplate
 from moorage_server.plugins.base import Context
 from moorage_server.scheduler.cycle import CycleState, failed
@@ -169,6 +171,14 @@ class DraftPlan:
         shapes = [self.shape_of(pod).index for pod in pods]
         mask[self._rows.new] = self.node_types.allowed[:, shapes][self._rows.new_node_types].any(axis=1)
         return mask
+
+    def feasible_nodes(self, pods: Sequence[Pod]) -> Mask:
+        """The usable nodes on which at least one of these pods passes the filters that need no search."""
+        mask = np.zeros(self.context.state.nodes.size, np.bool_)
+        for shape in dict.fromkeys(map(self.shape_of, pods)):
+            with suppress(Unschedulable, CannotEvaluate):
+                mask |= CycleState(shape.pod, self.context).feasible()
+        return mask & self.usable_nodes(pods)
 
     def place(self, pod: Pod, among: Mask) -> bool:
         """Place a pod on the best of some nodes. Unlike Reserve it does not explain a refusal, which is slow."""

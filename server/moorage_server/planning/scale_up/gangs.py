@@ -19,7 +19,6 @@ import numpy as np
 from moorage_server.model.pods import Pod
 from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang
 from moorage_server.planning.scale_up.growth import AllowedNodes, add_cheapest_mix, add_one_by_one
-from moorage_server.planning.scale_up.templates import HOSTNAME
 from moorage_server.plugins.base import Context
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import is_placed
@@ -78,14 +77,21 @@ def add_nodes_for_gang(draft: DraftPlan, gang: PendingGang) -> None:
 
 def _attempts_with_new_nodes(draft: DraftPlan, gang: PendingGang) -> Iterator[Callable[[], object]]:
     """A function for each domain that is worth trying, which adds nodes there and places the gang."""
-    variants, problem, key = draft.node_types.variants, draft.node_types.problem, gang.topology_key
+    # Members with affinity to each other need one domain too, whether or not the gang asks for it.
+    terms = (term for pod in gang.waiting if pod.topology for term in pod.topology.affinity)
+    for key in dict.fromkeys([gang.topology_key, *(term.topology_key for term in terms)]):
+        yield from _attempts_by_label(draft, gang, key)
+
+
+def _attempts_by_label(draft: DraftPlan, gang: PendingGang, key: str) -> Iterator[Callable[[], object]]:
+    variants, problem = draft.node_types.variants, draft.node_types.problem
     shapes = [draft.shape_of(pod).index for pod in gang.waiting]
     usable = draft.node_types.allowed[:, shapes].any(axis=1) & draft.below_limit()
     usable[len(variants) :] = False  # The remaining types are upcoming nodes, which cannot be added.
     cheapest_first = sorted(usable.nonzero()[0].tolist(), key=problem.price.item)
     if not key:
         yield partial(_try_domain, draft, gang, AllowedNodes(usable))
-    elif key == HOSTNAME:
+    elif any(key in variant.template.own_labels for variant in variants):
         # Needs are fractions of an empty node, and 1.001 allows for rounding. The types with room for all go first.
         holds_all_members = (problem.need[:, :, shapes].sum(axis=2) <= 1.001).all(axis=0)
         for node_type in sorted(cheapest_first, key=lambda node_type: not holds_all_members[node_type])[:_MAX_DOMAINS]:

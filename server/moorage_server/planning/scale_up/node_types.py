@@ -37,6 +37,7 @@ from moorage_server.plugins.dra.allocator.demand import DeviceDemand
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.plugin import DynamicResources
 from moorage_server.plugins.node_ports.ports import ports_conflict
+from moorage_server.plugins.volumes.matching import ZONE
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeState, NodeTable
@@ -95,6 +96,9 @@ def measure_node_types(
                 measured.allowed[node_type] &= [
                     keeps_min_values(shape, variant.template, variant.choice) for shape in shapes
                 ]
+            if ZONE in variant.template.unmentioned and ZONE not in variant.labels:
+                # A node without a zone passes a volume's zone labels, but the real node will be in some zone.
+                measured.allowed[node_type] &= [not shape.has_zonal_volume for shape in shapes]
         need = np.concatenate([measured.resource_need(), _exclusion_need(shapes, len(samples)), measured.device_need()])
 
     # Each template is a node group with its own limit, and so is each group of upcoming nodes.

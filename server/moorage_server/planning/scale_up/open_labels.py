@@ -17,12 +17,12 @@ from collections.abc import Iterable, Sequence
 from itertools import islice, product
 
 from moorage_server.model.base import Labels
-from moorage_server.model.label_names import normalise_label
 from moorage_server.model.pods import NodeConstraints, Pod
 from moorage_server.model.requirements import Mismatch, MismatchKind, Requirement, Requirements
 from moorage_server.model.selectors import Expression
-from moorage_server.planning.scale_up.shapes import PendingShape, label_alternatives, required_terms
-from moorage_server.planning.scale_up.templates import HOSTNAME, ResolvedTemplate
+from moorage_server.planning.scale_up.label_aliases import LabelAliases
+from moorage_server.planning.scale_up.shapes import PendingShape, label_alternatives
+from moorage_server.planning.scale_up.templates import ResolvedTemplate
 from moorage_server.state.node_table import NodeTable
 
 _MAX_OPTIONS_PER_LABEL = 64
@@ -31,21 +31,27 @@ _MAX_OPTIONS_PER_LABEL = 64
 class OpenLabels:
     """Knows what the pending pods and the DaemonSets require of node labels, and chooses values accordingly."""
 
-    def __init__(self, shapes: Sequence[PendingShape], daemon_pods: Iterable[Pod], nodes: NodeTable) -> None:
-        self._nodes = nodes
+    def __init__(
+        self, shapes: Sequence[PendingShape], daemon_pods: Iterable[Pod], aliases: LabelAliases, nodes: NodeTable
+    ) -> None:
+        self._aliases, self._nodes = aliases, nodes
         node_choices = dict.fromkeys(shape.pod.node_constraints for shape in shapes)
         of_pods = [alternative for choice in node_choices for alternative in label_alternatives(choice)]
         of_daemons = [alternative for pod in daemon_pods for alternative in label_alternatives(pod.node_constraints)]
-        self._pod_alternatives = list(dict.fromkeys(alternative.normalised() for alternative in of_pods))
+        self._pod_alternatives = list(
+            dict.fromkeys(alternative.normalised(aliases.standard) for alternative in of_pods)
+        )
         self._pod_requirements = _by_key(self._pod_alternatives)
         self._daemon_requirements = _by_key(
-            Requirements((requirement,)).normalised() for alternative in of_daemons for requirement in alternative
+            Requirements((requirement,)).normalised(aliases.standard)
+            for alternative in of_daemons
+            for requirement in alternative
         )
         self._pinned = {key for shape in shapes for key in shape.pinned_labels}
-        keys = {requirement.key for alternative in of_pods + of_daemons for requirement in alternative}
-        keys.update(term.topology_key for shape in shapes for term in required_terms(shape.pod.topology))
-        self._deprecated_keys = {key for key in keys if normalise_label(key) != key}
-        """The deprecated label names in use, such as beta.kubernetes.io/arch."""
+        keys = {requirement.key for alternative in of_daemons for requirement in alternative}
+        keys.update(key for shape in shapes for key in shape.label_keys)
+        self._alias_keys = {key for key in keys if aliases.source(key) != key}
+        """The keys in use whose values follow from another label, such as beta.kubernetes.io/arch."""
 
     def choices(self, template: ResolvedTemplate, max_choices: int) -> list[Requirements]:
         """The ways to narrow a template's open labels that are worth trying, the least narrow first.
@@ -68,16 +74,8 @@ class OpenLabels:
         return list(dict.fromkeys(choices))
 
     def node_labels(self, template: ResolvedTemplate, choice: Requirements) -> dict[str, str]:
-        """A new node's labels. A label is also set under its deprecated name, if a pod or the template uses that."""
-        chosen = choice.labels()
-        labels = template.labels | chosen
-        # A copy of a real node gains no deprecated names for its fixed labels, as the real one would not have them.
-        aliased = chosen if template.spec.copy else labels
-        aliases = {}
-        for key in sorted(self._deprecated_keys.union(template.node.meta.labels)):
-            if (current := normalise_label(key)) in aliased:
-                aliases[key] = aliased[current]
-        return aliases | labels
+        """A new node's labels. A label is also set under the other keys by which the pods know it."""
+        return template.labels_with(choice, self._alias_keys)
 
     def final_requirements(
         self, template: ResolvedTemplate, choice: Requirements, shapes: Iterable[PendingShape]
@@ -124,7 +122,7 @@ class OpenLabels:
     def _single_values(self, offered: Requirement) -> list[Requirement]:
         """One requirement for each value on offer, if the label's exact value matters to some pod.
 
-        If infinitely many values are on offer, it takes those that the cluster's nodes have.
+        If infinitely many values are on offer, it takes those that the cluster's nodes have or its volumes ask for.
         """
         if offered.key not in self._pinned or offered.min_values > 1:
             return []
@@ -132,6 +130,9 @@ class OpenLabels:
         if values is None:
             column = self._nodes.label(offered.key)
             values = frozenset(filter(None, (column.values[value_id] for value_id in set(column.ids.tolist()))))
+            for key, wanted in self._aliases.storage_labels.items():
+                if self._aliases.standard(key) == offered.key:
+                    values = values.union(wanted)
         admitted = sorted(filter(offered.admits, values))[:_MAX_OPTIONS_PER_LABEL]
         return [offered.intersection(_same_value(offered.key, {offered.key: value})) for value in admitted]
 
@@ -145,9 +146,11 @@ def keeps_min_values(shape: PendingShape, template: ResolvedTemplate, choice: Re
 
 def label_mismatches(shape: PendingShape, template: ResolvedTemplate) -> list[Mismatch]:
     """Why no choice of labels suits a pod, for the node affinity term that comes closest. Empty if some choice does."""
-    offered = Requirements.of_labels(template.labels.items()).normalised().intersection(template.open)
+    aliases = template.aliases
+    offered = Requirements.of_labels(template.labels.items()).normalised(aliases.standard).intersection(template.open)
+    undecided = template.unmentioned.union(template.own_labels, template.alias_keys.difference(template.labels))
     by_alternative = (
-        offered.mismatches(alternative.normalised(), template.unmentioned | {HOSTNAME})
+        offered.mismatches(alternative.normalised(aliases.standard), undecided)
         for alternative in label_alternatives(shape.pod.node_constraints)
     )
     return min(by_alternative, key=len, default=[]) + _pinned_despite_min_values(shape, template)
@@ -163,12 +166,13 @@ def _pinned_despite_min_values(shape: PendingShape, template: ResolvedTemplate) 
 
 
 def _alternative_met(of_pod: NodeConstraints, template: ResolvedTemplate, choice: Requirements) -> Requirements | None:
-    """The first of a pod's node affinity alternatives that a choice of labels meets, ignoring the host name."""
-    labels = {normalise_label(key): value for key, value in template.labels.items()} | choice.labels()
+    """The first of a pod's node affinity alternatives that a choice of labels meets, ignoring per-node labels."""
+    keys = (each.key for alternative in label_alternatives(of_pod) for each in alternative)
+    labels = template.aliases.standardised(template.labels_with(choice, keys))
     with_minimum = [chosen for chosen in choice if chosen.min_values > 1]
     for alternative in label_alternatives(of_pod):
-        wanted = alternative.normalised()
-        if any(unmet.key != HOSTNAME for unmet in wanted.unmet(labels)):
+        wanted = alternative.normalised(template.aliases.standard)
+        if any(unmet.key not in template.own_labels for unmet in wanted.unmet(labels)):
             continue
         pairs = ((wanted.get(chosen.key), chosen) for chosen in with_minimum)
         if all(required is None or _includes(required, chosen) for required, chosen in pairs):

@@ -22,14 +22,21 @@ import numpy as np
 from moorage_server.manifests import MAX_DEMAND_PODS
 from moorage_server.model.base import Json, Labels
 from moorage_server.model.errors import InvalidInput
+from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
-from moorage_server.model.policies import DaemonSet
 from moorage_server.model.requirements import Requirements
+from moorage_server.planning.scale_up.daemon_sets import (
+    expected_pods,
+    is_daemon_pod,
+    start_daemon_sets,
+    start_pending_daemon_pods,
+)
 from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang, PlacementStep
 from moorage_server.planning.scale_up.gangs import add_nodes_for_gang, place_whole_gang, split_gangs
 from moorage_server.planning.scale_up.growth import add_cheapest_mix, add_one_by_one, anywhere
 from moorage_server.planning.scale_up.lower_bound import lower_bound
 from moorage_server.planning.scale_up.node_types import measure_node_types
+from moorage_server.planning.scale_up.nominated import count_nominated
 from moorage_server.planning.scale_up.open_labels import OpenLabels
 from moorage_server.planning.scale_up.planned_placements import (
     PODS_ANNOTATION,
@@ -40,13 +47,14 @@ from moorage_server.planning.scale_up.refusals import ScaleUpRefusal, explain_re
 from moorage_server.planning.scale_up.replay import finish_draft
 from moorage_server.planning.scale_up.shapes import PendingShape, shapes_of
 from moorage_server.planning.scale_up.templates import (
-    HOSTNAME,
     TEMPLATE_ANNOTATION,
+    ResolvedTemplate,
     Template,
-    is_daemon_pod,
-    resolve_template,
+    resolve_templates,
 )
+from moorage_server.planning.scale_up.together import incomplete_groups, place_together
 from moorage_server.planning.scale_up.upcoming import UpcomingNode, has_only_daemon_pods, simulate_upcoming_nodes
+from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.reservations.leases import SECOND
 from moorage_server.reservations.reserve import context_for
@@ -63,6 +71,7 @@ from moorage_server.state.transaction import Transaction
 DEFAULT_STARTUP_LIMIT = 15 * 60 * SECOND
 """A node that is older than this, and has still not started, does not count as upcoming."""
 _MAX_UPCOMING_GROUPS = 32
+_MAX_RESTARTS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,10 +109,29 @@ def plan_scale_up(
     state = transaction.state
     demand = replace(demand, pods=demand.pods or _pending_pods(state))
     context = context_for(transaction, demand)
-    resolved = [resolve_template(template, state) for template in templates]
-    created_after = datetime.fromtimestamp((transaction.now - startup_limit) / SECOND, UTC)
-    plan = ScaleUpPlan(upcoming=simulate_upcoming_nodes(resolved, f"{created_after:%Y-%m-%dT%H:%M:%SZ}", context))
+    daemon_sets = expected_pods(context)
+    resolved = resolve_templates(templates, daemon_sets, state)
+    created_after = f"{datetime.fromtimestamp((transaction.now - startup_limit) / SECOND, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    plan = ScaleUpPlan(upcoming=simulate_upcoming_nodes(resolved, created_after, context))
+    start_pending_daemon_pods(context, skipped={pod.meta.key for pod in demand.pods})
+    # The DaemonSet controller may not have created the pods of a new node yet.
+    recent = {name for name, node in state.objects(Node).items() if node.meta.created >= created_after}
+    for name in sorted(recent.union(node.name for node in plan.upcoming)) if daemon_sets else ():
+        start_daemon_sets(name, daemon_sets, context)
+    gang_members = {pod.meta.key for pod in demand.pods if demand.gang or pod.group}
+    nominated = count_nominated(demand.pods, gang_members, context)
+    demand.pods = [pod for pod in demand.pods if pod.meta.key not in nominated or pod.meta.key in gang_members]
 
+    _plan_pods(plan, demand, resolved, context)
+    plan.decided.decisions = [each for each in plan.decided.decisions if each.key not in nominated]
+    plan.decided.decisions += nominated.values()
+    return plan
+
+
+def _plan_pods(plan: ScaleUpPlan, demand: Demand, templates: Sequence[ResolvedTemplate], context: Context) -> None:
+    """Fill in a plan that has only its upcoming nodes."""
+    # All the templates have the same aliases and DaemonSets.
+    state, aliases, daemon_sets = context.state, templates[0].aliases, templates[0].daemon_sets
     gangs, singles = split_gangs(demand, context)
     already_placed = [pod for pod in singles if is_placed(state, pod.meta.key, pod.meta.uid)]
     singles = [pod for pod in singles if not is_placed(state, pod.meta.key, pod.meta.uid)]
@@ -111,18 +139,20 @@ def plan_scale_up(
     if not waiting:
         if demand.pods:
             plan.decided = place_all(demand, context)
-        return plan
+        return
 
     gang_topology_keys = {pod.meta.key: gang.topology_key for gang in gangs for pod in gang.waiting}
-    shapes = shapes_of(waiting, gang_topology_keys, context)
+    shapes = shapes_of(waiting, gang_topology_keys, aliases, context)
     distinct_shapes = list(dict.fromkeys(shapes.values()))
-    daemon_pods = [daemon_set.pod for _, daemon_set in sorted(state.objects(DaemonSet).items())]
-    daemon_pods += [pod for template in resolved for pod in template.pods]
-    open_labels = OpenLabels(distinct_shapes, daemon_pods, state.nodes)
+    daemon_pods = [*daemon_sets.values(), *(pod for template in templates for pod in template.pods)]
+    open_labels = OpenLabels(distinct_shapes, daemon_pods, aliases, state.nodes)
     earlier = earlier_placements(state, shapes.keys(), demand.nodes)
-    upcoming_groups = _group_upcoming(plan.upcoming, state, demand.nodes, already_planned=set(earlier.values()))
+    own_labels = {key for template in templates for key in template.own_labels}
+    upcoming_groups = _group_upcoming(
+        plan.upcoming, state, own_labels, demand.nodes, already_planned=set(earlier.values())
+    )
     with state.fork() as fork:
-        node_types = measure_node_types(resolved, upcoming_groups, distinct_shapes, open_labels, context)
+        node_types = measure_node_types(templates, upcoming_groups, distinct_shapes, open_labels, context)
         draft = DraftPlan(context, fork, node_types, shapes, considered=demand.nodes)
         _place_pods(draft, gangs, singles, earlier)
         plan.decided = _collect_decisions(draft, gangs, singles)
@@ -132,9 +162,8 @@ def plan_scale_up(
         plan.refusals = explain_refusals(draft, [pod for pod in waiting if pod.meta.key in refused], gang_topology_keys)
         plan.nodes = _planned_nodes(draft, open_labels)
     # Either all the templates have a price, or none has.
-    if templates[0].price is not None:
+    if templates[0].spec.price is not None:
         plan.lower_bound = _cost_lower_bound(draft, plan.nodes)
-    return plan
 
 
 def _pending_pods(state: ClusterState) -> list[Pod]:
@@ -155,6 +184,7 @@ def _pending_pods(state: ClusterState) -> list[Pod]:
 def _group_upcoming(
     upcoming: Sequence[UpcomingNode],
     state: ClusterState,
+    own_labels: Collection[str],
     considered: Collection[str] | None,
     already_planned: Collection[str],
 ) -> list[list[str]]:
@@ -166,7 +196,7 @@ def _group_upcoming(
         is_considered = considered is None or name in considered
         if is_considered and name not in already_planned and has_only_daemon_pods(node_state):
             node = node_state.existing
-            labels = frozenset((key, value) for key, value in node.meta.labels.items() if key != HOSTNAME)
+            labels = frozenset((key, value) for key, value in node.meta.labels.items() if key not in own_labels)
             devices = sorted((part.driver, len(part.devices)) for part in device_index.slices_on(name))
             resources = frozenset(node.allocatable.items()), frozenset(node_state.requested.items())
             groups[each.template, labels, node.taints, resources, tuple(devices)].append(name)
@@ -177,12 +207,40 @@ def _place_pods(
     draft: DraftPlan, gangs: Sequence[PendingGang], singles: Sequence[Pod], earlier: Mapping[str, str]
 ) -> None:
     """Place all that can be placed. `earlier` has the node that an earlier plan chose, by pod key."""
+    start = draft.checkpoint()
+    _fill_draft(draft, gangs, singles, earlier, together=())
+    together: list[list[Pod]] = []
+    # Placing a group together is slow, so it is done only for the groups that need it.
+    for _ in range(_MAX_RESTARTS):
+        if not (more := [group for group in incomplete_groups(draft, singles) if group not in together]):
+            return
+        score = draft.score()
+        draft.undo(start)
+        _fill_draft(draft, gangs, singles, earlier, [*together, *more])
+        if draft.score() > score:
+            draft.undo(start)
+            _fill_draft(draft, gangs, singles, earlier, together)
+            return
+        together += more
+
+
+def _fill_draft(
+    draft: DraftPlan,
+    gangs: Sequence[PendingGang],
+    singles: Sequence[Pod],
+    earlier: Mapping[str, str],
+    together: Sequence[Sequence[Pod]],
+) -> None:
+    """`together` has groups of singles that get a host or a zone as a whole, before the other singles."""
     start, table = draft.checkpoint(), draft.context.state.nodes
+    grouped = {pod.meta.key for group in together for pod in group}
+    singles = [pod for pod in singles if pod.meta.key not in grouped]
     gangs, singles = _repeat_earlier_placements(draft, gangs, singles, earlier)
 
     # Use the free room on existing nodes. Within a priority, it goes first to the pods that fit no new node (their
     # estimated cost is zero), and then to those that would cost the most on one.
     gangs = [gang for gang in gangs if not place_whole_gang(draft, gang)]
+    singles += [pod for group in together for pod in place_together(draft, group)]
     singles.sort(key=lambda pod: (-(draft.shape_of(pod).pod.priority or 0), -(draft.estimated_cost(pod) or np.inf)))
     upcoming = [name for names in draft.node_types.upcoming_groups for name in names]
     singles = draft.place_each(singles, ~table.named(upcoming))

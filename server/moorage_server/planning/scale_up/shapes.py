@@ -23,15 +23,15 @@ from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.selectors import NodeSelector
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.model.storage import CSIStorageCapacity, PersistentVolume
-from moorage_server.planning.scale_up.templates import HOSTNAME
+from moorage_server.planning.scale_up.label_aliases import HOSTNAME, LabelAliases
 from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.pod_claims import ResolvedClaim, resolve_claims
 from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.registry import PLUGINS
-from moorage_server.plugins.volumes.matching import zones_of
-from moorage_server.plugins.volumes.pod_claims import find_claims
+from moorage_server.plugins.volumes.matching import ZONE, zones_of
+from moorage_server.plugins.volumes.pod_claims import PodClaims, find_claims
 from moorage_server.scheduler.cycle import CycleState, admitted
 from moorage_server.state.cluster_state import ClusterState
 
@@ -53,11 +53,17 @@ class PendingShape:
     """False if something about the pod itself, such as a missing claim, rules out every node."""
     depends_on_others: bool = False
     """Whether its fit may depend on other pods in a way that the model leaves out. Such pods are placed one by one."""
+    has_zonal_volume: bool = False
+    """Whether one of its bound volumes has a zone label."""
     pinned_labels: set[str] = field(default_factory=set)
     """The node labels whose exact values matter to the pod, such as the zone label if it is spread over zones."""
+    label_keys: set[str] = field(default_factory=set)
+    """The node labels that matter to the pod in any way, spelt as the pod and its volumes spell them."""
 
 
-def shapes_of(pods: Sequence[Pod], gang_topology_keys: Mapping[str, str], context: Context) -> dict[str, PendingShape]:
+def shapes_of(
+    pods: Sequence[Pod], gang_topology_keys: Mapping[str, str], aliases: LabelAliases, context: Context
+) -> dict[str, PendingShape]:
     """Each pod's shape, by pod key. `gang_topology_keys` has the gang's topology key for every member of a gang."""
     topologies = {pod.topology for pod in pods}
     terms = list(dict.fromkeys(term for topology in topologies for term in required_terms(topology)))
@@ -106,7 +112,8 @@ def shapes_of(pods: Sequence[Pod], gang_topology_keys: Mapping[str, str], contex
             shape.depends_on_others = shares_claims or unmodelled or meta.key in with_chosen_devices
             _analyse(shape, terms, device_labels, claims, context)
             if gang_topology_key := gang_topology_keys.get(meta.key):
-                shape.pinned_labels.add(normalise_label(gang_topology_key))
+                shape.label_keys.add(gang_topology_key)
+            _pin_labels(shape, aliases)
         shapes[meta.key] = shape
     return shapes
 
@@ -184,8 +191,20 @@ def _analyse(
     if claims or pod.extended:
         labels += device_labels
     if pod.volumes:
-        labels += _volume_labels(pod, context)
-    shape.pinned_labels = set(map(normalise_label, labels))
+        volume_claims = find_claims(pod, context)
+        labels += _volume_labels(volume_claims, context.state)
+        zone_keys = (key for claim in volume_claims.bound for key, _ in zones_of(claim.volume))
+        shape.has_zonal_volume = ZONE in map(normalise_label, zone_keys)
+    shape.label_keys = set(labels)
+
+
+def _pin_labels(shape: PendingShape, aliases: LabelAliases) -> None:
+    """Pin the labels found so far, under their standard keys. Then add those of the node selector and affinity."""
+    selected = {each.key for alternative in label_alternatives(shape.pod.node_constraints) for each in alternative}
+    # The plan chooses a label that follows the zone by choosing the zone.
+    exact = shape.label_keys.union(filter(aliases.follows_zone, selected))
+    shape.pinned_labels = {*map(aliases.standard, exact), *map(aliases.source, exact)}
+    shape.label_keys |= selected
 
 
 def _shared_device_labels(state: ClusterState) -> list[str]:
@@ -201,9 +220,8 @@ def _shared_device_labels(state: ClusterState) -> list[str]:
     return sorted(set(_label_keys(reach.selector for reach in reaches)))
 
 
-def _volume_labels(pod: Pod, context: Context) -> Iterator[str]:
-    """The node labels that decide where the pod's volumes can be used, bound or provisioned."""
-    claims, state = find_claims(pod, context), context.state
+def _volume_labels(claims: PodClaims, state: ClusterState) -> Iterator[str]:
+    """The node labels that decide where a pod's volumes can be used, bound or provisioned."""
     volumes = [claim.volume for claim in claims.bound]
     classes = {claim.storage_class.meta.name: claim.storage_class for claim in claims.unbound}
     if classes:

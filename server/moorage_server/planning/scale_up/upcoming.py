@@ -3,7 +3,7 @@
 An upcoming node is a new one that exists, but is not ready or has not published its devices. Pods do not fit such a
 node yet, so a plan that ignored it would ask for another one on every call. As in the Cluster Autoscaler, each is
 therefore treated as the node that it is about to become, going by its *template*: the request's description of that
-kind of node. It is made ready, and gets the template's devices and its DaemonSet pods.
+kind of node. It is made ready, and gets the template's devices, labels and CSI drivers.
 """
 
 from __future__ import annotations
@@ -17,13 +17,16 @@ from moorage_server.model import taints
 from moorage_server.model.base import Labels
 from moorage_server.model.label_names import WELL_KNOWN_LABELS, normalise_label
 from moorage_server.model.nodes import Node
-from moorage_server.planning.scale_up.new_nodes import put_all, start_daemon_sets
+from moorage_server.model.selectors import Taint
+from moorage_server.model.storage import CSINode, CSIStorageCapacity
+from moorage_server.planning.scale_up.daemon_sets import is_daemon_pod
+from moorage_server.planning.scale_up.late_labels import is_late_label, labels_to_come
+from moorage_server.planning.scale_up.machine_state import UNREACHABLE, is_startup_taint, ready_manifest
+from moorage_server.planning.scale_up.node_storage import copy_capacities, copy_csi_node, is_local_to
+from moorage_server.planning.scale_up.simulation import parse_manifest, put_all
 from moorage_server.planning.scale_up.templates import (
     TEMPLATE_ANNOTATION,
     ResolvedTemplate,
-    is_daemon_pod,
-    parse_manifest,
-    ready_manifest,
 )
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
@@ -33,7 +36,7 @@ from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import NodeState
 
 _INSTANCE_TYPE = "node.kubernetes.io/instance-type"
-_UNREACHABLE = "node.kubernetes.io/unreachable"
+_UNINITIALIZED = "node.cloudprovider.kubernetes.io/uninitialized"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,16 +56,20 @@ def simulate_upcoming_nodes(
     A node created before `created_after`, a time in RFC 3339, has taken too long to start and does not count.
     """
     state, matcher = context.state, _TemplateMatcher(templates)
+    declared = {key for template in templates for key in template.spec.startup_taints}
     upcoming = []
     for node in list(state.objects(Node).values()):
         meta = node.meta
         if (meta.created and meta.created < created_after) or meta.deleting or node.unschedulable:
             continue
-        starting = node.ready is False or any(map(taints.is_startup_taint, node.taints))
-        if (starting or matcher.may_lack_devices(node, state)) and _may_be_new(node, state.nodes.by_name[meta.name]):
+        starting = node.ready is False or any(is_startup_taint(taint, declared) for taint in node.taints)
+        certainly_new = starting or bool(meta.created)
+        if (certainly_new or matcher.may_lack_devices(node, state)) and _may_be_new(
+            node, state.nodes.by_name[meta.name]
+        ):
             context.budget.next_search()
-            template = matcher.template_of(node, certainly_new=starting or bool(meta.created))
-            if waits_for := _simulate_startup(node, template, context):
+            template = matcher.template_of(node, certainly_new)
+            if waits_for := _simulate_startup(node, template, certainly_new, state):
                 upcoming.append(UpcomingNode(meta.name, template.spec.name if template else "", waits_for))
     return sorted(upcoming, key=lambda node: node.name)
 
@@ -73,7 +80,7 @@ def has_only_daemon_pods(node_state: NodeState) -> bool:
 
 def _may_be_new(node: Node, node_state: NodeState) -> bool:
     """Whether the node could be starting. An old node that has failed looks much the same, but will take no pods."""
-    if any(taint.key == _UNREACHABLE for taint in node.taints):
+    if any(taint.key == UNREACHABLE for taint in node.taints):
         return False
     if node.meta.created:
         return True  # The caller has checked its age.
@@ -114,12 +121,20 @@ class _TemplateMatcher:
         if annotated := self._annotated(node):
             return annotated
         labels = {normalise_label(key): value for key, value in node.meta.labels.items()}
-        for template in self._candidates(node):
-            if instance_type := _instance_type(template.labels):
+        # The cloud provider sets the instance type when it initializes the node.
+        type_is_known = _instance_type(labels) or all(taint.key != _UNINITIALIZED for taint in node.taints)
+        # Templates for several zones or pools may share an instance type.
+        for template in sorted(self._candidates(node), key=lambda template: _differing_labels(template, labels)):
+            if type_is_known and (instance_type := _instance_type(template.labels)):
                 if instance_type == _instance_type(labels):
                     return template
             elif template.open.admits(labels):
-                custom = {item for item in template.labels.items() if normalise_label(item[0]) not in WELL_KNOWN_LABELS}
+                custom = {
+                    (key, value)
+                    for key, value in template.labels.items()
+                    if normalise_label(key) not in WELL_KNOWN_LABELS
+                    and (key in labels or not is_late_label(key, template))
+                }
                 # CPU and memory alone would also match an old, idle machine that will never have devices. So the
                 # template's own labels must match too or, if it has none, the node must be known to be new.
                 if custom <= node.meta.labels.items() and (custom or certainly_new):
@@ -136,6 +151,15 @@ class _TemplateMatcher:
         return same_instance_type or self._by_cpu_and_memory.get(_cpu_and_memory(node), [])
 
 
+def _differing_labels(template: ResolvedTemplate, labels: Labels) -> int:
+    """How many of the template's labels a node with these labels contradicts, or lacks and will not get."""
+    return len(template.open.unmet(labels)) + sum(
+        labels[key] != value if key in labels else not is_late_label(key, template)
+        for key, value in template.labels.items()
+        if normalise_label(key) == key
+    )
+
+
 def _cpu_and_memory(node: Node) -> Hashable:
     return node.allocatable.get("cpu"), node.allocatable.get("memory")
 
@@ -148,14 +172,15 @@ def _extended_resources(template: ResolvedTemplate) -> list[str]:
     return sorted(name for name, amount in template.node.allocatable.items() if amount and is_extended(name))
 
 
-def _simulate_startup(node: Node, template: ResolvedTemplate | None, context: Context) -> list[str]:
-    """Make the node ready, with its template's devices and its DaemonSet pods. Returns what it was waiting for."""
-    state, name = context.state, node.meta.name
-    startup_taints = [taint for taint in node.taints if taints.is_startup_taint(taint)]
+def _simulate_startup(
+    node: Node, template: ResolvedTemplate | None, certainly_new: bool, state: ClusterState
+) -> list[str]:
+    """Make the node ready, with what its template has and it lacks. Returns what it was waiting for."""
+    name, startup_taints = node.meta.name, _startup_taints(node, template)
     waits_for = [f"taint {taints.describe(taint)}" for taint in startup_taints]
     if not waits_for and node.ready is False:
         waits_for.append("readiness")
-    document = ready_manifest(node, startup_taints)
+    document = ready_manifest(node, (taint for taint in node.taints if taint not in startup_taints))
     if template is not None:
         missing = {
             resource: str(template.node.allocatable[resource])
@@ -166,10 +191,51 @@ def _simulate_startup(node: Node, template: ResolvedTemplate | None, context: Co
         status["allocatable"] = {**(status.get("allocatable") or status.get("capacity") or {}), **missing}
         waits_for += [f"resource {resource}" for resource in missing]
         waits_for += [f"slices of {driver}" for driver in _add_missing_slices(name, template, state)]
+    # An old, idle node may simply not run the components that would add these.
+    if template is not None and certainly_new:
+        late = labels_to_come(node, template)
+        labels = document["metadata"]["labels"] = {**node.meta.labels, **late}
+        waits_for += [f"label {key}" for key in late]
+        waits_for += [f"CSI driver {driver}" for driver in _add_missing_drivers(name, template, state)]
+        waits_for += [f"storage capacity of {each}" for each in _add_missing_capacities(name, labels, template, state)]
     if waits_for:
         put_all([parse_manifest(document)], state)
-        start_daemon_sets(name, context)
     return waits_for
+
+
+def _startup_taints(node: Node, template: ResolvedTemplate | None) -> list[Taint]:
+    if template is None:
+        return [taint for taint in node.taints if is_startup_taint(taint)]
+    declared, lasting = template.spec.startup_taints, template.node.taints
+    return [taint for taint in node.taints if is_startup_taint(taint, declared) and taint not in lasting]
+
+
+def _add_missing_drivers(node_name: str, template: ResolvedTemplate, state: ClusterState) -> list[str]:
+    """Give the node's CSINode the template's drivers that have not registered yet. Returns those drivers."""
+    own = state.objects(CSINode).get(node_name)
+    if template.csi_node is None:
+        return []
+    missing = sorted(template.csi_node.limits.keys() - (own.limits if own else ()))
+    if missing:
+        document = copy_csi_node(template.csi_node, node_name).document()
+        registered = (own.document().get("spec") or {}).get("drivers") if own else None
+        added = [driver for driver in document["spec"]["drivers"] if driver["name"] in missing]
+        document["spec"]["drivers"] = [*(registered or ()), *added]
+        put_all([parse_manifest(document)], state)
+    return missing
+
+
+def _add_missing_capacities(
+    node_name: str, labels: Labels, template: ResolvedTemplate, state: ClusterState
+) -> list[str]:
+    """Use the template's local capacity for each storage class that has published none. Returns those classes."""
+    if not template.capacities:
+        return []
+    capacities = state.objects(CSIStorageCapacity).values()
+    published = {each.storage_class for each in capacities if is_local_to(each, labels, template.own_labels)}
+    missing = [each for each in template.capacities if each.storage_class not in published]
+    put_all(copy_capacities(missing, node_name, labels), state)
+    return sorted({each.storage_class for each in missing})
 
 
 def _add_missing_slices(node_name: str, template: ResolvedTemplate, state: ClusterState) -> list[str]:

@@ -17,7 +17,7 @@ from moorage_server.commit.clusters import Clusters
 from moorage_server.manifests import read_expression, read_taint
 from moorage_server.manifests.names import DNS_LABEL
 from moorage_server.model.errors import InvalidInput, quote
-from moorage_server.model.label_names import is_label_value
+from moorage_server.model.label_names import is_label_key, is_label_value
 from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
 from moorage_server.model.requirements import Requirement, Requirements
@@ -92,7 +92,7 @@ def _template(message: pb.NodeTemplate) -> Template:
     objects, skipped = requests.observed_objects(message.manifests)
     if skipped:
         problem = f"{quote(skipped[0].kind)} is not part of a node"
-        raise InvalidInput("manifests", problem, "give only a Node, its ResourceSlices and its CSINode")
+        raise InvalidInput("manifests", problem, "give only a Node, its ResourceSlices, its CSINode and its storage capacity")
     source = message.copy or next((each.meta.name for each in objects if each.kind == "Node"), "")
     name = message.name or re.sub(r"[^a-z0-9]+", "-", source)[:_MAX_NAME_LENGTH].strip("-") or "node"
     if len(name) > _MAX_NAME_LENGTH or not DNS_LABEL.matches(name):
@@ -112,7 +112,17 @@ def _template(message: pb.NodeTemplate) -> Template:
         message.price if message.HasField("price") else None,
         message.max_count if message.HasField("max_count") else None,
         [_taint(each, f"taints[{index}]") for index, each in enumerate(message.taints)],
+        _taint_keys(message.startup_taints, "startup_taints"),
+        _taint_keys(message.status_taints, "status_taints"),
     )
+
+
+def _taint_keys(keys: Sequence[str], field: str) -> frozenset[str]:
+    for index, key in enumerate(keys):
+        if not is_label_key(key):
+            fix = "give the key alone, without a value or an effect"
+            raise InvalidInput(f"{field}[{index}]", f"{quote(key)} is not a taint's key", fix)
+    return frozenset(keys)
 
 
 def _taint(text: str, field: str) -> Taint:
