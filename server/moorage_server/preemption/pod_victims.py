@@ -43,6 +43,8 @@ UNRESOLVABLE_CAUSES = frozenset(
         CauseCode.VOLUME_TOPOLOGY,
         CauseCode.VOLUME_UNAVAILABLE,
         CauseCode.CLAIM_UNAVAILABLE,
+        CauseCode.NODE_FEATURES,
+        CauseCode.UNREADABLE_OBJECT,
     }
 )
 """The failures that no eviction can fix."""

@@ -209,7 +209,7 @@ def _claims_key(member: Member, users: Counter[str]) -> Hashable:
         (use.spec, use.fixed, use.key if users[use.key] > 1 else None) for uses in member.uses for use in uses
     ]
     wanted = (claim for variant in member.variants for claim in variant.claims)
-    return (*unallocated, *(claim.allocation.node_selector for claim in wanted if claim.allocation is not None))
+    return (*unallocated, *(claim.allocation.node_requirements for claim in wanted if claim.allocation is not None))
 
 
 def _claim_uses(variant: ClaimVariant) -> list[ClaimUse]:
