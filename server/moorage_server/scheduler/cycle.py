@@ -114,6 +114,7 @@ class CycleState:
             assignment.groups,
             assignment.by_claim,
             device_requests=assignment.device_requests,
+            extra_resources=assignment.extra_resources,
         )
 
 
