@@ -105,7 +105,7 @@ def random_cluster(rng):
     return [*classes(), *[random_node(rng, name) for name in NODES], *slices, *rules]
 
 
-def random_claim(rng, name):
+def random_claim(rng, name, admin_share=0.08):
     def exactly(admin):
         fields = {"device_class": rng.choice(["gpu", "any", "any"])}
         if rng.random() < 0.45:
@@ -120,7 +120,7 @@ def random_claim(rng, name):
     requests = [
         {"name": f"r{index}", "firstAvailable": [{"name": sub, **exactly(False)} for sub in "ab"]}
         if rng.random() < 0.25
-        else {"name": f"r{index}", "exactly": exactly(rng.random() < 0.08)}
+        else {"name": f"r{index}", "exactly": exactly(rng.random() < admin_share)}
         for index in range(rng.choice([1, 1, 2]))
     ]
     constraint = {rng.choice(["matchAttribute", "distinctAttribute"]): LINK, "requests": rng.choice([[], ["r0"]])}
@@ -130,8 +130,9 @@ def random_claim(rng, name):
 class BruteForce:
     """Tries every combination in Kubernetes' order, and checks each partial choice from scratch."""
 
-    def __init__(self, objects, node, held):
-        """`held` lists the AllocationResults that other claims have."""
+    def __init__(self, objects, node, held, minor):
+        """`held` lists the AllocationResults that other claims have. `minor` is the Kubernetes release."""
+        self.minor = minor
         self.node = next(each for each in objects if each["kind"] == "Node" and each["metadata"]["name"] == node)
         self.rules = [each["spec"]["deviceSelector"] for each in objects if each["kind"] == "DeviceTaintRule"]
         self.held = [result for each in held for result in each["devices"]["results"] if "adminAccess" not in result]
@@ -170,9 +171,13 @@ class BruteForce:
             each for subrequests in self.requests for each in subrequests if "count" not in each[2]
         ):
             if self.incomplete:
+                if self.minor >= 38:
+                    return None
                 raise AllocatorError
             members = [
-                key for key in self.order if self._selects(subrequest, key) and self._has_capacity(subrequest, key, [])
+                key
+                for key in self.order
+                if self._selects(subrequest, key) and self._has_capacity(subrequest, key, [], if_empty=self.minor >= 37)
             ]
             self.all_mode_devices[number, name] = members
         picks = self._request(0, [])
@@ -229,17 +234,25 @@ class BruteForce:
         if self._shareable(key):
             return False
         choosers = [each[0] for each in picks if each[3] == key]
-        return number in choosers if "adminAccess" in subrequest else bool(choosers or self._holds(key))
+        if number in choosers or "adminAccess" in subrequest:
+            return number in choosers
+        return any(each[3] == key for each in self._consuming(picks)) or bool(self._holds(key))
 
-    def _has_capacity(self, subrequest, key, picks):
+    def _consuming(self, picks):
+        return [each for each in picks if self.minor < 38 or "adminAccess" not in each[2]]
+
+    def _has_capacity(self, subrequest, key, picks, if_empty=False):
         if "capacity" not in self.devices[key]:
             return "capacity" not in subrequest
         share = self.devices[key]["capacity"]["share"]
         total = int(share["value"])
+        if self.minor >= 38 and "adminAccess" in subrequest:
+            return "capacity" not in subrequest or int(subrequest["capacity"]["requests"]["share"]) <= total
         takes = next((takes for policy, takes in POLICIES if policy == share.get("requestPolicy")), (total, 1, 2, 3))
         subrequests = [subrequest] + [each[2] for each in picks if each[3] == key and self._shareable(key)]
         used = [takes[int(each["capacity"]["requests"]["share"]) if "capacity" in each else 0] for each in subrequests]
-        used += [int(each.get("consumedCapacity", {"share": 0})["share"]) for each in self._holds(key)]
+        if not if_empty:
+            used += [int(each.get("consumedCapacity", {"share": 0})["share"]) for each in self._holds(key)]
         return None not in used and sum(used) <= total
 
     def _allows(self, picks, pick):
@@ -249,8 +262,8 @@ class BruteForce:
         return (
             not self._in_use(picks, pick)
             and (not tainted or "tolerations" in subrequest)
-            and self._has_capacity(subrequest, key, picks)
-            and self._counters_hold([*picks, pick])
+            and self._has_capacity(subrequest, key, self._consuming(picks))
+            and self._counters_hold(self._consuming([*picks, pick]))
             and self._constraints_hold([*picks, pick])
         )
 

@@ -95,6 +95,7 @@ def _store_hold(hold: Hold) -> stored.StoredHold:
         hold.displaced,
         tuple([stored.StoredVictim(v.key, v.uid, v.claims) for v in hold.victims]) if hold.victims else (),
         hold.device_requests,
+        hold.extra_resources,
     )
 
 
@@ -130,6 +131,7 @@ def _restore_hold(form: stored.StoredHold) -> Hold:
         form.displaced,
         tuple([Victim(v.key, v.uid, v.claims) for v in form.victims]) if form.victims else (),
         form.device_requests,
+        form.extra_resources,
     )
 
 

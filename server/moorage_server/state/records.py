@@ -90,6 +90,8 @@ class Hold(Value, frozen=True):
     """A hold with victims is called nominated, like a pod with a nominated node."""
     device_requests: Amounts = ()
     """What the nodeAllocatableResources of the pod's devices add to its own requests."""
+    extra_resources: bytes = b""
+    """The pod's status.extraNodeAllocatableResources as JSON, which keeps that room once it is bound. Empty if none."""
 
     @property
     def id(self) -> str:

@@ -51,6 +51,7 @@ class StoredHold(Struct, omit_defaults=True, gc=False):
     displaced: str = ""
     victims: tuple[StoredVictim, ...] = ()
     device_requests: tuple[tuple[str, int], ...] = ()
+    extra_resources: bytes = b""
 
 
 class StoredAnswer(Struct, array_like=True, gc=False):

@@ -1,4 +1,4 @@
-"""Works out what the nodeAllocatableResources of a pod's devices add to its requests, as kube-scheduler does.
+"""Works out what the nodeAllocatableResources of a pod's devices add to its requests, as kube-scheduler 1.38 does.
 
 A device may take CPU, memory, ephemeral storage or huge pages from its node. A `mapping` says that the device is itself
 such a resource. An `overhead` is what using the device costs, for the pod and for each container that refers to it.
@@ -8,20 +8,23 @@ Amounts here are in thousandths, unless they are of type Amounts.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import msgspec
 
 from moorage_server.manifests.fields import Fields
 from moorage_server.manifests.resources import (
     ContainerRequests,
     amounts,
     container_resources,
+    in_units,
     peak_requests,
     pod_level_requests,
 )
 from moorage_server.model.base import Json, Value
 from moorage_server.model.claims import DeviceResult
 from moorage_server.model.pods import Amounts, Pod
-from moorage_server.model.quantity import NANO, Quantity
+from moorage_server.model.quantity import NANO, Quantity, format_amount
 from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.model.slices import Device, NodeResourceUse
 from moorage_server.plugins.dra.extended_resources import request_mappings
@@ -40,11 +43,13 @@ class DeviceUse(Value, frozen=True):
 class DeviceRequests(Value, frozen=True):
     added: Amounts
     """What the pod takes from its node besides its own requests. Pod-level requests already cover their resources."""
+    status: bytes
+    """The pod's status.extraNodeAllocatableResources, as JSON."""
     uncovered: str = ""
     """A field of spec.resources that is too small for the containers and devices together, if there is one."""
 
 
-def device_requests(pod: Pod, uses: Sequence[DeviceUse], by_claim: frozenset[str], minor: int) -> DeviceRequests:
+def device_requests(pod: Pod, uses: Sequence[DeviceUse], by_claim: frozenset[str]) -> DeviceRequests:
     """`by_claim` has the extended resources that a generated claim provides. Raises CannotEvaluate."""
     root = Fields(pod.document())
     root.ignored_errors = []
@@ -64,22 +69,24 @@ def device_requests(pod: Pod, uses: Sequence[DeviceUse], by_claim: frozenset[str
     requests: defaultdict[str, Counter[str]] = defaultdict(Counter)
     limits: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for use in uses:
-        users = _containers_using(pod, spec.values, use, by_claim, minor)
+        users = _containers_using(pod, spec.values, use, by_claim)
         for resource, taken in use.device.node_resources:
             once, for_each = _taken_once(use, resource, taken), Quantity(taken.per_container).millis
             total[resource] += once
             for name in users:
                 requests[name][resource] += for_each
                 limits[name][resource] += once + for_each
-    # From 1.38, an init container's overhead counts only while it runs. Before, every container's was added up.
     total.update(
         peak_requests(
-            ContainerRequests(each.name, tuple(requests[each.name].items()), each.init and minor >= 38, each.sidecar)
+            ContainerRequests(each.name, tuple(requests[each.name].items()), each.init, each.sidecar)
             for each in containers
         )
     )
+    entries = [_status_entry("", total, total)]
+    entries += [_status_entry(name, +requests[name], limits[name]) for name in fields if limits[name]]
+    status = msgspec.json.encode(entries)
     if not spec.has("resources"):
-        return DeviceRequests(amounts(total.items()))
+        return DeviceRequests(amounts(total.items()), status)
     pod_level = dict(pod_level_requests(spec.child("resources"), containers, compare=False))
     own = peak_requests(containers)
     uncovered = [
@@ -96,7 +103,16 @@ def device_requests(pod: Pod, uses: Sequence[DeviceUse], by_claim: frozenset[str
             and own_limits.quantity(name).millis + added > pod_limits.quantity(name).millis
         ]
     added = amounts((name, amount) for name, amount in total.items() if name not in pod_level)
-    return DeviceRequests(added, f"spec.resources.{min(uncovered)}" if uncovered else "")
+    return DeviceRequests(added, status, f"spec.resources.{min(uncovered)}" if uncovered else "")
+
+
+def _status_entry(container: str, requests: Mapping[str, int], limits: Mapping[str, int]) -> Json:
+    """The entry without a container is for the whole pod."""
+    entry: Json = {"containerName": container} if container else {}
+    for key, listed in (("requests", requests), ("limits", limits)):
+        if listed:
+            entry[key] = {name: format_amount(name, in_units(name, amount)) for name, amount in sorted(listed.items())}
+    return entry
 
 
 def _taken_once(use: DeviceUse, resource: str, taken: NodeResourceUse) -> int:
@@ -114,7 +130,7 @@ def _taken_once(use: DeviceUse, resource: str, taken: NodeResourceUse) -> int:
     return Quantity(nanos).millis
 
 
-def _containers_using(pod: Pod, spec: Json, use: DeviceUse, by_claim: frozenset[str], minor: int) -> set[str]:
+def _containers_using(pod: Pod, spec: Json, use: DeviceUse, by_claim: frozenset[str]) -> set[str]:
     if EXTENDED_ENTRY in use.entries:
         init_names = {container.get("name") for container in spec.get("initContainers") or ()}
         # Kubernetes lets an init container reuse other containers' devices, and `request_mappings` does not list that.
@@ -132,5 +148,5 @@ def _containers_using(pod: Pod, spec: Json, use: DeviceUse, by_claim: frozenset[
         container.get("name")
         for container in (*(spec.get("initContainers") or ()), *spec["containers"])
         for claim in (container.get("resources") or {}).get("claims") or ()
-        if claim.get("name") in use.entries and (minor < 38 or claim.get("request") in (None, "", request))
+        if claim.get("name") in use.entries and claim.get("request") in (None, "", request)
     }

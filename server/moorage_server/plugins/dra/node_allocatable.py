@@ -14,13 +14,14 @@ from moorage_server.model.nodes import Node
 from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
 from moorage_server.model.quantity import format_comparable
-from moorage_server.model.reasons import Cause, CauseCode, Reason, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Reason, Unschedulable
 from moorage_server.model.resources import shortfalls
 from moorage_server.plugins.base import Assignment, Context, Plugin
 from moorage_server.plugins.dra.device_requests import DeviceUse, device_requests
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.plugin import DynamicResources
 from moorage_server.plugins.dra.pod_claims import has_other_consumers, resolve_claims
+from moorage_server.plugins.nominated_pods.plugin import NominatedPods
 from moorage_server.state.node_table import NodeState
 
 _FEATURE = "DRAExtraNodeAllocatableResources"
@@ -63,7 +64,7 @@ class NodeAllocatableDevices(Plugin):
             return None
         if reasons := self._take_room(trial):
             return reasons[0].cause
-        assignment.device_requests = trial.device_requests
+        assignment.device_requests, assignment.extra_resources = trial.device_requests, trial.extra_resources
         if assignment.claims:
             assignment.claims = trial.claims
         return None
@@ -76,6 +77,10 @@ class NodeAllocatableDevices(Plugin):
     def _in_kubernetes_order(self) -> DynamicResources | None:
         return DynamicResources.prepare(self._pod, dataclasses.replace(self._context, policy=Policy.SPREAD))
 
+    @cached_property
+    def _nominated(self) -> NominatedPods | None:
+        return NominatedPods.prepare(self._pod, self._context)
+
     def _trial(self, node: NodeState) -> Assignment | None:
         """The devices that Kubernetes would choose. None if there are none, which DynamicResources reports."""
         assert self._in_kubernetes_order is not None
@@ -83,40 +88,50 @@ class NodeAllocatableDevices(Plugin):
         return trial if self._in_kubernetes_order.allocate(trial) is None else None
 
     def _take_room(self, assignment: Assignment) -> list[Reason]:
-        """Set the assignment's `device_requests`, or give the reasons why its node cannot have its devices."""
+        """Record in the assignment what its devices take, or give the reasons why its node cannot have its devices."""
         if not (uses := self._uses(assignment)):
             return []
         node, minor = assignment.node, self._context.state.features.minor
-        if minor >= 38 and not _declares_feature(node.existing):
+        if minor < 38:
+            result = uses[0].result
+            raise CannotEvaluate(
+                f"device {result.driver}/{result.pool}/{result.device} sets nodeAllocatableResources, "
+                f"which Moorage can evaluate only as Kubernetes 1.38 does, and the cluster is of 1.{minor}"
+            )
+        if not _declares_feature(node.existing):
             cause = Cause(CauseCode.NODE_FEATURES, _FEATURE, f"do not declare the feature {_FEATURE}")
             return [Reason(cause, f"the devices have nodeAllocatableResources, which needs the feature {_FEATURE}")]
-        requests = device_requests(self._pod, uses, assignment.by_claim, minor)
+        requests = device_requests(self._pod, uses, assignment.by_claim)
         if field := requests.uncovered:
             cause = Cause(CauseCode.DEVICES, field, f"have devices that take more than the pod's {field} allows")
             return [Reason(cause, f"{field} does not cover the containers and the devices' nodeAllocatableResources")]
         own, added = Counter(dict(self._pod.requests)), dict(requests.added)
         wanted = tuple((resource, own[resource] + amount) for resource, amount in requests.added)
+        nominated = self._nominated
+        kept = Counter({resource: nominated.kept_on(node.row, resource) for resource in added} if nominated else {})
         reasons = []
-        for each in shortfalls(wanted, node.existing.allocatable, node.requested):
+        for each in shortfalls(wanted, node.existing.allocatable, Counter(node.requested) + kept):
             if (resource := each.resource) in added:
                 phrase = f"have too little {resource} for the pod and its devices"
                 total, part, free = format_comparable(resource, each.wanted, added[resource], each.free)
                 detail = f"{resource}: wants {total}, of which {part} is for its devices, and {free} is free"
+                if kept[resource]:
+                    detail += " beside its nominated pods"
                 cause = Cause(CauseCode.INSUFFICIENT_RESOURCE, resource, phrase)
                 reasons.append(Reason(cause, detail, each.wanted, each.free))
         if not reasons:
-            assignment.device_requests = requests.added
+            assignment.device_requests, assignment.extra_resources = requests.added, requests.status
         return reasons
 
     def _uses(self, assignment: Assignment) -> list[DeviceUse]:
-        state, uses = self._context.state, []
+        devices, uses = self._context.state.index(DeviceIndex), []
         # Two entries of a pod can name the same claim.
         for key, claim in {claim.key: claim for claim in assignment.claims}.items():
             entries = frozenset(each.entry for each in assignment.claims if each.key == key)
             for result in claim.allocation.results:
-                device = state.index(DeviceIndex).device(result)
-                # From 1.38, admin access takes nothing from the node.
-                if device is not None and device.node_resources and not (result.admin and state.features.minor >= 38):
+                device = devices.device(result)
+                # Admin access takes nothing from the node.
+                if device is not None and device.node_resources and not result.admin:
                     uses.append(DeviceUse(entries, result, device))
         return uses
 

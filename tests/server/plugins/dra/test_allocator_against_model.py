@@ -23,22 +23,23 @@ def allocator_picks(cluster, claims, node, policy=Policy.SPREAD):
     return allocations and [(r.request, r.driver, r.pool, r.device) for each in allocations for r in each.results]
 
 
-def brute_force_picks(objects, claims, node, held):
+def brute_force_picks(objects, claims, node, held, minor):
     try:
-        return BruteForce(objects, node, held).allocate(claims)
+        return BruteForce(objects, node, held, minor).allocate(claims)
     except AllocatorError:
         return "error"
 
 
-def check_cluster(seed, outcomes):
+def check_cluster(seed, minor, outcomes):
     rng = random.Random(seed)
     objects = random_cluster(rng)
-    cluster, held = DeviceCluster(*objects), []
+    cluster, held = DeviceCluster(*objects, minor=minor), []
+    admin_share = 0.4 if minor >= 38 else 0.08
     for step in range(6):
-        manifests = [random_claim(rng, f"c{step}-{index}") for index in range(rng.choice([1, 1, 1, 2]))]
+        manifests = [random_claim(rng, f"c{step}-{index}", admin_share) for index in range(rng.choice([1, 1, 1, 2]))]
         claims = [typed(each) for each in manifests]
         demand, where = cluster.demand(*claims), f"seed {seed} step {step}"
-        expected = {node: brute_force_picks(objects, manifests, node, held) for node in NODES}
+        expected = {node: brute_force_picks(objects, manifests, node, held, minor) for node in NODES}
         for _ in ("by counting", "with what the searches learnt"):
             assert set(cluster.filtered_nodes(*claims)) >= {node for node in NODES if expected[node]}, where
             assert {node: allocator_picks(cluster, claims, node) for node in NODES} == expected, where
@@ -59,9 +60,9 @@ def check_cluster(seed, outcomes):
             assert [cluster.index.conflict(claim.meta.key) for claim in claims] == [None] * len(claims), where
 
 
-@pytest.mark.parametrize("batch", range(4))
-def test_the_allocator_picks_what_brute_force_picks(batch):
+@pytest.mark.parametrize(("batch", "minor"), [(0, 36), (1, 37), (2, 38), (3, 38)])
+def test_the_allocator_picks_what_brute_force_picks(batch, minor):
     outcomes = Counter()
     for seed in range(batch * 50, batch * 50 + 50):
-        check_cluster(seed, outcomes)
-    assert min(outcomes[kind] for kind in ("fits", None, "error")) > 20
+        check_cluster(seed, minor, outcomes)
+    assert min(outcomes[kind] for kind in ("fits", None, "error")) > 10

@@ -192,6 +192,8 @@ class ResourcePool:
                 if set_name in sets:
                     errors.append(f"counter set {set_name} is published twice")
                 sets.add(set_name)
+                if self.features.minor >= 38 and any(total < 0 for _, total in counters):
+                    errors.append(f"counter set {set_name} has a negative counter")
                 self.counter_totals.update({(set_name, counter): total for counter, total in counters})
         partitionable = self.features.on(Feature.PARTITIONABLE_DEVICES)
         for resource_slice in slices:
@@ -202,7 +204,7 @@ class ResourcePool:
                     self.devices[device.name] = device
                 elif sets:
                     errors.append(f"device {device.name} is published twice")
-                if device.consumes and partitionable and (error := self._unknown_counter(device, sets)):
+                if device.consumes and partitionable and (error := self._counter_error(device, sets)):
                     errors.append(error)
                 if (reach := resource_slice.available_on or device.available_on) is not None:
                     self.by_reach.setdefault(reach, []).append((position, device, reach))
@@ -250,12 +252,14 @@ class ResourcePool:
             return []
         return [(position, device, reach) for position, (device, reach) in enumerate(devices)]
 
-    def _unknown_counter(self, device: Device, sets: set[str]) -> str:
-        """An error if the device consumes a counter that the pool does not publish, otherwise ""."""
+    def _counter_error(self, device: Device, sets: set[str]) -> str:
+        """An error if the device consumes a counter that the pool lacks or, from 1.38, a negative amount."""
         for set_name, counters in device.consumes:
             if set_name not in sets:
                 return f"device {device.name} consumes counter set {set_name}, which is not published"
-            for counter, _ in counters:
+            for counter, amount in counters:
+                if amount < 0 and self.features.minor >= 38:
+                    return f"device {device.name} consumes a negative amount of counter {counter}"
                 if (set_name, counter) not in self.counter_totals:
                     return f"device {device.name} consumes counter {counter}, which counter set {set_name} lacks"
         return ""

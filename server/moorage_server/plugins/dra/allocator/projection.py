@@ -142,7 +142,7 @@ class Projector:
 
     def __init__(self, attributes_read: AttributesRead, features: Features) -> None:
         self._attributes_read = attributes_read
-        self._lists_enabled = features.on(Feature.LIST_ATTRIBUTES)
+        self._lists_enabled = _selectors_read_lists(features)
         self._minor = features.minor
         self._binding_enabled = features.on(Feature.BINDING_CONDITIONS) and features.on(Feature.DEVICE_STATUS)
         self.examples: list[tuple[str, Device]] = []
@@ -253,7 +253,7 @@ def why_failed(subrequest: SubRequest, section: PoolSection, index: int) -> str:
     ]
     for owner, selectors in owners:
         try:
-            _matches(selectors, section.pool.driver, device, section.pool.features.on(Feature.LIST_ATTRIBUTES))
+            _matches(selectors, section.pool.driver, device, _selectors_read_lists(section.pool.features))
         except SelectorFailed as error:
             return f"a selector of {owner} failed in pool {section.pool.label}: {error}"
     selects = f"{request} selects device {section.label(index)}"
@@ -266,6 +266,10 @@ def why_failed(subrequest: SubRequest, section: PoolSection, index: int) -> str:
 
 def _capacity_error(subrequest: SubRequest, rules: CapacityRules, device: Device) -> str:
     return rules.error(device.capacity, subrequest.doubtful_capacity, subrequest.alternative.admin)
+
+
+def _selectors_read_lists(features: Features) -> bool:
+    return features.minor >= 37 or features.on(Feature.LIST_ATTRIBUTES)
 
 
 def _matches(selectors: tuple[Selector, ...], driver: str, device: Device, lists_enabled: bool) -> bool:

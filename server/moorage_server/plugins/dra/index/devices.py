@@ -73,7 +73,7 @@ class DevicesFound(Value, frozen=True):
 class DevicesNotFound(Value, frozen=True):
     statistics: Statistics
     problem: str = ""
-    """If invalid pools reach the node, what is wrong with them."""
+    """What is wrong with the node's invalid pools and, for allocation mode All, its incomplete ones."""
 
 
 class DeviceIndex(Index):
@@ -274,8 +274,9 @@ class DeviceIndex(Index):
         if isinstance(outcome, SearchAborted):
             raise CannotEvaluate(f"on node {self._table.at(row).name}, {outcome.describe(demand, node.sections)}")
         view.remember_no_fit(compiled, node)
-        invalid = [section.problem for section in node.sections if section.layout.health is PoolHealth.INVALID]
-        return DevicesNotFound(outcome.statistics, "; ".join(invalid))
+        asks_for_all = any(subrequest.alternative.count is None for subrequest in demand.subrequests)
+        blocking = [each for each in node.sections if asks_for_all or each.layout.health is PoolHealth.INVALID]
+        return DevicesNotFound(outcome.statistics, "; ".join(each.problem for each in blocking if each.problem))
 
     def equivalence_classes(self, demand: DeviceDemand) -> Ids:
         """A number for each row. Rows with equal numbers agree on whether the demand fits, and with which subrequests.
