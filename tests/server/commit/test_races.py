@@ -52,7 +52,7 @@ def test_a_sync_spares_what_is_written_or_confirmed_in_the_commit_that_finishes_
     def together(transaction):
         applying(a_pod("updated", nodeName="n"))(transaction)
         leases.confirm(transaction, reserved.reservation.id, ())
-        return observing.prune(transaction, ["Pod"], (), began.revision)
+        return observing.prune(transaction, ["Pod"], observing.Listing(began.revision))
 
     assert write(cluster, together) == 1
     assert read(cluster, lambda state: state.nodes.find("n").requested["pods"]) == 2
