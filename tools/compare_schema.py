@@ -75,7 +75,7 @@ def compare(kinds: Kinds) -> Iterator[Finding]:
     for (kind, api_version), schema in sorted(kinds.items()):
         if kind.endswith("List"):
             continue
-        header = {"apiVersion": api_version, "kind": kind, "metadata": {"name": "1", "namespace": "1"}}
+        header: Json = {"apiVersion": api_version, "kind": kind, "metadata": {"name": "1", "namespace": "1"}}
         outcome = _read(header)
         verdict = Verdict.READ
         if outcome.problems_at(("apiVersion",)):
