@@ -1,7 +1,8 @@
 """PodDisruptionBudgets: what the Eviction API would say to the eviction of a pod.
 
 Preempt uses this to prefer victims that violate no budget, and Drain to report the budgets that block a node. An
-eviction is charged to a budget if it uses up one of the disruptions that the budget allows.
+eviction is charged to a budget if it uses up one of the disruptions that the budget allows. A budget that Moorage
+could not read may select any pod in its namespace, so it is charged for all of them, and allows none.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from typing import NamedTuple
 from moorage_server.model.base import Json
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PodDisruptionBudget
+from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import PodInfo
 
@@ -27,7 +29,6 @@ class _BudgetStatus(NamedTuple):
     protects_unready: bool
     """Whether the eviction of a pod that is not ready is charged too."""
     unusable_because: str
-    """Why the budget allows nothing, whatever its status.disruptionsAllowed says. Empty if that number holds."""
 
 
 class DisruptionBudgets:
@@ -42,15 +43,23 @@ class DisruptionBudgets:
                 self._by_label[index_key].append(budget)
         self._selecting_cache: dict[tuple[object, ...], tuple[str, ...]] = {}
         self._statuses: dict[str, _BudgetStatus] = {}
+        self._unreadable: dict[str, str] = {}
+        """By namespace, the key of its first unreadable budget."""
+        for _, record in sorted(state.unreadable.items()):
+            if record.kind == PodDisruptionBudget.kind:
+                self._unreadable.setdefault(keys.split_object_key(record.key)[0], record.key)
+                self._statuses[record.key] = _BudgetStatus(0, True, f"it cannot be read: {record.problem}")
 
     def __bool__(self) -> bool:
-        return bool(self._budgets)
+        return bool(self._budgets or self._unreadable)
 
     def selecting(self, pod: Pod) -> tuple[str, ...]:
         """The keys of the budgets that select a pod, sorted."""
+        namespace, labels = pod.meta.namespace, pod.meta.labels
+        if namespace in self._unreadable:
+            return (self._unreadable[namespace],)
         if not self._budgets:
             return ()
-        namespace, labels = pod.meta.namespace, pod.meta.labels
         cache_key = (namespace, *labels.items())
         if (found := self._selecting_cache.get(cache_key)) is None:
             index_keys = [(namespace,), *((namespace, *label) for label in labels.items())]
@@ -85,7 +94,7 @@ class DisruptionBudgets:
         return self._status(key).allowed
 
     def unusable_because(self, key: str) -> str:
-        """Why the Eviction API does not go by the budget's status, and allows no disruption. Empty if it does."""
+        """Why the budget allows no disruption, whatever its status.disruptionsAllowed says. Usually empty."""
         return self._status(key).unusable_because
 
     def _status(self, key: str) -> _BudgetStatus:

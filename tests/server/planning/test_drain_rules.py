@@ -121,6 +121,24 @@ def test_drain_and_preempt_answer_as_the_eviction_api(cluster, objects, allowed)
     assert victims(plan) == (["a"] if allowed else [])
 
 
+def test_an_unreadable_budget_protects_its_whole_namespace(cluster):
+    api = cluster(*TWO, web(), running("b", "n2", "0", namespace="other"))
+    api.apply(a_budget("db", minAvailable="most"), fence_unreadable=True)
+    plan = api.drain("n1")
+    assert (blockers(plan), plan.no_budgets) == ([("BUDGET", "a")], False)
+    assert "cannot be read: spec.minAvailable" in plan.nodes[0].blockers[0].message
+    assert verdict(api.drain("n2")) == "POSSIBLE"
+    assert verdict(api.preempt(a_pod("urgent", "8", priority=10), nodes="n1", keep_budgets=True)) == "BLOCKED"
+
+
+def test_an_unreadable_pod_is_given_no_place(cluster):
+    api = cluster(*TWO)
+    api.apply(running("a", "n1", "plenty"), fence_unreadable=True)
+    for plan in (api.drain("n1"), api.drain(node_selector=f"{HOSTNAME}=n1")):
+        assert blockers(plan) == [("NO_PLACE", "a")]
+        assert "Pod default/a cannot be read" in plan.nodes[0].blockers[0].message
+
+
 def test_a_drain_says_when_it_saw_no_budgets(cluster):
     api = cluster(*TWO)
     assert (api.drain("n1").no_budgets, api.drain().no_budgets) == (True, True)

@@ -126,12 +126,17 @@ def tight_case(cluster, seed):
     return client, documents, {name: bind(client, each, nodes="n0") for name, each in documents.items()}, ["n0"]
 
 
+def cordon(client, names):
+    """The nodes stay in the zones that `random_nodes` gives them, so they are still spread domains."""
+    client.apply([a_node(name, labels={ZONE: f"z{int(name[1:]) % 2}"}, unschedulable=True) for name in names])
+
+
 def can_remove(make_case, seed, nodes):
     """Whether brute force finds places for the pods of these nodes, in a new copy of the seed's cluster."""
     client, documents, node_of, _ = make_case(seed)
     moving = {name: documents[name] for name, node in node_of.items() if node in nodes}
     remove(client, moving)
-    client.delete([f"Node/{name}" for name in nodes])
+    cordon(client, nodes)
     return can_place_all(client, moving, sorted({"n0", "n1", "n2", "n3"} - set(nodes)))
 
 
@@ -162,7 +167,7 @@ def check_drain(make_case, seed):
     going = [node.node for node in plan.nodes if verdict(node) == "POSSIBLE"]
     assert moves(plan).keys() == {name for name, node in node_of.items() if node in going}
     remove(client, moves(plan))
-    client.delete([f"Node/{name}" for name in going])
+    cordon(client, going)
     for move in plan.moves:
         assert move.from_node == node_of[move.decision.pod.name]
         assert bind(client, documents[move.decision.pod.name], nodes=move.decision.node) == move.decision.node

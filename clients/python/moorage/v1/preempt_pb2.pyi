@@ -75,7 +75,7 @@ class PreemptResponse(_message.Message):
     verdict: _verdict_pb2.Verdict.ValueType
     """Whether the demand fits once the victims are gone."""
     message: _builtins.str
-    """Why not, for a person."""
+    """For a person: why not or, in a possible plan, which terminating victims a nominated pod still waits for."""
     least_harm: _builtins.bool
     """The search proved that no set of victims does less harm."""
     @_builtins.property
