@@ -13,6 +13,7 @@ from click.shell_completion import CompletionItem
 
 from moorage._manifests import ManifestText, decode, read_manifests
 from moorage.v1.common_pb2 import ObjectRef, Position
+from moorage_cli.output.screen import WARNING, Screen
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -105,6 +106,10 @@ def _read_files(ctx: click.Context, _: click.Parameter, names: tuple[str, ...]) 
         else:
             ctx.meta["moorage.stdin"] = True
             texts.append(decode(sys.stdin.buffer.read(), "standard input"))
+    # A failed `kubectl get > file` leaves an empty file. The commands refuse it if it is their only one.
+    for text in texts if len(texts) > 1 else ():
+        if not text or text.isspace():
+            Screen(stderr=True).line((f"Warning: {text.name} is empty.", WARNING))
     return texts
 
 

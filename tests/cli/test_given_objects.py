@@ -115,3 +115,9 @@ def test_a_folder_may_hold_a_kustomization(run, tmp_path, name, command):
     (tmp_path / name).write_text("resources:\n- pod.json\n")
     (tmp_path / "pod.json").write_text(json.dumps(a_pod("a")))
     assert f"Skipped Kustomization {tmp_path / name}: " in run(command, tmp_path).stderr
+
+
+def test_an_empty_file_among_others_is_named(run, tmp_path):
+    (tmp_path / "nodes.json").write_text(json.dumps(a_node("n1")))
+    (tmp_path / "pods.json").touch()
+    assert run("why --cluster-file", tmp_path).stderr == f"Warning: {tmp_path / 'pods.json'} is empty.\n"

@@ -37,7 +37,7 @@ _PER_REPLICA_KEYS = {
     "batch.kubernetes.io/job-completion-index",
     "statefulset.kubernetes.io/pod-name",
 }
-# These often differ between replicas too, and have no effect on scheduling.
+# These often differ between replicas too. Only what `_mount_features` takes from them affects scheduling.
 _IRRELEVANT_CONTAINER_FIELDS = {"args", "command", "env", "envFrom", "volumeMounts"}
 _IRRELEVANT_VOLUME_TYPES = {"configMap", "downwardAPI", "emptyDir", "projected", "secret"}
 
@@ -113,7 +113,18 @@ def _equivalence_key(pod: Json, namespace: str, allocated_claims: set[tuple[str,
     has_own_claim = any((namespace, claim.get("resourceClaimName")) in allocated_claims for claim in generated_claims)
     has_own_volume = any("ephemeral" in volume for volume in spec["volumes"])
     own_name = _name(pod) if has_own_claim or has_own_volume else ""
-    return [spec, metadata, len(generated_claims), "deletionTimestamp" in pod["metadata"], own_name]
+    progress = [len(generated_claims), "deletionTimestamp" in pod["metadata"], status.get("nominatedNodeName")]
+    return [spec, metadata, progress, own_name, _mount_features(pod["spec"])]
+
+
+def _mount_features(spec: Json) -> object:
+    """The parts of volume mounts and projected volumes that need a feature which a node must declare."""
+    containers = [*(spec.get("initContainers") or ()), *(spec.get("containers") or ())]
+    mounts = [mount for container in containers for mount in container.get("volumeMounts") or ()]
+    projected = [volume.get("projected") or {} for volume in spec.get("volumes") or ()]
+    certificates = [source.get("podCertificate") for each in projected for source in each.get("sources") or ()]
+    key_types = sorted(str(each.get("keyType")) for each in certificates if each)
+    return [any(mount.get("bindMountOptions") for mount in mounts), key_types]
 
 
 def _explain_group(client: Client, names: list[str], pods: list[Json]) -> PendingGroup:

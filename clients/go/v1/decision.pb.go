@@ -660,9 +660,12 @@ type Decision struct {
 	// Set if the pod asks for group resources.
 	Groups *GroupAssignment `protobuf:"bytes,10,opt,name=groups,proto3" json:"groups,omitempty"`
 	// Set if devices were searched for.
-	Search        *SearchStatistics `protobuf:"bytes,11,opt,name=search,proto3" json:"search,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Search *SearchStatistics `protobuf:"bytes,11,opt,name=search,proto3" json:"search,omitempty"`
+	// Set if the pod's devices have nodeAllocatableResources: the value for its status.extraNodeAllocatableResources, as
+	// JSON. Write it before binding the pod, or that room is free again once the pod is bound.
+	ExtraNodeAllocatableResourcesJson string `protobuf:"bytes,12,opt,name=extra_node_allocatable_resources_json,json=extraNodeAllocatableResourcesJson,proto3" json:"extra_node_allocatable_resources_json,omitempty"`
+	unknownFields                     protoimpl.UnknownFields
+	sizeCache                         protoimpl.SizeCache
 }
 
 func (x *Decision) Reset() {
@@ -770,6 +773,13 @@ func (x *Decision) GetSearch() *SearchStatistics {
 		return x.Search
 	}
 	return nil
+}
+
+func (x *Decision) GetExtraNodeAllocatableResourcesJson() string {
+	if x != nil {
+		return x.ExtraNodeAllocatableResourcesJson
+	}
+	return ""
 }
 
 // A node that can take the pod.
@@ -1640,7 +1650,7 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\arequest\x18\x01 \x01(\tR\arequest\x12\x16\n" +
 	"\x06driver\x18\x02 \x01(\tR\x06driver\x12\x12\n" +
 	"\x04pool\x18\x03 \x01(\tR\x04pool\x12\x16\n" +
-	"\x06device\x18\x04 \x01(\tR\x06device\"\x81\x04\n" +
+	"\x06device\x18\x04 \x01(\tR\x06device\"\xd3\x04\n" +
 	"\bDecision\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12-\n" +
 	"\aoutcome\x18\x02 \x01(\x0e2\x13.moorage.v1.OutcomeR\aoutcome\x12\x12\n" +
@@ -1656,7 +1666,8 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\avolumes\x18\t \x03(\v2\x19.moorage.v1.VolumeBindingR\avolumes\x123\n" +
 	"\x06groups\x18\n" +
 	" \x01(\v2\x1b.moorage.v1.GroupAssignmentR\x06groups\x124\n" +
-	"\x06search\x18\v \x01(\v2\x1c.moorage.v1.SearchStatisticsR\x06search\"\xa7\x01\n" +
+	"\x06search\x18\v \x01(\v2\x1c.moorage.v1.SearchStatisticsR\x06search\x12P\n" +
+	"%extra_node_allocatable_resources_json\x18\f \x01(\tR!extraNodeAllocatableResourcesJson\"\xa7\x01\n" +
 	"\tCandidate\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x14\n" +
 	"\x05score\x18\x02 \x01(\x01R\x05score\x126\n" +

@@ -116,6 +116,15 @@ def test_replicas_are_asked_about_once_and_each_pod_is_judged_alone(client):
     assert verdicts(facts_of(client)) == [(["big"], "refused"), (["web-2", "web-10"], "fits"), (["other"], "fits")]
 
 
+def test_a_pod_whose_mount_needs_a_node_feature_gets_its_own_answer(client):
+    pods = [a_pod(name, volumes=[{"name": "v", "emptyDir": {}}]) for name in "ab"]
+    pods[1]["spec"]["containers"][0]["volumeMounts"] = [
+        {"name": "v", "mountPath": "/v", "bindMountOptions": ["noexec"]}
+    ]
+    client.apply([a_node("n"), *pods])
+    assert verdicts(facts_of(client)) == [(["b"], "refused"), (["a"], "fits")]
+
+
 def test_a_replica_whose_own_claim_is_allocated_gets_its_own_answer(client):
     pods = [a_pod(name, uid=name, resourceClaims=[{"name": "g", "resourceClaimTemplateName": "t"}]) for name in "ab"]
     claims = [a_claim("a-g", status=allocated("n", "gpu-0")), a_claim("b-g")]

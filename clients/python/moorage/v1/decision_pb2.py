@@ -16,7 +16,7 @@ from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from moorage.v1 import common_pb2 as moorage_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moorage/v1/decision.proto\x12\nmoorage.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17moorage/v1/common.proto\"\xe2\x01\n\x06\x44\x65mand\x12\'\n\tmanifests\x18\x01 \x03(\x0b\x32\x14.moorage.v1.Manifest\x12$\n\x05nodes\x18\x02 \x01(\x0b\x32\x15.moorage.v1.NodeNames\x12\"\n\x06policy\x18\x03 \x01(\x0e\x32\x12.moorage.v1.Policy\x12\x1e\n\x04gang\x18\x04 \x01(\x0b\x32\x10.moorage.v1.Gang\x12)\n\x07\x64\x65vices\x18\x05 \x03(\x0b\x32\x18.moorage.v1.DeviceChoice\x12\x1a\n\x12\x61llocation_as_json\x18\x06 \x01(\x08\"\x1a\n\tNodeNames\x12\r\n\x05names\x18\x01 \x03(\t\"L\n\x04Gang\x12\x14\n\x0ctopology_key\x18\x01 \x01(\t\x12\x11\n\tmin_count\x18\x02 \x01(\r\x12\x1b\n\x13join_reservation_id\x18\x03 \x01(\t\"l\n\x0c\x44\x65viceChoice\x12\"\n\x03pod\x18\x01 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\r\n\x05\x63laim\x18\x02 \x01(\t\x12)\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x18.moorage.v1.ChosenDevice\"M\n\x0c\x43hosenDevice\x12\x0f\n\x07request\x18\x01 \x01(\t\x12\x0e\n\x06\x64river\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\"\xa2\x03\n\x08\x44\x65\x63ision\x12\"\n\x03pod\x18\x01 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12$\n\x07outcome\x18\x02 \x01(\x0e\x32\x13.moorage.v1.Outcome\x12\x0c\n\x04node\x18\x03 \x01(\t\x12+\n\x06\x63laims\x18\x04 \x03(\x0b\x32\x1b.moorage.v1.ClaimAllocation\x12)\n\ncandidates\x18\x05 \x03(\x0b\x32\x15.moorage.v1.Candidate\x12\x0f\n\x07message\x18\x06 \x01(\t\x12#\n\x07reasons\x18\x07 \x03(\x0b\x32\x12.moorage.v1.Reason\x12)\n\x0bnear_misses\x18\x08 \x03(\x0b\x32\x14.moorage.v1.NearMiss\x12*\n\x07volumes\x18\t \x03(\x0b\x32\x19.moorage.v1.VolumeBinding\x12+\n\x06groups\x18\n \x01(\x0b\x32\x1b.moorage.v1.GroupAssignment\x12,\n\x06search\x18\x0b \x01(\x0b\x32\x1c.moorage.v1.SearchStatistics\"\x87\x01\n\tCandidate\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05score\x18\x02 \x01(\x01\x12/\n\x05parts\x18\x03 \x03(\x0b\x32 .moorage.v1.Candidate.PartsEntry\x1a,\n\nPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xb6\x01\n\x0f\x43laimAllocation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12+\n\nallocation\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x17\n\x0f\x61llocation_json\x18\x03 \x01(\t\x12\x16\n\x0epod_claim_name\x18\x04 \x01(\t\x12\x19\n\x11\x61lready_allocated\x18\x05 \x01(\x08\x12\x1c\n\x14generated_claim_json\x18\x06 \x01(\t\"E\n\rVolumeBinding\x12\r\n\x05\x63laim\x18\x01 \x01(\t\x12\x0e\n\x06volume\x18\x02 \x01(\t\x12\x15\n\rselected_node\x18\x03 \x01(\t\"\xb6\x01\n\x0fGroupAssignment\x12\x12\n\nannotation\x18\x01 \x01(\t\x12?\n\ncontainers\x18\x02 \x03(\x0b\x32+.moorage.v1.GroupAssignment.ContainersEntry\x1aN\n\x0f\x43ontainersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.moorage.v1.ContainerGroups:\x02\x38\x01\"\x8c\x01\n\x0f\x43ontainerGroups\x12\x44\n\rallocate_from\x18\x01 \x03(\x0b\x32-.moorage.v1.ContainerGroups.AllocateFromEntry\x1a\x33\n\x11\x41llocateFromEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"E\n\x10SearchStatistics\x12\r\n\x05steps\x18\x01 \x01(\x04\x12\x12\n\nbacktracks\x18\x02 \x01(\x04\x12\x0e\n\x06pruned\x18\x03 \x01(\x04\"_\n\x06Reason\x12$\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x16.moorage.v1.ReasonCode\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\r\n\x05nodes\x18\x04 \x01(\r\"?\n\x08NearMiss\x12\x0c\n\x04node\x18\x01 \x01(\t\x12%\n\x08\x66\x61ilures\x18\x02 \x03(\x0b\x32\x13.moorage.v1.Failure\"\xe8\x01\n\x07\x46\x61ilure\x12$\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x16.moorage.v1.ReasonCode\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x13\n\x06wanted\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x16\n\tavailable\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12\x0f\n\x07holders\x18\x06 \x03(\t\x12+\n\x08requests\x18\x07 \x03(\x0b\x32\x19.moorage.v1.RequestFunnel\x12\x11\n\tshortfall\x18\x08 \x01(\tB\t\n\x07_wantedB\x0c\n\n_available\"w\n\rRequestFunnel\x12\r\n\x05\x63laim\x18\x01 \x01(\t\x12\x0f\n\x07request\x18\x02 \x01(\t\x12\x0e\n\x06wanted\x18\x03 \x01(\r\x12%\n\x05steps\x18\x04 \x03(\x0b\x32\x16.moorage.v1.FunnelStep\x12\x0f\n\x07holders\x18\x05 \x03(\t\"(\n\nFunnelStep\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\x0c\n\x04left\x18\x02 \x01(\r\"`\n\x0bGangOutcome\x12\x11\n\tpod_group\x18\x01 \x01(\t\x12\x0e\n\x06placed\x18\x02 \x01(\x08\x12\x0e\n\x06needed\x18\x03 \x01(\r\x12\x0e\n\x06\x66itted\x18\x04 \x01(\r\x12\x0e\n\x06\x64omain\x18\x05 \x01(\t*d\n\x06Policy\x12\x16\n\x12POLICY_UNSPECIFIED\x10\x00\x12\x11\n\rPOLICY_SPREAD\x10\x01\x12\x0f\n\x0bPOLICY_PACK\x10\x02\x12\x1e\n\x1aPOLICY_LEAST_FRAGMENTATION\x10\x03*\x97\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x12\n\x0eOUTCOME_PLACED\x10\x01\x12\x19\n\x15OUTCOME_UNSCHEDULABLE\x10\x02\x12\x15\n\x11OUTCOME_UNDECIDED\x10\x03\x12\x11\n\rOUTCOME_ERROR\x10\x04\x12\x1a\n\x16OUTCOME_ALREADY_PLACED\x10\x05*\xdb\x06\n\nReasonCode\x12\x1b\n\x17REASON_CODE_UNSPECIFIED\x10\x00\x12\x18\n\x14REASON_CODE_NO_NODES\x10\x01\x12\x1e\n\x1aREASON_CODE_NOT_CONSIDERED\x10\x02\x12\x1f\n\x1bREASON_CODE_SCHEDULING_GATE\x10\x03\x12\x1e\n\x1aREASON_CODE_MISSING_OBJECT\x10\x04\x12\x19\n\x15REASON_CODE_NODE_NAME\x10\x05\x12\"\n\x1eREASON_CODE_NODE_UNSCHEDULABLE\x10\x06\x12\x15\n\x11REASON_CODE_TAINT\x10\x07\x12\x1d\n\x19REASON_CODE_NODE_SELECTOR\x10\x08\x12\x1d\n\x19REASON_CODE_NODE_AFFINITY\x10\t\x12\x19\n\x15REASON_CODE_HOST_PORT\x10\n\x12%\n!REASON_CODE_INSUFFICIENT_RESOURCE\x10\x0b\x12\"\n\x1eREASON_CODE_VOLUME_UNAVAILABLE\x10\x0c\x12\x1d\n\x19REASON_CODE_VOLUME_IN_USE\x10\r\x12\x1c\n\x18REASON_CODE_VOLUME_LIMIT\x10\x0e\x12\x1f\n\x1bREASON_CODE_VOLUME_TOPOLOGY\x10\x0f\x12\x1e\n\x1aREASON_CODE_VOLUME_BINDING\x10\x10\x12\x1f\n\x1bREASON_CODE_TOPOLOGY_SPREAD\x10\x11\x12\x1c\n\x18REASON_CODE_POD_AFFINITY\x10\x12\x12!\n\x1dREASON_CODE_POD_ANTI_AFFINITY\x10\x13\x12&\n\"REASON_CODE_EXISTING_ANTI_AFFINITY\x10\x14\x12!\n\x1dREASON_CODE_CLAIM_UNAVAILABLE\x10\x15\x12\x17\n\x13REASON_CODE_DEVICES\x10\x16\x12\x1f\n\x1bREASON_CODE_GROUP_RESOURCES\x10\x17\x12\x14\n\x10REASON_CODE_GANG\x10\x18\x12\x1d\n\x19REASON_CODE_NODE_FEATURES\x10\x19\x12!\n\x1dREASON_CODE_UNREADABLE_OBJECT\x10\x1a\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moorage/v1/decision.proto\x12\nmoorage.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17moorage/v1/common.proto\"\xe2\x01\n\x06\x44\x65mand\x12\'\n\tmanifests\x18\x01 \x03(\x0b\x32\x14.moorage.v1.Manifest\x12$\n\x05nodes\x18\x02 \x01(\x0b\x32\x15.moorage.v1.NodeNames\x12\"\n\x06policy\x18\x03 \x01(\x0e\x32\x12.moorage.v1.Policy\x12\x1e\n\x04gang\x18\x04 \x01(\x0b\x32\x10.moorage.v1.Gang\x12)\n\x07\x64\x65vices\x18\x05 \x03(\x0b\x32\x18.moorage.v1.DeviceChoice\x12\x1a\n\x12\x61llocation_as_json\x18\x06 \x01(\x08\"\x1a\n\tNodeNames\x12\r\n\x05names\x18\x01 \x03(\t\"L\n\x04Gang\x12\x14\n\x0ctopology_key\x18\x01 \x01(\t\x12\x11\n\tmin_count\x18\x02 \x01(\r\x12\x1b\n\x13join_reservation_id\x18\x03 \x01(\t\"l\n\x0c\x44\x65viceChoice\x12\"\n\x03pod\x18\x01 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\r\n\x05\x63laim\x18\x02 \x01(\t\x12)\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x18.moorage.v1.ChosenDevice\"M\n\x0c\x43hosenDevice\x12\x0f\n\x07request\x18\x01 \x01(\t\x12\x0e\n\x06\x64river\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\"\xd1\x03\n\x08\x44\x65\x63ision\x12\"\n\x03pod\x18\x01 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12$\n\x07outcome\x18\x02 \x01(\x0e\x32\x13.moorage.v1.Outcome\x12\x0c\n\x04node\x18\x03 \x01(\t\x12+\n\x06\x63laims\x18\x04 \x03(\x0b\x32\x1b.moorage.v1.ClaimAllocation\x12)\n\ncandidates\x18\x05 \x03(\x0b\x32\x15.moorage.v1.Candidate\x12\x0f\n\x07message\x18\x06 \x01(\t\x12#\n\x07reasons\x18\x07 \x03(\x0b\x32\x12.moorage.v1.Reason\x12)\n\x0bnear_misses\x18\x08 \x03(\x0b\x32\x14.moorage.v1.NearMiss\x12*\n\x07volumes\x18\t \x03(\x0b\x32\x19.moorage.v1.VolumeBinding\x12+\n\x06groups\x18\n \x01(\x0b\x32\x1b.moorage.v1.GroupAssignment\x12,\n\x06search\x18\x0b \x01(\x0b\x32\x1c.moorage.v1.SearchStatistics\x12-\n%extra_node_allocatable_resources_json\x18\x0c \x01(\t\"\x87\x01\n\tCandidate\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05score\x18\x02 \x01(\x01\x12/\n\x05parts\x18\x03 \x03(\x0b\x32 .moorage.v1.Candidate.PartsEntry\x1a,\n\nPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xb6\x01\n\x0f\x43laimAllocation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12+\n\nallocation\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x17\n\x0f\x61llocation_json\x18\x03 \x01(\t\x12\x16\n\x0epod_claim_name\x18\x04 \x01(\t\x12\x19\n\x11\x61lready_allocated\x18\x05 \x01(\x08\x12\x1c\n\x14generated_claim_json\x18\x06 \x01(\t\"E\n\rVolumeBinding\x12\r\n\x05\x63laim\x18\x01 \x01(\t\x12\x0e\n\x06volume\x18\x02 \x01(\t\x12\x15\n\rselected_node\x18\x03 \x01(\t\"\xb6\x01\n\x0fGroupAssignment\x12\x12\n\nannotation\x18\x01 \x01(\t\x12?\n\ncontainers\x18\x02 \x03(\x0b\x32+.moorage.v1.GroupAssignment.ContainersEntry\x1aN\n\x0f\x43ontainersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.moorage.v1.ContainerGroups:\x02\x38\x01\"\x8c\x01\n\x0f\x43ontainerGroups\x12\x44\n\rallocate_from\x18\x01 \x03(\x0b\x32-.moorage.v1.ContainerGroups.AllocateFromEntry\x1a\x33\n\x11\x41llocateFromEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"E\n\x10SearchStatistics\x12\r\n\x05steps\x18\x01 \x01(\x04\x12\x12\n\nbacktracks\x18\x02 \x01(\x04\x12\x0e\n\x06pruned\x18\x03 \x01(\x04\"_\n\x06Reason\x12$\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x16.moorage.v1.ReasonCode\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\r\n\x05nodes\x18\x04 \x01(\r\"?\n\x08NearMiss\x12\x0c\n\x04node\x18\x01 \x01(\t\x12%\n\x08\x66\x61ilures\x18\x02 \x03(\x0b\x32\x13.moorage.v1.Failure\"\xe8\x01\n\x07\x46\x61ilure\x12$\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x16.moorage.v1.ReasonCode\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x13\n\x06wanted\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x16\n\tavailable\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12\x0f\n\x07holders\x18\x06 \x03(\t\x12+\n\x08requests\x18\x07 \x03(\x0b\x32\x19.moorage.v1.RequestFunnel\x12\x11\n\tshortfall\x18\x08 \x01(\tB\t\n\x07_wantedB\x0c\n\n_available\"w\n\rRequestFunnel\x12\r\n\x05\x63laim\x18\x01 \x01(\t\x12\x0f\n\x07request\x18\x02 \x01(\t\x12\x0e\n\x06wanted\x18\x03 \x01(\r\x12%\n\x05steps\x18\x04 \x03(\x0b\x32\x16.moorage.v1.FunnelStep\x12\x0f\n\x07holders\x18\x05 \x03(\t\"(\n\nFunnelStep\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\x0c\n\x04left\x18\x02 \x01(\r\"`\n\x0bGangOutcome\x12\x11\n\tpod_group\x18\x01 \x01(\t\x12\x0e\n\x06placed\x18\x02 \x01(\x08\x12\x0e\n\x06needed\x18\x03 \x01(\r\x12\x0e\n\x06\x66itted\x18\x04 \x01(\r\x12\x0e\n\x06\x64omain\x18\x05 \x01(\t*d\n\x06Policy\x12\x16\n\x12POLICY_UNSPECIFIED\x10\x00\x12\x11\n\rPOLICY_SPREAD\x10\x01\x12\x0f\n\x0bPOLICY_PACK\x10\x02\x12\x1e\n\x1aPOLICY_LEAST_FRAGMENTATION\x10\x03*\x97\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x12\n\x0eOUTCOME_PLACED\x10\x01\x12\x19\n\x15OUTCOME_UNSCHEDULABLE\x10\x02\x12\x15\n\x11OUTCOME_UNDECIDED\x10\x03\x12\x11\n\rOUTCOME_ERROR\x10\x04\x12\x1a\n\x16OUTCOME_ALREADY_PLACED\x10\x05*\xdb\x06\n\nReasonCode\x12\x1b\n\x17REASON_CODE_UNSPECIFIED\x10\x00\x12\x18\n\x14REASON_CODE_NO_NODES\x10\x01\x12\x1e\n\x1aREASON_CODE_NOT_CONSIDERED\x10\x02\x12\x1f\n\x1bREASON_CODE_SCHEDULING_GATE\x10\x03\x12\x1e\n\x1aREASON_CODE_MISSING_OBJECT\x10\x04\x12\x19\n\x15REASON_CODE_NODE_NAME\x10\x05\x12\"\n\x1eREASON_CODE_NODE_UNSCHEDULABLE\x10\x06\x12\x15\n\x11REASON_CODE_TAINT\x10\x07\x12\x1d\n\x19REASON_CODE_NODE_SELECTOR\x10\x08\x12\x1d\n\x19REASON_CODE_NODE_AFFINITY\x10\t\x12\x19\n\x15REASON_CODE_HOST_PORT\x10\n\x12%\n!REASON_CODE_INSUFFICIENT_RESOURCE\x10\x0b\x12\"\n\x1eREASON_CODE_VOLUME_UNAVAILABLE\x10\x0c\x12\x1d\n\x19REASON_CODE_VOLUME_IN_USE\x10\r\x12\x1c\n\x18REASON_CODE_VOLUME_LIMIT\x10\x0e\x12\x1f\n\x1bREASON_CODE_VOLUME_TOPOLOGY\x10\x0f\x12\x1e\n\x1aREASON_CODE_VOLUME_BINDING\x10\x10\x12\x1f\n\x1bREASON_CODE_TOPOLOGY_SPREAD\x10\x11\x12\x1c\n\x18REASON_CODE_POD_AFFINITY\x10\x12\x12!\n\x1dREASON_CODE_POD_ANTI_AFFINITY\x10\x13\x12&\n\"REASON_CODE_EXISTING_ANTI_AFFINITY\x10\x14\x12!\n\x1dREASON_CODE_CLAIM_UNAVAILABLE\x10\x15\x12\x17\n\x13REASON_CODE_DEVICES\x10\x16\x12\x1f\n\x1bREASON_CODE_GROUP_RESOURCES\x10\x17\x12\x14\n\x10REASON_CODE_GANG\x10\x18\x12\x1d\n\x19REASON_CODE_NODE_FEATURES\x10\x19\x12!\n\x1dREASON_CODE_UNREADABLE_OBJECT\x10\x1a\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,12 +29,12 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GROUPASSIGNMENT_CONTAINERSENTRY']._serialized_options = b'8\001'
   _globals['_CONTAINERGROUPS_ALLOCATEFROMENTRY']._options = None
   _globals['_CONTAINERGROUPS_ALLOCATEFROMENTRY']._serialized_options = b'8\001'
-  _globals['_POLICY']._serialized_start=2492
-  _globals['_POLICY']._serialized_end=2592
-  _globals['_OUTCOME']._serialized_start=2595
-  _globals['_OUTCOME']._serialized_end=2746
-  _globals['_REASONCODE']._serialized_start=2749
-  _globals['_REASONCODE']._serialized_end=3608
+  _globals['_POLICY']._serialized_start=2539
+  _globals['_POLICY']._serialized_end=2639
+  _globals['_OUTCOME']._serialized_start=2642
+  _globals['_OUTCOME']._serialized_end=2793
+  _globals['_REASONCODE']._serialized_start=2796
+  _globals['_REASONCODE']._serialized_end=3655
   _globals['_DEMAND']._serialized_start=97
   _globals['_DEMAND']._serialized_end=323
   _globals['_NODENAMES']._serialized_start=325
@@ -46,35 +46,35 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CHOSENDEVICE']._serialized_start=541
   _globals['_CHOSENDEVICE']._serialized_end=618
   _globals['_DECISION']._serialized_start=621
-  _globals['_DECISION']._serialized_end=1039
-  _globals['_CANDIDATE']._serialized_start=1042
-  _globals['_CANDIDATE']._serialized_end=1177
-  _globals['_CANDIDATE_PARTSENTRY']._serialized_start=1133
-  _globals['_CANDIDATE_PARTSENTRY']._serialized_end=1177
-  _globals['_CLAIMALLOCATION']._serialized_start=1180
-  _globals['_CLAIMALLOCATION']._serialized_end=1362
-  _globals['_VOLUMEBINDING']._serialized_start=1364
-  _globals['_VOLUMEBINDING']._serialized_end=1433
-  _globals['_GROUPASSIGNMENT']._serialized_start=1436
-  _globals['_GROUPASSIGNMENT']._serialized_end=1618
-  _globals['_GROUPASSIGNMENT_CONTAINERSENTRY']._serialized_start=1540
-  _globals['_GROUPASSIGNMENT_CONTAINERSENTRY']._serialized_end=1618
-  _globals['_CONTAINERGROUPS']._serialized_start=1621
-  _globals['_CONTAINERGROUPS']._serialized_end=1761
-  _globals['_CONTAINERGROUPS_ALLOCATEFROMENTRY']._serialized_start=1710
-  _globals['_CONTAINERGROUPS_ALLOCATEFROMENTRY']._serialized_end=1761
-  _globals['_SEARCHSTATISTICS']._serialized_start=1763
-  _globals['_SEARCHSTATISTICS']._serialized_end=1832
-  _globals['_REASON']._serialized_start=1834
-  _globals['_REASON']._serialized_end=1929
-  _globals['_NEARMISS']._serialized_start=1931
-  _globals['_NEARMISS']._serialized_end=1994
-  _globals['_FAILURE']._serialized_start=1997
-  _globals['_FAILURE']._serialized_end=2229
-  _globals['_REQUESTFUNNEL']._serialized_start=2231
-  _globals['_REQUESTFUNNEL']._serialized_end=2350
-  _globals['_FUNNELSTEP']._serialized_start=2352
-  _globals['_FUNNELSTEP']._serialized_end=2392
-  _globals['_GANGOUTCOME']._serialized_start=2394
-  _globals['_GANGOUTCOME']._serialized_end=2490
+  _globals['_DECISION']._serialized_end=1086
+  _globals['_CANDIDATE']._serialized_start=1089
+  _globals['_CANDIDATE']._serialized_end=1224
+  _globals['_CANDIDATE_PARTSENTRY']._serialized_start=1180
+  _globals['_CANDIDATE_PARTSENTRY']._serialized_end=1224
+  _globals['_CLAIMALLOCATION']._serialized_start=1227
+  _globals['_CLAIMALLOCATION']._serialized_end=1409
+  _globals['_VOLUMEBINDING']._serialized_start=1411
+  _globals['_VOLUMEBINDING']._serialized_end=1480
+  _globals['_GROUPASSIGNMENT']._serialized_start=1483
+  _globals['_GROUPASSIGNMENT']._serialized_end=1665
+  _globals['_GROUPASSIGNMENT_CONTAINERSENTRY']._serialized_start=1587
+  _globals['_GROUPASSIGNMENT_CONTAINERSENTRY']._serialized_end=1665
+  _globals['_CONTAINERGROUPS']._serialized_start=1668
+  _globals['_CONTAINERGROUPS']._serialized_end=1808
+  _globals['_CONTAINERGROUPS_ALLOCATEFROMENTRY']._serialized_start=1757
+  _globals['_CONTAINERGROUPS_ALLOCATEFROMENTRY']._serialized_end=1808
+  _globals['_SEARCHSTATISTICS']._serialized_start=1810
+  _globals['_SEARCHSTATISTICS']._serialized_end=1879
+  _globals['_REASON']._serialized_start=1881
+  _globals['_REASON']._serialized_end=1976
+  _globals['_NEARMISS']._serialized_start=1978
+  _globals['_NEARMISS']._serialized_end=2041
+  _globals['_FAILURE']._serialized_start=2044
+  _globals['_FAILURE']._serialized_end=2276
+  _globals['_REQUESTFUNNEL']._serialized_start=2278
+  _globals['_REQUESTFUNNEL']._serialized_end=2397
+  _globals['_FUNNELSTEP']._serialized_start=2399
+  _globals['_FUNNELSTEP']._serialized_end=2439
+  _globals['_GANGOUTCOME']._serialized_start=2441
+  _globals['_GANGOUTCOME']._serialized_end=2537
 # @@protoc_insertion_point(module_scope)

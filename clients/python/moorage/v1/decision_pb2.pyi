@@ -400,12 +400,17 @@ class Decision(_message.Message):
     VOLUMES_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     SEARCH_FIELD_NUMBER: _builtins.int
+    EXTRA_NODE_ALLOCATABLE_RESOURCES_JSON_FIELD_NUMBER: _builtins.int
     outcome: Global___Outcome.ValueType
     """What became of it."""
     node: _builtins.str
     """Set when placed."""
     message: _builtins.str
     """Why not, for a person."""
+    extra_node_allocatable_resources_json: _builtins.str
+    """Set if the pod's devices have nodeAllocatableResources: the value for its status.extraNodeAllocatableResources, as
+    JSON. Write it before binding the pod, or that room is free again once the pod is bound.
+    """
     @_builtins.property
     def pod(self) -> _common_pb2.ObjectRef:
         """The pod. A pod made from a workload has its generated name."""
@@ -454,10 +459,11 @@ class Decision(_message.Message):
         volumes: _abc.Iterable[Global___VolumeBinding] | None = ...,
         groups: Global___GroupAssignment | None = ...,
         search: Global___SearchStatistics | None = ...,
+        extra_node_allocatable_resources_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "pod", b"pod", "search", b"search"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "claims", b"claims", "groups", b"groups", "message", b"message", "near_misses", b"near_misses", "node", b"node", "outcome", b"outcome", "pod", b"pod", "reasons", b"reasons", "search", b"search", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "claims", b"claims", "extra_node_allocatable_resources_json", b"extra_node_allocatable_resources_json", "groups", b"groups", "message", b"message", "near_misses", b"near_misses", "node", b"node", "outcome", b"outcome", "pod", b"pod", "reasons", b"reasons", "search", b"search", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -107,6 +107,8 @@ def fill_decision(message: decision_pb2.Decision, decision: Decision, as_json: b
         return
     if hold.claims or hold.bindings:
         _fill_claims_and_volumes(message, hold, as_json)
+    if hold.extra_resources:
+        message.extra_node_allocatable_resources_json = hold.extra_resources.decode()
     if hold.groups:
         message.groups.annotation = hold.groups
         for container, sources in group_resources.assignments(hold.groups).items():
