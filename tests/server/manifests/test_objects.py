@@ -121,7 +121,7 @@ def test_unknown_fields_of_claims_devices_and_groups_are_listed():
     claim = read_object(changed(SAMPLES["ResourceClaim"], f"{REQUEST}.exactly.selector", []))
     assert claim.spec.unsupported == ("spec.devices.requests[0].exactly.selector",)
     pool = read_object(changed(changed(SAMPLES["ResourceSlice"], f"{DEVICE}.taint", []), "spec.future", 1))
-    assert pool.devices[0].unsupported == ("taint", "spec.future")
+    assert (pool.devices[0].unsupported, pool.unsupported) == (("taint",), ("spec.future",))
     assert read_object(changed(SAMPLES["PodGroup"], "spec.future", 1)).unsupported == ("spec.future",)
 
 

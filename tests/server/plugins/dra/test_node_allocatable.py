@@ -146,3 +146,14 @@ def test_the_room_is_stored_with_the_hold():
     hold = Hold(typed(a_pod("p")), "n1", "r", device_requests=(("cpu", 2000),), extra_resources=b"[]")
     assert codec.decode(keys.hold_key(hold), codec.encode(hold)) == hold
     assert dict(hold.requests)["cpu"] == 3000
+
+
+def test_a_gang_never_overcommits_with_devices_that_differ_or_a_shared_mapping(api):
+    unequal = taking(PER_POD, count=2)
+    unequal["spec"]["devices"][1]["nodeAllocatableResources"] = {"cpu": {"mapping": {"deviceMultiplier": "5"}}}
+    api.apply([host(), a_class(), unequal, a_template("one")])
+    assert "PLACED" not in outcomes(api.reserve([a_pod(name, **from_template("one")) for name in "ab"], gang=True))
+    api.apply(taking({"mapping": {"deviceMultiplier": "1"}}))
+    sharing = [a_claim("c"), *(a_pod(name, claims=["c"]) for name in "ab")]
+    assert "PLACED" not in outcomes(api.reserve(sharing, gang=True))
+    assert free(api, "n1") == 8000
