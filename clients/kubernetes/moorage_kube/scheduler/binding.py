@@ -7,6 +7,7 @@ Moorage. If a step fails, the scheduler calls `undo` before it releases the rese
 
 from __future__ import annotations
 
+import json
 import logging
 import time
 from collections.abc import Sequence
@@ -91,6 +92,12 @@ class BindingCycle:
                 self._unready_claims.append(path)
         for volume in decision.volumes:
             retry_on_conflict(partial(volumes.start_binding, writer, namespace, volume))
+        # The kubelet and every scheduler learn from this what the pod's devices take of the node. An empty list clears
+        # what an earlier attempt wrote.
+        extra = json.loads(decision.extra_node_allocatable_resources_json or "[]")
+        if extra or pod.get("status", {}).get("extraNodeAllocatableResources"):
+            patch = {"metadata": {"uid": pod["metadata"]["uid"]}, "status": {"extraNodeAllocatableResources": extra}}
+            writer.write("PATCH", f"{claims.pod_path(pod)}/status", patch)
 
     def _wait_until_ready(self) -> None:
         writer, kube = self.writer, self.writer.kube

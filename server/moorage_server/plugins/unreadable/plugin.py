@@ -89,7 +89,7 @@ def _ruled_out(record: Unreadable, pod: Pod, drivers: set[str], state: ClusterSt
 
 def _node_cause(record: Unreadable) -> Cause:
     field = record.problem.partition(": ")[0]
-    return _cause(record, f"depend on {record.kind} {record.key}, which cannot be read ({field})")
+    return _cause(record, f"are affected by {record.kind} {record.key}, which cannot be read ({field})")
 
 
 def _cause(record: Unreadable, phrase: str) -> Cause:
