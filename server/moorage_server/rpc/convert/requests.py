@@ -9,9 +9,10 @@ from __future__ import annotations
 import difflib
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
+from typing import TypeVar
 
 import msgspec
 from google.protobuf import json_format
@@ -31,7 +32,7 @@ from moorage_server.manifests import (
     read_demand,
     read_label_selector,
 )
-from moorage_server.model.base import Json, object_key
+from moorage_server.model.base import Json, KubeObject, object_key
 from moorage_server.model.claims import DeviceResult
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.features import Feature, minor_of
@@ -45,6 +46,8 @@ from moorage_server.reservations.settings import DEFAULT_SILENCE_LIMIT, MirrorOp
 from moorage_server.rpc.convert import request_limits
 from moorage_server.scheduler.demand import INVALID_ID_FIX, Demand, Gang, demand_of, is_valid_id
 from moorage_store import Position
+
+T = TypeVar("T")
 
 _MAX_MANIFESTS_NAMED = 16
 _POLICIES = {
@@ -98,14 +101,25 @@ def _parse_into(found: list[Json], ends: list[int], manifests: Iterable[common_p
         ends.append(len(found))
 
 
-def observed_objects(
-    manifests: Iterable[common_pb2.Manifest], fence_unreadable: bool = False
-) -> tuple[list[ReportedObject], list[Skipped]]:
+def observed_objects(manifests: Iterable[common_pb2.Manifest]) -> tuple[list[KubeObject], list[Skipped]]:
     """Returns the validated objects to store, and those that are skipped because Moorage does not use their kind."""
-    objects: list[ReportedObject] = []
+    return _read_all(manifests, read_valid)
+
+
+def reported_objects(
+    manifests: Iterable[common_pb2.Manifest], fence_unreadable: bool
+) -> tuple[list[ReportedObject], list[Skipped]]:
+    """Like `observed_objects`. With `fence_unreadable`, an object that cannot be read is returned as fenced off."""
+    return _read_all(manifests, read_or_fence if fence_unreadable else read_valid)
+
+
+def _read_all(
+    manifests: Iterable[common_pb2.Manifest], read: Callable[[Json], T | Skipped]
+) -> tuple[list[T], list[Skipped]]:
+    objects: list[T] = []
     skipped: list[Skipped] = []
     with _traced_documents(manifests, "manifests") as parsed:
-        for obj in map(read_or_fence if fence_unreadable else read_valid, parsed):
+        for obj in map(read, parsed):
             if isinstance(obj, Skipped):
                 skipped.append(obj)
             else:

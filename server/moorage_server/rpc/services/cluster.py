@@ -49,7 +49,7 @@ class ClusterService:
     @needs(AccessRole.ADMIN)
     def apply(self, request: pb.ApplyRequest, call: ServerCall) -> pb.ApplyResponse:
         cluster, timer = self._clusters.get(request.cluster), call.timer()
-        objects, skipped = requests.observed_objects(request.manifests, request.fence_unreadable)
+        objects, skipped = requests.reported_objects(request.manifests, request.fence_unreadable)
         applied, position = cluster.write(lambda transaction: apply(transaction, objects), timer, creates=True)
         response = pb.ApplyResponse(unchanged=applied.unchanged)
         _fill_applied(response, applied, skipped, position)
@@ -89,7 +89,7 @@ class ClusterService:
             if not step.HasField("page"):
                 raise InvalidInput("step", "only pages and finish may follow begin", "start another Sync instead")
             response, timer = pb.SyncResponse(), call.timer()
-            objects, skipped = requests.observed_objects(step.page.manifests, first.begin.fence_unreadable)
+            objects, skipped = requests.reported_objects(step.page.manifests, first.begin.fence_unreadable)
             applied, position = sync.apply_page(objects, timer)
             _fill_applied(response, applied, skipped, position)
             yield response
