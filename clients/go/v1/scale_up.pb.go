@@ -310,7 +310,7 @@ type ScaleUpResponse struct {
 	UpcomingNodes []*UpcomingNode `protobuf:"bytes,8,rep,name=upcoming_nodes,json=upcomingNodes,proto3" json:"upcoming_nodes,omitempty"`
 	// One for each gang.
 	Gangs []*GangOutcome `protobuf:"bytes,9,rep,name=gangs,proto3" json:"gangs,omitempty"`
-	// Objects of the demand that play no part in it.
+	// Objects of the demand that play no part in it, and the cluster's DaemonSets that cannot be read.
 	Skipped       []*Skipped `protobuf:"bytes,10,rep,name=skipped,proto3" json:"skipped,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -219,7 +219,7 @@ class ScaleUpResponse(_message.Message):
 
     @_builtins.property
     def skipped(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Skipped]:
-        """Objects of the demand that play no part in it."""
+        """Objects of the demand that play no part in it, and the cluster's DaemonSets that cannot be read."""
 
     def __init__(
         self,

@@ -9,7 +9,8 @@ cluster state, whose changes are undone afterwards. Start reading at `plan`, whi
    `planned_placements` (what an earlier plan intended). `simulation` puts such nodes and pods into the state.
 2. Measuring: `new_nodes` builds a node from a template, and `node_types` and `device_sizes` measure the pods on it.
 3. The model: `bin_packing` defines it, and `node_mix` solves it with `first_fit`, `local_search` and `linear_program`.
-4. Placing: `draft` is the plan so far. `growth` adds nodes to it for single pods, `gangs` for gangs, and `together`
-   for pods that must share a host or a zone. `replay` checks that the result works when all nodes are created first.
+4. Placing, in the order that `placing` sets: `draft` is the plan so far. `growth` adds nodes to it for single pods,
+   `gangs` for gangs, and `together` for pods that must share a host or a zone. `replay` checks that the result still
+   works when all the nodes are created first.
 5. The answer: `refusals` explains the pods that got no node, and `lower_bound` limits what a better plan could save.
 """

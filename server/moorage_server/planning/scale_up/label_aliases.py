@@ -83,7 +83,7 @@ class LabelAliases:
         expressions = [part for each in selectors if each for term in each.terms for part in term.expressions]
         for capacity in self._state.objects(CSIStorageCapacity).values():
             expressions += capacity.topology.expressions if capacity.topology else ()
-        values = defaultdict(set)
+        values: dict[str, set[str]] = defaultdict(set)
         for expression in expressions:
             values[expression.key].update(expression.values if expression.operator == "In" else ())
         for volume in volumes:

@@ -17,7 +17,7 @@ from moorage_server.model.node_selection import selects
 from moorage_server.model.nodes import Node
 from moorage_server.model.selectors import Expression
 from moorage_server.model.storage import CSINode, CSIStorageCapacity, PersistentVolume
-from moorage_server.planning.scale_up.label_aliases import HOSTNAME, topology_keys
+from moorage_server.planning.scale_up.label_aliases import HOSTNAME, LabelAliases, topology_keys
 from moorage_server.planning.scale_up.simulation import parse_manifest
 from moorage_server.state.cluster_state import ClusterState
 
@@ -25,16 +25,16 @@ _MACHINE_KEY = re.compile(r"(?:host|instance|machine|node|server)[-_.]?(?:id|nam
 """The end of a key such as topology.topolvm.io/node or openebs.io/nodename."""
 
 
-def own_labels(node: Node, csi_node: CSINode | None, state: ClusterState) -> frozenset[str]:
+def own_labels(node: Node, csi_node: CSINode | None, aliases: LabelAliases, state: ClusterState) -> frozenset[str]:
     """The keys of the labels that identify this one machine."""
     labels, of_drivers = node.meta.labels, topology_keys(csi_node)
     drivers = (csi_node.document().get("spec") or {}).get("drivers") if csi_node else None
     names = {node.meta.name, labels.get(HOSTNAME), *(driver.get("nodeID") for driver in drivers or ())} - {None, ""}
     keys = {HOSTNAME}
-    for key in of_drivers.union(labels):
+    for key in of_drivers.union(labels) - keys:
         # Each sign alone can be a coincidence, such as a node that is named after its pool.
-        signs = (key in of_drivers, labels.get(key) in names, _MACHINE_KEY.search(key) is not None)
-        if sum(signs) >= 2 and key != HOSTNAME:
+        signs = (labels.get(key) in names, _MACHINE_KEY.search(key) is not None)
+        if all(signs) or (any(signs) and (key in of_drivers or key in aliases.storage_labels)):
             others = (other for other in state.objects(Node).values() if other.meta.name != node.meta.name)
             if key not in labels or all(other.meta.labels.get(key) != labels[key] for other in others):
                 keys.add(key)

@@ -1,9 +1,7 @@
 """Answers a ScaleUp request: which nodes to add from some templates, and where each pending pod then goes.
 
-Pods first take the free room on existing nodes and on *upcoming* ones, which are still starting. Nodes are then added
-for gangs, for pods that depend on other pods, and last for all other pods at once, by bin packing. All of this happens
-in a draft: tentative changes to the cluster's state, which are undone at the end. A *shape* is a group of equivalent
-pods.
+The plan is built in a draft: tentative changes to the cluster's state, which are undone at the end. An *upcoming* node
+exists, but is still starting. A *shape* is a group of equivalent pods.
 
 A *template* describes nodes that can be added, and its *open labels* are those whose values the plan chooses. The
 *demand* is the request's pods and options. A *gang* is a set of pods that must be placed together, and a *single* is a
@@ -13,7 +11,7 @@ pod in no gang.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
@@ -24,6 +22,7 @@ from moorage_server.model.base import Json, Labels
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
+from moorage_server.model.policies import DaemonSet
 from moorage_server.model.requirements import Requirements
 from moorage_server.planning.scale_up.daemon_sets import (
     expected_pods,
@@ -32,19 +31,18 @@ from moorage_server.planning.scale_up.daemon_sets import (
     start_pending_daemon_pods,
 )
 from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang, PlacementStep
-from moorage_server.planning.scale_up.gangs import add_nodes_for_gang, place_whole_gang, split_gangs
-from moorage_server.planning.scale_up.growth import add_cheapest_mix, add_one_by_one, anywhere
+from moorage_server.planning.scale_up.gangs import split_gangs
 from moorage_server.planning.scale_up.lower_bound import lower_bound
 from moorage_server.planning.scale_up.node_types import measure_node_types
 from moorage_server.planning.scale_up.nominated import count_nominated
 from moorage_server.planning.scale_up.open_labels import OpenLabels
+from moorage_server.planning.scale_up.placing import place_pods
 from moorage_server.planning.scale_up.planned_placements import (
     PODS_ANNOTATION,
     earlier_placements,
     placement_annotations,
 )
 from moorage_server.planning.scale_up.refusals import ScaleUpRefusal, explain_refusals
-from moorage_server.planning.scale_up.replay import finish_draft
 from moorage_server.planning.scale_up.shapes import PendingShape, shapes_of
 from moorage_server.planning.scale_up.templates import (
     TEMPLATE_ANNOTATION,
@@ -52,7 +50,6 @@ from moorage_server.planning.scale_up.templates import (
     Template,
     resolve_templates,
 )
-from moorage_server.planning.scale_up.together import incomplete_groups, place_together
 from moorage_server.planning.scale_up.upcoming import UpcomingNode, has_only_daemon_pods, simulate_upcoming_nodes
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
@@ -65,13 +62,12 @@ from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import is_placed
 from moorage_server.scheduler.placement import Decisions, place_all
 from moorage_server.state.cluster_state import ClusterState
-from moorage_server.state.records import GangOutcome, Outcome
+from moorage_server.state.records import GangOutcome, Outcome, Unreadable
 from moorage_server.state.transaction import Transaction
 
 DEFAULT_STARTUP_LIMIT = 15 * 60 * SECOND
 """A node that is older than this, and has still not started, does not count as upcoming."""
 _MAX_UPCOMING_GROUPS = 32
-_MAX_RESTARTS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +96,8 @@ class ScaleUpPlan:
     """No nodes that hold the same pods as `nodes` can cost less than this."""
     refusals: Sequence[ScaleUpRefusal] = ()
     upcoming: Sequence[UpcomingNode] = ()
+    unreadable_daemon_sets: Sequence[Unreadable] = ()
+    """The plan keeps no room for these."""
 
 
 def plan_scale_up(
@@ -113,6 +111,7 @@ def plan_scale_up(
     resolved = resolve_templates(templates, daemon_sets, state)
     created_after = f"{datetime.fromtimestamp((transaction.now - startup_limit) / SECOND, UTC):%Y-%m-%dT%H:%M:%SZ}"
     plan = ScaleUpPlan(upcoming=simulate_upcoming_nodes(resolved, created_after, context))
+    plan.unreadable_daemon_sets = [each for _, each in sorted(state.unreadable.items()) if each.kind == DaemonSet.kind]
     start_pending_daemon_pods(context, skipped={pod.meta.key for pod in demand.pods})
     # The DaemonSet controller may not have created the pods of a new node yet.
     recent = {name for name, node in state.objects(Node).items() if node.meta.created >= created_after}
@@ -154,7 +153,7 @@ def _plan_pods(plan: ScaleUpPlan, demand: Demand, templates: Sequence[ResolvedTe
     with state.fork() as fork:
         node_types = measure_node_types(templates, upcoming_groups, distinct_shapes, open_labels, context)
         draft = DraftPlan(context, fork, node_types, shapes, considered=demand.nodes)
-        _place_pods(draft, gangs, singles, earlier)
+        place_pods(draft, gangs, singles, earlier)
         plan.decided = _collect_decisions(draft, gangs, singles)
         refused = {decision.key for decision in plan.decided.decisions if decision.outcome is Outcome.UNSCHEDULABLE}
         if already_placed:
@@ -201,82 +200,6 @@ def _group_upcoming(
             resources = frozenset(node.allocatable.items()), frozenset(node_state.requested.items())
             groups[each.template, labels, node.taints, resources, tuple(devices)].append(name)
     return sorted(groups.values(), key=len, reverse=True)[:_MAX_UPCOMING_GROUPS]
-
-
-def _place_pods(
-    draft: DraftPlan, gangs: Sequence[PendingGang], singles: Sequence[Pod], earlier: Mapping[str, str]
-) -> None:
-    """Place all that can be placed. `earlier` has the node that an earlier plan chose, by pod key."""
-    start = draft.checkpoint()
-    _fill_draft(draft, gangs, singles, earlier, together=())
-    together: list[list[Pod]] = []
-    # Placing a group together is slow, so it is done only for the groups that need it.
-    for _ in range(_MAX_RESTARTS):
-        if not (more := [group for group in incomplete_groups(draft, singles) if group not in together]):
-            return
-        score = draft.score()
-        draft.undo(start)
-        _fill_draft(draft, gangs, singles, earlier, [*together, *more])
-        if draft.score() > score:
-            draft.undo(start)
-            _fill_draft(draft, gangs, singles, earlier, together)
-            return
-        together += more
-
-
-def _fill_draft(
-    draft: DraftPlan,
-    gangs: Sequence[PendingGang],
-    singles: Sequence[Pod],
-    earlier: Mapping[str, str],
-    together: Sequence[Sequence[Pod]],
-) -> None:
-    """`together` has groups of singles that get a host or a zone as a whole, before the other singles."""
-    start, table = draft.checkpoint(), draft.context.state.nodes
-    grouped = {pod.meta.key for group in together for pod in group}
-    singles = [pod for pod in singles if pod.meta.key not in grouped]
-    gangs, singles = _repeat_earlier_placements(draft, gangs, singles, earlier)
-
-    # Use the free room on existing nodes. Within a priority, it goes first to the pods that fit no new node (their
-    # estimated cost is zero), and then to those that would cost the most on one.
-    gangs = [gang for gang in gangs if not place_whole_gang(draft, gang)]
-    singles += [pod for group in together for pod in place_together(draft, group)]
-    singles.sort(key=lambda pod: (-(draft.shape_of(pod).pod.priority or 0), -(draft.estimated_cost(pod) or np.inf)))
-    upcoming = [name for names in draft.node_types.upcoming_groups for name in names]
-    singles = draft.place_each(singles, ~table.named(upcoming))
-
-    # Add nodes for what the bin packing model cannot describe.
-    for gang in gangs:
-        add_nodes_for_gang(draft, gang)
-    dependent = [pod for pod in singles if draft.shape_of(pod).depends_on_others]
-    independent = [pod for pod in singles if not draft.shape_of(pod).depends_on_others]
-    dependent = add_one_by_one(draft, dependent, anywhere(draft))
-
-    # The model packs only empty nodes, so first fill up those that have just been given pods.
-    partly_filled = [name for name in upcoming if not has_only_daemon_pods(table.by_name[name])]
-    partly_filled += [node.name for node in draft.nodes]
-    if partly_filled:
-        independent = draft.place_each(independent, table.named(partly_filled))
-    independent = add_cheapest_mix(draft, independent, anywhere(draft))
-
-    add_one_by_one(draft, independent + dependent, anywhere(draft))
-    finish_draft(draft, start)
-
-
-def _repeat_earlier_placements(
-    draft: DraftPlan, gangs: Sequence[PendingGang], singles: Sequence[Pod], earlier: Mapping[str, str]
-) -> tuple[list[PendingGang], list[Pod]]:
-    """Put pods where an earlier plan did, if they still fit there. Returns the gangs and the pods that still wait."""
-    waiting_gangs = []
-    for gang in gangs:
-        nodes = [earlier.get(pod.meta.key, "") for pod in gang.waiting]
-        if gang.waiting and not (all(nodes) and place_whole_gang(draft, gang, nodes)):
-            waiting_gangs.append(gang)
-    by_key, placed = {pod.meta.key: pod for pod in singles}, set()
-    for key, node in earlier.items():
-        if key in by_key and draft.place_on(by_key[key], node):
-            placed.add(key)
-    return waiting_gangs, [pod for pod in singles if pod.meta.key not in placed]
 
 
 def _collect_decisions(draft: DraftPlan, gangs: Sequence[PendingGang], singles: Sequence[Pod]) -> Decisions:

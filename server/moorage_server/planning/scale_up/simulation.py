@@ -100,4 +100,6 @@ def _bound_objects(hold: Hold, state: ClusterState) -> Sequence[KubeObject]:
         elif held.generated:
             entry = {"name": held.entry, "resourceClaimName": claim.meta.name}
             document.setdefault("status", {}).setdefault("resourceClaimStatuses", []).append(entry)
+    if hold.extra_resources:
+        document.setdefault("status", {})["extraNodeAllocatableResources"] = msgspec.json.decode(hold.extra_resources)
     return [*claims, parse_manifest(document)]

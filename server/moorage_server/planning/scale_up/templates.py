@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from moorage_server.model import taints
 from moorage_server.model.base import KubeObject, Labels
+from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.claims import ResourceClaim
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.label_names import WELL_KNOWN_LABELS, normalise_label
@@ -37,6 +38,7 @@ from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.scheduler.eviction import observed_claims
 from moorage_server.state.cluster_state import ClusterState
+from moorage_server.state.unreadable import explain
 
 TEMPLATE_ANNOTATION = "moorage/template"
 """Set on each planned node to its template's name, so that a later plan recognises the node while it starts."""
@@ -114,7 +116,10 @@ class ResolvedTemplate:
 def resolve_templates(
     templates: Sequence[Template], daemon_sets: Mapping[str, Pod], state: ClusterState
 ) -> list[ResolvedTemplate]:
-    """Raises InvalidInput if a template is malformed, or copies a node that does not exist."""
+    """Raises InvalidInput if a template is malformed, or copies a node that does not exist.
+
+    Raises PreconditionFailed if it copies a node that Moorage could not read.
+    """
     aliases = LabelAliases(state, [obj for template in templates for obj in template.objects])
     return [
         (_from_existing_node if each.copy else _from_manifests)(each, aliases, daemon_sets, state) for each in templates
@@ -127,6 +132,9 @@ def _from_existing_node(
     if (node_state := state.nodes.find(template.copy)) is None:
         problem, fix = f"there is no node {quote(template.copy)}", "name a node of the cluster, or describe one"
         raise InvalidInput("copy", problem, fix, f"template {template.name}")
+    for _, record in sorted(state.unreadable.items()):
+        if record.node == template.copy and record.kind in (Node.kind, CSINode.kind, ResourceSlice.kind):
+            raise PreconditionFailed(f"template {template.name}: {explain(record)}; copy another node")
     bound_pods = (pod_info.pod for _, pod_info in sorted(node_state.pods.items()) if pod_info.hold is None)
     pods = [pod for pod in bound_pods if is_daemon_pod(pod) and not pod.meta.deleting]
     # During a rollout, a new node gets the DaemonSet's newer pod.
@@ -139,7 +147,7 @@ def _from_existing_node(
         # A pool's counter sets may be published in a slice that does not name the node.
         slices = [each for each in state.objects(ResourceSlice).values() if (each.driver, each.pool) in local_pools]
     original, csi_node = node_state.existing, state.objects(CSINode).get(node_state.name)
-    own = own_labels(original, csi_node, state)
+    own = own_labels(original, csi_node, aliases, state)
     labels, requirements = _fixed_and_open_labels(original.meta.labels, own, template, aliases)
     return ResolvedTemplate(
         spec=template,
@@ -182,7 +190,7 @@ def _from_manifests(
     slices: list[ResourceSlice] = []
     capacities: list[CSIStorageCapacity] = []
     csi_node = next((obj for obj in template.objects if isinstance(obj, CSINode) and obj.meta.name == name), None)
-    own = own_labels(node, csi_node, state)
+    own = own_labels(node, csi_node, aliases, state)
     all_labels = dict.fromkeys(own, name) | _KUBELET_LABELS | aliases.standardised(node.meta.labels)
     for obj in template.objects:
         if isinstance(obj, ResourceSlice) and obj.available_on is not None and obj.available_on.node == name:

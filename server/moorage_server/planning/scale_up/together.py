@@ -14,6 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import partial
 from itertools import islice, zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,6 +34,12 @@ _MAX_TRIAL_PLACEMENTS = 8192
 """A large group is tried in fewer domains."""
 
 
+class _Domain(NamedTuple):
+    allowed: AllowedNodes
+    least_cost: float = 0
+    """No result in the domain costs less."""
+
+
 def incomplete_groups(draft: DraftPlan, pods: Sequence[Pod]) -> list[list[Pod]]:
     """The groups of linked pods of which the draft has placed some, but not all."""
     placed = {decision.key for decision in draft.placed()}
@@ -46,7 +53,9 @@ def place_together(draft: DraftPlan, group: Sequence[Pod]) -> list[Pod]:
     """Place as many of the pods as possible, at the lowest cost, and return the others."""
     pods, start = _interleaved(draft, group), draft.checkpoint()
     best, best_score = anywhere(draft), (0, 0.0)
-    for allowed in islice(_domains(draft, pods), max(_MAX_TRIAL_PLACEMENTS // len(pods), 4)):
+    for allowed, least_cost in islice(_domains(draft, pods), max(_MAX_TRIAL_PLACEMENTS // len(pods), 4)):
+        if best_score <= (-len(pods), least_cost):
+            continue
         unplaced = _place_starting_in(draft, pods, allowed)
         cost = sum(draft.node_types.problem.price.item(node.node_type) for node in draft.nodes[start.nodes :])
         if not unplaced and len(draft.nodes) == start.nodes:
@@ -114,17 +123,17 @@ def _interleaved(draft: DraftPlan, pods: Sequence[Pod]) -> list[Pod]:
     return [pod for turn in zip_longest(*by_shape.values()) for pod in turn if pod is not None]
 
 
-def _domains(draft: DraftPlan, pods: Sequence[Pod]) -> Iterator[AllowedNodes]:
+def _domains(draft: DraftPlan, pods: Sequence[Pod]) -> Iterator[_Domain]:
     """The places in which to start the group, taking the kinds of domain in turn."""
     shapes = dict.fromkeys(map(draft.shape_of, pods))
     keys = sorted({key for shape in shapes for key in shape.pinned_labels} - {HOSTNAME})
     kinds = [_existing_hosts(draft, pods), *(_label_values(draft, pods, key) for key in keys), _new_hosts(draft, pods)]
-    for turn in zip_longest(*(list(islice(kind, _MAX_DOMAINS)) for kind in kinds)):
+    for turn in zip_longest(*[list(islice(kind, _MAX_DOMAINS)) for kind in kinds]):
         yield from filter(None, turn)
-    yield anywhere(draft)
+    yield _Domain(anywhere(draft))
 
 
-def _existing_hosts(draft: DraftPlan, pods: Sequence[Pod]) -> Iterator[AllowedNodes]:
+def _existing_hosts(draft: DraftPlan, pods: Sequence[Pod]) -> Iterator[_Domain]:
     """Each node that has the free resources for the whole group, and that suits one of its pods."""
     state, total = draft.context.state, Counter({PODS: len(pods)})
     for pod in pods:
@@ -134,20 +143,20 @@ def _existing_hosts(draft: DraftPlan, pods: Sequence[Pod]) -> Iterator[AllowedNo
         mask &= state.resources.free(name) >= amount
     no_types = np.zeros(len(draft.node_types.allowed), np.bool_)
     for name in sorted(state.nodes.at(row).name for row in mask.nonzero()[0].tolist()):
-        yield AllowedNodes(no_types, partial(state.nodes.named, (name,)))
+        yield _Domain(AllowedNodes(no_types, partial(state.nodes.named, (name,))))
 
 
-def _new_hosts(draft: DraftPlan, pods: Sequence[Pod]) -> Iterator[AllowedNodes]:
+def _new_hosts(draft: DraftPlan, pods: Sequence[Pod]) -> Iterator[_Domain]:
     """Each node type, used only for nodes that are added for this group. Types with room for all of it come first."""
     problem, nodes = draft.node_types.problem, _nodes_added_since(draft, draft.checkpoint())
     need = problem.need[:, :, [draft.shape_of(pod).index for pod in pods]].sum(axis=2).max(axis=0)
     usable = _usable_types(draft, pods).nonzero()[0].tolist()
     # Needs are fractions of an empty node, and 1.001 allows for rounding.
     for node_type in sorted(usable, key=lambda each: (max(need.item(each), 1.001), problem.price.item(each))):
-        yield AllowedNodes(np.arange(len(need)) == node_type, nodes)
+        yield _Domain(AllowedNodes(np.arange(len(need)) == node_type, nodes), problem.price.item(node_type))
 
 
-def _label_values(draft: DraftPlan, pods: Sequence[Pod], key: str) -> Iterator[AllowedNodes]:
+def _label_values(draft: DraftPlan, pods: Sequence[Pod], key: str) -> Iterator[_Domain]:
     """Each value that the label has on the node types or on the usable nodes, such as each zone."""
     state, node_types, usable = draft.context.state, draft.node_types, _usable_types(draft, pods)
     of_types = [variant.labels.get(key) for variant in node_types.variants] + [None] * len(node_types.upcoming_groups)
@@ -158,13 +167,14 @@ def _label_values(draft: DraftPlan, pods: Sequence[Pod], key: str) -> Iterator[A
     for value in dict.fromkeys([*(of_types[node_type] for node_type in usable.nonzero()[0].tolist()), *of_nodes]):
         if value is not None:
             in_domain = usable & np.array([other == value for other in of_types])
-            yield AllowedNodes(in_domain, partial(state.masks.label_equals, key, value))
+            yield _Domain(AllowedNodes(in_domain, partial(state.masks.label_equals, key, value)))
 
 
 def _usable_types(draft: DraftPlan, pods: Sequence[Pod]) -> Mask:
-    usable: Mask = draft.node_types.allowed[:, [draft.shape_of(pod).index for pod in pods]].any(axis=1)
+    shapes = [draft.shape_of(pod).index for pod in pods]
+    usable: Mask = draft.node_types.allowed[:, shapes].any(axis=1) & draft.below_limit()
     usable[len(draft.node_types.variants) :] = False  # The remaining types are nodes that are already starting.
-    return usable & draft.below_limit()
+    return usable
 
 
 def _nodes_added_since(draft: DraftPlan, start: DraftCheckpoint) -> Callable[[], Mask]:

@@ -16,6 +16,7 @@ from moorage.v1 import scale_up_pb2 as pb
 from moorage_server.commit.clusters import Clusters
 from moorage_server.manifests import read_expression, read_taint
 from moorage_server.manifests.names import DNS_LABEL
+from moorage_server.model.base import KubeObject
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.label_names import is_label_key, is_label_value
 from moorage_server.model.placement_policy import Policy
@@ -26,7 +27,9 @@ from moorage_server.planning.scale_up.plan import DEFAULT_STARTUP_LIMIT, Planned
 from moorage_server.planning.scale_up.templates import Template
 from moorage_server.rpc.convert import requests, responses
 from moorage_server.rpc.middleware.calls import ServerCall
+from moorage_server.scheduler.assumed_objects import assuming
 from moorage_server.scheduler.demand import Demand
+from moorage_server.state import unreadable
 
 _MAX_TEMPLATES = 256
 _MAX_REQUIREMENTS = 100
@@ -42,7 +45,8 @@ def scale_up(clusters: Clusters, request: pb.ScaleUpRequest, call: ServerCall) -
     if request.HasField("startup_limit"):
         limit = requests.ttl(request.startup_limit, "startup_limit")
     cluster = clusters.get(request.cluster)
-    plan, position = cluster.read(lambda transaction: plan_scale_up(transaction, demand, templates, limit), timer)
+    operation = assuming(demand, lambda transaction: plan_scale_up(transaction, demand, templates, limit))
+    plan, position = cluster.read(operation, timer)
     response = pb.ScaleUpResponse(revision=position.revision, history=responses.history(position))
     responses.fill_answer(response, plan.decided, demand, request.demand.allocation_as_json)
     _fill_plan(response, plan)
@@ -89,10 +93,11 @@ def _templates(messages: Sequence[pb.NodeTemplate]) -> list[Template]:
 def _template(message: pb.NodeTemplate) -> Template:
     if bool(message.copy) == bool(message.manifests):
         raise InvalidInput("copy", "a template is a copy or a description", "set either `copy` or `manifests`")
-    objects, skipped = requests.observed_objects(message.manifests)
+    reported, skipped = requests.observed_objects(message.manifests)
+    objects = [each for each in reported if isinstance(each, KubeObject)]
     if skipped:
         problem = f"{quote(skipped[0].kind)} is not part of a node"
-        raise InvalidInput("manifests", problem, "give only a Node, its ResourceSlices, its CSINode and its storage capacity")
+        raise InvalidInput("manifests", problem, "give only a Node, with its slices, CSINode and storage capacity")
     source = message.copy or next((each.meta.name for each in objects if each.kind == "Node"), "")
     name = message.name or re.sub(r"[^a-z0-9]+", "-", source)[:_MAX_NAME_LENGTH].strip("-") or "node"
     if len(name) > _MAX_NAME_LENGTH or not DNS_LABEL.matches(name):
@@ -150,6 +155,9 @@ def _fill_plan(response: pb.ScaleUpResponse, plan: ScaleUpPlan) -> None:
         _fill_node(response.nodes.add(), node)
     for each in plan.upcoming:
         response.upcoming_nodes.add(name=each.name, template=each.template, waits_for=each.waits_for)
+    for record in plan.unreadable_daemon_sets:
+        skipped = response.skipped.add(reason=f"it cannot be read, so {unreadable.effect(record)}: {record.problem}")
+        responses.fill_ref(skipped.object, record.kind, record.key, "")
     for refusal in plan.refusals:
         message = response.refusals.add()
         for pod in refusal.pods:
