@@ -9,7 +9,7 @@ from collections.abc import Set
 
 from moorage_server.manifests.fields import Fields, interned, memoised
 from moorage_server.manifests.metadata import read_annotations, read_labels
-from moorage_server.manifests.names import ATTRIBUTE, DNS_LABEL, DRIVER, FULL_ATTRIBUTE, LABEL_KEY, POOL, SUBDOMAIN
+from moorage_server.manifests.names import DNS_LABEL, DRIVER, FULL_ATTRIBUTE, LABEL_KEY, POOL, SUBDOMAIN, NameFormat
 from moorage_server.manifests.selectors import device_toleration, document_fields, node_selector
 from moorage_server.model.base import Json, Meta
 from moorage_server.model.claims import (
@@ -31,6 +31,8 @@ from moorage_server.model.label_names import INT64_MAX
 from moorage_server.model.quantity import Quantity
 
 V1BETA1 = "resource.k8s.io/v1beta1"
+_CAPACITY_NAME = NameFormat("capacity name", lambda name: True, "put it in quotes")
+"""The API server accepts any text as the name of a capacity in a request or a result."""
 
 # Kubernetes' own limits.
 _MAX_ENTRIES = 32
@@ -202,7 +204,7 @@ def _alternative(fields: Fields, name: str, admin: bool) -> Alternative:
 def _capacity(fields: Fields) -> tuple[tuple[str, Quantity], ...]:
     fields.allow_only({"requests"})
     requests = fields.child("requests")
-    return tuple([(name, requests.quantity(name, signed=True)) for name in requests.sorted_keys(ATTRIBUTE)])
+    return tuple([(name, requests.quantity(name, signed=True)) for name in requests.sorted_keys(_CAPACITY_NAME)])
 
 
 def _constraint(fields: Fields, names: set[str]) -> DeviceConstraint:
@@ -268,7 +270,7 @@ def _result(fields: Fields) -> DeviceResult:
         admin=fields.boolean("adminAccess"),
         share_id=fields.text("shareID"),
         consumed=tuple(
-            [(name, consumed.quantity(name, signed=True).nanos) for name in consumed.sorted_keys(ATTRIBUTE)]
+            [(name, consumed.quantity(name, signed=True).nanos) for name in consumed.sorted_keys(_CAPACITY_NAME)]
         ),
         binding_conditions=fields.texts("bindingConditions"),
         binding_failure_conditions=fields.texts("bindingFailureConditions"),

@@ -235,7 +235,7 @@ def _check_policy_within_capacity(fields: Fields, policy: RequestPolicy, capacit
 def _request_policy(fields: Fields) -> RequestPolicy:
     fields.allow_only({"default", "validValues", "validRange"})
     listed = fields.raw_list("validValues", _MAX_VALID_VALUES)
-    values = tuple(fields.with_values({"validValues": value}).quantity("validValues") for value in listed)
+    values = tuple(fields.with_values({"validValues": value}).quantity("validValues", signed=True) for value in listed)
     if any(low.nanos > high.nanos for low, high in pairwise(values)):
         fields.refuse("validValues", f"{', '.join(map(str, values))} are out of order", "list them from low to high")
     bounds = fields.child("validRange")
@@ -246,12 +246,17 @@ def _request_policy(fields: Fields) -> RequestPolicy:
             fields.refuse(None, "sets validValues and validRange", "keep one of them")
     if (values or fields.has("validRange")) and not fields.has("default"):
         fields.refuse("default", "is missing", "a policy with validValues or validRange needs one")
-    low, high, step = (bounds.optional_quantity(key) for key in ("min", "max", "step"))
+    low, high, step = (bounds.quantity(key, signed=True) if bounds.has(key) else None for key in ("min", "max", "step"))
     if low and high and low.nanos > high.nanos:
         bounds.refuse("min", f"{low} is above the max of {high}", "lower it")
     if step and not step.nanos:
         bounds.refuse("step", "is 0", "remove it, or use a positive step")
-    return RequestPolicy(fields.optional_quantity("default"), values, low, high, step)
+    default = fields.quantity("default", signed=True) if fields.has("default") else None
+    # Older API servers accept negative amounts, with which a share could give capacity back.
+    for key, amounts in (("default", [default]), ("validValues", values), ("validRange", [low, high, step])):
+        if any(amount is not None and amount.nanos < 0 for amount in amounts):
+            fields.report_unsupported(key)
+    return RequestPolicy(default, values, low, high, step)
 
 
 def _counter_sets(

@@ -114,7 +114,7 @@ class CapacityRules(Value, frozen=True):
 
 def may_be_an_error(requested: RequestedCapacity) -> bool:
     """False if `CapacityRules.error` is empty for every device, short of a step of several pebibytes."""
-    identifiers = {name.rpartition("/")[2] for name, _ in requested}
+    identifiers = {name.split("/", 1)[-1] for name, _ in requested}
     return len(identifiers) < len(requested) or any(
         amount.nanos % _MILLI or amount.nanos > INT64_MAX * _MILLI // 2 for _, amount in requested
     )

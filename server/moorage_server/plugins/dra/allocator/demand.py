@@ -198,7 +198,7 @@ def _compile(expressions: tuple[str, ...], features: Features, owner: str) -> tu
 def _read_by_selectors(subrequests: list[SubRequest]) -> frozenset[str] | None:
     reads: frozenset[str] = frozenset()
     for subrequest in subrequests:
-        reads |= {name.rpartition("/")[2] for name, _ in subrequest.doubtful_capacity}
+        reads |= {name.split("/", 1)[-1] for name, _ in subrequest.doubtful_capacity}
         for selector in subrequest.class_selectors + subrequest.selectors:
             if selector.reads is None:
                 return None

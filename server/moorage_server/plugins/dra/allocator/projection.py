@@ -181,11 +181,11 @@ class Projector:
                 [
                     (name, attribute)
                     for name, attribute in attributes
-                    if name.rpartition("/")[2] in reads or (not self._lists_enabled and attribute.is_list)
+                    if name.split("/", 1)[-1] in reads or (not self._lists_enabled and attribute.is_list)
                 ]
             )
             if capacity:
-                capacity = tuple([(name, value) for name, value in capacity if name.rpartition("/")[2] in reads])
+                capacity = tuple([(name, value) for name, value in capacity if name.split("/", 1)[-1] in reads])
         unsupported = bool(device.unsupported or device.unsupported_limits)
         key = (driver, attributes, capacity, device.shareable, self._is_skipped(device), unsupported)
         if (profile := self._profiles.get(key)) is None:
