@@ -63,6 +63,14 @@ def read_slice(root: Fields, meta: Meta, packed: bytes) -> ResourceSlice:
     v1beta1 = root.values["apiVersion"] == V1BETA1
     devices = tuple([_device(each, v1beta1, available_on is None) for each in spec.children("devices", _MAX_DEVICES)])
     spec.require_unique("devices", [device.name for device in devices])
+    # Kubernetes sets a whole counter set aside while the feature gate for valueFrom is off, which Moorage cannot know.
+    unsupported_counters += tuple(
+        (counter_set, path)
+        for device in devices
+        for path in device.unsupported_limits
+        if path.endswith(".valueFrom")
+        for counter_set, _ in device.consumes
+    )
     if skipped := spec.texts("skipNodeOperations"):
         devices = tuple(replace(device, skip_node_operations=skipped) for device in devices)
     return ResourceSlice(

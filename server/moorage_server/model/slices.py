@@ -106,7 +106,7 @@ class ResourceSlice(KubeObject, frozen=True):
     unsupported: tuple[str, ...] = ()
     """Fields that Moorage cannot evaluate, and that may constrain any device of the pool."""
     unsupported_counters: tuple[tuple[str, str], ...] = ()
-    """Such fields within sharedCounters, as (counter set name, path) pairs."""
+    """Such fields that bear on a whole counter set, as (counter set name, path) pairs."""
 
 
 class DeviceTaintRule(KubeObject, frozen=True):

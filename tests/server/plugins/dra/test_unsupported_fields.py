@@ -48,6 +48,7 @@ def holding(device, **fields):
 
 def test_a_field_of_a_counter_set_affects_its_devices_and_one_of_a_slice_the_pool():
     assert answers(pool(counter={"consumptionPolicy": {"default": "2"}}), "consumptionPolicy") == "!!+"
+    assert answers(pool(partition("a", counter={"valueFrom": {"capacityName": "slices"}})), "valueFrom") == "!!+"
     assert answers(pool(exclusivity="Rack"), "exclusivity") == "!!!"
     assert answers(pool(partitionTypeAttribute="gpu.example.com/id"), "") == "+++"
     assert answers(pool(partition("a", compatibilityGroups=[])), "") == "+++"
@@ -57,7 +58,6 @@ def test_a_field_of_a_counter_set_affects_its_devices_and_one_of_a_slice_the_poo
     ("field", "device"),
     [
         ("compatibilityGroups", partition("a", compatibilityGroups=["mig"])),
-        ("valueFrom", partition("a", counter={"valueFrom": {"capacityName": "slices"}})),
         ("exclusivity", partition("a") | {"exclusivity": "Rack"}),
         ("float", partition("a") | {"attributes": {"id": {"string": "a"}, "speed": {"float": 1.5}}}),
     ],

@@ -3,8 +3,8 @@
 A request that reaches a marked device is an error that names the field. What a field marks depends on where it is:
 
 - In a slice's spec: every device of that generation of the pool.
-- In a counter set, as consumptionPolicy is: the devices that consume from that set.
-- In a device, as compatibilityGroups and valueFrom are, or in an allocation result: that device. While a claim has it,
+- In a counter set, as consumptionPolicy is: the devices that consume from that set. So does a device's valueFrom.
+- In a device, as compatibilityGroups is, or in an allocation result: that device. While a claim has it,
   also the other devices on its counter sets.
 - In a DeviceTaintRule: the devices that the rest of its selector matches.
 """
