@@ -99,6 +99,11 @@ def read_allocation(document: Json) -> Allocation:
     return _allocation(document_fields(document, "allocation"))
 
 
+def or_several_slashes(name_format: NameFormat) -> NameFormat:
+    """The API server does not check the name of an attribute or a capacity that has more than one slash."""
+    return name_format._replace(matches=lambda name: name_format.matches(name) or name.count("/") > 1)
+
+
 def expect_fields(fields: Fields, known: Set[str]) -> None:
     """Refuse a misspelling of a known field, and report any other unknown field as unsupported."""
     if not fields.values.keys() <= known:
@@ -212,7 +217,9 @@ def _constraint(fields: Fields, names: set[str]) -> DeviceConstraint:
         return DeviceConstraint("")
     fields.allow_only({"requests", "matchAttribute", "distinctAttribute"})
     key = fields.one_of("matchAttribute", "distinctAttribute")
-    return DeviceConstraint(fields.name(key, FULL_ATTRIBUTE), key == "distinctAttribute", _request_names(fields, names))
+    return DeviceConstraint(
+        fields.name(key, or_several_slashes(FULL_ATTRIBUTE)), key == "distinctAttribute", _request_names(fields, names)
+    )
 
 
 def _request_names(fields: Fields, names: set[str]) -> tuple[str, ...]:

@@ -9,7 +9,13 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from moorage_server.manifests.claims import V1BETA1, cel_selectors, expect_fields, is_of_unknown_type
+from moorage_server.manifests.claims import (
+    V1BETA1,
+    cel_selectors,
+    expect_fields,
+    is_of_unknown_type,
+    or_several_slashes,
+)
 from moorage_server.manifests.fields import Fields, memoised
 from moorage_server.manifests.names import ATTRIBUTE, DNS_LABEL, DRIVER, LABEL_KEY, POOL, SEMVER, SUBDOMAIN
 from moorage_server.manifests.selectors import DEVICE_EFFECTS, node_selector, taint
@@ -49,6 +55,7 @@ _DEVICE_FIELDS = frozenset({
 })  # fmt: skip
 _ATTRIBUTE_KEYS = ("int", "bool", "string", "version", "ints", "bools", "strings", "versions")
 _ATTRIBUTE_FIELDS = frozenset(_ATTRIBUTE_KEYS)
+_QUALIFIED_NAME = or_several_slashes(ATTRIBUTE)
 
 
 def read_slice(root: Fields, meta: Meta, packed: bytes) -> ResourceSlice:
@@ -143,7 +150,9 @@ def _device(outer: Fields, v1beta1: bool, per_device_nodes: bool) -> Device:
                 key, "is set, but the slice chooses the nodes", "set perDeviceNodeSelection in the slice instead"
             )
     listed = fields.child("attributes")
-    attributes = tuple([(name, value) for name in listed.sorted_keys(ATTRIBUTE) if (value := _attribute(listed, name))])
+    attributes = tuple(
+        [(name, value) for name in listed.sorted_keys(_QUALIFIED_NAME) if (value := _attribute(listed, name))]
+    )
     capacity = _capacities(fields.child("capacity"))
     fields.check_limit(None, len(attributes) + len(capacity), _MAX_ENTRIES, "attributes and capacities")
     if (values := sum([len(attribute.values) for _, attribute in attributes])) > _MAX_ATTRIBUTE_VALUES:
@@ -174,7 +183,7 @@ def _node_resources(fields: Fields) -> tuple[tuple[str, NodeResourceUse], ...]:
         entry.allow_only({"mapping", "overhead"})
         mapping.allow_only({"capacityKey", "capacityMultiplier", "deviceMultiplier"})
         overhead.allow_only({"perPod", "perContainer"})
-        if capacity_key := mapping.optional_name("capacityKey", ATTRIBUTE):
+        if capacity_key := mapping.optional_name("capacityKey", _QUALIFIED_NAME):
             mapping.require("capacityMultiplier")
         use = NodeResourceUse(
             mapped=entry.has("mapping"),
@@ -219,7 +228,7 @@ def _scalar(fields: Fields, key: str, kind: str) -> int | bool | str:
 @memoised
 def _capacities(fields: Fields) -> tuple[tuple[str, Capacity], ...]:
     capacities = []
-    for name in fields.sorted_keys(ATTRIBUTE):
+    for name in fields.sorted_keys(_QUALIFIED_NAME):
         capacity = fields.child(name)
         capacity.allow_only({"value", "requestPolicy"})
         value, policy = capacity.quantity("value", signed=True), capacity.optional("requestPolicy", _request_policy)
