@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from typing import TypeVar, cast
 
 from moorage_server.model.base import KubeObject
+from moorage_server.model.features import NEWEST_MINOR
+from moorage_server.model.nodes import Node
 from moorage_server.state import codec, keys
 from moorage_server.state.records import Hold, MirrorStatus, Record, Reservation, Settings
 
@@ -22,6 +24,7 @@ class ClusterRecords:
     def __init__(self) -> None:
         self.holds: list[Hold] = []
         self.reservations: dict[str, Reservation] = {}
+        self._settings = Settings()
         self._objects: defaultdict[str, dict[str, KubeObject]] = defaultdict(dict)
 
     def add(self, record: Record) -> None:
@@ -31,6 +34,13 @@ class ClusterRecords:
             self.holds.append(record)
         elif isinstance(record, Reservation):
             self.reservations[record.id] = record
+        elif isinstance(record, Settings):
+            self._settings = record
+
+    def kubernetes_minor(self) -> int:
+        """The cluster's release: the configured one, or else that of its newest kubelet."""
+        newest_kubelet = max((node.kubelet_minor for node in self.objects(Node).values()), default=0)
+        return self._settings.kubernetes_minor or newest_kubelet or NEWEST_MINOR
 
     def objects(self, kind: type[K]) -> Mapping[str, K]:
         """The objects of one kind, by namespace/name."""

@@ -24,20 +24,20 @@ _WILDCARD_ADDRESS = "0.0.0.0"
 
 
 def count_node_use(records: ClusterRecords, pods: Sequence[PodOnNode], usage: UsageTotals) -> None:
-    nodes = records.objects(Node)
+    nodes, minor = records.objects(Node), records.kubernetes_minor()
     for placed in pods:
         if node := nodes.get(placed.node):
-            _count_requests(node, placed, usage)
+            _count_requests(node, placed, minor, usage)
             _count_group_resources(node, placed, usage)
     _count_host_ports(pods, usage)
 
 
-def _count_requests(node: Node, placed: PodOnNode, usage: UsageTotals) -> None:
+def _count_requests(node: Node, placed: PodOnNode, minor: int, usage: UsageTotals) -> None:
     if placed.hold and not placed.is_bound:
         requests = placed.hold.requests
     else:
         # An extended resource that a DRA claim provides does not come out of the node's allocatable.
-        requests = without(placed.pod.requests, placed.pod.extended_by_claim)
+        requests = without(placed.pod.requests_in(minor), placed.pod.extended_by_claim)
     for resource, amount in ((PODS, 1), *requests):
         subject, limit = f"{resource} on node {placed.node}", node.allocatable.get(resource, 0)
         usage.add(subject, placed.user, amount, limit=limit, format_amount=partial(format_amount, resource))

@@ -72,13 +72,13 @@ class _BeforeSync:
         # Other requests may share this commit, and what they wrote has no new version yet.
         self._just_written = state.uncommitted()
 
-    def has_record(self, key: str) -> bool:
+    def record_predates_sync(self, key: str) -> bool:
         return key not in self._just_written and self._versions.get(key, 0) <= self._listing.began
 
-    def has_object(self, key: str) -> bool:
+    def object_predates_sync(self, key: str) -> bool:
         """Whether all that is known of an object is from before the Sync, which has not listed it yet."""
         records = (key, keys.version_key(key), keys.unreadable_key(key))
-        return key not in self._listing.listed and all(map(self.has_record, records))
+        return key not in self._listing.listed and all(map(self.record_predates_sync, records))
 
 
 def apply(transaction: Transaction, objects: Iterable[ReportedObject], listing: Listing | None = None) -> Applied:
@@ -94,11 +94,11 @@ def apply(transaction: Transaction, objects: Iterable[ReportedObject], listing: 
         key = keys.observed_key(reported.kind, meta.key)
         tombstone = keys.tombstone_key(reported.kind, meta.key, meta.uid)
         transaction.reads.add(keys.version_key(key))
-        overrides = before_sync if key not in applied.accepted else None
+        sync_wins_over = before_sync if key not in applied.accepted else None
         reason = ""
-        if tombstone in state.records and not (overrides and overrides.has_record(tombstone)):
+        if tombstone in state.records and not (sync_wins_over and sync_wins_over.record_predates_sync(tombstone)):
             reason = _why_deleted(state, tombstone, meta)
-        if not reason and not (overrides and overrides.has_object(key)):
+        if not reason and not (sync_wins_over and sync_wins_over.object_predates_sync(key)):
             reason = _why_older(state, key, reported)
         if reason:
             applied.ignored.append((reported, reason))
@@ -146,7 +146,7 @@ def prune(transaction: Transaction, kinds: Collection[str], listing: Listing) ->
     before_sync = _BeforeSync(state, listing)
     known = [keys.key_of(obj) for kind in kinds for obj in state.objects(KINDS[kind]).values()]
     known += [key for key, record in state.unreadable.items() if record.kind in kinds and key not in state.records]
-    stale = [key for key in known if key not in listing.listed and before_sync.has_object(key)][:PRUNE_LIMIT]
+    stale = [key for key in known if key not in listing.listed and before_sync.object_predates_sync(key)][:PRUNE_LIMIT]
     for key in stale:
         # Nobody reported the deletion, so only the updates that are no newer than the stored one are ruled out.
         if version := _known_version(state, key):
@@ -157,7 +157,7 @@ def prune(transaction: Transaction, kinds: Collection[str], listing: Listing) ->
         hold
         for hold in (state.holds.by_id.values() if Pod.kind in kinds else ())
         if hold.phase is Phase.CONFIRMED
-        and before_sync.has_record(keys.hold_key(hold))
+        and before_sync.record_predates_sync(keys.hold_key(hold))
         and state.observed_pod(hold.pod.meta.key, hold.pod.meta.uid) is None
     ][: PRUNE_LIMIT - len(stale)]
     end_holds(transaction, orphans, POD_DELETED)

@@ -33,6 +33,7 @@ class HoldUpdater:
         self._state = transaction.state
         self._changed_nodes: set[str] = set()
         self._check_all = False
+        self._minor_before = transaction.state.features.minor
         self._trackers = [tracker for plugin in PLUGINS if (tracker := plugin.hold_tracker(transaction))]
 
     def observe(self, old: KubeObject | None, new: KubeObject | None, *, keep_holds: bool = False) -> None:
@@ -59,6 +60,9 @@ class HoldUpdater:
     def finish(self) -> None:
         """Mark as displaced the holds that no longer fit after all the changes."""
         state = self._state
+        if state.features.minor != self._minor_before:
+            # The newest kubelet sets the release, which decides how bound pods count on every node.
+            self._check_all = self._transaction.exclusive = True
         if not state.holds.by_id:
             return
         affected = {hold_id for tracker in self._trackers for hold_id in tracker.finish()}

@@ -19,6 +19,7 @@ from moorage_server.manifests.metadata import resource_version
 from moorage_server.model.base import Json, KubeObject, Meta, object_key
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod
+from moorage_server.model.storage import DEFAULT_CLASS_ANNOTATIONS
 from moorage_server.scheduler.demand import is_valid_id, validate
 from moorage_server.state import keys
 from moorage_server.state.records import Unreadable
@@ -26,7 +27,6 @@ from moorage_server.state.records import Unreadable
 _MAX_PROBLEM_LENGTH = 600
 _MAX_READS = 300
 """How often one manifest is read again in the search for its readable fields."""
-_DEFAULT_CLASS_ANNOTATION = "storageclass.kubernetes.io/is-default-class"
 
 
 class _TooManyReads(Exception):
@@ -122,7 +122,7 @@ def _references(document: Json, meta: Meta, part: KubeObject | None) -> tuple[st
     match document["kind"]:
         case "DeviceClass" if resource := _text(document, "spec", "extendedResourceName"):
             return (keys.extended_resource_key(resource),)
-        case "StorageClass" if _text(document, "metadata", "annotations", _DEFAULT_CLASS_ANNOTATION) == "true":
+        case "StorageClass" if _is_default_class(document):
             return (keys.observed_key("StorageClass", ""),)
         case "PriorityClass" if document.get("globalDefault"):
             return (keys.observed_key("PriorityClass", ""),)
@@ -133,6 +133,10 @@ def _references(document: Json, meta: Meta, part: KubeObject | None) -> tuple[st
             claims = sorted(named - counted - {""})
             return tuple(keys.observed_key("PersistentVolumeClaim", object_key(meta.namespace, n)) for n in claims)
     return ()
+
+
+def _is_default_class(document: Json) -> bool:
+    return any(_text(document, "metadata", "annotations", name) == "true" for name in DEFAULT_CLASS_ANNOTATIONS)
 
 
 def _domains(document: Json, meta: Meta, part: KubeObject | None) -> tuple[tuple[str, str], ...]:
@@ -178,7 +182,7 @@ def _readable_part(document: Json, meta: Meta) -> KubeObject | None:
         # Sorted, so that the metadata comes before the spec, which is read differently for a pod that was created.
         wanted = dict(sorted(document.items(), key=lambda field: str(field[0])))
         with suppress(_TooManyReads):
-            _extend(smallest, wanted, is_readable)
+            _add_readable_fields(smallest, wanted, is_readable)
     return found
 
 
@@ -211,7 +215,7 @@ def _smallest_body(document: Json) -> Json | None:
     return None
 
 
-def _extend(base: Any, wanted: Any, accepts: Callable[[Any], bool]) -> Any:
+def _add_readable_fields(base: Any, wanted: Any, accepts: Callable[[Any], bool]) -> Any:
     """`base`, with each part of `wanted` that is accepted. The last value that `accepts` takes is the result."""
     if accepts(wanted):
         return wanted
@@ -229,7 +233,9 @@ def _extend(base: Any, wanted: Any, accepts: Callable[[Any], bool]) -> Any:
         def accepts_field(candidate: Any, name: str = name) -> bool:
             return accepts({**fields, name: candidate})
 
-        if value != fields.get(name) and (extended := _extend(fields.get(name), value, accepts_field)) is not None:
+        if value == fields.get(name):
+            continue
+        if (extended := _add_readable_fields(fields.get(name), value, accepts_field)) is not None:
             fields[name] = extended
     return fields or base
 

@@ -7,6 +7,12 @@ from collections.abc import Mapping
 from moorage_server.model.base import KubeObject, Value
 from moorage_server.model.selectors import LabelSelector, NodeSelector
 
+DEFAULT_CLASS_ANNOTATIONS = (
+    "storageclass.kubernetes.io/is-default-class",
+    "storageclass.beta.kubernetes.io/is-default-class",
+)
+"""Either one, set to "true", marks a StorageClass as the default."""
+
 
 class VolumeClaimSpec(Value, frozen=True):
     access_modes: frozenset[str]

@@ -16,6 +16,7 @@ from moorage_server.manifests import KINDS
 from moorage_server.model.base import Value
 from moorage_server.model.features import Feature, Features
 from moorage_server.model.policies import DaemonSet, PodDisruptionBudget
+from moorage_server.reservations.displacement import flag_displaced
 from moorage_server.reservations.leases import SECOND
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
@@ -40,7 +41,7 @@ def configure(
 ) -> None:
     """Change the given feature gates, and the mirror settings and Kubernetes release if they are given."""
     state = transaction.state
-    old = state.settings
+    old, minor_before = state.settings, state.features.minor
     transaction.reads.add(keys.SETTINGS)
     disabled = frozenset(feature for feature in Feature if not gates.get(feature, old.features.on(feature)))
     new = replace(old, features=Features(disabled))
@@ -53,6 +54,10 @@ def configure(
             state.put(keys.MIRROR_STATUS, MirrorStatus())
     if new != old:
         state.put(keys.SETTINGS, new)
+    if state.features.minor != minor_before:
+        # The release decides how bound pods count, so any hold may lose its room, even one that is just being made.
+        transaction.exclusive = True
+        flag_displaced(state, list(state.holds.by_id))
 
 
 def record_mirror_heartbeat(transaction: Transaction, synced: Collection[str] = (), lag: int | None = None) -> None:

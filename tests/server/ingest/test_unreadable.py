@@ -138,7 +138,7 @@ FENCES = {
     "finished pod": ((), ""),
     "budget": ((), ""),
     "pending pod": (["plain"], "abc"),
-    "slice": (NEW_GPUS, "a"),
+    "slice": ([*NEW_GPUS, "sharing"], "a"),
     "fabric": (["nic"], "abc"),
     "rule": (NEW_GPUS, "b"),
     "allocated claim": ([*NEW_GPUS, "sharing"], "a"),

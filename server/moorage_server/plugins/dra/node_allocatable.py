@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 
 from moorage_server.model.nodes import Node
@@ -22,7 +23,9 @@ from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.plugin import DynamicResources
 from moorage_server.plugins.dra.pod_claims import has_other_consumers, resolve_claims
 from moorage_server.plugins.nominated_pods.plugin import NominatedPods
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import NodeState
+from moorage_server.state.records import HeldClaim, Hold
 
 _FEATURE = "DRAExtraNodeAllocatableResources"
 _FORMER_FEATURE = "DRANodeAllocatableResources"
@@ -51,19 +54,42 @@ class NodeAllocatableDevices(Plugin):
         plugin = cls(pod, context)
         return plugin if plugin._in_kubernetes_order else None
 
+    @staticmethod
+    def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
+        """A hold keeps only the room that its devices took when it was made, and their slices may have changed."""
+        if not (hold.claims and state.index(DeviceIndex).takes_node_resources):
+            return None
+        try:
+            if not (uses := _uses(state, hold.claims)):
+                return None
+            requests = device_requests(hold.pod, uses, hold.by_claim)
+        except CannotEvaluate as error:
+            return str(error)
+        if field := requests.uncovered:
+            return f"{field} does not cover the containers and the devices' nodeAllocatableResources"
+        held = dict(hold.device_requests)
+        for resource, amount in requests.added:
+            if amount > held.get(resource, 0):
+                taken, kept = format_comparable(resource, amount, held.get(resource, 0))
+                return f"{resource}: its devices' nodeAllocatableResources take {taken}, and {kept} was reserved"
+        return None
+
     def __init__(self, pod: Pod, context: Context) -> None:
         self._pod, self._context = pod, context
 
     def allocate(self, assignment: Assignment) -> Cause | None:
-        if assignment.claims and not self._take_room(assignment):
-            return None
+        failures: list[Reason] = []
+        if assignment.claims:
+            failures = self._take_room(assignment)
+            if not failures:
+                return None
         # Either a packing policy chose devices that take too much, which must not change whether the pod fits, or the
         # caller has left the devices out, as the gang search does.
         trial = self._trial(assignment.node)
         if trial is None:
-            return None
-        if reasons := self._take_room(trial):
-            return reasons[0].cause
+            return failures[0].cause if failures else None
+        if failures := self._take_room(trial):
+            return failures[0].cause
         assignment.device_requests, assignment.extra_resources = trial.device_requests, trial.extra_resources
         if assignment.claims:
             assignment.claims = trial.claims
@@ -89,15 +115,9 @@ class NodeAllocatableDevices(Plugin):
 
     def _take_room(self, assignment: Assignment) -> list[Reason]:
         """Record in the assignment what its devices take, or give the reasons why its node cannot have its devices."""
-        if not (uses := self._uses(assignment)):
+        if not (uses := _uses(self._context.state, assignment.claims)):
             return []
-        node, minor = assignment.node, self._context.state.features.minor
-        if minor < 38:
-            result = uses[0].result
-            raise CannotEvaluate(
-                f"device {result.driver}/{result.pool}/{result.device} sets nodeAllocatableResources, "
-                f"which Moorage can evaluate only as Kubernetes 1.38 does, and the cluster is of 1.{minor}"
-            )
+        node = assignment.node
         if not _declares_feature(node.existing):
             cause = Cause(CauseCode.NODE_FEATURES, _FEATURE, f"do not declare the feature {_FEATURE}")
             return [Reason(cause, f"the devices have nodeAllocatableResources, which needs the feature {_FEATURE}")]
@@ -123,17 +143,25 @@ class NodeAllocatableDevices(Plugin):
             assignment.device_requests, assignment.extra_resources = requests.added, requests.status
         return reasons
 
-    def _uses(self, assignment: Assignment) -> list[DeviceUse]:
-        devices, uses = self._context.state.index(DeviceIndex), []
-        # Two entries of a pod can name the same claim.
-        for key, claim in {claim.key: claim for claim in assignment.claims}.items():
-            entries = frozenset(each.entry for each in assignment.claims if each.key == key)
-            for result in claim.allocation.results:
-                device = devices.device(result)
-                # Admin access takes nothing from the node.
-                if device is not None and device.node_resources and not result.admin:
-                    uses.append(DeviceUse(entries, result, device))
-        return uses
+
+def _uses(state: ClusterState, claims: Sequence[HeldClaim]) -> list[DeviceUse]:
+    """The devices that take node resources. Raises CannotEvaluate if there are any before Kubernetes 1.38."""
+    devices, uses = state.index(DeviceIndex), []
+    # Two entries of a pod can name the same claim.
+    for key, claim in {claim.key: claim for claim in claims}.items():
+        entries = frozenset(each.entry for each in claims if each.key == key)
+        for result in claim.allocation.results:
+            device = devices.device(result)
+            # Admin access takes nothing from the node.
+            if device is not None and device.node_resources and not result.admin:
+                uses.append(DeviceUse(entries, result, device))
+    if uses and (minor := state.features.minor) < 38:
+        result = uses[0].result
+        raise CannotEvaluate(
+            f"device {result.driver}/{result.pool}/{result.device} sets nodeAllocatableResources, "
+            f"which Moorage can evaluate only as Kubernetes 1.38 does, and the cluster is of 1.{minor}"
+        )
+    return uses
 
 
 def _declares_feature(node: Node) -> bool:

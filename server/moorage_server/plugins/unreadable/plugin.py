@@ -7,14 +7,22 @@ row (a node's index in the NumPy arrays), and a hold is the place reserved for a
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from moorage_server.model.base import same_uid
+from moorage_server.model.claims import DeviceResult
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Cause, CauseCode, Reason, Unschedulable
+from moorage_server.model.slices import ResourceSlice
 from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.unreadable.index import FencedPoolIndex, covers_pool
-from moorage_server.plugins.unreadable.references import ANY_DRIVER, device_drivers, referenced_keys
+from moorage_server.plugins.unreadable.references import (
+    ANY_DRIVER,
+    allocated_devices,
+    device_drivers,
+    referenced_keys,
+    volume_claim_keys,
+)
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask
@@ -37,9 +45,13 @@ class UnreadableObjects(Plugin):
         if own is not None and same_uid(own.uid, pod.meta.uid):
             raise Unschedulable(_cause(own, explain(own)))
         referenced, drivers = set(referenced_keys(pod, context)), device_drivers(pod, context)
+        allocated = list(allocated_devices(pod, context))
         fences = []
         for key, record in sorted(state.unreadable.items()):
             if key in referenced or not referenced.isdisjoint(record.references):
+                raise Unschedulable(_cause(record, explain(record)))
+            # Only a device's slice says what the device takes of its node, even if it is allocated already.
+            if record.kind == ResourceSlice.kind and _covers_any(record, allocated):
                 raise Unschedulable(_cause(record, explain(record)))
             if (ruled_out := _ruled_out(record, pod, drivers, state)) is not None:
                 fences.append((record, ~ruled_out))
@@ -51,11 +63,13 @@ class UnreadableObjects(Plugin):
 
     @staticmethod
     def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
-        """The unreadable object may have taken the hold's room or devices, so the hold cannot be confirmed."""
+        """The unreadable object may have taken the hold's room, devices or volumes, so it cannot be confirmed."""
         for _, record in sorted(state.unreadable.items()):
-            devices = (result for claim in hold.claims if claim.reserves_devices for result in claim.allocation.results)
+            claims = (claim for claim in hold.claims if claim.reserves_devices or record.kind == ResourceSlice.kind)
+            devices = (result for claim in claims for result in claim.allocation.results)
             on_its_node = record.node == node.name and not record.pools
-            if on_its_node or any(covers_pool(record, each.driver, each.pool) for each in devices):
+            shares_volume = not volume_claim_keys(hold.pod).isdisjoint(record.references)
+            if on_its_node or shares_volume or _covers_any(record, devices):
                 return explain(record)
         return None
 
@@ -69,6 +83,10 @@ class UnreadableObjects(Plugin):
 
     def explain(self, node: NodeState) -> list[Reason]:
         return [Reason(_node_cause(record), explain(record)) for record, passes in self._fences if not passes[node.row]]
+
+
+def _covers_any(record: Unreadable, devices: Iterable[DeviceResult]) -> bool:
+    return any(covers_pool(record, each.driver, each.pool) for each in devices)
 
 
 def _ruled_out(record: Unreadable, pod: Pod, drivers: set[str], state: ClusterState) -> Mask | None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from moorage_server.model.base import KubeObject, object_key
-from moorage_server.model.claims import ClaimSpec, DeviceClass, ResourceClaim, ResourceClaimTemplate
+from moorage_server.model.claims import ClaimSpec, DeviceClass, DeviceResult, ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import Namespace, PodGroup, PriorityClass, RuntimeClass
 from moorage_server.model.storage import CSIDriver, PersistentVolume, PersistentVolumeClaim, StorageClass
@@ -54,6 +54,20 @@ def device_drivers(pod: Pod, context: Context) -> set[str]:
         matches = filter(None, map(_DRIVER_SELECTOR.fullmatch, device_class.selectors if device_class else ()))
         drivers.add(next((match[2] for match in matches), ANY_DRIVER))
     return drivers
+
+
+def allocated_devices(pod: Pod, context: Context) -> Iterator[DeviceResult]:
+    """The devices that the pod's claims are allocated already."""
+    for name in filter(None, (*(entry.claim or entry.generated for entry in pod.claims), pod.extended_claim)):
+        claim = _find(ResourceClaim, object_key(pod.meta.namespace, name), context)
+        if claim and claim.allocation:
+            yield from claim.allocation.results
+
+
+def volume_claim_keys(pod: Pod) -> set[str]:
+    """The record keys of the pod's PersistentVolumeClaims."""
+    names = (volume.claim for volume in pod.volumes if volume.claim)
+    return {observed_key(PersistentVolumeClaim.kind, object_key(pod.meta.namespace, name)) for name in names}
 
 
 def _device_classes(pod: Pod, context: Context) -> Iterator[str]:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from moorage_server.plugins.dra.node_allocatable import NodeAllocatableDevices
 from moorage_server.state import codec, keys
 from moorage_server.state.records import Hold
 from tests.support.answers import devices, fits, free, funnel, outcomes
@@ -157,3 +158,9 @@ def test_a_gang_never_overcommits_with_devices_that_differ_or_a_shared_mapping(a
     sharing = [a_claim("c"), *(a_pod(name, claims=["c"]) for name in "ab")]
     assert "PLACED" not in outcomes(api.reserve(sharing, gang=True))
     assert free(api, "n1") == 8000
+
+
+def test_devices_without_room_are_refused_when_no_others_are_found(api, monkeypatch):
+    monkeypatch.setattr(NodeAllocatableDevices, "_trial", lambda self, node: None)
+    api.apply([host(cpu="2"), a_class(), taking(PER_POD)])
+    assert outcomes(api.reserve(claiming())) == ["UNSCHEDULABLE"]

@@ -17,26 +17,26 @@ from moorage_server.plugins.dra.search.problem import AdminAccess, Option, Searc
 def without_independent_admin(problem: SearchProblem) -> tuple[SearchProblem, list[int]]:
     """A problem with the same solutions in the same order, and the original of each of its devices."""
     # For each unshareable device, the claims that may take it with admin access, and those that may without.
-    monitors: defaultdict[int, set[int]] = defaultdict(set)
+    admin_claims: defaultdict[int, set[int]] = defaultdict(set)
     users: defaultdict[int, set[int]] = defaultdict(set)
     for request in problem.requests:
         for option in request.options:
             for device in option.candidates:
                 if not problem.devices[device].shareable:
-                    (monitors if option.admin else users)[device].add(request.claim)
+                    (admin_claims if option.admin else users)[device].add(request.claim)
     devices: list[SearchDevice] = []
     originals: list[int] = []
     numbers: dict[Hashable, int] = {}
     added_counters: dict[Hashable, int] = {}
 
-    def one_of(*key: int) -> tuple[int, int]:
+    def exclusive_counter(*key: int) -> tuple[int, int]:
         """The use of a counter that lets only one of its consumers be chosen."""
         return added_counters.setdefault(key, len(problem.counters) + len(added_counters)), 1
 
     def copy_for(claim: int, admin: bool, device: int) -> int:
         spec = problem.devices[device]
         # These claims may take the device in either way, so each needs a copy for ordinary use as well.
-        mixed = monitors[device] & users[device]
+        mixed = admin_claims[device] & users[device]
         if claim in mixed and users[device] == {claim} and not spec.consumes_counters:
             # Here the two ways do not differ, and a single device is quicker to search.
             admin, mixed = False, set()
@@ -44,9 +44,9 @@ def without_independent_admin(problem: SearchProblem) -> tuple[SearchProblem, li
         if key not in numbers:
             if admin:
                 spec = SearchDevice(spec.shareable)
-            added = [one_of(device, claim)] if claim in mixed else []
+            added = [exclusive_counter(device, claim)] if claim in mixed else []
             if mixed and not admin:
-                added.append(one_of(device))
+                added.append(exclusive_counter(device))
             numbers[key] = len(devices)
             devices.append(replace(spec, consumes_counters=(*spec.consumes_counters, *added)))
             originals.append(device)
