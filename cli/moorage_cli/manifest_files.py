@@ -26,7 +26,9 @@ def parse_file(file: ManifestText, fix: str = "") -> list[dict[str, Any]]:
         pieces = [piece for batch in split_into_batches([file]) for piece in batch]
         return [document for piece in pieces for document in parse_text(str(piece))]
     except InvalidInput as error:
-        error.fix = fix or error.fix
+        # The advice for a repeated key says where a separator is missing, which suits every kind of file.
+        if fix and "more than once" not in error.problem:
+            error.fix = fix
         raise InvalidArgument(f"{file.name}: {error}") from error
 
 

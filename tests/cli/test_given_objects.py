@@ -121,3 +121,55 @@ def test_an_empty_file_among_others_is_named(run, tmp_path):
     (tmp_path / "nodes.json").write_text(json.dumps(a_node("n1")))
     (tmp_path / "pods.json").touch()
     assert run("why --cluster-file", tmp_path).stderr == f"Warning: {tmp_path / 'pods.json'} is empty.\n"
+
+
+def test_a_class_cannot_take_an_extended_resource_from_the_clusters(run, data, small):
+    run("apply -f -", objects=CLASS)
+    other = a_class("aaa", CHANNELS, extendedResourceName="example.com/small")
+    other["metadata"]["creationTimestamp"] = "2025-01-01T00:00:00Z"
+    answer = data("reserve -f -", objects=[other, CLASS_USER])
+    assert "gpu-0" in json.dumps(answer["decisions"])
+    assert CHANNELS not in json.dumps(answer["decisions"])
+    (skipped,) = answer["skipped"]
+    assert skipped["object"]["name"] == "aaa"
+    assert "the cluster's DeviceClass small" in skipped["reason"]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(("head", "indent"), [("kind: List\nitems:", ""), ("kind: List\nitems:", "  "), ("#\n#", "")])
+def test_a_list_item_without_its_dash_is_refused(run, tmp_path, head, indent, newline):
+    def write(dash):
+        lines = ["- metadata: {name: a}", "  apiVersion: v1", "  kind: Node"]
+        lines += [f"{dash} metadata: {{name: b}}", "  apiVersion: v1", "  kind: Node"]
+        (tmp_path / "c.yaml").write_text("\n".join([head, *(indent + line for line in lines)]), newline=newline)
+
+    write(" ")
+    error = run("get nodes --cluster-file", tmp_path, code=2).stderr
+    assert "an item of a list has the key 'metadata' more than once" in error
+    assert "line 6, put '- ' before it" in error
+    write("-")
+    run("get nodes --cluster-file", tmp_path)
+
+
+def test_a_copy_that_a_different_one_replaces_is_named(run, data, small):
+    def copy(cpu, version):
+        node = a_node("twice", cpu=cpu)
+        return node | {"metadata": node["metadata"] | {"resourceVersion": version}}
+
+    result = run("apply -f -", objects=[copy("4", "1"), copy("8", "2")])
+    assert "Skipped Node twice: a later copy" in result.stderr
+    assert result.stdout.startswith("2 objects")
+    assert data("apply -f -", objects=[copy("8", "3"), copy("8", "4")])["skipped"] == []
+    (older,) = data("apply -f -", objects=[copy("8", "6"), copy("4", "5")])["skipped"]
+    assert "older" in older["reason"]
+
+
+@pytest.mark.parametrize("command", ["apply -f -", "snapshot --cluster-file -"])
+def test_a_compute_domain_in_a_cluster_points_to_its_template(run, small, command):
+    error = run(command, objects=[a_node("n1"), DOMAIN]).stderr
+    assert "ComputeDomain ml/fabric: Moorage reads the ResourceClaimTemplate" in error
+
+
+def test_appended_node_templates_get_the_hint_about_separators(run, tmp_path):
+    (tmp_path / "t.yaml").write_text("name: a\ncopy: n1\nname: b\ncopy: n1\n")
+    assert "put a line ---" in run("scale-up -t", tmp_path / "t.yaml", code=2).stderr

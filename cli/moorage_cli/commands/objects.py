@@ -28,7 +28,8 @@ def apply(client: Client, manifests: list[ManifestText], as_json: bool) -> None:
     """Create or replace Kubernetes objects. Up to 16 MiB, all are applied or none."""
     with progress_bar("Applying") as progress:
         answer = client.apply(manifests, progress=progress)
-    total = answer.written + answer.unchanged + len(answer.skipped)
+    # A copy that a later one replaced was applied first, so it is also counted as written or unchanged.
+    total = answer.written + answer.unchanged + sum("a later copy" not in each.reason for each in answer.skipped)
     if not total:
         raise InvalidArgument(f"{manifests[0].name}: there is no object to apply")
     if as_json:

@@ -21,11 +21,13 @@ class ComputeDomain(Value, frozen=True):
     """Asks for one channel. It lacks the real template's opaque configuration, which needs the domain's UID."""
 
 
+def is_compute_domain(identity: Skipped) -> bool:
+    return (identity.api_version.partition("/")[0], identity.kind) == (_API_GROUP, "ComputeDomain")
+
+
 def read_compute_domain(root: Fields, identity: Skipped) -> ComputeDomain | None:
     """None if the object is of another kind, or is a ComputeDomain without a channel."""
-    if (identity.api_version.partition("/")[0], identity.kind) != (_API_GROUP, "ComputeDomain"):
-        return None
-    if not root.child("spec").has("channel"):
+    if not is_compute_domain(identity) or not root.child("spec").has("channel"):
         return None
     reference = root.child("spec").child("channel").child("resourceClaimTemplate")
     request = {"name": "channel", "exactly": {"deviceClassName": _CHANNEL_CLASS}}

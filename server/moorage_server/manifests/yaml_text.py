@@ -55,6 +55,12 @@ _NUMBERS_TO_KEEP_AS_TEXT = (
 )
 # An unindented key, whose name is group 1, or the `---` that starts a document.
 _TOP_LEVEL_KEY = re.compile(r"""\n(?:["']?([A-Za-z]\w*+)(?=["']? *+:\s)|---(?=\s))""")
+# The start of a List's items, or of a document that is an array. The groups are the spaces around the first dash.
+_FIRST_ITEM = re.compile(
+    r"""\n(?:["']?items["']? *+:|---)(?:[ \t]*+(?:#.*+)?\r?\n)++(?=( {0,16})-(?=\s)( {0,8}))""",
+)
+# An unindented line that is not an item or a comment.
+_END_OF_ITEMS = re.compile(r"\n(?![\s#]|-\s)")
 # The parser can raise any of these for a value that does not suit its explicit tag, such as `!!int x`.
 _PARSER_ERRORS = (ValueError, LookupError, AttributeError, TypeError, OverflowError)
 
@@ -84,7 +90,7 @@ def parse_yaml(text: str) -> list[Any]:
     if _DEEP_BLOCK.search(text):
         raise too_deep_error()
     _check_flow_depth(text)
-    repeated_keys = _repeated_key_ends(text)
+    repeated_keys = _repeated_key_ends(text) + _repeated_item_key_ends(text)
     special = repeated_keys or _may_have_aliases(text) or any(each.search(text) for each in _NUMBERS_TO_KEEP_AS_TEXT)
     try:
         documents = None if special else _load_if_plain_json(text)
@@ -105,6 +111,30 @@ def _repeated_key_ends(text: str) -> list[int]:
             ends.append(match.end() - 1)
         else:
             seen.add(match[1])
+    return ends
+
+
+def _repeated_item_key_ends(text: str) -> list[int]:
+    """Like `_repeated_key_ends`, for the top-level keys of each item of a List or an array."""
+    header = "\n---\n"
+    lines, ends = f"{header}{text}\n", []
+    for first in _FIRST_ITEM.finditer(lines):
+        dash = len(first[1])
+        indent = dash + 1 + (len(first[2]) or 1)
+        # Group 1 is the dash that starts an item, and group 2 a key. Deeper lines do not match, which keeps this fast.
+        line = re.compile(
+            rf"""\n(?:( {{{dash}}}-)(?=\s) *+| {{{indent}}}(?=["'\w]))(?:["']?([A-Za-z]\w*+)(?=["']? *+:\s))?"""
+        )
+        end = _END_OF_ITEMS.search(lines, first.end())
+        assert end  # The text ends with a line break.
+        seen: set[str] = set()
+        for match in line.finditer(lines, first.end() - 1, end.end()):
+            if match[1]:
+                seen.clear()
+            if match[2] in seen:
+                ends.append(match.end() - len(header))
+            elif match[2]:
+                seen.add(match[2])
     return ends
 
 
@@ -185,12 +215,17 @@ class _MarkingLoader:
         documents = ryaml.loads_all(self._text)
         _check_expansion(documents, len(self._text))
         for document in documents:
+            items = document
             if type(document) is dict:
-                self._check_repeated_keys(document)
+                self._check_repeated_keys(document, "a document", ", as after appending with >>, put a line ---")
+                items = document.get("items")
+            for item in items if type(items) is list else ():
+                if type(item) is dict:
+                    self._check_repeated_keys(item, "an item of a list", ", put '- '")
         return [self._convert(document) for document in documents]
 
-    def _check_repeated_keys(self, document: dict[Any, Any]) -> None:
-        """Refuse a document that gives a key two different values, as one made by appending with >> does."""
+    def _check_repeated_keys(self, document: dict[Any, Any], noun: str, advice: str) -> None:
+        """Refuse an object that gives a key two different values, as two objects without a separator do."""
         # The position and name of each repeated key. Only such a key has its marker at the very end.
         repeats = {
             key: (int(parts[1]), parts[0])
@@ -201,8 +236,8 @@ class _MarkingLoader:
         for key, (_, name) in repeats.items():
             if self._convert(document[key]) != self._convert(document[name]):
                 line = self._original.count("\n", 0, min(repeats.values())[0]) + 1
-                problem = f"a document has the key {quote(name)} more than once, so all but the last would be lost"
-                fix = f"if another object starts at line {line:,}, as after appending with >>, put a line --- before it"
+                problem = f"{noun} has the key {quote(name)} more than once, so all but the last would be lost"
+                fix = f"if another object starts at line {line:,}{advice} before it"
                 raise InvalidInput("", problem, fix)
 
     def _convert(self, value: Any) -> Any:

@@ -10,10 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
+from moorage_server.model.base import KubeObject
 from moorage_server.model.claims import DeviceClass
 from moorage_server.model.policies import PriorityClass, RuntimeClass
 from moorage_server.scheduler.demand import Demand, same_settings
 from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.transaction import Transaction
 
 T = TypeVar("T")
@@ -28,14 +30,13 @@ def assuming(demand: Demand, operation: Callable[[Transaction], T]) -> Callable[
 
     def run(transaction: Transaction) -> T:
         state = transaction.state
-        demand.overridden = [
-            obj
-            for obj in (*demand.assumed.values(), *demand.supplied.values())
-            if isinstance(obj, _CLASSES) and not same_settings(obj, state.objects(type(obj)).get(obj.meta.key, obj))
-        ]
+        given = (*demand.assumed.values(), *demand.supplied.values())
+        demand.overridden = [(obj, why) for obj in given if (why := _why_overridden(obj, state))]
         missing = {key: obj for obj in demand.assumed.values() if (key := keys.key_of(obj)) not in state.records}
         # The decision is outdated if the cluster gets one of these objects before it is committed.
         transaction.reads.update(missing)
+        for obj, _ in demand.overridden:
+            missing.pop(keys.key_of(obj), None)
         for key, obj in missing.items():
             state.put(key, obj)
         try:
@@ -45,3 +46,18 @@ def assuming(demand: Demand, operation: Callable[[Transaction], T]) -> Callable[
                 state.put(key, None)
 
     return run
+
+
+def _why_overridden(obj: KubeObject, state: ClusterState) -> str:
+    """Why one of the cluster's classes is used in place of this object. Empty if none is."""
+    if not isinstance(obj, _CLASSES):
+        return ""
+    if stored := state.objects(type(obj)).get(obj.meta.key):
+        same = same_settings(obj, stored)
+        return "" if same else "the cluster has a different one of this name, which was used instead"
+    # Kubernetes knows only the cluster's class, so it would give the pod that class's devices.
+    if isinstance(obj, DeviceClass) and (resource := obj.extended_resource):
+        owners = [name for name, other in state.objects(DeviceClass).items() if other.extended_resource == resource]
+        if owners:
+            return f"its extendedResourceName, {resource}, belongs to the cluster's DeviceClass {min(owners)}"
+    return ""

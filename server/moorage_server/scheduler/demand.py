@@ -66,8 +66,8 @@ class Demand:
 
     They are no part of a request's digest, because stored digests were computed without them.
     """
-    overridden: Sequence[KubeObject] = ()
-    """The request's objects that were not used, because the cluster has different ones of the same names."""
+    overridden: Sequence[tuple[KubeObject, str]] = ()
+    """The request's objects that were not used because the cluster's own take precedence, each with the reason."""
 
 
 def demand_of(objects: Iterable[DemandObject]) -> Demand:

@@ -14,6 +14,7 @@ from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from moorage.v1 import common_pb2, decision_pb2, hold_pb2, placement_pb2, preempt_pb2, scale_up_pb2
 from moorage_server.manifests import Skipped
+from moorage_server.manifests.compute_domains import is_compute_domain
 from moorage_server.manifests.demand import is_workload
 from moorage_server.model.base import KubeObject
 from moorage_server.model.pods import Pod
@@ -29,10 +30,10 @@ from moorage_server.state.records import Hold, Outcome, Phase, Reservation
 from moorage_store import Position
 
 CODES = {code: decision_pb2.ReasonCode.Value(f"REASON_CODE_{code.name}") for code in CauseCode}
-NOT_STORED = "its kind does not matter to placement"
+_NOT_STORED = "its kind does not matter to placement"
+_TEMPLATE_NEEDED = "Moorage reads the ResourceClaimTemplate that its controller creates, so include or apply that"
 _NOT_USED_BY_DEMAND = "a demand does not use its kind; Apply stores what belongs to the cluster"
 _NO_PODS = "it creates no pods, because it is suspended or its count is 0"
-_OVERRIDDEN = "the cluster has a different one of this name, which was used instead"
 _KUSTOMIZE_GROUP = "kustomize.config.k8s.io/"
 _NOT_BUILT = "the files beside it are read as they are; to apply it, give the output of `kubectl kustomize`"
 _OUTCOMES = {outcome: decision_pb2.Outcome.Value(f"OUTCOME_{outcome.name}") for outcome in Outcome}
@@ -70,6 +71,10 @@ def add_skipped(
         fill_ref(message.object, obj.kind, obj.meta.key, obj.meta.uid)
 
 
+def why_not_stored(obj: Skipped) -> str:
+    return _TEMPLATE_NEEDED if is_compute_domain(obj) else _NOT_STORED
+
+
 def fill_answer(
     response: placement_pb2.AllocateResponse
     | placement_pb2.ReserveResponse
@@ -94,8 +99,8 @@ def add_unused(target: RepeatedCompositeFieldContainer[common_pb2.Skipped], dema
     """Names each object of a request that had no part in the answer."""
     for obj in demand.skipped:
         add_skipped(target, obj, _NO_PODS if isinstance(obj, Skipped) and is_workload(obj) else _NOT_USED_BY_DEMAND)
-    for obj in demand.overridden:
-        add_skipped(target, obj, _OVERRIDDEN)
+    for obj, why in demand.overridden:
+        add_skipped(target, obj, why)
 
 
 def fill_decision(message: decision_pb2.Decision, decision: Decision, as_json: bool) -> None:

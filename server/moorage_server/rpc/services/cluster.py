@@ -17,9 +17,9 @@ import msgspec
 from moorage.v1 import cluster_pb2 as pb
 from moorage.v1 import snapshot_pb2
 from moorage_server.commit.clusters import DEFAULT, Clusters
-from moorage_server.ingest.apply import Applied, apply, delete
+from moorage_server.ingest.apply import Applied, ReportedObject, apply, delete
 from moorage_server.ingest.sync import Sync
-from moorage_server.manifests import KINDS, NAMESPACED, Skipped
+from moorage_server.manifests import KINDS, NAMESPACED, Skipped, same_content
 from moorage_server.model.base import KubeObject, object_key
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.features import Feature
@@ -40,6 +40,7 @@ _MAX_LAG_MICROSECONDS = 2**53
 _MAX_SKIPPED = 5000
 """How many skipped objects a response lists. It must stay under the 4 MiB that gRPC clients accept by default."""
 _MAX_UNREADABLE = 1000
+_REPLACED = "a later copy in the same request is different, and replaced it"
 
 
 class ClusterService:
@@ -52,7 +53,7 @@ class ClusterService:
         objects, skipped = requests.reported_objects(request.manifests, request.fence_unreadable)
         applied, position = cluster.write(lambda transaction: apply(transaction, objects), timer, creates=True)
         response = pb.ApplyResponse(unchanged=applied.unchanged)
-        _fill_applied(response, applied, skipped, position)
+        _fill_applied(response, objects, applied, skipped, position)
         return response
 
     @needs(AccessRole.ADMIN)
@@ -91,7 +92,7 @@ class ClusterService:
             response, timer = pb.SyncResponse(), call.timer()
             objects, skipped = requests.reported_objects(step.page.manifests, first.begin.fence_unreadable)
             applied, position = sync.apply_page(objects, timer)
-            _fill_applied(response, applied, skipped, position)
+            _fill_applied(response, objects, applied, skipped, position)
             yield response
 
     @needs(AccessRole.READ)
@@ -208,15 +209,36 @@ def _sort_key(obj: KubeObject) -> tuple[str, str]:
 
 
 def _fill_applied(
-    response: pb.ApplyResponse | pb.SyncResponse, applied: Applied, skipped: Sequence[Skipped], position: Position
+    response: pb.ApplyResponse | pb.SyncResponse,
+    objects: Sequence[ReportedObject],
+    applied: Applied,
+    skipped: Sequence[Skipped],
+    position: Position,
 ) -> None:
     response.revision, response.history = position.revision, responses.history(position)
     response.written = applied.written
-    for obj, why in applied.ignored[:_MAX_SKIPPED]:
+    unused = [*applied.ignored, *((obj, _REPLACED) for obj in _replaced_copies(objects, applied))]
+    for obj, why in unused[:_MAX_SKIPPED]:
         responses.fill_ref(response.skipped.add(reason=why).object, obj.kind, obj.meta.key, obj.meta.uid)
     for other in skipped[: _MAX_SKIPPED - len(response.skipped)]:
-        responses.add_skipped(response.skipped, other, responses.NOT_STORED)
+        responses.add_skipped(response.skipped, other, responses.why_not_stored(other))
     response.unreadable.extend(map(_unreadable, applied.unreadable[:_MAX_UNREADABLE]))
+
+
+def _replaced_copies(objects: Sequence[ReportedObject], applied: Applied) -> list[ReportedObject]:
+    """The objects that were accepted, and then overwritten by a different copy in the same request."""
+    if len(objects) == len(applied.accepted) + len(applied.ignored):
+        return []
+    ignored = {id(obj) for obj, _ in applied.ignored}
+    accepted = [obj for obj in objects if id(obj) not in ignored]
+    last = {(obj.kind, obj.meta.key): obj for obj in accepted}
+    return [obj for obj in accepted if not _same_copy(obj, last[obj.kind, obj.meta.key])]
+
+
+def _same_copy(one: ReportedObject, other: ReportedObject) -> bool:
+    if isinstance(one, KubeObject) and isinstance(other, KubeObject):
+        return same_content(one, other)
+    return one == other
 
 
 def _unreadable(record: Unreadable) -> pb.UnreadableObject:
