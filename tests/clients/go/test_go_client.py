@@ -41,6 +41,7 @@ def test_the_code_is_formatted(run):
     assert run("gofmt", "-l", ".") == ""
 
 
+@pytest.mark.slow
 def test_the_stubs_are_current(run, tmp_path):
     def stubs(folder):
         return {path.name: path.read_text() for path in (folder / "v1").iterdir()}
@@ -51,6 +52,7 @@ def test_the_stubs_are_current(run, tmp_path):
     assert not stale, "run `go generate` in clients/go"
 
 
+@pytest.mark.slow
 def test_vet_finds_nothing(run):
     assert run("go", "vet", "./...") == ""
 

@@ -70,6 +70,7 @@ def test_every_kind_that_a_worker_stores_is_mirrored():
     assert KINDS.keys() == STORED_KINDS.keys()
 
 
+@pytest.mark.slow
 def test_the_mirror_equals_the_cluster_after_random_changes_and_a_restart_that_adds_an_api(
     plane, sandbox, installation
 ):

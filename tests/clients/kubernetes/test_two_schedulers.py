@@ -12,6 +12,7 @@ NODES, GPUS, PODS, GANG = 63, 8, 500, 4
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_two_copies_bind_500_pods_and_share_no_device_though_one_is_killed(plane, sandbox, installation):
     """The gang's members take two devices each, which makes the demand exactly the supply."""
     sandbox.scheduler = sandbox.name

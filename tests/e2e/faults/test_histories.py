@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from msgspec.structs import replace
 
 from tests.e2e.faults.checker import check
@@ -66,6 +67,7 @@ FORGERIES = {
 }
 
 
+@pytest.mark.slow
 def test_a_history_under_every_fault_fits_the_model_and_no_forgery_of_it_does(tmp_path, subtests):
     history = record(seed=0, answers=2500)
     verdict = check_and_save(history)

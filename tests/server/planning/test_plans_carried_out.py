@@ -207,7 +207,7 @@ def test_preemption_picks_the_cheapest_victims_needs_them_all_and_can_be_carried
     assert results["unproven"] <= 2
 
 
-@pytest.mark.parametrize(("case", "seeds"), [(mixed_case, 30), (tight_case, 12)])
+@pytest.mark.parametrize(("case", "seeds"), [(mixed_case, 30), pytest.param(tight_case, 12, marks=pytest.mark.slow)])
 def test_a_drain_can_be_carried_out_or_brute_force_fails_too(cluster, case, seeds):
     results = Counter(check_drain(partial(case, cluster), seed) for seed in range(seeds))
     assert results.keys() >= {"moves", "blocked"}

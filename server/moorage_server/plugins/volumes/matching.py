@@ -13,6 +13,7 @@ from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.selectors import LabelSelector, NodeSelector, NodeSelectorTerm
 from moorage_server.model.storage import (
+    DEFAULT_CLASS_ANNOTATIONS,
     CSIStorageCapacity,
     PersistentVolume,
     PersistentVolumeClaim,
@@ -28,10 +29,6 @@ ZONE_LABELS = {ZONE: ZONE, REGION: REGION, BETA_ZONE: ZONE, BETA_REGION: REGION}
 ZONE_SEPARATOR = "__"
 
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
-_DEFAULT_CLASS_ANNOTATIONS = (
-    "storageclass.kubernetes.io/is-default-class",
-    "storageclass.beta.kubernetes.io/is-default-class",
-)
 
 AccessibleTopology = NodeSelector | None
 """The nodes from which a volume or a storage capacity is accessible. None means all nodes."""
@@ -124,7 +121,7 @@ def default_class(classes: Collection[StorageClass]) -> StorageClass | None:
     marked = [
         c
         for c in classes
-        if any(c.meta.annotations.get(annotation) == "true" for annotation in _DEFAULT_CLASS_ANNOTATIONS)
+        if any(c.meta.annotations.get(annotation) == "true" for annotation in DEFAULT_CLASS_ANNOTATIONS)
     ]
     return max(sorted(marked, key=lambda c: c.meta.name), key=lambda c: c.meta.created, default=None)
 

@@ -51,6 +51,7 @@ from moorage_server.plugins.volumes.matching import (
     zones_of,
 )
 from moorage_server.plugins.volumes.pod_claims import find_claims
+from moorage_server.plugins.volumes.shared_provisioning import expected_topology, is_multi_node
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask
 from moorage_server.state.index import Index
@@ -80,6 +81,7 @@ class Volumes(Plugin):
 
     def __init__(self, pod: Pod, context: Context) -> None:
         self._index = context.state.index(VolumeIndex)
+        self._state = context.state
         self._table = context.state.nodes
         self._masks = context.state.masks
         self._claims = claims = find_claims(pod, context)
@@ -137,6 +139,18 @@ class Volumes(Plugin):
         assignment.bindings = self._binder.bindings(match, node)
         assignment.volume_claims = self._unobserved_claims
         return None
+
+    def guesses_topology(self, node: Node) -> bool:
+        """Whether provisioning a shared claim for this node limits its other users to nodes that are sure to reach it.
+
+        The volume may turn out to be accessible from more nodes, so a refusal that follows from this is no proof.
+        """
+        return any(
+            unbound.selected_node is None
+            and is_multi_node(unbound.claim)
+            and expected_topology(unbound.storage_class, node, self._state) is not None
+            for unbound in self._claims.unbound
+        )
 
     def explain(self, node: NodeState) -> list[Reason]:
         node_object = node.existing

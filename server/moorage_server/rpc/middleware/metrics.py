@@ -43,5 +43,7 @@ class MethodMetrics:
         self._duration.observe(seconds)
 
     def record_decisions(self, decisions: Iterable[Decision]) -> None:
-        for decision in decisions:
-            self._decisions(decision.outcome).inc()
+        # Each increment takes a lock, so a large call makes one for each outcome, not for each pod.
+        outcomes = [decision.outcome for decision in decisions]
+        for outcome in set(outcomes):
+            self._decisions(outcome).inc(outcomes.count(outcome))

@@ -26,6 +26,7 @@ from moorage_server.model.reasons import Unschedulable
 from moorage_server.plugins.base import Assignment
 from moorage_server.plugins.dra.plugin import DynamicResources
 from moorage_server.plugins.group_resources.plugin import GroupResources
+from moorage_server.plugins.volumes.plugin import Volumes
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.gang.analysis import GangAnalysis
 from moorage_server.scheduler.gang.joint_devices import ChosenDevices
@@ -201,6 +202,9 @@ class GangSearch:
                     plugins = (other for shape in shapes for other in shape.first.cycle.searching)
                     self.proven &= not any(isinstance(other, GroupResources) for other in plugins)
                 return None
-        if any(binding.volume for binding in assignment.bindings):
+        guessed = any(
+            isinstance(each, Volumes) and each.guesses_topology(assignment.node.existing) for each in cycle.searching
+        )
+        if guessed or any(binding.volume for binding in assignment.bindings):
             self.proven &= not any(other.pod.volumes for other in self._analysis.members if other is not member)
         return assignment

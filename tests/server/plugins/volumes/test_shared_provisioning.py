@@ -82,3 +82,9 @@ def test_a_gang_spans_nodes_and_keeps_its_holds_only_where_the_volume_turns_out_
     assert displaced == {"n3"}
     with pytest.raises(FailedPrecondition, match="which node n3 cannot reach"):
         api.confirm(gang.reservation_id)
+
+
+@pytest.mark.parametrize(("members", "outcome"), [(2, "PLACED"), (3, "UNDECIDED"), (4, "UNSCHEDULABLE")])
+def test_a_gang_that_needs_two_zones_of_a_driver_with_zones_is_not_proven_unschedulable(api, members, outcome):
+    api.apply([*three_nodes(), DYNAMIC, shared(), *(with_topology_keys(node, ZONE) for node in ("n1", "n2", "n3"))])
+    assert outcomes(api.allocate([worker(f"w{n}") for n in range(members)], gang=True)) == [outcome] * members
