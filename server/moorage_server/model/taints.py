@@ -1,4 +1,4 @@
-"""Matches tolerations against taints, for nodes and for devices, and recognises the taints of a starting node."""
+"""Matches tolerations against taints, for nodes and for devices."""
 
 from __future__ import annotations
 
@@ -9,21 +9,6 @@ from moorage_server.model.selectors import Taint, Toleration
 
 UNSCHEDULABLE = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 """What a pod must tolerate to go on a cordoned node."""
-
-_STARTUP_KEYS = frozenset(
-    {
-        "karpenter.sh/unregistered",
-        "node.cloudprovider.kubernetes.io/uninitialized",
-        "node.kubernetes.io/network-unavailable",
-        "node.kubernetes.io/not-ready",
-        "node.kubernetes.io/unreachable",
-    }
-)
-_STARTUP_PREFIXES = (
-    "ignore-taint.cluster-autoscaler.kubernetes.io/",
-    "readiness.k8s.io/",
-    "startup-taint.cluster-autoscaler.kubernetes.io/",
-)
 
 
 def tolerates(toleration: Toleration, taint: Taint) -> bool:
@@ -58,11 +43,6 @@ def merge(taints: Iterable[Taint], more: Iterable[Taint]) -> tuple[Taint, ...]:
     for taint in (*taints, *more):
         merged.setdefault((taint.key, taint.effect), taint)
     return tuple(merged.values())
-
-
-def is_startup_taint(taint: Taint) -> bool:
-    """Whether this taint is expected to be removed from a new node once the node is ready."""
-    return taint.key in _STARTUP_KEYS or taint.key.startswith(_STARTUP_PREFIXES)
 
 
 def describe(taint: Taint) -> str:

@@ -1,7 +1,7 @@
 import pytest
 
 from moorage_server.model.selectors import Taint, Toleration
-from moorage_server.model.taints import UNSCHEDULABLE, describe, is_startup_taint, tolerates, untolerated
+from moorage_server.model.taints import UNSCHEDULABLE, describe, tolerates, untolerated
 
 HARD, SOFT, EVICTING = (Taint("sla", "950", effect) for effect in ("NoSchedule", "PreferNoSchedule", "NoExecute"))
 
@@ -31,20 +31,6 @@ def test_prefer_no_schedule_counts_only_on_request():
     taints, tolerations = [HARD, SOFT, EVICTING], [Toleration("sla", "Exists", effect="NoSchedule")]
     assert untolerated(taints, tolerations) == [EVICTING]
     assert untolerated(taints, tolerations, ("PreferNoSchedule",)) == [SOFT]
-
-
-@pytest.mark.parametrize(
-    ("key", "want"),
-    [
-        ("node.kubernetes.io/not-ready", True),
-        ("karpenter.sh/unregistered", True),
-        ("startup-taint.cluster-autoscaler.kubernetes.io/driver", True),
-        (UNSCHEDULABLE.key, False),
-        ("nvidia.com/gpu", False),
-    ],
-)
-def test_startup_taints(key, want):
-    assert is_startup_taint(Taint(key, "", "NoSchedule")) == want
 
 
 def test_describe():

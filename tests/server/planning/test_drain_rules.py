@@ -219,3 +219,11 @@ def test_a_nominated_pod_cannot_leave_the_node_that_its_volume_is_being_made_for
     claim = manifest("v1", "PersistentVolumeClaim", "data", "default", annotations=selected, spec=spec)
     pod = nominated("a", "n1", "1", volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}])
     assert blockers(cluster(*TWO, disks, claim, pod).drain("n1")) == [("NO_PLACE", "a")]
+
+
+def test_a_drained_node_is_not_a_near_miss(cluster):
+    pod = running("web", "n1", "4", labels=WEB, spreads=[constraint(having(**WEB))])
+    client = cluster(a_node("n1", labels={ZONE: "a"}), a_node("n2", "1", labels={ZONE: "b"}), pod)
+    (blocker,) = client.drain("n1").nodes[0].blockers
+    assert "Nearest is n2" in blocker.message
+    assert "limit of 0 pods" not in str(blocker)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from moorage_server.planning.daemon_pods import is_daemon_pod
 from moorage_server.planning.drain.annotations import AUTOSCALER
 from moorage_server.plugins.nominated_pods.index import NominationIndex
 from moorage_server.state.cluster_state import ClusterState
@@ -36,8 +37,4 @@ def needs_new_node(pod_info: PodInfo, state: ClusterState) -> bool:
     if meta.deleting:
         # A StatefulSet creates the replacement only once the old pod is gone. A hold may have been made for it already.
         return controller == "StatefulSet" and all(hold.phase is Phase.BOUND for hold in state.holds.named(meta.key))
-    return not (
-        controller in ("DaemonSet", "Node")
-        or "kubernetes.io/config.mirror" in meta.annotations
-        or meta.annotations.get(AUTOSCALER + "daemonset-pod") == "true"
-    )
+    return not (is_daemon_pod(pod_info.pod) or meta.annotations.get(AUTOSCALER + "daemonset-pod") == "true")

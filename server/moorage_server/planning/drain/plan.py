@@ -39,6 +39,7 @@ from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.plugins.dra.index.devices import DeviceIndex, DevicesFound
 from moorage_server.plugins.dra.utilisation import most_utilised, node_utilisation
 from moorage_server.preemption.budgets import DisruptionBudgets
+from moorage_server.scheduler import explanation
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.eviction import observed_claims
 from moorage_server.state.cluster_state import ClusterState
@@ -202,10 +203,19 @@ def _move_out(
     with still_cordoned(removed, context.state):
         relocation = relocate(removed.pods, context, exhaustive=exhaustive, hints=hints)
     for pod, decision in relocation.refused:
+        _drop_near_misses(decision, by_name)
         origin = removed.origins[pod.meta.key]
         verdict = relocation.verdict if decision.outcome is Outcome.UNSCHEDULABLE else Verdict.UNDECIDED
         by_name[origin.node].block(Blocker(BlockerCode.NO_PLACE, origin.pod, "", decision.message, decision), verdict)
     return [(removed.origins[decision.key].node, decision) for decision in relocation.placed]
+
+
+def _drop_near_misses(decision: Decision, drained: Collection[str]) -> None:
+    """A drained node is in the state only as a topology spread domain, so it is not a near miss."""
+    if any(miss.node in drained for miss in decision.near_misses):
+        decision.near_misses = [miss for miss in decision.near_misses if miss.node not in drained]
+        node_count = sum(count for _, count in decision.funnel)
+        decision.message = explanation.describe(node_count, decision.funnel, decision.near_misses)
 
 
 def _pod_without_room(node_state: NodeState, moving: Sequence[PodInfo], context: Context) -> Blocker | None:

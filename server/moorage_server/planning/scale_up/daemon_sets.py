@@ -31,11 +31,6 @@ _GENERATION_LABEL = "pod-template-generation"
 _CONTAINER_FIELDS = ("name", "image", "ports", "restartPolicy")
 
 
-def is_daemon_pod(pod: Pod) -> bool:
-    """Whether the pod comes with its node: it belongs to a DaemonSet, or is a static pod."""
-    return any(owner.kind in (DaemonSet.kind, Node.kind) for owner in pod.meta.owners)
-
-
 def daemon_set_of(pod: Pod) -> str:
     """The key of the pod's DaemonSet. Empty if it has none."""
     for owner in pod.meta.owners:

@@ -1,47 +1,70 @@
 """Counts a nominated pod as being on its node in a scale-up plan, as the Cluster Autoscaler does.
 
 A pod with status.nominatedNodeName only waits for its preemption victims to terminate, so it needs no new node.
+The field can be out of date, so a nomination counts only if the pod will fit on that node.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 
 from moorage_server.model.pods import Pod
 from moorage_server.model.taints import UNSCHEDULABLE, untolerated
 from moorage_server.planning.scale_up.daemon_sets import should_run_on
 from moorage_server.planning.scale_up.simulation import put_all, start_pod, with_node
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.nominated_pods.index import NominationIndex
 from moorage_server.scheduler.decision import Decision
-from moorage_server.scheduler.eviction import is_placed
-from moorage_server.state.cluster_state import ClusterState
+from moorage_server.scheduler.eviction import evict_all, is_placed
 from moorage_server.state.records import Outcome
 
 
-def count_nominated(pods: Sequence[Pod], gang_members: Collection[str], context: Context) -> dict[str, Decision]:
-    """The decisions of the nominated pods among these, by pod key. The caller undoes the changes to the state."""
-    state, decisions = context.state, {}
-    nominated = {pod.meta.key: observed for pod in pods if (observed := _nominated(pod, state))}
-    highest = max((pod.priority or 0 for pod in pods if pod.meta.key not in nominated), default=0) if nominated else 0
-    for key, pod in nominated.items():
-        node = pod.nominated_node
-        # A pod of higher priority may take the room, so then the scheduling cycle keeps it from the other pods only.
-        if (pod.priority or 0) >= highest or key in gang_members:
-            bound = with_node(pod, node)
-            if not start_pod(bound, context):
-                put_all([bound], state)
-        message = f"the pod is nominated to {node}"
-        decisions[key] = Decision(key, pod.meta.uid, Outcome.ALREADY_PLACED, node, message=message)
+def count_nominated(pods: Sequence[Pod], context: Context) -> dict[str, Decision]:
+    """The decisions of those of these pods whose nominations count, by pod key. The caller undoes the state changes."""
+    state, index = context.state, context.state.index(NominationIndex)
+    asked = {key for key in index.keys_among(pods) if not is_placed(state, key, index.pods[key].meta.uid)}
+    nodes = {index.pods[key].nominated_node for key in asked}
+    waiting = [pod for pod in index.waiting() if pod.nominated_node in nodes]
+    # Otherwise two pods that are nominated to the same room would keep each other out of it.
+    context = replace(context, ignored_nominations=frozenset(index.pods))
+    counted: dict[str, list[Pod]] = defaultdict(list)
+    for pod in sorted(waiting, key=lambda pod: (-(pod.priority or 0), pod.meta.created)):
+        if _will_fit(pod, counted[pod.nominated_node], context):
+            counted[pod.nominated_node].append(pod)
+    decisions = {}
+    for node, on_node in counted.items():
+        for pod in on_node:
+            if (key := pod.meta.key) in asked:
+                # Binding it keeps its room from pods of higher priority too, which would leave it without a node.
+                _bind(pod, context)
+                message = f"the pod is nominated to {node}"
+                decisions[key] = Decision(key, pod.meta.uid, Outcome.ALREADY_PLACED, node, message=message)
     return decisions
 
 
-def _nominated(pod: Pod, state: ClusterState) -> Pod | None:
-    """The cluster's own version of the pod, if it is nominated to a node that can still take it."""
-    observed = state.observed_pod(pod.meta.key, pod.meta.uid)
-    if observed is None or not observed.nominated_node or is_placed(state, pod.meta.key, pod.meta.uid):
-        return None
-    node_state = state.nodes.find(observed.nominated_node)
-    if node_state is None or not should_run_on(observed, node_state.existing):
-        return None
-    cordoned = node_state.existing.unschedulable and untolerated([UNSCHEDULABLE], observed.node_constraints.tolerations)
-    return None if cordoned else observed
+def _will_fit(pod: Pod, earlier: Sequence[Pod], context: Context) -> bool:
+    """Whether the pod fits beside the `earlier` nominated pods, without terminating pods and those it can preempt."""
+    state = context.state
+    node_state = state.nodes.by_name[pod.nominated_node]
+    cordoned = node_state.existing.unschedulable and untolerated([UNSCHEDULABLE], pod.node_constraints.tolerations)
+    if cordoned or not should_run_on(pod, node_state.existing):
+        return False
+    leaving = [
+        (other.meta.key, other.meta.uid)
+        for other in (pod_info.pod for pod_info in node_state.pods.values())
+        if other.meta.deleting or (pod.preempts and (other.priority or 0) < (pod.priority or 0))
+    ]
+    with state.fork():
+        evict_all(state, leaving)
+        for other in earlier:
+            _bind(other, context)
+        return bool(start_pod(with_node(pod, pod.nominated_node), context))
+
+
+def _bind(pod: Pod, context: Context) -> None:
+    """Put the pod on its nominated node, even if its victims are still there."""
+    bound = with_node(pod, pod.nominated_node)
+    if not start_pod(bound, context):
+        put_all([bound], context.state)

@@ -24,9 +24,9 @@ from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet
 from moorage_server.model.requirements import Requirements
+from moorage_server.planning.daemon_pods import is_daemon_pod
 from moorage_server.planning.scale_up.daemon_sets import (
     expected_pods,
-    is_daemon_pod,
     start_daemon_sets,
     start_pending_daemon_pods,
 )
@@ -118,7 +118,7 @@ def plan_scale_up(
     for name in sorted(recent.union(node.name for node in plan.upcoming)) if daemon_sets else ():
         start_daemon_sets(name, daemon_sets, context)
     gang_members = {pod.meta.key for pod in demand.pods if demand.gang or pod.group}
-    nominated = count_nominated(demand.pods, gang_members, context)
+    nominated = count_nominated(demand.pods, context)
     demand.pods = [pod for pod in demand.pods if pod.meta.key not in nominated or pod.meta.key in gang_members]
 
     _plan_pods(plan, demand, resolved, context)

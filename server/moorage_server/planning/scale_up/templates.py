@@ -25,7 +25,8 @@ from moorage_server.model.requirements import Requirements
 from moorage_server.model.selectors import Taint
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.model.storage import CSINode, CSIStorageCapacity
-from moorage_server.planning.scale_up.daemon_sets import daemon_set_of, is_daemon_pod, requests_more
+from moorage_server.planning.daemon_pods import is_daemon_pod
+from moorage_server.planning.scale_up.daemon_sets import daemon_set_of, requests_more
 from moorage_server.planning.scale_up.label_aliases import LabelAliases, topology_keys
 from moorage_server.planning.scale_up.machine_state import (
     as_new_node,

@@ -19,7 +19,7 @@ from moorage_server.model.label_names import WELL_KNOWN_LABELS, normalise_label
 from moorage_server.model.nodes import Node
 from moorage_server.model.selectors import Taint
 from moorage_server.model.storage import CSINode, CSIStorageCapacity
-from moorage_server.planning.scale_up.daemon_sets import is_daemon_pod
+from moorage_server.planning.daemon_pods import is_daemon_pod
 from moorage_server.planning.scale_up.late_labels import is_late_label, labels_to_come
 from moorage_server.planning.scale_up.machine_state import UNREACHABLE, is_startup_taint, ready_manifest
 from moorage_server.planning.scale_up.node_storage import copy_capacities, copy_csi_node, is_local_to

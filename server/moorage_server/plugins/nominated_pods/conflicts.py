@@ -60,7 +60,7 @@ def holders(pods: list[Pod]) -> tuple[str, ...]:
 def _host_ports(pod: Pod, nominations: Nominations) -> _Conflicts:
     for port in pod.ports:
         text = ports.describe(port)
-        cause = Cause(CauseCode.HOST_PORT, text, f"keep port {text} for a nominated pod")
+        cause = Cause(CauseCode.HOST_PORT, text, f"have port {text} kept for a nominated pod")
         for row, pods in nominations.by_row.items():
             if users := [each for each in pods if any(ports.ports_conflict(port, used) for used in each.ports)]:
                 yield row, Reason(cause, f"host port {text} is kept for {named(users)}", holders=holders(users))
@@ -74,13 +74,15 @@ def _volumes(pod: Pod, nominations: Nominations, context: Context) -> _Conflicts
             continue
         for key in (claim.meta.key for claim in claims if is_read_write_once_pod(claim)):
             if users := [each for each in pods if key in claim_keys(each)]:
-                cause = Cause(CauseCode.VOLUME_IN_USE, key, f"keep ReadWriteOncePod claim {key} for a nominated pod")
+                cause = Cause(
+                    CauseCode.VOLUME_IN_USE, key, f"have ReadWriteOncePod claim {key} kept for a nominated pod"
+                )
                 yield row, Reason(cause, f"claim {key} is kept for {named(users)}", holders=holders(users))
         for disk, exclusive in inline_disks(pod).items():
             uses = ((each, inline_disks(each)) for each in pods)
             if users := [each for each, disks in uses if disk in disks and (exclusive or disks[disk])]:
                 text = describe_disk(disk)
-                cause = Cause(CauseCode.VOLUME_IN_USE, disk_name(disk), f"keep {text} for a nominated pod")
+                cause = Cause(CauseCode.VOLUME_IN_USE, disk_name(disk), f"have {text} kept for a nominated pod")
                 yield row, Reason(cause, f"{text} is kept for {named(users)}", holders=holders(users))
         for reason in _attach_limits(wanted, pods, index):
             yield row, reason
@@ -96,7 +98,7 @@ def _attach_limits(wanted: set[Attachment], pods: list[Pod], index: VolumeIndex)
         driver = excess.driver
         users = [each for each, own in zip(pods, theirs, strict=True) if any(name == driver for name, _ in own)]
         if users and driver in added:
-            cause = Cause(CauseCode.VOLUME_LIMIT, driver, f"keep their last volumes of {driver} for nominated pods")
+            cause = Cause(CauseCode.VOLUME_LIMIT, driver, f"have the last volumes of {driver} kept for nominated pods")
             detail = f"{driver}: would exceed the limit of {excess.limit} volumes, counting those of {named(users)}"
             yield Reason(cause, detail, holders=holders(users))
 

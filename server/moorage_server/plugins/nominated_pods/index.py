@@ -125,10 +125,13 @@ class NominationIndex(Index):
 
     def _has_hold(self, pod: Pod) -> bool:
         hold = self._state.holds.of_pod(pod.meta.key, pod.meta.uid)
-        return hold is not None and hold.phase is not Phase.BOUND
+        if hold is None or hold.phase is Phase.BOUND:
+            return False
+        # A displaced hold on another node cannot be confirmed, so the pod still needs its nominated node.
+        return not hold.displaced or hold.node == pod.nominated_node
 
     def _admitted(self, pod: Pod) -> Pod:
-        """Applies the classes to a pod that someone wrote. The API server has done so for any other."""
+        """Applies PriorityClass and RuntimeClass to a manifest that has not been through the API server's admission."""
         classes = self._state.objects(PriorityClass)
         defaults = (each for each in classes.values() if each.global_default and not pod.priority_class)
         named = classes.get(pod.priority_class) or min(defaults, key=lambda each: each.value, default=None)

@@ -115,7 +115,7 @@ def nominated_in(plugins: Iterable[Plugin]) -> NominatedPods | None:
 
 def kept_cause(resource: str) -> Cause:
     what = "pod slots" if resource == PODS else resource
-    return Cause(CauseCode.INSUFFICIENT_RESOURCE, resource, f"keep their free {what} for nominated pods")
+    return Cause(CauseCode.INSUFFICIENT_RESOURCE, resource, f"have free {what} kept for nominated pods")
 
 
 def _request(pod: Pod, resource: str) -> int:

@@ -184,12 +184,12 @@ def nominated(name, cpu, node="n", **pod):
     return a_pod(name, cpu, priority=5, **pod) | {"status": {"phase": "Pending", "nominatedNodeName": node}}
 
 
-@pytest.mark.parametrize(("priority", "expected"), [(5, "t-1"), (6, "n")])
-def test_a_nominated_pod_buys_no_node_and_keeps_its_room(client, priority, expected):
+@pytest.mark.parametrize("priority", [5, 6])
+def test_a_nominated_pod_buys_no_node_and_keeps_its_room(client, priority):
     client.apply([a_node("n"), a_pod("victim", "4", nodeName="n"), nominated("a", "8"), a_pod("b", priority=priority)])
     plan = client.scale_up(templates=node_template("t"))
     last = plan.decisions[-1]
-    assert placements(plan) == {"b": expected}
+    assert placements(plan) == {"b": "t-1"}
     assert (last.outcome, last.node, last.message) == (OUTCOME_ALREADY_PLACED, "n", "the pod is nominated to n")
 
 
@@ -197,6 +197,20 @@ def test_a_nominated_pod_buys_no_node_and_keeps_its_room(client, priority, expec
 def test_a_nomination_to_a_node_that_takes_no_pods_does_not_count(client, node):
     client.apply([node, nominated("a", "8")])
     assert placements(client.scale_up(templates=node_template("t"))) == {"a": "t-1"}
+
+
+def test_only_one_of_two_nominations_to_the_same_room_counts(client):
+    client.apply([a_node("n"), nominated("a", "6"), nominated("b", "6")])
+    assert placements(client.scale_up(templates=node_template("t"))) == {"b": "t-1"}
+
+
+@pytest.mark.parametrize(("terminating", "expected"), [(False, {"a": "t-1"}), (True, {})])
+def test_a_nomination_does_not_count_if_a_pod_of_higher_priority_stays_in_its_room(client, terminating, expected):
+    other = a_pod("other", "8", nodeName="n", priority=100)
+    if terminating:
+        other = with_metadata(other, deletionTimestamp="2025-01-01T00:00:00Z")
+    client.apply([a_node("n"), other, nominated("a", "6")])
+    assert placements(client.scale_up(templates=node_template("t"))) == expected
 
 
 def test_a_nominated_member_counts_towards_its_gang(client):

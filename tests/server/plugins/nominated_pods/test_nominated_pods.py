@@ -257,3 +257,12 @@ def test_the_plugin_does_not_apply_without_a_nominated_pod():
     cluster = TopologyCluster(N1, URGENT)
     cluster.delete("Pod", "default/urgent")
     assert nominated_in(CycleState(read_object(pod()), Context(cluster.state, SearchBudget())).plugins) is None
+
+
+def test_a_displaced_hold_on_another_node_does_not_cancel_the_nomination(cluster):
+    client = cluster(N1, N2)
+    assert client.reserve(pod("urgent", cpu="4", nodeSelector={HOSTNAME: "n2"})).decisions[0].node == "n2"
+    client.apply([pod("other", "n2", cpu="4"), URGENT])
+    (decision,) = client.reserve(pod("low", cpu="4")).decisions
+    assert not decision.node
+    assert "1 has free cpu kept for nominated pods" in decision.message
