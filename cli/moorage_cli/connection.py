@@ -12,7 +12,7 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -24,6 +24,8 @@ from click.core import ParameterSource
 from moorage import Client, DeadlineExceeded, InvalidArgument, MoorageError, Tls, Unavailable
 from moorage._connection import DEFAULT_ADDRESS, check_health
 from moorage._manifests import ManifestText, decode
+from moorage.v1.common_pb2 import Skipped
+from moorage_cli.manifest_files import domain_templates
 from moorage_cli.options import DURATION, NAME, TEXT, Command, Decorator, combine_options, files_option
 from moorage_cli.output.decisions import show_skipped, show_unreadable
 from moorage_cli.output.screen import WARNING, Screen, progress_bar
@@ -187,7 +189,8 @@ def _dump_client(options: _ConnectionOptions) -> Iterator[Client]:
             loaded = client.using(timeout=math.inf).apply(
                 options.cluster_file, progress=progress, fence_unreadable=True
             )
-        show_skipped(loaded.skipped, in_full=bool(click.get_current_context().params.get("as_json")))
+        skipped = _use_compute_domains(client, options.cluster_file, loaded.skipped)
+        show_skipped(skipped, in_full=bool(click.get_current_context().params.get("as_json")))
         show_unreadable(client.describe())
         # A failed `kubectl get > dump` leaves an empty file, which must not look like a cluster with no problems.
         if not loaded.written:
@@ -195,6 +198,16 @@ def _dump_client(options: _ConnectionOptions) -> Iterator[Client]:
                 f"{options.cluster_file[0].name}: there is no node, pod or other object that placement reads"
             )
         yield client
+
+
+def _use_compute_domains(client: Client, files: list[ManifestText], skipped: Sequence[Skipped]) -> Sequence[Skipped]:
+    """Applies the claim templates that a dump's ComputeDomains stand for. Returns the objects that are still unused."""
+    domains = [each for each in skipped if each.object.kind == "ComputeDomain"]
+    if not domains or not (templates := domain_templates(files)):
+        return skipped
+    client.apply(list(templates.values()))
+    used = [each for each in domains if (each.object.namespace, each.object.name) in templates]
+    return [each for each in skipped if each not in used]
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Parses the files that the CLI must understand itself: those of `delete -f` and `scale-up --templates`.
 
-Other commands send their files to the server as text. These two use the server's parser, so that every command accepts
-the same JSON and YAML. The parser is slow to import, so it is loaded only when there is a file to parse.
+A dump is parsed too if it has a ComputeDomain. Other files go to the server as text. This module uses the server's
+parser, so that every command accepts the same JSON and YAML. It is slow to import, so it is loaded only when needed.
 """
 
 from __future__ import annotations
@@ -48,6 +48,26 @@ def objects_in(file: ManifestText, default_namespace: str) -> Iterator[ObjectRef
                 skipped.object.namespace = escape_unprintable(str(metadata.get("namespace") or ""))
                 skipped.object.name = escape_unprintable(str(metadata.get("name") or ""))
             yield skipped
+
+
+def domain_templates(files: list[ManifestText]) -> dict[tuple[str, str], dict[str, Any]]:
+    """The claim templates that a dump's ComputeDomains stand for and it lacks, by the domain's namespace and name."""
+    from moorage_server.manifests import InvalidInput, describe, read_demand
+
+    documents = [document for file in files for document in parse_file(file)]
+    present = {describe(each) for each in documents if each.get("kind") == "ResourceClaimTemplate"}
+    templates = {}
+    for document in documents:
+        if document.get("kind") != "ComputeDomain":
+            continue
+        try:
+            (domain,) = read_demand([document])
+        except InvalidInput:
+            continue  # It stays among the skipped objects, since one bad object must not refuse a whole dump.
+        if hasattr(domain, "template") and describe(template := domain.template.document()) not in present:
+            metadata = document.get("metadata") or {}
+            templates[metadata.get("namespace") or "", metadata.get("name") or ""] = template
+    return templates
 
 
 def _object_ref(file: ManifestText, kind: str, metadata: object, default_namespace: str) -> ObjectRef:

@@ -164,10 +164,16 @@ def test_a_copy_that_a_different_one_replaces_is_named(run, data, small):
     assert "older" in older["reason"]
 
 
-@pytest.mark.parametrize("command", ["apply -f -", "snapshot --cluster-file -"])
-def test_a_compute_domain_in_a_cluster_points_to_its_template(run, small, command):
-    error = run(command, objects=[a_node("n1"), DOMAIN]).stderr
+def test_an_applied_compute_domain_points_to_its_template(run, small):
+    error = run("apply -f -", objects=DOMAIN).stderr
     assert "ComputeDomain ml/fabric: Moorage reads the ResourceClaimTemplate" in error
+
+
+def test_a_compute_domain_in_a_dump_stands_for_a_template_that_the_dump_lacks(run):
+    dump = [*CLUSTER, DOMAIN, DOMAIN_USER]
+    assert "Skipped" not in run("why ml/a --cluster-file -", objects=dump).stderr
+    real = a_template("t", a_request(device_class="absent"), namespace="ml")
+    assert "absent" in run("why ml/a --cluster-file -", objects=[real, *dump], code=1).stdout
 
 
 def test_appended_node_templates_get_the_hint_about_separators(run, tmp_path):
