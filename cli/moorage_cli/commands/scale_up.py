@@ -118,7 +118,7 @@ def _show(screen: Screen, plan: ScaleUpResponse) -> None:
     show_decision_table(screen, plan.decisions)
     for gang in plan.gangs:
         screen.line()
-        show_gang(screen, gang)
+        show_gang(screen, gang, plan.decisions)
     for refusal in plan.refusals[:_MAX_EXPLAINED]:
         _show_refusal(screen, refusal)
     if len(plan.refusals) > _MAX_EXPLAINED:

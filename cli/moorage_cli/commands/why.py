@@ -213,7 +213,7 @@ def _explain(screen: Screen, answer: AllocateResponse, node: str | None) -> None
         show_refusals(screen, [decision for decision in answer.decisions if decision.outcome != OUTCOME_PLACED])
     for gang in answer.gangs:
         screen.line()
-        show_gang(screen, gang)
+        show_gang(screen, gang, answer.decisions)
     show_skipped(answer.skipped)
 
 

@@ -16,6 +16,7 @@ from moorage.v1.common_pb2 import Skipped
 from moorage.v1.decision_pb2 import (
     OUTCOME_ALREADY_PLACED,
     OUTCOME_PLACED,
+    OUTCOME_UNDECIDED,
     OUTCOME_UNSCHEDULABLE,
     ClaimAllocation,
     Decision,
@@ -46,7 +47,7 @@ def show_answer(screen: Screen, answer: Answer) -> None:
             show_placement(screen, decision)
     for gang in answer.gangs:
         screen.line()
-        show_gang(screen, gang)
+        show_gang(screen, gang, answer.decisions)
     show_refusals(screen, [decision for decision in answer.decisions if decision.outcome not in _PLACED_OUTCOMES])
     show_skipped(answer.skipped)
 
@@ -130,12 +131,15 @@ def show_placement(screen: Screen, decision: Decision) -> None:
     screen.table(["CANDIDATE", "SCORE", "PARTS"], scores, indent=2)
 
 
-def show_gang(screen: Screen, gang: GangOutcome) -> None:
+def show_gang(screen: Screen, gang: GangOutcome, decisions: Sequence[Decision]) -> None:
     """Says whether a gang (pods that are placed all together or not at all) fits, and in which topology domain."""
     name = f"The gang {gang.pod_group}" if gang.pod_group else "The gang"
     where = f" in {gang.domain}" if gang.domain else ""
     if gang.placed:
         screen.line(f"{name} ", ("fits", GOOD), f": {pluralize(gang.fitted, 'pod')}{where}.")
+    elif any(decision.outcome == OUTCOME_UNDECIDED for decision in decisions):
+        found = f"it needs {pluralize(gang.needed, 'pod')}, and places were found for {gang.fitted:,}{where}"
+        screen.line(f"{name} ", ("was not placed", WARNING), f": {found}.")
     else:
         needs = f"it needs {pluralize(gang.needed, 'pod')}, and the most that fit is {gang.fitted:,}{where}"
         screen.line(f"{name} ", ("does not fit", BAD), f": {needs}.")
