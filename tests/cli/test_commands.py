@@ -105,7 +105,10 @@ def test_a_dump_needs_no_server_and_leaves_no_file(run, command, monkeypatch, tm
 def test_dumps_add_up(run):
     words = "allocate -f examples/pods.yaml --cluster-file examples/cluster.yaml --cluster-file -"
     result = run(words, objects=[a_node("gpu-a2", unschedulable=True), manifest("v1", "Service", "s")], code=1)
-    assert result.stderr == "Skipped Service s: its kind does not matter to placement\n"
+    assert result.stderr.splitlines() == [
+        "Skipped Node gpu-a2: a later copy in the same request is different, and replaced it",
+        "Skipped Service s: its kind does not matter to placement",
+    ]
 
 
 def test_get_lists_filters_and_gives_what_apply_takes(run, data):
