@@ -93,7 +93,7 @@ class Replay:
 
 @pytest.mark.shared
 def test_every_recorded_case_is_matched_or_corrected():
-    cases, tally = shared_cases("upstream", "group_resources.jsonl.gz"), Counter()
+    cases, tally = shared_cases("upstream", "groups.jsonl.gz"), Counter()
     for case in cases:
         replay = Replay(case, tally)
         for number, step in enumerate(case["steps"]):
