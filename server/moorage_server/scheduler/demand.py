@@ -13,6 +13,7 @@ import msgspec
 from moorage_server.manifests import Skipped
 from moorage_server.manifests.compute_domains import ComputeDomain
 from moorage_server.manifests.demand import DemandObject
+from moorage_server.model import custom_resources
 from moorage_server.model.base import KubeObject, Value
 from moorage_server.model.claims import DeviceClass, DeviceResult, ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.errors import InvalidInput, quote
@@ -33,8 +34,42 @@ _SUPPORTING_KINDS = (
     Namespace,
     PriorityClass,
     RuntimeClass,
+    custom_resources.CompositePodGroup,
+    custom_resources.CoschedulingPodGroup,
+    custom_resources.VolcanoPodGroup,
+    custom_resources.HyperNode,
+    custom_resources.KaiPodGroup,
+    custom_resources.KaiTopology,
+    custom_resources.KueueTopology,
+    custom_resources.ResourceFlavor,
+    custom_resources.ClusterQueue,
+    custom_resources.LocalQueue,
+    custom_resources.LeaderWorkerSet,
 )
 """The kinds that pods refer to, which a request may bring along if the cluster does not have them yet."""
+
+
+class TopologyRequest(Value, frozen=True):
+    """The levels of a topology within which a request wants some pods. Each is empty if it is not asked for."""
+
+    topology: str = ""
+    """The name of the Topology object. Empty means the one that lists the levels."""
+    required_level: str = ""
+    preferred_level: str = ""
+
+
+class Subgroup(Value, frozen=True):
+    """A part of the gang that a request declares."""
+
+    name: str
+    pods: tuple[str, ...] = ()
+    """The keys of its own pods, in order of rank."""
+    min_count: int = 0
+    """How many pods must fit, counting those of its subgroups. Zero means all of them."""
+    topology: TopologyRequest = TopologyRequest()
+    subgroups: tuple[Subgroup, ...] = ()
+    min_subgroups: int | None = None
+    """How many of its subgroups must be met. None means all of them."""
 
 
 class Gang(Value, frozen=True):
@@ -46,6 +81,10 @@ class Gang(Value, frozen=True):
     """How many of the pods must fit. Zero means all of them."""
     join: str = ""
     """The id of an earlier reservation whose topology domain the pods must share."""
+    topology: TopologyRequest = TopologyRequest()
+    subgroups: tuple[Subgroup, ...] = ()
+    min_subgroups: int | None = None
+    """How many of the subgroups must be met. None means all of them."""
 
 
 @dataclass(slots=True)
@@ -68,6 +107,10 @@ class Demand:
     """
     overridden: Sequence[tuple[KubeObject, str]] = ()
     """The request's objects that were not used because the cluster's own take precedence, each with the reason."""
+    ignore_gang_markings: bool = False
+    """Whether to place the pods without regard to the labels and annotations that make gangs of them."""
+    add_pending_members: bool = False
+    """Whether the cluster's other pending pods of the same gangs are decided along with these."""
 
 
 def demand_of(objects: Iterable[DemandObject]) -> Demand:

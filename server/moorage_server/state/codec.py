@@ -9,6 +9,7 @@ Those records, such as Hold and Reservation, are explained in records.py.
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,6 +26,7 @@ from moorage_server.model.storage import PersistentVolumeClaim
 from moorage_server.state import keys, stored
 from moorage_server.state.records import (
     AnswerWithoutHold,
+    DomainFit,
     GangOutcome,
     HeldClaim,
     Hold,
@@ -47,6 +49,7 @@ FORMAT = 1
 _HEADER = bytes([0x92, FORMAT])
 """How every record begins. 0x92 is msgpack's marker for an array of two items."""
 _encode = msgspec.msgpack.Encoder().encode
+_NO_GANG_DETAILS = stored.StoredGangDetails()
 
 
 class UnreadableRecord(Exception):
@@ -96,6 +99,7 @@ def _store_hold(hold: Hold) -> stored.StoredHold:
         tuple([stored.StoredVictim(v.key, v.uid, v.claims) for v in hold.victims]) if hold.victims else (),
         hold.device_requests,
         hold.extra_resources,
+        hold.placeholder,
     )
 
 
@@ -132,6 +136,7 @@ def _restore_hold(form: stored.StoredHold) -> Hold:
         tuple([Victim(v.key, v.uid, v.claims) for v in form.victims]) if form.victims else (),
         form.device_requests,
         form.extra_resources,
+        form.placeholder,
     )
 
 
@@ -162,6 +167,7 @@ def _store_reservation(reservation: Reservation) -> stored.StoredReservation:
         stored.StoredGang(g.pod_group, g.placed, g.needed, g.fitted, g.domain, g.topology_key)
         for g in reservation.gangs
     ]
+    details = tuple(map(_store_gang_details, reservation.gangs))
     return stored.StoredReservation(
         id=reservation.id,
         holds=reservation.holds,
@@ -179,12 +185,34 @@ def _store_reservation(reservation: Reservation) -> stored.StoredReservation:
         given_up=reservation.given_up,
         ending=reservation.end_cause,
         forget_at=reservation.forget_at,
+        gang_details=details if any(each != _NO_GANG_DETAILS for each in details) else (),
+    )
+
+
+def _store_gang_details(gang: GangOutcome) -> stored.StoredGangDetails:
+    closest = tuple((fit.domain, fit.fitted, fit.lacking) for fit in gang.closest)
+    return stored.StoredGangDetails(gang.name, gang.message, gang.domains_used, gang.proven_best, closest)
+
+
+def _restore_gang(form: stored.StoredGang, details: stored.StoredGangDetails) -> GangOutcome:
+    return GangOutcome(
+        form.pod_group,
+        form.placed,
+        form.needed,
+        form.fitted,
+        form.domain,
+        form.topology_key,
+        details.name,
+        details.message,
+        details.domains_used,
+        details.proven_best,
+        tuple(DomainFit(*fit) for fit in details.closest),
     )
 
 
 def _restore_reservation(form: stored.StoredReservation) -> Reservation:
     answers = [AnswerWithoutHold(a.position, a.key, a.uid, Outcome(a.outcome), a.node, a.message) for a in form.unheld]
-    gangs = [GangOutcome(g.pod_group, g.placed, g.needed, g.fitted, g.domain, g.topology_key) for g in form.gangs]
+    gangs = map(_restore_gang, form.gangs, form.gang_details or repeat(_NO_GANG_DETAILS))
     return Reservation(
         id=form.id,
         holds=form.holds,

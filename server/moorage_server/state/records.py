@@ -92,6 +92,8 @@ class Hold(Value, frozen=True):
     """What the nodeAllocatableResources of the pod's devices add to its own requests."""
     extra_resources: bytes = b""
     """The pod's status.extraNodeAllocatableResources as JSON, which keeps that room once it is bound. Empty if none."""
+    placeholder: bool = False
+    """The pod does not exist yet. It was made from a gang's template, and the real pod takes over its place."""
 
     @property
     def id(self) -> str:
@@ -129,6 +131,14 @@ class AnswerWithoutHold(Value, frozen=True):
     message: str
 
 
+class DomainFit(Value, frozen=True):
+    """How many members of a refused gang fit in one topology domain, and what the others lack there."""
+
+    domain: str
+    fitted: int
+    lacking: str
+
+
 class GangOutcome(Value, frozen=True):
     """Whether a gang was placed, how many of its members had to fit and how many did, and in which topology domain."""
 
@@ -138,6 +148,16 @@ class GangOutcome(Value, frozen=True):
     fitted: int
     domain: str = ""
     topology_key: str = ""
+    name: str = ""
+    """What messages call the gang."""
+    message: str = ""
+    """For a gang that was not placed, why not."""
+    domains_used: tuple[tuple[str, int], ...] = ()
+    """Each level of its topology, widest first, with the number of domains that the gang uses."""
+    proven_best: bool = False
+    """No placement has more members, or as many in fewer domains."""
+    closest: tuple[DomainFit, ...] = ()
+    """For a gang that was not placed, the domains that came closest."""
 
 
 class Reservation(Value, frozen=True):

@@ -52,6 +52,7 @@ class StoredHold(Struct, omit_defaults=True, gc=False):
     victims: tuple[StoredVictim, ...] = ()
     device_requests: tuple[tuple[str, int], ...] = ()
     extra_resources: bytes = b""
+    placeholder: bool = False
 
 
 class StoredAnswer(Struct, array_like=True, gc=False):
@@ -72,6 +73,14 @@ class StoredGang(Struct, gc=False):
     topology_key: str = ""
 
 
+class StoredGangDetails(Struct, omit_defaults=True, gc=False):
+    name: str = ""
+    message: str = ""
+    domains_used: tuple[tuple[str, int], ...] = ()
+    proven_best: bool = False
+    closest: tuple[tuple[str, int, str], ...] = ()
+
+
 class StoredReservation(Struct, omit_defaults=True, gc=False):
     id: str
     holds: tuple[str, ...]
@@ -90,6 +99,8 @@ class StoredReservation(Struct, omit_defaults=True, gc=False):
     given_up: str = ""
     ending: str = ""
     forget_at: int = 0
+    gang_details: tuple[StoredGangDetails, ...] = ()
+    """One for each of `gangs`, or none at all."""
 
 
 class StoredTombstone(Struct, omit_defaults=True, gc=False):
