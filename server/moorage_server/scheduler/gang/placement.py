@@ -15,13 +15,14 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.nominated_pods.index import NominationIndex
 from moorage_server.scheduler.cycle import CycleState, failed, nominated_node
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.analysis import GangAnalysis
 from moorage_server.scheduler.gang.attempts import GangAttempt
 from moorage_server.scheduler.gang.members import Member, MemberError
-from moorage_server.scheduler.gang.spec import GangSpec
+from moorage_server.scheduler.gang.spec import GangSpec, _set_domain
 from moorage_server.scheduler.gang.topology import DomainChoice, DomainChooser
 from moorage_server.state import keys
 from moorage_server.state.columns import Mask
@@ -39,13 +40,25 @@ class GangPlacement:
     """An outcome for the gang, and then for each PodGroup within it."""
 
 
-def place_gang(spec: GangSpec, context: Context, considered: Mask | None, candidates: int) -> GangPlacement:
+def place_gang(gang: Group | GangSpec, context: Context, considered: Mask | None, candidates: int) -> GangPlacement:
     """Place a gang on the `considered` nodes (None: all). Leaves the holds in the state if enough members fit.
 
     `candidates` is how many scored nodes each decision lists.
     """
     context.budget.next_search()
+    spec = _spec_of(gang, context) if isinstance(gang, Group) else gang
     return _GangPlacer(spec, context, considered, candidates).place()
+
+
+def _spec_of(group: Group, context: Context) -> GangSpec:
+    pods, level = group.all_pods, group.required
+    spec = GangSpec(group.pod_group, pods, group.min_pods, group.already_counted, level.name if level else "")
+    spec.domain = group.domain
+    spec.subgroups = [_spec_of(each, context) for each in group.subgroups]
+    _set_domain(spec, {key: node for each in group.walk() for key, node in each.placed.items()}, context)
+    reasons = (each.impossible_because for each in (group, spec, *spec.subgroups))
+    spec.impossible_because = next(filter(None, reasons), "")
+    return spec
 
 
 class _GangPlacer:
