@@ -14,7 +14,7 @@ from moorage._batches import split_into_batches
 from moorage._manifests import ManifestText
 from moorage.v1.common_pb2 import ObjectRef, Skipped
 from moorage_cli.output.text import escape_unprintable
-from moorage_kube.api.kinds import KINDS
+from moorage_kube.api.kinds import stored_kind
 
 
 def parse_file(file: ManifestText, fix: str = "") -> list[dict[str, Any]]:
@@ -38,10 +38,8 @@ def objects_in(file: ManifestText, default_namespace: str) -> Iterator[ObjectRef
         kind = document.get("kind")
         if not isinstance(kind, str):
             raise InvalidArgument(f"{file.name}: a document has no kind; give Kubernetes objects")
-        # The API group must match too: a Node of longhorn.io is not a Kubernetes Node.
-        api_group = str(document.get("apiVersion")).rpartition("/")[0]
-        if KINDS.get(kind) == api_group:
-            yield _object_ref(file, kind, document.get("metadata"), default_namespace)
+        if stored := stored_kind(str(document.get("apiVersion")), kind):
+            yield _object_ref(file, stored, document.get("metadata"), default_namespace)
         else:
             skipped = Skipped(object=ObjectRef(kind=escape_unprintable(kind)), reason="Moorage does not store its kind")
             if isinstance(metadata := document.get("metadata"), dict):

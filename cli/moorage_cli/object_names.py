@@ -20,6 +20,11 @@ _SHORT_NAMES = {
     "pdb": "PodDisruptionBudget",
     "pc": "PriorityClass",
     "sc": "StorageClass",
+    "cq": "ClusterQueue.kueue.x-k8s.io",
+    "lq": "LocalQueue.kueue.x-k8s.io",
+    "rf": "ResourceFlavor.kueue.x-k8s.io",
+    "hn": "HyperNode.topology.volcano.sh",
+    "lws": "LeaderWorkerSet.leaderworkerset.x-k8s.io",
 }
 
 
@@ -30,11 +35,19 @@ def _plural(kind: str) -> str:
 
 
 def _parse_kind(text: str) -> str | None:
-    """Accepts a kind in any case, in the singular or the plural, or by its short name."""
-    for kind in KINDS:
-        if text.lower() in (kind.lower(), _plural(kind).lower()):
-            return kind
-    return _SHORT_NAMES.get(text.lower())
+    """Accepts a kind in any case, in the singular or the plural, or by its short name.
+
+    Its API group may follow a dot. Without one, the name means Kubernetes' own kind, or else the only one that has it.
+    """
+    name, _, group = text.lower().partition(".")
+    matching = []
+    for kind, its_group in KINDS.items():
+        short = kind.partition(".")[0]
+        if name in (short.lower(), _plural(short).lower()) and group in ("", its_group):
+            if kind == short:
+                return kind
+            matching.append(kind)
+    return matching[0] if len(matching) == 1 else _SHORT_NAMES.get(text.lower())
 
 
 KIND = ParsedType("kind", _parse_kind, f"one of {KIND_NAMES}")

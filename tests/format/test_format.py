@@ -8,6 +8,7 @@ import pytest
 
 import moorage
 from moorage_server.manifests import KINDS
+from moorage_server.model.custom_resources import OPTIONAL_KINDS
 from moorage_server.state import codec
 from moorage_store import open_store
 from tests.format import fixture
@@ -48,7 +49,8 @@ def test_every_record_is_read_and_survives_being_written_again(opened, run):
     with closing(open_store(opened)) as store:
         assert store.clusters() == ["default", MIRRORED]
         stored = values(store, "default") | values(store, MIRRORED)
-    assert {key.partition("/")[0] for key in stored} >= {*KINDS, "Hold", "Reservation", "Tombstone", "Settings"}
+    expected = {*KINDS, "Hold", "Reservation", "Tombstone", "Settings"} - OPTIONAL_KINDS
+    assert {key.partition("/")[0] for key in stored} >= expected
     for key, value in stored.items():
         record = codec.decode(key, value)
         assert codec.decode(key, codec.encode(record)) == record

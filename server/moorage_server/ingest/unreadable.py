@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from moorage_server.manifests import API_VERSIONS, KINDS, NAMESPACED, Skipped, read_object
+from moorage_server.manifests import API_VERSIONS, KINDS, NAMESPACED, Skipped, kind_of, read_object
 from moorage_server.manifests.metadata import resource_version
 from moorage_server.model.base import Json, KubeObject, Meta, object_key
 from moorage_server.model.errors import InvalidInput
@@ -65,7 +65,7 @@ def read_or_fence(document: Json) -> KubeObject | Skipped | FencedObject:
         problem = str(InvalidInput(error.field, error.problem, error.fix))[:_MAX_PROBLEM_LENGTH]
     part = _readable_part(document, meta)
     record = Unreadable(
-        document["kind"],
+        kind_of(document),
         meta.key,
         meta.uid,
         problem,
@@ -78,7 +78,7 @@ def read_or_fence(document: Json) -> KubeObject | Skipped | FencedObject:
 
 
 def _identity(document: Json) -> Meta | None:
-    kind = _text(document, "kind")
+    kind = kind_of(document) if type(document) is dict else ""
     if kind not in KINDS:
         return None
     name, namespace, uid = (_get(document, "metadata", field) or "" for field in ("name", "namespace", "uid"))
@@ -93,7 +93,7 @@ def _identity(document: Json) -> Meta | None:
 
 
 def _node(document: Json) -> str:
-    match document["kind"]:
+    match kind_of(document):
         case "Node" | "CSINode":
             return _text(document, "metadata", "name")
         case "VolumeAttachment" | "ResourceSlice":
@@ -104,7 +104,7 @@ def _node(document: Json) -> str:
 
 
 def _pools(document: Json) -> tuple[tuple[str, str], ...]:
-    match document["kind"]:
+    match kind_of(document):
         case "ResourceSlice":
             return ((_text(document, "spec", "driver"), _text(document, "spec", "pool", "name")),)
         case "DeviceTaintRule":
@@ -119,7 +119,7 @@ def _pools(document: Json) -> tuple[tuple[str, str], ...]:
 
 def _references(document: Json, meta: Meta, part: KubeObject | None) -> tuple[str, ...]:
     """The other keys by which a pod can depend on the object. A class without a name stands for the default one."""
-    match document["kind"]:
+    match kind_of(document):
         case "DeviceClass" if resource := _text(document, "spec", "extendedResourceName"):
             return (keys.extended_resource_key(resource),)
         case "StorageClass" if _is_default_class(document):
@@ -192,7 +192,7 @@ def _smallest_body(document: Json) -> Json | None:
     An object that offers something, such as a ResourceSlice or a free volume, is left out, because the field that
     cannot be read may be the one that limits the offer.
     """
-    match document["kind"]:
+    match kind_of(document):
         case "Node" | "Namespace" | "PriorityClass" | "RuntimeClass":
             return {}
         case "Pod":

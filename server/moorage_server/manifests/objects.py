@@ -12,8 +12,15 @@ from moorage_server.manifests.fields import Fields, pack
 from moorage_server.manifests.metadata import read_meta
 from moorage_server.manifests.names import DNS_LABEL, PATH_SEGMENT, SUBDOMAIN, NameFormat
 from moorage_server.manifests.pod_cache import unpack_pod
-from moorage_server.manifests.scrub import scrub_daemon_set, scrub_metadata, scrub_node, scrub_pod
+from moorage_server.manifests.scrub import (
+    scrub_daemon_set,
+    scrub_leader_worker_set,
+    scrub_metadata,
+    scrub_node,
+    scrub_pod,
+)
 from moorage_server.manifests.selectors import document_fields
+from moorage_server.model import custom_resources
 from moorage_server.model.base import Json, KubeObject, Meta, Value
 from moorage_server.model.claims import DeviceClass, ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.errors import InvalidInput, quote
@@ -75,6 +82,24 @@ class _KindSpec:
     fields: frozenset[str] = _HEADER | {"spec", "status"}
     """The top-level fields that the kind has."""
 
+    @property
+    def manifest_kind(self) -> str:
+        """The kind as a manifest has it, without the API group."""
+        return self.model.kind.partition(".")[0]
+
+
+def _untyped(
+    model: type[KubeObject], *versions: str, namespaced: bool = False, scrub: Callable[[Json], Json] | None = None
+) -> _KindSpec:
+    """A kind that is stored as it comes, for a plugin to read. A kind without a group in its name is Kubernetes'."""
+    group = model.kind.partition(".")[2] or "scheduling.k8s.io"
+
+    def read(root: Fields, meta: Meta, packed: bytes) -> KubeObject:
+        root.child("spec")  # Refuses a spec that is not a mapping.
+        return model(meta, packed)
+
+    return _KindSpec(model, tuple(f"{group}/{version}" for version in versions), read, namespaced, scrub)
+
 
 _KINDS = {
     kind.model.kind: kind
@@ -121,9 +146,21 @@ _KINDS = {
             fields=_HEADER | storage.CAPACITY_FIELDS,
         ),
         _KindSpec(VolumeAttachment, _STORAGE, storage.read_attachment),
+        _untyped(custom_resources.CompositePodGroup, "v1alpha3", namespaced=True),
+        _untyped(custom_resources.CoschedulingPodGroup, "v1alpha1", namespaced=True),
+        _untyped(custom_resources.VolcanoPodGroup, "v1beta1", namespaced=True),
+        _untyped(custom_resources.HyperNode, "v1alpha1"),
+        _untyped(custom_resources.KaiPodGroup, "v2alpha2", namespaced=True),
+        _untyped(custom_resources.KaiTopology, "v1alpha1"),
+        _untyped(custom_resources.KueueTopology, "v1beta2", "v1beta1", "v1alpha1"),
+        _untyped(custom_resources.ResourceFlavor, "v1beta2", "v1beta1"),
+        _untyped(custom_resources.ClusterQueue, "v1beta2", "v1beta1"),
+        _untyped(custom_resources.LocalQueue, "v1beta2", "v1beta1", namespaced=True),
+        _untyped(custom_resources.LeaderWorkerSet, "v1", namespaced=True, scrub=scrub_leader_worker_set),
     )
 }
 _BY_LOWER_CASE = {name.lower(): kind for name, kind in _KINDS.items()}
+_BY_MANIFEST = {(version, kind.manifest_kind): kind for kind in _KINDS.values() for version in kind.versions}
 
 KINDS: Mapping[str, type[KubeObject]] = {name: kind.model for name, kind in _KINDS.items()}
 NAMESPACED = frozenset(name for name, kind in _KINDS.items() if kind.namespaced)
@@ -137,9 +174,9 @@ def read_object(document: Json) -> KubeObject | Skipped:
     The document is left unchanged. Raises only InvalidInput.
     """
     try:
-        name = document.get("kind") if type(document) is dict else None
-        kind = _KINDS.get(name) if type(name) is str else None
-        if kind is None or document.get("apiVersion") not in kind.versions:
+        name, version = (document.get("kind"), document.get("apiVersion")) if type(document) is dict else (None, None)
+        kind = _BY_MANIFEST.get((version, name)) if type(name) is str and type(version) is str else None
+        if kind is None:
             return _skip(document_fields(document, ""))
         stored = _scrub_and_default(document, kind)
         root = Fields(stored)
@@ -149,6 +186,18 @@ def read_object(document: Json) -> KubeObject | Skipped:
         return kind.read(root, read_meta(root.child("metadata"), kind.name_format, kind.namespaced), packed)
     except InvalidInput as error:
         raise error.about(describe(document)) from None
+
+
+def kind_of(document: Json) -> str:
+    """Moorage's name for a manifest's kind, which has the API group if it is a custom resource that Moorage stores.
+
+    The manifest may be malformed. The name is empty if it has no kind.
+    """
+    name, version = document.get("kind"), document.get("apiVersion")
+    if type(name) is not str:
+        return ""
+    with_group = f"{name}.{version.rpartition('/')[0]}" if type(version) is str else name
+    return with_group if with_group in _KINDS else name
 
 
 def unpack_object(packed: bytes) -> KubeObject:
@@ -162,7 +211,7 @@ def unpack_object(packed: bytes) -> KubeObject:
 def _unpack_uncached(packed: bytes) -> KubeObject:
     root = Fields(_unpack(packed))
     root.ignored_errors = []
-    kind = _KINDS[root.values["kind"]]
+    kind = _KINDS[kind_of(root.values)]
     return kind.read(root, read_meta(root.child("metadata"), kind.name_format, kind.namespaced), packed)
 
 
@@ -193,7 +242,7 @@ def describe(document: object) -> str:
     """Name an object for an error message, as in "Pod default/web". The document may be malformed."""
     if type(document) is not dict:
         return "object"
-    kind, metadata = document.get("kind"), document.get("metadata")
+    kind, metadata = kind_of(document) or document.get("kind"), document.get("metadata")
     metadata = metadata if type(metadata) is dict else {}
     name, namespace = metadata.get("name") or metadata.get("generateName"), metadata.get("namespace")
     if type(kind) is str and kind in _KINDS:
@@ -223,8 +272,9 @@ def check_version(root: Fields, kind: str, versions: tuple[str, ...]) -> None:
 def _skip(root: Fields) -> Skipped:
     """Identify an object that Moorage does not read, after checking that it is not a known kind written wrongly."""
     name, api_version = root.required_text("kind"), root.required_text("apiVersion")
-    if kind := _BY_LOWER_CASE.get(name.lower()):
-        check_version(root, kind.model.kind, kind.versions)
+    group = api_version.rpartition("/")[0]
+    if kind := _BY_LOWER_CASE.get(f"{name}.{group}".lower()) or _BY_LOWER_CASE.get(name.lower()):
+        check_version(root, kind.manifest_kind, kind.versions)
     metadata = root.child("metadata")
     return Skipped(api_version, name, metadata.text("namespace"), metadata.text("name"))
 

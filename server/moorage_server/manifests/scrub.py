@@ -52,6 +52,13 @@ def scrub_daemon_set(daemon_set: Json) -> Json:
     return _map_field(daemon_set, "spec", lambda spec: _map_field(spec, "template", scrub_template))
 
 
+def scrub_leader_worker_set(leader_worker_set: Json) -> Json:
+    def scrub_templates(templates: Json) -> Json:
+        return _map_field(_map_field(templates, "leaderTemplate", scrub_template), "workerTemplate", scrub_template)
+
+    return _map_field(leader_worker_set, "spec", lambda spec: _map_field(spec, "leaderWorkerTemplate", scrub_templates))
+
+
 def scrub_node(node: Json) -> Json:
     return _map_field(node, "status", lambda status: _map_list(status, "conditions", _without_heartbeat))
 

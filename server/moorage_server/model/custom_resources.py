@@ -9,45 +9,53 @@ from __future__ import annotations
 from moorage_server.model.base import KubeObject
 
 
-class CompositePodGroup(KubeObject, frozen=True):
+class UntypedObject(KubeObject, frozen=True):
+    """To add a kind, subclass this, and list it in manifests/objects.py and in the mirror's api/kinds.py."""
+
+
+class CompositePodGroup(UntypedObject, frozen=True):
     kind = "CompositePodGroup"
 
 
-class CoschedulingPodGroup(KubeObject, frozen=True):
+class CoschedulingPodGroup(UntypedObject, frozen=True):
     kind = "PodGroup.scheduling.x-k8s.io"
 
 
-class VolcanoPodGroup(KubeObject, frozen=True):
+class VolcanoPodGroup(UntypedObject, frozen=True):
     kind = "PodGroup.scheduling.volcano.sh"
 
 
-class HyperNode(KubeObject, frozen=True):
+class HyperNode(UntypedObject, frozen=True):
     kind = "HyperNode.topology.volcano.sh"
 
 
-class KaiPodGroup(KubeObject, frozen=True):
+class KaiPodGroup(UntypedObject, frozen=True):
     kind = "PodGroup.scheduling.run.ai"
 
 
-class KaiTopology(KubeObject, frozen=True):
+class KaiTopology(UntypedObject, frozen=True):
     kind = "Topology.kai.scheduler"
 
 
-class KueueTopology(KubeObject, frozen=True):
+class KueueTopology(UntypedObject, frozen=True):
     kind = "Topology.kueue.x-k8s.io"
 
 
-class ResourceFlavor(KubeObject, frozen=True):
+class ResourceFlavor(UntypedObject, frozen=True):
     kind = "ResourceFlavor.kueue.x-k8s.io"
 
 
-class ClusterQueue(KubeObject, frozen=True):
+class ClusterQueue(UntypedObject, frozen=True):
     kind = "ClusterQueue.kueue.x-k8s.io"
 
 
-class LocalQueue(KubeObject, frozen=True):
+class LocalQueue(UntypedObject, frozen=True):
     kind = "LocalQueue.kueue.x-k8s.io"
 
 
-class LeaderWorkerSet(KubeObject, frozen=True):
+class LeaderWorkerSet(UntypedObject, frozen=True):
     kind = "LeaderWorkerSet.leaderworkerset.x-k8s.io"
+
+
+OPTIONAL_KINDS = frozenset(model.kind for model in UntypedObject.__subclasses__())
+"""Only some pods need these kinds, so a cluster is served even if its mirror does not list them."""

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from moorage_server.manifests import KINDS
 from moorage_server.model.base import Value
+from moorage_server.model.custom_resources import OPTIONAL_KINDS
 from moorage_server.model.features import Feature, Features
 from moorage_server.model.policies import DaemonSet, PodDisruptionBudget
 from moorage_server.reservations.displacement import flag_displaced
@@ -24,8 +25,8 @@ from moorage_server.state.records import MirrorStatus
 from moorage_server.state.transaction import Transaction
 
 DEFAULT_SILENCE_LIMIT = 60 * SECOND
-PLACEMENT_KINDS = tuple(sorted(KINDS.keys() - {DaemonSet.kind, PodDisruptionBudget.kind}))
-"""The kinds that can affect where a pod fits, which a mirror must sync unless it names others."""
+PLACEMENT_KINDS = tuple(sorted(KINDS.keys() - {DaemonSet.kind, PodDisruptionBudget.kind} - OPTIONAL_KINDS))
+"""The kinds that can affect where any pod fits, which a mirror must sync unless it names others."""
 
 
 class MirrorOptions(Value, frozen=True):

@@ -163,7 +163,7 @@ def test_the_mirror_may_only_list_and_watch_the_kinds_that_moorage_stores(plane)
             return f"{kind[:-1]}ies"
         return f"{kind}es" if kind.endswith("s") else f"{kind}s"
 
-    expected = {(group, plural(kind.lower())): {"list", "watch"} for kind, group in KINDS.items()}
+    expected = {(group, plural(kind.partition(".")[0].lower())): {"list", "watch"} for kind, group in KINDS.items()}
     assert rights_of(plane, "moorage-sync") == expected
 
 

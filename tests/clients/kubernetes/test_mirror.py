@@ -9,7 +9,7 @@ from redis import Redis
 from moorage import FailedPrecondition
 from moorage_kube.api.kinds import KINDS, discover, key_of
 from moorage_server.manifests import KINDS as STORED_KINDS
-from moorage_server.manifests import read_object
+from moorage_server.manifests import kind_of, read_object
 from tests.clients.kubernetes.helpers import ONE_PLANE, SILENCE, Installation, command
 from tests.support.answers import funnel
 from tests.support.objects import DRIVER, a_node, a_pod, allocated, manifest
@@ -26,12 +26,12 @@ def differences(plane, client):
 
     def comparable(document):
         document["metadata"].pop("resourceVersion", None)
-        return (document["kind"], key_of(document)), document
+        return (kind_of(document), key_of(document)), document
 
     cluster, mirror = {}, {}
     for kind in STORED_KINDS:
         if resource := discover(plane.admin, kind):
-            header = {"apiVersion": resource.api_version, "kind": kind}
+            header = {"apiVersion": resource.api_version, "kind": resource.kind}
             items = plane.admin.get(resource.path())["items"]
             cluster.update(comparable(read_object({**header, **each}).document()) for each in items)
         mirror.update(comparable(json.loads(each.text)) for each in client.list_objects(kind))

@@ -1,5 +1,6 @@
 """One full manifest of every kind."""
 
+from moorage_server.manifests import kind_of
 from tests.support.objects import (
     DRA,
     a_claim,
@@ -146,7 +147,30 @@ def _samples():
     ]
 
 
-SAMPLES = {sample["kind"]: sample for sample in _samples()}
+def _untyped_samples():
+    levels = {"levels": [{"nodeLabel": "block"}, {"nodeLabel": "rack"}]}
+    members = [{"type": "Node", "selector": {"exactMatch": {"name": "node"}}}]
+    flavors = {"resourceGroups": [{"flavors": [{"name": "a"}]}]}
+    templates = {"size": 2, "leaderTemplate": TEMPLATE, "workerTemplate": TEMPLATE}
+    return [
+        manifest(api_version, kind, "a", spec=spec)
+        for api_version, kind, spec in [
+            ("scheduling.k8s.io/v1alpha3", "CompositePodGroup", {"schedulingPolicy": {"gang": {"minGroupCount": 2}}}),
+            ("scheduling.x-k8s.io/v1alpha1", "PodGroup", {"minMember": 2}),
+            ("scheduling.volcano.sh/v1beta1", "PodGroup", {"minMember": 3}),
+            ("scheduling.run.ai/v2alpha2", "PodGroup", {"minMember": 4}),
+            ("topology.volcano.sh/v1alpha1", "HyperNode", {"tier": 1, "members": members}),
+            ("kai.scheduler/v1alpha1", "Topology", levels),
+            ("kueue.x-k8s.io/v1beta2", "Topology", levels),
+            ("kueue.x-k8s.io/v1beta2", "ResourceFlavor", {"nodeLabels": {"pool": "a"}, "topologyName": "a"}),
+            ("kueue.x-k8s.io/v1beta2", "ClusterQueue", flavors),
+            ("kueue.x-k8s.io/v1beta2", "LocalQueue", {"clusterQueue": "a"}),
+            ("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", {"leaderWorkerTemplate": templates}),
+        ]
+    ]
+
+
+SAMPLES = {kind_of(sample): sample for sample in (*_samples(), *_untyped_samples())}
 _CLAIM_TEMPLATES = [{"metadata": {"name": "data"}, "spec": VOLUME_CLAIM}]
 WORKLOADS = {
     kind: manifest(api_version, kind, "web", spec=spec)

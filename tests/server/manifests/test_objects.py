@@ -8,6 +8,7 @@ from moorage_server.manifests import (
     KINDS,
     NAMESPACED,
     Skipped,
+    kind_of,
     read_allocation,
     read_demand,
     read_expression,
@@ -19,6 +20,7 @@ from moorage_server.manifests import (
 )
 from moorage_server.model.base import KubeObject
 from moorage_server.model.claims import Alternative
+from moorage_server.model.custom_resources import UntypedObject
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.selectors import Expression, NodeSelector, NodeSelectorTerm, Taint
 from moorage_server.model.slices import Attribute, ResourceSlice
@@ -34,7 +36,8 @@ V1BETA1 = "resource.k8s.io/v1beta1"
 
 
 def test_every_kind_has_a_reader_and_a_sample():
-    assert set(KINDS) == set(SAMPLES) == {model.kind for model in KubeObject.__subclasses__()}
+    models = {*KubeObject.__subclasses__(), *UntypedObject.__subclasses__()} - {UntypedObject}
+    assert set(KINDS) == set(SAMPLES) == {model.kind for model in models}
 
 
 @pytest.mark.parametrize("document", SAMPLES.values(), ids=SAMPLES)
@@ -42,7 +45,7 @@ def test_round_trip(document):
     before = copy.deepcopy(document)
     found = read_object(document)
     assert document == before
-    assert type(found) is KINDS[document["kind"]]
+    assert type(found) is KINDS[kind_of(document)]
     assert found.meta.namespace == ("default" if found.kind in NAMESPACED else "")
     assert unpack_object(found.packed) == found == read_object(found.document())
 

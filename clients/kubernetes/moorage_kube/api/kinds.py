@@ -14,6 +14,26 @@ if TYPE_CHECKING:
     from moorage_kube.api.client import Json, Kubernetes
 
 _STORAGE, _DRA = "storage.k8s.io", "resource.k8s.io"
+# The kinds that only some pods need, so that a cluster can be served without them. A custom resource is named as
+# kubectl does it, with its API group, because several projects have a PodGroup or a Topology.
+OPTIONAL_KINDS = {
+    "CompositePodGroup": "scheduling.k8s.io",
+    **{
+        kind: kind.partition(".")[2]
+        for kind in (
+            "PodGroup.scheduling.x-k8s.io",
+            "PodGroup.scheduling.volcano.sh",
+            "HyperNode.topology.volcano.sh",
+            "PodGroup.scheduling.run.ai",
+            "Topology.kai.scheduler",
+            "Topology.kueue.x-k8s.io",
+            "ResourceFlavor.kueue.x-k8s.io",
+            "ClusterQueue.kueue.x-k8s.io",
+            "LocalQueue.kueue.x-k8s.io",
+            "LeaderWorkerSet.leaderworkerset.x-k8s.io",
+        )
+    },
+}
 # Each kind's API group, in the order in which a cluster is copied.
 KINDS = {
     "Namespace": "",
@@ -35,10 +55,11 @@ KINDS = {
     "ResourceSlice": _DRA,
     "ResourceClaimTemplate": _DRA,
     "ResourceClaim": _DRA,
+    **OPTIONAL_KINDS,
     "Pod": "",
 }
 # The versions that Moorage reads, best first.
-_PREFERRED_VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha3", "v1alpha2")
+_PREFERRED_VERSIONS = ("v1", "v1beta2", "v1beta1", "v2alpha2", "v1alpha3", "v1alpha2", "v1alpha1")
 
 # Fields of a container that may hold secrets. Placement does not need them.
 _SENSITIVE_FIELDS = (
@@ -94,7 +115,7 @@ def discover(kube: Kubernetes, kind: str) -> APIResource | None:
     If the cluster has only a version that Moorage cannot read, that one is returned. Its objects are then refused with
     an error, instead of being silently left out.
     """
-    group = KINDS[kind]
+    group, manifest_kind = KINDS[kind], kind.partition(".")[0]
     versions = ["v1"]
     if group:
         api_group = kube.find(f"/apis/{group}") or {}
@@ -103,9 +124,15 @@ def discover(kube: Kubernetes, kind: str) -> APIResource | None:
         api_version = f"{group}/{version}" if group else version
         for each in kube.get(_api_path(api_version))["resources"]:
             # A name with a slash is a subresource, such as "pods/status".
-            if each["kind"] == kind and "/" not in each["name"]:
-                return APIResource(kind, api_version, each["name"])
+            if each["kind"] == manifest_kind and "/" not in each["name"]:
+                return APIResource(manifest_kind, api_version, each["name"])
     return None
+
+
+def stored_kind(api_version: str, kind: str) -> str | None:
+    """The name in `KINDS` for a manifest's kind, if any. A Node of longhorn.io, for example, is not Kubernetes'."""
+    group = api_version.rpartition("/")[0]
+    return next((name for name in (kind, f"{kind}.{group}") if KINDS.get(name) == group), None)
 
 
 def key_of(obj: Json) -> str:
@@ -137,5 +164,6 @@ def _remove_sensitive_fields(obj: Json) -> None:
         for container in status.get(f"{prefix}Statuses", ()):
             for state in (*container.get("state", {}).values(), *container.get("lastState", {}).values()):
                 state.pop("message", None)
-    if "template" in spec:
-        _remove_sensitive_fields(spec["template"])
+    group = spec.get("leaderWorkerTemplate", {})
+    for template in filter(None, (spec.get("template"), group.get("leaderTemplate"), group.get("workerTemplate"))):
+        _remove_sensitive_fields(template)
