@@ -297,7 +297,7 @@ func (ReasonCode) EnumDescriptor() ([]byte, []int) {
 type Demand struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Pods, with any of their claims, claim templates, volume claims and PodGroups that the cluster does not hold yet.
-	// Deployments, ReplicaSets, StatefulSets and Jobs stand for their pods. A stored claim of the same name wins, and a
+	// A workload, such as a Deployment, Job or JobSet, stands for its pods. A stored claim of the same name wins, and a
 	// different spec is an error. A pod named twice is INVALID_ARGUMENT. A DeviceClass that the cluster lacks counts for
 	// this request, as does the claim template that an NVIDIA ComputeDomain would create.
 	Manifests []*Manifest `protobuf:"bytes,1,rep,name=manifests,proto3" json:"manifests,omitempty"`
@@ -311,8 +311,13 @@ type Demand struct {
 	Devices []*DeviceChoice `protobuf:"bytes,5,rep,name=devices,proto3" json:"devices,omitempty"`
 	// Answer with `ClaimAllocation.allocation_json` instead of `allocation`.
 	AllocationAsJson bool `protobuf:"varint,6,opt,name=allocation_as_json,json=allocationAsJson,proto3" json:"allocation_as_json,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Disregard the labels and annotations that make gangs of pods, such as Kueue's or Volcano's. They are also
+	// disregarded for one pod whose `nodes` names one node. `gang` and Kubernetes' own PodGroup always apply.
+	IgnoreGangMarkings bool `protobuf:"varint,7,opt,name=ignore_gang_markings,json=ignoreGangMarkings,proto3" json:"ignore_gang_markings,omitempty"`
+	// Decide the cluster's other pending members of these pods' gangs too. Their decisions follow the demand's own.
+	AddPendingMembers bool `protobuf:"varint,8,opt,name=add_pending_members,json=addPendingMembers,proto3" json:"add_pending_members,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *Demand) Reset() {
@@ -387,6 +392,20 @@ func (x *Demand) GetAllocationAsJson() bool {
 	return false
 }
 
+func (x *Demand) GetIgnoreGangMarkings() bool {
+	if x != nil {
+		return x.IgnoreGangMarkings
+	}
+	return false
+}
+
+func (x *Demand) GetAddPendingMembers() bool {
+	if x != nil {
+		return x.AddPendingMembers
+	}
+	return false
+}
+
 // A list of nodes that may be empty and still be set.
 type NodeNames struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -433,18 +452,27 @@ func (x *NodeNames) GetNames() []string {
 	return nil
 }
 
-// Pods that are placed together or not at all.
+// Pods that are placed together or not at all. It may be divided into `subgroups` or into `slices`, but not both.
 type Gang struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A node label whose value all the pods must share, such as a rack. Empty: anywhere. Of the values under which the
 	// gang fits, the one with the least room to spare is chosen.
 	TopologyKey string `protobuf:"bytes,1,opt,name=topology_key,json=topologyKey,proto3" json:"topology_key,omitempty"`
-	// Place as many as fit, provided that at least this many do. Zero: all.
+	// Place as many as fit, provided that at least this many do. Zero: all, or what `subgroups` and `min_subgroups` need.
 	MinCount uint32 `protobuf:"varint,2,opt,name=min_count,json=minCount,proto3" json:"min_count,omitempty"`
 	// Place the pods in the domain of this existing reservation's gang, as replacements or extra members.
 	JoinReservationId string `protobuf:"bytes,3,opt,name=join_reservation_id,json=joinReservationId,proto3" json:"join_reservation_id,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// The levels of a topology to stay within. It cannot be combined with `topology_key`.
+	Topology *TopologyRequest `protobuf:"bytes,4,opt,name=topology,proto3" json:"topology,omitempty"`
+	// Its parts, at most 8 deep and 10,000 in all. Each pod of the demand must be in exactly one.
+	Subgroups []*Subgroup `protobuf:"bytes,5,rep,name=subgroups,proto3" json:"subgroups,omitempty"`
+	// How many of its subgroups, or of its widest slices, must be placed. Unset: every subgroup, or enough slices for
+	// `min_count`.
+	MinSubgroups *uint32 `protobuf:"varint,6,opt,name=min_subgroups,json=minSubgroups,proto3,oneof" json:"min_subgroups,omitempty"`
+	// Divides the pods, in the demand's order, into equal subgroups. Each further entry divides the slices before it.
+	Slices        []*Slices `protobuf:"bytes,7,rep,name=slices,proto3" json:"slices,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Gang) Reset() {
@@ -498,6 +526,254 @@ func (x *Gang) GetJoinReservationId() string {
 	return ""
 }
 
+func (x *Gang) GetTopology() *TopologyRequest {
+	if x != nil {
+		return x.Topology
+	}
+	return nil
+}
+
+func (x *Gang) GetSubgroups() []*Subgroup {
+	if x != nil {
+		return x.Subgroups
+	}
+	return nil
+}
+
+func (x *Gang) GetMinSubgroups() uint32 {
+	if x != nil && x.MinSubgroups != nil {
+		return *x.MinSubgroups
+	}
+	return 0
+}
+
+func (x *Gang) GetSlices() []*Slices {
+	if x != nil {
+		return x.Slices
+	}
+	return nil
+}
+
+// Where a gang, or a part of one, is to stay. With either level, it takes the fewest domains, widest level first.
+type TopologyRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The name of a Kueue or KAI Topology. Empty: that of the enclosing group, or else the one that lists the levels. A
+	// level that none lists is that node label alone.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// A node label, such as that of racks. All the pods are in one domain of this level.
+	RequiredLevel string `protobuf:"bytes,2,opt,name=required_level,json=requiredLevel,proto3" json:"required_level,omitempty"`
+	// The same as a wish.
+	PreferredLevel string `protobuf:"bytes,3,opt,name=preferred_level,json=preferredLevel,proto3" json:"preferred_level,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *TopologyRequest) Reset() {
+	*x = TopologyRequest{}
+	mi := &file_moorage_v1_decision_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TopologyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TopologyRequest) ProtoMessage() {}
+
+func (x *TopologyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_decision_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TopologyRequest.ProtoReflect.Descriptor instead.
+func (*TopologyRequest) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *TopologyRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *TopologyRequest) GetRequiredLevel() string {
+	if x != nil {
+		return x.RequiredLevel
+	}
+	return ""
+}
+
+func (x *TopologyRequest) GetPreferredLevel() string {
+	if x != nil {
+		return x.PreferredLevel
+	}
+	return ""
+}
+
+// A part of a gang. It has either `pods` or `subgroups`. If it cannot reach its minimums, none of its pods is placed.
+type Subgroup struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What messages call it. It differs from its siblings' names.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Pods of the demand, in order of rank. Consecutive ranks fill one domain before the next.
+	Pods []*ObjectRef `protobuf:"bytes,2,rep,name=pods,proto3" json:"pods,omitempty"`
+	// As in Gang.
+	MinCount uint32 `protobuf:"varint,3,opt,name=min_count,json=minCount,proto3" json:"min_count,omitempty"`
+	// As in Gang.
+	Topology *TopologyRequest `protobuf:"bytes,4,opt,name=topology,proto3" json:"topology,omitempty"`
+	// As in Gang.
+	Subgroups []*Subgroup `protobuf:"bytes,5,rep,name=subgroups,proto3" json:"subgroups,omitempty"`
+	// As in Gang.
+	MinSubgroups *uint32 `protobuf:"varint,6,opt,name=min_subgroups,json=minSubgroups,proto3,oneof" json:"min_subgroups,omitempty"`
+	// Divides `pods`, as in Gang.
+	Slices        []*Slices `protobuf:"bytes,7,rep,name=slices,proto3" json:"slices,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Subgroup) Reset() {
+	*x = Subgroup{}
+	mi := &file_moorage_v1_decision_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Subgroup) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Subgroup) ProtoMessage() {}
+
+func (x *Subgroup) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_decision_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Subgroup.ProtoReflect.Descriptor instead.
+func (*Subgroup) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Subgroup) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Subgroup) GetPods() []*ObjectRef {
+	if x != nil {
+		return x.Pods
+	}
+	return nil
+}
+
+func (x *Subgroup) GetMinCount() uint32 {
+	if x != nil {
+		return x.MinCount
+	}
+	return 0
+}
+
+func (x *Subgroup) GetTopology() *TopologyRequest {
+	if x != nil {
+		return x.Topology
+	}
+	return nil
+}
+
+func (x *Subgroup) GetSubgroups() []*Subgroup {
+	if x != nil {
+		return x.Subgroups
+	}
+	return nil
+}
+
+func (x *Subgroup) GetMinSubgroups() uint32 {
+	if x != nil && x.MinSubgroups != nil {
+		return *x.MinSubgroups
+	}
+	return 0
+}
+
+func (x *Subgroup) GetSlices() []*Slices {
+	if x != nil {
+		return x.Slices
+	}
+	return nil
+}
+
+// Equal subgroups of consecutive pods. Each is placed whole or not at all, and several may share a domain.
+type Slices struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How many pods each has. It must divide the number of pods, or the size of the slices before it.
+	Size uint32 `protobuf:"varint,1,opt,name=size,proto3" json:"size,omitempty"`
+	// Where each is to stay.
+	Topology      *TopologyRequest `protobuf:"bytes,2,opt,name=topology,proto3" json:"topology,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Slices) Reset() {
+	*x = Slices{}
+	mi := &file_moorage_v1_decision_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Slices) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Slices) ProtoMessage() {}
+
+func (x *Slices) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_decision_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Slices.ProtoReflect.Descriptor instead.
+func (*Slices) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Slices) GetSize() uint32 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *Slices) GetTopology() *TopologyRequest {
+	if x != nil {
+		return x.Topology
+	}
+	return nil
+}
+
 // The devices that one claim is to get.
 type DeviceChoice struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -513,7 +789,7 @@ type DeviceChoice struct {
 
 func (x *DeviceChoice) Reset() {
 	*x = DeviceChoice{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[3]
+	mi := &file_moorage_v1_decision_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -525,7 +801,7 @@ func (x *DeviceChoice) String() string {
 func (*DeviceChoice) ProtoMessage() {}
 
 func (x *DeviceChoice) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[3]
+	mi := &file_moorage_v1_decision_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -538,7 +814,7 @@ func (x *DeviceChoice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeviceChoice.ProtoReflect.Descriptor instead.
 func (*DeviceChoice) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{3}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *DeviceChoice) GetPod() *ObjectRef {
@@ -579,7 +855,7 @@ type ChosenDevice struct {
 
 func (x *ChosenDevice) Reset() {
 	*x = ChosenDevice{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[4]
+	mi := &file_moorage_v1_decision_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -591,7 +867,7 @@ func (x *ChosenDevice) String() string {
 func (*ChosenDevice) ProtoMessage() {}
 
 func (x *ChosenDevice) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[4]
+	mi := &file_moorage_v1_decision_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -604,7 +880,7 @@ func (x *ChosenDevice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChosenDevice.ProtoReflect.Descriptor instead.
 func (*ChosenDevice) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{4}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ChosenDevice) GetRequest() string {
@@ -664,13 +940,17 @@ type Decision struct {
 	// Set if the pod's devices have nodeAllocatableResources: the value for its status.extraNodeAllocatableResources, as
 	// JSON. Write it before binding the pod, or that room is free again once the pod is bound.
 	ExtraNodeAllocatableResourcesJson string `protobuf:"bytes,12,opt,name=extra_node_allocatable_resources_json,json=extraNodeAllocatableResourcesJson,proto3" json:"extra_node_allocatable_resources_json,omitempty"`
-	unknownFields                     protoimpl.UnknownFields
-	sizeCache                         protoimpl.SizeCache
+	// The `name` of the outermost gang that the pod was decided with. Empty if it was decided alone.
+	Gang string `protobuf:"bytes,13,opt,name=gang,proto3" json:"gang,omitempty"`
+	// The pod does not exist yet. See `Hold.placeholder`.
+	Placeholder   bool `protobuf:"varint,14,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Decision) Reset() {
 	*x = Decision{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[5]
+	mi := &file_moorage_v1_decision_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -682,7 +962,7 @@ func (x *Decision) String() string {
 func (*Decision) ProtoMessage() {}
 
 func (x *Decision) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[5]
+	mi := &file_moorage_v1_decision_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -695,7 +975,7 @@ func (x *Decision) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Decision.ProtoReflect.Descriptor instead.
 func (*Decision) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{5}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Decision) GetPod() *ObjectRef {
@@ -782,6 +1062,20 @@ func (x *Decision) GetExtraNodeAllocatableResourcesJson() string {
 	return ""
 }
 
+func (x *Decision) GetGang() string {
+	if x != nil {
+		return x.Gang
+	}
+	return ""
+}
+
+func (x *Decision) GetPlaceholder() bool {
+	if x != nil {
+		return x.Placeholder
+	}
+	return false
+}
+
 // A node that can take the pod.
 type Candidate struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -797,7 +1091,7 @@ type Candidate struct {
 
 func (x *Candidate) Reset() {
 	*x = Candidate{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[6]
+	mi := &file_moorage_v1_decision_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -809,7 +1103,7 @@ func (x *Candidate) String() string {
 func (*Candidate) ProtoMessage() {}
 
 func (x *Candidate) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[6]
+	mi := &file_moorage_v1_decision_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -822,7 +1116,7 @@ func (x *Candidate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
 func (*Candidate) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{6}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Candidate) GetNode() string {
@@ -868,7 +1162,7 @@ type ClaimAllocation struct {
 
 func (x *ClaimAllocation) Reset() {
 	*x = ClaimAllocation{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[7]
+	mi := &file_moorage_v1_decision_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -880,7 +1174,7 @@ func (x *ClaimAllocation) String() string {
 func (*ClaimAllocation) ProtoMessage() {}
 
 func (x *ClaimAllocation) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[7]
+	mi := &file_moorage_v1_decision_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -893,7 +1187,7 @@ func (x *ClaimAllocation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimAllocation.ProtoReflect.Descriptor instead.
 func (*ClaimAllocation) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{7}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ClaimAllocation) GetName() string {
@@ -953,7 +1247,7 @@ type VolumeBinding struct {
 
 func (x *VolumeBinding) Reset() {
 	*x = VolumeBinding{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[8]
+	mi := &file_moorage_v1_decision_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -965,7 +1259,7 @@ func (x *VolumeBinding) String() string {
 func (*VolumeBinding) ProtoMessage() {}
 
 func (x *VolumeBinding) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[8]
+	mi := &file_moorage_v1_decision_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -978,7 +1272,7 @@ func (x *VolumeBinding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VolumeBinding.ProtoReflect.Descriptor instead.
 func (*VolumeBinding) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{8}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *VolumeBinding) GetClaim() string {
@@ -1015,7 +1309,7 @@ type GroupAssignment struct {
 
 func (x *GroupAssignment) Reset() {
 	*x = GroupAssignment{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[9]
+	mi := &file_moorage_v1_decision_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1027,7 +1321,7 @@ func (x *GroupAssignment) String() string {
 func (*GroupAssignment) ProtoMessage() {}
 
 func (x *GroupAssignment) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[9]
+	mi := &file_moorage_v1_decision_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1040,7 +1334,7 @@ func (x *GroupAssignment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GroupAssignment.ProtoReflect.Descriptor instead.
 func (*GroupAssignment) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{9}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GroupAssignment) GetAnnotation() string {
@@ -1068,7 +1362,7 @@ type ContainerGroups struct {
 
 func (x *ContainerGroups) Reset() {
 	*x = ContainerGroups{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[10]
+	mi := &file_moorage_v1_decision_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1080,7 +1374,7 @@ func (x *ContainerGroups) String() string {
 func (*ContainerGroups) ProtoMessage() {}
 
 func (x *ContainerGroups) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[10]
+	mi := &file_moorage_v1_decision_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1093,7 +1387,7 @@ func (x *ContainerGroups) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerGroups.ProtoReflect.Descriptor instead.
 func (*ContainerGroups) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{10}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ContainerGroups) GetAllocateFrom() map[string]string {
@@ -1118,7 +1412,7 @@ type SearchStatistics struct {
 
 func (x *SearchStatistics) Reset() {
 	*x = SearchStatistics{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[11]
+	mi := &file_moorage_v1_decision_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1130,7 +1424,7 @@ func (x *SearchStatistics) String() string {
 func (*SearchStatistics) ProtoMessage() {}
 
 func (x *SearchStatistics) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[11]
+	mi := &file_moorage_v1_decision_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1143,7 +1437,7 @@ func (x *SearchStatistics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SearchStatistics.ProtoReflect.Descriptor instead.
 func (*SearchStatistics) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{11}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *SearchStatistics) GetSteps() uint64 {
@@ -1184,7 +1478,7 @@ type Reason struct {
 
 func (x *Reason) Reset() {
 	*x = Reason{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[12]
+	mi := &file_moorage_v1_decision_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1196,7 +1490,7 @@ func (x *Reason) String() string {
 func (*Reason) ProtoMessage() {}
 
 func (x *Reason) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[12]
+	mi := &file_moorage_v1_decision_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1209,7 +1503,7 @@ func (x *Reason) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reason.ProtoReflect.Descriptor instead.
 func (*Reason) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{12}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Reason) GetCode() ReasonCode {
@@ -1253,7 +1547,7 @@ type NearMiss struct {
 
 func (x *NearMiss) Reset() {
 	*x = NearMiss{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[13]
+	mi := &file_moorage_v1_decision_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1265,7 +1559,7 @@ func (x *NearMiss) String() string {
 func (*NearMiss) ProtoMessage() {}
 
 func (x *NearMiss) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[13]
+	mi := &file_moorage_v1_decision_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1278,7 +1572,7 @@ func (x *NearMiss) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NearMiss.ProtoReflect.Descriptor instead.
 func (*NearMiss) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{13}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *NearMiss) GetNode() string {
@@ -1320,7 +1614,7 @@ type Failure struct {
 
 func (x *Failure) Reset() {
 	*x = Failure{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[14]
+	mi := &file_moorage_v1_decision_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1332,7 +1626,7 @@ func (x *Failure) String() string {
 func (*Failure) ProtoMessage() {}
 
 func (x *Failure) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[14]
+	mi := &file_moorage_v1_decision_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1345,7 +1639,7 @@ func (x *Failure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failure.ProtoReflect.Descriptor instead.
 func (*Failure) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{14}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Failure) GetCode() ReasonCode {
@@ -1423,7 +1717,7 @@ type RequestFunnel struct {
 
 func (x *RequestFunnel) Reset() {
 	*x = RequestFunnel{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[15]
+	mi := &file_moorage_v1_decision_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1435,7 +1729,7 @@ func (x *RequestFunnel) String() string {
 func (*RequestFunnel) ProtoMessage() {}
 
 func (x *RequestFunnel) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[15]
+	mi := &file_moorage_v1_decision_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1448,7 +1742,7 @@ func (x *RequestFunnel) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RequestFunnel.ProtoReflect.Descriptor instead.
 func (*RequestFunnel) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{15}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *RequestFunnel) GetClaim() string {
@@ -1499,7 +1793,7 @@ type FunnelStep struct {
 
 func (x *FunnelStep) Reset() {
 	*x = FunnelStep{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[16]
+	mi := &file_moorage_v1_decision_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1511,7 +1805,7 @@ func (x *FunnelStep) String() string {
 func (*FunnelStep) ProtoMessage() {}
 
 func (x *FunnelStep) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[16]
+	mi := &file_moorage_v1_decision_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1524,7 +1818,7 @@ func (x *FunnelStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FunnelStep.ProtoReflect.Descriptor instead.
 func (*FunnelStep) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{16}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *FunnelStep) GetStep() string {
@@ -1544,7 +1838,7 @@ func (x *FunnelStep) GetLeft() uint32 {
 // How a gang fared.
 type GangOutcome struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The PodGroup, as "namespace/name". Empty for the demand's own gang.
+	// The PodGroup, or the name that its pods' markings give it, as "namespace/name". Empty for the demand's own gang.
 	PodGroup string `protobuf:"bytes,1,opt,name=pod_group,json=podGroup,proto3" json:"pod_group,omitempty"`
 	// Whether enough members fit.
 	Placed bool `protobuf:"varint,2,opt,name=placed,proto3" json:"placed,omitempty"`
@@ -1552,15 +1846,27 @@ type GangOutcome struct {
 	Needed uint32 `protobuf:"varint,3,opt,name=needed,proto3" json:"needed,omitempty"`
 	// How many fit in `domain`. For a refused gang, the most that were seen to fit in any.
 	Fitted uint32 `protobuf:"varint,4,opt,name=fitted,proto3" json:"fitted,omitempty"`
-	// The value of the topology label. Empty if the gang has no topology key.
-	Domain        string `protobuf:"bytes,5,opt,name=domain,proto3" json:"domain,omitempty"`
+	// Its domain of the required level: a label's value, or a path such as "block-1/rack-2". Empty without such a level.
+	Domain string `protobuf:"bytes,5,opt,name=domain,proto3" json:"domain,omitempty"`
+	// For a person, and for `Decision.gang`: "PodGroup ml/train".
+	Name string `protobuf:"bytes,6,opt,name=name,proto3" json:"name,omitempty"`
+	// For a person: why it was not placed.
+	Message string `protobuf:"bytes,7,opt,name=message,proto3" json:"message,omitempty"`
+	// For a placed gang: each level of its topology, widest first.
+	DomainsUsed []*DomainsUsed `protobuf:"bytes,8,rep,name=domains_used,json=domainsUsed,proto3" json:"domains_used,omitempty"`
+	// The search proved that no placement has more members, or as many in fewer domains.
+	ProvenBest bool `protobuf:"varint,9,opt,name=proven_best,json=provenBest,proto3" json:"proven_best,omitempty"`
+	// For a gang that was not placed: the domains that came closest, best first.
+	Closest []*DomainFit `protobuf:"bytes,10,rep,name=closest,proto3" json:"closest,omitempty"`
+	// The required level or topology key, which `domain` belongs to.
+	TopologyKey   string `protobuf:"bytes,11,opt,name=topology_key,json=topologyKey,proto3" json:"topology_key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GangOutcome) Reset() {
 	*x = GangOutcome{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[17]
+	mi := &file_moorage_v1_decision_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1572,7 +1878,7 @@ func (x *GangOutcome) String() string {
 func (*GangOutcome) ProtoMessage() {}
 
 func (x *GangOutcome) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[17]
+	mi := &file_moorage_v1_decision_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1585,7 +1891,7 @@ func (x *GangOutcome) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GangOutcome.ProtoReflect.Descriptor instead.
 func (*GangOutcome) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{17}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *GangOutcome) GetPodGroup() string {
@@ -1623,25 +1929,282 @@ func (x *GangOutcome) GetDomain() string {
 	return ""
 }
 
+func (x *GangOutcome) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *GangOutcome) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+func (x *GangOutcome) GetDomainsUsed() []*DomainsUsed {
+	if x != nil {
+		return x.DomainsUsed
+	}
+	return nil
+}
+
+func (x *GangOutcome) GetProvenBest() bool {
+	if x != nil {
+		return x.ProvenBest
+	}
+	return false
+}
+
+func (x *GangOutcome) GetClosest() []*DomainFit {
+	if x != nil {
+		return x.Closest
+	}
+	return nil
+}
+
+func (x *GangOutcome) GetTopologyKey() string {
+	if x != nil {
+		return x.TopologyKey
+	}
+	return ""
+}
+
+// How far a gang is spread at one level of its topology.
+type DomainsUsed struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The node label, or the tier of HyperNodes.
+	Level string `protobuf:"bytes,1,opt,name=level,proto3" json:"level,omitempty"`
+	// How many domains of that level have members.
+	Count         uint32 `protobuf:"varint,2,opt,name=count,proto3" json:"count,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DomainsUsed) Reset() {
+	*x = DomainsUsed{}
+	mi := &file_moorage_v1_decision_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DomainsUsed) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DomainsUsed) ProtoMessage() {}
+
+func (x *DomainsUsed) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_decision_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DomainsUsed.ProtoReflect.Descriptor instead.
+func (*DomainsUsed) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *DomainsUsed) GetLevel() string {
+	if x != nil {
+		return x.Level
+	}
+	return ""
+}
+
+func (x *DomainsUsed) GetCount() uint32 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
+// How close one domain comes to holding a gang.
+type DomainFit struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The domain. Empty for the whole cluster.
+	Domain string `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
+	// How many members fit there.
+	Fitted uint32 `protobuf:"varint,2,opt,name=fitted,proto3" json:"fitted,omitempty"`
+	// For a person: what the other members lack there.
+	Lacking       string `protobuf:"bytes,3,opt,name=lacking,proto3" json:"lacking,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DomainFit) Reset() {
+	*x = DomainFit{}
+	mi := &file_moorage_v1_decision_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DomainFit) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DomainFit) ProtoMessage() {}
+
+func (x *DomainFit) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_decision_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DomainFit.ProtoReflect.Descriptor instead.
+func (*DomainFit) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *DomainFit) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
+func (x *DomainFit) GetFitted() uint32 {
+	if x != nil {
+		return x.Fitted
+	}
+	return 0
+}
+
+func (x *DomainFit) GetLacking() string {
+	if x != nil {
+		return x.Lacking
+	}
+	return ""
+}
+
+// A running gang that a plan takes below its minimum, or evicts whole.
+type BrokenGang struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// For a person: "PodGroup ml/train".
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// As in GangOutcome.
+	PodGroup string `protobuf:"bytes,2,opt,name=pod_group,json=podGroup,proto3" json:"pod_group,omitempty"`
+	// How many members it has before the plan.
+	Members uint32 `protobuf:"varint,3,opt,name=members,proto3" json:"members,omitempty"`
+	// How many of them the plan evicts.
+	Evicted       uint32 `protobuf:"varint,4,opt,name=evicted,proto3" json:"evicted,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BrokenGang) Reset() {
+	*x = BrokenGang{}
+	mi := &file_moorage_v1_decision_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BrokenGang) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BrokenGang) ProtoMessage() {}
+
+func (x *BrokenGang) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_decision_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BrokenGang.ProtoReflect.Descriptor instead.
+func (*BrokenGang) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *BrokenGang) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *BrokenGang) GetPodGroup() string {
+	if x != nil {
+		return x.PodGroup
+	}
+	return ""
+}
+
+func (x *BrokenGang) GetMembers() uint32 {
+	if x != nil {
+		return x.Members
+	}
+	return 0
+}
+
+func (x *BrokenGang) GetEvicted() uint32 {
+	if x != nil {
+		return x.Evicted
+	}
+	return 0
+}
+
 var File_moorage_v1_decision_proto protoreflect.FileDescriptor
 
 const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\n" +
 	"\x19moorage/v1/decision.proto\x12\n" +
-	"moorage.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17moorage/v1/common.proto\"\x9d\x02\n" +
+	"moorage.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17moorage/v1/common.proto\"\xff\x02\n" +
 	"\x06Demand\x122\n" +
 	"\tmanifests\x18\x01 \x03(\v2\x14.moorage.v1.ManifestR\tmanifests\x12+\n" +
 	"\x05nodes\x18\x02 \x01(\v2\x15.moorage.v1.NodeNamesR\x05nodes\x12*\n" +
 	"\x06policy\x18\x03 \x01(\x0e2\x12.moorage.v1.PolicyR\x06policy\x12$\n" +
 	"\x04gang\x18\x04 \x01(\v2\x10.moorage.v1.GangR\x04gang\x122\n" +
 	"\adevices\x18\x05 \x03(\v2\x18.moorage.v1.DeviceChoiceR\adevices\x12,\n" +
-	"\x12allocation_as_json\x18\x06 \x01(\bR\x10allocationAsJson\"!\n" +
+	"\x12allocation_as_json\x18\x06 \x01(\bR\x10allocationAsJson\x120\n" +
+	"\x14ignore_gang_markings\x18\a \x01(\bR\x12ignoreGangMarkings\x12.\n" +
+	"\x13add_pending_members\x18\b \x01(\bR\x11addPendingMembers\"!\n" +
 	"\tNodeNames\x12\x14\n" +
-	"\x05names\x18\x01 \x03(\tR\x05names\"v\n" +
+	"\x05names\x18\x01 \x03(\tR\x05names\"\xcb\x02\n" +
 	"\x04Gang\x12!\n" +
 	"\ftopology_key\x18\x01 \x01(\tR\vtopologyKey\x12\x1b\n" +
 	"\tmin_count\x18\x02 \x01(\rR\bminCount\x12.\n" +
-	"\x13join_reservation_id\x18\x03 \x01(\tR\x11joinReservationId\"\x81\x01\n" +
+	"\x13join_reservation_id\x18\x03 \x01(\tR\x11joinReservationId\x127\n" +
+	"\btopology\x18\x04 \x01(\v2\x1b.moorage.v1.TopologyRequestR\btopology\x122\n" +
+	"\tsubgroups\x18\x05 \x03(\v2\x14.moorage.v1.SubgroupR\tsubgroups\x12(\n" +
+	"\rmin_subgroups\x18\x06 \x01(\rH\x00R\fminSubgroups\x88\x01\x01\x12*\n" +
+	"\x06slices\x18\a \x03(\v2\x12.moorage.v1.SlicesR\x06slicesB\x10\n" +
+	"\x0e_min_subgroups\"u\n" +
+	"\x0fTopologyRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
+	"\x0erequired_level\x18\x02 \x01(\tR\rrequiredLevel\x12'\n" +
+	"\x0fpreferred_level\x18\x03 \x01(\tR\x0epreferredLevel\"\xbb\x02\n" +
+	"\bSubgroup\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12)\n" +
+	"\x04pods\x18\x02 \x03(\v2\x15.moorage.v1.ObjectRefR\x04pods\x12\x1b\n" +
+	"\tmin_count\x18\x03 \x01(\rR\bminCount\x127\n" +
+	"\btopology\x18\x04 \x01(\v2\x1b.moorage.v1.TopologyRequestR\btopology\x122\n" +
+	"\tsubgroups\x18\x05 \x03(\v2\x14.moorage.v1.SubgroupR\tsubgroups\x12(\n" +
+	"\rmin_subgroups\x18\x06 \x01(\rH\x00R\fminSubgroups\x88\x01\x01\x12*\n" +
+	"\x06slices\x18\a \x03(\v2\x12.moorage.v1.SlicesR\x06slicesB\x10\n" +
+	"\x0e_min_subgroups\"U\n" +
+	"\x06Slices\x12\x12\n" +
+	"\x04size\x18\x01 \x01(\rR\x04size\x127\n" +
+	"\btopology\x18\x02 \x01(\v2\x1b.moorage.v1.TopologyRequestR\btopology\"\x81\x01\n" +
 	"\fDeviceChoice\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12\x14\n" +
 	"\x05claim\x18\x02 \x01(\tR\x05claim\x122\n" +
@@ -1650,7 +2213,7 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\arequest\x18\x01 \x01(\tR\arequest\x12\x16\n" +
 	"\x06driver\x18\x02 \x01(\tR\x06driver\x12\x12\n" +
 	"\x04pool\x18\x03 \x01(\tR\x04pool\x12\x16\n" +
-	"\x06device\x18\x04 \x01(\tR\x06device\"\xd3\x04\n" +
+	"\x06device\x18\x04 \x01(\tR\x06device\"\x89\x05\n" +
 	"\bDecision\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12-\n" +
 	"\aoutcome\x18\x02 \x01(\x0e2\x13.moorage.v1.OutcomeR\aoutcome\x12\x12\n" +
@@ -1667,7 +2230,9 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\x06groups\x18\n" +
 	" \x01(\v2\x1b.moorage.v1.GroupAssignmentR\x06groups\x124\n" +
 	"\x06search\x18\v \x01(\v2\x1c.moorage.v1.SearchStatisticsR\x06search\x12P\n" +
-	"%extra_node_allocatable_resources_json\x18\f \x01(\tR!extraNodeAllocatableResourcesJson\"\xa7\x01\n" +
+	"%extra_node_allocatable_resources_json\x18\f \x01(\tR!extraNodeAllocatableResourcesJson\x12\x12\n" +
+	"\x04gang\x18\r \x01(\tR\x04gang\x12 \n" +
+	"\vplaceholder\x18\x0e \x01(\bR\vplaceholder\"\xa7\x01\n" +
 	"\tCandidate\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x14\n" +
 	"\x05score\x18\x02 \x01(\x01R\x05score\x126\n" +
@@ -1739,13 +2304,34 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\n" +
 	"FunnelStep\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x12\x12\n" +
-	"\x04left\x18\x02 \x01(\rR\x04left\"\x8a\x01\n" +
+	"\x04left\x18\x02 \x01(\rR\x04left\"\xe9\x02\n" +
 	"\vGangOutcome\x12\x1b\n" +
 	"\tpod_group\x18\x01 \x01(\tR\bpodGroup\x12\x16\n" +
 	"\x06placed\x18\x02 \x01(\bR\x06placed\x12\x16\n" +
 	"\x06needed\x18\x03 \x01(\rR\x06needed\x12\x16\n" +
 	"\x06fitted\x18\x04 \x01(\rR\x06fitted\x12\x16\n" +
-	"\x06domain\x18\x05 \x01(\tR\x06domain*d\n" +
+	"\x06domain\x18\x05 \x01(\tR\x06domain\x12\x12\n" +
+	"\x04name\x18\x06 \x01(\tR\x04name\x12\x18\n" +
+	"\amessage\x18\a \x01(\tR\amessage\x12:\n" +
+	"\fdomains_used\x18\b \x03(\v2\x17.moorage.v1.DomainsUsedR\vdomainsUsed\x12\x1f\n" +
+	"\vproven_best\x18\t \x01(\bR\n" +
+	"provenBest\x12/\n" +
+	"\aclosest\x18\n" +
+	" \x03(\v2\x15.moorage.v1.DomainFitR\aclosest\x12!\n" +
+	"\ftopology_key\x18\v \x01(\tR\vtopologyKey\"9\n" +
+	"\vDomainsUsed\x12\x14\n" +
+	"\x05level\x18\x01 \x01(\tR\x05level\x12\x14\n" +
+	"\x05count\x18\x02 \x01(\rR\x05count\"U\n" +
+	"\tDomainFit\x12\x16\n" +
+	"\x06domain\x18\x01 \x01(\tR\x06domain\x12\x16\n" +
+	"\x06fitted\x18\x02 \x01(\rR\x06fitted\x12\x18\n" +
+	"\alacking\x18\x03 \x01(\tR\alacking\"q\n" +
+	"\n" +
+	"BrokenGang\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1b\n" +
+	"\tpod_group\x18\x02 \x01(\tR\bpodGroup\x12\x18\n" +
+	"\amembers\x18\x03 \x01(\rR\amembers\x12\x18\n" +
+	"\aevicted\x18\x04 \x01(\rR\aevicted*d\n" +
 	"\x06Policy\x12\x16\n" +
 	"\x12POLICY_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rPOLICY_SPREAD\x10\x01\x12\x0f\n" +
@@ -1802,7 +2388,7 @@ func file_moorage_v1_decision_proto_rawDescGZIP() []byte {
 }
 
 var file_moorage_v1_decision_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_moorage_v1_decision_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_moorage_v1_decision_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_moorage_v1_decision_proto_goTypes = []any{
 	(Policy)(0),              // 0: moorage.v1.Policy
 	(Outcome)(0),             // 1: moorage.v1.Outcome
@@ -1810,60 +2396,76 @@ var file_moorage_v1_decision_proto_goTypes = []any{
 	(*Demand)(nil),           // 3: moorage.v1.Demand
 	(*NodeNames)(nil),        // 4: moorage.v1.NodeNames
 	(*Gang)(nil),             // 5: moorage.v1.Gang
-	(*DeviceChoice)(nil),     // 6: moorage.v1.DeviceChoice
-	(*ChosenDevice)(nil),     // 7: moorage.v1.ChosenDevice
-	(*Decision)(nil),         // 8: moorage.v1.Decision
-	(*Candidate)(nil),        // 9: moorage.v1.Candidate
-	(*ClaimAllocation)(nil),  // 10: moorage.v1.ClaimAllocation
-	(*VolumeBinding)(nil),    // 11: moorage.v1.VolumeBinding
-	(*GroupAssignment)(nil),  // 12: moorage.v1.GroupAssignment
-	(*ContainerGroups)(nil),  // 13: moorage.v1.ContainerGroups
-	(*SearchStatistics)(nil), // 14: moorage.v1.SearchStatistics
-	(*Reason)(nil),           // 15: moorage.v1.Reason
-	(*NearMiss)(nil),         // 16: moorage.v1.NearMiss
-	(*Failure)(nil),          // 17: moorage.v1.Failure
-	(*RequestFunnel)(nil),    // 18: moorage.v1.RequestFunnel
-	(*FunnelStep)(nil),       // 19: moorage.v1.FunnelStep
-	(*GangOutcome)(nil),      // 20: moorage.v1.GangOutcome
-	nil,                      // 21: moorage.v1.Candidate.PartsEntry
-	nil,                      // 22: moorage.v1.GroupAssignment.ContainersEntry
-	nil,                      // 23: moorage.v1.ContainerGroups.AllocateFromEntry
-	(*Manifest)(nil),         // 24: moorage.v1.Manifest
-	(*ObjectRef)(nil),        // 25: moorage.v1.ObjectRef
-	(*structpb.Struct)(nil),  // 26: google.protobuf.Struct
+	(*TopologyRequest)(nil),  // 6: moorage.v1.TopologyRequest
+	(*Subgroup)(nil),         // 7: moorage.v1.Subgroup
+	(*Slices)(nil),           // 8: moorage.v1.Slices
+	(*DeviceChoice)(nil),     // 9: moorage.v1.DeviceChoice
+	(*ChosenDevice)(nil),     // 10: moorage.v1.ChosenDevice
+	(*Decision)(nil),         // 11: moorage.v1.Decision
+	(*Candidate)(nil),        // 12: moorage.v1.Candidate
+	(*ClaimAllocation)(nil),  // 13: moorage.v1.ClaimAllocation
+	(*VolumeBinding)(nil),    // 14: moorage.v1.VolumeBinding
+	(*GroupAssignment)(nil),  // 15: moorage.v1.GroupAssignment
+	(*ContainerGroups)(nil),  // 16: moorage.v1.ContainerGroups
+	(*SearchStatistics)(nil), // 17: moorage.v1.SearchStatistics
+	(*Reason)(nil),           // 18: moorage.v1.Reason
+	(*NearMiss)(nil),         // 19: moorage.v1.NearMiss
+	(*Failure)(nil),          // 20: moorage.v1.Failure
+	(*RequestFunnel)(nil),    // 21: moorage.v1.RequestFunnel
+	(*FunnelStep)(nil),       // 22: moorage.v1.FunnelStep
+	(*GangOutcome)(nil),      // 23: moorage.v1.GangOutcome
+	(*DomainsUsed)(nil),      // 24: moorage.v1.DomainsUsed
+	(*DomainFit)(nil),        // 25: moorage.v1.DomainFit
+	(*BrokenGang)(nil),       // 26: moorage.v1.BrokenGang
+	nil,                      // 27: moorage.v1.Candidate.PartsEntry
+	nil,                      // 28: moorage.v1.GroupAssignment.ContainersEntry
+	nil,                      // 29: moorage.v1.ContainerGroups.AllocateFromEntry
+	(*Manifest)(nil),         // 30: moorage.v1.Manifest
+	(*ObjectRef)(nil),        // 31: moorage.v1.ObjectRef
+	(*structpb.Struct)(nil),  // 32: google.protobuf.Struct
 }
 var file_moorage_v1_decision_proto_depIdxs = []int32{
-	24, // 0: moorage.v1.Demand.manifests:type_name -> moorage.v1.Manifest
+	30, // 0: moorage.v1.Demand.manifests:type_name -> moorage.v1.Manifest
 	4,  // 1: moorage.v1.Demand.nodes:type_name -> moorage.v1.NodeNames
 	0,  // 2: moorage.v1.Demand.policy:type_name -> moorage.v1.Policy
 	5,  // 3: moorage.v1.Demand.gang:type_name -> moorage.v1.Gang
-	6,  // 4: moorage.v1.Demand.devices:type_name -> moorage.v1.DeviceChoice
-	25, // 5: moorage.v1.DeviceChoice.pod:type_name -> moorage.v1.ObjectRef
-	7,  // 6: moorage.v1.DeviceChoice.devices:type_name -> moorage.v1.ChosenDevice
-	25, // 7: moorage.v1.Decision.pod:type_name -> moorage.v1.ObjectRef
-	1,  // 8: moorage.v1.Decision.outcome:type_name -> moorage.v1.Outcome
-	10, // 9: moorage.v1.Decision.claims:type_name -> moorage.v1.ClaimAllocation
-	9,  // 10: moorage.v1.Decision.candidates:type_name -> moorage.v1.Candidate
-	15, // 11: moorage.v1.Decision.reasons:type_name -> moorage.v1.Reason
-	16, // 12: moorage.v1.Decision.near_misses:type_name -> moorage.v1.NearMiss
-	11, // 13: moorage.v1.Decision.volumes:type_name -> moorage.v1.VolumeBinding
-	12, // 14: moorage.v1.Decision.groups:type_name -> moorage.v1.GroupAssignment
-	14, // 15: moorage.v1.Decision.search:type_name -> moorage.v1.SearchStatistics
-	21, // 16: moorage.v1.Candidate.parts:type_name -> moorage.v1.Candidate.PartsEntry
-	26, // 17: moorage.v1.ClaimAllocation.allocation:type_name -> google.protobuf.Struct
-	22, // 18: moorage.v1.GroupAssignment.containers:type_name -> moorage.v1.GroupAssignment.ContainersEntry
-	23, // 19: moorage.v1.ContainerGroups.allocate_from:type_name -> moorage.v1.ContainerGroups.AllocateFromEntry
-	2,  // 20: moorage.v1.Reason.code:type_name -> moorage.v1.ReasonCode
-	17, // 21: moorage.v1.NearMiss.failures:type_name -> moorage.v1.Failure
-	2,  // 22: moorage.v1.Failure.code:type_name -> moorage.v1.ReasonCode
-	18, // 23: moorage.v1.Failure.requests:type_name -> moorage.v1.RequestFunnel
-	19, // 24: moorage.v1.RequestFunnel.steps:type_name -> moorage.v1.FunnelStep
-	13, // 25: moorage.v1.GroupAssignment.ContainersEntry.value:type_name -> moorage.v1.ContainerGroups
-	26, // [26:26] is the sub-list for method output_type
-	26, // [26:26] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	9,  // 4: moorage.v1.Demand.devices:type_name -> moorage.v1.DeviceChoice
+	6,  // 5: moorage.v1.Gang.topology:type_name -> moorage.v1.TopologyRequest
+	7,  // 6: moorage.v1.Gang.subgroups:type_name -> moorage.v1.Subgroup
+	8,  // 7: moorage.v1.Gang.slices:type_name -> moorage.v1.Slices
+	31, // 8: moorage.v1.Subgroup.pods:type_name -> moorage.v1.ObjectRef
+	6,  // 9: moorage.v1.Subgroup.topology:type_name -> moorage.v1.TopologyRequest
+	7,  // 10: moorage.v1.Subgroup.subgroups:type_name -> moorage.v1.Subgroup
+	8,  // 11: moorage.v1.Subgroup.slices:type_name -> moorage.v1.Slices
+	6,  // 12: moorage.v1.Slices.topology:type_name -> moorage.v1.TopologyRequest
+	31, // 13: moorage.v1.DeviceChoice.pod:type_name -> moorage.v1.ObjectRef
+	10, // 14: moorage.v1.DeviceChoice.devices:type_name -> moorage.v1.ChosenDevice
+	31, // 15: moorage.v1.Decision.pod:type_name -> moorage.v1.ObjectRef
+	1,  // 16: moorage.v1.Decision.outcome:type_name -> moorage.v1.Outcome
+	13, // 17: moorage.v1.Decision.claims:type_name -> moorage.v1.ClaimAllocation
+	12, // 18: moorage.v1.Decision.candidates:type_name -> moorage.v1.Candidate
+	18, // 19: moorage.v1.Decision.reasons:type_name -> moorage.v1.Reason
+	19, // 20: moorage.v1.Decision.near_misses:type_name -> moorage.v1.NearMiss
+	14, // 21: moorage.v1.Decision.volumes:type_name -> moorage.v1.VolumeBinding
+	15, // 22: moorage.v1.Decision.groups:type_name -> moorage.v1.GroupAssignment
+	17, // 23: moorage.v1.Decision.search:type_name -> moorage.v1.SearchStatistics
+	27, // 24: moorage.v1.Candidate.parts:type_name -> moorage.v1.Candidate.PartsEntry
+	32, // 25: moorage.v1.ClaimAllocation.allocation:type_name -> google.protobuf.Struct
+	28, // 26: moorage.v1.GroupAssignment.containers:type_name -> moorage.v1.GroupAssignment.ContainersEntry
+	29, // 27: moorage.v1.ContainerGroups.allocate_from:type_name -> moorage.v1.ContainerGroups.AllocateFromEntry
+	2,  // 28: moorage.v1.Reason.code:type_name -> moorage.v1.ReasonCode
+	20, // 29: moorage.v1.NearMiss.failures:type_name -> moorage.v1.Failure
+	2,  // 30: moorage.v1.Failure.code:type_name -> moorage.v1.ReasonCode
+	21, // 31: moorage.v1.Failure.requests:type_name -> moorage.v1.RequestFunnel
+	22, // 32: moorage.v1.RequestFunnel.steps:type_name -> moorage.v1.FunnelStep
+	24, // 33: moorage.v1.GangOutcome.domains_used:type_name -> moorage.v1.DomainsUsed
+	25, // 34: moorage.v1.GangOutcome.closest:type_name -> moorage.v1.DomainFit
+	16, // 35: moorage.v1.GroupAssignment.ContainersEntry.value:type_name -> moorage.v1.ContainerGroups
+	36, // [36:36] is the sub-list for method output_type
+	36, // [36:36] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_decision_proto_init() }
@@ -1872,14 +2474,16 @@ func file_moorage_v1_decision_proto_init() {
 		return
 	}
 	file_moorage_v1_common_proto_init()
-	file_moorage_v1_decision_proto_msgTypes[14].OneofWrappers = []any{}
+	file_moorage_v1_decision_proto_msgTypes[2].OneofWrappers = []any{}
+	file_moorage_v1_decision_proto_msgTypes[4].OneofWrappers = []any{}
+	file_moorage_v1_decision_proto_msgTypes[17].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_moorage_v1_decision_proto_rawDesc), len(file_moorage_v1_decision_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   21,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -45,6 +45,8 @@ const (
 	// The pod's claim is tied to the node, and something that does not move uses it too. If this is waived, the claim is
 	// allocated afresh all the same.
 	BlockerCode_BLOCKER_CODE_SHARED_CLAIM BlockerCode = 8
+	// The pod's gang is not preemptible.
+	BlockerCode_BLOCKER_CODE_GANG BlockerCode = 9
 )
 
 // Enum value maps for BlockerCode.
@@ -59,6 +61,7 @@ var (
 		6: "BLOCKER_CODE_ANNOTATION",
 		7: "BLOCKER_CODE_SYSTEM_POD",
 		8: "BLOCKER_CODE_SHARED_CLAIM",
+		9: "BLOCKER_CODE_GANG",
 	}
 	BlockerCode_value = map[string]int32{
 		"BLOCKER_CODE_UNSPECIFIED":   0,
@@ -70,6 +73,7 @@ var (
 		"BLOCKER_CODE_ANNOTATION":    6,
 		"BLOCKER_CODE_SYSTEM_POD":    7,
 		"BLOCKER_CODE_SHARED_CLAIM":  8,
+		"BLOCKER_CODE_GANG":          9,
 	}
 )
 
@@ -218,7 +222,9 @@ type DrainResponse struct {
 	// How many nodes were not tried, because the limit was reached or time ran out.
 	Untried uint32 `protobuf:"varint,7,opt,name=untried,proto3" json:"untried,omitempty"`
 	// The cluster has no PodDisruptionBudget at all, so none was checked. If it came from a dump, the dump may lack them.
-	NoBudgets     bool `protobuf:"varint,8,opt,name=no_budgets,json=noBudgets,proto3" json:"no_budgets,omitempty"`
+	NoBudgets bool `protobuf:"varint,8,opt,name=no_budgets,json=noBudgets,proto3" json:"no_budgets,omitempty"`
+	// The running gangs that the moves break.
+	BrokenGangs   []*BrokenGang `protobuf:"bytes,9,rep,name=broken_gangs,json=brokenGangs,proto3" json:"broken_gangs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -307,6 +313,13 @@ func (x *DrainResponse) GetNoBudgets() bool {
 		return x.NoBudgets
 	}
 	return false
+}
+
+func (x *DrainResponse) GetBrokenGangs() []*BrokenGang {
+	if x != nil {
+		return x.BrokenGangs
+	}
+	return nil
 }
 
 // One node of a drain.
@@ -494,7 +507,7 @@ func (x *Blocker) GetRefusal() *Decision {
 // A pod that moves.
 type Move struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The node that it leaves.
+	// The node that it leaves. If its gang moves whole, that may be a node that stays.
 	FromNode string `protobuf:"bytes,1,opt,name=from_node,json=fromNode,proto3" json:"from_node,omitempty"`
 	// Where its replacement goes. The replacement has the pod's name, and no UID.
 	Decision      *Decision `protobuf:"bytes,2,opt,name=decision,proto3" json:"decision,omitempty"`
@@ -623,7 +636,7 @@ const file_moorage_v1_drain_proto_rawDesc = "" +
 	"\x05limit\x18\x04 \x01(\rR\x05limit\x12*\n" +
 	"\x06policy\x18\x05 \x01(\x0e2\x12.moorage.v1.PolicyR\x06policy\x12-\n" +
 	"\x05waive\x18\x06 \x03(\x0e2\x17.moorage.v1.BlockerCodeR\x05waive\x12,\n" +
-	"\x12allocation_as_json\x18\a \x01(\bR\x10allocationAsJson\"\xb2\x02\n" +
+	"\x12allocation_as_json\x18\a \x01(\bR\x10allocationAsJson\"\xed\x02\n" +
 	"\rDrainResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12-\n" +
@@ -633,7 +646,8 @@ const file_moorage_v1_drain_proto_rawDesc = "" +
 	"\x06claims\x18\x06 \x03(\v2\x16.moorage.v1.MovedClaimR\x06claims\x12\x18\n" +
 	"\auntried\x18\a \x01(\rR\auntried\x12\x1d\n" +
 	"\n" +
-	"no_budgets\x18\b \x01(\bR\tnoBudgets\"\xff\x01\n" +
+	"no_budgets\x18\b \x01(\bR\tnoBudgets\x129\n" +
+	"\fbroken_gangs\x18\t \x03(\v2\x16.moorage.v1.BrokenGangR\vbrokenGangs\"\xff\x01\n" +
 	"\tNodeDrain\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12-\n" +
 	"\averdict\x18\x02 \x01(\x0e2\x13.moorage.v1.VerdictR\averdict\x12 \n" +
@@ -656,7 +670,7 @@ const file_moorage_v1_drain_proto_rawDesc = "" +
 	"MovedClaim\x12+\n" +
 	"\x05claim\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x05claim\x128\n" +
 	"\freserved_for\x18\x02 \x03(\v2\x15.moorage.v1.ObjectRefR\vreservedFor\x12\x18\n" +
-	"\adevices\x18\x03 \x03(\tR\adevices*\x97\x02\n" +
+	"\adevices\x18\x03 \x03(\tR\adevices*\xae\x02\n" +
 	"\vBlockerCode\x12\x1c\n" +
 	"\x18BLOCKER_CODE_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15BLOCKER_CODE_NO_PLACE\x10\x01\x12\x17\n" +
@@ -666,7 +680,8 @@ const file_moorage_v1_drain_proto_rawDesc = "" +
 	"\x19BLOCKER_CODE_LOCAL_VOLUME\x10\x05\x12\x1b\n" +
 	"\x17BLOCKER_CODE_ANNOTATION\x10\x06\x12\x1b\n" +
 	"\x17BLOCKER_CODE_SYSTEM_POD\x10\a\x12\x1d\n" +
-	"\x19BLOCKER_CODE_SHARED_CLAIM\x10\bB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
+	"\x19BLOCKER_CODE_SHARED_CLAIM\x10\b\x12\x15\n" +
+	"\x11BLOCKER_CODE_GANG\x10\tB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
 
 var (
 	file_moorage_v1_drain_proto_rawDescOnce sync.Once
@@ -692,8 +707,9 @@ var file_moorage_v1_drain_proto_goTypes = []any{
 	(*MovedClaim)(nil),    // 6: moorage.v1.MovedClaim
 	(Policy)(0),           // 7: moorage.v1.Policy
 	(Verdict)(0),          // 8: moorage.v1.Verdict
-	(*ObjectRef)(nil),     // 9: moorage.v1.ObjectRef
-	(*Decision)(nil),      // 10: moorage.v1.Decision
+	(*BrokenGang)(nil),    // 9: moorage.v1.BrokenGang
+	(*ObjectRef)(nil),     // 10: moorage.v1.ObjectRef
+	(*Decision)(nil),      // 11: moorage.v1.Decision
 }
 var file_moorage_v1_drain_proto_depIdxs = []int32{
 	7,  // 0: moorage.v1.DrainRequest.policy:type_name -> moorage.v1.Policy
@@ -702,19 +718,20 @@ var file_moorage_v1_drain_proto_depIdxs = []int32{
 	3,  // 3: moorage.v1.DrainResponse.nodes:type_name -> moorage.v1.NodeDrain
 	5,  // 4: moorage.v1.DrainResponse.moves:type_name -> moorage.v1.Move
 	6,  // 5: moorage.v1.DrainResponse.claims:type_name -> moorage.v1.MovedClaim
-	8,  // 6: moorage.v1.NodeDrain.verdict:type_name -> moorage.v1.Verdict
-	4,  // 7: moorage.v1.NodeDrain.blockers:type_name -> moorage.v1.Blocker
-	0,  // 8: moorage.v1.Blocker.code:type_name -> moorage.v1.BlockerCode
-	9,  // 9: moorage.v1.Blocker.pod:type_name -> moorage.v1.ObjectRef
-	10, // 10: moorage.v1.Blocker.refusal:type_name -> moorage.v1.Decision
-	10, // 11: moorage.v1.Move.decision:type_name -> moorage.v1.Decision
-	9,  // 12: moorage.v1.MovedClaim.claim:type_name -> moorage.v1.ObjectRef
-	9,  // 13: moorage.v1.MovedClaim.reserved_for:type_name -> moorage.v1.ObjectRef
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	9,  // 6: moorage.v1.DrainResponse.broken_gangs:type_name -> moorage.v1.BrokenGang
+	8,  // 7: moorage.v1.NodeDrain.verdict:type_name -> moorage.v1.Verdict
+	4,  // 8: moorage.v1.NodeDrain.blockers:type_name -> moorage.v1.Blocker
+	0,  // 9: moorage.v1.Blocker.code:type_name -> moorage.v1.BlockerCode
+	10, // 10: moorage.v1.Blocker.pod:type_name -> moorage.v1.ObjectRef
+	11, // 11: moorage.v1.Blocker.refusal:type_name -> moorage.v1.Decision
+	11, // 12: moorage.v1.Move.decision:type_name -> moorage.v1.Decision
+	10, // 13: moorage.v1.MovedClaim.claim:type_name -> moorage.v1.ObjectRef
+	10, // 14: moorage.v1.MovedClaim.reserved_for:type_name -> moorage.v1.ObjectRef
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_drain_proto_init() }

@@ -172,7 +172,7 @@ type HeadroomRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The cluster's name.
 	Cluster string `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
-	// One pod or workload, without a gang or chosen devices. Without manifests: the cluster's own mix of pods.
+	// One pod, workload or gang, without chosen devices. Without manifests: the cluster's own mix of pods.
 	Demand *Demand `protobuf:"bytes,2,opt,name=demand,proto3" json:"demand,omitempty"`
 	// Stop counting here. At most 1,000,000. Zero: 1,000,000, or 5,000 for pods that must be placed one by one.
 	Limit         uint32 `protobuf:"varint,3,opt,name=limit,proto3" json:"limit,omitempty"`
@@ -359,7 +359,11 @@ type PodHeadroom struct {
 	// In the mix: how many are bound or held.
 	Running uint32 `protobuf:"varint,7,opt,name=running,proto3" json:"running,omitempty"`
 	// The GPUs that would be left over by this shape alone.
-	StrandedGpus  float64 `protobuf:"fixed64,8,opt,name=stranded_gpus,json=strandedGpus,proto3" json:"stranded_gpus,omitempty"`
+	StrandedGpus float64 `protobuf:"fixed64,8,opt,name=stranded_gpus,json=strandedGpus,proto3" json:"stranded_gpus,omitempty"`
+	// The name of the gang, if `count` counts whole copies of one.
+	Gang string `protobuf:"bytes,9,opt,name=gang,proto3" json:"gang,omitempty"`
+	// How many pods each copy of that gang has.
+	GangSize      uint32 `protobuf:"varint,10,opt,name=gang_size,json=gangSize,proto3" json:"gang_size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -446,6 +450,20 @@ func (x *PodHeadroom) GetRunning() uint32 {
 func (x *PodHeadroom) GetStrandedGpus() float64 {
 	if x != nil {
 		return x.StrandedGpus
+	}
+	return 0
+}
+
+func (x *PodHeadroom) GetGang() string {
+	if x != nil {
+		return x.Gang
+	}
+	return ""
+}
+
+func (x *PodHeadroom) GetGangSize() uint32 {
+	if x != nil {
+		return x.GangSize
 	}
 	return 0
 }
@@ -678,7 +696,7 @@ const file_moorage_v1_headroom_proto_rawDesc = "" +
 	"\x04gpus\x18\x05 \x03(\v2\x13.moorage.v1.GpuRoomR\x04gpus\x12\x1a\n" +
 	"\bcomplete\x18\x06 \x01(\bR\bcomplete\x12!\n" +
 	"\fomitted_pods\x18\a \x01(\rR\vomittedPods\x12-\n" +
-	"\askipped\x18\b \x03(\v2\x13.moorage.v1.SkippedR\askipped\"\x99\x02\n" +
+	"\askipped\x18\b \x03(\v2\x13.moorage.v1.SkippedR\askipped\"\xca\x02\n" +
 	"\vPodHeadroom\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\rR\x05count\x12,\n" +
@@ -687,7 +705,10 @@ const file_moorage_v1_headroom_proto_rawDesc = "" +
 	"\amessage\x18\x05 \x01(\tR\amessage\x12\x18\n" +
 	"\apending\x18\x06 \x01(\rR\apending\x12\x18\n" +
 	"\arunning\x18\a \x01(\rR\arunning\x12#\n" +
-	"\rstranded_gpus\x18\b \x01(\x01R\fstrandedGpus\"\x8b\x01\n" +
+	"\rstranded_gpus\x18\b \x01(\x01R\fstrandedGpus\x12\x12\n" +
+	"\x04gang\x18\t \x01(\tR\x04gang\x12\x1b\n" +
+	"\tgang_size\x18\n" +
+	" \x01(\rR\bgangSize\"\x8b\x01\n" +
 	"\fNodeHeadroom\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\rR\x05count\x12(\n" +

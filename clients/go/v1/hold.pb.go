@@ -100,7 +100,9 @@ type Hold struct {
 	// Whether every volume claim of the pod is observed as bound. Not set in a Watch.
 	VolumesBound bool `protobuf:"varint,8,opt,name=volumes_bound,json=volumesBound,proto3" json:"volumes_bound,omitempty"`
 	// For a nominated hold: the pods that must be gone before it can be confirmed.
-	Victims       []*ObjectRef `protobuf:"bytes,9,rep,name=victims,proto3" json:"victims,omitempty"`
+	Victims []*ObjectRef `protobuf:"bytes,9,rep,name=victims,proto3" json:"victims,omitempty"`
+	// The pod does not exist yet. It was made from its gang's template, and the real pod takes over its place.
+	Placeholder   bool `protobuf:"varint,10,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -196,6 +198,13 @@ func (x *Hold) GetVictims() []*ObjectRef {
 		return x.Victims
 	}
 	return nil
+}
+
+func (x *Hold) GetPlaceholder() bool {
+	if x != nil {
+		return x.Placeholder
+	}
+	return false
 }
 
 // The holds that one Reserve made.
@@ -312,7 +321,7 @@ var File_moorage_v1_hold_proto protoreflect.FileDescriptor
 const file_moorage_v1_hold_proto_rawDesc = "" +
 	"\n" +
 	"\x15moorage/v1/hold.proto\x12\n" +
-	"moorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"\xf5\x02\n" +
+	"moorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"\x97\x03\n" +
 	"\x04Hold\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12%\n" +
@@ -322,7 +331,9 @@ const file_moorage_v1_hold_proto_rawDesc = "" +
 	"\x06claims\x18\x06 \x03(\v2\x1b.moorage.v1.ClaimAllocationR\x06claims\x123\n" +
 	"\avolumes\x18\a \x03(\v2\x19.moorage.v1.VolumeBindingR\avolumes\x12#\n" +
 	"\rvolumes_bound\x18\b \x01(\bR\fvolumesBound\x12/\n" +
-	"\avictims\x18\t \x03(\v2\x15.moorage.v1.ObjectRefR\avictims\"\x88\x02\n" +
+	"\avictims\x18\t \x03(\v2\x15.moorage.v1.ObjectRefR\avictims\x12 \n" +
+	"\vplaceholder\x18\n" +
+	" \x01(\bR\vplaceholder\"\x88\x02\n" +
 	"\vReservation\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x12\x1d\n" +

@@ -94,9 +94,9 @@ type PreemptResponse struct {
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	// Whether the demand fits once the victims are gone.
 	Verdict Verdict `protobuf:"varint,3,opt,name=verdict,proto3,enum=moorage.v1.Verdict" json:"verdict,omitempty"`
-	// Every one of them is needed. Empty if the demand fits as it is. Harm is compared by the victims that break a
-	// budget, then the highest priority, then the sum of priorities as kube-scheduler counts it, then the number of
-	// victims.
+	// Each is needed, or must go with one that is. Empty if the demand fits as it is. Harm is compared by the victims
+	// that break a budget, then the highest priority, then the sum of priorities as kube-scheduler counts it, then the
+	// number of victims. A broken gang counts as all its pods.
 	Victims []*Victim `protobuf:"bytes,4,rep,name=victims,proto3" json:"victims,omitempty"`
 	// What Reserve answers at this revision, given the same demand and these victims.
 	Decisions []*Decision `protobuf:"bytes,5,rep,name=decisions,proto3" json:"decisions,omitempty"`
@@ -107,7 +107,9 @@ type PreemptResponse struct {
 	// The search proved that no set of victims does less harm.
 	LeastHarm bool `protobuf:"varint,8,opt,name=least_harm,json=leastHarm,proto3" json:"least_harm,omitempty"`
 	// Objects of the demand that play no part in it.
-	Skipped       []*Skipped `protobuf:"bytes,9,rep,name=skipped,proto3" json:"skipped,omitempty"`
+	Skipped []*Skipped `protobuf:"bytes,9,rep,name=skipped,proto3" json:"skipped,omitempty"`
+	// The running gangs that the victims break.
+	BrokenGangs   []*BrokenGang `protobuf:"bytes,10,rep,name=broken_gangs,json=brokenGangs,proto3" json:"broken_gangs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -205,6 +207,13 @@ func (x *PreemptResponse) GetSkipped() []*Skipped {
 	return nil
 }
 
+func (x *PreemptResponse) GetBrokenGangs() []*BrokenGang {
+	if x != nil {
+		return x.BrokenGangs
+	}
+	return nil
+}
+
 // A pod that must go.
 type Victim struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -212,7 +221,7 @@ type Victim struct {
 	Pod *ObjectRef `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
 	// Where it is bound or held.
 	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
-	// Its priority.
+	// Its priority, or its group's if that has one.
 	Priority int32 `protobuf:"varint,3,opt,name=priority,proto3" json:"priority,omitempty"`
 	// The PodDisruptionBudgets that its eviction breaks, as "namespace/name".
 	BrokenBudgets []string `protobuf:"bytes,4,rep,name=broken_budgets,json=brokenBudgets,proto3" json:"broken_budgets,omitempty"`
@@ -220,6 +229,8 @@ type Victim struct {
 	FreedClaims []string `protobuf:"bytes,5,rep,name=freed_claims,json=freedClaims,proto3" json:"freed_claims,omitempty"`
 	// Set if the pod is only held: release it from this reservation.
 	ReservationId string `protobuf:"bytes,6,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
+	// The name of its gang, as in BrokenGang. Empty if it has none.
+	Gang          string `protobuf:"bytes,7,opt,name=gang,proto3" json:"gang,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -296,6 +307,13 @@ func (x *Victim) GetReservationId() string {
 	return ""
 }
 
+func (x *Victim) GetGang() string {
+	if x != nil {
+		return x.Gang
+	}
+	return ""
+}
+
 var File_moorage_v1_preempt_proto protoreflect.FileDescriptor
 
 const file_moorage_v1_preempt_proto_rawDesc = "" +
@@ -305,7 +323,7 @@ const file_moorage_v1_preempt_proto_rawDesc = "" +
 	"\x0ePreemptRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12*\n" +
 	"\x06demand\x18\x02 \x01(\v2\x12.moorage.v1.DemandR\x06demand\x12!\n" +
-	"\fkeep_budgets\x18\x03 \x01(\bR\vkeepBudgets\"\xef\x02\n" +
+	"\fkeep_budgets\x18\x03 \x01(\bR\vkeepBudgets\"\xaa\x03\n" +
 	"\x0fPreemptResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12-\n" +
@@ -316,14 +334,17 @@ const file_moorage_v1_preempt_proto_rawDesc = "" +
 	"\amessage\x18\a \x01(\tR\amessage\x12\x1d\n" +
 	"\n" +
 	"least_harm\x18\b \x01(\bR\tleastHarm\x12-\n" +
-	"\askipped\x18\t \x03(\v2\x13.moorage.v1.SkippedR\askipped\"\xd2\x01\n" +
+	"\askipped\x18\t \x03(\v2\x13.moorage.v1.SkippedR\askipped\x129\n" +
+	"\fbroken_gangs\x18\n" +
+	" \x03(\v2\x16.moorage.v1.BrokenGangR\vbrokenGangs\"\xe6\x01\n" +
 	"\x06Victim\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x1a\n" +
 	"\bpriority\x18\x03 \x01(\x05R\bpriority\x12%\n" +
 	"\x0ebroken_budgets\x18\x04 \x03(\tR\rbrokenBudgets\x12!\n" +
 	"\ffreed_claims\x18\x05 \x03(\tR\vfreedClaims\x12%\n" +
-	"\x0ereservation_id\x18\x06 \x01(\tR\rreservationIdB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
+	"\x0ereservation_id\x18\x06 \x01(\tR\rreservationId\x12\x12\n" +
+	"\x04gang\x18\a \x01(\tR\x04gangB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
 
 var (
 	file_moorage_v1_preempt_proto_rawDescOnce sync.Once
@@ -347,7 +368,8 @@ var file_moorage_v1_preempt_proto_goTypes = []any{
 	(*Decision)(nil),        // 5: moorage.v1.Decision
 	(*GangOutcome)(nil),     // 6: moorage.v1.GangOutcome
 	(*Skipped)(nil),         // 7: moorage.v1.Skipped
-	(*ObjectRef)(nil),       // 8: moorage.v1.ObjectRef
+	(*BrokenGang)(nil),      // 8: moorage.v1.BrokenGang
+	(*ObjectRef)(nil),       // 9: moorage.v1.ObjectRef
 }
 var file_moorage_v1_preempt_proto_depIdxs = []int32{
 	3, // 0: moorage.v1.PreemptRequest.demand:type_name -> moorage.v1.Demand
@@ -356,12 +378,13 @@ var file_moorage_v1_preempt_proto_depIdxs = []int32{
 	5, // 3: moorage.v1.PreemptResponse.decisions:type_name -> moorage.v1.Decision
 	6, // 4: moorage.v1.PreemptResponse.gangs:type_name -> moorage.v1.GangOutcome
 	7, // 5: moorage.v1.PreemptResponse.skipped:type_name -> moorage.v1.Skipped
-	8, // 6: moorage.v1.Victim.pod:type_name -> moorage.v1.ObjectRef
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	8, // 6: moorage.v1.PreemptResponse.broken_gangs:type_name -> moorage.v1.BrokenGang
+	9, // 7: moorage.v1.Victim.pod:type_name -> moorage.v1.ObjectRef
+	8, // [8:8] is the sub-list for method output_type
+	8, // [8:8] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_preempt_proto_init() }

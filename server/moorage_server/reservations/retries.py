@@ -24,7 +24,7 @@ from moorage_server.model.reasons import Cause, CauseCode, Reason, RequestFunnel
 from moorage_server.model.statistics import Statistics
 from moorage_server.reservations import leases
 from moorage_server.scheduler.decision import Decision, NearMiss
-from moorage_server.scheduler.demand import Demand, Gang
+from moorage_server.scheduler.demand import Demand, Gang, Subgroup, TopologyRequest
 from moorage_server.scheduler.placement import Decisions
 from moorage_server.state import keys, stored
 from moorage_server.state.cluster_state import ClusterState
@@ -42,14 +42,18 @@ def request_digest(demand: Demand, replaces: str, victims: Sequence[leases.PodRe
 
     A new option may enter the hash only when it is set. Otherwise retries of stored requests would no longer match.
     """
-    options = (
+    options: list[object] = [
         None if demand.nodes is None else sorted(demand.nodes),
         _POLICY_NAMES[demand.policy],
         None if demand.gang is None else _gang_for_digest(demand.gang),
         [(claim, [_device_for_digest(device) for device in demand.chosen[claim]]) for claim in sorted(demand.chosen)],
         replaces,
         [(key, uid) for key, uid in victims],
-    )
+    ]
+    if demand.ignore_gang_markings:
+        options.append("ignore_gang_markings")
+    if demand.add_pending_members:
+        options.append("add_pending_members")
     objects = [obj.packed for obj in (*demand.pods, *demand.supplied.values())]
     return blake2b(b"".join(objects) + msgspec.json.encode(options), digest_size=16).digest()
 
@@ -106,7 +110,16 @@ def _why_invalid(state: ClusterState, reservation: Reservation, holds: Sequence[
 
 
 def _gang_for_digest(gang: Gang) -> Json:
-    return {"topology_key": gang.topology_key, "min_count": gang.min_count, "join": gang.join}
+    form: Json = {"topology_key": gang.topology_key, "min_count": gang.min_count, "join": gang.join}
+    if gang.subgroups or gang.topology != TopologyRequest():
+        form["tree"] = _tree_for_digest(gang)
+    return form
+
+
+def _tree_for_digest(group: Gang | Subgroup) -> list[object]:
+    levels = group.topology
+    subgroups = [(each.name, each.pods, each.min_count, _tree_for_digest(each)) for each in group.subgroups]
+    return [levels.topology, levels.required_level, levels.preferred_level, group.min_subgroups, subgroups]
 
 
 def _device_for_digest(device: DeviceResult) -> Json:

@@ -43,3 +43,5 @@ class Decision:
     near_misses: Sequence[NearMiss] = ()
     search: Statistics | None = None
     """How much work the device search did, if there was one."""
+    gang: str = ""
+    """The name of the outermost gang that the pod was decided with, as its GangOutcome has it."""

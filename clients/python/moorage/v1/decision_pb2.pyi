@@ -217,14 +217,22 @@ class Demand(_message.Message):
     GANG_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     ALLOCATION_AS_JSON_FIELD_NUMBER: _builtins.int
+    IGNORE_GANG_MARKINGS_FIELD_NUMBER: _builtins.int
+    ADD_PENDING_MEMBERS_FIELD_NUMBER: _builtins.int
     policy: Global___Policy.ValueType
     """How to choose among the places that fit."""
     allocation_as_json: _builtins.bool
     """Answer with `ClaimAllocation.allocation_json` instead of `allocation`."""
+    ignore_gang_markings: _builtins.bool
+    """Disregard the labels and annotations that make gangs of pods, such as Kueue's or Volcano's. They are also
+    disregarded for one pod whose `nodes` names one node. `gang` and Kubernetes' own PodGroup always apply.
+    """
+    add_pending_members: _builtins.bool
+    """Decide the cluster's other pending members of these pods' gangs too. Their decisions follow the demand's own."""
     @_builtins.property
     def manifests(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Manifest]:
         """Pods, with any of their claims, claim templates, volume claims and PodGroups that the cluster does not hold yet.
-        Deployments, ReplicaSets, StatefulSets and Jobs stand for their pods. A stored claim of the same name wins, and a
+        A workload, such as a Deployment, Job or JobSet, stands for its pods. A stored claim of the same name wins, and a
         different spec is an error. A pod named twice is INVALID_ARGUMENT. A DeviceClass that the cluster lacks counts for
         this request, as does the claim template that an NVIDIA ComputeDomain would create.
         """
@@ -250,10 +258,12 @@ class Demand(_message.Message):
         gang: Global___Gang | None = ...,
         devices: _abc.Iterable[Global___DeviceChoice] | None = ...,
         allocation_as_json: _builtins.bool = ...,
+        ignore_gang_markings: _builtins.bool = ...,
+        add_pending_members: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gang", b"gang", "nodes", b"nodes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_as_json", b"allocation_as_json", "devices", b"devices", "gang", b"gang", "manifests", b"manifests", "nodes", b"nodes", "policy", b"policy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pending_members", b"add_pending_members", "allocation_as_json", b"allocation_as_json", "devices", b"devices", "gang", b"gang", "ignore_gang_markings", b"ignore_gang_markings", "manifests", b"manifests", "nodes", b"nodes", "policy", b"policy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -285,35 +295,177 @@ Global___NodeNames: _TypeAlias = NodeNames  # noqa: Y015
 
 @_typing.final
 class Gang(_message.Message):
-    """Pods that are placed together or not at all."""
+    """Pods that are placed together or not at all. It may be divided into `subgroups` or into `slices`, but not both."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TOPOLOGY_KEY_FIELD_NUMBER: _builtins.int
     MIN_COUNT_FIELD_NUMBER: _builtins.int
     JOIN_RESERVATION_ID_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_FIELD_NUMBER: _builtins.int
+    SUBGROUPS_FIELD_NUMBER: _builtins.int
+    MIN_SUBGROUPS_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
     topology_key: _builtins.str
     """A node label whose value all the pods must share, such as a rack. Empty: anywhere. Of the values under which the
     gang fits, the one with the least room to spare is chosen.
     """
     min_count: _builtins.int
-    """Place as many as fit, provided that at least this many do. Zero: all."""
+    """Place as many as fit, provided that at least this many do. Zero: all, or what `subgroups` and `min_subgroups` need."""
     join_reservation_id: _builtins.str
     """Place the pods in the domain of this existing reservation's gang, as replacements or extra members."""
+    min_subgroups: _builtins.int
+    """How many of its subgroups, or of its widest slices, must be placed. Unset: every subgroup, or enough slices for
+    `min_count`.
+    """
+    @_builtins.property
+    def topology(self) -> Global___TopologyRequest:
+        """The levels of a topology to stay within. It cannot be combined with `topology_key`."""
+
+    @_builtins.property
+    def subgroups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Subgroup]:
+        """Its parts, at most 8 deep and 10,000 in all. Each pod of the demand must be in exactly one."""
+
+    @_builtins.property
+    def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slices]:
+        """Divides the pods, in the demand's order, into equal subgroups. Each further entry divides the slices before it."""
+
     def __init__(
         self,
         *,
         topology_key: _builtins.str = ...,
         min_count: _builtins.int = ...,
         join_reservation_id: _builtins.str = ...,
+        topology: Global___TopologyRequest | None = ...,
+        subgroups: _abc.Iterable[Global___Subgroup] | None = ...,
+        min_subgroups: _builtins.int | None = ...,
+        slices: _abc.Iterable[Global___Slices] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "min_subgroups", b"min_subgroups", "topology", b"topology"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "join_reservation_id", b"join_reservation_id", "min_count", b"min_count", "min_subgroups", b"min_subgroups", "slices", b"slices", "subgroups", b"subgroups", "topology", b"topology", "topology_key", b"topology_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__min_subgroups: _TypeAlias = _typing.Literal["min_subgroups"]  # noqa: Y015
+    _WhichOneofArgType__min_subgroups: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_subgroups) -> _WhichOneofReturnType__min_subgroups | None: ...
+
+Global___Gang: _TypeAlias = Gang  # noqa: Y015
+
+@_typing.final
+class TopologyRequest(_message.Message):
+    """Where a gang, or a part of one, is to stay. With either level, it takes the fewest domains, widest level first."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REQUIRED_LEVEL_FIELD_NUMBER: _builtins.int
+    PREFERRED_LEVEL_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The name of a Kueue or KAI Topology. Empty: that of the enclosing group, or else the one that lists the levels. A
+    level that none lists is that node label alone.
+    """
+    required_level: _builtins.str
+    """A node label, such as that of racks. All the pods are in one domain of this level."""
+    preferred_level: _builtins.str
+    """The same as a wish."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        required_level: _builtins.str = ...,
+        preferred_level: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["join_reservation_id", b"join_reservation_id", "min_count", b"min_count", "topology_key", b"topology_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "preferred_level", b"preferred_level", "required_level", b"required_level"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Gang: _TypeAlias = Gang  # noqa: Y015
+Global___TopologyRequest: _TypeAlias = TopologyRequest  # noqa: Y015
+
+@_typing.final
+class Subgroup(_message.Message):
+    """A part of a gang. It has either `pods` or `subgroups`. If it cannot reach its minimums, none of its pods is placed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PODS_FIELD_NUMBER: _builtins.int
+    MIN_COUNT_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_FIELD_NUMBER: _builtins.int
+    SUBGROUPS_FIELD_NUMBER: _builtins.int
+    MIN_SUBGROUPS_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What messages call it. It differs from its siblings' names."""
+    min_count: _builtins.int
+    """As in Gang."""
+    min_subgroups: _builtins.int
+    """As in Gang."""
+    @_builtins.property
+    def pods(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectRef]:
+        """Pods of the demand, in order of rank. Consecutive ranks fill one domain before the next."""
+
+    @_builtins.property
+    def topology(self) -> Global___TopologyRequest:
+        """As in Gang."""
+
+    @_builtins.property
+    def subgroups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Subgroup]:
+        """As in Gang."""
+
+    @_builtins.property
+    def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slices]:
+        """Divides `pods`, as in Gang."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        pods: _abc.Iterable[_common_pb2.ObjectRef] | None = ...,
+        min_count: _builtins.int = ...,
+        topology: Global___TopologyRequest | None = ...,
+        subgroups: _abc.Iterable[Global___Subgroup] | None = ...,
+        min_subgroups: _builtins.int | None = ...,
+        slices: _abc.Iterable[Global___Slices] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "min_subgroups", b"min_subgroups", "topology", b"topology"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "min_count", b"min_count", "min_subgroups", b"min_subgroups", "name", b"name", "pods", b"pods", "slices", b"slices", "subgroups", b"subgroups", "topology", b"topology"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__min_subgroups: _TypeAlias = _typing.Literal["min_subgroups"]  # noqa: Y015
+    _WhichOneofArgType__min_subgroups: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_subgroups) -> _WhichOneofReturnType__min_subgroups | None: ...
+
+Global___Subgroup: _TypeAlias = Subgroup  # noqa: Y015
+
+@_typing.final
+class Slices(_message.Message):
+    """Equal subgroups of consecutive pods. Each is placed whole or not at all, and several may share a domain."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_FIELD_NUMBER: _builtins.int
+    size: _builtins.int
+    """How many pods each has. It must divide the number of pods, or the size of the slices before it."""
+    @_builtins.property
+    def topology(self) -> Global___TopologyRequest:
+        """Where each is to stay."""
+
+    def __init__(
+        self,
+        *,
+        size: _builtins.int = ...,
+        topology: Global___TopologyRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["topology", b"topology"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["size", b"size", "topology", b"topology"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Slices: _TypeAlias = Slices  # noqa: Y015
 
 @_typing.final
 class DeviceChoice(_message.Message):
@@ -401,6 +553,8 @@ class Decision(_message.Message):
     GROUPS_FIELD_NUMBER: _builtins.int
     SEARCH_FIELD_NUMBER: _builtins.int
     EXTRA_NODE_ALLOCATABLE_RESOURCES_JSON_FIELD_NUMBER: _builtins.int
+    GANG_FIELD_NUMBER: _builtins.int
+    PLACEHOLDER_FIELD_NUMBER: _builtins.int
     outcome: Global___Outcome.ValueType
     """What became of it."""
     node: _builtins.str
@@ -411,6 +565,10 @@ class Decision(_message.Message):
     """Set if the pod's devices have nodeAllocatableResources: the value for its status.extraNodeAllocatableResources, as
     JSON. Write it before binding the pod, or that room is free again once the pod is bound.
     """
+    gang: _builtins.str
+    """The `name` of the outermost gang that the pod was decided with. Empty if it was decided alone."""
+    placeholder: _builtins.bool
+    """The pod does not exist yet. See `Hold.placeholder`."""
     @_builtins.property
     def pod(self) -> _common_pb2.ObjectRef:
         """The pod. A pod made from a workload has its generated name."""
@@ -460,10 +618,12 @@ class Decision(_message.Message):
         groups: Global___GroupAssignment | None = ...,
         search: Global___SearchStatistics | None = ...,
         extra_node_allocatable_resources_json: _builtins.str = ...,
+        gang: _builtins.str = ...,
+        placeholder: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "pod", b"pod", "search", b"search"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "claims", b"claims", "extra_node_allocatable_resources_json", b"extra_node_allocatable_resources_json", "groups", b"groups", "message", b"message", "near_misses", b"near_misses", "node", b"node", "outcome", b"outcome", "pod", b"pod", "reasons", b"reasons", "search", b"search", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "claims", b"claims", "extra_node_allocatable_resources_json", b"extra_node_allocatable_resources_json", "gang", b"gang", "groups", b"groups", "message", b"message", "near_misses", b"near_misses", "node", b"node", "outcome", b"outcome", "placeholder", b"placeholder", "pod", b"pod", "reasons", b"reasons", "search", b"search", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -922,8 +1082,14 @@ class GangOutcome(_message.Message):
     NEEDED_FIELD_NUMBER: _builtins.int
     FITTED_FIELD_NUMBER: _builtins.int
     DOMAIN_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    DOMAINS_USED_FIELD_NUMBER: _builtins.int
+    PROVEN_BEST_FIELD_NUMBER: _builtins.int
+    CLOSEST_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_KEY_FIELD_NUMBER: _builtins.int
     pod_group: _builtins.str
-    """The PodGroup, as "namespace/name". Empty for the demand's own gang."""
+    """The PodGroup, or the name that its pods' markings give it, as "namespace/name". Empty for the demand's own gang."""
     placed: _builtins.bool
     """Whether enough members fit."""
     needed: _builtins.int
@@ -931,7 +1097,23 @@ class GangOutcome(_message.Message):
     fitted: _builtins.int
     """How many fit in `domain`. For a refused gang, the most that were seen to fit in any."""
     domain: _builtins.str
-    """The value of the topology label. Empty if the gang has no topology key."""
+    """Its domain of the required level: a label's value, or a path such as "block-1/rack-2". Empty without such a level."""
+    name: _builtins.str
+    """For a person, and for `Decision.gang`: "PodGroup ml/train"."""
+    message: _builtins.str
+    """For a person: why it was not placed."""
+    proven_best: _builtins.bool
+    """The search proved that no placement has more members, or as many in fewer domains."""
+    topology_key: _builtins.str
+    """The required level or topology key, which `domain` belongs to."""
+    @_builtins.property
+    def domains_used(self) -> _containers.RepeatedCompositeFieldContainer[Global___DomainsUsed]:
+        """For a placed gang: each level of its topology, widest first."""
+
+    @_builtins.property
+    def closest(self) -> _containers.RepeatedCompositeFieldContainer[Global___DomainFit]:
+        """For a gang that was not placed: the domains that came closest, best first."""
+
     def __init__(
         self,
         *,
@@ -940,11 +1122,107 @@ class GangOutcome(_message.Message):
         needed: _builtins.int = ...,
         fitted: _builtins.int = ...,
         domain: _builtins.str = ...,
+        name: _builtins.str = ...,
+        message: _builtins.str = ...,
+        domains_used: _abc.Iterable[Global___DomainsUsed] | None = ...,
+        proven_best: _builtins.bool = ...,
+        closest: _abc.Iterable[Global___DomainFit] | None = ...,
+        topology_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["domain", b"domain", "fitted", b"fitted", "needed", b"needed", "placed", b"placed", "pod_group", b"pod_group"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closest", b"closest", "domain", b"domain", "domains_used", b"domains_used", "fitted", b"fitted", "message", b"message", "name", b"name", "needed", b"needed", "placed", b"placed", "pod_group", b"pod_group", "proven_best", b"proven_best", "topology_key", b"topology_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GangOutcome: _TypeAlias = GangOutcome  # noqa: Y015
+
+@_typing.final
+class DomainsUsed(_message.Message):
+    """How far a gang is spread at one level of its topology."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEVEL_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    level: _builtins.str
+    """The node label, or the tier of HyperNodes."""
+    count: _builtins.int
+    """How many domains of that level have members."""
+    def __init__(
+        self,
+        *,
+        level: _builtins.str = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "level", b"level"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DomainsUsed: _TypeAlias = DomainsUsed  # noqa: Y015
+
+@_typing.final
+class DomainFit(_message.Message):
+    """How close one domain comes to holding a gang."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DOMAIN_FIELD_NUMBER: _builtins.int
+    FITTED_FIELD_NUMBER: _builtins.int
+    LACKING_FIELD_NUMBER: _builtins.int
+    domain: _builtins.str
+    """The domain. Empty for the whole cluster."""
+    fitted: _builtins.int
+    """How many members fit there."""
+    lacking: _builtins.str
+    """For a person: what the other members lack there."""
+    def __init__(
+        self,
+        *,
+        domain: _builtins.str = ...,
+        fitted: _builtins.int = ...,
+        lacking: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["domain", b"domain", "fitted", b"fitted", "lacking", b"lacking"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DomainFit: _TypeAlias = DomainFit  # noqa: Y015
+
+@_typing.final
+class BrokenGang(_message.Message):
+    """A running gang that a plan takes below its minimum, or evicts whole."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    POD_GROUP_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    EVICTED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """For a person: "PodGroup ml/train"."""
+    pod_group: _builtins.str
+    """As in GangOutcome."""
+    members: _builtins.int
+    """How many members it has before the plan."""
+    evicted: _builtins.int
+    """How many of them the plan evicts."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        pod_group: _builtins.str = ...,
+        members: _builtins.int = ...,
+        evicted: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted", b"evicted", "members", b"members", "name", b"name", "pod_group", b"pod_group"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BrokenGang: _TypeAlias = BrokenGang  # noqa: Y015

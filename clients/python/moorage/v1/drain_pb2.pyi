@@ -50,6 +50,8 @@ class _BlockerCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_BlockerCo
     """The pod's claim is tied to the node, and something that does not move uses it too. If this is waived, the claim is
     allocated afresh all the same.
     """
+    BLOCKER_CODE_GANG: _BlockerCode.ValueType  # 9
+    """The pod's gang is not preemptible."""
 
 class BlockerCode(_BlockerCode, metaclass=_BlockerCodeEnumTypeWrapper):
     """What keeps a node from going."""
@@ -76,6 +78,8 @@ BLOCKER_CODE_SHARED_CLAIM: BlockerCode.ValueType  # 8
 """The pod's claim is tied to the node, and something that does not move uses it too. If this is waived, the claim is
 allocated afresh all the same.
 """
+BLOCKER_CODE_GANG: BlockerCode.ValueType  # 9
+"""The pod's gang is not preemptible."""
 Global___BlockerCode: _TypeAlias = BlockerCode  # noqa: Y015
 
 @_typing.final
@@ -142,6 +146,7 @@ class DrainResponse(_message.Message):
     CLAIMS_FIELD_NUMBER: _builtins.int
     UNTRIED_FIELD_NUMBER: _builtins.int
     NO_BUDGETS_FIELD_NUMBER: _builtins.int
+    BROKEN_GANGS_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The revision that was evaluated."""
     history: _builtins.str
@@ -164,6 +169,10 @@ class DrainResponse(_message.Message):
     def claims(self) -> _containers.RepeatedCompositeFieldContainer[Global___MovedClaim]:
         """The claims that move, by name."""
 
+    @_builtins.property
+    def broken_gangs(self) -> _containers.RepeatedCompositeFieldContainer[_decision_pb2.BrokenGang]:
+        """The running gangs that the moves break."""
+
     def __init__(
         self,
         *,
@@ -175,10 +184,11 @@ class DrainResponse(_message.Message):
         claims: _abc.Iterable[Global___MovedClaim] | None = ...,
         untried: _builtins.int = ...,
         no_budgets: _builtins.bool = ...,
+        broken_gangs: _abc.Iterable[_decision_pb2.BrokenGang] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "history", b"history", "moves", b"moves", "no_budgets", b"no_budgets", "nodes", b"nodes", "revision", b"revision", "untried", b"untried", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken_gangs", b"broken_gangs", "claims", b"claims", "history", b"history", "moves", b"moves", "no_budgets", b"no_budgets", "nodes", b"nodes", "revision", b"revision", "untried", b"untried", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -283,7 +293,7 @@ class Move(_message.Message):
     FROM_NODE_FIELD_NUMBER: _builtins.int
     DECISION_FIELD_NUMBER: _builtins.int
     from_node: _builtins.str
-    """The node that it leaves."""
+    """The node that it leaves. If its gang moves whole, that may be a node that stays."""
     @_builtins.property
     def decision(self) -> _decision_pb2.Decision:
         """Where its replacement goes. The replacement has the pod's name, and no UID."""

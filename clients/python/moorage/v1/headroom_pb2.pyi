@@ -124,7 +124,7 @@ class HeadroomRequest(_message.Message):
     """Stop counting here. At most 1,000,000. Zero: 1,000,000, or 5,000 for pods that must be placed one by one."""
     @_builtins.property
     def demand(self) -> _decision_pb2.Demand:
-        """One pod or workload, without a gang or chosen devices. Without manifests: the cluster's own mix of pods."""
+        """One pod, workload or gang, without chosen devices. Without manifests: the cluster's own mix of pods."""
 
     def __init__(
         self,
@@ -215,6 +215,8 @@ class PodHeadroom(_message.Message):
     PENDING_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     STRANDED_GPUS_FIELD_NUMBER: _builtins.int
+    GANG_FIELD_NUMBER: _builtins.int
+    GANG_SIZE_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """How many more fit, if nothing else is placed."""
     bound: Global___CountBound.ValueType
@@ -227,6 +229,10 @@ class PodHeadroom(_message.Message):
     """In the mix: how many are bound or held."""
     stranded_gpus: _builtins.float
     """The GPUs that would be left over by this shape alone."""
+    gang: _builtins.str
+    """The name of the gang, if `count` counts whole copies of one."""
+    gang_size: _builtins.int
+    """How many pods each copy of that gang has."""
     @_builtins.property
     def pod(self) -> _common_pb2.ObjectRef:
         """The given pod, or one of the shape, a pending one if there is any."""
@@ -246,10 +252,12 @@ class PodHeadroom(_message.Message):
         pending: _builtins.int = ...,
         running: _builtins.int = ...,
         stranded_gpus: _builtins.float = ...,
+        gang: _builtins.str = ...,
+        gang_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pod", b"pod"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bound", b"bound", "count", b"count", "limits", b"limits", "message", b"message", "pending", b"pending", "pod", b"pod", "running", b"running", "stranded_gpus", b"stranded_gpus"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bound", b"bound", "count", b"count", "gang", b"gang", "gang_size", b"gang_size", "limits", b"limits", "message", b"message", "pending", b"pending", "pod", b"pod", "running", b"running", "stranded_gpus", b"stranded_gpus"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

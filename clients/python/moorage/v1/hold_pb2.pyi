@@ -65,6 +65,7 @@ class Hold(_message.Message):
     VOLUMES_FIELD_NUMBER: _builtins.int
     VOLUMES_BOUND_FIELD_NUMBER: _builtins.int
     VICTIMS_FIELD_NUMBER: _builtins.int
+    PLACEHOLDER_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """Where it is held."""
     reservation_id: _builtins.str
@@ -77,6 +78,8 @@ class Hold(_message.Message):
     """
     volumes_bound: _builtins.bool
     """Whether every volume claim of the pod is observed as bound. Not set in a Watch."""
+    placeholder: _builtins.bool
+    """The pod does not exist yet. It was made from its gang's template, and the real pod takes over its place."""
     @_builtins.property
     def pod(self) -> _common_pb2.ObjectRef:
         """The pod."""
@@ -105,10 +108,11 @@ class Hold(_message.Message):
         volumes: _abc.Iterable[_decision_pb2.VolumeBinding] | None = ...,
         volumes_bound: _builtins.bool = ...,
         victims: _abc.Iterable[_common_pb2.ObjectRef] | None = ...,
+        placeholder: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pod", b"pod"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "displaced", b"displaced", "node", b"node", "phase", b"phase", "pod", b"pod", "reservation_id", b"reservation_id", "victims", b"victims", "volumes", b"volumes", "volumes_bound", b"volumes_bound"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "displaced", b"displaced", "node", b"node", "phase", b"phase", "placeholder", b"placeholder", "pod", b"pod", "reservation_id", b"reservation_id", "victims", b"victims", "volumes", b"volumes", "volumes_bound", b"volumes_bound"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -68,6 +68,7 @@ class PreemptResponse(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     LEAST_HARM_FIELD_NUMBER: _builtins.int
     SKIPPED_FIELD_NUMBER: _builtins.int
+    BROKEN_GANGS_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The revision that was evaluated."""
     history: _builtins.str
@@ -80,9 +81,9 @@ class PreemptResponse(_message.Message):
     """The search proved that no set of victims does less harm."""
     @_builtins.property
     def victims(self) -> _containers.RepeatedCompositeFieldContainer[Global___Victim]:
-        """Every one of them is needed. Empty if the demand fits as it is. Harm is compared by the victims that break a
-        budget, then the highest priority, then the sum of priorities as kube-scheduler counts it, then the number of
-        victims.
+        """Each is needed, or must go with one that is. Empty if the demand fits as it is. Harm is compared by the victims
+        that break a budget, then the highest priority, then the sum of priorities as kube-scheduler counts it, then the
+        number of victims. A broken gang counts as all its pods.
         """
 
     @_builtins.property
@@ -97,6 +98,10 @@ class PreemptResponse(_message.Message):
     def skipped(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Skipped]:
         """Objects of the demand that play no part in it."""
 
+    @_builtins.property
+    def broken_gangs(self) -> _containers.RepeatedCompositeFieldContainer[_decision_pb2.BrokenGang]:
+        """The running gangs that the victims break."""
+
     def __init__(
         self,
         *,
@@ -109,10 +114,11 @@ class PreemptResponse(_message.Message):
         message: _builtins.str = ...,
         least_harm: _builtins.bool = ...,
         skipped: _abc.Iterable[_common_pb2.Skipped] | None = ...,
+        broken_gangs: _abc.Iterable[_decision_pb2.BrokenGang] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "gangs", b"gangs", "history", b"history", "least_harm", b"least_harm", "message", b"message", "revision", b"revision", "skipped", b"skipped", "verdict", b"verdict", "victims", b"victims"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken_gangs", b"broken_gangs", "decisions", b"decisions", "gangs", b"gangs", "history", b"history", "least_harm", b"least_harm", "message", b"message", "revision", b"revision", "skipped", b"skipped", "verdict", b"verdict", "victims", b"victims"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -130,12 +136,15 @@ class Victim(_message.Message):
     BROKEN_BUDGETS_FIELD_NUMBER: _builtins.int
     FREED_CLAIMS_FIELD_NUMBER: _builtins.int
     RESERVATION_ID_FIELD_NUMBER: _builtins.int
+    GANG_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """Where it is bound or held."""
     priority: _builtins.int
-    """Its priority."""
+    """Its priority, or its group's if that has one."""
     reservation_id: _builtins.str
     """Set if the pod is only held: release it from this reservation."""
+    gang: _builtins.str
+    """The name of its gang, as in BrokenGang. Empty if it has none."""
     @_builtins.property
     def pod(self) -> _common_pb2.ObjectRef:
         """The pod, ready for `ReserveRequest.victims`."""
@@ -157,10 +166,11 @@ class Victim(_message.Message):
         broken_budgets: _abc.Iterable[_builtins.str] | None = ...,
         freed_claims: _abc.Iterable[_builtins.str] | None = ...,
         reservation_id: _builtins.str = ...,
+        gang: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pod", b"pod"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken_budgets", b"broken_budgets", "freed_claims", b"freed_claims", "node", b"node", "pod", b"pod", "priority", b"priority", "reservation_id", b"reservation_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken_budgets", b"broken_budgets", "freed_claims", b"freed_claims", "gang", b"gang", "node", b"node", "pod", b"pod", "priority", b"priority", "reservation_id", b"reservation_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -43,8 +43,8 @@ from moorage_server.model.selectors import LabelSelector
 from moorage_server.reservations import leases
 from moorage_server.reservations.reserve import ReservationOptions
 from moorage_server.reservations.settings import DEFAULT_SILENCE_LIMIT, MirrorOptions
-from moorage_server.rpc.convert import request_limits
-from moorage_server.scheduler.demand import INVALID_ID_FIX, Demand, Gang, demand_of, is_valid_id
+from moorage_server.rpc.convert import gang_requests, request_limits
+from moorage_server.scheduler.demand import INVALID_ID_FIX, Demand, demand_of, is_valid_id
 from moorage_store import Position
 
 T = TypeVar("T")
@@ -132,16 +132,17 @@ def demand(message: decision_pb2.Demand) -> Demand:
     with _traced_documents(message.manifests, "demand.manifests") as parsed:
         result = demand_of(read_demand(parsed))
         if not result.pods:
-            fix = "give at least one Pod, or a Deployment, StatefulSet or Job with replicas"
+            fix = "give at least one Pod, or a workload with replicas"
             raise InvalidInput("demand.manifests", "there is no pod to place", fix)
     if message.policy:
         result.policy = policy(message.policy, "demand.policy")
     if message.HasField("nodes"):
         result.nodes = frozenset(message.nodes.names)
     if message.HasField("gang"):
-        result.gang = _gang(message.gang, len(result.pods))
+        result.gang = gang_requests.gang(message.gang, result.pods)
     if message.devices:
         result.chosen = _chosen_devices(message.devices, result.pods)
+    result.ignore_gang_markings, result.add_pending_members = message.ignore_gang_markings, message.add_pending_members
     return result
 
 
@@ -291,16 +292,6 @@ def _from_struct(manifest: common_pb2.Manifest) -> list[Json]:
         raise InvalidInput("object", f"it is not JSON: {error}", "use finite numbers") from None
     # A Struct's keys arrive in any order. Sort them, so that a retry is recognised as the same request.
     return flatten(msgspec.to_builtins(document, order="sorted"))
-
-
-def _gang(message: decision_pb2.Gang, pods: int) -> Gang:
-    """Parses the options of a gang: pods that are placed together or not at all."""
-    if message.min_count > pods:
-        problem = f"{message.min_count} is more than the demand's {pods} pods"
-        raise InvalidInput("demand.gang.min_count", problem, "lower it, or leave it out to ask for all")
-    return Gang(
-        printable(message.topology_key, "demand.gang.topology_key"), message.min_count, message.join_reservation_id
-    )
 
 
 def _chosen_devices(

@@ -26,7 +26,7 @@ from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.placement import Decisions
 from moorage_server.state import keys
-from moorage_server.state.records import Hold, Outcome, Phase, Reservation
+from moorage_server.state.records import GangOutcome, Hold, Outcome, Phase, Reservation
 from moorage_store import Position
 
 CODES = {code: decision_pb2.ReasonCode.Value(f"REASON_CODE_{code.name}") for code in CauseCode}
@@ -89,10 +89,18 @@ def fill_answer(
     for decision in decided.decisions:
         fill_decision(add(), decision, as_json)
     for gang in decided.gangs:
-        response.gangs.add(
-            pod_group=gang.pod_group, placed=gang.placed, needed=gang.needed, fitted=gang.fitted, domain=gang.domain
-        )
+        _fill_gang(response.gangs.add(), gang)
     add_unused(response.skipped, demand)
+
+
+def _fill_gang(message: decision_pb2.GangOutcome, gang: GangOutcome) -> None:
+    message.pod_group, message.name, message.message = gang.pod_group, gang.name, gang.message
+    message.placed, message.needed, message.fitted = gang.placed, gang.needed, gang.fitted
+    message.topology_key, message.domain, message.proven_best = gang.topology_key, gang.domain, gang.proven_best
+    for level, count in gang.domains_used:
+        message.domains_used.add(level=level, count=count)
+    for fit in gang.closest:
+        message.closest.add(domain=fit.domain, fitted=fit.fitted, lacking=fit.lacking)
 
 
 def add_unused(target: RepeatedCompositeFieldContainer[common_pb2.Skipped], demand: Demand) -> None:
@@ -107,9 +115,13 @@ def fill_decision(message: decision_pb2.Decision, decision: Decision, as_json: b
     fill_ref(message.pod, Pod.kind, decision.key, decision.uid)
     message.outcome = _OUTCOMES[decision.outcome]
     message.node = decision.node
+    if decision.gang:
+        message.gang = decision.gang
     if (hold := decision.hold) is None:
         _fill_refusal(message, decision)
         return
+    if hold.placeholder:
+        message.placeholder = True
     if hold.claims or hold.bindings:
         _fill_claims_and_volumes(message, hold, as_json)
     if hold.extra_resources:
@@ -126,7 +138,7 @@ def fill_decision(message: decision_pb2.Decision, decision: Decision, as_json: b
 def fill_hold(message: hold_pb2.Hold, hold: Hold, volumes_bound: bool = False) -> None:
     fill_ref(message.pod, Pod.kind, hold.pod.meta.key, hold.pod.meta.uid)
     message.node, message.reservation_id, message.phase = hold.node, hold.reservation, _PHASES[hold.phase]
-    message.displaced, message.volumes_bound = hold.displaced, volumes_bound
+    message.displaced, message.volumes_bound, message.placeholder = hold.displaced, volumes_bound, hold.placeholder
     _fill_claims_and_volumes(message, hold, as_json=True)
     for victim in hold.victims:
         fill_ref(message.victims.add(), Pod.kind, victim.key, victim.uid)
