@@ -16,6 +16,8 @@ from moorage_server.state import keys
 
 CONFIGURATION = "configuration"
 """Read by every placement, and written by a change that could invalidate any of them."""
+NODES_CHANGED = "topology/nodes"
+"""Written when a node is added or removed, or its labels or taints change."""
 
 
 @dataclass(slots=True)
@@ -30,6 +32,16 @@ class WriteSet:
 
 def node_key(name: str) -> str:
     return keys.observed_key(Node.kind, name)
+
+
+def node_label_key(label: str) -> str:
+    """Written when an existing node gains, loses or changes this label, or is deleted with it."""
+    return f"node-label/{label!r}"
+
+
+def departure_key(node: str) -> str:
+    """Written when a pod leaves the node. Few placements read it, since more room does not make them wrong."""
+    return f"left/{node}"
 
 
 def pod_key(key: str) -> str:

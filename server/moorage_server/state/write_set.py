@@ -18,7 +18,17 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.policies import Namespace, PriorityClass, RuntimeClass
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
-from moorage_server.state.conflict_keys import CONFIGURATION, WriteSet, node_key, pod_group_key, pod_key, request_key
+from moorage_server.state.conflict_keys import (
+    CONFIGURATION,
+    NODES_CHANGED,
+    WriteSet,
+    departure_key,
+    node_key,
+    node_label_key,
+    pod_group_key,
+    pod_key,
+    request_key,
+)
 from moorage_server.state.node_table import PodInfo, footprint, pod_info_of
 from moorage_server.state.records import Change, Hold, Record, Reservation, Settings, Tombstone, Unreadable
 
@@ -39,11 +49,24 @@ def write_set_of(changes: Iterable[Change], state: ClusterState) -> WriteSet:
             leaving = None if old is None else pod_info_of(old, minor)
             arriving = None if new is None else pod_info_of(new, minor)
             _add_pod_keys(leaving, arriving, state, write_set)
-        elif isinstance(record, Node) and _may_change_release(old, new, state):
-            write_set.announced.add(CONFIGURATION)
+        elif isinstance(record, Node):
+            _add_node_keys(old, new, state, write_set)
         for index in state.key_indexes_of(record):
             index.conflict_keys(old, new, write_set)
     return write_set
+
+
+def _add_node_keys(old: Record | None, new: Record | None, state: ClusterState, write_set: WriteSet) -> None:
+    if _may_change_release(old, new, state):
+        write_set.announced.add(CONFIGURATION)
+    if not isinstance(old, Node):
+        write_set.announced.add(NODES_CHANGED)
+        return
+    labels = new.meta.labels if isinstance(new, Node) else {}
+    changed = {label for label, _ in old.meta.labels.items() ^ labels.items()}
+    write_set.announced.update(map(node_label_key, changed))
+    if changed or not isinstance(new, Node) or old.taints != new.taints:
+        write_set.announced.add(NODES_CHANGED)
 
 
 def _may_change_release(old: Record | None, new: Record | None, state: ClusterState) -> bool:
@@ -58,6 +81,9 @@ def _add_hold_keys(old: Record | None, new: Record | None, write_set: WriteSet) 
         if isinstance(hold, Hold):
             write_set.checked.add(pod_key(hold.pod.meta.key))
             write_set.checked.add(keys.reservation_key(hold.reservation))
+    # A hold must not be displaced for lack of room that another pod has given back meanwhile.
+    if isinstance(new, Hold) and new.displaced:
+        write_set.checked.add(departure_key(new.node))
 
 
 def _add_record_keys(key: str, record: Record, write_set: WriteSet) -> None:
@@ -81,7 +107,7 @@ def _add_pod_keys(leaving: PodInfo | None, arriving: PodInfo | None, state: Clus
     if leaving and arriving and footprint(leaving) == footprint(arriving):
         return
     if leaving:
-        write_set.announced.add(node_key(leaving.node))
+        write_set.announced.add(departure_key(leaving.node))
         for index in state.pod_key_indexes:
             index.pod_conflict_keys(leaving, False, write_set)
     if arriving:

@@ -18,8 +18,8 @@ and write only the other two kinds, so they never conflict with each other.
 
 Nodes matter too, because their labels define the domains, and their pods count only while they exist. A pod with a
 required rule of its own reads NODES_CHANGED. Any other pod is affected only if a node brings pods with anti-affinity
-into its domain. So a new node, or a change to the labels of a node or a namespace, must write a key that every
-placement reads.
+into its domain. So a new node, or a change to a node's labels, writes the keys of such pods as if they were added. A
+change to a namespace writes a key that every placement reads.
 """
 
 from __future__ import annotations
@@ -31,9 +31,7 @@ from moorage_server.model.pods import Pod, PodTopologyRules
 from moorage_server.model.selectors import Expression
 from moorage_server.plugins.pod_topology.affinity_terms import PodSelector, affinity_rules
 from moorage_server.plugins.pod_topology.spread_constraints import spread_selector
-
-NODES_CHANGED = "topology/nodes"
-"""Written when a node is added or removed, or its labels or taints change."""
+from moorage_server.state.conflict_keys import NODES_CHANGED
 
 # These strings are stored, so they must never change.
 _POD_ADDED = "came/"

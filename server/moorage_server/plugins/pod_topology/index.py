@@ -9,8 +9,7 @@ dropping them changes no answer.
 
 The index also says which conflict keys a change to a node or a pod writes. A conflict key names something that a
 decision depends on: a commit to the store is rejected if another worker (a Moorage server process) has meanwhile
-written a key that it read. Every placement reads CONFIGURATION, and `write_set.announced` has the keys that a commit
-writes without reading them.
+written a key that it read. `write_set.announced` has the keys that a commit writes without reading them.
 """
 
 from __future__ import annotations
@@ -27,10 +26,10 @@ from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import Namespace
 from moorage_server.plugins.pod_topology.affinity_terms import AffinityRule, PodSelector, affinity_rules
-from moorage_server.plugins.pod_topology.conflict_keys import NODES_CHANGED, written_by_pod
+from moorage_server.plugins.pod_topology.conflict_keys import written_by_pod
 from moorage_server.plugins.pod_topology.domains import Counts, DomainCounts, Domains, PodCounts
 from moorage_server.plugins.pod_topology.label_indexes import PodsByLabel, SelectorsByLabel
-from moorage_server.state.conflict_keys import CONFIGURATION, WriteSet
+from moorage_server.state.conflict_keys import WriteSet
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeTable, PodInfo
 
@@ -87,13 +86,13 @@ class TopologyIndex(Index):
             self._put_namespace(old, new)
 
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
-        if not isinstance(new or old, Node):
+        if not isinstance(new, Node) or (old is not None and old.meta.labels == new.meta.labels):
             return
         # New labels move the node's pods into other topology domains, where their anti-affinity may exclude any pod.
-        if new and (old is None or old.meta.labels != new.meta.labels):
-            write_set.announced.add(CONFIGURATION)
-        if old is None or new is None or (old.meta.labels, old.taints) != (new.meta.labels, new.taints):
-            write_set.announced.add(NODES_CHANGED)
+        node_state = self._table.by_name.get(new.meta.name)
+        for pod_info in node_state.pods.values() if node_state else ():
+            if pod_info.pod.topology is not None:
+                self.pod_conflict_keys(pod_info, True, write_set)
 
     def pod_conflict_keys(self, pod_info: PodInfo, arriving: bool, write_set: WriteSet) -> None:
         write_set.announced.update(written_by_pod(pod_info.pod, arriving=arriving))

@@ -54,6 +54,7 @@ from moorage_server.plugins.volumes.pod_claims import find_claims
 from moorage_server.plugins.volumes.shared_provisioning import expected_topology, is_multi_node
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask
+from moorage_server.state.conflict_keys import NODES_CHANGED, departure_key
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
 from moorage_server.state.records import Hold
@@ -171,11 +172,15 @@ class Volumes(Plugin):
             *map(conflict_keys.of_claim_use, self._read_write_once_pod_claims),
             *self._binder.conflict_keys(match),
         }
+        if self._claims.unbound:
+            # Which nodes share a topology segment, and its storage capacity, depends on the other nodes' labels.
+            keys.add(NODES_CHANGED)
         claims = {claim.meta.key for claim in self._claims.all}
         volumes = {bound.volume.meta.name for bound in self._claims.bound}
         drivers = _drivers(self._attachments | self._matched_attachments(match))
         if any(index.limits.limit(name, driver) is not None for driver in drivers):
             # The node's count of volumes could still change with other pods' claims, so the decision reads those too.
+            keys.add(departure_key(name))
             pending_claims, pending_volumes = index.pending_objects(name)
             claims, volumes = claims | pending_claims, volumes | pending_volumes
         return keys.union(map(conflict_keys.of_claim, claims), map(conflict_keys.of_volume, volumes))

@@ -3,7 +3,8 @@ import random
 import pytest
 
 from moorage_server.manifests import read_object
-from moorage_server.plugins.pod_topology.conflict_keys import NODES_CHANGED, read_by_pod, written_by_pod
+from moorage_server.plugins.pod_topology.conflict_keys import read_by_pod, written_by_pod
+from moorage_server.state.conflict_keys import NODES_CHANGED
 from tests.support.topology import (
     TopologyCluster,
     constraint,
@@ -38,7 +39,7 @@ def random_change(rng, cluster):
             cluster.delete("Node", name)
             return {NODES_CHANGED}
         cluster.put(random_node(rng, name))
-        # A real commit also writes a key that every placement reads, which would hide a missing NODES_CHANGED.
+
         waiting = [each for each in pods.values() if each["spec"]["nodeName"] == name]
         return {NODES_CHANGED}.union(*(writes(each, arriving=True) for each in waiting))
     if rng.random() < len(pods) / 8:

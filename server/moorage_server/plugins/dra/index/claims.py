@@ -108,6 +108,8 @@ class ClaimIndex(Index):
         if before != after:
             for held in before + after:
                 write_set.checked.add(claim_conflict_key(held.key))
+            # Devices that a hold gives back cannot make another allocation from their pool wrong.
+            for held in before + after if new else ():
                 write_set.checked.update(pool_keys(held.allocation))
 
     def _put_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
