@@ -58,7 +58,7 @@ class LogEntry:
 
 @dataclass(frozen=True, slots=True)
 class StoreSnapshot:
-    """All of a cluster's records, as they were at one position."""
+    """A cluster's records, as they were at one position."""
 
     position: Position
     now: int
@@ -91,6 +91,10 @@ class Commit:
     """The conflict keys that this commit changes."""
     exclusive: bool = False
     """Conflict with every commit after `base`, whatever its write set."""
+    tolerates_urgent: bool = False
+    """Although the commit is exclusive, an urgent one conflicts with it only through `reads`."""
+    urgent: bool = False
+    """The commit is accepted while another writer has priority, and does not end that priority."""
     not_before: int | None = None
     """Conflict if the store's clock is earlier than this."""
     not_after: int | None = None
@@ -100,8 +104,8 @@ class Commit:
     priority_ticket: str = ""
     """A random string that identifies a writer which keeps conflicting, and asks for priority.
 
-    If this commit conflicts, and no other writer has priority, the store rejects all commits without this ticket until
-    the writer commits or `priority_ms` have passed. This prevents starvation. Correctness never depends on it.
+    If this commit conflicts, and no other writer has priority, the store rejects other commits, unless they are urgent,
+    until the writer commits or `priority_ms` have passed. This prevents starvation. Correctness never depends on it.
     """
     priority_ms: int = 0
     """The longest time for which the writer keeps its priority."""
@@ -118,7 +122,7 @@ class ConflictReason(Enum):
     CLOCK = auto()
     """The store's clock is outside `not_before` and `not_after`."""
     PRIORITY = auto()
-    """Another writer has priority. Pause briefly and try again."""
+    """Another writer has priority. The commit's conditions were not checked, and no missed commits are returned."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +141,8 @@ class Conflict:
     reason: ConflictReason
     missed: Changes
     """The commits after the base, which the writer should apply before it decides again."""
+    keys: frozenset[str] | None = None
+    """Those of the commit's `reads` that the missed commits changed. None if the store did not find them all out."""
 
 
 class StoreError(Exception):
@@ -187,6 +193,10 @@ class Store(ABC):
     @abstractmethod
     def load(self, cluster: str) -> StoreSnapshot:
         """Read all of a cluster's records, consistently."""
+
+    @abstractmethod
+    def read(self, cluster: str, keys: Sequence[str]) -> StoreSnapshot:
+        """Read those of these records that exist, consistently."""
 
     @abstractmethod
     def changes(self, cluster: str, after: Position) -> Changes:

@@ -25,6 +25,8 @@ from moorage_store.contract import (
 
 FORMAT = 1
 """The version of the store's own layout. The server versions the contents of record values separately."""
+URGENT = b"!urgent\n"
+"""The first line of an urgent commit's stored write set. commit.lua has it too."""
 
 
 class EncodedCommit(NamedTuple):
@@ -45,7 +47,7 @@ def encode_commit(commit: Commit) -> EncodedCommit:
         raise ValueError("a commit's identity is empty; use a random one")
     _encode_names("identity", (commit.identity,))
     reads = _encode_names("conflict key", commit.reads)
-    write_set = _encode_names("conflict key", commit.write_set)
+    write_set = (URGENT if commit.urgent else b"") + _encode_names("conflict key", commit.write_set)
     values = list(writes.values())
     size = len(_encode_names("key", writes)) + len(reads) + len(write_set) + sum(map(len, filter(None, values)))
     if size > MAX_COMMIT_BYTES:

@@ -15,7 +15,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ from moorage_store.contract import (
 )
 from moorage_store.encoding import (
     FORMAT,
+    URGENT,
     EncodedCommit,
     encode_commit,
     entry_at,
@@ -120,6 +121,13 @@ class SqliteStore(Store):
             records = {key: (version, value) for key, version, value in rows}
         return StoreSnapshot(position_at(head.revision, head.mark), now, records)
 
+    def read(self, cluster: str, keys: Sequence[str]) -> StoreSnapshot:
+        query = "SELECT version, value FROM records WHERE cluster = ? AND key = ?"
+        with self._transaction("BEGIN"):
+            now, head = _clock(), self._head(cluster)
+            records = {key: row for key in keys if (row := self._db.execute(query, (cluster, key)).fetchone())}
+        return StoreSnapshot(position_at(head.revision, head.mark), now, records)
+
     def changes(self, cluster: str, after: Position) -> Changes:
         # Read the clock before the log, so that the result has every commit that was made by that time.
         now = _clock()
@@ -138,20 +146,22 @@ class SqliteStore(Store):
             for index, row in enumerate(missed):
                 if row.mark.startswith(own_mark):
                     return Committed(position_at(row.revision, row.mark), _changes(missed[:index], now))
-            # A rejected writer gets priority for its next attempt if it asked, the cluster has a row in `heads` to
-            # record that, and no other writer has it.
-            if reason := _conflict_reason(commit, encoded, missed, head, now):
-                if (
-                    commit.priority_ticket
-                    and head.revision
-                    and not head.other_has_priority(commit.priority_ticket, now)
-                ):
+            other_has_priority = head.other_has_priority(commit.priority_ticket, now)
+            if other_has_priority and not commit.urgent:
+                return Conflict(ConflictReason.PRIORITY, Changes((), now))
+            changed = _changed_keys(commit, encoded, missed)
+            if reason := _conflict_reason(commit, changed, now):
+                # A rejected writer gets priority for its next attempt if it asked, the cluster has a row in `heads` to
+                # record that, and no other writer has it.
+                if commit.priority_ticket and head.revision and not other_has_priority:
                     end = now + commit.priority_ms * 1000
                     self._save_head(
                         cluster,
                         head._replace(priority_ticket=commit.priority_ticket, priority_start=now, priority_end=end),
                     )
-                return Conflict(reason, _changes(missed, now))
+                return Conflict(reason, _changes(missed, now), changed)
+            if not other_has_priority:
+                head = head._replace(priority_ticket="", priority_start=0, priority_end=0)
             mark = (own_mark + _lineage(head.mark)) if missed else own_mark
             self._write_records(cluster, head.revision + 1, commit.writes)
             self._append_to_log(cluster, head, mark, encoded, now)
@@ -260,26 +270,31 @@ class SqliteStore(Store):
         self._db.execute("INSERT INTO log VALUES (?, ?, ?, ?, ?, ?)", row)
         if head.span_bytes >= self._options.log_bytes or now - head.span_time >= self._options.log_seconds * 1e6:
             self._db.execute("DELETE FROM log WHERE cluster = ? AND revision < ?", (cluster, head.span_revision))
-            head = _Head(span_revision=revision, span_time=now)
+            head = head._replace(span_revision=revision, span_time=now, span_bytes=0)
         # A row holds two marks: its own and the previous one.
         size = len(mark) * 2 + len(encoded.write_set) + len(encoded.body)
-        # The new head has no priority ticket, because a successful commit ends any priority.
-        self._save_head(cluster, _Head(revision, mark, head.span_revision, head.span_time, head.span_bytes + size))
+        self._save_head(cluster, head._replace(revision=revision, mark=mark, span_bytes=head.span_bytes + size))
 
 
-def _conflict_reason(
-    commit: Commit, encoded: EncodedCommit, missed: list[_LogRow], head: _Head, now: int
-) -> ConflictReason | None:
-    """Why the commit must be rejected, given the commits that its writer missed. None if it can be written."""
-    if missed:
-        reads = set(encoded.reads.split(b"\n")[:-1])
-        if commit.exclusive or any(not reads.isdisjoint(row.write_set.split(b"\n")[:-1]) for row in missed):
-            return ConflictReason.CONFLICT_KEY
+def _changed_keys(commit: Commit, encoded: EncodedCommit, missed: list[_LogRow]) -> frozenset[str] | None:
+    """The keys that the commit read and the missed commits wrote. None if it conflicts by being exclusive."""
+    if not missed:
+        return frozenset()
+    if commit.exclusive and not (commit.tolerates_urgent and all(row.write_set.startswith(URGENT) for row in missed)):
+        return None
+    written = {key for row in missed for key in row.write_set.split(b"\n")[:-1]}
+    return frozenset(map(bytes.decode, written.intersection(encoded.reads.split(b"\n")[:-1])))
+
+
+def _conflict_reason(commit: Commit, changed: frozenset[str] | None, now: int) -> ConflictReason | None:
+    """Why the commit must be rejected. None if it can be written."""
+    if changed is None or changed:
+        return ConflictReason.CONFLICT_KEY
     if commit.not_before is not None and now < commit.not_before:
         return ConflictReason.CLOCK
     if commit.not_after is not None and now >= commit.not_after:
         return ConflictReason.CLOCK
-    return ConflictReason.PRIORITY if head.other_has_priority(commit.priority_ticket, now) else None
+    return None
 
 
 def _changes(missed: list[_LogRow], now: int) -> Changes:

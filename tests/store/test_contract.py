@@ -117,11 +117,9 @@ def test_time_is_in_microseconds_since_the_epoch(store, cluster):
 
 def test_a_writer_that_conflicted_has_priority_until_it_commits(store, cluster):
     head = put(store, cluster, write_set=["x"])
-    for writer in ("first", "second"):
-        assert (
-            conflict_reason(store.commit(cluster, a_commit(reads=["x"], priority_ticket=writer, priority_ms=60_000)))
-            is ConflictReason.CONFLICT_KEY
-        )
+    for writer, reason in (("first", ConflictReason.CONFLICT_KEY), ("second", ConflictReason.PRIORITY)):
+        commit = a_commit(reads=["x"], priority_ticket=writer, priority_ms=60_000)
+        assert conflict_reason(store.commit(cluster, commit)) is reason
     for writer in ("", "second"):
         assert (
             conflict_reason(store.commit(cluster, a_commit(head, priority_ticket=writer, priority_ms=60_000)))
@@ -129,6 +127,36 @@ def test_a_writer_that_conflicted_has_priority_until_it_commits(store, cluster):
         )
     head = put(store, cluster, head, priority_ticket="first")
     assert put(store, cluster, head).revision == 3
+
+
+def test_an_urgent_commit_passes_a_writer_with_priority_and_leaves_it_its_priority(store, cluster):
+    head = put(store, cluster)
+    store.commit(cluster, a_commit(exclusive=True, priority_ticket="slow", priority_ms=60_000))
+    newer = put(store, cluster, head, write_set=["lease"], urgent=True)
+    assert conflict_reason(store.commit(cluster, a_commit(newer))) is ConflictReason.PRIORITY
+
+    def exclusive(**terms):
+        commit = a_commit(head, exclusive=True, priority_ticket="slow", priority_ms=60_000, **terms)
+        return conflict_reason(store.commit(cluster, commit))
+
+    assert exclusive() is ConflictReason.CONFLICT_KEY
+    assert exclusive(tolerates_urgent=True, reads=["lease"]) is ConflictReason.CONFLICT_KEY
+    assert exclusive(tolerates_urgent=True) is None
+    assert exclusive(tolerates_urgent=True) is ConflictReason.CONFLICT_KEY
+
+
+def test_a_conflict_names_every_key_that_was_read_and_changed(store, cluster):
+    put(store, cluster, put(store, cluster, write_set=["a", "b"]), write_set=["b", "é", "c"])
+    assert store.commit(cluster, a_commit(reads=["a", "b", "é", "d"])).keys == {"a", "b", "é"}
+    assert store.commit(cluster, a_commit(reads=["d"], not_after=0)).keys == set()
+    assert store.commit(cluster, a_commit(reads=["a"], exclusive=True)).keys is None
+
+
+def test_some_records_can_be_read_without_the_others(store, cluster):
+    assert store.read(cluster, ["a"]).position == ORIGIN
+    head = put(store, cluster, put(store, cluster, writes={"a": b"1", "b": b"2"}), {"é": b""})
+    found = store.read(cluster, ["é", "absent", "a"])
+    assert (found.position, found.records) == (head, {"a": (1, b"1"), "é": (2, b"")})
 
 
 def test_unused_priority_expires(store, cluster):

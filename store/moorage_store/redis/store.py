@@ -11,6 +11,7 @@ short time.
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -48,6 +49,7 @@ from moorage_store.redis.connections import Connection, Script, lua_source
 from moorage_store.urls import RedisUrl
 
 _READ = Script(lua_source("read"), allow_oom=True)
+_RECORDS = Script(lua_source("records"), allow_oom=True)
 _COMMIT = Script(lua_source("commit"), allow_oom=False)
 _COMMIT_WHEN_FULL = Script(lua_source("commit"), allow_oom=True)
 _TOUCH = Script(lua_source("touch"), allow_oom=True)
@@ -58,7 +60,6 @@ _CONFLICT_REASONS = {
     b"guard": ConflictReason.CONFLICT_KEY,
     b"early": ConflictReason.CLOCK,
     b"late": ConflictReason.CLOCK,
-    b"turn": ConflictReason.PRIORITY,
 }
 # The log has no such position, as after a rollback, or it has been trimmed past that position.
 _HISTORY_LOST_STATUSES = (b"diverged", b"trimmed")
@@ -96,6 +97,8 @@ class _ScriptReply(NamedTuple):
     record_count: int
     log: list[bytes]
     """The mark and then the body of each commit, in one flat list."""
+    changed_keys: list[bytes] | None = None
+    """For a rejected commit, the conflict keys that it read and that were changed."""
 
     @property
     def position(self) -> Position:
@@ -162,7 +165,8 @@ class _CommitSender:
             commit.priority_ticket,
             commit.priority_ms * 1000,
         )
-        return pack_for_lua((*position, *conditions, options.log_seconds * 1e6, options.log_bytes, self.maybe_written))
+        log_limits = (options.log_seconds * 1e6, options.log_bytes)
+        return pack_for_lua((*position, *conditions, *log_limits, self.maybe_written, commit.tolerates_urgent))
 
 
 def _wait_until_durable(connection: Connection, options: StoreOptions) -> str | None:
@@ -197,6 +201,14 @@ class RedisStore(Store):
             f"the log of cluster {cluster!r} is trimmed or replaced during every load; keep more log"
         )
 
+    def read(self, cluster: str, keys: Sequence[str]) -> StoreSnapshot:
+        names = _keys(cluster)
+        raw = self._client.run(names.head, lambda connection: _RECORDS.run(connection, names, *keys))
+        reply = _parse_reply(cluster, raw)
+        found = ((key, value) for key, value in zip(keys, reply.log, strict=True) if value)
+        records = {key: (int.from_bytes(value[:_VERSION_BYTES]), value[_VERSION_BYTES:]) for key, value in found}
+        return StoreSnapshot(reply.position, reply.now, records)
+
     def changes(self, cluster: str, after: Position) -> Changes:
         return self._read_to_head(cluster, after, self._read(cluster, after))
 
@@ -216,8 +228,11 @@ class RedisStore(Store):
         # or it may still be in transit and arrive after `not_before`.
         if sender.maybe_written and reply.status in (b"trimmed", b"early"):
             raise OutcomeUnknown("the reply to a commit was lost, and sending it again did not settle it")
+        if reply.status == b"turn":
+            return Conflict(ConflictReason.PRIORITY, Changes((), reply.now))
         missed = self._read_to_head(cluster, commit.base, reply)
-        return Conflict(_CONFLICT_REASONS[reply.status], missed)
+        changed = None if reply.changed_keys is None else frozenset(map(bytes.decode, reply.changed_keys))
+        return Conflict(_CONFLICT_REASONS[reply.status], missed, changed)
 
     def await_durable(self, cluster: str, position: Position) -> None:
         if not (self._options.wait_replicas or self._options.wait_fsync) or not position.revision:

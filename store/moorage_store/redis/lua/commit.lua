@@ -2,10 +2,14 @@
 -- Redis does not roll a script back, so everything that can fail comes before the first write.
 --
 -- A rejected commit's status is 'guard' (a conflict key changed), 'early' or 'late' (the clock), or 'turn' (another
--- writer has priority). In `reads` and `write_set`, each conflict key ends with a newline.
+-- writer has priority). In `reads` and `write_set`, each conflict key ends with a newline. A rejection ends with
+-- the keys in `reads` that were changed, if all of them are known.
 local parameters, reads, write_set, body = cmsgpack.unpack(ARGV[1]), ARGV[2], ARGV[3], ARGV[4]
 local base, base_mark, own_mark, exclusive, not_before, not_after,
-  own_ticket, priority_length, log_age, log_bytes, resent = unpack(parameters, 1, 11)
+  own_ticket, priority_length, log_age, log_bytes, resent, tolerates_urgent = unpack(parameters, 1, 12)
+
+local URGENT = '!urgent\n'
+local urgent = starts_with(write_set, URGENT)
 
 -- `unpack` fails near 8,000 values. The chunk size is even, so that a key is never separated from its value.
 local CHUNK = 4000
@@ -24,27 +28,31 @@ local function call_in_chunks(command, arguments)
   return total
 end
 
--- Looks at each commit that the writer missed, for an earlier copy of this commit and for a conflict with it.
-local read_set, conflicts, earlier_copy
+local other_has_priority = priority_ticket ~= own_ticket and priority_start <= now and now < priority_end
+-- A resend ignores priority, because its first copy may still be in transit and be applied after this rejection.
+local must_wait = other_has_priority and not (urgent or resent)
+
+-- Looks at each commit that the writer missed, for an earlier copy of this commit and for conflicts with it.
+local read_set, changed, missed_any, earlier_copy = nil, {}, false, nil
 local function inspect(entry_revision, entry_mark, entry_write_set)
   if starts_with(entry_mark, own_mark) then
     earlier_copy = { entry_revision, entry_mark }
     return true
   end
-  conflicts = conflicts or exclusive
-  if conflicts then
+  missed_any = missed_any or (exclusive and not (tolerates_urgent and starts_with(entry_write_set, URGENT)))
+  if missed_any or must_wait then
     return false
   end
   if not read_set then
     read_set = {}
-    for conflict_key in string.gmatch(reads, '[^\n]*\n') do
+    for conflict_key in string.gmatch(reads, '([^\n]*)\n') do
       read_set[conflict_key] = true
     end
   end
-  for conflict_key in string.gmatch(entry_write_set, '[^\n]*\n') do
+  for conflict_key in string.gmatch(entry_write_set, '([^\n]*)\n') do
     if read_set[conflict_key] then
-      conflicts = true
-      break
+      read_set[conflict_key] = nil
+      changed[#changed + 1] = conflict_key
     end
   end
   return false
@@ -57,19 +65,19 @@ if earlier_copy then
   return { 'committed', now, earlier_copy[1], earlier_copy[2], record_count, entries }
 elseif status == 'diverged' or status == 'trimmed' then
   return reply(status)
+elseif must_wait then
+  entries = {}
+  return reply('turn')
 end
 
-local other_has_priority = priority_ticket ~= own_ticket and priority_start <= now and now < priority_end
+local keys_unknown = status == 'more' or missed_any
 local conflict_reason
-if status == 'more' or conflicts then
+if keys_unknown or #changed > 0 then
   conflict_reason = 'guard'
 elseif not_after and now >= not_after then
   conflict_reason = 'late'
 elseif not_before and now < not_before then
   conflict_reason = 'early'
-elseif other_has_priority and not resent then
-  -- A resend ignores priority, because its first copy may still be in transit and be applied after this rejection.
-  conflict_reason = 'turn'
 end
 if conflict_reason then
   -- Give this writer priority for its next attempt, if it asked and no other writer has it.
@@ -77,7 +85,11 @@ if conflict_reason then
     priority_ticket, priority_start, priority_end = own_ticket, now, now + priority_length
     save_head()
   end
-  return reply(conflict_reason)
+  local rejection = reply(conflict_reason)
+  if not keys_unknown then
+    rejection[#rejection + 1] = changed
+  end
+  return rejection
 end
 
 -- Check permissions now, since being denied between two writes would leave half a commit.
@@ -122,6 +134,8 @@ if span_bytes >= log_bytes or now - span_time >= log_age then
   span_revision, span_time, span_bytes = revision, now, 0
 end
 span_bytes = span_bytes + 2 * #mark + #write_set + #body
-priority_ticket, priority_start, priority_end = '', 0, 0
+if not other_has_priority then
+  priority_ticket, priority_start, priority_end = '', 0, 0
+end
 save_head()
 return reply('committed')
