@@ -941,9 +941,7 @@ type Decision struct {
 	// JSON. Write it before binding the pod, or that room is free again once the pod is bound.
 	ExtraNodeAllocatableResourcesJson string `protobuf:"bytes,12,opt,name=extra_node_allocatable_resources_json,json=extraNodeAllocatableResourcesJson,proto3" json:"extra_node_allocatable_resources_json,omitempty"`
 	// The `name` of the outermost gang that the pod was decided with. Empty if it was decided alone.
-	Gang string `protobuf:"bytes,13,opt,name=gang,proto3" json:"gang,omitempty"`
-	// The pod does not exist yet. See `Hold.placeholder`.
-	Placeholder   bool `protobuf:"varint,14,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
+	Gang          string `protobuf:"bytes,13,opt,name=gang,proto3" json:"gang,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1067,13 +1065,6 @@ func (x *Decision) GetGang() string {
 		return x.Gang
 	}
 	return ""
-}
-
-func (x *Decision) GetPlaceholder() bool {
-	if x != nil {
-		return x.Placeholder
-	}
-	return false
 }
 
 // A node that can take the pod.
@@ -2213,7 +2204,7 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\arequest\x18\x01 \x01(\tR\arequest\x12\x16\n" +
 	"\x06driver\x18\x02 \x01(\tR\x06driver\x12\x12\n" +
 	"\x04pool\x18\x03 \x01(\tR\x04pool\x12\x16\n" +
-	"\x06device\x18\x04 \x01(\tR\x06device\"\x89\x05\n" +
+	"\x06device\x18\x04 \x01(\tR\x06device\"\xe7\x04\n" +
 	"\bDecision\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12-\n" +
 	"\aoutcome\x18\x02 \x01(\x0e2\x13.moorage.v1.OutcomeR\aoutcome\x12\x12\n" +
@@ -2231,8 +2222,7 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	" \x01(\v2\x1b.moorage.v1.GroupAssignmentR\x06groups\x124\n" +
 	"\x06search\x18\v \x01(\v2\x1c.moorage.v1.SearchStatisticsR\x06search\x12P\n" +
 	"%extra_node_allocatable_resources_json\x18\f \x01(\tR!extraNodeAllocatableResourcesJson\x12\x12\n" +
-	"\x04gang\x18\r \x01(\tR\x04gang\x12 \n" +
-	"\vplaceholder\x18\x0e \x01(\bR\vplaceholder\"\xa7\x01\n" +
+	"\x04gang\x18\r \x01(\tR\x04gang\"\xa7\x01\n" +
 	"\tCandidate\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x14\n" +
 	"\x05score\x18\x02 \x01(\x01R\x05score\x126\n" +

@@ -17,7 +17,7 @@ from moorage._batches import MAX_REQUEST_BYTES, request_size
 from moorage._errors import InvalidArgument
 from moorage._manifests import ManifestText, to_message
 from moorage.v1.common_pb2 import ObjectRef, Position
-from moorage.v1.decision_pb2 import Demand, DeviceChoice, Gang, NodeNames, Policy
+from moorage.v1.decision_pb2 import Demand, DeviceChoice, Gang, NodeNames, Policy, Slices, TopologyRequest
 
 T = TypeVar("T")
 
@@ -39,15 +39,27 @@ class HasPosition(Protocol):
     def history(self) -> str: ...
 
 
-class DemandKeywords(TypedDict, total=False):
+class GangKeywords(TypedDict, total=False):
+    """The keyword arguments that say which pods are placed together, and within which levels of a topology."""
+
+    gang: bool | Gang
+    topology_key: str
+    min_count: int
+    join: str
+    topology: str
+    required_level: str
+    preferred_level: str
+    slice_size: int
+    slice_level: str
+    ignore_gang_markings: bool
+    add_pending_members: bool
+
+
+class DemandKeywords(GangKeywords, total=False):
     """The keyword arguments of every call that places pods. They become the fields of a Demand message."""
 
     nodes: str | Iterable[str] | None
     policy: Literal["spread", "pack", "least-fragmentation"] | Policy.ValueType | None
-    gang: bool
-    topology_key: str
-    min_count: int
-    join: str
     devices: Iterable[DeviceChoice]
     allocation_as_json: bool
 
@@ -68,10 +80,17 @@ def demand(
     *,
     nodes: str | Iterable[str] | None = None,
     policy: str | int | None = None,
-    gang: bool = False,
+    gang: bool | Gang = False,
     topology_key: str = "",
     min_count: int = 0,
     join: str = "",
+    topology: str = "",
+    required_level: str = "",
+    preferred_level: str = "",
+    slice_size: int = 0,
+    slice_level: str = "",
+    ignore_gang_markings: bool = False,
+    add_pending_members: bool = False,
     devices: Iterable[DeviceChoice] = (),
     allocation_as_json: bool = False,
 ) -> Demand:
@@ -79,11 +98,23 @@ def demand(
     if sum(map(request_size, texts)) > MAX_REQUEST_BYTES:
         raise InvalidArgument("manifests: a demand takes at most 64 MiB; ask for fewer pods at a time")
     gang_message = Gang(topology_key=topology_key, min_count=count("min_count", min_count), join_reservation_id=join)
+    if topology or required_level or preferred_level:
+        levels = TopologyRequest(name=topology, required_level=required_level, preferred_level=preferred_level)
+        gang_message.topology.CopyFrom(levels)
+    if slice_size or slice_level:
+        size = count("slice_size", slice_size)
+        gang_message.slices.append(Slices(size=size, topology=TopologyRequest(required_level=slice_level)))
+    if isinstance(gang, Gang):
+        if gang_message.ListFields():
+            raise InvalidArgument("gang: a Gang message is given beside other gang arguments; set them in the message")
+        gang_message = gang
     return Demand(
         manifests=map(to_message, texts),
         nodes=None if nodes is None else NodeNames(names=as_list(nodes)),
         policy=Policy.ValueType(0 if policy is None else enum_value(Policy.DESCRIPTOR, "policy", policy)),
-        gang=gang_message if gang or topology_key or min_count or join else None,
+        gang=gang_message if gang or gang_message.ListFields() else None,
+        ignore_gang_markings=ignore_gang_markings,
+        add_pending_members=add_pending_members,
         devices=devices,
         allocation_as_json=allocation_as_json,
     )

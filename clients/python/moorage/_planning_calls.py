@@ -11,7 +11,7 @@ from typing import Any, Unpack
 from google.protobuf import json_format
 
 from moorage import _arguments as arguments
-from moorage._arguments import DemandKeywords, Seconds
+from moorage._arguments import DemandKeywords, GangKeywords, Seconds
 from moorage._calls import PreparedCall
 from moorage._errors import InvalidArgument
 from moorage._manifests import Manifests, read_manifests, to_message
@@ -65,13 +65,14 @@ def headroom(
     nodes: str | Iterable[str] | None = None,
     policy: str | Policy.ValueType | None = None,
     limit: int = 0,
+    **options: Unpack[GangKeywords],
 ) -> PreparedCall[HeadroomResponse]:
-    """Counts how many more copies of a pod fit, and how many free GPUs are stranded (no such pod can use them).
+    """Counts how many more copies of a pod or gang fit, and how many free GPUs are stranded (no copy can use them).
 
     With None, it counts for the cluster's own pending pods and pods that use GPUs.
     """
     texts = [] if manifests is None else read_manifests(manifests)
-    demand = arguments.demand(texts, nodes=nodes, policy=policy)
+    demand = arguments.demand(texts, nodes=nodes, policy=policy, **options)
     return PreparedCall(HeadroomRequest(demand=demand, limit=arguments.count("limit", limit)), HeadroomResponse, texts)
 
 
@@ -101,6 +102,11 @@ def node_template(given: object, field: str) -> NodeTemplate:
         return given
     if not isinstance(given, Mapping):
         raise InvalidArgument(f"{field}: a {type(given).__name__} is not a template; give its fields, such as `copy`")
+    if given.get("kind") == "NodePool":
+        raise InvalidArgument(
+            f"{field}: a NodePool lacks node sizes; write a template for each instance type, with `copy: NODE` or a "
+            "Node under `manifests`, and the pool's `requirements` and `taints`"
+        )
     if "kind" in given:
         raise InvalidArgument(f"{field}: it is a manifest, not a template; put a Node and its slices under `manifests`")
     fields = dict(given)

@@ -554,7 +554,6 @@ class Decision(_message.Message):
     SEARCH_FIELD_NUMBER: _builtins.int
     EXTRA_NODE_ALLOCATABLE_RESOURCES_JSON_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
-    PLACEHOLDER_FIELD_NUMBER: _builtins.int
     outcome: Global___Outcome.ValueType
     """What became of it."""
     node: _builtins.str
@@ -567,8 +566,6 @@ class Decision(_message.Message):
     """
     gang: _builtins.str
     """The `name` of the outermost gang that the pod was decided with. Empty if it was decided alone."""
-    placeholder: _builtins.bool
-    """The pod does not exist yet. See `Hold.placeholder`."""
     @_builtins.property
     def pod(self) -> _common_pb2.ObjectRef:
         """The pod. A pod made from a workload has its generated name."""
@@ -619,11 +616,10 @@ class Decision(_message.Message):
         search: Global___SearchStatistics | None = ...,
         extra_node_allocatable_resources_json: _builtins.str = ...,
         gang: _builtins.str = ...,
-        placeholder: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "pod", b"pod", "search", b"search"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "claims", b"claims", "extra_node_allocatable_resources_json", b"extra_node_allocatable_resources_json", "gang", b"gang", "groups", b"groups", "message", b"message", "near_misses", b"near_misses", "node", b"node", "outcome", b"outcome", "placeholder", b"placeholder", "pod", b"pod", "reasons", b"reasons", "search", b"search", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "claims", b"claims", "extra_node_allocatable_resources_json", b"extra_node_allocatable_resources_json", "gang", b"gang", "groups", b"groups", "message", b"message", "near_misses", b"near_misses", "node", b"node", "outcome", b"outcome", "pod", b"pod", "reasons", b"reasons", "search", b"search", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

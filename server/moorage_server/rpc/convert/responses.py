@@ -120,8 +120,6 @@ def fill_decision(message: decision_pb2.Decision, decision: Decision, as_json: b
     if (hold := decision.hold) is None:
         _fill_refusal(message, decision)
         return
-    if hold.placeholder:
-        message.placeholder = True
     if hold.claims or hold.bindings:
         _fill_claims_and_volumes(message, hold, as_json)
     if hold.extra_resources:
