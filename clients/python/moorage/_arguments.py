@@ -46,7 +46,7 @@ class GangKeywords(TypedDict, total=False):
     topology_key: str
     min_count: int
     join: str
-    topology: str
+    topology_name: str
     required_level: str
     preferred_level: str
     slice_size: int
@@ -84,7 +84,7 @@ def demand(
     topology_key: str = "",
     min_count: int = 0,
     join: str = "",
-    topology: str = "",
+    topology_name: str = "",
     required_level: str = "",
     preferred_level: str = "",
     slice_size: int = 0,
@@ -98,8 +98,8 @@ def demand(
     if sum(map(request_size, texts)) > MAX_REQUEST_BYTES:
         raise InvalidArgument("manifests: a demand takes at most 64 MiB; ask for fewer pods at a time")
     gang_message = Gang(topology_key=topology_key, min_count=count("min_count", min_count), join_reservation_id=join)
-    if topology or required_level or preferred_level:
-        levels = TopologyRequest(name=topology, required_level=required_level, preferred_level=preferred_level)
+    if topology_name or required_level or preferred_level:
+        levels = TopologyRequest(name=topology_name, required_level=required_level, preferred_level=preferred_level)
         gang_message.topology.CopyFrom(levels)
     if slice_size or slice_level:
         size = count("slice_size", slice_size)

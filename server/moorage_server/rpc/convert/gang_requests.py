@@ -64,6 +64,10 @@ class _TreeParser:
         else:
             subgroups = self._subgroups(message.subgroups, f"{field}.subgroups", topology_name, depth + 1)
 
+        if message.topology.name and not _has_level(topology, subgroups):
+            problem = f"{quote(message.topology.name)} is given without a level"
+            raise InvalidInput(f"{field}.topology.name", problem, "give a required or preferred level of that Topology")
+
         size = len(pods) + len(self.listed) - listed_before
         if message.min_count > size:
             problem = f"{message.min_count} is more than the {'subgroup' if depth else 'demand'}'s {size} pods"
@@ -147,6 +151,12 @@ class _TreeParser:
         if self._subgroup_count > MAX_SUBGROUPS:
             problem = f"the gang has more than {MAX_SUBGROUPS:,} subgroups and slices"
             raise InvalidInput(field, problem, "use fewer and larger ones")
+
+
+def _has_level(topology: TopologyRequest, subgroups: Sequence[Subgroup]) -> bool:
+    if topology.required_level or topology.preferred_level:
+        return True
+    return any(_has_level(each.topology, each.subgroups) for each in subgroups)
 
 
 def _topology(message: decision_pb2.TopologyRequest, field: str, inherited_name: str) -> TopologyRequest:
