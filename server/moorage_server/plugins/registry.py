@@ -8,6 +8,7 @@ from __future__ import annotations
 from moorage_server.plugins.base import Plugin
 from moorage_server.plugins.dra.node_allocatable import NodeAllocatableDevices
 from moorage_server.plugins.dra.plugin import DynamicResources
+from moorage_server.plugins.gangs import topology
 from moorage_server.plugins.group_resources.plugin import GroupResources
 from moorage_server.plugins.node_affinity.plugin import NodeAffinity
 from moorage_server.plugins.node_features.plugin import NodeFeatures
@@ -41,7 +42,7 @@ PLUGINS: tuple[type[Plugin], ...] = (
 
 
 # These run for every pod, and most plugins leave them empty, so only the others are listed.
-VALIDATORS = tuple(each.validate for each in PLUGINS if each.validate is not Plugin.validate)
+VALIDATORS = (*(each.validate for each in PLUGINS if each.validate is not Plugin.validate), topology.validate)
 COMMON_CONFLICT_KEYS = tuple(
     each.common_conflict_keys for each in PLUGINS if each.common_conflict_keys is not Plugin.common_conflict_keys
 )
@@ -53,5 +54,6 @@ def empty_state() -> ClusterState:
 
 
 def _make_indexes(state: ClusterState) -> list[Index]:
-    # The packing policies only score nodes, so they have an index but no plugin.
-    return [*(index for plugin in PLUGINS for index in plugin.indexes(state)), PackingIndex(state)]
+    # The packing policies and the gangs' topologies rule out no node for a single pod, so they have no plugin.
+    others = (PackingIndex(state), topology.TopologyIndex(state))
+    return [*(index for plugin in PLUGINS for index in plugin.indexes(state)), *others]
