@@ -20,7 +20,7 @@ class Level:
     name: str
     """The node label, or the tier of HyperNodes."""
     ids: Ids
-    """The number of each row's domain. Zero for a row that is not in the topology."""
+    """The number of each row's domain, in order of their names. Zero for a row that is not in the topology."""
     domains: Sequence[str]
     """The name of each domain by its number, such as "block-1/rack-2". The first is empty."""
 
@@ -48,7 +48,10 @@ class Group:
     ranked: bool = False
     """Its pods, and then its subgroups, are in order of rank. Consecutive ranks fill one domain before the next."""
     topology: tuple[Level, ...] = ()
-    """All levels of its topology, widest first. Each domain lies within one domain of the level before."""
+    """All levels of its topology, widest first. Its pods use only the nodes that are in the topology.
+
+    Each domain lies within one domain of the level before.
+    """
     required: Level | None = None
     """All its pods, with those of its subgroups, are in one domain of this level. It is one of `topology`."""
     preferred: Level | None = None
@@ -59,6 +62,14 @@ class Group:
     """The namespace/name of the object or label value that declares it. Empty for a part without one of its own."""
     impossible_because: str = ""
     """Why no placement can meet it, such as too few members. Empty if one may."""
+    priority: int | None = None
+    """Stands for the priority of its pods in preemption. The outermost group that has one decides."""
+    disrupted_together: bool = False
+    """Evicting one of its pods evicts them all."""
+    preemptible: bool = True
+    """Whether its pods may be evicted to make room for others."""
+    preempts: bool = True
+    """Whether other pods may be evicted to make room for it."""
 
     def walk(self) -> Iterator[Group]:
         """This group and all below it, parents first."""
