@@ -112,7 +112,8 @@ func (*Manifest_Text) isManifest_Form() {}
 // Names an object.
 type ObjectRef struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Such as "Pod". May be empty where only one kind makes sense.
+	// Such as "Pod". May be empty where only one kind makes sense. A custom resource's kind has its API group after a
+	// dot, as in "Topology.kueue.x-k8s.io".
 	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
 	// Empty means "default" for a namespaced kind.
 	Namespace string `protobuf:"bytes,2,opt,name=namespace,proto3" json:"namespace,omitempty"`

@@ -34,10 +34,18 @@ BAD = {
     "policy": (lambda api: api.reserve(a_pod("a"), policy=9), "demand.policy", "9"),
     "request id": (lambda api: api.reserve(a_pod("a"), request_id="a\x00"), "request_id"),
     "misspelt kind": (lambda api: api.delete("pods/a"), "objects[0].kind", "did you mean Pod?"),
+    "ambiguous kind": (lambda api: api.delete("Topology/a"), "Topology.kai.scheduler or Topology.kueue.x-k8s.io"),
     "slash in a name": (lambda api: api.delete(ObjectRef(kind="Pod", name="default/a")), "objects[0].name"),
     "gate": (lambda api: api.configure(feature_gates={"Nope": True}), "feature_gates", "'Nope'"),
     "label selector": (lambda api: api.snapshot(pod_selector="a in ("), "pod_selector"),
 }
+
+
+def test_a_custom_kind_that_only_one_group_has_needs_no_group(api):
+    api.apply(manifest("kueue.x-k8s.io/v1beta2", "ResourceFlavor", "gpu", spec={}))
+    assert len(list(api.list_objects("ResourceFlavor"))) == 1
+    api.delete("ResourceFlavor/gpu")
+    assert list(api.list_objects("ResourceFlavor.kueue.x-k8s.io")) == []
 
 
 @pytest.mark.parametrize("case", BAD.values(), ids=BAD.keys())

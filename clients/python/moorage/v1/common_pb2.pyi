@@ -58,7 +58,9 @@ class ObjectRef(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     UID_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """Such as "Pod". May be empty where only one kind makes sense."""
+    """Such as "Pod". May be empty where only one kind makes sense. A custom resource's kind has its API group after a
+    dot, as in "Topology.kueue.x-k8s.io".
+    """
     namespace: _builtins.str
     """Empty means "default" for a namespaced kind."""
     name: _builtins.str

@@ -201,7 +201,10 @@ def printable(text: str, field: str) -> str:
 
 
 def kind(name: str, field: str) -> str:
+    """Returns the kind's name in `KINDS`. A custom resource's API group may be left out if only one has that kind."""
     if name not in KINDS:
+        if len(with_group := _kinds_with_group(name)) == 1:
+            return with_group[0]
         raise InvalidInput(field, f"{quote(name)} is not a kind that Moorage stores", _kind_hint(name) or _ANY_KIND)
     return name
 
@@ -264,7 +267,13 @@ _ANY_KIND = f"use one of {', '.join(sorted(KINDS))}"
 _KINDS_BY_LOWERCASE = {name.lower(): name for name in KINDS}
 
 
+def _kinds_with_group(name: str) -> list[str]:
+    return sorted(each for each in KINDS if each.startswith(f"{name}."))
+
+
 def _kind_hint(name: str) -> str:
+    if with_group := _kinds_with_group(name):
+        return f"did you mean {' or '.join(with_group)}?"
     # The single closest kind, if it is at least 85% similar. Only the start is compared, to bound the work.
     close = difflib.get_close_matches(name.lower()[:64], _KINDS_BY_LOWERCASE, 1, 0.85)
     return f"did you mean {_KINDS_BY_LOWERCASE[close[0]]}?" if close else ""
