@@ -27,12 +27,17 @@ _DRA_FEATURE_GATES = ",".join(
 )
 
 
+def plural(kind):
+    name = kind.lower()
+    return name[:-1] + "ies" if name.endswith("y") else name + ("es" if name.endswith("s") else "s")
+
+
 def path_of(obj, named=True):
     """The REST path of an object or, if not `named`, of the collection that it belongs to."""
     version, kind, metadata = obj["apiVersion"], obj["kind"].lower(), obj["metadata"]
     root = f"/apis/{version}" if "/" in version else f"/api/{version}"
     scope = f"/namespaces/{metadata['namespace']}" if "namespace" in metadata else ""
-    collection = f"{root}{scope}/{kind}{'es' if kind.endswith('s') else 's'}"
+    collection = f"{root}{scope}/{plural(kind)}"
     return f"{collection}/{metadata['name']}" if named else collection
 
 

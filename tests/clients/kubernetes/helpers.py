@@ -8,9 +8,11 @@ from contextlib import ExitStack
 import pytest
 
 from moorage import Client, MoorageError
+from moorage_server.manifests import NAMESPACED, kind_of
 from tests.support import objects
+from tests.support.control_plane import path_of, plural
 from tests.support.paths import ROOT
-from tests.support.servers import Process
+from tests.support.servers import Process, wait_until
 from tests.support.workers import WorkerProcess
 
 DEPLOY = ROOT / "deploy" / "kubernetes"
@@ -25,6 +27,26 @@ def command(plane, name, address, *flags, kubeconfig=None):
     flags += (f"--silence-limit={SILENCE}s",) if name == "sync" else ()
     environment = {**plane.environment, "KUBECONFIG": str(kubeconfig), "MOORAGE_CLUSTER": "default"}
     return Process(sys.executable, "-m", "moorage", name, f"--server={address}", *flags, env=environment)
+
+
+def install_crd(plane, obj):
+    """Defines the object's kind, without a schema, unless the cluster has it. Returns the definition."""
+    (group, version), kind = obj["apiVersion"].split("/"), obj["kind"]
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {
+        "group": group,
+        "scope": "Namespaced" if kind_of(obj) in NAMESPACED else "Cluster",
+        "names": {"kind": kind, "plural": plural(kind)},
+        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+    }
+    # Kubernetes requires this of an API group under k8s.io.
+    approval = {"api-approved.kubernetes.io": "unapproved, for a test"} if group.endswith(".k8s.io") else None
+    name = f"{plural(kind)}.{group}"
+    crd = objects.manifest("apiextensions.k8s.io/v1", "CustomResourceDefinition", name, annotations=approval, spec=spec)
+    if not plane.get(crd):
+        plane.create(crd)
+    wait_until(lambda: plane.admin.find(path_of(obj, named=False)), f"{name} to be served")
+    return crd
 
 
 class Installation(ExitStack):
@@ -52,7 +74,7 @@ class Installation(ExitStack):
 
     def stored(self, obj):
         metadata = obj["metadata"]
-        found = self.client.list_objects(obj["kind"], namespace=metadata.get("namespace", ""), name=metadata["name"])
+        found = self.client.list_objects(kind_of(obj), namespace=metadata.get("namespace", ""), name=metadata["name"])
         return next((json.loads(each.text) for each in found), None)
 
     def wait_for(self, *wanted):

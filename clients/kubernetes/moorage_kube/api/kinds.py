@@ -60,6 +60,7 @@ KINDS = {
 }
 # The versions that Moorage reads, best first.
 _PREFERRED_VERSIONS = ("v1", "v1beta2", "v1beta1", "v2alpha2", "v1alpha3", "v1alpha2", "v1alpha1")
+_ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 # Fields of a container that may hold secrets. Placement does not need them.
 _SENSITIVE_FIELDS = (
@@ -96,6 +97,12 @@ class APIResource:
         """Lists the kind in all namespaces. Yields the list's resourceVersion with each page of objects."""
         for page in kube.pages(self.path(), **query):
             yield page["metadata"]["resourceVersion"], [self.manifest(item) for item in page.get("items") or ()]
+
+    def may_watch(self, kube: Kubernetes) -> bool:
+        """Asks Kubernetes whether this caller may watch the kind in all namespaces. The review is not stored."""
+        attributes = {"verb": "watch", "group": self.api_version.rpartition("/")[0], "resource": self.plural}
+        review = kube.send("POST", _ACCESS_REVIEWS, {"spec": {"resourceAttributes": attributes}})
+        return bool(review["status"]["allowed"])
 
     def manifest(self, obj: Json) -> Json:
         """Removes the object's sensitive fields, and adds the apiVersion and kind that a list's items lack."""

@@ -37,6 +37,8 @@ class Watcher:
         """Every change before this moment, on the monotonic clock, has been delivered."""
         self.problem = ""
         """Why the last watch failed, if it did."""
+        self.forbidden = False
+        """Kubernetes has refused this caller the watch."""
         self.lost_contact = False
         """A request got no answer, or a server error. The API server may have restarted with another etcd."""
         self.expired = False
@@ -58,6 +60,7 @@ class Watcher:
                     if error.code in _RELIST_CODES:
                         return
                     self.problem = str(error)
+                    self.forbidden |= error.code == 403
                     self.lost_contact |= error.code == 0 or error.code >= 500
                     self._closed.wait(_RETRY_SECONDS)
         finally:

@@ -13,14 +13,17 @@ from dataclasses import dataclass
 import msgspec
 
 from moorage import Client, InvalidArgument, PermissionDenied
-from moorage.v1.cluster_pb2 import ApplyResponse
+from moorage.v1.cluster_pb2 import ApplyResponse, MirrorSettings
 from moorage.v1.common_pb2 import Skipped
 from moorage_kube.api.client import Json, Kubernetes, KubernetesError
-from moorage_kube.api.kinds import KINDS, discover, key_of
+from moorage_kube.api.kinds import KINDS, OPTIONAL_KINDS, APIResource, discover, key_of
 from moorage_kube.api.version import kubernetes_version
 
 # Objects of these kinds can forbid a placement, so an answer without one of them could be wrong.
 _RESTRICTING_KINDS = frozenset({"Namespace", "DeviceTaintRule", "VolumeAttachment", "CSINode", "CSIDriver"})
+# 403: the caller lacks permission. 500: a custom resource's conversion webhook is down.
+_CODES_FOR_ONE_KIND = (403, 500)
+_LONGEST_SILENCE_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -71,14 +74,30 @@ def skipped_among(objects: Sequence[Json], skipped: Sequence[Skipped]) -> list[R
     ]
 
 
+def why_not_listable(kube: Kubernetes, resource: APIResource) -> str:
+    """Why a kind that the cluster serves cannot be listed, or "" if it can. Raises if the whole API is failing."""
+    try:
+        kube.get(resource.path(), limit=1)
+    except KubernetesError as error:
+        if error.code not in _CODES_FOR_ONE_KIND:
+            raise
+        return str(error)
+    return ""
+
+
 def copy_cluster(kube: Kubernetes, client: Client) -> list[RejectedObject]:
     """Copies a live cluster once into an empty Moorage cluster. Returns the objects that were not stored."""
     rejected: list[RejectedObject] = []
     forbidden = []
     client.configure(kubernetes_version=kubernetes_version(kube))
-    for kind in KINDS:
-        resource = discover(kube, kind)
-        if resource is None:
+    served = {kind: discover(kube, kind) for kind in KINDS}
+    kinds = [
+        kind for kind, each in served.items() if not (each and kind in OPTIONAL_KINDS and why_not_listable(kube, each))
+    ]
+    if len(kinds) < len(KINDS):
+        _act_as_mirror_of(client, kinds)
+    for kind in kinds:
+        if (resource := served[kind]) is None:
             continue
         try:
             for _, objects in resource.pages(kube):
@@ -93,3 +112,12 @@ def copy_cluster(kube: Kubernetes, client: Client) -> list[RejectedObject]:
             "could be wrong; ask for the ClusterRole moorage-sync, or use --server with a mirrored worker"
         )
     return rejected
+
+
+def _act_as_mirror_of(client: Client, kinds: Sequence[str]) -> None:
+    """Tells an empty cluster which kinds it will get, so that it refuses the pods that need the others."""
+    settings = MirrorSettings(enabled=True, kinds=kinds)
+    settings.silence_limit.FromSeconds(_LONGEST_SILENCE_SECONDS)
+    client.configure(mirror=settings)
+    with client.sync(kinds):
+        pass

@@ -22,9 +22,9 @@ from collections.abc import Callable
 from datetime import timedelta
 
 from moorage import Client, InvalidArgument, MoorageError, NotFound, PermissionDenied, Unauthenticated
-from moorage.v1.cluster_pb2 import MirrorSettings
+from moorage.v1.cluster_pb2 import ConfigureResponse, MirrorSettings
 from moorage_kube.api.client import Kubernetes, KubernetesError
-from moorage_kube.api.kinds import KINDS, NAMESPACES
+from moorage_kube.api.kinds import KINDS, NAMESPACES, OPTIONAL_KINDS
 from moorage_kube.api.version import kubernetes_version
 from moorage_kube.mirror.history import StoreLostWrites, WriteAuditor
 from moorage_kube.mirror.reflector import Reflector
@@ -39,6 +39,11 @@ _HEARTBEATS_PER_LIMIT = 6
 _WATCHES_PER_LIMIT = 3
 _LIST_ATTEMPTS_PER_LIMIT = 3
 
+_LEFT_OUT = (
+    "%s is not mirrored, so the pods that need it are refused: %s. "
+    "To allow list and watch on it, apply the ClusterRole in deploy/kubernetes/sync.yaml"
+)
+
 _log = logging.getLogger("moorage.sync")
 
 
@@ -47,8 +52,8 @@ class ClusterMirror:
 
     def __init__(self, kube: Kubernetes, client: Client, silence_limit: float, stop: threading.Event) -> None:
         self._kube, self._client, self._silence_limit, self._stop = kube, client, silence_limit, stop
-        self._settings = MirrorSettings(enabled=True, kinds=KINDS)
-        self._settings.silence_limit.FromTimedelta(timedelta(seconds=silence_limit))
+        self._configured_kinds: list[str] = []
+        """The kinds that Moorage was last told are mirrored."""
         self._heartbeat_seconds = silence_limit / _HEARTBEATS_PER_LIMIT
         self._reflectors: list[Reflector] = []
         self._list_errors: dict[str, str] = {}
@@ -71,12 +76,39 @@ class ClusterMirror:
                     reflector.close()
 
     def _mirror_from_scratch(self) -> None:
-        auditor = WriteAuditor(self._client, self._client.configure(mirror=self._settings))
+        try:
+            configured = self._configure(list(KINDS))
+        except InvalidArgument:
+            configured = self._configure([kind for kind in KINDS if kind not in OPTIONAL_KINDS])
+            _log.warning("the server is from a release that does not store other schedulers' gangs; upgrade it")
+        auditor = WriteAuditor(self._client, configured)
         watch_seconds = max(1, int(self._silence_limit / _WATCHES_PER_LIMIT))
-        self._reflectors = [Reflector(self._kube, self._client, auditor, kind, watch_seconds) for kind in KINDS]
+        self._reflectors = [
+            Reflector(self._kube, self._client, auditor, kind, watch_seconds) for kind in self._configured_kinds
+        ]
         self._list_errors, self._next_run, self._kubernetes_version = {}, {}, None
         while not self._stop.is_set():
             self._tolerate_outage(lambda: self._step(auditor))
+
+    def _configure(self, kinds: list[str]) -> ConfigureResponse:
+        settings = MirrorSettings(enabled=True, kinds=kinds)
+        settings.silence_limit.FromTimedelta(timedelta(seconds=self._silence_limit))
+        response = self._client.configure(mirror=settings)
+        self._configured_kinds = kinds
+        return response
+
+    def _update_configured_kinds(self, auditor: WriteAuditor) -> None:
+        """Tells Moorage which kinds are left out, so that it refuses the pods that need them."""
+        kinds = [each.kind for each in self._reflectors if not each.left_out_because]
+        if kinds == self._configured_kinds:
+            return
+        before = self._configured_kinds
+        auditor.note(self._configure(kinds))
+        for each in self._reflectors:
+            if each.left_out_because and each.kind in before:
+                _log.warning(_LEFT_OUT, each.kind, each.left_out_because)
+            elif not each.left_out_because and each.kind not in before:
+                _log.info("%s is mirrored from here on", each.kind)
 
     def _tolerate_outage(self, step: Callable[[], None]) -> None:
         """Runs the step. If Moorage fails in a way that may be temporary, logs that and pauses instead of raising."""
@@ -97,6 +129,7 @@ class ClusterMirror:
         for reflector in self._reflectors:
             if not self._stop.is_set():
                 self._relist_if_needed(reflector, auditor)
+        self._update_configured_kinds(auditor)
         busy = [reflector.forward() for reflector in self._reflectors]
         if self._schedule_if_due("heartbeat", self._heartbeat_seconds):
             self._heartbeat_if_healthy(auditor)
@@ -115,7 +148,7 @@ class ClusterMirror:
                 auditor.note(self._client.heartbeat(lag=2 * self._silence_limit))
                 reflector.relist()
                 self._list_errors.pop(kind, None)
-                if reflector.resource is None:
+                if reflector.resource is None and kind not in OPTIONAL_KINDS:
                     _log.info("the cluster does not serve %s; it is mirrored as empty until it does", kind)
             elif reflector.listed and self._schedule_if_due(f"recheck {kind}", 2 * self._silence_limit):
                 reflector.recheck()

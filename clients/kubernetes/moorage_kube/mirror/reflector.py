@@ -20,10 +20,10 @@ from moorage import Client, InvalidArgument
 from moorage.v1.cluster_pb2 import ApplyResponse, UnreadableObject
 from moorage.v1.common_pb2 import ObjectRef
 from moorage_kube.api.client import Json, Kubernetes
-from moorage_kube.api.kinds import APIResource, discover, key_of
+from moorage_kube.api.kinds import OPTIONAL_KINDS, APIResource, discover, key_of
 from moorage_kube.api.watcher import Event, Watcher
 from moorage_kube.mirror.history import WriteAuditor
-from moorage_kube.mirror.load import RejectedObject, apply_all, as_list, skipped_among
+from moorage_kube.mirror.load import RejectedObject, apply_all, as_list, skipped_among, why_not_listable
 
 _BATCH_SIZE = 500
 _MAX_QUEUED_EVENTS = 20_000
@@ -40,7 +40,9 @@ class Reflector:
     def __init__(self, kube: Kubernetes, client: Client, auditor: WriteAuditor, kind: str, watch_seconds: int) -> None:
         self.kind = kind
         self.resource: APIResource | None = None
-        """None if the cluster does not serve the kind."""
+        """None if the cluster does not serve the kind, or it is left out."""
+        self.left_out_because = ""
+        """Why a kind that only some pods need cannot be mirrored, although the cluster serves it."""
         self.watcher: Watcher | None = None
         self.listed = False
         self.synced_until = 0.0
@@ -55,12 +57,14 @@ class Reflector:
 
     @property
     def needs_list(self) -> bool:
-        return not self.listed or (self.watcher is not None and self.watcher.expired)
+        if self.watcher and (self.watcher.expired or (self.watcher.forbidden and self.kind in OPTIONAL_KINDS)):
+            return True
+        return not self.listed
 
     def relist(self) -> None:
         """Replaces all of Moorage's objects of the kind with a fresh list, and starts a new watch."""
         self.close()
-        self.resource = discover(self._kube, self.kind)
+        self.resource, self.left_out_because = self._discover()
         self.rejected, started = {}, time.monotonic()
         try:
             version = self._sync()
@@ -94,9 +98,11 @@ class Reflector:
         return bool(events)
 
     def recheck(self) -> None:
-        """Checks whether the cluster has begun to serve the kind, and retries the objects that Moorage rejected."""
-        if self.resource is None and discover(self._kube, self.kind):
-            self.listed = False
+        """Checks whether a kind that is not followed has come or gone, and retries the objects that were rejected."""
+        if self.resource is None:
+            resource, problem = self._discover()
+            if resource or bool(problem) != bool(self.left_out_because):
+                self.listed = False
         self._apply([each.obj for each in self.rejected.values()])
 
     def close(self) -> None:
@@ -106,6 +112,16 @@ class Reflector:
         with suppress(queue.Empty):
             self._events.get_nowait()
         self.watcher, self.listed = None, False
+
+    def _discover(self) -> tuple[APIResource | None, str]:
+        """The values for `resource` and `left_out_because`."""
+        resource = discover(self._kube, self.kind)
+        if resource is None or self.kind not in OPTIONAL_KINDS:
+            return resource, ""
+        problem = why_not_listable(self._kube, resource)
+        if not problem and not resource.may_watch(self._kube):
+            problem = f"Kubernetes does not allow it to watch {resource.plural}"
+        return None if problem else resource, problem
 
     def _sync(self) -> str:
         """Lists the kind into Moorage. Returns the list's resourceVersion."""

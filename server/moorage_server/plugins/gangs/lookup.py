@@ -62,7 +62,7 @@ def require_mirrored(state: ClusterState, kind: type[KubeObject]) -> None:
     """Raise Unschedulable if the cluster has a mirror that does not list this kind."""
     settings = state.settings
     if settings.mirrored and kind.kind in OPTIONAL_KINDS and kind.kind not in settings.mirrored_kinds:
-        fix = "upgrade `moorage sync`, and allow it to list and watch that kind"
+        fix = "`moorage sync` must be up to date, and it or `--live` needs permission to list that kind"
         raise Unschedulable(Cause(CauseCode.MISSING_OBJECT, kind.kind, f"{kind.kind} is not mirrored; {fix}"))
 
 
