@@ -98,14 +98,14 @@ def test_json_output_comes_with_every_skipped_name(run, command):
 
 
 def test_a_workload_without_pods_is_named(run):
-    assert "Job j: it creates no pods" in run("why -f -", objects=[a_job(suspend=True), a_pod("a")]).stderr
+    assert "Job j: it creates no pods" in run("why -f -", objects=[a_job(parallelism=0), a_pod("a")]).stderr
 
 
-def test_a_workloads_own_scheduling_policy_is_refused(run):
+def test_a_workloads_own_scheduling_policy_makes_a_gang(run):
     job = a_job(scheduling={"schedulingPolicy": {"gang": {"minCount": 2}}})
-    assert "Job j: spec.scheduling: " in run("why -f -", objects=job, code=2).stderr
-    cron = manifest("batch/v1", "CronJob", "c", spec={"jobTemplate": {"spec": job["spec"]}})
-    assert "spec.jobTemplate.spec.scheduling: " in run("why -f -", objects=cron, code=2).stderr
+    run("why -f -", objects=job, code=1)
+    run("why -f -", objects=manifest("batch/v1", "CronJob", "c", spec={"jobTemplate": {"spec": job["spec"]}}), code=1)
+    run("why -f -", objects=a_job(parallelism=2, scheduling={"schedulingPolicy": {"gang": {}}}))
     run("why -f -", objects=a_job(scheduling={"schedulingPolicy": {"basic": {}}}))
 
 

@@ -34,9 +34,12 @@ def test_a_workload_is_expanded_into_its_pods(kind, expected):
     assert names(a_pod("first"), WORKLOADS[kind], a_pod("last")) == ["first", *expected, "last"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "field", "value"), [("Deployment", "replicas", 0), ("Job", "suspend", True), ("CronJob", "suspend", True)]
-)
+@pytest.mark.parametrize("kind", ["Job", "CronJob"])
+def test_a_suspended_job_stands_for_the_pods_that_it_would_run(kind):
+    assert names(changed(WORKLOADS[kind], "spec.suspend", True)) == NAMES[kind]
+
+
+@pytest.mark.parametrize(("kind", "field", "value"), [("Deployment", "replicas", 0), ("Job", "parallelism", 0)])
 def test_an_idle_workload_has_no_pods(kind, field, value):
     (skipped,) = read_demand([changed(WORKLOADS[kind], f"spec.{field}", value)])
     assert (type(skipped), skipped.kind) == (Skipped, kind)
