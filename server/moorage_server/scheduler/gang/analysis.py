@@ -10,7 +10,8 @@ An unmodelled plugin is one whose rule the shortcuts here do not account for (se
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -24,17 +25,22 @@ from moorage_server.scheduler.gang.joint_devices import JointDevices
 from moorage_server.scheduler.gang.members import Member, MemberShape, claim_users, errors_attributed_to, shapes_of
 from moorage_server.scheduler.gang.relations import Column, MemberRelations, Relation
 from moorage_server.scheduler.gang.resources import MAX_AMOUNT, CountedResources, Rows
+from moorage_server.scheduler.gang.tree import GangTree
 from moorage_server.state.columns import Mask
 
 
 class GangAnalysis:
     """Use it only while no member is placed. Raises MemberError and OutOfTime."""
 
-    def __init__(self, members: Sequence[Member], considered: Mask, context: Context) -> None:
-        self.members, self.context = members, context
-        self.shapes = shapes_of(members, context)
+    def __init__(
+        self, members: Sequence[Member], considered: Mask, context: Context, tree: GangTree | None = None
+    ) -> None:
+        """With a `tree`, each shape is in one group, and the relations include the groups' required levels."""
+        self.members, self.context, self.tree = members, context, tree
+        self.shapes = shapes_of(members, context, tree)
+        self.shape_of = {member: shape for shape in self.shapes for member in shape.members}
         self.devices = JointDevices(context)
-        self._relations = MemberRelations(self.shapes, considered, context)
+        self._relations = MemberRelations(self.shapes, considered, context, tree)
         self._users = claim_users(members)
         self._limits: dict[MemberShape, NDArray[np.int32]] = {}
         """At most how many members of a shape each node's devices serve, once `tighten_limits` has run."""
@@ -64,8 +70,23 @@ class GangAnalysis:
         return sorted(self.shapes, key=sort_key)
 
     @cached_property
-    def _all_relations(self) -> list[Relation]:
+    def relations(self) -> list[Relation]:
         return [*self._relations.relations(), *self.resources.relations()]
+
+    @cached_property
+    def counted_shapes(self) -> dict[Member, MemberShape]:
+        """For each member, the first shape that counting cannot tell from its own."""
+        first: dict[Hashable, MemberShape] = {}
+        counted: dict[Member, MemberShape] = {}
+        for shape in self.shapes:
+            key = (
+                tuple(resource.needs[shape.index] for resource in self.resources.all),
+                tuple(shape in relation.shapes for relation in self.relations),
+                shape.allowed.tobytes(),
+                shape.claims,
+            )
+            counted |= dict.fromkeys(shape.members, first.setdefault(key, shape))
+        return counted
 
     def rows(self, mask: Mask) -> Rows:
         """The rows in `mask` that some member could go to, in an order that is the same in every server process."""
@@ -78,7 +99,7 @@ class GangAnalysis:
         bound = CountingBound(
             self.shapes,
             resources.all,
-            self._all_relations,
+            self.relations,
             rows,
             np.zeros_like(rows) if domain is None else domain,
             self.context,
@@ -96,11 +117,13 @@ class GangAnalysis:
         """
         rows = self.rows(self.resources.usable)
         bound = self.bound(rows, np.zeros_like(rows))
+        # Shapes with the same claims may be counted as one, so a limit must hold for all their members.
+        alike = Counter(self.shape_of[member].claims for member in self.members)
         for shape in self.shapes:
             if not any(shape.first.uses):
                 continue
-            room = np.minimum(bound.room(shape), len(shape.members))
-            classes = _combine_classes(
+            room = np.minimum(bound.room(shape), alike[shape.claims])
+            classes = combine_classes(
                 [self.resources.device_equivalence[rows], *(variant[rows] for variant in _variant_masks(shape))]
             )
             copies = np.zeros(len(rows), np.int64)
@@ -120,7 +143,7 @@ class GangAnalysis:
             use.fixed is not None for use in uses
         ):
             return np.arange(len(rows))
-        return _combine_classes(
+        return combine_classes(
             [self.resources.shared_pool_classes(rows), *(column[rows] for column in self._columns())]
         )
 
@@ -162,7 +185,7 @@ def _variant_masks(shape: MemberShape) -> list[Mask]:
     return [variant.rows for variant in shape.first.variants if variant.rows is not None]
 
 
-def _combine_classes(columns: Iterable[Column]) -> Rows:
+def combine_classes(columns: Iterable[Column]) -> Rows:
     """A number for each index, equal where all the columns are equal."""
     classes: Rows | None = None
     for column in columns:

@@ -1,10 +1,9 @@
 """One greedy attempt to place a gang's members on a set of nodes, with the filters and scores that any pod gets.
 
-`topology.py` makes attempts in each topology domain, and also uses one to turn the result of the backtracking search
-into real decisions. Members of one shape are interchangeable, so once one is refused the others are not tried.
+`flat.py` makes attempts in each topology domain, and also uses one to turn the result of the backtracking search into
+real decisions. Members of one shape are interchangeable, so once one is refused the others are not tried.
 
-A gang is a set of pods, its members, that must be placed together. A topology domain is the nodes that share a value of
-a label, and a subgroup is a PodGroup that keeps to a domain of its own within the gang.
+A gang is a set of pods, its members, that must be placed together. A topology domain is a set of nodes such as a rack.
 """
 
 from __future__ import annotations
@@ -12,16 +11,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from moorage_server.model.pods import Pod
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.gangs.groups import Group
 from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.analysis import GangAnalysis
 from moorage_server.scheduler.gang.members import Member, MemberError, MemberShape
 from moorage_server.scheduler.gang.search import GangPlan
-from moorage_server.scheduler.gang.spec import GangSpec
 from moorage_server.state.columns import Mask
+from moorage_server.state.node_table import NodeTable
 from moorage_server.state.records import Outcome
+
+CLOSEST_DOMAINS = 3
+"""How many domains a refusal describes."""
 
 
 @dataclass(slots=True)
@@ -34,8 +38,40 @@ class GangAttempt:
     """Each has the refusal of the first member of its shape that did not fit."""
     reads: set[str] = field(default_factory=set)
     """The conflict keys of what the placements read. A concurrent change to one of them fails the commit."""
-    domains: dict[GangSpec, str] = field(default_factory=dict)
-    """The topology domain that each PodGroup within the gang went to."""
+    in_state: bool = False
+    """Whether its holds are in the state already."""
+
+    def places(self, nodes: NodeTable) -> list[tuple[Pod, int]]:
+        """Each placed pod, with the row of its node."""
+        return [(member.pod, nodes.by_name[decision.node].row) for member, decision in self.placed.items()]
+
+
+@dataclass(slots=True)
+class Shortfall:
+    """How far the members of a group got in one domain."""
+
+    domain: str | None
+    """None stands for all the nodes that are considered."""
+    fitted: int
+    refusal: Decision | None
+    """Why the next member does not fit there. None if it would, but the rules of its groups leave it out."""
+
+
+@dataclass(slots=True)
+class GangChoice:
+    """The result of searching for a gang's placement."""
+
+    best: GangAttempt
+    """The attempt that placed the most members. They may still be too few."""
+    proven: bool
+    """It is proven that the gang cannot be met or, if `best` meets it, that no placement has more members."""
+    timed_out: bool = False
+    fewest_domains: bool = True
+    """It is proven that no placement has as many members in fewer domains."""
+    short_group: Group | None = None
+    """If the gang is not met, the group that shows best why not. None stands for the whole gang."""
+    closest: list[Shortfall] = field(default_factory=list)
+    """The domains of its required level in which that group came closest, best first."""
 
 
 def try_placing(
@@ -47,12 +83,12 @@ def try_placing(
     """
     result, state = GangAttempt(), analysis.context.state
     context = replace(analysis.context, reads=result.reads)
-    shape_of = {member: shape for shape in analysis.shapes for member in shape.members}
+    shape_of = analysis.shape_of
     with state.fork():
         if plan is not None:
             planned = replace(context, chosen={**context.chosen, **plan.chosen})
             for member, row in plan.steps:
-                _place_member(member, state.nodes.named((state.nodes.at(row).name,)), planned, candidates, result)
+                place_member(member, state.nodes.named((state.nodes.at(row).name,)), planned, candidates, result)
         waiting = [member for member in order if member not in result.placed]
         refusals: dict[MemberShape, Decision] = {}
         while waiting:
@@ -61,7 +97,7 @@ def try_placing(
             refusals = {shape: refusal for shape, refusal in refusals.items() if not shape.may_wait_for_others}
             for member in waiting:
                 if shape_of[member] not in refusals and (
-                    refusal := _place_member(member, mask, context, candidates, result)
+                    refusal := place_member(member, mask, context, candidates, result)
                 ):
                     refusals[shape_of[member]] = refusal
             waiting = [member for member in waiting if member not in result.placed]
@@ -71,16 +107,9 @@ def try_placing(
     return result
 
 
-def _place_member(
-    member: Member, mask: Mask, context: Context, candidates: int, result: GangAttempt
-) -> Decision | None:
+def place_member(member: Member, mask: Mask, context: Context, candidates: int, result: GangAttempt) -> Decision | None:
     """Place the member and add it to `result`. Returns the refusal if it does not fit."""
     context.budget.check()
-    subgroup, nodes = member.subgroup, context.state.nodes
-    if subgroup is not None:
-        label, value = nodes.label(subgroup.topology_key), result.domains.get(subgroup, subgroup.domain)
-        # A label id of 0 means that the node lacks the label. No node has id -1, so an unknown value matches none.
-        mask = mask & (label.ids != 0 if value is None else label.ids == label.id_of.get(value, -1))
     decision = place(member.pod, context, mask, candidates)
     if decision.outcome is Outcome.UNDECIDED:
         raise OutOfTime
@@ -89,6 +118,4 @@ def _place_member(
     if decision.hold is None:
         return decision
     result.placed[member] = decision
-    if subgroup is not None:
-        result.domains[subgroup] = nodes.by_name[decision.node].existing.meta.labels[subgroup.topology_key]
     return None

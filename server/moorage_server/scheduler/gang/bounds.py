@@ -33,9 +33,9 @@ _ROUNDING = 1 + 1e-9
 class _RelationCells:
     """Divides the nodes into cells for one relation: a cell for each pair of gang domain and value of its label."""
 
-    def __init__(self, relation: Relation, rows: Rows, domain: Rows, context: Context) -> None:
+    def __init__(self, relation: Relation, rows: Rows, domain: Rows) -> None:
         self.relation = relation
-        values = context.state.nodes.label(relation.key).ids[rows] if relation.key else np.arange(1, len(rows) + 1)
+        values = np.arange(1, len(rows) + 1) if relation.domains is None else relation.domains[rows]
         width = int(values.max(initial=0)) + 1
         # Each pair of domain and value is packed into one integer, so that `unique` can number the pairs.
         pairs, self.cell_of_row = np.unique(domain * width + values, return_inverse=True)
@@ -74,14 +74,14 @@ class CountingBound:
         self.totals: list[int | None] = [None] * len(resources)
         """For each resource, what a single domain has in total, if shared devices make that less than its nodes' sum.
         """
-        self._cells = [_RelationCells(relation, rows, domain, context) for relation in relations if relation.shapes]
+        self._cells = [_RelationCells(relation, rows, domain) for relation in relations if relation.shapes]
         self._cells_of: list[list[_RelationCells]] = [[] for _ in shapes]
         for cells in self._cells:
             for shape in cells.relation.shapes:
                 self._cells_of[shape.index].append(cells)
 
     def record_placement(self, shape: MemberShape, position: int, step: int) -> None:
-        """Count a member as placed at a position or, with a step of -1, as removed from it."""
+        """Count `step` members as placed at a position or, if it is negative, as removed from it."""
         index = shape.index
         self.left[index] -= step
         self.limits[index][position] -= step

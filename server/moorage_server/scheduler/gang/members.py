@@ -23,12 +23,13 @@ from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY
 from moorage_server.plugins.dra.plugin import ClaimVariant, DynamicResources
+from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.nominated_pods.plugin import nominated_in
 from moorage_server.plugins.pod_topology.affinity_terms import AffinityRules, PodSelector, affinity_rules
 from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.pod_topology.spread_constraints import SpreadRule, spread_rules
 from moorage_server.scheduler.cycle import CycleState
-from moorage_server.scheduler.gang.spec import GangSpec
+from moorage_server.scheduler.gang.tree import GangTree
 from moorage_server.state.columns import Mask
 
 DeviceName = tuple[str, str, str]
@@ -79,10 +80,8 @@ class ClaimUse(Value, frozen=True):
 class Member:
     """One pod of a gang. The constructor raises Unschedulable and CannotEvaluate, as CycleState does."""
 
-    def __init__(self, pod: Pod, subgroup: GangSpec | None, context: Context) -> None:
+    def __init__(self, pod: Pod, context: Context) -> None:
         self.pod = pod
-        self.subgroup = subgroup
-        """Its PodGroup, if that keeps to a topology domain of its own within the gang."""
         self.cycle = CycleState(pod, context)
         """Its plugins, prepared before any member was placed."""
         self.modelled = all(plugin.modelled for plugin in self.cycle.plugins)
@@ -115,6 +114,10 @@ class MemberShape:
     affinities: AffinityRules
     spreads: tuple[SpreadRule, ...]
     """Its topology spread constraints with DoNotSchedule."""
+    claims: Hashable
+    """Equal for shapes whose claims are interchangeable."""
+    group: Group | None
+    """The group that all its members are in, if shapes are kept apart by group."""
     members: list[Member] = field(default_factory=list)
     allowed: Mask = field(init=False)
     """The nodes that it could ever go to. Placing other members never adds to them."""
@@ -133,8 +136,8 @@ def claim_users(members: Sequence[Member]) -> Counter[str]:
     return Counter(key for member in members for key in {use.key for uses in member.uses for use in uses})
 
 
-def shapes_of(members: Sequence[Member], context: Context) -> list[MemberShape]:
-    """Group the members into shapes, in order of each shape's first member."""
+def shapes_of(members: Sequence[Member], context: Context, tree: GangTree | None) -> list[MemberShape]:
+    """Group the members into shapes, in order of each shape's first member. With a tree, a shape is in one group."""
     users = claim_users(members)
     topology_rules = {member: _topology_rules(member.cycle.pod) for member in members}
     selectors = list(
@@ -166,21 +169,22 @@ def shapes_of(members: Sequence[Member], context: Context) -> list[MemberShape]:
             pod.extended,
         )
         group_requests = group_resources.pod_groups(pod) if pod.meta.annotations else None
+        group, claims = tree.group_of(pod) if tree else None, _claims_key(member, users)
         key: Hashable = (
             requirements,
             selected,
             pod.meta.namespace,
-            member.subgroup,
+            group,
             group_requests,
-            _claims_key(member, users),
+            claims,
             member.nominated and member.nominated.key,
         )
         if not modelled:
             # An unmodelled plugin may tell any two members apart, so each is a shape of its own.
             key = member
-        if key not in shapes:
-            shapes[key] = MemberShape(len(shapes), pod, affinity_terms, hard_spreads)
-        shapes[key].members.append(member)
+        if (shape := shapes.get(key)) is None:
+            shapes[key] = shape = MemberShape(len(shapes), pod, affinity_terms, hard_spreads, claims, group)
+        shape.members.append(member)
     return list(shapes.values())
 
 

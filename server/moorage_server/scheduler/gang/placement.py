@@ -1,18 +1,16 @@
 """The entry point of gang scheduling: places enough members of a gang or none, and gives each a decision.
 
-`topology.py` finds the placement. This module puts its holds in the cluster state, or words the refusal. A refusal is
-UNSCHEDULABLE only if it is proven that no placement exists, and UNDECIDED otherwise.
+`flat.py` or the `nested` package finds the placement. This module puts its holds in the cluster state.
 
 A gang is a set of pods, its members, that must be placed together. A hold is Moorage's record that a node and devices
-are reserved for a pod. A topology domain is the nodes that share a value of the gang's topology label.
+are reserved for a pod.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
@@ -20,24 +18,24 @@ from moorage_server.plugins.nominated_pods.index import NominationIndex
 from moorage_server.scheduler.cycle import CycleState, failed, nominated_node
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.analysis import GangAnalysis
-from moorage_server.scheduler.gang.attempts import GangAttempt
+from moorage_server.scheduler.gang.attempts import GangAttempt, GangChoice
+from moorage_server.scheduler.gang.flat import DomainChooser
 from moorage_server.scheduler.gang.members import Member, MemberError
-from moorage_server.scheduler.gang.spec import GangSpec, _set_domain
-from moorage_server.scheduler.gang.topology import DomainChoice, DomainChooser
+from moorage_server.scheduler.gang.nested.chooser import NestedChooser
+from moorage_server.scheduler.gang.report import GangReport
+from moorage_server.scheduler.gang.spec import GangSpec, as_group
+from moorage_server.scheduler.gang.tree import GangTree
 from moorage_server.state import keys
 from moorage_server.state.columns import Mask
-from moorage_server.state.records import GangOutcome, Outcome
-
-_OUT_OF_TIME = "the search ran out of time"
-_SEARCH_INCOMPLETE = "the search does not try every way to share out volumes, group resources or admin access"
+from moorage_server.state.records import GangOutcome
 
 
 @dataclass(slots=True)
 class GangPlacement:
     decisions: dict[str, Decision] = field(default_factory=dict)
-    """A decision for each pod of the spec, by pod key."""
+    """A decision for each pod that needed a place, by pod key."""
     outcomes: list[GangOutcome] = field(default_factory=list)
-    """An outcome for the gang, and then for each PodGroup within it."""
+    """An outcome for the gang, and then for each group within it that has a `pod_group`."""
 
 
 def place_gang(gang: Group | GangSpec, context: Context, considered: Mask | None, candidates: int) -> GangPlacement:
@@ -46,96 +44,92 @@ def place_gang(gang: Group | GangSpec, context: Context, considered: Mask | None
     `candidates` is how many scored nodes each decision lists.
     """
     context.budget.next_search()
-    spec = _spec_of(gang, context) if isinstance(gang, Group) else gang
-    return _GangPlacer(spec, context, considered, candidates).place()
+    gang = gang if isinstance(gang, Group) else as_group(gang, context)
+    return _GangPlacer(GangTree(gang, context.state.nodes), context, considered, candidates).place()
 
 
-def _spec_of(group: Group, context: Context) -> GangSpec:
-    pods, level = group.all_pods, group.required
-    spec = GangSpec(group.pod_group, pods, group.min_pods, group.already_counted, level.name if level else "")
-    spec.domain = group.domain
-    spec.subgroups = [_spec_of(each, context) for each in group.subgroups]
-    _set_domain(spec, {key: node for each in group.walk() for key, node in each.placed.items()}, context)
-    reasons = (each.impossible_because for each in (group, spec, *spec.subgroups))
-    spec.impossible_because = next(filter(None, reasons), "")
-    return spec
+def _flat_group(tree: GangTree) -> Group | None:
+    """If the tree comes down to one minimum and at most one level, the group that has the level, or else the root."""
+    size = len(tree.pods)
+    with_levels = [group for group in tree.groups if group.topology]
+    if len(with_levels) > 1 or any(
+        group.topology != (group.required,) or tree.size[group] < size for group in with_levels
+    ):
+        return None
+    nested_once = all(len(group.subgroups) == group.min_subgroups <= 1 for group in tree.groups)
+    if tree.needed[tree.root] < size and not (nested_once and all(each == size for each in tree.size.values())):
+        return None
+    return with_levels[0] if with_levels else tree.root
 
 
 class _GangPlacer:
-    def __init__(self, spec: GangSpec, context: Context, considered: Mask | None, candidates: int) -> None:
-        self._spec, self._context, self._candidates = spec, context, candidates
-        # If one PodGroup has all the members, the gang uses its topology key, so that it gets the tightest domain.
-        covering_all = (
-            subgroup for subgroup in spec.subgroups if len(subgroup.pods) == len(spec.pods) and not spec.topology_key
-        )
-        self._topology_spec = next(covering_all, spec)
-        self._topology_key = self._topology_spec.topology_key
-        nodes = context.state.nodes
-        self._considered = nodes.alive.copy() if considered is None else nodes.alive & considered
-        if self._topology_key:
-            label, domain = nodes.label(self._topology_key), self._topology_spec.domain
-            # A label id of 0 means that the node lacks the label. No node has id -1, so an unknown value matches none.
-            self._considered &= label.ids != 0 if domain is None else label.ids == label.id_of.get(domain, -1)
+    def __init__(self, tree: GangTree, context: Context, considered: Mask | None, candidates: int) -> None:
+        self._tree, self._context, self._candidates = tree, context, candidates
+        self._flat = _flat_group(tree)
+        mask = tree.mask(self._flat or tree.root)
+        self._considered = mask.copy() if considered is None else mask & considered
         self._unplaceable: dict[str, Decision] = {}
         """The decisions of members that fit nowhere, or cannot be evaluated, wherever the others go."""
-        self._left_out: dict[Member, Decision] = {}
-        """The refusals of nominated members without which the gang reached its minimum."""
+        self._left_out: dict[Member, Decision | None] = {}
+        """The nominated members without which the gang reached its minimum, with their refusals."""
 
     def place(self) -> GangPlacement:
-        spec = self._spec
+        tree, state = self._tree, self._context.state
         try:
-            choice = self._choose() if spec.pods and not spec.impossible_because else None
+            choice = self._choose() if tree.pods and tree.root in tree.met(tree.counts(tree.pods)) else None
         except OutOfTime:
-            choice = DomainChoice(GangAttempt(), None, proven=False, timed_out=True)
-        choice = choice or DomainChoice(GangAttempt(), None, proven=True, timed_out=False)
-        if choice.domain is None:
-            choice.domain = self._topology_spec.domain
+            choice = GangChoice(GangAttempt(), proven=False, timed_out=True)
+        choice = choice or GangChoice(GangAttempt(), proven=True)
+        choice.short_group = choice.short_group or self._flat
         best = choice.best
-        fits = (
-            not spec.impossible_because
-            and len(best.placed) >= spec.still_needed
-            and bool(best.placed or spec.already_placed)
-        )
-        result = GangPlacement(dict(self._unplaceable), self._outcomes(choice, fits))
+        fits = self._meets_gang(best) or (tree.allows([]) and tree.already_counted[tree.root] > 0)
+        report = GangReport(tree, choice, fits, self._unplaceable, bool(self._left_out), self._considered, state.nodes)
+        result = GangPlacement(self._unplaceable | report.refusals(), report.outcomes())
         if fits:
             self._context.reads.update(best.reads)
             for decision in best.placed.values():
                 assert decision.hold is not None
-                self._context.state.put(keys.hold_key(decision.hold), decision.hold)
+                if not best.in_state:
+                    state.put(keys.hold_key(decision.hold), decision.hold)
                 result.decisions[decision.key] = decision
-        if unplaced := [pod for pod in spec.pods if pod.meta.key not in result.decisions]:
-            result.decisions.update(self._refusals(unplaced, choice, fits))
         return result
 
-    def _choose(self) -> DomainChoice | None:
+    def _meets_gang(self, attempt: GangAttempt) -> bool:
+        return bool(attempt.placed) and self._tree.allows([member.pod for member in attempt.placed])
+
+    def _choose(self) -> GangChoice | None:
         """The best placement, or None if too few members can be placed at all.
 
         Members keep no nominated room from each other. If enough fit without some of the nominated ones, those do keep
         theirs, so the others are placed again.
         """
-        nominated = self._context.state.index(NominationIndex).keys_among(self._spec.pods)
+        nominated = self._context.state.index(NominationIndex).keys_among(self._tree.pods)
         while True:
             context = replace(self._context, ignored_nominations=self._context.ignored_nominations | nominated)
-            if (choice := self._choose_among(self._members(context), context)) is None:
+            members = self._members(context)
+            if (choice := self._choose_among(members, context)) is None:
                 return None
             best = choice.best
             left_out = nominated.difference(member.pod.meta.key for member in best.placed)
-            if not left_out or len(best.placed) < max(self._spec.still_needed, 1):
+            if not left_out or not self._meets_gang(best):
                 # A member that was left out although it has a feasible node might have been part of a better placement.
                 cycles = (CycleState(member.pod, member.cycle.context) for member in self._left_out)
                 choice.proven &= not any(cycle.feasible(self._considered).any() for cycle in cycles)
-                best.refused |= self._left_out
+                best.refused |= {member: refusal for member, refusal in self._left_out.items() if refusal}
                 return choice
             nominated -= left_out
-            self._left_out |= {member: why for member, why in best.refused.items() if member.pod.meta.key in left_out}
+            self._left_out |= {each: best.refused.get(each) for each in members if each.pod.meta.key in left_out}
 
-    def _choose_among(self, members: list[Member], context: Context) -> DomainChoice | None:
-        needed = max(self._spec.still_needed, 1)
-        while len(members) >= needed:
+    def _choose_among(self, members: list[Member], context: Context) -> GangChoice | None:
+        tree, considered = self._tree, self._considered
+        while members and tree.met(tree.counts(member.pod for member in members)).get(tree.root):
             try:
-                analysis = GangAnalysis(members, self._considered, context)
-                key = self._topology_key if self._topology_spec.domain is None else ""
-                return DomainChooser(analysis, self._considered, key, needed, self._candidates).choose()
+                analysis = GangAnalysis(members, considered, context)
+                if self._flat is None:
+                    return NestedChooser(tree, analysis, considered, self._candidates).choose()
+                level = None if self._flat in tree.domain else self._flat.required
+                needed = max(tree.needed[tree.root], 1)
+                return DomainChooser(analysis, considered, level, needed, self._candidates).choose()
             except MemberError as error:
                 self._unplaceable[error.pod.meta.key] = failed(error.pod, CannotEvaluate(str(error)))
                 members = [member for member in members if member.pod is not error.pod]
@@ -143,73 +137,13 @@ class _GangPlacer:
 
     def _members(self, context: Context) -> list[Member]:
         """The members that may still be placed. Nominated ones come first, so that they get their own nodes."""
-        subgroups = (
-            subgroup
-            for subgroup in self._spec.subgroups
-            if subgroup.topology_key and subgroup is not self._topology_spec
-        )
-        subgroup_of = {pod.meta.key: subgroup for subgroup in subgroups for pod in subgroup.pods}
         members, excluded = [], {*self._unplaceable, *(member.pod.meta.key for member in self._left_out)}
-        for pod in sorted(self._spec.pods, key=lambda pod: nominated_node(pod, context.state) is None):
+        for pod in sorted(self._tree.pods, key=lambda pod: nominated_node(pod, context.state) is None):
             if pod.meta.key in excluded:
                 continue
             context.budget.check()
             try:
-                members.append(Member(pod, subgroup_of.get(pod.meta.key), context))
+                members.append(Member(pod, context))
             except (Unschedulable, CannotEvaluate) as error:
                 self._unplaceable[pod.meta.key] = failed(pod, error)
         return members
-
-    def _outcomes(self, choice: DomainChoice, fits: bool) -> list[GangOutcome]:
-        placed, outcomes = {member.pod.meta.key for member in choice.best.placed}, []
-        for spec in (self._spec, *self._spec.subgroups):
-            fitted = spec.already_placed + sum(pod.meta.key in placed for pod in spec.pods)
-            domain = choice.domain if spec is self._topology_spec else choice.best.domains.get(spec, spec.domain)
-            enough = fits and fitted >= max(spec.needed, 1)
-            outcomes.append(GangOutcome(spec.pod_group, enough, spec.needed, fitted, domain or "", spec.topology_key))
-        return outcomes
-
-    def _refusals(self, pods: list[Pod], choice: DomainChoice, fits: bool) -> dict[str, Decision]:
-        """Decisions for the pods that were not placed. One without a refusal of its own cites another member's."""
-        own_refusals = {member.pod.meta.key: refusal for member, refusal in choice.best.refused.items()}
-        first = next((own_refusals[pod.meta.key] for pod in pods if pod.meta.key in own_refusals), None)
-        first = first or next(iter(self._unplaceable.values()), None)
-        summary = self._summary(choice, fits)
-        cause = Cause(CauseCode.GANG, self._spec.pod_group, summary)
-        outcome = Outcome.UNSCHEDULABLE if choice.proven else Outcome.UNDECIDED
-        decisions = {}
-        for pod in pods:
-            key, uid = pod.meta.key, pod.meta.uid
-            decisions[key] = decision = Decision(key, uid, outcome, message=summary, funnel=[(cause, 0)])
-            if (refusal := own_refusals.get(key, first)) is not None:
-                verb = "cannot be judged" if refusal.outcome is Outcome.ERROR else "does not fit"
-                message = f"{summary}. {refusal.key} {verb}: {refusal.message}"
-                funnel = [(cause, 0), *refusal.funnel]
-                decisions[key] = replace(decision, message=message, funnel=funnel, near_misses=refusal.near_misses)
-        return decisions
-
-    def _summary(self, choice: DomainChoice, fits: bool) -> str:
-        """The sentence that begins each refusal. `fits` says that the gang reached its minimum without these pods."""
-        spec, key = self._spec, self._topology_key
-        if spec.impossible_because:
-            return spec.impossible_because
-        needed, fitted = spec.already_placed + spec.still_needed, spec.already_placed + len(choice.best.placed)
-        if len(spec.pods) - len(self._unplaceable) < spec.still_needed:
-            return f"{spec.name} needs {needed} members, and {len(self._unplaceable)} cannot be placed anywhere"
-        where = ""
-        if key:
-            where = f" in any {key}" if choice.domain is None else f" in {key}={choice.domain}"
-        text = f"{fitted} of {spec.already_placed + len(spec.pods)} members of {spec.name} fit{where}"
-        if not fits and needed:
-            text += f", and it needs {needed}"
-        if key and not self._considered.any():
-            text += f"; no node to consider has label {key}" + (f"={choice.domain}" if choice.domain else "")
-        if not choice.proven:
-            if choice.timed_out:
-                limit = _OUT_OF_TIME
-            elif fits or self._left_out:
-                limit = "the search for more was cut short"
-            else:
-                limit = _SEARCH_INCOMPLETE
-            text += f"; more may fit, but {limit}"
-        return text

@@ -1,4 +1,4 @@
-"""How a gang's members constrain each other through host ports, pod affinity, topology spread and PodGroups.
+"""How a gang's members constrain each other through host ports, pod affinity, topology spread and groups.
 
 The plugins still check every placement. What is derived here only speeds up the search: relations for the counting
 bound, the nodes that each shape (a set of interchangeable members) could ever use, and whether the order of placing
@@ -20,12 +20,14 @@ from numpy.typing import NDArray
 
 from moorage_server.model.reasons import CauseCode
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.pod_topology.affinity_terms import PodSelector
 from moorage_server.plugins.pod_topology.domains import Counts, Domains, domains_of, included_domains
 from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.pod_topology.spread_constraints import SpreadRule
 from moorage_server.scheduler.gang.members import MemberShape, errors_attributed_to
-from moorage_server.state.columns import Mask
+from moorage_server.scheduler.gang.tree import GangTree
+from moorage_server.state.columns import Ids, Mask
 
 Column = NDArray[np.integer] | Mask
 _FIXED_BY_OTHER_MEMBERS = (CauseCode.POD_AFFINITY, CauseCode.TOPOLOGY_SPREAD)
@@ -54,12 +56,12 @@ class SpreadCounts:
 
 @dataclass(slots=True, eq=False)
 class Relation:
-    """The members of some shapes must be in different domains of a label, in the same one, or spread over them."""
+    """The members of some shapes must be in different domains, in the same one, or spread over them."""
 
     kind: RelationKind
     shapes: list[MemberShape]
-    key: str
-    """The topology label. If it is empty, each node is a domain."""
+    domains: Ids | None
+    """The number of each row's domain, or zero if it has none. None makes each node a domain."""
     skew: SpreadCounts | None = None
 
 
@@ -69,7 +71,10 @@ class MemberRelations:
     The constructor sets each shape's `allowed`, `may_wait_for_others` and `order_matters`.
     """
 
-    def __init__(self, shapes: Sequence[MemberShape], considered: Mask, context: Context) -> None:
+    def __init__(
+        self, shapes: Sequence[MemberShape], considered: Mask, context: Context, tree: GangTree | None
+    ) -> None:
+        self._tree = tree
         self._shapes, self._context, self._state = shapes, context, context.state
         self._shapes_by_selector: dict[PodSelector | None, list[MemberShape]] = {None: []}
         # A member of higher priority may take room that a nominated pod keeps from the others, so it should go last.
@@ -84,7 +89,7 @@ class MemberRelations:
     def relations(self) -> Iterator[Relation]:
         shapes = self._shapes
         for port in dict.fromkeys(port for shape in shapes for port in shape.pod.ports if port.port > 0):
-            yield Relation(RelationKind.APART, [shape for shape in shapes if port in shape.pod.ports], "")
+            yield Relation(RelationKind.APART, [shape for shape in shapes if port in shape.pod.ports], None)
         # Of the terms that a placed pod imposes on later ones, those without a weight are required anti-affinity.
         for term in dict.fromkeys(each for shape in shapes for each in shape.affinities.for_later_pods):
             if term.weight is None:
@@ -93,7 +98,7 @@ class MemberRelations:
                     for shape in self._shapes_matching(term.pod_selector)
                     if term in shape.affinities.for_later_pods
                 ]
-                yield Relation(RelationKind.APART, repelling, term.topology_key)
+                yield Relation(RelationKind.APART, repelling, self._label(term.topology_key))
         for keys, affinity_selector in dict.fromkeys(map(_required_affinity, shapes)):
             if not any(self._pod_counts(affinity_selector, self._domains(key)).any() for key in keys):
                 matching = self._shapes_matching(affinity_selector)
@@ -106,22 +111,23 @@ class MemberRelations:
                     independent += 1
                 if independent == 1:
                     yield from (
-                        Relation(RelationKind.TOGETHER, list(dict.fromkeys(matching + same_affinity)), key)
+                        Relation(RelationKind.TOGETHER, list(dict.fromkeys(matching + same_affinity)), self._label(key))
                         for key in keys
                     )
         for spread in dict.fromkeys(each for shape in shapes for each in shape.spreads):
             yield self._spread_relation(spread)
-        for subgroup in dict.fromkeys(shape.first.subgroup for shape in shapes):
-            if subgroup is not None:
-                yield Relation(
-                    RelationKind.TOGETHER,
-                    [shape for shape in shapes if shape.first.subgroup is subgroup],
-                    subgroup.topology_key,
-                )
+        within: dict[Group, list[MemberShape]] = {}
+        for shape in shapes:
+            for group in self._tree.path[shape.group] if self._tree and shape.group else ():
+                within.setdefault(group, []).append(shape)
+        for group, own in within.items():
+            if group.required:
+                yield Relation(RelationKind.TOGETHER, own, group.required.ids)
 
     def columns(self) -> Iterator[Column]:
         """Arrays with a value for each node. The members' topology rules cannot tell apart nodes that agree in all."""
-        keys = {subgroup.topology_key for shape in self._shapes if (subgroup := shape.first.subgroup)}
+        yield from self._level_columns()
+        keys: set[str] = set()
         counted: set[tuple[PodSelector | None, Domains]] = set()
         for shape in self._shapes:
             terms = shape.affinities
@@ -131,6 +137,22 @@ class MemberRelations:
         for selector, domains in counted | {(None, self._domains(key)) for key in keys}:
             yield domains.counted
             yield self._pod_counts(selector, domains).take(domains.ids) if domains.one_node_each else domains.ids
+
+    def _level_columns(self) -> Iterator[Column]:
+        if (tree := self._tree) is None:
+            return
+        for level in {level for group in tree.groups for level in group.topology}:
+            if len(level.domains) <= np.count_nonzero(level.ids):
+                yield level.ids
+                continue
+            # Domains of one node each are alike, except for those that have members already.
+            column = np.minimum(level.ids, 1)
+            placed = tree.placed_rows[tree.root]
+            column[placed] += level.ids[placed]
+            yield column
+
+    def _label(self, key: str) -> Ids:
+        return self._state.nodes.label(key).ids
 
     def _mark_order(self, shape: MemberShape) -> None:
         """Set `may_wait_for_others` on this shape, and `order_matters` on it and on the shapes that it depends on."""
@@ -159,12 +181,10 @@ class MemberRelations:
 
     def _allowed_nodes(self, shape: MemberShape, considered: Mask) -> Mask:
         """The nodes that pass every check whose result placing other members cannot improve."""
-        cycle, subgroup = shape.first.cycle, shape.first.subgroup
+        cycle = shape.first.cycle
         mask = self._state.nodes.alive & considered
-        if subgroup is not None:
-            label = self._state.nodes.label(subgroup.topology_key)
-            # A label id of 0 means that the node lacks the label. No node has id -1, so an unknown value matches none.
-            mask &= label.ids != 0 if subgroup.domain is None else label.ids == label.id_of.get(subgroup.domain, -1)
+        if self._tree and shape.group:
+            mask &= self._tree.mask(shape.group)
         if shape.may_wait_for_others:
             for key in (*shape.affinities.required_keys, *(each.constraint.topology_key for each in shape.spreads)):
                 mask &= self._domains(key).labelled
@@ -189,7 +209,10 @@ class MemberRelations:
             constraint.max_skew, self._pod_counts(spread.pod_selector, domains), domains, has_min_domains, unconstrained
         )
         return Relation(
-            RelationKind.SPREAD, [shape for shape in counted if spread in shape.spreads], constraint.topology_key, skew
+            RelationKind.SPREAD,
+            [shape for shape in counted if spread in shape.spreads],
+            self._label(constraint.topology_key),
+            skew,
         )
 
     def _shapes_matching(self, selector: PodSelector | None) -> list[MemberShape]:

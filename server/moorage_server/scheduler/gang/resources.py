@@ -107,7 +107,7 @@ class CountedResources:
         return np.array([numbers.setdefault(layout, len(numbers)) for layout in layouts], np.intp)
 
     def relations(self) -> Iterator[Relation]:
-        """The users of a claim must share a node, unless a device that several nodes reach could serve it."""
+        """The users of a claim must share a node, or a domain such as an NVLink domain whose devices serve it."""
         sharing: dict[str, list[MemberShape]] = {}
         specs: dict[str, ClaimSpec] = {}
         for shape in self._shapes:
@@ -115,25 +115,34 @@ class CountedResources:
                 if self._users[use.key] > 1:
                     sharing.setdefault(use.key, []).append(shape)
                     specs[use.key] = use.spec
-        local = {spec: self._is_local(spec) for spec in set(specs.values())}
-        return (Relation(RelationKind.TOGETHER, shapes, "") for key, shapes in sharing.items() if local[specs[key]])
+        reach = {spec: self._reach(spec) for spec in dict.fromkeys(specs.values())}
+        return (Relation(RelationKind.TOGETHER, shapes, reach[specs[key]]) for key, shapes in sharing.items())
 
-    def _is_local(self, spec: ClaimSpec) -> bool:
-        """Whether some request of the claim can be served only by devices that are local to a node."""
+    def _reach(self, spec: ClaimSpec) -> Ids | None:
+        """A number for each row, which differs between nodes that cannot share the claim. None if no two can."""
+        if not spec.requests:
+            return np.ones(len(self.usable), np.int32)
         if not self._has_shared_pools:
-            return bool(spec.requests)
+            return None
         demand = self._device_index.demand((spec,))
-        served_by_shared: set[int] = set()
+        # Each node starts alone, and is merged with those that reach a shared device that could serve the claim.
+        numbers = np.arange(1, len(self.usable) + 1, dtype=np.int32)
+        first_rows: dict[Hashable, int] = {}
         for layout, alike in self._group_by_devices(self.usable.nonzero()[0]):
             node_devices = self._device_index.node_devices(demand, alike[0])
-            for number, request in enumerate(demand.requests):
-                if any(
-                    layout[section]
+            shared = [
+                {
+                    section.label(index)
                     for subrequest in request.subrequests
-                    for section, _ in node_devices.usable(subrequest)
-                ):
-                    served_by_shared.add(number)
-        return len(served_by_shared) < len(demand.requests)
+                    for number, index in node_devices.usable(subrequest)
+                    if (section := layout[number])
+                }
+                for request in demand.requests
+            ]
+            if all(shared):
+                others = [first_rows.setdefault(device, alike[0]) for device in shared[0]]
+                numbers[np.isin(numbers, numbers[alike + others])] = numbers[alike[0]]
+        return numbers
 
     def _node_resources(self) -> Iterator[CountedResource]:
         state = self._context.state

@@ -32,8 +32,12 @@ from moorage_server.scheduler.gang.analysis import GangAnalysis
 from moorage_server.scheduler.gang.joint_devices import ChosenDevices
 from moorage_server.scheduler.gang.members import Member, MemberShape, errors_attributed_to
 from moorage_server.scheduler.gang.resources import Rows
+from moorage_server.scheduler.gang.tree import Cost
 from moorage_server.state import keys
 from moorage_server.state.columns import Mask
+
+OPTIONAL_STEPS = 1000
+"""The search steps that may be spent where a proof does not depend on them, such as to improve on a placement."""
 
 
 @dataclass(slots=True)
@@ -58,8 +62,11 @@ class GangSearch:
     `rows` are the domain's nodes, as indexes in the cluster's NumPy arrays. A position is an index into `rows`.
     """
 
-    def __init__(self, analysis: GangAnalysis, rows: Rows, target: int, step_limit: StepLimit) -> None:
-        self._target = target
+    def __init__(
+        self, analysis: GangAnalysis, rows: Rows, target: int, step_limit: StepLimit, to_beat: Cost | None = None
+    ) -> None:
+        """If the analysis has a tree, a plan must also meet its groups, and cost less than `to_beat`."""
+        self._target, self._to_beat = target, to_beat
         self._analysis, self._rows, self._step_limit = analysis, rows, step_limit
         self._context = replace(analysis.context, reads=set())
         self._bound = analysis.bound(rows)
@@ -81,10 +88,10 @@ class GangSearch:
         """If no plan was found, whether that proves that there is none."""
 
     def find(self) -> GangPlan | None:
-        """A plan that places the target number of members, or None."""
+        """A plan that places at least the target number of members, or None."""
         if not self._may_reach_target():
             return None
-        target, devices = self._target, self._analysis.devices
+        devices = self._analysis.devices
         self._initial_classes = self._analysis.equivalence_classes(self._rows)
         self._classes = self._initial_classes.copy()
         devices.clear()
@@ -96,12 +103,12 @@ class GangSearch:
             # A stack of generators, since a gang may have more members than Python's recursion limit.
             stack = [self._branches()]
             try:
-                while stack and len(self._steps) < target and self._step_limit.steps > 0:
+                while stack and not self._is_complete() and self._step_limit.steps > 0:
                     if next(stack[-1], False):
                         stack.append(self._branches())
                     else:
                         stack.pop()
-                if len(self._steps) == target:
+                if self._is_complete():
                     return GangPlan(self._steps.copy(), devices.chosen(self._steps))
                 self.proven &= not stack and not devices.refusal_is_uncertain
                 return None
@@ -146,7 +153,33 @@ class GangSearch:
         self._bound.limits[shape.index] = np.where(where, 0, self._bound.limits[shape.index])
 
     def _may_reach_target(self) -> bool:
-        return bool(len(self._steps) + self._bound.max_members()[0] >= self._target)
+        bound, tree = self._bound, self._analysis.tree
+        most = len(self._steps) + int(bound.max_members()[0])
+        if tree is None or most < self._target:
+            return most >= self._target
+        placed = tree.counts(member.pod for member, _ in self._steps)
+        possible = placed.copy()
+        for shape in self._shapes:
+            if left := bound.left[shape.index]:
+                possible[tree.group_of(shape.pod)] += min(left, int(bound.room(shape).sum()))
+        met = tree.met(possible)
+        if not all(each in met for group in (tree.root, *placed) for each in tree.path[group]):
+            return False
+        most = min(most, met[tree.root])
+        # Placing more members never lowers the number of domains.
+        return most >= self._target and self._beats(len(tree.pods) - most)
+
+    def _is_complete(self) -> bool:
+        if (tree := self._analysis.tree) is None or len(self._steps) < self._target:
+            return len(self._steps) >= self._target
+        return tree.allows([member.pod for member, _ in self._steps]) and self._beats(len(tree.pods) - len(self._steps))
+
+    def _beats(self, left_out: int) -> bool:
+        """Whether the domains used so far, with so many pods left out, are better than the placement to beat."""
+        if self._to_beat is None or (tree := self._analysis.tree) is None:
+            return True
+        cost = tree.cost([(member.pod, row) for member, row in self._steps])
+        return replace(cost, left_out=left_out) < self._to_beat
 
     def _candidate_positions(self, shape: MemberShape, cycle: CycleState) -> list[int]:
         """One feasible position of each equivalence class, fullest first."""

@@ -20,6 +20,8 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PodGroup
 from moorage_server.model.reasons import Unschedulable
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.gangs.groups import Group
+from moorage_server.plugins.gangs.topology import label_levels
 from moorage_server.scheduler.demand import Gang
 from moorage_server.scheduler.eviction import placed_on
 from moorage_server.state import keys
@@ -57,6 +59,20 @@ class GangSpec:
     def still_needed(self) -> int:
         """How many of `pods` must fit."""
         return max(self.needed - self.already_placed, 0, *(subgroup.still_needed for subgroup in self.subgroups))
+
+
+def as_group(spec: GangSpec, context: Context) -> Group:
+    """The same gang as a tree of groups."""
+    group = Group(spec.name, min_pods=spec.needed, succeeded=spec.already_placed, pod_group=spec.pod_group)
+    group.subgroups = [as_group(subgroup, context) for subgroup in spec.subgroups]
+    group.min_subgroups, group.impossible_because = len(group.subgroups), spec.impossible_because
+    within = {pod.meta.key for subgroup in spec.subgroups for pod in subgroup.pods}
+    group.pods = [pod for pod in spec.pods if pod.meta.key not in within]
+    group.min_pods += group.already_counted - spec.already_placed
+    if spec.topology_key:
+        levels = label_levels(context, spec.topology_key)
+        group.topology, group.required, group.domain = levels.topology, levels.required, spec.domain
+    return group
 
 
 def group_of(pod: Pod, context: Context) -> PodGroup | None:

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from moorage_server.model.placement_policy import Policy
-from moorage_server.scheduler.gang.topology import DomainChooser
+from moorage_server.scheduler.gang.flat import DomainChooser
 from tests.server.scheduler.gang.builders import RACK, decide, devices_of, nodes_of, state_of, verdicts
 from tests.support.objects import DRIVER, HOSTNAME, ZONE, a_claim, a_class, a_device, a_node, a_request, a_slice
 from tests.support.topology import constraint, having, pod, term

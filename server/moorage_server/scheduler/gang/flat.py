@@ -1,4 +1,4 @@
-"""Chooses the topology domain for a gang: the one where the most members fit, and of those the tightest.
+"""Places a gang with one minimum and at most one level: in the domain where the most members fit, then the tightest.
 
 A domain is the nodes that share a value of the gang's topology label, such as a rack. The tightest has the least room
 to spare, which keeps large domains free for large gangs. Each domain that the counting bound (an upper bound on how
@@ -20,52 +20,42 @@ from dataclasses import dataclass
 import numpy as np
 
 from moorage_server.model.search_budget import OutOfTime
+from moorage_server.plugins.gangs.groups import Level
 from moorage_server.scheduler.cycle import nominated_node
 from moorage_server.scheduler.gang.analysis import GangAnalysis
-from moorage_server.scheduler.gang.attempts import GangAttempt, try_placing
+from moorage_server.scheduler.gang.attempts import CLOSEST_DOMAINS, GangAttempt, GangChoice, Shortfall, try_placing
 from moorage_server.scheduler.gang.members import Member
-from moorage_server.scheduler.gang.search import GangPlan, GangSearch, StepLimit
+from moorage_server.scheduler.gang.search import OPTIONAL_STEPS, GangPlan, GangSearch, StepLimit
 from moorage_server.state.columns import Mask
-
-_OPTIONAL_STEPS = 1000
-"""The search steps that may be spent before every domain has had a greedy attempt, or to improve on a placement."""
 
 
 @dataclass(slots=True, eq=False)
 class _CandidateDomain:
-    name: str | None
-    """The label's value. None stands for all the nodes that are considered."""
+    number: int
+    """Its number in the level. Zero stands for all the nodes that are considered."""
     max_members: int
     """An upper bound on how many members fit. It is lowered as searches prove more."""
     rank: int = 0
     """Its place in the order of preference: those to which the most members are nominated, and then the tightest."""
-    tried: bool = False
+    attempt: GangAttempt | None = None
+    """The one that placed the most members in it."""
     exhausted: bool = False
     """Searching it again would find and prove nothing more."""
 
 
-@dataclass(slots=True)
-class DomainChoice:
-    best: GangAttempt
-    """The attempt that placed the most members. They may still be too few."""
-    domain: str | None
-    proven: bool
-    """It is proven that no domain takes enough members or, if `best` has enough, that none takes more."""
-    timed_out: bool
-
-
 class DomainChooser:
-    def __init__(self, analysis: GangAnalysis, considered: Mask, key: str, needed: int, candidates: int) -> None:
-        """With an empty topology `key`, the considered nodes are one domain. `needed` members must fit."""
-        self._analysis, self._considered, self._topology_key = analysis, considered, key
+    def __init__(
+        self, analysis: GangAnalysis, considered: Mask, level: Level | None, needed: int, candidates: int
+    ) -> None:
+        """Without a level, the considered nodes are one domain. `needed` members must fit."""
+        self._analysis, self._considered, self._level = analysis, considered, level
         self._needed, self._candidates = needed, candidates
-        self._nodes = analysis.context.state.nodes
-        self._domains = [_CandidateDomain(None, len(analysis.members))]
+        self._domains = [_CandidateDomain(0, len(analysis.members))]
         self._best: tuple[GangAttempt, _CandidateDomain] | None = None
-        self._step_limit = StepLimit(_OPTIONAL_STEPS + 2 * len(analysis.members))
+        self._step_limit = StepLimit(OPTIONAL_STEPS + 2 * len(analysis.members))
         self._bounds_tightened = False
 
-    def choose(self) -> DomainChoice:
+    def choose(self) -> GangChoice:
         """The best placement that is found in the time allowed. Raises MemberError. Leaves the state as it was."""
         timed_out = True
         with suppress(OutOfTime):
@@ -73,8 +63,7 @@ class DomainChooser:
             timed_out = False
         target = max(self._needed, self._fitted + 1)
         proven = all(domain.max_members < target for domain in self._domains)
-        best, domain = self._best or (GangAttempt(), _CandidateDomain(None, 0))
-        return DomainChoice(best, domain.name, proven, timed_out)
+        return GangChoice(self._best[0] if self._best else GangAttempt(), proven, timed_out, closest=self._closest())
 
     @property
     def _fitted(self) -> int:
@@ -82,8 +71,8 @@ class DomainChooser:
         return len(self._best[0].placed) if self._best else 0
 
     def _explore(self) -> None:
-        if self._topology_key:
-            self._rank_domains()
+        if self._level:
+            self._rank_domains(self._level)
         for domain in self._domains:
             self._try_domain(domain)
         for domain in self._domains:
@@ -93,20 +82,20 @@ class DomainChooser:
         if self._fitted < self._needed:
             self._attempt_closest()
 
-    def _rank_domains(self) -> None:
+    def _rank_domains(self, level: Level) -> None:
         """Rank the domains, and order them for trying: the highest bound first, and then by rank."""
-        rows, label = self._analysis.rows(self._considered), self._nodes.label(self._topology_key)
-        values, numbers = np.unique(label.ids[rows], return_inverse=True)
-        bound = self._analysis.bound(rows, numbers)
-        names = [label.values[value] for value in values.tolist()]
+        rows = self._analysis.rows(self._considered)
+        numbers, indexes = np.unique(level.ids[rows], return_inverse=True)
+        bound = self._analysis.bound(rows, indexes)
         scarcest, overall = bound.gangs_that_fit()
         nodes = (nominated_node(member.pod, self._analysis.context.state) for member in self._analysis.members)
-        nominated = Counter(node.existing.meta.labels.get(self._topology_key) for node in nodes if node is not None)
-        ranked = sorted(zip(scarcest.tolist(), overall.tolist(), names, bound.max_members().tolist(), strict=False))
+        nominated = Counter(level.ids.item(node.row) for node in nodes if node is not None)
+        columns = (scarcest, overall, numbers, bound.max_members())
+        ranked = sorted(zip(*(column.tolist() for column in columns), strict=False))
         if nominated:
             ranked.sort(key=lambda domain: -nominated[domain[2]])
         self._domains = [
-            _CandidateDomain(name, int(max_members), rank) for rank, (_, _, name, max_members) in enumerate(ranked)
+            _CandidateDomain(number, int(max_members), rank) for rank, (_, _, number, max_members) in enumerate(ranked)
         ]
         self._domains.sort(key=lambda domain: -domain.max_members)
 
@@ -115,16 +104,14 @@ class DomainChooser:
         if self._bounds_tightened:
             return
         self._bounds_tightened = True
-        analysis, label = self._analysis, self._nodes.label(self._topology_key) if self._topology_key else None
+        analysis, level = self._analysis, self._level
         analysis.tighten_limits()
         rows = analysis.rows(self._considered)
         max_members = analysis.bound(
-            rows, label.ids[rows].astype(np.intp) if label else np.zeros_like(rows)
+            rows, level.ids[rows].astype(np.intp) if level else np.zeros_like(rows)
         ).max_members()
         for domain in self._domains:
-            domain.max_members = min(
-                domain.max_members, analysis.max_members, int(max_members[label.id_of[domain.name] if label else 0])
-            )
+            domain.max_members = min(domain.max_members, analysis.max_members, int(max_members[domain.number]))
 
     def _target(self, domain: _CandidateDomain) -> int:
         """How many members must fit in a domain for it to be the best so far."""
@@ -161,7 +148,7 @@ class DomainChooser:
             search = GangSearch(self._analysis, self._analysis.rows(self._mask(domain)), target, self._step_limit)
             if (plan := search.find()) is not None:
                 domain.exhausted = self._attempt(domain, self._analysis.members, plan) < target
-                self._step_limit.steps = min(self._step_limit.steps, _OPTIONAL_STEPS)
+                self._step_limit.steps = min(self._step_limit.steps, OPTIONAL_STEPS)
             elif search.proven:
                 domain.max_members = target - 1
             else:
@@ -169,20 +156,38 @@ class DomainChooser:
                 domain.exhausted = self._step_limit.steps > 0
 
     def _attempt_closest(self) -> None:
-        """Make sure that the domain that came closest has had an attempt, so that the refusal can describe it."""
+        """Make sure that the domains that came closest have had an attempt, so that the refusal can describe them."""
         if not any(domain.max_members for domain in self._domains):
             if self._best is None:
-                self._attempt(_CandidateDomain(None, 0), self._analysis.members)
+                self._attempt(_CandidateDomain(0, 0), self._analysis.members)
             return
-        closest = max(self._domains, key=lambda domain: (domain.max_members, domain.rank))
-        if not closest.tried:
-            self._attempt(closest, self._analysis.members)
+        for domain in sorted(self._domains, key=lambda domain: (-domain.max_members, -domain.rank))[:CLOSEST_DOMAINS]:
+            if domain.max_members and domain.attempt is None:
+                self._attempt(domain, self._analysis.members)
+
+    def _closest(self) -> list[Shortfall]:
+        """The best attempt, and the next best in other domains."""
+        if self._best is None:
+            return []
+        others = [
+            (domain.attempt, domain) for domain in self._domains if domain.attempt and domain is not self._best[1]
+        ]
+        others.sort(key=lambda each: (-len(each[0].placed), each[1].rank))
+        return [
+            Shortfall(
+                self._level.domains[domain.number] if self._level and domain.number else None,
+                len(attempt.placed),
+                next(iter(attempt.refused.values()), None),
+            )
+            for attempt, domain in (self._best, *others[: CLOSEST_DOMAINS - 1])
+        ]
 
     def _attempt(self, domain: _CandidateDomain, order: Sequence[Member], plan: GangPlan | None = None) -> int:
         """Place members greedily, keep the result if it is the best so far, and return how many fitted."""
-        domain.tried = True
         result = try_placing(self._analysis, order, self._mask(domain), self._candidates, plan)
         fitted = len(result.placed)
+        if domain.attempt is None or fitted > len(domain.attempt.placed):
+            domain.attempt = result
         if self._fitted >= self._needed:
             # Enough members fit already, so this attempt was optional work and counts toward the step limit.
             self._step_limit.steps -= fitted + 1
@@ -191,8 +196,7 @@ class DomainChooser:
         return fitted
 
     def _mask(self, domain: _CandidateDomain) -> Mask:
-        if domain.name is None:
+        if self._level is None or not domain.number:
             return self._considered
-        label = self._nodes.label(self._topology_key)
-        mask: Mask = self._considered & (label.ids == label.id_of[domain.name])
+        mask: Mask = self._considered & (self._level.ids == domain.number)
         return mask

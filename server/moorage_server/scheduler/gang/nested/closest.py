@@ -1,0 +1,96 @@
+"""Works out what to say about the members of a nested gang that got no place.
+
+If the gang is not met, that is the group that falls short, the domains in which it came closest, and why its next
+member does not fit there. A branch is a group with its parts, the sets of members that counting cannot tell apart.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from moorage_server.scheduler.cycle import decide
+from moorage_server.scheduler.decision import Decision
+from moorage_server.scheduler.gang.attempts import CLOSEST_DOMAINS, GangAttempt, GangChoice, Shortfall
+from moorage_server.scheduler.gang.members import Member, MemberShape
+from moorage_server.scheduler.gang.nested.carry_out import PlanRunner
+from moorage_server.scheduler.gang.nested.parts import Branch
+from moorage_server.scheduler.gang.nested.room import CountedRoom
+from moorage_server.scheduler.gang.nested.sequential import SequentialPlanner
+from moorage_server.state import keys
+from moorage_server.state.columns import Mask
+from moorage_server.state.records import Outcome
+
+
+class ClosestDomains:
+    def __init__(self, room: CountedRoom, root: Branch, considered: Mask) -> None:
+        self._room, self._tree, self._analysis = room, room.tree, room.analysis
+        self._root, self._considered = root, considered
+        self._state = room.analysis.context.state
+
+    def describe(self, choice: GangChoice) -> None:
+        """Add the refusals of members to the choice and, if it places nothing, the closest domains.
+
+        Raises MemberError and OutOfTime, and leaves the state as it was.
+        """
+        if choice.best.placed:
+            with self._state.fork():
+                for decision in choice.best.placed.values():
+                    assert decision.hold is not None
+                    self._state.put(keys.hold_key(decision.hold), decision.hold)
+                choice.best.refused = self._refusals(self._root, self._considered, choice.best)
+            return
+        branch = self._short_branch(self._root)
+        choice.short_group, level = branch.group, branch.group.required
+        for number in self._roomiest(branch) or [0]:
+            mask = self._considered & (level.ids == number) if level and number else self._considered
+            steps = SequentialPlanner(self._room).fill(branch, mask) if number or not level else []
+            with self._state.fork():
+                attempt = PlanRunner(self._tree, self._analysis, mask, steps, 0).run()
+                refusal = next(iter(self._refusals(branch, mask, attempt).values()), None)
+            name = level.domains[number] if level and number else None
+            choice.closest.append(Shortfall(name, len(attempt.placed), refusal))
+            choice.closest.sort(key=lambda each: -each.fitted)
+
+    def _short_branch(self, branch: Branch) -> Branch:
+        """The outermost group with a required level that cannot be met even alone, or else the innermost without."""
+        group = branch.group
+        if group.required or group.min_subgroups < len(group.subgroups):
+            return branch
+        short = (each for each in branch.branches if SequentialPlanner(self._room).plan(each) is None)
+        below = next(short, None)
+        if below is None and not branch.parts and len(branch.branches) == 1:
+            below = branch.branches[0]
+        return branch if below is None else self._short_branch(below)
+
+    def _roomiest(self, branch: Branch) -> list[int]:
+        """The numbers of the domains, of the branch's required level, that have room for the most members."""
+        room, level = self._room, branch.group.required
+        if level is None:
+            return []
+        fitted = np.zeros(len(level.domains), np.int64)
+        for part in branch.all_parts:
+            for number, count in room.capacities(part, level).items():
+                fitted[number] += part.whole(count)
+        ids = room.ids(level)
+        usable = sorted(set(ids[room.region_of(branch.group)].tolist()), key=lambda number: (-fitted[number], number))
+        return usable[:CLOSEST_DOMAINS]
+
+    def _refusals(self, branch: Branch, mask: Mask, attempt: GangAttempt) -> dict[Member, Decision]:
+        """Why each member that is left out does not fit beside those of the attempt, if its own rules are the cause."""
+        tree, context = self._tree, replace(self._analysis.context, reads=set())
+        rows = tree.rows_by_group(attempt.places(self._state.nodes))
+        decisions: dict[tuple[MemberShape, bytes], Decision] = {}
+        refusals = {}
+        for member in (member for part in branch.all_parts for member in part.members if member not in attempt.placed):
+            own = mask & tree.mask(group := tree.group_of(member.pod))
+            for each in tree.path[group]:
+                if each.required and rows[each]:
+                    own &= each.required.ids == each.required.ids[rows[each][0]]
+            if (key := (self._analysis.shape_of[member], own.tobytes())) not in decisions:
+                context.budget.check()
+                decisions[key] = decide(member.pod, context, own)
+            if decisions[key].outcome is Outcome.UNSCHEDULABLE:
+                refusals[member] = decisions[key]
+        return refusals

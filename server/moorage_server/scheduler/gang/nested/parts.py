@@ -1,0 +1,106 @@
+"""A gang's tree in the form in which it is counted: members that counting cannot tell apart are one part.
+
+A shape is a set of interchangeable members. Shapes that differ only in what is not counted, such as the names of their
+volumes, are counted as one. A slice is a subgroup whose pods must all be in one domain, and equal slices are one part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+from moorage_server.plugins.gangs.groups import Group, Level
+from moorage_server.scheduler.gang.analysis import GangAnalysis
+from moorage_server.scheduler.gang.members import Member, MemberShape
+from moorage_server.scheduler.gang.tree import GangTree
+
+Slices = tuple[tuple[Level, int], ...]
+"""Levels, each with a size. A part's pods in any domain of the level must be a multiple of the size."""
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """A group's own members of one shape, or the members of its equal subgroups."""
+
+    shape: MemberShape
+    members: list[Member]
+    """In order of rank."""
+    levels: tuple[Level, ...]
+    """The topology of which it should take the fewest domains."""
+    slices: Slices = ()
+    subgroup_size: int = 0
+    """The size of each of the subgroups that it stands for, which are placed whole. Zero for a group's own members."""
+
+    def whole(self, count: int) -> int:
+        """The most members, up to `count`, that can be placed without the rest."""
+        count = min(count, len(self.members))
+        return count - count % (self.subgroup_size or 1)
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    """A group, with its members as parts and with the subgroups that are not within those."""
+
+    group: Group
+    levels: tuple[Level, ...]
+    parts: list[Part] = field(default_factory=list)
+    branches: list[Branch] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Branch]:
+        yield self
+        for branch in self.branches:
+            yield from branch.walk()
+
+    @property
+    def all_parts(self) -> list[Part]:
+        return [part for branch in self.walk() for part in branch.parts]
+
+
+class PartBuilder:
+    """With `keep_costs`, a group whose own domains add to a placement's cost stays a branch."""
+
+    def __init__(self, tree: GangTree, analysis: GangAnalysis, keep_costs: bool) -> None:
+        self._tree, self._shape_of = tree, analysis.counted_shapes
+        self._members = {member.pod.meta.key: member for member in analysis.members}
+        self._kept = {*tree.outermost, *tree.preferring} if keep_costs else set()
+
+    def branch(self, group: Group, levels: tuple[Level, ...] = ()) -> Branch:
+        levels = group.topology if group in self._kept or not levels else levels
+        branch = Branch(group, levels, self._own_parts(group, levels))
+        equal: dict[Hashable, Part] = {}
+        for subgroup in group.subgroups:
+            if (part := self._as_part(subgroup, levels)) is None:
+                branch.branches.append(self.branch(subgroup, levels))
+            elif (first := equal.setdefault(_likeness(part), part)) is not part:
+                first.members += part.members
+        branch.parts += equal.values()
+        return branch
+
+    def _own_parts(self, group: Group, levels: tuple[Level, ...]) -> list[Part]:
+        by_shape: dict[MemberShape, list[Member]] = {}
+        for pod in group.pods:
+            if member := self._members.get(pod.meta.key):
+                by_shape.setdefault(self._shape_of[member], []).append(member)
+        return [Part(shape, members, levels) for shape, members in by_shape.items()]
+
+    def _as_part(self, group: Group, levels: tuple[Level, ...]) -> Part | None:
+        """The group as one part, if it needs all its pods, has no others, and they are alike throughout."""
+        tree, levels = self._tree, levels or group.topology
+        size = tree.size[group]
+        if group in self._kept or group in tree.impossible or group in tree.domain or tree.already_counted[group]:
+            return None
+        if tree.needed[group] != size or group.min_subgroups > len(group.subgroups):
+            return None
+        if group.topology not in ((), levels):
+            return None
+        below = [self._as_part(subgroup, levels) for subgroup in group.subgroups]
+        parts = [*self._own_parts(group, levels), *filter(None, below)]
+        members = [member for part in parts for member in part.members]
+        if None in below or len(members) != size or len(set(map(_likeness, parts))) != 1:
+            return None
+        own_slice = ((group.required, size),) if group.required else ()
+        return Part(parts[0].shape, members, parts[0].levels, own_slice + parts[0].slices, size)
+
+
+def _likeness(part: Part) -> Hashable:
+    return part.shape, part.levels, part.slices, part.subgroup_size
