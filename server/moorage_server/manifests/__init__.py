@@ -7,7 +7,7 @@ an object from its stored bytes.
 
 from moorage_server.manifests.admission import POD_CLAIM_ANNOTATION, admit, claim_from_template
 from moorage_server.manifests.claims import read_allocation
-from moorage_server.manifests.demand import MAX_DEMAND_PODS, read_demand
+from moorage_server.manifests.demand import read_demand
 from moorage_server.manifests.limits import MAX_REQUEST_OBJECTS, MAX_TEXT_BYTES
 from moorage_server.manifests.objects import (
     API_VERSIONS,
@@ -23,6 +23,7 @@ from moorage_server.manifests.objects import (
 from moorage_server.manifests.pod_fields import POD_SPEC_FIELDS, Treatment
 from moorage_server.manifests.selectors import read_expression, read_label_selector, read_taint
 from moorage_server.manifests.text import flatten, parse_text
+from moorage_server.manifests.workloads.totals import MAX_DEMAND_PODS
 from moorage_server.model.errors import InvalidInput
 
 __all__ = [

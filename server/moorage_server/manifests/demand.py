@@ -18,7 +18,6 @@ from moorage_server.manifests.workloads.base import Workload, new_workload
 from moorage_server.manifests.workloads.expansion import expand
 from moorage_server.manifests.workloads.kinds import WORKLOAD_KINDS, refuse_misspelt_workload
 from moorage_server.manifests.workloads.pod_parts import MAX_NAME_PREFIX, short_digest
-from moorage_server.manifests.workloads.totals import MAX_DEMAND_PODS as MAX_DEMAND_PODS
 from moorage_server.manifests.workloads.totals import DemandTotals
 from moorage_server.model.base import Json, KubeObject
 from moorage_server.model.errors import InvalidInput, quote

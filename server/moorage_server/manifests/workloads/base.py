@@ -39,6 +39,8 @@ class Role:
     pod: Json
     """The manifest that each pod is copied from."""
     count: int = 0
+    spare: int = 0
+    """How many of these pods the workload can start without."""
     finish: Callable[[DraftPod, int, int], None] | None = None
     """Gives a pod its name and its own labels, from the number of its gang and its index among this role's pods."""
     volume_claims: dict[str, Json] = field(default_factory=dict)
@@ -74,7 +76,7 @@ class Workload:
     gangs: int = 1
     """How many times the roles are repeated. Only a LeaderWorkerSet has several gangs."""
     minimum: int | None = None
-    """How many pods of a gang must fit. None means all of them."""
+    """How many pods of a gang must fit, of whichever roles. None means all but the roles' spare pods."""
     objects: list[Json] = field(default_factory=list)
     """Other objects that the controller creates, such as volume claims that all the pods share."""
     kubernetes_group: Json | None = None

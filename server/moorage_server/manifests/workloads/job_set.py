@@ -16,6 +16,7 @@ from moorage_server.manifests.workloads.pod_parts import (
     unique_key,
 )
 from moorage_server.model.base import Json
+from moorage_server.model.errors import quote
 
 _PREFIX = "jobset.sigs.k8s.io/"
 _ALPHA = "alpha.jobset.sigs.k8s.io/"
@@ -39,24 +40,25 @@ def add_jobs(workload: Workload, spec: Fields) -> None:
     claims = read_claim_templates(templates, workload.meta, {})
     workload.totals.add(0, volume_claims=len(claims))
     workload.objects += [named(claim, f"{volume}-{workload.meta.name}") for volume, claim in claims.items()]
-    jobs_by_group: Counter[str] = Counter()
+    earlier_jobs: Counter[str | None] = Counter()
     for job in jobs:
-        _add_replicated_job(workload, job, claims, jobs_by_group)
+        _add_replicated_job(workload, job, claims, earlier_jobs)
 
 
-def _add_replicated_job(workload: Workload, job: Fields, claims: Json, jobs_by_group: Counter[str]) -> None:
-    """`jobs_by_group` counts the Jobs that come before these, from which their indexes follow."""
+def _add_replicated_job(workload: Workload, job: Fields, claims: Json, earlier_jobs: Counter[str | None]) -> None:
+    """`earlier_jobs` counts the Jobs before these, by group and under None in all. Their indexes follow from it."""
     job.allow_only({"name", "groupName", "template", "replicas", "dependsOn"})
     name, replicas = workload.name_for_labels(), job.integer("replicas", default=1)
     spec = job.child("template").child("spec")
     refuse_scheduling(spec, "remove it, and give the JobSet a Kueue queue or the pods a PodGroup")
     role = workload.read_role(job.text("name"), spec)
     role.pods_per_job, indexed = read_job_size(spec, default_mode="Indexed")
-    if len(f"{name}-{role.name}-{max(replicas - 1, 0)}") > 63:
-        job.refuse("name", "makes the names of its Jobs longer than 63 characters", "shorten it or the workload's name")
+    if (length := len(f"{name}-{role.name}-{max(replicas - 1, 0)}")) > 63:
+        problem = f"{quote(role.name)} gives its Jobs names of {length} characters"
+        job.refuse("name", problem, "shorten it or the workload's name, to make at most 63")
     group = job.optional_name("groupName", LABEL_VALUE) or "default"
-    first_global, first_in_group = jobs_by_group.total(), jobs_by_group[group]
-    jobs_by_group[group] += replicas
+    first_global, first_in_group = earlier_jobs[None], earlier_jobs[group]
+    earlier_jobs.update({None: replicas, group: replicas})
     shared = {
         "jobset-name": name,
         "replicatedjob-name": role.name,

@@ -38,6 +38,7 @@ WORKLOAD_KINDS: Mapping[tuple[str, str], WorkloadKind] = {
     (train_job.API_VERSION, "TrainJob"): WorkloadKind(None, own_gang=True),
     ("ray.io/v1", "RayCluster"): WorkloadKind(ray.read_ray_cluster, own_gang=True),
     ("ray.io/v1", "RayJob"): WorkloadKind(ray.read_ray_job, own_gang=True),
+    ("ray.io/v1", "RayService"): WorkloadKind(ray.read_ray_service, own_gang=True),
     ("batch.volcano.sh/v1alpha1", "Job"): WorkloadKind(read_volcano_job),
 }
 """By apiVersion and kind."""

@@ -1,4 +1,4 @@
-"""RayClusters, which have a head and groups of workers, and RayJobs, which start a cluster and submit a job to it."""
+"""RayClusters, which have a head and groups of workers, and RayJobs and RayServices, which each start a cluster."""
 
 from __future__ import annotations
 
@@ -32,22 +32,24 @@ _SUBMITTER = container("ray-job-submitter", "500m", "200Mi")
 
 
 def read_ray_cluster(workload: Workload) -> None:
-    spare = _add_cluster(workload, workload.spec, [])
-    workload.minimum = workload.size - spare
+    _add_cluster(workload, workload.spec, [])
+
+
+def read_ray_service(workload: Workload) -> None:
+    workload.spec.require("rayClusterConfig")
+    _add_cluster(workload, workload.spec.child("rayClusterConfig"), [])
 
 
 def read_ray_job(workload: Workload) -> None:
     spec = workload.spec
     spec.allow_only(_JOB_FIELDS)
     mode = spec.enum("submissionMode", _SUBMISSION_MODES, "K8sJobMode")
-    spare = 0
     # With a selector, the job runs on a cluster that exists already.
     if not spec.child("clusterSelector").values:
         spec.require("rayClusterSpec")
-        spare = _add_cluster(workload, spec.child("rayClusterSpec"), [_SUBMITTER] if mode == "SidecarMode" else [])
+        _add_cluster(workload, spec.child("rayClusterSpec"), [_SUBMITTER] if mode == "SidecarMode" else [])
     if mode == "K8sJobMode":
         _add_submitter(workload)
-    workload.minimum = workload.size - spare
 
 
 def _add_submitter(workload: Workload) -> None:
@@ -63,8 +65,7 @@ def _add_submitter(workload: Workload) -> None:
     workload.add(role, 1, finish)
 
 
-def _add_cluster(workload: Workload, spec: Fields, head_sidecars: list[Json]) -> int:
-    """Add the head and the workers. Returns how many of the workers the autoscaler can do without."""
+def _add_cluster(workload: Workload, spec: Fields, head_sidecars: list[Json]) -> None:
     spec.allow_only(_CLUSTER_FIELDS)
     _refuse_embedded_storage(spec.child("gcsFaultToleranceOptions"))
     sidecars = []
@@ -76,8 +77,8 @@ def _add_cluster(workload: Workload, spec: Fields, head_sidecars: list[Json]) ->
     _add_head(workload, spec, head_sidecars + sidecars)
     groups = spec.children("workerGroupSpecs")
     spec.require_unique("workerGroupSpecs", [group.name("groupName", LABEL_VALUE) for group in groups])
-    above_minimum = sum(_add_workers(workload, group, sidecars) for group in groups)
-    return above_minimum if autoscaling else 0
+    for group in groups:
+        _add_workers(workload, group, sidecars, autoscaling)
 
 
 def _refuse_embedded_storage(options: Fields) -> None:
@@ -105,8 +106,7 @@ def _add_head(workload: Workload, spec: Fields, sidecars: list[Json]) -> None:
     workload.add(role, 1, finish)
 
 
-def _add_workers(workload: Workload, group: Fields, sidecars: list[Json]) -> int:
-    """Add one group of workers. Returns how many pods it has above its minReplicas."""
+def _add_workers(workload: Workload, group: Fields, sidecars: list[Json], autoscaling: bool) -> None:
     group.allow_only(_WORKER_FIELDS)
     name, hosts = group.text("groupName"), group.integer("numOfHosts", default=1)
     least = group.integer("minReplicas", default=0)
@@ -127,8 +127,8 @@ def _add_workers(workload: Workload, group: Fields, sidecars: list[Json]) -> int
             pod.labels["ray.io/worker-group-replica-name"] = f"{name[:57]}-{replica}"
             pod.labels["ray.io/replica-host-index"] = str(host)
 
+    role.spare = (replicas - least) * hosts if autoscaling else 0
     workload.add(role, replicas * hosts, finish)
-    return (replicas - least) * hosts
 
 
 def _read_role(workload: Workload, group: Fields, node_type: str, group_name: str) -> Role:

@@ -29,7 +29,11 @@ _TRAINER_FIELDS = frozenset({"numNodes", "resourcesPerNode", "numProcPerNode", "
 _STEP_LABEL = "trainer.kubeflow.org/trainjob-ancestor-step"
 _NODE = "node"
 """The name of the container that trains, and of the workers' Job in an MPI runtime."""
-_MERGED_BY_NAME = frozenset({"replicatedJobs", "containers", "initContainers", "volumes", "schedulingGates"})
+_MERGE_KEYS: Mapping[object, str] = {
+    **dict.fromkeys(("replicatedJobs", "containers", "initContainers", "volumes", "schedulingGates"), "name"),
+    "volumeMounts": "mountPath",
+}
+"""The lists that a patch merges entry by entry, with the field that identifies an entry."""
 _MAX_PATCHES = 100
 
 
@@ -117,15 +121,15 @@ def _sized_job(job: Fields, policy: Fields, nodes: int | None, resources: Json) 
 
 
 def _merged(base: Any, patch: Any, key: object = None) -> Any:
-    """Kubernetes' strategic merge: mappings are merged, some lists are merged by name, and the rest is replaced."""
+    """Kubernetes' strategic merge: mappings are merged, some lists are merged by a key, and the rest is replaced."""
     if type(base) is dict and type(patch) is dict:
         return base | {each: _merged(base.get(each), value, each) for each, value in patch.items()}
-    if key in _MERGED_BY_NAME and _is_named_list(base) and _is_named_list(patch):
-        by_name = {entry["name"]: entry for entry in patch}
-        merged = [_merged(entry, by_name.pop(entry["name"], None)) for entry in base]
-        return merged + list(by_name.values())
+    if (field := _MERGE_KEYS.get(key)) and _all_have(base, field) and _all_have(patch, field):
+        patches = {entry[field]: entry for entry in patch}
+        merged = [_merged(entry, patches.pop(entry[field], None)) for entry in base]
+        return merged + list(patches.values())
     return base if patch is None else patch
 
 
-def _is_named_list(value: object) -> bool:
-    return type(value) is list and all(type(entry) is dict and type(entry.get("name")) is str for entry in value)
+def _all_have(value: object, field: str) -> bool:
+    return type(value) is list and all(type(entry) is dict and type(entry.get(field)) is str for entry in value)

@@ -7,6 +7,7 @@ from moorage_server.manifests.names import DNS_LABEL, LABEL_VALUE, SUBDOMAIN
 from moorage_server.manifests.workloads.base import DraftPod, Workload
 from moorage_server.manifests.workloads.pod_parts import claim_volume, volume_claim
 from moorage_server.model.base import Json
+from moorage_server.model.errors import quote
 
 _PREFIX = "volcano.sh/"
 _SPEC_FIELDS = frozenset({
@@ -92,8 +93,9 @@ def _read_volumes(workload: Workload) -> list[Json]:
 
 
 def _add_task(workload: Workload, name: str, task: Fields, volumes: list[Json]) -> None:
-    if task.text("topologyPolicy", "none") not in ("none", "best-effort"):
-        task.refuse("topologyPolicy", "asks for NUMA alignment, which Moorage cannot evaluate", "remove it")
+    if (policy := task.text("topologyPolicy", "none")) not in ("none", "best-effort"):
+        problem = f"{quote(policy)} asks for NUMA alignment, which Moorage cannot evaluate"
+        task.refuse("topologyPolicy", problem, "remove it")
     role = workload.read_role(name, task)
     labels = {
         "job-name": workload.name_for_labels(),

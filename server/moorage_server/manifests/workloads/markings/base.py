@@ -22,7 +22,11 @@ class DraftGang:
 
     @property
     def minimum(self) -> int:
-        return self.workload.minimum or self.workload.size
+        return self.workload.minimum or sum(role.count - role.spare for role, _ in self.members)
+
+    @property
+    def has_spare_pods(self) -> bool:
+        return any(role.spare for role, _ in self.members)
 
     def has_marking(self, key: str) -> bool:
         """Whether a template has this label or annotation."""

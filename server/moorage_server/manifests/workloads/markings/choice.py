@@ -30,6 +30,7 @@ def mark_gang(gang: DraftGang, kind: WorkloadKind) -> list[Json]:
 
 def _add_labels_and_annotations(gang: DraftGang, kind: WorkloadKind) -> list[Json]:
     groups = volcano.mark(gang)
+    kueue.copy_queue(gang)
     partial = None
     if not kind.independent:
         groups += kai.mark(gang)
@@ -37,6 +38,8 @@ def _add_labels_and_annotations(gang: DraftGang, kind: WorkloadKind) -> list[Jso
         if partial is None:
             kueue.mark(gang)
     if (kind.own_gang or partial) and not _is_marked(gang):
+        if gang.has_spare_pods:
+            return volcano.mark_role_minimums(gang)
         size = str(partial or gang.minimum)
         for pod in gang.pods:
             pod.labels[_OWN_LABEL] = gang.name

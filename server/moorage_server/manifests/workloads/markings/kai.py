@@ -28,10 +28,11 @@ def mark(gang: DraftGang) -> list[Json]:
     annotations = gang.workload.annotations
     constraint = _constraint(gang, annotations, _PREFIX)
     min_member = count_in(annotations, _MIN_MEMBER)
-    subgroups = _subgroups(gang, min_member or gang.minimum)
+    minimum = min_member or _default_minimum(gang)
+    subgroups = _subgroups(gang, minimum)
     if not (constraint or subgroups or min_member):
         return []
-    spec: Json = {"minMember": min_member or gang.minimum}
+    spec: Json = {"minMember": minimum}
     if constraint:
         spec["topologyConstraint"] = constraint
     if subgroups:
@@ -39,6 +40,13 @@ def mark(gang: DraftGang) -> list[Json]:
     for pod in gang.pods:
         pod.annotations[GROUP_ANNOTATION] = gang.name
     return [gang.pod_group("scheduling.run.ai/v2alpha2", spec)]
+
+
+def _default_minimum(gang: DraftGang) -> int:
+    """Only KAI starts an elastic PyTorchJob with its minReplicas."""
+    workload = gang.workload
+    elastic = workload.spec.child("elasticPolicy") if workload.kind == "PyTorchJob" else Fields({})
+    return workload.minimum or elastic.optional_integer("minReplicas") or gang.minimum
 
 
 def _constraint(gang: DraftGang, annotations: Fields, prefix: str) -> Json:

@@ -13,17 +13,22 @@ _MIN_PARALLELISM = _PREFIX + "job-min-parallelism"
 GROUP_LABEL = _PREFIX + "pod-group-name"
 
 
+def copy_queue(gang: DraftGang) -> None:
+    """Give the pods their workload's queue, which leads to their flavor and its Topology."""
+    if queue := gang.workload.meta.labels.get(_QUEUE_LABEL):
+        for pod in gang.pods:
+            pod.labels.setdefault(_QUEUE_LABEL, queue)
+
+
 def mark(gang: DraftGang) -> None:
-    queue = gang.workload.meta.labels.get(_QUEUE_LABEL)
-    if gang.has_marking(GROUP_LABEL) or not (queue or _has_podset_annotations(gang)):
+    is_queued = bool(gang.workload.meta.labels.get(_QUEUE_LABEL))
+    if gang.has_marking(GROUP_LABEL) or not (is_queued or _has_podset_annotations(gang)):
         return
     total = str(gang.workload.size)
     ranks: Counter[str] = Counter()
     for role, pods in gang.members:
         offset = count_in(role.annotations, _PREFIX + "pod-index-offset", low=0) or 0
         for pod in pods:
-            if queue:
-                pod.labels.setdefault(_QUEUE_LABEL, queue)
             pod.labels[GROUP_LABEL] = gang.name
             pod.labels.setdefault(_PREFIX + "pod-group-pod-index", str(offset + ranks[role.name]))
             ranks[role.name] += 1
