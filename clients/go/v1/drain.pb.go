@@ -45,7 +45,7 @@ const (
 	// The pod's claim is tied to the node, and something that does not move uses it too. If this is waived, the claim is
 	// allocated afresh all the same.
 	BlockerCode_BLOCKER_CODE_SHARED_CLAIM BlockerCode = 8
-	// The pod's gang is not preemptible.
+	// The pod's gang is not preemptible, or has too few members for the pod's replacement to be placed.
 	BlockerCode_BLOCKER_CODE_GANG BlockerCode = 9
 )
 

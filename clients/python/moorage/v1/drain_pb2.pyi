@@ -51,7 +51,7 @@ class _BlockerCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_BlockerCo
     allocated afresh all the same.
     """
     BLOCKER_CODE_GANG: _BlockerCode.ValueType  # 9
-    """The pod's gang is not preemptible."""
+    """The pod's gang is not preemptible, or has too few members for the pod's replacement to be placed."""
 
 class BlockerCode(_BlockerCode, metaclass=_BlockerCodeEnumTypeWrapper):
     """What keeps a node from going."""
@@ -79,7 +79,7 @@ BLOCKER_CODE_SHARED_CLAIM: BlockerCode.ValueType  # 8
 allocated afresh all the same.
 """
 BLOCKER_CODE_GANG: BlockerCode.ValueType  # 9
-"""The pod's gang is not preemptible."""
+"""The pod's gang is not preemptible, or has too few members for the pod's replacement to be placed."""
 Global___BlockerCode: _TypeAlias = BlockerCode  # noqa: Y015
 
 @_typing.final
