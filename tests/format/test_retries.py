@@ -42,6 +42,12 @@ CHOICE = DeviceChoice(
     pod={"name": "p"}, claim="it", devices=[ChosenDevice(request="part", driver=DRIVER, pool="n1", device="nic")]
 )
 CLAIMING = [CLAIM, pod("p", resourceClaims=[{"name": "it", "resourceClaimName": "mine"}])]
+QUEUED_JOB = {
+    "apiVersion": "batch/v1",
+    "kind": "Job",
+    "metadata": {"name": "queued", "labels": {"kueue.x-k8s.io/queue-name": "team"}},
+    "spec": {"parallelism": 2, "template": {"spec": pod("any")["spec"]}},
+}
 # The digests are those that the first release of format 1 stores for these requests.
 DIGESTS = {
     "plain": ([pod("p")], {}, "ef9820f9469a2e11569d7b86c3005a99"),
@@ -56,6 +62,7 @@ DIGESTS = {
         "e6fe47f912b954aca84d8a57d880832d",
     ),
     "chosen devices": (CLAIMING, {"devices": [CHOICE]}, "bc4131bb7533f19d6056f5546f17fc7a"),
+    "a Job whose pods get gang markings": ([QUEUED_JOB], {}, "de01e206befb89c70cb2d1e39b8ef6ba"),
     "victims": ([pod("p")], {"victims": "victim"}, "f2c4376ba9dff01b9200404d7f34b894"),
 }
 

@@ -4,8 +4,8 @@ The digest and the details are stored with the reservation, so a later release m
 are therefore spelled out field by field, and neither depends on how a class or one of its fields is named.
 
 A hold is the room that Reserve keeps for one pod, and a reservation is the set of holds that one Reserve call made. A
-demand is the pods and options of the request. The digest is a hash of the request, and the details are the reasons and
-search statistics of its answer. `position` is a pod's index in the request.
+demand is the pods and options of the request. The digest is a hash of the request, and the details are the reasons,
+search statistics and gangs of its decisions. `position` is a pod's index in the request.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from hashlib import blake2b
 
 import msgspec
 
+from moorage_server.manifests.workloads.markings.digests import digested_bytes
 from moorage_server.model.base import Json
 from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.claims import DeviceResult
@@ -31,7 +32,7 @@ from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Hold, Outcome, Phase, Reservation
 from moorage_server.state.transaction import Transaction
 
-_DETAILS = msgspec.json.Decoder(list[stored.StoredDetails])
+_DETAILS = msgspec.json.Decoder(list[stored.StoredMemberDetails])
 _MAX_DETAILS_BYTES = 256 << 10
 """Larger details are not kept, because every Renew writes them again."""
 _POLICY_NAMES = {Policy.SPREAD: "SPREAD", Policy.PACK: "PACK", Policy.LEAST_FRAGMENTATION: "LEAST_FRAGMENTATION"}
@@ -54,19 +55,24 @@ def request_digest(demand: Demand, replaces: str, victims: Sequence[leases.PodRe
         options.append("ignore_gang_markings")
     if demand.add_pending_members:
         options.append("add_pending_members")
-    objects = [obj.packed for obj in (*demand.pods, *demand.supplied.values())]
+    objects = [digested_bytes(obj) for obj in (*demand.pods, *demand.supplied.values())]
     return blake2b(b"".join(objects) + msgspec.json.encode(options), digest_size=16).digest()
 
 
 def encode_details(decisions: Sequence[Decision]) -> bytes:
-    """The typed reasons and search statistics of an answer, to be stored for its retries."""
-    details = [
-        _store_details(position, decision)
-        for position, decision in enumerate(decisions)
-        if decision.funnel or decision.search
-    ]
-    encoded = msgspec.json.encode(details) if details else b""
-    return encoded if len(encoded) <= _MAX_DETAILS_BYTES else b""
+    """The typed reasons, search statistics and gangs of an answer's decisions, to be stored for its retries."""
+    details: list[stored.StoredDetails] = []
+    gangs_only, gang = [], ""
+    for position, decision in enumerate(decisions):
+        if decision.gang != gang:
+            gang = decision.gang
+            own = _store_details(position, decision)
+            details.append(stored.StoredMemberDetails(position, own.funnel, own.near_misses, own.search, gang))
+            gangs_only.append(stored.StoredMemberDetails(position, [], [], None, gang))
+        elif decision.funnel or decision.search:
+            details.append(_store_details(position, decision))
+    encodings = (msgspec.json.encode(each) for each in (details, gangs_only) if each)
+    return next((encoded for encoded in encodings if len(encoded) <= _MAX_DETAILS_BYTES), b"")
 
 
 def first_answer(transaction: Transaction, first: Reservation, digest: bytes) -> Decisions:
@@ -87,8 +93,12 @@ def first_answer(transaction: Transaction, first: Reservation, digest: bytes) ->
     decisions = [Decision(hold.pod.meta.key, hold.pod.meta.uid, Outcome.PLACED, hold.node, hold) for hold in holds]
     for other in first.other_answers:
         decisions.insert(other.position, Decision(other.key, other.uid, other.outcome, other.node, None, other.message))
-    for details in _DETAILS.decode(first.details or b"[]"):
-        _restore_details(details, decisions[details.position])
+    stored_details, gang = {each.position: each for each in _DETAILS.decode(first.details or b"[]")}, ""
+    for position, decision in enumerate(decisions):
+        if details := stored_details.get(position):
+            _restore_details(details, decision)
+            gang = gang if details.gang is None else details.gang
+        decision.gang = gang
     return Decisions(decisions, list(first.gangs))
 
 

@@ -182,3 +182,10 @@ class StoredDetails(Struct, array_like=True, gc=False):
     funnel: list[tuple[StoredCause, int]]
     near_misses: list[StoredNearMiss]
     search: StoredStatistics | None
+
+
+class StoredMemberDetails(StoredDetails):
+    """The details of a decision whose gang differs from that of the decision before it."""
+
+    gang: str | None = None
+    """It is also the gang of the decisions that follow. None when a plain `StoredDetails` is read as this."""

@@ -33,7 +33,7 @@ CODES = {code: decision_pb2.ReasonCode.Value(f"REASON_CODE_{code.name}") for cod
 _NOT_STORED = "its kind does not matter to placement"
 _TEMPLATE_NEEDED = "Moorage reads the ResourceClaimTemplate that its controller creates, so include or apply that"
 _NOT_USED_BY_DEMAND = "a demand does not use its kind; Apply stores what belongs to the cluster"
-_NO_PODS = "it creates no pods, because it is suspended or its count is 0"
+_NO_PODS = "it creates no pods, because its count is 0"
 _KUSTOMIZE_GROUP = "kustomize.config.k8s.io/"
 _NOT_BUILT = "the files beside it are read as they are; to apply it, give the output of `kubectl kustomize`"
 _OUTCOMES = {outcome: decision_pb2.Outcome.Value(f"OUTCOME_{outcome.name}") for outcome in Outcome}
@@ -120,6 +120,8 @@ def fill_decision(message: decision_pb2.Decision, decision: Decision, as_json: b
     if (hold := decision.hold) is None:
         _fill_refusal(message, decision)
         return
+    if hold.placeholder:
+        message.placeholder = True
     if hold.claims or hold.bindings:
         _fill_claims_and_volumes(message, hold, as_json)
     if hold.extra_resources:
