@@ -95,6 +95,10 @@ class Commit:
     """Although the commit is exclusive, an urgent one conflicts with it only through `reads`."""
     urgent: bool = False
     """The commit is accepted while another writer has priority, and does not end that priority."""
+    renewal: bool = False
+    """The commit only extends leases. It counts as urgent."""
+    ignores_renewals: bool = False
+    """The write sets of renewals do not conflict with `reads`. A stream of them could otherwise starve this commit."""
     not_before: int | None = None
     """Conflict if the store's clock is earlier than this."""
     not_after: int | None = None
@@ -210,6 +214,13 @@ class Store(ABC):
 
         Raises HistoryLost if `base` is not in the log, and ValueError if a key, a conflict key or the identity contains
         a newline or a NUL.
+        """
+
+    @abstractmethod
+    def take_priority(self, cluster: str, ticket: str, ms: int) -> bool:
+        """Give a ticket priority for this long from now, as `Commit.priority_ticket` describes. Zero ends its priority.
+
+        Returns False, and changes nothing, if another ticket has priority.
         """
 
     @abstractmethod

@@ -27,6 +27,8 @@ FORMAT = 1
 """The version of the store's own layout. The server versions the contents of record values separately."""
 URGENT = b"!urgent\n"
 """The first line of an urgent commit's stored write set. commit.lua has it too."""
+RENEWAL = URGENT + b"!renewal\n"
+"""The first lines of a renewal's."""
 
 
 class EncodedCommit(NamedTuple):
@@ -47,7 +49,8 @@ def encode_commit(commit: Commit) -> EncodedCommit:
         raise ValueError("a commit's identity is empty; use a random one")
     _encode_names("identity", (commit.identity,))
     reads = _encode_names("conflict key", commit.reads)
-    write_set = (URGENT if commit.urgent else b"") + _encode_names("conflict key", commit.write_set)
+    flags = RENEWAL if commit.renewal else URGENT if commit.urgent else b""
+    write_set = flags + _encode_names("conflict key", commit.write_set)
     values = list(writes.values())
     size = len(_encode_names("key", writes)) + len(reads) + len(write_set) + sum(map(len, filter(None, values)))
     if size > MAX_COMMIT_BYTES:

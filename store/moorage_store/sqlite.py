@@ -37,6 +37,7 @@ from moorage_store.contract import (
 )
 from moorage_store.encoding import (
     FORMAT,
+    RENEWAL,
     URGENT,
     EncodedCommit,
     encode_commit,
@@ -147,18 +148,12 @@ class SqliteStore(Store):
                 if row.mark.startswith(own_mark):
                     return Committed(position_at(row.revision, row.mark), _changes(missed[:index], now))
             other_has_priority = head.other_has_priority(commit.priority_ticket, now)
-            if other_has_priority and not commit.urgent:
+            if other_has_priority and not (commit.urgent or commit.renewal):
                 return Conflict(ConflictReason.PRIORITY, Changes((), now))
             changed = _changed_keys(commit, encoded, missed)
             if reason := _conflict_reason(commit, changed, now):
-                # A rejected writer gets priority for its next attempt if it asked, the cluster has a row in `heads` to
-                # record that, and no other writer has it.
-                if commit.priority_ticket and head.revision and not other_has_priority:
-                    end = now + commit.priority_ms * 1000
-                    self._save_head(
-                        cluster,
-                        head._replace(priority_ticket=commit.priority_ticket, priority_start=now, priority_end=end),
-                    )
+                if commit.priority_ticket and not other_has_priority:
+                    self._give_priority(cluster, head, commit.priority_ticket, now, commit.priority_ms)
                 return Conflict(reason, _changes(missed, now), changed)
             if not other_has_priority:
                 head = head._replace(priority_ticket="", priority_start=0, priority_end=0)
@@ -166,6 +161,15 @@ class SqliteStore(Store):
             self._write_records(cluster, head.revision + 1, commit.writes)
             self._append_to_log(cluster, head, mark, encoded, now)
         return Committed(position_at(head.revision + 1, mark), _changes(missed, now))
+
+    def take_priority(self, cluster: str, ticket: str, ms: int) -> bool:
+        with self._transaction("BEGIN IMMEDIATE"):
+            now, head = _clock(), self._head(cluster)
+            if head.other_has_priority(ticket, now):
+                return False
+            if ms or head.priority_ticket == ticket:
+                self._give_priority(cluster, head, ticket, now, ms)
+        return True
 
     def await_durable(self, cluster: str, position: Position) -> None:
         """There is nothing to wait for, because SQLite syncs a commit to disk before it can be read."""
@@ -243,6 +247,12 @@ class SqliteStore(Store):
     def _save_head(self, cluster: str, head: _Head) -> None:
         self._db.execute("REPLACE INTO heads VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (cluster, *head))
 
+    def _give_priority(self, cluster: str, head: _Head, ticket: str, now: int, ms: int) -> None:
+        # A cluster without commits has no row to record it in, and must not get one.
+        if head.revision:
+            end = now + ms * 1000
+            self._save_head(cluster, head._replace(priority_ticket=ticket, priority_start=now, priority_end=end))
+
     def _log_after(self, cluster: str, base: Position, head: _Head) -> list[_LogRow]:
         """The commits after `base`. Raises HistoryLost if some were trimmed, or if `base` is from another history."""
         if base.revision == head.revision and head.mark.startswith(mark_of(base)):
@@ -282,7 +292,8 @@ def _changed_keys(commit: Commit, encoded: EncodedCommit, missed: list[_LogRow])
         return frozenset()
     if commit.exclusive and not (commit.tolerates_urgent and all(row.write_set.startswith(URGENT) for row in missed)):
         return None
-    written = {key for row in missed for key in row.write_set.split(b"\n")[:-1]}
+    counted = [row for row in missed if not (commit.ignores_renewals and row.write_set.startswith(RENEWAL))]
+    written = {key for row in counted for key in row.write_set.split(b"\n")[:-1]}
     return frozenset(map(bytes.decode, written.intersection(encoded.reads.split(b"\n")[:-1])))
 
 

@@ -145,6 +145,26 @@ def test_an_urgent_commit_passes_a_writer_with_priority_and_leaves_it_its_priori
     assert exclusive(tolerates_urgent=True) is ConflictReason.CONFLICT_KEY
 
 
+def test_priority_can_be_taken_renewed_and_ended_without_a_commit(store, cluster):
+    assert store.take_priority(cluster, "early", 60_000)
+    assert cluster not in store.clusters()
+    head = put(store, cluster)
+    assert [store.take_priority(cluster, ticket, 60_000) for ticket in ("a", "b", "a")] == [True, False, True]
+    assert not store.take_priority(cluster, "b", 0)
+    assert conflict_reason(store.commit(cluster, a_commit(head))) is ConflictReason.PRIORITY
+    assert [store.take_priority(cluster, ticket, 0) for ticket in ("a", "b")] == [True, True]
+    assert conflict_reason(store.commit(cluster, a_commit(head))) is None
+
+
+def test_a_commit_can_ignore_renewals_but_no_other_commit(store, cluster):
+    head = put(store, cluster)
+    store.take_priority(cluster, "slow", 60_000)
+    put(store, cluster, put(store, cluster, head, write_set=["a"], renewal=True), write_set=["b"], urgent=True)
+    terms = {"reads": ["a", "b"], "priority_ticket": "slow"}
+    assert store.commit(cluster, a_commit(head, **terms)).keys == {"a", "b"}
+    assert store.commit(cluster, a_commit(head, **terms, ignores_renewals=True)).keys == {"b"}
+
+
 def test_a_conflict_names_every_key_that_was_read_and_changed(store, cluster):
     put(store, cluster, put(store, cluster, write_set=["a", "b"]), write_set=["b", "é", "c"])
     assert store.commit(cluster, a_commit(reads=["a", "b", "é", "d"])).keys == {"a", "b", "é"}

@@ -52,6 +52,7 @@ _READ = Script(lua_source("read"), allow_oom=True)
 _RECORDS = Script(lua_source("records"), allow_oom=True)
 _COMMIT = Script(lua_source("commit"), allow_oom=False)
 _COMMIT_WHEN_FULL = Script(lua_source("commit"), allow_oom=True)
+_PRIORITY = Script(lua_source("priority"), allow_oom=True)
 _TOUCH = Script(lua_source("touch"), allow_oom=True)
 _PING = Script("return 1", allow_oom=True)
 
@@ -166,7 +167,8 @@ class _CommitSender:
             commit.priority_ms * 1000,
         )
         log_limits = (options.log_seconds * 1e6, options.log_bytes)
-        return pack_for_lua((*position, *conditions, *log_limits, self.maybe_written, commit.tolerates_urgent))
+        tolerance = (commit.tolerates_urgent, commit.ignores_renewals)
+        return pack_for_lua((*position, *conditions, *log_limits, self.maybe_written, *tolerance))
 
 
 def _wait_until_durable(connection: Connection, options: StoreOptions) -> str | None:
@@ -233,6 +235,11 @@ class RedisStore(Store):
         missed = self._read_to_head(cluster, commit.base, reply)
         changed = None if reply.changed_keys is None else frozenset(map(bytes.decode, reply.changed_keys))
         return Conflict(_CONFLICT_REASONS[reply.status], missed, changed)
+
+    def take_priority(self, cluster: str, ticket: str, ms: int) -> bool:
+        keys = _keys(cluster)
+        raw = self._client.run(keys.head, lambda connection: _PRIORITY.run(connection, keys, ticket, ms * 1000))
+        return _parse_reply(cluster, raw).status != b"turn"
 
     def await_durable(self, cluster: str, position: Position) -> None:
         if not (self._options.wait_replicas or self._options.wait_fsync) or not position.revision:

@@ -6,19 +6,13 @@
 -- the keys in `reads` that were changed, if all of them are known.
 local parameters, reads, write_set, body = cmsgpack.unpack(ARGV[1]), ARGV[2], ARGV[3], ARGV[4]
 local base, base_mark, own_mark, exclusive, not_before, not_after,
-  own_ticket, priority_length, log_age, log_bytes, resent, tolerates_urgent = unpack(parameters, 1, 12)
+  own_ticket, priority_length, log_age, log_bytes, resent, tolerates_urgent, ignores_renewals = unpack(parameters, 1, 13)
 
-local URGENT = '!urgent\n'
+local URGENT, RENEWAL = '!urgent\n', '!urgent\n!renewal\n'
 local urgent = starts_with(write_set, URGENT)
 
 -- `unpack` fails near 8,000 values. The chunk size is even, so that a key is never separated from its value.
 local CHUNK = 4000
-
-local function save_head()
-  redis.call('SET', HEAD, cmsgpack.pack(
-    FORMAT, revision, mark, record_count, span_revision, span_time, span_bytes,
-    priority_ticket, priority_start, priority_end))
-end
 
 local function call_in_chunks(command, arguments)
   local total = 0
@@ -28,7 +22,7 @@ local function call_in_chunks(command, arguments)
   return total
 end
 
-local other_has_priority = priority_ticket ~= own_ticket and priority_start <= now and now < priority_end
+local other_has_priority = other_has_priority_than(own_ticket)
 -- A resend ignores priority, because its first copy may still be in transit and be applied after this rejection.
 local must_wait = other_has_priority and not (urgent or resent)
 
@@ -40,7 +34,7 @@ local function inspect(entry_revision, entry_mark, entry_write_set)
     return true
   end
   missed_any = missed_any or (exclusive and not (tolerates_urgent and starts_with(entry_write_set, URGENT)))
-  if missed_any or must_wait then
+  if missed_any or must_wait or (ignores_renewals and starts_with(entry_write_set, RENEWAL)) then
     return false
   end
   if not read_set then

@@ -40,6 +40,16 @@ local function reply(status)
   return { status, now, revision, mark, record_count, entries }
 end
 
+local function save_head()
+  redis.call('SET', HEAD, cmsgpack.pack(
+    FORMAT, revision, mark, record_count, span_revision, span_time, span_bytes,
+    priority_ticket, priority_start, priority_end))
+end
+
+local function other_has_priority_than(ticket)
+  return priority_ticket ~= ticket and priority_start <= now and now < priority_end
+end
+
 local function starts_with(text, prefix)
   return string.sub(text, 1, #prefix) == prefix
 end
