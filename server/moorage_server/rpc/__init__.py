@@ -1,5 +1,6 @@
 """The gRPC API: everything between a call on the wire and the packages that answer it.
 
+- `transport/`: the gRPC server, which passes messages on as bytes.
 - `middleware/`: what every call passes through, such as access control, limits and metrics.
 - `services/`: one servicer for each gRPC service.
 - `convert/`: conversion between protobuf messages and the server's own types.

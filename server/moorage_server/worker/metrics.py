@@ -31,7 +31,7 @@ _MAX_CLUSTERS = 100
 def collect(worker: Worker) -> list[Metric]:
     counters, middleware = worker.clusters.counters, worker.middleware
     in_progress = GaugeMetricFamily("moorage_calls_in_progress", "Calls being served.", labels=["kind"])
-    for limit in (middleware.requests, middleware.streams):
+    for limit in middleware.limits:
         in_progress.add_metric([limit.kind], limit.in_progress)
     return [
         *middleware.metrics.registry.collect(),

@@ -73,7 +73,7 @@ def new_worker(options: WorkerOptions) -> Worker:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A worker never forks, and gRPC's fork support costs a few percent of each call.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    # A short call switches threads a dozen times. Each time, it may wait this long for a slow search to yield the GIL.
+    # A short call gives up the GIL several times. Each time, it may wait this long for a slow search to yield the GIL.
     sys.setswitchinterval(0.001)
     from moorage_server.worker.server import Worker
 

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
-from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from moorage.v1 import cluster_pb2, placement_pb2, planning_pb2
@@ -23,8 +22,9 @@ from moorage_server.rpc.middleware.handlers import Middleware
 from moorage_server.rpc.services.cluster import ClusterService
 from moorage_server.rpc.services.placement import PlacementService
 from moorage_server.rpc.services.planning import PlanningService
+from moorage_server.rpc.transport.server import GrpcServer
 from moorage_server.worker import addresses, tls
-from moorage_server.worker.health import StoreHealthServicer
+from moorage_server.worker.health import HEALTH_SERVICE, HealthService
 from moorage_server.worker.options import CannotStart, WorkerOptions
 from moorage_store import StoreError, open_store
 
@@ -32,7 +32,7 @@ __all__ = ["Worker", "WorkerOptions"]
 
 _log = logging.getLogger(__name__)
 _TASK_PERIOD_SECONDS = 1.0
-_HEALTH_THREADS = 32
+_MIN_UNREAD_CALLS = 256
 _FLUSH_SECONDS = 1.0
 """At shutdown, the time after the last call for its reply to be sent and for idle clients to disconnect."""
 _REFLECTION_V1 = "grpc.reflection.v1.ServerReflection"
@@ -52,7 +52,9 @@ class Worker:
 
     def __init__(self, options: WorkerOptions) -> None:
         self._options = options
+        self._server = GrpcServer(_channel_arguments(options), max(options.max_requests, _MIN_UNREAD_CALLS))
         self.middleware = Middleware(
+            self._server,
             access_file=options.access_file,
             search_seconds=options.search_seconds,
             max_requests=options.max_requests,
@@ -67,16 +69,12 @@ class Worker:
         except StoreError as error:
             raise CannotStart(str(error)) from None
         self.clusters = Clusters(self._store, slow_slots=max(1, options.max_requests // 4))
-        self._server = grpc.server(ThreadPoolExecutor(_HEALTH_THREADS, "health"), options=_channel_arguments(options))
         served = services(self.clusters)
         for service, servicer in served.items():
-            self._server.add_registered_method_handlers(
-                service.full_name, self.middleware.handlers_for(service, servicer)
-            )
+            self._server.add_service(service.full_name, self.middleware.handlers_for(service, servicer))
         names = [service.full_name for service in served]
-        self.health = StoreHealthServicer(self._store, names)
-        health_pb2_grpc.add_HealthServicer_to_server(self.health, self._server)
-        self._add_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME])
+        self.health = HealthService(self._server, self._store, names, options.store_options.socket_timeout)
+        self._add_reflection([*names, HEALTH_SERVICE, reflection.SERVICE_NAME])
         self.address = addresses.with_port(options.listen, self._bind(credentials))
         self._stopped = threading.Event()
         tasks = [self.health.check_store, self._refresh_clusters]
@@ -94,41 +92,34 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.health.enter_graceful_shutdown()
+        self.health.report_shutdown()
         self.middleware.refuse_new_calls()
-        stopped = self._server.stop(self._options.grace_seconds)
+        self._server.stop_accepting()
         # Wait for the calls in progress, or for the grace period to end. Idle connections are not waited for here.
-        while (self.middleware.requests.in_progress or self.middleware.streams.in_progress) and not stopped.wait(0.02):
-            pass
-        stopped.wait(_FLUSH_SECONDS)
-        self._server.stop(None)
+        grace_end = time.monotonic() + self._options.grace_seconds
+        while any(limit.in_progress for limit in self.middleware.limits) and time.monotonic() < grace_end:
+            time.sleep(0.02)
+        self._server.stopped.wait(min(_FLUSH_SECONDS, max(grace_end - time.monotonic(), 0)))
+        self._server.close()
         self._stopped.set()
-        self.middleware.close()
+        self.middleware.threads.shutdown()
         for thread in self._task_threads:
             thread.join()
         self._store.close()
 
     def _bind(self, credentials: grpc.ServerCredentials | None) -> int:
-        listen = self._options.listen
-        try:
-            if credentials is None:
-                return self._server.add_insecure_port(listen)
-            return self._server.add_secure_port(listen, credentials)
-        except RuntimeError:
-            self._store.close()
-            raise CannotStart(f"cannot listen on {listen}; check that nothing else does") from None
+        if port := self._server.bind(self._options.listen, credentials):
+            return port
+        self._store.close()
+        raise CannotStart(f"cannot listen on {self._options.listen}; check that nothing else does")
 
     def _add_reflection(self, names: list[str]) -> None:
         """Serves reflection as v1alpha and v1. The library has only v1alpha, but the messages are the same."""
         servicer = reflection.ReflectionServicer(names)
         (method,) = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"].methods
         handler = self.middleware.reflection_handler(method, servicer.ServerReflectionInfo)
-        self._server.add_generic_rpc_handlers(
-            [
-                grpc.method_handlers_generic_handler(name, {method.name: handler})
-                for name in (reflection.SERVICE_NAME, _REFLECTION_V1)
-            ]
-        )
+        for name in (reflection.SERVICE_NAME, _REFLECTION_V1):
+            self._server.add_service(name, {method.name: handler})
 
     def _repeat(self, task: Callable[[], None]) -> None:
         while True:
@@ -158,7 +149,7 @@ def _channel_arguments(options: WorkerOptions) -> list[tuple[str, int]]:
         ("grpc.so_reuseport", int(options.shares_port)),
         ("grpc.max_receive_message_length", options.max_message_mib << 20),
         ("grpc.keepalive_permit_without_calls", 1),
-        ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+        ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
         # Keepalive pings free the slots of streams whose clients vanished without closing the connection.
         ("grpc.keepalive_time_ms", 120_000),
     ]

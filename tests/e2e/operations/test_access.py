@@ -185,7 +185,7 @@ SAVED_FILES = {
 @pytest.mark.parametrize("text", SAVED_FILES.values(), ids=SAVED_FILES.keys())
 def test_an_access_file_reads_the_same_in_every_unicode_encoding(tmp_path, text, encoding):
     (path := tmp_path / "access").write_bytes(text.encode(encoding))
-    context = SimpleNamespace(invocation_metadata=lambda: [("authorization", f"Bearer {SECRET}")])
+    context = SimpleNamespace(metadata=[("authorization", f"Bearer {SECRET}")])
     assert AccessFile(path).callers.identify(context) == Caller("zoë", {"prod": AccessRole.READ})
 
 
@@ -197,7 +197,9 @@ def test_a_method_without_a_role_or_a_request_without_a_cluster_fails_at_start()
     class Nowhere:
         check = needs(AccessRole.READ)(lambda *_: health_pb2.HealthCheckResponse())
 
-    middleware = Middleware(access_file=None, search_seconds=1, max_requests=1, max_streams=1, max_message_bytes=1)
+    middleware = Middleware(
+        None, access_file=None, search_seconds=1, max_requests=1, max_streams=1, max_message_bytes=1
+    )
     with pytest.raises(TypeError, match=r"Unmarked\.apply does not say who may call it"):
         middleware.handlers_for(METHODS["Apply"].containing_service, Unmarked())
     with pytest.raises(TypeError, match="HealthCheckRequest names no cluster"):

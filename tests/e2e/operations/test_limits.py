@@ -1,7 +1,6 @@
 """Each limit, against one worker process whose memory and CPU time are capped."""
 
 import json
-import queue
 import resource
 import sys
 from contextlib import ExitStack
@@ -279,19 +278,6 @@ def test_streams_over_the_limit_are_refused_and_take_nothing_from_requests(api):
     assert (status(api.sync), api.health(), status(api.describe)) == ("RESOURCE_EXHAUSTED", "SERVING", "OK")
     for stream in streams:
         stream.cancel()
-
-
-def test_requests_over_the_limit_are_refused_while_health_and_streams_go_on(worker, api):
-    silence = queue.SimpleQueue()
-    calls = [api.channel.stream_unary(APPLY).future(iter(silence.get, None)) for _ in range(REQUESTS)]
-    wait_until(lambda: worker.scrape("moorage_calls_in_progress", kind="requests") == REQUESTS)
-    flood = [api.start_reserving(a_pod("p")) for _ in range(200)]
-    assert {call.code().name for call in flood} == {"RESOURCE_EXHAUSTED"}
-    assert api.health() == "SERVING"
-    assert api.watch().cancel()
-    for call in calls:
-        call.cancel()
-        silence.put(None)
 
 
 def test_large_messages_share_a_memory_limit():

@@ -19,10 +19,10 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-import grpc
 import ryaml
 
 from moorage_server.rpc.startup import CannotStart, read_file
+from moorage_server.rpc.transport.call import Call
 
 _log = logging.getLogger(__name__)
 EVERY_CLUSTER = "*"
@@ -85,12 +85,12 @@ class Callers:
             except ValueError as error:
                 raise ValueError(f"callers[{index}]: {error}") from None
 
-    def identify(self, context: grpc.ServicerContext) -> Caller:
+    def identify(self, call: Call) -> Caller:
         """Returns the caller, or raises UnknownCaller. If a token is sent, the client certificate is ignored."""
-        for key, value in context.invocation_metadata():
+        for key, value in call.metadata:
             if key == "authorization":
                 return self._caller_with_token(str(value))
-        return self._caller_with_certificate(context.peer_identities() or ())
+        return self._caller_with_certificate(call.peer_identities)
 
     def _caller_with_token(self, header: str) -> Caller:
         scheme, _, token = header.partition(" ")

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import grpc
-
 from moorage_server.commit.timer import Timer
 from moorage_server.rpc.middleware.access import ANYONE, AccessRole, Caller
+from moorage_server.rpc.transport.call import Call
 
 __all__ = ["AccessRole", "ServerCall", "needs"]
 
@@ -30,7 +29,7 @@ def needs(role: AccessRole) -> Callable[[F], F]:
 class ServerCall:
     """One RPC in progress. It is the second argument of every servicer method."""
 
-    context: grpc.ServicerContext
+    context: Call
     search_seconds: float
     """How long the search for one pod's placement may run."""
     caller: Caller = ANYONE

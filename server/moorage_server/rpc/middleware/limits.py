@@ -9,14 +9,11 @@ import threading
 
 from moorage_server.model.call_errors import Overloaded
 
-LARGE_MESSAGE_BYTES = 1 << 20
-"""Only messages larger than this count against the MemoryLimit."""
-
 
 class ConcurrencyLimit:
     """Limits how many calls of one kind, such as "requests" or "streams", run at once. Each occupies a thread.
 
-    It is a semaphore that never blocks. It needs no lock, because a list's pop and append are atomic.
+    It is a semaphore that never blocks. It needs no lock, because only gRPC's polling thread takes slots.
     """
 
     def __init__(self, limit: int, kind: str) -> None:
@@ -28,13 +25,15 @@ class ConcurrencyLimit:
     def in_progress(self) -> int:
         return self.limit - len(self._free_slots)
 
-    def acquire(self) -> None:
-        try:
-            self._free_slots.pop()
-        except IndexError:
+    def check_free(self) -> None:
+        if not self._free_slots:
             raise Overloaded(
                 f"this worker is serving its limit of {self.limit:,} {self.kind}; nothing was done, so try again"
-            ) from None
+            )
+
+    def acquire(self) -> None:
+        self.check_free()
+        self._free_slots.pop()
 
     def release(self) -> None:
         self._free_slots.append(None)

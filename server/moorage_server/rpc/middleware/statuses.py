@@ -11,6 +11,7 @@ from moorage_server.model.call_errors import Abandoned, Contended, NotFoundError
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.rpc.middleware.access import AccessDenied, UnknownCaller
+from moorage_server.rpc.transport.call import CallEnded
 from moorage_server.state.codec import UnreadableRecord
 from moorage_store import HistoryLost, StoreFull, StoreUnavailable, TooLarge, UnknownFormat
 
@@ -27,6 +28,7 @@ _STATUSES: tuple[tuple[type[Exception], StatusCode], ...] = (
     (InvalidInput, StatusCode.INVALID_ARGUMENT),
     (NotFoundError, StatusCode.NOT_FOUND),
     (PreconditionFailed, StatusCode.FAILED_PRECONDITION),
+    (CallEnded, StatusCode.CANCELLED),
     (Contended, StatusCode.ABORTED),
     (Abandoned, StatusCode.DEADLINE_EXCEEDED),
     (OutOfTime, StatusCode.DEADLINE_EXCEEDED),
