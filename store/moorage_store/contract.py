@@ -14,13 +14,17 @@ Times are microseconds since the Unix epoch, on the store's clock.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 Writes = Mapping[str, bytes | None]
 """The new value of each record, by key. None deletes the record."""
+Convert = Callable[[list[str], list[bytes]], Sequence[T]]
+"""Takes the keys and the values of some records, and gives something for each record."""
 
 MAX_COMMIT_RECORDS = 200_000
 MAX_COMMIT_BYTES = 256 * 2**20
@@ -65,6 +69,16 @@ class StoreSnapshot:
     """The store's clock when they were read."""
     records: dict[str, tuple[int, bytes]]
     """For each key, the revision of the commit that last wrote the record, and its value."""
+
+
+@dataclass(frozen=True, slots=True)
+class ConvertedSnapshot(Generic[T]):
+    """A StoreSnapshot whose values have been through the caller's function."""
+
+    position: Position
+    now: int
+    versions: dict[str, int]
+    values: dict[str, T]
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,6 +211,17 @@ class Store(ABC):
     @abstractmethod
     def load(self, cluster: str) -> StoreSnapshot:
         """Read all of a cluster's records, consistently."""
+
+    def load_converted(self, cluster: str, convert: Convert[T]) -> ConvertedSnapshot[T]:
+        """Like `load`, but each value is replaced by what `convert` makes of it.
+
+        A back end that reads in pages converts each page as it arrives, so the stored bytes are never all in memory.
+        `convert` may then also see values that are outdated by the end of the load, and are left out.
+        """
+        image = self.load(cluster)
+        versions = {key: version for key, (version, _) in image.records.items()}
+        converted = convert(list(versions), [value for _, value in image.records.values()])
+        return ConvertedSnapshot(image.position, image.now, versions, dict(zip(versions, converted, strict=True)))
 
     @abstractmethod
     def read(self, cluster: str, keys: Sequence[str]) -> StoreSnapshot:

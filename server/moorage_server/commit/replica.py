@@ -11,8 +11,7 @@ from __future__ import annotations
 import time
 
 from moorage_server.plugins.registry import empty_state
-from moorage_server.state import codec
-from moorage_server.state.records import Record
+from moorage_server.state.outlines import StoredRecord
 from moorage_store import ORIGIN, Changes, Committed, HistoryLost, Position, Store, Writes
 
 
@@ -56,15 +55,14 @@ class Replica:
             return
         # The replica counts as not loaded until every commit has been applied.
         state, self.loaded = self.state, False
+        # Only the last value of each record matters, since the indexes do not depend on the order of changes.
+        writes: dict[str, bytes | None] = {}
         for entry in changes.entries:
-            for key, value in entry.writes.items():
-                if value is None:
-                    state.put(key, None)
-                    state.versions.pop(key, None)
-                else:
-                    state.put(key, codec.decode(key, value))
-                    state.versions[key] = entry.position.revision
-            self.position = entry.position
+            writes.update(entry.writes)
+            self._set_versions(entry.writes, entry.position.revision)
+        read = state.reader.read
+        state.put_stored({key: None if value is None else read(key, value) for key, value in writes.items()})
+        self.position = changes.entries[-1].position
         # Set last, because an unreadable record leaves the state half changed, and it must then be loaded again.
         self.loaded = True
 
@@ -75,12 +73,7 @@ class Replica:
         it.
         """
         self.follow(committed.missed)
-        versions, revision = self.state.versions, committed.position.revision
-        for key, value in writes.items():
-            if value is None:
-                versions.pop(key, None)
-            else:
-                versions[key] = revision
+        self._set_versions(writes, committed.position.revision)
         self.position, self.synced_at = committed.position, began
         self._durable = committed.position
 
@@ -100,28 +93,32 @@ class Replica:
 
     def copy(self) -> ReplicaCopy:
         """What a second replica needs to start from here without reading the store. The records are shared."""
-        return dict(self.state.records), dict(self.state.versions), self.position
+        return self.state.stored_records(), dict(self.state.versions), self.position
 
     def start_from(self, copy: ReplicaCopy) -> None:
-        records, versions, position = copy
         self.discard()
-        for key, record in records.items():
-            self.state.put(key, record)
-        self.state.versions, self.position, self.loaded = versions, position, True
+        self._fill(*copy)
 
     def _load(self) -> None:
         self.discard()
-        image = self.store.load(self.cluster)
+        image = self.store.load_converted(self.cluster, self.state.reader.read_page)
         self._set_clock(image.now)
-        state, decode = self.state, codec.decode
-        while image.records:
-            key, (version, value) = image.records.popitem()
-            state.put(key, decode(key, value))
-            state.versions[key] = version
-        self.position, self.loaded = image.position, True
+        self._fill(image.values, image.versions, image.position)
+
+    def _fill(self, records: dict[str, StoredRecord], versions: dict[str, int], position: Position) -> None:
+        self.state.put_stored(records)
+        self.state.versions, self.position, self.loaded = versions, position, True
+
+    def _set_versions(self, writes: Writes, revision: int) -> None:
+        versions = self.state.versions
+        for key, value in writes.items():
+            if value is None:
+                versions.pop(key, None)
+            else:
+                versions[key] = revision
 
     def _set_clock(self, now: int) -> None:
         self._clock_offset = now - time.monotonic_ns() // 1000
 
 
-ReplicaCopy = tuple[dict[str, Record], dict[str, int], Position]
+ReplicaCopy = tuple[dict[str, StoredRecord], dict[str, int], Position]

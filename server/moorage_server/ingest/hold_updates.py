@@ -67,7 +67,7 @@ class HoldUpdater:
             return
         affected = {hold_id for tracker in self._trackers for hold_id in tracker.finish()}
         for name in self._changed_nodes & state.nodes.by_name.keys():
-            affected.update(pod.hold.id for pod in state.nodes.by_name[name].pods.values() if pod.hold)
+            affected.update(hold.id for hold in state.nodes.by_name[name].holds())
         flag_displaced(state, list(state.holds.by_id) if self._check_all else affected)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None, keep_holds: bool) -> None:
@@ -106,5 +106,5 @@ class HoldUpdater:
         self._changed_nodes.add(name)
         # Marked at once, because a node of the same name may come in the same commit.
         if deleted and (node_state := self._state.nodes.by_name.get(name)):
-            for hold in [pod.hold for pod in node_state.pods.values() if pod.hold and not pod.hold.displaced]:
+            for hold in [hold for hold in node_state.holds() if not hold.displaced]:
                 self._state.put(keys.hold_key(hold), replace(hold, displaced=f"node {name} was deleted"))

@@ -57,7 +57,7 @@ class _ContainerStatus(Struct, gc=False, rename="camel"):
     allocated_resources: Raw = _NULL
 
 
-class _PodStatus(Struct, gc=False, rename="camel", omit_defaults=True):
+class PodStatusFields(Struct, gc=False, rename="camel", omit_defaults=True):
     """Must list every status field that `read_pod` uses, or different pods would share a key. A test checks this."""
 
     start_time: str | None = None
@@ -79,7 +79,7 @@ class _PartlyDecodedPod(Struct, gc=False):
     kind: Literal["Pod"]
     metadata: _PodMetadata
     spec: dict[str, Raw]
-    status: _PodStatus | None = None
+    status: PodStatusFields | None = None
 
 
 _decode_pod = msgspec.msgpack.Decoder(_PartlyDecodedPod).decode

@@ -68,9 +68,9 @@ def _remove_failing(state: ClusterState, to_check: list[Hold]) -> list[Hold]:
     _remove(state, [hold for hold in holds if hold.displaced])
     if not (failing := [hold for hold in holds if not hold.displaced and why_hold_fails(state, hold)]):
         return []
-    # A hold that is displaced already must not displace another. Finding them all means reading every hold, so it is
-    # done only after some hold has failed.
-    _remove(state, [hold for hold in state.holds.by_id.values() if hold.displaced])
+    # A hold that is displaced already must not displace another. Finding them all means reading every decoded hold,
+    # as no displaced one is left undecoded, so it is done only after some hold has failed.
+    _remove(state, [hold for hold in state.holds.by_id.decoded.values() if hold.displaced])
     removed = []
     for hold in failing:
         if why_hold_fails(state, hold):

@@ -88,6 +88,7 @@ class Snapshot:
 
 
 def take_snapshot(state: ClusterState, include: SnapshotFilter, budget: SearchBudget) -> Snapshot:
+    state.undecoded.decode_all(budget)
     claim_index, volume_index = state.index(ClaimIndex), state.index(VolumeIndex)
     node_states = [node_state for node_state in state.nodes.by_name.values() if node_state.node is not None]
     names = frozenset(node_state.name for node_state in node_states)

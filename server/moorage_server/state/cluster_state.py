@@ -1,9 +1,10 @@
 """One cluster's records in memory, with every index that is derived from them.
 
 A record is a Kubernetes object, or one of Moorage's own such as a hold (the room that is kept for a pod until it is
-bound). `put` is the only way to change one. The indexes depend only on the current records, so a state that followed
-changes equals one that was loaded afresh, and a change is undone by putting the old record back. A fork is a block of
-tentative changes, such as a trial placement, that are undone in this way unless they are kept.
+bound). `put` changes one, and `put_stored` takes many from the store. The indexes depend only on the current records,
+so a state that followed changes equals one that was loaded afresh, and a change is undone by putting the old record
+back. A fork is a block of tentative changes, such as a trial placement, that are undone in this way unless they are
+kept.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from moorage_server.state.holds import HoldIndex, Timers
 from moorage_server.state.index import Index
 from moorage_server.state.node_masks import NodeMasks
 from moorage_server.state.node_table import NodeTable, PodInfo, pod_info_of
+from moorage_server.state.outlines import HOLD_PREFIX, POD_PREFIX, OutlinedPod, RecordReader, StoredRecord
 from moorage_server.state.records import (
     Change,
     Hold,
@@ -32,6 +34,7 @@ from moorage_server.state.records import (
     Unreadable,
 )
 from moorage_server.state.resource_columns import ResourceColumns
+from moorage_server.state.undecoded import DecodingView, UndecodedRecords
 
 K = TypeVar("K", bound=KubeObject)
 IndexT = TypeVar("IndexT", bound=Index)
@@ -41,21 +44,24 @@ class ClusterState:
     """Knows about nodes, pods and holds. Every other subject is kept by an index that a plugin supplies."""
 
     def __init__(self, make_indexes: Callable[[ClusterState], Iterable[Index]]) -> None:
-        self.records: dict[str, Record] = {}
+        self.undecoded = UndecodedRecords(self._file_decoded)
+        self.records: DecodingView[Record] = self.undecoded.view("")
         self.versions: dict[str, int] = {}
         """The revision (the store's commit number) that last wrote each record. Uncommitted changes do not count."""
         self.settings = Settings()
         self.features = Features()
         """The feature gates, and the Kubernetes release whose answers are given."""
         self._kubelet_counts: Counter[int] = Counter()
-        self.nodes = NodeTable()
+        self.nodes = NodeTable(self.undecoded.decode)
         self.masks = NodeMasks(self.nodes)
         self.resources = ResourceColumns(self.nodes)
-        self.holds = HoldIndex()
+        self.holds = HoldIndex(self.undecoded.view(HOLD_PREFIX))
         self.timers = Timers()
         self.unreadable: dict[str, Unreadable] = {}
         """The objects that Kubernetes has and Moorage could not read, by record key."""
         self._objects: defaultdict[str, dict[str, KubeObject]] = defaultdict(dict)
+        self._pods: DecodingView[KubeObject] = self.undecoded.view(POD_PREFIX)
+        self._objects[Pod.kind] = self._pods.decoded
         self._journal: list[Change] = []
         """The changes made inside the open forks, oldest first."""
         self._open_forks = 0
@@ -63,6 +69,9 @@ class ClusterState:
         self.pod_indexes = [index for index in indexes if index.tracks_pods]
         self.pod_key_indexes = [index for index in self.pod_indexes if _overrides(index, "pod_conflict_keys")]
         """Those of them that have conflict keys for a pod."""
+        followers = [each for each in indexes if each.tracks_pods or {Pod, Hold} & set(each.record_types)]
+        self._outline_indexes = [index for index in followers if _overrides(index, "count_outlines")]
+        self.reader = RecordReader(lambda outline: all(index.accepts_outline(outline) for index in followers))
         self._index_by_class: dict[type, Any] = {type(index): index for index in indexes}
         self._indexes_by_record: dict[type, list[Index]] = {}
         self._key_indexes_by_record: dict[type, list[Index]] = {}
@@ -83,7 +92,7 @@ class ClusterState:
 
     def objects(self, kind: type[K]) -> Mapping[str, K]:
         """The Kubernetes objects of one kind, by namespace/name."""
-        return cast("Mapping[str, K]", self._objects[kind.kind])
+        return cast("Mapping[str, K]", self._pods if kind is Pod else self._objects[kind.kind])
 
     @property
     def mirror(self) -> MirrorStatus:
@@ -108,9 +117,29 @@ class ClusterState:
 
     def put(self, key: str, record: Record | None) -> None:
         """Write a record, or delete it with None."""
+        self.undecoded.decode(key)
         old = self._replace(key, record)
         if self._open_forks and old is not record:
             self._journal.append((key, old, record))
+
+    def put_stored(self, records: Mapping[str, StoredRecord | None]) -> None:
+        """Write many records as `reader` gave them, and delete those that are None. No fork may be open."""
+        assert not self._open_forks
+        self._count_outlines(self.undecoded.take_out(records), -1)
+        outlined, decoded = [], self.records.decoded
+        for key, record in records.items():
+            if isinstance(record, OutlinedPod):
+                outlined.append(record)
+                if key in decoded:
+                    self._replace(key, None)
+            else:
+                self._replace(key, record)
+        self.undecoded.add(outlined)
+        self._count_outlines(outlined, 1)
+
+    def stored_records(self) -> dict[str, StoredRecord]:
+        """What `put_stored` needs to make an empty state equal to this one. It decodes nothing."""
+        return {**self.records.decoded, **{pod.key: pod for pod in self.undecoded}}
 
     def uncommitted(self) -> set[str]:
         """The keys that the open forks have written."""
@@ -120,12 +149,47 @@ class ClusterState:
         """`with state.fork():` undoes what its body changed, unless it is kept. It costs only those changes."""
         return Fork(self)
 
-    def _replace(self, key: str, new: Record | None) -> Record | None:
-        if new is None:
-            old = self.records.pop(key, None)
+    def _count_outlines(self, pods: list[OutlinedPod], step: int) -> None:
+        """What `_replace` does for a decoded pod or hold that arrives (`step` is 1) or leaves (-1)."""
+        if not pods:
+            return
+        nodes, count, rows = self.nodes, self.resources.count, []
+        for pod in pods:
+            node_state = nodes.by_name.get(pod.node) or nodes.open_row(pod.node)
+            rows.append(node_state.row)
+            count(node_state, pod.outline.requests, step)
+            if step > 0:
+                node_state.undecoded_keys[pod.key] = None
+            else:
+                del node_state.undecoded_keys[pod.key]
+            if pod.reservation is not None:
+                self.holds.count(pod.key[len(HOLD_PREFIX) :], pod.reservation, step)
+        for index in self._outline_indexes:
+            index.count_outlines(pods, rows, step)
+        if step < 0:
+            for name in {pod.node for pod in pods}:
+                nodes.close_row_if_unused(nodes.by_name[name])
+
+    def _file_decoded(self, key: str, record: Record) -> None:
+        """Put a record that has just been decoded where readers look for it. It is counted already."""
+        pod_info = pod_info_of(record, self.features.minor)
+        assert pod_info is not None
+        self.records.decoded[key] = record
+        if pod_info.hold is not None:
+            self.holds.by_id.decoded[key[len(HOLD_PREFIX) :]] = pod_info.hold
         else:
-            old = self.records.get(key)
-            self.records[key] = new
+            self._pods.decoded[pod_info.pod.meta.key] = pod_info.pod
+        node_state = self.nodes.by_name[pod_info.node]
+        del node_state.undecoded_keys[key]
+        node_state.decoded_pods[key] = pod_info
+
+    def _replace(self, key: str, new: Record | None) -> Record | None:
+        records = self.records.decoded
+        if new is None:
+            old = records.pop(key, None)
+        else:
+            old = records.get(key)
+            records[key] = new
         record = old if new is None else new
         if record is None:
             return None
@@ -158,7 +222,8 @@ class ClusterState:
         self.features = features
         for index in self._index_by_class.values():
             index.set_features(features)
-        for pod in self.objects(Pod).values():
+        # Pods that are counted differently in older releases are never left undecoded.
+        for pod in cast("list[Pod]", list(self._pods.decoded.values())):
             if pod.older_requests and (pod_info := pod_info_of(pod, minor)):
                 self._remove_pod(keys.key_of(pod), pod.node)
                 self._add_pod(keys.key_of(pod), pod_info)
@@ -191,14 +256,14 @@ class ClusterState:
 
     def _add_pod(self, key: str, pod_info: PodInfo) -> None:
         node_state = self.nodes.open_row(pod_info.node)
-        node_state.pods[key] = pod_info
+        node_state.decoded_pods[key] = pod_info
         self.resources.count(node_state, pod_info.requests, 1)
         for index in self.pod_indexes:
             index.add_pod(pod_info, node_state.row)
 
     def _remove_pod(self, key: str, node: str) -> None:
         node_state = self.nodes.by_name[node]
-        pod_info = node_state.pods.pop(key)
+        pod_info = node_state.decoded_pods.pop(key)
         self.resources.count(node_state, pod_info.requests, -1)
         for index in self.pod_indexes:
             index.remove_pod(pod_info, node_state.row)
@@ -257,5 +322,5 @@ class Fork:
         originals = {key: old for key, old, _ in reversed(journal)}
         if len(originals) == len(journal):
             return journal
-        records = self._state.records
+        records = self._state.records.decoded
         return [(key, old, new) for key, old in reversed(originals.items()) if (new := records.get(key)) is not old]

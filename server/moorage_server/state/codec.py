@@ -17,7 +17,8 @@ from msgspec import Raw
 from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
-from moorage_server.manifests import KINDS, read_allocation, unpack_object
+from moorage_server.manifests import KINDS, unpack_object
+from moorage_server.manifests.plain_allocations import unpack_allocation
 from moorage_server.model.base import KubeObject
 from moorage_server.model.claims import ResourceClaim
 from moorage_server.model.features import Feature, Features
@@ -141,14 +142,17 @@ def _restore_hold(form: stored.StoredHold) -> Hold:
 
 
 def _restore_claim(form: stored.StoredClaim) -> HeldClaim:
-    allocation = read_allocation(msgspec.json.decode(form.allocation))
-    results = tuple(
-        result if counters is None else replace(result, counters=tuple((g, name, int(n)) for g, name, n in counters))
-        for result, counters in zip(allocation.results, form.counters, strict=True)
-    )
-    allocation = replace(allocation, results=results, text=form.allocation)
-    copy = _unpack(form.copy, ResourceClaim) if form.copy else None
-    return HeldClaim(form.entry, form.key, allocation, form.keeps, copy, form.generated, form.told_name)
+    claim = restore_claim_without_copy(form)
+    return replace(claim, copy=_unpack(form.copy, ResourceClaim)) if form.copy else claim
+
+
+def restore_claim_without_copy(form: stored.StoredClaim) -> HeldClaim:
+    counters = [
+        tuple([(group, name, int(amount)) for group, name, amount in each]) if each else None if each is None else ()
+        for each in form.counters
+    ]
+    allocation = unpack_allocation(form.allocation, counters)
+    return HeldClaim(form.entry, form.key, allocation, form.keeps, None, form.generated, form.told_name)
 
 
 def _unpack(packed: bytes, kind: type[K]) -> K:

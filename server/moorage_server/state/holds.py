@@ -12,28 +12,30 @@ import heapq
 
 from moorage_server.model.base import same_uid
 from moorage_server.state.records import Hold, Record, Reservation, Tombstone
+from moorage_server.state.undecoded import DecodingView
 
 
 class HoldIndex:
-    def __init__(self) -> None:
-        self.by_id: dict[str, Hold] = {}
+    def __init__(self, by_id: DecodingView[Hold]) -> None:
+        self.by_id = by_id
         self.reservations: dict[str, Reservation] = {}
         self.by_request: dict[tuple[str, str], Reservation] = {}
         """By owner and request id."""
         self.nominated: dict[str, Hold] = {}
         """By id, the holds that can start only after their preemption victims are gone."""
-        self._by_pod: dict[str, tuple[Hold, ...]] = {}
+        self._ids_by_pod: dict[str, tuple[str, ...]] = {}
         self._hold_counts: dict[str, int] = {}
 
     def named(self, pod_key: str) -> tuple[Hold, ...]:
         """The holds of every pod with this namespace/name. A pod that was recreated may have one for each UID."""
-        return self._by_pod.get(pod_key, ())
+        ids = self._ids_by_pod.get(pod_key)
+        return tuple([self.by_id[hold_id] for hold_id in ids]) if ids else ()
 
     def of_pod(self, pod_key: str, uid: str) -> Hold | None:
         """The pod's hold. An exact UID is preferred, but an empty UID on either side also matches."""
-        if not (holds := self._by_pod.get(pod_key)):
+        if pod_key not in self._ids_by_pod:
             return None
-        matching = (hold for hold in holds if same_uid(hold.pod.meta.uid, uid))
+        matching = (hold for hold in self.named(pod_key) if same_uid(hold.pod.meta.uid, uid))
         return min(matching, key=lambda hold: hold.pod.meta.uid != uid, default=None)
 
     def of_reservation(self, reservation: Reservation) -> list[Hold]:
@@ -47,21 +49,26 @@ class HoldIndex:
 
     def put_hold(self, hold_id: str, old: Hold | None, new: Hold | None) -> None:
         if old is not None:
-            key = old.pod.meta.key
-            del self.by_id[hold_id]
+            del self.by_id.decoded[hold_id]
             self.nominated.pop(hold_id, None)
-            if others := tuple(hold for hold in self._by_pod.pop(key) if hold is not old):
-                self._by_pod[key] = others
-            if remaining := self._hold_counts.pop(old.reservation) - 1:
-                self._hold_counts[old.reservation] = remaining
+            self.count(hold_id, old.reservation, -1)
         if new is not None:
-            key = new.pod.meta.key
-            self.by_id[hold_id] = new
+            self.by_id.decoded[hold_id] = new
             if new.victims:
                 self.nominated[hold_id] = new
-            others = self._by_pod.get(key, ())
-            self._by_pod[key] = tuple(sorted((*others, new), key=lambda hold: hold.id)) if others else (new,)
-            self._hold_counts[new.reservation] = self._hold_counts.get(new.reservation, 0) + 1
+            self.count(hold_id, new.reservation, 1)
+
+    def count(self, hold_id: str, reservation_id: str, step: int) -> None:
+        """File a hold under its pod and its reservation if `step` is 1, or take it out if it is -1."""
+        # A hold's id is its pod's namespace/name, a slash and a UID.
+        pod_key = hold_id[: hold_id.find("/", hold_id.find("/") + 1)]
+        ids = self._ids_by_pod.pop(pod_key, ())
+        if step > 0:
+            self._ids_by_pod[pod_key] = tuple(sorted((*ids, hold_id))) if ids else (hold_id,)
+        elif len(ids) > 1:
+            self._ids_by_pod[pod_key] = tuple(other for other in ids if other != hold_id)
+        if remaining := self._hold_counts.pop(reservation_id, 0) + step:
+            self._hold_counts[reservation_id] = remaining
 
     def put_reservation(self, old: Reservation | None, new: Reservation | None) -> None:
         if old is not None:

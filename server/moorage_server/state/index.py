@@ -7,11 +7,14 @@ one that was decided on outdated data.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from moorage_server.model.features import Features
+from moorage_server.model.pods import Pod
 from moorage_server.state.conflict_keys import WriteSet
 from moorage_server.state.node_table import PodInfo
+from moorage_server.state.outlines import OutlinedPod
 
 
 class Index:
@@ -37,6 +40,21 @@ class Index:
 
     def remove_pod(self, pod_info: PodInfo, row: int) -> None:
         """The reverse of `add_pod`, with the same arguments."""
+
+    def accepts_outline(self, outline: Pod) -> bool:
+        """Whether `count_outlines` is enough for bound pods and holds with this outline, which spares decoding them.
+
+        It is asked only of an index that follows pods or holds, and must depend on the outline alone.
+        manifests/pod_outlines.py says which fields of a pod an outline has.
+        """
+        return False
+
+    def count_outlines(self, pods: Sequence[OutlinedPod], rows: Sequence[int], step: int) -> None:
+        """Stands in for `put` and `add_pod` if `step` is 1, and for `put` and `remove_pod` if it is -1.
+
+        `rows` has the row of each pod's node. The effect must be the same as that of those methods, because a pod that
+        arrived in this way may leave in the other.
+        """
 
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
         """Add the keys that a commit writes when it changes this record, besides the record's own key."""

@@ -7,7 +7,7 @@ is the room that Reserve keeps for one pod until it is bound.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from hashlib import blake2b
 from typing import Generic, TypeVar
 
@@ -20,6 +20,7 @@ from moorage_server.model.pods import Amounts, Pod
 from moorage_server.model.resources import without
 from moorage_server.model.selectors import Taint
 from moorage_server.state.columns import ChangeLog, Ids, Mask, resized
+from moorage_server.state.keys import HOLD
 from moorage_server.state.records import Hold, Phase, Record
 
 T = TypeVar("T", bound=Hashable)
@@ -62,16 +63,32 @@ def footprint(pod_info: PodInfo) -> tuple[object, ...]:
 class NodeState:
     """One row: a node and the pods on it. It exists while the node does, or while any pod names that node."""
 
-    __slots__ = ("name", "node", "pods", "requested", "row")
+    __slots__ = ("_decode", "decoded_pods", "name", "node", "requested", "row", "undecoded_keys")
 
-    def __init__(self, name: str, row: int) -> None:
+    def __init__(self, name: str, row: int, decode: Callable[[str], None]) -> None:
         self.name = name
         self.row = row
         self.node: Node | None = None
-        self.pods: dict[str, PodInfo] = {}
-        """By record key, not by pod key: a pod may be held while an older one of its name is still bound."""
+        self.decoded_pods: dict[str, PodInfo] = {}
+        self.undecoded_keys: dict[str, None] = {}
+        """The record keys of its other pods. As a set, they would take twice the memory."""
+        self._decode = decode
         self.requested: dict[str, int] = {}
         """The sum of the pods' requests, by resource."""
+
+    @property
+    def pods(self) -> Mapping[str, PodInfo]:
+        """By record key, not by pod key: a pod may be held while an older one of its name is still bound."""
+        if self.undecoded_keys:
+            for key in list(self.undecoded_keys):
+                self._decode(key)
+        return self.decoded_pods
+
+    def holds(self) -> list[Hold]:
+        """The holds that take room here. Unlike `pods`, it decodes no bound pod."""
+        for key in [key for key in self.undecoded_keys if key.startswith(HOLD)]:
+            self._decode(key)
+        return [pod_info.hold for pod_info in self.decoded_pods.values() if pod_info.hold]
 
     @property
     def existing(self) -> Node:
@@ -124,7 +141,9 @@ class PropertyColumn(Generic[T]):
 class NodeTable:
     """Every column has `size` rows, some of which have no node. `size` only grows."""
 
-    def __init__(self) -> None:
+    def __init__(self, decode: Callable[[str], None] = lambda _: None) -> None:
+        """`decode` decodes the record with a key, which moves it among its node's `decoded_pods`."""
+        self._decode = decode
         self.size = 0
         self.rows: list[NodeState | None] = []
         self.by_name: dict[str, NodeState] = {}
@@ -180,13 +199,13 @@ class NodeTable:
         if (state := self.by_name.get(name)) is None:
             if not self._free_rows:
                 self._grow()
-            state = self.by_name[name] = NodeState(name, self._free_rows.pop())
+            state = self.by_name[name] = NodeState(name, self._free_rows.pop(), self._decode)
             self.rows[state.row] = state
             self.name_hashes[state.row] = int.from_bytes(blake2b(name.encode(), digest_size=8).digest())
         return state
 
     def close_row_if_unused(self, state: NodeState) -> None:
-        if state.node is None and not state.pods:
+        if state.node is None and not state.decoded_pods and not state.undecoded_keys:
             del self.by_name[state.name]
             self.rows[state.row] = None
             self._free_rows.append(state.row)

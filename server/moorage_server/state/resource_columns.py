@@ -14,6 +14,7 @@ from moorage_server.model.resources import PODS
 from moorage_server.state.columns import Mask, Scores, resized
 from moorage_server.state.node_table import NodeState, NodeTable
 
+_ONE_POD = (PODS, 1)
 _CPU_AND_MEMORY_WEIGHT = 49.5
 """The share of an emptiness score of 100 that CPU and memory each give.
 
@@ -45,7 +46,7 @@ class ResourceColumns:
     def count(self, state: NodeState, requests: Amounts, sign: int) -> None:
         """Add a pod's requests to its node's sums if `sign` is 1, or subtract them if it is -1."""
         requested = state.requested
-        for resource, amount in ((PODS, 1), *requests):
+        for resource, amount in (_ONE_POD, *requests):
             if total := requested.get(resource, 0) + sign * amount:
                 requested[resource] = total
             else:

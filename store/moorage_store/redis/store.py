@@ -11,9 +11,10 @@ short time.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from moorage_store.contract import (
@@ -22,6 +23,8 @@ from moorage_store.contract import (
     Committed,
     Conflict,
     ConflictReason,
+    Convert,
+    ConvertedSnapshot,
     Damaged,
     HistoryLost,
     LogEntry,
@@ -47,6 +50,8 @@ from moorage_store.redis.client import CONNECTION_ERRORS, RedisClient
 from moorage_store.redis.config_warnings import config_warnings
 from moorage_store.redis.connections import Connection, Script, lua_source
 from moorage_store.urls import RedisUrl
+
+T = TypeVar("T")
 
 _READ = Script(lua_source("read"), allow_oom=True)
 _RECORDS = Script(lua_source("records"), allow_oom=True)
@@ -194,9 +199,14 @@ class RedisStore(Store):
         self._client = RedisClient(url, options)
 
     def load(self, cluster: str) -> StoreSnapshot:
+        image = self.load_converted(cluster, lambda _, values: values)
+        records = {key: (image.versions[key], value) for key, value in image.values.items()}
+        return StoreSnapshot(image.position, image.now, records)
+
+    def load_converted(self, cluster: str, convert: Convert[T]) -> ConvertedSnapshot[T]:
         for _ in range(_LOAD_ATTEMPTS):
             try:
-                return self._load(cluster)
+                return self._load(cluster, convert)
             except HistoryLost:
                 continue
         raise StoreUnavailable(
@@ -325,33 +335,45 @@ class RedisStore(Store):
             reply = self._read(cluster, position)
         raise history_lost(cluster, after)
 
-    def _load(self, cluster: str) -> StoreSnapshot:
+    def _load(self, cluster: str, convert: Convert[T]) -> ConvertedSnapshot[T]:
         """Scan the records in pages, then replay the commits that were made during the scan.
 
         The pages alone are not a consistent snapshot. The replay makes them one, because log entries hold whole values.
         """
         start = self._read(cluster).position
-        records: dict[str, tuple[int, bytes]] = {}
+        versions: dict[str, int] = {}
+        values: dict[str, T] = {}
         page_positions = set()
-        cursor = None
-        while cursor != b"0":
-            cursor, fields, end = self._read_page(cluster, cursor or b"0")
+        for fields, end in self._pages(cluster):
             page_positions.add(end.position)
+            keys, stored = list(map(bytes.decode, fields[::2])), fields[1::2]
+            if _PLACEHOLDER_FIELD in keys:
+                at = keys.index(_PLACEHOLDER_FIELD)
+                del keys[at], stored[at]
             # Each value starts with the revision that wrote it.
-            values = [(int.from_bytes(value[:_VERSION_BYTES]), value[_VERSION_BYTES:]) for value in fields[1::2]]
-            records.update(zip(map(bytes.decode, fields[::2]), values, strict=True))
-        records.pop(_PLACEHOLDER_FIELD, None)
+            versions.update(zip(keys, [int.from_bytes(each[:_VERSION_BYTES]) for each in stored], strict=True))
+            values.update(zip(keys, convert(keys, [each[_VERSION_BYTES:] for each in stored]), strict=True))
 
         page_positions.discard(start)
         for entry in self.changes(cluster, start).entries if page_positions else ():
             if entry.position.revision <= end.revision:
                 page_positions.discard(entry.position)
-                _replay(entry, records)
+                _replay(entry, convert, versions, values)
         # A position that is not in the log means that a page came from commits which were then rolled back. A wrong
         # count means that records were missed, as when a failover took the HSCAN cursor to another server.
-        if page_positions or end.revision < start.revision or len(records) != end.record_count:
+        if page_positions or end.revision < start.revision or len(values) != end.record_count:
             raise history_lost(cluster, start)
-        return StoreSnapshot(end.position, end.now, records)
+        return ConvertedSnapshot(end.position, end.now, versions, values)
+
+    def _pages(self, cluster: str) -> Iterator[tuple[list[bytes], _ScriptReply]]:
+        """Each page of the records' keys and values. Redis prepares the next one while the caller works on this one."""
+        cursor, fields, head = self._read_page(cluster, b"0")
+        with ThreadPoolExecutor(1, "load") as ahead:
+            while cursor != b"0":
+                next_page = ahead.submit(self._read_page, cluster, cursor)
+                yield fields, head
+                cursor, fields, head = next_page.result()
+        yield fields, head
 
     def _read_page(self, cluster: str, cursor: bytes) -> tuple[bytes, list[bytes], _ScriptReply]:
         """The next cursor, one page of the records' keys and values, and the same server's head just after the page."""
@@ -364,12 +386,13 @@ class RedisStore(Store):
         return next_cursor, fields, _parse_reply(cluster, head)
 
 
-def _replay(entry: LogEntry, records: dict[str, tuple[int, bytes]]) -> None:
-    for key, value in entry.writes.items():
-        if value is None:
-            records.pop(key, None)
-        else:
-            records[key] = (entry.position.revision, value)
+def _replay(entry: LogEntry, convert: Convert[T], versions: dict[str, int], values: dict[str, T]) -> None:
+    written = {key: value for key, value in entry.writes.items() if value is not None}
+    for key in entry.writes.keys() - written.keys():
+        versions.pop(key, None)
+        values.pop(key, None)
+    versions.update(dict.fromkeys(written, entry.position.revision))
+    values.update(zip(written, convert(list(written), list(written.values())), strict=True))
 
 
 def _scan_keys(connection: Connection) -> list[bytes]:

@@ -9,10 +9,17 @@ import pytest
 from moorage import Client, FailedPrecondition
 from moorage_server.commit.replica import Replica
 from moorage_server.manifests import read_object
+from moorage_server.model.placement_policy import Policy
 from moorage_server.model.reasons import Unschedulable
 from moorage_server.model.search_budget import SearchBudget
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.registry import empty_state
 from moorage_server.scheduler.cycle import CycleState
+from moorage_server.scheduler.demand import Demand
+from moorage_server.scheduler.placement import place_all
+from moorage_server.state import codec
+from moorage_store import open_store
+from tests.support.commits import values
 from tests.support.objects import (
     HOSTNAME,
     ZONE,
@@ -135,3 +142,40 @@ def test_a_replica_that_followed_changes_equals_a_fresh_one(seed, api, redis_url
             replica.catch_up()
             for probe in probes:
                 check_forms_agree(replica.state, probe)
+
+
+def answers(state, documents, policy):
+    """Where the pods would go, one after another, with the reasons for refusals. The state is left as it was."""
+    demand = Demand(tuple(map(read_object, documents)), policy=policy)
+    with state.fork():
+        return place_all(demand, Context(state, SearchBudget(), policy), 9).decisions
+
+
+def use(state):
+    return {name: node.requested for name, node in state.nodes.by_name.items()}
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))])
+def test_leaving_records_undecoded_changes_no_answer(seed, api, redis_url, cluster_name):
+    """The reference decodes and puts every record, as a worker does with those that it decides itself."""
+    rng, reservations, left_undecoded = random.Random(seed), ["none"], 0
+    api.apply([a_class(), a_template("t"), *(random_node(rng) for _ in range(8)), random_slice(rng), random_slice(rng)])
+    with contextlib.closing(open_store(redis_url)) as store:
+        follower = Replica(store, cluster_name)
+        for _ in range(20):
+            for _ in range(rng.randint(1, 8)):
+                change_at_random(rng, api, reservations)
+            fresh, copied, reference = Replica(store, cluster_name), Replica(store, cluster_name), empty_state()
+            follower.catch_up()
+            fresh.catch_up()
+            copied.start_from(follower.copy())
+            for key, value in values(store, cluster_name).items():
+                reference.put(key, codec.decode(key, value))
+            left_undecoded += len(list(follower.state.undecoded))
+            probes, policy = [random_pod(rng, f"probe-{number}") for number in range(2)], rng.choice(list(Policy))
+            want = use(reference), answers(reference, probes, policy)
+            for replica in (follower, fresh, copied):
+                assert (use(replica.state), answers(replica.state, probes, policy)) == want
+            assert dict(fresh.state.records) == dict(copied.state.records) == dict(reference.records)
+            assert follower.state.versions == fresh.state.versions
+    assert left_undecoded

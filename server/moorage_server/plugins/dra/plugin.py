@@ -163,7 +163,7 @@ class DynamicResources(Plugin):
     @staticmethod
     def indexes(state: ClusterState) -> list[Index]:
         devices = DeviceIndex(state.nodes, state.masks)
-        return [devices, ClaimIndex(devices)]
+        return [devices, ClaimIndex(devices, state.holds)]
 
     @staticmethod
     def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:

@@ -6,16 +6,19 @@ room that Moorage has reserved for a pod that is not yet bound. A *row* is a nod
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from moorage_server.model.nodes import Node
+from moorage_server.model.pods import Pod
 from moorage_server.plugins import group_resources
 from moorage_server.state.columns import Ids, resized
 from moorage_server.state.holds import HoldIndex
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState, NodeTable, PodInfo
+from moorage_server.state.outlines import OutlinedPod
 from moorage_server.state.records import Hold
 
 GroupState = tuple[group_resources.NodeGroups, group_resources.GroupUsage]
@@ -45,6 +48,12 @@ class GroupIndex(Index):
 
     def remove_pod(self, pod_info: PodInfo, row: int) -> None:
         self._stale_rows.add(row)
+
+    def accepts_outline(self, outline: Pod) -> bool:
+        return True
+
+    def count_outlines(self, pods: Sequence[OutlinedPod], rows: Sequence[int], step: int) -> None:
+        self._stale_rows.update(rows)
 
     def group_state(self, node_state: NodeState | None) -> GroupState | None:
         """What the node offers and uses, or None if it has no group resources."""

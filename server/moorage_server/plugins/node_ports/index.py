@@ -10,7 +10,7 @@ from collections import Counter
 
 import numpy as np
 
-from moorage_server.model.pods import HostPort
+from moorage_server.model.pods import HostPort, Pod
 from moorage_server.plugins.node_ports.ports import ports_conflict
 from moorage_server.state.columns import Mask
 from moorage_server.state.index import Index
@@ -40,6 +40,9 @@ class PortIndex(Index):
                 del by_address[port]
             if not by_address:
                 del self._rows[port.port]
+
+    def accepts_outline(self, outline: Pod) -> bool:
+        return not outline.ports
 
     def rows_without_conflict(self, wanted: HostPort) -> Mask:
         mask = np.ones(self._table.size, np.bool_)

@@ -18,7 +18,6 @@ from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.model.resources import PODS, Insufficient, shortfalls, without
 from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.dra.extended_resources import backing_classes
-from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask, Scores
 from moorage_server.state.holders import MAX_HOLDERS
@@ -37,7 +36,7 @@ class NodeResources(Plugin):
     @staticmethod
     def check_hold(state: ClusterState, node: NodeState, hold: Hold) -> str | None:
         """A message if the node is overcommitted in a resource that the hold's pod requests, and otherwise None."""
-        for resource, _ in ((PODS, 1), *node.pods[keys.hold_key(hold)].requests):
+        for resource, _ in ((PODS, 1), *hold.requests):
             requested, allocatable = node.requested[resource], node.existing.allocatable.get(resource, 0)
             if requested > allocatable:
                 amounts = "{} requested of {}".format(*format_comparable(resource, requested, allocatable))

@@ -28,6 +28,7 @@ from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.conflict_keys import WriteSet, node_key
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeTable
+from moorage_server.state.outlines import OutlinedPod
 from moorage_server.state.records import Hold, Phase
 
 _HIGHEST_PRIORITY = 2**31 - 1
@@ -87,6 +88,13 @@ class NominationIndex(Index):
                     del self._nominations[outdated]
             return
         self._on_known_nodes = None
+        self._nominations.clear()
+
+    def accepts_outline(self, outline: Pod) -> bool:
+        return True
+
+    def count_outlines(self, pods: Sequence[OutlinedPod], rows: Sequence[int], step: int) -> None:
+        """A bound pod is not nominated, but a hold may be for a pod that is."""
         self._nominations.clear()
 
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:

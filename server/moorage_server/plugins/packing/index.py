@@ -9,6 +9,7 @@ unit is one physical DRA device with all its partitions, and UNIT_CAPACITY stand
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Ids, resized
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
+from moorage_server.state.outlines import OutlinedPod
 from moorage_server.state.records import Hold, Record
 
 _BASE_UNREAD_LIMIT = 4096
@@ -48,6 +50,13 @@ class PackingIndex(Index):
 
     def put(self, old: Any, new: Any) -> None:
         if self._data is not None and not self._data.record_change(old, new):
+            self._data = None
+
+    def accepts_outline(self, outline: Pod) -> bool:
+        return True
+
+    def count_outlines(self, pods: Sequence[OutlinedPod], rows: Sequence[int], step: int) -> None:
+        if self._data is not None and not self._data.record_outlines(pods):
             self._data = None
 
     def set_features(self, features: Features) -> None:
@@ -81,10 +90,21 @@ class PackingData:
                 self._units = None
             if record is not None and self._mix is not None:
                 self._mix.record_change(record)
+        return self._count_unread(1)
+
+    def record_outlines(self, pods: Sequence[OutlinedPod]) -> bool:
+        """The same as `record_change`, for pods and holds that are not decoded."""
+        for pod in pods:
+            self._stale_nodes.add(pod.node)
+            if self._mix is not None:
+                self._mix.record_outline(pod)
+        return self._count_unread(len(pods))
+
+    def _count_unread(self, changes: int) -> bool:
         limit = _BASE_UNREAD_LIMIT + 2 * len(self._state.records)
         if self._mix is not None and len(self._mix.stale) > limit:
             self._mix = None
-        self._unread_changes += 1
+        self._unread_changes += changes
         return max(self._unread_changes, len(self._stale_nodes)) <= limit
 
     def mix(self) -> PodMix:

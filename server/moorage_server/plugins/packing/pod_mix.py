@@ -27,6 +27,7 @@ from moorage_server.plugins.group_resources.values import GroupContainer
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import resized
+from moorage_server.state.outlines import OutlinedPod
 from moorage_server.state.records import Hold, Phase, Record
 
 N = TypeVar("N")
@@ -117,8 +118,9 @@ class PodMix:
         """Requests in DRA claims."""
         self.extended: ShapeCounts[tuple[str, int]] = ShapeCounts()
         self.grouped: ShapeCounts[GroupRequests] = ShapeCounts()
-        self.stale = {key for key, record in state.records.items() if isinstance(record, Pod | Hold)}
+        self.stale = {key for key, record in state.records.decoded.items() if isinstance(record, Pod | Hold)}
         """The keys of the records that have changed since the last refresh."""
+        self.stale.update([pod.key for pod in state.undecoded if _may_request_devices(pod.outline)])
         self._state = state
         self._contributions: dict[str, _Contribution] = {}
         self._dependents: dict[str, set[str]] = {}
@@ -130,6 +132,16 @@ class PodMix:
         elif isinstance(record, Hold):
             self.stale.update((keys.hold_key(record), keys.key_of(record.pod)))
             self.stale.update([keys.observed_key(ResourceClaim.kind, claim.key) for claim in record.claims])
+
+    def record_outline(self, pod: OutlinedPod) -> None:
+        """The same as `record_change`, but it leaves out what `refresh` would decode in vain."""
+        if _may_request_devices(pod.outline):
+            self.stale.add(pod.key)
+        if pod.reservation is not None:
+            namespace, name, _ = keys.split_hold_id(keys.split_key(pod.key)[1])
+            if (pending := keys.observed_key(Pod.kind, object_key(namespace, name))) in self._state.records.decoded:
+                self.stale.add(pending)
+            self.stale.update([keys.observed_key(ResourceClaim.kind, claim.key) for claim in pod.claims])
 
     def refresh(self) -> None:
         for key in self.stale.union(*[self._dependents.get(key, ()) for key in self.stale]):
@@ -147,7 +159,7 @@ class PodMix:
         return hold is not None and hold.phase is not Phase.BOUND
 
     def _add(self, key: str, pod: Pod, hold: Hold | None) -> None:
-        if not (pod.claims or pod.extended or pod.meta.annotations):
+        if not _may_request_devices(pod):
             return
         dependencies: set[str] = set()
         needs: list[tuple[ShapeCounts[Any], Any]] = [
@@ -208,6 +220,10 @@ class PodMix:
 
 def extended_requests(requests: Amounts) -> Amounts:
     return tuple([(resource, amount) for resource, amount in requests if is_extended(resource)])
+
+
+def _may_request_devices(pod: Pod) -> bool:
+    return bool(pod.claims or pod.extended or group_resources.pod_annotation(pod))
 
 
 def group_requests(pod: Pod) -> GroupRequests:

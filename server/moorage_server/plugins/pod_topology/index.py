@@ -32,6 +32,7 @@ from moorage_server.plugins.pod_topology.label_indexes import PodsByLabel, Selec
 from moorage_server.state.conflict_keys import WriteSet
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeTable, PodInfo
+from moorage_server.state.outlines import OutlinedPod
 
 _NAME_LABEL = "kubernetes.io/metadata.name"
 
@@ -70,16 +71,25 @@ class TopologyIndex(Index):
         """The entries of all the `PodCounts.by_domain` caches, oldest first, so that their total can be limited."""
 
     def add_pod(self, pod_info: PodInfo, row: int) -> None:
-        pod = pod_info.pod
-        self._pods.add(pod.meta, row)
-        if self._counts or pod.topology is not None:
-            self._count_pod(pod, row, 1)
+        self._count_pods(pod_info.pod, (row,), 1)
 
     def remove_pod(self, pod_info: PodInfo, row: int) -> None:
         """The pod's namespace, labels, terminating state and terms must be those that it was added with."""
-        pod = pod_info.pod
-        self._pods.remove(pod.meta, row)
-        self._count_pod(pod, row, -1)
+        self._count_pods(pod_info.pod, (row,), -1)
+
+    def accepts_outline(self, outline: Pod) -> bool:
+        return True
+
+    def count_outlines(self, pods: Sequence[OutlinedPod], rows: Sequence[int], step: int) -> None:
+        # Pods that share an outline match the same selectors, so those are looked up once for all of them.
+        by_outline: dict[int, tuple[Pod, list[int]]] = {}
+        for pod, row in zip(pods, rows, strict=True):
+            if (alike := by_outline.get(id(pod.outline))) is None:
+                by_outline[id(pod.outline)] = (pod.outline, [row])
+            else:
+                alike[1].append(row)
+        for outline, its_rows in by_outline.values():
+            self._count_pods(outline, its_rows, step)
 
     def put(self, old: Any, new: Any) -> None:
         if isinstance(new or old, Namespace):
@@ -156,16 +166,23 @@ class TopologyIndex(Index):
         amounts = (count * weight for pod_counts, weight in weighted for count in pod_counts.rows.values())
         return domains.sum_by_domain(rows, np.fromiter(amounts, np.int32, len(rows)))
 
-    def _count_pod(self, pod: Pod, row: int, delta: int) -> None:
-        for pod_counts in self._counts_by_label.matching(pod.meta, self.namespace_labels):
-            pod_counts.change(row, delta)
+    def _count_pods(self, pod: Pod, rows: Sequence[int], delta: int) -> None:
+        """Add a pod like this one on each of the rows if `delta` is 1, or remove one if it is -1."""
+        if delta > 0:
+            self._pods.add(pod.meta, rows)
+        else:
+            self._pods.remove(pod.meta, rows)
+        for pod_counts in self._counts_by_label.matching(pod.meta, self.namespace_labels) if self._counts else ():
+            for row in rows:
+                pod_counts.change(row, delta)
         if pod.topology is None:
             return
         for rule in affinity_rules(pod.topology).for_later_pods:
             if (existing := self._rules.get(rule)) is None:
                 existing = self._rules[rule] = ExistingRule(rule)
                 self._rules_by_label.add(existing, rule.pod_selector)
-            existing.pod_counts.change(row, delta)
+            for row in rows:
+                existing.pod_counts.change(row, delta)
             if not existing.pod_counts.rows:
                 del self._rules[rule]
                 self._rules_by_label.remove(existing)

@@ -6,7 +6,7 @@ one label to find a few candidates, and then test each candidate in full. A row 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from itertools import chain, product
 from typing import Generic, TypeVar
 
@@ -96,22 +96,24 @@ class PodsByLabel:
     def __init__(self) -> None:
         self._namespaces: dict[str, _NamespacePods] = {}
 
-    def add(self, meta: Meta, row: int) -> None:
+    def add(self, meta: Meta, rows: Iterable[int]) -> None:
         if (pods := self._namespaces.get(meta.namespace)) is None:
             pods = self._namespaces[meta.namespace] = _NamespacePods()
         group_key = _encode((meta.deleting, meta.labels))
         # The first pod with these labels creates the group.
-        rows = (pods.groups.get(group_key) or pods.add_group(group_key, meta)).rows
-        rows[row] = rows.get(row, 0) + 1
+        counts = (pods.groups.get(group_key) or pods.add_group(group_key, meta)).rows
+        for row in rows:
+            counts[row] = counts.get(row, 0) + 1
 
-    def remove(self, meta: Meta, row: int) -> None:
+    def remove(self, meta: Meta, rows: Iterable[int]) -> None:
         pods = self._namespaces[meta.namespace]
         group_key = _encode((meta.deleting, meta.labels))
-        rows = pods.groups[group_key].rows
+        counts = pods.groups[group_key].rows
         # A row, a group and a namespace are each deleted with their last pod.
-        if remaining := rows.pop(row) - 1:
-            rows[row] = remaining
-        elif not rows:
+        for row in rows:
+            if remaining := counts.pop(row) - 1:
+                counts[row] = remaining
+        if not counts:
             pods.remove_group(group_key)
             if not pods.groups:
                 del self._namespaces[meta.namespace]

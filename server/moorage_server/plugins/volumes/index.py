@@ -188,6 +188,10 @@ class VolumeIndex(Index):
         if pod_info.pod.volumes:
             self._count_pod(pod_info, -1)
 
+    def accepts_outline(self, outline: Pod) -> bool:
+        """A pod that uses a volume has no outline."""
+        return True
+
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
         """Add the keys by which concurrent commits to the store detect this change.
 

@@ -8,7 +8,7 @@ that counts to the device index.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from moorage_server.manifests import POD_CLAIM_ANNOTATION
@@ -19,8 +19,10 @@ from moorage_server.plugins.dra.conflict_keys import claim_conflict_key, pool_ke
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.state import keys
 from moorage_server.state.conflict_keys import WriteSet
+from moorage_server.state.holds import HoldIndex
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import PodInfo
+from moorage_server.state.outlines import OutlinedPod
 from moorage_server.state.records import HeldClaim, Hold
 
 EXTENDED_ENTRY = ""
@@ -45,12 +47,13 @@ class ClaimIndex(Index):
     record_types = (Hold, ResourceClaim)
     tracks_pods = True
 
-    def __init__(self, devices: DeviceIndex) -> None:
+    def __init__(self, devices: DeviceIndex, holds: HoldIndex) -> None:
+        self._holds = holds
         self._devices = devices
         self.observed: dict[str, ResourceClaim] = {}
         """By key (namespace/name)."""
         self.held: dict[str, dict[str, HeldClaim]] = {}
-        """By claim key, then by hold id."""
+        """By claim key, then by hold id. The `copy` of a claim may be left out here, so use `find`."""
         self.allocations: dict[str, Allocation] = {}
         """The allocation that counts for each claim."""
         self.bound_references: dict[str, int] = {}
@@ -66,9 +69,9 @@ class ClaimIndex(Index):
         """The observed claim, or else the copy that a hold keeps of a claim that is not in the cluster yet."""
         if claim := self.observed.get(key):
             return claim
-        if holders := self.held.get(key):
-            for _, held in sorted(holders.items()):
-                if held.copy:
+        for hold_id in sorted(self.held.get(key, ())):
+            for held in self._holds.by_id[hold_id].claims:
+                if held.key == key and held.copy:
                     return held.copy
         return None
 
@@ -84,7 +87,7 @@ class ClaimIndex(Index):
         if isinstance(record, ResourceClaim):
             self._put_claim(old, new)
         elif (old and old.claims) or (new and new.claims):
-            self._put_hold(record.id, old, new)
+            self._put_hold(record.id, old.claims if old else (), new.claims if new else ())
 
     def add_pod(self, pod_info: PodInfo, row: int) -> None:
         if pod_info.pod.claims and pod_info.hold is None:
@@ -93,6 +96,16 @@ class ClaimIndex(Index):
     def remove_pod(self, pod_info: PodInfo, row: int) -> None:
         if pod_info.pod.claims and pod_info.hold is None:
             self._count_bound(pod_info.pod, -1)
+
+    def accepts_outline(self, outline: Pod) -> bool:
+        """A bound pod that names a claim has no outline."""
+        return True
+
+    def count_outlines(self, pods: Sequence[OutlinedPod], rows: Sequence[int], step: int) -> None:
+        for pod in pods:
+            if pod.claims:
+                before, after = ((), pod.claims) if step > 0 else (pod.claims, ())
+                self._put_hold(keys.split_key(pod.key)[1], before, after)
 
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
         """Add the keys that make this change conflict with a concurrent commit on the same claim, pool or owner."""
@@ -129,9 +142,8 @@ class ClaimIndex(Index):
                 self._generated.setdefault(owner_entry, {})[key] = owner_uid
         self._update_allocation(key)
 
-    def _put_hold(self, hold_id: str, old: Hold | None, new: Hold | None) -> None:
-        before, after = old.claims if old else (), new.claims if new else ()
-        for key in {claim.key for claim in before}:
+    def _put_hold(self, hold_id: str, before: tuple[HeldClaim, ...], after: tuple[HeldClaim, ...]) -> None:
+        for key in {claim.key for claim in before} if before else ():
             del self.held[key][hold_id]
             if not self.held[key]:
                 del self.held[key]
