@@ -5,14 +5,17 @@ from dataclasses import replace
 from moorage_server.manifests import read_demand, read_object
 from moorage_server.model.search_budget import OutOfTime, SearchBudget
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.gangs.topology.levels import levels_of_labels
 from moorage_server.plugins.registry import empty_state
 from moorage_server.scheduler.demand import Gang, demand_of
+from moorage_server.scheduler.gang.placement import place_gang
 from moorage_server.scheduler.placement import place_all
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
-from tests.support.objects import a_node, a_pod, manifest
+from tests.support.objects import HOSTNAME, a_node, a_pod, manifest
 
-RACK = "example.com/rack"
+BLOCK, RACK = "example.com/block", "example.com/rack"
+LEVELS = (BLOCK, RACK, HOSTNAME)
 
 
 class Checks(SearchBudget):
@@ -39,6 +42,21 @@ def decide(cluster, manifests, key="", min_count=0, *, gang=True, checks=200_000
     state = cluster if isinstance(cluster, ClusterState) else state_of(cluster)
     demand = replace(demand_of(read_demand(manifests)), gang=Gang(key, min_count) if gang else None, **fields)
     return place_all(demand, Context(state, Checks(checks), demand.policy, demand.supplied, "r", demand.chosen))
+
+
+class GangRequest:
+    """For tests that build a tree of groups themselves, from `pods` and `levels`."""
+
+    def __init__(self, state, manifests, checks=2_000_000):
+        demand = demand_of(read_demand(manifests))
+        self.pods = list(demand.pods)
+        self.context = Context(state, Checks(checks), demand.policy, demand.supplied, "r", demand.chosen)
+
+    def levels(self, labels=LEVELS):
+        return levels_of_labels(self.context.state, labels)
+
+    def place(self, gang):
+        return place_gang(gang, self.context, None, 0)
 
 
 def verdicts(decided):
