@@ -47,6 +47,8 @@ class Group:
     """How many of its own pods have succeeded."""
     ranked: bool = False
     """Its pods, and then its subgroups, are in order of rank. Consecutive ranks fill one domain before the next."""
+    ranks: dict[str, int] = field(default_factory=dict)
+    """The rank in their pod set of its own pods, placed or not, by pod key. A replacement joins its neighbours."""
     topology: tuple[Level, ...] = ()
     """All levels of its topology, widest first. Its pods use only the nodes that are in the topology.
 
