@@ -45,6 +45,7 @@ from moorage_server.plugins.volumes.in_tree import (
 from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import (
     ZONE_LABELS,
+    can_provision,
     in_zone,
     is_read_write_once_pod,
     volume_topology,
@@ -140,6 +141,14 @@ class Volumes(Plugin):
         assignment.bindings = self._binder.bindings(match, node)
         assignment.volume_claims = self._unobserved_claims
         return None
+
+    def claims_for_available_volumes(self) -> dict[str, str]:
+        """By key, the StorageClass of each claim that must take an available volume, since it provisions none."""
+        return {
+            each.claim.meta.key: each.storage_class.meta.name
+            for each in self._claims.unbound
+            if each.volume is None and each.selected_node is None and not can_provision(each.storage_class)
+        }
 
     def guesses_topology(self, node: Node) -> bool:
         """Whether provisioning a shared claim for this node limits its other users to nodes that are sure to reach it.

@@ -16,7 +16,7 @@ import numpy as np
 
 from moorage_server.model.nodes import Node
 from moorage_server.model.storage import CSIStorageCapacity, PersistentVolume
-from moorage_server.plugins.volumes.columns import UNLIMITED, accessible_rows
+from moorage_server.plugins.volumes.columns import UNLIMITED, Numbers, accessible_rows
 from moorage_server.plugins.volumes.matching import (
     AccessibleTopology,
     ClaimRequirements,
@@ -96,6 +96,14 @@ class VolumeSupply:
             suitable = (volume for volume in group.values() if volume.size >= size and requirements.met_by(volume))
             found[accessible_rows(topology, self._table, self._masks)] += len(list(islice(suitable, count)))
         return found >= count
+
+    def volume_counts(self, storage_class: str) -> Numbers:
+        """How many available volumes of the class each node can access. Valid only until the next change."""
+        if (by_topology := self._volumes.get(storage_class)) is None:
+            return np.zeros(self._table.size, np.int64)
+        return by_topology.columns.read(
+            "count", lambda node: sum(len(group) for _, group in _accessible_groups(by_topology, node))
+        )
 
     def rows_with_capacity(self, storage_class: str, size: int) -> Mask:
         """The nodes that may have the capacity for a new volume.

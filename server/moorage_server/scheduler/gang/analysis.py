@@ -81,7 +81,7 @@ class GangAnalysis:
         for shape in self.shapes:
             key = (
                 tuple(resource.needs[shape.index] for resource in self.resources.all),
-                tuple(shape in relation.shapes for relation in self.relations),
+                tuple((shape in each.shapes, shape in each.repelled) for each in self.relations),
                 shape.allowed.tobytes(),
                 shape.claims,
             )

@@ -10,7 +10,9 @@ label. A relation says that some members must be together, apart or spread.
 from __future__ import annotations
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +22,7 @@ from moorage_server.plugins.pod_topology.domains import Counts
 from moorage_server.scheduler.gang.members import MemberShape
 from moorage_server.scheduler.gang.relations import Relation, RelationKind
 from moorage_server.scheduler.gang.resources import Amounts, CountedResource, Rows
+from moorage_server.state.columns import Ids, Mask
 
 Sums = NDArray[np.float64]
 
@@ -45,6 +48,37 @@ class _RelationCells:
 
     def sum(self, amounts: Amounts | Counts) -> Sums:
         return np.bincount(self.cell_of_row, amounts, len(self.taken)).astype(np.float64)
+
+
+class _Repulsion:
+    """The domains of one label that are closed to each shape, because a member that it must stay away from is there."""
+
+    def __init__(self, domains: Ids, rows: Rows) -> None:
+        self._domains = domains[rows]
+        self.opposed: defaultdict[MemberShape, set[MemberShape]] = defaultdict(set)
+        self._present: defaultdict[MemberShape, Counter[int]] = defaultdict(Counter)
+        """For each shape, how many members that it must stay away from are in each domain."""
+
+    def record_placement(self, shape: MemberShape, position: int, step: int) -> None:
+        # Anti-affinity does not apply to the nodes that lack its label.
+        if domain := self._domains.item(position):
+            for other in self.opposed[shape]:
+                self._present[other][domain] += step
+
+    def barred(self, shape: MemberShape) -> Mask:
+        return np.isin(self._domains, list(+self._present[shape]))
+
+
+def _repulsions(relations: Sequence[Relation], rows: Rows) -> list[_Repulsion]:
+    by_label: dict[int, _Repulsion] = {}
+    for relation in relations:
+        if relation.kind is RelationKind.AWAY and relation.domains is not None:
+            if (label := id(relation.domains)) not in by_label:
+                by_label[label] = _Repulsion(relation.domains, rows)
+            for one, other in product(relation.shapes, relation.repelled):
+                by_label[label].opposed[one].add(other)
+                by_label[label].opposed[other].add(one)
+    return list(by_label.values())
 
 
 class CountingBound:
@@ -74,11 +108,16 @@ class CountingBound:
         self.totals: list[int | None] = [None] * len(resources)
         """For each resource, what a single domain has in total, if shared devices make that less than its nodes' sum.
         """
-        self._cells = [_RelationCells(relation, rows, domain) for relation in relations if relation.shapes]
+        self._cells = [
+            _RelationCells(relation, rows, domain)
+            for relation in relations
+            if relation.shapes and relation.kind is not RelationKind.AWAY
+        ]
         self._cells_of: list[list[_RelationCells]] = [[] for _ in shapes]
         for cells in self._cells:
             for shape in cells.relation.shapes:
                 self._cells_of[shape.index].append(cells)
+        self._repulsions = _repulsions(relations, rows)
 
     def record_placement(self, shape: MemberShape, position: int, step: int) -> None:
         """Count `step` members as placed at a position or, if it is negative, as removed from it."""
@@ -91,6 +130,8 @@ class CountingBound:
                 self.totals[number] = total - step * resource.needs[index]
         for cells in self._cells_of[index]:
             cells.taken[cells.cell_of_row[position]] += step
+        for repulsion in self._repulsions:
+            repulsion.record_placement(shape, position, step)
 
     def room(self, shape: MemberShape) -> Counts:
         """How many more members of a shape each position could take, if the gang had any number of them."""
@@ -106,7 +147,10 @@ class CountingBound:
                 # A value of 0 stands for nodes without the label, to which anti-affinity does not apply.
                 cell_room = np.where(cells.value > 0, 1 - cells.taken, _UNLIMITED).astype(int)
                 np.minimum(room, cell_room[cells.cell_of_row], out=room)
-        return room.astype(np.int32)
+        for repulsion in self._repulsions:
+            room[repulsion.barred(shape)] = 0
+        # An overcommitted node has less than nothing free.
+        return np.maximum(room, 0).astype(np.int32)
 
     def max_members(self) -> Sums:
         """For each domain, at most how many more members fit."""

@@ -12,7 +12,7 @@ whose rule the shortcuts here do not account for (see `Plugin.modelled`).
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
@@ -26,7 +26,7 @@ from moorage_server.plugins.pod_topology.domains import Counts, Domains, domains
 from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.pod_topology.spread_constraints import SpreadRule
 from moorage_server.scheduler.gang.members import MemberShape, errors_attributed_to
-from moorage_server.scheduler.gang.tree import GangTree
+from moorage_server.scheduler.gang.tree import GangTree, has_shared_domains
 from moorage_server.state.columns import Ids, Mask
 
 Column = NDArray[np.integer] | Mask
@@ -38,6 +38,8 @@ class RelationKind(Enum):
     APART = auto()
     TOGETHER = auto()
     SPREAD = auto()
+    AWAY = auto()
+    """They may share a domain with each other, but not with the members of `Relation.repelled`."""
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +65,7 @@ class Relation:
     domains: Ids | None
     """The number of each row's domain, or zero if it has none. None makes each node a domain."""
     skew: SpreadCounts | None = None
+    repelled: list[MemberShape] = field(default_factory=list)
 
 
 class MemberRelations:
@@ -93,12 +96,11 @@ class MemberRelations:
         # Of the terms that a placed pod imposes on later ones, those without a weight are required anti-affinity.
         for term in dict.fromkeys(each for shape in shapes for each in shape.affinities.for_later_pods):
             if term.weight is None:
-                repelling = [
-                    shape
-                    for shape in self._shapes_matching(term.pod_selector)
-                    if term in shape.affinities.for_later_pods
-                ]
-                yield Relation(RelationKind.APART, repelling, self._label(term.topology_key))
+                selected, label = self._shapes_matching(term.pod_selector), self._label(term.topology_key)
+                repelling = [shape for shape in shapes if term in shape.affinities.for_later_pods]
+                yield Relation(RelationKind.APART, [shape for shape in selected if shape in repelling], label)
+                if repelled := [shape for shape in selected if shape not in repelling]:
+                    yield Relation(RelationKind.AWAY, repelling, label, repelled=repelled)
         for keys, affinity_selector in dict.fromkeys(map(_required_affinity, shapes)):
             if not any(self._pod_counts(affinity_selector, self._domains(key)).any() for key in keys):
                 matching = self._shapes_matching(affinity_selector)
@@ -142,7 +144,7 @@ class MemberRelations:
         if (tree := self._tree) is None:
             return
         for level in {level for group in tree.groups for level in group.topology}:
-            if len(level.domains) <= np.count_nonzero(level.ids):
+            if has_shared_domains(level):
                 yield level.ids
                 continue
             # Domains of one node each are alike, except for those that have members already.

@@ -128,13 +128,16 @@ class GangReport:
     def _subgroups_lack(self, group: Group) -> str:
         """What is missing where single members would still fit."""
         tree = self.tree
-        needs = (
-            f"{tree.needed[each]} members in one {each.required.name}"
-            for each in group.walk()
-            if each is not group and each.required and tree.needed[each] > 1
-        )
-        if wanted := list(dict.fromkeys(needs)):
-            return f"there is no room for another subgroup of {' or of '.join(wanted[:3])}"
+        sizes: dict[str, set[int]] = {}
+        for each in group.walk():
+            if each.required and each.required is not group.required and tree.needed[each] > 1:
+                sizes.setdefault(each.required.name, set()).add(tree.needed[each])
+        wanted = [
+            f"{min(each)}{f' to {max(each)}' if len(each) > 1 else ''} members in one {level}"
+            for level, each in sizes.items()
+        ]
+        if wanted:
+            return f"there is no room for another subgroup of {' or of '.join(wanted)}"
         return "the room that is left does not meet another subgroup"
 
     def _unmet(self, group: Group) -> str:

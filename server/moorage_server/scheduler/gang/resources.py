@@ -1,4 +1,4 @@
-"""The countable things that a gang's members use up: node resources, matching DRA devices and group resources.
+"""The countable things that a gang's members use up: node resources, DRA devices, volumes and group resources.
 
 Each becomes an array of what every node has free, and a need for each shape (a set of interchangeable members).
 `bounds.py` divides one by the other. What is free may be overstated and needs may be understated, never the reverse, so
@@ -33,7 +33,9 @@ from moorage_server.plugins.dra.index.devices import DeviceIndex, DevicesFound
 from moorage_server.plugins.group_resources.availability import GroupAvailability
 from moorage_server.plugins.group_resources.index import GroupIndex, GroupState
 from moorage_server.plugins.group_resources.names import split_resource_name
-from moorage_server.scheduler.gang.members import MemberShape, errors_attributed_to
+from moorage_server.plugins.volumes.index import VolumeIndex
+from moorage_server.plugins.volumes.plugin import Volumes
+from moorage_server.scheduler.gang.members import Member, MemberShape, errors_attributed_to
 from moorage_server.scheduler.gang.relations import Relation, RelationKind
 from moorage_server.state.columns import Ids, Mask
 
@@ -85,7 +87,7 @@ class CountedResources:
             }
         self._has_shared_pools = self._demand is not None and bool(self._device_index.shared_pools())
         self._sections: dict[int, tuple[PoolSection, ...]] = {}
-        self.all = [*self._node_resources(), *self._devices(), *self._group_resources()]
+        self.all = [*self._node_resources(), *self._devices(), *self._volumes(), *self._group_resources()]
 
     def total_on(self, resource: CountedResource, rows: Rows) -> int | None:
         """What these nodes have in total, counting each shared device once. None if that is simply their sum."""
@@ -164,6 +166,17 @@ class CountedResources:
         """What each node has free, less what nominated pods keep from every member."""
         nominated = max(self._shapes, key=lambda shape: shape.pod.priority or 0).first.nominated
         return self._context.state.resources.free(resource).copy() if nominated is None else nominated.free(resource)
+
+    def _volumes(self) -> Iterator[CountedResource]:
+        """The available volumes of each StorageClass that provisions none. A claim that members share is left out."""
+        claims = {member: _volume_claims(member) for shape in self._shapes for member in shape.members}
+        users = Counter(key for each in claims.values() for key in each)
+        own = {member: [name for key, name in each.items() if users[key] == 1] for member, each in claims.items()}
+        for name in sorted({name for names in own.values() for name in names}):
+            free = self._context.state.index(VolumeIndex).supply.volume_counts(name).copy()
+            needs = [min(own[member].count(name) for member in shape.members) for shape in self._shapes]
+            if any(needs):
+                yield CountedResource(free, needs, shows_tightness=False)
 
     def _group_resources(self) -> Iterator[CountedResource]:
         needs_by_shape = [_group_needs(shape.pod) for shape in self._shapes]
@@ -258,6 +271,11 @@ class CountedResources:
 def _request_type(alternative: Alternative) -> Hashable:
     """A key that is equal for requests that the same devices can serve."""
     return alternative.device_class, alternative.selectors, alternative.capacity, alternative.tolerations
+
+
+def _volume_claims(member: Member) -> dict[str, str]:
+    plugins = (each for each in member.cycle.searching if isinstance(each, Volumes))
+    return next((each.claims_for_available_volumes() for each in plugins), {})
 
 
 def _has_extended_claim(shape: MemberShape) -> bool:

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import zip_longest
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,15 +25,13 @@ class Cost:
     left_out: int
     """The pods that get no place."""
     domains: tuple[int, ...] = ()
-    """The domains used at each level, widest first, summed over the outermost groups that ask for a level."""
-    preferred_domains: int = 0
-    """The domains that the groups within those use, each at its preferred level."""
+    """The domains used, for each of `GangTree.aims`."""
 
 
 class GangTree:
     def __init__(self, root: Group, nodes: NodeTable) -> None:
         self.root, self.groups = root, list(root.walk())
-        self.pods = root.all_pods
+        self.pods, self._nodes = root.all_pods, nodes
         self.path: dict[Group, tuple[Group, ...]] = {root: (root,)}
         """The groups from the root down to each group."""
         for group in self.groups:
@@ -55,6 +52,8 @@ class GangTree:
         """The groups that ask for a level, and are not within another that does."""
         self.preferring = [group for group in asking if group.preferred and group not in self.outermost]
         """The groups within those that have a preferred level."""
+        self.aims = self._aims()
+        """What a placement should keep low, most important first. Each is a sum of groups' domains at some level."""
         self.placed_rows: dict[Group, list[int]] = {group: [] for group in self.groups}
         """The nodes of each group's members that are held or bound."""
         self.domain: dict[Group, str] = {group: group.domain for group in asking if group.domain is not None}
@@ -63,6 +62,28 @@ class GangTree:
         """Why a group cannot be met, wherever its pods go."""
         self._read_placed_members(nodes)
         self._masks: dict[Group | None, Mask] = {None: nodes.alive}
+
+    def _aims(self) -> list[list[tuple[Group, Level]]]:
+        """Widest level first. At each, an inner group's wish counts before the domains of the group around it."""
+        aims: dict[tuple[int, bool], list[tuple[Group, Level]]] = {}
+        for group in (*self.outermost, *self.preferring):
+            is_outermost = group not in self.preferring
+            for depth, level in enumerate(group.topology):
+                if is_outermost or level is group.preferred:
+                    aims.setdefault((depth, is_outermost), []).append((group, level))
+        return [aims[key] for key in sorted(aims)]
+
+    def with_wishes_required(self) -> GangTree:
+        """The same tree, except that the preferred level of each inner group is required."""
+
+        def copy(group: Group) -> Group:
+            strict = replace(group, subgroups=[copy(subgroup) for subgroup in group.subgroups])
+            if group in self.preferring:
+                levels = (level for level in reversed(group.topology) if level in (group.required, group.preferred))
+                strict.required, strict.preferred = group.required if group.domain else next(levels), None
+            return strict
+
+        return GangTree(copy(self.root), self._nodes)
 
     def _read_placed_members(self, nodes: NodeTable) -> None:
         """The nodes need no conflict keys, since whoever built a level has read the labels that it comes from."""
@@ -142,11 +163,8 @@ class GangTree:
     def cost(self, places: Sequence[tuple[Pod, int]]) -> Cost:
         """The cost of putting these pods on these rows."""
         rows = self.rows_by_group(places)
-        return Cost(
-            len(self.pods) - len(places),
-            sum_by_level(domain_counts(group.topology, rows[group]) for group in self.outermost),
-            sum(len(domains_of(group.preferred, rows[group])) for group in self.preferring if group.preferred),
-        )
+        domains = (sum(len(domains_of(level, rows[group])) for group, level in aim) for aim in self.aims)
+        return Cost(len(self.pods) - len(places), tuple(domains))
 
 
 def domains_of(level: Level, rows: Sequence[int]) -> set[int]:
@@ -158,5 +176,6 @@ def domain_counts(levels: Sequence[Level], rows: Sequence[int]) -> tuple[int, ..
     return tuple(len(domains_of(level, rows)) for level in levels)
 
 
-def sum_by_level(counts: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
-    return tuple(map(sum, zip_longest(*counts, fillvalue=0)))
+def has_shared_domains(level: Level) -> bool:
+    """Whether some domain has several nodes, unlike those of kubernetes.io/hostname."""
+    return len(level.domains) <= int(np.count_nonzero(level.ids))

@@ -221,6 +221,7 @@ def test_running_out_of_time_is_undecided_and_never_a_refusal():
 
 def test_a_gang_that_other_volumes_might_have_saved_is_undecided():
     volumes = [a_volume("small", 10, on="n1", labels={"fast": "yes"}), a_volume("large", 20, on="n1")]
+    volumes.append(a_volume("larger", 30, on="n1"))
     claims = [a_volume_claim("any"), a_volume_claim("fast", selector=having(fast="yes"))]
     pods = [using("any", name="p0"), using("fast", name="p1"), using("fast2", name="p2")]
     claims.append(a_volume_claim("fast2", selector=having(fast="yes")))

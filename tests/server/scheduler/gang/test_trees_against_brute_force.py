@@ -1,7 +1,6 @@
 """Small random trees of groups, against a model that tries every node for every member."""
 
 import itertools
-import random
 from collections import Counter
 
 import pytest
@@ -103,14 +102,15 @@ class TreeCase(Case):
         def add(group, outermost):
             if outermost and group.topology:
                 for depth, level in enumerate(self.levels):
-                    counts[depth] += len(self.domains(group, level, placed) - {None})
+                    counts[depth, "outer"] += len(self.domains(group, level, placed) - {None})
             elif group.preferred:
-                counts["preferred"] += len(self.domains(group, group.preferred, placed) - {None})
+                depth = self.levels.index(group.preferred)
+                counts[depth, "inner"] += len(self.domains(group, group.preferred, placed) - {None})
             for subgroup in group.subgroups:
                 add(subgroup, outermost and not group.topology)
 
         add(self.root, outermost=True)
-        return -len(placed), *(counts[key] for key in (0, 1, 2, "preferred"))
+        return -len(placed), *(counts[key] for key in itertools.product(range(3), ("inner", "outer")))
 
     def best_cost(self):
         options = [

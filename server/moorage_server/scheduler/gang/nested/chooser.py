@@ -8,28 +8,30 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
+from itertools import chain
 
 import numpy as np
 
-from moorage_server.model.pods import Pod
 from moorage_server.model.search_budget import OutOfTime
-from moorage_server.scheduler.cycle import nominated_node
 from moorage_server.scheduler.gang.analysis import GangAnalysis
 from moorage_server.scheduler.gang.attempts import GangAttempt, GangChoice
 from moorage_server.scheduler.gang.nested.carry_out import PlanRunner
 from moorage_server.scheduler.gang.nested.closest import ClosestDomains
 from moorage_server.scheduler.gang.nested.integer_program import GangProgram
-from moorage_server.scheduler.gang.nested.parts import PartBuilder
+from moorage_server.scheduler.gang.nested.known_places import neighbours_plan, nominated_plan
+from moorage_server.scheduler.gang.nested.least_cost import least_cost, most_members
+from moorage_server.scheduler.gang.nested.parts import Branch, PartBuilder
 from moorage_server.scheduler.gang.nested.ranks import in_rank_order
-from moorage_server.scheduler.gang.nested.room import CountedRoom, Steps
-from moorage_server.scheduler.gang.nested.sequential import SequentialPlanner, least_cost, most_members
+from moorage_server.scheduler.gang.nested.room import CountedRoom, Steps, places_of
+from moorage_server.scheduler.gang.nested.sequential import SequentialPlanner
 from moorage_server.scheduler.gang.search import OPTIONAL_STEPS, GangSearch, StepLimit
-from moorage_server.scheduler.gang.tree import Cost, GangTree, domains_of
+from moorage_server.scheduler.gang.tree import Cost, GangTree, has_shared_domains
 from moorage_server.state.columns import Mask
 
 _MAX_VARIABLES_TO_IMPROVE = 1500
-"""The largest integer program that is solved to improve on a placement. Each part has a variable for each node."""
+"""The largest integer program that is solved for fewer domains. Each part has a variable for each node."""
 _MAX_VARIABLES = 50_000
+"""The largest that is solved for more members."""
 
 
 class NestedChooser:
@@ -67,20 +69,36 @@ class NestedChooser:
 
     def _explore(self) -> None:
         room = self._room
-        plan = SequentialPlanner(room).plan(self._root) or None
+        plan = self._plan_one_by_one()
         most = len(plan) if plan and len(plan) == len(self._analysis.members) else self._most_members()
         if not most:
             self._bound = self._nothing
             return
         self._bound = least_cost(room, self._root, len(self._tree.pods) - most)
-        if (nominated := self._nominated_plan()) and self._cost_of(nominated) <= self._bound:
-            self._try(nominated)
-        if plan:
+        nominated = nominated_plan(room, self._considered)
+        if nominated and self._cost_of(nominated) <= self._cost_of(plan or []):
+            self._try(nominated, reorder=False)
+        # A replacement stays with its neighbours, even if another rack would save the gang a node.
+        if (beside := neighbours_plan(room)) and self._try(beside, reorder=False) and len(self._best.placed) == most:
+            return
+        self._try(plan)
+        if len(plan or []) < most and self._variables(self._merged) <= _MAX_VARIABLES:
+            plan = self._plan_most_members(plan)
             self._try(plan)
-        if self._cost > self._bound and (plan := self._plan_all_at_once(plan)):
+        if plan and self._cost > self._bound and self._variables(self._root) <= _MAX_VARIABLES_TO_IMPROVE:
+            plan = self._plan_least_cost(plan)
             self._try(plan)
         if self._cost > self._bound and (not plan or self._cost > self._cost_of(plan)):
             self._search(plan)
+
+    def _plan_one_by_one(self) -> Steps | None:
+        plans = [SequentialPlanner(self._room).plan(self._root)]
+        if self._tree.preferring:
+            # The planner chooses a group's domains before it looks at its subgroups' wishes, unless they are required.
+            strict = self._tree.with_wishes_required()
+            root = PartBuilder(strict, self._analysis, keep_costs=True).branch(strict.root)
+            plans.append(SequentialPlanner(CountedRoom(strict, self._analysis, self._considered)).plan(root))
+        return min(filter(None, plans), key=self._cost_of, default=None)
 
     def _most_members(self) -> int:
         room, analysis = self._room, self._analysis
@@ -88,26 +106,24 @@ class NestedChooser:
         most = min(most_members(room, self._merged) or 0, int(by_domain.max()), analysis.max_members)
         return most if most >= self._tree.needed[self._tree.root] else 0
 
-    def _nominated_plan(self) -> Steps:
-        """The members on their nominated nodes, if that is a placement."""
-        tree, nodes = self._tree, ((each, nominated_node(each.pod, self._state)) for each in self._analysis.members)
-        steps = [(member, node.row) for member, node in nodes if node is not None]
-        if not steps or not all(self._considered[row] and tree.mask(tree.group_of(m.pod))[row] for m, row in steps):
-            return []
-        rows = tree.rows_by_group(_places(steps))
-        together = all(len(domains_of(group.required, rows[group])) <= 1 for group in tree.groups if group.required)
-        return steps if together else []
-
-    def _plan_all_at_once(self, known: Steps | None) -> Steps | None:
+    def _plan_most_members(self, known: Steps | None) -> Steps | None:
         """The better of the known plan and the integer program's. Raises the bound by what the program proves."""
-        limit = _MAX_VARIABLES_TO_IMPROVE if known and len(known) == len(self._analysis.members) else _MAX_VARIABLES
-        if sum(np.count_nonzero(self._room.of(part)) for part in self._root.all_parts) > limit:
-            return known
-        result = GangProgram(self._room, self._root).solve(has_placement=known is not None)
-        cost = self._cost_of(result.steps) if result.steps else self._nothing
-        if result.most_proven:
-            self._bound = max(self._bound, cost if result.best_proven else Cost(cost.left_out))
-        return known if known and self._cost_of(known) <= cost else result.steps
+        result = GangProgram(self._room, self._merged).most_members(has_placement=known is not None)
+        if result.proven:
+            left_out = len(self._tree.pods) - len(result.steps or [])
+            least = least_cost(self._room, self._root, left_out) if result.steps else self._nothing
+            self._bound = max(self._bound, least)
+        return min(filter(None, (known, result.steps)), key=self._cost_of, default=None)
+
+    def _plan_least_cost(self, known: Steps) -> Steps:
+        """The same for the number of domains."""
+        result = GangProgram(self._room, self._root).least_cost()
+        if result.steps and result.proven:
+            self._bound = max(self._bound, self._cost_of(result.steps))
+        return min(known, result.steps or known, key=self._cost_of)
+
+    def _variables(self, root: Branch) -> int:
+        return sum(int(np.count_nonzero(self._room.of(part))) for part in root.all_parts)
 
     def _search(self, plan: Steps | None) -> None:
         """Search the domains of the plan that the plugins refused, and then everywhere."""
@@ -144,21 +160,25 @@ class NestedChooser:
 
     def _domains_of(self, plan: Steps) -> Mask:
         """The nodes that share a domain with the plan's, at the narrowest level that has several nodes in one."""
-        rows = self._tree.rows_by_group(_places(plan))
+        rows = self._tree.rows_by_group(places_of(plan))
         mask = np.zeros_like(self._considered)
         mask[rows[self._tree.root]] = True
         for group in self._tree.outermost:
-            wide = [level for level in group.topology if len(level.domains) <= np.count_nonzero(level.ids)]
+            wide = [level for level in group.topology if has_shared_domains(level)]
             for level in wide[-1:]:
                 mask |= np.isin(level.ids, level.ids[rows[group]])
         return mask & self._considered
 
-    def _try(self, plan: Steps) -> bool:
+    def _try(self, plan: Steps | None, reorder: bool = True) -> bool:
         """Carry out a plan, and keep the result if it is the best so far. Returns whether it is."""
+        if not plan:
+            return False
         cost, before = self._cost_of(plan), self._cost
-        orders = [in_rank_order(plan, root, self._tree) for root in dict.fromkeys((self._merged, self._root))]
-        for steps in [*(order for order in orders if self._cost_of(order) <= cost), plan]:
-            if self._cost <= cost or steps in self._tried:
+        orders = (in_rank_order(plan, root, self._tree) for root in (self._merged, self._root) if reorder)
+        for steps in chain((order for order in orders if self._cost_of(order) <= cost), [plan]):
+            if self._cost <= cost:
+                break
+            if steps in self._tried:
                 continue
             self._tried.append(steps)
             self._undo()
@@ -174,8 +194,4 @@ class NestedChooser:
         self._best.in_state = False
 
     def _cost_of(self, steps: Steps) -> Cost:
-        return self._tree.cost(_places(steps))
-
-
-def _places(steps: Steps) -> list[tuple[Pod, int]]:
-    return [(member.pod, row) for member, row in steps]
+        return self._tree.cost(places_of(steps))

@@ -71,8 +71,9 @@ class ClosestDomains:
             return []
         fitted = np.zeros(len(level.domains), np.int64)
         for part in branch.all_parts:
-            for number, count in room.capacities(part, level).items():
-                fitted[number] += part.whole(count)
+            divisible = part.divisible_within(level)
+            for number, count in room.capacities(divisible, level).items():
+                fitted[number] += divisible.whole(count)
         ids = room.ids(level)
         usable = sorted(set(ids[room.region_of(branch.group)].tolist()), key=lambda number: (-fitted[number], number))
         return usable[:CLOSEST_DOMAINS]

@@ -29,14 +29,12 @@ _MAX_BRANCHES = 200
 class ProgramResult:
     steps: Steps | None
     """None if no placement was found."""
-    most_proven: bool
-    """No counted placement has more members. Without steps, that means that there is none."""
-    best_proven: bool = False
-    """No counted placement has a lower cost."""
+    proven: bool
+    """No counted placement is better. Without steps, that means that there is none."""
 
 
 class GangProgram:
-    """The constructor and `solve` raise OutOfTime."""
+    """Call one of `most_members` and `least_cost`. They and the constructor raise OutOfTime."""
 
     def __init__(self, room: CountedRoom, root: Branch) -> None:
         self._room, self._tree, self._root = room, room.tree, root
@@ -51,25 +49,29 @@ class GangProgram:
         self._add_relations()
         solver.constrain({self._add_branch(root): 1}, lower=1)
         solver.constrain(self._count(root.all_parts), lower=1)
-        self._aims = self._domain_aims()
 
-    def solve(self, has_placement: bool) -> ProgramResult:
+    def most_members(self, has_placement: bool) -> ProgramResult:
         """Without a placement from elsewhere, it searches for as long as it takes to find one."""
-        solver = self._solver
-        most = self._count(self._variables, -1)
-        most_proven = best_proven = solver.minimise(most, _MAX_BRANCHES, until_found=not has_placement)
-        if solver.values is None:
-            return ProgramResult(None, most_proven)
-        for aim in self._aims:
-            best_proven &= solver.minimise(aim, _MAX_BRANCHES)
-        solver.minimise(self._room_used(), max_branches=1)
+        aim = self._count(self._variables, -1)
+        return self._result(self._solver.minimise(aim, _MAX_BRANCHES, until_found=not has_placement))
+
+    def least_cost(self) -> ProgramResult:
+        """The root must have a branch for each group whose domains are counted."""
+        aims = [self._count(self._variables, -1), *self._domain_aims()]
+        proven = [self._solver.minimise(aim, _MAX_BRANCHES) for aim in aims]
+        self._solver.minimise(self._room_used(), max_branches=1)
+        return self._result(all(proven))
+
+    def _result(self, proven: bool) -> ProgramResult:
+        if (values := self._solver.values) is None:
+            return ProgramResult(None, proven)
         shares = [
-            (part, position, solver.values[variable])
+            (part, position, values[variable])
             for part, variables in self._variables.items()
             for position, variable in variables.items()
-            if solver.values[variable]
+            if values[variable]
         ]
-        return ProgramResult(self._room.steps(shares), most_proven, best_proven)
+        return ProgramResult(self._room.steps(shares), proven)
 
     def _count(self, parts: Iterable[Part], weight: int = 1) -> Terms:
         return {variable: weight for part in parts for variable in self._variables[part].values()}
@@ -114,6 +116,11 @@ class GangProgram:
                     # Anti-affinity does not apply to the nodes that lack its label.
                     if domain:
                         self._solver.constrain(terms, upper=1)
+            elif relation.kind is RelationKind.AWAY:
+                repelled = self._indicators([part for part in self._variables if part.shape in relation.repelled], ids)
+                for domain, variable in self._indicators(parts, ids).items():
+                    if domain and domain in repelled:
+                        self._solver.constrain({variable: 1, repelled[domain]: 1}, upper=1)
 
     def _add_branch(self, branch: Branch) -> int:
         """Add the rules of a group, and return the variable that says whether it is met."""
@@ -165,15 +172,11 @@ class GangProgram:
         return {variable: 1 for domain, variable in self._domains_used(branch, level).items() if domain not in placed}
 
     def _domain_aims(self) -> list[Terms]:
-        by_depth: dict[int, Terms] = {}
-        preferred: Terms = {}
-        for branch in self._root.walk():
-            group = branch.group
-            for depth, level in enumerate(group.topology if group in self._tree.outermost else ()):
-                by_depth.setdefault(depth, {}).update(self._new_domains(branch, level))
-            if group.preferred and group in self._tree.preferring:
-                preferred |= self._new_domains(branch, group.preferred)
-        return [*by_depth.values(), preferred]
+        branches = {branch.group: branch for branch in self._root.walk()}
+        return [
+            {variable: 1 for group, level in aim for variable in self._new_domains(branches[group], level)}
+            for aim in self._tree.aims
+        ]
 
     def _room_used(self) -> Terms:
         """The room in the domains that are used, which is lowest for the tightest."""

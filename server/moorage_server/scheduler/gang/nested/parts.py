@@ -6,8 +6,8 @@ volumes, are counted as one. A slice is a subgroup whose pods must all be in one
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from moorage_server.plugins.gangs.groups import Group, Level
 from moorage_server.scheduler.gang.analysis import GangAnalysis
@@ -35,6 +35,11 @@ class Part:
         """The most members, up to `count`, that can be placed without the rest."""
         count = min(count, len(self.members))
         return count - count % (self.subgroup_size or 1)
+
+    def divisible_within(self, level: Level | None) -> Part:
+        """The same members, if within one domain of this level only their narrower slices had to be whole."""
+        slices = tuple(each for each in self.slices if each[0] is not level)
+        return replace(self, slices=slices, subgroup_size=max((size for _, size in slices), default=0))
 
 
 @dataclass(slots=True, eq=False)
@@ -104,3 +109,19 @@ class PartBuilder:
 
 def _likeness(part: Part) -> Hashable:
     return part.shape, part.levels, part.slices, part.subgroup_size
+
+
+def pooled_by_shape(branch: Branch) -> Sequence[Part]:
+    """One part for all the branch's members of each shape, the largest first. It keeps the slices that all share."""
+    alike: dict[MemberShape, list[Part]] = {}
+    for part in branch.all_parts:
+        alike.setdefault(part.shape, []).append(part)
+    pooled = []
+    for shape, parts in alike.items():
+        members = [member for part in parts for member in part.members]
+        same_slices = len({(part.levels, part.slices, part.subgroup_size) for part in parts}) == 1
+        if same_slices and parts[0].levels == branch.levels:
+            pooled.append(replace(parts[0], members=members))
+        else:
+            pooled.append(Part(shape, members, branch.levels))
+    return sorted(pooled, key=lambda part: -len(part.members))

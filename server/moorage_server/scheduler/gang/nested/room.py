@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from moorage_server.model.pods import Pod
 from moorage_server.plugins.gangs.groups import Group, Level
 from moorage_server.scheduler.gang.analysis import GangAnalysis, combine_classes
 from moorage_server.scheduler.gang.members import Member
@@ -23,6 +24,10 @@ Steps = list[tuple[Member, int]]
 """Members, each with the row of its node."""
 Share = tuple[Part, int, int]
 """A part, a position, and how many of the part's members go there."""
+
+
+def places_of(steps: Steps) -> list[tuple[Pod, int]]:
+    return [(member.pod, row) for member, row in steps]
 
 
 class CountedRoom:
@@ -42,6 +47,16 @@ class CountedRoom:
     def of(self, part: Part) -> Numbers:
         """How many of the part's members each position has room for."""
         return self.bound.room(part.shape) * self.region_of(self.tree.group_of(part.members[0].pod))
+
+    def kept_apart(self, part: Part, room: Numbers) -> Numbers:
+        """Leaves room on only one node of each domain that the part's anti-affinity allows one member in."""
+        for relation in self.analysis.relations:
+            if relation.kind is RelationKind.APART and relation.domains is not None and part.shape in relation.shapes:
+                ids = np.where(room > 0, relation.domains[self.rows], 0)
+                kept = ids == 0
+                kept[np.unique(ids, return_index=True)[1]] = True
+                room = room * kept
+        return room
 
     def domain_tree(self, part: Part, room: Numbers, within: Level | None, used_rows: Sequence[int] = ()) -> DomainTree:
         """For placing the part in one domain of a level. The domains of `used_rows` cost nothing."""

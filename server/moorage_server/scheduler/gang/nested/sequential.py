@@ -1,23 +1,19 @@
-"""Plans a gang by placing its parts one after another, each on the fewest domains, and bounds the best possible cost.
+"""Plans a gang by placing its parts one after another, each on the fewest domains.
 
-For a gang of one part the plan is the best that counting allows. For several parts it is quick and often reaches the
-bound, but may miss a placement. A part is a set of members that counting cannot tell apart, and a branch is a group
+For a gang of one part the plan is the best that counting allows. For several parts it is quick and often best, but
+may miss a placement. A part is a set of members that counting cannot tell apart, and a branch is a group
 with its parts. A region is a boolean for each node that some member could use.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 
 import numpy as np
 
 from moorage_server.plugins.gangs.groups import Group, Level
-from moorage_server.scheduler.gang.members import MemberShape
-from moorage_server.scheduler.gang.nested.parts import Branch, Part
+from moorage_server.scheduler.gang.nested.parts import Branch, Part, pooled_by_shape
 from moorage_server.scheduler.gang.nested.room import CountedRoom, Share, Steps
-from moorage_server.scheduler.gang.tree import Cost, domain_counts, domains_of, sum_by_level
 from moorage_server.state.columns import Mask
 
 
@@ -37,7 +33,7 @@ class SequentialPlanner:
 
     def fill(self, branch: Branch, mask: Mask) -> Steps:
         """Places on these nodes for as many of the branch's members as were found, whatever its own minimum."""
-        self._fill(branch, mask[self._room.rows])
+        self._fill(branch, mask[self._room.rows], (None, branch.group.required))
         return self._room.steps(self._undo(0)[0])
 
     def _place(self, branch: Branch, region: Mask) -> bool:
@@ -58,18 +54,24 @@ class SequentialPlanner:
             self._take(share, group)
         return best is not None
 
-    def _fill(self, branch: Branch, region: Mask) -> bool:
-        """Place what fits of the branch's parts and subgroups, and say whether that meets it."""
+    def _fill(self, branch: Branch, region: Mask, partial: tuple[Level | None, ...] = ()) -> bool:
+        """Place what fits of the branch's parts and subgroups, and say whether that meets it.
+
+        A subgroup whose required level is one of `partial` keeps its members even if it is not met.
+        """
         group, start, met = branch.group, len(self._shares), 0
         contents: list[Part | Branch] = [*branch.parts, *branch.branches]
         for each in sorted(contents, key=self._order):
             if isinstance(each, Branch):
-                met += self._place(each, region)
+                keeps_all = each.group.required in partial
+                met += self._fill(each, region, partial) if keeps_all else self._place(each, region)
                 continue
-            domains = self._room.domain_tree(each, self._room.of(each) * region, group.required, self._used(group))
-            count = self._room.most(each, domains)
+            part = each.divisible_within(partial[-1]) if partial else each
+            free = self._room.kept_apart(part, self._room.of(part) * region)
+            domains = self._room.domain_tree(part, free, group.required, self._used(group))
+            count = self._room.most(part, domains)
             for position, amount in domains.place(count):
-                self._take((each, position, amount), group)
+                self._take((part, position, amount), group)
             met += count // each.subgroup_size if each.subgroup_size else 0
         count = sum(count for _, _, count in self._shares[start:]) + self._tree.already_counted[group]
         return count >= group.min_pods and met >= group.min_subgroups
@@ -89,17 +91,22 @@ class SequentialPlanner:
             yield region
             return
         # The members of the commonest shape show where the branch should go. The others may or may not need more room.
-        main = _by_shape(branch)[0]
-        free = room.bound.room(main.shape) * region
+        main = pooled_by_shape(branch)[0]
+        free = room.kept_apart(main, room.bound.room(main.shape) * region)
         domains = room.domain_tree(main, free, group.required, self._used(group))
         most, multiple = max(domains.capacities().values(), default=0), main.subgroup_size or 1
         everyone = -(-sum(len(part.members) for part in parts) // multiple) * multiple
         counts = dict.fromkeys(min(count, most - most % multiple) for count in (len(main.members), everyone))
         taken = [[position for position, _ in domains.place(count)] for count in counts if count]
         required = room.ids(group.required)
-        for ids in [*(room.ids(level) for level in reversed(branch.levels)), required]:
-            for positions in taken:
-                yield region & np.isin(ids, ids[positions]) & (required == required[positions[0]])
+        levels = [room.ids(level) for level in branch.levels]
+        around = (
+            region & np.isin(ids, ids[positions]) & (required == required[positions[0]])
+            for ids in (*levels, required)
+            for positions in taken
+        )
+        distinct = {each.tobytes(): each for each in around}.values()
+        yield from sorted(distinct, key=lambda each: [len(np.unique(ids[each])) for ids in levels])
         totals = np.bincount(required, free)
         tried = {int(required[positions[0]]) for positions in taken}
         spare = {each: totals[each] - len(main.members) for each in set(required[region].tolist()) - tried}
@@ -132,58 +139,3 @@ class SequentialPlanner:
             self._room.bound.record_placement(part.shape, position, -count)
         del self._shares[start:], self._groups[start:]
         return undone
-
-
-def most_members(room: CountedRoom, root: Branch) -> int | None:
-    """At most how many members can be placed, judging each part as if it were alone. None if the gang cannot be met."""
-    tree, own = room.tree, Counter[Group]()
-    for branch in root.walk():
-        for part in branch.parts:
-            free = room.of(part)
-            levels: list[Level | None] = [group.required for group in tree.path[branch.group] if group.required]
-            most = min(room.most(part, room.domain_tree(part, free, level)) for level in levels or [None])
-            own += tree.counts(member.pod for member in part.members[:most])
-    return tree.met(own).get(tree.root)
-
-
-def least_cost(room: CountedRoom, root: Branch, left_out: int) -> Cost:
-    """A cost that no placement with so many pods left out beats: each group's members of one shape, placed alone."""
-    tree = room.tree
-    branches = {branch.group: branch for branch in root.walk()}
-    spare = left_out - len(tree.pods) + len(room.analysis.members)
-    preferred = 0
-    for group in tree.preferring:
-        assert group.preferred is not None
-        size = sum(len(part.members) for part in branches[group].all_parts)
-        preferred += len(domains_of(group.preferred, tree.placed_rows[group])) or int(size > spare)
-    return Cost(
-        left_out, sum_by_level(_least_domains(room, branches[each], spare) for each in tree.outermost), preferred
-    )
-
-
-def _least_domains(room: CountedRoom, branch: Branch, left_out: int) -> tuple[int, ...]:
-    placed = room.tree.placed_rows[branch.group]
-    least = domain_counts(branch.levels, placed)
-    for part in _by_shape(branch)[:2]:
-        free = room.bound.room(part.shape) * room.region_of(branch.group)
-        domains = room.domain_tree(part, free, branch.group.required, placed)
-        count = min(part.whole(max(len(part.members) - left_out, 0)), room.most(part, domains))
-        rows = [room.rows.item(position) for position, _ in domains.place(count)]
-        least = max(least, domain_counts(branch.levels, placed + rows))
-    return least
-
-
-def _by_shape(branch: Branch) -> Sequence[Part]:
-    """One part for all the branch's members of each shape, the largest first. It keeps the slices that all share."""
-    alike: dict[MemberShape, list[Part]] = {}
-    for part in branch.all_parts:
-        alike.setdefault(part.shape, []).append(part)
-    pooled = []
-    for shape, parts in alike.items():
-        members = [member for part in parts for member in part.members]
-        same_slices = len({(part.levels, part.slices, part.subgroup_size) for part in parts}) == 1
-        if same_slices and parts[0].levels == branch.levels:
-            pooled.append(replace(parts[0], members=members))
-        else:
-            pooled.append(Part(shape, members, branch.levels))
-    return sorted(pooled, key=lambda part: -len(part.members))
