@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from moorage_server.manifests.fields import INT32_MIN, Fields
 from moorage_server.manifests.metadata import read_labels
-from moorage_server.manifests.names import LABEL_KEY
+from moorage_server.manifests.names import LABEL_KEY, SUBDOMAIN
 from moorage_server.manifests.pods import PREEMPTION_POLICIES, read_claim_entries
 from moorage_server.manifests.resources import amounts, read_resource_list
 from moorage_server.manifests.selectors import label_selector, node_toleration
@@ -24,9 +24,9 @@ RUNTIME_CLASS_FIELDS = frozenset({"handler", "overhead", "scheduling"})
 
 _GROUP_FIELDS = frozenset({
     "podGroupTemplateRef", "workloadRef", "schedulingPolicy", "schedulingConstraints", "resourceClaims",
-    "disruptionMode", "priorityClassName", "priority", "preemptionPolicy",
+    "disruptionMode", "priorityClassName", "priority", "preemptionPolicy", "parentCompositePodGroupName",
 })  # fmt: skip
-"""The fields of all versions. parentCompositePodGroupName is left out: Moorage cannot place a gang of groups."""
+"""The fields of all versions."""
 
 
 def read_namespace(root: Fields, meta: Meta, packed: bytes) -> Namespace:
@@ -55,24 +55,51 @@ def read_runtime_class(root: Fields, meta: Meta, packed: bytes) -> RuntimeClass:
 
 
 def read_pod_group(root: Fields, meta: Meta, packed: bytes) -> PodGroup:
+    return _read_group(root, meta, packed, "minCount")
+
+
+def read_composite_pod_group(root: Fields, meta: Meta) -> PodGroup:
+    """A CompositePodGroup has the fields of a PodGroup, but its minimum counts groups."""
+    return _read_group(root, meta, b"", "minGroupCount")
+
+
+def _read_group(root: Fields, meta: Meta, packed: bytes, minimum_field: str) -> PodGroup:
     spec = root.child("spec").collecting_unsupported()
     spec.allow_only(_GROUP_FIELDS)
     policy, constraints = spec.child("schedulingPolicy"), spec.child("schedulingConstraints")
     policy.allow_only({"basic", "gang"})
-    policy.child("gang").allow_only({"minCount"})
+    policy.child("gang").allow_only({minimum_field})
     policy.child("basic").allow_only(frozenset())
     # A policy from a later release is unsupported, and takes the place of both of these.
     known = policy.values.keys() <= {"basic", "gang"}
     is_gang = known and policy.one_of("basic", "gang") == "gang"
-    min_count = policy.child("gang").integer("minCount", 1) if is_gang else None
     constraints.allow_only({"topology"})
     keys = []
     for each in constraints.children("topology", 1):
         each.allow_only({"key"})
         keys.append(each.name("key", LABEL_KEY))
-    claims = read_claim_entries(spec, root.child("status"))
-    preempts = spec.enum("preemptionPolicy", PREEMPTION_POLICIES, "PreemptLowerPriority") != "Never"
-    return PodGroup(meta, packed, min_count, keys[0] if keys else "", claims, spec.unsupported_paths("spec"), preempts)
+    return PodGroup(
+        meta,
+        packed,
+        min_count=policy.child("gang").integer(minimum_field, 1) if is_gang else None,
+        topology_key=keys[0] if keys else "",
+        claims=read_claim_entries(spec, root.child("status")),
+        preempts=spec.enum("preemptionPolicy", PREEMPTION_POLICIES, "PreemptLowerPriority") != "Never",
+        priority=spec.optional_integer("priority", INT32_MIN),
+        priority_class=spec.optional_name("priorityClassName", SUBDOMAIN),
+        disrupted_together=_is_disrupted_together(spec),
+        parent=spec.optional_name("parentCompositePodGroupName", SUBDOMAIN),
+        unsupported=spec.unsupported_paths("spec"),
+    )
+
+
+def _is_disrupted_together(spec: Fields) -> bool:
+    """disruptionMode is a word up to Kubernetes 1.36, and a mapping after it."""
+    if type(spec.values.get("disruptionMode")) is str:
+        return spec.enum("disruptionMode", ("Pod", "PodGroup"), "Pod") == "PodGroup"
+    mode = spec.child("disruptionMode")
+    mode.allow_only({"single", "all"})
+    return mode.has("all")
 
 
 def read_disruption_budget(root: Fields, meta: Meta, packed: bytes) -> PodDisruptionBudget:

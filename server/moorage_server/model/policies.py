@@ -41,6 +41,12 @@ class PodGroup(KubeObject, frozen=True):
     """The paths of fields that may constrain placement and that Moorage cannot evaluate."""
     preempts: bool = True
     """False if preemptionPolicy is Never."""
+    priority: int | None = None
+    priority_class: str = ""
+    disrupted_together: bool = False
+    """Whether the disruptionMode is to evict all its pods or none."""
+    parent: str = ""
+    """The name of the CompositePodGroup that it is a part of, if any."""
 
 
 class PodDisruptionBudget(KubeObject, frozen=True):

@@ -9,6 +9,8 @@ from moorage_server.plugins.base import Plugin
 from moorage_server.plugins.dra.node_allocatable import NodeAllocatableDevices
 from moorage_server.plugins.dra.plugin import DynamicResources
 from moorage_server.plugins.gangs import topology
+from moorage_server.plugins.gangs.index import MemberIndex
+from moorage_server.plugins.gangs.markings.kubernetes import ChildIndex
 from moorage_server.plugins.group_resources.plugin import GroupResources
 from moorage_server.plugins.node_affinity.plugin import NodeAffinity
 from moorage_server.plugins.node_features.plugin import NodeFeatures
@@ -54,6 +56,6 @@ def empty_state() -> ClusterState:
 
 
 def _make_indexes(state: ClusterState) -> list[Index]:
-    # The packing policies and the gangs' topologies rule out no node for a single pod, so they have no plugin.
-    others = (PackingIndex(state), topology.TopologyIndex(state))
+    # The packing policies and gangs rule out no node for a single pod, so they have no plugin.
+    others = (PackingIndex(state), topology.TopologyIndex(state), MemberIndex(), ChildIndex())
     return [*(index for plugin in PLUGINS for index in plugin.indexes(state)), *others]

@@ -28,6 +28,8 @@ SECOND = 1_000_000
 """Times are in microseconds, on the store's clock."""
 DEFAULT_TTL = 300 * SECOND
 MAX_TTL = 24 * 3600 * SECOND
+PLACEHOLDER_TTL = 900 * SECOND
+"""How long the holds for a gang's pods that do not exist yet last after Confirm. YuniKorn waits as long."""
 RETENTION = 3600 * SECOND
 """How long an ended reservation, and so its request id, is remembered."""
 MAX_EXPIRIES_PER_COMMIT = 10_000
@@ -49,10 +51,11 @@ def confirm(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef
         raise PreconditionFailed(f"part of reservation {reservation.id} has ended: {cause}; name the pods to confirm")
     for hold in holds:
         _refuse_if_displaced(hold)
-        if hold.phase is Phase.LEASED:
+        if hold.phase is Phase.LEASED and not hold.placeholder:
             _refuse_if_victims_remain(transaction, hold)
             transaction.require_before(reservation.deadline)
             transaction.state.put(keys.hold_key(hold), replace(hold, phase=Phase.CONFIRMED, victims=()))
+    _keep_placeholders(transaction, reservation)
 
 
 def renew(transaction: Transaction, reservation_id: str, ttl: int) -> int:
@@ -131,6 +134,16 @@ def active_reservation(transaction: Transaction, reservation_id: str) -> Reserva
         raise PreconditionFailed(f"reservation {reservation.id} has ended: {reservation.end_cause}")
     transaction.reads.add(keys.reservation_key(reservation.id))
     return reservation
+
+
+def _keep_placeholders(transaction: Transaction, reservation: Reservation) -> None:
+    """Once the pods that exist are confirmed, give the others time to be created. They may never be, so it ends."""
+    holds = transaction.state.holds
+    if reservation.gangs and reservation.deadline < transaction.now + PLACEHOLDER_TTL:
+        leased = [hold for hold in holds.of_reservation(reservation) if hold.phase is Phase.LEASED]
+        if leased and all(hold.placeholder for hold in leased):
+            transaction.require_before(reservation.deadline)
+            _rewrite(transaction, reservation, deadline=transaction.now + PLACEHOLDER_TTL)
 
 
 def _why_partly_ended(reservation: Reservation) -> str:

@@ -18,7 +18,7 @@ import msgspec
 from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.errors import quote
 from moorage_server.plugins.base import Context
-from moorage_server.reservations import leases, retries
+from moorage_server.reservations import leases, placeholders, retries
 from moorage_server.reservations.settings import why_not_ready
 from moorage_server.scheduler.demand import Demand, Gang
 from moorage_server.scheduler.eviction import evict, evict_all, is_placed, named_claims
@@ -68,7 +68,7 @@ def allocate(transaction: Transaction, demand: Demand, candidates: int = 0) -> D
     for pod in demand.pods:
         if is_placed(state, pod.meta.key, pod.meta.uid):
             evict(state, pod.meta.key, pod.meta.uid)
-    return place_all(demand, context_for(transaction, demand), candidates)
+    return placeholders.for_caller(place_all(demand, context_for(transaction, demand), candidates), demand)
 
 
 def reserve(transaction: Transaction, demand: Demand, options: ReservationOptions) -> Reserved:
@@ -79,7 +79,7 @@ def reserve(transaction: Transaction, demand: Demand, options: ReservationOption
         decided = retries.first_answer(transaction, first, digest)
         revision = first.revision or state.versions.get(keys.reservation_key(first.id))
         made_at = Position(revision, first.history) if revision else None
-        return Reserved(decided, Position(*first.decided_at), first, made_at)
+        return Reserved(placeholders.for_caller(decided, demand), Position(*first.decided_at), first, made_at)
     if cause := why_not_ready(state, transaction.now):
         raise PreconditionFailed(f"the cluster is mirrored, and {cause}; until then it may look emptier than it is")
     if options.if_position is not None:
@@ -93,10 +93,11 @@ def reserve(transaction: Transaction, demand: Demand, options: ReservationOption
         decided = _place(transaction, demand, options)
         if not any(decision.hold for decision in decided.decisions):
             return Reserved(decided, transaction.base)
+        placeholders.end_taken_over(transaction, decided)
         reservation = _reservation(transaction, decided, options, digest)
         state.put(keys.reservation_key(reservation.id), reservation)
         fork.keep()
-    return Reserved(decided, transaction.base, reservation)
+    return Reserved(placeholders.for_caller(decided, demand), transaction.base, reservation)
 
 
 def context_for(transaction: Transaction, demand: Demand, reservation: str = "") -> Context:
