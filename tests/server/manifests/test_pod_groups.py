@@ -28,7 +28,7 @@ def test_each_version_makes_a_gang(api, version):
 @pytest.mark.parametrize(
     ("path", "spec"),
     [
-        ("spec.parentCompositePodGroupName", {"parentCompositePodGroupName": "all"}),
+        ("spec.disruptionMode.later", {"disruptionMode": {"later": {}}}),
         ("spec.schedulingPolicy.later", {"schedulingPolicy": {"later": {}}}),
     ],
 )

@@ -4,7 +4,6 @@ import random
 import pytest
 
 from moorage_server.model.claims import DeviceResult
-from moorage_server.model.errors import InvalidInput
 from moorage_server.model.reasons import CauseCode
 from tests.server.plugins.group_resources.builders import asking, cards, named
 from tests.server.scheduler.gang.builders import (
@@ -341,6 +340,7 @@ class TestPodGroups:
         decided = decide([a_node("n1", "2"), a_group(min_count=3)], members(3, **in_group()), min_count=1)
         assert verdicts(decided) == ["UNSCHEDULABLE"] * 3
 
-    def test_a_minimum_across_a_group_and_other_pods_is_refused(self):
-        with pytest.raises(InvalidInput, match="below its own minCount"):
-            decide([a_node("n1"), a_group(min_count=2)], [*members(2, **in_group()), a_pod("lone")], min_count=1)
+    def test_a_minimum_across_a_group_and_other_pods_does_not_split_the_group(self):
+        pods = [*members(2, **in_group()), a_pod("lone")]
+        decided = decide([a_node("n1", "1"), a_group(min_count=2)], pods, min_count=1)
+        assert verdicts(decided) == ["UNSCHEDULABLE", "UNSCHEDULABLE", "PLACED"]
