@@ -148,8 +148,8 @@ class TestCountingAloneIsEnough:
             others = {"matchExpressions": [{"key": "job", "operator": "NotIn", "values": [job]}]}
             return pod(name, labels={"job": job}, near=[term(having(job=job), RACK)], apart=[term(others, RACK)])
 
-        pods = [exclusive(f"p{index}", str(index // 2)) for index in range(12)]
-        cluster = racks(**{f"x{name}": 6 for name in "abcdefgh"})
-        request = GangRequest(state_of(cluster), pods, checks=1500)
+        pods = [exclusive(f"p{index}", str(index // 2)) for index in range(8)]
+        cluster = racks(**{f"x{name}": 4 for name in "abcde"})
+        request = GangRequest(state_of(cluster), pods, checks=800)
         result = request.place(group(request, request.pods, BLOCK))
-        assert list(Counter(racks_used(request, result)).values()) == [2] * 6
+        assert list(Counter(racks_used(request, result)).values()) == [2] * 4

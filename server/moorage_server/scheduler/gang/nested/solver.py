@@ -13,6 +13,19 @@ from moorage_server.model.search_budget import SearchBudget
 Terms = dict[int, float]
 """A weighted sum: the weight of each variable, by its number."""
 _UNLIMITED = 2**31 - 1
+_OPTIONS = {
+    "output_flag": False,
+    "threads": 1,
+    "mip_rel_gap": 0.0,
+    # The limit on branches does not cover the work that these switch off, which can take seconds on a small problem.
+    "mip_pscost_minreliable": 0,
+    "mip_allow_restart": False,
+    "mip_allow_cut_separation_at_nodes": False,
+    "mip_heuristic_run_feasibility_jump": False,
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_rens": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+}
 
 
 class IntegerSolver:
@@ -62,7 +75,7 @@ class IntegerSolver:
         everything = np.arange(count, dtype=np.int32)
         if self._highs is None:
             self._highs = highspy.Highs()  # type: ignore[no-untyped-call]
-            self._configure(output_flag=False, threads=1, mip_rel_gap=0.0, mip_heuristic_run_feasibility_jump=False)
+            self._configure(**_OPTIONS)
             self._highs.addVars(count, np.zeros(count), np.array(self._limits, float))
             self._highs.changeColsIntegrality(count, everything, np.full(count, highspy.HighsVarType.kInteger))
         highs = self._highs
