@@ -138,7 +138,7 @@ class Workload:
         pods = count * self.gangs
         size = len(pack_within_limits(role.pod)) + len(pack_within_limits(role.volume_claims))
         # A template without pods counts once, since reading it took as long.
-        self.totals.add(pods, pods * len(role.volume_claims), max(pods, 1) * size)
+        self.totals.add(pods, pods * len(role.volume_claims), max(pods, 1) * size, templates=1)
         self.roles.append(role)
 
     def read_minimum(self, parent: Fields, key: str) -> None:

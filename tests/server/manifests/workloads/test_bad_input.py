@@ -3,6 +3,7 @@
 import pytest
 
 from moorage_server.manifests import Skipped, demand, read_demand, unpack_object
+from moorage_server.manifests.workloads import totals
 from moorage_server.model.errors import InvalidInput
 from tests.server.manifests.samples import changed
 from tests.server.manifests.test_objects import paths_in
@@ -111,6 +112,13 @@ def test_a_demand_past_a_limit_is_refused_before_any_pod_is_made(documents, limi
     monkeypatch.setattr(demand, "expand", lambda workload: pytest.fail(f"{workload.kind} was expanded"))
     with pytest.raises(InvalidInput, match=f"at most {limit}"):
         read_demand(documents)
+
+
+def test_templates_without_pods_count_for_each_train_job(monkeypatch):
+    monkeypatch.setattr(totals, "MAX_TEMPLATES", 5)
+    runtime = a_runtime(*(a_replicated_job(name, replicas=0) for name in "abc"))
+    with pytest.raises(InvalidInput, match="6 pod templates; ask for at most 5"):
+        read_demand([runtime, a_train_job(), renamed(a_train_job(), "other")])
 
 
 SEGMENTS = {"kai.scheduler/segment-size": "1", "kai.scheduler/topology-required-placement": "rack"}
