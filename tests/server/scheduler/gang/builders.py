@@ -75,6 +75,15 @@ def rack(name, *cpus, **fields):
     return [a_node(f"{name}{index}", str(cpu), labels={RACK: name}, **fields) for index, cpu in enumerate(cpus)]
 
 
+def racks(cpu="1", **sizes):
+    """Each node is named for its block, its rack and its number, such as "xa0"."""
+    return [
+        a_node(f"{name}{index}", cpu, labels={BLOCK: name[0], RACK: name[1]})
+        for name, size in sizes.items()
+        for index in range(size)
+    ]
+
+
 def members(count, cpu="1", prefix="p", **fields):
     return [a_pod(f"{prefix}{index}", str(cpu), "1Mi", **fields) for index in range(count)]
 

@@ -1,13 +1,14 @@
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import MappingProxyType
 
 import pytest
 
 from moorage import Client, FailedPrecondition, InvalidArgument
-from tests.server.scheduler.gang.builders import RACK, a_group, in_group, members, rack
+from tests.server.scheduler.gang.builders import BLOCK, LEVELS, RACK, a_group, in_group, members, rack, racks
 from tests.support.answers import devices, funnel, outcomes, phases
-from tests.support.objects import a_class, a_node, a_pod, a_slice, gpus
+from tests.support.objects import a_class, a_node, a_pod, a_slice, gpus, manifest
 from tests.support.shared import shared_path
 from tests.support.workers import running_worker
 
@@ -167,3 +168,50 @@ def test_the_example_drivers_pod_groups_each_share_one_gpu(clients):
     response = clients[1].reserve(path.read_text())
     assert list(map(devices, response.decisions)) == [["gpu-0"], ["gpu-0"], ["gpu-1"], ["gpu-1"]]
     assert [(gang.placed, gang.fitted) for gang in response.gangs] == [(True, 2), (True, 2)]
+
+
+class TestRacesBetweenGangsInSlices:
+    OPTIONS = MappingProxyType({"required_level": BLOCK, "slice_size": 2, "slice_level": RACK})
+
+    @pytest.fixture
+    def api(self, clients):
+        levels = [{"nodeLabel": label} for label in LEVELS]
+        topology = manifest("kueue.x-k8s.io/v1beta2", "Topology", "default", spec={"levels": levels})
+        clients[0].apply([topology, *racks(xa=3, xb=3, xc=2, ya=2, yb=5, za=4, zb=1)])
+        return clients[1]
+
+    def reserve(self, client, name):
+        return client.reserve(members(4, prefix=name), **self.OPTIONS)
+
+    def check(self, api, answers):
+        """Returns how many gangs were placed."""
+        placed = [nodes(answer) for answer in answers if outcomes(answer) != ["UNSCHEDULABLE"] * 4]
+        for gang in placed:
+            assert all(gang)
+            assert len({node[0] for node in gang}) == 1
+            assert (gang[0][:2], gang[2][:2]) == (gang[1][:2], gang[3][:2])
+        assert len({node for gang in placed for node in gang}) == len(phases(api)) == 4 * len(placed)
+        return len(placed)
+
+    def test_each_is_whole_or_refused(self, api, clients):
+        with ThreadPoolExecutor(6) as pool:
+            answers = list(pool.map(lambda n: self.reserve(clients[n % 2], f"g{n}-"), range(6)))
+        assert self.check(api, answers) == 3
+
+    def test_a_gang_that_loses_one_node_is_placed_again_whole(self, api, with_competitor):
+        first = nodes(api.allocate(members(4, prefix="g"), **self.OPTIONS))
+        late, _ = with_competitor(
+            lambda client: self.reserve(client, "g"),
+            lambda client: client.apply([a_pod("intruder", nodeName=first[0])]),
+        )
+        assert self.check(api, [late]) == 1
+        assert first[0] not in nodes(late)
+
+    def test_a_node_that_changes_racks_meanwhile_does_not_split_a_slice(self, api, with_competitor):
+        moved, *_ = nodes(api.allocate(members(4, prefix="g"), **self.OPTIONS))
+        late, _ = with_competitor(
+            lambda client: self.reserve(client, "g"),
+            lambda client: client.apply([a_node(moved, "1", labels={BLOCK: moved[0], RACK: "alone"})]),
+        )
+        assert self.check(api, [late]) == 1
+        assert moved not in nodes(late)

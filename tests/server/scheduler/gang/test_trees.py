@@ -6,18 +6,10 @@ from collections import Counter
 import pytest
 
 from moorage_server.plugins.gangs.groups import Group
-from tests.server.scheduler.gang.builders import BLOCK, RACK, GangRequest, from_template, members, state_of
-from tests.support.objects import a_class, a_node, a_pod, a_slice, a_template, gpus
+from tests.server.scheduler.gang.builders import BLOCK, RACK, GangRequest, from_template, members, racks, state_of
+from tests.support.objects import a_class, a_pod, a_slice, a_template, gpus
 from tests.support.topology import having, pod, term
 from tests.support.volumes import a_storage_class, a_volume, a_volume_claim, using
-
-
-def racks(cpu="1", **sizes):
-    return [
-        a_node(f"{name}{index}", cpu, labels={BLOCK: name[0], RACK: name[1]})
-        for name, size in sizes.items()
-        for index in range(size)
-    ]
 
 
 def group(request, pods, required=None, preferred=None, subgroups=(), name="job", **fields):
