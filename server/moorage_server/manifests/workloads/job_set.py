@@ -86,6 +86,7 @@ def _add_replicated_job(workload: Workload, job: Fields, claims: Json, earlier_j
             own = {_ALPHA + "namespaced-job": f"{workload.meta.namespace}_{job_name}"}
             pod.spec = {**pod.spec, "nodeSelector": role.spec.child("nodeSelector").values | own}
         elif exclusive:
+            pod.annotations[_ALPHA + "exclusive-topology"] = exclusive
             keep_domain_exclusive(pod, _PREFIX + "job-key", exclusive, all_namespaces=True)
 
     workload.add(role, replicas * role.pods_per_job, finish)
