@@ -20,6 +20,7 @@ from moorage_server.manifests.scrub import (
     scrub_pod,
 )
 from moorage_server.manifests.selectors import document_fields
+from moorage_server.manifests.slice_cache import unpack_slice
 from moorage_server.model import custom_resources
 from moorage_server.model.base import Json, KubeObject, Meta, Value
 from moorage_server.model.claims import DeviceClass, ResourceClaim, ResourceClaimTemplate
@@ -56,6 +57,7 @@ _POD_GROUP = ("scheduling.k8s.io/v1beta1", "scheduling.k8s.io/v1alpha3", "schedu
 
 _unpack = msgspec.msgpack.Decoder().decode
 _POD_KIND_BYTES = pack("kind") + pack(Pod.kind)
+_SLICE_KIND_BYTES = pack("kind") + pack(ResourceSlice.kind)
 
 
 class Skipped(Value, frozen=True):
@@ -202,9 +204,11 @@ def kind_of(document: Json) -> str:
 
 def unpack_object(packed: bytes) -> KubeObject:
     """Rebuild an object from its `packed` bytes. They were accepted once, so validation errors are ignored."""
-    # This byte search is only a quick guess. `unpack_pod` also copes with an object that turns out not to be a pod.
+    # These byte searches are only a quick guess. The caches also cope with an object that is of another kind.
     if _POD_KIND_BYTES in packed:
         return unpack_pod(packed, _unpack_uncached)
+    if _SLICE_KIND_BYTES in packed:
+        return unpack_slice(packed, _unpack_uncached)
     return _unpack_uncached(packed)
 
 

@@ -153,22 +153,28 @@ class ClusterState:
         """What `_replace` does for a decoded pod or hold that arrives (`step` is 1) or leaves (-1)."""
         if not pods:
             return
-        nodes, count, rows = self.nodes, self.resources.count, []
+        by_node: defaultdict[str, list[OutlinedPod]] = defaultdict(list)
         for pod in pods:
-            node_state = nodes.by_name.get(pod.node) or nodes.open_row(pod.node)
-            rows.append(node_state.row)
-            count(node_state, pod.outline.requests, step)
-            if step > 0:
-                node_state.undecoded_keys[pod.key] = None
-            else:
-                del node_state.undecoded_keys[pod.key]
+            by_node[pod.node].append(pod)
             if pod.reservation is not None:
                 self.holds.count(pod.key[len(HOLD_PREFIX) :], pod.reservation, step)
+        # Going node by node is about twice as fast, since a large cluster's nodes do not fit in the CPU's caches.
+        nodes, row_of = self.nodes, {}
+        for name, here in by_node.items():
+            node_state = nodes.open_row(name)
+            row_of[name], undecoded_keys, requests = node_state.row, node_state.undecoded_keys, []
+            for pod in here:
+                requests += pod.outline.requests
+                if step > 0:
+                    undecoded_keys[pod.key] = None
+                else:
+                    del undecoded_keys[pod.key]
+            self.resources.count(node_state, requests, step, len(here))
+        rows = [row_of[pod.node] for pod in pods]
         for index in self._outline_indexes:
             index.count_outlines(pods, rows, step)
-        if step < 0:
-            for name in {pod.node for pod in pods}:
-                nodes.close_row_if_unused(nodes.by_name[name])
+        for name in by_node if step < 0 else ():
+            nodes.close_row_if_unused(nodes.by_name[name])
 
     def _file_decoded(self, key: str, record: Record) -> None:
         """Put a record that has just been decoded where readers look for it. It is counted already."""

@@ -7,12 +7,11 @@ stored, so no release depends on what another one derived.
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from sys import intern
 from typing import Literal
 
+import zstandard
 from msgspec import Struct
 from msgspec.msgpack import Decoder
 
@@ -85,7 +84,7 @@ class RecordReader:
             if key.startswith(POD_PREFIX):
                 fields = _decode_pod(value)[1]
                 if (node := fields.spec.node_name) and (outline := self._outline(fields, False)):
-                    return OutlinedPod(key, outline, intern(node), value)
+                    return OutlinedPod(key, outline, node, value)
             elif key.startswith(HOLD_PREFIX):
                 hold = _decode_hold(value)[1]
                 if outline := self._outline(hold.pod, True):
@@ -100,8 +99,13 @@ class RecordReader:
         """Read records that are being loaded. Most of their pods will never be decoded, so those are compressed."""
         records = list(map(self.read, record_keys, values))
         pods = [record for record in records if type(record) is OutlinedPod]
+        compress = zstandard.ZstdCompressor(level=1).compress
         for start in range(0, len(pods), _BLOCK_RECORDS):
-            _compress(pods[start : start + _BLOCK_RECORDS])
+            in_block = pods[start : start + _BLOCK_RECORDS]
+            # The copy is needed because the compressor's result keeps the memory for the worst case.
+            block = bytes(memoryview(compress(pack([pod.data for pod in in_block]))))
+            for position, pod in enumerate(in_block):
+                pod.data, pod.position = block, position
         return records
 
     def _outline(self, fields: OutlineFields, held: bool) -> Pod | Literal[False]:
@@ -118,12 +122,6 @@ class RecordReader:
         return outline
 
 
-def _compress(pods: list[OutlinedPod]) -> None:
-    block = zlib.compress(pack([pod.data for pod in pods]), 1)
-    for position, pod in enumerate(pods):
-        pod.data, pod.position = block, position
-
-
 @lru_cache(maxsize=4)
 def _values_in(block: bytes) -> list[bytes]:
-    return _decode_values(zlib.decompress(block))
+    return _decode_values(zstandard.decompress(block))

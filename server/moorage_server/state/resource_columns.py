@@ -5,16 +5,16 @@ Such a NumPy array is called a column, and a row is a node's index in it.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from moorage_server.model.caching import BoundedCache
-from moorage_server.model.pods import Amounts
 from moorage_server.model.resources import PODS
 from moorage_server.state.columns import Mask, Scores, resized
 from moorage_server.state.node_table import NodeState, NodeTable
 
-_ONE_POD = (PODS, 1)
 _CPU_AND_MEMORY_WEIGHT = 49.5
 """The share of an emptiness score of 100 that CPU and memory each give.
 
@@ -43,10 +43,10 @@ class ResourceColumns:
             self._offers[resource] = column = resized(column, self._table.size)
             column[row] = _offers(self._table.rows[row], resource)
 
-    def count(self, state: NodeState, requests: Amounts, sign: int) -> None:
-        """Add a pod's requests to its node's sums if `sign` is 1, or subtract them if it is -1."""
+    def count(self, state: NodeState, requests: Iterable[tuple[str, int]], sign: int, pods: int = 1) -> None:
+        """Add the requests of that many pods to their node's sums if `sign` is 1, or subtract them if it is -1."""
         requested = state.requested
-        for resource, amount in (_ONE_POD, *requests):
+        for resource, amount in ((PODS, pods), *requests):
             if total := requested.get(resource, 0) + sign * amount:
                 requested[resource] = total
             else:

@@ -73,7 +73,7 @@ _PREFIX = "moorage:{="
 _PLACEHOLDER_FIELD = "\n"
 """A field that keeps the hash of records from ever being empty. No record's key can contain a newline."""
 _VERSION_BYTES = 8
-_PAGE_RECORDS = 2000
+_PAGE_RECORDS = 1000
 _LOAD_ATTEMPTS = 5
 _ENTRIES_KEPT_WHEN_FULL = 64
 
