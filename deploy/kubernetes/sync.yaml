@@ -22,7 +22,7 @@ rules:
     resources: [deviceclasses, devicetaintrules, resourceclaims, resourceclaimtemplates, resourceslices]
     verbs: [list, watch]
   - apiGroups: [scheduling.k8s.io]
-    resources: [compositepodgroups, podgroups, priorityclasses]
+    resources: [compositepodgroups, podgroups, priorityclasses, workloads]
     verbs: [list, watch]
   - apiGroups: [storage.k8s.io]
     resources: [csidrivers, csinodes, csistoragecapacities, storageclasses, volumeattachments]

@@ -149,6 +149,7 @@ _KINDS = {
         ),
         _KindSpec(VolumeAttachment, _STORAGE, storage.read_attachment),
         _untyped(custom_resources.CompositePodGroup, "v1alpha3", namespaced=True),
+        _untyped(custom_resources.Workload, "v1beta1", "v1alpha3", "v1alpha2", "v1alpha1", namespaced=True),
         _untyped(custom_resources.CoschedulingPodGroup, "v1alpha1", namespaced=True),
         _untyped(custom_resources.VolcanoPodGroup, "v1beta1", namespaced=True),
         _untyped(custom_resources.HyperNode, "v1alpha1"),

@@ -17,15 +17,13 @@ class Treatment(StrEnum):
     """Moorage takes the field into account."""
     IRRELEVANT = "irrelevant"
     """kube-scheduler's placement does not depend on it."""
-    REFUSED = "refused"
-    """Moorage cannot evaluate it. It goes into `Pod.unsupported`, like any field that is not listed here."""
 
 
 _EVALUATED = (
     "affinity", "containers", "ephemeralContainers", "hostNetwork", "hostUsers", "initContainers", "nodeName",
     "nodeSelector", "overhead", "podNetwork", "preemptionPolicy", "priority", "priorityClassName", "resourceClaims",
     "resources", "runtimeClassName", "schedulerName", "schedulingGates", "schedulingGroup", "securityContext",
-    "tolerations", "topologySpreadConstraints", "volumes",
+    "tolerations", "topologySpreadConstraints", "volumes", "workloadRef",
 )  # fmt: skip
 _IRRELEVANT = (
     "activeDeadlineSeconds", "automountServiceAccountToken", "dnsConfig", "dnsPolicy", "enableServiceLinks",
@@ -37,7 +35,6 @@ _IRRELEVANT = (
 POD_SPEC_FIELDS: Mapping[str, Treatment] = {
     **dict.fromkeys(_EVALUATED, Treatment.EVALUATED),
     **dict.fromkeys(_IRRELEVANT, Treatment.IRRELEVANT),
-    "workloadRef": Treatment.REFUSED,
 }
 
 SCRUBBED_CONTAINER_FIELDS = frozenset(

@@ -68,6 +68,7 @@ class _Spec(_Part):
     affinity: _Affinity | None = None
     topology_spread_constraints: Raw = _NULL
     scheduling_group: Raw = _NULL
+    workload_ref: Raw = _NULL
     volumes: tuple[dict[str, Raw], ...] | None = None
     resource_claims: tuple[_ClaimEntry, ...] | None = None
 

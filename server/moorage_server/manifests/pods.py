@@ -57,6 +57,7 @@ class _CommonSpec(Value, frozen=True):
     scheduler: str
     gates: tuple[str, ...]
     group: str
+    workload_ref: tuple[str, ...]
     unsupported: tuple[str, ...]
 
 
@@ -128,6 +129,7 @@ def read_pod(root: Fields, meta: Meta, packed: bytes, *, accepted: bool = False)
         status.text("nominatedNodeName") if status and not node else "",
         older_requests,
         status.text("startTime") if status else "",
+        common.workload_ref,
     )
 
 
@@ -209,6 +211,7 @@ def _read_common_spec(spec: Fields, namespace: str, accepted: bool) -> _CommonSp
         scheduler=spec.text("schedulerName", "default-scheduler"),
         gates=tuple([gate.name("name", LABEL_KEY) for gate in spec.children("schedulingGates")]),
         group=spec.optional("schedulingGroup", _pod_group_name) or "",
+        workload_ref=spec.optional("workloadRef", _workload_ref) or (),
         unsupported=spec.unsupported_paths("spec"),
     )
 
@@ -253,6 +256,12 @@ def _host_port(fields: Fields, host_network: bool, init: bool) -> HostPort | Non
 def _pod_group_name(fields: Fields) -> str:
     fields.allow_only({"podGroupName"})
     return fields.name("podGroupName", SUBDOMAIN)
+
+
+def _workload_ref(fields: Fields) -> tuple[str, ...]:
+    fields.allow_only({"name", "podGroup", "podGroupReplicaKey"})
+    names = (fields.name("name", SUBDOMAIN), fields.name("podGroup", DNS_LABEL))
+    return (*names, replica) if (replica := fields.optional_name("podGroupReplicaKey", DNS_LABEL)) else names
 
 
 def _extended_claim(fields: Fields) -> tuple[str, frozenset[str]]:

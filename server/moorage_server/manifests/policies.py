@@ -66,13 +66,8 @@ def read_composite_pod_group(root: Fields, meta: Meta) -> PodGroup:
 def _read_group(root: Fields, meta: Meta, packed: bytes, minimum_field: str) -> PodGroup:
     spec = root.child("spec").collecting_unsupported()
     spec.allow_only(_GROUP_FIELDS)
-    policy, constraints = spec.child("schedulingPolicy"), spec.child("schedulingConstraints")
-    policy.allow_only({"basic", "gang"})
-    policy.child("gang").allow_only({minimum_field})
-    policy.child("basic").allow_only(frozenset())
-    # A policy from a later release is unsupported, and takes the place of both of these.
-    known = policy.values.keys() <= {"basic", "gang"}
-    is_gang = known and policy.one_of("basic", "gang") == "gang"
+    min_count = read_minimum(spec.child("schedulingPolicy"), minimum_field)
+    constraints = spec.child("schedulingConstraints")
     constraints.allow_only({"topology"})
     keys = []
     for each in constraints.children("topology", 1):
@@ -81,7 +76,7 @@ def _read_group(root: Fields, meta: Meta, packed: bytes, minimum_field: str) -> 
     return PodGroup(
         meta,
         packed,
-        min_count=policy.child("gang").integer(minimum_field, 1) if is_gang else None,
+        min_count=min_count,
         topology_key=keys[0] if keys else "",
         claims=read_claim_entries(spec, root.child("status")),
         preempts=spec.enum("preemptionPolicy", PREEMPTION_POLICIES, "PreemptLowerPriority") != "Never",
@@ -91,6 +86,16 @@ def _read_group(root: Fields, meta: Meta, packed: bytes, minimum_field: str) -> 
         parent=spec.optional_name("parentCompositePodGroupName", SUBDOMAIN),
         unsupported=spec.unsupported_paths("spec"),
     )
+
+
+def read_minimum(policy: Fields, field: str) -> int | None:
+    """The minimum of a scheduling policy. None for the basic policy."""
+    policy.allow_only({"basic", "gang"})
+    policy.child("gang").allow_only({field})
+    policy.child("basic").allow_only(frozenset())
+    # A policy from a later release is unsupported, and takes the place of both of these.
+    known = policy.values.keys() <= {"basic", "gang"}
+    return policy.child("gang").integer(field, 1) if known and policy.one_of("basic", "gang") == "gang" else None
 
 
 def _is_disrupted_together(spec: Fields) -> bool:

@@ -17,6 +17,10 @@ class CompositePodGroup(UntypedObject, frozen=True):
     kind = "CompositePodGroup"
 
 
+class Workload(UntypedObject, frozen=True):
+    kind = "Workload.scheduling.k8s.io"
+
+
 class CoschedulingPodGroup(UntypedObject, frozen=True):
     kind = "PodGroup.scheduling.x-k8s.io"
 

@@ -145,6 +145,8 @@ class Pod(KubeObject, frozen=True):
     """
     start_time: str = ""
     """status.startTime, in RFC 3339. Empty until a kubelet has accepted the pod."""
+    workload_ref: tuple[str, ...] = ()
+    """From spec.workloadRef: the Workload's name, that of its pod group, and the replica key if there is one."""
 
     def requests_in(self, minor: int) -> Amounts:
         """The pod's requests as Kubernetes 1.<minor> counts them."""

@@ -35,6 +35,7 @@ _SUPPORTING_KINDS = (
     PriorityClass,
     RuntimeClass,
     custom_resources.CompositePodGroup,
+    custom_resources.Workload,
     custom_resources.CoschedulingPodGroup,
     custom_resources.VolcanoPodGroup,
     custom_resources.HyperNode,

@@ -156,6 +156,7 @@ def _untyped_samples():
         manifest(api_version, kind, "a", spec=spec)
         for api_version, kind, spec in [
             ("scheduling.k8s.io/v1alpha3", "CompositePodGroup", {"schedulingPolicy": {"gang": {"minGroupCount": 2}}}),
+            ("scheduling.k8s.io/v1alpha1", "Workload", {"podGroups": [{"name": "a", "policy": {"basic": {}}}]}),
             ("scheduling.x-k8s.io/v1alpha1", "PodGroup", {"minMember": 2}),
             ("scheduling.volcano.sh/v1beta1", "PodGroup", {"minMember": 3}),
             ("scheduling.run.ai/v2alpha2", "PodGroup", {"minMember": 4}),

@@ -208,7 +208,7 @@ def test_only_volumes_that_matter_are_kept():
 
 UNSUPPORTED = {
     "spec.nodeSelecter": {"nodeSelecter": {"a": "b"}},
-    "spec.workloadRef": {"workloadRef": {"name": "w"}},
+    "spec.workloadRef.later": {"workloadRef": {"name": "w", "podGroup": "g", "later": 1}},
     "spec.podNetwork": {"podNetwork": "Later"},
     "spec.securityContext.later": {"securityContext": {"later": 1}},
     "spec.securityContext.seccompProfile.type": {"securityContext": {"seccompProfile": {"type": "Later"}}},

@@ -21,6 +21,7 @@ OPTIONAL_KINDS = {
     **{
         kind: kind.partition(".")[2]
         for kind in (
+            "Workload.scheduling.k8s.io",
             "PodGroup.scheduling.x-k8s.io",
             "PodGroup.scheduling.volcano.sh",
             "HyperNode.topology.volcano.sh",

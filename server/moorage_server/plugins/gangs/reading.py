@@ -60,10 +60,13 @@ def read_gangs(
         return found
     pending = {pod.meta.key for pod in marked if is_pending(pod)}
     gangs = _marked_gangs(marked, pending, context, only_built_in)
-    if placeholders := [pod for gang in gangs for pod in _placeholders(gang, found)]:
+    groups = _read_all(gangs, found)
+    refusals = len(found.refused)
+    placeholders = [pod for gang in gangs for pod in _placeholders(gang, groups, found)]
+    if placeholders or len(found.refused) > refusals:
         found.placeholders = {pod.meta.key: pod for pod in placeholders}
         gangs = _marked_gangs([*marked, *placeholders], pending | found.placeholders.keys(), context, only_built_in)
-    groups = [group for gang in gangs if (group := _read(gang, found)) is not None]
+        groups = _read_all(gangs, found)
     if requested is None:
         found.roots = [_nested(each, None, found, context) for each in overlapping(groups)]
     else:
@@ -142,12 +145,16 @@ def _counted_members(ids: Sequence[GangId], context: Context) -> list[Member]:
     return list(by_key.values())
 
 
-def _placeholders(gang: MarkedGang, found: Gangs) -> list[Pod]:
+def _placeholders(gang: MarkedGang, groups: Sequence[Group], found: Gangs) -> list[Pod]:
     try:
-        return gang.marking.placeholders(gang) if gang.pending else []
+        return gang.marking.placeholders(gang, groups) if gang.pending else []
     except (InvalidInput, CannotEvaluate, Unschedulable) as error:
         _refuse(gang, found, error)
         return []
+
+
+def _read_all(gangs: Iterable[MarkedGang], found: Gangs) -> list[Group]:
+    return [group for gang in gangs if (group := _read(gang, found)) is not None]
 
 
 def _read(gang: MarkedGang, found: Gangs) -> Group | None:

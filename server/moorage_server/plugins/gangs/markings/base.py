@@ -49,8 +49,11 @@ class Marking:
         """The gang as a tree of groups, or None if the markings ask for nothing."""
         raise NotImplementedError
 
-    def placeholders(self, gang: MarkedGang) -> list[Pod]:
-        """Pods for the members that will be created only after the pending ones are placed."""
+    def placeholders(self, gang: MarkedGang, groups: Sequence[Group]) -> list[Pod]:
+        """Pods for the members that will be created only after the pending ones are placed.
+
+        `groups` are all the request's gangs, as they are without placeholders.
+        """
         return []
 
     def slot(self, pod: Pod) -> Hashable:
@@ -111,10 +114,11 @@ class MarkedGang:
         group.name, group.pod_group = self.title, self.key
         return group
 
-    def spec(self, kind: type[KubeObject]) -> Fields:
-        """The spec of the object that has the gang's name."""
-        if (obj := find_object(self.context, kind, self.key)) is None:
-            raise Unschedulable(missing_object(kind.kind, self.key))
+    def spec(self, kind: type[KubeObject], name: str = "") -> Fields:
+        """The spec of the object that declares the gang. By default it has the gang's name."""
+        key = object_key(self.ids[0].namespace, name) if name else self.key
+        if (obj := find_object(self.context, kind, key)) is None:
+            raise Unschedulable(missing_object(kind.kind, key))
         return Fields(obj.document()).child("spec")
 
     def label_levels(self, label: str) -> GroupLevels:

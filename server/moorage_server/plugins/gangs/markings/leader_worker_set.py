@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import msgspec
 
@@ -51,7 +51,7 @@ class LeaderWorkerSets(Marking):
         ]
         return gang.declared(group_of_groups("", subgroups, size, levels))
 
-    def placeholders(self, gang: MarkedGang) -> list[Pod]:
+    def placeholders(self, gang: MarkedGang, groups: Sequence[Group]) -> list[Pod]:
         leader = next((pod for pod in gang.pending if pod.meta.labels.get(_WORKER_INDEX) == "0"), None)
         if leader is None or (missing := count(leader, _SIZE) - len(gang.members)) <= 0:
             return []

@@ -8,6 +8,7 @@ from functools import lru_cache
 from moorage_server.model.pods import Pod
 from moorage_server.plugins.gangs.markings.base import GangId, Marking
 from moorage_server.plugins.gangs.markings.coscheduling import Coscheduling
+from moorage_server.plugins.gangs.markings.job_set import ExclusiveJobSet
 from moorage_server.plugins.gangs.markings.kai import Kai
 from moorage_server.plugins.gangs.markings.kubernetes import Kubernetes
 from moorage_server.plugins.gangs.markings.kueue import Kueue
@@ -15,11 +16,13 @@ from moorage_server.plugins.gangs.markings.leader_worker_set import LeaderWorker
 from moorage_server.plugins.gangs.markings.own_labels import OwnLabels
 from moorage_server.plugins.gangs.markings.unsupported import Unsupported
 from moorage_server.plugins.gangs.markings.volcano import Volcano
+from moorage_server.plugins.gangs.markings.workload_ref import WorkloadRef
 from moorage_server.plugins.gangs.markings.yunikorn import YuniKorn
 
 # For a pod with several markings, the first gives the gang its name and its priority.
 MARKINGS: tuple[Marking, ...] = (
     Kubernetes(),
+    WorkloadRef(),
     Volcano(),
     Kai(),
     Coscheduling(),
@@ -27,6 +30,7 @@ MARKINGS: tuple[Marking, ...] = (
     YuniKorn(),
     OwnLabels(),
     LeaderWorkerSets(),
+    ExclusiveJobSet(),
     Unsupported(),
 )
 
@@ -36,8 +40,10 @@ _ANNOTATIONS = frozenset(key for marking in MARKINGS for key in marking.annotati
 
 def is_marked(pod: Pod) -> bool:
     """Whether the pod may be in a gang. This runs for every pod, so it looks only at the keys."""
+    if pod.group or pod.workload_ref:
+        return True
     meta = pod.meta
-    return bool(pod.group) or not (_LABELS.isdisjoint(meta.labels) and _ANNOTATIONS.isdisjoint(meta.annotations))
+    return not (_LABELS.isdisjoint(meta.labels) and _ANNOTATIONS.isdisjoint(meta.annotations))
 
 
 def gang_ids(pod: Pod) -> list[GangId]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -59,7 +59,7 @@ class YuniKorn(Marking):
         minimum = sum(each.min_pods for each in subgroups)
         return gang.declared(subgroups[0] if len(subgroups) == 1 else group_of_groups("", subgroups, minimum))
 
-    def placeholders(self, gang: MarkedGang) -> list[Pod]:
+    def placeholders(self, gang: MarkedGang, groups: Sequence[Group]) -> list[Pod]:
         if _has_started(gang):
             return []
         parts = split(gang.members, _task_group_name)
