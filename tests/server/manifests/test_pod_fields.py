@@ -42,6 +42,7 @@ BLOCKING = {
     "resourceClaims": {"resourceClaims": [{"name": "c", "resourceClaimName": "absent"}]},
     "schedulingGates": {"schedulingGates": [{"name": "wait"}]},
     "schedulingGroup": {"schedulingGroup": {"podGroupName": "absent"}},
+    "workloadRef": {"workloadRef": {"name": "absent", "podGroup": "g"}},
     "priorityClassName": {"priorityClassName": "absent"},
 }
 ELSEWHERE = {"priority", "preemptionPolicy", "schedulerName"}

@@ -46,7 +46,7 @@ def test_confirm_gives_placeholders_more_time_but_does_not_keep_them_for_ever(ap
     api.confirm(reserved.reservation_id)
     assert sorted(phases(api).values()) == ["CONFIRMED", "LEASED", "LEASED"]
     (reservation,) = api.list_reservations()
-    assert reservation.deadline.seconds - time.time() == pytest.approx(900, abs=60)
+    assert reservation.expire_time.seconds - time.time() == pytest.approx(900, abs=60)
 
 
 def test_a_reservation_ends_when_its_last_placeholder_is_taken_over(api):
@@ -103,6 +103,7 @@ def test_the_leaders_of_an_exclusive_job_set_stand_for_the_rest_of_their_gang():
         return own(pods(2, labels, exclusive, name=f"j{number}-", index="batch.kubernetes.io/job-completion-index"), 4)
 
     state = state_of(racks(a=4))
+    assert where(racks(a=3, b=1), job(0) + job(1)) == "----"
     assert where(racks(a=3), [job(0)[0], job(1)[0]]) == "--"
     assert where(state, [job(0)[0]]) == "-"
     assert where(state, [job(0)[0], job(1)[0]]) == "aaaa"

@@ -75,10 +75,7 @@ def test_bound_members_count_on_a_worker_that_loaded_them_from_the_store(api):
     assert [outcomes(api.allocate([second])) for _ in range(2)] == [["PLACED"]] * 2
 
 
-@pytest.mark.parametrize("other_writers_seen", [False, True])
-def test_a_worker_that_is_overtaken_keeps_to_the_domain_that_the_other_chose(
-    redis_url, cluster_name, other_writers_seen
-):
+def test_a_worker_that_is_overtaken_keeps_to_the_domain_that_the_other_chose(redis_url, cluster_name):
     first, second = own(pods(2), 1, RACK)
     with (
         running_worker(redis_url) as slow,
@@ -86,9 +83,10 @@ def test_a_worker_that_is_overtaken_keeps_to_the_domain_that_the_other_chose(
         Client([slow.address], cluster=cluster_name) as one,
         Client([fast.address], cluster=cluster_name) as other,
     ):
-        (other if other_writers_seen else one).apply(racks(a=1, b=3))
-        one.allocate([first])
-        (other if other_writers_seen else one).apply(racks(c=4))
+        one.apply(racks(a=1, b=3, c=8))
+        # A worker relies on its conflict keys only once it has seen another writer.
+        for client, pod in zip((other, one) * 2, pods(4, name="q", nodeSelector={RACK: "c"}), strict=True):
+            client.reserve([pod])
         store = slow.clusters.store
         commit = store.commit
 

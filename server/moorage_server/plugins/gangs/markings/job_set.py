@@ -1,6 +1,6 @@
 """A JobSet with exclusive topology, whose Jobs get their other pods only after their first one, the leader, is bound.
 
-The JobSet's own labels make no gang. But if its pods are in one by another marking, that could never become complete,
+The JobSet's own labels set no minimum. If its pods are in a gang by another marking, that could never become complete,
 so the members that it lacks are taken to be copies of the leaders.
 """
 
@@ -13,9 +13,9 @@ from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.gangs.markings.base import MarkedGang, Marking
 from moorage_server.plugins.gangs.markings.controllers import COMPLETION_INDEX, JOB_SET, index_of, role_of
-from moorage_server.plugins.gangs.markings.pod_values import whole_number
+from moorage_server.plugins.gangs.markings.pod_values import level, whole_number
 from moorage_server.plugins.gangs.markings.templates import check_count, placeholder
-from moorage_server.plugins.gangs.members import split
+from moorage_server.plugins.gangs.members import group_of_groups, group_of_pods, split
 
 _EXCLUSIVE, _BY_SELECTOR = f"alpha.{JOB_SET}exclusive-topology", f"alpha.{JOB_SET}node-selector"
 
@@ -27,8 +27,15 @@ class ExclusiveJobSet(Marking):
     def gang_name(self, pod: Pod) -> str:
         return "" if _BY_SELECTOR in pod.meta.annotations else pod.meta.labels.get(JOB_SET + "jobset-name", "")
 
-    def read(self, gang: MarkedGang) -> None:
-        return None
+    def read(self, gang: MarkedGang) -> Group | None:
+        """Each Job keeps to one domain. The pods' affinity says the same, but the search is faster with a level."""
+        jobs = []
+        for (role, index), members in split(gang.members, _job).items():
+            # A lone leader would get the tightest domain, which leaves no room for its followers.
+            if sum(member.is_pending for member in members) > 1:
+                levels = gang.label_levels(level(members[0].pod, _EXCLUSIVE))
+                jobs.append(group_of_pods(f"Job {role}-{index}", members, 0, levels))
+        return gang.declared(group_of_groups("", jobs, min_subgroups=0)) if jobs else None
 
     def placeholders(self, gang: MarkedGang, groups: Sequence[Group]) -> list[Pod]:
         jobs = split(gang.members, _job)
