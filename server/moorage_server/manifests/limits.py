@@ -13,6 +13,8 @@ MAX_DEPTH = 100
 MAX_REQUEST_OBJECTS = 250_000
 MAX_SEPARATORS = 4_000_000
 """The limit for each kind of separator that `check_size` counts, such as commas."""
+MAX_YAML_OBJECT_SEPARATORS = 500_000
+"""The limit for all kinds of separator together in one object of YAML text."""
 MAX_ALIASED_VALUES = 1_000_000
 """How many values YAML aliases may add when they are expanded."""
 

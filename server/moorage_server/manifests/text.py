@@ -21,7 +21,7 @@ from moorage_server.manifests.limits import (
     too_deep_error,
 )
 from moorage_server.manifests.objects import describe
-from moorage_server.manifests.yaml_text import parse_yaml
+from moorage_server.manifests.yaml_pieces import parse_in_pieces
 from moorage_server.model.base import Json
 from moorage_server.model.errors import InvalidInput, quote
 
@@ -38,13 +38,12 @@ def parse_text(text: str) -> list[Json]:
         check_size(text)
     text = text.removeprefix("\ufeff")
     documents = _parse_json(text)
-    if documents is None:
-        documents = parse_yaml(text)
-    elif len(text) > _SHORT_TEXT or text.count("{") + text.count("[") > MAX_DEPTH:
-        # Short text with few brackets cannot be too deep, so the usual small request skips this check.
+    # Short text with few brackets cannot be too deep, so the usual small request skips this check.
+    if documents is not None and (len(text) > _SHORT_TEXT or text.count("{") + text.count("[") > MAX_DEPTH):
         check_depth(documents)
     objects: list[Json] = []
-    _collect_objects(documents, objects)
+    for piece in parse_in_pieces(text) if documents is None else [documents]:
+        _collect_objects(piece, objects)
     return objects
 
 

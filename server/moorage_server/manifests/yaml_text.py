@@ -1,4 +1,4 @@
-"""Parses YAML 1.1 into the values that JSON can express, for `text.parse_text`.
+"""Parses YAML 1.1 into the values that JSON can express, for `yaml_pieces`.
 
 The ryaml parser is fast, but has no limits of its own, drops the first of two equal keys, and converts timestamps and
 values such as 12:30 where kubectl keeps text. So this module bounds the nesting before parsing. Text without aliases,
@@ -56,11 +56,11 @@ _NUMBERS_TO_KEEP_AS_TEXT = (
 # An unindented key, whose name is group 1, or the `---` that starts a document.
 _TOP_LEVEL_KEY = re.compile(r"""\n(?:["']?([A-Za-z]\w*+)(?=["']? *+:\s)|---(?=\s))""")
 # The start of a List's items, or of a document that is an array. The groups are the spaces around the first dash.
-_FIRST_ITEM = re.compile(
+FIRST_ITEM = re.compile(
     r"""\n(?:["']?items["']? *+:|---)(?:[ \t]*+(?:#.*+)?\r?\n)++(?=( {0,16})-(?=\s)( {0,8}))""",
 )
 # An unindented line that is not an item or a comment.
-_END_OF_ITEMS = re.compile(r"\n(?![\s#]|-\s)")
+END_OF_ITEMS = re.compile(r"\n(?![\s#]|-\s)")
 # The parser can raise any of these for a value that does not suit its explicit tag, such as `!!int x`.
 _PARSER_ERRORS = (ValueError, LookupError, AttributeError, TypeError, OverflowError)
 
@@ -75,7 +75,7 @@ _INDICATOR = r"(?:[,:?]|&[-\w]++|!<[^>\s]{0,256}+>|![^\s,\[\]{}]*+)"
 _SCALAR = r"""(?:"(?:[^"\\]++|\\.)*+"|'(?:[^']++|'')*+'|\*[-\w]++|(?:[^\s,:\[\]{}]++|:(?![\s,\[\]{}])|\s++(?!\#))++)"""
 # Matches from a point inside a flow collection up to its next bracket. A scalar is skipped only if a comma, a colon or
 # a closing bracket follows it, because a bracket directly after a scalar cannot open a nested collection.
-_UP_TO_BRACKET = re.compile(
+UP_TO_BRACKET = re.compile(
     rf"(?:{_SPACE_OR_COMMENT}|{_INDICATOR}|(?>{_SCALAR}{_SPACE_OR_COMMENT}*+)(?=[,:\]}}]))*+", re.DOTALL
 )
 _MAX_UNCHECKED_BRACKETS = 1000
@@ -91,7 +91,7 @@ def parse_yaml(text: str) -> list[Any]:
         raise too_deep_error()
     _check_flow_depth(text)
     repeated_keys = _repeated_key_ends(text) + _repeated_item_key_ends(text)
-    special = repeated_keys or _may_have_aliases(text) or any(each.search(text) for each in _NUMBERS_TO_KEEP_AS_TEXT)
+    special = repeated_keys or may_have_aliases(text) or any(each.search(text) for each in _NUMBERS_TO_KEEP_AS_TEXT)
     try:
         documents = None if special else _load_if_plain_json(text)
         return _MarkingLoader(text, repeated_keys).documents() if documents is None else documents
@@ -118,14 +118,14 @@ def _repeated_item_key_ends(text: str) -> list[int]:
     """Like `_repeated_key_ends`, for the top-level keys of each item of a List or an array."""
     header = "\n---\n"
     lines, ends = f"{header}{text}\n", []
-    for first in _FIRST_ITEM.finditer(lines):
+    for first in FIRST_ITEM.finditer(lines):
         dash = len(first[1])
         indent = dash + 1 + (len(first[2]) or 1)
         # Group 1 is the dash that starts an item, and group 2 a key. Deeper lines do not match, which keeps this fast.
         line = re.compile(
             rf"""\n(?:( {{{dash}}}-)(?=\s) *+| {{{indent}}}(?=["'\w]))(?:["']?([A-Za-z]\w*+)(?=["']? *+:\s))?"""
         )
-        end = _END_OF_ITEMS.search(lines, first.end())
+        end = END_OF_ITEMS.search(lines, first.end())
         assert end  # The text ends with a line break.
         seen: set[str] = set()
         for match in line.finditer(lines, first.end() - 1, end.end()):
@@ -138,7 +138,7 @@ def _repeated_item_key_ends(text: str) -> list[int]:
     return ends
 
 
-def _may_have_aliases(text: str) -> bool:
+def may_have_aliases(text: str) -> bool:
     """Whether some name occurs both as &name and as *name. Text inside strings can give a false positive."""
     return "&" in text and not set(_ANCHOR.findall(text)).isdisjoint(_ALIAS.findall(text))
 
@@ -174,7 +174,7 @@ def _check_flow_depth(text: str) -> None:
     for start in reversed([match.start() for match in _OPENING_BRACKET.finditer(text)]):
         depth, position = 1, start + 1
         while position:
-            match = _UP_TO_BRACKET.match(text, position)
+            match = UP_TO_BRACKET.match(text, position)
             assert match
             work_left -= _WORK_PER_MATCH + match.end() - position
             # Anything but another opening bracket ends this attempt: the collection closes here, or is not one.
@@ -202,7 +202,7 @@ class _MarkingLoader:
         self._marker = next((chr(code) for code in range(0xE000, 0xF900) if chr(code) not in used), "")
         if not self._marker:
             raise ValueError("it uses every private-use character")
-        if _may_have_aliases(text) and _MERGE_TAG.search(text):
+        if may_have_aliases(text) and _MERGE_TAG.search(text):
             raise ValueError("aliases cannot be combined with %TAG or a merge tag; write << instead")
         # The position goes between two markers, so that two merge keys in one mapping remain different keys.
         positions = sorted([*repeated_keys, *(match.end() for match in _MARKER_POSITIONS.finditer(text))])
