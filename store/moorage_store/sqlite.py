@@ -16,7 +16,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
 from moorage_store.contract import (
@@ -51,6 +51,7 @@ from moorage_store.options import StoreOptions
 from moorage_store.urls import MEMORY
 
 _APPLICATION_ID = int.from_bytes(b"Moor")
+_WAL_BYTES = 4 * 2**20
 # The column names are part of the stored format. `turn` holds the priority ticket, and `bumps` the write set.
 _SCHEMA = (
     """CREATE TABLE heads (
@@ -160,6 +161,7 @@ class SqliteStore(Store):
             mark = (own_mark + _lineage(head.mark)) if missed else own_mark
             self._write_records(cluster, head.revision + 1, commit.writes)
             self._append_to_log(cluster, head, mark, encoded, now)
+        self._checkpoint_if_due()
         return Committed(position_at(head.revision + 1, mark), _changes(missed, now))
 
     def take_priority(self, cluster: str, ticket: str, ms: int) -> bool:
@@ -214,7 +216,22 @@ class SqliteStore(Store):
         self._check_format()
         self._db.commit()
         self._db.execute("PRAGMA journal_mode = WAL")
-        self._db.execute(f"PRAGMA journal_size_limit = {64 * 2**20}")
+        self._db.execute("PRAGMA wal_autocheckpoint = 0")
+        self._db.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
+        self._file: str = self._db.execute("PRAGMA database_list").fetchone()[2]
+
+    def _checkpoint_if_due(self) -> None:
+        """Copy a long write-ahead log into the database file, while no process can write.
+
+        SQLite's automatic checkpoints run beside other writers. From 3.7.0 to 3.51.2, that can lose commits or corrupt
+        the file: https://sqlite.org/wal.html#walresetbug. As with those, a failure only leaves the log for next time.
+        """
+        with suppress(OSError, StoreError):
+            if self._file and os.path.getsize(f"{self._file}-wal") > _WAL_BYTES:
+                # A connection cannot checkpoint inside its own transaction.
+                with self._transaction("BEGIN IMMEDIATE"), closing(sqlite3.connect(self._file)) as other:
+                    other.execute("PRAGMA fullfsync = ON")
+                    other.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def _check_format(self) -> None:
         if (found := self._db.execute("PRAGMA user_version").fetchone()[0]) != FORMAT:

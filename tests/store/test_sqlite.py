@@ -99,3 +99,27 @@ def test_a_full_database_takes_no_part_of_a_commit(path, connect):
 def test_waiting_for_replicas_is_refused(connect):
     with pytest.raises(BadStoreUrl, match="no replicas"):
         connect("memory", wait_replicas=1)
+
+
+def test_the_log_is_checkpointed_only_while_nobody_can_write_and_stays_short(path, connect, monkeypatch):
+    store, real_connect, refusals = connect(f"sqlite:///{path}"), sqlite3.connect, []
+
+    def try_to_write(statement):
+        if "wal_checkpoint" in statement:
+            with closing(real_connect(path, timeout=0)) as other:
+                try:
+                    other.execute("BEGIN IMMEDIATE")
+                except sqlite3.OperationalError as error:
+                    refusals.append(error.sqlite_errorname)
+
+    def traced(*arguments):
+        (connection := real_connect(*arguments)).set_trace_callback(try_to_write)
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    head = ORIGIN
+    for number in range(12):
+        head = put(store, "c", head, {f"key{number}": bytes(700_000)})
+    assert refusals == ["SQLITE_BUSY"] * 4
+    assert store._db.execute("PRAGMA wal_autocheckpoint").fetchone() == (0,)
+    assert path.with_name(f"{path.name}-wal").stat().st_size < 6 * 2**20
