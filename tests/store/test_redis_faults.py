@@ -179,6 +179,24 @@ def test_a_log_that_fills_the_memory_makes_room(server, store):
     assert put(store, "c", head).revision == 201
 
 
+@pytest.mark.parametrize("writer", ["c", "other"])
+def test_deleting_makes_room_even_if_a_few_large_commits_fill_the_log(server, store, writer):
+    heads = {"other": put(store, "other"), "c": put(store, "c", ORIGIN, {f"k{n}": bytes(1000) for n in range(4000)})}
+    server.config(maxmemory=server.client.info("memory")["used_memory"] - 6 * 2**20)
+    heads["c"] = put(store, "c", heads["c"], {f"k{n}": None for n in range(4000)}, frees=True)
+    assert put(store, writer, heads[writer]).revision == heads[writer].revision + 1
+
+
+def test_a_full_redis_keeps_the_newest_small_commits_for_those_who_follow(server, store):
+    heads = [ORIGIN]
+    for _ in range(70):
+        heads.append(put(store, "c", heads[-1]))
+    fill_memory(server)
+    with pytest.raises(StoreFull, match="raise maxmemory"):
+        put(store, "other")
+    assert (server.call("XLEN", LOG), len(store.changes("c", heads[6]).entries)) == (64, 64)
+
+
 def test_a_user_who_may_not_finish_a_commit_does_not_start_it(server, store, connect):
     head = put(store, "c")
     server.call("ACL", "SETUSER", "limited", "on", ">pw", "~*", "+@all", "-set")

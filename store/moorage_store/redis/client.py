@@ -24,6 +24,10 @@ CONNECTION_ERRORS = (exceptions.ConnectionError, exceptions.TimeoutError, except
 _NOT_PRIMARY_CODES = {"READONLY", "MASTERDOWN", "NOREPLICAS", "CLUSTERDOWN", "UNBLOCKED"}
 _TEMPORARY_CODES = {"BUSY", "LOADING", "TRYAGAIN"}
 _MAX_REDIRECTIONS = 16
+_FULL = (
+    "Redis is out of memory; raise maxmemory, release or delete something, "
+    "or wait for ended reservations that had a request id to be forgotten, which takes up to an hour"
+)
 
 
 class RedisClient:
@@ -81,7 +85,7 @@ class RedisClient:
             try:
                 result = attempt()
             except exceptions.OutOfMemoryError:
-                raise StoreFull("Redis is out of memory; release or delete something, or raise maxmemory") from None
+                raise StoreFull(_FULL) from None
             except exceptions.RedisError as error:
                 problem = self._without_passwords(error)
                 failures += 1

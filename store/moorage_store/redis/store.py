@@ -11,8 +11,10 @@ short time.
 """
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
@@ -59,6 +61,7 @@ _COMMIT = Script(lua_source("commit"), allow_oom=False)
 _COMMIT_WHEN_FULL = Script(lua_source("commit"), allow_oom=True)
 _PRIORITY = Script(lua_source("priority"), allow_oom=True)
 _TOUCH = Script(lua_source("touch"), allow_oom=True)
+_TRIM = Script(lua_source("trim"), allow_oom=True)
 _PING = Script("return 1", allow_oom=True)
 
 # By the status that commit.lua returns.
@@ -76,6 +79,8 @@ _VERSION_BYTES = 8
 _PAGE_RECORDS = 1000
 _LOAD_ATTEMPTS = 5
 _ENTRIES_KEPT_WHEN_FULL = 64
+_BYTES_KEPT_WHEN_FULL = 32 << 10
+_SECONDS_BETWEEN_LISTINGS = 1.0
 
 
 class _RedisKeys(NamedTuple):
@@ -197,6 +202,7 @@ class RedisStore(Store):
     def __init__(self, url: RedisUrl, options: StoreOptions) -> None:
         self._options = options
         self._client = RedisClient(url, options)
+        self._listed_when_full_at = -math.inf
 
     def load(self, cluster: str) -> StoreSnapshot:
         image = self.load_converted(cluster, lambda _, values: values)
@@ -296,14 +302,24 @@ class RedisStore(Store):
             if any(entry.position.identity == commit.identity for entry in missed):
                 sender.allow_oom = True
             else:
-                # Normally only a commit trims the log, so a log that has filled the memory must be trimmed here.
-                kept = max(_ENTRIES_KEPT_WHEN_FULL, len(missed))
-                trimmed = self._client.run(
-                    keys.log, lambda connection: connection.call("XTRIM", keys.log, "MAXLEN", kept)
-                )
-                if not trimmed:
-                    raise
+                self._trim_logs(cluster, commit.base)
         return self._client.run(keys.head, sender.send)
+
+    def _trim_logs(self, cluster: str, base: Position) -> None:
+        """Normally only a commit trims a log, and any cluster's log may be what has filled the memory."""
+        needed_after = {cluster: base.revision}
+        # Finding the other clusters scans all of Redis's keys.
+        if time.monotonic() - self._listed_when_full_at > _SECONDS_BETWEEN_LISTINGS:
+            self._listed_when_full_at = time.monotonic()
+            # A shard that is down must not stop the trimming on this one.
+            with suppress(StoreUnavailable):
+                needed_after = dict.fromkeys(self.clusters(), -1) | needed_after
+        for name, revision in needed_after.items():
+            self._trim_log(_keys(name), revision)
+
+    def _trim_log(self, keys: _RedisKeys, needed_after: int) -> None:
+        limits = (_ENTRIES_KEPT_WHEN_FULL, _BYTES_KEPT_WHEN_FULL, needed_after)
+        self._client.run(keys.head, lambda connection: _TRIM.run(connection, keys, *limits))
 
     def _read(self, cluster: str, after: Position | None = None) -> _ScriptReply:
         """The head and, if `after` is given, the first page of the log after that position."""
