@@ -22,7 +22,7 @@ from moorage import _calls as calls
 from moorage import _planning_calls as planning_calls
 from moorage._arguments import HasPosition, ReserveKeywords
 from moorage._batches import split_into_batches
-from moorage._call_state import BatchedApply, ProgressCallback, WatchCursor, add_sync_response
+from moorage._call_state import BatchedApply, PageCursor, ProgressCallback, WatchCursor, add_sync_response
 from moorage._calls import ItemT, PagedCall, PreparedCall, ResponseT
 from moorage._connection import BaseClient, ChannelOptions
 from moorage._errors import error_for
@@ -49,14 +49,10 @@ def _paged_method(build: Callable[P, PagedCall[ItemT]]) -> Callable[Concatenate[
     """Makes a client method from a request builder. The method yields the items of one page after another."""
 
     async def method(self: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[ItemT]:
-        paged = build(*args, **kwargs)
-        while True:
-            page = await self._send(paged.call)
-            for item in getattr(page, paged.field):
+        pages = PageCursor(build(*args, **kwargs))
+        while not pages.done:
+            for item in pages.add(await self._send(pages.call)):
                 yield item
-            if not page.next_page_token:
-                return
-            paged.call.request.page_token = page.next_page_token
 
     return calls.copy_signature_and_doc(build, method)
 
@@ -232,7 +228,9 @@ async def _begin_sync(begin: PreparedCall[SyncResponse], attempts: CallAttempts)
             session._close()
             if not isinstance(error, grpc.RpcError):
                 raise
-            await asyncio.sleep(attempts.retry_delay(error))
+            # If a proxy refuses the stream during the write, gRPC replaces the real status with INTERNAL.
+            delay = attempts.next_delay() if error.code() is grpc.StatusCode.INTERNAL else None
+            await asyncio.sleep(attempts.retry_delay(error) if delay is None else delay)
 
 
 def _is_cancelling() -> bool:

@@ -1,4 +1,4 @@
-"""Keeps track of calls that take several messages: an Apply sent in batches, a Sync and a Watch.
+"""Keeps track of calls that take several messages: an Apply sent in batches, a list in pages, a Sync and a Watch.
 
 Nothing here waits for the network, so the blocking and the asyncio client can share it.
 
@@ -11,17 +11,19 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic
 
 import grpc
 
 from moorage import _calls as calls
 from moorage._arguments import HasPosition
 from moorage._batches import request_size, split_into_batches
+from moorage._calls import ItemT
 from moorage._errors import MoorageError, Unavailable
 from moorage._manifests import Manifests, read_manifests
 from moorage._retries import CallAttempts, to_moorage_error
 from moorage.v1.cluster_pb2 import ApplyResponse, SyncResponse, WatchResponse
+from moorage.v1.hold_pb2 import Reservation
 
 ProgressCallback = Callable[[int, int], object]
 """Called with the number of bytes applied so far, and the total."""
@@ -73,6 +75,28 @@ class BatchedApply:
     def _report_progress(self) -> None:
         if self._progress:
             self._progress(sum(self._sizes[: self._batches_done]), sum(self._sizes))
+
+
+class PageCursor(Generic[ItemT]):
+    """The progress of a list that comes in pages. It joins the parts of a reservation that is larger than a page."""
+
+    def __init__(self, paged: calls.PagedCall[ItemT]) -> None:
+        self.call = paged.call
+        """The request for the next page."""
+        self.done = False
+        self._field = paged.field
+        self._may_continue: Reservation | None = None
+
+    def add(self, page: Any) -> list[ItemT]:
+        """Returns the items that are complete."""
+        items = list(getattr(page, self._field))
+        if (last := self._may_continue) is not None:
+            if items and items[0].id == last.id:
+                last.holds.extend(items.pop(0).holds)
+            items.insert(0, last)
+        self.call.request.page_token, self.done = page.next_page_token, not page.next_page_token
+        self._may_continue = items.pop() if items and isinstance(items[-1], Reservation) and not self.done else None
+        return items
 
 
 def add_sync_response(total: SyncResponse, response: SyncResponse | None) -> None:

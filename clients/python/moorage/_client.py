@@ -23,7 +23,7 @@ from moorage import _calls as calls
 from moorage import _planning_calls as planning_calls
 from moorage._arguments import HasPosition, ReserveKeywords
 from moorage._batches import split_into_batches
-from moorage._call_state import BatchedApply, ProgressCallback, WatchCursor, add_sync_response
+from moorage._call_state import BatchedApply, PageCursor, ProgressCallback, WatchCursor, add_sync_response
 from moorage._calls import ItemT, PagedCall, PreparedCall, ResponseT
 from moorage._connection import BaseClient, ChannelOptions
 from moorage._lease import Lease, open_lease
@@ -47,13 +47,9 @@ def _paged_method(build: Callable[P, PagedCall[ItemT]]) -> Callable[Concatenate[
     """Makes a client method from a request builder. The method yields the items of one page after another."""
 
     def method(self: Client, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[ItemT]:
-        paged = build(*args, **kwargs)
-        while True:
-            page = self._send(paged.call)
-            yield from getattr(page, paged.field)
-            if not page.next_page_token:
-                return
-            paged.call.request.page_token = page.next_page_token
+        pages = PageCursor(build(*args, **kwargs))
+        while not pages.done:
+            yield from pages.add(self._send(pages.call))
 
     return calls.copy_signature_and_doc(build, method)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from moorage.v1 import snapshot_pb2
 from moorage_server.model import taints
@@ -12,13 +12,12 @@ from moorage_server.model.quantity import Quantity
 from moorage_server.plugins.dra.allocator.views import PoolView
 
 
-def add_devices(message: snapshot_pb2.PoolState, pool: PoolView, part: slice) -> None:
-    """Adds some of a pool's devices to the message. A large pool is sent in several messages, one `part` in each."""
+def device_states(pool: PoolView) -> Iterator[snapshot_pb2.DeviceState]:
     counter_totals = {(counter.counter_set, counter.name): counter.total for counter in pool.counters}
     counters_per_set = Counter(counter.counter_set for counter in pool.counters if counter.total)
-    for view in pool.devices[part]:
+    for view in pool.devices:
         device, consumed = view.device, dict(view.consumed)
-        state = message.devices.add(name=device.name, claims=view.holders, available=view.available)
+        state = snapshot_pb2.DeviceState(name=device.name, claims=view.holders, available=view.available)
         state.shareable = bool(device.shareable)
         # A device that is allocated whole is fully used. A shared one is as used as its fullest capacity.
         state.used = 1.0 if view.holders and not consumed else 0.0
@@ -36,6 +35,7 @@ def add_devices(message: snapshot_pb2.PoolState, pool: PoolView, part: slice) ->
                 if total := counter_totals.get((state.counter_set, name)):
                     shares.append(amount / total)
             state.counter_share = sum(shares) / max(counters_per_set[state.counter_set], 1)
+        yield state
 
 
 def binding_readiness(allocation: Allocation, statuses: Iterable[DeviceStatus]) -> tuple[bool, str]:

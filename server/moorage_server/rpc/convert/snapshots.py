@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -30,15 +31,13 @@ from moorage_server.plugins.dra.utilisation import most_utilised, newest_by_pool
 from moorage_server.plugins.node_ports import ports
 from moorage_server.rpc.cluster_view import ClaimView, NodeView, Snapshot, SnapshotFilter, holds_by_pod
 from moorage_server.rpc.convert import requests, responses
-from moorage_server.rpc.convert.device_states import add_devices, binding_readiness
+from moorage_server.rpc.convert.device_states import binding_readiness, device_states
+from moorage_server.rpc.convert.message_size import PART_BYTES, SizeBudget
 from moorage_server.state import keys
 from moorage_server.state.records import Hold, Phase
 from moorage_store import Position
 
-_MAX_MESSAGE_BYTES = 1 << 20
-"""A response is sent once it passes this size, well under the 4 MiB that gRPC clients accept by default."""
 _Item = pb.NodeState | pb.PodState | pb.ClaimState | pb.PoolState | pb.VolumeClaimUse | hold_pb2.Hold
-_DEVICES_PER_MESSAGE = 1000
 _KINDS_BY_RESOURCE = {"pods": "Pod", "podgroups": "PodGroup"}
 
 
@@ -87,15 +86,16 @@ class SnapshotWriter:
 
     def parts(self, position: Position) -> Iterator[pb.SnapshotResponse]:
         """Yields the responses. Each has the same position, and the first has the statistics."""
-        part, size = pb.SnapshotResponse(revision=position.revision, history=responses.history(position)), 0
+        part = pb.SnapshotResponse(revision=position.revision, history=responses.history(position))
+        budget = SizeBudget(PART_BYTES)
         if pb.SECTION_STATISTICS in self._query.sections:
             self._fill_statistics(part.statistics)
         for field, item in self._items():
-            if size > _MAX_MESSAGE_BYTES:
+            if not budget.takes(item):
                 yield part
-                part, size = pb.SnapshotResponse(revision=part.revision, history=part.history), 0
+                part = pb.SnapshotResponse(revision=part.revision, history=part.history)
+                budget.restart_with(item)
             getattr(part, field).append(item)
-            size += item.ByteSize()
         yield part
 
     def _items(self) -> Iterator[tuple[str, _Item | hold_pb2.Reservation]]:
@@ -258,13 +258,16 @@ class SnapshotWriter:
         listed, allocated = self._device_counts[key]
         (usage,) = node_utilisation(self._pools[key], self._results_by_pool.get(key, ()))
         view = self._snapshot.pool_views.get(key)
-        # The range is never empty, so that a pool with no devices to list still gets one message.
-        for start in range(0, max(len(view.devices) if view else 0, 1), _DEVICES_PER_MESSAGE):
-            message = pb.PoolState(driver=driver, name=name, node=node, problem=problem)
-            message.device_count, message.allocated_count, message.utilisation = listed, allocated, usage.utilisation
-            if view is not None:
-                add_devices(message, view, slice(start, start + _DEVICES_PER_MESSAGE))
-            yield message
+        header = pb.PoolState(driver=driver, name=name, node=node, problem=problem)
+        header.device_count, header.allocated_count, header.utilisation = listed, allocated, usage.utilisation
+        message, budget = copy(header), SizeBudget(PART_BYTES)
+        for device in device_states(view) if view else ():
+            if not budget.takes(device):
+                yield message
+                message = copy(header)
+                budget.restart_with(device)
+            message.devices.append(device)
+        yield message
 
     def _fill_statistics(self, message: pb.Statistics) -> None:
         snapshot = self._snapshot

@@ -16,6 +16,7 @@ import msgspec
 
 from moorage.v1 import cluster_pb2 as pb
 from moorage.v1 import snapshot_pb2
+from moorage.v1.common_pb2 import Manifest
 from moorage_server.commit.clusters import DEFAULT, Clusters
 from moorage_server.ingest.apply import Applied, ReportedObject, apply, delete
 from moorage_server.ingest.sync import Sync
@@ -26,6 +27,7 @@ from moorage_server.model.features import Feature
 from moorage_server.reservations import settings
 from moorage_server.rpc.cluster_view import take_snapshot
 from moorage_server.rpc.convert import requests, responses
+from moorage_server.rpc.convert.message_size import PAGE_BYTES, PART_BYTES, SizeBudget, truncate
 from moorage_server.rpc.convert.snapshots import SnapshotWriter, parse_query
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
 from moorage_server.rpc.services.watch import watch
@@ -35,10 +37,8 @@ from moorage_server.state.transaction import Transaction
 from moorage_server.state.unreadable import effect
 from moorage_store import Position
 
-_MAX_PAGE_BYTES = 2 << 20
 _MAX_LAG_MICROSECONDS = 2**53
 _MAX_SKIPPED = 5000
-"""How many skipped objects a response lists. It must stay under the 4 MiB that gRPC clients accept by default."""
 _MAX_UNREADABLE = 1000
 _REPLACED = "a later copy in the same request is different, and replaced it"
 
@@ -125,14 +125,14 @@ class ClusterService:
             and (selector is None or selector.matches(obj.meta.labels))
         )
         response = pb.ListObjectsResponse(revision=position.revision, history=responses.history(position))
-        page_bytes, last_key = 0, ""
+        budget, last_key = SizeBudget(PAGE_BYTES), ""
         for obj in heapq.nsmallest(size + 1, matching, key=_sort_key):
-            if len(response.manifests) == size or page_bytes > _MAX_PAGE_BYTES:
+            manifest = Manifest(text=msgspec.json.encode(obj.document()).decode())
+            if len(response.manifests) == size or not budget.takes(manifest):
                 response.next_page_token = last_key
                 break
-            text = msgspec.json.encode(obj.document()).decode()
-            response.manifests.add(text=text)
-            page_bytes, last_key = page_bytes + len(text), obj.meta.key
+            response.manifests.append(manifest)
+            last_key = obj.meta.key
         return response
 
     @needs(AccessRole.READ)
@@ -177,6 +177,7 @@ class ClusterService:
         response.feature_gates.update({feature.value: configured.features.on(feature) for feature in Feature})
         response.kubernetes_version = f"1.{minor}"
         response.unreadable.extend(_unreadable(unreadable[key]) for key in heapq.nsmallest(_MAX_UNREADABLE, unreadable))
+        truncate(response.unreadable, PART_BYTES)
         response.unreadable_count = len(unreadable)
         response.synced_kinds.extend(sorted(status.synced_kinds))
         response.not_ready, response.mirror.enabled = not_ready, configured.mirrored
@@ -223,6 +224,8 @@ def _fill_applied(
     for other in skipped[: _MAX_SKIPPED - len(response.skipped)]:
         responses.add_skipped(response.skipped, other, responses.why_not_stored(other))
     response.unreadable.extend(map(_unreadable, applied.unreadable[:_MAX_UNREADABLE]))
+    truncate(response.skipped, PAGE_BYTES)
+    truncate(response.unreadable, PART_BYTES)
 
 
 def _replaced_copies(objects: Sequence[ReportedObject], applied: Applied) -> list[ReportedObject]:

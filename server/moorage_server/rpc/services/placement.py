@@ -12,30 +12,20 @@ it too, because they only rewrite records, and refusing them would let holds exp
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Collection
-
 from moorage.v1 import placement_pb2 as pb
 from moorage_server.commit.clusters import Clusters
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.nodes import Node
 from moorage_server.plugins.nominated_pods.index import NominationIndex
-from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.reservations import leases
 from moorage_server.reservations.recheck import may_help
 from moorage_server.reservations.reserve import allocate, reserve
-from moorage_server.rpc.convert import request_limits, requests, responses
+from moorage_server.rpc.convert import request_limits, requests, reservation_pages, responses
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
 from moorage_server.scheduler.assumed_objects import assuming
 from moorage_server.scheduler.placement import Decisions
-from moorage_server.state.cluster_state import ClusterState
-from moorage_server.state.records import Hold, Phase, Reservation
 from moorage_server.state.transaction import Transaction
 from moorage_store import HistoryLost
-
-_MAX_HOLDS_PER_PAGE = 2000
-_ListedReservation = tuple[Reservation, list[tuple[Hold, bool]]]
-"""A reservation and its holds, each with whether all of its pod's volume claims are bound."""
 
 
 class PlacementService:
@@ -110,30 +100,12 @@ class PlacementService:
     def list_reservations(self, request: pb.ListReservationsRequest, call: ServerCall) -> pb.ListReservationsResponse:
         size = requests.page_size(request.page_size, default=100, maximum=1000)
         pod = requests.pod_ref(request.pod, "pod") if request.HasField("pod") else None
-
-        def page(transaction: Transaction) -> tuple[list[_ListedReservation], bool]:
-            """Returns the page, and whether more reservations follow it."""
-            state, volume_index = transaction.state, transaction.state.index(VolumeIndex)
-            listed: list[_ListedReservation] = []
-            hold_count = 0
-            found = heapq.nsmallest(size + 1, _matching_reservations(state, request, pod), key=lambda each: each.id)
-            for reservation in found[:size]:
-                holds = state.holds.of_reservation(reservation)
-                listed.append((reservation, [(hold, volume_index.all_bound(hold.pod)) for hold in holds]))
-                hold_count += len(holds)
-                if hold_count >= _MAX_HOLDS_PER_PAGE:
-                    break
-            return listed, len(listed) < len(found)
-
-        (listed, more), position = self._clusters.get(request.cluster).read(page, call.timer())
+        page, position = self._clusters.get(request.cluster).read(
+            lambda transaction: reservation_pages.take_page(transaction.state, request, pod, size), call.timer()
+        )
         response = pb.ListReservationsResponse(revision=position.revision, history=responses.history(position))
-        for reservation, holds in listed:
-            message = response.reservations.add()
-            responses.fill_reservation(message, reservation, any(hold.phase is Phase.LEASED for hold, _ in holds))
-            for hold, volumes_bound in holds:
-                responses.fill_hold(message.holds.add(), hold, volumes_bound)
-        if more:
-            response.next_page_token = response.reservations[-1].id
+        # Callers that ask for one reservation read only one page, so it comes whole, as Reserve's own answer did.
+        reservation_pages.fill_page(response, page, may_divide=not request.reservation_id)
         return response
 
     @needs(AccessRole.READ)
@@ -156,22 +128,3 @@ def _require_reservation_id(text: str) -> str:
     if not text:
         raise InvalidInput("reservation_id", "it is empty", "give the id from a Reserve that placed something")
     return text
-
-
-def _matching_reservations(
-    state: ClusterState, request: pb.ListReservationsRequest, pod: leases.PodRef | None
-) -> list[Reservation]:
-    """The reservations after the page token that pass the request's filters. An ended one is found only by its id."""
-    hold_index = state.holds
-    ids: Collection[str] = hold_index.reservations.keys()
-    if request.reservation_id:
-        ids = {request.reservation_id} & set(ids)
-    if pod is not None:
-        hold = hold_index.of_pod(*pod)
-        ids = [hold.reservation] if hold and hold.reservation in ids else []
-    if request.node:
-        ids = {hold.reservation for hold in hold_index.by_id.values() if hold.node == request.node}.intersection(ids)
-    found = (hold_index.reservations[each] for each in ids if each > request.page_token)
-    return [
-        each for each in found if request.owner in ("", each.owner) and (request.reservation_id or not each.end_cause)
-    ]

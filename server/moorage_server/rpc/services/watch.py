@@ -16,12 +16,12 @@ from moorage_server.manifests import KINDS
 from moorage_server.model.base import object_key
 from moorage_server.model.pods import Pod
 from moorage_server.rpc.convert import responses
+from moorage_server.rpc.convert.message_size import PART_BYTES, SizeBudget
 from moorage_server.state import codec, keys
 from moorage_server.state.records import Hold, Reservation
 from moorage_store import LogEntry, Position, Store
 
 _POLL_SECONDS = 0.05
-_MAX_MESSAGE_BYTES = 1 << 20
 
 
 def watch(
@@ -36,17 +36,17 @@ def watch(
 
 
 def _responses_for(entry: LogEntry) -> Iterator[cluster_pb2.WatchResponse]:
-    position, size = entry.position, 0
+    position, budget = entry.position, SizeBudget(PART_BYTES)
     part = cluster_pb2.WatchResponse(revision=position.revision, history=responses.history(position))
     for key, value in entry.writes.items():
         if (event := _event(key, value)) is None:
             continue
-        if size > _MAX_MESSAGE_BYTES:
+        if not budget.takes(event):
             part.partial = True
             yield part
-            part, size = cluster_pb2.WatchResponse(revision=part.revision, history=part.history), 0
+            part = cluster_pb2.WatchResponse(revision=part.revision, history=part.history)
+            budget.restart_with(event)
         part.events.append(event)
-        size += event.ByteSize()
     yield part
 
 
