@@ -40,9 +40,11 @@ _CHANNEL_OPTIONS: ChannelOptions = [
     # Otherwise a new client inherits the failed connections, and the back-off, of others in its process.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_receive_message_length", -1),
-    # Workers accept at most one keepalive ping every ten seconds.
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
+    # A worker answers pings however busy it is, so one that does not is frozen or cut off. gRPC ignores the keepalive
+    # time-out unless the time-out for all pings is set too.
+    ("grpc.keepalive_time_ms", 3_000),
+    ("grpc.keepalive_timeout_ms", 4_000),
+    ("grpc.http2.ping_timeout_ms", 4_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),

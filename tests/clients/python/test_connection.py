@@ -1,3 +1,5 @@
+import asyncio
+import signal
 import socket
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
@@ -12,7 +14,7 @@ from tests.clients.python.proxy import FaultyProxy
 from tests.support.certificates import Certificates
 from tests.support.objects import a_node, a_pod
 from tests.support.processes import free_port, wait_until
-from tests.support.workers import running_worker
+from tests.support.workers import WorkerProcess, running_worker
 
 Code = grpc.StatusCode
 
@@ -167,3 +169,31 @@ def test_half_a_commit_is_dropped_when_the_stream_is_opened_again(direct):
     assert cursor.add_part(part("a", True)) is None
     whole = cursor.add_part(part("b", False))
     assert ([each.applied.name for each in whole.events], whole.partial) == (["a", "b"], False)
+
+
+@pytest.mark.slow
+def test_a_call_to_a_frozen_worker_fails_long_before_its_deadline():
+    with WorkerProcess("memory") as worker, moorage.Client(worker.address, timeout=30, retries=0) as client:
+        client.describe()
+        worker.popen.send_signal(signal.SIGSTOP)
+        try:
+            with pytest.raises(moorage.Unavailable):
+                client.describe()
+        finally:
+            worker.popen.send_signal(signal.SIGCONT)
+
+
+def test_an_asyncio_sync_that_is_refused_while_it_writes_gives_the_servers_reason():
+    async def refusal(client):
+        with pytest.raises(moorage.Unavailable, match="shutting down"):
+            async with client.sync("Node"):
+                pass
+
+    async def main(address):
+        async with moorage.AsyncClient(address, retries=0) as client:
+            for _ in range(20):
+                await refusal(client)
+
+    with running_worker() as worker:
+        worker.middleware.refuse_new_calls()
+        asyncio.run(main(worker.address))

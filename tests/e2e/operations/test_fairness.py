@@ -5,6 +5,7 @@ import queue
 import threading
 from contextlib import contextmanager
 
+import grpc
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 
@@ -130,6 +131,15 @@ def test_health_watches_that_have_ended_are_forgotten(worker, api):
     for watch in watches:
         watch.cancel()
     wait_until(lambda: not worker.health._idle_watches)
+
+
+def test_a_compressed_request_is_read_and_limited_by_its_real_size(api):
+    def apply(padding):
+        request = ApplyRequest(manifests=manifests(json.dumps(a_node("zipped")) + " " * padding))
+        return api.clusters.Apply(request, compression=grpc.Compression.Gzip)
+
+    assert apply(1 << 19).written == 1
+    assert status(apply, 3 << 20) == "RESOURCE_EXHAUSTED"
 
 
 @pytest.mark.parametrize(

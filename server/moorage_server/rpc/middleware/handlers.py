@@ -2,7 +2,7 @@
 
 A worker (a Moorage server process) creates one Middleware, and registers the handlers that it builds with gRPC.
 
-A call from an unknown caller, or one over a limit, is refused before its request is read. A call takes a slot and a
+A request from an unknown caller, or one over a limit, is refused before its message is read. A call takes a slot and a
 thread only once its first message has arrived, so one that stays silent keeps nobody out.
 """
 
@@ -176,8 +176,10 @@ class _MethodHandler:
         """Identifies the caller of a new call, and asks for its request if a slot is free."""
         call = ServerCall(context, self._middleware.search_seconds)
         try:
-            self._check_still_allowed(call)
-            self._limit.check_free()
+            # A stream is refused only after its first message. If the write of that fails, grpc.aio hides the reason.
+            if not self._method.client_streaming:
+                self._check_still_allowed(call)
+                self._limit.check_free()
         except Exception as error:
             self._fail(call, error)
         else:
