@@ -10,10 +10,12 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from moorage_server.commit.loop import CommitCounters
+from moorage_server.commit.batch import CommitCounters
+from moorage_server.commit.follower import ReplicaUnavailable
+from moorage_server.commit.lease_calls import run_without_replica
 from moorage_server.commit.replica import Replica
 from moorage_server.commit.request_queue import RequestQueue
 from moorage_server.commit.timer import Timer, TimeSliceExceeded
@@ -21,7 +23,7 @@ from moorage_server.model.call_errors import NotFoundError, Overloaded
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.state import keys
 from moorage_server.state.records import Settings
-from moorage_server.state.transaction import Transaction
+from moorage_server.state.transaction import NeedsWholeCluster, Transaction
 from moorage_store import ORIGIN, Position, Store
 
 T = TypeVar("T")
@@ -82,6 +84,15 @@ class Cluster:
         except TimeSliceExceeded:
             with self._slow_slot():
                 return self._slow_queue(timer).write(checked, timer, frees=frees)
+
+    def change_lease(self, reservation_id: str, operation: Operation[T], timer: Timer) -> tuple[T, Position]:
+        """Run and commit a Renew, Confirm or Release. It waits neither for a busy replica nor for another worker."""
+        checked, replica = self._if_exists(operation), self.queue.replica
+        with suppress(ReplicaUnavailable, TimeSliceExceeded):
+            return self.queue.write(checked, timer, frees=True, urgent=True)
+        with suppress(NeedsWholeCluster):
+            return run_without_replica(replica.store, self.name, reservation_id, checked, timer, self._counters)
+        return self.write(operation, timer, frees=True)
 
     def refresh(self) -> None:
         """Catch up with the store and expire reservations between requests. Also drops an idle slow replica."""

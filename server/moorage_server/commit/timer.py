@@ -75,6 +75,10 @@ class Timer(SearchBudget):
         """Raise Abandoned if the caller has cancelled or its deadline has passed."""
         self._poll(monotonic())
 
+    def is_wanted(self) -> bool:
+        """Whether the caller still waits for the answer."""
+        return monotonic() <= self._deadline and (self._wanted is None or self._wanted())
+
     def _check_time_slice(self, now: float) -> None:
         # A pause extends the slice, up to a limit: on another replica the request would only build the same indexes.
         if (pause := now - self._checked_at) > _PAUSE_SECONDS:

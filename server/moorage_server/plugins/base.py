@@ -28,6 +28,7 @@ from moorage_server.state.columns import Ids, Mask, Scores
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeState
 from moorage_server.state.records import HeldClaim, Hold, VolumeBinding
+from moorage_server.state.steps import Steps
 from moorage_server.state.transaction import Transaction
 
 K = TypeVar("K", bound=KubeObject)
@@ -55,6 +56,10 @@ class Context:
     """Collects the conflict keys that the placements rely on."""
     ignored_nominations: frozenset[str] = frozenset()
     """The keys of pods whose nominated nodes keep no room, because they are being placed together with this one."""
+    preferred_nodes: Mask | None = None
+    """The nodes to choose among those with nearly equal scores, because other workers are unlikely to."""
+    steps: Steps | None = None
+    """Lets placements be kept after a commit conflict."""
 
     def find(self, kind: type[K], key: str) -> K:
         """An object that a pod refers to, from the cluster or else from the request. Raises Unschedulable if absent."""

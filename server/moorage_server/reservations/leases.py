@@ -21,8 +21,9 @@ from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.reservations.displacement import why_nominated_hold_fails
 from moorage_server.scheduler.eviction import is_placed
 from moorage_server.state import keys
+from moorage_server.state.conflict_keys import confirmation_key
 from moorage_server.state.records import Hold, Phase, Reservation
-from moorage_server.state.transaction import Transaction
+from moorage_server.state.transaction import NeedsWholeCluster, Transaction
 
 SECOND = 1_000_000
 """Times are in microseconds, on the store's clock."""
@@ -63,6 +64,7 @@ def renew(transaction: Transaction, reservation_id: str, ttl: int) -> int:
     reservation = active_reservation(transaction, reservation_id)
     if cause := _why_partly_ended(reservation):
         raise PreconditionFailed(f"part of reservation {reservation.id} has ended: {cause}")
+    transaction.reads.add(confirmation_key(reservation.id))
     leased = [hold for hold in transaction.state.holds.of_reservation(reservation) if hold.phase is Phase.LEASED]
     if not leased:
         return 0
@@ -141,6 +143,8 @@ def _keep_placeholders(transaction: Transaction, reservation: Reservation) -> No
     holds = transaction.state.holds
     if reservation.gangs and reservation.deadline < transaction.now + PLACEHOLDER_TTL:
         leased = [hold for hold in holds.of_reservation(reservation) if hold.phase is Phase.LEASED]
+        if any(hold.placeholder for hold in leased):
+            transaction.reads.add(confirmation_key(reservation.id))
         if leased and all(hold.placeholder for hold in leased):
             transaction.require_before(reservation.deadline)
             _rewrite(transaction, reservation, deadline=transaction.now + PLACEHOLDER_TTL)
@@ -186,6 +190,8 @@ def _refuse_if_displaced(hold: Hold) -> None:
 def _refuse_if_victims_remain(transaction: Transaction, hold: Hold) -> None:
     if not hold.victims:
         return
+    if not transaction.whole_cluster:
+        raise NeedsWholeCluster
     name = hold.pod.meta.key
     if remaining := [victim.key for victim in hold.victims if is_placed(transaction.state, victim.key, victim.uid)]:
         raise PreconditionFailed(

@@ -110,6 +110,8 @@ def context_for(transaction: Transaction, demand: Demand, reservation: str = "")
         demand.chosen,
         transaction.attempt,
         transaction.reads,
+        preferred_nodes=transaction.preferred_nodes(),
+        steps=transaction.steps,
     )
 
 
@@ -118,7 +120,7 @@ def _place(transaction: Transaction, demand: Demand, options: ReservationOptions
     if not options.victims:
         return place_all(demand, context)
     # The new holds' conflict keys do not cover what evicting the victims frees, so any missed commit must conflict.
-    transaction.exclusive = True
+    transaction.exclusive, context.steps = True, None
     with state.fork():
         victims = evict_all(state, options.victims, named_claims(demand.pods))
         decided = place_all(demand, context)
@@ -160,4 +162,4 @@ def _require_position(transaction: Transaction, position: Position) -> None:
             f"the cluster is no longer at revision {position.revision} of history {quote(position.identity)}; "
             "look again, and decide again"
         )
-    transaction.exclusive = True
+    transaction.only_at_base = True

@@ -24,7 +24,7 @@ from moorage_server.plugins.base import Assignment, Context
 from moorage_server.plugins.registry import COMMON_CONFLICT_KEYS, PLUGINS
 from moorage_server.scheduler import explanation
 from moorage_server.scheduler.decision import Decision, ScoredNode
-from moorage_server.scheduler.scores import best_first, score_parts, tie_breaker, total
+from moorage_server.scheduler.scores import best_first, ranking, score_parts, tie_breaker
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask, Scores
@@ -75,7 +75,8 @@ class CycleState:
         self.score_parts = score_parts(self.pod, self.plugins, mask, context)
         for plugin in self.searching:
             plugin.filter(mask)
-        rows = best_first(total(self.score_parts), mask, nodes, tie_breaker(self.pod, context.attempt))
+        scores = ranking(self.score_parts, mask, context)
+        rows = best_first(scores, mask, nodes, tie_breaker(self.pod, context.attempt))
         if (nominated := nominated_node(self.pod, context.state)) is not None and mask[nominated.row]:
             mask[nominated.row] = False
             rows = chain((nominated.row,), rows)

@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from moorage_server.model.pods import Pod
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
-from moorage_server.scheduler.cycle import failed, place
+from moorage_server.scheduler.cycle import failed
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.demand_gangs import gangs_of, read_demand_gangs, restricts_placement, with_pending_members
 from moorage_server.scheduler.eviction import placed_on
-from moorage_server.scheduler.gang.placement import place_gang
 from moorage_server.scheduler.placeholders import mark_placeholders, placeholders_for, take_over
+from moorage_server.scheduler.reuse import keep_or_place, keep_or_place_gang
 from moorage_server.state.records import GangOutcome, Hold, Outcome, Phase
 
 __all__ = ["Decisions", "gangs_of", "place_all", "with_pending_members"]
@@ -43,6 +43,8 @@ def place_all(demand: Demand, context: Context, candidates: int = 0) -> Decision
     decided = Decisions([])
     together: dict[str, Decision] = {}
     if pairs := placeholders_for(demand.pods, context.state, considered):
+        # Taking over changes the state outside any step, so after a conflict the whole request is decided again.
+        context.steps = None
         decided.taken_over = [hold for _, hold in pairs]
         # A gang that the request declares is placed as a whole, in the room that the placeholders leave.
         together = take_over(pairs, context, considered, candidates, only_remove=demand.gang is not None)
@@ -51,7 +53,7 @@ def place_all(demand: Demand, context: Context, candidates: int = 0) -> Decision
     gang_of = {pod.meta.key: gang for gang in roots for pod in gang.all_pods}
 
     def place_together(gang: Group) -> None:
-        placed = place_gang(gang, context, considered, candidates)
+        placed = keep_or_place_gang(gang, context, considered, candidates)
         decided.gangs += placed.outcomes
         together.update(placed.decisions)
 
@@ -66,7 +68,7 @@ def place_all(demand: Demand, context: Context, candidates: int = 0) -> Decision
         context.budget.next_search()
         decision = failed(pod, gangs.refused[key]) if key in gangs.refused else together.get(key)
         decided.decisions.append(
-            decision or _already_placed(pod, context) or place(pod, context, considered, candidates)
+            decision or _already_placed(pod, context) or keep_or_place(pod, context, considered, candidates)
         )
     if roots:
         decided.decisions += mark_placeholders(

@@ -19,6 +19,10 @@ from moorage_server.state.node_table import NodeTable
 
 _PICKS_BEFORE_SORTING = 4
 """The best node nearly always fits, so the first few are found with argmax, and the rest are sorted only if needed."""
+_SPREAD_BONUS = np.float32(10)
+"""A preferred node may be this many points fuller, in the mean percentage of its CPU and memory, than the emptiest."""
+_PACKING_BONUS = np.float32(2e-5)
+"""Just enough to break a tie, since small differences in these scores decide how much fits in the end."""
 _HASH_MULTIPLIER = 0x9E3779B97F4A7C15
 """2**64 divided by the golden ratio. Multiplying by it spreads a 32-bit checksum over 64 bits."""
 
@@ -41,6 +45,22 @@ def total(parts: Sequence[tuple[str, Scores]]) -> Scores:
     for _, part in parts[1:]:
         scores = scores + part
     return scores
+
+
+def ranking(parts: Sequence[tuple[str, Scores]], feasible: Mask, context: Context) -> Scores:
+    """The total scores, with a bonus that puts the preferred nodes ahead of those that are only a little better.
+
+    No node gets it that is worse than the best one in anything but the policy's own part, such as a preferred affinity.
+    """
+    scores, preferred = total(parts), context.preferred_nodes
+    if preferred is None:
+        return scores
+    if context.policy is not Policy.SPREAD:
+        return scores + preferred * _PACKING_BONUS
+    if len(parts) > 1:
+        preferences = total(parts[1:])
+        preferred = preferred & (preferences >= preferences[np.where(feasible, scores, -np.inf).argmax()])
+    return scores + preferred * _SPREAD_BONUS
 
 
 def tie_breaker(pod: Pod, attempt: int) -> int:

@@ -53,6 +53,11 @@ def pod_group_key(namespace: str, name: str) -> str:
     return f"members/{namespace}/{name}"
 
 
+def confirmation_key(reservation_id: str) -> str:
+    """Written instead of the reservation's key when a hold is only confirmed, which does not concern its other holds."""
+    return f"confirmed/{reservation_id}"
+
+
 def request_key(owner: str, request_id: str) -> str:
     # repr keeps a caller's text on one line, and keeps the two parts apart.
     return f"request/{(owner, request_id)!r}"

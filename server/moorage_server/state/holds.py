@@ -120,5 +120,10 @@ class Timers:
 def _due_time(record: Record | None) -> int:
     """When the record expires or is to be deleted. Zero means never."""
     if isinstance(record, Reservation):
-        return record.forget_at or record.deadline
-    return record.forget_at if isinstance(record, Tombstone) else 0
+        return _next_second(record.forget_at) or record.deadline
+    return _next_second(record.forget_at) if isinstance(record, Tombstone) else 0
+
+
+def _next_second(time: int) -> int:
+    """Deleting records is not urgent, so those of a whole second share a commit."""
+    return time + -time % 1_000_000

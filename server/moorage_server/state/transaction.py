@@ -8,11 +8,18 @@ After such a conflict, the operation runs again on the newer state.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from moorage_server.model.search_budget import SearchBudget
 from moorage_server.state.cluster_state import ClusterState
+from moorage_server.state.columns import Mask
+from moorage_server.state.steps import Steps
 from moorage_store import Position
+
+
+class NeedsWholeCluster(Exception):
+    """An operation cannot run on a transaction that lacks `whole_cluster`."""
 
 
 @dataclass(slots=True)
@@ -32,12 +39,20 @@ class Transaction:
     reads: set[str] = field(default_factory=set)
     """The conflict keys of what the operation relied on without changing it."""
     exclusive: bool = False
+    """Commit only if nothing but lease calls and expiries were committed after `base`."""
+    only_at_base: bool = False
     """Commit only if nothing at all was committed after `base`."""
     not_before: int | None = None
     not_after: int | None = None
     """The limits on the store's clock that `require_reached` and `require_before` have set."""
     dirty: bool = False
     """Earlier operations in the same commit have already changed the state."""
+    steps: Steps | None = None
+    """Records the operation's placements, and offers those of its previous attempt."""
+    preferred_nodes: Callable[[], Mask | None] = lambda: None
+    """The nodes to choose among those with nearly equal scores, because other workers are unlikely to."""
+    whole_cluster: bool = True
+    """False if the state has only one reservation, with its holds and their pods."""
 
     def require_reached(self, time: int) -> None:
         """Commit only if the store's clock has reached this time, as when a reservation expires."""

@@ -10,7 +10,9 @@ A hold is the room that Reserve keeps for one pod until it is bound.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
 
 from moorage_server.model.base import KubeObject
 from moorage_server.model.nodes import Node
@@ -22,6 +24,7 @@ from moorage_server.state.conflict_keys import (
     CONFIGURATION,
     NODES_CHANGED,
     WriteSet,
+    confirmation_key,
     departure_key,
     node_key,
     node_label_key,
@@ -30,7 +33,7 @@ from moorage_server.state.conflict_keys import (
     request_key,
 )
 from moorage_server.state.node_table import PodInfo, footprint, pod_info_of
-from moorage_server.state.records import Change, Hold, Record, Reservation, Settings, Tombstone, Unreadable
+from moorage_server.state.records import Change, Hold, Phase, Record, Reservation, Settings, Tombstone, Unreadable
 
 _CONFIGURATION_TYPES = (Namespace, PriorityClass, RuntimeClass, Settings)
 
@@ -56,6 +59,14 @@ def write_set_of(changes: Iterable[Change], state: ClusterState) -> WriteSet:
     return write_set
 
 
+def keys_of_difference(earlier: Sequence[Change], now: Sequence[Change], state: ClusterState) -> set[str]:
+    """The keys that it would write to turn an earlier attempt's changes into the present ones, which the state has."""
+    before = {key: old for key, old, _ in now} | {key: new for key, _, new in earlier}
+    changes = [(key, old, new) for key, old in before.items() if (new := state.records.get(key)) is not old]
+    write_set = write_set_of(changes, state)
+    return write_set.checked | write_set.announced
+
+
 def _add_node_keys(old: Record | None, new: Record | None, state: ClusterState, write_set: WriteSet) -> None:
     if _may_change_release(old, new, state):
         write_set.announced.add(CONFIGURATION)
@@ -77,6 +88,10 @@ def _may_change_release(old: Record | None, new: Record | None, state: ClusterSt
 
 def _add_hold_keys(old: Record | None, new: Record | None, write_set: WriteSet) -> None:
     """A hold uses its pod's key, so that reserving for a pod conflicts with an Apply of the same pod."""
+    if isinstance(old, Hold) and isinstance(new, Hold) and _is_confirmation(old, new):
+        write_set.checked.add(pod_key(new.pod.meta.key))
+        write_set.announced.add(confirmation_key(new.reservation))
+        return
     for hold in (old, new):
         if isinstance(hold, Hold):
             write_set.checked.add(pod_key(hold.pod.meta.key))
@@ -84,6 +99,10 @@ def _add_hold_keys(old: Record | None, new: Record | None, write_set: WriteSet) 
     # A hold must not be displaced for lack of room that another pod has given back meanwhile.
     if isinstance(new, Hold) and new.displaced:
         write_set.checked.add(departure_key(new.node))
+
+
+def _is_confirmation(old: Hold, new: Hold) -> bool:
+    return old.phase is Phase.LEASED and new.phase is Phase.CONFIRMED and replace(old, phase=new.phase) == new
 
 
 def _add_record_keys(key: str, record: Record, write_set: WriteSet) -> None:

@@ -38,6 +38,13 @@ def collect(worker: Worker) -> list[Metric]:
         in_progress,
         CounterMetricFamily("moorage_commits", "Commits that the store accepted.", counters.commits),
         CounterMetricFamily("moorage_conflicts", "Commits rejected because of a conflict.", counters.conflicts),
+        CounterMetricFamily(
+            "moorage_placements_kept", "Placements that outlived a conflict.", counters.placements_kept
+        ),
+        CounterMetricFamily("moorage_placements_lost", "Placements lost to a conflict.", counters.placements_lost),
+        CounterMetricFamily(
+            "moorage_histories_lost", "Rollbacks and gaps in the store's log.", counters.histories_lost
+        ),
         CounterMetricFamily("moorage_loads", "Whole clusters read from the store.", counters.loads),
         CounterMetricFamily("moorage_slow_requests", "Requests moved to the slow queue.", counters.slow_requests),
         GaugeMetricFamily("moorage_store_up", "Whether the store answered the last check.", worker.health.store_up),

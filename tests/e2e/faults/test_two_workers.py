@@ -6,14 +6,14 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from moorage_server.commit.batch import MAX_ATTEMPTS
 from moorage_server.commit.clusters import Cluster
-from moorage_server.commit.loop import MAX_ATTEMPTS
 from moorage_server.state.conflict_keys import node_key
 from moorage_store import Conflict, ConflictReason, OutcomeUnknown, StoreOptions, open_store
 from tests.e2e.faults import manifests
 from tests.e2e.faults.caller import Caller, now
 from tests.e2e.faults.history import Call, Hold
-from tests.support.commits import a_commit
+from tests.support.commits import a_commit, put
 from tests.support.servers import DURABLE, RedisCluster, RedisServer, ReplicaPair, SentinelSet
 from tests.support.workers import running_worker
 
@@ -133,8 +133,8 @@ def test_a_call_that_conflicts_every_time_is_aborted_with_nothing_held(two):
     rivals = []
 
     def lose(send):
-        rivals.append(other.reserve(f"small-{len(rivals)}"))
-        other.do("release", rivals[-1].reservation)
+        head = other.store.load("default").position
+        rivals.append(put(other.store, "default", head, {}, write_set=[node_key("n0")], urgent=True))
         return send()
 
     one.around_commits(lose)

@@ -29,7 +29,7 @@ def _fires(fault):
 
 
 def _install_faults():
-    call, write = Connection.call, Cluster.write
+    call = Connection.call
 
     def call_and_lose_reply(self, *command, **options):
         reply = call(self, *command, **options)
@@ -40,13 +40,17 @@ def _install_faults():
                 raise redis.ConnectionError("the reply was lost")
         return reply
 
-    def write_and_lose_reply(*arguments, **options):
-        result = write(*arguments, **options)
-        if _fires(LOSE_CLIENT_REPLY):
-            raise StoreUnavailable("the reply was lost")
-        return result
+    def losing_reply(write):
+        def write_and_lose_reply(*arguments, **options):
+            result = write(*arguments, **options)
+            if _fires(LOSE_CLIENT_REPLY):
+                raise StoreUnavailable("the reply was lost")
+            return result
 
-    Connection.call, Cluster.write = call_and_lose_reply, write_and_lose_reply
+        return write_and_lose_reply
+
+    Connection.call = call_and_lose_reply
+    Cluster.write, Cluster.change_lease = losing_reply(Cluster.write), losing_reply(Cluster.change_lease)
     for fault in (LOSE_STORE_REPLY, LOSE_CLIENT_REPLY, DIE_AFTER_COMMIT):
         signal.signal(fault, lambda number, _: _armed.update({number: 5}))
 

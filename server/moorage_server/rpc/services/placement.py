@@ -6,8 +6,8 @@ reservation's deadline (its lease), unless Renew moves the deadline or Confirm s
 holds at once.
 
 Each response has a position: the commit in the store's log that it reflects, given by its `revision` number and its
-random id, which the API calls `history`. A write with `frees` is accepted even by a full store. Confirm and Renew use
-it too, because they only rewrite records, and refusing them would let holds expire that are still needed.
+random id, which the API calls `history`. Even a full store accepts Confirm, Renew and Release. They need next to no new
+space, and refusing them would let holds expire that are still needed.
 """
 
 from __future__ import annotations
@@ -70,16 +70,17 @@ class PlacementService:
     def confirm(self, request: pb.ConfirmRequest, call: ServerCall) -> pb.ConfirmResponse:
         reservation, pods = _require_reservation_id(request.reservation_id), requests.pod_refs(request.pods, "pods")
         cluster = self._clusters.get(request.cluster)
-        _, position = cluster.write(
-            lambda transaction: leases.confirm(transaction, reservation, pods), call.timer(), frees=True
+        _, position = cluster.change_lease(
+            reservation, lambda transaction: leases.confirm(transaction, reservation, pods), call.timer()
         )
         return pb.ConfirmResponse(revision=position.revision, history=responses.history(position))
 
     @needs(AccessRole.RESERVE)
     def release(self, request: pb.ReleaseRequest, call: ServerCall) -> pb.ReleaseResponse:
         pods, cluster = requests.pod_refs(request.pods, "pods"), self._clusters.get(request.cluster)
-        _, position = cluster.write(
-            lambda transaction: leases.release(transaction, request.reservation_id, pods), call.timer(), frees=True
+        reservation = request.reservation_id
+        _, position = cluster.change_lease(
+            reservation, lambda transaction: leases.release(transaction, reservation, pods), call.timer()
         )
         return pb.ReleaseResponse(revision=position.revision, history=responses.history(position))
 
@@ -88,8 +89,8 @@ class PlacementService:
         reservation = _require_reservation_id(request.reservation_id)
         ttl = requests.ttl(request.ttl) if request.HasField("ttl") else leases.DEFAULT_TTL
         cluster = self._clusters.get(request.cluster)
-        deadline, position = cluster.write(
-            lambda transaction: leases.renew(transaction, reservation, ttl), call.timer(), frees=True
+        deadline, position = cluster.change_lease(
+            reservation, lambda transaction: leases.renew(transaction, reservation, ttl), call.timer()
         )
         response = pb.RenewResponse(revision=position.revision, history=responses.history(position))
         if deadline:
