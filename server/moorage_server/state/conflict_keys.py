@@ -54,7 +54,7 @@ def pod_group_key(namespace: str, name: str) -> str:
 
 
 def confirmation_key(reservation_id: str) -> str:
-    """Written instead of the reservation's key when a hold is only confirmed, which does not concern its other holds."""
+    """Written instead of the reservation's key when a hold is confirmed, which does not concern the other holds."""
     return f"confirmed/{reservation_id}"
 
 

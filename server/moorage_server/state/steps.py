@@ -15,6 +15,7 @@ from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
+from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Change
 from moorage_server.state.write_set import keys_of_difference, write_set_of
@@ -76,4 +77,6 @@ class Steps:
 
     def _note_difference(self, earlier: Sequence[Change], now: Sequence[Change]) -> None:
         if self._earlier:
-            self._unchanged -= keys_of_difference(earlier, now, self._state)
+            # Every hold writes the key of the request's new reservation, which says nothing about the other steps.
+            changed = keys_of_difference(earlier, now, self._state)
+            self._unchanged -= {key for key in changed if not key.startswith(keys.reservation_key(""))}

@@ -1,25 +1,14 @@
 """Requests that meet in one commit, or in two workers at once, at the moment when it matters."""
 
-from contextlib import closing
-
 import pytest
 
 from moorage_server.commit.clusters import Clusters
 from moorage_server.commit.timer import Timer
 from moorage_server.ingest import apply as observing
-from moorage_server.manifests import read_object
 from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.reservations import leases
-from moorage_server.reservations.reserve import ReservationOptions, reserve
-from moorage_server.scheduler.demand import demand_of
-from moorage_store import open_store
+from tests.server.commit.helpers import applying, read, reserving, write
 from tests.support.objects import a_claim, a_class, a_node, a_pod, a_slice, allocated, gpus
-
-
-@pytest.fixture
-def store():
-    with closing(open_store("memory")) as opened:
-        yield opened
 
 
 @pytest.fixture
@@ -27,22 +16,6 @@ def cluster(store):
     cluster = Clusters(store).get("")
     write(cluster, applying(a_node("n"), a_class(), a_slice("n", gpus(1))))
     return cluster
-
-
-def write(cluster, operation):
-    return cluster.write(operation, Timer())[0]
-
-
-def read(cluster, question):
-    return cluster.read(lambda transaction: question(transaction.state), Timer())[0]
-
-
-def applying(*manifests):
-    return lambda transaction: observing.apply(transaction, map(read_object, manifests))
-
-
-def reserving(*manifests):
-    return lambda transaction: reserve(transaction, demand_of(map(read_object, manifests)), ReservationOptions())
 
 
 def test_a_sync_spares_what_is_written_or_confirmed_in_the_commit_that_finishes_it(cluster):
