@@ -162,7 +162,8 @@ class ClusterState:
         nodes, row_of = self.nodes, {}
         for name, here in by_node.items():
             node_state = nodes.open_row(name)
-            row_of[name], undecoded_keys, requests = node_state.row, node_state.undecoded_keys, []
+            row_of[name], undecoded_keys = node_state.row, node_state.undecoded_keys
+            requests: list[tuple[str, int]] = []
             for pod in here:
                 requests += pod.outline.requests
                 if step > 0:
