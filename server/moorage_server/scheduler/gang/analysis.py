@@ -23,7 +23,7 @@ from moorage_server.plugins.group_resources.plugin import GroupResources
 from moorage_server.scheduler.gang.bounds import CountingBound
 from moorage_server.scheduler.gang.joint_devices import JointDevices
 from moorage_server.scheduler.gang.members import Member, MemberShape, claim_users, errors_attributed_to, shapes_of
-from moorage_server.scheduler.gang.relations import Column, MemberRelations, Relation
+from moorage_server.scheduler.gang.relations import Column, MemberRelations, Relation, exclusive_relations
 from moorage_server.scheduler.gang.resources import MAX_AMOUNT, CountedResources, Rows
 from moorage_server.scheduler.gang.tree import GangTree
 from moorage_server.state.columns import Mask
@@ -71,7 +71,8 @@ class GangAnalysis:
 
     @cached_property
     def relations(self) -> list[Relation]:
-        return [*self._relations.relations(), *self.resources.relations()]
+        relations = [*self._relations.relations(), *self.resources.relations()]
+        return [*relations, *exclusive_relations(relations)]
 
     @cached_property
     def counted_shapes(self) -> dict[Member, MemberShape]:

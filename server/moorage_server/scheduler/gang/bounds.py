@@ -202,8 +202,11 @@ class CountingBound:
         for cells in self._cells:
             self._budget.check()
             if shapes := [shape for shape in cells.relation.shapes if shape in rooms]:
-                each = [np.minimum(cells.sum(rooms[shape]), self.left[shape.index]) for shape in shapes]
-                yield shapes, self._relation_limit(cells, np.add.reduce(each))
+                each = {shape: np.minimum(cells.sum(rooms[shape]), self.left[shape.index]) for shape in shapes}
+                if cells.relation.kind is RelationKind.EXCLUSIVE:
+                    yield shapes, self._exclusive_limit(cells, each)
+                else:
+                    yield shapes, self._relation_limit(cells, np.add.reduce(list(each.values())))
 
     def _resource_limits(
         self,
@@ -244,6 +247,18 @@ class CountingBound:
             np.where(cells.value > 0, 1.0, np.inf) if cells.relation.skew is None else self._spread_ceiling(cells, room)
         )
         return np.bincount(cells.domain, np.clip(ceiling - cells.taken, 0, room), self._domain_count).astype(np.float64)
+
+    def _exclusive_limit(self, cells: _RelationCells, rooms: dict[MemberShape, Sums]) -> Sums:
+        """The same where a cell takes the members of only one side. Nodes without the label take those of all."""
+        sides = ([rooms[shape] for shape in side if shape in rooms] for side in cells.relation.sides)
+        by_side = np.array([np.add.reduce(side) for side in sides if side])
+        room = np.where(cells.value > 0, by_side.max(axis=0), by_side.sum(axis=0))
+        if cells.relation.one_domain_each:
+            # Only as many cells as there are sides can be used, so each domain keeps its roomiest.
+            order = np.lexsort((-room, cells.domain))
+            rank = np.arange(len(order)) - np.searchsorted(cells.domain[order], cells.domain[order])
+            room[order[rank >= len(by_side)]] = 0
+        return np.bincount(cells.domain, room, self._domain_count).astype(np.float64)
 
     def _spread_ceiling(self, cells: _RelationCells, room: Sums) -> Sums:
         """How many members each cell may have under a spread constraint, given how full the emptiest cell can get."""

@@ -40,6 +40,8 @@ class RelationKind(Enum):
     SPREAD = auto()
     AWAY = auto()
     """They may share a domain with each other, but not with the members of `Relation.repelled`."""
+    EXCLUSIVE = auto()
+    """A domain has the members of at most one of `Relation.sides`, as with a JobSet's exclusive-topology."""
 
 
 @dataclass(slots=True, eq=False)
@@ -66,6 +68,9 @@ class Relation:
     """The number of each row's domain, or zero if it has none. None makes each node a domain."""
     skew: SpreadCounts | None = None
     repelled: list[MemberShape] = field(default_factory=list)
+    sides: list[list[MemberShape]] = field(default_factory=list)
+    one_domain_each: bool = False
+    """Each of the sides must also stay in one domain."""
 
 
 class MemberRelations:
@@ -235,6 +240,24 @@ class MemberRelations:
 
     def _spread_domains(self, spread: SpreadRule) -> Domains:
         return included_domains(spread.constraint.topology_key, spread.inclusion, self._state.nodes, self._state.masks)
+
+
+def exclusive_relations(relations: Sequence[Relation]) -> Iterator[Relation]:
+    """For each label, a set of sides that must all stay away from each other, so that each needs its own domain."""
+    by_label: dict[int, list[Relation]] = {}
+    for relation in (each for each in relations if each.kind is RelationKind.AWAY):
+        found = by_label.setdefault(id(relation.domains), [])
+        repelled = set(relation.repelled)
+        if all(repelled.issuperset(each.shapes) for each in found):
+            found.append(relation)
+    for found in (each for each in by_label.values() if len(each) > 1):
+        sides, domains = [each.shapes for each in found], found[0].domains
+        together = [
+            set(each.shapes) for each in relations if each.kind is RelationKind.TOGETHER and each.domains is domains
+        ]
+        one_domain_each = all(any(each.issuperset(side) for each in together) for side in sides)
+        shapes = [shape for side in sides for shape in side]
+        yield Relation(RelationKind.EXCLUSIVE, shapes, domains, sides=sides, one_domain_each=one_domain_each)
 
 
 def _required_affinity(shape: MemberShape) -> tuple[tuple[str, ...], PodSelector | None]:

@@ -13,6 +13,7 @@ from moorage_server.scheduler.placement import place_all
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from tests.support.objects import HOSTNAME, a_node, a_pod, manifest
+from tests.support.topology import having, pod, term
 
 BLOCK, RACK = "example.com/block", "example.com/rack"
 LEVELS = (BLOCK, RACK, HOSTNAME)
@@ -86,6 +87,16 @@ def racks(cpu="1", **sizes):
 
 def members(count, cpu="1", prefix="p", **fields):
     return [a_pod(f"{prefix}{index}", str(cpu), "1Mi", **fields) for index in range(count)]
+
+
+def exclusive_jobs(jobs, size):
+    """Pods as a JobSet with exclusive-topology makes them: each Job has a rack to itself."""
+
+    def member(name, job):
+        others = {"matchExpressions": [{"key": "job", "operator": "NotIn", "values": [job]}]}
+        return pod(name, labels={"job": job}, near=[term(having(job=job), RACK)], apart=[term(others, RACK)])
+
+    return [member(f"p{index}", str(index // size)) for index in range(jobs * size)]
 
 
 def from_template(name):

@@ -11,6 +11,7 @@ from tests.server.scheduler.gang.builders import (
     a_group,
     decide,
     devices_of,
+    exclusive_jobs,
     from_template,
     in_group,
     members,
@@ -269,6 +270,7 @@ def job(count, **fields):
         pytest.param(members(11, ports=[80]), RACK, id="a port"),
         pytest.param([a_pod(f"p{index}", f"{6100 + index}m") for index in range(11)], RACK, id="all over half"),
         pytest.param(job(5, apart=[term(having(**JOB))]), "", id="anti-affinity"),
+        pytest.param(exclusive_jobs(13, 4), "", id="a rack for each job"),
         pytest.param(job(13, near=[term(having(**JOB), HOSTNAME)]), "", id="affinity"),
         pytest.param(job(20, cpu="5", spreads=[constraint(having(**JOB))]), "", id="spread"),
         pytest.param(

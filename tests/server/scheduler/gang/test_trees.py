@@ -6,9 +6,17 @@ from collections import Counter
 import pytest
 
 from moorage_server.plugins.gangs.groups import Group
-from tests.server.scheduler.gang.builders import BLOCK, RACK, GangRequest, from_template, members, racks, state_of
+from tests.server.scheduler.gang.builders import (
+    BLOCK,
+    RACK,
+    GangRequest,
+    exclusive_jobs,
+    from_template,
+    members,
+    racks,
+    state_of,
+)
 from tests.support.objects import a_class, a_pod, a_slice, a_template, gpus
-from tests.support.topology import having, pod, term
 from tests.support.volumes import a_storage_class, a_volume, a_volume_claim, using
 
 
@@ -136,12 +144,13 @@ class TestCountingAloneIsEnough:
         assert {each.outcome.name for each in result.decisions.values()} == {verdict}
 
     def test_jobs_that_each_want_a_rack_to_themselves(self):
-        def exclusive(name, job):
-            others = {"matchExpressions": [{"key": "job", "operator": "NotIn", "values": [job]}]}
-            return pod(name, labels={"job": job}, near=[term(having(job=job), RACK)], apart=[term(others, RACK)])
-
-        pods = [exclusive(f"p{index}", str(index // 2)) for index in range(8)]
         cluster = racks(**{f"x{name}": 4 for name in "abcde"})
-        request = GangRequest(state_of(cluster), pods, checks=800)
+        request = GangRequest(state_of(cluster), exclusive_jobs(4, 2), checks=800)
         result = request.place(group(request, request.pods, BLOCK))
         assert list(Counter(racks_used(request, result)).values()) == [2] * 4
+
+    def test_more_such_jobs_than_racks_with_room(self):
+        cluster = racks(xa=3, xb=3, xc=3, xd=3, xe=4, xf=5, xg=2, xh=2, xi=1)
+        request = GangRequest(state_of(cluster), exclusive_jobs(7, 3), checks=3000)
+        result = request.place(group(request, [], subgroups=slices(request, [3] * 7, required=RACK)))
+        assert {each.outcome.name for each in result.decisions.values()} == {"UNSCHEDULABLE"}

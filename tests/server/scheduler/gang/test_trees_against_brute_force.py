@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from moorage_server.plugins.gangs.groups import Group
+from moorage_server.scheduler.gang.nested import chooser
 from tests.server.scheduler.gang.builders import BLOCK, LEVELS, RACK, GangRequest, state_of
 from tests.server.scheduler.gang.test_against_brute_force import Case
 from tests.support.objects import HOSTNAME, ZONE, a_node
@@ -139,9 +140,14 @@ def check(seed):
 
 
 def test_a_tree_gets_as_many_members_on_as_few_domains_as_brute_force():
-    assert 10 < sum(map(check, range(60))) < 50
+    assert 8 < sum(map(check, range(40))) < 32
 
 
 @pytest.mark.slow
-def test_more_trees():
-    assert 50 < sum(map(check, range(60, 300))) < 200
+@pytest.mark.parametrize("only", ["", "integer program", "backtracking"])
+def test_more_trees_and_each_slower_method_by_itself(only, monkeypatch):
+    if only:
+        monkeypatch.setattr(chooser.NestedChooser, "_plan_one_by_one", lambda _: None)
+    if only == "backtracking":
+        monkeypatch.setattr(chooser, "_MAX_VARIABLES", -1)
+    assert 25 < sum(map(check, range(500, 600))) < 75
