@@ -11,6 +11,7 @@ nothing to do with Kubernetes' Lease objects.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from moorage_server.reservations.displacement import why_nominated_hold_fails
 from moorage_server.scheduler.eviction import is_placed
 from moorage_server.state import keys
 from moorage_server.state.conflict_keys import confirmation_key
-from moorage_server.state.records import Hold, Phase, Reservation
+from moorage_server.state.records import GangOutcome, Hold, Phase, Reservation
 from moorage_server.state.transaction import NeedsWholeCluster, Transaction
 
 SECOND = 1_000_000
@@ -32,7 +33,7 @@ MAX_TTL = 24 * 3600 * SECOND
 PLACEHOLDER_TTL = 900 * SECOND
 """How long the holds for a gang's pods that do not exist yet last after Confirm. YuniKorn waits as long."""
 RETENTION = 3600 * SECOND
-"""How long an ended reservation, and so its request id, is remembered."""
+"""How long an ended reservation, and so its request id, is remembered. One without an id may be forgotten sooner."""
 MAX_EXPIRIES_PER_COMMIT = 10_000
 
 EXPIRED = "its lease expired"
@@ -96,7 +97,9 @@ def expire_due(transaction: Transaction) -> bool:
     commit checks the store's clock, and conflicts with a Confirm or Renew of the same reservation.
     """
     state, budget = transaction.state, MAX_EXPIRIES_PER_COMMIT
-    while (key := state.timers.first_due(transaction.now)) is not None:
+    for surplus in list(islice(state.timers.surplus(), budget)):
+        state.put(surplus, None)
+    while (key := state.timers.first_expired(transaction.now)) is not None:
         if budget <= 0:
             return False
         transaction.require_reached(transaction.now)
@@ -120,8 +123,7 @@ def end_holds(transaction: Transaction, holds: Iterable[Hold], cause: str) -> No
         state.put(keys.hold_key(hold), None)
         if not state.holds.count_in(hold.reservation):
             reservation = state.holds.reservations[hold.reservation]
-            emptied = replace(reservation, deadline=0, holds=(), other_answers=(), details=b"")
-            _rewrite(transaction, emptied, end_cause=cause, forget_at=transaction.now + RETENTION)
+            state.put(keys.reservation_key(reservation.id), _ended(reservation, cause, transaction.now + RETENTION))
 
 
 def active_reservation(transaction: Transaction, reservation_id: str) -> Reservation:
@@ -129,7 +131,7 @@ def active_reservation(transaction: Transaction, reservation_id: str) -> Reserva
     reservation = transaction.state.holds.reservations.get(reservation_id)
     if reservation is None:
         raise PreconditionFailed(
-            f"there is no reservation {quote(reservation_id)}: it ended over an hour ago, "
+            f"there is no reservation {quote(reservation_id)}: it ended and has been forgotten, "
             "the store lost it in a rollback, or the id or cluster is wrong"
         )
     if reservation.end_cause:
@@ -148,6 +150,26 @@ def _keep_placeholders(transaction: Transaction, reservation: Reservation) -> No
         if leased and all(hold.placeholder for hold in leased):
             transaction.require_before(reservation.deadline)
             _rewrite(transaction, reservation, deadline=transaction.now + PLACEHOLDER_TTL)
+
+
+def _ended(reservation: Reservation, cause: str, forget_at: int) -> Reservation:
+    """What is kept of a reservation: enough to refuse a retry, and for the request that replaces it to join it."""
+    domains: dict[tuple[str, str], GangOutcome] = {}
+    for gang in reservation.gangs:
+        if gang.placed:
+            domain = GangOutcome(gang.pod_group, True, gang.needed, gang.fitted, gang.domain, gang.topology_key)
+            domains.setdefault((gang.topology_key, gang.domain), domain)
+    return Reservation(
+        reservation.id,
+        holds=(),
+        history="",
+        owner=reservation.owner,
+        request_id=reservation.request_id,
+        digest=reservation.digest,
+        gangs=tuple(domains.values()),
+        end_cause=cause,
+        forget_at=forget_at,
+    )
 
 
 def _why_partly_ended(reservation: Reservation) -> str:

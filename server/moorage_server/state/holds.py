@@ -9,10 +9,14 @@ while.
 from __future__ import annotations
 
 import heapq
+from collections.abc import Iterator
 
 from moorage_server.model.base import same_uid
 from moorage_server.state.records import Hold, Record, Reservation, Tombstone
 from moorage_server.state.undecoded import DecodingView
+
+KEPT_WITHOUT_REQUEST_ID = 128
+"""How many ended reservations without a request id are always kept. They are deleted once there are twice as many."""
 
 
 class HoldIndex:
@@ -90,9 +94,14 @@ class Timers:
     def __init__(self) -> None:
         self._heap: list[tuple[int, str]] = []
         self._due: dict[str, int] = {}
+        self._ended_without_request_id: dict[str, int] = {}
 
     def put(self, key: str, record: Record | None) -> None:
         due = _due_time(record)
+        if isinstance(record, Reservation) and record.forget_at and not record.request_id:
+            self._ended_without_request_id[key] = record.forget_at
+        else:
+            self._ended_without_request_id.pop(key, None)
         if not due:
             self._due.pop(key, None)
         elif self._due.get(key) != due:
@@ -104,10 +113,22 @@ class Timers:
 
     def earliest(self) -> int | None:
         """The earliest of the times, or None if there are none."""
-        key = self.first_due(2**63)
+        key = self.first_expired(2**63)
         return None if key is None else self._due[key]
 
     def first_due(self, now: int) -> str | None:
+        """The key of a record that is expired or surplus, if there is one."""
+        return self.first_expired(now) or next(self.surplus(), None)
+
+    def surplus(self) -> Iterator[str]:
+        """The keys of the ended reservations that are deleted before their time. They only explain late calls."""
+        ended = self._ended_without_request_id
+        if len(ended) <= 2 * KEPT_WITHOUT_REQUEST_ID:
+            return iter(())
+        newest = set(heapq.nlargest(KEPT_WITHOUT_REQUEST_ID, ended, key=ended.__getitem__))
+        return (key for key in ended if key not in newest)
+
+    def first_expired(self, now: int) -> str | None:
         """The key of a record whose time has come, if there is one."""
         while self._heap and self._heap[0][0] <= now:
             due, key = self._heap[0]
