@@ -11,14 +11,21 @@ from dataclasses import replace
 from moorage_server.reservations.leases import end_holds
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.placement import Decisions
+from moorage_server.state import keys
 from moorage_server.state.transaction import Transaction
 
-TAKEN_OVER = "its pods took over their placeholders"
+_REMOVED = "its placeholders were taken over or replaced"
 
 
-def end_taken_over(transaction: Transaction, decided: Decisions) -> None:
-    """Remove the placeholders whose pods have come, and end the reservations that had nothing else."""
-    end_holds(transaction, decided.taken_over, TAKEN_OVER)
+def end_removed(transaction: Transaction, decided: Decisions) -> None:
+    """Delete the placeholders that the placement removed, and end the reservations that had nothing else."""
+    state = transaction.state
+    for hold in decided.removed_placeholders:
+        current = state.holds.by_id.get(hold.id)
+        end_holds(transaction, [hold], _REMOVED)
+        # A new placeholder has the key of the one that it replaces.
+        if current is not None and current.reservation != hold.reservation:
+            state.put(keys.hold_key(current), current)
 
 
 def for_caller(decided: Decisions, demand: Demand) -> Decisions:

@@ -93,7 +93,7 @@ def reserve(transaction: Transaction, demand: Demand, options: ReservationOption
         decided = _place(transaction, demand, options)
         if not any(decision.hold for decision in decided.decisions):
             return Reserved(decided, transaction.base)
-        placeholders.end_taken_over(transaction, decided)
+        placeholders.end_removed(transaction, decided)
         reservation = _reservation(transaction, decided, options, digest)
         state.put(keys.reservation_key(reservation.id), reservation)
         fork.keep()

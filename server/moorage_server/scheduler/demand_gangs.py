@@ -8,12 +8,17 @@ from functools import partial
 from moorage_server.model.pods import Pod
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
+from moorage_server.plugins.gangs.markings.registry import is_marked
 from moorage_server.plugins.gangs.reading import Gangs, pending_members, read_gangs
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import is_placed
 from moorage_server.scheduler.placeholders import placeholders_for
 from moorage_server.scheduler.requested_gang import requested_gang
 from moorage_server.state import keys
+
+
+def may_have_gangs(demand: Demand) -> bool:
+    return demand.gang is not None or any(map(is_marked, demand.pods))
 
 
 def read_demand_gangs(demand: Demand, context: Context) -> Gangs:

@@ -61,6 +61,14 @@ def take_over(
     return decisions
 
 
+def remove_displaced(placeholders: Iterable[Pod], state: ClusterState) -> list[Hold]:
+    """Remove the holds that these new placeholders replace. They no longer fit, or the gang would have counted them."""
+    holds = [hold for pod in placeholders for hold in state.holds.named(pod.meta.key) if hold.placeholder]
+    for hold in holds:
+        state.put(keys.hold_key(hold), None)
+    return holds
+
+
 def mark_placeholders(decisions: Iterable[Decision], state: ClusterState) -> Iterator[Decision]:
     """Mark the holds of these decisions as placeholders. A refusal is dropped, as no caller asked about its pod."""
     for decision in decisions:

@@ -16,10 +16,17 @@ from moorage_server.plugins.gangs.groups import Group
 from moorage_server.scheduler.cycle import failed
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
-from moorage_server.scheduler.demand_gangs import gangs_of, read_demand_gangs, restricts_placement, with_pending_members
+from moorage_server.scheduler.demand_gangs import (
+    gangs_of,
+    may_have_gangs,
+    read_demand_gangs,
+    restricts_placement,
+    with_pending_members,
+)
 from moorage_server.scheduler.eviction import placed_on
-from moorage_server.scheduler.placeholders import mark_placeholders, placeholders_for, take_over
+from moorage_server.scheduler.placeholders import mark_placeholders, placeholders_for, remove_displaced, take_over
 from moorage_server.scheduler.reuse import keep_or_place, keep_or_place_gang
+from moorage_server.state.columns import Mask
 from moorage_server.state.records import GangOutcome, Hold, Outcome, Phase
 
 __all__ = ["Decisions", "gangs_of", "place_all", "with_pending_members"]
@@ -32,30 +39,41 @@ class Decisions:
     decisions: list[Decision]
     """One for each pod in the demand's order, then for each member that was added, then for each new placeholder."""
     gangs: list[GangOutcome] = field(default_factory=list)
-    taken_over: list[Hold] = field(default_factory=list)
-    """The placeholders that were removed because their pods have come."""
+    removed_placeholders: list[Hold] = field(default_factory=list)
+    """Those whose pods have come, and those that no longer fit and were made again."""
 
 
 def place_all(demand: Demand, context: Context, candidates: int = 0) -> Decisions:
     """Decide for every pod, and leave a hold in the state for each one that was placed."""
     demand = with_pending_members(demand, context)
     considered = None if demand.nodes is None else context.state.nodes.named(demand.nodes)
-    decided = Decisions([])
-    together: dict[str, Decision] = {}
-    if pairs := placeholders_for(demand.pods, context.state, considered):
-        # Taking over changes the state outside any step, so after a conflict the whole request is decided again.
-        context.steps = None
-        decided.taken_over = [hold for _, hold in pairs]
-        # A gang that the request declares is placed as a whole, in the room that the placeholders leave.
-        together = take_over(pairs, context, considered, candidates, only_remove=demand.gang is not None)
+    if may_have_gangs(demand):
+        return _place_with_gangs(demand, context, considered, candidates)
+    return Decisions([_place_alone(pod, context, considered, candidates) for pod in demand.pods])
+
+
+def _place_alone(pod: Pod, context: Context, considered: Mask | None, candidates: int) -> Decision:
+    context.budget.next_search()
+    return _already_placed(pod, context) or keep_or_place(pod, context, considered, candidates)
+
+
+def _place_with_gangs(demand: Demand, context: Context, considered: Mask | None, candidates: int) -> Decisions:
+    pairs = placeholders_for(demand.pods, context.state, considered)
+    # A gang that the request declares is placed as a whole, in the room that the placeholders leave.
+    settled = take_over(pairs, context, considered, candidates, only_remove=demand.gang is not None)
     gangs = read_demand_gangs(demand, context)
+    removed = [*(hold for _, hold in pairs), *remove_displaced(gangs.placeholders.values(), context.state)]
+    if removed:
+        # This changed the state outside any step, so after a conflict the whole request is decided again.
+        context.steps = None
+    decided = Decisions([], removed_placeholders=removed)
     roots = [gang for gang in gangs.roots if demand.gang or restricts_placement(gang)]
     gang_of = {pod.meta.key: gang for gang in roots for pod in gang.all_pods}
 
     def place_together(gang: Group) -> None:
         placed = keep_or_place_gang(gang, context, considered, candidates)
         decided.gangs += placed.outcomes
-        together.update(placed.decisions)
+        settled.update(placed.decisions)
 
     for gang in roots:
         if not gang.all_pods:
@@ -63,18 +81,12 @@ def place_all(demand: Demand, context: Context, candidates: int = 0) -> Decision
     for pod in demand.pods:
         key = pod.meta.key
         # All of a gang's members are placed when the first of them comes up.
-        if key in gang_of and key not in together:
+        if key in gang_of and key not in settled:
             place_together(gang_of[key])
-        context.budget.next_search()
-        decision = failed(pod, gangs.refused[key]) if key in gangs.refused else together.get(key)
-        decided.decisions.append(
-            decision or _already_placed(pod, context) or keep_or_place(pod, context, considered, candidates)
-        )
-    if roots:
-        decided.decisions += mark_placeholders(
-            (together[key] for key in gangs.placeholders if key in together), context.state
-        )
-        _name_gangs(decided.decisions, roots)
+        decision = failed(pod, gangs.refused[key]) if key in gangs.refused else settled.get(key)
+        decided.decisions.append(decision or _place_alone(pod, context, considered, candidates))
+    decided.decisions += mark_placeholders(filter(None, map(settled.get, gangs.placeholders)), context.state)
+    _name_gangs(decided.decisions, roots)
     return decided
 
 

@@ -49,7 +49,7 @@ def pod_key(key: str) -> str:
 
 
 def pod_group_key(namespace: str, name: str) -> str:
-    """Written when a member of a PodGroup is placed, since the first member decides the group's topology domain."""
+    """Written when a member of a gang is placed, since the first member decides the gang's topology domain."""
     return f"members/{namespace}/{name}"
 
 

@@ -28,7 +28,6 @@ from moorage_server.state.conflict_keys import (
     departure_key,
     node_key,
     node_label_key,
-    pod_group_key,
     pod_key,
     request_key,
 )
@@ -131,7 +130,5 @@ def _add_pod_keys(leaving: PodInfo | None, arriving: PodInfo | None, state: Clus
             index.pod_conflict_keys(leaving, False, write_set)
     if arriving:
         write_set.checked.add(node_key(arriving.node))
-        if arriving.pod.group:
-            write_set.announced.add(pod_group_key(arriving.pod.meta.namespace, arriving.pod.group))
         for index in state.pod_key_indexes:
             index.pod_conflict_keys(arriving, True, write_set)

@@ -57,6 +57,17 @@ def test_a_reservation_ends_when_its_last_placeholder_is_taken_over(api):
     assert [each.id for each in api.list_reservations()] == [later.reservation_id]
 
 
+def test_a_displaced_placeholder_is_replaced_when_its_leader_is_reserved_again(api):
+    leader = replica(2)[:1]
+    api.apply([*racks(a=3), leader_worker_set(2, startupPolicy="LeaderReady")])
+    first = api.reserve(leader)
+    api.release(first.reservation_id, pods="p0")
+    (placeholder,) = api.snapshot(sections="holds").holds
+    api.apply([bound(pods(1, name="intruder")[0], placeholder.node)])
+    second = api.reserve(leader)
+    assert [(each.id, len(each.holds)) for each in api.list_reservations()] == [(second.reservation_id, 2)]
+
+
 def test_a_leader_is_refused_if_its_followers_would_not_fit():
     assert where([*racks(a=2), LEADER_READY], replica(3)[:1]) == "-"
 

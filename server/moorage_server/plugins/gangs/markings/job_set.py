@@ -30,7 +30,7 @@ class ExclusiveJobSet(Marking):
     def read(self, gang: MarkedGang) -> Group | None:
         """Each Job keeps to one domain. The pods' affinity says the same, but the search is faster with a level."""
         jobs = []
-        for (role, index), members in split(gang.members, _job).items():
+        for (role, index), members in split(gang.members if gang.pending else (), _job).items():
             # A lone leader would get the tightest domain, which leaves no room for its followers.
             if sum(member.is_pending for member in members) > 1:
                 levels = gang.label_levels(level(members[0].pod, _EXCLUSIVE))

@@ -46,11 +46,11 @@ class Kubernetes(Marking):
             own = gang.context.find(PodGroup, gang.key)
         except Unschedulable:
             return None
-        if own.unsupported and not own.parent:
+        has_priority = own.priority is not None or own.priority_class
+        has_effect = own.min_count or own.topology_key or has_priority or own.disrupted_together or not own.preempts
+        if not own.parent and (own.unsupported or not has_effect):
             return None
-        group = _group(_root(own, gang.context), split(gang.members, lambda pod: pod.group), gang, 1)
-        affects_preemption = group.priority is not None or group.disrupted_together or not group.preempts
-        return group if own.parent or own.min_count or own.topology_key or affects_preemption else None
+        return _group(_root(own, gang.context), split(gang.members, lambda pod: pod.group), gang, 1)
 
 
 class ChildIndex(Index):

@@ -9,6 +9,8 @@ from moorage_server.model.reasons import CannotEvaluate
 
 MAX_PLACEHOLDERS = 10_000
 _SUFFIX = "-placeholder"
+_UID = "placeholder"
+"""Keeps its hold apart from that of a real pod, should one have the same name."""
 _GANG_KEYS = (
     "moorage/gang", "moorage/gang-size", "moorage/gang-topology", "kueue.x-k8s.io/queue-name",
     "kueue.x-k8s.io/pod-group-name", "kueue.x-k8s.io/pod-group-total-count", "scheduling.x-k8s.io/pod-group",
@@ -35,7 +37,7 @@ def placeholder(name: str, template: Json, leader: Pod) -> Pod:
         spec.setdefault("schedulingGroup", {"podGroupName": leader.group})
     if leader.priority is not None and spec.get("priorityClassName", "") in ("", leader.priority_class):
         spec |= {"priority": leader.priority, "priorityClassName": leader.priority_class or None}
-    metadata = {"name": name + _SUFFIX, "namespace": leader.meta.namespace, **marks}
+    metadata = {"name": name + _SUFFIX, "namespace": leader.meta.namespace, "uid": _UID, **marks}
     pod = read_object({"apiVersion": "v1", "kind": Pod.kind, "metadata": metadata, "spec": spec})
     assert isinstance(pod, Pod)
     return pod
