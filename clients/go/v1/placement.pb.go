@@ -769,7 +769,7 @@ type ListReservationsRequest struct {
 	Node string `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
 	// Only the one that holds this pod.
 	Pod *ObjectRef `protobuf:"bytes,4,opt,name=pod,proto3" json:"pod,omitempty"`
-	// Only this one, even if it has ended.
+	// Only this one, even if it has ended, as long as it is remembered.
 	ReservationId string `protobuf:"bytes,5,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
 	// At most 1,000. Zero: 100.
 	PageSize uint32 `protobuf:"varint,6,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
@@ -865,7 +865,7 @@ type ListReservationsResponse struct {
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
 	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
-	// This page.
+	// This page. A reservation too large for one page is repeated on the next with further holds, unless it was named.
 	Reservations []*Reservation `protobuf:"bytes,3,rep,name=reservations,proto3" json:"reservations,omitempty"`
 	// Empty on the last page.
 	NextPageToken string `protobuf:"bytes,4,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`

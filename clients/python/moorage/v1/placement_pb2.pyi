@@ -426,7 +426,7 @@ class ListReservationsRequest(_message.Message):
     node: _builtins.str
     """Only those with a hold on this node."""
     reservation_id: _builtins.str
-    """Only this one, even if it has ended."""
+    """Only this one, even if it has ended, as long as it is remembered."""
     page_size: _builtins.int
     """At most 1,000. Zero: 100."""
     page_token: _builtins.str
@@ -472,7 +472,7 @@ class ListReservationsResponse(_message.Message):
     """Empty on the last page."""
     @_builtins.property
     def reservations(self) -> _containers.RepeatedCompositeFieldContainer[_hold_pb2.Reservation]:
-        """This page."""
+        """This page. A reservation too large for one page is repeated on the next with further holds, unless it was named."""
 
     def __init__(
         self,
