@@ -81,7 +81,7 @@ def _place_with_gangs(demand: Demand, context: Context, considered: Mask | None,
     for pod in demand.pods:
         key = pod.meta.key
         # All of a gang's members are placed when the first of them comes up.
-        if key in gang_of and key not in settled:
+        if key in gang_of and key not in settled and key not in gangs.refused:
             place_together(gang_of[key])
         decision = failed(pod, gangs.refused[key]) if key in gangs.refused else settled.get(key)
         decided.decisions.append(decision or _place_alone(pod, context, considered, candidates))

@@ -88,6 +88,8 @@ ERRORS = {
 
 @pytest.mark.parametrize(("message", "demand"), ERRORS.items(), ids=ERRORS)
 def test_a_marking_that_cannot_be_read_is_named_for_its_own_pods_only(message, demand):
-    *refused, other = answer(racks(a=4), [*demand, *pods(1, name="other")]).decisions
+    decided = answer(racks(a=4), [*demand, *pods(1, name="other")])
+    *refused, other = decided.decisions
+    assert not decided.gangs
     assert [(each.outcome.name, message in each.message) for each in refused] == [("ERROR", True)] * 2
     assert other.node
