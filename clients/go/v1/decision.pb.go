@@ -316,8 +316,15 @@ type Demand struct {
 	IgnoreGangMarkings bool `protobuf:"varint,7,opt,name=ignore_gang_markings,json=ignoreGangMarkings,proto3" json:"ignore_gang_markings,omitempty"`
 	// Decide the cluster's other pending members of these pods' gangs too. Their decisions follow the demand's own.
 	AddPendingMembers bool `protobuf:"varint,8,opt,name=add_pending_members,json=addPendingMembers,proto3" json:"add_pending_members,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// Leave these nodes out, also if `nodes` names them.
+	ExcludedNodes []string `protobuf:"bytes,9,rep,name=excluded_nodes,json=excludedNodes,proto3" json:"excluded_nodes,omitempty"`
+	// A pod or gang gets these devices only if it fits nowhere without them, for example because their binding has failed.
+	AvoidedDevices []*DeviceName `protobuf:"bytes,10,rep,name=avoided_devices,json=avoidedDevices,proto3" json:"avoided_devices,omitempty"`
+	// Apply kube-scheduler's default spreading over nodes and zones. It is a preference, for the pods of a ReplicaSet,
+	// StatefulSet or ReplicationController that have no topology spread constraints of their own.
+	SpreadReplicas bool `protobuf:"varint,11,opt,name=spread_replicas,json=spreadReplicas,proto3" json:"spread_replicas,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Demand) Reset() {
@@ -406,6 +413,91 @@ func (x *Demand) GetAddPendingMembers() bool {
 	return false
 }
 
+func (x *Demand) GetExcludedNodes() []string {
+	if x != nil {
+		return x.ExcludedNodes
+	}
+	return nil
+}
+
+func (x *Demand) GetAvoidedDevices() []*DeviceName {
+	if x != nil {
+		return x.AvoidedDevices
+	}
+	return nil
+}
+
+func (x *Demand) GetSpreadReplicas() bool {
+	if x != nil {
+		return x.SpreadReplicas
+	}
+	return false
+}
+
+// One DRA device.
+type DeviceName struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The device's driver.
+	Driver string `protobuf:"bytes,1,opt,name=driver,proto3" json:"driver,omitempty"`
+	// The device's pool.
+	Pool string `protobuf:"bytes,2,opt,name=pool,proto3" json:"pool,omitempty"`
+	// The device's name.
+	Device        string `protobuf:"bytes,3,opt,name=device,proto3" json:"device,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeviceName) Reset() {
+	*x = DeviceName{}
+	mi := &file_moorage_v1_decision_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeviceName) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeviceName) ProtoMessage() {}
+
+func (x *DeviceName) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_decision_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeviceName.ProtoReflect.Descriptor instead.
+func (*DeviceName) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *DeviceName) GetDriver() string {
+	if x != nil {
+		return x.Driver
+	}
+	return ""
+}
+
+func (x *DeviceName) GetPool() string {
+	if x != nil {
+		return x.Pool
+	}
+	return ""
+}
+
+func (x *DeviceName) GetDevice() string {
+	if x != nil {
+		return x.Device
+	}
+	return ""
+}
+
 // A list of nodes that may be empty and still be set.
 type NodeNames struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -417,7 +509,7 @@ type NodeNames struct {
 
 func (x *NodeNames) Reset() {
 	*x = NodeNames{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[1]
+	mi := &file_moorage_v1_decision_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -429,7 +521,7 @@ func (x *NodeNames) String() string {
 func (*NodeNames) ProtoMessage() {}
 
 func (x *NodeNames) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[1]
+	mi := &file_moorage_v1_decision_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -442,7 +534,7 @@ func (x *NodeNames) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeNames.ProtoReflect.Descriptor instead.
 func (*NodeNames) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{1}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *NodeNames) GetNames() []string {
@@ -477,7 +569,7 @@ type Gang struct {
 
 func (x *Gang) Reset() {
 	*x = Gang{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[2]
+	mi := &file_moorage_v1_decision_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -489,7 +581,7 @@ func (x *Gang) String() string {
 func (*Gang) ProtoMessage() {}
 
 func (x *Gang) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[2]
+	mi := &file_moorage_v1_decision_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -502,7 +594,7 @@ func (x *Gang) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Gang.ProtoReflect.Descriptor instead.
 func (*Gang) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{2}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Gang) GetTopologyKey() string {
@@ -570,7 +662,7 @@ type TopologyRequest struct {
 
 func (x *TopologyRequest) Reset() {
 	*x = TopologyRequest{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[3]
+	mi := &file_moorage_v1_decision_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -582,7 +674,7 @@ func (x *TopologyRequest) String() string {
 func (*TopologyRequest) ProtoMessage() {}
 
 func (x *TopologyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[3]
+	mi := &file_moorage_v1_decision_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -595,7 +687,7 @@ func (x *TopologyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TopologyRequest.ProtoReflect.Descriptor instead.
 func (*TopologyRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{3}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *TopologyRequest) GetName() string {
@@ -642,7 +734,7 @@ type Subgroup struct {
 
 func (x *Subgroup) Reset() {
 	*x = Subgroup{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[4]
+	mi := &file_moorage_v1_decision_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -654,7 +746,7 @@ func (x *Subgroup) String() string {
 func (*Subgroup) ProtoMessage() {}
 
 func (x *Subgroup) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[4]
+	mi := &file_moorage_v1_decision_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -667,7 +759,7 @@ func (x *Subgroup) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Subgroup.ProtoReflect.Descriptor instead.
 func (*Subgroup) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{4}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Subgroup) GetName() string {
@@ -732,7 +824,7 @@ type Slices struct {
 
 func (x *Slices) Reset() {
 	*x = Slices{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[5]
+	mi := &file_moorage_v1_decision_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -744,7 +836,7 @@ func (x *Slices) String() string {
 func (*Slices) ProtoMessage() {}
 
 func (x *Slices) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[5]
+	mi := &file_moorage_v1_decision_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -757,7 +849,7 @@ func (x *Slices) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Slices.ProtoReflect.Descriptor instead.
 func (*Slices) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{5}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Slices) GetSize() uint32 {
@@ -789,7 +881,7 @@ type DeviceChoice struct {
 
 func (x *DeviceChoice) Reset() {
 	*x = DeviceChoice{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[6]
+	mi := &file_moorage_v1_decision_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -801,7 +893,7 @@ func (x *DeviceChoice) String() string {
 func (*DeviceChoice) ProtoMessage() {}
 
 func (x *DeviceChoice) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[6]
+	mi := &file_moorage_v1_decision_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -814,7 +906,7 @@ func (x *DeviceChoice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeviceChoice.ProtoReflect.Descriptor instead.
 func (*DeviceChoice) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{6}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *DeviceChoice) GetPod() *ObjectRef {
@@ -855,7 +947,7 @@ type ChosenDevice struct {
 
 func (x *ChosenDevice) Reset() {
 	*x = ChosenDevice{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[7]
+	mi := &file_moorage_v1_decision_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -867,7 +959,7 @@ func (x *ChosenDevice) String() string {
 func (*ChosenDevice) ProtoMessage() {}
 
 func (x *ChosenDevice) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[7]
+	mi := &file_moorage_v1_decision_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -880,7 +972,7 @@ func (x *ChosenDevice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChosenDevice.ProtoReflect.Descriptor instead.
 func (*ChosenDevice) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{7}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ChosenDevice) GetRequest() string {
@@ -941,14 +1033,20 @@ type Decision struct {
 	// JSON. Write it before binding the pod, or that room is free again once the pod is bound.
 	ExtraNodeAllocatableResourcesJson string `protobuf:"bytes,12,opt,name=extra_node_allocatable_resources_json,json=extraNodeAllocatableResourcesJson,proto3" json:"extra_node_allocatable_resources_json,omitempty"`
 	// The `name` of the outermost gang that the pod was decided with. Empty if it was decided alone.
-	Gang          string `protobuf:"bytes,13,opt,name=gang,proto3" json:"gang,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Gang string `protobuf:"bytes,13,opt,name=gang,proto3" json:"gang,omitempty"`
+	// The pod does not exist yet. It was made from its gang's template, and must not be bound.
+	Placeholder bool `protobuf:"varint,14,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
+	// For OUTCOME_ALREADY_PLACED: the reservation that holds the pod. Empty if the pod is observed as bound.
+	ReservationId string `protobuf:"bytes,15,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
+	// For OUTCOME_UNSCHEDULABLE: Preempt is sure to find no victims, for example because no pod has a lower priority.
+	PreemptionCannotHelp bool `protobuf:"varint,16,opt,name=preemption_cannot_help,json=preemptionCannotHelp,proto3" json:"preemption_cannot_help,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
 }
 
 func (x *Decision) Reset() {
 	*x = Decision{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[8]
+	mi := &file_moorage_v1_decision_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -960,7 +1058,7 @@ func (x *Decision) String() string {
 func (*Decision) ProtoMessage() {}
 
 func (x *Decision) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[8]
+	mi := &file_moorage_v1_decision_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -973,7 +1071,7 @@ func (x *Decision) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Decision.ProtoReflect.Descriptor instead.
 func (*Decision) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{8}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Decision) GetPod() *ObjectRef {
@@ -1067,6 +1165,27 @@ func (x *Decision) GetGang() string {
 	return ""
 }
 
+func (x *Decision) GetPlaceholder() bool {
+	if x != nil {
+		return x.Placeholder
+	}
+	return false
+}
+
+func (x *Decision) GetReservationId() string {
+	if x != nil {
+		return x.ReservationId
+	}
+	return ""
+}
+
+func (x *Decision) GetPreemptionCannotHelp() bool {
+	if x != nil {
+		return x.PreemptionCannotHelp
+	}
+	return false
+}
+
 // A node that can take the pod.
 type Candidate struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1082,7 +1201,7 @@ type Candidate struct {
 
 func (x *Candidate) Reset() {
 	*x = Candidate{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[9]
+	mi := &file_moorage_v1_decision_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1094,7 +1213,7 @@ func (x *Candidate) String() string {
 func (*Candidate) ProtoMessage() {}
 
 func (x *Candidate) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[9]
+	mi := &file_moorage_v1_decision_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1107,7 +1226,7 @@ func (x *Candidate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
 func (*Candidate) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{9}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Candidate) GetNode() string {
@@ -1153,7 +1272,7 @@ type ClaimAllocation struct {
 
 func (x *ClaimAllocation) Reset() {
 	*x = ClaimAllocation{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[10]
+	mi := &file_moorage_v1_decision_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1165,7 +1284,7 @@ func (x *ClaimAllocation) String() string {
 func (*ClaimAllocation) ProtoMessage() {}
 
 func (x *ClaimAllocation) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[10]
+	mi := &file_moorage_v1_decision_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1178,7 +1297,7 @@ func (x *ClaimAllocation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimAllocation.ProtoReflect.Descriptor instead.
 func (*ClaimAllocation) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{10}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ClaimAllocation) GetName() string {
@@ -1238,7 +1357,7 @@ type VolumeBinding struct {
 
 func (x *VolumeBinding) Reset() {
 	*x = VolumeBinding{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[11]
+	mi := &file_moorage_v1_decision_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1250,7 +1369,7 @@ func (x *VolumeBinding) String() string {
 func (*VolumeBinding) ProtoMessage() {}
 
 func (x *VolumeBinding) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[11]
+	mi := &file_moorage_v1_decision_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1263,7 +1382,7 @@ func (x *VolumeBinding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VolumeBinding.ProtoReflect.Descriptor instead.
 func (*VolumeBinding) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{11}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *VolumeBinding) GetClaim() string {
@@ -1300,7 +1419,7 @@ type GroupAssignment struct {
 
 func (x *GroupAssignment) Reset() {
 	*x = GroupAssignment{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[12]
+	mi := &file_moorage_v1_decision_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1312,7 +1431,7 @@ func (x *GroupAssignment) String() string {
 func (*GroupAssignment) ProtoMessage() {}
 
 func (x *GroupAssignment) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[12]
+	mi := &file_moorage_v1_decision_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1325,7 +1444,7 @@ func (x *GroupAssignment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GroupAssignment.ProtoReflect.Descriptor instead.
 func (*GroupAssignment) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{12}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GroupAssignment) GetAnnotation() string {
@@ -1353,7 +1472,7 @@ type ContainerGroups struct {
 
 func (x *ContainerGroups) Reset() {
 	*x = ContainerGroups{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[13]
+	mi := &file_moorage_v1_decision_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1365,7 +1484,7 @@ func (x *ContainerGroups) String() string {
 func (*ContainerGroups) ProtoMessage() {}
 
 func (x *ContainerGroups) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[13]
+	mi := &file_moorage_v1_decision_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1378,7 +1497,7 @@ func (x *ContainerGroups) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerGroups.ProtoReflect.Descriptor instead.
 func (*ContainerGroups) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{13}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ContainerGroups) GetAllocateFrom() map[string]string {
@@ -1403,7 +1522,7 @@ type SearchStatistics struct {
 
 func (x *SearchStatistics) Reset() {
 	*x = SearchStatistics{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[14]
+	mi := &file_moorage_v1_decision_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1415,7 +1534,7 @@ func (x *SearchStatistics) String() string {
 func (*SearchStatistics) ProtoMessage() {}
 
 func (x *SearchStatistics) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[14]
+	mi := &file_moorage_v1_decision_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1428,7 +1547,7 @@ func (x *SearchStatistics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SearchStatistics.ProtoReflect.Descriptor instead.
 func (*SearchStatistics) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{14}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *SearchStatistics) GetSteps() uint64 {
@@ -1469,7 +1588,7 @@ type Reason struct {
 
 func (x *Reason) Reset() {
 	*x = Reason{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[15]
+	mi := &file_moorage_v1_decision_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1481,7 +1600,7 @@ func (x *Reason) String() string {
 func (*Reason) ProtoMessage() {}
 
 func (x *Reason) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[15]
+	mi := &file_moorage_v1_decision_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1494,7 +1613,7 @@ func (x *Reason) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reason.ProtoReflect.Descriptor instead.
 func (*Reason) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{15}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Reason) GetCode() ReasonCode {
@@ -1538,7 +1657,7 @@ type NearMiss struct {
 
 func (x *NearMiss) Reset() {
 	*x = NearMiss{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[16]
+	mi := &file_moorage_v1_decision_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1550,7 +1669,7 @@ func (x *NearMiss) String() string {
 func (*NearMiss) ProtoMessage() {}
 
 func (x *NearMiss) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[16]
+	mi := &file_moorage_v1_decision_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1563,7 +1682,7 @@ func (x *NearMiss) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NearMiss.ProtoReflect.Descriptor instead.
 func (*NearMiss) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{16}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *NearMiss) GetNode() string {
@@ -1605,7 +1724,7 @@ type Failure struct {
 
 func (x *Failure) Reset() {
 	*x = Failure{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[17]
+	mi := &file_moorage_v1_decision_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1617,7 +1736,7 @@ func (x *Failure) String() string {
 func (*Failure) ProtoMessage() {}
 
 func (x *Failure) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[17]
+	mi := &file_moorage_v1_decision_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1630,7 +1749,7 @@ func (x *Failure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failure.ProtoReflect.Descriptor instead.
 func (*Failure) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{17}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Failure) GetCode() ReasonCode {
@@ -1708,7 +1827,7 @@ type RequestFunnel struct {
 
 func (x *RequestFunnel) Reset() {
 	*x = RequestFunnel{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[18]
+	mi := &file_moorage_v1_decision_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1720,7 +1839,7 @@ func (x *RequestFunnel) String() string {
 func (*RequestFunnel) ProtoMessage() {}
 
 func (x *RequestFunnel) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[18]
+	mi := &file_moorage_v1_decision_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1733,7 +1852,7 @@ func (x *RequestFunnel) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RequestFunnel.ProtoReflect.Descriptor instead.
 func (*RequestFunnel) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{18}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *RequestFunnel) GetClaim() string {
@@ -1784,7 +1903,7 @@ type FunnelStep struct {
 
 func (x *FunnelStep) Reset() {
 	*x = FunnelStep{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[19]
+	mi := &file_moorage_v1_decision_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1796,7 +1915,7 @@ func (x *FunnelStep) String() string {
 func (*FunnelStep) ProtoMessage() {}
 
 func (x *FunnelStep) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[19]
+	mi := &file_moorage_v1_decision_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1809,7 +1928,7 @@ func (x *FunnelStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FunnelStep.ProtoReflect.Descriptor instead.
 func (*FunnelStep) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{19}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *FunnelStep) GetStep() string {
@@ -1857,7 +1976,7 @@ type GangOutcome struct {
 
 func (x *GangOutcome) Reset() {
 	*x = GangOutcome{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[20]
+	mi := &file_moorage_v1_decision_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1869,7 +1988,7 @@ func (x *GangOutcome) String() string {
 func (*GangOutcome) ProtoMessage() {}
 
 func (x *GangOutcome) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[20]
+	mi := &file_moorage_v1_decision_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1882,7 +2001,7 @@ func (x *GangOutcome) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GangOutcome.ProtoReflect.Descriptor instead.
 func (*GangOutcome) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{20}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GangOutcome) GetPodGroup() string {
@@ -1975,7 +2094,7 @@ type DomainsUsed struct {
 
 func (x *DomainsUsed) Reset() {
 	*x = DomainsUsed{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[21]
+	mi := &file_moorage_v1_decision_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1987,7 +2106,7 @@ func (x *DomainsUsed) String() string {
 func (*DomainsUsed) ProtoMessage() {}
 
 func (x *DomainsUsed) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[21]
+	mi := &file_moorage_v1_decision_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2000,7 +2119,7 @@ func (x *DomainsUsed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DomainsUsed.ProtoReflect.Descriptor instead.
 func (*DomainsUsed) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{21}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *DomainsUsed) GetLevel() string {
@@ -2032,7 +2151,7 @@ type DomainFit struct {
 
 func (x *DomainFit) Reset() {
 	*x = DomainFit{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[22]
+	mi := &file_moorage_v1_decision_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2044,7 +2163,7 @@ func (x *DomainFit) String() string {
 func (*DomainFit) ProtoMessage() {}
 
 func (x *DomainFit) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[22]
+	mi := &file_moorage_v1_decision_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2057,7 +2176,7 @@ func (x *DomainFit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DomainFit.ProtoReflect.Descriptor instead.
 func (*DomainFit) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{22}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *DomainFit) GetDomain() string {
@@ -2098,7 +2217,7 @@ type BrokenGang struct {
 
 func (x *BrokenGang) Reset() {
 	*x = BrokenGang{}
-	mi := &file_moorage_v1_decision_proto_msgTypes[23]
+	mi := &file_moorage_v1_decision_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2110,7 +2229,7 @@ func (x *BrokenGang) String() string {
 func (*BrokenGang) ProtoMessage() {}
 
 func (x *BrokenGang) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_decision_proto_msgTypes[23]
+	mi := &file_moorage_v1_decision_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2123,7 +2242,7 @@ func (x *BrokenGang) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BrokenGang.ProtoReflect.Descriptor instead.
 func (*BrokenGang) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{23}
+	return file_moorage_v1_decision_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *BrokenGang) GetName() string {
@@ -2159,7 +2278,7 @@ var File_moorage_v1_decision_proto protoreflect.FileDescriptor
 const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\n" +
 	"\x19moorage/v1/decision.proto\x12\n" +
-	"moorage.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17moorage/v1/common.proto\"\xff\x02\n" +
+	"moorage.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17moorage/v1/common.proto\"\x90\x04\n" +
 	"\x06Demand\x122\n" +
 	"\tmanifests\x18\x01 \x03(\v2\x14.moorage.v1.ManifestR\tmanifests\x12+\n" +
 	"\x05nodes\x18\x02 \x01(\v2\x15.moorage.v1.NodeNamesR\x05nodes\x12*\n" +
@@ -2168,7 +2287,16 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\adevices\x18\x05 \x03(\v2\x18.moorage.v1.DeviceChoiceR\adevices\x12,\n" +
 	"\x12allocation_as_json\x18\x06 \x01(\bR\x10allocationAsJson\x120\n" +
 	"\x14ignore_gang_markings\x18\a \x01(\bR\x12ignoreGangMarkings\x12.\n" +
-	"\x13add_pending_members\x18\b \x01(\bR\x11addPendingMembers\"!\n" +
+	"\x13add_pending_members\x18\b \x01(\bR\x11addPendingMembers\x12%\n" +
+	"\x0eexcluded_nodes\x18\t \x03(\tR\rexcludedNodes\x12?\n" +
+	"\x0favoided_devices\x18\n" +
+	" \x03(\v2\x16.moorage.v1.DeviceNameR\x0eavoidedDevices\x12'\n" +
+	"\x0fspread_replicas\x18\v \x01(\bR\x0espreadReplicas\"P\n" +
+	"\n" +
+	"DeviceName\x12\x16\n" +
+	"\x06driver\x18\x01 \x01(\tR\x06driver\x12\x12\n" +
+	"\x04pool\x18\x02 \x01(\tR\x04pool\x12\x16\n" +
+	"\x06device\x18\x03 \x01(\tR\x06device\"!\n" +
 	"\tNodeNames\x12\x14\n" +
 	"\x05names\x18\x01 \x03(\tR\x05names\"\xcb\x02\n" +
 	"\x04Gang\x12!\n" +
@@ -2204,7 +2332,7 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\arequest\x18\x01 \x01(\tR\arequest\x12\x16\n" +
 	"\x06driver\x18\x02 \x01(\tR\x06driver\x12\x12\n" +
 	"\x04pool\x18\x03 \x01(\tR\x04pool\x12\x16\n" +
-	"\x06device\x18\x04 \x01(\tR\x06device\"\xe7\x04\n" +
+	"\x06device\x18\x04 \x01(\tR\x06device\"\xe6\x05\n" +
 	"\bDecision\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12-\n" +
 	"\aoutcome\x18\x02 \x01(\x0e2\x13.moorage.v1.OutcomeR\aoutcome\x12\x12\n" +
@@ -2222,7 +2350,10 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	" \x01(\v2\x1b.moorage.v1.GroupAssignmentR\x06groups\x124\n" +
 	"\x06search\x18\v \x01(\v2\x1c.moorage.v1.SearchStatisticsR\x06search\x12P\n" +
 	"%extra_node_allocatable_resources_json\x18\f \x01(\tR!extraNodeAllocatableResourcesJson\x12\x12\n" +
-	"\x04gang\x18\r \x01(\tR\x04gang\"\xa7\x01\n" +
+	"\x04gang\x18\r \x01(\tR\x04gang\x12 \n" +
+	"\vplaceholder\x18\x0e \x01(\bR\vplaceholder\x12%\n" +
+	"\x0ereservation_id\x18\x0f \x01(\tR\rreservationId\x124\n" +
+	"\x16preemption_cannot_help\x18\x10 \x01(\bR\x14preemptionCannotHelp\"\xa7\x01\n" +
 	"\tCandidate\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x14\n" +
 	"\x05score\x18\x02 \x01(\x01R\x05score\x126\n" +
@@ -2378,84 +2509,86 @@ func file_moorage_v1_decision_proto_rawDescGZIP() []byte {
 }
 
 var file_moorage_v1_decision_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_moorage_v1_decision_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
+var file_moorage_v1_decision_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_moorage_v1_decision_proto_goTypes = []any{
 	(Policy)(0),              // 0: moorage.v1.Policy
 	(Outcome)(0),             // 1: moorage.v1.Outcome
 	(ReasonCode)(0),          // 2: moorage.v1.ReasonCode
 	(*Demand)(nil),           // 3: moorage.v1.Demand
-	(*NodeNames)(nil),        // 4: moorage.v1.NodeNames
-	(*Gang)(nil),             // 5: moorage.v1.Gang
-	(*TopologyRequest)(nil),  // 6: moorage.v1.TopologyRequest
-	(*Subgroup)(nil),         // 7: moorage.v1.Subgroup
-	(*Slices)(nil),           // 8: moorage.v1.Slices
-	(*DeviceChoice)(nil),     // 9: moorage.v1.DeviceChoice
-	(*ChosenDevice)(nil),     // 10: moorage.v1.ChosenDevice
-	(*Decision)(nil),         // 11: moorage.v1.Decision
-	(*Candidate)(nil),        // 12: moorage.v1.Candidate
-	(*ClaimAllocation)(nil),  // 13: moorage.v1.ClaimAllocation
-	(*VolumeBinding)(nil),    // 14: moorage.v1.VolumeBinding
-	(*GroupAssignment)(nil),  // 15: moorage.v1.GroupAssignment
-	(*ContainerGroups)(nil),  // 16: moorage.v1.ContainerGroups
-	(*SearchStatistics)(nil), // 17: moorage.v1.SearchStatistics
-	(*Reason)(nil),           // 18: moorage.v1.Reason
-	(*NearMiss)(nil),         // 19: moorage.v1.NearMiss
-	(*Failure)(nil),          // 20: moorage.v1.Failure
-	(*RequestFunnel)(nil),    // 21: moorage.v1.RequestFunnel
-	(*FunnelStep)(nil),       // 22: moorage.v1.FunnelStep
-	(*GangOutcome)(nil),      // 23: moorage.v1.GangOutcome
-	(*DomainsUsed)(nil),      // 24: moorage.v1.DomainsUsed
-	(*DomainFit)(nil),        // 25: moorage.v1.DomainFit
-	(*BrokenGang)(nil),       // 26: moorage.v1.BrokenGang
-	nil,                      // 27: moorage.v1.Candidate.PartsEntry
-	nil,                      // 28: moorage.v1.GroupAssignment.ContainersEntry
-	nil,                      // 29: moorage.v1.ContainerGroups.AllocateFromEntry
-	(*Manifest)(nil),         // 30: moorage.v1.Manifest
-	(*ObjectRef)(nil),        // 31: moorage.v1.ObjectRef
-	(*structpb.Struct)(nil),  // 32: google.protobuf.Struct
+	(*DeviceName)(nil),       // 4: moorage.v1.DeviceName
+	(*NodeNames)(nil),        // 5: moorage.v1.NodeNames
+	(*Gang)(nil),             // 6: moorage.v1.Gang
+	(*TopologyRequest)(nil),  // 7: moorage.v1.TopologyRequest
+	(*Subgroup)(nil),         // 8: moorage.v1.Subgroup
+	(*Slices)(nil),           // 9: moorage.v1.Slices
+	(*DeviceChoice)(nil),     // 10: moorage.v1.DeviceChoice
+	(*ChosenDevice)(nil),     // 11: moorage.v1.ChosenDevice
+	(*Decision)(nil),         // 12: moorage.v1.Decision
+	(*Candidate)(nil),        // 13: moorage.v1.Candidate
+	(*ClaimAllocation)(nil),  // 14: moorage.v1.ClaimAllocation
+	(*VolumeBinding)(nil),    // 15: moorage.v1.VolumeBinding
+	(*GroupAssignment)(nil),  // 16: moorage.v1.GroupAssignment
+	(*ContainerGroups)(nil),  // 17: moorage.v1.ContainerGroups
+	(*SearchStatistics)(nil), // 18: moorage.v1.SearchStatistics
+	(*Reason)(nil),           // 19: moorage.v1.Reason
+	(*NearMiss)(nil),         // 20: moorage.v1.NearMiss
+	(*Failure)(nil),          // 21: moorage.v1.Failure
+	(*RequestFunnel)(nil),    // 22: moorage.v1.RequestFunnel
+	(*FunnelStep)(nil),       // 23: moorage.v1.FunnelStep
+	(*GangOutcome)(nil),      // 24: moorage.v1.GangOutcome
+	(*DomainsUsed)(nil),      // 25: moorage.v1.DomainsUsed
+	(*DomainFit)(nil),        // 26: moorage.v1.DomainFit
+	(*BrokenGang)(nil),       // 27: moorage.v1.BrokenGang
+	nil,                      // 28: moorage.v1.Candidate.PartsEntry
+	nil,                      // 29: moorage.v1.GroupAssignment.ContainersEntry
+	nil,                      // 30: moorage.v1.ContainerGroups.AllocateFromEntry
+	(*Manifest)(nil),         // 31: moorage.v1.Manifest
+	(*ObjectRef)(nil),        // 32: moorage.v1.ObjectRef
+	(*structpb.Struct)(nil),  // 33: google.protobuf.Struct
 }
 var file_moorage_v1_decision_proto_depIdxs = []int32{
-	30, // 0: moorage.v1.Demand.manifests:type_name -> moorage.v1.Manifest
-	4,  // 1: moorage.v1.Demand.nodes:type_name -> moorage.v1.NodeNames
+	31, // 0: moorage.v1.Demand.manifests:type_name -> moorage.v1.Manifest
+	5,  // 1: moorage.v1.Demand.nodes:type_name -> moorage.v1.NodeNames
 	0,  // 2: moorage.v1.Demand.policy:type_name -> moorage.v1.Policy
-	5,  // 3: moorage.v1.Demand.gang:type_name -> moorage.v1.Gang
-	9,  // 4: moorage.v1.Demand.devices:type_name -> moorage.v1.DeviceChoice
-	6,  // 5: moorage.v1.Gang.topology:type_name -> moorage.v1.TopologyRequest
-	7,  // 6: moorage.v1.Gang.subgroups:type_name -> moorage.v1.Subgroup
-	8,  // 7: moorage.v1.Gang.slices:type_name -> moorage.v1.Slices
-	31, // 8: moorage.v1.Subgroup.pods:type_name -> moorage.v1.ObjectRef
-	6,  // 9: moorage.v1.Subgroup.topology:type_name -> moorage.v1.TopologyRequest
-	7,  // 10: moorage.v1.Subgroup.subgroups:type_name -> moorage.v1.Subgroup
-	8,  // 11: moorage.v1.Subgroup.slices:type_name -> moorage.v1.Slices
-	6,  // 12: moorage.v1.Slices.topology:type_name -> moorage.v1.TopologyRequest
-	31, // 13: moorage.v1.DeviceChoice.pod:type_name -> moorage.v1.ObjectRef
-	10, // 14: moorage.v1.DeviceChoice.devices:type_name -> moorage.v1.ChosenDevice
-	31, // 15: moorage.v1.Decision.pod:type_name -> moorage.v1.ObjectRef
-	1,  // 16: moorage.v1.Decision.outcome:type_name -> moorage.v1.Outcome
-	13, // 17: moorage.v1.Decision.claims:type_name -> moorage.v1.ClaimAllocation
-	12, // 18: moorage.v1.Decision.candidates:type_name -> moorage.v1.Candidate
-	18, // 19: moorage.v1.Decision.reasons:type_name -> moorage.v1.Reason
-	19, // 20: moorage.v1.Decision.near_misses:type_name -> moorage.v1.NearMiss
-	14, // 21: moorage.v1.Decision.volumes:type_name -> moorage.v1.VolumeBinding
-	15, // 22: moorage.v1.Decision.groups:type_name -> moorage.v1.GroupAssignment
-	17, // 23: moorage.v1.Decision.search:type_name -> moorage.v1.SearchStatistics
-	27, // 24: moorage.v1.Candidate.parts:type_name -> moorage.v1.Candidate.PartsEntry
-	32, // 25: moorage.v1.ClaimAllocation.allocation:type_name -> google.protobuf.Struct
-	28, // 26: moorage.v1.GroupAssignment.containers:type_name -> moorage.v1.GroupAssignment.ContainersEntry
-	29, // 27: moorage.v1.ContainerGroups.allocate_from:type_name -> moorage.v1.ContainerGroups.AllocateFromEntry
-	2,  // 28: moorage.v1.Reason.code:type_name -> moorage.v1.ReasonCode
-	20, // 29: moorage.v1.NearMiss.failures:type_name -> moorage.v1.Failure
-	2,  // 30: moorage.v1.Failure.code:type_name -> moorage.v1.ReasonCode
-	21, // 31: moorage.v1.Failure.requests:type_name -> moorage.v1.RequestFunnel
-	22, // 32: moorage.v1.RequestFunnel.steps:type_name -> moorage.v1.FunnelStep
-	24, // 33: moorage.v1.GangOutcome.domains_used:type_name -> moorage.v1.DomainsUsed
-	25, // 34: moorage.v1.GangOutcome.closest:type_name -> moorage.v1.DomainFit
-	16, // 35: moorage.v1.GroupAssignment.ContainersEntry.value:type_name -> moorage.v1.ContainerGroups
-	36, // [36:36] is the sub-list for method output_type
-	36, // [36:36] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	6,  // 3: moorage.v1.Demand.gang:type_name -> moorage.v1.Gang
+	10, // 4: moorage.v1.Demand.devices:type_name -> moorage.v1.DeviceChoice
+	4,  // 5: moorage.v1.Demand.avoided_devices:type_name -> moorage.v1.DeviceName
+	7,  // 6: moorage.v1.Gang.topology:type_name -> moorage.v1.TopologyRequest
+	8,  // 7: moorage.v1.Gang.subgroups:type_name -> moorage.v1.Subgroup
+	9,  // 8: moorage.v1.Gang.slices:type_name -> moorage.v1.Slices
+	32, // 9: moorage.v1.Subgroup.pods:type_name -> moorage.v1.ObjectRef
+	7,  // 10: moorage.v1.Subgroup.topology:type_name -> moorage.v1.TopologyRequest
+	8,  // 11: moorage.v1.Subgroup.subgroups:type_name -> moorage.v1.Subgroup
+	9,  // 12: moorage.v1.Subgroup.slices:type_name -> moorage.v1.Slices
+	7,  // 13: moorage.v1.Slices.topology:type_name -> moorage.v1.TopologyRequest
+	32, // 14: moorage.v1.DeviceChoice.pod:type_name -> moorage.v1.ObjectRef
+	11, // 15: moorage.v1.DeviceChoice.devices:type_name -> moorage.v1.ChosenDevice
+	32, // 16: moorage.v1.Decision.pod:type_name -> moorage.v1.ObjectRef
+	1,  // 17: moorage.v1.Decision.outcome:type_name -> moorage.v1.Outcome
+	14, // 18: moorage.v1.Decision.claims:type_name -> moorage.v1.ClaimAllocation
+	13, // 19: moorage.v1.Decision.candidates:type_name -> moorage.v1.Candidate
+	19, // 20: moorage.v1.Decision.reasons:type_name -> moorage.v1.Reason
+	20, // 21: moorage.v1.Decision.near_misses:type_name -> moorage.v1.NearMiss
+	15, // 22: moorage.v1.Decision.volumes:type_name -> moorage.v1.VolumeBinding
+	16, // 23: moorage.v1.Decision.groups:type_name -> moorage.v1.GroupAssignment
+	18, // 24: moorage.v1.Decision.search:type_name -> moorage.v1.SearchStatistics
+	28, // 25: moorage.v1.Candidate.parts:type_name -> moorage.v1.Candidate.PartsEntry
+	33, // 26: moorage.v1.ClaimAllocation.allocation:type_name -> google.protobuf.Struct
+	29, // 27: moorage.v1.GroupAssignment.containers:type_name -> moorage.v1.GroupAssignment.ContainersEntry
+	30, // 28: moorage.v1.ContainerGroups.allocate_from:type_name -> moorage.v1.ContainerGroups.AllocateFromEntry
+	2,  // 29: moorage.v1.Reason.code:type_name -> moorage.v1.ReasonCode
+	21, // 30: moorage.v1.NearMiss.failures:type_name -> moorage.v1.Failure
+	2,  // 31: moorage.v1.Failure.code:type_name -> moorage.v1.ReasonCode
+	22, // 32: moorage.v1.Failure.requests:type_name -> moorage.v1.RequestFunnel
+	23, // 33: moorage.v1.RequestFunnel.steps:type_name -> moorage.v1.FunnelStep
+	25, // 34: moorage.v1.GangOutcome.domains_used:type_name -> moorage.v1.DomainsUsed
+	26, // 35: moorage.v1.GangOutcome.closest:type_name -> moorage.v1.DomainFit
+	17, // 36: moorage.v1.GroupAssignment.ContainersEntry.value:type_name -> moorage.v1.ContainerGroups
+	37, // [37:37] is the sub-list for method output_type
+	37, // [37:37] is the sub-list for method input_type
+	37, // [37:37] is the sub-list for extension type_name
+	37, // [37:37] is the sub-list for extension extendee
+	0,  // [0:37] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_decision_proto_init() }
@@ -2464,16 +2597,16 @@ func file_moorage_v1_decision_proto_init() {
 		return
 	}
 	file_moorage_v1_common_proto_init()
-	file_moorage_v1_decision_proto_msgTypes[2].OneofWrappers = []any{}
-	file_moorage_v1_decision_proto_msgTypes[4].OneofWrappers = []any{}
-	file_moorage_v1_decision_proto_msgTypes[17].OneofWrappers = []any{}
+	file_moorage_v1_decision_proto_msgTypes[3].OneofWrappers = []any{}
+	file_moorage_v1_decision_proto_msgTypes[5].OneofWrappers = []any{}
+	file_moorage_v1_decision_proto_msgTypes[18].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_moorage_v1_decision_proto_rawDesc), len(file_moorage_v1_decision_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   27,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

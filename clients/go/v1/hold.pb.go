@@ -102,7 +102,10 @@ type Hold struct {
 	// For a nominated hold: the pods that must be gone before it can be confirmed.
 	Victims []*ObjectRef `protobuf:"bytes,9,rep,name=victims,proto3" json:"victims,omitempty"`
 	// The pod does not exist yet. It was made from its gang's template, and the real pod takes over its place.
-	Placeholder   bool `protobuf:"varint,10,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
+	Placeholder bool `protobuf:"varint,10,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
+	// For a nominated hold: what is still in its way, such as a victim or a victim's claim. Write nothing for the pod until
+	// this is empty. Not set in a Snapshot or a Watch.
+	WaitingFor    string `protobuf:"bytes,11,opt,name=waiting_for,json=waitingFor,proto3" json:"waiting_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -205,6 +208,13 @@ func (x *Hold) GetPlaceholder() bool {
 		return x.Placeholder
 	}
 	return false
+}
+
+func (x *Hold) GetWaitingFor() string {
+	if x != nil {
+		return x.WaitingFor
+	}
+	return ""
 }
 
 // The holds that one Reserve made.
@@ -321,7 +331,7 @@ var File_moorage_v1_hold_proto protoreflect.FileDescriptor
 const file_moorage_v1_hold_proto_rawDesc = "" +
 	"\n" +
 	"\x15moorage/v1/hold.proto\x12\n" +
-	"moorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"\x97\x03\n" +
+	"moorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"\xb8\x03\n" +
 	"\x04Hold\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12%\n" +
@@ -333,7 +343,9 @@ const file_moorage_v1_hold_proto_rawDesc = "" +
 	"\rvolumes_bound\x18\b \x01(\bR\fvolumesBound\x12/\n" +
 	"\avictims\x18\t \x03(\v2\x15.moorage.v1.ObjectRefR\avictims\x12 \n" +
 	"\vplaceholder\x18\n" +
-	" \x01(\bR\vplaceholder\"\x88\x02\n" +
+	" \x01(\bR\vplaceholder\x12\x1f\n" +
+	"\vwaiting_for\x18\v \x01(\tR\n" +
+	"waitingFor\"\x88\x02\n" +
 	"\vReservation\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x12\x1d\n" +

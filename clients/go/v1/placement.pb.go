@@ -758,6 +758,161 @@ func (x *RenewResponse) GetExpireTime() *timestamppb.Timestamp {
 	return nil
 }
 
+// The request of TakeOver.
+type TakeOverRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The cluster's name.
+	Cluster string `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	// The reservation whose holds to take. Its owner's Renew then fails, and its Release frees nothing.
+	ReservationId string `protobuf:"bytes,2,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
+	// As in Reserve. The new lease never ends before the old one would have.
+	Ttl *durationpb.Duration `protobuf:"bytes,3,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	// The new reservation's owner.
+	Owner         string `protobuf:"bytes,4,opt,name=owner,proto3" json:"owner,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TakeOverRequest) Reset() {
+	*x = TakeOverRequest{}
+	mi := &file_moorage_v1_placement_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TakeOverRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TakeOverRequest) ProtoMessage() {}
+
+func (x *TakeOverRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_placement_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TakeOverRequest.ProtoReflect.Descriptor instead.
+func (*TakeOverRequest) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *TakeOverRequest) GetCluster() string {
+	if x != nil {
+		return x.Cluster
+	}
+	return ""
+}
+
+func (x *TakeOverRequest) GetReservationId() string {
+	if x != nil {
+		return x.ReservationId
+	}
+	return ""
+}
+
+func (x *TakeOverRequest) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
+func (x *TakeOverRequest) GetOwner() string {
+	if x != nil {
+		return x.Owner
+	}
+	return ""
+}
+
+// The response of TakeOver.
+type TakeOverResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The revision that moved the holds.
+	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
+	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
+	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
+	// The new reservation.
+	ReservationId string `protobuf:"bytes,3,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
+	// When its lease runs out, on the store's clock.
+	ExpireTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
+	// What Reserve decided for each pod that was moved, with `allocation_json`.
+	Decisions     []*Decision `protobuf:"bytes,5,rep,name=decisions,proto3" json:"decisions,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TakeOverResponse) Reset() {
+	*x = TakeOverResponse{}
+	mi := &file_moorage_v1_placement_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TakeOverResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TakeOverResponse) ProtoMessage() {}
+
+func (x *TakeOverResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_placement_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TakeOverResponse.ProtoReflect.Descriptor instead.
+func (*TakeOverResponse) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *TakeOverResponse) GetRevision() uint64 {
+	if x != nil {
+		return x.Revision
+	}
+	return 0
+}
+
+func (x *TakeOverResponse) GetHistory() string {
+	if x != nil {
+		return x.History
+	}
+	return ""
+}
+
+func (x *TakeOverResponse) GetReservationId() string {
+	if x != nil {
+		return x.ReservationId
+	}
+	return ""
+}
+
+func (x *TakeOverResponse) GetExpireTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ExpireTime
+	}
+	return nil
+}
+
+func (x *TakeOverResponse) GetDecisions() []*Decision {
+	if x != nil {
+		return x.Decisions
+	}
+	return nil
+}
+
 // The request of ListReservations. Every filter that is set must hold.
 type ListReservationsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -781,7 +936,7 @@ type ListReservationsRequest struct {
 
 func (x *ListReservationsRequest) Reset() {
 	*x = ListReservationsRequest{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[10]
+	mi := &file_moorage_v1_placement_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -793,7 +948,7 @@ func (x *ListReservationsRequest) String() string {
 func (*ListReservationsRequest) ProtoMessage() {}
 
 func (x *ListReservationsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[10]
+	mi := &file_moorage_v1_placement_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -806,7 +961,7 @@ func (x *ListReservationsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListReservationsRequest.ProtoReflect.Descriptor instead.
 func (*ListReservationsRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{10}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ListReservationsRequest) GetCluster() string {
@@ -875,7 +1030,7 @@ type ListReservationsResponse struct {
 
 func (x *ListReservationsResponse) Reset() {
 	*x = ListReservationsResponse{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[11]
+	mi := &file_moorage_v1_placement_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -887,7 +1042,7 @@ func (x *ListReservationsResponse) String() string {
 func (*ListReservationsResponse) ProtoMessage() {}
 
 func (x *ListReservationsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[11]
+	mi := &file_moorage_v1_placement_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -900,7 +1055,7 @@ func (x *ListReservationsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListReservationsResponse.ProtoReflect.Descriptor instead.
 func (*ListReservationsResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{11}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ListReservationsResponse) GetRevision() uint64 {
@@ -946,7 +1101,7 @@ type RecheckRequest struct {
 
 func (x *RecheckRequest) Reset() {
 	*x = RecheckRequest{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[12]
+	mi := &file_moorage_v1_placement_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -958,7 +1113,7 @@ func (x *RecheckRequest) String() string {
 func (*RecheckRequest) ProtoMessage() {}
 
 func (x *RecheckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[12]
+	mi := &file_moorage_v1_placement_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -971,7 +1126,7 @@ func (x *RecheckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecheckRequest.ProtoReflect.Descriptor instead.
 func (*RecheckRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{12}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *RecheckRequest) GetCluster() string {
@@ -1003,14 +1158,17 @@ type RecheckResponse struct {
 	// The commit's id. It tells this revision from one of the same number after a rollback of the store.
 	History string `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	// False: nothing has changed that could help, so asking again would get the same refusal.
-	MayFit        bool `protobuf:"varint,3,opt,name=may_fit,json=mayFit,proto3" json:"may_fit,omitempty"`
+	MayFit bool `protobuf:"varint,3,opt,name=may_fit,json=mayFit,proto3" json:"may_fit,omitempty"`
+	// If `may_fit`: the nodes that have gained room, as when a pod ends, a device is freed or the node is added. A
+	// scheduler keeps them from pods of lower priority until it has tried the refused ones again.
+	Nodes         []string `protobuf:"bytes,4,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RecheckResponse) Reset() {
 	*x = RecheckResponse{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[13]
+	mi := &file_moorage_v1_placement_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1022,7 +1180,7 @@ func (x *RecheckResponse) String() string {
 func (*RecheckResponse) ProtoMessage() {}
 
 func (x *RecheckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[13]
+	mi := &file_moorage_v1_placement_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1035,7 +1193,7 @@ func (x *RecheckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecheckResponse.ProtoReflect.Descriptor instead.
 func (*RecheckResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{13}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *RecheckResponse) GetRevision() uint64 {
@@ -1057,6 +1215,13 @@ func (x *RecheckResponse) GetMayFit() bool {
 		return x.MayFit
 	}
 	return false
+}
+
+func (x *RecheckResponse) GetNodes() []string {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
 }
 
 var File_moorage_v1_placement_proto protoreflect.FileDescriptor
@@ -1120,7 +1285,19 @@ const file_moorage_v1_placement_proto_rawDesc = "" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12;\n" +
 	"\vexpire_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"expireTime\"\xe9\x01\n" +
+	"expireTime\"\x95\x01\n" +
+	"\x0fTakeOverRequest\x12\x18\n" +
+	"\acluster\x18\x01 \x01(\tR\acluster\x12%\n" +
+	"\x0ereservation_id\x18\x02 \x01(\tR\rreservationId\x12+\n" +
+	"\x03ttl\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x14\n" +
+	"\x05owner\x18\x04 \x01(\tR\x05owner\"\xe0\x01\n" +
+	"\x10TakeOverResponse\x12\x1a\n" +
+	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
+	"\ahistory\x18\x02 \x01(\tR\ahistory\x12%\n" +
+	"\x0ereservation_id\x18\x03 \x01(\tR\rreservationId\x12;\n" +
+	"\vexpire_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"expireTime\x122\n" +
+	"\tdecisions\x18\x05 \x03(\v2\x14.moorage.v1.DecisionR\tdecisions\"\xe9\x01\n" +
 	"\x17ListReservationsRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x12\x12\n" +
@@ -1139,17 +1316,19 @@ const file_moorage_v1_placement_proto_rawDesc = "" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x123\n" +
 	"\n" +
 	"refused_at\x18\x02 \x01(\v2\x14.moorage.v1.PositionR\trefusedAt\x12,\n" +
-	"\x05codes\x18\x03 \x03(\x0e2\x16.moorage.v1.ReasonCodeR\x05codes\"`\n" +
+	"\x05codes\x18\x03 \x03(\x0e2\x16.moorage.v1.ReasonCodeR\x05codes\"v\n" +
 	"\x0fRecheckResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12\x17\n" +
-	"\amay_fit\x18\x03 \x01(\bR\x06mayFit2\x86\x04\n" +
+	"\amay_fit\x18\x03 \x01(\bR\x06mayFit\x12\x14\n" +
+	"\x05nodes\x18\x04 \x03(\tR\x05nodes2\xcd\x04\n" +
 	"\x10PlacementService\x12E\n" +
 	"\bAllocate\x12\x1b.moorage.v1.AllocateRequest\x1a\x1c.moorage.v1.AllocateResponse\x12B\n" +
 	"\aReserve\x12\x1a.moorage.v1.ReserveRequest\x1a\x1b.moorage.v1.ReserveResponse\x12B\n" +
 	"\aConfirm\x12\x1a.moorage.v1.ConfirmRequest\x1a\x1b.moorage.v1.ConfirmResponse\x12B\n" +
 	"\aRelease\x12\x1a.moorage.v1.ReleaseRequest\x1a\x1b.moorage.v1.ReleaseResponse\x12<\n" +
-	"\x05Renew\x12\x18.moorage.v1.RenewRequest\x1a\x19.moorage.v1.RenewResponse\x12]\n" +
+	"\x05Renew\x12\x18.moorage.v1.RenewRequest\x1a\x19.moorage.v1.RenewResponse\x12E\n" +
+	"\bTakeOver\x12\x1b.moorage.v1.TakeOverRequest\x1a\x1c.moorage.v1.TakeOverResponse\x12]\n" +
 	"\x10ListReservations\x12#.moorage.v1.ListReservationsRequest\x1a$.moorage.v1.ListReservationsResponse\x12B\n" +
 	"\aRecheck\x12\x1a.moorage.v1.RecheckRequest\x1a\x1b.moorage.v1.RecheckResponseB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
 
@@ -1165,7 +1344,7 @@ func file_moorage_v1_placement_proto_rawDescGZIP() []byte {
 	return file_moorage_v1_placement_proto_rawDescData
 }
 
-var file_moorage_v1_placement_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_moorage_v1_placement_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_moorage_v1_placement_proto_goTypes = []any{
 	(*AllocateRequest)(nil),          // 0: moorage.v1.AllocateRequest
 	(*AllocateResponse)(nil),         // 1: moorage.v1.AllocateResponse
@@ -1177,62 +1356,69 @@ var file_moorage_v1_placement_proto_goTypes = []any{
 	(*ReleaseResponse)(nil),          // 7: moorage.v1.ReleaseResponse
 	(*RenewRequest)(nil),             // 8: moorage.v1.RenewRequest
 	(*RenewResponse)(nil),            // 9: moorage.v1.RenewResponse
-	(*ListReservationsRequest)(nil),  // 10: moorage.v1.ListReservationsRequest
-	(*ListReservationsResponse)(nil), // 11: moorage.v1.ListReservationsResponse
-	(*RecheckRequest)(nil),           // 12: moorage.v1.RecheckRequest
-	(*RecheckResponse)(nil),          // 13: moorage.v1.RecheckResponse
-	(*Demand)(nil),                   // 14: moorage.v1.Demand
-	(*Decision)(nil),                 // 15: moorage.v1.Decision
-	(*GangOutcome)(nil),              // 16: moorage.v1.GangOutcome
-	(*Skipped)(nil),                  // 17: moorage.v1.Skipped
-	(*durationpb.Duration)(nil),      // 18: google.protobuf.Duration
-	(*Position)(nil),                 // 19: moorage.v1.Position
-	(*ObjectRef)(nil),                // 20: moorage.v1.ObjectRef
-	(*timestamppb.Timestamp)(nil),    // 21: google.protobuf.Timestamp
-	(*Reservation)(nil),              // 22: moorage.v1.Reservation
-	(ReasonCode)(0),                  // 23: moorage.v1.ReasonCode
+	(*TakeOverRequest)(nil),          // 10: moorage.v1.TakeOverRequest
+	(*TakeOverResponse)(nil),         // 11: moorage.v1.TakeOverResponse
+	(*ListReservationsRequest)(nil),  // 12: moorage.v1.ListReservationsRequest
+	(*ListReservationsResponse)(nil), // 13: moorage.v1.ListReservationsResponse
+	(*RecheckRequest)(nil),           // 14: moorage.v1.RecheckRequest
+	(*RecheckResponse)(nil),          // 15: moorage.v1.RecheckResponse
+	(*Demand)(nil),                   // 16: moorage.v1.Demand
+	(*Decision)(nil),                 // 17: moorage.v1.Decision
+	(*GangOutcome)(nil),              // 18: moorage.v1.GangOutcome
+	(*Skipped)(nil),                  // 19: moorage.v1.Skipped
+	(*durationpb.Duration)(nil),      // 20: google.protobuf.Duration
+	(*Position)(nil),                 // 21: moorage.v1.Position
+	(*ObjectRef)(nil),                // 22: moorage.v1.ObjectRef
+	(*timestamppb.Timestamp)(nil),    // 23: google.protobuf.Timestamp
+	(*Reservation)(nil),              // 24: moorage.v1.Reservation
+	(ReasonCode)(0),                  // 25: moorage.v1.ReasonCode
 }
 var file_moorage_v1_placement_proto_depIdxs = []int32{
-	14, // 0: moorage.v1.AllocateRequest.demand:type_name -> moorage.v1.Demand
-	15, // 1: moorage.v1.AllocateResponse.decisions:type_name -> moorage.v1.Decision
-	16, // 2: moorage.v1.AllocateResponse.gangs:type_name -> moorage.v1.GangOutcome
-	17, // 3: moorage.v1.AllocateResponse.skipped:type_name -> moorage.v1.Skipped
-	14, // 4: moorage.v1.ReserveRequest.demand:type_name -> moorage.v1.Demand
-	18, // 5: moorage.v1.ReserveRequest.ttl:type_name -> google.protobuf.Duration
-	19, // 6: moorage.v1.ReserveRequest.if_position:type_name -> moorage.v1.Position
-	20, // 7: moorage.v1.ReserveRequest.victims:type_name -> moorage.v1.ObjectRef
-	15, // 8: moorage.v1.ReserveResponse.decisions:type_name -> moorage.v1.Decision
-	21, // 9: moorage.v1.ReserveResponse.expire_time:type_name -> google.protobuf.Timestamp
-	16, // 10: moorage.v1.ReserveResponse.gangs:type_name -> moorage.v1.GangOutcome
-	17, // 11: moorage.v1.ReserveResponse.skipped:type_name -> moorage.v1.Skipped
-	19, // 12: moorage.v1.ReserveResponse.judged_at:type_name -> moorage.v1.Position
-	20, // 13: moorage.v1.ConfirmRequest.pods:type_name -> moorage.v1.ObjectRef
-	20, // 14: moorage.v1.ReleaseRequest.pods:type_name -> moorage.v1.ObjectRef
-	18, // 15: moorage.v1.RenewRequest.ttl:type_name -> google.protobuf.Duration
-	21, // 16: moorage.v1.RenewResponse.expire_time:type_name -> google.protobuf.Timestamp
-	20, // 17: moorage.v1.ListReservationsRequest.pod:type_name -> moorage.v1.ObjectRef
-	22, // 18: moorage.v1.ListReservationsResponse.reservations:type_name -> moorage.v1.Reservation
-	19, // 19: moorage.v1.RecheckRequest.refused_at:type_name -> moorage.v1.Position
-	23, // 20: moorage.v1.RecheckRequest.codes:type_name -> moorage.v1.ReasonCode
-	0,  // 21: moorage.v1.PlacementService.Allocate:input_type -> moorage.v1.AllocateRequest
-	2,  // 22: moorage.v1.PlacementService.Reserve:input_type -> moorage.v1.ReserveRequest
-	4,  // 23: moorage.v1.PlacementService.Confirm:input_type -> moorage.v1.ConfirmRequest
-	6,  // 24: moorage.v1.PlacementService.Release:input_type -> moorage.v1.ReleaseRequest
-	8,  // 25: moorage.v1.PlacementService.Renew:input_type -> moorage.v1.RenewRequest
-	10, // 26: moorage.v1.PlacementService.ListReservations:input_type -> moorage.v1.ListReservationsRequest
-	12, // 27: moorage.v1.PlacementService.Recheck:input_type -> moorage.v1.RecheckRequest
-	1,  // 28: moorage.v1.PlacementService.Allocate:output_type -> moorage.v1.AllocateResponse
-	3,  // 29: moorage.v1.PlacementService.Reserve:output_type -> moorage.v1.ReserveResponse
-	5,  // 30: moorage.v1.PlacementService.Confirm:output_type -> moorage.v1.ConfirmResponse
-	7,  // 31: moorage.v1.PlacementService.Release:output_type -> moorage.v1.ReleaseResponse
-	9,  // 32: moorage.v1.PlacementService.Renew:output_type -> moorage.v1.RenewResponse
-	11, // 33: moorage.v1.PlacementService.ListReservations:output_type -> moorage.v1.ListReservationsResponse
-	13, // 34: moorage.v1.PlacementService.Recheck:output_type -> moorage.v1.RecheckResponse
-	28, // [28:35] is the sub-list for method output_type
-	21, // [21:28] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	16, // 0: moorage.v1.AllocateRequest.demand:type_name -> moorage.v1.Demand
+	17, // 1: moorage.v1.AllocateResponse.decisions:type_name -> moorage.v1.Decision
+	18, // 2: moorage.v1.AllocateResponse.gangs:type_name -> moorage.v1.GangOutcome
+	19, // 3: moorage.v1.AllocateResponse.skipped:type_name -> moorage.v1.Skipped
+	16, // 4: moorage.v1.ReserveRequest.demand:type_name -> moorage.v1.Demand
+	20, // 5: moorage.v1.ReserveRequest.ttl:type_name -> google.protobuf.Duration
+	21, // 6: moorage.v1.ReserveRequest.if_position:type_name -> moorage.v1.Position
+	22, // 7: moorage.v1.ReserveRequest.victims:type_name -> moorage.v1.ObjectRef
+	17, // 8: moorage.v1.ReserveResponse.decisions:type_name -> moorage.v1.Decision
+	23, // 9: moorage.v1.ReserveResponse.expire_time:type_name -> google.protobuf.Timestamp
+	18, // 10: moorage.v1.ReserveResponse.gangs:type_name -> moorage.v1.GangOutcome
+	19, // 11: moorage.v1.ReserveResponse.skipped:type_name -> moorage.v1.Skipped
+	21, // 12: moorage.v1.ReserveResponse.judged_at:type_name -> moorage.v1.Position
+	22, // 13: moorage.v1.ConfirmRequest.pods:type_name -> moorage.v1.ObjectRef
+	22, // 14: moorage.v1.ReleaseRequest.pods:type_name -> moorage.v1.ObjectRef
+	20, // 15: moorage.v1.RenewRequest.ttl:type_name -> google.protobuf.Duration
+	23, // 16: moorage.v1.RenewResponse.expire_time:type_name -> google.protobuf.Timestamp
+	20, // 17: moorage.v1.TakeOverRequest.ttl:type_name -> google.protobuf.Duration
+	23, // 18: moorage.v1.TakeOverResponse.expire_time:type_name -> google.protobuf.Timestamp
+	17, // 19: moorage.v1.TakeOverResponse.decisions:type_name -> moorage.v1.Decision
+	22, // 20: moorage.v1.ListReservationsRequest.pod:type_name -> moorage.v1.ObjectRef
+	24, // 21: moorage.v1.ListReservationsResponse.reservations:type_name -> moorage.v1.Reservation
+	21, // 22: moorage.v1.RecheckRequest.refused_at:type_name -> moorage.v1.Position
+	25, // 23: moorage.v1.RecheckRequest.codes:type_name -> moorage.v1.ReasonCode
+	0,  // 24: moorage.v1.PlacementService.Allocate:input_type -> moorage.v1.AllocateRequest
+	2,  // 25: moorage.v1.PlacementService.Reserve:input_type -> moorage.v1.ReserveRequest
+	4,  // 26: moorage.v1.PlacementService.Confirm:input_type -> moorage.v1.ConfirmRequest
+	6,  // 27: moorage.v1.PlacementService.Release:input_type -> moorage.v1.ReleaseRequest
+	8,  // 28: moorage.v1.PlacementService.Renew:input_type -> moorage.v1.RenewRequest
+	10, // 29: moorage.v1.PlacementService.TakeOver:input_type -> moorage.v1.TakeOverRequest
+	12, // 30: moorage.v1.PlacementService.ListReservations:input_type -> moorage.v1.ListReservationsRequest
+	14, // 31: moorage.v1.PlacementService.Recheck:input_type -> moorage.v1.RecheckRequest
+	1,  // 32: moorage.v1.PlacementService.Allocate:output_type -> moorage.v1.AllocateResponse
+	3,  // 33: moorage.v1.PlacementService.Reserve:output_type -> moorage.v1.ReserveResponse
+	5,  // 34: moorage.v1.PlacementService.Confirm:output_type -> moorage.v1.ConfirmResponse
+	7,  // 35: moorage.v1.PlacementService.Release:output_type -> moorage.v1.ReleaseResponse
+	9,  // 36: moorage.v1.PlacementService.Renew:output_type -> moorage.v1.RenewResponse
+	11, // 37: moorage.v1.PlacementService.TakeOver:output_type -> moorage.v1.TakeOverResponse
+	13, // 38: moorage.v1.PlacementService.ListReservations:output_type -> moorage.v1.ListReservationsResponse
+	15, // 39: moorage.v1.PlacementService.Recheck:output_type -> moorage.v1.RecheckResponse
+	32, // [32:40] is the sub-list for method output_type
+	24, // [24:32] is the sub-list for method input_type
+	24, // [24:24] is the sub-list for extension type_name
+	24, // [24:24] is the sub-list for extension extendee
+	0,  // [0:24] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_placement_proto_init() }
@@ -1249,7 +1435,7 @@ func file_moorage_v1_placement_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_moorage_v1_placement_proto_rawDesc), len(file_moorage_v1_placement_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

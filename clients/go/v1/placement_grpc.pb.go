@@ -24,6 +24,7 @@ const (
 	PlacementService_Confirm_FullMethodName          = "/moorage.v1.PlacementService/Confirm"
 	PlacementService_Release_FullMethodName          = "/moorage.v1.PlacementService/Release"
 	PlacementService_Renew_FullMethodName            = "/moorage.v1.PlacementService/Renew"
+	PlacementService_TakeOver_FullMethodName         = "/moorage.v1.PlacementService/TakeOver"
 	PlacementService_ListReservations_FullMethodName = "/moorage.v1.PlacementService/ListReservations"
 	PlacementService_Recheck_FullMethodName          = "/moorage.v1.PlacementService/Recheck"
 )
@@ -51,6 +52,9 @@ type PlacementServiceClient interface {
 	Release(ctx context.Context, in *ReleaseRequest, opts ...grpc.CallOption) (*ReleaseResponse, error)
 	// Starts a reservation's lease again. One that has ended or is displaced is FAILED_PRECONDITION, with the cause.
 	Renew(ctx context.Context, in *RenewRequest, opts ...grpc.CallOption) (*RenewResponse, error)
+	// Moves a reservation's leased holds to a new one, with the same nodes and devices, so that the caller can bind pods
+	// whose scheduler has stopped. One that has ended or is displaced is FAILED_PRECONDITION.
+	TakeOver(ctx context.Context, in *TakeOverRequest, opts ...grpc.CallOption) (*TakeOverResponse, error)
 	// Lists the reservations that have not ended, in order of id.
 	ListReservations(ctx context.Context, in *ListReservationsRequest, opts ...grpc.CallOption) (*ListReservationsResponse, error)
 	// Says cheaply whether a refused pod may fit by now. It may wrongly say yes, but never wrongly says no.
@@ -115,6 +119,16 @@ func (c *placementServiceClient) Renew(ctx context.Context, in *RenewRequest, op
 	return out, nil
 }
 
+func (c *placementServiceClient) TakeOver(ctx context.Context, in *TakeOverRequest, opts ...grpc.CallOption) (*TakeOverResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(TakeOverResponse)
+	err := c.cc.Invoke(ctx, PlacementService_TakeOver_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *placementServiceClient) ListReservations(ctx context.Context, in *ListReservationsRequest, opts ...grpc.CallOption) (*ListReservationsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListReservationsResponse)
@@ -158,6 +172,9 @@ type PlacementServiceServer interface {
 	Release(context.Context, *ReleaseRequest) (*ReleaseResponse, error)
 	// Starts a reservation's lease again. One that has ended or is displaced is FAILED_PRECONDITION, with the cause.
 	Renew(context.Context, *RenewRequest) (*RenewResponse, error)
+	// Moves a reservation's leased holds to a new one, with the same nodes and devices, so that the caller can bind pods
+	// whose scheduler has stopped. One that has ended or is displaced is FAILED_PRECONDITION.
+	TakeOver(context.Context, *TakeOverRequest) (*TakeOverResponse, error)
 	// Lists the reservations that have not ended, in order of id.
 	ListReservations(context.Context, *ListReservationsRequest) (*ListReservationsResponse, error)
 	// Says cheaply whether a refused pod may fit by now. It may wrongly say yes, but never wrongly says no.
@@ -186,6 +203,9 @@ func (UnimplementedPlacementServiceServer) Release(context.Context, *ReleaseRequ
 }
 func (UnimplementedPlacementServiceServer) Renew(context.Context, *RenewRequest) (*RenewResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Renew not implemented")
+}
+func (UnimplementedPlacementServiceServer) TakeOver(context.Context, *TakeOverRequest) (*TakeOverResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method TakeOver not implemented")
 }
 func (UnimplementedPlacementServiceServer) ListReservations(context.Context, *ListReservationsRequest) (*ListReservationsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListReservations not implemented")
@@ -304,6 +324,24 @@ func _PlacementService_Renew_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _PlacementService_TakeOver_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(TakeOverRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PlacementServiceServer).TakeOver(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: PlacementService_TakeOver_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PlacementServiceServer).TakeOver(ctx, req.(*TakeOverRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _PlacementService_ListReservations_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListReservationsRequest)
 	if err := dec(in); err != nil {
@@ -366,6 +404,10 @@ var PlacementService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Renew",
 			Handler:    _PlacementService_Renew_Handler,
+		},
+		{
+			MethodName: "TakeOver",
+			Handler:    _PlacementService_TakeOver_Handler,
 		},
 		{
 			MethodName: "ListReservations",

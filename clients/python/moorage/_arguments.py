@@ -17,7 +17,7 @@ from moorage._batches import MAX_REQUEST_BYTES, request_size
 from moorage._errors import InvalidArgument
 from moorage._manifests import ManifestText, to_message
 from moorage.v1.common_pb2 import ObjectRef, Position
-from moorage.v1.decision_pb2 import Demand, DeviceChoice, Gang, NodeNames, Policy, Slices, TopologyRequest
+from moorage.v1.decision_pb2 import Demand, DeviceChoice, DeviceName, Gang, NodeNames, Policy, Slices, TopologyRequest
 
 T = TypeVar("T")
 
@@ -62,6 +62,9 @@ class DemandKeywords(GangKeywords, total=False):
     policy: Literal["spread", "pack", "least-fragmentation"] | Policy.ValueType | None
     devices: Iterable[DeviceChoice]
     allocation_as_json: bool
+    excluded_nodes: str | Iterable[str]
+    avoided_devices: Iterable[DeviceName]
+    spread_replicas: bool
 
 
 class ReserveKeywords(DemandKeywords, total=False):
@@ -93,6 +96,9 @@ def demand(
     add_pending_members: bool = False,
     devices: Iterable[DeviceChoice] = (),
     allocation_as_json: bool = False,
+    excluded_nodes: str | Iterable[str] = (),
+    avoided_devices: Iterable[DeviceName] = (),
+    spread_replicas: bool = False,
 ) -> Demand:
     """Builds a Demand: the manifests of the pods to place, with the options for placing them."""
     if sum(map(request_size, texts)) > MAX_REQUEST_BYTES:
@@ -117,6 +123,9 @@ def demand(
         add_pending_members=add_pending_members,
         devices=devices,
         allocation_as_json=allocation_as_json,
+        excluded_nodes=as_list(excluded_nodes),
+        avoided_devices=avoided_devices,
+        spread_replicas=spread_replicas,
     )
 
 

@@ -65,6 +65,7 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
     confirm = _rpc_method(calls.confirm)
     release = _rpc_method(calls.release)
     renew = _rpc_method(calls.renew)
+    take_over = _rpc_method(calls.take_over)
     recheck = _rpc_method(calls.recheck)
     scale_up = _rpc_method(planning_calls.scale_up)
     drain = _rpc_method(planning_calls.drain)

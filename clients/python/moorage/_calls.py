@@ -139,6 +139,14 @@ def renew(reservation_id: str, *, ttl: Seconds | None = None) -> PreparedCall[pl
     return PreparedCall(request, placement.RenewResponse)
 
 
+def take_over(
+    reservation_id: str, *, owner: str = "", ttl: Seconds | None = None
+) -> PreparedCall[placement.TakeOverResponse]:
+    """Moves the leased holds of a scheduler that has stopped to a new reservation, with the same nodes and devices."""
+    request = placement.TakeOverRequest(reservation_id=reservation_id, owner=owner, ttl=arguments.duration("ttl", ttl))
+    return PreparedCall(request, placement.TakeOverResponse)
+
+
 def recheck(
     refused_at: HasPosition, codes: Iterable[ReasonCode.ValueType] = ()
 ) -> PreparedCall[placement.RecheckResponse]:

@@ -219,6 +219,9 @@ class Demand(_message.Message):
     ALLOCATION_AS_JSON_FIELD_NUMBER: _builtins.int
     IGNORE_GANG_MARKINGS_FIELD_NUMBER: _builtins.int
     ADD_PENDING_MEMBERS_FIELD_NUMBER: _builtins.int
+    EXCLUDED_NODES_FIELD_NUMBER: _builtins.int
+    AVOIDED_DEVICES_FIELD_NUMBER: _builtins.int
+    SPREAD_REPLICAS_FIELD_NUMBER: _builtins.int
     policy: Global___Policy.ValueType
     """How to choose among the places that fit."""
     allocation_as_json: _builtins.bool
@@ -229,6 +232,10 @@ class Demand(_message.Message):
     """
     add_pending_members: _builtins.bool
     """Decide the cluster's other pending members of these pods' gangs too. Their decisions follow the demand's own."""
+    spread_replicas: _builtins.bool
+    """Apply kube-scheduler's default spreading over nodes and zones. It is a preference, for the pods of a ReplicaSet,
+    StatefulSet or ReplicationController that have no topology spread constraints of their own.
+    """
     @_builtins.property
     def manifests(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Manifest]:
         """Pods, with any of their claims, claim templates, volume claims and PodGroups that the cluster does not hold yet.
@@ -249,6 +256,14 @@ class Demand(_message.Message):
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceChoice]:
         """Devices of the caller's own choosing. They are checked against every rule, and no others are tried."""
 
+    @_builtins.property
+    def excluded_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Leave these nodes out, also if `nodes` names them."""
+
+    @_builtins.property
+    def avoided_devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceName]:
+        """A pod or gang gets these devices only if it fits nowhere without them, for example because their binding has failed."""
+
     def __init__(
         self,
         *,
@@ -260,14 +275,47 @@ class Demand(_message.Message):
         allocation_as_json: _builtins.bool = ...,
         ignore_gang_markings: _builtins.bool = ...,
         add_pending_members: _builtins.bool = ...,
+        excluded_nodes: _abc.Iterable[_builtins.str] | None = ...,
+        avoided_devices: _abc.Iterable[Global___DeviceName] | None = ...,
+        spread_replicas: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gang", b"gang", "nodes", b"nodes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pending_members", b"add_pending_members", "allocation_as_json", b"allocation_as_json", "devices", b"devices", "gang", b"gang", "ignore_gang_markings", b"ignore_gang_markings", "manifests", b"manifests", "nodes", b"nodes", "policy", b"policy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pending_members", b"add_pending_members", "allocation_as_json", b"allocation_as_json", "avoided_devices", b"avoided_devices", "devices", b"devices", "excluded_nodes", b"excluded_nodes", "gang", b"gang", "ignore_gang_markings", b"ignore_gang_markings", "manifests", b"manifests", "nodes", b"nodes", "policy", b"policy", "spread_replicas", b"spread_replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Demand: _TypeAlias = Demand  # noqa: Y015
+
+@_typing.final
+class DeviceName(_message.Message):
+    """One DRA device."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DRIVER_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    driver: _builtins.str
+    """The device's driver."""
+    pool: _builtins.str
+    """The device's pool."""
+    device: _builtins.str
+    """The device's name."""
+    def __init__(
+        self,
+        *,
+        driver: _builtins.str = ...,
+        pool: _builtins.str = ...,
+        device: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "driver", b"driver", "pool", b"pool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeviceName: _TypeAlias = DeviceName  # noqa: Y015
 
 @_typing.final
 class NodeNames(_message.Message):
@@ -554,6 +602,9 @@ class Decision(_message.Message):
     SEARCH_FIELD_NUMBER: _builtins.int
     EXTRA_NODE_ALLOCATABLE_RESOURCES_JSON_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
+    PLACEHOLDER_FIELD_NUMBER: _builtins.int
+    RESERVATION_ID_FIELD_NUMBER: _builtins.int
+    PREEMPTION_CANNOT_HELP_FIELD_NUMBER: _builtins.int
     outcome: Global___Outcome.ValueType
     """What became of it."""
     node: _builtins.str
@@ -566,6 +617,12 @@ class Decision(_message.Message):
     """
     gang: _builtins.str
     """The `name` of the outermost gang that the pod was decided with. Empty if it was decided alone."""
+    placeholder: _builtins.bool
+    """The pod does not exist yet. It was made from its gang's template, and must not be bound."""
+    reservation_id: _builtins.str
+    """For OUTCOME_ALREADY_PLACED: the reservation that holds the pod. Empty if the pod is observed as bound."""
+    preemption_cannot_help: _builtins.bool
+    """For OUTCOME_UNSCHEDULABLE: Preempt is sure to find no victims, for example because no pod has a lower priority."""
     @_builtins.property
     def pod(self) -> _common_pb2.ObjectRef:
         """The pod. A pod made from a workload has its generated name."""
@@ -616,10 +673,13 @@ class Decision(_message.Message):
         search: Global___SearchStatistics | None = ...,
         extra_node_allocatable_resources_json: _builtins.str = ...,
         gang: _builtins.str = ...,
+        placeholder: _builtins.bool = ...,
+        reservation_id: _builtins.str = ...,
+        preemption_cannot_help: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "pod", b"pod", "search", b"search"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "claims", b"claims", "extra_node_allocatable_resources_json", b"extra_node_allocatable_resources_json", "gang", b"gang", "groups", b"groups", "message", b"message", "near_misses", b"near_misses", "node", b"node", "outcome", b"outcome", "pod", b"pod", "reasons", b"reasons", "search", b"search", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "claims", b"claims", "extra_node_allocatable_resources_json", b"extra_node_allocatable_resources_json", "gang", b"gang", "groups", b"groups", "message", b"message", "near_misses", b"near_misses", "node", b"node", "outcome", b"outcome", "placeholder", b"placeholder", "pod", b"pod", "preemption_cannot_help", b"preemption_cannot_help", "reasons", b"reasons", "reservation_id", b"reservation_id", "search", b"search", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -66,6 +66,7 @@ class Hold(_message.Message):
     VOLUMES_BOUND_FIELD_NUMBER: _builtins.int
     VICTIMS_FIELD_NUMBER: _builtins.int
     PLACEHOLDER_FIELD_NUMBER: _builtins.int
+    WAITING_FOR_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """Where it is held."""
     reservation_id: _builtins.str
@@ -80,6 +81,10 @@ class Hold(_message.Message):
     """Whether every volume claim of the pod is observed as bound. Not set in a Watch."""
     placeholder: _builtins.bool
     """The pod does not exist yet. It was made from its gang's template, and the real pod takes over its place."""
+    waiting_for: _builtins.str
+    """For a nominated hold: what is still in its way, such as a victim or a victim's claim. Write nothing for the pod until
+    this is empty. Not set in a Snapshot or a Watch.
+    """
     @_builtins.property
     def pod(self) -> _common_pb2.ObjectRef:
         """The pod."""
@@ -109,10 +114,11 @@ class Hold(_message.Message):
         volumes_bound: _builtins.bool = ...,
         victims: _abc.Iterable[_common_pb2.ObjectRef] | None = ...,
         placeholder: _builtins.bool = ...,
+        waiting_for: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pod", b"pod"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "displaced", b"displaced", "node", b"node", "phase", b"phase", "placeholder", b"placeholder", "pod", b"pod", "reservation_id", b"reservation_id", "victims", b"victims", "volumes", b"volumes", "volumes_bound", b"volumes_bound"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "displaced", b"displaced", "node", b"node", "phase", b"phase", "placeholder", b"placeholder", "pod", b"pod", "reservation_id", b"reservation_id", "victims", b"victims", "volumes", b"volumes", "volumes_bound", b"volumes_bound", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -407,6 +407,84 @@ class RenewResponse(_message.Message):
 Global___RenewResponse: _TypeAlias = RenewResponse  # noqa: Y015
 
 @_typing.final
+class TakeOverRequest(_message.Message):
+    """The request of TakeOver."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: _builtins.int
+    RESERVATION_ID_FIELD_NUMBER: _builtins.int
+    TTL_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    cluster: _builtins.str
+    """The cluster's name."""
+    reservation_id: _builtins.str
+    """The reservation whose holds to take. Its owner's Renew then fails, and its Release frees nothing."""
+    owner: _builtins.str
+    """The new reservation's owner."""
+    @_builtins.property
+    def ttl(self) -> _duration_pb2.Duration:
+        """As in Reserve. The new lease never ends before the old one would have."""
+
+    def __init__(
+        self,
+        *,
+        cluster: _builtins.str = ...,
+        reservation_id: _builtins.str = ...,
+        ttl: _duration_pb2.Duration | None = ...,
+        owner: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ttl", b"ttl"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "owner", b"owner", "reservation_id", b"reservation_id", "ttl", b"ttl"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TakeOverRequest: _TypeAlias = TakeOverRequest  # noqa: Y015
+
+@_typing.final
+class TakeOverResponse(_message.Message):
+    """The response of TakeOver."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
+    RESERVATION_ID_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    DECISIONS_FIELD_NUMBER: _builtins.int
+    revision: _builtins.int
+    """The revision that moved the holds."""
+    history: _builtins.str
+    """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
+    reservation_id: _builtins.str
+    """The new reservation."""
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When its lease runs out, on the store's clock."""
+
+    @_builtins.property
+    def decisions(self) -> _containers.RepeatedCompositeFieldContainer[_decision_pb2.Decision]:
+        """What Reserve decided for each pod that was moved, with `allocation_json`."""
+
+    def __init__(
+        self,
+        *,
+        revision: _builtins.int = ...,
+        history: _builtins.str = ...,
+        reservation_id: _builtins.str = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+        decisions: _abc.Iterable[_decision_pb2.Decision] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "expire_time", b"expire_time", "history", b"history", "reservation_id", b"reservation_id", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TakeOverResponse: _TypeAlias = TakeOverResponse  # noqa: Y015
+
+@_typing.final
 class ListReservationsRequest(_message.Message):
     """The request of ListReservations. Every filter that is set must hold."""
 
@@ -533,22 +611,30 @@ class RecheckResponse(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
     MAY_FIT_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The revision that was looked at."""
     history: _builtins.str
     """The commit's id. It tells this revision from one of the same number after a rollback of the store."""
     may_fit: _builtins.bool
     """False: nothing has changed that could help, so asking again would get the same refusal."""
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If `may_fit`: the nodes that have gained room, as when a pod ends, a device is freed or the node is added. A
+        scheduler keeps them from pods of lower priority until it has tried the refused ones again.
+        """
+
     def __init__(
         self,
         *,
         revision: _builtins.int = ...,
         history: _builtins.str = ...,
         may_fit: _builtins.bool = ...,
+        nodes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["history", b"history", "may_fit", b"may_fit", "revision", b"revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["history", b"history", "may_fit", b"may_fit", "nodes", b"nodes", "revision", b"revision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

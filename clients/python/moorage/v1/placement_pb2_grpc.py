@@ -44,6 +44,11 @@ class PlacementServiceStub(object):
                 request_serializer=moorage_dot_v1_dot_placement__pb2.RenewRequest.SerializeToString,
                 response_deserializer=moorage_dot_v1_dot_placement__pb2.RenewResponse.FromString,
                 )
+        self.TakeOver = channel.unary_unary(
+                '/moorage.v1.PlacementService/TakeOver',
+                request_serializer=moorage_dot_v1_dot_placement__pb2.TakeOverRequest.SerializeToString,
+                response_deserializer=moorage_dot_v1_dot_placement__pb2.TakeOverResponse.FromString,
+                )
         self.ListReservations = channel.unary_unary(
                 '/moorage.v1.PlacementService/ListReservations',
                 request_serializer=moorage_dot_v1_dot_placement__pb2.ListReservationsRequest.SerializeToString,
@@ -102,6 +107,14 @@ class PlacementServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TakeOver(self, request, context):
+        """Moves a reservation's leased holds to a new one, with the same nodes and devices, so that the caller can bind pods
+        whose scheduler has stopped. One that has ended or is displaced is FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListReservations(self, request, context):
         """Lists the reservations that have not ended, in order of id.
         """
@@ -143,6 +156,11 @@ def add_PlacementServiceServicer_to_server(servicer, server):
                     servicer.Renew,
                     request_deserializer=moorage_dot_v1_dot_placement__pb2.RenewRequest.FromString,
                     response_serializer=moorage_dot_v1_dot_placement__pb2.RenewResponse.SerializeToString,
+            ),
+            'TakeOver': grpc.unary_unary_rpc_method_handler(
+                    servicer.TakeOver,
+                    request_deserializer=moorage_dot_v1_dot_placement__pb2.TakeOverRequest.FromString,
+                    response_serializer=moorage_dot_v1_dot_placement__pb2.TakeOverResponse.SerializeToString,
             ),
             'ListReservations': grpc.unary_unary_rpc_method_handler(
                     servicer.ListReservations,
@@ -251,6 +269,23 @@ class PlacementService(object):
         return grpc.experimental.unary_unary(request, target, '/moorage.v1.PlacementService/Renew',
             moorage_dot_v1_dot_placement__pb2.RenewRequest.SerializeToString,
             moorage_dot_v1_dot_placement__pb2.RenewResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def TakeOver(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/moorage.v1.PlacementService/TakeOver',
+            moorage_dot_v1_dot_placement__pb2.TakeOverRequest.SerializeToString,
+            moorage_dot_v1_dot_placement__pb2.TakeOverResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

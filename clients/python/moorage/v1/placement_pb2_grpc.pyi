@@ -54,6 +54,10 @@ class PlacementServiceStub:
     """Ends holds. Idempotent, also for an unknown id. It never frees a pod that is observed as bound."""
     Renew: _grpc.UnaryUnaryMultiCallable[_placement_pb2.RenewRequest, _placement_pb2.RenewResponse]
     """Starts a reservation's lease again. One that has ended or is displaced is FAILED_PRECONDITION, with the cause."""
+    TakeOver: _grpc.UnaryUnaryMultiCallable[_placement_pb2.TakeOverRequest, _placement_pb2.TakeOverResponse]
+    """Moves a reservation's leased holds to a new one, with the same nodes and devices, so that the caller can bind pods
+    whose scheduler has stopped. One that has ended or is displaced is FAILED_PRECONDITION.
+    """
     ListReservations: _grpc.UnaryUnaryMultiCallable[_placement_pb2.ListReservationsRequest, _placement_pb2.ListReservationsResponse]
     """Lists the reservations that have not ended, in order of id."""
     Recheck: _grpc.UnaryUnaryMultiCallable[_placement_pb2.RecheckRequest, _placement_pb2.RecheckResponse]
@@ -85,6 +89,10 @@ class PlacementServiceAsyncStub(PlacementServiceStub):
     """Ends holds. Idempotent, also for an unknown id. It never frees a pod that is observed as bound."""
     Renew: _aio.UnaryUnaryMultiCallable[_placement_pb2.RenewRequest, _placement_pb2.RenewResponse]  # type: ignore[assignment]
     """Starts a reservation's lease again. One that has ended or is displaced is FAILED_PRECONDITION, with the cause."""
+    TakeOver: _aio.UnaryUnaryMultiCallable[_placement_pb2.TakeOverRequest, _placement_pb2.TakeOverResponse]  # type: ignore[assignment]
+    """Moves a reservation's leased holds to a new one, with the same nodes and devices, so that the caller can bind pods
+    whose scheduler has stopped. One that has ended or is displaced is FAILED_PRECONDITION.
+    """
     ListReservations: _aio.UnaryUnaryMultiCallable[_placement_pb2.ListReservationsRequest, _placement_pb2.ListReservationsResponse]  # type: ignore[assignment]
     """Lists the reservations that have not ended, in order of id."""
     Recheck: _aio.UnaryUnaryMultiCallable[_placement_pb2.RecheckRequest, _placement_pb2.RecheckResponse]  # type: ignore[assignment]
@@ -143,6 +151,16 @@ class PlacementServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placement_pb2.RenewResponse, _abc.Awaitable[_placement_pb2.RenewResponse]]:
         """Starts a reservation's lease again. One that has ended or is displaced is FAILED_PRECONDITION, with the cause."""
+
+    @_abc_1.abstractmethod
+    def TakeOver(
+        self,
+        request: _placement_pb2.TakeOverRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placement_pb2.TakeOverResponse, _abc.Awaitable[_placement_pb2.TakeOverResponse]]:
+        """Moves a reservation's leased holds to a new one, with the same nodes and devices, so that the caller can bind pods
+        whose scheduler has stopped. One that has ended or is displaced is FAILED_PRECONDITION.
+        """
 
     @_abc_1.abstractmethod
     def ListReservations(
