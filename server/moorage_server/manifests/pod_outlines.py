@@ -1,8 +1,8 @@
 """Reads the outline of a stored pod: the part of it that affects where other pods may go.
 
 An outline is a Pod that has only a namespace, labels, a terminating state, requests, host ports, claim entries, a
-PodGroup, topology rules and the keys of its annotations. It has no name, so the pods of a workload share one, and
-finding it costs a fraction of reading the pod.
+priority, a PodGroup, topology rules and the keys of its annotations. It has no name, so the pods of a workload share
+one, and finding it costs a fraction of reading the pod.
 
 The structs below list the fields that an outline is read from, and the decoder skips all others. The outline is read
 from those fields alone, by the same code as a whole pod. Fields of type `Raw` stay as undecoded bytes.
@@ -65,6 +65,7 @@ class _Spec(_Part):
     resources: Raw = _NULL
     overhead: Raw = _NULL
     host_network: Raw = _NULL
+    priority: Raw = _NULL
     affinity: _Affinity | None = None
     topology_spread_constraints: Raw = _NULL
     scheduling_group: Raw = _NULL

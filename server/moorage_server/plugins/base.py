@@ -60,6 +60,10 @@ class Context:
     """The nodes to choose among those with nearly equal scores, because other workers are unlikely to."""
     steps: Steps | None = None
     """Lets placements be kept after a commit conflict."""
+    avoided_devices: frozenset[tuple[str, str, str]] = frozenset()
+    """The driver, pool and name of each device that a pod or gang gets only if it fits nowhere without them."""
+    spread_replicas: bool = False
+    """Whether to apply kube-scheduler's default topology spreading."""
 
     def find(self, kind: type[K], key: str) -> K:
         """An object that a pod refers to, from the cluster or else from the request. Raises Unschedulable if absent."""

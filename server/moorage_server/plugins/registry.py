@@ -19,11 +19,13 @@ from moorage_server.plugins.node_resources.plugin import NodeResources
 from moorage_server.plugins.nominated_pods.plugin import NominatedPods
 from moorage_server.plugins.packing.index import PackingIndex
 from moorage_server.plugins.pod_topology.affinity import InterPodAffinity
+from moorage_server.plugins.pod_topology.default_spread import DefaultSpread
 from moorage_server.plugins.pod_topology.spread import PodTopologySpread
 from moorage_server.plugins.unreadable.plugin import UnreadableObjects
 from moorage_server.plugins.volumes.plugin import Volumes
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.index import Index
+from moorage_server.state.priorities import PriorityIndex
 
 # Unreadable objects come first, so that they are not reported as missing. The rest are in kube-scheduler's order.
 # A refusal counts each node under the first plugin that rejects it.
@@ -35,6 +37,7 @@ PLUGINS: tuple[type[Plugin], ...] = (
     NodeResources,
     Volumes,
     PodTopologySpread,
+    DefaultSpread,
     InterPodAffinity,
     NominatedPods,
     GroupResources,
@@ -57,5 +60,5 @@ def empty_state() -> ClusterState:
 
 def _make_indexes(state: ClusterState) -> list[Index]:
     # The packing policies and gangs rule out no node for a single pod, so they have no plugin.
-    others = (PackingIndex(state), topology.TopologyIndex(state), MemberIndex(), ChildIndex())
+    others = (PackingIndex(state), topology.TopologyIndex(state), MemberIndex(), ChildIndex(), PriorityIndex())
     return [*(index for plugin in PLUGINS for index in plugin.indexes(state)), *others]

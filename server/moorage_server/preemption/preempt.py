@@ -93,7 +93,7 @@ def _plan(demand: Demand, without_victims: Decisions, keep_budgets: bool, contex
         return PreemptPlan(Verdict.BLOCKED, without_victims, f"the preemptionPolicy of {never_preempts} is Never")
     priority = min((pod.priority or 0 for pod in pods), default=0)
     preemptor = Preemptor(demand.pods, priority, keep_budgets, context)
-    considered = nodes.alive.copy() if demand.nodes is None else nodes.named(demand.nodes)
+    considered = nodes.alive.copy() if (limited := demand.considered(nodes)) is None else limited
     awaited_by = {pod.meta.key: found for pod in pods if (found := awaited_victims(pod, considered, preemptor))}
     awaited, waits = list(dict.fromkeys(chain.from_iterable(awaited_by.values()))), _describe_wait(awaited_by)
     with context.state.fork():

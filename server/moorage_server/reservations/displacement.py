@@ -9,14 +9,15 @@ once its owner has bound the pod. Changes inside `state.fork()` are undone at th
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
 
 from msgspec.structs import replace
 
 from moorage_server.plugins.registry import PLUGINS
-from moorage_server.scheduler.eviction import evict_victims
+from moorage_server.scheduler.eviction import evict_victims, is_placed
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
-from moorage_server.state.records import Hold, Phase
+from moorage_server.state.records import Hold, Phase, Victim
 
 
 def flag_displaced(state: ClusterState, hold_ids: Iterable[str]) -> None:
@@ -43,11 +44,32 @@ def flag_displaced(state: ClusterState, hold_ids: Iterable[str]) -> None:
     _save_marked(state, displaced)
 
 
-def why_nominated_hold_fails(state: ClusterState, hold: Hold) -> str | None:
-    """Why a nominated hold cannot start now. Other nominated holds have not started either, so they do not count."""
+def why_holds_wait(state: ClusterState, holds: Iterable[Hold]) -> dict[str, str]:
+    """For those of these holds that are nominated and cannot start now, why not, by id."""
+
+    @cache
+    def remaining(victims: tuple[Victim, ...]) -> str:
+        return ", ".join([victim.key for victim in victims if is_placed(state, victim.key, victim.uid)][:10])
+
+    causes, victims_gone = {}, []
+    for hold in (hold for hold in holds if hold.victims):
+        if hold.displaced:
+            causes[hold.id] = f"it is displaced: {hold.displaced}"
+        elif names := remaining(hold.victims):
+            causes[hold.id] = f"its victims remain: {names}"
+        else:
+            victims_gone.append(hold)
+    if not victims_gone:
+        return causes
     with state.fork():
-        _remove(state, [other for other in state.holds.nominated.values() if other.id != hold.id])
-        return why_hold_fails(state, hold)
+        # The other nominated holds have not started either, so they do not count.
+        _remove(state, list(state.holds.nominated.values()))
+        for hold in victims_gone:
+            state.put(keys.hold_key(hold), hold)
+            if cause := why_hold_fails(state, hold):
+                causes[hold.id] = f"its room is not free yet: {cause}"
+            _remove(state, [hold])
+    return causes
 
 
 def why_hold_fails(state: ClusterState, hold: Hold) -> str | None:

@@ -10,6 +10,7 @@ nothing to do with Kubernetes' Lease objects.
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
@@ -19,8 +20,7 @@ from msgspec.structs import replace
 from moorage_server.model.base import same_uid
 from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.errors import InvalidInput, quote
-from moorage_server.reservations.displacement import why_nominated_hold_fails
-from moorage_server.scheduler.eviction import is_placed
+from moorage_server.reservations.displacement import why_holds_wait
 from moorage_server.state import keys
 from moorage_server.state.conflict_keys import confirmation_key
 from moorage_server.state.records import GangOutcome, Hold, Phase, Reservation
@@ -43,6 +43,10 @@ PodRef = tuple[str, str]
 """A pod's namespace/name and its UID. An empty UID matches any."""
 
 
+def new_reservation_id() -> str:
+    return secrets.token_hex(16)
+
+
 def confirm(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef]) -> None:
     """Stop the holds of these pods, or of all the reservation's pods, from expiring."""
     reservation = active_reservation(transaction, reservation_id)
@@ -62,19 +66,26 @@ def confirm(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef
 
 def renew(transaction: Transaction, reservation_id: str, ttl: int) -> int:
     """Extend the lease. Returns the new deadline, or 0 if every hold is confirmed already."""
+    reservation, leased = renewable(transaction, reservation_id)
+    if not leased:
+        return 0
+    deadline = max(reservation.deadline, transaction.now + ttl)
+    _rewrite(transaction, reservation, deadline=deadline)
+    return deadline
+
+
+def renewable(transaction: Transaction, reservation_id: str) -> tuple[Reservation, list[Hold]]:
+    """A reservation with its leased holds. Raises PreconditionFailed if any hold has expired or is displaced."""
     reservation = active_reservation(transaction, reservation_id)
     if cause := _why_partly_ended(reservation):
         raise PreconditionFailed(f"part of reservation {reservation.id} has ended: {cause}")
     transaction.reads.add(confirmation_key(reservation.id))
     leased = [hold for hold in transaction.state.holds.of_reservation(reservation) if hold.phase is Phase.LEASED]
-    if not leased:
-        return 0
     for hold in leased:
         _refuse_if_displaced(hold)
-    transaction.require_before(reservation.deadline)
-    deadline = max(reservation.deadline, transaction.now + ttl)
-    _rewrite(transaction, reservation, deadline=deadline)
-    return deadline
+    if leased:
+        transaction.require_before(reservation.deadline)
+    return reservation, leased
 
 
 def release(transaction: Transaction, reservation_id: str, pods: Sequence[PodRef] = (), cause: str = RELEASED) -> None:
@@ -122,8 +133,12 @@ def end_holds(transaction: Transaction, holds: Iterable[Hold], cause: str) -> No
     for hold in holds:
         state.put(keys.hold_key(hold), None)
         if not state.holds.count_in(hold.reservation):
-            reservation = state.holds.reservations[hold.reservation]
-            state.put(keys.reservation_key(reservation.id), _ended(reservation, cause, transaction.now + RETENTION))
+            end_reservation(transaction, state.holds.reservations[hold.reservation], cause)
+
+
+def end_reservation(transaction: Transaction, reservation: Reservation, cause: str) -> None:
+    """End a reservation that has no hold left."""
+    transaction.state.put(keys.reservation_key(reservation.id), _ended(reservation, cause, transaction.now + RETENTION))
 
 
 def active_reservation(transaction: Transaction, reservation_id: str) -> Reservation:
@@ -214,10 +229,5 @@ def _refuse_if_victims_remain(transaction: Transaction, hold: Hold) -> None:
         return
     if not transaction.whole_cluster:
         raise NeedsWholeCluster
-    name = hold.pod.meta.key
-    if remaining := [victim.key for victim in hold.victims if is_placed(transaction.state, victim.key, victim.uid)]:
-        raise PreconditionFailed(
-            f"the hold of {name} is nominated, and its victims remain: {', '.join(remaining[:10])}"
-        )
-    if cause := why_nominated_hold_fails(transaction.state, hold):
-        raise PreconditionFailed(f"the hold of {name} is nominated, and its room is not free yet: {cause}")
+    if cause := why_holds_wait(transaction.state, [hold]).get(hold.id):
+        raise PreconditionFailed(f"the hold of {hold.pod.meta.key} is nominated, and {cause}")

@@ -9,7 +9,6 @@ random id, which the API calls history. Changes inside `state.fork()` are undone
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +17,7 @@ import msgspec
 from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.errors import quote
 from moorage_server.plugins.base import Context
+from moorage_server.preemption.eligibility import mark_where_preemption_cannot_help
 from moorage_server.reservations import leases, placeholders, retries
 from moorage_server.reservations.settings import why_not_ready
 from moorage_server.scheduler.demand import Demand, Gang
@@ -44,7 +44,7 @@ class ReservationOptions:
     """A reservation to release in the same commit, if all the new pods fit."""
     victims: Sequence[leases.PodRef] = ()
     """Pods that the caller will evict. The demand is placed as if they were gone."""
-    reservation: str = field(default_factory=lambda: secrets.token_hex(16))
+    reservation: str = field(default_factory=leases.new_reservation_id)
     """The id for the new reservation."""
 
 
@@ -68,7 +68,7 @@ def allocate(transaction: Transaction, demand: Demand, candidates: int = 0) -> D
     for pod in demand.pods:
         if is_placed(state, pod.meta.key, pod.meta.uid):
             evict(state, pod.meta.key, pod.meta.uid)
-    return placeholders.for_caller(place_all(demand, context_for(transaction, demand), candidates), demand)
+    return placeholders.for_caller(_decide(demand, context_for(transaction, demand), candidates), demand)
 
 
 def reserve(transaction: Transaction, demand: Demand, options: ReservationOptions) -> Reserved:
@@ -112,13 +112,21 @@ def context_for(transaction: Transaction, demand: Demand, reservation: str = "")
         transaction.reads,
         preferred_nodes=transaction.preferred_nodes(),
         steps=transaction.steps,
+        avoided_devices=demand.avoided_devices,
+        spread_replicas=demand.spread_replicas,
     )
+
+
+def _decide(demand: Demand, context: Context, candidates: int = 0) -> Decisions:
+    decided = place_all(demand, context, candidates)
+    mark_where_preemption_cannot_help(decided, demand, context)
+    return decided
 
 
 def _place(transaction: Transaction, demand: Demand, options: ReservationOptions) -> Decisions:
     state, context = transaction.state, context_for(transaction, demand, options.reservation)
     if not options.victims:
-        return place_all(demand, context)
+        return _decide(demand, context)
     # The new holds' conflict keys do not cover what evicting the victims frees, so any missed commit must conflict.
     transaction.exclusive, context.steps = True, None
     with state.fork():
@@ -135,10 +143,24 @@ def _reservation(
     transaction: Transaction, decided: Decisions, options: ReservationOptions, digest: bytes
 ) -> Reservation:
     unheld = [
-        AnswerWithoutHold(position, decision.key, decision.uid, decision.outcome, decision.node, decision.message)
+        AnswerWithoutHold(
+            position,
+            decision.key,
+            decision.uid,
+            decision.outcome,
+            decision.node,
+            decision.message,
+            decision.reservation,
+            decision.preemption_cannot_help,
+        )
         for position, decision in enumerate(decided.decisions)
         if decision.hold is None and options.request_id
     ]
+    details = b""
+    if options.request_id:
+        details = retries.encode_details(decided.decisions)
+    elif decided.gangs:
+        details = retries.encode_gangs(decided.decisions)
     return Reservation(
         options.reservation,
         tuple([decision.hold.id for decision in decided.decisions if decision.hold]),
@@ -148,7 +170,7 @@ def _reservation(
         request_id=options.request_id,
         digest=digest,
         other_answers=tuple(unheld),
-        details=retries.encode_details(decided.decisions) if options.request_id else b"",
+        details=details,
         gangs=tuple(decided.gangs),
         decided_at=transaction.base[:2],
     )

@@ -55,6 +55,12 @@ def request_digest(demand: Demand, replaces: str, victims: Sequence[leases.PodRe
         options.append("ignore_gang_markings")
     if demand.add_pending_members:
         options.append("add_pending_members")
+    if demand.excluded_nodes:
+        options.append({"excluded_nodes": sorted(demand.excluded_nodes)})
+    if demand.avoided_devices:
+        options.append({"avoided_devices": sorted(demand.avoided_devices)})
+    if demand.spread_replicas:
+        options.append("spread_replicas")
     objects = [digested_bytes(obj) for obj in (*demand.pods, *demand.supplied.values())]
     return blake2b(b"".join(objects) + msgspec.json.encode(options), digest_size=16).digest()
 
@@ -75,6 +81,13 @@ def encode_details(decisions: Sequence[Decision]) -> bytes:
     return next((encoded for encoded in encodings if len(encoded) <= _MAX_DETAILS_BYTES), b"")
 
 
+def encode_gangs(decisions: Sequence[Decision]) -> bytes:
+    """The details for a reservation without a request id. It has no retries, but TakeOver needs its holds' gangs."""
+    return encode_details(
+        [Decision(each.key, each.uid, each.outcome, gang=each.gang) for each in decisions if each.hold]
+    )
+
+
 def first_answer(transaction: Transaction, first: Reservation, digest: bytes) -> Decisions:
     """The answer that the request got when it made this reservation.
 
@@ -92,7 +105,9 @@ def first_answer(transaction: Transaction, first: Reservation, digest: bytes) ->
         )
     decisions = [Decision(hold.pod.meta.key, hold.pod.meta.uid, Outcome.PLACED, hold.node, hold) for hold in holds]
     for other in first.other_answers:
-        decisions.insert(other.position, Decision(other.key, other.uid, other.outcome, other.node, None, other.message))
+        decision = Decision(other.key, other.uid, other.outcome, other.node, None, other.message)
+        decision.reservation, decision.preemption_cannot_help = other.reservation, other.preemption_cannot_help
+        decisions.insert(other.position, decision)
     stored_details, gang = {each.position: each for each in _DETAILS.decode(first.details or b"[]")}, ""
     for position, decision in enumerate(decisions):
         if details := stored_details.get(position):
@@ -100,6 +115,18 @@ def first_answer(transaction: Transaction, first: Reservation, digest: bytes) ->
             gang = gang if details.gang is None else details.gang
         decision.gang = gang
     return Decisions(decisions, list(first.gangs))
+
+
+def gangs_by_hold(reservation: Reservation) -> dict[str, str]:
+    """By hold id, the name of the gang that each pod was decided with. It is empty for a pod that was decided alone."""
+    unheld = {other.position for other in reservation.other_answers}
+    starts = {each.position: each.gang for each in _DETAILS.decode(reservation.details or b"[]")}
+    names, gang = [], ""
+    for position in range(len(reservation.holds) + len(unheld)):
+        gang = gang if (name := starts.get(position)) is None else name
+        if position not in unheld:
+            names.append(gang)
+    return dict(zip(reservation.holds, names, strict=True))
 
 
 def _why_invalid(state: ClusterState, reservation: Reservation, holds: Sequence[Hold]) -> str | None:

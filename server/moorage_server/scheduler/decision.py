@@ -45,3 +45,6 @@ class Decision:
     """How much work the device search did, if there was one."""
     gang: str = ""
     """The name of the outermost gang that the pod was decided with, as its GangOutcome has it."""
+    reservation: str = ""
+    """For a pod that is already placed, the reservation that holds it. Empty if it is bound."""
+    preemption_cannot_help: bool = False

@@ -22,6 +22,8 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet, Namespace, PodGroup, PriorityClass, RuntimeClass
 from moorage_server.model.storage import PersistentVolumeClaim
 from moorage_server.plugins.registry import VALIDATORS
+from moorage_server.state.columns import Mask
+from moorage_server.state.node_table import NodeTable
 
 MAX_ID_LENGTH = 512
 INVALID_ID_FIX = f"use up to {MAX_ID_LENGTH} printable characters"
@@ -112,6 +114,17 @@ class Demand:
     """Whether to place the pods without regard to the labels and annotations that make gangs of them."""
     add_pending_members: bool = False
     """Whether the cluster's other pending pods of the same gangs are decided along with these."""
+    excluded_nodes: frozenset[str] = frozenset()
+    avoided_devices: frozenset[tuple[str, str, str]] = frozenset()
+    """The driver, pool and name of each device that a pod or gang gets only if it fits nowhere without them."""
+    spread_replicas: bool = False
+    """Whether to apply kube-scheduler's default topology spreading."""
+
+    def considered(self, table: NodeTable) -> Mask | None:
+        """A new mask of the nodes that the pods may go to. None means all of them."""
+        if self.nodes is not None:
+            return table.named(self.nodes - self.excluded_nodes)
+        return table.alive & ~table.named(self.excluded_nodes) if self.excluded_nodes else None
 
 
 def demand_of(objects: Iterable[DemandObject]) -> Demand:

@@ -7,6 +7,7 @@ when the gang was placed, because its controller creates it only afterwards.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from moorage_server.model.pods import Pod
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.index import MemberIndex
 from moorage_server.plugins.gangs.markings.registry import is_marked, slot_of
+from moorage_server.scheduler.avoided_devices import place_avoiding
 from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.eviction import is_placed
@@ -55,7 +57,8 @@ def take_over(
         context.state.put(keys.hold_key(hold), None)
         # A placeholder that waits for victims has no room to hand over yet.
         if not only_remove and not hold.victims:
-            decision = place(pod, context, _usable_nodes(hold, context.state, considered), candidates)
+            usable = _usable_nodes(hold, context.state, considered)
+            decision = place_avoiding(context, partial(place, pod, context, usable, candidates), lambda each: [each])
             if decision.hold is not None:
                 decisions[decision.key] = decision
     return decisions

@@ -46,7 +46,7 @@ class Decisions:
 def place_all(demand: Demand, context: Context, candidates: int = 0) -> Decisions:
     """Decide for every pod, and leave a hold in the state for each one that was placed."""
     demand = with_pending_members(demand, context)
-    considered = None if demand.nodes is None else context.state.nodes.named(demand.nodes)
+    considered = demand.considered(context.state.nodes)
     if may_have_gangs(demand):
         return _place_with_gangs(demand, context, considered, candidates)
     return Decisions([_place_alone(pod, context, considered, candidates) for pod in demand.pods])
@@ -106,9 +106,9 @@ def _already_placed(pod: Pod, context: Context) -> Decision | None:
     if not (node := placed_on(context.state, key, uid)):
         return None
     hold = context.state.holds.of_pod(key, uid)
-    message = f"the pod is bound to {node}"
+    message, reservation = f"the pod is bound to {node}", ""
     if hold is not None and hold.phase is not Phase.BOUND:
-        message = f"the pod is held on {node} by reservation {hold.reservation}"
+        message, reservation = f"the pod is held on {node} by reservation {hold.reservation}", hold.reservation
         if hold.displaced:
             message += f", which is displaced: {hold.displaced}"
-    return Decision(key, uid, Outcome.ALREADY_PLACED, node, message=message)
+    return Decision(key, uid, Outcome.ALREADY_PLACED, node, message=message, reservation=reservation)

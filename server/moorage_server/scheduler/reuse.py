@@ -8,6 +8,7 @@ from typing import TypeVar, cast
 from moorage_server.model.pods import Pod
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
+from moorage_server.scheduler.avoided_devices import place_avoiding
 from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.placement import GangPlacement, place_gang
@@ -18,26 +19,35 @@ T = TypeVar("T")
 
 
 def keep_or_place(pod: Pod, context: Context, considered: Mask | None, candidates: int) -> Decision:
+    def decide() -> Decision:
+        return place_avoiding(context, lambda: place(pod, context, considered, candidates), lambda each: [each])
+
     if context.steps is None:
-        return place(pod, context, considered, candidates)
+        return decide()
     return _step(
         context.steps,
         context,
         pod.meta.key,
-        lambda: place(pod, context, considered, candidates),
+        decide,
         lambda decision: decision.hold is not None,
     )
 
 
 def keep_or_place_gang(gang: Group, context: Context, considered: Mask | None, candidates: int) -> GangPlacement:
     """A gang is one step. It also relies on whatever the request has read to find out who belongs to it."""
+
+    def decide() -> GangPlacement:
+        return place_avoiding(
+            context, lambda: place_gang(gang, context, considered, candidates), lambda placed: placed.decisions.values()
+        )
+
     if context.steps is None:
-        return place_gang(gang, context, considered, candidates)
+        return decide()
     return _step(
         context.steps,
         context,
         tuple(pod.meta.key for pod in gang.all_pods),
-        lambda: place_gang(gang, context, considered, candidates),
+        decide,
         lambda placed: bool(placed.decisions) and all(decision.hold for decision in placed.decisions.values()),
         context.reads,
     )

@@ -181,6 +181,13 @@ def _store_reservation(reservation: Reservation) -> stored.StoredReservation:
         owner=reservation.owner,
         request_id=reservation.request_id,
         digest=reservation.digest,
+        unheld_details=tuple(
+            [
+                (a.position, a.reservation, a.preemption_cannot_help)
+                for a in reservation.other_answers
+                if a.reservation or a.preemption_cannot_help
+            ]
+        ),
         unheld=tuple(answers),
         details=reservation.details,
         gangs=tuple(gangs),
@@ -215,7 +222,13 @@ def _restore_gang(form: stored.StoredGang, details: stored.StoredGangDetails) ->
 
 
 def _restore_reservation(form: stored.StoredReservation) -> Reservation:
-    answers = [AnswerWithoutHold(a.position, a.key, a.uid, Outcome(a.outcome), a.node, a.message) for a in form.unheld]
+    details = {each[0]: each[1:] for each in form.unheld_details}
+    answers = [
+        AnswerWithoutHold(
+            a.position, a.key, a.uid, Outcome(a.outcome), a.node, a.message, *details.get(a.position, ("", False))
+        )
+        for a in form.unheld
+    ]
     gangs = map(_restore_gang, form.gangs, form.gang_details or repeat(_NO_GANG_DETAILS))
     return Reservation(
         id=form.id,

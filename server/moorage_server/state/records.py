@@ -129,6 +129,8 @@ class AnswerWithoutHold(Value, frozen=True):
     outcome: Outcome
     node: str
     message: str
+    reservation: str = ""
+    preemption_cannot_help: bool = False
 
 
 class DomainFit(Value, frozen=True):

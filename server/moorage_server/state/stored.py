@@ -101,6 +101,8 @@ class StoredReservation(Struct, omit_defaults=True, gc=False):
     forget_at: int = 0
     gang_details: tuple[StoredGangDetails, ...] = ()
     """One for each of `gangs`, or none at all."""
+    unheld_details: tuple[tuple[int, str, bool], ...] = ()
+    """For the entries of `unheld` that have either: the position, reservation id and preemption_cannot_help."""
 
 
 class StoredTombstone(Struct, omit_defaults=True, gc=False):

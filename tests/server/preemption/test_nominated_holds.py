@@ -107,3 +107,19 @@ def test_the_order_of_victims_does_not_matter(cluster, order):
     api = cluster(*GPU_NODE, running("bound", "n1", claims=["shared"]), claim)
     api.reserve(a_pod("held", claims=["shared"]))
     assert outcomes(api.reserve(a_pod("new", **from_template("one")), victims=order)) == ["PLACED"]
+
+
+def test_a_listing_says_what_it_waits_for_until_it_can_be_confirmed(cluster):
+    api = cluster(*GPU_NODE, running("old", "n1", "8", **from_template("one")), made_for("old", ON_GPU))
+    held = api.reserve(a_pod("new", **from_template("one")), victims="old")
+
+    def waiting_for():
+        api.renew(held.reservation_id)
+        return next(iter(api.list_reservations())).holds[0].waiting_for
+
+    assert waiting_for() == "its victims remain: default/old"
+    api.delete("Pod/default/old")
+    assert "also allocated to claim default/old-gpu" in waiting_for()
+    api.delete("ResourceClaim/default/old-gpu")
+    assert waiting_for() == ""
+    api.confirm(held.reservation_id)

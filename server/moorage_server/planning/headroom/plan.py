@@ -63,7 +63,7 @@ def headroom(demand: Demand, limit: int, context: Context) -> Headroom:
     """Count copies of the request's first pod or, if `demand` has no pod, of the cluster's most common ones."""
     _validate(demand, limit)
     table = context.state.nodes
-    considered = table.alive.copy() if demand.nodes is None else table.named(demand.nodes)
+    considered = table.alive.copy() if (limited := demand.considered(table)) is None else limited
     if demand.pods:
         pod = demand.pods[0]
         # Copies of a running pod may go to any node. On a pod that is not running, nodeName is a constraint.

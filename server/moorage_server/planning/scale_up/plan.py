@@ -131,6 +131,9 @@ def _plan_pods(plan: ScaleUpPlan, demand: Demand, templates: Sequence[ResolvedTe
     """Fill in a plan that has only its upcoming nodes."""
     # All the templates have the same aliases and DaemonSets.
     state, aliases, daemon_sets = context.state, templates[0].aliases, templates[0].daemon_sets
+    if demand.excluded_nodes:
+        named = frozenset(state.objects(Node)) if demand.nodes is None else demand.nodes
+        demand = replace(demand, nodes=named - demand.excluded_nodes)
     gangs, singles = split_gangs(demand, context)
     already_placed = [pod for pod in singles if is_placed(state, pod.meta.key, pod.meta.uid)]
     singles = [pod for pod in singles if not is_placed(state, pod.meta.key, pod.meta.uid)]

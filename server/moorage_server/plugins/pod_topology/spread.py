@@ -30,7 +30,7 @@ from moorage_server.state.node_table import NodeState
 
 _WEIGHT = 2
 """kube-scheduler's default weight for this plugin's score."""
-_HOSTNAME = "kubernetes.io/hostname"
+HOSTNAME = "kubernetes.io/hostname"
 
 
 class PodTopologySpread(Plugin):
@@ -81,17 +81,12 @@ class PodTopologySpread(Plugin):
             return ()
         raw_scores = np.zeros(len(rows), np.float64)
         for rule in self._preferred:
-            counts, domain_count = self._counts_for_scoring(rule, rows)
+            key, domains = rule.constraint.topology_key, self._domains(rule)
+            counts, domain_count = counts_for_scoring(key, self._pod_counts(rule), domains, rows, self._state)
             # This is kube-scheduler's formula. Many small domains have lower counts than a few large ones, so the
             # logarithm gives them more weight.
             raw_scores += counts * math.log(domain_count + 2) + (rule.constraint.max_skew - 1)
-        # Round halves up, as Go does. `np.round` would round them to even.
-        raw_scores = np.floor(raw_scores + 0.5)
-        # Fewer matching pods is better, so the scale is reversed.
-        lowest, highest = raw_scores.min(), raw_scores.max()
-        points = np.zeros(len(feasible), np.float32)
-        points[rows] = _WEIGHT * (np.floor(100 * (highest + lowest - raw_scores) / highest) if highest else 100)
-        return (("topology-spread", points),)
+        return (("topology-spread", normalized_scores(raw_scores, rows, len(feasible))),)
 
     def _domains(self, rule: SpreadRule) -> Domains:
         return included_domains(rule.constraint.topology_key, rule.inclusion, self._state.nodes, self._state.masks)
@@ -106,20 +101,6 @@ class PodTopologySpread(Plugin):
         enough_domains = domains.count >= max(constraint.min_domains, 1)
         minimum = int(counts[domains.present].min()) if enough_domains else 0
         return counts <= minimum + constraint.max_skew - rule.self_match_count(self._pod.meta.labels)
-
-    def _counts_for_scoring(self, rule: SpreadRule, rows: NDArray[np.intp]) -> tuple[Counts, int]:
-        """The number of matching pods in the domain of each of these rows, and the number of domains among them."""
-        pod_counts = self._pod_counts(rule)
-        if rule.constraint.topology_key == _HOSTNAME:
-            # kube-scheduler scores each node by its own pods here, even if two nodes have one host name.
-            counts = np.zeros(self._state.nodes.size, np.int32)
-            occupied, amounts = pod_counts.as_arrays()
-            counts[occupied] = amounts
-            return counts[rows], len(rows)
-        domains = self._domains(rule)
-        ids = domains.ids[rows]
-        domain_count = int(np.count_nonzero(np.bincount(ids)))
-        return self._index.by_domain(pod_counts, domains).counts[ids], domain_count
 
     def _explain_constraint(self, rule: SpreadRule, node: NodeState) -> Reason | None:
         constraint, key, pod_selector = rule.constraint, rule.constraint.topology_key, rule.pod_selector
@@ -162,6 +143,31 @@ class PodTopologySpread(Plugin):
             return included, tuple(nodes_by_domain(compress(range(table.size), included), key, table))
 
         return self._state.masks.cached(("included nodes", key, rule.inclusion), build)
+
+
+def counts_for_scoring(
+    key: str, pod_counts: PodCounts, domains: Domains, rows: NDArray[np.intp], state: ClusterState
+) -> tuple[Counts, int]:
+    """The number of matching pods in the domain of each of these rows, and the number of domains among them."""
+    if key == HOSTNAME:
+        # kube-scheduler scores each node by its own pods here, even if two nodes have one host name.
+        counts = np.zeros(state.nodes.size, np.int32)
+        occupied, amounts = pod_counts.as_arrays()
+        counts[occupied] = amounts
+        return counts[rows], len(rows)
+    ids = domains.ids[rows]
+    domain_count = int(np.count_nonzero(np.bincount(ids)))
+    return state.index(TopologyIndex).by_domain(pod_counts, domains).counts[ids], domain_count
+
+
+def normalized_scores(raw_scores: NDArray[np.float64], rows: NDArray[np.intp], size: int) -> Scores:
+    """A score for every row, from the raw ones of `rows`. Fewer matching pods is better, so the scale is reversed."""
+    # Round halves up, as Go does. `np.round` would round them to even.
+    raw_scores = np.floor(raw_scores + 0.5)
+    lowest, highest = raw_scores.min(), raw_scores.max()
+    points = np.zeros(size, np.float32)
+    points[rows] = _WEIGHT * (np.floor(100 * (highest + lowest - raw_scores) / highest) if highest else 100)
+    return points
 
 
 def _missing_label(rule: SpreadRule) -> Cause:

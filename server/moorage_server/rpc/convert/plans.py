@@ -50,7 +50,12 @@ def headroom_demand(message: decision_pb2.Demand) -> Demand:
     if message.manifests or message.devices or message.HasField("gang"):
         return requests.demand(message)
     nodes = frozenset(message.nodes.names) if message.HasField("nodes") else None
-    return Demand((), nodes=nodes, policy=requests.policy(message.policy, "demand.policy"))
+    return Demand(
+        (),
+        nodes=nodes,
+        policy=requests.policy(message.policy, "demand.policy"),
+        excluded_nodes=frozenset(message.excluded_nodes),
+    )
 
 
 def fill_drain(response: drain_pb2.DrainResponse, plan: DrainPlan, as_json: bool) -> None:

@@ -142,6 +142,11 @@ def demand(message: decision_pb2.Demand) -> Demand:
         result.gang = gang_requests.gang(message.gang, result.pods)
     if message.devices:
         result.chosen = _chosen_devices(message.devices, result.pods)
+    if message.excluded_nodes:
+        result.excluded_nodes = frozenset(message.excluded_nodes)
+    if message.avoided_devices:
+        result.avoided_devices = _device_names(message.avoided_devices, "demand.avoided_devices")
+    result.spread_replicas = message.spread_replicas
     result.ignore_gang_markings, result.add_pending_members = message.ignore_gang_markings, message.add_pending_members
     return result
 
@@ -301,6 +306,15 @@ def _from_struct(manifest: common_pb2.Manifest) -> list[Json]:
         raise InvalidInput("object", f"it is not JSON: {error}", "use finite numbers") from None
     # A Struct's keys arrive in any order. Sort them, so that a retry is recognised as the same request.
     return flatten(msgspec.to_builtins(document, order="sorted"))
+
+
+def _device_names(messages: Iterable[decision_pb2.DeviceName], field: str) -> frozenset[tuple[str, str, str]]:
+    names = [(message.driver, message.pool, message.device) for message in messages]
+    for index, name in enumerate(names):
+        if not all(name):
+            problem = f"{quote('/'.join(name))} does not name one device"
+            raise InvalidInput(f"{field}[{index}]", problem, "give its driver, pool and device")
+    return frozenset(names)
 
 
 def _chosen_devices(

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from moorage.v1 import hold_pb2
 from moorage.v1 import placement_pb2 as pb
 from moorage_server.plugins.volumes.index import VolumeIndex
+from moorage_server.reservations.displacement import why_holds_wait
 from moorage_server.reservations.leases import PodRef
 from moorage_server.rpc.convert import responses
 from moorage_server.rpc.convert.message_size import FULL_BYTES, SizeBudget
@@ -32,6 +33,8 @@ class _Listed(NamedTuple):
 class Page(NamedTuple):
     listed: list[_Listed]
     has_more: bool
+    waiting_for: dict[str, str]
+    """By id, what keeps each nominated hold from being confirmed."""
 
 
 def take_page(state: ClusterState, request: pb.ListReservationsRequest, pod: PodRef | None, size: int) -> Page:
@@ -52,7 +55,8 @@ def take_page(state: ClusterState, request: pb.ListReservationsRequest, pod: Pod
         hold_count += len(holds)
         if hold_count >= _MAX_HOLDS_PER_PAGE:
             break
-    return Page(listed, len(listed) < len(found))
+    waiting_for = why_holds_wait(state, [hold for each in listed for hold, _ in each.holds])
+    return Page(listed, len(listed) < len(found), waiting_for)
 
 
 def fill_page(response: pb.ListReservationsResponse, page: Page, *, may_divide: bool) -> None:
@@ -63,6 +67,7 @@ def fill_page(response: pb.ListReservationsResponse, page: Page, *, may_divide: 
         hold_budget, left_out = SizeBudget(FULL_BYTES), None
         for hold, volumes_bound in holds:
             responses.fill_hold(added := message.holds.add(), hold, volumes_bound)
+            added.waiting_for = page.waiting_for.get(hold.id, "")
             if may_divide and not hold_budget.takes(added):
                 del message.holds[-1]
                 left_out = hold

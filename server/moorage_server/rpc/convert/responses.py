@@ -164,7 +164,8 @@ def add_reasons(
 
 def _fill_refusal(message: decision_pb2.Decision, decision: Decision) -> None:
     """Writes why a pod was not placed, including the near misses: the nodes that came closest to fitting."""
-    message.message = decision.message
+    message.message, message.reservation_id = decision.message, decision.reservation
+    message.preemption_cannot_help = decision.preemption_cannot_help
     add_reasons(message.reasons, decision.funnel)
     for miss in decision.near_misses:
         failures = message.near_misses.add(node=miss.node).failures

@@ -37,7 +37,7 @@ Serve = Callable[[Any, ServerCall], Any]
 
 _log = logging.getLogger(__name__)
 _MAX_REFLECTION_STREAMS = 64
-_LEASE_METHODS = {"Confirm", "Heartbeat", "Release", "Renew"}
+_LEASE_METHODS = {"Confirm", "Heartbeat", "Release", "Renew", "TakeOver"}
 """Something expires if these are refused, so they have slots of their own."""
 _SHORT_MESSAGE_BYTES = 16 << 10
 _LARGE_MESSAGE_BYTES = 1 << 20

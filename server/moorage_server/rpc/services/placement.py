@@ -20,6 +20,7 @@ from moorage_server.plugins.nominated_pods.index import NominationIndex
 from moorage_server.reservations import leases
 from moorage_server.reservations.recheck import may_help
 from moorage_server.reservations.reserve import allocate, reserve
+from moorage_server.reservations.take_over import take_over
 from moorage_server.rpc.convert import request_limits, requests, reservation_pages, responses
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
 from moorage_server.scheduler.assumed_objects import assuming
@@ -95,6 +96,21 @@ class PlacementService:
         response = pb.RenewResponse(revision=position.revision, history=responses.history(position))
         if deadline:
             response.expire_time.FromMicroseconds(deadline)
+        return response
+
+    @needs(AccessRole.RESERVE)
+    def take_over(self, request: pb.TakeOverRequest, call: ServerCall) -> pb.TakeOverResponse:
+        old_id, new_id = _require_reservation_id(request.reservation_id), leases.new_reservation_id()
+        ttl = requests.ttl(request.ttl) if request.HasField("ttl") else leases.DEFAULT_TTL
+        owner = requests.printable(request.owner, "owner")
+        (reservation, decisions), position = self._clusters.get(request.cluster).change_lease(
+            old_id, lambda transaction: take_over(transaction, old_id, new_id, owner, ttl), call.timer()
+        )
+        response = pb.TakeOverResponse(revision=position.revision, history=responses.history(position))
+        response.reservation_id = reservation.id
+        response.expire_time.FromMicroseconds(reservation.deadline)
+        for decision in decisions:
+            responses.fill_decision(response.decisions.add(), decision, as_json=True)
         return response
 
     @needs(AccessRole.READ)

@@ -79,6 +79,8 @@ class ResourcePool:
         """The node's name if the whole pool has one nodeName. Otherwise empty."""
         self.sections: dict[frozenset[NodeAvailability], PoolSection] = {}
         """The sections built so far, by the reaches that a node matches."""
+        self.hidden: set[str] = set()
+        """The devices that `DeviceIndex.hiding` keeps from being allocated."""
         self._taint_rules = taint_rules
         self._all_generations: list[ResourceSlice] = []
         """All slices if some node may still use an older generation, otherwise empty. See `_older_listing`."""
@@ -417,7 +419,7 @@ class PoolSection:
             shareable, capacity = (
                 (bool(device.shareable), rules.effective(device.capacity)) if consumable else (False, ())
             )
-            disabled = not partitionable and bool(device.consumes)
+            disabled = (not partitionable and bool(device.consumes)) or device.name in pool.hidden
             lacks_feature = not can_skip and bool(device.skip_node_operations)
             limits.append(
                 intern_limits(shareable, capacity, tuple(consumes), pool.taints(device), disabled, lacks_feature, rules)

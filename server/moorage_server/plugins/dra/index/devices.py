@@ -11,7 +11,8 @@ that look the same to the demand's selectors share one search.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from moorage_server.model.base import Value
@@ -223,6 +224,20 @@ class DeviceIndex(Index):
         for pool in {pool for pool, _ in held}:
             pool.claims.remove(claim_key)
             self._delete_pool_if_unused(pool)
+
+    @contextmanager
+    def hiding(self, devices: Iterable[tuple[str, str, str]]) -> Iterator[None]:
+        """Until the block ends, no search chooses these devices. Each is given by its driver, pool and name."""
+        found = [(self._pools[each[:2]], each[2]) for each in devices if each[:2] in self._pools]
+        try:
+            for pool, name in found:
+                pool.hidden.add(name)
+                self._invalidate(pool)
+            yield
+        finally:
+            for pool, _ in found:
+                pool.hidden.clear()
+                self._invalidate(pool)
 
     def demand(self, specs: tuple[ClaimSpec, ...]) -> DeviceDemand:
         """The demand for these claims. It is valid until a DeviceClass or a feature gate changes.
