@@ -125,7 +125,10 @@ class ClusterState:
     def put_stored(self, records: Mapping[str, StoredRecord | None]) -> None:
         """Write many records as `reader` gave them, and delete those that are None. No fork may be open."""
         assert not self._open_forks
-        self._count_outlines(self.undecoded.take_out(records), -1)
+        replaced = self.undecoded.take_out(records)
+        # Nobody has seen more of those than their outlines, so a Confirm or a new status changes no count.
+        unchanged = {old.key for old in replaced if old.counts_like(records[old.key])}
+        self._count_outlines([old for old in replaced if old.key not in unchanged], -1)
         outlined, decoded = [], self.records.decoded
         for key, record in records.items():
             if isinstance(record, OutlinedPod):
@@ -135,7 +138,7 @@ class ClusterState:
             else:
                 self._replace(key, record)
         self.undecoded.add(outlined)
-        self._count_outlines(outlined, 1)
+        self._count_outlines([new for new in outlined if new.key not in unchanged] if unchanged else outlined, 1)
 
     def stored_records(self) -> dict[str, StoredRecord]:
         """What `put_stored` needs to make an empty state equal to this one. It decodes nothing."""

@@ -46,6 +46,14 @@ class OutlinedPod(Struct, gc=False):
     """A hold's claims, without their copies."""
     position: int | None = None
 
+    def counts_like(self, other: object) -> bool:
+        """Whether `other` is an undecoded record too, and takes the same of the same node."""
+        return (
+            isinstance(other, OutlinedPod)
+            and other.outline is self.outline
+            and (other.node, other.reservation, other.claims) == (self.node, self.reservation, self.claims)
+        )
+
     def decode(self) -> Record:
         """Raises UnreadableRecord."""
         return codec.decode(self.key, self.data if self.position is None else _values_in(self.data)[self.position])

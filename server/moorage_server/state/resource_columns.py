@@ -6,6 +6,7 @@ Such a NumPy array is called a column, and a row is a node's index in it.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,7 @@ _CPU_AND_MEMORY_WEIGHT = 49.5
 
 Free pod slots give the remaining point, so that pods which request nothing still spread.
 """
+_MIN_ROWS_AT_ONCE = 24
 
 
 class ResourceColumns:
@@ -91,9 +93,33 @@ class ResourceColumns:
             self._emptiness = resized(self._emptiness, size)
             self._per_cpu, self._per_byte = resized(self._per_cpu, size), resized(self._per_byte, size)
             self._free.update({resource: resized(column, size) for resource, column in self._free.items()})
-        for row in self._stale:
-            self._refresh_row(row)
+        if len(self._stale) < _MIN_ROWS_AT_ONCE:
+            for row in self._stale:
+                self._refresh_row(row)
+        else:
+            self._refresh_rows(np.fromiter(self._stale, np.intp, len(self._stale)))
         self._stale.clear()
+
+    def _refresh_rows(self, rows: NDArray[np.intp]) -> None:
+        """Gives exactly what `_refresh_row` gives for each row, and is faster for many, as after others' commits."""
+        for column in self._free.values():
+            column[rows] = 0
+        rows = rows[self._table.alive[rows]]
+        states = cast("list[Any]", self._table.rows)
+        sums = [((state := states[row]).node.allocatable, state.requested) for row in rows.tolist()]
+        free = {}
+        for resource in {*self._free, "cpu", "memory", PODS}:
+            amounts = [left if (left := has.get(resource, 0) - used.get(resource, 0)) > 0 else 0 for has, used in sums]
+            free[resource] = np.array(amounts, np.int64)
+        for resource, column in self._free.items():
+            column[rows] = free[resource]
+            self._min_free[resource] = int(free[resource].min(initial=self._min_free[resource]))
+        cpu, memory, pods = (
+            np.array([has.get(resource) or 1 for has, _ in sums], np.float64) for resource in ("cpu", "memory", PODS)
+        )
+        self._per_cpu[rows] = per_cpu = _CPU_AND_MEMORY_WEIGHT / cpu
+        self._per_byte[rows] = per_byte = _CPU_AND_MEMORY_WEIGHT / memory
+        self._emptiness[rows] = per_cpu * free["cpu"] + per_byte * free["memory"] + free[PODS] / pods
 
     def _refresh_row(self, row: int) -> None:
         state = self._table.rows[row]

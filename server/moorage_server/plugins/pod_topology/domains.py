@@ -6,7 +6,7 @@ node is a row of the arrays. `counts.take(domains.ids)` therefore turns a value 
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,28 +86,30 @@ def included_domains(key: str, inclusion: NodeInclusion, table: NodeTable, masks
 class DomainCounts:
     """The number of pods of one set in each domain. The arrays are shared, so callers must not write to them."""
 
-    __slots__ = ("_rows_without_pods", "counts", "domains")
+    __slots__ = ("_rows_without_pods", "_views", "counts", "domains")
 
     def __init__(self, domains: Domains, counts: Counts) -> None:
         self.domains = domains
         self.counts = counts
         self._rows_without_pods: Mask | None = None
+        self._views = domains.ids.data, domains.counted.data, counts.data
+        """Single items are read and written several times faster through an array's memoryview."""
 
-    def change(self, row: int, delta: int) -> None:
-        domains = self.domains
-        # A row past the end means that the node table has grown, and then these counts are never read again.
-        if row >= len(domains.ids) or not domains.counted[row]:
-            return
-        domain = domains.ids.item(row)
-        before = self.counts.item(domain)
-        self.counts[domain] = after = before + delta
-        # The cached mask changes only when a domain gets its first pod or loses its last.
-        if self._rows_without_pods is None or (before and after):
-            return
-        if domains.one_node_each:
-            self._rows_without_pods[row] = not after
-        else:
-            self._rows_without_pods = None
+    def change(self, rows: Iterable[int], delta: int) -> None:
+        domains, (ids, counted, counts) = self.domains, self._views
+        for row in rows:
+            # A row past the end means that the node table has grown, and then these counts are never read again.
+            if row >= len(ids) or not counted[row]:
+                continue
+            before = counts[domain := ids[row]]
+            counts[domain] = after = before + delta
+            # The cached mask changes only when a domain gets its first pod or loses its last.
+            if self._rows_without_pods is None or (before and after):
+                continue
+            if domains.one_node_each:
+                self._rows_without_pods[row] = not after
+            else:
+                self._rows_without_pods = None
 
     def rows_without_pods(self) -> Mask:
         """The rows whose domain has none of the pods, and the rows that are in no domain."""
@@ -126,13 +128,16 @@ class PodCounts:
         self.by_domain: BoundedCache[Hashable, DomainCounts] = BoundedCache(_MAX_CACHED_DOMAIN_COUNTS)
         """The same counts summed by domain, for the recently used Domains, by their name."""
 
-    def change(self, row: int, delta: int) -> None:
-        if count := self.rows.get(row, 0) + delta:
-            self.rows[row] = count
-        else:
-            del self.rows[row]
+    def change(self, rows: Sequence[int], delta: int) -> None:
+        """Add `delta` on each of the rows, as often as the row is listed."""
+        counts = self.rows
+        for row in rows:
+            if count := counts.get(row, 0) + delta:
+                counts[row] = count
+            else:
+                del counts[row]
         for domain_counts in self.by_domain.values():
-            domain_counts.change(row, delta)
+            domain_counts.change(rows, delta)
 
     def as_arrays(self) -> tuple[NDArray[np.intp], Counts]:
         """The rows that have any of the pods, and how many each has."""

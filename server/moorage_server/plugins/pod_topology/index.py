@@ -173,16 +173,14 @@ class TopologyIndex(Index):
         else:
             self._pods.remove(pod.meta, rows)
         for pod_counts in self._counts_by_label.matching(pod.meta, self.namespace_labels) if self._counts else ():
-            for row in rows:
-                pod_counts.change(row, delta)
+            pod_counts.change(rows, delta)
         if pod.topology is None:
             return
         for rule in affinity_rules(pod.topology).for_later_pods:
             if (existing := self._rules.get(rule)) is None:
                 existing = self._rules[rule] = ExistingRule(rule)
                 self._rules_by_label.add(existing, rule.pod_selector)
-            for row in rows:
-                existing.pod_counts.change(row, delta)
+            existing.pod_counts.change(rows, delta)
             if not existing.pod_counts.rows:
                 del self._rules[rule]
                 self._rules_by_label.remove(existing)

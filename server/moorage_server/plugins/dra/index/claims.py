@@ -22,7 +22,7 @@ from moorage_server.state.conflict_keys import WriteSet
 from moorage_server.state.holds import HoldIndex
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import PodInfo
-from moorage_server.state.outlines import OutlinedPod
+from moorage_server.state.outlines import HOLD_PREFIX, OutlinedPod
 from moorage_server.state.records import HeldClaim, Hold
 
 EXTENDED_ENTRY = ""
@@ -105,7 +105,7 @@ class ClaimIndex(Index):
         for pod in pods:
             if pod.claims:
                 before, after = ((), pod.claims) if step > 0 else (pod.claims, ())
-                self._put_hold(keys.split_key(pod.key)[1], before, after)
+                self._put_hold(pod.key.removeprefix(HOLD_PREFIX), before, after)
 
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
         """Add the keys that make this change conflict with a concurrent commit on the same claim, pool or owner."""
@@ -164,7 +164,10 @@ class ClaimIndex(Index):
         allocation = observed.allocation if observed else None
         if allocation is None:
             # All holds that keep a claim's devices have the same allocation, so the first will do.
-            allocation = next((held.allocation for held in self.holders(key).values() if held.reserves_devices), None)
+            for held in self.held.get(key, _NO_HOLDERS).values():
+                if held.reserves_devices:
+                    allocation = held.allocation
+                    break
         current = self.allocations.get(key)
         if allocation == current:
             return
