@@ -190,7 +190,11 @@ def _dump_client(options: _ConnectionOptions) -> Iterator[Client]:
                 options.cluster_file, progress=progress, fence_unreadable=True
             )
         skipped = _use_compute_domains(client, options.cluster_file, loaded.skipped)
-        show_skipped(skipped, in_full=bool(click.get_current_context().params.get("as_json")))
+        parameters = click.get_current_context().params
+        if subject := parameters.get("subject"):
+            # `why` reads the workload that it is asked about from the dump itself.
+            skipped = [each for each in skipped if not subject.uses(each.object)]
+        show_skipped(skipped, in_full=bool(parameters.get("as_json")))
         show_unreadable(client.describe())
         # A failed `kubectl get > dump` leaves an empty file, which must not look like a cluster with no problems.
         if not loaded.written:

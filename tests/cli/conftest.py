@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from moorage_cli import main
+from tests.cli.helpers import NODES
 from tests.support.paths import ROOT
 from tests.support.workers import running_worker
 
@@ -45,3 +46,11 @@ def run(settings):
 @pytest.fixture
 def data(run):
     return lambda *words, **options: json.loads(run(*words, "-o", "json", **options).stdout)
+
+
+@pytest.fixture
+def two_nodes(run, monkeypatch):
+    """Runs commands against a cluster of two nodes, each with 8 CPUs."""
+    monkeypatch.setenv("MOORAGE_CLUSTER", uuid.uuid4().hex)
+    run("apply -f -", objects=NODES)
+    return run

@@ -63,7 +63,7 @@ def test_a_gang_stays_in_a_rack_and_a_minimum_count_is_success(run):
         in run("allocate -f examples/gang.yaml --topology-key example.com/rack").stdout
     )
     refused = run("allocate -f examples/gang.yaml --gang --node gpu-a1", code=1).stdout
-    assert all(text in refused for text in ("it needs 4 pods", "does not fit with its gang", "the next member"))
+    assert all(text in refused for text in ("The gang does not fit", "it needs 4", "the next member"))
     run("allocate -f examples/gang.yaml --min-count 2 --node gpu-a1")
 
 

@@ -18,6 +18,7 @@ from moorage_cli.commands.reserve import policy_option
 from moorage_cli.connection import with_client_or_dump
 from moorage_cli.options import COUNT, NAME, TEXT, output_option
 from moorage_cli.output.decisions import device_names, show_refusals, verdict_cell
+from moorage_cli.output.gangs import show_broken_gangs
 from moorage_cli.output.screen import BOLD, DIM, Cell, Screen, enum_words, namespaced_name, print_json
 from moorage_cli.output.text import pluralize
 
@@ -46,6 +47,7 @@ def drain(client: Client, nodes: tuple[str, ...], as_json: bool, **options: Any)
     else:
         screen = Screen()
         (_show_named_nodes if nodes else _show_drainable_nodes)(screen, plan)
+        show_broken_gangs(screen, plan.broken_gangs)
         if plan.no_budgets:
             screen.line()
             screen.line("No PodDisruptionBudget was found, so none was checked. A dump must list poddisruptionbudgets.")

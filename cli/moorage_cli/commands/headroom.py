@@ -15,7 +15,7 @@ from moorage import Client
 from moorage._manifests import ManifestText
 from moorage.v1 import headroom_pb2 as pb
 from moorage.v1.decision_pb2 import Reason, ReasonCode
-from moorage_cli.commands.reserve import nodes_option, policy_option
+from moorage_cli.commands.reserve import gang_options, nodes_option, policy_option
 from moorage_cli.connection import with_client_or_dump
 from moorage_cli.exits import Exit
 from moorage_cli.options import COUNT, files_option, output_option
@@ -33,14 +33,15 @@ _CAUSE_LABELS = {
 
 
 @click.command()
-@files_option("-f", "--filename", "manifests", help="One pod or workload, with its claims")
+@files_option("-f", "--filename", "manifests", help="One pod, workload or gang, with its claims")
 @nodes_option
 @policy_option
+@gang_options
 @click.option("--limit", type=COUNT, default=0, metavar="N", help="Stop counting at N.")
 @output_option
 @with_client_or_dump
 def headroom(client: Client, manifests: list[ManifestText], as_json: bool, **options: Any) -> None:
-    """Count how many more copies of a pod fit, and how many free GPUs such pods cannot use (stranded GPUs).
+    """Count how many more copies of a pod or gang fit, and how many free GPUs they cannot use (stranded GPUs).
 
     Without -f, count for the cluster's own pending pods and pods that use GPUs.
     """
@@ -66,7 +67,8 @@ def _show_pod(screen: Screen, answer: pb.HeadroomResponse) -> None:
     nodes = sorted((node for node in answer.nodes if node.count), key=lambda node: -node.count)
     count = (_format_count(pod), GOOD if pod.count else BAD)
     where = f", on {pluralize(len(nodes), 'node')}" if nodes else ""
-    screen.line("Room for ", count, " more of ", (namespaced_name(pod.pod), BOLD), f"{where}.")
+    size = f" ({pluralize(pod.gang_size, 'pod')} each)" if pod.gang else ""
+    screen.line("Room for ", count, " more of ", (pod.gang or namespaced_name(pod.pod), BOLD), f"{size}{where}.")
     screen.line(f"What stops the next: {pod.message}")
     if nodes:
         screen.line()

@@ -98,12 +98,14 @@ def reservations(
 def hold_row(hold: Hold, reservation: Reservation) -> list[Cell]:
     """A row under HOLD_HEADINGS.
 
-    The note says that the hold is displaced (the cluster has changed so that it cannot be honoured), or that it waits
-    for its victims to be evicted. Otherwise it gives the topology domain of a gang, such as its rack.
+    The note says that the hold is displaced (the cluster has changed so that it cannot be honoured), is a placeholder,
+    or waits for its victims to be evicted. Otherwise it gives the topology domain of a gang, such as its rack.
     """
     note: Cell = f"{reservation.topology_key}={reservation.domain}" if reservation.domain else ""
     if hold.displaced:
         note = (f"displaced: {hold.displaced}", BAD)
+    elif hold.placeholder:
+        note = "the pod does not exist yet"
     elif hold.victims:
         note = f"waits for {short_list([namespaced_name(victim) for victim in hold.victims], 3)}"
     return [

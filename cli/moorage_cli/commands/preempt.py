@@ -17,6 +17,7 @@ from moorage_cli.commands.reserve import demand_options
 from moorage_cli.connection import with_client_or_dump
 from moorage_cli.options import output_option
 from moorage_cli.output.decisions import show_answer, verdict_cell
+from moorage_cli.output.gangs import show_broken_gangs
 from moorage_cli.output.screen import BAD, DIM, GOOD, Cell, Screen, namespaced_name, print_json
 from moorage_cli.output.text import pluralize, short_list
 
@@ -50,13 +51,15 @@ def _show(screen: Screen, plan: PreemptResponse) -> None:
                 namespaced_name(victim.pod),
                 victim.node,
                 str(victim.priority),
+                victim.gang,
                 short_list(victim.freed_claims),
                 (short_list(victim.broken_budgets), BAD),
                 victim.reservation_id,
             ]
             for victim in plan.victims
         ]
-        screen.table(["VICTIM", "NODE", "PRIORITY", "FREES CLAIMS", "BREAKS BUDGETS", "HELD BY"], rows)
+        screen.table(["VICTIM", "NODE", "PRIORITY", "GANG", "FREES CLAIMS", "BREAKS BUDGETS", "HELD BY"], rows)
+        show_broken_gangs(screen, plan.broken_gangs)
     if plan.verdict == VERDICT_POSSIBLE and plan.message:
         screen.line()
         screen.line(f"Note: {plan.message}.")

@@ -25,6 +25,7 @@ from moorage_cli.options import (
     POD,
     POSITION,
     TEXT,
+    Decorator,
     ParsedType,
     combine_options,
     files_option,
@@ -79,19 +80,33 @@ nodes_option = click.option(
     metavar="NAME",
     help="Consider only these nodes. Repeatable, or with commas.",
 )
+markings_option = click.option(
+    "--ignore-gang-markings", is_flag=True, help="Disregard the labels and annotations that make gangs of pods."
+)
+
+
+def _label_option(name: str, help: str) -> Decorator:
+    return click.option(name, type=TEXT, default="", metavar="LABEL", help=help)
+
+
+gang_options = combine_options(
+    markings_option,
+    click.option("--gang", is_flag=True, help="Place all the pods or none. The next seven options imply it."),
+    click.option("--min-count", type=COUNT, default=0, metavar="N", help="Place all that fit, if at least N do."),
+    _label_option("--topology-key", "Keep the gang on nodes with one value of this label."),
+    _label_option("--required-level", "Keep the gang in one domain of this level of a topology."),
+    _label_option("--preferred-level", "Use as few domains of this level as possible."),
+    click.option(
+        "--topology", "topology_name", type=TEXT, default="", metavar="NAME", help="The Topology that has those levels."
+    ),
+    click.option("--slice-size", type=COUNT, default=0, metavar="N", help="Divide the pods into slices of N."),
+    _label_option("--slice-level", "Keep each slice in one domain of this level."),
+)
 demand_options = combine_options(
     files_option("-f", "--filename", "manifests", help="Pods or workloads, with their claims", required=True),
     nodes_option,
     policy_option,
-    click.option("--gang", is_flag=True, help="Place all the pods or none. The next three options imply it."),
-    click.option(
-        "--topology-key",
-        type=TEXT,
-        default="",
-        metavar="LABEL",
-        help="Keep the gang on nodes with one value of this label.",
-    ),
-    click.option("--min-count", type=COUNT, default=0, metavar="N", help="Place all that fit, if at least N do."),
+    gang_options,
     click.option("--join", type=TEXT, default="", metavar="ID", help="Place in the domain of this reservation's gang."),
     click.option(
         "--device",

@@ -16,15 +16,12 @@ from moorage._planning_calls import node_template
 from moorage.v1.decision_pb2 import OUTCOME_ERROR, OUTCOME_UNDECIDED
 from moorage.v1.scale_up_pb2 import LabelRequirement, NodeTemplate, ScaleUpResponse, TemplateRefusal
 from moorage_cli.answer_exit_codes import exit_code_for_decisions
+from moorage_cli.commands.reserve import gang_options
 from moorage_cli.connection import with_client_or_dump
 from moorage_cli.manifest_files import parse_file
-from moorage_cli.options import COUNT, DURATION, TEXT, ParsedType, files_option, output_option
-from moorage_cli.output.decisions import (
-    show_decision_table,
-    show_gang,
-    show_refusals,
-    show_skipped,
-)
+from moorage_cli.options import DURATION, ParsedType, files_option, output_option
+from moorage_cli.output.decisions import show_decision_table, show_refusals, show_skipped
+from moorage_cli.output.gangs import show_gangs, without_refused_gangs
 from moorage_cli.output.refusals import show_failures
 from moorage_cli.output.screen import BAD, BOLD, DIM, GOOD, Screen, namespaced_name, print_json
 from moorage_cli.output.text import pluralize, short_list
@@ -51,15 +48,7 @@ def _parse_copy(text: str) -> NodeTemplate | None:
     multiple=True,
     help="Use an existing node as a template. Repeatable.",
 )
-@click.option("--gang", is_flag=True, help="Place all the pods or none. The next two options imply it.")
-@click.option(
-    "--topology-key",
-    type=TEXT,
-    default="",
-    metavar="LABEL",
-    help="Keep the gang on nodes with one value of this label.",
-)
-@click.option("--min-count", type=COUNT, default=0, metavar="N", help="Place all that can be, if at least N can.")
+@gang_options
 @click.option("--startup-limit", type=DURATION, help="How long a new node may count as still starting. Default: 15m.")
 @output_option
 @with_client_or_dump
@@ -113,19 +102,19 @@ def _show(screen: Screen, plan: ScaleUpResponse) -> None:
         for node in plan.nodes
     ]
     screen.table(["NEW NODE", "TEMPLATE", "PRICE", "PODS", "REQUIREMENTS"], rows)
-    if plan.decisions:
+    if decisions := without_refused_gangs(plan.decisions, plan.gangs):
         screen.line()
-    show_decision_table(screen, plan.decisions)
-    for gang in plan.gangs:
+        show_decision_table(screen, decisions)
+    if plan.gangs:
         screen.line()
-        show_gang(screen, gang, plan.decisions)
+        show_gangs(screen, plan.gangs, plan.decisions)
     for refusal in plan.refusals[:_MAX_EXPLAINED]:
         _show_refusal(screen, refusal)
     if len(plan.refusals) > _MAX_EXPLAINED:
         screen.line()
         screen.line((f"And {pluralize(len(plan.refusals) - _MAX_EXPLAINED, 'more refusal')}: see -o json.", DIM))
     show_refusals(
-        screen, [decision for decision in plan.decisions if decision.outcome in (OUTCOME_ERROR, OUTCOME_UNDECIDED)]
+        screen, [decision for decision in decisions if decision.outcome in (OUTCOME_ERROR, OUTCOME_UNDECIDED)]
     )
     show_skipped(plan.skipped)
 

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,15 +17,14 @@ from moorage.v1.common_pb2 import Skipped
 from moorage.v1.decision_pb2 import (
     OUTCOME_ALREADY_PLACED,
     OUTCOME_PLACED,
-    OUTCOME_UNDECIDED,
     OUTCOME_UNSCHEDULABLE,
     ClaimAllocation,
     Decision,
-    GangOutcome,
     Outcome,
 )
 from moorage.v1.placement_pb2 import AllocateResponse, ReserveResponse
 from moorage.v1.verdict_pb2 import VERDICT_BLOCKED, VERDICT_POSSIBLE, Verdict
+from moorage_cli.output.gangs import show_gangs, without_refused_gangs
 from moorage_cli.output.refusals import show_refusal
 from moorage_cli.output.screen import BAD, BOLD, DIM, GOOD, WARNING, Cell, Screen, enum_words, namespaced_name
 from moorage_cli.output.text import pluralize, short_list
@@ -33,26 +33,29 @@ Answer = AllocateResponse | ReserveResponse
 
 _PLACED_OUTCOMES = (OUTCOME_PLACED, OUTCOME_ALREADY_PLACED)
 _MAX_EXPLAINED = 5
+_MAX_MEMBERS_SHOWN = 16
 _MAX_SKIPPED_SHOWN = 20
 """The most lines about skipped objects, and the most names on each."""
 
 
 def show_answer(screen: Screen, answer: Answer) -> None:
-    """Prints a table of all the pods, then the details of placements, gangs and refusals."""
-    show_decision_table(screen, answer.decisions)
-    for decision in answer.decisions:
+    """Prints a table of the pods, then the details of placements, gangs and refusals."""
+    decisions = without_refused_gangs(answer.decisions, answer.gangs)
+    show_decision_table(screen, decisions)
+    for decision in _first_members(decisions):
         if decision.candidates or decision.volumes or decision.HasField("groups"):
             screen.line()
             screen.line((namespaced_name(decision.pod), BOLD), f" on {decision.node}")
             show_placement(screen, decision)
-    for gang in answer.gangs:
+    if decisions and answer.gangs:
         screen.line()
-        show_gang(screen, gang, answer.decisions)
-    show_refusals(screen, [decision for decision in answer.decisions if decision.outcome not in _PLACED_OUTCOMES])
+    show_gangs(screen, answer.gangs, answer.decisions)
+    show_refusals(screen, [decision for decision in decisions if decision.outcome not in _PLACED_OUTCOMES])
     show_skipped(answer.skipped)
 
 
-def show_decision_table(screen: Screen, decisions: Iterable[Decision]) -> None:
+def show_decision_table(screen: Screen, decisions: Sequence[Decision], outcome_heading: str = "OUTCOME") -> None:
+    """A row for each pod. A large gang has rows only for its first members."""
     rows = [
         [
             namespaced_name(decision.pod),
@@ -60,9 +63,20 @@ def show_decision_table(screen: Screen, decisions: Iterable[Decision]) -> None:
             decision.node,
             device_names(decision.claims, decision.node),
         ]
-        for decision in decisions
+        for decision in _first_members(decisions)
     ]
-    screen.table(["POD", "OUTCOME", "NODE", "DEVICES"], rows)
+    screen.table(["POD", outcome_heading, "NODE", "DEVICES"], rows)
+    if more := len(decisions) - len(rows):
+        screen.line((f"And {pluralize(more, 'more gang member')}: see -o json.", DIM))
+
+
+def _first_members(decisions: Iterable[Decision]) -> Iterator[Decision]:
+    """The decisions, without those of each gang beyond its first few."""
+    seen: Counter[str] = Counter()
+    for decision in decisions:
+        seen[decision.gang] += 1
+        if not decision.gang or seen[decision.gang] <= _MAX_MEMBERS_SHOWN:
+            yield decision
 
 
 def verdict_cell(verdict: Verdict.ValueType, *, possible: str = "", blocked: str = "") -> Cell:
@@ -129,20 +143,6 @@ def show_placement(screen: Screen, decision: Decision) -> None:
         for candidate in decision.candidates
     ]
     screen.table(["CANDIDATE", "SCORE", "PARTS"], scores, indent=2)
-
-
-def show_gang(screen: Screen, gang: GangOutcome, decisions: Sequence[Decision]) -> None:
-    """Says whether a gang (pods that are placed all together or not at all) fits, and in which topology domain."""
-    name = f"The gang {gang.pod_group}" if gang.pod_group else "The gang"
-    where = f" in {gang.domain}" if gang.domain else ""
-    if gang.placed:
-        screen.line(f"{name} ", ("fits", GOOD), f": {pluralize(gang.fitted, 'pod')}{where}.")
-    elif any(decision.outcome == OUTCOME_UNDECIDED for decision in decisions):
-        found = f"it needs {pluralize(gang.needed, 'pod')}, and places were found for {gang.fitted:,}{where}"
-        screen.line(f"{name} ", ("was not placed", WARNING), f": {found}.")
-    else:
-        needs = f"it needs {pluralize(gang.needed, 'pod')}, and the most that fit is {gang.fitted:,}{where}"
-        screen.line(f"{name} ", ("does not fit", BAD), f": {needs}.")
 
 
 def show_skipped(skipped: Sequence[Skipped], *, in_full: bool = False) -> None:

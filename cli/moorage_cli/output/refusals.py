@@ -43,8 +43,7 @@ def show_refusal(screen: Screen, decision: Decision) -> None:
         screen.line(pod, " ", (verdict, WARNING), ":")
         screen.line(decision.message, indent=2)
         return
-    steps = [reason for reason in decision.reasons if reason.nodes]
-    total = sum(reason.nodes for reason in steps)
+    total = sum(reason.nodes for reason in decision.reasons)
     # For a gang (pods that are placed all or none), the funnel is about the first member that found no node. This pod
     # alone might well fit.
     in_gang = any(reason.code == REASON_CODE_GANG for reason in decision.reasons)
@@ -61,12 +60,17 @@ def show_refusal(screen: Screen, decision: Decision) -> None:
     pod_messages = [reason.message for reason in decision.reasons if not reason.nodes]
     for message in pod_messages if decision.reasons else [decision.message]:
         screen.line(message, indent=2)
-    if steps:
+    show_node_reasons(screen, decision, "What stops the next member" if in_gang else "")
+
+
+def show_node_reasons(screen: Screen, decision: Decision, heading: str) -> None:
+    """Prints a refusal's funnel, under the heading if there is one, and its nearest misses."""
+    if steps := [reason for reason in decision.reasons if reason.nodes]:
         screen.line()
-        if in_gang:
-            screen.line(("What stops the next member", BOLD))
+        if heading:
+            screen.line((heading, BOLD))
             screen.line()
-        _show_node_funnel(screen, steps, total)
+        _show_node_funnel(screen, steps, sum(reason.nodes for reason in steps))
     if decision.near_misses:
         screen.line()
         screen.line(("Nearest misses", BOLD))

@@ -1,8 +1,8 @@
 """Finds out why each pending pod does not fit, for the report page.
 
 It asks the server with Allocate, a dry run of scheduling. Pods that scheduling cannot tell apart, such as the
-replicas of a Deployment, form a group that needs only one call. A gang's pods (those of one PodGroup, which are
-placed all or none) are one group, and are sent together.
+replicas of a Deployment, form a group that needs only one call. If the pod that is sent belongs to a gang (pods that
+are placed all or none), the server decides its other pending members too, and they are shown together.
 """
 
 # ruff: noqa: RUF012  # msgspec copies an empty default.
@@ -11,13 +11,14 @@ from __future__ import annotations
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, Literal
 
 from moorage import Client, DeadlineExceeded, InvalidArgument, ResourceExhausted
 from moorage.v1 import decision_pb2 as pb
-from moorage.v1.snapshot_pb2 import POD_STATUS_HELD, POD_STATUS_PENDING, SnapshotResponse
+from moorage.v1.snapshot_pb2 import POD_STATUS_PENDING, SnapshotResponse
 from moorage_cli.gpus import PageStruct, natural_sort_key
+from moorage_cli.output.screen import namespaced_name
 from moorage_cli.output.text import reason_for_node_count
 
 Json = dict[str, Any]
@@ -60,49 +61,42 @@ class PendingGroup(PageStruct):
 def explain_pending_pods(client: Client, snapshot: SnapshotResponse, limit: int) -> list[PendingGroup]:
     """Asks about the largest groups first. After `limit` calls or the time limit, the rest form one "unasked" group."""
 
-    def largest_first(group: tuple[list[str], list[Json]]) -> tuple[int, list[str | int]]:
-        names, _ = group
-        return -len(names), natural_sort_key(names[0])
+    def largest_first(pods: dict[str, Json]) -> tuple[int, list[str | int]]:
+        return -len(pods), natural_sort_key(next(iter(pods)))
 
-    explained: list[PendingGroup] = []
-    unexplained: list[str] = []
     groups = sorted(_equivalent_pods(client, snapshot), key=largest_first)
-    deadline = time.monotonic() + TIME_LIMIT_SECONDS
-    for names, pods in groups:
-        if len(explained) < limit and time.monotonic() < deadline:
-            explained.append(_explain_group(client, names, pods))
-        else:
-            unexplained += names
+    unexplained = {name: group for group in groups for name in group}
+    explained: list[PendingGroup] = []
+    deadline, calls = time.monotonic() + TIME_LIMIT_SECONDS, 0
+    while unexplained and calls < limit and time.monotonic() < deadline:
+        calls += 1
+        name, group = next(iter(unexplained.items()))
+        for answered in _explain(client, group[name], [each for each in group if each in unexplained], unexplained):
+            explained.append(answered)
+            for each in answered.pods:
+                del unexplained[each]
     # The groups that do not fit are shown first.
     explained.sort(key=lambda group: group.verdict == "fits")
-    return [*explained, PendingGroup(unexplained, "unasked")] if unexplained else explained
+    return [*explained, PendingGroup(list(unexplained), "unasked")] if unexplained else explained
 
 
-def _equivalent_pods(client: Client, snapshot: SnapshotResponse) -> Iterator[tuple[list[str], list[Json]]]:
-    """For each group: the names of its pending pods, and the manifests to send (one, or a gang's unbound members)."""
+def _equivalent_pods(client: Client, snapshot: SnapshotResponse) -> Iterator[dict[str, Json]]:
+    """Each group of pending pods, as their manifests by namespace/name."""
     pending = {(pod.namespace, pod.name) for pod in snapshot.pods if pod.status == POD_STATUS_PENDING}
-    # A held pod has a Moorage reservation, but is not bound yet.
-    unbound = pending | {(pod.namespace, pod.name) for pod in snapshot.pods if pod.status == POD_STATUS_HELD}
     allocated = {(claim.namespace, claim.name) for claim in snapshot.claims if claim.allocation_json}
     for namespace in sorted({namespace for namespace, _ in pending}):
         by_key: dict[str, list[Json]] = defaultdict(list)
         for stored in client.list_objects("Pod", namespace=namespace):
             pod = json.loads(stored.text)
-            if (namespace, _name(pod)) in unbound:
+            if (namespace, _name(pod)) in pending:
                 by_key[json.dumps(_equivalence_key(pod, namespace, allocated), sort_keys=True)].append(pod)
         for pods in by_key.values():
             pods.sort(key=lambda pod: natural_sort_key(_name(pod)))
-            if waiting := [pod for pod in pods if (namespace, _name(pod)) in pending]:
-                yield (
-                    [f"{namespace}/{_name(pod)}" for pod in waiting],
-                    pods if _scheduling_group(pods[0]) else waiting[:1],
-                )
+            yield {f"{namespace}/{_name(pod)}": pod for pod in pods}
 
 
 def _equivalence_key(pod: Json, namespace: str, allocated_claims: set[tuple[str, str]]) -> object:
     """The parts of a pod that can affect where it fits. Pods with equal keys get the same answer."""
-    if gang := _scheduling_group(pod):
-        return gang
     spec, status = _without(pod["spec"], {"hostname"}), pod.get("status") or {}
     for field in ("containers", "initContainers"):
         spec[field] = [_without(container, _IRRELEVANT_CONTAINER_FIELDS) for container in spec.get(field) or ()]
@@ -127,16 +121,32 @@ def _mount_features(spec: Json) -> object:
     return [any(mount.get("bindMountOptions") for mount in mounts), key_types]
 
 
-def _explain_group(client: Client, names: list[str], pods: list[Json]) -> PendingGroup:
-    gang = bool(_scheduling_group(pods[0]))
+def _explain(client: Client, pod: Json, alike: list[str], unexplained: Container[str]) -> list[PendingGroup]:
+    """The answer for the pod and those like it or, if it has a gang, for the unexplained members of that."""
     try:
-        decisions = client.allocate(pods).decisions
+        answer = client.allocate(pod, add_pending_members=True)
     except (InvalidArgument, ResourceExhausted) as error:
-        return PendingGroup(names, "error", gang=gang, message=str(error))
+        return [PendingGroup(alike, "error", message=str(error))]
     except DeadlineExceeded as error:
-        return PendingGroup(names, "undecided", gang=gang, message=str(error))
-    not_placed = [decision for decision in decisions if _VERDICTS.get(decision.outcome) != "fits"]
-    decision = not_placed[0] if not_placed else decisions[0]
+        return [PendingGroup(alike, "undecided", message=str(error))]
+    if not answer.decisions[0].gang:
+        return [_group_for(alike, answer.decisions[0])]
+    # A gang may reach its minimum without some members, which then get another verdict.
+    by_verdict: dict[tuple[str, int], dict[str, pb.Decision]] = defaultdict(dict)
+    for decision in answer.decisions:
+        if (name := namespaced_name(decision.pod)) in unexplained:
+            by_verdict[decision.gang, decision.outcome][name] = decision
+    gangs, groups = {gang.name: gang for gang in answer.gangs}, []
+    for (gang_name, _), members in by_verdict.items():
+        names = sorted(members, key=natural_sort_key)
+        groups.append(group := _group_for(names, members[names[0]]))
+        closest = gangs[gang_name].closest if gang_name in gangs else ()
+        domains = [(fit.domain, [f"{fit.fitted:,} fit; {fit.lacking}"]) for fit in closest if fit.domain]
+        group.misses = domains + group.misses
+    return groups
+
+
+def _group_for(names: list[str], decision: pb.Decision) -> PendingGroup:
     steps = [
         (reason.nodes, reason_for_node_count(reason.nodes, reason.message))
         for reason in decision.reasons
@@ -146,15 +156,11 @@ def _explain_group(client: Client, names: list[str], pods: list[Json]) -> Pendin
     misses = [(miss.node, [failure.message for failure in miss.failures]) for miss in decision.near_misses]
     message = pod_message if decision.reasons else decision.message
     verdict = _VERDICTS.get(decision.outcome, "error")
-    return PendingGroup(names, verdict, gang=gang, message=message, node=decision.node, steps=steps, misses=misses)
+    return PendingGroup(names, verdict, bool(decision.gang), message, decision.node, steps, misses)
 
 
 def _name(pod: Json) -> str:
     return str(pod["metadata"]["name"])
-
-
-def _scheduling_group(pod: Json) -> object:
-    return pod["spec"].get("schedulingGroup")
 
 
 def _without(fields: Json, names: set[str]) -> Json:

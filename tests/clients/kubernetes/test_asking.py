@@ -51,6 +51,14 @@ def test_why_live_explains_a_pending_gpu_pod_with_the_mirror_s_rights(plane, bus
     assert "fits now" in run("why", "--context", "test", f"{busy.name}/modest").stdout
 
 
+def test_why_live_judges_a_suspended_job_from_its_manifest(plane, busy):
+    template = {"spec": {**busy.pod("any", claims=["both"])["spec"], "restartPolicy": "Never"}}
+    plane.create(manifest("batch/v1", "Job", "queued", busy.name, spec={"suspend": True, "template": template}))
+    source = ("-n", busy.name, "--kubeconfig", plane.kubeconfig)
+    assert f"held by {busy.name}/holder" in run("why", "job/queued", *source, code=1).stdout
+    assert "there is no JobSet" in run("why", "jobset/queued", *source, code=2).stderr
+
+
 def test_dumps_in_every_form_give_the_answers_of_the_live_cluster(plane, busy, tmp_path):
     live = answers(busy, "--kubeconfig", plane.kubeconfig)
     assert [each["outcome"] for each in live] == ["OUTCOME_UNSCHEDULABLE", "OUTCOME_PLACED"]

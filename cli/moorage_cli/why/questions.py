@@ -1,0 +1,175 @@
+"""Asks the server about the pods and workloads that a cluster already has, for `moorage why`.
+
+A pending pod is sent to Allocate, a dry run of scheduling. The server adds the other pending members of its gang (pods
+that are placed together or not at all). A pod that is bound, finished or reserved is reported as such instead.
+
+A reservation has one hold for each of its pods: the node and devices kept for it. A displaced hold can no longer be
+honoured, so its pod is evaluated like any pending one. `options` are keyword arguments of `Client.allocate`.
+"""
+
+from __future__ import annotations
+
+import difflib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from moorage import Client, InvalidArgument, MoorageError, NotFound
+from moorage.v1.common_pb2 import ObjectRef
+from moorage.v1.decision_pb2 import OUTCOME_ALREADY_PLACED, OUTCOME_PLACED, Decision
+from moorage.v1.hold_pb2 import HoldPhase
+from moorage.v1.placement_pb2 import AllocateResponse
+from moorage.v1.snapshot_pb2 import POD_STATUS_PENDING
+from moorage_cli.gpus import natural_sort_key
+from moorage_cli.output.screen import WARNING, Screen, enum_words, format_expiry, namespaced_name
+from moorage_cli.output.text import pluralize
+from moorage_cli.why.subjects import POD, POD_GROUP, Subject
+from moorage_cli.why.workload_manifests import WorkloadManifests
+
+Json = dict[str, Any]
+
+_MAX_QUESTIONS = 200
+
+
+def check_node_exists(client: Client, node: str | None) -> None:
+    if node and not client.snapshot(nodes=node, sections="nodes").nodes:
+        known = [other.name for other in client.snapshot(sections="nodes").nodes]
+        raise NotFound(f"there is no node {node!r}{_suggestion(node, known)}")
+
+
+def evaluate_subject(client: Client, subject: Subject, manifests: WorkloadManifests, options: Json) -> AllocateResponse:
+    """The decision for a pod, without those of the rest of its gang, or the decisions for a workload's pods."""
+    if subject.kind in (None, POD):
+        for found in client.list_objects("Pod", namespace=subject.namespace, name=subject.name):
+            answer = _evaluate_pod(client, json.loads(found.text), options)
+            del answer.decisions[1:]
+            return answer
+    if subject.kind is not POD and (found_answer := _evaluate_workload(client, subject, manifests, options)):
+        return found_answer
+    key, kind = f"{subject.namespace}/{subject.name}", subject.kind
+    if kind is None or kind is POD:
+        raise _no_such_pod(client, key)
+    if kind is POD_GROUP:
+        raise NotFound(f"no pod belongs to a gang {key!r}; `moorage why` alone lists the pending ones")
+    if manifests.has_all_kinds:
+        raise NotFound(f"there is no {kind.kind} {key!r}, nor any pod of one; check its name and namespace")
+    command = f"kubectl get {kind.plural}{kind.group and '.'}{kind.group} {subject.name} -n {subject.namespace} -o yaml"
+    raise NotFound(
+        f"{kind.kind} {key!r} has no pods; check its name and namespace, or use: {command} | moorage why -f -"
+    )
+
+
+def _no_such_pod(client: Client, key: str) -> MoorageError:
+    """An error that suggests similar names."""
+    known = [f"{other.namespace}/{other.name}" for other in client.snapshot(sections="pods").pods]
+    if key in known:
+        return InvalidArgument(f"{key} is held by a reservation, and not stored as a pod; give it with -f")
+    # The user may mean a pod or a workload of that name in another namespace.
+    related = [other for other in known if other.partition("/")[2].startswith(key.partition("/")[2])]
+    hint = _suggestion(key, related, 0) or _suggestion(key, known)
+    return NotFound(f"there is no pod {key!r}{hint or '; `moorage why` alone lists the pending ones'}")
+
+
+def _suggestion(name: str, known: Iterable[str], min_similarity: float = 0.7) -> str:
+    close = difflib.get_close_matches(name, list(known), n=3, cutoff=min_similarity)
+    return f"; did you mean {' or '.join(close)}?" if close else ""
+
+
+def evaluate_pending_pods(client: Client, namespace: str, options: Json) -> AllocateResponse:
+    """Evaluates each pending pod or gang on its own, as if the others were not there, and merges the answers."""
+    snapshot = client.snapshot(namespace=namespace, sections="pods")
+    pending = [f"{pod.namespace}/{pod.name}" for pod in snapshot.pods if pod.status == POD_STATUS_PENDING]
+    unanswered = dict.fromkeys(pending)
+    merged = AllocateResponse(revision=snapshot.revision, history=snapshot.history)
+    for _ in range(_MAX_QUESTIONS):
+        if not unanswered:
+            break
+        key = next(iter(unanswered))
+        pod_namespace, _, name = key.partition("/")
+        for found in client.list_objects("Pod", namespace=pod_namespace, name=name):
+            answer = _evaluate_pod(client, json.loads(found.text), options)
+            decisions = [each for each in answer.decisions if namespaced_name(each.pod) in unanswered]
+            merged.MergeFrom(AllocateResponse(decisions=decisions, gangs=answer.gangs, skipped=answer.skipped))
+            for decision in decisions:
+                del unanswered[namespaced_name(decision.pod)]
+        unanswered.pop(key, None)
+    if unanswered:
+        shown = len(merged.decisions)
+        note = f"{len(pending):,} pods are pending. These are the first {shown:,}; narrow it down with -n."
+        Screen(stderr=True).line((note, WARNING))
+    return merged
+
+
+def _evaluate_pod(client: Client, pod: Json, options: Json) -> AllocateResponse:
+    """The pod's decision, followed by those of the other pending members of its gang."""
+    if existing := _existing_placement(client, pod):
+        return AllocateResponse(decisions=[existing])
+    if options["nodes"] is None:
+        return client.allocate(pod, add_pending_members=True, **options)
+    # The rest of a gang is not meant to share the one node, so the pod is first tried there without its markings.
+    alone = client.allocate(pod, **options)
+    if alone.decisions[0].gang:
+        return client.allocate(pod, add_pending_members=True, **options)
+    if alone.decisions[0].outcome != OUTCOME_PLACED:
+        return alone
+    anywhere: Json = {**options, "nodes": None}
+    together = client.allocate(pod, add_pending_members=True, **anywhere)
+    if together.decisions[0].outcome != OUTCOME_PLACED:
+        return together
+    alone.gangs.extend(together.gangs)
+    return alone
+
+
+def _evaluate_workload(
+    client: Client, workload: Subject, manifests: WorkloadManifests, options: Json
+) -> AllocateResponse | None:
+    """Evaluates a workload's pending pods together. If it has not created its pods, its manifest stands for them."""
+    stored = (json.loads(found.text) for found in client.list_objects("Pod", namespace=workload.namespace))
+    pods = sorted(filter(workload.owns, stored), key=lambda pod: natural_sort_key(pod["metadata"]["name"]))
+    # Pods that failed or are being deleted say nothing about whether the workload can run.
+    current = [pod for pod in pods if _phase(pod) != "Failed" and "deletionTimestamp" not in pod["metadata"]]
+    if not current and (found := manifests.of(workload)):
+        return client.allocate(found, **options)
+    if not pods:
+        return None
+    snapshot = client.snapshot(namespace=workload.namespace, sections="pods")
+    # This saves asking for the reservations of each pending pod.
+    unreserved = {pod.name for pod in snapshot.pods if pod.status == POD_STATUS_PENDING}
+    placements = [
+        (pod, None if pod["metadata"]["name"] in unreserved else _existing_placement(client, pod))
+        for pod in current or pods
+    ]
+    if pending := [pod for pod, existing in placements if existing is None]:
+        return client.allocate(pending, add_pending_members=True, **options)
+    return AllocateResponse(decisions=[existing for _, existing in placements if existing])
+
+
+def _phase(pod: Json) -> object:
+    return (pod.get("status") or {}).get("phase")
+
+
+def _existing_placement(client: Client, pod: Json) -> Decision | None:
+    """A decision for a pod that needs no scheduling, because it is finished, bound or reserved. Otherwise None."""
+    ref = ObjectRef(kind="Pod", namespace=pod["metadata"]["namespace"], name=pod["metadata"]["name"])
+    node, phase = pod["spec"].get("nodeName"), _phase(pod)
+    if phase in ("Succeeded", "Failed"):
+        return _already_placed(ref, node, f"it has finished, as {phase}")
+    if node:
+        starting = ". If it has not started, the cause is on the node" if phase == "Pending" else ""
+        return _already_placed(ref, node, f"it is bound to {node}{starting}")
+    for reservation in client.list_reservations(pod=ref):
+        for hold in reservation.holds:
+            if namespaced_name(hold.pod) == namespaced_name(ref) and not hold.displaced:
+                owner = f" of {reservation.owner}" if reservation.owner else ""
+                until = (
+                    f" until {format_expiry(reservation.expire_time)}" if reservation.HasField("expire_time") else ""
+                )
+                state = enum_words(HoldPhase.DESCRIPTOR, hold.phase) + until
+                victims = f", and waits for {pluralize(len(hold.victims), 'pod')} to go" if hold.victims else ""
+                held = f"it is held on {hold.node} by reservation {reservation.id}{owner}"
+                return _already_placed(ref, hold.node, f"{held}, {state}{victims}")
+    return None
+
+
+def _already_placed(ref: ObjectRef, node: str | None, message: str) -> Decision:
+    return Decision(pod=ref, outcome=OUTCOME_ALREADY_PLACED, node=node or "", message=message)
