@@ -191,7 +191,7 @@ class StoreFull(StoreError):
 
 
 class TooLarge(StoreError):
-    """The commit is over the stated maximum. Nothing was written."""
+    """A commit, or a part of the log, is over the stated maximum. Nothing was written."""
 
 
 class HistoryLost(StoreError):
@@ -228,8 +228,12 @@ class Store(ABC):
         """Read those of these records that exist, consistently."""
 
     @abstractmethod
-    def changes(self, cluster: str, after: Position) -> Changes:
-        """Read the commits after a position. Raises HistoryLost if the log does not have that position."""
+    def changes(self, cluster: str, after: Position, max_bytes: int | None = None) -> Changes:
+        """Read the commits after a position. Raises HistoryLost if the log does not have that position.
+
+        Raises TooLarge, without fetching them, if their writes and write sets take more than `max_bytes`. With that
+        limit, it may also refuse over 1,000 commits or 4 MiB.
+        """
 
     @abstractmethod
     def commit(self, cluster: str, commit: Commit) -> Committed | Conflict:

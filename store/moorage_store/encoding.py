@@ -101,5 +101,9 @@ def history_lost(cluster: str, position: Position) -> HistoryLost:
     )
 
 
+def log_too_long(cluster: str, position: Position) -> TooLarge:
+    return TooLarge(f"the log of cluster {cluster!r} is too long to read after revision {position.revision}")
+
+
 def unknown_format(subject: str, found: int) -> UnknownFormat:
     return UnknownFormat(f"{subject} is in store format {found}, and this release reads {FORMAT}; upgrade Moorage")

@@ -43,6 +43,7 @@ from moorage_store.encoding import (
     encode_commit,
     entry_at,
     history_lost,
+    log_too_long,
     mark_of,
     position_at,
     unknown_format,
@@ -130,10 +131,14 @@ class SqliteStore(Store):
             records = {key: row for key in keys if (row := self._db.execute(query, (cluster, key)).fetchone())}
         return StoreSnapshot(position_at(head.revision, head.mark), now, records)
 
-    def changes(self, cluster: str, after: Position) -> Changes:
+    def changes(self, cluster: str, after: Position, max_bytes: int | None = None) -> Changes:
         # Read the clock before the log, so that the result has every commit that was made by that time.
         now = _clock()
         with self._transaction("BEGIN"):
+            if max_bytes is not None:
+                query = "SELECT total(length(bumps) + length(body)) FROM log WHERE cluster = ? AND revision > ?"
+                if self._db.execute(query, (cluster, after.revision)).fetchone()[0] > max_bytes:
+                    raise log_too_long(cluster, after)
             missed = self._log_after(cluster, after, self._head(cluster))
         return _changes(missed, now)
 

@@ -172,6 +172,14 @@ def test_a_conflict_names_every_key_that_was_read_and_changed(store, cluster):
     assert store.commit(cluster, a_commit(reads=["a"], exclusive=True)).keys is None
 
 
+def test_a_reader_can_refuse_a_long_log(store, cluster):
+    first = put(store, cluster, writes={"a": bytes(600)})
+    put(store, cluster, first, {"b": bytes(600)})
+    assert len(store.changes(cluster, first, 1000).entries) == 1
+    with pytest.raises(TooLarge):
+        store.changes(cluster, ORIGIN, 1000)
+
+
 def test_some_records_can_be_read_without_the_others(store, cluster):
     assert store.read(cluster, ["a"]).position == ORIGIN
     head = put(store, cluster, put(store, cluster, writes={"a": b"1", "b": b"2"}), {"é": b""})

@@ -14,6 +14,8 @@ from moorage_server.state import codec, keys
 from moorage_server.state.records import Hold, Phase
 from moorage_store import LogEntry
 
+MAX_COMMITS, MAX_BYTES = 1000, 1 << 20
+"""Beyond these, Recheck says that the pod may fit. Trying it again then costs less than reading the log."""
 _IRRELEVANT_KINDS = frozenset(
     {
         keys.RESERVATION,

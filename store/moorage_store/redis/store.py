@@ -42,6 +42,7 @@ from moorage_store.encoding import (
     encode_commit,
     entry_at,
     history_lost,
+    log_too_long,
     mark_of,
     pack_for_lua,
     position_at,
@@ -227,8 +228,13 @@ class RedisStore(Store):
         records = {key: (int.from_bytes(value[:_VERSION_BYTES]), value[_VERSION_BYTES:]) for key, value in found}
         return StoreSnapshot(reply.position, reply.now, records)
 
-    def changes(self, cluster: str, after: Position) -> Changes:
-        return self._read_to_head(cluster, after, self._read(cluster, after))
+    def changes(self, cluster: str, after: Position, max_bytes: int | None = None) -> Changes:
+        if max_bytes is None:
+            return self._read_to_head(cluster, after, self._read(cluster, after))
+        page = self._read(cluster, after, max_bytes)
+        if page.status in (b"stopped", b"more"):
+            raise log_too_long(cluster, after)
+        return self._read_to_head(cluster, after, page)
 
     def commit(self, cluster: str, commit: Commit) -> Committed | Conflict:
         sender = _CommitSender(cluster, commit, self._options)
@@ -321,10 +327,10 @@ class RedisStore(Store):
         limits = (_ENTRIES_KEPT_WHEN_FULL, _BYTES_KEPT_WHEN_FULL, needed_after)
         self._client.run(keys.head, lambda connection: _TRIM.run(connection, keys, *limits))
 
-    def _read(self, cluster: str, after: Position | None = None) -> _ScriptReply:
+    def _read(self, cluster: str, after: Position | None = None, *max_bytes: int) -> _ScriptReply:
         """The head and, if `after` is given, the first page of the log after that position."""
         keys = _keys(cluster)
-        arguments = (after.revision, mark_of(after)) if after else ()
+        arguments: tuple[int | bytes, ...] = (after.revision, mark_of(after), *max_bytes) if after else ()
         return _parse_reply(
             cluster, self._client.run(keys.head, lambda connection: _READ.run(connection, keys, *arguments))
         )

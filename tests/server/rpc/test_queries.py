@@ -6,6 +6,7 @@ import pytest
 
 from moorage import Client, NotFound, OutOfRange
 from moorage.v1.common_pb2 import Position
+from moorage_server.reservations import recheck
 from tests.support.objects import DRIVER, a_claim, a_class, a_device, a_node, a_pod, a_slice, allocated, gpus
 
 
@@ -142,6 +143,16 @@ def test_recheck_says_no_until_room_may_have_been_freed(api):
     api.renew(held.reservation_id)
     assert not api.recheck(refused, codes).may_fit
     api.release(held.reservation_id, "b")
+    assert api.recheck(refused, codes).may_fit
+
+
+@pytest.mark.parametrize("limit", ["MAX_COMMITS", "MAX_BYTES"])
+def test_recheck_says_maybe_rather_than_read_a_long_log(api, limit, monkeypatch):
+    refused = api.reserve(a_pod("c", "5"))
+    codes = [reason.code for reason in refused.decisions[0].reasons]
+    api.confirm(api.reserve(a_pod("small")).reservation_id)
+    assert not api.recheck(refused, codes).may_fit
+    monkeypatch.setattr(recheck, limit, 1)
     assert api.recheck(refused, codes).may_fit
 
 

@@ -12,13 +12,14 @@ space, and refusing them would let holds expire that are still needed.
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from moorage.v1 import placement_pb2 as pb
 from moorage_server.commit.clusters import Clusters
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.nodes import Node
 from moorage_server.plugins.nominated_pods.index import NominationIndex
-from moorage_server.reservations import leases
-from moorage_server.reservations.recheck import may_help
+from moorage_server.reservations import leases, recheck
 from moorage_server.reservations.reserve import allocate, reserve
 from moorage_server.reservations.take_over import take_over
 from moorage_server.rpc.convert import request_limits, requests, reservation_pages, responses
@@ -26,7 +27,7 @@ from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
 from moorage_server.scheduler.assumed_objects import assuming
 from moorage_server.scheduler.placement import Decisions
 from moorage_server.state.transaction import Transaction
-from moorage_store import HistoryLost
+from moorage_store import HistoryLost, TooLarge
 
 
 class PlacementService:
@@ -133,11 +134,12 @@ class PlacementService:
         nominated, position = cluster.read(
             lambda transaction: frozenset(transaction.state.index(NominationIndex).pods), call.timer()
         )
-        try:
-            may_fit = may_help(self._clusters.store.changes(cluster.name, since).entries, codes, nominated)
-        except HistoryLost:
-            # The log no longer has the commits since the refusal, so any of them may have made room.
-            may_fit = True
+        # If the commits since the refusal are gone from the log, or too many to read, any of them may have made room.
+        may_fit = True
+        if position.revision - since.revision <= recheck.MAX_COMMITS:
+            with suppress(HistoryLost, TooLarge):
+                entries = self._clusters.store.changes(cluster.name, since, recheck.MAX_BYTES).entries
+                may_fit = recheck.may_help(entries, codes, nominated)
         return pb.RecheckResponse(revision=position.revision, history=responses.history(position), may_fit=may_fit)
 
 

@@ -63,7 +63,7 @@ end
 -- may be huge. Returns one of:
 --   current   it reached the head
 --   more      the page is full
---   stopped   `stop` returned true for an entry, which is not collected
+--   stopped   `stop` returned true for an entry, which is not collected. It is also given the page's size with it.
 --   trimmed   the log does not go back that far
 --   diverged  the position is not part of this history
 local function read_log(base, base_mark, stop)
@@ -85,7 +85,7 @@ local function read_log(base, base_mark, stop)
     if entry_revision == base + 1 and not starts_with(previous, base_mark) then
       return 'diverged'
     end
-    if stop and stop(entry_revision, entry_mark, write_set) then
+    if stop and stop(entry_revision, entry_mark, write_set, bytes + #write_set + #body) then
       return 'stopped'
     end
     entries[#entries + 1] = entry_mark
