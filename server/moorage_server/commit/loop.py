@@ -101,7 +101,7 @@ class CommitLoop:
             if changes := fork.changes():
                 commit = commit_of(changes, transaction, urgent=batch.urgent)
                 commit.frees = all(request.frees or request.error for request in batch.requests)
-                outcome = priority.commit(commit, batch.conflicts)
+                outcome = priority.commit(commit, batch.conflicts, time.monotonic() - began)
                 if adopted := self.follower.can_adopt(commit, outcome):
                     fork.keep()
         if not changes:
@@ -152,7 +152,7 @@ class CommitLoop:
         may_have_leased = batch.placed_pods or commit.exclusive
         if batch.count_abandoned() or (may_have_leased and priority.waited_seconds > _STALE_SECONDS):
             commit.not_after = 0
-        return priority.commit(commit, batch.conflicts)
+        return priority.commit(commit, batch.conflicts, self._batch_seconds)
 
     def _prepare_retry(self, batch: Batch, commit: Commit, conflict: Conflict) -> None:
         counters, was_partitioned = self._counters, self.follower.partition.contended

@@ -20,9 +20,9 @@ from moorage_store import Commit, Committed, Conflict, ConflictReason, Store, St
 _PRIORITY_MS = 1000
 """It ends after this long unless it is renewed, so a worker that has frozen or died delays the others only briefly."""
 _RENEWAL_SECONDS = 0.25
-_MAX_HELD_SECONDS = 60.0
+_MAX_RENEWED_SECONDS = 60.0
 _MAX_WAIT_SECONDS = 120.0
-_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.1
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.25
 _LARGE_COMMIT = 8
 """A commit of more records asks for priority at its first conflict. A smaller one does so at its second."""
 _TURNS = 16
@@ -30,7 +30,7 @@ _TURNS = 16
 
 
 class Priority:
-    """One batch's claim to priority. Once the store has granted it, a thread renews it until `end` is called."""
+    """One batch's claim to priority. Once the store has granted it, a thread renews it for a while."""
 
     def __init__(self, store: Store, cluster: str) -> None:
         self.waited_seconds = 0.0
@@ -38,6 +38,7 @@ class Priority:
         self._store, self._cluster = store, cluster
         self._ticket = secrets.token_hex(8)
         self._renewer: tuple[threading.Thread, threading.Event] | None = None
+        self._renew_until = 0.0
         self._waits = 0
         self._renewed = self._committed = False
 
@@ -45,7 +46,7 @@ class Priority:
     def held(self) -> bool:
         return self._renewer is not None
 
-    def commit(self, commit: Commit, conflicts: int) -> Committed | Conflict:
+    def commit(self, commit: Commit, conflicts: int, deciding_seconds: float) -> Committed | Conflict:
         """Send a commit. If it conflicts, the store grants priority, unless trying again without costs little."""
         is_costly = bool(commit.reads) and len(commit.writes) > _LARGE_COMMIT
         if not commit.urgent and (self.held or conflicts or is_costly):
@@ -54,8 +55,9 @@ class Priority:
         self._committed = isinstance(outcome, Committed)
         if isinstance(outcome, Conflict) and outcome.reason is not ConflictReason.PRIORITY:
             self.waited_seconds = 0.0
+            # It must last while the batch is decided again, also on a busy machine.
             if commit.priority_ticket:
-                self._keep_renewed()
+                self._keep_renewed(1 + 4 * deciding_seconds)
         return outcome
 
     def wait(self, batch: Batch, pause: Callable[[float], None], usual_seconds: float, *, take: bool = False) -> None:
@@ -70,10 +72,10 @@ class Priority:
                 raise Abandoned("the call ended while another worker had priority; nothing was written")
             if self.waited_seconds > _MAX_WAIT_SECONDS:
                 raise Contended("other workers kept priority for too long; nothing was written, so try again")
-            pause(_pause_seconds(max(usual_seconds / 2, self.waited_seconds / 10)))
+            pause(_pause_seconds(max(usual_seconds / 2, self.waited_seconds / 4)))
             self.waited_seconds = time.monotonic() - began
         if take:
-            self._keep_renewed()
+            self._keep_renewed(1)
 
     def take_turn(self, batch: Batch, pause: Callable[[float], None], usual_seconds: float) -> None:
         """Get priority before deciding."""
@@ -91,18 +93,19 @@ class Priority:
             with suppress(StoreError):
                 self._store.take_priority(self._cluster, self._ticket, 0)
 
-    def _keep_renewed(self) -> None:
+    def _keep_renewed(self, seconds: float) -> None:
+        self._renew_until = time.monotonic() + min(seconds, _MAX_RENEWED_SECONDS)
         if self._renewer is None:
             ended = threading.Event()
             self._renewer = threading.Thread(target=self._renew, args=(ended,), daemon=True), ended
             self._renewer[0].start()
 
     def _renew(self, ended: threading.Event) -> None:
-        stop_at = time.monotonic() + _MAX_HELD_SECONDS
-        while not ended.wait(_RENEWAL_SECONDS) and time.monotonic() < stop_at:
-            self._renewed = True
-            with suppress(StoreError):
-                self._store.take_priority(self._cluster, self._ticket, _PRIORITY_MS)
+        while not ended.wait(_RENEWAL_SECONDS):
+            if time.monotonic() < self._renew_until:
+                self._renewed = True
+                with suppress(StoreError):
+                    self._store.take_priority(self._cluster, self._ticket, _PRIORITY_MS)
 
 
 class Turns:
