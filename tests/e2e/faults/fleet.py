@@ -1,5 +1,6 @@
 """Three worker processes on a Redis under Sentinel, and the faults that can be injected into them."""
 
+import signal
 import sys
 import time
 from contextlib import ExitStack, closing
@@ -50,6 +51,28 @@ class Fleet(ExitStack):
     def lose_replies_to_clients(self):
         self._arm(worker.LOSE_CLIENT_REPLY)
 
+    def cut_connections(self):
+        self._arm(worker.CUT_CONNECTION)
+
+    def delay_requests(self):
+        self._arm(worker.DELAY_REQUEST)
+
+    def delay_replies(self):
+        """Goes on until a lease call has found the replica busy."""
+
+        def count():
+            return sum(each.output().count(worker.WITHOUT_REPLICA) for each in self.workers)
+
+        before = count()
+        wait_until(lambda: self._arm(worker.DELAY_REPLY) and count() > before, "a lease call without the replica")
+
+    def freeze_worker(self):
+        """For longer than its priority would last."""
+        victim = self._random.choice(self.workers).popen
+        victim.send_signal(signal.SIGSTOP)
+        time.sleep(1.2)
+        victim.send_signal(signal.SIGCONT)
+
     def restart_redis(self):
         self.redis.primary.restart()
 
@@ -90,6 +113,10 @@ class Fleet(ExitStack):
         kill_worker_after_a_commit,
         lose_replies_to_a_worker,
         lose_replies_to_clients,
+        cut_connections,
+        delay_requests,
+        delay_replies,
+        freeze_worker,
         restart_redis,
         flush_scripts,
         trim_log,

@@ -69,7 +69,7 @@ class Workload:
         elif random.random() < 0.1:
             pods = [f"{random.choice(('small', 'gpu'))}-contested"]
         else:
-            pods = [self._pod(list(SHAPES)) for _ in range(random.choice((1, 1, 2)))]
+            pods = [self._pod(list(SHAPES)) for _ in range(random.choice((1, 1, 2, 3)))]
         owner = f"{self._name}-{next(self._numbers)}"
         request = Call("reserve", owner, tuple(pods), gang=gang, ttl=self._ttl(), repeatable=random.random() < 0.8)
         answers = []
