@@ -5,9 +5,10 @@ then fit. Of the sets of victims that work, it looks for the one with the lowest
 
 - `preempt`: the entry point.
 - `disruption_cost`: how sets of victims are compared, and the cheapest set that frees given amounts.
-- `victim_search`: which pods may be evicted, and the search among them.
+- `candidates`: which pods may be evicted. `victim_search` is the search among them.
+- `running_gangs`: what gangs lose when members are evicted, which Drain uses too.
 - `pod_victims`: victims for one pod. `victim_bounds` tells it which nodes to try first.
-- `gang_victims`: victims for several pods, greedily.
+- `whole_demand`: victims for several pods. It starts from `gang_victims`, which is greedy and reads `gang_needs`.
 - `awaited_victims`: the terminating victims of a nominated pod, which gets no new ones until they are gone.
 - `consumer_limit`: victims among the users of a ResourceClaim that can take no more.
 - `budgets`: PodDisruptionBudgets, which Drain uses too.

@@ -22,7 +22,7 @@ def awaited_victims(pod: Pod, considered: Mask, preemptor: Preemptor) -> list[Ca
     node = nominated_node(pod, preemptor.context.state)
     if node is None or not considered[node.row]:
         return []
-    terminating = [each for each in preemptor.candidates_on([node]) if each.pod_info.pod.meta.deleting]
+    terminating = [each for each in preemptor.candidates.on([node]) if each.pod_info.pod.meta.deleting]
     if not any(_was_preempted(each.pod_info.pod) for each in terminating) or _is_ruled_out(pod, node, preemptor):
         return []
     return terminating

@@ -58,9 +58,9 @@ def _consumers(key: str, earlier_victims: Sequence[Candidate], preemptor: Preemp
 
     pod_infos = (each for node in state.nodes.by_name.values() for each in node.pods.values())
     found = (
-        preemptor.candidate_for(each)
+        preemptor.candidates.of(each)
         for each in pod_infos
-        if each.pod.claims and preemptor.may_evict(each.pod) and is_consumer(each.pod)
+        if each.pod.claims and preemptor.candidates.may_evict(each) and is_consumer(each.pod)
     )
     costs = {candidate: disruption_cost_of([*earlier_victims, candidate]) for candidate in found}
     ranked = sorted(costs, key=lambda candidate: (costs[candidate], candidate.importance))

@@ -1,22 +1,25 @@
 """How sets of preemption victims are compared, and the search for the cheapest set that frees given amounts.
 
-The comparison is kube-scheduler's. The search is branch and bound on a covering problem. It works on numbers alone, and
-`victim_search.py` checks its result with the real scheduler.
+The comparison is kube-scheduler's, except that every pod of a lost gang counts as a victim (see `running_gangs.py`).
+The search is branch and bound on a covering problem. It works on numbers alone, and `victim_search.py` checks its
+result with the real scheduler.
 
-A candidate is a pod that may be evicted, and a victim is one that is chosen.
+A candidate is a pod that may be evicted, and a victim is one that is chosen. A set of victims stands for the whole of
+each unit, a group that is evicted together, of which it has a pod.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
 from moorage_server.model.pods import Pod
 from moorage_server.model.search_budget import SearchBudget
+from moorage_server.preemption.running_gangs import RunningGroup, lost_groups
 from moorage_server.state.node_table import PodInfo
 
 PRIORITY_OFFSET = 2**31
@@ -68,6 +71,14 @@ class Candidate:
     """The key of each PodDisruptionBudget that evicting it counts against, with the disruptions that it allows."""
     age: int
     """See `age_of`."""
+    group: RunningGroup | None = None
+    """The innermost group of its gang."""
+    losses: Mapping[RunningGroup, DisruptionCost] = field(default_factory=dict)
+    """What it costs to lose each group of its gang, apart from budgets."""
+    unit: Sequence[Candidate] = ()
+    """If its group is evicted together, all the pods of that unit."""
+    pods_lost: int = 1
+    """How many pods are lost if it is the only victim."""
 
     @property
     def ref(self) -> tuple[str, str]:
@@ -87,13 +98,23 @@ class VictimRequirement(NamedTuple):
     frees: Mapping[Candidate, int]
 
 
+def with_units(victims: Iterable[Candidate]) -> list[Candidate]:
+    """The victims, and the pods that are evicted together with them."""
+    evicted: dict[Candidate, None] = {}
+    for victim in victims:
+        if victim not in evicted:
+            evicted.update(dict.fromkeys(victim.unit or (victim,)))
+    return list(evicted)
+
+
 def broken_budgets(victims: Iterable[Candidate]) -> dict[Candidate, list[str]]:
     """The victims that violate a budget, each with the keys of those budgets.
 
     As in kube-scheduler, the more important victims use up the allowed disruptions first.
     """
     spent, broken = Counter[str](), {}
-    for candidate in sorted((each for each in victims if each.budgets), key=lambda each: each.importance, reverse=True):
+    charged = (each for each in with_units(victims) if each.budgets)
+    for candidate in sorted(charged, key=lambda each: each.importance, reverse=True):
         spent.update(key for key, _ in candidate.budgets)
         if keys := [key for key, allowed in candidate.budgets if spent[key] > allowed]:
             broken[candidate] = keys
@@ -101,10 +122,41 @@ def broken_budgets(victims: Iterable[Candidate]) -> dict[Candidate, list[str]]:
 
 
 def disruption_cost_of(victims: Collection[Candidate]) -> DisruptionCost:
-    priorities = [candidate.priority + PRIORITY_OFFSET for candidate in victims]
-    budget_violations = len(broken_budgets(victims)) if any(candidate.budgets for candidate in victims) else 0
-    highest, age = max(((each.priority + PRIORITY_OFFSET, each.age) for each in victims), default=(-1, 0))
-    return DisruptionCost(budget_violations, highest, sum(priorities), len(priorities), age)
+    members = [victim for victim in victims if victim.group]
+    budget_violations = len(broken_budgets(victims)) if any(each.budgets or each.unit for each in victims) else 0
+    lost = lost_by(members) if members else {}
+    cost = cost_of_pods([each for each in victims if not is_among(each, lost)] if lost else victims)
+    for loss in lost.values():
+        cost = add_costs(cost, loss)
+    return cost._replace(budget_violations=budget_violations) if budget_violations else cost
+
+
+def cost_of_pods(pods: Collection[Candidate]) -> DisruptionCost:
+    """The cost of losing exactly these pods, apart from budgets."""
+    highest, age = max(((each.priority + PRIORITY_OFFSET, each.age) for each in pods), default=(-1, 0))
+    return DisruptionCost(0, highest, sum(each.priority + PRIORITY_OFFSET for each in pods), len(pods), age)
+
+
+def add_costs(one: DisruptionCost, other: DisruptionCost) -> DisruptionCost:
+    highest, age = max((one.highest_priority, one.age), (other.highest_priority, other.age))
+    return DisruptionCost(
+        one.budget_violations + other.budget_violations,
+        highest,
+        one.priority_sum + other.priority_sum,
+        one.victim_count + other.victim_count,
+        age,
+    )
+
+
+def lost_by(victims: Iterable[Candidate]) -> dict[RunningGroup, DisruptionCost]:
+    """The outermost groups that are lost with these victims, each with its cost."""
+    members = [(victim.group, victim.losses) for victim in victims if victim.group]
+    losses = {group.root: its_losses for group, its_losses in members}
+    return {group: losses[group.root][group] for group in lost_groups(group for group, _ in members)}
+
+
+def is_among(candidate: Candidate, groups: Collection[RunningGroup]) -> bool:
+    return candidate.group is not None and any(group in groups for group in candidate.group.upwards())
 
 
 class CheapestCover:
@@ -132,6 +184,7 @@ class CheapestCover:
             sorted(need.frees, key=lambda candidate: _cheapest_first(candidate, need)) for need in needs
         ]
         self._largest_first = [sorted(need.frees.items(), key=lambda pair: -pair[1]) for need in needs]
+        self._has_gangs = any(candidate.group for need in needs for candidate in need.frees)
         self._steps = 0
         self._extend([], [need.amount for need in needs], set())
 
@@ -141,9 +194,12 @@ class CheapestCover:
         self._budget.check()
         cost, more_victims, hardest_need = disruption_cost_of(self._earlier_victims + chosen), 0, -1
         (highest_priority, age), added_priority = (cost.highest_priority, cost.age), 0
-        for index, amount in enumerate(missing):
-            if amount > 0:
-                if (bound := self._lower_bound(index, amount, excluded)) is None:
+        paid_for = self._paid_for(chosen) - excluded if self._has_gangs else set()
+        for index, lacking in enumerate(missing):
+            if lacking > 0 and hardest_need < 0:
+                hardest_need = index
+            if (amount := lacking - sum(self._needs[index].frees.get(each, 0) for each in paid_for)) > 0:
+                if (bound := self._lower_bound(index, amount, excluded | paid_for if paid_for else excluded)) is None:
                     return
                 count, lowest, highest, its_age = bound
                 highest_priority, age = max((highest_priority, age), (highest, its_age))
@@ -161,11 +217,12 @@ class CheapestCover:
         )
         if self._cost_limit and at_least >= self._cost_limit:
             return
-        if not more_victims:
+        if hardest_need < 0:
             self.best, self._cost_limit = chosen, cost
             return
         excluded, seen = set(excluded), set()
-        for candidate in self._in_trial_order[hardest_need]:
+        in_order = self._in_trial_order[hardest_need]
+        for candidate in sorted(in_order, key=lambda each: each not in paid_for) if paid_for else in_order:
             if candidate in excluded:
                 continue
             # The step limit applies only once there is a cost to beat: the caller's, or that of a set that was found.
@@ -175,9 +232,14 @@ class CheapestCover:
             excluded.add(candidate)
             frees = [need.frees.get(candidate, 0) for need in self._needs]
             # Candidates that cost and free the same are interchangeable here, so only the youngest is tried.
-            if (signature := (candidate.priority, candidate.budgets, *frees)) not in seen:
+            if (signature := (candidate.priority, candidate.budgets, candidate.group, *frees)) not in seen:
                 seen.add(signature)
                 self._extend([*chosen, candidate], [a - b for a, b in zip(missing, frees, strict=True)], excluded)
+
+    def _paid_for(self, chosen: list[Candidate]) -> set[Candidate]:
+        """The candidates whose groups are lost already, so that evicting them costs nothing more."""
+        lost = lost_by(self._earlier_victims + chosen)
+        return {each for need in self._needs for each in need.frees if is_among(each, lost)} if lost else set()
 
     def _lower_bound(self, index: int, amount: int, excluded: set[Candidate]) -> tuple[int, int, int, int] | None:
         """What meeting one requirement takes at least, or None if it cannot be met.
@@ -199,10 +261,11 @@ class CheapestCover:
 
 
 def _cheapest_first(candidate: Candidate, need: VictimRequirement) -> tuple[object, ...]:
-    """A sort key: pods whose budgets allow a disruption first, then the lowest priority, then what frees the most."""
+    """A sort key: pods whose budgets allow a disruption first, then the least harm, then what frees the most."""
     return (
         any(not allowed for _, allowed in candidate.budgets),
         candidate.priority,
+        candidate.pods_lost,
         -need.frees[candidate],
         candidate.importance,
     )

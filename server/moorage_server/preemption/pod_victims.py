@@ -25,7 +25,15 @@ from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.pod_topology.spread_constraints import spread_rules
 from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import claim_keys
-from moorage_server.preemption.disruption_cost import Candidate, DisruptionCost, VictimRequirement, disruption_cost_of
+from moorage_server.preemption.disruption_cost import (
+    Candidate,
+    DisruptionCost,
+    VictimRequirement,
+    add_costs,
+    disruption_cost_of,
+    lost_by,
+    with_units,
+)
 from moorage_server.preemption.victim_bounds import Shortfalls, amount_freed, cost_lower_bounds
 from moorage_server.preemption.victim_search import Preemptor
 from moorage_server.scheduler.cycle import CycleState
@@ -104,8 +112,13 @@ class PodVictimFinder:
         preemptor, best, cost_limit = self._preemptor, None, self._preemptor.cost_limit
         cycle, earlier_cost = CycleState(pod, preemptor.context), disruption_cost_of(earlier_victims)
         remote = _RemotePods(cycle.pod, preemptor)
-        for bound, node in self.ranked(cycle, considered, alone=True):
-            if cost_limit is not None and _add_costs(earlier_cost, bound) >= cost_limit:
+        ranked = self.ranked(cycle, considered, alone=True)
+        # A node's bound does not hold if it has pods of a gang that is lost already, since those cost nothing more.
+        if paid_for := {member.node for group in lost_by(earlier_victims) for member in group.members}:
+            free = [RankedNode(DisruptionCost(), node) for _, node in ranked if node.name in paid_for]
+            ranked = free + [each for each in ranked if each.node.name not in paid_for]
+        for bound, node in ranked:
+            if cost_limit is not None and add_costs(earlier_cost, bound) >= cost_limit:
                 if not earlier_victims:
                     break
                 continue
@@ -132,30 +145,18 @@ class PodVictimFinder:
     ) -> list[Candidate] | None:
         """The cheapest victims that let the pod onto one node, if any cost less than `cost_limit`."""
         preemptor, state = self._preemptor, self._preemptor.context.state
-        local, missing = preemptor.candidates_on([node]), Shortfalls(CycleState(pod, preemptor.context)).on(node)
+        local, missing = preemptor.candidates.on([node]), Shortfalls(CycleState(pod, preemptor.context)).on(node)
         candidates = list(dict.fromkeys([*local, *remote.may_help(node)]))
         is_enough = preemptor.victim_test(partial(fits, pod, preemptor.context, state.nodes.named((node.name,))))
         best = None
-        for kept in remote.affinity_targets(candidates):
-            needs = []
+        for target in remote.affinity_targets(with_units(candidates)):
+            kept, needs = set(with_units([target] if target else [])), []
             for resource, amount in missing.items():
-                freed = {
-                    candidate: amount_freed(state, candidate.pod_info, resource)
-                    for candidate in local
-                    if candidate is not kept
-                }
+                freed = {each: amount_freed(state, each.pod_info, resource) for each in local if each not in kept}
                 needs.append(VictimRequirement(amount, {candidate: each for candidate, each in freed.items() if each}))
-            needs += [
-                VictimRequirement(1, {} if candidate is kept else {candidate: 1})
-                for candidate in remote.must_evict(node)
-            ]
-            found = preemptor.cheapest_victims(
-                [candidate for candidate in candidates if candidate is not kept],
-                needs,
-                is_enough,
-                cost_limit,
-                earlier_victims,
-            )
+            needs += [VictimRequirement(1, {} if each in kept else {each: 1}) for each in remote.must_evict(node)]
+            others = [each for each in candidates if each not in kept]
+            found = preemptor.cheapest_victims(others, needs, is_enough, cost_limit, earlier_victims)
             if found is not None:
                 best, cost_limit = found, disruption_cost_of([*earlier_victims, *found])
         return best
@@ -167,17 +168,6 @@ def fits(pod: Pod, context: Context, considered: Mask | None) -> bool:
         return next(CycleState(pod, context).assignments(considered), None) is not None
     except Unschedulable:
         return False
-
-
-def _add_costs(one: DisruptionCost, other: DisruptionCost) -> DisruptionCost:
-    highest, age = max((one.highest_priority, one.age), (other.highest_priority, other.age))
-    return DisruptionCost(
-        one.budget_violations + other.budget_violations,
-        highest,
-        one.priority_sum + other.priority_sum,
-        one.victim_count + other.victim_count,
-        age,
-    )
 
 
 class _RemotePods:
@@ -264,9 +254,9 @@ class _RemotePods:
             if node.node is None or (value := node.node.meta.labels.get(key)) is None:
                 continue
             for pod_info in (each for each in node.pods.values() if matches(each.pod)):
-                if self._preemptor.may_evict(pod_info.pod):
+                if self._preemptor.candidates.may_evict(pod_info):
                     by_domain = self._anti_affine if anti_affinity else self._counted_by_spread
-                    by_domain[key, value].append(self._preemptor.candidate_for(pod_info))
+                    by_domain[key, value].append(self._preemptor.candidates.of(pod_info))
                 elif anti_affinity:
                     self._blocked_domains.add((key, value))
 
@@ -277,7 +267,7 @@ class _RemotePods:
         state, own = self._state, set(claim_keys(self._pod))
         names = {user.node for key in own for user in state.index(VolumeIndex).claim_users(key)}
         names.update(hold.node for hold in state.holds.by_id.values() if hold.bindings)
-        for candidate in self._preemptor.candidates_on(filter(None, map(state.nodes.by_name.get, names))):
+        for candidate in self._preemptor.candidates.on(filter(None, map(state.nodes.by_name.get, names))):
             hold = candidate.pod_info.hold
             if (hold is not None and hold.bindings) or own.intersection(claim_keys(candidate.pod_info.pod)):
                 yield candidate
@@ -289,14 +279,14 @@ class _RemotePods:
             return {}
         for pod_info in (each for node in state.nodes.by_name.values() for each in node.pods.values()):
             pod = pod_info.pod
-            if (pod.claims or pod.extended) and self._preemptor.may_evict(pod):
+            if (pod.claims or pod.extended) and self._preemptor.candidates.may_evict(pod_info):
                 hold = state.holds.of_pod(pod.meta.key, pod.meta.uid)
                 allocations = [claim.allocation for claim in observed_claims(state, pod) if claim.allocation]
                 allocations += [held.allocation for held in hold.claims] if hold else []
                 for pool_key in shared.intersection(
                     (result.driver, result.pool) for each in allocations for result in each.results
                 ):
-                    users[pool_key].append(self._preemptor.candidate_for(pod_info))
+                    users[pool_key].append(self._preemptor.candidates.of(pod_info))
         return users
 
 

@@ -24,7 +24,9 @@ from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.plugin import DynamicResources
 from moorage_server.plugins.nominated_pods.plugin import nominated_in
+from moorage_server.preemption.candidates import Candidates
 from moorage_server.preemption.disruption_cost import PRIORITY_OFFSET, DisruptionCost, age_of
+from moorage_server.preemption.running_gangs import RunningGroup, lost_groups
 from moorage_server.preemption.victim_search import Preemptor
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.eviction import observed_claims
@@ -114,8 +116,11 @@ def cost_lower_bounds(
     counts = [len(node.pods) if short else 0 for node, short in zip(nodes, missing, strict=True)]
     pod_infos = [each for node, short in zip(nodes, missing, strict=True) if short for each in node.pods.values()]
     preemptor.context.budget.next_search()
-    priority = np.array([preemptor.priority_of(each.pod) for each in pod_infos], np.int64)
-    lower = priority < preemptor.priority
+    candidates = preemptor.candidates
+    priority = np.array([candidates.priority_of(each) for each in pod_infos], np.int64)
+    lower = priority < candidates.priority
+    if candidates.gangs:
+        lower &= np.array([candidates.may_evict(each) for each in pod_infos], np.bool_)
     pod_infos = [pod_infos[index] for index in lower.nonzero()[0].tolist()]
     node_of_pod, priority = np.repeat(np.arange(len(nodes)), counts)[lower], priority[lower] + PRIORITY_OFFSET
     age = np.array([age_of(each.pod) for each in pod_infos], np.int64)
@@ -126,16 +131,17 @@ def cost_lower_bounds(
         )
         for name in sorted({name for short in missing for name in short})
     ]
-    bounds = _bounds(len(nodes), node_of_pod, priority, age, needs, np.ones(len(pod_infos), np.bool_))
-    if not preemptor.budgets:
+    alone = _costs_alone(pod_infos, priority, candidates) if candidates.gangs else None
+    bounds = _bounds(len(nodes), node_of_pod, priority, age, alone, needs, np.ones(len(pod_infos), np.bool_))
+    if not preemptor.candidates.budgets:
         return bounds
-    budgets = preemptor.budgets
+    budgets = preemptor.candidates.budgets
     covering = {key for each in pod_infos for key in budgets.selecting(each.pod)}
     exhausted = {key for key in covering if not budgets.allowed(key)}
     if not exhausted:
         return bounds
     unprotected = np.array([exhausted.isdisjoint(budgets.charged_for(each)) for each in pod_infos], np.bool_)
-    within_budgets = _bounds(len(nodes), node_of_pod, priority, age, needs, unprotected)
+    within_budgets = _bounds(len(nodes), node_of_pod, priority, age, alone, needs, unprotected)
     for index, (within, bound) in enumerate(zip(within_budgets, bounds, strict=True)):
         if within is not None:
             bounds[index] = within
@@ -143,6 +149,23 @@ def cost_lower_bounds(
             # The node can be used only by evicting a pod whose budget allows no disruption.
             bounds[index] = bound._replace(budget_violations=1)
     return bounds
+
+
+def _costs_alone(
+    pod_infos: Sequence[PodInfo], priority: NDArray[np.int64], candidates: Candidates
+) -> NDArray[np.int64]:
+    """For each pod, the sum of the priorities of the pods that are lost if it is the only victim."""
+    sums, by_group = priority.copy(), dict[RunningGroup, int]()
+    for index, group in enumerate(map(candidates.gangs.group_of, pod_infos)):
+        if group is not None:
+            if group not in by_group:
+                by_group[group] = sum(
+                    candidates.priority_of(member) + PRIORITY_OFFSET
+                    for lost in lost_groups([group])
+                    for member in lost.members
+                )
+            sums[index] = by_group[group] or sums[index]
+    return sums
 
 
 def _freed_by_each(pod_infos: Sequence[PodInfo], resource: str, preemptor: Preemptor) -> NDArray[np.float64]:
@@ -163,6 +186,7 @@ def _bounds(
     node_of_pod: NDArray[np.int64],
     priority: NDArray[np.int64],
     age: NDArray[np.int64],
+    alone: NDArray[np.int64] | None,
     needs: Sequence[tuple[NDArray[np.float64], NDArray[np.float64]]],
     allowed: Mask,
 ) -> list[DisruptionCost | None]:
@@ -171,7 +195,8 @@ def _bounds(
     `node_of_pod`, `priority`, `age` and `allowed` have an entry for each pod. A need is the amount that each node
     requires, and the amount that each pod frees. Taking pods from the least important up gives the least that the
     priority and age of the most important victim can be. Taking the largest pods up to that priority first gives the
-    fewest victims.
+    fewest victims. `alone` comes from `_costs_alone`, and taking pods in its order gives the least that the costliest
+    victim can cost.
     """
     highest, count = np.full(size, -1, np.int64), np.zeros(size, np.int64)
     possible, lowest = np.ones(size, np.bool_), np.full(size, 2 * PRIORITY_OFFSET, np.int64)
@@ -183,19 +208,26 @@ def _bounds(
         nodes, pods = (taken > 0).nonzero()[0], last[taken > 0]
         above = (priority[pods] > highest[nodes]) | ((priority[pods] == highest[nodes]) & (age[pods] > oldest[nodes]))
         highest[nodes[above]], oldest[nodes[above]] = priority[pods[above]], age[pods[above]]
-    allowed = allowed & (priority <= highest[node_of_pod])
+    allowed, least_sum = allowed & (priority <= highest[node_of_pod]), np.zeros(size, np.int64)
     for required, freed in needs:
         largest = np.lexsort((-freed, node_of_pod))
         taken, _, _ = _take_until_met(largest[allowed[largest]], node_of_pod, freed, required)
         count = np.maximum(count, taken)
+        if alone is not None:
+            cheapest = np.lexsort((alone, node_of_pod))
+            taken, last, _ = _take_until_met(cheapest[allowed[cheapest]], node_of_pod, freed, required)
+            least_sum[taken > 0] = np.maximum(least_sum[taken > 0], alone[last[taken > 0]])
+    least_sum = np.maximum(least_sum, highest + (count - 1) * lowest)
+    # No lost pod adds more than the highest priority to the sum, so the sum bounds their number too.
+    count = np.where(count > 0, np.maximum(count, -(-least_sum // np.maximum(highest, 1))), 0)
     bounds: list[DisruptionCost | None] = []
-    for ok, high, low, victims, its_age in zip(
-        possible.tolist(), highest.tolist(), lowest.tolist(), count.tolist(), oldest.tolist(), strict=True
+    for ok, high, total, victims, its_age in zip(
+        possible.tolist(), highest.tolist(), least_sum.tolist(), count.tolist(), oldest.tolist(), strict=True
     ):
         if not ok:
             bounds.append(None)
         elif victims:
-            bounds.append(DisruptionCost(0, high, high + (victims - 1) * low, victims, its_age))
+            bounds.append(DisruptionCost(0, high, total, victims, its_age))
         else:
             bounds.append(DisruptionCost())
     return bounds

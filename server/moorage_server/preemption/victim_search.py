@@ -1,4 +1,4 @@
-"""Which pods a preemption may evict (the candidates), and the search for the cheapest victims among them.
+"""The search for the cheapest victims among the pods that a preemption may evict (the candidates).
 
 The search knows nothing of scheduling rules. It is given a test that says whether evicting some pods is enough, and
 learns from each failure which other pods matter (an implicit hitting set search). `pod_victims.py` and `preempt.py`
@@ -13,23 +13,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from moorage_server.manifests import admit
 from moorage_server.model.pods import Pod
-from moorage_server.model.policies import PriorityClass
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.nominated_pods.index import NominationIndex
-from moorage_server.preemption.budgets import DisruptionBudgets
+from moorage_server.preemption.candidates import Candidates
 from moorage_server.preemption.disruption_cost import (
     Candidate,
     CheapestCover,
     DisruptionCost,
     VictimRequirement,
-    age_of,
     broken_budgets,
     disruption_cost_of,
+    with_units,
 )
 from moorage_server.scheduler.eviction import evict_all, named_claims
-from moorage_server.state.node_table import NodeState, PodInfo
 
 VictimTest = Callable[[Sequence[Candidate]], bool]
 """Says whether the pending pods fit once these victims are evicted."""
@@ -42,14 +39,12 @@ _ANY_BROKEN_BUDGET = DisruptionCost(1)
 class Preemptor:
     """The pending pods of one Preempt call, and what the searches for their victims share."""
 
-    def __init__(self, pods: Sequence[Pod], priority: int, keep_budgets: bool, context: Context) -> None:
+    def __init__(self, pods: Sequence[Pod], candidates: Candidates, keep_budgets: bool, context: Context) -> None:
         self.context = replace(context, ignored_nominations=context.state.index(NominationIndex).keys_among(pods))
         """For the searches, in which the pods keep no nominated room from each other."""
         self.request_context = context
         """For testing victims by placing the pods as Reserve would."""
-        self.priority = priority
-        """Only pods of lower priority than this may be evicted."""
-        self.budgets = DisruptionBudgets(context.state)
+        self.candidates = candidates
         self.cost_limit = _ANY_BROKEN_BUDGET if keep_budgets else None
         """A set of victims must cost less than this."""
         self.proven = True
@@ -57,50 +52,10 @@ class Preemptor:
         self.trials = 0
         """How many sets of victims have been tested. It limits work without reading a clock."""
         self._kept_claims = named_claims(pods)
-        self._own_uids = {pod.meta.key: pod.meta.uid for pod in pods}
-        self._priority_classes = context.state.objects(PriorityClass)
-        self._priority_by_class: dict[str, int] = {}
-        self._candidates: dict[tuple[str, str], Candidate] = {}
-
-    def priority_of(self, pod: Pod) -> int:
-        """The pod's priority, resolved from its PriorityClass if admission has not set it."""
-        if pod.priority is not None:
-            return pod.priority
-        if (priority := self._priority_by_class.get(name := pod.priority_class)) is None:
-            defaults = (each for each in self._priority_classes.values() if each.global_default)
-            named = (
-                self._priority_classes.get(name) if name else min(defaults, key=lambda each: each.value, default=None)
-            )
-            # A pod whose class is unknown may be the most important of all.
-            unknown = self.priority if name else 0
-            resolved = admit(pod, None, named).priority
-            priority = self._priority_by_class[name] = unknown if resolved is None else resolved
-        return priority
-
-    def may_evict(self, pod: Pod) -> bool:
-        return self.priority_of(pod) < self.priority and not self.is_own(pod)
-
-    def is_own(self, pod: Pod) -> bool:
-        """Whether it is one of the pods that room is being made for."""
-        return self._own_uids.get(pod.meta.key) == pod.meta.uid
-
-    def candidate_for(self, pod_info: PodInfo) -> Candidate:
-        """The same object on every call, since candidates are compared by identity."""
-        meta = pod_info.pod.meta
-        if (candidate := self._candidates.get((meta.key, meta.uid))) is None:
-            candidate = self._candidates[meta.key, meta.uid] = Candidate(
-                pod_info, self.priority_of(pod_info.pod), self.budgets.charges(pod_info), age_of(pod_info.pod)
-            )
-        return candidate
-
-    def candidates_on(self, nodes: Iterable[NodeState]) -> list[Candidate]:
-        """The pods on these nodes that may be evicted, least important first."""
-        found = (self.candidate_for(each) for node in nodes for each in node.pods.values() if self.may_evict(each.pod))
-        return sorted(found, key=lambda candidate: candidate.importance)
 
     def evict(self, victims: Iterable[Candidate]) -> dict[tuple[str, str], tuple[str, ...]]:
-        """Take the victims out of the state. Returns the claims that each frees, by pod key and UID."""
-        gone = evict_all(self.context.state, [candidate.ref for candidate in victims], self._kept_claims)
+        """Take the victims and their units out of the state. Returns the claims that each frees, by key and UID."""
+        gone = evict_all(self.context.state, [candidate.ref for candidate in with_units(victims)], self._kept_claims)
         return {(victim.key, victim.uid): victim.claims for victim in gone}
 
     def victim_test(self, fits: Callable[[], bool]) -> VictimTest:
@@ -120,7 +75,7 @@ class Preemptor:
         """Like `reprieve`, but much quicker when every victim is needed."""
         # Pods that only have a hold must be evicted before bound ones, and splitting in halves ignores that order.
         is_enough = self.victim_test(fits)
-        if any(candidate.pod_info.hold for candidate in victims) or self._can_reprieve_any(victims, is_enough):
+        if any(each.pod_info.hold for each in with_units(victims)) or self._can_reprieve_any(victims, is_enough):
             return reprieve(victims, is_enough)
         return victims
 
@@ -168,11 +123,14 @@ class Preemptor:
 def reprieve(victims: Sequence[Candidate], is_enough: VictimTest) -> list[Candidate]:
     """Drop victims that are not needed, until none can be dropped. `victims` must be enough.
 
-    Those that violate a PodDisruptionBudget are tried first, and then the most important.
+    Those that violate a PodDisruptionBudget are tried first, and then the most important. At equal priority, a pod is
+    more important if more pods are lost with it.
     """
     while True:
         broken = broken_budgets(victims)
-        ranked = sorted(victims, key=lambda candidate: (candidate in broken, candidate.importance), reverse=True)
+        ranked = sorted(
+            victims, key=lambda each: (each in broken, each.priority, each.pods_lost, each.importance), reverse=True
+        )
         kept: list[Candidate] = []
         start, stride = 0, 1
         # The stride grows while reprieves succeed, so a few victims among thousands are found in few trials.

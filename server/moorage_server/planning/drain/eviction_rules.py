@@ -20,6 +20,7 @@ from moorage_server.planning.drain.annotations import (
     node_protections,
 )
 from moorage_server.preemption.budgets import DisruptionBudgets
+from moorage_server.preemption.running_gangs import RunningGangs
 from moorage_server.scheduler.decision import Decision
 from moorage_server.state.node_table import PodInfo
 
@@ -35,6 +36,7 @@ class BlockerCode(Enum):
     ANNOTATION = auto()
     SYSTEM_POD = auto()
     SHARED_CLAIM = auto()
+    GANG = auto()
 
 
 @dataclass(slots=True)
@@ -45,7 +47,7 @@ class Blocker:
     pod: Pod | None
     """None if it is about the node itself."""
     subject: str
-    """The budget, volume, annotation or claim at fault."""
+    """The budget, volume, annotation, claim or gang at fault."""
     message: str
     refusal: Decision | None = None
     """For NO_PLACE, the scheduler's decision on the pod's replacement."""
@@ -56,18 +58,22 @@ def eviction_blockers(
     moving: Sequence[PodInfo],
     staying: Sequence[PodInfo],
     budgets: DisruptionBudgets,
+    gangs: RunningGangs,
     disruptions: Counter[str],
     now: int,
 ) -> Iterator[Blocker]:
     """What forbids draining the node at the time `now`. As it is consumed, it adds to `disruptions`, by budget key.
 
-    The pods in `moving` are evicted, and those in `staying` are deleted with the node.
+    The pods in `moving` are evicted, wherever they are, and those in `staying` are deleted with the node.
     """
     yield from _annotation_blockers(None, node_protections(node))
     for pod_info in filter(_can_be_disrupted, moving):
         yield from _annotation_blockers(pod_info.pod, karpenter_protections(pod_info.pod, now))
         yield from _autoscaler_blockers(pod_info.pod, budgets)
         yield from _budget_blockers(pod_info, budgets, disruptions)
+        if (group := gangs.group_of(pod_info)) and not group.preemptible:
+            gang = group.root.group
+            yield Blocker(BlockerCode.GANG, pod_info.pod, gang.pod_group, f"{gang.name} is not preemptible")
     for pod_info in filter(_can_be_disrupted, staying):
         yield from _annotation_blockers(pod_info.pod, karpenter_protections(pod_info.pod, now))
 

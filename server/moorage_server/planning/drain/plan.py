@@ -1,11 +1,13 @@
 """The Drain call: whether nodes can be removed together, and where their pods and ResourceClaims would move.
 
-It either checks the nodes that the caller names, or looks for removable ones, least utilised first. It works on a fork
-(tentative changes to the in-memory cluster state), so nothing is really evicted. A node is BLOCKED if a rule forbids an
-eviction or its pods are proven not to fit elsewhere, and UNDECIDED if the search merely found no place for them.
+It either checks the nodes that the caller names, or looks for removable ones, least disruptive first. It works on a
+fork (tentative changes to the in-memory cluster state), so nothing is really evicted. A node is BLOCKED if a rule
+forbids an eviction or its pods are proven not to fit elsewhere, and UNDECIDED if the search merely found no place for
+them.
 
 A blocker is one reason why a node cannot be drained, and the caller may waive blockers by their code. A hold is
-Moorage's record that a node and devices are reserved for a pod.
+Moorage's record that a node and devices are reserved for a pod. A unit is a gang, or a part of one, whose pods are
+evicted together.
 """
 
 from __future__ import annotations
@@ -24,14 +26,15 @@ from moorage_server.model.claims import ClaimSpec, ResourceClaim
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import CannotEvaluate, Unschedulable
+from moorage_server.model.policies import PodDisruptionBudget
+from moorage_server.model.reasons import CannotEvaluate, CauseCode, Unschedulable
 from moorage_server.model.resources import PODS
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.model.verdict import Verdict
 from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode, eviction_blockers
+from moorage_server.planning.drain.gang_moves import gang_blockers, gangs_of_replacements, move_pods
 from moorage_server.planning.drain.node_pods import needs_new_node, pods_by_node
-from moorage_server.planning.drain.relocation import relocate
 from moorage_server.planning.drain.remove_nodes import remove_nodes, still_cordoned
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra import consumers
@@ -39,6 +42,7 @@ from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.plugins.dra.index.devices import DeviceIndex, DevicesFound
 from moorage_server.plugins.dra.utilisation import most_utilised, node_utilisation
 from moorage_server.preemption.budgets import DisruptionBudgets
+from moorage_server.preemption.running_gangs import BrokenGang, RunningGangs
 from moorage_server.scheduler import explanation
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.eviction import observed_claims
@@ -82,6 +86,7 @@ class DrainPlan:
     """The cluster has no PodDisruptionBudget at all."""
     untried: int = 0
     """How many nodes were not looked at, because a limit was reached."""
+    broken_gangs: list[BrokenGang] = field(default_factory=list)
 
     def moved_claims(self) -> list[ResourceClaim]:
         """The ResourceClaims as they would be after the move, sorted by key."""
@@ -101,17 +106,23 @@ def drain_named(names: Collection[str], waived: Collection[BlockerCode], context
     state = context.state
     if unknown := sorted(name for name in names if state.nodes.find(name) is None):
         raise NotFoundError(f"there is no node {quote(unknown[0])}; `moorage get nodes` lists them")
+    if state.objects(PodDisruptionBudget):
+        state.undecoded.decode_all(context.budget)
     nodes = _least_utilised_first([state.nodes.by_name[name] for name in names], context)
-    budgets, disruptions = DisruptionBudgets(state), Counter[str]()
+    budgets, disruptions, gangs = DisruptionBudgets(state), Counter[str](), _gangs_on(nodes, context)
+    evicted = {each.pod.meta.key for node in nodes for each in node.moving}
     for node in nodes:
         existing = state.nodes.by_name[node.name].existing
-        for blocker in eviction_blockers(existing, node.moving, node.staying, budgets, disruptions, now):
+        elsewhere = [each for each in gangs.evicted_with(node.moving) if each.pod.meta.key not in evicted]
+        evicted.update(each.pod.meta.key for each in elsewhere)
+        moving = node.moving + elsewhere
+        for blocker in eviction_blockers(existing, moving, node.staying, budgets, gangs, disruptions, now):
             if blocker.code not in waived:
                 node.block(blocker)
     moves = _move_out(nodes, waived, context, exhaustive=True)
     verdicts = {node.verdict for node in nodes}
     worst = next(each for each in (Verdict.BLOCKED, Verdict.UNDECIDED, Verdict.POSSIBLE) if each in verdicts)
-    return DrainPlan(worst, nodes, moves, not budgets)
+    return DrainPlan(worst, nodes, moves, not budgets, broken_gangs=_broken_by(nodes, gangs))
 
 
 def find_removable(
@@ -119,9 +130,11 @@ def find_removable(
 ) -> DrainPlan:
     """Find up to `limit` nodes that can go together.
 
-    Nodes are first removed one by one, packing their pods tightly. That can move a pod several times, so the moves are
-    then planned again for all the removable nodes at once.
+    Nodes are first removed one by one, packing their pods tightly. Those that break no gang come first, and the least
+    utilised first among equals. That can move a pod several times, so the moves are then planned again for all the
+    removable nodes at once.
     """
+    context.state.undecoded.decode_all(context.budget)
     state, budgets = context.state, DisruptionBudgets(context.state)
     node_states = [each for each in state.nodes.by_name.values() if each.node is not None]
     candidates = _least_utilised_first(
@@ -132,8 +145,11 @@ def find_removable(
         ],
         context,
     )
+    gangs, packing = _gangs_on(candidates, context), replace(context, policy=Policy.PACK)
+    if gangs:
+        candidates.sort(key=lambda node: sum(gang.members for gang in _broken_by([node], gangs)))
     with state.fork():
-        tried, hints = _drain_one_by_one(candidates, limit, waived, budgets, replace(context, policy=Policy.PACK), now)
+        tried, hints = _drain_one_by_one(candidates, limit, waived, budgets, gangs, packing, now)
     moves: list[tuple[str, Decision]] = []
     # A node whose pods find no place in the joint plan stops being POSSIBLE, and the rest are planned again.
     while removable := [node for node in tried if node.verdict is Verdict.POSSIBLE]:
@@ -145,9 +161,17 @@ def find_removable(
         node.blockers = [replace(blocker, refusal=None) for blocker in node.blockers[:1]]
     untried, no_budgets = len(candidates) - len(tried), not budgets
     if removable:
-        return DrainPlan(Verdict.POSSIBLE, tried, moves, no_budgets, untried)
+        return DrainPlan(Verdict.POSSIBLE, tried, moves, no_budgets, untried, _broken_by(removable, gangs))
     proven = not untried and all(node.verdict is Verdict.BLOCKED for node in tried)
     return DrainPlan(Verdict.BLOCKED if proven else Verdict.UNDECIDED, tried, [], no_budgets, untried)
+
+
+def _gangs_on(nodes: Sequence[NodeDrain], context: Context) -> RunningGangs:
+    return RunningGangs((pod_info for node in nodes for pod_info in node.moving), context)
+
+
+def _broken_by(nodes: Sequence[NodeDrain], gangs: RunningGangs) -> list[BrokenGang]:
+    return gangs.broken_by(pod_info for node in nodes for pod_info in node.moving)
 
 
 def _drain_one_by_one(
@@ -155,11 +179,12 @@ def _drain_one_by_one(
     limit: int,
     waived: Collection[BlockerCode],
     budgets: DisruptionBudgets,
+    gangs: RunningGangs,
     context: Context,
     now: int,
 ) -> tuple[list[NodeDrain], dict[str, str]]:
     """Returns the nodes that were tried, and the node that each moved pod ended up on, by pod key."""
-    state, disruptions = context.state, Counter[str]()
+    state, disruptions, evicted = context.state, Counter[str](), set[str]()
     tried, hints, pods_tried = [], dict[str, str](), 0
     with suppress(OutOfTime):
         for node in candidates:
@@ -168,20 +193,24 @@ def _drain_one_by_one(
             context.budget.next_search()
             context.budget.check()
             node_state = state.nodes.by_name[node.name]
+            elsewhere = gangs.evicted_with(node.moving)
+            moving = [each for each in node.moving + elsewhere if each.pod.meta.key not in evicted]
             # The budgets are counted in a copy, which is kept only if the node can be removed.
-            used = Counter({key: disruptions[key] for each in node.moving for key in budgets.selecting(each.pod)})
-            blockers = eviction_blockers(node_state.existing, node.moving, node.staying, budgets, used, now)
-            found = (each for each in blockers if each.code not in waived)
-            if blocker := next(found, None) or _pod_without_room(node_state, node.moving, context):
+            used = Counter({key: disruptions[key] for each in moving for key in budgets.selecting(each.pod)})
+            blockers = eviction_blockers(node_state.existing, moving, node.staying, budgets, gangs, used, now)
+            blocker = next((each for each in blockers if each.code not in waived), None)
+            # A unit frees room on other nodes, which the quick check does not see.
+            if blocker := blocker or _pod_without_room(node_state, [] if elsewhere else moving, context):
                 node.block(blocker)
             else:
-                pods_tried += len(node_state.pods)
+                pods_tried += len(node_state.pods) + len(elsewhere)
                 with state.fork() as fork:
                     moves = _move_out([node], waived, context)
                     if node.verdict is Verdict.POSSIBLE:
                         fork.keep()
                         hints.update((decision.key, decision.node) for _, decision in moves)
                         disruptions |= used
+                        evicted.update(each.pod.meta.key for each in moving)
                         limit -= 1
             tried.append(node)
     return tried, hints
@@ -201,21 +230,28 @@ def _move_out(
     for name, blocker in removed.blockers:
         by_name[name].block(blocker)
     with still_cordoned(removed, context.state):
-        relocation = relocate(removed.pods, context, exhaustive=exhaustive, hints=hints)
+        gangs = list(gangs_of_replacements(removed, context))
+        for blocker in () if BlockerCode.GANG in waived else gang_blockers(gangs, removed, context):
+            assert blocker.pod is not None
+            by_name[removed.moved_for[blocker.pod.meta.key]].block(blocker)
+        relocation = move_pods(removed, gangs, context, exhaustive=exhaustive, hints=hints or {})
     for pod, decision in relocation.refused:
+        if (origin := removed.origins.get(pod.meta.key)) is None:
+            continue
         _drop_near_misses(decision, by_name)
-        origin = removed.origins[pod.meta.key]
         verdict = relocation.verdict if decision.outcome is Outcome.UNSCHEDULABLE else Verdict.UNDECIDED
-        by_name[origin.node].block(Blocker(BlockerCode.NO_PLACE, origin.pod, "", decision.message, decision), verdict)
-    return [(removed.origins[decision.key].node, decision) for decision in relocation.placed]
+        blocker = Blocker(BlockerCode.NO_PLACE, origin.pod, "", decision.message, decision)
+        by_name[removed.moved_for[pod.meta.key]].block(blocker, verdict)
+    return [(removed.origins[each.key].node, each) for each in relocation.placed if each.key in removed.origins]
 
 
 def _drop_near_misses(decision: Decision, drained: Collection[str]) -> None:
     """A drained node is in the state only as a topology spread domain, so it is not a near miss."""
     if any(miss.node in drained for miss in decision.near_misses):
         decision.near_misses = [miss for miss in decision.near_misses if miss.node not in drained]
-        node_count = sum(count for _, count in decision.funnel)
-        decision.message = explanation.describe(node_count, decision.funnel, decision.near_misses)
+        if all(cause.code is not CauseCode.GANG for cause, _ in decision.funnel):
+            node_count = sum(count for _, count in decision.funnel)
+            decision.message = explanation.describe(node_count, decision.funnel, decision.near_misses)
 
 
 def _pod_without_room(node_state: NodeState, moving: Sequence[PodInfo], context: Context) -> Blocker | None:

@@ -24,15 +24,15 @@ from moorage_server.planning.replacement_pods import pod_from
 from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.extended_resources import backing_classes
+from moorage_server.plugins.gangs.groups import Group
 from moorage_server.scheduler.cycle import CycleState, failed, place
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.members import all_modelled
 from moorage_server.scheduler.gang.placement import place_gang
-from moorage_server.scheduler.gang.spec import GangSpec
 from moorage_server.state import keys
 from moorage_server.state.records import Outcome
 
-_MAX_PODS_SEARCHED = 64
+MAX_PODS_SEARCHED = 64
 _MAX_STEPS = 3000
 
 
@@ -76,7 +76,7 @@ def relocate(
             packed := _place_greedily(sorted(pods, key=lambda pod: pod.meta.key not in stuck), packing, {})
         ).refused:
             return packed
-        if exhaustive and len(pods) <= _MAX_PODS_SEARCHED:
+        if exhaustive and len(pods) <= MAX_PODS_SEARCHED:
             if modelled:
                 if (found := _search(pods, packing, iter(range(_MAX_STEPS)))) is not None:
                     return Relocation(found)
@@ -93,14 +93,18 @@ def _gets_allocations(pod: Pod) -> bool:
     return bool(pod.claims or pod.extended or pod.volumes or group_resources.pod_annotation(pod))
 
 
-def _place_as_gang(pods: Sequence[Pod], context: Context) -> Relocation:
+def place_group(group: Group, context: Context) -> Relocation:
     """Use the gang search, which also backtracks over devices, and reports when it has no proof."""
-    spec = GangSpec("", list(pods), needed=len(pods), already_placed=0, topology_key="")
-    decisions = list(place_gang(spec, context, considered=None, candidates=0).decisions.values())
-    outcomes = {decision.outcome for decision in decisions}
-    if outcomes == {Outcome.PLACED}:
-        return Relocation(decisions)
-    return Relocation(verdict=Verdict.BLOCKED if outcomes == {Outcome.UNSCHEDULABLE} else Verdict.UNDECIDED)
+    decisions = place_gang(group, context, considered=None, candidates=0).decisions
+    outcomes = {decision.outcome for decision in decisions.values()}
+    if outcomes <= {Outcome.PLACED}:
+        return Relocation(list(decisions.values()))
+    refused = [(pod, decisions[pod.meta.key]) for pod in group.all_pods]
+    return Relocation([], refused, Verdict.BLOCKED if outcomes == {Outcome.UNSCHEDULABLE} else Verdict.UNDECIDED)
+
+
+def _place_as_gang(pods: Sequence[Pod], context: Context) -> Relocation:
+    return place_group(Group("the moving pods", list(pods), min_pods=len(pods)), context)
 
 
 def _hardest_first(pod: Pod) -> tuple[object, ...]:
@@ -119,7 +123,7 @@ def _place_greedily(pods: Sequence[Pod], context: Context, hints: Mapping[str, s
                 decision = _place(pod, context, hints.get(pod.meta.key))
                 if decision.hold is not None:
                     result.placed.append(decision)
-                elif _depends_on_order(pod):
+                elif depends_on_order(pod):
                     waiting.append((pod, decision))
                 else:
                     result.refused.append((pod, decision))
@@ -145,7 +149,7 @@ def _place(pod: Pod, context: Context, hint: str | None) -> Decision:
     return place(pod, context)
 
 
-def _depends_on_order(pod: Pod) -> bool:
+def depends_on_order(pod: Pod) -> bool:
     """Whether the pod has required affinity or spread constraints, which an earlier pod could satisfy."""
     topology = pod.topology
     return topology is not None and bool(topology.affinity or any(each.required for each in topology.spread))
@@ -214,7 +218,7 @@ def _has_several_anti_affinity_keys(pod: Pod) -> bool:
 
 def _without_ordering_rules(pod: Pod) -> Pod:
     """The pod without its affinity and spread constraints, which other pods could satisfy by being placed first."""
-    if not _depends_on_order(pod):
+    if not depends_on_order(pod):
         return pod
     manifest = pod.document()
     manifest["spec"].pop("topologySpreadConstraints", None)
@@ -227,9 +231,7 @@ def _search(pods: Sequence[Pod], context: Context, steps: Iterator[int]) -> list
     if not pods:
         return []
     next_pods = (
-        list({_equivalence_key(each): each for each in pods}.values())
-        if any(map(_depends_on_order, pods))
-        else pods[:1]
+        list({_equivalence_key(each): each for each in pods}.values()) if any(map(depends_on_order, pods)) else pods[:1]
     )
     for pod in next_pods:
         rest = [each for each in pods if each is not pod]

@@ -1,18 +1,16 @@
 """Takes nodes out of the in-memory cluster state, and makes the pending pods that would replace theirs.
 
 It does what Kubernetes would do after a drain: the pods and the claims made from their templates are deleted, and
-controllers create new pods. `plan.py` then has `relocation.py` place those. Meanwhile the drained nodes still exist in
+controllers create new pods. `plan.py` then has `gang_moves.py` place those. Meanwhile the drained nodes still exist in
 Kubernetes, which matters to topology spread: see `still_cordoned`.
 
 A blocker is a reason why a node cannot be drained. A hold is Moorage's record that a node and devices are reserved for
-a pod, and a reservation is the holds that one Reserve call made. A gang is a set of pods, its members, that must be
-placed together.
+a pod. A unit is a gang, or a part of one, whose pods are evicted together, so its pods on other nodes move too.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -23,7 +21,6 @@ from moorage_server.model.base import object_key
 from moorage_server.model.claims import ResourceClaim
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
-from moorage_server.model.policies import PodGroup
 from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.model.resources import PODS
 from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode
@@ -35,9 +32,8 @@ from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.plugins.volumes.columns import accessible_rows
 from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import is_owned_by, volume_topology
-from moorage_server.scheduler.demand import Demand, Gang
+from moorage_server.preemption.running_gangs import RunningGangs
 from moorage_server.scheduler.eviction import evict, evict_all, observed_claims
-from moorage_server.scheduler.placement import place_all
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import NodeState, PodInfo
@@ -50,14 +46,24 @@ class RemovedNodes:
     """The replacement pods."""
     origins: dict[str, PodInfo] = field(default_factory=dict)
     """The pod that each replaces, by pod key."""
+    moved_for: dict[str, str] = field(default_factory=dict)
+    """The removed node that makes each pod move, by pod key. For a unit's pod it need not be the pod's own node."""
     blockers: list[tuple[str, Blocker]] = field(default_factory=list)
-    """Why some pods get no replacement, each with the name of the pod's node."""
+    """Why some pods get no replacement, each with the name of the node that it blocks."""
 
 
 def remove_nodes(nodes: Sequence[NodeState], waived: Collection[BlockerCode], context: Context) -> RemovedNodes:
     """Delete the nodes and their pods from the state, and make replacement pods. `waived` blockers are ignored."""
     state, leaving = context.state, {node.name: node.existing for node in nodes}
-    pod_infos = [pod_info for on_node in pods_by_node(nodes, state).values() for pod_info in on_node]
+    by_node, removed = pods_by_node(nodes, state), RemovedNodes(list(leaving.values()))
+    pod_infos = [pod_info for on_node in by_node.values() for pod_info in on_node]
+    removed.moved_for = {pod_info.pod.meta.key: pod_info.node for pod_info in pod_infos}
+    gangs = RunningGangs(pod_infos, context)
+    for name, on_node in by_node.items():
+        for pod_info in gangs.evicted_with(on_node):
+            if pod_info.pod.meta.key not in removed.moved_for:
+                removed.moved_for[pod_info.pod.meta.key] = name
+                pod_infos.append(pod_info)
     replaced = [needs_new_node(pod_info, state) for pod_info in pod_infos]
     claims = [observed_claims(state, pod_info.pod) for pod_info in pod_infos]
     evict_all(state, [(pod_info.pod.meta.key, pod_info.pod.meta.uid) for pod_info in pod_infos])
@@ -69,14 +75,11 @@ def remove_nodes(nodes: Sequence[NodeState], waived: Collection[BlockerCode], co
         state.put(keys.key_of(node), None)
     for pod_info, used in zip(pod_infos, claims, strict=True):
         _delete_owned(state, pod_info.pod, used)
-    removed = RemovedNodes(list(leaving.values()))
     for pod_info, used, is_replaced in zip(pod_infos, claims, replaced, strict=True):
         # A pod may have a hold while an older pod of the same name is still bound. Only one of them is replaced.
         if is_replaced and pod_info.pod.meta.key not in removed.origins:
             removed.origins[pod_info.pod.meta.key] = pod_info
             _add_replacement(state, pod_info, used, waived, removed)
-    with still_cordoned(removed, state):
-        _keep_gangs_together(removed, leaving, context)
     return removed
 
 
@@ -140,7 +143,7 @@ def _add_replacement(
             into.pods.append(pod_from(manifest, pod.meta.name))
         except CannotEvaluate as error:
             blockers.append(Blocker(BlockerCode.NO_PLACE, pod, "", str(error)))
-    into.blockers += [(pod_info.node, each) for each in blockers]
+    into.blockers += [(into.moved_for[pod.meta.key], each) for each in blockers]
 
 
 def _unreachable_volumes(state: ClusterState, pod: Pod) -> Iterator[tuple[str, str]]:
@@ -161,42 +164,3 @@ def _unreachable_claims(state: ClusterState, used: Sequence[ResourceClaim]) -> I
         selector = claim.allocation.node_selector if claim.allocation else None
         if selector is not None and not (state.masks.selector(selector) & state.nodes.alive).any():
             yield claim
-
-
-def _keep_gangs_together(removed: RemovedNodes, nodes: Mapping[str, Node], context: Context) -> None:
-    """Give the members of a gang with a topology key a node selector for the gang's domain.
-
-    That is the domain that the gang is in or, if all its members move, one that can take them all.
-    """
-    # `gangs` has the members' indexes by (PodGroup key, reservation id, topology label). Only one of the first two is
-    # set, depending on where the gang was declared.
-    state, gangs = context.state, defaultdict(list)
-    for index, pod in enumerate(removed.pods):
-        origin = removed.origins[pod.meta.key]
-        group = state.objects(PodGroup).get(object_key(pod.meta.namespace, pod.group)) if pod.group else None
-        if group is not None and group.topology_key:
-            gangs[group.meta.key, "", group.topology_key].append(index)
-        elif origin.hold is not None and (reservation := state.holds.reservations.get(origin.hold.reservation)):
-            for gang in reservation.gangs:
-                if gang.topology_key and gang.pod_group in ("", object_key(pod.meta.namespace, pod.group)):
-                    gangs["", reservation.id, gang.topology_key].append(index)
-    for (group_key, reservation_id, label), indexes in gangs.items():
-        members = [removed.pods[index] for index in indexes]
-        domain = nodes[removed.origins[members[0].meta.key].node].meta.labels.get(label)
-        if not (_has_placed_members(state, group_key) if group_key else state.holds.count_in(reservation_id)):
-            with state.fork():
-                outcomes = place_all(Demand(members, gang=None if group_key else Gang(label)), context).gangs
-            domain = next((each.domain for each in outcomes if each.fitted == len(members)), domain)
-        for index, pod in zip(indexes, members, strict=True):
-            removed.pods[index] = pod if domain is None else _with_node_selector(pod, label, domain)
-
-
-def _has_placed_members(state: ClusterState, group_key: str) -> bool:
-    pods = (pod_info.pod for node in state.nodes.by_name.values() for pod_info in node.pods.values())
-    return any(pod.group and object_key(pod.meta.namespace, pod.group) == group_key for pod in pods)
-
-
-def _with_node_selector(pod: Pod, label: str, value: str) -> Pod:
-    manifest = pod.document()
-    manifest["spec"]["nodeSelector"] = {label: value, **dict(pod.node_constraints.selector)}
-    return pod_from(manifest, pod.meta.name)

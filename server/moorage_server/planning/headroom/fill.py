@@ -64,8 +64,8 @@ class FillResult:
     """What each node's own device pools have left once it is full."""
     shared_remaining: SupplyByKind = field(default_factory=dict)
     """What the pools that several nodes reach have left."""
-    kept: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """By node name and resource, what nominated pods keep from the copies."""
+    taken: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By node name and resource, what the copies take, and what nominated pods keep from them."""
     drivers: set[str] = field(default_factory=set)
     """The DRA drivers that have devices of a class that the pod requests."""
     without_matching_devices: set[str] = field(default_factory=set)
@@ -90,6 +90,7 @@ def fill(manifest: Json, considered: Mask, limit: int, context: Context) -> Fill
         filler.result.bound, filler.result.error = CountBound.ERROR, str(error)
     except OutOfTime:
         filler.result.bound = CountBound.UNDECIDED
+    filler.record_taken()
     return filler.result
 
 
@@ -109,11 +110,15 @@ class _Filler:
         if (nominated := nominated_in(cycle.plugins)) is not None:
             for resource, (rows, amounts) in nominated.nominations.kept.items():
                 for row, amount in zip(rows.tolist(), amounts.tolist(), strict=True):
-                    self.result.kept[self._name(row), resource] = amount
+                    self.result.taken[self._name(row), resource] = amount
         if self._needs_one_by_one(cycle, plugin):
             self._place_one_by_one(limit or MAX_PLACED)
         else:
             self._count_by_class(cycle, limit or MAX_COUNTED)
+
+    def record_taken(self) -> None:
+        for resource, amount in self._copies[0].requests if self._copies else ():
+            self.result.taken.update({(name, resource): amount * copies for name, copies in self.result.counts.items()})
 
     def _needs_one_by_one(self, cycle: CycleState, dra: DynamicResources | None) -> bool:
         """Whether counting each node separately could give another answer than placing the copies would."""

@@ -14,14 +14,19 @@ from dataclasses import dataclass, field, replace
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.node_health import takes_new_pods
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import Cause, CauseCode
+from moorage_server.model.reasons import Cause, CauseCode, Unschedulable
 from moorage_server.planning.headroom.common_pods import PodShape, common_shapes
 from moorage_server.planning.headroom.fill import MAX_COUNTED, CountBound, FillResult, fill, supply_by_node
 from moorage_server.planning.headroom.leftovers import GpuRoom, GpuSupply, SupplyByKind, shared_supply, stranded
+from moorage_server.planning.headroom.whole_gangs import fill_with_gangs, gang_to_count
 from moorage_server.planning.replacement_pods import pending_manifest
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.gangs.groups import Group
+from moorage_server.plugins.gangs.reading import Refusal
 from moorage_server.scheduler.demand import Demand
+from moorage_server.scheduler.demand_gangs import read_demand_gangs
 from moorage_server.scheduler.explanation import describe
+from moorage_server.scheduler.placement import gangs_of, with_pending_members
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeState
 
@@ -40,6 +45,9 @@ class PodHeadroom:
     """What stops the next copy, each cause with its number of nodes."""
     message: str
     stranded: float = 0.0
+    gang: str = ""
+    """The name of the pod's gang, if `count` is of whole copies of that."""
+    gang_size: int = 0
 
 
 @dataclass(slots=True)
@@ -60,17 +68,30 @@ class Headroom:
 
 
 def headroom(demand: Demand, limit: int, context: Context) -> Headroom:
-    """Count copies of the request's first pod or, if `demand` has no pod, of the cluster's most common ones."""
+    """Count copies of the request's gang or first pod or, if `demand` has no pod, of the cluster's most common ones."""
     _validate(demand, limit)
     table = context.state.nodes
     considered = table.alive.copy() if (limited := demand.considered(table)) is None else limited
+    with_members = with_pending_members(demand, context)
+    if unreadable := read_demand_gangs(with_members, context).refused:
+        return _unreadable_gang_headroom(demand.pods[0], next(iter(unreadable.values())), considered, context)
+    gangs = gangs_of(with_members, context)
+    if gang := gang_to_count(with_members, gangs, context):
+        return _gang_headroom(gang, considered, limit, context)
+    if len({(pod.requests, pod.node_constraints, pod.ports, pod.topology, pod.claims) for pod in demand.pods}) > 1:
+        raise InvalidInput("demand.manifests", "there are pods of several shapes", "give one pod, or one workload")
     if demand.pods:
         pod = demand.pods[0]
+        # Even a level that is only preferred keeps the pod to the nodes of its topology.
+        for group in (group for gang in gangs for group in gang.walk() if group.topology):
+            if any(member.meta.key == pod.meta.key for member in group.all_pods):
+                considered &= group.topology[0].ids != 0
         # Copies of a running pod may go to any node. On a pod that is not running, nodeName is a constraint.
         running = (observed := context.state.observed_pod(pod.meta.key, pod.meta.uid)) and observed.node
         manifest = pending_manifest(pod, placed=bool(running) or pod.phase != "Pending")
         fills, omitted = [(PodShape(pod, True), fill(manifest, considered, limit, context))], 0
     else:
+        context.state.undecoded.decode_all(context.budget)
         shapes, omitted = common_shapes(context.state, context.budget)
         fills = []
         for shape in shapes:
@@ -78,7 +99,7 @@ def headroom(demand: Demand, limit: int, context: Context) -> Headroom:
             fills.append((shape, fill(manifest, considered, limit, replace(context, supplied=templates))))
     stranded_gpus = _StrandedGpus(considered, [shape.pod for shape, _ in fills], context)
     pods = [
-        _summary(shape, filled, stranded_gpus.add_shape(shape.pod, filled, bool(demand.pods)))
+        _summary(shape, filled, stranded_gpus.add_shape([shape.pod], filled, bool(demand.pods)))
         for shape, filled in fills
     ]
     return Headroom(pods, *stranded_gpus.totals(), omitted)
@@ -87,11 +108,27 @@ def headroom(demand: Demand, limit: int, context: Context) -> Headroom:
 def _validate(demand: Demand, limit: int) -> None:
     if limit > MAX_COUNTED:
         raise InvalidInput("limit", f"{limit} is too large", f"use at most {MAX_COUNTED}")
-    for name, value in (("gang", demand.gang), ("devices", demand.chosen)):
-        if value:
-            raise InvalidInput(f"demand.{name}", "Headroom counts copies of one pod, each by itself", "leave it out")
-    if len({(pod.requests, pod.node_constraints, pod.ports, pod.topology, pod.claims) for pod in demand.pods}) > 1:
-        raise InvalidInput("demand.manifests", "there are pods of several shapes", "give one pod, or one workload")
+    if demand.chosen:
+        raise InvalidInput("demand.devices", "copies cannot all have the same devices", "leave it out")
+    if demand.gang and demand.gang.join:
+        raise InvalidInput("demand.gang.join_reservation_id", "each copy is a gang of its own", "leave it out")
+
+
+def _gang_headroom(gang: Group, considered: Mask, limit: int, context: Context) -> Headroom:
+    pods, (copies, filled) = gang.all_pods, fill_with_gangs(gang, considered, limit, context)
+    stranded_gpus = _StrandedGpus(considered, pods, context)
+    summary = _summary(PodShape(pods[0], True), filled, stranded_gpus.add_shape(pods, filled, from_caller=True))
+    return Headroom([replace(summary, count=copies, gang=gang.name, gang_size=len(pods))], *stranded_gpus.totals())
+
+
+def _unreadable_gang_headroom(pod: Pod, refusal: Refusal, considered: Mask, context: Context) -> Headroom:
+    if isinstance(refusal, Unschedulable):
+        filled = FillResult(global_limit=refusal.cause)
+    else:
+        filled = FillResult(bound=CountBound.ERROR, error=str(refusal))
+    stranded_gpus = _StrandedGpus(considered, [pod], context)
+    summary = _summary(PodShape(pod, True), filled, stranded_gpus.add_shape([pod], filled, from_caller=True))
+    return Headroom([summary], *stranded_gpus.totals())
 
 
 def _summary(shape: PodShape, filled: FillResult, gpus: float) -> PodHeadroom:
@@ -136,13 +173,12 @@ class _StrandedGpus:
                 supplies = {kind: GpuSupply(supply.total) for kind, supply in supplies.items()}
             self._nodes[name] = NodeHeadroom(name, gpus=_rooms(supplies))
 
-    def add_shape(self, pod: Pod, filled: FillResult, from_caller: bool) -> float:
+    def add_shape(self, pods: Iterable[Pod], filled: FillResult, from_caller: bool) -> float:
         """Take one shape's result into account, and return how many GPUs that shape alone strands.
 
         A pod from the caller that uses no GPU still strands the GPUs of the nodes that it fills.
         """
-        requests = dict(pod.requests)
-        kinds = filled.drivers | {resource for resource in requests if "/" in resource}
+        kinds = filled.drivers | {resource for pod in pods for resource, _ in pod.requests if "/" in resource}
         if from_caller and not kinds:
             kinds = {kind for node in (self._shared, *self._nodes.values()) for kind in node.gpus}
         self._used_kinds |= kinds
@@ -159,8 +195,7 @@ class _StrandedGpus:
             for kind in sorted(kinds.intersection(node.gpus)):
                 remaining = filled.remaining.get(name, {}).get(kind)
                 if "/" in kind:
-                    taken = count * requests.get(kind, 0) + filled.kept[name, kind]
-                    remaining = _extended_supply(node_state, kind, taken)
+                    remaining = _extended_supply(node_state, kind, filled.taken[name, kind])
                 total += self._record(node, kind, remaining, limit, filled)
         if filled.bound is not CountBound.EXACT:
             return total

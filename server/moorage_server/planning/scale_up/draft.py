@@ -29,6 +29,7 @@ from moorage_server.planning.scale_up.shapes import PendingShape
 from moorage_server.planning.scale_up.simulation import best_assignment
 from moorage_server.planning.scale_up.templates import ResolvedTemplate
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.gangs.groups import Group, Level
 from moorage_server.scheduler.cycle import CycleState, failed
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
@@ -45,10 +46,19 @@ class PendingGang:
 
     demand: Demand
     """The request to place all the members."""
-    topology_key: str
-    """The node label whose value must be the same for the members. Empty if there is none."""
-    waiting: Sequence[Pod]
-    """The members that were neither bound nor reserved before the plan."""
+    group: Group
+    """Its tree. The levels cover the existing nodes, and a sample of each node type, which is not in the draft."""
+    sample_rows: Sequence[int]
+    """[node type]: the row that its sample had."""
+    affinity_levels: Sequence[Level]
+    """The topology keys of the members' required pod affinity."""
+    unknown_levels: Mapping[int, str]
+    """The node types that it may not use, each with the required level that such a node is not known to have."""
+
+    @property
+    def waiting(self) -> Sequence[Pod]:
+        """The members that were neither bound nor reserved before the plan."""
+        return self.group.all_pods
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +170,23 @@ class DraftPlan:
 
         The plugins alone would not do for new nodes, because they know nothing of a template's `min_values`.
         """
+        rows = self._node_rows()
+        mask = resized(rows.existing, self.context.state.nodes.size).copy()
+        shapes = list({self.shape_of(pod).index for pod in pods})
+        mask[rows.new] = self.node_types.allowed[:, shapes][rows.new_node_types].any(axis=1)
+        return mask
+
+    def usable_by_gang(self, gang: PendingGang) -> Mask:
+        mask, (rows, node_types) = self.usable_nodes(gang.waiting), self.new_rows()
+        mask[rows[np.isin(node_types, list(gang.unknown_levels))]] = False
+        return mask
+
+    def new_rows(self) -> tuple[Ints, Ints]:
+        """The row of each new node, and its type."""
+        rows = self._node_rows()
+        return rows.new, rows.new_node_types
+
+    def _node_rows(self) -> _NodeRows:
         table = self.context.state.nodes
         if self._rows is None:
             self._rows = _NodeRows(
@@ -167,10 +194,7 @@ class DraftPlan:
                 new=np.array([table.by_name[node.name].row for node in self.nodes], np.int64),
                 new_node_types=np.array([node.node_type for node in self.nodes], np.int64),
             )
-        mask = resized(self._rows.existing, table.size).copy()
-        shapes = [self.shape_of(pod).index for pod in pods]
-        mask[self._rows.new] = self.node_types.allowed[:, shapes][self._rows.new_node_types].any(axis=1)
-        return mask
+        return self._rows
 
     def feasible_nodes(self, pods: Sequence[Pod]) -> Mask:
         """The usable nodes on which at least one of these pods passes the filters that need no search."""
@@ -230,10 +254,15 @@ class DraftPlan:
         """Place a gang as Reserve would, on the named nodes or else on any usable ones."""
         table = self.context.state.nodes
         if nodes is None and (self.considered is not None or self.nodes):
-            nodes = (table.at(row).name for row in self.usable_nodes(gang.waiting).nonzero()[0].tolist())
-        demand = dataclasses.replace(gang.demand, nodes=None if nodes is None else frozenset(nodes))
-        decided = place_all(demand, self.context)
+            nodes = (table.at(row).name for row in self.usable_by_gang(gang).nonzero()[0].tolist())
+        names = None if nodes is None else keeping_markings(frozenset(nodes))
+        decided = place_all(dataclasses.replace(gang.demand, nodes=names), self.context)
         step = PlacementStep(gang, decided.decisions, len(self.nodes), decided.gangs)
         if step.placed:
             self.steps.append(step)
         return decided
+
+
+def keeping_markings(names: frozenset[str]) -> frozenset[str]:
+    """Gang markings do not apply to one pod for one node, so a name that no node has is added to a single name."""
+    return names | {""} if len(names) == 1 else names

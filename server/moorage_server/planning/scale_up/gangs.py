@@ -1,7 +1,8 @@
 """Adds nodes to a scale-up plan for a gang: pods that must be placed together, possibly within one topology domain.
 
-Each domain in which nodes can be added (each zone, say) is tried and undone, and the best is kept. Whether the gang
-fits the chosen nodes is always decided by the same gang search that Reserve uses.
+Each domain in which nodes can be added (each zone, say) is tried and undone, and the best is kept. Within it, the same
+is done for each subgroup that has a required level. Whether the gang fits the chosen nodes is always decided by the
+same gang search that Reserve uses.
 
 The *draft* is the plan so far: nodes and pods added to the in-memory cluster state, which can be undone. A *shape* is a
 group of equivalent pods, and a *node type* is a kind of node that can be added. An *upcoming* node exists already, but
@@ -10,41 +11,24 @@ is still starting.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-
-import numpy as np
+from itertools import chain, islice
 
 from moorage_server.model.pods import Pod
 from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang
+from moorage_server.planning.scale_up.gang_domains import DomainEntry, LevelInDraft
 from moorage_server.planning.scale_up.growth import AllowedNodes, add_cheapest_mix, add_one_by_one
-from moorage_server.plugins.base import Context
-from moorage_server.scheduler.demand import Demand
-from moorage_server.scheduler.eviction import is_placed
-from moorage_server.scheduler.gang.spec import groups_among, spec_for_demand
+from moorage_server.plugins.gangs.groups import Group
+from moorage_server.preemption.gang_needs import fewest_new_pods, group_with_level
 from moorage_server.state.records import Outcome
 
 _MAX_DOMAINS = 32
+_MAX_TRIAL_PLACEMENTS = 2048
+"""The subgroups of a large gang are tried in fewer domains."""
 _MAX_EXTRA_NODES = 4
 """How many nodes may be added beyond those that the members need when they are placed separately."""
-
-
-def split_gangs(demand: Demand, context: Context) -> tuple[list[PendingGang], list[Pod]]:
-    """Split a request's pods into its gangs, and the pods that are in no gang."""
-
-    def pending_gang(pods: Sequence[Pod], topology_key: str) -> PendingGang:
-        waiting = [pod for pod in pods if not is_placed(context.state, pod.meta.key, pod.meta.uid)]
-        return PendingGang(replace(demand, pods=pods), topology_key, waiting)
-
-    if demand.gang is not None:
-        spec = spec_for_demand(demand.gang, demand.pods, context)
-        topology_keys = (part.topology_key for part in (spec, *spec.subgroups) if part.topology_key)
-        return [pending_gang(demand.pods, next(topology_keys, ""))], []
-    groups = groups_among(demand.pods, context)
-    members = {pod.meta.key for _, pods in groups for pod in pods}
-    singles = [pod for pod in demand.pods if pod.meta.key not in members]
-    return [pending_gang(pods, group.topology_key) for group, pods in groups], singles
 
 
 def place_whole_gang(draft: DraftPlan, gang: PendingGang, nodes: Iterable[str] | None = None) -> bool:
@@ -77,54 +61,83 @@ def add_nodes_for_gang(draft: DraftPlan, gang: PendingGang) -> None:
 
 def _attempts_with_new_nodes(draft: DraftPlan, gang: PendingGang) -> Iterator[Callable[[], object]]:
     """A function for each domain that is worth trying, which adds nodes there and places the gang."""
-    # Members with affinity to each other need one domain too, whether or not the gang asks for it.
-    terms = (term for pod in gang.waiting if pod.topology for term in pod.topology.affinity)
-    for key in dict.fromkeys([gang.topology_key, *(term.topology_key for term in terms)]):
-        yield from _attempts_by_label(draft, gang, key)
-
-
-def _attempts_by_label(draft: DraftPlan, gang: PendingGang, key: str) -> Iterator[Callable[[], object]]:
-    variants, problem = draft.node_types.variants, draft.node_types.problem
+    if gang.group.impossible_because or not gang.waiting:
+        return
     shapes = [draft.shape_of(pod).index for pod in gang.waiting]
     usable = draft.node_types.allowed[:, shapes].any(axis=1) & draft.below_limit()
-    usable[len(variants) :] = False  # The remaining types are upcoming nodes, which cannot be added.
-    cheapest_first = sorted(usable.nonzero()[0].tolist(), key=problem.price.item)
-    if not key:
-        yield partial(_try_domain, draft, gang, AllowedNodes(usable))
-    elif any(key in variant.template.own_labels for variant in variants):
-        # Needs are fractions of an empty node, and 1.001 allows for rounding. The types with room for all go first.
-        holds_all_members = (problem.need[:, :, shapes].sum(axis=2) <= 1.001).all(axis=0)
-        for node_type in sorted(cheapest_first, key=lambda node_type: not holds_all_members[node_type])[:_MAX_DOMAINS]:
-            yield partial(_try_single_node, draft, gang, node_type)
-    else:
-        domains = [variant.labels.get(key) for variant in variants] + [None] * len(draft.node_types.upcoming_groups)
-        for domain in list(dict.fromkeys(domains[node_type] for node_type in cheapest_first))[:_MAX_DOMAINS]:
-            if domain is not None:
-                types_in_domain = usable & np.array([other == domain for other in domains])
-                nodes_in_domain = partial(draft.context.state.masks.label_equals, key, domain)
-                yield partial(_try_domain, draft, gang, AllowedNodes(types_in_domain, nodes_in_domain))
+    usable[len(draft.node_types.variants) :] = False  # The remaining types are upcoming nodes, which cannot be added.
+    usable[list(gang.unknown_levels)] = False
+    group, anywhere = group_with_level(gang.group), AllowedNodes(usable, partial(draft.usable_by_gang, gang))
+    entries: list[DomainEntry] = []
+    # Members with affinity to each other need one domain too, whether or not the gang asks for it.
+    for level in filter(None, (group.preferred, group.required, *gang.affinity_levels)):
+        entries += islice(LevelInDraft(level, gang, draft).growing_domains(group, anywhere), _MAX_DOMAINS)
+    if group.required is None:
+        if narrowest := next((each.topology[-1] for each in group.walk() if each.topology), None):
+            in_topology = usable & LevelInDraft(narrowest, gang, draft).types_in_topology
+            entries.append(partial(replace, anywhere, node_types=in_topology))
+        entries.append(lambda: anywhere)
+    yield from (partial(_try_domain, draft, gang, entry) for entry in entries)
 
 
-def _try_single_node(draft: DraftPlan, gang: PendingGang, node_type: int) -> None:
-    checkpoint = draft.checkpoint()
-    draft.place_gang(gang, [draft.add_node(node_type)])
-    if len(draft.steps) == checkpoint.steps:
-        draft.undo(checkpoint)
+def _place_separately(draft: DraftPlan, gang: PendingGang, group: Group, allowed: AllowedNodes) -> None:
+    """Place a group's pods as if they were no gang, except that each subgroup keeps to one domain of its level."""
+    pods, with_levels = _split_at_levels(group)
+    for subgroup in with_levels:
+        _place_subgroup(draft, gang, subgroup, allowed)
+    unplaced = draft.place_each(sorted(pods, key=lambda pod: -draft.estimated_cost(pod)), allowed.nodes())
+    if unplaced and allowed.node_types.any():
+        add_one_by_one(draft, add_cheapest_mix(draft, unplaced, allowed), allowed)
 
 
-def _try_domain(draft: DraftPlan, gang: PendingGang, allowed: AllowedNodes) -> None:
+def _split_at_levels(group: Group) -> tuple[list[Pod], list[Group]]:
+    """The pods that only the group's own domain limits, and the outermost subgroups that have a required level."""
+    pods, with_levels = list(group.pods), []
+    for subgroup in group.subgroups:
+        if subgroup.impossible_because or not subgroup.all_pods:
+            continue
+        more_pods, more_groups = ([], [subgroup]) if subgroup.required else _split_at_levels(subgroup)
+        pods += more_pods
+        with_levels += more_groups
+    return pods, with_levels
+
+
+def _place_subgroup(draft: DraftPlan, gang: PendingGang, group: Group, within: AllowedNodes) -> None:
+    """Use the domain in which the most pods fit, at the lowest cost. Changes nothing if too few fit in each."""
+    assert group.required is not None
+    level, start, size = LevelInDraft(group.required, gang, draft), draft.checkpoint(), len(group.all_pods)
+    limit = min(max(_MAX_TRIAL_PLACEMENTS // len(gang.waiting), 2), _MAX_DOMAINS)
+    entries = list(
+        chain(islice(level.existing_domains(group, within), limit), islice(level.growing_domains(group, within), limit))
+    )
+    best, best_score = None, (1 - max(fewest_new_pods(group), 1), float("-inf"))
+    for entry in entries:
+        _place_separately(draft, gang, group, entry())
+        placed, added = len(draft.steps) - start.steps, draft.nodes[start.nodes :]
+        if placed == size and not added:
+            return
+        score = (-placed, sum(draft.node_types.problem.price.item(node.node_type) for node in added))
+        if score < best_score:
+            best, best_score = entry, score
+        draft.undo(start)
+    if best is not None:
+        _place_separately(draft, gang, group, best())
+
+
+def _try_domain(draft: DraftPlan, gang: PendingGang, entry: DomainEntry) -> None:
     """Find nodes for the members as if they were separate pods, and then place the gang on those nodes."""
     start, problem = draft.checkpoint(), draft.node_types.problem
-    unplaced = draft.place_each(sorted(gang.waiting, key=lambda pod: -draft.estimated_cost(pod)), allowed.nodes())
-    unplaced = add_cheapest_mix(draft, unplaced, allowed)
-    add_one_by_one(draft, unplaced, allowed)
+    allowed = entry()
+    _place_separately(draft, gang, group_with_level(gang.group), allowed)
     member_nodes = [decision.node for step in draft.steps[start.steps :] for decision in step.placed]
     added = {node.name: node.node_type for node in draft.nodes[start.nodes :]}
     draft.undo(start)
 
     # The trial was undone, so the new nodes that got a member are added again.
     names = [draft.add_node(added[name]) if name in added else name for name in dict.fromkeys(member_nodes)]
-    extra_type = max(added.values(), key=problem.price.item, default=None)
+    extra_type = max(
+        (each for each in added.values() if allowed.node_types[each]), key=problem.price.item, default=None
+    )
     for extra_nodes in range(_MAX_EXTRA_NODES + 1):
         checkpoint = draft.checkpoint()
         decisions = draft.place_gang(gang, names).decisions

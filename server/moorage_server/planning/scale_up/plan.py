@@ -30,12 +30,12 @@ from moorage_server.planning.scale_up.daemon_sets import (
     start_daemon_sets,
     start_pending_daemon_pods,
 )
-from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang, PlacementStep
-from moorage_server.planning.scale_up.gangs import split_gangs
+from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang, PlacementStep, keeping_markings
 from moorage_server.planning.scale_up.lower_bound import lower_bound
 from moorage_server.planning.scale_up.node_types import measure_node_types
 from moorage_server.planning.scale_up.nominated import count_nominated
 from moorage_server.planning.scale_up.open_labels import OpenLabels
+from moorage_server.planning.scale_up.pending_gangs import gangs_to_plan, level_labels, pending_gangs, singles_of
 from moorage_server.planning.scale_up.placing import place_pods
 from moorage_server.planning.scale_up.planned_placements import (
     PODS_ANNOTATION,
@@ -53,6 +53,7 @@ from moorage_server.planning.scale_up.templates import (
 from moorage_server.planning.scale_up.upcoming import UpcomingNode, has_only_daemon_pods, simulate_upcoming_nodes
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
+from moorage_server.preemption.gang_needs import take_held_places
 from moorage_server.reservations.leases import SECOND
 from moorage_server.reservations.reserve import context_for
 from moorage_server.scheduler import explanation
@@ -60,7 +61,7 @@ from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import is_placed
-from moorage_server.scheduler.placement import Decisions, place_all
+from moorage_server.scheduler.placement import Decisions, place_all, with_pending_members
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import GangOutcome, Outcome, Unreadable
 from moorage_server.state.transaction import Transaction
@@ -105,8 +106,9 @@ def plan_scale_up(
 ) -> ScaleUpPlan:
     """Plan for the demand's pods or, if it has none, the cluster's pending pods. The caller must undo the changes."""
     state = transaction.state
-    demand = replace(demand, pods=demand.pods or _pending_pods(state))
     context = context_for(transaction, demand)
+    state.undecoded.decode_all(context.budget)
+    demand = with_pending_members(replace(demand, pods=demand.pods or _pending_pods(state)), context)
     daemon_sets = expected_pods(context)
     resolved = resolve_templates(templates, daemon_sets, state)
     created_after = f"{datetime.fromtimestamp((transaction.now - startup_limit) / SECOND, UTC):%Y-%m-%dT%H:%M:%SZ}"
@@ -117,13 +119,14 @@ def plan_scale_up(
     recent = {name for name, node in state.objects(Node).items() if node.meta.created >= created_after}
     for name in sorted(recent.union(node.name for node in plan.upcoming)) if daemon_sets else ():
         start_daemon_sets(name, daemon_sets, context)
-    gang_members = {pod.meta.key for pod in demand.pods if demand.gang or pod.group}
-    nominated = count_nominated(demand.pods, context)
-    demand.pods = [pod for pod in demand.pods if pod.meta.key not in nominated or pod.meta.key in gang_members]
+    settled = take_held_places(demand, context)
+    gang_members = {pod.meta.key for gang in gangs_to_plan(demand, context) for pod in gang.all_pods}
+    settled |= count_nominated(demand.pods, context)
+    demand.pods = [pod for pod in demand.pods if pod.meta.key not in settled or pod.meta.key in gang_members]
 
     _plan_pods(plan, demand, resolved, context)
-    plan.decided.decisions = [each for each in plan.decided.decisions if each.key not in nominated]
-    plan.decided.decisions += nominated.values()
+    plan.decided.decisions = [each for each in plan.decided.decisions if each.key not in settled]
+    plan.decided.decisions += settled.values()
     return plan
 
 
@@ -133,18 +136,18 @@ def _plan_pods(plan: ScaleUpPlan, demand: Demand, templates: Sequence[ResolvedTe
     state, aliases, daemon_sets = context.state, templates[0].aliases, templates[0].daemon_sets
     if demand.excluded_nodes:
         named = frozenset(state.objects(Node)) if demand.nodes is None else demand.nodes
-        demand = replace(demand, nodes=named - demand.excluded_nodes)
-    gangs, singles = split_gangs(demand, context)
+        demand = replace(demand, nodes=keeping_markings(named - demand.excluded_nodes))
+    groups = gangs_to_plan(demand, context)
+    singles = singles_of(demand, groups)
     already_placed = [pod for pod in singles if is_placed(state, pod.meta.key, pod.meta.uid)]
     singles = [pod for pod in singles if not is_placed(state, pod.meta.key, pod.meta.uid)]
-    waiting = [*singles, *(pod for gang in gangs for pod in gang.waiting)]
+    waiting = [*singles, *(pod for group in groups for pod in group.all_pods)]
     if not waiting:
         if demand.pods:
             plan.decided = place_all(demand, context)
         return
 
-    gang_topology_keys = {pod.meta.key: gang.topology_key for gang in gangs for pod in gang.waiting}
-    shapes = shapes_of(waiting, gang_topology_keys, aliases, context)
+    shapes = shapes_of(waiting, level_labels(groups), aliases, context)
     distinct_shapes = list(dict.fromkeys(shapes.values()))
     daemon_pods = [*daemon_sets.values(), *(pod for template in templates for pod in template.pods)]
     open_labels = OpenLabels(distinct_shapes, daemon_pods, aliases, state.nodes)
@@ -155,13 +158,14 @@ def _plan_pods(plan: ScaleUpPlan, demand: Demand, templates: Sequence[ResolvedTe
     )
     with state.fork() as fork:
         node_types = measure_node_types(templates, upcoming_groups, distinct_shapes, open_labels, context)
+        gangs = pending_gangs(demand, node_types.variants, context) if groups else []
         draft = DraftPlan(context, fork, node_types, shapes, considered=demand.nodes)
         place_pods(draft, gangs, singles, earlier)
         plan.decided = _collect_decisions(draft, gangs, singles)
         refused = {decision.key for decision in plan.decided.decisions if decision.outcome is Outcome.UNSCHEDULABLE}
         if already_placed:
             plan.decided.decisions += place_all(replace(demand, pods=already_placed), context).decisions
-        plan.refusals = explain_refusals(draft, [pod for pod in waiting if pod.meta.key in refused], gang_topology_keys)
+        plan.refusals = explain_refusals(draft, [pod for pod in waiting if pod.meta.key in refused], gangs)
         plan.nodes = _planned_nodes(draft, open_labels)
     # Either all the templates have a price, or none has.
     if templates[0].spec.price is not None:

@@ -11,13 +11,13 @@ undone.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Reason, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
-from moorage_server.planning.scale_up.draft import DraftPlan
+from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang
 from moorage_server.planning.scale_up.node_types import build_samples
 from moorage_server.planning.scale_up.open_labels import label_mismatches
 from moorage_server.planning.scale_up.shapes import PendingShape
@@ -45,22 +45,31 @@ class ScaleUpRefusal:
     """Why each template does not help them, by template name."""
 
 
-def explain_refusals(draft: DraftPlan, pods: Sequence[Pod], gang_members: Collection[str]) -> list[ScaleUpRefusal]:
-    """`pods` are those that the draft could not place, and `gang_members` has the keys of all pods in gangs."""
+def explain_refusals(draft: DraftPlan, pods: Sequence[Pod], gangs: Sequence[PendingGang]) -> list[ScaleUpRefusal]:
+    """`pods` are those that the draft could not place."""
     if not pods:
         return []
-    pods_by_shape: dict[PendingShape, list[Pod]] = defaultdict(list)
+    gang_of = {pod.meta.key: gang for gang in gangs for pod in gang.waiting}
+    # The reasons of a gang that cannot use some node types are its own, since they name it.
+    alike: dict[tuple[PendingShape, PendingGang | None], list[Pod]] = defaultdict(list)
     for pod in pods:
-        pods_by_shape[draft.shape_of(pod)].append(pod)
+        gang = gang_of.get(pod.meta.key)
+        alike[draft.shape_of(pod), gang if gang and gang.unknown_levels else None].append(pod)
     types_by_template: dict[ResolvedTemplate, list[int]] = defaultdict(list)
     for node_type, variant in enumerate(draft.node_types.variants):
         types_by_template[variant.template].append(node_type)
     refusals = []
     with draft.context.state.fork():
         samples = build_samples(draft.node_types.variants, draft.context)
-        for shape, refused in pods_by_shape.items():
-            fallback = _GANG_DOES_NOT_FIT if refused[0].meta.key in gang_members else _CONFLICTS_WITH_OTHER_PODS
+        for (shape, gang), refused in alike.items():
+            fallback = _GANG_DOES_NOT_FIT if refused[0].meta.key in gang_of else _CONFLICTS_WITH_OTHER_PODS
             reasons = _reasons_by_template(draft, shape, types_by_template, samples)
+            for template, node_types in types_by_template.items():
+                if gang and all(each in gang.unknown_levels for each in node_types):
+                    problem = gang.unknown_levels[node_types[0]]
+                    reasons[template.spec.name].append(
+                        Reason(Cause(CauseCode.GANG, gang.group.pod_group, problem), problem)
+                    )
             refusals.append(ScaleUpRefusal(refused, {name: found or [fallback] for name, found in reasons.items()}))
     return refusals
 

@@ -62,9 +62,9 @@ class PendingShape:
 
 
 def shapes_of(
-    pods: Sequence[Pod], gang_topology_keys: Mapping[str, str], aliases: LabelAliases, context: Context
+    pods: Sequence[Pod], gang_labels: Mapping[str, tuple[str, ...]], aliases: LabelAliases, context: Context
 ) -> dict[str, PendingShape]:
-    """Each pod's shape, by pod key. `gang_topology_keys` has the gang's topology key for every member of a gang."""
+    """Each pod's shape, by pod key. `gang_labels` has the labels of the gang's levels for every member of a gang."""
     topologies = {pod.topology for pod in pods}
     terms = list(dict.fromkeys(term for topology in topologies for term in required_terms(topology)))
     # To the built-in plugins, a pod's label matters only if some pod's affinity or spread selects on it.
@@ -98,7 +98,7 @@ def shapes_of(
                 *devices,
             ),
             (pod.priority, pod.priority_class, pod.runtime_class, pod.gates, pod.group, pod.unsupported),
-            (meta.namespace, bool(meta.created), gang_topology_keys.get(meta.key)),
+            (meta.namespace, bool(meta.created), gang_labels.get(meta.key)),
             tuple(map(meta.labels.get, selected_labels)),
             frozenset(topology_index.rules_selecting(meta)),
             group_resources.pod_groups(pod) if meta.annotations else None,
@@ -111,8 +111,7 @@ def shapes_of(
             shape = by_signature[signature] = PendingShape(len(by_signature), pod, shares_claims)
             shape.depends_on_others = shares_claims or unmodelled or meta.key in with_chosen_devices
             _analyse(shape, terms, device_labels, claims, context)
-            if gang_topology_key := gang_topology_keys.get(meta.key):
-                shape.label_keys.add(gang_topology_key)
+            shape.label_keys.update(gang_labels.get(meta.key, ()))
             _pin_labels(shape, aliases)
         shapes[meta.key] = shape
     return shapes

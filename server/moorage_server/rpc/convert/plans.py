@@ -24,6 +24,8 @@ from moorage_server.planning.headroom.fill import CountBound
 from moorage_server.planning.headroom.leftovers import StrandedCause
 from moorage_server.planning.headroom.plan import GpuRoomByKind, Headroom
 from moorage_server.preemption.preempt import PreemptPlan
+from moorage_server.preemption.running_gangs import BrokenGang
+from moorage_server.reservations.placeholders import for_caller
 from moorage_server.rpc.convert import requests, responses
 from moorage_server.scheduler.demand import Demand
 
@@ -60,6 +62,7 @@ def headroom_demand(message: decision_pb2.Demand) -> Demand:
 
 def fill_drain(response: drain_pb2.DrainResponse, plan: DrainPlan, as_json: bool) -> None:
     response.verdict, response.untried, response.no_budgets = _VERDICTS[plan.verdict], plan.untried, plan.no_budgets
+    _add_broken_gangs(response.broken_gangs, plan.broken_gangs)
     for node in plan.nodes:
         _fill_node(response.nodes.add(), node)
     for from_node, decision in plan.moves:
@@ -74,12 +77,14 @@ def fill_drain(response: drain_pb2.DrainResponse, plan: DrainPlan, as_json: bool
 
 def fill_preempt(response: preempt_pb2.PreemptResponse, plan: PreemptPlan, demand: Demand, as_json: bool) -> None:
     response.verdict, response.message, response.least_harm = _VERDICTS[plan.verdict], plan.message, plan.least_harm
-    responses.fill_answer(response, plan.decided, demand, as_json)
+    responses.fill_answer(response, for_caller(plan.decided, demand), demand, as_json)
+    _add_broken_gangs(response.broken_gangs, plan.broken_gangs)
     for victim in plan.victims:
         pod_info = victim.candidate.pod_info
         message = response.victims.add(
             node=pod_info.node,
             priority=victim.candidate.priority,
+            gang=victim.gang,
             broken_budgets=victim.broken_budgets,
             freed_claims=victim.freed_claims,
             reservation_id=pod_info.hold.reservation if pod_info.hold else "",
@@ -93,6 +98,7 @@ def fill_headroom(response: headroom_pb2.HeadroomResponse, found: Headroom) -> N
         shape = pod.shape
         message = response.pods.add(count=pod.count, bound=_COUNT_BOUNDS[pod.bound], message=pod.message)
         message.pending, message.running = shape.pending, shape.running
+        message.gang, message.gang_size = pod.gang, pod.gang_size
         message.stranded_gpus = round(pod.stranded, _DECIMAL_PLACES)
         responses.fill_ref(message.pod, Pod.kind, shape.pod.meta.key, shape.pod.meta.uid)
         responses.add_reasons(message.limits, pod.limits)
@@ -103,6 +109,13 @@ def fill_headroom(response: headroom_pb2.HeadroomResponse, found: Headroom) -> N
             entry.limit.message, entry.limit.nodes = cause.phrase, 1
         _add_gpu_totals(entry.gpus, node.gpus)
     _add_gpu_totals(response.gpus, found.gpus)
+
+
+def _add_broken_gangs(
+    target: RepeatedCompositeFieldContainer[decision_pb2.BrokenGang], gangs: Iterable[BrokenGang]
+) -> None:
+    for gang in gangs:
+        target.add(name=gang.name, pod_group=gang.pod_group, members=gang.members, evicted=gang.evicted)
 
 
 def _fill_node(message: drain_pb2.NodeDrain, node: NodeDrain) -> None:
