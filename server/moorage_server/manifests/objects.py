@@ -11,7 +11,6 @@ from moorage_server.manifests import claims, nodes, pods, policies, slices, stor
 from moorage_server.manifests.fields import Fields, pack
 from moorage_server.manifests.metadata import read_meta
 from moorage_server.manifests.names import DNS_LABEL, PATH_SEGMENT, SUBDOMAIN, NameFormat
-from moorage_server.manifests.pod_cache import unpack_pod
 from moorage_server.manifests.scrub import (
     scrub_daemon_set,
     scrub_leader_worker_set,
@@ -20,7 +19,9 @@ from moorage_server.manifests.scrub import (
     scrub_pod,
 )
 from moorage_server.manifests.selectors import document_fields
-from moorage_server.manifests.slice_cache import unpack_slice
+from moorage_server.manifests.stored.node_cache import unpack_node
+from moorage_server.manifests.stored.pod_cache import unpack_pod
+from moorage_server.manifests.stored.slice_cache import unpack_slice
 from moorage_server.model import custom_resources
 from moorage_server.model.base import Json, KubeObject, Meta, Value
 from moorage_server.model.claims import DeviceClass, ResourceClaim, ResourceClaimTemplate
@@ -56,8 +57,11 @@ _DRA_WITH_ALPHA = (*_DRA, "resource.k8s.io/v1alpha3")
 _POD_GROUP = ("scheduling.k8s.io/v1beta1", "scheduling.k8s.io/v1alpha3", "scheduling.k8s.io/v1alpha2")
 
 _unpack = msgspec.msgpack.Decoder().decode
-_POD_KIND_BYTES = pack("kind") + pack(Pod.kind)
-_SLICE_KIND_BYTES = pack("kind") + pack(ResourceSlice.kind)
+_SHORTCUTS = [
+    (pack("kind") + pack(kind.kind), unpack)
+    for kind, unpack in ((Pod, unpack_pod), (ResourceSlice, unpack_slice), (Node, unpack_node))
+]
+"""A faster reader for each of the most numerous kinds, with bytes that its stored objects contain."""
 
 
 class Skipped(Value, frozen=True):
@@ -205,11 +209,10 @@ def kind_of(document: Json) -> str:
 
 def unpack_object(packed: bytes) -> KubeObject:
     """Rebuild an object from its `packed` bytes. They were accepted once, so validation errors are ignored."""
-    # These byte searches are only a quick guess. The caches also cope with an object that is of another kind.
-    if _POD_KIND_BYTES in packed:
-        return unpack_pod(packed, _unpack_uncached)
-    if _SLICE_KIND_BYTES in packed:
-        return unpack_slice(packed, _unpack_uncached)
+    # The byte search is only a quick guess. Each shortcut also copes with an object of another kind.
+    for marker, unpack in _SHORTCUTS:
+        if marker in packed:
+            return unpack(packed, _unpack_uncached)
     return _unpack_uncached(packed)
 
 

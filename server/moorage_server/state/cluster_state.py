@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, TypeVar, cast
 
 from moorage_server.model.base import KubeObject, same_uid
@@ -156,41 +157,38 @@ class ClusterState:
         """What `_replace` does for a decoded pod or hold that arrives (`step` is 1) or leaves (-1)."""
         if not pods:
             return
-        by_node: defaultdict[str, list[OutlinedPod]] = defaultdict(list)
-        for pod in pods:
-            by_node[pod.node].append(pod)
-            if pod.reservation is not None:
-                self.holds.count(pod.key[len(HOLD_PREFIX) :], pod.reservation, step)
+        nodes, by_name = self.nodes, self.nodes.by_name
+        rows = [(by_name.get(pod.node) or nodes.open_row(pod.node)).row for pod in pods]
         # Going node by node is about twice as fast, since a large cluster's nodes do not fit in the CPU's caches.
-        nodes, row_of = self.nodes, {}
-        for name, here in by_node.items():
-            node_state = nodes.open_row(name)
-            row_of[name], undecoded_keys = node_state.row, node_state.undecoded_keys
-            requests: list[tuple[str, int]] = []
-            for pod in here:
-                requests += pod.outline.requests
-                if step > 0:
-                    undecoded_keys[pod.key] = None
-                else:
-                    del undecoded_keys[pod.key]
+        for row, positions in groupby(sorted(range(len(rows)), key=rows.__getitem__), rows.__getitem__):
+            node_state, here = nodes.at(row), [pods[position] for position in positions]
+            requests = [amount for pod in here for amount in pod.outline.requests]
             self.resources.count(node_state, requests, step, len(here))
-        rows = [row_of[pod.node] for pod in pods]
+            if step > 0:
+                node_state.undecoded_keys += [pod.key for pod in here]
+            else:
+                for pod in here:
+                    node_state.undecoded_keys.remove(pod.key)
+        for pod in pods:
+            if pod.reservation is not None:
+                self.holds.count(pod.key.removeprefix(HOLD_PREFIX), pod.reservation, step)
         for index in self._outline_indexes:
             index.count_outlines(pods, rows, step)
-        for name in by_node if step < 0 else ():
-            nodes.close_row_if_unused(nodes.by_name[name])
+        for row in set(rows) if step < 0 else ():
+            nodes.close_row_if_unused(nodes.at(row))
 
-    def _file_decoded(self, key: str, record: Record) -> None:
-        """Put a record that has just been decoded where readers look for it. It is counted already."""
+    def _file_decoded(self, outlined: OutlinedPod) -> None:
+        """Decode a record, and put it where readers look for it. It is counted already."""
+        key, record = outlined.key, outlined.decode()
         pod_info = pod_info_of(record, self.features.minor)
         assert pod_info is not None
         self.records.decoded[key] = record
         if pod_info.hold is not None:
-            self.holds.by_id.decoded[key[len(HOLD_PREFIX) :]] = pod_info.hold
+            self.holds.by_id.decoded[key.removeprefix(HOLD_PREFIX)] = pod_info.hold
         else:
             self._pods.decoded[pod_info.pod.meta.key] = pod_info.pod
         node_state = self.nodes.by_name[pod_info.node]
-        del node_state.undecoded_keys[key]
+        node_state.undecoded_keys.remove(key)
         node_state.decoded_pods[key] = pod_info
 
     def _replace(self, key: str, new: Record | None) -> Record | None:

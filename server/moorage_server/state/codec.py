@@ -18,7 +18,7 @@ from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
 from moorage_server.manifests import KINDS, unpack_object
-from moorage_server.manifests.plain_allocations import unpack_allocation
+from moorage_server.manifests.stored.plain_allocations import unpack_allocation
 from moorage_server.model.base import KubeObject
 from moorage_server.model.claims import ResourceClaim
 from moorage_server.model.features import Feature, Features

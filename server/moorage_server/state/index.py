@@ -45,7 +45,7 @@ class Index:
         """Whether `count_outlines` is enough for bound pods and holds with this outline, which spares decoding them.
 
         It is asked only of an index that follows pods or holds, and must depend on the outline alone.
-        manifests/pod_outlines.py says which fields of a pod an outline has.
+        manifests/stored/pod_outlines.py says which fields of a pod an outline has.
         """
         return False
 

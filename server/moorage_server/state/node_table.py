@@ -70,8 +70,8 @@ class NodeState:
         self.row = row
         self.node: Node | None = None
         self.decoded_pods: dict[str, PodInfo] = {}
-        self.undecoded_keys: dict[str, None] = {}
-        """The record keys of its other pods. As a set, they would take twice the memory."""
+        self.undecoded_keys: list[str] = []
+        """The record keys of its other pods."""
         self._decode = decode
         self.requested: dict[str, int] = {}
         """The sum of the pods' requests, by resource."""

@@ -1,8 +1,8 @@
 """Reads stored records, and of a bound pod or a hold just what it uses of its node, if that is enough.
 
 A hold is the room that Reserve keeps for one pod until it is bound. A pod's outline is the part of it that affects
-where other pods may go, as manifests/pod_outlines.py explains. Outlines are worked out from the records and never
-stored, so no release depends on what another one derived.
+where other pods may go, as manifests/stored/pod_outlines.py explains. Outlines are worked out from the records and
+never stored, so no release depends on what another one derived.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from moorage_server.manifests.fields import pack
-from moorage_server.manifests.pod_outlines import OutlineFields, make_anonymous, read_outline
+from moorage_server.manifests.stored.pod_outlines import OutlineFields, make_anonymous, read_outline
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.pods import Pod
 from moorage_server.state import codec, keys, stored

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 
 from moorage_server.model.search_budget import SearchBudget
 from moorage_server.state.outlines import HOLD_PREFIX, POD_PREFIX, OutlinedPod
-from moorage_server.state.records import Record
 
 T = TypeVar("T")
 
@@ -27,7 +26,7 @@ _UNLIMITED = SearchBudget()
 class UndecodedRecords:
     """The bound pods and the holds that are not decoded yet, by record key."""
 
-    def __init__(self, file_decoded: Callable[[str, Record], None]) -> None:
+    def __init__(self, file_decoded: Callable[[OutlinedPod], None]) -> None:
         self._pods: dict[str, OutlinedPod] = {}
         self._holds: dict[str, OutlinedPod] = {}
         self._file_decoded = file_decoded
@@ -52,7 +51,7 @@ class UndecodedRecords:
         """Decode the record with this key, if it is here. Raises UnreadableRecord."""
         part = self._pods if key in self._pods else self._holds
         if key in part:
-            self._file_decoded(key, part[key].decode())
+            self._file_decoded(part[key])
             del part[key]
 
     def decode_all(self, budget: SearchBudget) -> None:

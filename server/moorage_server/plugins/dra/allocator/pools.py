@@ -408,8 +408,16 @@ class PoolSection:
         pool, rules = self.pool, self.pool.capacity_rules
         consumable = pool.features.on(Feature.CONSUMABLE_CAPACITY)
         partitionable = pool.features.on(Feature.PARTITIONABLE_DEVICES)
-        limits = []
+        limits: list[DeviceLimits] = []
+        previous: object = None
         for device in self.devices:
+            taints = pool.taints(device)
+            # Most devices are like the one before them.
+            fields = (device.consumes, device.shareable, device.capacity, device.skip_node_operations, taints)
+            if fields == previous:
+                limits.append(limits[-1])
+                continue
+            previous = fields
             consumes = [
                 (self.counters[counter_set, counter], amount)
                 for counter_set, counters in (device.consumes if partitionable else ())
@@ -421,7 +429,5 @@ class PoolSection:
             )
             disabled = (not partitionable and bool(device.consumes)) or device.name in pool.hidden
             lacks_feature = not can_skip and bool(device.skip_node_operations)
-            limits.append(
-                intern_limits(shareable, capacity, tuple(consumes), pool.taints(device), disabled, lacks_feature, rules)
-            )
+            limits.append(intern_limits(shareable, capacity, tuple(consumes), taints, disabled, lacks_feature, rules))
         return tuple(limits)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from moorage_server.manifests import read_object, unpack_object
-from moorage_server.manifests.pod_cache import unpack_pod
+from moorage_server.manifests.stored.pod_cache import unpack_pod
 from tests.support.objects import a_pod
 from tests.support.pod_variants import pod_variants
 

@@ -3,47 +3,46 @@
 Nodes with the same hardware publish slices that differ only in their metadata, node and pool, and in string attributes
 such as UUIDs. Everything else is the cache key, and on a hit the cached slice is copied with those parts replaced.
 
-The structs refuse unknown fields, and a slice that has any is read in full. Fields of type `Raw` stay as bytes.
+The structs refuse unknown fields, and a slice that has any is read in full.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 from msgspec.structs import replace
 
-from moorage_server.manifests.fields import Fields, pack
-from moorage_server.manifests.metadata import read_meta
-from moorage_server.manifests.names import SUBDOMAIN
+from moorage_server.manifests.fields import pack
+from moorage_server.manifests.stored.fields import MAX_KEY_BYTES, NULL, ClusterScopedMetadata, Part
 from moorage_server.model.base import KubeObject
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.slices import Attribute, Device, NodeAvailability, ResourceSlice
 
-_NULL = Raw(pack(None))
-_MAX_KEY_BYTES = 131072
+_MAX_KEY_BYTES = 8 * MAX_KEY_BYTES
+"""A slice may have 128 devices, but a cluster has few kinds of slices."""
 
 
-class _Part(Struct, gc=False, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
-    """The base of the structs."""
+class _Part(Part, forbid_unknown_fields=True):
+    """A part of the slice whose every field is listed."""
 
 
 class _Attribute(_Part):
     string: str | None = None
-    int: Raw = _NULL
-    bool: Raw = _NULL
-    version: Raw = _NULL
+    int: Raw = NULL
+    bool: Raw = NULL
+    version: Raw = NULL
 
 
 class _Device(_Part):
     name: Raw
-    attributes: dict[str, _Attribute] = {}
-    capacity: Raw = _NULL
-    consumes_counters: Raw = _NULL
-    taints: Raw = _NULL
-    allow_multiple_allocations: Raw = _NULL
+    attributes: dict[str, _Attribute] = msgspec.field(default_factory=dict)
+    capacity: Raw = NULL
+    consumes_counters: Raw = NULL
+    taints: Raw = NULL
+    allow_multiple_allocations: Raw = NULL
 
 
 class _Pool(_Part):
@@ -57,13 +56,13 @@ class _Spec(_Part):
     pool: _Pool
     node_name: Annotated[str, msgspec.Meta(min_length=1)]
     devices: tuple[_Device, ...] = ()
-    shared_counters: Raw = _NULL
+    shared_counters: Raw = NULL
 
 
 class _PartlyDecodedSlice(_Part):
     api_version: Raw
     kind: Literal["ResourceSlice"]
-    metadata: dict[str, Any]
+    metadata: ClusterScopedMetadata
     spec: _Spec
 
 
@@ -85,11 +84,9 @@ def unpack_slice(packed: bytes, read_uncached: Callable[[bytes], KubeObject]) ->
         if isinstance(read, ResourceSlice) and len(key) <= _MAX_KEY_BYTES:
             _slices_by_common_fields.remember(key, read)
         return read
-    metadata = Fields(stored.metadata)
-    metadata.ignored_errors = []
     return replace(
         cached,
-        meta=read_meta(metadata, SUBDOMAIN, namespaced=False),
+        meta=stored.metadata.to_meta(),
         packed=packed,
         pool=pool.name,
         generation=pool.generation,

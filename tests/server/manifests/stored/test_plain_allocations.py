@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from moorage_server.manifests import read_allocation
-from moorage_server.manifests.plain_allocations import unpack_allocation
+from moorage_server.manifests.stored.plain_allocations import unpack_allocation
 from tests.support.objects import allocated
 
 BY_ZONE = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "zone", "operator": "In", "values": ["a"]}]}]}

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from moorage_server.manifests import read_object, unpack_object
-from moorage_server.manifests.slice_cache import unpack_slice
+from moorage_server.manifests.stored.slice_cache import unpack_slice
 from tests.support.objects import a_device, a_slice
 
 COUNTERS = {"counters": {"memory": {"value": "1"}}}

@@ -5,76 +5,71 @@ priority, a PodGroup, topology rules and the keys of its annotations. It has no 
 one, and finding it costs a fraction of reading the pod.
 
 The structs below list the fields that an outline is read from, and the decoder skips all others. The outline is read
-from those fields alone, by the same code as a whole pod. Fields of type `Raw` stay as undecoded bytes.
+from those fields alone, by the same code as a whole pod.
 """
 
 from __future__ import annotations
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 from msgspec.structs import replace
 
 from moorage_server.manifests.fields import Fields, pack
-from moorage_server.manifests.pod_cache import PodStatusFields
 from moorage_server.manifests.pods import read_pod
 from moorage_server.manifests.storage import RELEVANT_IN_POD
+from moorage_server.manifests.stored.fields import MAX_KEY_BYTES, NULL, Part
+from moorage_server.manifests.stored.pod_cache import PodStatusFields
 from moorage_server.model.base import Meta
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.pods import Pod
 
 _ANY = "any"
 """Replaces a value that differs for each pod, where it matters only whether there is one."""
-_NULL = Raw(pack(None))
-_MAX_KEY_BYTES = 16384
 
 
-class _Part(Struct, gc=False, rename="camel", omit_defaults=True):
-    """The base of the structs, which encode again as a manifest without the skipped fields."""
-
-
-class _Metadata(_Part):
+class _Metadata(Part):
     namespace: str
-    labels: Raw = _NULL
+    labels: Raw = NULL
     annotations: dict[str, Raw] | None = None
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
 
 
-class _Container(_Part):
-    name: Raw = _NULL
-    resources: Raw = _NULL
-    ports: Raw = _NULL
-    restart_policy: Raw = _NULL
+class _Container(Part):
+    name: Raw = NULL
+    resources: Raw = NULL
+    ports: Raw = NULL
+    restart_policy: Raw = NULL
 
 
-class _Affinity(_Part):
-    pod_affinity: Raw = _NULL
-    pod_anti_affinity: Raw = _NULL
+class _Affinity(Part):
+    pod_affinity: Raw = NULL
+    pod_anti_affinity: Raw = NULL
 
 
-class _ClaimEntry(_Part):
-    name: Raw = _NULL
+class _ClaimEntry(Part):
+    name: Raw = NULL
     resource_claim_name: str | None = None
-    resource_claim_template_name: Raw = _NULL
+    resource_claim_template_name: Raw = NULL
 
 
-class _Spec(_Part):
+class _Spec(Part):
     node_name: str | None = None
     containers: tuple[_Container, ...] = ()
     init_containers: tuple[_Container, ...] | None = None
-    resources: Raw = _NULL
-    overhead: Raw = _NULL
-    host_network: Raw = _NULL
-    priority: Raw = _NULL
+    resources: Raw = NULL
+    overhead: Raw = NULL
+    host_network: Raw = NULL
+    priority: Raw = NULL
     affinity: _Affinity | None = None
-    topology_spread_constraints: Raw = _NULL
-    scheduling_group: Raw = _NULL
-    workload_ref: Raw = _NULL
+    topology_spread_constraints: Raw = NULL
+    scheduling_group: Raw = NULL
+    workload_ref: Raw = NULL
     volumes: tuple[dict[str, Raw], ...] | None = None
     resource_claims: tuple[_ClaimEntry, ...] | None = None
 
 
-class OutlineFields(_Part):
+class OutlineFields(Part):
     """The type to decode a stored pod into."""
 
     metadata: _Metadata
@@ -109,9 +104,9 @@ def make_anonymous(fields: OutlineFields, held: bool) -> bool:
     if metadata.creation_timestamp:
         metadata.creation_timestamp = _ANY
     if metadata.annotations:
-        metadata.annotations = dict.fromkeys(metadata.annotations, _NULL)
+        metadata.annotations = dict.fromkeys(metadata.annotations, NULL)
     if status is not None:
-        status.start_time, status.resource_claim_statuses = None, _NULL
+        status.start_time, status.resource_claim_statuses = None, NULL
     return True
 
 
@@ -135,6 +130,6 @@ def read_outline(fields: OutlineFields) -> Pod:
     root = Fields(msgspec.msgpack.decode(body))
     root.ignored_errors = []
     outline = read_pod(root, meta, b"")
-    if len(key) <= _MAX_KEY_BYTES:
+    if len(key) <= MAX_KEY_BYTES:
         _without_metadata.remember(key, outline)
     return outline

@@ -1,7 +1,7 @@
 """A cache that speeds up loading stored pods, which mostly differ from others of their workload only in name and node.
 
 Each pod is decoded just far enough to build a cache key from everything else that affects how it is read. On a hit, the
-cached Pod is copied with this pod's metadata, node and start time. Fields of type `Raw` stay as undecoded bytes.
+cached Pod is copied with this pod's metadata, node and start time.
 """
 
 from __future__ import annotations
@@ -17,12 +17,10 @@ from moorage_server.manifests.fields import pack
 from moorage_server.manifests.metadata import resource_version
 from moorage_server.manifests.node_features import are_plain_mounts, is_plain_volume
 from moorage_server.manifests.storage import RELEVANT_IN_POD
+from moorage_server.manifests.stored.fields import MAX_KEY_BYTES, NULL
 from moorage_server.model.base import KubeObject, Meta
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.pods import Pod
-
-_NULL = Raw(pack(None))
-_MAX_KEY_BYTES = 16384
 
 
 class _PodMetadata(Struct, gc=False, rename="camel"):
@@ -32,9 +30,9 @@ class _PodMetadata(Struct, gc=False, rename="camel"):
     resource_version: str = ""
     creation_timestamp: str = ""
     deletion_timestamp: str = ""
-    labels: Raw = _NULL
+    labels: Raw = NULL
     annotations: dict[str, str] | None = None
-    owner_references: Raw = _NULL
+    owner_references: Raw = NULL
 
 
 class _PodCondition(Struct, gc=False, omit_defaults=True):
@@ -51,10 +49,10 @@ class _ContainerState(Struct, gc=False):
 
 
 class _ContainerStatus(Struct, gc=False, rename="camel"):
-    name: Raw = _NULL
+    name: Raw = NULL
     state: _ContainerState | None = None
-    resources: Raw = _NULL
-    allocated_resources: Raw = _NULL
+    resources: Raw = NULL
+    allocated_resources: Raw = NULL
 
 
 class PodStatusFields(Struct, gc=False, rename="camel", omit_defaults=True):
@@ -62,17 +60,17 @@ class PodStatusFields(Struct, gc=False, rename="camel", omit_defaults=True):
 
     start_time: str | None = None
     """Differs for each pod, so it is taken out before the key is built."""
-    phase: Raw = _NULL
-    nominated_node_name: Raw = _NULL
+    phase: Raw = NULL
+    nominated_node_name: Raw = NULL
     conditions: tuple[_PodCondition, ...] = ()
     container_statuses: tuple[_ContainerStatus, ...] | None = None
     init_container_statuses: tuple[_ContainerStatus, ...] | None = None
-    resources: Raw = _NULL
-    allocated_resources: Raw = _NULL
-    extra_node_allocatable_resources: Raw = _NULL
-    node_allocatable_resource_claim_statuses: Raw = _NULL
-    resource_claim_statuses: Raw = _NULL
-    extended_resource_claim_status: Raw = _NULL
+    resources: Raw = NULL
+    allocated_resources: Raw = NULL
+    extra_node_allocatable_resources: Raw = NULL
+    node_allocatable_resource_claim_statuses: Raw = NULL
+    resource_claim_statuses: Raw = NULL
+    extended_resource_claim_status: Raw = NULL
 
 
 class _PartlyDecodedPod(Struct, gc=False):
@@ -111,7 +109,7 @@ def unpack_pod(packed: bytes, read_uncached: Callable[[bytes], KubeObject]) -> K
     )
     if (cached := _pods_by_common_fields.get(key)) is None:
         pod = read_uncached(packed)
-        if isinstance(pod, Pod) and len(key) <= _MAX_KEY_BYTES:
+        if isinstance(pod, Pod) and len(key) <= MAX_KEY_BYTES:
             _pods_by_common_fields.remember(key, pod)
         return pod
     cached_meta, annotations = cached.meta, metadata.annotations or {}
