@@ -129,8 +129,9 @@ class GangReport:
         """What is missing where single members would still fit."""
         tree = self.tree
         sizes: dict[str, set[int]] = {}
+        kept_anyway = tree.levels_around(group.required)
         for each in group.walk():
-            if each.required and each.required is not group.required and tree.needed[each] > 1:
+            if each.required and each.required not in kept_anyway and tree.needed[each] > 1:
                 sizes.setdefault(each.required.name, set()).add(tree.needed[each])
         wanted = [
             f"{min(each)}{f' to {max(each)}' if len(each) > 1 else ''} members in one {level}"
@@ -184,6 +185,9 @@ class GangReport:
         fitted = already + (closest[0].fitted if closest and not self.fits else len(self.choice.best.placed))
         domain = tree.domain.get(group, closest[0].domain if closest else None)
         text = f"{fitted} of {already + tree.size[named]} members of {name} fit"
+        if self.choice.proven and not self.fits and not closest:
+            # The time ran out between the proof and counting the members that fit.
+            text = f"Too few of the {already + tree.size[named]} members of {name} fit"
         if level and (domain is not None or not self.fits):
             text += f" in any {level.name}" if domain is None else f" in {level.name}={domain}"
         if self.fits:

@@ -152,6 +152,11 @@ class GangTree:
             self._masks[group] = mask
         return self._masks[group]
 
+    def levels_around(self, level: Level | None) -> set[Level | None]:
+        """The required levels, and None, that any pods keep to if they are in one domain of this level."""
+        required = {group.required for group in self.groups}
+        return {None, *(each for each in required if level and each and lies_within(level, each))}
+
     def rows_by_group(self, places: Iterable[tuple[Pod, int]]) -> dict[Group, list[int]]:
         """The nodes of each group's members, if these pods join those that are placed already."""
         rows = {group: placed.copy() for group, placed in self.placed_rows.items()}
@@ -174,6 +179,13 @@ def domains_of(level: Level, rows: Sequence[int]) -> set[int]:
 
 def domain_counts(levels: Sequence[Level], rows: Sequence[int]) -> tuple[int, ...]:
     return tuple(len(domains_of(level, rows)) for level in levels)
+
+
+def lies_within(narrow: Level, wide: Level) -> bool:
+    """Whether the nodes of each domain of one level are all in the same domain of another."""
+    around = np.zeros(len(narrow.domains), wide.ids.dtype)
+    around[narrow.ids] = wide.ids
+    return bool(((around[narrow.ids] == wide.ids) | (narrow.ids == 0)).all())
 
 
 def has_shared_domains(level: Level) -> bool:

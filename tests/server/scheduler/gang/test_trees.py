@@ -119,6 +119,19 @@ def test_a_refusal_counts_the_whole_slices_that_fit_beside_a_leader():
     )
 
 
+@pytest.mark.parametrize(("outer", "inner"), [(RACK, BLOCK), (BLOCK, RACK), (RACK, None), (None, RACK)])
+def test_a_refusal_counts_single_members_of_a_group_that_another_only_wraps(outer, inner):
+    request = GangRequest(state_of(racks(xa=1, xb=2, ya=1)), members(3))
+    (outcome,) = request.place(group(request, [], outer, subgroups=[group(request, request.pods, inner)])).outcomes
+    assert outcome.message.startswith(f"2 of 3 members of job fit in {RACK}=x/b, and it needs 3. default/p2 does not")
+
+
+def test_a_refusal_describes_the_pod_set_that_fits_nowhere():
+    request = GangRequest(state_of(racks(xa=1, xb=2, ya=1)), members(4))
+    (outcome,) = request.place(group(request, [], subgroups=slices(request, (1, 3), required=RACK))).outcomes
+    assert outcome.message.startswith(f"2 of 3 members of slice 1 in job fit in {RACK}=x/b, and it needs 3.")
+
+
 def test_running_out_of_time_is_undecided_and_holds_all_or_nothing():
     seen, state = set(), state_of(racks(xa=3, xb=4))
     for checks in range(0, 400, 11):

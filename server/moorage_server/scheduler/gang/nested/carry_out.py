@@ -6,12 +6,15 @@ A row is a node's index in the NumPy arrays. A domain is a part of the topology,
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
+from moorage_server.model.reasons import Unschedulable
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
+from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.gang.analysis import GangAnalysis
 from moorage_server.scheduler.gang.attempts import GangAttempt, place_member
 from moorage_server.scheduler.gang.members import Member, errors_attributed_to
@@ -27,6 +30,7 @@ class PlanRunner:
         self._tree, self._analysis, self._considered = tree, analysis, considered
         self._steps, self._candidates = steps, candidates
         self._rows = tree.rows_by_group((member.pod, row) for member, row in steps)
+        self._was_refused = False
 
     def run(self) -> GangAttempt:
         """Place the planned members, or as many of them as the plugins allow. Required levels are always kept."""
@@ -51,11 +55,19 @@ class PlanRunner:
             refused = [
                 (member, row)
                 for member, row in steps
-                if all(place_member(member, mask, context, self._candidates, attempt) for mask in masks(member, row))
+                if not any(self._place(member, mask, context, attempt) for mask in masks(member, row))
             ]
             waiting = [step for step in refused if self._analysis.shape_of[step[0]].may_wait_for_others]
             steps = waiting if len(refused) < len(steps) else []
         return attempt
+
+    def _place(self, member: Member, mask: Mask, context: Context, attempt: GangAttempt) -> bool:
+        # Explaining a refusal costs far more than trying twice, and after one refusal more are likely.
+        if self._was_refused and not _fits(member, mask, context):
+            return False
+        refusal = place_member(member, mask, context, self._candidates, attempt)
+        self._was_refused |= refusal is not None
+        return refusal is None
 
     def _with_joint_devices(self) -> Context:
         """A context in which the members' devices are chosen together, so that none takes what a later one needs."""
@@ -98,3 +110,10 @@ class PlanRunner:
             for level in reversed(outermost.topology):
                 yield mask & np.isin(level.ids, list(domains_of(level, self._rows[outermost])))
         yield mask
+
+
+def _fits(member: Member, mask: Mask, context: Context) -> bool:
+    context.budget.check()
+    with errors_attributed_to(member.pod), suppress(Unschedulable):
+        return next(CycleState(member.pod, context).assignments(mask), None) is not None
+    return False

@@ -7,6 +7,7 @@ first two only count room, so the plugins then check their plans. The search is 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 
@@ -64,17 +65,16 @@ class NestedChooser:
                 return choice
             self._undo()
         with suppress(OutOfTime):
-            ClosestDomains(self._room, self._merged, self._considered).describe(choice)
+            ClosestDomains(self._room, self._root, self._considered).describe(choice)
         return choice
 
     def _explore(self) -> None:
         room = self._room
-        plan = self._plan_one_by_one()
-        most = len(plan) if plan and len(plan) == len(self._analysis.members) else self._most_members()
-        if not most:
+        if not (most := self._most_members()):
             self._bound = self._nothing
             return
         self._bound = least_cost(room, self._root, len(self._tree.pods) - most)
+        plan = self._plan_one_by_one()
         nominated = nominated_plan(room, self._considered)
         if nominated and self._cost_of(nominated) <= self._cost_of(plan or []):
             self._try(nominated, reorder=False)
@@ -92,13 +92,25 @@ class NestedChooser:
             self._search(plan)
 
     def _plan_one_by_one(self) -> Steps | None:
-        plans = [SequentialPlanner(self._room).plan(self._root)]
-        if self._tree.preferring:
+        """The best plan for any of the tree's forms. The first to reach the bound is taken."""
+        best = None
+        for room, root in self._forms():
+            best = min(filter(None, (best, SequentialPlanner(room).plan(root))), key=self._cost_of, default=None)
+            if best and self._cost_of(best) <= self._bound:
+                break
+        return best
+
+    def _forms(self) -> Iterator[tuple[CountedRoom, Branch]]:
+        tree = self._tree
+        if any(each.ranked for group in tree.outermost for each in tree.path[group][-2:-1]):
+            # The slices of a pod set are planned as one, which keeps them close even if it asks for no level itself.
+            yield self._room, self._merged
+        yield self._room, self._root
+        if tree.preferring:
             # The planner chooses a group's domains before it looks at its subgroups' wishes, unless they are required.
-            strict = self._tree.with_wishes_required()
+            strict = tree.with_wishes_required()
             root = PartBuilder(strict, self._analysis, keep_costs=True).branch(strict.root)
-            plans.append(SequentialPlanner(CountedRoom(strict, self._analysis, self._considered)).plan(root))
-        return min(filter(None, plans), key=self._cost_of, default=None)
+            yield CountedRoom(strict, self._analysis, self._considered), root
 
     def _most_members(self) -> int:
         room, analysis = self._room, self._analysis
@@ -108,7 +120,10 @@ class NestedChooser:
 
     def _plan_most_members(self, known: Steps | None) -> Steps | None:
         """The better of the known plan and the integer program's. Raises the bound by what the program proves."""
-        result = GangProgram(self._room, self._merged).most_members(has_placement=known is not None)
+        has_placement = known is not None
+        result = GangProgram(self._room, self._merged, pool_nodes=True).most_members(has_placement)
+        if not result.fits_nodes:
+            result = GangProgram(self._room, self._merged).most_members(has_placement)
         if result.proven:
             left_out = len(self._tree.pods) - len(result.steps or [])
             least = least_cost(self._room, self._root, left_out) if result.steps else self._nothing

@@ -54,9 +54,18 @@ class ClosestDomains:
             choice.closest.sort(key=lambda each: -each.fitted)
 
     def _short_branch(self, branch: Branch) -> Branch:
-        """The outermost group with a required level that cannot be met even alone, or else the innermost without."""
-        group = branch.group
-        if group.required or group.min_subgroups < len(group.subgroups):
+        """The outermost group with a required level that cannot be met even alone, or else the innermost without.
+
+        Of groups that all have the same pods, it is the one with the narrowest level.
+        """
+        group, tree = branch.group, self._tree
+        if group.required:
+            for each in branch.walk():
+                same_pods = tree.size[each.group] == tree.size[group]
+                if same_pods and each.group.required not in tree.levels_around(branch.group.required):
+                    branch = each
+            return branch
+        if group.min_subgroups < len(group.subgroups):
             return branch
         short = (each for each in branch.branches if SequentialPlanner(self._room).plan(each) is None)
         below = next(short, None)
@@ -69,9 +78,9 @@ class ClosestDomains:
         room, level = self._room, branch.group.required
         if level is None:
             return []
-        fitted = np.zeros(len(level.domains), np.int64)
+        fitted, around = np.zeros(len(level.domains), np.int64), self._tree.levels_around(level)
         for part in branch.all_parts:
-            divisible = part.divisible_within(level)
+            divisible = part.without_slices_of(around)
             for number, count in room.capacities(divisible, level).items():
                 fitted[number] += divisible.whole(count)
         ids = room.ids(level)

@@ -13,12 +13,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from moorage_server.plugins.gangs.groups import Level
+from moorage_server.scheduler.gang.analysis import combine_classes
+from moorage_server.scheduler.gang.bounds import Sums
 from moorage_server.scheduler.gang.members import MemberShape
 from moorage_server.scheduler.gang.nested.fewest import Numbers
 from moorage_server.scheduler.gang.nested.parts import Branch, Part
-from moorage_server.scheduler.gang.nested.room import CountedRoom, Steps
+from moorage_server.scheduler.gang.nested.room import CountedRoom, Share, Steps
 from moorage_server.scheduler.gang.nested.solver import IntegerSolver, Terms
 from moorage_server.scheduler.gang.relations import RelationKind
+from moorage_server.scheduler.gang.resources import Rows
 from moorage_server.scheduler.gang.tree import domains_of
 
 _MAX_BRANCHES = 200
@@ -31,18 +34,23 @@ class ProgramResult:
     """None if no placement was found."""
     proven: bool
     """No counted placement is better. Without steps, that means that there is none."""
+    fits_nodes: bool = True
+    """False if the members that it gave a pool of nodes could not be shared out among those. It then proves nothing."""
 
 
 class GangProgram:
     """Call one of `most_members` and `least_cost`. They and the constructor raise OutOfTime."""
 
-    def __init__(self, room: CountedRoom, root: Branch) -> None:
+    def __init__(self, room: CountedRoom, root: Branch, pool_nodes: bool = False) -> None:
+        """With `pool_nodes`, similar nodes count as one large node, which is far quicker but cannot count domains."""
         self._room, self._tree, self._root = room, room.tree, root
+        self._pool_of = self._pools() if pool_nodes else np.arange(len(room.rows))
+        """For each position, the first of its pool. Only those have variables."""
         self._solver = solver = IntegerSolver(room.analysis.context.budget)
         self._variables: dict[Part, dict[int, int]] = {}
         """For each part, the variable of each position that has room for it."""
         for part in root.all_parts:
-            free = np.minimum(room.of(part), len(part.members))
+            free = np.minimum(self._pooled(room.of(part)), len(part.members)).astype(int)
             self._variables[part] = {each: solver.variable(free.item(each)) for each in free.nonzero()[0].tolist()}
         self._uses: dict[tuple[Branch, Level], dict[int, int]] = {}
         self._limit_nodes()
@@ -65,13 +73,43 @@ class GangProgram:
     def _result(self, proven: bool) -> ProgramResult:
         if (values := self._solver.values) is None:
             return ProgramResult(None, proven)
-        shares = [
-            (part, position, values[variable])
-            for part, variables in self._variables.items()
-            for position, variable in variables.items()
+        bound, largest_first = self._room.bound, self._room.analysis.hardest_first
+        wanted = [
+            (part, pool, values[variable])
+            for part in sorted(self._variables, key=lambda part: largest_first.index(part.shape))
+            for pool, variable in self._variables[part].items()
             if values[variable]
         ]
+        shares: list[Share] = []
+        try:
+            for part, pool, count in wanted:
+                positions, left = (self._pool_of == pool).nonzero()[0], count
+                for position, room in zip(positions.tolist(), bound.room(part.shape)[positions].tolist(), strict=True):
+                    if taken := left if len(positions) == 1 else min(room, left):
+                        bound.record_placement(part.shape, position, taken)
+                        shares.append((part, position, taken))
+                        left -= taken
+                if left:
+                    return ProgramResult(None, proven=False, fits_nodes=False)
+        finally:
+            for part, position, taken in shares:
+                bound.record_placement(part.shape, position, -taken)
         return ProgramResult(self._room.steps(shares), proven)
+
+    def _pools(self) -> Rows:
+        """Nodes are pooled if they have the same room for each part, and no rule tells their domains apart."""
+        room = self._room
+        columns = [room.ids(level) for level in {group.required for group in self._tree.groups}]
+        columns += [room.of(part) for part in self._root.all_parts]
+        for relation in room.analysis.relations:
+            if relation.shapes and relation.kind is not RelationKind.SPREAD:
+                columns.append(room.rows if relation.domains is None else relation.domains[room.rows])
+        _, first, pools = np.unique(combine_classes(columns), return_index=True, return_inverse=True)
+        return first[pools]
+
+    def _pooled(self, amounts: Numbers) -> Sums:
+        """The sum for each pool at its first position, and zero elsewhere."""
+        return np.bincount(self._pool_of, np.maximum(amounts, 0), len(amounts)).astype(np.float64)
 
     def _count(self, parts: Iterable[Part], weight: int = 1) -> Terms:
         return {variable: weight for part in parts for variable in self._variables[part].values()}
@@ -91,10 +129,10 @@ class GangProgram:
         for part in self._variables:
             by_shape.setdefault(part.shape, []).append(part)
         for shape, parts in by_shape.items():
-            room = bound.room(shape)
+            room = self._pooled(bound.room(shape))
             for position, terms in self._by_domain(parts, positions).items():
                 self._solver.constrain(terms, upper=room.item(position))
-        for resource, free in zip(self._room.analysis.resources.all, bound.free, strict=True):
+        for resource, free in zip(self._room.analysis.resources.all, map(self._pooled, bound.free), strict=True):
             needs = {shape: need for shape in by_shape if (need := resource.needs[shape.index])}
             on_node: dict[int, Terms] = {}
             for shape, need in needs.items() if len(needs) > 1 else ():

@@ -7,6 +7,7 @@ group with its parts.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -37,14 +38,24 @@ def least_cost(room: CountedRoom, root: Branch, left_out: int) -> Cost:
     branches = {branch.group: branch for branch in root.walk()}
     spare = left_out - len(tree.pods) + len(room.analysis.members)
     least: dict[tuple[Group, Level | None], int] = {}
+    known: dict[Hashable, tuple[int, ...]] = {}
     for group in tree.outermost:
-        counts = _least_domains(room, branches[group], spare)
+        if (key := _likeness(room, branches[group])) not in known:
+            known[key] = _least_domains(room, branches[group], spare)
+        counts = known[key]
         least |= {(group, level): count for level, count in zip(group.topology, counts, strict=True)}
     for group in tree.preferring:
         assert group.preferred is not None
         size = sum(len(part.members) for part in branches[group].all_parts)
         least[group, group.preferred] = len(domains_of(group.preferred, tree.placed_rows[group])) or int(size > spare)
     return Cost(left_out, tuple(sum(least[each] for each in aim) for aim in tree.aims))
+
+
+def _likeness(room: CountedRoom, branch: Branch) -> Hashable:
+    """Equal for branches that have the same bound, such as equal slices."""
+    group = branch.group
+    parts = tuple((each.shape, len(each.members), each.slices, each.subgroup_size) for each in pooled_by_shape(branch))
+    return parts, branch.levels, group.required, room.region_of(group).tobytes(), *room.tree.placed_rows[group]
 
 
 def _least_domains(room: CountedRoom, branch: Branch, left_out: int) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ volumes, are counted as one. A slice is a subgroup whose pods must all be in one
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from moorage_server.plugins.gangs.groups import Group, Level
@@ -36,9 +36,9 @@ class Part:
         count = min(count, len(self.members))
         return count - count % (self.subgroup_size or 1)
 
-    def divisible_within(self, level: Level | None) -> Part:
-        """The same members, if within one domain of this level only their narrower slices had to be whole."""
-        slices = tuple(each for each in self.slices if each[0] is not level)
+    def without_slices_of(self, levels: Collection[Level | None]) -> Part:
+        """The same members, if only their slices of other levels had to be placed whole."""
+        slices = tuple(each for each in self.slices if each[0] not in levels)
         return replace(self, slices=slices, subgroup_size=max((size for _, size in slices), default=0))
 
 
@@ -68,6 +68,7 @@ class PartBuilder:
         self._tree, self._shape_of = tree, analysis.counted_shapes
         self._members = {member.pod.meta.key: member for member in analysis.members}
         self._kept = {*tree.outermost, *tree.preferring} if keep_costs else set()
+        self._size = len(tree.pods)
 
     def branch(self, group: Group, levels: tuple[Level, ...] = ()) -> Branch:
         levels = group.topology if group in self._kept or not levels else levels
@@ -94,7 +95,8 @@ class PartBuilder:
         size = tree.size[group]
         if group in self._kept or group in tree.impossible or group in tree.domain or tree.already_counted[group]:
             return None
-        if tree.needed[group] != size or group.min_subgroups > len(group.subgroups):
+        # A group with all the gang's pods has no equals, and a refusal may have to describe it.
+        if size == self._size or tree.needed[group] != size or group.min_subgroups > len(group.subgroups):
             return None
         if group.topology not in ((), levels):
             return None

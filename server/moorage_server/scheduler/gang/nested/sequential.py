@@ -7,7 +7,7 @@ with its parts. A region is a boolean for each node that some member could use.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class SequentialPlanner:
 
     def fill(self, branch: Branch, mask: Mask) -> Steps:
         """Places on these nodes for as many of the branch's members as were found, whatever its own minimum."""
-        self._fill(branch, mask[self._room.rows], (None, branch.group.required))
+        self._fill(branch, mask[self._room.rows], self._tree.levels_around(branch.group.required))
         return self._room.steps(self._undo(0)[0])
 
     def _place(self, branch: Branch, region: Mask) -> bool:
@@ -54,7 +54,7 @@ class SequentialPlanner:
             self._take(share, group)
         return best is not None
 
-    def _fill(self, branch: Branch, region: Mask, partial: tuple[Level | None, ...] = ()) -> bool:
+    def _fill(self, branch: Branch, region: Mask, partial: Collection[Level | None] = ()) -> bool:
         """Place what fits of the branch's parts and subgroups, and say whether that meets it.
 
         A subgroup whose required level is one of `partial` keeps its members even if it is not met.
@@ -66,7 +66,7 @@ class SequentialPlanner:
                 keeps_all = each.group.required in partial
                 met += self._fill(each, region, partial) if keeps_all else self._place(each, region)
                 continue
-            part = each.divisible_within(partial[-1]) if partial else each
+            part = each.without_slices_of(partial) if partial else each
             free = self._room.kept_apart(part, self._room.of(part) * region)
             domains = self._room.domain_tree(part, free, group.required, self._used(group))
             count = self._room.most(part, domains)
