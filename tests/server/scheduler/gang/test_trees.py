@@ -16,7 +16,7 @@ from tests.server.scheduler.gang.builders import (
     racks,
     state_of,
 )
-from tests.support.objects import a_class, a_pod, a_slice, a_template, gpus
+from tests.support.objects import a_class, a_node, a_pod, a_slice, a_template, gpus
 from tests.support.volumes import a_storage_class, a_volume, a_volume_claim, using
 
 
@@ -64,6 +64,13 @@ def test_pod_sets_that_fit_in_only_one_way_are_placed():
     request = GangRequest(state_of(racks(xa=3, xb=4)), members(7))
     result = request.place(group(request, [], subgroups=slices(request, (2, 3, 2), required=RACK)))
     assert runs(racks_used(request, result)) == [("xb", 2), ("xa", 3), ("xb", 2)]
+
+
+def test_a_leader_of_another_size_shares_a_rack_with_the_ranks_that_follow_it():
+    cluster = [*racks("2", xa=3, xb=2), a_node("xb9", "1", labels={BLOCK: "x", RACK: "b"})]
+    request = GangRequest(state_of(cluster), [a_pod("lead", "1"), *members(5, 2)])
+    result = request.place(group(request, request.pods, BLOCK))
+    assert runs(racks_used(request, result)) == [("xb", 3), ("xa", 3)]
 
 
 def test_nested_slices_stay_whole():

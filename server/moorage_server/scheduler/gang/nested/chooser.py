@@ -186,13 +186,11 @@ class NestedChooser:
 
     def _try(self, plan: Steps | None, reorder: bool = True) -> bool:
         """Carry out a plan, and keep the result if it is the best so far. Returns whether it is."""
-        if not plan:
+        before = self._cost
+        if not plan or before <= (cost := self._cost_of(plan)):
             return False
-        cost, before = self._cost_of(plan), self._cost
         orders = (in_rank_order(plan, root, self._tree) for root in (self._merged, self._root) if reorder)
         for steps in chain((order for order in orders if self._cost_of(order) <= cost), [plan]):
-            if self._cost <= cost:
-                break
             if steps in self._tried:
                 continue
             self._tried.append(steps)
@@ -201,6 +199,8 @@ class NestedChooser:
             places = attempt.places(self._state.nodes)
             if places and self._tree.allows([pod for pod, _ in places]) and self._tree.cost(places) < self._cost:
                 self._best, self._cost, attempt.in_state = attempt, self._tree.cost(places), True
+            if self._cost <= cost:
+                break
         return self._cost < before
 
     def _undo(self) -> None:
