@@ -23,7 +23,6 @@ from moorage_server.scheduler.gang.flat import DomainChooser
 from moorage_server.scheduler.gang.members import Member, MemberError
 from moorage_server.scheduler.gang.nested.chooser import NestedChooser
 from moorage_server.scheduler.gang.report import GangReport
-from moorage_server.scheduler.gang.spec import GangSpec, as_group
 from moorage_server.scheduler.gang.tree import GangTree
 from moorage_server.state import keys
 from moorage_server.state.columns import Mask
@@ -38,13 +37,12 @@ class GangPlacement:
     """An outcome for the gang, and then for each group within it that has a `pod_group`."""
 
 
-def place_gang(gang: Group | GangSpec, context: Context, considered: Mask | None, candidates: int) -> GangPlacement:
+def place_gang(gang: Group, context: Context, considered: Mask | None, candidates: int) -> GangPlacement:
     """Place a gang on the `considered` nodes (None: all). Leaves the holds in the state if enough members fit.
 
     `candidates` is how many scored nodes each decision lists.
     """
     context.budget.next_search()
-    gang = gang if isinstance(gang, Group) else as_group(gang, context)
     return _GangPlacer(GangTree(gang, context.state.nodes), context, considered, candidates).place()
 
 

@@ -29,7 +29,8 @@ def nominated_plan(room: CountedRoom, considered: Mask) -> Steps:
 def neighbours_plan(room: CountedRoom) -> Steps:
     """Each member in the narrowest domain of the placed pod before or after it in rank. Empty unless all have room."""
     tree, analysis = room.tree, room.analysis
-    if not tree.placed_rows[tree.root]:
+    # Where most of the gang is still to be placed, as after a leader, its ranks are better laid out afresh.
+    if len(tree.placed_rows[tree.root]) < len(analysis.members):
         return []
     placed = {group: _placed_ranks(group, analysis.context.state.nodes) for group in tree.groups if group.ranked}
     bound = analysis.bound(room.rows, np.zeros_like(room.rows))
