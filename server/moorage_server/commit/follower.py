@@ -76,7 +76,8 @@ class Follower:
         if not isinstance(outcome, Committed) or (commit.urgent and _is_long(outcome.missed)):
             return False
         # The missed commits are applied after this one, so they must not write its records, as a renewal can have.
-        return all(entry.writes.keys().isdisjoint(commit.writes.keys()) for entry in outcome.missed.entries)
+        missed = outcome.missed.entries
+        return not missed or all(entry.writes.keys().isdisjoint(commit.writes.keys()) for entry in missed)
 
     def note_commit(self, commit: Commit, outcome: Committed, began: float, *, adopted: bool, raced: bool) -> None:
         """The store has accepted a commit of this worker's, which was sent after the time `began`."""

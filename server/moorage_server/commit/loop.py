@@ -16,8 +16,7 @@ look at the store, so a request costs one round trip.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from moorage_server.commit.batch import MAX_ATTEMPTS, Batch, CommitCounters, QueuedRequest, too_many_conflicts
@@ -87,6 +86,8 @@ class CommitLoop:
             self.follower.catch_up(urgent=batch.urgent)
             batch.caught_up = True
         # A later attempt leaves the leases that ran out after the requests arrived, so that it can keep its placements.
+        if batch.caught_up_at and self._replica.state.timers.first_expired(batch.caught_up_at) is None:
+            return
         due_by = batch.caught_up_at or self._replica.now()
         batch.caught_up_at = due_by if batch.caught_up else None
         if self.follower.expire(due_by, urgent=batch.urgent):
@@ -94,18 +95,16 @@ class CommitLoop:
 
     def _attempt(self, batch: Batch, priority: Priority) -> bool:
         """True if the batch is answered. Otherwise the replica is ready for the next attempt."""
-        replica, began = self._replica, time.monotonic()
-        with _reporting_crashes(), replica.state.fork() as fork:
-            transaction = self._begin(batch)
-            batch.run(transaction, self._start_timer)
-            if changes := fork.changes():
-                commit = commit_of(changes, transaction, urgent=batch.urgent)
-                commit.frees = all(request.frees or request.error for request in batch.requests)
-                outcome = priority.commit(commit, batch.conflicts, time.monotonic() - began)
-                if adopted := self.follower.can_adopt(commit, outcome):
-                    fork.keep()
-        if not changes:
+        began = time.monotonic()
+        try:
+            sent = self._decide_and_commit(batch, priority, began)
+        except StoreError:
+            raise
+        except Exception as error:
+            raise BatchCrashed from error
+        if sent is None:
             return self._answer_without_commit(batch)
+        commit, outcome, adopted = sent
         if not batch.urgent:
             self._batch_seconds = time.monotonic() - began
         while isinstance(outcome, Conflict) and outcome.reason is ConflictReason.PRIORITY:
@@ -117,11 +116,28 @@ class CommitLoop:
         self.follower.note_commit(commit, outcome, began, adopted=adopted, raced=batch.placed_pods)
         return True
 
+    def _decide_and_commit(
+        self, batch: Batch, priority: Priority, began: float
+    ) -> tuple[Commit, Committed | Conflict, bool] | None:
+        """The commit, the store's answer, and whether the state has kept the changes. None if there were none."""
+        with self._replica.state.fork() as fork:
+            transaction = self._begin(batch)
+            batch.run(transaction, self._start_timer)
+            if not (changes := fork.changes()):
+                return None
+            commit = commit_of(changes, transaction, urgent=batch.urgent)
+            commit.frees = all(request.frees or request.error for request in batch.requests)
+            outcome = priority.commit(commit, batch.conflicts, time.monotonic() - began)
+            if adopted := self.follower.can_adopt(commit, outcome):
+                fork.keep()
+        return commit, outcome, adopted
+
     def _begin(self, batch: Batch) -> Transaction:
         replica = self._replica
         identity = anonymous_identity() if batch.urgent else self.follower.partition.new_identity()
         transaction = Transaction(replica.state, replica.now(), replica.position, identity, batch.conflicts)
-        transaction.preferred_nodes = lambda: self._preferred_nodes(batch)
+        if self.follower.partition.contended:
+            transaction.preferred_nodes = lambda: self._preferred_nodes(batch)
         transaction.only_at_base = not batch.caught_up
         # An old reading of the store's clock may lag, and hide a lease that expired before the requests arrived.
         if not batch.caught_up and (due := replica.state.timers.earliest()):
@@ -167,13 +183,3 @@ class CommitLoop:
         if batch.urgent and batch.conflicts >= _URGENT_CONFLICTS_BEFORE_PAUSING:
             self._pause(pause_after(batch.conflicts))
             batch.start_over()
-
-
-@contextmanager
-def _reporting_crashes() -> Iterator[None]:
-    try:
-        yield
-    except StoreError:
-        raise
-    except Exception as error:
-        raise BatchCrashed from error

@@ -10,7 +10,7 @@ commits are checked as always, so nothing breaks if workers disagree.
 
 from __future__ import annotations
 
-import secrets
+import os
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -33,14 +33,14 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 def anonymous_identity() -> str:
     """A random id for a commit that places no pod."""
-    return secrets.token_hex(_RANDOM_DIGITS // 2)
+    return os.urandom(_RANDOM_DIGITS // 2).hex()
 
 
 class Partition:
     """One worker's view of who places pods in one cluster."""
 
     def __init__(self) -> None:
-        self._name = secrets.token_hex(_NAME_DIGITS // 2)
+        self._name = os.urandom(_NAME_DIGITS // 2).hex()
         self._recent_writers: deque[str] = deque(maxlen=_COMMITS_REMEMBERED)
         self._contended_until = float("-inf")
         self._cached: tuple[object, Mask] | None = None

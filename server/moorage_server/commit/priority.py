@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 
 from moorage_server.commit.batch import Batch, Loss
 from moorage_server.model.call_errors import Abandoned, Contended
@@ -36,11 +37,14 @@ class Priority:
         self.waited_seconds = 0.0
         """How long the batch has waited for other workers since it last had a commit checked."""
         self._store, self._cluster = store, cluster
-        self._ticket = secrets.token_hex(8)
         self._renewer: tuple[threading.Thread, threading.Event] | None = None
         self._renew_until = 0.0
         self._waits = 0
         self._renewed = self._committed = False
+
+    @cached_property
+    def _ticket(self) -> str:
+        return secrets.token_hex(8)
 
     @property
     def held(self) -> bool:

@@ -105,6 +105,9 @@ class RequestQueue:
     def _wait_for_replica(self, request: QueuedRequest[Any]) -> list[QueuedRequest[Any]]:
         """The batch that this thread is to run. Empty if another thread has run the request in its own batch."""
         with self._changed:
+            if not (self._running or self._waiting or self._paused):
+                self._running, self._urgent_ran_last = 1, request.urgent
+                return [request]
             self._waiting.append(request)
             check_at = time.monotonic() + _CANCEL_POLL_SECONDS
             # Wait until another thread has run this request, or the replica is free and this request is next.
@@ -154,7 +157,8 @@ class RequestQueue:
             for request in batch:
                 request.done = True
             self._running = 0
-            self._changed.notify_all()
+            if self._waiting or len(batch) > 1:
+                self._changed.notify_all()
 
     def _pause(self, seconds: float) -> None:
         """Sleep in the middle of a batch. The state has none of its changes meanwhile."""

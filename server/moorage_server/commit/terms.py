@@ -26,7 +26,8 @@ def commit_of(changes: Sequence[Change], transaction: Transaction, *, urgent: bo
         tolerates_urgent=not transaction.only_at_base,
         urgent=urgent,
         renewal=urgent and all(_is_renewal(old, new) for _, old, new in changes),
-        ignores_renewals=not urgent and not any(_keeps_deadline(old, new) for _, old, new in changes),
+        ignores_renewals=not (urgent or transaction.only_at_base)
+        and not any(_keeps_deadline(old, new) for _, old, new in changes),
         not_before=transaction.not_before,
         not_after=transaction.not_after,
         frees=urgent,

@@ -26,9 +26,10 @@ def deleting(*keys):
     )
 
 
-def reserving(*manifests, victims=(), **fields):
+def reserving(*manifests, victims=(), nodes=None, **fields):
     """Other keywords are fields of the demand."""
     demand, options = demand_of(map(read_object, manifests)), ReservationOptions(victims=victims)
+    demand.nodes = nodes and frozenset(nodes)
     for name, value in fields.items():
         setattr(demand, name, value)
     return lambda transaction: reserve(transaction, demand, options)

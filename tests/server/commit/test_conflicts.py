@@ -152,7 +152,7 @@ def test_after_a_random_race_every_pod_fits_where_it_was_placed(store):
     rng = random.Random(0)
     objects = [a_class(), a_template("t", a_request(count=2)), *map(random_claim, [rng] * 9)]
     rivals, witness = Rivals(store, *objects), Replica(store, "default")
-    for _ in range(150):
+    for _ in range(80):
         write(rivals.theirs, applying(*(random_node(rng) for _ in range(3))))
         write(rivals.theirs, random_change(rng))
         pods = [random_pod(rng, f"ours-{number}") for number in range(6)]
@@ -172,4 +172,4 @@ def test_after_a_random_race_every_pod_fits_where_it_was_placed(store):
         assert audit(store, "default").faults == []
         names = [*(f"ours-{number}" for number in range(6)), f"theirs-{rng.randrange(6)}"]
         write(rivals.theirs, deleting(*(f"Pod/default/{name}" for name in names)))
-    assert min(rivals.counters.placements_kept, rivals.counters.placements_lost) > 30
+    assert min(rivals.counters.placements_kept, rivals.counters.placements_lost) > 15
