@@ -36,7 +36,8 @@ def digested_bytes(obj: KubeObject) -> bytes:
     """The bytes by which one of a demand's objects enters the request's digest."""
     if not isinstance(obj, Pod):
         return b"" if _GENERATED in obj.meta.annotations else obj.packed
-    counts = re.fullmatch(r"([0-9]{1,9}),([0-9]{1,9})", obj.meta.annotations.get(_UNMARKED, ""))
+    noted = obj.meta.annotations.get(_UNMARKED)
+    counts = noted and re.fullmatch(r"([0-9]{1,9}),([0-9]{1,9})", noted)
     if not counts:
         return obj.packed
     manifest = obj.document()
