@@ -22,7 +22,7 @@ from tests.support.workers import running_worker
 
 FOLDER = Path(__file__).parent / "format-1"
 SQLITE, EXPORT, REDIS = FOLDER / "store.sqlite", FOLDER / "export.jsonl", FOLDER / "redis.json"
-_YEAR_2100 = 4_102_444_800
+YEAR_2100 = 4_102_444_800
 
 
 def sqlite_copy(folder):
@@ -50,7 +50,7 @@ def _make():
 
 def _play(redis):
     """On SQLite, in a year by which no lease has run out when a test reads it. Each commit goes to Redis too."""
-    ahead = [_YEAR_2100 - time.time()]
+    ahead = [YEAR_2100 - time.time()]
 
     def clock():
         return int((time.time() + sum(ahead)) * 1e6)

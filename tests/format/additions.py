@@ -1,0 +1,95 @@
+"""The stored fixture of the record types and fields that format 1 gained after its first release.
+
+The stores' layouts are the same, so it is only an export. `python -m tests.format.additions` makes it again. Never do
+that after a release: pin later additions in a file of their own.
+"""
+
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import moorage
+from moorage.v1.cluster_pb2 import MirrorSettings
+from moorage_cli import main
+from tests.format.fixture import YEAR_2100
+from tests.format.scenario import DAY
+from tests.server.manifests.samples import SAMPLES
+from tests.support.markings import LWS, RACK, bound, leader_worker_set, own, pods, racks, replica
+from tests.support.objects import ZONE, a_claim, a_class, a_node, a_pod, a_slice, gpus
+from tests.support.workers import running_worker
+
+EXPORT = Path(__file__).parent / "format-1-additions" / "export.jsonl"
+LEADER, *FOLLOWERS = replica(3, {LWS + "exclusive-topology": RACK})
+REFUSED_GANG = own(pods(4, name="big"), level=RACK)
+RETRIED = {
+    "leader": [LEADER],
+    "refusals": [a_pod("small", "0"), a_pod("huge", "100"), a_pod("first", "0"), *REFUSED_GANG],
+}
+"""The demand of each request, by its owner and request id."""
+
+
+def at(version, obj):
+    return obj | {"metadata": obj["metadata"] | {"resourceVersion": str(version)}}
+
+
+def unreadable(obj):
+    return obj | {"metadata": obj["metadata"] | {"ownerReferences": "nobody"}}
+
+
+def _play_gangs(client):
+    client.apply([*racks(a=2, b=3), leader_worker_set(3, {LWS + "exclusive-topology": RACK}), LEADER])
+    client.reserve(a_pod("first", "0"), owner="first", ttl=DAY)
+    for owner, demand in RETRIED.items():
+        client.reserve(demand, owner=owner, request_id=owner, ttl=DAY)
+    members = [a_pod(f"member-{n}", "0") for n in range(2)]
+    partly_bound = client.reserve(members, owner="given up", gang=True, ttl=DAY)
+    client.confirm(partly_bound.reservation_id)
+    client.apply(bound(members[0], partly_bound.decisions[0].node))
+    client.release(partly_bound.reservation_id)
+
+
+def _play_devices(client):
+    node = a_node("n")
+    node["status"]["declaredFeatures"] = ["DRAExtraNodeAllocatableResources"]
+    device = {"name": "gpu-0", "nodeAllocatableResources": {"cpu": {"overhead": {"perPod": "2"}}}}
+    client.configure(kubernetes_version="1.38")
+    client.apply([node, a_class(), a_slice("n", [device])])
+    client.reserve([a_claim("gpu"), a_pod("claiming", claims=["gpu"])], ttl=DAY)
+
+
+def _play_mirror(client):
+    client.apply([at(10, a_node("same", uid="u")), at(20, a_node("pruned", uid="u"))])
+    with client.sync("Node") as session:
+        session.add([at(12, a_node("same", uid="u")), a_node("fenced", labels={ZONE: "a"})])
+    term = {"topologyKey": ZONE, "labelSelector": "everything"}
+    avoiding = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    pod = a_pod("odd", nodeName="fenced", affinity=avoiding)
+    others = [a_slice("fenced", gpus(1)), a_class(extendedResourceName="example.com/gpu")]
+    client.apply([pod, *map(unreadable, others)], fence_unreadable=True)
+
+
+def _play_kinds(client):
+    client.configure(mirror=MirrorSettings(enabled=True, kinds=["Node"], silence_limit={"seconds": 77}))
+    client.apply(list(SAMPLES.values()))
+
+
+def _make():
+    """On SQLite, in a year by which no lease has run out when a test reads it."""
+    plays = {"gangs": _play_gangs, "devices": _play_devices, "mirror": _play_mirror, "kinds": _play_kinds}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch("moorage_store.sqlite._clock", return_value=YEAR_2100 * 10**6),
+    ):
+        with running_worker(url := f"sqlite:///{folder}/store.db") as worker:
+            for cluster, play in plays.items():
+                with moorage.Client(worker.address, cluster=cluster) as client:
+                    client.apply([])
+                    play(client)
+        EXPORT.parent.mkdir(exist_ok=True)
+        EXPORT.unlink(missing_ok=True)
+        main(["export", "--store", url, str(EXPORT)], standalone_mode=False)
+    EXPORT.chmod(0o644)
+
+
+if __name__ == "__main__":
+    _make()
