@@ -58,6 +58,8 @@ class LogEntry:
 
     position: Position
     writes: Writes
+    note: str = ""
+    """The commit's `note`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +129,8 @@ class Commit:
     """
     priority_ms: int = 0
     """The longest time for which the writer keeps its priority."""
+    note: str = ""
+    """Text for the readers of the log, without a newline or a NUL. It has no effect on the store."""
 
 
 class ConflictReason(Enum):

@@ -29,6 +29,8 @@ URGENT = b"!urgent\n"
 """The first line of an urgent commit's stored write set. commit.lua has it too."""
 RENEWAL = URGENT + b"!renewal\n"
 """The first lines of a renewal's."""
+_NOTE = b"\0"
+"""Starts the last line of a stored write set if that is the commit's note. No conflict key has this byte."""
 
 
 class EncodedCommit(NamedTuple):
@@ -51,6 +53,8 @@ def encode_commit(commit: Commit) -> EncodedCommit:
     reads = _encode_names("conflict key", commit.reads)
     flags = RENEWAL if commit.renewal else URGENT if commit.urgent else b""
     write_set = flags + _encode_names("conflict key", commit.write_set)
+    if commit.note:
+        write_set += _NOTE + _encode_names("note", (commit.note,))
     values = list(writes.values())
     size = len(_encode_names("key", writes)) + len(reads) + len(write_set) + sum(map(len, filter(None, values)))
     if size > MAX_COMMIT_BYTES:
@@ -89,9 +93,11 @@ def position_at(revision: int, mark: bytes) -> Position:
     return Position(revision, identity, lineage)
 
 
-def entry_at(revision: int, mark: bytes, body: bytes) -> LogEntry:
+def entry_at(revision: int, mark: bytes, body: bytes, write_set: bytes) -> LogEntry:
+    """`write_set` may be just the end of the stored one, with the note."""
     keys, values = msgpack.unpackb(body, raw=True)
-    return LogEntry(position_at(revision, mark), dict(zip(map(bytes.decode, keys), values, strict=True)))
+    writes = dict(zip(map(bytes.decode, keys), values, strict=True))
+    return LogEntry(position_at(revision, mark), writes, write_set.partition(_NOTE)[2][:-1].decode())
 
 
 def history_lost(cluster: str, position: Position) -> HistoryLost:

@@ -331,7 +331,7 @@ def _conflict_reason(commit: Commit, changed: frozenset[str] | None, now: int) -
 
 
 def _changes(missed: list[_LogRow], now: int) -> Changes:
-    return Changes([entry_at(row.revision, row.mark, row.body) for row in missed], now)
+    return Changes([entry_at(row.revision, row.mark, row.body, row.write_set) for row in missed], now)
 
 
 def _lineage(previous: bytes) -> bytes:

@@ -389,3 +389,9 @@ def test_random_commits_follow_a_simple_model(store, cluster, seed):
         if rng.random() < 0.2:
             assert store_state(store, cluster) == (len(log), replayed(log))
     assert list(store.changes(cluster, ORIGIN).entries) == log
+
+
+def test_a_commits_note_is_read_back_from_the_log(store, cluster):
+    first = store.commit(cluster, Commit(ORIGIN, "a", {"k": b"1"}, write_set=["k"], note="größer")).position
+    store.commit(cluster, Commit(first, "b", {"k": b"2"}, write_set=["k"]))
+    assert [entry.note for entry in store.changes(cluster, ORIGIN).entries] == ["größer", ""]

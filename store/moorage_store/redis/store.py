@@ -108,7 +108,7 @@ class _ScriptReply(NamedTuple):
     mark: bytes
     record_count: int
     log: list[bytes]
-    """The mark and then the body of each commit, in one flat list."""
+    """The mark, the body and the note of each commit, in one flat list."""
     changed_keys: list[bytes] | None = None
     """For a rejected commit, the conflict keys that it read and that were changed."""
 
@@ -117,10 +117,8 @@ class _ScriptReply(NamedTuple):
         return position_at(self.revision, self.mark)
 
     def entries(self, after: Position) -> list[LogEntry]:
-        marks_and_bodies = zip(self.log[::2], self.log[1::2], strict=True)
-        return [
-            entry_at(revision, mark, body) for revision, (mark, body) in enumerate(marks_and_bodies, after.revision + 1)
-        ]
+        commits = zip(self.log[::3], self.log[1::3], self.log[2::3], strict=True)
+        return [entry_at(revision, *parts) for revision, parts in enumerate(commits, after.revision + 1)]
 
 
 def _parse_reply(cluster: str, raw: list[Any]) -> _ScriptReply:

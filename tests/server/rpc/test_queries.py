@@ -6,7 +6,7 @@ import pytest
 
 from moorage import Client, NotFound, OutOfRange
 from moorage.v1.common_pb2 import Position
-from moorage_server.reservations import recheck
+from moorage_server.scheduler.hints import reading
 from tests.support.objects import DRIVER, a_claim, a_class, a_device, a_node, a_pod, a_slice, allocated, gpus
 
 
@@ -152,8 +152,9 @@ def test_recheck_says_maybe_rather_than_read_a_long_log(api, limit, monkeypatch)
     codes = [reason.code for reason in refused.decisions[0].reasons]
     api.confirm(api.reserve(a_pod("small")).reservation_id)
     assert not api.recheck(refused, codes).may_fit
-    monkeypatch.setattr(recheck, limit, 1)
-    assert api.recheck(refused, codes).may_fit
+    monkeypatch.setattr(reading, limit, 1)
+    answer = api.recheck(refused, codes)
+    assert (answer.may_fit, answer.nodes) == (True, ["m", "n"])
 
 
 def test_clusters_are_independent_and_only_default_always_exists(api, addresses, cluster_name):

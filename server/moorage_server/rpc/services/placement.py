@@ -18,13 +18,14 @@ from moorage.v1 import placement_pb2 as pb
 from moorage_server.commit.clusters import Clusters
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.nodes import Node
-from moorage_server.plugins.nominated_pods.index import NominationIndex
-from moorage_server.reservations import leases, recheck
+from moorage_server.reservations import leases
 from moorage_server.reservations.reserve import allocate, reserve
 from moorage_server.reservations.take_over import take_over
 from moorage_server.rpc.convert import request_limits, requests, reservation_pages, responses
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
 from moorage_server.scheduler.assumed_objects import assuming
+from moorage_server.scheduler.hints import reading as hints
+from moorage_server.scheduler.hints.hint import Event, Hint
 from moorage_server.scheduler.placement import Decisions
 from moorage_server.state.transaction import Transaction
 from moorage_store import HistoryLost, TooLarge
@@ -131,16 +132,21 @@ class PlacementService:
         """Says whether anything has changed since a pod was refused that could make it fit, without placing it."""
         since, cluster = requests.position(request.refused_at), self._clusters.get(request.cluster)
         codes = [code for code, number in responses.CODES.items() if number in request.codes]
-        nominated, position = cluster.read(
-            lambda transaction: frozenset(transaction.state.index(NominationIndex).pods), call.timer()
-        )
-        # If the commits since the refusal are gone from the log, or too many to read, any of them may have made room.
-        may_fit = True
-        if position.revision - since.revision <= recheck.MAX_COMMITS:
+        timer = call.timer()
+        # This also ends the leases that have run out.
+        _, position = cluster.read(lambda _: None, timer)
+        # If the commits since the refusal are gone from the log, or too many to read, they may have done anything.
+        hint = Hint({Event.UNKNOWN})
+        if position.revision - since.revision <= hints.MAX_COMMITS:
             with suppress(HistoryLost, TooLarge):
-                entries = self._clusters.store.changes(cluster.name, since, recheck.MAX_BYTES).entries
-                may_fit = recheck.may_help(entries, codes, nominated)
-        return pb.RecheckResponse(revision=position.revision, history=responses.history(position), may_fit=may_fit)
+                entries = self._clusters.store.changes(cluster.name, since, hints.MAX_BYTES).entries
+                position, hint = entries[-1].position if entries else since, hints.combined(e.note for e in entries)
+        response = pb.RecheckResponse(revision=position.revision, history=responses.history(position))
+        response.may_fit = hints.may_help(hint, codes)
+        if response.may_fit:
+            nodes, _ = cluster.read(lambda transaction: hints.nodes_with_more_room(hint, transaction.state), timer)
+            response.nodes.extend(nodes)
+        return response
 
 
 def _require_reservation_id(text: str) -> str:

@@ -90,6 +90,8 @@ local function read_log(base, base_mark, stop)
     end
     entries[#entries + 1] = entry_mark
     entries[#entries + 1] = body
+    -- The commit's note is at the end of its write set, after a NUL.
+    entries[#entries + 1] = string.sub(write_set, string.find(write_set, '\0', 1, true) or #write_set + 1)
     bytes = bytes + #write_set + #body
   end
   return 'current'

@@ -400,6 +400,19 @@ class DeviceIndex(Index):
             sections += self._groups.sections(self._groups.group_of_row.item(row))
         return sorted((section.pool.driver, section.pool.name) for section in sections)
 
+    def nodes_reaching(self, pools: Collection[PoolKey]) -> set[str]:
+        """The names of the nodes that can use devices of any of these pools."""
+        self._sync()
+        found = [self._pools[key] for key in pools if key in self._pools]
+        names = {pool.node for pool in found if pool.node}
+        if shared := {pool for pool in found if pool.shared}:
+            rows = self._table.alive.nonzero()[0]
+            group_by_row = dict(zip(rows.tolist(), self._groups.group_of_row[rows].tolist(), strict=True))
+            sections = {group: self._groups.sections(group) for group in set(group_by_row.values())}
+            reaching = {group for group in sections if any(section.pool in shared for section in sections[group])}
+            names.update(self._table.at(row).name for row, group in group_by_row.items() if group in reaching)
+        return names
+
     def shared_pools(self) -> list[PoolKey]:
         """The pools that may reach more than one node, sorted."""
         self._sync()
