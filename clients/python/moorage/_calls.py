@@ -45,6 +45,8 @@ class PreparedCall(Generic[ResponseT]):
     response: type[ResponseT]
     texts: Sequence[ManifestText] = ()
     """The request's manifests with their file names, so that an error can name the file."""
+    needs_no_server: bool = False
+    """The request is about no pod, so its answer is the empty response."""
 
     @property
     def route(self) -> tuple[str, str]:
@@ -85,7 +87,7 @@ def allocate(
     request = placement.AllocateRequest(
         demand=arguments.demand(texts, **options), candidates=arguments.count("candidates", candidates)
     )
-    return PreparedCall(request, placement.AllocateResponse, texts)
+    return PreparedCall(request, placement.AllocateResponse, texts, needs_no_server=not texts)
 
 
 def reserve(manifests: Manifests, **options: Unpack[ReserveKeywords]) -> PreparedCall[placement.ReserveResponse]:
@@ -107,7 +109,9 @@ def reserve(manifests: Manifests, **options: Unpack[ReserveKeywords]) -> Prepare
         victims=map(arguments.pod_ref, victims),
         demand=arguments.demand(texts, **remaining),
     )
-    return PreparedCall(request, placement.ReserveResponse, texts)
+    # The server refuses to replace a reservation with nothing, which must not look like a success.
+    needs_no_server = not texts and not request.replace_reservation_id
+    return PreparedCall(request, placement.ReserveResponse, texts, needs_no_server)
 
 
 def confirm(

@@ -151,6 +151,8 @@ class Client(BaseClient[grpc.Channel]):
 
     def _send(self, call: PreparedCall[ResponseT], max_timeout: float = math.inf) -> ResponseT:
         """Sends a call, with retries, and merges a streamed response. `max_timeout` shortens the client's timeout."""
+        if call.needs_no_server:
+            return call.response()
         attempts = self._attempts(call, min(self._timeout, max_timeout))
         while True:
             try:

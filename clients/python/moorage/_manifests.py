@@ -11,16 +11,23 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from google.protobuf import json_format
 
 from moorage._errors import InvalidArgument
+from moorage._kubernetes_objects import fields_of, manifests_of
 from moorage.v1.common_pb2 import Manifest
 
-_OneManifest: TypeAlias = Mapping[str, Any] | str | bytes | os.PathLike[str] | Manifest
+
+class _KubernetesObject(Protocol):
+    def to_dict(self) -> Any: ...
+
+
+_OneManifest: TypeAlias = Mapping[str, Any] | str | bytes | os.PathLike[str] | Manifest | _KubernetesObject
 Manifests: TypeAlias = _OneManifest | Iterable[_OneManifest]
-"""A dict, JSON or YAML as text or bytes, the Path of a file or folder, a Manifest message, or any number of these."""
+"""A dict, JSON or YAML as text or bytes, the Path of a file or folder, a Manifest message, an object of the official
+Kubernetes client, or any number of these."""
 
 _SUFFIXES = (".yaml", ".yml", ".json", ".jsonl")
 _KUSTOMIZATIONS = ("kustomization.yaml", "kustomization.yml", "Kustomization")
@@ -75,6 +82,8 @@ def _texts_of(given: object) -> Iterator[ManifestText]:
         yield from _read_path(Path(given))
     elif isinstance(given, Manifest):
         yield ManifestText(_to_json(_from_struct(given)) if given.HasField("object") else given.text)
+    elif (manifests := manifests_of(given)) is not None:
+        yield from _texts_of(manifests)
     elif isinstance(given, Iterable):
         for item in given:
             # YAML loaders return None for an empty document.
@@ -140,6 +149,8 @@ def _json_default(value: object) -> object:
         return (value if value.tzinfo else value.replace(tzinfo=datetime.UTC)).isoformat()
     if isinstance(value, datetime.date | decimal.Decimal):
         return str(value)
+    if (fields := fields_of(value)) is not None:
+        return fields
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
