@@ -7,12 +7,14 @@ a dump of a cluster or with a one-time copy of a live one.
 
 from __future__ import annotations
 
+import asyncio
 import functools
+import importlib.util
 import math
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -21,7 +23,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from moorage import Client, DeadlineExceeded, InvalidArgument, MoorageError, Tls, Unavailable
+from moorage import AsyncClient, Client, DeadlineExceeded, InvalidArgument, MoorageError, Tls, Unavailable
 from moorage._connection import DEFAULT_ADDRESS, check_health
 from moorage._manifests import ManifestText, decode
 from moorage.v1.common_pb2 import Skipped
@@ -103,6 +105,27 @@ def with_client(command: Command) -> Command:
     return _server_options(_passing_client(command))
 
 
+def with_async_client(command: Callable[..., Awaitable[None]]) -> Command:
+    """Like `with_client`, for a coroutine. It passes an AsyncClient."""
+
+    async def run_connected(options: _ConnectionOptions, arguments: dict[str, Any]) -> None:
+        async with AsyncClient(options.server, **_client_settings(options)) as client:
+            await command(client=client, **arguments)
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        asyncio.run(run_connected(_take_options(arguments), arguments))
+
+    return _server_options(run)
+
+
+def require_kubernetes_extra() -> None:
+    """`moorage_kube` needs packages that are an optional extra, so call this before importing it."""
+    if not importlib.util.find_spec("kubernetes"):
+        advice = "install it with: pip install 'moorage[kubernetes]'"
+        raise InvalidArgument(f"a live cluster needs the Kubernetes client; {advice}")
+
+
 def with_client_or_dump(command: Command) -> Command:
     """Like `with_client`, and also adds --cluster-file and --live. It is for commands that change nothing."""
     dump = files_option("--cluster-file", help="Use no server, but this dump of a cluster")
@@ -117,9 +140,7 @@ def _passing_client(command: Command) -> Command:
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        names = [option.name for option in fields(_ConnectionOptions) if option.name in arguments]
-        options = _ConnectionOptions(**{name: arguments.pop(name) for name in names})
-        # `sync` and `schedule` have no --live, and use --kubeconfig and --context themselves.
+        options = _take_options(arguments)
         live = {name: arguments.pop(name) for name in ("live", "kubeconfig", "context")} if "live" in arguments else {}
         if any(live.values()):
             connection = _live_client(options, live["kubeconfig"], live["context"])
@@ -133,18 +154,28 @@ def _passing_client(command: Command) -> Command:
     return run
 
 
-@contextmanager
-def _remote_client(options: _ConnectionOptions) -> Iterator[Client]:
+def _take_options(arguments: dict[str, Any]) -> _ConnectionOptions:
+    """Removes the connection options from a command's arguments."""
+    names = [option.name for option in fields(_ConnectionOptions) if option.name in arguments]
+    return _ConnectionOptions(**{name: arguments.pop(name) for name in names})
+
+
+def _client_settings(options: _ConnectionOptions) -> dict[str, Any]:
     tls = Tls(
         ca=options.tls_ca, cert=options.tls_client_cert, key=options.tls_client_key, server_name=options.tls_server_name
     )
     tls_if_used = tls if options.tls or tls != Tls() else None
-    settings: dict[str, Any] = {"cluster": options.cluster, "timeout": options.timeout, "token": _read_token(options)}
-    with Client(options.server, tls=tls_if_used, **settings) as client:
+    return {"cluster": options.cluster, "timeout": options.timeout, "token": _read_token(options), "tls": tls_if_used}
+
+
+@contextmanager
+def _remote_client(options: _ConnectionOptions) -> Iterator[Client]:
+    settings = _client_settings(options)
+    with Client(options.server, **settings) as client:
         try:
             yield client
         except (Unavailable, DeadlineExceeded) as error:
-            _add_advice(error, options, tls_if_used)
+            _add_advice(error, options, settings["tls"])
             raise
 
 
@@ -184,7 +215,7 @@ def _dump_client(options: _ConnectionOptions) -> Iterator[Client]:
     """A client of an in-process worker that holds the objects in --cluster-file."""
     if click.get_current_context().get_parameter_source("server") is ParameterSource.COMMANDLINE:
         raise click.UsageError("Give --server or --cluster-file, not both.")
-    with _in_process_client(options.cluster, options.timeout) as client:
+    with _in_process_client(options.cluster, options.timeout) as (client, _):
         with progress_bar("Loading the cluster") as progress:
             loaded = client.using(timeout=math.inf).apply(
                 options.cluster_file, progress=progress, fence_unreadable=True
@@ -217,8 +248,9 @@ def _use_compute_domains(client: Client, files: list[ManifestText], skipped: Seq
 @contextmanager
 def _live_client(options: _ConnectionOptions, kubeconfig: Path | None, context: str | None) -> Iterator[Client]:
     """A client of an in-process worker that holds a copy of a live cluster, listed once from its API server."""
+    require_kubernetes_extra()
     from moorage_kube.api.client import Kubernetes
-    from moorage_kube.mirror.load import copy_cluster
+    from moorage_kube.mirror.load import RejectedObject, copy_cluster
 
     if (
         options.cluster_file
@@ -226,8 +258,13 @@ def _live_client(options: _ConnectionOptions, kubeconfig: Path | None, context: 
     ):
         raise click.UsageError("Give only one of --server, --cluster-file and --live.")
     kube = Kubernetes(kubeconfig, context)
-    with _in_process_client(options.cluster, options.timeout) as client:
-        for omitted in copy_cluster(kube, client):
+
+    async def copy_to(address: str) -> list[RejectedObject]:
+        async with kube, AsyncClient([address], cluster=options.cluster, timeout=options.timeout) as client:
+            return await copy_cluster(kube, client)
+
+    with _in_process_client(options.cluster, options.timeout) as (client, address):
+        for omitted in asyncio.run(copy_to(address)):
             # A critical object uses resources or forbids placements, so without it a pod may wrongly seem to fit.
             caution = ", so the answer may be too hopeful" if omitted.critical else ""
             Screen(stderr=True).line((f"Left out{caution}: {omitted.reason}", WARNING))
@@ -236,8 +273,8 @@ def _live_client(options: _ConnectionOptions, kubeconfig: Path | None, context: 
 
 
 @contextmanager
-def _in_process_client(cluster: str, timeout: float) -> Iterator[Client]:
-    """A client of an empty worker in this process, on a socket in a folder that only this user can enter."""
+def _in_process_client(cluster: str, timeout: float) -> Iterator[tuple[Client, str]]:
+    """A client of an empty worker in this process, and its address: a socket that only this user can reach."""
     from moorage_server.worker.server import Worker, WorkerOptions
 
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES else "/tmp"
@@ -246,4 +283,4 @@ def _in_process_client(cluster: str, timeout: float) -> Iterator[Client]:
         Worker(WorkerOptions(store="memory", listen=f"unix:{folder}/socket")) as worker,
         Client([worker.address], cluster=cluster, timeout=timeout) as client,
     ):
-        yield client
+        yield client, worker.address

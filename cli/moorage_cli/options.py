@@ -65,6 +65,12 @@ def _parse_position(text: str) -> Position | None:
     return Position(revision=int(match[1]), history=match[2]) if match else None
 
 
+def _parse_listen_address(text: str) -> tuple[str, int] | None:
+    """The host and the port. An IPv6 address is in brackets, and no host means every address of this machine."""
+    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]*)):([0-9]{1,5})", text, re.ASCII)
+    return (match[1] or match[2], int(match[3])) if match and int(match[3]) <= 65535 else None
+
+
 def split_commas(values: tuple[str, ...]) -> list[str]:
     """The names given to an option that can be repeated and also takes comma-separated lists."""
     return [name.strip() for value in values for name in value.split(",")]
@@ -77,6 +83,7 @@ def parse_pod(text: str) -> ObjectRef | None:
 
 DURATION = ParsedType("duration", _parse_duration, "a duration such as 30s, 5m or 1h30m")
 POSITION = ParsedType("revision@history", _parse_position, "REVISION@HISTORY, as `moorage snapshot` prints it")
+LISTEN_ADDRESS = ParsedType("host:port", _parse_listen_address, "HOST:PORT, such as 127.0.0.1:9090 or :9090")
 POD = ParsedType("[namespace/]name", parse_pod, "NAMESPACE/NAME, or NAME alone")
 TEXT = ParsedType("text", str, "printable text")
 NAME = ParsedType("name", lambda text: text or None, "a name that is not empty")

@@ -85,7 +85,7 @@ def evict(plane, pod):
 
 
 def listed(plane, version, kind, path):
-    return [{"apiVersion": version, "kind": kind, **item} for page in plane.admin.pages(path) for item in page["items"]]
+    return [{"apiVersion": version, "kind": kind, **item} for item in plane.admin.get(path)["items"]]
 
 
 @pytest.mark.timeout(600)

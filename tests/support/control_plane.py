@@ -3,6 +3,7 @@
 There is no kubelet, so nodes are plain API objects and bound pods stay Pending.
 """
 
+import asyncio
 import json
 import secrets
 import ssl
@@ -11,8 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from http.client import HTTPSConnection
 from pathlib import Path
+from urllib.parse import urlencode
 
-from moorage_kube.api.client import Kubernetes
+import urllib3
+
+from moorage_kube.api.client import Kubernetes, KubernetesError
 from tests.support.servers import HOST, Certificates, Process, free_port, program
 
 _DRA_FEATURE_GATES = ",".join(
@@ -41,6 +45,52 @@ def path_of(obj, named=True):
     return f"{collection}/{metadata['name']}" if named else collection
 
 
+def with_kubernetes(kubeconfig, use):
+    """Runs `use`, a coroutine function that takes the product's own client of the API server."""
+
+    async def run():
+        async with Kubernetes(kubeconfig) as kube:
+            return await use(kube)
+
+    return asyncio.run(run())
+
+
+class ApiClient:
+    """A blocking client for a test's own requests, with a kubeconfig that ControlPlane wrote. It never retries."""
+
+    def __init__(self, kubeconfig):
+        settings = json.loads(kubeconfig.read_text())
+        cluster, token = settings["clusters"][0]["cluster"], settings["users"][0]["user"]["token"]
+        self._server, self._authorization = cluster["server"], f"Bearer {token}"
+        self._pool = urllib3.PoolManager(
+            maxsize=8, ca_certs=cluster["certificate-authority"], retries=False, timeout=60
+        )
+
+    def send(self, method, path, body=None, **query):
+        content_type = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": self._authorization, "Content-Type": content_type}
+        url, data = f"{self._server}{path}?{urlencode(query)}", None if body is None else json.dumps(body).encode()
+        try:
+            response = self._pool.request(method, url, body=data, headers=headers)
+        except urllib3.exceptions.HTTPError as error:
+            raise KubernetesError(0, str(error)) from error
+        if response.status >= 300:
+            is_json = response.data.startswith(b"{")
+            raise KubernetesError(response.status, response.json()["message"] if is_json else response.data.decode())
+        return response.json()
+
+    def get(self, path, **query):
+        return self.send("GET", path, **query)
+
+    def find(self, path):
+        try:
+            return self.get(path)
+        except KubernetesError as error:
+            if error.code != 404:
+                raise
+        return None
+
+
 class ControlPlane:
     """Runs inside a `with` block, and keeps its files in `folder`.
 
@@ -56,7 +106,7 @@ class ControlPlane:
         self._token = secrets.token_hex(16)
         self.kubeconfig = self._kubeconfig("admin", self._token)
         self.environment = {"KUBECONFIG": str(self.kubeconfig), "HOME": str(self._folder), "no_proxy": HOST}
-        self.admin = Kubernetes(self.kubeconfig)
+        self.admin = ApiClient(self.kubeconfig)
 
     def __enter__(self):
         with ExitStack() as stack:

@@ -6,28 +6,35 @@ scheduler that asks Moorage where each pod goes. Both are implemented in `moorag
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import re
 import signal
-import threading
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
-from moorage import Client
+from moorage import AsyncClient
 from moorage_cli.commands.reserve import policy_option
-from moorage_cli.connection import kubernetes_options, with_client
-from moorage_cli.options import DURATION, ParsedType
+from moorage_cli.connection import kubernetes_options, require_kubernetes_extra, with_async_client
+from moorage_cli.options import DURATION, LISTEN_ADDRESS, ParsedType
 from moorage_cli.output.text import escape_unprintable
-from moorage_kube.api.client import Kubernetes
-from moorage_kube.mirror.mirror import ClusterMirror
-from moorage_kube.scheduler.scheduler import Scheduler
 
 _MIN_SILENCE_SECONDS, _MAX_SILENCE_SECONDS = 3, 3600
 _SCHEDULER_NAME = ParsedType(
     "name",
     lambda text: text if re.fullmatch(r"[a-z0-9]([-.a-z0-9]{0,61}[a-z0-9])?", text) else None,
     "up to 63 lower-case letters, digits, dots and hyphens",
+)
+
+metrics_option = click.option(
+    "--metrics-listen",
+    type=LISTEN_ADDRESS,
+    metavar="HOST:PORT",
+    help="Serve /metrics for Prometheus, /livez and /readyz here.",
 )
 
 
@@ -40,13 +47,25 @@ _SCHEDULER_NAME = ParsedType(
     show_default=True,
     help="Reserve is refused once the mirror has been silent, or behind, for this long.",
 )
-@with_client
-def sync(client: Client, kubeconfig: Path | None, context: str | None, silence_limit: float) -> None:
+@metrics_option
+@with_async_client
+async def sync(
+    client: AsyncClient,
+    kubeconfig: Path | None,
+    context: str | None,
+    silence_limit: float,
+    metrics_listen: tuple[str, int] | None,
+) -> None:
     """Mirror a live Kubernetes cluster into Moorage, until SIGTERM or Ctrl-C. It only reads from Kubernetes."""
     if not _MIN_SILENCE_SECONDS <= silence_limit <= _MAX_SILENCE_SECONDS:
         raise click.BadParameter(f"{silence_limit:g}s is out of range; give 3s to 1h", param_hint="--silence-limit")
-    kube = Kubernetes(kubeconfig, context)
-    ClusterMirror(kube, client, silence_limit, _run_as_service()).run()
+    require_kubernetes_extra()
+    from moorage_kube.api.client import Kubernetes
+    from moorage_kube.mirror.mirror import ClusterMirror
+
+    async with Kubernetes(kubeconfig, context) as kube:
+        mirror = ClusterMirror(kube, client, silence_limit)
+        await run_as_service(mirror.run, lambda: mirror.problem, metrics_listen)
 
 
 @click.command()
@@ -59,13 +78,38 @@ def sync(client: Client, kubeconfig: Path | None, context: str | None, silence_l
     help="Schedule the pods that have this spec.schedulerName.",
 )
 @policy_option
-@with_client
-def schedule(
-    client: Client, kubeconfig: Path | None, context: str | None, scheduler_name: str, policy: str | None
+@click.option(
+    "--preempt", is_flag=True, help="Evict pods for those of higher priority, and gangs that stay half bound."
+)
+@click.option(
+    "--gang-start-timeout",
+    type=DURATION,
+    default="2m",
+    show_default=True,
+    help="With --preempt: evict a gang that is still below its minimum this long after part of it was bound.",
+)
+@metrics_option
+@with_async_client
+async def schedule(
+    client: AsyncClient,
+    kubeconfig: Path | None,
+    context: str | None,
+    scheduler_name: str,
+    policy: str | None,
+    preempt: bool,
+    gang_start_timeout: float,
+    metrics_listen: tuple[str, int] | None,
 ) -> None:
     """Schedule a live cluster's pods, until SIGTERM or Ctrl-C. It needs `moorage sync`. Several copies may run."""
-    kube = Kubernetes(kubeconfig, context)
-    Scheduler(kube, client, scheduler_name, policy, _run_as_service()).run()
+    require_kubernetes_extra()
+    from moorage_kube.api.client import Kubernetes
+    from moorage_kube.scheduler.attempts import SchedulerOptions
+    from moorage_kube.scheduler.scheduler import Scheduler
+
+    options = SchedulerOptions(scheduler_name, policy, preempt, gang_start_timeout)
+    async with Kubernetes(kubeconfig, context) as kube:
+        scheduler = Scheduler(kube, client, options)
+        await run_as_service(scheduler.run, lambda: scheduler.problem, metrics_listen)
 
 
 class _EscapingFormatter(logging.Formatter):
@@ -75,14 +119,21 @@ class _EscapingFormatter(logging.Formatter):
         return escape_unprintable(super().formatMessage(record))
 
 
-def _run_as_service() -> threading.Event:
-    """Sends the log to standard error, and returns an event that SIGINT or SIGTERM sets."""
+async def run_as_service(
+    run: Callable[[], Coroutine[Any, Any, None]], problem: Callable[[], str], metrics_listen: tuple[str, int] | None
+) -> None:
+    """Logs to standard error, serves health and metrics, and runs until SIGINT or SIGTERM cancels it."""
+    from moorage_kube.monitoring import serve_monitoring
+
     handler, log = logging.StreamHandler(), logging.getLogger("moorage")
     handler.setFormatter(_EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        # The handler may interrupt code that holds the event's lock, so setting the event there could deadlock.
-        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
-    return stop
+    async with AsyncExitStack() as stack:
+        if metrics_listen:
+            await stack.enter_async_context(serve_monitoring(metrics_listen, problem))
+        task = asyncio.create_task(run())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with suppress(asyncio.CancelledError):
+            await task

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections.abc import Mapping
 from functools import cached_property
@@ -52,16 +53,20 @@ class WorkloadManifests:
             found = self._client.list_objects(stored, namespace=namespace, name=name)
             return next((json.loads(each.text) for each in found), None)
         if self._is_live:
-            from moorage_kube.api.client import Kubernetes
-
-            kube = Kubernetes(self._options["kubeconfig"], self._options["context"])
-            return kube.find(APIResource(kind.kind, kind.api_version, kind.plural).path(namespace, name))
+            path = APIResource(kind.kind, kind.api_version, kind.plural).path(namespace, name)
+            return asyncio.run(self._find_live(path))
         for document in reversed(self._dump):
             if kind.is_kind_of(document) and isinstance(metadata := document.get("metadata"), dict):
                 in_namespace = namespace in ("", metadata.get("namespace") or "default")
                 if in_namespace and metadata.get("name") == name:
                     return document
         return None
+
+    async def _find_live(self, path: str) -> Json | None:
+        from moorage_kube.api.client import Kubernetes
+
+        async with Kubernetes(self._options["kubeconfig"], self._options["context"]) as kube:
+            return await kube.find(path)
 
     @cached_property
     def _dump(self) -> list[Json]:

@@ -2,5 +2,7 @@
 
 - `api/`: requests to the API server, the kinds that Moorage stores, and watches.
 - `mirror/`: `moorage sync`, which copies a live cluster into Moorage.
+- `binding/`: writes a reservation to Kubernetes. The names that this package exports are public, and no others.
 - `scheduler/`: `moorage schedule`, which binds pending pods where Moorage places them.
+- `monitoring`: the health endpoints and metrics of these commands.
 """

@@ -4,13 +4,15 @@ import json
 import sys
 import uuid
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
 from moorage import Client, MoorageError
+from moorage_kube.api.kinds import discover
 from moorage_server.manifests import NAMESPACED, kind_of
 from tests.support import objects
-from tests.support.control_plane import path_of, plural
+from tests.support.control_plane import path_of, plural, with_kubernetes
 from tests.support.paths import ROOT
 from tests.support.servers import Process, wait_until
 from tests.support.workers import WorkerProcess
@@ -27,6 +29,16 @@ def command(plane, name, address, *flags, kubeconfig=None):
     flags += (f"--silence-limit={SILENCE}s",) if name == "sync" else ()
     environment = {**plane.environment, "KUBECONFIG": str(kubeconfig), "MOORAGE_CLUSTER": "default"}
     return Process(sys.executable, "-m", "moorage", name, f"--server={address}", *flags, env=environment)
+
+
+def as_listed(plane, kind):
+    """The objects of a kind as the mirror sends them. None if the cluster does not serve the kind."""
+
+    async def list_kind(kube):
+        resource = await discover(kube, kind)
+        return resource and [obj async for _, page in resource.pages(kube) for obj in page]
+
+    return with_kubernetes(plane.kubeconfig, list_kind)
 
 
 def install_crd(plane, obj):
@@ -104,6 +116,15 @@ class Sandbox:
         annotations = {"moorage/gang-size": str(size), "moorage/gang-topology": topology}
         return self.pod(name, labels={"moorage/gang": "team"}, annotations=annotations, **options)
 
+    def priority_class(self, value, **fields):
+        """Creates one, and returns its name once the API server admits pods that have it."""
+        name = f"{self.name}-{value}"
+        self.plane.create(objects.manifest("scheduling.k8s.io/v1", "PriorityClass", name, value=value, **fields))
+        pod = self.pod("probe", priorityClassName=name)
+        probe = partial(self.plane.admin.send, "POST", path_of(pod, named=False), pod, dryRun="All")
+        wait_until(probe, ignoring=MoorageError)
+        return name
+
     def claim(self, name, *requests):
         return objects.a_claim(name, *requests, namespace=self.name)
 
@@ -121,9 +142,15 @@ class Sandbox:
     def claims(self):
         return self.plane.admin.get(CLAIMS.format(self.name))["items"]
 
-    def events(self):
+    def events(self, reason="FailedScheduling"):
         found = self.plane.admin.get(f"/api/v1/namespaces/{self.name}/events")["items"]
-        return [each for each in found if each["reason"] == "FailedScheduling"]
+        return [each for each in found if each["reason"] == reason]
+
+
+def bound(sandbox, *pods):
+    """Waits until the pods are bound, and returns their nodes."""
+    wait_until(lambda: all(map(sandbox.node_of, pods)), "the pods to be bound")
+    return [sandbox.node_of(pod) for pod in pods]
 
 
 def devices_of(claim):

@@ -110,7 +110,7 @@ def test_a_bad_kubeconfig_is_named_and_never_quoted(tmp_path, monkeypatch, text,
 
 @pytest.mark.parametrize("words", ["why --live", "sync", "schedule"])
 def test_without_the_extra_a_command_says_how_to_install_it(tmp_path, monkeypatch, words):
-    monkeypatch.setitem(sys.modules, "kubernetes.client.rest", None)
+    monkeypatch.setitem(sys.modules, "kubernetes", None)
     monkeypatch.setenv("MOORAGE_SERVER", f"unix:{tmp_path}/socket")
     assert "pip install 'moorage[kubernetes]'" in run(*words.split(), code=2).stderr
 

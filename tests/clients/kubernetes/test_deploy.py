@@ -5,9 +5,10 @@ import json
 import pytest
 
 from moorage_cli import main
-from moorage_kube.api.client import Kubernetes, KubernetesError
+from moorage_kube.api.client import KubernetesError
 from moorage_kube.api.kinds import KINDS
 from tests.clients.kubernetes.helpers import DEPLOY, ONE_PLANE
+from tests.support.control_plane import ApiClient
 
 pytestmark = ONE_PLANE
 
@@ -56,7 +57,7 @@ def rights_of(plane, account):
     """What the API server lets the service account do, beyond what it lets any account of the namespace do."""
 
     def allowed(name):
-        kube = Kubernetes(plane.kubeconfig_of("moorage", name))
+        kube = ApiClient(plane.kubeconfig_of("moorage", name))
         path = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews"
         status = kube.send("POST", path, {"spec": {"namespace": "default"}})["status"]
         return {
@@ -183,5 +184,5 @@ DENIED = {
 @pytest.mark.parametrize(("role", "method", "path"), DENIED.values(), ids=DENIED.keys())
 def test_the_roles_allow_nothing_more(plane, role, method, path):
     with pytest.raises(KubernetesError) as raised:
-        Kubernetes(plane.kubeconfig_of("moorage", f"moorage-{role}")).send(method, path, {})
+        ApiClient(plane.kubeconfig_of("moorage", f"moorage-{role}")).send(method, path, {})
     assert raised.value.code == 403

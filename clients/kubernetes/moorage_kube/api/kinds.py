@@ -6,7 +6,7 @@ this module must import quickly and without the `kubernetes` extra.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -94,15 +94,15 @@ class APIResource:
         parts = (_api_path(self.api_version), namespace and f"namespaces/{namespace}", self.plural, name)
         return "/".join(filter(None, parts))
 
-    def pages(self, kube: Kubernetes, **query: object) -> Iterator[tuple[str, list[Json]]]:
+    async def pages(self, kube: Kubernetes, **query: object) -> AsyncIterator[tuple[str, list[Json]]]:
         """Lists the kind in all namespaces. Yields the list's resourceVersion with each page of objects."""
-        for page in kube.pages(self.path(), **query):
+        async for page in kube.pages(self.path(), **query):
             yield page["metadata"]["resourceVersion"], [self.manifest(item) for item in page.get("items") or ()]
 
-    def may_watch(self, kube: Kubernetes) -> bool:
+    async def may_watch(self, kube: Kubernetes) -> bool:
         """Asks Kubernetes whether this caller may watch the kind in all namespaces. The review is not stored."""
         attributes = {"verb": "watch", "group": self.api_version.rpartition("/")[0], "resource": self.plural}
-        review = kube.send("POST", _ACCESS_REVIEWS, {"spec": {"resourceAttributes": attributes}})
+        review = await kube.send("POST", _ACCESS_REVIEWS, {"spec": {"resourceAttributes": attributes}})
         return bool(review["status"]["allowed"])
 
     def manifest(self, obj: Json) -> Json:
@@ -113,11 +113,12 @@ class APIResource:
 
 NAMESPACES = APIResource("Namespace", "v1", "namespaces")
 PODS = APIResource("Pod", "v1", "pods")
+STABLE_CLAIM_API = APIResource("ResourceClaim", f"{_DRA}/v1", "resourceclaims")
 VOLUMES = APIResource("PersistentVolume", "v1", "persistentvolumes")
 VOLUME_CLAIMS = APIResource("PersistentVolumeClaim", "v1", "persistentvolumeclaims")
 
 
-def discover(kube: Kubernetes, kind: str) -> APIResource | None:
+async def discover(kube: Kubernetes, kind: str) -> APIResource | None:
     """Returns the best version in which the cluster serves the kind, or None if it does not serve it.
 
     If the cluster has only a version that Moorage cannot read, that one is returned. Its objects are then refused with
@@ -126,15 +127,20 @@ def discover(kube: Kubernetes, kind: str) -> APIResource | None:
     group, manifest_kind = KINDS[kind], kind.partition(".")[0]
     versions = ["v1"]
     if group:
-        api_group = kube.find(f"/apis/{group}") or {}
+        api_group = await kube.find(f"/apis/{group}") or {}
         versions = [each["version"] for each in api_group.get("versions", ())]
     for version in sorted(versions, key=_version_rank):
         api_version = f"{group}/{version}" if group else version
-        for each in kube.get(_api_path(api_version))["resources"]:
+        for each in (await kube.get(_api_path(api_version)))["resources"]:
             # A name with a slash is a subresource, such as "pods/status".
             if each["kind"] == manifest_kind and "/" not in each["name"]:
                 return APIResource(manifest_kind, api_version, each["name"])
     return None
+
+
+async def claim_api(kube: Kubernetes) -> APIResource:
+    """Where ResourceClaims are. A cluster that gains them later is new enough to serve the stable version."""
+    return await discover(kube, "ResourceClaim") or STABLE_CLAIM_API
 
 
 def stored_kind(api_version: str, kind: str) -> str | None:

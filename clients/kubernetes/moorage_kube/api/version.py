@@ -10,10 +10,10 @@ from moorage_kube.api.client import Kubernetes, KubernetesError
 _VERSION = re.compile(r"v?1\.([1-9][0-9]{0,2})(?![0-9])")
 
 
-def kubernetes_version(kube: Kubernetes) -> str | None:
+async def kubernetes_version(kube: Kubernetes) -> str | None:
     """Such as "1.36". If the API server emulates an older release, that one. None if it does not say."""
     try:
-        info = kube.get("/version")
+        info = await kube.get("/version")
     except KubernetesError as error:
         if error.code not in (403, 404):
             raise

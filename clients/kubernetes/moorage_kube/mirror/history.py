@@ -8,12 +8,11 @@ Moorage's Watch RPC.
 
 from __future__ import annotations
 
-import queue
-import threading
-from contextlib import closing
+import asyncio
+from contextlib import aclosing
 from typing import Protocol
 
-from moorage import Client, MoorageError, NotFound, OutOfRange
+from moorage import AsyncClient, NotFound, OutOfRange
 from moorage.v1.common_pb2 import Position
 
 _AUDIT_TIMEOUT_SECONDS = 30.0
@@ -37,7 +36,7 @@ class WriteAuditor:
     gone.
     """
 
-    def __init__(self, client: Client, start: Response) -> None:
+    def __init__(self, client: AsyncClient, start: Response) -> None:
         self._client = client
         self._checked = Position(revision=start.revision, history=start.history)
         self._unchecked: dict[int, str] = {}
@@ -60,34 +59,22 @@ class WriteAuditor:
         self._checked.revision, self._checked.history = response.revision, response.history
         self._unchecked.clear()
 
-    def audit(self) -> None:
+    async def audit(self) -> None:
         """Raises StoreLostWrites unless the store's log has every commit that was noted."""
         if not self._unchecked:
             return
-        # Compare on a thread, with a timeout: after a rollback, the watch may wait for a revision that never comes.
-        outcome: queue.SimpleQueue[bool | MoorageError] = queue.SimpleQueue()
-        threading.Thread(target=self._compare_with_log, args=(self._unchecked.copy(), outcome), daemon=True).start()
+        noted = self._unchecked.copy()
         try:
-            intact = outcome.get(timeout=_AUDIT_TIMEOUT_SECONDS)
-        except queue.Empty:
-            intact = False
-        if isinstance(intact, MoorageError):
-            raise intact
-        if not intact:
-            raise StoreLostWrites
-        self._checked.revision, self._checked.history = self._unchecked.popitem()
-        self._unchecked.clear()
-
-    def _compare_with_log(self, noted: dict[int, str], outcome: queue.SimpleQueue[bool | MoorageError]) -> None:
-        """Puts True in `outcome` if the log has all of `noted`, False if it does not, or the error if Watch fails."""
-        try:
-            with closing(self._client.watch(self._checked)) as commits:
-                for commit in commits:
+            # After a rollback, the watch may wait for a revision that never comes.
+            async with asyncio.timeout(_AUDIT_TIMEOUT_SECONDS), aclosing(self._client.watch(self._checked)) as commits:
+                async for commit in commits:
                     # A commit that was not noted is compared with its own id, and so passes.
                     if noted.pop(commit.revision, commit.history) != commit.history:
-                        return outcome.put(False)
+                        raise StoreLostWrites
                     if not noted:
-                        return outcome.put(True)
-        except MoorageError as error:
-            # These two errors mean that the log lacks the last checked commit, or that the whole cluster is gone.
-            outcome.put(False if isinstance(error, OutOfRange | NotFound) else error)
+                        break
+        except (TimeoutError, OutOfRange, NotFound):
+            # The last two mean that the log lacks the last checked commit, or that the whole cluster is gone.
+            raise StoreLostWrites from None
+        self._checked.revision, self._checked.history = self._unchecked.popitem()
+        self._unchecked.clear()

@@ -7,12 +7,12 @@ affect. It rejects a whole Apply request only if it cannot do that, as when the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
-from moorage import Client, InvalidArgument, PermissionDenied
+from moorage import AsyncClient, InvalidArgument, PermissionDenied
 from moorage.v1.cluster_pb2 import ApplyResponse, MirrorSettings
 from moorage.v1.common_pb2 import Skipped
 from moorage_kube.api.client import Json, Kubernetes, KubernetesError
@@ -47,21 +47,19 @@ def as_list(objects: Sequence[Json]) -> bytes:
     return msgspec.json.encode({"apiVersion": "v1", "kind": "List", "items": objects})
 
 
-def apply_all(
-    client: Client, objects: Sequence[Json], on_response: Callable[[ApplyResponse], object]
-) -> Iterator[RejectedObject]:
-    """Applies objects of one kind, and yields those that Moorage rejects. It finds them by bisecting the request."""
+async def apply_all(
+    client: AsyncClient, objects: Sequence[Json], on_response: Callable[[ApplyResponse], object]
+) -> list[RejectedObject]:
+    """Applies objects of one kind, and returns those that Moorage rejects. It finds them by bisecting the request."""
     try:
-        response = client.apply(as_list(objects), fence_unreadable=True)
+        response = await client.apply(as_list(objects), fence_unreadable=True)
     except InvalidArgument as error:
         if len(objects) == 1:
-            yield RejectedObject(objects[0], str(error))
-        else:
-            yield from apply_all(client, objects[: len(objects) // 2], on_response)
-            yield from apply_all(client, objects[len(objects) // 2 :], on_response)
-    else:
-        on_response(response)
-        yield from skipped_among(objects, response.skipped)
+            return [RejectedObject(objects[0], str(error))]
+        halves = objects[: len(objects) // 2], objects[len(objects) // 2 :]
+        return [rejected for half in halves for rejected in await apply_all(client, half, on_response)]
+    on_response(response)
+    return skipped_among(objects, response.skipped)
 
 
 def skipped_among(objects: Sequence[Json], skipped: Sequence[Skipped]) -> list[RejectedObject]:
@@ -74,10 +72,10 @@ def skipped_among(objects: Sequence[Json], skipped: Sequence[Skipped]) -> list[R
     ]
 
 
-def why_not_listable(kube: Kubernetes, resource: APIResource) -> str:
+async def why_not_listable(kube: Kubernetes, resource: APIResource) -> str:
     """Why a kind that the cluster serves cannot be listed, or "" if it can. Raises if the whole API is failing."""
     try:
-        kube.get(resource.path(), limit=1)
+        await kube.get(resource.path(), limit=1)
     except KubernetesError as error:
         if error.code not in _CODES_FOR_ONE_KIND:
             raise
@@ -85,23 +83,25 @@ def why_not_listable(kube: Kubernetes, resource: APIResource) -> str:
     return ""
 
 
-def copy_cluster(kube: Kubernetes, client: Client) -> list[RejectedObject]:
+async def copy_cluster(kube: Kubernetes, client: AsyncClient) -> list[RejectedObject]:
     """Copies a live cluster once into an empty Moorage cluster. Returns the objects that were not stored."""
     rejected: list[RejectedObject] = []
     forbidden = []
-    client.configure(kubernetes_version=kubernetes_version(kube))
-    served = {kind: discover(kube, kind) for kind in KINDS}
+    await client.configure(kubernetes_version=await kubernetes_version(kube))
+    served = {kind: await discover(kube, kind) for kind in KINDS}
     kinds = [
-        kind for kind, each in served.items() if not (each and kind in OPTIONAL_KINDS and why_not_listable(kube, each))
+        kind
+        for kind, each in served.items()
+        if not (each and kind in OPTIONAL_KINDS and await why_not_listable(kube, each))
     ]
     if len(kinds) < len(KINDS):
-        _act_as_mirror_of(client, kinds)
+        await _act_as_mirror_of(client, kinds)
     for kind in kinds:
         if (resource := served[kind]) is None:
             continue
         try:
-            for _, objects in resource.pages(kube):
-                rejected += apply_all(client, objects, lambda _: None)
+            async for _, objects in resource.pages(kube):
+                rejected += await apply_all(client, objects, lambda _: None)
         except KubernetesError as error:
             if error.code != 403:
                 raise
@@ -114,10 +114,10 @@ def copy_cluster(kube: Kubernetes, client: Client) -> list[RejectedObject]:
     return rejected
 
 
-def _act_as_mirror_of(client: Client, kinds: Sequence[str]) -> None:
+async def _act_as_mirror_of(client: AsyncClient, kinds: Sequence[str]) -> None:
     """Tells an empty cluster which kinds it will get, so that it refuses the pods that need the others."""
     settings = MirrorSettings(enabled=True, kinds=kinds)
     settings.silence_limit.FromSeconds(_LONGEST_SILENCE_SECONDS)
-    client.configure(mirror=settings)
-    with client.sync(kinds):
+    await client.configure(mirror=settings)
+    async with client.sync(kinds):
         pass

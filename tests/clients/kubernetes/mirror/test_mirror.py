@@ -2,6 +2,7 @@ import json
 import random
 import signal
 import time
+from functools import partial
 
 import pytest
 from redis import Redis
@@ -10,8 +11,9 @@ from moorage import FailedPrecondition
 from moorage_kube.api.kinds import KINDS, discover, key_of
 from moorage_server.manifests import KINDS as STORED_KINDS
 from moorage_server.manifests import kind_of, read_object
-from tests.clients.kubernetes.helpers import ONE_PLANE, SILENCE, Installation, command
+from tests.clients.kubernetes.helpers import ONE_PLANE, SILENCE, Installation, as_listed, command
 from tests.support.answers import funnel
+from tests.support.control_plane import with_kubernetes
 from tests.support.objects import DRIVER, a_node, a_pod, allocated, manifest
 from tests.support.servers import RedisServer, wait_until
 from tests.support.workers import running_worker
@@ -30,7 +32,7 @@ def differences(plane, client):
 
     cluster, mirror = {}, {}
     for kind in STORED_KINDS:
-        if resource := discover(plane.admin, kind):
+        if resource := with_kubernetes(plane.kubeconfig, partial(discover, kind=kind)):
             header = {"apiVersion": resource.api_version, "kind": resource.kind}
             items = plane.admin.get(resource.path())["items"]
             cluster.update(comparable(read_object({**header, **each}).document()) for each in items)
@@ -200,7 +202,7 @@ def test_environments_and_commands_do_not_leave_the_mirror(plane, sandbox):
     plane.patch(pod, {"status": {"containerStatuses": [status]}}, "/status")
     for obj in (pod, daemons):
         assert "hush" in json.dumps(plane.get(obj))
-        sent = json.dumps(list(discover(plane.admin, obj["kind"]).pages(plane.admin)))
+        sent = json.dumps(as_listed(plane, obj["kind"]))
         assert sandbox.name in sent
         assert "hush" not in sent
     plane.delete(daemons)

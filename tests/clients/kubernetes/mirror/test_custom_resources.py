@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from moorage import Client
-from moorage_kube.api.client import Kubernetes
-from moorage_kube.api.kinds import discover
+from moorage import AsyncClient, Client
 from moorage_kube.mirror.load import copy_cluster
-from tests.clients.kubernetes.helpers import ONE_PLANE, Installation, install_crd
+from tests.clients.kubernetes.helpers import ONE_PLANE, Installation, as_listed, install_crd
+from tests.support.control_plane import with_kubernetes
 from tests.support.objects import a_pod, manifest
 from tests.support.workers import running_worker
 
@@ -28,7 +27,7 @@ def test_a_kind_is_mirrored_from_when_its_crd_is_installed_until_it_is_removed(p
     install_crd(plane, leaders)
     plane.create(topology, leaders)
     installation.wait_for(topology, leaders)
-    sent = json.dumps(list(discover(plane.admin, "LeaderWorkerSet.leaderworkerset.x-k8s.io").pages(plane.admin)))
+    sent = json.dumps(as_listed(plane, "LeaderWorkerSet.leaderworkerset.x-k8s.io"))
     assert "workerTemplate" in sent
     assert "hunter2" not in sent
 
@@ -55,7 +54,12 @@ def test_a_forbidden_kind_refuses_only_the_pods_that_need_it(plane, sandbox):
         assert f"{VOLCANO} is not mirrored" in client.reserve(member).decisions[0].message
 
     with running_worker() as worker, Client(worker.address) as client:
-        copy_cluster(Kubernetes(kubeconfig), client)
+
+        async def copy(kube):
+            async with AsyncClient(worker.address) as target:
+                await copy_cluster(kube, target)
+
+        with_kubernetes(kubeconfig, copy)
         assert_only_the_member_is_refused(client)
 
     with Installation(plane, kubeconfig=kubeconfig) as own:

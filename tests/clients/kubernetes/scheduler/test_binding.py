@@ -4,9 +4,10 @@ import time
 import pytest
 
 from moorage_kube.api.client import KubernetesError
-from moorage_kube.api.kinds import discover
-from moorage_kube.scheduler.claims import FINALIZER, RESERVATION_ANNOTATION, release
-from tests.clients.kubernetes.helpers import ONE_PLANE, Sandbox, command, devices_of
+from moorage_kube.api.kinds import STABLE_CLAIM_API
+from moorage_kube.binding.claims import FINALIZER, RESERVATION_ANNOTATION, release
+from tests.clients.kubernetes.helpers import ONE_PLANE, Sandbox, bound, command, devices_of
+from tests.support.control_plane import with_kubernetes
 from tests.support.objects import DRIVER, HOSTNAME, a_class, a_device, a_request, allocated, manifest
 from tests.support.servers import wait_until
 
@@ -26,11 +27,6 @@ def scheduler(plane, installation):
 def sandbox(plane, scheduler):
     yield Sandbox(plane)
     print(scheduler.output()[-3000:])
-
-
-def bound(sandbox, *pods):
-    wait_until(lambda: all(map(sandbox.node_of, pods)), "the pods to be bound")
-    return [sandbox.node_of(pod) for pod in pods]
 
 
 def half_write(plane, claim, pod, node):
@@ -61,6 +57,8 @@ def test_claims_are_allocated_protected_and_reserved_and_other_pods_are_left_alo
     assert len(shared["status"]["reservedFor"]) == 4
     assert made["metadata"]["finalizers"] == shared["metadata"]["finalizers"] == [FINALIZER]
     assert list(map(sandbox.node_of, others)) == ["", ""]
+    wait_until(lambda: len(sandbox.events("Scheduled")) == 5)
+    assert f"Successfully assigned {sandbox.name}/made to {sandbox.name}-a" in str(sandbox.events("Scheduled"))
 
 
 def test_a_refusal_is_told_once_and_the_pod_is_bound_when_a_device_is_freed(plane, sandbox):
@@ -93,7 +91,7 @@ def test_a_gang_waits_for_its_members_and_for_room_for_all_in_one_domain(plane, 
     plane.create(*sandbox.node("a", cpu="2", labels={"rack": "1"}), *sandbox.node("b", cpu="2", labels={"rack": "2"}))
     pods = [sandbox.member(f"m{index}", 3, topology="rack") for index in range(3)]
     plane.create(*pods[:2])
-    assert "needs 3 pods" in wait_until(lambda: sandbox.refusal_of(pods[0]))
+    assert "too few members: it needs 3" in wait_until(lambda: sandbox.refusal_of(pods[0]))
     plane.create(pods[2])
     time.sleep(1)
     assert list(map(sandbox.node_of, pods)) == ["", "", ""]
@@ -115,7 +113,7 @@ def test_a_half_bound_gang_is_completed_in_its_domain(plane, sandbox, installati
 
 def test_a_malformed_gang_size_is_explained_on_the_pod(plane, sandbox):
     plane.create(pod := sandbox.member("m", "many"))
-    assert "moorage/gang-size 'many' is not a number of pods" in wait_until(lambda: sandbox.refusal_of(pod))
+    assert "moorage/gang-size: 'many' is not a number of pods" in wait_until(lambda: sandbox.refusal_of(pod))
 
 
 @pytest.mark.parametrize(("cpu", "want"), [("8", "a"), ("500m", "b")], ids=["still fits", "no longer fits"])
@@ -146,6 +144,61 @@ def test_binding_conditions_are_awaited_and_a_failure_is_undone(plane, sandbox):
     assert driver_reports("Broken") != driver_reports("Attached")
     assert bound(sandbox, pod) == ["a"]
     assert "allocationTimestamp" in plane.get(claim)["status"]["allocation"]
+
+
+def test_a_wait_is_explained_and_a_device_that_has_failed_is_avoided(plane, sandbox):
+    fields = {"bindingConditions": ["Attached"], "bindingFailureConditions": ["Broken"]}
+    plane.create(*sandbox.node("a", [a_device("gpu-0", fields=fields), a_device("gpu-1")]), claim := sandbox.claim("c"))
+    plane.create(pod := sandbox.pod("p", claims=["c"]))
+    waiting = f"Waiting: placed on {sandbox.name}-a, and waiting for devices to be ready"
+    wait_until(lambda: sandbox.refusal_of(pod) == waiting)
+    broken = {"type": "Broken", "status": "True", "reason": "Seen", "message": ""}
+    broken["lastTransitionTime"] = "2026-01-01T00:00:00Z"
+    device = {"driver": DRIVER, "pool": f"{sandbox.name}-a", "device": "gpu-0", "conditions": [broken]}
+    plane.patch(claim, {"status": {"devices": [device]}}, "/status")
+    assert bound(sandbox, pod) == ["a"]
+    assert devices_of(plane.get(claim)) == [(f"{sandbox.name}-a", "gpu-1")]
+
+
+def test_a_gang_in_another_scheduler_s_words_is_not_split(plane, sandbox):
+    labels, annotations = {"kueue.x-k8s.io/pod-group-name": "g"}, {"kueue.x-k8s.io/pod-group-total-count": "3"}
+    pods = [sandbox.pod(f"m{index}", labels=labels, annotations=annotations) for index in range(3)]
+    plane.create(*sandbox.node("a", cpu="2"), *pods)
+    wait_until(lambda: all(map(sandbox.refusal_of, pods)))
+    assert list(map(sandbox.node_of, pods)) == ["", "", ""]
+    plane.create(*sandbox.node("b", cpu="1"))
+    assert sorted(bound(sandbox, *pods)) == ["a", "a", "b"]
+
+
+def test_room_is_kept_for_members_that_are_created_only_after_the_first_is_bound(plane, sandbox):
+    groups = [{"name": name, "minMember": count, "minResource": {"cpu": 1}} for name, count in (("d", 1), ("e", 2))]
+    for group in groups:
+        group["nodeSelector"] = {"sandbox": sandbox.name}
+
+    def member(name, group):
+        annotations = {"yunikorn.apache.org/task-group-name": group}
+        annotations["yunikorn.apache.org/task-groups"] = json.dumps(groups)
+        return sandbox.pod(name, labels={"yunikorn.apache.org/app-id": "app"}, annotations=annotations, memory="0")
+
+    plane.create(*sandbox.node("a", cpu="3"), driver := member("driver", "d"))
+    assert bound(sandbox, driver) == ["a"]
+    plane.create(other := sandbox.pod("other"))
+    assert "too little cpu" in wait_until(lambda: sandbox.refusal_of(other))
+    plane.create(*(executors := [member(f"executor-{index}", "e") for index in range(2)]))
+    assert bound(sandbox, *executors) == ["a", "a"]
+
+
+def test_the_replicas_of_a_replica_set_do_not_all_take_the_emptiest_node(plane, sandbox, installation):
+    nodes = [each for name in "abc" for each in sandbox.node(name, cpu="64")]
+    fillers = [sandbox.pod(f"filler-{name}", cpu="16", nodeName=f"{sandbox.name}-{name}") for name in "bc"]
+    plane.create(*nodes, *fillers)
+    installation.wait_for(*nodes, *fillers)
+    replicas = [sandbox.pod(f"web-{index}", labels={"app": "web"}) for index in range(6)]
+    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web", "uid": "web", "controller": True}
+    for pod in replicas:
+        pod["metadata"]["ownerReferences"] = [owner]
+    plane.create(*replicas)
+    assert set(bound(sandbox, *replicas)) == {"a", "b", "c"}
 
 
 def test_a_pod_that_is_deleted_midway_leaves_no_hold(plane, sandbox, installation):
@@ -240,11 +293,11 @@ def test_a_claim_is_not_freed_under_a_copy_that_is_binding_its_pod(plane, sandbo
     half_write(plane, claim, pod, node)
     looks = []
 
-    def held_by_another():
+    async def held_by_another():
         looks.append(competitor == "holds the pod" or bool(looks))
         if competitor == "reserves just after the checks":
             plane.patch(claim, {"metadata": {"annotations": {RESERVATION_ANNOTATION: "theirs"}}})
         return looks[-1]
 
-    assert not release(plane.admin, discover(plane.admin, "ResourceClaim"), pod, held_by_another)
+    assert not with_kubernetes(plane.kubeconfig, lambda kube: release(kube, STABLE_CLAIM_API, pod, held_by_another))
     assert devices_of(plane.get(claim))

@@ -3,8 +3,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.clients.kubernetes.helpers import ONE_PLANE, command, devices_of
-from tests.support.objects import a_request
+from tests.clients.kubernetes.helpers import ONE_PLANE, bound, command, devices_of
+from tests.support.objects import DRIVER, a_device, a_request
+from tests.support.servers import wait_until
 
 pytestmark = ONE_PLANE
 
@@ -53,3 +54,30 @@ def test_two_copies_bind_500_pods_and_share_no_device_though_one_is_killed(plane
         assert consumer["name"] == claim["metadata"]["ownerReferences"][0]["name"]
         assert {pool for pool, _ in devices_of(claim)} == {node_of[consumer["name"]]}
     assert len({int(node_of[f"member-{index}"].rpartition("-")[2]) % 8 for index in range(GANG)}) == 1
+
+
+@pytest.mark.slow
+def test_a_killed_copy_s_reservation_is_taken_over_with_its_devices_and_never_freed(plane, sandbox, installation):
+    sandbox.scheduler, node = sandbox.name, f"{sandbox.name}-a"
+    fields = {"bindingConditions": ["Attached"], "bindingFailureConditions": ["Broken"]}
+    devices = [a_device(f"gpu-{index}", fields=fields) for index in range(2)]
+    plane.create(*sandbox.node("a", devices, cpu="1"), claim := sandbox.claim("c"))
+    plane.create(pod := sandbox.pod("p", claims=["c"]))
+    flags = (installation.worker.address, f"--scheduler-name={sandbox.name}")
+    with command(plane, "schedule", *flags) as first:
+        written = wait_until(lambda: devices_of(plane.get(claim)))
+        with command(plane, "schedule", *flags) as second:
+            second.wait_until(lambda: "scheduling the pods" in second.output())
+            first.kill()
+
+            def taken_over():
+                assert not installation.client.allocate(sandbox.pod("competitor")).decisions[0].node
+                return "took over" in second.output()
+
+            wait_until(taken_over)
+            attached = {"type": "Attached", "status": "True", "reason": "Seen", "message": ""}
+            attached["lastTransitionTime"] = "2026-01-01T00:00:00Z"
+            device = {"driver": DRIVER, "pool": node, "device": written[0][1], "conditions": [attached]}
+            plane.patch(claim, {"status": {"devices": [device]}}, "/status")
+            assert bound(sandbox, pod) == ["a"]
+    assert devices_of(plane.get(claim)) == written

@@ -2,20 +2,21 @@
 
 This is what kube-scheduler's DRA plugin does in PreBind and Unreserve. Several scheduler replicas may run at once.
 Moorage reserves a pod for only one of them at a time, under a lease (a time limit, not a Lease object). Every write
-here is conditional on the claim's resourceVersion.
+of a status is conditional on the claim's resourceVersion.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
 
-from moorage.v1.decision_pb2 import ClaimAllocation
+from moorage.v1.decision_pb2 import ClaimAllocation, DeviceName
 from moorage_kube.api.client import Json, Kubernetes
-from moorage_kube.api.kinds import PODS, APIResource, key_of
-from moorage_kube.scheduler.writer import AttemptAborted, LeasedWriter, conditional_patch, retry_on_conflict
+from moorage_kube.api.kinds import APIResource, key_of
+from moorage_kube.api.pods import pod_path
+from moorage_kube.binding.writer import AttemptAborted, LeasedWriter, conditional_patch, retry_on_conflict
 
 FINALIZER = "resource.kubernetes.io/delete-protection"
 RESERVATION_ANNOTATION = "moorage/reservation"
@@ -23,8 +24,12 @@ EXTENDED_ENTRY = ""
 """An entry is a name in a pod's spec.resourceClaims. The claim for extended resources has none, so it uses this."""
 
 
-def pod_path(pod: Json) -> str:
-    return PODS.path(pod["metadata"]["namespace"], pod["metadata"]["name"])
+class DeviceFailed(AttemptAborted):
+    """A driver has reported one of a device's binding failure conditions."""
+
+    def __init__(self, message: str, device: DeviceName) -> None:
+        super().__init__(message)
+        self.device = device
 
 
 def claim_names(pod: Json) -> dict[str, str | None]:
@@ -38,42 +43,46 @@ def claim_names(pod: Json) -> dict[str, str | None]:
     return names
 
 
-def generated_name(writer: LeasedWriter, pod: Json, entry: str) -> str:
+async def generated_name(writer: LeasedWriter, pod: Json, entry: str) -> str:
     """The name of the ResourceClaim for one of the pod's entries. Waits for one to be created from its template."""
-    return claim_names(pod).get(entry) or writer.wait_for(
-        f"claim {entry} to be made", lambda: claim_names(writer.kube.get(pod_path(pod))).get(entry)
-    )
+
+    async def created_name() -> str | None:
+        return claim_names(await writer.read(pod_path(pod))).get(entry)
+
+    return claim_names(pod).get(entry) or await writer.wait_for(f"claim {entry} to be created", created_name)
 
 
-def allocate(writer: LeasedWriter, path: str, pod: Json, decided: ClaimAllocation) -> Json:
+async def allocate(writer: LeasedWriter, path: str, pod: Json, decided: ClaimAllocation) -> Json:
     """Allocates the claim, unless it has these devices already, and reserves it for the pod. Returns the claim."""
     allocation = json.loads(decided.allocation_json)
     if any(result.get("bindingConditions") for result in _results(allocation)):
         allocation["allocationTimestamp"] = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+    # The annotation changes the claim's resourceVersion. That makes a `release` fail if it read the claim before this
+    # lease began.
+    metadata: Json = {"annotations": {RESERVATION_ANNOTATION: writer.reservation.id}}
+    if not decided.already_allocated:
+        metadata["finalizers"] = [FINALIZER]
 
-    def attempt() -> Json:
-        claim = writer.kube.get(path)
-        consumer, status = _consumer(claim, pod), claim.get("status", {})
+    async def attempt() -> Json:
+        # The answer to this patch is the current claim, which saves reading it.
+        claim = await writer.write("PATCH", path, {"metadata": metadata})
+        status = claim.get("status", {})
         if "deletionTimestamp" in claim["metadata"]:
             raise AttemptAborted(f"claim {key_of(claim)} is being deleted")
         if "allocation" in status and _devices(status["allocation"]) != _devices(allocation):
             raise AttemptAborted(f"claim {key_of(claim)} has been allocated other devices")
         if "allocation" not in status and decided.already_allocated:
             raise AttemptAborted(f"claim {key_of(claim)} has been deallocated")
-        # The annotation always changes the claim's resourceVersion. That makes a `release` fail if it read the claim
-        # before this lease began.
-        metadata: Json = {"annotations": {RESERVATION_ANNOTATION: writer.lease.reservation_id}}
-        change: Json = {"reservedFor": [consumer]}
+        change: Json = {"reservedFor": [_consumer(claim, pod)]}
         if "allocation" not in status:
-            metadata["finalizers"], change["allocation"] = [FINALIZER], allocation
-        claim = writer.write("PATCH", path, conditional_patch(claim, metadata))
-        return writer.write("PATCH", f"{path}/status", conditional_patch(claim, status=change))
+            change["allocation"] = allocation
+        return await writer.write("PATCH", f"{path}/status", conditional_patch(claim, status=change))
 
-    return retry_on_conflict(attempt)
+    return await retry_on_conflict(attempt)
 
 
 def devices_ready(claim: Json) -> bool:
-    """Whether the drivers have met every binding condition. Raises AttemptAborted if one reports a failure."""
+    """Whether the drivers have met every binding condition. Raises DeviceFailed if one reports a failure."""
     status, ready = claim.get("status", {}), True
     if "allocation" not in status:
         raise AttemptAborted(f"claim {key_of(claim)} has been deallocated")
@@ -83,12 +92,15 @@ def devices_ready(claim: Json) -> bool:
             each["type"] for report in reports for each in report.get("conditions", ()) if each["status"] == "True"
         }
         if failed := true_conditions.intersection(result.get("bindingFailureConditions", ())):
-            raise AttemptAborted(f"device {result['device']} of claim {key_of(claim)} reports {min(failed)}")
+            device = DeviceName(driver=result["driver"], pool=result["pool"], device=result["device"])
+            raise DeviceFailed(f"device {result['device']} of claim {key_of(claim)} reports {min(failed)}", device)
         ready = ready and true_conditions.issuperset(result.get("bindingConditions", ()))
     return ready
 
 
-def release(kube: Kubernetes, claim_api: APIResource, pod: Json, held_by_another: Callable[[], bool]) -> bool:
+async def release(
+    kube: Kubernetes, claim_api: APIResource, pod: Json, held_by_another: Callable[[], Awaitable[bool]]
+) -> bool:
     """Removes a pending pod from its claims, and deallocates those left unused. Returns True if none stays allocated.
 
     This is safe without a lease, because of the order of its reads. Another scheduler replica that binds the pod first
@@ -97,13 +109,15 @@ def release(kube: Kubernetes, claim_api: APIResource, pod: Json, held_by_another
     write fails because the claim has changed.
     """
 
-    def attempt(entry: str, path: str) -> bool:
-        claim = kube.find(path)
+    async def attempt(entry: str, path: str) -> bool:
+        claim = await kube.find(path)
         if claim is None:
             return True
-        if held_by_another() or "nodeName" in _current_pod(kube, pod).get("spec", {}):
-            return False
         status, finalizers = claim.get("status", {}), claim["metadata"].get("finalizers", ())
+        if "allocation" not in status and FINALIZER not in finalizers and entry != EXTENDED_ENTRY:
+            return True
+        if await held_by_another() or "nodeName" in (await _current_pod(kube, pod)).get("spec", {}):
+            return False
         consumers = status.get("reservedFor", [])
         others = [each for each in consumers if each["uid"] != pod["metadata"]["uid"]]
         if others != consumers:
@@ -111,26 +125,28 @@ def release(kube: Kubernetes, claim_api: APIResource, pod: Json, held_by_another
             # Deallocate only if the finalizer is there. Without it, the allocation was not made by a scheduler.
             if not others and FINALIZER in finalizers:
                 change = {"reservedFor": None, "allocation": None, "devices": None}
-            claim = kube.send("PATCH", f"{path}/status", conditional_patch(claim, status=change))
+            claim = await kube.send("PATCH", f"{path}/status", conditional_patch(claim, status=change))
         if "allocation" in claim.get("status", {}):
             return False
         if FINALIZER in finalizers:
-            claim = kube.send(
+            claim = await kube.send(
                 "PATCH", path, conditional_patch(claim, {"$deleteFromPrimitiveList/finalizers": [FINALIZER]})
             )
         if entry == EXTENDED_ENTRY:
-            kube.send("DELETE", path, {"preconditions": {"resourceVersion": claim["metadata"]["resourceVersion"]}})
+            await kube.send(
+                "DELETE", path, {"preconditions": {"resourceVersion": claim["metadata"]["resourceVersion"]}}
+            )
         return True
 
-    namespace, names = pod["metadata"]["namespace"], claim_names(_current_pod(kube, pod) or pod)
+    namespace, names = pod["metadata"]["namespace"], claim_names(await _current_pod(kube, pod) or pod)
     paths = {entry: claim_api.path(namespace, name) for entry, name in names.items() if name}
-    freed = [retry_on_conflict(partial(attempt, entry, path)) for entry, path in paths.items()]
+    freed = [await retry_on_conflict(partial(attempt, entry, path)) for entry, path in paths.items()]
     return all(freed)
 
 
-def _current_pod(kube: Kubernetes, pod: Json) -> Json:
+async def _current_pod(kube: Kubernetes, pod: Json) -> Json:
     """Reads the pod again. Returns {} if it was deleted, even if a new pod has its name."""
-    found = kube.find(pod_path(pod))
+    found = await kube.find(pod_path(pod))
     return found if found and found["metadata"]["uid"] == pod["metadata"]["uid"] else {}
 
 

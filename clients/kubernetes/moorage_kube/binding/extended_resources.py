@@ -13,34 +13,33 @@ from collections.abc import Iterator
 from moorage.v1.decision_pb2 import ClaimAllocation
 from moorage_kube.api.client import Json, KubernetesError
 from moorage_kube.api.kinds import APIResource
-from moorage_kube.scheduler.claims import pod_path
-from moorage_kube.scheduler.writer import AttemptAborted, LeasedWriter
+from moorage_kube.api.pods import pod_path, status_patch
+from moorage_kube.binding.writer import AttemptAborted, LeasedWriter
 
 _DEVICE_CLASS_PREFIX = "deviceclass.resource.kubernetes.io/"
 
 
-def create(writer: LeasedWriter, claim_api: APIResource, pod: Json, decided: ClaimAllocation) -> None:
+async def create(writer: LeasedWriter, claim_api: APIResource, pod: Json, decided: ClaimAllocation) -> None:
     """Creates the claim, and names it in the pod's status before it is allocated, so that a cleanup can find it."""
     namespace = pod["metadata"]["namespace"]
     if decided.generated_claim_json:
         try:
-            writer.write("POST", claim_api.path(namespace), json.loads(decided.generated_claim_json))
+            await writer.write("POST", claim_api.path(namespace), json.loads(decided.generated_claim_json))
         except KubernetesError as error:
             # 409 means that the claim exists already, as after an earlier attempt. Its owner is checked below.
             if error.code != 409:
                 raise
-    claim = writer.kube.get(claim_api.path(namespace, decided.name))
+    claim = await writer.read(claim_api.path(namespace, decided.name))
     if pod["metadata"]["uid"] not in [owner["uid"] for owner in claim["metadata"].get("ownerReferences", ())]:
         raise AttemptAborted(f"claim {namespace}/{decided.name} exists, and is not the pod's")
-    set_pod_status(
+    await set_pod_status(
         writer, pod, {"resourceClaimName": decided.name, "requestMappings": list(request_mappings(pod, claim))}
     )
 
 
-def set_pod_status(writer: LeasedWriter, pod: Json, status: Json | None) -> None:
+async def set_pod_status(writer: LeasedWriter, pod: Json, status: Json | None) -> None:
     """Sets the pod's status.extendedResourceClaimStatus. None removes it."""
-    patch = {"metadata": {"uid": pod["metadata"]["uid"]}, "status": {"extendedResourceClaimStatus": status}}
-    writer.write("PATCH", f"{pod_path(pod)}/status", patch)
+    await writer.write("PATCH", f"{pod_path(pod)}/status", status_patch(pod, extendedResourceClaimStatus=status))
 
 
 def request_mappings(pod: Json, claim: Json) -> Iterator[Json]:

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.clients.kubernetes.helpers import DEPLOY, ONE_PLANE, Installation, Sandbox
-from tests.clients.kubernetes.test_mirror import assert_converges
+from tests.clients.kubernetes.mirror.test_mirror import assert_converges
 from tests.support.control_plane import ControlPlane
 
 pytestmark = [ONE_PLANE, pytest.mark.slow]

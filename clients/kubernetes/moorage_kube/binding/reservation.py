@@ -1,0 +1,80 @@
+"""A reservation whose pods are being bound, and the margin of time that makes binding them safe.
+
+Moorage keeps a reserved node and devices only until the reservation's lease (a time limit, not a Lease object) expires.
+It learns of a write to Kubernetes later, through the mirror, `moorage sync`. If the lease expired in between, Moorage
+could give the same resources out again. So every write ends one margin before the lease does.
+
+The client's own Lease releases what was not confirmed when its block ends. That is unsafe once a write was sent.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from contextlib import suppress
+
+from moorage import AsyncClient, FailedPrecondition, MoorageError, NotFound
+
+# The store's clock may run a little faster than this process's.
+_TRUSTED_FRACTION = 0.95
+_MAX_RENEWAL_SECONDS = 2.5
+# Unlike the monotonic clock, this one keeps running while the machine sleeps.
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+
+def lease_clock() -> float:
+    return time.clock_gettime(_CLOCK)
+
+
+async def mirror_margin(client: AsyncClient) -> float:
+    """The most seconds by which Moorage's copy of the cluster can be behind while it accepts reservations."""
+    described = await client.describe()
+    if not described.mirror.enabled:
+        raise FailedPrecondition("the cluster is not mirrored; run `moorage sync`")
+    if described.not_ready:
+        raise FailedPrecondition(described.not_ready)
+    # The silence limit is how long Moorage trusts the mirror after a heartbeat. At that heartbeat, the mirror may
+    # already have lagged by as much again.
+    return 2 * described.mirror.silence_limit.ToNanoseconds() / 1e9
+
+
+def ttl_for(margin: float) -> float:
+    """Writes must end one margin before the lease does, which leaves another margin in which to make them."""
+    return 2 * margin
+
+
+def renewal_seconds(margin: float) -> float:
+    """Far more often than the lease needs, because the renewals also show other copies that this one is running."""
+    return min(_MAX_RENEWAL_SECONDS, margin / 3)
+
+
+class Reservation:
+    """`requested_at` is the `lease_clock` from just before the call that made it, which errs on the safe side."""
+
+    def __init__(self, client: AsyncClient, reservation_id: str, margin: float, requested_at: float) -> None:
+        self.client, self.id, self.margin = client, reservation_id, margin
+        self.lost: MoorageError | None = None
+        """The server's error, once the reservation has ended or one of its holds no longer fits."""
+        self._renewed_at = requested_at
+
+    @property
+    def seconds_to_write(self) -> float:
+        """How long a write that is sent now may take."""
+        return self._renewed_at + ttl_for(self.margin) * _TRUSTED_FRACTION - self.margin - lease_clock()
+
+    async def renew(self) -> None:
+        """This also checks that every hold still fits."""
+        requested_at = lease_clock()
+        try:
+            # A short timeout leaves time for another attempt.
+            await self.client.using(timeout=self.margin / 2).renew(self.id, ttl=ttl_for(self.margin))
+        except (FailedPrecondition, NotFound) as error:
+            self.lost = error
+            raise
+        self._renewed_at = max(self._renewed_at, requested_at)
+
+    async def keep_renewing(self) -> None:
+        while not self.lost:
+            await asyncio.sleep(renewal_seconds(self.margin))
+            with suppress(MoorageError):
+                await self.renew()

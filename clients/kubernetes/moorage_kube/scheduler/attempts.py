@@ -1,0 +1,183 @@
+"""One attempt to schedule a batch of pods: a Reserve call, and what follows from each of its decisions."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import msgspec
+
+from moorage import AsyncClient, InvalidArgument, MoorageError
+from moorage.v1.decision_pb2 import (
+    OUTCOME_ALREADY_PLACED,
+    OUTCOME_PLACED,
+    OUTCOME_UNDECIDED,
+    OUTCOME_UNSCHEDULABLE,
+    REASON_CODE_CLAIM_UNAVAILABLE,
+    Decision,
+)
+from moorage.v1.placement_pb2 import ReserveResponse
+from moorage_kube.api.client import Json
+from moorage_kube.binding.claims import claim_names
+from moorage_kube.binding.reservation import Reservation, lease_clock, ttl_for
+from moorage_kube.binding.units import Unit
+from moorage_kube.scheduler import metrics, preemption
+from moorage_kube.scheduler.bindings import Bindings
+from moorage_kube.scheduler.queue import Batch, QueuedPod, SchedulingQueue
+from moorage_kube.scheduler.reports import Refusal, Reports
+from moorage_kube.scheduler.take_overs import TakeOvers
+from moorage_kube.scheduler.wake_ups import WakeUps
+
+
+@dataclass(frozen=True)
+class SchedulerOptions:
+    name: str
+    """The spec.schedulerName of the pods to schedule."""
+    policy: str | None
+    preempt: bool
+    gang_start_timeout: float
+    """For how many seconds a gang may stay half bound, if `preempt` is set."""
+
+
+@dataclass
+class Attempts:
+    client: AsyncClient
+    options: SchedulerOptions
+    queue: SchedulingQueue
+    wake_ups: WakeUps
+    bindings: Bindings
+    take_overs: TakeOvers
+    reports: Reports
+
+    async def run(self, batch: Batch, margin: float) -> None:
+        """If Moorage or Kubernetes fails, the pods whose turn was not finished go back to the queue."""
+        started = time.monotonic()
+        try:
+            await self._reserve(batch, margin)
+        finally:
+            for queued in list(self.queue.in_flight):
+                self.queue.activate(queued)
+            if batch.is_retry:
+                self.queue.note_retry_time(time.monotonic() - started)
+
+    async def _reserve(self, batch: Batch, margin: float) -> None:
+        requested_at, manifests = lease_clock(), msgspec.json.encode([queued.pod for queued in batch.pods])
+        try:
+            response = await self.client.reserve(
+                manifests,
+                ttl=ttl_for(margin),
+                owner=self.options.name,
+                excluded_nodes=batch.kept_nodes,
+                **self._demand_options(),
+            )
+        except InvalidArgument as error:
+            await self._find_invalid_pod(batch, margin, error)
+            return
+        refused = self._queue_unplaced(batch, response)
+        units = await self.bindings.units_of(response.decisions)
+        units = await self._give_back_kept_nodes(response.reservation_id, units)
+        self.bindings.start(Reservation(self.client, response.reservation_id, margin, requested_at), units)
+        if self.options.preempt:
+            await self._preempt_for(refused, margin)
+
+    def _demand_options(self) -> Json:
+        return {
+            "policy": self.options.policy,
+            "spread_replicas": self.options.policy in (None, "spread"),
+            "avoided_devices": self.bindings.failed_devices(),
+            "allocation_as_json": True,
+            "add_pending_members": True,
+        }
+
+    async def _find_invalid_pod(self, batch: Batch, margin: float, error: InvalidArgument) -> None:
+        """One pod that cannot be read fails the whole call, so this tries each half of the batch."""
+        if middle := len(batch.pods) // 2:
+            for half in (batch.pods[:middle], batch.pods[middle:]):
+                # A gang's members in the second half may have been decided with the first.
+                if pods := [queued for queued in half if queued.place is self.queue.in_flight]:
+                    await self._reserve(replace(batch, pods=pods), margin)
+            return
+        (queued,) = batch.pods
+        queued.has_failed = True
+        self.queue.back_off(queued)
+        self._report(queued, "SchedulerError", str(error))
+
+    def _queue_unplaced(self, batch: Batch, response: ReserveResponse) -> list[tuple[QueuedPod, Decision]]:
+        """Moves each pod that got no new hold to its place in the queue. Returns those that do not fit."""
+        refused = []
+        for decision in response.decisions:
+            queued = self.queue.by_uid.get(decision.pod.uid)
+            if queued is None or queued.place is None or decision.outcome == OUTCOME_PLACED:
+                continue
+            if decision.outcome == OUTCOME_ALREADY_PLACED:
+                self.reports.placed(queued)
+                if decision.reservation_id:
+                    self.take_overs.follow(queued, decision.reservation_id)
+                else:
+                    self.queue.back_off(queued)
+            elif decision.outcome == OUTCOME_UNDECIDED:
+                # Its long search must not delay a whole batch again.
+                queued.has_failed = True
+                self.queue.back_off(queued)
+                self._report(queued, "SchedulerError", decision.message)
+            else:
+                self._wait_for_change(queued, decision, batch, response)
+                if decision.outcome == OUTCOME_UNSCHEDULABLE:
+                    refused.append((queued, decision))
+        return refused
+
+    def _wait_for_change(self, queued: QueuedPod, decision: Decision, batch: Batch, response: ReserveResponse) -> None:
+        codes = frozenset(reason.code for reason in decision.reasons)
+        self.wake_ups.note_refusal(codes, response.judged_at)
+        if batch.kept_nodes:
+            self.queue.wake([queued], batch.kept_nodes)
+        else:
+            self.queue.park(queued, codes)
+        reason = "Unschedulable" if decision.outcome == OUTCOME_UNSCHEDULABLE else "SchedulerError"
+        self._report(queued, reason, decision.message)
+        if (REASON_CODE_CLAIM_UNAVAILABLE in codes or decision.gang) and claim_names(queued.pod):
+            self.reports.later(partial(self.bindings.free_stale_claims, queued))
+
+    def _report(self, queued: QueuedPod, reason: str, message: str) -> None:
+        metrics.ATTEMPTS.labels("unschedulable" if reason == "Unschedulable" else "error").inc()
+        # A pod that can still preempt is placed before this is reported.
+        self.reports.refused(queued, Refusal(reason, message, clears_nomination=self.options.preempt))
+
+    async def _give_back_kept_nodes(self, reservation_id: str, units: list[Unit]) -> list[Unit]:
+        """Releases the units that got room which was freed a moment ago, if pods ahead of them wait for room.
+
+        Returns the others. Asking before the Reserve would not do, since room could be freed between the two calls.
+        """
+        if not units or not self.wake_ups.has_refusals:
+            return units
+        with suppress(MoorageError):
+            await self.wake_ups.recheck()
+        by_uid = self.queue.by_uid
+        members = {unit: [by_uid[ref.uid] for ref in unit.held if ref.uid in by_uid] for unit in units}
+        firsts = {unit: min(pods, key=lambda each: each.order) for unit, pods in members.items() if pods}
+        kept = dict(zip(firsts, self.queue.kept_from(firsts.values()), strict=True))
+        too_early = {unit for unit in kept if any(decision.node in kept[unit] for _, decision in unit.pods)}
+        if too_early:
+            await self.client.release(reservation_id, [pod for unit in too_early for pod in unit.held])
+        for unit in too_early:
+            self.queue.wake(members[unit], kept[unit])
+        return [unit for unit in units if unit not in too_early]
+
+    async def _preempt_for(self, refused: Sequence[tuple[QueuedPod, Decision]], margin: float) -> None:
+        preemptors: dict[str, list[QueuedPod]] = {}
+        for queued, decision in refused:
+            if preemption.may_preempt(queued.pod, decision):
+                preemptors.setdefault(decision.gang or decision.pod.uid, []).append(queued)
+        for members in preemptors.values():
+            pods = [queued.pod for queued in members]
+            try:
+                await preemption.preempt(
+                    self.client, self.bindings, pods, margin, self.options.name, self._demand_options()
+                )
+            except MoorageError as error:
+                for queued in members:
+                    self.queue.back_off(queued)
+                    self._report(queued, "SchedulerError", f"preemption failed: {error}")

@@ -1,0 +1,201 @@
+"""The scheduling queue: which pending pods are tried next. It makes no calls.
+
+A pod is in one of these places, or in none while it is being bound:
+
+- active: it is new, has changed, or has finished its backoff.
+- unschedulable: it was refused, and nothing has changed since that could help.
+- the next round of retries: something has changed that could help.
+- the current round. A round is finished before the next begins, so that the pods at its end get their turn.
+- backoff: its last attempt failed.
+- in flight: Moorage is being asked about it.
+
+New pods do not wait for a round. Instead, a node that has gained room is kept from every pod that comes after one of a
+round's pods in the queue's order. So freed room goes to the highest priority that fits, and then to the oldest.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import itertools
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from moorage.v1.decision_pb2 import ReasonCode
+from moorage_kube.api.client import Json
+
+Codes = frozenset[ReasonCode.ValueType]
+"""The reasons for a refusal."""
+
+BATCH_SIZE = 128
+_INITIAL_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 10.0
+_MAX_PAUSE_SECONDS = 10.0
+
+_by_order = attrgetter("order")
+
+
+@dataclass(eq=False)
+class QueuedPod:
+    pod: Json
+    order: tuple[int, str, int]
+    """The lowest goes first: by priority, then by age."""
+    first_seen: float = field(default_factory=time.monotonic)
+    place: set[QueuedPod] | None = None
+    backoff: float = _INITIAL_BACKOFF_SECONDS
+    changed: bool = False
+    """Its spec or metadata changed during an attempt, so that the attempt's refusal does not count."""
+    has_failed: bool = False
+    """It gets a reservation of its own from here on. A hold that stops fitting fails its whole reservation."""
+    claims_checked: bool = False
+    """It is known that no earlier attempt has left its claims allocated."""
+
+
+@dataclass
+class _Round:
+    pods: set[QueuedPod] = field(default_factory=set)
+    freed_nodes: set[str] = field(default_factory=set)
+    """The nodes that have gained room since these pods were refused."""
+    seconds_spent: float = 0.0
+
+
+@dataclass
+class Batch:
+    pods: list[QueuedPod]
+    kept_nodes: frozenset[str]
+    """The nodes that these pods may not use, because pods ahead of them have not been tried there yet."""
+    is_retry: bool
+
+
+class SchedulingQueue:
+    """`has_work` is set whenever `next_batch` may have something new."""
+
+    def __init__(self) -> None:
+        self.has_work = asyncio.Event()
+        self.by_uid: dict[str, QueuedPod] = {}
+        self.unschedulable: dict[Codes, set[QueuedPod]] = {}
+        self._active: set[QueuedPod] = set()
+        self._backoff: set[QueuedPod] = set()
+        self.in_flight: set[QueuedPod] = set()
+        self._round, self._next_round = _Round(), _Round()
+        self._next_round_at = 0.0
+        self._arrivals = itertools.count()
+        self._last_was_retry = False
+
+    def counts(self) -> dict[str, int]:
+        """How many pods are in each state. The rest are being bound, by this copy or another."""
+        counts = {
+            "active": sum(map(len, (self._active, self.in_flight, self._round.pods, self._next_round.pods))),
+            "backoff": len(self._backoff),
+            "unschedulable": sum(map(len, self.unschedulable.values())),
+        }
+        return counts | {"binding": len(self.by_uid) - sum(counts.values())}
+
+    @property
+    def has_retries(self) -> bool:
+        return bool(self._round.pods or self._next_round.pods)
+
+    @property
+    def has_batch(self) -> bool:
+        return bool(self._active or self._round.pods)
+
+    def put(self, pod: Json) -> None:
+        """Adds or updates a pending pod. A change to its status alone, which this scheduler writes, wakes nothing."""
+        metadata = pod["metadata"]
+        if (queued := self.by_uid.get(metadata["uid"])) is None:
+            order = -pod["spec"].get("priority", 0), metadata["creationTimestamp"], next(self._arrivals)
+            queued = self.by_uid[metadata["uid"]] = QueuedPod(pod, order)
+            self.activate(queued)
+            return
+        before, queued.pod = queued.pod, pod
+        if _placement_inputs(before) != _placement_inputs(pod):
+            queued.changed = True
+            if queued.place is not None and queued.place is not self.in_flight:
+                self.activate(queued)
+
+    def remove(self, uid: str) -> None:
+        if queued := self.by_uid.pop(uid, None):
+            self.move(queued, None)
+
+    def move(self, queued: QueuedPod, place: set[QueuedPod] | None) -> None:
+        """A pod that is not pending any more goes nowhere."""
+        if queued.place is not None:
+            queued.place.discard(queued)
+        queued.place = place if self.by_uid.get(queued.pod["metadata"]["uid"]) is queued else None
+        if queued.place is not None:
+            queued.place.add(queued)
+
+    def activate(self, queued: QueuedPod) -> None:
+        self.move(queued, self._active)
+        self.has_work.set()
+
+    def back_off(self, queued: QueuedPod) -> None:
+        def end_backoff() -> None:
+            if queued.place is self._backoff:
+                self.activate(queued)
+
+        self.move(queued, self._backoff)
+        asyncio.get_running_loop().call_later(queued.backoff, end_backoff)
+        queued.backoff = min(2 * queued.backoff, _MAX_BACKOFF_SECONDS)
+
+    def park(self, queued: QueuedPod, codes: Codes) -> None:
+        """Keeps a refused pod until `wake` is called for its reasons."""
+        if queued.changed:
+            self.activate(queued)
+        else:
+            self.move(queued, self.unschedulable.setdefault(codes, set()))
+
+    def wake(self, pods: Iterable[QueuedPod], freed_nodes: Iterable[str]) -> None:
+        """Puts the pods in the next round, and keeps these nodes for all the pods that wait for a retry."""
+        for queued in list(pods):
+            self.move(queued, self._next_round.pods)
+        for each in (self._round, self._next_round):
+            if each.pods:
+                each.freed_nodes.update(freed_nodes)
+        self.has_work.set()
+
+    def kept_from(self, pods: Iterable[QueuedPod]) -> list[frozenset[str]]:
+        """For each of the pods, the nodes that are kept for those ahead of it."""
+        rounds = [each for each in (self._round, self._next_round) if each.pods and each.freed_nodes]
+        limits = sorted(((min(map(_by_order, each.pods)), each.freed_nodes) for each in rounds), key=lambda x: x[0])
+        unions = list(itertools.accumulate((nodes for _, nodes in limits), frozenset.union, initial=frozenset[str]()))
+        return [unions[sum(first < queued.order for first, _ in limits)] for queued in pods]
+
+    def next_batch(self) -> Batch | None:
+        """Takes pods to try in one call, in order. New pods and retries take turns."""
+        self._start_round_if_due()
+        is_retry = bool(self._round.pods) and not (self._active and self._last_was_retry)
+        if not (first := heapq.nsmallest(BATCH_SIZE, self._round.pods if is_retry else self._active, key=_by_order)):
+            return None
+        place = first[0].place
+        for queued in first:
+            self.move(queued, self.in_flight)
+        kept = self.kept_from(first)
+        size = 1
+        while size < len(first) and kept[size] == kept[0] and not (first[0].has_failed or first[size].has_failed):
+            size += 1
+        for queued in first[size:]:
+            self.move(queued, place)
+        for queued in first[:size]:
+            queued.changed = False
+        self._last_was_retry = is_retry
+        return Batch(first[:size], kept[0], is_retry)
+
+    def note_retry_time(self, seconds: float) -> None:
+        """After a round comes a pause as long as the round, so that retries take at most half of Moorage's time."""
+        self._round.seconds_spent += seconds
+        self._next_round_at = time.monotonic() + min(self._round.seconds_spent, _MAX_PAUSE_SECONDS)
+
+    def seconds_until_next_round(self) -> float | None:
+        return max(0.0, self._next_round_at - time.monotonic()) if self._next_round.pods else None
+
+    def _start_round_if_due(self) -> None:
+        if not self._next_round.pods:
+            self._next_round.freed_nodes.clear()
+        elif not self._round.pods and time.monotonic() >= self._next_round_at:
+            self._round, self._next_round = self._next_round, _Round()
+
+
+def _placement_inputs(pod: Json) -> object:
+    return pod["spec"], pod["metadata"].get("labels"), pod["metadata"].get("annotations")
