@@ -110,27 +110,33 @@ class GangVictimFinder:
             return self._make_room(group, domains[0], wanted, earlier_victims)
         preemptor, best, best_rank = self._preemptor, None, None
         start, ideal = preemptor.trials, (0, disruption_cost_of(earlier_victims))
-        for domain in self._most_promising_first(group.all_pods, domains) if domains else ():
-            if best is not None and (best_rank == ideal or preemptor.trials - start > max_trials):
-                break
+        for domain in self._most_promising_first(group.all_pods, domains, earlier_victims) if domains else ():
             preemptor.trials += len(group.all_pods)
             changes = len(self._changed_nodes)
-            with self._state.fork():
+            with self._state.fork() as fork:
                 room = self._make_room(group, domain, wanted, earlier_victims)
+                is_last = preemptor.trials - start > max_trials
+                if room is not None:
+                    rank = (max(wanted - room.placed, 0), disruption_cost_of(room.victims))
+                    if best_rank is None or rank < best_rank:
+                        best, best_rank = domain, rank
+                        if rank == ideal or is_last:
+                            fork.keep()
+                            return room
             self._forget(self._changed_nodes[changes:])
-            if room is not None:
-                rank = (max(wanted - room.placed, 0), disruption_cost_of(room.victims))
-                if best_rank is None or rank < best_rank:
-                    best, best_rank = domain, rank
+            if is_last and best is not None:
+                break
         return None if best is None else self._make_room(group, best, wanted, earlier_victims)
 
-    def _most_promising_first(self, pods: Sequence[Pod], domains: list[Mask]) -> list[Mask]:
+    def _most_promising_first(
+        self, pods: Sequence[Pod], domains: list[Mask], earlier_victims: Sequence[Candidate]
+    ) -> list[Mask]:
         """Sort domains by the cost bounds of their best nodes for the first member, as if each member took one node."""
         try:
             cycle = CycleState(pods[0], self._preemptor.context)
         except Unschedulable:
             return domains
-        ranked = self._finder.ranked(cycle, np.any(domains, axis=0), alone=False)
+        ranked = self._finder.ranked(cycle, np.any(domains, axis=0), earlier_victims, alone=False)
         rows = np.array([node.row for _, node in ranked], np.intp)
 
         def sort_key(domain: Mask) -> tuple[int, ...]:

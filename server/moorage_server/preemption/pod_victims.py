@@ -83,7 +83,9 @@ class PodVictimFinder:
             for bounds in self._bounds.values():
                 bounds.pop(node.row, None)
 
-    def ranked(self, cycle: CycleState, considered: Mask, *, alone: bool) -> list[RankedNode]:
+    def ranked(
+        self, cycle: CycleState, considered: Mask, earlier_victims: Sequence[Candidate] = (), *, alone: bool
+    ) -> list[RankedNode]:
         """The nodes on which evictions may help, lowest bound first.
 
         `alone` says that no other pod will be placed first, so that a node that fails the pod's affinity is ruled out.
@@ -103,6 +105,11 @@ class PodVictimFinder:
             found = cost_lower_bounds([node_table.at(row) for row in uncached], shortfalls, self._preemptor)
             bounds.update(zip(uncached, found, strict=True))
         ranked = [RankedNode(bound, node_table.at(row)) for row in rows if (bound := bounds[row]) is not None]
+        # A node's bound does not hold if it has pods of a gang that is lost already, since those cost nothing more.
+        if paid_for := {member.node for group in lost_by(earlier_victims) for member in group.members}:
+            ranked = [
+                RankedNode(DisruptionCost(), each.node) if each.node.name in paid_for else each for each in ranked
+            ]
         return sorted(ranked, key=lambda each: (each.bound, each.node.name))
 
     def find(
@@ -112,12 +119,7 @@ class PodVictimFinder:
         preemptor, best, cost_limit = self._preemptor, None, self._preemptor.cost_limit
         cycle, earlier_cost = CycleState(pod, preemptor.context), disruption_cost_of(earlier_victims)
         remote = _RemotePods(cycle.pod, preemptor)
-        ranked = self.ranked(cycle, considered, alone=True)
-        # A node's bound does not hold if it has pods of a gang that is lost already, since those cost nothing more.
-        if paid_for := {member.node for group in lost_by(earlier_victims) for member in group.members}:
-            free = [RankedNode(DisruptionCost(), node) for _, node in ranked if node.name in paid_for]
-            ranked = free + [each for each in ranked if each.node.name not in paid_for]
-        for bound, node in ranked:
+        for bound, node in self.ranked(cycle, considered, earlier_victims, alone=True):
             if cost_limit is not None and add_costs(earlier_cost, bound) >= cost_limit:
                 if not earlier_victims:
                     break

@@ -143,6 +143,14 @@ def test_slices_get_the_cheapest_racks_of_one_block_in_a_full_cluster(cluster):
     assert all(each.node for each in api.reserve(demand, victims=victims(plan)).decisions)
 
 
+def test_later_slices_take_the_room_of_a_gang_that_is_broken_already(cluster):
+    racks = {rack: [f"a{rack}{host}" for host in range(9)] for rack in "stuvwxyz"}
+    gangs = [each for rack, names in racks.items() for each in volcano(rack, members(rack, names[1:]))]
+    api = cluster(KUEUE_TOPOLOGY, *(racked(name) for names in racks.values() for name in names), *gangs)
+    plan = api.preempt(kueue("new", members("new", [None] * 8, priority=100), BLOCK, (RACK, 4)))
+    assert [(evicted, size) for _, evicted, size in broken(plan)] == [(7, 8)]
+
+
 def random_running_gang(rng, name, pods):
     """Its objects, and a function from evicted pods to all that are evicted and all that are lost."""
     names = [pod["metadata"]["name"] for pod in pods]

@@ -11,7 +11,8 @@ is still starting.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -83,8 +84,11 @@ def _attempts_with_new_nodes(draft: DraftPlan, gang: PendingGang) -> Iterator[Ca
 def _place_separately(draft: DraftPlan, gang: PendingGang, group: Group, allowed: AllowedNodes) -> None:
     """Place a group's pods as if they were no gang, except that each subgroup keeps to one domain of its level."""
     pods, with_levels = _split_at_levels(group)
+    prices = defaultdict[Hashable, float](float)
     for subgroup in with_levels:
-        _place_subgroup(draft, gang, subgroup, allowed)
+        # Once one of several like slices has been tried in every domain, the others stop at the same price.
+        alike = subgroup.required, *(draft.shape_of(pod).index for pod in subgroup.all_pods)
+        prices[alike] = max(prices[alike], _place_subgroup(draft, gang, subgroup, allowed, prices[alike]))
     unplaced = draft.place_each(sorted(pods, key=lambda pod: -draft.estimated_cost(pod)), allowed.nodes())
     if unplaced and allowed.node_types.any():
         add_one_by_one(draft, add_cheapest_mix(draft, unplaced, allowed), allowed)
@@ -102,8 +106,13 @@ def _split_at_levels(group: Group) -> tuple[list[Pod], list[Group]]:
     return pods, with_levels
 
 
-def _place_subgroup(draft: DraftPlan, gang: PendingGang, group: Group, within: AllowedNodes) -> None:
-    """Use the domain in which the most pods fit, at the lowest cost. Changes nothing if too few fit in each."""
+def _place_subgroup(
+    draft: DraftPlan, gang: PendingGang, group: Group, within: AllowedNodes, good_price: float
+) -> float:
+    """Use the domain in which the most pods fit, at the lowest price. Changes nothing if too few fit in each.
+
+    It takes the first domain that holds all for at most `good_price`. Returns the price if all fit, and else zero.
+    """
     assert group.required is not None
     level, start, size = LevelInDraft(group.required, gang, draft), draft.checkpoint(), len(group.all_pods)
     limit = min(max(_MAX_TRIAL_PLACEMENTS // len(gang.waiting), 2), _MAX_DOMAINS)
@@ -114,14 +123,16 @@ def _place_subgroup(draft: DraftPlan, gang: PendingGang, group: Group, within: A
     for entry in entries:
         _place_separately(draft, gang, group, entry())
         placed, added = len(draft.steps) - start.steps, draft.nodes[start.nodes :]
-        if placed == size and not added:
-            return
-        score = (-placed, sum(draft.node_types.problem.price.item(node.node_type) for node in added))
+        price: float = sum(draft.node_types.problem.price.item(node.node_type) for node in added)
+        if placed == size and price <= good_price:
+            return price
+        score = (-placed, price)
         if score < best_score:
             best, best_score = entry, score
         draft.undo(start)
     if best is not None:
         _place_separately(draft, gang, group, best())
+    return best_score[1] if best_score[0] == -size and best is not None else 0.0
 
 
 def _try_domain(draft: DraftPlan, gang: PendingGang, entry: DomainEntry) -> None:
