@@ -64,6 +64,8 @@ class Context:
     """The driver, pool and name of each device that a pod or gang gets only if it fits nowhere without them."""
     spread_replicas: bool = False
     """Whether to apply kube-scheduler's default topology spreading."""
+    describes_refusals: bool = True
+    """False in a trial that needs only the outcome, so that a refused gang's closest domains are not worked out."""
 
     def find(self, kind: type[K], key: str) -> K:
         """An object that a pod refers to, from the cluster or else from the request. Raises Unschedulable if absent."""

@@ -42,7 +42,7 @@ class Preemptor:
     def __init__(self, pods: Sequence[Pod], candidates: Candidates, keep_budgets: bool, context: Context) -> None:
         self.context = replace(context, ignored_nominations=context.state.index(NominationIndex).keys_among(pods))
         """For the searches, in which the pods keep no nominated room from each other."""
-        self.request_context = context
+        self.request_context = replace(context, describes_refusals=False)
         """For testing victims by placing the pods as Reserve would."""
         self.candidates = candidates
         self.cost_limit = _ANY_BROKEN_BUDGET if keep_budgets else None

@@ -28,6 +28,8 @@ from moorage_server.state.records import Outcome
 
 _MAX_CANDIDATES_SEARCHED = 24
 """The very cheapest victims are looked for only if at most this many pods and units may be evicted."""
+_MAX_REPRIEVE_PLACEMENTS = 256 * 256
+"""Testing whether one victim is needed places the whole demand, so a very large gang would run out of time."""
 _MAX_CANDIDATES_ENUMERATED = 8
 """If an unmodelled plugin applies, every subset is tried when at most this many pods and units may be evicted."""
 
@@ -98,7 +100,10 @@ class WholeDemandSearch:
         if not self._modelled and len(candidates) <= _MAX_CANDIDATES_ENUMERATED:
             return self._try_every_subset(candidates)
         best = finder.greedy(self._groups)
-        best = preemptor.reprieve_quickly(best, self._fits) if best is not None and self._is_enough(best) else None
+        if best is not None and not self._is_enough(best):
+            best = None
+        if best is not None and len(best) * len(self._pods) <= _MAX_REPRIEVE_PLACEMENTS:
+            best = preemptor.reprieve_quickly(best, self._fits)
         if len(candidates) <= _MAX_CANDIDATES_SEARCHED:
             preemptor.proven = True
             cost_limit = preemptor.cost_limit if best is None else disruption_cost_of(best)

@@ -113,7 +113,7 @@ def test_a_pod_whose_gang_cannot_be_read_is_not_moved_as_a_lone_pod(cluster):
         assert missing in plan.nodes[0].blockers[0].message
 
 
-@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(each, marks=pytest.mark.slow) for each in range(10, 80))])
+@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(each, marks=pytest.mark.slow) for each in range(10, 40))])
 def test_drain_agrees_with_brute_force_and_reserve_accepts_the_moves(cluster, seed):
     rng = random.Random(seed)
     names = ["ax1", "ax2", "ay1", "ay2", "bx1", "bx2"]

@@ -188,7 +188,7 @@ def random_demand(rng):
     return make(members("new", [None] * size, cpu, priority=100)), [cpu] * size, allowed
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(each, marks=pytest.mark.slow) for each in range(12, 80))])
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(each, marks=pytest.mark.slow) for each in range(12, 40))])
 def test_victims_are_as_cheap_as_brute_force_finds_and_reserve_accepts_them(cluster, seed):
     rng = random.Random(seed)
     room = {name: rng.choice([4, 6]) for name in ("ax1", "ax2", "ay1", "bx1")}

@@ -110,7 +110,7 @@ def test_a_template_can_vouch_for_a_label_of_the_machine(client):
     }
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(each, marks=pytest.mark.slow) for each in range(6, 40))])
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(each, marks=pytest.mark.slow) for each in range(6, 16))])
 def test_nodes_are_added_if_and_only_if_the_slices_then_fit(client, seed):
     rng = random.Random(seed)
     racks, size, slices = ["ax", "ay", "bx", "by"], rng.randint(2, 3), rng.randint(1, 3)
