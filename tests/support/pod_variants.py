@@ -41,6 +41,8 @@ CHANGES = [
     ("spec", "initContainers", [{"name": "sidecar", "resources": BIG, "ports": [{"containerPort": 53}]}]),
     ("spec", "initContainers", [{**SIDECAR, "resources": BIG, "ports": [{"containerPort": 53}]}]),
     ("spec", "hostNetwork", True),
+    ("spec", "priority", 5),
+    ("spec", "workloadRef", {"name": "job", "podGroup": "workers"}),
     ("spec", "overhead", {"cpu": "100m"}),
     ("spec", "schedulingGroup", {"podGroupName": "job"}),
     ("spec", "resourceClaims", [{"name": "gpu", "resourceClaimName": "own"}]),

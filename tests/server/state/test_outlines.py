@@ -1,14 +1,17 @@
 """A pod or hold that is left undecoded counts exactly as the decoded one does, and is decoded only when it is read."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from moorage_server.manifests import read_object
+from moorage_server.manifests.stored.pod_outlines import read_outline
 from moorage_server.model.pods import Pod
 from moorage_server.model.search_budget import SearchBudget
+from moorage_server.plugins.packing.index import PackingIndex
 from moorage_server.plugins.registry import empty_state
-from moorage_server.state import codec, keys
+from moorage_server.state import codec, keys, outlines
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import pod_info_of
@@ -38,9 +41,12 @@ def undecoded(state):
 
 
 def outlined_fields(pod):
-    meta, claims = pod.meta, [(claim.name, claim.template) for claim in pod.claims]
-    of_metadata = meta.namespace, meta.labels, meta.deleting, meta.annotations.keys()
-    return *of_metadata, pod.ports, pod.topology, pod.volumes, pod.group, pod.extended, claims
+    """What an outline has, as an object that lacks a pod's other attributes."""
+    meta = SimpleNamespace(namespace=pod.meta.namespace, labels=pod.meta.labels, deleting=pod.meta.deleting)
+    meta.annotations = dict.fromkeys(pod.meta.annotations, "any")
+    names = ("ports", "topology", "volumes", "group", "workload_ref", "priority", "extended")
+    claims = [SimpleNamespace(name=claim.name, template=claim.template) for claim in pod.claims]
+    return SimpleNamespace(meta=meta, claims=claims, **{name: getattr(pod, name) for name in names})
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -59,6 +65,28 @@ def test_an_outline_has_what_the_whole_pod_has(seed):
             placed = pod_info_of(record, minor)
             assert (read.node, read.outline.requests) == (placed.node, placed.requests)
     assert outlined > 500
+
+
+def test_the_indexes_read_only_what_an_outline_has(monkeypatch):
+    """Any other field would silently have its default, so this gives them outlines on which reading one fails."""
+
+    def strict_outline(fields):
+        pod = read_outline(fields)
+        of_reader = {
+            name: getattr(pod, name) for name in ("requests", "finished", "older_requests", "extended_by_claim")
+        }
+        return SimpleNamespace(**vars(outlined_fields(pod)), **of_reader)
+
+    monkeypatch.setattr(outlines, "read_outline", strict_outline)
+    state = empty_state()
+    state.index(PackingIndex).data().mix()
+    pods = list(map(read_object, pod_variants(random.Random(1), 200)))
+    records = [*pods, *(Hold(pod, "held", "r") for pod in pods)]
+    load(state, records)
+    # The reader decodes a record if anything fails, so it must have left as many undecoded as it does otherwise.
+    monkeypatch.undo()
+    assert undecoded(state) == undecoded(load(empty_state(), records))
+    assert len(undecoded(state)) > 200
 
 
 @pytest.mark.parametrize(
