@@ -41,6 +41,10 @@ class GangAttempt:
     in_state: bool = False
     """Whether its holds are in the state already."""
 
+    def unused(self, mask: Mask, nodes: NodeTable) -> Mask:
+        """The nodes of the mask that have none of its members."""
+        return mask & ~nodes.named([decision.node for decision in self.placed.values()])
+
     def places(self, nodes: NodeTable) -> list[tuple[Pod, int]]:
         """Each placed pod, with the row of its node."""
         return [(member.pod, nodes.by_name[decision.node].row) for member, decision in self.placed.items()]
@@ -55,6 +59,8 @@ class Shortfall:
     fitted: int
     refusal: Decision | None
     """Why the next member does not fit there. None if it would, but the rules of its groups leave it out."""
+    unused: Mask
+    """The domain's nodes that got no member."""
 
 
 @dataclass(slots=True)

@@ -178,6 +178,7 @@ class DomainChooser:
                 self._level.domains[domain.number] if self._level and domain.number else None,
                 len(attempt.placed),
                 next(iter(attempt.refused.values()), None),
+                attempt.unused(self._mask(domain), self._analysis.context.state.nodes),
             )
             for attempt, domain in (self._best, *others[: CLOSEST_DOMAINS - 1])
         ]

@@ -15,10 +15,11 @@ from moorage_server.model.search_budget import OutOfTime
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.nominated_pods.index import NominationIndex
-from moorage_server.scheduler.cycle import CycleState, failed, nominated_node
+from moorage_server.scheduler.cycle import CycleState, decide, failed, nominated_node
 from moorage_server.scheduler.decision import Decision
+from moorage_server.scheduler.explanation import describe
 from moorage_server.scheduler.gang.analysis import GangAnalysis
-from moorage_server.scheduler.gang.attempts import GangAttempt, GangChoice
+from moorage_server.scheduler.gang.attempts import GangAttempt, GangChoice, Shortfall
 from moorage_server.scheduler.gang.flat import DomainChooser
 from moorage_server.scheduler.gang.members import Member, MemberError
 from moorage_server.scheduler.gang.nested.chooser import NestedChooser
@@ -81,6 +82,8 @@ class _GangPlacer:
         choice.short_group = choice.short_group or self._flat
         best = choice.best
         fits = self._meets_gang(best) or (tree.allows([]) and tree.already_counted[tree.root] > 0)
+        if not fits and choice.closest:
+            self._show_other_pods_nodes(choice.closest[0])
         report = GangReport(tree, choice, fits, self._unplaceable, bool(self._left_out), self._considered, state.nodes)
         result = GangPlacement(self._unplaceable | report.refusals(), report.outcomes())
         if fits:
@@ -91,6 +94,15 @@ class _GangPlacer:
                     state.put(keys.hold_key(decision.hold), decision.hold)
                 result.decisions[decision.key] = decision
         return result
+
+    def _show_other_pods_nodes(self, shortfall: Shortfall) -> None:
+        """Take the near misses from the nodes that the gang did not get, since the user can free those."""
+        if (refusal := shortfall.refusal) is None or not shortfall.fitted:
+            return
+        pod = next(pod for pod in self._tree.pods if pod.meta.key == refusal.key)
+        if near_misses := decide(pod, replace(self._context, reads=set()), shortfall.unused).near_misses:
+            refusal.near_misses = near_misses
+            refusal.message = describe(self._context.state.nodes.count, refusal.funnel, near_misses)
 
     def _meets_gang(self, attempt: GangAttempt) -> bool:
         return bool(attempt.placed) and self._tree.allows([member.pod for member in attempt.placed])

@@ -8,6 +8,7 @@ import pytest
 from moorage_server.plugins.gangs.groups import Group
 from tests.server.scheduler.gang.builders import (
     BLOCK,
+    LEVELS,
     RACK,
     GangRequest,
     exclusive_jobs,
@@ -137,6 +138,15 @@ def test_a_refusal_describes_the_pod_set_that_fits_nowhere():
     request = GangRequest(state_of(racks(xa=1, xb=2, ya=1)), members(4))
     (outcome,) = request.place(group(request, [], subgroups=slices(request, (1, 3), required=RACK))).outcomes
     assert outcome.message.startswith(f"2 of 3 members of slice 1 in job fit in {RACK}=x/b, and it needs 3.")
+
+
+@pytest.mark.parametrize("labels", [(RACK,), LEVELS])
+def test_the_near_misses_are_nodes_that_other_pods_have(labels):
+    request = GangRequest(state_of([*racks(xa=6), a_pod("other", nodeName="xa5")]), members(6))
+    levels = request.levels(labels)
+    gang = Group("job", request.pods, min_pods=6, topology=levels, required=levels[labels.index(RACK)])
+    (miss,) = request.place(gang).decisions["default/p0"].near_misses
+    assert (miss.node, miss.reasons[0].holders) == ("xa5", ("default/other",))
 
 
 def test_running_out_of_time_is_undecided_and_holds_all_or_nothing():

@@ -50,7 +50,9 @@ class ClosestDomains:
                 attempt = PlanRunner(self._tree, self._analysis, mask, steps, 0).run()
                 refusal = next(iter(self._refusals(branch, mask, attempt).values()), None)
             name = level.domains[number] if level and number else None
-            choice.closest.append(Shortfall(name, len(attempt.placed), refusal))
+            choice.closest.append(
+                Shortfall(name, len(attempt.placed), refusal, attempt.unused(mask, self._state.nodes))
+            )
             choice.closest.sort(key=lambda each: -each.fitted)
 
     def _short_branch(self, branch: Branch) -> Branch:
