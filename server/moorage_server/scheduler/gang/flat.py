@@ -79,7 +79,7 @@ class DomainChooser:
             if self._fitted < self._needed:
                 self._step_limit.steps = math.inf
                 self._search(domain)
-        if self._fitted < self._needed:
+        if self._fitted < self._needed and self._analysis.context.describes_refusals:
             self._attempt_closest()
 
     def _rank_domains(self, level: Level) -> None:

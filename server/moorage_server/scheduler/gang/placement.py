@@ -82,7 +82,7 @@ class _GangPlacer:
         choice.short_group = choice.short_group or self._flat
         best = choice.best
         fits = self._meets_gang(best) or (tree.allows([]) and tree.already_counted[tree.root] > 0)
-        if not fits and choice.closest:
+        if not fits and choice.closest and self._context.describes_refusals:
             self._show_other_pods_nodes(choice.closest[0])
         report = GangReport(tree, choice, fits, self._unplaceable, bool(self._left_out), self._considered, state.nodes)
         result = GangPlacement(self._unplaceable | report.refusals(), report.outcomes())

@@ -186,7 +186,7 @@ class GangReport:
         domain = tree.domain.get(group, closest[0].domain if closest else None)
         text = f"{fitted} of {already + tree.size[named]} members of {name} fit"
         if self.choice.proven and not self.fits and not closest:
-            # The time ran out between the proof and counting the members that fit.
+            # The members that fit were not counted, for lack of time or because nobody reads this.
             text = f"Too few of the {already + tree.size[named]} members of {name} fit"
         if level and (domain is not None or not self.fits):
             text += f" in any {level.name}" if domain is None else f" in {level.name}={domain}"

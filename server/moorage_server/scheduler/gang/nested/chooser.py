@@ -64,8 +64,9 @@ class NestedChooser:
                 self._fork.keep()
                 return choice
             self._undo()
-        with suppress(OutOfTime):
-            ClosestDomains(self._room, self._root, self._considered).describe(choice)
+        if self._analysis.context.describes_refusals:
+            with suppress(OutOfTime):
+                ClosestDomains(self._room, self._root, self._considered).describe(choice)
         return choice
 
     def _explore(self) -> None:
