@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.cli.helpers import a_job
+from tests.cli.helpers import a_job, owned_pod
 from tests.support.objects import a_node, a_pod, manifest
 
 RACKS = "--cluster-file examples/racks.yaml"
@@ -47,6 +47,7 @@ def pending_gang(convention="moorage"):
     return [*objects, *(a_pod(f"train-{index}", cpu="8", **marking) for index in range(3))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("convention", CONVENTIONS)
 def test_one_member_is_judged_with_its_whole_gang(two_nodes, convention):
     gang = pending_gang(convention)
@@ -123,3 +124,29 @@ def test_the_options_for_levels_and_slices_reach_the_server(run):
         [["gpu-5", "gpu-6"], ["gpu-7", "gpu-8"]],
     )
     assert "use a divisor of 4" in run(f"allocate {RACKS} -f examples/sliced-jobset.yaml --slice-size 3", code=2).stderr
+
+
+@pytest.mark.parametrize(("workload", "code"), [("sliced-jobset", 0), ("big-job", 1)])
+def test_every_command_gives_a_workload_the_same_answer(two_nodes, workload, code):
+    two_nodes("apply -f examples/racks.yaml")
+
+    def ask(command, code=code):
+        return json.loads(two_nodes(f"{command} -f examples/{workload}.yaml -o json", code=code).stdout)
+
+    assert ask("headroom")["pods"][0]["count"] == 1 - code
+    why, *others = (ask(command) for command in ("why", "allocate", "preempt", "reserve"))
+    assert all(each["gangs"] == why["gangs"] for each in others)
+
+
+def test_the_plans_name_the_gang_that_they_break(two_nodes):
+    _, marking = CONVENTIONS["moorage"]
+    members = [
+        owned_pod(f"train-{n}", "batch/v1", "Job", "train", cpu="8", nodeName=f"n{n}", **marking) for n in range(3)
+    ]
+    two_nodes("apply -f -", objects=[a_node("n2"), *members])
+    text = two_nodes("preempt -f -", objects=a_pod("urgent", cpu="8", priority=10)).stdout
+    assert re.search(r"^ml/train-\d +n\d +0 +gang ml/train", text, re.MULTILINE)
+    broken = "It breaks gang ml/train, by evicting 1 of its 3 pods."
+    assert broken in text
+    two_nodes("apply -f -", objects=a_node("n3"))
+    assert broken in two_nodes("drain n0").stdout

@@ -7,14 +7,9 @@ import pytest
 
 from moorage_cli.why.subjects import WORKLOADS
 from moorage_server.manifests.workloads.kinds import WORKLOAD_KINDS
-from tests.cli.helpers import NODES, a_job
+from tests.cli.helpers import NODES, a_job, owned_pod
+from tests.support.markings import leader_worker_set, replica
 from tests.support.objects import a_pod, manifest
-
-
-def owned_pod(name, api_version, kind, owner, **fields):
-    pod = a_pod(name, namespace="ml", **fields)
-    pod["metadata"]["ownerReferences"] = [{"apiVersion": api_version, "kind": kind, "name": owner, "uid": "u"}]
-    return pod
 
 
 @pytest.mark.parametrize("name", ["job/train -n ml", "job/ml/train", "Jobs.v1.batch/ml/train", "ml/train"])
@@ -48,6 +43,14 @@ def test_a_workload_is_judged_by_its_pending_pods(two_nodes, name, owner, labels
         ("w1", True),
         ("w2", False),
     ]
+
+
+def test_a_leader_is_judged_with_the_followers_that_it_will_have(two_nodes):
+    two_nodes("apply -f -", objects=leader_worker_set(17, startupPolicy="LeaderReady"))
+    assert "16 of 17 members" in two_nodes("why lws/serve", code=1).stdout
+    two_nodes("apply -f -", objects=replica(17)[0])
+    for name in ("lws/serve", "p0"):
+        assert "16 of 17 members" in two_nodes("why", name, code=1).stdout
 
 
 def test_a_running_workload_is_not_judged_again_from_its_manifest(run):

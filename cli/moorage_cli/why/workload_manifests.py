@@ -7,6 +7,7 @@ import json
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
+from urllib.parse import quote
 
 from moorage import Client
 from moorage_cli.manifest_files import parse_file
@@ -53,7 +54,7 @@ class WorkloadManifests:
             found = self._client.list_objects(stored, namespace=namespace, name=name)
             return next((json.loads(each.text) for each in found), None)
         if self._is_live:
-            path = APIResource(kind.kind, kind.api_version, kind.plural).path(namespace, name)
+            path = APIResource(kind.kind, kind.api_version, kind.plural).path(quote(namespace), quote(name))
             return asyncio.run(self._find_live(path))
         for document in reversed(self._dump):
             if kind.is_kind_of(document) and isinstance(metadata := document.get("metadata"), dict):

@@ -4,7 +4,9 @@ import pytest
 
 from moorage import InvalidArgument
 from moorage.v1.decision_pb2 import Gang, Slices, Subgroup
+from moorage_server.reservations import retries
 from tests.support.answers import outcomes
+from tests.support.markings import leader_worker_set, replica
 from tests.support.objects import a_node, a_pod, manifest
 
 BLOCK, RACK = "example.com/block", "example.com/rack"
@@ -124,6 +126,23 @@ def test_markings_can_be_ignored_and_pending_members_added(api):
     first, retry = (api.reserve(members[1], add_pending_members=True, request_id="once") for _ in range(2))
     assert [(each.pod.name, each.node) for each in first.decisions] == [("b", "n"), ("a", "n")]
     assert retry.decisions == first.decisions
+
+
+def test_a_decision_says_that_its_pod_is_a_placeholder(api):
+    api.apply([*racks(b1_r1=3), leader_worker_set(3, startupPolicy="LeaderReady")])
+    first, retry = (api.reserve(replica(3)[0], add_pending_members=True, request_id="once") for _ in range(2))
+    assert [each.placeholder for each in first.decisions] == [False, True, True]
+    assert retry.decisions == first.decisions
+
+
+def test_a_retry_keeps_each_pod_s_gang_when_the_reasons_are_too_large_to_store(api, monkeypatch):
+    monkeypatch.setattr(retries, "_MAX_DETAILS_BYTES", 200)
+    api.apply(a_node("n"))
+    marking = {"labels": {"moorage/gang": "g"}, "annotations": {"moorage/gang-size": "2"}}
+    demand = [a_pod("a", **marking), a_pod("huge", cpu="100"), a_pod("b", **marking), a_pod("alone")]
+    first, retry = (api.reserve(demand, request_id="once") for _ in range(2))
+    assert [each.gang for each in retry.decisions] == ["gang default/g", "", "gang default/g", ""]
+    assert (len(first.decisions[1].reasons), len(retry.decisions[1].reasons)) == (1, 0)
 
 
 ALL = part("all", 0, 1, 2, 3)
