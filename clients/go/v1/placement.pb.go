@@ -842,7 +842,7 @@ type TakeOverResponse struct {
 	ReservationId string `protobuf:"bytes,3,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
 	// When its lease runs out, on the store's clock.
 	ExpireTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
-	// What Reserve decided for each pod that was moved, with `allocation_json`.
+	// What Reserve decided for each pod whose hold is not confirmed, with `allocation_json`.
 	Decisions     []*Decision `protobuf:"bytes,5,rep,name=decisions,proto3" json:"decisions,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -52,7 +52,7 @@ type PlacementServiceClient interface {
 	Release(ctx context.Context, in *ReleaseRequest, opts ...grpc.CallOption) (*ReleaseResponse, error)
 	// Starts a reservation's lease again. One that has ended or is displaced is FAILED_PRECONDITION, with the cause.
 	Renew(ctx context.Context, in *RenewRequest, opts ...grpc.CallOption) (*RenewResponse, error)
-	// Moves a reservation's leased holds to a new one, with the same nodes and devices, so that the caller can bind pods
+	// Moves all of a reservation's holds to a new one, with the same nodes and devices, so that the caller can bind pods
 	// whose scheduler has stopped. One that has ended or is displaced is FAILED_PRECONDITION.
 	TakeOver(ctx context.Context, in *TakeOverRequest, opts ...grpc.CallOption) (*TakeOverResponse, error)
 	// Lists the reservations that have not ended, in order of id.
@@ -172,7 +172,7 @@ type PlacementServiceServer interface {
 	Release(context.Context, *ReleaseRequest) (*ReleaseResponse, error)
 	// Starts a reservation's lease again. One that has ended or is displaced is FAILED_PRECONDITION, with the cause.
 	Renew(context.Context, *RenewRequest) (*RenewResponse, error)
-	// Moves a reservation's leased holds to a new one, with the same nodes and devices, so that the caller can bind pods
+	// Moves all of a reservation's holds to a new one, with the same nodes and devices, so that the caller can bind pods
 	// whose scheduler has stopped. One that has ended or is displaced is FAILED_PRECONDITION.
 	TakeOver(context.Context, *TakeOverRequest) (*TakeOverResponse, error)
 	// Lists the reservations that have not ended, in order of id.

@@ -63,6 +63,7 @@ def headroom(
     manifests: Manifests | None = None,
     *,
     nodes: str | Iterable[str] | None = None,
+    excluded_nodes: str | Iterable[str] = (),
     policy: str | Policy.ValueType | None = None,
     limit: int = 0,
     **options: Unpack[GangKeywords],
@@ -72,7 +73,7 @@ def headroom(
     With None, it counts for the cluster's own pending pods and pods that use GPUs.
     """
     texts = [] if manifests is None else read_manifests(manifests)
-    demand = arguments.demand(texts, nodes=nodes, policy=policy, **options)
+    demand = arguments.demand(texts, nodes=nodes, excluded_nodes=excluded_nodes, policy=policy, **options)
     return PreparedCall(HeadroomRequest(demand=demand, limit=arguments.count("limit", limit)), HeadroomResponse, texts)
 
 

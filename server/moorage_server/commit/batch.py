@@ -13,6 +13,8 @@ from typing import Any, Generic, TypeVar
 from moorage_server.commit.timer import Timer, TimeSliceExceeded
 from moorage_server.model.call_errors import CallRefused, Contended
 from moorage_server.model.errors import InvalidInput
+from moorage_server.scheduler.hints.hint import encode
+from moorage_server.scheduler.hints.writing import hint_of
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Change, Hold
 from moorage_server.state.steps import Step, Steps
@@ -113,8 +115,11 @@ class Batch:
             transaction.reads, transaction.steps = set(), steps
             with state.fork() as fork:
                 transaction.dirty = fork.mark() > 0
+                follows_refusal = transaction.refused
                 if _run_request(request, transaction, start_timer):
                     fork.keep()
+                    if follows_refusal:
+                        transaction.hints.append(encode(hint_of(fork.changes(), state)))
                     attempt.steps = steps.taken if steps else ()
                     attempt.changes = fork.changes() if request is not self.requests[-1] else ()
             self._attempts[index] = attempt

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from moorage_server.scheduler.hints import hint
+from moorage_server.scheduler.hints.hint import encode
 from moorage_server.scheduler.hints.writing import hint_of
 from moorage_server.state import codec
 from moorage_server.state.records import Change, Record, Reservation
@@ -33,7 +33,7 @@ def commit_of(changes: Sequence[Change], transaction: Transaction, *, urgent: bo
         not_before=transaction.not_before,
         not_after=transaction.not_after,
         frees=urgent,
-        note=hint.encode(hint_of(changes, transaction.state)),
+        note=encode(hint_of(changes, transaction.state).including(transaction.hints)),
     )
 
 

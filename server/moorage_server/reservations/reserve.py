@@ -91,6 +91,7 @@ def reserve(transaction: Transaction, demand: Demand, options: ReservationOption
             # As a gang, the pods fit together or not at all. If they do not, the release is undone with the fork.
             demand = replace(demand, gang=demand.gang or Gang())
         decided = _place(transaction, demand, options)
+        transaction.refused |= not all(decision.node for decision in decided.decisions)
         if not any(decision.hold for decision in decided.decisions):
             return Reserved(decided, transaction.base)
         placeholders.end_removed(transaction, decided)

@@ -47,6 +47,10 @@ class Transaction:
     """The limits on the store's clock that `require_reached` and `require_before` have set."""
     dirty: bool = False
     """Earlier operations in the same commit have already changed the state."""
+    refused: bool = False
+    """An operation in this commit has refused a pod."""
+    hints: list[str] = field(default_factory=list)
+    """The queueing hints of the operations after a refusal. One may undo its cause, which the net changes hide."""
     steps: Steps | None = None
     """Records the operation's placements, and offers those of its previous attempt."""
     preferred_nodes: Callable[[], Mask | None] = lambda: None

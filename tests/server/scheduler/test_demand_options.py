@@ -42,6 +42,12 @@ def test_excluded_nodes_are_left_out_of_every_call(cluster):
     assert outcomes(api.allocate(pod, excluded_nodes=["a"])) == ["UNSCHEDULABLE"]
     assert outcomes(api.reserve(pod, nodes=["a", "b"], excluded_nodes=["a"])) == ["UNSCHEDULABLE"]
     assert [each.pod.name for each in api.preempt(pod, excluded_nodes=["a"]).victims] == ["low"]
+    assert [api.headroom(pod, excluded_nodes=names).pods[0].count for names in ([], ["a"])] == [2, 0]
+    templates = {"name": "t", "manifests": a_node("t")}
+    api.apply(pod)
+    for given in (pod, None):
+        plans = [api.scale_up(given, templates=templates, excluded_nodes=names) for names in ([], ["a"])]
+        assert [len(plan.nodes) for plan in plans] == [0, 1]
 
 
 def replica(name, kind="ReplicaSet", labels=None, **spec):
@@ -60,6 +66,15 @@ def test_replicas_spread_over_nodes_without_a_zone(cluster, kind, spread, nodes)
     api = cluster(*(a_node(name, labels={HOST: name}) for name in "abc"), *busy)
     pods = [replica(f"web-{index}", kind, {"apps.kubernetes.io/pod-index": str(index)}) for index in range(3)]
     assert len({each.node for each in api.allocate(pods, spread_replicas=spread).decisions}) == nodes
+
+
+@pytest.mark.parametrize("kind", ["Deployment", "StatefulSet"])
+def test_the_replicas_of_a_workload_in_the_request_spread(cluster, kind):
+    busy = [a_pod(f"busy-{name}", "2", nodeName=name) for name in "bc"]
+    api = cluster(*(a_node(name) for name in "abc"), *busy)
+    template = {"metadata": {"labels": {"app": "web"}}, "spec": a_pod("web", "10m")["spec"]}
+    workload = manifest("apps/v1", kind, "web", spec={"replicas": 3, "template": template})
+    assert {each.node for each in api.allocate(workload, spread_replicas=True).decisions} == set("abc")
 
 
 def test_default_spreading_scores_as_kube_scheduler_does(cluster):

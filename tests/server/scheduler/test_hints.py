@@ -8,7 +8,10 @@ import random
 import pytest
 
 from moorage.v1 import decision_pb2
+from moorage_server.commit.batch import CommitCounters, QueuedRequest
 from moorage_server.commit.clusters import Clusters
+from moorage_server.commit.loop import CommitLoop
+from moorage_server.commit.timer import Timer
 from moorage_server.manifests import read_object
 from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.reasons import CauseCode
@@ -17,7 +20,7 @@ from moorage_server.plugins.base import Context
 from moorage_server.reservations import leases
 from moorage_server.scheduler.cycle import decide
 from moorage_server.scheduler.hints import reading
-from moorage_server.scheduler.hints.hint import Event
+from moorage_server.scheduler.hints.hint import Event, Hint
 from moorage_server.state.records import Outcome
 from moorage_store import open_store
 from tests.server.commit.helpers import applying, deleting, read, reserving, write
@@ -86,6 +89,19 @@ def test_a_device_that_several_nodes_reach_gives_them_all_room(api):
     assert api.recheck(held, NO_ROOM).nodes == ["a", "b"]
 
 
+def test_a_cause_that_comes_and_goes_within_one_commit_wakes_the_pod():
+    with contextlib.closing(open_store("memory")) as store:
+        cluster = Clusters(store).get("")
+        write(cluster, applying(a_node("n")))
+        before = cluster.queue.replica.position
+        operations = [reserving(a_pod("a", "8")), reserving(a_pod("b", "8")), applying(a_pod("a", phase="Failed"))]
+        requests = [QueuedRequest(operation, Timer()) for operation in operations]
+        CommitLoop(cluster.queue.replica, CommitCounters(), lambda _: None, lambda _: None).run(requests)
+        assert requests[1].result.reservation is None
+        (entry,) = store.changes(cluster.name, before).entries
+        assert reading.may_help(Hint().including([entry.note]), [CauseCode.INSUFFICIENT_RESOURCE])
+
+
 def with_volume(rng, pod):
     if rng.random() < 0.2:
         pod["spec"]["volumes"] = [{"name": "v", "persistentVolumeClaim": {"claimName": f"v{rng.randrange(2)}"}}]
@@ -149,7 +165,7 @@ def test_a_pod_that_fits_after_a_change_was_woken_by_it(seed):
             with contextlib.suppress(PreconditionFailed):
                 write(cluster, random_operation(rng, cluster))
             after = read(cluster, on_each_node)
-            hint = reading.combined(entry.note for entry in store.changes(cluster.name, position).entries)
+            hint = Hint().including(entry.note for entry in store.changes(cluster.name, position).entries)
             listed = read(cluster, lambda state: reading.nodes_with_more_room(hint, state))  # noqa: B023
             for (probe, node), refusal in before.items():
                 now = after.get((probe, node))

@@ -465,7 +465,7 @@ class TakeOverResponse(_message.Message):
 
     @_builtins.property
     def decisions(self) -> _containers.RepeatedCompositeFieldContainer[_decision_pb2.Decision]:
-        """What Reserve decided for each pod that was moved, with `allocation_json`."""
+        """What Reserve decided for each pod whose hold is not confirmed, with `allocation_json`."""
 
     def __init__(
         self,

@@ -108,7 +108,7 @@ class PlacementServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def TakeOver(self, request, context):
-        """Moves a reservation's leased holds to a new one, with the same nodes and devices, so that the caller can bind pods
+        """Moves all of a reservation's holds to a new one, with the same nodes and devices, so that the caller can bind pods
         whose scheduler has stopped. One that has ended or is displaced is FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -55,7 +55,7 @@ class PlacementServiceStub:
     Renew: _grpc.UnaryUnaryMultiCallable[_placement_pb2.RenewRequest, _placement_pb2.RenewResponse]
     """Starts a reservation's lease again. One that has ended or is displaced is FAILED_PRECONDITION, with the cause."""
     TakeOver: _grpc.UnaryUnaryMultiCallable[_placement_pb2.TakeOverRequest, _placement_pb2.TakeOverResponse]
-    """Moves a reservation's leased holds to a new one, with the same nodes and devices, so that the caller can bind pods
+    """Moves all of a reservation's holds to a new one, with the same nodes and devices, so that the caller can bind pods
     whose scheduler has stopped. One that has ended or is displaced is FAILED_PRECONDITION.
     """
     ListReservations: _grpc.UnaryUnaryMultiCallable[_placement_pb2.ListReservationsRequest, _placement_pb2.ListReservationsResponse]
@@ -90,7 +90,7 @@ class PlacementServiceAsyncStub(PlacementServiceStub):
     Renew: _aio.UnaryUnaryMultiCallable[_placement_pb2.RenewRequest, _placement_pb2.RenewResponse]  # type: ignore[assignment]
     """Starts a reservation's lease again. One that has ended or is displaced is FAILED_PRECONDITION, with the cause."""
     TakeOver: _aio.UnaryUnaryMultiCallable[_placement_pb2.TakeOverRequest, _placement_pb2.TakeOverResponse]  # type: ignore[assignment]
-    """Moves a reservation's leased holds to a new one, with the same nodes and devices, so that the caller can bind pods
+    """Moves all of a reservation's holds to a new one, with the same nodes and devices, so that the caller can bind pods
     whose scheduler has stopped. One that has ended or is displaced is FAILED_PRECONDITION.
     """
     ListReservations: _aio.UnaryUnaryMultiCallable[_placement_pb2.ListReservationsRequest, _placement_pb2.ListReservationsResponse]  # type: ignore[assignment]
@@ -158,7 +158,7 @@ class PlacementServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _placement_pb2.TakeOverRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_placement_pb2.TakeOverResponse, _abc.Awaitable[_placement_pb2.TakeOverResponse]]:
-        """Moves a reservation's leased holds to a new one, with the same nodes and devices, so that the caller can bind pods
+        """Moves all of a reservation's holds to a new one, with the same nodes and devices, so that the caller can bind pods
         whose scheduler has stopped. One that has ended or is displaced is FAILED_PRECONDITION.
         """
 

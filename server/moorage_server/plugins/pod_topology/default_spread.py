@@ -26,7 +26,10 @@ from moorage_server.state.columns import Mask, Scores
 from moorage_server.state.node_table import NodeState
 
 _MAX_SKEWS = {HOSTNAME: 3, "topology.kubernetes.io/zone": 5}
-_CONTROLLERS = frozenset({("apps/v1", "ReplicaSet"), ("apps/v1", "StatefulSet"), ("v1", "ReplicationController")})
+_CONTROLLERS = frozenset(
+    {("apps/v1", "ReplicaSet"), ("apps/v1", "StatefulSet"), ("v1", "ReplicationController"), ("apps/v1", "Deployment")}
+)
+"""A Deployment owns the pods that Moorage makes from it in a request."""
 _TEMPLATE_HASH = "pod-template-hash"
 _PER_POD_LABELS = frozenset(
     {"statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index", "controller-revision-hash"}

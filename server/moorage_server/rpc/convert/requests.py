@@ -142,13 +142,18 @@ def demand(message: decision_pb2.Demand) -> Demand:
         result.gang = gang_requests.gang(message.gang, result.pods)
     if message.devices:
         result.chosen = _chosen_devices(message.devices, result.pods)
+    add_scheduler_options(message, result)
+    result.ignore_gang_markings, result.add_pending_members = message.ignore_gang_markings, message.add_pending_members
+    return result
+
+
+def add_scheduler_options(message: decision_pb2.Demand, result: Demand) -> None:
+    """Parses the options that also apply to a plan for the cluster's own pods."""
     if message.excluded_nodes:
         result.excluded_nodes = frozenset(message.excluded_nodes)
     if message.avoided_devices:
         result.avoided_devices = _device_names(message.avoided_devices, "demand.avoided_devices")
     result.spread_replicas = message.spread_replicas
-    result.ignore_gang_markings, result.add_pending_members = message.ignore_gang_markings, message.add_pending_members
-    return result
 
 
 def policy(number: decision_pb2.Policy.ValueType, field: str) -> Policy:

@@ -67,6 +67,7 @@ def _demand(request: pb.ScaleUpRequest) -> Demand:
     else:
         nodes = frozenset(message.nodes.names) if message.HasField("nodes") else None
         demand = Demand([], nodes=nodes, policy=requests.policy(message.policy, "demand.policy"))
+        requests.add_scheduler_options(message, demand)
     if not message.policy:
         demand.policy = Policy.PACK
     return demand

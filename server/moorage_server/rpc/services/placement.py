@@ -140,7 +140,7 @@ class PlacementService:
         if position.revision - since.revision <= hints.MAX_COMMITS:
             with suppress(HistoryLost, TooLarge):
                 entries = self._clusters.store.changes(cluster.name, since, hints.MAX_BYTES).entries
-                position, hint = entries[-1].position if entries else since, hints.combined(e.note for e in entries)
+                position, hint = entries[-1].position if entries else since, Hint().including(e.note for e in entries)
         response = pb.RecheckResponse(revision=position.revision, history=responses.history(position))
         response.may_fit = hints.may_help(hint, codes)
         if response.may_fit:

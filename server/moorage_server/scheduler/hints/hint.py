@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from enum import IntEnum
 
 import msgspec
@@ -39,6 +40,14 @@ class Hint(msgspec.Struct, array_like=True):
         if node:
             self.nodes.add(node)
 
+    def including(self, notes: Iterable[str]) -> Hint:
+        """Add these encoded hints to this one, and return it."""
+        for other in map(_decode_note, set(notes)):
+            self.events |= other.events
+            self.nodes |= other.nodes
+            self.pools |= other.pools
+        return self
+
 
 _decode = msgspec.json.Decoder(Hint).decode
 
@@ -47,6 +56,6 @@ def encode(hint: Hint) -> str:
     return msgspec.json.encode(hint).decode()
 
 
-def decode(note: str) -> Hint:
+def _decode_note(note: str) -> Hint:
     """A commit without a hint, as by an import or an older release, may have done anything."""
     return _decode(note) if note else Hint({Event.UNKNOWN})

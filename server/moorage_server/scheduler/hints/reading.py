@@ -6,12 +6,12 @@ resolved, so the refusal's reason codes are enough to tell which changes matter.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from moorage_server.model.nodes import Node
 from moorage_server.model.reasons import CauseCode
 from moorage_server.plugins.dra.index.devices import DeviceIndex
-from moorage_server.scheduler.hints.hint import Event, Hint, decode
+from moorage_server.scheduler.hints.hint import Event, Hint
 from moorage_server.state.cluster_state import ClusterState
 
 MAX_COMMITS, MAX_BYTES = 1000, 16 << 20
@@ -45,16 +45,6 @@ _RESOLVES: dict[int, Collection[CauseCode]] = {
     },
 }
 """Any other event, such as one that a later release has added, may resolve every code."""
-
-
-def combined(notes: Iterable[str]) -> Hint:
-    """One hint for the commits that have these notes in the log."""
-    total = Hint()
-    for hint in map(decode, set(notes)):
-        total.events |= hint.events
-        total.nodes |= hint.nodes
-        total.pools |= hint.pools
-    return total
 
 
 def may_help(hint: Hint, codes: Collection[CauseCode]) -> bool:

@@ -411,9 +411,9 @@ class PoolSection:
         limits: list[DeviceLimits] = []
         previous: object = None
         for device in self.devices:
-            taints = pool.taints(device)
+            taints, hidden = pool.taints(device), device.name in pool.hidden
             # Most devices are like the one before them.
-            fields = (device.consumes, device.shareable, device.capacity, device.skip_node_operations, taints)
+            fields = (device.consumes, device.shareable, device.capacity, device.skip_node_operations, taints, hidden)
             if fields == previous:
                 limits.append(limits[-1])
                 continue
@@ -427,7 +427,7 @@ class PoolSection:
             shareable, capacity = (
                 (bool(device.shareable), rules.effective(device.capacity)) if consumable else (False, ())
             )
-            disabled = (not partitionable and bool(device.consumes)) or device.name in pool.hidden
+            disabled = (not partitionable and bool(device.consumes)) or hidden
             lacks_feature = not can_skip and bool(device.skip_node_operations)
             limits.append(intern_limits(shareable, capacity, tuple(consumes), taints, disabled, lacks_feature, rules))
         return tuple(limits)
