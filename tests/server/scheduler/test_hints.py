@@ -25,7 +25,20 @@ from moorage_server.state.records import Outcome
 from moorage_store import open_store
 from tests.server.commit.helpers import applying, deleting, read, reserving, write
 from tests.server.commit.random_objects import CLAIMS, NODES, random_claim, random_node, random_pod, random_slice
-from tests.support.objects import a_class, a_node, a_pod, a_slice, a_template, allocated, gpus, manifest
+from tests.support.answers import outcomes
+from tests.support.objects import (
+    HOSTNAME,
+    a_claim,
+    a_class,
+    a_node,
+    a_pod,
+    a_request,
+    a_slice,
+    a_template,
+    allocated,
+    gpus,
+    manifest,
+)
 from tests.support.plans import DEVICE_SETUP, from_template, made_for
 
 NO_ROOM = [decision_pb2.REASON_CODE_INSUFFICIENT_RESOURCE, decision_pb2.REASON_CODE_DEVICES]
@@ -80,6 +93,47 @@ def test_the_codes_decide_which_changes_matter(api):
     assert api.recheck(before, [decision_pb2.REASON_CODE_GANG]).may_fit
     api.delete("Pod/default/old")
     assert not api.recheck(before, [decision_pb2.REASON_CODE_NODE_SELECTOR]).may_fit
+
+
+PEERS = [{"topologyKey": HOSTNAME, "labelSelector": {"matchLabels": {"app": "x"}}}]
+NEAR, APART = (
+    {side: {"requiredDuringSchedulingIgnoredDuringExecution": PEERS}} for side in ("podAffinity", "podAntiAffinity")
+)
+PEER = a_pod("peer", labels={"app": "x"}, nodeName="n")
+VOLUME = {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "v"}}]}
+SIZED = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}, "storageClassName": "late"}
+LATE = manifest(
+    "storage.k8s.io/v1", "StorageClass", "late", provisioner="a.b", volumeBindingMode="WaitForFirstConsumer"
+)
+WAKE_UPS = {
+    "a peer arrives": ([], {"affinity": NEAR}, PEER),
+    "a peer is relabelled": ([PEER], {"affinity": APART}, changed(PEER, metadata={"labels": {"app": "y"}})),
+    "a pod shrinks": ([a_pod("big", "8", nodeName="n")], {}, a_pod("big", "2", nodeName="n")),
+    "its claim is created": ([], {"claims": ["c"]}, a_claim("c")),
+    "its template is created": ([], from_template("new"), a_template("new")),
+    "another scheduler allocates its claim": (
+        [a_claim("c", a_request("gpu", 1, "false"))],
+        {"claims": ["c"]},
+        a_claim("c", a_request("gpu", 1, "false"), status=allocated("n", "gpu-0")),
+    ),
+    "its volume claim is created": (
+        [LATE],
+        VOLUME,
+        manifest("v1", "PersistentVolumeClaim", "v", "default", spec=SIZED),
+    ),
+    "a taint is removed": ([a_node("n", taints=[{"key": "t", "effect": "NoSchedule"}])], {}, a_node("n")),
+}
+
+
+@pytest.mark.parametrize(("objects", "spec", "change"), WAKE_UPS.values(), ids=WAKE_UPS.keys())
+def test_each_kind_of_change_wakes_the_pod_that_it_helps(cluster, objects, spec, change):
+    api, pod = cluster(a_node("n"), a_class(), a_slice("n", gpus(1))), a_pod("p", **spec)
+    api.apply(objects)
+    refused = api.allocate(pod)
+    assert outcomes(refused) == ["UNSCHEDULABLE"]
+    api.apply(change)
+    assert outcomes(api.allocate(pod)) == ["PLACED"]
+    assert api.recheck(refused, [reason.code for reason in refused.decisions[0].reasons]).may_fit
 
 
 def test_a_device_that_several_nodes_reach_gives_them_all_room(api):
