@@ -90,7 +90,7 @@ def test_a_train_job_is_judged_with_its_runtime(run, kind, namespace):
     dump = [*NODES, manifest(version, "TrainJob", "train", "ml", spec=spec), runtime]
     answer = json.loads(run("why trainjob/ml/train -o json --cluster-file -", objects=dump).stdout)
     assert sorted(each["node"] for each in answer["decisions"]) == ["n0", "n1"]
-    assert "'torch', which the demand lacks" in run("why ml/train --cluster-file -", objects=dump[:-1], code=2).stderr
+    assert "'torch', which was not given" in run("why ml/train --cluster-file -", objects=dump[:-1], code=2).stderr
 
 
 def test_every_kind_of_workload_can_be_named():

@@ -74,7 +74,7 @@ def test_a_leader_is_refused_if_its_followers_would_not_fit():
 
 def test_a_leader_waits_for_followers_that_are_created_with_it():
     decided = answer([*racks(a=3), leader_worker_set(3)], replica(3)[:1])
-    assert "has too few members: it needs 3, the demand brings 1" in decided.decisions[0].message
+    assert "has too few members: it needs 3, and has 1 pending" in decided.decisions[0].message
 
 
 def test_placeholders_count_in_the_leaders_other_gangs():

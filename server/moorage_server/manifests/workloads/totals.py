@@ -36,4 +36,4 @@ class DemandTotals:
 
 def _check(total: int, limit: int, noun: str) -> None:
     if total > limit:
-        raise InvalidInput("", f"brings the demand to {total:,} {noun}", f"ask for at most {limit:,} at a time")
+        raise InvalidInput("", f"brings the request to {total:,} {noun}", f"ask for at most {limit:,} at a time")

@@ -50,7 +50,7 @@ def find_runtime(workload: Workload, runtimes: Mapping[RuntimeKey, Json]) -> Run
     if key not in runtimes:
         where = f" -n {key[1]}" if key[1] else ""
         fix = f"give it beside the TrainJob: kubectl get {kind.lower()} {name}{where} -o yaml"
-        reference.refuse(None, f"its pods are defined by {kind} {quote(name)}, which the demand lacks", fix)
+        reference.refuse(None, f"its pods are defined by {kind} {quote(name)}, which was not given", fix)
     return key
 
 

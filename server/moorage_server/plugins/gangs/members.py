@@ -88,23 +88,22 @@ def with_levels(group: Group, levels: GroupLevels) -> Group:
 
 def note_shortages(group: Group) -> int:
     """Set `impossible_because` wherever there are too few members or subgroups. Returns the most pods it can get."""
-    pending = len(group.pods) + sum(map(note_shortages, group.subgroups))
+    placeable = len(group.pods) + sum(map(note_shortages, group.subgroups))
     failing = [each for each in group.subgroups if each.impossible_because]
     counted, usable = group.already_counted, len(group.subgroups) - len(failing)
-    if not group.impossible_because and (counted + pending < group.min_pods or usable < group.min_subgroups):
-        brought = len(group.all_pods)
-        if counted + brought < group.min_pods:
-            group.impossible_because = _too_few_members(group, brought)
+    if not group.impossible_because and (counted + placeable < group.min_pods or usable < group.min_subgroups):
+        if counted + len(group.all_pods) < group.min_pods:
+            group.impossible_because = _too_few_members(group, len(group.all_pods))
         elif failing:
             group.impossible_because = failing[0].impossible_because
         else:
             problem = f"it needs {group.min_subgroups}, and has {usable}"
             group.impossible_because = f"{group.name} has too few subgroups: {problem}"
-    return 0 if group.impossible_because else pending
+    return 0 if group.impossible_because else placeable
 
 
-def _too_few_members(group: Group, brought: int) -> str:
+def _too_few_members(group: Group, pending: int) -> str:
     succeeded = sum(each.succeeded for each in group.walk())
-    others = f"{group.already_counted - succeeded} are held or bound"
-    others = f"{others}, and {succeeded} have succeeded" if succeeded else f"and {others}"
-    return f"{group.name} has too few members: it needs {group.min_pods}, the demand brings {brought}, {others}"
+    counts = {"pending": pending, "bound or reserved": group.already_counted - succeeded, "succeeded": succeeded}
+    found = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
+    return f"{group.name} has too few members: it needs {group.min_pods}, and has {found or 'none'}"

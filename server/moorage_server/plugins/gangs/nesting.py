@@ -36,7 +36,7 @@ def overlapping(gangs: Sequence[Group]) -> list[list[Group]]:
 
 
 def nest(gangs: Sequence[Group], nodes: NodeTable, outermost: Group | None = None) -> Group:
-    """One tree for connected gangs, which are left unchanged. Raises CannotEvaluate if they cut across each other."""
+    """One tree for connected gangs, which are left unchanged. Raises CannotEvaluate if two partly overlap."""
     # Of two gangs with the same pods, one without subgroups can hold the other.
     root, *others = sorted(gangs, key=lambda gang: (gang is not outermost, -len(gang.all_pods), bool(gang.subgroups)))
     tree = _Tree(_copy(root), nodes)
@@ -58,7 +58,7 @@ def nest(gangs: Sequence[Group], nodes: NodeTable, outermost: Group | None = Non
         if (crossing := next((each for each in undivided if not tree.insert(each)), None)) is None:
             return tree.root
     raise CannotEvaluate(
-        f"{crossing.name} cuts across the other groups that its pods are in, within {root.name}; "
+        f"{crossing.name} partly overlaps another group of {root.name}, but one must contain the other; "
         "remove one of the markings, or set ignore_gang_markings"
     )
 

@@ -139,7 +139,7 @@ class GangReport:
         ]
         if wanted:
             return f"there is no room for another subgroup of {' or of '.join(wanted)}"
-        return "the room that is left does not meet another subgroup"
+        return "there is no room for the minimum of another subgroup"
 
     def _unmet(self, group: Group) -> str:
         """Why a member was left out of a gang that fits, although a node has room for it."""
@@ -155,7 +155,7 @@ class GangReport:
 
     def _message(self, refusal: Decision | None) -> str:
         if refusal is not None:
-            verb = "cannot be judged" if refusal.outcome is Outcome.ERROR else "does not fit"
+            verb = "cannot be evaluated" if refusal.outcome is Outcome.ERROR else "does not fit"
             return f"{self._summary}. {refusal.key} {verb}: {refusal.message}"
         return self._summary
 

@@ -24,7 +24,7 @@ def test_gangs_that_cut_across_each_other_are_an_error():
     own(members[:2])
     kueue(members[1:])
     decided = answer(racks(a=3), members)
-    assert {(each.outcome.name, "cuts across" in each.message) for each in decided.decisions} == {("ERROR", True)}
+    assert {(each.outcome.name, "partly overlaps" in each.message) for each in decided.decisions} == {("ERROR", True)}
 
 
 def is_valid(gangs, running, new):

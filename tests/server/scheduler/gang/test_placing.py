@@ -303,7 +303,7 @@ class TestPodGroups:
     def test_too_few_members_is_a_refusal_that_says_so(self):
         decided = decide([a_node("n1"), a_group(min_count=3)], members(2, **in_group()), gang=False)
         assert verdicts(decided) == ["UNSCHEDULABLE"] * 2
-        assert "too few members: it needs 3, the demand brings 2, and 0 are held" in decided.decisions[0].message
+        assert "too few members: it needs 3, and has 2 pending" in decided.decisions[0].message
 
     def test_bound_and_held_members_count_and_pin_the_domain(self):
         bound = a_pod("bound", nodeName="a0", **in_group())
