@@ -36,12 +36,14 @@ _MAX_NESTED_SLICES = 3
 class Kueue(Marking):
     noun, key_prefix = "Kueue pod group", "kueue/"
     labels = (_GROUP,)
-    annotations = (_GROUP, _REQUIRED, _PREFERRED, _SLICE_LEVEL, _SLICE_SIZE, _NESTED_SLICES)
+    annotations = (_GROUP, _TOTAL, _REQUIRED, _PREFERRED, _SLICE_LEVEL, _SLICE_SIZE, _NESTED_SLICES)
 
     def gang_name(self, pod: Pod) -> str:
         return _group_name(pod) or controllers.workload_name(pod)
 
     def read(self, gang: MarkedGang) -> Group:
+        if pod := next((pod for pod in gang.pending if _TOTAL in pod.meta.annotations and not _group_name(pod)), None):
+            raise malformed(pod, _TOTAL, f"is given without the label {_GROUP}", "add it, with the pod group's name")
         # The size of a Job or JobSet is not on its pods, so the members that are known count as all of them.
         total = count(agreeing(gang.declaring, _TOTAL), _TOTAL) if _group_name(gang.sample) else None
         members = gang.members

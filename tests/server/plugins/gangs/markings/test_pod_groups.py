@@ -78,6 +78,9 @@ ERRORS = {
     "segment-size: needs the pods' indexes": kai(pods(2, annotations={"kai.scheduler/segment-size": "2"})),
     "grove.io/podgang marks a gang of Grove": pods(2, {"grove.io/podgang": "g"}),
     "annotation moorage/gang-size: is missing": pods(2, {"moorage/gang": "g"}),
+    "gang-size: is given without the label moorage/gang": pods(2, {}, {"moorage/gang": "g", "moorage/gang-size": "2"}),
+    "gang-topology: is given without the label moorage/gang": pods(2, {}, {"moorage/gang-topology": RACK}),
+    "total-count: is given without the label": pods(2, {}, {"kueue.x-k8s.io/pod-group-total-count": "2"}),
     "task-groups[0].minResource: is missing": pods(2, {}, {"yunikorn.apache.org/task-groups": '[{"name": "a"}]'}),
     "coscheduling PodGroup default/g: spec.minMember: -1 is out of range": [
         manifest("scheduling.x-k8s.io/v1alpha1", "PodGroup", "g", spec={"minMember": -1}),
