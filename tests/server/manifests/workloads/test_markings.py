@@ -166,3 +166,8 @@ def test_the_pod_group_that_every_pod_names(documents, api_version, spec):
 def test_different_workloads_never_share_a_gang():
     workloads = [a_job_set(), a_ray_cluster(), *(renamed(a_pytorch_job(), "x" * 62 + end) for end in "ab")]
     assert len(set(marks(pods_of(*workloads), GANG))) == 4
+
+
+def test_kais_segments_keep_a_level_that_is_written_on_the_workload():
+    on_workload = a_pytorch_job(3, annotations=SEGMENTED["metadata"]["annotations"])
+    assert pod_groups_of(on_workload) == pod_groups_of(a_pytorch_job(3, SEGMENTED))

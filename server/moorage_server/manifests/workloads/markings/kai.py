@@ -59,7 +59,8 @@ def _constraint(gang: DraftGang, annotations: Fields, prefix: str) -> Json:
 def _subgroups(gang: DraftGang, minimum: int) -> list[Json]:
     """A subgroup for each segment of the workers, and one for the other pods. Without segments there are none."""
     workers = gang.members[-1][0]
-    constraint = _constraint(gang, workers.annotations, _PREFIX + "segment-")
+    prefix = _PREFIX + "segment-"
+    constraint = _constraint(gang, workers.annotations, prefix) or _constraint(gang, gang.workload.annotations, prefix)
     segments = _segments(gang, is_constrained=bool(constraint))
     if not segments:
         return []
