@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from moorage_server.model.pods import Pod
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.index import MemberIndex
-from moorage_server.plugins.gangs.markings.registry import is_marked, slot_of
+from moorage_server.plugins.gangs.markings.registry import has_same_constraints, is_marked, slot_of
 from moorage_server.scheduler.avoided_devices import place_avoiding
 from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision
@@ -50,13 +50,16 @@ def placeholders_for(
 def take_over(
     pairs: Iterable[tuple[Pod, Hold]], context: Context, considered: Mask | None, candidates: int, *, only_remove: bool
 ) -> dict[str, Decision]:
-    """Remove the placeholders, and place each pod where its own was. A pod that does not fit there gets no decision."""
+    """Remove the placeholders, and place each pod where its own was.
+
+    A pod that does not fit there, or has markings that its placeholder lacked, gets no decision yet.
+    """
     decisions = {}
     for pod, hold in pairs:
         context.budget.next_search()
         context.state.put(keys.hold_key(hold), None)
         # A placeholder that waits for victims has no room to hand over yet.
-        if not only_remove and not hold.victims:
+        if not only_remove and not hold.victims and has_same_constraints(pod, hold.pod):
             usable = _usable_nodes(hold, context.state, considered)
             decision = place_avoiding(context, partial(place, pod, context, usable, candidates), lambda each: [each])
             if decision.hold is not None:

@@ -11,6 +11,7 @@ from tests.support.markings import (
     answer,
     bound,
     leader_worker_set,
+    marked,
     own,
     pods,
     racks,
@@ -119,3 +120,17 @@ def test_the_leaders_of_an_exclusive_job_set_stand_for_the_rest_of_their_gang():
     assert where(state, [job(0)[0]]) == "-"
     assert where(state, [job(0)[0], job(1)[0]]) == "aaaa"
     assert where(state, [job(1)[1]]) == "a"
+
+
+@pytest.mark.parametrize(
+    ("mark", "expected"),
+    [
+        (lambda members: own(members, level=RACK), "--"),
+        (lambda members: marked(members, {"grove.io/podgang": "g"}), "!!"),
+    ],
+    ids=["a required level", "an unsupported marking"],
+)
+def test_followers_keep_to_markings_that_their_placeholders_lacked(mark, expected):
+    state = state_of(racks(a=1, b=1, c=1))
+    answer(state, task_group(1, "driver", driver=1, executor=2))
+    assert where(state, mark(task_group(2, "executor"))) == expected

@@ -58,6 +58,19 @@ def slot_of(pod: Pod) -> Hashable:
     return next(((gang, slot) for gang in gang_ids(pod) if (slot := gang.marking.slot(pod))), None)
 
 
+def has_same_constraints(pod: Pod, placeholder: Pod) -> bool:
+    """Whether the placeholder was placed under all the pod's markings, so that its node is known to satisfy them."""
+    theirs = gang_ids(placeholder)
+    return all(
+        gang in theirs
+        and all(
+            pod.meta.annotations.get(key) == placeholder.meta.annotations.get(key) for key in gang.marking.annotations
+        )
+        for gang in gang_ids(pod)
+        if not gang.marking.slot(pod)
+    )
+
+
 @lru_cache(maxsize=256)
 def _markings_with(labels: frozenset[str], annotations: frozenset[str]) -> list[Marking]:
     return [
