@@ -20,6 +20,7 @@ from tests.support.markings import (
     volcano,
     where,
 )
+from tests.support.volumes import a_storage_class, a_volume, a_volume_claim, claim_spec, node_affinity
 
 EXCLUSIVE = {LWS + "exclusive-topology": RACK}
 LEADER_READY = leader_worker_set(3, startupPolicy="LeaderReady")
@@ -134,3 +135,29 @@ def test_followers_keep_to_markings_that_their_placeholders_lacked(mark, expecte
     state = state_of(racks(a=1, b=1, c=1))
     answer(state, task_group(1, "driver", driver=1, executor=2))
     assert where(state, mark(task_group(2, "executor"))) == expected
+
+
+def test_placeholders_go_where_the_followers_volumes_can_be():
+    owner, leader = leader_worker_set(2, EXCLUSIVE), replica(2, EXCLUSIVE)[:1]
+    owner["spec"]["leaderWorkerTemplate"]["volumeClaimTemplates"] = [
+        {"metadata": {"name": "data"}, "spec": claim_spec()}
+    ]
+    cluster, in_b = [*racks(a=2, b=3), owner], {"nodeAffinity": node_affinity(RACK, "b")}
+    assert where([*cluster, a_storage_class()], leader) == "-"
+    assert where([*cluster, a_storage_class(), a_volume("free", **in_b)], leader) == "bb"
+    immediate = a_storage_class(volumeBindingMode="Immediate")
+    assert where([*cluster, immediate], leader) == "aa"
+    kept = [a_volume_claim("data-serve-0-1", volume="kept"), a_volume("kept", claim="data-serve-0-1", **in_b)]
+    assert where([*cluster, immediate, *kept], leader) == "bb"
+
+
+def test_a_follower_gets_the_volume_that_its_placeholder_held(api):
+    owner, (leader, follower) = leader_worker_set(2, startupPolicy="LeaderReady"), replica(2)
+    owner["spec"]["leaderWorkerTemplate"]["volumeClaimTemplates"] = [
+        {"metadata": {"name": "data"}, "spec": claim_spec()}
+    ]
+    api.apply([*racks(a=2, b=2), owner, a_storage_class(), a_volume("free", nodeAffinity=node_affinity(RACK, "b"))])
+    api.reserve([leader])
+    follower["spec"]["volumes"] = [{"name": "data", "persistentVolumeClaim": {"claimName": "data-serve-0-1"}}]
+    api.apply([a_volume_claim("data-serve-0-1")])
+    assert api.reserve([follower]).decisions[0].node[:1] == "b"

@@ -90,8 +90,8 @@ def read_leader_worker_set(workload: Workload) -> None:
     _add_roles(workload)
 
 
-def follower_pods(leader_worker_set: KubeObject, leader: Pod) -> list[Pod]:
-    """The pods that the controller creates for this leader, in order of rank. Their volume claims are not included.
+def follower_objects(leader_worker_set: KubeObject, leader: Pod) -> list[KubeObject]:
+    """The pods that the controller creates for this leader, in order of rank, each after its own volume claims.
 
     Raises InvalidInput if the LeaderWorkerSet is malformed, or the leader has no group index.
     """
@@ -102,8 +102,7 @@ def follower_pods(leader_worker_set: KubeObject, leader: Pod) -> list[Pod]:
         raise InvalidInput("metadata.labels", f"lacks {PREFIX}group-index", "set it", f"Pod {leader.meta.key}")
     followers = workload.roles[-1]
     drafts = [draft_pod(followers, group, index) for index in range(followers.count)]
-    objects = [read_object(manifest) for draft in drafts for manifest in pod_manifests(followers, draft)]
-    return [obj for obj in objects if isinstance(obj, Pod)]
+    return [read_object(manifest) for draft in drafts for manifest in pod_manifests(followers, draft)]
 
 
 def _add_roles(workload: Workload) -> None:

@@ -3,7 +3,7 @@
 import pytest
 
 from moorage_server.manifests import Skipped, read_demand, read_object
-from moorage_server.manifests.workloads.leader_worker_set import follower_pods
+from moorage_server.manifests.workloads.leader_worker_set import follower_objects
 from tests.server.manifests.samples import changed
 from tests.server.manifests.workloads.builders import (
     CLAIM_SPEC,
@@ -210,4 +210,4 @@ def test_a_volcano_jobs_priority_class_is_its_tasks_default():
 def test_a_leaders_followers_are_those_of_its_replica():
     workload = changed(a_leader_worker_set(2, 3), "metadata.namespace", "ml")
     pods = pods_of(workload)
-    assert follower_pods(read_object(workload), pods[3]) == pods[4:]
+    assert follower_objects(read_object(workload), pods[3]) == pods[4:]

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import msgspec
 
 from moorage_server.manifests.fields import Fields
-from moorage_server.manifests.workloads.leader_worker_set import follower_pods
+from moorage_server.manifests.workloads.leader_worker_set import follower_objects
+from moorage_server.manifests.workloads.pod_parts import claim_volume
 from moorage_server.model.base import Json, object_key
 from moorage_server.model.custom_resources import LeaderWorkerSet
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Unschedulable, missing_object
+from moorage_server.model.storage import PersistentVolumeClaim
+from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.gangs.lookup import find_object
 from moorage_server.plugins.gangs.markings.base import MarkedGang, Marking
@@ -20,6 +23,7 @@ from moorage_server.plugins.gangs.markings.controllers import LWS, in_order
 from moorage_server.plugins.gangs.markings.pod_values import agreeing, count, level
 from moorage_server.plugins.gangs.markings.templates import check_count, placeholder
 from moorage_server.plugins.gangs.members import group_of_groups, group_of_pods, split
+from moorage_server.plugins.volumes.index import VolumeIndex
 
 _NAME, _GROUP_INDEX, _GROUP_KEY, _WORKER_INDEX = (
     LWS + each for each in ("name", "group-index", "group-key", "worker-index")
@@ -67,24 +71,39 @@ class LeaderWorkerSets(Marking):
             if not (is_exclusive or _EXCLUSIVE in owner.meta.annotations or startup == "LeaderReady"):
                 return []
             check_count(missing, gang.title)
-            followers = follower_pods(owner, leader)
+            objects = follower_objects(owner, leader)
         except InvalidInput as error:
             raise error.about(f"LeaderWorkerSet {key}") from None
         present = {self.slot(member.pod) for member in gang.members}
-        absent = [pod for pod in followers if self.slot(pod) not in present][:missing]
-        return [placeholder(pod.meta.name, _template(pod, leader), leader) for pod in absent]
+        absent = [pod for pod in objects if isinstance(pod, Pod) and self.slot(pod) not in present][:missing]
+        claims = {each.meta.name: each for each in objects if isinstance(each, PersistentVolumeClaim)}
+        return [placeholder(pod.meta.name, _template(pod, leader, claims, gang.context), leader) for pod in absent]
 
     def slot(self, pod: Pod) -> Hashable:
         return pod.meta.labels.get(_WORKER_INDEX)
 
 
-def _template(follower: Pod, leader: Pod) -> Json:
-    """The follower with its leader's group key, also in its affinity, and without the volumes that are made for it."""
+def _template(follower: Pod, leader: Pod, claims: Mapping[str, PersistentVolumeClaim], context: Context) -> Json:
+    """The follower with its leader's group key, also in its affinity. `claims` are those of volumeClaimTemplates."""
     own_key = follower.meta.labels[_GROUP_KEY]
     text = msgspec.json.encode(follower.document()).decode()
     template: Json = msgspec.json.decode(text.replace(own_key, leader.meta.labels.get(_GROUP_KEY, own_key)))
     template["metadata"]["annotations"][_SIZE] = leader.meta.annotations[_SIZE]
-    made = {each.name for each in follower.volumes if each.claim == f"{each.name}-{follower.meta.name}"}
-    if made:
-        template["spec"]["volumes"] = [each for each in template["spec"]["volumes"] if each["name"] not in made]
+    for volume in follower.volumes:
+        if claim := claims.get(volume.claim):
+            others = [each for each in template["spec"]["volumes"] if each["name"] != volume.name]
+            template["spec"]["volumes"] = [*others, *_placeholder_volumes(volume.name, claim, context)]
     return template
+
+
+def _placeholder_volumes(name: str, claim: PersistentVolumeClaim, context: Context) -> list[Json]:
+    """The volume, if any, that limits a placeholder's nodes as this claim from a template will limit the follower's."""
+    index = context.state.index(VolumeIndex)
+    if claim.meta.key in index.claims:
+        return [claim_volume(name, claim.meta.name)]
+    class_name = index.class_name(claim)
+    storage_class = index.classes.get(class_name)
+    if not class_name or (storage_class and not storage_class.waits_for_consumer):
+        # Its volume is chosen without regard to the pod's node, and only once the claim exists.
+        return []
+    return [{"name": name, "ephemeral": {"volumeClaimTemplate": {"spec": claim.document()["spec"]}}}]
