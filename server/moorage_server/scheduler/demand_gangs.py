@@ -51,7 +51,9 @@ def with_pending_members(demand: Demand, context: Context) -> Demand:
 
 def restricts_placement(gang: Group) -> bool:
     """False for a group that has only a priority or a disruption mode. Its pods are placed one by one."""
-    return any(group.min_pods or group.min_subgroups or group.topology for group in gang.walk())
+    return any(
+        group.min_pods or group.min_subgroups or group.topology or group.impossible_because for group in gang.walk()
+    )
 
 
 def _ignores_markings(demand: Demand) -> bool:

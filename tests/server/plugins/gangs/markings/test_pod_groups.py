@@ -3,7 +3,7 @@
 import pytest
 
 from tests.server.scheduler.gang.builders import RACK
-from tests.support.markings import answer, hypernodes, kai, marked, pods, racks, volcano, where
+from tests.support.markings import answer, bound, hypernodes, kai, marked, pods, racks, volcano, where
 from tests.support.objects import manifest
 
 ONE_TIER = {"highestTierAllowed": 1}
@@ -67,6 +67,17 @@ def test_kais_last_segment_may_be_short():
     demand = kai(pods(5, annotations=wishes, index="training.kubeflow.org/replica-index"), minMember=5)
     assert where(racks(a=2, b=3), demand) == "bbbaa"
     assert where(racks(a=2, b=2, c=2), demand) == "-----"
+
+
+@pytest.mark.parametrize("min_member", [0, 2])
+def test_coscheduling_waits_until_the_cluster_has_its_min_resources_free(min_member):
+    spec = {"minMember": min_member, "minResources": {"cpu": "3", "pods": 2}}
+    group = manifest("scheduling.x-k8s.io/v1alpha1", "PodGroup", "g", "default", spec=spec)
+    first, second = pods(2, {"scheduling.x-k8s.io/pod-group": "g"})
+    for decision in answer([*racks(a=2), group], [first, second]).decisions:
+        assert "needs 3 of cpu by its minResources, and the cluster has 2 free" in decision.message
+    assert where([*racks(a=3), group], [first, second]) == "aa"
+    assert where([*racks(a=3), group, bound(first, "a0")], [second]) == "a"
 
 
 ERRORS = {
