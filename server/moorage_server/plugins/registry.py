@@ -60,5 +60,5 @@ def empty_state() -> ClusterState:
 
 def _make_indexes(state: ClusterState) -> list[Index]:
     # The packing policies and gangs rule out no node for a single pod, so they have no plugin.
-    others = (PackingIndex(state), topology.TopologyIndex(state), MemberIndex(), ChildIndex(), PriorityIndex())
+    others = (PackingIndex(state), topology.LevelCache(state), MemberIndex(), ChildIndex(), PriorityIndex())
     return [*(index for plugin in PLUGINS for index in plugin.indexes(state)), *others]

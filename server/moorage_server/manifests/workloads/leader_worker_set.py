@@ -102,7 +102,8 @@ def follower_objects(leader_worker_set: KubeObject, leader: Pod) -> list[KubeObj
         raise InvalidInput("metadata.labels", f"lacks {PREFIX}group-index", "set it", f"Pod {leader.meta.key}")
     followers = workload.roles[-1]
     drafts = [draft_pod(followers, group, index) for index in range(followers.count)]
-    return [read_object(manifest) for draft in drafts for manifest in pod_manifests(followers, draft)]
+    objects = (read_object(manifest) for draft in drafts for manifest in pod_manifests(followers, draft))
+    return [obj for obj in objects if isinstance(obj, KubeObject)]
 
 
 def _add_roles(workload: Workload) -> None:

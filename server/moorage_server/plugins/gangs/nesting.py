@@ -17,21 +17,22 @@ from moorage_server.state.node_table import NodeTable
 
 def overlapping(gangs: Sequence[Group]) -> list[list[Group]]:
     """Sorts the gangs into sets that are connected by common pods. Their order is kept."""
-    leaders = list(range(len(gangs)))
+    roots = list(range(len(gangs)))
 
-    def leader(number: int) -> int:
-        while leaders[number] != number:
-            leaders[number] = leaders[leaders[number]]
-            number = leaders[number]
+    def root_of(number: int) -> int:
+        """The gang that stands for this one's set, as in a union-find structure."""
+        while roots[number] != number:
+            roots[number] = roots[roots[number]]
+            number = roots[number]
         return number
 
     first_gang: dict[str, int] = {}
     for number, gang in enumerate(gangs):
         for other in {first_gang.setdefault(pod.meta.key, number) for pod in gang.all_pods}:
-            leaders[leader(other)] = leader(number)
+            roots[root_of(other)] = root_of(number)
     connected: dict[int, list[Group]] = {}
     for number, gang in enumerate(gangs):
-        connected.setdefault(leader(number), []).append(gang)
+        connected.setdefault(root_of(number), []).append(gang)
     return list(connected.values())
 
 
@@ -76,33 +77,33 @@ class _Tree:
         path, *others = {self._paths.get(key, ()) for key in keys}
         if others or not path:
             return False
-        host = path[-1]
-        if host.ranked and not gang.ranked and not gang.subgroups:
-            gang.pods, gang.ranked = [pod for pod in host.pods if pod.meta.key in keys], True
-            gang.ranks = host.ranks
-        host.pods = [pod for pod in host.pods if pod.meta.key not in keys]
-        host.subgroups.append(gang)
+        parent = path[-1]
+        if parent.ranked and not gang.ranked and not gang.subgroups:
+            gang.pods, gang.ranked = [pod for pod in parent.pods if pod.meta.key in keys], True
+            gang.ranks = parent.ranks
+        parent.pods = [pod for pod in parent.pods if pod.meta.key not in keys]
+        parent.subgroups.append(gang)
         self._share_members(path, gang)
-        if not host.pods and len(host.subgroups) == 1 and host.min_pods > host.already_counted:
-            host.min_subgroups = 1
+        if not parent.pods and len(parent.subgroups) == 1 and parent.min_pods > parent.already_counted:
+            parent.min_subgroups = 1
         self._note_paths(gang, path)
         return True
 
     def _share_members(self, path: tuple[Group, ...], gang: Group) -> None:
         """Make the new gang's placed members count once in the groups above it, and only if they are members there."""
-        host, added = path[-1], gang.already_counted
-        strangers = set()
+        parent, added = path[-1], gang.already_counted
+        outsiders = set()
         for key in [key for group in gang.walk() for key in group.placed]:
-            if host.placed.pop(key, None) is None:
-                strangers.add(key)
+            if parent.placed.pop(key, None) is None:
+                outsiders.add(key)
             else:
                 added -= 1
-        in_common = min(host.succeeded, sum(group.succeeded for group in gang.walk()))
-        host.succeeded -= in_common
+        in_common = min(parent.succeeded, sum(group.succeeded for group in gang.walk()))
+        parent.succeeded -= in_common
         for group in path:
             group.min_pods += added - in_common if group.min_pods else 0
-        if strangers and any(group.required for group in path):
-            self._count_without_nodes(gang, strangers)
+        if outsiders and any(group.required for group in path):
+            self._count_without_nodes(gang, outsiders)
 
     def _count_without_nodes(self, gang: Group, keys: set[str]) -> None:
         """Make these members fix the domains of their own gang only, and not those of the groups above it."""

@@ -155,7 +155,7 @@ class GangReport:
 
     def _message(self, refusal: Decision | None) -> str:
         if refusal is not None:
-            verb = "cannot be evaluated" if refusal.outcome is Outcome.ERROR else "does not fit"
+            verb = "cannot be judged" if refusal.outcome is Outcome.ERROR else "does not fit"
             return f"{self._summary}. {refusal.key} {verb}: {refusal.message}"
         return self._summary
 

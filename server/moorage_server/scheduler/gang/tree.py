@@ -64,7 +64,7 @@ class GangTree:
         self._masks: dict[Group | None, Mask] = {None: nodes.alive}
 
     def _aims(self) -> list[list[tuple[Group, Level]]]:
-        """Widest level first. At each, an inner group's wish counts before the domains of the group around it."""
+        """Widest level first. At each, an inner group's preference counts before the domains of the group around it."""
         aims: dict[tuple[int, bool], list[tuple[Group, Level]]] = {}
         for group in (*self.outermost, *self.preferring):
             is_outermost = group not in self.preferring
@@ -73,7 +73,7 @@ class GangTree:
                     aims.setdefault((depth, is_outermost), []).append((group, level))
         return [aims[key] for key in sorted(aims)]
 
-    def with_wishes_required(self) -> GangTree:
+    def with_preferred_as_required(self) -> GangTree:
         """The same tree, except that the preferred level of each inner group is required."""
 
         def copy(group: Group) -> Group:

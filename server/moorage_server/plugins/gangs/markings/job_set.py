@@ -13,8 +13,8 @@ from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.gangs.markings.base import MarkedGang, Marking
 from moorage_server.plugins.gangs.markings.controllers import COMPLETION_INDEX, JOB_SET, index_of, role_of
+from moorage_server.plugins.gangs.markings.placeholders import check_placeholder_count, placeholder
 from moorage_server.plugins.gangs.markings.pod_values import level, whole_number
-from moorage_server.plugins.gangs.markings.templates import check_count, placeholder
 from moorage_server.plugins.gangs.members import group_of_groups, group_of_pods, split
 
 _EXCLUSIVE, _BY_SELECTOR = f"alpha.{JOB_SET}exclusive-topology", f"alpha.{JOB_SET}node-selector"
@@ -63,7 +63,7 @@ def _job(pod: Pod) -> tuple[str, str | None]:
 
 
 def _followers(leaders: Sequence[Pod], missing: int, gang: str) -> Iterator[Pod]:
-    check_count(missing, gang)
+    check_placeholder_count(missing, gang)
     if len(set(map(role_of, leaders))) > 1 or missing % len(leaders):
         raise CannotEvaluate(
             f"{gang} lacks {missing} members that {_EXCLUSIVE} delays until their leaders are bound, and it is not "

@@ -51,10 +51,10 @@ class Kueue(Marking):
             return gang.declared(group_of_pods("", members, total))
         complete = total is not None and len(members) >= total
         pod_sets = list(split(members, _pod_set_key).values())
-        units: dict[Hashable, list[list[Member]]] = {}
+        by_podset_group: dict[Hashable, list[list[Member]]] = {}
         for number, pod_set in enumerate(pod_sets):
-            units.setdefault(pod_set[0].pod.meta.annotations.get(_SET_GROUP) or number, []).append(pod_set)
-        parts = [_unit(each, gang, complete) for each in units.values()]
+            by_podset_group.setdefault(pod_set[0].pod.meta.annotations.get(_SET_GROUP) or number, []).append(pod_set)
+        parts = [_pod_sets_with_level(each, gang, complete) for each in by_podset_group.values()]
         root = parts[0] if len(parts) == 1 else group_of_groups("", parts)
         root.min_pods = total or len(members)
         return gang.declared(root)
@@ -72,18 +72,18 @@ def _pod_set_key(pod: Pod) -> Hashable:
     """Without a name, pods of the same shape are one set. What admission adds, such as tolerations, is left out."""
     if name := _pod_set_name(pod):
         return name
-    wishes = tuple(map(pod.meta.annotations.get, _SET_ANNOTATIONS))
+    annotations = tuple(map(pod.meta.annotations.get, _SET_ANNOTATIONS))
     if not _group_name(pod):
-        return controllers.role_of(pod), wishes
+        return controllers.role_of(pod), annotations
     nodes = pod.node_constraints
-    return pod.requests, nodes.selector, nodes.required, tuple(claim.name for claim in pod.claims), wishes
+    return pod.requests, nodes.selector, nodes.required, tuple(claim.name for claim in pod.claims), annotations
 
 
-def _unit(pod_sets: Sequence[list[Member]], gang: MarkedGang, complete: bool) -> Group:
+def _pod_sets_with_level(pod_sets: Sequence[list[Member]], gang: MarkedGang, complete: bool) -> Group:
     """One pod set, or the sets of a podset group, with the level that they share."""
     samples = [agreeing([member.pod for member in pod_set], *_SET_ANNOTATIONS) for pod_set in pod_sets]
     for each in samples:
-        _check_one_wish(each)
+        _check_one_mode(each)
     pod = agreeing(samples, _REQUIRED, _PREFERRED)
     levels = _levels(gang, pod, level(pod, _REQUIRED), level(pod, _PREFERRED), NO_LEVELS)
     groups = [_pod_set(pod_set, gang, levels, complete) for pod_set in pod_sets]
@@ -95,7 +95,7 @@ def _unit(pod_sets: Sequence[list[Member]], gang: MarkedGang, complete: bool) ->
     return group_of_groups(name, groups, sum(group.min_pods for group in groups), levels)
 
 
-def _check_one_wish(pod: Pod) -> None:
+def _check_one_mode(pod: Pod) -> None:
     annotations = pod.meta.annotations
     first, *others = [key for key in (_REQUIRED, _PREFERRED, _UNCONSTRAINED) if key in annotations] or [""]
     if others:

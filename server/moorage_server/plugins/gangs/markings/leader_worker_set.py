@@ -20,8 +20,8 @@ from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.gangs.lookup import find_object
 from moorage_server.plugins.gangs.markings.base import MarkedGang, Marking
 from moorage_server.plugins.gangs.markings.controllers import LWS, in_order
+from moorage_server.plugins.gangs.markings.placeholders import check_placeholder_count, placeholder
 from moorage_server.plugins.gangs.markings.pod_values import agreeing, count, level
-from moorage_server.plugins.gangs.markings.templates import check_count, placeholder
 from moorage_server.plugins.gangs.members import group_of_groups, group_of_pods, split
 from moorage_server.plugins.volumes.index import VolumeIndex
 
@@ -70,7 +70,7 @@ class LeaderWorkerSets(Marking):
             # Otherwise the followers are created at once, and the leader waits for them.
             if not (is_exclusive or _EXCLUSIVE in owner.meta.annotations or startup == "LeaderReady"):
                 return []
-            check_count(missing, gang.title)
+            check_placeholder_count(missing, gang.title)
             objects = follower_objects(owner, leader)
         except InvalidInput as error:
             raise error.about(f"LeaderWorkerSet {key}") from None

@@ -14,8 +14,8 @@ from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.pods import Pod
 from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.gangs.markings.base import MarkedGang, Marking
+from moorage_server.plugins.gangs.markings.placeholders import check_placeholder_count, placeholder
 from moorage_server.plugins.gangs.markings.pod_values import agreeing, json_list, malformed
-from moorage_server.plugins.gangs.markings.templates import check_count, placeholder
 from moorage_server.plugins.gangs.members import group_of_groups, group_of_pods, split
 
 _PREFIX = "yunikorn.apache.org/"
@@ -64,7 +64,7 @@ class YuniKorn(Marking):
             return []
         parts = split(gang.members, _task_group_name)
         missing = [(each, max(each.minimum - len(parts.get(each.name, ())), 0)) for each in _task_groups(gang)]
-        check_count(sum(count for _, count in missing), gang.title)
+        check_placeholder_count(sum(count for _, count in missing), gang.title)
         return [pod for each, count in missing for pod in _placeholders(each, count, gang)]
 
     def slot(self, pod: Pod) -> Hashable:

@@ -9,8 +9,8 @@
 
 from moorage_server.plugins.gangs.topology.choice import find_levels, label_levels
 from moorage_server.plugins.gangs.topology.hypernodes import hypernode_levels
-from moorage_server.plugins.gangs.topology.index import TopologyIndex
+from moorage_server.plugins.gangs.topology.index import LevelCache
 from moorage_server.plugins.gangs.topology.levels import GroupLevels, label_level
 from moorage_server.plugins.gangs.topology.specs import validate
 
-__all__ = ["GroupLevels", "TopologyIndex", "find_levels", "hypernode_levels", "label_level", "label_levels", "validate"]
+__all__ = ["GroupLevels", "LevelCache", "find_levels", "hypernode_levels", "label_level", "label_levels", "validate"]

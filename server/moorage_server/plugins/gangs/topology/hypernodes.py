@@ -18,7 +18,7 @@ from moorage_server.model.selectors import LabelSelector, NodeSelectorTerm
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Level
 from moorage_server.plugins.gangs.lookup import depend_on_kind, require_mirrored, supplied_objects
-from moorage_server.plugins.gangs.topology.index import TopologyIndex
+from moorage_server.plugins.gangs.topology.index import LevelCache
 from moorage_server.plugins.gangs.topology.levels import GroupLevels, LevelValues, number_domains
 from moorage_server.plugins.gangs.topology.specs import (
     MAX_LEVELS,
@@ -41,7 +41,7 @@ def hypernode_levels(context: Context, *, hard: bool, tier: int | None = None, t
     A hard one requires a single HyperNode of at most the given tier, or of any tier if none is given. A soft one
     prefers the lowest tier, and rules out no node.
     """
-    state, index = context.state, context.state.index(TopologyIndex)
+    state, index = context.state, context.state.index(LevelCache)
     depend_on_kind(context, HyperNode)
     supplied = supplied_objects(context, HyperNode)
     tree = index.until_hypernodes_change(
@@ -96,7 +96,7 @@ class _Tree:
 
     def levels(self, state: ClusterState, highest: int | None) -> tuple[Level, ...]:
         """A level for each tier. With `highest`, the nodes under no HyperNode of at most that tier are left out."""
-        index = state.index(TopologyIndex)
+        index = state.index(LevelCache)
         owners = index.until_nodes_change(self, lambda: self._find_owners(state))
 
         def for_requirement() -> tuple[Level, ...]:

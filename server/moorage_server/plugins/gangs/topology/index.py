@@ -17,8 +17,8 @@ T = TypeVar("T")
 _CACHE_ENTRIES = 64
 
 
-class TopologyIndex(Index):
-    """It is filled on demand, so that a cluster without gangs pays nothing for it."""
+class LevelCache(Index):
+    """The levels that gangs have asked for. It is filled on first use, so a cluster without gangs pays nothing."""
 
     record_types = tuple(UntypedObject.__subclasses__())
 

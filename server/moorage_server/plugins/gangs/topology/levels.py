@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moorage_server.plugins.gangs.groups import Level
-from moorage_server.plugins.gangs.topology.index import TopologyIndex
+from moorage_server.plugins.gangs.topology.index import LevelCache
 from moorage_server.plugins.gangs.topology.specs import TopologySpec
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Ids, Mask
@@ -55,7 +55,7 @@ def levels_of_labels(state: ClusterState, labels: tuple[str, ...], optional: str
         values = (LevelValues(label, column.ids, column.values) for label, column in columns.items())
         return number_domains(state.nodes, values, included, named_by_path=True)
 
-    return state.index(TopologyIndex).until_nodes_change((labels, optional), build)
+    return state.index(LevelCache).until_nodes_change((labels, optional), build)
 
 
 def number_domains(

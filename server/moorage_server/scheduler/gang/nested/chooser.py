@@ -108,8 +108,8 @@ class NestedChooser:
             yield self._room, self._merged
         yield self._room, self._root
         if tree.preferring:
-            # The planner chooses a group's domains before it looks at its subgroups' wishes, unless they are required.
-            strict = tree.with_wishes_required()
+            # The planner chooses a group's domains before it looks at its subgroups' preferred levels.
+            strict = tree.with_preferred_as_required()
             root = PartBuilder(strict, self._analysis, keep_costs=True).branch(strict.root)
             yield CountedRoom(strict, self._analysis, self._considered), root
 

@@ -19,14 +19,17 @@ _GANG_KEYS = (
 """Webhooks put the real pods of a template in the same gangs as their leader, by these labels and annotations."""
 
 
-def check_count(count: int, gang: str) -> None:
+def check_placeholder_count(count: int, gang: str) -> None:
     if count > MAX_PLACEHOLDERS:
         problem = f"{gang} has {count:,} members that do not exist yet"
         raise CannotEvaluate(f"{problem}, and Moorage holds room for at most {MAX_PLACEHOLDERS:,}")
 
 
 def placeholder(name: str, template: Json, leader: Pod) -> Pod:
-    """Its name differs from the real pod's, so that it outlasts an earlier pod of that name that is being deleted."""
+    """A pod from the template that is in the same gangs as the leader, and has its priority.
+
+    Its name differs from the real pod's, so that it outlasts an earlier pod of that name that is being deleted.
+    """
     metadata, spec = template.get("metadata") or {}, dict(template["spec"])
     marks = {
         part: {key: inherited[key] for key in _GANG_KEYS if key in inherited} | (metadata.get(part) or {})
