@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from moorage_server.model.base import KubeObject, Value
 from moorage_server.model.selectors import LabelSelector, NodeSelector
@@ -73,6 +73,16 @@ class StorageClass(KubeObject, frozen=True):
     """Whether volumeBindingMode is WaitForFirstConsumer."""
     allowed_topologies: NodeSelector | None = None
     """allowedTopologies, converted to a node selector of In expressions. None allows every node."""
+
+
+def default_class(classes: Collection[StorageClass]) -> StorageClass | None:
+    """The default StorageClass. If several are marked, the newest wins, and then the first by name."""
+    marked = [
+        c
+        for c in classes
+        if any(c.meta.annotations.get(annotation) == "true" for annotation in DEFAULT_CLASS_ANNOTATIONS)
+    ]
+    return max(sorted(marked, key=lambda c: c.meta.name), key=lambda c: c.meta.created, default=None)
 
 
 class CSINode(KubeObject, frozen=True):

@@ -57,7 +57,7 @@ class Group:
     required: Level | None = None
     """All its pods, with those of its subgroups, are in one domain of this level. It is one of `topology`."""
     preferred: Level | None = None
-    """Like `required`, but optional. With either, a group takes the fewest domains of `topology`, widest level first."""
+    """The same, but optional. With either, a group takes the fewest domains of `topology`, widest level first."""
     domain: str | None = None
     """The domain of `required` that it must use, if the request joins an earlier reservation."""
     pod_group: str = ""

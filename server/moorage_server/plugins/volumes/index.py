@@ -27,6 +27,7 @@ from moorage_server.model.storage import (
     PersistentVolumeClaim,
     StorageClass,
     VolumeAttachment,
+    default_class,
 )
 from moorage_server.plugins.volumes.conflict_keys import written_by_hold, written_by_object, written_by_pod
 from moorage_server.plugins.volumes.in_tree import (
@@ -44,7 +45,6 @@ from moorage_server.plugins.volumes.matching import (
     belongs_to_another,
     claim_keys,
     claim_ref_key,
-    default_class,
     is_accessible,
     is_available,
     is_bound,

@@ -5,7 +5,7 @@ They read only their arguments. The volume plugin, its index and the capacity pl
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from moorage_server.model.base import Labels, Value, object_key, same_uid
 from moorage_server.model.node_selection import selects
@@ -13,7 +13,6 @@ from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.selectors import LabelSelector, NodeSelector, NodeSelectorTerm
 from moorage_server.model.storage import (
-    DEFAULT_CLASS_ANNOTATIONS,
     CSIStorageCapacity,
     PersistentVolume,
     PersistentVolumeClaim,
@@ -114,16 +113,6 @@ def matches_prebound(volume: PersistentVolume, claim: PersistentVolumeClaim) -> 
         and volume.attributes_class == claim.spec.attributes_class
         and not volume.meta.deleting
     )
-
-
-def default_class(classes: Collection[StorageClass]) -> StorageClass | None:
-    """The default StorageClass. If several are marked, the newest wins, and then the first by name."""
-    marked = [
-        c
-        for c in classes
-        if any(c.meta.annotations.get(annotation) == "true" for annotation in DEFAULT_CLASS_ANNOTATIONS)
-    ]
-    return max(sorted(marked, key=lambda c: c.meta.name), key=lambda c: c.meta.created, default=None)
 
 
 def can_provision(storage_class: StorageClass) -> bool:

@@ -14,7 +14,7 @@ from moorage_server.model.custom_resources import LeaderWorkerSet
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Unschedulable, missing_object
-from moorage_server.model.storage import PersistentVolumeClaim
+from moorage_server.model.storage import PersistentVolumeClaim, StorageClass, default_class
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.gangs.lookup import find_object
@@ -23,7 +23,6 @@ from moorage_server.plugins.gangs.markings.controllers import LWS, in_order
 from moorage_server.plugins.gangs.markings.placeholders import check_placeholder_count, placeholder
 from moorage_server.plugins.gangs.markings.pod_values import agreeing, count, level
 from moorage_server.plugins.gangs.members import group_of_groups, group_of_pods, split
-from moorage_server.plugins.volumes.index import VolumeIndex
 
 _NAME, _GROUP_INDEX, _GROUP_KEY, _WORKER_INDEX = (
     LWS + each for each in ("name", "group-index", "group-key", "worker-index")
@@ -98,12 +97,12 @@ def _template(follower: Pod, leader: Pod, claims: Mapping[str, PersistentVolumeC
 
 def _placeholder_volumes(name: str, claim: PersistentVolumeClaim, context: Context) -> list[Json]:
     """The volume, if any, that limits a placeholder's nodes as this claim from a template will limit the follower's."""
-    index = context.state.index(VolumeIndex)
-    if claim.meta.key in index.claims:
+    if claim.meta.key in context.state.objects(PersistentVolumeClaim):
         return [claim_volume(name, claim.meta.name)]
-    class_name = index.class_name(claim)
-    storage_class = index.classes.get(class_name)
-    if not class_name or (storage_class and not storage_class.waits_for_consumer):
+    classes, class_name = context.state.objects(StorageClass), claim.spec.storage_class
+    storage_class = default_class(classes.values()) if class_name is None else classes.get(class_name)
+    # A class that is named but missing keeps the volume, so that the refusal names it.
+    if not (storage_class.waits_for_consumer if storage_class else class_name):
         # Its volume is chosen without regard to the pod's node, and only once the claim exists.
         return []
     return [{"name": name, "ephemeral": {"volumeClaimTemplate": {"spec": claim.document()["spec"]}}}]
