@@ -94,8 +94,11 @@ def _show_refused(screen: Screen, gang: GangOutcome, members: Sequence[Decision]
         screen.line()
         rows = [[fit.domain, f"{fit.fitted:,}", fit.lacking] for fit in gang.closest]
         screen.table(["DOMAIN", "FIT", "WHAT STOPS THE REST"], rows, indent=2)
-    where = f" in {gang.domain}" if gang.domain else ""
-    reasons = [each for each in refusal.reasons if not (where and each.code == REASON_CODE_NOT_CONSIDERED)]
+    # The gang's own domain may be wider than that of the subgroup that falls short.
+    where = f" in {gang.closest[0].domain}" if gang.closest else ""
+    reasons = [
+        each for each in refusal.reasons if not ((where or gang.domain) and each.code == REASON_CODE_NOT_CONSIDERED)
+    ]
     shown = Decision(reasons=reasons, near_misses=_telling_misses(refusal.near_misses, members))
     show_node_reasons(screen, shown, f"What stops the next member{where}")
 

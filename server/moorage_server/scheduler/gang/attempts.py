@@ -58,9 +58,11 @@ class Shortfall:
     """None stands for all the nodes that are considered."""
     fitted: int
     refusal: Decision | None
-    """Why the next member does not fit there. None if it would, but the rules of its groups leave it out."""
+    """Why the next member does not fit there, if that is known."""
     unused: Mask
     """The domain's nodes that got no member."""
+    subgroup: tuple[Group, Shortfall] | None = None
+    """If single members would still fit: the next subgroup, and how far it got. The refusal is then its member's."""
 
 
 @dataclass(slots=True)

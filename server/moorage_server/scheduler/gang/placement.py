@@ -97,6 +97,7 @@ class _GangPlacer:
 
     def _show_other_pods_nodes(self, shortfall: Shortfall) -> None:
         """Take the near misses from the nodes that the gang did not get, since the user can free those."""
+        shortfall = shortfall.subgroup[1] if shortfall.subgroup else shortfall
         if (refusal := shortfall.refusal) is None or not shortfall.fitted:
             return
         pod = next(pod for pod in self._tree.pods if pod.meta.key == refusal.key)

@@ -118,12 +118,16 @@ class GangReport:
     def _domain_fit(self, shortfall: Shortfall) -> DomainFit:
         lacking = self._subgroups_lack(self._short_group)
         if shortfall.refusal is not None:
-            funnel = [step for step in shortfall.refusal.funnel if step[0].code is not CauseCode.NOT_CONSIDERED]
-            count = sum(nodes for _, nodes in funnel)
-            lacking = describe(count, funnel).rstrip(".") if count else shortfall.refusal.message
+            lacking = _within_domain(replace(shortfall.refusal, near_misses=())).rstrip(".")
+        if shortfall.subgroup:
+            lacking = f"{self._next_subgroup(*shortfall.subgroup)}; {lacking}"
         return DomainFit(
             shortfall.domain or "", self.tree.already_counted[self._short_group] + shortfall.fitted, lacking
         )
+
+    def _next_subgroup(self, group: Group, shortfall: Shortfall) -> str:
+        fitted = self.tree.already_counted[group] + shortfall.fitted
+        return f"{shortfall.domain} has room for {fitted} of the next {self.tree.members(group)}"
 
     def _subgroups_lack(self, group: Group) -> str:
         """What is missing where single members would still fit."""
@@ -156,7 +160,7 @@ class GangReport:
     def _message(self, refusal: Decision | None) -> str:
         if refusal is not None:
             verb = "cannot be judged" if refusal.outcome is Outcome.ERROR else "does not fit"
-            return f"{self._summary}. {refusal.key} {verb}: {refusal.message}"
+            return f"{self._summary}. {refusal.key} {verb}: {_within_domain(refusal)}"
         return self._summary
 
     @cached_property
@@ -179,15 +183,15 @@ class GangReport:
     def _how_many_fit(self) -> str:
         tree, group, closest = self.tree, self._short_group, self.choice.closest
         # A group that only wraps another goes by the name of the whole gang.
-        named = next(each for each in tree.path[group] if tree.size[each] == tree.size[group])
+        named = next(each for each in tree.path[group] if tree.members(each) == tree.members(group))
         name = named.name if named is tree.root else f"{named.name} in {tree.root.name}"
         already, level = tree.already_counted[named], group.required
         fitted = already + (closest[0].fitted if closest and not self.fits else len(self.choice.best.placed))
         domain = tree.domain.get(group, closest[0].domain if closest else None)
-        text = f"{fitted} of {already + tree.size[named]} members of {name} fit"
+        text = f"{fitted} of {tree.members(named)} members of {name} fit"
         if self.choice.proven and not self.fits and not closest:
             # The members that fit were not counted, for lack of time or because nobody reads this.
-            text = f"Too few of the {already + tree.size[named]} members of {name} fit"
+            text = f"Too few of the {tree.members(named)} members of {name} fit"
         if level and (domain is not None or not self.fits):
             text += f" in any {level.name}" if domain is None else f" in {level.name}={domain}"
         if self.fits:
@@ -199,6 +203,15 @@ class GangReport:
         if group.topology and not (self.considered & tree.mask(group)).any():
             labels = level.name if level and domain else " and ".join(each.name for each in group.topology)
             text += f"; no node to consider has label {labels}" + (f"={domain}" if domain else "")
+        elif closest and closest[0].subgroup:
+            text += f"; {self._subgroups_lack(group)} ({self._next_subgroup(*closest[0].subgroup)})"
         elif closest and closest[0].refusal is None and group.subgroups:
             text += f"; {self._subgroups_lack(group)}"
         return text
+
+
+def _within_domain(refusal: Decision) -> str:
+    """A member's refusal, without counting the nodes that are outside its domain."""
+    funnel = [step for step in refusal.funnel if step[0].code is not CauseCode.NOT_CONSIDERED]
+    count = sum(nodes for _, nodes in funnel)
+    return describe(count, funnel, refusal.near_misses) if count else refusal.message

@@ -110,6 +110,10 @@ class GangTree:
         """The innermost group that a pod is in."""
         return self._group_of[pod.meta.key]
 
+    def members(self, group: Group) -> int:
+        """How many members a group has, whether or not they need a place."""
+        return self.already_counted[group] + self.size[group]
+
     def counts(self, pods: Iterable[Pod]) -> Counter[Group]:
         """How many of these pods each group has as its own."""
         return Counter(map(self.group_of, pods))

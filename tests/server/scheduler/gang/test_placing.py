@@ -173,7 +173,7 @@ def test_a_refusal_says_how_many_fit_where_and_why_and_holds_nothing():
     for decision in decided.decisions:
         assert decision.message.startswith(
             f"2 of 3 members of the gang fit in {RACK}=b, and it needs 3. default/p2 does not fit: "
-            "3 nodes: 1 is not among those to consider, 2 have too little cpu."
+            "2 nodes: 2 have too little cpu."
         )
         codes = [cause.code for cause, _ in decision.funnel]
         assert codes == [CauseCode.GANG, CauseCode.NOT_CONSIDERED, CauseCode.INSUFFICIENT_RESOURCE]

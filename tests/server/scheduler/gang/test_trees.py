@@ -121,10 +121,27 @@ def test_a_refusal_counts_the_whole_slices_that_fit_beside_a_leader():
     request = GangRequest(state_of(racks(xa=3, xb=3, xc=1, ya=2)), [a_pod("lead", "500m"), *members(6)])
     workers = group(request, [], subgroups=slices(request, (2, 2, 2), request.pods[1:], required=RACK))
     (outcome,) = request.place(group(request, request.pods[:1], BLOCK, subgroups=[workers])).outcomes
-    assert outcome.message == (
-        f"5 of 7 members of job fit in {BLOCK}=x, and it needs 7; "
-        f"there is no room for another subgroup of 2 members in one {RACK}"
+    assert outcome.message.startswith(
+        f"5 of 7 members of job fit in {BLOCK}=x, and it needs 7; there is no room for another subgroup of 2 members "
     )
+
+
+def test_a_refusal_says_what_the_next_slice_lacks_where_it_came_closest():
+    request = GangRequest(state_of([*racks(xa=3, xb=3, xc=1), a_pod("other", nodeName="xb2")]), members(6))
+    (outcome,) = request.place(group(request, [], BLOCK, subgroups=slices(request, (3, 3), required=RACK))).outcomes
+    assert outcome.closest[0].lacking == "x/b has room for 2 of the next 3; 3 nodes: 3 have too little cpu"
+    assert "(x/b has room for 2 of the next 3). default/p5 does not fit: 3 nodes" in outcome.message
+    assert "held by default/other" in outcome.message
+    assert request.context.state.holds.by_id == {}
+
+
+def test_the_refusal_of_a_replacement_counts_the_members_of_its_own_slice():
+    running = [a_pod(node, nodeName=node) for node in ("xa0", "xa1", "xb0")]
+    request = GangRequest(state_of([*racks(xa=3, xb=1), *running]), members(1))
+    whole = group(request, [], RACK, name="slice 0", placed={"default/xa0": "xa0", "default/xa1": "xa1"})
+    short = group(request, request.pods, RACK, name="slice 1", placed={"default/xb0": "xb0"})
+    (outcome,) = request.place(group(request, [], BLOCK, subgroups=[whole, short])).outcomes
+    assert outcome.message.startswith(f"1 of 2 members of slice 1 in job fit in {RACK}=x/b, and it needs 2.")
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(RACK, BLOCK), (BLOCK, RACK), (RACK, None), (None, RACK)])

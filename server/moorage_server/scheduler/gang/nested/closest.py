@@ -10,9 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from moorage_server.scheduler.cycle import decide
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
+from moorage_server.plugins.gangs.groups import Group
+from moorage_server.scheduler.cycle import CycleState, decide
 from moorage_server.scheduler.decision import Decision
-from moorage_server.scheduler.gang.attempts import CLOSEST_DOMAINS, GangAttempt, GangChoice, Shortfall
+from moorage_server.scheduler.gang.attempts import CLOSEST_DOMAINS, GangAttempt, GangChoice, Shortfall, place_member
 from moorage_server.scheduler.gang.members import Member, MemberShape
 from moorage_server.scheduler.gang.nested.carry_out import PlanRunner
 from moorage_server.scheduler.gang.nested.parts import Branch
@@ -46,13 +48,14 @@ class ClosestDomains:
         for number in self._roomiest(branch) or [0]:
             mask = self._considered & (level.ids == number) if level and number else self._considered
             steps = SequentialPlanner(self._room).fill(branch, mask) if number or not level else []
+            name = level.domains[number] if level and number else None
             with self._state.fork():
                 attempt = PlanRunner(self._tree, self._analysis, mask, steps, 0).run()
                 refusal = next(iter(self._refusals(branch, mask, attempt).values()), None)
-            name = level.domains[number] if level and number else None
-            choice.closest.append(
-                Shortfall(name, len(attempt.placed), refusal, attempt.unused(mask, self._state.nodes))
-            )
+                shortfall = Shortfall(name, len(attempt.placed), refusal, attempt.unused(mask, self._state.nodes))
+                if refusal is None and (subgroup := self._try_next_subgroup(branch, mask, attempt)):
+                    shortfall = replace(shortfall, refusal=subgroup[1].refusal, subgroup=subgroup)
+            choice.closest.append(shortfall)
             choice.closest.sort(key=lambda each: -each.fitted)
 
     def _short_branch(self, branch: Branch) -> Branch:
@@ -88,6 +91,36 @@ class ClosestDomains:
         ids = room.ids(level)
         usable = sorted(set(ids[room.region_of(branch.group)].tolist()), key=lambda number: (-fitted[number], number))
         return usable[:CLOSEST_DOMAINS]
+
+    def _try_next_subgroup(self, branch: Branch, mask: Mask, attempt: GangAttempt) -> tuple[Group, Shortfall] | None:
+        """Add left-out members to the attempt until one is refused, and say how far its innermost subgroup got.
+
+        A subgroup that has no domain yet takes the one in which most nodes have room for its first member.
+        """
+        tree, nodes, context = self._tree, self._state.nodes, replace(self._analysis.context, reads=set())
+        rows = tree.rows_by_group(attempt.places(nodes))
+        for member in [member for part in branch.all_parts for member in part.members if member not in attempt.placed]:
+            path = tree.path[tree.group_of(member.pod)]
+            own, innermost = mask & tree.mask(path[-1]), None
+            try:
+                feasible = CycleState(member.pod, context).feasible(own)
+            except (Unschedulable, CannotEvaluate):
+                return None
+            for group in path[len(tree.path[branch.group]) :]:
+                if (level := group.required) and (rows[group] or (own & feasible).any()):
+                    number = (
+                        level.ids[rows[group][0]] if rows[group] else np.bincount(level.ids[own & feasible]).argmax()
+                    )
+                    own, innermost = own & (level.ids == number), (group, level.domains[number])
+            if innermost is None:
+                continue
+            if refusal := place_member(member, own, context, 0, attempt):
+                group, domain = innermost
+                fitted = len(rows[group]) - len(tree.placed_rows[group])
+                return group, Shortfall(domain, fitted, refusal, attempt.unused(own, nodes))
+            for group in path:
+                rows[group].append(nodes.by_name[attempt.placed[member].node].row)
+        return None
 
     def _refusals(self, branch: Branch, mask: Mask, attempt: GangAttempt) -> dict[Member, Decision]:
         """Why each member that is left out does not fit beside those of the attempt, if its own rules are the cause."""
