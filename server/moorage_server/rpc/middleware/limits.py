@@ -26,6 +26,7 @@ class ConcurrencyLimit:
         return self.limit - len(self._free_slots)
 
     def check_free(self) -> None:
+        """Raises Overloaded if every slot is in use."""
         if not self._free_slots:
             raise Overloaded(
                 f"this worker is serving its limit of {self.limit:,} {self.kind}; nothing was done, so try again"

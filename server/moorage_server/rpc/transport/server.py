@@ -41,11 +41,14 @@ class GrpcServer:
         self._unread: dict[Call, None] = {}
         """The calls whose first message has not arrived, oldest first."""
         self._newest: Call | None = None
+        """The call that arrived last."""
         self._polling = threading.Lock()
         """Held by the thread that polls, except while it serves a call."""
         self._next_work: Callable[[], None] | None = None
+        """What `run_here` was given, until the callback has returned."""
         self._works_begun = self._works_ended = 0
         self._work_began = threading.Event()
+        """Wakes the thread that stands by, so that it need not look again and again at an idle server."""
         self._threads = [
             threading.Thread(target=self._take_turns, args=(polls,), name="grpc", daemon=True)
             for polls in (True, False)
@@ -173,8 +176,8 @@ class GrpcServer:
 
 
 def _logging_errors(function: Callable[[], None]) -> None:
-    """An error must not end the polling thread, which every call needs."""
+    """Nothing may end the polling thread, which every call needs, not even a panic in a Rust extension."""
     try:
         function()
-    except Exception:
+    except BaseException:
         _log.exception("handling a call's event failed unexpectedly")
