@@ -147,7 +147,7 @@ def test_a_lease_call_makes_the_same_commit_without_the_replica_as_with_it(store
         sent = []
 
         def refuse(_, commit):
-            sent.append((set(commit.writes), commit.reads, commit.write_set, commit.not_after, commit.renewal))
+            sent.append((set(commit.writes), commit.reads, commit.write_set, commit.not_after, commit.note))
             raise StoreUnavailable
 
         with monkeypatch.context() as patch, suppress(StoreUnavailable, PreconditionFailed):
