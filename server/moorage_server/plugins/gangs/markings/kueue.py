@@ -44,6 +44,8 @@ class Kueue(Marking):
     def read(self, gang: MarkedGang) -> Group:
         if pod := next((pod for pod in gang.pending if _TOTAL in pod.meta.annotations and not _group_name(pod)), None):
             raise malformed(pod, _TOTAL, f"is given without the label {_GROUP}", "add it, with the pod group's name")
+        for pod in gang.pending:
+            _check_known_annotations(pod)
         # The size of a Job or JobSet is not on its pods, so the members that are known count as all of them.
         total = count(agreeing(gang.declaring, _TOTAL), _TOTAL) if _group_name(gang.sample) else None
         members = gang.members
@@ -95,6 +97,14 @@ def _pod_sets_with_level(pod_sets: Sequence[list[Member]], gang: MarkedGang, com
     return group_of_groups(name, groups, sum(group.min_pods for group in groups), levels)
 
 
+def _check_known_annotations(pod: Pod) -> None:
+    """An unknown one is misspelled, or from a later Kueue. Either way it may be a hard constraint."""
+    for key in pod.meta.annotations:
+        if key.startswith(_PREFIX + "podset-") and key not in _SET_ANNOTATIONS:
+            known = ", ".join(each.removeprefix(_PREFIX) for each in _SET_ANNOTATIONS)
+            raise malformed(pod, key, "is not supported", f"use one of {known}")
+
+
 def _check_one_mode(pod: Pod) -> None:
     annotations = pod.meta.annotations
     first, *others = [key for key in (_REQUIRED, _PREFERRED, _UNCONSTRAINED) if key in annotations] or [""]
@@ -113,7 +123,12 @@ def _pod_set(members: list[Member], gang: MarkedGang, levels: GroupLevels, compl
         return group_of_pods(name, list(ranked.values()) if ranked else members)
     rules = []
     for label, size in sizes:
-        levels = _levels(gang, pod, label, "", levels)
+        around, levels = levels.required, _levels(gang, pod, label, "", levels)
+        if around and levels.required and around in levels.topology[levels.topology.index(levels.required) + 1 :]:
+            key = _NESTED_SLICES if _NESTED_SLICES in pod.meta.annotations else _SLICE_LEVEL
+            raise malformed(
+                pod, key, f"{label} is wider than {around.name}, the level around its slices", "swap the levels"
+            )
         rules.append(SliceRule(size, levels))
     if ranked is None:
         positions = positions_by_domain(members, rules, gang.context.state.nodes)

@@ -111,7 +111,7 @@ class ClosestDomains:
                     number = (
                         level.ids[rows[group][0]] if rows[group] else np.bincount(level.ids[own & feasible]).argmax()
                     )
-                    own, innermost = own & (level.ids == number), (group, level.domains[number])
+                    own, innermost = own & (level.ids == number), (group, level.domains[int(number)])
             if innermost is None:
                 continue
             if refusal := place_member(member, own, context, 0, attempt):

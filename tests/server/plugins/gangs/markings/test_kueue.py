@@ -71,6 +71,7 @@ MALFORMED = {
     "podset-preferred-topology: is given together": kueue(pods(2), required_topology=RACK, preferred_topology=RACK),
     "podset-required-topology: 'a rack' is not": kueue(pods(2), required_topology="a rack"),
     "'maybe' is not a boolean": kueue(pods(2), unconstrained_topology="maybe"),
+    "podset-requried-topology: is not supported": kueue(pods(2), requried_topology=RACK),
     "3 does not divide 2 pods": kueue(pods(2), slice_required_topology=RACK, slice_size="3"),
     "podset-slice-size: is missing": kueue(pods(2), slice_required_topology=RACK),
     "podset-slice-required-topology: is missing": kueue(pods(2), slice_size="2"),
@@ -79,6 +80,14 @@ MALFORMED = {
         pods(2), slice_required_topology_constraints='[{"topology": "a", "size": 0}]'
     ),
 }
+
+
+def test_slices_may_not_have_a_wider_level_than_what_they_are_in():
+    nested = json.dumps([{"topology": HOSTNAME, "size": 2}, {"topology": RACK, "size": 1}])
+    for podset in ({"required_topology": HOSTNAME, **SLICES}, {"slice_required_topology_constraints": nested}):
+        decision, _ = answer([TOPOLOGY, *racks(a=2)], kueue(pods(2), **podset)).decisions
+        assert (decision.outcome.name, f"{RACK} is wider than {HOSTNAME}" in decision.message) == ("ERROR", True)
+    assert where([TOPOLOGY, *racks(a=2)], kueue(pods(2), required_topology=RACK, **SLICES)) == "aa"
 
 
 @pytest.mark.parametrize(("message", "members"), MALFORMED.items(), ids=MALFORMED)
