@@ -11,7 +11,6 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import groupby
 from typing import Any, TypeVar, cast
 
 from moorage_server.model.base import KubeObject, same_uid
@@ -126,20 +125,27 @@ class ClusterState:
     def put_stored(self, records: Mapping[str, StoredRecord | None]) -> None:
         """Write many records as `reader` gave them, and delete those that are None. No fork may be open."""
         assert not self._open_forks
-        replaced = self.undecoded.take_out(records)
-        # Nobody has seen more of those than their outlines, so a Confirm or a new status changes no count.
-        unchanged = {old.key for old in replaced if old.counts_like(records[old.key])}
-        self._count_outlines([old for old in replaced if old.key not in unchanged], -1)
-        outlined, decoded = [], self.records.decoded
+        leaving, swapped = [], set()
+        for old in self.undecoded.take_out(records):
+            # Nobody has seen more of it than its outline, so a Confirm or a new status changes no count.
+            if isinstance(new := records[old.key], OutlinedPod) and new.counts_like(old):
+                on_node = self.nodes.by_name[old.node].undecoded_pods
+                on_node[on_node.index(old)] = new
+                self.undecoded.add((new,))
+                swapped.add(old.key)
+            else:
+                leaving.append(old)
+        self._count_outlines(leaving, -1)
+        arriving, decoded = [], self.records.decoded
         for key, record in records.items():
-            if isinstance(record, OutlinedPod):
-                outlined.append(record)
+            if not isinstance(record, OutlinedPod):
+                self._replace(key, record)
+            elif key not in swapped:
+                arriving.append(record)
                 if key in decoded:
                     self._replace(key, None)
-            else:
-                self._replace(key, record)
-        self.undecoded.add(outlined)
-        self._count_outlines([new for new in outlined if new.key not in unchanged] if unchanged else outlined, 1)
+        self.undecoded.add(arriving)
+        self._count_outlines(arriving, 1)
 
     def stored_records(self) -> dict[str, StoredRecord]:
         """What `put_stored` needs to make an empty state equal to this one. It decodes nothing."""
@@ -157,21 +163,19 @@ class ClusterState:
         """What `_replace` does for a decoded pod or hold that arrives (`step` is 1) or leaves (-1)."""
         if not pods:
             return
-        nodes, by_name = self.nodes, self.nodes.by_name
-        rows = [(by_name.get(pod.node) or nodes.open_row(pod.node)).row for pod in pods]
-        # Going node by node is about twice as fast, since a large cluster's nodes do not fit in the CPU's caches.
-        for row, positions in groupby(sorted(range(len(rows)), key=rows.__getitem__), rows.__getitem__):
-            node_state, here = nodes.at(row), [pods[position] for position in positions]
-            requests = [amount for pod in here for amount in pod.outline.requests]
-            self.resources.count(node_state, requests, step, len(here))
-            if step > 0:
-                node_state.undecoded_keys += [pod.key for pod in here]
-            else:
-                for pod in here:
-                    node_state.undecoded_keys.remove(pod.key)
+        nodes, by_name, rows = self.nodes, self.nodes.by_name, []
         for pod in pods:
+            node_state = by_name.get(pod.node) or nodes.open_row(pod.node)
+            rows.append(node_state.row)
             if pod.reservation is not None:
                 self.holds.count(pod.key.removeprefix(HOLD_PREFIX), pod.reservation, step)
+            if step > 0:
+                node_state.undecoded_pods.append(pod)
+            else:
+                node_state.remove_undecoded(pod)
+                self.resources.count(node_state, pod.outline.requests, -1)
+        if step > 0:
+            self.resources.take(rows, [pod.outline.requests for pod in pods])
         for index in self._outline_indexes:
             index.count_outlines(pods, rows, step)
         for row in set(rows) if step < 0 else ():
@@ -188,7 +192,7 @@ class ClusterState:
         else:
             self._pods.decoded[pod_info.pod.meta.key] = pod_info.pod
         node_state = self.nodes.by_name[pod_info.node]
-        node_state.undecoded_keys.remove(key)
+        node_state.remove_undecoded(outlined)
         node_state.decoded_pods[key] = pod_info
 
     def _replace(self, key: str, new: Record | None) -> Record | None:

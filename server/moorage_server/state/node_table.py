@@ -17,10 +17,10 @@ from moorage_server.model.base import Value
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Amounts, Pod
-from moorage_server.model.resources import without
+from moorage_server.model.resources import PODS, without
 from moorage_server.model.selectors import Taint
 from moorage_server.state.columns import ChangeLog, Ids, Mask, resized
-from moorage_server.state.keys import HOLD
+from moorage_server.state.outlines import OutlinedPod
 from moorage_server.state.records import Hold, Phase, Record
 
 T = TypeVar("T", bound=Hashable)
@@ -63,32 +63,54 @@ def footprint(pod_info: PodInfo) -> tuple[object, ...]:
 class NodeState:
     """One row: a node and the pods on it. It exists while the node does, or while any pod names that node."""
 
-    __slots__ = ("_decode", "decoded_pods", "name", "node", "requested", "row", "undecoded_keys")
+    __slots__ = ("_decode", "_requested", "_summed", "decoded_pods", "name", "node", "row", "undecoded_pods")
 
     def __init__(self, name: str, row: int, decode: Callable[[str], None]) -> None:
         self.name = name
         self.row = row
         self.node: Node | None = None
         self.decoded_pods: dict[str, PodInfo] = {}
-        self.undecoded_keys: list[str] = []
-        """The record keys of its other pods."""
+        self.undecoded_pods: list[OutlinedPod] = []
+        """New ones are appended, and added to `requested` when that is next read."""
         self._decode = decode
-        self.requested: dict[str, int] = {}
+        self._requested: dict[str, int] = {}
+        self._summed = 0
+        """How many of `undecoded_pods` are included in `_requested`."""
+
+    @property
+    def requested(self) -> dict[str, int]:
         """The sum of the pods' requests, by resource."""
+        if self._summed < len(self.undecoded_pods):
+            self._sum_undecoded()
+        return self._requested
 
     @property
     def pods(self) -> Mapping[str, PodInfo]:
         """By record key, not by pod key: a pod may be held while an older one of its name is still bound."""
-        if self.undecoded_keys:
-            for key in list(self.undecoded_keys):
-                self._decode(key)
+        while self.undecoded_pods:
+            self._decode(self.undecoded_pods[0].key)
         return self.decoded_pods
 
     def holds(self) -> list[Hold]:
         """The holds that take room here. Unlike `pods`, it decodes no bound pod."""
-        for key in [key for key in self.undecoded_keys if key.startswith(HOLD)]:
-            self._decode(key)
+        for pod in [pod for pod in self.undecoded_pods if pod.reservation is not None]:
+            self._decode(pod.key)
         return [pod_info.hold for pod_info in self.decoded_pods.values() if pod_info.hold]
+
+    def remove_undecoded(self, pod: OutlinedPod) -> None:
+        """Its requests stay in `requested`."""
+        self._sum_undecoded()
+        self.undecoded_pods.remove(pod)
+        self._summed -= 1
+
+    def _sum_undecoded(self) -> None:
+        requested, new = self._requested, self.undecoded_pods[self._summed :]
+        if new:
+            requested[PODS] = requested.get(PODS, 0) + len(new)
+        for pod in new:
+            for resource, amount in pod.outline.requests:
+                requested[resource] = requested.get(resource, 0) + amount
+        self._summed += len(new)
 
     @property
     def existing(self) -> Node:
@@ -205,7 +227,7 @@ class NodeTable:
         return state
 
     def close_row_if_unused(self, state: NodeState) -> None:
-        if state.node is None and not state.decoded_pods and not state.undecoded_keys:
+        if state.node is None and not state.decoded_pods and not state.undecoded_pods:
             del self.by_name[state.name]
             self.rows[state.row] = None
             self._free_rows.append(state.row)

@@ -16,6 +16,7 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from moorage_server.manifests.fields import pack
+from moorage_server.manifests.stored.fields import MAX_KEY_BYTES
 from moorage_server.manifests.stored.pod_outlines import OutlineFields, make_anonymous, read_outline
 from moorage_server.model.caching import BoundedCache
 from moorage_server.model.pods import Pod
@@ -27,8 +28,7 @@ HOLD_PREFIX = f"{keys.HOLD}/"
 
 _BLOCK_RECORDS = 64
 """How many records are compressed together. Reading one of them unpacks them all."""
-_MAX_CACHED_OUTLINES = 32768
-_MAX_CACHED_BYTES = 16384
+_MAX_CACHED_OUTLINES = 16384
 
 
 class OutlinedPod(Struct, gc=False):
@@ -46,13 +46,10 @@ class OutlinedPod(Struct, gc=False):
     """A hold's claims, without their copies."""
     position: int | None = None
 
-    def counts_like(self, other: object) -> bool:
-        """Whether `other` is an undecoded record too, and takes the same of the same node."""
-        return (
-            isinstance(other, OutlinedPod)
-            and other.outline is self.outline
-            and (other.node, other.reservation, other.claims) == (self.node, self.reservation, self.claims)
-        )
+    def counts_like(self, other: OutlinedPod) -> bool:
+        """Whether the two take the same of the same node."""
+        same_place = (other.node, other.reservation, other.claims) == (self.node, self.reservation, self.claims)
+        return same_place and other.outline is self.outline
 
     def decode(self) -> Record:
         """Raises UnreadableRecord."""
@@ -125,7 +122,7 @@ class RecordReader:
             # Such pods take nothing of their node, or something else than their `requests`.
             unusual = pod.finished or pod.older_requests or pod.extended_by_claim
             outline = pod if not unusual and self._accepts_outline(pod) else False
-            if len(cache_key) <= _MAX_CACHED_BYTES:
+            if len(cache_key) <= MAX_KEY_BYTES:
                 self._outlines.remember(cache_key, outline)
         return outline
 

@@ -5,13 +5,14 @@ Such a NumPy array is called a column, and a row is a node's index in it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moorage_server.model.caching import BoundedCache
+from moorage_server.model.pods import Amounts
 from moorage_server.model.resources import PODS
 from moorage_server.state.columns import Mask, Scores, resized
 from moorage_server.state.node_table import NodeState, NodeTable
@@ -21,11 +22,15 @@ _CPU_AND_MEMORY_WEIGHT = 49.5
 
 Free pod slots give the remaining point, so that pods which request nothing still spread.
 """
-_MIN_ROWS_AT_ONCE = 24
+_SCORED = ("cpu", "memory", PODS)
+_MIN_PODS_AT_ONCE = 24
 
 
 class ResourceColumns:
-    """A changed row is marked as stale, and is recomputed from the node's exact sums when a column is next read."""
+    """A changed row is marked as stale, and is recomputed from the node's exact sums when a column is next read.
+
+    Many new pods, as from other workers' commits, are subtracted from the columns at once instead.
+    """
 
     def __init__(self, table: NodeTable) -> None:
         self._table = table
@@ -38,22 +43,50 @@ class ResourceColumns:
         self._per_cpu: Scores = np.zeros(0, np.float32)
         """The points of emptiness that one unit of CPU costs on each node. `_per_byte` is the same for memory."""
         self._per_byte: Scores = np.zeros(0, np.float32)
+        self._allocatable = [np.zeros(0, np.float64) for _ in _SCORED]
+        """A column for each of the scored resources, with 1 in place of 0."""
+        self._changed_nodes: set[int] = set()
 
     def node_changed(self, row: int) -> None:
+        self._changed_nodes.add(row)
         self._stale.add(row)
         for resource, column in self._offers.items():
             self._offers[resource] = column = resized(column, self._table.size)
             column[row] = _offers(self._table.rows[row], resource)
 
-    def count(self, state: NodeState, requests: Iterable[tuple[str, int]], sign: int, pods: int = 1) -> None:
-        """Add the requests of that many pods to their node's sums if `sign` is 1, or subtract them if it is -1."""
+    def count(self, state: NodeState, requests: Amounts, sign: int) -> None:
+        """Add a pod's requests to its node's sums if `sign` is 1, or subtract them if it is -1."""
         requested = state.requested
-        for resource, amount in ((PODS, pods), *requests):
+        for resource, amount in ((PODS, 1), *requests):
             if total := requested.get(resource, 0) + sign * amount:
                 requested[resource] = total
             else:
                 del requested[resource]
         self._stale.add(state.row)
+
+    def take(self, rows: Sequence[int], requests: Sequence[Amounts]) -> None:
+        """Follow the arrival of pods that their nodes' sums include already. For many, it does not read those sums."""
+        if len(rows) < _MIN_PODS_AT_ONCE or not self._can_update_in_bulk():
+            self._stale.update(rows)
+            return
+        kinds: dict[Amounts, int] = {}
+        kind_of_pod = np.array([kinds.setdefault(each, len(kinds)) for each in requests])
+        # The sums are exact however large they get, but the columns have 64 bits.
+        if any(amount * len(rows) >= 2**62 for each in kinds for _, amount in each):
+            self._stale.update(rows)
+            return
+        at, amounts = np.array(rows), [dict(each) for each in kinds]
+        # The rows without a node have nothing free, and no score.
+        has_node = self._table.alive[at]
+        at, kind_of_pod = at[has_node], kind_of_pod[has_node]
+        for resource, column in self._free.items():
+            wanted = np.array([each.get(resource, 0) + (resource == PODS) for each in amounts], np.int64)
+            np.subtract.at(column, at, wanted[kind_of_pod])
+            column[at] = left = np.maximum(column[at], 0)
+            self._min_free[resource] = min(self._min_free[resource], int(left.min(initial=2**63 - 1)))
+        cpu, memory, pods = (column[at] for column in self._allocatable)
+        free_cpu, free_memory, free_pods = (self._free[resource][at] for resource in _SCORED)
+        self._emptiness[at] = _emptiness(cpu, memory, pods, free_cpu, free_memory, free_pods)
 
     def free(self, resource: str) -> NDArray[np.int64]:
         """The free amount on each node, never below zero. Callers must not write to the array."""
@@ -92,34 +125,27 @@ class ResourceColumns:
         if len(self._emptiness) != size:
             self._emptiness = resized(self._emptiness, size)
             self._per_cpu, self._per_byte = resized(self._per_cpu, size), resized(self._per_byte, size)
+            self._allocatable = [resized(column, size) for column in self._allocatable]
             self._free.update({resource: resized(column, size) for resource, column in self._free.items()})
-        if len(self._stale) < _MIN_ROWS_AT_ONCE:
-            for row in self._stale:
-                self._refresh_row(row)
-        else:
-            self._refresh_rows(np.fromiter(self._stale, np.intp, len(self._stale)))
+        for row in self._changed_nodes:
+            self._refresh_allocatable(row)
+        for row in self._stale:
+            self._refresh_row(row)
+        self._changed_nodes.clear()
         self._stale.clear()
 
-    def _refresh_rows(self, rows: NDArray[np.intp]) -> None:
-        """Gives exactly what `_refresh_row` gives for each row, and is faster for many, as after others' commits."""
-        for column in self._free.values():
-            column[rows] = 0
-        rows = rows[self._table.alive[rows]]
-        states = cast("list[Any]", self._table.rows)
-        sums = [((state := states[row]).node.allocatable, state.requested) for row in rows.tolist()]
-        free = {}
-        for resource in {*self._free, "cpu", "memory", PODS}:
-            amounts = [left if (left := has.get(resource, 0) - used.get(resource, 0)) > 0 else 0 for has, used in sums]
-            free[resource] = np.array(amounts, np.int64)
-        for resource, column in self._free.items():
-            column[rows] = free[resource]
-            self._min_free[resource] = int(free[resource].min(initial=self._min_free[resource]))
-        cpu, memory, pods = (
-            np.array([has.get(resource) or 1 for has, _ in sums], np.float64) for resource in ("cpu", "memory", PODS)
-        )
-        self._per_cpu[rows] = per_cpu = _CPU_AND_MEMORY_WEIGHT / cpu
-        self._per_byte[rows] = per_byte = _CPU_AND_MEMORY_WEIGHT / memory
-        self._emptiness[rows] = per_cpu * free["cpu"] + per_byte * free["memory"] + free[PODS] / pods
+    def _can_update_in_bulk(self) -> bool:
+        """False while the columns that `take` needs are still to be built, extended or given a changed node."""
+        is_current = not self._changed_nodes and len(self._emptiness) == self._table.size
+        return is_current and all(resource in self._free for resource in _SCORED)
+
+    def _refresh_allocatable(self, row: int) -> None:
+        state = self._table.rows[row]
+        if state is not None and state.node is not None:
+            cpu, memory, _ = amounts = [state.node.allocatable.get(resource) or 1 for resource in _SCORED]
+            self._per_cpu[row], self._per_byte[row] = _CPU_AND_MEMORY_WEIGHT / cpu, _CPU_AND_MEMORY_WEIGHT / memory
+            for column, amount in zip(self._allocatable, amounts, strict=True):
+                column[row] = amount
 
     def _refresh_row(self, row: int) -> None:
         state = self._table.rows[row]
@@ -134,13 +160,19 @@ class ResourceColumns:
             if free < min_free[resource]:
                 min_free[resource] = free
         cpu, memory, pods = allocatable.get("cpu", 0), allocatable.get("memory", 0), allocatable.get(PODS, 0)
-        self._per_cpu[row] = per_cpu = _CPU_AND_MEMORY_WEIGHT / (cpu or 1)
-        self._per_byte[row] = per_byte = _CPU_AND_MEMORY_WEIGHT / (memory or 1)
-        self._emptiness[row] = (
-            per_cpu * max(cpu - requested.get("cpu", 0), 0)
-            + per_byte * max(memory - requested.get("memory", 0), 0)
-            + max(pods - requested.get(PODS, 0), 0) / (pods or 1)
+        self._emptiness[row] = _emptiness(
+            cpu or 1,
+            memory or 1,
+            pods or 1,
+            max(cpu - requested.get("cpu", 0), 0),
+            max(memory - requested.get("memory", 0), 0),
+            max(pods - requested.get(PODS, 0), 0),
         )
+
+
+def _emptiness(cpu: Any, memory: Any, pods: Any, free_cpu: Any, free_memory: Any, free_pods: Any) -> Any:
+    """The arguments are all numbers or all arrays. Both ways must give the same, or workers would score differently."""
+    return _CPU_AND_MEMORY_WEIGHT / cpu * free_cpu + _CPU_AND_MEMORY_WEIGHT / memory * free_memory + free_pods / pods
 
 
 def _free_on(state: NodeState | None, resource: str) -> int:

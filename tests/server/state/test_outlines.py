@@ -4,6 +4,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from moorage_server.manifests import read_object
 from moorage_server.manifests.stored.pod_outlines import read_outline
@@ -125,6 +126,14 @@ def test_only_what_is_read_is_decoded():
         f"p{n}" for n in range(1, 200, 2)
     }
     assert len(undecoded(state)) == 99
+
+
+def test_a_confirmed_hold_stays_undecoded_and_is_read_as_confirmed():
+    leased = Hold(read_object(a_pod("held")), "n0", "r")
+    state = load(load(empty_state(), [leased]), [confirmed := replace(leased, phase=Phase.CONFIRMED)])
+    node = state.nodes.by_name["n0"]
+    assert (len(undecoded(state)), node.requested["cpu"], state.holds.count_in("r")) == (1, 1000, 1)
+    assert node.holds() == [confirmed]
 
 
 def test_an_index_that_knows_nothing_of_outlines_is_given_every_pod():
