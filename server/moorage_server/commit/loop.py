@@ -33,6 +33,7 @@ from moorage_store import Commit, Committed, Conflict, ConflictReason, HistoryLo
 _FRESH_SECONDS = 0.05
 """A request that took longer to be read or to get its turn always catches up, rather than risk running twice."""
 _STALE_SECONDS = 0.25
+"""A commit that has waited longer is not sent as it is, since the leases in it have begun to run."""
 _URGENT_CONFLICTS_BEFORE_PAUSING = 3
 
 
