@@ -929,7 +929,9 @@ type ListReservationsRequest struct {
 	// At most 1,000. Zero: 100.
 	PageSize uint32 `protobuf:"varint,6,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// The `next_page_token` of the page before.
-	PageToken     string `protobuf:"bytes,7,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	PageToken string `protobuf:"bytes,7,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	// With `pod`: leave out the reservation's other holds.
+	OnlyHoldOfPod bool `protobuf:"varint,8,opt,name=only_hold_of_pod,json=onlyHoldOfPod,proto3" json:"only_hold_of_pod,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1011,6 +1013,13 @@ func (x *ListReservationsRequest) GetPageToken() string {
 		return x.PageToken
 	}
 	return ""
+}
+
+func (x *ListReservationsRequest) GetOnlyHoldOfPod() bool {
+	if x != nil {
+		return x.OnlyHoldOfPod
+	}
+	return false
 }
 
 // The response of ListReservations.
@@ -1297,7 +1306,7 @@ const file_moorage_v1_placement_proto_rawDesc = "" +
 	"\x0ereservation_id\x18\x03 \x01(\tR\rreservationId\x12;\n" +
 	"\vexpire_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"expireTime\x122\n" +
-	"\tdecisions\x18\x05 \x03(\v2\x14.moorage.v1.DecisionR\tdecisions\"\xe9\x01\n" +
+	"\tdecisions\x18\x05 \x03(\v2\x14.moorage.v1.DecisionR\tdecisions\"\x92\x02\n" +
 	"\x17ListReservationsRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x12\x12\n" +
@@ -1306,7 +1315,8 @@ const file_moorage_v1_placement_proto_rawDesc = "" +
 	"\x0ereservation_id\x18\x05 \x01(\tR\rreservationId\x12\x1b\n" +
 	"\tpage_size\x18\x06 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
-	"page_token\x18\a \x01(\tR\tpageToken\"\xb5\x01\n" +
+	"page_token\x18\a \x01(\tR\tpageToken\x12'\n" +
+	"\x10only_hold_of_pod\x18\b \x01(\bR\ronlyHoldOfPod\"\xb5\x01\n" +
 	"\x18ListReservationsResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12;\n" +

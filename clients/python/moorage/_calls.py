@@ -166,15 +166,22 @@ def recheck(
 
 
 def list_reservations(
-    *, owner: str = "", node: str = "", pod: PodName | None = None, reservation_id: str = "", page_size: int = 0
+    *,
+    owner: str = "",
+    node: str = "",
+    pod: PodName | None = None,
+    reservation_id: str = "",
+    page_size: int = 0,
+    only_hold_of_pod: bool = False,
 ) -> PagedCall[Reservation]:
-    """The active reservations, fetched a page at a time."""
+    """The active reservations, fetched a page at a time. `only_hold_of_pod` leaves out the holds of other pods."""
     request = placement.ListReservationsRequest(
         owner=owner,
         node=node,
         pod=None if pod is None else arguments.pod_ref(pod),
         reservation_id=reservation_id,
         page_size=arguments.count("page_size", page_size),
+        only_hold_of_pod=only_hold_of_pod,
     )
     return PagedCall(PreparedCall(request, placement.ListReservationsResponse), "reservations", Reservation)
 

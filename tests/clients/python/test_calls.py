@@ -220,3 +220,10 @@ def test_a_bad_argument_is_named(direct, options, message):
 def test_a_misspelt_option_is_not_ignored(direct):
     with pytest.raises(TypeError, match="topology"):
         direct.reserve(a_pod("a"), topology="rack")
+
+
+def test_a_pods_hold_can_be_listed_without_the_rest_of_its_reservation(client):
+    client.reserve([a_pod("a"), a_pod("b")])
+    for only, names in ((False, ["a", "b"]), (True, ["b"])):
+        (listed,) = client.list_reservations(pod="b", only_hold_of_pod=only)
+        assert [hold.pod.name for hold in listed.holds] == names

@@ -497,6 +497,7 @@ class ListReservationsRequest(_message.Message):
     RESERVATION_ID_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    ONLY_HOLD_OF_POD_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     owner: _builtins.str
@@ -509,6 +510,8 @@ class ListReservationsRequest(_message.Message):
     """At most 1,000. Zero: 100."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
+    only_hold_of_pod: _builtins.bool
+    """With `pod`: leave out the reservation's other holds."""
     @_builtins.property
     def pod(self) -> _common_pb2.ObjectRef:
         """Only the one that holds this pod."""
@@ -523,10 +526,11 @@ class ListReservationsRequest(_message.Message):
         reservation_id: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        only_hold_of_pod: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pod", b"pod"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "node", b"node", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "pod", b"pod", "reservation_id", b"reservation_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "node", b"node", "only_hold_of_pod", b"only_hold_of_pod", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "pod", b"pod", "reservation_id", b"reservation_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,6 +48,8 @@ def take_page(state: ClusterState, request: pb.ListReservationsRequest, pod: Pod
     for reservation in found[:size]:
         holds = state.holds.of_reservation(reservation)
         leased = any(hold.phase is Phase.LEASED for hold in holds)
+        if pod is not None and request.only_hold_of_pod:
+            holds = list(filter(None, [state.holds.of_pod(*pod)]))
         if reservation.id == last_id and next_hold.isdecimal():
             sent = set(reservation.holds[: int(next_hold[:9])])
             holds = [hold for hold in holds if hold.id not in sent]
