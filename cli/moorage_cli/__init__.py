@@ -43,6 +43,7 @@ COMMANDS = {
     "serve": ("serve:serve", "Run a server."),
     "sync": ("live:sync", "Mirror a live Kubernetes cluster."),
     "schedule": ("live:schedule", "Schedule a live cluster's pods."),
+    "webhook": ("webhook:webhook", "Reserve what other schedulers give out, as an admission webhook."),
     "check": ("admin:check", "Audit a store from its raw records."),
     "export": ("admin:export", "Write a store's clusters to a file."),
     "import": ("admin:import_", "Put exported clusters into a store."),

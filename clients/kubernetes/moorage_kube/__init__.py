@@ -4,5 +4,6 @@
 - `mirror/`: `moorage sync`, which copies a live cluster into Moorage.
 - `binding/`: writes a reservation to Kubernetes. The names that this package exports are public, and no others.
 - `scheduler/`: `moorage schedule`, which binds pending pods where Moorage places them.
+- `webhook/`: `moorage webhook`, which reserves in Moorage what other schedulers give out.
 - `monitoring`: the health endpoints and metrics of these commands.
 """

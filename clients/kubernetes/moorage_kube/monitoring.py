@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -32,11 +33,20 @@ async def serve_monitoring(address: Address, problem: Callable[[], str]) -> Asyn
     application = web.Application()
     routes = {"/livez": live, "/healthz": live, "/readyz": ready, "/metrics": make_aiohttp_handler()}
     application.add_routes(web.get(path, handler) for path, handler in routes.items())
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1.0)
+    async with serve(application, address, grace_seconds=1.0):
+        yield
+
+
+@asynccontextmanager
+async def serve(
+    application: web.Application, address: Address, grace_seconds: float, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
+    """Serves until the block ends, and then gives the requests that have begun `grace_seconds` to finish."""
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=grace_seconds)
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, *address).start()
+            await web.TCPSite(runner, *address, ssl_context=tls).start()
         except OSError as error:
             host, port = address
             raise InvalidArgument(f"cannot listen on {host}:{port}: {error.strerror}; choose another address") from None

@@ -54,9 +54,7 @@ async def generated_name(writer: LeasedWriter, pod: Json, entry: str) -> str:
 
 async def allocate(writer: LeasedWriter, path: str, pod: Json, decided: ClaimAllocation) -> Json:
     """Allocates the claim, unless it has these devices already, and reserves it for the pod. Returns the claim."""
-    allocation = json.loads(decided.allocation_json)
-    if any(result.get("bindingConditions") for result in _results(allocation)):
-        allocation["allocationTimestamp"] = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+    allocation = stamped(json.loads(decided.allocation_json))
     # The annotation changes the claim's resourceVersion. That makes a `release` fail if it read the claim before this
     # lease began.
     metadata: Json = {"annotations": {RESERVATION_ANNOTATION: writer.reservation.id}}
@@ -69,7 +67,7 @@ async def allocate(writer: LeasedWriter, path: str, pod: Json, decided: ClaimAll
         status = claim.get("status", {})
         if "deletionTimestamp" in claim["metadata"]:
             raise AttemptAborted(f"claim {key_of(claim)} is being deleted")
-        if "allocation" in status and _devices(status["allocation"]) != _devices(allocation):
+        if "allocation" in status and devices_of(status["allocation"]) != devices_of(allocation):
             raise AttemptAborted(f"claim {key_of(claim)} has been allocated other devices")
         if "allocation" not in status and decided.already_allocated:
             raise AttemptAborted(f"claim {key_of(claim)} has been deallocated")
@@ -79,6 +77,13 @@ async def allocate(writer: LeasedWriter, path: str, pod: Json, decided: ClaimAll
         return await writer.write("PATCH", f"{path}/status", conditional_patch(claim, status=change))
 
     return await retry_on_conflict(attempt)
+
+
+def stamped(allocation: Json) -> Json:
+    """Adds the time from which schedulers count the wait for binding conditions, if a device has any."""
+    if any(result.get("bindingConditions") for result in _results(allocation)):
+        return {**allocation, "allocationTimestamp": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"}
+    return allocation
 
 
 def devices_ready(claim: Json) -> bool:
@@ -167,7 +172,8 @@ def _results(allocation: Json) -> list[Json]:
     return list(allocation.get("devices", {}).get("results", ()))
 
 
-def _devices(allocation: Json) -> list[tuple[str, ...]]:
+def devices_of(allocation: Json) -> list[tuple[str, ...]]:
+    """The request, driver, pool and name of each device, in an order that lets two allocations be compared."""
     return sorted((each["request"], each["driver"], each["pool"], each["device"]) for each in _results(allocation))
 
 

@@ -13,6 +13,8 @@ from moorage_kube.binding.reservation import Reservation
 
 T = TypeVar("T")
 
+FIELD_MANAGER = "moorage"
+"""Tells the webhook that a write is within its lease, so that it need not renew that."""
 MAX_WAIT_SECONDS = 600.0
 _MAX_WRITE_SECONDS = 10.0
 _RETRY_SECONDS = 15.0
@@ -92,7 +94,7 @@ class LeasedWriter:
             raise AttemptAborted("too little of the lease is left to write")
         deadline = time.monotonic() + seconds
         try:
-            return await self.kube.send(method, path, body, seconds)
+            return await self.kube.send(method, path, body, seconds, fieldManager=FIELD_MANAGER)
         except KubernetesError as error:
             if error.may_have_applied:
                 self.writes_settled_at = max(self.writes_settled_at, deadline)
