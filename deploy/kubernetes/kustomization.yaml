@@ -3,6 +3,11 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: moorage
 resources: [namespace.yaml, redis.yaml, workers.yaml, sync.yaml, schedule.yaml]
+components:
+  # docs/tasks/deploy.md describes these. Use at most one of the first two.
+  # - components/webhook-audit
+  # - components/webhook
+  # - components/preemption
 images:
   # Build the Dockerfile at the top of the checkout, push it, and name the result here.
   - name: moorage

@@ -71,7 +71,19 @@ spec:
       containers:
         - name: sync
           image: moorage
-          args: [sync, "--server=moorage:50051"]
+          args: [sync, "--server=moorage:50051", "--metrics-listen=:9464"]
+          ports: [{name: metrics, containerPort: 9464}]
+          startupProbe:
+            httpGet: {path: /livez, port: metrics}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /livez, port: metrics}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            timeoutSeconds: 5
           resources:
             requests: {cpu: 250m, memory: 256Mi}
           securityContext:

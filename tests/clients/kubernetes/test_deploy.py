@@ -1,12 +1,16 @@
 """The manifests in deploy/kubernetes, as a real API server stores and enforces them."""
 
+import base64
 import json
+from pathlib import Path
 
 import pytest
+import yaml
 
 from moorage_cli import main
 from moorage_kube.api.client import KubernetesError
 from moorage_kube.api.kinds import KINDS
+from tests.clients.kubernetes.components import rendered
 from tests.clients.kubernetes.helpers import DEPLOY, ONE_PLANE
 from tests.support.control_plane import ApiClient
 
@@ -186,3 +190,40 @@ def test_the_roles_allow_nothing_more(plane, role, method, path):
     with pytest.raises(KubernetesError) as raised:
         ApiClient(plane.kubeconfig_of("moorage", f"moorage-{role}")).send(method, path, {})
     assert raised.value.code == 403
+
+
+def test_the_components_change_only_what_they_are_for(plane, tmp_path):
+    plain = rendered(plane, tmp_path, "webhook")
+    full = rendered(plane, tmp_path, "webhook-audit", "preemption")
+    (tmp_path / "all.yaml").write_text(yaml.safe_dump_all([*plain.values()]))
+    applied = plane.kubectl("apply", "--validate=strict", "--dry-run=server", "-f", tmp_path / "all.yaml")
+    assert "PodSecurity" not in applied.stderr
+    assert plain.keys() == full.keys()
+    assert {key for key in plain if plain[key] != full[key]} == {
+        ("Deployment", "moorage-webhook"),
+        ("MutatingWebhookConfiguration", "moorage"),
+        ("Deployment", "moorage-schedule"),
+        ("ClusterRole", "moorage-schedule"),
+    }
+    for manifests, policy, added in ((plain, "Fail", []), (full, "Ignore", ["--audit", "--preempt"])):
+        (hook,) = manifests["MutatingWebhookConfiguration", "moorage"]["webhooks"]
+        assert hook["failurePolicy"] == policy
+        assert base64.b64decode(hook["clientConfig"]["caBundle"]) == Path(plane.certificates.ca).read_bytes()
+        flags = [flag for name in ("webhook", "schedule") for flag in container_of(manifests, name)["args"][1:]]
+        assert [flag for flag in flags if "=" not in flag] == added
+    eviction = {"apiGroups": [""], "resources": ["pods"], "verbs": ["delete", "patch"]}
+    role = "ClusterRole", "moorage-schedule"
+    assert full[role]["rules"] == [*plain[role]["rules"], eviction]
+
+    for name in ("sync", "schedule", "webhook"):
+        container = container_of(full, name)
+        flags = [flag for flag in container["args"][1:] if not flag.startswith("--tls")]
+        settings = main.get_command(None, name).make_context(name, flags, resilient_parsing=True).params
+        served = {"metrics": settings["metrics_listen"], "https": settings.get("listen")}
+        assert all(served[port["name"]] == ("", port["containerPort"]) for port in container["ports"])
+        probes = [container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "liveness", "readiness")]
+        assert probes == [{"path": path, "port": "metrics"} for path in ("/livez", "/livez", "/readyz")]
+
+
+def container_of(manifests, name):
+    return manifests["Deployment", f"moorage-{name}"]["spec"]["template"]["spec"]["containers"][0]
