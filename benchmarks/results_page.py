@@ -47,20 +47,26 @@ def scale_table(results):
     def latency(kind):
         return lambda run: f"{run[kind]['median_ms']:.1f}, {run[kind]['p99_ms']:.1f}" if kind in run else ""
 
+    def optional(name, spec):
+        return lambda run: format(run[name], spec) if name in run else ""
+
     rows = {
         "Nodes": lambda run: f"{run['nodes']:,}",
         "Devices": lambda run: f"{run['devices']:,}",
         "Bound pods": lambda run: f"{run['pods']:,}",
         "Worker memory, MiB": lambda run: f"{run['worker_mib']:,.0f}",
+        "The same after a whole Snapshot, MiB": optional("after_snapshot_mib", ",.0f"),
         "Redis memory, MiB": lambda run: f"{run['redis_mib']:,.0f}",
         "Start to first answer, s": lambda run: f"{run['cold_start_s']:.1f}",
+        "Worker CPU until then, s": optional("start_cpu_s", ".1f"),
         "Apply, objects per second": lambda run: f"{run['applied_per_s']:,.0f}",
         "Whole Snapshot, s": lambda run: f"{run['snapshot_s']:.1f}",
         "Reserve a plain pod: median and p99, ms": latency("plain"),
         "Reserve two GPUs: median and p99, ms": latency("gpu"),
         "The first Reserve of two GPUs, ms": lambda run: f"{run['gpu']['first_ms']:,.0f}" if "gpu" in run else "",
     }
-    return table(["", *results], [[name, *map(cell, results.values())] for name, cell in rows.items()])
+    lines = [[name, *map(cell, results.values())] for name, cell in rows.items()]
+    return table(["", *results], [line for line in lines if any(line[1:])])
 
 
 def contention_table(results):
