@@ -22,7 +22,7 @@ def run(workload: Workload, limit_s: float = 300) -> dict[str, float]:
         ControlPlane(folder, feature_gates=workload.feature_gates, controllers=False) as plane,
     ):
         plane.create(*workload.cluster, *(obj for job in workload.jobs for obj in job))
-        with _start_scheduler(plane, Path(folder), workload.feature_gates) as scheduler:
+        with start_scheduler(plane, Path(folder), workload.feature_gates) as scheduler:
             pods, deadline = len(workload.jobs), time.monotonic() + limit_s
             while not (first := _sample(plane, scheduler))["decided"] and first["time"] < deadline:
                 time.sleep(0.05)
@@ -41,7 +41,7 @@ def run(workload: Workload, limit_s: float = 300) -> dict[str, float]:
     }
 
 
-def _start_scheduler(plane: ControlPlane, folder: Path, feature_gates: str) -> Process:
+def start_scheduler(plane: ControlPlane, folder: Path, feature_gates: str) -> Process:
     """With the default profile, but without the client-side rate limit, which would otherwise set its pace."""
     configuration = {
         "apiVersion": "kubescheduler.config.k8s.io/v1",

@@ -32,7 +32,7 @@ from moorage_kube.api.version import kubernetes_version
 from moorage_kube.mirror.history import StoreLostWrites, WriteAuditor
 from moorage_kube.mirror.reflector import Reflector
 
-_BATCH_SECONDS = 0.1
+_BATCH_SECONDS = 0.25
 """The least time between two batches, so that changes which come in a stream share their calls."""
 _REPORT_SECONDS = 60.0
 _OUTAGE_PAUSE_SECONDS = 0.5
