@@ -21,7 +21,7 @@ from moorage_server.plugins.gangs.lookup import find_object
 from moorage_server.plugins.gangs.markings.base import MarkedGang, Marking
 from moorage_server.plugins.gangs.markings.controllers import LWS, in_order
 from moorage_server.plugins.gangs.markings.placeholders import check_placeholder_count, placeholder
-from moorage_server.plugins.gangs.markings.pod_values import agreeing, count, level
+from moorage_server.plugins.gangs.markings.pod_values import agreeing, count, level, malformed
 from moorage_server.plugins.gangs.members import group_of_groups, group_of_pods, split
 
 _NAME, _GROUP_INDEX, _GROUP_KEY, _WORKER_INDEX = (
@@ -32,14 +32,18 @@ _SIZE, _EXCLUSIVE, _SUBGROUP_EXCLUSIVE = LWS + "size", LWS + "exclusive-topology
 
 class LeaderWorkerSets(Marking):
     noun, key_prefix = "LeaderWorkerSet replica", "lws/"
-    labels = (_GROUP_INDEX,)
+    labels = (_GROUP_INDEX, _GROUP_KEY)
+    annotations = (_SIZE,)
 
     def gang_name(self, pod: Pod) -> str:
-        labels = pod.meta.labels
-        return f"{labels[_NAME]}-{labels[_GROUP_INDEX]}" if _NAME in labels else ""
+        """A pod with a size whose labels name no replica is a gang by itself, which `read` refuses."""
+        return _replica_name(pod) or (f"Pod/{pod.meta.name}" if _SIZE in pod.meta.annotations else "")
 
     def read(self, gang: MarkedGang) -> Group:
         """Exclusive topology is a required level here. The pods' own anti-affinity keeps other replicas out."""
+        if not _replica_name(gang.sample):
+            fix = f"add the label {_GROUP_KEY}, or both {_NAME} and {_GROUP_INDEX}"
+            raise malformed(gang.sample, _SIZE, "belongs to no replica", fix)
         size = count(agreeing(gang.declaring, _SIZE), _SIZE)
         members = in_order(gang.members)
         levels, sublevels = (
@@ -56,7 +60,9 @@ class LeaderWorkerSets(Marking):
 
     def placeholders(self, gang: MarkedGang, groups: Sequence[Group]) -> list[Pod]:
         leader = next((pod for pod in gang.pending if pod.meta.labels.get(_WORKER_INDEX) == "0"), None)
-        if leader is None or (missing := count(leader, _SIZE) - len(gang.members)) <= 0:
+        if leader is None or _NAME not in leader.meta.labels:
+            return []
+        if (missing := count(leader, _SIZE) - len(gang.members)) <= 0:
             return []
         key = object_key(leader.meta.namespace, leader.meta.labels[_NAME])
         owner, is_exclusive = find_object(gang.context, LeaderWorkerSet, key), _EXCLUSIVE in leader.meta.annotations
@@ -80,6 +86,13 @@ class LeaderWorkerSets(Marking):
 
     def slot(self, pod: Pod) -> Hashable:
         return pod.meta.labels.get(_WORKER_INDEX)
+
+
+def _replica_name(pod: Pod) -> str:
+    labels = pod.meta.labels
+    if _NAME in labels and _GROUP_INDEX in labels:
+        return f"{labels[_NAME]}-{labels[_GROUP_INDEX]}"
+    return labels.get(_GROUP_KEY, "")
 
 
 def _template(follower: Pod, leader: Pod, claims: Mapping[str, PersistentVolumeClaim], context: Context) -> Json:

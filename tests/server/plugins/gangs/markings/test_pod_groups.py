@@ -3,7 +3,7 @@
 import pytest
 
 from tests.server.scheduler.gang.builders import RACK
-from tests.support.markings import answer, bound, hypernodes, kai, marked, pods, racks, volcano, where
+from tests.support.markings import LWS, answer, bound, hypernodes, kai, marked, pods, racks, volcano, where
 from tests.support.objects import manifest
 
 ONE_TIER = {"highestTierAllowed": 1}
@@ -80,7 +80,13 @@ def test_coscheduling_waits_until_the_cluster_has_its_min_resources_free(min_mem
     assert where([*racks(a=3), group, bound(first, "a0")], [second]) == "a"
 
 
+def test_a_leader_worker_set_replica_may_be_named_by_its_group_key_alone():
+    members = pods(3, {LWS + "group-key": "k"}, {LWS + "size": "3"})
+    assert (where(racks(a=2), members), where(racks(a=3), members)) == ("---", "aaa")
+
+
 ERRORS = {
+    "size: belongs to no replica": pods(2, {LWS + "name": "serve"}, {LWS + "size": "2"}),
     "Volcano PodGroup default/job: spec.minMember: '2' is not an integer": volcano(pods(2), minMember="2"),
     "spec.networkTopolgy: is not a field that Moorage knows": volcano(pods(2), networkTopolgy={}),
     "spec.networkTopology.mode: 'firm' is not allowed": volcano(pods(2), networkTopology={"mode": "firm"}),
