@@ -1,5 +1,6 @@
 """Gangs on the command line: one answer for a gang, whether it or one of its members is named."""
 
+import copy
 import json
 import re
 
@@ -72,6 +73,14 @@ def test_a_member_can_be_judged_by_itself(two_nodes):
     assert "fits on n1 by itself" in two_nodes("why train-0 --node n1").stdout
     two_nodes("delete node n2")
     assert "gang" not in two_nodes("why train-0 --ignore-gang-markings").stdout
+
+
+def test_the_row_of_a_gang_that_fits_does_not_put_it_all_on_one_node(two_nodes):
+    pair = copy.deepcopy(pending_gang()[:2])
+    for pod in pair:
+        pod["metadata"]["annotations"]["moorage/gang-size"] = "2"
+    two_nodes("apply -f -", objects=[*pair, a_pod("web")])
+    assert re.search(r"train-0 and 1 more +placed +n\d, \.\.\.", two_nodes("why").stdout)
 
 
 def test_the_list_of_pending_pods_has_one_row_for_a_gang(two_nodes):

@@ -109,7 +109,7 @@ def _list_pending(screen: Screen, answer: AllocateResponse) -> None:
         [
             namespaced_name(first.pod) + (f" and {len(others):,} more" if others else ""),
             outcome_cell(first),
-            first.node,
+            first.node + (", ..." if any(each.node != first.node for each in others) else ""),
             refusals.get(first.gang) or first.message,
         ]
         for first, *others in alike.values()

@@ -54,6 +54,12 @@ class RunningGroup:
     def root(self) -> RunningGroup:
         return self if self.parent is None else self.parent.root
 
+    @property
+    def name(self) -> str:
+        """For a person. Many gangs have a "slice 0", so a part that no object declares is named with its gang."""
+        stands_alone = self.parent is None or self.group.pod_group
+        return self.group.name if stands_alone else f"{self.group.name} in {self.root.group.name}"
+
     def upwards(self) -> Iterator[RunningGroup]:
         """This group, and then each one above it."""
         group: RunningGroup | None = self
@@ -124,8 +130,7 @@ class RunningGangs:
         groups = list(filter(None, map(self.group_of, pods + self.evicted_with(pods))))
         counts = Counter(above for group in groups for above in group.upwards())
         return sorted(
-            BrokenGang(lost.group.name, lost.group.pod_group, len(lost.members), counts[lost])
-            for lost in lost_groups(groups)
+            BrokenGang(lost.name, lost.group.pod_group, len(lost.members), counts[lost]) for lost in lost_groups(groups)
         )
 
     def _add(self, group: Group, parent: RunningGroup | None) -> RunningGroup:

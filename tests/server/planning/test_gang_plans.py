@@ -1,4 +1,4 @@
-"""Drain and Headroom with gangs."""
+"""Drain, Headroom and the refusals of ScaleUp, with gangs."""
 
 import itertools
 import random
@@ -54,6 +54,21 @@ def test_a_member_moves_only_within_its_rack_unless_all_move(cluster, convention
     api.apply(racked("ax3"))
     plan = api.drain("ax1")
     assert (moves(plan), broken(plan)) == ({"job-0": "ax3"}, [("job", 1, 2)])
+
+
+def test_a_broken_slice_is_named_with_its_gang(cluster):
+    pods = kueue("job", members("job", ["ax1", "ax2", "bx1", None]), slices=(RACK, 2))
+    plan = cluster(*nodes("ax1", "ax2", "ax3", "bx1"), KUEUE_TOPOLOGY, *pods).drain("ax1")
+    assert [gang.name for gang in plan.broken_gangs] == ["slice 0 of pod set 'workers' in Kueue pod group default/job"]
+
+
+def test_scale_up_says_why_no_node_helps_a_gang_that_cannot_be_met(cluster):
+    _, *without_group = volcano("lost", members("lost", [None] * 2))
+    short = kubernetes("short", members("short", [None] * 2), minimum=3)
+    plan = cluster(racked("ax1"), *without_group, *short).scale_up(templates={"copy": "ax1"})
+    lost, few = sorted(plan.refusals, key=lambda refusal: refusal.pods[0].name)
+    assert "default/lost does not exist" in str(lost.templates)
+    assert "has too few members" in str(few.templates)
 
 
 def test_a_unit_moves_whole_within_its_budget(cluster):

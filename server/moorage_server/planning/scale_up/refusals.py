@@ -50,11 +50,12 @@ def explain_refusals(draft: DraftPlan, pods: Sequence[Pod], gangs: Sequence[Pend
     if not pods:
         return []
     gang_of = {pod.meta.key: gang for gang in gangs for pod in gang.waiting}
-    # The reasons of a gang that cannot use some node types are its own, since they name it.
+    # The reasons of a gang that cannot use some node types, or any, are its own, since they name it.
     alike: dict[tuple[PendingShape, PendingGang | None], list[Pod]] = defaultdict(list)
     for pod in pods:
         gang = gang_of.get(pod.meta.key)
-        alike[draft.shape_of(pod), gang if gang and gang.unknown_levels else None].append(pod)
+        has_own_reasons = gang and (gang.unknown_levels or gang.group.impossible_because)
+        alike[draft.shape_of(pod), gang if has_own_reasons else None].append(pod)
     types_by_template: dict[ResolvedTemplate, list[int]] = defaultdict(list)
     for node_type, variant in enumerate(draft.node_types.variants):
         types_by_template[variant.template].append(node_type)
@@ -65,13 +66,19 @@ def explain_refusals(draft: DraftPlan, pods: Sequence[Pod], gangs: Sequence[Pend
             fallback = _GANG_DOES_NOT_FIT if refused[0].meta.key in gang_of else _CONFLICTS_WITH_OTHER_PODS
             reasons = _reasons_by_template(draft, shape, types_by_template, samples)
             for template, node_types in types_by_template.items():
-                if gang and all(each in gang.unknown_levels for each in node_types):
-                    problem = gang.unknown_levels[node_types[0]]
+                if gang and (problem := _gang_problem(gang, node_types)):
                     reasons[template.spec.name].append(
                         Reason(Cause(CauseCode.GANG, gang.group.pod_group, problem), problem)
                     )
             refusals.append(ScaleUpRefusal(refused, {name: found or [fallback] for name, found in reasons.items()}))
     return refusals
+
+
+def _gang_problem(gang: PendingGang, node_types: Sequence[int]) -> str:
+    """Why the gang can use no node of these types, however much room it has. Empty if it can."""
+    if all(each in gang.unknown_levels for each in node_types):
+        return gang.unknown_levels[node_types[0]]
+    return gang.group.impossible_because
 
 
 def _reasons_by_template(
