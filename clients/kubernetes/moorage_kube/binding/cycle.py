@@ -57,7 +57,7 @@ class BindingCycle:
     async def _bind_together(self, ready: Sequence[UnitBinding], tasks: asyncio.TaskGroup) -> None:
         errors: Sequence[BaseException | None]
         try:
-            # This is the last check that the holds still fit.
+            # This is the last check that the holds still fit. A unit with one that does not then writes nothing.
             await self._reservation.renew()
         except MoorageError as error:
             errors = [error] * len(ready)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from moorage import MoorageError
+from moorage import FailedPrecondition, MoorageError
 from moorage.v1.common_pb2 import ObjectRef
 from moorage.v1.decision_pb2 import Decision
 from moorage.v1.hold_pb2 import Hold
@@ -22,7 +22,7 @@ from moorage_kube.api.client import Json, Kubernetes, KubernetesError
 from moorage_kube.api.kinds import PODS, APIResource
 from moorage_kube.api.pods import events_path, new_condition, new_event, pod_path, status_patch
 from moorage_kube.binding import claims, extended_resources, victims, volumes
-from moorage_kube.binding.reservation import Reservation
+from moorage_kube.binding.reservation import Reservation, name_of
 from moorage_kube.binding.units import Unit
 from moorage_kube.binding.writer import MAX_WAIT_SECONDS, AttemptAborted, LeasedWriter, retry_on_conflict, run_all
 
@@ -55,6 +55,7 @@ class UnitBinding:
         self._settings, self._client = settings, reservation.client
         self._writer = LeasedWriter(settings.kube, reservation, settings.write_slots, self._announce_wait)
         self._writer.writes_settled_at = unit.unsettled_until
+        self._writer.pods = set(map(name_of, unit.held))
         self._unready_claims: list[str] = []
         """The API paths of the claims whose devices have binding conditions to wait for."""
 
@@ -80,6 +81,8 @@ class UnitBinding:
         await writer.wait_for("the mirror to see the volumes", self._volumes_seen)
         for member in unit.awaited:
             await writer.wait_for(f"{member.pod.name}, of the same gang, to be bound", partial(self._is_bound, member))
+        if len(unit.pods) > 1:
+            await self._require_all_members()
 
     async def bind(self) -> None:
         if self.unit.gang:
@@ -106,10 +109,12 @@ class UnitBinding:
         running = {victim.uid: victim for victim in self.unit.victims} if self._settings.may_evict else {}
 
         async def room_is_free() -> bool:
-            await run_all([self._evict_if_bound(victim, running) for victim in running.values()])
             holds = await self._holds()
             if len(holds) < len(self.unit.pods):
                 raise AttemptAborted("a pod that room was being made for has been deleted")
+            if displaced := next((hold for hold in holds if hold.displaced), None):
+                raise AttemptAborted(f"the hold of {name_of(displaced.pod)} is displaced: {displaced.displaced}")
+            await run_all([self._evict_if_bound(victim, running) for victim in running.values()])
             return not any(hold.waiting_for for hold in holds)
 
         await writer.wait_for("preempted pods to end", room_is_free)
@@ -165,17 +170,26 @@ class UnitBinding:
         return not uids or all(hold.volumes_bound for hold in await self._holds() if hold.pod.uid in uids)
 
     async def _holds(self) -> list[Hold]:
-        uids = {decision.pod.uid for _, decision in self.unit.pods}
-        found = self._client.list_reservations(reservation_id=self._writer.reservation.id)
-        return [hold async for each in found for hold in each.holds if hold.pod.uid in uids]
+        """Those of the unit's pods that still have one."""
+        holds = await self._writer.reservation.holds()
+        return [hold for _, decision in self.unit.pods if (hold := holds.get(name_of(decision.pod)))]
+
+    async def _require_all_members(self) -> None:
+        """A deleted pod's hold just ends, and no renewal fails for that. Binding the rest would split the gang."""
+        holds = await self._writer.reservation.holds()
+        for _, decision in self.unit.pods:
+            # The reservation's first owner may have bound it.
+            if name_of(decision.pod) not in holds and await self._node_of(decision.pod) != decision.node:
+                raise AttemptAborted(f"{decision.pod.name}, of the same gang, has lost its place")
 
     async def _is_bound(self, member: Decision) -> bool:
         """Raises if the member has lost the place that this unit counted on, since the gang would be split."""
-        found = self._client.list_reservations(pod=member.pod)
-        nodes = [hold.node async for each in found for hold in each.holds if hold.pod == member.pod]
         if await self._node_of(member.pod) == member.node:
             return True
-        if member.node not in nodes:
+        found = self._client.list_reservations(pod=member.pod)
+        nodes = [hold.node async for each in found for hold in each.holds if hold.pod == member.pod]
+        # Its hold also ends when it is bound, which may have happened since the first look.
+        if member.node not in nodes and await self._node_of(member.pod) != member.node:
             raise AttemptAborted(f"{member.pod.name}, of the same gang, has lost its place")
         return False
 
@@ -205,10 +219,13 @@ class UnitBinding:
         binding = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"name": decision.node}}
         try:
             await self._writer.write("POST", f"{pod_path(pod)}/binding", binding)
-        except KubernetesError as error:
-            # A write that got no answer, or the reservation's first owner, may have bound the pod.
-            if error.code != 409 or await self._node_of(decision.pod) != decision.node:
+        except (KubernetesError, FailedPrecondition) as error:
+            # A write that got no answer, or the reservation's first owner, may have bound the pod. Another try then
+            # meets a conflict, or finds that the reservation has ended.
+            may_be_bound = isinstance(error, FailedPrecondition) or error.code == 409
+            if not may_be_bound or await self._node_of(decision.pod) != decision.node:
                 raise
+        self._writer.pods.discard(name_of(decision.pod))
         self.bound.append((pod, decision))
 
     async def _undo_pod(self, pod: Json, decision: Decision) -> bool:
@@ -220,6 +237,9 @@ class UnitBinding:
 
     async def _release_claims(self, pod: Json, decision: Decision) -> bool:
         async def held_by_another() -> bool:
+            # An answer has all of a reservation's holds, so the members of a large gang share one.
+            if name_of(decision.pod) in await self._writer.reservation.holds():
+                return False
             found = [each.id async for each in self._client.list_reservations(pod=decision.pod)]
             return any(each != self._writer.reservation.id for each in found)
 

@@ -44,6 +44,8 @@ class LeasedWriter:
         """For how long a request is repeated while the API server fails or does not answer."""
         self.writes_settled_at = 0.0
         """After this time, on the monotonic clock, no unanswered write can still take effect."""
+        self.pods: set[str] = set()
+        """The "namespace/name" of the pods that it writes for. It stops once one of them has lost its room."""
         self._slots, self._on_wait = slots, on_wait
 
     async def write(self, method: str, path: str, body: Json) -> Json:
@@ -60,8 +62,7 @@ class LeasedWriter:
         """Polls until `poll` returns something true, and returns that. The lease is renewed meanwhile."""
         started, pause, announced = time.monotonic(), 0.05, False
         while not (found := await poll()):
-            if self.reservation.lost:
-                raise self.reservation.lost
+            self._require_room()
             if time.monotonic() > started + MAX_WAIT_SECONDS:
                 raise AttemptAborted(f"stopped waiting for {what}")
             if not announced and time.monotonic() > started + _ANNOUNCE_AFTER_SECONDS:
@@ -71,24 +72,36 @@ class LeasedWriter:
             pause = min(2 * pause, 1.0)
         return found
 
+    def _require_room(self) -> None:
+        if self.reservation.lost:
+            raise self.reservation.lost
+        for name, cause in self.reservation.displaced.items():
+            if name in self.pods:
+                raise AttemptAborted(f"the hold of {name} is displaced: {cause}")
+
     async def _with_retries(self, send: Callable[[], Awaitable[T]]) -> T:
-        """Keeps its slot while it pauses, so that an overloaded API server slows all bindings down."""
-        async with self._slots:
-            started, pause = time.monotonic(), 0.1
-            while True:
+        started, pause = time.monotonic(), 0.1
+        while True:
+            async with self._slots:
                 try:
                     return await send()
                 except KubernetesError as error:
                     limit = MAX_WAIT_SECONDS if error.code == 429 else self.retry_seconds
                     if not error.is_temporary or time.monotonic() > started + limit:
                         raise
-                    await asyncio.sleep(error.retry_after or pause)
-                pause = min(2 * pause, 2.0)
+                    seconds, pause = error.retry_after or pause, min(2 * pause, 2.0)
+                    # Pausing in the slot lets an overloaded API server slow all bindings down. But 500 is how an
+                    # admission webhook fails, perhaps for one namespace alone, and that must not stop the others.
+                    if error.code != 500:
+                        await asyncio.sleep(seconds)
+                        continue
+            await asyncio.sleep(seconds)
 
     async def _write_once(self, method: str, path: str, body: Json) -> Json:
         reservation = self.reservation
         if reservation.seconds_to_write < reservation.margin / 2:
             await reservation.renew()
+        self._require_room()
         seconds = min(reservation.seconds_to_write, _MAX_WRITE_SECONDS)
         if seconds <= 0:
             raise AttemptAborted("too little of the lease is left to write")

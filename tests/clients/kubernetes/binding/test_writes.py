@@ -105,10 +105,10 @@ def test_a_displaced_hold_is_not_bound(silent):
             # The undo asks whether the pod is bound, and gets no answer.
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(BindingCycle(settings, reservation, None).run(units), 1)
-            errors.append(reservation.lost)
+            errors.append(reservation.displaced)
 
     asyncio.run(run())
-    assert "displaced" in str(errors[0])
+    assert list(errors[0]) == ["default/p"]
     assert [request.split()[0] for request in requests_to(listener)] == ["GET"]
 
 
