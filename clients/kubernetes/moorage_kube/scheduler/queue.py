@@ -19,7 +19,7 @@ import asyncio
 import heapq
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -31,6 +31,8 @@ Codes = frozenset[ReasonCode.ValueType]
 
 BATCH_SIZE = 128
 _INITIAL_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 10.0
+LONG_BACKOFF_SECONDS = 120.0
+"""The limit for a pod that Moorage cannot decide. Its attempts are costly, and likely to end in the same way."""
 _MAX_PAUSE_SECONDS = 10.0
 
 _by_order = attrgetter("order")
@@ -47,7 +49,7 @@ class QueuedPod:
     changed: bool = False
     """Its spec or metadata changed during an attempt, so that the attempt's refusal does not count."""
     has_failed: bool = False
-    """It gets a reservation of its own from here on. A hold that stops fitting fails its whole reservation."""
+    """Its last attempt ended in an error. It is tried alone, so that it does not delay a whole batch again."""
     claims_checked: bool = False
     """It is known that no earlier attempt has left its claims allocated."""
 
@@ -130,17 +132,24 @@ class SchedulingQueue:
         self.move(queued, self._active)
         self.has_work.set()
 
-    def back_off(self, queued: QueuedPod) -> None:
+    def back_off(self, queued: QueuedPod, limit: float = _MAX_BACKOFF_SECONDS) -> None:
         def end_backoff() -> None:
             if queued.place is self._backoff:
                 self.activate(queued)
 
         self.move(queued, self._backoff)
-        asyncio.get_running_loop().call_later(queued.backoff, end_backoff)
-        queued.backoff = min(2 * queued.backoff, _MAX_BACKOFF_SECONDS)
+        asyncio.get_running_loop().call_later(min(queued.backoff, limit), end_backoff)
+        queued.backoff = min(2 * queued.backoff, limit)
+
+    def put_first(self, pods: Sequence[QueuedPod], nodes: Iterable[str]) -> None:
+        """Retries the pods ahead of all others of their priority, and keeps these nodes for them until then."""
+        for queued in pods:
+            queued.order = queued.order[0], "", queued.order[2]
+        self.wake(pods, nodes)
 
     def park(self, queued: QueuedPod, codes: Codes) -> None:
         """Keeps a refused pod until `wake` is called for its reasons."""
+        queued.has_failed = False
         if queued.changed:
             self.activate(queued)
         else:
@@ -163,10 +172,14 @@ class SchedulingQueue:
         return [unions[sum(first < queued.order for first, _ in limits)] for queued in pods]
 
     def next_batch(self) -> Batch | None:
-        """Takes pods to try in one call, in order. New pods and retries take turns."""
+        """Takes pods to try in one call, in order. New pods and retries take turns, unless a new one has priority."""
         self._start_round_if_due()
-        is_retry = bool(self._round.pods) and not (self._active and self._last_was_retry)
-        if not (first := heapq.nsmallest(BATCH_SIZE, self._round.pods if is_retry else self._active, key=_by_order)):
+        new, retries = (heapq.nsmallest(BATCH_SIZE, pods, key=_by_order) for pods in (self._active, self._round.pods))
+        if new:
+            # No node is kept for a new pod, so a retry of lower priority would take the room that it needs.
+            retries = [] if self._last_was_retry else [each for each in retries if each.order[0] <= new[0].order[0]]
+        is_retry = bool(retries)
+        if not (first := retries or new):
             return None
         place = first[0].place
         for queued in first:

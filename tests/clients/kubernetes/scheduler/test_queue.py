@@ -86,3 +86,24 @@ def test_a_pod_whose_binding_has_failed_is_tried_alone():
         queue.put(a_pod(number))
     queue.by_uid["2"].has_failed = True
     assert [len(queue.next_batch().pods) for _ in range(3)] == [2, 1, 2]
+
+
+def test_a_pod_that_failed_once_shares_a_batch_again_after_a_refusal():
+    queue = SchedulingQueue()
+    for number in range(3):
+        queue.put(a_pod(number, fits=set()))
+        queue.by_uid[str(number)].has_failed = True
+    while queue.has_batch:
+        try_batch(queue, set())
+    queue.wake(queue.unschedulable[FULL], [])
+    assert len(queue.next_batch().pods) == 3
+
+
+def test_freed_room_goes_to_a_new_pod_of_higher_priority_before_a_refused_one():
+    queue = SchedulingQueue()
+    queue.put(a_pod(0, 0, {"a"}))
+    try_batch(queue, set())
+    queue.put(a_pod(1, 9, {"a"}))
+    queue.wake(queue.unschedulable[FULL], ["a"])
+    ((winner, _),) = try_batch(queue, {"a"})
+    assert winner.pod["spec"]["priority"] == 9
