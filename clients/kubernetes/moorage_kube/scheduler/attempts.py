@@ -26,7 +26,7 @@ from moorage_kube.binding.reservation import Reservation, lease_clock, ttl_for
 from moorage_kube.binding.units import Unit
 from moorage_kube.scheduler import metrics, preemption
 from moorage_kube.scheduler.bindings import Bindings
-from moorage_kube.scheduler.queue import Batch, QueuedPod, SchedulingQueue
+from moorage_kube.scheduler.queue import LONG_BACKOFF_SECONDS, Batch, QueuedPod, SchedulingQueue
 from moorage_kube.scheduler.reports import Refusal, Reports
 from moorage_kube.scheduler.take_overs import TakeOvers
 from moorage_kube.scheduler.wake_ups import WakeUps
@@ -81,7 +81,7 @@ class Attempts:
         units = await self._give_back_kept_nodes(response.reservation_id, units)
         self.bindings.start(Reservation(self.client, response.reservation_id, margin, requested_at), units)
         if self.options.preempt:
-            await self._preempt_for(refused, margin)
+            await self._preempt_for(refused, batch, margin)
 
     def _demand_options(self) -> Json:
         return {
@@ -101,9 +101,12 @@ class Attempts:
                     await self._reserve(replace(batch, pods=pods), margin)
             return
         (queued,) = batch.pods
+        self._try_much_later(queued, str(error))
+
+    def _try_much_later(self, queued: QueuedPod, message: str) -> None:
         queued.has_failed = True
-        self.queue.back_off(queued)
-        self._report(queued, "SchedulerError", str(error))
+        self.queue.back_off(queued, LONG_BACKOFF_SECONDS)
+        self._report(queued, "SchedulerError", message)
 
     def _queue_unplaced(self, batch: Batch, response: ReserveResponse) -> list[tuple[QueuedPod, Decision]]:
         """Moves each pod that got no new hold to its place in the queue. Returns those that do not fit."""
@@ -119,10 +122,7 @@ class Attempts:
                 else:
                     self.queue.back_off(queued)
             elif decision.outcome == OUTCOME_UNDECIDED:
-                # Its long search must not delay a whole batch again.
-                queued.has_failed = True
-                self.queue.back_off(queued)
-                self._report(queued, "SchedulerError", decision.message)
+                self._try_much_later(queued, decision.message)
             else:
                 self._wait_for_change(queued, decision, batch, response)
                 if decision.outcome == OUTCOME_UNSCHEDULABLE:
@@ -138,7 +138,8 @@ class Attempts:
             self.queue.park(queued, codes)
         reason = "Unschedulable" if decision.outcome == OUTCOME_UNSCHEDULABLE else "SchedulerError"
         self._report(queued, reason, decision.message)
-        if (REASON_CODE_CLAIM_UNAVAILABLE in codes or decision.gang) and claim_names(queued.pod):
+        may_be_tied_to_node = REASON_CODE_CLAIM_UNAVAILABLE in codes or decision.gang
+        if may_be_tied_to_node and not queued.claims_checked and claim_names(queued.pod):
             self.reports.later(partial(self.bindings.free_stale_claims, queued))
 
     def _report(self, queued: QueuedPod, reason: str, message: str) -> None:
@@ -166,7 +167,7 @@ class Attempts:
             self.queue.wake(members[unit], kept[unit])
         return [unit for unit in units if unit not in too_early]
 
-    async def _preempt_for(self, refused: Sequence[tuple[QueuedPod, Decision]], margin: float) -> None:
+    async def _preempt_for(self, refused: Sequence[tuple[QueuedPod, Decision]], batch: Batch, margin: float) -> None:
         preemptors: dict[str, list[QueuedPod]] = {}
         for queued, decision in refused:
             if preemption.may_preempt(queued.pod, decision):
@@ -175,7 +176,13 @@ class Attempts:
             pods = [queued.pod for queued in members]
             try:
                 await preemption.preempt(
-                    self.client, self.bindings, pods, margin, self.options.name, self._demand_options()
+                    self.client,
+                    self.bindings,
+                    pods,
+                    batch.kept_nodes,
+                    margin,
+                    self.options.name,
+                    self._demand_options(),
                 )
             except MoorageError as error:
                 for queued in members:

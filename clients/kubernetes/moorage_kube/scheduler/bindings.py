@@ -18,7 +18,7 @@ from moorage_kube.binding.steps import BindingSettings, UnitBinding
 from moorage_kube.binding.units import Unit, units_of
 from moorage_kube.scheduler import metrics
 from moorage_kube.scheduler.pod_watch import PodWatch
-from moorage_kube.scheduler.queue import QueuedPod, SchedulingQueue
+from moorage_kube.scheduler.queue import LONG_BACKOFF_SECONDS, QueuedPod, SchedulingQueue
 from moorage_kube.scheduler.reports import Refusal, Reports
 from moorage_kube.scheduler.starting_gangs import StartingGangs
 
@@ -73,7 +73,7 @@ class Bindings:
                     self._queue.move(queued, None)
                     self._reports.placed(queued)
                     self._first_seen[decision.pod.uid] = queued.first_seen
-        task = asyncio.create_task(BindingCycle(self._settings, reservation, self._on_finished).run(units))
+        task = asyncio.create_task(self._run(reservation, units))
         self.tasks[reservation.id] = task
         task.add_done_callback(lambda _: self.tasks.pop(reservation.id))
 
@@ -84,8 +84,31 @@ class Bindings:
             return bool([each async for each in self._client.list_reservations(pod=key_of(queued.pod))])
 
         if not queued.claims_checked:
-            await claims.release(self._settings.kube, self._settings.claim_api, queued.pod, is_reserved)
+            try:
+                await claims.release(self._settings.kube, self._settings.claim_api, queued.pod, is_reserved)
+            except MoorageError:
+                # Nothing else may ever wake the pod. Its next refusal leads here again.
+                if queued.place is not None and queued.place is not self._queue.in_flight:
+                    self._queue.back_off(queued, LONG_BACKOFF_SECONDS)
+                raise
             queued.claims_checked = True
+
+    async def _run(self, reservation: Reservation, units: Sequence[Unit]) -> None:
+        unfinished = set(units)
+
+        def on_finished(binding: UnitBinding, error: Exception | None) -> None:
+            self._on_finished(binding, error)
+            unfinished.remove(binding.unit)
+
+        try:
+            await BindingCycle(self._settings, reservation, on_finished).run(units)
+        except Exception:
+            # The holds stay. The next attempt finds them, and takes them over like those of a copy that has stopped.
+            _log.exception("the binding of reservation %s failed", reservation.id)
+            for uid in (decision.pod.uid for unit in unfinished for _, decision in unit.pods):
+                self._first_seen.pop(uid, None)
+                if queued := self._queue.by_uid.get(uid):
+                    self._queue.back_off(queued)
 
     def _on_finished(self, binding: UnitBinding, error: Exception | None) -> None:
         now = time.monotonic()
@@ -99,6 +122,7 @@ class Bindings:
             return
         if isinstance(error, claims.DeviceFailed):
             self._failed_devices[error.device.driver, error.device.pool, error.device.device] = now
+        failed = []
         for pod, decision in binding.unbound:
             traceback = None if isinstance(error, MoorageError) else error
             _log.warning("could not bind %s: %s", key_of(pod), error, exc_info=traceback)
@@ -106,5 +130,11 @@ class Bindings:
             self._first_seen.pop(decision.pod.uid, None)
             if queued := self._queue.by_uid.get(decision.pod.uid):
                 queued.has_failed, queued.claims_checked = True, False
-                self._queue.back_off(queued)
                 self._reports.refused(queued, Refusal("SchedulerError", str(error)))
+                failed.append(queued)
+        if binding.bound:
+            # The gang is half bound, and others would take the room for the rest of it during a backoff.
+            self._queue.put_first(failed, {decision.node for _, decision in binding.unbound})
+        else:
+            for queued in failed:
+                self._queue.back_off(queued)

@@ -6,7 +6,7 @@ gang will then fit, and no other pod can take the room before the preemptor is b
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from moorage import AsyncClient, MoorageError
@@ -23,11 +23,20 @@ def may_preempt(pod: Json, decision: Decision) -> bool:
 
 
 async def preempt(
-    client: AsyncClient, bindings: Bindings, pods: Sequence[Json], margin: float, owner: str, demand: Json
+    client: AsyncClient,
+    bindings: Bindings,
+    pods: Sequence[Json],
+    kept_nodes: Collection[str],
+    margin: float,
+    owner: str,
+    demand: Json,
 ) -> None:
     """Starts a binding, if evicting pods makes room for these. `demand` has the options for placing them."""
     plan = await client.preempt(pods, **demand)
     if plan.verdict != VERDICT_POSSIBLE or not plan.victims:
+        return
+    if any(node in kept_nodes for node in _places(plan.decisions)):
+        # Pods ahead of these have the first turn there. These are tried again after them.
         return
     victims, requested_at = [victim.pod for victim in plan.victims], lease_clock()
     response = await client.reserve(pods, victims=victims, ttl=ttl_for(margin), owner=owner, **demand)

@@ -10,7 +10,6 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -52,7 +51,7 @@ class _PodReports:
 class Reports:
     def __init__(self, kube: Kubernetes, scheduler_name: str, queue: SchedulingQueue) -> None:
         self._kube, self._name, self._queue = kube, scheduler_name, queue
-        self._jobs: asyncio.Queue[Job] = asyncio.Queue(_MAX_BACKLOG)
+        self._jobs: asyncio.Queue[Job] = asyncio.Queue()
         self._pods: WeakKeyDictionary[QueuedPod, _PodReports] = WeakKeyDictionary()
 
     async def run(self) -> None:
@@ -63,7 +62,7 @@ class Reports:
 
     def later(self, job: Job) -> None:
         """Runs a write that nothing waits for. It is dropped if the backlog is full, as client-go drops events."""
-        with suppress(asyncio.QueueFull):
+        if self._jobs.qsize() < _MAX_BACKLOG:
             self._jobs.put_nowait(job)
 
     def event(self, pod: Json, action: str, reason: str, note: str) -> None:
@@ -77,7 +76,8 @@ class Reports:
         if not state.is_planned:
             state.is_planned = True
             delay = max(_FIRST_REPORT_SECONDS, state.sent_at + _REPORT_SECONDS - time.monotonic())
-            asyncio.get_running_loop().call_later(delay, self.later, partial(self._report, queued, state))
+            # The backlog's limit does not apply, since a pod has at most one of these in it.
+            asyncio.get_running_loop().call_later(delay, self._jobs.put_nowait, partial(self._report, queued, state))
 
     def placed(self, queued: QueuedPod) -> None:
         if state := self._pods.get(queued):
@@ -92,6 +92,8 @@ class Reports:
                 _log.warning("%s", error)
                 if isinstance(error, KubernetesError):
                     await asyncio.sleep(error.retry_after)
+            except Exception:
+                _log.exception("a report failed")
             finally:
                 self._jobs.task_done()
 

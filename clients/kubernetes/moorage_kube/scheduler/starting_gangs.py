@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import partial
 
 from moorage import AsyncClient, MoorageError
@@ -41,11 +41,13 @@ class StartingGangs:
     async def run(self) -> None:
         while self._settings.may_evict:
             await asyncio.sleep(_CHECK_SECONDS)
-            oldest_allowed = datetime.now(UTC) - timedelta(seconds=self._timeout)
             for members in _by_gang(self._pods.starting.values()).values():
+                age = (datetime.now(UTC) - max(map(_bound_at, members))).total_seconds()
                 try:
-                    if max(map(_bound_at, members)) < oldest_allowed:
-                        await self._settle(members)
+                    # A mark that was left by a failed write or a crash must go soon. If it stayed until the timeout,
+                    # a gang that had started and lost a member meanwhile would be evicted.
+                    if age > _CHECK_SECONDS:
+                        await self._settle(members, is_overdue=age > self._timeout)
                 except MoorageError as error:
                     _log.warning("could not check the gang of %s: %s", key_of(members[0]), error)
 
@@ -59,12 +61,17 @@ class StartingGangs:
         for pod in {pod["metadata"]["uid"]: pod for pod in members}.values():
             self._reports.later(partial(self._unmark, pod))
 
-    async def _settle(self, members: Sequence[Json]) -> None:
+    async def _settle(self, members: Sequence[Json], *, is_overdue: bool) -> None:
         # With no node to choose from, this reserves nothing, and says whether the gang has its minimum.
-        answer = await self._client.reserve(members[0], nodes=[])
+        answer = await self._client.reserve(members[0], nodes=[], add_pending_members=True)
+        if any(decision.reservation_id and not decision.placeholder for decision in answer.decisions):
+            # Members that are still being bound count toward the minimum, but their binding may yet fail.
+            return
         if all(gang.placed for gang in answer.gangs):
             for pod in members:
                 await self._unmark(pod)
+            return
+        if not is_overdue:
             return
         note = f"its gang was still below its minimum {self._timeout:g} s after it was bound"
         for pod in members:

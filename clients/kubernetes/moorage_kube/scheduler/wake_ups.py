@@ -30,7 +30,10 @@ class WakeUps:
         return bool(self._checked)
 
     def note_refusal(self, codes: Codes, judged_at: Position) -> None:
-        self._checked.setdefault(codes, judged_at)
+        if judged_at.revision < self._checked.setdefault(codes, judged_at).revision:
+            # Another worker has answered the last Recheck, and was ahead of the one that refused this pod.
+            self._checked[codes] = judged_at
+            self._note_change()
         if self._watch is None:
             self._watch = asyncio.create_task(self._follow_changes())
 
