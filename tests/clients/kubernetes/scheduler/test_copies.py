@@ -28,8 +28,12 @@ def test_two_copies_bind_500_pods_and_share_no_device_though_one_is_killed(plane
 
     with ExitStack() as stack:
         flags = (installation.worker.address, f"--scheduler-name={sandbox.name}")
-        victim, survivor = (stack.enter_context(command(plane, "schedule", *flags)) for _ in range(2))
-        victim.wait_until(lambda: victim.output().count(" bound ") >= 60, "the first copy to be at work")
+        copies = [stack.enter_context(command(plane, "schedule", *flags)) for _ in range(2)]
+        # The copy that starts sooner may reserve nearly every pod.
+        copies[0].wait_until(
+            lambda: max(each.output().count(" bound ") for each in copies) >= 60, "a copy to be at work"
+        )
+        survivor, victim = sorted(copies, key=lambda each: each.output().count(" bound "))
         victim.kill()
         assert pods(fieldSelector="spec.nodeName=", limit=1)
         survivor.wait_until(
