@@ -78,7 +78,7 @@ class Attempts:
             return
         refused = self._queue_unplaced(batch, response)
         units = await self.bindings.units_of(response.decisions)
-        units = await self._give_back_kept_nodes(response.reservation_id, units)
+        units = await self._give_back_kept_nodes(response, units)
         self.bindings.start(Reservation(self.client, response.reservation_id, margin, requested_at), units)
         if self.options.preempt:
             await self._preempt_for(refused, batch, margin)
@@ -147,7 +147,7 @@ class Attempts:
         # A pod that can still preempt is placed before this is reported.
         self.reports.refused(queued, Refusal(reason, message, clears_nomination=self.options.preempt))
 
-    async def _give_back_kept_nodes(self, reservation_id: str, units: list[Unit]) -> list[Unit]:
+    async def _give_back_kept_nodes(self, response: ReserveResponse, units: list[Unit]) -> list[Unit]:
         """Releases the units that got room which was freed a moment ago, if pods ahead of them wait for room.
 
         Returns the others. Asking before the Reserve would not do, since room could be freed between the two calls.
@@ -157,12 +157,15 @@ class Attempts:
         with suppress(MoorageError):
             await self.wake_ups.recheck()
         by_uid = self.queue.by_uid
-        members = {unit: [by_uid[ref.uid] for ref in unit.held if ref.uid in by_uid] for unit in units}
+        needed = {gang.name: gang.needed for gang in response.gangs}
+        # The rest of a gang that has begun keeps its room, which may have been its placeholders' all along.
+        may_wait = [unit for unit in units if len(unit.held) >= needed.get(unit.gang, 0)]
+        members = {unit: [by_uid[ref.uid] for ref in unit.held if ref.uid in by_uid] for unit in may_wait}
         firsts = {unit: min(pods, key=lambda each: each.order) for unit, pods in members.items() if pods}
         kept = dict(zip(firsts, self.queue.kept_from(firsts.values()), strict=True))
         too_early = {unit for unit in kept if any(decision.node in kept[unit] for _, decision in unit.pods)}
         if too_early:
-            await self.client.release(reservation_id, [pod for unit in too_early for pod in unit.held])
+            await self.client.release(response.reservation_id, [pod for unit in too_early for pod in unit.held])
         for unit in too_early:
             self.queue.wake(members[unit], kept[unit])
         return [unit for unit in units if unit not in too_early]

@@ -1,8 +1,9 @@
 """What one unit's trouble does to the others of its reservation, and to its own gang."""
 
 import asyncio
+from contextlib import suppress
 
-from moorage import AsyncClient, Unavailable
+from moorage import AsyncClient, FailedPrecondition, Unavailable
 from moorage_kube.api.client import KubernetesError
 from moorage_kube.api.kinds import STABLE_CLAIM_API
 from moorage_kube.binding.cycle import BindingCycle
@@ -49,7 +50,8 @@ def test_a_binding_is_not_sent_again_once_its_hold_is_known_to_be_displaced():
 
             async def before(_):
                 await kube.client.apply(a_pod("intruder", nodeName="a"))
-                await reservation.renew()
+                with suppress(FailedPrecondition):
+                    await reservation.renew()
                 raise KubernetesError(429, "busy")
 
             kube.before = before

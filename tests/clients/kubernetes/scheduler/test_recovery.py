@@ -1,6 +1,7 @@
 """The whole scheduler after a failure, with a stand-in for Kubernetes."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -146,5 +147,27 @@ def test_a_refusal_from_before_the_last_recheck_is_woken_by_the_changes_between_
             await wake_ups.recheck()
             wake_ups.close()
             assert queue.has_retries
+
+    asyncio.run(run())
+
+
+def test_members_that_take_their_placeholders_room_do_not_give_it_up_for_an_older_pod():
+    groups = [{"name": name, "minMember": count, "minResource": {"cpu": 1}} for name, count in (("d", 1), ("e", 2))]
+
+    def member(name, group):
+        annotations = {"task-group-name": group, "task-groups": json.dumps(groups)}
+        annotations = {f"yunikorn.apache.org/{key}": value for key, value in annotations.items()}
+        return pending(name, memory="0", labels={"yunikorn.apache.org/app-id": "app"}, annotations=annotations)
+
+    async def run():
+        async with scheduling(a_node("a", cpu="3")) as kube:
+            await kube.put(member("driver", "d"))
+            await until(lambda: kube.node_of("driver"))
+            await kube.put(pending("older"))
+            await until(lambda: "PATCH older status" in kube.requests)
+            for name in ("e0", "e1"):
+                await kube.put(member(name, "e"))
+                await until(lambda name=name: kube.node_of(name) or kube.node_of("older"))
+            assert list(map(kube.node_of, ["e0", "e1", "older"])) == ["a", "a", ""]
 
     asyncio.run(run())
