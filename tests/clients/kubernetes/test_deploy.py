@@ -192,6 +192,7 @@ def test_the_roles_allow_nothing_more(plane, role, method, path):
     assert raised.value.code == 403
 
 
+@pytest.mark.slow
 def test_the_components_change_only_what_they_are_for(plane, tmp_path):
     plain = rendered(plane, tmp_path, "webhook")
     full = rendered(plane, tmp_path, "webhook-audit", "preemption")

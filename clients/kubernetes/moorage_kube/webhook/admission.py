@@ -12,19 +12,17 @@ An entry is a pod's own name for a claim, in spec.resourceClaims.
 
 from __future__ import annotations
 
-import asyncio
 import json
 from dataclasses import dataclass, replace
 
 from moorage import AsyncClient, MoorageError
 from moorage.v1.common_pb2 import ObjectRef
 from moorage.v1.decision_pb2 import OUTCOME_PLACED, OUTCOME_UNSCHEDULABLE, ClaimAllocation, Decision
-from moorage.v1.hold_pb2 import HOLD_PHASE_BOUND, Hold
-from moorage_kube.api.client import Json, Kubernetes
-from moorage_kube.api.kinds import PODS, APIResource
+from moorage_kube.api.client import Json
 from moorage_kube.binding.claims import EXTENDED_ENTRY, claim_names, devices_of, stamped
 from moorage_kube.webhook import demands
 from moorage_kube.webhook.allowed_writes import AllowedWrites
+from moorage_kube.webhook.lookups import Lookups, OwnedHold, PendingPod, allocation_of, entries_by_claim, version_of
 from moorage_kube.webhook.writes import AllocationWrite, BindingWrite, Write
 
 # The API server gives up on a write after 34 seconds. The rest allows for clocks that run at different speeds.
@@ -54,50 +52,11 @@ class Allowed:
 
 
 @dataclass(frozen=True)
-class _Held:
-    """A pod's hold, with its reservation's owner."""
-
-    hold: Hold
-    owner: str
-
-    @property
-    def allowed(self) -> AllowedWrites | None:
-        return AllowedWrites.from_owner(self.owner)
-
-    def claim(self, entry: str) -> ClaimAllocation | None:
-        return next((each for each in self.hold.claims if each.pod_claim_name == entry), None)
-
-
-@dataclass(frozen=True)
-class _Pod:
-    """A pending pod, as Kubernetes and Moorage have it."""
-
-    manifest: Json
-    claims: dict[str, Json]
-    """The ResourceClaims that exist, by entry."""
-    held: _Held | None
-    outstanding: AllowedWrites
-    """The earlier writes that may still take effect, or that the mirror may not have reported."""
-
-    @property
-    def kept_allocations(self) -> dict[str, Json]:
-        """By entry, the allocations that a new reservation must have too."""
-        held = self.held.hold.claims if self.held else ()
-        kept = {
-            each.pod_claim_name: json.loads(each.allocation_json)
-            for each in held
-            if each.pod_claim_name in self.outstanding.claims
-        }
-        return kept | {entry: _allocation(claim) for entry, claim in self.claims.items() if _allocation(claim)}
-
-
-@dataclass(frozen=True)
 class Admission:
     """The review of one write."""
 
-    kube: Kubernetes
-    claim_api: APIResource
     client: AsyncClient
+    find: Lookups
     margin: float
     """The most seconds by which the mirror can be behind."""
     changes_nothing: bool
@@ -115,40 +74,44 @@ class Admission:
             # Without a UID, the hold of an earlier pod of the same name could be taken for this one's.
             manifest = await self._pod_to_bind(ref, write)
             ref, version = demands.ref_of(manifest), manifest["metadata"]["resourceVersion"]
-        held = await self._find_hold(ref)
-        if held and not held.allowed:
+        held = await self.find.hold(ref)
+        if held and held.is_foreign:
             await self._rely_on(held, write.node)
             return Allowed(pod_version=version)
-        pod = await self._load(await self._pod_to_bind(ref, write), held)
-        allowed = replace(pod.outstanding, binding=_version(pod.manifest))
+        pod = await self.find.pending_pod(await self._pod_to_bind(ref, write), held)
+        # Moorage would reserve a second set of devices for extended resources whose claim it does not know.
+        extended = claim_names(pod.manifest).get(EXTENDED_ENTRY)
+        if extended and not await self.find.mirrored_version(ref.namespace, extended):
+            raise Denied(f"the mirror has not yet reported claim {extended}")
+        allowed = replace(pod.outstanding, binding=version_of(pod.manifest))
         _require_placed(await self._place(pod, allowed, pod.kept_allocations, write.node), write.node)
         return Allowed(pod_version=str(allowed.binding))
 
     async def _allocation(self, write: AllocationWrite) -> Allowed:
         if write.consumer:
-            held = await self._find_hold(write.consumer)
-            if held and not held.allowed:
+            held = await self.find.hold(write.consumer)
+            if held and held.is_foreign:
                 # This needs no request to Kubernetes. A hold has another name only for a claim that it generated.
                 for claim in held.hold.claims:
                     if claim.name == write.claim.name:
                         return await self._allocation_under(held, claim, write)
-            manifest = await self._find_pod(write.consumer)
-            entry = _entries(manifest).get(write.claim.name) if manifest and _is_pending(manifest) else None
-            if manifest and entry and (not held or held.allowed):
-                return await self._reserve_allocation(await self._load(manifest, held), entry, write)
+            manifest = await self.find.pod(write.consumer)
+            entry = entries_by_claim(manifest).get(write.claim.name) if manifest and _is_pending(manifest) else None
+            if manifest and entry and not (held and held.is_foreign):
+                return await self._reserve_allocation(await self.find.pending_pod(manifest, held), entry, write)
             if held and entry and (named := held.claim(entry)):
                 return await self._allocation_under(held, named, write)
         # The claim is a PodGroup's, provides a pod's extended resources, or is for no pending pod.
         manifest = demands.stand_in_for(write.claim)
-        pod = await self._load(manifest, await self._find_hold(demands.ref_of(manifest)))
+        pod = await self.find.pending_pod(manifest, await self.find.hold(demands.ref_of(manifest)))
         return await self._reserve_allocation(pod, demands.STAND_IN_ENTRY, write)
 
-    async def _allocation_under(self, held: _Held, claim: ClaimAllocation, write: AllocationWrite) -> Allowed:
+    async def _allocation_under(self, held: OwnedHold, claim: ClaimAllocation, write: AllocationWrite) -> Allowed:
         allowed = _allow_held_devices(claim, write)
         await self._rely_on(held, demands.node_of(write.allocation))
         return allowed
 
-    async def _rely_on(self, held: _Held, node: str) -> None:
+    async def _rely_on(self, held: OwnedHold, node: str) -> None:
         """Checks that a hold which is not the webhook's covers a write for this node, and will outlast the write."""
         hold = held.hold
         about = f"{held.owner or 'another caller'} has reserved the pod on {hold.node}, as {hold.reservation_id}"
@@ -159,13 +122,13 @@ class Admission:
         if not (self.changes_nothing or self.writer_renews):
             await self.client.renew(hold.reservation_id, ttl=_WRITE_SECONDS + self.margin)
 
-    async def _reserve_allocation(self, pod: _Pod, entry: str, write: AllocationWrite) -> Allowed:
+    async def _reserve_allocation(self, pod: PendingPod, entry: str, write: AllocationWrite) -> Allowed:
         claim = pod.claims.get(entry)
         if claim is None:
             raise Outdated(404, "the claim does not exist")
-        if _allocation(claim) or write.versions - {claim["metadata"]["resourceVersion"]}:
+        if allocation_of(claim) or write.versions - {claim["metadata"]["resourceVersion"]}:
             raise Outdated(409, "the claim has been modified")
-        allowed = replace(pod.outstanding, claims={**pod.outstanding.claims, entry: _version(claim)})
+        allowed = replace(pod.outstanding, claims={**pod.outstanding.claims, entry: version_of(claim)})
         node, kept = demands.node_of(write.allocation), pod.kept_allocations
         selector = None if node else write.allocation.get("nodeSelector")
         decision = await self._place(pod, allowed, {entry: write.allocation, **kept}, node, selector)
@@ -178,7 +141,12 @@ class Admission:
         return _allow_held_devices(next(each for each in decision.claims if each.pod_claim_name == entry), write)
 
     async def _place(
-        self, pod: _Pod, allowed: AllowedWrites, allocations: dict[str, Json], node: str, selector: Json | None = None
+        self,
+        pod: PendingPod,
+        allowed: AllowedWrites,
+        allocations: dict[str, Json],
+        node: str,
+        selector: Json | None = None,
     ) -> Decision:
         """Replaces the pod's reservation with one that records `allowed`. Nothing changes if the pod does not fit."""
         if pod.held and pod.outstanding.binding:
@@ -207,50 +175,8 @@ class Admission:
         )
         return reserved.decisions[0]
 
-    async def _load(self, manifest: Json, held: _Held | None) -> _Pod:
-        """`held` must have been read before the pod, so that the objects are at least as new as its records."""
-        namespace, entries = manifest["metadata"]["namespace"], _entries(manifest)
-        found = await asyncio.gather(*(self.kube.find(self.claim_api.path(namespace, name)) for name in entries))
-        claims = {
-            entry: self.claim_api.manifest(claim) for entry, claim in zip(entries.values(), found, strict=True) if claim
-        }
-        if not held or not held.allowed:
-            return _Pod(manifest, claims, held, AllowedWrites())
-        binding = held.allowed.binding if held.allowed.binding and held.allowed.binding >= _version(manifest) else 0
-        outstanding = {
-            entry: version
-            for entry, version in held.allowed.claims.items()
-            if entry in claims and await self._is_outstanding(held.claim(entry), claims[entry], version)
-        }
-        return _Pod(manifest, claims, held, AllowedWrites(binding, outstanding))
-
-    async def _is_outstanding(self, held: ClaimAllocation | None, claim: Json, version: int) -> bool:
-        """Whether the hold must keep the devices that were allowed for this version of the claim."""
-        if held is None or held.already_allocated:
-            return False
-        if _allocation(claim) or _version(claim) <= version:
-            return True
-        # The claim may have been allocated and freed again. If the mirror reported the allocation after the hold had
-        # moved to other devices, the hold would lose those.
-        metadata = claim["metadata"]
-        stored = self.client.list_objects("ResourceClaim", namespace=metadata["namespace"], name=metadata["name"])
-        return max([0, *[_version(json.loads(each.text)) async for each in stored]]) <= version
-
-    async def _find_hold(self, pod: ObjectRef) -> _Held | None:
-        async for reservation in self.client.list_reservations(pod=pod, only_hold_of_pod=True):
-            for hold in reservation.holds:
-                is_of_pod = (hold.pod.namespace, hold.pod.name) == (pod.namespace, pod.name)
-                # A placeholder keeps room for a gang's future member, and Reserve hands that over.
-                if is_of_pod and hold.phase != HOLD_PHASE_BOUND and not hold.placeholder:
-                    return _Held(hold, reservation.owner)
-        return None
-
-    async def _find_pod(self, ref: ObjectRef) -> Json | None:
-        pod = await self.kube.find(PODS.path(ref.namespace, ref.name))
-        return PODS.manifest(pod) if pod and ref.uid in ("", pod["metadata"]["uid"]) else None
-
     async def _pod_to_bind(self, ref: ObjectRef, write: BindingWrite) -> Json:
-        pod = await self._find_pod(ref)
+        pod = await self.find.pod(ref)
         if pod is None:
             raise Outdated(404, "the pod does not exist")
         if not _is_pending(pod):
@@ -285,19 +211,5 @@ def _why_not(decision: Decision, node: str) -> str:
     return f"the pod does not fit on {node}: {'; '.join(failures)}" if failures else decision.message
 
 
-def _entries(pod: Json) -> dict[str, str]:
-    """The entry for each of the pod's claims, by name. Of two entries for one claim, Moorage reads the last."""
-    return {name: entry for entry, name in claim_names(pod).items() if name and entry != EXTENDED_ENTRY}
-
-
 def _is_pending(pod: Json) -> bool:
     return "nodeName" not in pod["spec"] and "deletionTimestamp" not in pod["metadata"]
-
-
-def _allocation(claim: Json) -> Json:
-    allocation: Json = claim.get("status", {}).get("allocation", {})
-    return allocation
-
-
-def _version(obj: Json) -> int:
-    return int(obj["metadata"].get("resourceVersion", 0))

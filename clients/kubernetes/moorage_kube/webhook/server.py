@@ -23,6 +23,7 @@ from moorage_kube.binding.reservation import mirror_margin
 from moorage_kube.binding.writer import FIELD_MANAGER
 from moorage_kube.monitoring import Address, serve
 from moorage_kube.webhook.admission import Admission, Allowed, Denied, Outdated, device_names
+from moorage_kube.webhook.lookups import Lookups
 from moorage_kube.webhook.tls import TlsFiles
 from moorage_kube.webhook.writes import AllocationWrite, Request, Review, Write, write_of
 
@@ -49,7 +50,7 @@ class Webhook:
         """Why no write can be judged. Empty if they can."""
         self._kube, self._client, self._address, self._audit = kube, client, address, audit
         self._tls = tls.server_context()
-        self._claim_api, self._margin = STABLE_CLAIM_API, 0.0
+        self._lookups, self._margin = Lookups(kube, STABLE_CLAIM_API, client), 0.0
         # An alert cannot see the first increase of a series that did not exist before.
         for write in ("allocation", "binding"):
             for result in _RESULTS:
@@ -69,7 +70,7 @@ class Webhook:
         """Follows the mirror's margin, and finds where claims are served."""
         try:
             if self.problem:
-                self._claim_api = await claim_api(self._kube)
+                self._lookups = Lookups(self._kube, await claim_api(self._kube), self._client)
             self._margin = await mirror_margin(self._client.using(timeout=_CHECK_SECONDS))
         except MoorageError as error:
             if self.problem in ("", _STARTING):
@@ -127,7 +128,7 @@ class Webhook:
         # What is reserved already can be bound while the mirror restarts, so that no gang is left half bound.
         if self.problem and not (writer_renews and self._margin):
             await self._check()
-        admission = Admission(self._kube, self._claim_api, self._client, self._margin, changes_nothing, writer_renews)
+        admission = Admission(self._client, self._lookups, self._margin, changes_nothing, writer_renews)
         try:
             return await admission.judge(write)
         except (Denied, FailedPrecondition):

@@ -42,12 +42,12 @@ class WebhookProcess(Process):
         response = json.loads(text)["response"]
         return response | {"patch": json.loads(base64.b64decode(response.get("patch", "W10=")))}
 
-    def counted(self, write, result):
+    def counted(self, **labels):
         with urlopen(f"http://{HOST}:{self.metrics_port}/metrics") as page:
             samples = [
                 each for family in text_string_to_metric_families(page.read().decode()) for each in family.samples
             ]
-        (count,) = [each.value for each in samples if each.labels == {"write": write, "result": result}]
+        (count,) = [each.value for each in samples if each.labels == labels]
         return count
 
 
@@ -77,7 +77,8 @@ def kube_scheduler(plane, folder, name):
         "profiles": [{"schedulerName": name}],
     }
     (path := folder / "scheduler.json").write_text(json.dumps(settings))
-    return Process(program("kube-scheduler"), f"--config={path}", "--secure-port=0", env=plane.environment)
+    gates = "--feature-gates=DRAExtendedResource=true,DRAConsumableCapacity=true"
+    return Process(program("kube-scheduler"), f"--config={path}", "--secure-port=0", gates, env=plane.environment)
 
 
 class OtherScheduler(Sandbox):

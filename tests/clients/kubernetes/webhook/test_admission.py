@@ -238,6 +238,7 @@ def test_a_pod_that_another_caller_reserved_gets_only_what_is_held_and_its_lease
 def test_naming_moorage_as_the_scheduler_and_the_writer_does_not_get_a_pod_past_the_webhook(other):
     other.create(*other.node("a"), pod := other.pod("job", schedulerName="moorage", nodeSelector={"no": "node"}))
     assert "wants no=node" in denial(other.bind, pod, "a", fieldManager="moorage")
+    other.plane.delete(pod)
 
 
 MALFORMED = {

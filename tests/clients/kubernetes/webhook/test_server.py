@@ -9,25 +9,22 @@ import pytest
 from moorage_kube.api.client import KubernetesError
 from tests.clients.kubernetes.helpers import ONE_PLANE, Installation, bound, command, devices_of
 from tests.clients.kubernetes.webhook.helpers import OtherScheduler, WebhookProcess, configured, kube_scheduler
-from tests.support.objects import a_pod
+from tests.support import volumes
+from tests.support.objects import DRIVER, HOSTNAME, a_class, a_device, a_pod, a_request
 from tests.support.servers import HOST, free_port, wait_until
 
 pytestmark = [ONE_PLANE, pytest.mark.slow]
 
 
 def test_moorage_schedule_passes_unchanged_and_the_webhook_reads_nothing_for_it(plane, installation, other, webhook):
-    def requests_to_kubernetes():
-        with urlopen(f"http://{HOST}:{webhook.metrics_port}/metrics") as page:
-            return [line for line in page if line.startswith(b'moorage_kubernetes_requests_total{code="200"}')]
-
     pods = [other.pod(f"p{index}", claims=[f"c{index}"]) for index in range(4)]
     other.create(*other.node("a", 4), *(other.claim(f"c{index}") for index in range(4)), *pods)
     with command(plane, "schedule", installation.worker.address, f"--scheduler-name={other.name}") as schedule:
         wait_until(lambda: urlopen(f"http://{HOST}:{webhook.metrics_port}/readyz").close() is None, ignoring=HTTPError)
-        before = requests_to_kubernetes(), webhook.counted("binding", "allowed")
+        before = webhook.counted(code="200"), webhook.counted(write="binding", result="allowed")
         assert bound(other, *pods) == ["a"] * 4
         assert "could not bind" not in schedule.output()
-    assert (requests_to_kubernetes(), webhook.counted("binding", "allowed") - 4) == before
+    assert (webhook.counted(code="200"), webhook.counted(write="binding", result="allowed") - 4) == before
     assert other.name not in webhook.output()
 
 
@@ -53,9 +50,9 @@ def test_nothing_is_given_twice_beside_kube_scheduler_when_the_webhook_is_killed
     ):
         plane.create(*pods[:2])
         bound(other, *pods[:2])
-        before = webhook.counted("allocation", "swapped")
+        before = webhook.counted(write="allocation", result="swapped")
         plane.create(*pods[2:])
-        wait_until(lambda: webhook.counted("allocation", "swapped") > before, "a review")
+        wait_until(lambda: webhook.counted(write="allocation", result="swapped") > before, "a review")
         webhook.restart()
         bound(other, *pods)
         # To kube-scheduler, the reserved device looks free.
@@ -63,6 +60,33 @@ def test_nothing_is_given_twice_beside_kube_scheduler_when_the_webhook_is_killed
         wait_until(lambda: "Moorage denies the allocation" in other.refusal_of(surplus), "the reason")
     given = Counter(name for claim in other.claims() for _, name in devices_of(claim))
     assert given == {f"gpu-{index}": 1 for index in range(1, 9)}
+
+
+def test_kube_scheduler_binds_pods_with_every_kind_of_claim(plane, other, webhook, tmp_path):
+    capacity = {"requests": {"memory": "10Gi"}}
+    shareable = a_device("shareable", {"memory": "20Gi"}, {"allowMultipleAllocations": True}, shareable=True)
+    part = a_request("gpu", 1, f'"shareable" in device.attributes["{DRIVER}"]', capacity=capacity)
+    volume_claim = volumes.a_volume_claim("data", of=other.name)
+    volume_claim["metadata"]["namespace"] = other.name
+    storage = volumes.a_storage_class(other.name), volumes.a_volume(other.name, on=f"{other.name}-a", of=other.name)
+    nodes = *other.node("a", 5), *other.node("b", [shareable])
+    claims = *(other.claim(name) for name in ("one", "two", "shared")), other.template("part", part)
+    extended = f"example.com/{other.name}"
+    other.create(*nodes, *claims, *storage, volume_claim, a_class(other.name, extendedResourceName=extended))
+    other.park("a", gpus=1)
+    on_a = {"nodeSelector": {HOSTNAME: f"{other.name}-a"}}
+    pods = [
+        other.pod("several", claims=["one", "two"], **on_a),
+        *(other.pod(name, claims=["shared"], **on_a) for name in ("shares-1", "shares-2")),
+        other.pod("extended", resources={extended: "1"}, **on_a),
+        other.pod("volume", volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]),
+        *(other.pod(name, template="part") for name in ("part-1", "part-2")),
+    ]
+    with kube_scheduler(plane, tmp_path, other.name):
+        plane.create(*pods)
+        assert bound(other, *pods) == ["a"] * 5 + ["b"] * 2
+    given = Counter(name for claim in other.claims() for _, name in devices_of(claim))
+    assert given == {"gpu-1": 1, "gpu-2": 1, "gpu-3": 1, "gpu-4": 1, "shareable": 2}
 
 
 def test_an_audit_reports_and_changes_nothing(plane, installation, manifests):
@@ -78,7 +102,10 @@ def test_an_audit_reports_and_changes_nothing(plane, installation, manifests):
         assert f"would put {other.name}-a/gpu-1 in place of {other.name}-a/gpu-0" in swapped["warnings"][0]
         assert "would deny" in denied["warnings"][0]
         assert denied["warnings"][0] in audit.output()
-        assert (audit.counted("allocation", "swapped"), audit.counted("binding", "denied")) == (1, 1)
+        assert (
+            audit.counted(write="allocation", result="swapped"),
+            audit.counted(write="binding", result="denied"),
+        ) == (1, 1)
         assert audit.stop() == 0
     assert not other.reservation_of(pod)
 
@@ -93,8 +120,8 @@ def test_a_cluster_starts_with_everything_down_and_the_webhook_can_be_removed(pl
     for (kind, name), obj in manifests.items():
         if kind in ("Deployment", "StatefulSet"):
             spec = obj["spec"]["template"]["spec"]
-            volumes = [{"name": each["name"], "emptyDir": {}} for each in spec["containers"][0].get("volumeMounts", ())]
-            exempt.append({**a_pod(name, namespace="moorage"), "spec": {**spec, **placement, "volumes": volumes}})
+            empty = [{"name": each["name"], "emptyDir": {}} for each in spec["containers"][0].get("volumeMounts", ())]
+            exempt.append({**a_pod(name, namespace="moorage"), "spec": {**spec, **placement, "volumes": empty}})
     with configured(plane, manifests, "cold", port):
         other.wait_until_denied(waiting, "a")
         plane.patch(claim, {"status": {"allocation": None}}, "/status")
