@@ -96,6 +96,8 @@ class Batch:
         self.conflicts = 0
         self.loss = Loss()
         """That of the latest conflict."""
+        self.starts_lease = False
+        """The latest attempt made a reservation, whose lease runs from the time of that attempt."""
         self._attempts = [_Attempt() for _ in requests]
         self._unchanged: set[str] = set()
         """The conflict keys that the latest attempt relied on, and that nobody has written since."""
@@ -171,7 +173,7 @@ def _run_request(request: QueuedRequest[Any], transaction: Transaction, start_ti
         start_timer(request.timer)
         request.result = request.operation(transaction)
         request.timer.check_wanted()
-    except Exception as error:
+    except BaseException as error:
         request.error = error
         if request.crashed:
             raise

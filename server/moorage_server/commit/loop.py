@@ -27,6 +27,7 @@ from moorage_server.commit.replica import Replica
 from moorage_server.commit.terms import commit_of
 from moorage_server.commit.timer import Timer
 from moorage_server.state.columns import Mask
+from moorage_server.state.records import Reservation
 from moorage_server.state.transaction import Transaction
 from moorage_store import Commit, Committed, Conflict, ConflictReason, HistoryLost, StoreError
 
@@ -101,7 +102,7 @@ class CommitLoop:
             sent = self._decide_and_commit(batch, priority, began)
         except StoreError:
             raise
-        except Exception as error:
+        except BaseException as error:
             raise BatchCrashed from error
         if sent is None:
             return self._answer_without_commit(batch)
@@ -126,6 +127,7 @@ class CommitLoop:
             batch.run(transaction, self._start_timer)
             if not (changes := fork.changes()):
                 return None
+            batch.starts_lease = any(old is None and isinstance(new, Reservation) for _, old, new in changes)
             commit = commit_of(changes, transaction, urgent=batch.urgent)
             commit.frees = all(request.frees or request.error for request in batch.requests)
             outcome = priority.commit(commit, batch.conflicts, time.monotonic() - began)
@@ -166,8 +168,7 @@ class CommitLoop:
         priority.wait(batch, self._pause, self._batch_seconds)
         # A lease must not be used up by the wait, nor a caller that has left be served. The rejection that this forces
         # still says which keys have changed, so the placements are kept.
-        may_have_leased = batch.placed_pods or commit.exclusive
-        if batch.count_abandoned() or (may_have_leased and priority.waited_seconds > _STALE_SECONDS):
+        if batch.count_abandoned() or (batch.starts_lease and priority.waited_seconds > _STALE_SECONDS):
             commit.not_after = 0
         return priority.commit(commit, batch.conflicts, self._batch_seconds)
 

@@ -117,18 +117,19 @@ def test_a_placement_is_not_kept_if_it_relied_on_a_request_that_has_since_failed
     assert nodes_of(relying.result) == {"new": ""}
 
 
-def test_an_unexpected_error_fails_only_its_own_request(store):
+@pytest.mark.parametrize("error", [ZeroDivisionError, BaseException])
+def test_an_unexpected_error_fails_only_its_own_request(store, error):
     rivals = Rivals(store, *NODES)
 
     def broken(transaction):
         reserving(a_pod("half-done"))(transaction)
-        raise ZeroDivisionError
+        raise error
 
     def unstorable(transaction):
         transaction.state.put("Settings/\n", transaction.state.settings)
 
     requests = run_batch(rivals.ours, reserving(PODS[0]), broken, reserving(PODS[1]), unstorable, reserving(PODS[2]))
-    assert [type(request.error) for request in requests[1::2]] == [ZeroDivisionError, ValueError]
+    assert [type(request.error) for request in requests[1::2]] == [error, ValueError]
     assert [request.error for request in requests[::2]] == [None] * 3
     assert read(rivals.theirs, lambda state: sorted(state.holds.by_id)) == [f"default/p{n}/" for n in range(3)]
 

@@ -93,6 +93,22 @@ def test_a_batch_that_waits_for_priority_holds_up_no_lease_or_read_and_keeps_its
     assert phases(rivals.ours) == phases(rivals.theirs) == {"held": Phase.CONFIRMED, "waiting": Phase.LEASED}
 
 
+def test_a_pod_that_takes_over_a_placeholder_gets_its_whole_lease_after_a_long_wait(rivals, monkeypatch):
+    groups = '[{"name": "workers", "minMember": 2, "minResource": {"cpu": "1", "memory": "1Gi"}}]'
+    annotations = {"yunikorn.apache.org/task-group-name": "workers", "yunikorn.apache.org/task-groups": groups}
+    first, second = (a_pod(name, labels={"applicationId": "app"}, annotations=annotations) for name in "ab")
+    write(rivals.ours, reserving(first))
+    monkeypatch.setattr(loop, "_STALE_SECONDS", 0)
+    rivals.store.take_priority("default", "frozen", 60_000)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(write, rivals.ours, reserving(second))
+        wait_until(lambda: rivals.ours.queue._paused)
+        still_waiting_at = rivals.ours.read(lambda transaction: transaction.now, Timer())[0]
+        rivals.store.take_priority("default", "frozen", 0)
+    assert waiting.result().decided.removed_placeholders
+    assert waiting.result().reservation.deadline >= still_waiting_at + leases.DEFAULT_TTL
+
+
 def test_a_caller_that_gives_up_while_another_worker_has_priority_gets_nothing(rivals):
     rivals.store.take_priority("default", "frozen", 60_000)
     gone = threading.Event()

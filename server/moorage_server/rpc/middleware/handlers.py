@@ -206,13 +206,14 @@ class _MethodHandler:
             middleware.threads.submit(work)
 
     def _serve_unary(self, call: ServerCall, payload: bytes) -> None:
+        """Always answers, even after a panic in a Rust extension, which is not an Exception."""
         try:
             try:
                 response = self._serve(self._parse_and_authorize(payload, call), call)
                 reply: bytes = response.SerializeToString()
             finally:
                 self._release_limits(call)
-        except Exception as error:
+        except BaseException as error:
             self._fail(call, error)
             return
         if self._returns_decisions:
@@ -236,7 +237,7 @@ class _MethodHandler:
             finally:
                 self._middleware.open_streams.discard(stream)
                 self._release_limits(call)
-        except Exception as error:
+        except BaseException as error:
             self._fail(call, error)
             return
         self._record(call, _final_status(call.context, StatusCode.OK))
@@ -292,7 +293,7 @@ class _MethodHandler:
             call.caller = access.callers.identify(call.context)
             self._authorize(call)
 
-    def _fail(self, call: ServerCall, error: Exception) -> None:
+    def _fail(self, call: ServerCall, error: BaseException) -> None:
         """Ends the call with the error's status. Denials are logged at a limited rate, so they cannot flood the log."""
         context, (status, details) = call.context, status_of(error)
         if status is StatusCode.INTERNAL:

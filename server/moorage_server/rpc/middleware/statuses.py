@@ -46,7 +46,7 @@ _STATUSES: tuple[tuple[type[Exception], StatusCode], ...] = (
 )
 
 
-def status_of(error: Exception) -> tuple[StatusCode, str]:
+def status_of(error: BaseException) -> tuple[StatusCode, str]:
     """Returns the code and the message. An unexpected error's text is not sent, and stays in the worker's log."""
     for error_type, status in _STATUSES:
         if isinstance(error, error_type):
