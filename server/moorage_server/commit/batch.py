@@ -55,7 +55,7 @@ class QueuedRequest(Generic[T]):
     frees: bool = False
     """The operation needs next to no new space, as a release does, so a full store still accepts it."""
     urgent: bool = False
-    """It is a Renew, Confirm or Release. These share a batch only with each other, and never wait for priority."""
+    """It is a lease call, such as Renew. These share a batch only with each other, and never wait for priority."""
     alone: bool = False
     """The operation needs the replica to itself, and joins no batch."""
     done: bool = False
@@ -77,15 +77,18 @@ class _Attempt:
 
 
 @dataclass(slots=True)
-class Loss:
+class ConflictEffect:
     """What a conflict did to a batch's placements."""
 
     lost: int = 0
+    """How many must be decided again."""
     kept_on: list[str] = field(default_factory=list)
     """The node of each placement that it did not touch."""
 
 
 class Batch:
+    """The requests of one commit. An attempt runs them all, and there is another after each conflict."""
+
     def __init__(self, requests: Sequence[QueuedRequest[Any]]) -> None:
         self.requests = requests
         self.urgent = requests[0].urgent
@@ -94,8 +97,7 @@ class Batch:
         self.caught_up_at: int | None = None
         """The store's time at that look."""
         self.conflicts = 0
-        self.loss = Loss()
-        """That of the latest conflict."""
+        self.last_conflict = ConflictEffect()
         self.starts_lease = False
         """The latest attempt made a reservation, whose lease runs from the time of that attempt."""
         self._attempts = [_Attempt() for _ in requests]
@@ -135,20 +137,20 @@ class Batch:
         """Prepare for the next attempt, which must run on a state that has just the conflict's missed commits."""
         # A commit made without catching up fails whenever anything was missed, which says nothing about contention.
         self.conflicts += self.caught_up
-        self.caught_up, self.loss = True, Loss()
+        self.caught_up, self.last_conflict = True, ConflictEffect()
         if conflict.reason is ConflictReason.CLOCK:
             self.caught_up_at = None
         self._unchanged = set() if conflict.keys is None else set(commit.reads) - conflict.keys
         for step in (step for attempt in self._attempts for step in attempt.steps):
             nodes = [hold.node for _, _, hold in step.changes if isinstance(hold, Hold)]
             if step.still_holds(self._unchanged, state):
-                self.loss.kept_on += nodes
+                self.last_conflict.kept_on += nodes
             else:
-                self.loss.lost += len(nodes)
+                self.last_conflict.lost += len(nodes)
 
     def forget_placements(self) -> None:
         """The replica has changed in ways that no conflict has described, so nothing can be kept."""
-        self._unchanged, self.loss = set(), Loss()
+        self._unchanged, self.last_conflict = set(), ConflictEffect()
 
     def start_over(self) -> None:
         self.forget_placements()

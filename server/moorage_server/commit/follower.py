@@ -1,7 +1,7 @@
 """Keeps a replica, a worker's in-memory copy of one cluster, in step with the store and with the store's clock.
 
 A worker is a Moorage server process. To catch up is to apply the commits that the replica has not seen. A lease call is
-a Renew, Confirm or Release. It is urgent: rather than wait for a long catch-up, it does without the replica.
+a Renew, Confirm, Release or TakeOver. It is urgent: rather than wait for a long catch-up, it does without the replica.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ import logging
 import time
 
 from moorage_server.commit.batch import MAX_ATTEMPTS, CommitCounters, too_many_conflicts
+from moorage_server.commit.conditions import commit_of
 from moorage_server.commit.partition import Partition, anonymous_identity
 from moorage_server.commit.replica import Replica
-from moorage_server.commit.terms import commit_of
 from moorage_server.reservations.leases import expire_due
 from moorage_server.state.transaction import Transaction
 from moorage_store import Changes, Commit, Committed, Conflict, HistoryLost, Position
@@ -72,7 +72,7 @@ class Follower:
         replica.follow(Changes(entries[known:], missed.now) if known else missed)
 
     def can_adopt(self, commit: Commit, outcome: Committed | Conflict) -> bool:
-        """Whether the state may keep a commit's changes. If not, it gets them from the log at the next catch-up."""
+        """Whether the state may keep (adopt) its own commit's changes. If not, the next catch-up brings them."""
         if not isinstance(outcome, Committed) or (commit.urgent and _is_long(outcome.missed)):
             return False
         # The missed commits are applied after this one, so they must not write its records, as a renewal can have.

@@ -1,4 +1,4 @@
-"""Runs a Renew, Confirm or Release without the replica, by reading only its reservation's records from the store.
+"""Runs a Renew, Confirm, Release or TakeOver without the replica, reading only its reservation from the store.
 
 A replica is a worker's in-memory copy of a cluster. It is the cheaper way, but it can be busy for seconds with a large
 Apply or gang, or with taking in another worker's, and a lease must not run out meanwhile. The call is the same function
@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from moorage_server.commit.batch import MAX_ATTEMPTS, CommitCounters, too_many_conflicts
+from moorage_server.commit.conditions import commit_of
 from moorage_server.commit.partition import anonymous_identity
 from moorage_server.commit.priority import pause_after
-from moorage_server.commit.terms import commit_of
 from moorage_server.commit.timer import Timer
 from moorage_server.model.pods import Pod
 from moorage_server.plugins.registry import empty_state

@@ -20,11 +20,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from moorage_server.commit.batch import MAX_ATTEMPTS, Batch, CommitCounters, QueuedRequest, too_many_conflicts
+from moorage_server.commit.conditions import commit_of
 from moorage_server.commit.follower import Follower
 from moorage_server.commit.partition import anonymous_identity
 from moorage_server.commit.priority import Priority, Turns, pause_after
 from moorage_server.commit.replica import Replica
-from moorage_server.commit.terms import commit_of
 from moorage_server.commit.timer import Timer
 from moorage_server.state.columns import Mask
 from moorage_server.state.records import Reservation
@@ -36,6 +36,8 @@ _FRESH_SECONDS = 0.05
 _STALE_SECONDS = 0.25
 """A commit that has waited longer is not sent as it is, since the leases in it have begun to run."""
 _URGENT_CONFLICTS_BEFORE_PAUSING = 3
+_LONG_AGO = 0
+"""A time that the store's clock has always passed."""
 
 
 class BatchCrashed(Exception):
@@ -151,7 +153,9 @@ class CommitLoop:
         """This worker's own nodes. A pod that is decided again leaves alone those of the placements that are kept."""
         nodes = self._replica.state.nodes
         own = self.follower.partition.own_nodes(nodes)
-        return own & ~nodes.named(batch.loss.kept_on) if own is not None and batch.loss.kept_on else own
+        return (
+            own & ~nodes.named(batch.last_conflict.kept_on) if own is not None and batch.last_conflict.kept_on else own
+        )
 
     def _answer_without_commit(self, batch: Batch) -> bool:
         """The answers are current only if the replica had caught up before, or turns out to have missed nothing."""
@@ -169,7 +173,7 @@ class CommitLoop:
         # A lease must not be used up by the wait, nor a caller that has left be served. The rejection that this forces
         # still says which keys have changed, so the placements are kept.
         if batch.count_abandoned() or (batch.starts_lease and priority.waited_seconds > _STALE_SECONDS):
-            commit.not_after = 0
+            commit.not_after = _LONG_AGO
         return priority.commit(commit, batch.conflicts, self._batch_seconds)
 
     def _prepare_retry(self, batch: Batch, commit: Commit, conflict: Conflict) -> None:
@@ -177,10 +181,10 @@ class CommitLoop:
         counters.conflicts += 1
         self.follower.follow(commit.base, conflict.missed, urgent=batch.urgent, raced=batch.placed_pods)
         batch.note_conflict(commit, conflict, self._replica.state)
-        counters.placements_kept += len(batch.loss.kept_on)
-        counters.placements_lost += batch.loss.lost
+        counters.placements_kept += len(batch.last_conflict.kept_on)
+        counters.placements_lost += batch.last_conflict.lost
         if was_partitioned:
-            self._turns.note_loss(batch.loss)
+            self._turns.note_conflict(batch.last_conflict)
         # Lease calls have no priority among each other, so those that keep meeting must part by chance.
         if batch.urgent and batch.conflicts >= _URGENT_CONFLICTS_BEFORE_PAUSING:
             self._pause(pause_after(batch.conflicts))

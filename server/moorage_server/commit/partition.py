@@ -69,14 +69,14 @@ class Partition:
         others = set(self._recent_writers)
         version = (others, nodes, nodes.size, nodes.changes.cursor)
         if self._cached is None or self._cached[0] != version:
-            best_of_others = np.max([_claims(name, nodes) for name in others], axis=0)
-            self._cached = version, _claims(self._name, nodes) > best_of_others
+            best_of_others = np.max([_hashes(name, nodes) for name in others], axis=0)
+            self._cached = version, _hashes(self._name, nodes) > best_of_others
         return self._cached[1]
 
 
-def _claims(worker: str, nodes: NodeTable) -> NDArray[np.uint64]:
+def _hashes(worker: str, nodes: NodeTable) -> NDArray[np.uint64]:
     """For each node, a hash of its name and the worker's."""
     salt = np.uint64(int.from_bytes(blake2b(worker.encode(), digest_size=8).digest()))
     mixed = (nodes.name_hashes ^ salt) * _MIXER
-    claims: NDArray[np.uint64] = (mixed ^ (mixed >> np.uint64(32))) * _MIXER
-    return claims
+    hashes: NDArray[np.uint64] = (mixed ^ (mixed >> np.uint64(32))) * _MIXER
+    return hashes

@@ -1,7 +1,8 @@
 """Priority: while a worker has it, the store rejects the commits of other workers, except their lease calls.
 
 A worker is a Moorage server process, and a batch is the requests that share one of its commits. Without priority, a
-large batch could conflict with a stream of small commits for ever. Correctness never depends on it.
+large batch could conflict with a stream of small commits for ever. Correctness never depends on it, and it
+has nothing to do with the priority of pods.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
-from moorage_server.commit.batch import Batch, Loss
+from moorage_server.commit.batch import Batch, ConflictEffect
 from moorage_server.model.call_errors import Abandoned, Contended
 from moorage_store import Commit, Committed, Conflict, ConflictReason, Store, StoreError
 
@@ -31,7 +32,7 @@ _TURNS = 16
 
 
 class Priority:
-    """One batch's claim to priority. Once the store has granted it, a thread renews it for a while."""
+    """One batch's request for priority. Once the store has granted it, a thread renews it for a while."""
 
     def __init__(self, store: Store, cluster: str) -> None:
         self.waited_seconds = 0.0
@@ -122,8 +123,8 @@ class Turns:
         self._left = 0
         self._ended_at = float("-inf")
 
-    def note_loss(self, loss: Loss) -> None:
-        if loss.lost > max(_LARGE_COMMIT, len(loss.kept_on)):
+    def note_conflict(self, effect: ConflictEffect) -> None:
+        if effect.lost > max(_LARGE_COMMIT, len(effect.kept_on)):
             self._left = _TURNS
 
     def note_priority_ended(self) -> None:

@@ -4,8 +4,8 @@ A replica is the in-memory copy of one cluster that a worker (a Moorage server p
 time, first come first served. The thread at the head of the queue also runs the writes that wait behind it, as one
 batch with one commit to the store, which all workers share.
 
-Lease calls (Renew, Confirm and Release) are urgent. They go ahead of the queue in batches of their own, and leave it
-rather than wait for long. While a batch waits for another worker, they and the reads have the replica.
+Lease calls (Renew, Confirm, Release and TakeOver) are urgent. They go ahead of the queue in batches of their own, and
+leave it rather than wait for long. While a batch waits for another worker, they and the reads may use the replica.
 
 Results come with a position: the commit in the store's log that they reflect.
 """
@@ -50,7 +50,7 @@ class RequestQueue:
         self._running = 0
         """The size of the batch that has the replica."""
         self._paused = 0
-        """How many batches have lent the replica out while they sleep."""
+        """How many batches are asleep in `_pause`. Only reads and lease calls run meanwhile."""
         self._urgent_ran_last = False
 
     @property

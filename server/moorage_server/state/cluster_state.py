@@ -18,7 +18,7 @@ from moorage_server.model.features import NEWEST_MINOR, Features
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.state import keys
-from moorage_server.state.holds import HoldIndex, Timers
+from moorage_server.state.holds import HoldIndex
 from moorage_server.state.index import Index
 from moorage_server.state.node_masks import NodeMasks
 from moorage_server.state.node_table import NodeTable, PodInfo, pod_info_of
@@ -34,6 +34,7 @@ from moorage_server.state.records import (
     Unreadable,
 )
 from moorage_server.state.resource_columns import ResourceColumns
+from moorage_server.state.timers import Timers
 from moorage_server.state.undecoded import DecodingView, UndecodedRecords
 
 K = TypeVar("K", bound=KubeObject)
@@ -44,7 +45,7 @@ class ClusterState:
     """Knows about nodes, pods and holds. Every other subject is kept by an index that a plugin supplies."""
 
     def __init__(self, make_indexes: Callable[[ClusterState], Iterable[Index]]) -> None:
-        self.undecoded = UndecodedRecords(self._file_decoded)
+        self.undecoded = UndecodedRecords(self._add_decoded)
         self.records: DecodingView[Record] = self.undecoded.view("")
         self.versions: dict[str, int] = {}
         """The revision (the store's commit number) that last wrote each record. Uncommitted changes do not count."""
@@ -181,7 +182,7 @@ class ClusterState:
         for row in set(rows) if step < 0 else ():
             nodes.close_row_if_unused(nodes.at(row))
 
-    def _file_decoded(self, outlined: OutlinedPod) -> None:
+    def _add_decoded(self, outlined: OutlinedPod) -> None:
         """Decode a record, and put it where readers look for it. It is counted already."""
         key, record = outlined.key, outlined.decode()
         pod_info = pod_info_of(record, self.features.minor)

@@ -1,7 +1,7 @@
 """Conflict keys: the names by which the store tells that two commits interfere with each other.
 
 A commit lists the keys that its decisions read, and the keys that it writes. The store rejects it if a commit that the
-worker had not seen wrote one of the keys that it read. The strings are in the store's log, so they never change.
+worker had not seen wrote one of the keys that it read. The strings are in the store's log, so none is renamed.
 
 A worker is one of the Moorage server processes that share the store.
 """

@@ -26,10 +26,10 @@ _UNLIMITED = SearchBudget()
 class UndecodedRecords:
     """The bound pods and the holds that are not decoded yet, by record key."""
 
-    def __init__(self, file_decoded: Callable[[OutlinedPod], None]) -> None:
+    def __init__(self, add_decoded: Callable[[OutlinedPod], None]) -> None:
         self._pods: dict[str, OutlinedPod] = {}
         self._holds: dict[str, OutlinedPod] = {}
-        self._file_decoded = file_decoded
+        self._add_decoded = add_decoded
 
     def __iter__(self) -> Iterator[OutlinedPod]:
         return chain(self._pods.values(), self._holds.values())
@@ -51,7 +51,7 @@ class UndecodedRecords:
         """Decode the record with this key, if it is here. Raises UnreadableRecord."""
         part = self._pods if key in self._pods else self._holds
         if key in part:
-            self._file_decoded(part[key])
+            self._add_decoded(part[key])
             del part[key]
 
     def decode_all(self, budget: SearchBudget) -> None:

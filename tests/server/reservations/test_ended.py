@@ -4,7 +4,7 @@ import pytest
 
 from moorage import Client, FailedPrecondition, InvalidArgument
 from moorage.v1.placement_pb2 import ReleaseRequest
-from moorage_server.state import holds
+from moorage_server.state import timers
 from tests.e2e.operations.helpers import Api
 from tests.support.objects import a_node, a_pod
 from tests.support.workers import running_worker
@@ -23,7 +23,7 @@ def stored_reservations(worker):
 
 
 def test_only_the_newest_without_a_request_id_are_kept_and_all_with_one(worker, monkeypatch):
-    monkeypatch.setattr(holds, "KEPT_WITHOUT_REQUEST_ID", 4)
+    monkeypatch.setattr(timers, "KEPT_WITHOUT_REQUEST_ID", 4)
     with Api(worker.address) as stock, Client(worker.address) as client:
         retried = client.reserve(a_pod("p"), request_id="r").reservation_id
         client.release(retried)

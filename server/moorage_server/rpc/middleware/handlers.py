@@ -2,8 +2,9 @@
 
 A worker (a Moorage server process) creates one Middleware, and registers the handlers that it builds with gRPC.
 
-A request from an unknown caller, or one over a limit, is refused before its message is read. A call takes a slot and a
-thread only once its first message has arrived, so one that stays silent keeps nobody out.
+A call from an unknown caller, or one over a limit, is refused before its request is read, unless its requests are a
+stream. A slot is a place within a limit on concurrent calls. A call takes a slot and a thread only once its first
+message has arrived, so one that stays silent keeps nobody out.
 """
 
 from __future__ import annotations

@@ -47,6 +47,7 @@ class GrpcServer:
         self._next_work: Callable[[], None] | None = None
         """What `run_here` was given, until the callback has returned."""
         self._works_begun = self._works_ended = 0
+        """How many functions that `run_here` was given have started, and how many have returned."""
         self._work_began = threading.Event()
         """Wakes the thread that stands by, so that it need not look again and again at an idle server."""
         self._threads = [
