@@ -152,10 +152,8 @@ class CommitLoop:
     def _preferred_nodes(self, batch: Batch) -> Mask | None:
         """This worker's own nodes. A pod that is decided again leaves alone those of the placements that are kept."""
         nodes = self._replica.state.nodes
-        own = self.follower.partition.own_nodes(nodes)
-        return (
-            own & ~nodes.named(batch.last_conflict.kept_on) if own is not None and batch.last_conflict.kept_on else own
-        )
+        own, kept_on = self.follower.partition.own_nodes(nodes), batch.last_conflict.kept_on
+        return own & ~nodes.named(kept_on) if own is not None and kept_on else own
 
     def _answer_without_commit(self, batch: Batch) -> bool:
         """The answers are current only if the replica had caught up before, or turns out to have missed nothing."""

@@ -8,8 +8,8 @@ from functools import cached_property
 from queue import SimpleQueue
 from typing import Any
 
+import grpc._cython.cygrpc as cygrpc
 from grpc import StatusCode
-from grpc._cython import cygrpc
 
 Metadata = Sequence[tuple[str, str | bytes]]
 

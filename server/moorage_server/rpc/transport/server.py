@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 import grpc
-from grpc._cython import cygrpc
+import grpc._cython.cygrpc as cygrpc
 
 from moorage_server.rpc.transport.call import Call
 
