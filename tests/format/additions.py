@@ -69,7 +69,8 @@ def _play_mirror(client):
 
 
 def _play_kinds(client):
-    client.configure(mirror=MirrorSettings(enabled=True, kinds=["Node"], silence_limit={"seconds": 77}))
+    mirror = MirrorSettings(enabled=True, kinds=["Node"], silence_limit={"seconds": 77}, enforce_queues=True)
+    client.configure(mirror=mirror)
     client.apply(list(SAMPLES.values()))
 
 

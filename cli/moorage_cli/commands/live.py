@@ -47,6 +47,7 @@ metrics_option = click.option(
     show_default=True,
     help="Reserve is refused once the mirror has been silent, or behind, for this long.",
 )
+@click.option("--enforce-queues", is_flag=True, help="Refuse pods that would exceed the quota of their Kueue queue.")
 @metrics_option
 @with_async_client
 async def sync(
@@ -54,6 +55,7 @@ async def sync(
     kubeconfig: Path | None,
     context: str | None,
     silence_limit: float,
+    enforce_queues: bool,
     metrics_listen: tuple[str, int] | None,
 ) -> None:
     """Mirror a live Kubernetes cluster into Moorage, until SIGTERM or Ctrl-C. It only reads from Kubernetes."""
@@ -64,7 +66,7 @@ async def sync(
     from moorage_kube.mirror.mirror import ClusterMirror
 
     async with Kubernetes(kubeconfig, context) as kube:
-        mirror = ClusterMirror(kube, client, silence_limit)
+        mirror = ClusterMirror(kube, client, silence_limit, enforce_queues)
         await run_as_service(mirror.run, lambda: mirror.problem, metrics_listen)
 
 

@@ -70,6 +70,7 @@ def configure(
             enabled=current.enabled if mirror is None else mirror,
             kinds=kinds or current.kinds,
             silence_limit=duration("--silence-limit", silence_limit) or current_limit,
+            enforce_queues=current.enforce_queues,
         )
     if gates or settings is not None or kubernetes_version is not None:
         feature_gates = {name: on for parsed in gates for name, on in parsed.items()}
@@ -107,6 +108,7 @@ def _mirror_rows(described: DescribeResponse) -> list[list[Cell]]:
         ["Kinds", ", ".join(mirror.kinds) or "all"],
         ["Synced", ", ".join(described.synced_kinds) or "none"],
         ["Silence limit", format_duration(mirror.silence_limit.ToMilliseconds() / 1000 or _DEFAULT_SILENCE_SECONDS)],
+        ["Queues", "enforced" if mirror.enforce_queues else "not enforced"],
         ["Last heard", heard],
         ["Lag", format_duration(described.lag.ToMilliseconds() / 1000)],
         ["Reserve", (f"refused: {described.not_ready}", BAD) if described.not_ready else "served"],

@@ -1153,7 +1153,9 @@ type MirrorSettings struct {
 	// Empty: every kind that placement reads. A mirror syncs a kind that its source lacks as empty.
 	Kinds []string `protobuf:"bytes,2,rep,name=kinds,proto3" json:"kinds,omitempty"`
 	// Unset: one minute.
-	SilenceLimit  *durationpb.Duration `protobuf:"bytes,3,opt,name=silence_limit,json=silenceLimit,proto3" json:"silence_limit,omitempty"`
+	SilenceLimit *durationpb.Duration `protobuf:"bytes,3,opt,name=silence_limit,json=silenceLimit,proto3" json:"silence_limit,omitempty"`
+	// Whether the quotas of the mirrored Kueue queues are enforced. In a cluster without a mirror, they always are.
+	EnforceQueues bool `protobuf:"varint,4,opt,name=enforce_queues,json=enforceQueues,proto3" json:"enforce_queues,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1207,6 +1209,13 @@ func (x *MirrorSettings) GetSilenceLimit() *durationpb.Duration {
 		return x.SilenceLimit
 	}
 	return nil
+}
+
+func (x *MirrorSettings) GetEnforceQueues() bool {
+	if x != nil {
+		return x.EnforceQueues
+	}
+	return false
 }
 
 // The request of Configure.
@@ -1794,11 +1803,12 @@ const file_moorage_v1_cluster_proto_rawDesc = "" +
 	"\n" +
 	"hold_ended\x18\x04 \x01(\v2\x15.moorage.v1.ObjectRefH\x00R\tholdEnded\x12;\n" +
 	"\vreservation\x18\x05 \x01(\v2\x17.moorage.v1.ReservationH\x00R\vreservationB\b\n" +
-	"\x06change\"\x80\x01\n" +
+	"\x06change\"\xa7\x01\n" +
 	"\x0eMirrorSettings\x12\x18\n" +
 	"\aenabled\x18\x01 \x01(\bR\aenabled\x12\x14\n" +
 	"\x05kinds\x18\x02 \x03(\tR\x05kinds\x12>\n" +
-	"\rsilence_limit\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\fsilenceLimit\"\xc1\x02\n" +
+	"\rsilence_limit\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\fsilenceLimit\x12%\n" +
+	"\x0eenforce_queues\x18\x04 \x01(\bR\renforceQueues\"\xc1\x02\n" +
 	"\x10ConfigureRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12S\n" +
 	"\rfeature_gates\x18\x02 \x03(\v2..moorage.v1.ConfigureRequest.FeatureGatesEntryR\ffeatureGates\x122\n" +

@@ -202,6 +202,8 @@ const (
 	ReasonCode_REASON_CODE_NODE_FEATURES ReasonCode = 25
 	// The node, or something that the pod needs there, is affected by an object that Moorage cannot understand.
 	ReasonCode_REASON_CODE_UNREADABLE_OBJECT ReasonCode = 26
+	// The pod's queue has too little quota left, or no queue takes the pod. The subject is the queue's name.
+	ReasonCode_REASON_CODE_QUOTA ReasonCode = 27
 )
 
 // Enum value maps for ReasonCode.
@@ -234,6 +236,7 @@ var (
 		24: "REASON_CODE_GANG",
 		25: "REASON_CODE_NODE_FEATURES",
 		26: "REASON_CODE_UNREADABLE_OBJECT",
+		27: "REASON_CODE_QUOTA",
 	}
 	ReasonCode_value = map[string]int32{
 		"REASON_CODE_UNSPECIFIED":            0,
@@ -263,6 +266,7 @@ var (
 		"REASON_CODE_GANG":                   24,
 		"REASON_CODE_NODE_FEATURES":          25,
 		"REASON_CODE_UNREADABLE_OBJECT":      26,
+		"REASON_CODE_QUOTA":                  27,
 	}
 )
 
@@ -2464,7 +2468,7 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\x15OUTCOME_UNSCHEDULABLE\x10\x02\x12\x15\n" +
 	"\x11OUTCOME_UNDECIDED\x10\x03\x12\x11\n" +
 	"\rOUTCOME_ERROR\x10\x04\x12\x1a\n" +
-	"\x16OUTCOME_ALREADY_PLACED\x10\x05*\xdb\x06\n" +
+	"\x16OUTCOME_ALREADY_PLACED\x10\x05*\xf2\x06\n" +
 	"\n" +
 	"ReasonCode\x12\x1b\n" +
 	"\x17REASON_CODE_UNSPECIFIED\x10\x00\x12\x18\n" +
@@ -2494,7 +2498,8 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\x1bREASON_CODE_GROUP_RESOURCES\x10\x17\x12\x14\n" +
 	"\x10REASON_CODE_GANG\x10\x18\x12\x1d\n" +
 	"\x19REASON_CODE_NODE_FEATURES\x10\x19\x12!\n" +
-	"\x1dREASON_CODE_UNREADABLE_OBJECT\x10\x1aB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
+	"\x1dREASON_CODE_UNREADABLE_OBJECT\x10\x1a\x12\x15\n" +
+	"\x11REASON_CODE_QUOTA\x10\x1bB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
 
 var (
 	file_moorage_v1_decision_proto_rawDescOnce sync.Once

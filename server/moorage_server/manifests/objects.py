@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import msgspec
 
-from moorage_server.manifests import claims, nodes, pods, policies, slices, storage, templates
+from moorage_server.manifests import claims, nodes, pods, policies, queues, slices, storage, templates
 from moorage_server.manifests.fields import Fields, pack
 from moorage_server.manifests.metadata import read_meta
 from moorage_server.manifests.names import DNS_LABEL, PATH_SEGMENT, SUBDOMAIN, NameFormat
 from moorage_server.manifests.scrub import (
     scrub_daemon_set,
+    scrub_kueue_workload,
     scrub_leader_worker_set,
     scrub_metadata,
     scrub_node,
@@ -36,6 +37,7 @@ from moorage_server.model.policies import (
     PriorityClass,
     RuntimeClass,
 )
+from moorage_server.model.queues import ClusterQueue, Cohort, KueueWorkload, LocalQueue, ResourceFlavor
 from moorage_server.model.slices import DeviceTaintRule, ResourceSlice
 from moorage_server.model.storage import (
     CSIDriver,
@@ -54,6 +56,7 @@ _CORE = ("v1",)
 _STORAGE = ("storage.k8s.io/v1",)
 _DRA = ("resource.k8s.io/v1", "resource.k8s.io/v1beta2", "resource.k8s.io/v1beta1")
 _DRA_WITH_ALPHA = (*_DRA, "resource.k8s.io/v1alpha3")
+_KUEUE = ("kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1")
 _POD_GROUP = ("scheduling.k8s.io/v1beta1", "scheduling.k8s.io/v1alpha3", "scheduling.k8s.io/v1alpha2")
 
 _unpack = msgspec.msgpack.Decoder().decode
@@ -152,6 +155,11 @@ _KINDS = {
             fields=_HEADER | storage.CAPACITY_FIELDS,
         ),
         _KindSpec(VolumeAttachment, _STORAGE, storage.read_attachment),
+        _KindSpec(ResourceFlavor, _KUEUE, queues.read_flavor),
+        _KindSpec(Cohort, _KUEUE, queues.read_cohort),
+        _KindSpec(ClusterQueue, _KUEUE, queues.read_cluster_queue),
+        _KindSpec(LocalQueue, _KUEUE, queues.read_local_queue, namespaced=True),
+        _KindSpec(KueueWorkload, _KUEUE, queues.read_workload, namespaced=True, scrub=scrub_kueue_workload),
         _untyped(custom_resources.CompositePodGroup, "v1alpha3", namespaced=True),
         _untyped(custom_resources.Workload, "v1beta1", "v1alpha3", "v1alpha2", "v1alpha1", namespaced=True),
         _untyped(custom_resources.CoschedulingPodGroup, "v1alpha1", namespaced=True),
@@ -160,9 +168,6 @@ _KINDS = {
         _untyped(custom_resources.KaiPodGroup, "v2alpha2", namespaced=True),
         _untyped(custom_resources.KaiTopology, "v1alpha1"),
         _untyped(custom_resources.KueueTopology, "v1beta2", "v1beta1", "v1alpha1"),
-        _untyped(custom_resources.ResourceFlavor, "v1beta2", "v1beta1"),
-        _untyped(custom_resources.ClusterQueue, "v1beta2", "v1beta1"),
-        _untyped(custom_resources.LocalQueue, "v1beta2", "v1beta1", namespaced=True),
         _untyped(custom_resources.LeaderWorkerSet, "v1", namespaced=True, scrub=scrub_leader_worker_set),
     )
 }

@@ -59,6 +59,13 @@ def scrub_leader_worker_set(leader_worker_set: Json) -> Json:
     return _map_field(leader_worker_set, "spec", lambda spec: _map_field(spec, "leaderWorkerTemplate", scrub_templates))
 
 
+def scrub_kueue_workload(workload: Json) -> Json:
+    def without_templates(spec: Json) -> Json:
+        return _map_list(spec, "podSets", lambda pod_set: _without(pod_set, {"template"}))
+
+    return _map_field(workload, "spec", without_templates)
+
+
 def scrub_node(node: Json) -> Json:
     return _map_field(node, "status", lambda status: _map_list(status, "conditions", _without_heartbeat))
 

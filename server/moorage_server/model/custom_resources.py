@@ -1,4 +1,4 @@
-"""Objects by which Kubernetes and other schedulers declare gangs, topologies and queues.
+"""Objects by which Kubernetes and other schedulers declare gangs and topologies.
 
 They have no typed fields: the plugin that uses one reads its manifest. Several projects have a kind called PodGroup or
 Topology, so Moorage names a custom resource's kind as kubectl does, with its API group after a dot.
@@ -7,6 +7,7 @@ Topology, so Moorage names a custom resource's kind as kubectl does, with its AP
 from __future__ import annotations
 
 from moorage_server.model.base import KubeObject
+from moorage_server.model.queues import QUEUE_KINDS
 
 
 class UntypedObject(KubeObject, frozen=True):
@@ -45,21 +46,9 @@ class KueueTopology(UntypedObject, frozen=True):
     kind = "Topology.kueue.x-k8s.io"
 
 
-class ResourceFlavor(UntypedObject, frozen=True):
-    kind = "ResourceFlavor.kueue.x-k8s.io"
-
-
-class ClusterQueue(UntypedObject, frozen=True):
-    kind = "ClusterQueue.kueue.x-k8s.io"
-
-
-class LocalQueue(UntypedObject, frozen=True):
-    kind = "LocalQueue.kueue.x-k8s.io"
-
-
 class LeaderWorkerSet(UntypedObject, frozen=True):
     kind = "LeaderWorkerSet.leaderworkerset.x-k8s.io"
 
 
-OPTIONAL_KINDS = frozenset(model.kind for model in UntypedObject.__subclasses__())
+OPTIONAL_KINDS = frozenset(model.kind for model in (*UntypedObject.__subclasses__(), *QUEUE_KINDS))
 """Only some pods need these kinds, so a cluster is served even if its mirror does not list them."""

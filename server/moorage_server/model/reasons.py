@@ -47,6 +47,7 @@ class CauseCode(Enum):
     GANG = auto()
     NODE_FEATURES = auto()
     UNREADABLE_OBJECT = auto()
+    QUOTA = auto()
 
 
 class Cause(Value, frozen=True):

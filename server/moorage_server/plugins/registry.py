@@ -21,13 +21,15 @@ from moorage_server.plugins.packing.index import PackingIndex
 from moorage_server.plugins.pod_topology.affinity import InterPodAffinity
 from moorage_server.plugins.pod_topology.default_spread import DefaultSpread
 from moorage_server.plugins.pod_topology.spread import PodTopologySpread
+from moorage_server.plugins.quota.plugin import Quota
 from moorage_server.plugins.unreadable.plugin import UnreadableObjects
 from moorage_server.plugins.volumes.plugin import Volumes
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.index import Index
 from moorage_server.state.priorities import PriorityIndex
 
-# Unreadable objects come first, so that they are not reported as missing. The rest are in kube-scheduler's order.
+# Unreadable objects come first, so that they are not reported as missing. The rest are in kube-scheduler's order,
+# and then comes quota, which charges for the devices that were allocated.
 # A refusal counts each node under the first plugin that rejects it.
 PLUGINS: tuple[type[Plugin], ...] = (
     UnreadableObjects,
@@ -43,6 +45,7 @@ PLUGINS: tuple[type[Plugin], ...] = (
     GroupResources,
     DynamicResources,
     NodeAllocatableDevices,
+    Quota,
 )
 
 

@@ -15,10 +15,9 @@ from moorage_server.model.base import object_key
 from moorage_server.model.pods import Pod
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.claims import ClaimIndex
-from moorage_server.plugins.dra.pod_claims import is_full_for
+from moorage_server.plugins.dra.pod_claims import is_full_for, observed_claims
 from moorage_server.preemption.disruption_cost import Candidate, disruption_cost_of
 from moorage_server.preemption.victim_search import Preemptor
-from moorage_server.scheduler.eviction import observed_claims
 
 
 def full_claims(pod: Pod, context: Context) -> list[str]:

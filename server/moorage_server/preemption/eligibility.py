@@ -15,7 +15,9 @@ from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.priorities import PriorityIndex
 from moorage_server.state.records import Outcome
 
-_UNRESOLVABLE_FOR_POD = frozenset({CauseCode.NO_NODES, CauseCode.SCHEDULING_GATE, CauseCode.MISSING_OBJECT})
+_UNRESOLVABLE_FOR_POD = frozenset(
+    {CauseCode.NO_NODES, CauseCode.SCHEDULING_GATE, CauseCode.MISSING_OBJECT, CauseCode.QUOTA}
+)
 _UNRESOLVABLE_FOR_NODE = UNRESOLVABLE_CAUSES | {CauseCode.NOT_CONSIDERED}
 
 

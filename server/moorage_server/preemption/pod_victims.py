@@ -20,6 +20,7 @@ from moorage_server.model.pods import Pod, PodTopologyRules
 from moorage_server.model.reasons import CauseCode, Unschedulable
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
+from moorage_server.plugins.dra.pod_claims import observed_claims
 from moorage_server.plugins.pod_topology.affinity_terms import AffinityRule, PodSelector, affinity_rules
 from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.plugins.pod_topology.spread_constraints import spread_rules
@@ -37,7 +38,6 @@ from moorage_server.preemption.disruption_cost import (
 from moorage_server.preemption.victim_bounds import Shortfalls, amount_freed, cost_lower_bounds
 from moorage_server.preemption.victim_search import Preemptor
 from moorage_server.scheduler.cycle import CycleState
-from moorage_server.scheduler.eviction import observed_claims
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeState
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import CannotEvaluate, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, CauseCode, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.verdict import Verdict
 from moorage_server.plugins.base import Context
@@ -86,6 +86,8 @@ def _plan_or_refusal(demand: Demand, keep_budgets: bool, context: Context) -> Pr
         return PreemptPlan(verdict, without_victims, least_harm=True)
     if verdict is Verdict.UNDECIDED:
         return PreemptPlan(verdict, without_victims, "it is not known whether the demand fits without victims")
+    if over_quota := _over_quota(without_victims):
+        return PreemptPlan(Verdict.BLOCKED, without_victims, f"no pod is evicted to free quota: {over_quota}")
     try:
         return _plan(demand, gangs, without_victims, keep_budgets, context)
     except Unschedulable as error:
@@ -150,6 +152,14 @@ def _plan(
     planned = [PlannedVictim(candidate, broken.get(candidate, ()), freed[candidate.ref]) for candidate in ranked]
     broken_gangs = candidates.gangs.broken_by(victim.pod_info for victim in victims)
     return PreemptPlan(Verdict.POSSIBLE, decided, waits, planned, preemptor.proven, broken_gangs)
+
+
+def _over_quota(decided: Decisions) -> str:
+    """The refusal of a demand whose pods all lack quota, whatever the node. Empty for any other."""
+    refused = [decision for decision in decided.decisions if not decision.node]
+    if all(any(cause.code is CauseCode.QUOTA and not nodes for cause, nodes in each.funnel) for each in refused):
+        return next((each.message for each in refused), "")
+    return ""
 
 
 def _never_preempting(pods: Sequence[Pod], gangs: Sequence[Group]) -> str:

@@ -23,13 +23,13 @@ from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.plugin import DynamicResources
+from moorage_server.plugins.dra.pod_claims import observed_claims
 from moorage_server.plugins.nominated_pods.plugin import nominated_in
 from moorage_server.preemption.candidates import Candidates
 from moorage_server.preemption.disruption_cost import PRIORITY_OFFSET, DisruptionCost, age_of
 from moorage_server.preemption.running_gangs import RunningGroup, lost_groups
 from moorage_server.preemption.victim_search import Preemptor
 from moorage_server.scheduler.cycle import CycleState
-from moorage_server.scheduler.eviction import observed_claims
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeState, PodInfo

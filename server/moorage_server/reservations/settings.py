@@ -35,6 +35,7 @@ class MirrorOptions(Value, frozen=True):
     enabled: bool
     kinds: tuple[str, ...] = ()
     silence_limit: int = DEFAULT_SILENCE_LIMIT
+    enforce_queues: bool = False
 
 
 def configure(
@@ -51,6 +52,7 @@ def configure(
     if mirror is not None:
         kinds = tuple(sorted(set(mirror.kinds))) or PLACEMENT_KINDS
         new = replace(new, mirrored=mirror.enabled, mirrored_kinds=kinds, silence_limit=mirror.silence_limit)
+        new = replace(new, mirror_enforces_queues=mirror.enforce_queues)
         if mirror.enabled != old.mirrored:
             state.put(keys.MIRROR_STATUS, MirrorStatus())
     if new != old:

@@ -20,6 +20,7 @@ from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet, Namespace, PodGroup, PriorityClass, RuntimeClass
+from moorage_server.model.queues import ClusterQueue, LocalQueue, ResourceFlavor
 from moorage_server.model.storage import PersistentVolumeClaim
 from moorage_server.plugins.registry import VALIDATORS
 from moorage_server.state.columns import Mask
@@ -44,9 +45,9 @@ _SUPPORTING_KINDS = (
     custom_resources.KaiPodGroup,
     custom_resources.KaiTopology,
     custom_resources.KueueTopology,
-    custom_resources.ResourceFlavor,
-    custom_resources.ClusterQueue,
-    custom_resources.LocalQueue,
+    ResourceFlavor,
+    ClusterQueue,
+    LocalQueue,
     custom_resources.LeaderWorkerSet,
 )
 """The kinds that pods refer to, which a request may bring along if the cluster does not have them yet."""

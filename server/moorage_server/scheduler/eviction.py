@@ -15,6 +15,7 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.storage import PersistentVolumeClaim
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.index.claims import ClaimIndex
+from moorage_server.plugins.dra.pod_claims import observed_claims
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Hold, Phase, Victim
@@ -31,17 +32,6 @@ def placed_on(state: ClusterState, key: str, uid: str) -> str:
 
 def is_placed(state: ClusterState, key: str, uid: str) -> bool:
     return bool(placed_on(state, key, uid))
-
-
-def observed_claims(state: ClusterState, pod: Pod) -> list[ResourceClaim]:
-    """The cluster's ResourceClaims that a pod refers to."""
-    claims, namespace = state.index(ClaimIndex), pod.meta.namespace
-    found = [claims.observed.get(object_key(namespace, pod.extended_claim))]
-    for entry in pod.claims:
-        name = entry.claim or entry.generated
-        named = claims.observed.get(object_key(namespace, name)) if name else None
-        found.append(named or claims.generated_for(Pod.kind, pod.meta, entry.name))
-    return list({claim.meta.key: claim for claim in found if claim is not None}.values())
 
 
 def named_claims(pods: Iterable[Pod]) -> frozenset[str]:

@@ -11,7 +11,8 @@ from moorage_server.plugins.gangs.groups import Group
 from moorage_server.scheduler.avoided_devices import place_avoiding
 from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision
-from moorage_server.scheduler.gang.placement import GangPlacement, place_gang
+from moorage_server.scheduler.gang.placement import place_gang
+from moorage_server.scheduler.gang.report import GangPlacement
 from moorage_server.state.columns import Mask
 from moorage_server.state.steps import Step, Steps
 

@@ -254,13 +254,25 @@ def _store_settings(settings: Settings) -> stored.StoredSettings:
     disabled = tuple(sorted(feature.value for feature in settings.features.disabled))
     features = stored.StoredFeatures(disabled) if disabled else None
     return stored.StoredSettings(
-        features, settings.mirrored, settings.mirrored_kinds, settings.silence_limit, settings.kubernetes_minor
+        features,
+        settings.mirrored,
+        settings.mirrored_kinds,
+        settings.silence_limit,
+        settings.kubernetes_minor,
+        settings.mirror_enforces_queues,
     )
 
 
 def _restore_settings(form: stored.StoredSettings) -> Settings:
     disabled = frozenset(map(Feature, form.features.disabled if form.features else ()))
-    return Settings(Features(disabled), form.mirrored, form.mirrored_kinds, form.silence_limit, form.kubernetes_minor)
+    return Settings(
+        Features(disabled),
+        form.mirrored,
+        form.mirrored_kinds,
+        form.silence_limit,
+        form.kubernetes_minor,
+        form.mirror_enforces_queues,
+    )
 
 
 def _store_mirror_status(status: MirrorStatus) -> stored.StoredMirrorStatus:

@@ -239,6 +239,12 @@ class Settings(Value, frozen=True):
     """How long the mirror may be silent before Reserve is refused."""
     kubernetes_minor: int = 0
     """The minor number of the cluster's Kubernetes release. Zero means that of the newest kubelet."""
+    mirror_enforces_queues: bool = False
+
+    @property
+    def enforces_queues(self) -> bool:
+        """The queues of a mirrored cluster usually belong to a Kueue that runs there."""
+        return self.mirror_enforces_queues or not self.mirrored
 
 
 class MirrorStatus(Value, frozen=True):

@@ -135,6 +135,7 @@ class StoredSettings(Struct, omit_defaults=True, gc=False):
     mirrored_kinds: tuple[str, ...] = ()
     silence_limit: int = 0
     kubernetes_minor: int = 0
+    mirror_enforces_queues: bool = False
 
 
 class StoredMirrorStatus(Struct, omit_defaults=True, gc=False):

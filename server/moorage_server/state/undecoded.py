@@ -38,6 +38,9 @@ class UndecodedRecords:
         for pod in pods:
             (self._pods if pod.reservation is None else self._holds)[pod.key] = pod
 
+    def get(self, key: str) -> OutlinedPod | None:
+        return self._pods.get(key) or self._holds.get(key)
+
     def take_out(self, record_keys: Collection[str]) -> list[OutlinedPod]:
         """Remove and return those of these records that are here."""
         return [part.pop(key) for part in (self._pods, self._holds) if part for key in record_keys if key in part]

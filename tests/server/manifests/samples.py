@@ -166,6 +166,8 @@ def _untyped_samples():
             ("kueue.x-k8s.io/v1beta2", "ResourceFlavor", {"nodeLabels": {"pool": "a"}, "topologyName": "a"}),
             ("kueue.x-k8s.io/v1beta2", "ClusterQueue", flavors),
             ("kueue.x-k8s.io/v1beta2", "LocalQueue", {"clusterQueue": "a"}),
+            ("kueue.x-k8s.io/v1beta2", "Cohort", {"parentName": "b", **flavors}),
+            ("kueue.x-k8s.io/v1beta2", "Workload", {"podSets": [{"name": "main", "count": 2, "template": TEMPLATE}]}),
             ("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", {"leaderWorkerTemplate": templates}),
         ]
     ]

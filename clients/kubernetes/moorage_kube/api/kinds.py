@@ -29,8 +29,10 @@ OPTIONAL_KINDS = {
             "Topology.kai.scheduler",
             "Topology.kueue.x-k8s.io",
             "ResourceFlavor.kueue.x-k8s.io",
+            "Cohort.kueue.x-k8s.io",
             "ClusterQueue.kueue.x-k8s.io",
             "LocalQueue.kueue.x-k8s.io",
+            "Workload.kueue.x-k8s.io",
             "LeaderWorkerSet.leaderworkerset.x-k8s.io",
         )
     },
@@ -178,6 +180,8 @@ def _remove_sensitive_fields(obj: Json) -> None:
         for container in status.get(f"{prefix}Statuses", ()):
             for state in (*container.get("state", {}).values(), *container.get("lastState", {}).values()):
                 state.pop("message", None)
+    for pod_set in spec.get("podSets", ()):
+        pod_set.pop("template", None)
     group = spec.get("leaderWorkerTemplate", {})
     for template in filter(None, (spec.get("template"), group.get("leaderTemplate"), group.get("workerTemplate"))):
         _remove_sensitive_fields(template)

@@ -94,7 +94,8 @@ async def copy_cluster(kube: Kubernetes, client: AsyncClient) -> list[RejectedOb
         for kind, each in served.items()
         if not (each and kind in OPTIONAL_KINDS and await why_not_listable(kube, each))
     ]
-    if len(kinds) < len(KINDS):
+    # A mirror leaves the queues to the Kueue that runs in the cluster.
+    if len(kinds) < len(KINDS) or served["LocalQueue.kueue.x-k8s.io"]:
         await _act_as_mirror_of(client, kinds)
     for kind in kinds:
         if (resource := served[kind]) is None:

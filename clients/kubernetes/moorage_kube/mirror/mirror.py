@@ -56,8 +56,11 @@ _log = logging.getLogger("moorage.sync")
 class ClusterMirror:
     """Turns on Moorage's mirror setting for a cluster, and then keeps every kind in `KINDS` copied into it."""
 
-    def __init__(self, kube: Kubernetes, client: AsyncClient, silence_limit: float) -> None:
+    def __init__(
+        self, kube: Kubernetes, client: AsyncClient, silence_limit: float, enforce_queues: bool = False
+    ) -> None:
         self._kube, self._client, self._silence_limit = kube, client, silence_limit
+        self._enforce_queues = enforce_queues
         self.problem = "it has not listed the cluster yet"
         """Why the copy cannot be trusted. Empty if it can."""
         self._changed = asyncio.Event()
@@ -104,7 +107,7 @@ class ClusterMirror:
             await self._tolerate_outage(lambda: self._step(auditor))
 
     async def _configure(self, kinds: list[str]) -> ConfigureResponse:
-        settings = MirrorSettings(enabled=True, kinds=kinds)
+        settings = MirrorSettings(enabled=True, kinds=kinds, enforce_queues=self._enforce_queues)
         settings.silence_limit.FromTimedelta(timedelta(seconds=self._silence_limit))
         response = await self._client.configure(mirror=settings)
         self._configured_kinds = kinds

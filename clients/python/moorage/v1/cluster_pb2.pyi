@@ -556,10 +556,13 @@ class MirrorSettings(_message.Message):
     ENABLED_FIELD_NUMBER: _builtins.int
     KINDS_FIELD_NUMBER: _builtins.int
     SILENCE_LIMIT_FIELD_NUMBER: _builtins.int
+    ENFORCE_QUEUES_FIELD_NUMBER: _builtins.int
     enabled: _builtins.bool
     """While true, Reserve is FAILED_PRECONDITION until every one of `kinds` has finished a Sync, and whenever the mirror
     has been silent, or says it is behind, for longer than `silence_limit`. A half-loaded cluster would look empty.
     """
+    enforce_queues: _builtins.bool
+    """Whether the quotas of the mirrored Kueue queues are enforced. In a cluster without a mirror, they always are."""
     @_builtins.property
     def kinds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty: every kind that placement reads. A mirror syncs a kind that its source lacks as empty."""
@@ -574,10 +577,11 @@ class MirrorSettings(_message.Message):
         enabled: _builtins.bool = ...,
         kinds: _abc.Iterable[_builtins.str] | None = ...,
         silence_limit: _duration_pb2.Duration | None = ...,
+        enforce_queues: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["silence_limit", b"silence_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["enabled", b"enabled", "kinds", b"kinds", "silence_limit", b"silence_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["enabled", b"enabled", "enforce_queues", b"enforce_queues", "kinds", b"kinds", "silence_limit", b"silence_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

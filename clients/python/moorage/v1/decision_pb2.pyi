@@ -145,6 +145,8 @@ class _ReasonCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReasonCode
     """The pod needs a feature that the node does not list in status.declaredFeatures."""
     REASON_CODE_UNREADABLE_OBJECT: _ReasonCode.ValueType  # 26
     """The node, or something that the pod needs there, is affected by an object that Moorage cannot understand."""
+    REASON_CODE_QUOTA: _ReasonCode.ValueType  # 27
+    """The pod's queue has too little quota left, or no queue takes the pod. The subject is the queue's name."""
 
 class ReasonCode(_ReasonCode, metaclass=_ReasonCodeEnumTypeWrapper):
     """The rule behind a refusal."""
@@ -203,6 +205,8 @@ REASON_CODE_NODE_FEATURES: ReasonCode.ValueType  # 25
 """The pod needs a feature that the node does not list in status.declaredFeatures."""
 REASON_CODE_UNREADABLE_OBJECT: ReasonCode.ValueType  # 26
 """The node, or something that the pod needs there, is affected by an object that Moorage cannot understand."""
+REASON_CODE_QUOTA: ReasonCode.ValueType  # 27
+"""The pod's queue has too little quota left, or no queue takes the pod. The subject is the queue's name."""
 Global___ReasonCode: _TypeAlias = ReasonCode  # noqa: Y015
 
 @_typing.final

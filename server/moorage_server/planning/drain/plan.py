@@ -40,12 +40,12 @@ from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.plugins.dra.index.devices import DeviceIndex, DevicesFound
+from moorage_server.plugins.dra.pod_claims import observed_claims
 from moorage_server.plugins.dra.utilisation import most_utilised, node_utilisation
 from moorage_server.preemption.budgets import DisruptionBudgets
 from moorage_server.preemption.running_gangs import BrokenGang, RunningGangs
 from moorage_server.scheduler import explanation
 from moorage_server.scheduler.decision import Decision
-from moorage_server.scheduler.eviction import observed_claims
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeState, PodInfo

@@ -29,11 +29,12 @@ from moorage_server.planning.replacement_pods import pending_manifest, pod_from
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.index.claims import ClaimIndex
+from moorage_server.plugins.dra.pod_claims import observed_claims
 from moorage_server.plugins.volumes.columns import accessible_rows
 from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import is_owned_by, volume_topology
 from moorage_server.preemption.running_gangs import RunningGangs
-from moorage_server.scheduler.eviction import evict, evict_all, observed_claims
+from moorage_server.scheduler.eviction import evict, evict_all
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import NodeState, PodInfo

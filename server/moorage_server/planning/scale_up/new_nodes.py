@@ -23,7 +23,7 @@ from moorage_server.planning.scale_up.simulation import put_all, start_pod
 from moorage_server.planning.scale_up.templates import ResolvedTemplate
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.node_copy import copy_node
-from moorage_server.scheduler.eviction import observed_claims
+from moorage_server.plugins.dra.pod_claims import observed_claims
 from moorage_server.state import keys
 
 

@@ -37,7 +37,7 @@ from moorage_server.planning.scale_up.machine_state import (
 from moorage_server.planning.scale_up.node_storage import is_local_to, own_labels, unused_capacities
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.index.devices import DeviceIndex
-from moorage_server.scheduler.eviction import observed_claims
+from moorage_server.plugins.dra.pod_claims import observed_claims
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.unreadable import explain
 

@@ -21,7 +21,7 @@ from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.plugins.dra.index.claims import EXTENDED_ANNOTATION
 from moorage_server.state.cluster_state import ClusterState
 
-_IMPLICIT_PREFIX = "deviceclass.resource.kubernetes.io/"
+IMPLICIT_PREFIX = "deviceclass.resource.kubernetes.io/"
 
 
 class _ContainerRequest(NamedTuple):
@@ -41,8 +41,8 @@ def backing_classes(pod: Pod, state: ClusterState) -> dict[str, str]:
     classes = state.objects(DeviceClass)
     backing = {}
     for resource in sorted({name for _, requests in pod.extended for name, _ in requests}):
-        if resource.startswith(_IMPLICIT_PREFIX) and resource.removeprefix(_IMPLICIT_PREFIX) in classes:
-            backing[resource] = resource.removeprefix(_IMPLICIT_PREFIX)
+        if resource.startswith(IMPLICIT_PREFIX) and resource.removeprefix(IMPLICIT_PREFIX) in classes:
+            backing[resource] = resource.removeprefix(IMPLICIT_PREFIX)
         elif candidates := sorted(
             name for name, device_class in classes.items() if device_class.extended_resource == resource
         ):

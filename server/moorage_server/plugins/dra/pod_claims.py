@@ -24,6 +24,7 @@ from moorage_server.plugins.dra.extended_resources import extended_claim
 from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY, ClaimIndex
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import HeldClaim
 
 ADMIN_LABEL = "resource.kubernetes.io/admin-access"
@@ -61,6 +62,17 @@ def generated_name(owner: str, uid: str, entry: str) -> str:
     """A name like the one that Kubernetes would generate, with a hash in place of its random suffix."""
     prefix = f"{owner}-{entry or 'extended-resources'}"[:_MAX_NAME_PREFIX].rstrip("-.")
     return f"{prefix}-{blake2b(f'{owner}/{uid}/{entry}'.encode(), digest_size=5).hexdigest()}"
+
+
+def observed_claims(state: ClusterState, pod: Pod) -> list[ResourceClaim]:
+    """The cluster's ResourceClaims that a pod refers to."""
+    claims, namespace = state.index(ClaimIndex), pod.meta.namespace
+    found = [claims.observed.get(object_key(namespace, pod.extended_claim))]
+    for entry in pod.claims:
+        name = entry.claim or entry.generated
+        named = claims.observed.get(object_key(namespace, name)) if name else None
+        found.append(named or claims.generated_for(Pod.kind, pod.meta, entry.name))
+    return list({claim.meta.key: claim for claim in found if claim is not None}.values())
 
 
 def resolve_claims(pod: Pod, context: Context) -> list[ResolvedClaim]:

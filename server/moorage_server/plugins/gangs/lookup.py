@@ -25,7 +25,7 @@ def find_object(context: Context, kind: type[K], key: str) -> K | None:
     record_key = keys.observed_key(kind.kind, key)
     context.reads.add(record_key)
     if record := context.state.unreadable.get(record_key):
-        raise _unreadable(record)
+        raise unreadable(record)
     found = context.state.objects(kind).get(key) or context.supplied.get((kind.kind, key))
     if isinstance(found, kind):
         return found
@@ -55,7 +55,7 @@ def depend_on_kind(context: Context, kind: type[KubeObject]) -> None:
     """Record that the decision relies on all objects of the kind. Raises Unschedulable if one cannot be read."""
     context.reads.add(kind_key(kind.kind))
     if records := [record for record in context.state.unreadable.values() if record.kind == kind.kind]:
-        raise _unreadable(min(records, key=lambda record: record.key))
+        raise unreadable(min(records, key=lambda record: record.key))
 
 
 def require_mirrored(state: ClusterState, kind: type[KubeObject]) -> None:
@@ -71,5 +71,5 @@ def kind_key(kind: str) -> str:
     return f"specs/{kind}"
 
 
-def _unreadable(record: Unreadable) -> Unschedulable:
+def unreadable(record: Unreadable) -> Unschedulable:
     return Unschedulable(Cause(CauseCode.UNREADABLE_OBJECT, f"{record.kind} {record.key}", explain(record)))

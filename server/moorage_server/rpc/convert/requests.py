@@ -264,7 +264,8 @@ def mirror(message: cluster_pb2.MirrorSettings) -> MirrorOptions:
     limit = DEFAULT_SILENCE_LIMIT
     if message.HasField("silence_limit"):
         limit = ttl(message.silence_limit, "mirror.silence_limit")
-    return MirrorOptions(message.enabled, tuple(kind(name, "mirror.kinds") for name in message.kinds), limit)
+    kinds = tuple(kind(name, "mirror.kinds") for name in message.kinds)
+    return MirrorOptions(message.enabled, kinds, limit, message.enforce_queues)
 
 
 def page_size(size: int, default: int, maximum: int) -> int:

@@ -182,6 +182,7 @@ class ClusterService:
         response.synced_kinds.extend(sorted(status.synced_kinds))
         response.not_ready, response.mirror.enabled = not_ready, configured.mirrored
         if configured.mirrored:
+            response.mirror.enforce_queues = configured.mirror_enforces_queues
             response.mirror.kinds.extend(configured.mirrored_kinds)
             response.mirror.silence_limit.FromMicroseconds(configured.silence_limit)
         if status.heard_at:

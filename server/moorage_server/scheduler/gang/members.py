@@ -178,6 +178,7 @@ def shapes_of(members: Sequence[Member], context: Context, tree: GangTree | None
             group_requests,
             claims,
             member.nominated and member.nominated.key,
+            context.gang_flavors and context.gang_flavors.get(pod.meta.key),
         )
         if not modelled:
             # An unmodelled plugin may tell any two members apart, so each is a shape of its own.

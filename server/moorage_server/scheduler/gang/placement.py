@@ -8,7 +8,7 @@ are reserved for a pod.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
@@ -23,19 +23,11 @@ from moorage_server.scheduler.gang.attempts import GangAttempt, GangChoice, Shor
 from moorage_server.scheduler.gang.flat import DomainChooser
 from moorage_server.scheduler.gang.members import Member, MemberError
 from moorage_server.scheduler.gang.nested.chooser import NestedChooser
-from moorage_server.scheduler.gang.report import GangReport
+from moorage_server.scheduler.gang.quota import place_within_quota
+from moorage_server.scheduler.gang.report import GangPlacement, GangReport
 from moorage_server.scheduler.gang.tree import GangTree
 from moorage_server.state import keys
 from moorage_server.state.columns import Mask
-from moorage_server.state.records import GangOutcome
-
-
-@dataclass(slots=True)
-class GangPlacement:
-    decisions: dict[str, Decision] = field(default_factory=dict)
-    """A decision for each pod that needed a place, by pod key."""
-    outcomes: list[GangOutcome] = field(default_factory=list)
-    """An outcome for the gang, and then for each group within it that has a `pod_group`."""
 
 
 def place_gang(gang: Group, context: Context, considered: Mask | None, candidates: int) -> GangPlacement:
@@ -44,7 +36,12 @@ def place_gang(gang: Group, context: Context, considered: Mask | None, candidate
     `candidates` is how many scored nodes each decision lists.
     """
     context.budget.next_search()
-    return _GangPlacer(GangTree(gang, context.state.nodes), context, considered, candidates).place()
+    tree = GangTree(gang, context.state.nodes)
+
+    def search(context: Context, refused: dict[str, Decision]) -> GangPlacement:
+        return _GangPlacer(tree, context, considered, candidates, refused).place()
+
+    return place_within_quota(tree, context, search)
 
 
 def _flat_group(tree: GangTree) -> Group | None:
@@ -62,12 +59,14 @@ def _flat_group(tree: GangTree) -> Group | None:
 
 
 class _GangPlacer:
-    def __init__(self, tree: GangTree, context: Context, considered: Mask | None, candidates: int) -> None:
+    def __init__(
+        self, tree: GangTree, context: Context, considered: Mask | None, candidates: int, refused: dict[str, Decision]
+    ) -> None:
         self._tree, self._context, self._candidates = tree, context, candidates
         self._flat = _flat_group(tree)
         mask = tree.mask(self._flat or tree.root)
         self._considered = mask.copy() if considered is None else mask & considered
-        self._unplaceable: dict[str, Decision] = {}
+        self._unplaceable = refused
         """The decisions of members that fit nowhere, or cannot be evaluated, wherever the others go."""
         self._left_out: dict[Member, Decision | None] = {}
         """The nominated members without which the gang reached its minimum, with their refusals."""

@@ -7,7 +7,7 @@ the topology, such as one rack.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from moorage_server.model.reasons import Cause, CauseCode
@@ -23,6 +23,14 @@ from moorage_server.state.records import DomainFit, GangOutcome, Outcome
 _OUT_OF_TIME = "the search ran out of time"
 _CUT_SHORT = "the search for more was cut short"
 _SEARCH_INCOMPLETE = "the search does not try every way to share out volumes, group resources or admin access"
+
+
+@dataclass(slots=True)
+class GangPlacement:
+    decisions: dict[str, Decision] = field(default_factory=dict)
+    """A decision for each pod that needed a place, by pod key."""
+    outcomes: list[GangOutcome] = field(default_factory=list)
+    """An outcome for the gang, and then for each group within it that has a `pod_group`."""
 
 
 @dataclass

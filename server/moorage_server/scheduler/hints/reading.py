@@ -31,7 +31,12 @@ _NOT_CAUSED_BY_PODS = {
 _RESOLVES: dict[int, Collection[CauseCode]] = {
     Event.ROOM_FREED: _ALL - _NOT_CAUSED_BY_PODS,
     Event.POD_PLACED: {CauseCode.POD_AFFINITY, CauseCode.TOPOLOGY_SPREAD},
-    Event.POD_RELABELLED: {CauseCode.POD_AFFINITY, CauseCode.POD_ANTI_AFFINITY, CauseCode.TOPOLOGY_SPREAD},
+    Event.POD_RELABELLED: {
+        CauseCode.POD_AFFINITY,
+        CauseCode.POD_ANTI_AFFINITY,
+        CauseCode.TOPOLOGY_SPREAD,
+        CauseCode.QUOTA,
+    },
     Event.GANG_CHANGED: (),
     Event.OBJECT_AVAILABLE: {CauseCode.MISSING_OBJECT, CauseCode.CLAIM_UNAVAILABLE},
     Event.CLAIM_ALLOCATED: {CauseCode.DEVICES, CauseCode.CLAIM_UNAVAILABLE, CauseCode.MISSING_OBJECT},

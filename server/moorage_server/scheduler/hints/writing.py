@@ -16,6 +16,7 @@ from moorage_server.model.claims import ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet, PodDisruptionBudget, PodGroup
+from moorage_server.model.queues import QUEUE_KINDS, KueueWorkload
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.plugins import group_resources
 from moorage_server.plugins.group_resources.index import GroupIndex
@@ -169,6 +170,16 @@ def _note_storage(old: KubeObject | None, new: KubeObject | None, state: Cluster
     hint.add(Event.VOLUMES_CHANGED)
 
 
+def _note_queue(old: KubeObject | None, new: KubeObject | None, state: ClusterState, hint: Hint) -> None:
+    if old is None or new is None or not same_settings(old, new):
+        hint.add(Event.OTHER)
+
+
+def _note_workload(old: KueueWorkload | None, new: KueueWorkload | None, state: ClusterState, hint: Hint) -> None:
+    if state.settings.enforces_queues and (old and old.admission) != (new and new.admission):
+        hint.add(Event.OTHER)
+
+
 def _note_other(old: object, new: object, state: ClusterState, hint: Hint) -> None:
     # Every job brings objects of these kinds, and no pod that refers to one is placed without it.
     is_new_reference = old is None and isinstance(new, (PodGroup, ResourceClaimTemplate))
@@ -182,4 +193,6 @@ _NOTE_BY_KIND: dict[type, Any] = {
     ResourceClaim: note_claim,
     ResourceSlice: _note_slice,
     **dict.fromkeys(STORAGE_KINDS, _note_storage),
+    **dict.fromkeys(QUEUE_KINDS, _note_queue),
+    KueueWorkload: _note_workload,
 }

@@ -22,7 +22,7 @@ from moorage_server.model.features import Features
 from moorage_server.model.placement_policy import Policy
 from moorage_server.model.reasons import CannotEvaluate, RequestFunnel
 from moorage_server.model.search_budget import SearchBudget
-from moorage_server.model.slices import Device, DeviceTaintRule, ResourceSlice
+from moorage_server.model.slices import Counters, Device, DeviceTaintRule, ResourceSlice
 from moorage_server.model.statistics import Statistics
 from moorage_server.plugins.dra.allocator import explanation, validation
 from moorage_server.plugins.dra.allocator.build_problem import NodeDevices
@@ -126,6 +126,11 @@ class DeviceIndex(Index):
         self._sync()
         pool = self._pools.get((result.driver, result.pool))
         return None if pool is None else pool.devices.get(result.device)
+
+    def counter_sets(self, driver: str, pool: str) -> dict[str, Counters]:
+        """The sharedCounters of a pool that is published, by name. A newer generation's replace an older one's."""
+        slices = sorted(self._pools[driver, pool].slices.values(), key=lambda each: (each.generation, each.meta.name))
+        return {name: counters for each in slices for name, counters in each.counter_sets}
 
     def put(self, old: Any, new: Any) -> None:
         """Follow a change to one of `record_types`. `old` is None if it is new, and `new` if it was deleted."""

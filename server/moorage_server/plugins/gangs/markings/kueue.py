@@ -66,13 +66,13 @@ def _group_name(pod: Pod) -> str:
     return pod.meta.labels.get(_GROUP) or pod.meta.annotations.get(_GROUP, "")
 
 
-def _pod_set_name(pod: Pod) -> str:
+def pod_set_name(pod: Pod) -> str:
     return pod.meta.annotations.get(_PREFIX + "role-hash") or pod.meta.labels.get(_PREFIX + "podset", "")
 
 
 def _pod_set_key(pod: Pod) -> Hashable:
     """Without a name, pods of the same shape are one set. What admission adds, such as tolerations, is left out."""
-    if name := _pod_set_name(pod):
+    if name := pod_set_name(pod):
         return name
     annotations = tuple(map(pod.meta.annotations.get, _SET_ANNOTATIONS))
     if not _group_name(pod):
@@ -116,7 +116,7 @@ def _check_one_mode(pod: Pod) -> None:
 
 def _pod_set(members: list[Member], gang: MarkedGang, levels: GroupLevels, complete: bool) -> Group:
     pod = members[0].pod
-    name = f"pod set {quote(name)}" if (name := _pod_set_name(pod)) else f"the pod set of {pod.meta.name}"
+    name = f"pod set {quote(name)}" if (name := pod_set_name(pod)) else f"the pod set of {pod.meta.name}"
     ranked = controllers.by_rank(members, _ranks(members))
     sizes = _slice_sizes(pod, members, complete)
     if not sizes:

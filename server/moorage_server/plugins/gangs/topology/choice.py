@@ -9,20 +9,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from moorage_server.model.base import KubeObject, Labels, object_key
-from moorage_server.model.custom_resources import ClusterQueue, KaiTopology, KueueTopology, LocalQueue, ResourceFlavor
+from moorage_server.model.base import KubeObject, object_key
+from moorage_server.model.custom_resources import KaiTopology, KueueTopology
 from moorage_server.model.errors import quote
-from moorage_server.model.pods import NodeConstraints, Pod
+from moorage_server.model.pods import Pod
+from moorage_server.model.queues import QUEUE_LABEL, ClusterQueue, LocalQueue, ResourceFlavor
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable, missing_object
-from moorage_server.model.requirements import Requirements
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.lookup import find_object, known_objects, require_mirrored
 from moorage_server.plugins.gangs.topology.levels import GroupLevels, levels_of_labels
 from moorage_server.plugins.gangs.topology.specs import (
     TopologySpec,
-    read_cluster_queue_name,
-    read_flavor,
-    read_flavor_names,
     read_spec,
     read_topology,
 )
@@ -30,7 +27,6 @@ from moorage_server.state.conflict_keys import node_label_key
 from moorage_server.state.keys import observed_key
 
 _KINDS: tuple[type[KubeObject], ...] = (KueueTopology, KaiTopology)
-_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 _Candidate = tuple[type[KubeObject], TopologySpec]
 
@@ -151,24 +147,12 @@ def _agreed(found: Sequence[_Candidate], wanted: Sequence[str]) -> TopologySpec:
 
 def _topologies_of_flavors(context: Context, pod: Pod) -> Iterator[str]:
     """The Topologies named by those flavors of the pod's Kueue queue that its node selector and affinity admit."""
-    queue = pod.meta.labels.get(_QUEUE_LABEL)
+    queue = pod.meta.labels.get(QUEUE_LABEL)
     local = find_object(context, LocalQueue, object_key(pod.meta.namespace, queue)) if queue else None
-    cluster_queue = find_object(context, ClusterQueue, read_spec(local, read_cluster_queue_name)) if local else None
-    for name in read_spec(cluster_queue, read_flavor_names) if cluster_queue else ():
-        if obj := find_object(context, ResourceFlavor, name):
-            flavor = read_spec(obj, read_flavor)
-            if _admits(pod.node_constraints, flavor.node_labels):
-                yield flavor.topology
-
-
-def _admits(constraints: NodeConstraints, labels: Labels) -> bool:
-    """As in Kueue, only the requirements on the flavor's own labels count."""
-    if any(labels.get(key, value) != value for key, value in constraints.selector):
-        return False
-    return constraints.required is None or any(
-        Requirements.of(each for each in term.expressions if each.key in labels).admits(labels)
-        for term in constraints.required.terms
-    )
+    cluster_queue = find_object(context, ClusterQueue, local.cluster_queue) if local else None
+    for name in (name for group in cluster_queue.groups for name in group.flavors) if cluster_queue else ():
+        if (flavor := find_object(context, ResourceFlavor, name)) and flavor.is_selected_by(pod.node_constraints):
+            yield flavor.topology
 
 
 def _require_mirrored(context: Context, kind: type[KubeObject] | None) -> None:

@@ -1,4 +1,4 @@
-"""Reads the objects that describe a topology: Kueue's and KAI's Topology, Volcano's HyperNode, and Kueue's queues.
+"""Reads the objects that describe a topology: Kueue's and KAI's Topology, and Volcano's HyperNode.
 
 `validate` runs the same readers when such an object is applied, or comes with a request.
 """
@@ -14,17 +14,13 @@ import msgspec
 import re2
 
 from moorage_server.manifests.fields import Fields
-from moorage_server.manifests.metadata import read_labels
 from moorage_server.manifests.names import LABEL_KEY, SUBDOMAIN
 from moorage_server.manifests.selectors import label_selector
-from moorage_server.model.base import KubeObject, Labels
+from moorage_server.model.base import KubeObject
 from moorage_server.model.custom_resources import (
-    ClusterQueue,
     HyperNode,
     KaiTopology,
     KueueTopology,
-    LocalQueue,
-    ResourceFlavor,
 )
 from moorage_server.model.errors import quote
 from moorage_server.model.selectors import LabelSelector
@@ -64,14 +60,8 @@ class HyperNodeSpec:
     members: tuple[MemberSpec, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class FlavorSpec:
-    node_labels: Labels
-    topology: str
-
-
 def validate(obj: KubeObject) -> None:
-    """Raise InvalidInput if the object describes a topology or a queue, and is malformed."""
+    """Raise InvalidInput if the object describes a topology, and is malformed."""
     if read := _READERS.get(type(obj)):
         read_spec(obj, read)
 
@@ -107,23 +97,6 @@ def read_hypernode(root: Fields) -> HyperNodeSpec:
     spec = root.child("spec")
     spec.refuse_typos({"tier", "tierName", "members"})
     return HyperNodeSpec(spec.integer("tier"), spec.text("tierName"), tuple(map(_member, spec.children("members"))))
-
-
-def read_flavor(root: Fields) -> FlavorSpec:
-    spec = root.child("spec")
-    spec.refuse_typos({"nodeLabels", "nodeTaints", "tolerations", "topologyName"})
-    return FlavorSpec(read_labels(spec.child("nodeLabels")), spec.optional_name("topologyName", SUBDOMAIN))
-
-
-def read_flavor_names(root: Fields) -> tuple[str, ...]:
-    """The ResourceFlavors of a ClusterQueue."""
-    groups = root.child("spec").children("resourceGroups")
-    return tuple(flavor.name("name", SUBDOMAIN) for group in groups for flavor in group.children("flavors"))
-
-
-def read_cluster_queue_name(root: Fields) -> str:
-    """The ClusterQueue of a LocalQueue. Empty if it has none."""
-    return root.child("spec").optional_name("clusterQueue", SUBDOMAIN)
 
 
 def pattern_options(max_bytes: int) -> re2.Options:
@@ -162,7 +135,4 @@ _READERS: dict[type[KubeObject], Callable[[Fields], object]] = {
     KueueTopology: read_topology,
     KaiTopology: read_topology,
     HyperNode: read_hypernode,
-    ResourceFlavor: read_flavor,
-    ClusterQueue: read_flavor_names,
-    LocalQueue: read_cluster_queue_name,
 }

@@ -1,0 +1,287 @@
+"""Charges a gang to its queue as a whole, and gives each of its pod sets one flavor.
+
+The search for nodes knows nothing of quota. For each choice of flavors, in order, this works out which members the
+quota allows, searches with each of them kept to its flavor's nodes, and then checks the charge again with the devices
+that were really chosen. A hold is the record of a placed pod's node and devices.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import islice, product
+from math import prod
+
+from moorage_server.model.pods import Pod
+from moorage_server.model.queues import ResourceGroup
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
+from moorage_server.model.search_budget import OutOfTime
+from moorage_server.plugins.base import Context, Plugin
+from moorage_server.plugins.gangs.groups import Group
+from moorage_server.plugins.gangs.markings.kueue import pod_set_name
+from moorage_server.plugins.quota.accounts import Entry, QueueAccount, Shortage
+from moorage_server.plugins.quota.admission import Request, request_of
+from moorage_server.plugins.quota.charges import Charge, charge_of_held_claims, charge_of_requests
+from moorage_server.plugins.quota.index import QuotaIndex, keys_read
+from moorage_server.plugins.quota.ledger import Ledger, entries_of
+from moorage_server.plugins.quota.plugin import FlavorNodes
+from moorage_server.plugins.quota.shortages import describe_all, refusal
+from moorage_server.scheduler.cycle import admitted, failed
+from moorage_server.scheduler.decision import Decision
+from moorage_server.scheduler.gang.report import GangPlacement
+from moorage_server.scheduler.gang.tree import GangTree
+from moorage_server.state.records import Change, Outcome
+
+MAX_FLAVOR_CHOICES = 256
+
+Search = Callable[[Context, dict[str, Decision]], GangPlacement]
+"""Places the gang without the members that have these decisions already, and leaves its holds in the state."""
+_Slot = tuple[Hashable, QueueAccount, ResourceGroup]
+"""What gets one flavor: a pod set, in one resource group of its queue."""
+_Choice = Mapping[_Slot, str]
+
+
+def place_within_quota(tree: GangTree, context: Context, search: Search) -> GangPlacement:
+    ledger = context.state.index(QuotaIndex).ledger()
+    return search(context, {}) if ledger is None else _GangQuota(tree, context, search, ledger).place()
+
+
+class _GangQuota:
+    def __init__(self, tree: GangTree, context: Context, search: Search, ledger: Ledger) -> None:
+        self._tree, self._context, self._search, self._ledger = tree, context, search, ledger
+        self._pods = {pod.meta.key: pod for pod in tree.pods}
+        self._requests: dict[str, Request] = {}
+        self._pod_sets: dict[str, Hashable] = {}
+        self._refused: dict[str, Decision] = {}
+        """The members that no queue takes. This and the two above are by pod key."""
+        self._shortages: list[Shortage] = []
+        """Why the flavors that were passed over have too little quota."""
+        self._members: dict[_Slot, list[str]] = {}
+        earlier: Counter[str] = Counter()
+        for key, given in self._pods.items():
+            try:
+                pod = admitted(given, context)
+                request = request_of(pod, context, earlier)
+            except (Unschedulable, CannotEvaluate) as error:
+                self._refused[key] = failed(given, error)
+                continue
+            if request is not None:
+                self._requests[key], self._pod_sets[key] = request, _pod_set(pod)
+                for group in request.flavors:
+                    self._members.setdefault((self._pod_sets[key], request.queue, group), []).append(key)
+
+    def place(self) -> GangPlacement:
+        if not self._requests:
+            return self._search_with({}, self._refused)
+        candidates = self._candidates()
+        is_complete = prod(map(len, candidates.values())) <= MAX_FLAVOR_CHOICES
+        best: tuple[GangPlacement, list[Change]] | None = None
+        try:
+            for choice in self._choices(candidates):
+                self._context.budget.check()
+                if (found := self._try(choice)) and (best is None or _rank(found[0]) > _rank(best[0])):
+                    best = found
+                    if len(_holds(best[0])) == len(self._pods) - len(self._refused):
+                        break
+        except OutOfTime:
+            is_complete = False
+        placement, changes = best or (self._refusal(), [])
+        if changes:
+            self._keep(changes)
+        else:
+            self._qualify(placement, is_complete and self._has_one_minimum(), note_shortages=best is not None)
+        return placement
+
+    def _candidates(self) -> dict[_Slot, list[str]]:
+        """The flavors that each slot may have, best first, without those that lack the quota for it alone."""
+        required, placed, candidates = self._required(self._refused), self._placed_nodes(), {}
+        charges = {key: request.charge for key, request in self._requests.items()}
+        for slot, members in self._members.items():
+            pod_set, queue, group = slot
+            requests = [self._requests[key] for key in members]
+            names = [name for name in group.flavors if all(name in each.flavors[group] for each in requests)]
+            if pod_set in placed and (settled := self._ledger.flavor_on(placed[pod_set], group)):
+                names = [settled] if settled in names else []
+            if not names:
+                text = f"no quota: no one flavor of {queue.title} suits all members of the pod's pod set"
+                self._refused |= {key: failed(self._pods[key], refusal(queue.name, text)) for key in members}
+                names = [group.flavors[0]]
+            needed = [key for key in members if key in required]
+            entries = {name: self._entries(needed, {slot: name}, charges).get(queue, []) for name in names}
+            short = {name: shortage for name in names if (shortage := queue.shortage(entries[name]))}
+            self._shortages += short.values()
+            candidates[slot] = [name for name in names if name not in short]
+            if queue.spec.fungibility.next_before_borrowing:
+                candidates[slot].sort(key={name: queue.would_borrow(entries[name]) for name in names}.__getitem__)
+        return candidates
+
+    def _choices(self, candidates: Mapping[_Slot, list[str]]) -> Iterator[_Choice]:
+        """First the choice that Kueue would make, in which each slot takes the first flavor with quota left for it."""
+        if not all(candidates.values()):
+            return
+        required, first = self._required(self._refused), dict[_Slot, str]()
+        charges = {key: request.charge for key, request in self._requests.items()}
+        with ExitStack() as taken:
+            for slot, names in candidates.items():
+                needed = [key for key in self._members[slot] if key in required]
+                fitting = (name for name in names if not _take(self._entries(needed, {slot: name}, charges), taken))
+                first[slot] = next(fitting, names[0])
+        yield first
+        for names_chosen in islice(product(*candidates.values()), MAX_FLAVOR_CHOICES):
+            if (choice := dict(zip(candidates, names_chosen, strict=True))) != first:
+                yield choice
+
+    def _try(self, choice: _Choice) -> tuple[GangPlacement, list[Change]] | None:
+        """The search's result in these flavors, and its changes, which are undone. None if the quota is too small."""
+        state, refused = self._context.state, dict(self._refused)
+        charges = {key: request.charge for key, request in self._requests.items() if key not in refused}
+        left_out = self._over_quota(choice, charges, refused)
+        while left_out is not None:
+            refused |= left_out
+            with state.fork() as fork:
+                placement = self._search_with(choice, refused)
+                changes = list(fork.changes())
+            self._ledger.settle()
+            holds = {key: hold for key, each in placement.decisions.items() if (hold := each.hold)}
+            charges = {
+                key: charge_of_requests(hold.requests) + charge_of_held_claims(hold.claims, state)
+                for key, hold in holds.items()
+                if key in self._requests
+            }
+            if (left_out := self._over_quota(choice, charges, self._pods.keys() - holds.keys())) == {}:
+                return placement, changes
+        return None
+
+    def _over_quota(
+        self, choice: _Choice, charges: Mapping[str, Charge], absent: Collection[str]
+    ) -> dict[str, Decision] | None:
+        """Refusals for the optional members that the quota has no room for. None if it has none for the others."""
+        required, over = self._required(absent), dict[str, Shortage]()
+        with ExitStack() as taken:
+            if shortage := _take(self._entries([key for key in charges if key in required], choice, charges), taken):
+                self._shortages.append(shortage)
+                return None
+            for key in charges:
+                if key not in required and (shortage := _take(self._entries([key], choice, charges), taken)):
+                    over[key] = shortage
+            errors = {each: refusal(each.queue.name, describe_all([each], self._ledger)) for each in set(over.values())}
+        return {key: failed(self._pods[key], errors[shortage]) for key, shortage in over.items()}
+
+    def _entries(
+        self, members: list[str], choice: _Choice, charges: Mapping[str, Charge]
+    ) -> dict[QueueAccount, list[Entry]]:
+        by_queue: dict[QueueAccount, list[Entry]] = {}
+        for key in members:
+            queue = self._requests[key].queue
+            by_queue.setdefault(queue, []).extend(entries_of(charges[key], queue, self._flavors_of(key, choice)))
+        return by_queue
+
+    def _flavors_of(self, key: str, choice: _Choice) -> dict[ResourceGroup, str]:
+        request = self._requests[key]
+        slots = ((self._pod_sets[key], request.queue, group) for group in request.flavors)
+        return {slot[2]: choice[slot] for slot in slots if slot in choice}
+
+    def _search_with(self, choice: _Choice, refused: Mapping[str, Decision]) -> GangPlacement:
+        rules: dict[str, Plugin | None] = dict.fromkeys(self._pods)
+        # Members with the same flavors share one rule, so that the search sees that they are interchangeable.
+        shared: dict[Hashable, Plugin] = {}
+        for key, request in self._requests.items():
+            flavors = self._flavors_of(key, choice)
+            if (same := (request.queue, *flavors.values())) not in shared:
+                names = {group: [name] for group, name in flavors.items()}
+                shared[same] = FlavorNodes(request, names, self._context.state)
+            rules[key] = shared[same]
+        return self._search(replace(self._context, gang_flavors=rules), dict(refused))
+
+    def _keep(self, changes: list[Change]) -> None:
+        for key, _, record in changes:
+            self._context.state.put(key, record)
+        self._ledger.settle()
+        for queue in {request.queue for request in self._requests.values()}:
+            self._context.reads.update(keys_read(queue))
+
+    def _refusal(self) -> GangPlacement:
+        """No choice of flavors has the quota, or the time ran out before one was tried."""
+        first = next(iter(self._requests.values()))
+        error = refusal(first.queue.name, describe_all(self._shortages, self._ledger)) if self._shortages else None
+        refusals = {key: failed(pod, error or OutOfTime()) for key, pod in self._pods.items()}
+        return self._search_with({}, refusals | self._refused)
+
+    def _qualify(self, placement: GangPlacement, is_proven: bool, *, note_shortages: bool) -> None:
+        """Add to a refusal what the search for nodes did not know."""
+        note = ""
+        if note_shortages and self._shortages:
+            note = f" Elsewhere, {describe_all(self._shortages, self._ledger)}."
+        for key, decision in placement.decisions.items():
+            if key not in self._refused:
+                decision.message += note
+                if not is_proven and decision.outcome is Outcome.UNSCHEDULABLE:
+                    decision.outcome = Outcome.UNDECIDED
+                    decision.message += " (Not every choice of members and flavors was tried.)"
+
+    def _required(self, absent: Collection[str]) -> set[str]:
+        """The keys of as few members as meet the gang. The quota goes to these first."""
+        needed = self._tree.needed
+
+        def fewest(group: Group) -> set[str]:
+            cheapest = sorted(group.subgroups, key=needed.__getitem__)[: group.min_subgroups]
+            chosen = set[str]().union(*map(fewest, cheapest))
+            others = [key for pod in group.all_pods if (key := pod.meta.key) not in chosen and key not in absent]
+            return chosen.union(others[: max(needed[group] - len(chosen), 0)])
+
+        return fewest(self._tree.root)
+
+    def _has_one_minimum(self) -> bool:
+        """Whether every way to meet the gang takes as many members of each pod set as `_required` does."""
+        tree = self._tree
+
+        def is_fixed(group: Group) -> bool:
+            pod_sets = {self._pod_sets.get(pod.meta.key) for pod in group.all_pods}
+            if tree.needed[group] in (0, tree.size[group]) or len(pod_sets) == 1:
+                return True
+            in_subgroups = sum(tree.needed[each] for each in group.subgroups)
+            return (
+                group.min_subgroups == len(group.subgroups)
+                and tree.needed[group] == in_subgroups
+                and all(map(is_fixed, group.subgroups))
+            )
+
+        return is_fixed(tree.root)
+
+    def _placed_nodes(self) -> dict[Hashable, str]:
+        """For each pod set that has members which are held or bound, the node of one of them."""
+        state, nodes = self._context.state, dict[Hashable, str]()
+        for key, node in sorted(each for group in self._tree.groups for each in group.placed.items()):
+            pods = (*(hold.pod for hold in state.holds.named(key)), state.objects(Pod).get(key))
+            if pod := next(filter(None, pods), None):
+                nodes.setdefault(_pod_set(pod), node)
+        return nodes
+
+
+def _pod_set(pod: Pod) -> Hashable:
+    """The name that Kueue gave the pod's set, or else what the pod asks for."""
+    nodes = pod.node_constraints
+    return pod_set_name(pod) or (pod.requests, nodes.selector, nodes.required, tuple(each.name for each in pod.claims))
+
+
+def _take(by_queue: Mapping[QueueAccount, list[Entry]], taken: ExitStack) -> Shortage | None:
+    """Charge these to their queues until `taken` is closed, unless one lacks the quota."""
+    for queue, entries in by_queue.items():
+        if shortage := queue.shortage(entries):
+            return shortage
+        queue.charge(entries, 1)
+        taken.callback(queue.charge, entries, -1)
+    return None
+
+
+def _holds(placement: GangPlacement) -> list[Decision]:
+    return [decision for decision in placement.decisions.values() if decision.hold]
+
+
+def _rank(placement: GangPlacement) -> tuple[int, bool, int]:
+    """The most members placed. Among refusals, one that is not proven, and then the one that came closest."""
+    placed = len(_holds(placement))
+    is_undecided = any(each.outcome is Outcome.UNDECIDED for each in placement.decisions.values())
+    return placed, is_undecided and not placed, placement.outcomes[0].fitted

@@ -1,0 +1,48 @@
+"""Kueue's objects, with valid defaults."""
+
+from tests.support.objects import a_node, a_pod, manifest
+
+KUEUE = "kueue.x-k8s.io/"
+GPU = "example.com/gpu"
+
+
+def kueue(kind, name, namespace=None, version="v1beta2", **spec):
+    return manifest(KUEUE + version, kind, name, namespace, spec=spec)
+
+
+def a_flavor(name, **spec):
+    return kueue("ResourceFlavor", name, **{"nodeLabels": {"pool": name}, **spec})
+
+
+def group(resource="cpu", **quotas):
+    """Each keyword is a flavor, with its nominalQuota, or a tuple of that, its borrowingLimit and its lendingLimit."""
+    flavors = []
+    for name, quota in quotas.items():
+        amounts = quota if isinstance(quota, tuple) else (quota,)
+        limits = zip(("nominalQuota", "borrowingLimit", "lendingLimit"), amounts, strict=False)
+        flavors.append({"name": name, "resources": [{"name": resource, **{k: v for k, v in limits if v is not None}}]})
+    return {"coveredResources": [resource], "flavors": flavors}
+
+
+def a_queue(name, *groups, **spec):
+    """A ClusterQueue, and a LocalQueue of the same name in the default namespace."""
+    spec = {"namespaceSelector": {}, "resourceGroups": list(groups), **spec}
+    return [kueue("ClusterQueue", name, **spec), kueue("LocalQueue", name, "default", clusterQueue=name)]
+
+
+def pool(flavor, nodes=1, cpu="8"):
+    return [a_flavor(flavor), *(a_node(f"{flavor}-{n}", cpu, labels={"pool": flavor}) for n in range(nodes))]
+
+
+def queued(name, cpu="1", queue="team", labels=None, **fields):
+    return a_pod(name, cpu, "0", labels={KUEUE + "queue-name": queue, **(labels or {})}, **fields)
+
+
+def pod_group(name, *cpus, queue="team", total=None, role=None, **fields):
+    annotations = {KUEUE + "pod-group-total-count": str(total or len(cpus))}
+    annotations |= {KUEUE + "role-hash": role} if role else {}
+    labels = {KUEUE + "pod-group-name": name}
+    return [
+        queued(f"{name}-{role or ''}{n}", cpu, queue, labels, annotations=annotations, **fields)
+        for n, cpu in enumerate(cpus)
+    ]
