@@ -156,16 +156,13 @@ def _why_closed(queue: QueueAccount, namespace: str, ledger: Ledger, context: Co
 
 
 def _require_readable(name: str, ledger: Ledger, state: ClusterState) -> None:
-    """Any queue or cohort of the tree may lend less, or use more, than its readable part says."""
-    needed = {(ClusterQueue.kind, name)}
+    """An unreadable queue or cohort may be in any tree of cohorts, and borrow there."""
+    needed, in_cohort = {(ClusterQueue.kind, name)}, False
     if queue := ledger.queues.get(name):
         needed.update((ResourceFlavor.kind, flavor) for group in queue.spec.groups for flavor in group.flavors)
-        tree = [queue.root]
-        for account in tree:
-            needed.add((account.spec.kind if account.spec else Cohort.kind, account.name))
-            tree += account.children
+        in_cohort = bool(queue.spec.parent)
     for _, record in sorted(state.unreadable.items()):
-        if (record.kind, record.key) in needed:
+        if (record.kind, record.key) in needed or (in_cohort and record.kind in (ClusterQueue.kind, Cohort.kind)):
             raise unreadable(record)
 
 

@@ -103,8 +103,7 @@ class QuotaIndex(Index):
             case ResourceClaim() if new.allocation != (old and old.allocation):
                 return ledger.users_of(new.meta.key)
             case Node() if _labels(old) != _labels(new):
-                node = self._state.nodes.by_name[new.meta.name]
-                return [*node.decoded_pods, *node.undecoded_keys]
+                return ledger.records_on(new.meta.name)
         return ()
 
     def _what_is_charged(self, record: Hold | Pod | None) -> object:

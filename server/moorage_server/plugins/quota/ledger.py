@@ -9,8 +9,9 @@ that is still undecoded is charged by its outline, unless it has claims or Kueue
 
 from __future__ import annotations
 
+import heapq
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from moorage_server.model.base import Labels, object_key
@@ -75,6 +76,7 @@ class Ledger:
         self._by_source: dict[Hashable, set[str]] = {}
         self._stale: set[str] = set()
         """This and the three above have record keys."""
+        self._largest_users: dict[QueueAccount, dict[Hashable, list[tuple[str, int]]]] = {}
         for name in state.nodes.by_name:
             self.node_changed(name)
 
@@ -96,8 +98,12 @@ class Ledger:
                 self._stale.add(key)
 
     def node_changed(self, name: str) -> None:
-        if node := self._state.nodes.by_name.get(name):
-            self._stale.update(node.decoded_pods, node.undecoded_keys)
+        self._stale.update(self.records_on(name))
+
+    def records_on(self, node_name: str) -> list[str]:
+        """The record keys of the holds and bound pods on a node."""
+        node = self._state.nodes.by_name.get(node_name)
+        return [*node.decoded_pods, *(pod.key for pod in node.undecoded_pods)] if node else []
 
     def claim_changed(self, claim: ResourceClaim) -> None:
         self._sources_changed([claim.meta.key])
@@ -134,11 +140,17 @@ class Ledger:
         """The record keys of the holds and bound pods that are charged for a claim."""
         return self._by_source.get(claim_key, ())
 
-    def pods_using(self, queue: QueueAccount, what: FlavorResource) -> Iterator[tuple[str, int]]:
-        """The namespace/name of each pod that is charged for this, with the amount."""
-        for key in self._by_queue.get(queue, ()):
-            if amount := sum(amount for _, each, amount in self._postings[key].entries if each == what):
-                yield "/".join(key.split("/", 3)[1:3]), amount
+    def largest_users(self, queue: QueueAccount, what: FlavorResource, count: int) -> list[tuple[str, int]]:
+        """The namespace/name of the pods that are charged the most of this, with the amounts."""
+        # A full queue refuses many pods in a row, and each refusal names these.
+        known = self._largest_users.setdefault(queue, {})
+        if (what, count) not in known:
+            amounts = (
+                (-sum(amount for _, each, amount in self._postings[key].entries if each == what), _pod_key(key))
+                for key in self._by_queue.get(queue, ())
+            )
+            known[what, count] = [(pod, -amount) for amount, pod in heapq.nsmallest(count, amounts)]
+        return known[what, count]
 
     def local_queue_of(self, pod: Pod) -> LocalQueue | None:
         return self.local_queues[pod.meta.namespace].get(pod.meta.labels.get(QUEUE_LABEL) or DEFAULT_QUEUE)
@@ -164,6 +176,7 @@ class Ledger:
     def _post(self, key: str, posting: _Posting, step: int) -> None:
         if posting.queue is not None:
             posting.queue.charge(posting.entries, step)
+            self._largest_users.pop(posting.queue, None)
         if posting.workload and (count := self.workload_pods.pop(posting.workload, 0) + step):
             self.workload_pods[posting.workload] = count
         if step > 0:
@@ -238,6 +251,11 @@ def entries_of(charge: Charge, queue: QueueAccount, flavors: Mapping[ResourceGro
         if amount and (resource != PODS if group is None else group in flavors):
             entries.append((claim, (flavors[group] if group else "", resource), amount))
     return entries
+
+
+def _pod_key(record_key: str) -> str:
+    """The keys of a pod and of its hold both have the pod's namespace and name after their kind."""
+    return "/".join(record_key.split("/", 3)[1:3])
 
 
 def _has_parts_of_devices(resource_slice: ResourceSlice) -> bool:

@@ -102,7 +102,7 @@ class Quota(FlavorNodes):
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
         yield from super().checks()
         for group, shortage in self._short:
-            yield _lacks_quota(shortage), ~self._nodes[group][shortage.flavor]
+            yield self._reason(shortage).cause, ~self._nodes[group][shortage.flavor]
 
     def explain(self, node: NodeState) -> list[Reason]:
         here = (shortage for group, shortage in self._short if self._nodes[group][shortage.flavor][node.row])
@@ -129,7 +129,8 @@ class Quota(FlavorNodes):
         return entries_of(charge, queue, ledger.flavors_on(assignment.node.name, queue))
 
     def _reason(self, shortage: Shortage) -> Reason:
-        return Reason(_lacks_quota(shortage), describe(shortage, self._request.ledger))
+        detail = describe(shortage, self._request.ledger)
+        return Reason(Cause(CauseCode.QUOTA, shortage.queue.name, f"cannot be used, because {detail}"), detail)
 
 
 class DeviceQuota(Quota):
@@ -139,7 +140,7 @@ class DeviceQuota(Quota):
 
     def allocate(self, assignment: Assignment) -> Cause | None:
         shortage = self._shortage(assignment)
-        return _lacks_quota(shortage) if shortage else None
+        return self._reason(shortage).cause if shortage else None
 
     def equivalence_classes(self) -> Ids | None:
         if (classes := self._devices.equivalence_classes()) is None:
@@ -170,9 +171,3 @@ class DeviceQuota(Quota):
             if self._devices.allocate(assignment) is not None:
                 return None
         return self._request.queue.shortage(self._entries(assignment))
-
-
-def _lacks_quota(shortage: Shortage) -> Cause:
-    queue, flavor, resource, _ = shortage
-    where = f" in flavor {flavor}" if flavor else ""
-    return Cause(CauseCode.QUOTA, queue.name, f"would exceed the quota of {queue.title} for {resource}{where}")

@@ -31,7 +31,7 @@ def describe(shortage: Shortage, ledger: Ledger) -> str:
     key = flavor, resource
     free, limiting = queue.tightest(key)
     if limiting is queue:
-        users = list(ledger.pods_using(queue, key))
+        users = ledger.largest_users(queue, key, _MAX_SHOWN + 1)
     else:
         users = [(each.title, each.used.get(key, 0) - each.kept.get(key, 0)) for each in limiting.children]
     # The least that a part of a device can cost is not an amount worth showing.

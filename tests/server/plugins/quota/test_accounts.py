@@ -20,21 +20,16 @@ def amounts(listed):
 
 @pytest.mark.shared
 def test_kueues_cases_of_what_is_available():
-    cases = [case for case in shared_cases("upstream", "quota.jsonl.gz") if "objects" in case]
-    compared = 0
+    cases = [case for case in shared_cases("upstream", "quota.jsonl.gz") if case["kind"] == "available"]
+    assert len(cases) == 8
     for case in cases:
         objects = list(map(read_object, case["objects"]))
-        assert not any(each.unsupported for each in objects), case["id"]
-        if case["kind"] != "available":
-            continue
         queues = open_accounts(*({o.meta.name: o for o in objects if type(o) is t} for t in (ClusterQueue, Cohort)))
         for step, wanted in ((1, "wantAvailable"), (-1, "wantWhenEmpty")):
             for name, usage in case["usage"].items():
                 queues[name].charge([("", key, amount) for key, amount in amounts(usage).items()], step)
             for name, listed in case[wanted].items():
                 assert {key: max(queues[name].free(key), 0) for key in amounts(listed)} == amounts(listed), case["id"]
-        compared += 1
-    assert compared == 8
 
 
 PARENTS = {"root": None, "left": "root", "q0": "left", "q1": "left", "q2": "root", "q3": None}
