@@ -157,7 +157,7 @@ def _plan(
 def _over_quota(decided: Decisions) -> str:
     """The refusal of a demand whose pods all lack quota, whatever the node. Empty for any other."""
     refused = [decision for decision in decided.decisions if not decision.node]
-    if all(any(cause.code is CauseCode.QUOTA and not nodes for cause, nodes in each.funnel) for each in refused):
+    if all([(cause.code, nodes) for cause, nodes in each.funnel] == [(CauseCode.QUOTA, 0)] for each in refused):
         return next((each.message for each in refused), "")
     return ""
 

@@ -14,9 +14,11 @@ from dataclasses import replace
 from itertools import islice, product
 from math import prod
 
+import msgspec
+
 from moorage_server.model.pods import Pod
 from moorage_server.model.queues import ResourceGroup
-from moorage_server.model.reasons import CannotEvaluate, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, CauseCode, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.plugins.base import Context, Plugin
 from moorage_server.plugins.gangs.groups import Group
@@ -211,15 +213,24 @@ class _GangQuota:
 
     def _qualify(self, placement: GangPlacement, is_proven: bool, *, note_shortages: bool) -> None:
         """Add to a refusal what the search for nodes did not know."""
+        decisions = [decision for key, decision in placement.decisions.items() if key not in self._refused]
         note = ""
         if note_shortages and self._shortages:
-            note = f" Elsewhere, {describe_all(self._shortages, self._ledger)}."
-        for key, decision in placement.decisions.items():
-            if key not in self._refused:
-                decision.message += note
-                if not is_proven and decision.outcome is Outcome.UNSCHEDULABLE:
-                    decision.outcome = Outcome.UNDECIDED
-                    decision.message += " (Not every choice of members and flavors was tried.)"
+            text = describe_all(self._shortages, self._ledger)
+            cause, note = refusal(self._shortages[0].queue.name, text).cause, f" Also, {text}."
+            for decision in decisions:
+                if any(each.code is CauseCode.GANG for each, _ in decision.funnel):
+                    decision.funnel = [*decision.funnel, (cause, 0)]
+        if not is_proven:
+            note += " Not every choice of members and flavors was tried."
+        for decision in decisions:
+            decision.message = _with_note(decision.message, note)
+            if not is_proven and decision.outcome is Outcome.UNSCHEDULABLE:
+                decision.outcome = Outcome.UNDECIDED
+        placement.outcomes = [
+            each if each.placed else msgspec.structs.replace(each, message=_with_note(each.message, note))
+            for each in placement.outcomes
+        ]
 
     def _required(self, absent: Collection[str]) -> set[str]:
         """The keys of as few members as meet the gang. The quota goes to these first."""
@@ -274,6 +285,10 @@ def _take(by_queue: Mapping[QueueAccount, list[Entry]], taken: ExitStack) -> Sho
         queue.charge(entries, 1)
         taken.callback(queue.charge, entries, -1)
     return None
+
+
+def _with_note(message: str, note: str) -> str:
+    return f"{message.removesuffix('.')}.{note}" if note else message
 
 
 def _holds(placement: GangPlacement) -> list[Decision]:

@@ -151,6 +151,25 @@ def test_a_gang_is_charged_as_a_whole_and_a_pod_set_has_one_flavor(cluster):
     assert outcomes(client.reserve(pod_group("g", *["8"] * 15), ignore_gang_markings=True)).count("PLACED") == 14
 
 
+def test_a_gang_is_told_of_room_in_one_flavor_and_of_quota_in_another(cluster):
+    client = cluster(*pool("a", cpu="3"), *pool("b"), *a_queue("team", group(a=9, b=3)))
+    response = client.allocate(pod_group("g", "2", "2"))
+    assert funnel(response.decisions[0]) == [
+        ("GANG", 0),
+        ("INSUFFICIENT_RESOURCE", 1),
+        ("NODE_SELECTOR", 1),
+        ("QUOTA", 0),
+    ]
+    assert "too little quota of cpu in flavor b: wants 4, 3 is free" in response.gangs[0].message
+
+
+def test_a_gang_with_too_many_choices_of_flavors_is_undecided(cluster):
+    client = cluster(*pool("a"), *pool("b"), *a_queue("team", group(a=4, b=4)))
+    pods = [queued(f"p{n}", f"{1000 + n}m") for n in range(9)]
+    assert set(outcomes(client.allocate(pods[:8], gang=True))) == {"UNSCHEDULABLE"}
+    assert set(outcomes(client.allocate(pods, gang=True))) == {"UNDECIDED"}
+
+
 def test_an_earlier_pod_set_gives_way_if_a_later_one_has_only_its_flavor(cluster):
     client = cluster(*pool("a"), *pool("b"), *a_queue("team", group(a=2, b=2)))
     pods = [queued("any", "2"), queued("only-a", "2", nodeSelector={"pool": "a"})]
