@@ -50,5 +50,6 @@ class LeaderWorkerSet(UntypedObject, frozen=True):
     kind = "LeaderWorkerSet.leaderworkerset.x-k8s.io"
 
 
-OPTIONAL_KINDS = frozenset(model.kind for model in (*UntypedObject.__subclasses__(), *QUEUE_KINDS))
+_OPTIONAL_MODELS: tuple[type[KubeObject], ...] = (*UntypedObject.__subclasses__(), *QUEUE_KINDS)
+OPTIONAL_KINDS = frozenset(model.kind for model in _OPTIONAL_MODELS)
 """Only some pods need these kinds, so a cluster is served even if its mirror does not list them."""

@@ -122,4 +122,4 @@ class KueueWorkload(KubeObject, frozen=True):
     """None unless Kueue has admitted it, and it has not finished."""
 
 
-QUEUE_KINDS = (ResourceFlavor, Cohort, ClusterQueue, LocalQueue, KueueWorkload)
+QUEUE_KINDS: tuple[type[KubeObject], ...] = (ResourceFlavor, Cohort, ClusterQueue, LocalQueue, KueueWorkload)
