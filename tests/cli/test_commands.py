@@ -172,7 +172,7 @@ def test_watch_prints_the_commits_after_a_position(run):
 def test_configure_changes_only_what_is_given(run, data):
     run("configure --feature-gate DRAAdminAccess=false --mirror --mirror-kind nodes")
     settings = data("configure --silence-limit 2m")
-    assert settings["mirror"] == {"enabled": True, "kinds": ["Node"], "silenceLimit": "120s"}
+    assert settings["mirror"] == {"enabled": True, "kinds": ["Node"], "silenceLimit": "120s", "enforceQueues": False}
     assert ["DRAAdminAccess", "off"] in rows(run("configure"))
     run("reserve -f examples/pods.yaml", code=4)
     run("configure --no-mirror")

@@ -46,3 +46,10 @@ def pod_group(name, *cpus, queue="team", total=None, role=None, **fields):
         queued(f"{name}-{role or ''}{n}", cpu, queue, labels, annotations=annotations, **fields)
         for n, cpu in enumerate(cpus)
     ]
+
+
+def a_workload(owner_kind, admitted="True"):
+    workload = kueue("Workload", "w", podSets=[{"name": "main", "count": 2}])
+    workload["metadata"]["ownerReferences"] = [{"apiVersion": "x/v1", "kind": owner_kind, "name": "j", "uid": "u"}]
+    admission = {"clusterQueue": "team", "podSetAssignments": [{"name": "main"}]}
+    return workload | {"status": {"admission": admission, "conditions": [{"type": "Admitted", "status": admitted}]}}

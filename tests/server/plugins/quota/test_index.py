@@ -1,12 +1,16 @@
 """Workers that race for quota, and the ledger of a worker that follows another."""
 
+import random
+
 import pytest
 
 from moorage_server.plugins.quota.index import QuotaIndex
+from moorage_server.plugins.quota.ledger import Ledger
 from moorage_store import open_store
 from tests.server.commit.helpers import Rivals, applying, nodes_of, read, reserving, write
-from tests.support.objects import a_node
-from tests.support.queues import a_queue, group, pod_group, pool, queued
+from tests.support.objects import a_claim, a_class, a_device, a_node, a_slice, a_template, allocated, gpus
+from tests.support.plans import from_template, made_for
+from tests.support.queues import GPU, a_flavor, a_queue, a_workload, group, pod_group, pool, queued
 
 QUEUES = [each for name in ("team", "other") for each in a_queue(name, group(a=2), cohortName="all")]
 
@@ -62,3 +66,46 @@ def test_stored_pods_are_charged_undecoded_and_follow_their_nodes_flavor(rivals)
     assert read(rivals.ours, use) == ({"a": 2, "b": 1}, 2)
     write(rivals.theirs, applying(a_node("a-0", labels={"pool": "b"})))
     assert read(rivals.ours, use) == ({"b": 3}, 2)
+
+
+def random_change(rng):
+    name, node = f"p{rng.randrange(5)}", f"a-{rng.randrange(3)}"
+    claims = rng.choice([{}, {"claims": ["shared"]}, from_template("one"), {"resources": {GPU: 1}}])
+    pod = queued(name, "100m", rng.choice(["team", "other"]), uid=f"uid-{name}", **claims)
+    status = allocated(node, f"gpu-{rng.randrange(4)}")
+    part = {"consumesCounters": [{"counterSet": "gpu", "counters": {"memory": {"value": "2"}}}]}
+    counters = [{"name": "gpu", "counters": {"memory": {"value": rng.choice(["8", "16"])}}}]
+    parts = [a_device(f"gpu-{n}", fields=part) for n in range(4)]
+    workload = a_workload("Pod", rng.choice(["True", "False"]))
+    workload["metadata"]["ownerReferences"][0] |= {"name": name, "uid": f"uid-{name}"}
+    return rng.choice(
+        [
+            *[reserving(pod)] * 3,
+            *[applying(pod | {"spec": pod["spec"] | {"nodeName": node}})] * 2,
+            applying(pod | {"status": {"phase": "Failed"}, "metadata": pod["metadata"] | {"uid": ""}}),
+            applying(a_claim("shared", status=rng.choice([status, None]))),
+            applying(made_for(name, status)),
+            applying(a_node(node, labels={"pool": rng.choice("ab")})),
+            applying(a_slice(node, parts, slices=2), a_slice(node, [], name=node, slices=2, sharedCounters=counters)),
+            applying(workload),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_ledger_that_followed_changes_equals_a_new_one(rivals, seed):
+    def use(ledger):
+        ledger.settle()
+        used = {(name, key): n for name, queue in ledger.queues.items() for key, n in queue.used.items() if n}
+        return used, ledger.workload_pods, ledger.queues["team"].root.borrowers
+
+    rng, resources = random.Random(seed), set()
+    queues = [a_queue(name, group(a=9, b=9), group(GPU, any=2), cohortName="all") for name in ("team", "other")]
+    devices = [a_class(extendedResourceName=GPU), a_template("one"), a_claim("shared"), a_slice("a-0", gpus(4))]
+    write(rivals.theirs, applying(*pool("b"), a_flavor("any", nodeLabels={}), *queues[0], *queues[1], *devices))
+    for step in range(60):
+        write(rng.choice([rivals.ours, rivals.theirs]), random_change(rng))
+        followed, new = read(rivals.ours, lambda state: (use(state.index(QuotaIndex).ledger()), use(Ledger(state))))
+        assert followed == new, step
+        resources.update(resource for _, (_, resource) in new[0])
+    assert resources == {"cpu", GPU}

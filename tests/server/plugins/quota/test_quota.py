@@ -7,7 +7,7 @@ from moorage_server.model.queues import QUEUE_KINDS
 from tests.support.answers import fits, funnel, outcomes
 from tests.support.objects import a_claim, a_class, a_device, a_pod, a_request, a_slice, a_template, allocated, gpus
 from tests.support.plans import from_template, made_for
-from tests.support.queues import GPU, KUEUE, a_flavor, a_queue, group, kueue, pod_group, pool, queued
+from tests.support.queues import GPU, KUEUE, a_flavor, a_queue, a_workload, group, kueue, pod_group, pool, queued
 
 
 def nodes(response):
@@ -242,13 +242,6 @@ def test_a_partition_counts_as_its_part_of_the_device(cluster):
     slices = [a_slice("a-0", parts, slices=2), a_slice("a-0", [], name="counters", slices=2, sharedCounters=shared)]
     client = gpu_cluster(cluster, "750m", *slices)
     assert nodes(client.reserve([each for n in range(4) for each in claiming(f"p{n}")])) == ["a-0"] * 3 + [""]
-
-
-def a_workload(owner_kind, admitted="True"):
-    workload = kueue("Workload", "w", podSets=[{"name": "main", "count": 2}])
-    workload["metadata"]["ownerReferences"] = [{"apiVersion": "x/v1", "kind": owner_kind, "name": "j", "uid": "u"}]
-    admission = {"clusterQueue": "team", "podSetAssignments": [{"name": "main"}]}
-    return workload | {"status": {"admission": admission, "conditions": [{"type": "Admitted", "status": admitted}]}}
 
 
 def test_a_pod_that_kueue_admitted_is_charged_but_not_refused(api):
