@@ -5,7 +5,9 @@ whole pod. Each later one replaces that reservation in one commit, and keeps wha
 still take. The webhook never confirms or releases: a hold ends when the mirror reports the pod as bound or deleted, or
 when its lease expires, one margin after the last moment at which the write could take effect.
 
-A pod that someone else has reserved, such as `moorage schedule`, gets only what its hold has.
+The mirror is `moorage sync`, which copies the cluster into Moorage, and the margin is the most by which that copy lags.
+
+A hold is foreign if someone else made it, such as `moorage schedule`. Its pod gets only what that hold has.
 
 An entry is a pod's own name for a claim, in spec.resourceClaims.
 """
@@ -13,15 +15,17 @@ An entry is a pod's own name for a claim, in spec.resourceClaims.
 from __future__ import annotations
 
 import json
+import time
 from dataclasses import dataclass, replace
 
-from moorage import AsyncClient, MoorageError
+from moorage import AsyncClient, FailedPrecondition, MoorageError
 from moorage.v1.common_pb2 import ObjectRef
 from moorage.v1.decision_pb2 import OUTCOME_PLACED, OUTCOME_UNSCHEDULABLE, ClaimAllocation, Decision
 from moorage_kube.api.client import Json
 from moorage_kube.binding.claims import EXTENDED_ENTRY, claim_names, devices_of, stamped
 from moorage_kube.webhook import demands
 from moorage_kube.webhook.allowed_writes import AllowedWrites
+from moorage_kube.webhook.amounts import pod_total, same_amounts, takes_the_same
 from moorage_kube.webhook.lookups import Lookups, OwnedHold, PendingPod, allocation_of, entries_by_claim, version_of
 from moorage_kube.webhook.writes import AllocationWrite, BindingWrite, Write
 
@@ -62,7 +66,9 @@ class Admission:
     changes_nothing: bool
     """Only ask Moorage, for a dry run or an audit."""
     writer_renews: bool
-    """The writer says that it keeps its own lease long enough. That saves a call, and plays no part in the verdict."""
+    """The writer says that it ends its writes one margin before its lease. That saves a call while a margin is left."""
+    mirror_problem: str
+    """Why Moorage's copy of the cluster cannot be trusted, so that nothing may be reserved. Empty if it can."""
 
     async def judge(self, write: Write) -> Allowed:
         """Raises Denied, Outdated, or the error of a call that failed."""
@@ -84,7 +90,9 @@ class Admission:
         if extended and not await self.find.mirrored_version(ref.namespace, extended):
             raise Denied(f"the mirror has not yet reported claim {extended}")
         allowed = replace(pod.outstanding, binding=version_of(pod.manifest))
-        _require_placed(await self._place(pod, allowed, pod.kept_allocations, write.node), write.node)
+        decision = await self._place(pod, allowed, pod.kept_allocations, write.node)
+        _require_placed(decision, write.node)
+        _require_true_status(pod.manifest, decision)
         return Allowed(pod_version=str(allowed.binding))
 
     async def _allocation(self, write: AllocationWrite) -> Allowed:
@@ -107,6 +115,7 @@ class Admission:
         return await self._reserve_allocation(pod, demands.STAND_IN_ENTRY, write)
 
     async def _allocation_under(self, held: OwnedHold, claim: ClaimAllocation, write: AllocationWrite) -> Allowed:
+        """Gives the claim the devices that a foreign hold has for it."""
         allowed = _allow_held_devices(claim, write)
         await self._rely_on(held, demands.node_of(write.allocation))
         return allowed
@@ -119,10 +128,12 @@ class Admission:
             raise Denied(about)
         if problem := hold.displaced or hold.waiting_for:
             raise Denied(f"{about}, but {problem}")
-        if not (self.changes_nothing or self.writer_renews):
+        lasts_long_enough = self.writer_renews and held.expires_at > time.time() + self.margin
+        if not (self.changes_nothing or lasts_long_enough):
             await self.client.renew(hold.reservation_id, ttl=_WRITE_SECONDS + self.margin)
 
     async def _reserve_allocation(self, pod: PendingPod, entry: str, write: AllocationWrite) -> Allowed:
+        """Reserves the pod with the write's devices, or else with others that are within reach of the same nodes."""
         claim = pod.claims.get(entry)
         if claim is None:
             raise Outdated(404, "the claim does not exist")
@@ -149,6 +160,8 @@ class Admission:
         selector: Json | None = None,
     ) -> Decision:
         """Replaces the pod's reservation with one that records `allowed`. Nothing changes if the pod does not fit."""
+        if self.mirror_problem:
+            raise FailedPrecondition(self.mirror_problem)
         if pod.held and pod.outstanding.binding:
             if node not in ("", pod.held.hold.node):
                 raise Denied(f"an earlier binding to {pod.held.hold.node} may still be written")
@@ -195,7 +208,7 @@ def _allow_held_devices(held: ClaimAllocation, write: AllocationWrite) -> Allowe
         # The hold does not keep these devices, so they would be free once the mirror caught up.
         raise Denied("the mirror has not yet reported that the claim's earlier allocation has ended")
     allocation = json.loads(held.allocation_json)
-    if devices_of(allocation) == devices_of(write.allocation):
+    if takes_the_same(allocation, write.allocation):
         return Allowed()
     return Allowed(allocation=stamped(allocation))
 
@@ -203,6 +216,20 @@ def _allow_held_devices(held: ClaimAllocation, write: AllocationWrite) -> Allowe
 def _require_placed(decision: Decision, node: str) -> None:
     if decision.outcome != OUTCOME_PLACED:
         raise Denied(_why_not(decision, node))
+
+
+def _require_true_status(pod: Json, decision: Decision) -> None:
+    """A bound pod is counted by its status, which kube-scheduler fills in from the devices that it chose.
+
+    After a swap those may take other amounts. Its next attempt starts from the claims as they are allocated.
+    """
+    taken = pod_total(json.loads(decision.extra_node_allocatable_resources_json or "[]"))
+    stated = pod_total(pod.get("status", {}).get("extraNodeAllocatableResources", ()))
+    if not same_amounts(taken, stated):
+        raise Denied(
+            f"the pod's devices take {json.dumps(taken)} from the node, "
+            f"but its status.extraNodeAllocatableResources has {json.dumps(stated)}"
+        )
 
 
 def _why_not(decision: Decision, node: str) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
 from dataclasses import dataclass
 
 from moorage import AsyncClient
@@ -26,6 +27,8 @@ class OwnedHold:
 
     hold: Hold
     owner: str
+    expires_at: float
+    """In seconds since the epoch, on the clock of Moorage's store. Infinite if it has no lease."""
 
     @property
     def is_foreign(self) -> bool:
@@ -66,16 +69,18 @@ class Lookups:
     client: AsyncClient
 
     async def hold(self, pod: ObjectRef) -> OwnedHold | None:
+        """None if the pod has no hold, or the mirror has reported it as bound."""
         async for reservation in self.client.list_reservations(pod=pod, only_hold_of_pod=True):
             for hold in reservation.holds:
                 # An older server also lists the holds of other pods.
                 is_of_pod = (hold.pod.namespace, hold.pod.name) == (pod.namespace, pod.name)
                 # A placeholder keeps room for a gang's future member, and Reserve hands that over.
                 if is_of_pod and hold.phase != HOLD_PHASE_BOUND and not hold.placeholder:
-                    return OwnedHold(hold, reservation.owner)
+                    return OwnedHold(hold, reservation.owner, reservation.expire_time.seconds or math.inf)
         return None
 
     async def pod(self, ref: ObjectRef) -> Json | None:
+        """None if it does not exist, or has another UID."""
         pod = await self.kube.find(PODS.path(ref.namespace, ref.name))
         return PODS.manifest(pod) if pod and ref.uid in ("", pod["metadata"]["uid"]) else None
 

@@ -1,6 +1,7 @@
 """The HTTPS server of `moorage webhook`. It answers each AdmissionReview, and logs and counts what it decided.
 
-It listens even while Moorage or Kubernetes cannot be reached, so that a denial can say why.
+It listens even while Moorage or Kubernetes cannot be reached, so that a denial can say why. It is not ready then, so a
+Service stops sending it reviews once its readiness probe has failed.
 """
 
 from __future__ import annotations
@@ -128,7 +129,7 @@ class Webhook:
         # What is reserved already can be bound while the mirror restarts, so that no gang is left half bound.
         if self.problem and not (writer_renews and self._margin):
             await self._check()
-        admission = Admission(self._client, self._lookups, self._margin, changes_nothing, writer_renews)
+        admission = Admission(self._client, self._lookups, self._margin, changes_nothing, writer_renews, self.problem)
         try:
             return await admission.judge(write)
         except (Denied, FailedPrecondition):
