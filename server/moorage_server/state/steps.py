@@ -1,8 +1,11 @@
 """Lets a request keep the placements that a commit conflict did not touch.
 
-A request runs again after a conflict. A step is a part of it that can be kept or decided again by itself: placing one
-pod, or one whole gang. Conflict keys name what a decision read and wrote. A step is kept if none of its keys has
-changed, which is just when the store would have accepted a commit of that step alone.
+Several server processes, the workers, decide at once and commit their results to one store. Conflict keys name what a
+decision read and wrote, such as a node. The store refuses a commit if another has changed one of them meanwhile, and
+the request then runs again.
+
+A step is a part of a request that can be kept or decided again by itself: placing one pod, or one whole gang. It is
+kept if none of its keys has changed, which is just when the store would have accepted a commit of that step alone.
 
 A step that is decided again may come out differently. To the steps after it, that difference is like another worker's
 commit, so its keys count as changed too.
@@ -34,6 +37,7 @@ class Step:
     reusable: bool
     """False for a refusal. It has no conflict keys, since any change may have made room."""
     _checked: Set[str] | None = None
+    """The conflict keys of its changes, once they have been worked out."""
 
     def still_holds(self, unchanged: Set[str], state: ClusterState) -> bool:
         if not (self.reusable and self.reads <= unchanged and self.shared_reads <= unchanged):
@@ -77,6 +81,6 @@ class Steps:
 
     def _note_difference(self, earlier: Sequence[Change], now: Sequence[Change]) -> None:
         if self._earlier:
-            # Every hold writes the key of the request's new reservation, which says nothing about the other steps.
+            # Each placed pod writes the key of the request's new reservation, which says nothing about the other steps.
             changed = keys_of_difference(earlier, now, self._state)
             self._unchanged -= {key for key in changed if not key.startswith(keys.reservation_key(""))}

@@ -1,4 +1,12 @@
-"""One attempt to schedule a batch of pods: a Reserve call, and what follows from each of its decisions."""
+"""One attempt to schedule a batch of pods: a call to Moorage's Reserve, and what follows from each of its decisions.
+
+Reserve chooses each pod's node and devices, and keeps that room, a hold, for a limited time. The `margin` is the most
+seconds by which Moorage's copy of the cluster can lag, and sets that time. A unit is a single pod or a gang, whose pods
+are bound together. A placeholder is the hold of a gang's member that does not exist yet.
+
+A node that has just gained room is kept for the refused pods at the front of the queue. `kept_nodes` are those that a
+batch may not use for that reason. A queued pod's `place` is the part of the queue that it is in, not a node.
+"""
 
 from __future__ import annotations
 

@@ -29,18 +29,23 @@ async def preempt(
     kept_nodes: Collection[str],
     margin: float,
     owner: str,
-    demand: Json,
+    options: Json,
 ) -> None:
-    """Starts a binding, if evicting pods makes room for these. `demand` has the options for placing them."""
-    plan = await client.preempt(pods, **demand)
+    """Starts a binding, if evicting pods makes room for these.
+
+    They may not use `kept_nodes`, where pods ahead of them in the queue have the first turn. `margin` is the most
+    seconds by which Moorage's copy of the cluster can lag. `owner` is the scheduler's name, and `options` has further
+    arguments for Moorage's Preempt and Reserve calls.
+    """
+    plan = await client.preempt(pods, **options)
     if plan.verdict != VERDICT_POSSIBLE or not plan.victims:
         return
-    if any(node in kept_nodes for node in _places(plan.decisions)):
+    if any(node in kept_nodes for node in _nodes_of(plan.decisions)):
         # Pods ahead of these have the first turn there. These are tried again after them.
         return
     victims, requested_at = [victim.pod for victim in plan.victims], lease_clock()
-    response = await client.reserve(pods, victims=victims, ttl=ttl_for(margin), owner=owner, **demand)
-    if _places(response.decisions) != _places(plan.decisions):
+    response = await client.reserve(pods, victims=victims, ttl=ttl_for(margin), owner=owner, **options)
+    if _nodes_of(response.decisions) != _nodes_of(plan.decisions):
         # The victims may not be the right ones for these places.
         with suppress(MoorageError):
             if response.reservation_id:
@@ -52,5 +57,5 @@ async def preempt(
     bindings.start(Reservation(client, response.reservation_id, margin, requested_at), units)
 
 
-def _places(decisions: Sequence[Decision]) -> list[str]:
+def _nodes_of(decisions: Sequence[Decision]) -> list[str]:
     return sorted(each.node for each in decisions if each.outcome == OUTCOME_PLACED)

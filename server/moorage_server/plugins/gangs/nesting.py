@@ -2,6 +2,10 @@
 
 A pod may be in several gangs at once: Kueue's and Volcano's, say, or a PodGroup and the gang that its request declares.
 Only the pods that need a place decide which gang goes within which.
+
+A gang and each of its parts is a Group, with a minimum of pods and of subgroups. Its `pods` need a place, and its
+`placed` members have a node already. It may have to stay within one domain, such as a rack, of a `required` level of
+the topology. If it is `ranked`, its pods are in the order of their indexes in the job.
 """
 
 from __future__ import annotations

@@ -1,7 +1,11 @@
-"""Rewrites a problem with independent admin access, that of Kubernetes 1.38, as one without admin access.
+"""Rewrites the input of the device search so that it has no adminAccess, and the search needs no rule for that.
 
-Such an option takes nothing from other claims, so it gets its own copy of each candidate, without counters or capacity.
-The one rule that remains is that a claim never has an unshareable device twice. Added counters of size 1 enforce it.
+From Kubernetes 1.38, admin access is independent: it takes nothing from other claims. So an option (a request, or one
+of its subrequests) that has it gets its own copy of each candidate device, without counters or capacity. Devices,
+claims and counters are numbers here.
+
+One rule remains: a claim never has a device twice, unless the device is shareable (allowMultipleAllocations). Added
+counters of size 1 enforce it.
 """
 
 from __future__ import annotations
