@@ -68,6 +68,8 @@ class Context:
     """False in a trial that needs only the outcome, so that a refused gang's closest domains are not worked out."""
     gang_flavors: Mapping[str, Plugin | None] | None = None
     """By pod key, what stands in for the quota plugin while a gang that is charged as a whole is being placed."""
+    replaces: str = ""
+    """The id of the reservation that this request has just ended, to take its place."""
 
     def find(self, kind: type[K], key: str) -> K:
         """An object that a pod refers to, from the cluster or else from the request. Raises Unschedulable if absent."""

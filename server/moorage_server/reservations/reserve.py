@@ -126,6 +126,7 @@ def _decide(demand: Demand, context: Context, candidates: int = 0) -> Decisions:
 
 def _place(transaction: Transaction, demand: Demand, options: ReservationOptions) -> Decisions:
     state, context = transaction.state, context_for(transaction, demand, options.reservation)
+    context.replaces = options.replaces
     if not options.victims:
         return _decide(demand, context)
     # The new holds' conflict keys do not cover what evicting the victims frees, so any missed commit must conflict.

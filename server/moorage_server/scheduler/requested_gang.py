@@ -112,8 +112,8 @@ def _joined_gang(gang: Gang, level: str, context: Context) -> GangOutcome:
     reservation = context.state.holds.reservations.get(gang.join)
     if reservation is None:
         raise PreconditionFailed(f"there is no reservation {quote(gang.join)} to join")
-    # A request may join the reservation that it replaces. That one has just ended, with this request's id as the cause.
-    if reservation.end_cause and not (context.reservation and context.reservation in reservation.end_cause):
+    # A request may join the reservation that it replaces, although that one has just ended.
+    if reservation.end_cause and reservation.id != context.replaces:
         raise PreconditionFailed(f"reservation {reservation.id} cannot be joined, as it ended: {reservation.end_cause}")
     context.reads.add(keys.reservation_key(reservation.id))
     gangs = [each for each in reservation.gangs if each.placed]

@@ -99,6 +99,8 @@ def test_a_swap_may_stay_in_the_domain_of_the_gang_that_it_replaces(api):
     first = api.reserve(members(5), topology_key=RACK).reservation_id
     assert api.reserve(members(2, prefix="new"), join=first, replace=first).gangs[0].domain == "b"
     assert sorted(phases(api)) == ["new0", "new1"]
+    with pytest.raises(FailedPrecondition, match="replaced it"):
+        api.reserve(a_pod("late"), join=first)
 
 
 def test_only_an_active_gang_can_be_joined_and_only_under_its_own_key(api):
