@@ -51,7 +51,7 @@ def group_with_level(gang: Group) -> Group:
     return next((group for group in gang.walk() if group.required and len(group.all_pods) == size), gang)
 
 
-def domains_of(group: Group, within: Mask, node_table: NodeTable) -> list[Mask]:
+def domain_masks(group: Group, within: Mask, node_table: NodeTable) -> list[Mask]:
     """The nodes of each domain that the group may use, in order of the domain's name."""
     if (level := group.required) is None:
         return [within]

@@ -24,7 +24,7 @@ from moorage_server.model.reasons import Unschedulable
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
 from moorage_server.preemption.disruption_cost import Candidate, DisruptionCost, disruption_cost_of, with_units
-from moorage_server.preemption.gang_needs import domains_of, fewest_new_pods, group_with_level
+from moorage_server.preemption.gang_needs import domain_masks, fewest_new_pods, group_with_level
 from moorage_server.preemption.pod_victims import PodVictimFinder
 from moorage_server.preemption.victim_bounds import Shortfalls
 from moorage_server.preemption.victim_search import Preemptor
@@ -68,7 +68,7 @@ class GangVictimFinder:
     def domains(self, gang: Group) -> list[Mask]:
         """The domains that counting does not rule out. The answer is cached at the first call."""
         if gang not in self._domains:
-            domains = domains_of(group_with_level(gang), self._considered, self._state.nodes)
+            domains = domain_masks(group_with_level(gang), self._considered, self._state.nodes)
             shapes, needed = list(self._shapes(gang)), fewest_new_pods(gang)
             self._domains[gang] = [
                 domain
@@ -182,7 +182,7 @@ class GangVictimFinder:
             from_later_ones = sum(needs[index + 1 : index + max(to_meet, 0)])
             its_share = min(wanted - placed - from_later_ones, len(subgroup.all_pods))
             if needs[index] or its_share > 0:
-                domains = domains_of(subgroup, domain, self._state.nodes)
+                domains = domain_masks(subgroup, domain, self._state.nodes)
                 if room := self._in_best_domain(subgroup, domains, its_share, victims, _MAX_TRIALS_PER_SUBGROUP):
                     victims, placed = room.victims, placed + room.placed
                 elif needs[index]:

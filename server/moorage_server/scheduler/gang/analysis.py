@@ -22,7 +22,13 @@ from moorage_server.plugins.dra.pod_claims import surplus_consumers
 from moorage_server.plugins.group_resources.plugin import GroupResources
 from moorage_server.scheduler.gang.bounds import CountingBound
 from moorage_server.scheduler.gang.joint_devices import JointDevices
-from moorage_server.scheduler.gang.members import Member, MemberShape, claim_users, errors_attributed_to, shapes_of
+from moorage_server.scheduler.gang.members import (
+    MemberShape,
+    PreparedMember,
+    claim_users,
+    errors_attributed_to,
+    shapes_of,
+)
 from moorage_server.scheduler.gang.relations import Column, MemberRelations, Relation, exclusive_relations
 from moorage_server.scheduler.gang.resources import MAX_AMOUNT, CountedResources, Rows
 from moorage_server.scheduler.gang.tree import GangTree
@@ -33,7 +39,7 @@ class GangAnalysis:
     """Use it only while no member is placed. Raises MemberError and OutOfTime."""
 
     def __init__(
-        self, members: Sequence[Member], considered: Mask, context: Context, tree: GangTree | None = None
+        self, members: Sequence[PreparedMember], considered: Mask, context: Context, tree: GangTree | None = None
     ) -> None:
         """With a `tree`, each shape is in one group, and the relations include the groups' required levels."""
         self.members, self.context, self.tree = members, context, tree
@@ -75,10 +81,10 @@ class GangAnalysis:
         return [*relations, *exclusive_relations(relations)]
 
     @cached_property
-    def counted_shapes(self) -> dict[Member, MemberShape]:
+    def counted_shapes(self) -> dict[PreparedMember, MemberShape]:
         """For each member, the first shape that counting cannot tell from its own."""
         first: dict[Hashable, MemberShape] = {}
-        counted: dict[Member, MemberShape] = {}
+        counted: dict[PreparedMember, MemberShape] = {}
         for shape in self.shapes:
             key = (
                 tuple(resource.needs[shape.index] for resource in self.resources.all),

@@ -18,7 +18,7 @@ from moorage_server.plugins.gangs.groups import Group
 from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.analysis import GangAnalysis
-from moorage_server.scheduler.gang.members import Member, MemberError, MemberShape
+from moorage_server.scheduler.gang.members import MemberError, MemberShape, PreparedMember
 from moorage_server.scheduler.gang.search import GangPlan
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeTable
@@ -32,9 +32,9 @@ CLOSEST_DOMAINS = 3
 class GangAttempt:
     """The result of an attempt. The caller adds its holds (reserved places) to the state if it keeps it."""
 
-    placed: dict[Member, Decision] = field(default_factory=dict)
+    placed: dict[PreparedMember, Decision] = field(default_factory=dict)
     """In the order in which they were placed."""
-    refused: dict[Member, Decision] = field(default_factory=dict)
+    refused: dict[PreparedMember, Decision] = field(default_factory=dict)
     """Each has the refusal of the first member of its shape that did not fit."""
     reads: set[str] = field(default_factory=set)
     """The conflict keys of what the placements read. A concurrent change to one of them fails the commit."""
@@ -83,7 +83,7 @@ class GangChoice:
 
 
 def try_placing(
-    analysis: GangAnalysis, order: Sequence[Member], mask: Mask, candidates: int, plan: GangPlan | None = None
+    analysis: GangAnalysis, order: Sequence[PreparedMember], mask: Mask, candidates: int, plan: GangPlan | None = None
 ) -> GangAttempt:
     """Follow the search's plan, if there is one, and then give each other member its best node in `mask`.
 
@@ -115,7 +115,9 @@ def try_placing(
     return result
 
 
-def place_member(member: Member, mask: Mask, context: Context, candidates: int, result: GangAttempt) -> Decision | None:
+def place_member(
+    member: PreparedMember, mask: Mask, context: Context, candidates: int, result: GangAttempt
+) -> Decision | None:
     """Place the member and add it to `result`. Returns the refusal if it does not fit."""
     context.budget.check()
     decision = place(member.pod, context, mask, candidates)

@@ -24,7 +24,7 @@ from moorage_server.plugins.gangs.groups import Level
 from moorage_server.scheduler.cycle import nominated_node
 from moorage_server.scheduler.gang.analysis import GangAnalysis
 from moorage_server.scheduler.gang.attempts import CLOSEST_DOMAINS, GangAttempt, GangChoice, Shortfall, try_placing
-from moorage_server.scheduler.gang.members import Member
+from moorage_server.scheduler.gang.members import PreparedMember
 from moorage_server.scheduler.gang.search import OPTIONAL_STEPS, GangPlan, GangSearch, StepLimit
 from moorage_server.state.columns import Mask
 
@@ -183,7 +183,7 @@ class DomainChooser:
             for attempt, domain in (self._best, *others[: CLOSEST_DOMAINS - 1])
         ]
 
-    def _attempt(self, domain: _CandidateDomain, order: Sequence[Member], plan: GangPlan | None = None) -> int:
+    def _attempt(self, domain: _CandidateDomain, order: Sequence[PreparedMember], plan: GangPlan | None = None) -> int:
         """Place members greedily, keep the result if it is the best so far, and return how many fitted."""
         result = try_placing(self._analysis, order, self._mask(domain), self._candidates, plan)
         fitted = len(result.placed)

@@ -28,7 +28,7 @@ from moorage_server.plugins.dra.search import (
     SearchRequest,
     solve,
 )
-from moorage_server.scheduler.gang.members import ClaimUse, DeviceName, Member
+from moorage_server.scheduler.gang.members import ClaimUse, DeviceName, PreparedMember
 
 UseOnNode = tuple[ClaimUse, int]
 """A member's use of a claim, and the row of the node that the member is on."""
@@ -63,7 +63,7 @@ class JointDevices:
         self.refusal_is_uncertain = False
         """A refusal involved admin access. Its effect on other claims depends on their order, and only one is tried."""
 
-    def add(self, member: Member, row: int) -> bool:
+    def add(self, member: PreparedMember, row: int) -> bool:
         """Add a member, and say whether all claims can still be allocated. Either way, `remove` must follow."""
         uses = member.uses_on(row)
         for use in uses:
@@ -79,7 +79,7 @@ class JointDevices:
                 return False
         return True
 
-    def remove(self, member: Member, row: int) -> None:
+    def remove(self, member: PreparedMember, row: int) -> None:
         """Remove the member that was added last."""
         for use in reversed(member.uses_on(row)):
             self._uses_by_claim[use.key].pop()
@@ -95,7 +95,7 @@ class JointDevices:
         """Whether these claims, each counted as a separate one, can be allocated on a node that has no member yet."""
         return self._solve([[(use, row)] for use in uses]) is not None
 
-    def chosen(self, placed: Iterable[tuple[Member, int]]) -> ChosenDevices:
+    def chosen(self, placed: Iterable[tuple[PreparedMember, int]]) -> ChosenDevices:
         """Devices for the members that were added."""
         results: dict[str, tuple[DeviceResult, ...]] = {}
         for keys in self._competing_sets(self._uses_by_claim):

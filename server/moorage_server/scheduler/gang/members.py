@@ -77,7 +77,7 @@ class ClaimUse(Value, frozen=True):
         return any(option.admin for request in self.spec.requests for option in request.alternatives)
 
 
-class Member:
+class PreparedMember:
     """One pod of a gang. The constructor raises Unschedulable and CannotEvaluate, as CycleState does."""
 
     def __init__(self, pod: Pod, context: Context) -> None:
@@ -118,7 +118,7 @@ class MemberShape:
     """Equal for shapes whose claims are interchangeable."""
     group: Group | None
     """The group that all its members are in, if shapes are kept apart by group."""
-    members: list[Member] = field(default_factory=list)
+    members: list[PreparedMember] = field(default_factory=list)
     allowed: Mask = field(init=False)
     """The nodes that it could ever go to. Placing other members never adds to them."""
     may_wait_for_others: bool = False
@@ -127,16 +127,16 @@ class MemberShape:
     """True if placing it before other members, rather than after them, can change what fits."""
 
     @property
-    def first(self) -> Member:
+    def first(self) -> PreparedMember:
         return self.members[0]
 
 
-def claim_users(members: Sequence[Member]) -> Counter[str]:
+def claim_users(members: Sequence[PreparedMember]) -> Counter[str]:
     """How many members use each unallocated claim, by claim key."""
     return Counter(key for member in members for key in {use.key for uses in member.uses for use in uses})
 
 
-def shapes_of(members: Sequence[Member], context: Context, tree: GangTree | None) -> list[MemberShape]:
+def shapes_of(members: Sequence[PreparedMember], context: Context, tree: GangTree | None) -> list[MemberShape]:
     """Group the members into shapes, in order of each shape's first member. With a tree, a shape is in one group."""
     users = claim_users(members)
     topology_rules = {member: _topology_rules(member.cycle.pod) for member in members}
@@ -208,7 +208,7 @@ def _hard_selectors(affinity_terms: AffinityRules, hard_spreads: tuple[SpreadRul
     ]
 
 
-def _claims_key(member: Member, users: Counter[str]) -> Hashable:
+def _claims_key(member: PreparedMember, users: Counter[str]) -> Hashable:
     """Equal for members whose claims are interchangeable. A claim's name counts only if members share the claim."""
     unallocated = [
         (use.spec, use.fixed, use.key if users[use.key] > 1 else None) for uses in member.uses for use in uses

@@ -21,7 +21,7 @@ from moorage_server.scheduler.explanation import describe
 from moorage_server.scheduler.gang.analysis import GangAnalysis
 from moorage_server.scheduler.gang.attempts import GangAttempt, GangChoice, Shortfall
 from moorage_server.scheduler.gang.flat import DomainChooser
-from moorage_server.scheduler.gang.members import Member, MemberError
+from moorage_server.scheduler.gang.members import MemberError, PreparedMember
 from moorage_server.scheduler.gang.nested.chooser import NestedChooser
 from moorage_server.scheduler.gang.quota import place_within_quota
 from moorage_server.scheduler.gang.report import GangPlacement, GangReport
@@ -68,7 +68,7 @@ class _GangPlacer:
         self._considered = mask.copy() if considered is None else mask & considered
         self._unplaceable = refused
         """The decisions of members that fit nowhere, or cannot be evaluated, wherever the others go."""
-        self._left_out: dict[Member, Decision | None] = {}
+        self._left_out: dict[PreparedMember, Decision | None] = {}
         """The nominated members without which the gang reached its minimum, with their refusals."""
 
     def place(self) -> GangPlacement:
@@ -130,7 +130,7 @@ class _GangPlacer:
             nominated -= left_out
             self._left_out |= {each: best.refused.get(each) for each in members if each.pod.meta.key in left_out}
 
-    def _choose_among(self, members: list[Member], context: Context) -> GangChoice | None:
+    def _choose_among(self, members: list[PreparedMember], context: Context) -> GangChoice | None:
         tree, considered = self._tree, self._considered
         while members and tree.met(tree.counts(member.pod for member in members)).get(tree.root):
             try:
@@ -145,7 +145,7 @@ class _GangPlacer:
                 members = [member for member in members if member.pod is not error.pod]
         return None
 
-    def _members(self, context: Context) -> list[Member]:
+    def _members(self, context: Context) -> list[PreparedMember]:
         """The members that may still be placed. Nominated ones come first, so that they get their own nodes."""
         members, excluded = [], {*self._unplaceable, *(member.pod.meta.key for member in self._left_out)}
         for pod in sorted(self._tree.pods, key=lambda pod: nominated_node(pod, context.state) is None):
@@ -153,7 +153,7 @@ class _GangPlacer:
                 continue
             context.budget.check()
             try:
-                members.append(Member(pod, context))
+                members.append(PreparedMember(pod, context))
             except (Unschedulable, CannotEvaluate) as error:
                 self._unplaceable[pod.meta.key] = failed(pod, error)
         return members

@@ -15,7 +15,7 @@ from moorage_server.plugins.gangs.groups import Group
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.explanation import describe
 from moorage_server.scheduler.gang.attempts import GangChoice, Shortfall
-from moorage_server.scheduler.gang.tree import GangTree, domains_of
+from moorage_server.scheduler.gang.tree import GangTree, domain_ids
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeTable
 from moorage_server.state.records import DomainFit, GangOutcome, Outcome
@@ -108,7 +108,7 @@ class GangReport:
         """By the group's own topology, or else by the one that its subgroups agree on."""
         topologies = {group.topology} if group.topology else {each.topology for each in group.walk() if each.topology}
         levels = topologies.pop() if len(topologies) == 1 else ()
-        return tuple((level.name, len(domains_of(level, rows))) for level in levels)
+        return tuple((level.name, len(domain_ids(level, rows))) for level in levels)
 
     @cached_property
     def _short_group(self) -> Group:

@@ -35,7 +35,7 @@ from moorage_server.plugins.group_resources.index import GroupIndex, GroupState
 from moorage_server.plugins.group_resources.names import split_resource_name
 from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.plugin import Volumes
-from moorage_server.scheduler.gang.members import Member, MemberShape, errors_attributed_to
+from moorage_server.scheduler.gang.members import MemberShape, PreparedMember, errors_attributed_to
 from moorage_server.scheduler.gang.relations import Relation, RelationKind
 from moorage_server.state.columns import Ids, Mask
 
@@ -273,7 +273,7 @@ def _request_type(alternative: Alternative) -> Hashable:
     return alternative.device_class, alternative.selectors, alternative.capacity, alternative.tolerations
 
 
-def _volume_claims(member: Member) -> dict[str, str]:
+def _volume_claims(member: PreparedMember) -> dict[str, str]:
     plugins = (each for each in member.cycle.searching if isinstance(each, Volumes))
     return next((each.claims_for_available_volumes() for each in plugins), {})
 

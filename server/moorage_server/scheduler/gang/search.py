@@ -30,7 +30,7 @@ from moorage_server.plugins.volumes.plugin import Volumes
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.gang.analysis import GangAnalysis
 from moorage_server.scheduler.gang.joint_devices import ChosenDevices
-from moorage_server.scheduler.gang.members import Member, MemberShape, errors_attributed_to
+from moorage_server.scheduler.gang.members import MemberShape, PreparedMember, errors_attributed_to
 from moorage_server.scheduler.gang.resources import Rows
 from moorage_server.scheduler.gang.tree import Cost
 from moorage_server.state import keys
@@ -44,7 +44,7 @@ OPTIONAL_STEPS = 1000
 class GangPlan:
     """A placement that the search found."""
 
-    steps: list[tuple[Member, int]]
+    steps: list[tuple[PreparedMember, int]]
     """Members with the rows of their nodes, in an order in which each passes every plugin."""
     chosen: ChosenDevices
 
@@ -74,7 +74,7 @@ class GangSearch:
         self._shapes = sorted(
             analysis.hardest_first, key=lambda shape: (shape.order_matters, shape.may_wait_for_others)
         )
-        self._steps: list[tuple[Member, int]] = []
+        self._steps: list[tuple[PreparedMember, int]] = []
         self._shapes_at: dict[int, tuple[int, ...]] = {}
         """The shape indexes of the members at each position that has any."""
         self._dead_ends: BoundedCache[Hashable, bool] = BoundedCache(1 << 16)
@@ -192,7 +192,7 @@ class GangSearch:
         _, first_of_class = np.unique(self._classes[positions], return_index=True)
         return [int(position) for position in positions[np.sort(first_of_class)]]
 
-    def _try_step(self, shape: MemberShape, member: Member, cycle: CycleState, position: int) -> Iterator[bool]:
+    def _try_step(self, shape: MemberShape, member: PreparedMember, cycle: CycleState, position: int) -> Iterator[bool]:
         """Place the member, yield once if it fits, and then remove it again."""
         state, devices, row = self._context.state, self._analysis.devices, self._rows.item(position)
         self._step_limit.steps -= 1
@@ -217,7 +217,7 @@ class GangSearch:
                 del self._shapes_at[position]
         devices.remove(member, row)
 
-    def _assign(self, member: Member, cycle: CycleState, position: int) -> Assignment | None:
+    def _assign(self, member: PreparedMember, cycle: CycleState, position: int) -> Assignment | None:
         """What the member gets on a node besides devices, or None if it does not fit.
 
         The search never backtracks over a member's volumes or group resources. Where another choice of them could have

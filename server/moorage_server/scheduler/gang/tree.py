@@ -172,17 +172,17 @@ class GangTree:
     def cost(self, places: Sequence[tuple[Pod, int]]) -> Cost:
         """The cost of putting these pods on these rows."""
         rows = self.rows_by_group(places)
-        domains = (sum(len(domains_of(level, rows[group])) for group, level in aim) for aim in self.aims)
+        domains = (sum(len(domain_ids(level, rows[group])) for group, level in aim) for aim in self.aims)
         return Cost(len(self.pods) - len(places), tuple(domains))
 
 
-def domains_of(level: Level, rows: Sequence[int]) -> set[int]:
+def domain_ids(level: Level, rows: Sequence[int]) -> set[int]:
     """The numbers of the domains that these rows are in."""
     return set(level.ids.take(rows).tolist()) - {0} if rows else set()
 
 
 def domain_counts(levels: Sequence[Level], rows: Sequence[int]) -> tuple[int, ...]:
-    return tuple(len(domains_of(level, rows)) for level in levels)
+    return tuple(len(domain_ids(level, rows)) for level in levels)
 
 
 def lies_within(narrow: Level, wide: Level) -> bool:

@@ -11,7 +11,7 @@ MAX_PLACEHOLDERS = 10_000
 _SUFFIX = "-placeholder"
 _UID = "placeholder"
 """Keeps its hold apart from that of a real pod, should one have the same name."""
-_GANG_KEYS = (
+_INHERITED_KEYS = (
     "moorage/gang", "moorage/gang-size", "moorage/gang-topology", "kueue.x-k8s.io/queue-name",
     "kueue.x-k8s.io/pod-group-name", "kueue.x-k8s.io/pod-group-total-count", "scheduling.x-k8s.io/pod-group",
     "scheduling.k8s.io/group-name", "pod-group-name",
@@ -32,7 +32,7 @@ def placeholder(name: str, template: Json, leader: Pod) -> Pod:
     """
     metadata, spec = template.get("metadata") or {}, dict(template["spec"])
     marks = {
-        part: {key: inherited[key] for key in _GANG_KEYS if key in inherited} | (metadata.get(part) or {})
+        part: {key: inherited[key] for key in _INHERITED_KEYS if key in inherited} | (metadata.get(part) or {})
         for part, inherited in (("labels", leader.meta.labels), ("annotations", leader.meta.annotations))
     }
     spec.pop("schedulingGates", None)

@@ -17,9 +17,9 @@ from moorage_server.plugins.gangs.groups import Group
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.gang.analysis import GangAnalysis
 from moorage_server.scheduler.gang.attempts import GangAttempt, place_member
-from moorage_server.scheduler.gang.members import Member, errors_attributed_to
+from moorage_server.scheduler.gang.members import PreparedMember, errors_attributed_to
 from moorage_server.scheduler.gang.nested.room import Steps
-from moorage_server.scheduler.gang.tree import GangTree, domains_of
+from moorage_server.scheduler.gang.tree import GangTree, domain_ids
 from moorage_server.state.columns import Mask
 
 
@@ -47,7 +47,11 @@ class PlanRunner:
         return self._place_all(rest, self._nearest_first, context, attempt)
 
     def _place_all(
-        self, steps: Steps, masks: Callable[[Member, int], Iterator[Mask]], context: Context, attempt: GangAttempt
+        self,
+        steps: Steps,
+        masks: Callable[[PreparedMember, int], Iterator[Mask]],
+        context: Context,
+        attempt: GangAttempt,
     ) -> GangAttempt:
         """A member that may be waiting for others, as with pod affinity, is tried again after them."""
         context = replace(context, reads=attempt.reads)
@@ -61,7 +65,7 @@ class PlanRunner:
             steps = waiting if len(refused) < len(steps) else []
         return attempt
 
-    def _place(self, member: Member, mask: Mask, context: Context, attempt: GangAttempt) -> bool:
+    def _place(self, member: PreparedMember, mask: Mask, context: Context, attempt: GangAttempt) -> bool:
         # Explaining a refusal costs far more than trying twice, and after one refusal more are likely.
         if self._was_refused and not _fits(member, mask, context):
             return False
@@ -82,13 +86,13 @@ class PlanRunner:
                     devices.remove(member, row)
         return replace(context, chosen={**context.chosen, **devices.chosen(served)})
 
-    def _groups(self, member: Member) -> tuple[Group, ...]:
+    def _groups(self, member: PreparedMember) -> tuple[Group, ...]:
         return self._tree.path[self._tree.group_of(member.pod)]
 
-    def _same_node(self, member: Member, row: int) -> Iterator[Mask]:
+    def _same_node(self, member: PreparedMember, row: int) -> Iterator[Mask]:
         yield np.arange(len(self._considered)) == row
 
-    def _same_domains(self, member: Member, row: int) -> Iterator[Mask]:
+    def _same_domains(self, member: PreparedMember, row: int) -> Iterator[Mask]:
         groups = self._groups(member)
         mask = self._considered & self._tree.mask(groups[-1])
         narrowest = {
@@ -100,7 +104,7 @@ class PlanRunner:
             mask &= level.ids == level.ids[row]
         yield mask
 
-    def _nearest_first(self, member: Member, row: int) -> Iterator[Mask]:
+    def _nearest_first(self, member: PreparedMember, row: int) -> Iterator[Mask]:
         """The domains that the member's group was to use, narrowest first, and then all that its levels allow."""
         groups = self._groups(member)
         mask = self._considered & self._tree.mask(groups[-1])
@@ -108,11 +112,11 @@ class PlanRunner:
             mask &= level.ids == level.ids[row]
         if outermost := next((group for group in groups if group.required or group.preferred), None):
             for level in reversed(outermost.topology):
-                yield mask & np.isin(level.ids, list(domains_of(level, self._rows[outermost])))
+                yield mask & np.isin(level.ids, list(domain_ids(level, self._rows[outermost])))
         yield mask
 
 
-def _fits(member: Member, mask: Mask, context: Context) -> bool:
+def _fits(member: PreparedMember, mask: Mask, context: Context) -> bool:
     context.budget.check()
     with errors_attributed_to(member.pod), suppress(Unschedulable):
         return next(CycleState(member.pod, context).assignments(mask), None) is not None

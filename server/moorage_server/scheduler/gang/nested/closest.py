@@ -15,7 +15,7 @@ from moorage_server.plugins.gangs.groups import Group
 from moorage_server.scheduler.cycle import CycleState, decide
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.attempts import CLOSEST_DOMAINS, GangAttempt, GangChoice, Shortfall, place_member
-from moorage_server.scheduler.gang.members import Member, MemberShape
+from moorage_server.scheduler.gang.members import MemberShape, PreparedMember
 from moorage_server.scheduler.gang.nested.carry_out import PlanRunner
 from moorage_server.scheduler.gang.nested.parts import Branch
 from moorage_server.scheduler.gang.nested.room import CountedRoom
@@ -122,7 +122,7 @@ class ClosestDomains:
                 rows[group].append(nodes.by_name[attempt.placed[member].node].row)
         return None
 
-    def _refusals(self, branch: Branch, mask: Mask, attempt: GangAttempt) -> dict[Member, Decision]:
+    def _refusals(self, branch: Branch, mask: Mask, attempt: GangAttempt) -> dict[PreparedMember, Decision]:
         """Why each member that is left out does not fit beside those of the attempt, if its own rules are the cause."""
         tree, context = self._tree, replace(self._analysis.context, reads=set())
         rows = tree.rows_by_group(attempt.places(self._state.nodes))

@@ -22,7 +22,7 @@ from moorage_server.scheduler.gang.nested.room import CountedRoom, Share, Steps
 from moorage_server.scheduler.gang.nested.solver import IntegerSolver, Terms
 from moorage_server.scheduler.gang.relations import RelationKind
 from moorage_server.scheduler.gang.resources import Rows
-from moorage_server.scheduler.gang.tree import domains_of
+from moorage_server.scheduler.gang.tree import domain_ids
 
 _MAX_BRANCHES = 200
 """How many branches HiGHS may spend on each aim, once a placement is known."""
@@ -206,7 +206,7 @@ class GangProgram:
 
     def _new_domains(self, branch: Branch, level: Level) -> Terms:
         """The domains that the branch uses besides those of its placed members."""
-        placed = domains_of(level, self._tree.placed_rows[branch.group])
+        placed = domain_ids(level, self._tree.placed_rows[branch.group])
         return {variable: 1 for domain, variable in self._domains_used(branch, level).items() if domain not in placed}
 
     def _domain_aims(self) -> list[Terms]:

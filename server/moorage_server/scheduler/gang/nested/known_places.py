@@ -11,9 +11,9 @@ import numpy as np
 
 from moorage_server.plugins.gangs.groups import Group
 from moorage_server.scheduler.cycle import nominated_node
-from moorage_server.scheduler.gang.members import Member
+from moorage_server.scheduler.gang.members import PreparedMember
 from moorage_server.scheduler.gang.nested.room import CountedRoom, Steps, places_of
-from moorage_server.scheduler.gang.tree import GangTree, domains_of, has_shared_domains
+from moorage_server.scheduler.gang.tree import GangTree, domain_ids, has_shared_domains
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeTable
 
@@ -60,7 +60,9 @@ def _placed_ranks(pod_set: Group, nodes: NodeTable) -> list[tuple[int, int]]:
     )
 
 
-def _neighbours_domains(room: CountedRoom, member: Member, placed: dict[Group, list[tuple[int, int]]]) -> list[Mask]:
+def _neighbours_domains(
+    room: CountedRoom, member: PreparedMember, placed: dict[Group, list[tuple[int, int]]]
+) -> list[Mask]:
     path = room.tree.path[room.tree.group_of(member.pod)]
     rank = path[-1].ranks.get(member.pod.meta.key)
     ranks = next((placed[group] for group in reversed(path) if placed.get(group)), None)
@@ -74,4 +76,4 @@ def _neighbours_domains(room: CountedRoom, member: Member, placed: dict[Group, l
 def _keeps_required_levels(tree: GangTree, steps: Steps) -> bool:
     rows = tree.rows_by_group(places_of(steps))
     groups = {group for member, _ in steps for group in tree.path[tree.group_of(member.pod)]}
-    return all(len(domains_of(group.required, rows[group])) <= 1 for group in groups if group.required)
+    return all(len(domain_ids(group.required, rows[group])) <= 1 for group in groups if group.required)

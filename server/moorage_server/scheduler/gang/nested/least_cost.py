@@ -14,7 +14,7 @@ import numpy as np
 from moorage_server.plugins.gangs.groups import Group, Level
 from moorage_server.scheduler.gang.nested.parts import Branch, pooled_by_shape
 from moorage_server.scheduler.gang.nested.room import CountedRoom
-from moorage_server.scheduler.gang.tree import Cost, domain_counts, domains_of
+from moorage_server.scheduler.gang.tree import Cost, domain_counts, domain_ids
 
 _ROUNDING = 1 - 1e-9
 """Sums are floats. What is needed is scaled down by this, so that rounding never makes the bound too high."""
@@ -47,7 +47,7 @@ def least_cost(room: CountedRoom, root: Branch, left_out: int) -> Cost:
     for group in tree.preferring:
         assert group.preferred is not None
         size = sum(len(part.members) for part in branches[group].all_parts)
-        least[group, group.preferred] = len(domains_of(group.preferred, tree.placed_rows[group])) or int(size > spare)
+        least[group, group.preferred] = len(domain_ids(group.preferred, tree.placed_rows[group])) or int(size > spare)
     return Cost(left_out, tuple(sum(least[each] for each in aim) for aim in tree.aims))
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from moorage_server.plugins.gangs.groups import Group, Level
 from moorage_server.scheduler.gang.analysis import GangAnalysis
-from moorage_server.scheduler.gang.members import Member, MemberShape
+from moorage_server.scheduler.gang.members import MemberShape, PreparedMember
 from moorage_server.scheduler.gang.tree import GangTree
 
 Slices = tuple[tuple[Level, int], ...]
@@ -23,7 +23,7 @@ class Part:
     """A group's own members of one shape, or the members of its equal subgroups."""
 
     shape: MemberShape
-    members: list[Member]
+    members: list[PreparedMember]
     """In order of rank."""
     levels: tuple[Level, ...]
     """The topology of which it should take the fewest domains."""
@@ -83,7 +83,7 @@ class PartBuilder:
         return branch
 
     def _own_parts(self, group: Group, levels: tuple[Level, ...]) -> list[Part]:
-        by_shape: dict[MemberShape, list[Member]] = {}
+        by_shape: dict[MemberShape, list[PreparedMember]] = {}
         for pod in group.pods:
             if member := self._members.get(pod.meta.key):
                 by_shape.setdefault(self._shape_of[member], []).append(member)

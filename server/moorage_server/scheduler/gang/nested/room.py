@@ -13,14 +13,14 @@ import numpy as np
 from moorage_server.model.pods import Pod
 from moorage_server.plugins.gangs.groups import Group, Level
 from moorage_server.scheduler.gang.analysis import GangAnalysis, combine_classes
-from moorage_server.scheduler.gang.members import Member
+from moorage_server.scheduler.gang.members import PreparedMember
 from moorage_server.scheduler.gang.nested.fewest import DomainTree, Numbers, Tier
 from moorage_server.scheduler.gang.nested.parts import Part
 from moorage_server.scheduler.gang.relations import RelationKind
-from moorage_server.scheduler.gang.tree import GangTree, domains_of
+from moorage_server.scheduler.gang.tree import GangTree, domain_ids
 from moorage_server.state.columns import Mask
 
-Steps = list[tuple[Member, int]]
+Steps = list[tuple[PreparedMember, int]]
 """Members, each with the row of its node."""
 Share = tuple[Part, int, int]
 """A part, a position, and how many of the part's members go there."""
@@ -75,7 +75,7 @@ class CountedRoom:
         tiers = [Tier(one_of)]
         for level in part.levels:
             multiple = max((size for each, size in part.slices if each is level), default=1)
-            tiers.append(Tier(self.ids(level), multiple, frozenset(domains_of(level, used_rows))))
+            tiers.append(Tier(self.ids(level), multiple, frozenset(domain_ids(level, used_rows))))
         return tiers
 
     def most(self, part: Part, domains: DomainTree) -> int:
