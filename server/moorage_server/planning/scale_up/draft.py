@@ -22,12 +22,12 @@ from moorage_server.model.base import KubeObject
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
-from moorage_server.planning.scale_up.bin_packing import Floats, Ints
-from moorage_server.planning.scale_up.new_nodes import build_node
 from moorage_server.planning.scale_up.node_types import NodeTypes, unused_names
+from moorage_server.planning.scale_up.nodes.new_nodes import build_node
+from moorage_server.planning.scale_up.nodes.simulation import best_assignment
+from moorage_server.planning.scale_up.nodes.templates import ResolvedTemplate
 from moorage_server.planning.scale_up.shapes import PendingShape
-from moorage_server.planning.scale_up.simulation import best_assignment
-from moorage_server.planning.scale_up.templates import ResolvedTemplate
+from moorage_server.planning.scale_up.solver.bin_packing import Floats, Ints
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group, Level
 from moorage_server.scheduler.cycle import CycleState, failed

@@ -17,11 +17,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from moorage_server.model.pods import Pod
-from moorage_server.planning.scale_up.bin_packing import DOES_NOT_FIT, EPSILON, Ints, NodePattern, fill_greedily
 from moorage_server.planning.scale_up.draft import DraftPlan
-from moorage_server.planning.scale_up.node_mix import cheapest_mix
+from moorage_server.planning.scale_up.nodes.upcoming import has_only_daemon_pods
 from moorage_server.planning.scale_up.shapes import PendingShape
-from moorage_server.planning.scale_up.upcoming import has_only_daemon_pods
+from moorage_server.planning.scale_up.solver.bin_packing import DOES_NOT_FIT, EPSILON, Ints, NodePattern, fill_greedily
+from moorage_server.planning.scale_up.solver.node_mix import cheapest_mix
 from moorage_server.state.columns import Mask
 
 _FIRST_POD_WEIGHT = 1e6

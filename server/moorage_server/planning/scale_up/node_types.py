@@ -25,12 +25,12 @@ from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pods import HostPort
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.resources import PODS
-from moorage_server.planning.scale_up.bin_packing import DOES_NOT_FIT, BinPacking, Floats
 from moorage_server.planning.scale_up.device_sizes import device_sizes
-from moorage_server.planning.scale_up.new_nodes import TemplateVariant, build_node
+from moorage_server.planning.scale_up.nodes.new_nodes import TemplateVariant, build_node
+from moorage_server.planning.scale_up.nodes.templates import ResolvedTemplate
 from moorage_server.planning.scale_up.open_labels import OpenLabels, keeps_min_values
 from moorage_server.planning.scale_up.shapes import PendingShape, is_per_node_term, selects_labels_of
-from moorage_server.planning.scale_up.templates import ResolvedTemplate
+from moorage_server.planning.scale_up.solver.bin_packing import DOES_NOT_FIT, BinPacking, Floats
 from moorage_server.plugins.base import Assignment, Context
 from moorage_server.plugins.dra.allocator.build_problem import NodeDevices
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand

@@ -20,9 +20,9 @@ from moorage_server.model.base import Labels
 from moorage_server.model.pods import NodeConstraints, Pod
 from moorage_server.model.requirements import Mismatch, MismatchKind, Requirement, Requirements
 from moorage_server.model.selectors import Expression
-from moorage_server.planning.scale_up.label_aliases import LabelAliases
+from moorage_server.planning.scale_up.nodes.label_aliases import LabelAliases
+from moorage_server.planning.scale_up.nodes.templates import ResolvedTemplate
 from moorage_server.planning.scale_up.shapes import PendingShape, label_alternatives
-from moorage_server.planning.scale_up.templates import ResolvedTemplate
 from moorage_server.state.node_table import NodeTable
 
 _MAX_OPTIONS_PER_LABEL = 64

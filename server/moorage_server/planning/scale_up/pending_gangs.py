@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from moorage_server.model.pods import AffinityTerm, Pod
 from moorage_server.planning.scale_up.draft import PendingGang
-from moorage_server.planning.scale_up.new_nodes import TemplateVariant
 from moorage_server.planning.scale_up.node_types import build_samples
+from moorage_server.planning.scale_up.nodes.new_nodes import TemplateVariant
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group, Level
 from moorage_server.plugins.gangs.topology import label_level

@@ -15,9 +15,9 @@ from moorage_server.model.pods import Pod
 from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang
 from moorage_server.planning.scale_up.gangs import add_nodes_for_gang, place_whole_gang
 from moorage_server.planning.scale_up.growth import add_cheapest_mix, add_one_by_one, anywhere
+from moorage_server.planning.scale_up.nodes.upcoming import has_only_daemon_pods
 from moorage_server.planning.scale_up.replay import finish_draft
 from moorage_server.planning.scale_up.together import incomplete_groups, place_together
-from moorage_server.planning.scale_up.upcoming import has_only_daemon_pods
 
 _MAX_RESTARTS = 3
 

@@ -25,15 +25,21 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet
 from moorage_server.model.requirements import Requirements
 from moorage_server.planning.daemon_pods import is_daemon_pod
-from moorage_server.planning.scale_up.daemon_sets import (
+from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang, PlacementStep, keeping_markings
+from moorage_server.planning.scale_up.node_types import measure_node_types
+from moorage_server.planning.scale_up.nodes.daemon_sets import (
     expected_pods,
     start_daemon_sets,
     start_pending_daemon_pods,
 )
-from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang, PlacementStep, keeping_markings
-from moorage_server.planning.scale_up.lower_bound import lower_bound
-from moorage_server.planning.scale_up.node_types import measure_node_types
-from moorage_server.planning.scale_up.nominated import count_nominated
+from moorage_server.planning.scale_up.nodes.nominated import count_nominated
+from moorage_server.planning.scale_up.nodes.templates import (
+    TEMPLATE_ANNOTATION,
+    ResolvedTemplate,
+    Template,
+    resolve_templates,
+)
+from moorage_server.planning.scale_up.nodes.upcoming import UpcomingNode, has_only_daemon_pods, simulate_upcoming_nodes
 from moorage_server.planning.scale_up.open_labels import OpenLabels
 from moorage_server.planning.scale_up.pending_gangs import gangs_to_plan, level_labels, pending_gangs, singles_of
 from moorage_server.planning.scale_up.placing import place_pods
@@ -44,13 +50,7 @@ from moorage_server.planning.scale_up.planned_placements import (
 )
 from moorage_server.planning.scale_up.refusals import ScaleUpRefusal, explain_refusals
 from moorage_server.planning.scale_up.shapes import PendingShape, shapes_of
-from moorage_server.planning.scale_up.templates import (
-    TEMPLATE_ANNOTATION,
-    ResolvedTemplate,
-    Template,
-    resolve_templates,
-)
-from moorage_server.planning.scale_up.upcoming import UpcomingNode, has_only_daemon_pods, simulate_upcoming_nodes
+from moorage_server.planning.scale_up.solver.lower_bound import lower_bound
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.preemption.gang_needs import take_held_places

@@ -19,9 +19,9 @@ from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Reaso
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang
 from moorage_server.planning.scale_up.node_types import build_samples
+from moorage_server.planning.scale_up.nodes.templates import ResolvedTemplate
 from moorage_server.planning.scale_up.open_labels import label_mismatches
 from moorage_server.planning.scale_up.shapes import PendingShape
-from moorage_server.planning.scale_up.templates import ResolvedTemplate
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.state.node_table import NodeState
 

@@ -23,7 +23,7 @@ from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.selectors import NodeSelector
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.model.storage import CSIStorageCapacity, PersistentVolume
-from moorage_server.planning.scale_up.label_aliases import HOSTNAME, LabelAliases
+from moorage_server.planning.scale_up.nodes.label_aliases import HOSTNAME, LabelAliases
 from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex

@@ -24,7 +24,7 @@ from moorage_server.model.resources import PODS
 from moorage_server.model.storage import PersistentVolumeClaim
 from moorage_server.planning.scale_up.draft import DraftCheckpoint, DraftPlan
 from moorage_server.planning.scale_up.growth import AllowedNodes, add_one_by_one, anywhere
-from moorage_server.planning.scale_up.label_aliases import HOSTNAME
+from moorage_server.planning.scale_up.nodes.label_aliases import HOSTNAME
 from moorage_server.planning.scale_up.shapes import PendingShape, selects_labels_of
 from moorage_server.state.columns import Mask
 

@@ -23,8 +23,8 @@ from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
 from moorage_server.model.requirements import Requirement, Requirements
 from moorage_server.model.selectors import Taint
+from moorage_server.planning.scale_up.nodes.templates import Template
 from moorage_server.planning.scale_up.plan import DEFAULT_STARTUP_LIMIT, PlannedNode, ScaleUpPlan, plan_scale_up
-from moorage_server.planning.scale_up.templates import Template
 from moorage_server.rpc.convert import requests, responses
 from moorage_server.rpc.middleware.calls import ServerCall
 from moorage_server.scheduler.assumed_objects import assuming

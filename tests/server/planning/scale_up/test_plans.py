@@ -11,8 +11,8 @@ from moorage.v1.decision_pb2 import OUTCOME_ALREADY_PLACED, OUTCOME_ERROR, OUTCO
 from moorage_server.commit.timer import Timer
 from moorage_server.manifests import read_object
 from moorage_server.model.call_errors import Abandoned
+from moorage_server.planning.scale_up.nodes.templates import Template
 from moorage_server.planning.scale_up.plan import plan_scale_up
-from moorage_server.planning.scale_up.templates import Template
 from moorage_server.plugins.registry import empty_state
 from moorage_server.scheduler.demand import Demand
 from moorage_server.state import keys

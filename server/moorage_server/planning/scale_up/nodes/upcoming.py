@@ -20,11 +20,11 @@ from moorage_server.model.nodes import Node
 from moorage_server.model.selectors import Taint
 from moorage_server.model.storage import CSINode, CSIStorageCapacity
 from moorage_server.planning.daemon_pods import is_daemon_pod
-from moorage_server.planning.scale_up.late_labels import is_late_label, labels_to_come
-from moorage_server.planning.scale_up.machine_state import UNREACHABLE, is_startup_taint, ready_manifest
-from moorage_server.planning.scale_up.node_storage import copy_capacities, copy_csi_node, is_local_to
-from moorage_server.planning.scale_up.simulation import parse_manifest, put_all
-from moorage_server.planning.scale_up.templates import (
+from moorage_server.planning.scale_up.nodes.late_labels import is_late_label, labels_to_come
+from moorage_server.planning.scale_up.nodes.machine_state import UNREACHABLE, is_startup_taint, ready_manifest
+from moorage_server.planning.scale_up.nodes.node_storage import copy_capacities, copy_csi_node, is_local_to
+from moorage_server.planning.scale_up.nodes.simulation import parse_manifest, put_all
+from moorage_server.planning.scale_up.nodes.templates import (
     TEMPLATE_ANNOTATION,
     ResolvedTemplate,
 )

@@ -16,7 +16,7 @@ from itertools import combinations
 import numpy as np
 
 from moorage_server.model.search_budget import SearchBudget
-from moorage_server.planning.scale_up.bin_packing import EPSILON, BinPacking, NodePattern
+from moorage_server.planning.scale_up.solver.bin_packing import EPSILON, BinPacking, NodePattern
 
 _MAX_PASSES = 3
 # Each pass looks only at this many of the most wasteful nodes.

@@ -18,7 +18,7 @@ from moorage_server.model.base import Json
 from moorage_server.model.nodes import Node
 from moorage_server.model.selectors import Taint
 from moorage_server.model.slices import ResourceSlice
-from moorage_server.planning.scale_up.simulation import parse_manifest
+from moorage_server.planning.scale_up.nodes.simulation import parse_manifest
 from moorage_server.plugins.group_resources.annotations import ANNOTATION, OLD_NODE_ANNOTATION
 from moorage_server.state.cluster_state import ClusterState
 

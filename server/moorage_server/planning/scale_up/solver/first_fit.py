@@ -15,7 +15,7 @@ from __future__ import annotations
 import numpy as np
 
 from moorage_server.model.search_budget import SearchBudget
-from moorage_server.planning.scale_up.bin_packing import EPSILON, BinPacking, Ints, NodePattern
+from moorage_server.planning.scale_up.solver.bin_packing import EPSILON, BinPacking, Ints, NodePattern
 
 
 def first_fit(problem: BinPacking, counts: Ints, budget: SearchBudget) -> list[NodePattern]:

@@ -18,7 +18,7 @@ from moorage_server.model.policies import DaemonSet
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.resources import PODS, shortfalls
 from moorage_server.model.taints import untolerated
-from moorage_server.planning.scale_up.simulation import parse_manifest, put_all, start_pod, with_node
+from moorage_server.planning.scale_up.nodes.simulation import parse_manifest, put_all, start_pod, with_node
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.pod_claims import generated_name
 from moorage_server.scheduler.cycle import admitted

@@ -12,8 +12,8 @@ from dataclasses import replace
 
 from moorage_server.model.pods import Pod
 from moorage_server.model.taints import UNSCHEDULABLE, untolerated
-from moorage_server.planning.scale_up.daemon_sets import should_run_on
-from moorage_server.planning.scale_up.simulation import put_all, start_pod, with_node
+from moorage_server.planning.scale_up.nodes.daemon_sets import should_run_on
+from moorage_server.planning.scale_up.nodes.simulation import put_all, start_pod, with_node
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.nominated_pods.index import NominationIndex
 from moorage_server.scheduler.decision import Decision

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from moorage_server.model.label_names import normalise_label
 from moorage_server.model.nodes import Node
-from moorage_server.planning.scale_up.label_aliases import HOSTNAME
-from moorage_server.planning.scale_up.templates import TEMPLATE_ANNOTATION, ResolvedTemplate
+from moorage_server.planning.scale_up.nodes.label_aliases import HOSTNAME
+from moorage_server.planning.scale_up.nodes.templates import TEMPLATE_ANNOTATION, ResolvedTemplate
 
 _LATE_PREFIXES = (
     "amd.com/",

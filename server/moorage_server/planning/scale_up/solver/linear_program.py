@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from moorage_server.planning.scale_up.bin_packing import Floats, Ints
+from moorage_server.planning.scale_up.solver.bin_packing import Floats, Ints
 
 _MAX_BRANCHES = 100
 """The size limit of the branch-and-bound tree in `solve_integer`."""

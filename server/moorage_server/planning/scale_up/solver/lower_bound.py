@@ -14,8 +14,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from moorage_server.planning.scale_up.bin_packing import DOES_NOT_FIT, EPSILON, BinPacking, Floats, Ints, bucket_shapes
-from moorage_server.planning.scale_up.linear_program import LinearProgram
+from moorage_server.planning.scale_up.solver.bin_packing import (
+    DOES_NOT_FIT,
+    EPSILON,
+    BinPacking,
+    Floats,
+    Ints,
+    bucket_shapes,
+)
+from moorage_server.planning.scale_up.solver.linear_program import LinearProgram
 
 _MAX_BUCKETS = 128
 _UNPLACED_COST = 1000.0

@@ -16,11 +16,11 @@ from moorage_server.model.node_selection import matches_node_constraints
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.requirements import Requirements
-from moorage_server.planning.scale_up.daemon_sets import daemon_set_of, pod_for_node, start_daemon_sets
-from moorage_server.planning.scale_up.label_aliases import HOSTNAME
-from moorage_server.planning.scale_up.node_storage import copy_capacities, copy_csi_node
-from moorage_server.planning.scale_up.simulation import put_all, start_pod
-from moorage_server.planning.scale_up.templates import ResolvedTemplate
+from moorage_server.planning.scale_up.nodes.daemon_sets import daemon_set_of, pod_for_node, start_daemon_sets
+from moorage_server.planning.scale_up.nodes.label_aliases import HOSTNAME
+from moorage_server.planning.scale_up.nodes.node_storage import copy_capacities, copy_csi_node
+from moorage_server.planning.scale_up.nodes.simulation import put_all, start_pod
+from moorage_server.planning.scale_up.nodes.templates import ResolvedTemplate
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.node_copy import copy_node
 from moorage_server.plugins.dra.pod_claims import observed_claims

@@ -18,7 +18,7 @@ from dataclasses import replace
 import numpy as np
 
 from moorage_server.model.search_budget import SearchBudget
-from moorage_server.planning.scale_up.bin_packing import (
+from moorage_server.planning.scale_up.solver.bin_packing import (
     EPSILON,
     BinPacking,
     Floats,
@@ -28,9 +28,9 @@ from moorage_server.planning.scale_up.bin_packing import (
     fill_greedily,
     merge_buckets,
 )
-from moorage_server.planning.scale_up.first_fit import first_fit
-from moorage_server.planning.scale_up.linear_program import LinearProgram
-from moorage_server.planning.scale_up.local_search import improve
+from moorage_server.planning.scale_up.solver.first_fit import first_fit
+from moorage_server.planning.scale_up.solver.linear_program import LinearProgram
+from moorage_server.planning.scale_up.solver.local_search import improve
 
 _MAX_BUCKETS = 128
 """Beyond this many shapes, those of similar size are merged for the linear program."""

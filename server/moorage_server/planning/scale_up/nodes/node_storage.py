@@ -17,8 +17,8 @@ from moorage_server.model.node_selection import selects
 from moorage_server.model.nodes import Node
 from moorage_server.model.selectors import Expression
 from moorage_server.model.storage import CSINode, CSIStorageCapacity, PersistentVolume
-from moorage_server.planning.scale_up.label_aliases import HOSTNAME, LabelAliases, topology_keys
-from moorage_server.planning.scale_up.simulation import parse_manifest
+from moorage_server.planning.scale_up.nodes.label_aliases import HOSTNAME, LabelAliases, topology_keys
+from moorage_server.planning.scale_up.nodes.simulation import parse_manifest
 from moorage_server.state.cluster_state import ClusterState
 
 _MACHINE_KEY = re.compile(r"(?:host|instance|machine|node|server)[-_.]?(?:id|name|uu?id)?\Z", re.IGNORECASE)

@@ -26,15 +26,15 @@ from moorage_server.model.selectors import Taint
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.model.storage import CSINode, CSIStorageCapacity
 from moorage_server.planning.daemon_pods import is_daemon_pod
-from moorage_server.planning.scale_up.daemon_sets import daemon_set_of, requests_more
-from moorage_server.planning.scale_up.label_aliases import LabelAliases, topology_keys
-from moorage_server.planning.scale_up.machine_state import (
+from moorage_server.planning.scale_up.nodes.daemon_sets import daemon_set_of, requests_more
+from moorage_server.planning.scale_up.nodes.label_aliases import LabelAliases, topology_keys
+from moorage_server.planning.scale_up.nodes.machine_state import (
     as_new_node,
     is_startup_taint,
     is_status_taint,
     without_device_faults,
 )
-from moorage_server.planning.scale_up.node_storage import is_local_to, own_labels, unused_capacities
+from moorage_server.planning.scale_up.nodes.node_storage import is_local_to, own_labels, unused_capacities
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.pod_claims import observed_claims
