@@ -137,6 +137,7 @@ def test_delete_refuses_an_alias_bomb_as_apply_does(run):
     run("get node cpu-b3")
 
 
+@pytest.mark.slow
 def test_delete_takes_a_file_with_more_objects_than_one_request_may_hold(data):
     services = '{"apiVersion":"v1","kind":"Service","metadata":{"name":"s"}}\n' * 250_000
     assert data("delete -f -", stdin=services + json.dumps(a_node("cpu-b3")))["deleted"] == 1

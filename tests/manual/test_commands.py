@@ -1,5 +1,6 @@
 """The manual's commands exist, and those that need only the example files print what it shows."""
 
+import os
 import re
 import shlex
 import shutil
@@ -7,6 +8,7 @@ import sys
 
 import click
 import pytest
+from click.testing import CliRunner
 
 from moorage_cli import main
 from tests.manual.pages import MOORAGE, PAGES, blocks, commands, run, samples, shows
@@ -52,8 +54,10 @@ def test_the_reference_shows_output_for_every_command():
 
 
 @pytest.mark.parametrize("arguments", OFFLINE, ids=" ".join)
-def test_offline_commands_print_what_the_manual_shows(arguments, folder):
-    result = run([*MOORAGE, *arguments], folder)
+def test_offline_commands_print_what_the_manual_shows(arguments, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    settings = {name: None for name in os.environ if name.startswith("MOORAGE_")} | {"COLUMNS": "120"}
+    result = CliRunner().invoke(main, arguments, env=settings, prog_name="moorage", catch_exceptions=False)
     typed = ["moorage", *arguments]
     shown = [
         (page, output)
@@ -62,10 +66,10 @@ def test_offline_commands_print_what_the_manual_shows(arguments, folder):
         if shlex.split(command, comments=True) == typed
     ]
     shows_an_error = any(output.startswith("Error:") for _, output in shown)
-    assert result.returncode in ((2,) if shows_an_error else (0, 1)), result.stdout
-    assert "Traceback" not in result.stdout
+    assert result.exit_code in ((2,) if shows_an_error else (0, 1)), result.output
+    assert "Traceback" not in result.output
     for page, output in shown:
-        assert shows(output, result.stdout), f"{page} shows:\n{output}\nThe command prints:\n{result.stdout}"
+        assert shows(output, result.output), f"{page} shows:\n{output}\nThe command prints:\n{result.output}"
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,7 @@ def test_a_slot_migration_loses_nothing(shards, connect):
     assert sorted(values(store, "moving")) == ["all keys moved", "finished", "key", "started"]
 
 
+@pytest.mark.slow
 def test_a_shard_failover_is_followed_over_tls(tmp_path, connect):
     with RedisCluster(certificates=Certificates(tmp_path), tls_cluster="yes") as shards:
         primary = shards.owner(slot_of(shards, "c"))

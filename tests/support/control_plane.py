@@ -222,6 +222,8 @@ class ControlPlane:
             program("kube-controller-manager"),
             f"--kubeconfig={self.kubeconfig}",
             "--controllers=resourceclaim-controller,persistentvolume-binder-controller",
+            # A claim that the controller sees before its volume waits for the next pass, by default for 15 seconds.
+            "--pvclaimbinder-sync-period=1s",
             "--leader-elect=false",
             "--secure-port=0",
             "--kube-api-qps=5000",

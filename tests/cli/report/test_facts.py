@@ -169,6 +169,7 @@ def test_bad_options_are_refused_and_nothing_is_written(client, run, options, sa
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_example_fleet_is_reported_from_standard_input(tmp_path):
     dump = subprocess.run([sys.executable, fleet.__file__], capture_output=True, check=True).stdout
     command = [sys.executable, "-m", "moorage", "report", "--cluster-file", "-"]

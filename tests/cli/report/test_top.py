@@ -181,6 +181,7 @@ def test_it_follows_commits_keys_and_the_window_and_outlives_its_server():
 
 
 @pytest.mark.usefixtures("client")
+@pytest.mark.slow
 def test_a_dump_on_standard_input_leaves_the_keys_working_and_a_kill_restores_the_terminal(pytestconfig):
     with (
         (pytestconfig.rootpath / "examples/cluster.yaml").open() as dump,

@@ -57,6 +57,7 @@ def test_vet_finds_nothing(run):
     assert run("go", "vet", "./...") == ""
 
 
+@pytest.mark.slow
 def test_the_go_tests_pass(run, redis_url, tmp_path):
     files, token = Certificates(tmp_path), secrets.token_hex(32)
     access = tmp_path / "access.json"

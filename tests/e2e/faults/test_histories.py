@@ -84,6 +84,7 @@ def test_a_history_under_every_fault_fits_the_model_and_no_forgery_of_it_does(tm
             assert any(re.search(complaint, violation) for violation in check(forged).violations)
 
 
+@pytest.mark.slow
 def test_the_checker_fails_when_commits_are_not_checked_for_conflicts():
     violations = check(record(seed=0, answers=600, faults=(), flags=["--no-conflict-checks"])).violations
     assert any("is given twice" in violation for violation in violations)

@@ -51,6 +51,10 @@ class NameServer(socketserver.BaseRequestHandler):
         reply_socket.sendto(query[:2] + counts + question + answer, self.client_address)
 
 
+# In one process, so that the deployment is started once.
+pytestmark = pytest.mark.xdist_group("deployment")
+
+
 def replaced(text, changes):
     for old, new in changes.items():
         assert old in text

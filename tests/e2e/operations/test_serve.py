@@ -305,6 +305,7 @@ def test_workers_share_a_port_are_replaced_when_they_die_and_never_outlive_the_s
 
 
 @on_linux
+@pytest.mark.slow
 def test_a_supervisor_passes_on_the_password_and_a_graceful_shutdown():
     with (
         RedisServer(password=PASSWORD) as redis,

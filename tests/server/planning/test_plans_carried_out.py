@@ -201,13 +201,21 @@ def check_headroom(cluster, seed):
     return "room" if count else "full"
 
 
-def test_preemption_picks_the_cheapest_victims_needs_them_all_and_can_be_carried_out(cluster):
-    results = Counter(check_preemption(cluster, seed) for seed in range(30))
+@pytest.mark.parametrize("seeds", [10, pytest.param(30, marks=pytest.mark.slow)])
+def test_preemption_picks_the_cheapest_victims_needs_them_all_and_can_be_carried_out(cluster, seeds):
+    results = Counter(check_preemption(cluster, seed) for seed in range(seeds))
     assert results.keys() >= {"victims", "none", "blocked"}
     assert results["unproven"] <= 2
 
 
-@pytest.mark.parametrize(("case", "seeds"), [(mixed_case, 30), pytest.param(tight_case, 12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("case", "seeds"),
+    [
+        (mixed_case, 8),
+        pytest.param(mixed_case, 30, marks=pytest.mark.slow),
+        pytest.param(tight_case, 12, marks=pytest.mark.slow),
+    ],
+)
 def test_a_drain_can_be_carried_out_or_brute_force_fails_too(cluster, case, seeds):
     results = Counter(check_drain(partial(case, cluster), seed) for seed in range(seeds))
     assert results.keys() >= {"moves", "blocked"}

@@ -2,7 +2,6 @@ import json
 import random
 import signal
 import time
-from functools import partial
 
 import pytest
 from redis import Redis
@@ -30,9 +29,12 @@ def differences(plane, client):
         document["metadata"].pop("resourceVersion", None)
         return (kind_of(document), key_of(document)), document
 
+    async def discover_all(kube):
+        return {kind: await discover(kube, kind) for kind in STORED_KINDS}
+
     cluster, mirror = {}, {}
-    for kind in STORED_KINDS:
-        if resource := with_kubernetes(plane.kubeconfig, partial(discover, kind=kind)):
+    for kind, resource in with_kubernetes(plane.kubeconfig, discover_all).items():
+        if resource:
             header = {"apiVersion": resource.api_version, "kind": resource.kind}
             items = plane.admin.get(resource.path())["items"]
             cluster.update(comparable(read_object({**header, **each}).document()) for each in items)
@@ -105,6 +107,7 @@ def test_the_mirror_equals_the_cluster_after_random_changes_and_a_restart_that_a
     assert "Traceback" not in installation.sync.output()
 
 
+@pytest.mark.slow
 def test_the_mirror_survives_a_worker_that_restarts_and_a_store_that_rolls_back_or_is_lost(plane, sandbox):
     chance = random.Random(9)
     with RedisServer() as redis, Installation(plane, redis.url) as own:
@@ -131,6 +134,7 @@ def test_the_mirror_survives_a_worker_that_restarts_and_a_store_that_rolls_back_
         assert own.sync.stop() == 0
 
 
+@pytest.mark.slow
 def test_a_forbidden_kind_is_reported_and_not_taken_for_empty(plane, sandbox):
     role = plane.admin.get("/apis/rbac.authorization.k8s.io/v1/clusterroles/moorage-sync")
     rules = [{**rule, "resources": [each for each in rule["resources"] if each != "pods"]} for rule in role["rules"]]
@@ -178,6 +182,7 @@ def test_a_bound_pod_that_cannot_be_stored_stops_the_heartbeat_until_it_is_gone(
     installation.wait_until_ready()
 
 
+@pytest.mark.slow
 def test_a_store_that_mirrored_another_cluster_is_overwritten(plane, sandbox):
     node = plane.create(*sandbox.node("a"))
     earlier = [a_node(name, uid="earlier") for name in (node["metadata"]["name"], "gone")]

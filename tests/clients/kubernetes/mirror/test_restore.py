@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
-from tests.clients.kubernetes.helpers import DEPLOY, ONE_PLANE, Installation, Sandbox
+from tests.clients.kubernetes.helpers import DEPLOY, Installation, Sandbox
 from tests.clients.kubernetes.mirror.test_mirror import assert_converges
 from tests.support.control_plane import ControlPlane
 
-pytestmark = [ONE_PLANE, pytest.mark.slow]
+pytestmark = [pytest.mark.xdist_group("restored-control-plane"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

@@ -99,6 +99,7 @@ def test_a_gang_waits_for_its_members_and_for_room_for_all_in_one_domain(plane, 
     assert sorted(bound(sandbox, *pods)) == ["b", "b", "c"]
 
 
+@pytest.mark.slow
 def test_a_half_bound_gang_is_completed_in_its_domain(plane, sandbox, installation):
     nodes = [
         *sandbox.node("tight", cpu="2", labels={"rack": "1"}),
@@ -127,6 +128,7 @@ def test_a_half_written_claim_is_used_or_freed(plane, sandbox, installation, cpu
     assert devices_of(plane.get(claim)) == [(f"{sandbox.name}-{want}", "gpu-0")]
 
 
+@pytest.mark.slow
 def test_binding_conditions_are_awaited_and_a_failure_is_undone(plane, sandbox):
     fields = {"bindsToNode": True, "bindingConditions": ["Attached"], "bindingFailureConditions": ["Broken"]}
     plane.create(*sandbox.node("a", [a_device("gpu-0", fields=fields)]), claim := sandbox.claim("c"))
@@ -146,6 +148,7 @@ def test_binding_conditions_are_awaited_and_a_failure_is_undone(plane, sandbox):
     assert "allocationTimestamp" in plane.get(claim)["status"]["allocation"]
 
 
+@pytest.mark.slow
 def test_a_wait_is_explained_and_a_device_that_has_failed_is_avoided(plane, sandbox):
     fields = {"bindingConditions": ["Attached"], "bindingFailureConditions": ["Broken"]}
     plane.create(*sandbox.node("a", [a_device("gpu-0", fields=fields), a_device("gpu-1")]), claim := sandbox.claim("c"))
@@ -160,6 +163,7 @@ def test_a_wait_is_explained_and_a_device_that_has_failed_is_avoided(plane, sand
     assert devices_of(plane.get(claim)) == [(f"{sandbox.name}-a", "gpu-1")]
 
 
+@pytest.mark.slow
 def test_a_gang_in_another_scheduler_s_words_is_not_split(plane, sandbox):
     labels, annotations = {"kueue.x-k8s.io/pod-group-name": "g"}, {"kueue.x-k8s.io/pod-group-total-count": "3"}
     pods = [sandbox.pod(f"m{index}", labels=labels, annotations=annotations) for index in range(3)]
@@ -170,6 +174,7 @@ def test_a_gang_in_another_scheduler_s_words_is_not_split(plane, sandbox):
     assert sorted(bound(sandbox, *pods)) == ["a", "a", "b"]
 
 
+@pytest.mark.slow
 def test_room_is_kept_for_members_that_are_created_only_after_the_first_is_bound(plane, sandbox):
     groups = [{"name": name, "minMember": count, "minResource": {"cpu": 1}} for name, count in (("d", 1), ("e", 2))]
     for group in groups:
@@ -188,6 +193,7 @@ def test_room_is_kept_for_members_that_are_created_only_after_the_first_is_bound
     assert bound(sandbox, *executors) == ["a", "a"]
 
 
+@pytest.mark.slow
 def test_the_replicas_of_a_replica_set_do_not_all_take_the_emptiest_node(plane, sandbox, installation):
     nodes = [each for name in "abc" for each in sandbox.node(name, cpu="64")]
     fillers = [sandbox.pod(f"filler-{name}", cpu="16", nodeName=f"{sandbox.name}-{name}") for name in "bc"]
@@ -275,6 +281,7 @@ def test_the_group_annotation_arrives_with_the_binding(plane, sandbox):
     assert written["runningcontainer"]["main"]["allocatefrom"] == {wanted: card}
 
 
+@pytest.mark.slow
 def test_a_pod_whose_place_another_scheduler_takes_is_undone_and_placed_elsewhere(plane, sandbox):
     fields = {"bindingConditions": ["Attached"], "bindingFailureConditions": ["Broken"]}
     plane.create(*sandbox.node("a", [a_device("gpu-0", fields=fields)], cpu="1"), claim := sandbox.claim("c"))

@@ -7,13 +7,14 @@ from urllib.request import urlopen
 import pytest
 
 from moorage_kube.api.client import KubernetesError
-from tests.clients.kubernetes.helpers import ONE_PLANE, Installation, bound, command, devices_of
+from tests.clients.kubernetes.helpers import Installation, bound, command, devices_of
 from tests.clients.kubernetes.webhook.helpers import OtherScheduler, WebhookProcess, configured, kube_scheduler
 from tests.support import volumes
 from tests.support.objects import DRIVER, HOSTNAME, a_class, a_device, a_pod, a_request
 from tests.support.servers import HOST, free_port, wait_until
 
-pytestmark = [ONE_PLANE, pytest.mark.slow]
+# These mostly wait, so they may run in another process than the other slow tests, with a control plane of their own.
+pytestmark = [pytest.mark.xdist_group("webhook-control-plane"), pytest.mark.slow]
 
 
 def test_moorage_schedule_passes_unchanged_and_the_webhook_reads_nothing_for_it(plane, installation, other, webhook):

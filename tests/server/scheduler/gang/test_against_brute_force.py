@@ -5,6 +5,8 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
+import pytest
+
 from moorage_server.model.placement_policy import Policy
 from moorage_server.scheduler.gang.flat import DomainChooser
 from tests.server.scheduler.gang.builders import RACK, decide, devices_of, nodes_of, state_of, verdicts
@@ -213,6 +215,7 @@ def test_a_gang_gets_as_many_members_placed_as_brute_force_and_soundly():
     assert 30 < sum(map(check, range(150))) < 120
 
 
+@pytest.mark.slow
 def test_the_search_matches_brute_force_without_greedy_attempts(monkeypatch):
     monkeypatch.setattr(
         DomainChooser, "_try_domain", lambda chooser, domain: (chooser._tighten_bounds(), chooser._search(domain))
