@@ -59,7 +59,6 @@ def test_why_live_judges_a_suspended_job_from_its_manifest(plane, busy):
     assert "there is no JobSet" in run("why", "jobset/queued", *source, code=2).stderr
 
 
-@pytest.mark.slow
 def test_dumps_in_every_form_give_the_answers_of_the_live_cluster(plane, busy, tmp_path):
     live = answers(busy, "--kubeconfig", plane.kubeconfig)
     assert [each["outcome"] for each in live] == ["OUTCOME_UNSCHEDULABLE", "OUTCOME_PLACED"]
