@@ -56,7 +56,7 @@ def ranking(parts: Sequence[tuple[str, Scores]], feasible: Mask, context: Contex
     if preferred is None:
         return scores
     if context.policy is not Policy.SPREAD:
-        return scores + preferred * _PACKING_BONUS
+        return np.where(preferred, scores + _PACKING_BONUS, scores)
     if len(parts) > 1:
         preferences = total(parts[1:])
         preferred = preferred & (preferences >= preferences[np.where(feasible, scores, -np.inf).argmax()])

@@ -24,7 +24,8 @@ HEALTH_SERVICE = "grpc.health.v1.Health"
 _log = logging.getLogger(__name__)
 _MAX_REQUEST_BYTES = 4096
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = (
-    HealthCheckResponse(status=name).SerializeToString() for name in ("SERVING", "NOT_SERVING", "SERVICE_UNKNOWN")
+    bytes(HealthCheckResponse(status=name).SerializeToString())
+    for name in ("SERVING", "NOT_SERVING", "SERVICE_UNKNOWN")
 )
 
 
