@@ -124,7 +124,8 @@ def delete(transaction: Transaction, refs: Sequence[ObjectIdentity]) -> int:
         uid = _known_uid(state, key)
         exists = uid is not None and same_uid(uid, ref.uid)
         holds = state.holds_of(ref.key, ref.uid) if ref.kind == Pod.kind else []
-        end_holds(transaction, holds, POD_DELETED)
+        for hold in holds:
+            updater.pod_gone(hold, POD_DELETED)
         if exists:
             _remove(state, updater, key)
         _add_tombstone(transaction, ObjectIdentity(ref.kind, ref.key, ref.uid or uid or ""))

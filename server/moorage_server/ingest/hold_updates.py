@@ -11,6 +11,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from moorage_server.model.base import KubeObject, same_uid
+from moorage_server.model.claims import ResourceClaim
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.plugins.registry import PLUGINS
@@ -80,16 +81,30 @@ class HoldUpdater:
                 if hold.phase is Phase.BOUND:
                     end_holds(self._transaction, [hold], POD_DELETED)
             elif new is not None and new.finished:
-                end_holds(self._transaction, [hold], POD_FINISHED)
+                self.pod_gone(hold, POD_FINISHED)
             elif new is not None and new.node:
                 self._follow_pod(hold, new)
             elif hold.phase is Phase.BOUND or (new is None and not keep_holds):
-                end_holds(self._transaction, [hold], POD_DELETED)
+                self.pod_gone(hold, POD_DELETED)
             elif new is not None:
                 self._follow_pod(hold, new)
         after = pod_info_of(new, self._state.features.minor)
         if after and not (before and footprint(before) == footprint(after)):
             self._changed_nodes.add(after.node)
+
+    def pod_gone(self, hold: Hold, cause: str) -> None:
+        """Ends the hold, unless its owner may have written an allocation that the mirror has not reported yet.
+
+        Pods and claims come on different watches. Such a hold is displaced instead, so that it keeps its devices until
+        it is released or expires.
+        """
+        state = self._state
+        observed = (state.objects(ResourceClaim).get(held.key) for held in hold.claims if held.reserves_devices)
+        may_be_written = hold.phase is Phase.LEASED and state.settings.mirrored
+        if not may_be_written or all(claim and claim.allocation for claim in observed):
+            end_holds(self._transaction, [hold], cause)
+        elif not hold.displaced:
+            state.put(keys.hold_key(hold), replace(hold, displaced=cause))
 
     def _follow_pod(self, hold: Hold, pod: Pod) -> None:
         """Once the pod is bound, it counts on its node instead of its hold."""

@@ -2,6 +2,7 @@
 
 import pytest
 
+from moorage.v1.cluster_pb2 import MirrorSettings
 from tests.server.ingest.test_unreadable import STORAGE, VOLUME, a_volume_claim, broken, mounting, with_field
 from tests.server.plugins.dra.test_node_allocatable import PER_POD, claiming, host, taking
 from tests.support.answers import outcomes, phases
@@ -75,3 +76,21 @@ def test_an_unreadable_default_class_is_known_by_either_annotation(api, prefix):
     api.apply([a_node("a"), broken(default)], fence_unreadable=True)
     (decision,) = api.allocate([a_volume_claim("v"), a_pod("p", volumes=mounting("v"))]).decisions
     assert "StorageClass new" in decision.message
+
+
+@pytest.mark.parametrize("allocation_seen", [False, True])
+def test_a_deleted_pod_s_devices_are_kept_while_a_mirror_may_still_report_their_allocation(api, allocation_seen):
+    api.configure(mirror=MirrorSettings(enabled=True, kinds=["Namespace"]))
+    with api.sync("Namespace"):
+        pass
+    pod = a_pod("p", uid="u", claims=["c"])
+    api.apply([a_node("n1"), a_class(), a_slice("n1", gpus(1)), a_claim("c"), a_claim("other"), pod])
+    reservation = api.reserve(pod).reservation_id
+    if allocation_seen:
+        api.apply(an_allocated_claim())
+    api.delete("Pod/default/p")
+    assert phases(api) == ({} if allocation_seen else {"p": "its pod was deleted"})
+    assert outcomes(api.reserve(a_pod("q", claims=["other"]))) == ["UNSCHEDULABLE"]
+    api.release(reservation)
+    api.apply(a_claim("c"))
+    assert outcomes(api.reserve(a_pod("q", claims=["other"]))) == ["PLACED"]
