@@ -121,7 +121,7 @@ def test_a_short_call_is_served_by_the_polling_thread_and_stalls_nobody_if_it_bl
         assert (api.health(), status(api.describe), call.done()) == ("SERVING", "OK", False)
         release.set()
         assert call.code().name == "OK"
-        wait_until(lambda: worker._server._works_begun == worker._server._works_ended)
+        wait_until(lambda: not worker._server._working)
 
 
 def test_health_watches_that_have_ended_are_forgotten(worker, api):

@@ -24,7 +24,9 @@ Handler = Callable[[Call], None]
 
 _log = logging.getLogger(__name__)
 _TAKE_OVER_SECONDS = 0.01
-"""The polling is taken over from a call that has run for between once and twice this long."""
+"""The polling is taken over from a call that is found to have run for this long."""
+_LOOK_SECONDS = 0.04
+"""How often the second thread looks while calls arrive. Each look, and each waking, takes the GIL from the first."""
 _TOO_MANY_UNREAD = "this worker has too many calls that have not sent their request; nothing was done, so try again"
 
 
@@ -46,8 +48,9 @@ class GrpcServer:
         """Held by the thread that polls, except while it serves a call."""
         self._next_work: Callable[[], None] | None = None
         """What `run_here` was given, until the callback has returned."""
-        self._works_begun = self._works_ended = 0
-        """How many functions that `run_here` was given have started, and how many have returned."""
+        self._working = False
+        """Whether a function that `run_here` was given is running."""
+        self._work_began_at = 0.0
         self._work_began = threading.Event()
         """Wakes the thread that stands by, so that it need not look again and again at an idle server."""
         self._threads = [
@@ -104,7 +107,7 @@ class GrpcServer:
 
     def run_here(self, call: Call, work: Callable[[], None]) -> bool:
         """For a callback: run `work` on this thread once the callback returns. False if a newer call is waiting."""
-        if call is not self._newest or self._works_begun != self._works_ended:
+        if call is not self._newest or self._working:
             return False
         self._next_work = work
         return True
@@ -150,9 +153,8 @@ class GrpcServer:
         while not self.stopped.is_set():
             self._work_began.wait()
             self._work_began.clear()
-            seen = self._works_begun
-            time.sleep(_TAKE_OVER_SECONDS)
-            if seen == self._works_begun and self._polling.acquire(blocking=False):
+            time.sleep(_LOOK_SECONDS)
+            if time.monotonic() - self._work_began_at > _TAKE_OVER_SECONDS and self._polling.acquire(blocking=False):
                 return True
         return False
 
@@ -161,13 +163,12 @@ class GrpcServer:
         while not self.stopped.is_set():
             _logging_errors(self._handle_next_event)
             if (work := self._next_work) is not None:
-                self._next_work = None
-                self._works_begun += 1
+                self._next_work, self._working, self._work_began_at = None, True, time.monotonic()
                 self._polling.release()
                 if not self._work_began.is_set():
                     self._work_began.set()
                 _logging_errors(work)
-                self._works_ended += 1
+                self._working = False
                 if not self._polling.acquire(blocking=False):
                     return
 
