@@ -23,7 +23,8 @@ _CPU_AND_MEMORY_WEIGHT = 49.5
 Free pod slots give the remaining point, so that pods which request nothing still spread.
 """
 _SCORED = ("cpu", "memory", PODS)
-_MIN_PODS_AT_ONCE = 24
+_MIN_ROWS_AT_ONCE = 24
+"""For fewer rows, a loop is faster than NumPy."""
 
 
 class ResourceColumns:
@@ -66,7 +67,7 @@ class ResourceColumns:
 
     def take(self, rows: Sequence[int], requests: Sequence[Amounts]) -> None:
         """Follow the arrival of pods that their nodes' sums include already. For many, it does not read those sums."""
-        if len(rows) < _MIN_PODS_AT_ONCE or not self._can_update_in_bulk():
+        if len(rows) < _MIN_ROWS_AT_ONCE or not self._can_update_in_bulk():
             self._stale.update(rows)
             return
         kinds: dict[Amounts, int] = {}
@@ -129,8 +130,11 @@ class ResourceColumns:
             self._free.update({resource: resized(column, size) for resource, column in self._free.items()})
         for row in self._changed_nodes:
             self._refresh_allocatable(row)
-        for row in self._stale:
-            self._refresh_row(row)
+        if len(self._stale) < _MIN_ROWS_AT_ONCE:
+            for row in self._stale:
+                self._refresh_row(row)
+        else:
+            self._refresh_rows(list(self._stale))
         self._changed_nodes.clear()
         self._stale.clear()
 
@@ -146,6 +150,23 @@ class ResourceColumns:
             self._per_cpu[row], self._per_byte[row] = _CPU_AND_MEMORY_WEIGHT / cpu, _CPU_AND_MEMORY_WEIGHT / memory
             for column, amount in zip(self._allocatable, amounts, strict=True):
                 column[row] = amount
+
+    def _refresh_rows(self, rows: list[int]) -> None:
+        """The same as `_refresh_row` for each, as after a load or when many pods have left."""
+        for column in self._free.values():
+            column[rows] = 0
+        states = [state for row in rows if (state := self._table.rows[row]) and state.node is not None]
+        at = np.array([state.row for state in states], np.intp)
+        sums = [(state.existing.allocatable, state.requested) for state in states]
+        free = {}
+        for resource in {*self._free, *_SCORED}:
+            left = [has.get(resource, 0) - used.get(resource, 0) for has, used in sums]
+            free[resource] = np.array([amount if amount > 0 else 0 for amount in left], np.int64)
+            if resource in self._free:
+                self._free[resource][at] = free[resource]
+                self._min_free[resource] = min([self._min_free[resource], *left])
+        cpu, memory, pods = (column[at] for column in self._allocatable)
+        self._emptiness[at] = _emptiness(cpu, memory, pods, *(free[resource] for resource in _SCORED))
 
     def _refresh_row(self, row: int) -> None:
         state = self._table.rows[row]
