@@ -13,7 +13,6 @@ from click.shell_completion import CompletionItem
 
 from moorage._manifests import ManifestText, decode, read_manifests
 from moorage.v1.common_pb2 import ObjectRef, Position
-from moorage_cli.output.screen import WARNING, Screen
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -116,6 +115,9 @@ def _read_files(ctx: click.Context, _: click.Parameter, names: tuple[str, ...]) 
     # A failed `kubectl get > file` leaves an empty file. The commands refuse it if it is their only one.
     for text in texts if len(texts) > 1 else ():
         if not text or text.isspace():
+            # Imported late, because `moorage serve` uses this module and starts sooner without rich.
+            from moorage_cli.output.screen import WARNING, Screen
+
             Screen(stderr=True).line((f"Warning: {text.name} is empty.", WARNING))
     return texts
 

@@ -8,11 +8,9 @@ random id.
 
 from __future__ import annotations
 
-import gc
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
+from moorage_server.model.memory import no_garbage_collection
 from moorage_server.plugins.registry import empty_state
 from moorage_server.state.outlines import StoredRecord
 from moorage_store import ORIGIN, Changes, Committed, HistoryLost, Position, Store, Writes
@@ -104,7 +102,7 @@ class Replica:
 
     def _load(self) -> None:
         self.discard()
-        with _no_garbage_collection():
+        with no_garbage_collection():
             image = self.store.load_converted(self.cluster, self.state.reader.read_page)
             self._set_clock(image.now)
             self._fill(image.values, image.versions, image.position)
@@ -123,19 +121,6 @@ class Replica:
 
     def _set_clock(self, now: int) -> None:
         self._clock_offset = now - time.monotonic_ns() // 1000
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Nearly all that a load creates stays, so searching it for garbage would only take a tenth of the time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        # This moves every object to the oldest generation without looking at it.
-        gc.freeze()
-        gc.unfreeze()
-        gc.enable()
 
 
 ReplicaCopy = tuple[dict[str, StoredRecord], dict[str, int], Position]

@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import TYPE_CHECKING
 
+from moorage_server.model.memory import no_garbage_collection
 from moorage_server.worker import addresses
 from moorage_server.worker.garbage_collection import GarbageCollector
 from moorage_server.worker.options import WorkerOptions
@@ -75,9 +76,10 @@ def new_worker(options: WorkerOptions) -> Worker:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     # A short call gives up the GIL several times. Each time, it may wait this long for a slow search to yield the GIL.
     sys.setswitchinterval(0.001)
-    from moorage_server.worker.server import Worker
+    with no_garbage_collection():
+        from moorage_server.worker.server import Worker
 
-    return Worker(options)
+        return Worker(options)
 
 
 def run_until_stopped(
