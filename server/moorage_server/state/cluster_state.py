@@ -168,15 +168,13 @@ class ClusterState:
         for pod in pods:
             node_state = by_name.get(pod.node) or nodes.open_row(pod.node)
             rows.append(node_state.row)
-            if pod.reservation is not None:
-                self.holds.count(pod.key.removeprefix(HOLD_PREFIX), pod.reservation, step)
             if step > 0:
                 node_state.undecoded_pods.append(pod)
             else:
                 node_state.remove_undecoded(pod)
-                self.resources.count(node_state, pod.outline.requests, -1)
-        if step > 0:
-            self.resources.take(rows, [pod.outline.requests for pod in pods])
+                node_state.count(pod.outline.requests, -1)
+        self.holds.count_outlines(pods, step)
+        self.resources.follow(rows, [pod.outline.requests for pod in pods], step)
         for index in self._outline_indexes:
             index.count_outlines(pods, rows, step)
         for row in set(rows) if step < 0 else ():

@@ -5,7 +5,12 @@ A hold is the room that Reserve keeps for one pod. A reservation is the set of h
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
+
 from moorage_server.model.base import same_uid
+from moorage_server.state.outlines import HOLD_PREFIX, OutlinedPod
 from moorage_server.state.records import Hold, Reservation
 from moorage_server.state.undecoded import DecodingView
 
@@ -46,23 +51,30 @@ class HoldIndex:
         if old is not None:
             del self.by_id.decoded[hold_id]
             self.nominated.pop(hold_id, None)
-            self.count(hold_id, old.reservation, -1)
+            self._count((hold_id,), old.reservation, -1)
         if new is not None:
             self.by_id.decoded[hold_id] = new
             if new.victims:
                 self.nominated[hold_id] = new
-            self.count(hold_id, new.reservation, 1)
+            self._count((hold_id,), new.reservation, 1)
 
-    def count(self, hold_id: str, reservation_id: str, step: int) -> None:
-        """Count a hold for its pod and its reservation if `step` is 1, or stop counting it if it is -1."""
-        # A hold's id is its pod's namespace/name, a slash and a UID.
-        pod_key = hold_id[: hold_id.find("/", hold_id.find("/") + 1)]
-        ids = self._ids_by_pod.pop(pod_key, ())
-        if step > 0:
-            self._ids_by_pod[pod_key] = tuple(sorted((*ids, hold_id))) if ids else (hold_id,)
-        elif len(ids) > 1:
-            self._ids_by_pod[pod_key] = tuple(other for other in ids if other != hold_id)
-        if remaining := self._hold_counts.pop(reservation_id, 0) + step:
+    def count_outlines(self, pods: Iterable[OutlinedPod], step: int) -> None:
+        """Count the undecoded holds among these if `step` is 1, or stop counting them if it is -1."""
+        for reservation_id, run in groupby(pods, attrgetter("reservation")):
+            if reservation_id is not None:
+                self._count([pod.key[len(HOLD_PREFIX) :] for pod in run], reservation_id, step)
+
+    def _count(self, hold_ids: Sequence[str], reservation_id: str, step: int) -> None:
+        ids_by_pod = self._ids_by_pod
+        for hold_id in hold_ids:
+            # A hold's id is its pod's namespace/name, a slash and a UID.
+            pod_key = hold_id[: hold_id.find("/", hold_id.find("/") + 1)]
+            ids = ids_by_pod.pop(pod_key, ())
+            if step > 0:
+                ids_by_pod[pod_key] = tuple(sorted((*ids, hold_id))) if ids else (hold_id,)
+            elif len(ids) > 1:
+                ids_by_pod[pod_key] = tuple(other for other in ids if other != hold_id)
+        if remaining := self._hold_counts.pop(reservation_id, 0) + step * len(hold_ids):
             self._hold_counts[reservation_id] = remaining
 
     def put_reservation(self, old: Reservation | None, new: Reservation | None) -> None:

@@ -97,6 +97,15 @@ class NodeState:
             self._decode(pod.key)
         return [pod_info.hold for pod_info in self.decoded_pods.values() if pod_info.hold]
 
+    def count(self, requests: Amounts, sign: int) -> None:
+        """Add one pod to `requested` if `sign` is 1, or subtract it if it is -1. ResourceColumns must be told too."""
+        requested = self.requested
+        for resource, amount in ((PODS, 1), *requests):
+            if total := requested.get(resource, 0) + sign * amount:
+                requested[resource] = total
+            else:
+                del requested[resource]
+
     def remove_undecoded(self, pod: OutlinedPod) -> None:
         """Its requests stay in `requested`."""
         self._sum_undecoded()

@@ -30,7 +30,7 @@ _MIN_ROWS_AT_ONCE = 24
 class ResourceColumns:
     """A changed row is marked as stale, and is recomputed from the node's exact sums when a column is next read.
 
-    Many new pods, as from other workers' commits, are subtracted from the columns at once instead.
+    Many pods that arrive or leave together, as in other workers' commits, change the columns at once instead.
     """
 
     def __init__(self, table: NodeTable) -> None:
@@ -57,16 +57,11 @@ class ResourceColumns:
 
     def count(self, state: NodeState, requests: Amounts, sign: int) -> None:
         """Add a pod's requests to its node's sums if `sign` is 1, or subtract them if it is -1."""
-        requested = state.requested
-        for resource, amount in ((PODS, 1), *requests):
-            if total := requested.get(resource, 0) + sign * amount:
-                requested[resource] = total
-            else:
-                del requested[resource]
+        state.count(requests, sign)
         self._stale.add(state.row)
 
-    def take(self, rows: Sequence[int], requests: Sequence[Amounts]) -> None:
-        """Follow the arrival of pods that their nodes' sums include already. For many, it does not read those sums."""
+    def follow(self, rows: Sequence[int], requests: Sequence[Amounts], sign: int) -> None:
+        """Pods have arrived (`sign` is 1) or left (-1), as their nodes' sums show. For many, it does not read those."""
         if len(rows) < _MIN_ROWS_AT_ONCE or not self._can_update_in_bulk():
             self._stale.update(rows)
             return
@@ -81,10 +76,15 @@ class ResourceColumns:
         has_node = self._table.alive[at]
         at, kind_of_pod = at[has_node], kind_of_pod[has_node]
         for resource, column in self._free.items():
-            wanted = np.array([each.get(resource, 0) + (resource == PODS) for each in amounts], np.int64)
-            np.subtract.at(column, at, wanted[kind_of_pod])
-            column[at] = left = np.maximum(column[at], 0)
-            self._min_free[resource] = min(self._min_free[resource], int(left.min(initial=2**63 - 1)))
+            wanted = np.array([each.get(resource, 0) + (resource == PODS) for each in amounts], np.int64)[kind_of_pod]
+            if sign > 0:
+                np.subtract.at(column, at, wanted)
+                column[at] = left = np.maximum(column[at], 0)
+                self._min_free[resource] = min(self._min_free[resource], int(left.min(initial=2**63 - 1)))
+            else:
+                # A zero does not say by how much the node was overcommitted.
+                self._stale.update(at[(column[at] == 0) & (wanted > 0)].tolist())
+                np.add.at(column, at, wanted)
         cpu, memory, pods = (column[at] for column in self._allocatable)
         free_cpu, free_memory, free_pods = (self._free[resource][at] for resource in _SCORED)
         self._emptiness[at] = _emptiness(cpu, memory, pods, free_cpu, free_memory, free_pods)
@@ -139,7 +139,7 @@ class ResourceColumns:
         self._stale.clear()
 
     def _can_update_in_bulk(self) -> bool:
-        """False while the columns that `take` needs are still to be built, extended or given a changed node."""
+        """False while the columns that `follow` needs are still to be built, extended or given a changed node."""
         is_current = not self._changed_nodes and len(self._emptiness) == self._table.size
         return is_current and all(resource in self._free for resource in _SCORED)
 

@@ -52,3 +52,14 @@ def test_both_ways_agree(seed):
         for resource in RESOURCES:
             least = at_once.resources.free(resource)[at_once.nodes.alive].min()
             assert not at_once.resources.fits_everywhere(resource, least + 1)
+
+
+def test_many_nodes_change_at_once():
+    state = empty_state()
+    for number in range(40):
+        state.put(f"Node/n{number}", read_object(a_node(f"n{number}", cpu="8")))
+    assert state.resources.fits_everywhere("cpu", 8000)
+    for number in range(40):
+        state.put(f"Node/n{number}", read_object(a_node(f"n{number}", cpu="2")) if number % 2 else None)
+    assert not state.resources.fits_everywhere("cpu", 2001)
+    assert state.resources.free("cpu").tolist() == [2000 * alive for alive in state.nodes.alive.tolist()]
