@@ -15,9 +15,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Generic, NamedTuple, TypeVar
+
+from msgspec import Struct
 
 T = TypeVar("T")
 
@@ -52,8 +53,7 @@ ORIGIN = Position(0, "")
 """The position of a cluster before its first commit."""
 
 
-@dataclass(frozen=True, slots=True)
-class LogEntry:
+class LogEntry(Struct, frozen=True):
     """One commit in the log."""
 
     position: Position
@@ -62,8 +62,7 @@ class LogEntry:
     """The commit's `note`."""
 
 
-@dataclass(frozen=True, slots=True)
-class StoreSnapshot:
+class StoreSnapshot(Struct, frozen=True):
     """A cluster's records, as they were at one position."""
 
     position: Position
@@ -73,8 +72,7 @@ class StoreSnapshot:
     """For each key, the revision of the commit that last wrote the record, and its value."""
 
 
-@dataclass(frozen=True, slots=True)
-class ConvertedSnapshot(Generic[T]):
+class ConvertedSnapshot(Struct, Generic[T], frozen=True):
     """A StoreSnapshot whose values have been through the caller's function."""
 
     position: Position
@@ -83,8 +81,7 @@ class ConvertedSnapshot(Generic[T]):
     values: dict[str, T]
 
 
-@dataclass(frozen=True, slots=True)
-class Changes:
+class Changes(Struct, frozen=True):
     """The commits after a position, oldest first, up to one that was the newest at some moment during the call."""
 
     entries: Sequence[LogEntry]
@@ -92,8 +89,7 @@ class Changes:
     """The store's clock when they were read."""
 
 
-@dataclass(slots=True)
-class Commit:
+class Commit(Struct):
     """A conditional write. It succeeds if no commit after `base` has one of the keys in `reads` in its write set."""
 
     base: Position
@@ -147,8 +143,7 @@ class ConflictReason(Enum):
     """Another writer has priority. The commit's conditions were not checked, and no missed commits are returned."""
 
 
-@dataclass(frozen=True, slots=True)
-class Committed:
+class Committed(Struct, frozen=True):
     """The result of a commit that was written."""
 
     position: Position
@@ -156,8 +151,7 @@ class Committed:
     """The commits between the base and this one."""
 
 
-@dataclass(frozen=True, slots=True)
-class Conflict:
+class Conflict(Struct, frozen=True):
     """The result of a commit that was rejected. Nothing was written."""
 
     reason: ConflictReason

@@ -59,10 +59,10 @@ def encode_commit(commit: Commit) -> EncodedCommit:
     size = len(_encode_names("key", writes)) + len(reads) + len(write_set) + sum(map(len, filter(None, values)))
     if size > MAX_COMMIT_BYTES:
         raise TooLarge(f"a commit of {size:,} bytes is over the limit of {MAX_COMMIT_BYTES:,}; split it")
-    return EncodedCommit(reads, write_set, pack_for_lua((list(writes), values)))
+    return EncodedCommit(reads, write_set, _pack_for_lua((list(writes), values)))
 
 
-def pack_for_lua(value: object) -> bytes:
+def _pack_for_lua(value: object) -> bytes:
     """Encode as msgpack for the Lua scripts. Redis's decoder lacks the binary type, so bytes are written as strings."""
     packed: bytes = msgpack.Packer(use_bin_type=False, buf_size=1024).pack(value)
     return packed

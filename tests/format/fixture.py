@@ -7,11 +7,11 @@ import shutil
 import sqlite3
 import time
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import msgspec
+from msgspec.structs import replace
 
 import moorage
 from moorage_cli import main

@@ -7,8 +7,10 @@ requests then run again, in the same order, and keep the steps (placements) whos
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+
+from msgspec import Struct, field
 
 from moorage_server.commit.timer import Timer, TimeSliceExceeded
 from moorage_server.model.call_errors import CallRefused, Contended
@@ -46,8 +48,7 @@ class CommitCounters:
     slow_requests: int = 0
 
 
-@dataclass(slots=True, eq=False)
-class QueuedRequest(Generic[T]):
+class QueuedRequest(Struct, Generic[T], eq=False):
     """One caller's operation, and its result once it has run."""
 
     operation: Callable[[Transaction], T]
@@ -68,16 +69,14 @@ class QueuedRequest(Generic[T]):
         return self.error is not None and not isinstance(self.error, EXPECTED_ERRORS)
 
 
-@dataclass(slots=True)
-class _Attempt:
+class _Attempt(Struct):
     """What one request did when it last ran."""
 
     changes: Sequence[Change] = ()
     steps: Sequence[Step] = ()
 
 
-@dataclass(slots=True)
-class ConflictEffect:
+class ConflictEffect(Struct):
     """What a conflict did to a batch's placements."""
 
     lost: int = 0

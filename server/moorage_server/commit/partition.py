@@ -15,6 +15,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from hashlib import blake2b
+from operator import methodcaller
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,7 @@ _COMMITS_REMEMBERED = 256
 _CONTENTION_SECONDS = 30.0
 """For how long after a race a worker prefers its own nodes."""
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
+_is_reservation = methodcaller("startswith", keys.RESERVATION)
 
 
 def anonymous_identity() -> str:
@@ -57,7 +59,7 @@ class Partition:
         """Note the commits of others. `raced` says that they were made while this worker was deciding."""
         for entry in entries:
             name = entry.position.identity[:-_RANDOM_DIGITS]
-            if name not in ("", self._name) and any(key.startswith(keys.RESERVATION) for key in entry.writes):
+            if name not in ("", self._name) and any(map(_is_reservation, entry.writes)):
                 self._recent_writers.append(name)
                 if raced:
                     self._contended_until = time.monotonic() + _CONTENTION_SECONDS

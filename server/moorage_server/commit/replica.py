@@ -60,7 +60,8 @@ class Replica:
         writes: dict[str, bytes | None] = {}
         for entry in changes.entries:
             writes.update(entry.writes)
-            self._set_versions(entry.writes, entry.position.revision)
+            state.versions.update(dict.fromkeys(entry.writes, entry.position.revision))
+        self._drop_deleted_versions(writes)
         read = state.reader.read
         state.put_stored({key: None if value is None else read(key, value) for key, value in writes.items()})
         self.position = changes.entries[-1].position
@@ -74,7 +75,8 @@ class Replica:
         it.
         """
         self.follow(committed.missed)
-        self._set_versions(writes, committed.position.revision)
+        self.state.versions.update(dict.fromkeys(writes, committed.position.revision))
+        self._drop_deleted_versions(writes)
         self.position, self.synced_at = committed.position, began
         self._durable = committed.position
 
@@ -111,13 +113,12 @@ class Replica:
         self.state.put_stored(records)
         self.state.versions, self.position, self.loaded = versions, position, True
 
-    def _set_versions(self, writes: Writes, revision: int) -> None:
-        versions = self.state.versions
-        for key, value in writes.items():
-            if value is None:
-                versions.pop(key, None)
-            else:
-                versions[key] = revision
+    def _drop_deleted_versions(self, writes: Writes) -> None:
+        # Most commits delete nothing, and this finds that out without a loop in Python.
+        if None in writes.values():
+            for key, value in writes.items():
+                if value is None:
+                    del self.state.versions[key]
 
     def _set_clock(self, now: int) -> None:
         self._clock_offset = now - time.monotonic_ns() // 1000

@@ -9,7 +9,8 @@ After such a conflict, the operation runs again on the newer state.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from moorage_server.model.search_budget import SearchBudget
 from moorage_server.state.cluster_state import ClusterState
@@ -22,8 +23,7 @@ class NeedsWholeCluster(Exception):
     """An operation cannot run on a transaction that lacks `whole_cluster`."""
 
 
-@dataclass(slots=True)
-class Transaction:
+class Transaction(Struct):
     """An operation runs again after a commit conflict, so it must change nothing but the state and this object."""
 
     state: ClusterState

@@ -16,8 +16,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
+from itertools import count
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
+
+from msgspec import Struct, msgpack
 
 from moorage_store.contract import (
     Changes,
@@ -44,7 +47,6 @@ from moorage_store.encoding import (
     history_lost,
     log_too_long,
     mark_of,
-    pack_for_lua,
     position_at,
     unknown_format,
 )
@@ -99,7 +101,7 @@ def _keys(cluster: str) -> _RedisKeys:
     return _RedisKeys(*(f"{_PREFIX}{quote(cluster, safe='')}}}:{part}".encode() for part in _RedisKeys._fields))
 
 
-class _ScriptReply(NamedTuple):
+class _ScriptReply(Struct, frozen=True):
     """What every script returns: a status, the clock, the cluster's head and one page of the log."""
 
     status: bytes
@@ -117,8 +119,9 @@ class _ScriptReply(NamedTuple):
         return position_at(self.revision, self.mark)
 
     def entries(self, after: Position) -> list[LogEntry]:
-        commits = zip(self.log[::3], self.log[1::3], self.log[2::3], strict=True)
-        return [entry_at(revision, *parts) for revision, parts in enumerate(commits, after.revision + 1)]
+        if not self.log:
+            return []
+        return list(map(entry_at, count(after.revision + 1), self.log[::3], self.log[1::3], self.log[2::3]))
 
 
 def _parse_reply(cluster: str, raw: list[Any]) -> _ScriptReply:
@@ -167,7 +170,7 @@ class _CommitSender:
     def _parameters(self) -> bytes:
         """The first argument of commit.lua, in the order in which the script unpacks it."""
         commit, options = self._commit, self._options
-        position = (commit.base.revision, mark_of(commit.base), commit.identity + "\n")
+        position = (commit.base.revision, mark_of(commit.base).decode(), commit.identity + "\n")
         conditions = (
             commit.exclusive,
             commit.not_before,
@@ -177,7 +180,7 @@ class _CommitSender:
         )
         log_limits = (options.log_seconds * 1e6, options.log_bytes)
         tolerance = (commit.tolerates_urgent, commit.ignores_renewals)
-        return pack_for_lua((*position, *conditions, *log_limits, self.maybe_written, *tolerance))
+        return msgpack.encode((*position, *conditions, *log_limits, self.maybe_written, *tolerance))
 
 
 def _wait_until_durable(connection: Connection, options: StoreOptions) -> str | None:

@@ -9,10 +9,10 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 
 import hiredis
 import redis
+from msgspec.structs import replace
 
 from moorage_cli import main
 from moorage_server.commit import clusters
