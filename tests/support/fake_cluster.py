@@ -35,6 +35,8 @@ class FakeKubernetes:
 
     def __init__(self, client):
         self.client, self.pods, self.requests, self.before = client, {}, [], None
+        self.notes, self.denied_verbs = [], set()
+        """The notes of the events that were posted, and the verbs that an access review denies."""
         self._events, self._version = asyncio.Queue(), 1
 
     def node_of(self, name):
@@ -65,6 +67,10 @@ class FakeKubernetes:
             yield await self._events.get()
 
     async def send(self, method, path, body=None, seconds=None, **query):
+        if path.endswith("/selfsubjectaccessreviews"):
+            return {"status": {"allowed": body["spec"]["resourceAttributes"]["verb"] not in self.denied_verbs}}
+        if path.endswith("/events"):
+            self.notes.append(body["note"])
         if "/pods/" not in path:
             return {}
         name, _, part = path.rpartition("/pods/")[2].partition("/")

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from moorage import AsyncClient
 from moorage_cli.commands.reserve import policy_option
@@ -103,6 +104,9 @@ async def schedule(
     metrics_listen: tuple[str, int] | None,
 ) -> None:
     """Schedule a live cluster's pods, until SIGTERM or Ctrl-C. It needs `moorage sync`. Several copies may run."""
+    source = click.get_current_context().get_parameter_source("gang_start_timeout")
+    if source != ParameterSource.DEFAULT and not preempt:
+        raise click.UsageError("--gang-start-timeout evicts pods, so it needs --preempt")
     require_kubernetes_extra()
     from moorage_kube.api.client import Kubernetes
     from moorage_kube.scheduler.attempts import SchedulerOptions

@@ -10,11 +10,17 @@ from aiohttp import web
 from prometheus_client import Gauge, disable_created_metrics
 from prometheus_client.aiohttp import make_aiohttp_handler
 
-from moorage import InvalidArgument
+from moorage import DeadlineExceeded, InvalidArgument, MoorageError, Unavailable
 
 Address = tuple[str, int]
 
 _READY = Gauge("moorage_ready", "Whether this process can do its job, as /readyz says.")
+
+
+def problem_of(error: MoorageError) -> str:
+    """The error's message, and who is at fault where gRPC's own words, such as "Deadline Exceeded", do not say."""
+    is_outage = isinstance(error, Unavailable | DeadlineExceeded)
+    return f"Moorage's workers or their store are unavailable: {error}" if is_outage else str(error)
 
 
 @asynccontextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from moorage_kube.api.client import Json
@@ -9,6 +10,7 @@ from moorage_kube.api.kinds import PODS
 
 # The API server's limit for an event's note.
 _MAX_NOTE_BYTES = 1024
+_MAX_NAMES = 3
 
 
 def pod_path(pod: Json) -> str:
@@ -51,6 +53,11 @@ def new_event(pod: Json, reporter: str, kind: str, action: str, reason: str, not
         "reportingController": reporter,
         "reportingInstance": reporter,
     }
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(names[:_MAX_NAMES]) + (" and others" if len(names) > _MAX_NAMES else "")
 
 
 def _cut(message: str) -> str:

@@ -43,7 +43,7 @@ async def mirror_margin(client: AsyncClient) -> float:
     if not described.mirror.enabled:
         raise FailedPrecondition("the cluster is not mirrored; run `moorage sync`")
     if described.not_ready:
-        raise FailedPrecondition(described.not_ready)
+        raise FailedPrecondition(f"the cluster may be out of date, because {described.not_ready}; check `moorage sync`")
     # The silence limit is how long Moorage trusts the mirror after a heartbeat. At that heartbeat, the mirror may
     # already have lagged by as much again.
     return 2 * described.mirror.silence_limit.ToNanoseconds() / 1e9

@@ -20,7 +20,7 @@ from moorage.v1.decision_pb2 import Decision
 from moorage.v1.hold_pb2 import Hold
 from moorage_kube.api.client import Json, Kubernetes, KubernetesError
 from moorage_kube.api.kinds import PODS, APIResource
-from moorage_kube.api.pods import events_path, new_condition, new_event, pod_path, status_patch
+from moorage_kube.api.pods import events_path, new_condition, new_event, pod_path, some_of, status_patch
 from moorage_kube.binding import claims, extended_resources, victims, volumes
 from moorage_kube.binding.reservation import Reservation, name_of
 from moorage_kube.binding.units import Unit
@@ -42,7 +42,7 @@ class BindingSettings:
     claim_api: APIResource
     scheduler_name: str
     may_evict: bool = False
-    on_eviction: Callable[[Json], object] = lambda _: None
+    on_eviction: Callable[[Json, Json], object] = lambda victim, preemptor: None
     write_slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_MAX_WRITES))
 
 
@@ -117,7 +117,8 @@ class UnitBinding:
             await run_all([self._evict_if_bound(victim, running) for victim in running.values()])
             return not any(hold.waiting_for for hold in holds)
 
-        await writer.wait_for("preempted pods to end", room_is_free)
+        names = some_of([name_of(victim) for victim in self.unit.victims])
+        await writer.wait_for(f"preempted pods to end: {names}", room_is_free)
 
     async def _evict_if_bound(self, victim: ObjectRef, running: dict[str, ObjectRef]) -> None:
         """A victim that is only reserved is evicted once it is bound, since its own binding may be writing claims."""
@@ -127,7 +128,8 @@ class UnitBinding:
                 return
             message = f"{self._settings.scheduler_name}: preempting to accommodate a higher priority pod"
             if await victims.evict(self._writer.write, pod, message):
-                self._settings.on_eviction(pod)
+                here = (each for each, decision in self.unit.pods if decision.node == pod["spec"]["nodeName"])
+                self._settings.on_eviction(pod, next(here, self.unit.pods[0][0]))
         del running[victim.uid]
 
     async def _prepare_pod(self, pod: Json, decision: Decision) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 
-from moorage_kube.api.client import Json, KubernetesError
+from moorage import PermissionDenied
+from moorage_kube.api.client import Json, Kubernetes, KubernetesError
 from moorage_kube.api.pods import new_condition, pod_path, status_patch
 
 Send = Callable[[str, str, Json], Awaitable[Json]]
@@ -12,6 +13,18 @@ Send = Callable[[str, str, Json], Awaitable[Json]]
 
 # The pod has gone, or another has taken its name. A patch with the wrong UID gets 422.
 _GONE_CODES = (404, 409, 422)
+_ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+
+
+async def require_permission(kube: Kubernetes) -> None:
+    """Without it, victims would be marked and keep running, and a gang that has started would keep its annotation."""
+    for verb in ("delete", "patch"):
+        review = {"spec": {"resourceAttributes": {"verb": verb, "resource": "pods"}}}
+        if not (await kube.send("POST", _ACCESS_REVIEWS, review))["status"]["allowed"]:
+            raise PermissionDenied(
+                f"--preempt needs permission to {verb} pods in all namespaces; "
+                "grant it as deploy/kubernetes/components/preemption does"
+            )
 
 
 async def evict(send: Send, pod: Json, message: str) -> bool:

@@ -238,7 +238,8 @@ class ClusterMirror:
         problems = []
         for each in self._reflectors:
             if each.needs_list:
-                problems.append(f"cannot list {each.kind}: {self._list_errors.get(each.kind, 'it is due again')}")
+                error = self._list_errors.get(each.kind)
+                problems.append(f"cannot list {each.kind}: {error}" if error else f"{each.kind} must be listed again")
             elif each.watcher and each.watcher.problem:
                 problems.append(f"cannot watch {each.kind}: {each.watcher.problem}")
             # A rejected object is critical if it uses resources or forbids placements, as a running pod does.

@@ -84,12 +84,17 @@ class Attempts:
         except InvalidArgument as error:
             await self._find_invalid_pod(batch, margin, error)
             return
-        refused = self._queue_unplaced(batch, response)
-        units = await self.bindings.units_of(response.decisions)
-        units = await self._give_back_kept_nodes(response, units)
+        preemptors = self._queue_unplaced(batch, response)
+        try:
+            units = await self.bindings.units_of(response.decisions)
+            units = await self._give_back_kept_nodes(response, units)
+        except MoorageError:
+            # They have not had their turn to preempt, and no change may ever wake them.
+            for queued, _ in preemptors:
+                self.queue.back_off(queued)
+            raise
         self.bindings.start(Reservation(self.client, response.reservation_id, margin, requested_at), units)
-        if self.options.preempt:
-            await self._preempt_for(refused, batch, margin)
+        await self._preempt_for(preemptors, batch, margin)
 
     def _demand_options(self) -> Json:
         return {
@@ -117,8 +122,8 @@ class Attempts:
         self._report(queued, "SchedulerError", message)
 
     def _queue_unplaced(self, batch: Batch, response: ReserveResponse) -> list[tuple[QueuedPod, Decision]]:
-        """Moves each pod that got no new hold to its place in the queue. Returns those that do not fit."""
-        refused = []
+        """Moves each pod that got no new hold to its place in the queue. Returns those that may preempt."""
+        preemptors = []
         for decision in response.decisions:
             queued = self.queue.by_uid.get(decision.pod.uid)
             if queued is None or queued.place is None or decision.outcome == OUTCOME_PLACED:
@@ -133,9 +138,13 @@ class Attempts:
                 self._try_much_later(queued, decision.message)
             else:
                 self._wait_for_change(queued, decision, batch, response)
-                if decision.outcome == OUTCOME_UNSCHEDULABLE:
-                    refused.append((queued, decision))
-        return refused
+                if decision.outcome != OUTCOME_UNSCHEDULABLE:
+                    self._report(queued, "SchedulerError", decision.message)
+                elif self.options.preempt and preemption.may_preempt(queued.pod, decision):
+                    preemptors.append((queued, decision))
+                else:
+                    self._report(queued, "Unschedulable", decision.message)
+        return preemptors
 
     def _wait_for_change(self, queued: QueuedPod, decision: Decision, batch: Batch, response: ReserveResponse) -> None:
         codes = frozenset(reason.code for reason in decision.reasons)
@@ -144,15 +153,12 @@ class Attempts:
             self.queue.wake([queued], batch.kept_nodes)
         else:
             self.queue.park(queued, codes)
-        reason = "Unschedulable" if decision.outcome == OUTCOME_UNSCHEDULABLE else "SchedulerError"
-        self._report(queued, reason, decision.message)
         may_be_tied_to_node = REASON_CODE_CLAIM_UNAVAILABLE in codes or decision.gang
         if may_be_tied_to_node and not queued.claims_checked and claim_names(queued.pod):
             self.reports.later(partial(self.bindings.free_stale_claims, queued))
 
     def _report(self, queued: QueuedPod, reason: str, message: str) -> None:
         metrics.ATTEMPTS.labels("unschedulable" if reason == "Unschedulable" else "error").inc()
-        # A pod that can still preempt is placed before this is reported.
         self.reports.refused(queued, Refusal(reason, message, clears_nomination=self.options.preempt))
 
     async def _give_back_kept_nodes(self, response: ReserveResponse, units: list[Unit]) -> list[Unit]:
@@ -179,14 +185,14 @@ class Attempts:
         return [unit for unit in units if unit not in too_early]
 
     async def _preempt_for(self, refused: Sequence[tuple[QueuedPod, Decision]], batch: Batch, margin: float) -> None:
-        preemptors: dict[str, list[QueuedPod]] = {}
+        """Reports them as unschedulable only if this fails too, because an autoscaler would add nodes for them."""
+        preemptors: dict[str, dict[QueuedPod, Decision]] = {}
         for queued, decision in refused:
-            if preemption.may_preempt(queued.pod, decision):
-                preemptors.setdefault(decision.gang or decision.pod.uid, []).append(queued)
+            preemptors.setdefault(decision.gang or decision.pod.uid, {})[queued] = decision
         for members in preemptors.values():
             pods = [queued.pod for queued in members]
             try:
-                await preemption.preempt(
+                why_not = await preemption.preempt(
                     self.client,
                     self.bindings,
                     pods,
@@ -195,7 +201,22 @@ class Attempts:
                     self.options.name,
                     self._demand_options(),
                 )
+            except preemption.PlacedMeanwhile:
+                # Their next turn finds that reservation, and follows it.
+                for queued in members:
+                    self.reports.placed(queued)
+                    self.queue.back_off(queued)
             except MoorageError as error:
                 for queued in members:
                     self.queue.back_off(queued)
                     self._report(queued, "SchedulerError", f"preemption failed: {error}")
+            else:
+                if why_not is not None:
+                    self._report_not_preempting(members, why_not)
+
+    def _report_not_preempting(self, members: dict[QueuedPod, Decision], why_not: str) -> None:
+        # A refusal that is not about nodes, such as that of a gang with too few members, needs no word on eviction.
+        explain = why_not and any(reason.nodes for decision in members.values() for reason in decision.reasons)
+        for queued, decision in members.items():
+            message = f"{decision.message.removesuffix('.')}. Preemption: {why_not}." if explain else decision.message
+            self._report(queued, "Unschedulable", message)

@@ -130,7 +130,7 @@ class Bindings:
             self._first_seen.pop(decision.pod.uid, None)
             if queued := self._queue.by_uid.get(decision.pod.uid):
                 queued.has_failed, queued.claims_checked = True, False
-                self._reports.refused(queued, Refusal("SchedulerError", str(error)))
+                self._reports.refused(queued, Refusal("SchedulerError", f"could not bind to {decision.node}: {error}"))
                 failed.append(queued)
         if binding.bound:
             # The gang is half bound, and others would take the room for the rest of it during a backoff.

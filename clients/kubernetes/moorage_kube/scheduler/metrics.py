@@ -11,3 +11,9 @@ TIME_TO_BIND = Histogram(
 )
 EVICTIONS = Counter("moorage_scheduler_evictions", "Pods that this copy evicted.", ["cause"])
 TAKE_OVERS = Counter("moorage_scheduler_take_overs", "Reservations taken over from a copy that stopped.")
+
+# An alert cannot see the first increase of a series that did not exist before.
+for result in ("scheduled", "unschedulable", "error"):
+    ATTEMPTS.labels(result)
+for cause in ("preemption", "incomplete_gang"):
+    EVICTIONS.labels(cause)

@@ -44,6 +44,8 @@ class Refusal:
 @dataclass
 class _PodReports:
     unsent: Refusal | None = None
+    nominated_node: str = ""
+    """The pod's, when it was refused. A different one means that another copy has made room for it since."""
     is_planned: bool = False
     sent_at: float = -math.inf
 
@@ -72,7 +74,10 @@ class Reports:
     def refused(self, queued: QueuedPod, refusal: Refusal) -> None:
         """Reports the pod's latest refusal soon, unless it is placed first."""
         state = self._pods.setdefault(queued, _PodReports())
-        state.unsent = refusal
+        state.unsent, state.nominated_node = refusal, _nominated_node(queued.pod)
+        self._plan(queued, state)
+
+    def _plan(self, queued: QueuedPod, state: _PodReports) -> None:
         if not state.is_planned:
             state.is_planned = True
             delay = max(_FIRST_REPORT_SECONDS, state.sent_at + _REPORT_SECONDS - time.monotonic())
@@ -101,6 +106,8 @@ class Reports:
         refusal, state.unsent, state.is_planned = state.unsent, None, False
         if refusal is None or queued.pod["metadata"]["uid"] not in self._queue.by_uid:
             return
+        if _nominated_node(queued.pod) not in ("", state.nominated_node):
+            return
         try:
             if await self._write_refusal(queued.pod, refusal):
                 state.sent_at = time.monotonic()
@@ -110,7 +117,8 @@ class Reports:
                 state.sent_at = time.monotonic()
                 _log.warning("%s", error)
             if queued.place is not None:
-                self.refused(queued, state.unsent or refusal)
+                state.unsent = state.unsent or refusal
+                self._plan(queued, state)
 
     async def _write_refusal(self, pod: Json, refusal: Refusal) -> bool:
         """Sets the PodScheduled condition and posts an event, unless nothing would change. Returns True if it wrote.
@@ -120,7 +128,7 @@ class Reports:
         """
         condition = new_condition(pod, "PodScheduled", "False", refusal.reason, refusal.message)
         status: Json = {"conditions": [condition]}
-        if refusal.clears_nomination and pod.get("status", {}).get("nominatedNodeName"):
+        if refusal.clears_nomination and _nominated_node(pod):
             status["nominatedNodeName"] = None
         elif condition.items() <= condition_of(pod, "PodScheduled").items():
             return False
@@ -129,3 +137,7 @@ class Reports:
         event = new_event(pod, self._name, "Warning", "Scheduling", "FailedScheduling", refusal.message)
         await self._kube.send("POST", events_path(pod), event)
         return True
+
+
+def _nominated_node(pod: Json) -> str:
+    return str(pod.get("status", {}).get("nominatedNodeName", ""))

@@ -20,8 +20,10 @@ from functools import partial
 from moorage import AsyncClient, FailedPrecondition, InvalidArgument, MoorageError, PermissionDenied, Unauthenticated
 from moorage_kube.api.client import Json, Kubernetes, KubernetesError
 from moorage_kube.api.kinds import STABLE_CLAIM_API, claim_api, key_of
+from moorage_kube.binding import victims
 from moorage_kube.binding.reservation import mirror_margin
 from moorage_kube.binding.steps import BindingSettings
+from moorage_kube.monitoring import problem_of
 from moorage_kube.scheduler import metrics
 from moorage_kube.scheduler.attempts import Attempts, SchedulerOptions
 from moorage_kube.scheduler.bindings import Bindings
@@ -69,7 +71,7 @@ class Scheduler:
 
     async def run(self) -> None:
         """Runs until it is cancelled. It raises only if Moorage or Kubernetes rejects this caller."""
-        await self._find_claim_api()
+        await self._check_kubernetes()
         reporting = asyncio.create_task(self._reports.run())
         loops = (self._schedule_forever(), self._pods.run(), self._take_overs.run(), self._gangs.run())
         tasks = [asyncio.create_task(loop) for loop in loops]
@@ -86,10 +88,12 @@ class Scheduler:
                     await self._reports.finished()
             reporting.cancel()
 
-    async def _find_claim_api(self) -> None:
+    async def _check_kubernetes(self) -> None:
         while True:
             try:
                 self._settings.claim_api = await claim_api(self._settings.kube)
+                if self._options.preempt:
+                    await victims.require_permission(self._settings.kube)
                 return
             except KubernetesError as error:
                 if not error.is_temporary:
@@ -112,7 +116,7 @@ class Scheduler:
             except (PermissionDenied, Unauthenticated):
                 raise
             except MoorageError as error:
-                self._last_error, self._margin_checked_at = str(error), -math.inf
+                self._last_error, self._margin_checked_at = problem_of(error), -math.inf
                 self._log_status()
                 await asyncio.sleep(_OUTAGE_PAUSE_SECONDS)
                 continue
@@ -145,8 +149,9 @@ class Scheduler:
                 raise FailedPrecondition("the server is from a release that does not read gangs; upgrade it") from None
         self._margin, self._margin_checked_at = await mirror_margin(self._client), time.monotonic()
 
-    def _on_eviction(self, victim: Json) -> None:
-        _log.info("preempted %s", key_of(victim))
-        note = f"Preempted by a pod of higher priority on node {victim['spec']['nodeName']}"
+    def _on_eviction(self, victim: Json, preemptor: Json) -> None:
+        _log.info("preempted %s for %s", key_of(victim), key_of(preemptor))
+        # These are kube-scheduler's words. The UID tells the victim's owner nothing about another namespace.
+        note = f"Preempted by pod {preemptor['metadata']['uid']} on node {victim['spec']['nodeName']}"
         self._reports.event(victim, "Preempting", "Preempted", note)
         metrics.EVICTIONS.labels("preemption").inc()

@@ -20,8 +20,9 @@ from dataclasses import dataclass, replace
 
 from moorage import AsyncClient, FailedPrecondition, MoorageError
 from moorage.v1.common_pb2 import ObjectRef
-from moorage.v1.decision_pb2 import OUTCOME_PLACED, OUTCOME_UNSCHEDULABLE, ClaimAllocation, Decision
+from moorage.v1.decision_pb2 import OUTCOME_PLACED, OUTCOME_UNSCHEDULABLE, ClaimAllocation, Decision, Failure
 from moorage_kube.api.client import Json
+from moorage_kube.api.pods import some_of
 from moorage_kube.binding.claims import EXTENDED_ENTRY, claim_names, devices_of, stamped
 from moorage_kube.webhook import demands
 from moorage_kube.webhook.allowed_writes import AllowedWrites
@@ -234,8 +235,13 @@ def _require_true_status(pod: Json, decision: Decision) -> None:
 
 def _why_not(decision: Decision, node: str) -> str:
     """The decision's own message also counts the nodes that were not asked about."""
-    failures = [failure.message for miss in decision.near_misses if miss.node == node for failure in miss.failures]
+    failures = [_with_holders(each) for miss in decision.near_misses if miss.node == node for each in miss.failures]
     return f"the pod does not fit on {node}: {'; '.join(failures)}" if failures else decision.message
+
+
+def _with_holders(failure: Failure) -> str:
+    """A holder may be only reserved, and then nothing in Kubernetes shows where the room has gone."""
+    return f"{failure.message} (held by {some_of(failure.holders)})" if failure.holders else failure.message
 
 
 def _is_pending(pod: Json) -> bool:

@@ -22,7 +22,7 @@ from moorage_kube.api.client import Json, Kubernetes
 from moorage_kube.api.kinds import STABLE_CLAIM_API, claim_api
 from moorage_kube.binding.reservation import mirror_margin
 from moorage_kube.binding.writer import FIELD_MANAGER
-from moorage_kube.monitoring import Address, serve
+from moorage_kube.monitoring import Address, problem_of, serve
 from moorage_kube.webhook.admission import Admission, Allowed, Denied, Outdated, device_names
 from moorage_kube.webhook.lookups import Lookups
 from moorage_kube.webhook.tls import TlsFiles
@@ -75,8 +75,8 @@ class Webhook:
             self._margin = await mirror_margin(self._client.using(timeout=_CHECK_SECONDS))
         except MoorageError as error:
             if self.problem in ("", _STARTING):
-                _log.warning("waiting: %s", error)
-            self.problem = str(error)
+                _log.warning("waiting: %s", problem_of(error))
+            self.problem = problem_of(error)
             raise
         if self.problem:
             _log.info("%s the writes of schedulers", "auditing" if self._audit else "reviewing")

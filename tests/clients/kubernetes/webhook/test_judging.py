@@ -43,6 +43,17 @@ async def reviewing(devices, *objects):
         yield Admission(cluster.client, Lookups(api, STABLE_CLAIM_API, cluster.client), MARGIN, False, False, "")
 
 
+def test_a_denial_names_the_reserved_pod_that_has_the_room():
+    async def run():
+        async with reviewing([], pending("job")) as admission:
+            await admission.client.apply(a_node("a", cpu="1"))
+            await admission.client.reserve(a_pod("parked", "1"))
+            with pytest.raises(Denied, match=r"0 of 1 is free \(held by default/parked\)$"):
+                await admission.judge(BINDING)
+
+    asyncio.run(run())
+
+
 def taking(name, cpu):
     return a_device(name, fields={"nodeAllocatableResources": {"cpu": {"overhead": {"perPod": cpu}}}})
 
