@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import moorage
-from moorage.v1.cluster_pb2 import MirrorSettings
+from moorage.v1.cluster_pb2 import FairSharing, MirrorSettings
 from moorage_cli import main
 from tests.format.fixture import YEAR_2100
 from tests.format.scenario import DAY
@@ -70,7 +70,7 @@ def _play_mirror(client):
 
 def _play_kinds(client):
     mirror = MirrorSettings(enabled=True, kinds=["Node"], silence_limit={"seconds": 77}, enforce_queues=True)
-    client.configure(mirror=mirror)
+    client.configure(mirror=mirror, fair_sharing=FairSharing(enabled=True))
     client.apply(list(SAMPLES.values()))
 
 

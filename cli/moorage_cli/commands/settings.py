@@ -1,4 +1,4 @@
-"""`moorage configure`, for a cluster's feature gates and mirror settings, and `moorage clusters`.
+"""`moorage configure`, for a cluster's feature gates, fair sharing and mirror settings, and `moorage clusters`.
 
 A mirror (`moorage sync`) copies a live Kubernetes cluster into Moorage. With the mirror setting on, the server
 refuses to reserve while that copy is incomplete or stale. It is stale once the mirror has sent no heartbeat, or has
@@ -13,7 +13,7 @@ import click
 
 from moorage import Client, NotFound
 from moorage._arguments import duration
-from moorage.v1.cluster_pb2 import DescribeResponse, MirrorSettings
+from moorage.v1.cluster_pb2 import DescribeResponse, FairSharing, MirrorSettings
 from moorage_cli.connection import with_client, with_client_or_dump
 from moorage_cli.object_names import KIND
 from moorage_cli.options import DURATION, ParsedType, output_option
@@ -49,6 +49,16 @@ def _parse_gates(text: str) -> dict[str, bool] | None:
 @click.option(
     "--kubernetes-version", metavar="1.N", help="Answer as this release does. With '': as the newest kubelet's release."
 )
+@click.option(
+    "--fair-sharing/--no-fair-sharing", default=None, help="Admit and preempt by the queues' weighted shares."
+)
+@click.option(
+    "--preemption-strategy",
+    "strategies",
+    type=click.Choice(["LessThanOrEqualToFinalShare", "LessThanInitialShare"]),
+    multiple=True,
+    help="Turn fair sharing on with this strategy. Repeatable. The default is both.",
+)
 @output_option
 @with_client
 def configure(
@@ -58,6 +68,8 @@ def configure(
     kinds: tuple[str, ...],
     silence_limit: float | None,
     kubernetes_version: str | None,
+    fair_sharing: bool | None,
+    strategies: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Change the settings that are given, and show them all."""
@@ -72,9 +84,14 @@ def configure(
             silence_limit=duration("--silence-limit", silence_limit) or current_limit,
             enforce_queues=current.enforce_queues,
         )
-    if gates or settings is not None or kubernetes_version is not None:
+    fair = None
+    if fair_sharing is not None or strategies:
+        fair = FairSharing(enabled=fair_sharing is not False, preemption_strategies=strategies)
+    if gates or settings is not None or kubernetes_version is not None or fair is not None:
         feature_gates = {name: on for parsed in gates for name, on in parsed.items()}
-        client.configure(feature_gates=feature_gates, mirror=settings, kubernetes_version=kubernetes_version)
+        client.configure(
+            feature_gates=feature_gates, mirror=settings, kubernetes_version=kubernetes_version, fair_sharing=fair
+        )
     described = client.describe()
     if as_json:
         print_json(described)
@@ -85,7 +102,10 @@ def configure(
     ]
     screen.table(["FEATURE GATE", "STATE"], switches)
     screen.line()
-    screen.table([], [["Kubernetes", described.kubernetes_version], *_mirror_rows(described)])
+    rows: list[list[Cell]] = [["Kubernetes", described.kubernetes_version]]
+    if described.fair_sharing.enabled:
+        rows.append(["Fair sharing", ", ".join(described.fair_sharing.preemption_strategies)])
+    screen.table([], [*rows, *_mirror_rows(described)])
     show_unreadable(described)
 
 

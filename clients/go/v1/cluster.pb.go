@@ -1218,6 +1218,61 @@ func (x *MirrorSettings) GetEnforceQueues() bool {
 	return false
 }
 
+// Kueue's fair sharing between the queues of a cohort, which Kueue keeps in its own configuration. It starts off.
+type FairSharing struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Whether queues that borrow are admitted, and preempted, by their weighted shares.
+	Enabled bool `protobuf:"varint,1,opt,name=enabled,proto3" json:"enabled,omitempty"`
+	// "LessThanOrEqualToFinalShare", "LessThanInitialShare", or both in that order. Empty: both.
+	PreemptionStrategies []string `protobuf:"bytes,2,rep,name=preemption_strategies,json=preemptionStrategies,proto3" json:"preemption_strategies,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
+}
+
+func (x *FairSharing) Reset() {
+	*x = FairSharing{}
+	mi := &file_moorage_v1_cluster_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FairSharing) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FairSharing) ProtoMessage() {}
+
+func (x *FairSharing) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_cluster_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FairSharing.ProtoReflect.Descriptor instead.
+func (*FairSharing) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *FairSharing) GetEnabled() bool {
+	if x != nil {
+		return x.Enabled
+	}
+	return false
+}
+
+func (x *FairSharing) GetPreemptionStrategies() []string {
+	if x != nil {
+		return x.PreemptionStrategies
+	}
+	return nil
+}
+
 // The request of Configure.
 type ConfigureRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1230,13 +1285,15 @@ type ConfigureRequest struct {
 	// The release whose answers to give where releases differ, such as "1.36". Unset: stays as it is. Empty, as at first:
 	// that of the newest kubelet, or else the newest that Moorage knows.
 	KubernetesVersion *string `protobuf:"bytes,4,opt,name=kubernetes_version,json=kubernetesVersion,proto3,oneof" json:"kubernetes_version,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// Unset: stays as it is.
+	FairSharing   *FairSharing `protobuf:"bytes,5,opt,name=fair_sharing,json=fairSharing,proto3" json:"fair_sharing,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ConfigureRequest) Reset() {
 	*x = ConfigureRequest{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[16]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1248,7 +1305,7 @@ func (x *ConfigureRequest) String() string {
 func (*ConfigureRequest) ProtoMessage() {}
 
 func (x *ConfigureRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[16]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1261,7 +1318,7 @@ func (x *ConfigureRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureRequest.ProtoReflect.Descriptor instead.
 func (*ConfigureRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{16}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ConfigureRequest) GetCluster() string {
@@ -1292,6 +1349,13 @@ func (x *ConfigureRequest) GetKubernetesVersion() string {
 	return ""
 }
 
+func (x *ConfigureRequest) GetFairSharing() *FairSharing {
+	if x != nil {
+		return x.FairSharing
+	}
+	return nil
+}
+
 // The response of Configure.
 type ConfigureResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1305,7 +1369,7 @@ type ConfigureResponse struct {
 
 func (x *ConfigureResponse) Reset() {
 	*x = ConfigureResponse{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[17]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1317,7 +1381,7 @@ func (x *ConfigureResponse) String() string {
 func (*ConfigureResponse) ProtoMessage() {}
 
 func (x *ConfigureResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[17]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1330,7 +1394,7 @@ func (x *ConfigureResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureResponse.ProtoReflect.Descriptor instead.
 func (*ConfigureResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{17}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ConfigureResponse) GetRevision() uint64 {
@@ -1358,7 +1422,7 @@ type DescribeRequest struct {
 
 func (x *DescribeRequest) Reset() {
 	*x = DescribeRequest{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[18]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1370,7 +1434,7 @@ func (x *DescribeRequest) String() string {
 func (*DescribeRequest) ProtoMessage() {}
 
 func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[18]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1383,7 +1447,7 @@ func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeRequest.ProtoReflect.Descriptor instead.
 func (*DescribeRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{18}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *DescribeRequest) GetCluster() string {
@@ -1418,13 +1482,15 @@ type DescribeResponse struct {
 	Unreadable []*UnreadableObject `protobuf:"bytes,10,rep,name=unreadable,proto3" json:"unreadable,omitempty"`
 	// How many there are in all.
 	UnreadableCount uint32 `protobuf:"varint,11,opt,name=unreadable_count,json=unreadableCount,proto3" json:"unreadable_count,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// As configured, with the strategies that apply.
+	FairSharing   *FairSharing `protobuf:"bytes,12,opt,name=fair_sharing,json=fairSharing,proto3" json:"fair_sharing,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DescribeResponse) Reset() {
 	*x = DescribeResponse{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[19]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1436,7 +1502,7 @@ func (x *DescribeResponse) String() string {
 func (*DescribeResponse) ProtoMessage() {}
 
 func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[19]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1449,7 +1515,7 @@ func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeResponse.ProtoReflect.Descriptor instead.
 func (*DescribeResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{19}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *DescribeResponse) GetRevision() uint64 {
@@ -1529,6 +1595,13 @@ func (x *DescribeResponse) GetUnreadableCount() uint32 {
 	return 0
 }
 
+func (x *DescribeResponse) GetFairSharing() *FairSharing {
+	if x != nil {
+		return x.FairSharing
+	}
+	return nil
+}
+
 // The request of Heartbeat.
 type HeartbeatRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1542,7 +1615,7 @@ type HeartbeatRequest struct {
 
 func (x *HeartbeatRequest) Reset() {
 	*x = HeartbeatRequest{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[20]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1554,7 +1627,7 @@ func (x *HeartbeatRequest) String() string {
 func (*HeartbeatRequest) ProtoMessage() {}
 
 func (x *HeartbeatRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[20]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1567,7 +1640,7 @@ func (x *HeartbeatRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HeartbeatRequest.ProtoReflect.Descriptor instead.
 func (*HeartbeatRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{20}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *HeartbeatRequest) GetCluster() string {
@@ -1597,7 +1670,7 @@ type HeartbeatResponse struct {
 
 func (x *HeartbeatResponse) Reset() {
 	*x = HeartbeatResponse{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[21]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1609,7 +1682,7 @@ func (x *HeartbeatResponse) String() string {
 func (*HeartbeatResponse) ProtoMessage() {}
 
 func (x *HeartbeatResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[21]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1622,7 +1695,7 @@ func (x *HeartbeatResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HeartbeatResponse.ProtoReflect.Descriptor instead.
 func (*HeartbeatResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{21}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *HeartbeatResponse) GetRevision() uint64 {
@@ -1648,7 +1721,7 @@ type ListClustersRequest struct {
 
 func (x *ListClustersRequest) Reset() {
 	*x = ListClustersRequest{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[22]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1660,7 +1733,7 @@ func (x *ListClustersRequest) String() string {
 func (*ListClustersRequest) ProtoMessage() {}
 
 func (x *ListClustersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[22]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1673,7 +1746,7 @@ func (x *ListClustersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListClustersRequest.ProtoReflect.Descriptor instead.
 func (*ListClustersRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{22}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{23}
 }
 
 // The response of ListClusters.
@@ -1687,7 +1760,7 @@ type ListClustersResponse struct {
 
 func (x *ListClustersResponse) Reset() {
 	*x = ListClustersResponse{}
-	mi := &file_moorage_v1_cluster_proto_msgTypes[23]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1699,7 +1772,7 @@ func (x *ListClustersResponse) String() string {
 func (*ListClustersResponse) ProtoMessage() {}
 
 func (x *ListClustersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_cluster_proto_msgTypes[23]
+	mi := &file_moorage_v1_cluster_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1712,7 +1785,7 @@ func (x *ListClustersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListClustersResponse.ProtoReflect.Descriptor instead.
 func (*ListClustersResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{23}
+	return file_moorage_v1_cluster_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ListClustersResponse) GetClusters() []string {
@@ -1808,12 +1881,16 @@ const file_moorage_v1_cluster_proto_rawDesc = "" +
 	"\aenabled\x18\x01 \x01(\bR\aenabled\x12\x14\n" +
 	"\x05kinds\x18\x02 \x03(\tR\x05kinds\x12>\n" +
 	"\rsilence_limit\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\fsilenceLimit\x12%\n" +
-	"\x0eenforce_queues\x18\x04 \x01(\bR\renforceQueues\"\xc1\x02\n" +
+	"\x0eenforce_queues\x18\x04 \x01(\bR\renforceQueues\"\\\n" +
+	"\vFairSharing\x12\x18\n" +
+	"\aenabled\x18\x01 \x01(\bR\aenabled\x123\n" +
+	"\x15preemption_strategies\x18\x02 \x03(\tR\x14preemptionStrategies\"\xfd\x02\n" +
 	"\x10ConfigureRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12S\n" +
 	"\rfeature_gates\x18\x02 \x03(\v2..moorage.v1.ConfigureRequest.FeatureGatesEntryR\ffeatureGates\x122\n" +
 	"\x06mirror\x18\x03 \x01(\v2\x1a.moorage.v1.MirrorSettingsR\x06mirror\x122\n" +
-	"\x12kubernetes_version\x18\x04 \x01(\tH\x00R\x11kubernetesVersion\x88\x01\x01\x1a?\n" +
+	"\x12kubernetes_version\x18\x04 \x01(\tH\x00R\x11kubernetesVersion\x88\x01\x01\x12:\n" +
+	"\ffair_sharing\x18\x05 \x01(\v2\x17.moorage.v1.FairSharingR\vfairSharing\x1a?\n" +
 	"\x11FeatureGatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\bR\x05value:\x028\x01B\x15\n" +
@@ -1822,7 +1899,7 @@ const file_moorage_v1_cluster_proto_rawDesc = "" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\"+\n" +
 	"\x0fDescribeRequest\x12\x18\n" +
-	"\acluster\x18\x01 \x01(\tR\acluster\"\xd2\x04\n" +
+	"\acluster\x18\x01 \x01(\tR\acluster\"\x8e\x05\n" +
 	"\x10DescribeResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12S\n" +
@@ -1838,7 +1915,8 @@ const file_moorage_v1_cluster_proto_rawDesc = "" +
 	"unreadable\x18\n" +
 	" \x03(\v2\x1c.moorage.v1.UnreadableObjectR\n" +
 	"unreadable\x12)\n" +
-	"\x10unreadable_count\x18\v \x01(\rR\x0funreadableCount\x1a?\n" +
+	"\x10unreadable_count\x18\v \x01(\rR\x0funreadableCount\x12:\n" +
+	"\ffair_sharing\x18\f \x01(\v2\x17.moorage.v1.FairSharingR\vfairSharing\x1a?\n" +
 	"\x11FeatureGatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\bR\x05value:\x028\x01\"Y\n" +
@@ -1875,7 +1953,7 @@ func file_moorage_v1_cluster_proto_rawDescGZIP() []byte {
 	return file_moorage_v1_cluster_proto_rawDescData
 }
 
-var file_moorage_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
+var file_moorage_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_moorage_v1_cluster_proto_goTypes = []any{
 	(*ApplyRequest)(nil),          // 0: moorage.v1.ApplyRequest
 	(*UnreadableObject)(nil),      // 1: moorage.v1.UnreadableObject
@@ -1893,81 +1971,84 @@ var file_moorage_v1_cluster_proto_goTypes = []any{
 	(*WatchResponse)(nil),         // 13: moorage.v1.WatchResponse
 	(*Event)(nil),                 // 14: moorage.v1.Event
 	(*MirrorSettings)(nil),        // 15: moorage.v1.MirrorSettings
-	(*ConfigureRequest)(nil),      // 16: moorage.v1.ConfigureRequest
-	(*ConfigureResponse)(nil),     // 17: moorage.v1.ConfigureResponse
-	(*DescribeRequest)(nil),       // 18: moorage.v1.DescribeRequest
-	(*DescribeResponse)(nil),      // 19: moorage.v1.DescribeResponse
-	(*HeartbeatRequest)(nil),      // 20: moorage.v1.HeartbeatRequest
-	(*HeartbeatResponse)(nil),     // 21: moorage.v1.HeartbeatResponse
-	(*ListClustersRequest)(nil),   // 22: moorage.v1.ListClustersRequest
-	(*ListClustersResponse)(nil),  // 23: moorage.v1.ListClustersResponse
-	nil,                           // 24: moorage.v1.ConfigureRequest.FeatureGatesEntry
-	nil,                           // 25: moorage.v1.DescribeResponse.FeatureGatesEntry
-	(*Manifest)(nil),              // 26: moorage.v1.Manifest
-	(*ObjectRef)(nil),             // 27: moorage.v1.ObjectRef
-	(*Skipped)(nil),               // 28: moorage.v1.Skipped
-	(*Position)(nil),              // 29: moorage.v1.Position
-	(*Hold)(nil),                  // 30: moorage.v1.Hold
-	(*Reservation)(nil),           // 31: moorage.v1.Reservation
-	(*durationpb.Duration)(nil),   // 32: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 33: google.protobuf.Timestamp
-	(*SnapshotRequest)(nil),       // 34: moorage.v1.SnapshotRequest
-	(*SnapshotResponse)(nil),      // 35: moorage.v1.SnapshotResponse
+	(*FairSharing)(nil),           // 16: moorage.v1.FairSharing
+	(*ConfigureRequest)(nil),      // 17: moorage.v1.ConfigureRequest
+	(*ConfigureResponse)(nil),     // 18: moorage.v1.ConfigureResponse
+	(*DescribeRequest)(nil),       // 19: moorage.v1.DescribeRequest
+	(*DescribeResponse)(nil),      // 20: moorage.v1.DescribeResponse
+	(*HeartbeatRequest)(nil),      // 21: moorage.v1.HeartbeatRequest
+	(*HeartbeatResponse)(nil),     // 22: moorage.v1.HeartbeatResponse
+	(*ListClustersRequest)(nil),   // 23: moorage.v1.ListClustersRequest
+	(*ListClustersResponse)(nil),  // 24: moorage.v1.ListClustersResponse
+	nil,                           // 25: moorage.v1.ConfigureRequest.FeatureGatesEntry
+	nil,                           // 26: moorage.v1.DescribeResponse.FeatureGatesEntry
+	(*Manifest)(nil),              // 27: moorage.v1.Manifest
+	(*ObjectRef)(nil),             // 28: moorage.v1.ObjectRef
+	(*Skipped)(nil),               // 29: moorage.v1.Skipped
+	(*Position)(nil),              // 30: moorage.v1.Position
+	(*Hold)(nil),                  // 31: moorage.v1.Hold
+	(*Reservation)(nil),           // 32: moorage.v1.Reservation
+	(*durationpb.Duration)(nil),   // 33: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 34: google.protobuf.Timestamp
+	(*SnapshotRequest)(nil),       // 35: moorage.v1.SnapshotRequest
+	(*SnapshotResponse)(nil),      // 36: moorage.v1.SnapshotResponse
 }
 var file_moorage_v1_cluster_proto_depIdxs = []int32{
-	26, // 0: moorage.v1.ApplyRequest.manifests:type_name -> moorage.v1.Manifest
-	27, // 1: moorage.v1.UnreadableObject.object:type_name -> moorage.v1.ObjectRef
-	28, // 2: moorage.v1.ApplyResponse.skipped:type_name -> moorage.v1.Skipped
+	27, // 0: moorage.v1.ApplyRequest.manifests:type_name -> moorage.v1.Manifest
+	28, // 1: moorage.v1.UnreadableObject.object:type_name -> moorage.v1.ObjectRef
+	29, // 2: moorage.v1.ApplyResponse.skipped:type_name -> moorage.v1.Skipped
 	1,  // 3: moorage.v1.ApplyResponse.unreadable:type_name -> moorage.v1.UnreadableObject
-	27, // 4: moorage.v1.DeleteRequest.objects:type_name -> moorage.v1.ObjectRef
+	28, // 4: moorage.v1.DeleteRequest.objects:type_name -> moorage.v1.ObjectRef
 	6,  // 5: moorage.v1.SyncRequest.begin:type_name -> moorage.v1.SyncBegin
 	7,  // 6: moorage.v1.SyncRequest.page:type_name -> moorage.v1.SyncPage
 	8,  // 7: moorage.v1.SyncRequest.finish:type_name -> moorage.v1.SyncFinish
-	26, // 8: moorage.v1.SyncPage.manifests:type_name -> moorage.v1.Manifest
-	28, // 9: moorage.v1.SyncResponse.skipped:type_name -> moorage.v1.Skipped
+	27, // 8: moorage.v1.SyncPage.manifests:type_name -> moorage.v1.Manifest
+	29, // 9: moorage.v1.SyncResponse.skipped:type_name -> moorage.v1.Skipped
 	1,  // 10: moorage.v1.SyncResponse.unreadable:type_name -> moorage.v1.UnreadableObject
-	26, // 11: moorage.v1.ListObjectsResponse.manifests:type_name -> moorage.v1.Manifest
-	29, // 12: moorage.v1.WatchRequest.after:type_name -> moorage.v1.Position
+	27, // 11: moorage.v1.ListObjectsResponse.manifests:type_name -> moorage.v1.Manifest
+	30, // 12: moorage.v1.WatchRequest.after:type_name -> moorage.v1.Position
 	14, // 13: moorage.v1.WatchResponse.events:type_name -> moorage.v1.Event
-	27, // 14: moorage.v1.Event.applied:type_name -> moorage.v1.ObjectRef
-	27, // 15: moorage.v1.Event.deleted:type_name -> moorage.v1.ObjectRef
-	30, // 16: moorage.v1.Event.hold:type_name -> moorage.v1.Hold
-	27, // 17: moorage.v1.Event.hold_ended:type_name -> moorage.v1.ObjectRef
-	31, // 18: moorage.v1.Event.reservation:type_name -> moorage.v1.Reservation
-	32, // 19: moorage.v1.MirrorSettings.silence_limit:type_name -> google.protobuf.Duration
-	24, // 20: moorage.v1.ConfigureRequest.feature_gates:type_name -> moorage.v1.ConfigureRequest.FeatureGatesEntry
+	28, // 14: moorage.v1.Event.applied:type_name -> moorage.v1.ObjectRef
+	28, // 15: moorage.v1.Event.deleted:type_name -> moorage.v1.ObjectRef
+	31, // 16: moorage.v1.Event.hold:type_name -> moorage.v1.Hold
+	28, // 17: moorage.v1.Event.hold_ended:type_name -> moorage.v1.ObjectRef
+	32, // 18: moorage.v1.Event.reservation:type_name -> moorage.v1.Reservation
+	33, // 19: moorage.v1.MirrorSettings.silence_limit:type_name -> google.protobuf.Duration
+	25, // 20: moorage.v1.ConfigureRequest.feature_gates:type_name -> moorage.v1.ConfigureRequest.FeatureGatesEntry
 	15, // 21: moorage.v1.ConfigureRequest.mirror:type_name -> moorage.v1.MirrorSettings
-	25, // 22: moorage.v1.DescribeResponse.feature_gates:type_name -> moorage.v1.DescribeResponse.FeatureGatesEntry
-	15, // 23: moorage.v1.DescribeResponse.mirror:type_name -> moorage.v1.MirrorSettings
-	33, // 24: moorage.v1.DescribeResponse.heard_time:type_name -> google.protobuf.Timestamp
-	32, // 25: moorage.v1.DescribeResponse.lag:type_name -> google.protobuf.Duration
-	1,  // 26: moorage.v1.DescribeResponse.unreadable:type_name -> moorage.v1.UnreadableObject
-	32, // 27: moorage.v1.HeartbeatRequest.lag:type_name -> google.protobuf.Duration
-	0,  // 28: moorage.v1.ClusterService.Apply:input_type -> moorage.v1.ApplyRequest
-	3,  // 29: moorage.v1.ClusterService.Delete:input_type -> moorage.v1.DeleteRequest
-	34, // 30: moorage.v1.ClusterService.Snapshot:input_type -> moorage.v1.SnapshotRequest
-	5,  // 31: moorage.v1.ClusterService.Sync:input_type -> moorage.v1.SyncRequest
-	10, // 32: moorage.v1.ClusterService.ListObjects:input_type -> moorage.v1.ListObjectsRequest
-	12, // 33: moorage.v1.ClusterService.Watch:input_type -> moorage.v1.WatchRequest
-	16, // 34: moorage.v1.ClusterService.Configure:input_type -> moorage.v1.ConfigureRequest
-	18, // 35: moorage.v1.ClusterService.Describe:input_type -> moorage.v1.DescribeRequest
-	20, // 36: moorage.v1.ClusterService.Heartbeat:input_type -> moorage.v1.HeartbeatRequest
-	22, // 37: moorage.v1.ClusterService.ListClusters:input_type -> moorage.v1.ListClustersRequest
-	2,  // 38: moorage.v1.ClusterService.Apply:output_type -> moorage.v1.ApplyResponse
-	4,  // 39: moorage.v1.ClusterService.Delete:output_type -> moorage.v1.DeleteResponse
-	35, // 40: moorage.v1.ClusterService.Snapshot:output_type -> moorage.v1.SnapshotResponse
-	9,  // 41: moorage.v1.ClusterService.Sync:output_type -> moorage.v1.SyncResponse
-	11, // 42: moorage.v1.ClusterService.ListObjects:output_type -> moorage.v1.ListObjectsResponse
-	13, // 43: moorage.v1.ClusterService.Watch:output_type -> moorage.v1.WatchResponse
-	17, // 44: moorage.v1.ClusterService.Configure:output_type -> moorage.v1.ConfigureResponse
-	19, // 45: moorage.v1.ClusterService.Describe:output_type -> moorage.v1.DescribeResponse
-	21, // 46: moorage.v1.ClusterService.Heartbeat:output_type -> moorage.v1.HeartbeatResponse
-	23, // 47: moorage.v1.ClusterService.ListClusters:output_type -> moorage.v1.ListClustersResponse
-	38, // [38:48] is the sub-list for method output_type
-	28, // [28:38] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	16, // 22: moorage.v1.ConfigureRequest.fair_sharing:type_name -> moorage.v1.FairSharing
+	26, // 23: moorage.v1.DescribeResponse.feature_gates:type_name -> moorage.v1.DescribeResponse.FeatureGatesEntry
+	15, // 24: moorage.v1.DescribeResponse.mirror:type_name -> moorage.v1.MirrorSettings
+	34, // 25: moorage.v1.DescribeResponse.heard_time:type_name -> google.protobuf.Timestamp
+	33, // 26: moorage.v1.DescribeResponse.lag:type_name -> google.protobuf.Duration
+	1,  // 27: moorage.v1.DescribeResponse.unreadable:type_name -> moorage.v1.UnreadableObject
+	16, // 28: moorage.v1.DescribeResponse.fair_sharing:type_name -> moorage.v1.FairSharing
+	33, // 29: moorage.v1.HeartbeatRequest.lag:type_name -> google.protobuf.Duration
+	0,  // 30: moorage.v1.ClusterService.Apply:input_type -> moorage.v1.ApplyRequest
+	3,  // 31: moorage.v1.ClusterService.Delete:input_type -> moorage.v1.DeleteRequest
+	35, // 32: moorage.v1.ClusterService.Snapshot:input_type -> moorage.v1.SnapshotRequest
+	5,  // 33: moorage.v1.ClusterService.Sync:input_type -> moorage.v1.SyncRequest
+	10, // 34: moorage.v1.ClusterService.ListObjects:input_type -> moorage.v1.ListObjectsRequest
+	12, // 35: moorage.v1.ClusterService.Watch:input_type -> moorage.v1.WatchRequest
+	17, // 36: moorage.v1.ClusterService.Configure:input_type -> moorage.v1.ConfigureRequest
+	19, // 37: moorage.v1.ClusterService.Describe:input_type -> moorage.v1.DescribeRequest
+	21, // 38: moorage.v1.ClusterService.Heartbeat:input_type -> moorage.v1.HeartbeatRequest
+	23, // 39: moorage.v1.ClusterService.ListClusters:input_type -> moorage.v1.ListClustersRequest
+	2,  // 40: moorage.v1.ClusterService.Apply:output_type -> moorage.v1.ApplyResponse
+	4,  // 41: moorage.v1.ClusterService.Delete:output_type -> moorage.v1.DeleteResponse
+	36, // 42: moorage.v1.ClusterService.Snapshot:output_type -> moorage.v1.SnapshotResponse
+	9,  // 43: moorage.v1.ClusterService.Sync:output_type -> moorage.v1.SyncResponse
+	11, // 44: moorage.v1.ClusterService.ListObjects:output_type -> moorage.v1.ListObjectsResponse
+	13, // 45: moorage.v1.ClusterService.Watch:output_type -> moorage.v1.WatchResponse
+	18, // 46: moorage.v1.ClusterService.Configure:output_type -> moorage.v1.ConfigureResponse
+	20, // 47: moorage.v1.ClusterService.Describe:output_type -> moorage.v1.DescribeResponse
+	22, // 48: moorage.v1.ClusterService.Heartbeat:output_type -> moorage.v1.HeartbeatResponse
+	24, // 49: moorage.v1.ClusterService.ListClusters:output_type -> moorage.v1.ListClustersResponse
+	40, // [40:50] is the sub-list for method output_type
+	30, // [30:40] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_cluster_proto_init() }
@@ -1990,14 +2071,14 @@ func file_moorage_v1_cluster_proto_init() {
 		(*Event_HoldEnded)(nil),
 		(*Event_Reservation)(nil),
 	}
-	file_moorage_v1_cluster_proto_msgTypes[16].OneofWrappers = []any{}
+	file_moorage_v1_cluster_proto_msgTypes[17].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_moorage_v1_cluster_proto_rawDesc), len(file_moorage_v1_cluster_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   26,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

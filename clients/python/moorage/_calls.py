@@ -260,13 +260,14 @@ def configure(
     feature_gates: Mapping[str, bool] | None = None,
     mirror: cluster.MirrorSettings | None = None,
     kubernetes_version: str | None = None,
+    fair_sharing: cluster.FairSharing | None = None,
 ) -> PreparedCall[cluster.ConfigureResponse]:
     """Changes the settings that are given, and leaves the others.
 
     `kubernetes_version`, such as "1.36", is the release whose answers to give. If empty, the newest kubelet decides.
     """
     request = cluster.ConfigureRequest(
-        feature_gates=feature_gates, mirror=mirror, kubernetes_version=kubernetes_version
+        feature_gates=feature_gates, mirror=mirror, kubernetes_version=kubernetes_version, fair_sharing=fair_sharing
     )
     return PreparedCall(request, cluster.ConfigureResponse)
 

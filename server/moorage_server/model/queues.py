@@ -12,6 +12,8 @@ from moorage_server.model.requirements import Requirements
 from moorage_server.model.selectors import LabelSelector, Taint, Toleration
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+FINAL_SHARE, INITIAL_SHARE = "LessThanOrEqualToFinalShare", "LessThanInitialShare"
+"""The preemption strategies of fair sharing."""
 
 
 class ResourceQuota(Value, frozen=True):

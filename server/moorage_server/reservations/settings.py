@@ -39,9 +39,13 @@ class MirrorOptions(Value, frozen=True):
 
 
 def configure(
-    transaction: Transaction, gates: Mapping[Feature, bool], mirror: MirrorOptions | None, minor: int | None
+    transaction: Transaction,
+    gates: Mapping[Feature, bool],
+    mirror: MirrorOptions | None,
+    minor: int | None,
+    fair_sharing: tuple[str, ...] | None = None,
 ) -> None:
-    """Change the given feature gates, and the mirror settings and Kubernetes release if they are given."""
+    """Change the given feature gates, and each other setting that is given."""
     state = transaction.state
     old, minor_before = state.settings, state.features.minor
     transaction.reads.add(keys.SETTINGS)
@@ -49,6 +53,8 @@ def configure(
     new = replace(old, features=Features(disabled))
     if minor is not None:
         new = replace(new, kubernetes_minor=minor)
+    if fair_sharing is not None:
+        new = replace(new, fair_sharing=fair_sharing)
     if mirror is not None:
         kinds = tuple(sorted(set(mirror.kinds))) or PLACEMENT_KINDS
         new = replace(new, mirrored=mirror.enabled, mirrored_kinds=kinds, silence_limit=mirror.silence_limit)

@@ -260,6 +260,7 @@ def _store_settings(settings: Settings) -> stored.StoredSettings:
         settings.silence_limit,
         settings.kubernetes_minor,
         settings.mirror_enforces_queues,
+        settings.fair_sharing,
     )
 
 
@@ -272,6 +273,7 @@ def _restore_settings(form: stored.StoredSettings) -> Settings:
         form.silence_limit,
         form.kubernetes_minor,
         form.mirror_enforces_queues,
+        form.fair_sharing,
     )
 
 

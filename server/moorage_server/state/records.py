@@ -240,6 +240,8 @@ class Settings(Value, frozen=True):
     kubernetes_minor: int = 0
     """The minor number of the cluster's Kubernetes release. Zero means that of the newest kubelet."""
     mirror_enforces_queues: bool = False
+    fair_sharing: tuple[str, ...] = ()
+    """The preemption strategies of fair sharing, in the order in which they are tried. Empty if it is off."""
 
     @property
     def enforces_queues(self) -> bool:

@@ -136,6 +136,7 @@ class StoredSettings(Struct, omit_defaults=True, gc=False):
     silence_limit: int = 0
     kubernetes_minor: int = 0
     mirror_enforces_queues: bool = False
+    fair_sharing: tuple[str, ...] = ()
 
 
 class StoredMirrorStatus(Struct, omit_defaults=True, gc=False):

@@ -588,6 +588,34 @@ class MirrorSettings(_message.Message):
 Global___MirrorSettings: _TypeAlias = MirrorSettings  # noqa: Y015
 
 @_typing.final
+class FairSharing(_message.Message):
+    """Kueue's fair sharing between the queues of a cohort, which Kueue keeps in its own configuration. It starts off."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENABLED_FIELD_NUMBER: _builtins.int
+    PREEMPTION_STRATEGIES_FIELD_NUMBER: _builtins.int
+    enabled: _builtins.bool
+    """Whether queues that borrow are admitted, and preempted, by their weighted shares."""
+    @_builtins.property
+    def preemption_strategies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """"LessThanOrEqualToFinalShare", "LessThanInitialShare", or both in that order. Empty: both."""
+
+    def __init__(
+        self,
+        *,
+        enabled: _builtins.bool = ...,
+        preemption_strategies: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["enabled", b"enabled", "preemption_strategies", b"preemption_strategies"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FairSharing: _TypeAlias = FairSharing  # noqa: Y015
+
+@_typing.final
 class ConfigureRequest(_message.Message):
     """The request of Configure."""
 
@@ -617,6 +645,7 @@ class ConfigureRequest(_message.Message):
     FEATURE_GATES_FIELD_NUMBER: _builtins.int
     MIRROR_FIELD_NUMBER: _builtins.int
     KUBERNETES_VERSION_FIELD_NUMBER: _builtins.int
+    FAIR_SHARING_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     kubernetes_version: _builtins.str
@@ -631,6 +660,10 @@ class ConfigureRequest(_message.Message):
     def mirror(self) -> Global___MirrorSettings:
         """Unset: stays as it is."""
 
+    @_builtins.property
+    def fair_sharing(self) -> Global___FairSharing:
+        """Unset: stays as it is."""
+
     def __init__(
         self,
         *,
@@ -638,10 +671,11 @@ class ConfigureRequest(_message.Message):
         feature_gates: _abc.Mapping[_builtins.str, _builtins.bool] | None = ...,
         mirror: Global___MirrorSettings | None = ...,
         kubernetes_version: _builtins.str | None = ...,
+        fair_sharing: Global___FairSharing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_kubernetes_version", b"_kubernetes_version", "kubernetes_version", b"kubernetes_version", "mirror", b"mirror"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_kubernetes_version", b"_kubernetes_version", "fair_sharing", b"fair_sharing", "kubernetes_version", b"kubernetes_version", "mirror", b"mirror"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kubernetes_version", b"_kubernetes_version", "cluster", b"cluster", "feature_gates", b"feature_gates", "kubernetes_version", b"kubernetes_version", "mirror", b"mirror"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kubernetes_version", b"_kubernetes_version", "cluster", b"cluster", "fair_sharing", b"fair_sharing", "feature_gates", b"feature_gates", "kubernetes_version", b"kubernetes_version", "mirror", b"mirror"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__kubernetes_version: _TypeAlias = _typing.Literal["kubernetes_version"]  # noqa: Y015
     _WhichOneofArgType__kubernetes_version: _TypeAlias = _typing.Literal["_kubernetes_version", b"_kubernetes_version"]  # noqa: Y015
@@ -734,6 +768,7 @@ class DescribeResponse(_message.Message):
     KUBERNETES_VERSION_FIELD_NUMBER: _builtins.int
     UNREADABLE_FIELD_NUMBER: _builtins.int
     UNREADABLE_COUNT_FIELD_NUMBER: _builtins.int
+    FAIR_SHARING_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The newest revision."""
     history: _builtins.str
@@ -768,6 +803,10 @@ class DescribeResponse(_message.Message):
     def unreadable(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnreadableObject]:
         """The first 1,000 objects that could not be read, by kind and name."""
 
+    @_builtins.property
+    def fair_sharing(self) -> Global___FairSharing:
+        """As configured, with the strategies that apply."""
+
     def __init__(
         self,
         *,
@@ -782,10 +821,11 @@ class DescribeResponse(_message.Message):
         kubernetes_version: _builtins.str = ...,
         unreadable: _abc.Iterable[Global___UnreadableObject] | None = ...,
         unreadable_count: _builtins.int = ...,
+        fair_sharing: Global___FairSharing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heard_time", b"heard_time", "lag", b"lag", "mirror", b"mirror"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fair_sharing", b"fair_sharing", "heard_time", b"heard_time", "lag", b"lag", "mirror", b"mirror"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["feature_gates", b"feature_gates", "heard_time", b"heard_time", "history", b"history", "kubernetes_version", b"kubernetes_version", "lag", b"lag", "mirror", b"mirror", "not_ready", b"not_ready", "revision", b"revision", "synced_kinds", b"synced_kinds", "unreadable", b"unreadable", "unreadable_count", b"unreadable_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fair_sharing", b"fair_sharing", "feature_gates", b"feature_gates", "heard_time", b"heard_time", "history", b"history", "kubernetes_version", b"kubernetes_version", "lag", b"lag", "mirror", b"mirror", "not_ready", b"not_ready", "revision", b"revision", "synced_kinds", b"synced_kinds", "unreadable", b"unreadable", "unreadable_count", b"unreadable_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,7 +6,10 @@ part of its quota that is above its lendingLimit, and the rest adds to its paren
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 from moorage_server.model.queues import ClusterQueue, Cohort
@@ -42,6 +45,23 @@ class Account:
         while account is not None:
             yield account
             account = account.parent
+
+    @cached_property
+    def lendable(self) -> Counter[str]:
+        """What would be free for it if the whole tree were unused, for each resource over all flavors."""
+        amounts: Counter[str] = Counter()
+        for key in self.root.total:
+            amounts[key[1]] += self.most(key)
+        return amounts
+
+    def most(self, key: FlavorResource) -> int:
+        """What would be free for it if the whole tree were unused."""
+        most = self.root.total.get(key, 0)
+        for account in reversed(list(self.path())[:-1]):
+            most += account.kept.get(key, 0)
+            if (quota := account.quotas.get(key)) and quota.borrowing_limit is not None:
+                most = min(most, account.total[key] + quota.borrowing_limit)
+        return most
 
     def free(self, key: FlavorResource) -> int:
         """How much more it can use, with borrowing. Negative if a quota was lowered, or passed by bound pods."""
@@ -121,6 +141,15 @@ class QueueAccount(Account):
                 if before and after:
                     continue
             self._add(key, step * amount)
+
+    @contextmanager
+    def charged(self, entries: Sequence[Entry], step: int = 1) -> Iterator[None]:
+        """Charge these, or take them back, only until the block ends."""
+        self.charge(entries, step)
+        try:
+            yield
+        finally:
+            self.charge(entries, -step)
 
     def _add(self, key: FlavorResource, amount: int) -> None:
         account: Account | None = self

@@ -39,6 +39,7 @@ from moorage_server.model.features import Feature, minor_of
 from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PodDisruptionBudget
+from moorage_server.model.queues import FINAL_SHARE, INITIAL_SHARE
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.reservations import leases
 from moorage_server.reservations.reserve import ReservationOptions
@@ -266,6 +267,18 @@ def mirror(message: cluster_pb2.MirrorSettings) -> MirrorOptions:
         limit = ttl(message.silence_limit, "mirror.silence_limit")
     kinds = tuple(kind(name, "mirror.kinds") for name in message.kinds)
     return MirrorOptions(message.enabled, kinds, limit, message.enforce_queues)
+
+
+def fair_sharing(message: cluster_pb2.FairSharing) -> tuple[str, ...]:
+    """The preemption strategies, or none if fair sharing is off. Kueue accepts the same three lists."""
+    both, given = (FINAL_SHARE, INITIAL_SHARE), tuple(message.preemption_strategies)
+    field = "fair_sharing.preemption_strategies"
+    if given not in ((), both, both[:1], both[1:]):
+        fix = f"give {FINAL_SHARE}, {INITIAL_SHARE}, or both in that order"
+        raise InvalidInput(field, f"{quote(list(given))} is not supported", fix)
+    if given and not message.enabled:
+        raise InvalidInput(field, "has no effect while fair sharing is off", "turn it on, or give no strategies")
+    return (given or both) if message.enabled else ()
 
 
 def page_size(size: int, default: int, maximum: int) -> int:

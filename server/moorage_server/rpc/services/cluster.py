@@ -158,9 +158,10 @@ class ClusterService:
         minor = (
             requests.kubernetes_minor(request.kubernetes_version) if request.HasField("kubernetes_version") else None
         )
+        fair = requests.fair_sharing(request.fair_sharing) if request.HasField("fair_sharing") else None
         cluster = self._clusters.get(request.cluster)
         _, position = cluster.write(
-            lambda transaction: settings.configure(transaction, gates, mirror, minor), call.timer(), creates=True
+            lambda transaction: settings.configure(transaction, gates, mirror, minor, fair), call.timer(), creates=True
         )
         return pb.ConfigureResponse(revision=position.revision, history=responses.history(position))
 
@@ -181,6 +182,8 @@ class ClusterService:
         response.unreadable_count = len(unreadable)
         response.synced_kinds.extend(sorted(status.synced_kinds))
         response.not_ready, response.mirror.enabled = not_ready, configured.mirrored
+        response.fair_sharing.enabled = bool(configured.fair_sharing)
+        response.fair_sharing.preemption_strategies.extend(configured.fair_sharing)
         if configured.mirrored:
             response.mirror.enforce_queues = configured.mirror_enforces_queues
             response.mirror.kinds.extend(configured.mirrored_kinds)

@@ -282,8 +282,7 @@ def _take(by_queue: Mapping[QueueAccount, list[Entry]], taken: ExitStack) -> Sho
     for queue, entries in by_queue.items():
         if shortage := queue.shortage(entries):
             return shortage
-        queue.charge(entries, 1)
-        taken.callback(queue.charge, entries, -1)
+        taken.enter_context(queue.charged(entries))
     return None
 
 

@@ -1,7 +1,7 @@
 """The arithmetic of quota against Kueue's own cases, and Reserve against a brute-force model."""
 
 import random
-from math import inf
+from math import ceil, inf
 
 import pytest
 
@@ -9,6 +9,7 @@ from moorage_server.manifests import read_object
 from moorage_server.model.quantity import parse_quantity
 from moorage_server.model.queues import ClusterQueue, Cohort
 from moorage_server.plugins.quota.accounts import open_accounts
+from moorage_server.plugins.quota.shares import share_of
 from tests.support.objects import a_node
 from tests.support.queues import a_queue, group, kueue, pod_group, pool, queued
 from tests.support.shared import shared_cases
@@ -18,13 +19,32 @@ def amounts(listed):
     return {(each["flavor"], each["resource"]): parse_quantity(each["quantity"]).nanos for each in listed}
 
 
+def accounts_of(case):
+    objects = list(map(read_object, case["objects"]))
+    return open_accounts(*({o.meta.name: o for o in objects if type(o) is t} for t in (ClusterQueue, Cohort)))
+
+
+@pytest.mark.shared
+def test_kueues_cases_of_shares():
+    cases = [case for case in shared_cases("upstream", "quota.jsonl.gz") if case["kind"] == "share"]
+    assert len(cases) == 16
+    for case in cases:
+        queues = accounts_of(case)
+        for name, usage in (*case["usage"].items(), ("cq", case["extra"])):
+            queues[name].charge([("", key, amount) for key, amount in amounts(usage).items()], 1)
+        shares = {account.title: share_of(account) for queue in queues.values() for account in queue.path()}
+        found = {
+            name: ("inf" if each.is_infinite else ceil(each.value), each.resource) for name, each in shares.items()
+        }
+        assert found == {f"{w['kind']} {w['name']}": (w["share"], w["resource"]) for w in case["want"]}, case["id"]
+
+
 @pytest.mark.shared
 def test_kueues_cases_of_what_is_available():
     cases = [case for case in shared_cases("upstream", "quota.jsonl.gz") if case["kind"] == "available"]
     assert len(cases) == 8
     for case in cases:
-        objects = list(map(read_object, case["objects"]))
-        queues = open_accounts(*({o.meta.name: o for o in objects if type(o) is t} for t in (ClusterQueue, Cohort)))
+        queues = accounts_of(case)
         for step, wanted in ((1, "wantAvailable"), (-1, "wantWhenEmpty")):
             for name, usage in case["usage"].items():
                 queues[name].charge([("", key, amount) for key, amount in amounts(usage).items()], step)
