@@ -8,6 +8,7 @@ components:
   # - components/webhook-audit
   # - components/webhook
   # - components/preemption
+  # - components/queues
 images:
   # Build the Dockerfile at the top of the checkout, push it, and name the result here.
   - name: moorage

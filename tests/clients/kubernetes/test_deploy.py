@@ -195,7 +195,7 @@ def test_the_roles_allow_nothing_more(plane, role, method, path):
 @pytest.mark.slow
 def test_the_components_change_only_what_they_are_for(plane, tmp_path):
     plain = rendered(plane, tmp_path, "webhook")
-    full = rendered(plane, tmp_path, "webhook-audit", "preemption")
+    full = rendered(plane, tmp_path, "webhook-audit", "preemption", "queues")
     (tmp_path / "all.yaml").write_text(yaml.safe_dump_all([*plain.values()]))
     applied = plane.kubectl("apply", "--validate=strict", "--dry-run=server", "-f", tmp_path / "all.yaml")
     assert "PodSecurity" not in applied.stderr
@@ -205,12 +205,14 @@ def test_the_components_change_only_what_they_are_for(plane, tmp_path):
         ("MutatingWebhookConfiguration", "moorage"),
         ("Deployment", "moorage-schedule"),
         ("ClusterRole", "moorage-schedule"),
+        ("Deployment", "moorage-sync"),
     }
-    for manifests, policy, added in ((plain, "Fail", []), (full, "Ignore", ["--audit", "--preempt"])):
+    added_flags = ["--audit", "--preempt", "--enforce-queues"]
+    for manifests, policy, added in ((plain, "Fail", []), (full, "Ignore", added_flags)):
         (hook,) = manifests["MutatingWebhookConfiguration", "moorage"]["webhooks"]
         assert hook["failurePolicy"] == policy
         assert base64.b64decode(hook["clientConfig"]["caBundle"]) == Path(plane.certificates.ca).read_bytes()
-        flags = [flag for name in ("webhook", "schedule") for flag in container_of(manifests, name)["args"][1:]]
+        flags = [flag for name in ("webhook", "schedule", "sync") for flag in container_of(manifests, name)["args"][1:]]
         assert [flag for flag in flags if "=" not in flag] == added
     eviction = {"apiGroups": [""], "resources": ["pods"], "verbs": ["delete", "patch"]}
     role = "ClusterRole", "moorage-schedule"

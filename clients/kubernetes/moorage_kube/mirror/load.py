@@ -83,7 +83,7 @@ async def why_not_listable(kube: Kubernetes, resource: APIResource) -> str:
     return ""
 
 
-async def copy_cluster(kube: Kubernetes, client: AsyncClient) -> list[RejectedObject]:
+async def copy_cluster(kube: Kubernetes, client: AsyncClient, enforce_queues: bool = False) -> list[RejectedObject]:
     """Copies a live cluster once into an empty Moorage cluster. Returns the objects that were not stored."""
     rejected: list[RejectedObject] = []
     forbidden = []
@@ -94,9 +94,9 @@ async def copy_cluster(kube: Kubernetes, client: AsyncClient) -> list[RejectedOb
         for kind, each in served.items()
         if not (each and kind in OPTIONAL_KINDS and await why_not_listable(kube, each))
     ]
-    # A mirror leaves the queues to the Kueue that runs in the cluster.
+    # A mirror leaves the queues to the Kueue that runs in the cluster, unless it is told otherwise.
     if len(kinds) < len(KINDS) or served["LocalQueue.kueue.x-k8s.io"]:
-        await _act_as_mirror_of(client, kinds)
+        await _act_as_mirror_of(client, kinds, enforce_queues)
     for kind in kinds:
         if (resource := served[kind]) is None:
             continue
@@ -115,9 +115,9 @@ async def copy_cluster(kube: Kubernetes, client: AsyncClient) -> list[RejectedOb
     return rejected
 
 
-async def _act_as_mirror_of(client: AsyncClient, kinds: Sequence[str]) -> None:
+async def _act_as_mirror_of(client: AsyncClient, kinds: Sequence[str], enforce_queues: bool) -> None:
     """Tells an empty cluster which kinds it will get, so that it refuses the pods that need the others."""
-    settings = MirrorSettings(enabled=True, kinds=kinds)
+    settings = MirrorSettings(enabled=True, kinds=kinds, enforce_queues=enforce_queues)
     settings.silence_limit.FromSeconds(_LONGEST_SILENCE_SECONDS)
     await client.configure(mirror=settings)
     async with client.sync(kinds):
