@@ -1,4 +1,4 @@
-"""Reads Kueue's ClusterQueues, LocalQueues, Cohorts, ResourceFlavors and Workloads.
+"""Reads Kueue's ClusterQueues, LocalQueues, Cohorts, ResourceFlavors, WorkloadPriorityClasses and Workloads.
 
 A field that Moorage cannot evaluate, such as a queue's admission checks, does not make the object invalid: beside a
 running Kueue it concerns no pod that Kueue has admitted. It is collected, and the other pods of the queue are refused.
@@ -24,6 +24,7 @@ from moorage_server.model.queues import (
     ResourceGroup,
     ResourceQuota,
     WorkloadAdmission,
+    WorkloadPriorityClass,
 )
 
 _MAX_GROUPS, _MAX_ENTRIES, _MAX_TAINTS = 16, 64, 8
@@ -81,6 +82,11 @@ def read_flavor(root: Fields, meta: Meta, packed: bytes) -> ResourceFlavor:
         topology=spec.optional_name("topologyName", SUBDOMAIN),
         unsupported=spec.unsupported_paths("spec"),
     )
+
+
+def read_priority_class(root: Fields, meta: Meta, packed: bytes) -> WorkloadPriorityClass:
+    root.require("value")
+    return WorkloadPriorityClass(meta, packed, root.integer("value", INT32_MIN, default=0))
 
 
 def read_workload(root: Fields, meta: Meta, packed: bytes) -> KueueWorkload:

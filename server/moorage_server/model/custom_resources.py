@@ -7,7 +7,7 @@ Topology, so Moorage names a custom resource's kind as kubectl does, with its AP
 from __future__ import annotations
 
 from moorage_server.model.base import KubeObject
-from moorage_server.model.queues import QUEUE_KINDS
+from moorage_server.model.queues import QUEUE_KINDS, WorkloadPriorityClass
 
 
 class UntypedObject(KubeObject, frozen=True):
@@ -50,6 +50,6 @@ class LeaderWorkerSet(UntypedObject, frozen=True):
     kind = "LeaderWorkerSet.leaderworkerset.x-k8s.io"
 
 
-_OPTIONAL_MODELS: tuple[type[KubeObject], ...] = (*UntypedObject.__subclasses__(), *QUEUE_KINDS)
+_OPTIONAL_MODELS: tuple[type[KubeObject], ...] = (*UntypedObject.__subclasses__(), *QUEUE_KINDS, WorkloadPriorityClass)
 OPTIONAL_KINDS = frozenset(model.kind for model in _OPTIONAL_MODELS)
 """Only some pods need these kinds, so a cluster is served even if its mirror does not list them."""

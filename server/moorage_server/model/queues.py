@@ -12,6 +12,7 @@ from moorage_server.model.requirements import Requirements
 from moorage_server.model.selectors import LabelSelector, Taint, Toleration
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"
 FINAL_SHARE, INITIAL_SHARE = "LessThanOrEqualToFinalShare", "LessThanInitialShare"
 """The preemption strategies of fair sharing."""
 
@@ -109,6 +110,12 @@ class ResourceFlavor(KubeObject, frozen=True):
         )
 
 
+class WorkloadPriorityClass(KubeObject, frozen=True):
+    kind = "WorkloadPriorityClass.kueue.x-k8s.io"
+
+    value: int = 0
+
+
 class WorkloadAdmission(Value, frozen=True):
     cluster_queue: str
     pods: int
@@ -125,3 +132,4 @@ class KueueWorkload(KubeObject, frozen=True):
 
 
 QUEUE_KINDS: tuple[type[KubeObject], ...] = (ResourceFlavor, Cohort, ClusterQueue, LocalQueue, KueueWorkload)
+"""What every queued pod depends on. A WorkloadPriorityClass concerns only the pods that name it."""

@@ -173,7 +173,8 @@ def _untyped_samples():
     ]
 
 
-SAMPLES = {kind_of(sample): sample for sample in (*_samples(), *_untyped_samples())}
+_WORKLOAD_PRIORITY = manifest("kueue.x-k8s.io/v1beta2", "WorkloadPriorityClass", "a", value=5)
+SAMPLES = {kind_of(sample): sample for sample in (*_samples(), *_untyped_samples(), _WORKLOAD_PRIORITY)}
 _CLAIM_TEMPLATES = [{"metadata": {"name": "data"}, "spec": VOLUME_CLAIM}]
 WORKLOADS = {
     kind: manifest(api_version, kind, "web", spec=spec)

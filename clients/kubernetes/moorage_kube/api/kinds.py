@@ -32,6 +32,7 @@ OPTIONAL_KINDS = {
             "Cohort.kueue.x-k8s.io",
             "ClusterQueue.kueue.x-k8s.io",
             "LocalQueue.kueue.x-k8s.io",
+            "WorkloadPriorityClass.kueue.x-k8s.io",
             "Workload.kueue.x-k8s.io",
             "LeaderWorkerSet.leaderworkerset.x-k8s.io",
         )

@@ -14,6 +14,7 @@ from moorage_server.model.errors import quote
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import Namespace
 from moorage_server.model.queues import (
+    PRIORITY_LABEL,
     QUEUE_KINDS,
     QUEUE_LABEL,
     ClusterQueue,
@@ -22,6 +23,7 @@ from moorage_server.model.queues import (
     LocalQueue,
     ResourceFlavor,
     ResourceGroup,
+    WorkloadPriorityClass,
 )
 from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.plugins.base import Context
@@ -75,6 +77,9 @@ def request_of(pod: Pod, context: Context, earlier: Counter[str] | None = None) 
     else:
         name = _local_queue(pod, ledger).cluster_queue
     queue = _open_queue(name, pod, ledger, context)
+    if priority_class := pod.meta.labels.get(PRIORITY_LABEL):
+        require_mirrored(state, WorkloadPriorityClass)
+        context.find(WorkloadPriorityClass, priority_class)
     charge = least_charge(pod, context, ledger.has_only_whole_devices)
     if uncovered := queue.shortage(entries_of(charge, queue, {})):
         raise refusal(name, describe_all([uncovered], ledger))

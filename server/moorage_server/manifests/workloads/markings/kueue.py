@@ -14,10 +14,11 @@ GROUP_LABEL = _PREFIX + "pod-group-name"
 
 
 def copy_queue(gang: DraftGang) -> None:
-    """Give the pods their workload's queue, which leads to their flavor and its Topology."""
-    if queue := gang.workload.meta.labels.get(_QUEUE_LABEL):
-        for pod in gang.pods:
-            pod.labels.setdefault(_QUEUE_LABEL, queue)
+    """Give the pods their workload's queue, which leads to their flavor and its Topology, and its priority there."""
+    for key in (_QUEUE_LABEL, _PREFIX + "priority-class"):
+        if value := gang.workload.meta.labels.get(key):
+            for pod in gang.pods:
+                pod.labels.setdefault(key, value)
 
 
 def mark(gang: DraftGang) -> None:

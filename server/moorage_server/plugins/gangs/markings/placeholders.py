@@ -14,7 +14,7 @@ _UID = "placeholder"
 _INHERITED_KEYS = (
     "moorage/gang", "moorage/gang-size", "moorage/gang-topology", "kueue.x-k8s.io/queue-name",
     "kueue.x-k8s.io/pod-group-name", "kueue.x-k8s.io/pod-group-total-count", "scheduling.x-k8s.io/pod-group",
-    "scheduling.k8s.io/group-name", "pod-group-name",
+    "scheduling.k8s.io/group-name", "pod-group-name", "kueue.x-k8s.io/priority-class",
 )  # fmt: skip
 """Webhooks put the real pods of a template in the same gangs as their leader, by these labels and annotations."""
 
