@@ -166,7 +166,7 @@ _KINDS = {
         _KindSpec(Cohort, _KUEUE, queues.read_cohort),
         _KindSpec(ClusterQueue, _KUEUE, queues.read_cluster_queue),
         _KindSpec(LocalQueue, _KUEUE, queues.read_local_queue, namespaced=True),
-        _KindSpec(WorkloadPriorityClass, _KUEUE, queues.read_priority_class),
+        _KindSpec(WorkloadPriorityClass, _KUEUE, queues.read_priority_class, fields=_HEADER | {"value", "description"}),
         _KindSpec(KueueWorkload, _KUEUE, queues.read_workload, namespaced=True, scrub=scrub_kueue_workload),
         _untyped(custom_resources.CompositePodGroup, "v1alpha3", namespaced=True),
         _untyped(custom_resources.Workload, "v1beta1", "v1alpha3", "v1alpha2", "v1alpha1", namespaced=True),
