@@ -27,6 +27,7 @@ type Client struct {
 	Placement mooragev1.PlacementServiceClient
 	Cluster   mooragev1.ClusterServiceClient
 	Planning  mooragev1.PlanningServiceClient
+	Queues    mooragev1.QueueServiceClient
 
 	conn   *grpc.ClientConn
 	caller *caller

@@ -74,6 +74,7 @@ func Dial(address string, options Options) (*Client, error) {
 		Placement: mooragev1.NewPlacementServiceClient(conn),
 		Cluster:   mooragev1.NewClusterServiceClient(conn),
 		Planning:  mooragev1.NewPlanningServiceClient(conn),
+		Queues:    mooragev1.NewQueueServiceClient(conn),
 		conn:      conn,
 		caller:    calls,
 	}, nil

@@ -1,7 +1,7 @@
 """The Python client of Moorage. The public interface is the names in `__all__` and the messages in `moorage.v1`.
 
 - `_client` and `_async_client` are the blocking and the asyncio client. They share all the modules below.
-- `_calls` and `_planning_calls` build the request of each RPC, and `_arguments` converts single arguments.
+- `_calls`, `_planning_calls` and `_queue_calls` build the request of each RPC. `_arguments` converts single arguments.
 - `_manifests` turns dicts, text and files into text to send. `_batches` splits it if it is too large for one request.
   `_kubernetes_objects` reads the objects of the official Kubernetes client for it.
 - `_connection` opens the gRPC channels, and `_retries` decides when a failed call is tried again.

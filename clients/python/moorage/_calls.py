@@ -27,6 +27,7 @@ from moorage._manifests import Manifests, ManifestText, read_manifests, to_messa
 from moorage.v1 import cluster_pb2 as cluster
 from moorage.v1 import placement_pb2 as placement
 from moorage.v1 import planning_pb2 as planning
+from moorage.v1 import queue_pb2 as queue
 from moorage.v1.common_pb2 import Manifest, ObjectRef
 from moorage.v1.decision_pb2 import ReasonCode
 from moorage.v1.hold_pb2 import Reservation
@@ -70,7 +71,7 @@ _ROUTES = {
         f"/{service.full_name}/{method.name}",
         f"{_STREAMING_WORDS[method.client_streaming]}_{_STREAMING_WORDS[method.server_streaming]}",
     )
-    for module in (cluster, placement, planning)
+    for module in (cluster, placement, planning, queue)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }

@@ -21,6 +21,7 @@ import grpc
 
 from moorage import _calls as calls
 from moorage import _planning_calls as planning_calls
+from moorage import _queue_calls as queue_calls
 from moorage._arguments import HasPosition, ReserveKeywords
 from moorage._batches import split_into_batches
 from moorage._call_state import BatchedApply, PageCursor, ProgressCallback, WatchCursor, add_sync_response
@@ -68,6 +69,8 @@ class Client(BaseClient[grpc.Channel]):
     drain = _rpc_method(planning_calls.drain)
     preempt = _rpc_method(planning_calls.preempt)
     headroom = _rpc_method(planning_calls.headroom)
+    list_queues = _rpc_method(queue_calls.list_queues)
+    hold_room = _rpc_method(queue_calls.hold_room)
     list_reservations = _paged_method(calls.list_reservations)
     delete = _rpc_method(calls.delete)
     snapshot = _rpc_method(calls.snapshot)
