@@ -1,8 +1,8 @@
 """Authentication and authorization of gRPC callers.
 
 The access file (`moorage serve --access-file`) lists the callers. Each has a name, one credential (a bearer token, a
-token's SHA-256 hash, or a name in a client certificate) and a role in each cluster. The middleware identifies the
-caller of every call here. The server reloads the file while it runs.
+token's SHA-256 hash, or a name in a client certificate) and a role in each cluster, and may be limited to
+namespaces. The middleware identifies the caller of every call here. The server reloads the file while it runs.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from typing import Any
 
 import ryaml
 
+from moorage_server.manifests.names import DNS_LABEL
 from moorage_server.rpc.startup import CannotStart, read_file
 from moorage_server.rpc.transport.call import Call
 
@@ -50,7 +51,7 @@ class UnknownCaller(Exception):
 
 
 class AccessDenied(Exception):
-    """The caller is known, but lacks the role that the method needs in the request's cluster."""
+    """The caller is known, but lacks the role that the method needs, or goes outside its namespaces."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,11 @@ class Caller:
     name: str
     roles: Mapping[str, int]
     """By cluster name. 0 means no access. `EVERY_CLUSTER` applies to the clusters that are not named."""
+    namespaces: frozenset[str] | None = None
+    """None means no limit."""
+
+    def may_use(self, namespace: str) -> bool:
+        return self.namespaces is None or namespace in self.namespaces
 
     def has_role(self, role: AccessRole, cluster: str) -> bool:
         return self.roles.get(cluster, self.roles.get(EVERY_CLUSTER, 0)) >= role
@@ -111,10 +117,11 @@ class Callers:
 
     def _add(self, entry: Any) -> None:
         given = [key for key in _CREDENTIALS if key in entry] if isinstance(entry, dict) else []
-        if len(given) != 1 or set(entry) != {"name", "roles", *given}:
-            raise ValueError(f"give name, roles and one of {', '.join(_CREDENTIALS)}, and nothing else")
+        if len(given) != 1 or set(entry) - {"namespaces"} != {"name", "roles", *given}:
+            raise ValueError(f"give name, roles and one of {', '.join(_CREDENTIALS)}, and nothing else but namespaces")
         (credential_key,) = given
-        caller = Caller(_text_field(entry, "name"), _read_roles(entry["roles"]))
+        name, roles = _text_field(entry, "name"), _read_roles(entry["roles"])
+        caller = Caller(name, roles, _read_namespaces(entry["namespaces"], roles) if "namespaces" in entry else None)
         credential = _text_field(entry, credential_key)
         if credential_key == "certificate":
             known = self._by_certificate.setdefault(credential.encode(), caller)
@@ -184,6 +191,14 @@ def _read_roles(given: Any) -> dict[str, int]:
     ):
         raise ValueError(f'roles must map the names of clusters, or "*", to one of {", ".join(_ROLES)}')
     return {cluster: _ROLES[role] for cluster, role in given.items()}
+
+
+def _read_namespaces(given: Any, roles: Mapping[str, int]) -> frozenset[str]:
+    if not (isinstance(given, list) and given and all(isinstance(n, str) and DNS_LABEL.matches(n) for n in given)):
+        raise ValueError("namespaces must be a list of one or more names, such as [team-a]; leave it out for no limit")
+    if AccessRole.ADMIN in roles.values():
+        raise ValueError("the admin role cannot be limited to namespaces, since it can change quotas; use reserve")
+    return frozenset(given)
 
 
 def _token_digest(credential: str, hashed: bool) -> bytes:

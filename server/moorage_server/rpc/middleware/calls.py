@@ -15,11 +15,14 @@ __all__ = ["AccessRole", "ServerCall", "needs"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def needs(role: AccessRole) -> Callable[[F], F]:
-    """Marks a servicer's method with the role that a caller must have in the request's cluster."""
+def needs(role: AccessRole, *, namespaced: bool = False) -> Callable[[F], F]:
+    """Marks a servicer's method with the role that a caller must have in the request's cluster.
+
+    Only a `namespaced` method is open to a caller that is limited to namespaces. It must apply `namespace_limit`.
+    """
 
     def mark(method: F) -> F:
-        method.role = role  # type: ignore[attr-defined]
+        method.role, method.namespaced = role, namespaced  # type: ignore[attr-defined]
         return method
 
     return mark

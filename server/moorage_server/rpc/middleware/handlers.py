@@ -20,16 +20,18 @@ from typing import Any
 
 from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
 from moorage.v1.decision_pb2 import Decision
 from moorage_server.commit.clusters import DEFAULT
 from moorage_server.model.errors import InvalidInput, quote
+from moorage_server.rpc.middleware import namespace_limit
 from moorage_server.rpc.middleware.access import ANYONE, AccessDenied, AccessFile, AccessRole, UnknownCaller
 from moorage_server.rpc.middleware.calls import ServerCall
 from moorage_server.rpc.middleware.limits import ConcurrencyLimit, MemoryLimit
 from moorage_server.rpc.middleware.metrics import CallMetrics, MethodMetrics
+from moorage_server.rpc.middleware.redaction import redact_response, redact_text
 from moorage_server.rpc.middleware.statuses import ShuttingDown, status_of
 from moorage_server.rpc.transport.call import Call, Metadata, Stream
 from moorage_server.rpc.transport.server import GrpcServer, Handler
@@ -164,6 +166,7 @@ class _MethodHandler:
         self._method = method
         self._serve = serve
         self._role = role
+        self._is_cluster_wide = role is not None and not getattr(serve, "namespaced", False)
         self._limit = limit
         self._cluster_of = _cluster_getter(method) if role else None
         self._parse = message_factory.GetMessageClass(method.input_type).FromString
@@ -211,7 +214,7 @@ class _MethodHandler:
         try:
             try:
                 response = self._serve(self._parse_and_authorize(payload, call), call)
-                reply: bytes = response.SerializeToString()
+                reply = _serialize(response, call)
             finally:
                 self._release_limits(call)
         except BaseException as error:
@@ -233,7 +236,7 @@ class _MethodHandler:
                 if self._method.client_streaming:
                     request = self._requests_from(None if payload is None else request, stream, call)
                 for part in self._serve(request, call):
-                    stream.send(part.SerializeToString())
+                    stream.send(_serialize(part, call))
                     call.should_continue()
             finally:
                 self._middleware.open_streams.discard(stream)
@@ -277,6 +280,8 @@ class _MethodHandler:
         if self._cluster_of is not None and call.cluster is None:
             call.cluster = self._cluster_of(request) or DEFAULT
         self._authorize(call)
+        if call.caller.namespaces is not None:
+            namespace_limit.check_references(call.caller, request)
         return request
 
     def _authorize(self, call: ServerCall) -> None:
@@ -287,6 +292,8 @@ class _MethodHandler:
                 f"{self._method.name} needs the {role.name.lower()} role in cluster {quote(cluster)}, "
                 f"which caller {quote(call.caller.name)} does not have"
             )
+        if call.caller.namespaces is not None and self._is_cluster_wide:
+            raise namespace_limit.denial(call.caller, f"{self._method.name} is cluster-wide")
 
     def _check_still_allowed(self, call: ServerCall) -> None:
         self._middleware.check_serving()
@@ -303,6 +310,9 @@ class _MethodHandler:
             self._log_next_denial_at = context.arrived + _SECONDS_BETWEEN_DENIALS_LOGGED
             _log.warning("denied a call", extra=self._log_fields(call, status=status.name, peer=context.peer))
         self._record(call, _final_status(context, status))
+        # These two errors quote only the caller's own request.
+        if call.caller.namespaces is not None and not isinstance(error, InvalidInput | AccessDenied):
+            details = redact_text(call.caller, details)
         trailers: Metadata = ()
         if isinstance(error, InvalidInput) and error.manifest_indexes is not None:
             trailers = (("moorage-manifests", ",".join(map(str, error.manifest_indexes))),)
@@ -317,6 +327,12 @@ class _MethodHandler:
     def _log_fields(self, call: ServerCall, **more: object) -> dict[str, object]:
         caller = None if call.caller is ANYONE else call.caller.name
         return {"fields": {"method": self._method.name, "cluster": call.cluster, "caller": caller, **more}}
+
+
+def _serialize(response: Message, call: ServerCall) -> bytes:
+    if call.caller.namespaces is not None:
+        redact_response(call.caller, response)
+    return response.SerializeToString()
 
 
 def _final_status(context: Call, status: StatusCode) -> StatusCode:

@@ -30,6 +30,7 @@ from moorage_server.rpc.convert import requests, responses
 from moorage_server.rpc.convert.message_size import PAGE_BYTES, PART_BYTES, SizeBudget, truncate
 from moorage_server.rpc.convert.snapshots import SnapshotWriter, parse_query
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
+from moorage_server.rpc.middleware.namespace_limit import check_namespace
 from moorage_server.rpc.services.watch import watch
 from moorage_server.state import keys
 from moorage_server.state.records import MirrorStatus, Settings, Unreadable
@@ -40,6 +41,7 @@ from moorage_store import Position
 _MAX_LAG_MICROSECONDS = 2**53
 _MAX_SKIPPED = 5000
 _MAX_UNREADABLE = 1000
+_NAMESPACED_SECTIONS = {snapshot_pb2.SECTION_PODS, snapshot_pb2.SECTION_CLAIMS, snapshot_pb2.SECTION_HOLDS}
 _REPLACED = "a later copy in the same request is different, and replaced it"
 
 
@@ -62,11 +64,14 @@ class ClusterService:
         deleted, position = cluster.write(lambda transaction: delete(transaction, refs), call.timer(), frees=True)
         return pb.DeleteResponse(revision=position.revision, history=responses.history(position), deleted=deleted)
 
-    @needs(AccessRole.READ)
+    @needs(AccessRole.READ, namespaced=True)
     def snapshot(
         self, request: snapshot_pb2.SnapshotRequest, call: ServerCall
     ) -> Iterator[snapshot_pb2.SnapshotResponse]:
         query, cluster = parse_query(request), self._clusters.get(request.cluster)
+        check_namespace(call.caller, request.namespace, "the snapshot")
+        if not query.sections <= _NAMESPACED_SECTIONS:
+            check_namespace(call.caller, "", "a snapshot with other sections than pods, claims and holds")
         snapshot, position = cluster.read(
             lambda transaction: take_snapshot(transaction.state, query.filter, transaction.budget), call.timer()
         )
@@ -95,7 +100,7 @@ class ClusterService:
             _fill_applied(response, objects, applied, skipped, position)
             yield response
 
-    @needs(AccessRole.READ)
+    @needs(AccessRole.READ, namespaced=True)
     def list_objects(self, request: pb.ListObjectsRequest, call: ServerCall) -> pb.ListObjectsResponse:
         kind, size = (
             requests.kind(request.kind, "kind"),
@@ -107,6 +112,7 @@ class ClusterService:
             namespace = ""
         elif request.name and not namespace:
             namespace = "default"
+        check_namespace(call.caller, namespace, f"this list of {kind} objects")
 
         def candidates(transaction: Transaction) -> list[KubeObject]:
             stored = transaction.state.objects(KINDS[kind])
@@ -203,7 +209,7 @@ class ClusterService:
         )
         return pb.HeartbeatResponse(revision=position.revision, history=responses.history(position))
 
-    @needs(AccessRole.READ)
+    @needs(AccessRole.READ, namespaced=True)
     def list_clusters(self, request: pb.ListClustersRequest, call: ServerCall) -> pb.ListClustersResponse:
         names = sorted({DEFAULT, *self._clusters.store.clusters()})
         return pb.ListClustersResponse(clusters=[name for name in names if call.caller.has_role(AccessRole.READ, name)])

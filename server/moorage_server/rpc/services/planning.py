@@ -20,6 +20,7 @@ from moorage_server.reservations.reserve import context_for
 from moorage_server.rpc.convert import plans, requests, responses
 from moorage_server.rpc.convert.scale_up import scale_up
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
+from moorage_server.rpc.middleware.namespace_limit import check_demand, denial, on_own_reservations
 from moorage_server.scheduler.assumed_objects import assuming
 from moorage_server.scheduler.demand import Demand
 from moorage_server.state.transaction import Transaction
@@ -53,17 +54,19 @@ class PlanningService:
         plans.fill_drain(response, planned, request.allocation_as_json)
         return response
 
-    @needs(AccessRole.READ)
+    @needs(AccessRole.READ, namespaced=True)
     def preempt(self, request: preempt_pb2.PreemptRequest, call: ServerCall) -> preempt_pb2.PreemptResponse:
         timer, demand = call.timer(), requests.demand(request.demand)
-        planned, position = self._clusters.get(request.cluster).read(
-            assuming(
-                demand, lambda transaction: preempt(demand, request.keep_budgets, context_for(transaction, demand))
-            ),
-            timer,
+        check_demand(call.caller, demand)
+        plan = assuming(
+            demand, lambda transaction: preempt(demand, request.keep_budgets, context_for(transaction, demand))
         )
+        plan = on_own_reservations(call.caller, plan, request.demand.gang.join_reservation_id)
+        planned, position = self._clusters.get(request.cluster).read(plan, timer)
         response = preempt_pb2.PreemptResponse(revision=position.revision, history=responses.history(position))
         plans.fill_preempt(response, planned, demand, request.demand.allocation_as_json)
+        if not all(call.caller.may_use(victim.pod.namespace) for victim in response.victims):
+            raise denial(call.caller, "the plan would evict pods of another namespace")
         return response
 
     @needs(AccessRole.READ)
