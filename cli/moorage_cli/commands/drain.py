@@ -10,14 +10,14 @@ import click
 
 from moorage import Client
 from moorage._arguments import enum_names
-from moorage.v1.decision_pb2 import Decision
 from moorage.v1.drain_pb2 import Blocker, BlockerCode, DrainResponse, NodeDrain
 from moorage.v1.verdict_pb2 import VERDICT_BLOCKED, VERDICT_POSSIBLE
 from moorage_cli.answer_exit_codes import exit_code_for_verdict
 from moorage_cli.commands.reserve import policy_option
 from moorage_cli.connection import with_client_or_dump
 from moorage_cli.options import COUNT, NAME, TEXT, output_option
-from moorage_cli.output.decisions import device_names, show_refusals, verdict_cell
+from moorage_cli.output import disturbed_pods
+from moorage_cli.output.decisions import show_refusals, verdict_cell
 from moorage_cli.output.gangs import show_broken_gangs
 from moorage_cli.output.screen import BOLD, DIM, Cell, Screen, enum_words, namespaced_name, print_json
 from moorage_cli.output.text import pluralize
@@ -73,21 +73,15 @@ def _show_named_nodes(screen: Screen, plan: DrainResponse) -> None:
         screen.table(["NODE", "POD", "BLOCKER", "WHY"], rows)
     if plan.moves:
         screen.line()
-        screen.table(
-            ["POD", "FROM", "TO", "DEVICES"], [_move_row(move.from_node, move.decision) for move in plan.moves]
-        )
+        disturbed_pods.show_moves(screen, plan.moves)
     show_refusals(screen, [blocker.refusal for _, blocker in blockers if blocker.HasField("refusal")])
-
-
-def _move_row(from_node: str, decision: Decision) -> list[Cell]:
-    return [namespaced_name(decision.pod), from_node, decision.node, device_names(decision.claims, decision.node)]
 
 
 def _show_drainable_nodes(screen: Screen, plan: DrainResponse) -> None:
     drainable = [node for node in plan.nodes if node.verdict == VERDICT_POSSIBLE]
     blocked = [node for node in plan.nodes if node.verdict != VERDICT_POSSIBLE]
     total = pluralize(len(plan.nodes) + plan.untried, "node")
-    screen.line((f"{len(drainable):,} of {total} can go", BOLD), f", moving {pluralize(len(plan.moves), 'pod')}.")
+    screen.line((f"{len(drainable):,} of {total} can go", BOLD), f", moving {disturbed_pods.total(plan.moves)}.")
     if plan.nodes:
         screen.line()
         _show_nodes(screen, drainable + blocked[:_MAX_BLOCKED_ROWS], with_reasons=True)

@@ -13,22 +13,27 @@ from moorage.v1.placement_pb2 import AllocateResponse
 from moorage.v1.preempt_pb2 import PreemptResponse
 from moorage.v1.verdict_pb2 import VERDICT_POSSIBLE
 from moorage_cli.answer_exit_codes import exit_code_for_verdict
-from moorage_cli.commands.reserve import demand_options
-from moorage_cli.connection import with_client_or_dump
+from moorage_cli.commands.named_demand import with_named_demand
 from moorage_cli.options import output_option
+from moorage_cli.output import disturbed_pods
 from moorage_cli.output.decisions import show_answer, verdict_cell
 from moorage_cli.output.gangs import show_broken_gangs
 from moorage_cli.output.screen import BAD, DIM, GOOD, Cell, Screen, namespaced_name, print_json
-from moorage_cli.output.text import pluralize, short_list
+from moorage_cli.output.text import short_list
 
 
 @click.command()
-@demand_options
 @click.option("--keep-budgets", is_flag=True, help="Never break a PodDisruptionBudget, even if nothing else helps.")
 @output_option
-@with_client_or_dump
+@with_named_demand()
 def preempt(client: Client, manifests: list[ManifestText], as_json: bool, **options: Any) -> None:
-    """Find the least disruptive victims whose eviction lets a pod or a gang fit. Nothing is evicted."""
+    """Find the least disruptive victims whose eviction lets a pod or a gang fit. Nothing is evicted.
+
+    \b
+      moorage preempt ml/trainer-0
+      moorage preempt jobset/pretrain -n ml
+      moorage preempt -f job.yaml
+    """
     plan = client.preempt(manifests, **options)
     if as_json:
         print_json(plan)
@@ -44,11 +49,12 @@ def _show(screen: Screen, plan: PreemptResponse) -> None:
         screen.line("It ", ("fits", GOOD), " without victims.")
     else:
         proof = "No other victims do less harm." if plan.least_harm else "None can be spared."
-        screen.line("It ", ("fits", GOOD), f" with {pluralize(len(plan.victims), 'victim')}. {proof}")
+        screen.line("It ", ("fits", GOOD), f" with {disturbed_pods.total(plan.victims, 'victim')}. {proof}")
         screen.line()
         rows: list[list[Cell]] = [
             [
                 namespaced_name(victim.pod),
+                *disturbed_pods.cells(victim),
                 victim.node,
                 str(victim.priority),
                 victim.gang,
@@ -58,7 +64,8 @@ def _show(screen: Screen, plan: PreemptResponse) -> None:
             ]
             for victim in plan.victims
         ]
-        screen.table(["VICTIM", "NODE", "PRIORITY", "GANG", "FREES CLAIMS", "BREAKS BUDGETS", "HELD BY"], rows)
+        headings = ["NODE", "PRIORITY", "GANG", "FREES CLAIMS", "BREAKS BUDGETS", "HELD BY"]
+        screen.table(["VICTIM", *disturbed_pods.HEADINGS, *headings], rows)
         show_broken_gangs(screen, plan.broken_gangs)
     if plan.verdict == VERDICT_POSSIBLE and plan.message:
         screen.line()

@@ -102,8 +102,7 @@ gang_options = combine_options(
     click.option("--slice-size", type=COUNT, default=0, metavar="N", help="Divide the pods into slices of N."),
     _label_option("--slice-level", "Keep each slice in one domain of this level."),
 )
-demand_options = combine_options(
-    files_option("-f", "--filename", "manifests", help="Pods or workloads, with their claims", required=True),
+placement_options = combine_options(
     nodes_option,
     policy_option,
     gang_options,
@@ -117,6 +116,10 @@ demand_options = combine_options(
         help=f"Use this device: {_DEVICE_FORM}. Repeatable.",
     ),
     click.option("--allocation-as-json", is_flag=True, help="In -o json, give each allocation as exact JSON text."),
+)
+demand_options = combine_options(
+    files_option("-f", "--filename", "manifests", help="Pods or workloads, with their claims", required=True),
+    placement_options,
 )
 """Passes a command `manifests`, and the keyword arguments that `Client.allocate` takes."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import click
@@ -24,7 +23,7 @@ from moorage_cli.output.gangs import show_gangs, without_refused_gangs
 from moorage_cli.output.refusals import show_failures, show_refusal
 from moorage_cli.output.screen import BAD, BOLD, DIM, GOOD, Cell, Screen, namespaced_name, print_json
 from moorage_cli.why import questions
-from moorage_cli.why.subjects import POD, SUBJECT, Subject, is_workload
+from moorage_cli.why.subjects import SUBJECT, Subject, is_workload
 from moorage_cli.why.workload_manifests import WorkloadManifests
 
 # How many of the best nodes to list for a pod that fits.
@@ -59,7 +58,7 @@ def why(
     """
     if manifests and (subject or namespace):
         raise click.UsageError("Give a stored pod or -f, not both.")
-    subject = subject and _resolve(client, subject, namespace)
+    subject = subject and questions.resolve(client, subject, namespace)
     questions.check_node_exists(client, node)
     options |= {"nodes": node, "candidates": 0 if node else _CANDIDATES}
     if manifests:
@@ -80,16 +79,6 @@ def why(
     else:
         _list_pending(screen, answer)
     sys.exit(exit_code_for_decisions(answer))
-
-
-def _resolve(client: Client, subject: Subject, namespace: str | None) -> Subject:
-    """Fills in the namespace. In a namespace that is named like a kind, such as "jobs", a pod that exists wins."""
-    prefix = subject.kind_as_written
-    if prefix and namespace in (None, prefix) and any(client.list_objects("Pod", namespace=prefix, name=subject.name)):
-        return Subject(POD, prefix, subject.name)
-    if namespace and subject.namespace not in ("", namespace):
-        raise click.UsageError("POD and --namespace name different namespaces.")
-    return replace(subject, namespace=subject.namespace or namespace or "default")
 
 
 def _has_workload(files: Sequence[ManifestText]) -> bool:

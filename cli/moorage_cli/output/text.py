@@ -48,6 +48,14 @@ def format_duration(seconds: float) -> str:
     return "".join(parts) or "0s"
 
 
+def format_age(seconds: float) -> str:
+    """An age in its two largest units: "3d4h", "5h12m" or "40s"."""
+    minutes, hours = max(int(seconds), 0) // 60, max(int(seconds), 0) // 3600
+    if hours >= 24:
+        return f"{hours // 24}d" + (f"{hours % 24}h" if hours % 24 and hours < 240 else "")
+    return format_duration(minutes * 60 if minutes else max(int(seconds), 0))
+
+
 def reason_for_node_count(nodes: int, message: str) -> str:
     """A reason's message, such as "have too little memory", with its verb in the singular if it is about one node.
 

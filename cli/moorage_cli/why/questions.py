@@ -12,7 +12,10 @@ from __future__ import annotations
 import difflib
 import json
 from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import click
 
 from moorage import Client, InvalidArgument, MoorageError, NotFound
 from moorage.v1.common_pb2 import ObjectRef
@@ -37,15 +40,49 @@ def check_node_exists(client: Client, node: str | None) -> None:
         raise NotFound(f"there is no node {node!r}{_suggestion(node, known)}")
 
 
+def resolve(client: Client, subject: Subject, namespace: str | None) -> Subject:
+    """Fills in the namespace. In a namespace that is named like a kind, such as "jobs", a pod that exists wins."""
+    prefix = subject.kind_as_written
+    if prefix and namespace in (None, prefix) and any(client.list_objects("Pod", namespace=prefix, name=subject.name)):
+        return Subject(POD, prefix, subject.name)
+    if namespace and subject.namespace not in ("", namespace):
+        raise click.UsageError("POD and --namespace name different namespaces.")
+    return replace(subject, namespace=subject.namespace or namespace or "default")
+
+
+@dataclass
+class SubjectPods:
+    """What a pod or workload that was named stands for."""
+
+    pending: list[Json]
+    """The pods that wait for a place or, if the workload has not created its pods, its manifests."""
+    placed: list[Decision] = field(default_factory=list)
+    """The pods that are bound, finished or reserved."""
+    are_pods: bool = True
+    """False for a workload's manifests, which already stand for all the members of its gang."""
+    is_one_pod: bool = False
+
+
 def evaluate_subject(client: Client, subject: Subject, manifests: WorkloadManifests, options: Json) -> AllocateResponse:
     """The decision for a pod, without those of the rest of its gang, or the decisions for a workload's pods."""
+    found = find_subject(client, subject, manifests)
+    if not found.pending:
+        return AllocateResponse(decisions=found.placed)
+    if not found.is_one_pod:
+        return client.allocate(found.pending, add_pending_members=found.are_pods, **options)
+    answer = _evaluate_pending_pod(client, found.pending[0], options)
+    del answer.decisions[1:]
+    return answer
+
+
+def find_subject(client: Client, subject: Subject, manifests: WorkloadManifests) -> SubjectPods:
+    """Raises NotFound, with advice, if there is no such pod or workload."""
     if subject.kind in (None, POD):
         for found in client.list_objects("Pod", namespace=subject.namespace, name=subject.name):
-            answer = _evaluate_pod(client, json.loads(found.text), options)
-            del answer.decisions[1:]
-            return answer
-    if subject.kind is not POD and (found_answer := _evaluate_workload(client, subject, manifests, options)):
-        return found_answer
+            existing = _existing_placement(client, pod := json.loads(found.text))
+            return SubjectPods([], [existing]) if existing else SubjectPods([pod], is_one_pod=True)
+    if subject.kind is not POD and (of_workload := _workload_pods(client, subject, manifests)):
+        return of_workload
     key, kind = f"{subject.namespace}/{subject.name}", subject.kind
     if kind is None or kind is POD:
         raise _no_such_pod(client, key)
@@ -53,10 +90,9 @@ def evaluate_subject(client: Client, subject: Subject, manifests: WorkloadManife
         raise NotFound(f"no pod belongs to a gang {key!r}; `moorage why` alone lists the pending ones")
     if manifests.has_all_kinds:
         raise NotFound(f"there is no {kind.kind} {key!r}, nor any pod of one; check its name and namespace")
+    asking = f"moorage {click.get_current_context().info_name}"
     command = f"kubectl get {kind.plural}{kind.group and '.'}{kind.group} {subject.name} -n {subject.namespace} -o yaml"
-    raise NotFound(
-        f"{kind.kind} {key!r} has no pods; check its name and namespace, or use: {command} | moorage why -f -"
-    )
+    raise NotFound(f"{kind.kind} {key!r} has no pods; check its name and namespace, or use: {command} | {asking} -f -")
 
 
 def _no_such_pod(client: Client, key: str) -> MoorageError:
@@ -104,6 +140,10 @@ def _evaluate_pod(client: Client, pod: Json, options: Json) -> AllocateResponse:
     """The pod's decision, followed by those of the other pending members of its gang."""
     if existing := _existing_placement(client, pod):
         return AllocateResponse(decisions=[existing])
+    return _evaluate_pending_pod(client, pod, options)
+
+
+def _evaluate_pending_pod(client: Client, pod: Json, options: Json) -> AllocateResponse:
     if options["nodes"] is None:
         return client.allocate(pod, add_pending_members=True, **options)
     # The rest of a gang is not meant to share the one node, so the pod is first tried there without its markings.
@@ -120,16 +160,13 @@ def _evaluate_pod(client: Client, pod: Json, options: Json) -> AllocateResponse:
     return alone
 
 
-def _evaluate_workload(
-    client: Client, workload: Subject, manifests: WorkloadManifests, options: Json
-) -> AllocateResponse | None:
-    """Evaluates a workload's pending pods together. If it has not created its pods, its manifest stands for them."""
+def _workload_pods(client: Client, workload: Subject, manifests: WorkloadManifests) -> SubjectPods | None:
     stored = (json.loads(found.text) for found in client.list_objects("Pod", namespace=workload.namespace))
     pods = sorted(filter(workload.owns, stored), key=lambda pod: natural_sort_key(pod["metadata"]["name"]))
     # Pods that failed or are being deleted say nothing about whether the workload can run.
     current = [pod for pod in pods if _phase(pod) != "Failed" and "deletionTimestamp" not in pod["metadata"]]
     if not current and (found := manifests.of(workload)):
-        return client.allocate(found, **options)
+        return SubjectPods(found, are_pods=False)
     if not pods:
         return None
     snapshot = client.snapshot(namespace=workload.namespace, sections="pods")
@@ -139,9 +176,8 @@ def _evaluate_workload(
         (pod, None if pod["metadata"]["name"] in unreserved else _existing_placement(client, pod))
         for pod in current or pods
     ]
-    if pending := [pod for pod, existing in placements if existing is None]:
-        return client.allocate(pending, add_pending_members=True, **options)
-    return AllocateResponse(decisions=[existing for _, existing in placements if existing])
+    pending = [pod for pod, existing in placements if existing is None]
+    return SubjectPods(pending, [existing for _, existing in placements if existing])
 
 
 def _phase(pod: Json) -> object:

@@ -9,6 +9,7 @@ package mooragev1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -510,7 +511,17 @@ type Move struct {
 	// The node that it leaves. If its gang moves whole, that may be a node that stays.
 	FromNode string `protobuf:"bytes,1,opt,name=from_node,json=fromNode,proto3" json:"from_node,omitempty"`
 	// Where its replacement goes. The replacement has the pod's name, and no UID.
-	Decision      *Decision `protobuf:"bytes,2,opt,name=decision,proto3" json:"decision,omitempty"`
+	Decision *Decision `protobuf:"bytes,2,opt,name=decision,proto3" json:"decision,omitempty"`
+	// The pod that is evicted, with its UID.
+	Pod *ObjectRef `protobuf:"bytes,3,opt,name=pod,proto3" json:"pod,omitempty"`
+	// The GPUs that it uses. A partition or a share counts as its part of a GPU, and a claim that several pods use is
+	// divided evenly among them.
+	Gpus float64 `protobuf:"fixed64,4,opt,name=gpus,proto3" json:"gpus,omitempty"`
+	// Its workload, such as the Deployment rather than the ReplicaSet. The kind has no API group. Unset if the pod has no
+	// controller.
+	Owner *ObjectRef `protobuf:"bytes,5,opt,name=owner,proto3" json:"owner,omitempty"`
+	// Gives its age: `status.startTime`, or else `metadata.creationTimestamp`. Unset if it has neither.
+	StartTime     *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=start_time,json=startTime,proto3" json:"start_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -555,6 +566,34 @@ func (x *Move) GetFromNode() string {
 func (x *Move) GetDecision() *Decision {
 	if x != nil {
 		return x.Decision
+	}
+	return nil
+}
+
+func (x *Move) GetPod() *ObjectRef {
+	if x != nil {
+		return x.Pod
+	}
+	return nil
+}
+
+func (x *Move) GetGpus() float64 {
+	if x != nil {
+		return x.Gpus
+	}
+	return 0
+}
+
+func (x *Move) GetOwner() *ObjectRef {
+	if x != nil {
+		return x.Owner
+	}
+	return nil
+}
+
+func (x *Move) GetStartTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.StartTime
 	}
 	return nil
 }
@@ -628,7 +667,7 @@ var File_moorage_v1_drain_proto protoreflect.FileDescriptor
 const file_moorage_v1_drain_proto_rawDesc = "" +
 	"\n" +
 	"\x16moorage/v1/drain.proto\x12\n" +
-	"moorage.v1\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x18moorage/v1/verdict.proto\"\x82\x02\n" +
+	"moorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x18moorage/v1/verdict.proto\"\x82\x02\n" +
 	"\fDrainRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12#\n" +
@@ -662,10 +701,15 @@ const file_moorage_v1_drain_proto_rawDesc = "" +
 	"\x03pod\x18\x02 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12\x18\n" +
 	"\asubject\x18\x03 \x01(\tR\asubject\x12\x18\n" +
 	"\amessage\x18\x04 \x01(\tR\amessage\x12.\n" +
-	"\arefusal\x18\x05 \x01(\v2\x14.moorage.v1.DecisionR\arefusal\"U\n" +
+	"\arefusal\x18\x05 \x01(\v2\x14.moorage.v1.DecisionR\arefusal\"\xfa\x01\n" +
 	"\x04Move\x12\x1b\n" +
 	"\tfrom_node\x18\x01 \x01(\tR\bfromNode\x120\n" +
-	"\bdecision\x18\x02 \x01(\v2\x14.moorage.v1.DecisionR\bdecision\"\x8d\x01\n" +
+	"\bdecision\x18\x02 \x01(\v2\x14.moorage.v1.DecisionR\bdecision\x12'\n" +
+	"\x03pod\x18\x03 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12\x12\n" +
+	"\x04gpus\x18\x04 \x01(\x01R\x04gpus\x12+\n" +
+	"\x05owner\x18\x05 \x01(\v2\x15.moorage.v1.ObjectRefR\x05owner\x129\n" +
+	"\n" +
+	"start_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\tstartTime\"\x8d\x01\n" +
 	"\n" +
 	"MovedClaim\x12+\n" +
 	"\x05claim\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x05claim\x128\n" +
@@ -698,18 +742,19 @@ func file_moorage_v1_drain_proto_rawDescGZIP() []byte {
 var file_moorage_v1_drain_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
 var file_moorage_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_moorage_v1_drain_proto_goTypes = []any{
-	(BlockerCode)(0),      // 0: moorage.v1.BlockerCode
-	(*DrainRequest)(nil),  // 1: moorage.v1.DrainRequest
-	(*DrainResponse)(nil), // 2: moorage.v1.DrainResponse
-	(*NodeDrain)(nil),     // 3: moorage.v1.NodeDrain
-	(*Blocker)(nil),       // 4: moorage.v1.Blocker
-	(*Move)(nil),          // 5: moorage.v1.Move
-	(*MovedClaim)(nil),    // 6: moorage.v1.MovedClaim
-	(Policy)(0),           // 7: moorage.v1.Policy
-	(Verdict)(0),          // 8: moorage.v1.Verdict
-	(*BrokenGang)(nil),    // 9: moorage.v1.BrokenGang
-	(*ObjectRef)(nil),     // 10: moorage.v1.ObjectRef
-	(*Decision)(nil),      // 11: moorage.v1.Decision
+	(BlockerCode)(0),              // 0: moorage.v1.BlockerCode
+	(*DrainRequest)(nil),          // 1: moorage.v1.DrainRequest
+	(*DrainResponse)(nil),         // 2: moorage.v1.DrainResponse
+	(*NodeDrain)(nil),             // 3: moorage.v1.NodeDrain
+	(*Blocker)(nil),               // 4: moorage.v1.Blocker
+	(*Move)(nil),                  // 5: moorage.v1.Move
+	(*MovedClaim)(nil),            // 6: moorage.v1.MovedClaim
+	(Policy)(0),                   // 7: moorage.v1.Policy
+	(Verdict)(0),                  // 8: moorage.v1.Verdict
+	(*BrokenGang)(nil),            // 9: moorage.v1.BrokenGang
+	(*ObjectRef)(nil),             // 10: moorage.v1.ObjectRef
+	(*Decision)(nil),              // 11: moorage.v1.Decision
+	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
 }
 var file_moorage_v1_drain_proto_depIdxs = []int32{
 	7,  // 0: moorage.v1.DrainRequest.policy:type_name -> moorage.v1.Policy
@@ -725,13 +770,16 @@ var file_moorage_v1_drain_proto_depIdxs = []int32{
 	10, // 10: moorage.v1.Blocker.pod:type_name -> moorage.v1.ObjectRef
 	11, // 11: moorage.v1.Blocker.refusal:type_name -> moorage.v1.Decision
 	11, // 12: moorage.v1.Move.decision:type_name -> moorage.v1.Decision
-	10, // 13: moorage.v1.MovedClaim.claim:type_name -> moorage.v1.ObjectRef
-	10, // 14: moorage.v1.MovedClaim.reserved_for:type_name -> moorage.v1.ObjectRef
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	10, // 13: moorage.v1.Move.pod:type_name -> moorage.v1.ObjectRef
+	10, // 14: moorage.v1.Move.owner:type_name -> moorage.v1.ObjectRef
+	12, // 15: moorage.v1.Move.start_time:type_name -> google.protobuf.Timestamp
+	10, // 16: moorage.v1.MovedClaim.claim:type_name -> moorage.v1.ObjectRef
+	10, // 17: moorage.v1.MovedClaim.reserved_for:type_name -> moorage.v1.ObjectRef
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_drain_proto_init() }

@@ -9,6 +9,7 @@ package mooragev1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -230,7 +231,13 @@ type Victim struct {
 	// Set if the pod is only held: release it from this reservation.
 	ReservationId string `protobuf:"bytes,6,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
 	// The name of its gang, as in BrokenGang. Empty if it has none.
-	Gang          string `protobuf:"bytes,7,opt,name=gang,proto3" json:"gang,omitempty"`
+	Gang string `protobuf:"bytes,7,opt,name=gang,proto3" json:"gang,omitempty"`
+	// The GPUs that it uses, as in Move.
+	Gpus float64 `protobuf:"fixed64,10,opt,name=gpus,proto3" json:"gpus,omitempty"`
+	// Its workload, as in Move.
+	Owner *ObjectRef `protobuf:"bytes,11,opt,name=owner,proto3" json:"owner,omitempty"`
+	// Gives its age, as in Move.
+	StartTime     *timestamppb.Timestamp `protobuf:"bytes,12,opt,name=start_time,json=startTime,proto3" json:"start_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -314,12 +321,33 @@ func (x *Victim) GetGang() string {
 	return ""
 }
 
+func (x *Victim) GetGpus() float64 {
+	if x != nil {
+		return x.Gpus
+	}
+	return 0
+}
+
+func (x *Victim) GetOwner() *ObjectRef {
+	if x != nil {
+		return x.Owner
+	}
+	return nil
+}
+
+func (x *Victim) GetStartTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.StartTime
+	}
+	return nil
+}
+
 var File_moorage_v1_preempt_proto protoreflect.FileDescriptor
 
 const file_moorage_v1_preempt_proto_rawDesc = "" +
 	"\n" +
 	"\x18moorage/v1/preempt.proto\x12\n" +
-	"moorage.v1\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x18moorage/v1/verdict.proto\"y\n" +
+	"moorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x18moorage/v1/verdict.proto\"y\n" +
 	"\x0ePreemptRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12*\n" +
 	"\x06demand\x18\x02 \x01(\v2\x12.moorage.v1.DemandR\x06demand\x12!\n" +
@@ -336,7 +364,7 @@ const file_moorage_v1_preempt_proto_rawDesc = "" +
 	"least_harm\x18\b \x01(\bR\tleastHarm\x12-\n" +
 	"\askipped\x18\t \x03(\v2\x13.moorage.v1.SkippedR\askipped\x129\n" +
 	"\fbroken_gangs\x18\n" +
-	" \x03(\v2\x16.moorage.v1.BrokenGangR\vbrokenGangs\"\xe6\x01\n" +
+	" \x03(\v2\x16.moorage.v1.BrokenGangR\vbrokenGangs\"\xe2\x02\n" +
 	"\x06Victim\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x1a\n" +
@@ -344,7 +372,12 @@ const file_moorage_v1_preempt_proto_rawDesc = "" +
 	"\x0ebroken_budgets\x18\x04 \x03(\tR\rbrokenBudgets\x12!\n" +
 	"\ffreed_claims\x18\x05 \x03(\tR\vfreedClaims\x12%\n" +
 	"\x0ereservation_id\x18\x06 \x01(\tR\rreservationId\x12\x12\n" +
-	"\x04gang\x18\a \x01(\tR\x04gangB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
+	"\x04gang\x18\a \x01(\tR\x04gang\x12\x12\n" +
+	"\x04gpus\x18\n" +
+	" \x01(\x01R\x04gpus\x12+\n" +
+	"\x05owner\x18\v \x01(\v2\x15.moorage.v1.ObjectRefR\x05owner\x129\n" +
+	"\n" +
+	"start_time\x18\f \x01(\v2\x1a.google.protobuf.TimestampR\tstartTimeB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
 
 var (
 	file_moorage_v1_preempt_proto_rawDescOnce sync.Once
@@ -360,31 +393,34 @@ func file_moorage_v1_preempt_proto_rawDescGZIP() []byte {
 
 var file_moorage_v1_preempt_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
 var file_moorage_v1_preempt_proto_goTypes = []any{
-	(*PreemptRequest)(nil),  // 0: moorage.v1.PreemptRequest
-	(*PreemptResponse)(nil), // 1: moorage.v1.PreemptResponse
-	(*Victim)(nil),          // 2: moorage.v1.Victim
-	(*Demand)(nil),          // 3: moorage.v1.Demand
-	(Verdict)(0),            // 4: moorage.v1.Verdict
-	(*Decision)(nil),        // 5: moorage.v1.Decision
-	(*GangOutcome)(nil),     // 6: moorage.v1.GangOutcome
-	(*Skipped)(nil),         // 7: moorage.v1.Skipped
-	(*BrokenGang)(nil),      // 8: moorage.v1.BrokenGang
-	(*ObjectRef)(nil),       // 9: moorage.v1.ObjectRef
+	(*PreemptRequest)(nil),        // 0: moorage.v1.PreemptRequest
+	(*PreemptResponse)(nil),       // 1: moorage.v1.PreemptResponse
+	(*Victim)(nil),                // 2: moorage.v1.Victim
+	(*Demand)(nil),                // 3: moorage.v1.Demand
+	(Verdict)(0),                  // 4: moorage.v1.Verdict
+	(*Decision)(nil),              // 5: moorage.v1.Decision
+	(*GangOutcome)(nil),           // 6: moorage.v1.GangOutcome
+	(*Skipped)(nil),               // 7: moorage.v1.Skipped
+	(*BrokenGang)(nil),            // 8: moorage.v1.BrokenGang
+	(*ObjectRef)(nil),             // 9: moorage.v1.ObjectRef
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
 }
 var file_moorage_v1_preempt_proto_depIdxs = []int32{
-	3, // 0: moorage.v1.PreemptRequest.demand:type_name -> moorage.v1.Demand
-	4, // 1: moorage.v1.PreemptResponse.verdict:type_name -> moorage.v1.Verdict
-	2, // 2: moorage.v1.PreemptResponse.victims:type_name -> moorage.v1.Victim
-	5, // 3: moorage.v1.PreemptResponse.decisions:type_name -> moorage.v1.Decision
-	6, // 4: moorage.v1.PreemptResponse.gangs:type_name -> moorage.v1.GangOutcome
-	7, // 5: moorage.v1.PreemptResponse.skipped:type_name -> moorage.v1.Skipped
-	8, // 6: moorage.v1.PreemptResponse.broken_gangs:type_name -> moorage.v1.BrokenGang
-	9, // 7: moorage.v1.Victim.pod:type_name -> moorage.v1.ObjectRef
-	8, // [8:8] is the sub-list for method output_type
-	8, // [8:8] is the sub-list for method input_type
-	8, // [8:8] is the sub-list for extension type_name
-	8, // [8:8] is the sub-list for extension extendee
-	0, // [0:8] is the sub-list for field type_name
+	3,  // 0: moorage.v1.PreemptRequest.demand:type_name -> moorage.v1.Demand
+	4,  // 1: moorage.v1.PreemptResponse.verdict:type_name -> moorage.v1.Verdict
+	2,  // 2: moorage.v1.PreemptResponse.victims:type_name -> moorage.v1.Victim
+	5,  // 3: moorage.v1.PreemptResponse.decisions:type_name -> moorage.v1.Decision
+	6,  // 4: moorage.v1.PreemptResponse.gangs:type_name -> moorage.v1.GangOutcome
+	7,  // 5: moorage.v1.PreemptResponse.skipped:type_name -> moorage.v1.Skipped
+	8,  // 6: moorage.v1.PreemptResponse.broken_gangs:type_name -> moorage.v1.BrokenGang
+	9,  // 7: moorage.v1.Victim.pod:type_name -> moorage.v1.ObjectRef
+	9,  // 8: moorage.v1.Victim.owner:type_name -> moorage.v1.ObjectRef
+	10, // 9: moorage.v1.Victim.start_time:type_name -> google.protobuf.Timestamp
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_preempt_proto_init() }

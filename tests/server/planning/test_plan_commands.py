@@ -16,11 +16,15 @@ DUMP = [
 ]
 URGENT, MODEST = a_pod("urgent", "8", priority=9), a_pod("modest", "4", **from_template("one"))
 CASES = {
-    "drain n1": (None, 0, ["n1 can go.", "default/train n1 n2 gpu-0"]),
+    "drain n1": (None, 0, ["n1 can go.", "default/train 1 replicaset/owner n1 n2 gpu-0"]),
     "drain n2": (None, 1, ["n2 cannot go.", "n2 default/bare no-controller"]),
     "drain n2 --waive no-controller": (None, 0, ["default/bare n2 n1"]),
-    "drain": (None, 0, ["1 of 2 nodes can go, moving 1 pod.", "default/bare: no controller"]),
-    "preempt -f -": (URGENT, 0, ["It fits with 1 victim.", "default/train n1 0 default/train-gpu"]),
+    "drain": (None, 0, ["1 of 2 nodes can go, moving 1 pod (1 GPU).", "default/bare: no controller"]),
+    "preempt -f -": (
+        URGENT,
+        0,
+        ["It fits with 1 victim (1 GPU).", "default/train 1 replicaset/owner n1 0 default/train-gpu"],
+    ),
     "preempt -f - --node n2": (URGENT, 1, ["Preemption is blocked", "default/urgent does not fit"]),
     "headroom -f -": (MODEST, 0, ["Room for 1 more of default/modest", "n1 1 cpu", "4 3 2 no CPU beside it (2)"]),
     "headroom -f - --node n2": (MODEST, 1, ["Room for 0 more"]),

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from moorage.v1 import common_pb2 as _common_pb2
@@ -292,21 +293,47 @@ class Move(_message.Message):
 
     FROM_NODE_FIELD_NUMBER: _builtins.int
     DECISION_FIELD_NUMBER: _builtins.int
+    POD_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
     from_node: _builtins.str
     """The node that it leaves. If its gang moves whole, that may be a node that stays."""
+    gpus: _builtins.float
+    """The GPUs that it uses. A partition or a share counts as its part of a GPU, and a claim that several pods use is
+    divided evenly among them.
+    """
     @_builtins.property
     def decision(self) -> _decision_pb2.Decision:
         """Where its replacement goes. The replacement has the pod's name, and no UID."""
+
+    @_builtins.property
+    def pod(self) -> _common_pb2.ObjectRef:
+        """The pod that is evicted, with its UID."""
+
+    @_builtins.property
+    def owner(self) -> _common_pb2.ObjectRef:
+        """Its workload, such as the Deployment rather than the ReplicaSet. The kind has no API group. Unset if the pod has no
+        controller.
+        """
+
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """Gives its age: `status.startTime`, or else `metadata.creationTimestamp`. Unset if it has neither."""
 
     def __init__(
         self,
         *,
         from_node: _builtins.str = ...,
         decision: _decision_pb2.Decision | None = ...,
+        pod: _common_pb2.ObjectRef | None = ...,
+        gpus: _builtins.float = ...,
+        owner: _common_pb2.ObjectRef | None = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "owner", b"owner", "pod", b"pod", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "from_node", b"from_node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "from_node", b"from_node", "gpus", b"gpus", "owner", b"owner", "pod", b"pod", "start_time", b"start_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

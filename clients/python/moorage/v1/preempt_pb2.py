@@ -12,22 +12,23 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from moorage.v1 import common_pb2 as moorage_dot_v1_dot_common__pb2
 from moorage.v1 import decision_pb2 as moorage_dot_v1_dot_decision__pb2
 from moorage.v1 import verdict_pb2 as moorage_dot_v1_dot_verdict__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18moorage/v1/preempt.proto\x12\nmoorage.v1\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x18moorage/v1/verdict.proto\"[\n\x0ePreemptRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\"\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x12.moorage.v1.Demand\x12\x14\n\x0ckeep_budgets\x18\x03 \x01(\x08\"\xc9\x02\n\x0fPreemptResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12$\n\x07verdict\x18\x03 \x01(\x0e\x32\x13.moorage.v1.Verdict\x12#\n\x07victims\x18\x04 \x03(\x0b\x32\x12.moorage.v1.Victim\x12\'\n\tdecisions\x18\x05 \x03(\x0b\x32\x14.moorage.v1.Decision\x12&\n\x05gangs\x18\x06 \x03(\x0b\x32\x17.moorage.v1.GangOutcome\x12\x0f\n\x07message\x18\x07 \x01(\t\x12\x12\n\nleast_harm\x18\x08 \x01(\x08\x12$\n\x07skipped\x18\t \x03(\x0b\x32\x13.moorage.v1.Skipped\x12,\n\x0c\x62roken_gangs\x18\n \x03(\x0b\x32\x16.moorage.v1.BrokenGang\"\xa0\x01\n\x06Victim\x12\"\n\x03pod\x18\x01 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\x16\n\x0e\x62roken_budgets\x18\x04 \x03(\t\x12\x14\n\x0c\x66reed_claims\x18\x05 \x03(\t\x12\x16\n\x0ereservation_id\x18\x06 \x01(\t\x12\x0c\n\x04gang\x18\x07 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18moorage/v1/preempt.proto\x12\nmoorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x18moorage/v1/verdict.proto\"[\n\x0ePreemptRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\"\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x12.moorage.v1.Demand\x12\x14\n\x0ckeep_budgets\x18\x03 \x01(\x08\"\xc9\x02\n\x0fPreemptResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12$\n\x07verdict\x18\x03 \x01(\x0e\x32\x13.moorage.v1.Verdict\x12#\n\x07victims\x18\x04 \x03(\x0b\x32\x12.moorage.v1.Victim\x12\'\n\tdecisions\x18\x05 \x03(\x0b\x32\x14.moorage.v1.Decision\x12&\n\x05gangs\x18\x06 \x03(\x0b\x32\x17.moorage.v1.GangOutcome\x12\x0f\n\x07message\x18\x07 \x01(\t\x12\x12\n\nleast_harm\x18\x08 \x01(\x08\x12$\n\x07skipped\x18\t \x03(\x0b\x32\x13.moorage.v1.Skipped\x12,\n\x0c\x62roken_gangs\x18\n \x03(\x0b\x32\x16.moorage.v1.BrokenGang\"\x84\x02\n\x06Victim\x12\"\n\x03pod\x18\x01 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\x16\n\x0e\x62roken_budgets\x18\x04 \x03(\t\x12\x14\n\x0c\x66reed_claims\x18\x05 \x03(\t\x12\x16\n\x0ereservation_id\x18\x06 \x01(\t\x12\x0c\n\x04gang\x18\x07 \x01(\t\x12\x0c\n\x04gpus\x18\n \x01(\x01\x12$\n\x05owner\x18\x0b \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12.\n\nstart_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestampb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moorage.v1.preempt_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_PREEMPTREQUEST']._serialized_start=118
-  _globals['_PREEMPTREQUEST']._serialized_end=209
-  _globals['_PREEMPTRESPONSE']._serialized_start=212
-  _globals['_PREEMPTRESPONSE']._serialized_end=541
-  _globals['_VICTIM']._serialized_start=544
-  _globals['_VICTIM']._serialized_end=704
+  _globals['_PREEMPTREQUEST']._serialized_start=151
+  _globals['_PREEMPTREQUEST']._serialized_end=242
+  _globals['_PREEMPTRESPONSE']._serialized_start=245
+  _globals['_PREEMPTRESPONSE']._serialized_end=574
+  _globals['_VICTIM']._serialized_start=577
+  _globals['_VICTIM']._serialized_end=837
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from moorage.v1 import common_pb2 as _common_pb2
 from moorage.v1 import decision_pb2 as _decision_pb2
@@ -137,6 +138,9 @@ class Victim(_message.Message):
     FREED_CLAIMS_FIELD_NUMBER: _builtins.int
     RESERVATION_ID_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """Where it is bound or held."""
     priority: _builtins.int
@@ -145,6 +149,8 @@ class Victim(_message.Message):
     """Set if the pod is only held: release it from this reservation."""
     gang: _builtins.str
     """The name of its gang, as in BrokenGang. Empty if it has none."""
+    gpus: _builtins.float
+    """The GPUs that it uses, as in Move."""
     @_builtins.property
     def pod(self) -> _common_pb2.ObjectRef:
         """The pod, ready for `ReserveRequest.victims`."""
@@ -157,6 +163,14 @@ class Victim(_message.Message):
     def freed_claims(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The claims that are deallocated with it, as "namespace/name"."""
 
+    @_builtins.property
+    def owner(self) -> _common_pb2.ObjectRef:
+        """Its workload, as in Move."""
+
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """Gives its age, as in Move."""
+
     def __init__(
         self,
         *,
@@ -167,10 +181,13 @@ class Victim(_message.Message):
         freed_claims: _abc.Iterable[_builtins.str] | None = ...,
         reservation_id: _builtins.str = ...,
         gang: _builtins.str = ...,
+        gpus: _builtins.float = ...,
+        owner: _common_pb2.ObjectRef | None = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pod", b"pod"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner", "pod", b"pod", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken_budgets", b"broken_budgets", "freed_claims", b"freed_claims", "gang", b"gang", "node", b"node", "pod", b"pod", "priority", b"priority", "reservation_id", b"reservation_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken_budgets", b"broken_budgets", "freed_claims", b"freed_claims", "gang", b"gang", "gpus", b"gpus", "node", b"node", "owner", b"owner", "pod", b"pod", "priority", b"priority", "reservation_id", b"reservation_id", "start_time", b"start_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

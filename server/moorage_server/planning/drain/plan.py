@@ -34,6 +34,7 @@ from moorage_server.model.selectors import LabelSelector
 from moorage_server.model.verdict import Verdict
 from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode, eviction_blockers
 from moorage_server.planning.drain.gang_moves import gang_blockers, gangs_of_replacements, move_pods
+from moorage_server.planning.drain.moves import Move
 from moorage_server.planning.drain.node_pods import needs_new_node, pods_by_node
 from moorage_server.planning.drain.remove_nodes import remove_nodes, still_cordoned
 from moorage_server.plugins.base import Context
@@ -80,8 +81,7 @@ class NodeDrain:
 class DrainPlan:
     verdict: Verdict
     nodes: list[NodeDrain]
-    moves: list[tuple[str, Decision]]
-    """For each pod, the node that it leaves and the decision for its replacement."""
+    moves: list[Move]
     no_budgets: bool
     """The cluster has no PodDisruptionBudget at all."""
     untried: int = 0
@@ -91,7 +91,7 @@ class DrainPlan:
     def moved_claims(self) -> list[ResourceClaim]:
         """The ResourceClaims as they would be after the move, sorted by key."""
         users: defaultdict[str, list[tuple[HeldClaim, Pod]]] = defaultdict(list)
-        for hold in filter(None, (decision.hold for _, decision in self.moves)):
+        for hold in filter(None, (move.decision.hold for move in self.moves)):
             for held in hold.claims:
                 if held.reserves_devices:
                     users[held.key].append((held, hold.pod))
@@ -150,7 +150,7 @@ def find_removable(
         candidates.sort(key=lambda node: sum(gang.members for gang in _broken_by([node], gangs)))
     with state.fork():
         tried, hints = _drain_one_by_one(candidates, limit, waived, budgets, gangs, packing, now)
-    moves: list[tuple[str, Decision]] = []
+    moves: list[Move] = []
     # A node whose pods find no place in the joint plan stops being POSSIBLE, and the rest are planned again.
     while removable := [node for node in tried if node.verdict is Verdict.POSSIBLE]:
         with state.fork():
@@ -208,7 +208,7 @@ def _drain_one_by_one(
                     moves = _move_out([node], waived, context)
                     if node.verdict is Verdict.POSSIBLE:
                         fork.keep()
-                        hints.update((decision.key, decision.node) for _, decision in moves)
+                        hints.update((move.decision.key, move.decision.node) for move in moves)
                         disruptions |= used
                         evicted.update(each.pod.meta.key for each in moving)
                         limit -= 1
@@ -223,7 +223,7 @@ def _move_out(
     *,
     exhaustive: bool = False,
     hints: Mapping[str, str] | None = None,
-) -> list[tuple[str, Decision]]:
+) -> list[Move]:
     """Remove the nodes from the state and place their pods again. Adds blockers to the nodes, and returns the moves."""
     by_name = {node.name: node for node in nodes}
     removed = remove_nodes([context.state.nodes.by_name[name] for name in by_name], waived, context)
@@ -242,7 +242,8 @@ def _move_out(
         verdict = relocation.verdict if decision.outcome is Outcome.UNSCHEDULABLE else Verdict.UNDECIDED
         blocker = Blocker(BlockerCode.NO_PLACE, origin.pod, "", decision.message, decision)
         by_name[removed.moved_for[pod.meta.key]].block(blocker, verdict)
-    return [(removed.origins[each.key].node, each) for each in relocation.placed if each.key in removed.origins]
+    placed = (each for each in relocation.placed if each.key in removed.origins)
+    return [Move(removed.origins[each.key], each, removed.gpus[each.key]) for each in placed]
 
 
 def _drop_near_misses(decision: Decision, drained: Collection[str]) -> None:

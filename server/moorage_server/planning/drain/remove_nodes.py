@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import compress
 
 from msgspec.structs import replace
 
@@ -35,6 +36,7 @@ from moorage_server.plugins.volumes.index import VolumeIndex
 from moorage_server.plugins.volumes.matching import is_owned_by, volume_topology
 from moorage_server.preemption.running_gangs import RunningGangs
 from moorage_server.scheduler.eviction import evict, evict_all
+from moorage_server.scheduler.pod_gpus import GpuCounter
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import NodeState, PodInfo
@@ -47,6 +49,8 @@ class RemovedNodes:
     """The replacement pods."""
     origins: dict[str, PodInfo] = field(default_factory=dict)
     """The pod that each replaces, by pod key."""
+    gpus: dict[str, float] = field(default_factory=dict)
+    """The GPUs that each pod used, by pod key."""
     moved_for: dict[str, str] = field(default_factory=dict)
     """The removed node that makes each pod move, by pod key. For a unit's pod it need not be the pod's own node."""
     blockers: list[tuple[str, Blocker]] = field(default_factory=list)
@@ -67,6 +71,8 @@ def remove_nodes(nodes: Sequence[NodeState], waived: Collection[BlockerCode], co
                 pod_infos.append(pod_info)
     replaced = [needs_new_node(pod_info, state) for pod_info in pod_infos]
     claims = [observed_claims(state, pod_info.pod) for pod_info in pod_infos]
+    counter = GpuCounter(state)
+    removed.gpus = {each.pod.meta.key: counter.of(each) for each in compress(pod_infos, replaced)}
     evict_all(state, [(pod_info.pod.meta.key, pod_info.pod.meta.uid) for pod_info in pod_infos])
     for pod_info in pod_infos:
         # A nominated pod is not placed, so `evict_all` has passed over it.

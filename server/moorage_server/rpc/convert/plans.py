@@ -10,15 +10,19 @@ shape is a kind of pod that is counted, and a stranded GPU is one that is free b
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import datetime
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from moorage.v1 import decision_pb2, drain_pb2, headroom_pb2, preempt_pb2, verdict_pb2
 from moorage_server.model.errors import InvalidInput
+from moorage_server.model.pod_workloads import workload_of
 from moorage_server.model.pods import Pod
 from moorage_server.model.verdict import Verdict
 from moorage_server.planning.drain.eviction_rules import BlockerCode
+from moorage_server.planning.drain.moves import Move
 from moorage_server.planning.drain.plan import DrainPlan, NodeDrain
 from moorage_server.planning.headroom.fill import CountBound
 from moorage_server.planning.headroom.leftovers import StrandedCause
@@ -65,8 +69,8 @@ def fill_drain(response: drain_pb2.DrainResponse, plan: DrainPlan, as_json: bool
     _add_broken_gangs(response.broken_gangs, plan.broken_gangs)
     for node in plan.nodes:
         _fill_node(response.nodes.add(), node)
-    for from_node, decision in plan.moves:
-        responses.fill_decision(response.moves.add(from_node=from_node).decision, decision, as_json)
+    for move in plan.moves:
+        fill_move(response.moves.add(), move, as_json)
     for claim in plan.moved_claims():
         message, results = response.claims.add(), claim.allocation.results if claim.allocation else ()
         responses.fill_ref(message.claim, claim.kind, claim.meta.key)
@@ -75,11 +79,20 @@ def fill_drain(response: drain_pb2.DrainResponse, plan: DrainPlan, as_json: bool
             message.reserved_for.add(kind=Pod.kind, namespace=claim.meta.namespace, name=consumer.name)
 
 
-def fill_preempt(response: preempt_pb2.PreemptResponse, plan: PreemptPlan, demand: Demand, as_json: bool) -> None:
+def fill_move(message: drain_pb2.Move, move: Move, as_json: bool) -> None:
+    message.from_node = move.origin.node
+    responses.fill_decision(message.decision, move.decision, as_json)
+    _fill_disturbed_pod(message, move.origin.pod, move.gpus)
+
+
+def fill_preempt(
+    response: preempt_pb2.PreemptResponse, plan: PreemptPlan, gpus: Sequence[float], demand: Demand, as_json: bool
+) -> None:
+    """`gpus` has an entry for each victim."""
     response.verdict, response.message, response.least_harm = _VERDICTS[plan.verdict], plan.message, plan.least_harm
     responses.fill_answer(response, for_caller(plan.decided, demand), demand, as_json)
     _add_broken_gangs(response.broken_gangs, plan.broken_gangs)
-    for victim in plan.victims:
+    for victim, its_gpus in zip(plan.victims, gpus, strict=True):
         pod_info = victim.candidate.pod_info
         message = response.victims.add(
             node=pod_info.node,
@@ -89,7 +102,7 @@ def fill_preempt(response: preempt_pb2.PreemptResponse, plan: PreemptPlan, deman
             freed_claims=victim.freed_claims,
             reservation_id=pod_info.hold.reservation if pod_info.hold else "",
         )
-        responses.fill_ref(message.pod, Pod.kind, *victim.candidate.ref)
+        _fill_disturbed_pod(message, pod_info.pod, its_gpus)
 
 
 def fill_headroom(response: headroom_pb2.HeadroomResponse, found: Headroom) -> None:
@@ -116,6 +129,17 @@ def _add_broken_gangs(
 ) -> None:
     for gang in gangs:
         target.add(name=gang.name, pod_group=gang.pod_group, members=gang.members, evicted=gang.evicted)
+
+
+def _fill_disturbed_pod(message: drain_pb2.Move | preempt_pb2.Victim, pod: Pod, gpus: float) -> None:
+    responses.fill_ref(message.pod, Pod.kind, pod.meta.key, pod.meta.uid)
+    message.gpus = round(gpus, _DECIMAL_PLACES)
+    kind, name = workload_of(pod.meta)
+    if name:
+        message.owner.kind, message.owner.namespace, message.owner.name = kind, pod.meta.namespace, name
+    # Neither field is validated when a pod is stored.
+    with suppress(ValueError, OverflowError):
+        message.start_time.FromDatetime(datetime.fromisoformat(pod.start_time or pod.meta.created))
 
 
 def _fill_node(message: drain_pb2.NodeDrain, node: NodeDrain) -> None:

@@ -15,7 +15,7 @@ from moorage_server.commit.clusters import Clusters
 from moorage_server.model.errors import InvalidInput
 from moorage_server.planning.drain.plan import DEFAULT_LIMIT, DrainPlan, drain_named, find_removable
 from moorage_server.planning.headroom.plan import headroom
-from moorage_server.preemption.preempt import preempt
+from moorage_server.preemption.preempt import PreemptPlan, preempt
 from moorage_server.reservations.reserve import context_for
 from moorage_server.rpc.convert import plans, requests, responses
 from moorage_server.rpc.convert.scale_up import scale_up
@@ -23,6 +23,7 @@ from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
 from moorage_server.rpc.middleware.namespace_limit import check_demand, denial, on_own_reservations
 from moorage_server.scheduler.assumed_objects import assuming
 from moorage_server.scheduler.demand import Demand
+from moorage_server.scheduler.pod_gpus import GpuCounter
 from moorage_server.state.transaction import Transaction
 
 
@@ -58,13 +59,18 @@ class PlanningService:
     def preempt(self, request: preempt_pb2.PreemptRequest, call: ServerCall) -> preempt_pb2.PreemptResponse:
         timer, demand = call.timer(), requests.demand(request.demand)
         check_demand(call.caller, demand)
-        plan = assuming(
-            demand, lambda transaction: preempt(demand, request.keep_budgets, context_for(transaction, demand))
-        )
-        plan = on_own_reservations(call.caller, plan, request.demand.gang.join_reservation_id)
-        planned, position = self._clusters.get(request.cluster).read(plan, timer)
+
+        def plan(transaction: Transaction) -> tuple[PreemptPlan, list[float]]:
+            # The victims are put back, since their claims say which GPUs they use.
+            with transaction.state.fork():
+                found = preempt(demand, request.keep_budgets, context_for(transaction, demand))
+            counter = GpuCounter(transaction.state)
+            return found, [counter.of(victim.candidate.pod_info) for victim in found.victims]
+
+        operation = on_own_reservations(call.caller, assuming(demand, plan), request.demand.gang.join_reservation_id)
+        (planned, gpus), position = self._clusters.get(request.cluster).read(operation, timer)
         response = preempt_pb2.PreemptResponse(revision=position.revision, history=responses.history(position))
-        plans.fill_preempt(response, planned, demand, request.demand.allocation_as_json)
+        plans.fill_preempt(response, planned, gpus, demand, request.demand.allocation_as_json)
         if not all(call.caller.may_use(victim.pod.namespace) for victim in response.victims):
             raise denial(call.caller, "the plan would evict pods of another namespace")
         return response
