@@ -327,8 +327,11 @@ type Demand struct {
 	// Apply kube-scheduler's default spreading over nodes and zones. It is a preference, for the pods of a ReplicaSet,
 	// StatefulSet or ReplicationController that have no topology spread constraints of their own.
 	SpreadReplicas bool `protobuf:"varint,11,opt,name=spread_replicas,json=spreadReplicas,proto3" json:"spread_replicas,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Do not try the pods that wait in a queue, and refuse them with REASON_CODE_QUOTA. A scheduler then places those in
+	// the order of ListQueues. A pod that takes over a placeholder has had its turn, and is placed.
+	DeferQueued   bool `protobuf:"varint,12,opt,name=defer_queued,json=deferQueued,proto3" json:"defer_queued,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Demand) Reset() {
@@ -434,6 +437,13 @@ func (x *Demand) GetAvoidedDevices() []*DeviceName {
 func (x *Demand) GetSpreadReplicas() bool {
 	if x != nil {
 		return x.SpreadReplicas
+	}
+	return false
+}
+
+func (x *Demand) GetDeferQueued() bool {
+	if x != nil {
+		return x.DeferQueued
 	}
 	return false
 }
@@ -2282,7 +2292,7 @@ var File_moorage_v1_decision_proto protoreflect.FileDescriptor
 const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\n" +
 	"\x19moorage/v1/decision.proto\x12\n" +
-	"moorage.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17moorage/v1/common.proto\"\x90\x04\n" +
+	"moorage.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17moorage/v1/common.proto\"\xb3\x04\n" +
 	"\x06Demand\x122\n" +
 	"\tmanifests\x18\x01 \x03(\v2\x14.moorage.v1.ManifestR\tmanifests\x12+\n" +
 	"\x05nodes\x18\x02 \x01(\v2\x15.moorage.v1.NodeNamesR\x05nodes\x12*\n" +
@@ -2295,7 +2305,8 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\x0eexcluded_nodes\x18\t \x03(\tR\rexcludedNodes\x12?\n" +
 	"\x0favoided_devices\x18\n" +
 	" \x03(\v2\x16.moorage.v1.DeviceNameR\x0eavoidedDevices\x12'\n" +
-	"\x0fspread_replicas\x18\v \x01(\bR\x0espreadReplicas\"P\n" +
+	"\x0fspread_replicas\x18\v \x01(\bR\x0espreadReplicas\x12!\n" +
+	"\fdefer_queued\x18\f \x01(\bR\vdeferQueued\"P\n" +
 	"\n" +
 	"DeviceName\x12\x16\n" +
 	"\x06driver\x18\x01 \x01(\tR\x06driver\x12\x12\n" +

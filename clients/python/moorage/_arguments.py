@@ -65,6 +65,7 @@ class DemandKeywords(GangKeywords, total=False):
     excluded_nodes: str | Iterable[str]
     avoided_devices: Iterable[DeviceName]
     spread_replicas: bool
+    defer_queued: bool
 
 
 class ReserveKeywords(DemandKeywords, total=False):
@@ -99,6 +100,7 @@ def demand(
     excluded_nodes: str | Iterable[str] = (),
     avoided_devices: Iterable[DeviceName] = (),
     spread_replicas: bool = False,
+    defer_queued: bool = False,
 ) -> Demand:
     """Builds a Demand: the manifests of the pods to place, with the options for placing them."""
     if sum(map(request_size, texts)) > MAX_REQUEST_BYTES:
@@ -126,6 +128,7 @@ def demand(
         excluded_nodes=as_list(excluded_nodes),
         avoided_devices=avoided_devices,
         spread_replicas=spread_replicas,
+        defer_queued=defer_queued,
     )
 
 

@@ -64,6 +64,8 @@ class Context:
     """The driver, pool and name of each device that a pod or gang gets only if it fits nowhere without them."""
     spread_replicas: bool = False
     """Whether to apply kube-scheduler's default topology spreading."""
+    defer_queued: bool = False
+    """Whether the pods that wait in a queue are refused without being tried."""
     describes_refusals: bool = True
     """False in a trial that needs only the outcome, so that a refused gang's closest domains are not worked out."""
     gang_flavors: Mapping[str, Plugin | None] | None = None

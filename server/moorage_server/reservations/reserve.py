@@ -115,6 +115,7 @@ def context_for(transaction: Transaction, demand: Demand, reservation: str = "")
         steps=transaction.steps,
         avoided_devices=demand.avoided_devices,
         spread_replicas=demand.spread_replicas,
+        defer_queued=demand.defer_queued,
     )
 
 

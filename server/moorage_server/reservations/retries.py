@@ -61,6 +61,8 @@ def request_digest(demand: Demand, replaces: str, victims: Sequence[leases.PodRe
         options.append({"avoided_devices": sorted(demand.avoided_devices)})
     if demand.spread_replicas:
         options.append("spread_replicas")
+    if demand.defer_queued:
+        options.append("defer_queued")
     objects = [digested_bytes(obj) for obj in (*demand.pods, *demand.supplied.values())]
     return blake2b(b"".join(objects) + msgspec.json.encode(options), digest_size=16).digest()
 

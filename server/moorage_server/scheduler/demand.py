@@ -120,6 +120,8 @@ class Demand:
     """The driver, pool and name of each device that a pod or gang gets only if it fits nowhere without them."""
     spread_replicas: bool = False
     """Whether to apply kube-scheduler's default topology spreading."""
+    defer_queued: bool = False
+    """Whether the pods that wait in a queue are refused without being tried."""
 
     def considered(self, table: NodeTable) -> Mask | None:
         """A new mask of the nodes that the pods may go to. None means all of them."""

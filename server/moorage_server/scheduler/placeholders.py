@@ -6,6 +6,7 @@ when the gang was placed, because its controller creates it only afterwards.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from functools import partial
 
@@ -55,6 +56,9 @@ def take_over(
     A pod that does not fit there, or has markings that its placeholder lacked, gets no decision yet.
     """
     decisions = {}
+    if context.defer_queued:
+        # The gang had its turn when its placeholders were made.
+        context = dataclasses.replace(context, defer_queued=False)
     for pod, hold in pairs:
         context.budget.next_search()
         context.state.put(keys.hold_key(hold), None)

@@ -5,7 +5,8 @@ from collections import Counter
 import pytest
 
 from moorage import InvalidArgument
-from moorage.v1.decision_pb2 import DeviceName
+from moorage.v1.decision_pb2 import REASON_CODE_QUOTA, DeviceName
+from tests.support import markings, queues
 from tests.support.answers import devices, outcomes
 from tests.support.objects import DRIVER, a_claim, a_class, a_node, a_pod, a_request, a_slice, gpus, manifest
 
@@ -27,7 +28,8 @@ def test_an_answer_names_the_reservation_that_holds_a_pod_also_on_a_retry(cluste
 
 
 @pytest.mark.parametrize(
-    "option", [{"excluded_nodes": ["x"]}, {"spread_replicas": True}, {"avoided_devices": [device("n")]}]
+    "option",
+    [{"excluded_nodes": ["x"]}, {"spread_replicas": True}, {"defer_queued": True}, {"avoided_devices": [device("n")]}],
 )
 def test_an_option_makes_it_another_request(cluster, option):
     api = cluster(a_node("n"))
@@ -127,3 +129,23 @@ def test_a_refusal_says_if_preemption_cannot_help(api, running, pending, cannot_
     # Each of the two workers answers once, one from the pods that it applied and one from the log.
     assert [api.allocate(pod).decisions[0].preemption_cannot_help for _ in range(2)] == [cannot_help] * 2
     assert not (cannot_help and api.preempt(pod).victims)
+
+
+def test_only_the_pods_that_wait_in_a_queue_are_deferred(cluster):
+    api = cluster(*queues.pool("a"), *queues.a_queue("team", queues.group(a=8)), queues.a_workload("Job"))
+    admitted = queues.queued("admitted")
+    admitted["metadata"]["ownerReferences"] = [{"apiVersion": "batch/v1", "kind": "Job", "name": "j", "uid": "u"}]
+    pods = [queues.queued("lone"), *queues.pod_group("g", "1", "1"), admitted, a_pod("free", namespace="other")]
+    answer = api.reserve(pods, defer_queued=True)
+    assert outcomes(answer) == ["UNSCHEDULABLE"] * 3 + ["PLACED"] * 2
+    assert all(REASON_CODE_QUOTA in [reason.code for reason in each.reasons] for each in answer.decisions[:3])
+
+
+def test_a_pod_that_has_a_placeholder_is_not_deferred(cluster):
+    quota = [*queues.a_queue("default", queues.group(a=8), queues.group("memory", any="8Gi")), *queues.pool("a")]
+    api = cluster(
+        *quota, queues.a_flavor("any", nodeLabels={}), markings.leader_worker_set(2, startupPolicy="LeaderReady")
+    )
+    leader, worker = markings.replica(2)
+    assert [each.placeholder for each in api.reserve(leader).decisions] == [False, True]
+    assert outcomes(api.reserve(worker, defer_queued=True)) == ["PLACED"]

@@ -226,6 +226,7 @@ class Demand(_message.Message):
     EXCLUDED_NODES_FIELD_NUMBER: _builtins.int
     AVOIDED_DEVICES_FIELD_NUMBER: _builtins.int
     SPREAD_REPLICAS_FIELD_NUMBER: _builtins.int
+    DEFER_QUEUED_FIELD_NUMBER: _builtins.int
     policy: Global___Policy.ValueType
     """How to choose among the places that fit."""
     allocation_as_json: _builtins.bool
@@ -239,6 +240,10 @@ class Demand(_message.Message):
     spread_replicas: _builtins.bool
     """Apply kube-scheduler's default spreading over nodes and zones. It is a preference, for the pods of a ReplicaSet,
     StatefulSet or ReplicationController that have no topology spread constraints of their own.
+    """
+    defer_queued: _builtins.bool
+    """Do not try the pods that wait in a queue, and refuse them with REASON_CODE_QUOTA. A scheduler then places those in
+    the order of ListQueues. A pod that takes over a placeholder has had its turn, and is placed.
     """
     @_builtins.property
     def manifests(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Manifest]:
@@ -282,10 +287,11 @@ class Demand(_message.Message):
         excluded_nodes: _abc.Iterable[_builtins.str] | None = ...,
         avoided_devices: _abc.Iterable[Global___DeviceName] | None = ...,
         spread_replicas: _builtins.bool = ...,
+        defer_queued: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gang", b"gang", "nodes", b"nodes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pending_members", b"add_pending_members", "allocation_as_json", b"allocation_as_json", "avoided_devices", b"avoided_devices", "devices", b"devices", "excluded_nodes", b"excluded_nodes", "gang", b"gang", "ignore_gang_markings", b"ignore_gang_markings", "manifests", b"manifests", "nodes", b"nodes", "policy", b"policy", "spread_replicas", b"spread_replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pending_members", b"add_pending_members", "allocation_as_json", b"allocation_as_json", "avoided_devices", b"avoided_devices", "defer_queued", b"defer_queued", "devices", b"devices", "excluded_nodes", b"excluded_nodes", "gang", b"gang", "ignore_gang_markings", b"ignore_gang_markings", "manifests", b"manifests", "nodes", b"nodes", "policy", b"policy", "spread_replicas", b"spread_replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

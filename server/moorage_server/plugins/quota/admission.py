@@ -76,6 +76,8 @@ def request_of(pod: Pod, context: Context, earlier: Counter[str] | None = None) 
             return None
     else:
         name = _local_queue(pod, ledger).cluster_queue
+        if context.defer_queued:
+            raise refusal(name, f"the pod waits for its turn in ClusterQueue {name}")
     queue = _open_queue(name, pod, ledger, context)
     if priority_class := pod.meta.labels.get(PRIORITY_LABEL):
         require_mirrored(state, WorkloadPriorityClass)

@@ -154,7 +154,7 @@ def add_scheduler_options(message: decision_pb2.Demand, result: Demand) -> None:
         result.excluded_nodes = frozenset(message.excluded_nodes)
     if message.avoided_devices:
         result.avoided_devices = _device_names(message.avoided_devices, "demand.avoided_devices")
-    result.spread_replicas = message.spread_replicas
+    result.spread_replicas, result.defer_queued = message.spread_replicas, message.defer_queued
 
 
 def policy(number: decision_pb2.Policy.ValueType, field: str) -> Policy:
