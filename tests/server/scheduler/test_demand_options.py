@@ -147,5 +147,5 @@ def test_a_pod_that_has_a_placeholder_is_not_deferred(cluster):
         *quota, queues.a_flavor("any", nodeLabels={}), markings.leader_worker_set(2, startupPolicy="LeaderReady")
     )
     leader, worker = markings.replica(2)
-    assert [each.placeholder for each in api.reserve(leader).decisions] == [False, True]
+    assert [each.placeholder for each in api.reserve(leader, add_pending_members=True).decisions] == [False, True]
     assert outcomes(api.reserve(worker, defer_queued=True)) == ["PLACED"]
