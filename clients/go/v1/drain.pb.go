@@ -22,6 +22,63 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// When pods may move to an empty node: one that has only pods that would not need another, such as DaemonSet pods.
+type EmptyNodes int32
+
+const (
+	// As EMPTY_NODES_IF_NEEDED.
+	EmptyNodes_EMPTY_NODES_UNSPECIFIED EmptyNodes = 0
+	// Only if no way is found without, and then to few of them. This suits maintenance, where the node must go anyway.
+	EmptyNodes_EMPTY_NODES_IF_NEEDED EmptyNodes = 1
+	// This suits a scale-down, where filling one node to empty another frees nothing.
+	EmptyNodes_EMPTY_NODES_NEVER EmptyNodes = 2
+	// As to any other node, so that the policy alone decides.
+	EmptyNodes_EMPTY_NODES_ANY EmptyNodes = 3
+)
+
+// Enum value maps for EmptyNodes.
+var (
+	EmptyNodes_name = map[int32]string{
+		0: "EMPTY_NODES_UNSPECIFIED",
+		1: "EMPTY_NODES_IF_NEEDED",
+		2: "EMPTY_NODES_NEVER",
+		3: "EMPTY_NODES_ANY",
+	}
+	EmptyNodes_value = map[string]int32{
+		"EMPTY_NODES_UNSPECIFIED": 0,
+		"EMPTY_NODES_IF_NEEDED":   1,
+		"EMPTY_NODES_NEVER":       2,
+		"EMPTY_NODES_ANY":         3,
+	}
+)
+
+func (x EmptyNodes) Enum() *EmptyNodes {
+	p := new(EmptyNodes)
+	*p = x
+	return p
+}
+
+func (x EmptyNodes) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (EmptyNodes) Descriptor() protoreflect.EnumDescriptor {
+	return file_moorage_v1_drain_proto_enumTypes[0].Descriptor()
+}
+
+func (EmptyNodes) Type() protoreflect.EnumType {
+	return &file_moorage_v1_drain_proto_enumTypes[0]
+}
+
+func (x EmptyNodes) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use EmptyNodes.Descriptor instead.
+func (EmptyNodes) EnumDescriptor() ([]byte, []int) {
+	return file_moorage_v1_drain_proto_rawDescGZIP(), []int{0}
+}
+
 // What keeps a node from going.
 type BlockerCode int32
 
@@ -48,21 +105,24 @@ const (
 	BlockerCode_BLOCKER_CODE_SHARED_CLAIM BlockerCode = 8
 	// The pod's gang is not preemptible, or has too few members for the pod's replacement to be placed.
 	BlockerCode_BLOCKER_CODE_GANG BlockerCode = 9
+	// The node is not ready or is unreachable, so removing it frees nothing. Never given for a node that was named.
+	BlockerCode_BLOCKER_CODE_NOT_READY BlockerCode = 10
 )
 
 // Enum value maps for BlockerCode.
 var (
 	BlockerCode_name = map[int32]string{
-		0: "BLOCKER_CODE_UNSPECIFIED",
-		1: "BLOCKER_CODE_NO_PLACE",
-		2: "BLOCKER_CODE_BUDGET",
-		3: "BLOCKER_CODE_NO_CONTROLLER",
-		4: "BLOCKER_CODE_LOCAL_STORAGE",
-		5: "BLOCKER_CODE_LOCAL_VOLUME",
-		6: "BLOCKER_CODE_ANNOTATION",
-		7: "BLOCKER_CODE_SYSTEM_POD",
-		8: "BLOCKER_CODE_SHARED_CLAIM",
-		9: "BLOCKER_CODE_GANG",
+		0:  "BLOCKER_CODE_UNSPECIFIED",
+		1:  "BLOCKER_CODE_NO_PLACE",
+		2:  "BLOCKER_CODE_BUDGET",
+		3:  "BLOCKER_CODE_NO_CONTROLLER",
+		4:  "BLOCKER_CODE_LOCAL_STORAGE",
+		5:  "BLOCKER_CODE_LOCAL_VOLUME",
+		6:  "BLOCKER_CODE_ANNOTATION",
+		7:  "BLOCKER_CODE_SYSTEM_POD",
+		8:  "BLOCKER_CODE_SHARED_CLAIM",
+		9:  "BLOCKER_CODE_GANG",
+		10: "BLOCKER_CODE_NOT_READY",
 	}
 	BlockerCode_value = map[string]int32{
 		"BLOCKER_CODE_UNSPECIFIED":   0,
@@ -75,6 +135,7 @@ var (
 		"BLOCKER_CODE_SYSTEM_POD":    7,
 		"BLOCKER_CODE_SHARED_CLAIM":  8,
 		"BLOCKER_CODE_GANG":          9,
+		"BLOCKER_CODE_NOT_READY":     10,
 	}
 )
 
@@ -89,11 +150,11 @@ func (x BlockerCode) String() string {
 }
 
 func (BlockerCode) Descriptor() protoreflect.EnumDescriptor {
-	return file_moorage_v1_drain_proto_enumTypes[0].Descriptor()
+	return file_moorage_v1_drain_proto_enumTypes[1].Descriptor()
 }
 
 func (BlockerCode) Type() protoreflect.EnumType {
-	return &file_moorage_v1_drain_proto_enumTypes[0]
+	return &file_moorage_v1_drain_proto_enumTypes[1]
 }
 
 func (x BlockerCode) Number() protoreflect.EnumNumber {
@@ -102,7 +163,7 @@ func (x BlockerCode) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use BlockerCode.Descriptor instead.
 func (BlockerCode) EnumDescriptor() ([]byte, []int) {
-	return file_moorage_v1_drain_proto_rawDescGZIP(), []int{0}
+	return file_moorage_v1_drain_proto_rawDescGZIP(), []int{1}
 }
 
 // The request of Drain.
@@ -122,8 +183,12 @@ type DrainRequest struct {
 	Waive []BlockerCode `protobuf:"varint,6,rep,packed,name=waive,proto3,enum=moorage.v1.BlockerCode" json:"waive,omitempty"`
 	// Answer with `ClaimAllocation.allocation_json` instead of `allocation`.
 	AllocationAsJson bool `protobuf:"varint,7,opt,name=allocation_as_json,json=allocationAsJson,proto3" json:"allocation_as_json,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Treat all the nodes that match `node_selector` as if they were named. If none does, it is NOT_FOUND.
+	Together bool `protobuf:"varint,8,opt,name=together,proto3" json:"together,omitempty"`
+	// When pods may move to an empty node.
+	EmptyNodes    EmptyNodes `protobuf:"varint,9,opt,name=empty_nodes,json=emptyNodes,proto3,enum=moorage.v1.EmptyNodes" json:"empty_nodes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DrainRequest) Reset() {
@@ -205,6 +270,20 @@ func (x *DrainRequest) GetAllocationAsJson() bool {
 	return false
 }
 
+func (x *DrainRequest) GetTogether() bool {
+	if x != nil {
+		return x.Together
+	}
+	return false
+}
+
+func (x *DrainRequest) GetEmptyNodes() EmptyNodes {
+	if x != nil {
+		return x.EmptyNodes
+	}
+	return EmptyNodes_EMPTY_NODES_UNSPECIFIED
+}
+
 // The response of Drain.
 type DrainResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -225,7 +304,9 @@ type DrainResponse struct {
 	// The cluster has no PodDisruptionBudget at all, so none was checked. If it came from a dump, the dump may lack them.
 	NoBudgets bool `protobuf:"varint,8,opt,name=no_budgets,json=noBudgets,proto3" json:"no_budgets,omitempty"`
 	// The running gangs that the moves break.
-	BrokenGangs   []*BrokenGang `protobuf:"bytes,9,rep,name=broken_gangs,json=brokenGangs,proto3" json:"broken_gangs,omitempty"`
+	BrokenGangs []*BrokenGang `protobuf:"bytes,9,rep,name=broken_gangs,json=brokenGangs,proto3" json:"broken_gangs,omitempty"`
+	// The empty nodes that the moves use, by name.
+	FilledNodes   []string `protobuf:"bytes,10,rep,name=filled_nodes,json=filledNodes,proto3" json:"filled_nodes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -319,6 +400,13 @@ func (x *DrainResponse) GetNoBudgets() bool {
 func (x *DrainResponse) GetBrokenGangs() []*BrokenGang {
 	if x != nil {
 		return x.BrokenGangs
+	}
+	return nil
+}
+
+func (x *DrainResponse) GetFilledNodes() []string {
+	if x != nil {
+		return x.FilledNodes
 	}
 	return nil
 }
@@ -430,7 +518,8 @@ type Blocker struct {
 	Code BlockerCode `protobuf:"varint,1,opt,name=code,proto3,enum=moorage.v1.BlockerCode" json:"code,omitempty"`
 	// The pod. Unset if it is about the node.
 	Pod *ObjectRef `protobuf:"bytes,2,opt,name=pod,proto3" json:"pod,omitempty"`
-	// The budget, volume, annotation or claim at fault.
+	// The budget, volume, annotation or claim at fault. For BLOCKER_CODE_NO_PLACE under EMPTY_NODES_NEVER: an empty
+	// node that was not used.
 	Subject string `protobuf:"bytes,3,opt,name=subject,proto3" json:"subject,omitempty"`
 	// For a person.
 	Message string `protobuf:"bytes,4,opt,name=message,proto3" json:"message,omitempty"`
@@ -667,7 +756,7 @@ var File_moorage_v1_drain_proto protoreflect.FileDescriptor
 const file_moorage_v1_drain_proto_rawDesc = "" +
 	"\n" +
 	"\x16moorage/v1/drain.proto\x12\n" +
-	"moorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x18moorage/v1/verdict.proto\"\x82\x02\n" +
+	"moorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x18moorage/v1/verdict.proto\"\xd7\x02\n" +
 	"\fDrainRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12#\n" +
@@ -675,7 +764,10 @@ const file_moorage_v1_drain_proto_rawDesc = "" +
 	"\x05limit\x18\x04 \x01(\rR\x05limit\x12*\n" +
 	"\x06policy\x18\x05 \x01(\x0e2\x12.moorage.v1.PolicyR\x06policy\x12-\n" +
 	"\x05waive\x18\x06 \x03(\x0e2\x17.moorage.v1.BlockerCodeR\x05waive\x12,\n" +
-	"\x12allocation_as_json\x18\a \x01(\bR\x10allocationAsJson\"\xed\x02\n" +
+	"\x12allocation_as_json\x18\a \x01(\bR\x10allocationAsJson\x12\x1a\n" +
+	"\btogether\x18\b \x01(\bR\btogether\x127\n" +
+	"\vempty_nodes\x18\t \x01(\x0e2\x16.moorage.v1.EmptyNodesR\n" +
+	"emptyNodes\"\x90\x03\n" +
 	"\rDrainResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12-\n" +
@@ -686,7 +778,9 @@ const file_moorage_v1_drain_proto_rawDesc = "" +
 	"\auntried\x18\a \x01(\rR\auntried\x12\x1d\n" +
 	"\n" +
 	"no_budgets\x18\b \x01(\bR\tnoBudgets\x129\n" +
-	"\fbroken_gangs\x18\t \x03(\v2\x16.moorage.v1.BrokenGangR\vbrokenGangs\"\xff\x01\n" +
+	"\fbroken_gangs\x18\t \x03(\v2\x16.moorage.v1.BrokenGangR\vbrokenGangs\x12!\n" +
+	"\ffilled_nodes\x18\n" +
+	" \x03(\tR\vfilledNodes\"\xff\x01\n" +
 	"\tNodeDrain\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12-\n" +
 	"\averdict\x18\x02 \x01(\x0e2\x13.moorage.v1.VerdictR\averdict\x12 \n" +
@@ -714,7 +808,13 @@ const file_moorage_v1_drain_proto_rawDesc = "" +
 	"MovedClaim\x12+\n" +
 	"\x05claim\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x05claim\x128\n" +
 	"\freserved_for\x18\x02 \x03(\v2\x15.moorage.v1.ObjectRefR\vreservedFor\x12\x18\n" +
-	"\adevices\x18\x03 \x03(\tR\adevices*\xae\x02\n" +
+	"\adevices\x18\x03 \x03(\tR\adevices*p\n" +
+	"\n" +
+	"EmptyNodes\x12\x1b\n" +
+	"\x17EMPTY_NODES_UNSPECIFIED\x10\x00\x12\x19\n" +
+	"\x15EMPTY_NODES_IF_NEEDED\x10\x01\x12\x15\n" +
+	"\x11EMPTY_NODES_NEVER\x10\x02\x12\x13\n" +
+	"\x0fEMPTY_NODES_ANY\x10\x03*\xca\x02\n" +
 	"\vBlockerCode\x12\x1c\n" +
 	"\x18BLOCKER_CODE_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15BLOCKER_CODE_NO_PLACE\x10\x01\x12\x17\n" +
@@ -725,7 +825,9 @@ const file_moorage_v1_drain_proto_rawDesc = "" +
 	"\x17BLOCKER_CODE_ANNOTATION\x10\x06\x12\x1b\n" +
 	"\x17BLOCKER_CODE_SYSTEM_POD\x10\a\x12\x1d\n" +
 	"\x19BLOCKER_CODE_SHARED_CLAIM\x10\b\x12\x15\n" +
-	"\x11BLOCKER_CODE_GANG\x10\tB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
+	"\x11BLOCKER_CODE_GANG\x10\t\x12\x1a\n" +
+	"\x16BLOCKER_CODE_NOT_READY\x10\n" +
+	"B\x16Z\x14moorage/v1;mooragev1b\x06proto3"
 
 var (
 	file_moorage_v1_drain_proto_rawDescOnce sync.Once
@@ -739,47 +841,49 @@ func file_moorage_v1_drain_proto_rawDescGZIP() []byte {
 	return file_moorage_v1_drain_proto_rawDescData
 }
 
-var file_moorage_v1_drain_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_moorage_v1_drain_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
 var file_moorage_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_moorage_v1_drain_proto_goTypes = []any{
-	(BlockerCode)(0),              // 0: moorage.v1.BlockerCode
-	(*DrainRequest)(nil),          // 1: moorage.v1.DrainRequest
-	(*DrainResponse)(nil),         // 2: moorage.v1.DrainResponse
-	(*NodeDrain)(nil),             // 3: moorage.v1.NodeDrain
-	(*Blocker)(nil),               // 4: moorage.v1.Blocker
-	(*Move)(nil),                  // 5: moorage.v1.Move
-	(*MovedClaim)(nil),            // 6: moorage.v1.MovedClaim
-	(Policy)(0),                   // 7: moorage.v1.Policy
-	(Verdict)(0),                  // 8: moorage.v1.Verdict
-	(*BrokenGang)(nil),            // 9: moorage.v1.BrokenGang
-	(*ObjectRef)(nil),             // 10: moorage.v1.ObjectRef
-	(*Decision)(nil),              // 11: moorage.v1.Decision
-	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
+	(EmptyNodes)(0),               // 0: moorage.v1.EmptyNodes
+	(BlockerCode)(0),              // 1: moorage.v1.BlockerCode
+	(*DrainRequest)(nil),          // 2: moorage.v1.DrainRequest
+	(*DrainResponse)(nil),         // 3: moorage.v1.DrainResponse
+	(*NodeDrain)(nil),             // 4: moorage.v1.NodeDrain
+	(*Blocker)(nil),               // 5: moorage.v1.Blocker
+	(*Move)(nil),                  // 6: moorage.v1.Move
+	(*MovedClaim)(nil),            // 7: moorage.v1.MovedClaim
+	(Policy)(0),                   // 8: moorage.v1.Policy
+	(Verdict)(0),                  // 9: moorage.v1.Verdict
+	(*BrokenGang)(nil),            // 10: moorage.v1.BrokenGang
+	(*ObjectRef)(nil),             // 11: moorage.v1.ObjectRef
+	(*Decision)(nil),              // 12: moorage.v1.Decision
+	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
 }
 var file_moorage_v1_drain_proto_depIdxs = []int32{
-	7,  // 0: moorage.v1.DrainRequest.policy:type_name -> moorage.v1.Policy
-	0,  // 1: moorage.v1.DrainRequest.waive:type_name -> moorage.v1.BlockerCode
-	8,  // 2: moorage.v1.DrainResponse.verdict:type_name -> moorage.v1.Verdict
-	3,  // 3: moorage.v1.DrainResponse.nodes:type_name -> moorage.v1.NodeDrain
-	5,  // 4: moorage.v1.DrainResponse.moves:type_name -> moorage.v1.Move
-	6,  // 5: moorage.v1.DrainResponse.claims:type_name -> moorage.v1.MovedClaim
-	9,  // 6: moorage.v1.DrainResponse.broken_gangs:type_name -> moorage.v1.BrokenGang
-	8,  // 7: moorage.v1.NodeDrain.verdict:type_name -> moorage.v1.Verdict
-	4,  // 8: moorage.v1.NodeDrain.blockers:type_name -> moorage.v1.Blocker
-	0,  // 9: moorage.v1.Blocker.code:type_name -> moorage.v1.BlockerCode
-	10, // 10: moorage.v1.Blocker.pod:type_name -> moorage.v1.ObjectRef
-	11, // 11: moorage.v1.Blocker.refusal:type_name -> moorage.v1.Decision
-	11, // 12: moorage.v1.Move.decision:type_name -> moorage.v1.Decision
-	10, // 13: moorage.v1.Move.pod:type_name -> moorage.v1.ObjectRef
-	10, // 14: moorage.v1.Move.owner:type_name -> moorage.v1.ObjectRef
-	12, // 15: moorage.v1.Move.start_time:type_name -> google.protobuf.Timestamp
-	10, // 16: moorage.v1.MovedClaim.claim:type_name -> moorage.v1.ObjectRef
-	10, // 17: moorage.v1.MovedClaim.reserved_for:type_name -> moorage.v1.ObjectRef
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	8,  // 0: moorage.v1.DrainRequest.policy:type_name -> moorage.v1.Policy
+	1,  // 1: moorage.v1.DrainRequest.waive:type_name -> moorage.v1.BlockerCode
+	0,  // 2: moorage.v1.DrainRequest.empty_nodes:type_name -> moorage.v1.EmptyNodes
+	9,  // 3: moorage.v1.DrainResponse.verdict:type_name -> moorage.v1.Verdict
+	4,  // 4: moorage.v1.DrainResponse.nodes:type_name -> moorage.v1.NodeDrain
+	6,  // 5: moorage.v1.DrainResponse.moves:type_name -> moorage.v1.Move
+	7,  // 6: moorage.v1.DrainResponse.claims:type_name -> moorage.v1.MovedClaim
+	10, // 7: moorage.v1.DrainResponse.broken_gangs:type_name -> moorage.v1.BrokenGang
+	9,  // 8: moorage.v1.NodeDrain.verdict:type_name -> moorage.v1.Verdict
+	5,  // 9: moorage.v1.NodeDrain.blockers:type_name -> moorage.v1.Blocker
+	1,  // 10: moorage.v1.Blocker.code:type_name -> moorage.v1.BlockerCode
+	11, // 11: moorage.v1.Blocker.pod:type_name -> moorage.v1.ObjectRef
+	12, // 12: moorage.v1.Blocker.refusal:type_name -> moorage.v1.Decision
+	12, // 13: moorage.v1.Move.decision:type_name -> moorage.v1.Decision
+	11, // 14: moorage.v1.Move.pod:type_name -> moorage.v1.ObjectRef
+	11, // 15: moorage.v1.Move.owner:type_name -> moorage.v1.ObjectRef
+	13, // 16: moorage.v1.Move.start_time:type_name -> google.protobuf.Timestamp
+	11, // 17: moorage.v1.MovedClaim.claim:type_name -> moorage.v1.ObjectRef
+	11, // 18: moorage.v1.MovedClaim.reserved_for:type_name -> moorage.v1.ObjectRef
+	19, // [19:19] is the sub-list for method output_type
+	19, // [19:19] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_drain_proto_init() }
@@ -795,7 +899,7 @@ func file_moorage_v1_drain_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_moorage_v1_drain_proto_rawDesc), len(file_moorage_v1_drain_proto_rawDesc)),
-			NumEnums:      1,
+			NumEnums:      2,
 			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,

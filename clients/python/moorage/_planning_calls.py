@@ -16,7 +16,7 @@ from moorage._calls import PreparedCall
 from moorage._errors import InvalidArgument
 from moorage._manifests import Manifests, read_manifests, to_message
 from moorage.v1.decision_pb2 import Policy
-from moorage.v1.drain_pb2 import BlockerCode, DrainRequest, DrainResponse
+from moorage.v1.drain_pb2 import BlockerCode, DrainRequest, DrainResponse, EmptyNodes
 from moorage.v1.headroom_pb2 import HeadroomRequest, HeadroomResponse
 from moorage.v1.preempt_pb2 import PreemptRequest, PreemptResponse
 from moorage.v1.scale_up_pb2 import NodeTemplate, ScaleUpRequest, ScaleUpResponse
@@ -33,10 +33,13 @@ def drain(
     policy: str | Policy.ValueType | None = None,
     waive: str | Iterable[str | BlockerCode.ValueType] = (),
     allocation_as_json: bool = False,
+    together: bool = False,
+    empty_nodes: str | EmptyNodes.ValueType | None = None,
 ) -> PreparedCall[DrainResponse]:
     """Says whether all the given nodes can be drained together. With None, finds the nodes that can be drained.
 
-    `waive` names blockers to ignore, such as "local-storage".
+    `waive` names blockers to ignore, such as "local-storage". `together` asks about all the nodes of `node_selector`,
+    as if they were named. `empty_nodes` says when pods may move to one: "if-needed" (the default), "never" or "any".
     """
     waived: list[str | BlockerCode.ValueType] = arguments.as_list(waive)
     request = DrainRequest(
@@ -46,6 +49,8 @@ def drain(
         policy=Policy.ValueType(arguments.enum_value(Policy.DESCRIPTOR, "policy", policy or 0)),
         waive=[BlockerCode.ValueType(arguments.enum_value(BlockerCode.DESCRIPTOR, "waive", code)) for code in waived],
         allocation_as_json=allocation_as_json,
+        together=together,
+        empty_nodes=EmptyNodes.ValueType(arguments.enum_value(EmptyNodes.DESCRIPTOR, "empty_nodes", empty_nodes or 0)),
     )
     return PreparedCall(request, DrainResponse)
 

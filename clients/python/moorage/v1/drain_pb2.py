@@ -18,25 +18,27 @@ from moorage.v1 import decision_pb2 as moorage_dot_v1_dot_decision__pb2
 from moorage.v1 import verdict_pb2 as moorage_dot_v1_dot_verdict__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16moorage/v1/drain.proto\x12\nmoorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x18moorage/v1/verdict.proto\"\xbc\x01\n\x0c\x44rainRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\r\n\x05nodes\x18\x02 \x03(\t\x12\x15\n\rnode_selector\x18\x03 \x01(\t\x12\r\n\x05limit\x18\x04 \x01(\r\x12\"\n\x06policy\x18\x05 \x01(\x0e\x32\x12.moorage.v1.Policy\x12&\n\x05waive\x18\x06 \x03(\x0e\x32\x17.moorage.v1.BlockerCode\x12\x1a\n\x12\x61llocation_as_json\x18\x07 \x01(\x08\"\x9a\x02\n\rDrainResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12$\n\x07verdict\x18\x03 \x01(\x0e\x32\x13.moorage.v1.Verdict\x12$\n\x05nodes\x18\x04 \x03(\x0b\x32\x15.moorage.v1.NodeDrain\x12\x1f\n\x05moves\x18\x05 \x03(\x0b\x32\x10.moorage.v1.Move\x12&\n\x06\x63laims\x18\x06 \x03(\x0b\x32\x16.moorage.v1.MovedClaim\x12\x0f\n\x07untried\x18\x07 \x01(\r\x12\x12\n\nno_budgets\x18\x08 \x01(\x08\x12,\n\x0c\x62roken_gangs\x18\t \x03(\x0b\x32\x16.moorage.v1.BrokenGang\"\xb7\x01\n\tNodeDrain\x12\x0c\n\x04node\x18\x01 \x01(\t\x12$\n\x07verdict\x18\x02 \x01(\x0e\x32\x13.moorage.v1.Verdict\x12\x13\n\x0butilisation\x18\x03 \x01(\x01\x12\x0f\n\x07\x62usiest\x18\x04 \x01(\t\x12%\n\x08\x62lockers\x18\x05 \x03(\x0b\x32\x13.moorage.v1.Blocker\x12\x13\n\x0bmoving_pods\x18\x06 \x01(\r\x12\x14\n\x0cstaying_pods\x18\x07 \x01(\r\"\x9d\x01\n\x07\x42locker\x12%\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x17.moorage.v1.BlockerCode\x12\"\n\x03pod\x18\x02 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\x12%\n\x07refusal\x18\x05 \x01(\x0b\x32\x14.moorage.v1.Decision\"\xc9\x01\n\x04Move\x12\x11\n\tfrom_node\x18\x01 \x01(\t\x12&\n\x08\x64\x65\x63ision\x18\x02 \x01(\x0b\x32\x14.moorage.v1.Decision\x12\"\n\x03pod\x18\x03 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x0c\n\x04gpus\x18\x04 \x01(\x01\x12$\n\x05owner\x18\x05 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12.\n\nstart_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"p\n\nMovedClaim\x12$\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12+\n\x0creserved_for\x18\x02 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x0f\n\x07\x64\x65vices\x18\x03 \x03(\t*\xae\x02\n\x0b\x42lockerCode\x12\x1c\n\x18\x42LOCKER_CODE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x42LOCKER_CODE_NO_PLACE\x10\x01\x12\x17\n\x13\x42LOCKER_CODE_BUDGET\x10\x02\x12\x1e\n\x1a\x42LOCKER_CODE_NO_CONTROLLER\x10\x03\x12\x1e\n\x1a\x42LOCKER_CODE_LOCAL_STORAGE\x10\x04\x12\x1d\n\x19\x42LOCKER_CODE_LOCAL_VOLUME\x10\x05\x12\x1b\n\x17\x42LOCKER_CODE_ANNOTATION\x10\x06\x12\x1b\n\x17\x42LOCKER_CODE_SYSTEM_POD\x10\x07\x12\x1d\n\x19\x42LOCKER_CODE_SHARED_CLAIM\x10\x08\x12\x15\n\x11\x42LOCKER_CODE_GANG\x10\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16moorage/v1/drain.proto\x12\nmoorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x18moorage/v1/verdict.proto\"\xfb\x01\n\x0c\x44rainRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\r\n\x05nodes\x18\x02 \x03(\t\x12\x15\n\rnode_selector\x18\x03 \x01(\t\x12\r\n\x05limit\x18\x04 \x01(\r\x12\"\n\x06policy\x18\x05 \x01(\x0e\x32\x12.moorage.v1.Policy\x12&\n\x05waive\x18\x06 \x03(\x0e\x32\x17.moorage.v1.BlockerCode\x12\x1a\n\x12\x61llocation_as_json\x18\x07 \x01(\x08\x12\x10\n\x08together\x18\x08 \x01(\x08\x12+\n\x0b\x65mpty_nodes\x18\t \x01(\x0e\x32\x16.moorage.v1.EmptyNodes\"\xb0\x02\n\rDrainResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12$\n\x07verdict\x18\x03 \x01(\x0e\x32\x13.moorage.v1.Verdict\x12$\n\x05nodes\x18\x04 \x03(\x0b\x32\x15.moorage.v1.NodeDrain\x12\x1f\n\x05moves\x18\x05 \x03(\x0b\x32\x10.moorage.v1.Move\x12&\n\x06\x63laims\x18\x06 \x03(\x0b\x32\x16.moorage.v1.MovedClaim\x12\x0f\n\x07untried\x18\x07 \x01(\r\x12\x12\n\nno_budgets\x18\x08 \x01(\x08\x12,\n\x0c\x62roken_gangs\x18\t \x03(\x0b\x32\x16.moorage.v1.BrokenGang\x12\x14\n\x0c\x66illed_nodes\x18\n \x03(\t\"\xb7\x01\n\tNodeDrain\x12\x0c\n\x04node\x18\x01 \x01(\t\x12$\n\x07verdict\x18\x02 \x01(\x0e\x32\x13.moorage.v1.Verdict\x12\x13\n\x0butilisation\x18\x03 \x01(\x01\x12\x0f\n\x07\x62usiest\x18\x04 \x01(\t\x12%\n\x08\x62lockers\x18\x05 \x03(\x0b\x32\x13.moorage.v1.Blocker\x12\x13\n\x0bmoving_pods\x18\x06 \x01(\r\x12\x14\n\x0cstaying_pods\x18\x07 \x01(\r\"\x9d\x01\n\x07\x42locker\x12%\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x17.moorage.v1.BlockerCode\x12\"\n\x03pod\x18\x02 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\x12%\n\x07refusal\x18\x05 \x01(\x0b\x32\x14.moorage.v1.Decision\"\xc9\x01\n\x04Move\x12\x11\n\tfrom_node\x18\x01 \x01(\t\x12&\n\x08\x64\x65\x63ision\x18\x02 \x01(\x0b\x32\x14.moorage.v1.Decision\x12\"\n\x03pod\x18\x03 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x0c\n\x04gpus\x18\x04 \x01(\x01\x12$\n\x05owner\x18\x05 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12.\n\nstart_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"p\n\nMovedClaim\x12$\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12+\n\x0creserved_for\x18\x02 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x0f\n\x07\x64\x65vices\x18\x03 \x03(\t*p\n\nEmptyNodes\x12\x1b\n\x17\x45MPTY_NODES_UNSPECIFIED\x10\x00\x12\x19\n\x15\x45MPTY_NODES_IF_NEEDED\x10\x01\x12\x15\n\x11\x45MPTY_NODES_NEVER\x10\x02\x12\x13\n\x0f\x45MPTY_NODES_ANY\x10\x03*\xca\x02\n\x0b\x42lockerCode\x12\x1c\n\x18\x42LOCKER_CODE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x42LOCKER_CODE_NO_PLACE\x10\x01\x12\x17\n\x13\x42LOCKER_CODE_BUDGET\x10\x02\x12\x1e\n\x1a\x42LOCKER_CODE_NO_CONTROLLER\x10\x03\x12\x1e\n\x1a\x42LOCKER_CODE_LOCAL_STORAGE\x10\x04\x12\x1d\n\x19\x42LOCKER_CODE_LOCAL_VOLUME\x10\x05\x12\x1b\n\x17\x42LOCKER_CODE_ANNOTATION\x10\x06\x12\x1b\n\x17\x42LOCKER_CODE_SYSTEM_POD\x10\x07\x12\x1d\n\x19\x42LOCKER_CODE_SHARED_CLAIM\x10\x08\x12\x15\n\x11\x42LOCKER_CODE_GANG\x10\t\x12\x1a\n\x16\x42LOCKER_CODE_NOT_READY\x10\nb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moorage.v1.drain_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_BLOCKERCODE']._serialized_start=1290
-  _globals['_BLOCKERCODE']._serialized_end=1592
+  _globals['_EMPTYNODES']._serialized_start=1374
+  _globals['_EMPTYNODES']._serialized_end=1486
+  _globals['_BLOCKERCODE']._serialized_start=1489
+  _globals['_BLOCKERCODE']._serialized_end=1819
   _globals['_DRAINREQUEST']._serialized_start=150
-  _globals['_DRAINREQUEST']._serialized_end=338
-  _globals['_DRAINRESPONSE']._serialized_start=341
-  _globals['_DRAINRESPONSE']._serialized_end=623
-  _globals['_NODEDRAIN']._serialized_start=626
-  _globals['_NODEDRAIN']._serialized_end=809
-  _globals['_BLOCKER']._serialized_start=812
-  _globals['_BLOCKER']._serialized_end=969
-  _globals['_MOVE']._serialized_start=972
-  _globals['_MOVE']._serialized_end=1173
-  _globals['_MOVEDCLAIM']._serialized_start=1175
-  _globals['_MOVEDCLAIM']._serialized_end=1287
+  _globals['_DRAINREQUEST']._serialized_end=401
+  _globals['_DRAINRESPONSE']._serialized_start=404
+  _globals['_DRAINRESPONSE']._serialized_end=708
+  _globals['_NODEDRAIN']._serialized_start=711
+  _globals['_NODEDRAIN']._serialized_end=894
+  _globals['_BLOCKER']._serialized_start=897
+  _globals['_BLOCKER']._serialized_end=1054
+  _globals['_MOVE']._serialized_start=1057
+  _globals['_MOVE']._serialized_end=1258
+  _globals['_MOVEDCLAIM']._serialized_start=1260
+  _globals['_MOVEDCLAIM']._serialized_end=1372
 # @@protoc_insertion_point(module_scope)

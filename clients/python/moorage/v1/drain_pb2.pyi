@@ -23,6 +23,34 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _EmptyNodes:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _EmptyNodesEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EmptyNodes.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    EMPTY_NODES_UNSPECIFIED: _EmptyNodes.ValueType  # 0
+    """As EMPTY_NODES_IF_NEEDED."""
+    EMPTY_NODES_IF_NEEDED: _EmptyNodes.ValueType  # 1
+    """Only if no way is found without, and then to few of them. This suits maintenance, where the node must go anyway."""
+    EMPTY_NODES_NEVER: _EmptyNodes.ValueType  # 2
+    """This suits a scale-down, where filling one node to empty another frees nothing."""
+    EMPTY_NODES_ANY: _EmptyNodes.ValueType  # 3
+    """As to any other node, so that the policy alone decides."""
+
+class EmptyNodes(_EmptyNodes, metaclass=_EmptyNodesEnumTypeWrapper):
+    """When pods may move to an empty node: one that has only pods that would not need another, such as DaemonSet pods."""
+
+EMPTY_NODES_UNSPECIFIED: EmptyNodes.ValueType  # 0
+"""As EMPTY_NODES_IF_NEEDED."""
+EMPTY_NODES_IF_NEEDED: EmptyNodes.ValueType  # 1
+"""Only if no way is found without, and then to few of them. This suits maintenance, where the node must go anyway."""
+EMPTY_NODES_NEVER: EmptyNodes.ValueType  # 2
+"""This suits a scale-down, where filling one node to empty another frees nothing."""
+EMPTY_NODES_ANY: EmptyNodes.ValueType  # 3
+"""As to any other node, so that the policy alone decides."""
+Global___EmptyNodes: _TypeAlias = EmptyNodes  # noqa: Y015
+
 class _BlockerCode:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -53,6 +81,8 @@ class _BlockerCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_BlockerCo
     """
     BLOCKER_CODE_GANG: _BlockerCode.ValueType  # 9
     """The pod's gang is not preemptible, or has too few members for the pod's replacement to be placed."""
+    BLOCKER_CODE_NOT_READY: _BlockerCode.ValueType  # 10
+    """The node is not ready or is unreachable, so removing it frees nothing. Never given for a node that was named."""
 
 class BlockerCode(_BlockerCode, metaclass=_BlockerCodeEnumTypeWrapper):
     """What keeps a node from going."""
@@ -81,6 +111,8 @@ allocated afresh all the same.
 """
 BLOCKER_CODE_GANG: BlockerCode.ValueType  # 9
 """The pod's gang is not preemptible, or has too few members for the pod's replacement to be placed."""
+BLOCKER_CODE_NOT_READY: BlockerCode.ValueType  # 10
+"""The node is not ready or is unreachable, so removing it frees nothing. Never given for a node that was named."""
 Global___BlockerCode: _TypeAlias = BlockerCode  # noqa: Y015
 
 @_typing.final
@@ -96,6 +128,8 @@ class DrainRequest(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     WAIVE_FIELD_NUMBER: _builtins.int
     ALLOCATION_AS_JSON_FIELD_NUMBER: _builtins.int
+    TOGETHER_FIELD_NUMBER: _builtins.int
+    EMPTY_NODES_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     node_selector: _builtins.str
@@ -106,6 +140,10 @@ class DrainRequest(_message.Message):
     """How to choose among the places that fit."""
     allocation_as_json: _builtins.bool
     """Answer with `ClaimAllocation.allocation_json` instead of `allocation`."""
+    together: _builtins.bool
+    """Treat all the nodes that match `node_selector` as if they were named. If none does, it is NOT_FOUND."""
+    empty_nodes: Global___EmptyNodes.ValueType
+    """When pods may move to an empty node."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The nodes to remove together. An unknown name is NOT_FOUND. Empty: find nodes that can, least utilised first."""
@@ -124,10 +162,12 @@ class DrainRequest(_message.Message):
         policy: _decision_pb2.Policy.ValueType = ...,
         waive: _abc.Iterable[Global___BlockerCode.ValueType] | None = ...,
         allocation_as_json: _builtins.bool = ...,
+        together: _builtins.bool = ...,
+        empty_nodes: Global___EmptyNodes.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_as_json", b"allocation_as_json", "cluster", b"cluster", "limit", b"limit", "node_selector", b"node_selector", "nodes", b"nodes", "policy", b"policy", "waive", b"waive"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_as_json", b"allocation_as_json", "cluster", b"cluster", "empty_nodes", b"empty_nodes", "limit", b"limit", "node_selector", b"node_selector", "nodes", b"nodes", "policy", b"policy", "together", b"together", "waive", b"waive"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -148,6 +188,7 @@ class DrainResponse(_message.Message):
     UNTRIED_FIELD_NUMBER: _builtins.int
     NO_BUDGETS_FIELD_NUMBER: _builtins.int
     BROKEN_GANGS_FIELD_NUMBER: _builtins.int
+    FILLED_NODES_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The revision that was evaluated."""
     history: _builtins.str
@@ -174,6 +215,10 @@ class DrainResponse(_message.Message):
     def broken_gangs(self) -> _containers.RepeatedCompositeFieldContainer[_decision_pb2.BrokenGang]:
         """The running gangs that the moves break."""
 
+    @_builtins.property
+    def filled_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The empty nodes that the moves use, by name."""
+
     def __init__(
         self,
         *,
@@ -186,10 +231,11 @@ class DrainResponse(_message.Message):
         untried: _builtins.int = ...,
         no_budgets: _builtins.bool = ...,
         broken_gangs: _abc.Iterable[_decision_pb2.BrokenGang] | None = ...,
+        filled_nodes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken_gangs", b"broken_gangs", "claims", b"claims", "history", b"history", "moves", b"moves", "no_budgets", b"no_budgets", "nodes", b"nodes", "revision", b"revision", "untried", b"untried", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken_gangs", b"broken_gangs", "claims", b"claims", "filled_nodes", b"filled_nodes", "history", b"history", "moves", b"moves", "no_budgets", b"no_budgets", "nodes", b"nodes", "revision", b"revision", "untried", b"untried", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -257,7 +303,9 @@ class Blocker(_message.Message):
     code: Global___BlockerCode.ValueType
     """Its kind."""
     subject: _builtins.str
-    """The budget, volume, annotation or claim at fault."""
+    """The budget, volume, annotation or claim at fault. For BLOCKER_CODE_NO_PLACE under EMPTY_NODES_NEVER: an empty
+    node that was not used.
+    """
     message: _builtins.str
     """For a person."""
     @_builtins.property

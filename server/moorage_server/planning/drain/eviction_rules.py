@@ -37,6 +37,7 @@ class BlockerCode(Enum):
     SYSTEM_POD = auto()
     SHARED_CLAIM = auto()
     GANG = auto()
+    NOT_READY = auto()
 
 
 @dataclass(slots=True)

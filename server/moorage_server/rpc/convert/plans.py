@@ -21,9 +21,11 @@ from moorage_server.model.errors import InvalidInput
 from moorage_server.model.pod_workloads import workload_of
 from moorage_server.model.pods import Pod
 from moorage_server.model.verdict import Verdict
+from moorage_server.planning.drain.destinations import EmptyNodes
 from moorage_server.planning.drain.eviction_rules import BlockerCode
 from moorage_server.planning.drain.moves import Move
-from moorage_server.planning.drain.plan import DrainPlan, NodeDrain
+from moorage_server.planning.drain.node_drain import NodeDrain
+from moorage_server.planning.drain.plan import DrainPlan
 from moorage_server.planning.headroom.fill import CountBound
 from moorage_server.planning.headroom.leftovers import StrandedCause
 from moorage_server.planning.headroom.plan import GpuRoomByKind, Headroom
@@ -38,6 +40,7 @@ _BLOCKER_CODES = {each: drain_pb2.BlockerCode.Value(f"BLOCKER_CODE_{each.name}")
 _COUNT_BOUNDS = {each: headroom_pb2.CountBound.Value(f"COUNT_BOUND_{each.name}") for each in CountBound}
 _STRANDED_CAUSES = {each: headroom_pb2.StrandedCause.Value(f"STRANDED_CAUSE_{each.name}") for each in StrandedCause}
 _WAIVABLE = {number: each for each, number in _BLOCKER_CODES.items() if each is not BlockerCode.NO_PLACE}
+_EMPTY_NODES = {drain_pb2.EmptyNodes.Value(f"EMPTY_NODES_{each.name}"): each for each in EmptyNodes}
 _DECIMAL_PLACES = 6
 
 
@@ -49,6 +52,13 @@ def waivers(codes: Iterable[drain_pb2.BlockerCode.ValueType]) -> frozenset[Block
             name = drain_pb2.BlockerCode.Name(code) if code in _BLOCKER_CODES.values() else code
             raise InvalidInput("waive", f"{name} cannot be waived", f"use {names}")
     return frozenset(_WAIVABLE[code] for code in codes)
+
+
+def empty_nodes(number: drain_pb2.EmptyNodes.ValueType) -> EmptyNodes:
+    if number and number not in _EMPTY_NODES:
+        names = ", ".join(map(drain_pb2.EmptyNodes.Name, _EMPTY_NODES))
+        raise InvalidInput("empty_nodes", f"{number} is not known", f"use {names}")
+    return _EMPTY_NODES.get(number, EmptyNodes.IF_NEEDED)
 
 
 def headroom_demand(message: decision_pb2.Demand) -> Demand:
@@ -67,6 +77,7 @@ def headroom_demand(message: decision_pb2.Demand) -> Demand:
 def fill_drain(response: drain_pb2.DrainResponse, plan: DrainPlan, as_json: bool) -> None:
     response.verdict, response.untried, response.no_budgets = _VERDICTS[plan.verdict], plan.untried, plan.no_budgets
     _add_broken_gangs(response.broken_gangs, plan.broken_gangs)
+    response.filled_nodes.extend(plan.filled_nodes)
     for node in plan.nodes:
         _fill_node(response.nodes.add(), node)
     for move in plan.moves:

@@ -12,8 +12,9 @@ from __future__ import annotations
 
 from moorage.v1 import drain_pb2, headroom_pb2, preempt_pb2, scale_up_pb2
 from moorage_server.commit.clusters import Clusters
-from moorage_server.model.errors import InvalidInput
-from moorage_server.planning.drain.plan import DEFAULT_LIMIT, DrainPlan, drain_named, find_removable
+from moorage_server.model.call_errors import NotFoundError
+from moorage_server.model.errors import InvalidInput, quote
+from moorage_server.planning.drain.plan import DEFAULT_LIMIT, DrainPlan, drain_named, find_removable, nodes_matching
 from moorage_server.planning.headroom.plan import headroom
 from moorage_server.preemption.preempt import PreemptPlan, preempt
 from moorage_server.reservations.reserve import context_for
@@ -43,12 +44,17 @@ class PlanningService:
         demand = Demand((), policy=requests.policy(request.policy, "policy"))
         if names and (selector or request.limit):
             raise InvalidInput("nodes", "node_selector and limit are for finding nodes", "name nodes, or give those")
+        if request.together and not names and (request.limit or not request.node_selector.strip()):
+            raise InvalidInput("together", "it is about all the nodes of a selector", "give a selector, and no limit")
+        empty_nodes = plans.empty_nodes(request.empty_nodes)
 
         def plan(transaction: Transaction) -> DrainPlan:
-            context = context_for(transaction, demand)
-            if names:
-                return drain_named(names, waived, context, transaction.now)
-            return find_removable(selector, request.limit or DEFAULT_LIMIT, waived, context, transaction.now)
+            context, now = context_for(transaction, demand), transaction.now
+            if not (names or request.together):
+                return find_removable(selector, request.limit or DEFAULT_LIMIT, waived, empty_nodes, context, now)
+            if chosen := names or nodes_matching(selector, context.state):
+                return drain_named(chosen, waived, empty_nodes, context, now)
+            raise NotFoundError(f"no node matches {quote(request.node_selector)}; check the selector's labels")
 
         planned, position = self._clusters.get(request.cluster).read(plan, timer)
         response = drain_pb2.DrainResponse(revision=position.revision, history=responses.history(position))
