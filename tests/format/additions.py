@@ -14,8 +14,10 @@ from moorage_cli import main
 from tests.format.fixture import YEAR_2100
 from tests.format.scenario import DAY
 from tests.server.manifests.samples import SAMPLES
+from tests.support.held_plans import a_plan, move
 from tests.support.markings import LWS, RACK, bound, leader_worker_set, own, pods, racks, replica
 from tests.support.objects import ZONE, a_claim, a_class, a_node, a_pod, a_slice, gpus
+from tests.support.plans import running
 from tests.support.workers import running_worker
 
 EXPORT = Path(__file__).parent / "format-1-additions" / "export.jsonl"
@@ -57,6 +59,11 @@ def _play_devices(client):
     client.reserve([a_claim("gpu"), a_pod("claiming", claims=["gpu"])], ttl=DAY)
 
 
+def _play_plan(client):
+    client.apply([a_node("from"), a_node("to"), running("moved", "from")])
+    client.reserve([], plan=a_plan(move("moved", "from", "to"), empty_nodes=["from"]), ttl=DAY)
+
+
 def _play_mirror(client):
     client.apply([at(10, a_node("same", uid="u")), at(20, a_node("pruned", uid="u"))])
     with client.sync("Node") as session:
@@ -77,6 +84,7 @@ def _play_kinds(client):
 def _make():
     """On SQLite, in a year by which no lease has run out when a test reads it."""
     plays = {"gangs": _play_gangs, "devices": _play_devices, "mirror": _play_mirror, "kinds": _play_kinds}
+    plays["plan"] = _play_plan
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("moorage_store.sqlite._clock", return_value=YEAR_2100 * 10**6),

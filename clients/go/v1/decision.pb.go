@@ -1048,14 +1048,17 @@ type Decision struct {
 	ExtraNodeAllocatableResourcesJson string `protobuf:"bytes,12,opt,name=extra_node_allocatable_resources_json,json=extraNodeAllocatableResourcesJson,proto3" json:"extra_node_allocatable_resources_json,omitempty"`
 	// The `name` of the outermost gang that the pod was decided with. Empty if it was decided alone.
 	Gang string `protobuf:"bytes,13,opt,name=gang,proto3" json:"gang,omitempty"`
-	// The pod does not exist yet. It was made from its gang's template, and must not be bound.
+	// It must not be bound: the pod was made from its gang's template, or this call held a plan.
 	Placeholder bool `protobuf:"varint,14,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
-	// For OUTCOME_ALREADY_PLACED: the reservation that holds the pod. Empty if the pod is observed as bound.
+	// For OUTCOME_ALREADY_PLACED: the reservation that holds the pod. Empty if the pod is observed as bound. For a
+	// refusal: the held plan that keeps a place which the pod cannot take yet, or which the demand's nodes leave out.
 	ReservationId string `protobuf:"bytes,15,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
 	// For OUTCOME_UNSCHEDULABLE: Preempt is sure to find no victims, for example because no pod has a lower priority.
 	PreemptionCannotHelp bool `protobuf:"varint,16,opt,name=preemption_cannot_help,json=preemptionCannotHelp,proto3" json:"preemption_cannot_help,omitempty"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	// For OUTCOME_PLACED: a held plan kept room for the pod. Releasing the pod's hold gives that room up.
+	Planned       bool `protobuf:"varint,17,opt,name=planned,proto3" json:"planned,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Decision) Reset() {
@@ -1196,6 +1199,13 @@ func (x *Decision) GetReservationId() string {
 func (x *Decision) GetPreemptionCannotHelp() bool {
 	if x != nil {
 		return x.PreemptionCannotHelp
+	}
+	return false
+}
+
+func (x *Decision) GetPlanned() bool {
+	if x != nil {
+		return x.Planned
 	}
 	return false
 }
@@ -2347,7 +2357,7 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\arequest\x18\x01 \x01(\tR\arequest\x12\x16\n" +
 	"\x06driver\x18\x02 \x01(\tR\x06driver\x12\x12\n" +
 	"\x04pool\x18\x03 \x01(\tR\x04pool\x12\x16\n" +
-	"\x06device\x18\x04 \x01(\tR\x06device\"\xe6\x05\n" +
+	"\x06device\x18\x04 \x01(\tR\x06device\"\x80\x06\n" +
 	"\bDecision\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12-\n" +
 	"\aoutcome\x18\x02 \x01(\x0e2\x13.moorage.v1.OutcomeR\aoutcome\x12\x12\n" +
@@ -2368,7 +2378,8 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\x04gang\x18\r \x01(\tR\x04gang\x12 \n" +
 	"\vplaceholder\x18\x0e \x01(\bR\vplaceholder\x12%\n" +
 	"\x0ereservation_id\x18\x0f \x01(\tR\rreservationId\x124\n" +
-	"\x16preemption_cannot_help\x18\x10 \x01(\bR\x14preemptionCannotHelp\"\xa7\x01\n" +
+	"\x16preemption_cannot_help\x18\x10 \x01(\bR\x14preemptionCannotHelp\x12\x18\n" +
+	"\aplanned\x18\x11 \x01(\bR\aplanned\"\xa7\x01\n" +
 	"\tCandidate\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x14\n" +
 	"\x05score\x18\x02 \x01(\x01R\x05score\x126\n" +

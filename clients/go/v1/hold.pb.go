@@ -101,11 +101,16 @@ type Hold struct {
 	VolumesBound bool `protobuf:"varint,8,opt,name=volumes_bound,json=volumesBound,proto3" json:"volumes_bound,omitempty"`
 	// For a nominated hold: the pods that must be gone before it can be confirmed.
 	Victims []*ObjectRef `protobuf:"bytes,9,rep,name=victims,proto3" json:"victims,omitempty"`
-	// The pod does not exist yet. It was made from its gang's template, and the real pod takes over its place.
+	// It must not be bound. It keeps the place of a pod that does not exist yet, or of one that a held plan is for, and
+	// Reserve hands the place over to that pod.
 	Placeholder bool `protobuf:"varint,10,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
 	// For a nominated hold: what is still in its way, such as a victim or a victim's claim. Write nothing for the pod until
 	// this is empty. Not set in a Snapshot or a Watch.
-	WaitingFor    string `protobuf:"bytes,11,opt,name=waiting_for,json=waitingFor,proto3" json:"waiting_for,omitempty"`
+	WaitingFor string `protobuf:"bytes,11,opt,name=waiting_for,json=waitingFor,proto3" json:"waiting_for,omitempty"`
+	// It is one of a held plan's placeholders, or has taken over from one.
+	Planned bool `protobuf:"varint,12,opt,name=planned,proto3" json:"planned,omitempty"`
+	// For the destination of a plan's move: the pod that moves.
+	Replaces      *ObjectRef `protobuf:"bytes,13,opt,name=replaces,proto3" json:"replaces,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -215,6 +220,20 @@ func (x *Hold) GetWaitingFor() string {
 		return x.WaitingFor
 	}
 	return ""
+}
+
+func (x *Hold) GetPlanned() bool {
+	if x != nil {
+		return x.Planned
+	}
+	return false
+}
+
+func (x *Hold) GetReplaces() *ObjectRef {
+	if x != nil {
+		return x.Replaces
+	}
+	return nil
 }
 
 // The holds that one Reserve made.
@@ -331,7 +350,7 @@ var File_moorage_v1_hold_proto protoreflect.FileDescriptor
 const file_moorage_v1_hold_proto_rawDesc = "" +
 	"\n" +
 	"\x15moorage/v1/hold.proto\x12\n" +
-	"moorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"\xb8\x03\n" +
+	"moorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"\x85\x04\n" +
 	"\x04Hold\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12%\n" +
@@ -345,7 +364,9 @@ const file_moorage_v1_hold_proto_rawDesc = "" +
 	"\vplaceholder\x18\n" +
 	" \x01(\bR\vplaceholder\x12\x1f\n" +
 	"\vwaiting_for\x18\v \x01(\tR\n" +
-	"waitingFor\"\x88\x02\n" +
+	"waitingFor\x12\x18\n" +
+	"\aplanned\x18\f \x01(\bR\aplanned\x121\n" +
+	"\breplaces\x18\r \x01(\v2\x15.moorage.v1.ObjectRefR\breplaces\"\x88\x02\n" +
 	"\vReservation\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x12\x1d\n" +
@@ -392,13 +413,14 @@ var file_moorage_v1_hold_proto_depIdxs = []int32{
 	4, // 2: moorage.v1.Hold.claims:type_name -> moorage.v1.ClaimAllocation
 	5, // 3: moorage.v1.Hold.volumes:type_name -> moorage.v1.VolumeBinding
 	3, // 4: moorage.v1.Hold.victims:type_name -> moorage.v1.ObjectRef
-	6, // 5: moorage.v1.Reservation.expire_time:type_name -> google.protobuf.Timestamp
-	1, // 6: moorage.v1.Reservation.holds:type_name -> moorage.v1.Hold
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	3, // 5: moorage.v1.Hold.replaces:type_name -> moorage.v1.ObjectRef
+	6, // 6: moorage.v1.Reservation.expire_time:type_name -> google.protobuf.Timestamp
+	1, // 7: moorage.v1.Reservation.holds:type_name -> moorage.v1.Hold
+	8, // [8:8] is the sub-list for method output_type
+	8, // [8:8] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_hold_proto_init() }

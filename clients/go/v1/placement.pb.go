@@ -191,7 +191,11 @@ type ReserveRequest struct {
 	ReplaceReservationId string `protobuf:"bytes,7,opt,name=replace_reservation_id,json=replaceReservationId,proto3" json:"replace_reservation_id,omitempty"`
 	// Decide as if these pods were gone. The holds are nominated: they keep others out, and cannot be
 	// confirmed until the victims are gone. Moorage evicts nothing.
-	Victims       []*ObjectRef `protobuf:"bytes,8,rep,name=victims,proto3" json:"victims,omitempty"`
+	Victims []*ObjectRef `protobuf:"bytes,8,rep,name=victims,proto3" json:"victims,omitempty"`
+	// Hold this plan for the demand, whole or not at all. One that no longer works is FAILED_PRECONDITION, with the first
+	// move that fails. Every hold is then a placeholder, which its pod takes over in a Reserve call of its own. Moorage
+	// evicts nothing.
+	Plan          *Plan `protobuf:"bytes,9,opt,name=plan,proto3" json:"plan,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -282,6 +286,77 @@ func (x *ReserveRequest) GetVictims() []*ObjectRef {
 	return nil
 }
 
+func (x *ReserveRequest) GetPlan() *Plan {
+	if x != nil {
+		return x.Plan
+	}
+	return nil
+}
+
+// A plan to make room. Copy its fields from MakeRoomResponse.
+type Plan struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In order. Consecutive moves with the same `decision.gang` happen together.
+	Moves []*Move `protobuf:"bytes,1,rep,name=moves,proto3" json:"moves,omitempty"`
+	// The nodes and devices of the demand's pods after the moves. A pod that is left out goes wherever it then fits.
+	Decisions []*Decision `protobuf:"bytes,2,rep,name=decisions,proto3" json:"decisions,omitempty"`
+	// Nodes to hold whole. The demand then has no manifests.
+	EmptyNodes    []string `protobuf:"bytes,3,rep,name=empty_nodes,json=emptyNodes,proto3" json:"empty_nodes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Plan) Reset() {
+	*x = Plan{}
+	mi := &file_moorage_v1_placement_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Plan) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Plan) ProtoMessage() {}
+
+func (x *Plan) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_placement_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Plan.ProtoReflect.Descriptor instead.
+func (*Plan) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Plan) GetMoves() []*Move {
+	if x != nil {
+		return x.Moves
+	}
+	return nil
+}
+
+func (x *Plan) GetDecisions() []*Decision {
+	if x != nil {
+		return x.Decisions
+	}
+	return nil
+}
+
+func (x *Plan) GetEmptyNodes() []string {
+	if x != nil {
+		return x.EmptyNodes
+	}
+	return nil
+}
+
 // The response of Reserve.
 type ReserveResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -307,7 +382,7 @@ type ReserveResponse struct {
 
 func (x *ReserveResponse) Reset() {
 	*x = ReserveResponse{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[3]
+	mi := &file_moorage_v1_placement_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -319,7 +394,7 @@ func (x *ReserveResponse) String() string {
 func (*ReserveResponse) ProtoMessage() {}
 
 func (x *ReserveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[3]
+	mi := &file_moorage_v1_placement_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -332,7 +407,7 @@ func (x *ReserveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReserveResponse.ProtoReflect.Descriptor instead.
 func (*ReserveResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{3}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ReserveResponse) GetRevision() uint64 {
@@ -406,7 +481,7 @@ type ConfirmRequest struct {
 
 func (x *ConfirmRequest) Reset() {
 	*x = ConfirmRequest{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[4]
+	mi := &file_moorage_v1_placement_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -418,7 +493,7 @@ func (x *ConfirmRequest) String() string {
 func (*ConfirmRequest) ProtoMessage() {}
 
 func (x *ConfirmRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[4]
+	mi := &file_moorage_v1_placement_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -431,7 +506,7 @@ func (x *ConfirmRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfirmRequest.ProtoReflect.Descriptor instead.
 func (*ConfirmRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{4}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ConfirmRequest) GetCluster() string {
@@ -468,7 +543,7 @@ type ConfirmResponse struct {
 
 func (x *ConfirmResponse) Reset() {
 	*x = ConfirmResponse{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[5]
+	mi := &file_moorage_v1_placement_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -480,7 +555,7 @@ func (x *ConfirmResponse) String() string {
 func (*ConfirmResponse) ProtoMessage() {}
 
 func (x *ConfirmResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[5]
+	mi := &file_moorage_v1_placement_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -493,7 +568,7 @@ func (x *ConfirmResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfirmResponse.ProtoReflect.Descriptor instead.
 func (*ConfirmResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{5}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ConfirmResponse) GetRevision() uint64 {
@@ -525,7 +600,7 @@ type ReleaseRequest struct {
 
 func (x *ReleaseRequest) Reset() {
 	*x = ReleaseRequest{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[6]
+	mi := &file_moorage_v1_placement_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -537,7 +612,7 @@ func (x *ReleaseRequest) String() string {
 func (*ReleaseRequest) ProtoMessage() {}
 
 func (x *ReleaseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[6]
+	mi := &file_moorage_v1_placement_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -550,7 +625,7 @@ func (x *ReleaseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseRequest.ProtoReflect.Descriptor instead.
 func (*ReleaseRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{6}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ReleaseRequest) GetCluster() string {
@@ -587,7 +662,7 @@ type ReleaseResponse struct {
 
 func (x *ReleaseResponse) Reset() {
 	*x = ReleaseResponse{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[7]
+	mi := &file_moorage_v1_placement_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -599,7 +674,7 @@ func (x *ReleaseResponse) String() string {
 func (*ReleaseResponse) ProtoMessage() {}
 
 func (x *ReleaseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[7]
+	mi := &file_moorage_v1_placement_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -612,7 +687,7 @@ func (x *ReleaseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseResponse.ProtoReflect.Descriptor instead.
 func (*ReleaseResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{7}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ReleaseResponse) GetRevision() uint64 {
@@ -645,7 +720,7 @@ type RenewRequest struct {
 
 func (x *RenewRequest) Reset() {
 	*x = RenewRequest{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[8]
+	mi := &file_moorage_v1_placement_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -657,7 +732,7 @@ func (x *RenewRequest) String() string {
 func (*RenewRequest) ProtoMessage() {}
 
 func (x *RenewRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[8]
+	mi := &file_moorage_v1_placement_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -670,7 +745,7 @@ func (x *RenewRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewRequest.ProtoReflect.Descriptor instead.
 func (*RenewRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{8}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *RenewRequest) GetCluster() string {
@@ -709,7 +784,7 @@ type RenewResponse struct {
 
 func (x *RenewResponse) Reset() {
 	*x = RenewResponse{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[9]
+	mi := &file_moorage_v1_placement_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -721,7 +796,7 @@ func (x *RenewResponse) String() string {
 func (*RenewResponse) ProtoMessage() {}
 
 func (x *RenewResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[9]
+	mi := &file_moorage_v1_placement_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -734,7 +809,7 @@ func (x *RenewResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewResponse.ProtoReflect.Descriptor instead.
 func (*RenewResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{9}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *RenewResponse) GetRevision() uint64 {
@@ -775,7 +850,7 @@ type TakeOverRequest struct {
 
 func (x *TakeOverRequest) Reset() {
 	*x = TakeOverRequest{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[10]
+	mi := &file_moorage_v1_placement_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -787,7 +862,7 @@ func (x *TakeOverRequest) String() string {
 func (*TakeOverRequest) ProtoMessage() {}
 
 func (x *TakeOverRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[10]
+	mi := &file_moorage_v1_placement_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -800,7 +875,7 @@ func (x *TakeOverRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TakeOverRequest.ProtoReflect.Descriptor instead.
 func (*TakeOverRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{10}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *TakeOverRequest) GetCluster() string {
@@ -850,7 +925,7 @@ type TakeOverResponse struct {
 
 func (x *TakeOverResponse) Reset() {
 	*x = TakeOverResponse{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[11]
+	mi := &file_moorage_v1_placement_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -862,7 +937,7 @@ func (x *TakeOverResponse) String() string {
 func (*TakeOverResponse) ProtoMessage() {}
 
 func (x *TakeOverResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[11]
+	mi := &file_moorage_v1_placement_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -875,7 +950,7 @@ func (x *TakeOverResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TakeOverResponse.ProtoReflect.Descriptor instead.
 func (*TakeOverResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{11}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *TakeOverResponse) GetRevision() uint64 {
@@ -938,7 +1013,7 @@ type ListReservationsRequest struct {
 
 func (x *ListReservationsRequest) Reset() {
 	*x = ListReservationsRequest{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[12]
+	mi := &file_moorage_v1_placement_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -950,7 +1025,7 @@ func (x *ListReservationsRequest) String() string {
 func (*ListReservationsRequest) ProtoMessage() {}
 
 func (x *ListReservationsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[12]
+	mi := &file_moorage_v1_placement_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -963,7 +1038,7 @@ func (x *ListReservationsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListReservationsRequest.ProtoReflect.Descriptor instead.
 func (*ListReservationsRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{12}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ListReservationsRequest) GetCluster() string {
@@ -1039,7 +1114,7 @@ type ListReservationsResponse struct {
 
 func (x *ListReservationsResponse) Reset() {
 	*x = ListReservationsResponse{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[13]
+	mi := &file_moorage_v1_placement_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1051,7 +1126,7 @@ func (x *ListReservationsResponse) String() string {
 func (*ListReservationsResponse) ProtoMessage() {}
 
 func (x *ListReservationsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[13]
+	mi := &file_moorage_v1_placement_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1064,7 +1139,7 @@ func (x *ListReservationsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListReservationsResponse.ProtoReflect.Descriptor instead.
 func (*ListReservationsResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{13}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ListReservationsResponse) GetRevision() uint64 {
@@ -1110,7 +1185,7 @@ type RecheckRequest struct {
 
 func (x *RecheckRequest) Reset() {
 	*x = RecheckRequest{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[14]
+	mi := &file_moorage_v1_placement_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1122,7 +1197,7 @@ func (x *RecheckRequest) String() string {
 func (*RecheckRequest) ProtoMessage() {}
 
 func (x *RecheckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[14]
+	mi := &file_moorage_v1_placement_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1135,7 +1210,7 @@ func (x *RecheckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecheckRequest.ProtoReflect.Descriptor instead.
 func (*RecheckRequest) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{14}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *RecheckRequest) GetCluster() string {
@@ -1177,7 +1252,7 @@ type RecheckResponse struct {
 
 func (x *RecheckResponse) Reset() {
 	*x = RecheckResponse{}
-	mi := &file_moorage_v1_placement_proto_msgTypes[15]
+	mi := &file_moorage_v1_placement_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1189,7 +1264,7 @@ func (x *RecheckResponse) String() string {
 func (*RecheckResponse) ProtoMessage() {}
 
 func (x *RecheckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_placement_proto_msgTypes[15]
+	mi := &file_moorage_v1_placement_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1202,7 +1277,7 @@ func (x *RecheckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecheckResponse.ProtoReflect.Descriptor instead.
 func (*RecheckResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{15}
+	return file_moorage_v1_placement_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *RecheckResponse) GetRevision() uint64 {
@@ -1238,7 +1313,7 @@ var File_moorage_v1_placement_proto protoreflect.FileDescriptor
 const file_moorage_v1_placement_proto_rawDesc = "" +
 	"\n" +
 	"\x1amoorage/v1/placement.proto\x12\n" +
-	"moorage.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x15moorage/v1/hold.proto\"w\n" +
+	"moorage.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x16moorage/v1/drain.proto\x1a\x15moorage/v1/hold.proto\"w\n" +
 	"\x0fAllocateRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12*\n" +
 	"\x06demand\x18\x02 \x01(\v2\x12.moorage.v1.DemandR\x06demand\x12\x1e\n" +
@@ -1250,7 +1325,7 @@ const file_moorage_v1_placement_proto_rawDesc = "" +
 	"\tdecisions\x18\x02 \x03(\v2\x14.moorage.v1.DecisionR\tdecisions\x12\x18\n" +
 	"\ahistory\x18\x03 \x01(\tR\ahistory\x12-\n" +
 	"\x05gangs\x18\x04 \x03(\v2\x17.moorage.v1.GangOutcomeR\x05gangs\x12-\n" +
-	"\askipped\x18\x05 \x03(\v2\x13.moorage.v1.SkippedR\askipped\"\xd6\x02\n" +
+	"\askipped\x18\x05 \x03(\v2\x13.moorage.v1.SkippedR\askipped\"\xfc\x02\n" +
 	"\x0eReserveRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12*\n" +
 	"\x06demand\x18\x02 \x01(\v2\x12.moorage.v1.DemandR\x06demand\x12\x1d\n" +
@@ -1261,7 +1336,13 @@ const file_moorage_v1_placement_proto_rawDesc = "" +
 	"\vif_position\x18\x06 \x01(\v2\x14.moorage.v1.PositionR\n" +
 	"ifPosition\x124\n" +
 	"\x16replace_reservation_id\x18\a \x01(\tR\x14replaceReservationId\x12/\n" +
-	"\avictims\x18\b \x03(\v2\x15.moorage.v1.ObjectRefR\avictims\"\xf0\x02\n" +
+	"\avictims\x18\b \x03(\v2\x15.moorage.v1.ObjectRefR\avictims\x12$\n" +
+	"\x04plan\x18\t \x01(\v2\x10.moorage.v1.PlanR\x04plan\"\x83\x01\n" +
+	"\x04Plan\x12&\n" +
+	"\x05moves\x18\x01 \x03(\v2\x10.moorage.v1.MoveR\x05moves\x122\n" +
+	"\tdecisions\x18\x02 \x03(\v2\x14.moorage.v1.DecisionR\tdecisions\x12\x1f\n" +
+	"\vempty_nodes\x18\x03 \x03(\tR\n" +
+	"emptyNodes\"\xf0\x02\n" +
 	"\x0fReserveResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x122\n" +
 	"\tdecisions\x18\x02 \x03(\v2\x14.moorage.v1.DecisionR\tdecisions\x12%\n" +
@@ -1354,81 +1435,86 @@ func file_moorage_v1_placement_proto_rawDescGZIP() []byte {
 	return file_moorage_v1_placement_proto_rawDescData
 }
 
-var file_moorage_v1_placement_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_moorage_v1_placement_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_moorage_v1_placement_proto_goTypes = []any{
 	(*AllocateRequest)(nil),          // 0: moorage.v1.AllocateRequest
 	(*AllocateResponse)(nil),         // 1: moorage.v1.AllocateResponse
 	(*ReserveRequest)(nil),           // 2: moorage.v1.ReserveRequest
-	(*ReserveResponse)(nil),          // 3: moorage.v1.ReserveResponse
-	(*ConfirmRequest)(nil),           // 4: moorage.v1.ConfirmRequest
-	(*ConfirmResponse)(nil),          // 5: moorage.v1.ConfirmResponse
-	(*ReleaseRequest)(nil),           // 6: moorage.v1.ReleaseRequest
-	(*ReleaseResponse)(nil),          // 7: moorage.v1.ReleaseResponse
-	(*RenewRequest)(nil),             // 8: moorage.v1.RenewRequest
-	(*RenewResponse)(nil),            // 9: moorage.v1.RenewResponse
-	(*TakeOverRequest)(nil),          // 10: moorage.v1.TakeOverRequest
-	(*TakeOverResponse)(nil),         // 11: moorage.v1.TakeOverResponse
-	(*ListReservationsRequest)(nil),  // 12: moorage.v1.ListReservationsRequest
-	(*ListReservationsResponse)(nil), // 13: moorage.v1.ListReservationsResponse
-	(*RecheckRequest)(nil),           // 14: moorage.v1.RecheckRequest
-	(*RecheckResponse)(nil),          // 15: moorage.v1.RecheckResponse
-	(*Demand)(nil),                   // 16: moorage.v1.Demand
-	(*Decision)(nil),                 // 17: moorage.v1.Decision
-	(*GangOutcome)(nil),              // 18: moorage.v1.GangOutcome
-	(*Skipped)(nil),                  // 19: moorage.v1.Skipped
-	(*durationpb.Duration)(nil),      // 20: google.protobuf.Duration
-	(*Position)(nil),                 // 21: moorage.v1.Position
-	(*ObjectRef)(nil),                // 22: moorage.v1.ObjectRef
-	(*timestamppb.Timestamp)(nil),    // 23: google.protobuf.Timestamp
-	(*Reservation)(nil),              // 24: moorage.v1.Reservation
-	(ReasonCode)(0),                  // 25: moorage.v1.ReasonCode
+	(*Plan)(nil),                     // 3: moorage.v1.Plan
+	(*ReserveResponse)(nil),          // 4: moorage.v1.ReserveResponse
+	(*ConfirmRequest)(nil),           // 5: moorage.v1.ConfirmRequest
+	(*ConfirmResponse)(nil),          // 6: moorage.v1.ConfirmResponse
+	(*ReleaseRequest)(nil),           // 7: moorage.v1.ReleaseRequest
+	(*ReleaseResponse)(nil),          // 8: moorage.v1.ReleaseResponse
+	(*RenewRequest)(nil),             // 9: moorage.v1.RenewRequest
+	(*RenewResponse)(nil),            // 10: moorage.v1.RenewResponse
+	(*TakeOverRequest)(nil),          // 11: moorage.v1.TakeOverRequest
+	(*TakeOverResponse)(nil),         // 12: moorage.v1.TakeOverResponse
+	(*ListReservationsRequest)(nil),  // 13: moorage.v1.ListReservationsRequest
+	(*ListReservationsResponse)(nil), // 14: moorage.v1.ListReservationsResponse
+	(*RecheckRequest)(nil),           // 15: moorage.v1.RecheckRequest
+	(*RecheckResponse)(nil),          // 16: moorage.v1.RecheckResponse
+	(*Demand)(nil),                   // 17: moorage.v1.Demand
+	(*Decision)(nil),                 // 18: moorage.v1.Decision
+	(*GangOutcome)(nil),              // 19: moorage.v1.GangOutcome
+	(*Skipped)(nil),                  // 20: moorage.v1.Skipped
+	(*durationpb.Duration)(nil),      // 21: google.protobuf.Duration
+	(*Position)(nil),                 // 22: moorage.v1.Position
+	(*ObjectRef)(nil),                // 23: moorage.v1.ObjectRef
+	(*Move)(nil),                     // 24: moorage.v1.Move
+	(*timestamppb.Timestamp)(nil),    // 25: google.protobuf.Timestamp
+	(*Reservation)(nil),              // 26: moorage.v1.Reservation
+	(ReasonCode)(0),                  // 27: moorage.v1.ReasonCode
 }
 var file_moorage_v1_placement_proto_depIdxs = []int32{
-	16, // 0: moorage.v1.AllocateRequest.demand:type_name -> moorage.v1.Demand
-	17, // 1: moorage.v1.AllocateResponse.decisions:type_name -> moorage.v1.Decision
-	18, // 2: moorage.v1.AllocateResponse.gangs:type_name -> moorage.v1.GangOutcome
-	19, // 3: moorage.v1.AllocateResponse.skipped:type_name -> moorage.v1.Skipped
-	16, // 4: moorage.v1.ReserveRequest.demand:type_name -> moorage.v1.Demand
-	20, // 5: moorage.v1.ReserveRequest.ttl:type_name -> google.protobuf.Duration
-	21, // 6: moorage.v1.ReserveRequest.if_position:type_name -> moorage.v1.Position
-	22, // 7: moorage.v1.ReserveRequest.victims:type_name -> moorage.v1.ObjectRef
-	17, // 8: moorage.v1.ReserveResponse.decisions:type_name -> moorage.v1.Decision
-	23, // 9: moorage.v1.ReserveResponse.expire_time:type_name -> google.protobuf.Timestamp
-	18, // 10: moorage.v1.ReserveResponse.gangs:type_name -> moorage.v1.GangOutcome
-	19, // 11: moorage.v1.ReserveResponse.skipped:type_name -> moorage.v1.Skipped
-	21, // 12: moorage.v1.ReserveResponse.judged_at:type_name -> moorage.v1.Position
-	22, // 13: moorage.v1.ConfirmRequest.pods:type_name -> moorage.v1.ObjectRef
-	22, // 14: moorage.v1.ReleaseRequest.pods:type_name -> moorage.v1.ObjectRef
-	20, // 15: moorage.v1.RenewRequest.ttl:type_name -> google.protobuf.Duration
-	23, // 16: moorage.v1.RenewResponse.expire_time:type_name -> google.protobuf.Timestamp
-	20, // 17: moorage.v1.TakeOverRequest.ttl:type_name -> google.protobuf.Duration
-	23, // 18: moorage.v1.TakeOverResponse.expire_time:type_name -> google.protobuf.Timestamp
-	17, // 19: moorage.v1.TakeOverResponse.decisions:type_name -> moorage.v1.Decision
-	22, // 20: moorage.v1.ListReservationsRequest.pod:type_name -> moorage.v1.ObjectRef
-	24, // 21: moorage.v1.ListReservationsResponse.reservations:type_name -> moorage.v1.Reservation
-	21, // 22: moorage.v1.RecheckRequest.refused_at:type_name -> moorage.v1.Position
-	25, // 23: moorage.v1.RecheckRequest.codes:type_name -> moorage.v1.ReasonCode
-	0,  // 24: moorage.v1.PlacementService.Allocate:input_type -> moorage.v1.AllocateRequest
-	2,  // 25: moorage.v1.PlacementService.Reserve:input_type -> moorage.v1.ReserveRequest
-	4,  // 26: moorage.v1.PlacementService.Confirm:input_type -> moorage.v1.ConfirmRequest
-	6,  // 27: moorage.v1.PlacementService.Release:input_type -> moorage.v1.ReleaseRequest
-	8,  // 28: moorage.v1.PlacementService.Renew:input_type -> moorage.v1.RenewRequest
-	10, // 29: moorage.v1.PlacementService.TakeOver:input_type -> moorage.v1.TakeOverRequest
-	12, // 30: moorage.v1.PlacementService.ListReservations:input_type -> moorage.v1.ListReservationsRequest
-	14, // 31: moorage.v1.PlacementService.Recheck:input_type -> moorage.v1.RecheckRequest
-	1,  // 32: moorage.v1.PlacementService.Allocate:output_type -> moorage.v1.AllocateResponse
-	3,  // 33: moorage.v1.PlacementService.Reserve:output_type -> moorage.v1.ReserveResponse
-	5,  // 34: moorage.v1.PlacementService.Confirm:output_type -> moorage.v1.ConfirmResponse
-	7,  // 35: moorage.v1.PlacementService.Release:output_type -> moorage.v1.ReleaseResponse
-	9,  // 36: moorage.v1.PlacementService.Renew:output_type -> moorage.v1.RenewResponse
-	11, // 37: moorage.v1.PlacementService.TakeOver:output_type -> moorage.v1.TakeOverResponse
-	13, // 38: moorage.v1.PlacementService.ListReservations:output_type -> moorage.v1.ListReservationsResponse
-	15, // 39: moorage.v1.PlacementService.Recheck:output_type -> moorage.v1.RecheckResponse
-	32, // [32:40] is the sub-list for method output_type
-	24, // [24:32] is the sub-list for method input_type
-	24, // [24:24] is the sub-list for extension type_name
-	24, // [24:24] is the sub-list for extension extendee
-	0,  // [0:24] is the sub-list for field type_name
+	17, // 0: moorage.v1.AllocateRequest.demand:type_name -> moorage.v1.Demand
+	18, // 1: moorage.v1.AllocateResponse.decisions:type_name -> moorage.v1.Decision
+	19, // 2: moorage.v1.AllocateResponse.gangs:type_name -> moorage.v1.GangOutcome
+	20, // 3: moorage.v1.AllocateResponse.skipped:type_name -> moorage.v1.Skipped
+	17, // 4: moorage.v1.ReserveRequest.demand:type_name -> moorage.v1.Demand
+	21, // 5: moorage.v1.ReserveRequest.ttl:type_name -> google.protobuf.Duration
+	22, // 6: moorage.v1.ReserveRequest.if_position:type_name -> moorage.v1.Position
+	23, // 7: moorage.v1.ReserveRequest.victims:type_name -> moorage.v1.ObjectRef
+	3,  // 8: moorage.v1.ReserveRequest.plan:type_name -> moorage.v1.Plan
+	24, // 9: moorage.v1.Plan.moves:type_name -> moorage.v1.Move
+	18, // 10: moorage.v1.Plan.decisions:type_name -> moorage.v1.Decision
+	18, // 11: moorage.v1.ReserveResponse.decisions:type_name -> moorage.v1.Decision
+	25, // 12: moorage.v1.ReserveResponse.expire_time:type_name -> google.protobuf.Timestamp
+	19, // 13: moorage.v1.ReserveResponse.gangs:type_name -> moorage.v1.GangOutcome
+	20, // 14: moorage.v1.ReserveResponse.skipped:type_name -> moorage.v1.Skipped
+	22, // 15: moorage.v1.ReserveResponse.judged_at:type_name -> moorage.v1.Position
+	23, // 16: moorage.v1.ConfirmRequest.pods:type_name -> moorage.v1.ObjectRef
+	23, // 17: moorage.v1.ReleaseRequest.pods:type_name -> moorage.v1.ObjectRef
+	21, // 18: moorage.v1.RenewRequest.ttl:type_name -> google.protobuf.Duration
+	25, // 19: moorage.v1.RenewResponse.expire_time:type_name -> google.protobuf.Timestamp
+	21, // 20: moorage.v1.TakeOverRequest.ttl:type_name -> google.protobuf.Duration
+	25, // 21: moorage.v1.TakeOverResponse.expire_time:type_name -> google.protobuf.Timestamp
+	18, // 22: moorage.v1.TakeOverResponse.decisions:type_name -> moorage.v1.Decision
+	23, // 23: moorage.v1.ListReservationsRequest.pod:type_name -> moorage.v1.ObjectRef
+	26, // 24: moorage.v1.ListReservationsResponse.reservations:type_name -> moorage.v1.Reservation
+	22, // 25: moorage.v1.RecheckRequest.refused_at:type_name -> moorage.v1.Position
+	27, // 26: moorage.v1.RecheckRequest.codes:type_name -> moorage.v1.ReasonCode
+	0,  // 27: moorage.v1.PlacementService.Allocate:input_type -> moorage.v1.AllocateRequest
+	2,  // 28: moorage.v1.PlacementService.Reserve:input_type -> moorage.v1.ReserveRequest
+	5,  // 29: moorage.v1.PlacementService.Confirm:input_type -> moorage.v1.ConfirmRequest
+	7,  // 30: moorage.v1.PlacementService.Release:input_type -> moorage.v1.ReleaseRequest
+	9,  // 31: moorage.v1.PlacementService.Renew:input_type -> moorage.v1.RenewRequest
+	11, // 32: moorage.v1.PlacementService.TakeOver:input_type -> moorage.v1.TakeOverRequest
+	13, // 33: moorage.v1.PlacementService.ListReservations:input_type -> moorage.v1.ListReservationsRequest
+	15, // 34: moorage.v1.PlacementService.Recheck:input_type -> moorage.v1.RecheckRequest
+	1,  // 35: moorage.v1.PlacementService.Allocate:output_type -> moorage.v1.AllocateResponse
+	4,  // 36: moorage.v1.PlacementService.Reserve:output_type -> moorage.v1.ReserveResponse
+	6,  // 37: moorage.v1.PlacementService.Confirm:output_type -> moorage.v1.ConfirmResponse
+	8,  // 38: moorage.v1.PlacementService.Release:output_type -> moorage.v1.ReleaseResponse
+	10, // 39: moorage.v1.PlacementService.Renew:output_type -> moorage.v1.RenewResponse
+	12, // 40: moorage.v1.PlacementService.TakeOver:output_type -> moorage.v1.TakeOverResponse
+	14, // 41: moorage.v1.PlacementService.ListReservations:output_type -> moorage.v1.ListReservationsResponse
+	16, // 42: moorage.v1.PlacementService.Recheck:output_type -> moorage.v1.RecheckResponse
+	35, // [35:43] is the sub-list for method output_type
+	27, // [27:35] is the sub-list for method input_type
+	27, // [27:27] is the sub-list for extension type_name
+	27, // [27:27] is the sub-list for extension extendee
+	0,  // [0:27] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_placement_proto_init() }
@@ -1438,6 +1524,7 @@ func file_moorage_v1_placement_proto_init() {
 	}
 	file_moorage_v1_common_proto_init()
 	file_moorage_v1_decision_proto_init()
+	file_moorage_v1_drain_proto_init()
 	file_moorage_v1_hold_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1445,7 +1532,7 @@ func file_moorage_v1_placement_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_moorage_v1_placement_proto_rawDesc), len(file_moorage_v1_placement_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -18,6 +18,7 @@ from moorage._errors import InvalidArgument
 from moorage._manifests import ManifestText, to_message
 from moorage.v1.common_pb2 import ObjectRef, Position
 from moorage.v1.decision_pb2 import Demand, DeviceChoice, DeviceName, Gang, NodeNames, Policy, Slices, TopologyRequest
+from moorage.v1.make_room_pb2 import MakeRoomResponse
 
 T = TypeVar("T")
 
@@ -77,6 +78,7 @@ class ReserveKeywords(DemandKeywords, total=False):
     if_position: HasPosition | None
     replace: str
     victims: PodName | Iterable[PodName]
+    plan: MakeRoomResponse | None
 
 
 def demand(

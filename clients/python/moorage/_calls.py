@@ -96,11 +96,13 @@ def reserve(manifests: Manifests, **options: Unpack[ReserveKeywords]) -> Prepare
 
     The `request_id` makes retries safe: repeating it returns the first answer. Without one, a random id is sent.
     With `if_position`, it fails if anything was committed after that position. `replace` names a reservation to end in
-    the same commit. `victims` are pods to treat as gone, which the caller must evict.
+    the same commit. `victims` are pods to treat as gone, which the caller must evict. `plan` is the answer of
+    `make_room` for the same pods, or for whole nodes and no manifests, and is held whole or not at all.
     """
     remaining: dict[str, Any] = dict(options)
     texts = read_manifests(manifests)
     victims: list[PodName] = arguments.as_list(remaining.pop("victims", ()))
+    plan = remaining.pop("plan", None)
     request = placement.ReserveRequest(
         request_id=remaining.pop("request_id", "") or uuid.uuid4().hex,
         ttl=arguments.duration("ttl", remaining.pop("ttl", None)),
@@ -108,10 +110,11 @@ def reserve(manifests: Manifests, **options: Unpack[ReserveKeywords]) -> Prepare
         if_position=arguments.position(remaining.pop("if_position", None)),
         replace_reservation_id=remaining.pop("replace", ""),
         victims=map(arguments.pod_ref, victims),
+        plan=plan and placement.Plan(moves=plan.moves, decisions=plan.decisions, empty_nodes=plan.empty_nodes),
         demand=arguments.demand(texts, **remaining),
     )
     # The server refuses to replace a reservation with nothing, which must not look like a success.
-    needs_no_server = not texts and not request.replace_reservation_id
+    needs_no_server = not texts and not request.replace_reservation_id and plan is None
     return PreparedCall(request, placement.ReserveResponse, texts, needs_no_server)
 
 

@@ -72,6 +72,8 @@ class Context:
     """By pod key, what stands in for the quota plugin while a gang that is charged as a whole is being placed."""
     replaces: str = ""
     """The id of the reservation that this request has just ended, to take its place."""
+    has_held_place: bool = False
+    """The pods take over places that a plan holds, with their quota, and that no later nomination can take away."""
 
     def find(self, kind: type[K], key: str) -> K:
         """An object that a pod refers to, from the cluster or else from the request. Raises Unschedulable if absent."""

@@ -83,6 +83,8 @@ class Candidates:
 
     def _may_evict_alone(self, pod_info: PodInfo) -> bool:
         meta = pod_info.pod.meta
+        if pod_info.hold is not None and pod_info.hold.keeps_planned_place:
+            return False
         if self.priority_of(pod_info) >= self.priority or self._own_uids.get(meta.key) == meta.uid:
             return False
         group = self.gangs.group_of(pod_info)

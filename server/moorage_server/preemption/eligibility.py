@@ -23,6 +23,8 @@ _UNRESOLVABLE_FOR_NODE = UNRESOLVABLE_CAUSES | {CauseCode.NOT_CONSIDERED}
 
 def mark_where_preemption_cannot_help(decided: Decisions, demand: Demand, context: Context) -> None:
     refused = [decision for decision in decided.decisions if decision.outcome is Outcome.UNSCHEDULABLE]
+    # A pod for which a held plan keeps a place is marked already.
+    refused = [decision for decision in refused if not decision.reservation]
     if not refused:
         return
     pods, lowest = {pod.meta.key: pod for pod in demand.pods}, _lowest_priority(context.state)

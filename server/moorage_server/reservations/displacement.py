@@ -72,6 +72,13 @@ def why_holds_wait(state: ClusterState, holds: Iterable[Hold]) -> dict[str, str]
     return causes
 
 
+def why_holds_fail_later(state: ClusterState, holds: Iterable[Hold]) -> str | None:
+    """Why one of these holds, which are in the state, would not fit once all the nominated pods have started."""
+    with state.fork():
+        evict_victims(state, [hold for _, hold in sorted(state.holds.nominated.items()) if not hold.displaced])
+        return next(filter(None, (why_hold_fails(state, hold) for hold in holds)), None)
+
+
 def why_hold_fails(state: ClusterState, hold: Hold) -> str | None:
     """Why a hold that is in the state does not fit there. None if it does."""
     node = state.nodes.find(hold.node)

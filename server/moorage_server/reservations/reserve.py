@@ -11,22 +11,36 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import msgspec
 
+from moorage_server.model.base import Json
 from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.errors import quote
 from moorage_server.plugins.base import Context
 from moorage_server.preemption.eligibility import mark_where_preemption_cannot_help
 from moorage_server.reservations import leases, placeholders, retries
+from moorage_server.reservations.planned_places import place_all_with_plans
+from moorage_server.reservations.planned_pods import own_placeholder
 from moorage_server.reservations.settings import why_not_ready
 from moorage_server.scheduler.demand import Demand, Gang
 from moorage_server.scheduler.eviction import evict, evict_all, is_placed, named_claims
 from moorage_server.scheduler.placement import Decisions, place_all
 from moorage_server.state import keys
-from moorage_server.state.records import AnswerWithoutHold, Reservation
+from moorage_server.state.records import AnswerWithoutHold, Hold, Reservation
 from moorage_server.state.transaction import Transaction
 from moorage_store import Position
+
+
+class Plan(Protocol):
+    """A plan to make room, as `planning/held_plan.py` has it."""
+
+    def digest_form(self) -> Json:
+        """What tells a retry from a request with another plan."""
+
+    def holds(self, demand: Demand, context: Context) -> Decisions:
+        """The plan's holds, which are not in the state yet. Raises PreconditionFailed if it no longer works."""
 
 
 @dataclass(slots=True)
@@ -46,6 +60,7 @@ class ReservationOptions:
     """Pods that the caller will evict. The demand is placed as if they were gone."""
     reservation: str = field(default_factory=leases.new_reservation_id)
     """The id for the new reservation."""
+    plan: Plan | None = None
 
 
 @dataclass(slots=True)
@@ -66,15 +81,19 @@ def allocate(transaction: Transaction, demand: Demand, candidates: int = 0) -> D
     """
     state = transaction.state
     for pod in demand.pods:
-        if is_placed(state, pod.meta.key, pod.meta.uid):
+        if is_placed(state, pod.meta.key, pod.meta.uid) and not own_placeholder(state, pod):
             evict(state, pod.meta.key, pod.meta.uid)
-    return placeholders.for_caller(_decide(demand, context_for(transaction, demand), candidates), demand)
+    context = context_for(transaction, demand)
+    return placeholders.for_caller(_decide(transaction, demand, context, candidates), demand)
 
 
 def reserve(transaction: Transaction, demand: Demand, options: ReservationOptions) -> Reserved:
     """Place the pods, and put their holds and reservation in the state. A retry gets the first answer again."""
     state = transaction.state
-    digest = retries.request_digest(demand, options.replaces, options.victims) if options.request_id else b""
+    digest = b""
+    if options.request_id:
+        plan = options.plan.digest_form() if options.plan else None
+        digest = retries.request_digest(demand, options.replaces, options.victims, plan)
     if options.request_id and (first := state.holds.by_request.get((options.owner, options.request_id))):
         decided = retries.first_answer(transaction, first, digest)
         revision = first.revision or state.versions.get(keys.reservation_key(first.id))
@@ -85,12 +104,14 @@ def reserve(transaction: Transaction, demand: Demand, options: ReservationOption
     if options.if_position is not None:
         _require_position(transaction, options.if_position)
     with state.fork() as fork:
+        replaced: Sequence[Hold] = ()
         if options.replaces:
-            leases.active_reservation(transaction, options.replaces)
+            replaced = state.holds.of_reservation(leases.active_reservation(transaction, options.replaces))
             leases.release(transaction, options.replaces, cause=f"reservation {options.reservation} replaced it")
             # As a gang, the pods fit together or not at all. If they do not, the release is undone with the fork.
-            demand = replace(demand, gang=demand.gang or Gang())
-        decided = _place(transaction, demand, options)
+            if options.plan is None:
+                demand = replace(demand, gang=demand.gang or Gang())
+        decided = _place(transaction, demand, options, replaced)
         transaction.refused |= not all(decision.node for decision in decided.decisions)
         if not any(decision.hold for decision in decided.decisions):
             return Reserved(decided, transaction.base)
@@ -119,26 +140,45 @@ def context_for(transaction: Transaction, demand: Demand, reservation: str = "")
     )
 
 
-def _decide(demand: Demand, context: Context, candidates: int = 0) -> Decisions:
-    decided = place_all(demand, context, candidates)
+def _decide(
+    transaction: Transaction, demand: Demand, context: Context, candidates: int = 0, replaced: Sequence[Hold] = ()
+) -> Decisions:
+    if context.state.holds.planned or replaced:
+        decided = place_all_with_plans(transaction, demand, context, candidates, replaced)
+    else:
+        decided = place_all(demand, context, candidates)
     mark_where_preemption_cannot_help(decided, demand, context)
     return decided
 
 
-def _place(transaction: Transaction, demand: Demand, options: ReservationOptions) -> Decisions:
+def _place(
+    transaction: Transaction, demand: Demand, options: ReservationOptions, replaced: Sequence[Hold]
+) -> Decisions:
     state, context = transaction.state, context_for(transaction, demand, options.reservation)
     context.replaces = options.replaces
-    if not options.victims:
-        return _decide(demand, context)
+    if not options.victims and options.plan is None:
+        return _decide(transaction, demand, context, replaced=replaced)
     # The new holds' conflict keys do not cover what evicting the victims frees, so any missed commit must conflict.
     transaction.exclusive, context.steps = True, None
+    decided = options.plan.holds(demand, context) if options.plan else _nominate(demand, options.victims, context)
+    for decision in decided.decisions:
+        if decision.hold is not None:
+            state.put(keys.hold_key(decision.hold), decision.hold)
+    return decided
+
+
+def _nominate(demand: Demand, pods: Sequence[leases.PodRef], context: Context) -> Decisions:
+    """Decide as if these pods were gone. Changes no state."""
+    state = context.state
+    for key, uid in pods:
+        if (hold := state.holds.of_pod(key, uid)) and hold.keeps_planned_place:
+            raise PreconditionFailed(f"{key} cannot be a victim: reservation {hold.reservation} holds it for a plan")
     with state.fork():
-        victims = evict_all(state, options.victims, named_claims(demand.pods))
+        victims = evict_all(state, pods, named_claims(demand.pods))
         decided = place_all(demand, context)
     for decision in decided.decisions:
         if decision.hold is not None:
             decision.hold = msgspec.structs.replace(decision.hold, victims=victims)
-            state.put(keys.hold_key(decision.hold), decision.hold)
     return decided
 
 

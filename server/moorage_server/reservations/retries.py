@@ -38,7 +38,7 @@ _MAX_DETAILS_BYTES = 256 << 10
 _POLICY_NAMES = {Policy.SPREAD: "SPREAD", Policy.PACK: "PACK", Policy.LEAST_FRAGMENTATION: "LEAST_FRAGMENTATION"}
 
 
-def request_digest(demand: Demand, replaces: str, victims: Sequence[leases.PodRef]) -> bytes:
+def request_digest(demand: Demand, replaces: str, victims: Sequence[leases.PodRef], plan: Json | None = None) -> bytes:
     """A hash that tells a retry from a different request with the same request id.
 
     A new option may enter the hash only when it is set. Otherwise retries of stored requests would no longer match.
@@ -61,6 +61,8 @@ def request_digest(demand: Demand, replaces: str, victims: Sequence[leases.PodRe
         options.append({"avoided_devices": sorted(demand.avoided_devices)})
     if demand.spread_replicas:
         options.append("spread_replicas")
+    if plan is not None:
+        options.append({"plan": plan})
     if demand.defer_queued:
         options.append("defer_queued")
     objects = [digested_bytes(obj) for obj in (*demand.pods, *demand.supplied.values())]

@@ -29,7 +29,7 @@ from moorage_server.scheduler.reuse import keep_or_place, keep_or_place_gang
 from moorage_server.state.columns import Mask
 from moorage_server.state.records import GangOutcome, Hold, Outcome, Phase
 
-__all__ = ["Decisions", "gangs_of", "place_all", "with_pending_members"]
+__all__ = ["Decisions", "already_placed", "gangs_of", "place_all", "with_pending_members"]
 
 
 @dataclass(slots=True)
@@ -54,7 +54,7 @@ def place_all(demand: Demand, context: Context, candidates: int = 0) -> Decision
 
 def _place_alone(pod: Pod, context: Context, considered: Mask | None, candidates: int) -> Decision:
     context.budget.next_search()
-    return _already_placed(pod, context) or keep_or_place(pod, context, considered, candidates)
+    return already_placed(pod, context) or keep_or_place(pod, context, considered, candidates)
 
 
 def _place_with_gangs(demand: Demand, context: Context, considered: Mask | None, candidates: int) -> Decisions:
@@ -101,7 +101,7 @@ def _name_gangs(decisions: list[Decision], gangs: list[Group]) -> None:
         decision.gang = names.get(decision.key, "")
 
 
-def _already_placed(pod: Pod, context: Context) -> Decision | None:
+def already_placed(pod: Pod, context: Context) -> Decision | None:
     key, uid = pod.meta.key, pod.meta.uid
     if not (node := placed_on(context.state, key, uid)):
         return None

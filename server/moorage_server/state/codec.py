@@ -101,6 +101,8 @@ def _store_hold(hold: Hold) -> stored.StoredHold:
         hold.device_requests,
         hold.extra_resources,
         hold.placeholder,
+        hold.planned,
+        hold.replaces,
     )
 
 
@@ -138,6 +140,8 @@ def _restore_hold(form: stored.StoredHold) -> Hold:
         form.device_requests,
         form.extra_resources,
         form.placeholder,
+        form.planned,
+        form.replaces,
     )
 
 

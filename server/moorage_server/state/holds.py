@@ -5,6 +5,7 @@ A hold is the room that Reserve keeps for one pod. A reservation is the set of h
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -23,6 +24,10 @@ class HoldIndex:
         """By owner and request id."""
         self.nominated: dict[str, Hold] = {}
         """By id, the holds that can start only after their preemption victims are gone."""
+        self.planned: dict[str, Hold] = {}
+        """By id, the placeholders of held plans."""
+        self.replacements: Counter[str] = Counter()
+        """By pod key, how many of its holds replace a pod that a plan moves."""
         self._ids_by_pod: dict[str, tuple[str, ...]] = {}
         self._hold_counts: dict[str, int] = {}
 
@@ -51,11 +56,20 @@ class HoldIndex:
         if old is not None:
             del self.by_id.decoded[hold_id]
             self.nominated.pop(hold_id, None)
+            if old.planned:
+                self.planned.pop(hold_id, None)
+                if old.replaces and (count := self.replacements.pop(old.pod.meta.key) - 1):
+                    self.replacements[old.pod.meta.key] = count
             self._count((hold_id,), old.reservation, -1)
         if new is not None:
             self.by_id.decoded[hold_id] = new
             if new.victims:
                 self.nominated[hold_id] = new
+            if new.planned:
+                if new.placeholder:
+                    self.planned[hold_id] = new
+                if new.replaces:
+                    self.replacements[new.pod.meta.key] += 1
             self._count((hold_id,), new.reservation, 1)
 
     def count_outlines(self, pods: Iterable[OutlinedPod], step: int) -> None:

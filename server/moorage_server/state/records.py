@@ -93,7 +93,15 @@ class Hold(Value, frozen=True):
     extra_resources: bytes = b""
     """The pod's status.extraNodeAllocatableResources as JSON, which keeps that room once it is bound. Empty if none."""
     placeholder: bool = False
-    """The pod does not exist yet. It was made from a gang's template, and the real pod takes over its place."""
+    """It is never bound. It was made from a gang's template or for a plan, and the real pod takes over its place."""
+    planned: bool = False
+    """It is one of a held plan's placeholders, or has taken over from one."""
+    replaces: tuple[str, str] | None = None
+    """For the destination of a plan's move: the key and UID of the pod that moves."""
+
+    @property
+    def keeps_planned_place(self) -> bool:
+        return self.planned and self.placeholder
 
     @property
     def id(self) -> str:

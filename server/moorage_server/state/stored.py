@@ -53,6 +53,8 @@ class StoredHold(Struct, omit_defaults=True, gc=False):
     device_requests: tuple[tuple[str, int], ...] = ()
     extra_resources: bytes = b""
     placeholder: bool = False
+    planned: bool = False
+    replaces: tuple[str, str] | None = None
 
 
 class StoredAnswer(Struct, array_like=True, gc=False):

@@ -615,6 +615,7 @@ class Decision(_message.Message):
     PLACEHOLDER_FIELD_NUMBER: _builtins.int
     RESERVATION_ID_FIELD_NUMBER: _builtins.int
     PREEMPTION_CANNOT_HELP_FIELD_NUMBER: _builtins.int
+    PLANNED_FIELD_NUMBER: _builtins.int
     outcome: Global___Outcome.ValueType
     """What became of it."""
     node: _builtins.str
@@ -628,11 +629,15 @@ class Decision(_message.Message):
     gang: _builtins.str
     """The `name` of the outermost gang that the pod was decided with. Empty if it was decided alone."""
     placeholder: _builtins.bool
-    """The pod does not exist yet. It was made from its gang's template, and must not be bound."""
+    """It must not be bound: the pod was made from its gang's template, or this call held a plan."""
     reservation_id: _builtins.str
-    """For OUTCOME_ALREADY_PLACED: the reservation that holds the pod. Empty if the pod is observed as bound."""
+    """For OUTCOME_ALREADY_PLACED: the reservation that holds the pod. Empty if the pod is observed as bound. For a
+    refusal: the held plan that keeps a place which the pod cannot take yet, or which the demand's nodes leave out.
+    """
     preemption_cannot_help: _builtins.bool
     """For OUTCOME_UNSCHEDULABLE: Preempt is sure to find no victims, for example because no pod has a lower priority."""
+    planned: _builtins.bool
+    """For OUTCOME_PLACED: a held plan kept room for the pod. Releasing the pod's hold gives that room up."""
     @_builtins.property
     def pod(self) -> _common_pb2.ObjectRef:
         """The pod. A pod made from a workload has its generated name."""
@@ -686,10 +691,11 @@ class Decision(_message.Message):
         placeholder: _builtins.bool = ...,
         reservation_id: _builtins.str = ...,
         preemption_cannot_help: _builtins.bool = ...,
+        planned: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "pod", b"pod", "search", b"search"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "claims", b"claims", "extra_node_allocatable_resources_json", b"extra_node_allocatable_resources_json", "gang", b"gang", "groups", b"groups", "message", b"message", "near_misses", b"near_misses", "node", b"node", "outcome", b"outcome", "placeholder", b"placeholder", "pod", b"pod", "preemption_cannot_help", b"preemption_cannot_help", "reasons", b"reasons", "reservation_id", b"reservation_id", "search", b"search", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "claims", b"claims", "extra_node_allocatable_resources_json", b"extra_node_allocatable_resources_json", "gang", b"gang", "groups", b"groups", "message", b"message", "near_misses", b"near_misses", "node", b"node", "outcome", b"outcome", "placeholder", b"placeholder", "planned", b"planned", "pod", b"pod", "preemption_cannot_help", b"preemption_cannot_help", "reasons", b"reasons", "reservation_id", b"reservation_id", "search", b"search", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

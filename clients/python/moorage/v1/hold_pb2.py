@@ -17,17 +17,17 @@ from moorage.v1 import common_pb2 as moorage_dot_v1_dot_common__pb2
 from moorage.v1 import decision_pb2 as moorage_dot_v1_dot_decision__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15moorage/v1/hold.proto\x12\nmoorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"\xcb\x02\n\x04Hold\x12\"\n\x03pod\x18\x01 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x16\n\x0ereservation_id\x18\x03 \x01(\t\x12$\n\x05phase\x18\x04 \x01(\x0e\x32\x15.moorage.v1.HoldPhase\x12\x11\n\tdisplaced\x18\x05 \x01(\t\x12+\n\x06\x63laims\x18\x06 \x03(\x0b\x32\x1b.moorage.v1.ClaimAllocation\x12*\n\x07volumes\x18\x07 \x03(\x0b\x32\x19.moorage.v1.VolumeBinding\x12\x15\n\rvolumes_bound\x18\x08 \x01(\x08\x12&\n\x07victims\x18\t \x03(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x13\n\x0bplaceholder\x18\n \x01(\x08\x12\x13\n\x0bwaiting_for\x18\x0b \x01(\t\"\xc3\x01\n\x0bReservation\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1f\n\x05holds\x18\x05 \x03(\x0b\x32\x10.moorage.v1.Hold\x12\x14\n\x0ctopology_key\x18\x06 \x01(\t\x12\x0e\n\x06\x64omain\x18\x07 \x01(\t\x12\r\n\x05\x65nded\x18\x08 \x01(\t*n\n\tHoldPhase\x12\x1a\n\x16HOLD_PHASE_UNSPECIFIED\x10\x00\x12\x15\n\x11HOLD_PHASE_LEASED\x10\x01\x12\x18\n\x14HOLD_PHASE_CONFIRMED\x10\x02\x12\x14\n\x10HOLD_PHASE_BOUND\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15moorage/v1/hold.proto\x12\nmoorage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"\x85\x03\n\x04Hold\x12\"\n\x03pod\x18\x01 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x16\n\x0ereservation_id\x18\x03 \x01(\t\x12$\n\x05phase\x18\x04 \x01(\x0e\x32\x15.moorage.v1.HoldPhase\x12\x11\n\tdisplaced\x18\x05 \x01(\t\x12+\n\x06\x63laims\x18\x06 \x03(\x0b\x32\x1b.moorage.v1.ClaimAllocation\x12*\n\x07volumes\x18\x07 \x03(\x0b\x32\x19.moorage.v1.VolumeBinding\x12\x15\n\rvolumes_bound\x18\x08 \x01(\x08\x12&\n\x07victims\x18\t \x03(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x13\n\x0bplaceholder\x18\n \x01(\x08\x12\x13\n\x0bwaiting_for\x18\x0b \x01(\t\x12\x0f\n\x07planned\x18\x0c \x01(\x08\x12\'\n\x08replaces\x18\r \x01(\x0b\x32\x15.moorage.v1.ObjectRef\"\xc3\x01\n\x0bReservation\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1f\n\x05holds\x18\x05 \x03(\x0b\x32\x10.moorage.v1.Hold\x12\x14\n\x0ctopology_key\x18\x06 \x01(\t\x12\x0e\n\x06\x64omain\x18\x07 \x01(\t\x12\r\n\x05\x65nded\x18\x08 \x01(\t*n\n\tHoldPhase\x12\x1a\n\x16HOLD_PHASE_UNSPECIFIED\x10\x00\x12\x15\n\x11HOLD_PHASE_LEASED\x10\x01\x12\x18\n\x14HOLD_PHASE_CONFIRMED\x10\x02\x12\x14\n\x10HOLD_PHASE_BOUND\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moorage.v1.hold_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_HOLDPHASE']._serialized_start=654
-  _globals['_HOLDPHASE']._serialized_end=764
+  _globals['_HOLDPHASE']._serialized_start=712
+  _globals['_HOLDPHASE']._serialized_end=822
   _globals['_HOLD']._serialized_start=123
-  _globals['_HOLD']._serialized_end=454
-  _globals['_RESERVATION']._serialized_start=457
-  _globals['_RESERVATION']._serialized_end=652
+  _globals['_HOLD']._serialized_end=512
+  _globals['_RESERVATION']._serialized_start=515
+  _globals['_RESERVATION']._serialized_end=710
 # @@protoc_insertion_point(module_scope)

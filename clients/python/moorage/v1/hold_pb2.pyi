@@ -67,6 +67,8 @@ class Hold(_message.Message):
     VICTIMS_FIELD_NUMBER: _builtins.int
     PLACEHOLDER_FIELD_NUMBER: _builtins.int
     WAITING_FOR_FIELD_NUMBER: _builtins.int
+    PLANNED_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """Where it is held."""
     reservation_id: _builtins.str
@@ -80,11 +82,15 @@ class Hold(_message.Message):
     volumes_bound: _builtins.bool
     """Whether every volume claim of the pod is observed as bound. Not set in a Watch."""
     placeholder: _builtins.bool
-    """The pod does not exist yet. It was made from its gang's template, and the real pod takes over its place."""
+    """It must not be bound. It keeps the place of a pod that does not exist yet, or of one that a held plan is for, and
+    Reserve hands the place over to that pod.
+    """
     waiting_for: _builtins.str
     """For a nominated hold: what is still in its way, such as a victim or a victim's claim. Write nothing for the pod until
     this is empty. Not set in a Snapshot or a Watch.
     """
+    planned: _builtins.bool
+    """It is one of a held plan's placeholders, or has taken over from one."""
     @_builtins.property
     def pod(self) -> _common_pb2.ObjectRef:
         """The pod."""
@@ -101,6 +107,10 @@ class Hold(_message.Message):
     def victims(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectRef]:
         """For a nominated hold: the pods that must be gone before it can be confirmed."""
 
+    @_builtins.property
+    def replaces(self) -> _common_pb2.ObjectRef:
+        """For the destination of a plan's move: the pod that moves."""
+
     def __init__(
         self,
         *,
@@ -115,10 +125,12 @@ class Hold(_message.Message):
         victims: _abc.Iterable[_common_pb2.ObjectRef] | None = ...,
         placeholder: _builtins.bool = ...,
         waiting_for: _builtins.str = ...,
+        planned: _builtins.bool = ...,
+        replaces: _common_pb2.ObjectRef | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pod", b"pod"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pod", b"pod", "replaces", b"replaces"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "displaced", b"displaced", "node", b"node", "phase", b"phase", "placeholder", b"placeholder", "pod", b"pod", "reservation_id", b"reservation_id", "victims", b"victims", "volumes", b"volumes", "volumes_bound", b"volumes_bound", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "displaced", b"displaced", "node", b"node", "phase", b"phase", "placeholder", b"placeholder", "planned", b"planned", "pod", b"pod", "replaces", b"replaces", "reservation_id", b"reservation_id", "victims", b"victims", "volumes", b"volumes", "volumes_bound", b"volumes_bound", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,48 +16,51 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from moorage.v1 import common_pb2 as moorage_dot_v1_dot_common__pb2
 from moorage.v1 import decision_pb2 as moorage_dot_v1_dot_decision__pb2
+from moorage.v1 import drain_pb2 as moorage_dot_v1_dot_drain__pb2
 from moorage.v1 import hold_pb2 as moorage_dot_v1_dot_hold__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amoorage/v1/placement.proto\x12\nmoorage.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x15moorage/v1/hold.proto\"Z\n\x0f\x41llocateRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\"\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x12.moorage.v1.Demand\x12\x12\n\ncandidates\x18\x03 \x01(\r\"\xac\x01\n\x10\x41llocateResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\'\n\tdecisions\x18\x02 \x03(\x0b\x32\x14.moorage.v1.Decision\x12\x0f\n\x07history\x18\x03 \x01(\t\x12&\n\x05gangs\x18\x04 \x03(\x0b\x32\x17.moorage.v1.GangOutcome\x12$\n\x07skipped\x18\x05 \x03(\x0b\x32\x13.moorage.v1.Skipped\"\x83\x02\n\x0eReserveRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\"\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x12.moorage.v1.Demand\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12&\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05owner\x18\x05 \x01(\t\x12)\n\x0bif_position\x18\x06 \x01(\x0b\x32\x14.moorage.v1.Position\x12\x1e\n\x16replace_reservation_id\x18\x07 \x01(\t\x12&\n\x07victims\x18\x08 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\"\x9d\x02\n\x0fReserveResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\'\n\tdecisions\x18\x02 \x03(\x0b\x32\x14.moorage.v1.Decision\x12\x16\n\x0ereservation_id\x18\x03 \x01(\t\x12\x0f\n\x07history\x18\x04 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x05gangs\x18\x06 \x03(\x0b\x32\x17.moorage.v1.GangOutcome\x12$\n\x07skipped\x18\x07 \x03(\x0b\x32\x13.moorage.v1.Skipped\x12\'\n\tjudged_at\x18\x08 \x01(\x0b\x32\x14.moorage.v1.Position\"^\n\x0e\x43onfirmRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x16\n\x0ereservation_id\x18\x02 \x01(\t\x12#\n\x04pods\x18\x03 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\"4\n\x0f\x43onfirmResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\"^\n\x0eReleaseRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x16\n\x0ereservation_id\x18\x02 \x01(\t\x12#\n\x04pods\x18\x03 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\"4\n\x0fReleaseResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\"_\n\x0cRenewRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x16\n\x0ereservation_id\x18\x02 \x01(\t\x12&\n\x03ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"c\n\rRenewResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"q\n\x0fTakeOverRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x16\n\x0ereservation_id\x18\x02 \x01(\t\x12&\n\x03ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05owner\x18\x04 \x01(\t\"\xa7\x01\n\x10TakeOverResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12\x16\n\x0ereservation_id\x18\x03 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\tdecisions\x18\x05 \x03(\x0b\x32\x14.moorage.v1.Decision\"\xc4\x01\n\x17ListReservationsRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\"\n\x03pod\x18\x04 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x16\n\x0ereservation_id\x18\x05 \x01(\t\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x12\n\npage_token\x18\x07 \x01(\t\x12\x18\n\x10only_hold_of_pod\x18\x08 \x01(\x08\"\x85\x01\n\x18ListReservationsResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12-\n\x0creservations\x18\x03 \x03(\x0b\x32\x17.moorage.v1.Reservation\x12\x17\n\x0fnext_page_token\x18\x04 \x01(\t\"r\n\x0eRecheckRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12(\n\nrefused_at\x18\x02 \x01(\x0b\x32\x14.moorage.v1.Position\x12%\n\x05\x63odes\x18\x03 \x03(\x0e\x32\x16.moorage.v1.ReasonCode\"T\n\x0fRecheckResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12\x0f\n\x07may_fit\x18\x03 \x01(\x08\x12\r\n\x05nodes\x18\x04 \x03(\t2\xcd\x04\n\x10PlacementService\x12\x45\n\x08\x41llocate\x12\x1b.moorage.v1.AllocateRequest\x1a\x1c.moorage.v1.AllocateResponse\x12\x42\n\x07Reserve\x12\x1a.moorage.v1.ReserveRequest\x1a\x1b.moorage.v1.ReserveResponse\x12\x42\n\x07\x43onfirm\x12\x1a.moorage.v1.ConfirmRequest\x1a\x1b.moorage.v1.ConfirmResponse\x12\x42\n\x07Release\x12\x1a.moorage.v1.ReleaseRequest\x1a\x1b.moorage.v1.ReleaseResponse\x12<\n\x05Renew\x12\x18.moorage.v1.RenewRequest\x1a\x19.moorage.v1.RenewResponse\x12\x45\n\x08TakeOver\x12\x1b.moorage.v1.TakeOverRequest\x1a\x1c.moorage.v1.TakeOverResponse\x12]\n\x10ListReservations\x12#.moorage.v1.ListReservationsRequest\x1a$.moorage.v1.ListReservationsResponse\x12\x42\n\x07Recheck\x12\x1a.moorage.v1.RecheckRequest\x1a\x1b.moorage.v1.RecheckResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amoorage/v1/placement.proto\x12\nmoorage.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x16moorage/v1/drain.proto\x1a\x15moorage/v1/hold.proto\"Z\n\x0f\x41llocateRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\"\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x12.moorage.v1.Demand\x12\x12\n\ncandidates\x18\x03 \x01(\r\"\xac\x01\n\x10\x41llocateResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\'\n\tdecisions\x18\x02 \x03(\x0b\x32\x14.moorage.v1.Decision\x12\x0f\n\x07history\x18\x03 \x01(\t\x12&\n\x05gangs\x18\x04 \x03(\x0b\x32\x17.moorage.v1.GangOutcome\x12$\n\x07skipped\x18\x05 \x03(\x0b\x32\x13.moorage.v1.Skipped\"\xa3\x02\n\x0eReserveRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\"\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x12.moorage.v1.Demand\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12&\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05owner\x18\x05 \x01(\t\x12)\n\x0bif_position\x18\x06 \x01(\x0b\x32\x14.moorage.v1.Position\x12\x1e\n\x16replace_reservation_id\x18\x07 \x01(\t\x12&\n\x07victims\x18\x08 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x1e\n\x04plan\x18\t \x01(\x0b\x32\x10.moorage.v1.Plan\"e\n\x04Plan\x12\x1f\n\x05moves\x18\x01 \x03(\x0b\x32\x10.moorage.v1.Move\x12\'\n\tdecisions\x18\x02 \x03(\x0b\x32\x14.moorage.v1.Decision\x12\x13\n\x0b\x65mpty_nodes\x18\x03 \x03(\t\"\x9d\x02\n\x0fReserveResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\'\n\tdecisions\x18\x02 \x03(\x0b\x32\x14.moorage.v1.Decision\x12\x16\n\x0ereservation_id\x18\x03 \x01(\t\x12\x0f\n\x07history\x18\x04 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x05gangs\x18\x06 \x03(\x0b\x32\x17.moorage.v1.GangOutcome\x12$\n\x07skipped\x18\x07 \x03(\x0b\x32\x13.moorage.v1.Skipped\x12\'\n\tjudged_at\x18\x08 \x01(\x0b\x32\x14.moorage.v1.Position\"^\n\x0e\x43onfirmRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x16\n\x0ereservation_id\x18\x02 \x01(\t\x12#\n\x04pods\x18\x03 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\"4\n\x0f\x43onfirmResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\"^\n\x0eReleaseRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x16\n\x0ereservation_id\x18\x02 \x01(\t\x12#\n\x04pods\x18\x03 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\"4\n\x0fReleaseResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\"_\n\x0cRenewRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x16\n\x0ereservation_id\x18\x02 \x01(\t\x12&\n\x03ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"c\n\rRenewResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"q\n\x0fTakeOverRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x16\n\x0ereservation_id\x18\x02 \x01(\t\x12&\n\x03ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05owner\x18\x04 \x01(\t\"\xa7\x01\n\x10TakeOverResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12\x16\n\x0ereservation_id\x18\x03 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\tdecisions\x18\x05 \x03(\x0b\x32\x14.moorage.v1.Decision\"\xc4\x01\n\x17ListReservationsRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\"\n\x03pod\x18\x04 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x16\n\x0ereservation_id\x18\x05 \x01(\t\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x12\n\npage_token\x18\x07 \x01(\t\x12\x18\n\x10only_hold_of_pod\x18\x08 \x01(\x08\"\x85\x01\n\x18ListReservationsResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12-\n\x0creservations\x18\x03 \x03(\x0b\x32\x17.moorage.v1.Reservation\x12\x17\n\x0fnext_page_token\x18\x04 \x01(\t\"r\n\x0eRecheckRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12(\n\nrefused_at\x18\x02 \x01(\x0b\x32\x14.moorage.v1.Position\x12%\n\x05\x63odes\x18\x03 \x03(\x0e\x32\x16.moorage.v1.ReasonCode\"T\n\x0fRecheckResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12\x0f\n\x07may_fit\x18\x03 \x01(\x08\x12\r\n\x05nodes\x18\x04 \x03(\t2\xcd\x04\n\x10PlacementService\x12\x45\n\x08\x41llocate\x12\x1b.moorage.v1.AllocateRequest\x1a\x1c.moorage.v1.AllocateResponse\x12\x42\n\x07Reserve\x12\x1a.moorage.v1.ReserveRequest\x1a\x1b.moorage.v1.ReserveResponse\x12\x42\n\x07\x43onfirm\x12\x1a.moorage.v1.ConfirmRequest\x1a\x1b.moorage.v1.ConfirmResponse\x12\x42\n\x07Release\x12\x1a.moorage.v1.ReleaseRequest\x1a\x1b.moorage.v1.ReleaseResponse\x12<\n\x05Renew\x12\x18.moorage.v1.RenewRequest\x1a\x19.moorage.v1.RenewResponse\x12\x45\n\x08TakeOver\x12\x1b.moorage.v1.TakeOverRequest\x1a\x1c.moorage.v1.TakeOverResponse\x12]\n\x10ListReservations\x12#.moorage.v1.ListReservationsRequest\x1a$.moorage.v1.ListReservationsResponse\x12\x42\n\x07Recheck\x12\x1a.moorage.v1.RecheckRequest\x1a\x1b.moorage.v1.RecheckResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moorage.v1.placement_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_ALLOCATEREQUEST']._serialized_start=182
-  _globals['_ALLOCATEREQUEST']._serialized_end=272
-  _globals['_ALLOCATERESPONSE']._serialized_start=275
-  _globals['_ALLOCATERESPONSE']._serialized_end=447
-  _globals['_RESERVEREQUEST']._serialized_start=450
-  _globals['_RESERVEREQUEST']._serialized_end=709
-  _globals['_RESERVERESPONSE']._serialized_start=712
-  _globals['_RESERVERESPONSE']._serialized_end=997
-  _globals['_CONFIRMREQUEST']._serialized_start=999
-  _globals['_CONFIRMREQUEST']._serialized_end=1093
-  _globals['_CONFIRMRESPONSE']._serialized_start=1095
-  _globals['_CONFIRMRESPONSE']._serialized_end=1147
-  _globals['_RELEASEREQUEST']._serialized_start=1149
-  _globals['_RELEASEREQUEST']._serialized_end=1243
-  _globals['_RELEASERESPONSE']._serialized_start=1245
-  _globals['_RELEASERESPONSE']._serialized_end=1297
-  _globals['_RENEWREQUEST']._serialized_start=1299
-  _globals['_RENEWREQUEST']._serialized_end=1394
-  _globals['_RENEWRESPONSE']._serialized_start=1396
-  _globals['_RENEWRESPONSE']._serialized_end=1495
-  _globals['_TAKEOVERREQUEST']._serialized_start=1497
-  _globals['_TAKEOVERREQUEST']._serialized_end=1610
-  _globals['_TAKEOVERRESPONSE']._serialized_start=1613
-  _globals['_TAKEOVERRESPONSE']._serialized_end=1780
-  _globals['_LISTRESERVATIONSREQUEST']._serialized_start=1783
-  _globals['_LISTRESERVATIONSREQUEST']._serialized_end=1979
-  _globals['_LISTRESERVATIONSRESPONSE']._serialized_start=1982
-  _globals['_LISTRESERVATIONSRESPONSE']._serialized_end=2115
-  _globals['_RECHECKREQUEST']._serialized_start=2117
-  _globals['_RECHECKREQUEST']._serialized_end=2231
-  _globals['_RECHECKRESPONSE']._serialized_start=2233
-  _globals['_RECHECKRESPONSE']._serialized_end=2317
-  _globals['_PLACEMENTSERVICE']._serialized_start=2320
-  _globals['_PLACEMENTSERVICE']._serialized_end=2909
+  _globals['_ALLOCATEREQUEST']._serialized_start=206
+  _globals['_ALLOCATEREQUEST']._serialized_end=296
+  _globals['_ALLOCATERESPONSE']._serialized_start=299
+  _globals['_ALLOCATERESPONSE']._serialized_end=471
+  _globals['_RESERVEREQUEST']._serialized_start=474
+  _globals['_RESERVEREQUEST']._serialized_end=765
+  _globals['_PLAN']._serialized_start=767
+  _globals['_PLAN']._serialized_end=868
+  _globals['_RESERVERESPONSE']._serialized_start=871
+  _globals['_RESERVERESPONSE']._serialized_end=1156
+  _globals['_CONFIRMREQUEST']._serialized_start=1158
+  _globals['_CONFIRMREQUEST']._serialized_end=1252
+  _globals['_CONFIRMRESPONSE']._serialized_start=1254
+  _globals['_CONFIRMRESPONSE']._serialized_end=1306
+  _globals['_RELEASEREQUEST']._serialized_start=1308
+  _globals['_RELEASEREQUEST']._serialized_end=1402
+  _globals['_RELEASERESPONSE']._serialized_start=1404
+  _globals['_RELEASERESPONSE']._serialized_end=1456
+  _globals['_RENEWREQUEST']._serialized_start=1458
+  _globals['_RENEWREQUEST']._serialized_end=1553
+  _globals['_RENEWRESPONSE']._serialized_start=1555
+  _globals['_RENEWRESPONSE']._serialized_end=1654
+  _globals['_TAKEOVERREQUEST']._serialized_start=1656
+  _globals['_TAKEOVERREQUEST']._serialized_end=1769
+  _globals['_TAKEOVERRESPONSE']._serialized_start=1772
+  _globals['_TAKEOVERRESPONSE']._serialized_end=1939
+  _globals['_LISTRESERVATIONSREQUEST']._serialized_start=1942
+  _globals['_LISTRESERVATIONSREQUEST']._serialized_end=2138
+  _globals['_LISTRESERVATIONSRESPONSE']._serialized_start=2141
+  _globals['_LISTRESERVATIONSRESPONSE']._serialized_end=2274
+  _globals['_RECHECKREQUEST']._serialized_start=2276
+  _globals['_RECHECKREQUEST']._serialized_end=2390
+  _globals['_RECHECKRESPONSE']._serialized_start=2392
+  _globals['_RECHECKRESPONSE']._serialized_end=2476
+  _globals['_PLACEMENTSERVICE']._serialized_start=2479
+  _globals['_PLACEMENTSERVICE']._serialized_end=3068
 # @@protoc_insertion_point(module_scope)

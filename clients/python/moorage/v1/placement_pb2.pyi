@@ -11,6 +11,7 @@ from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from moorage.v1 import common_pb2 as _common_pb2
 from moorage.v1 import decision_pb2 as _decision_pb2
+from moorage.v1 import drain_pb2 as _drain_pb2
 from moorage.v1 import hold_pb2 as _hold_pb2
 import builtins as _builtins
 import sys
@@ -113,6 +114,7 @@ class ReserveRequest(_message.Message):
     IF_POSITION_FIELD_NUMBER: _builtins.int
     REPLACE_RESERVATION_ID_FIELD_NUMBER: _builtins.int
     VICTIMS_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     request_id: _builtins.str
@@ -144,6 +146,13 @@ class ReserveRequest(_message.Message):
         confirmed until the victims are gone. Moorage evicts nothing.
         """
 
+    @_builtins.property
+    def plan(self) -> Global___Plan:
+        """Hold this plan for the demand, whole or not at all. One that no longer works is FAILED_PRECONDITION, with the first
+        move that fails. Every hold is then a placeholder, which its pod takes over in a Reserve call of its own. Moorage
+        evicts nothing.
+        """
+
     def __init__(
         self,
         *,
@@ -155,14 +164,51 @@ class ReserveRequest(_message.Message):
         if_position: _common_pb2.Position | None = ...,
         replace_reservation_id: _builtins.str = ...,
         victims: _abc.Iterable[_common_pb2.ObjectRef] | None = ...,
+        plan: Global___Plan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "if_position", b"if_position", "ttl", b"ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "if_position", b"if_position", "plan", b"plan", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "demand", b"demand", "if_position", b"if_position", "owner", b"owner", "replace_reservation_id", b"replace_reservation_id", "request_id", b"request_id", "ttl", b"ttl", "victims", b"victims"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "demand", b"demand", "if_position", b"if_position", "owner", b"owner", "plan", b"plan", "replace_reservation_id", b"replace_reservation_id", "request_id", b"request_id", "ttl", b"ttl", "victims", b"victims"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReserveRequest: _TypeAlias = ReserveRequest  # noqa: Y015
+
+@_typing.final
+class Plan(_message.Message):
+    """A plan to make room. Copy its fields from MakeRoomResponse."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MOVES_FIELD_NUMBER: _builtins.int
+    DECISIONS_FIELD_NUMBER: _builtins.int
+    EMPTY_NODES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def moves(self) -> _containers.RepeatedCompositeFieldContainer[_drain_pb2.Move]:
+        """In order. Consecutive moves with the same `decision.gang` happen together."""
+
+    @_builtins.property
+    def decisions(self) -> _containers.RepeatedCompositeFieldContainer[_decision_pb2.Decision]:
+        """The nodes and devices of the demand's pods after the moves. A pod that is left out goes wherever it then fits."""
+
+    @_builtins.property
+    def empty_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Nodes to hold whole. The demand then has no manifests."""
+
+    def __init__(
+        self,
+        *,
+        moves: _abc.Iterable[_drain_pb2.Move] | None = ...,
+        decisions: _abc.Iterable[_decision_pb2.Decision] | None = ...,
+        empty_nodes: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "empty_nodes", b"empty_nodes", "moves", b"moves"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Plan: _TypeAlias = Plan  # noqa: Y015
 
 @_typing.final
 class ReserveResponse(_message.Message):

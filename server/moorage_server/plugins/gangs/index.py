@@ -58,6 +58,6 @@ class MemberIndex(Index):
         name = record.id if isinstance(record, Hold) else pod.meta.key
         entries: list[tuple[dict[Hashable, dict[str, Any]], Hashable, str]]
         entries = [(self._records, gang, name) for gang in gang_ids(pod)]
-        if isinstance(record, Hold) and record.placeholder:
+        if isinstance(record, Hold) and record.placeholder and not record.planned:
             entries.append((self.placeholders, slot_of(pod), name))
         return entries

@@ -34,7 +34,7 @@ class NominatedPods(Plugin):
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> NominatedPods | None:
         index = context.state.index(NominationIndex)
-        if not index.pods:
+        if not index.pods or context.has_held_place:
             return None
         nominations = index.nominations_for(pod, context.ignored_nominations)
         return cls(pod, nominations, context) if nominations.keys else None

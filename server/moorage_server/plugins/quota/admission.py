@@ -56,7 +56,7 @@ def request_of(pod: Pod, context: Context, earlier: Counter[str] | None = None) 
     `earlier` counts the pods of each admitted Workload that are being placed together with this one.
     """
     state = context.state
-    if not state.settings.enforces_queues:
+    if not state.settings.enforces_queues or context.has_held_place:
         return None
     if state.settings.mirrored or state.unreadable:
         _require_local_queues(pod, state)

@@ -34,6 +34,7 @@ from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.pod_claims import observed_claims
 from moorage_server.plugins.quota.accounts import Entry, FlavorResource, QueueAccount, open_accounts
 from moorage_server.plugins.quota.charges import Charge, charge_of_claim, charge_of_held_claims, charge_of_requests
+from moorage_server.plugins.quota.replacements import beyond, predecessor_of
 from moorage_server.plugins.quota.workloads import AdmittedWorkloads, links_from
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
@@ -51,7 +52,9 @@ class _Posting(NamedTuple):
     workload: str
     """The key of the admitted Workload whose count of pods it uses up. Empty if there is none."""
     sources: list[Hashable]
-    """What else it was worked out from: the keys of claims, links to Workloads, or the name of its namespace."""
+    """What else it was worked out from: the keys of claims, links to Workloads, the name of its namespace, or the
+    record key of the pod that it replaces.
+    """
 
 
 class Ledger:
@@ -89,6 +92,8 @@ class Ledger:
             self._stale.add(key)
         else:
             self._stale.discard(key)
+        if key in self._by_source:
+            self._sources_changed([key])
 
     def hold_changed(self, old: Hold | None, new: Hold | None) -> None:
         for hold in filter(None, (old, new)):
@@ -127,7 +132,9 @@ class Ledger:
         for key in self._stale:
             if old := self._postings.pop(key, None):
                 self._post(key, old, -1)
-            if new := self._posting_of(key):
+            if (new := self._posting_of(key)) and self._state.holds.replacements:
+                new = self._beyond_predecessor(key, new)
+            if new:
                 self._postings[key] = new
                 self._post(key, new, 1)
         self._stale.clear()
@@ -210,6 +217,16 @@ class Ledger:
             charge += self._device_charge(placed, sources)
         entries = entries_of(charge, queue, self.flavors_on(placed.node, queue))
         return _Posting(queue, [(claim, what, amount) for claim, what, amount in entries if what[0]], workload, sources)
+
+    def _beyond_predecessor(self, key: str, posting: _Posting) -> _Posting:
+        """A pod that a plan moves and its replacement are charged as one, until the first is gone."""
+        if (replaced := predecessor_of(key, _pod_key(key), self._state)) is None:
+            return posting
+        posting.sources.append(replaced.record_key)
+        theirs = self._posting_of(replaced.record_key) if replaced.shares_charge else None
+        if theirs is None or theirs.queue is not posting.queue:
+            return posting
+        return _Posting(posting.queue, beyond(posting.entries, theirs.entries), "", posting.sources + theirs.sources)
 
     def _placed_pod(self, key: str) -> PodInfo | None:
         state = self._state

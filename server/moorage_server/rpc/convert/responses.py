@@ -122,6 +122,8 @@ def fill_decision(message: decision_pb2.Decision, decision: Decision, as_json: b
         return
     if hold.placeholder:
         message.placeholder = True
+    if hold.planned:
+        message.planned = True
     if hold.claims or hold.bindings:
         _fill_claims_and_volumes(message, hold, as_json)
     if hold.extra_resources:
@@ -139,6 +141,9 @@ def fill_hold(message: hold_pb2.Hold, hold: Hold, volumes_bound: bool = False) -
     fill_ref(message.pod, Pod.kind, hold.pod.meta.key, hold.pod.meta.uid)
     message.node, message.reservation_id, message.phase = hold.node, hold.reservation, _PHASES[hold.phase]
     message.displaced, message.volumes_bound, message.placeholder = hold.displaced, volumes_bound, hold.placeholder
+    message.planned = hold.planned
+    if hold.replaces:
+        fill_ref(message.replaces, Pod.kind, *hold.replaces)
     _fill_claims_and_volumes(message, hold, as_json=True)
     for victim in hold.victims:
         fill_ref(message.victims.add(), Pod.kind, victim.key, victim.uid)

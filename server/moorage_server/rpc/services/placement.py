@@ -23,9 +23,9 @@ from moorage_server.model.nodes import Node
 from moorage_server.reservations import leases
 from moorage_server.reservations.reserve import allocate, reserve
 from moorage_server.reservations.take_over import take_over
-from moorage_server.rpc.convert import request_limits, requests, reservation_pages, responses
+from moorage_server.rpc.convert import held_plans, request_limits, requests, reservation_pages, responses
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
-from moorage_server.rpc.middleware.namespace_limit import check_demand, denial, on_own_reservations
+from moorage_server.rpc.middleware.namespace_limit import check_demand, check_namespace, denial, on_own_reservations
 from moorage_server.scheduler.assumed_objects import assuming
 from moorage_server.scheduler.hints import reading as hints
 from moorage_server.scheduler.hints.hint import Event, Hint
@@ -57,7 +57,12 @@ class PlacementService:
 
     @needs(AccessRole.RESERVE, namespaced=True)
     def reserve(self, request: pb.ReserveRequest, call: ServerCall) -> pb.ReserveResponse:
-        timer, options, demand = call.timer(), requests.reserve_options(request), requests.demand(request.demand)
+        timer, options = call.timer(), requests.reserve_options(request)
+        if request.HasField("plan"):
+            check_namespace(call.caller, "", "a held plan")
+            demand, options.plan = held_plans.demand_and_plan(request)
+        else:
+            demand = requests.demand(request.demand)
         check_demand(call.caller, demand)
         operation = assuming(demand, lambda transaction: reserve(transaction, demand, options))
         if call.caller.namespaces is not None:
