@@ -17,6 +17,9 @@ from moorage.v1.common_pb2 import ObjectRef, Position
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 
+GIVEN_PATHS = "moorage.paths"
+"""The key in click's `meta` of the paths as they were typed, by the name of their option."""
+
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h)")
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
@@ -98,9 +101,10 @@ class _PathType(click.ParamType):  # type: ignore[type-arg]
         return [CompletionItem(incomplete, type="file")]
 
 
-def _read_files(ctx: click.Context, _: click.Parameter, names: tuple[str, ...]) -> list[ManifestText]:
+def _read_files(ctx: click.Context, option: click.Parameter, names: tuple[str, ...]) -> list[ManifestText]:
     if ctx.resilient_parsing:  # The shell is completing a word.
         return []
+    ctx.meta.setdefault(GIVEN_PATHS, {})[option.name] = names
     texts = []
     for name in names:
         if not name:

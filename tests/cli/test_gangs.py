@@ -85,7 +85,7 @@ def test_the_row_of_a_gang_that_fits_does_not_put_it_all_on_one_node(two_nodes):
 
 def test_the_list_of_pending_pods_has_one_row_for_a_gang(two_nodes):
     two_nodes("apply -f -", objects=[*pending_gang(), a_pod("web")])
-    rows = two_nodes("why", code=1).stdout.splitlines()[1:-2]
+    rows = two_nodes("why", code=1).stdout.split("\n\n")[0].splitlines()[1:]
     assert [re.split("  +", row)[:2] for row in rows] == [
         ["default/train-0 and 2 more", "does not fit"],
         ["default/web", "placed"],

@@ -9,7 +9,7 @@ import click
 
 from moorage import Client, InvalidArgument
 from moorage._manifests import ManifestText, read_manifests
-from moorage_cli.commands.reserve import placement_options
+from moorage_cli.commands.reserve import placement_options, what_if_option
 from moorage_cli.connection import with_client_or_dump
 from moorage_cli.options import NAME, Command, Decorator, combine_options, files_option
 from moorage_cli.output.screen import namespaced_name
@@ -21,7 +21,11 @@ _options = combine_options(
     click.argument("subject", type=SUBJECT, required=False, metavar="[POD | KIND/NAME]"),
     click.option("-n", "--namespace", type=NAME, help="The namespace of the pod or workload that is named."),
     files_option("-f", "--filename", "manifests", help="Pods or workloads, with their claims, instead of a name"),
+    click.option(
+        "--add-pending-members", is_flag=True, help="With -f: also place the other pending members of the pods' gangs."
+    ),
     placement_options,
+    what_if_option,
     with_client_or_dump,
 )
 

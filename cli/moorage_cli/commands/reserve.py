@@ -83,6 +83,13 @@ nodes_option = click.option(
 markings_option = click.option(
     "--ignore-gang-markings", is_flag=True, help="Disregard the labels and annotations that make gangs of pods."
 )
+what_if_option = click.option(
+    "--what-if",
+    type=TEXT,
+    multiple=True,
+    metavar="CHANGE",
+    help="Assume a change that `moorage why` suggests, such as pods=3 or request:memory=96Gi. Repeatable.",
+)
 
 
 def _label_option(name: str, help: str) -> Decorator:

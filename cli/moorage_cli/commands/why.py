@@ -14,20 +14,20 @@ from moorage._manifests import ManifestText
 from moorage.v1.decision_pb2 import OUTCOME_ALREADY_PLACED, OUTCOME_PLACED, Decision
 from moorage.v1.placement_pb2 import AllocateResponse
 from moorage_cli.answer_exit_codes import exit_code_for_decisions
-from moorage_cli.commands.reserve import markings_option, policy_option
+from moorage_cli.command_lines import command_line
+from moorage_cli.commands.reserve import markings_option, policy_option, what_if_option
 from moorage_cli.connection import with_client_or_dump
 from moorage_cli.manifest_files import parse_file
-from moorage_cli.options import NAME, files_option, output_option
+from moorage_cli.options import DURATION, NAME, files_option, output_option
 from moorage_cli.output.decisions import outcome_cell, show_decision_table, show_placement, show_refusals, show_skipped
 from moorage_cli.output.gangs import show_gangs, without_refused_gangs
 from moorage_cli.output.refusals import show_failures, show_refusal
-from moorage_cli.output.screen import BAD, BOLD, DIM, GOOD, Cell, Screen, namespaced_name, print_json
+from moorage_cli.output.screen import BAD, BOLD, DIM, GOOD, Cell, Screen, as_dict, namespaced_name, print_json
 from moorage_cli.why import questions
+from moorage_cli.why.advice import advise, as_json_fields
+from moorage_cli.why.advice_text import list_advice, show_advice
 from moorage_cli.why.subjects import SUBJECT, Subject, is_workload
 from moorage_cli.why.workload_manifests import WorkloadManifests
-
-# How many of the best nodes to list for a pod that fits.
-_CANDIDATES = 3
 
 
 @click.command()
@@ -37,6 +37,10 @@ _CANDIDATES = 3
 @click.option("--node", type=NAME, help="List every check that fails on this node.")
 @policy_option
 @markings_option
+@what_if_option
+@click.option(
+    "--remedy-time", type=DURATION, default="5s", show_default=True, help="How long to look for remedies. 0 skips them."
+)
 @output_option
 @with_client_or_dump
 def why(
@@ -45,10 +49,11 @@ def why(
     namespace: str | None,
     manifests: list[ManifestText],
     node: str | None,
+    remedy_time: float,
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Explain why a pod or workload is pending, or say where it would go. Without one, go through all pending pods.
+    """Explain why a pod or workload is pending, and what would help. Without one, go through all pending pods.
 
     \b
       moorage why ml/trainer-0
@@ -58,26 +63,40 @@ def why(
     """
     if manifests and (subject or namespace):
         raise click.UsageError("Give a stored pod or -f, not both.")
+    if options["what_if"] and not (manifests or subject):
+        raise click.UsageError("With --what-if, name a pod or a workload, or give -f.")
     subject = subject and questions.resolve(client, subject, namespace)
     questions.check_node_exists(client, node)
-    options |= {"nodes": node, "candidates": 0 if node else _CANDIDATES}
-    if manifests:
-        answer = client.allocate(manifests, add_pending_members=not _has_workload(manifests), **options)
-    elif subject is None:
-        answer = questions.evaluate_pending_pods(client, namespace or "", options)
+    options["nodes"] = node
+    if manifests or subject:
+        if subject:
+            workloads = WorkloadManifests(client, click.get_current_context().params)
+            question = questions.evaluate_subject(client, subject, workloads, options)
+        else:
+            question = questions.ask(client, "", manifests, options, with_members=not _has_workload(manifests))
+        answer, asked = question.answer, [question]
     else:
-        workloads = WorkloadManifests(client, click.get_current_context().params)
-        answer = questions.evaluate_subject(client, subject, workloads, options)
+        answer, asked = questions.evaluate_pending_pods(client, namespace or "", options)
 
+    # The explanation is printed first, since the search for remedies may take a few seconds.
     screen = Screen()
     if as_json:
-        print_json(answer)
+        print_json(as_dict(answer) | as_json_fields(advise(client, asked, remedy_time)))
     elif not answer.decisions:
         screen.line(f"No pod is pending in {namespace}." if namespace else "No pod is pending.")
-    elif manifests or subject or len({each.gang or namespaced_name(each.pod) for each in answer.decisions}) == 1:
+    elif len(asked) == 1:
+        if options["what_if"]:
+            screen.line((f"This assumes {' and '.join(options['what_if'])}. Nothing was changed.", DIM))
+            screen.line()
         _explain(screen, answer, node)
+        for advice in advise(client, asked, remedy_time):
+            show_advice(screen, advice)
     else:
         _list_pending(screen, answer)
+        list_advice(screen, advise(client, asked, remedy_time))
+        screen.line()
+        judged = "Each pod or gang" if answer.gangs else "Each pod"
+        screen.line((f"{judged} was judged alone. For the details: {command_line('why', 'NAMESPACE/POD')}", DIM))
     sys.exit(exit_code_for_decisions(answer))
 
 
@@ -104,9 +123,6 @@ def _list_pending(screen: Screen, answer: AllocateResponse) -> None:
         for first, *others in alike.values()
     ]
     screen.table(["PENDING POD", "NOW", "NODE", "WHY"], rows)
-    screen.line()
-    judged = "Each pod or gang" if answer.gangs else "Each pod"
-    screen.line((f"{judged} was judged alone. For the details: moorage why NAMESPACE/POD", DIM))
 
 
 def _explain(screen: Screen, answer: AllocateResponse, node: str | None) -> None:

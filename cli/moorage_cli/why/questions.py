@@ -4,7 +4,7 @@ A pending pod is sent to Allocate, a dry run of scheduling. The server adds the 
 that are placed together or not at all). A pod that is bound, finished or reserved is reported as such instead.
 
 A reservation has one hold for each of its pods: the node and devices kept for it. A displaced hold can no longer be
-honoured, so its pod is evaluated like any pending one. `options` are keyword arguments of `Client.allocate`.
+honoured, so its pod is evaluated like any pending one. `options` are the keyword arguments of a demand.
 """
 
 from __future__ import annotations
@@ -13,11 +13,13 @@ import difflib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import click
 
 from moorage import Client, InvalidArgument, MoorageError, NotFound
+from moorage._manifests import Manifests
 from moorage.v1.common_pb2 import ObjectRef
 from moorage.v1.decision_pb2 import OUTCOME_ALREADY_PLACED, OUTCOME_PLACED, Decision
 from moorage.v1.hold_pb2 import HoldPhase
@@ -32,6 +34,8 @@ from moorage_cli.why.workload_manifests import WorkloadManifests
 Json = dict[str, Any]
 
 _MAX_QUESTIONS = 200
+_CANDIDATES = 3
+"""How many of the best nodes to list for a pod that fits."""
 
 
 def check_node_exists(client: Client, node: str | None) -> None:
@@ -63,16 +67,33 @@ class SubjectPods:
     is_one_pod: bool = False
 
 
-def evaluate_subject(client: Client, subject: Subject, manifests: WorkloadManifests, options: Json) -> AllocateResponse:
+@dataclass
+class Question:
+    """Some pods that were judged together."""
+
+    subject: str
+    """What names them on a command line. Empty if they come from files."""
+    manifests: Manifests
+    options: Json
+    answer: AllocateResponse
+
+
+def ask(client: Client, subject: str, manifests: Manifests, options: Json, *, with_members: bool) -> Question:
+    options = {**options, "add_pending_members": with_members}
+    candidates = 0 if options["nodes"] else _CANDIDATES
+    return Question(subject, manifests, options, client.allocate(manifests, candidates=candidates, **options))
+
+
+def evaluate_subject(client: Client, subject: Subject, manifests: WorkloadManifests, options: Json) -> Question:
     """The decision for a pod, without those of the rest of its gang, or the decisions for a workload's pods."""
     found = find_subject(client, subject, manifests)
     if not found.pending:
-        return AllocateResponse(decisions=found.placed)
+        return Question(str(subject), [], options, AllocateResponse(decisions=found.placed))
     if not found.is_one_pod:
-        return client.allocate(found.pending, add_pending_members=found.are_pods, **options)
-    answer = _evaluate_pending_pod(client, found.pending[0], options)
-    del answer.decisions[1:]
-    return answer
+        return ask(client, str(subject), found.pending, options, with_members=found.are_pods)
+    question = _evaluate_pending_pod(client, found.pending[0], options)
+    del question.answer.decisions[1:]
+    return question
 
 
 def find_subject(client: Client, subject: Subject, manifests: WorkloadManifests) -> SubjectPods:
@@ -111,19 +132,21 @@ def _suggestion(name: str, known: Iterable[str], min_similarity: float = 0.7) ->
     return f"; did you mean {' or '.join(close)}?" if close else ""
 
 
-def evaluate_pending_pods(client: Client, namespace: str, options: Json) -> AllocateResponse:
+def evaluate_pending_pods(client: Client, namespace: str, options: Json) -> tuple[AllocateResponse, list[Question]]:
     """Evaluates each pending pod or gang on its own, as if the others were not there, and merges the answers."""
     snapshot = client.snapshot(namespace=namespace, sections="pods")
     pending = [f"{pod.namespace}/{pod.name}" for pod in snapshot.pods if pod.status == POD_STATUS_PENDING]
     unanswered = dict.fromkeys(pending)
     merged = AllocateResponse(revision=snapshot.revision, history=snapshot.history)
+    asked = []
     for _ in range(_MAX_QUESTIONS):
         if not unanswered:
             break
         key = next(iter(unanswered))
         pod_namespace, _, name = key.partition("/")
         for found in client.list_objects("Pod", namespace=pod_namespace, name=name):
-            answer = _evaluate_pod(client, json.loads(found.text), options)
+            asked.append(_evaluate_pod(client, json.loads(found.text), options))
+            answer = asked[-1].answer
             decisions = [each for each in answer.decisions if namespaced_name(each.pod) in unanswered]
             merged.MergeFrom(AllocateResponse(decisions=decisions, gangs=answer.gangs, skipped=answer.skipped))
             for decision in decisions:
@@ -133,31 +156,30 @@ def evaluate_pending_pods(client: Client, namespace: str, options: Json) -> Allo
         shown = len(merged.decisions)
         note = f"{len(pending):,} pods are pending. These are the first {shown:,}; narrow it down with -n."
         Screen(stderr=True).line((note, WARNING))
-    return merged
+    return merged, asked
 
 
-def _evaluate_pod(client: Client, pod: Json, options: Json) -> AllocateResponse:
+def _evaluate_pod(client: Client, pod: Json, options: Json) -> Question:
     """The pod's decision, followed by those of the other pending members of its gang."""
     if existing := _existing_placement(client, pod):
-        return AllocateResponse(decisions=[existing])
+        return Question("", [], options, AllocateResponse(decisions=[existing]))
     return _evaluate_pending_pod(client, pod, options)
 
 
-def _evaluate_pending_pod(client: Client, pod: Json, options: Json) -> AllocateResponse:
+def _evaluate_pending_pod(client: Client, pod: Json, options: Json) -> Question:
+    evaluate = partial(ask, client, f"{pod['metadata']['namespace']}/{pod['metadata']['name']}", pod)
     if options["nodes"] is None:
-        return client.allocate(pod, add_pending_members=True, **options)
-    # The rest of a gang is not meant to share the one node, so the pod is first tried there without its markings.
-    alone = client.allocate(pod, **options)
-    if alone.decisions[0].gang:
-        return client.allocate(pod, add_pending_members=True, **options)
-    if alone.decisions[0].outcome != OUTCOME_PLACED:
-        return alone
-    anywhere: Json = {**options, "nodes": None}
-    together = client.allocate(pod, add_pending_members=True, **anywhere)
-    if together.decisions[0].outcome != OUTCOME_PLACED:
-        return together
-    alone.gangs.extend(together.gangs)
-    return alone
+        return evaluate(options, with_members=True)
+    # The rest of a gang is not meant to share the one node, so the pod is tried there without its markings.
+    on_node = evaluate(options, with_members=True)
+    first = on_node.answer.decisions[0]
+    if first.gang or first.outcome != OUTCOME_PLACED:
+        return on_node
+    anywhere = evaluate({**options, "nodes": None}, with_members=True)
+    if anywhere.answer.decisions[0].outcome != OUTCOME_PLACED:
+        return anywhere
+    on_node.answer.gangs.extend(anywhere.answer.gangs)
+    return on_node
 
 
 def _workload_pods(client: Client, workload: Subject, manifests: WorkloadManifests) -> SubjectPods | None:

@@ -119,6 +119,13 @@ class Subject:
     kind_as_written: str = ""
     """The first part of KIND/NAME, which could also be the namespace of a pod."""
 
+    def __str__(self) -> str:
+        """As the command line takes it."""
+        if self.kind is None:
+            return f"{self.namespace}/{self.name}"
+        name = self.kind.kind.lower()
+        return f"{name if _kind_spelled(name) is self.kind else self.kind.short_names[0]}/{self.namespace}/{self.name}"
+
     def owns(self, pod: Json) -> bool:
         """Whether the pod, which is in its namespace, belongs to this workload."""
         return any(kind.owns(self.name, pod) for kind in ((self.kind,) if self.kind else (*WORKLOADS, POD_GROUP)))
@@ -134,11 +141,15 @@ def is_workload(document: Json) -> bool:
     return any(kind.is_kind_of(document) for kind in WORKLOADS)
 
 
+def _kind_spelled(text: str) -> NamedKind | None:
+    return next((each for each in (POD, POD_GROUP, *WORKLOADS) if each.is_spelled(text)), None)
+
+
 def _parse_subject(text: str) -> Subject | None:
     *prefixes, name = parts = text.split("/")
     if not all(parts) or len(parts) > 3:
         return None
-    kind = next((each for each in (POD, POD_GROUP, *WORKLOADS) if prefixes and each.is_spelled(prefixes[0])), None)
+    kind = _kind_spelled(prefixes[0]) if prefixes else None
     if len(prefixes) == 2:
         return Subject(kind, prefixes[1], name) if kind else None
     return Subject(kind, "", name, prefixes[0]) if kind else Subject(None, "".join(prefixes), name)

@@ -329,7 +329,9 @@ type Demand struct {
 	SpreadReplicas bool `protobuf:"varint,11,opt,name=spread_replicas,json=spreadReplicas,proto3" json:"spread_replicas,omitempty"`
 	// Do not try the pods that wait in a queue, and refuse them with REASON_CODE_QUOTA. A scheduler then places those in
 	// the order of ListQueues. A pod that takes over a placeholder has had its turn, and is placed.
-	DeferQueued   bool `protobuf:"varint,12,opt,name=defer_queued,json=deferQueued,proto3" json:"defer_queued,omitempty"`
+	DeferQueued bool `protobuf:"varint,12,opt,name=defer_queued,json=deferQueued,proto3" json:"defer_queued,omitempty"`
+	// Answer as if these changes were made, in this order. At most 64. Reserve refuses them.
+	WhatIf        []*Change `protobuf:"bytes,20,rep,name=what_if,json=whatIf,proto3" json:"what_if,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -446,6 +448,13 @@ func (x *Demand) GetDeferQueued() bool {
 		return x.DeferQueued
 	}
 	return false
+}
+
+func (x *Demand) GetWhatIf() []*Change {
+	if x != nil {
+		return x.WhatIf
+	}
+	return nil
 }
 
 // One DRA device.
@@ -2302,7 +2311,7 @@ var File_moorage_v1_decision_proto protoreflect.FileDescriptor
 const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\n" +
 	"\x19moorage/v1/decision.proto\x12\n" +
-	"moorage.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17moorage/v1/common.proto\"\xb3\x04\n" +
+	"moorage.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17moorage/v1/change.proto\x1a\x17moorage/v1/common.proto\"\xe0\x04\n" +
 	"\x06Demand\x122\n" +
 	"\tmanifests\x18\x01 \x03(\v2\x14.moorage.v1.ManifestR\tmanifests\x12+\n" +
 	"\x05nodes\x18\x02 \x01(\v2\x15.moorage.v1.NodeNamesR\x05nodes\x12*\n" +
@@ -2316,7 +2325,8 @@ const file_moorage_v1_decision_proto_rawDesc = "" +
 	"\x0favoided_devices\x18\n" +
 	" \x03(\v2\x16.moorage.v1.DeviceNameR\x0eavoidedDevices\x12'\n" +
 	"\x0fspread_replicas\x18\v \x01(\bR\x0espreadReplicas\x12!\n" +
-	"\fdefer_queued\x18\f \x01(\bR\vdeferQueued\"P\n" +
+	"\fdefer_queued\x18\f \x01(\bR\vdeferQueued\x12+\n" +
+	"\awhat_if\x18\x14 \x03(\v2\x12.moorage.v1.ChangeR\x06whatIf\"P\n" +
 	"\n" +
 	"DeviceName\x12\x16\n" +
 	"\x06driver\x18\x01 \x01(\tR\x06driver\x12\x12\n" +
@@ -2570,8 +2580,9 @@ var file_moorage_v1_decision_proto_goTypes = []any{
 	nil,                      // 29: moorage.v1.GroupAssignment.ContainersEntry
 	nil,                      // 30: moorage.v1.ContainerGroups.AllocateFromEntry
 	(*Manifest)(nil),         // 31: moorage.v1.Manifest
-	(*ObjectRef)(nil),        // 32: moorage.v1.ObjectRef
-	(*structpb.Struct)(nil),  // 33: google.protobuf.Struct
+	(*Change)(nil),           // 32: moorage.v1.Change
+	(*ObjectRef)(nil),        // 33: moorage.v1.ObjectRef
+	(*structpb.Struct)(nil),  // 34: google.protobuf.Struct
 }
 var file_moorage_v1_decision_proto_depIdxs = []int32{
 	31, // 0: moorage.v1.Demand.manifests:type_name -> moorage.v1.Manifest
@@ -2580,42 +2591,43 @@ var file_moorage_v1_decision_proto_depIdxs = []int32{
 	6,  // 3: moorage.v1.Demand.gang:type_name -> moorage.v1.Gang
 	10, // 4: moorage.v1.Demand.devices:type_name -> moorage.v1.DeviceChoice
 	4,  // 5: moorage.v1.Demand.avoided_devices:type_name -> moorage.v1.DeviceName
-	7,  // 6: moorage.v1.Gang.topology:type_name -> moorage.v1.TopologyRequest
-	8,  // 7: moorage.v1.Gang.subgroups:type_name -> moorage.v1.Subgroup
-	9,  // 8: moorage.v1.Gang.slices:type_name -> moorage.v1.Slices
-	32, // 9: moorage.v1.Subgroup.pods:type_name -> moorage.v1.ObjectRef
-	7,  // 10: moorage.v1.Subgroup.topology:type_name -> moorage.v1.TopologyRequest
-	8,  // 11: moorage.v1.Subgroup.subgroups:type_name -> moorage.v1.Subgroup
-	9,  // 12: moorage.v1.Subgroup.slices:type_name -> moorage.v1.Slices
-	7,  // 13: moorage.v1.Slices.topology:type_name -> moorage.v1.TopologyRequest
-	32, // 14: moorage.v1.DeviceChoice.pod:type_name -> moorage.v1.ObjectRef
-	11, // 15: moorage.v1.DeviceChoice.devices:type_name -> moorage.v1.ChosenDevice
-	32, // 16: moorage.v1.Decision.pod:type_name -> moorage.v1.ObjectRef
-	1,  // 17: moorage.v1.Decision.outcome:type_name -> moorage.v1.Outcome
-	14, // 18: moorage.v1.Decision.claims:type_name -> moorage.v1.ClaimAllocation
-	13, // 19: moorage.v1.Decision.candidates:type_name -> moorage.v1.Candidate
-	19, // 20: moorage.v1.Decision.reasons:type_name -> moorage.v1.Reason
-	20, // 21: moorage.v1.Decision.near_misses:type_name -> moorage.v1.NearMiss
-	15, // 22: moorage.v1.Decision.volumes:type_name -> moorage.v1.VolumeBinding
-	16, // 23: moorage.v1.Decision.groups:type_name -> moorage.v1.GroupAssignment
-	18, // 24: moorage.v1.Decision.search:type_name -> moorage.v1.SearchStatistics
-	28, // 25: moorage.v1.Candidate.parts:type_name -> moorage.v1.Candidate.PartsEntry
-	33, // 26: moorage.v1.ClaimAllocation.allocation:type_name -> google.protobuf.Struct
-	29, // 27: moorage.v1.GroupAssignment.containers:type_name -> moorage.v1.GroupAssignment.ContainersEntry
-	30, // 28: moorage.v1.ContainerGroups.allocate_from:type_name -> moorage.v1.ContainerGroups.AllocateFromEntry
-	2,  // 29: moorage.v1.Reason.code:type_name -> moorage.v1.ReasonCode
-	21, // 30: moorage.v1.NearMiss.failures:type_name -> moorage.v1.Failure
-	2,  // 31: moorage.v1.Failure.code:type_name -> moorage.v1.ReasonCode
-	22, // 32: moorage.v1.Failure.requests:type_name -> moorage.v1.RequestFunnel
-	23, // 33: moorage.v1.RequestFunnel.steps:type_name -> moorage.v1.FunnelStep
-	25, // 34: moorage.v1.GangOutcome.domains_used:type_name -> moorage.v1.DomainsUsed
-	26, // 35: moorage.v1.GangOutcome.closest:type_name -> moorage.v1.DomainFit
-	17, // 36: moorage.v1.GroupAssignment.ContainersEntry.value:type_name -> moorage.v1.ContainerGroups
-	37, // [37:37] is the sub-list for method output_type
-	37, // [37:37] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	32, // 6: moorage.v1.Demand.what_if:type_name -> moorage.v1.Change
+	7,  // 7: moorage.v1.Gang.topology:type_name -> moorage.v1.TopologyRequest
+	8,  // 8: moorage.v1.Gang.subgroups:type_name -> moorage.v1.Subgroup
+	9,  // 9: moorage.v1.Gang.slices:type_name -> moorage.v1.Slices
+	33, // 10: moorage.v1.Subgroup.pods:type_name -> moorage.v1.ObjectRef
+	7,  // 11: moorage.v1.Subgroup.topology:type_name -> moorage.v1.TopologyRequest
+	8,  // 12: moorage.v1.Subgroup.subgroups:type_name -> moorage.v1.Subgroup
+	9,  // 13: moorage.v1.Subgroup.slices:type_name -> moorage.v1.Slices
+	7,  // 14: moorage.v1.Slices.topology:type_name -> moorage.v1.TopologyRequest
+	33, // 15: moorage.v1.DeviceChoice.pod:type_name -> moorage.v1.ObjectRef
+	11, // 16: moorage.v1.DeviceChoice.devices:type_name -> moorage.v1.ChosenDevice
+	33, // 17: moorage.v1.Decision.pod:type_name -> moorage.v1.ObjectRef
+	1,  // 18: moorage.v1.Decision.outcome:type_name -> moorage.v1.Outcome
+	14, // 19: moorage.v1.Decision.claims:type_name -> moorage.v1.ClaimAllocation
+	13, // 20: moorage.v1.Decision.candidates:type_name -> moorage.v1.Candidate
+	19, // 21: moorage.v1.Decision.reasons:type_name -> moorage.v1.Reason
+	20, // 22: moorage.v1.Decision.near_misses:type_name -> moorage.v1.NearMiss
+	15, // 23: moorage.v1.Decision.volumes:type_name -> moorage.v1.VolumeBinding
+	16, // 24: moorage.v1.Decision.groups:type_name -> moorage.v1.GroupAssignment
+	18, // 25: moorage.v1.Decision.search:type_name -> moorage.v1.SearchStatistics
+	28, // 26: moorage.v1.Candidate.parts:type_name -> moorage.v1.Candidate.PartsEntry
+	34, // 27: moorage.v1.ClaimAllocation.allocation:type_name -> google.protobuf.Struct
+	29, // 28: moorage.v1.GroupAssignment.containers:type_name -> moorage.v1.GroupAssignment.ContainersEntry
+	30, // 29: moorage.v1.ContainerGroups.allocate_from:type_name -> moorage.v1.ContainerGroups.AllocateFromEntry
+	2,  // 30: moorage.v1.Reason.code:type_name -> moorage.v1.ReasonCode
+	21, // 31: moorage.v1.NearMiss.failures:type_name -> moorage.v1.Failure
+	2,  // 32: moorage.v1.Failure.code:type_name -> moorage.v1.ReasonCode
+	22, // 33: moorage.v1.Failure.requests:type_name -> moorage.v1.RequestFunnel
+	23, // 34: moorage.v1.RequestFunnel.steps:type_name -> moorage.v1.FunnelStep
+	25, // 35: moorage.v1.GangOutcome.domains_used:type_name -> moorage.v1.DomainsUsed
+	26, // 36: moorage.v1.GangOutcome.closest:type_name -> moorage.v1.DomainFit
+	17, // 37: moorage.v1.GroupAssignment.ContainersEntry.value:type_name -> moorage.v1.ContainerGroups
+	38, // [38:38] is the sub-list for method output_type
+	38, // [38:38] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_decision_proto_init() }
@@ -2623,6 +2635,7 @@ func file_moorage_v1_decision_proto_init() {
 	if File_moorage_v1_decision_proto != nil {
 		return
 	}
+	file_moorage_v1_change_proto_init()
 	file_moorage_v1_common_proto_init()
 	file_moorage_v1_decision_proto_msgTypes[3].OneofWrappers = []any{}
 	file_moorage_v1_decision_proto_msgTypes[5].OneofWrappers = []any{}

@@ -19,10 +19,11 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	PlanningService_ScaleUp_FullMethodName  = "/moorage.v1.PlanningService/ScaleUp"
-	PlanningService_Drain_FullMethodName    = "/moorage.v1.PlanningService/Drain"
-	PlanningService_Preempt_FullMethodName  = "/moorage.v1.PlanningService/Preempt"
-	PlanningService_Headroom_FullMethodName = "/moorage.v1.PlanningService/Headroom"
+	PlanningService_ScaleUp_FullMethodName      = "/moorage.v1.PlanningService/ScaleUp"
+	PlanningService_Drain_FullMethodName        = "/moorage.v1.PlanningService/Drain"
+	PlanningService_Preempt_FullMethodName      = "/moorage.v1.PlanningService/Preempt"
+	PlanningService_Headroom_FullMethodName     = "/moorage.v1.PlanningService/Headroom"
+	PlanningService_FindRemedies_FullMethodName = "/moorage.v1.PlanningService/FindRemedies"
 )
 
 // PlanningServiceClient is the client API for PlanningService service.
@@ -42,6 +43,8 @@ type PlanningServiceClient interface {
 	Preempt(ctx context.Context, in *PreemptRequest, opts ...grpc.CallOption) (*PreemptResponse, error)
 	// How many more of a pod fit, and how much GPU is free but unusable for it?
 	Headroom(ctx context.Context, in *HeadroomRequest, opts ...grpc.CallOption) (*HeadroomResponse, error)
+	// What would make a pod or a gang fit: a smaller request, more quota, moves, victims or new nodes?
+	FindRemedies(ctx context.Context, in *FindRemediesRequest, opts ...grpc.CallOption) (*FindRemediesResponse, error)
 }
 
 type planningServiceClient struct {
@@ -92,6 +95,16 @@ func (c *planningServiceClient) Headroom(ctx context.Context, in *HeadroomReques
 	return out, nil
 }
 
+func (c *planningServiceClient) FindRemedies(ctx context.Context, in *FindRemediesRequest, opts ...grpc.CallOption) (*FindRemediesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FindRemediesResponse)
+	err := c.cc.Invoke(ctx, PlanningService_FindRemedies_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // PlanningServiceServer is the server API for PlanningService service.
 // All implementations must embed UnimplementedPlanningServiceServer
 // for forward compatibility.
@@ -109,6 +122,8 @@ type PlanningServiceServer interface {
 	Preempt(context.Context, *PreemptRequest) (*PreemptResponse, error)
 	// How many more of a pod fit, and how much GPU is free but unusable for it?
 	Headroom(context.Context, *HeadroomRequest) (*HeadroomResponse, error)
+	// What would make a pod or a gang fit: a smaller request, more quota, moves, victims or new nodes?
+	FindRemedies(context.Context, *FindRemediesRequest) (*FindRemediesResponse, error)
 	mustEmbedUnimplementedPlanningServiceServer()
 }
 
@@ -130,6 +145,9 @@ func (UnimplementedPlanningServiceServer) Preempt(context.Context, *PreemptReque
 }
 func (UnimplementedPlanningServiceServer) Headroom(context.Context, *HeadroomRequest) (*HeadroomResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Headroom not implemented")
+}
+func (UnimplementedPlanningServiceServer) FindRemedies(context.Context, *FindRemediesRequest) (*FindRemediesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method FindRemedies not implemented")
 }
 func (UnimplementedPlanningServiceServer) mustEmbedUnimplementedPlanningServiceServer() {}
 func (UnimplementedPlanningServiceServer) testEmbeddedByValue()                         {}
@@ -224,6 +242,24 @@ func _PlanningService_Headroom_Handler(srv interface{}, ctx context.Context, dec
 	return interceptor(ctx, in, info, handler)
 }
 
+func _PlanningService_FindRemedies_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FindRemediesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PlanningServiceServer).FindRemedies(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: PlanningService_FindRemedies_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PlanningServiceServer).FindRemedies(ctx, req.(*FindRemediesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // PlanningService_ServiceDesc is the grpc.ServiceDesc for PlanningService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -246,6 +282,10 @@ var PlanningService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Headroom",
 			Handler:    _PlanningService_Headroom_Handler,
+		},
+		{
+			MethodName: "FindRemedies",
+			Handler:    _PlanningService_FindRemedies_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

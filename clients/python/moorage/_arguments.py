@@ -16,6 +16,7 @@ from google.protobuf.duration_pb2 import Duration
 from moorage._batches import MAX_REQUEST_BYTES, request_size
 from moorage._errors import InvalidArgument
 from moorage._manifests import ManifestText, to_message
+from moorage.v1.change_pb2 import CHANGE_KIND_TOLERATION, Change, ChangeKind
 from moorage.v1.common_pb2 import ObjectRef, Position
 from moorage.v1.decision_pb2 import Demand, DeviceChoice, DeviceName, Gang, NodeNames, Policy, Slices, TopologyRequest
 from moorage.v1.make_room_pb2 import MakeRoomResponse
@@ -66,6 +67,7 @@ class DemandKeywords(GangKeywords, total=False):
     excluded_nodes: str | Iterable[str]
     avoided_devices: Iterable[DeviceName]
     spread_replicas: bool
+    what_if: str | Iterable[str | Change]
     defer_queued: bool
 
 
@@ -102,6 +104,7 @@ def demand(
     excluded_nodes: str | Iterable[str] = (),
     avoided_devices: Iterable[DeviceName] = (),
     spread_replicas: bool = False,
+    what_if: str | Iterable[str | Change] = (),
     defer_queued: bool = False,
 ) -> Demand:
     """Builds a Demand: the manifests of the pods to place, with the options for placing them."""
@@ -130,8 +133,21 @@ def demand(
         excluded_nodes=as_list(excluded_nodes),
         avoided_devices=avoided_devices,
         spread_replicas=spread_replicas,
+        what_if=map(change, [what_if] if isinstance(what_if, str) else what_if),
         defer_queued=defer_queued,
     )
+
+
+def change(given: str | Change) -> Change:
+    """Parses "KIND:SUBJECT=VALUE", such as "request:memory=96Gi". A kind may have no subject, or no value."""
+    if isinstance(given, Change):
+        return given
+    head, _, value = given.partition("=")
+    name, _, subject = head.partition(":")
+    kind = ChangeKind.ValueType(enum_value(ChangeKind.DESCRIPTOR, "what_if", name))
+    if kind == CHANGE_KIND_TOLERATION:  # A taint has an "=" of its own.
+        subject, value = given.partition(":")[2], ""
+    return Change(kind=kind, subject=subject, value=value)
 
 
 def as_list(given: T | Iterable[T]) -> list[T]:

@@ -69,6 +69,7 @@ class Client(BaseClient[grpc.Channel]):
     drain = _rpc_method(planning_calls.drain)
     preempt = _rpc_method(planning_calls.preempt)
     headroom = _rpc_method(planning_calls.headroom)
+    find_remedies = _rpc_method(planning_calls.find_remedies)
     list_queues = _rpc_method(queue_calls.list_queues)
     hold_room = _rpc_method(queue_calls.hold_room)
     list_reservations = _paged_method(calls.list_reservations)

@@ -19,6 +19,7 @@ from moorage.v1.decision_pb2 import Policy
 from moorage.v1.drain_pb2 import BlockerCode, DrainRequest, DrainResponse, EmptyNodes
 from moorage.v1.headroom_pb2 import HeadroomRequest, HeadroomResponse
 from moorage.v1.preempt_pb2 import PreemptRequest, PreemptResponse
+from moorage.v1.remedies_pb2 import FindRemediesRequest, FindRemediesResponse
 from moorage.v1.scale_up_pb2 import NodeTemplate, ScaleUpRequest, ScaleUpResponse
 
 Template = NodeTemplate | Mapping[str, Any]
@@ -62,6 +63,16 @@ def preempt(
     texts = read_manifests(manifests)
     request = PreemptRequest(demand=arguments.demand(texts, **options), keep_budgets=keep_budgets)
     return PreparedCall(request, PreemptResponse, texts)
+
+
+def find_remedies(
+    manifests: Manifests, *, time_limit: Seconds | None = None, **options: Unpack[DemandKeywords]
+) -> PreparedCall[FindRemediesResponse]:
+    """Finds what would make a pod or a gang fit. Pass a remedy's `changes` as `what_if` to see it in full."""
+    texts = read_manifests(manifests)
+    limit = arguments.duration("time_limit", time_limit)
+    request = FindRemediesRequest(demand=arguments.demand(texts, **options), time_limit=limit)
+    return PreparedCall(request, FindRemediesResponse, texts)
 
 
 def headroom(

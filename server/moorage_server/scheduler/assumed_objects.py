@@ -14,6 +14,7 @@ from moorage_server.model.base import KubeObject
 from moorage_server.model.claims import DeviceClass
 from moorage_server.model.policies import PriorityClass, RuntimeClass
 from moorage_server.scheduler.demand import Demand, same_settings
+from moorage_server.scheduler.what_if.changes import with_changes
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.transaction import Transaction
@@ -24,7 +25,12 @@ _CLASSES = (DeviceClass, PriorityClass, RuntimeClass)
 
 
 def assuming(demand: Demand, operation: Callable[[Transaction], T]) -> Callable[[Transaction], T]:
-    """The operation, run with those of `demand.assumed` that the cluster lacks. It also sets `demand.overridden`."""
+    """The operation, run with those of `demand.assumed` that the cluster lacks. It also sets `demand.overridden`.
+
+    The operation also sees the demand and the cluster as the demand's `what_if` changes them.
+    """
+    if demand.what_if:
+        operation = with_changes(demand, operation)
     if not demand.assumed and not demand.supplied:
         return operation
 

@@ -5,7 +5,7 @@ This module also runs the checks on objects that need the plugins, and so cannot
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -15,6 +15,7 @@ from moorage_server.manifests.compute_domains import ComputeDomain
 from moorage_server.manifests.demand import DemandObject
 from moorage_server.model import custom_resources
 from moorage_server.model.base import KubeObject, Value
+from moorage_server.model.changes import Change
 from moorage_server.model.claims import DeviceClass, DeviceResult, ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.placement_policy import Policy
@@ -22,6 +23,7 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet, Namespace, PodGroup, PriorityClass, RuntimeClass
 from moorage_server.model.queues import ClusterQueue, LocalQueue, ResourceFlavor
 from moorage_server.model.storage import PersistentVolumeClaim
+from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.registry import VALIDATORS
 from moorage_server.state.columns import Mask
 from moorage_server.state.node_table import NodeTable
@@ -122,6 +124,10 @@ class Demand:
     """Whether to apply kube-scheduler's default topology spreading."""
     defer_queued: bool = False
     """Whether the pods that wait in a queue are refused without being tried."""
+    what_if: Sequence[Change] = ()
+    """Changes to assume. See the package `what_if`."""
+    gang_revisions: Sequence[Callable[[Group], None]] = ()
+    """The part of those changes that is made to each gang once it has been read."""
 
     def considered(self, table: NodeTable) -> Mask | None:
         """A new mask of the nodes that the pods may go to. None means all of them."""

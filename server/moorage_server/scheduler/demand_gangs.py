@@ -28,7 +28,10 @@ def read_demand_gangs(demand: Demand, context: Context) -> Gangs:
         return not is_placed(context.state, pod.meta.key, pod.meta.uid)
 
     requested = partial(requested_gang, demand.gang, demand.pods, context) if demand.gang else None
-    return read_gangs(demand.pods, is_pending, context, only_built_in=_ignores_markings(demand), requested=requested)
+    only_built_in, revisions = _ignores_markings(demand), demand.gang_revisions
+    return read_gangs(
+        demand.pods, is_pending, context, only_built_in=only_built_in, requested=requested, revisions=revisions
+    )
 
 
 def gangs_of(demand: Demand, context: Context) -> list[Group]:

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from moorage.v1 import change_pb2 as _change_pb2
 from moorage.v1 import common_pb2 as _common_pb2
 import builtins as _builtins
 import sys
@@ -227,6 +228,7 @@ class Demand(_message.Message):
     AVOIDED_DEVICES_FIELD_NUMBER: _builtins.int
     SPREAD_REPLICAS_FIELD_NUMBER: _builtins.int
     DEFER_QUEUED_FIELD_NUMBER: _builtins.int
+    WHAT_IF_FIELD_NUMBER: _builtins.int
     policy: Global___Policy.ValueType
     """How to choose among the places that fit."""
     allocation_as_json: _builtins.bool
@@ -273,6 +275,10 @@ class Demand(_message.Message):
     def avoided_devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceName]:
         """A pod or gang gets these devices only if it fits nowhere without them, for example because their binding has failed."""
 
+    @_builtins.property
+    def what_if(self) -> _containers.RepeatedCompositeFieldContainer[_change_pb2.Change]:
+        """Answer as if these changes were made, in this order. At most 64. Reserve refuses them."""
+
     def __init__(
         self,
         *,
@@ -288,10 +294,11 @@ class Demand(_message.Message):
         avoided_devices: _abc.Iterable[Global___DeviceName] | None = ...,
         spread_replicas: _builtins.bool = ...,
         defer_queued: _builtins.bool = ...,
+        what_if: _abc.Iterable[_change_pb2.Change] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gang", b"gang", "nodes", b"nodes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pending_members", b"add_pending_members", "allocation_as_json", b"allocation_as_json", "avoided_devices", b"avoided_devices", "defer_queued", b"defer_queued", "devices", b"devices", "excluded_nodes", b"excluded_nodes", "gang", b"gang", "ignore_gang_markings", b"ignore_gang_markings", "manifests", b"manifests", "nodes", b"nodes", "policy", b"policy", "spread_replicas", b"spread_replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pending_members", b"add_pending_members", "allocation_as_json", b"allocation_as_json", "avoided_devices", b"avoided_devices", "defer_queued", b"defer_queued", "devices", b"devices", "excluded_nodes", b"excluded_nodes", "gang", b"gang", "ignore_gang_markings", b"ignore_gang_markings", "manifests", b"manifests", "nodes", b"nodes", "policy", b"policy", "spread_replicas", b"spread_replicas", "what_if", b"what_if"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,7 @@ import grpc
 from moorage.v1 import drain_pb2 as moorage_dot_v1_dot_drain__pb2
 from moorage.v1 import headroom_pb2 as moorage_dot_v1_dot_headroom__pb2
 from moorage.v1 import preempt_pb2 as moorage_dot_v1_dot_preempt__pb2
+from moorage.v1 import remedies_pb2 as moorage_dot_v1_dot_remedies__pb2
 from moorage.v1 import scale_up_pb2 as moorage_dot_v1_dot_scale__up__pb2
 
 
@@ -40,6 +41,11 @@ class PlanningServiceStub(object):
                 '/moorage.v1.PlanningService/Headroom',
                 request_serializer=moorage_dot_v1_dot_headroom__pb2.HeadroomRequest.SerializeToString,
                 response_deserializer=moorage_dot_v1_dot_headroom__pb2.HeadroomResponse.FromString,
+                )
+        self.FindRemedies = channel.unary_unary(
+                '/moorage.v1.PlanningService/FindRemedies',
+                request_serializer=moorage_dot_v1_dot_remedies__pb2.FindRemediesRequest.SerializeToString,
+                response_deserializer=moorage_dot_v1_dot_remedies__pb2.FindRemediesResponse.FromString,
                 )
 
 
@@ -78,6 +84,13 @@ class PlanningServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindRemedies(self, request, context):
+        """What would make a pod or a gang fit: a smaller request, more quota, moves, victims or new nodes?
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PlanningServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -100,6 +113,11 @@ def add_PlanningServiceServicer_to_server(servicer, server):
                     servicer.Headroom,
                     request_deserializer=moorage_dot_v1_dot_headroom__pb2.HeadroomRequest.FromString,
                     response_serializer=moorage_dot_v1_dot_headroom__pb2.HeadroomResponse.SerializeToString,
+            ),
+            'FindRemedies': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindRemedies,
+                    request_deserializer=moorage_dot_v1_dot_remedies__pb2.FindRemediesRequest.FromString,
+                    response_serializer=moorage_dot_v1_dot_remedies__pb2.FindRemediesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -180,5 +198,22 @@ class PlanningService(object):
         return grpc.experimental.unary_unary(request, target, '/moorage.v1.PlanningService/Headroom',
             moorage_dot_v1_dot_headroom__pb2.HeadroomRequest.SerializeToString,
             moorage_dot_v1_dot_headroom__pb2.HeadroomResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def FindRemedies(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/moorage.v1.PlanningService/FindRemedies',
+            moorage_dot_v1_dot_remedies__pb2.FindRemediesRequest.SerializeToString,
+            moorage_dot_v1_dot_remedies__pb2.FindRemediesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -8,6 +8,7 @@ from grpc import aio as _aio
 from moorage.v1 import drain_pb2 as _drain_pb2
 from moorage.v1 import headroom_pb2 as _headroom_pb2
 from moorage.v1 import preempt_pb2 as _preempt_pb2
+from moorage.v1 import remedies_pb2 as _remedies_pb2
 from moorage.v1 import scale_up_pb2 as _scale_up_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -48,6 +49,8 @@ class PlanningServiceStub:
     """Which pods of lower priority must be evicted for a pod or a gang to fit?"""
     Headroom: _grpc.UnaryUnaryMultiCallable[_headroom_pb2.HeadroomRequest, _headroom_pb2.HeadroomResponse]
     """How many more of a pod fit, and how much GPU is free but unusable for it?"""
+    FindRemedies: _grpc.UnaryUnaryMultiCallable[_remedies_pb2.FindRemediesRequest, _remedies_pb2.FindRemediesResponse]
+    """What would make a pod or a gang fit: a smaller request, more quota, moves, victims or new nodes?"""
 
 @_typing.type_check_only
 class PlanningServiceAsyncStub(PlanningServiceStub):
@@ -66,6 +69,8 @@ class PlanningServiceAsyncStub(PlanningServiceStub):
     """Which pods of lower priority must be evicted for a pod or a gang to fit?"""
     Headroom: _aio.UnaryUnaryMultiCallable[_headroom_pb2.HeadroomRequest, _headroom_pb2.HeadroomResponse]  # type: ignore[assignment]
     """How many more of a pod fit, and how much GPU is free but unusable for it?"""
+    FindRemedies: _aio.UnaryUnaryMultiCallable[_remedies_pb2.FindRemediesRequest, _remedies_pb2.FindRemediesResponse]  # type: ignore[assignment]
+    """What would make a pod or a gang fit: a smaller request, more quota, moves, victims or new nodes?"""
 
 class PlanningServiceServicer(metaclass=_abc_1.ABCMeta):
     """Answers what-if questions, with the rules and the allocator of Reserve. A plan changes nothing and holds nothing.
@@ -105,5 +110,13 @@ class PlanningServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_headroom_pb2.HeadroomResponse, _abc.Awaitable[_headroom_pb2.HeadroomResponse]]:
         """How many more of a pod fit, and how much GPU is free but unusable for it?"""
+
+    @_abc_1.abstractmethod
+    def FindRemedies(
+        self,
+        request: _remedies_pb2.FindRemediesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_remedies_pb2.FindRemediesResponse, _abc.Awaitable[_remedies_pb2.FindRemediesResponse]]:
+        """What would make a pod or a gang fit: a smaller request, more quota, moves, victims or new nodes?"""
 
 def add_PlanningServiceServicer_to_server(servicer: PlanningServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -49,10 +49,12 @@ def read_gangs(
     *,
     only_built_in: bool = False,
     requested: Callable[[Gangs], Group] | None = None,
+    revisions: Sequence[Callable[[Group], None]] = (),
 ) -> Gangs:
     """The gangs of these pods. With `only_built_in`, only those that Kubernetes' own API declares.
 
-    `requested` builds the gang that the request itself declares, which then holds all the others.
+    `requested` builds the gang that the request itself declares, which then holds all the others. Each of `revisions`
+    may change each gang, for a what-if question.
     """
     found = Gangs()
     marked = [pod for pod in pods if is_marked(pod)]
@@ -73,6 +75,8 @@ def read_gangs(
         root = requested(found)
         found.roots = [_nested([root, *(group for group in groups if group.all_pods)], root, found, context)]
     for root in found.roots:
+        for revise in revisions:
+            revise(root)
         note_shortages(root)
     return found
 

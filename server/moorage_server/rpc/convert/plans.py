@@ -63,7 +63,7 @@ def empty_nodes(number: drain_pb2.EmptyNodes.ValueType) -> EmptyNodes:
 
 def headroom_demand(message: decision_pb2.Demand) -> Demand:
     """Parses the pods to count. With none, the demand is empty, and Headroom counts the cluster's common pods."""
-    if message.manifests or message.devices or message.HasField("gang"):
+    if message.manifests or message.devices or message.what_if or message.HasField("gang"):
         return requests.demand(message)
     nodes = frozenset(message.nodes.names) if message.HasField("nodes") else None
     return Demand(

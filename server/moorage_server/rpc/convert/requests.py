@@ -18,7 +18,7 @@ import msgspec
 from google.protobuf import json_format
 from google.protobuf.duration_pb2 import Duration
 
-from moorage.v1 import cluster_pb2, common_pb2, decision_pb2, placement_pb2
+from moorage.v1 import change_pb2, cluster_pb2, common_pb2, decision_pb2, placement_pb2
 from moorage_server.ingest.apply import ObjectIdentity, ReportedObject
 from moorage_server.ingest.unreadable import read_or_fence, read_valid
 from moorage_server.manifests import (
@@ -33,6 +33,7 @@ from moorage_server.manifests import (
     read_label_selector,
 )
 from moorage_server.model.base import Json, KubeObject, object_key
+from moorage_server.model.changes import MAX_CHANGES, Change, ChangeKind
 from moorage_server.model.claims import DeviceResult
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.features import Feature, minor_of
@@ -50,6 +51,7 @@ from moorage_store import Position
 
 T = TypeVar("T")
 
+CHANGE_KINDS = {each: change_pb2.ChangeKind.Value(f"CHANGE_KIND_{each.name}") for each in ChangeKind}
 _MAX_MANIFESTS_NAMED = 16
 _POLICIES = {
     decision_pb2.POLICY_UNSPECIFIED: Policy.SPREAD,
@@ -150,6 +152,8 @@ def demand(message: decision_pb2.Demand) -> Demand:
 
 def add_scheduler_options(message: decision_pb2.Demand, result: Demand) -> None:
     """Parses the options that also apply to a plan for the cluster's own pods."""
+    if message.what_if:
+        result.what_if = _changes(message.what_if)
     if message.excluded_nodes:
         result.excluded_nodes = frozenset(message.excluded_nodes)
     if message.avoided_devices:
@@ -325,6 +329,17 @@ def _from_struct(manifest: common_pb2.Manifest) -> list[Json]:
         raise InvalidInput("object", f"it is not JSON: {error}", "use finite numbers") from None
     # A Struct's keys arrive in any order. Sort them, so that a retry is recognised as the same request.
     return flatten(msgspec.to_builtins(document, order="sorted"))
+
+
+def _changes(messages: Sequence[change_pb2.Change]) -> list[Change]:
+    if len(messages) > MAX_CHANGES:
+        raise InvalidInput("demand.what_if", f"there are {len(messages):,} changes", f"give up to {MAX_CHANGES}")
+    kinds = {number: kind for kind, number in CHANGE_KINDS.items()}
+    for index, message in enumerate(messages):
+        if message.kind not in kinds:
+            fix = f"use one of {', '.join(map(change_pb2.ChangeKind.Name, kinds))}"
+            raise InvalidInput(f"demand.what_if[{index}].kind", f"{message.kind} is not a kind of change", fix)
+    return [Change(kinds[each.kind], each.subject, each.value) for each in messages]
 
 
 def _device_names(messages: Iterable[decision_pb2.DeviceName], field: str) -> frozenset[tuple[str, str, str]]:

@@ -62,8 +62,9 @@ def _demand(request: pb.ScaleUpRequest) -> Demand:
     message = request.demand
     if message.manifests:
         demand = requests.demand(message)
-    elif message.HasField("gang") or message.devices:
-        raise InvalidInput("demand.manifests", "there are none", "give the pods that `gang` or `devices` are about")
+    elif message.HasField("gang") or message.devices or message.what_if:
+        fix = "give the pods that `gang`, `devices` or `what_if` are about"
+        raise InvalidInput("demand.manifests", "there are none", fix)
     else:
         nodes = frozenset(message.nodes.names) if message.HasField("nodes") else None
         demand = Demand([], nodes=nodes, policy=requests.policy(message.policy, "demand.policy"))

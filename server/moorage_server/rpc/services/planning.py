@@ -4,21 +4,23 @@
 - Drain: whether the pods of some nodes fit elsewhere, or which nodes could be removed.
 - Preempt: which pods to evict so that the given pods fit.
 - Headroom: how many more copies of a pod fit.
+- FindRemedies: what would make the given pods fit.
 
 A demand is the pods that a request is about, together with its placement options.
 """
 
 from __future__ import annotations
 
-from moorage.v1 import drain_pb2, headroom_pb2, preempt_pb2, scale_up_pb2
+from moorage.v1 import drain_pb2, headroom_pb2, preempt_pb2, remedies_pb2, scale_up_pb2
 from moorage_server.commit.clusters import Clusters
 from moorage_server.model.call_errors import NotFoundError
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.planning.drain.plan import DEFAULT_LIMIT, DrainPlan, drain_named, find_removable, nodes_matching
 from moorage_server.planning.headroom.plan import headroom
+from moorage_server.planning.remedies.find import find_remedies
 from moorage_server.preemption.preempt import PreemptPlan, preempt
 from moorage_server.reservations.reserve import context_for
-from moorage_server.rpc.convert import plans, requests, responses
+from moorage_server.rpc.convert import plans, remedies, requests, responses
 from moorage_server.rpc.convert.scale_up import scale_up
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
 from moorage_server.rpc.middleware.namespace_limit import check_demand, denial, on_own_reservations
@@ -91,4 +93,16 @@ class PlanningService:
         response = headroom_pb2.HeadroomResponse(revision=position.revision, history=responses.history(position))
         plans.fill_headroom(response, found)
         responses.add_unused(response.skipped, demand)
+        return response
+
+    @needs(AccessRole.READ)
+    def find_remedies(
+        self, request: remedies_pb2.FindRemediesRequest, call: ServerCall
+    ) -> remedies_pb2.FindRemediesResponse:
+        timer, demand, seconds = call.timer(), requests.demand(request.demand), remedies.seconds(request)
+        found, position = self._clusters.get(request.cluster).read(
+            assuming(demand, lambda transaction: find_remedies(transaction, demand, seconds)), timer
+        )
+        response = remedies_pb2.FindRemediesResponse(revision=position.revision, history=responses.history(position))
+        remedies.fill_remedies(response, found)
         return response
