@@ -250,7 +250,9 @@ type HeadroomResponse struct {
 	// How many pods that are pending or use GPUs have a shape too rare to be in the mix.
 	OmittedPods uint32 `protobuf:"varint,7,opt,name=omitted_pods,json=omittedPods,proto3" json:"omitted_pods,omitempty"`
 	// The demand's objects that were not used.
-	Skipped       []*Skipped `protobuf:"bytes,8,rep,name=skipped,proto3" json:"skipped,omitempty"`
+	Skipped []*Skipped `protobuf:"bytes,8,rep,name=skipped,proto3" json:"skipped,omitempty"`
+	// Set for the mix.
+	Pending       *PendingUse `protobuf:"bytes,9,opt,name=pending,proto3" json:"pending,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -341,6 +343,77 @@ func (x *HeadroomResponse) GetSkipped() []*Skipped {
 	return nil
 }
 
+func (x *HeadroomResponse) GetPending() *PendingUse {
+	if x != nil {
+		return x.Pending
+	}
+	return nil
+}
+
+// What the pending pods would get if they were all placed now, with their gangs, by priority and then by age.
+type PendingUse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How many of them fit together.
+	Pods uint32 `protobuf:"varint,1,opt,name=pods,proto3" json:"pods,omitempty"`
+	// What those take of each DRA driver and extended resource, in the units of GpuRoom.
+	Taken map[string]float64 `protobuf:"bytes,2,rep,name=taken,proto3" json:"taken,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
+	// Whether these figures are exact. At most about 5,000 pods are tried.
+	Bound         CountBound `protobuf:"varint,3,opt,name=bound,proto3,enum=moorage.v1.CountBound" json:"bound,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PendingUse) Reset() {
+	*x = PendingUse{}
+	mi := &file_moorage_v1_headroom_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PendingUse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PendingUse) ProtoMessage() {}
+
+func (x *PendingUse) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_headroom_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PendingUse.ProtoReflect.Descriptor instead.
+func (*PendingUse) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_headroom_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *PendingUse) GetPods() uint32 {
+	if x != nil {
+		return x.Pods
+	}
+	return 0
+}
+
+func (x *PendingUse) GetTaken() map[string]float64 {
+	if x != nil {
+		return x.Taken
+	}
+	return nil
+}
+
+func (x *PendingUse) GetBound() CountBound {
+	if x != nil {
+		return x.Bound
+	}
+	return CountBound_COUNT_BOUND_UNSPECIFIED
+}
+
 // The room for one shape of pod.
 type PodHeadroom struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -370,7 +443,7 @@ type PodHeadroom struct {
 
 func (x *PodHeadroom) Reset() {
 	*x = PodHeadroom{}
-	mi := &file_moorage_v1_headroom_proto_msgTypes[2]
+	mi := &file_moorage_v1_headroom_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -382,7 +455,7 @@ func (x *PodHeadroom) String() string {
 func (*PodHeadroom) ProtoMessage() {}
 
 func (x *PodHeadroom) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_headroom_proto_msgTypes[2]
+	mi := &file_moorage_v1_headroom_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -395,7 +468,7 @@ func (x *PodHeadroom) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PodHeadroom.ProtoReflect.Descriptor instead.
 func (*PodHeadroom) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_headroom_proto_rawDescGZIP(), []int{2}
+	return file_moorage_v1_headroom_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *PodHeadroom) GetPod() *ObjectRef {
@@ -485,7 +558,7 @@ type NodeHeadroom struct {
 
 func (x *NodeHeadroom) Reset() {
 	*x = NodeHeadroom{}
-	mi := &file_moorage_v1_headroom_proto_msgTypes[3]
+	mi := &file_moorage_v1_headroom_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -497,7 +570,7 @@ func (x *NodeHeadroom) String() string {
 func (*NodeHeadroom) ProtoMessage() {}
 
 func (x *NodeHeadroom) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_headroom_proto_msgTypes[3]
+	mi := &file_moorage_v1_headroom_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -510,7 +583,7 @@ func (x *NodeHeadroom) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeHeadroom.ProtoReflect.Descriptor instead.
 func (*NodeHeadroom) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_headroom_proto_rawDescGZIP(), []int{3}
+	return file_moorage_v1_headroom_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *NodeHeadroom) GetNode() string {
@@ -560,7 +633,7 @@ type GpuRoom struct {
 
 func (x *GpuRoom) Reset() {
 	*x = GpuRoom{}
-	mi := &file_moorage_v1_headroom_proto_msgTypes[4]
+	mi := &file_moorage_v1_headroom_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -572,7 +645,7 @@ func (x *GpuRoom) String() string {
 func (*GpuRoom) ProtoMessage() {}
 
 func (x *GpuRoom) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_headroom_proto_msgTypes[4]
+	mi := &file_moorage_v1_headroom_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -585,7 +658,7 @@ func (x *GpuRoom) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GpuRoom.ProtoReflect.Descriptor instead.
 func (*GpuRoom) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_headroom_proto_rawDescGZIP(), []int{4}
+	return file_moorage_v1_headroom_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *GpuRoom) GetKind() string {
@@ -636,7 +709,7 @@ type Stranded struct {
 
 func (x *Stranded) Reset() {
 	*x = Stranded{}
-	mi := &file_moorage_v1_headroom_proto_msgTypes[5]
+	mi := &file_moorage_v1_headroom_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -648,7 +721,7 @@ func (x *Stranded) String() string {
 func (*Stranded) ProtoMessage() {}
 
 func (x *Stranded) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_headroom_proto_msgTypes[5]
+	mi := &file_moorage_v1_headroom_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -661,7 +734,7 @@ func (x *Stranded) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stranded.ProtoReflect.Descriptor instead.
 func (*Stranded) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_headroom_proto_rawDescGZIP(), []int{5}
+	return file_moorage_v1_headroom_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Stranded) GetCause() StrandedCause {
@@ -687,7 +760,7 @@ const file_moorage_v1_headroom_proto_rawDesc = "" +
 	"\x0fHeadroomRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12*\n" +
 	"\x06demand\x18\x02 \x01(\v2\x12.moorage.v1.DemandR\x06demand\x12\x14\n" +
-	"\x05limit\x18\x03 \x01(\rR\x05limit\"\xbc\x02\n" +
+	"\x05limit\x18\x03 \x01(\rR\x05limit\"\xee\x02\n" +
 	"\x10HeadroomResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12+\n" +
@@ -696,7 +769,17 @@ const file_moorage_v1_headroom_proto_rawDesc = "" +
 	"\x04gpus\x18\x05 \x03(\v2\x13.moorage.v1.GpuRoomR\x04gpus\x12\x1a\n" +
 	"\bcomplete\x18\x06 \x01(\bR\bcomplete\x12!\n" +
 	"\fomitted_pods\x18\a \x01(\rR\vomittedPods\x12-\n" +
-	"\askipped\x18\b \x03(\v2\x13.moorage.v1.SkippedR\askipped\"\xca\x02\n" +
+	"\askipped\x18\b \x03(\v2\x13.moorage.v1.SkippedR\askipped\x120\n" +
+	"\apending\x18\t \x01(\v2\x16.moorage.v1.PendingUseR\apending\"\xc1\x01\n" +
+	"\n" +
+	"PendingUse\x12\x12\n" +
+	"\x04pods\x18\x01 \x01(\rR\x04pods\x127\n" +
+	"\x05taken\x18\x02 \x03(\v2!.moorage.v1.PendingUse.TakenEntryR\x05taken\x12,\n" +
+	"\x05bound\x18\x03 \x01(\x0e2\x16.moorage.v1.CountBoundR\x05bound\x1a8\n" +
+	"\n" +
+	"TakenEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01\"\xca\x02\n" +
 	"\vPodHeadroom\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\rR\x05count\x12,\n" +
@@ -757,39 +840,44 @@ func file_moorage_v1_headroom_proto_rawDescGZIP() []byte {
 }
 
 var file_moorage_v1_headroom_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_moorage_v1_headroom_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_moorage_v1_headroom_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_moorage_v1_headroom_proto_goTypes = []any{
 	(CountBound)(0),          // 0: moorage.v1.CountBound
 	(StrandedCause)(0),       // 1: moorage.v1.StrandedCause
 	(*HeadroomRequest)(nil),  // 2: moorage.v1.HeadroomRequest
 	(*HeadroomResponse)(nil), // 3: moorage.v1.HeadroomResponse
-	(*PodHeadroom)(nil),      // 4: moorage.v1.PodHeadroom
-	(*NodeHeadroom)(nil),     // 5: moorage.v1.NodeHeadroom
-	(*GpuRoom)(nil),          // 6: moorage.v1.GpuRoom
-	(*Stranded)(nil),         // 7: moorage.v1.Stranded
-	(*Demand)(nil),           // 8: moorage.v1.Demand
-	(*Skipped)(nil),          // 9: moorage.v1.Skipped
-	(*ObjectRef)(nil),        // 10: moorage.v1.ObjectRef
-	(*Reason)(nil),           // 11: moorage.v1.Reason
+	(*PendingUse)(nil),       // 4: moorage.v1.PendingUse
+	(*PodHeadroom)(nil),      // 5: moorage.v1.PodHeadroom
+	(*NodeHeadroom)(nil),     // 6: moorage.v1.NodeHeadroom
+	(*GpuRoom)(nil),          // 7: moorage.v1.GpuRoom
+	(*Stranded)(nil),         // 8: moorage.v1.Stranded
+	nil,                      // 9: moorage.v1.PendingUse.TakenEntry
+	(*Demand)(nil),           // 10: moorage.v1.Demand
+	(*Skipped)(nil),          // 11: moorage.v1.Skipped
+	(*ObjectRef)(nil),        // 12: moorage.v1.ObjectRef
+	(*Reason)(nil),           // 13: moorage.v1.Reason
 }
 var file_moorage_v1_headroom_proto_depIdxs = []int32{
-	8,  // 0: moorage.v1.HeadroomRequest.demand:type_name -> moorage.v1.Demand
-	4,  // 1: moorage.v1.HeadroomResponse.pods:type_name -> moorage.v1.PodHeadroom
-	5,  // 2: moorage.v1.HeadroomResponse.nodes:type_name -> moorage.v1.NodeHeadroom
-	6,  // 3: moorage.v1.HeadroomResponse.gpus:type_name -> moorage.v1.GpuRoom
-	9,  // 4: moorage.v1.HeadroomResponse.skipped:type_name -> moorage.v1.Skipped
-	10, // 5: moorage.v1.PodHeadroom.pod:type_name -> moorage.v1.ObjectRef
-	0,  // 6: moorage.v1.PodHeadroom.bound:type_name -> moorage.v1.CountBound
-	11, // 7: moorage.v1.PodHeadroom.limits:type_name -> moorage.v1.Reason
-	11, // 8: moorage.v1.NodeHeadroom.limit:type_name -> moorage.v1.Reason
-	6,  // 9: moorage.v1.NodeHeadroom.gpus:type_name -> moorage.v1.GpuRoom
-	7,  // 10: moorage.v1.GpuRoom.causes:type_name -> moorage.v1.Stranded
-	1,  // 11: moorage.v1.Stranded.cause:type_name -> moorage.v1.StrandedCause
-	12, // [12:12] is the sub-list for method output_type
-	12, // [12:12] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	10, // 0: moorage.v1.HeadroomRequest.demand:type_name -> moorage.v1.Demand
+	5,  // 1: moorage.v1.HeadroomResponse.pods:type_name -> moorage.v1.PodHeadroom
+	6,  // 2: moorage.v1.HeadroomResponse.nodes:type_name -> moorage.v1.NodeHeadroom
+	7,  // 3: moorage.v1.HeadroomResponse.gpus:type_name -> moorage.v1.GpuRoom
+	11, // 4: moorage.v1.HeadroomResponse.skipped:type_name -> moorage.v1.Skipped
+	4,  // 5: moorage.v1.HeadroomResponse.pending:type_name -> moorage.v1.PendingUse
+	9,  // 6: moorage.v1.PendingUse.taken:type_name -> moorage.v1.PendingUse.TakenEntry
+	0,  // 7: moorage.v1.PendingUse.bound:type_name -> moorage.v1.CountBound
+	12, // 8: moorage.v1.PodHeadroom.pod:type_name -> moorage.v1.ObjectRef
+	0,  // 9: moorage.v1.PodHeadroom.bound:type_name -> moorage.v1.CountBound
+	13, // 10: moorage.v1.PodHeadroom.limits:type_name -> moorage.v1.Reason
+	13, // 11: moorage.v1.NodeHeadroom.limit:type_name -> moorage.v1.Reason
+	7,  // 12: moorage.v1.NodeHeadroom.gpus:type_name -> moorage.v1.GpuRoom
+	8,  // 13: moorage.v1.GpuRoom.causes:type_name -> moorage.v1.Stranded
+	1,  // 14: moorage.v1.Stranded.cause:type_name -> moorage.v1.StrandedCause
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_headroom_proto_init() }
@@ -805,7 +893,7 @@ func file_moorage_v1_headroom_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_moorage_v1_headroom_proto_rawDesc), len(file_moorage_v1_headroom_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   6,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

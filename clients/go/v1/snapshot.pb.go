@@ -27,7 +27,7 @@ type Section int32
 const (
 	// Refused.
 	Section_SECTION_UNSPECIFIED Section = 0
-	// `nodes`.
+	// `nodes` and `topologies`.
 	Section_SECTION_NODES Section = 1
 	// `pods`.
 	Section_SECTION_PODS Section = 2
@@ -173,6 +173,8 @@ type SnapshotRequest struct {
 	// What counts in `NodeState.occupied`: bound pods of any other scheduler. Empty: bound pods that were not reserved
 	// through Moorage.
 	SchedulerName string `protobuf:"bytes,7,opt,name=scheduler_name,json=schedulerName,proto3" json:"scheduler_name,omitempty"`
+	// The DRA drivers and extended resources that count in `PodState.gpus`. Empty: those that are named like GPUs.
+	GpuKinds      []string `protobuf:"bytes,8,rep,name=gpu_kinds,json=gpuKinds,proto3" json:"gpu_kinds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -256,6 +258,13 @@ func (x *SnapshotRequest) GetSchedulerName() string {
 	return ""
 }
 
+func (x *SnapshotRequest) GetGpuKinds() []string {
+	if x != nil {
+		return x.GpuKinds
+	}
+	return nil
+}
+
 // Every part of one stream shows the same revision. Each list is sorted across the parts.
 type SnapshotResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -278,7 +287,9 @@ type SnapshotResponse struct {
 	// The PersistentVolumeClaims that a placed pod uses.
 	VolumeClaims []*VolumeClaimUse `protobuf:"bytes,9,rep,name=volume_claims,json=volumeClaims,proto3" json:"volume_claims,omitempty"`
 	// Of the whole cluster, whatever the filters. In the first part only.
-	Statistics    *Statistics `protobuf:"bytes,10,opt,name=statistics,proto3" json:"statistics,omitempty"`
+	Statistics *Statistics `protobuf:"bytes,10,opt,name=statistics,proto3" json:"statistics,omitempty"`
+	// Of the whole cluster, whatever the filters.
+	Topologies    []*Topology `protobuf:"bytes,11,rep,name=topologies,proto3" json:"topologies,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -383,6 +394,86 @@ func (x *SnapshotResponse) GetStatistics() *Statistics {
 	return nil
 }
 
+func (x *SnapshotResponse) GetTopologies() []*Topology {
+	if x != nil {
+		return x.Topologies
+	}
+	return nil
+}
+
+// A Topology of Kueue or KAI, or all of Volcano's HyperNodes together.
+type Topology struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The kind, with its API group.
+	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
+	// Empty for HyperNodes.
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// Widest first: node labels, or the tiers of the HyperNodes.
+	Levels []string `protobuf:"bytes,3,rep,name=levels,proto3" json:"levels,omitempty"`
+	// Why the HyperNodes form no tree. There are then no levels.
+	Problem       string `protobuf:"bytes,4,opt,name=problem,proto3" json:"problem,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Topology) Reset() {
+	*x = Topology{}
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Topology) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Topology) ProtoMessage() {}
+
+func (x *Topology) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Topology.ProtoReflect.Descriptor instead.
+func (*Topology) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Topology) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *Topology) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Topology) GetLevels() []string {
+	if x != nil {
+		return x.Levels
+	}
+	return nil
+}
+
+func (x *Topology) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
+}
+
 // A node. In every amount, CPU is in thousandths and all else in whole units.
 type NodeState struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -417,14 +508,16 @@ type NodeState struct {
 	// The group resources in use.
 	GroupUsed map[string]int64 `protobuf:"bytes,15,rep,name=group_used,json=groupUsed,proto3" json:"group_used,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// Its Ready condition is False or Unknown, or a taint says that it is unreachable, shut down or out of service.
-	NotReady      bool `protobuf:"varint,16,opt,name=not_ready,json=notReady,proto3" json:"not_ready,omitempty"`
+	NotReady bool `protobuf:"varint,16,opt,name=not_ready,json=notReady,proto3" json:"not_ready,omitempty"`
+	// Its HyperNode in each tier, widest first, or "" where it has none. Empty if it is under no HyperNode.
+	HyperNodes    []string `protobuf:"bytes,17,rep,name=hyper_nodes,json=hyperNodes,proto3" json:"hyper_nodes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *NodeState) Reset() {
 	*x = NodeState{}
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[2]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -436,7 +529,7 @@ func (x *NodeState) String() string {
 func (*NodeState) ProtoMessage() {}
 
 func (x *NodeState) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[2]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -449,7 +542,7 @@ func (x *NodeState) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeState.ProtoReflect.Descriptor instead.
 func (*NodeState) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{2}
+	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *NodeState) GetName() string {
@@ -564,6 +657,13 @@ func (x *NodeState) GetNotReady() bool {
 	return false
 }
 
+func (x *NodeState) GetHyperNodes() []string {
+	if x != nil {
+		return x.HyperNodes
+	}
+	return nil
+}
+
 // A pod.
 type PodState struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -589,13 +689,20 @@ type PodState struct {
 	ReservationId string `protobuf:"bytes,10,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
 	// Its spec.schedulerName.
 	SchedulerName string `protobuf:"bytes,11,opt,name=scheduler_name,json=schedulerName,proto3" json:"scheduler_name,omitempty"`
+	// Its workload, such as a Deployment or a JobSet, as far as the pod shows it. Unset if it has no controller.
+	Owner *ObjectRef `protobuf:"bytes,12,opt,name=owner,proto3" json:"owner,omitempty"`
+	// Its ClusterQueue. If that is unknown: its queue of KAI or Volcano, or its LocalQueue as "namespace/name".
+	Queue string `protobuf:"bytes,13,opt,name=queue,proto3" json:"queue,omitempty"`
+	// With SECTION_DEVICES: the GPUs that it has. Shares and partitions count as fractions, and a claim that several pods
+	// use is divided evenly among them.
+	Gpus          float64 `protobuf:"fixed64,14,opt,name=gpus,proto3" json:"gpus,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PodState) Reset() {
 	*x = PodState{}
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[3]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -607,7 +714,7 @@ func (x *PodState) String() string {
 func (*PodState) ProtoMessage() {}
 
 func (x *PodState) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[3]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -620,7 +727,7 @@ func (x *PodState) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PodState.ProtoReflect.Descriptor instead.
 func (*PodState) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{3}
+	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *PodState) GetNamespace() string {
@@ -700,6 +807,27 @@ func (x *PodState) GetSchedulerName() string {
 	return ""
 }
 
+func (x *PodState) GetOwner() *ObjectRef {
+	if x != nil {
+		return x.Owner
+	}
+	return nil
+}
+
+func (x *PodState) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *PodState) GetGpus() float64 {
+	if x != nil {
+		return x.Gpus
+	}
+	return 0
+}
+
 // A ResourceClaim.
 type ClaimState struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -731,7 +859,7 @@ type ClaimState struct {
 
 func (x *ClaimState) Reset() {
 	*x = ClaimState{}
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[4]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -743,7 +871,7 @@ func (x *ClaimState) String() string {
 func (*ClaimState) ProtoMessage() {}
 
 func (x *ClaimState) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[4]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -756,7 +884,7 @@ func (x *ClaimState) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimState.ProtoReflect.Descriptor instead.
 func (*ClaimState) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{4}
+	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ClaimState) GetNamespace() string {
@@ -861,7 +989,7 @@ type PoolState struct {
 
 func (x *PoolState) Reset() {
 	*x = PoolState{}
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[5]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -873,7 +1001,7 @@ func (x *PoolState) String() string {
 func (*PoolState) ProtoMessage() {}
 
 func (x *PoolState) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[5]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -886,7 +1014,7 @@ func (x *PoolState) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PoolState.ProtoReflect.Descriptor instead.
 func (*PoolState) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{5}
+	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *PoolState) GetDriver() string {
@@ -967,14 +1095,16 @@ type DeviceState struct {
 	// For a partition: how much of that counter set it takes, from 0 to 1.
 	CounterShare float64 `protobuf:"fixed64,9,opt,name=counter_share,json=counterShare,proto3" json:"counter_share,omitempty"`
 	// Its taints, as "key=value:Effect".
-	Taints        []string `protobuf:"bytes,10,rep,name=taints,proto3" json:"taints,omitempty"`
+	Taints []string `protobuf:"bytes,10,rep,name=taints,proto3" json:"taints,omitempty"`
+	// Its productName, model or product attribute. Empty if it has none.
+	Model         string `protobuf:"bytes,11,opt,name=model,proto3" json:"model,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DeviceState) Reset() {
 	*x = DeviceState{}
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[6]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -986,7 +1116,7 @@ func (x *DeviceState) String() string {
 func (*DeviceState) ProtoMessage() {}
 
 func (x *DeviceState) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[6]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -999,7 +1129,7 @@ func (x *DeviceState) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeviceState.ProtoReflect.Descriptor instead.
 func (*DeviceState) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{6}
+	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *DeviceState) GetName() string {
@@ -1072,6 +1202,13 @@ func (x *DeviceState) GetTaints() []string {
 	return nil
 }
 
+func (x *DeviceState) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
 // A PersistentVolumeClaim in use.
 type VolumeClaimUse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1087,7 +1224,7 @@ type VolumeClaimUse struct {
 
 func (x *VolumeClaimUse) Reset() {
 	*x = VolumeClaimUse{}
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[7]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1099,7 +1236,7 @@ func (x *VolumeClaimUse) String() string {
 func (*VolumeClaimUse) ProtoMessage() {}
 
 func (x *VolumeClaimUse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[7]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1112,7 +1249,7 @@ func (x *VolumeClaimUse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VolumeClaimUse.ProtoReflect.Descriptor instead.
 func (*VolumeClaimUse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{7}
+	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *VolumeClaimUse) GetNamespace() string {
@@ -1163,7 +1300,7 @@ type Statistics struct {
 
 func (x *Statistics) Reset() {
 	*x = Statistics{}
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[8]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1175,7 +1312,7 @@ func (x *Statistics) String() string {
 func (*Statistics) ProtoMessage() {}
 
 func (x *Statistics) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_snapshot_proto_msgTypes[8]
+	mi := &file_moorage_v1_snapshot_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1188,7 +1325,7 @@ func (x *Statistics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Statistics.ProtoReflect.Descriptor instead.
 func (*Statistics) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{8}
+	return file_moorage_v1_snapshot_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Statistics) GetObjects() map[string]uint64 {
@@ -1259,7 +1396,7 @@ var File_moorage_v1_snapshot_proto protoreflect.FileDescriptor
 const file_moorage_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"\x19moorage/v1/snapshot.proto\x12\n" +
-	"moorage.v1\x1a\x17moorage/v1/common.proto\x1a\x15moorage/v1/hold.proto\"\xff\x01\n" +
+	"moorage.v1\x1a\x17moorage/v1/common.proto\x1a\x15moorage/v1/hold.proto\"\x9c\x02\n" +
 	"\x0fSnapshotRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12#\n" +
@@ -1267,7 +1404,8 @@ const file_moorage_v1_snapshot_proto_rawDesc = "" +
 	"\tnamespace\x18\x04 \x01(\tR\tnamespace\x12!\n" +
 	"\fpod_selector\x18\x05 \x01(\tR\vpodSelector\x12/\n" +
 	"\bsections\x18\x06 \x03(\x0e2\x13.moorage.v1.SectionR\bsections\x12%\n" +
-	"\x0escheduler_name\x18\a \x01(\tR\rschedulerName\"\xda\x03\n" +
+	"\x0escheduler_name\x18\a \x01(\tR\rschedulerName\x12\x1b\n" +
+	"\tgpu_kinds\x18\b \x03(\tR\bgpuKinds\"\x90\x04\n" +
 	"\x10SnapshotResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12+\n" +
 	"\x05nodes\x18\x02 \x03(\v2\x15.moorage.v1.NodeStateR\x05nodes\x12(\n" +
@@ -1281,7 +1419,15 @@ const file_moorage_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"statistics\x18\n" +
 	" \x01(\v2\x16.moorage.v1.StatisticsR\n" +
-	"statistics\"\x94\v\n" +
+	"statistics\x124\n" +
+	"\n" +
+	"topologies\x18\v \x03(\v2\x14.moorage.v1.TopologyR\n" +
+	"topologies\"d\n" +
+	"\bTopology\x12\x12\n" +
+	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n" +
+	"\x06levels\x18\x03 \x03(\tR\x06levels\x12\x18\n" +
+	"\aproblem\x18\x04 \x01(\tR\aproblem\"\xb5\v\n" +
 	"\tNodeState\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x129\n" +
 	"\x06labels\x18\x02 \x03(\v2!.moorage.v1.NodeState.LabelsEntryR\x06labels\x12H\n" +
@@ -1301,7 +1447,9 @@ const file_moorage_v1_snapshot_proto_rawDesc = "" +
 	"\x11group_allocatable\x18\x0e \x03(\v2+.moorage.v1.NodeState.GroupAllocatableEntryR\x10groupAllocatable\x12C\n" +
 	"\n" +
 	"group_used\x18\x0f \x03(\v2$.moorage.v1.NodeState.GroupUsedEntryR\tgroupUsed\x12\x1b\n" +
-	"\tnot_ready\x18\x10 \x01(\bR\bnotReady\x1a9\n" +
+	"\tnot_ready\x18\x10 \x01(\bR\bnotReady\x12\x1f\n" +
+	"\vhyper_nodes\x18\x11 \x03(\tR\n" +
+	"hyperNodes\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
@@ -1328,7 +1476,7 @@ const file_moorage_v1_snapshot_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01\x1a<\n" +
 	"\x0eGroupUsedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01\"\x8f\x04\n" +
+	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01\"\xe6\x04\n" +
 	"\bPodState\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -1341,7 +1489,10 @@ const file_moorage_v1_snapshot_proto_rawDesc = "" +
 	"\vterminating\x18\t \x01(\bR\vterminating\x12%\n" +
 	"\x0ereservation_id\x18\n" +
 	" \x01(\tR\rreservationId\x12%\n" +
-	"\x0escheduler_name\x18\v \x01(\tR\rschedulerName\x1a;\n" +
+	"\x0escheduler_name\x18\v \x01(\tR\rschedulerName\x12+\n" +
+	"\x05owner\x18\f \x01(\v2\x15.moorage.v1.ObjectRefR\x05owner\x12\x14\n" +
+	"\x05queue\x18\r \x01(\tR\x05queue\x12\x12\n" +
+	"\x04gpus\x18\x0e \x01(\x01R\x04gpus\x1a;\n" +
 	"\rRequestsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01\x1a9\n" +
@@ -1370,7 +1521,7 @@ const file_moorage_v1_snapshot_proto_rawDesc = "" +
 	"\fdevice_count\x18\x05 \x01(\rR\vdeviceCount\x12'\n" +
 	"\x0fallocated_count\x18\x06 \x01(\rR\x0eallocatedCount\x12 \n" +
 	"\vutilisation\x18\a \x01(\x01R\vutilisation\x121\n" +
-	"\adevices\x18\b \x03(\v2\x17.moorage.v1.DeviceStateR\adevices\"\xe7\x03\n" +
+	"\adevices\x18\b \x03(\v2\x17.moorage.v1.DeviceStateR\adevices\"\xfd\x03\n" +
 	"\vDeviceState\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06claims\x18\x02 \x03(\tR\x06claims\x12\x1c\n" +
@@ -1383,7 +1534,8 @@ const file_moorage_v1_snapshot_proto_rawDesc = "" +
 	"counterSet\x12#\n" +
 	"\rcounter_share\x18\t \x01(\x01R\fcounterShare\x12\x16\n" +
 	"\x06taints\x18\n" +
-	" \x03(\tR\x06taints\x1a;\n" +
+	" \x03(\tR\x06taints\x12\x14\n" +
+	"\x05model\x18\v \x01(\tR\x05model\x1a;\n" +
 	"\rCapacityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a;\n" +
@@ -1441,72 +1593,75 @@ func file_moorage_v1_snapshot_proto_rawDescGZIP() []byte {
 }
 
 var file_moorage_v1_snapshot_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_moorage_v1_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_moorage_v1_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_moorage_v1_snapshot_proto_goTypes = []any{
 	(Section)(0),             // 0: moorage.v1.Section
 	(PodStatus)(0),           // 1: moorage.v1.PodStatus
 	(*SnapshotRequest)(nil),  // 2: moorage.v1.SnapshotRequest
 	(*SnapshotResponse)(nil), // 3: moorage.v1.SnapshotResponse
-	(*NodeState)(nil),        // 4: moorage.v1.NodeState
-	(*PodState)(nil),         // 5: moorage.v1.PodState
-	(*ClaimState)(nil),       // 6: moorage.v1.ClaimState
-	(*PoolState)(nil),        // 7: moorage.v1.PoolState
-	(*DeviceState)(nil),      // 8: moorage.v1.DeviceState
-	(*VolumeClaimUse)(nil),   // 9: moorage.v1.VolumeClaimUse
-	(*Statistics)(nil),       // 10: moorage.v1.Statistics
-	nil,                      // 11: moorage.v1.NodeState.LabelsEntry
-	nil,                      // 12: moorage.v1.NodeState.AllocatableEntry
-	nil,                      // 13: moorage.v1.NodeState.RequestedEntry
-	nil,                      // 14: moorage.v1.NodeState.FreeEntry
-	nil,                      // 15: moorage.v1.NodeState.OccupiedEntry
-	nil,                      // 16: moorage.v1.NodeState.CapacityEntry
-	nil,                      // 17: moorage.v1.NodeState.AttachedVolumesEntry
-	nil,                      // 18: moorage.v1.NodeState.GroupAllocatableEntry
-	nil,                      // 19: moorage.v1.NodeState.GroupUsedEntry
-	nil,                      // 20: moorage.v1.PodState.RequestsEntry
-	nil,                      // 21: moorage.v1.PodState.LabelsEntry
-	nil,                      // 22: moorage.v1.DeviceState.CapacityEntry
-	nil,                      // 23: moorage.v1.DeviceState.ConsumedEntry
-	nil,                      // 24: moorage.v1.Statistics.ObjectsEntry
-	nil,                      // 25: moorage.v1.Statistics.PodPhasesEntry
-	(*Hold)(nil),             // 26: moorage.v1.Hold
-	(*Reservation)(nil),      // 27: moorage.v1.Reservation
-	(*ObjectRef)(nil),        // 28: moorage.v1.ObjectRef
+	(*Topology)(nil),         // 4: moorage.v1.Topology
+	(*NodeState)(nil),        // 5: moorage.v1.NodeState
+	(*PodState)(nil),         // 6: moorage.v1.PodState
+	(*ClaimState)(nil),       // 7: moorage.v1.ClaimState
+	(*PoolState)(nil),        // 8: moorage.v1.PoolState
+	(*DeviceState)(nil),      // 9: moorage.v1.DeviceState
+	(*VolumeClaimUse)(nil),   // 10: moorage.v1.VolumeClaimUse
+	(*Statistics)(nil),       // 11: moorage.v1.Statistics
+	nil,                      // 12: moorage.v1.NodeState.LabelsEntry
+	nil,                      // 13: moorage.v1.NodeState.AllocatableEntry
+	nil,                      // 14: moorage.v1.NodeState.RequestedEntry
+	nil,                      // 15: moorage.v1.NodeState.FreeEntry
+	nil,                      // 16: moorage.v1.NodeState.OccupiedEntry
+	nil,                      // 17: moorage.v1.NodeState.CapacityEntry
+	nil,                      // 18: moorage.v1.NodeState.AttachedVolumesEntry
+	nil,                      // 19: moorage.v1.NodeState.GroupAllocatableEntry
+	nil,                      // 20: moorage.v1.NodeState.GroupUsedEntry
+	nil,                      // 21: moorage.v1.PodState.RequestsEntry
+	nil,                      // 22: moorage.v1.PodState.LabelsEntry
+	nil,                      // 23: moorage.v1.DeviceState.CapacityEntry
+	nil,                      // 24: moorage.v1.DeviceState.ConsumedEntry
+	nil,                      // 25: moorage.v1.Statistics.ObjectsEntry
+	nil,                      // 26: moorage.v1.Statistics.PodPhasesEntry
+	(*Hold)(nil),             // 27: moorage.v1.Hold
+	(*Reservation)(nil),      // 28: moorage.v1.Reservation
+	(*ObjectRef)(nil),        // 29: moorage.v1.ObjectRef
 }
 var file_moorage_v1_snapshot_proto_depIdxs = []int32{
 	0,  // 0: moorage.v1.SnapshotRequest.sections:type_name -> moorage.v1.Section
-	4,  // 1: moorage.v1.SnapshotResponse.nodes:type_name -> moorage.v1.NodeState
-	5,  // 2: moorage.v1.SnapshotResponse.pods:type_name -> moorage.v1.PodState
-	6,  // 3: moorage.v1.SnapshotResponse.claims:type_name -> moorage.v1.ClaimState
-	26, // 4: moorage.v1.SnapshotResponse.holds:type_name -> moorage.v1.Hold
-	27, // 5: moorage.v1.SnapshotResponse.reservations:type_name -> moorage.v1.Reservation
-	7,  // 6: moorage.v1.SnapshotResponse.pools:type_name -> moorage.v1.PoolState
-	9,  // 7: moorage.v1.SnapshotResponse.volume_claims:type_name -> moorage.v1.VolumeClaimUse
-	10, // 8: moorage.v1.SnapshotResponse.statistics:type_name -> moorage.v1.Statistics
-	11, // 9: moorage.v1.NodeState.labels:type_name -> moorage.v1.NodeState.LabelsEntry
-	12, // 10: moorage.v1.NodeState.allocatable:type_name -> moorage.v1.NodeState.AllocatableEntry
-	13, // 11: moorage.v1.NodeState.requested:type_name -> moorage.v1.NodeState.RequestedEntry
-	14, // 12: moorage.v1.NodeState.free:type_name -> moorage.v1.NodeState.FreeEntry
-	15, // 13: moorage.v1.NodeState.occupied:type_name -> moorage.v1.NodeState.OccupiedEntry
-	16, // 14: moorage.v1.NodeState.capacity:type_name -> moorage.v1.NodeState.CapacityEntry
-	17, // 15: moorage.v1.NodeState.attached_volumes:type_name -> moorage.v1.NodeState.AttachedVolumesEntry
-	18, // 16: moorage.v1.NodeState.group_allocatable:type_name -> moorage.v1.NodeState.GroupAllocatableEntry
-	19, // 17: moorage.v1.NodeState.group_used:type_name -> moorage.v1.NodeState.GroupUsedEntry
-	1,  // 18: moorage.v1.PodState.status:type_name -> moorage.v1.PodStatus
-	20, // 19: moorage.v1.PodState.requests:type_name -> moorage.v1.PodState.RequestsEntry
-	21, // 20: moorage.v1.PodState.labels:type_name -> moorage.v1.PodState.LabelsEntry
-	28, // 21: moorage.v1.ClaimState.consumers:type_name -> moorage.v1.ObjectRef
-	28, // 22: moorage.v1.ClaimState.owner:type_name -> moorage.v1.ObjectRef
-	8,  // 23: moorage.v1.PoolState.devices:type_name -> moorage.v1.DeviceState
-	22, // 24: moorage.v1.DeviceState.capacity:type_name -> moorage.v1.DeviceState.CapacityEntry
-	23, // 25: moorage.v1.DeviceState.consumed:type_name -> moorage.v1.DeviceState.ConsumedEntry
-	24, // 26: moorage.v1.Statistics.objects:type_name -> moorage.v1.Statistics.ObjectsEntry
-	25, // 27: moorage.v1.Statistics.pod_phases:type_name -> moorage.v1.Statistics.PodPhasesEntry
-	28, // [28:28] is the sub-list for method output_type
-	28, // [28:28] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	5,  // 1: moorage.v1.SnapshotResponse.nodes:type_name -> moorage.v1.NodeState
+	6,  // 2: moorage.v1.SnapshotResponse.pods:type_name -> moorage.v1.PodState
+	7,  // 3: moorage.v1.SnapshotResponse.claims:type_name -> moorage.v1.ClaimState
+	27, // 4: moorage.v1.SnapshotResponse.holds:type_name -> moorage.v1.Hold
+	28, // 5: moorage.v1.SnapshotResponse.reservations:type_name -> moorage.v1.Reservation
+	8,  // 6: moorage.v1.SnapshotResponse.pools:type_name -> moorage.v1.PoolState
+	10, // 7: moorage.v1.SnapshotResponse.volume_claims:type_name -> moorage.v1.VolumeClaimUse
+	11, // 8: moorage.v1.SnapshotResponse.statistics:type_name -> moorage.v1.Statistics
+	4,  // 9: moorage.v1.SnapshotResponse.topologies:type_name -> moorage.v1.Topology
+	12, // 10: moorage.v1.NodeState.labels:type_name -> moorage.v1.NodeState.LabelsEntry
+	13, // 11: moorage.v1.NodeState.allocatable:type_name -> moorage.v1.NodeState.AllocatableEntry
+	14, // 12: moorage.v1.NodeState.requested:type_name -> moorage.v1.NodeState.RequestedEntry
+	15, // 13: moorage.v1.NodeState.free:type_name -> moorage.v1.NodeState.FreeEntry
+	16, // 14: moorage.v1.NodeState.occupied:type_name -> moorage.v1.NodeState.OccupiedEntry
+	17, // 15: moorage.v1.NodeState.capacity:type_name -> moorage.v1.NodeState.CapacityEntry
+	18, // 16: moorage.v1.NodeState.attached_volumes:type_name -> moorage.v1.NodeState.AttachedVolumesEntry
+	19, // 17: moorage.v1.NodeState.group_allocatable:type_name -> moorage.v1.NodeState.GroupAllocatableEntry
+	20, // 18: moorage.v1.NodeState.group_used:type_name -> moorage.v1.NodeState.GroupUsedEntry
+	1,  // 19: moorage.v1.PodState.status:type_name -> moorage.v1.PodStatus
+	21, // 20: moorage.v1.PodState.requests:type_name -> moorage.v1.PodState.RequestsEntry
+	22, // 21: moorage.v1.PodState.labels:type_name -> moorage.v1.PodState.LabelsEntry
+	29, // 22: moorage.v1.PodState.owner:type_name -> moorage.v1.ObjectRef
+	29, // 23: moorage.v1.ClaimState.consumers:type_name -> moorage.v1.ObjectRef
+	29, // 24: moorage.v1.ClaimState.owner:type_name -> moorage.v1.ObjectRef
+	9,  // 25: moorage.v1.PoolState.devices:type_name -> moorage.v1.DeviceState
+	23, // 26: moorage.v1.DeviceState.capacity:type_name -> moorage.v1.DeviceState.CapacityEntry
+	24, // 27: moorage.v1.DeviceState.consumed:type_name -> moorage.v1.DeviceState.ConsumedEntry
+	25, // 28: moorage.v1.Statistics.objects:type_name -> moorage.v1.Statistics.ObjectsEntry
+	26, // 29: moorage.v1.Statistics.pod_phases:type_name -> moorage.v1.Statistics.PodPhasesEntry
+	30, // [30:30] is the sub-list for method output_type
+	30, // [30:30] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_snapshot_proto_init() }
@@ -1522,7 +1677,7 @@ func file_moorage_v1_snapshot_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_moorage_v1_snapshot_proto_rawDesc), len(file_moorage_v1_snapshot_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   24,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

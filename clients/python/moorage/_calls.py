@@ -209,6 +209,7 @@ def snapshot(
     pod_selector: str = "",
     sections: str | Iterable[str | Section.ValueType] | None = None,
     scheduler_name: str = "",
+    gpu_kinds: str | Iterable[str] | None = None,
 ) -> PreparedCall[SnapshotResponse]:
     """The cluster as of one revision, in one message. `sections` are names such as "nodes" and "devices"."""
     listed: list[str | Section.ValueType] = arguments.non_empty_list("sections", sections)
@@ -221,6 +222,7 @@ def snapshot(
             Section.ValueType(arguments.enum_value(Section.DESCRIPTOR, "sections", section)) for section in listed
         ],
         scheduler_name=scheduler_name,
+        gpu_kinds=arguments.non_empty_list("gpu_kinds", gpu_kinds),
     )
     return PreparedCall(request, SnapshotResponse)
 

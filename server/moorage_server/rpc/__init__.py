@@ -4,6 +4,6 @@
 - `middleware/`: what every call passes through, such as access control, limits and metrics.
 - `services/`: one servicer for each gRPC service.
 - `convert/`: conversion between protobuf messages and the server's own types.
-- `cluster_view`: the copy of a cluster's state that the Snapshot RPC reports.
+- `cluster_view`: the copy of a cluster's state that the Snapshot RPC reports. `topologies` is a part of it.
 - `startup`: the error for a setting that keeps a worker from starting.
 """

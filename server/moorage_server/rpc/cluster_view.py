@@ -11,20 +11,25 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from moorage.v1.snapshot_pb2 import Topology
 from moorage_server.manifests import KINDS
 from moorage_server.model.base import Value
 from moorage_server.model.claims import Allocation, ResourceClaim
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
+from moorage_server.model.queues import KueueWorkload, LocalQueue
 from moorage_server.model.search_budget import SearchBudget
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.model.slices import ResourceSlice
+from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.allocator.views import PoolView
 from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.utilisation import newest_by_pool
 from moorage_server.plugins.group_resources.index import GroupIndex, GroupState
 from moorage_server.plugins.volumes.index import VolumeIndex
+from moorage_server.rpc.topologies import read_topologies
+from moorage_server.scheduler.pod_gpus import GpuCounter
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import NodeState, PodInfo
 from moorage_server.state.records import Hold, Phase, Reservation
@@ -61,6 +66,8 @@ class SnapshotFilter:
     claims: bool = True
     pools: bool = True
     devices: bool = False
+    pod_gpus: bool = False
+    gpu_kinds: Collection[str] = ()
 
 
 @dataclass(slots=True)
@@ -78,6 +85,13 @@ class Snapshot:
     """The number of stored objects of each kind."""
     unbound_volumes: frozenset[str]
     """The ids of the holds whose pods have a volume claim that is not bound."""
+    local_queues: list[LocalQueue]
+    kueue_workloads: list[KueueWorkload]
+    pod_gpus: dict[tuple[str, str], float] = field(default_factory=dict)
+    """By the pod's key and UID."""
+    topologies: list[Topology] = field(default_factory=list)
+    hyper_nodes: Mapping[str, list[str]] = field(default_factory=dict)
+    """The HyperNodes above each node, by the node's name."""
     nodes: list[NodeView] = field(default_factory=list)
     claims: list[ClaimView] = field(default_factory=list)
     volume_claims: Mapping[str, Collection[str]] = field(default_factory=dict)
@@ -110,8 +124,14 @@ def take_snapshot(state: ClusterState, include: SnapshotFilter, budget: SearchBu
         unbound_volumes=frozenset(
             hold_id for hold_id, hold in holds.items() if hold.pod.volumes and not volume_index.all_bound(hold.pod)
         ),
+        local_queues=list(state.objects(LocalQueue).values()),
+        kueue_workloads=list(state.objects(KueueWorkload).values()),
     )
+    if include.pod_gpus:
+        counter, placed = GpuCounter(state, include.gpu_kinds), (each.pods.values() for each in node_states)
+        snapshot.pod_gpus = {(i.pod.meta.key, i.pod.meta.uid): counter.of(i) for infos in placed for i in infos}
     if include.node_details:
+        snapshot.topologies, snapshot.hyper_nodes = read_topologies(Context(state, budget))
         snapshot.nodes = [_node_view(state, node_state) for node_state in node_states]
     if include.claims:
         snapshot.claims = [_claim_view(state, key) for key in claim_index.observed.keys() | claim_index.held.keys()]

@@ -7,6 +7,7 @@ several pods use is divided evenly among them, so the GPUs of any set of pods ca
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from functools import cached_property, lru_cache
 
 from moorage_server.model.claims import DeviceResult
@@ -33,14 +34,17 @@ def is_gpu_resource(name: str) -> bool:
 class GpuCounter:
     """Reads the pods' claims from the state, so ask about a pod before it is evicted."""
 
-    def __init__(self, state: ClusterState) -> None:
+    def __init__(self, state: ClusterState, kinds: Collection[str] = ()) -> None:
+        """`kinds` are the DRA drivers and extended resources to count, if not those that are named like GPUs."""
+        self._kinds = kinds
         self._state, self._claims, self._devices = state, state.index(ClaimIndex), state.index(DeviceIndex)
         self._counter_totals: dict[tuple[str, str], dict[str, dict[str, int]]] = {}
 
     def of(self, pod_info: PodInfo) -> float:
         gpus, pod = 0.0, pod_info.pod
         for name, count in pod_info.requests if pod.extended else ():
-            if is_gpu_resource(name) and self._offered(pod_info.node, name) <= _MAX_PLUGIN_DEVICES:
+            counts = name in self._kinds if self._kinds else is_gpu_resource(name)
+            if counts and self._offered(pod_info.node, name) <= _MAX_PLUGIN_DEVICES:
                 gpus += count
         if pod_info.hold is not None:
             claims = {held.key for held in pod_info.hold.claims}
@@ -66,6 +70,8 @@ class GpuCounter:
         return sum(self._part_of_gpu(each) for each in results if not each.admin and self._is_gpu_driver(each.driver))
 
     def _is_gpu_driver(self, driver: str) -> bool:
+        if self._kinds:
+            return driver in self._kinds
         return bool(_GPU_NAME.search(driver)) or self._nothing_is_named_gpu
 
     @cached_property

@@ -16,27 +16,33 @@ from moorage.v1 import common_pb2 as moorage_dot_v1_dot_common__pb2
 from moorage.v1 import decision_pb2 as moorage_dot_v1_dot_decision__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moorage/v1/headroom.proto\x12\nmoorage.v1\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"U\n\x0fHeadroomRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\"\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x12.moorage.v1.Demand\x12\r\n\x05limit\x18\x03 \x01(\r\"\xf6\x01\n\x10HeadroomResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12%\n\x04pods\x18\x03 \x03(\x0b\x32\x17.moorage.v1.PodHeadroom\x12\'\n\x05nodes\x18\x04 \x03(\x0b\x32\x18.moorage.v1.NodeHeadroom\x12!\n\x04gpus\x18\x05 \x03(\x0b\x32\x13.moorage.v1.GpuRoom\x12\x10\n\x08\x63omplete\x18\x06 \x01(\x08\x12\x14\n\x0comitted_pods\x18\x07 \x01(\r\x12$\n\x07skipped\x18\x08 \x03(\x0b\x32\x13.moorage.v1.Skipped\"\xf6\x01\n\x0bPodHeadroom\x12\"\n\x03pod\x18\x01 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12%\n\x05\x62ound\x18\x03 \x01(\x0e\x32\x16.moorage.v1.CountBound\x12\"\n\x06limits\x18\x04 \x03(\x0b\x32\x12.moorage.v1.Reason\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x0f\n\x07pending\x18\x06 \x01(\r\x12\x0f\n\x07running\x18\x07 \x01(\r\x12\x15\n\rstranded_gpus\x18\x08 \x01(\x01\x12\x0c\n\x04gang\x18\t \x01(\t\x12\x11\n\tgang_size\x18\n \x01(\r\"q\n\x0cNodeHeadroom\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12!\n\x05limit\x18\x03 \x01(\x0b\x32\x12.moorage.v1.Reason\x12!\n\x04gpus\x18\x04 \x03(\x0b\x32\x13.moorage.v1.GpuRoom\"l\n\x07GpuRoom\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05total\x18\x02 \x01(\x01\x12\x0c\n\x04\x66ree\x18\x03 \x01(\x01\x12\x10\n\x08stranded\x18\x04 \x01(\x01\x12$\n\x06\x63\x61uses\x18\x05 \x03(\x0b\x32\x14.moorage.v1.Stranded\"D\n\x08Stranded\x12(\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x19.moorage.v1.StrandedCause\x12\x0e\n\x06\x61mount\x18\x02 \x01(\x01*\x89\x01\n\nCountBound\x12\x1b\n\x17\x43OUNT_BOUND_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43OUNT_BOUND_EXACT\x10\x01\x12\x15\n\x11\x43OUNT_BOUND_LIMIT\x10\x02\x12\x19\n\x15\x43OUNT_BOUND_UNDECIDED\x10\x03\x12\x15\n\x11\x43OUNT_BOUND_ERROR\x10\x04*\xdf\x02\n\rStrandedCause\x12\x1e\n\x1aSTRANDED_CAUSE_UNSPECIFIED\x10\x00\x12\x16\n\x12STRANDED_CAUSE_CPU\x10\x01\x12\x19\n\x15STRANDED_CAUSE_MEMORY\x10\x02\x12!\n\x1dSTRANDED_CAUSE_OTHER_RESOURCE\x10\x03\x12\"\n\x1eSTRANDED_CAUSE_SHARE_REMAINDER\x10\x04\x12#\n\x1fSTRANDED_CAUSE_BROKEN_PARTITION\x10\x05\x12\x18\n\x14STRANDED_CAUSE_TAINT\x10\x06\x12\x19\n\x15STRANDED_CAUSE_CORDON\x10\x07\x12\x1d\n\x19STRANDED_CAUSE_CONSTRAINT\x10\x08\x12\x1a\n\x16STRANDED_CAUSE_TOO_FEW\x10\t\x12\x1f\n\x1bSTRANDED_CAUSE_POOL_PROBLEM\x10\nb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moorage/v1/headroom.proto\x12\nmoorage.v1\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"U\n\x0fHeadroomRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\"\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x12.moorage.v1.Demand\x12\r\n\x05limit\x18\x03 \x01(\r\"\x9f\x02\n\x10HeadroomResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12%\n\x04pods\x18\x03 \x03(\x0b\x32\x17.moorage.v1.PodHeadroom\x12\'\n\x05nodes\x18\x04 \x03(\x0b\x32\x18.moorage.v1.NodeHeadroom\x12!\n\x04gpus\x18\x05 \x03(\x0b\x32\x13.moorage.v1.GpuRoom\x12\x10\n\x08\x63omplete\x18\x06 \x01(\x08\x12\x14\n\x0comitted_pods\x18\x07 \x01(\r\x12$\n\x07skipped\x18\x08 \x03(\x0b\x32\x13.moorage.v1.Skipped\x12\'\n\x07pending\x18\t \x01(\x0b\x32\x16.moorage.v1.PendingUse\"\xa1\x01\n\nPendingUse\x12\x0c\n\x04pods\x18\x01 \x01(\r\x12\x30\n\x05taken\x18\x02 \x03(\x0b\x32!.moorage.v1.PendingUse.TakenEntry\x12%\n\x05\x62ound\x18\x03 \x01(\x0e\x32\x16.moorage.v1.CountBound\x1a,\n\nTakenEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xf6\x01\n\x0bPodHeadroom\x12\"\n\x03pod\x18\x01 \x01(\x0b\x32\x15.moorage.v1.ObjectRef\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12%\n\x05\x62ound\x18\x03 \x01(\x0e\x32\x16.moorage.v1.CountBound\x12\"\n\x06limits\x18\x04 \x03(\x0b\x32\x12.moorage.v1.Reason\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x0f\n\x07pending\x18\x06 \x01(\r\x12\x0f\n\x07running\x18\x07 \x01(\r\x12\x15\n\rstranded_gpus\x18\x08 \x01(\x01\x12\x0c\n\x04gang\x18\t \x01(\t\x12\x11\n\tgang_size\x18\n \x01(\r\"q\n\x0cNodeHeadroom\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12!\n\x05limit\x18\x03 \x01(\x0b\x32\x12.moorage.v1.Reason\x12!\n\x04gpus\x18\x04 \x03(\x0b\x32\x13.moorage.v1.GpuRoom\"l\n\x07GpuRoom\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05total\x18\x02 \x01(\x01\x12\x0c\n\x04\x66ree\x18\x03 \x01(\x01\x12\x10\n\x08stranded\x18\x04 \x01(\x01\x12$\n\x06\x63\x61uses\x18\x05 \x03(\x0b\x32\x14.moorage.v1.Stranded\"D\n\x08Stranded\x12(\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x19.moorage.v1.StrandedCause\x12\x0e\n\x06\x61mount\x18\x02 \x01(\x01*\x89\x01\n\nCountBound\x12\x1b\n\x17\x43OUNT_BOUND_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43OUNT_BOUND_EXACT\x10\x01\x12\x15\n\x11\x43OUNT_BOUND_LIMIT\x10\x02\x12\x19\n\x15\x43OUNT_BOUND_UNDECIDED\x10\x03\x12\x15\n\x11\x43OUNT_BOUND_ERROR\x10\x04*\xdf\x02\n\rStrandedCause\x12\x1e\n\x1aSTRANDED_CAUSE_UNSPECIFIED\x10\x00\x12\x16\n\x12STRANDED_CAUSE_CPU\x10\x01\x12\x19\n\x15STRANDED_CAUSE_MEMORY\x10\x02\x12!\n\x1dSTRANDED_CAUSE_OTHER_RESOURCE\x10\x03\x12\"\n\x1eSTRANDED_CAUSE_SHARE_REMAINDER\x10\x04\x12#\n\x1fSTRANDED_CAUSE_BROKEN_PARTITION\x10\x05\x12\x18\n\x14STRANDED_CAUSE_TAINT\x10\x06\x12\x19\n\x15STRANDED_CAUSE_CORDON\x10\x07\x12\x1d\n\x19STRANDED_CAUSE_CONSTRAINT\x10\x08\x12\x1a\n\x16STRANDED_CAUSE_TOO_FEW\x10\t\x12\x1f\n\x1bSTRANDED_CAUSE_POOL_PROBLEM\x10\nb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moorage.v1.headroom_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_COUNTBOUND']._serialized_start=974
-  _globals['_COUNTBOUND']._serialized_end=1111
-  _globals['_STRANDEDCAUSE']._serialized_start=1114
-  _globals['_STRANDEDCAUSE']._serialized_end=1465
+  _globals['_PENDINGUSE_TAKENENTRY']._options = None
+  _globals['_PENDINGUSE_TAKENENTRY']._serialized_options = b'8\001'
+  _globals['_COUNTBOUND']._serialized_start=1179
+  _globals['_COUNTBOUND']._serialized_end=1316
+  _globals['_STRANDEDCAUSE']._serialized_start=1319
+  _globals['_STRANDEDCAUSE']._serialized_end=1670
   _globals['_HEADROOMREQUEST']._serialized_start=93
   _globals['_HEADROOMREQUEST']._serialized_end=178
   _globals['_HEADROOMRESPONSE']._serialized_start=181
-  _globals['_HEADROOMRESPONSE']._serialized_end=427
-  _globals['_PODHEADROOM']._serialized_start=430
-  _globals['_PODHEADROOM']._serialized_end=676
-  _globals['_NODEHEADROOM']._serialized_start=678
-  _globals['_NODEHEADROOM']._serialized_end=791
-  _globals['_GPUROOM']._serialized_start=793
-  _globals['_GPUROOM']._serialized_end=901
-  _globals['_STRANDED']._serialized_start=903
-  _globals['_STRANDED']._serialized_end=971
+  _globals['_HEADROOMRESPONSE']._serialized_end=468
+  _globals['_PENDINGUSE']._serialized_start=471
+  _globals['_PENDINGUSE']._serialized_end=632
+  _globals['_PENDINGUSE_TAKENENTRY']._serialized_start=588
+  _globals['_PENDINGUSE_TAKENENTRY']._serialized_end=632
+  _globals['_PODHEADROOM']._serialized_start=635
+  _globals['_PODHEADROOM']._serialized_end=881
+  _globals['_NODEHEADROOM']._serialized_start=883
+  _globals['_NODEHEADROOM']._serialized_end=996
+  _globals['_GPUROOM']._serialized_start=998
+  _globals['_GPUROOM']._serialized_end=1106
+  _globals['_STRANDED']._serialized_start=1108
+  _globals['_STRANDED']._serialized_end=1176
 # @@protoc_insertion_point(module_scope)

@@ -155,6 +155,7 @@ class HeadroomResponse(_message.Message):
     COMPLETE_FIELD_NUMBER: _builtins.int
     OMITTED_PODS_FIELD_NUMBER: _builtins.int
     SKIPPED_FIELD_NUMBER: _builtins.int
+    PENDING_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The revision that was evaluated."""
     history: _builtins.str
@@ -181,6 +182,10 @@ class HeadroomResponse(_message.Message):
     def skipped(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Skipped]:
         """The demand's objects that were not used."""
 
+    @_builtins.property
+    def pending(self) -> Global___PendingUse:
+        """Set for the mix."""
+
     def __init__(
         self,
         *,
@@ -192,14 +197,67 @@ class HeadroomResponse(_message.Message):
         complete: _builtins.bool = ...,
         omitted_pods: _builtins.int = ...,
         skipped: _abc.Iterable[_common_pb2.Skipped] | None = ...,
+        pending: Global___PendingUse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pending", b"pending"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "gpus", b"gpus", "history", b"history", "nodes", b"nodes", "omitted_pods", b"omitted_pods", "pods", b"pods", "revision", b"revision", "skipped", b"skipped"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "gpus", b"gpus", "history", b"history", "nodes", b"nodes", "omitted_pods", b"omitted_pods", "pending", b"pending", "pods", b"pods", "revision", b"revision", "skipped", b"skipped"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HeadroomResponse: _TypeAlias = HeadroomResponse  # noqa: Y015
+
+@_typing.final
+class PendingUse(_message.Message):
+    """What the pending pods would get if they were all placed now, with their gangs, by priority and then by age."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class TakenEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PODS_FIELD_NUMBER: _builtins.int
+    TAKEN_FIELD_NUMBER: _builtins.int
+    BOUND_FIELD_NUMBER: _builtins.int
+    pods: _builtins.int
+    """How many of them fit together."""
+    bound: Global___CountBound.ValueType
+    """Whether these figures are exact. At most about 5,000 pods are tried."""
+    @_builtins.property
+    def taken(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """What those take of each DRA driver and extended resource, in the units of GpuRoom."""
+
+    def __init__(
+        self,
+        *,
+        pods: _builtins.int = ...,
+        taken: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        bound: Global___CountBound.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bound", b"bound", "pods", b"pods", "taken", b"taken"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PendingUse: _TypeAlias = PendingUse  # noqa: Y015
 
 @_typing.final
 class PodHeadroom(_message.Message):

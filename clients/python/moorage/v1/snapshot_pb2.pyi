@@ -30,7 +30,7 @@ class _SectionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Section.Value
     SECTION_UNSPECIFIED: _Section.ValueType  # 0
     """Refused."""
     SECTION_NODES: _Section.ValueType  # 1
-    """`nodes`."""
+    """`nodes` and `topologies`."""
     SECTION_PODS: _Section.ValueType  # 2
     """`pods`."""
     SECTION_CLAIMS: _Section.ValueType  # 3
@@ -50,7 +50,7 @@ class Section(_Section, metaclass=_SectionEnumTypeWrapper):
 SECTION_UNSPECIFIED: Section.ValueType  # 0
 """Refused."""
 SECTION_NODES: Section.ValueType  # 1
-"""`nodes`."""
+"""`nodes` and `topologies`."""
 SECTION_PODS: Section.ValueType  # 2
 """`pods`."""
 SECTION_CLAIMS: Section.ValueType  # 3
@@ -110,6 +110,7 @@ class SnapshotRequest(_message.Message):
     POD_SELECTOR_FIELD_NUMBER: _builtins.int
     SECTIONS_FIELD_NUMBER: _builtins.int
     SCHEDULER_NAME_FIELD_NUMBER: _builtins.int
+    GPU_KINDS_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     node_selector: _builtins.str
@@ -130,6 +131,10 @@ class SnapshotRequest(_message.Message):
     def sections(self) -> _containers.RepeatedScalarFieldContainer[Global___Section.ValueType]:
         """Only these sections. Empty: all but SECTION_DEVICES."""
 
+    @_builtins.property
+    def gpu_kinds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The DRA drivers and extended resources that count in `PodState.gpus`. Empty: those that are named like GPUs."""
+
     def __init__(
         self,
         *,
@@ -140,10 +145,11 @@ class SnapshotRequest(_message.Message):
         pod_selector: _builtins.str = ...,
         sections: _abc.Iterable[Global___Section.ValueType] | None = ...,
         scheduler_name: _builtins.str = ...,
+        gpu_kinds: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "namespace", b"namespace", "node_selector", b"node_selector", "nodes", b"nodes", "pod_selector", b"pod_selector", "scheduler_name", b"scheduler_name", "sections", b"sections"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "gpu_kinds", b"gpu_kinds", "namespace", b"namespace", "node_selector", b"node_selector", "nodes", b"nodes", "pod_selector", b"pod_selector", "scheduler_name", b"scheduler_name", "sections", b"sections"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -165,6 +171,7 @@ class SnapshotResponse(_message.Message):
     POOLS_FIELD_NUMBER: _builtins.int
     VOLUME_CLAIMS_FIELD_NUMBER: _builtins.int
     STATISTICS_FIELD_NUMBER: _builtins.int
+    TOPOLOGIES_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The revision shown."""
     history: _builtins.str
@@ -201,6 +208,10 @@ class SnapshotResponse(_message.Message):
     def statistics(self) -> Global___Statistics:
         """Of the whole cluster, whatever the filters. In the first part only."""
 
+    @_builtins.property
+    def topologies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Topology]:
+        """Of the whole cluster, whatever the filters."""
+
     def __init__(
         self,
         *,
@@ -214,14 +225,51 @@ class SnapshotResponse(_message.Message):
         pools: _abc.Iterable[Global___PoolState] | None = ...,
         volume_claims: _abc.Iterable[Global___VolumeClaimUse] | None = ...,
         statistics: Global___Statistics | None = ...,
+        topologies: _abc.Iterable[Global___Topology] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["statistics", b"statistics"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "history", b"history", "holds", b"holds", "nodes", b"nodes", "pods", b"pods", "pools", b"pools", "reservations", b"reservations", "revision", b"revision", "statistics", b"statistics", "volume_claims", b"volume_claims"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "history", b"history", "holds", b"holds", "nodes", b"nodes", "pods", b"pods", "pools", b"pools", "reservations", b"reservations", "revision", b"revision", "statistics", b"statistics", "topologies", b"topologies", "volume_claims", b"volume_claims"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SnapshotResponse: _TypeAlias = SnapshotResponse  # noqa: Y015
+
+@_typing.final
+class Topology(_message.Message):
+    """A Topology of Kueue or KAI, or all of Volcano's HyperNodes together."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    LEVELS_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """The kind, with its API group."""
+    name: _builtins.str
+    """Empty for HyperNodes."""
+    problem: _builtins.str
+    """Why the HyperNodes form no tree. There are then no levels."""
+    @_builtins.property
+    def levels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Widest first: node labels, or the tiers of the HyperNodes."""
+
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        name: _builtins.str = ...,
+        levels: _abc.Iterable[_builtins.str] | None = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "levels", b"levels", "name", b"name", "problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Topology: _TypeAlias = Topology  # noqa: Y015
 
 @_typing.final
 class NodeState(_message.Message):
@@ -425,6 +473,7 @@ class NodeState(_message.Message):
     GROUP_ALLOCATABLE_FIELD_NUMBER: _builtins.int
     GROUP_USED_FIELD_NUMBER: _builtins.int
     NOT_READY_FIELD_NUMBER: _builtins.int
+    HYPER_NODES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The node's name."""
     unschedulable: _builtins.bool
@@ -479,6 +528,10 @@ class NodeState(_message.Message):
     def group_used(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The group resources in use."""
 
+    @_builtins.property
+    def hyper_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its HyperNode in each tier, widest first, or "" where it has none. Empty if it is under no HyperNode."""
+
     def __init__(
         self,
         *,
@@ -498,10 +551,11 @@ class NodeState(_message.Message):
         group_allocatable: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         group_used: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         not_ready: _builtins.bool = ...,
+        hyper_nodes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable", b"allocatable", "attached_volumes", b"attached_volumes", "busiest_pool", b"busiest_pool", "capacity", b"capacity", "device_utilisation", b"device_utilisation", "free", b"free", "group_allocatable", b"group_allocatable", "group_used", b"group_used", "host_ports", b"host_ports", "labels", b"labels", "name", b"name", "not_ready", b"not_ready", "occupied", b"occupied", "requested", b"requested", "taints", b"taints", "unschedulable", b"unschedulable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable", b"allocatable", "attached_volumes", b"attached_volumes", "busiest_pool", b"busiest_pool", "capacity", b"capacity", "device_utilisation", b"device_utilisation", "free", b"free", "group_allocatable", b"group_allocatable", "group_used", b"group_used", "host_ports", b"host_ports", "hyper_nodes", b"hyper_nodes", "labels", b"labels", "name", b"name", "not_ready", b"not_ready", "occupied", b"occupied", "requested", b"requested", "taints", b"taints", "unschedulable", b"unschedulable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -564,6 +618,9 @@ class PodState(_message.Message):
     TERMINATING_FIELD_NUMBER: _builtins.int
     RESERVATION_ID_FIELD_NUMBER: _builtins.int
     SCHEDULER_NAME_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The pod's namespace."""
     name: _builtins.str
@@ -582,6 +639,12 @@ class PodState(_message.Message):
     """Set if it has a hold."""
     scheduler_name: _builtins.str
     """Its spec.schedulerName."""
+    queue: _builtins.str
+    """Its ClusterQueue. If that is unknown: its queue of KAI or Volcano, or its LocalQueue as "namespace/name"."""
+    gpus: _builtins.float
+    """With SECTION_DEVICES: the GPUs that it has. Shares and partitions count as fractions, and a claim that several pods
+    use is divided evenly among them.
+    """
     @_builtins.property
     def requests(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it takes from a node. CPU is in thousandths."""
@@ -589,6 +652,10 @@ class PodState(_message.Message):
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Its labels."""
+
+    @_builtins.property
+    def owner(self) -> _common_pb2.ObjectRef:
+        """Its workload, such as a Deployment or a JobSet, as far as the pod shows it. Unset if it has no controller."""
 
     def __init__(
         self,
@@ -604,10 +671,13 @@ class PodState(_message.Message):
         terminating: _builtins.bool = ...,
         reservation_id: _builtins.str = ...,
         scheduler_name: _builtins.str = ...,
+        owner: _common_pb2.ObjectRef | None = ...,
+        queue: _builtins.str = ...,
+        gpus: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "name", b"name", "namespace", b"namespace", "node", b"node", "priority", b"priority", "requests", b"requests", "reservation_id", b"reservation_id", "scheduler_name", b"scheduler_name", "status", b"status", "terminating", b"terminating", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpus", b"gpus", "labels", b"labels", "name", b"name", "namespace", b"namespace", "node", b"node", "owner", b"owner", "priority", b"priority", "queue", b"queue", "requests", b"requests", "reservation_id", b"reservation_id", "scheduler_name", b"scheduler_name", "status", b"status", "terminating", b"terminating", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -789,6 +859,7 @@ class DeviceState(_message.Message):
     COUNTER_SET_FIELD_NUMBER: _builtins.int
     COUNTER_SHARE_FIELD_NUMBER: _builtins.int
     TAINTS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The device's name."""
     available: _builtins.bool
@@ -801,6 +872,8 @@ class DeviceState(_message.Message):
     """For a partition: the counter set that it draws on, which stands for the whole GPU."""
     counter_share: _builtins.float
     """For a partition: how much of that counter set it takes, from 0 to 1."""
+    model: _builtins.str
+    """Its productName, model or product attribute. Empty if it has none."""
     @_builtins.property
     def claims(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The claims that hold it, as "namespace/name"."""
@@ -830,10 +903,11 @@ class DeviceState(_message.Message):
         counter_set: _builtins.str = ...,
         counter_share: _builtins.float = ...,
         taints: _abc.Iterable[_builtins.str] | None = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["available", b"available", "capacity", b"capacity", "claims", b"claims", "consumed", b"consumed", "counter_set", b"counter_set", "counter_share", b"counter_share", "name", b"name", "shareable", b"shareable", "taints", b"taints", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["available", b"available", "capacity", b"capacity", "claims", b"claims", "consumed", b"consumed", "counter_set", b"counter_set", "counter_share", b"counter_share", "model", b"model", "name", b"name", "shareable", b"shareable", "taints", b"taints", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -17,6 +17,7 @@ from moorage_server.model.search_budget import SearchBudget
 from moorage_server.planning.replacement_pods import pending_manifest
 from moorage_server.plugins import group_resources
 from moorage_server.plugins.dra.index.claims import ClaimIndex
+from moorage_server.plugins.dra.pod_claims import observed_claims
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import Phase
 
@@ -80,14 +81,26 @@ def common_shapes(state: ClusterState, budget: SearchBudget) -> tuple[list[PodSh
     return waiting[:MAX_SHAPES] + others[:MAX_SHAPES], sum(each.pending + each.running for each in rare)
 
 
+def pending_pods(state: ClusterState) -> Iterator[Pod]:
+    for pod in state.objects(Pod).values():
+        if not (pod.node or pod.finished or pod.meta.deleting or state.holds.of_pod(pod.meta.key, pod.meta.uid)):
+            yield pod
+
+
+def pending_shape(pod: Pod, state: ClusterState) -> Hashable:
+    """Equal for pending pods that get the same answer. The labels of one controller's pods are taken to be alike."""
+    meta, shape = pod.meta, _shape_key(pod, True, _own_claims(state, pod, True), state)
+    has_own_claim = any(claim.allocation for claim in observed_claims(state, pod))
+    identity = meta.name if has_own_claim else meta.owners or frozenset(meta.labels.items())
+    return shape, meta.namespace, identity, pod.priority, pod.nominated_node
+
+
 def _relevant_pods(state: ClusterState) -> Iterator[tuple[Pod, bool]]:
     """Each pod to count, and whether it is pending. A pod with a hold (a reserved place) counts as running."""
+    yield from ((pod, True) for pod in pending_pods(state))
     for pod in state.objects(Pod).values():
-        if pod.node:
-            if (pod.claims or pod.extended) and not pod.finished:
-                yield pod, False
-        elif not pod.finished and not pod.meta.deleting and state.holds.of_pod(pod.meta.key, pod.meta.uid) is None:
-            yield pod, True
+        if pod.node and (pod.claims or pod.extended) and not pod.finished:
+            yield pod, False
     for hold in state.holds.by_id.values():
         if hold.phase is not Phase.BOUND and (hold.pod.claims or hold.pod.extended):
             yield hold.pod, False

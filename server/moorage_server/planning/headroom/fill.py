@@ -11,7 +11,7 @@ that the pod fits.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
@@ -25,9 +25,17 @@ from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Unsch
 from moorage_server.model.resources import PODS
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.selectors import Toleration
-from moorage_server.planning.headroom.leftovers import StrandedCause, SupplyByKind, local_supply, shared_supply
+from moorage_server.planning.headroom.leftovers import (
+    StrandedCause,
+    SupplyByKind,
+    local_supply,
+    pool_supply,
+    shared_supply,
+)
+from moorage_server.planning.headroom.single_devices import take_copies, takes_single_devices, view_after
 from moorage_server.planning.replacement_pods import pod_from
 from moorage_server.plugins.base import Assignment, Context
+from moorage_server.plugins.dra.allocator.explanation import short_cause
 from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.plugin import DynamicResources
@@ -43,6 +51,9 @@ MAX_PLACED = 5_000
 _MAX_INT64 = 2**63 - 1
 _MAX_NAME_PREFIX = 40
 """How much of the pod's name starts each copy's name, which leaves room for a suffix."""
+
+UntouchedSupply = Callable[[tuple[Toleration, ...]], dict[str, SupplyByKind]]
+"""`supply_by_node` before any copy is placed. The shapes of one request share its results."""
 
 
 class CountBound(Enum):
@@ -78,9 +89,9 @@ class FillResult:
     error: str = ""
 
 
-def fill(manifest: Json, considered: Mask, limit: int, context: Context) -> FillResult:
+def fill(manifest: Json, considered: Mask, limit: int, context: Context, untouched: UntouchedSupply) -> FillResult:
     """Count up to `limit` copies on the considered nodes. Zero means the default. Leaves the state as it was."""
-    filler = _Filler(manifest, considered, context)
+    filler = _Filler(manifest, considered, context, untouched)
     try:
         with context.state.fork():
             filler.run(limit)
@@ -95,8 +106,8 @@ def fill(manifest: Json, considered: Mask, limit: int, context: Context) -> Fill
 
 
 class _Filler:
-    def __init__(self, manifest: Json, considered: Mask, context: Context) -> None:
-        self.result = FillResult()
+    def __init__(self, manifest: Json, considered: Mask, context: Context, untouched: UntouchedSupply) -> None:
+        self.result, self._untouched = FillResult(), untouched
         self._manifest, self._considered, self._context, self._state = manifest, considered, context, context.state
         self._copies: list[Pod] = []
         self._names = self._unused_names(manifest["metadata"]["name"][:_MAX_NAME_PREFIX].rstrip("-."))
@@ -114,7 +125,7 @@ class _Filler:
         if self._needs_one_by_one(cycle, plugin):
             self._place_one_by_one(limit or MAX_PLACED)
         else:
-            self._count_by_class(cycle, limit or MAX_COUNTED)
+            self._count_by_class(cycle, plugin, limit or MAX_COUNTED)
 
     def record_taken(self) -> None:
         for resource, amount in self._copies[0].requests if self._copies else ():
@@ -154,17 +165,22 @@ class _Filler:
         except Unschedulable as error:
             result.global_limit = error.cause
             result.limits = dict.fromkeys(map(self._name, self._considered.nonzero()[0].tolist()), error.cause)
-        self._record_remaining(self._considered)
+        result.remaining.update(supply_by_node(self._considered, self._tolerations, self._context))
+        result.shared_remaining = shared_supply(self._state, self._tolerations)
 
-    def _count_by_class(self, cycle: CycleState, limit: int) -> None:
+    def _count_by_class(self, cycle: CycleState, dra: DynamicResources | None, limit: int) -> None:
         """Count by division, and allocate devices on only one node of each equivalence class."""
         result, feasible = self.result, self._record_failed_checks(cycle)
         # Counting one past the limit tells an exact count from one that was cut off.
         copies = self._copies_by_resources(cycle, feasible, limit + 1)
-        self._record_remaining(self._considered & ~feasible if cycle.searching else self._considered)
+        result.remaining.update(self._untouched(self._tolerations))
+        result.shared_remaining = shared_supply(self._state, self._tolerations)
         if cycle.searching:
+            most = min(limit + 1, MAX_PLACED)
+            first_fit = dra if cycle.searching == [dra] and self._context.policy is Policy.SPREAD else None
             for rows in self._equivalent_rows(cycle, feasible):
-                self._fill_class(rows, copies, min(limit + 1, MAX_PLACED))
+                if not (first_fit and self._count_class(first_fit, rows, copies, most)):
+                    self._fill_class(rows, copies, most)
         else:
             result.counts.update({self._name(row): room for row, room in copies.items()})
         if result.counts.total() > limit:
@@ -199,7 +215,7 @@ class _Filler:
 
     def _fill_class(self, rows: list[int], copies: dict[int, int], max_copies: int) -> None:
         """Allocate copies on the node with the most room. The others of its class take as many, up to their room."""
-        result, state = self.result, self._state
+        state = self._state
         node = state.nodes.at(max(rows, key=lambda row: (copies[row], self._name(row))))
         counts_needed, supplies = {copies[row] for row in rows}, {}
         placed, cause = 0, None
@@ -214,13 +230,41 @@ class _Filler:
                     supplies[placed] = local_supply(state, node, self._tolerations)
             last = supplies.get(placed) or local_supply(state, node, self._tolerations)
         for row in rows:
-            name = self._name(row)
-            result.counts[name], result.remaining[name] = min(copies[row], placed), supplies.get(copies[row], last)
-            if copies[row] > placed and cause is not None:
-                result.limits[name] = cause
-            elif copies[row] > placed:
-                del result.limits[name]
-                result.bound = CountBound.LIMIT
+            self._record_node(row, copies[row], min(copies[row], placed), supplies.get(copies[row], last), cause)
+
+    def _count_class(self, dra: DynamicResources, rows: list[int], copies: dict[int, int], max_copies: int) -> bool:
+        """A faster `_fill_class` for a pod that takes a single device. Returns False for any other."""
+        index, variant = self._state.index(DeviceIndex), dra.variant_on(rows[0])
+        if variant.demand is None or variant.preselected:
+            return False
+        devices, sections = index.node_devices(variant.demand, rows[0]), index.sections(variant.demand, rows[0])
+        if not takes_single_devices(devices):
+            return False
+        self._context.budget.next_search()
+        self._context.budget.check()
+        outcomes = {}
+        for room in {copies[row] for row in rows}:
+            placed, after = take_copies(devices, sections, min(room, max_copies))
+            views = (
+                view_after(view, section, usage)
+                for section, usage in zip(sections, after.usages, strict=True)
+                if not section.pool.shared and (view := index.view(section.pool.driver, section.pool.name))
+            )
+            cause = Cause(CauseCode.DEVICES, "", short_cause(after)) if placed < min(room, max_copies) else None
+            outcomes[room] = placed, pool_supply(views, self._tolerations), cause
+        for row in rows:
+            self._record_node(row, copies[row], *outcomes[copies[row]])
+        return True
+
+    def _record_node(self, row: int, room: int, placed: int, remaining: SupplyByKind, cause: Cause | None) -> None:
+        """`room` is how many copies the node's resources allow, and `cause` is why fewer got devices, if known."""
+        result, name = self.result, self._name(row)
+        result.counts[name], result.remaining[name] = placed, remaining
+        if room > placed and cause is not None:
+            result.limits[name] = cause
+        elif room > placed:
+            del result.limits[name]
+            result.bound = CountBound.LIMIT
 
     def _record_failed_checks(self, cycle: CycleState) -> Mask:
         """Record the first check that each node fails, and return the nodes that pass them all."""
@@ -239,10 +283,6 @@ class _Filler:
             assignment = Assignment(self._state.nodes.at(rows[0]))
             if cause := next(filter(None, (plugin.why_not_allocated(assignment) for plugin in cycle.searching)), None):
                 self.result.limits.update(dict.fromkeys(map(self._name, rows), cause))
-
-    def _record_remaining(self, mask: Mask) -> None:
-        self.result.remaining.update(supply_by_node(mask, self._tolerations, self._context))
-        self.result.shared_remaining = shared_supply(self._state, self._tolerations)
 
     def _record_device_requests(self, plugin: DynamicResources) -> None:
         """Record the pod's drivers, tolerations and device count, and the nodes where its selectors match nothing."""

@@ -73,7 +73,7 @@ _CAUSE_BY_CODE = {CauseCode.TAINT: StrandedCause.TAINT}
 def local_supply(state: ClusterState, node: NodeState, tolerations: Sequence[Toleration]) -> SupplyByKind:
     """The devices of the pools that only this node reaches."""
     device_index = state.index(DeviceIndex)
-    return _pool_supply(
+    return pool_supply(
         (device_index.view(*key) for key in device_index.pools_at(node.row) if not device_index.is_shared(*key)),
         tolerations,
     )
@@ -82,10 +82,10 @@ def local_supply(state: ClusterState, node: NodeState, tolerations: Sequence[Tol
 def shared_supply(state: ClusterState, tolerations: Sequence[Toleration]) -> SupplyByKind:
     """The devices of the pools that several nodes reach."""
     device_index = state.index(DeviceIndex)
-    return _pool_supply((device_index.view(*key) for key in device_index.shared_pools()), tolerations)
+    return pool_supply((device_index.view(*key) for key in device_index.shared_pools()), tolerations)
 
 
-def _pool_supply(pools: Iterable[PoolView | None], tolerations: Sequence[Toleration]) -> SupplyByKind:
+def pool_supply(pools: Iterable[PoolView | None], tolerations: Sequence[Toleration]) -> SupplyByKind:
     supplies: SupplyByKind = {}
     for pool in filter(None, pools):
         for free, defect, devices in _physical_devices(pool):
@@ -136,12 +136,12 @@ def _physical_devices(pool: PoolView) -> Iterator[tuple[float, StrandedCause | N
             partitions[counter_set].append(view)
         if not view.device.consumes:
             yield _free_share(view), StrandedCause.SHARE_REMAINDER if view.holders else None, [view]
+    shares_left = defaultdict(list)
+    for counter in pool.counters:
+        if counter.total > 0:
+            shares_left[counter.counter_set].append(max(counter.left, 0) / counter.total)
     for counter_set, views in partitions.items():
-        shares = [
-            max(each.left, 0) / each.total
-            for each in pool.counters
-            if each.counter_set == counter_set and each.total > 0
-        ]
+        shares = shares_left[counter_set]
         free = sum(shares) / len(shares) if shares else 0.0
         yield free, StrandedCause.BROKEN_PARTITION if free < 1 else None, views
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.node_health import takes_new_pods
@@ -18,6 +19,7 @@ from moorage_server.model.reasons import Cause, CauseCode, Unschedulable
 from moorage_server.planning.headroom.common_pods import PodShape, common_shapes
 from moorage_server.planning.headroom.fill import MAX_COUNTED, CountBound, FillResult, fill, supply_by_node
 from moorage_server.planning.headroom.leftovers import GpuRoom, GpuSupply, SupplyByKind, shared_supply, stranded
+from moorage_server.planning.headroom.pending_pods import PendingUse, place_pending
 from moorage_server.planning.headroom.whole_gangs import fill_with_gangs, gang_to_count
 from moorage_server.planning.replacement_pods import pending_manifest
 from moorage_server.plugins.base import Context
@@ -65,6 +67,7 @@ class Headroom:
     gpus: GpuRoomByKind
     omitted: int = 0
     """How many pods have a shape that is too rare to be included."""
+    pending: PendingUse | None = None
 
 
 def headroom(demand: Demand, limit: int, context: Context) -> Headroom:
@@ -80,6 +83,7 @@ def headroom(demand: Demand, limit: int, context: Context) -> Headroom:
         return _gang_headroom(gang, considered, limit, context)
     if len({(pod.requests, pod.node_constraints, pod.ports, pod.topology, pod.claims) for pod in demand.pods}) > 1:
         raise InvalidInput("demand.manifests", "there are pods of several shapes", "give one pod, or one workload")
+    untouched = cache(lambda tolerations: supply_by_node(considered, tolerations, context))
     if demand.pods:
         pod = demand.pods[0]
         # Even a level that is only preferred keeps the pod to the nodes of its topology.
@@ -89,20 +93,22 @@ def headroom(demand: Demand, limit: int, context: Context) -> Headroom:
         # Copies of a running pod may go to any node. On a pod that is not running, nodeName is a constraint.
         running = (observed := context.state.observed_pod(pod.meta.key, pod.meta.uid)) and observed.node
         manifest = pending_manifest(pod, placed=bool(running) or pod.phase != "Pending")
-        fills, omitted = [(PodShape(pod, True), fill(manifest, considered, limit, context))], 0
+        fills, omitted = [(PodShape(pod, True), fill(manifest, considered, limit, context, untouched))], 0
+        pending = None
     else:
         context.state.undecoded.decode_all(context.budget)
+        pending = place_pending(demand, context)
         shapes, omitted = common_shapes(context.state, context.budget)
         fills = []
         for shape in shapes:
             manifest, templates = shape.copy_manifest()
-            fills.append((shape, fill(manifest, considered, limit, replace(context, supplied=templates))))
-    stranded_gpus = _StrandedGpus(considered, [shape.pod for shape, _ in fills], context)
+            fills.append((shape, fill(manifest, considered, limit, replace(context, supplied=templates), untouched)))
+    stranded_gpus = _StrandedGpus(untouched(()), [shape.pod for shape, _ in fills], context)
     pods = [
         _summary(shape, filled, stranded_gpus.add_shape([shape.pod], filled, bool(demand.pods)))
         for shape, filled in fills
     ]
-    return Headroom(pods, *stranded_gpus.totals(), omitted)
+    return Headroom(pods, *stranded_gpus.totals(), omitted, pending)
 
 
 def _validate(demand: Demand, limit: int) -> None:
@@ -116,7 +122,7 @@ def _validate(demand: Demand, limit: int) -> None:
 
 def _gang_headroom(gang: Group, considered: Mask, limit: int, context: Context) -> Headroom:
     pods, (copies, filled) = gang.all_pods, fill_with_gangs(gang, considered, limit, context)
-    stranded_gpus = _StrandedGpus(considered, pods, context)
+    stranded_gpus = _StrandedGpus(supply_by_node(considered, (), context), pods, context)
     summary = _summary(PodShape(pods[0], True), filled, stranded_gpus.add_shape(pods, filled, from_caller=True))
     return Headroom([replace(summary, count=copies, gang=gang.name, gang_size=len(pods))], *stranded_gpus.totals())
 
@@ -126,7 +132,7 @@ def _unreadable_gang_headroom(pod: Pod, refusal: Refusal, considered: Mask, cont
         filled = FillResult(global_limit=refusal.cause)
     else:
         filled = FillResult(bound=CountBound.ERROR, error=str(refusal))
-    stranded_gpus = _StrandedGpus(considered, [pod], context)
+    stranded_gpus = _StrandedGpus(supply_by_node(considered, (), context), [pod], context)
     summary = _summary(PodShape(pod, True), filled, stranded_gpus.add_shape([pod], filled, from_caller=True))
     return Headroom([summary], *stranded_gpus.totals())
 
@@ -150,7 +156,7 @@ def _summary(shape: PodShape, filled: FillResult, gpus: float) -> PodHeadroom:
 class _StrandedGpus:
     """Keeps, for each node and kind of GPU, the least that any shape leaves stranded."""
 
-    def __init__(self, considered: Mask, pods: Iterable[Pod], context: Context) -> None:
+    def __init__(self, device_supply: dict[str, SupplyByKind], pods: Iterable[Pod], context: Context) -> None:
         self._state = state = context.state
         asked = {resource for pod in pods for _, requests in pod.extended for resource, _ in requests}
         self._nodes: dict[str, NodeHeadroom] = {}
@@ -158,7 +164,7 @@ class _StrandedGpus:
         """Stands for the device pools that several nodes reach."""
         self._recorded: set[tuple[str, str]] = set()
         self._used_kinds: set[str] = set()
-        for name, supplies in sorted(supply_by_node(considered, (), context).items()):
+        for name, supplies in sorted(device_supply.items()):
             node = state.nodes.by_name[name]
             extended = (
                 each

@@ -9,7 +9,10 @@ from moorage.v1 import snapshot_pb2
 from moorage_server.model import taints
 from moorage_server.model.claims import Allocation, DeviceStatus
 from moorage_server.model.quantity import Quantity
+from moorage_server.model.slices import Device
 from moorage_server.plugins.dra.allocator.views import PoolView
+
+_MODEL_ATTRIBUTES = ("productName", "model", "product")
 
 
 def device_states(pool: PoolView) -> Iterator[snapshot_pb2.DeviceState]:
@@ -18,7 +21,7 @@ def device_states(pool: PoolView) -> Iterator[snapshot_pb2.DeviceState]:
     for view in pool.devices:
         device, consumed = view.device, dict(view.consumed)
         state = snapshot_pb2.DeviceState(name=device.name, claims=view.holders, available=view.available)
-        state.shareable = bool(device.shareable)
+        state.shareable, state.model = bool(device.shareable), _model(device)
         # A device that is allocated whole is fully used. A shared one is as used as its fullest capacity.
         state.used = 1.0 if view.holders and not consumed else 0.0
         state.taints.extend(map(taints.describe, view.taints))
@@ -36,6 +39,11 @@ def device_states(pool: PoolView) -> Iterator[snapshot_pb2.DeviceState]:
                     shares.append(amount / total)
             state.counter_share = sum(shares) / max(counters_per_set[state.counter_set], 1)
         yield state
+
+
+def _model(device: Device) -> str:
+    found = {name.rpartition("/")[2]: each.values[0] for name, each in device.attributes if each.values}
+    return next((str(found[name]) for name in _MODEL_ATTRIBUTES if found.get(name)), "")
 
 
 def binding_readiness(allocation: Allocation, statuses: Iterable[DeviceStatus]) -> tuple[bool, str]:

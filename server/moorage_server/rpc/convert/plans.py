@@ -133,6 +133,9 @@ def fill_headroom(response: headroom_pb2.HeadroomResponse, found: Headroom) -> N
             entry.limit.message, entry.limit.nodes = cause.phrase, 1
         _add_gpu_totals(entry.gpus, node.gpus)
     _add_gpu_totals(response.gpus, found.gpus)
+    if use := found.pending:
+        response.pending.pods, response.pending.bound = use.pods, _COUNT_BOUNDS[use.bound]
+        response.pending.taken.update({kind: round(each, _DECIMAL_PLACES) for kind, each in use.taken.items() if each})
 
 
 def _add_broken_gangs(

@@ -23,12 +23,14 @@ from moorage_server.model.base import same_uid
 from moorage_server.model.claims import Allocation, DeviceResult
 from moorage_server.model.errors import InvalidInput
 from moorage_server.model.node_health import is_dead
+from moorage_server.model.pod_workloads import workload_of
 from moorage_server.model.pods import HostPort, Pod
 from moorage_server.model.resources import PODS
 from moorage_server.model.selectors import LabelSelector
 from moorage_server.plugins.dra import consumers
 from moorage_server.plugins.dra.utilisation import most_utilised, newest_by_pool, node_utilisation
 from moorage_server.plugins.node_ports import ports
+from moorage_server.plugins.quota.queue_names import QueueNames
 from moorage_server.rpc.cluster_view import ClaimView, NodeView, Snapshot, SnapshotFilter, holds_by_pod
 from moorage_server.rpc.convert import requests, responses
 from moorage_server.rpc.convert.device_states import binding_readiness, device_states
@@ -37,7 +39,7 @@ from moorage_server.state import keys
 from moorage_server.state.records import Hold, Phase
 from moorage_store import Position
 
-_Item = pb.NodeState | pb.PodState | pb.ClaimState | pb.PoolState | pb.VolumeClaimUse | hold_pb2.Hold
+_Item = pb.Topology | pb.NodeState | pb.PodState | pb.ClaimState | pb.PoolState | pb.VolumeClaimUse | hold_pb2.Hold
 _KINDS_BY_RESOURCE = {"pods": "Pod", "podgroups": "PodGroup"}
 
 
@@ -65,6 +67,8 @@ def parse_query(request: pb.SnapshotRequest) -> SnapshotQuery:
         claims=pb.SECTION_CLAIMS in sections,
         pools=devices or pb.SECTION_POOLS in sections,
         devices=devices,
+        pod_gpus=devices and pb.SECTION_PODS in sections,
+        gpu_kinds=frozenset(request.gpu_kinds),
     )
     pod_selector = requests.label_selector(request.pod_selector, "pod_selector")
     return SnapshotQuery(include, sections, request.namespace, pod_selector, request.scheduler_name)
@@ -83,6 +87,7 @@ class SnapshotWriter:
         self._snapshot, self._query = snapshot, query
         self._holds = holds_by_pod(snapshot)
         self._pools = newest_by_pool(snapshot.slices)
+        self._queues = QueueNames(snapshot.local_queues, snapshot.kueue_workloads)
 
     def parts(self, position: Position) -> Iterator[pb.SnapshotResponse]:
         """Yields the responses. Each has the same position, and the first has the statistics."""
@@ -101,9 +106,10 @@ class SnapshotWriter:
     def _items(self) -> Iterator[tuple[str, _Item | hold_pb2.Reservation]]:
         """Yields each item with the name of the repeated field of the response that it goes in."""
         snapshot, sections = self._snapshot, self._query.sections
+        yield from (("topologies", topology) for topology in snapshot.topologies)
         yield from (("nodes", self._node(view)) for view in sorted(snapshot.nodes, key=lambda v: v.node.meta.name))
         if pb.SECTION_PODS in sections:
-            yield from (("pods", _pod(entry)) for entry in self._pods if self._includes_pod(entry.pod, entry.node))
+            yield from (("pods", self._pod(each)) for each in self._pods if self._includes_pod(each.pod, each.node))
         for view in sorted(snapshot.claims, key=lambda view: view.key):
             if self._includes_claim(view):
                 yield "claims", _claim(view)
@@ -196,6 +202,7 @@ class SnapshotWriter:
             occupied={name: responses.int64(amount) for name, amount in occupied.items()},
             unschedulable=node.unschedulable,
             not_ready=is_dead(node),
+            hyper_nodes=self._snapshot.hyper_nodes.get(node.meta.name),
             taints=map(taints.describe, node.taints),
             host_ports=map(ports.describe, sorted(host_ports, key=_port_order)),
             attached_volumes={driver: count for driver, (count, _) in view.attached.items()},
@@ -210,6 +217,28 @@ class SnapshotWriter:
             message.group_allocatable.update({each.name: each.allocatable for each in offered.resources})
             taken = Counter(dict(used)) + Counter({each.name: each.used_externally for each in offered.resources})
             message.group_used.update({name: responses.int64(amount) for name, amount in taken.items()})
+        return message
+
+    def _pod(self, entry: _PodEntry) -> pb.PodState:
+        pod, meta = entry.pod, entry.pod.meta
+        message = pb.PodState(
+            namespace=meta.namespace,
+            name=meta.name,
+            node=entry.node,
+            uid=meta.uid,
+            status=entry.status,
+            requests={name: responses.int64(amount) for name, amount in pod.requests},
+            labels=meta.labels,
+            priority=pod.priority or 0,
+            terminating=meta.deleting,
+            reservation_id=entry.hold.reservation if entry.hold else "",
+            scheduler_name=pod.scheduler,
+            queue=self._queues.of(pod),
+            gpus=self._snapshot.pod_gpus.get((meta.key, meta.uid), 0),
+        )
+        kind, name = workload_of(meta)
+        if name:
+            message.owner.kind, message.owner.namespace, message.owner.name = kind, meta.namespace, name
         return message
 
     def _placed_by_another_scheduler(self, pod: Pod) -> bool:
@@ -281,23 +310,6 @@ class SnapshotWriter:
         for listed, allocated in self._device_counts.values():
             message.devices += listed
             message.allocated_devices += allocated
-
-
-def _pod(entry: _PodEntry) -> pb.PodState:
-    pod, meta = entry.pod, entry.pod.meta
-    return pb.PodState(
-        namespace=meta.namespace,
-        name=meta.name,
-        node=entry.node,
-        uid=meta.uid,
-        status=entry.status,
-        requests={name: responses.int64(amount) for name, amount in pod.requests},
-        labels=meta.labels,
-        priority=pod.priority or 0,
-        terminating=meta.deleting,
-        reservation_id=entry.hold.reservation if entry.hold else "",
-        scheduler_name=pod.scheduler,
-    )
 
 
 def _port_order(port: HostPort) -> tuple[int, str, str]:
