@@ -167,9 +167,11 @@ class _Checker:
         self.counts.update(f"{'gang member' if call.gang else 'pod'}s {each.outcome}" for each in call.decisions)
         if len(placed) == len(call.pods):
             return
-        first = self.by_subject[call.subject][0] if call.reservation else call
+        # A retry repeats the answer of an earlier attempt, unless a rollback lost that one.
+        attempts = self.by_subject[call.subject] if call.reservation else [call]
         judged = self.timeline.find(call.judged_at, call)
-        if judged is None or not any(judged.revision >= line.floor(first) for line in self.timeline.during(first)):
+        first = judged and next((each for each in attempts if self._is_current(judged, each)), None)
+        if not first:
             self.complain(f"{call} was judged before an answer that had already returned")
             return
         # It saw the revision that it was judged at, and what came before it in its own commit.
@@ -181,6 +183,9 @@ class _Checker:
             excused = decision.outcome == "PLACED" or (short_deadline and decision.outcome == "UNDECIDED")
             if not excused and not any(_is_right(call, decision, view) for view in views):
                 self.complain(f"{decision} is wrong at {judged.name}: {call}")
+
+    def _is_current(self, point, call):
+        return any(point.revision >= line.floor(call) for line in self.timeline.during(call))
 
     def _check_failed_precondition(self, call):
         if call.kind == "reserve":
