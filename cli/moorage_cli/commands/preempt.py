@@ -57,6 +57,8 @@ def _show(screen: Screen, plan: PreemptResponse) -> None:
                 *disturbed_pods.cells(victim),
                 victim.node,
                 str(victim.priority),
+                victim.cluster_queue,
+                victim.reason,
                 victim.gang,
                 short_list(victim.freed_claims),
                 (short_list(victim.broken_budgets), BAD),
@@ -64,7 +66,7 @@ def _show(screen: Screen, plan: PreemptResponse) -> None:
             ]
             for victim in plan.victims
         ]
-        headings = ["NODE", "PRIORITY", "GANG", "FREES CLAIMS", "BREAKS BUDGETS", "HELD BY"]
+        headings = ["NODE", "PRIORITY", "QUEUE", "REASON", "GANG", "FREES CLAIMS", "BREAKS BUDGETS", "HELD BY"]
         screen.table(["VICTIM", *disturbed_pods.HEADINGS, *headings], rows)
         show_broken_gangs(screen, plan.broken_gangs)
     if plan.verdict == VERDICT_POSSIBLE and plan.message:

@@ -27,7 +27,8 @@ type PreemptRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The cluster's name.
 	Cluster string `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
-	// A pod or a gang. Of several pods without a gang, all must fit. Victims have a lower priority than each of them.
+	// A pod or a gang. Of several pods without a gang, all must fit. Victims have a lower priority than each of them,
+	// unless the pods wait in a queue. Then the queue's preemption policies decide, and the victims free quota too.
 	Demand *Demand `protobuf:"bytes,2,opt,name=demand,proto3" json:"demand,omitempty"`
 	// Never break a PodDisruptionBudget. Otherwise, as in kube-scheduler, one is broken only if nothing else helps.
 	KeepBudgets   bool `protobuf:"varint,3,opt,name=keep_budgets,json=keepBudgets,proto3" json:"keep_budgets,omitempty"`
@@ -97,7 +98,7 @@ type PreemptResponse struct {
 	Verdict Verdict `protobuf:"varint,3,opt,name=verdict,proto3,enum=moorage.v1.Verdict" json:"verdict,omitempty"`
 	// Each is needed, or must go with one that is. Empty if the demand fits as it is. Harm is compared by the victims
 	// that break a budget, then the highest priority, then the sum of priorities as kube-scheduler counts it, then the
-	// number of victims. A broken gang counts as all its pods.
+	// number of victims. A broken gang counts as all its pods. For the pods of a queue, Kueue's order comes first.
 	Victims []*Victim `protobuf:"bytes,4,rep,name=victims,proto3" json:"victims,omitempty"`
 	// What Reserve answers at this revision, given the same demand and these victims.
 	Decisions []*Decision `protobuf:"bytes,5,rep,name=decisions,proto3" json:"decisions,omitempty"`
@@ -222,7 +223,7 @@ type Victim struct {
 	Pod *ObjectRef `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
 	// Where it is bound or held.
 	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
-	// Its priority, or its group's if that has one.
+	// Its priority, or its group's if that has one. For a demand with a queue, its WorkloadPriorityClass comes first.
 	Priority int32 `protobuf:"varint,3,opt,name=priority,proto3" json:"priority,omitempty"`
 	// The PodDisruptionBudgets that its eviction breaks, as "namespace/name".
 	BrokenBudgets []string `protobuf:"bytes,4,rep,name=broken_budgets,json=brokenBudgets,proto3" json:"broken_budgets,omitempty"`
@@ -232,6 +233,11 @@ type Victim struct {
 	ReservationId string `protobuf:"bytes,6,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
 	// The name of its gang, as in BrokenGang. Empty if it has none.
 	Gang string `protobuf:"bytes,7,opt,name=gang,proto3" json:"gang,omitempty"`
+	// If the demand has a queue: the ClusterQueue that the victim is charged to.
+	ClusterQueue string `protobuf:"bytes,8,opt,name=cluster_queue,json=clusterQueue,proto3" json:"cluster_queue,omitempty"`
+	// Why the policies of the demand's queue allow it, in Kueue's words: "InClusterQueue", "InCohortReclamation",
+	// "InCohortFairSharing" or "InCohortReclaimWhileBorrowing". Empty if it goes by priority alone, or is leaving anyway.
+	Reason string `protobuf:"bytes,9,opt,name=reason,proto3" json:"reason,omitempty"`
 	// The GPUs that it uses, as in Move.
 	Gpus float64 `protobuf:"fixed64,10,opt,name=gpus,proto3" json:"gpus,omitempty"`
 	// Its workload, as in Move.
@@ -321,6 +327,20 @@ func (x *Victim) GetGang() string {
 	return ""
 }
 
+func (x *Victim) GetClusterQueue() string {
+	if x != nil {
+		return x.ClusterQueue
+	}
+	return ""
+}
+
+func (x *Victim) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
 func (x *Victim) GetGpus() float64 {
 	if x != nil {
 		return x.Gpus
@@ -364,7 +384,7 @@ const file_moorage_v1_preempt_proto_rawDesc = "" +
 	"least_harm\x18\b \x01(\bR\tleastHarm\x12-\n" +
 	"\askipped\x18\t \x03(\v2\x13.moorage.v1.SkippedR\askipped\x129\n" +
 	"\fbroken_gangs\x18\n" +
-	" \x03(\v2\x16.moorage.v1.BrokenGangR\vbrokenGangs\"\xe2\x02\n" +
+	" \x03(\v2\x16.moorage.v1.BrokenGangR\vbrokenGangs\"\x9f\x03\n" +
 	"\x06Victim\x12'\n" +
 	"\x03pod\x18\x01 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x1a\n" +
@@ -372,7 +392,9 @@ const file_moorage_v1_preempt_proto_rawDesc = "" +
 	"\x0ebroken_budgets\x18\x04 \x03(\tR\rbrokenBudgets\x12!\n" +
 	"\ffreed_claims\x18\x05 \x03(\tR\vfreedClaims\x12%\n" +
 	"\x0ereservation_id\x18\x06 \x01(\tR\rreservationId\x12\x12\n" +
-	"\x04gang\x18\a \x01(\tR\x04gang\x12\x12\n" +
+	"\x04gang\x18\a \x01(\tR\x04gang\x12#\n" +
+	"\rcluster_queue\x18\b \x01(\tR\fclusterQueue\x12\x16\n" +
+	"\x06reason\x18\t \x01(\tR\x06reason\x12\x12\n" +
 	"\x04gpus\x18\n" +
 	" \x01(\x01R\x04gpus\x12+\n" +
 	"\x05owner\x18\v \x01(\v2\x15.moorage.v1.ObjectRefR\x05owner\x129\n" +

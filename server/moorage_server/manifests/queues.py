@@ -43,6 +43,7 @@ def read_cluster_queue(root: Fields, meta: Meta, packed: bytes) -> ClusterQueue:
     if spec.has(other):
         spec.refuse(other, "is not a field in this apiVersion", f"write {cohort}")
     scope = _only(spec.child("admissionScope"), "admissionMode")
+    by_usage = scope.enum("admissionMode", (_USAGE_BASED, "NoAdmissionFairSharing"), "") == _USAGE_BASED
     return ClusterQueue(
         meta,
         packed,
@@ -54,8 +55,7 @@ def read_cluster_queue(root: Fields, meta: Meta, packed: bytes) -> ClusterQueue:
         strict_fifo=spec.enum("queueingStrategy", ("StrictFIFO", "BestEffortFIFO"), "BestEffortFIFO") == "StrictFIFO",
         preemption=_preemption(spec.child("preemption")),
         weight=_weight(spec),
-        usage_based_admission=scope.enum("admissionMode", (_USAGE_BASED, "NoAdmissionFairSharing"), "") == _USAGE_BASED,
-        unsupported=spec.unsupported_paths("spec"),
+        unsupported=spec.unsupported_paths("spec") + (("spec.admissionScope.admissionMode",) if by_usage else ()),
     )
 
 
@@ -152,7 +152,7 @@ def _fungibility(fields: Fields) -> FlavorFungibility:
     return FlavorFungibility(
         fields.enum("whenCanBorrow", (stop, go_on, "Borrow"), stop) == go_on,
         fields.enum("whenCanPreempt", (stop, go_on, "Preempt"), go_on) == go_on,
-        fields.enum("preference", preferences, preferences[0]),
+        fields.enum("preference", preferences, preferences[0]) == preferences[1],
     )
 
 

@@ -44,13 +44,18 @@ class QueuePreemption(Value, frozen=True):
     borrow_within_cohort: str = "Never"
     max_priority_threshold: int | None = None
 
+    @property
+    def evicts(self) -> bool:
+        """borrowWithinCohort only widens reclaimWithinCohort."""
+        return self.within_cluster_queue != "Never" or self.reclaim_within_cohort != "Never"
+
 
 class FlavorFungibility(Value, frozen=True):
     """Whether a later flavor is tried before borrowing or preempting in an earlier one."""
 
     next_before_borrowing: bool = False
     next_before_preempting: bool = True
-    preference: str = "BorrowingOverPreemption"
+    preempts_before_borrowing: bool = False
 
 
 class Cohort(KubeObject, frozen=True):
@@ -77,7 +82,6 @@ class ClusterQueue(KubeObject, frozen=True):
     strict_fifo: bool = False
     preemption: QueuePreemption = QueuePreemption()
     weight: int = NANO
-    usage_based_admission: bool = False
     unsupported: tuple[str, ...] = ()
 
 

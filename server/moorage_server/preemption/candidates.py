@@ -6,12 +6,12 @@ important as its most important pod.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 from moorage_server.manifests import admit
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PriorityClass
-from moorage_server.plugins.base import Context
+from moorage_server.plugins.quota.index import QuotaIndex
 from moorage_server.preemption.budgets import DisruptionBudgets
 from moorage_server.preemption.disruption_cost import (
     Candidate,
@@ -20,43 +20,26 @@ from moorage_server.preemption.disruption_cost import (
     cost_of_pods,
 )
 from moorage_server.preemption.running_gangs import RunningGangs, RunningGroup, lost_groups
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import NodeState, PodInfo
+from moorage_server.state.priorities import PriorityIndex
+
+_HIGHEST_PRIORITY = 2**31 - 1
+_SYSTEM_CRITICAL = 2_000_000_000
 
 
 class Candidates:
     """The bound and held pods as they were at construction, whatever is evicted from the state later."""
 
-    def __init__(self, pods: Sequence[Pod], fellow_members: Collection[str], priority: int, context: Context) -> None:
-        """Room is wanted for `pods`. `fellow_members` has the keys of the placed members of their gangs."""
-        state = context.state
+    def __init__(self, priority: int, gangs: RunningGangs, budgets: DisruptionBudgets) -> None:
         self.priority = priority
         """Only pods of lower priority than this may be evicted."""
-        self.budgets = DisruptionBudgets(state)
-        self.gangs = RunningGangs(
-            (each for node in state.nodes.by_name.values() for each in node.pods.values()), context
-        )
-        self._own_uids, self._fellow_members = {pod.meta.key: pod.meta.uid for pod in pods}, fellow_members
-        self._priority_classes = state.objects(PriorityClass)
-        self._priority_by_class: dict[str, int] = {}
+        self.gangs, self.budgets = gangs, budgets
         self._evictable_units: dict[RunningGroup, bool] = {}
         self._candidates: dict[tuple[str, str], Candidate] = {}
 
     def priority_of(self, pod_info: PodInfo) -> int:
-        """The priority of the pod's gang, or else its own, from its PriorityClass if admission has not set it."""
-        if self.gangs and (priority := self.gangs.priority_of(pod_info)) is not None:
-            return priority
-        if (pod := pod_info.pod).priority is not None:
-            return pod.priority
-        if (priority := self._priority_by_class.get(name := pod.priority_class)) is None:
-            defaults = (each for each in self._priority_classes.values() if each.global_default)
-            named = (
-                self._priority_classes.get(name) if name else min(defaults, key=lambda each: each.value, default=None)
-            )
-            # A pod whose class is unknown may be the most important of all.
-            unknown = self.priority if name else 0
-            resolved = admit(pod, None, named).priority
-            priority = self._priority_by_class[name] = unknown if resolved is None else resolved
-        return priority
+        raise NotImplementedError
 
     def may_evict(self, pod_info: PodInfo) -> bool:
         group = self.gangs.group_of(pod_info)
@@ -82,13 +65,7 @@ class Candidates:
         return sorted(found, key=lambda candidate: candidate.importance)
 
     def _may_evict_alone(self, pod_info: PodInfo) -> bool:
-        meta = pod_info.pod.meta
-        if pod_info.hold is not None and pod_info.hold.keeps_planned_place:
-            return False
-        if self.priority_of(pod_info) >= self.priority or self._own_uids.get(meta.key) == meta.uid:
-            return False
-        group = self.gangs.group_of(pod_info)
-        return group is None or (group.preemptible and meta.key not in self._fellow_members)
+        return self.priority_of(pod_info) < self.priority
 
     def _add(self, pod_info: PodInfo) -> Candidate:
         candidate = Candidate(
@@ -113,3 +90,81 @@ class Candidates:
             for candidate in candidates:
                 candidate.losses, candidate.pods_lost = losses, pods_lost
                 candidate.unit = members[group.unit] if group.unit else ()
+
+
+class PriorityCandidates(Candidates):
+    """The pods of lower priority that have no queue. At a system-critical priority, those of queues too."""
+
+    def __init__(
+        self,
+        pods: Sequence[Pod],
+        fellow_members: Collection[str],
+        priority: int,
+        gangs: RunningGangs,
+        budgets: DisruptionBudgets,
+        state: ClusterState,
+    ) -> None:
+        """Room is wanted for `pods`. `fellow_members` has the keys of the placed members of their gangs."""
+        super().__init__(priority, gangs, budgets)
+        self._own_uids, self._fellow_members = {pod.meta.key: pod.meta.uid for pod in pods}, fellow_members
+        self._priority_classes = state.objects(PriorityClass)
+        self._priority_by_class: dict[str, int] = {}
+        self._ledger = state.index(QuotaIndex).ledger() if priority < _SYSTEM_CRITICAL else None
+
+    @property
+    def spares_queued_pods(self) -> bool:
+        return self._ledger is not None
+
+    def priority_of(self, pod_info: PodInfo) -> int:
+        """The priority of the pod's gang, or else its own, from its PriorityClass if admission has not set it."""
+        if self._ledger and self._ledger.is_queued(pod_info):
+            return _HIGHEST_PRIORITY
+        if self.gangs and (priority := self.gangs.priority_of(pod_info)) is not None:
+            return priority
+        if (pod := pod_info.pod).priority is not None:
+            return pod.priority
+        if (priority := self._priority_by_class.get(name := pod.priority_class)) is None:
+            defaults = (each for each in self._priority_classes.values() if each.global_default)
+            named = (
+                self._priority_classes.get(name) if name else min(defaults, key=lambda each: each.value, default=None)
+            )
+            # A pod whose class is unknown may be the most important of all.
+            unknown = self.priority if name else 0
+            resolved = admit(pod, None, named).priority
+            priority = self._priority_by_class[name] = unknown if resolved is None else resolved
+        return priority
+
+    def _may_evict_alone(self, pod_info: PodInfo) -> bool:
+        meta = pod_info.pod.meta
+        if pod_info.hold is not None and pod_info.hold.keeps_planned_place:
+            return False
+        if self.priority_of(pod_info) >= self.priority or self._own_uids.get(meta.key) == meta.uid:
+            return False
+        group = self.gangs.group_of(pod_info)
+        return group is None or (group.preemptible and meta.key not in self._fellow_members)
+
+
+class ListedCandidates(Candidates):
+    def __init__(
+        self, listed: Mapping[tuple[str, str], tuple[int, Hashable]], gangs: RunningGangs, budgets: DisruptionBudgets
+    ) -> None:
+        """`listed` has the priority and the `Candidate.likeness` of each pod that may be evicted, by key and UID."""
+        super().__init__(_HIGHEST_PRIORITY, gangs, budgets)
+        self._listed = listed
+
+    def priority_of(self, pod_info: PodInfo) -> int:
+        meta = pod_info.pod.meta
+        return self._listed.get((meta.key, meta.uid), (_HIGHEST_PRIORITY,))[0]
+
+    def _add(self, pod_info: PodInfo) -> Candidate:
+        candidate = super()._add(pod_info)
+        _, candidate.likeness = self._listed.get(candidate.ref, (0, None))
+        return candidate
+
+
+def lowest_priority(state: ClusterState) -> float:
+    """No placed pod has a lower priority than this. One without spec.priority may have that of any class."""
+    priorities = state.index(PriorityIndex).in_use()
+    if None in priorities:
+        priorities += [0, *(each.value for each in state.objects(PriorityClass).values())]
+    return min((priority for priority in priorities if priority is not None), default=float("inf"))

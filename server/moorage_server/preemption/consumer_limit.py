@@ -63,6 +63,4 @@ def _consumers(key: str, earlier_victims: Sequence[Candidate], preemptor: Preemp
     )
     costs = {candidate: disruption_cost_of([*earlier_victims, candidate]) for candidate in found}
     ranked = sorted(costs, key=lambda candidate: (costs[candidate], candidate.importance))
-    return [
-        candidate for candidate in ranked if preemptor.cost_limit is None or costs[candidate] < preemptor.cost_limit
-    ]
+    return [candidate for candidate in ranked if preemptor.accepts([*earlier_victims, candidate], preemptor.cost_limit)]

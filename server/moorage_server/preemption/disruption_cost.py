@@ -11,7 +11,7 @@ each unit, a group that is evicted together, of which it has a pod.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
@@ -79,6 +79,8 @@ class Candidate:
     """If its group is evicted together, all the pods of that unit."""
     pods_lost: int = 1
     """How many pods are lost if it is the only victim."""
+    likeness: Hashable = None
+    """Candidates that differ in this are not interchangeable, even if they cost and free the same."""
 
     @property
     def ref(self) -> tuple[str, str]:
@@ -171,7 +173,9 @@ class CheapestCover:
         earlier_victims: Sequence[Candidate],
         cost_limit: DisruptionCost | None,
         budget: SearchBudget,
+        allows: Callable[[Sequence[Candidate]], bool] | None = None,
     ) -> None:
+        """If `allows` rejects a set of victims, no set that contains it is tried."""
         self.best: list[Candidate] | None = None
         """None if no set costs less than `cost_limit`."""
         self.proven = True
@@ -179,7 +183,7 @@ class CheapestCover:
         self._needs = needs
         self._earlier_victims = list(earlier_victims)
         self._cost_limit = cost_limit
-        self._budget = budget
+        self._budget, self._allows = budget, allows
         self._in_trial_order = [
             sorted(need.frees, key=lambda candidate: _cheapest_first(candidate, need)) for need in needs
         ]
@@ -217,6 +221,8 @@ class CheapestCover:
         )
         if self._cost_limit and at_least >= self._cost_limit:
             return
+        if self._allows and not self._allows(self._earlier_victims + chosen):
+            return
         if hardest_need < 0:
             self.best, self._cost_limit = chosen, cost
             return
@@ -226,13 +232,16 @@ class CheapestCover:
             if candidate in excluded:
                 continue
             # The step limit applies only once there is a cost to beat: the caller's, or that of a set that was found.
-            if self._steps > _MAX_STEPS and self._cost_limit:
-                self.proven &= at_least.harm >= self._cost_limit.harm
+            # Under `allows` there may never be one.
+            if self._steps > _MAX_STEPS and (self._cost_limit or self._allows):
+                self.proven &= self._cost_limit is not None and at_least.harm >= self._cost_limit.harm
                 return
             excluded.add(candidate)
             frees = [need.frees.get(candidate, 0) for need in self._needs]
             # Candidates that cost and free the same are interchangeable here, so only the youngest is tried.
-            if (signature := (candidate.priority, candidate.budgets, candidate.group, *frees)) not in seen:
+            if (
+                signature := (candidate.priority, candidate.budgets, candidate.group, candidate.likeness, *frees)
+            ) not in seen:
                 seen.add(signature)
                 self._extend([*chosen, candidate], [a - b for a, b in zip(missing, frees, strict=True)], excluded)
 

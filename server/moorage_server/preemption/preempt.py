@@ -1,12 +1,11 @@
-"""The Preempt call: looks for the cheapest lower-priority pods to evict so that a demand (a request's pods) fits.
+"""The Preempt call: looks for pods to evict so that a demand (a request's pods) fits.
 
-Cost is the disruption cost of `disruption_cost.py`. One pod is handled node by node, and several by a search that tests
-the whole demand. Everything happens in a fork of the cluster state, so nothing is really evicted. The verdict is
-BLOCKED only if it is proven that no eviction helps, and UNDECIDED if the search merely found none.
+The pods of a queue evict by its policies, which the `reclaim` package applies. Any others evict the cheapest pods of
+lower priority, by the disruption cost of `disruption_cost.py`. The verdict is BLOCKED only if no eviction that is
+allowed helps, and UNDECIDED if the search merely found none.
 
-A candidate is a pod that may be evicted, and a victim is one that is chosen. To reprieve a victim is to keep it after
-all, as in kube-scheduler. A fork is a set of tentative changes to the in-memory cluster state, which can be undone. An
-unmodelled plugin is one whose rule the shortcuts here do not account for (see `Plugin.modelled`).
+A candidate is a pod that may be evicted, and a victim is one that is chosen. Everything happens in a fork, a set of
+tentative changes to the in-memory cluster state, so nothing is really evicted.
 """
 
 from __future__ import annotations
@@ -16,29 +15,27 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import CannotEvaluate, CauseCode, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.verdict import Verdict
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
 from moorage_server.preemption.awaited_victims import awaited_victims
-from moorage_server.preemption.candidates import Candidates
-from moorage_server.preemption.consumer_limit import evict_claim_consumers, full_claims
-from moorage_server.preemption.disruption_cost import Candidate, broken_budgets, disruption_cost_of, with_units
-from moorage_server.preemption.gang_needs import group_priorities, take_held_places, ties_pods_together, with_followers
-from moorage_server.preemption.pod_victims import PodVictimFinder, fits
-from moorage_server.preemption.running_gangs import BrokenGang
-from moorage_server.preemption.victim_search import Preemptor, reprieve
-from moorage_server.preemption.whole_demand import WholeDemandSearch, verdict_on
+from moorage_server.preemption.budgets import DisruptionBudgets
+from moorage_server.preemption.candidates import PriorityCandidates
+from moorage_server.preemption.consumer_limit import full_claims
+from moorage_server.preemption.disruption_cost import Candidate, broken_budgets, with_units
+from moorage_server.preemption.gang_needs import group_priorities, take_held_places, with_followers
+from moorage_server.preemption.reclaim.pending import PendingWorkload, pending_workload
+from moorage_server.preemption.reclaim.search import Reclaim, Refused
+from moorage_server.preemption.room_victims import considered_nodes, victims_for_room
+from moorage_server.preemption.running_gangs import BrokenGang, RunningGangs
+from moorage_server.preemption.victim_search import Preemptor
+from moorage_server.preemption.whole_demand import verdict_on
 from moorage_server.scheduler.cycle import CycleState, admitted
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import is_placed
-from moorage_server.scheduler.gang.members import all_modelled
 from moorage_server.scheduler.placement import Decisions, gangs_of, place_all, with_pending_members
-from moorage_server.state.columns import Mask
-
-_EXTRA_NODES = 100
-"""How many more nodes are searched for cheaper victims, once one node works."""
 
 
 @dataclass(slots=True)
@@ -47,6 +44,9 @@ class PlannedVictim:
     broken_budgets: Sequence[str]
     freed_claims: Sequence[str]
     """The ResourceClaims that are deallocated when it goes."""
+    cluster_queue: str = ""
+    reason: str = ""
+    """Kueue's reason for its preemption. This and `cluster_queue` are set only by reclaim."""
 
     @property
     def gang(self) -> str:
@@ -82,66 +82,89 @@ def _plan_or_refusal(demand: Demand, keep_budgets: bool, context: Context) -> Pr
     gangs = gangs_of(demand, context)
     with context.state.fork():
         without_victims = place_all(demand, context)
-    if (verdict := verdict_on(gangs, without_victims)) is Verdict.POSSIBLE:
-        return PreemptPlan(verdict, without_victims, least_harm=True)
-    if verdict is Verdict.UNDECIDED:
+    if (verdict := verdict_on(gangs, without_victims)) is Verdict.UNDECIDED:
         return PreemptPlan(verdict, without_victims, "it is not known whether the demand fits without victims")
-    if over_quota := _over_quota(without_victims):
-        return PreemptPlan(Verdict.BLOCKED, without_victims, f"no pod is evicted to free quota: {over_quota}")
     try:
-        return _plan(demand, gangs, without_victims, keep_budgets, context)
+        if queued := pending_workload(demand, gangs, context):
+            is_worth_it = verdict is Verdict.BLOCKED or queued.may_prefer_preemption
+            plan = _reclaim(queued, demand, gangs, without_victims, keep_budgets, context) if is_worth_it else None
+        else:
+            plan = _plan(demand, gangs, without_victims, keep_budgets, context) if verdict is Verdict.BLOCKED else None
     except Unschedulable as error:
-        return PreemptPlan(Verdict.BLOCKED, without_victims, f"no eviction can help: {error}")
+        plan = PreemptPlan(Verdict.BLOCKED, without_victims, f"no eviction can help: {error}")
     except CannotEvaluate as error:
-        return PreemptPlan(Verdict.UNDECIDED, without_victims, str(error))
+        plan = PreemptPlan(Verdict.UNDECIDED, without_victims, str(error))
     except OutOfTime:
-        return PreemptPlan(Verdict.UNDECIDED, without_victims, "the search for victims ran out of time")
+        plan = PreemptPlan(Verdict.UNDECIDED, without_victims, "the search for victims ran out of time")
+    if plan is None or (verdict is Verdict.POSSIBLE and not plan.victims):
+        return PreemptPlan(verdict, without_victims, least_harm=True)
+    return plan
+
+
+def _reclaim(
+    queued: PendingWorkload,
+    demand: Demand,
+    gangs: Sequence[Group],
+    without_victims: Decisions,
+    keep_budgets: bool,
+    context: Context,
+) -> PreemptPlan:
+    if queued.obstacle:
+        return PreemptPlan(Verdict.BLOCKED, without_victims, f"no eviction can help: {queued.obstacle}")
+    if never_preempts := _never_preempting([admitted(pod, context) for pod in queued.pods], gangs):
+        return PreemptPlan(Verdict.BLOCKED, without_victims, never_preempts)
+    if isinstance(found := Reclaim(queued, demand, gangs, keep_budgets, context).victims(), Refused):
+        return PreemptPlan(found.verdict, without_victims, found.message)
+    plan = _plan_with(found.victims, found.preemptor, demand, gangs, without_victims, context)
+    for victim in plan.victims:
+        victim.cluster_queue, victim.reason = found.grounds[victim.candidate.ref]
+    plan.least_harm = False
+    return plan
 
 
 def _plan(
     demand: Demand, gangs: Sequence[Group], without_victims: Decisions, keep_budgets: bool, context: Context
 ) -> PreemptPlan:
-    pods, nodes = _pending_pods(with_followers(demand.pods, gangs), context), context.state.nodes
+    pods, state = _pending_pods(with_followers(demand.pods, gangs), context), context.state
     if never_preempts := _never_preempting(pods, gangs):
-        return PreemptPlan(Verdict.BLOCKED, without_victims, f"the preemptionPolicy of {never_preempts} is Never")
+        return PreemptPlan(Verdict.BLOCKED, without_victims, never_preempts)
     of_groups = group_priorities(gangs)
     priority = min((of_groups.get(pod.meta.key, pod.priority or 0) for pod in pods), default=0)
     fellow_members = {key for gang in gangs for group in gang.walk() for key in group.placed}
-    context.state.undecoded.decode_all(context.budget)
-    candidates = Candidates(demand.pods, fellow_members, priority, context)
+    state.undecoded.decode_all(context.budget)
+    running = RunningGangs((each for node in state.nodes.by_name.values() for each in node.pods.values()), context)
+    candidates = PriorityCandidates(demand.pods, fellow_members, priority, running, DisruptionBudgets(state), state)
     preemptor = Preemptor(with_followers(demand.pods, gangs), candidates, keep_budgets, context)
-    considered = nodes.alive.copy() if (limited := demand.considered(nodes)) is None else limited
+    considered = considered_nodes(demand, context)
     awaited_by = {pod.meta.key: found for pod in pods if (found := awaited_victims(pod, considered, preemptor))}
     awaited, waits = list(dict.fromkeys(chain.from_iterable(awaited_by.values()))), _describe_wait(awaited_by)
-    with context.state.fork():
+    with state.fork():
         preemptor.evict(awaited)
         if awaited and (refused := _refused_while_waiting(awaited_by.keys(), demand, gangs, context)):
             reason = "It would not fit even then" if refused is Verdict.BLOCKED else "It may not fit even then"
             return PreemptPlan(refused, without_victims, f"{waits}. {reason}")
-        consumers = evict_claim_consumers(pods, preemptor)
-        modelled = all_modelled(pods, context)
-        if len(demand.pods) == 1 and not any(map(ties_pods_together, gangs)) and modelled:
-            victims, conclusive = _victims_for_one_pod(pods[0], considered, preemptor), True
-        else:
-            victims, conclusive = WholeDemandSearch(demand, gangs, considered, preemptor, modelled=modelled).victims()
-    if any(map(_has_required_spread, pods)) and candidates.gangs.has_units():
-        # A unit's pods in other domains can make the skew worse, so more victims need not be better than fewer.
-        preemptor.proven = conclusive = False
-    if consumers or awaited:
-        # These were chosen first. Others might have made a cheaper set with the remaining victims.
-        preemptor.proven &= not awaited and len(consumers) == 1 and victims == []
-        conclusive &= modelled and not any(pod.topology and pod.topology.affinity for pod in pods)
-        victims = None if victims is None else _combine_victims(awaited + consumers, victims, demand, gangs, preemptor)
-    if victims is None:
-        within = ", within their budgets," if keep_budgets else ""
-        # With `keep_budgets`, a search that was cut short may have missed the only sets that violate no budget.
-        if conclusive and (preemptor.proven or not keep_budgets):
-            return PreemptPlan(
-                Verdict.BLOCKED, without_victims, f"evicting pods of priority below {priority}{within} does not help"
-            )
-        return PreemptPlan(
-            Verdict.UNDECIDED, without_victims, f"the search found no victims{within} and no proof of none"
-        )
+    victims, conclusive = victims_for_room(pods, demand, gangs, preemptor, awaited)
+    if victims is not None:
+        return _plan_with(victims, preemptor, demand, gangs, without_victims, context, waits)
+    within = ", within their budgets," if keep_budgets else ""
+    # With `keep_budgets`, a search that was cut short may have missed the only sets that violate no budget.
+    if conclusive and (preemptor.proven or not keep_budgets):
+        message = f"evicting pods of priority below {priority}{within} does not help"
+        if candidates.spares_queued_pods:
+            message += ", and priority alone evicts no pod of a queue"
+        return PreemptPlan(Verdict.BLOCKED, without_victims, message)
+    return PreemptPlan(Verdict.UNDECIDED, without_victims, f"the search found no victims{within} and no proof of none")
+
+
+def _plan_with(
+    victims: Sequence[Candidate],
+    preemptor: Preemptor,
+    demand: Demand,
+    gangs: Sequence[Group],
+    without_victims: Decisions,
+    context: Context,
+    message: str = "",
+) -> PreemptPlan:
     victims = with_units(victims)
     freed, broken = preemptor.evict(victims), broken_budgets(victims)
     context.budget.next_search()
@@ -150,27 +173,15 @@ def _plan(
         return PreemptPlan(Verdict.UNDECIDED, without_victims, "the search ran out of time")
     ranked = sorted(victims, key=lambda candidate: (candidate.pod_info.node, candidate.ref))
     planned = [PlannedVictim(candidate, broken.get(candidate, ()), freed[candidate.ref]) for candidate in ranked]
-    broken_gangs = candidates.gangs.broken_by(victim.pod_info for victim in victims)
-    return PreemptPlan(Verdict.POSSIBLE, decided, waits, planned, preemptor.proven, broken_gangs)
-
-
-def _over_quota(decided: Decisions) -> str:
-    """The refusal of a demand whose pods all lack quota, whatever the node. Empty for any other."""
-    refused = [decision for decision in decided.decisions if not decision.node]
-    if all([(cause.code, nodes) for cause, nodes in each.funnel] == [(CauseCode.QUOTA, 0)] for each in refused):
-        return next((each.message for each in refused), "")
-    return ""
+    broken_gangs = preemptor.candidates.gangs.broken_by(victim.pod_info for victim in victims)
+    return PreemptPlan(Verdict.POSSIBLE, decided, message, planned, preemptor.proven, broken_gangs)
 
 
 def _never_preempting(pods: Sequence[Pod], gangs: Sequence[Group]) -> str:
-    """The name of a pod or a group whose preemptionPolicy is Never. Empty if there is none."""
+    """Names a pod or a group whose preemptionPolicy is Never. Empty if there is none."""
     names = [pod.meta.key for pod in pods if not pod.preempts]
     names += [group.name for gang in gangs for group in gang.walk() if not group.preempts and group.all_pods]
-    return next(iter(names), "")
-
-
-def _has_required_spread(pod: Pod) -> bool:
-    return pod.topology is not None and any(each.required for each in pod.topology.spread)
+    return f"the preemptionPolicy of {names[0]} is Never" if names else ""
 
 
 def _describe_wait(awaited_by: Mapping[str, Sequence[Candidate]]) -> str:
@@ -193,17 +204,6 @@ def _refused_while_waiting(
     return verdict if any(each.key in waiting and not each.node for each in decided.decisions) else None
 
 
-def _combine_victims(
-    first: list[Candidate], others: list[Candidate], demand: Demand, gangs: Sequence[Group], preemptor: Preemptor
-) -> list[Candidate] | None:
-    """Join the victims that were chosen before the search with the others, and reprieve any that are not needed."""
-    is_enough = preemptor.victim_test(
-        lambda: verdict_on(gangs, place_all(demand, preemptor.request_context)) is Verdict.POSSIBLE
-    )
-    victims = reprieve(first + others, is_enough)
-    return victims if preemptor.cost_limit is None or disruption_cost_of(victims) < preemptor.cost_limit else None
-
-
 def _pending_pods(wanted: Sequence[Pod], context: Context) -> list[Pod]:
     """The unplaced ones of these pods, after admission has set their priorities.
 
@@ -219,17 +219,3 @@ def _pending_pods(wanted: Sequence[Pod], context: Context) -> list[Pod]:
     if failure is not None and not pods:
         raise failure
     return pods
-
-
-def _victims_for_one_pod(pod: Pod, considered: Mask, preemptor: Preemptor) -> list[Candidate] | None:
-    node_victims = PodVictimFinder(preemptor).find(pod, considered, _EXTRA_NODES)
-    if node_victims is None:
-        return None
-    victims, context = node_victims.victims, preemptor.context
-    # Several sets on the node may cost the same. If kube-scheduler's is among them, take that one.
-    on_node = context.state.nodes.named((node_victims.node.name,))
-    is_enough = preemptor.victim_test(lambda: fits(pod, context, on_node))
-    candidates = list(dict.fromkeys([*preemptor.candidates.on([node_victims.node]), *victims]))
-    if victims and is_enough(candidates):
-        victims = min(reprieve(candidates, is_enough), victims, key=disruption_cost_of)
-    return reprieve(victims, preemptor.victim_test(lambda: fits(pod, context, considered)))

@@ -17,6 +17,7 @@ from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.gangs.markings.base import GangId
 from moorage_server.plugins.gangs.markings.registry import gang_ids, is_marked
 from moorage_server.plugins.gangs.reading import gang_of_placed
+from moorage_server.scheduler.demand_gangs import restricts_placement
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import PodInfo
 from moorage_server.state.records import GangOutcome, Hold
@@ -85,6 +86,10 @@ class RunningGangs:
         self._state = context.state
         self._groups: dict[tuple[str, str], RunningGroup] = {}
         self._terminating: dict[tuple[str, str], int | None] = {}
+        self.add(pods, context)
+
+    def add(self, pods: Iterable[PodInfo], context: Context, *, whole: bool = False) -> None:
+        """Read the gangs of more pods. With `whole`, each of them that has a minimum is a unit."""
         # Reading a gang goes through all its members, so it is done once for all the pods with the same markings.
         marked: dict[tuple[GangId, ...], Group | None] = {}
         for pod_info in pods:
@@ -100,6 +105,7 @@ class RunningGangs:
             if meta.deleting:
                 self._terminating[meta.key, meta.uid] = gang.priority
             elif any(meta.key in group.placed for group in gang.walk()):
+                gang.disrupted_together |= whole and restricts_placement(gang)
                 self._add(gang, None)
 
     def __bool__(self) -> bool:

@@ -39,12 +39,20 @@ _ANY_BROKEN_BUDGET = DisruptionCost(1)
 class Preemptor:
     """The pending pods of one Preempt call, and what the searches for their victims share."""
 
-    def __init__(self, pods: Sequence[Pod], candidates: Candidates, keep_budgets: bool, context: Context) -> None:
+    def __init__(
+        self,
+        pods: Sequence[Pod],
+        candidates: Candidates,
+        keep_budgets: bool,
+        context: Context,
+        allows: Callable[[Sequence[Candidate]], bool] | None = None,
+    ) -> None:
+        """`allows` says whether some candidates may be evicted together. None means that any may."""
         self.context = replace(context, ignored_nominations=context.state.index(NominationIndex).keys_among(pods))
         """For the searches, in which the pods keep no nominated room from each other."""
         self.request_context = replace(context, describes_refusals=False)
         """For testing victims by placing the pods as Reserve would."""
-        self.candidates = candidates
+        self.candidates, self._allows = candidates, allows
         self.cost_limit = _ANY_BROKEN_BUDGET if keep_budgets else None
         """A set of victims must cost less than this."""
         self.proven = True
@@ -57,6 +65,11 @@ class Preemptor:
         """Take the victims and their units out of the state. Returns the claims that each frees, by key and UID."""
         gone = evict_all(self.context.state, [candidate.ref for candidate in with_units(victims)], self._kept_claims)
         return {(victim.key, victim.uid): victim.claims for victim in gone}
+
+    def accepts(self, victims: Sequence[Candidate], cost_limit: DisruptionCost | None) -> bool:
+        """Whether these may be evicted together, and cost less than the limit."""
+        is_cheaper = cost_limit is None or disruption_cost_of(victims) < cost_limit
+        return is_cheaper and (self._allows is None or self._allows(victims))
 
     def victim_test(self, fits: Callable[[], bool]) -> VictimTest:
         """A test that evicts the victims in a fork of the state, calls `fits`, and undoes the evictions."""
@@ -106,7 +119,7 @@ class Preemptor:
         """
         needs = list(needs)
         for round_number in range(_MAX_ROUNDS):
-            cover = CheapestCover(needs, earlier_victims, cost_limit, self.context.budget)
+            cover = CheapestCover(needs, earlier_victims, cost_limit, self.context.budget, self._allows)
             self.proven &= cover.proven
             if cover.best is None or is_enough(cover.best):
                 return cover.best
@@ -117,7 +130,7 @@ class Preemptor:
             needs.append(VictimRequirement(1, dict.fromkeys(essential, 1)))
         self.proven = False
         victims = reprieve(candidates, is_enough)
-        return victims if cost_limit is None or disruption_cost_of([*earlier_victims, *victims]) < cost_limit else None
+        return victims if self.accepts([*earlier_victims, *victims], cost_limit) else None
 
 
 def reprieve(victims: Sequence[Candidate], is_enough: VictimTest) -> list[Candidate]:

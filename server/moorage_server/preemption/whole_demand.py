@@ -119,7 +119,7 @@ class WholeDemandSearch:
         """The cheapest victims, by brute force, which assumes nothing about the plugins."""
         self._conclusive, cost_limit = True, self._preemptor.cost_limit
         subsets = [list(subset) for size in range(len(candidates) + 1) for subset in combinations(candidates, size)]
-        allowed = [subset for subset in subsets if cost_limit is None or disruption_cost_of(subset) < cost_limit]
+        allowed = [subset for subset in subsets if self._preemptor.accepts(subset, cost_limit)]
         best = next(filter(self._is_enough, sorted(allowed, key=disruption_cost_of)), None)
         self._preemptor.proven = self._conclusive
         return best, self._conclusive
@@ -138,7 +138,7 @@ class WholeDemandSearch:
                 candidates = [candidate for candidate in candidates if not broken_budgets([candidate])]
             if self._is_enough(candidates):
                 victims = reprieve(candidates, self._is_enough)
-                if preemptor.cost_limit is None or disruption_cost_of(victims) < preemptor.cost_limit:
+                if preemptor.accepts(victims, preemptor.cost_limit):
                     return victims
                 self._conclusive = False
         return None

@@ -196,6 +196,7 @@ def test_only_names_are_hidden():
 NOT_PROSE = """
 hyper_nodes levels model queue
 allocation_json annotation binding_failure broken_budgets busiest_pool claim claims clusters counter_set devices domain
+cluster_queue
 driver extra_node_allocatable_resources_json freed_claims gang generated_claim_json history holders host_ports id key
 kind level name namespace next_page_token node nodes owner pod_claim_name pod_group pods problem reason request
 request_id reservation_id scheduler_name selected_node shortfall step taints text topology_key uid value volume

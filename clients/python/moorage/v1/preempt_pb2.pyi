@@ -37,7 +37,9 @@ class PreemptRequest(_message.Message):
     """Never break a PodDisruptionBudget. Otherwise, as in kube-scheduler, one is broken only if nothing else helps."""
     @_builtins.property
     def demand(self) -> _decision_pb2.Demand:
-        """A pod or a gang. Of several pods without a gang, all must fit. Victims have a lower priority than each of them."""
+        """A pod or a gang. Of several pods without a gang, all must fit. Victims have a lower priority than each of them,
+        unless the pods wait in a queue. Then the queue's preemption policies decide, and the victims free quota too.
+        """
 
     def __init__(
         self,
@@ -84,7 +86,7 @@ class PreemptResponse(_message.Message):
     def victims(self) -> _containers.RepeatedCompositeFieldContainer[Global___Victim]:
         """Each is needed, or must go with one that is. Empty if the demand fits as it is. Harm is compared by the victims
         that break a budget, then the highest priority, then the sum of priorities as kube-scheduler counts it, then the
-        number of victims. A broken gang counts as all its pods.
+        number of victims. A broken gang counts as all its pods. For the pods of a queue, Kueue's order comes first.
         """
 
     @_builtins.property
@@ -138,17 +140,25 @@ class Victim(_message.Message):
     FREED_CLAIMS_FIELD_NUMBER: _builtins.int
     RESERVATION_ID_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
+    CLUSTER_QUEUE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
     START_TIME_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """Where it is bound or held."""
     priority: _builtins.int
-    """Its priority, or its group's if that has one."""
+    """Its priority, or its group's if that has one. For a demand with a queue, its WorkloadPriorityClass comes first."""
     reservation_id: _builtins.str
     """Set if the pod is only held: release it from this reservation."""
     gang: _builtins.str
     """The name of its gang, as in BrokenGang. Empty if it has none."""
+    cluster_queue: _builtins.str
+    """If the demand has a queue: the ClusterQueue that the victim is charged to."""
+    reason: _builtins.str
+    """Why the policies of the demand's queue allow it, in Kueue's words: "InClusterQueue", "InCohortReclamation",
+    "InCohortFairSharing" or "InCohortReclaimWhileBorrowing". Empty if it goes by priority alone, or is leaving anyway.
+    """
     gpus: _builtins.float
     """The GPUs that it uses, as in Move."""
     @_builtins.property
@@ -181,13 +191,15 @@ class Victim(_message.Message):
         freed_claims: _abc.Iterable[_builtins.str] | None = ...,
         reservation_id: _builtins.str = ...,
         gang: _builtins.str = ...,
+        cluster_queue: _builtins.str = ...,
+        reason: _builtins.str = ...,
         gpus: _builtins.float = ...,
         owner: _common_pb2.ObjectRef | None = ...,
         start_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner", "pod", b"pod", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken_budgets", b"broken_budgets", "freed_claims", b"freed_claims", "gang", b"gang", "gpus", b"gpus", "node", b"node", "owner", b"owner", "pod", b"pod", "priority", b"priority", "reservation_id", b"reservation_id", "start_time", b"start_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken_budgets", b"broken_budgets", "cluster_queue", b"cluster_queue", "freed_claims", b"freed_claims", "gang", b"gang", "gpus", b"gpus", "node", b"node", "owner", b"owner", "pod", b"pod", "priority", b"priority", "reason", b"reason", "reservation_id", b"reservation_id", "start_time", b"start_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self, cast
 
 from moorage_server.model.queues import ClusterQueue, Cohort
 
@@ -45,6 +46,20 @@ class Account:
         while account is not None:
             yield account
             account = account.parent
+
+    def copy(self, copies: dict[Account, Account]) -> Self:
+        """Its copy in `copies`. A missing one is added with those above it, and is charged apart from the original."""
+        if self not in copies:
+            for account in reversed([each for each in self.path() if each not in copies]):
+                new = copies[account] = copy(account)
+                new.parent, new.root = account.parent and copies[account.parent], copies[account.root]
+                new.used, new.borrowers = dict(account.used), set()
+                if isinstance(new, QueueAccount):
+                    new.claim_users = dict(new.claim_users)
+        return cast(Self, copies[self])
+
+    def borrowed(self, key: FlavorResource) -> int:
+        return max(self.used.get(key, 0) - self.total.get(key, 0), 0)
 
     @cached_property
     def lendable(self) -> Counter[str]:
@@ -101,7 +116,7 @@ class QueueAccount(Account):
         self.group_of = {resource: group for group in spec.groups for resource in group.resources}
         self.in_cycle = False
         """The cohorts above it are each other's parents, so it admits nothing."""
-        self._claim_users: dict[Entry, int] = {}
+        self.claim_users: dict[Entry, int] = {}
 
     def wanted(self, entries: Iterable[Entry]) -> dict[FlavorResource, int]:
         """What these would add to its use. A claim counts once, however many of the queue's pods share it."""
@@ -110,7 +125,7 @@ class QueueAccount(Account):
         for entry in entries:
             claim, key, amount = entry
             if claim:
-                if entry in claims or entry in self._claim_users:
+                if entry in claims or entry in self.claim_users:
                     continue
                 claims.add(entry)
             wanted[key] = wanted.get(key, 0) + amount
@@ -135,9 +150,9 @@ class QueueAccount(Account):
         for entry in entries:
             claim, key, amount = entry
             if claim:
-                before = self._claim_users.pop(entry, 0)
+                before = self.claim_users.pop(entry, 0)
                 if after := before + step:
-                    self._claim_users[entry] = after
+                    self.claim_users[entry] = after
                 if before and after:
                     continue
             self._add(key, step * amount)

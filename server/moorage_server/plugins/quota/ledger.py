@@ -55,6 +55,7 @@ class _Posting(NamedTuple):
     """What else it was worked out from: the keys of claims, links to Workloads, the name of its namespace, or the
     record key of the pod that it replaces.
     """
+    is_terminating: bool = False
 
 
 class Ledger:
@@ -78,7 +79,8 @@ class Ledger:
         self._by_queue: dict[QueueAccount | None, set[str]] = {}
         self._by_source: dict[Hashable, set[str]] = {}
         self._stale: set[str] = set()
-        """This and the three above have record keys."""
+        self.terminating: set[str] = set()
+        """The pods of queues that are being deleted. This and the four above have record keys."""
         self._largest_users: dict[QueueAccount, dict[Hashable, list[tuple[str, int]]]] = {}
         for name in state.nodes.by_name:
             self.node_changed(name)
@@ -143,6 +145,16 @@ class Ledger:
         """The queue that the hold or bound pod with this record key is charged to."""
         return posting.queue if (posting := self._postings.get(key)) else None
 
+    def records_of(self, queue: QueueAccount) -> Iterable[str]:
+        """The record keys of the holds and bound pods that are charged to a queue, in no particular order."""
+        return self._by_queue.get(queue, ())
+
+    def charged_for(self, key: str) -> list[Entry]:
+        return posting.entries if (posting := self._postings.get(key)) else []
+
+    def is_queued(self, placed: PodInfo) -> bool:
+        return self.queue_of(record_key_of(placed)) is not None
+
     def users_of(self, claim_key: str) -> Iterable[str]:
         """The record keys of the holds and bound pods that are charged for a claim."""
         return self._by_source.get(claim_key, ())
@@ -186,6 +198,8 @@ class Ledger:
             self._largest_users.pop(posting.queue, None)
         if posting.workload and (count := self.workload_pods.pop(posting.workload, 0) + step):
             self.workload_pods[posting.workload] = count
+        if posting.is_terminating:
+            self.terminating ^= {key}
         if step > 0:
             self._by_queue.setdefault(posting.queue, set()).add(key)
             for source in posting.sources:
@@ -216,7 +230,8 @@ class Ledger:
         if pod.claims or pod.extended_claim or (placed.hold and placed.hold.claims):
             charge += self._device_charge(placed, sources)
         entries = entries_of(charge, queue, self.flavors_on(placed.node, queue))
-        return _Posting(queue, [(claim, what, amount) for claim, what, amount in entries if what[0]], workload, sources)
+        covered = [(claim, what, amount) for claim, what, amount in entries if what[0]]
+        return _Posting(queue, covered, workload, sources, pod.meta.deleting)
 
     def _beyond_predecessor(self, key: str, posting: _Posting) -> _Posting:
         """A pod that a plan moves and its replacement are charged as one, until the first is gone."""
@@ -226,7 +241,8 @@ class Ledger:
         theirs = self._posting_of(replaced.record_key) if replaced.shares_charge else None
         if theirs is None or theirs.queue is not posting.queue:
             return posting
-        return _Posting(posting.queue, beyond(posting.entries, theirs.entries), "", posting.sources + theirs.sources)
+        entries, sources = beyond(posting.entries, theirs.entries), posting.sources + theirs.sources
+        return posting._replace(entries=entries, workload="", sources=sources)
 
     def _placed_pod(self, key: str) -> PodInfo | None:
         state = self._state
@@ -268,6 +284,10 @@ def entries_of(charge: Charge, queue: QueueAccount, flavors: Mapping[ResourceGro
         if amount and (resource != PODS if group is None else group in flavors):
             entries.append((claim, (flavors[group] if group else "", resource), amount))
     return entries
+
+
+def record_key_of(placed: PodInfo) -> str:
+    return keys.hold_key(placed.hold) if placed.hold else keys.key_of(placed.pod)
 
 
 def _pod_key(record_key: str) -> str:

@@ -35,28 +35,28 @@ def describe(shortage: Shortage, ledger: Ledger) -> str:
     else:
         users = [(each.title, each.used.get(key, 0) - each.kept.get(key, 0)) for each in limiting.children]
     # The least that a part of a device can cost is not an amount worth showing.
-    wants = "some" if wanted < NANO // 10**6 else _amount(resource, wanted)
+    wants = "some" if wanted < NANO // 10**6 else describe_amount(resource, wanted)
     return (
         f"{queue.title} has too little quota of {resource} in flavor {flavor}: wants {wants}, "
-        f"{_amount(resource, max(free, 0))} is free, as {_limit(limiting, key, limiting is queue)} "
-        f"and {_amount(resource, limiting.used.get(key, 0))} is used{_largest(users, resource)}"
+        f"{describe_amount(resource, max(free, 0))} is free, as {_limit(limiting, key, limiting is queue)} "
+        f"and {describe_amount(resource, limiting.used.get(key, 0))} is used{_largest(users, resource)}"
     )
 
 
 def _limit(account: Account, key: FlavorResource, is_own: bool) -> str:
-    total, quota = _amount(key[1], account.total.get(key, 0)), account.quotas.get(key)
+    total, quota = describe_amount(key[1], account.total.get(key, 0)), account.quotas.get(key)
     text = f"its nominalQuota is {total}" if is_own else f"{account.title} has {total} to share"
     if account.parent is not None and quota is not None and quota.borrowing_limit is not None:
-        text += f" with a borrowingLimit of {_amount(key[1], quota.borrowing_limit)},"
+        text += f" with a borrowingLimit of {describe_amount(key[1], quota.borrowing_limit)},"
     return text
 
 
 def _largest(users: Iterable[tuple[str, int]], resource: str) -> str:
     largest = heapq.nsmallest(_MAX_SHOWN + 1, ((-amount, name) for name, amount in users if amount > 0))
-    parts = [f"{_amount(resource, -amount)} by {name}" for amount, name in largest[:_MAX_SHOWN]]
+    parts = [f"{describe_amount(resource, -amount)} by {name}" for amount, name in largest[:_MAX_SHOWN]]
     return f" ({', '.join(parts)}{' and more by others' if largest[_MAX_SHOWN:] else ''})" if parts else ""
 
 
-def _amount(resource: str, nanos: int) -> str:
+def describe_amount(resource: str, nanos: int) -> str:
     unit = NANO // 1000 if resource == "cpu" else NANO
     return f"{nanos / NANO:.6g}" if nanos % unit else format_amount(resource, nanos // unit)

@@ -109,6 +109,8 @@ def fill_preempt(
             node=pod_info.node,
             priority=victim.candidate.priority,
             gang=victim.gang,
+            cluster_queue=victim.cluster_queue,
+            reason=victim.reason,
             broken_budgets=victim.broken_budgets,
             freed_claims=victim.freed_claims,
             reservation_id=pod_info.hold.reservation if pod_info.hold else "",

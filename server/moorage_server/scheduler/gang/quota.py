@@ -7,8 +7,7 @@ that were really chosen. A hold is the record of a placed pod's node and devices
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice, product
@@ -16,22 +15,18 @@ from math import prod
 
 import msgspec
 
-from moorage_server.model.pods import Pod
-from moorage_server.model.queues import ResourceGroup
-from moorage_server.model.reasons import CannotEvaluate, CauseCode, Unschedulable
+from moorage_server.model.reasons import CauseCode
 from moorage_server.model.search_budget import OutOfTime
-from moorage_server.plugins.base import Context, Plugin
+from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
-from moorage_server.plugins.gangs.markings.kueue import pod_set_name
 from moorage_server.plugins.quota.accounts import Entry, QueueAccount, Shortage
-from moorage_server.plugins.quota.admission import Request, request_of
 from moorage_server.plugins.quota.charges import Charge, charge_of_held_claims, charge_of_requests
 from moorage_server.plugins.quota.index import QuotaIndex, keys_read
-from moorage_server.plugins.quota.ledger import Ledger, entries_of
-from moorage_server.plugins.quota.plugin import FlavorNodes
+from moorage_server.plugins.quota.ledger import Ledger
 from moorage_server.plugins.quota.shortages import describe_all, refusal
-from moorage_server.scheduler.cycle import admitted, failed
+from moorage_server.scheduler.cycle import failed
 from moorage_server.scheduler.decision import Decision
+from moorage_server.scheduler.gang.pod_sets import FlavorChoice, PodSets, Slot, required_members
 from moorage_server.scheduler.gang.report import GangPlacement
 from moorage_server.scheduler.gang.tree import GangTree
 from moorage_server.state.records import Change, Outcome
@@ -40,39 +35,20 @@ MAX_FLAVOR_CHOICES = 256
 
 Search = Callable[[Context, dict[str, Decision]], GangPlacement]
 """Places the gang without the members that have these decisions already, and leaves its holds in the state."""
-_Slot = tuple[Hashable, QueueAccount, ResourceGroup]
-"""What gets one flavor: a pod set, in one resource group of its queue."""
-_Choice = Mapping[_Slot, str]
 
 
 def place_within_quota(tree: GangTree, context: Context, search: Search) -> GangPlacement:
-    ledger = context.state.index(QuotaIndex).ledger()
+    ledger = context.state.index(QuotaIndex).ledger() if context.gang_flavors is None else None
     return search(context, {}) if ledger is None else _GangQuota(tree, context, search, ledger).place()
 
 
 class _GangQuota:
     def __init__(self, tree: GangTree, context: Context, search: Search, ledger: Ledger) -> None:
         self._tree, self._context, self._search, self._ledger = tree, context, search, ledger
-        self._pods = {pod.meta.key: pod for pod in tree.pods}
-        self._requests: dict[str, Request] = {}
-        self._pod_sets: dict[str, Hashable] = {}
-        self._refused: dict[str, Decision] = {}
-        """The members that no queue takes. This and the two above are by pod key."""
+        self._sets = sets = PodSets(tree.pods, tree.groups, context)
+        self._pods, self._requests, self._refused = sets.pods, sets.requests, sets.refused
         self._shortages: list[Shortage] = []
         """Why the flavors that were passed over have too little quota."""
-        self._members: dict[_Slot, list[str]] = {}
-        earlier: Counter[str] = Counter()
-        for key, given in self._pods.items():
-            try:
-                pod = admitted(given, context)
-                request = request_of(pod, context, earlier)
-            except (Unschedulable, CannotEvaluate) as error:
-                self._refused[key] = failed(given, error)
-                continue
-            if request is not None:
-                self._requests[key], self._pod_sets[key] = request, _pod_set(pod)
-                for group in request.flavors:
-                    self._members.setdefault((self._pod_sets[key], request.queue, group), []).append(key)
 
     def place(self) -> GangPlacement:
         if not self._requests:
@@ -96,22 +72,12 @@ class _GangQuota:
             self._qualify(placement, is_complete and self._has_one_minimum(), note_shortages=best is not None)
         return placement
 
-    def _candidates(self) -> dict[_Slot, list[str]]:
+    def _candidates(self) -> dict[Slot, list[str]]:
         """The flavors that each slot may have, best first, without those that lack the quota for it alone."""
-        required, placed, candidates = self._required(self._refused), self._placed_nodes(), {}
-        charges = {key: request.charge for key, request in self._requests.items()}
-        for slot, members in self._members.items():
-            pod_set, queue, group = slot
-            requests = [self._requests[key] for key in members]
-            names = [name for name in group.flavors if all(name in each.flavors[group] for each in requests)]
-            if pod_set in placed and (settled := self._ledger.flavor_on(placed[pod_set], group)):
-                names = [settled] if settled in names else []
-            if not names:
-                text = f"no quota: no one flavor of {queue.title} suits all members of the pod's pod set"
-                self._refused |= {key: failed(self._pods[key], refusal(queue.name, text)) for key in members}
-                names = [group.flavors[0]]
-            needed = [key for key in members if key in required]
-            entries = {name: self._entries(needed, {slot: name}, charges).get(queue, []) for name in names}
+        required, candidates = required_members(self._tree, self._refused), {}
+        for slot, names in self._sets.flavors.items():
+            queue, needed = slot[1], [key for key in self._sets.members[slot] if key in required]
+            entries = {name: self._sets.entries(needed, {slot: name}).get(queue, []) for name in names}
             short = {name: shortage for name in names if (shortage := queue.shortage(entries[name]))}
             self._shortages += short.values()
             candidates[slot] = [name for name in names if name not in short]
@@ -119,23 +85,22 @@ class _GangQuota:
                 candidates[slot].sort(key={name: queue.would_borrow(entries[name]) for name in names}.__getitem__)
         return candidates
 
-    def _choices(self, candidates: Mapping[_Slot, list[str]]) -> Iterator[_Choice]:
+    def _choices(self, candidates: Mapping[Slot, list[str]]) -> Iterator[FlavorChoice]:
         """First the choice that Kueue would make, in which each slot takes the first flavor with quota left for it."""
         if not all(candidates.values()):
             return
-        required, first = self._required(self._refused), dict[_Slot, str]()
-        charges = {key: request.charge for key, request in self._requests.items()}
+        required, first = required_members(self._tree, self._refused), dict[Slot, str]()
         with ExitStack() as taken:
             for slot, names in candidates.items():
-                needed = [key for key in self._members[slot] if key in required]
-                fitting = (name for name in names if not _take(self._entries(needed, {slot: name}, charges), taken))
+                needed = [key for key in self._sets.members[slot] if key in required]
+                fitting = (name for name in names if not _take(self._sets.entries(needed, {slot: name}), taken))
                 first[slot] = next(fitting, names[0])
         yield first
         for names_chosen in islice(product(*candidates.values()), MAX_FLAVOR_CHOICES):
             if (choice := dict(zip(candidates, names_chosen, strict=True))) != first:
                 yield choice
 
-    def _try(self, choice: _Choice) -> tuple[GangPlacement, list[Change]] | None:
+    def _try(self, choice: FlavorChoice) -> tuple[GangPlacement, list[Change]] | None:
         """The search's result in these flavors, and its changes, which are undone. None if the quota is too small."""
         state, refused = self._context.state, dict(self._refused)
         charges = {key: request.charge for key, request in self._requests.items() if key not in refused}
@@ -157,45 +122,24 @@ class _GangQuota:
         return None
 
     def _over_quota(
-        self, choice: _Choice, charges: Mapping[str, Charge], absent: Collection[str]
+        self, choice: FlavorChoice, charges: Mapping[str, Charge], absent: Collection[str]
     ) -> dict[str, Decision] | None:
         """Refusals for the optional members that the quota has no room for. None if it has none for the others."""
-        required, over = self._required(absent), dict[str, Shortage]()
+        required, over = required_members(self._tree, absent), dict[str, Shortage]()
         with ExitStack() as taken:
-            if shortage := _take(self._entries([key for key in charges if key in required], choice, charges), taken):
+            if shortage := _take(
+                self._sets.entries([key for key in charges if key in required], choice, charges), taken
+            ):
                 self._shortages.append(shortage)
                 return None
             for key in charges:
-                if key not in required and (shortage := _take(self._entries([key], choice, charges), taken)):
+                if key not in required and (shortage := _take(self._sets.entries([key], choice, charges), taken)):
                     over[key] = shortage
             errors = {each: refusal(each.queue.name, describe_all([each], self._ledger)) for each in set(over.values())}
         return {key: failed(self._pods[key], errors[shortage]) for key, shortage in over.items()}
 
-    def _entries(
-        self, members: list[str], choice: _Choice, charges: Mapping[str, Charge]
-    ) -> dict[QueueAccount, list[Entry]]:
-        by_queue: dict[QueueAccount, list[Entry]] = {}
-        for key in members:
-            queue = self._requests[key].queue
-            by_queue.setdefault(queue, []).extend(entries_of(charges[key], queue, self._flavors_of(key, choice)))
-        return by_queue
-
-    def _flavors_of(self, key: str, choice: _Choice) -> dict[ResourceGroup, str]:
-        request = self._requests[key]
-        slots = ((self._pod_sets[key], request.queue, group) for group in request.flavors)
-        return {slot[2]: choice[slot] for slot in slots if slot in choice}
-
-    def _search_with(self, choice: _Choice, refused: Mapping[str, Decision]) -> GangPlacement:
-        rules: dict[str, Plugin | None] = dict.fromkeys(self._pods)
-        # Members with the same flavors share one rule, so that the search sees that they are interchangeable.
-        shared: dict[Hashable, Plugin] = {}
-        for key, request in self._requests.items():
-            flavors = self._flavors_of(key, choice)
-            if (same := (request.queue, *flavors.values())) not in shared:
-                names = {group: [name] for group, name in flavors.items()}
-                shared[same] = FlavorNodes(request, names, self._context.state)
-            rules[key] = shared[same]
-        return self._search(replace(self._context, gang_flavors=rules), dict(refused))
+    def _search_with(self, choice: FlavorChoice, refused: Mapping[str, Decision]) -> GangPlacement:
+        return self._search(replace(self._context, gang_flavors=self._sets.rules(choice)), dict(refused))
 
     def _keep(self, changes: list[Change]) -> None:
         for key, _, record in changes:
@@ -232,24 +176,12 @@ class _GangQuota:
             for each in placement.outcomes
         ]
 
-    def _required(self, absent: Collection[str]) -> set[str]:
-        """The keys of as few members as meet the gang. The quota goes to these first."""
-        needed = self._tree.needed
-
-        def fewest(group: Group) -> set[str]:
-            cheapest = sorted(group.subgroups, key=needed.__getitem__)[: group.min_subgroups]
-            chosen = set[str]().union(*map(fewest, cheapest))
-            others = [key for pod in group.all_pods if (key := pod.meta.key) not in chosen and key not in absent]
-            return chosen.union(others[: max(needed[group] - len(chosen), 0)])
-
-        return fewest(self._tree.root)
-
     def _has_one_minimum(self) -> bool:
-        """Whether every way to meet the gang takes as many members of each pod set as `_required` does."""
+        """Whether every way to meet the gang takes as many members of each pod set as `required_members` does."""
         tree = self._tree
 
         def is_fixed(group: Group) -> bool:
-            pod_sets = {self._pod_sets.get(pod.meta.key) for pod in group.all_pods}
+            pod_sets = {self._sets.pod_set_of.get(pod.meta.key) for pod in group.all_pods}
             if tree.needed[group] in (0, tree.size[group]) or len(pod_sets) == 1:
                 return True
             in_subgroups = sum(tree.needed[each] for each in group.subgroups)
@@ -260,21 +192,6 @@ class _GangQuota:
             )
 
         return is_fixed(tree.root)
-
-    def _placed_nodes(self) -> dict[Hashable, str]:
-        """For each pod set that has members which are held or bound, the node of one of them."""
-        state, nodes = self._context.state, dict[Hashable, str]()
-        for key, node in sorted(each for group in self._tree.groups for each in group.placed.items()):
-            pods = (*(hold.pod for hold in state.holds.named(key)), state.objects(Pod).get(key))
-            if pod := next(filter(None, pods), None):
-                nodes.setdefault(_pod_set(pod), node)
-        return nodes
-
-
-def _pod_set(pod: Pod) -> Hashable:
-    """The name that Kueue gave the pod's set, or else what the pod asks for."""
-    nodes = pod.node_constraints
-    return pod_set_name(pod) or (pod.requests, nodes.selector, nodes.required, tuple(each.name for each in pod.claims))
 
 
 def _take(by_queue: Mapping[QueueAccount, list[Entry]], taken: ExitStack) -> Shortage | None:

@@ -38,8 +38,10 @@ def test_no_node_is_added_for_pods_without_quota(cluster):
 
 
 @pytest.mark.parametrize("demand", [[queued("new", "4", priority=9)], pod_group("g", "2", "2", priority=9)])
-def test_preemption_frees_room_but_not_quota(cluster, demand):
+def test_without_policies_a_queues_pod_evicts_none_of_its_queue(cluster, demand):
     client = cluster(*pool("a"), *a_queue("team", group(a=9)), replica("low", "a-0", "6"))
-    assert "no pod is evicted to free quota" in client.preempt(demand).message
+    assert "frees enough: withinClusterQueue is Never" in client.preempt(demand).message
     client.apply(a_queue("team", group(a=10)))
+    assert "has the quota, but no allowed eviction makes room" in client.preempt(demand).message
+    client.apply(a_queue("team", group(a=9), preemption={"withinClusterQueue": "LowerPriority"}))
     assert victims(client.preempt(demand)) == ["low"]
