@@ -42,13 +42,15 @@ def test_the_mirror_follows_a_restore_of_etcd(own_plane, tmp_path, overtaken):
     deleted, unbound = sandbox.pod("deleted", nodeName=name), sandbox.pod("unbound")
     plane.create(node, busy, deleted, unbound)
     while_stopped(plane, lambda: shutil.copytree(plane.data, backup))
+    # The mirror samples the resourceVersion only now and then, so even its first sample must be well past the backup.
+    write_often(plane, busy, 60)
     with Installation(plane) as own:
         plane.patch(node, {"status": {"allocatable": {"cpu": "64"}}}, "/status")
         plane.delete(deleted)
         binding = {"metadata": {"name": "unbound"}, "target": {"name": name}}
         plane.admin.send("POST", f"/api/v1/namespaces/{sandbox.name}/pods/unbound/binding", binding)
         plane.create(sandbox.pod("lost", nodeName=name))
-        write_often(plane, busy, 60)
+        write_often(plane, busy, 5)
         assert_converges(plane, own)
 
         def restore():

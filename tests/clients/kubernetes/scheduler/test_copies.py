@@ -12,7 +12,7 @@ pytestmark = ONE_PLANE
 NODES, GPUS, PODS, GANG = 63, 8, 500, 4
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(300)
 @pytest.mark.slow
 def test_two_copies_bind_500_pods_and_share_no_device_though_one_is_killed(plane, sandbox, installation):
     """The gang's members take two devices each, which makes the demand exactly the supply."""
@@ -36,13 +36,14 @@ def test_two_copies_bind_500_pods_and_share_no_device_though_one_is_killed(plane
         survivor, victim = sorted(copies, key=lambda each: each.output().count(" bound "))
         victim.kill()
         assert pods(fieldSelector="spec.nodeName=", limit=1)
+        # The count only spares the API server. It is loose, since the killed copy's last bindings were never logged.
         survivor.wait_until(
             lambda: (
-                (victim.output() + survivor.output()).count(" bound ") > PODS - 20
+                (victim.output() + survivor.output()).count(" bound ") > PODS - 100
                 and not pods(fieldSelector="spec.nodeName=", limit=1)
             ),
             "every pod to be bound",
-            seconds=400,
+            seconds=150,
         )
         output = victim.output() + survivor.output()
     assert "is invalid" not in output
