@@ -30,6 +30,7 @@ COMMANDS = {
     "scale-up": ("scale_up:scale_up", "Say which nodes to add for pods that do not fit."),
     "drain": ("drain:drain", "Say whether nodes can be drained, and where their pods would move."),
     "preempt": ("preempt:preempt", "Find the least disruptive victims for a pod or a gang."),
+    "make-room": ("make_room:make_room", "Find the moves that let a pod or a gang fit, or that empty nodes."),
     "headroom": ("headroom:headroom", "Count how many more pods fit, and the free GPUs that no pod can use."),
     "apply": ("objects:apply", "Create or replace Kubernetes objects."),
     "delete": ("objects:delete", "Delete objects."),

@@ -19,6 +19,9 @@ from moorage_cli.output.screen import Screen, print_json
 
 # A blocker is what keeps a node from being drained. A pod that has nowhere else to go cannot be ignored.
 _WAIVABLE = [name for name in enum_names(BlockerCode.DESCRIPTOR) if name != "no-place"]
+waive_option = click.option(
+    "--waive", type=click.Choice(_WAIVABLE), multiple=True, help="Ignore this blocker. Repeatable."
+)
 
 
 @click.command()
@@ -31,7 +34,7 @@ _WAIVABLE = [name for name in enum_names(BlockerCode.DESCRIPTOR) if name != "no-
     help="When pods may move to an empty node. Default: if-needed for nodes that are named, and else never.",
 )
 @click.option("--limit", type=COUNT, default=0, metavar="N", help="Stop after N drainable nodes. Default: 100.")
-@click.option("--waive", type=click.Choice(_WAIVABLE), multiple=True, help="Ignore this blocker. Repeatable.")
+@waive_option
 @policy_option
 @click.option("--allocation-as-json", is_flag=True, help="In -o json, give each allocation as exact JSON text.")
 @output_option

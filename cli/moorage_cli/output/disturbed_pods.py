@@ -39,9 +39,14 @@ def cells(pod: Move | Victim) -> list[str]:
 
 def total(pods: Sequence[Move] | Sequence[Victim], noun: str = "pod") -> str:
     """Such as "3 pods (2.5 GPUs)", or "3 pods" if they use none."""
-    gpus = _format_gpus(sum(pod.gpus for pod in pods))
-    using = "" if gpus == "0" else f" ({gpus} GPU{'' if gpus == '1' else 's'})"
-    return pluralize(len(pods), noun) + using
+    used = sum(pod.gpus for pod in pods)
+    return pluralize(len(pods), noun) + ("" if _format_gpus(used) == "0" else f" ({gpus(used)})")
+
+
+def gpus(amount: float) -> str:
+    """Such as "1 GPU" or "2.5 GPUs"."""
+    text = _format_gpus(amount)
+    return f"{text} GPU{'' if text == '1' else 's'}"
 
 
 def _format_gpus(gpus: float) -> str:

@@ -15,6 +15,8 @@ from moorage_cli.output.text import pluralize, short_list
 
 _MAX_BLOCKED_ROWS = 10
 
+NO_BUDGETS = "No PodDisruptionBudget was found, so none was checked. A dump must list poddisruptionbudgets."
+
 
 def show_named_nodes(screen: Screen, plan: DrainResponse) -> None:
     subject = plan.nodes[0].node if len(plan.nodes) == 1 else f"These {len(plan.nodes):,} nodes"
@@ -83,7 +85,7 @@ def _show_consequences(screen: Screen, plan: DrainResponse) -> None:
     if waivable := sorted({_blocker_name(each) for each in blockers if each.code != BLOCKER_CODE_NO_PLACE}):
         notes.append(f"To overlook blockers, add {' '.join(f'--waive {name}' for name in waivable)}.")
     if plan.no_budgets:
-        notes.append("No PodDisruptionBudget was found, so none was checked. A dump must list poddisruptionbudgets.")
+        notes.append(NO_BUDGETS)
     for note in notes and ["", *notes]:
         screen.line(note)
 

@@ -169,8 +169,8 @@ type MakeRoomResponse struct {
 	// Whether there is a plan. VERDICT_BLOCKED is a proof that none exists in which each pod moves at most once.
 	Verdict Verdict `protobuf:"varint,3,opt,name=verdict,proto3,enum=moorage.v1.Verdict" json:"verdict,omitempty"`
 	// In an order in which each replacement fits once its own pod is gone and the earlier moves are done. The pods of a
-	// gang that is disrupted as a whole are consecutive, and all go before the first is replaced. A pod may return to its
-	// node, with other devices. Empty if there is room already.
+	// gang that is disrupted as a whole are consecutive, and all go before the first is replaced. Only they have a
+	// `decision.gang`. A pod may return to its node, with other devices. Empty if there is room already.
 	Moves []*Move `protobuf:"bytes,4,rep,name=moves,proto3" json:"moves,omitempty"`
 	// Where the demand's pods go after the moves or, without a plan, why they do not fit now.
 	Decisions []*Decision `protobuf:"bytes,5,rep,name=decisions,proto3" json:"decisions,omitempty"`
@@ -178,11 +178,13 @@ type MakeRoomResponse struct {
 	Gangs []*GangOutcome `protobuf:"bytes,6,rep,name=gangs,proto3" json:"gangs,omitempty"`
 	// For a person: why there is no plan.
 	Message string `protobuf:"bytes,7,opt,name=message,proto3" json:"message,omitempty"`
-	// The GPUs of the moved pods. A partition or a share counts as its part of a GPU.
-	MovedGpus float64 `protobuf:"fixed64,8,opt,name=moved_gpus,json=movedGpus,proto3" json:"moved_gpus,omitempty"`
-	// No plan moves fewer GPUs than this.
+	// The GPUs of the moved pods, and of all the pods of `broken_gangs`. A partition or a share counts as its part of one.
+	DisturbedGpus float64 `protobuf:"fixed64,8,opt,name=disturbed_gpus,json=disturbedGpus,proto3" json:"disturbed_gpus,omitempty"`
+	// How many pods those are.
+	DisturbedPods uint32 `protobuf:"varint,16,opt,name=disturbed_pods,json=disturbedPods,proto3" json:"disturbed_pods,omitempty"`
+	// No plan disturbs fewer GPUs than this.
 	GpusLowerBound float64 `protobuf:"fixed64,9,opt,name=gpus_lower_bound,json=gpusLowerBound,proto3" json:"gpus_lower_bound,omitempty"`
-	// It is proven that no plan moves fewer GPUs, or as many GPUs in fewer pods.
+	// It is proven that no plan disturbs fewer GPUs, or as many GPUs in fewer pods.
 	ProvenLeast bool `protobuf:"varint,10,opt,name=proven_least,json=provenLeast,proto3" json:"proven_least,omitempty"`
 	// For `whole_nodes`: the nodes that are empty after the moves, by name.
 	EmptyNodes []string `protobuf:"bytes,11,rep,name=empty_nodes,json=emptyNodes,proto3" json:"empty_nodes,omitempty"`
@@ -277,9 +279,16 @@ func (x *MakeRoomResponse) GetMessage() string {
 	return ""
 }
 
-func (x *MakeRoomResponse) GetMovedGpus() float64 {
+func (x *MakeRoomResponse) GetDisturbedGpus() float64 {
 	if x != nil {
-		return x.MovedGpus
+		return x.DisturbedGpus
+	}
+	return 0
+}
+
+func (x *MakeRoomResponse) GetDisturbedPods() uint32 {
+	if x != nil {
+		return x.DisturbedPods
 	}
 	return 0
 }
@@ -349,7 +358,7 @@ const file_moorage_v1_make_room_proto_rawDesc = "" +
 	"WholeNodes\x12\x14\n" +
 	"\x05count\x18\x01 \x01(\rR\x05count\x12#\n" +
 	"\rnode_selector\x18\x02 \x01(\tR\fnodeSelector\x12!\n" +
-	"\ftopology_key\x18\x03 \x01(\tR\vtopologyKey\"\xe3\x04\n" +
+	"\ftopology_key\x18\x03 \x01(\tR\vtopologyKey\"\x92\x05\n" +
 	"\x10MakeRoomResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x18\n" +
 	"\ahistory\x18\x02 \x01(\tR\ahistory\x12-\n" +
@@ -357,9 +366,9 @@ const file_moorage_v1_make_room_proto_rawDesc = "" +
 	"\x05moves\x18\x04 \x03(\v2\x10.moorage.v1.MoveR\x05moves\x122\n" +
 	"\tdecisions\x18\x05 \x03(\v2\x14.moorage.v1.DecisionR\tdecisions\x12-\n" +
 	"\x05gangs\x18\x06 \x03(\v2\x17.moorage.v1.GangOutcomeR\x05gangs\x12\x18\n" +
-	"\amessage\x18\a \x01(\tR\amessage\x12\x1d\n" +
-	"\n" +
-	"moved_gpus\x18\b \x01(\x01R\tmovedGpus\x12(\n" +
+	"\amessage\x18\a \x01(\tR\amessage\x12%\n" +
+	"\x0edisturbed_gpus\x18\b \x01(\x01R\rdisturbedGpus\x12%\n" +
+	"\x0edisturbed_pods\x18\x10 \x01(\rR\rdisturbedPods\x12(\n" +
 	"\x10gpus_lower_bound\x18\t \x01(\x01R\x0egpusLowerBound\x12!\n" +
 	"\fproven_least\x18\n" +
 	" \x01(\bR\vprovenLeast\x12\x1f\n" +

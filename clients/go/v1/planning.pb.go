@@ -25,11 +25,12 @@ var File_moorage_v1_planning_proto protoreflect.FileDescriptor
 const file_moorage_v1_planning_proto_rawDesc = "" +
 	"\n" +
 	"\x19moorage/v1/planning.proto\x12\n" +
-	"moorage.v1\x1a\x16moorage/v1/drain.proto\x1a\x19moorage/v1/headroom.proto\x1a\x18moorage/v1/preempt.proto\x1a\x19moorage/v1/remedies.proto\x1a\x19moorage/v1/scale_up.proto2\xf1\x02\n" +
+	"moorage.v1\x1a\x16moorage/v1/drain.proto\x1a\x19moorage/v1/headroom.proto\x1a\x1amoorage/v1/make_room.proto\x1a\x18moorage/v1/preempt.proto\x1a\x19moorage/v1/remedies.proto\x1a\x19moorage/v1/scale_up.proto2\xb8\x03\n" +
 	"\x0fPlanningService\x12B\n" +
 	"\aScaleUp\x12\x1a.moorage.v1.ScaleUpRequest\x1a\x1b.moorage.v1.ScaleUpResponse\x12<\n" +
 	"\x05Drain\x12\x18.moorage.v1.DrainRequest\x1a\x19.moorage.v1.DrainResponse\x12B\n" +
 	"\aPreempt\x12\x1a.moorage.v1.PreemptRequest\x1a\x1b.moorage.v1.PreemptResponse\x12E\n" +
+	"\bMakeRoom\x12\x1b.moorage.v1.MakeRoomRequest\x1a\x1c.moorage.v1.MakeRoomResponse\x12E\n" +
 	"\bHeadroom\x12\x1b.moorage.v1.HeadroomRequest\x1a\x1c.moorage.v1.HeadroomResponse\x12Q\n" +
 	"\fFindRemedies\x12\x1f.moorage.v1.FindRemediesRequest\x1a .moorage.v1.FindRemediesResponseB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
 
@@ -37,30 +38,34 @@ var file_moorage_v1_planning_proto_goTypes = []any{
 	(*ScaleUpRequest)(nil),       // 0: moorage.v1.ScaleUpRequest
 	(*DrainRequest)(nil),         // 1: moorage.v1.DrainRequest
 	(*PreemptRequest)(nil),       // 2: moorage.v1.PreemptRequest
-	(*HeadroomRequest)(nil),      // 3: moorage.v1.HeadroomRequest
-	(*FindRemediesRequest)(nil),  // 4: moorage.v1.FindRemediesRequest
-	(*ScaleUpResponse)(nil),      // 5: moorage.v1.ScaleUpResponse
-	(*DrainResponse)(nil),        // 6: moorage.v1.DrainResponse
-	(*PreemptResponse)(nil),      // 7: moorage.v1.PreemptResponse
-	(*HeadroomResponse)(nil),     // 8: moorage.v1.HeadroomResponse
-	(*FindRemediesResponse)(nil), // 9: moorage.v1.FindRemediesResponse
+	(*MakeRoomRequest)(nil),      // 3: moorage.v1.MakeRoomRequest
+	(*HeadroomRequest)(nil),      // 4: moorage.v1.HeadroomRequest
+	(*FindRemediesRequest)(nil),  // 5: moorage.v1.FindRemediesRequest
+	(*ScaleUpResponse)(nil),      // 6: moorage.v1.ScaleUpResponse
+	(*DrainResponse)(nil),        // 7: moorage.v1.DrainResponse
+	(*PreemptResponse)(nil),      // 8: moorage.v1.PreemptResponse
+	(*MakeRoomResponse)(nil),     // 9: moorage.v1.MakeRoomResponse
+	(*HeadroomResponse)(nil),     // 10: moorage.v1.HeadroomResponse
+	(*FindRemediesResponse)(nil), // 11: moorage.v1.FindRemediesResponse
 }
 var file_moorage_v1_planning_proto_depIdxs = []int32{
-	0, // 0: moorage.v1.PlanningService.ScaleUp:input_type -> moorage.v1.ScaleUpRequest
-	1, // 1: moorage.v1.PlanningService.Drain:input_type -> moorage.v1.DrainRequest
-	2, // 2: moorage.v1.PlanningService.Preempt:input_type -> moorage.v1.PreemptRequest
-	3, // 3: moorage.v1.PlanningService.Headroom:input_type -> moorage.v1.HeadroomRequest
-	4, // 4: moorage.v1.PlanningService.FindRemedies:input_type -> moorage.v1.FindRemediesRequest
-	5, // 5: moorage.v1.PlanningService.ScaleUp:output_type -> moorage.v1.ScaleUpResponse
-	6, // 6: moorage.v1.PlanningService.Drain:output_type -> moorage.v1.DrainResponse
-	7, // 7: moorage.v1.PlanningService.Preempt:output_type -> moorage.v1.PreemptResponse
-	8, // 8: moorage.v1.PlanningService.Headroom:output_type -> moorage.v1.HeadroomResponse
-	9, // 9: moorage.v1.PlanningService.FindRemedies:output_type -> moorage.v1.FindRemediesResponse
-	5, // [5:10] is the sub-list for method output_type
-	0, // [0:5] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	0,  // 0: moorage.v1.PlanningService.ScaleUp:input_type -> moorage.v1.ScaleUpRequest
+	1,  // 1: moorage.v1.PlanningService.Drain:input_type -> moorage.v1.DrainRequest
+	2,  // 2: moorage.v1.PlanningService.Preempt:input_type -> moorage.v1.PreemptRequest
+	3,  // 3: moorage.v1.PlanningService.MakeRoom:input_type -> moorage.v1.MakeRoomRequest
+	4,  // 4: moorage.v1.PlanningService.Headroom:input_type -> moorage.v1.HeadroomRequest
+	5,  // 5: moorage.v1.PlanningService.FindRemedies:input_type -> moorage.v1.FindRemediesRequest
+	6,  // 6: moorage.v1.PlanningService.ScaleUp:output_type -> moorage.v1.ScaleUpResponse
+	7,  // 7: moorage.v1.PlanningService.Drain:output_type -> moorage.v1.DrainResponse
+	8,  // 8: moorage.v1.PlanningService.Preempt:output_type -> moorage.v1.PreemptResponse
+	9,  // 9: moorage.v1.PlanningService.MakeRoom:output_type -> moorage.v1.MakeRoomResponse
+	10, // 10: moorage.v1.PlanningService.Headroom:output_type -> moorage.v1.HeadroomResponse
+	11, // 11: moorage.v1.PlanningService.FindRemedies:output_type -> moorage.v1.FindRemediesResponse
+	6,  // [6:12] is the sub-list for method output_type
+	0,  // [0:6] is the sub-list for method input_type
+	0,  // [0:0] is the sub-list for extension type_name
+	0,  // [0:0] is the sub-list for extension extendee
+	0,  // [0:0] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_planning_proto_init() }
@@ -70,6 +75,7 @@ func file_moorage_v1_planning_proto_init() {
 	}
 	file_moorage_v1_drain_proto_init()
 	file_moorage_v1_headroom_proto_init()
+	file_moorage_v1_make_room_proto_init()
 	file_moorage_v1_preempt_proto_init()
 	file_moorage_v1_remedies_proto_init()
 	file_moorage_v1_scale_up_proto_init()

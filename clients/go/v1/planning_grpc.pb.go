@@ -22,6 +22,7 @@ const (
 	PlanningService_ScaleUp_FullMethodName      = "/moorage.v1.PlanningService/ScaleUp"
 	PlanningService_Drain_FullMethodName        = "/moorage.v1.PlanningService/Drain"
 	PlanningService_Preempt_FullMethodName      = "/moorage.v1.PlanningService/Preempt"
+	PlanningService_MakeRoom_FullMethodName     = "/moorage.v1.PlanningService/MakeRoom"
 	PlanningService_Headroom_FullMethodName     = "/moorage.v1.PlanningService/Headroom"
 	PlanningService_FindRemedies_FullMethodName = "/moorage.v1.PlanningService/FindRemedies"
 )
@@ -41,6 +42,8 @@ type PlanningServiceClient interface {
 	Drain(ctx context.Context, in *DrainRequest, opts ...grpc.CallOption) (*DrainResponse, error)
 	// Which pods of lower priority must be evicted for a pod or a gang to fit?
 	Preempt(ctx context.Context, in *PreemptRequest, opts ...grpc.CallOption) (*PreemptResponse, error)
+	// Which pods should move, and where to, so that a pod or a gang fits or some nodes are empty?
+	MakeRoom(ctx context.Context, in *MakeRoomRequest, opts ...grpc.CallOption) (*MakeRoomResponse, error)
 	// How many more of a pod fit, and how much GPU is free but unusable for it?
 	Headroom(ctx context.Context, in *HeadroomRequest, opts ...grpc.CallOption) (*HeadroomResponse, error)
 	// What would make a pod or a gang fit: a smaller request, more quota, moves, victims or new nodes?
@@ -85,6 +88,16 @@ func (c *planningServiceClient) Preempt(ctx context.Context, in *PreemptRequest,
 	return out, nil
 }
 
+func (c *planningServiceClient) MakeRoom(ctx context.Context, in *MakeRoomRequest, opts ...grpc.CallOption) (*MakeRoomResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(MakeRoomResponse)
+	err := c.cc.Invoke(ctx, PlanningService_MakeRoom_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *planningServiceClient) Headroom(ctx context.Context, in *HeadroomRequest, opts ...grpc.CallOption) (*HeadroomResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(HeadroomResponse)
@@ -120,6 +133,8 @@ type PlanningServiceServer interface {
 	Drain(context.Context, *DrainRequest) (*DrainResponse, error)
 	// Which pods of lower priority must be evicted for a pod or a gang to fit?
 	Preempt(context.Context, *PreemptRequest) (*PreemptResponse, error)
+	// Which pods should move, and where to, so that a pod or a gang fits or some nodes are empty?
+	MakeRoom(context.Context, *MakeRoomRequest) (*MakeRoomResponse, error)
 	// How many more of a pod fit, and how much GPU is free but unusable for it?
 	Headroom(context.Context, *HeadroomRequest) (*HeadroomResponse, error)
 	// What would make a pod or a gang fit: a smaller request, more quota, moves, victims or new nodes?
@@ -142,6 +157,9 @@ func (UnimplementedPlanningServiceServer) Drain(context.Context, *DrainRequest) 
 }
 func (UnimplementedPlanningServiceServer) Preempt(context.Context, *PreemptRequest) (*PreemptResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Preempt not implemented")
+}
+func (UnimplementedPlanningServiceServer) MakeRoom(context.Context, *MakeRoomRequest) (*MakeRoomResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method MakeRoom not implemented")
 }
 func (UnimplementedPlanningServiceServer) Headroom(context.Context, *HeadroomRequest) (*HeadroomResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Headroom not implemented")
@@ -224,6 +242,24 @@ func _PlanningService_Preempt_Handler(srv interface{}, ctx context.Context, dec 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _PlanningService_MakeRoom_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(MakeRoomRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PlanningServiceServer).MakeRoom(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: PlanningService_MakeRoom_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PlanningServiceServer).MakeRoom(ctx, req.(*MakeRoomRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _PlanningService_Headroom_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(HeadroomRequest)
 	if err := dec(in); err != nil {
@@ -278,6 +314,10 @@ var PlanningService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Preempt",
 			Handler:    _PlanningService_Preempt_Handler,
+		},
+		{
+			MethodName: "MakeRoom",
+			Handler:    _PlanningService_MakeRoom_Handler,
 		},
 		{
 			MethodName: "Headroom",

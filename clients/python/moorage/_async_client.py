@@ -71,6 +71,7 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
     scale_up = _rpc_method(planning_calls.scale_up)
     drain = _rpc_method(planning_calls.drain)
     preempt = _rpc_method(planning_calls.preempt)
+    make_room = _rpc_method(planning_calls.make_room)
     headroom = _rpc_method(planning_calls.headroom)
     find_remedies = _rpc_method(planning_calls.find_remedies)
     list_queues = _rpc_method(queue_calls.list_queues)

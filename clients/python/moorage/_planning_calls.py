@@ -1,4 +1,4 @@
-"""Builds the requests of the planning RPCs (Drain, Preempt, Headroom and ScaleUp), which change nothing.
+"""Builds the requests of the planning RPCs (Drain, Preempt, MakeRoom, Headroom and ScaleUp), which change nothing.
 
 As with the builders in `_calls`, `Client` and `AsyncClient` turn these functions into methods.
 """
@@ -18,6 +18,7 @@ from moorage._manifests import Manifests, read_manifests, to_message
 from moorage.v1.decision_pb2 import Policy
 from moorage.v1.drain_pb2 import BlockerCode, DrainRequest, DrainResponse, EmptyNodes
 from moorage.v1.headroom_pb2 import HeadroomRequest, HeadroomResponse
+from moorage.v1.make_room_pb2 import MakeRoomRequest, MakeRoomResponse, WholeNodes
 from moorage.v1.preempt_pb2 import PreemptRequest, PreemptResponse
 from moorage.v1.remedies_pb2 import FindRemediesRequest, FindRemediesResponse
 from moorage.v1.scale_up_pb2 import NodeTemplate, ScaleUpRequest, ScaleUpResponse
@@ -42,13 +43,12 @@ def drain(
     `waive` names blockers to ignore, such as "local-storage". `together` asks about all the nodes of `node_selector`,
     as if they were named. `empty_nodes` says when pods may move to one: "if-needed" (the default), "never" or "any".
     """
-    waived: list[str | BlockerCode.ValueType] = arguments.as_list(waive)
     request = DrainRequest(
         nodes=arguments.non_empty_list("nodes", nodes),
         node_selector=node_selector,
         limit=arguments.count("limit", limit),
         policy=Policy.ValueType(arguments.enum_value(Policy.DESCRIPTOR, "policy", policy or 0)),
-        waive=[BlockerCode.ValueType(arguments.enum_value(BlockerCode.DESCRIPTOR, "waive", code)) for code in waived],
+        waive=_blocker_codes(waive),
         allocation_as_json=allocation_as_json,
         together=together,
         empty_nodes=EmptyNodes.ValueType(arguments.enum_value(EmptyNodes.DESCRIPTOR, "empty_nodes", empty_nodes or 0)),
@@ -73,6 +73,38 @@ def find_remedies(
     limit = arguments.duration("time_limit", time_limit)
     request = FindRemediesRequest(demand=arguments.demand(texts, **options), time_limit=limit)
     return PreparedCall(request, FindRemediesResponse, texts)
+
+
+def make_room(
+    manifests: Manifests | None = None,
+    *,
+    whole_nodes: int | None = None,
+    node_selector: str = "",
+    waive: str | Iterable[str | BlockerCode.ValueType] = (),
+    **options: Unpack[DemandKeywords],
+) -> PreparedCall[MakeRoomResponse]:
+    """Finds the moves that let a pod or a gang fit, and disturb the fewest GPUs. Nothing is evicted or reserved.
+
+    Instead of manifests, `whole_nodes` asks for that many empty nodes. They match `node_selector`, and share a value of
+    the label `topology_key`. `waive` is as in `drain`.
+    """
+    texts = [] if manifests is None else read_manifests(manifests)
+    if whole_nodes is None:
+        if node_selector:
+            raise InvalidArgument("node_selector is for whole_nodes; give the pods a nodeSelector, or use nodes")
+        wanted = None
+    else:
+        count, key = arguments.count("whole_nodes", whole_nodes), options.pop("topology_key", "")
+        wanted = WholeNodes(count=count, node_selector=node_selector, topology_key=key)
+    request = MakeRoomRequest(
+        demand=arguments.demand(texts, **options), whole_nodes=wanted, waive=_blocker_codes(waive)
+    )
+    return PreparedCall(request, MakeRoomResponse, texts)
+
+
+def _blocker_codes(waive: str | Iterable[str | BlockerCode.ValueType]) -> list[BlockerCode.ValueType]:
+    waived: list[str | BlockerCode.ValueType] = arguments.as_list(waive)
+    return [BlockerCode.ValueType(arguments.enum_value(BlockerCode.DESCRIPTOR, "waive", code)) for code in waived]
 
 
 def headroom(

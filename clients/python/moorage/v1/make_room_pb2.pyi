@@ -107,7 +107,8 @@ class MakeRoomResponse(_message.Message):
     DECISIONS_FIELD_NUMBER: _builtins.int
     GANGS_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
-    MOVED_GPUS_FIELD_NUMBER: _builtins.int
+    DISTURBED_GPUS_FIELD_NUMBER: _builtins.int
+    DISTURBED_PODS_FIELD_NUMBER: _builtins.int
     GPUS_LOWER_BOUND_FIELD_NUMBER: _builtins.int
     PROVEN_LEAST_FIELD_NUMBER: _builtins.int
     EMPTY_NODES_FIELD_NUMBER: _builtins.int
@@ -123,19 +124,21 @@ class MakeRoomResponse(_message.Message):
     """Whether there is a plan. VERDICT_BLOCKED is a proof that none exists in which each pod moves at most once."""
     message: _builtins.str
     """For a person: why there is no plan."""
-    moved_gpus: _builtins.float
-    """The GPUs of the moved pods. A partition or a share counts as its part of a GPU."""
+    disturbed_gpus: _builtins.float
+    """The GPUs of the moved pods, and of all the pods of `broken_gangs`. A partition or a share counts as its part of one."""
+    disturbed_pods: _builtins.int
+    """How many pods those are."""
     gpus_lower_bound: _builtins.float
-    """No plan moves fewer GPUs than this."""
+    """No plan disturbs fewer GPUs than this."""
     proven_least: _builtins.bool
-    """It is proven that no plan moves fewer GPUs, or as many GPUs in fewer pods."""
+    """It is proven that no plan disturbs fewer GPUs, or as many GPUs in fewer pods."""
     no_budgets: _builtins.bool
     """The cluster has no PodDisruptionBudget at all, so none was checked. If it came from a dump, the dump may lack them."""
     @_builtins.property
     def moves(self) -> _containers.RepeatedCompositeFieldContainer[_drain_pb2.Move]:
         """In an order in which each replacement fits once its own pod is gone and the earlier moves are done. The pods of a
-        gang that is disrupted as a whole are consecutive, and all go before the first is replaced. A pod may return to its
-        node, with other devices. Empty if there is room already.
+        gang that is disrupted as a whole are consecutive, and all go before the first is replaced. Only they have a
+        `decision.gang`. A pod may return to its node, with other devices. Empty if there is room already.
         """
 
     @_builtins.property
@@ -172,7 +175,8 @@ class MakeRoomResponse(_message.Message):
         decisions: _abc.Iterable[_decision_pb2.Decision] | None = ...,
         gangs: _abc.Iterable[_decision_pb2.GangOutcome] | None = ...,
         message: _builtins.str = ...,
-        moved_gpus: _builtins.float = ...,
+        disturbed_gpus: _builtins.float = ...,
+        disturbed_pods: _builtins.int = ...,
         gpus_lower_bound: _builtins.float = ...,
         proven_least: _builtins.bool = ...,
         empty_nodes: _abc.Iterable[_builtins.str] | None = ...,
@@ -183,7 +187,7 @@ class MakeRoomResponse(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blockers", b"blockers", "broken_gangs", b"broken_gangs", "decisions", b"decisions", "empty_nodes", b"empty_nodes", "gangs", b"gangs", "gpus_lower_bound", b"gpus_lower_bound", "history", b"history", "message", b"message", "moved_gpus", b"moved_gpus", "moves", b"moves", "no_budgets", b"no_budgets", "proven_least", b"proven_least", "revision", b"revision", "skipped", b"skipped", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blockers", b"blockers", "broken_gangs", b"broken_gangs", "decisions", b"decisions", "disturbed_gpus", b"disturbed_gpus", "disturbed_pods", b"disturbed_pods", "empty_nodes", b"empty_nodes", "gangs", b"gangs", "gpus_lower_bound", b"gpus_lower_bound", "history", b"history", "message", b"message", "moves", b"moves", "no_budgets", b"no_budgets", "proven_least", b"proven_least", "revision", b"revision", "skipped", b"skipped", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -14,18 +14,19 @@ _sym_db = _symbol_database.Default()
 
 from moorage.v1 import drain_pb2 as moorage_dot_v1_dot_drain__pb2
 from moorage.v1 import headroom_pb2 as moorage_dot_v1_dot_headroom__pb2
+from moorage.v1 import make_room_pb2 as moorage_dot_v1_dot_make__room__pb2
 from moorage.v1 import preempt_pb2 as moorage_dot_v1_dot_preempt__pb2
 from moorage.v1 import remedies_pb2 as moorage_dot_v1_dot_remedies__pb2
 from moorage.v1 import scale_up_pb2 as moorage_dot_v1_dot_scale__up__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moorage/v1/planning.proto\x12\nmoorage.v1\x1a\x16moorage/v1/drain.proto\x1a\x19moorage/v1/headroom.proto\x1a\x18moorage/v1/preempt.proto\x1a\x19moorage/v1/remedies.proto\x1a\x19moorage/v1/scale_up.proto2\xf1\x02\n\x0fPlanningService\x12\x42\n\x07ScaleUp\x12\x1a.moorage.v1.ScaleUpRequest\x1a\x1b.moorage.v1.ScaleUpResponse\x12<\n\x05\x44rain\x12\x18.moorage.v1.DrainRequest\x1a\x19.moorage.v1.DrainResponse\x12\x42\n\x07Preempt\x12\x1a.moorage.v1.PreemptRequest\x1a\x1b.moorage.v1.PreemptResponse\x12\x45\n\x08Headroom\x12\x1b.moorage.v1.HeadroomRequest\x1a\x1c.moorage.v1.HeadroomResponse\x12Q\n\x0c\x46indRemedies\x12\x1f.moorage.v1.FindRemediesRequest\x1a .moorage.v1.FindRemediesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moorage/v1/planning.proto\x12\nmoorage.v1\x1a\x16moorage/v1/drain.proto\x1a\x19moorage/v1/headroom.proto\x1a\x1amoorage/v1/make_room.proto\x1a\x18moorage/v1/preempt.proto\x1a\x19moorage/v1/remedies.proto\x1a\x19moorage/v1/scale_up.proto2\xb8\x03\n\x0fPlanningService\x12\x42\n\x07ScaleUp\x12\x1a.moorage.v1.ScaleUpRequest\x1a\x1b.moorage.v1.ScaleUpResponse\x12<\n\x05\x44rain\x12\x18.moorage.v1.DrainRequest\x1a\x19.moorage.v1.DrainResponse\x12\x42\n\x07Preempt\x12\x1a.moorage.v1.PreemptRequest\x1a\x1b.moorage.v1.PreemptResponse\x12\x45\n\x08MakeRoom\x12\x1b.moorage.v1.MakeRoomRequest\x1a\x1c.moorage.v1.MakeRoomResponse\x12\x45\n\x08Headroom\x12\x1b.moorage.v1.HeadroomRequest\x1a\x1c.moorage.v1.HeadroomResponse\x12Q\n\x0c\x46indRemedies\x12\x1f.moorage.v1.FindRemediesRequest\x1a .moorage.v1.FindRemediesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moorage.v1.planning_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_PLANNINGSERVICE']._serialized_start=173
-  _globals['_PLANNINGSERVICE']._serialized_end=542
+  _globals['_PLANNINGSERVICE']._serialized_start=201
+  _globals['_PLANNINGSERVICE']._serialized_end=641
 # @@protoc_insertion_point(module_scope)

@@ -4,6 +4,7 @@ import grpc
 
 from moorage.v1 import drain_pb2 as moorage_dot_v1_dot_drain__pb2
 from moorage.v1 import headroom_pb2 as moorage_dot_v1_dot_headroom__pb2
+from moorage.v1 import make_room_pb2 as moorage_dot_v1_dot_make__room__pb2
 from moorage.v1 import preempt_pb2 as moorage_dot_v1_dot_preempt__pb2
 from moorage.v1 import remedies_pb2 as moorage_dot_v1_dot_remedies__pb2
 from moorage.v1 import scale_up_pb2 as moorage_dot_v1_dot_scale__up__pb2
@@ -36,6 +37,11 @@ class PlanningServiceStub(object):
                 '/moorage.v1.PlanningService/Preempt',
                 request_serializer=moorage_dot_v1_dot_preempt__pb2.PreemptRequest.SerializeToString,
                 response_deserializer=moorage_dot_v1_dot_preempt__pb2.PreemptResponse.FromString,
+                )
+        self.MakeRoom = channel.unary_unary(
+                '/moorage.v1.PlanningService/MakeRoom',
+                request_serializer=moorage_dot_v1_dot_make__room__pb2.MakeRoomRequest.SerializeToString,
+                response_deserializer=moorage_dot_v1_dot_make__room__pb2.MakeRoomResponse.FromString,
                 )
         self.Headroom = channel.unary_unary(
                 '/moorage.v1.PlanningService/Headroom',
@@ -77,6 +83,13 @@ class PlanningServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MakeRoom(self, request, context):
+        """Which pods should move, and where to, so that a pod or a gang fits or some nodes are empty?
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Headroom(self, request, context):
         """How many more of a pod fit, and how much GPU is free but unusable for it?
         """
@@ -108,6 +121,11 @@ def add_PlanningServiceServicer_to_server(servicer, server):
                     servicer.Preempt,
                     request_deserializer=moorage_dot_v1_dot_preempt__pb2.PreemptRequest.FromString,
                     response_serializer=moorage_dot_v1_dot_preempt__pb2.PreemptResponse.SerializeToString,
+            ),
+            'MakeRoom': grpc.unary_unary_rpc_method_handler(
+                    servicer.MakeRoom,
+                    request_deserializer=moorage_dot_v1_dot_make__room__pb2.MakeRoomRequest.FromString,
+                    response_serializer=moorage_dot_v1_dot_make__room__pb2.MakeRoomResponse.SerializeToString,
             ),
             'Headroom': grpc.unary_unary_rpc_method_handler(
                     servicer.Headroom,
@@ -181,6 +199,23 @@ class PlanningService(object):
         return grpc.experimental.unary_unary(request, target, '/moorage.v1.PlanningService/Preempt',
             moorage_dot_v1_dot_preempt__pb2.PreemptRequest.SerializeToString,
             moorage_dot_v1_dot_preempt__pb2.PreemptResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def MakeRoom(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/moorage.v1.PlanningService/MakeRoom',
+            moorage_dot_v1_dot_make__room__pb2.MakeRoomRequest.SerializeToString,
+            moorage_dot_v1_dot_make__room__pb2.MakeRoomResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

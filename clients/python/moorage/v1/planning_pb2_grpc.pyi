@@ -7,6 +7,7 @@ from collections import abc as _abc
 from grpc import aio as _aio
 from moorage.v1 import drain_pb2 as _drain_pb2
 from moorage.v1 import headroom_pb2 as _headroom_pb2
+from moorage.v1 import make_room_pb2 as _make_room_pb2
 from moorage.v1 import preempt_pb2 as _preempt_pb2
 from moorage.v1 import remedies_pb2 as _remedies_pb2
 from moorage.v1 import scale_up_pb2 as _scale_up_pb2
@@ -47,6 +48,8 @@ class PlanningServiceStub:
     """Can these nodes be removed together, and where would their pods move? Without nodes: which can?"""
     Preempt: _grpc.UnaryUnaryMultiCallable[_preempt_pb2.PreemptRequest, _preempt_pb2.PreemptResponse]
     """Which pods of lower priority must be evicted for a pod or a gang to fit?"""
+    MakeRoom: _grpc.UnaryUnaryMultiCallable[_make_room_pb2.MakeRoomRequest, _make_room_pb2.MakeRoomResponse]
+    """Which pods should move, and where to, so that a pod or a gang fits or some nodes are empty?"""
     Headroom: _grpc.UnaryUnaryMultiCallable[_headroom_pb2.HeadroomRequest, _headroom_pb2.HeadroomResponse]
     """How many more of a pod fit, and how much GPU is free but unusable for it?"""
     FindRemedies: _grpc.UnaryUnaryMultiCallable[_remedies_pb2.FindRemediesRequest, _remedies_pb2.FindRemediesResponse]
@@ -67,6 +70,8 @@ class PlanningServiceAsyncStub(PlanningServiceStub):
     """Can these nodes be removed together, and where would their pods move? Without nodes: which can?"""
     Preempt: _aio.UnaryUnaryMultiCallable[_preempt_pb2.PreemptRequest, _preempt_pb2.PreemptResponse]  # type: ignore[assignment]
     """Which pods of lower priority must be evicted for a pod or a gang to fit?"""
+    MakeRoom: _aio.UnaryUnaryMultiCallable[_make_room_pb2.MakeRoomRequest, _make_room_pb2.MakeRoomResponse]  # type: ignore[assignment]
+    """Which pods should move, and where to, so that a pod or a gang fits or some nodes are empty?"""
     Headroom: _aio.UnaryUnaryMultiCallable[_headroom_pb2.HeadroomRequest, _headroom_pb2.HeadroomResponse]  # type: ignore[assignment]
     """How many more of a pod fit, and how much GPU is free but unusable for it?"""
     FindRemedies: _aio.UnaryUnaryMultiCallable[_remedies_pb2.FindRemediesRequest, _remedies_pb2.FindRemediesResponse]  # type: ignore[assignment]
@@ -102,6 +107,14 @@ class PlanningServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_preempt_pb2.PreemptResponse, _abc.Awaitable[_preempt_pb2.PreemptResponse]]:
         """Which pods of lower priority must be evicted for a pod or a gang to fit?"""
+
+    @_abc_1.abstractmethod
+    def MakeRoom(
+        self,
+        request: _make_room_pb2.MakeRoomRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_make_room_pb2.MakeRoomResponse, _abc.Awaitable[_make_room_pb2.MakeRoomResponse]]:
+        """Which pods should move, and where to, so that a pod or a gang fits or some nodes are empty?"""
 
     @_abc_1.abstractmethod
     def Headroom(

@@ -81,7 +81,7 @@ def remove_nodes(nodes: Sequence[NodeState], waived: Collection[BlockerCode], co
     for node in leaving.values():
         state.put(keys.key_of(node), None)
     for pod_info, used in zip(pod_infos, claims, strict=True):
-        _delete_owned(state, pod_info.pod, used)
+        delete_owned(state, pod_info.pod, used)
     for pod_info, used, is_replaced in zip(pod_infos, claims, replaced, strict=True):
         # A pod may have a hold while an older pod of the same name is still bound. Only one of them is replaced.
         if is_replaced and pod_info.pod.meta.key not in removed.origins:
@@ -110,7 +110,7 @@ def still_cordoned(removed: RemovedNodes, state: ClusterState) -> Iterator[None]
             state.put(keys.key_of(node), None)
 
 
-def _delete_owned(state: ClusterState, pod: Pod, claims: Sequence[ResourceClaim]) -> None:
+def delete_owned(state: ClusterState, pod: Pod, claims: Sequence[ResourceClaim]) -> None:
     """Delete the claims that were made from the pod's templates. Its replacement gets new ones."""
     named = {entry.claim for entry in pod.claims}
     for claim in claims:

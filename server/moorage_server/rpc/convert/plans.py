@@ -22,7 +22,7 @@ from moorage_server.model.pod_workloads import workload_of
 from moorage_server.model.pods import Pod
 from moorage_server.model.verdict import Verdict
 from moorage_server.planning.drain.destinations import EmptyNodes
-from moorage_server.planning.drain.eviction_rules import BlockerCode
+from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode
 from moorage_server.planning.drain.moves import Move
 from moorage_server.planning.drain.node_drain import NodeDrain
 from moorage_server.planning.drain.plan import DrainPlan
@@ -35,7 +35,7 @@ from moorage_server.reservations.placeholders import for_caller
 from moorage_server.rpc.convert import requests, responses
 from moorage_server.scheduler.demand import Demand
 
-_VERDICTS = {each: verdict_pb2.Verdict.Value(f"VERDICT_{each.name}") for each in Verdict}
+VERDICTS = {each: verdict_pb2.Verdict.Value(f"VERDICT_{each.name}") for each in Verdict}
 _BLOCKER_CODES = {each: drain_pb2.BlockerCode.Value(f"BLOCKER_CODE_{each.name}") for each in BlockerCode}
 _COUNT_BOUNDS = {each: headroom_pb2.CountBound.Value(f"COUNT_BOUND_{each.name}") for each in CountBound}
 _STRANDED_CAUSES = {each: headroom_pb2.StrandedCause.Value(f"STRANDED_CAUSE_{each.name}") for each in StrandedCause}
@@ -75,8 +75,8 @@ def headroom_demand(message: decision_pb2.Demand) -> Demand:
 
 
 def fill_drain(response: drain_pb2.DrainResponse, plan: DrainPlan, as_json: bool) -> None:
-    response.verdict, response.untried, response.no_budgets = _VERDICTS[plan.verdict], plan.untried, plan.no_budgets
-    _add_broken_gangs(response.broken_gangs, plan.broken_gangs)
+    response.verdict, response.untried, response.no_budgets = VERDICTS[plan.verdict], plan.untried, plan.no_budgets
+    add_broken_gangs(response.broken_gangs, plan.broken_gangs)
     response.filled_nodes.extend(plan.filled_nodes)
     for node in plan.nodes:
         _fill_node(response.nodes.add(), node)
@@ -100,9 +100,9 @@ def fill_preempt(
     response: preempt_pb2.PreemptResponse, plan: PreemptPlan, gpus: Sequence[float], demand: Demand, as_json: bool
 ) -> None:
     """`gpus` has an entry for each victim."""
-    response.verdict, response.message, response.least_harm = _VERDICTS[plan.verdict], plan.message, plan.least_harm
+    response.verdict, response.message, response.least_harm = VERDICTS[plan.verdict], plan.message, plan.least_harm
     responses.fill_answer(response, for_caller(plan.decided, demand), demand, as_json)
-    _add_broken_gangs(response.broken_gangs, plan.broken_gangs)
+    add_broken_gangs(response.broken_gangs, plan.broken_gangs)
     for victim, its_gpus in zip(plan.victims, gpus, strict=True):
         pod_info = victim.candidate.pod_info
         message = response.victims.add(
@@ -140,7 +140,7 @@ def fill_headroom(response: headroom_pb2.HeadroomResponse, found: Headroom) -> N
         response.pending.taken.update({kind: round(each, _DECIMAL_PLACES) for kind, each in use.taken.items() if each})
 
 
-def _add_broken_gangs(
+def add_broken_gangs(
     target: RepeatedCompositeFieldContainer[decision_pb2.BrokenGang], gangs: Iterable[BrokenGang]
 ) -> None:
     for gang in gangs:
@@ -159,13 +159,15 @@ def _fill_disturbed_pod(message: drain_pb2.Move | preempt_pb2.Victim, pod: Pod, 
 
 
 def _fill_node(message: drain_pb2.NodeDrain, node: NodeDrain) -> None:
-    message.node, message.verdict = node.name, _VERDICTS[node.verdict]
+    message.node, message.verdict = node.name, VERDICTS[node.verdict]
     message.utilisation, message.busiest = round(node.utilisation, _DECIMAL_PLACES), node.busiest
     message.moving_pods, message.staying_pods = len(node.moving), len(node.staying)
-    for blocker in node.blockers:
-        entry = message.blockers.add(
-            code=_BLOCKER_CODES[blocker.code], subject=blocker.subject, message=blocker.message
-        )
+    add_blockers(message.blockers, node.blockers)
+
+
+def add_blockers(target: RepeatedCompositeFieldContainer[drain_pb2.Blocker], blockers: Iterable[Blocker]) -> None:
+    for blocker in blockers:
+        entry = target.add(code=_BLOCKER_CODES[blocker.code], subject=blocker.subject, message=blocker.message)
         if blocker.pod is not None:
             responses.fill_ref(entry.pod, Pod.kind, blocker.pod.meta.key, blocker.pod.meta.uid)
         if blocker.refusal is not None:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import msgspec
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
-from moorage.v1 import common_pb2, decision_pb2, hold_pb2, placement_pb2, preempt_pb2, scale_up_pb2
+from moorage.v1 import common_pb2, decision_pb2, hold_pb2, make_room_pb2, placement_pb2, preempt_pb2, scale_up_pb2
 from moorage_server.manifests import Skipped
 from moorage_server.manifests.compute_domains import is_compute_domain
 from moorage_server.manifests.demand import is_workload
@@ -79,6 +79,7 @@ def fill_answer(
     response: placement_pb2.AllocateResponse
     | placement_pb2.ReserveResponse
     | preempt_pb2.PreemptResponse
+    | make_room_pb2.MakeRoomResponse
     | scale_up_pb2.ScaleUpResponse,
     decided: Decisions,
     demand: Demand,

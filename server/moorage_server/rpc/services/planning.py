@@ -3,6 +3,7 @@
 - ScaleUp: which nodes to add so that pending pods fit.
 - Drain: whether the pods of some nodes fit elsewhere, or which nodes could be removed.
 - Preempt: which pods to evict so that the given pods fit.
+- MakeRoom: which pods to move so that the given pods fit, or some nodes are empty.
 - Headroom: how many more copies of a pod fit.
 - FindRemedies: what would make the given pods fit.
 
@@ -11,15 +12,17 @@ A demand is the pods that a request is about, together with its placement option
 
 from __future__ import annotations
 
-from moorage.v1 import drain_pb2, headroom_pb2, preempt_pb2, remedies_pb2, scale_up_pb2
+from moorage.v1 import drain_pb2, headroom_pb2, make_room_pb2, preempt_pb2, remedies_pb2, scale_up_pb2
 from moorage_server.commit.clusters import Clusters
 from moorage_server.model.call_errors import NotFoundError
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.planning.drain.plan import DEFAULT_LIMIT, DrainPlan, drain_named, find_removable, nodes_matching
 from moorage_server.planning.headroom.plan import headroom
+from moorage_server.planning.make_room.plan import RoomPlan, make_room
 from moorage_server.planning.remedies.find import find_remedies
 from moorage_server.preemption.preempt import PreemptPlan, preempt
 from moorage_server.reservations.reserve import context_for
+from moorage_server.rpc.convert import make_room as room_messages
 from moorage_server.rpc.convert import plans, remedies, requests, responses
 from moorage_server.rpc.convert.scale_up import scale_up
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
@@ -81,6 +84,18 @@ class PlanningService:
         plans.fill_preempt(response, planned, gpus, demand, request.demand.allocation_as_json)
         if not all(call.caller.may_use(victim.pod.namespace) for victim in response.victims):
             raise denial(call.caller, "the plan would evict pods of another namespace")
+        return response
+
+    @needs(AccessRole.READ)
+    def make_room(self, request: make_room_pb2.MakeRoomRequest, call: ServerCall) -> make_room_pb2.MakeRoomResponse:
+        timer, waived, (demand, whole_nodes) = call.timer(), plans.waivers(request.waive), room_messages.wanted(request)
+
+        def plan(transaction: Transaction) -> RoomPlan:
+            return make_room(demand, whole_nodes, waived, context_for(transaction, demand), transaction.now)
+
+        planned, position = self._clusters.get(request.cluster).read(assuming(demand, plan), timer)
+        response = make_room_pb2.MakeRoomResponse(revision=position.revision, history=responses.history(position))
+        room_messages.fill(response, planned, demand, request.demand.allocation_as_json)
         return response
 
     @needs(AccessRole.READ)

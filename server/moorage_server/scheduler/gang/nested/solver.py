@@ -39,6 +39,12 @@ class IntegerSolver:
         self._stopped_by: Exception | None = None
         self.values: list[int] | None = None
         """The best solution so far."""
+        self.bound = -math.inf
+        """The last aim cannot be lower than this."""
+
+    @property
+    def size(self) -> int:
+        return len(self._limits)
 
     def variable(self, limit: int) -> int:
         self._limits.append(limit)
@@ -91,6 +97,7 @@ class IntegerSolver:
         highs.cbMipInterrupt.clear()
         if self._stopped_by is not None:
             raise self._stopped_by
+        self.bound = highs.getInfo().mip_dual_bound
         if highs.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible:
             self.values = np.rint(highs.getSolution().col_value).astype(int).tolist()
         status = highspy.HighsModelStatus
