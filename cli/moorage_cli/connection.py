@@ -55,7 +55,8 @@ class _ConnectionOptions:
     tls_client_key: Path | None
     tls_server_name: str
     cluster_file: list[ManifestText] = field(default_factory=list)
-    enforce_queues: bool = False
+    enforce_live_queues: bool = False
+    """Named apart from the --enforce-queues of `moorage sync`, which that command must get itself."""
 
 
 def _option_with_envvar(*names: str, **settings: Any) -> Decorator:
@@ -134,7 +135,10 @@ def with_client_or_dump(command: Command) -> Command:
         "--live", is_flag=True, help="Use no server, but list a live cluster once. --kubeconfig and --context imply it."
     )
     queues = _option_with_envvar(
-        "--enforce-queues", is_flag=True, help="With --live: check the quota of Kueue's queues, as a dump always does."
+        "enforce_live_queues",
+        "--enforce-queues",
+        is_flag=True,
+        help="With --live: check the quota of Kueue's queues, as a dump always does.",
     )
     return combine_options(dump, live, queues, kubernetes_options, _server_options)(_passing_client(command))
 
@@ -174,7 +178,7 @@ def _client_settings(options: _ConnectionOptions) -> dict[str, Any]:
 
 @contextmanager
 def _remote_client(options: _ConnectionOptions) -> Iterator[Client]:
-    if click.get_current_context().get_parameter_source("enforce_queues") is ParameterSource.COMMANDLINE:
+    if click.get_current_context().get_parameter_source("enforce_live_queues") is ParameterSource.COMMANDLINE:
         raise click.UsageError("--enforce-queues is for --live. For a server, give it to `moorage sync`.")
     settings = _client_settings(options)
     with Client(options.server, **settings) as client:
@@ -267,7 +271,7 @@ def _live_client(options: _ConnectionOptions, kubeconfig: Path | None, context: 
 
     async def copy_to(address: str) -> list[RejectedObject]:
         async with kube, AsyncClient([address], cluster=options.cluster, timeout=options.timeout) as client:
-            return await copy_cluster(kube, client, options.enforce_queues)
+            return await copy_cluster(kube, client, options.enforce_live_queues)
 
     with _in_process_client(options.cluster, options.timeout) as (client, address):
         for omitted in asyncio.run(copy_to(address)):
@@ -275,7 +279,9 @@ def _live_client(options: _ConnectionOptions, kubeconfig: Path | None, context: 
             caution = ", so the answer may be too hopeful" if omitted.critical else ""
             Screen(stderr=True).line((f"Left out{caution}: {omitted.reason}", WARNING))
         show_unreadable(client.describe())
-        if not options.enforce_queues and next(client.list_objects("LocalQueue.kueue.x-k8s.io", page_size=1), None):
+        if not options.enforce_live_queues and next(
+            client.list_objects("LocalQueue.kueue.x-k8s.io", page_size=1), None
+        ):
             note = "The cluster has queues, and their quota is not checked. To check it, give --enforce-queues."
             Screen(stderr=True).line((note, WARNING))
         yield client
