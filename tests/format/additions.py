@@ -15,9 +15,10 @@ from tests.format.fixture import YEAR_2100
 from tests.format.scenario import DAY
 from tests.server.manifests.samples import SAMPLES
 from tests.support.held_plans import a_plan, move
-from tests.support.markings import LWS, RACK, bound, leader_worker_set, own, pods, racks, replica
+from tests.support.markings import LWS, RACK, bound, leader_worker_set, marked, own, pods, racks, replica
 from tests.support.objects import ZONE, a_claim, a_class, a_node, a_pod, a_slice, gpus
 from tests.support.plans import running
+from tests.support.queues import KUEUE, a_flavor, a_queue, group, queued
 from tests.support.workers import running_worker
 
 EXPORT = Path(__file__).parent / "format-1-additions" / "export.jsonl"
@@ -64,6 +65,19 @@ def _play_plan(client):
     client.reserve([], plan=a_plan(move("moved", "from", "to"), empty_nodes=["from"]), ttl=DAY)
 
 
+def _play_queues(client):
+    """One room that is held for a leader and its followers, and one that borrows."""
+    exclusive = {LWS + "exclusive-topology": RACK}
+    leader = marked(replica(2, exclusive)[:1], {KUEUE + "queue-name": "default"})
+    flavors = [a_flavor(name, nodeLabels={}) for name in ("any", "mem")]
+    queue = a_queue("default", group(any=9), group("memory", mem="1Ti"), cohortName="all")
+    borrower = a_queue("team", group(any=0), cohortName="all")
+    busy = [a_pod(f"on-{node}", nodeName=node, activeDeadlineSeconds=600) for node in ("a0", "b0")]
+    client.apply([*racks(a=2, b=1), *flavors, *queue, *borrower, leader_worker_set(2, exclusive), *leader, *busy])
+    client.apply(queued("borrowing", uid="u"))
+    client.hold_room()
+
+
 def _play_mirror(client):
     client.apply([at(10, a_node("same", uid="u")), at(20, a_node("pruned", uid="u"))])
     with client.sync("Node") as session:
@@ -84,7 +98,7 @@ def _play_kinds(client):
 def _make():
     """On SQLite, in a year by which no lease has run out when a test reads it."""
     plays = {"gangs": _play_gangs, "devices": _play_devices, "mirror": _play_mirror, "kinds": _play_kinds}
-    plays["plan"] = _play_plan
+    plays |= {"plan": _play_plan, "queues": _play_queues}
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("moorage_store.sqlite._clock", return_value=YEAR_2100 * 10**6),

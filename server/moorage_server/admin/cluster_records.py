@@ -13,7 +13,7 @@ from moorage_server.model.base import KubeObject
 from moorage_server.model.features import NEWEST_MINOR
 from moorage_server.model.nodes import Node
 from moorage_server.state import codec, keys
-from moorage_server.state.records import Hold, MirrorStatus, Record, Reservation, Settings
+from moorage_server.state.records import HeldRoom, Hold, MirrorStatus, Record, Reservation, Settings
 
 K = TypeVar("K", bound=KubeObject)
 
@@ -63,6 +63,8 @@ def _expected_key(record: Record) -> str | None:
         return keys.hold_key(record)
     if isinstance(record, Reservation):
         return keys.reservation_key(record.id)
+    if isinstance(record, HeldRoom):
+        return keys.held_room_key(record)
     if isinstance(record, Settings):
         return keys.SETTINGS
     return keys.MIRROR_STATUS if isinstance(record, MirrorStatus) else None

@@ -23,7 +23,7 @@ from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.reservations.displacement import why_holds_wait
 from moorage_server.state import keys
 from moorage_server.state.conflict_keys import confirmation_key
-from moorage_server.state.records import GangOutcome, Hold, Phase, Reservation
+from moorage_server.state.records import GangOutcome, HeldRoom, Hold, Phase, Reservation
 from moorage_server.state.transaction import NeedsWholeCluster, Transaction
 
 SECOND = 1_000_000
@@ -116,6 +116,9 @@ def expire_due(transaction: Transaction) -> bool:
         transaction.require_reached(transaction.now)
         record = state.records[key]
         budget -= 1
+        if isinstance(record, HeldRoom) and record.deadline:
+            state.put(key, replace(record, deadline=0))
+            continue
         # An ended reservation, or the marker of a deleted UID, has been kept long enough.
         if not isinstance(record, Reservation) or record.forget_at:
             state.put(key, None)

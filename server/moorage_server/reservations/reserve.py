@@ -26,7 +26,8 @@ from moorage_server.reservations.planned_pods import own_placeholder
 from moorage_server.reservations.settings import why_not_ready
 from moorage_server.scheduler.demand import Demand, Gang
 from moorage_server.scheduler.eviction import evict, evict_all, is_placed, named_claims
-from moorage_server.scheduler.placement import Decisions, place_all
+from moorage_server.scheduler.held_room import has_held_room, passed_rooms
+from moorage_server.scheduler.placement import Decisions, place_all, with_pending_members
 from moorage_server.state import keys
 from moorage_server.state.records import AnswerWithoutHold, Hold, Reservation
 from moorage_server.state.transaction import Transaction
@@ -123,7 +124,7 @@ def reserve(transaction: Transaction, demand: Demand, options: ReservationOption
 
 
 def context_for(transaction: Transaction, demand: Demand, reservation: str = "") -> Context:
-    return Context(
+    context = Context(
         transaction.state,
         transaction.budget,
         demand.policy,
@@ -137,7 +138,12 @@ def context_for(transaction: Transaction, demand: Demand, reservation: str = "")
         avoided_devices=demand.avoided_devices,
         spread_replicas=demand.spread_replicas,
         defer_queued=demand.defer_queued,
+        now=transaction.now,
     )
+    if has_held_room(transaction.state):
+        # A placement works this out for each pod and gang. The searches of plans use what the whole demand may.
+        context.passed_rooms = passed_rooms(with_pending_members(demand, context).pods, None, context)
+    return context
 
 
 def _decide(

@@ -20,6 +20,7 @@ from moorage_server.scheduler.avoided_devices import place_avoiding
 from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.eviction import is_placed
+from moorage_server.scheduler.held_room import every_room, has_held_room
 from moorage_server.state import keys
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask
@@ -56,9 +57,9 @@ def take_over(
     A pod that does not fit there, or has markings that its placeholder lacked, gets no decision yet.
     """
     decisions = {}
-    if context.defer_queued:
+    if context.defer_queued or has_held_room(context.state):
         # The gang had its turn when its placeholders were made.
-        context = dataclasses.replace(context, defer_queued=False)
+        context = dataclasses.replace(context, defer_queued=False, passed_rooms=every_room(context.state))
     for pod, hold in pairs:
         context.budget.next_search()
         context.state.put(keys.hold_key(hold), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Set
+from functools import partial
 from typing import TypeVar, cast
 
 from moorage_server.model.pods import Pod
@@ -13,6 +14,7 @@ from moorage_server.scheduler.cycle import place
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.placement import place_gang
 from moorage_server.scheduler.gang.report import GangPlacement
+from moorage_server.scheduler.held_room import has_held_room, place_outside_held_room
 from moorage_server.state.columns import Mask
 from moorage_server.state.steps import Step, Steps
 
@@ -23,13 +25,16 @@ def keep_or_place(pod: Pod, context: Context, considered: Mask | None, candidate
     def decide() -> Decision:
         return place_avoiding(context, lambda: place(pod, context, considered, candidates), lambda each: [each])
 
+    run = decide
+    if has_held_room(context.state):
+        run = partial(place_outside_held_room, (pod,), None, context, decide, lambda each: [each])
     if context.steps is None:
-        return decide()
+        return run()
     return _step(
         context.steps,
         context,
         pod.meta.key,
-        decide,
+        run,
         lambda decision: decision.hold is not None,
     )
 
@@ -42,13 +47,18 @@ def keep_or_place_gang(gang: Group, context: Context, considered: Mask | None, c
             context, lambda: place_gang(gang, context, considered, candidates), lambda placed: placed.decisions.values()
         )
 
+    run = decide
+    if has_held_room(context.state):
+        run = partial(
+            place_outside_held_room, gang.all_pods, gang, context, decide, lambda each: each.decisions.values()
+        )
     if context.steps is None:
-        return decide()
+        return run()
     return _step(
         context.steps,
         context,
         tuple(pod.meta.key for pod in gang.all_pods),
-        decide,
+        run,
         lambda placed: bool(placed.decisions) and all(decision.hold for decision in placed.decisions.values()),
         context.reads,
     )

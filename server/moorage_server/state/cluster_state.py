@@ -25,6 +25,7 @@ from moorage_server.state.node_table import NodeTable, PodInfo, pod_info_of
 from moorage_server.state.outlines import HOLD_PREFIX, POD_PREFIX, OutlinedPod, RecordReader, StoredRecord
 from moorage_server.state.records import (
     Change,
+    HeldRoom,
     Hold,
     MirrorStatus,
     Record,
@@ -255,7 +256,7 @@ class ClusterState:
         elif isinstance(record, Reservation):
             self.holds.put_reservation(old, new)
             self.timers.put(key, new)
-        elif isinstance(record, Tombstone):
+        elif isinstance(record, (Tombstone, HeldRoom)):
             self.timers.put(key, new)
         elif isinstance(record, Settings):
             self.settings = new or Settings()

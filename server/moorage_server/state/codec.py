@@ -30,6 +30,7 @@ from moorage_server.state.records import (
     DomainFit,
     GangOutcome,
     HeldClaim,
+    HeldRoom,
     Hold,
     MirrorStatus,
     NewestVersion,
@@ -42,6 +43,7 @@ from moorage_server.state.records import (
     Unreadable,
     Victim,
     VolumeBinding,
+    WaitingPod,
 )
 
 K = TypeVar("K", bound=KubeObject)
@@ -254,6 +256,41 @@ def _restore_reservation(form: stored.StoredReservation) -> Reservation:
     )
 
 
+def _store_held_room(room: HeldRoom) -> stored.StoredHeldRoom:
+    pods = [stored.StoredWaitingPod(p.key, p.uid, p.node, p.copy.packed if p.copy else b"") for p in room.pods]
+    return stored.StoredHeldRoom(
+        room.name,
+        room.workload,
+        room.queue,
+        room.priority,
+        tuple(pods),
+        tuple([(flavor, resource, str(amount)) for flavor, resource, amount in room.quota]),
+        room.borrows,
+        room.expected_start,
+        room.searched_at,
+        room.deadline,
+        room.forget_at,
+        room.turn,
+    )
+
+
+def _restore_held_room(form: stored.StoredHeldRoom) -> HeldRoom:
+    return HeldRoom(
+        form.name,
+        form.workload,
+        form.queue,
+        form.priority,
+        tuple([WaitingPod(p.key, p.uid, p.node, _unpack(p.copy, Pod) if p.copy else None) for p in form.pods]),
+        tuple([(flavor, resource, int(amount)) for flavor, resource, amount in form.quota]),
+        form.borrows,
+        form.expected_start,
+        form.searched_at,
+        form.deadline,
+        form.forget_at,
+        form.turn,
+    )
+
+
 def _store_settings(settings: Settings) -> stored.StoredSettings:
     disabled = tuple(sorted(feature.value for feature in settings.features.disabled))
     features = stored.StoredFeatures(disabled) if disabled else None
@@ -309,6 +346,7 @@ def _restore_unreadable(form: stored.StoredUnreadable) -> Unreadable:
 _STORE: dict[type, Callable[[Any], msgspec.Struct]] = {
     Hold: _store_hold,
     Reservation: _store_reservation,
+    HeldRoom: _store_held_room,
     Tombstone: lambda tombstone: stored.StoredTombstone(tombstone.forget_at, tombstone.last_version),
     NewestVersion: lambda version: stored.StoredVersion(version.resource_version),
     Unreadable: _store_unreadable,
@@ -318,6 +356,7 @@ _STORE: dict[type, Callable[[Any], msgspec.Struct]] = {
 _RESTORE: dict[str, tuple[Decoder[Any], Callable[[Any], Record]]] = {
     keys.HOLD: (Decoder(stored.StoredHold), _restore_hold),
     keys.RESERVATION: (Decoder(stored.StoredReservation), _restore_reservation),
+    keys.HELD_ROOM: (Decoder(stored.StoredHeldRoom), _restore_held_room),
     keys.TOMBSTONE: (Decoder(stored.StoredTombstone), lambda form: Tombstone(form.forget_at, form.last_version)),
     keys.VERSION: (Decoder(stored.StoredVersion), lambda form: NewestVersion(form.resource_version)),
     keys.UNREADABLE: (Decoder(stored.StoredUnreadable), _restore_unreadable),

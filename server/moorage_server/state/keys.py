@@ -9,12 +9,14 @@ reported as existing in Kubernetes.
 from __future__ import annotations
 
 from moorage_server.model.base import KubeObject
-from moorage_server.state.records import Hold
+from moorage_server.state.records import HeldRoom, Hold
 
 HOLD = "Hold"
 """The node, devices and volumes that Reserve keeps for one pod. Its name, the hold id, is namespace/name/UID."""
 RESERVATION = "Reservation"
 """The set of holds that one Reserve call made."""
+HELD_ROOM = "HeldRoom"
+"""The room that is kept for the first workload in a queue's line. Its name is that of the workload's first pod."""
 TOMBSTONE = "Tombstone"
 """Remembers for a while that the object with some UID was deleted."""
 VERSION = "Version"
@@ -46,6 +48,10 @@ def hold_key(hold: Hold) -> str:
 
 def reservation_key(reservation_id: str) -> str:
     return f"{RESERVATION}/{reservation_id}"
+
+
+def held_room_key(room: HeldRoom) -> str:
+    return f"{HELD_ROOM}/{room.name}"
 
 
 def tombstone_key(kind: str, key: str, uid: str) -> str:

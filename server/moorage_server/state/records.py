@@ -202,6 +202,53 @@ class Reservation(Value, frozen=True):
     """When the record of an ended reservation is deleted."""
 
 
+class WaitingPod(Value, frozen=True):
+    """A pending pod for which room is held."""
+
+    key: str
+    uid: str
+    node: str = ""
+    """Empty if nothing is held for it, as for a member that its gang can do without."""
+    copy: Pod | None = None
+    """The pod itself, if it does not exist yet and was made from its gang's template."""
+
+
+class HeldRoom(Value, frozen=True):
+    """The room that is kept for the first workload in a queue's line, as the pods that are there end.
+
+    It is no hold: its pods stay pending, and are placed by an ordinary Reserve.
+    """
+
+    name: str
+    """The key of its first pod."""
+    workload: str
+    """What messages call the workload."""
+    queue: str
+    priority: int
+    pods: tuple[WaitingPod, ...]
+    quota: tuple[tuple[str, str, int], ...] = ()
+    """The flavor, resource and amount of each part of what the workload will be charged."""
+    borrows: bool = False
+    expected_start: int = 0
+    """Zero if a pod in its way has no time limit."""
+    searched_at: int = 0
+    deadline: int = 0
+    """When the room is given up. Zero once it has been, or if none was found."""
+    forget_at: int = 0
+    """When the record is deleted. Until then, the workload gets no new one."""
+    turn: int = 0
+    """Higher than that of every room that was held before it."""
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """A workload may use the rooms that rank after its own, so no two can keep each other waiting."""
+        return -self.priority, self.turn
+
+    @property
+    def nodes(self) -> frozenset[str]:
+        return frozenset(pod.node for pod in self.pods if pod.node)
+
+
 class Tombstone(Value, frozen=True):
     """Marks a deleted UID for a while, so that a late update does not bring the object back."""
 
@@ -266,6 +313,6 @@ class MirrorStatus(Value, frozen=True):
     """How far behind the live cluster the mirror said it was."""
 
 
-Record = KubeObject | Hold | Reservation | Tombstone | NewestVersion | Unreadable | Settings | MirrorStatus
+Record = KubeObject | Hold | Reservation | HeldRoom | Tombstone | NewestVersion | Unreadable | Settings | MirrorStatus
 Change = tuple[str, Record | None, Record | None]
 """A key, its old record and its new record."""

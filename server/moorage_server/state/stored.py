@@ -107,6 +107,29 @@ class StoredReservation(Struct, omit_defaults=True, gc=False):
     """For the entries of `unheld` that have either: the position, reservation id and preemption_cannot_help."""
 
 
+class StoredWaitingPod(Struct, omit_defaults=True, gc=False):
+    key: str
+    uid: str
+    node: str = ""
+    copy: bytes = b""
+
+
+class StoredHeldRoom(Struct, omit_defaults=True, gc=False):
+    name: str
+    workload: str
+    queue: str
+    priority: int
+    pods: tuple[StoredWaitingPod, ...]
+    quota: tuple[tuple[str, str, str], ...] = ()
+    """Amounts are text, because nano-units overflow msgpack's integers."""
+    borrows: bool = False
+    expected_start: int = 0
+    searched_at: int = 0
+    deadline: int = 0
+    forget_at: int = 0
+    turn: int = 0
+
+
 class StoredTombstone(Struct, omit_defaults=True, gc=False):
     forget_at: int
     last_version: int = 0

@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator
 
-from moorage_server.state.records import Record, Reservation, Tombstone
+from moorage_server.state.records import HeldRoom, Record, Reservation, Tombstone
 
 KEPT_WITHOUT_REQUEST_ID = 128
 """How many ended reservations without a request id are always kept. They are deleted once there are twice as many."""
@@ -72,6 +72,8 @@ def _due_time(record: Record | None) -> int:
     """When the record expires or is to be deleted. Zero means never."""
     if isinstance(record, Reservation):
         return _next_second(record.forget_at) or record.deadline
+    if isinstance(record, HeldRoom):
+        return record.deadline or record.forget_at
     return _next_second(record.forget_at) if isinstance(record, Tombstone) else 0
 
 

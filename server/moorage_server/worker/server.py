@@ -16,12 +16,13 @@ import grpc
 from google.protobuf.descriptor import ServiceDescriptor
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from moorage.v1 import cluster_pb2, placement_pb2, planning_pb2
+from moorage.v1 import cluster_pb2, placement_pb2, planning_pb2, queue_pb2
 from moorage_server.commit.clusters import Clusters
 from moorage_server.rpc.middleware.handlers import Middleware
 from moorage_server.rpc.services.cluster import ClusterService
 from moorage_server.rpc.services.placement import PlacementService
 from moorage_server.rpc.services.planning import PlanningService
+from moorage_server.rpc.services.queues import QueueService
 from moorage_server.rpc.transport.server import GrpcServer
 from moorage_server.worker import addresses, tls
 from moorage_server.worker.health import HEALTH_SERVICE, HealthService
@@ -44,6 +45,7 @@ def services(clusters: Clusters) -> dict[ServiceDescriptor, object]:
         cluster_pb2.DESCRIPTOR.services_by_name["ClusterService"]: ClusterService(clusters),
         placement_pb2.DESCRIPTOR.services_by_name["PlacementService"]: PlacementService(clusters),
         planning_pb2.DESCRIPTOR.services_by_name["PlanningService"]: PlanningService(clusters),
+        queue_pb2.DESCRIPTOR.services_by_name["QueueService"]: QueueService(clusters),
     }
 
 

@@ -39,7 +39,7 @@ from moorage_server.plugins.dra.allocator.explanation import short_cause
 from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.plugin import DynamicResources
-from moorage_server.plugins.nominated_pods.plugin import kept_cause, nominated_in
+from moorage_server.plugins.nominated_pods.plugin import nominated_in
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.state import keys
 from moorage_server.state.columns import Mask
@@ -201,7 +201,7 @@ class _Filler:
         columns, limits = [np.ones(len(feasible), np.int64) for _ in ports], list(ports)
         supplies = [(each, resources.free(each[0]), short[each[0]]) for each in ((PODS, 1), *pod.requests)]
         if nominated is not None:
-            supplies += [(each, nominated.free(each[0]), kept_cause(each[0])) for each, _, _ in supplies]
+            supplies += [(each, nominated.free(each[0]), nominated.kept_cause(each[0])) for each, _, _ in supplies]
         for (resource, amount), free, cause in supplies:
             column = free // min(amount, _MAX_INT64)
             # Where DRA provides an extended resource, the allocation of devices sets the limit instead.

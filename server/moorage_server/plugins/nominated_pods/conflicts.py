@@ -9,9 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.model.storage import PersistentVolumeClaim
+from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.node_ports import ports
 from moorage_server.plugins.nominated_pods.index import Nominations
@@ -31,6 +33,7 @@ from moorage_server.plugins.volumes.matching import claim_keys, is_read_write_on
 from moorage_server.plugins.volumes.pod_claims import find_claims
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.holders import MAX_HOLDERS
+from moorage_server.state.records import HeldRoom
 
 _Conflicts = Iterator[tuple[int, Reason]]
 """Rows, each with a reason why the pod cannot go there."""
@@ -45,6 +48,8 @@ def conflicts(pod: Pod, nominations: Nominations, context: Context) -> _Conflict
         yield from _spread(pod, nominations, context.state)
         yield from _own_anti_affinity(pod, nominations, context.state)
     yield from _their_anti_affinity(pod, nominations, context.state)
+    if nominations.rooms:
+        yield from _devices(pod, nominations, context.state)
 
 
 def named(pods: list[Pod]) -> str:
@@ -53,8 +58,29 @@ def named(pods: list[Pod]) -> str:
     return f"nominated pod {first}" if len(pods) == 1 else f"nominated pods {first} and {len(pods) - 1} more"
 
 
+def first_in_line(room: HeldRoom) -> str:
+    return f"{room.workload}, which is first in line in ClusterQueue {room.queue}"
+
+
 def holders(pods: list[Pod]) -> tuple[str, ...]:
     return tuple(pod.meta.key for pod in pods[:MAX_HOLDERS])
+
+
+def _devices(pod: Pod, nominations: Nominations, state: ClusterState) -> _Conflicts:
+    """Held room keeps all of a node's devices, since it is not known yet which of them its pods will get."""
+    cause = Cause(CauseCode.DEVICES, "", "have their devices kept for workloads ahead in line")
+    for row, pods in nominations.by_row.items():
+        if not _uses_devices(pod, node := state.nodes.at(row).existing):
+            continue
+        if users := [each for each in pods if each.meta.key in nominations.rooms and _uses_devices(each, node)]:
+            detail = f"its devices are kept for {first_in_line(nominations.rooms[users[0].meta.key])}"
+            yield row, Reason(cause, detail, holders=holders(users))
+
+
+def _uses_devices(pod: Pod, node: Node) -> bool:
+    """An extended resource that the node does not list can only come from a DRA device."""
+    by_dra = (name for _, requests in pod.extended for name, _ in requests if not node.allocatable.get(name))
+    return bool(pod.claims or any(by_dra) or group_resources.pod_annotation(pod))
 
 
 def _host_ports(pod: Pod, nominations: Nominations) -> _Conflicts:

@@ -8,7 +8,7 @@ store is rejected if another worker (a Moorage server process) has meanwhile wri
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,12 +24,13 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PriorityClass, RuntimeClass
 from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.model.resources import PODS
+from moorage_server.plugins.nominated_pods.rooms import Rooms
 from moorage_server.state.cluster_state import ClusterState
-from moorage_server.state.conflict_keys import WriteSet, node_key
+from moorage_server.state.conflict_keys import CONFIGURATION, WriteSet, node_key
 from moorage_server.state.index import Index
 from moorage_server.state.node_table import NodeTable
 from moorage_server.state.outlines import OutlinedPod
-from moorage_server.state.records import Hold, Phase
+from moorage_server.state.records import HeldRoom, Hold, Phase, Settings
 
 _HIGHEST_PRIORITY = 2**31 - 1
 _MAX_AMOUNT = 2**63 - 1
@@ -38,7 +39,9 @@ _MAX_AMOUNT = 2**63 - 1
 class Nominations:
     """The nominated pods that some other pod must leave room for."""
 
-    def __init__(self, pods: Sequence[Pod], table: NodeTable) -> None:
+    def __init__(self, pods: Sequence[Pod], table: NodeTable, rooms: Mapping[str, HeldRoom]) -> None:
+        self.rooms = rooms
+        """By pod key, the held room of those that are counted because of it."""
         self.keys = frozenset(pod.meta.key for pod in pods)
         self.by_row: dict[int, list[Pod]] = {}
         self.with_anti_affinity: list[tuple[int, Pod]] = []
@@ -62,17 +65,20 @@ class Nominations:
 
 
 class NominationIndex(Index):
-    record_types = (Pod, Hold, Node, PriorityClass, RuntimeClass)
+    record_types = (Pod, Hold, Node, PriorityClass, RuntimeClass, HeldRoom, Settings)
 
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self.pods: dict[str, Pod] = {}
         """By key, the pending pods that have a nominated node, even if they have a hold or the node is unknown."""
+        self.rooms = Rooms(state)
         self._on_known_nodes: list[Pod] | None = None
-        self._nominations: BoundedCache[tuple[int, frozenset[str]], Nominations] = BoundedCache(64)
-        """By the priority of the pod that asked, and the keys that were left out."""
+        self._nominations: BoundedCache[tuple[int, frozenset[str], frozenset[str]], Nominations] = BoundedCache(64)
+        """By the priority of the pod that asked, the keys that were left out, and the held rooms that it may use."""
 
     def put(self, old: Any, new: Any) -> None:
+        if self.rooms.records or type(new) is HeldRoom:
+            self._follow_rooms(old, new)
         if not self.pods and (type(new) is not Pod or not new.nominated_node):
             return
         record = old if new is None else new
@@ -96,9 +102,13 @@ class NominationIndex(Index):
     def count_outlines(self, pods: Sequence[OutlinedPod], rows: Sequence[int], step: int) -> None:
         """A bound pod is not nominated, but a hold may be for a pod that is."""
         self._nominations.clear()
+        self.rooms.changed(None)
 
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
         """A nomination that starts to keep room conflicts with placements on its node. One that ends cannot."""
+        if type(new) is HeldRoom and new.deadline and (old is None or replace(new, searched_at=old.searched_at) != old):
+            # It keeps quota too, which a placement on any node may take.
+            write_set.announced.add(CONFIGURATION)
         if not self.pods:
             return
         if type(new) is Pod:
@@ -116,14 +126,44 @@ class NominationIndex(Index):
         known = (pod.meta for pod in pods if pod.meta.key in self.pods)
         return frozenset(meta.key for meta in known if same_uid(self.pods[meta.key].meta.uid, meta.uid))
 
-    def nominations_for(self, pod: Pod, ignored: frozenset[str]) -> Nominations:
-        """The other pods of equal or higher priority that keep room, except those whose keys are `ignored`."""
+    def nominations_for(self, pod: Pod, ignored: frozenset[str], passed: frozenset[str]) -> Nominations:
+        """The other pods of equal or higher priority that keep room, except those whose keys are `ignored`.
+
+        The pods of held rooms are among them, except for the pod's own room and those whose names are `passed`.
+        """
         priority, key = pod.priority or 0, pod.meta.key
         left_out = ignored | self.keys_among((pod,)) if key in self.pods and key not in ignored else ignored
-        if (found := self._nominations.get((priority, left_out))) is None:
+        if self.rooms.records and (own := self.rooms.of_pods((pod,))):
+            passed |= {own.name}
+        if (found := self._nominations.get((priority, left_out, passed))) is None:
             pods = [each for each in self._waiting(left_out) if (each.priority or 0) >= priority]
-            found = self._nominations.remember((priority, left_out), Nominations(pods, self._state.nodes))
+            held = [
+                (each, room)
+                for room in self.rooms.held().values()
+                if room.name not in passed
+                for each in self._pods_in(room)
+            ]
+            found = Nominations(
+                pods + [each for each, _ in held], self._state.nodes, {each.meta.key: room for each, room in held}
+            )
+            self._nominations.remember((priority, left_out, passed), found)
         return found
+
+    def _follow_rooms(self, old: Any, new: Any) -> None:
+        record = old if new is None else new
+        if type(record) is HeldRoom:
+            self.rooms.put(old, new)
+        pod = record.pod if type(record) is Hold else record
+        if self.rooms.changed(pod.meta.key if type(pod) is Pod else None):
+            self._nominations.clear()
+
+    def _pods_in(self, room: HeldRoom) -> list[Pod]:
+        observed, nodes = self._state.objects(Pod), self._state.nodes
+        return [
+            replace(self._admitted(each.copy or observed[each.key]), nominated_node=each.node)
+            for each in room.pods
+            if nodes.find(each.node)
+        ]
 
     def _waiting(self, left_out: frozenset[str]) -> list[Pod]:
         if self._on_known_nodes is None:

@@ -19,7 +19,7 @@ from moorage_server.model.quantity import format_amount
 from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.model.resources import PODS
 from moorage_server.plugins.base import Context, Plugin
-from moorage_server.plugins.nominated_pods.conflicts import conflicts, holders, named
+from moorage_server.plugins.nominated_pods.conflicts import conflicts, first_in_line, holders, named
 from moorage_server.plugins.nominated_pods.index import NominationIndex, Nominations
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Ids, Mask
@@ -34,9 +34,9 @@ class NominatedPods(Plugin):
     @classmethod
     def prepare(cls, pod: Pod, context: Context) -> NominatedPods | None:
         index = context.state.index(NominationIndex)
-        if not index.pods or context.has_held_place:
+        if not (index.pods or index.rooms.records) or context.has_held_place:
             return None
-        nominations = index.nominations_for(pod, context.ignored_nominations)
+        nominations = index.nominations_for(pod, context.ignored_nominations, context.passed_rooms)
         return cls(pod, nominations, context) if nominations.keys else None
 
     @staticmethod
@@ -65,6 +65,11 @@ class NominatedPods(Plugin):
         """How much of a resource the nominated pods of one node request."""
         return sum(_request(pod, resource) for pod in self.nominations.by_row.get(row, ()))
 
+    def kept_cause(self, resource: str) -> Cause:
+        what = "pod slots" if resource == PODS else resource
+        whom = "workloads ahead in line" if self.nominations.rooms else "nominated pods"
+        return Cause(CauseCode.INSUFFICIENT_RESOURCE, resource, f"have free {what} kept for {whom}")
+
     def distinct_rows(self) -> Ids:
         """A different number for each row that has nominated pods, and zero for all others."""
         rows, ids = list(self.nominations.by_row), np.zeros(self._state.nodes.size, np.int32)
@@ -78,7 +83,7 @@ class NominatedPods(Plugin):
             mask[row] = False
 
     def checks(self) -> Iterator[tuple[Cause, Mask]]:
-        failing = {kept_cause(name): self._rows_short_of(name, amount).tolist() for name, amount in self._requests}
+        failing = {self.kept_cause(name): self._rows_short_of(name, amount).tolist() for name, amount in self._requests}
         for row, reason in self._conflicts:
             failing.setdefault(reason.cause, []).append(row)
         for cause, rows in failing.items():
@@ -104,18 +109,15 @@ class NominatedPods(Plugin):
         users = [pod for pod in self.nominations.by_row[node.row] if _request(pod, resource)]
         free, kept = self._state.resources.free(resource).item(node.row), self.kept_on(node.row, resource)
         wanted_text, free_text, kept_text = (format_amount(resource, each) for each in (amount, free, kept))
-        detail = f"{resource}: wants {wanted_text}, {free_text} is free, but {kept_text} is kept for {named(users)}"
-        return Reason(kept_cause(resource), detail, amount, max(free - kept, 0), holders(users))
+        rooms = (self.nominations.rooms.get(pod.meta.key) for pod in users)
+        whom = first_in_line(room) if (room := next(filter(None, rooms), None)) else named(users)
+        detail = f"{resource}: wants {wanted_text}, {free_text} is free, but {kept_text} is kept for {whom}"
+        return Reason(self.kept_cause(resource), detail, amount, max(free - kept, 0), holders(users))
 
 
 def nominated_in(plugins: Iterable[Plugin]) -> NominatedPods | None:
     """This plugin among those prepared for a pod. None if no nominated pod keeps room from it."""
     return next((plugin for plugin in plugins if isinstance(plugin, NominatedPods)), None)
-
-
-def kept_cause(resource: str) -> Cause:
-    what = "pod slots" if resource == PODS else resource
-    return Cause(CauseCode.INSUFFICIENT_RESOURCE, resource, f"have free {what} kept for nominated pods")
 
 
 def _request(pod: Pod, resource: str) -> int:

@@ -177,12 +177,12 @@ def reserve_options(request: placement_pb2.ReserveRequest) -> ReservationOptions
     return options
 
 
-def ttl(duration: Duration, field: str = "ttl") -> int:
+def ttl(duration: Duration, field: str = "ttl", most: int = leases.MAX_TTL) -> int:
     """Returns the duration in microseconds, rounded up."""
     microseconds = duration.seconds * leases.SECOND + math.ceil(duration.nanos / 1000)
-    if not 0 < microseconds <= leases.MAX_TTL:
+    if not 0 < microseconds <= most:
         problem = f"{duration.seconds + duration.nanos / 1e9:g}s is out of range"
-        raise InvalidInput(field, problem, f"use more than 0s and at most {leases.MAX_TTL // leases.SECOND}s")
+        raise InvalidInput(field, problem, f"use more than 0s and at most {most // leases.SECOND}s")
     return microseconds
 
 

@@ -28,7 +28,7 @@ from moorage_server.scheduler.hints.claims import note_claim, note_held_claims
 from moorage_server.scheduler.hints.hint import Event, Hint
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import PodInfo, pod_info_of
-from moorage_server.state.records import Change, Hold, MirrorStatus, NewestVersion, Reservation, Tombstone
+from moorage_server.state.records import Change, HeldRoom, Hold, MirrorStatus, NewestVersion, Reservation, Tombstone
 
 _IRRELEVANT = frozenset({Reservation, Tombstone, NewestVersion, MirrorStatus, DaemonSet, PodDisruptionBudget})
 
@@ -63,6 +63,7 @@ def _note_arrival(placed: PodInfo, state: ClusterState, hint: Hint) -> None:
     hint.add(Event.POD_PLACED)
     if placed.pod.volumes:
         hint.add(Event.VOLUMES_CHANGED)
+    _note_room_of(placed.pod, state, hint)
     # A pod with a hold keeps no room on its nominated node.
     if nominated := state.index(NominationIndex).pods.get(placed.pod.meta.key):
         hint.add(Event.ROOM_FREED, nominated.nominated_node)
@@ -115,8 +116,22 @@ def _note_pod(old: Pod | None, new: Pod | None, state: ClusterState, hint: Hint)
         return
     if new is not None and is_pending:
         _note_pending_update(old, new, hint)
+    if new is None or not is_pending or (new.meta.uid, new.nominated_node) != (old.meta.uid, old.nominated_node):
+        _note_room_of(old, state, hint)
     if old.nominated_node and not _keeps_room_on_nominated_node(old, new, state):
         hint.add(Event.ROOM_FREED, old.nominated_node)
+
+
+def _note_room_of(pod: Pod, state: ClusterState, hint: Hint) -> None:
+    """The room that is held for a workload is free once one of its pods stops waiting."""
+    for room in state.index(NominationIndex).rooms.listing(pod.meta.key):
+        _note_held_room(room, None, state, hint)
+
+
+def _note_held_room(old: HeldRoom | None, new: HeldRoom | None, state: ClusterState, hint: Hint) -> None:
+    if old is not None and old.deadline and (new is None or replace(new, searched_at=old.searched_at) != old):
+        hint.add(Event.ROOM_FREED)
+        hint.nodes.update(old.nodes)
 
 
 def _is_pending(pod: Pod | None) -> bool:
@@ -188,6 +203,7 @@ def _note_other(old: object, new: object, state: ClusterState, hint: Hint) -> No
 
 _NOTE_BY_KIND: dict[type, Any] = {
     Hold: _note_hold,
+    HeldRoom: _note_held_room,
     Pod: _note_pod,
     Node: _note_node,
     ResourceClaim: note_claim,

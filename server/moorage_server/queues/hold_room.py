@@ -1,0 +1,190 @@
+"""HoldRoom: decides which waiting workloads have room held for them, and for how long.
+
+Held room only ever makes Reserve refuse more, and a workload starts through an ordinary Reserve. So a wrong estimate,
+or a pod that overruns its time limit, can delay a start, but can never give anything out twice.
+"""
+
+from __future__ import annotations
+
+from math import inf
+
+from msgspec.structs import replace
+
+from moorage_server.model.call_errors import PreconditionFailed
+from moorage_server.model.search_budget import OutOfTime
+from moorage_server.model.verdict import Verdict
+from moorage_server.plugins.nominated_pods.index import NominationIndex
+from moorage_server.plugins.quota.index import QuotaIndex
+from moorage_server.plugins.quota.ledger import Ledger
+from moorage_server.queues.line import MAX_TRIES, try_to_place, waiting_line
+from moorage_server.queues.needs import Need
+from moorage_server.queues.soonest import Place, PlaceFinder
+from moorage_server.queues.workloads import WaitReason, Workload, waiting_workloads
+from moorage_server.reservations.leases import SECOND
+from moorage_server.reservations.reserve import context_for
+from moorage_server.reservations.settings import why_not_ready
+from moorage_server.scheduler.demand import Demand
+from moorage_server.scheduler.time_limits import end_of
+from moorage_server.state import keys
+from moorage_server.state.cluster_state import ClusterState
+from moorage_server.state.conflict_keys import CONFIGURATION, node_key
+from moorage_server.state.records import HeldRoom, WaitingPod
+from moorage_server.state.transaction import Transaction
+
+DEFAULT_HOLD, MAX_HOLD = 4 * 3600 * SECOND, 7 * 24 * 3600 * SECOND
+MAX_ROOMS = 64
+REVIEW_INTERVAL = 300 * SECOND
+"""How long the result of a search stands, unless what the workload waits for changes."""
+_MAX_TRIES_PER_QUEUE = 8
+
+
+def hold_room(transaction: Transaction, scheduler_name: str = "", max_hold: int = DEFAULT_HOLD) -> list[HeldRoom]:
+    """Bring the held room up to date, and return all of it."""
+    state = transaction.state
+    if cause := why_not_ready(state, transaction.now):
+        raise PreconditionFailed(f"the cluster is mirrored, and {cause}; until then it may look emptier than it is")
+    # New held room writes this key, so of two workers that hold room at once, one decides again.
+    transaction.reads.add(CONFIGURATION)
+    rooms = state.index(NominationIndex).rooms
+    for room in [room for room in rooms.records.values() if room.deadline and room.name not in rooms.held()]:
+        _end(room, state)
+    if ledger := state.index(QuotaIndex).ledger():
+        with state.fork() as trials:
+            _Holder(transaction, ledger, max_hold).hold_for_line(scheduler_name)
+            decided = [(key, new) for key, old, new in trials.changes() if isinstance(old or new, HeldRoom)]
+        for key, record in decided:
+            state.put(key, record)
+    return sorted(rooms.held().values(), key=lambda room: (room.queue, room.name))
+
+
+def _end(room: HeldRoom, state: ClusterState) -> None:
+    """Also forgets the searches that found no place, as they may have failed because of this room."""
+    failed = [each for each in state.index(NominationIndex).rooms.records.values() if not each.nodes]
+    for each in (room, *failed):
+        state.put(keys.held_room_key(each), None)
+
+
+class _Holder:
+    """The workloads that can start now are left placed in the state, so that room is held around them."""
+
+    def __init__(self, transaction: Transaction, ledger: Ledger, max_hold: int) -> None:
+        self._transaction, self._ledger, self._max_hold = transaction, ledger, max_hold
+        self._state, self._now = transaction.state, transaction.now
+        self._rooms = transaction.state.index(NominationIndex).rooms
+        # What the trials read is not relied on, so it must not make the commit conflict.
+        self._context = context_for(transaction, Demand(()))
+        self._context.reads, self._context.steps, self._context.describes_refusals = set(), None, False
+        self._finder = PlaceFinder(self._context, self._now)
+        self._by_pod: dict[str, Workload] = {}
+        self._tries = MAX_TRIES
+
+    def hold_for_line(self, scheduler_name: str) -> None:
+        workloads = waiting_workloads(self._ledger, self._context, scheduler_name)
+        self._by_pod = {pod.meta.key: workload for workload in workloads for pod in workload.pods}
+        by_queue: dict[str, list[Workload]] = {}
+        for workload in waiting_line(workloads, self._ledger, self._context):
+            by_queue.setdefault(workload.cluster_queue, []).append(workload)
+        for waiting in by_queue.values():
+            self._hold_for_first(waiting)
+
+    def _hold_for_first(self, waiting: list[Workload]) -> None:
+        """Give a queue's room to the first of its workloads that can use it, and take it from any other."""
+        is_settled, last_try = False, max(self._tries - _MAX_TRIES_PER_QUEUE, 0)
+        # The priorities of those ahead that can start now. New room of the same priority would keep them out.
+        starting: set[int] = set()
+        for workload in waiting:
+            record = self._rooms.of_pods(workload.pods)
+            room = record if record and record.deadline else None
+            if is_settled or workload.need is None:
+                if room:
+                    _end(room, self._state)
+                continue
+            if room and self._still_stands(room, workload):
+                is_settled = True
+            elif room or (record is None and self._tries > last_try and self._may_hold(workload, workload.need)):
+                self._tries -= 1
+                if try_to_place(workload, self._context)[0] is Verdict.POSSIBLE:
+                    starting.add(workload.priority)
+                    continue
+                if room or workload.priority not in starting:
+                    is_settled = self._search(workload, room)
+            is_settled |= workload.need.queue.spec.strict_fifo
+
+    def _may_hold(self, workload: Workload, need: Need) -> bool:
+        """A nominated pod has room kept already. A queue's own quota counts as free while others borrow it."""
+        if len(self._rooms.held()) >= MAX_ROOMS or any(pod.nominated_node for pod in workload.pods):
+            return False
+        if workload.reason is WaitReason.LACKS_QUOTA and workload.borrows:
+            return False
+        self._ledger.settle()
+        fit = need.fit()
+        return not (fit.shortages and fit.borrows)
+
+    def _still_stands(self, room: HeldRoom, workload: Workload) -> bool:
+        nodes = [node for name in room.nodes if (node := self._state.nodes.find(name))]
+        was, is_now = (room.queue, room.priority), (workload.cluster_queue, workload.priority)
+        if was != is_now or (len(nodes), len(room.pods)) != (len(room.nodes), len(workload.members)):
+            return False
+        # If the last pod in its way has ended early, the start is sooner, and less may backfill.
+        ends = (end_of(each.pod, self._now) for node in nodes for each in node.pods.values())
+        return self._now < room.searched_at + REVIEW_INTERVAL and (room.expected_start or inf) in ends
+
+    def _search(self, workload: Workload, old: HeldRoom | None) -> bool:
+        """Hold the room in which the workload can start soonest. False if there is none."""
+        try:
+            if self._try_holding(workload, old, displace=False) or self._try_holding(workload, old, displace=True):
+                return True
+        except OutOfTime:
+            if old is not None:
+                self._state.put(keys.held_room_key(old), replace(old, searched_at=self._now))
+                return True
+        self._put(workload, old, Place({}, {}, 0), deadline=0, forget_at=self._now + REVIEW_INTERVAL)
+        return False
+
+    def _try_holding(self, workload: Workload, old: HeldRoom | None, *, displace: bool) -> bool:
+        """With `displace`, later workloads of other queues give up their room, or a very large one would never fit."""
+        behind = [
+            room
+            for room in self._rooms.held().values()
+            if (owner := self._by_pod.get(room.name)) and owner.rank > workload.rank
+        ]
+        in_own_queue = [room for room in behind if room.queue == workload.cluster_queue]
+        if displace and behind == in_own_queue:
+            return False
+        with self._state.fork() as fork:
+            for room in behind if displace else in_own_queue:
+                _end(room, self._state)
+            if (place := self._finder.soonest(workload, old.nodes if old else frozenset())) is None:
+                return False
+            deadline = old.deadline if old else self._now + self._max_hold
+            self._put(workload, old, place, deadline, old.forget_at if old else deadline + self._max_hold)
+            self._transaction.reads.update(map(node_key, place.nodes.values()))
+            fork.keep()
+        return True
+
+    def _put(self, workload: Workload, old: HeldRoom | None, place: Place, deadline: int, forget_at: int) -> None:
+        assert workload.need is not None
+        if old is not None:
+            self._state.put(keys.held_room_key(old), None)
+        self._ledger.settle()
+        real = {pod.meta.key for pod in workload.pods}
+        pods = [
+            WaitingPod(key, pod.meta.uid, place.nodes.get(key, ""), None if key in real else pod)
+            for pod in workload.members
+            if (key := pod.meta.key) in real or place.nodes
+        ]
+        room = HeldRoom(
+            workload.pods[0].meta.key,
+            workload.name,
+            workload.cluster_queue,
+            workload.priority,
+            tuple(pods),
+            quota=tuple([(*key, amount) for key, amount in sorted(place.quota.items())]),
+            borrows=workload.need.queue.would_borrow([("", key, amount) for key, amount in place.quota.items()]),
+            expected_start=place.start,
+            searched_at=self._now,
+            deadline=deadline,
+            forget_at=forget_at,
+            turn=old.turn if old else 1 + max((each.turn for each in self._rooms.records.values()), default=0),
+        )
+        self._state.put(keys.held_room_key(room), room)
