@@ -14,6 +14,9 @@ DRIVER = "gpu.example.com"
 # Racks take these roles in rotation: whole GPUs (train), shared GPUs, MIG partitions, or a device plugin's GPUs.
 ROLES = ["train", "train", "share", "train", "mig", "plugin"]
 MODELS = {"train": "H100 80GB", "share": "L40S 48GB", "mig": "A100 80GB"}
+QUEUES = {"research": "training", "vision": "training", "serving": "inference", "notebooks": "interactive"}
+LEVELS = ["example.com/block", "example.com/rack"]
+RACKS_PER_BLOCK = 3
 # A partition's name, the first of the GPU's four quarters that it takes, and how many.
 PARTITIONS = [
     ("whole", 0, 4),
@@ -51,10 +54,14 @@ def requests(role, count=1, memory=None):
 
 
 def pod(key, cpu, memory, limits=None, **spec):
+    """A pod of the workload whose name its own starts with."""
     namespace, name = key.split("/")
     resources = {"requests": {"cpu": str(cpu), "memory": f"{memory}Gi"}, "limits": limits or {}}
     containers = [{"name": "main", "image": "example.com/app:1.0", "resources": resources}]
-    return manifest("v1", "Pod", name, namespace, spec={"containers": containers, **spec})
+    made = manifest("v1", "Pod", name, namespace, spec={"containers": containers, **spec})
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name.rpartition("-")[0], "controller": True}
+    made["metadata"] |= {"ownerReferences": [owner], "labels": {"kai.scheduler/queue": QUEUES.get(namespace, "batch")}}
+    return made
 
 
 def running(key, node, role, devices, cpu, memory, share=None, size=None):
@@ -101,7 +108,7 @@ class Fleet:
     def key(self, workload):
         """A new pod's "namespace/name"."""
         self.pods += 1
-        return f"{workload}-{self.pods}"
+        return f"{workload}-{self.pods // 40 + 1}-{self.pods}"
 
     def node(self, name, rack, role, position):
         resources = {"cpu": "96", "memory": "1024Gi", "pods": "110"}
@@ -109,16 +116,24 @@ class Fleet:
             resources["nvidia.com/gpu"] = "8"
         cordoned = role == "plugin" and position == 6
         spec = {"unschedulable": True} if cordoned else {}
-        labels = {"kubernetes.io/hostname": name, "example.com/rack": rack, "pool": role}
+        domains = f"block-{rack // RACKS_PER_BLOCK + 1}", f"rack-{rack + 1}"
+        labels = {"kubernetes.io/hostname": name, "pool": role, **dict(zip(LEVELS, domains, strict=True))}
+        if role == "plugin":
+            labels["nvidia.com/gpu.product"] = "NVIDIA-L4"
         yield manifest(
             "v1", "Node", name, labels=labels, spec=spec, status={"capacity": resources, "allocatable": resources}
         )
-        if not cordoned:
+        is_idle = role == "train" and (rack + position) % 9 == 7 and position < 9
+        if is_idle:
+            yield self.whole_gpus(name)
+        elif not cordoned:
             yield from getattr(self, role)(name)
 
+    def whole_gpus(self, node):
+        return resource_slice(node, node, nodeName=node, devices=[device(f"gpu-{i}", "train", 80) for i in range(8)])
+
     def train(self, node):
-        devices = [device(f"gpu-{index}", "train", 80) for index in range(8)]
-        yield resource_slice(node, node, nodeName=node, devices=devices)
+        yield self.whole_gpus(node)
         first = 0
         for count in self.random.choice([[8], [8], [8], [4, 4], [4, 2], [4, 2], [4], [2]]):
             names = [f"gpu-{index}" for index in range(first, first + count)]
@@ -159,25 +174,34 @@ class Fleet:
             yield pod(self.key("speech/batch"), 8 * count, 64 * count, {"nvidia.com/gpu": str(count)}, nodeName=node)
 
 
-def pending(key, replicas, cpu, memory, role, count):
-    """Pending replicas that each claim `count` GPUs, and their ResourceClaimTemplate."""
+def pending(key, replicas, cpu, memory, role, count, one_rack=False):
+    """Pending replicas that each claim `count` GPUs, and their ResourceClaimTemplate. `one_rack` makes them a gang."""
     namespace, name = key.split("/")
     yield manifest(DRA, "ResourceClaimTemplate", name, namespace, spec={"spec": requests(role, count)})
     claims = [{"name": "gpu", "resourceClaimTemplateName": name}]
     for index in range(replicas):
-        yield pod(f"{key}-{index}", cpu, memory, resourceClaims=claims, nodeSelector={"pool": role})
+        made = pod(f"{key}-{index}", cpu, memory, resourceClaims=claims, nodeSelector={"pool": role})
+        if one_rack:
+            made["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"] = name
+            made["metadata"]["annotations"] = {
+                "kueue.x-k8s.io/pod-group-total-count": str(replicas),
+                "kueue.x-k8s.io/podset-required-topology": LEVELS[-1],
+            }
+        yield made
 
 
 def objects(racks, nodes):
     fleet = Fleet()
     yield from map(device_class, MODELS)
+    levels = [{"nodeLabel": label} for label in LEVELS]
+    yield manifest("kueue.x-k8s.io/v1beta2", "Topology", "datacenter", spec={"levels": levels})
     for index in range(racks):
         for position in range(1, nodes + 1):
             name, role = f"gpu-{index + 1}-{position:02}", ROLES[index % len(ROLES)]
-            yield from fleet.node(name, f"rack-{index + 1}", role, position)
+            yield from fleet.node(name, index, role, position)
     links = [{"name": f"channel-{index}"} for index in range(12)]
     yield resource_slice("fabric", "fabric", driver="link.example.com", allNodes=True, devices=links)
-    yield from pending("research/llm-70b", 4, 80, 768, "train", 8)
+    yield from pending("research/llm-70b", 4, 80, 768, "train", 8, one_rack=True)
     yield from pending("vision/sweep", 2, 20, 192, "train", 2)
     yield from pending("data/embed", 1, 8, 1100, "mig", 1)
 

@@ -4,7 +4,8 @@
 - `connection` adds the server options to a command and passes it a client. `options` has the other shared options.
 - `object_names` reads kinds and names from the command line, and `manifest_files` reads the objects in files.
 - `output/` prints tables, explanations and JSON. `report/` builds the HTML page of `moorage report`.
-- `gpus` turns a snapshot's devices into physical GPUs, for `moorage top` and `moorage report`.
+- `gpus` turns a snapshot's devices into physical GPUs, for `moorage top` and `moorage report`. `gpu_use` adds
+  up who uses them.
 - `exits` defines the exit codes and maps errors to them. `answer_exit_codes` does so for the server's answers.
 """
 

@@ -36,6 +36,14 @@ _NOT_A_COUNT = re.compile(r"mem|core|percent|ratio|milli|monitoring")
 _GPU_NAME = re.compile(r"gpu|/mig-", re.IGNORECASE)
 # A partition that takes this much of its counter set is the whole GPU.
 _WHOLE_GPU_SHARE = 0.999
+# Where a device plugin's own labels do not name the model, a cloud's or Karpenter's may.
+_MODEL_LABELS = (
+    "cloud.google.com/gke-accelerator",
+    "karpenter.k8s.aws/instance-gpu-name",
+    "karpenter.azure.com/sku-gpu-name",
+    "k8s.amazonaws.com/accelerator",
+)
+_DIGITS = re.compile(r"([0-9]{1,18})")
 
 
 class PageStruct(Struct, omit_defaults=True):
@@ -50,6 +58,8 @@ class Holder(PageStruct):
     owner: str = ""
     held: bool = False
     """Whether the pod only has a reservation, and has not yet been seen bound to the node."""
+    queue: str = ""
+    workload: str = ""
 
 
 class GpuPartition(PageStruct):
@@ -72,6 +82,8 @@ class Gpu(PageStruct):
     free_partitions: list[str] = []
     """The partitions that could still be allocated."""
     taints: list[str] = []
+    model: str = ""
+    """Set only in a group that has several models."""
 
 
 class GpuGroup(PageStruct):
@@ -103,6 +115,18 @@ def node_problems(node: NodeState) -> list[str]:
     return [words for words, applies in (("cordoned", node.unschedulable), ("not ready", node.not_ready)) if applies]
 
 
+def all_free(gpus: Sequence[Gpu]) -> bool:
+    """Whether a node with these GPUs is a whole free node. Pods without GPUs may still run on it."""
+    return bool(gpus) and all(gpu.state == "free" for gpu in gpus)
+
+
+def workload_name(pod: PodState) -> str:
+    """Such as "Job ml/train". A pod without a controller is a workload by itself."""
+    if pod.HasField("owner"):
+        return f"{pod.owner.kind} {pod.namespace}/{pod.owner.name}"
+    return f"Pod {pod.namespace}/{pod.name}"
+
+
 def gpu_groups_by_node(snapshot: SnapshotResponse, kinds: set[str]) -> dict[str, list[GpuGroup]]:
     """Every DRA pool, and the extended resources among `kinds`. Pools that several nodes share have no node name."""
     holders = _HolderLookup(snapshot)
@@ -115,12 +139,16 @@ def gpu_groups_by_node(snapshot: SnapshotResponse, kinds: set[str]) -> dict[str,
             problem = "its node does not exist"
         unavailable = bool(problem) or (node is not None and bool(node_problems(node)))
         gpus = [_physical_gpu(name, members, unavailable, holders) for name, members in _group_by_physical_gpu(devices)]
-        groups[pool.node].append(GpuGroup(pool.driver, gpus, pool.name, problem))
+        models = sorted({gpu.model for gpu in gpus} - {""})
+        for gpu in gpus if len(models) == 1 else ():
+            gpu.model = ""
+        groups[pool.node].append(GpuGroup(pool.driver, gpus, pool.name, problem, " or ".join(models[:3])))
     # An extended resource's name has a slash, and a driver's does not.
     for resource in sorted(kind for kind in kinds if "/" in kind):
         for node in snapshot.nodes:
             if 0 < node.allocatable.get(resource, 0) <= _MAX_PLUGIN_DEVICES:
-                groups[node.name].append(GpuGroup(resource, _plugin_gpus(node, resource, holders)))
+                gpus = _plugin_gpus(node, resource, holders)
+                groups[node.name].append(GpuGroup(resource, gpus, model=_plugin_model(node, resource)))
     return dict(groups)
 
 
@@ -131,7 +159,7 @@ def gpus_of(groups: Iterable[GpuGroup], kinds: set[str]) -> list[Gpu]:
 def natural_sort_key(name: str) -> list[str | int]:
     """A sort key that compares runs of digits as numbers, so that gpu-2 comes before gpu-10."""
     # Splitting on a group puts the runs of digits at the odd indexes.
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]{1,18})", name))]
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(_DIGITS.split(name))]
 
 
 class _HolderLookup:
@@ -143,29 +171,33 @@ class _HolderLookup:
         holds = {f"{hold.pod.namespace}/{hold.pod.name}": hold for hold in snapshot.holds}
         self._owner_by_pod = {pod: owners.get(hold.reservation_id, "") for pod, hold in holds.items()}
         self._held_pods = {pod for pod, hold in holds.items() if hold.phase != HOLD_PHASE_BOUND}
-        self._pods: dict[str, list[PodState]] = defaultdict(list)
+        self._pods: dict[str, PodState] = {}
+        self._pods_by_node: dict[str, list[tuple[str, PodState]]] = defaultdict(list)
         for pod in snapshot.pods:
-            self._pods[pod.node].append(pod)
+            self._pods[key := f"{pod.namespace}/{pod.name}"] = pod
+            self._pods_by_node[pod.node].append((key, pod))
 
     def of_device(self, device: DeviceState) -> list[Holder]:
-        found = []
-        for key in device.claims:
-            claim = self._claims.get(key)
-            pods = [f"{claim.namespace}/{consumer.name}" for consumer in claim.consumers] if claim else []
-            for pod in pods:
-                found.append(Holder(pod, claim=key, owner=self._owner_by_pod.get(pod, ""), held=pod in self._held_pods))
-            if not pods:
-                found.append(Holder(claim=key))
-        return found
+        return [holder for key in device.claims for holder in self._of_claim(key)]
 
     def of_resource(self, node: str, resource: str) -> list[Holder]:
         """The pods on a node that request an extended resource, each listed once for every device it requests."""
         found = []
-        for pod in self._pods.get(node, ()):
-            key = f"{pod.namespace}/{pod.name}"
-            holder = Holder(key, owner=self._owner_by_pod.get(key, ""), held=pod.status == POD_STATUS_HELD)
-            found += [holder] * min(pod.requests.get(resource, 0), _MAX_PLUGIN_DEVICES)
+        for key, pod in self._pods_by_node.get(node, ()):
+            if count := min(pod.requests.get(resource, 0), _MAX_PLUGIN_DEVICES):
+                found += [self._holder(key, "", pod, pod.status == POD_STATUS_HELD)] * count
         return found
+
+    def _of_claim(self, key: str) -> list[Holder]:
+        claim = self._claims.get(key)
+        pods = [f"{claim.namespace}/{consumer.name}" for consumer in claim.consumers] if claim else []
+        return [self._holder(pod, key, self._pods.get(pod), pod in self._held_pods) for pod in pods] or [
+            Holder("", key)
+        ]
+
+    def _holder(self, key: str, claim: str, pod: PodState | None, held: bool) -> Holder:
+        queue, workload = ("", "") if pod is None else (pod.queue, workload_name(pod))
+        return Holder(key, claim, self._owner_by_pod.get(key, ""), held, queue, workload)
 
 
 def _whole_pools(snapshot: SnapshotResponse) -> Iterable[tuple[PoolState, list[DeviceState]]]:
@@ -191,6 +223,7 @@ def _physical_gpu(name: str, devices: list[DeviceState], unavailable: bool, hold
     """Works out the state of one GPU from its devices: a single one, or all of its possible partitions."""
     largest = max(devices, key=lambda device: device.counter_share)
     gpu = Gpu(name, "free", taints=sorted({taint for device in devices for taint in device.taints}))
+    gpu.model = largest.model
     if not largest.counter_set or largest.counter_share >= _WHOLE_GPU_SHARE:
         gpu.capacity = _format_capacity(largest.capacity, largest.consumed)
     taken = [device for device in devices if device.claims]
@@ -220,6 +253,12 @@ def _format_capacity(totals: Mapping[str, str], consumed: Mapping[str, str]) -> 
         f"{name} {consumed[name]} of {totals[name]}" if name in consumed else f"{name} {totals[name]}"
         for name in sorted(totals)
     )
+
+
+def _plugin_model(node: NodeState, resource: str) -> str:
+    """NVIDIA's and AMD's labellers name a label after the resource. A MIG device is not the model of its whole GPU."""
+    labels = (f"{resource}.product", f"{resource}.product-name", *(() if "/mig-" in resource else _MODEL_LABELS))
+    return next(filter(None, map(node.labels.get, labels)), "")
 
 
 def _plugin_gpus(node: NodeState, resource: str, holders: _HolderLookup) -> list[Gpu]:

@@ -48,6 +48,14 @@ def program(name):
     return os.path.abspath(path)
 
 
+def system_program(name):
+    """The path of a program that conda-forge lacks. $MOORAGE_TOOLS may have it too."""
+    folders = [os.environ.get("MOORAGE_TOOLS"), os.environ.get("PATH")]
+    if path := shutil.which(name, path=os.pathsep.join(filter(None, folders))):
+        return path
+    raise FileNotFoundError(f"{name} is not on the PATH; on Debian, run: apt-get install chromium chromium-driver")
+
+
 def _installed(package):
     # Installed files hold their own path, so a new pin or a moved checkout needs a new folder.
     digest = hashlib.sha256(f"{package} {TOOLS}".encode()).hexdigest()[:8]

@@ -21,7 +21,7 @@ from moorage_cli.exits import Exit
 from moorage_cli.options import COUNT, files_option, output_option
 from moorage_cli.output.decisions import show_skipped
 from moorage_cli.output.screen import BAD, BOLD, DIM, GOOD, Cell, Screen, enum_words, namespaced_name, print_json
-from moorage_cli.output.text import pluralize
+from moorage_cli.output.text import format_devices, pluralize
 
 _MAX_ROWS = 20
 _CAUSE_LABELS = {
@@ -87,7 +87,7 @@ def _show_cluster_pods(screen: Screen, answer: pb.HeadroomResponse) -> None:
             f"{pod.pending:,}",
             f"{pod.running:,}",
             _format_count(pod),
-            _format_devices(pod.stranded_gpus),
+            format_devices(pod.stranded_gpus),
             _format_limit(pod.limits[0]) if pod.bound == pb.COUNT_BOUND_EXACT and pod.limits else pod.message,
         ]
         for pod in answer.pods
@@ -122,18 +122,13 @@ def _gpu_cells(totals: pb.GpuRoom) -> Sequence[Cell]:
     causes = []
     for stranded in totals.causes:
         label = _CAUSE_LABELS.get(stranded.cause) or enum_words(pb.StrandedCause.DESCRIPTOR, stranded.cause)
-        causes.append(f"{label} ({_format_devices(stranded.amount)})")
-    stranded_cell = (_format_devices(totals.stranded), BAD if totals.stranded else "")
-    return _format_devices(totals.total), _format_devices(totals.free), stranded_cell, ", ".join(causes)
+        causes.append(f"{label} ({format_devices(stranded.amount)})")
+    stranded_cell = (format_devices(totals.stranded), BAD if totals.stranded else "")
+    return format_devices(totals.total), format_devices(totals.free), stranded_cell, ", ".join(causes)
 
 
 def _format_count(pod: pb.PodHeadroom) -> str:
     return f"{pod.count:,}" if pod.bound == pb.COUNT_BOUND_EXACT else f"at least {pod.count:,}"
-
-
-def _format_devices(amount: float) -> str:
-    """A number of devices. It is fractional if pods use only part of a device."""
-    return f"{amount:,.2f}".rstrip("0").rstrip(".")
 
 
 def _format_limit(reason: Reason) -> str:

@@ -19,8 +19,9 @@ from rich.live import Live
 from moorage import Client, MoorageError
 from moorage_cli.connection import with_client_or_dump
 from moorage_cli.gpus import gpu_kinds
-from moorage_cli.options import NAME, TEXT, split_commas
-from moorage_cli.output.top import SORT_KEYS, TopRenderer, TopSnapshot
+from moorage_cli.options import NAME, TEXT, output_option, split_commas
+from moorage_cli.output.screen import print_json
+from moorage_cli.output.top import SORT_KEYS, VIEWS, TopRenderer, TopSnapshot
 
 _POLL_SECONDS = 1.0
 _POLL_TIMEOUT_SECONDS = 3.0
@@ -36,18 +37,21 @@ gpu_kind_option = click.option(
 
 
 @click.command()
+@click.option("--by", type=click.Choice(VIEWS), default="node", help="Show nodes, or GPU use added up by one of these.")
 @click.option(
     "--sort", type=click.Choice(list(SORT_KEYS)), default="name", help="Sort nodes by name, or highest first."
 )
 @click.option("--node", "nodes", type=NAME, multiple=True, help="Only these nodes. Repeatable, or with commas.")
 @click.option("-l", "--node-selector", type=TEXT, default="", help="Only nodes with these labels, as in kubectl.")
-@click.option("-n", "--namespace", type=NAME, help="Only holds of this namespace.")
+@click.option("-n", "--namespace", type=NAME, help="Only holds and use of this namespace.")
 @click.option("--owner", type=NAME, help="Only holds of this owner.")
 @gpu_kind_option
 @click.option("--once", is_flag=True, help="Print everything once, as when the output is not a terminal.")
+@output_option
 @with_client_or_dump
 def top(
     client: Client,
+    by: str,
     sort: str,
     nodes: tuple[str, ...],
     node_selector: str,
@@ -55,25 +59,33 @@ def top(
     owner: str | None,
     kinds: tuple[str, ...],
     once: bool,
+    as_json: bool,
 ) -> None:
-    """Show nodes, GPUs and holds, live. Keys: q quits, s changes the order, and the arrow and page keys scroll."""
+    """Show nodes, GPUs and holds, live. Keys: q quits, s sorts, g groups, and the arrow and page keys scroll."""
     names = split_commas(nodes)
     cluster = click.get_current_context().params["cluster"]
+    console = Console(markup=False, highlight=False, emoji=False)
+    renderer = TopRenderer(console, sort, by)
 
     def fetch(*, first: bool = False) -> TopSnapshot:
-        sections = ("nodes", "holds", "devices", "statistics")
-        snapshot = client.snapshot(sections=sections, nodes=names or None, node_selector=node_selector)
+        # Pods are much of a large snapshot, and the table of nodes does not need them.
+        pods = ("pods",) if as_json or renderer.needs_pods else ()
+        sections = ("nodes", "holds", "devices", "statistics", *pods)
+        snapshot = client.snapshot(
+            sections=sections, nodes=names or None, node_selector=node_selector, gpu_kinds=kinds or None
+        )
         # --gpu-kind is validated only the first time. A driver that disappears later may just be restarting.
         current_kinds = gpu_kinds(snapshot, kinds) if first or not kinds else set(kinds)
-        return TopSnapshot(cluster, snapshot, current_kinds, namespace, owner)
+        return TopSnapshot(cluster, snapshot, current_kinds, namespace, owner, has_pods=bool(pods))
 
-    view, console = fetch(first=True), Console(markup=False, highlight=False, emoji=False)
-    renderer = TopRenderer(console, sort)
-    if once or not sys.stdout.isatty() or console.is_dumb_terminal:
+    view = fetch(first=True)
+    if as_json:
+        print_json(view.as_json(sort))
+    elif once or not sys.stdout.isatty() or console.is_dumb_terminal:
         renderer.print(view)
-        return
-    with _polling(client, view, fetch) as poller:
-        _run_interactively(console, renderer, poller)
+    else:
+        with _polling(client, view, fetch) as poller:
+            _run_interactively(console, renderer, poller)
 
 
 class _SnapshotPoller:
@@ -81,6 +93,7 @@ class _SnapshotPoller:
 
     def __init__(self, client: Client, view: TopSnapshot, fetch: Callable[[], TopSnapshot]) -> None:
         self.view, self.error_message = view, ""
+        self.needs_pods = False
         self.stopping = threading.Event()
         self._poll_client, self._fetch = client.using(timeout=_POLL_TIMEOUT_SECONDS), fetch
 
@@ -92,7 +105,9 @@ class _SnapshotPoller:
                 # Describe is cheap, and its revision shows whether anything has changed.
                 latest = self._poll_client.describe()
                 # A position is a commit's revision number and its random id, which the API calls history.
-                if (latest.revision, latest.history) != self.view.position:
+                if (latest.revision, latest.history) != self.view.position or (
+                    self.needs_pods and not self.view.has_pods
+                ):
                     started = time.monotonic()
                     self.view = self._fetch()
                     # Snapshots of a large cluster are slow. This keeps them to a quarter of the server's time.
@@ -118,6 +133,7 @@ def _run_interactively(console: Console, renderer: TopRenderer, poller: _Snapsho
     with keyboard() as keys, Live(console=console, screen=True, auto_refresh=False) as live:
         shown = None
         while True:
+            poller.needs_pods = renderer.needs_pods
             lines = renderer.render_window(poller.view, poller.error_message)
             if shown != (lines, console.size):
                 shown = lines, console.size

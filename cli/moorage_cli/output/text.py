@@ -27,6 +27,11 @@ def short_list(names: Sequence[str], limit: int = 6) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
+def format_devices(amount: float) -> str:
+    """A number of devices. It is fractional if pods use only part of a device."""
+    return f"{amount:,.2f}".rstrip("0").rstrip(".")
+
+
 def format_quantity(resource: str, number: int) -> str:
     """An amount of a resource, given in millicores for CPU and in bytes for memory, as "1500m" or "1.5Gi"."""
     if resource == "cpu":

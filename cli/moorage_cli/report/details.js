@@ -14,11 +14,13 @@ function lines(items, draw = (item) => el("div", item)) {
   return [...items.slice(0, MAX_LISTED).map(draw), rest > 0 && el("div.faint", `and ${number(rest)} more`)];
 }
 
-function holderLine({ pod, claim, owner, held }) {
+function holderLine({ pod, claim, owner, held, queue, workload }) {
   return el(
     "div.holder",
     el("strong", pod ?? "no pod"),
     held && el("span.badge.doubtful", "reserved"),
+    workload && workload !== `Pod ${pod}` && el("div.faint", el("bdi", workload)),
+    queue && el("div.faint", "queue ", el("bdi", queue)),
     claim && el("div.faint", `claim ${claim}`),
     owner && el("div.faint", "owner ", el("bdi", owner)),
   );
@@ -32,7 +34,7 @@ function gpuDetails(host, group, gpu) {
     el(
       "dl",
       row("State", STATES[gpu.state], partlyUsed && `, ${percent(gpu.used ?? 0)} used`),
-      row("Kind", group.model && [el("bdi", group.model), " · "], group.kind),
+      row("Kind", group.model && [el("bdi", gpu.model ?? group.model), " · "], group.kind),
       row("Pool", group.pool !== host.name && group.pool),
       row("Problem", group.problem, host.problems && el("div", `The node is ${host.problems.join(" and ")}`)),
       row("Capacity", gpu.capacity),

@@ -1,4 +1,4 @@
-"""Collects the data that the report page shows: GPUs by node and rack, stranded GPUs, and pending pods.
+"""Collects the data that the report page shows: GPUs by node and domain, who uses them, and the pending pods.
 
 A free GPU is stranded if none of the cluster's pods could use it, for example because its node has no CPU left. The
 server's Headroom call measures that. The structs here go into the page as JSON, and its scripts read their fields by
@@ -11,28 +11,45 @@ requests and constraints.
 # ruff: noqa: RUF012  # msgspec copies an empty default.
 from __future__ import annotations
 
-import difflib
-import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import chain
 
-from moorage import Client, DeadlineExceeded, InvalidArgument, ResourceExhausted
-from moorage.v1.headroom_pb2 import GpuRoom, HeadroomResponse, StrandedCause
+from moorage import Client, DeadlineExceeded, ResourceExhausted
+from moorage.v1.headroom_pb2 import COUNT_BOUND_EXACT, GpuRoom, HeadroomResponse, StrandedCause
 from moorage.v1.snapshot_pb2 import NodeState, SnapshotResponse
-from moorage_cli.gpus import GpuGroup, PageStruct, gpu_groups_by_node, gpu_kinds, natural_sort_key, node_problems
-from moorage_cli.report.pending import PendingGroup, explain_pending_pods
-
-# Well-known topology labels, smallest domains first. They are used if no label has the word "rack" in its name.
-_RACK_LABELS = (
-    "nvidia.com/gpu.clique",
-    "network.topology.nvidia.com/leaf",
-    "cloud.google.com/gce-topology-subblock",
-    "topology.k8s.aws/network-node-layer-3",
-    "topology.kubernetes.io/zone",
+from moorage_cli.gpu_use import POD_GROUPINGS, ModelUse, PodUse, use_by_model, use_by_pods
+from moorage_cli.gpus import (
+    GpuGroup,
+    PageStruct,
+    all_free,
+    gpu_groups_by_node,
+    gpu_kinds,
+    gpus_of,
+    natural_sort_key,
+    node_problems,
 )
-_MODEL_ATTRIBUTES = ("productName", "model", "product")
+from moorage_cli.output.short_names import short_names
+from moorage_cli.report.headline import Usable, headline
+from moorage_cli.report.pending import PendingGroup, explain_pending_pods
+from moorage_cli.report.topology import Levels, choose_levels
+
+_NAME_WIDTH = 20
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    cluster: str
+    levels: Sequence[str] = ()
+    """The node labels to group by, widest first."""
+    topology: str | None = None
+    kinds: Sequence[str] = ()
+    pending_limit: int = 100
+    """The most groups of pending pods to explain."""
+    colour_by: str = "state"
+    source: Sequence[str] = ()
+    """The options with which another command would read the same cluster."""
 
 
 class Host(PageStruct):
@@ -50,14 +67,19 @@ class Host(PageStruct):
     """A line of text for each of its pools that are not GPUs."""
     stranded: dict[str, float] = {}
     """The number of stranded GPUs, by cause."""
+    short_name: str = ""
+    """Set if the name is long."""
+    whole_free: bool = False
 
 
 class Rack(PageStruct):
-    """The nodes that share a value of the rack label. The name is empty for nodes that lack the label."""
+    """The nodes of one domain of the narrowest level. The name is empty for nodes that are in none."""
 
     name: str
     hosts: list[Host]
     nodes_without_gpus: int
+    parents: list[str] = []
+    """Its domains of the wider levels, widest first."""
 
 
 class Facts(PageStruct, omit_defaults=False):
@@ -70,6 +92,11 @@ class Facts(PageStruct, omit_defaults=False):
     kinds: list[str]
     """The DRA drivers and extended resources that count as GPUs."""
     rack_label: str
+    """The last of `levels`, if there is any."""
+    levels: list[str]
+    topology: str
+    """The object that the levels come from, if any."""
+    topology_note: str
     racks: list[Rack]
     pools: list[Host]
     """The device pools that belong to no single node."""
@@ -79,65 +106,69 @@ class Facts(PageStruct, omit_defaults=False):
     stranded_note: str
     stranded_exact: bool
     pending: list[PendingGroup]
+    usable: Usable | None
+    headline: str
+    use: dict[str, list[PodUse]]
+    """By namespace, queue and workload."""
+    models: list[ModelUse]
+    colour_by: str
 
 
-def gather_facts(
-    client: Client, cluster: str, rack_label: str | None, requested_kinds: Sequence[str], pending_limit: int
-) -> Facts:
-    """Asks the server for all that the page shows. `pending_limit` is the most groups of pending pods to explain."""
-    snapshot = client.snapshot(sections=("nodes", "pods", "claims", "holds", "devices", "statistics"))
-    kinds, label = gpu_kinds(snapshot, requested_kinds), _choose_rack_label(snapshot.nodes, rack_label)
+def gather_facts(client: Client, options: ReportOptions) -> Facts:
+    """Asks the server for all that the page shows."""
+    sections = ("nodes", "pods", "claims", "holds", "devices", "statistics")
+    snapshot = client.snapshot(sections=sections, gpu_kinds=options.kinds or None)
+    kinds = gpu_kinds(snapshot, options.kinds)
     groups = gpu_groups_by_node(snapshot, kinds)
-    _add_model_names(client, chain.from_iterable(groups.values()))
+    gpus_by_node = {node: gpus for node, each in groups.items() if (gpus := gpus_of(each, kinds))}
+    gpus = [gpu for each in gpus_by_node.values() for gpu in each]
+    levels = choose_levels(snapshot, gpus_by_node.keys() - {""}, options.levels, options.topology)
     headroom, note = _headroom(client)
     stranded = {entry.node: _stranded_by_cause(entry.gpus, kinds) for entry in headroom.nodes}
-    hosts = {node.name: _host(node, groups.pop(node.name, []), kinds, stranded) for node in snapshot.nodes}
-    counts = snapshot.statistics
+    hosts = {node.name: _host(node, groups.get(node.name, []), kinds, stranded) for node in snapshot.nodes}
+    pending, usable = explain_pending_pods(client, snapshot, options.pending_limit, options.source), None
+    if headroom.HasField("pending"):
+        taken = sum(amount for kind, amount in headroom.pending.taken.items() if kind in kinds)
+        usable = Usable(round(taken, 3), headroom.pending.pods, headroom.pending.bound == COUNT_BOUND_EXACT)
+    counts, pods, used = snapshot.statistics, list(snapshot.pods), sum(gpu.used for gpu in gpus)
     return Facts(
-        cluster=cluster,
+        cluster=options.cluster,
         time=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         revision=snapshot.revision,
         nodes=len(snapshot.nodes),
         kinds=sorted(kinds),
-        rack_label=label,
-        racks=_group_into_racks(snapshot, hosts, label),
-        # Each node's groups were popped above, so those that remain belong to no node.
-        pools=[Host(group.pool, [group]) for remaining_groups in groups.values() for group in remaining_groups],
+        rack_label=levels.names[-1] if levels.names else "",
+        levels=list(levels.names),
+        topology=levels.source,
+        topology_note="; ".join(each.problem for each in snapshot.topologies if each.problem),
+        racks=_group_into_racks(snapshot, hosts, levels),
+        pools=[Host(group.pool, [group]) for node, each in groups.items() if node not in hosts for group in each],
         holds={"leased": counts.leased_holds, "confirmed": counts.confirmed_holds, "displaced": counts.displaced_holds},
         stranded=_stranded_by_cause(headroom.gpus, kinds),
         stranded_note=note,
         stranded_exact=bool(headroom.pods) and headroom.complete,
-        pending=explain_pending_pods(client, snapshot, pending_limit),
+        pending=pending,
+        usable=usable,
+        headline=headline(gpus, pending, usable),
+        use={grouping: use_by_pods(grouping, pods, used) for grouping in POD_GROUPINGS},
+        models=use_by_model(groups, kinds),
+        colour_by=options.colour_by,
     )
 
 
-def _choose_rack_label(nodes: Sequence[NodeState], given: str | None) -> str:
-    """The label by which to group nodes: the one from --rack-label, or else the likeliest one that nodes have."""
-    labels = Counter(key for node in nodes for key in node.labels)
-    if given and given not in labels:
-        close = difflib.get_close_matches(given, labels, n=1, cutoff=0.4)
-        hint = f"; did you mean {close[0]}?" if close else ""
-        raise InvalidArgument(f"--rack-label: no node has the label {given!r}{hint}")
-    # The label that the most nodes have comes first.
-    named = sorted((key for key in labels if _has_word_rack(key)), key=lambda key: (-labels[key], key))
-    return given or next((key for key in (*named, *_RACK_LABELS) if key in labels), "")
-
-
-def _has_word_rack(label: str) -> bool:
-    return "rack" in label.rpartition("/")[2].lower().replace(".", "-").replace("_", "-").split("-")
-
-
-def _group_into_racks(snapshot: SnapshotResponse, hosts: dict[str, Host], label: str) -> list[Rack]:
+def _group_into_racks(snapshot: SnapshotResponse, hosts: dict[str, Host], levels: Levels) -> list[Rack]:
     """Leaves out the nodes without GPUs, and racks of only such nodes, unless the cluster has no GPUs at all."""
-    members: dict[str, list[Host]] = defaultdict(list)
+    members: dict[tuple[str, ...], list[Host]] = defaultdict(list)
     for node in sorted(snapshot.nodes, key=lambda node: natural_sort_key(node.name)):
-        members[node.labels.get(label, "")].append(hosts[node.name])
+        members[levels.path_of(node) or ("",)].append(hosts[node.name])
     any_gpus = any(host.groups for host in hosts.values())
     racks = []
-    # The nodes without the label, whose rack has an empty name, go last.
-    for name in sorted(members, key=lambda name: (not name, natural_sort_key(name))):
-        if shown := [host for host in members[name] if host.groups or not any_gpus]:
-            racks.append(Rack(name, shown, len(members[name]) - len(shown)))
+    # At each level, the nodes that are in no domain go last.
+    for path in sorted(members, key=lambda path: [(not name, natural_sort_key(name), name) for name in path]):
+        if shown := [host for host in members[path] if host.groups or not any_gpus]:
+            racks.append(Rack(path[-1], shown, len(members[path]) - len(shown), list(path[:-1])))
+    for name, short in short_names([host.name for rack in racks for host in rack.hosts], _NAME_WIDTH).items():
+        hosts[name].short_name = "" if short == name else short
     return racks
 
 
@@ -156,25 +187,8 @@ def _host(node: NodeState, groups: list[GpuGroup], kinds: set[str], stranded: di
             if group.kind not in kinds
         ],
         stranded=stranded.get(node.name, {}),
+        whole_free=all_free(gpus_of(groups, kinds)),
     )
-
-
-def _add_model_names(client: Client, groups: Iterable[GpuGroup]) -> None:
-    """Sets each pool's GPU model. A snapshot has no device attributes, so this reads the ResourceSlices."""
-    # By driver and pool, then by the pool's generation. Only the newest generation counts.
-    models: dict[tuple[str, str], dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for stored in client.list_objects("ResourceSlice"):
-        spec = json.loads(stored.text)["spec"]
-        generation = int(spec["pool"].get("generation") or 0)
-        pool_models = models[spec["driver"], spec["pool"]["name"]][generation]
-        for device in spec.get("devices") or ():
-            attributes = (device.get("basic") or device).get("attributes") or {}
-            texts = {name.rpartition("/")[2]: value.get("string") for name, value in attributes.items()}
-            if model := next((texts[name] for name in _MODEL_ATTRIBUTES if texts.get(name)), None):
-                pool_models.add(model)
-    for group in groups:
-        if generations := models.get((group.kind, group.pool)):
-            group.model = " or ".join(sorted(generations[max(generations)])[:3])
 
 
 def _headroom(client: Client) -> tuple[HeadroomResponse, str]:

@@ -1,8 +1,7 @@
-// The report's map: a card for each rack, a row for each node ("host"), and a cell for each GPU.
+// The inside of the map's cards: a row for each node ("host"), and a cell for each GPU.
 // A large cluster has too many cells to draw at once, so a card's rows are drawn only when it is about to scroll into
 // view. This file also handles the mouse and the keyboard on the map.
 
-const ROWS_PER_CARD = 32;
 const CARDS_DRAWN_AT_ONCE = 12;
 const map = byId("map");
 const subjects = new WeakMap(); // For each cell, the host, group and GPU that it shows.
@@ -27,7 +26,6 @@ function ensureDrawn(body) {
 function glyph(tag, gpu) {
   const cell = withShare(el(`${tag}.gpu.${gpu.state}`), gpu.used ?? 0);
   for (const part of gpu.partitions ?? []) cell.append(withShare(el("i"), part.share));
-  cell.classList.toggle("held", isHeld(gpu));
   return cell;
 }
 
@@ -39,85 +37,49 @@ function registerCell(cell, label, subject) {
   return cell;
 }
 
+function gpuCell(host, group, gpu) {
+  const users = view.colourBy === "state" ? [] : usersOf(view.colourBy, gpu);
+  const cell = users.length ? userGlyph("button", view.colourBy, users) : glyph("button", gpu);
+  cell.classList.toggle("held", isHeld(gpu));
+  const label = [`${host.name} ${gpu.name}: ${gpu.state}`, ...users.map(([name]) => name)].join(", ");
+  return registerCell(cell, label, { host, group, gpu });
+}
+
 function hostRow({ host, highlighted }) {
   const cells = host.groups.flatMap((group) =>
     group.gpus.map((gpu) => {
-      const cell = registerCell(glyph("button", gpu), `${host.name} ${gpu.name}: ${gpu.state}`, { host, group, gpu });
+      const cell = gpuCell(host, group, gpu);
       cell.classList.toggle("dim", Boolean(highlighted) && !highlighted.has(gpu));
       return cell;
     }),
   );
-  const name = registerCell(el("button.name", el("bdi", host.name)), host.name, { host });
+  const name = registerCell(el("button.name", el("bdi", host.short_name ?? host.name)), host.name, { host });
   name.classList.toggle("tainted", Boolean(host.problems || host.taints));
   const use = [host.resources?.cpu, host.resources?.memory]
     .filter(Boolean)
     .map(([requested, allocatable]) => meter(requested / allocatable));
   const mark = el(strandedOn(host) > 0 ? "span.mark.stranded" : "span.mark");
-  return el("div.host", name, el("span.cells", cells), el("span.use", use), mark);
+  return el(host.whole_free ? "div.host.whole" : "div.host", name, el("span.cells", cells), el("span.use", use), mark);
 }
 
-function card(title, note, rows) {
-  const counts = countGpus(rows.map(({ host }) => host));
+function cardBody(rows) {
   const body = el("div.rows");
   body.style.setProperty("--rows", rows.length);
   undrawn.set(body, () => rows.map(hostRow));
   bodies.push(body);
-  const summary = counts.total
-    ? `${number(counts.free)} of ${number(counts.total)} free`
-    : pluralize(rows.length, "node");
-  const head = el("h3", el("bdi", title), el("span.faint", summary));
-  return { title, summary, counts, body, element: el("section.card.rack", head, body, note && el("p.faint", note)) };
+  return body;
 }
 
-/** A large rack is split over several cards. */
-function rackCards(rack, rows) {
-  const name = rack.name || (facts.rack_label ? "No rack" : "Nodes");
-  const pieces = Math.ceil(rows.length / ROWS_PER_CARD);
-  const note = rack.nodes_without_gpus && `and ${pluralize(rack.nodes_without_gpus, "node")} without GPUs`;
-  return Array.from({ length: pieces }, (_, index) =>
-    card(
-      pieces > 1 ? `${name} (${index + 1} of ${pieces})` : name,
-      index === pieces - 1 && note,
-      rows.slice(index * ROWS_PER_CARD, (index + 1) * ROWS_PER_CARD),
-    ),
-  );
-}
-
-function poolCard(poolRow) {
-  const [group] = poolRow.host.groups;
-  const made = card(group.kind, group.problem, [poolRow]);
-  made.element.classList.add("pool");
-  return made;
-}
-
-function overviewTile({ title, summary, counts, body }) {
-  const tile = el("button", stateBar(counts));
-  tile.title = escapeUnprintable(`${title}: ${summary}`);
-  tile.tabIndex = -1;
-  tile.addEventListener("click", () => ensureDrawn(body).querySelector("button").focus());
-  return tile;
-}
-
-/**
- * Redraws the map, and returns the rows of its racks. `pick(host)` returns null to hide the host, or else
- * `{ host, highlighted }`, where `highlighted` is the set of GPUs that match. Without that set, all of them match.
- */
-function drawMap(pick) {
+function forgetCards() {
   viewportObserver.disconnect();
   undrawn.clear();
   bodies = [];
   closeDetails();
-  const rowsOf = (hosts) => hosts.map(pick).filter(Boolean);
-  const [byRack, poolRows] = [facts.racks.map((rack) => rowsOf(rack.hosts)), rowsOf(facts.pools)];
-  const racks = facts.racks.flatMap((rack, index) => rackCards(rack, byRack[index]));
-  const pools = poolRows.map(poolCard);
-  const grid = (cards) => el("div.grid", cards.map(({ element }) => element));
-  const poolSection = pools.length > 0 && [el("h2", "Pools that belong to no one node"), grid(pools)];
-  map.replaceChildren(el("div", grid(racks), poolSection, !bodies.length && el("p.empty", "Nothing to show.")));
-  byId("overview").replaceChildren(...(racks.length > CARDS_DRAWN_AT_ONCE ? racks.map(overviewTile) : []));
+}
+
+function startDrawingCards() {
   bodies.forEach((body, index) => (index < CARDS_DRAWN_AT_ONCE ? ensureDrawn(body) : viewportObserver.observe(body)));
   if (bodies.length) bodies[0].querySelector("button").tabIndex = 0;
-  return byRack.flat();
 }
 
 function closeDetails() {
@@ -181,4 +143,6 @@ document.addEventListener("click", (event) => {
   if (cellOf(event)) pin(cellOf(event));
   else if (!event.target.closest("#details, #overview")) closeDetails();
 });
+// Paper has no viewport to scroll.
+addEventListener("beforeprint", () => bodies.forEach(ensureDrawn));
 document.addEventListener("keydown", (event) => ["Escape", "Tab"].includes(event.key) && closeDetails());

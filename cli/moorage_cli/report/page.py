@@ -15,7 +15,7 @@ import msgspec
 from moorage_cli.report.facts import Facts
 
 # These are joined into one script in this order, so each can use the others' top-level names without imports.
-_SCRIPTS = ("text.js", "details.js", "map.js", "panels.js", "main.js")
+_SCRIPTS = ("text.js", "details.js", "use.js", "map.js", "domains.js", "panels.js", "main.js")
 
 
 def render(facts: Facts) -> str:

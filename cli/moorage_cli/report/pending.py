@@ -9,15 +9,16 @@ are placed all or none), the server decides its other pending members too, and t
 from __future__ import annotations
 
 import json
+import shlex
 import time
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, Literal
 
 from moorage import Client, DeadlineExceeded, InvalidArgument, ResourceExhausted
 from moorage.v1 import decision_pb2 as pb
-from moorage.v1.snapshot_pb2 import POD_STATUS_PENDING, SnapshotResponse
-from moorage_cli.gpus import PageStruct, natural_sort_key
+from moorage.v1.snapshot_pb2 import POD_STATUS_PENDING, PodState, SnapshotResponse
+from moorage_cli.gpus import PageStruct, natural_sort_key, workload_name
 from moorage_cli.output.screen import namespaced_name
 from moorage_cli.output.text import reason_for_node_count
 
@@ -56,15 +57,26 @@ class PendingGroup(PageStruct):
     """The reasons why they do not fit, each with the number of nodes that it rules out."""
     misses: list[tuple[str, list[str]]] = []
     """The nodes on which they come closest to fitting, each with all that fails there."""
+    workload: str = ""
+    """The name of their controller, or else of their gang. Empty if they have neither in common."""
+    wants_devices: bool = False
+    command: str = ""
+    """What to run next, for pods that do not fit."""
 
 
-def explain_pending_pods(client: Client, snapshot: SnapshotResponse, limit: int) -> list[PendingGroup]:
-    """Asks about the largest groups first. After `limit` calls or the time limit, the rest form one "unasked" group."""
+def explain_pending_pods(
+    client: Client, snapshot: SnapshotResponse, limit: int, source: Sequence[str]
+) -> list[PendingGroup]:
+    """Asks about the largest groups first. After `limit` calls or the time limit, the rest form one "unasked" group.
+
+    `source` has the options with which a command reads this cluster.
+    """
 
     def largest_first(pods: dict[str, Json]) -> tuple[int, list[str | int]]:
         return -len(pods), natural_sort_key(next(iter(pods)))
 
     groups = sorted(_equivalent_pods(client, snapshot), key=largest_first)
+    manifests = {name: pod for group in groups for name, pod in group.items()}
     unexplained = {name: group for group in groups for name in group}
     explained: list[PendingGroup] = []
     deadline, calls = time.monotonic() + TIME_LIMIT_SECONDS, 0
@@ -75,9 +87,23 @@ def explain_pending_pods(client: Client, snapshot: SnapshotResponse, limit: int)
             explained.append(answered)
             for each in answered.pods:
                 del unexplained[each]
-    # The groups that do not fit are shown first.
-    explained.sort(key=lambda group: group.verdict == "fits")
-    return [*explained, PendingGroup(list(unexplained), "unasked")] if unexplained else explained
+    states = {f"{pod.namespace}/{pod.name}": pod for pod in snapshot.pods if pod.status == POD_STATUS_PENDING}
+    rest = [PendingGroup(list(unexplained), "unasked")] if unexplained else []
+    for answered in (*explained, *rest):
+        _describe(answered, [states[name] for name in answered.pods], manifests, source)
+    # What does not fit is shown first, beginning with the gangs that wait for GPUs.
+    explained.sort(key=lambda group: (group.verdict == "fits", not group.wants_devices, not group.gang))
+    return explained + rest
+
+
+def _describe(group: PendingGroup, pods: list[PodState], manifests: dict[str, Json], source: Sequence[str]) -> None:
+    """Fills in the fields that do not come from the server's answer."""
+    has_claims = any(manifests[name]["spec"].get("resourceClaims") for name in group.pods)
+    group.wants_devices = has_claims or any("/" in resource for pod in pods for resource in pod.requests)
+    if len(workloads := set(map(workload_name, pods))) == 1 and pods[0].HasField("owner"):
+        group.workload = workloads.pop()
+    if group.verdict not in ("fits", "unasked"):
+        group.command = shlex.join(["moorage", "why", group.pods[0], *source])
 
 
 def _equivalent_pods(client: Client, snapshot: SnapshotResponse) -> Iterator[dict[str, Json]]:
@@ -140,6 +166,7 @@ def _explain(client: Client, pod: Json, alike: list[str], unexplained: Container
     for (gang_name, _), members in by_verdict.items():
         names = sorted(members, key=natural_sort_key)
         groups.append(group := _group_for(names, members[names[0]]))
+        group.workload = gang_name
         closest = gangs[gang_name].closest if gang_name in gangs else ()
         domains = [(fit.domain, [f"{fit.fitted:,} fit; {fit.lacking}"]) for fit in closest if fit.domain]
         group.misses = domains + group.misses
@@ -147,10 +174,11 @@ def _explain(client: Client, pod: Json, alike: list[str], unexplained: Container
 
 
 def _group_for(names: list[str], decision: pb.Decision) -> PendingGroup:
+    # A gang's reasons are about its nearest domain, and the nodes outside that would dwarf them.
     steps = [
         (reason.nodes, reason_for_node_count(reason.nodes, reason.message))
         for reason in decision.reasons
-        if reason.nodes
+        if reason.nodes and reason.code != pb.REASON_CODE_NOT_CONSIDERED
     ]
     pod_message = "; ".join(reason.message for reason in decision.reasons if not reason.nodes)
     misses = [(miss.node, [failure.message for failure in miss.failures]) for miss in decision.near_misses]

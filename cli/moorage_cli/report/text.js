@@ -5,6 +5,15 @@
 const byId = (id) => document.getElementById(id);
 const facts = JSON.parse(byId("facts").textContent);
 
+// What the reader has chosen. `update` in main.js changes it. `filter` is null, or a pressed legend entry as
+// `{ name }`, or a pressed row of the table of users as `{ grouping, name }`.
+const view = {
+  colourBy: facts.colour_by,
+  grouping: facts.colour_by === "state" ? "namespace" : facts.colour_by,
+  filter: null,
+  allUsers: false,
+};
+
 const STATES = { taken: "Taken", shared: "Shared", split: "Split", free: "Free", unusable: "Unusable" };
 // Why a free GPU is stranded, that is, why none of the cluster's pods can use it.
 const CAUSES = {

@@ -1,4 +1,4 @@
-"""A headless Firefox that reaches no network."""
+"""A headless Firefox and a headless Chromium that reach no network."""
 
 import os
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from selenium import webdriver
 
-from tests.support.programs import program
+from tests.support.programs import program, system_program
 
 # Under geckodriver, updates and telemetry are off already.
 _PREFERENCES = {
@@ -19,6 +19,17 @@ _PREFERENCES = {
     "network.dns.disabled": True,
     "ui.systemUsesDarkTheme": 0,
 }
+_CHROMIUM_FLAGS = (
+    "--headless",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-dev-shm-usage",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--no-first-run",
+)
 
 
 @contextmanager
@@ -34,6 +45,23 @@ def firefox(width=1440, height=900, **preferences):
     # Given the driver's path, Selenium downloads nothing.
     service = webdriver.FirefoxService(program("geckodriver"), env=environment)
     with webdriver.Firefox(options, service) as driver:
-        frame = driver.execute_script("return outerHeight - innerHeight")
-        driver.set_window_size(width, height + frame)
+        _resize(driver, width, height)
         yield driver
+
+
+@contextmanager
+def chromium(width=1440, height=900):
+    options = webdriver.ChromeOptions()
+    options.binary_location = system_program("chromium")
+    for flag in _CHROMIUM_FLAGS:
+        options.add_argument(flag)
+    # Chromium refuses to run as root with its sandbox on.
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    with webdriver.Chrome(options, webdriver.ChromeService(system_program("chromedriver"))) as driver:
+        _resize(driver, width, height)
+        yield driver
+
+
+def _resize(driver, width, height):
+    driver.set_window_size(width, height + driver.execute_script("return outerHeight - innerHeight"))

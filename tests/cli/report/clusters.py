@@ -3,12 +3,66 @@
 import json
 
 from examples import fleet
-from tests.support.objects import a_claim, a_class, a_device, a_node, a_pod, a_request, a_slice
+from moorage_cli.report.facts import ReportOptions, gather_facts
+from tests.support.objects import HOSTNAME, a_claim, a_class, a_device, a_node, a_pod, a_request, a_slice, manifest
+from tests.support.queues import a_flavor, a_queue, group, kueue
 
-RACK = "example.com/rack"
+BLOCK, RACK, GPU = "example.com/block", "example.com/rack", "nvidia.com/gpu"
 MARKUP = "</script><script>document.title='run'</script><!--<img src=x onerror=alert(1)>$data[red]&lt;"
 HOSTILE = MARKUP + "\x1b]0;title\x07\x9b2J\u202eevil\u2028\nforged"
 MODEL = "</script><b>\x1b[2J\u202eH100"
+
+
+def facts_of(client, **options):
+    return gather_facts(client, ReportOptions("test", **options))
+
+
+def a_topology(name, *labels):
+    levels = [{"nodeLabel": label} for label in labels]
+    return manifest("kueue.x-k8s.io/v1beta2", "Topology", name, spec={"levels": levels})
+
+
+def gpu_pod(name, gpus, job=None, **fields):
+    pod = a_pod(name, resources={GPU: str(gpus)}, **fields)
+    if job:
+        pod["metadata"]["ownerReferences"] = [
+            {"apiVersion": "batch/v1", "kind": "Job", "name": job, "controller": True}
+        ]
+    return pod
+
+
+def gang(name, size, gpus, **labels):
+    """Pending pods that must all be in one rack."""
+    labels = {"kueue.x-k8s.io/pod-group-name": name, **labels}
+    annotations = {"kueue.x-k8s.io/pod-group-total-count": str(size), "kueue.x-k8s.io/podset-required-topology": RACK}
+    return [gpu_pod(f"{name}-{at}", gpus, namespace="ml", labels=labels, annotations=annotations) for at in range(size)]
+
+
+def load_teams(client):
+    """Two blocks that each have a rack `r1`. Three nodes of four GPUs are wholly free, but no two in one rack."""
+
+    def node(name, model="H100", **spec):
+        labels = {BLOCK: name[:2], RACK: name[3:5], f"{GPU}.product": model}
+        return a_node(name, resources={GPU: "4"}, labels=labels, **spec)
+
+    in_queue = {"kueue.x-k8s.io/queue-name": "team"}
+    client.apply(
+        [
+            a_topology("network", BLOCK, RACK, HOSTNAME),
+            *(a_flavor(name, nodeLabels={}) for name in ("gpu", "cpu", "memory")),
+            a_queue("research", group(GPU, gpu="24"), group(cpu="99"), group("memory", memory="1Ti")),
+            kueue("LocalQueue", "team", "ml", clusterQueue="research"),
+            *map(node, ("b1-r1-a", "b1-r1-b", "b1-r2-a", "b1-r2-b")),
+            node("b2-r1-a", "L4"),
+            node("b2-r1-b", "L4", unschedulable=True),
+            gpu_pod("train-0", 2, "train", namespace="ml", labels=in_queue, nodeName="b1-r1-a"),
+            gpu_pod("train-1", 2, "train", namespace="ml", labels=in_queue, nodeName="b1-r2-a"),
+            gpu_pod("chat", 1, namespace="web", nodeName="b1-r1-a"),
+            gpu_pod("done", 4, namespace="web", nodeName="b1-r1-b", phase="Succeeded"),
+            a_pod("logs", namespace="system", nodeName="b1-r1-b"),
+            *gang("llm", 2, 4, **in_queue),
+        ]
+    )
 
 
 def load_every_gpu_state(client):

@@ -10,8 +10,7 @@ import pytest
 from examples import fleet
 from moorage_cli.gpus import gpus_of
 from moorage_cli.report import pending
-from moorage_cli.report.facts import gather_facts
-from tests.cli.report.clusters import RACK, load_every_gpu_state
+from tests.cli.report.clusters import RACK, facts_of, load_every_gpu_state
 from tests.support.objects import (
     a_claim,
     a_class,
@@ -24,10 +23,6 @@ from tests.support.objects import (
     gpus,
     manifest,
 )
-
-
-def facts_of(client, label=None, kinds=(), limit=100):
-    return gather_facts(client, "test", label, kinds, limit)
 
 
 def states(facts):
@@ -88,20 +83,6 @@ def test_other_devices_are_not_gpus_unless_they_are_named(client):
     assert states(facts_of(client, kinds=["nic.example.com"])) == {"n": [("free", 0)] * 2}
 
 
-@pytest.mark.parametrize(
-    ("labels", "given", "used"),
-    [
-        ([RACK, "topology.kubernetes.io/zone"], None, RACK),
-        (["track", "topology.kubernetes.io/zone"], None, "topology.kubernetes.io/zone"),
-        ([RACK, "row"], "row", "row"),
-        (["row"], None, ""),
-    ],
-)
-def test_the_rack_label_is_given_or_guessed(client, labels, given, used):
-    client.apply([a_node("n", labels=dict.fromkeys(labels, "x"))])
-    assert facts_of(client, given).rack_label == used
-
-
 def verdicts(facts):
     return [([name.partition("/")[2] for name in each.pods], each.verdict) for each in facts.pending]
 
@@ -147,7 +128,7 @@ def test_a_gang_is_judged_together(client, cpu, verdict):
 
 def test_pods_past_either_limit_are_listed_as_not_judged(client, run, monkeypatch):
     client.apply([a_node("n"), *(a_pod(f"p{index}", cpu=str(index)) for index in (1, 2, 3))])
-    assert verdicts(facts_of(client, limit=1)) == [(["p1"], "fits"), (["p2", "p3"], "unasked")]
+    assert verdicts(facts_of(client, pending_limit=1)) == [(["p1"], "fits"), (["p2", "p3"], "unasked")]
     assert "past --pending-limit: 2 pods" in run("report", "-o", "-", "--pending-limit", 1).stderr
     monkeypatch.setattr(pending, "TIME_LIMIT_SECONDS", 0)
     assert verdicts(facts_of(client)) == [(["p1", "p2", "p3"], "unasked")]
@@ -157,6 +138,10 @@ def test_pods_past_either_limit_are_listed_as_not_judged(client, run, monkeypatc
     ("options", "said"),
     [
         (["--rack-label", "example.com/rak"], "did you mean example.com/rack?"),
+        (["--level", f"{RACK},row"], "no node has the label 'row'"),
+        (["--topology", "network"], "no topology named 'network'; there are: none"),
+        (["--topology", "network", "--level", RACK], "not both"),
+        (["--colour-by", "mood"], "'namespace', 'queue', 'workload'"),
         (["--gpu-kind", "tpu"], "no driver or extended resource is named 'tpu'"),
         (["-o", "missing/page.html"], "not a file in a folder that exists"),
         (["--cluster", "unheard-of"], "unheard-of"),
@@ -177,3 +162,4 @@ def test_the_example_fleet_is_reported_from_standard_input(tmp_path):
     page = (tmp_path / "moorage-report.html").read_text("utf-8")
     facts = json.loads(re.search(r'id="facts">(.*?)</script>', page)[1])
     assert (facts["nodes"], len(facts["racks"])) == (48, 6)
+    assert facts["pending"][0]["command"] == "moorage why research/llm-70b-0 --cluster-file DUMP"
