@@ -108,7 +108,7 @@ class Simulation:
             # A job is refused like an equal one before it, unless it may backfill or has room held.
             if queue in blocked or (shape in refused and refused[shape] <= limit and not rooms.of_pods(job.pods)):
                 continue
-            if workload.reason is not WaitReason.LACKS_QUOTA and self._reserve(job):
+            if workload.reason is not WaitReason.LACKS_QUOTA and self._has_free_gpus(job) and self._reserve(job):
                 continue
             if shape not in refused and may_preempt(queue) and self._preempt(job):
                 return True
@@ -118,6 +118,11 @@ class Simulation:
             if queue.spec.strict_fifo:
                 blocked.add(queue)
         return False
+
+    def _has_free_gpus(self, job):
+        """Spares calls that are sure to be refused, as Recheck does for a real scheduler."""
+        free = self.state.resources.free(GPU)
+        return (free >= min(job.gpus, GPUS_PER_NODE)).sum() >= max(job.gpus // GPUS_PER_NODE, 1)
 
     def _reserve(self, job):
         with self.state.fork():
