@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from math import inf
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from moorage_server.model.pods import Pod
+from moorage_server.model.policies import DaemonSet
 from moorage_server.model.reasons import CannotEvaluate, CauseCode, Unschedulable
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
@@ -27,8 +28,15 @@ from moorage_server.scheduler.cycle import admitted
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.time_limits import longest_limit
 from moorage_server.state.cluster_state import ClusterState
+from moorage_server.state.records import HeldRoom
 
 T = TypeVar("T")
+
+
+class KeptQuota(NamedTuple):
+    room: HeldRoom
+    queue: QueueAccount
+    entries: list[Entry]
 
 
 def has_held_room(state: ClusterState) -> bool:
@@ -44,6 +52,9 @@ def passed_rooms(pods: Sequence[Pod], gang: Group | None, context: Context) -> f
     index = context.state.index(NominationIndex).rooms
     if not pods or not (rooms := index.held().values()):
         return frozenset()
+    if all(any(owner.kind == DaemonSet.kind for owner in pod.meta.owners) for pod in pods):
+        # They can run nowhere else, and the room was found with the node's daemons in place.
+        return every_room(context.state)
     priority = min(priority_of(pod, context.state, gang.priority if gang else None) for pod in pods)
     end = inf if context.now is None else context.now + longest_limit(pods)
     own = index.of_pods(pods)
@@ -59,6 +70,20 @@ def passed_rooms(pods: Sequence[Pod], gang: Group | None, context: Context) -> f
     )
 
 
+def kept_quota(pods: Sequence[Pod], passed: frozenset[str], context: Context) -> list[KeptQuota]:
+    """What the rooms that are not `passed` keep from these pods, beginning with those of their own queue."""
+    rooms = [room for room in context.state.index(NominationIndex).rooms.held().values() if room.name not in passed]
+    if not rooms or (ledger := context.state.index(QuotaIndex).ledger()) is None:
+        return []
+    own, borrows = _queue_of(pods, context)
+    kept = [
+        KeptQuota(room, queue, [("", (flavor, resource), amount) for flavor, resource, amount in room.quota])
+        for room in rooms
+        if own and (queue := ledger.queues.get(room.queue)) and (queue is own or (borrows and queue.root is own.root))
+    ]
+    return sorted(kept, key=lambda each: each.queue is not own)
+
+
 def place_outside_held_room(
     pods: Sequence[Pod],
     gang: Group | None,
@@ -67,27 +92,18 @@ def place_outside_held_room(
     decisions_of: Callable[[T], Iterable[Decision]],
 ) -> T:
     """Call `place` with the room and the quota of those ahead in line out of reach."""
-    rooms, ledger = context.state.index(NominationIndex).rooms.held(), context.state.index(QuotaIndex).ledger()
-    if not rooms or ledger is None:
+    if not context.state.index(NominationIndex).rooms.held():
         return place()
-    passed, (own, borrows) = passed_rooms(pods, gang, context), _queue_of(pods, context)
-    keeping = [
-        (room, queue)
-        for room in rooms.values()
-        if room.name not in passed
-        and own is not None
-        and (queue := ledger.queues.get(room.queue))
-        and (queue is own or (borrows and queue.root is own.root))
-    ]
+    passed = passed_rooms(pods, gang, context)
+    keeping = kept_quota(pods, passed, context)
     with ExitStack() as undo:
         undo.callback(setattr, context, "passed_rooms", context.passed_rooms)
         context.passed_rooms = passed
-        for room, queue in keeping:
-            undo.enter_context(queue.charged([("", (flavor, name), amount) for flavor, name, amount in room.quota]))
+        for kept in keeping:
+            undo.enter_context(kept.queue.charged(kept.entries))
         result = place()
     if keeping:
-        room = min((room for room, _ in keeping), key=lambda room: (own is None or room.queue != own.name, room.name))
-        note = f"That counts the quota kept for {first_in_line(room)}."
+        note = f"That counts the quota kept for {first_in_line(keeping[0].room)}."
         for decision in decisions_of(result):
             if any(cause.code is CauseCode.QUOTA for cause, _ in decision.funnel):
                 decision.message = f"{decision.message.removesuffix('.')}. {note}"

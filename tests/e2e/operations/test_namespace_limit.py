@@ -16,7 +16,7 @@ from tests.support.queues import a_flavor, group, kueue
 from tests.support.workers import running_worker
 
 OPEN = {"Allocate", "Reserve", "Preempt", "Confirm", "Release", "Renew", "TakeOver", "Recheck", "ListClusters"}
-OPEN_WITHIN_NAMESPACES = {"Snapshot", "ListObjects", "ListReservations"}
+OPEN_WITHIN_NAMESPACES = {"Snapshot", "ListObjects", "ListReservations", "ListQueues"}
 HOSTNAME = "kubernetes.io/hostname"
 _clusters = itertools.count()
 
@@ -186,6 +186,21 @@ def test_holds_and_errors_name_nothing_of_another_namespace(clients):
     assert "classified" not in "".join(map(str, shown))
 
 
+def test_the_line_and_held_room_name_no_workload_of_another_namespace(clients):
+    root, team = clients
+    groups = [group(a=99), group("memory", any="1Ti")]
+    queue = kueue("ClusterQueue", "all", namespaceSelector={}, resourceGroups=groups, queueingStrategy="StrictFIFO")
+    local = [kueue("LocalQueue", "default", namespace, clusterQueue="all") for namespace in ("mine", "secret")]
+    pods = [theirs("classified-running", nodeName="n"), theirs(cpu="8", priority=1), mine()]
+    root.apply([a_flavor("a"), a_flavor("any", nodeLabels={}), queue, *local, *pods])
+    assert len(root.hold_room().held) == 1
+    listing, refused = team.list_queues(namespace="mine", try_placement=True), team.allocate(mine())
+    assert [each.message.partition(" is ahead")[0] for each in listing.workloads] == ["Pod (hidden)"]
+    assert "kept for Pod (hidden)" in refused.decisions[0].message
+    assert "classified" not in f"{listing}{refused}"
+    denial(team.list_queues, namespace="secret")
+
+
 def test_only_names_are_hidden():
     text = "0/3 nodes in b1/r2 have nvidia.com/gpu, gpu.example.com/n/d or 53/UDP (held by mine/a, secret/b.c-1)."
     shown = redact_text(Caller("team", {}, frozenset({"mine"})), text, domains={"b1/r2"})
@@ -196,7 +211,7 @@ def test_only_names_are_hidden():
 NOT_PROSE = """
 hyper_nodes levels model queue
 allocation_json annotation binding_failure broken_budgets busiest_pool claim claims clusters counter_set devices domain
-cluster_queue
+cluster_queue flavor local_queue parent resource stop_policy workload
 driver extra_node_allocatable_resources_json freed_claims gang generated_claim_json history holders host_ports id key
 kind level name namespace next_page_token node nodes owner pod_claim_name pod_group pods problem reason request
 request_id reservation_id scheduler_name selected_node shortfall step taints text topology_key uid value volume

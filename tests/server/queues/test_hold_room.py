@@ -9,6 +9,7 @@ import pytest
 from benchmarks.queue_simulation import EPOCH, GPUS_PER_NODE, Job, Simulation, gpu_cluster
 from moorage import InvalidArgument
 from moorage.v1.decision_pb2 import REASON_CODE_INSUFFICIENT_RESOURCE
+from moorage.v1.verdict_pb2 import VERDICT_BLOCKED
 from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
 from moorage_server.scheduler.time_limits import LIMIT_LABEL
@@ -68,6 +69,8 @@ PASSING = {
     "a label of zero": (queued("p", labels={LIMIT_LABEL: "0"}), False),
     "a field that is no number": (queued("p", activeDeadlineSeconds=True), False),
     "a higher priority": (queued("p", priority=1), True),
+    "a daemon": (running("p", None, owner="DaemonSet", namespace="system"), True),
+    "a pod without a queue": (running("p", None, namespace="system"), False),
     "a gang in time": (pod_group("g", "1", "1", activeDeadlineSeconds=9), True),
     "a gang with one member too late": (
         [*pod_group("g", "1", total=2, role="x", activeDeadlineSeconds=9), *pod_group("g", "1", total=2, role="y")],
@@ -158,6 +161,17 @@ def test_the_quota_is_kept_too(cluster):
     assert "That counts the quota kept for Kueue pod group default/big" in refused.message
     assert fits(client, queued("p", "7", activeDeadlineSeconds=10))
     assert client.list_queues().queues[0].resources[0].used == 3
+
+
+def test_preemption_frees_quota_beyond_what_is_kept(cluster):
+    nodes = busy(1000, 1000, quota=20, preemption={"withinClusterQueue": "LowerPriority"})
+    client = cluster(*nodes, *pool("a", 3), started("low", "a-2", priority=-1), *GANG)
+    assert held(client) == [("big", "a-0", "a-1")]
+    assert [victim.pod.name for victim in client.preempt(queued("p", "2")).victims] == ["low"]
+    plan = client.preempt(queued("p", "3"))
+    assert plan.verdict == VERDICT_BLOCKED
+    assert "wants 3, 1 is free" in plan.message
+    assert "with the quota kept for Kueue pod group default/big" in plan.message
 
 
 def test_a_borrowers_room_gives_way_to_a_queue_within_its_own_quota(cluster):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from math import ceil
 
+from moorage_server.plugins.nominated_pods.conflicts import first_in_line
 from moorage_server.plugins.quota.accounts import QueueAccount, Shortage
 from moorage_server.plugins.quota.shares import Share
 from moorage_server.plugins.quota.shortages import describe_all, describe_amount
@@ -23,7 +24,10 @@ def why_no_quota(policy: Policy) -> str:
                 f"can have at most {describe_amount(resource, queue.most(key))} in flavor {flavor}"
             )
     shortages = (Shortage(queue, *key, wanted.get(key, 0)) for key in policy.missing)
-    return f"{describe_all(shortages, policy.pending.ledger)}; no allowed eviction frees enough: {_objections(policy)}"
+    with queue.charged([entry for each in policy.pending.kept for entry in each.entries]):
+        lacking = describe_all(shortages, policy.pending.ledger)
+    lacking += "".join(f", with the quota kept for {first_in_line(each.room)}" for each in policy.pending.kept)
+    return f"{lacking}; no allowed eviction frees enough: {_objections(policy)}"
 
 
 def why_no_room(policy: Policy, is_proven: bool) -> str:

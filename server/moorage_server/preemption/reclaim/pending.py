@@ -19,6 +19,7 @@ from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import is_placed
 from moorage_server.scheduler.gang.pod_sets import FlavorChoice, PodSets, required_members
 from moorage_server.scheduler.gang.tree import GangTree
+from moorage_server.scheduler.held_room import KeptQuota, kept_quota
 
 
 @dataclass(slots=True)
@@ -32,6 +33,8 @@ class PendingWorkload:
     created: float
     obstacle: str
     """Why it cannot start whatever is evicted. Empty if it may."""
+    kept: list[KeptQuota]
+    """The quota of its queue that is kept for a workload ahead of it in line."""
 
     @property
     def pods(self) -> list[Pod]:
@@ -75,4 +78,5 @@ def pending_workload(demand: Demand, gangs: Sequence[Group], context: Context) -
     of_groups = group_priorities(gangs)
     priority = min((priority_of(pod, state, of_groups.get(pod.meta.key)) for pod in taken), default=0)
     keys = [key for key in pod_sets.requests if key in required]
-    return PendingWorkload(ledger, queue, pod_sets, keys, priority, min(map(created_at, pods)), obstacle)
+    kept = [each for each in kept_quota(pods, context.passed_rooms, context) if each.queue is queue]
+    return PendingWorkload(ledger, queue, pod_sets, keys, priority, min(map(created_at, pods)), obstacle, kept)

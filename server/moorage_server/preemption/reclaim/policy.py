@@ -54,7 +54,7 @@ class Policy:
         self._shares: dict[Account, Share] = {}
         self._gone: set[Workload] = set()
         self.queue = pending.queue.copy(self._copies)
-        self.queue.charge(entries, 1)
+        self.queue.charge([*entries, *(entry for each in pending.kept for entry in each.entries)], 1)
         self.wanted = frozenset([key for _, key, _ in entries])
         self.missing = {key: -free for key in sorted(self.wanted) if (free := self.queue.free(key)) < 0}
         """The quota that victims must free."""

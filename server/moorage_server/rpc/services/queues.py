@@ -9,6 +9,7 @@ from moorage_server.commit.clusters import Clusters
 from moorage_server.queues.hold_room import DEFAULT_HOLD, MAX_HOLD, hold_room
 from moorage_server.rpc.convert import queues, requests, responses
 from moorage_server.rpc.middleware.calls import AccessRole, ServerCall, needs
+from moorage_server.rpc.middleware.namespace_limit import check_namespace
 from moorage_server.scheduler.demand import Demand
 
 
@@ -16,8 +17,9 @@ class QueueService:
     def __init__(self, clusters: Clusters) -> None:
         self._clusters = clusters
 
-    @needs(AccessRole.READ)
+    @needs(AccessRole.READ, namespaced=True)
     def list_queues(self, request: pb.ListQueuesRequest, call: ServerCall) -> Iterator[pb.ListQueuesResponse]:
+        check_namespace(call.caller, request.namespace, "this list of queues")
         # The pods come from the cluster, so this demand only carries the scoring policy.
         demand = Demand((), policy=requests.policy(request.policy, "policy"))
         listing, position = self._clusters.get(request.cluster).read(
