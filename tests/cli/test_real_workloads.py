@@ -121,4 +121,14 @@ def test_a_train_job_without_its_runtime_is_refused_by_name(offline):
 def test_a_node_pool_is_refused_with_how_to_give_node_sizes(offline):
     result = offline("scale-up", one_node("1"), "-f", real("volcano/job.yaml"), "-t", real(NODE_POOL))
     assert result.exit_code == 2
-    assert "a NodePool lacks node sizes; write a template for each instance type" in result.stderr
+    assert "a NodePool lacks node sizes; also give a template for each instance type" in result.stderr
+
+
+def test_a_node_pool_chooses_among_the_sizes_that_it_allows(offline, tmp_path):
+    sizes = tmp_path / "sizes.yaml"
+    prices = {"t3.2xlarge": 1, "m7g.2xlarge": 2, "m2.2xlarge": 3, "m5.2xlarge": 4}
+    sizes.write_text(
+        "".join(f"- {{name: {k}, price: {v}, capacity: {{cpu: 8, memory: 32Gi}}}}\n" for k, v in prices.items())
+    )
+    result = offline("scale-up", one_node("1"), "-f", real("volcano/job.yaml"), "-t", real(NODE_POOL), "-t", sizes)
+    assert result.stdout.startswith("Add 1 node: 1 of general-purpose-m5-2xlarge.")

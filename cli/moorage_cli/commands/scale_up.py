@@ -12,12 +12,12 @@ import click
 
 from moorage import Client
 from moorage._manifests import ManifestText
-from moorage._planning_calls import node_template
-from moorage.v1.decision_pb2 import OUTCOME_ERROR, OUTCOME_UNDECIDED
-from moorage.v1.scale_up_pb2 import LabelRequirement, NodeTemplate, ScaleUpResponse, TemplateRefusal
+from moorage._node_templates import is_karpenter_manifest, node_template
+from moorage._planning_calls import Template
+from moorage.v1.decision_pb2 import OUTCOME_ERROR, OUTCOME_UNDECIDED, REASON_CODE_GANG, REASON_CODE_NOT_CONSIDERED
+from moorage.v1.scale_up_pb2 import LabelRequirement, NewDomain, NodeTemplate, ScaleUpResponse, TemplateRefusal
 from moorage_cli.answer_exit_codes import exit_code_for_decisions
-from moorage_cli.commands.reserve import gang_options
-from moorage_cli.connection import with_client_or_dump
+from moorage_cli.commands.named_demand import with_named_demand
 from moorage_cli.manifest_files import parse_file
 from moorage_cli.options import DURATION, ParsedType, files_option, output_option
 from moorage_cli.output.decisions import show_decision_table, show_refusals, show_skipped
@@ -27,6 +27,7 @@ from moorage_cli.output.screen import BAD, BOLD, DIM, GOOD, Screen, namespaced_n
 from moorage_cli.output.text import pluralize, short_list
 
 _MAX_EXPLAINED = 5
+_MAX_TEMPLATES_EXPLAINED = 12
 
 
 def _parse_copy(text: str) -> NodeTemplate | None:
@@ -38,9 +39,13 @@ def _parse_copy(text: str) -> NodeTemplate | None:
     return NodeTemplate(copy=node, price=float(price) if price else None)
 
 
+def _parse_new_domain(text: str) -> NewDomain | None:
+    match = re.fullmatch(r"([!-<>-~]+)=([1-9][0-9]{0,8})", text)
+    return NewDomain(key=match[1], max_nodes=int(match[2])) if match else None
+
+
 @click.command("scale-up")
-@files_option("-f", "--filename", "manifests", help="Pods or workloads; without any, the cluster's pending pods")
-@files_option("-t", "--templates", "files", help="Node templates, one to a YAML document or in a list")
+@files_option("-t", "--templates", "files", help="Node templates, or Karpenter NodePools and their node sizes")
 @click.option(
     "--copy",
     "copies",
@@ -48,29 +53,43 @@ def _parse_copy(text: str) -> NodeTemplate | None:
     multiple=True,
     help="Use an existing node as a template. Repeatable.",
 )
-@gang_options
+@click.option(
+    "--new-domain",
+    "new_domains",
+    type=ParsedType("label=nodes", _parse_new_domain, "LABEL=NODES, such as example.com/rack=18"),
+    multiple=True,
+    help="Add the nodes in new racks or blocks of up to this many nodes. Repeatable.",
+)
 @click.option("--startup-limit", type=DURATION, help="How long a new node may count as still starting. Default: 15m.")
 @output_option
-@with_client_or_dump
+@with_named_demand(required=False)
 def scale_up(
     client: Client,
     manifests: list[ManifestText],
     files: list[ManifestText],
     copies: tuple[NodeTemplate, ...],
+    new_domains: tuple[NewDomain, ...],
     as_json: bool,
     **options: Any,
 ) -> None:
     """Say which nodes to add for pods that do not fit, and change nothing.
 
+    It plans for a pending pod or workload that is named, for the pods in -f, or else for all the pending pods.
+
     \b
       moorage scale-up --copy gpu-a1
       moorage scale-up --cluster-file dump.yaml -t templates.yaml -f job.yaml
+      moorage scale-up -t node-pools.yaml -t sizes.yaml
+      moorage scale-up job/train -n ml --copy gpu-a1 --new-domain example.com/rack=18
     """
-    templates = list(copies)
+    templates: list[Template] = list(copies)
     for file in files:
         templates += _templates_in(file)
     if not templates:
         raise click.UsageError("Give at least one template, with --templates or --copy.")
+    for template in templates:
+        if isinstance(template, NodeTemplate) and not template.new_domains:
+            template.new_domains.extend(new_domains)
     plan = client.scale_up(manifests or None, templates=templates, **options)
     if as_json:
         print_json(plan)
@@ -79,10 +98,12 @@ def scale_up(
     sys.exit(exit_code_for_decisions(plan))
 
 
-def _templates_in(file: ManifestText) -> Iterator[NodeTemplate]:
+def _templates_in(file: ManifestText) -> Iterator[Template]:
     documents = parse_file(file, fix="give node templates as YAML or JSON, with fields such as `copy`")
     for number, document in enumerate(documents, 1):
-        yield node_template(document, f"{file.name}: template {number}")
+        yield (
+            document if is_karpenter_manifest(document) else node_template(document, f"{file.name}: template {number}")
+        )
 
 
 def _show(screen: Screen, plan: ScaleUpResponse) -> None:
@@ -125,6 +146,10 @@ def _show_summary(screen: Screen, plan: ScaleUpResponse) -> None:
         return
     mix = ", ".join(f"{count:,} of {name}" for name, count in Counter(node.template for node in plan.nodes).items())
     screen.line((f"Add {pluralize(len(plan.nodes), 'node')}", GOOD), f": {mix}.")
+    domains = dict.fromkeys(item for node in plan.nodes for item in sorted(node.new_domains.items()))
+    for key in dict.fromkeys(key for key, _ in domains):
+        values = [value for other, value in domains if other == key]
+        screen.line(f"This makes {pluralize(len(values), 'new domain')} of {key}: {short_list(values)}.")
     if plan.HasField("cost"):
         screen.line(
             f"The cost is {_format_price(plan.cost)}, and the lower bound is {_format_price(plan.lower_bound)}."
@@ -134,9 +159,16 @@ def _show_summary(screen: Screen, plan: ScaleUpResponse) -> None:
 def _show_refusal(screen: Screen, refusal: TemplateRefusal) -> None:
     screen.line()
     screen.line(("No new node helps ", BAD), (short_list([namespaced_name(pod) for pod in refusal.pods]), BOLD), ":")
-    for miss in refusal.templates:
+    misses = list(refusal.templates)
+    if len(misses) > _MAX_TEMPLATES_EXPLAINED:
+        # A template that only a limit or the gang rules out is the closest to helping.
+        almost = (REASON_CODE_NOT_CONSIDERED, REASON_CODE_GANG)
+        misses.sort(key=lambda miss: len([each for each in miss.failures if each.code not in almost]))
+    for miss in misses[:_MAX_TEMPLATES_EXPLAINED]:
         screen.line((miss.template, BOLD), indent=2)
         show_failures(screen, miss.failures, indent=4)
+    if more := len(misses[_MAX_TEMPLATES_EXPLAINED:]):
+        screen.line((f"And {pluralize(more, 'more template')}: see -o json.", DIM), indent=2)
 
 
 def _format_price(amount: float) -> str:

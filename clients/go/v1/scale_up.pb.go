@@ -33,7 +33,10 @@ type ScaleUpRequest struct {
 	// The kinds of node that can be added: at least one, and at most 256.
 	Templates []*NodeTemplate `protobuf:"bytes,3,rep,name=templates,proto3" json:"templates,omitempty"`
 	// An older node is no longer taken to be starting, or to be waiting for its slices. Unset: 15 minutes.
-	StartupLimit  *durationpb.Duration `protobuf:"bytes,4,opt,name=startup_limit,json=startupLimit,proto3" json:"startup_limit,omitempty"`
+	StartupLimit *durationpb.Duration `protobuf:"bytes,4,opt,name=startup_limit,json=startupLimit,proto3" json:"startup_limit,omitempty"`
+	// Up to 64 Karpenter NodePools, with their node classes. If there are any, `templates` are the node sizes, and nodes
+	// come only from pools whose requirements a size meets. The response calls each such pair the template POOL-SIZE.
+	NodePools     []*Manifest `protobuf:"bytes,5,rep,name=node_pools,json=nodePools,proto3" json:"node_pools,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -96,6 +99,13 @@ func (x *ScaleUpRequest) GetStartupLimit() *durationpb.Duration {
 	return nil
 }
 
+func (x *ScaleUpRequest) GetNodePools() []*Manifest {
+	if x != nil {
+		return x.NodePools
+	}
+	return nil
+}
+
 // A kind of node that can be added. Set either `copy` or `manifests`.
 type NodeTemplate struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -116,7 +126,10 @@ type NodeTemplate struct {
 	// The keys of taints that a new node has only while it starts, besides the well-known ones.
 	StartupTaints []string `protobuf:"bytes,8,rep,name=startup_taints,json=startupTaints,proto3" json:"startup_taints,omitempty"`
 	// The keys of taints that report the state of one machine, besides the well-known ones. A copy drops them.
-	StatusTaints  []string `protobuf:"bytes,9,rep,name=status_taints,json=statusTaints,proto3" json:"status_taints,omitempty"`
+	StatusTaints []string `protobuf:"bytes,9,rep,name=status_taints,json=statusTaints,proto3" json:"status_taints,omitempty"`
+	// The topology levels, such as the rack, at which its nodes make new domains instead of joining existing ones. At
+	// most four. A level with fewer nodes lies within one with more, or else within the one before it.
+	NewDomains    []*NewDomain `protobuf:"bytes,10,rep,name=new_domains,json=newDomains,proto3" json:"new_domains,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -214,6 +227,68 @@ func (x *NodeTemplate) GetStatusTaints() []string {
 	return nil
 }
 
+func (x *NodeTemplate) GetNewDomains() []*NewDomain {
+	if x != nil {
+		return x.NewDomains
+	}
+	return nil
+}
+
+// A topology level at which domains can be added.
+type NewDomain struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The level's node label. The plan gives it values that no node has, such as "new-rack-1".
+	Key string `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	// How many nodes one domain holds. At least 1.
+	MaxNodes      uint32 `protobuf:"varint,2,opt,name=max_nodes,json=maxNodes,proto3" json:"max_nodes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *NewDomain) Reset() {
+	*x = NewDomain{}
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *NewDomain) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*NewDomain) ProtoMessage() {}
+
+func (x *NewDomain) ProtoReflect() protoreflect.Message {
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use NewDomain.ProtoReflect.Descriptor instead.
+func (*NewDomain) Descriptor() ([]byte, []int) {
+	return file_moorage_v1_scale_up_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *NewDomain) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *NewDomain) GetMaxNodes() uint32 {
+	if x != nil {
+		return x.MaxNodes
+	}
+	return 0
+}
+
 // The values that a node's label may have.
 type LabelRequirement struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -231,7 +306,7 @@ type LabelRequirement struct {
 
 func (x *LabelRequirement) Reset() {
 	*x = LabelRequirement{}
-	mi := &file_moorage_v1_scale_up_proto_msgTypes[2]
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -243,7 +318,7 @@ func (x *LabelRequirement) String() string {
 func (*LabelRequirement) ProtoMessage() {}
 
 func (x *LabelRequirement) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_scale_up_proto_msgTypes[2]
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -256,7 +331,7 @@ func (x *LabelRequirement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LabelRequirement.ProtoReflect.Descriptor instead.
 func (*LabelRequirement) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_scale_up_proto_rawDescGZIP(), []int{2}
+	return file_moorage_v1_scale_up_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *LabelRequirement) GetKey() string {
@@ -310,7 +385,8 @@ type ScaleUpResponse struct {
 	UpcomingNodes []*UpcomingNode `protobuf:"bytes,8,rep,name=upcoming_nodes,json=upcomingNodes,proto3" json:"upcoming_nodes,omitempty"`
 	// One for each gang.
 	Gangs []*GangOutcome `protobuf:"bytes,9,rep,name=gangs,proto3" json:"gangs,omitempty"`
-	// Objects of the demand that play no part in it, and the cluster's DaemonSets that cannot be read.
+	// Objects of the demand that play no part in it, the cluster's DaemonSets that cannot be read, and the NodePools
+	// and sizes from which no node can come.
 	Skipped       []*Skipped `protobuf:"bytes,10,rep,name=skipped,proto3" json:"skipped,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -318,7 +394,7 @@ type ScaleUpResponse struct {
 
 func (x *ScaleUpResponse) Reset() {
 	*x = ScaleUpResponse{}
-	mi := &file_moorage_v1_scale_up_proto_msgTypes[3]
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -330,7 +406,7 @@ func (x *ScaleUpResponse) String() string {
 func (*ScaleUpResponse) ProtoMessage() {}
 
 func (x *ScaleUpResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_scale_up_proto_msgTypes[3]
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -343,7 +419,7 @@ func (x *ScaleUpResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ScaleUpResponse.ProtoReflect.Descriptor instead.
 func (*ScaleUpResponse) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_scale_up_proto_rawDescGZIP(), []int{3}
+	return file_moorage_v1_scale_up_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ScaleUpResponse) GetRevision() uint64 {
@@ -433,14 +509,16 @@ type PlannedNode struct {
 	Pods []*ObjectRef `protobuf:"bytes,6,rep,name=pods,proto3" json:"pods,omitempty"`
 	// What to Apply to make it real: the Node, its slices, CSINode and storage capacity, and its DaemonSet pods with
 	// their claims. Each is JSON text.
-	Manifests     []*Manifest `protobuf:"bytes,7,rep,name=manifests,proto3" json:"manifests,omitempty"`
+	Manifests []*Manifest `protobuf:"bytes,7,rep,name=manifests,proto3" json:"manifests,omitempty"`
+	// Those of `labels` that name a domain which does not exist yet.
+	NewDomains    map[string]string `protobuf:"bytes,8,rep,name=new_domains,json=newDomains,proto3" json:"new_domains,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PlannedNode) Reset() {
 	*x = PlannedNode{}
-	mi := &file_moorage_v1_scale_up_proto_msgTypes[4]
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -452,7 +530,7 @@ func (x *PlannedNode) String() string {
 func (*PlannedNode) ProtoMessage() {}
 
 func (x *PlannedNode) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_scale_up_proto_msgTypes[4]
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -465,7 +543,7 @@ func (x *PlannedNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlannedNode.ProtoReflect.Descriptor instead.
 func (*PlannedNode) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_scale_up_proto_rawDescGZIP(), []int{4}
+	return file_moorage_v1_scale_up_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *PlannedNode) GetName() string {
@@ -517,6 +595,13 @@ func (x *PlannedNode) GetManifests() []*Manifest {
 	return nil
 }
 
+func (x *PlannedNode) GetNewDomains() map[string]string {
+	if x != nil {
+		return x.NewDomains
+	}
+	return nil
+}
+
 // Why no template helps some pods that are alike.
 type TemplateRefusal struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -530,7 +615,7 @@ type TemplateRefusal struct {
 
 func (x *TemplateRefusal) Reset() {
 	*x = TemplateRefusal{}
-	mi := &file_moorage_v1_scale_up_proto_msgTypes[5]
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -542,7 +627,7 @@ func (x *TemplateRefusal) String() string {
 func (*TemplateRefusal) ProtoMessage() {}
 
 func (x *TemplateRefusal) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_scale_up_proto_msgTypes[5]
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -555,7 +640,7 @@ func (x *TemplateRefusal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TemplateRefusal.ProtoReflect.Descriptor instead.
 func (*TemplateRefusal) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_scale_up_proto_rawDescGZIP(), []int{5}
+	return file_moorage_v1_scale_up_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *TemplateRefusal) GetPods() []*ObjectRef {
@@ -577,7 +662,7 @@ type TemplateMiss struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The template's name.
 	Template string `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
-	// Every rule that fails. REASON_CODE_NOT_CONSIDERED means that the template is at its `max_count`.
+	// Every rule that fails. REASON_CODE_NOT_CONSIDERED means that another node would pass a limit, such as `max_count`.
 	Failures      []*Failure `protobuf:"bytes,2,rep,name=failures,proto3" json:"failures,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -585,7 +670,7 @@ type TemplateMiss struct {
 
 func (x *TemplateMiss) Reset() {
 	*x = TemplateMiss{}
-	mi := &file_moorage_v1_scale_up_proto_msgTypes[6]
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -597,7 +682,7 @@ func (x *TemplateMiss) String() string {
 func (*TemplateMiss) ProtoMessage() {}
 
 func (x *TemplateMiss) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_scale_up_proto_msgTypes[6]
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -610,7 +695,7 @@ func (x *TemplateMiss) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TemplateMiss.ProtoReflect.Descriptor instead.
 func (*TemplateMiss) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_scale_up_proto_rawDescGZIP(), []int{6}
+	return file_moorage_v1_scale_up_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *TemplateMiss) GetTemplate() string {
@@ -642,7 +727,7 @@ type UpcomingNode struct {
 
 func (x *UpcomingNode) Reset() {
 	*x = UpcomingNode{}
-	mi := &file_moorage_v1_scale_up_proto_msgTypes[7]
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -654,7 +739,7 @@ func (x *UpcomingNode) String() string {
 func (*UpcomingNode) ProtoMessage() {}
 
 func (x *UpcomingNode) ProtoReflect() protoreflect.Message {
-	mi := &file_moorage_v1_scale_up_proto_msgTypes[7]
+	mi := &file_moorage_v1_scale_up_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -667,7 +752,7 @@ func (x *UpcomingNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpcomingNode.ProtoReflect.Descriptor instead.
 func (*UpcomingNode) Descriptor() ([]byte, []int) {
-	return file_moorage_v1_scale_up_proto_rawDescGZIP(), []int{7}
+	return file_moorage_v1_scale_up_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *UpcomingNode) GetName() string {
@@ -696,12 +781,14 @@ var File_moorage_v1_scale_up_proto protoreflect.FileDescriptor
 const file_moorage_v1_scale_up_proto_rawDesc = "" +
 	"\n" +
 	"\x19moorage/v1/scale_up.proto\x12\n" +
-	"moorage.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"\xce\x01\n" +
+	"moorage.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"\x83\x02\n" +
 	"\x0eScaleUpRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\tR\acluster\x12*\n" +
 	"\x06demand\x18\x02 \x01(\v2\x12.moorage.v1.DemandR\x06demand\x126\n" +
 	"\ttemplates\x18\x03 \x03(\v2\x18.moorage.v1.NodeTemplateR\ttemplates\x12>\n" +
-	"\rstartup_limit\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\fstartupLimit\"\xe5\x02\n" +
+	"\rstartup_limit\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\fstartupLimit\x123\n" +
+	"\n" +
+	"node_pools\x18\x05 \x03(\v2\x14.moorage.v1.ManifestR\tnodePools\"\x9d\x03\n" +
 	"\fNodeTemplate\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04copy\x18\x02 \x01(\tR\x04copy\x122\n" +
@@ -711,10 +798,16 @@ const file_moorage_v1_scale_up_proto_rawDesc = "" +
 	"\tmax_count\x18\x06 \x01(\rH\x01R\bmaxCount\x88\x01\x01\x12\x16\n" +
 	"\x06taints\x18\a \x03(\tR\x06taints\x12%\n" +
 	"\x0estartup_taints\x18\b \x03(\tR\rstartupTaints\x12#\n" +
-	"\rstatus_taints\x18\t \x03(\tR\fstatusTaintsB\b\n" +
+	"\rstatus_taints\x18\t \x03(\tR\fstatusTaints\x126\n" +
+	"\vnew_domains\x18\n" +
+	" \x03(\v2\x15.moorage.v1.NewDomainR\n" +
+	"newDomainsB\b\n" +
 	"\x06_priceB\f\n" +
 	"\n" +
-	"_max_count\"w\n" +
+	"_max_count\":\n" +
+	"\tNewDomain\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1b\n" +
+	"\tmax_nodes\x18\x02 \x01(\rR\bmaxNodes\"w\n" +
 	"\x10LabelRequirement\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1a\n" +
 	"\boperator\x18\x02 \x01(\tR\boperator\x12\x16\n" +
@@ -735,7 +828,7 @@ const file_moorage_v1_scale_up_proto_rawDesc = "" +
 	"\askipped\x18\n" +
 	" \x03(\v2\x13.moorage.v1.SkippedR\askippedB\a\n" +
 	"\x05_costB\x0e\n" +
-	"\f_lower_bound\"\xfb\x02\n" +
+	"\f_lower_bound\"\x84\x04\n" +
 	"\vPlannedNode\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
 	"\btemplate\x18\x02 \x01(\tR\btemplate\x12\x19\n" +
@@ -743,8 +836,13 @@ const file_moorage_v1_scale_up_proto_rawDesc = "" +
 	"\frequirements\x18\x04 \x03(\v2\x1c.moorage.v1.LabelRequirementR\frequirements\x12;\n" +
 	"\x06labels\x18\x05 \x03(\v2#.moorage.v1.PlannedNode.LabelsEntryR\x06labels\x12)\n" +
 	"\x04pods\x18\x06 \x03(\v2\x15.moorage.v1.ObjectRefR\x04pods\x122\n" +
-	"\tmanifests\x18\a \x03(\v2\x14.moorage.v1.ManifestR\tmanifests\x1a9\n" +
+	"\tmanifests\x18\a \x03(\v2\x14.moorage.v1.ManifestR\tmanifests\x12H\n" +
+	"\vnew_domains\x18\b \x03(\v2'.moorage.v1.PlannedNode.NewDomainsEntryR\n" +
+	"newDomains\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a=\n" +
+	"\x0fNewDomainsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\b\n" +
 	"\x06_price\"t\n" +
@@ -771,50 +869,55 @@ func file_moorage_v1_scale_up_proto_rawDescGZIP() []byte {
 	return file_moorage_v1_scale_up_proto_rawDescData
 }
 
-var file_moorage_v1_scale_up_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_moorage_v1_scale_up_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_moorage_v1_scale_up_proto_goTypes = []any{
 	(*ScaleUpRequest)(nil),      // 0: moorage.v1.ScaleUpRequest
 	(*NodeTemplate)(nil),        // 1: moorage.v1.NodeTemplate
-	(*LabelRequirement)(nil),    // 2: moorage.v1.LabelRequirement
-	(*ScaleUpResponse)(nil),     // 3: moorage.v1.ScaleUpResponse
-	(*PlannedNode)(nil),         // 4: moorage.v1.PlannedNode
-	(*TemplateRefusal)(nil),     // 5: moorage.v1.TemplateRefusal
-	(*TemplateMiss)(nil),        // 6: moorage.v1.TemplateMiss
-	(*UpcomingNode)(nil),        // 7: moorage.v1.UpcomingNode
-	nil,                         // 8: moorage.v1.PlannedNode.LabelsEntry
-	(*Demand)(nil),              // 9: moorage.v1.Demand
-	(*durationpb.Duration)(nil), // 10: google.protobuf.Duration
-	(*Manifest)(nil),            // 11: moorage.v1.Manifest
-	(*Decision)(nil),            // 12: moorage.v1.Decision
-	(*GangOutcome)(nil),         // 13: moorage.v1.GangOutcome
-	(*Skipped)(nil),             // 14: moorage.v1.Skipped
-	(*ObjectRef)(nil),           // 15: moorage.v1.ObjectRef
-	(*Failure)(nil),             // 16: moorage.v1.Failure
+	(*NewDomain)(nil),           // 2: moorage.v1.NewDomain
+	(*LabelRequirement)(nil),    // 3: moorage.v1.LabelRequirement
+	(*ScaleUpResponse)(nil),     // 4: moorage.v1.ScaleUpResponse
+	(*PlannedNode)(nil),         // 5: moorage.v1.PlannedNode
+	(*TemplateRefusal)(nil),     // 6: moorage.v1.TemplateRefusal
+	(*TemplateMiss)(nil),        // 7: moorage.v1.TemplateMiss
+	(*UpcomingNode)(nil),        // 8: moorage.v1.UpcomingNode
+	nil,                         // 9: moorage.v1.PlannedNode.LabelsEntry
+	nil,                         // 10: moorage.v1.PlannedNode.NewDomainsEntry
+	(*Demand)(nil),              // 11: moorage.v1.Demand
+	(*durationpb.Duration)(nil), // 12: google.protobuf.Duration
+	(*Manifest)(nil),            // 13: moorage.v1.Manifest
+	(*Decision)(nil),            // 14: moorage.v1.Decision
+	(*GangOutcome)(nil),         // 15: moorage.v1.GangOutcome
+	(*Skipped)(nil),             // 16: moorage.v1.Skipped
+	(*ObjectRef)(nil),           // 17: moorage.v1.ObjectRef
+	(*Failure)(nil),             // 18: moorage.v1.Failure
 }
 var file_moorage_v1_scale_up_proto_depIdxs = []int32{
-	9,  // 0: moorage.v1.ScaleUpRequest.demand:type_name -> moorage.v1.Demand
+	11, // 0: moorage.v1.ScaleUpRequest.demand:type_name -> moorage.v1.Demand
 	1,  // 1: moorage.v1.ScaleUpRequest.templates:type_name -> moorage.v1.NodeTemplate
-	10, // 2: moorage.v1.ScaleUpRequest.startup_limit:type_name -> google.protobuf.Duration
-	11, // 3: moorage.v1.NodeTemplate.manifests:type_name -> moorage.v1.Manifest
-	2,  // 4: moorage.v1.NodeTemplate.requirements:type_name -> moorage.v1.LabelRequirement
-	4,  // 5: moorage.v1.ScaleUpResponse.nodes:type_name -> moorage.v1.PlannedNode
-	12, // 6: moorage.v1.ScaleUpResponse.decisions:type_name -> moorage.v1.Decision
-	5,  // 7: moorage.v1.ScaleUpResponse.refusals:type_name -> moorage.v1.TemplateRefusal
-	7,  // 8: moorage.v1.ScaleUpResponse.upcoming_nodes:type_name -> moorage.v1.UpcomingNode
-	13, // 9: moorage.v1.ScaleUpResponse.gangs:type_name -> moorage.v1.GangOutcome
-	14, // 10: moorage.v1.ScaleUpResponse.skipped:type_name -> moorage.v1.Skipped
-	2,  // 11: moorage.v1.PlannedNode.requirements:type_name -> moorage.v1.LabelRequirement
-	8,  // 12: moorage.v1.PlannedNode.labels:type_name -> moorage.v1.PlannedNode.LabelsEntry
-	15, // 13: moorage.v1.PlannedNode.pods:type_name -> moorage.v1.ObjectRef
-	11, // 14: moorage.v1.PlannedNode.manifests:type_name -> moorage.v1.Manifest
-	15, // 15: moorage.v1.TemplateRefusal.pods:type_name -> moorage.v1.ObjectRef
-	6,  // 16: moorage.v1.TemplateRefusal.templates:type_name -> moorage.v1.TemplateMiss
-	16, // 17: moorage.v1.TemplateMiss.failures:type_name -> moorage.v1.Failure
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	12, // 2: moorage.v1.ScaleUpRequest.startup_limit:type_name -> google.protobuf.Duration
+	13, // 3: moorage.v1.ScaleUpRequest.node_pools:type_name -> moorage.v1.Manifest
+	13, // 4: moorage.v1.NodeTemplate.manifests:type_name -> moorage.v1.Manifest
+	3,  // 5: moorage.v1.NodeTemplate.requirements:type_name -> moorage.v1.LabelRequirement
+	2,  // 6: moorage.v1.NodeTemplate.new_domains:type_name -> moorage.v1.NewDomain
+	5,  // 7: moorage.v1.ScaleUpResponse.nodes:type_name -> moorage.v1.PlannedNode
+	14, // 8: moorage.v1.ScaleUpResponse.decisions:type_name -> moorage.v1.Decision
+	6,  // 9: moorage.v1.ScaleUpResponse.refusals:type_name -> moorage.v1.TemplateRefusal
+	8,  // 10: moorage.v1.ScaleUpResponse.upcoming_nodes:type_name -> moorage.v1.UpcomingNode
+	15, // 11: moorage.v1.ScaleUpResponse.gangs:type_name -> moorage.v1.GangOutcome
+	16, // 12: moorage.v1.ScaleUpResponse.skipped:type_name -> moorage.v1.Skipped
+	3,  // 13: moorage.v1.PlannedNode.requirements:type_name -> moorage.v1.LabelRequirement
+	9,  // 14: moorage.v1.PlannedNode.labels:type_name -> moorage.v1.PlannedNode.LabelsEntry
+	17, // 15: moorage.v1.PlannedNode.pods:type_name -> moorage.v1.ObjectRef
+	13, // 16: moorage.v1.PlannedNode.manifests:type_name -> moorage.v1.Manifest
+	10, // 17: moorage.v1.PlannedNode.new_domains:type_name -> moorage.v1.PlannedNode.NewDomainsEntry
+	17, // 18: moorage.v1.TemplateRefusal.pods:type_name -> moorage.v1.ObjectRef
+	7,  // 19: moorage.v1.TemplateRefusal.templates:type_name -> moorage.v1.TemplateMiss
+	18, // 20: moorage.v1.TemplateMiss.failures:type_name -> moorage.v1.Failure
+	21, // [21:21] is the sub-list for method output_type
+	21, // [21:21] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_scale_up_proto_init() }
@@ -825,15 +928,15 @@ func file_moorage_v1_scale_up_proto_init() {
 	file_moorage_v1_common_proto_init()
 	file_moorage_v1_decision_proto_init()
 	file_moorage_v1_scale_up_proto_msgTypes[1].OneofWrappers = []any{}
-	file_moorage_v1_scale_up_proto_msgTypes[3].OneofWrappers = []any{}
 	file_moorage_v1_scale_up_proto_msgTypes[4].OneofWrappers = []any{}
+	file_moorage_v1_scale_up_proto_msgTypes[5].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_moorage_v1_scale_up_proto_rawDesc), len(file_moorage_v1_scale_up_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

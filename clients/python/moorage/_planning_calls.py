@@ -8,13 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
-from google.protobuf import json_format
-
 from moorage import _arguments as arguments
 from moorage._arguments import DemandKeywords, GangKeywords, Seconds
 from moorage._calls import PreparedCall
 from moorage._errors import InvalidArgument
 from moorage._manifests import Manifests, read_manifests, to_message
+from moorage._node_templates import is_karpenter_manifest, node_template
 from moorage.v1.decision_pb2 import Policy
 from moorage.v1.drain_pb2 import BlockerCode, DrainRequest, DrainResponse, EmptyNodes
 from moorage.v1.headroom_pb2 import HeadroomRequest, HeadroomResponse
@@ -24,7 +23,9 @@ from moorage.v1.remedies_pb2 import FindRemediesRequest, FindRemediesResponse
 from moorage.v1.scale_up_pb2 import NodeTemplate, ScaleUpRequest, ScaleUpResponse
 
 Template = NodeTemplate | Mapping[str, Any]
-"""A type of node that could be added. A mapping has the message's fields, with `manifests` as `apply` takes them."""
+"""A type of node that could be added. A mapping has the message's fields, with `manifests` as `apply` takes them.
+
+It may instead have an instance type's `name`, `capacity`, `allocatable` and `labels`, or be a Karpenter NodePool."""
 
 
 def drain(
@@ -136,33 +137,16 @@ def scale_up(
     texts = [] if manifests is None else read_manifests(manifests)
     if manifests is not None and not texts:
         raise InvalidArgument("manifests: is empty; give some pods, or pass None for the cluster's pending ones")
-    given_templates = [templates] if isinstance(templates, Mapping | NodeTemplate) else templates
+    given = [templates] if isinstance(templates, Mapping | NodeTemplate) else list(templates)
+    pools = [each for each in given if isinstance(each, Mapping) and is_karpenter_manifest(each)]
     request = ScaleUpRequest(
         demand=arguments.demand(texts, **options),
-        templates=[node_template(template, f"templates[{index}]") for index, template in enumerate(given_templates)],
+        templates=[
+            node_template(each, f"templates[{index}]")
+            for index, each in enumerate(given)
+            if not is_karpenter_manifest(each)
+        ],
+        node_pools=map(to_message, read_manifests(pools)),
         startup_limit=arguments.duration("startup_limit", startup_limit),
     )
     return PreparedCall(request, ScaleUpResponse, texts)
-
-
-def node_template(given: object, field: str) -> NodeTemplate:
-    """Converts a mapping into a NodeTemplate message. `field` is what an error calls the template."""
-    if isinstance(given, NodeTemplate):
-        return given
-    if not isinstance(given, Mapping):
-        raise InvalidArgument(f"{field}: a {type(given).__name__} is not a template; give its fields, such as `copy`")
-    if given.get("kind") == "NodePool":
-        raise InvalidArgument(
-            f"{field}: a NodePool lacks node sizes; write a template for each instance type, with `copy: NODE` or a "
-            "Node under `manifests`, and the pool's `requirements` and `taints`"
-        )
-    if "kind" in given:
-        raise InvalidArgument(f"{field}: it is a manifest, not a template; put a Node and its slices under `manifests`")
-    fields = dict(given)
-    manifests = read_manifests(fields.pop("manifests", None) or ())
-    try:
-        template = json_format.ParseDict(fields, NodeTemplate())
-    except (json_format.ParseError, TypeError, OverflowError) as error:
-        raise InvalidArgument(f"{field}: {' '.join(str(error).split())[:400]}") from error
-    template.manifests.extend(map(to_message, manifests))
-    return template

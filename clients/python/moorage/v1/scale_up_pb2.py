@@ -17,7 +17,7 @@ from moorage.v1 import common_pb2 as moorage_dot_v1_dot_common__pb2
 from moorage.v1 import decision_pb2 as moorage_dot_v1_dot_decision__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moorage/v1/scale_up.proto\x12\nmoorage.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"\xa4\x01\n\x0eScaleUpRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\"\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x12.moorage.v1.Demand\x12+\n\ttemplates\x18\x03 \x03(\x0b\x32\x18.moorage.v1.NodeTemplate\x12\x30\n\rstartup_limit\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x8a\x02\n\x0cNodeTemplate\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x63opy\x18\x02 \x01(\t\x12\'\n\tmanifests\x18\x03 \x03(\x0b\x32\x14.moorage.v1.Manifest\x12\x32\n\x0crequirements\x18\x04 \x03(\x0b\x32\x1c.moorage.v1.LabelRequirement\x12\x12\n\x05price\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tmax_count\x18\x06 \x01(\rH\x01\x88\x01\x01\x12\x0e\n\x06taints\x18\x07 \x03(\t\x12\x16\n\x0estartup_taints\x18\x08 \x03(\t\x12\x15\n\rstatus_taints\x18\t \x03(\tB\x08\n\x06_priceB\x0c\n\n_max_count\"U\n\x10LabelRequirement\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x10\n\x08operator\x18\x02 \x01(\t\x12\x0e\n\x06values\x18\x03 \x03(\t\x12\x12\n\nmin_values\x18\x04 \x01(\r\"\xfa\x02\n\x0fScaleUpResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12&\n\x05nodes\x18\x03 \x03(\x0b\x32\x17.moorage.v1.PlannedNode\x12\'\n\tdecisions\x18\x04 \x03(\x0b\x32\x14.moorage.v1.Decision\x12\x11\n\x04\x63ost\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0blower_bound\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12-\n\x08refusals\x18\x07 \x03(\x0b\x32\x1b.moorage.v1.TemplateRefusal\x12\x30\n\x0eupcoming_nodes\x18\x08 \x03(\x0b\x32\x18.moorage.v1.UpcomingNode\x12&\n\x05gangs\x18\t \x03(\x0b\x32\x17.moorage.v1.GangOutcome\x12$\n\x07skipped\x18\n \x03(\x0b\x32\x13.moorage.v1.SkippedB\x07\n\x05_costB\x0e\n\x0c_lower_bound\"\xb1\x02\n\x0bPlannedNode\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\x12\x12\n\x05price\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x32\n\x0crequirements\x18\x04 \x03(\x0b\x32\x1c.moorage.v1.LabelRequirement\x12\x33\n\x06labels\x18\x05 \x03(\x0b\x32#.moorage.v1.PlannedNode.LabelsEntry\x12#\n\x04pods\x18\x06 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\x12\'\n\tmanifests\x18\x07 \x03(\x0b\x32\x14.moorage.v1.Manifest\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06_price\"c\n\x0fTemplateRefusal\x12#\n\x04pods\x18\x01 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\x12+\n\ttemplates\x18\x02 \x03(\x0b\x32\x18.moorage.v1.TemplateMiss\"G\n\x0cTemplateMiss\x12\x10\n\x08template\x18\x01 \x01(\t\x12%\n\x08\x66\x61ilures\x18\x02 \x03(\x0b\x32\x13.moorage.v1.Failure\"A\n\x0cUpcomingNode\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\x12\x11\n\twaits_for\x18\x03 \x03(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moorage/v1/scale_up.proto\x12\nmoorage.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\"\xce\x01\n\x0eScaleUpRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\"\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x12.moorage.v1.Demand\x12+\n\ttemplates\x18\x03 \x03(\x0b\x32\x18.moorage.v1.NodeTemplate\x12\x30\n\rstartup_limit\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12(\n\nnode_pools\x18\x05 \x03(\x0b\x32\x14.moorage.v1.Manifest\"\xb6\x02\n\x0cNodeTemplate\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x63opy\x18\x02 \x01(\t\x12\'\n\tmanifests\x18\x03 \x03(\x0b\x32\x14.moorage.v1.Manifest\x12\x32\n\x0crequirements\x18\x04 \x03(\x0b\x32\x1c.moorage.v1.LabelRequirement\x12\x12\n\x05price\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tmax_count\x18\x06 \x01(\rH\x01\x88\x01\x01\x12\x0e\n\x06taints\x18\x07 \x03(\t\x12\x16\n\x0estartup_taints\x18\x08 \x03(\t\x12\x15\n\rstatus_taints\x18\t \x03(\t\x12*\n\x0bnew_domains\x18\n \x03(\x0b\x32\x15.moorage.v1.NewDomainB\x08\n\x06_priceB\x0c\n\n_max_count\"+\n\tNewDomain\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x11\n\tmax_nodes\x18\x02 \x01(\r\"U\n\x10LabelRequirement\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x10\n\x08operator\x18\x02 \x01(\t\x12\x0e\n\x06values\x18\x03 \x03(\t\x12\x12\n\nmin_values\x18\x04 \x01(\r\"\xfa\x02\n\x0fScaleUpResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12&\n\x05nodes\x18\x03 \x03(\x0b\x32\x17.moorage.v1.PlannedNode\x12\'\n\tdecisions\x18\x04 \x03(\x0b\x32\x14.moorage.v1.Decision\x12\x11\n\x04\x63ost\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0blower_bound\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12-\n\x08refusals\x18\x07 \x03(\x0b\x32\x1b.moorage.v1.TemplateRefusal\x12\x30\n\x0eupcoming_nodes\x18\x08 \x03(\x0b\x32\x18.moorage.v1.UpcomingNode\x12&\n\x05gangs\x18\t \x03(\x0b\x32\x17.moorage.v1.GangOutcome\x12$\n\x07skipped\x18\n \x03(\x0b\x32\x13.moorage.v1.SkippedB\x07\n\x05_costB\x0e\n\x0c_lower_bound\"\xa2\x03\n\x0bPlannedNode\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\x12\x12\n\x05price\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x32\n\x0crequirements\x18\x04 \x03(\x0b\x32\x1c.moorage.v1.LabelRequirement\x12\x33\n\x06labels\x18\x05 \x03(\x0b\x32#.moorage.v1.PlannedNode.LabelsEntry\x12#\n\x04pods\x18\x06 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\x12\'\n\tmanifests\x18\x07 \x03(\x0b\x32\x14.moorage.v1.Manifest\x12<\n\x0bnew_domains\x18\x08 \x03(\x0b\x32\'.moorage.v1.PlannedNode.NewDomainsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0fNewDomainsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06_price\"c\n\x0fTemplateRefusal\x12#\n\x04pods\x18\x01 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\x12+\n\ttemplates\x18\x02 \x03(\x0b\x32\x18.moorage.v1.TemplateMiss\"G\n\x0cTemplateMiss\x12\x10\n\x08template\x18\x01 \x01(\t\x12%\n\x08\x66\x61ilures\x18\x02 \x03(\x0b\x32\x13.moorage.v1.Failure\"A\n\x0cUpcomingNode\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\x12\x11\n\twaits_for\x18\x03 \x03(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,22 +26,28 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_PLANNEDNODE_LABELSENTRY']._options = None
   _globals['_PLANNEDNODE_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_PLANNEDNODE_NEWDOMAINSENTRY']._options = None
+  _globals['_PLANNEDNODE_NEWDOMAINSENTRY']._serialized_options = b'8\001'
   _globals['_SCALEUPREQUEST']._serialized_start=126
-  _globals['_SCALEUPREQUEST']._serialized_end=290
-  _globals['_NODETEMPLATE']._serialized_start=293
-  _globals['_NODETEMPLATE']._serialized_end=559
-  _globals['_LABELREQUIREMENT']._serialized_start=561
-  _globals['_LABELREQUIREMENT']._serialized_end=646
-  _globals['_SCALEUPRESPONSE']._serialized_start=649
-  _globals['_SCALEUPRESPONSE']._serialized_end=1027
-  _globals['_PLANNEDNODE']._serialized_start=1030
-  _globals['_PLANNEDNODE']._serialized_end=1335
-  _globals['_PLANNEDNODE_LABELSENTRY']._serialized_start=1280
-  _globals['_PLANNEDNODE_LABELSENTRY']._serialized_end=1325
-  _globals['_TEMPLATEREFUSAL']._serialized_start=1337
-  _globals['_TEMPLATEREFUSAL']._serialized_end=1436
-  _globals['_TEMPLATEMISS']._serialized_start=1438
-  _globals['_TEMPLATEMISS']._serialized_end=1509
-  _globals['_UPCOMINGNODE']._serialized_start=1511
-  _globals['_UPCOMINGNODE']._serialized_end=1576
+  _globals['_SCALEUPREQUEST']._serialized_end=332
+  _globals['_NODETEMPLATE']._serialized_start=335
+  _globals['_NODETEMPLATE']._serialized_end=645
+  _globals['_NEWDOMAIN']._serialized_start=647
+  _globals['_NEWDOMAIN']._serialized_end=690
+  _globals['_LABELREQUIREMENT']._serialized_start=692
+  _globals['_LABELREQUIREMENT']._serialized_end=777
+  _globals['_SCALEUPRESPONSE']._serialized_start=780
+  _globals['_SCALEUPRESPONSE']._serialized_end=1158
+  _globals['_PLANNEDNODE']._serialized_start=1161
+  _globals['_PLANNEDNODE']._serialized_end=1579
+  _globals['_PLANNEDNODE_LABELSENTRY']._serialized_start=1473
+  _globals['_PLANNEDNODE_LABELSENTRY']._serialized_end=1518
+  _globals['_PLANNEDNODE_NEWDOMAINSENTRY']._serialized_start=1520
+  _globals['_PLANNEDNODE_NEWDOMAINSENTRY']._serialized_end=1569
+  _globals['_TEMPLATEREFUSAL']._serialized_start=1581
+  _globals['_TEMPLATEREFUSAL']._serialized_end=1680
+  _globals['_TEMPLATEMISS']._serialized_start=1682
+  _globals['_TEMPLATEMISS']._serialized_end=1753
+  _globals['_UPCOMINGNODE']._serialized_start=1755
+  _globals['_UPCOMINGNODE']._serialized_end=1820
 # @@protoc_insertion_point(module_scope)

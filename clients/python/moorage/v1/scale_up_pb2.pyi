@@ -31,6 +31,7 @@ class ScaleUpRequest(_message.Message):
     DEMAND_FIELD_NUMBER: _builtins.int
     TEMPLATES_FIELD_NUMBER: _builtins.int
     STARTUP_LIMIT_FIELD_NUMBER: _builtins.int
+    NODE_POOLS_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     @_builtins.property
@@ -47,6 +48,12 @@ class ScaleUpRequest(_message.Message):
     def startup_limit(self) -> _duration_pb2.Duration:
         """An older node is no longer taken to be starting, or to be waiting for its slices. Unset: 15 minutes."""
 
+    @_builtins.property
+    def node_pools(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Manifest]:
+        """Up to 64 Karpenter NodePools, with their node classes. If there are any, `templates` are the node sizes, and nodes
+        come only from pools whose requirements a size meets. The response calls each such pair the template POOL-SIZE.
+        """
+
     def __init__(
         self,
         *,
@@ -54,10 +61,11 @@ class ScaleUpRequest(_message.Message):
         demand: _decision_pb2.Demand | None = ...,
         templates: _abc.Iterable[Global___NodeTemplate] | None = ...,
         startup_limit: _duration_pb2.Duration | None = ...,
+        node_pools: _abc.Iterable[_common_pb2.Manifest] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "startup_limit", b"startup_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "demand", b"demand", "startup_limit", b"startup_limit", "templates", b"templates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "demand", b"demand", "node_pools", b"node_pools", "startup_limit", b"startup_limit", "templates", b"templates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -78,6 +86,7 @@ class NodeTemplate(_message.Message):
     TAINTS_FIELD_NUMBER: _builtins.int
     STARTUP_TAINTS_FIELD_NUMBER: _builtins.int
     STATUS_TAINTS_FIELD_NUMBER: _builtins.int
+    NEW_DOMAINS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A DNS label of up to 56 characters. New nodes are named after it. Empty: made from the node's name."""
     copy: _builtins.str
@@ -106,6 +115,12 @@ class NodeTemplate(_message.Message):
     def status_taints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The keys of taints that report the state of one machine, besides the well-known ones. A copy drops them."""
 
+    @_builtins.property
+    def new_domains(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewDomain]:
+        """The topology levels, such as the rack, at which its nodes make new domains instead of joining existing ones. At
+        most four. A level with fewer nodes lies within one with more, or else within the one before it.
+        """
+
     def __init__(
         self,
         *,
@@ -118,10 +133,11 @@ class NodeTemplate(_message.Message):
         taints: _abc.Iterable[_builtins.str] | None = ...,
         startup_taints: _abc.Iterable[_builtins.str] | None = ...,
         status_taints: _abc.Iterable[_builtins.str] | None = ...,
+        new_domains: _abc.Iterable[Global___NewDomain] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_count", b"_max_count", "_price", b"_price", "max_count", b"max_count", "price", b"price"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_count", b"_max_count", "_price", b"_price", "copy", b"copy", "manifests", b"manifests", "max_count", b"max_count", "name", b"name", "price", b"price", "requirements", b"requirements", "startup_taints", b"startup_taints", "status_taints", b"status_taints", "taints", b"taints"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_count", b"_max_count", "_price", b"_price", "copy", b"copy", "manifests", b"manifests", "max_count", b"max_count", "name", b"name", "new_domains", b"new_domains", "price", b"price", "requirements", b"requirements", "startup_taints", b"startup_taints", "status_taints", b"status_taints", "taints", b"taints"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_count: _TypeAlias = _typing.Literal["max_count"]  # noqa: Y015
     _WhichOneofArgType__max_count: _TypeAlias = _typing.Literal["_max_count", b"_max_count"]  # noqa: Y015
@@ -133,6 +149,32 @@ class NodeTemplate(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__price) -> _WhichOneofReturnType__price | None: ...
 
 Global___NodeTemplate: _TypeAlias = NodeTemplate  # noqa: Y015
+
+@_typing.final
+class NewDomain(_message.Message):
+    """A topology level at which domains can be added."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    MAX_NODES_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """The level's node label. The plan gives it values that no node has, such as "new-rack-1"."""
+    max_nodes: _builtins.int
+    """How many nodes one domain holds. At least 1."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        max_nodes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "max_nodes", b"max_nodes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NewDomain: _TypeAlias = NewDomain  # noqa: Y015
 
 @_typing.final
 class LabelRequirement(_message.Message):
@@ -219,7 +261,9 @@ class ScaleUpResponse(_message.Message):
 
     @_builtins.property
     def skipped(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Skipped]:
-        """Objects of the demand that play no part in it, and the cluster's DaemonSets that cannot be read."""
+        """Objects of the demand that play no part in it, the cluster's DaemonSets that cannot be read, and the NodePools
+        and sizes from which no node can come.
+        """
 
     def __init__(
         self,
@@ -276,6 +320,26 @@ class PlannedNode(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class NewDomainsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
     PRICE_FIELD_NUMBER: _builtins.int
@@ -283,6 +347,7 @@ class PlannedNode(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     PODS_FIELD_NUMBER: _builtins.int
     MANIFESTS_FIELD_NUMBER: _builtins.int
+    NEW_DOMAINS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A name that no node has."""
     template: _builtins.str
@@ -307,6 +372,10 @@ class PlannedNode(_message.Message):
         their claims. Each is JSON text.
         """
 
+    @_builtins.property
+    def new_domains(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Those of `labels` that name a domain which does not exist yet."""
+
     def __init__(
         self,
         *,
@@ -317,10 +386,11 @@ class PlannedNode(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         pods: _abc.Iterable[_common_pb2.ObjectRef] | None = ...,
         manifests: _abc.Iterable[_common_pb2.Manifest] | None = ...,
+        new_domains: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_price", b"_price", "price", b"price"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_price", b"_price", "labels", b"labels", "manifests", b"manifests", "name", b"name", "pods", b"pods", "price", b"price", "requirements", b"requirements", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_price", b"_price", "labels", b"labels", "manifests", b"manifests", "name", b"name", "new_domains", b"new_domains", "pods", b"pods", "price", b"price", "requirements", b"requirements", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__price: _TypeAlias = _typing.Literal["price"]  # noqa: Y015
     _WhichOneofArgType__price: _TypeAlias = _typing.Literal["_price", b"_price"]  # noqa: Y015
@@ -370,7 +440,7 @@ class TemplateMiss(_message.Message):
     """The template's name."""
     @_builtins.property
     def failures(self) -> _containers.RepeatedCompositeFieldContainer[_decision_pb2.Failure]:
-        """Every rule that fails. REASON_CODE_NOT_CONSIDERED means that the template is at its `max_count`."""
+        """Every rule that fails. REASON_CODE_NOT_CONSIDERED means that another node would pass a limit, such as `max_count`."""
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ cluster state, whose changes are undone afterwards. Start reading at `plan`, whi
 
 1. Inputs: `nodes` (the templates, and the nodes that are still starting), `open_labels` (a template's labels that have
    a choice of values), `shapes` (groups of equivalent pods) and `planned_placements` (what an earlier plan intended).
+   `new_domains` names the racks and blocks that can be added, and `shared_limits` has limits that span templates.
 2. Measuring: `node_types` and `device_sizes` measure the pods on a new node of each template.
 3. The model: `solver` chooses the mix of nodes, and limits what a better plan could save.
 4. Placing, in the order that `placing` sets: `draft` is the plan so far. `growth` adds nodes to it for single pods,

@@ -11,6 +11,7 @@ An *upcoming* node exists already, but is still starting.
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -138,22 +139,24 @@ class DraftPlan:
         return name
 
     def remaining_limits(self) -> Floats:
-        """How many more nodes each template allows. The sizes of the groups of upcoming nodes follow."""
+        """What the new nodes leave of each limit. The last are the sizes of the groups of upcoming nodes."""
         return self.node_types.problem.remaining_limits([node.node_type for node in self.nodes])
 
     def below_limit(self) -> Mask:
-        """[node type]: whether its template allows another node."""
-        return self.remaining_limits()[self.node_types.problem.node_group] > 0
+        """[node type]: whether the limits allow another node."""
+        return self.node_types.problem.below_limit(self.remaining_limits())
 
     def placed(self) -> list[Decision]:
         """The decisions of the placed pods, in the order of placement."""
         return [decision for step in self.steps for decision in step.placed]
 
-    def score(self) -> tuple[int, float]:
-        """A key to compare drafts by. The lower one places more pods or, if both place as many, costs less."""
-        placed, price = self.placed(), self.node_types.problem.price
-        used = {decision.node for decision in placed}
-        return -len(placed), sum(price.item(node.node_type) for node in self.nodes if node.name in used)
+    def score(self, since: DraftCheckpoint | None = None) -> tuple[int, int, float]:
+        """A key to compare drafts by. The lower places more pods, then uses pools of more weight, then costs less."""
+        steps, nodes = self.steps[since.steps if since else 0 :], self.nodes[since.nodes if since else 0 :]
+        pods = Counter(decision.node for step in steps for decision in step.placed)
+        used = [node for node in nodes if node.name in pods]
+        ranks = sum(self.node_types.rank.item(node.node_type) * pods[node.name] for node in used)
+        return -pods.total(), ranks, sum(self.node_types.problem.price.item(node.node_type) for node in used)
 
     def shape_of(self, pod: Pod) -> PendingShape:
         return self.shapes[pod.meta.key]

@@ -17,6 +17,7 @@ import numpy as np
 
 from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang
 from moorage_server.planning.scale_up.growth import AllowedNodes
+from moorage_server.planning.scale_up.solver.bin_packing import EPSILON
 from moorage_server.plugins.gangs.groups import Group, Level
 from moorage_server.state.columns import Ids, Mask, resized
 
@@ -50,19 +51,35 @@ class LevelInDraft:
                 yield partial(self._domain, number, within, np.zeros_like(within.node_types))
 
     def growing_domains(self, group: Group, within: AllowedNodes) -> Iterator[DomainEntry]:
-        """The domains in which nodes can be added, that of the cheapest node first."""
+        """The domains in which nodes can be added, those whose limits leave room for all first, and then by price."""
         draft, problem = self._draft, self._draft.node_types.problem
         shapes = [draft.shape_of(pod).index for pod in group.all_pods]
         usable = within.node_types & draft.node_types.allowed[:, shapes].any(axis=1) & draft.below_limit()
         types = [each for each in usable.nonzero()[0].tolist() if self._may_use(group, self._of_types.item(each))]
-        types.sort(key=problem.price.item)
+        room = problem.max_nodes(draft.remaining_limits())
+        largest = np.where(problem.allowed[:, shapes], problem.need[:, :, shapes].max(axis=0), 0)
+        # A pod that needs 0.4 of a node takes half of one.
+        needed = (1 / np.floor(1.001 / np.clip(largest, EPSILON, 1))).sum(axis=1)
+        types.sort(
+            key=lambda each: (room[each] + 0.001 < needed[each], draft.node_types.rank[each], problem.price[each])
+        )
         if self._is_per_host:
             # Needs are fractions of an empty node, and 1.001 allows for rounding. Types with room for all go first.
             holds_all = (problem.need[:, :, shapes].sum(axis=2) <= 1.001).all(axis=0)
+            first_alike = draft.node_types.first_alike
+            types = [*{first_alike.item(each): each for each in reversed(types)}.values()][::-1]
             yield from (partial(self._new_host, each) for each in sorted(types, key=lambda each: not holds_all[each]))
         else:
+            occupied, seen = set(self._ids().tolist()), set()
             for number in dict.fromkeys(self._of_types[types].tolist()):
-                yield partial(self._domain, number, within, usable & (self._of_types == number))
+                inside = usable & (self._of_types == number)
+                # Of the new domains that are empty and alike, one is enough to try.
+                kind = draft.node_types.first_alike[inside].tobytes(), room[inside].tobytes()
+                if number not in occupied and kind in seen:
+                    continue
+                if number not in occupied:
+                    seen.add(kind)
+                yield partial(self._domain, number, within, inside)
 
     def _may_use(self, group: Group, number: int) -> bool:
         """False if the group is required to be in another domain, such as that of its placed members."""

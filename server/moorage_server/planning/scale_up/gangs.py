@@ -31,6 +31,10 @@ _MAX_TRIAL_PLACEMENTS = 2048
 _MAX_EXTRA_NODES = 4
 """How many nodes may be added beyond those that the members need when they are placed separately."""
 
+_Cost = tuple[int, float]
+"""The ranks and the price, as in `DraftPlan.score`."""
+_FREE: _Cost = (0, 0.0)
+
 
 def place_whole_gang(draft: DraftPlan, gang: PendingGang, nodes: Iterable[str] | None = None) -> bool:
     """Place every member without adding nodes, or else place none, even if the gang's minimum would allow fewer."""
@@ -84,11 +88,11 @@ def _attempts_with_new_nodes(draft: DraftPlan, gang: PendingGang) -> Iterator[Ca
 def _place_separately(draft: DraftPlan, gang: PendingGang, group: Group, allowed: AllowedNodes) -> None:
     """Place a group's pods as if they were no gang, except that each subgroup keeps to one domain of its level."""
     pods, with_levels = _split_at_levels(group)
-    prices = defaultdict[Hashable, float](float)
+    costs = defaultdict[Hashable, _Cost](lambda: _FREE)
     for subgroup in with_levels:
         # Once one of several like slices has been tried in every domain, the others stop at the same price.
         alike = subgroup.required, *(draft.shape_of(pod).index for pod in subgroup.all_pods)
-        prices[alike] = max(prices[alike], _place_subgroup(draft, gang, subgroup, allowed, prices[alike]))
+        costs[alike] = max(costs[alike], _place_subgroup(draft, gang, subgroup, allowed, costs[alike]))
     unplaced = draft.place_each(sorted(pods, key=lambda pod: -draft.estimated_cost(pod)), allowed.nodes())
     if unplaced and allowed.node_types.any():
         add_one_by_one(draft, add_cheapest_mix(draft, unplaced, allowed), allowed)
@@ -106,12 +110,10 @@ def _split_at_levels(group: Group) -> tuple[list[Pod], list[Group]]:
     return pods, with_levels
 
 
-def _place_subgroup(
-    draft: DraftPlan, gang: PendingGang, group: Group, within: AllowedNodes, good_price: float
-) -> float:
+def _place_subgroup(draft: DraftPlan, gang: PendingGang, group: Group, within: AllowedNodes, good_cost: _Cost) -> _Cost:
     """Use the domain in which the most pods fit, at the lowest price. Changes nothing if too few fit in each.
 
-    It takes the first domain that holds all for at most `good_price`. Returns the price if all fit, and else zero.
+    It takes the first domain that holds all for at most `good_cost`. Returns the cost if all fit, and else zero.
     """
     assert group.required is not None
     level, start, size = LevelInDraft(group.required, gang, draft), draft.checkpoint(), len(group.all_pods)
@@ -119,20 +121,18 @@ def _place_subgroup(
     entries = list(
         chain(islice(level.existing_domains(group, within), limit), islice(level.growing_domains(group, within), limit))
     )
-    best, best_score = None, (1 - max(fewest_new_pods(group), 1), float("-inf"))
+    best, best_score = None, (1 - max(fewest_new_pods(group), 1), 0, float("-inf"))
     for entry in entries:
         _place_separately(draft, gang, group, entry())
-        placed, added = len(draft.steps) - start.steps, draft.nodes[start.nodes :]
-        price: float = sum(draft.node_types.problem.price.item(node.node_type) for node in added)
-        if placed == size and price <= good_price:
-            return price
-        score = (-placed, price)
+        score = draft.score(start)
+        if score[0] == -size and score[1:] <= good_cost:
+            return score[1:]
         if score < best_score:
             best, best_score = entry, score
         draft.undo(start)
     if best is not None:
         _place_separately(draft, gang, group, best())
-    return best_score[1] if best_score[0] == -size and best is not None else 0.0
+    return best_score[1:] if best_score[0] == -size and best is not None else _FREE
 
 
 def _try_domain(draft: DraftPlan, gang: PendingGang, entry: DomainEntry) -> None:

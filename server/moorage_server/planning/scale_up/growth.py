@@ -20,7 +20,14 @@ from moorage_server.model.pods import Pod
 from moorage_server.planning.scale_up.draft import DraftPlan
 from moorage_server.planning.scale_up.nodes.upcoming import has_only_daemon_pods
 from moorage_server.planning.scale_up.shapes import PendingShape
-from moorage_server.planning.scale_up.solver.bin_packing import DOES_NOT_FIT, EPSILON, Ints, NodePattern, fill_greedily
+from moorage_server.planning.scale_up.solver.bin_packing import (
+    DOES_NOT_FIT,
+    EPSILON,
+    BinPacking,
+    Ints,
+    NodePattern,
+    fill_greedily,
+)
 from moorage_server.planning.scale_up.solver.node_mix import cheapest_mix
 from moorage_server.state.columns import Mask
 
@@ -44,6 +51,19 @@ def anywhere(draft: DraftPlan) -> AllowedNodes:
 
 def add_cheapest_mix(draft: DraftPlan, pods: Sequence[Pod], allowed: AllowedNodes) -> list[Pod]:
     """Add the nodes that the model chooses, and place the pods. Returns those it left out or the plugins refused."""
+    rank, ranks = draft.node_types.rank, sorted(set(draft.node_types.rank[allowed.node_types].tolist()))
+    # Like Karpenter, use the NodePools of a lower weight only for what those of a higher one cannot take.
+    for each in ranks[:-1]:
+        of_rank = replace(allowed, node_types=allowed.node_types & (rank == each))
+        has_fallback = draft.node_types.allowed[allowed.node_types & (rank > each) & draft.below_limit()].any(axis=0)
+        pods = add_one_by_one(draft, _add_mix(draft, pods, of_rank, goes_first=~has_fallback), of_rank)
+    return _add_mix(draft, pods, allowed)
+
+
+def _add_mix(
+    draft: DraftPlan, pods: Sequence[Pod], allowed: AllowedNodes, goes_first: Mask | bool = False
+) -> list[Pod]:
+    """`goes_first` has the shapes that get nodes before others of their priority, if the limits leave too few."""
     node_types, table = draft.node_types, draft.context.state.nodes
     waiting: dict[int, list[Pod]] = defaultdict(list)
     for pod in reversed(pods):
@@ -58,7 +78,10 @@ def add_cheapest_mix(draft: DraftPlan, pods: Sequence[Pod], allowed: AllowedNode
     limits[len(limits) - len(empty_upcoming) :] = [len(names) for names in empty_upcoming]
     need = np.where(allowed.node_types[:, None], node_types.problem.need, DOES_NOT_FIT)
     counts = draft.count_by_shape(pod for same_shape in waiting.values() for pod in same_shape)
-    patterns = cheapest_mix(replace(node_types.problem, need=need, limits=limits), counts, draft.context.budget)
+    problem = replace(
+        node_types.problem, need=need, limits=limits, priority=2 * node_types.problem.priority + goes_first
+    )
+    patterns = _within_limits(cheapest_mix(problem, counts, draft.context.budget), problem, node_types.first_alike)
     patterns.sort(key=lambda pattern: pattern.node_type)
 
     # Add all the nodes before any pod, because each new node makes the plugins compute their cached masks again.
@@ -76,6 +99,21 @@ def add_cheapest_mix(draft: DraftPlan, pods: Sequence[Pod], allowed: AllowedNode
             if draft.place(pod, node_mask):
                 placed.add(pod.meta.key)
     return [pod for pod in pods if pod.meta.key not in placed]
+
+
+def _within_limits(patterns: Sequence[NodePattern], problem: BinPacking, first_alike: Ints) -> list[NodePattern]:
+    """Moves each node to the first new domain with room, and drops one that the solver's tolerance let past a limit."""
+    if not problem.shared_use.size:
+        return list(patterns)
+    remaining, allowed, kept = problem.limits.copy(), problem.allowed, []
+    for node_type, shapes in patterns:
+        usable = (
+            (first_alike == first_alike[node_type]) & allowed[:, shapes].all(axis=1) & problem.below_limit(remaining)
+        )
+        if usable.any():
+            kept.append(NodePattern(int(usable.argmax()), shapes))
+            problem.take(remaining, kept[-1].node_type)
+    return kept
 
 
 def add_one_by_one(draft: DraftPlan, pods: Sequence[Pod], allowed: AllowedNodes) -> list[Pod]:
@@ -113,7 +151,7 @@ def _place_or_add_node(draft: DraftPlan, pod: Pod, counts: Ints, allowed: Allowe
 
 
 def _best_value_first(draft: DraftPlan, shape: int, counts: Ints, allowed: AllowedNodes) -> list[int]:
-    """The node types that a shape fits, ordered by their price relative to the waiting pods that they could hold."""
+    """The node types that a shape fits, by weight and then by price relative to the waiting pods that they hold."""
     node_types = draft.node_types
     problem, pod_costs = node_types.problem, node_types.pod_costs
     usable = allowed.node_types & node_types.allowed[:, shape] & draft.below_limit()
@@ -125,4 +163,5 @@ def _best_value_first(draft: DraftPlan, shape: int, counts: Ints, allowed: Allow
     def relative_price(pattern: NodePattern) -> float:
         return float(problem.price[pattern.node_type] / (pod_costs[list(pattern.shapes)].sum() + EPSILON))
 
-    return [pattern.node_type for pattern in sorted(patterns, key=relative_price)]
+    patterns.sort(key=lambda pattern: (node_types.rank[pattern.node_type], relative_price(pattern)))
+    return [pattern.node_type for pattern in patterns]

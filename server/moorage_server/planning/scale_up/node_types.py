@@ -26,11 +26,13 @@ from moorage_server.model.pods import HostPort
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.resources import PODS
 from moorage_server.planning.scale_up.device_sizes import device_sizes
+from moorage_server.planning.scale_up.new_domains import NewDomains
 from moorage_server.planning.scale_up.nodes.new_nodes import TemplateVariant, build_node
 from moorage_server.planning.scale_up.nodes.templates import ResolvedTemplate
 from moorage_server.planning.scale_up.open_labels import OpenLabels, keeps_min_values
 from moorage_server.planning.scale_up.shapes import PendingShape, is_per_node_term, selects_labels_of
-from moorage_server.planning.scale_up.solver.bin_packing import DOES_NOT_FIT, BinPacking, Floats
+from moorage_server.planning.scale_up.shared_limits import SharedLimit, as_arrays, shared_limits
+from moorage_server.planning.scale_up.solver.bin_packing import DOES_NOT_FIT, BinPacking, Floats, Ints
 from moorage_server.plugins.base import Assignment, Context
 from moorage_server.plugins.dra.allocator.build_problem import NodeDevices
 from moorage_server.plugins.dra.allocator.demand import DeviceDemand
@@ -66,6 +68,12 @@ class NodeTypes:
     """[shape]: roughly what one pod costs on a new node. Zero if it fits none."""
     shares_add_up: bool
     """Whether every shareable device has a single capacity. The lower bound is tighter if so."""
+    shared_limits: Sequence[SharedLimit]
+    """The first of `problem.limits`."""
+    rank: Ints
+    """[node type]: how many weights of NodePools are above its own. A lower rank goes before a lower price."""
+    first_alike: Ints
+    """[node type]: the first type that differs from it only in its new domains."""
 
 
 def measure_node_types(
@@ -73,6 +81,7 @@ def measure_node_types(
     upcoming_groups: Sequence[Sequence[str]],
     shapes: Sequence[PendingShape],
     open_labels: OpenLabels,
+    new_domains: NewDomains,
     context: Context,
 ) -> NodeTypes:
     """Build the model, and leave the state as it was. Raises InvalidInput if there is too much to measure."""
@@ -82,6 +91,7 @@ def measure_node_types(
         for template in templates
         for choice in open_labels.choices(template, max_variants)
     ]
+    variants = new_domains.expand(variants, MAX_PAIRS // len(shapes))
     if len(variants) * len(shapes) > MAX_PAIRS:
         excess = f"{len(shapes):,} kinds of pod on {len(variants):,} kinds of node are too many to compare"
         raise InvalidInput("templates", excess, f"plan in parts, of up to {MAX_PAIRS:,} pairs")
@@ -106,14 +116,21 @@ def measure_node_types(
     node_groups += range(len(templates), len(templates) + len(upcoming_groups))
     limits = [np.inf if template.spec.max_count is None else template.spec.max_count for template in templates]
     limits += [len(names) for names in upcoming_groups]
+    shared = shared_limits(variants, context.state)
+    shared_use, available = as_arrays(shared, len(samples))
+    weights = sorted({template.spec.weight for template in templates}, reverse=True)
+    ranks = [weights.index(variant.template.spec.weight) for variant in variants] + [0] * len(upcoming_groups)
+    firsts: dict[TemplateVariant, int] = {}
+    first_alike = [firsts.setdefault(each.without_domains or each, index) for index, each in enumerate(variants)]
     problem = BinPacking(
         need=np.where(measured.allowed, need, DOES_NOT_FIT),
         share_count=measured.share_count,
         share_size=measured.share_size,
         device_count=measured.device_count,
         price=np.array([_price(variant.template) for variant in variants] + [0] * len(upcoming_groups), np.float64),
-        node_group=np.array(node_groups, np.int64),
-        limits=np.array(limits),
+        node_group=np.array(node_groups, np.int64) + len(shared),
+        limits=np.append(available, limits),
+        shared_use=shared_use,
         priority=np.array([shape.pod.priority or 0 for shape in shapes], np.int64),
     )
     return NodeTypes(
@@ -123,6 +140,9 @@ def measure_node_types(
         allowed=measured.allowed,
         pod_costs=problem.estimate_pod_costs(),
         shares_add_up=measured.shares_add_up,
+        shared_limits=shared,
+        rank=np.array(ranks, np.int64),
+        first_alike=np.array([*first_alike, *range(len(variants), len(samples))], np.int64),
     )
 
 

@@ -82,7 +82,8 @@ class OpenLabels:
     ) -> Requirements:
         """What a node with these pods requires of its open labels. Any such values serve as well as `choice`."""
         labels, keys = choice.labels(), template.open_keys
-        requirements = template.open
+        in_new_domains = Requirements.of_labels((key, labels[key]) for key, _ in template.spec.new_domains)
+        requirements = template.open.intersection(in_new_domains)
         for shape in shapes:
             wanted = _alternative_met(shape.pod.node_constraints, template, choice) or Requirements()
             pinned = Requirements.all_of(_same_value(key, labels) for key in shape.pinned_labels & keys)
@@ -149,6 +150,7 @@ def label_mismatches(shape: PendingShape, template: ResolvedTemplate) -> list[Mi
     aliases = template.aliases
     offered = Requirements.of_labels(template.labels.items()).normalised(aliases.standard).intersection(template.open)
     undecided = template.unmentioned.union(template.own_labels, template.alias_keys.difference(template.labels))
+    offered = offered.intersection(Requirements.of_labels((key, "new") for key, _ in template.spec.new_domains))
     by_alternative = (
         offered.mismatches(alternative.normalised(aliases.standard), undecided)
         for alternative in label_alternatives(shape.pod.node_constraints)

@@ -33,6 +33,7 @@ _LABELS_OF_MACHINES = (
     "topology.k8s.aws/ultraserver-id",
 )
 """Prefixes of the labels that say where a machine stands. Another machine of the same pool may stand elsewhere."""
+_NEW_DOMAIN = "allow a new one with --new-domain or the template's newDomains"
 
 
 def gangs_to_plan(demand: Demand, context: Context) -> list[Group]:
@@ -97,7 +98,9 @@ def _down_to(level: Level, group: Group) -> tuple[Level, ...]:
 def _unknown_levels(gang: Group, variant: TemplateVariant, sample: NodeState) -> Iterator[str]:
     """Why a node of this type is not known to be in a domain of a level that the gang requires."""
     spec = variant.template.spec
-    stated = {requirement.key for requirement in spec.requirements}
+    stated = {each.key for each in (*spec.requirements, *spec.new_domains)}
+    if spec.pool:
+        stated.update(spec.pool.labels, (each.key for each in spec.pool.requirements))
     for group in gang.walk():
         if group.required is None or not group.all_pods:
             continue
@@ -105,11 +108,12 @@ def _unknown_levels(gang: Group, variant: TemplateVariant, sample: NodeState) ->
         if not group.required.ids[sample.row]:
             # Members that are outside this group can still use the node.
             if len(group.all_pods) == len(gang.all_pods):
-                yield f"{needs}, and the template does not say which one a new node would be in"
+                yield f"{needs}, and the template does not say which one a new node is in; {_NEW_DOMAIN}"
         elif spec.copy and group.required.name.startswith(_LABELS_OF_MACHINES) and group.required.name not in stated:
             yield (
                 f"{needs}, and a new node need not be in that of {spec.copy}; "
-                "if the pool keeps its nodes there, give that label in the template's requirements"
+                f"if the pool keeps its nodes there, give that label in the template's requirements, "
+                f"or else {_NEW_DOMAIN}"
             )
 
 

@@ -20,18 +20,21 @@ import numpy as np
 from moorage_server.manifests import MAX_DEMAND_PODS
 from moorage_server.model.base import Json, Labels
 from moorage_server.model.errors import InvalidInput
+from moorage_server.model.node_pools import NodePool
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.policies import DaemonSet
 from moorage_server.model.requirements import Requirements
 from moorage_server.planning.daemon_pods import is_daemon_pod
 from moorage_server.planning.scale_up.draft import DraftPlan, PendingGang, PlacementStep, keeping_markings
+from moorage_server.planning.scale_up.new_domains import NewDomains
 from moorage_server.planning.scale_up.node_types import measure_node_types
 from moorage_server.planning.scale_up.nodes.daemon_sets import (
     expected_pods,
     start_daemon_sets,
     start_pending_daemon_pods,
 )
+from moorage_server.planning.scale_up.nodes.node_pools import Unused, pool_templates
 from moorage_server.planning.scale_up.nodes.nominated import count_nominated
 from moorage_server.planning.scale_up.nodes.templates import (
     TEMPLATE_ANNOTATION,
@@ -84,6 +87,7 @@ class PlannedNode:
     pods: Sequence[Decision]
     manifests: Sequence[Json]
     """The Node, and the objects that come with it."""
+    new_domains: Labels
 
 
 @dataclass(slots=True)
@@ -99,10 +103,15 @@ class ScaleUpPlan:
     upcoming: Sequence[UpcomingNode] = ()
     unreadable_daemon_sets: Sequence[Unreadable] = ()
     """The plan keeps no room for these."""
+    unused: Sequence[Unused] = ()
 
 
 def plan_scale_up(
-    transaction: Transaction, demand: Demand, templates: Sequence[Template], startup_limit: int = DEFAULT_STARTUP_LIMIT
+    transaction: Transaction,
+    demand: Demand,
+    templates: Sequence[Template],
+    startup_limit: int = DEFAULT_STARTUP_LIMIT,
+    pools: Sequence[NodePool] = (),
 ) -> ScaleUpPlan:
     """Plan for the demand's pods or, if it has none, the cluster's pending pods. The caller must undo the changes."""
     state = transaction.state
@@ -111,8 +120,12 @@ def plan_scale_up(
     demand = with_pending_members(replace(demand, pods=demand.pods or _pending_pods(state)), context)
     daemon_sets = expected_pods(context)
     resolved = resolve_templates(templates, daemon_sets, state)
+    unused: Sequence[Unused] = ()
+    if pools:
+        templates, unused = pool_templates(pools, resolved)
+        resolved = resolve_templates(templates, daemon_sets, state)
     created_after = f"{datetime.fromtimestamp((transaction.now - startup_limit) / SECOND, UTC):%Y-%m-%dT%H:%M:%SZ}"
-    plan = ScaleUpPlan(upcoming=simulate_upcoming_nodes(resolved, created_after, context))
+    plan = ScaleUpPlan(upcoming=simulate_upcoming_nodes(resolved, created_after, context), unused=unused)
     plan.unreadable_daemon_sets = [each for _, each in sorted(state.unreadable.items()) if each.kind == DaemonSet.kind]
     start_pending_daemon_pods(context, skipped={pod.meta.key for pod in demand.pods})
     # The DaemonSet controller may not have created the pods of a new node yet.
@@ -157,7 +170,8 @@ def _plan_pods(plan: ScaleUpPlan, demand: Demand, templates: Sequence[ResolvedTe
         plan.upcoming, state, own_labels, demand.nodes, already_planned=set(earlier.values())
     )
     with state.fork() as fork:
-        node_types = measure_node_types(templates, upcoming_groups, distinct_shapes, open_labels, context)
+        new_domains = NewDomains(shapes, groups, state.nodes)
+        node_types = measure_node_types(templates, upcoming_groups, distinct_shapes, open_labels, new_domains, context)
         gangs = pending_gangs(demand, node_types.variants, context) if groups else []
         draft = DraftPlan(context, fork, node_types, shapes, considered=demand.nodes)
         place_pods(draft, gangs, singles, earlier)
@@ -268,7 +282,11 @@ def _planned_nodes(draft: DraftPlan, open_labels: OpenLabels) -> list[PlannedNod
         }
         shapes = dict.fromkeys(draft.shapes[decision.key] for decision in pods)
         requirements = open_labels.final_requirements(variant.template, variant.choice, shapes)
-        planned.append(PlannedNode(node.name, variant.template.spec, requirements, metadata["labels"], pods, manifests))
+        planned.append(
+            PlannedNode(
+                node.name, variant.template.spec, requirements, metadata["labels"], pods, manifests, variant.new_domains
+            )
+        )
     return planned
 
 

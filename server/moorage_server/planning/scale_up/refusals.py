@@ -26,10 +26,6 @@ from moorage_server.scheduler.cycle import CycleState
 from moorage_server.state.node_table import NodeState
 
 _LABEL_CODES = (CauseCode.NODE_SELECTOR, CauseCode.NODE_AFFINITY)
-# The reasons to give when the pod itself fits the sample node.
-_GANG_DOES_NOT_FIT = Reason(
-    Cause(CauseCode.GANG, "", "would not let the gang fit"), "the pod would fit, but its gang would not"
-)
 _CONFLICTS_WITH_OTHER_PODS = Reason(
     Cause(CauseCode.TOPOLOGY_SPREAD, "", "would not suit the other pods"),
     "the pod would fit, but no order was found in which it and the other pods all do",
@@ -63,15 +59,39 @@ def explain_refusals(draft: DraftPlan, pods: Sequence[Pod], gangs: Sequence[Pend
     with draft.context.state.fork():
         samples = build_samples(draft.node_types.variants, draft.context)
         for (shape, gang), refused in alike.items():
-            fallback = _GANG_DOES_NOT_FIT if refused[0].meta.key in gang_of else _CONFLICTS_WITH_OTHER_PODS
             reasons = _reasons_by_template(draft, shape, types_by_template, samples)
             for template, node_types in types_by_template.items():
                 if gang and (problem := _gang_problem(gang, node_types)):
                     reasons[template.spec.name].append(
                         Reason(Cause(CauseCode.GANG, gang.group.pod_group, problem), problem)
                     )
-            refusals.append(ScaleUpRefusal(refused, {name: found or [fallback] for name, found in reasons.items()}))
+                if not reasons[template.spec.name]:
+                    in_gang = refused[0].meta.key in gang_of
+                    reasons[template.spec.name].append(
+                        _gang_does_not_fit(draft, node_types[0]) if in_gang else _CONFLICTS_WITH_OTHER_PODS
+                    )
+            refusals.append(ScaleUpRefusal(refused, reasons))
     return refusals
+
+
+def _gang_does_not_fit(draft: DraftPlan, node_type: int) -> Reason:
+    limits = [each.text for each in draft.node_types.shared_limits if each.use.get(node_type)]
+    within = f" within {' and '.join(limits)}" if limits else ""
+    cause = Cause(CauseCode.GANG, "", "would not let the gang fit")
+    return Reason(cause, f"the pod would fit, but its gang would not{within}")
+
+
+def _limits_reached(draft: DraftPlan, template: ResolvedTemplate, node_types: Sequence[int]) -> list[Reason]:
+    """Empty if another node of one of these types may be added."""
+    if draft.below_limit()[node_types].any():
+        return []
+    problem, remaining, details = draft.node_types.problem, draft.remaining_limits(), {}
+    for index, limit in enumerate(draft.node_types.shared_limits):
+        if problem.shared_use[node_types[0], index] > remaining[index]:
+            details[f"another node would pass {limit.text}"] = limit.field_name
+    if not details or (remaining[problem.node_group[node_types[0]]] <= 0 and template.spec.pool is None):
+        details = {f"the template is at its limit of {template.spec.max_count} new nodes": "max_count"}
+    return [Reason(Cause(CauseCode.NOT_CONSIDERED, name, detail), detail) for detail, name in details.items()]
 
 
 def _gang_problem(gang: PendingGang, node_types: Sequence[int]) -> str:
@@ -93,8 +113,8 @@ def _reasons_by_template(
         cycle = CycleState(shape.pod, draft.context)
     except (Unschedulable, CannotEvaluate, OutOfTime) as error:
         return {template.spec.name: [_reason_from(error)] for template in types_by_template}
-    remaining, by_template = draft.remaining_limits(), {}
-    for index, (template, node_types) in enumerate(types_by_template.items()):
+    by_template = {}
+    for template, node_types in types_by_template.items():
         # A template has a node type for each choice of its open labels. Report on the one that comes closest.
         allowed = [node_type for node_type in node_types if draft.node_types.allowed[node_type, shape.index]]
         reasons = min((_explain(cycle, samples[node_type]) for node_type in allowed or node_types), key=len)
@@ -105,10 +125,7 @@ def _reasons_by_template(
                 reasons.append(
                     Reason(Cause(CauseCode.NODE_AFFINITY, mismatch.wanted.key, str(mismatch)), str(mismatch))
                 )
-        if not reasons and remaining[index] <= 0:
-            detail = f"the template is at its limit of {template.spec.max_count} new nodes"
-            reasons = [Reason(Cause(CauseCode.NOT_CONSIDERED, "max_count", detail), detail)]
-        by_template[template.spec.name] = reasons
+        by_template[template.spec.name] = reasons or _limits_reached(draft, template, node_types)
     return by_template
 
 

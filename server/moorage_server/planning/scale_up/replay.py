@@ -65,13 +65,14 @@ def _used_nodes(draft: DraftPlan) -> dict[str, int]:
 
 def _cheaper_nodes(draft: DraftPlan) -> dict[str, int]:
     """Like `_used_nodes`, but with the cheapest type that the bin packing model thinks enough for each node's pods."""
-    problem, variants = draft.node_types.problem, draft.node_types.variants
+    problem, variants, rank = draft.node_types.problem, draft.node_types.variants, draft.node_types.rank
     remaining, nodes = draft.remaining_limits(), _used_nodes(draft)
     shapes_on = defaultdict(list)
     for decision in draft.placed():
         shapes_on[decision.node].append(draft.shapes[decision.key])
     for name, node_type in nodes.items():
-        among = (problem.price < problem.price[node_type]) & (remaining[problem.node_group] > 0)
+        problem.take(remaining, node_type, -1)
+        among = (problem.price < problem.price[node_type]) & (rank <= rank[node_type]) & problem.below_limit(remaining)
         # The remaining types are nodes that are already starting, which cannot be added.
         among[len(variants) :] = False
         # The replacement must keep the labels whose exact values matter to the pods, such as their zone.
@@ -80,8 +81,7 @@ def _cheaper_nodes(draft: DraftPlan) -> dict[str, int]:
             among[: len(variants)] &= np.array([variant.labels.get(key) == value for variant in variants])
         if cheaper := problem.cheapest_node([shape.index for shape in shapes_on[name]], among):
             nodes[name] = cheaper.node_type
-            remaining[problem.node_group[node_type]] += 1
-            remaining[problem.node_group[cheaper.node_type]] -= 1
+        problem.take(remaining, nodes[name])
     return nodes
 
 

@@ -52,15 +52,14 @@ def incomplete_groups(draft: DraftPlan, pods: Sequence[Pod]) -> list[list[Pod]]:
 def place_together(draft: DraftPlan, group: Sequence[Pod]) -> list[Pod]:
     """Place as many of the pods as possible, at the lowest cost, and return the others."""
     pods, start = _interleaved(draft, group), draft.checkpoint()
-    best, best_score = anywhere(draft), (0, 0.0)
+    best, best_score = anywhere(draft), (0, 0, 0.0)
     for allowed, least_cost in islice(_domains(draft, pods), max(_MAX_TRIAL_PLACEMENTS // len(pods), 4)):
-        if best_score <= (-len(pods), least_cost):
+        if best_score <= (-len(pods), 0, least_cost):
             continue
         unplaced = _place_starting_in(draft, pods, allowed)
-        cost = sum(draft.node_types.problem.price.item(node.node_type) for node in draft.nodes[start.nodes :])
         if not unplaced and len(draft.nodes) == start.nodes:
             return []
-        if (score := (len(unplaced) - len(pods), cost)) < best_score:
+        if (score := draft.score(start)) < best_score:
             best, best_score = allowed, score
         draft.undo(start)
     return _place_starting_in(draft, pods, best)

@@ -16,6 +16,7 @@ from moorage.v1 import scale_up_pb2 as pb
 from moorage_server.commit.clusters import Clusters
 from moorage_server.manifests import read_expression, read_taint
 from moorage_server.manifests.names import DNS_LABEL
+from moorage_server.manifests.node_pools import read_node_pools
 from moorage_server.model.base import KubeObject
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.label_names import is_label_key, is_label_value
@@ -23,7 +24,7 @@ from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
 from moorage_server.model.requirements import Requirement, Requirements
 from moorage_server.model.selectors import Taint
-from moorage_server.planning.scale_up.nodes.templates import Template
+from moorage_server.planning.scale_up.nodes.templates import MAX_NAME_LENGTH, NewDomain, Template
 from moorage_server.planning.scale_up.plan import DEFAULT_STARTUP_LIMIT, PlannedNode, ScaleUpPlan, plan_scale_up
 from moorage_server.rpc.convert import requests, responses
 from moorage_server.rpc.middleware.calls import ServerCall
@@ -34,18 +35,22 @@ from moorage_server.state import unreadable
 _MAX_TEMPLATES = 256
 _MAX_REQUIREMENTS = 100
 _MAX_VALUES = 1000
-_MAX_NAME_LENGTH = 56
-"""A planned node is named after its template plus a number, and that must still be a valid label value."""
+_MAX_NEW_DOMAINS = 4
 _MAX_PRICE = 1e15
 
 
 def scale_up(clusters: Clusters, request: pb.ScaleUpRequest, call: ServerCall) -> pb.ScaleUpResponse:
-    timer, demand, templates = call.timer(), _demand(request), _templates(request.templates)
+    timer, demand = call.timer(), _demand(request)
+    pools = read_node_pools(requests.documents(request.node_pools, "node_pools"))
+    if pools and not request.templates:
+        fix = "also give a template for each instance type, such as {name: m7i.large, capacity: {cpu: 2, memory: 8Gi}}"
+        raise InvalidInput("templates", "a NodePool lacks node sizes", f"{fix}, or copy a node")
+    templates = _templates(request.templates, are_sizes=bool(pools))
     limit = DEFAULT_STARTUP_LIMIT
     if request.HasField("startup_limit"):
         limit = requests.ttl(request.startup_limit, "startup_limit")
     cluster = clusters.get(request.cluster)
-    operation = assuming(demand, lambda transaction: plan_scale_up(transaction, demand, templates, limit))
+    operation = assuming(demand, lambda transaction: plan_scale_up(transaction, demand, templates, limit, pools))
     plan, position = cluster.read(operation, timer)
     response = pb.ScaleUpResponse(revision=position.revision, history=responses.history(position))
     responses.fill_answer(response, plan.decided, demand, request.demand.allocation_as_json)
@@ -74,10 +79,11 @@ def _demand(request: pb.ScaleUpRequest) -> Demand:
     return demand
 
 
-def _templates(messages: Sequence[pb.NodeTemplate]) -> list[Template]:
+def _templates(messages: Sequence[pb.NodeTemplate], are_sizes: bool) -> list[Template]:
+    """The sizes of NodePools may share a name, since one instance type can be offered at several prices."""
     if not 0 < len(messages) <= _MAX_TEMPLATES:
         raise InvalidInput("templates", f"there are {len(messages):,}", f"give from 1 to {_MAX_TEMPLATES}")
-    templates: dict[str, Template] = {}
+    templates: list[Template] = []
     for index, message in enumerate(messages):
         field = f"templates[{index}]"
         try:
@@ -85,11 +91,12 @@ def _templates(messages: Sequence[pb.NodeTemplate]) -> list[Template]:
         except InvalidInput as error:
             subject = f"{field}: {error.subject}" if error.subject else field
             raise InvalidInput(error.field, error.problem, error.fix, subject) from None
-        if templates.setdefault(template.name, template) is not template:
+        if not are_sizes and any(other.name == template.name for other in templates):
             raise InvalidInput(f"{field}.name", f"{quote(template.name)} is taken", "give each template its own name")
         if message.HasField("price") != messages[0].HasField("price"):
             raise InvalidInput(f"{field}.price", "only some templates have a price", "give all of them one, or none")
-    return list(templates.values())
+        templates.append(template)
+    return templates
 
 
 def _template(message: pb.NodeTemplate) -> Template:
@@ -101,9 +108,9 @@ def _template(message: pb.NodeTemplate) -> Template:
         problem = f"{quote(skipped[0].kind)} is not part of a node"
         raise InvalidInput("manifests", problem, "give only a Node, with its slices, CSINode and storage capacity")
     source = message.copy or next((each.meta.name for each in objects if each.kind == "Node"), "")
-    name = message.name or re.sub(r"[^a-z0-9]+", "-", source)[:_MAX_NAME_LENGTH].strip("-") or "node"
-    if len(name) > _MAX_NAME_LENGTH or not DNS_LABEL.matches(name):
-        fix = f"use up to {_MAX_NAME_LENGTH} lower-case letters, digits and '-'"
+    name = message.name or re.sub(r"[^a-z0-9]+", "-", source)[:MAX_NAME_LENGTH].strip("-") or "node"
+    if len(name) > MAX_NAME_LENGTH or not DNS_LABEL.matches(name):
+        fix = f"use up to {MAX_NAME_LENGTH} lower-case letters, digits and '-'"
         raise InvalidInput("name", f"{quote(name)} is not a template's name", fix)
     if not 0 <= message.price <= _MAX_PRICE:
         raise InvalidInput("price", f"{message.price} is out of range", f"use from 0 to {_MAX_PRICE:g}")
@@ -121,7 +128,23 @@ def _template(message: pb.NodeTemplate) -> Template:
         [_taint(each, f"taints[{index}]") for index, each in enumerate(message.taints)],
         _taint_keys(message.startup_taints, "startup_taints"),
         _taint_keys(message.status_taints, "status_taints"),
+        _new_domains(message.new_domains),
     )
+
+
+def _new_domains(messages: Sequence[pb.NewDomain]) -> tuple[NewDomain, ...]:
+    if len(messages) > _MAX_NEW_DOMAINS:
+        raise InvalidInput("new_domains", f"there are {len(messages):,}", f"give up to {_MAX_NEW_DOMAINS}")
+    domains: dict[str, NewDomain] = {}
+    for index, message in enumerate(messages):
+        field = f"new_domains[{index}]"
+        if not is_label_key(message.key) or message.key in domains:
+            problem = "is there twice" if message.key in domains else "is not a label's key"
+            raise InvalidInput(f"{field}.key", f"{quote(message.key)} {problem}", "give each level's node label once")
+        if not message.max_nodes:
+            raise InvalidInput(f"{field}.max_nodes", "is missing or 0", "say how many nodes one domain holds")
+        domains[message.key] = NewDomain(message.key, message.max_nodes)
+    return tuple(sorted(domains.values(), key=lambda domain: -domain.max_nodes))
 
 
 def _taint_keys(keys: Sequence[str], field: str) -> frozenset[str]:
@@ -160,6 +183,8 @@ def _fill_plan(response: pb.ScaleUpResponse, plan: ScaleUpPlan) -> None:
     for record in plan.unreadable_daemon_sets:
         skipped = response.skipped.add(reason=f"it cannot be read, so {unreadable.effect(record)}: {record.problem}")
         responses.fill_ref(skipped.object, record.kind, record.key, "")
+    for unused in plan.unused:
+        responses.fill_ref(response.skipped.add(reason=unused.reason).object, unused.kind, unused.name)
     for refusal in plan.refusals:
         message = response.refusals.add()
         for pod in refusal.pods:
@@ -175,6 +200,7 @@ def _fill_node(message: pb.PlannedNode, node: PlannedNode) -> None:
     if node.template.price is not None:
         message.price = node.template.price
     message.labels.update(node.labels)
+    message.new_domains.update(node.new_domains)
     min_values = {item.key: item.min_values for item in node.requirements}
     for part in node.requirements.expressions():
         message.requirements.add(

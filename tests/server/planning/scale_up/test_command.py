@@ -45,6 +45,7 @@ BAD = {
     "a price": (["--copy", "gpu-a1=cheap"], None, "write NODE or NODE=PRICE"),
     "not a mapping": (["-t", "-"], "- gpu-a1", "standard input: document 1 is a bare str, not an object"),
     "a Node in place of a template": (["-t", "-"], "kind: Node", "put a Node and its slices under `manifests`"),
+    "a new domain without its size": (["--new-domain", "rack"], None, "write LABEL=NODES"),
     "a gang without pods": (["--gang", *TEMPLATES], None, "give the pods"),
 }
 
@@ -54,3 +55,8 @@ def test_bad_input(arguments, text, expected):
     result = run(*arguments, text=text)
     assert result.exit_code == 2
     assert expected in result.stderr
+
+
+def test_a_named_pod_gets_a_new_rack():
+    result = run("ml/finetune", "--copy", "gpu-a1", "--new-domain", "example.com/rack=4")
+    assert "This makes 1 new domain of example.com/rack: new-rack-1." in result.stdout

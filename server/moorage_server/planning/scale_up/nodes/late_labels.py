@@ -18,6 +18,8 @@ _LATE_PREFIXES = (
     "feature.node.kubernetes.io/",
     "gpu.intel.com/",
     "intel.feature.node.kubernetes.io/",
+    "karpenter.sh/initialized",
+    "karpenter.sh/registered",
     "node.kubernetes.io/instance-type",
     "nvidia.com/",
     "topology.",

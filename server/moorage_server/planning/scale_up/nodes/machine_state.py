@@ -7,6 +7,7 @@ together with the rest of the machine's own state.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection, Iterable, Sequence
 
@@ -15,7 +16,9 @@ import msgspec
 from moorage_server.manifests.resources import is_extended
 from moorage_server.model import taints
 from moorage_server.model.base import Json
+from moorage_server.model.node_pools import KubeletSettings
 from moorage_server.model.nodes import Node
+from moorage_server.model.resources import PODS
 from moorage_server.model.selectors import Taint
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.planning.scale_up.nodes.simulation import parse_manifest
@@ -99,6 +102,26 @@ def as_new_node(node: Node, new_taints: Iterable[Taint], is_copy: bool) -> Node:
     new_node = parse_manifest(document)
     assert isinstance(new_node, Node)
     return new_node
+
+
+def with_kubelet_settings(node: Node, settings: KubeletSettings) -> Node:
+    """The node with no more allocatable than the settings leave of its capacity. `maxPods` replaces its own number."""
+    if settings == KubeletSettings():
+        return node
+    capacity, allocatable = {**node.allocatable, **node.capacity}, dict(node.allocatable)
+    for name, amount in node.allocatable.items():
+        threshold = math.ceil(capacity[name] * settings.reserved_percent.get(name, 0) / 100)
+        allocatable[name] = max(min(amount, capacity[name] - settings.reserved.get(name, 0) - threshold), 0)
+    if settings.max_pods is not None:
+        capacity[PODS] = allocatable[PODS] = settings.max_pods
+    if settings.pods_per_core:
+        allocatable[PODS] = min(allocatable.get(PODS, 0), settings.pods_per_core * (capacity.get("cpu", 0) // 1000))
+    document = node.document()
+    for field, amounts in (("capacity", capacity), ("allocatable", allocatable)):
+        document["status"][field] = {name: f"{each}m" if name == "cpu" else str(each) for name, each in amounts.items()}
+    changed = parse_manifest(document)
+    assert isinstance(changed, Node)
+    return changed
 
 
 def without_device_faults(slices: Sequence[ResourceSlice], state: ClusterState) -> list[ResourceSlice]:

@@ -36,8 +36,14 @@ class TemplateVariant:
     """The open labels, narrowed to the chosen values."""
     labels: Labels
     """All the labels of such a node, except for those that identify one machine, such as its host name."""
+    without_domains: TemplateVariant | None = None
+    """If it is in a new domain: the variant from which it and those for the other new domains were made."""
     daemon_pods: list[Pod] | None = field(default=None, init=False)
     """The DaemonSet pod templates that run on such a node, besides copied pods. None until a first node is built."""
+
+    @property
+    def new_domains(self) -> dict[str, str]:
+        return {domain.key: self.labels[domain.key] for domain in self.template.spec.new_domains}
 
 
 def build_node(variant: TemplateVariant, name: str, context: Context) -> list[KubeObject]:

@@ -11,7 +11,8 @@ that one machine, as the host name does.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from moorage_server.model import taints
 from moorage_server.model.base import KubeObject, Labels
@@ -19,6 +20,7 @@ from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.claims import ResourceClaim
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.label_names import WELL_KNOWN_LABELS, normalise_label
+from moorage_server.model.node_pools import NodePool
 from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.requirements import Requirements
@@ -32,6 +34,7 @@ from moorage_server.planning.scale_up.nodes.machine_state import (
     as_new_node,
     is_startup_taint,
     is_status_taint,
+    with_kubelet_settings,
     without_device_faults,
 )
 from moorage_server.planning.scale_up.nodes.node_storage import is_local_to, own_labels, unused_capacities
@@ -43,9 +46,18 @@ from moorage_server.state.unreadable import explain
 
 TEMPLATE_ANNOTATION = "moorage/template"
 """Set on each planned node to its template's name, so that a later plan recognises the node while it starts."""
+MAX_NAME_LENGTH = 56
+"""A planned node is named after its template plus a number, and that must still be a valid label value."""
 
 _KUBELET_LABELS = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
 """Every real node has these, and DaemonSets select on them, so a description that omits them gets the usual ones."""
+
+
+class NewDomain(NamedTuple):
+    """A topology level at which a template's nodes make domains of their own."""
+
+    key: str
+    max_nodes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +80,18 @@ class Template:
     """The keys of taints that a new node has only while it starts, besides the well-known ones."""
     status_taints: frozenset[str] = frozenset()
     """The keys of taints that report the state of one machine, besides the well-known ones."""
+    new_domains: tuple[NewDomain, ...] = ()
+    """The widest level is first."""
+    pool: NodePool | None = None
+    """Set, with the fields below, if `node_pools` made this template of a NodePool and a size."""
+    size: int = 0
+    """The size's number. The pools that have one size share its `max_count`."""
+    labels: Labels = field(default_factory=dict)
+    """Labels that replace the node's own."""
+
+    @property
+    def weight(self) -> int:
+        return self.pool.weight if self.pool else 0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -209,7 +233,7 @@ def _from_manifests(
         node=_new_node(node, template),
         labels=labels,
         open=requirements,
-        unmentioned=WELL_KNOWN_LABELS.difference(labels, (requirement.key for requirement in requirements)),
+        unmentioned=WELL_KNOWN_LABELS.difference(labels, (each.key for each in (*requirements, *template.new_domains))),
         slices=slices,
         csi_node=csi_node,
         capacities=capacities,
@@ -234,7 +258,18 @@ def _fixed_and_open_labels(
         else:
             continue
         raise InvalidInput("requirements", problem, "correct or remove the requirement", f"template {template.name}")
-    not_fixed = own.union(requirement.key for requirement in requirements)
+    for key, _ in template.new_domains:
+        if key in own or requirements.get(key):
+            problem = f"{key} is always the node's name" if key in own else f"{key} is also in the requirements"
+            raise InvalidInput("new_domains", problem, "remove it from one", f"template {template.name}")
+    not_fixed = own.union(each.key for each in (*requirements, *template.new_domains))
+    # A label that follows another one, as a CSI driver's follows the zone, is derived again from the new value.
+    changed = {key for key, value in template.labels.items() if labels.get(key) != value}
+    labels = {
+        key: value
+        for key, value in {**labels, **template.labels}.items()
+        if key in changed or aliases.source(key) not in changed
+    }
     fixed = {key: value for key, value in labels.items() if not_fixed.isdisjoint((key, aliases.source(key)))}
     return fixed, requirements
 
@@ -257,4 +292,5 @@ def _new_node(node: Node, template: Template) -> Node:
         for taint in node.taints
         if not (is_startup_taint(taint, template.startup_taints) or is_status_taint(taint, template.status_taints))
     ]
-    return as_new_node(node, taints.merge(lasting, template.taints), is_copy=bool(template.copy))
+    new_node = as_new_node(node, taints.merge(lasting, template.taints), is_copy=bool(template.copy))
+    return with_kubelet_settings(new_node, template.pool.kubelet) if template.pool else new_node

@@ -51,7 +51,9 @@ class BinPacking:
     node_group: Ints
     """[node type]: its index in `limits`. The node types that come from one template share a limit."""
     limits: Floats
-    """[node group]: how many nodes may be added. Infinite if there is no limit."""
+    """First the shared limits. Then, for each node group, how many nodes may be added, which may be infinite."""
+    shared_use: Floats
+    """[node type, shared limit]: what one node uses of each limit that spans node groups, such as a pool's CPUs."""
     priority: Ints
     """[shape]: the pods' priority. It decides which pods get nodes when the limits leave too few."""
 
@@ -113,8 +115,30 @@ class BinPacking:
         return sum(self.price.item(node.node_type) for node in nodes)
 
     def remaining_limits(self, node_types: Sequence[int]) -> Floats:
-        """[node group]: how many more nodes may be added, after one node of each listed type."""
-        return self.limits - np.bincount(self.node_group[list(node_types)], minlength=len(self.limits))
+        """What one node of each listed type leaves of `limits`."""
+        counts = np.bincount(np.array(node_types, np.int64), minlength=len(self.price))
+        remaining: Floats = self.limits - np.bincount(self.node_group, counts, minlength=len(self.limits))
+        remaining[: self.shared_use.shape[1]] -= counts @ self.shared_use
+        return remaining
+
+    def take(self, remaining: Floats, node_type: int, count: int = 1) -> None:
+        """Subtract some nodes from the remaining limits. A negative count gives them back."""
+        remaining[self.node_group[node_type]] -= count
+        remaining[: self.shared_use.shape[1]] -= count * self.shared_use[node_type]
+
+    def below_limit(self, remaining: Floats) -> NDArray[np.bool_]:
+        """[node type]: whether the remaining limits allow one more node."""
+        below: NDArray[np.bool_] = remaining[self.node_group] > 0
+        if shared := self.shared_use.shape[1]:
+            below &= (self.shared_use <= remaining[:shared]).all(axis=1)
+        return below
+
+    def max_nodes(self, remaining: Floats) -> Floats:
+        """[node type]: how many more nodes the remaining limits allow."""
+        use = self.shared_use
+        counts = np.divide(remaining[: use.shape[1]], use, out=np.full(use.shape, np.inf), where=use > 0)
+        most: Floats = np.minimum(np.floor(counts.min(axis=1, initial=np.inf)), remaining[self.node_group])
+        return most
 
 
 def fill_greedily(

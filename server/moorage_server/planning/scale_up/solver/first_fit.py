@@ -35,11 +35,11 @@ def first_fit(problem: BinPacking, counts: Ints, budget: SearchBudget) -> list[N
             if not waiting:
                 break
         while waiting:
-            costs = np.where(remaining[problem.node_group] > 0, pod_costs[:, shape], np.inf)
+            costs = np.where(problem.below_limit(remaining), pod_costs[:, shape], np.inf)
             if not np.isfinite(costs).any():
                 break
             node_type = int(costs.argmin())
-            remaining[problem.node_group[node_type]] -= 1
+            problem.take(remaining, node_type)
             new_node = nodes.add_node(node_type)
             added = nodes.add_pods(new_node, shape, waiting)
             # A pod that does not even fit the empty node is left out, so that the loop ends.

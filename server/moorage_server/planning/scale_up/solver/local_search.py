@@ -72,15 +72,16 @@ class _LocalSearch:
         """Replace some nodes by one cheaper node for these pods. If there are no pods, only remove the nodes."""
         problem, old_types = self._problem, self._node_types[indexes]
         remaining = self._remaining.copy()
-        np.add.at(remaining, problem.node_group[old_types], 1)
+        for node_type in old_types.tolist():
+            problem.take(remaining, node_type, -1)
         replacement = _REMOVED
         if shapes:
             max_price = problem.price[old_types].sum() + (EPSILON if accept_same_price else -EPSILON)
-            cheapest = problem.cheapest_node(shapes, (problem.price < max_price) & (remaining[problem.node_group] > 0))
+            cheapest = problem.cheapest_node(shapes, (problem.price < max_price) & problem.below_limit(remaining))
             if cheapest is None:
                 return False
             replacement = cheapest
-            remaining[problem.node_group[cheapest.node_type]] -= 1
+            problem.take(remaining, cheapest.node_type)
         self._remaining = remaining
         self._set(indexes[0], replacement)
         for index in indexes[1:]:

@@ -58,7 +58,7 @@ _SOLVER_TOLERANCE = 1e-6
 
 def cheapest_mix(problem: BinPacking, counts: Ints, budget: SearchBudget) -> list[NodePattern]:
     """Nodes for `counts` pods of each shape. Pods are left out only because of the limits, or if no node type fits."""
-    can_be_placed = problem.allowed[problem.limits[problem.node_group] > 0].any(axis=0)
+    can_be_placed = problem.allowed[problem.below_limit(problem.limits)].any(axis=0)
     shapes = ((counts > 0) & can_be_placed).nonzero()[0]
     if not len(shapes):
         return []
@@ -114,7 +114,7 @@ def _unmerge(nodes: Sequence[NodePattern], buckets: Ints, counts: Ints) -> list[
 class _ColumnGeneration:
     """The linear program, and the patterns found for it so far.
 
-    It has a row for each shape (all its pods are covered), and then one for each node group (its limit is kept). It has
+    It has a row for each shape (all its pods are covered), and then one for each limit (which must be kept). It has
     a variable for each shape (how many pods are left out), and then one for each pattern (how many nodes are bought).
     """
 
@@ -203,12 +203,13 @@ class _ColumnGeneration:
         patterns = fill_greedily(problem, node_types, values, self._pods_left, size_weights)
         current_costs = self._columns_of(patterns)[:, : self._shape_count] @ pod_costs
         gains = current_costs - problem.price[node_types] - limit_costs[problem.node_group[node_types]]
+        gains -= problem.shared_use[node_types] @ limit_costs[: problem.shared_use.shape[1]]
         return [pattern for pattern, gain in zip(patterns, gains.tolist(), strict=True) if gain > _MIN_GAIN]
 
     def _node_types_to_fill(self) -> Ints:
         """The node types that are still of use, each repeated so that a round has about `_FILLS_PER_ROUND` fills."""
         problem = self._problem
-        below_limit = self._limits_left[problem.node_group] > 0
+        below_limit = problem.below_limit(self._limits_left)
         node_types = (below_limit & problem.allowed[:, self._pods_left > 0].any(axis=1)).nonzero()[0]
         return np.repeat(node_types, max(_FILLS_PER_ROUND // max(len(node_types), 1), 1))
 
@@ -219,7 +220,7 @@ class _ColumnGeneration:
         shares_per_device = np.floor((1 + EPSILON) / np.maximum(problem.share_size, EPSILON))
         max_by_devices = problem.device_count[:, None] // np.maximum(problem.share_count, 1) * shares_per_device
         max_pods = np.where(problem.share_count > 0, np.minimum(max_pods, max_by_devices), max_pods)
-        limits_left = self._limits_left[problem.node_group]
+        limits_left = problem.max_nodes(self._limits_left)
         patterns = []
         for eligible in (limits_left > 0, np.isinf(limits_left)):
             pods_per_price = np.where(eligible[:, None], max_pods / problem.price[:, None], 0)
@@ -244,14 +245,17 @@ class _ColumnGeneration:
         return bool(new)
 
     def _columns_of(self, patterns: list[NodePattern]) -> Floats:
-        """[pattern, row]: how many pods of each shape the pattern has, and then a 1 for its node group."""
+        """[pattern, row]: how many pods of each shape the pattern has, and then what it uses of each limit."""
         row_count, node_group = self._columns.shape[1], self._problem.node_group
         cells = [
             index * row_count + row
             for index, pattern in enumerate(patterns)
             for row in (*pattern.shapes, self._shape_count + node_group.item(pattern.node_type))
         ]
-        return np.bincount(cells, minlength=len(patterns) * row_count).reshape(-1, row_count).astype(np.float64)
+        columns = np.bincount(cells, minlength=len(patterns) * row_count).reshape(-1, row_count).astype(np.float64)
+        shared = self._problem.shared_use[[pattern.node_type for pattern in patterns]]
+        columns[:, self._shape_count : self._shape_count + shared.shape[1]] = shared
+        return columns
 
     def _buy_rounded(self, amounts: Floats) -> list[NodePattern]:
         """Buy the whole nodes of a fractional answer or, if it has none, the nodes that are nearest to whole."""
@@ -264,11 +268,11 @@ class _ColumnGeneration:
         bought: list[NodePattern] = []
         for index in candidates:
             pattern, pods = self._patterns[index], self._columns[index, : self._shape_count].astype(np.int64)
-            group = self._problem.node_group[pattern.node_type]
-            if len(bought) < max_nodes and self._limits_left[group] > 0 and (pods <= self._pods_left).all():
+            use = self._columns[index, self._shape_count :]
+            if len(bought) < max_nodes and (use <= self._limits_left).all() and (pods <= self._pods_left).all():
                 bought.append(pattern)
                 self._pods_left -= pods
-                self._limits_left[group] -= 1
+                self._limits_left -= use
         return bought
 
     def _trim_to_pods_left(self, pattern: NodePattern) -> NodePattern:
