@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from moorage_cli.options import GIVEN_PATHS
 
 _SOURCE_OPTIONS = frozenset(
-    {"cluster_file", "live", "kubeconfig", "context", "server", "cluster", "timeout", "token_file"}
+    {"cluster_file", "live", "enforce_queues", "kubeconfig", "context", "server", "cluster", "timeout", "token_file"}
     | {"tls", "tls_ca", "tls_client_cert", "tls_client_key", "tls_server_name"}
 )
 

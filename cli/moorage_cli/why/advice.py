@@ -66,7 +66,7 @@ class Advice:
         is_plan = search.kind in _PLAN_COMMANDS and (search.kind != REMEDY_KIND_NODES or search.copied_nodes)
         if search.verdict != VERDICT_UNDECIDED or not is_plan:
             return ""
-        return self._command(search.kind, (), search.copied_nodes)
+        return self._command(search.kind, search.changes, search.copied_nodes)
 
     def _command(self, kind: RemedyKind.ValueType, changes: Iterable[Change], copies: Iterable[str]) -> str:
         question, name = self.question, _PLAN_COMMANDS.get(kind, "why")

@@ -365,14 +365,16 @@ type RemedySearch struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// What was looked for.
 	Kind RemedyKind `protobuf:"varint,1,opt,name=kind,proto3,enum=moorage.v1.RemedyKind" json:"kind,omitempty"`
-	// VERDICT_BLOCKED if nothing that was tried helps, and otherwise VERDICT_UNDECIDED.
+	// VERDICT_UNDECIDED if more time may find one, and otherwise VERDICT_BLOCKED.
 	Verdict Verdict `protobuf:"varint,2,opt,name=verdict,proto3,enum=moorage.v1.Verdict" json:"verdict,omitempty"`
 	// False if the search did not start.
 	Tried bool `protobuf:"varint,3,opt,name=tried,proto3" json:"tried,omitempty"`
 	// For a person: why.
 	Message string `protobuf:"bytes,4,opt,name=message,proto3" json:"message,omitempty"`
 	// For an undecided search for nodes: the nodes that it tried to copy.
-	CopiedNodes   []string `protobuf:"bytes,5,rep,name=copied_nodes,json=copiedNodes,proto3" json:"copied_nodes,omitempty"`
+	CopiedNodes []string `protobuf:"bytes,5,rep,name=copied_nodes,json=copiedNodes,proto3" json:"copied_nodes,omitempty"`
+	// For moves, victims and nodes: the quota that the search assumed to be raised.
+	Changes       []*Change `protobuf:"bytes,6,rep,name=changes,proto3" json:"changes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -442,6 +444,13 @@ func (x *RemedySearch) GetCopiedNodes() []string {
 	return nil
 }
 
+func (x *RemedySearch) GetChanges() []*Change {
+	if x != nil {
+		return x.Changes
+	}
+	return nil
+}
+
 var File_moorage_v1_remedies_proto protoreflect.FileDescriptor
 
 const file_moorage_v1_remedies_proto_rawDesc = "" +
@@ -474,13 +483,14 @@ const file_moorage_v1_remedies_proto_rawDesc = "" +
 	"\fproven_least\x18\a \x01(\bR\vprovenLeast\x1a9\n" +
 	"\vCopiesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\xbc\x01\n" +
+	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\xea\x01\n" +
 	"\fRemedySearch\x12*\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x16.moorage.v1.RemedyKindR\x04kind\x12-\n" +
 	"\averdict\x18\x02 \x01(\x0e2\x13.moorage.v1.VerdictR\averdict\x12\x14\n" +
 	"\x05tried\x18\x03 \x01(\bR\x05tried\x12\x18\n" +
 	"\amessage\x18\x04 \x01(\tR\amessage\x12!\n" +
-	"\fcopied_nodes\x18\x05 \x03(\tR\vcopiedNodes*\xa0\x01\n" +
+	"\fcopied_nodes\x18\x05 \x03(\tR\vcopiedNodes\x12,\n" +
+	"\achanges\x18\x06 \x03(\v2\x12.moorage.v1.ChangeR\achanges*\xa0\x01\n" +
 	"\n" +
 	"RemedyKind\x12\x1b\n" +
 	"\x17REMEDY_KIND_UNSPECIFIED\x10\x00\x12\x15\n" +
@@ -529,11 +539,12 @@ var file_moorage_v1_remedies_proto_depIdxs = []int32{
 	5,  // 8: moorage.v1.Remedy.copies:type_name -> moorage.v1.Remedy.CopiesEntry
 	0,  // 9: moorage.v1.RemedySearch.kind:type_name -> moorage.v1.RemedyKind
 	8,  // 10: moorage.v1.RemedySearch.verdict:type_name -> moorage.v1.Verdict
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	9,  // 11: moorage.v1.RemedySearch.changes:type_name -> moorage.v1.Change
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_moorage_v1_remedies_proto_init() }

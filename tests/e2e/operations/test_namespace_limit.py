@@ -16,6 +16,7 @@ from tests.support.queues import a_flavor, group, kueue
 from tests.support.workers import running_worker
 
 OPEN = {"Allocate", "Reserve", "Preempt", "Confirm", "Release", "Renew", "TakeOver", "Recheck", "ListClusters"}
+OPEN |= {"FindRemedies"}
 OPEN_WITHIN_NAMESPACES = {"Snapshot", "ListObjects", "ListReservations", "ListQueues"}
 HOSTNAME = "kubernetes.io/hostname"
 _clusters = itertools.count()
@@ -209,7 +210,7 @@ def test_only_names_are_hidden():
 
 # These hold a node's, the caller's or the cluster's own data, or are filtered in another way.
 NOT_PROSE = """
-hyper_nodes levels model queue
+copied_nodes hyper_nodes levels model queue
 allocation_json annotation binding_failure broken_budgets busiest_pool claim claims clusters counter_set devices domain
 cluster_queue flavor local_queue parent resource stop_policy workload
 driver extra_node_allocatable_resources_json freed_claims gang generated_claim_json history holders host_ports id key

@@ -19,7 +19,7 @@ from moorage.v1 import decision_pb2 as moorage_dot_v1_dot_decision__pb2
 from moorage.v1 import verdict_pb2 as moorage_dot_v1_dot_verdict__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moorage/v1/remedies.proto\x12\nmoorage.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17moorage/v1/change.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x18moorage/v1/verdict.proto\"y\n\x13\x46indRemediesRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\"\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x12.moorage.v1.Demand\x12-\n\ntime_limit\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xed\x01\n\x14\x46indRemediesResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12$\n\x07verdict\x18\x03 \x01(\x0e\x32\x13.moorage.v1.Verdict\x12\x13\n\x0blacks_quota\x18\x04 \x01(\x08\x12\x12\n\nlacks_room\x18\x05 \x01(\x08\x12$\n\x08remedies\x18\x06 \x03(\x0b\x32\x12.moorage.v1.Remedy\x12*\n\x08searches\x18\x07 \x03(\x0b\x32\x18.moorage.v1.RemedySearch\x12\x11\n\thas_queue\x18\x08 \x01(\x08\"\x8c\x02\n\x06Remedy\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.moorage.v1.RemedyKind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12#\n\x07\x63hanges\x18\x03 \x03(\x0b\x32\x12.moorage.v1.Change\x12#\n\x04pods\x18\x04 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x0c\n\x04gpus\x18\x05 \x01(\x01\x12.\n\x06\x63opies\x18\x06 \x03(\x0b\x32\x1e.moorage.v1.Remedy.CopiesEntry\x12\x14\n\x0cproven_least\x18\x07 \x01(\x08\x1a-\n\x0b\x43opiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x90\x01\n\x0cRemedySearch\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.moorage.v1.RemedyKind\x12$\n\x07verdict\x18\x02 \x01(\x0e\x32\x13.moorage.v1.Verdict\x12\r\n\x05tried\x18\x03 \x01(\x08\x12\x0f\n\x07message\x18\x04 \x01(\t\x12\x14\n\x0c\x63opied_nodes\x18\x05 \x03(\t*\xa0\x01\n\nRemedyKind\x12\x1b\n\x17REMEDY_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11REMEDY_KIND_QUOTA\x10\x01\x12\x17\n\x13REMEDY_KIND_REQUEST\x10\x02\x12\x15\n\x11REMEDY_KIND_MOVES\x10\x03\x12\x17\n\x13REMEDY_KIND_VICTIMS\x10\x04\x12\x15\n\x11REMEDY_KIND_NODES\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moorage/v1/remedies.proto\x12\nmoorage.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17moorage/v1/change.proto\x1a\x17moorage/v1/common.proto\x1a\x19moorage/v1/decision.proto\x1a\x18moorage/v1/verdict.proto\"y\n\x13\x46indRemediesRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\"\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x12.moorage.v1.Demand\x12-\n\ntime_limit\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xed\x01\n\x14\x46indRemediesResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07history\x18\x02 \x01(\t\x12$\n\x07verdict\x18\x03 \x01(\x0e\x32\x13.moorage.v1.Verdict\x12\x13\n\x0blacks_quota\x18\x04 \x01(\x08\x12\x12\n\nlacks_room\x18\x05 \x01(\x08\x12$\n\x08remedies\x18\x06 \x03(\x0b\x32\x12.moorage.v1.Remedy\x12*\n\x08searches\x18\x07 \x03(\x0b\x32\x18.moorage.v1.RemedySearch\x12\x11\n\thas_queue\x18\x08 \x01(\x08\"\x8c\x02\n\x06Remedy\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.moorage.v1.RemedyKind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12#\n\x07\x63hanges\x18\x03 \x03(\x0b\x32\x12.moorage.v1.Change\x12#\n\x04pods\x18\x04 \x03(\x0b\x32\x15.moorage.v1.ObjectRef\x12\x0c\n\x04gpus\x18\x05 \x01(\x01\x12.\n\x06\x63opies\x18\x06 \x03(\x0b\x32\x1e.moorage.v1.Remedy.CopiesEntry\x12\x14\n\x0cproven_least\x18\x07 \x01(\x08\x1a-\n\x0b\x43opiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xb5\x01\n\x0cRemedySearch\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.moorage.v1.RemedyKind\x12$\n\x07verdict\x18\x02 \x01(\x0e\x32\x13.moorage.v1.Verdict\x12\r\n\x05tried\x18\x03 \x01(\x08\x12\x0f\n\x07message\x18\x04 \x01(\t\x12\x14\n\x0c\x63opied_nodes\x18\x05 \x03(\t\x12#\n\x07\x63hanges\x18\x06 \x03(\x0b\x32\x12.moorage.v1.Change*\xa0\x01\n\nRemedyKind\x12\x1b\n\x17REMEDY_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11REMEDY_KIND_QUOTA\x10\x01\x12\x17\n\x13REMEDY_KIND_REQUEST\x10\x02\x12\x15\n\x11REMEDY_KIND_MOVES\x10\x03\x12\x17\n\x13REMEDY_KIND_VICTIMS\x10\x04\x12\x15\n\x11REMEDY_KIND_NODES\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,8 +28,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_REMEDY_COPIESENTRY']._options = None
   _globals['_REMEDY_COPIESENTRY']._serialized_options = b'8\001'
-  _globals['_REMEDYKIND']._serialized_start=958
-  _globals['_REMEDYKIND']._serialized_end=1118
+  _globals['_REMEDYKIND']._serialized_start=995
+  _globals['_REMEDYKIND']._serialized_end=1155
   _globals['_FINDREMEDIESREQUEST']._serialized_start=176
   _globals['_FINDREMEDIESREQUEST']._serialized_end=297
   _globals['_FINDREMEDIESRESPONSE']._serialized_start=300
@@ -39,5 +39,5 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_REMEDY_COPIESENTRY']._serialized_start=763
   _globals['_REMEDY_COPIESENTRY']._serialized_end=808
   _globals['_REMEDYSEARCH']._serialized_start=811
-  _globals['_REMEDYSEARCH']._serialized_end=955
+  _globals['_REMEDYSEARCH']._serialized_end=992
 # @@protoc_insertion_point(module_scope)

@@ -231,10 +231,11 @@ class RemedySearch(_message.Message):
     TRIED_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     COPIED_NODES_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
     kind: Global___RemedyKind.ValueType
     """What was looked for."""
     verdict: _verdict_pb2.Verdict.ValueType
-    """VERDICT_BLOCKED if nothing that was tried helps, and otherwise VERDICT_UNDECIDED."""
+    """VERDICT_UNDECIDED if more time may find one, and otherwise VERDICT_BLOCKED."""
     tried: _builtins.bool
     """False if the search did not start."""
     message: _builtins.str
@@ -242,6 +243,10 @@ class RemedySearch(_message.Message):
     @_builtins.property
     def copied_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For an undecided search for nodes: the nodes that it tried to copy."""
+
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[_change_pb2.Change]:
+        """For moves, victims and nodes: the quota that the search assumed to be raised."""
 
     def __init__(
         self,
@@ -251,10 +256,11 @@ class RemedySearch(_message.Message):
         tried: _builtins.bool = ...,
         message: _builtins.str = ...,
         copied_nodes: _abc.Iterable[_builtins.str] | None = ...,
+        changes: _abc.Iterable[_change_pb2.Change] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copied_nodes", b"copied_nodes", "kind", b"kind", "message", b"message", "tried", b"tried", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "copied_nodes", b"copied_nodes", "kind", b"kind", "message", b"message", "tried", b"tried", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -25,22 +25,28 @@ from moorage_server.state.transaction import Transaction
 DEFAULT_SECONDS = 5.0
 
 _Results = Iterator[Remedy | Search]
+_Planner = Callable[[Trials], Remedy | Search]
 
 
-def find_remedies(transaction: Transaction, demand: Demand, seconds: float = DEFAULT_SECONDS) -> Remedies:
-    """As in Allocate, a pod that is placed already is treated as if it were not. The caller must undo that."""
+def find_remedies(
+    transaction: Transaction, demand: Demand, seconds: float, namespaces: Collection[str] | None
+) -> Remedies:
+    """As in Allocate, a pod that is placed already is treated as if it were not. The caller must undo that.
+
+    A caller that is limited to `namespaces` gets only what its own calls of Allocate and Preempt would show it.
+    """
     limit = TimeLimit(transaction.budget, seconds)
     was_placed = bool(evict_all(transaction.state, [(pod.meta.key, pod.meta.uid) for pod in demand.pods]))
     demand = with_pending_members(demand, context_for(transaction, demand))
-    finder = _Finder(Trials(replace(transaction, budget=limit), demand), limit, was_placed)
+    finder = _Finder(Trials(replace(transaction, budget=limit), demand), limit, was_placed, namespaces)
     with suppress(OutOfTime):
         finder.find()
     return finder.found
 
 
 class _Finder:
-    def __init__(self, trials: Trials, limit: TimeLimit, was_placed: bool) -> None:
-        self._trials, self._limit, self._was_placed = trials, limit, was_placed
+    def __init__(self, trials: Trials, limit: TimeLimit, was_placed: bool, namespaces: Collection[str] | None) -> None:
+        self._trials, self._limit, self._was_placed, self._namespaces = trials, limit, was_placed, namespaces
         self.found = Remedies(Verdict.UNDECIDED)
         self._quota: QuotaNeeds | None = None
         self._is_refused_by_queue = False
@@ -58,9 +64,19 @@ class _Finder:
         else:
             found.lacks_room = True
         self._run(RemedyKind.REQUEST, self._change_request, 1 / 3)
-        self._run(RemedyKind.MOVES, partial(self._plan, RemedyKind.MOVES, find_moves), 1 / 2)
-        self._run(RemedyKind.VICTIMS, partial(self._plan, RemedyKind.VICTIMS, find_victims), 1 / 2)
-        self._run(RemedyKind.NODES, partial(self._plan, RemedyKind.NODES, find_nodes), 1)
+        self._run_planner(RemedyKind.MOVES, find_moves, 1 / 2)
+        self._run_planner(RemedyKind.VICTIMS, partial(find_victims, namespaces=self._namespaces), 1 / 2)
+        self._run_planner(RemedyKind.NODES, find_nodes, 1)
+
+    def _run_planner(self, kind: RemedyKind, planner: _Planner, fraction: float) -> None:
+        if self._namespaces is not None and kind is not RemedyKind.VICTIMS:
+            obstacle = "the caller is limited to some namespaces"
+        elif self._was_placed:
+            obstacle = "some of its pods are placed already"
+        else:
+            self._run(kind, partial(self._plan, kind, planner), fraction)
+            return
+        self.found.searches.append(Search(kind, Verdict.BLOCKED, obstacle, tried=False))
 
     def _run(self, kind: RemedyKind, search: Callable[[], _Results], fraction: float) -> None:
         """Runs one search for this part of the time that is left. What it has found by then is kept."""
@@ -113,17 +129,17 @@ class _Finder:
     def _has(self, kind: RemedyKind) -> bool:
         return any(remedy.kind is kind for remedy in self.found.remedies)
 
-    def _plan(self, kind: RemedyKind, planner: Callable[[Trials], Remedy | Search]) -> _Results:
+    def _plan(self, kind: RemedyKind, planner: _Planner) -> _Results:
         """The planner's remedy, with more quota if it needs that too."""
-        if self._was_placed:
-            yield Search(kind, Verdict.UNDECIDED, "some of its pods are placed already", tried=False)
-            return
         failures = []
         for raised in self._raises(kind):
-            with self._trials.assuming(raised):
-                result = planner(self._trials)
+            try:
+                with self._trials.assuming(raised):
+                    result = planner(self._trials)
+            except OutOfTime:
+                result = Search(kind, Verdict.UNDECIDED, OUT_OF_TIME)
+            result.steps = raised
             if isinstance(result, Remedy):
-                result.steps = raised
                 self.found.lacks_quota |= bool(raised)
                 yield result
                 return

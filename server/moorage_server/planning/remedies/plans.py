@@ -6,7 +6,7 @@ A planner gets the same demand and defaults as from its own RPC, so that the ful
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -34,12 +34,14 @@ def find_moves(trials: Trials) -> Remedy | Search:
     return Search(RemedyKind.MOVES, Verdict.UNDECIDED, "there is no planner for moves", tried=False)
 
 
-def find_victims(trials: Trials) -> Remedy | Search:
+def find_victims(trials: Trials, namespaces: Collection[str] | None) -> Remedy | Search:
     with trials.assuming({}):
         plan = preempt(trials.demand, False, trials.context)
     if plan.verdict is not Verdict.POSSIBLE:
         return Search(RemedyKind.VICTIMS, plan.verdict, plan.message)
     counter, victims = GpuCounter(trials.transaction.state), [each.candidate.pod_info for each in plan.victims]
+    if namespaces is not None and any(each.pod.meta.namespace not in namespaces for each in victims):
+        return Search(RemedyKind.VICTIMS, Verdict.BLOCKED, "the plan would evict pods of another namespace")
     pods, gpus = [each.pod for each in victims], sum(map(counter.of, victims))
     budgets = sorted({name for each in plan.victims for name in each.broken_budgets})
     # The victims of a nominated pod may all have been evicted already.

@@ -51,6 +51,7 @@ class Search:
     message: str
     tried: bool = True
     copied_nodes: Sequence[str] = ()
+    steps: Steps = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -64,7 +64,7 @@ class PlacementService:
         else:
             demand = requests.demand(request.demand)
         check_demand(call.caller, demand)
-        if demand.what_if:
+        if request.demand.what_if:
             raise InvalidInput("demand.what_if", "a reservation cannot assume changes", "make them, or call Allocate")
         operation = assuming(demand, lambda transaction: reserve(transaction, demand, options))
         if call.caller.namespaces is not None:

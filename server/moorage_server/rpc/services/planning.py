@@ -110,14 +110,15 @@ class PlanningService:
         responses.add_unused(response.skipped, demand)
         return response
 
-    @needs(AccessRole.READ)
+    @needs(AccessRole.READ, namespaced=True)
     def find_remedies(
         self, request: remedies_pb2.FindRemediesRequest, call: ServerCall
     ) -> remedies_pb2.FindRemediesResponse:
         timer, demand, seconds = call.timer(), requests.demand(request.demand), remedies.seconds(request)
-        found, position = self._clusters.get(request.cluster).read(
-            assuming(demand, lambda transaction: find_remedies(transaction, demand, seconds)), timer
-        )
+        check_demand(call.caller, demand)
+        find = assuming(demand, lambda transaction: find_remedies(transaction, demand, seconds, call.caller.namespaces))
+        operation = on_own_reservations(call.caller, find, request.demand.gang.join_reservation_id)
+        found, position = self._clusters.get(request.cluster).read(operation, timer)
         response = remedies_pb2.FindRemediesResponse(revision=position.revision, history=responses.history(position))
         remedies.fill_remedies(response, found)
         return response
