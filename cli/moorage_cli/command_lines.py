@@ -42,6 +42,11 @@ def typed_options(names: Collection[str]) -> Iterator[str]:
             )
 
 
+def reads_standard_input() -> bool:
+    """Whether a repeated option does, so that the command line alone is not enough."""
+    return any("-" in paths for paths in click.get_current_context().meta.get(GIVEN_PATHS, {}).values())
+
+
 def _quoted(word: str) -> str:
     """A word that a terminal cannot show is written as its bytes, in the $'...' form."""
     if word.isprintable():

@@ -17,6 +17,7 @@ from moorage.v1.remedies_pb2 import (
     RemedySearch,
 )
 from moorage.v1.verdict_pb2 import VERDICT_BLOCKED, VERDICT_POSSIBLE, VERDICT_UNDECIDED
+from moorage_cli.command_lines import reads_standard_input
 from moorage_cli.output.screen import BOLD, DIM, WARNING, Cell, Screen, format_expiry
 from moorage_cli.output.text import pluralize, short_list
 from moorage_cli.why.advice import Advice, PlaceInLine
@@ -54,6 +55,12 @@ def show_advice(screen: Screen, advice: Advice) -> None:
     for search in found.searches:
         screen.line(_search_line(search), indent=2)
         _show_command(screen, advice.command_to_finish(search))
+    if found.remedies and advice.place and advice.place.position > 1:
+        screen.line()
+        screen.line("The workloads ahead of it in the line may take the new quota or room first.", indent=2)
+    if found.remedies and reads_standard_input():
+        screen.line()
+        screen.line(("Give these commands the same standard input.", DIM), indent=2)
 
 
 def list_advice(screen: Screen, advice: Sequence[Advice]) -> None:

@@ -12,6 +12,7 @@ from moorage_server.rpc.middleware.redaction import PROSE_FIELDS, redact_text
 from moorage_server.worker.options import CannotStart
 from tests.e2e.operations.test_access import METHODS, SERVED, first_reply, token, write_callers
 from tests.support.objects import a_claim, a_class, a_node, a_pod, a_request, a_slice, gpus, manifest
+from tests.support.plans import running
 from tests.support.queues import a_flavor, group, kueue
 from tests.support.workers import running_worker
 
@@ -34,8 +35,8 @@ def theirs(name="classified", cpu="1", **fields):
 def worker(tmp_path_factory):
     team = {"name": "team", "token": token("team"), "roles": {"*": "reserve"}, "namespaces": ["mine", "spare"]}
     path = write_callers(tmp_path_factory.mktemp("access") / "access.json", team, root={"*": "admin"})
-    with running_worker(access_file=path) as running:
-        yield running
+    with running_worker(access_file=path) as started:
+        yield started
 
 
 @pytest.fixture
@@ -89,7 +90,7 @@ FOREIGN_OBJECTS = [
 @pytest.mark.parametrize("foreign", FOREIGN_OBJECTS, ids=lambda obj: obj["kind"])
 def test_every_object_of_a_demand_must_be_in_the_namespaces(clients, foreign):
     root, team = clients
-    for call in (team.allocate, team.reserve, team.preempt):
+    for call in (team.allocate, team.reserve, team.preempt, team.find_remedies):
         assert "caller 'team' is limited to the namespaces mine, spare" in denial(call, [mine(), foreign])
     assert not root.snapshot().holds
 
@@ -101,7 +102,7 @@ def test_reservations_with_a_pod_of_another_namespace_are_closed(clients):
         assert "has pods of another namespace" in denial(call, mixed)
     denial(team.release, mixed, ["mine/held"])
     denial(team.reserve, mine(), replace=mixed)
-    for call in (team.allocate, team.reserve, team.preempt):
+    for call in (team.allocate, team.reserve, team.preempt, team.find_remedies):
         denial(call, mine(), join=mixed)
     denial(lambda: list(team.list_reservations(reservation_id=mixed)))
     denial(lambda: list(team.list_reservations(pod="secret/classified")))
@@ -247,3 +248,29 @@ def test_a_bad_limit_is_refused(tmp_path, fields, words):
     caller = {"name": "team", "token": token("team"), "roles": {"*": "read"}, **fields}
     with pytest.raises(CannotStart, match=words):
         AccessFile(write_callers(tmp_path / "access.json", caller))
+
+
+@pytest.mark.parametrize(("cluster", "placed", "demand"), REFUSALS.values(), ids=REFUSALS.keys())
+def test_remedies_name_nothing_of_another_namespace(clients, cluster, placed, demand):
+    root, team = clients
+    root.apply(cluster)
+    assert root.reserve(placed).reservation_id
+    found = team.find_remedies(demand)
+    assert "secret" not in str(found)
+    assert "classified" not in str(found)
+    assert list(found.remedies) == [each for each in root.find_remedies(demand).remedies if not each.copies]
+
+
+def test_remedies_disturb_only_pods_of_the_namespaces(clients):
+    root, team = clients
+    movable = running("classified", "n", "4", namespace="secret", priority=1)
+    root.apply([a_node("small", "4"), mine("own", "4", nodeName="n", priority=0), movable])
+
+    def disturbed(client, cpu):
+        found = client.find_remedies(mine(cpu=cpu, priority=5), nodes="n")
+        return [[pod.name for pod in each.pods] for each in found.remedies if each.pods or each.gpus]
+
+    assert disturbed(root, "4") == [["classified"], ["own"]]
+    assert disturbed(team, "4") == [["own"]]
+    assert disturbed(root, "8") == [["own", "classified"]]
+    assert disturbed(team, "8") == []

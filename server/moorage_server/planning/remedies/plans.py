@@ -14,6 +14,7 @@ from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.verdict import Verdict
+from moorage_server.planning.make_room.plan import make_room
 from moorage_server.planning.remedies.node_choice import nodes_to_copy
 from moorage_server.planning.remedies.remedy import Remedy, RemedyKind, Search
 from moorage_server.planning.remedies.trials import Trials
@@ -31,7 +32,15 @@ _MAX_NAMES = 3
 
 
 def find_moves(trials: Trials) -> Remedy | Search:
-    return Search(RemedyKind.MOVES, Verdict.UNDECIDED, "there is no planner for moves", tried=False)
+    with trials.assuming({}):
+        plan = make_room(trials.demand, None, (), trials.context, trials.transaction.now)
+    if plan.verdict is not Verdict.POSSIBLE:
+        return Search(RemedyKind.MOVES, plan.verdict, plan.message)
+    if not plan.moves:
+        return Search(RemedyKind.MOVES, Verdict.BLOCKED, "no pod is in its way")
+    pods, gpus = [move.origin.pod for move in plan.moves], sum(move.gpus for move in plan.moves)
+    text = f"move {_pods(pods, gpus)}{_harm(plan.broken_gangs)}"
+    return Remedy(RemedyKind.MOVES, {}, plan.proven_least, text, pods, gpus)
 
 
 def find_victims(trials: Trials, namespaces: Collection[str] | None) -> Remedy | Search:
@@ -39,6 +48,8 @@ def find_victims(trials: Trials, namespaces: Collection[str] | None) -> Remedy |
         plan = preempt(trials.demand, False, trials.context)
     if plan.verdict is not Verdict.POSSIBLE:
         return Search(RemedyKind.VICTIMS, plan.verdict, plan.message)
+    if not plan.victims:
+        return Search(RemedyKind.VICTIMS, Verdict.BLOCKED, "no pod is in its way")
     counter, victims = GpuCounter(trials.transaction.state), [each.candidate.pod_info for each in plan.victims]
     if namespaces is not None and any(each.pod.meta.namespace not in namespaces for each in victims):
         return Search(RemedyKind.VICTIMS, Verdict.BLOCKED, "the plan would evict pods of another namespace")

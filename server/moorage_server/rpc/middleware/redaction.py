@@ -12,6 +12,7 @@ from collections.abc import Collection
 
 from google.protobuf.message import Message
 
+from moorage.v1.change_pb2 import Change
 from moorage.v1.common_pb2 import ObjectRef
 from moorage_server.rpc.middleware.access import Caller
 from moorage_server.rpc.middleware.namespace_limit import messages_in
@@ -41,7 +42,8 @@ def redact_response(caller: Caller, response: Message) -> None:
     for message in messages:
         if isinstance(message, ObjectRef) and message.namespace and not caller.may_use(message.namespace):
             message.namespace, message.name, message.uid = HIDDEN, HIDDEN, ""
-        for field, value in message.ListFields():
+        # A change's subject, such as "queue/flavor/cpu", only looks like a name. It is about the caller's own pods.
+        for field, value in () if isinstance(message, Change) else message.ListFields():
             if field.name in PROSE_FIELDS:
                 setattr(message, field.name, redact_text(caller, value, domains))
             elif field.name == "holders":
