@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from moorage import Client, MoorageError
+from moorage import Client, MoorageError, PermissionDenied
 from moorage.v1.change_pb2 import Change, ChangeKind
 from moorage.v1.decision_pb2 import OUTCOME_UNSCHEDULABLE
 from moorage.v1.queue_pb2 import WaitingWorkload
@@ -38,9 +38,13 @@ _LEAST_PART = 1 / 4
 @dataclass
 class PlaceInLine:
     workload: WaitingWorkload
-    position: int
-    """Among the workloads of its ClusterQueue. The first is 1."""
-    length: int
+    position: int = 0
+    """Among the workloads of its ClusterQueue. The first is 1. Zero if the caller may not see the whole line."""
+    length: int = 0
+
+    @property
+    def rank(self) -> str:
+        return f"{self.position:,} of {self.length:,}" if self.position else "waiting"
 
 
 @dataclass
@@ -84,7 +88,10 @@ class Advice:
 def advise(client: Client, asked: Sequence[Question], seconds: float) -> list[Advice]:
     """Advice for each question whose pods are refused or wait in a queue. All share the time for remedies."""
     waiting = [each for each in asked if each.manifests and each.answer.decisions]
-    places = _places_in_line(client) if waiting and not waiting[0].options["what_if"] else {}
+    places = {}
+    if waiting and not waiting[0].options["what_if"]:
+        with suppress(MoorageError):
+            places = _places_in_line(client, {each.answer.decisions[0].pod.namespace for each in waiting})
     advice = [Advice(each, next(filter(None, map(places.get, _pods(each))), None)) for each in waiting]
     refused = [each for each in advice if _is_refused(each.question)]
     deadline, failure = time.monotonic() + seconds, ""
@@ -117,11 +124,13 @@ def _as_json(advice: Advice) -> dict[str, Any]:
     return fields
 
 
-def _places_in_line(client: Client) -> dict[str, PlaceInLine]:
-    """By pod. Empty if the caller may not see the whole line."""
-    workloads: Sequence[WaitingWorkload] = ()
-    with suppress(MoorageError):
+def _places_in_line(client: Client, namespaces: Iterable[str]) -> dict[str, PlaceInLine]:
+    """By pod. A caller that is limited to namespaces sees only the workloads of these."""
+    try:
         workloads = [each for each in client.list_queues().workloads if each.cluster_queue]
+    except PermissionDenied:
+        own = (each for name in namespaces for each in client.list_queues(namespace=name).workloads)
+        return {namespaced_name(pod): PlaceInLine(each) for each in own if each.cluster_queue for pod in each.pods}
     lengths, seen, places = Counter(each.cluster_queue for each in workloads), Counter[str](), dict[str, PlaceInLine]()
     for workload in workloads:
         seen[queue := workload.cluster_queue] += 1

@@ -68,7 +68,7 @@ def list_advice(screen: Screen, advice: Sequence[Advice]) -> None:
     rows: list[list[Cell]] = []
     for each in advice:
         found, place = each.found or FindRemediesResponse(), each.place
-        in_line = f"{place.position:,} of {place.length:,} in {place.workload.cluster_queue}" if place else ""
+        in_line = f"{place.rank} in {place.workload.cluster_queue}" if place else ""
         start = _start(place.workload.held_room.expected_start) if place else ""
         first, *others = [remedy.message for remedy in found.remedies] or [_without_remedies(each)]
         rows.append([each.pod, _lack(found), in_line, start, first + (f", or {len(others)} more" if others else "")])
@@ -103,8 +103,7 @@ def _without_remedies(advice: Advice) -> str:
 
 def _show_place(screen: Screen, place: PlaceInLine) -> None:
     workload, room = place.workload, place.workload.held_room
-    position = f"{place.position:,} of {place.length:,}"
-    screen.line(f"It is number {position} in the line of ClusterQueue {workload.cluster_queue}: {workload.message}.")
+    screen.line(f"It is {place.rank} in the line of ClusterQueue {workload.cluster_queue}: {workload.message}.")
     if workload.HasField("held_room"):
         start = _start(room.expected_start)
         when = (
