@@ -1,5 +1,7 @@
 """Kueue's objects, with valid defaults."""
 
+from datetime import UTC, datetime, timedelta
+
 from tests.support.objects import a_node, a_pod, manifest
 
 KUEUE = "kueue.x-k8s.io/"
@@ -16,12 +18,26 @@ def a_flavor(name, **spec):
 
 def group(resource="cpu", **quotas):
     """Each keyword is a flavor, with its nominalQuota, or a tuple of that, its borrowingLimit and its lendingLimit."""
-    flavors = []
-    for name, quota in quotas.items():
+    return joint_group(**{name: {resource: quota} for name, quota in quotas.items()})
+
+
+def joint_group(**flavors):
+    """A group of several resources. Each keyword is a flavor, with the quota of each resource as for `group`."""
+
+    def limits(quota):
         amounts = quota if isinstance(quota, tuple) else (quota,)
-        limits = zip(("nominalQuota", "borrowingLimit", "lendingLimit"), amounts, strict=False)
-        flavors.append({"name": name, "resources": [{"name": resource, **{k: v for k, v in limits if v is not None}}]})
-    return {"coveredResources": [resource], "flavors": flavors}
+        named = zip(("nominalQuota", "borrowingLimit", "lendingLimit"), amounts, strict=False)
+        return {field: amount for field, amount in named if amount is not None}
+
+    listed = [
+        {"name": name, "resources": [{"name": resource, **limits(quota)} for resource, quota in quotas.items()]}
+        for name, quotas in flavors.items()
+    ]
+    return {"coveredResources": list(next(iter(flavors.values()), ())), "flavors": listed}
+
+
+def timestamp(seconds):
+    return f"{datetime(2026, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def a_queue(name, *groups, **spec):

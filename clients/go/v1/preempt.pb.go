@@ -236,7 +236,8 @@ type Victim struct {
 	// If the demand has a queue: the ClusterQueue that the victim is charged to.
 	ClusterQueue string `protobuf:"bytes,8,opt,name=cluster_queue,json=clusterQueue,proto3" json:"cluster_queue,omitempty"`
 	// Why the policies of the demand's queue allow it, in Kueue's words: "InClusterQueue", "InCohortReclamation",
-	// "InCohortFairSharing" or "InCohortReclaimWhileBorrowing". Empty if it goes by priority alone, or is leaving anyway.
+	// "InCohortFairSharing" or "InCohortReclaimWhileBorrowing". It is "AlreadyEvicting" for a pod that is terminating or
+	// is another reservation's victim, and empty for one that goes by priority alone.
 	Reason string `protobuf:"bytes,9,opt,name=reason,proto3" json:"reason,omitempty"`
 	// The GPUs that it uses, as in Move.
 	Gpus float64 `protobuf:"fixed64,10,opt,name=gpus,proto3" json:"gpus,omitempty"`

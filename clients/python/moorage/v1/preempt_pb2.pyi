@@ -157,7 +157,8 @@ class Victim(_message.Message):
     """If the demand has a queue: the ClusterQueue that the victim is charged to."""
     reason: _builtins.str
     """Why the policies of the demand's queue allow it, in Kueue's words: "InClusterQueue", "InCohortReclamation",
-    "InCohortFairSharing" or "InCohortReclaimWhileBorrowing". Empty if it goes by priority alone, or is leaving anyway.
+    "InCohortFairSharing" or "InCohortReclaimWhileBorrowing". It is "AlreadyEvicting" for a pod that is terminating or
+    is another reservation's victim, and empty for one that goes by priority alone.
     """
     gpus: _builtins.float
     """The GPUs that it uses, as in Move."""

@@ -21,12 +21,13 @@ from moorage_server.preemption.reclaim.running import RunningWorkloads, Workload
 
 
 class Reason(StrEnum):
-    """Kueue's reasons for a preemption."""
+    """Kueue's reasons for a preemption, and one for a pod that goes anyway."""
 
     IN_CLUSTER_QUEUE = "InClusterQueue"
     RECLAMATION = "InCohortReclamation"
     FAIR_SHARING = "InCohortFairSharing"
     WHILE_BORROWING = "InCohortReclaimWhileBorrowing"
+    ALREADY_EVICTING = "AlreadyEvicting"
 
 
 class Sides(NamedTuple):
@@ -136,14 +137,6 @@ class Policy:
         if self.may_borrow_over(workload):
             return Reason.WHILE_BORROWING
         return None if self.would_borrow() else Reason.RECLAMATION
-
-    def reason_if_leaving(self, workload: Workload) -> Reason | None:
-        """For a pod that goes anyway. None if the policies would not cover it."""
-        if workload.queue is None or workload.queue.root is not self.pending.queue.root or not self.outranks(workload):
-            return None
-        if workload.queue is not self.pending.queue and workload.queue not in self.sides:
-            self._add_sides(workload.queue)
-        return self.reason_for(workload)
 
     def is_fair(self, workload: Workload, strategies: Collection[str]) -> bool:
         """Whether one of these strategies allows the eviction of a workload that is not assumed to be gone."""

@@ -56,7 +56,7 @@ class RoomVictimFinder:
             return None, is_proven and (preemptor.proven or not keep_budgets)
         # A set that was passed over might have become allowed with more victims from the pending workload's side.
         policy.assume(())
-        has_own_side = policy.own or any(each.ours is not policy.queue for each in policy.sides.values())
+        has_own_side = len({policy.sides[each.queue].ours for each in policy.others}) > 1
         may_improve = policy.own or (policy.strategies and has_own_side)
         return None, is_proven and preemptor.proven and not (may_improve and policy.queue.is_borrowing())
 

@@ -22,7 +22,7 @@ from moorage_server.preemption.disruption_cost import Candidate, broken_budgets
 from moorage_server.preemption.gang_needs import group_priorities
 from moorage_server.preemption.reclaim.objections import why_no_quota, why_no_room
 from moorage_server.preemption.reclaim.pending import PendingWorkload
-from moorage_server.preemption.reclaim.policy import Policy
+from moorage_server.preemption.reclaim.policy import Policy, Reason
 from moorage_server.preemption.reclaim.quota_victims import QuotaVictimFinder
 from moorage_server.preemption.reclaim.room import RoomVictimFinder
 from moorage_server.preemption.reclaim.running import RunningWorkloads, Workload
@@ -88,7 +88,7 @@ class Reclaim:
             is_enough = preemptor.victim_test(lambda: self._placed_charge(self._context) is not None)
             awaited = [listed.of(each.members[0]) for each in leaving]
             victims += [] if is_enough(victims) else reprieve(awaited, lambda some: is_enough([*victims, *some]))
-            reasons |= {each: reason for each in leaving if (reason := found.policy.reason_if_leaving(each))}
+            reasons |= dict.fromkeys(leaving, Reason.ALREADY_EVICTING)
         grounds = {
             ref: (each.queue.name if each.queue else "", str(reasons.get(each, "")))
             for each in (*found.victims, *leaving)
@@ -124,7 +124,7 @@ class Reclaim:
         if (for_quota := self._for_quota(policy, (), keep_budgets)) is None:
             return Refused(Verdict.BLOCKED, why_no_quota(policy))
         if found := self._confirmed(for_quota, policy):
-            return found
+            return found if found.policy is policy else self._without_needless(found, for_quota)
         on_nodes = replace(self._context, gang_flavors=self._pending.pod_sets.rules(choice))
         self._pending.ledger.settle()
         for_room, is_proven = RoomVictimFinder(policy, for_quota).find(
@@ -143,9 +143,9 @@ class Reclaim:
         self._pending.ledger.settle()
         return Refused(Verdict.BLOCKED if is_proven else Verdict.UNDECIDED, why_no_room(policy, is_proven))
 
-    def _without_needless(self, found: _Found, for_room: Sequence[Workload]) -> _Found:
-        """The victims that were added for quota may have made room too."""
-        for victim in sorted(for_room, key=lambda each: each.importance, reverse=True):
+    def _without_needless(self, found: _Found, doubtful: Sequence[Workload]) -> _Found:
+        """Victims that were added for quota may have made room too, and the pods may have gone to another flavor."""
+        for victim in sorted(doubtful, key=lambda each: each.importance, reverse=True):
             rest = [each for each in found.victims if each is not victim]
             if found.policy.is_enough(rest):
                 found = self._confirmed(rest, found.policy) or found
