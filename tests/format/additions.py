@@ -18,7 +18,7 @@ from tests.support.held_plans import a_plan, move
 from tests.support.markings import LWS, RACK, bound, leader_worker_set, marked, own, pods, racks, replica
 from tests.support.objects import ZONE, a_claim, a_class, a_node, a_pod, a_slice, gpus
 from tests.support.plans import running
-from tests.support.queues import KUEUE, a_flavor, a_queue, group, queued
+from tests.support.queues import KUEUE, a_flavor, a_queue, group, pool, queued
 from tests.support.workers import running_worker
 
 EXPORT = Path(__file__).parent / "format-1-additions" / "export.jsonl"
@@ -78,6 +78,11 @@ def _play_queues(client):
     client.hold_room()
 
 
+def _play_reclaim(client):
+    client.apply([*pool("a"), *a_queue("team", group(a=1)), queued("victim", nodeName="a-0")])
+    client.reserve(queued("preemptor"), victims="victim", ttl=DAY)
+
+
 def _play_mirror(client):
     client.apply([at(10, a_node("same", uid="u")), at(20, a_node("pruned", uid="u"))])
     with client.sync("Node") as session:
@@ -98,7 +103,7 @@ def _play_kinds(client):
 def _make():
     """On SQLite, in a year by which no lease has run out when a test reads it."""
     plays = {"gangs": _play_gangs, "devices": _play_devices, "mirror": _play_mirror, "kinds": _play_kinds}
-    plays |= {"plan": _play_plan, "queues": _play_queues}
+    plays |= {"plan": _play_plan, "queues": _play_queues, "reclaim": _play_reclaim}
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("moorage_store.sqlite._clock", return_value=YEAR_2100 * 10**6),

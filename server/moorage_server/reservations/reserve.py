@@ -20,6 +20,7 @@ from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.errors import quote
 from moorage_server.plugins.base import Context
 from moorage_server.preemption.eligibility import mark_where_preemption_cannot_help
+from moorage_server.preemption.reclaim.chains import extend_chains
 from moorage_server.reservations import leases, placeholders, retries
 from moorage_server.reservations.planned_places import place_all_with_plans
 from moorage_server.reservations.planned_pods import own_placeholder
@@ -170,6 +171,8 @@ def _place(
     for decision in decided.decisions:
         if decision.hold is not None:
             state.put(keys.hold_key(decision.hold), decision.hold)
+    if options.plan is None:
+        extend_chains([decision.hold for decision in decided.decisions if decision.hold], state)
     return decided
 
 

@@ -17,6 +17,8 @@ RESERVATION = "Reservation"
 """The set of holds that one Reserve call made."""
 HELD_ROOM = "HeldRoom"
 """The room that is kept for the first workload in a queue's line. Its name is that of the workload's first pod."""
+PREEMPTORS = "Preemptors"
+"""The pods of a ClusterQueue that got their places by evicting others. Its name is the queue's."""
 TOMBSTONE = "Tombstone"
 """Remembers for a while that the object with some UID was deleted."""
 VERSION = "Version"
@@ -52,6 +54,10 @@ def reservation_key(reservation_id: str) -> str:
 
 def held_room_key(room: HeldRoom) -> str:
     return f"{HELD_ROOM}/{room.name}"
+
+
+def preemptors_key(queue: str) -> str:
+    return f"{PREEMPTORS}/{queue}"
 
 
 def tombstone_key(kind: str, key: str, uid: str) -> str:

@@ -249,6 +249,13 @@ class HeldRoom(Value, frozen=True):
         return frozenset(pod.node for pod in self.pods if pod.node)
 
 
+class Preemptors(Value, frozen=True):
+    """The pods of a ClusterQueue that got their places by evicting others."""
+
+    chain_lengths: tuple[tuple[str, int], ...]
+    """Each pod's namespace/name, and how many evictions in a row led to its place."""
+
+
 class Tombstone(Value, frozen=True):
     """Marks a deleted UID for a while, so that a late update does not bring the object back."""
 
@@ -313,6 +320,17 @@ class MirrorStatus(Value, frozen=True):
     """How far behind the live cluster the mirror said it was."""
 
 
-Record = KubeObject | Hold | Reservation | HeldRoom | Tombstone | NewestVersion | Unreadable | Settings | MirrorStatus
+Record = (
+    KubeObject
+    | Hold
+    | Reservation
+    | HeldRoom
+    | Preemptors
+    | Tombstone
+    | NewestVersion
+    | Unreadable
+    | Settings
+    | MirrorStatus
+)
 Change = tuple[str, Record | None, Record | None]
 """A key, its old record and its new record."""

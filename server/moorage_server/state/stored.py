@@ -164,6 +164,10 @@ class StoredSettings(Struct, omit_defaults=True, gc=False):
     fair_sharing: tuple[str, ...] = ()
 
 
+class StoredPreemptors(Struct, gc=False):
+    chain_lengths: tuple[tuple[str, int], ...]
+
+
 class StoredMirrorStatus(Struct, omit_defaults=True, gc=False):
     synced_kinds: tuple[str, ...] = ()
     heard_at: int = 0

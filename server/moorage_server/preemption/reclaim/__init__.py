@@ -7,5 +7,7 @@ It evicts whole workloads, and only if that gives the pending pods both their qu
 - `running`: the workloads that could be victims.
 - `policy`: which sets of victims the queue's policies allow, and for what reasons.
 - `quota_victims`: Kueue's choice of victims that free enough quota.
+- `room`: victims that make room on nodes.
+- `chains`: the count of evictions in a row, which ends the loops that the policies allow.
 - `objections`: the words for why the policies allow no more victims.
 """

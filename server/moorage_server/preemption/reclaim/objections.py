@@ -40,7 +40,16 @@ def why_no_room(policy: Policy, is_proven: bool) -> str:
 
 def _objections(policy: Policy, for_room: bool = False) -> str:
     policy.assume(())
-    return "; ".join([_within_queue(policy), *_within_cohort(policy, for_room)])
+    return "; ".join([_within_queue(policy), *_within_cohort(policy, for_room), *_chains(policy)])
+
+
+def _chains(policy: Policy) -> list[str]:
+    would_borrow = policy.would_borrow()
+    safe = [each for each in policy.long_chains if would_borrow or not policy.outranks(each)]
+    return [
+        f"{each.refs[0][0]} got its place after {each.chain_length} evictions in a row, and is kept to end that loop"
+        for each in safe[:1]
+    ]
 
 
 def _within_queue(policy: Policy) -> str:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from moorage_server.model.queues import INITIAL_SHARE
 from moorage_server.plugins.quota.accounts import Account, Entry, FlavorResource, QueueAccount
 from moorage_server.plugins.quota.shares import Share, share_of
+from moorage_server.preemption.reclaim.chains import SAFE_FROM_EQUALS
 from moorage_server.preemption.reclaim.pending import PendingWorkload
 from moorage_server.preemption.reclaim.running import RunningWorkloads, Workload
 
@@ -67,7 +68,8 @@ class Policy:
         own = [] if self.preemption.within_cluster_queue == "Never" else running.of(pending.queue)
         self.own = [each for each in own if self.outranks(each)]
         """The workloads of its own queue that it may evict."""
-        others = (each for queue in self.sides if queue and self._may_take_from(queue) for each in running.of(queue))
+        others = [each for queue in self.sides if queue and self._may_take_from(queue) for each in running.of(queue)]
+        self.long_chains = [each for each in (*own, *others) if each.is_safe_from_borrowers]
         self.others = [each for each in others if self.outranks(each)]
         """The workloads of other queues that their priority does not protect."""
         self._short_keys = frozenset(self.missing)
@@ -79,6 +81,8 @@ class Policy:
         """Whether withinClusterQueue or reclaimWithinCohort covers a workload of its priority and age."""
         pending, policies = self.pending, self.preemption
         policy = policies.within_cluster_queue if workload.queue is pending.queue else policies.reclaim_within_cohort
+        if workload.chain_length >= SAFE_FROM_EQUALS and workload.priority >= pending.priority:
+            return False
         if policy == "LowerOrNewerEqualPriority" and workload.priority == pending.priority:
             return workload.created > pending.created
         return policy == "Any" or (policy != "Never" and workload.priority < pending.priority)
@@ -128,6 +132,8 @@ class Policy:
 
     def reason_for(self, workload: Workload) -> Reason | None:
         """The only reason that can apply to a workload that it outranks. The workload's own side is not looked at."""
+        if workload.is_safe_from_borrowers and self.would_borrow():
+            return None
         if workload.queue is self.pending.queue:
             return Reason.IN_CLUSTER_QUEUE
         if self.strategies:

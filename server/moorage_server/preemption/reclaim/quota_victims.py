@@ -58,8 +58,14 @@ class QuotaVictimFinder:
         return _pods(one) < _pods(other) and all(map(takes_no_more, one))
 
     def _first_allowed(self, given: Sequence[Workload], order: _SortKey) -> list[Workload] | None:
+        usable = self._policy.for_quota.difference(given)
+        victims = self._first_among(usable, given, order)
+        if victims is None and (protected := {each for each in usable if each.is_safe_from_borrowers}):
+            return self._first_among(usable - protected, given, order)
+        return victims
+
+    def _first_among(self, usable: set[Workload], given: Sequence[Workload], order: _SortKey) -> list[Workload] | None:
         policy = self._policy
-        usable = policy.for_quota.difference(given)
         own, others = (sorted(usable.intersection(each), key=order) for each in (policy.own, policy.others))
         policy.assume(())
         for candidates, may_borrow in list(self._attempts(own, others, order)):

@@ -18,6 +18,7 @@ from moorage_server.plugins.quota.priority import created_at, priority_of
 from moorage_server.preemption.budgets import DisruptionBudgets
 from moorage_server.preemption.candidates import Candidates, ListedCandidates, PriorityCandidates
 from moorage_server.preemption.disruption_cost import age_of
+from moorage_server.preemption.reclaim.chains import SAFE_FROM_BORROWERS, SAFE_FROM_EQUALS, chain_lengths
 from moorage_server.preemption.running_gangs import RunningGangs, RunningGroup
 from moorage_server.state import keys
 from moorage_server.state.node_table import PodInfo, pod_info_of
@@ -32,6 +33,11 @@ class Workload:
     """What its queue is charged for it."""
     core_entries: Sequence[Entry]
     """The same, without a gang's members beyond its minimum."""
+    chain_length: int = 0
+
+    @property
+    def is_safe_from_borrowers(self) -> bool:
+        return self.chain_length >= SAFE_FROM_BORROWERS
 
     @cached_property
     def keys(self) -> frozenset[FlavorResource]:
@@ -54,7 +60,7 @@ class Workload:
     @cached_property
     def likeness(self) -> Hashable:
         """Equal for workloads that the policies treat alike."""
-        return self.queue, self.priority, tuple(self.entries), len(self.core_entries)
+        return self.queue, self.priority, tuple(self.entries), len(self.core_entries), self.is_safe_from_borrowers
 
     def amount(self, of: Collection[FlavorResource]) -> int:
         return sum([amount for _, key, amount in self.entries if key in of])
@@ -78,6 +84,8 @@ class RunningWorkloads:
             self.gangs.add(pods, self._context, whole=True)
             evictable = (each for each in self._together(pods) if all(self._may_evict(pod, queue) for pod in each))
             self._by_queue[queue] = [self._workload(members, queue) for members in evictable]
+            if lengths := chain_lengths(queue.name, self._state):
+                _set_chain_lengths(self._by_queue[queue], lengths, queue)
         return self._by_queue[queue]
 
     def without_queue(self, pending: Sequence[Pod], priority: int) -> list[Workload]:
@@ -136,3 +144,13 @@ class RunningWorkloads:
             return Workload(members, queue, priority, charges[0], charges[0])
         core = charges[: max(len(charges) - group.root.spare_pods, 1)]
         return Workload(members, queue, priority, list(chain(*charges)), list(chain(*core)))
+
+
+def _set_chain_lengths(workloads: Sequence[Workload], lengths: Mapping[str, int], queue: QueueAccount) -> None:
+    for workload in workloads:
+        workload.chain_length = max([lengths.get(key, 0) for key, _ in workload.refs])
+    safest = [each for each in workloads if each.chain_length >= SAFE_FROM_EQUALS]
+    # They started without borrowing. If they borrow now, say because a quota was lowered, a lender must get its own.
+    if QueueAccount(queue.spec).would_borrow(entry for each in safest for entry in each.core_entries):
+        for workload in safest:
+            workload.chain_length = SAFE_FROM_EQUALS - 1

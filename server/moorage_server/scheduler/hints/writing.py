@@ -28,9 +28,20 @@ from moorage_server.scheduler.hints.claims import note_claim, note_held_claims
 from moorage_server.scheduler.hints.hint import Event, Hint
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import PodInfo, pod_info_of
-from moorage_server.state.records import Change, HeldRoom, Hold, MirrorStatus, NewestVersion, Reservation, Tombstone
+from moorage_server.state.records import (
+    Change,
+    HeldRoom,
+    Hold,
+    MirrorStatus,
+    NewestVersion,
+    Preemptors,
+    Reservation,
+    Tombstone,
+)
 
-_IRRELEVANT = frozenset({Reservation, Tombstone, NewestVersion, MirrorStatus, DaemonSet, PodDisruptionBudget})
+_IRRELEVANT = frozenset(
+    {Reservation, Preemptors, Tombstone, NewestVersion, MirrorStatus, DaemonSet, PodDisruptionBudget}
+)
 
 
 def hint_of(changes: Sequence[Change], state: ClusterState) -> Hint:

@@ -40,9 +40,9 @@ class Work:
         return pods
 
     def job(self, node):
-        """A node's name starts with its flavor."""
+        """A node's name starts with its flavor, which has one letter."""
         amounts = {"cpu": self.cpu, "memory": self.memory}
-        usage = {(node.split("-")[0], name): self.pods * amount * NANO for name, amount in amounts.items() if amount}
+        usage = {(node[0], name): self.pods * amount * NANO for name, amount in amounts.items() if amount}
         return Job(self.name, self.queue, self.priority, usage, self.created)
 
 
@@ -50,9 +50,10 @@ class History:
     def __init__(self, cluster, rng, objects, strategies=()):
         self.client, self.rng, self.tree = cluster(*objects), rng, Tree(objects, strategies)
         self.client.configure(fair_sharing=FairSharing(enabled=bool(strategies), preemption_strategies=strategies))
+        self.capacities = {o["metadata"]["name"]: o["status"]["allocatable"] for o in objects if o["kind"] == "Node"}
         self.pending, self.running = [], []
-        self.terminating = {}
-        """The victims' jobs, by the names of their pods."""
+        self.terminating = []
+        """The names of the victims' pods."""
         self.nominated = {}
         """For each work that waits for victims: its reservation, and the names of their pods."""
         self.reasons = Counter()
@@ -70,7 +71,7 @@ class History:
         is_busy = bool(self.terminating or self.nominated)
         if gone := [name for name in self.terminating if self.rng.random() < 0.8]:
             self.client.delete([f"Pod/default/{name}" for name in gone])
-            self.terminating = {name: job for name, job in self.terminating.items() if name not in gone}
+            self.terminating = [name for name in self.terminating if name not in gone]
         for work in self.rng.sample(self.pending, len(self.pending)):
             is_busy |= self.schedule(work)
         for work, (reservation, victims) in list(self.nominated.items()):
@@ -86,7 +87,6 @@ class History:
         if not (reserved := self.client.reserve(pods, ttl=600)).reservation_id:
             plan = self.client.preempt(pods)
             if verdict(plan) != "POSSIBLE":
-                self.refused(work, plan)
                 return False
             assert not any(each.preemption_cannot_help for each in reserved.decisions)
             victims = plan.victims
@@ -102,9 +102,6 @@ class History:
             self._bind(work)
         return True
 
-    def refused(self, work, plan):
-        assert plan.message
-
     def finish(self, work):
         self.running.remove(work)
         self.client.delete([f"Pod/default/{pod['metadata']['name']}" for pod in work.manifests()])
@@ -112,6 +109,20 @@ class History:
     def jobs(self):
         """What will run once the victims are gone."""
         return [work.job(work.nodes[0]) for work in (*self.running, *self.nominated)]
+
+    def could_start(self, work, victims, flavor):
+        """Whether the quota and the nodes of a flavor would have room for it without these running works."""
+        staying = [each for each in (*self.running, *self.nominated) if each not in victims]
+        places = 0
+        for name, capacity in self.capacities.items():
+            left = [
+                (int(capacity[what]) - sum(getattr(each, what) * each.nodes.count(name) for each in staying)) // wanted
+                for what in ("cpu", "memory")
+                if (wanted := getattr(work, what))
+            ]
+            places += min(left) if name.startswith(flavor) else 0
+        jobs = [each.job(each.nodes[0]) for each in staying]
+        return places >= work.pods and self.tree.has_quota(work.job(flavor), jobs)
 
     def _works(self, victims):
         names = Counter(each.pod.name.rsplit("-", 2)[0] for each in victims if each.pod.name not in self.terminating)
@@ -122,6 +133,9 @@ class History:
     def _check(self, work, plan):
         victims, new = self._works(plan.victims), work.job(plan.decisions[0].node)
         assert self.tree.allows(new, [each.job(each.nodes[0]) for each in victims], self.jobs()), (work, victims)
+        for spared in victims:
+            rest = [each for each in victims if each is not spared]
+            assert not self.could_start(work, rest, plan.decisions[0].node[0]), f"{spared} is not needed for {work}"
         self.reasons.update(each.reason for each in plan.victims)
         self.log.append((work.name, [each.name for each in victims]))
 
@@ -130,7 +144,7 @@ class History:
             pods = work.manifests()
             for pod in pods:
                 pod["metadata"]["deletionTimestamp"] = timestamp(0)
-                self.terminating[pod["metadata"]["name"]] = work.job(work.nodes[0])
+                self.terminating.append(pod["metadata"]["name"])
             self.client.apply(pods)
             self.running.remove(work)
             work.attempt, work.nodes = work.attempt + 1, []

@@ -1,4 +1,4 @@
-"""The cases of Kueue's preemption tests, through Preempt. They have no nodes, so each flavor gets one with ample room."""
+"""The cases of Kueue's preemption tests, through Preempt. They have no nodes, so each flavor gets a large one."""
 
 from itertools import product
 
