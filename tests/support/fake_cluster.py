@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from moorage import AsyncClient
 from moorage.v1.cluster_pb2 import MirrorSettings
 from moorage_kube.api.client import KubernetesError
+from moorage_kube.api.kinds import KINDS
 from moorage_kube.scheduler.attempts import SchedulerOptions
 from moorage_kube.scheduler.scheduler import Scheduler
 from tests.support.objects import a_pod
@@ -37,7 +38,13 @@ class FakeKubernetes:
         self.client, self.pods, self.requests, self.before = client, {}, [], None
         self.notes, self.denied_verbs = [], set()
         """The notes of the events that were posted, and the verbs that an access review denies."""
+        self.conditions = {}
+        """By pod name, the reason and message of the last condition that was written."""
         self._events, self._version = asyncio.Queue(), 1
+
+    @staticmethod
+    def now():
+        return f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
 
     def node_of(self, name):
         return self.pods[name]["spec"].get("nodeName", "")
@@ -84,8 +91,10 @@ class FakeKubernetes:
             pod["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z"
         elif part == "binding":
             pod["spec"]["nodeName"] = body["target"]["name"]
-            since = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+            since = self.now()
             pod["status"] = {"conditions": [{"type": "PodScheduled", "status": "True", "lastTransitionTime": since}]}
+        for condition in body.get("status", {}).get("conditions", ()):
+            self.conditions[name] = f"{condition['reason']}: {condition['message']}"
         annotations = pod["metadata"].get("annotations", {}) | body.get("metadata", {}).get("annotations", {})
         pod["metadata"]["annotations"] = {key: value for key, value in annotations.items() if value is not None}
         await self.put(pod)
@@ -93,10 +102,11 @@ class FakeKubernetes:
 
 
 @asynccontextmanager
-async def fake_cluster(*objects):
+async def fake_cluster(*objects, enforce_queues=False):
     with running_worker() as worker:
         async with AsyncClient(worker.address) as client:
-            mirror = MirrorSettings(enabled=True, silence_limit={"seconds": MARGIN // 2})
+            mirror = MirrorSettings(enabled=True, silence_limit={"seconds": MARGIN // 2}, enforce_queues=enforce_queues)
+            mirror.kinds.extend(KINDS if enforce_queues else ())
             await client.configure(mirror=mirror)
             async with client.sync((await client.describe()).mirror.kinds):
                 pass
@@ -105,9 +115,10 @@ async def fake_cluster(*objects):
 
 
 @asynccontextmanager
-async def scheduling(*objects, preempt=False, gang_start_timeout=120):
-    async with fake_cluster(*objects) as kube:
-        scheduler = Scheduler(kube, kube.client, SchedulerOptions("moorage", None, preempt, gang_start_timeout))
+async def scheduling(*objects, preempt=False, gang_start_timeout=120, enforce_queues=False, max_hold=None):
+    async with fake_cluster(*objects, enforce_queues=enforce_queues) as kube:
+        options = SchedulerOptions("moorage", None, preempt, gang_start_timeout, max_hold)
+        scheduler = Scheduler(kube, kube.client, options)
         task = asyncio.create_task(scheduler.run())
         try:
             await until(lambda: not scheduler.problem or task.done())

@@ -97,6 +97,7 @@ class Admission:
         return Allowed(pod_version=str(allowed.binding))
 
     async def _allocation(self, write: AllocationWrite) -> Allowed:
+        manifest = None
         if write.consumer:
             held = await self.find.hold(write.consumer)
             if held and held.is_foreign:
@@ -111,7 +112,7 @@ class Admission:
             if held and entry and (named := held.claim(entry)):
                 return await self._allocation_under(held, named, write)
         # The claim is a PodGroup's, provides a pod's extended resources, or is for no pending pod.
-        manifest = demands.stand_in_for(write.claim)
+        manifest = demands.stand_in_for(write.claim, manifest)
         pod = await self.find.pending_pod(manifest, await self.find.hold(demands.ref_of(manifest)))
         return await self._reserve_allocation(pod, demands.STAND_IN_ENTRY, write)
 

@@ -14,6 +14,8 @@ STAND_IN_ENTRY = "devices"
 
 # The other scheduler runs its own gangs, and sends their pods one at a time.
 _GANG_FIELDS = ("schedulingGroup", "workloadRef")
+_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+_OWNER_FIELDS = ("apiVersion", "kind", "name", "uid")
 
 
 def ref_of(pod: Json) -> ObjectRef:
@@ -21,12 +23,20 @@ def ref_of(pod: Json) -> ObjectRef:
     return ObjectRef(namespace=metadata["namespace"], name=metadata["name"], uid=metadata["uid"])
 
 
-def stand_in_for(claim: ObjectRef) -> Json:
-    """A pod that needs only this claim. Moorage reserves devices only for pods, and not every claim is a pod's."""
+def stand_in_for(claim: ObjectRef, consumer: Json | None) -> Json:
+    """A pod that needs only this claim. Moorage reserves devices only for pods, and not every claim is a pod's.
+
+    It is in the queue of the pod that the claim is for, and has the owners by which Kueue may have admitted that pod.
+    """
+    metadata: Json = {"namespace": claim.namespace, "name": f"claim-{claim.uid}", "uid": claim.uid}
+    if own := consumer and consumer["metadata"]:
+        metadata["labels"] = {key: value for key, value in own.get("labels", {}).items() if key == _QUEUE_LABEL}
+        owners = [{"apiVersion": "v1", "kind": "Pod", **own}, *own.get("ownerReferences", ())]
+        metadata["ownerReferences"] = [{field: each[field] for field in _OWNER_FIELDS} for each in owners]
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"namespace": claim.namespace, "name": f"claim-{claim.uid}", "uid": claim.uid},
+        "metadata": metadata,
         "spec": {
             "containers": [{"name": "none"}],
             "tolerations": [{"operator": "Exists"}],

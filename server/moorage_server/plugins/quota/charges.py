@@ -17,7 +17,7 @@ from moorage_server.model.resources import PODS, without
 from moorage_server.model.slices import Device
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.extended_resources import IMPLICIT_PREFIX, backing_classes
-from moorage_server.plugins.dra.index.claims import ClaimIndex
+from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY, ClaimIndex
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.pod_claims import resolve_claims
 from moorage_server.state.cluster_state import ClusterState
@@ -60,7 +60,11 @@ def least_charge(pod: Pod, context: Context, whole_devices: bool) -> Charge:
     state, per_device = context.state, NANO if whole_devices else 1
     backing = backing_classes(pod, state) if pod.extended else {}
     charge = charge_of_requests(without(pod.requests, frozenset(backing)))
-    if backing:
+    made = state.index(ClaimIndex).generated_for(Pod.kind, pod.meta, EXTENDED_ENTRY) if backing else None
+    if made is not None and made.allocation is not None:
+        # The queue may be charged for this claim already, as by the webhook's hold on its devices.
+        charge += charge_of_claim(made.meta.key, made.spec, made.allocation, state)
+    elif backing:
         backed = ((backing[name], count) for name, count in pod.requests if name in backing)
         charge += tuple([("", _resource_of(device_class, state), count * per_device) for device_class, count in backed])
     for claim in {each.key: each for each in resolve_claims(pod, context)}.values() if pod.claims else ():

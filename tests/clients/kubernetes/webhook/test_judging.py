@@ -13,6 +13,7 @@ from moorage_kube.api.kinds import STABLE_CLAIM_API
 from moorage_kube.webhook.admission import Admission, Denied, device_names
 from moorage_kube.webhook.lookups import Lookups
 from moorage_kube.webhook.writes import AllocationWrite, BindingWrite
+from tests.support import queues
 from tests.support.fake_cluster import MARGIN, fake_cluster, pending
 from tests.support.objects import a_claim, a_class, a_device, a_node, a_pod, a_request, a_slice, allocated
 
@@ -38,7 +39,7 @@ async def reviewing(devices, *objects):
     }
     for each in objects:
         each["metadata"]["resourceVersion"] = "1"
-    async with fake_cluster(node, a_class(), a_slice("a", devices), *objects) as cluster:
+    async with fake_cluster(node, a_class(), a_slice("a", devices), *objects, enforce_queues=True) as cluster:
         api = ApiServer({each["metadata"]["name"]: each for each in objects})
         yield Admission(cluster.client, Lookups(api, STABLE_CLAIM_API, cluster.client), MARGIN, False, False, "")
 
@@ -113,5 +114,47 @@ def test_while_the_mirror_has_a_problem_only_what_is_reserved_is_bound():
             assert await admission.find.hold(POD) is None
             await admission.client.reserve(pod, owner="me")
             await admission.judge(BINDING)
+
+    asyncio.run(run())
+
+
+def one_gpu_of_quota():
+    flavor, gpu = queues.a_flavor("any", nodeLabels={}), queues.group(queues.GPU, any=1)
+    return [flavor, *queues.a_queue("team", gpu), a_class(extendedResourceName=queues.GPU)]
+
+
+def queued(name, **fields):
+    return pending(name, "0", memory="0", labels={queues.KUEUE + "queue-name": "team"}, **fields)
+
+
+def test_a_pod_within_its_quota_gets_its_claim_and_its_node_and_the_next_is_denied():
+    async def run():
+        pods = [queued(name, claims=[claim]) for name, claim in (("job", "gpu"), ("next", "more"))]
+        claims = [a_claim(name, uid=name) for name in ("gpu", "more")]
+        async with reviewing([a_device("gpu-0"), a_device("gpu-1")], *claims, *pods) as admission:
+            await admission.client.apply(one_gpu_of_quota())
+            await admission.judge(ALLOCATION)
+            await admission.judge(BINDING)
+            more, pod = (ObjectRef(namespace="default", name=name, uid=name) for name in ("more", "next"))
+            with pytest.raises(Denied, match="ClusterQueue team has too little quota"):
+                await admission.judge(AllocationWrite(more, allocated("a", "gpu-1")["allocation"], pod, frozenset()))
+
+    asyncio.run(run())
+
+
+def test_the_claim_for_extended_resources_is_charged_once_to_its_pods_queue():
+    async def run():
+        claim, pod = a_claim("gpu", uid="gpu"), queued("job", resources={queues.GPU: "1"})
+        claim["metadata"]["annotations"] = {"resource.kubernetes.io/extended-resource-claim": "true"}
+        claim["metadata"]["ownerReferences"] = [{"apiVersion": "v1", "kind": "Pod", "name": "job", "uid": "job"}]
+        async with reviewing([a_device("gpu-0"), a_device("gpu-1")], claim, pod) as admission:
+            await admission.client.apply(one_gpu_of_quota())
+            await admission.judge(ALLOCATION)
+            claim["status"], claim["metadata"]["resourceVersion"] = {"allocation": CHOSEN}, "2"
+            mappings = [{"containerName": "main", "resourceName": queues.GPU, "requestName": "gpu"}]
+            pod["status"] = {"extendedResourceClaimStatus": {"resourceClaimName": "gpu", "requestMappings": mappings}}
+            await admission.client.apply(claim)
+            await admission.judge(BINDING)
+            assert (await admission.find.hold(POD)).hold.node == "a"
 
     asyncio.run(run())
