@@ -5,6 +5,6 @@
 - `serve`: runs one Worker as a process, until a signal stops it.
 - `supervisor`, `child`: run several worker processes on one port.
 - `addresses`, `tls`: where and how it listens.
-- `health`, `metrics`, `logs`: what it reports.
+- `health`, `metrics`, `queue_metrics`, `logs`: what it reports.
 - `garbage_collection`: keeps Python's collector from pausing calls.
 """

@@ -21,7 +21,7 @@ from moorage_server.model.nodes import Node
 from moorage_server.worker import addresses
 
 if TYPE_CHECKING:
-    from moorage_server.commit.clusters import Clusters
+    from moorage_server.commit.clusters import Cluster, Clusters
     from moorage_server.worker.server import Worker
 
 _MAX_CLUSTERS = 100
@@ -29,7 +29,7 @@ _MAX_CLUSTERS = 100
 
 
 def collect(worker: Worker) -> list[Metric]:
-    counters, middleware = worker.clusters.counters, worker.middleware
+    counters, middleware, clusters = worker.clusters.counters, worker.middleware, _largest(worker.clusters)
     in_progress = GaugeMetricFamily("moorage_calls_in_progress", "Calls being served.", labels=["kind"])
     for limit in middleware.limits:
         in_progress.add_metric([limit.kind], limit.in_progress)
@@ -48,7 +48,8 @@ def collect(worker: Worker) -> list[Metric]:
         CounterMetricFamily("moorage_loads", "Whole clusters read from the store.", counters.loads),
         CounterMetricFamily("moorage_slow_requests", "Requests moved to the slow queue.", counters.slow_requests),
         GaugeMetricFamily("moorage_store_up", "Whether the store answered the last check.", worker.health.store_up),
-        *_cluster_metrics(worker.clusters),
+        *_cluster_metrics(clusters),
+        *worker.queue_metrics.collect(clusters),
         *ProcessCollector(registry=None).collect(),
     ]
 
@@ -97,13 +98,17 @@ def metrics_server(address: str, get_metrics: Callable[[], list[Metric]]) -> Ite
         server.server_close()
 
 
-def _cluster_metrics(clusters: Clusters) -> list[Metric]:
+def _largest(clusters: Clusters) -> list[Cluster]:
+    # A cluster that was never written to has revision 0. Skip those, so that a mistyped name creates no series.
+    written = [cluster for cluster in clusters.in_memory() if cluster.queue.replica.position.revision]
+    return sorted(written, key=lambda each: -len(each.queue.replica.state.records))[:_MAX_CLUSTERS]
+
+
+def _cluster_metrics(clusters: Iterable[Cluster]) -> list[Metric]:
     nodes = GaugeMetricFamily("moorage_cluster_nodes", "Nodes.", labels=["cluster"])
     holds = GaugeMetricFamily("moorage_cluster_holds", "Current holds.", labels=["cluster"])
     revision = GaugeMetricFamily("moorage_cluster_revision", "The newest revision seen.", labels=["cluster"])
-    # A cluster that was never written to has revision 0. Skip those, so that a mistyped name creates no series.
-    replicas = [cluster.queue.replica for cluster in clusters.in_memory() if cluster.queue.replica.position.revision]
-    for replica in sorted(replicas, key=lambda each: -len(each.state.records))[:_MAX_CLUSTERS]:
+    for replica in (cluster.queue.replica for cluster in clusters):
         nodes.add_metric([replica.cluster], len(replica.state.objects(Node)))
         holds.add_metric([replica.cluster], len(replica.state.holds.by_id))
         revision.add_metric([replica.cluster], replica.position.revision)

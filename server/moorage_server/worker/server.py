@@ -27,6 +27,7 @@ from moorage_server.rpc.transport.server import GrpcServer
 from moorage_server.worker import addresses, tls
 from moorage_server.worker.health import HEALTH_SERVICE, HealthService
 from moorage_server.worker.options import CannotStart, WorkerOptions
+from moorage_server.worker.queue_metrics import QueueMetrics
 from moorage_store import StoreError, open_store
 
 __all__ = ["Worker", "WorkerOptions"]
@@ -71,6 +72,7 @@ class Worker:
         except StoreError as error:
             raise CannotStart(str(error)) from None
         self.clusters = Clusters(self._store, slow_slots=max(1, options.max_requests // 4))
+        self.queue_metrics = QueueMetrics()
         served = services(self.clusters)
         for service, servicer in served.items():
             self._server.add_service(service.full_name, self.middleware.handlers_for(service, servicer))
