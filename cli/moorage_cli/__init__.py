@@ -37,6 +37,7 @@ COMMANDS = {
     "delete": ("objects:delete", "Delete objects."),
     "get": ("objects:get", "List stored objects of a kind."),
     "snapshot": ("snapshot:snapshot", "Show nodes, pods, claims, holds and devices."),
+    "queues": ("queues:queues", "Show the queues' quota and use, and the workloads that wait."),
     "top": ("top:top", "Show nodes, GPUs and holds, live."),
     "report": ("report:report", "Write an HTML page that maps every GPU."),
     "watch": ("watch:watch", "Print changes as they are committed."),

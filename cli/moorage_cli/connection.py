@@ -143,6 +143,12 @@ def with_client_or_dump(command: Command) -> Command:
     return combine_options(dump, live, queues, kubernetes_options, _server_options)(_passing_client(command))
 
 
+def is_without_server() -> bool:
+    """Whether the running command's client talks to a private copy of the cluster, from --cluster-file or --live."""
+    parameters = click.get_current_context().params
+    return any(parameters[name] for name in ("cluster_file", "live", "kubeconfig", "context"))
+
+
 def _passing_client(command: Command) -> Command:
     """Wraps a command so that it gets a `client` in place of the connection options."""
 
