@@ -52,3 +52,16 @@ spec:
       served: true
       storage: true
       schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: workloadpriorityclasses.kueue.x-k8s.io}
+spec:
+  group: kueue.x-k8s.io
+  names: {kind: WorkloadPriorityClass, plural: workloadpriorityclasses}
+  scope: Cluster
+  versions:
+    - name: v1beta2
+      served: true
+      storage: true
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}

@@ -25,6 +25,7 @@ from moorage_cli.options import DURATION, LISTEN_ADDRESS, ParsedType
 from moorage_cli.output.text import escape_unprintable
 
 _MIN_SILENCE_SECONDS, _MAX_SILENCE_SECONDS = 3, 3600
+_MAX_HOLD_SECONDS = 7 * 24 * 3600
 _SCHEDULER_NAME = ParsedType(
     "name",
     lambda text: text if re.fullmatch(r"[a-z0-9]([-.a-z0-9]{0,61}[a-z0-9])?", text) else None,
@@ -48,7 +49,7 @@ metrics_option = click.option(
     show_default=True,
     help="Reserve is refused once the mirror has been silent, or behind, for this long.",
 )
-@click.option("--enforce-queues", is_flag=True, help="Refuse pods that would exceed the quota of their Kueue queue.")
+@click.option("--enforce-queues", is_flag=True, help="Enforce the quota and the order of Kueue's queues.")
 @metrics_option
 @with_async_client
 async def sync(
@@ -82,7 +83,9 @@ async def sync(
 )
 @policy_option
 @click.option(
-    "--preempt", is_flag=True, help="Evict pods for those of higher priority, and gangs that stay half bound."
+    "--preempt",
+    is_flag=True,
+    help="Evict pods for those of higher priority or as their queues allow, and gangs that stay half bound.",
 )
 @click.option(
     "--gang-start-timeout",
@@ -90,6 +93,13 @@ async def sync(
     default="2m",
     show_default=True,
     help="With --preempt: evict a gang that is still below its minimum this long after part of it was bound.",
+)
+@click.option(
+    "--max-hold",
+    type=DURATION,
+    default="4h",
+    show_default=True,
+    help="Hold room for the first workload of a queue for at most this long.",
 )
 @metrics_option
 @with_async_client
@@ -101,18 +111,21 @@ async def schedule(
     policy: str | None,
     preempt: bool,
     gang_start_timeout: float,
+    max_hold: float,
     metrics_listen: tuple[str, int] | None,
 ) -> None:
     """Schedule a live cluster's pods, until SIGTERM or Ctrl-C. It needs `moorage sync`. Several copies may run."""
     source = click.get_current_context().get_parameter_source("gang_start_timeout")
     if source != ParameterSource.DEFAULT and not preempt:
         raise click.UsageError("--gang-start-timeout evicts pods, so it needs --preempt")
+    if not 1 <= max_hold <= _MAX_HOLD_SECONDS:
+        raise click.BadParameter(f"{max_hold:g}s is out of range; give 1s to 168h", param_hint="--max-hold")
     require_kubernetes_extra()
     from moorage_kube.api.client import Kubernetes
     from moorage_kube.scheduler.attempts import SchedulerOptions
     from moorage_kube.scheduler.scheduler import Scheduler
 
-    options = SchedulerOptions(scheduler_name, policy, preempt, gang_start_timeout)
+    options = SchedulerOptions(scheduler_name, policy, preempt, gang_start_timeout, max_hold)
     async with Kubernetes(kubeconfig, context) as kube:
         scheduler = Scheduler(kube, client, options)
         await run_as_service(scheduler.run, lambda: scheduler.problem, metrics_listen)

@@ -64,12 +64,12 @@ def install_crd(plane, obj):
 class Installation(ExitStack):
     """A worker and a mirror that is ready."""
 
-    def __init__(self, plane, store="memory", kubeconfig=None, ready=True):
+    def __init__(self, plane, store="memory", kubeconfig=None, ready=True, flags=()):
         super().__init__()
         with ExitStack() as stack:
             self.worker = stack.enter_context(WorkerProcess(store))
             self.client = stack.enter_context(Client(self.worker.address))
-            self.sync = stack.enter_context(command(plane, "sync", self.worker.address, kubeconfig=kubeconfig))
+            self.sync = stack.enter_context(command(plane, "sync", self.worker.address, *flags, kubeconfig=kubeconfig))
             if ready:
                 self.wait_until_ready()
             self.enter_context(stack.pop_all())

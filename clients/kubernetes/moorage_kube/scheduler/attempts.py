@@ -25,6 +25,7 @@ from moorage.v1.decision_pb2 import (
     OUTCOME_UNDECIDED,
     OUTCOME_UNSCHEDULABLE,
     REASON_CODE_CLAIM_UNAVAILABLE,
+    REASON_CODE_QUOTA,
     Decision,
 )
 from moorage.v1.placement_pb2 import ReserveResponse
@@ -34,8 +35,8 @@ from moorage_kube.binding.reservation import Reservation, lease_clock, ttl_for
 from moorage_kube.binding.units import Unit
 from moorage_kube.scheduler import metrics, preemption
 from moorage_kube.scheduler.bindings import Bindings
-from moorage_kube.scheduler.queue import LONG_BACKOFF_SECONDS, Batch, QueuedPod, SchedulingQueue
-from moorage_kube.scheduler.reports import Refusal, Reports
+from moorage_kube.scheduler.queue import ANY_CHANGE, LONG_BACKOFF_SECONDS, Batch, QueuedPod, SchedulingQueue
+from moorage_kube.scheduler.reports import QUEUED, Refusal, Reports
 from moorage_kube.scheduler.take_overs import TakeOvers
 from moorage_kube.scheduler.wake_ups import WakeUps
 
@@ -48,6 +49,8 @@ class SchedulerOptions:
     preempt: bool
     gang_start_timeout: float
     """For how many seconds a gang may stay half bound, if `preempt` is set."""
+    max_hold: float | None = None
+    """For how many seconds room is held for the first workload of a queue. None is Moorage's default."""
 
 
 @dataclass
@@ -79,6 +82,7 @@ class Attempts:
                 ttl=ttl_for(margin),
                 owner=self.options.name,
                 excluded_nodes=batch.kept_nodes,
+                defer_queued=not batch.in_turn,
                 **self._demand_options(),
             )
         except InvalidArgument as error:
@@ -87,7 +91,10 @@ class Attempts:
         preemptors = self._queue_unplaced(batch, response)
         try:
             units = await self.bindings.units_of(response.decisions)
-            units = await self._give_back_kept_nodes(response, units)
+            # A workload that gave back its place in its turn would lose its quota to those behind it. And the end of
+            # its own held room counts as room that was just freed, so it would give that back every time.
+            if not batch.in_turn:
+                units = await self._give_back_kept_nodes(response, units)
         except MoorageError:
             # They have not had their turn to preempt, and no change may ever wake them.
             for queued, _ in preemptors:
@@ -126,7 +133,14 @@ class Attempts:
         preemptors = []
         for decision in response.decisions:
             queued = self.queue.by_uid.get(decision.pod.uid)
-            if queued is None or queued.place is None or decision.outcome == OUTCOME_PLACED:
+            if queued is None or queued.place is None:
+                continue
+            if not batch.in_turn:
+                if any(reason.code == REASON_CODE_QUOTA for reason in decision.reasons):
+                    self._join_line(queued, decision, response)
+                    continue
+                self.queue.in_line.discard(queued)
+            if decision.outcome == OUTCOME_PLACED:
                 continue
             if decision.outcome == OUTCOME_ALREADY_PLACED:
                 self.reports.placed(queued)
@@ -143,8 +157,15 @@ class Attempts:
                 elif self.options.preempt and preemption.may_preempt(queued.pod, decision):
                     preemptors.append((queued, decision))
                 else:
-                    self._report(queued, "Unschedulable", decision.message)
+                    self._report(queued, _reason_of(decision), decision.message)
         return preemptors
+
+    def _join_line(self, queued: QueuedPod, decision: Decision, response: ReserveResponse) -> None:
+        if queued in self.queue.in_line:
+            # The last pass did not list it, so nothing else says why it waits.
+            self.reports.waits(queued, Refusal(QUEUED, decision.message))
+        self.wake_ups.note_refusal(ANY_CHANGE, response.judged_at)
+        self.queue.join_line(queued)
 
     def _wait_for_change(self, queued: QueuedPod, decision: Decision, batch: Batch, response: ReserveResponse) -> None:
         codes = frozenset(reason.code for reason in decision.reasons)
@@ -158,7 +179,7 @@ class Attempts:
             self.reports.later(partial(self.bindings.free_stale_claims, queued))
 
     def _report(self, queued: QueuedPod, reason: str, message: str) -> None:
-        metrics.ATTEMPTS.labels("unschedulable" if reason == "Unschedulable" else "error").inc()
+        metrics.ATTEMPTS.labels("error" if reason == "SchedulerError" else "unschedulable").inc()
         self.reports.refused(queued, Refusal(reason, message, clears_nomination=self.options.preempt))
 
     async def _give_back_kept_nodes(self, response: ReserveResponse, units: list[Unit]) -> list[Unit]:
@@ -219,4 +240,10 @@ class Attempts:
         explain = why_not and any(reason.nodes for decision in members.values() for reason in decision.reasons)
         for queued, decision in members.items():
             message = f"{decision.message.removesuffix('.')}. Preemption: {why_not}." if explain else decision.message
-            self._report(queued, "Unschedulable", message)
+            reason = _reason_of(decision)
+            # Preempt's answer about quota says what is lacking too.
+            self._report(queued, reason, why_not if why_not and reason == QUEUED else message)
+
+
+def _reason_of(refused: Decision) -> str:
+    return QUEUED if {reason.code for reason in refused.reasons} == {REASON_CODE_QUOTA} else "Unschedulable"

@@ -8,6 +8,8 @@ A pod is in one of these places, or in none while it is being bound:
 - the current round. A round is finished before the next begins, so that the pods at its end get their turn.
 - backoff: its last attempt failed.
 - in flight: Moorage is being asked about it.
+- awaiting its turn: it is in the waiting line of Kueue's queues. Such a pod comes here instead of being active or in a
+  round, and the next pass over the line says whether it is tried.
 
 New pods do not wait for a round. Instead, a node that has gained room is kept from every pod that comes after one of a
 round's pods in the queue's order. So freed room goes to the highest priority that fits, and then to the oldest.
@@ -19,7 +21,7 @@ import asyncio
 import heapq
 import itertools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -28,6 +30,8 @@ from moorage_kube.api.client import Json
 
 Codes = frozenset[ReasonCode.ValueType]
 """The reasons for a refusal."""
+ANY_CHANGE = Codes()
+"""To Recheck, no reasons stand for any."""
 
 BATCH_SIZE = 128
 _INITIAL_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 10.0
@@ -68,6 +72,8 @@ class Batch:
     kept_nodes: frozenset[str]
     """The nodes that these pods may not use, because pods ahead of them have not been tried there yet."""
     is_retry: bool
+    in_turn: bool = False
+    """The pods are in the waiting line, and it is their turn."""
 
 
 class SchedulingQueue:
@@ -84,6 +90,13 @@ class SchedulingQueue:
         self._next_round_at = 0.0
         self._arrivals = itertools.count()
         self._last_was_retry = False
+        self.in_line: set[QueuedPod] = set()
+        """The pods that Moorage last said wait in a queue, wherever they are now."""
+        self.line_changed = False
+        """Another pass over the waiting line is needed."""
+        self._awaiting_turn: set[QueuedPod] = set()
+        self._kept_for_line: set[str] = set()
+        """The nodes that have gained room during this pass, if that may help a workload which has had its turn."""
 
     def counts(self) -> dict[str, int]:
         """How many pods are in each state. The rest are being bound, by this copy or another."""
@@ -91,6 +104,7 @@ class SchedulingQueue:
             "active": sum(map(len, (self._active, self.in_flight, self._round.pods, self._next_round.pods))),
             "backoff": len(self._backoff),
             "unschedulable": sum(map(len, self.unschedulable.values())),
+            "queued": len(self._awaiting_turn),
         }
         return counts | {"binding": len(self.by_uid) - sum(counts.values())}
 
@@ -118,6 +132,7 @@ class SchedulingQueue:
 
     def remove(self, uid: str) -> None:
         if queued := self.by_uid.pop(uid, None):
+            self.in_line.discard(queued)
             self.move(queued, None)
 
     def move(self, queued: QueuedPod, place: set[QueuedPod] | None) -> None:
@@ -129,7 +144,8 @@ class SchedulingQueue:
             queued.place.add(queued)
 
     def activate(self, queued: QueuedPod) -> None:
-        self.move(queued, self._active)
+        self.line_changed |= queued in self.in_line
+        self.move(queued, self._awaiting_turn if queued in self.in_line else self._active)
         self.has_work.set()
 
     def back_off(self, queued: QueuedPod, limit: float = _MAX_BACKOFF_SECONDS) -> None:
@@ -157,8 +173,12 @@ class SchedulingQueue:
 
     def wake(self, pods: Iterable[QueuedPod], freed_nodes: Iterable[str]) -> None:
         """Puts the pods in the next round, and keeps these nodes for all the pods that wait for a retry."""
-        for queued in list(pods):
-            self.move(queued, self._next_round.pods)
+        in_line = self.in_line.intersection(pods := list(pods))
+        for queued in pods:
+            self.move(queued, self._awaiting_turn if queued in in_line else self._next_round.pods)
+        if in_line or self._kept_for_line:
+            self.line_changed = True
+            self._kept_for_line.update(freed_nodes)
         for each in (self._round, self._next_round):
             if each.pods:
                 each.freed_nodes.update(freed_nodes)
@@ -169,7 +189,8 @@ class SchedulingQueue:
         rounds = [each for each in (self._round, self._next_round) if each.pods and each.freed_nodes]
         limits = sorted(((min(map(_by_order, each.pods)), each.freed_nodes) for each in rounds), key=lambda x: x[0])
         unions = list(itertools.accumulate((nodes for _, nodes in limits), frozenset.union, initial=frozenset[str]()))
-        return [unions[sum(first < queued.order for first, _ in limits)] for queued in pods]
+        kept = [(queued, unions[sum(first < queued.order for first, _ in limits)]) for queued in pods]
+        return [nodes | self._kept_for_line if queued in self.in_line else nodes for queued, nodes in kept]
 
     def next_batch(self) -> Batch | None:
         """Takes pods to try in one call, in order. New pods and retries take turns, unless a new one has priority."""
@@ -194,6 +215,47 @@ class SchedulingQueue:
             queued.changed = False
         self._last_was_retry = is_retry
         return Batch(first[:size], kept[0], is_retry)
+
+    def join_line(self, queued: QueuedPod) -> None:
+        """A pod that the last pass did not list starts no other. Its arrival in Moorage's copy of the cluster will."""
+        if queued.pod["metadata"]["uid"] in self.by_uid:
+            self.line_changed |= queued not in self.in_line
+            self.in_line.add(queued)
+            self.move(queued, self._awaiting_turn)
+            self.has_work.set()
+
+    def start_pass(self, listed_uids: Container[str]) -> None:
+        """A pod that is not listed gets an ordinary attempt. It may be held, admitted by Kueue, or not mirrored yet."""
+        self._kept_for_line.clear()
+        for queued in self.in_line:
+            is_waiting = queued.place is self._awaiting_turn or self._is_parked(queued)
+            if is_waiting and queued.pod["metadata"]["uid"] not in listed_uids:
+                self.move(queued, self._active)
+
+    def is_ready(self, queued: QueuedPod) -> bool:
+        """Whether the pod may be tried, if it is its turn."""
+        return queued.place is self._awaiting_turn or queued.place is self._active
+
+    def keep_in_line(self, queued: QueuedPod) -> bool:
+        """It is not the pod's turn, so an earlier refusal no longer counts. False if the pod is busy or backing off."""
+        if not (self.is_ready(queued) or self._is_parked(queued)):
+            return False
+        self.in_line.add(queued)
+        self.move(queued, self._awaiting_turn)
+        return True
+
+    def take_in_turn(self, pods: Iterable[QueuedPod]) -> Batch | None:
+        """A batch of those that are still ready."""
+        if not (ready := list(filter(self.is_ready, pods))):
+            return None
+        self.in_line.update(ready)
+        for queued in ready:
+            self.move(queued, self.in_flight)
+            queued.changed = False
+        return Batch(ready, self.kept_from([min(ready, key=_by_order)])[0], is_retry=False, in_turn=True)
+
+    def _is_parked(self, queued: QueuedPod) -> bool:
+        return any(queued.place is pods for pods in self.unschedulable.values())
 
     def note_retry_time(self, seconds: float) -> None:
         """After a round comes a pause as long as the round, so that retries take at most half of Moorage's time."""

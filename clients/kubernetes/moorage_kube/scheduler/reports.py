@@ -10,7 +10,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -20,6 +20,9 @@ from moorage_kube.api.kinds import key_of
 from moorage_kube.api.pods import condition_of, events_path, new_condition, new_event, pod_path
 from moorage_kube.binding.writer import conditional_patch
 from moorage_kube.scheduler.queue import QueuedPod, SchedulingQueue
+
+QUEUED = "Queued"
+"""The reason of a pod that waits for quota or for its turn. A further node would not help it."""
 
 _WRITERS = 4
 _MAX_BACKLOG = 100_000
@@ -36,14 +39,17 @@ Job = Callable[[], Awaitable[object]]
 @dataclass(frozen=True)
 class Refusal:
     reason: str
-    """Unschedulable, for which autoscalers add nodes, or SchedulerError."""
+    """Unschedulable, for which autoscalers add nodes, Queued or SchedulerError."""
     message: str
     clears_nomination: bool = False
 
 
 @dataclass
 class _PodReports:
+    latest: Refusal | None = None
     unsent: Refusal | None = None
+    note: str = ""
+    """A sentence to follow each refusal's message."""
     nominated_node: str = ""
     """The pod's, when it was refused. A different one means that another copy has made room for it since."""
     is_planned: bool = False
@@ -74,8 +80,20 @@ class Reports:
     def refused(self, queued: QueuedPod, refusal: Refusal) -> None:
         """Reports the pod's latest refusal soon, unless it is placed first."""
         state = self._pods.setdefault(queued, _PodReports())
-        state.unsent, state.nominated_node = refusal, _nominated_node(queued.pod)
+        state.latest, state.unsent, state.nominated_node = refusal, refusal, _nominated_node(queued.pod)
         self._plan(queued, state)
+
+    def waits(self, queued: QueuedPod, refusal: Refusal) -> None:
+        """Like `refused`, but costs next to nothing if the pod has been told this before."""
+        if (state := self._pods.get(queued)) is None or state.latest != refusal:
+            self.refused(queued, refusal)
+
+    def set_note(self, queued: QueuedPod, note: str) -> None:
+        state = self._pods.setdefault(queued, _PodReports()) if note else self._pods.get(queued)
+        if state is not None and state.note != note:
+            state.note = note
+            if state.latest:
+                self.refused(queued, state.latest)
 
     def _plan(self, queued: QueuedPod, state: _PodReports) -> None:
         if not state.is_planned:
@@ -86,7 +104,7 @@ class Reports:
 
     def placed(self, queued: QueuedPod) -> None:
         if state := self._pods.get(queued):
-            state.unsent = None
+            state.latest = state.unsent = None
 
     async def _work(self) -> None:
         while True:
@@ -108,8 +126,9 @@ class Reports:
             return
         if _nominated_node(queued.pod) not in ("", state.nominated_node):
             return
+        message = f"{refusal.message.removesuffix('.')}. {state.note}." if state.note else refusal.message
         try:
-            if await self._write_refusal(queued.pod, refusal):
+            if await self._write_refusal(queued.pod, replace(refusal, message=message)):
                 state.sent_at = time.monotonic()
         except KubernetesError as error:
             # 404 and 409 mean that the pod has gone or changed. After anything else, wait longer.

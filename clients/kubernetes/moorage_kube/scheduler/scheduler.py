@@ -3,7 +3,7 @@
 It takes a batch of pods from the queue, and asks Moorage to reserve nodes and devices for them in one call. Moorage
 reads the markings that make gangs, and adds a gang's other pending members. The pods that were placed are bound in the
 background, and those that were refused wait for a change that could help. Moorage knows the cluster through its mirror,
-`moorage sync`.
+`moorage sync`. Pods that wait in Kueue's queues are reserved in the order that Moorage gives for those.
 
 Copies of this scheduler need no leader. Moorage reserves a pod for one of them, and tells the others that it is placed.
 """
@@ -32,6 +32,7 @@ from moorage_kube.scheduler.queue import SchedulingQueue
 from moorage_kube.scheduler.reports import Reports
 from moorage_kube.scheduler.starting_gangs import StartingGangs
 from moorage_kube.scheduler.take_overs import TakeOvers
+from moorage_kube.scheduler.waiting_line import WaitingLine
 from moorage_kube.scheduler.wake_ups import WakeUps
 
 _BATCH_SECONDS = 0.1
@@ -58,6 +59,7 @@ class Scheduler:
         self._attempts = Attempts(
             client, options, queue, self._wake_ups, self._bindings, self._take_overs, self._reports
         )
+        self._line = WaitingLine(client, self._attempts)
         self._margin, self._margin_checked_at = 0.0, -math.inf
         self._last_error = "it is starting"
         self._logged_status, self._logged_at = "", -math.inf
@@ -110,6 +112,7 @@ class Scheduler:
                 if self._wake_ups.cluster_changed:
                     await self._wake_ups.recheck()
                 await self._bindings.wait_for_capacity()
+                await self._line.advance(self._margin)
                 if batch := self._queue.next_batch():
                     await self._attempts.run(batch, self._margin)
                 self._last_error = ""
@@ -121,14 +124,16 @@ class Scheduler:
                 await asyncio.sleep(_OUTAGE_PAUSE_SECONDS)
                 continue
             self._log_status()
-            if not self._queue.has_batch:
+            if not self._queue.has_batch and self._line.seconds_until_due():
                 await asyncio.sleep(_BATCH_SECONDS)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._queue.has_work.wait(), self._idle_seconds())
 
     def _idle_seconds(self) -> float:
         until_round = self._queue.seconds_until_next_round()
-        return _CHECK_MIRROR_SECONDS if until_round is None else min(until_round, _CHECK_MIRROR_SECONDS)
+        return min(
+            math.inf if until_round is None else until_round, self._line.seconds_until_due(), _CHECK_MIRROR_SECONDS
+        )
 
     def _log_status(self) -> None:
         """Logs at once when scheduling stops or resumes. The cause's text may keep changing, so once a minute."""

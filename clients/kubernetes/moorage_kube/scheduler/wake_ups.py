@@ -1,7 +1,8 @@
 """Wakes the refused pods that a change in the cluster may help, like kube-scheduler's queueing hints.
 
 While any pod is refused, a Watch of Moorage tells of every change. The Recheck RPC then says, once for all the pods
-that were refused for the same reasons, whether the changes could help them, and which nodes have gained room.
+that were refused for the same reasons, whether the changes could help them, and which nodes have gained room. The
+waiting line of Kueue's queues counts as refused for any reason, since any pod that comes or goes can reorder it.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from contextlib import aclosing, suppress
 
 from moorage import AsyncClient, MoorageError
 from moorage.v1.common_pb2 import Position
-from moorage_kube.scheduler.queue import Codes, SchedulingQueue
+from moorage_kube.scheduler.queue import ANY_CHANGE, Codes, SchedulingQueue
 
 _RETRY_SECONDS = 1.0
 
@@ -42,8 +43,9 @@ class WakeUps:
         # Pods that wait for a retry have left their sets, and still need to hear of the nodes that gain room.
         if not queue.has_retries:
             for codes in [codes for codes in self._checked if not queue.unschedulable.get(codes)]:
-                del self._checked[codes]
-                queue.unschedulable.pop(codes, None)
+                if codes != ANY_CHANGE or not queue.in_line:
+                    del self._checked[codes]
+                    queue.unschedulable.pop(codes, None)
         if not self._checked:
             self.close()
         try:
@@ -51,6 +53,7 @@ class WakeUps:
                 answer = await self._client.recheck(position, codes)
                 self._checked[codes] = Position(revision=answer.revision, history=answer.history)
                 if answer.may_fit:
+                    queue.line_changed |= codes == ANY_CHANGE
                     queue.wake(queue.unschedulable.get(codes, ()), answer.nodes)
         except MoorageError:
             self.cluster_changed = True
