@@ -20,7 +20,7 @@ MEASURES = {
     "contention": contention.measure,
 }
 # These only print their figures, which are then copied to the page by hand.
-PROGRAMS = ("gang", "idle", "packing", "scale_up")
+PROGRAMS = ("gang", "idle", "make_room", "packing", "scale_up")
 PROGRAMS_WITH_TRACE = ("packing", "scale_up")
 
 

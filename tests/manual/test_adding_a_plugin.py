@@ -96,6 +96,12 @@ def test_drain_moves_no_more_than_the_limit(client):
     assert verdict(client.drain("n1")) == "BLOCKED"
 
 
+def test_make_room_moves_a_pod_that_the_rule_counts(client):
+    client.apply([running("a-plain", "n1"), *(running(f"h{number}", "n1", labels=HEAVY) for number in range(2))])
+    plan = client.make_room(heavy_pods(1), nodes="n1")
+    assert [(move.decision.pod.name[0], move.decision.node) for move in plan.moves] == [("h", "n2")]
+
+
 def test_scale_up_adds_a_node_for_every_two_pods(client):
     answer = client.scale_up([a_pod("plain"), *heavy_pods(9)], templates={"manifests": [a_node("new", "16")]})
     assert outcomes(answer) == ["PLACED"] * 10

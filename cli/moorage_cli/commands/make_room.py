@@ -18,9 +18,9 @@ from moorage_cli.commands.named_demand import with_named_demand
 from moorage_cli.options import COUNT, TEXT, output_option
 from moorage_cli.output import disturbed_pods
 from moorage_cli.output.decisions import show_answer, verdict_cell
-from moorage_cli.output.drain import NO_BUDGETS
+from moorage_cli.output.drain import NO_BUDGETS, show_blocked_pods
 from moorage_cli.output.gangs import show_broken_gangs
-from moorage_cli.output.screen import GOOD, Screen, namespaced_name, print_json
+from moorage_cli.output.screen import GOOD, Screen, print_json
 from moorage_cli.output.text import pluralize
 
 
@@ -55,8 +55,7 @@ def _show(screen: Screen, plan: MakeRoomResponse) -> None:
         screen.line("Making room is ", verdict_cell(plan.verdict, blocked="blocked"), f": {plan.message}.")
         if plan.blockers:
             screen.line()
-            rows = [[namespaced_name(blocker.pod), blocker.message] for blocker in plan.blockers]
-            screen.table(["POD", "STAYS BECAUSE"], rows)
+            show_blocked_pods(screen, plan.blockers)
     elif plan.moves:
         _show_moves(screen, plan)
     else:

@@ -82,12 +82,25 @@ def _show_consequences(screen: Screen, plan: DrainResponse) -> None:
         notes.append(f"The moves fill {pluralize(len(filled), 'empty node')}: {short_list(filled)}.")
     if any(each.code == BLOCKER_CODE_NO_PLACE and each.subject for each in blockers):
         notes.append("To let pods move to empty nodes, add --empty-nodes if-needed.")
-    if waivable := sorted({_blocker_name(each) for each in blockers if each.code != BLOCKER_CODE_NO_PLACE}):
-        notes.append(f"To overlook blockers, add {' '.join(f'--waive {name}' for name in waivable)}.")
+    notes += _how_to_waive(blockers)
     if plan.no_budgets:
         notes.append(NO_BUDGETS)
     for note in notes and ["", *notes]:
         screen.line(note)
+
+
+def show_blocked_pods(screen: Screen, blockers: Sequence[Blocker]) -> None:
+    rows = [[namespaced_name(each.pod), _blocker_name(each), each.message] for each in blockers]
+    screen.table(["POD", "BLOCKER", "WHY IT STAYS"], rows)
+    for note in _how_to_waive(blockers):
+        screen.line()
+        screen.line(note)
+
+
+def _how_to_waive(blockers: Sequence[Blocker]) -> list[str]:
+    """One line, or none if no blocker can be waived."""
+    waivable = sorted({_blocker_name(each) for each in blockers if each.code != BLOCKER_CODE_NO_PLACE})
+    return [f"To overlook blockers, add {' '.join(f'--waive {name}' for name in waivable)}."] if waivable else []
 
 
 def _show_nodes(screen: Screen, nodes: Sequence[NodeDrain], *, with_reasons: bool) -> None:

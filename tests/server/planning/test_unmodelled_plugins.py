@@ -8,7 +8,7 @@ from moorage_server.plugins.base import Plugin
 from moorage_server.scheduler import cycle
 from tests.support.answers import outcomes
 from tests.support.objects import a_node
-from tests.support.plans import running, verdict, victims
+from tests.support.plans import moves, running, verdict, victims
 
 
 class NeedsAndAvoids(Plugin):
@@ -47,6 +47,12 @@ def test_a_gang_is_placed_in_the_only_order_that_works(cluster):
 def test_a_drain_moves_pods_in_the_only_order_that_works(cluster):
     pods = [running("a", "n1", labels={"needs": "db"}), running("b", "n1", labels={"app": "db"})]
     assert verdict(cluster(a_node("n1"), a_node("n2"), *pods).drain("n1")) == "POSSIBLE"
+
+
+def test_make_room_claims_no_proof_from_a_rule_that_it_does_not_know(cluster):
+    pods = [running("a", "n1", labels={"app": "db"}), running("b", "n1", labels={"avoids": "db"})]
+    plan = cluster(a_node("n1"), a_node("n2", "4"), *pods).make_room(whole_nodes=1, nodes="n1")
+    assert (verdict(plan), moves(plan)) == ("UNDECIDED", {})
 
 
 @pytest.mark.parametrize(("bystanders", "is_proven"), [(1, True), (12, False), (30, False)])

@@ -39,8 +39,6 @@ from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask
 
 Amounts = dict[Resource, int]
-_FIXED_CAUSES = UNRESOLVABLE_CAUSES | {CauseCode.QUOTA}
-"""The failures that moving other pods does not cure."""
 WIDE_CAUSES = frozenset({CauseCode.POD_AFFINITY, CauseCode.TOPOLOGY_SPREAD, CauseCode.QUOTA})
 """The failures that do not come from the pods of the node itself."""
 
@@ -220,9 +218,10 @@ class _Reading:
         reading = cls(cycle.pod, considered.copy(), considered.copy(), considered.copy(), cycle.feasible(considered))
         for plugin in cycle.plugins:
             for cause, passes in plugin.checks():
-                if cause.code in _FIXED_CAUSES:
+                # No pod is moved to free quota. Any other rule that is not modelled may depend on where pods are.
+                if cause.code is CauseCode.QUOTA or (plugin.modelled and cause.code in UNRESOLVABLE_CAUSES):
                     reading.allowed &= passes
-                elif cause.code in WIDE_CAUSES:
+                elif cause.code in WIDE_CAUSES or not plugin.modelled:
                     reading.reachable &= passes
                     if cause.code is CauseCode.POD_AFFINITY:
                         reading.near &= passes

@@ -15,6 +15,7 @@ from moorage_server.model.placement_policy import Policy
 from moorage_server.model.reasons import CannotEvaluate, CauseCode, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.verdict import Verdict
+from moorage_server.planning.drain.destinations import taint_unready
 from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode
 from moorage_server.planning.drain.moves import Move
 from moorage_server.planning.make_room.goal import EmptyNodes, Goal, RoomForPods, WholeNodes
@@ -58,6 +59,7 @@ def make_room(
     Blockers with a `waived` code are ignored. `now` is the transaction's time, since some protections expire.
     """
     context = replace(context, steps=None, preferred_nodes=None)
+    taint_unready(context.state)
     demand = with_pending_members(demand, context)
     taken = take_held_places(demand, context)
     goal = EmptyNodes(whole_nodes, demand, context) if whole_nodes else RoomForPods(demand, context)

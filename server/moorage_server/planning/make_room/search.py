@@ -38,6 +38,8 @@ class Domain:
     rows: list[int]
     bound: float
     estimate: float
+    nearby_bound: float = 0
+    """A bound on the plans within the nodes that were last searched in any order."""
 
 
 class RoomSearch:
@@ -72,7 +74,9 @@ class RoomSearch:
                 for domain, stage in ((domain, stage) for domain in self.domains for stage in stages):
                     if self._effort > _MAX_EFFORT or self._effort_with_plan > _MAX_EFFORT_WITH_PLAN:
                         return
-                    if max(domain.bound, 1) < self._cost:
+                    # Chains are the slowest stage, and find nothing that could not be done in any order.
+                    nearby_bound = domain.nearby_bound if stage is Stage.CHAINS else 0
+                    if max(domain.bound, nearby_bound, 1) < self._cost:
                         with suppress(OutOfTime, CannotEvaluate):
                             self._search(domain, size, stage)
             if is_whole:
@@ -104,11 +108,13 @@ class RoomSearch:
             if program.solver.size > _MAX_VARIABLES:
                 break
             proposal, bound = program.solve(self._cost)
-            if stage is Stage.ANY_ORDER and near.is_whole_cluster and lessons.proven:
-                domain.bound = max(domain.bound, bound)
-            result = proposal is not None and Trial(proposal, self._goal, self._counts, self._movers, context).run(
-                lessons
-            )
+            if stage is Stage.ANY_ORDER and lessons.proven:
+                domain.nearby_bound = bound
+                if near.is_whole_cluster:
+                    domain.bound = max(domain.bound, bound)
+            if proposal is None:
+                break
+            result = Trial(proposal, self._goal, self._counts, self._movers, context).run(lessons)
             self._conflicts = [conflict for conflict in lessons.conflicts if conflict.proven]
             if isinstance(result, Plan) and result.cost < self._cost:
                 self.best = result
