@@ -73,6 +73,7 @@ def _play_queues(client):
     queue = a_queue("default", group(any=9), group("memory", mem="1Ti"), cohortName="all")
     borrower = a_queue("team", group(any=0), cohortName="all")
     busy = [a_pod(f"on-{node}", nodeName=node, activeDeadlineSeconds=600) for node in ("a0", "b0")]
+    busy.append(a_pod("staying", "0", nodeName="a0"))
     client.apply([*racks(a=2, b=1), *flavors, *queue, *borrower, leader_worker_set(2, exclusive), *leader, *busy])
     client.apply(queued("borrowing", uid="u"))
     client.hold_room()

@@ -121,13 +121,24 @@ class _Holder:
         return not (fit.shortages and fit.borrows)
 
     def _still_stands(self, room: HeldRoom, workload: Workload) -> bool:
-        nodes = [node for name in room.nodes if (node := self._state.nodes.find(name))]
+        """A search costs many placements, so it is repeated only when a quick look shows that it may come out anew."""
         was, is_now = (room.queue, room.priority), (workload.cluster_queue, workload.priority)
-        if was != is_now or (len(nodes), len(room.pods)) != (len(room.nodes), len(workload.members)):
+        if was != is_now or len(room.pods) != len(workload.members) or self._now >= room.searched_at + REVIEW_INTERVAL:
             return False
         # If the last pod in its way has ended early, the start is sooner, and less may backfill.
-        ends = (end_of(each.pod, self._now) for node in nodes for each in node.pods.values())
-        return self._now < room.searched_at + REVIEW_INTERVAL and (room.expected_start or inf) in ends
+        if not all(map(self._state.nodes.find, room.nodes)) or (room.expected_start or inf) not in self._ends(room):
+            return False
+        seen = self._observed(room, workload)
+        return seen.free_nodes <= room.free_nodes and seen.staying_pods <= room.staying_pods
+
+    def _observed(self, room: HeldRoom, workload: Workload) -> HeldRoom:
+        """The room, which must be in the state, as if it had just been searched for."""
+        staying = sum(end > room.expected_start for end in self._ends(room))
+        return replace(room, searched_at=self._now, free_nodes=self._finder.free_nodes(workload), staying_pods=staying)
+
+    def _ends(self, room: HeldRoom) -> list[float]:
+        nodes = filter(None, map(self._state.nodes.find, room.nodes))
+        return [end_of(each.pod, self._now) for node in nodes for each in node.pods.values()]
 
     def _search(self, workload: Workload, old: HeldRoom | None) -> bool:
         """Hold the room in which the workload can start soonest. False if there is none."""
@@ -136,7 +147,7 @@ class _Holder:
                 return True
         except OutOfTime:
             if old is not None:
-                self._state.put(keys.held_room_key(old), replace(old, searched_at=self._now))
+                self._state.put(keys.held_room_key(old), self._observed(old, workload))
                 return True
         self._put(workload, old, Place({}, {}, 0), deadline=0, forget_at=self._now + REVIEW_INTERVAL)
         return False
@@ -163,10 +174,8 @@ class _Holder:
         return True
 
     def _put(self, workload: Workload, old: HeldRoom | None, place: Place, deadline: int, forget_at: int) -> None:
-        assert workload.need is not None
         if old is not None:
             self._state.put(keys.held_room_key(old), None)
-        self._ledger.settle()
         real = {pod.meta.key for pod in workload.pods}
         pods = [
             WaitingPod(key, pod.meta.uid, place.nodes.get(key, ""), None if key in real else pod)
@@ -180,7 +189,7 @@ class _Holder:
             workload.priority,
             tuple(pods),
             quota=tuple([(*key, amount) for key, amount in sorted(place.quota.items())]),
-            borrows=workload.need.queue.would_borrow([("", key, amount) for key, amount in place.quota.items()]),
+            borrows=place.borrows,
             expected_start=place.start,
             searched_at=self._now,
             deadline=deadline,
@@ -188,3 +197,5 @@ class _Holder:
             turn=old.turn if old else 1 + max((each.turn for each in self._rooms.records.values()), default=0),
         )
         self._state.put(keys.held_room_key(room), room)
+        if place.nodes:
+            self._state.put(keys.held_room_key(room), self._observed(room, workload))

@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from math import inf
 from typing import NamedTuple
 
 from moorage_server.model.pods import Pod
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.verdict import Verdict
 from moorage_server.planning.daemon_pods import is_daemon_pod
@@ -23,11 +25,14 @@ from moorage_server.plugins.quota.accounts import FlavorResource
 from moorage_server.plugins.quota.index import QuotaIndex
 from moorage_server.queues.line import try_to_place
 from moorage_server.queues.workloads import Workload
+from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.eviction import evict, named_claims
+from moorage_server.scheduler.held_room import passed_rooms
 from moorage_server.scheduler.time_limits import end_of
 from moorage_server.state.node_table import NodeState
 
 _SERVICE_OWNERS = ("ReplicaSet", "StatefulSet", "ReplicationController")
+_MAX_COUNTED_KINDS = 4
 
 
 class Place(NamedTuple):
@@ -37,6 +42,8 @@ class Place(NamedTuple):
     """What the workload is charged there."""
     start: int
     """When the last pod in its way ends. Zero if that is not known."""
+    borrows: bool = False
+    """Whether its queue is then over its nominalQuota."""
 
 
 class _Ending(NamedTuple):
@@ -83,6 +90,12 @@ class PlaceFinder:
                     too_few = count
         return place
 
+    def free_nodes(self, workload: Workload) -> int:
+        """A quick count of the nodes that have room now, for the kind of member that has the fewest."""
+        context = replace(self._context, passed_rooms=passed_rooms(workload.pods, workload.gang, self._context))
+        kinds = {(pod.node_constraints, pod.requests, len(pod.claims)): pod for pod in workload.pods}
+        return min(_count_passing(pod, context) for pod in islice(kinds.values(), _MAX_COUNTED_KINDS))
+
     def _place(self, workload: Workload, start: float) -> Place | None:
         assert workload.need is not None
         queue, settle = workload.need.queue, self._context.state.index(QuotaIndex).ledger
@@ -96,8 +109,9 @@ class PlaceFinder:
                 return None
             settle()
             quota = {key: added for key, used in queue.used.items() if (added := used - before.get(key, 0)) > 0}
+            borrows = any(map(queue.borrowed, quota))
         nodes = {decision.key: decision.node for decision in decided.decisions if decision.hold}
-        return Place(nodes, quota, int(start) if start < inf else 0)
+        return Place(nodes, quota, int(start) if start < inf else 0, borrows)
 
     def _leaving(self, workload: Workload, held: frozenset[str]) -> list[_Ending]:
         fellows = {key for group in workload.gang.walk() for key in group.placed} if workload.gang else ()
@@ -120,6 +134,18 @@ class PlaceFinder:
             _Ending(*kind, counts[kind], True, node.name, pod.meta.key, pod.meta.uid)
             for kind, pod in zip(kinds, pods, strict=True)
         ]
+
+
+def _count_passing(pod: Pod, context: Context) -> int:
+    context.budget.next_search()
+    try:
+        cycle = CycleState(pod, context)
+        mask = cycle.feasible()
+        for plugin in cycle.searching:
+            plugin.filter(mask)
+    except (Unschedulable, CannotEvaluate, OutOfTime):
+        return 0
+    return int(mask.sum())
 
 
 def _usable_nodes(pods: Sequence[Pod], context: Context) -> list[NodeState]:

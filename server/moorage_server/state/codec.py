@@ -272,6 +272,8 @@ def _store_held_room(room: HeldRoom) -> stored.StoredHeldRoom:
         room.deadline,
         room.forget_at,
         room.turn,
+        room.free_nodes,
+        room.staying_pods,
     )
 
 
@@ -289,6 +291,8 @@ def _restore_held_room(form: stored.StoredHeldRoom) -> HeldRoom:
         form.deadline,
         form.forget_at,
         form.turn,
+        form.free_nodes,
+        form.staying_pods,
     )
 
 

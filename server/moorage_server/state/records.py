@@ -11,6 +11,8 @@ from __future__ import annotations
 from collections import Counter
 from enum import IntEnum
 
+from msgspec.structs import replace
+
 from moorage_server.model.base import KubeObject, Value
 from moorage_server.model.claims import Allocation, ResourceClaim
 from moorage_server.model.features import Features
@@ -238,6 +240,15 @@ class HeldRoom(Value, frozen=True):
     """When the record is deleted. Until then, the workload gets no new one."""
     turn: int = 0
     """Higher than that of every room that was held before it."""
+    free_nodes: int = 0
+    """How many nodes had room for one of its pods at the last search. One more is a reason to search again."""
+    staying_pods: int = 0
+    """How many pods on its nodes were then not sure to end by the expected start. One more is such a reason too."""
+
+    def keeps_as(self, other: HeldRoom | None) -> bool:
+        """Whether the two keep the same from other pods."""
+        noted = {"searched_at": 0, "free_nodes": 0, "staying_pods": 0}
+        return other is not None and replace(self, **noted) == replace(other, **noted)
 
     @property
     def rank(self) -> tuple[int, int]:

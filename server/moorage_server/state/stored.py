@@ -128,6 +128,8 @@ class StoredHeldRoom(Struct, omit_defaults=True, gc=False):
     deadline: int = 0
     forget_at: int = 0
     turn: int = 0
+    free_nodes: int = 0
+    staying_pods: int = 0
 
 
 class StoredTombstone(Struct, omit_defaults=True, gc=False):

@@ -106,7 +106,7 @@ class NominationIndex(Index):
 
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
         """A nomination that starts to keep room conflicts with placements on its node. One that ends cannot."""
-        if type(new) is HeldRoom and new.deadline and (old is None or replace(new, searched_at=old.searched_at) != old):
+        if type(new) is HeldRoom and new.deadline and not new.keeps_as(old):
             # It keeps quota too, which a placement on any node may take.
             write_set.announced.add(CONFIGURATION)
         if not self.pods:

@@ -140,7 +140,7 @@ def _note_room_of(pod: Pod, state: ClusterState, hint: Hint) -> None:
 
 
 def _note_held_room(old: HeldRoom | None, new: HeldRoom | None, state: ClusterState, hint: Hint) -> None:
-    if old is not None and old.deadline and (new is None or replace(new, searched_at=old.searched_at) != old):
+    if old is not None and old.deadline and not old.keeps_as(new):
         hint.add(Event.ROOM_FREED)
         hint.nodes.update(old.nodes)
 
