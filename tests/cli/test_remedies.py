@@ -62,6 +62,7 @@ def test_a_workload_is_found_in_the_dump_by_each_command(run):
     assert "gpu-2" in shown["REMEDY_KIND_NODES"]
 
 
+@pytest.mark.slow
 def test_a_command_survives_a_shell(run, tmp_path):
     dump = write(tmp_path / "it's $HOME; a\ttab.yaml", [a_node("n"), a_pod("p", "9")])
     (command,) = printed_commands(run("why --cluster-file", dump, code=1).stdout)

@@ -55,6 +55,8 @@ const (
 	ChangeKind_CHANGE_KIND_NO_GATE ChangeKind = 12
 	// The nominalQuota of `subject`, written as "CLUSTERQUEUE/FLAVOR/RESOURCE", is `value`.
 	ChangeKind_CHANGE_KIND_QUOTA ChangeKind = 13
+	// A device request asks for at most `value` of a capacity. `subject` is "CLAIM/REQUEST/CAPACITY".
+	ChangeKind_CHANGE_KIND_CAPACITY ChangeKind = 14
 )
 
 // Enum value maps for ChangeKind.
@@ -74,6 +76,7 @@ var (
 		11: "CHANGE_KIND_NO_DEVICE_SELECTOR",
 		12: "CHANGE_KIND_NO_GATE",
 		13: "CHANGE_KIND_QUOTA",
+		14: "CHANGE_KIND_CAPACITY",
 	}
 	ChangeKind_value = map[string]int32{
 		"CHANGE_KIND_UNSPECIFIED":          0,
@@ -90,6 +93,7 @@ var (
 		"CHANGE_KIND_NO_DEVICE_SELECTOR":   11,
 		"CHANGE_KIND_NO_GATE":              12,
 		"CHANGE_KIND_QUOTA":                13,
+		"CHANGE_KIND_CAPACITY":             14,
 	}
 )
 
@@ -193,7 +197,7 @@ const file_moorage_v1_change_proto_rawDesc = "" +
 	"\x06Change\x12*\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x16.moorage.v1.ChangeKindR\x04kind\x12\x18\n" +
 	"\asubject\x18\x02 \x01(\tR\asubject\x12\x14\n" +
-	"\x05value\x18\x03 \x01(\tR\x05value*\x9d\x03\n" +
+	"\x05value\x18\x03 \x01(\tR\x05value*\xb7\x03\n" +
 	"\n" +
 	"ChangeKind\x12\x1b\n" +
 	"\x17CHANGE_KIND_UNSPECIFIED\x10\x00\x12\x14\n" +
@@ -210,7 +214,8 @@ const file_moorage_v1_change_proto_rawDesc = "" +
 	"\x12\"\n" +
 	"\x1eCHANGE_KIND_NO_DEVICE_SELECTOR\x10\v\x12\x17\n" +
 	"\x13CHANGE_KIND_NO_GATE\x10\f\x12\x15\n" +
-	"\x11CHANGE_KIND_QUOTA\x10\rB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
+	"\x11CHANGE_KIND_QUOTA\x10\r\x12\x18\n" +
+	"\x14CHANGE_KIND_CAPACITY\x10\x0eB\x16Z\x14moorage/v1;mooragev1b\x06proto3"
 
 var (
 	file_moorage_v1_change_proto_rawDescOnce sync.Once

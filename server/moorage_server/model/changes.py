@@ -25,6 +25,7 @@ class ChangeKind(Enum):
     NO_DEVICE_SELECTOR = auto()
     NO_GATE = auto()
     QUOTA = auto()
+    CAPACITY = auto()
 
 
 class Change(Value, frozen=True):

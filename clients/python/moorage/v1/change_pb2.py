@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17moorage/v1/change.proto\x12\nmoorage.v1\"N\n\x06\x43hange\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.moorage.v1.ChangeKind\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\r\n\x05value\x18\x03 \x01(\t*\x9d\x03\n\nChangeKind\x12\x1b\n\x17\x43HANGE_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10\x43HANGE_KIND_PODS\x10\x01\x12\x17\n\x13\x43HANGE_KIND_REQUEST\x10\x02\x12\x17\n\x13\x43HANGE_KIND_DEVICES\x10\x03\x12\x15\n\x11\x43HANGE_KIND_LEVEL\x10\x04\x12\x1a\n\x16\x43HANGE_KIND_TOLERATION\x10\x05\x12\x1b\n\x17\x43HANGE_KIND_NO_SELECTOR\x10\x06\x12\x1f\n\x1b\x43HANGE_KIND_NO_POD_AFFINITY\x10\x07\x12$\n CHANGE_KIND_NO_POD_ANTI_AFFINITY\x10\x08\x12\x19\n\x15\x43HANGE_KIND_NO_SPREAD\x10\t\x12$\n CHANGE_KIND_NO_DEVICE_CONSTRAINT\x10\n\x12\"\n\x1e\x43HANGE_KIND_NO_DEVICE_SELECTOR\x10\x0b\x12\x17\n\x13\x43HANGE_KIND_NO_GATE\x10\x0c\x12\x15\n\x11\x43HANGE_KIND_QUOTA\x10\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17moorage/v1/change.proto\x12\nmoorage.v1\"N\n\x06\x43hange\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.moorage.v1.ChangeKind\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\r\n\x05value\x18\x03 \x01(\t*\xb7\x03\n\nChangeKind\x12\x1b\n\x17\x43HANGE_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10\x43HANGE_KIND_PODS\x10\x01\x12\x17\n\x13\x43HANGE_KIND_REQUEST\x10\x02\x12\x17\n\x13\x43HANGE_KIND_DEVICES\x10\x03\x12\x15\n\x11\x43HANGE_KIND_LEVEL\x10\x04\x12\x1a\n\x16\x43HANGE_KIND_TOLERATION\x10\x05\x12\x1b\n\x17\x43HANGE_KIND_NO_SELECTOR\x10\x06\x12\x1f\n\x1b\x43HANGE_KIND_NO_POD_AFFINITY\x10\x07\x12$\n CHANGE_KIND_NO_POD_ANTI_AFFINITY\x10\x08\x12\x19\n\x15\x43HANGE_KIND_NO_SPREAD\x10\t\x12$\n CHANGE_KIND_NO_DEVICE_CONSTRAINT\x10\n\x12\"\n\x1e\x43HANGE_KIND_NO_DEVICE_SELECTOR\x10\x0b\x12\x17\n\x13\x43HANGE_KIND_NO_GATE\x10\x0c\x12\x15\n\x11\x43HANGE_KIND_QUOTA\x10\r\x12\x18\n\x14\x43HANGE_KIND_CAPACITY\x10\x0e\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,7 +22,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moorage.v1.change_pb2', _gl
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_CHANGEKIND']._serialized_start=120
-  _globals['_CHANGEKIND']._serialized_end=533
+  _globals['_CHANGEKIND']._serialized_end=559
   _globals['_CHANGE']._serialized_start=39
   _globals['_CHANGE']._serialized_end=117
 # @@protoc_insertion_point(module_scope)

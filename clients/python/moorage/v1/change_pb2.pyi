@@ -55,6 +55,8 @@ class _ChangeKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ChangeKind
     """The scheduling gate `subject` is removed."""
     CHANGE_KIND_QUOTA: _ChangeKind.ValueType  # 13
     """The nominalQuota of `subject`, written as "CLUSTERQUEUE/FLAVOR/RESOURCE", is `value`."""
+    CHANGE_KIND_CAPACITY: _ChangeKind.ValueType  # 14
+    """A device request asks for at most `value` of a capacity. `subject` is "CLAIM/REQUEST/CAPACITY"."""
 
 class ChangeKind(_ChangeKind, metaclass=_ChangeKindEnumTypeWrapper):
     """The changes that can be assumed. Each applies to all of the demand's pods that have its subject."""
@@ -91,6 +93,8 @@ CHANGE_KIND_NO_GATE: ChangeKind.ValueType  # 12
 """The scheduling gate `subject` is removed."""
 CHANGE_KIND_QUOTA: ChangeKind.ValueType  # 13
 """The nominalQuota of `subject`, written as "CLUSTERQUEUE/FLAVOR/RESOURCE", is `value`."""
+CHANGE_KIND_CAPACITY: ChangeKind.ValueType  # 14
+"""A device request asks for at most `value` of a capacity. `subject` is "CLAIM/REQUEST/CAPACITY"."""
 Global___ChangeKind: _TypeAlias = ChangeKind  # noqa: Y015
 
 @_typing.final

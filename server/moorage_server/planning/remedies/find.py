@@ -65,7 +65,7 @@ class _Finder:
             found.lacks_room = True
         self._run(RemedyKind.REQUEST, self._change_request, 1 / 3)
         self._run_planner(RemedyKind.MOVES, find_moves, 1 / 2)
-        self._run_planner(RemedyKind.VICTIMS, partial(find_victims, namespaces=self._namespaces), 1 / 2)
+        self._run_planner(RemedyKind.VICTIMS, partial(find_victims, namespaces=self._namespaces), 2 / 3)
         self._run_planner(RemedyKind.NODES, find_nodes, 1)
 
     def _run_planner(self, kind: RemedyKind, planner: _Planner, fraction: float) -> None:
@@ -101,8 +101,6 @@ class _Finder:
         elif not found.lacks_room:
             yield from quota.remedies()
             yield from self._ending(RemedyKind.QUOTA, undecided, "no raise in one flavor lets it fit")
-        elif found.lacks_quota:
-            yield Search(RemedyKind.QUOTA, Verdict.BLOCKED, "more quota is not enough, since it lacks room too")
 
     def _change_request(self) -> _Results:
         trials, undecided = self._trials, self._trials.undecided

@@ -32,9 +32,12 @@ def request_remedies(trials: Trials) -> Iterator[Remedy]:
 
 
 def _is_sensible(relaxation: Relaxation) -> bool:
-    """A pod that tolerated the taint of a node that is down, full or starting would not run there."""
+    # A pod that tolerated the taint of a node that is down, full or starting would not run there.
     if isinstance(relaxation, Toleration):
         return not (is_status_taint(relaxation.taint) or is_startup_taint(relaxation.taint))
+    # Kueue's gates keep a pod back until it has quota, so removing one would evade the quota.
+    if relaxation.kind is ChangeKind.NO_GATE:
+        return not relaxation.subject.startswith("kueue.x-k8s.io/")
     return relaxation.steps > 0
 
 

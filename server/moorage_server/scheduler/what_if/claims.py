@@ -1,4 +1,4 @@
-"""Changes to the pods' ResourceClaims: fewer devices, and no selectors or constraints.
+"""Changes to the pods' ResourceClaims: fewer devices, less of their capacity, and no selectors or constraints.
 
 A claim that is allocated already is left as it is. Any other is changed wherever a pod may get it from: in the request,
 in the cluster, and in its template. Only the typed spec is changed, which is all that the allocator reads.
@@ -16,11 +16,12 @@ from moorage_server.model.base import object_key
 from moorage_server.model.changes import ChangeKind
 from moorage_server.model.claims import Alternative, ClaimSpec, ResourceClaim, ResourceClaimTemplate
 from moorage_server.model.errors import InvalidInput, quote
+from moorage_server.model.quantity import NANO, Quantity, parse_quantity
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.pod_claims import resolve_claims
 from moorage_server.scheduler.demand import Demand
-from moorage_server.scheduler.what_if.relaxation import Relaxation
+from moorage_server.scheduler.what_if.relaxation import Relaxation, nanos_of, step_of
 from moorage_server.state import keys
 
 _Source = tuple[str, str]
@@ -57,7 +58,7 @@ class _NoConstraint(_ClaimEdit):
 class _RequestEdit(_ClaimEdit):
     def __init__(self, kind: ChangeKind, subject: str) -> None:
         super().__init__(kind, subject)
-        entry, _, self._request = subject.partition("/")
+        entry, self._request, *_ = subject.split("/")
         self._title = f"request {self._request} of claim {entry}"
 
     def edit_alternative(self, alternative: Alternative, value: str) -> Alternative:
@@ -96,13 +97,41 @@ class _FewerDevices(_RequestEdit):
         return f"ask for {value} device{'s' * (value != '1')} instead of {self.steps + 1} in {self._title}"
 
 
+class _LessCapacity(_RequestEdit):
+    def __init__(self, request: str, name: str, wanted: Quantity) -> None:
+        super().__init__(ChangeKind.CAPACITY, f"{request}/{name}")
+        self._name, self._wanted, self._step = name, wanted, step_of(name)
+        self.steps = (wanted.nanos - 1) // self._step
+
+    def value(self, step: int) -> str:
+        unit = "BinarySI" if self._step > NANO else "DecimalSI"
+        return str(Quantity((self.steps + 1 - step) * self._step, unit))
+
+    def check(self, value: str) -> None:
+        if not 0 < nanos_of(value) < self._wanted.nanos:
+            fix = f"give more than 0 and less than {self._wanted}"
+            raise InvalidInput("value", f"{quote(value)} is not a lower amount", fix)
+
+    def edit_alternative(self, alternative: Alternative, value: str) -> Alternative:
+        most = parse_quantity(value)
+        capacity = alternative.capacity and tuple(
+            (name, most if name == self._name and most.nanos < amount.nanos else amount)
+            for name, amount in alternative.capacity
+        )
+        return structs.replace(alternative, capacity=capacity)
+
+    def describe(self, value: str) -> str:
+        return f"ask for {value} of a device's {self._name} instead of {self._wanted} in {self._title}"
+
+
 def claim_edits(demand: Demand, context: Context) -> Iterator[Relaxation]:
     found: dict[tuple[ChangeKind, str], _ClaimEdit] = {}
     for entry, spec, sources in _unallocated_claims(demand, context):
         for edit in _edits_of(entry, spec):
-            first = found.setdefault((edit.kind, edit.subject), edit)
-            first.steps = max(first.steps, edit.steps)
-            first.sources |= dict.fromkeys(sources)
+            # Several claims may have a request of one name. The edit of the largest covers them all.
+            other = found.get(key := (edit.kind, edit.subject), edit)
+            found[key] = largest = max(other, edit, key=lambda each: each.steps)
+            largest.sources = other.sources | dict.fromkeys(sources)
     return iter(found.values())
 
 
@@ -112,6 +141,8 @@ def _edits_of(entry: str, spec: ClaimSpec) -> Iterator[_ClaimEdit]:
             fewer = _FewerDevices(ChangeKind.DEVICES, f"{entry}/{request.name}")
             fewer.steps = steps
             yield fewer
+        for name, wanted in (pair for each in request.alternatives for pair in each.capacity or ()):
+            yield _LessCapacity(f"{entry}/{request.name}", name, wanted)
         if any(each.selectors for each in request.alternatives):
             yield _NoSelector(ChangeKind.NO_DEVICE_SELECTOR, f"{entry}/{request.name}")
     for constraint in spec.constraints:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from moorage_server.model.changes import ChangeKind
 from moorage_server.model.errors import InvalidInput, quote
 from moorage_server.model.quantity import NANO, format_amount, parse_quantity
@@ -36,9 +38,12 @@ class Relaxation:
 
 
 def step_of(resource: str) -> int:
-    """The least amount worth changing, in billionths: a millicore, a mebibyte or one whole device."""
+    """The least amount worth changing, in billionths: a millicore, a mebibyte, a huge page or one whole device."""
     if resource == "cpu":
         return NANO // 1000
+    if resource.startswith("hugepages-"):
+        with suppress(ValueError):
+            return max(parse_quantity(resource.removeprefix("hugepages-")).nanos, NANO)
     return NANO * 2**20 if resource.endswith(("memory", "storage")) else NANO
 
 

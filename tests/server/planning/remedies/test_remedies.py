@@ -3,8 +3,8 @@ import pytest
 from moorage import InvalidArgument
 from moorage.v1.remedies_pb2 import RemedyKind
 from tests.support.markings import kueue as kueue_gang
-from tests.support.objects import HOSTNAME, a_node, a_pod
-from tests.support.plans import a_budget, running, verdict
+from tests.support.objects import HOSTNAME, a_device, a_node, a_pod, a_slice
+from tests.support.plans import DEVICE_SETUP, SHARED, a_budget, from_template, running, verdict
 from tests.support.queues import KUEUE, a_queue, group, kueue, pod_group, pool, queued
 from tests.support.topology import constraint, having, pod, term
 
@@ -67,6 +67,21 @@ REQUESTS = {
         [pod("p", labels=WEB, spreads=[constraint(having(**WEB), HOSTNAME)])],
         [f"Remove the topology spread constraint for {HOSTNAME}"],
     ),
+    "huge pages come whole": (
+        [a_node("n", resources={"hugepages-2Mi": "7Mi"})],
+        [a_pod("p", resources={"hugepages-2Mi": "8Mi"})],
+        ["Request 6Mi of hugepages-2Mi instead of 8Mi"],
+    ),
+    "a share of a GPU": (
+        [a_node("n"), *DEVICE_SETUP, a_slice("n", [a_device("gpu", {"memory": "50Gi"}, SHARED)])],
+        [a_pod(name, **from_template("share")) for name in "pq"],
+        [
+            "Ask for 1 pod fewer (1 of these 2)",
+            "Ask for 25Gi of a device's memory instead of 30Gi in request gpu of claim gpu",
+        ],
+    ),
+    "a gate": ([a_node("n")], [a_pod("p", schedulingGates=[{"name": "x"}])], ["Remove the scheduling gate x"]),
+    "Kueue's gate stays": ([a_node("n")], [a_pod("p", schedulingGates=[{"name": KUEUE + "admission"}])], []),
     "a node that is down is not tolerated": ([tainted("node.kubernetes.io/not-ready")], [a_pod("p")], []),
 }
 

@@ -5,16 +5,19 @@ import pytest
 from moorage import FailedPrecondition, InvalidArgument
 from tests.support.answers import fits, funnel, outcomes
 from tests.support.held_plans import a_plan
-from tests.support.objects import a_claim, a_class, a_node, a_pod, a_request, a_slice, gpus
+from tests.support.objects import a_claim, a_class, a_device, a_node, a_pod, a_request, a_slice, gpus
+from tests.support.plans import DEVICE_SETUP, SHARED, from_template
 from tests.support.queues import a_queue, group, pod_group, pool, queued
 
 TAINTED = a_node("n", taints=[{"key": "team", "value": "x", "effect": "NoSchedule"}])
 QUEUE = [*pool("a"), *a_queue("team", group(a=2))]
 DEVICES = [a_node("n"), a_class(), a_slice("n", gpus(1)), a_claim("c", a_request(count=2))]
+SMALL_GPU = [a_node("n"), *DEVICE_SETUP, a_slice("n", [a_device("gpu", {"memory": "20Gi"}, SHARED)])]
 HELPS = {
     "request:cpu=8": ([a_node("n")], [a_pod("p", "9")]),
     "toleration:team=x:NoSchedule": ([TAINTED], [a_pod("p")]),
     "devices:c/gpu=1": (DEVICES, [a_pod("p", claims=["c"])]),
+    "capacity:gpu/gpu/memory=20Gi": (SMALL_GPU, [a_pod("p", **from_template("share"))]),
     "pods=1": ([a_node("n")], pod_group("g", "8", "8")),
     "no-gate:hold": ([a_node("n")], [a_pod("p", schedulingGates=[{"name": "hold"}])]),
     "quota:team/a/cpu=3": (QUEUE, [queued("p", "3")]),
