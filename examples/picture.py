@@ -28,7 +28,7 @@ def write_report(page: Path) -> None:
 
 
 def take_screenshot(page: Path) -> Image.Image:
-    with firefox(1440, 966, **{"layout.css.devPixelsPerPx": "1.5"}) as browser:
+    with firefox(1440, 1010, **{"layout.css.devPixelsPerPx": "1.5"}) as browser:
         browser.get(page.as_uri())
         split_in_two = "#map .host:last-child .split:has(i:nth-child(2):last-child)"
         browser.find_element("css selector", split_in_two).click()

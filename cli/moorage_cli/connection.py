@@ -296,10 +296,12 @@ def _live_client(options: _ConnectionOptions, kubeconfig: Path | None, context: 
 @contextmanager
 def _in_process_client(cluster: str, timeout: float) -> Iterator[tuple[Client, str]]:
     """A client of an empty worker in this process, and its address: a socket that only this user can reach."""
+    from moorage_server.worker.garbage_collection import collecting_rarely
     from moorage_server.worker.server import Worker, WorkerOptions
 
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES else "/tmp"
     with (
+        collecting_rarely(),
         tempfile.TemporaryDirectory(prefix="moorage-", dir=parent) as folder,
         Worker(WorkerOptions(store="memory", listen=f"unix:{folder}/socket")) as worker,
         Client([worker.address], cluster=cluster, timeout=timeout) as client,

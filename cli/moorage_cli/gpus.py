@@ -13,6 +13,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Literal
 
 from msgspec import Struct
@@ -156,10 +157,11 @@ def gpus_of(groups: Iterable[GpuGroup], kinds: set[str]) -> list[Gpu]:
     return [gpu for group in groups if group.kind in kinds for gpu in group.gpus]
 
 
-def natural_sort_key(name: str) -> list[str | int]:
+@lru_cache(maxsize=1024)
+def natural_sort_key(name: str) -> tuple[str | int, ...]:
     """A sort key that compares runs of digits as numbers, so that gpu-2 comes before gpu-10."""
     # Splitting on a group puts the runs of digits at the odd indexes.
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(_DIGITS.split(name))]
+    return tuple(int(piece) if index % 2 else piece for index, piece in enumerate(_DIGITS.split(name)))
 
 
 class _HolderLookup:
@@ -171,6 +173,7 @@ class _HolderLookup:
         holds = {f"{hold.pod.namespace}/{hold.pod.name}": hold for hold in snapshot.holds}
         self._owner_by_pod = {pod: owners.get(hold.reservation_id, "") for pod, hold in holds.items()}
         self._held_pods = {pod for pod, hold in holds.items() if hold.phase != HOLD_PHASE_BOUND}
+        self._of_claim = cache(self._find_for_claim)
         self._pods: dict[str, PodState] = {}
         self._pods_by_node: dict[str, list[tuple[str, PodState]]] = defaultdict(list)
         for pod in snapshot.pods:
@@ -188,12 +191,11 @@ class _HolderLookup:
                 found += [self._holder(key, "", pod, pod.status == POD_STATUS_HELD)] * count
         return found
 
-    def _of_claim(self, key: str) -> list[Holder]:
+    def _find_for_claim(self, key: str) -> list[Holder]:
         claim = self._claims.get(key)
         pods = [f"{claim.namespace}/{consumer.name}" for consumer in claim.consumers] if claim else []
-        return [self._holder(pod, key, self._pods.get(pod), pod in self._held_pods) for pod in pods] or [
-            Holder("", key)
-        ]
+        holders = [self._holder(pod, key, self._pods.get(pod), pod in self._held_pods) for pod in pods]
+        return holders or [Holder("", key)]
 
     def _holder(self, key: str, claim: str, pod: PodState | None, held: bool) -> Holder:
         queue, workload = ("", "") if pod is None else (pod.queue, workload_name(pod))

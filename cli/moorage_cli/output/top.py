@@ -240,6 +240,8 @@ class TopRenderer:
             return self._node_table(view.rows(self._order)[page], bar_width, names)
         # These tables have no long cells but the first, so that may be wider.
         max_width = max_width and 2 * max_width
+        if not self._rows(view):
+            return [[("No GPU is in use." if view.has_pods or self._by == "model" else "Loading...", DIM)]]
         if self._by == "model":
             return self._model_table(view.models[page], bar_width, max_width)
         return self._use_table(view.use(self._by)[page], view.states.total(), bar_width, max_width)

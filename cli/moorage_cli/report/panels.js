@@ -64,8 +64,8 @@ function drawFigures(counts) {
     figure("Free GPUs", number(counts.free), pieces > 0.001 && `and ${number(pieces)} in pieces`),
     figure("Whole free nodes", number(wholeFree(hosts)), wholeNodesNote()),
     usable && (usable.exact || usable.gpus)
-      ? figure("GPUs for pending pods", `${usable.exact ? "" : "≥ "}${number(usable.gpus)}`, "if all were placed now")
-      : figure("GPUs for pending pods", "unknown", "not every pod could be judged"),
+      ? figure("Usable GPUs", `${usable.exact ? "" : "≥ "}${number(usable.gpus)}`, "for the pending pods together")
+      : figure("Usable GPUs", "unknown", "not every pod could be judged"),
     figure("Pending pods", number(podsIn(facts.pending)), pending.join(", ") || "none waits"),
   );
   if (!holds.length) return;
@@ -85,7 +85,7 @@ function drawStranded() {
       "div",
       el("h2", el("span.mark.stranded"), "Stranded capacity"),
       el("p.faint", "Unused GPUs that no pod like those here can take, however small."),
-      causes.length ? bars(causes, causes[0][0]) : !facts.stranded_note && el("p", "None."),
+      causes.length ? bars(causes, causes[0][0]) : facts.stranded_exact && el("p", "None."),
       facts.stranded_note && el("p.note", facts.stranded_note),
     ),
   );
@@ -128,6 +128,6 @@ function pendingGroup(group, index) {
 
 function drawPending(groups) {
   const ifEmpty = facts.pending.length ? "None matches." : "None.";
-  const note = groups.length ? "Each pod or gang is judged alone. The bars count nodes." : ifEmpty;
+  const note = groups.length ? "Each is judged alone. The bars count nodes." : ifEmpty;
   byId("pending").replaceChildren(el("h2", "Pending pods"), el("p.faint", note), ...groups.map(pendingGroup));
 }

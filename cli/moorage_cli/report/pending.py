@@ -11,7 +11,7 @@ from __future__ import annotations
 import json
 import shlex
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, Literal
 
@@ -27,6 +27,8 @@ PendingVerdict = Literal["fits", "refused", "undecided", "error", "unasked"]
 """The page's scripts read these. "unasked" is for pods that were not sent to the server, because of a limit."""
 
 TIME_LIMIT_SECONDS = 30
+_PODS_LISTED_PER_CALL = 50
+"""About this many pods can be listed in the time that it takes to fetch one by name."""
 _VERDICTS: dict[int, PendingVerdict] = {
     pb.OUTCOME_PLACED: "fits",
     pb.OUTCOME_ALREADY_PLACED: "fits",
@@ -72,7 +74,7 @@ def explain_pending_pods(
     `source` has the options with which a command reads this cluster.
     """
 
-    def largest_first(pods: dict[str, Json]) -> tuple[int, list[str | int]]:
+    def largest_first(pods: dict[str, Json]) -> tuple[int, tuple[str | int, ...]]:
         return -len(pods), natural_sort_key(next(iter(pods)))
 
     groups = sorted(_equivalent_pods(client, snapshot), key=largest_first)
@@ -108,13 +110,19 @@ def _describe(group: PendingGroup, pods: list[PodState], manifests: dict[str, Js
 
 def _equivalent_pods(client: Client, snapshot: SnapshotResponse) -> Iterator[dict[str, Json]]:
     """Each group of pending pods, as their manifests by namespace/name."""
-    pending = {(pod.namespace, pod.name) for pod in snapshot.pods if pod.status == POD_STATUS_PENDING}
+    pending, totals = defaultdict[str, set[str]](set), Counter[str]()
+    for state in snapshot.pods:
+        totals[state.namespace] += 1
+        if state.status == POD_STATUS_PENDING:
+            pending[state.namespace].add(state.name)
     allocated = {(claim.namespace, claim.name) for claim in snapshot.claims if claim.allocation_json}
-    for namespace in sorted({namespace for namespace, _ in pending}):
+    for namespace, names in sorted(pending.items()):
         by_key: dict[str, list[Json]] = defaultdict(list)
-        for stored in client.list_objects("Pod", namespace=namespace):
+        # An empty name lists the whole namespace.
+        wanted = names if len(names) * _PODS_LISTED_PER_CALL < totals[namespace] else {""}
+        for stored in (each for name in wanted for each in client.list_objects("Pod", namespace=namespace, name=name)):
             pod = json.loads(stored.text)
-            if (namespace, _name(pod)) in pending:
+            if _name(pod) in names:
                 by_key[json.dumps(_equivalence_key(pod, namespace, allocated), sort_keys=True)].append(pod)
         for pods in by_key.values():
             pods.sort(key=lambda pod: natural_sort_key(_name(pod)))

@@ -93,7 +93,7 @@ function useRow(grouping, row, largest) {
     : [
         row.pods && `${pluralize(row.pods, "pod")} on ${pluralize(row.nodes, "node")}`,
         row.reserved && `${pluralize(row.reserved, "GPU")} reserved`,
-        row.pending && `${number(row.pending)} pending`,
+        row.pending && `${number(row.pending)}\u00a0pending`,
       ];
   const button = el(
     "button.use-row",

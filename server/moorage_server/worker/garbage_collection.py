@@ -6,15 +6,35 @@ objects, which for a large cluster would pause every call for seconds.
 
 from __future__ import annotations
 
+import atexit
 import gc
 import logging
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _log = logging.getLogger(__name__)
 _NEVER = 2**31 - 1
 _SLACK_BLOCKS = 1_000_000
 """Memory must also have grown by this many allocated blocks, so that a small process is not collected often."""
+_OBJECTS_BETWEEN_RARE_COLLECTIONS = 5_000_000
+
+
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """For a worker that runs inside one command. Searching its cluster for garbage would add a third to the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_RARE_COLLECTIONS)
+    try:
+        yield
+    finally:
+        # This moves every object to the oldest generation, which puts off the next collection.
+        gc.freeze()
+        gc.unfreeze()
+        gc.set_threshold(*thresholds)
+        # Python would also collect once more as it exits.
+        atexit.register(gc.freeze)
 
 
 class GarbageCollector:

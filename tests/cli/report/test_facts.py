@@ -97,6 +97,16 @@ def test_replicas_are_asked_about_once_and_each_pod_is_judged_alone(client):
     assert verdicts(facts_of(client)) == [(["big"], "refused"), (["web-2", "web-10"], "fits"), (["other"], "fits")]
 
 
+def test_a_few_pending_pods_among_many_running_ones_are_found(client):
+    client.apply([a_node("n"), *(a_pod(f"p{at}", "1m", "1Mi", nodeName="n") for at in range(101))])
+    client.apply([a_pod("big", cpu="9"), a_pod("small"), a_pod("small", cpu="9", namespace="other")])
+    assert [(each.pods, each.verdict) for each in facts_of(client).pending] == [
+        (["default/big"], "refused"),
+        (["other/small"], "refused"),
+        (["default/small"], "fits"),
+    ]
+
+
 def test_a_pod_whose_mount_needs_a_node_feature_gets_its_own_answer(client):
     pods = [a_pod(name, volumes=[{"name": "v", "emptyDir": {}}]) for name in "ab"]
     pods[1]["spec"]["containers"][0]["volumeMounts"] = [

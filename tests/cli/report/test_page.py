@@ -273,4 +273,5 @@ def test_a_cluster_without_gpus_shows_its_nodes(blank, client):
     blank.show(facts_of(client))
     assert (blank.each("#map .name"), blank.each("#figures strong")[0]) == (["n"], "no GPUs")
     assert blank.text("#headline") == "This cluster has no GPUs."
+    assert "None." not in blank.text("#stranded")
     assert "nothing to measure by" in blank.text("#stranded")

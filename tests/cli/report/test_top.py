@@ -172,6 +172,12 @@ def test_it_follows_commits_keys_and_the_window_and_outlives_its_server():
             terminal.shows("rows 3-9 of 21 by cpu")
             termios.tcsetwinsize(terminal.device, (40, 100))
             terminal.shows("rows 1-21 of 21")
+            client.apply([a_pod("waits", namespace="physics")])
+            terminal.shows("1 pending")
+            os.write(terminal.controller, b"g")
+            terminal.shows("physics")
+            os.write(terminal.controller, b"gggg")
+            terminal.shows("rows 1-21 of 21")
             first.close()
             terminal.shows("Stale, trying again")
             with serving("reborn"):

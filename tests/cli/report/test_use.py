@@ -21,6 +21,7 @@ TABLES = {
         "Pod web/chat 1 4% 1 1",
     ],
     "model": ["MODEL GPUS GPU USE USED FREE WHOLE FREE NODES", "H100 16 31% 5 11 2", "L4 8 12% 1 3 0"],
+    "queue -n system": ["No GPU is in use."],
     "namespace --node b1-r2-a": ["NAMESPACE GPUS OF ALL PODS NODES", "ml 2 50% 1 1"],
 }
 
