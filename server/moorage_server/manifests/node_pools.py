@@ -86,8 +86,8 @@ def _node_pool(root: Fields, classes: Mapping[str, KubeletSettings]) -> NodePool
     labels = {**read_labels(template.child("metadata").child("labels")), **_STARTED_LABELS, POOL_LABEL: name}
     reference = claim.child("nodeClassRef")
     reference.allow_only({"group", "apiVersion", "kind", "name"})
-    provider = reference.text("group") or reference.text("apiVersion").partition("/")[0]
-    if reference.has("group"):
+    provider = reference.optional_name("group", SUBDOMAIN) or reference.text("apiVersion").partition("/")[0]
+    if reference.text("group"):
         key = reference.check_format("kind", f"{provider}/{reference.required_text('kind').lower()}", LABEL_KEY)
         labels[key] = reference.name("name", LABEL_VALUE)
     node_class = describe({"kind": reference.text("kind"), "metadata": {"name": reference.text("name")}})

@@ -70,7 +70,7 @@ class LevelInDraft:
             types = [*{first_alike.item(each): each for each in reversed(types)}.values()][::-1]
             yield from (partial(self._new_host, each) for each in sorted(types, key=lambda each: not holds_all[each]))
         else:
-            occupied, seen = set(self._ids().tolist()), set()
+            occupied, seen = set(self._ids()[draft.context.state.nodes.alive].tolist()), set()
             for number in dict.fromkeys(self._of_types[types].tolist()):
                 inside = usable & (self._of_types == number)
                 # Of the new domains that are empty and alike, one is enough to try.

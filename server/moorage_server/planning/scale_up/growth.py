@@ -21,7 +21,6 @@ from moorage_server.planning.scale_up.draft import DraftPlan
 from moorage_server.planning.scale_up.nodes.upcoming import has_only_daemon_pods
 from moorage_server.planning.scale_up.shapes import PendingShape
 from moorage_server.planning.scale_up.solver.bin_packing import (
-    DOES_NOT_FIT,
     EPSILON,
     BinPacking,
     Ints,
@@ -76,12 +75,12 @@ def _add_mix(
     limits = draft.remaining_limits()
     # The last limits are those of the groups of upcoming nodes.
     limits[len(limits) - len(empty_upcoming) :] = [len(names) for names in empty_upcoming]
-    need = np.where(allowed.node_types[:, None], node_types.problem.need, DOES_NOT_FIT)
     counts = draft.count_by_shape(pod for same_shape in waiting.values() for pod in same_shape)
-    problem = replace(
-        node_types.problem, need=need, limits=limits, priority=2 * node_types.problem.priority + goes_first
-    )
-    patterns = _within_limits(cheapest_mix(problem, counts, draft.context.budget), problem, node_types.first_alike)
+    useful = (allowed.node_types & node_types.allowed[:, counts > 0].any(axis=1)).nonzero()[0]
+    priority = 2 * node_types.problem.priority + goes_first
+    problem = replace(node_types.problem, limits=limits, priority=priority).only_node_types(useful)
+    mix = _within_limits(cheapest_mix(problem, counts, draft.context.budget), problem, node_types.first_alike[useful])
+    patterns = [NodePattern(useful.item(node_type), shapes) for node_type, shapes in mix]
     patterns.sort(key=lambda pattern: pattern.node_type)
 
     # Add all the nodes before any pod, because each new node makes the plugins compute their cached masks again.

@@ -15,7 +15,7 @@ from itertools import count, islice
 
 from moorage_server.model.requirements import Requirements
 from moorage_server.planning.scale_up.nodes.new_nodes import TemplateVariant
-from moorage_server.planning.scale_up.nodes.templates import NewDomain
+from moorage_server.planning.scale_up.nodes.templates import NewDomain, ResolvedTemplate
 from moorage_server.planning.scale_up.shapes import PendingShape
 from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.volumes.matching import REGION, ZONE
@@ -35,13 +35,14 @@ class NewDomains:
         self._apart = Counter(
             key for shape in shapes.values() if shape.depends_on_others for key in shape.pinned_labels
         )
+        self._requests = {shape.pod.requests for shape in shapes.values()}
         self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(1))
         self._series: dict[Hashable, list[dict[str, str]]] = {}
 
     def expand(self, variants: Sequence[TemplateVariant], max_variants: int) -> list[TemplateVariant]:
         """Replaces each variant of a template with new domains by one for each of the narrowest of those."""
-        growing = len([variant for variant in variants if variant.template.spec.new_domains])
-        limit = max(min(MAX_DOMAIN_VARIANTS, max_variants - len(variants) + growing) // max(growing, 1), 1)
+        growing = {each for each in variants if each.template.spec.new_domains and self._may_hold_a_pod(each.template)}
+        limit = max(min(MAX_DOMAIN_VARIANTS, max_variants - len(variants) + len(growing)) // max(len(growing), 1), 1)
         expanded = []
         for variant in variants:
             if not (domains := variant.template.spec.new_domains):
@@ -50,20 +51,29 @@ class NewDomains:
             # Templates share their new domains, but a rack cannot be in two zones or two blocks.
             place = domains, frozenset(item for item in variant.labels.items() if item[0] in self._levels)
             if place not in self._series:
-                self._series[place] = list(islice(self._paths(domains, self._pods), limit))
-            for path in self._series[place]:
+                self._series[place] = list(islice(self._paths(domains, self._pods), limit + 1))
+            if variant in growing and len(self._series[place]) > limit:
+                variant.max_domains = limit
+            for path in self._series[place][: limit if variant in growing else 1]:
                 choice = variant.choice.intersection(Requirements.of_labels(path.items()))
                 expanded.append(
                     replace(variant, choice=choice, labels={**variant.labels, **path}, without_domains=variant)
                 )
         return expanded
 
+    def _may_hold_a_pod(self, template: ResolvedTemplate) -> bool:
+        """A quick check of size. A DeviceClass may provide an extended resource from the node's slices."""
+        has = template.node.allocatable
+        return any(
+            all(amount <= has.get(name, 0) or (template.slices and "/" in name) for name, amount in requests)
+            for requests in self._requests
+        )
+
     def _paths(self, domains: Sequence[NewDomain], most: int) -> Iterator[dict[str, str]]:
         """The labels of each narrowest domain, within at most `most` domains of the widest level."""
         level, narrower = domains[0], domains[1:]
         # At worst every pod needs a node, and every group and every pod with a rule about the level leaves a gap.
-        smallest = domains[-1].max_nodes
-        needed = math.ceil(self._pods / smallest) + self._groups + sum(self._apart[each.key] for each in domains)
+        needed = math.ceil(self._pods / level.max_nodes) + self._groups + sum(self._apart[each.key] for each in domains)
         for _ in range(min(needed, most)):
             own = {level.key: self._unused_value(level.key)}
             if narrower:

@@ -23,6 +23,7 @@ from moorage_server.model.selectors import Expression
 from moorage_server.planning.scale_up.nodes.label_aliases import LabelAliases
 from moorage_server.planning.scale_up.nodes.templates import ResolvedTemplate
 from moorage_server.planning.scale_up.shapes import PendingShape, label_alternatives
+from moorage_server.plugins.volumes.matching import ZONE
 from moorage_server.state.node_table import NodeTable
 
 _MAX_OPTIONS_PER_LABEL = 64
@@ -82,8 +83,10 @@ class OpenLabels:
     ) -> Requirements:
         """What a node with these pods requires of its open labels. Any such values serve as well as `choice`."""
         labels, keys = choice.labels(), template.open_keys
-        in_new_domains = Requirements.of_labels((key, labels[key]) for key, _ in template.spec.new_domains)
-        requirements = template.open.intersection(in_new_domains)
+        fixed = [key for key, _ in template.spec.new_domains]
+        if fixed and (zone := choice.get(ZONE)) and zone.min_values <= 1 and ZONE in labels:
+            fixed.append(ZONE)  # All the nodes of a new rack stand in one zone.
+        requirements = template.open.intersection(Requirements.of_labels((key, labels[key]) for key in fixed))
         for shape in shapes:
             wanted = _alternative_met(shape.pod.node_constraints, template, choice) or Requirements()
             pinned = Requirements.all_of(_same_value(key, labels) for key in shape.pinned_labels & keys)

@@ -42,6 +42,8 @@ def shared_limits(variants: Sequence[TemplateVariant], state: ClusterState) -> l
         spec = variant.template.spec
         for domain in spec.new_domains:
             text = f"the node limit of {domain.max_nodes:,} in a new {domain.key}"
+            if variant.max_domains and domain is spec.new_domains[-1]:
+                text += f", of which one plan can add only {variant.max_domains:,} with this many templates"
             add((domain, variant.labels[domain.key]), SharedLimit("new_domains", text, domain.max_nodes), node_type, 1)
         if (pool := spec.pool) is None:
             continue

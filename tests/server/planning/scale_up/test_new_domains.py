@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from moorage import InvalidArgument
+from moorage_server.planning.scale_up import draft, new_domains
 from tests.server.planning.scale_up.plans import (
     add_nodes,
     carry_out,
@@ -15,6 +16,7 @@ from tests.server.planning.scale_up.plans import (
     placements,
     pod_affinity,
     reasons,
+    requirements_of,
     some_pods,
 )
 from tests.server.planning.scale_up.test_node_pools import SIZES, a_pool, seeds
@@ -88,11 +90,31 @@ def test_single_pods_fill_one_rack_after_another_unless_they_must_be_apart(clien
 
 
 def test_a_node_pool_can_add_a_rack_unless_it_lists_its_racks(client):
-    pools = [a_pool("listed", (RACK, "In", "x"), weight=9), a_pool("any", (RACK, "Exists"))]
+    pools = [a_pool("listed", (RACK, "In", "x"), weight=9), a_pool("any", (RACK, "Exists"), (ZONE, "In", "a", "b"))]
     demand = kubernetes("job", pending(2, cpu=2), level=RACK)
     plan = client.scale_up(demand, templates=[*pools, growing(SIZES[0], (RACK, 2))])
     assert nodes_by(plan, "karpenter.sh/nodepool", RACK) == {"any/new-rack-1": 2}
+    assert requirements_of(plan.nodes[0]) == {(RACK, "In", "new-rack-1"), (ZONE, "In", "a")}
     assert "rules out a new domain" in plan.skipped[0].reason
+
+
+def test_a_refusal_says_if_it_is_for_lack_of_new_domains_to_try(client, monkeypatch):
+    monkeypatch.setattr(new_domains, "MAX_DOMAIN_VARIANTS", 2)
+    templates = [growing(node_template(name, cpu), (RACK, 1)) for name, cpu in (("t", "8"), ("too-small", "1"))]
+    plan = client.scale_up(some_pods(3, "8"), templates=templates)
+    assert len(plan.nodes) == 2
+    assert reasons(plan)["t"][0][1].endswith("of which one plan can add only 2 with this many templates")
+
+
+def test_slices_are_tried_in_one_of_the_new_blocks_and_racks_that_are_alike(client, monkeypatch):
+    built, build = [], draft.build_node
+    monkeypatch.setattr(
+        draft, "build_node", lambda variant, *more: built.append(variant.labels) or build(variant, *more)
+    )
+    client.apply(KUEUE_TOPOLOGY)
+    template = growing(node_template("t"), (BLOCK, 8), (RACK, 2))
+    client.scale_up(kueue("job", pending(4), BLOCK, (RACK, 2)), templates=template)
+    assert {labels[RACK] for labels in built} == {"new-rack-1", "new-rack-2"}
 
 
 BAD = {

@@ -50,7 +50,7 @@ SIZES = [
     a_size("m5.large", 2),
     a_size("c7gn.xlarge", 4),
     a_size("m7i-flex.2xlarge", 8),
-    a_size("g6.4xlarge", 16, labels={f"{AWS}gpu-name": "l4"}),
+    a_size("g6.4xlarge", 16, labels={f"{AWS}gpu-name": "l4"}, allocatable={"nvidia.com/gpu": 1}),
 ]
 SELECTED = {
     "category": ((f"{AWS}category", "In", "c", "g"), {"c7gn.xlarge", "g6.4xlarge"}),
@@ -62,6 +62,7 @@ SELECTED = {
     "architecture": (("beta.kubernetes.io/arch", "In", "arm64"), {"c7gn.xlarge"}),
     "instance type": ((TYPE, "In", "m5.large", "m9.large"), {"m5.large"}),
     "a label that one size has": ((f"{AWS}gpu-name", "Exists"), {"g6.4xlarge"}),
+    "a GPU's maker": ((f"{AWS}gpu-manufacturer", "In", "nvidia"), {"g6.4xlarge"}),
     "its absence": ((f"{AWS}gpu-name", "DoesNotExist"), {"m5.large", "c7gn.xlarge", "m7i-flex.2xlarge"}),
 }
 

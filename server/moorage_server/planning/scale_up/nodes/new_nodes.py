@@ -38,6 +38,8 @@ class TemplateVariant:
     """All the labels of such a node, except for those that identify one machine, such as its host name."""
     without_domains: TemplateVariant | None = None
     """If it is in a new domain: the variant from which it and those for the other new domains were made."""
+    max_domains: int | None = None
+    """How many new domains are on offer, if the limit on variants made that fewer than the pods could need."""
     daemon_pods: list[Pod] | None = field(default=None, init=False)
     """The DaemonSet pod templates that run on such a node, besides copied pods. None until a first node is built."""
 

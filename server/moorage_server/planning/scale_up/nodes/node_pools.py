@@ -25,6 +25,7 @@ _AWS_PROVIDERS = ("karpenter.k8s.aws", "eks.amazonaws.com")
 _AWS_NAME = re.compile(
     r"(?P<family>(?P<category>[a-z]+)(?:-[0-9]+tb)?(?P<generation>[0-9]+)(?P<options>[-a-z0-9]*))\.(?P<size>[-a-z0-9]+)"
 )
+_NVIDIA_GPU = "nvidia.com/gpu"
 _MAX_REASONS = 3
 
 
@@ -85,7 +86,7 @@ def _unused_name(wanted: str, taken: Collection[str]) -> str:
 
 
 def _size_labels(size: ResolvedTemplate, pool: NodePool) -> dict[str, str]:
-    """The labels that the size states, and on AWS those that follow from the name of its instance type."""
+    """The labels that the size states, and on AWS those that follow from its instance type and capacity."""
     if size.spec.copy:
         return size.labels
     (node,) = (each for each in size.spec.objects if isinstance(each, Node))
@@ -95,8 +96,11 @@ def _size_labels(size: ResolvedTemplate, pool: NodePool) -> dict[str, str]:
     provider = next((each for each in (pool.provider, *required) if each in _AWS_PROVIDERS), None)
     if provider and (name := _AWS_NAME.fullmatch(stated.get(_INSTANCE_TYPE, ""))):
         labels |= {f"{provider}/instance-{part}": name[part] for part in ("category", "family", "generation", "size")}
-        if cpu := node.capacity.get("cpu"):
-            labels[f"{provider}/instance-cpu"] = str(cpu // 1000)
+        for part, resource, unit in (("cpu", "cpu", 1000), ("memory", "memory", 2**20), ("gpu-count", _NVIDIA_GPU, 1)):
+            if amount := node.capacity.get(resource):
+                labels[f"{provider}/instance-{part}"] = str(amount // unit)
+        if node.capacity.get(_NVIDIA_GPU):
+            labels[f"{provider}/instance-gpu-manufacturer"] = "nvidia"
         if name["options"].startswith("g") or name["family"] == "a1":
             labels[_ARCH] = "arm64"
     return {key: value for key, value in (labels | stated).items() if not size.open.get(key)}

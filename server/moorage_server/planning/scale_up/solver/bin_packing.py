@@ -73,6 +73,22 @@ class BinPacking:
             priority=self.priority[shapes],
         )
 
+    def only_node_types(self, node_types: Ints) -> BinPacking:
+        """The same problem for some of the node types, which are numbered from zero again, and for their limits."""
+        shared = self.shared_use[node_types].any(axis=0).nonzero()[0]
+        groups, node_group = np.unique(self.node_group[node_types], return_inverse=True)
+        return replace(
+            self,
+            need=self.need[:, node_types],
+            share_count=self.share_count[node_types],
+            share_size=self.share_size[node_types],
+            device_count=self.device_count[node_types],
+            price=self.price[node_types],
+            node_group=node_group + len(shared),
+            limits=self.limits[np.append(shared, groups)],
+            shared_use=self.shared_use[np.ix_(node_types, shared)],
+        )
+
     def estimate_pod_costs(self) -> Floats:
         """[shape]: the part of a node's price that one pod uses, on its best node type. Zero if it fits none."""
         # A pod's size is taken as halfway between its largest and its mean need over the dimensions.

@@ -43,7 +43,11 @@ def lower_bound(problem: BinPacking, counts: Ints, shares_add_up: bool) -> float
     # A template has several node types. Taking the smallest size and the lowest price among them keeps the bound valid.
     sizes = np.stack([sizes[:, problem.node_group == group].min(axis=1) for group in templates], axis=1)
     price = np.array([problem.price[problem.node_group == group].min() for group in templates]) / max_price
-    limits, allowed = problem.limits[templates], sizes[0] < DOES_NOT_FIT
+    # Templates with equal sizes and prices, such as one size in several NodePools, count as one.
+    keys = np.column_stack([price, sizes.transpose(1, 0, 2).reshape(len(price), -1)])
+    _, firsts, merged = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+    sizes, price = sizes[:, firsts], price[firsts]
+    limits, allowed = np.bincount(merged.ravel(), problem.limits[templates]), sizes[0] < DOES_NOT_FIT
 
     rates = _split_prices(sizes, counts, bucket_shapes(problem, _MAX_BUCKETS), price, limits)
     total, limited = rates.sum(axis=0), np.isfinite(limits)
