@@ -38,6 +38,7 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: notebook-0
+  uid: notebook-0
   namespace: ml
   ownerReferences: [{apiVersion: apps/v1, kind: StatefulSet, name: notebook, uid: notebook, controller: true}]
 spec:
@@ -49,6 +50,7 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: chat-0
+  uid: chat-0
   namespace: ml
   ownerReferences: [{apiVersion: apps/v1, kind: StatefulSet, name: chat, uid: chat, controller: true}]
 spec:

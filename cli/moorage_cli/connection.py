@@ -156,7 +156,12 @@ def _passing_client(command: Command) -> Command:
     def run(**arguments: Any) -> None:
         options = _take_options(arguments)
         live = {name: arguments.pop(name) for name in ("live", "kubeconfig", "context")} if "live" in arguments else {}
-        if any(live.values()):
+        if arguments.get("hold") or arguments.get("evict"):
+            # These change what the server has, and --kubeconfig and --context then say where to evict.
+            if live.pop("live") or options.cluster_file:
+                raise click.UsageError("--hold and --evict need a server, so leave out --cluster-file and --live.")
+            connection = _remote_client(options)
+        elif any(live.values()):
             connection = _live_client(options, live["kubeconfig"], live["context"])
         elif options.cluster_file:
             connection = _dump_client(options)

@@ -104,6 +104,8 @@ def hold_row(hold: Hold, reservation: Reservation) -> list[Cell]:
     note: Cell = f"{reservation.topology_key}={reservation.domain}" if reservation.domain else ""
     if hold.displaced:
         note = (f"displaced: {hold.displaced}", BAD)
+    elif hold.placeholder and hold.planned:
+        note = f"for the replacement of {namespaced_name(hold.replaces)}" if hold.replaces.name else "held by a plan"
     elif hold.placeholder:
         note = "the pod does not exist yet"
     elif hold.victims:

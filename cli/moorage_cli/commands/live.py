@@ -26,7 +26,7 @@ from moorage_cli.output.text import escape_unprintable
 
 _MIN_SILENCE_SECONDS, _MAX_SILENCE_SECONDS = 3, 3600
 _MAX_HOLD_SECONDS = 7 * 24 * 3600
-_SCHEDULER_NAME = ParsedType(
+SCHEDULER_NAME = ParsedType(
     "name",
     lambda text: text if re.fullmatch(r"[a-z0-9]([-.a-z0-9]{0,61}[a-z0-9])?", text) else None,
     "up to 63 lower-case letters, digits, dots and hyphens",
@@ -76,7 +76,7 @@ async def sync(
 @kubernetes_options
 @click.option(
     "--scheduler-name",
-    type=_SCHEDULER_NAME,
+    type=SCHEDULER_NAME,
     default="moorage",
     show_default=True,
     help="Schedule the pods that have this spec.schedulerName.",

@@ -14,6 +14,7 @@ from moorage.v1.placement_pb2 import AllocateResponse
 from moorage.v1.verdict_pb2 import VERDICT_POSSIBLE
 from moorage_cli.answer_exit_codes import exit_code_for_verdict
 from moorage_cli.commands.drain import waive_option
+from moorage_cli.commands.held_plan import Holding, hold_options
 from moorage_cli.commands.named_demand import with_named_demand
 from moorage_cli.options import COUNT, TEXT, output_option
 from moorage_cli.output import disturbed_pods
@@ -28,6 +29,7 @@ from moorage_cli.output.text import pluralize
 @click.option("--whole-nodes", type=COUNT, metavar="N", help="Empty N nodes, instead of making room for pods.")
 @click.option("-l", "--selector", "node_selector", type=TEXT, default="", help="Empty only nodes with these labels.")
 @waive_option
+@hold_options
 @output_option
 @with_named_demand(required=False)
 def make_room(client: Client, manifests: list[ManifestText], as_json: bool, **options: Any) -> None:
@@ -35,6 +37,7 @@ def make_room(client: Client, manifests: list[ManifestText], as_json: bool, **op
 
     \b
       moorage make-room jobset/pretrain -n ml
+      moorage make-room jobset/pretrain -n ml --evict
       moorage make-room -f job.yaml --topology-key example.com/rack
       moorage make-room --whole-nodes 4 -l pool=gpu --topology-key example.com/rack
     """
@@ -42,11 +45,14 @@ def make_room(client: Client, manifests: list[ManifestText], as_json: bool, **op
         raise click.UsageError("Give one of these: the name of a pending pod or workload, -f, or --whole-nodes.")
     if manifests and options["node_selector"]:
         raise click.UsageError("--selector is for --whole-nodes. For pods, use their nodeSelector, or --node.")
-    plan = client.make_room(manifests or None, **options)
-    if as_json:
-        print_json(plan)
+    if holding := Holding.take(options):
+        plan = holding.run(client, manifests, options, None if as_json else _show)
     else:
-        _show(Screen(), plan)
+        plan = client.make_room(manifests or None, **options)
+        if as_json:
+            print_json(plan)
+        else:
+            _show(Screen(), plan)
     sys.exit(exit_code_for_verdict(plan.verdict))
 
 

@@ -24,6 +24,7 @@ from moorage_server.planning.drain.node_pods import needs_new_node
 from moorage_server.planning.replacement_pods import pending_manifest, pod_from
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra import consumers
+from moorage_server.reservations.planned_pods import refuse_second_plan
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import evict_all, named_claims
@@ -64,6 +65,7 @@ class HeldPlan:
     def holds(self, demand: Demand, context: Context) -> Decisions:
         """The demand's decisions, and then one for each other placeholder. Changes no state."""
         state, demand = context.state, with_pending_members(demand, context)
+        refuse_second_plan(demand.pods, state)
         with state.fork():
             replay = _Replay(context, named_claims(demand.pods))
             destinations = [
@@ -210,4 +212,5 @@ def _stale_move(position: int, move: PlannedMove, why: str) -> PreconditionFaile
 
 
 def _stale(why: str) -> PreconditionFailed:
+    why = why.removesuffix(".")
     return PreconditionFailed(f"the plan no longer works, so nothing was held: {why}; make a new plan")

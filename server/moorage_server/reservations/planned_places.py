@@ -39,7 +39,8 @@ def place_all_with_plans(
     """
     state, demand = context.state, with_pending_members(demand, context)
     asked = {(pod.meta.key, pod.meta.uid) for pod in demand.pods}
-    places = places_for(demand.pods, state) | {
+    placed_before = {hold.pod.meta.key for hold in replaced if not hold.placeholder}
+    places = places_for([pod for pod in demand.pods if pod.meta.key not in placed_before], state) | {
         hold.pod.meta.key: hold
         for hold in replaced
         if hold.planned and not hold.placeholder and hold.phase is not Phase.BOUND
@@ -97,12 +98,13 @@ class _TakeOver:
     ) -> None:
         self._waiting_members = waiting
         self._demand, self._places, self._candidates, self._state = demand, places, candidates, context.state
-        self._in_turn = context
         self._context = replace(context, defer_queued=False)
         """A pod that has a place need not wait for its turn in its queue."""
 
     def run(self) -> Decisions:
         state, holds = self._state, [hold for hold in self._places.values() if not hold.displaced]
+        if running := next((hold.replaces for hold in holds if predecessor_runs(hold, state)), None):
+            return self._refusal(f"the mirror has yet to report whether it replaces {running[0]}")
         if left_out := next((hold for hold in holds if not _allows(self._demand, hold.node)), None):
             return self._refusal(f"the request leaves out node {left_out.node}")
         cause = ""
@@ -111,9 +113,6 @@ class _TakeOver:
             if not cause:
                 return decided
         placeholders = [hold for hold in holds if hold.placeholder]
-        if placeholders and all(predecessor_runs(hold, state) for hold in placeholders):
-            # Nothing shows yet that these are replacements, rather than further replicas.
-            return place_all(self._demand, self._in_turn, self._candidates)
         if waiting := [*(hold for hold in placeholders if _waits(hold, state)), *self._waiting_members]:
             victims = sorted({key for hold in waiting for key in _remaining_victims(hold, state)})
             names = ", ".join(victims[:_MAX_VICTIMS_NAMED]) + (" and others" if victims[_MAX_VICTIMS_NAMED:] else "")
@@ -137,9 +136,7 @@ class _TakeOver:
         return all(
             is_placed(state, pod.meta.key, pod.meta.uid)
             if (hold := self._places.get(pod.meta.key)) is None
-            else takes_the_same(pod, hold.pod)
-            and pod.topology == hold.pod.topology
-            and not predecessor_runs(hold, state)
+            else takes_the_same(pod, hold.pod) and pod.topology == hold.pod.topology
             for pod in self._demand.pods
         )
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from moorage_server.model.base import OwnerRef, same_uid
+from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.pods import Pod
 from moorage_server.model.queues import QUEUE_LABEL
 from moorage_server.scheduler.eviction import is_placed
@@ -46,6 +47,15 @@ def own_placeholder(state: ClusterState, pod: Pod) -> Hold | None:
     return hold if hold is not None and hold.keeps_planned_place and not hold.replaces else None
 
 
+def refuse_second_plan(pods: Iterable[Pod], state: ClusterState) -> None:
+    """Their placeholders would make these pods look placed, although the first plan's moves may never be made."""
+    for pod in pods:
+        if hold := own_placeholder(state, pod):
+            raise PreconditionFailed(
+                f"reservation {hold.reservation} holds a plan for {pod.meta.key} already; carry it out, or release it"
+            )
+
+
 def predecessor_runs(hold: Hold, state: ClusterState) -> bool:
     """Whether the hold is a destination whose pod is not known to be evicted yet."""
     pod = state.observed_pod(*hold.replaces) if hold.replaces else None
@@ -72,6 +82,11 @@ def _stands_for(hold: Hold, pod: Pod, state: ClusterState) -> bool:
     (key, uid), own, theirs = hold.replaces, _controller(pod), _controller(held)
     if pod.meta.uid == uid or (own and (own.kind, own.name)) != (theirs and (theirs.kind, theirs.name)):
         return False
+    # A mirror reports pods in order, so an eviction is known before its replacement is. Until the mirror has reported
+    # this pod, it may be either the replacement or a further replica.
+    is_unreported = state.settings.mirrored and state.observed_pod(pod.meta.key, pod.meta.uid) is None
+    if predecessor_runs(hold, state) and not is_unreported:
+        return False
     if pod.meta.key == key:
         return True
     if own is None or theirs is None or own.kind == "StatefulSet" or not same_uid(own.uid, theirs.uid):
@@ -82,7 +97,6 @@ def _stands_for(hold: Hold, pod: Pod, state: ClusterState) -> bool:
 
 
 def _rank(hold: Hold, pod: Pod, state: ClusterState) -> tuple[bool, bool, int, str]:
-    """A replacement can be known before the eviction that caused it, which is then that of the plan's next move."""
     has_same_name = hold.replaces is not None and hold.replaces[0] == pod.meta.key
     position = state.holds.reservations[hold.reservation].holds.index(hold.id)
     return not has_same_name, predecessor_runs(hold, state), position, hold.id

@@ -11,6 +11,7 @@ from moorage_server.rpc.middleware.access import AccessFile, Caller
 from moorage_server.rpc.middleware.redaction import PROSE_FIELDS, redact_text
 from moorage_server.worker.options import CannotStart
 from tests.e2e.operations.test_access import METHODS, SERVED, first_reply, token, write_callers
+from tests.support.held_plans import a_plan, move
 from tests.support.objects import a_claim, a_class, a_node, a_pod, a_request, a_slice, gpus, manifest
 from tests.support.plans import running
 from tests.support.queues import a_flavor, group, kueue
@@ -120,6 +121,21 @@ def test_reads_stay_in_the_namespaces(clients):
         denial(lambda kind=kind, namespace=namespace: list(team.list_objects(kind, namespace=namespace)))
     denial(team.snapshot, namespace="secret", sections="pods")
     denial(team.snapshot, namespace="mine")
+
+
+def test_the_team_neither_holds_a_plan_nor_ends_one_and_takes_the_room_that_is_held_for_it(clients):
+    root, team = clients
+    root.apply([a_node("spare"), theirs(cpu="4", nodeName="n", uid="uid-classified")])
+    foreign, wanted = move("classified", "n", "spare"), mine(cpu="8")
+    foreign.pod.namespace = foreign.decision.pod.namespace = "secret"
+    assert "is in namespace 'secret'" in denial(team.reserve, wanted, plan=a_plan(foreign))
+    assert "a held plan is cluster-wide" in denial(team.reserve, [], plan=a_plan(empty_nodes=["spare"]))
+    assert not root.snapshot().holds
+    held = root.reserve(wanted, plan=a_plan(foreign)).reservation_id
+    denial(team.release, held)
+    assert "classified" not in str(team.reserve(wanted))
+    root.delete("Pod/secret/classified")
+    assert team.reserve(wanted).decisions[0].node == "n"
 
 
 def test_victims_must_be_in_the_namespaces(clients):

@@ -1,6 +1,8 @@
 """Reserve holds a plan to make room, and hands its places to the pods that they are for."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -35,7 +37,7 @@ def node_of(api, pod, **options):
     return api.reserve(pod, **options).decisions[0].node
 
 
-@pytest.mark.parametrize("old_pod", ["running", "terminating", "gone"])
+@pytest.mark.parametrize("old_pod", ["terminating", "gone"])
 def test_only_the_replacement_gets_the_destination_and_only_the_demand_gets_the_freed_room(api, old_pod):
     api.apply(CLUSTER)
     held = api.reserve(BIG, plan=PLAN)
@@ -43,9 +45,9 @@ def test_only_the_replacement_gets_the_destination_and_only_the_demand_gets_the_
     (waiting,) = api.reserve(BIG).decisions
     assert waiting.message.endswith("holds its place on a1 for a plan, but it waits for default/web to go")
     assert (waiting.reservation_id, waiting.preemption_cannot_help) == (held.reservation_id, True)
+    assert not node_of(api, replacement(WEB, "a-further-replica"))
 
-    if old_pod != "running":
-        api.apply(terminating(WEB)) if old_pod == "terminating" else remove(api, ["web"])
+    api.apply(terminating(WEB)) if old_pod == "terminating" else remove(api, ["web"])
     assert outcomes(api.reserve(a_pod("other", "1"))) == ["UNSCHEDULABLE"]
     (decision,) = api.reserve(replacement(WEB, "web-2")).decisions
     assert (decision.node, decision.planned, decision.placeholder) == ("a2", True, False)
@@ -258,7 +260,8 @@ STALE = {
     "destination taken": (lambda api: api.reserve(a_pod("x"), nodes="a2"), "fails: cpu: wants 2, 1 of 4 is free"),
     "destination deleted": (lambda api: api.delete("Node/a2"), "there is no node a2"),
     "room taken": (lambda api: api.reserve(a_pod("x"), nodes="a1"), "default/big does not fit on a1: cpu: wants 4"),
-    "held already": (lambda api: api.reserve(BIG, plan=PLAN), "moves it already"),
+    "held already": (lambda api: api.reserve(BIG, plan=PLAN), "holds a plan for default/big already"),
+    "moved already": (lambda api: api.reserve([], plan=a_plan(PLAN.moves[0], empty_nodes=["a1"])), "moves it already"),
 }
 
 
@@ -270,6 +273,29 @@ def test_a_stale_plan_is_refused_whole(api, change, message):
     with pytest.raises(FailedPrecondition, match=message):
         api.reserve(BIG, plan=PLAN)
     assert api.describe().revision == before
+
+
+def test_make_room_plans_around_a_held_plan_and_not_again_for_its_pods(api):
+    pods = [running("web", "a1", "2"), running("stays", "a2", "2", owner=None), running("db", "b1", "1", owner="Job")]
+    api.apply([*NODES, *pods])
+    api.reserve(first := a_pod("first", "2"), plan=a_plan(move("web", "a1", "a2"), at("first", "a1")))
+    with pytest.raises(FailedPrecondition, match="holds a plan for default/first already"):
+        api.make_room(first)
+    assert verdict(api.make_room(a_pod("second", "2"), nodes="a1")) == "BLOCKED"
+
+
+def test_of_racing_plans_for_the_same_room_one_is_held(api):
+    api.apply(CLUSTER)
+
+    def hold(name):
+        with suppress(FailedPrecondition):
+            return api.reserve(a_pod(name, "4"), plan=a_plan(PLAN.moves[0], at(name, "a1"))).reservation_id
+
+    with ThreadPoolExecutor(6) as pool:
+        assert len(list(filter(None, pool.map(hold, "uvwxyz")))) == 1
+        remove(api, ["web"])
+        nodes = pool.map(lambda name: node_of(api, replacement(WEB, name)), "abcdef")
+        assert list(filter(None, nodes)) == ["a2"]
 
 
 def test_a_malformed_plan_is_refused_by_field(api):
@@ -292,6 +318,7 @@ def test_a_retry_gets_the_first_answer_and_another_plan_does_not(api):
     assert api.reserve(BIG, plan=PLAN, request_id="plan") == first
     with pytest.raises(InvalidArgument, match="was used for a different demand"):
         api.reserve(BIG, plan=a_plan(move("web", "a1", "b1")), request_id="plan")
+    remove(api, ["web"])
     taken = api.reserve(new := replacement(WEB, "web-2"), request_id="pod")
     assert api.reserve(new, request_id="pod") == taken
 

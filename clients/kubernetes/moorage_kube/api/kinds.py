@@ -115,6 +115,7 @@ class APIResource:
 
 
 NAMESPACES = APIResource("Namespace", "v1", "namespaces")
+NODES = APIResource("Node", "v1", "nodes")
 PODS = APIResource("Pod", "v1", "pods")
 STABLE_CLAIM_API = APIResource("ResourceClaim", f"{_DRA}/v1", "resourceclaims")
 VOLUMES = APIResource("PersistentVolume", "v1", "persistentvolumes")

@@ -17,6 +17,11 @@ def pod_path(pod: Json) -> str:
     return PODS.path(pod["metadata"]["namespace"], pod["metadata"]["name"])
 
 
+def controller_of(pod: Json) -> Json:
+    """The owner reference of the pod's controller. Empty if it has none."""
+    return next((owner for owner in pod["metadata"].get("ownerReferences", ()) if owner.get("controller")), {})
+
+
 def status_patch(pod: Json, **status: object) -> Json:
     """A patch that fails if the pod has been replaced by another of its name."""
     return {"metadata": {"uid": pod["metadata"]["uid"]}, "status": status}

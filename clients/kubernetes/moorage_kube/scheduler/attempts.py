@@ -195,6 +195,8 @@ class Attempts:
         needed = {gang.name: gang.needed for gang in response.gangs}
         # The rest of a gang that has begun keeps its room, which may have been its placeholders' all along.
         may_wait = [unit for unit in units if len(unit.held) >= needed.get(unit.gang, 0)]
+        # Room that a held plan kept for a pod was never free for the others.
+        may_wait = [unit for unit in may_wait if not any(decision.planned for _, decision in unit.pods)]
         members = {unit: [by_uid[ref.uid] for ref in unit.held if ref.uid in by_uid] for unit in may_wait}
         firsts = {unit: min(pods, key=lambda each: each.order) for unit, pods in members.items() if pods}
         kept = dict(zip(firsts, self.queue.kept_from(firsts.values()), strict=True))

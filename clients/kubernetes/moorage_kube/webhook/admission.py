@@ -9,6 +9,8 @@ The mirror is `moorage sync`, which copies the cluster into Moorage, and the mar
 
 A hold is foreign if someone else made it, such as `moorage schedule`. Its pod gets only what that hold has.
 
+A held plan keeps places that the other scheduler cannot see, so its choice is changed to the pod's place in the plan.
+
 An entry is a pod's own name for a claim, in spec.resourceClaims.
 """
 
@@ -28,7 +30,7 @@ from moorage_kube.webhook import demands
 from moorage_kube.webhook.allowed_writes import AllowedWrites
 from moorage_kube.webhook.amounts import pod_total, same_amounts, takes_the_same
 from moorage_kube.webhook.lookups import Lookups, OwnedHold, PendingPod, allocation_of, entries_by_claim, version_of
-from moorage_kube.webhook.writes import AllocationWrite, BindingWrite, Write
+from moorage_kube.webhook.writes import PROBE_STATUS, AllocationWrite, BindingWrite, Write
 
 # The API server gives up on a write after 34 seconds. The rest allows for clocks that run at different speeds.
 _WRITE_SECONDS = 40.0
@@ -54,6 +56,8 @@ class Allowed:
     """The resourceVersion that a binding is to be conditional on."""
     allocation: Json | None = None
     """The allocation to write in place of the scheduler's own."""
+    node: str = ""
+    """The node to bind to in place of the scheduler's own."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,8 @@ class Admission:
         return await (self._binding(write) if isinstance(write, BindingWrite) else self._allocation(write))
 
     async def _binding(self, write: BindingWrite) -> Allowed:
+        if write.probed_plan:
+            await self._answer_probe(write.probed_plan)
         ref, version = write.pod, ""
         if not ref.uid:
             # Without a UID, the hold of an earlier pod of the same name could be taken for this one's.
@@ -94,7 +100,12 @@ class Admission:
         decision = await self._place(pod, allowed, pod.kept_allocations, write.node)
         _require_placed(decision, write.node)
         _require_true_status(pod.manifest, decision)
-        return Allowed(pod_version=str(allowed.binding))
+        return Allowed(pod_version=str(allowed.binding), node="" if decision.node == write.node else decision.node)
+
+    async def _answer_probe(self, reservation_id: str) -> None:
+        """Finding the plan shows that the webhook and the prober use the same cluster in Moorage."""
+        if [each async for each in self.client.list_reservations(reservation_id=reservation_id)]:
+            raise Outdated(PROBE_STATUS, "it is only a probe")
 
     async def _allocation(self, write: AllocationWrite) -> Allowed:
         manifest = None
@@ -164,10 +175,21 @@ class Admission:
         """Replaces the pod's reservation with one that records `allowed`. Nothing changes if the pod does not fit."""
         if self.mirror_problem:
             raise FailedPrecondition(self.mirror_problem)
+        if pod.held and pod.held.hold.planned and not pod.held.hold.displaced:
+            node, selector = pod.held.hold.node, None
         if pod.held and pod.outstanding.binding:
             if node not in ("", pod.held.hold.node):
                 raise Denied(f"an earlier binding to {pod.held.hold.node} may still be written")
             node = pod.held.hold.node
+        decision = await self._ask(pod, allowed, allocations, node, selector)
+        if node and not pod.held and decision.outcome == OUTCOME_UNSCHEDULABLE and decision.reservation_id:
+            # A held plan keeps a place for the pod, perhaps on another node.
+            return await self._ask(pod, allowed, pod.kept_allocations, "", None)
+        return decision
+
+    async def _ask(
+        self, pod: PendingPod, allowed: AllowedWrites, allocations: dict[str, Json], node: str, selector: Json | None
+    ) -> Decision:
         # Moorage uses these copies of the claims until the mirror has reported them.
         manifests = [
             demands.lone_pod(pod.manifest, selector),

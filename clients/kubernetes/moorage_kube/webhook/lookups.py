@@ -79,6 +79,11 @@ class Lookups:
                     return OwnedHold(hold, reservation.owner, reservation.expire_time.seconds or math.inf)
         return None
 
+    async def has_planned_place(self, node: str) -> bool:
+        """Whether a held plan keeps a place on this node."""
+        holds = [hold async for each in self.client.list_reservations(node=node) for hold in each.holds] if node else []
+        return any(hold.planned and hold.placeholder and hold.node == node for hold in holds)
+
     async def pod(self, ref: ObjectRef) -> Json | None:
         """None if it does not exist, or has another UID."""
         pod = await self.kube.find(PODS.path(ref.namespace, ref.name))

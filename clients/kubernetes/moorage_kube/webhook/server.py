@@ -24,9 +24,10 @@ from moorage_kube.binding.reservation import mirror_margin
 from moorage_kube.binding.writer import FIELD_MANAGER
 from moorage_kube.monitoring import Address, problem_of, serve
 from moorage_kube.webhook.admission import Admission, Allowed, Denied, Outdated, device_names
+from moorage_kube.webhook.demands import node_of
 from moorage_kube.webhook.lookups import Lookups
 from moorage_kube.webhook.tls import TlsFiles
-from moorage_kube.webhook.writes import AllocationWrite, Request, Review, Write, write_of
+from moorage_kube.webhook.writes import PROBE_STATUS, AllocationWrite, Request, Review, Write, write_of
 
 # A review has an object's old and new version, and the API server takes requests of up to 3 MiB.
 _MAX_REVIEW_BYTES = 7 * 2**20
@@ -36,7 +37,13 @@ _CHECK_SECONDS = 5.0
 _SHUTDOWN_GRACE_SECONDS = 10.0
 _STARTING = "it is starting"
 _RESULTS = ("allowed", "swapped", "denied", "outdated", "error")
-_STATUS_REASONS = {403: "Forbidden", 404: "NotFound", 409: "Conflict", 503: "ServiceUnavailable"}
+_STATUS_REASONS = {
+    403: "Forbidden",
+    404: "NotFound",
+    409: "Conflict",
+    PROBE_STATUS: "Locked",
+    503: "ServiceUnavailable",
+}
 
 _REVIEWS = Counter("moorage_webhook_reviews", "Reviews of writes that give something out.", ["write", "result"])
 _DURATION = Histogram("moorage_webhook_review_duration_seconds", "How long those reviews took.")
@@ -116,9 +123,11 @@ class Webhook:
             message = f"Moorage could not check {write}: see the webhook's log"
             return self._refuse(request, write, "error", HTTPStatus.SERVICE_UNAVAILABLE, message)
         response: Json = {} if self._audit else _patch(allowed)
+        swap = allowed.node and f"{allowed.node}, which a held plan keeps for the pod,"
         if isinstance(write, AllocationWrite) and allowed.allocation is not None:
-            devices = f"{device_names(allowed.allocation)} in place of {device_names(write.allocation)}"
-            response["warnings"] = [f"Moorage {'would put' if self._audit else 'puts'} {devices} in {write}"]
+            swap = f"{device_names(allowed.allocation)} in place of {device_names(write.allocation)}"
+        if swap:
+            response["warnings"] = [f"Moorage {'would put' if self._audit else 'puts'} {swap} in {write}"]
             self._report(request, write, "swapped", *response["warnings"])
         else:
             self._report(request, write, "allowed")
@@ -132,7 +141,10 @@ class Webhook:
         admission = Admission(self._client, self._lookups, self._margin, changes_nothing, writer_renews, self.problem)
         try:
             return await admission.judge(write)
-        except (Denied, FailedPrecondition):
+        except (Denied, FailedPrecondition) as error:
+            # During a review, the scheduler counts the room as taken, and so does not offer it to a held plan's pods.
+            if isinstance(error, Denied) and await self._lookups.has_planned_place(_node_of(write)):
+                raise
             # The scheduler may have seen a change that the mirror is about to report, such as a new node or the end of
             # a pod. Or another copy has just replaced the pod's reservation.
             await asyncio.sleep(_RETRY_SECONDS)
@@ -150,12 +162,20 @@ class Webhook:
             _log.log(logging.WARNING if result == "error" else logging.INFO, "%s", message)
 
 
+def _node_of(write: Write) -> str:
+    return node_of(write.allocation) if isinstance(write, AllocationWrite) else write.node
+
+
 def _denial(code: int, message: str) -> Json:
     # Clients read the reason to tell whether a write is worth repeating at once.
     return {"allowed": False, "status": {"code": int(code), "reason": _STATUS_REASONS[code], "message": message}}
 
 
 def _patch(allowed: Allowed) -> Json:
-    values = {"/metadata/resourceVersion": allowed.pod_version, "/status/allocation": allowed.allocation}
+    values = {
+        "/metadata/resourceVersion": allowed.pod_version,
+        "/target/name": allowed.node,
+        "/status/allocation": allowed.allocation,
+    }
     patch = [{"op": "add", "path": path, "value": value} for path, value in values.items() if value]
     return {"patchType": "JSONPatch", "patch": base64.b64encode(msgspec.json.encode(patch)).decode()} if patch else {}

@@ -17,6 +17,11 @@ _Name = Annotated[str, msgspec.Meta(pattern=_NAME_PATTERN)]
 _BINDINGS = (("", "pods", "binding"), ("", "bindings", ""))
 _CLAIM_STATUS = ("resource.k8s.io", "resourceclaims", "status")
 
+PROBE_ANNOTATION = "moorage/probe-for-plan"
+"""On the dry run of a binding, it asks whether the webhook would hand over the places of this reservation."""
+PROBE_STATUS = 423
+"""The answer yes. It is HTTP's Locked, with which the API server itself never answers."""
+
 
 class _Resource(msgspec.Struct):
     resource: str
@@ -55,6 +60,8 @@ class BindingWrite:
     node: str
     versions: frozenset[str]
     """The write fails unless the pod's resourceVersion equals each of these."""
+    probed_plan: str = ""
+    """The value of PROBE_ANNOTATION."""
 
     def __str__(self) -> str:
         return f"the binding of pod {self.pod.namespace}/{self.pod.name} to {self.node}"
@@ -80,6 +87,7 @@ class _Metadata(msgspec.Struct, rename="camel"):
     name: _Name
     uid: str = ""
     resource_version: str = ""
+    annotations: dict[str, str] | None = None
 
 
 class _Target(msgspec.Struct):
@@ -121,7 +129,8 @@ def _binding_write(request: Request) -> BindingWrite:
     # Only the subresource takes the UID as a precondition.
     uid = binding.metadata.uid if request.sub_resource else ""
     pod = ObjectRef(namespace=msgspec.convert(request.namespace, _Name), name=binding.metadata.name, uid=uid)
-    return BindingWrite(pod, binding.target.name, _versions(binding.metadata))
+    plan = (binding.metadata.annotations or {}).get(PROBE_ANNOTATION, "") if request.dry_run else ""
+    return BindingWrite(pod, binding.target.name, _versions(binding.metadata), plan)
 
 
 def _allocation_write(request: Request) -> AllocationWrite | None:

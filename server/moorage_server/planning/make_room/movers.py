@@ -89,6 +89,8 @@ class Movers:
         self.budgets, self._gpus = DisruptionBudgets(state), GpuCounter(state)
         pods = (pod_info for node in state.nodes.by_name.values() for pod_info in node.pods.values())
         self.gangs = RunningGangs(pods, context)
+        self._moving = {hold.replaces for hold in state.holds.planned.values()}
+        """The keys and UIDs of the pods that a held plan moves already."""
         self._rooms: dict[int, NodeRoom] = {}
         self._by_pod: dict[str, Mover] = {}
         self._units: dict[RunningGroup, tuple[bool, Blocker | None]] = {}
@@ -168,6 +170,8 @@ class Movers:
         for each in pods:
             node = self._state.nodes.find(each.node)
             if node is None or each.hold or each.pod.meta.deleting or not needs_new_node(each, self._state):
+                return False, None
+            if (each.pod.meta.key, each.pod.meta.uid) in self._moving:
                 return False, None
             for found in eviction_blockers(node.existing, [each], (), self.budgets, self.gangs, disruptions, self._now):
                 if found.code not in self._waived:

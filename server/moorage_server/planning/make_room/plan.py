@@ -25,6 +25,7 @@ from moorage_server.planning.make_room.totals import lacking_in_total
 from moorage_server.plugins.base import Context
 from moorage_server.preemption.gang_needs import take_held_places
 from moorage_server.preemption.running_gangs import BrokenGang
+from moorage_server.reservations.planned_pods import refuse_second_plan
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.placement import Decisions, with_pending_members
 from moorage_server.state.records import Outcome
@@ -61,6 +62,7 @@ def make_room(
     context = replace(context, steps=None, preferred_nodes=None)
     taint_unready(context.state)
     demand = with_pending_members(demand, context)
+    refuse_second_plan(demand.pods, context.state)
     taken = take_held_places(demand, context)
     goal = EmptyNodes(whole_nodes, demand, context) if whole_nodes else RoomForPods(demand, context)
     plan = _plan(goal, waived, now)

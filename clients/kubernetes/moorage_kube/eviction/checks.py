@@ -1,0 +1,83 @@
+"""Finds out whether a held plan can be carried out. It changes nothing: its writes are dry runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from moorage.v1.drain_pb2 import Move
+from moorage_kube.api.client import Json, Kubernetes, KubernetesError
+from moorage_kube.api.kinds import APIResource
+from moorage_kube.api.pods import controller_of, pod_path
+from moorage_kube.binding.reservation import name_of
+from moorage_kube.eviction.eviction_api import evict, find_pod
+from moorage_kube.webhook.writes import PROBE_ANNOTATION, PROBE_STATUS
+
+_DEFAULT_SCHEDULER = "default-scheduler"
+_CONTROLLERS = {
+    (each.api_version, each.kind): each
+    for each in (
+        APIResource("ReplicaSet", "apps/v1", "replicasets"),
+        APIResource("StatefulSet", "apps/v1", "statefulsets"),
+        APIResource("Job", "batch/v1", "jobs"),
+        APIResource("ReplicationController", "v1", "replicationcontrollers"),
+    )
+}
+"""Those whose pod template is known to be at spec.template."""
+
+
+@dataclass(frozen=True)
+class Checks:
+    kube: Kubernetes
+    reservation_id: str
+    scheduler_name: str
+    """That of `moorage schedule`."""
+
+    async def obstacles(self, moves: Sequence[Move]) -> list[str]:
+        """A sentence for each pod that must not, or cannot, be evicted."""
+        return [f"{name_of(move.pod)}: {why}" for move in moves if (why := await self._why_not(move))]
+
+    async def _why_not(self, move: Move) -> str:
+        pod = await find_pod(self.kube, move.pod)
+        if pod is None:
+            return "it is gone, or the kubeconfig is for another cluster than the one that Moorage mirrors"
+        if why := await self._why_replacement_may_return(pod):
+            return why
+        try:
+            await evict(self.kube, move.pod, dry_run=True)
+        except KubernetesError as error:
+            if error.code in (0, 401, 403):
+                raise
+            return f"a dry run of its eviction failed. {error}"
+        return ""
+
+    async def _why_replacement_may_return(self, pod: Json) -> str:
+        schedulers, owner = {pod["spec"]["schedulerName"]}, controller_of(pod)
+        if resource := _CONTROLLERS.get((owner.get("apiVersion", ""), owner.get("kind", ""))):
+            about = f"{owner['kind']} {owner['name']}"
+            controller = await self.kube.find(resource.path(pod["metadata"]["namespace"], owner["name"]))
+            if controller is None or "deletionTimestamp" in controller["metadata"]:
+                return f"{about} was deleted, so nothing would replace it"
+            template = controller["spec"]["template"]["spec"]
+            if "nodeName" in template:
+                return f"{about} sets spec.nodeName, so its replacement would go through no scheduler"
+            # Where the template has the default, admission may have given the pod its scheduler.
+            schedulers |= {template["schedulerName"]} - {_DEFAULT_SCHEDULER}
+        others = sorted(schedulers - {self.scheduler_name})
+        if others and (why := await self._why_no_webhook(pod)):
+            return f"{others[0]} may put its replacement straight back, because {why}"
+        return ""
+
+    async def _why_no_webhook(self, pod: Json) -> str:
+        """Only a write shows whether the webhook is configured for this pod, is up, and does more than audit."""
+        metadata = {"name": pod["metadata"]["name"], "annotations": {PROBE_ANNOTATION: self.reservation_id}}
+        binding = {"metadata": metadata, "target": {"name": pod["spec"]["nodeName"]}}
+        try:
+            await self.kube.send("POST", f"{pod_path(pod)}/binding", binding, dryRun="All")
+        except KubernetesError as error:
+            if error.code == PROBE_STATUS:
+                return ""
+            # Without the webhook, the API server answers 409: the pod is bound already.
+            if error.code != 409:
+                return f"a dry run of a binding, to look for `moorage webhook`, failed. {error}"
+        return "`moorage webhook` does not guard its binding"
