@@ -106,7 +106,7 @@ def test_one_team_borrows_the_other_reclaims_and_both_gangs_run(plane, enforcing
     assert list(map(speech.node_of, tune)) == ["", ""]
     plane.delete(borrowed[1], single)
     assert sorted(bound(speech, *tune)) == sorted(lent)
-    wait_until(lambda: "too little quota of nvidia.com/gpu" in research.refusal_of(again[0]), ignoring=TypeError)
+    wait_until(lambda: "too little quota of nvidia.com/gpu" in research.refusal_of(again[0]))
     assert (list(map(research.node_of, own)), len(research.events("Preempted"))) == (kept, 2)
 
     for source in (["--server", enforcing.worker.address], ["--kubeconfig", plane.kubeconfig]):

@@ -7,7 +7,9 @@ from functools import partial, wraps
 
 import pytest
 
+from moorage import AsyncClient
 from moorage.v1.cluster_pb2 import FairSharing
+from moorage.v1.queue_pb2 import WAIT_REASON_CAN_PREEMPT, WAIT_REASON_CAN_START
 from moorage_kube.scheduler import reports, turns, waiting_line
 from moorage_kube.scheduler import scheduler as main_loop
 from tests.support.fake_cluster import pending, scheduling, until
@@ -232,3 +234,42 @@ async def test_a_long_line_makes_no_calls_while_nothing_happens_and_few_when_quo
         assert bound(kube) == ["p59"]
         assert calls["reserve"] <= turns._FRONT + 1
         assert len({request.split()[1] for request in kube.requests}) == turns._FRONT + 1
+
+
+async def finish_evictions_until_quiet(kube, calls):
+    """Returns once the scheduler has stopped calling, and no workload that waits could start or preempt."""
+    async with asyncio.timeout(30):
+        while True:
+            before = calls.total()
+            await asyncio.sleep(0.1)
+            leaving = [name for name, pod in kube.pods.items() if "deletionTimestamp" in pod["metadata"]]
+            for name in leaving:
+                await kube.delete(name)
+            line = (await AsyncClient.list_queues(kube.client, try_placement=True)).workloads
+            is_stuck = not any(each.reason in (WAIT_REASON_CAN_START, WAIT_REASON_CAN_PREEMPT) for each in line)
+            unbound = len(kube.pods) - len(bound(kube))
+            if is_stuck and not leaving and calls.total() == before and unbound == sum(len(each.pods) for each in line):
+                return
+
+
+@pytest.mark.parametrize("seed", range(2))
+@in_event_loop
+async def test_as_jobs_come_and_go_all_that_can_start_do_and_the_scheduler_comes_to_rest(seed):
+    rng = random.Random(seed)
+    policy = {"preemption": {"reclaimWithinCohort": "Any", "withinClusterQueue": "LowerPriority"}}
+    specs = {name: rng.choice([{}, STRICT]) | rng.choice([{}, policy]) for name in ("x", "y", "z")}
+    teams = [each for name, spec in specs.items() for each in a_queue(name, group(a=5), cohortName="all", **spec)]
+    async with with_queues(*pool("a", 3, "4"), *teams, preempt=True) as kube:
+        await kube.client.configure(fair_sharing=FairSharing(enabled=seed % 2))
+        calls = counting_calls(kube)
+        for step in range(18):
+            size, cpu, queue, rank = rng.choice([1, 1, 2, 3]), rng.choice("11245"), rng.choice("xyz"), rng.randrange(2)
+            gang = (f"j{step}", size) if size > 1 else None
+            await kube.put(*(job(f"j{step}-{n}", cpu, queue, age=30 - step, gang=gang, priority=rank) for n in range(size)))
+            if step % 3 == 2:
+                await finish_evictions_until_quiet(kube, calls)
+                ending = rng.choice(sorted(kube.pods)).partition("-")[0]
+                for name in [name for name in kube.pods if name.startswith(f"{ending}-")]:
+                    await kube.delete(name)
+        await finish_evictions_until_quiet(kube, calls)
+        assert calls["reserve"]
