@@ -37,7 +37,10 @@ def fragmented(nodes, dra):
 CLUSTERS = {
     "plugin": ("Device plugin", lambda nodes: fragmented(nodes, dra=False)),
     "dra": ("DRA", lambda nodes: fragmented(nodes, dra=True)),
-    "mixed": ("Both, with shares and partitions", lambda nodes: fleet.objects(nodes // NODES_PER_FLEET_RACK, NODES_PER_FLEET_RACK)),
+    "mixed": (
+        "Both, with shares and partitions",
+        lambda nodes: fleet.objects(nodes // NODES_PER_FLEET_RACK, NODES_PER_FLEET_RACK),
+    ),
 }
 
 

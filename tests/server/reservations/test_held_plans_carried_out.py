@@ -8,13 +8,13 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tests.support.room_model import Place, Pod, bound_manifests, pod_manifest, random_case
 
 from moorage_server.admin.audit import audit
 from moorage_store import open_store
 from tests.support.answers import devices, phases
 from tests.support.held_plans import terminating
 from tests.support.plans import remove, verdict
+from tests.support.room_model import Place, Pod, bound_manifests, pod_manifest, random_case
 
 
 class Run:

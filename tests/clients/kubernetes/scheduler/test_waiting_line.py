@@ -265,7 +265,9 @@ async def test_as_jobs_come_and_go_all_that_can_start_do_and_the_scheduler_comes
         for step in range(18):
             size, cpu, queue, rank = rng.choice([1, 1, 2, 3]), rng.choice("11245"), rng.choice("xyz"), rng.randrange(2)
             gang = (f"j{step}", size) if size > 1 else None
-            await kube.put(*(job(f"j{step}-{n}", cpu, queue, age=30 - step, gang=gang, priority=rank) for n in range(size)))
+            await kube.put(
+                *(job(f"j{step}-{n}", cpu, queue, age=30 - step, gang=gang, priority=rank) for n in range(size))
+            )
             if step % 3 == 2:
                 await finish_evictions_until_quiet(kube, calls)
                 ending = rng.choice(sorted(kube.pods)).partition("-")[0]
