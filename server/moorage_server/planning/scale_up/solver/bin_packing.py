@@ -75,7 +75,7 @@ class BinPacking:
 
     def only_node_types(self, node_types: Ints) -> BinPacking:
         """The same problem for some of the node types, which are numbered from zero again, and for their limits."""
-        shared = self.shared_use[node_types].any(axis=0).nonzero()[0]
+        shared = np.flatnonzero(self.shared_use[node_types].any(axis=0))
         groups, node_group = np.unique(self.node_group[node_types], return_inverse=True)
         return replace(
             self,

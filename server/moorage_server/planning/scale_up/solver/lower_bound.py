@@ -47,7 +47,8 @@ def lower_bound(problem: BinPacking, counts: Ints, shares_add_up: bool) -> float
     keys = np.column_stack([price, sizes.transpose(1, 0, 2).reshape(len(price), -1)])
     _, firsts, merged = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     sizes, price = sizes[:, firsts], price[firsts]
-    limits, allowed = np.bincount(merged.ravel(), problem.limits[templates]), sizes[0] < DOES_NOT_FIT
+    limits = np.bincount(merged.ravel(), problem.limits[templates]).astype(float)
+    allowed = sizes[0] < DOES_NOT_FIT
 
     rates = _split_prices(sizes, counts, bucket_shapes(problem, _MAX_BUCKETS), price, limits)
     total, limited = rates.sum(axis=0), np.isfinite(limits)
