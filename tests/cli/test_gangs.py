@@ -154,7 +154,7 @@ def test_the_plans_name_the_gang_that_they_break(two_nodes):
     ]
     two_nodes("apply -f -", objects=[a_node("n2"), *members])
     text = two_nodes("preempt -f -", objects=a_pod("urgent", cpu="8", priority=10)).stdout
-    assert re.search(r"^ml/train-\d +n\d +0 +gang ml/train", text, re.MULTILINE)
+    assert re.search(r"^ml/train-\d +job/train +n\d +0 +gang ml/train", text, re.MULTILINE)
     broken = "It breaks gang ml/train, by evicting 1 of its 3 pods."
     assert broken in text
     two_nodes("apply -f -", objects=a_node("n3"))

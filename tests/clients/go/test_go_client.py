@@ -84,6 +84,7 @@ def test_the_go_tests_pass(run, redis_url, tmp_path):
         assert doomed.popen.wait(10) == -9
 
 
+@pytest.mark.slow
 def test_the_example_runs_in_a_module_set_up_as_the_manual_says(run, tmp_path):
     manual = (ROOT / "docs/reference/go-client.md").read_text()
     (edit,) = re.findall(r"^go mod edit .*", manual, re.MULTILINE)

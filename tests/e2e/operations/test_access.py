@@ -27,7 +27,7 @@ SERVED = services(Clusters(open_store("memory")))
 METHODS = {method.name: method for service in SERVED for method in service.methods}
 WRITERS = {
     **dict.fromkeys(["Apply", "Delete", "Sync", "Configure", "Heartbeat"], "admin"),
-    **dict.fromkeys(["Reserve", "Confirm", "Release", "Renew", "TakeOver"], "reserve"),
+    **dict.fromkeys(["Reserve", "Confirm", "Release", "Renew", "TakeOver", "HoldRoom"], "reserve"),
 }
 
 
