@@ -14,7 +14,7 @@ from tests.e2e.operations.test_access import METHODS, SERVED, first_reply, token
 from tests.support.held_plans import a_plan, move
 from tests.support.objects import a_claim, a_class, a_node, a_pod, a_request, a_slice, gpus, manifest
 from tests.support.plans import running
-from tests.support.queues import a_flavor, group, kueue
+from tests.support.queues import KUEUE, a_flavor, group, kueue
 from tests.support.workers import running_worker
 
 OPEN = {"Allocate", "Reserve", "Preempt", "Confirm", "Release", "Renew", "TakeOver", "Recheck", "ListClusters"}
@@ -204,25 +204,37 @@ def test_holds_and_errors_name_nothing_of_another_namespace(clients):
     assert "classified" not in "".join(map(str, shown))
 
 
-def test_the_line_and_held_room_name_no_workload_of_another_namespace(clients):
+def pod_of_a_job():
+    """Its gang is called "secret/Job/classified"."""
+    pod = theirs(cpu="8", priority=1, annotations={KUEUE + "podset-required-topology": HOSTNAME})
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": "classified", "uid": "u", "controller": True}
+    pod["metadata"]["ownerReferences"] = [owner]
+    return pod
+
+
+@pytest.mark.parametrize(
+    ("head", "noun"), [(theirs(cpu="8", priority=1), "Pod"), (pod_of_a_job(), "Kueue pod group")], ids=["pod", "job"]
+)
+def test_the_line_and_held_room_name_no_workload_of_another_namespace(clients, head, noun):
     root, team = clients
     groups = [group(a=99), group("memory", any="1Ti")]
     queue = kueue("ClusterQueue", "all", namespaceSelector={}, resourceGroups=groups, queueingStrategy="StrictFIFO")
     local = [kueue("LocalQueue", "default", namespace, clusterQueue="all") for namespace in ("mine", "secret")]
-    pods = [theirs("classified-running", nodeName="n"), theirs(cpu="8", priority=1), mine()]
+    pods = [theirs("classified-running", nodeName="n"), head, mine()]
     root.apply([a_flavor("a"), a_flavor("any", nodeLabels={}), queue, *local, *pods])
     assert len(root.hold_room().held) == 1
     listing, refused = team.list_queues(namespace="mine", try_placement=True), team.allocate(mine())
-    assert [each.message.partition(" is ahead")[0] for each in listing.workloads] == ["Pod (hidden)"]
-    assert "kept for Pod (hidden)" in refused.decisions[0].message
+    assert [each.message.partition(" is ahead")[0] for each in listing.workloads] == [f"{noun} (hidden)"]
+    assert f"kept for {noun} (hidden)" in refused.decisions[0].message
     assert "classified" not in f"{listing}{refused}"
     denial(team.list_queues, namespace="secret")
 
 
-def test_only_names_are_hidden():
-    text = "0/3 nodes in b1/r2 have nvidia.com/gpu, gpu.example.com/n/d or 53/UDP (held by mine/a, secret/b.c-1)."
+@pytest.mark.parametrize("name", ["secret/b.c-1", "secret/Job/b", "secret/Run_1", "secret/UDP"])
+def test_only_names_are_hidden(name):
+    text = f"0/3 nodes in b1/r2 have nvidia.com/gpu, gpu.example.com/n/d or 53/UDP (held by mine/Job/a, {name})."
     shown = redact_text(Caller("team", {}, frozenset({"mine"})), text, domains={"b1/r2"})
-    assert shown == text.replace("secret/b.c-1", "(hidden)")
+    assert shown == text.replace(name, "(hidden)")
 
 
 # These hold a node's, the caller's or the cluster's own data, or are filtered in another way.

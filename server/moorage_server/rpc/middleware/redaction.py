@@ -21,16 +21,17 @@ HIDDEN = "(hidden)"
 PROSE_FIELDS = frozenset({"displaced", "ended", "lacking", "message", "subject", "waiting_for"})
 """The fields of responses in which the server's own sentences may name any object."""
 
-# A namespace has no dot, which tells these from label keys, resources and drivers such as "nvidia.com/gpu".
-_NAMESPACED_NAME = re.compile(r"(?<![\w./-])(?P<namespace>[a-z0-9-]+)/[a-z0-9](?:[\w./-]*\w)?")
-_RATIO = re.compile(r"\d+/\d+")
+# A namespace has no dot, which tells these from label keys, resources and drivers such as "nvidia.com/gpu". A gang's
+# name need not be an object's: it may be a label's value, or have its owner's kind, as in "ml/Job/train".
+_NAMESPACED_NAME = re.compile(r"(?<![\w./-])(?P<namespace>[a-z0-9-]+)/\w(?:[\w./-]*\w)?")
+_RATIO_OR_PORT = re.compile(r"\d+/(?:\d+|UDP|SCTP)")
 
 
 def redact_text(caller: Caller, text: str, domains: Collection[str] = ()) -> str:
     """`domains` are paths of topology domains, such as "block-1/rack-2", which look like names and are kept."""
 
     def shown(found: re.Match[str]) -> str:
-        harmless = caller.may_use(found["namespace"]) or found[0] in domains or _RATIO.fullmatch(found[0])
+        harmless = caller.may_use(found["namespace"]) or found[0] in domains or _RATIO_OR_PORT.fullmatch(found[0])
         return found[0] if harmless else HIDDEN
 
     return _NAMESPACED_NAME.sub(shown, text)
