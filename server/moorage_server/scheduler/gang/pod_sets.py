@@ -13,7 +13,6 @@ from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.gangs.markings.kueue import pod_set_name
 from moorage_server.plugins.quota.accounts import Entry, QueueAccount
 from moorage_server.plugins.quota.admission import Request, request_of
-from moorage_server.plugins.quota.charges import Charge
 from moorage_server.plugins.quota.ledger import entries_of
 from moorage_server.plugins.quota.plugin import FlavorNodes
 from moorage_server.plugins.quota.shortages import refusal
@@ -52,14 +51,12 @@ class PodSets:
         self.flavors = {slot: self._usable_flavors(slot, placed) for slot in self.members}
         """The flavors that suit all members of each slot, in their queue's order."""
 
-    def entries(
-        self, members: Iterable[str], choice: FlavorChoice, charges: Mapping[str, Charge] | None = None
-    ) -> dict[QueueAccount, list[Entry]]:
-        """What these members cost in these flavors. Without `charges` it is a lower bound, as no devices are chosen."""
+    def entries(self, members: Iterable[str], choice: FlavorChoice) -> dict[QueueAccount, list[Entry]]:
+        """What these members cost in these flavors. It is a lower bound, as no devices are chosen."""
         by_queue: dict[QueueAccount, list[Entry]] = {}
         for key in members:
             request = self.requests[key]
-            entries = entries_of(charges[key] if charges else request.charge, request.queue, self._chosen(key, choice))
+            entries = entries_of(request.charge, request.queue, self._chosen(key, choice))
             by_queue.setdefault(request.queue, []).extend(entries)
         return by_queue
 

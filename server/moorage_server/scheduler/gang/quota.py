@@ -7,7 +7,7 @@ that were really chosen. A hold is the record of a placed pod's node and devices
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice, product
@@ -20,21 +20,23 @@ from moorage_server.model.search_budget import OutOfTime
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.quota.accounts import Entry, QueueAccount, Shortage
-from moorage_server.plugins.quota.charges import Charge, charge_of_held_claims, charge_of_requests
+from moorage_server.plugins.quota.charges import charge_of_held_claims, charge_of_requests
 from moorage_server.plugins.quota.index import QuotaIndex, keys_read
-from moorage_server.plugins.quota.ledger import Ledger
+from moorage_server.plugins.quota.ledger import Ledger, entries_of
 from moorage_server.plugins.quota.shortages import describe_all, refusal
 from moorage_server.scheduler.cycle import failed
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.pod_sets import FlavorChoice, PodSets, Slot, required_members
 from moorage_server.scheduler.gang.report import GangPlacement
 from moorage_server.scheduler.gang.tree import GangTree
-from moorage_server.state.records import Change, Outcome
+from moorage_server.state.records import Change, Hold, Outcome
 
 MAX_FLAVOR_CHOICES = 256
 
 Search = Callable[[Context, dict[str, Decision]], GangPlacement]
 """Places the gang without the members that have these decisions already, and leaves its holds in the state."""
+_ByQueue = Mapping[QueueAccount, list[Entry]]
+"""A charge, for each queue that it goes to."""
 
 
 def place_within_quota(tree: GangTree, context: Context, search: Search) -> GangPlacement:
@@ -102,38 +104,36 @@ class _GangQuota:
 
     def _try(self, choice: FlavorChoice) -> tuple[GangPlacement, list[Change]] | None:
         """The search's result in these flavors, and its changes, which are undone. None if the quota is too small."""
-        state, refused = self._context.state, dict(self._refused)
-        charges = {key: request.charge for key, request in self._requests.items() if key not in refused}
-        left_out = self._over_quota(choice, charges, refused)
+        refused = dict(self._refused)
+        least = {key: self._sets.entries([key], choice) for key in self._requests if key not in refused}
+        left_out = self._over_quota(least, refused)
         while left_out is not None:
             refused |= left_out
-            with state.fork() as fork:
+            with self._context.state.fork() as fork:
                 placement = self._search_with(choice, refused)
                 changes = list(fork.changes())
             self._ledger.settle()
             holds = {key: hold for key, each in placement.decisions.items() if (hold := each.hold)}
-            charges = {
-                key: charge_of_requests(hold.requests) + charge_of_held_claims(hold.claims, state)
-                for key, hold in holds.items()
-                if key in self._requests
-            }
-            if (left_out := self._over_quota(choice, charges, self._pods.keys() - holds.keys())) == {}:
+            charges = {key: self._charge_of(hold) for key, hold in holds.items() if key in self._requests}
+            if (left_out := self._over_quota(charges, self._pods.keys() - holds.keys())) == {}:
                 return placement, changes
         return None
 
-    def _over_quota(
-        self, choice: FlavorChoice, charges: Mapping[str, Charge], absent: Collection[str]
-    ) -> dict[str, Decision] | None:
-        """Refusals for the optional members that the quota has no room for. None if it has none for the others."""
+    def _charge_of(self, hold: Hold) -> _ByQueue:
+        """Its node gives the flavors, since its devices may take a resource for which its pod set has chosen none."""
+        queue = self._requests[hold.pod.meta.key].queue
+        charge = charge_of_requests(hold.requests) + charge_of_held_claims(hold.claims, self._context.state)
+        return {queue: entries_of(charge, queue, self._ledger.flavors_on(hold.node, queue))}
+
+    def _over_quota(self, charges: Mapping[str, _ByQueue], absent: Collection[str]) -> dict[str, Decision] | None:
+        """Refusals for the optional members that lack the quota. None if the required ones lack it."""
         required, over = required_members(self._tree, absent), dict[str, Shortage]()
         with ExitStack() as taken:
-            if shortage := _take(
-                self._sets.entries([key for key in charges if key in required], choice, charges), taken
-            ):
+            if shortage := _take(_joined(charges[key] for key in charges if key in required), taken):
                 self._shortages.append(shortage)
                 return None
-            for key in charges:
-                if key not in required and (shortage := _take(self._sets.entries([key], choice, charges), taken)):
+            for key, charge in charges.items():
+                if key not in required and (shortage := _take(charge, taken)):
                     over[key] = shortage
             errors = {each: refusal(each.queue.name, describe_all([each], self._ledger)) for each in set(over.values())}
         return {key: failed(self._pods[key], errors[shortage]) for key, shortage in over.items()}
@@ -194,7 +194,15 @@ class _GangQuota:
         return is_fixed(tree.root)
 
 
-def _take(by_queue: Mapping[QueueAccount, list[Entry]], taken: ExitStack) -> Shortage | None:
+def _joined(charges: Iterable[_ByQueue]) -> _ByQueue:
+    joined: dict[QueueAccount, list[Entry]] = {}
+    for charge in charges:
+        for queue, entries in charge.items():
+            joined.setdefault(queue, []).extend(entries)
+    return joined
+
+
+def _take(by_queue: _ByQueue, taken: ExitStack) -> Shortage | None:
     """Charge these to their queues until `taken` is closed, unless one lacks the quota."""
     for queue, entries in by_queue.items():
         if shortage := queue.shortage(entries):

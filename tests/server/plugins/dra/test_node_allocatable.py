@@ -12,6 +12,7 @@ from tests.support.device_cluster import typed
 from tests.support.nominated import nominated
 from tests.support.objects import a_claim, a_class, a_node, a_pod, a_request, a_slice, a_template, allocated
 from tests.support.plans import from_template, running, used_by, victims
+from tests.support.queues import a_flavor, a_queue, group, queued
 
 FEATURE = "DRAExtraNodeAllocatableResources"
 PER_POD = {"overhead": {"perPod": "2"}}
@@ -164,3 +165,14 @@ def test_devices_without_room_are_refused_when_no_others_are_found(api, monkeypa
     monkeypatch.setattr(NodeAllocatableDevices, "_trial", lambda self, node: None)
     api.apply([host(cpu="2"), a_class(), taking(PER_POD)])
     assert outcomes(api.reserve(claiming())) == ["UNSCHEDULABLE"]
+
+
+@pytest.mark.parametrize("gang", [False, True])
+@pytest.mark.parametrize(("quota", "placed"), [(3, 1), (4, 2)])
+def test_it_counts_against_the_quota_of_pods_that_request_none_themselves(cluster, gang, quota, placed):
+    queue = a_queue("team", group(any=quota), group("deviceclass.resource.kubernetes.io/gpu", gpus=9))
+    flavors = [a_flavor(name, nodeLabels={}) for name in ("any", "gpus")]
+    client = cluster(host(), taking(PER_POD), a_class(), a_claim("p"), a_claim("q"), *flavors, *queue)
+    pods = [queued(name, "0", claims=[name]) for name in "pq"]
+    response = client.reserve(pods, **({"gang": True, "min_count": 1} if gang else {}))
+    assert outcomes(response).count("PLACED") == placed
