@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 
 from moorage import Client
-from tests.support.queues import a_queue, group, pod_group, pool, queued
+from tests.support.queues import GPU, a_queue, group, pod_group, pool, queued
 
 
 def rows(result):
@@ -27,6 +27,11 @@ def test_the_tree_shows_limits_borrowing_and_a_stopped_queue(run):
         "",
         "No workload is waiting.",
     ]
+
+
+def test_a_part_of_a_device_that_rounds_to_a_whole_number_has_no_point(run):
+    shown = dump(run, objects=[*pool("a"), *a_queue("team", group(GPU, a="9999900u"))])
+    assert rows(shown)[1][:4] == ["team", "a", GPU, "10"]
 
 
 def a_full_queue():

@@ -115,8 +115,10 @@ def _amount_cells(row: pb.QueueResource) -> list[Cell]:
     def amount(units: float) -> str:
         if row.resource == "cpu":
             return format_quantity(row.resource, round(1000 * units))
+        if units.is_integer():
+            return format_quantity(row.resource, int(units))
         # A partition or a share of a device counts as a part of it.
-        return format_quantity(row.resource, int(units)) if units.is_integer() else f"{units:.3f}".rstrip("0")
+        return f"{units:.3f}".rstrip("0").removesuffix(".")
 
     return [
         row.flavor,
