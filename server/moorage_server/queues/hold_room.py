@@ -6,13 +6,16 @@ or a pod that overruns its time limit, can delay a start, but can never give any
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import inf
 
 from msgspec.structs import replace
 
 from moorage_server.model.call_errors import PreconditionFailed
+from moorage_server.model.pods import Pod
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.verdict import Verdict
+from moorage_server.plugins.base import Context
 from moorage_server.plugins.nominated_pods.index import NominationIndex
 from moorage_server.plugins.quota.index import QuotaIndex
 from moorage_server.plugins.quota.ledger import Ledger
@@ -46,15 +49,31 @@ def hold_room(transaction: Transaction, scheduler_name: str = "", max_hold: int 
     # New held room writes this key, so of two workers that hold room at once, one decides again.
     transaction.reads.add(CONFIGURATION)
     rooms = state.index(NominationIndex).rooms
-    for room in [room for room in rooms.records.values() if room.deadline and room.name not in rooms.held()]:
+    # What the trials read is not relied on, so it must not make the commit conflict.
+    context = context_for(transaction, Demand(()))
+    context.reads, context.steps, context.describes_refusals = set(), None, False
+    ledger = state.index(QuotaIndex).ledger()
+    workloads = waiting_workloads(ledger, context, scheduler_name) if ledger else []
+    for room in _abandoned(workloads, scheduler_name, state):
         _end(room, state)
-    if ledger := state.index(QuotaIndex).ledger():
+    if ledger:
         with state.fork() as trials:
-            _Holder(transaction, ledger, max_hold).hold_for_line(scheduler_name)
+            _Holder(transaction, context, ledger, max_hold).hold_for_line(workloads)
             decided = [(key, new) for key, old, new in trials.changes() if isinstance(old or new, HeldRoom)]
         for key, record in decided:
             state.put(key, record)
     return sorted(rooms.held().values(), key=lambda room: (room.queue, room.name))
+
+
+def _abandoned(workloads: Sequence[Workload], scheduler_name: str, state: ClusterState) -> list[HeldRoom]:
+    """The rooms whose workloads have started, are gone, or have left the line, as when their queues were deleted."""
+    rooms, pods = state.index(NominationIndex).rooms, state.objects(Pod)
+    in_line = {room.name for workload in workloads if (room := rooms.of_pods(workload.pods))}
+
+    def is_wanted(name: str) -> bool:
+        return name in rooms.held() and (name in in_line or scheduler_name not in ("", pods[name].scheduler))
+
+    return [room for name, room in rooms.records.items() if room.deadline and not is_wanted(name)]
 
 
 def _end(room: HeldRoom, state: ClusterState) -> None:
@@ -67,19 +86,15 @@ def _end(room: HeldRoom, state: ClusterState) -> None:
 class _Holder:
     """The workloads that can start now are left placed in the state, so that room is held around them."""
 
-    def __init__(self, transaction: Transaction, ledger: Ledger, max_hold: int) -> None:
-        self._transaction, self._ledger, self._max_hold = transaction, ledger, max_hold
+    def __init__(self, transaction: Transaction, context: Context, ledger: Ledger, max_hold: int) -> None:
+        self._transaction, self._context, self._ledger, self._max_hold = transaction, context, ledger, max_hold
         self._state, self._now = transaction.state, transaction.now
         self._rooms = transaction.state.index(NominationIndex).rooms
-        # What the trials read is not relied on, so it must not make the commit conflict.
-        self._context = context_for(transaction, Demand(()))
-        self._context.reads, self._context.steps, self._context.describes_refusals = set(), None, False
         self._finder = PlaceFinder(self._context, self._now)
         self._by_pod: dict[str, Workload] = {}
         self._tries = MAX_TRIES
 
-    def hold_for_line(self, scheduler_name: str) -> None:
-        workloads = waiting_workloads(self._ledger, self._context, scheduler_name)
+    def hold_for_line(self, workloads: Sequence[Workload]) -> None:
         self._by_pod = {pod.meta.key: workload for workload in workloads for pod in workload.pods}
         by_queue: dict[str, list[Workload]] = {}
         for workload in waiting_line(workloads, self._ledger, self._context):

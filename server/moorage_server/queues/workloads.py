@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from moorage_server.model.pods import Pod
-from moorage_server.model.queues import QUEUE_LABEL
+from moorage_server.model.queues import PRIORITY_LABEL, QUEUE_LABEL
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
@@ -160,7 +160,8 @@ class _Reader:
         meta = pod.meta
         if pod.claims or meta.namespace in self._ledger.workloads.namespaces:
             return request_of(pod, self._context, self._under_kueue)
-        shape = meta.namespace, meta.labels.get(QUEUE_LABEL), pod.requests, pod.node_constraints
+        labels = meta.labels.get(QUEUE_LABEL), meta.labels.get(PRIORITY_LABEL)
+        shape = meta.namespace, labels, pod.requests, pod.node_constraints
         if (request := self._requests.get(shape)) is None:
             request = self._requests[shape] = request_of(pod, self._context)
         return request

@@ -17,7 +17,7 @@ from tests.support.answers import fits, funnel, outcomes
 from tests.support.markings import LWS, RACK, leader_worker_set, marked, racks, replica
 from tests.support.objects import a_claim, a_class, a_pod, a_request, a_slice, allocated, gpus
 from tests.support.plans import running, used_by
-from tests.support.queues import GPU, KUEUE, a_flavor, a_queue, group, pod_group, pool, queued
+from tests.support.queues import GPU, KUEUE, a_flavor, a_queue, group, kueue, pod_group, pool, queued
 
 NOW = int(time.time())
 GANG = pod_group("big", "8", "8")
@@ -219,6 +219,16 @@ def test_recheck_sees_that_the_room_is_free_when_its_workload_is_deleted(api):
     api.delete("Pod/default/big-1")
     assert list(api.recheck(refused, [REASON_CODE_INSUFFICIENT_RESOURCE]).nodes) == ["a-0", "a-1"]
     assert fits(api, queued("p"))
+
+
+@pytest.mark.parametrize("other_queues", [[], [kueue("LocalQueue", "team", "elsewhere", clusterQueue="team")]])
+def test_room_ends_when_its_workload_has_no_queue_any_more(cluster, other_queues):
+    client = cluster(*busy(None, None), *other_queues, *GANG)
+    client.hold_room()
+    client.delete("LocalQueue.kueue.x-k8s.io/default/team")
+    assert held(client, scheduler_name="another") == [("big", "a-0", "a-1")]
+    assert held(client) == []
+    assert fits(client, a_pod("p"))
 
 
 def test_room_ends_by_itself_when_its_time_is_up(api):

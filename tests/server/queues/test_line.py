@@ -211,3 +211,8 @@ def test_the_priority_label_of_kueue_goes_before_the_pods_own(cluster):
     important = manifest(KUEUE + "v1beta2", "WorkloadPriorityClass", "important", value=50)
     pods = aged(queued("own", priority=10), queued("labelled", labels={KUEUE + "priority-class": "important"}))
     assert names(cluster(*pool("a"), *a_queue("team", group(a=9)), important, *pods)) == ["labelled", "own"]
+
+
+def test_a_missing_priority_class_is_noticed_behind_a_pod_of_the_same_shape(cluster):
+    pods = [queued("a"), queued("b", labels={KUEUE + "priority-class": "missing"})]
+    assert line(cluster(*pool("a"), *a_queue("team", group(a=9)), *pods)) == [("a", "HAS_QUOTA"), ("b", "INADMISSIBLE")]

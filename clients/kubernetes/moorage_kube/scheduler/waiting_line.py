@@ -71,6 +71,9 @@ class WaitingLine:
 
     async def _hold_room(self, line: ListQueuesResponse) -> Sequence[HeldRoom]:
         """This comes before any Reserve, or the workloads behind a large one that has just come would take its room."""
-        if not any(each.reason == WAIT_REASON_HAS_QUOTA or each.HasField("held_room") for each in line.workloads):
+        # Room that the last pass held must be ended even if its workload is no longer in the line.
+        had_room = self._room_expires_at < math.inf
+        may_need_room = (each.reason == WAIT_REASON_HAS_QUOTA or each.HasField("held_room") for each in line.workloads)
+        if not (had_room or any(may_need_room)):
             return ()
         return (await self._client.hold_room(scheduler_name=self._options.name, max_hold=self._options.max_hold)).held

@@ -168,6 +168,16 @@ async def test_a_gang_takes_its_held_room_although_a_pod_ahead_of_it_fits_nowher
 
 
 @in_event_loop
+async def test_held_room_is_given_up_when_the_namespace_loses_its_queues():
+    async with with_queues(*pool("a", 2), *a_queue("team", group(a=99))) as kube:
+        running, gang = busy_nodes_and_a_gang()
+        await kube.put(*running, *gang, job("small"))
+        assert await settled(kube) == ["runs-0", "runs-1"]
+        await kube.client.delete("LocalQueue.kueue.x-k8s.io/default/team")
+        await until(lambda: kube.node_of("small"))
+
+
+@in_event_loop
 async def test_held_room_is_given_up_on_time_although_nothing_else_happens():
     async with with_queues(*pool("a", 2), *a_queue("team", group(a=99)), max_hold=1) as kube:
         running, gang = busy_nodes_and_a_gang()
