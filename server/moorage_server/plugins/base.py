@@ -56,7 +56,7 @@ class Context:
     """Collects the conflict keys that the placements rely on."""
     ignored_nominations: frozenset[str] = frozenset()
     """The keys of pods whose nominated nodes keep no room, because they are being placed together with this one."""
-    passed_rooms: frozenset[str] = frozenset()
+    usable_rooms: frozenset[str] = frozenset()
     """The names of the held rooms that the pods may use, although they are kept for others."""
     now: int | None = None
     """When the pods would start, on the store's clock. None if that is not known, so that they cannot backfill."""

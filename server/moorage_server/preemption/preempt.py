@@ -84,12 +84,13 @@ def _plan_or_refusal(demand: Demand, keep_budgets: bool, context: Context) -> Pr
         without_victims = place_all(demand, context)
     if (verdict := verdict_on(gangs, without_victims)) is Verdict.UNDECIDED:
         return PreemptPlan(verdict, without_victims, "it is not known whether the demand fits without victims")
+    plan = None
     try:
-        if queued := pending_workload(demand, gangs, context):
-            is_worth_it = verdict is Verdict.BLOCKED or queued.may_prefer_preemption
-            plan = _reclaim(queued, demand, gangs, without_victims, keep_budgets, context) if is_worth_it else None
-        else:
-            plan = _plan(demand, gangs, without_victims, keep_budgets, context) if verdict is Verdict.BLOCKED else None
+        queued = pending_workload(demand, gangs, context)
+        if queued and (verdict is Verdict.BLOCKED or queued.may_prefer_preemption):
+            plan = _plan_by_queue_policies(queued, demand, gangs, without_victims, keep_budgets, context)
+        elif verdict is Verdict.BLOCKED:
+            plan = _plan_by_priority(demand, gangs, without_victims, keep_budgets, context)
     except Unschedulable as error:
         plan = PreemptPlan(Verdict.BLOCKED, without_victims, f"no eviction can help: {error}")
     except CannotEvaluate as error:
@@ -101,7 +102,7 @@ def _plan_or_refusal(demand: Demand, keep_budgets: bool, context: Context) -> Pr
     return plan
 
 
-def _reclaim(
+def _plan_by_queue_policies(
     queued: PendingWorkload,
     demand: Demand,
     gangs: Sequence[Group],
@@ -117,12 +118,12 @@ def _reclaim(
         return PreemptPlan(found.verdict, without_victims, found.message)
     plan = _plan_with(found.victims, found.preemptor, demand, gangs, without_victims, context)
     for victim in plan.victims:
-        victim.cluster_queue, victim.reason = found.grounds[victim.candidate.ref]
+        victim.cluster_queue, victim.reason = found.queues_and_reasons[victim.candidate.ref]
     plan.least_harm = False
     return plan
 
 
-def _plan(
+def _plan_by_priority(
     demand: Demand, gangs: Sequence[Group], without_victims: Decisions, keep_budgets: bool, context: Context
 ) -> PreemptPlan:
     pods, state = _pending_pods(with_followers(demand.pods, gangs), context), context.state

@@ -1,5 +1,8 @@
 """HoldRoom: decides which waiting workloads have room held for them, and for how long.
 
+A workload is a gang or a lone pod. Room that is held for it is kept from other pods as it frees up, so that small pods
+cannot keep a large workload waiting for ever. A scheduler has at most one such room in each ClusterQueue.
+
 Held room only ever makes Reserve refuse more, and a workload starts through an ordinary Reserve. So a wrong estimate,
 or a pod that overruns its time limit, can delay a start, but can never give anything out twice.
 """
@@ -35,8 +38,8 @@ from moorage_server.state.records import HeldRoom, WaitingPod
 from moorage_server.state.transaction import Transaction
 
 DEFAULT_HOLD, MAX_HOLD = 4 * 3600 * SECOND, 7 * 24 * 3600 * SECOND
-MAX_ROOMS = 64
-REVIEW_INTERVAL = 300 * SECOND
+_MAX_ROOMS = 64
+_REVIEW_INTERVAL = 300 * SECOND
 """How long the result of a search stands, unless what the workload waits for changes."""
 _MAX_TRIES_PER_QUEUE = 8
 
@@ -58,9 +61,9 @@ def hold_room(transaction: Transaction, scheduler_name: str = "", max_hold: int 
         _end(room, state)
     if ledger:
         with state.fork() as trials:
-            _Holder(transaction, context, ledger, max_hold).hold_for_line(workloads)
-            decided = [(key, new) for key, old, new in trials.changes() if isinstance(old or new, HeldRoom)]
-        for key, record in decided:
+            _RoomSearch(transaction, context, ledger, max_hold).hold_for_line(workloads)
+            changed = [(key, new) for key, old, new in trials.changes() if isinstance(old or new, HeldRoom)]
+        for key, record in changed:
             state.put(key, record)
     return sorted(rooms.held().values(), key=lambda room: (room.queue, room.name))
 
@@ -83,14 +86,14 @@ def _end(room: HeldRoom, state: ClusterState) -> None:
         state.put(keys.held_room_key(each), None)
 
 
-class _Holder:
+class _RoomSearch:
     """The workloads that can start now are left placed in the state, so that room is held around them."""
 
     def __init__(self, transaction: Transaction, context: Context, ledger: Ledger, max_hold: int) -> None:
         self._transaction, self._context, self._ledger, self._max_hold = transaction, context, ledger, max_hold
         self._state, self._now = transaction.state, transaction.now
         self._rooms = transaction.state.index(NominationIndex).rooms
-        self._finder = PlaceFinder(self._context, self._now)
+        self._finder = PlaceFinder(context, ledger, self._now)
         self._by_pod: dict[str, Workload] = {}
         self._tries = MAX_TRIES
 
@@ -104,30 +107,33 @@ class _Holder:
 
     def _hold_for_first(self, waiting: list[Workload]) -> None:
         """Give a queue's room to the first of its workloads that can use it, and take it from any other."""
-        is_settled, last_try = False, max(self._tries - _MAX_TRIES_PER_QUEUE, 0)
+        tries_to_keep = max(self._tries - _MAX_TRIES_PER_QUEUE, 0)
+        # No further workload gets room once one has it, or once the head of a StrictFIFO queue cannot start.
+        is_closed = False
         # The priorities of those ahead that can start now. New room of the same priority would keep them out.
-        starting: set[int] = set()
+        can_start: set[int] = set()
         for workload in waiting:
             record = self._rooms.of_pods(workload.pods)
+            # A record without a deadline holds nothing. It says that its time is up, or that no place was found.
             room = record if record and record.deadline else None
-            if is_settled or workload.need is None:
+            if is_closed or workload.need is None:
                 if room:
                     _end(room, self._state)
                 continue
-            if room and self._still_stands(room, workload):
-                is_settled = True
-            elif room or (record is None and self._tries > last_try and self._may_hold(workload, workload.need)):
+            if room and self._is_up_to_date(room, workload):
+                is_closed = True
+            elif room or (record is None and self._tries > tries_to_keep and self._may_hold(workload, workload.need)):
                 self._tries -= 1
                 if try_to_place(workload, self._context)[0] is Verdict.POSSIBLE:
-                    starting.add(workload.priority)
+                    can_start.add(workload.priority)
                     continue
-                if room or workload.priority not in starting:
-                    is_settled = self._search(workload, room)
-            is_settled |= workload.need.queue.spec.strict_fifo
+                if room or workload.priority not in can_start:
+                    is_closed = self._search(workload, room)
+            is_closed |= workload.need.queue.spec.strict_fifo
 
     def _may_hold(self, workload: Workload, need: Need) -> bool:
         """A nominated pod has room kept already. A queue's own quota counts as free while others borrow it."""
-        if len(self._rooms.held()) >= MAX_ROOMS or any(pod.nominated_node for pod in workload.pods):
+        if len(self._rooms.held()) >= _MAX_ROOMS or any(pod.nominated_node for pod in workload.pods):
             return False
         if workload.reason is WaitReason.LACKS_QUOTA and workload.borrows:
             return False
@@ -135,23 +141,25 @@ class _Holder:
         fit = need.fit()
         return not (fit.shortages and fit.borrows)
 
-    def _still_stands(self, room: HeldRoom, workload: Workload) -> bool:
+    def _is_up_to_date(self, room: HeldRoom, workload: Workload) -> bool:
         """A search costs many placements, so it is repeated only when a quick look shows that it may come out anew."""
         was, is_now = (room.queue, room.priority), (workload.cluster_queue, workload.priority)
-        if was != is_now or len(room.pods) != len(workload.members) or self._now >= room.searched_at + REVIEW_INTERVAL:
+        if was != is_now or len(room.pods) != len(workload.members) or self._now >= room.searched_at + _REVIEW_INTERVAL:
+            return False
+        if not all(map(self._state.nodes.find, room.nodes)):
             return False
         # If the last pod in its way has ended early, the start is sooner, and less may backfill.
-        if not all(map(self._state.nodes.find, room.nodes)) or (room.expected_start or inf) not in self._ends(room):
+        if (room.expected_start or inf) not in self._pod_end_times(room):
             return False
-        seen = self._observed(room, workload)
+        seen = self._with_counts(room, workload)
         return seen.free_nodes <= room.free_nodes and seen.staying_pods <= room.staying_pods
 
-    def _observed(self, room: HeldRoom, workload: Workload) -> HeldRoom:
-        """The room, which must be in the state, as if it had just been searched for."""
-        staying = sum(end > room.expected_start for end in self._ends(room))
+    def _with_counts(self, room: HeldRoom, workload: Workload) -> HeldRoom:
+        """The room, which must be in the state, with the counts that `_is_up_to_date` compares, taken now."""
+        staying = sum(end > room.expected_start for end in self._pod_end_times(room))
         return replace(room, searched_at=self._now, free_nodes=self._finder.free_nodes(workload), staying_pods=staying)
 
-    def _ends(self, room: HeldRoom) -> list[float]:
+    def _pod_end_times(self, room: HeldRoom) -> list[float]:
         nodes = filter(None, map(self._state.nodes.find, room.nodes))
         return [end_of(each.pod, self._now) for node in nodes for each in node.pods.values()]
 
@@ -162,9 +170,9 @@ class _Holder:
                 return True
         except OutOfTime:
             if old is not None:
-                self._state.put(keys.held_room_key(old), self._observed(old, workload))
+                self._state.put(keys.held_room_key(old), self._with_counts(old, workload))
                 return True
-        self._put(workload, old, Place({}, {}, 0), deadline=0, forget_at=self._now + REVIEW_INTERVAL)
+        self._put(workload, old, Place({}, {}, 0), deadline=0, forget_at=self._now + _REVIEW_INTERVAL)
         return False
 
     def _try_holding(self, workload: Workload, old: HeldRoom | None, *, displace: bool) -> bool:
@@ -191,11 +199,12 @@ class _Holder:
     def _put(self, workload: Workload, old: HeldRoom | None, place: Place, deadline: int, forget_at: int) -> None:
         if old is not None:
             self._state.put(keys.held_room_key(old), None)
-        real = {pod.meta.key for pod in workload.pods}
+        # The other members do not exist yet, so the record has a copy of each, unless it holds nothing.
+        existing = {pod.meta.key for pod in workload.pods}
         pods = [
-            WaitingPod(key, pod.meta.uid, place.nodes.get(key, ""), None if key in real else pod)
+            WaitingPod(key, pod.meta.uid, place.nodes.get(key, ""), None if key in existing else pod)
             for pod in workload.members
-            if (key := pod.meta.key) in real or place.nodes
+            if (key := pod.meta.key) in existing or place.nodes
         ]
         room = HeldRoom(
             workload.pods[0].meta.key,
@@ -213,4 +222,4 @@ class _Holder:
         )
         self._state.put(keys.held_room_key(room), room)
         if place.nodes:
-            self._state.put(keys.held_room_key(room), self._observed(room, workload))
+            self._state.put(keys.held_room_key(room), self._with_counts(room, workload))

@@ -20,11 +20,12 @@ from moorage_server.queues.needs import Fit, Need
 from moorage_server.queues.order import in_order
 from moorage_server.queues.workloads import WaitReason, Workload
 from moorage_server.scheduler.demand import Demand
-from moorage_server.scheduler.held_room import passed_rooms
+from moorage_server.scheduler.held_room import usable_rooms
 from moorage_server.scheduler.placement import Decisions, place_all
 from moorage_server.state.records import Outcome
 
 MAX_TRIES = 200
+"""How many workloads one call may try to place."""
 _MAX_PREEMPTION_TRIES = 10
 
 
@@ -62,6 +63,7 @@ class _Admission:
         self._heads: dict[QueueAccount, Workload] = {}
         """The workload that blocks each StrictFIFO queue."""
         self._refusals: dict[Hashable, tuple[WaitReason, str]] = {}
+        """By `_refusal_key`, so that a long line of like pods costs one try."""
         self._tried_preemption: set[QueueAccount] = set()
 
     def run(self) -> Iterator[Workload]:
@@ -89,7 +91,7 @@ class _Admission:
             return WaitReason.LACKS_QUOTA, self._lacking[need]
         if fit.shortages:
             return WaitReason.QUOTA_GOES_TO_OTHERS, f"the free quota of {need.queue.title} goes to those ahead of it"
-        if (self._tries or self._refusals) and (known := self._refusals.get(self._shape(workload))):
+        if (self._tries or self._refusals) and (known := self._refusals.get(self._refusal_key(workload))):
             return known
         if not self._tries:
             self._charges.enter_context(need.queue.charged(fit.entries))
@@ -99,22 +101,22 @@ class _Admission:
         self._ledger.settle()
         if verdict is Verdict.POSSIBLE:
             return WaitReason.CAN_START, "it has the quota and a place"
-        refusal = self._refusals[self._shape(workload)] = _refusal(decided)
+        refusal = self._refusals[self._refusal_key(workload)] = _refusal(decided)
         return refusal
 
-    def _shape(self, workload: Workload) -> Hashable:
-        """Equal for lone pods that are refused alike. Placing more pods does not help them."""
+    def _refusal_key(self, workload: Workload) -> Hashable:
+        """Equal for lone pods that get the same refusal, whichever other pods have been placed in between."""
         pod = workload.pods[0]
         if workload.gang or pod.topology or pod.ports or pod.volumes or pod.meta.annotations or pod.nominated_node:
             return workload
-        rooms = passed_rooms(workload.pods, None, self._context)
+        rooms = usable_rooms(workload.pods, None, self._context)
         return workload.need, pod.priority, tuple(pod.meta.labels.items()), rooms
 
     def _try_preemption(self, workload: Workload, queue: QueueAccount) -> None:
         tried, context = self._tried_preemption, self._context
         if self._tries and may_preempt(queue) and queue not in tried and len(tried) < _MAX_PREEMPTION_TRIES:
             tried.add(queue)
-            context = replace(context, passed_rooms=passed_rooms(workload.pods, workload.gang, context))
+            context = replace(context, usable_rooms=usable_rooms(workload.pods, workload.gang, context))
             with context.state.fork():
                 plan = preempt(Demand(workload.pods), False, context)
             self._ledger.settle()

@@ -25,6 +25,8 @@ from moorage_server.scheduler.gang.quota import MAX_FLAVOR_CHOICES
 
 
 class Fit(NamedTuple):
+    """How a need compares with the quota that is free."""
+
     entries: list[Entry]
     """The charge in the flavors that it would get. Without the quota, in those that it could reclaim, if any."""
     shortages: list[Shortage]
@@ -33,6 +35,8 @@ class Fit(NamedTuple):
 
 
 class Need:
+    """What a workload asks of its ClusterQueue, before its flavors are chosen."""
+
     def __init__(self, queue: QueueAccount, slots: list[list[list[Entry]]]) -> None:
         """`slots` has, for each pod set and resource group, the charge in each flavor that it may use."""
         self.queue, self._slots = queue, slots
@@ -51,12 +55,13 @@ class Need:
                 return Fit(entries, [], queue.would_borrow(entries))
             shortages.append(shortage)
         entries = [entry for slot in self._slots for entry in min(slot, key=queue.would_borrow)]
+        # With choices left untried it may have the quota after all, and Reserve decides.
         is_proven = prod(map(len, usable)) <= MAX_FLAVOR_CHOICES
         return Fit(entries, shortages if is_proven else [], queue.would_borrow(entries))
 
 
 def need_of(requests: Sequence[tuple[Pod, Request]], needed: int) -> Need:
-    """The need of `needed` of these pods, in the queue of the first."""
+    """What the cheapest `needed` of these pods ask of the first pod's queue. Those of other queues cost it nothing."""
     queue = requests[0][1].queue
     pod_sets: dict[Hashable, list[Request]] = {}
     for pod, request in requests:

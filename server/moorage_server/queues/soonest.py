@@ -22,12 +22,12 @@ from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.plugins.node_affinity.plugin import NodeAffinity
 from moorage_server.plugins.quota.accounts import FlavorResource
-from moorage_server.plugins.quota.index import QuotaIndex
+from moorage_server.plugins.quota.ledger import Ledger
 from moorage_server.queues.line import try_to_place
 from moorage_server.queues.workloads import Workload
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.eviction import evict, named_claims
-from moorage_server.scheduler.held_room import passed_rooms
+from moorage_server.scheduler.held_room import usable_rooms
 from moorage_server.scheduler.time_limits import end_of
 from moorage_server.state.node_table import NodeState
 
@@ -47,14 +47,16 @@ class Place(NamedTuple):
 
 
 class _Ending(NamedTuple):
-    """Sorts first the pods with a time limit, then the other jobs' pods, and then those of services, which seldom end.
+    """A placed pod, which sorts by when it is expected to end.
 
+    First come the pods with a time limit, then the other jobs' pods, and then those of services, which seldom end.
     Those without a limit go node by node, from the node that has the fewest.
     """
 
     time: float
     is_service: bool
-    like_it_on_node: int
+    similar_on_node: int
+    """How many pods of its node have the same two fields above."""
     is_elsewhere: bool
     """Its node is not held for the workload yet."""
     node: str
@@ -63,7 +65,8 @@ class _Ending(NamedTuple):
 
 
 class PlaceFinder:
-    def __init__(self, context: Context, now: int) -> None:
+    def __init__(self, context: Context, ledger: Ledger, now: int) -> None:
+        self._ledger = ledger
         # A workload starts later than now, so it cannot count on ending before other held room is needed.
         self._context, self._now = replace(context, now=None), now
         self._endings: dict[tuple[str, int], list[_Ending]] = {}
@@ -72,18 +75,18 @@ class PlaceFinder:
     def soonest(self, workload: Workload, held: frozenset[str]) -> Place | None:
         """None if it would not fit the emptied cluster. Among equals, the `held` nodes are kept. Raises OutOfTime."""
         state, budget = self._context.state, self._context.budget
-        leaving, kept_claims, place = self._leaving(workload, held), named_claims(workload.pods), None
-        too_few, enough = -1, len(leaving) + 1
+        endings, kept_claims, place = self._endings_in_order(workload, held), named_claims(workload.pods), None
+        too_few, enough = -1, len(endings) + 1
         with state.fork() as fork:
             while too_few + 1 < enough:
                 # The count doubles until one is enough, so the work depends on the pods in the way.
-                count = (too_few + enough) // 2 if place else min(max(2 * too_few + 1, 0), len(leaving))
+                count = (too_few + enough) // 2 if place else min(max(2 * too_few + 1, 0), len(endings))
                 mark = fork.mark()
-                for ending in leaving[max(too_few, 0) : count]:
+                for ending in endings[max(too_few, 0) : count]:
                     budget.next_search()
                     budget.check()
                     evict(state, ending.key, ending.uid, kept_claims)
-                if found := self._place(workload, leaving[count - 1].time if count else self._now):
+                if found := self._place(workload, endings[count - 1].time if count else self._now):
                     place, enough = found, count
                     fork.undo(mark)
                 else:
@@ -92,14 +95,14 @@ class PlaceFinder:
 
     def free_nodes(self, workload: Workload) -> int:
         """A quick count of the nodes that have room now, for the kind of member that has the fewest."""
-        context = replace(self._context, passed_rooms=passed_rooms(workload.pods, workload.gang, self._context))
+        context = replace(self._context, usable_rooms=usable_rooms(workload.pods, workload.gang, self._context))
         kinds = {(pod.node_constraints, pod.requests, len(pod.claims)): pod for pod in workload.pods}
         return min(_count_passing(pod, context) for pod in islice(kinds.values(), _MAX_COUNTED_KINDS))
 
     def _place(self, workload: Workload, start: float) -> Place | None:
         assert workload.need is not None
-        queue, settle = workload.need.queue, self._context.state.index(QuotaIndex).ledger
-        settle()
+        queue, ledger = workload.need.queue, self._ledger
+        ledger.settle()
         before = dict(queue.used)
         with self._context.state.fork():
             verdict, decided = try_to_place(workload, self._context)
@@ -107,20 +110,20 @@ class PlaceFinder:
                 raise OutOfTime
             if verdict is Verdict.BLOCKED:
                 return None
-            settle()
+            ledger.settle()
             quota = {key: added for key, used in queue.used.items() if (added := used - before.get(key, 0)) > 0}
             borrows = any(map(queue.borrowed, quota))
         nodes = {decision.key: decision.node for decision in decided.decisions if decision.hold}
         return Place(nodes, quota, int(start) if start < inf else 0, borrows)
 
-    def _leaving(self, workload: Workload, held: frozenset[str]) -> list[_Ending]:
-        fellows = {key for group in workload.gang.walk() for key in group.placed} if workload.gang else ()
-        leaving: list[_Ending] = []
+    def _endings_in_order(self, workload: Workload, held: frozenset[str]) -> list[_Ending]:
+        own_members = {key for group in workload.gang.walk() for key in group.placed} if workload.gang else ()
+        endings: list[_Ending] = []
         for node in _usable_nodes(workload.members, self._context):
-            if (endings := self._endings.get(key := (node.name, len(node.pods)))) is None:
-                endings = self._endings[key] = self._endings_on(node)
-            leaving += [each._replace(is_elsewhere=False) for each in endings] if node.name in held else endings
-        return sorted(each for each in leaving if each.key not in fellows)
+            if (on_node := self._endings.get(key := (node.name, len(node.pods)))) is None:
+                on_node = self._endings[key] = self._endings_on(node)
+            endings += [each._replace(is_elsewhere=False) for each in on_node] if node.name in held else on_node
+        return sorted(each for each in endings if each.key not in own_members)
 
     def _endings_on(self, node: NodeState) -> list[_Ending]:
         self._context.budget.next_search()

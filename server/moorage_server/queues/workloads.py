@@ -76,7 +76,7 @@ class Workload:
 
 def waiting_workloads(ledger: Ledger, context: Context, scheduler_name: str = "") -> list[Workload]:
     """In the order that they would have in one queue."""
-    state, reader = context.state, _Reader(ledger, context)
+    state, reader = context.state, _WorkloadReader(ledger, context)
     pods = _pending_pods(state, ledger, scheduler_name)
     gangs = gangs_of(Demand(marked), context) if (marked := list(filter(is_marked, pods))) else []
     alone, workloads, priorities = {pod.meta.key: pod for pod in pods}, [], group_priorities(gangs)
@@ -92,7 +92,7 @@ def _is_partly_placed(gang: Group) -> bool:
 
 
 def _pending_pods(state: ClusterState, ledger: Ledger, scheduler_name: str) -> list[Pod]:
-    # Only bound pods and holds are ever left undecoded.
+    # A worker decodes bound pods and holds only on demand, but pending pods always.
     unbound = [each for each in state.records.decoded.values() if type(each) is Pod and not each.node]
     pods = [
         pod
@@ -102,19 +102,20 @@ def _pending_pods(state: ClusterState, ledger: Ledger, scheduler_name: str) -> l
         and not (pod.finished or pod.meta.deleting or is_placed(state, pod.meta.key, pod.meta.uid))
     ]
     pods.sort(key=lambda pod: pod.meta.key)
-    # A pod that takes over a placeholder was admitted with its gang.
+    # A pod whose gang has kept a place for it (a placeholder) was admitted with that gang.
     expected = {pod.meta.key for pod, _ in placeholders_for(pods, state)}
     return [pod for pod in pods if pod.meta.key not in expected] if expected else pods
 
 
-class _Reader:
+class _WorkloadReader:
     """Thousands of pods may wait, in few shapes, so what they ask of their queues is worked out once for each."""
 
     def __init__(self, ledger: Ledger, context: Context) -> None:
         self._ledger, self._context = ledger, context
-        self._under_kueue: Counter[str] = Counter()
+        self._pods_per_kueue_workload: Counter[str] = Counter()
         self._requests: dict[Hashable, Request | None] = {}
         self._needs: dict[int, tuple[Request, Need]] = {}
+        """By the `id` of a request, which is kept so that no other gets that `id`."""
 
     def read(self, name: str, pods: Sequence[Pod], gang: Group | None, of_group: int | None) -> Workload | None:
         """None if quota cannot refuse it, because a running Kueue has admitted it."""
@@ -159,7 +160,7 @@ class _Reader:
     def _request(self, pod: Pod) -> Request | None:
         meta = pod.meta
         if pod.claims or meta.namespace in self._ledger.workloads.namespaces:
-            return request_of(pod, self._context, self._under_kueue)
+            return request_of(pod, self._context, self._pods_per_kueue_workload)
         labels = meta.labels.get(QUEUE_LABEL), meta.labels.get(PRIORITY_LABEL)
         shape = meta.namespace, labels, pod.requests, pod.node_constraints
         if (request := self._requests.get(shape)) is None:

@@ -27,7 +27,7 @@ from moorage_server.reservations.planned_pods import own_placeholder
 from moorage_server.reservations.settings import why_not_ready
 from moorage_server.scheduler.demand import Demand, Gang
 from moorage_server.scheduler.eviction import evict, evict_all, is_placed, named_claims
-from moorage_server.scheduler.held_room import has_held_room, passed_rooms
+from moorage_server.scheduler.held_room import has_held_room, usable_rooms
 from moorage_server.scheduler.placement import Decisions, place_all, with_pending_members
 from moorage_server.state import keys
 from moorage_server.state.records import AnswerWithoutHold, Hold, Reservation
@@ -143,7 +143,7 @@ def context_for(transaction: Transaction, demand: Demand, reservation: str = "")
     )
     if has_held_room(transaction.state):
         # A placement works this out for each pod and gang. The searches of plans use what the whole demand may.
-        context.passed_rooms = passed_rooms(with_pending_members(demand, context).pods, None, context)
+        context.usable_rooms = usable_rooms(with_pending_members(demand, context).pods, None, context)
     return context
 
 

@@ -1,7 +1,7 @@
 """Says which held room a pod or gang must leave alone, and keeps that room's quota from it.
 
 Held room is kept for the first workload in a queue's line, as the pods that are there end. The nominated pods plugin
-keeps its nodes' resources, for every room that is not in `Context.passed_rooms`.
+keeps its nodes' resources, for every room that is not in `Context.usable_rooms`.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from moorage_server.model.policies import DaemonSet
 from moorage_server.model.reasons import CannotEvaluate, CauseCode, Unschedulable
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
-from moorage_server.plugins.nominated_pods.conflicts import first_in_line
 from moorage_server.plugins.nominated_pods.index import NominationIndex
+from moorage_server.plugins.nominated_pods.rooms import first_in_line
 from moorage_server.plugins.quota.accounts import Entry, QueueAccount
 from moorage_server.plugins.quota.admission import request_of
 from moorage_server.plugins.quota.index import QuotaIndex
@@ -47,8 +47,11 @@ def every_room(state: ClusterState) -> frozenset[str]:
     return frozenset(state.index(NominationIndex).rooms.records)
 
 
-def passed_rooms(pods: Sequence[Pod], gang: Group | None, context: Context) -> frozenset[str]:
-    """The names of the held rooms that these pods, taken together, may use."""
+def usable_rooms(pods: Sequence[Pod], gang: Group | None, context: Context) -> frozenset[str]:
+    """The names of the held rooms that these pods, taken together, may use.
+
+    They may if their own room comes first, their priority is higher, or they end before the room is needed (backfill).
+    """
     index = context.state.index(NominationIndex).rooms
     if not pods or not (rooms := index.held().values()):
         return frozenset()
@@ -70,9 +73,9 @@ def passed_rooms(pods: Sequence[Pod], gang: Group | None, context: Context) -> f
     )
 
 
-def kept_quota(pods: Sequence[Pod], passed: frozenset[str], context: Context) -> list[KeptQuota]:
-    """What the rooms that are not `passed` keep from these pods, beginning with those of their own queue."""
-    rooms = [room for room in context.state.index(NominationIndex).rooms.held().values() if room.name not in passed]
+def kept_quota(pods: Sequence[Pod], usable: frozenset[str], context: Context) -> list[KeptQuota]:
+    """What the rooms that are not `usable` keep from these pods, beginning with those of their own queue."""
+    rooms = [room for room in context.state.index(NominationIndex).rooms.held().values() if room.name not in usable]
     if not rooms or (ledger := context.state.index(QuotaIndex).ledger()) is None:
         return []
     own, borrows = _queue_of(pods, context)
@@ -91,19 +94,19 @@ def place_outside_held_room(
     place: Callable[[], T],
     decisions_of: Callable[[T], Iterable[Decision]],
 ) -> T:
-    """Call `place` with the room and the quota of those ahead in line out of reach."""
+    """Call `place` so that it takes neither the room nor the quota that is held for workloads ahead in line."""
     if not context.state.index(NominationIndex).rooms.held():
         return place()
-    passed = passed_rooms(pods, gang, context)
-    keeping = kept_quota(pods, passed, context)
+    usable = usable_rooms(pods, gang, context)
+    kept_quotas = kept_quota(pods, usable, context)
     with ExitStack() as undo:
-        undo.callback(setattr, context, "passed_rooms", context.passed_rooms)
-        context.passed_rooms = passed
-        for kept in keeping:
+        undo.callback(setattr, context, "usable_rooms", context.usable_rooms)
+        context.usable_rooms = usable
+        for kept in kept_quotas:
             undo.enter_context(kept.queue.charged(kept.entries))
         result = place()
-    if keeping:
-        note = f"That counts the quota kept for {first_in_line(keeping[0].room)}."
+    if kept_quotas:
+        note = f"That counts the quota kept for {first_in_line(kept_quotas[0].room)}."
         for decision in decisions_of(result):
             if any(cause.code is CauseCode.QUOTA for cause, _ in decision.funnel):
                 decision.message = f"{decision.message.removesuffix('.')}. {note}"

@@ -59,7 +59,7 @@ def take_over(
     decisions = {}
     if context.defer_queued or has_held_room(context.state):
         # The gang had its turn when its placeholders were made.
-        context = dataclasses.replace(context, defer_queued=False, passed_rooms=every_room(context.state))
+        context = dataclasses.replace(context, defer_queued=False, usable_rooms=every_room(context.state))
     for pod, hold in pairs:
         context.budget.next_search()
         context.state.put(keys.hold_key(hold), None)

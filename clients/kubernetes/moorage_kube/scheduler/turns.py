@@ -18,16 +18,20 @@ from moorage_kube.scheduler.reports import QUEUED, Refusal, Reports
 
 _FRONT = 10
 """So many waiting workloads of each queue are told the details. Those change often, and each change is a write."""
-_IN_LINE = (
+_ADMISSIBLE = (
     pb.WAIT_REASON_HAS_QUOTA,
     pb.WAIT_REASON_QUOTA_GOES_TO_OTHERS,
     pb.WAIT_REASON_LACKS_QUOTA,
     pb.WAIT_REASON_BEHIND_HEAD,
 )
+"""The reasons of the workloads that wait for their turn. With any other, no amount of free quota would help."""
 
 
 class Turns:
-    """A tree is the ClusterQueues under one root cohort, which share their quota."""
+    """A workload has its turn when it is attempted.
+
+    A tree is the ClusterQueues under one root cohort, which share their quota.
+    """
 
     def __init__(
         self,
@@ -39,7 +43,7 @@ class Turns:
         preempt: bool,
     ) -> None:
         self._line, self._queue, self._reports, self._preempt = line, queue, reports, preempt
-        self._held = {room.workload: _describe(room) for room in held}
+        self._room_notes = {room.workload: _room_note(room) for room in held}
         self._tree_of = _trees(line.queues)
         self._batch: list[tuple[pb.WaitingWorkload, list[QueuedPod]]] = []
         self._batch_size = 0
@@ -49,13 +53,12 @@ class Turns:
         """For each ClusterQueue, how many of its workloads have not started."""
         self._heads: dict[str, str] = {}
         """For each StrictFIFO queue, the workload that did not start."""
-        self._spare: set[str] = set()
+        self._with_unused_quota: set[str] = set()
         """The trees in which a workload has not taken the quota that the order counted on."""
         self._outdated: set[str] = set()
         """The trees in which another workload has taken that quota. The next pass has their new order."""
-        self._lent: set[str] = set()
-        """The trees in which room is held for a workload that borrows."""
         self._without_victims: set[Hashable] = set()
+        """The `_preemption_key` of each workload that tried to preempt and did not start."""
 
     def batches(self) -> Iterator[Batch]:
         """Each batch must have been attempted before the next is taken."""
@@ -64,18 +67,16 @@ class Turns:
             if self._depends_on_batch(workload, tree):
                 yield from self._flush()
             pods = [queued for ref in workload.pods if (queued := self._queue.by_uid.get(ref.uid))]
-            held = self._held.get(workload.name, "")
             for queued in pods:
-                self._reports.set_note(queued, held)
+                self._reports.set_note(queued, self._room_notes.get(workload.name, ""))
             if not self._has_turn(workload, tree, pods):
                 self._tell_to_wait(workload, pods)
                 self._note_not_started(workload, pods)
             elif not (ready := list(filter(self._queue.is_ready, pods))):
                 self._note_not_started(workload, pods)
             else:
-                # A pod whose binding failed would delay the others. For `_lent`, see docs/concepts/queue-order.md.
+                # A pod whose binding failed would delay the others.
                 is_alone = self._only_preempts(workload) or ready[0].has_failed
-                is_alone |= tree in self._lent and not workload.borrows
                 if is_alone:
                     yield from self._flush()
                 self._batch.append((workload, ready))
@@ -83,25 +84,23 @@ class Turns:
                 self._in_batch |= {workload.cluster_queue, tree}
                 if is_alone or self._batch_size >= BATCH_SIZE:
                     yield from self._flush()
-            if held and workload.borrows:
-                self._lent.add(tree)
         yield from self._flush()
 
     def _depends_on_batch(self, workload: pb.WaitingWorkload, tree: str) -> bool:
         if workload.strict_fifo and workload.cluster_queue in self._in_batch:
             return True
-        needs_spare = workload.reason == pb.WAIT_REASON_QUOTA_GOES_TO_OTHERS and tree not in self._spare
-        return needs_spare and tree in self._in_batch
+        needs_unused_quota = workload.reason == pb.WAIT_REASON_QUOTA_GOES_TO_OTHERS
+        return needs_unused_quota and tree in self._in_batch and tree not in self._with_unused_quota
 
     def _has_turn(self, workload: pb.WaitingWorkload, tree: str, pods: list[QueuedPod]) -> bool:
         name = workload.cluster_queue
         if name in self._heads or tree in self._outdated:
             return False
         if workload.reason == pb.WAIT_REASON_QUOTA_GOES_TO_OTHERS:
-            return tree in self._spare
+            return tree in self._with_unused_quota
         if self._only_preempts(workload):
             # A search for victims is costly, and a long line has many workloads that ask for the same.
-            return self._waiting[name] < _FRONT or _demand(workload, pods) not in self._without_victims
+            return self._waiting[name] < _FRONT or _preemption_key(workload, pods) not in self._without_victims
         return workload.reason == pb.WAIT_REASON_HAS_QUOTA
 
     def _only_preempts(self, workload: pb.WaitingWorkload) -> bool:
@@ -118,20 +117,20 @@ class Turns:
                 self._outdated.add(self._tree_of[workload.cluster_queue])
 
     def _note_not_started(self, workload: pb.WaitingWorkload, pods: list[QueuedPod]) -> None:
-        if workload.reason not in _IN_LINE:
+        if workload.reason not in _ADMISSIBLE:
             return
         name = workload.cluster_queue
         self._waiting[name] += 1
         if workload.strict_fifo:
             self._heads.setdefault(name, workload.name)
         if workload.reason == pb.WAIT_REASON_HAS_QUOTA:
-            self._spare.add(self._tree_of[name])
+            self._with_unused_quota.add(self._tree_of[name])
         elif self._only_preempts(workload):
-            self._without_victims.add(_demand(workload, pods))
+            self._without_victims.add(_preemption_key(workload, pods))
 
     def _tell_to_wait(self, workload: pb.WaitingWorkload, pods: list[QueuedPod]) -> None:
         name, message = workload.cluster_queue, workload.message
-        if workload.reason in _IN_LINE:
+        if workload.reason in _ADMISSIBLE:
             if self._tree_of[name] in self._outdated:
                 return
             if self._waiting[name] >= _FRONT:
@@ -155,7 +154,7 @@ def _trees(queues: Iterable[pb.Queue]) -> dict[str, str]:
     return trees
 
 
-def _demand(workload: pb.WaitingWorkload, pods: list[QueuedPod]) -> Hashable:
+def _preemption_key(workload: pb.WaitingWorkload, pods: list[QueuedPod]) -> Hashable:
     """What mostly decides whether there are victims for a workload."""
     spec = pods[0].pod["spec"] if pods else {}
     asked = [spec.get(field) for field in ("nodeSelector", "affinity", "resourceClaims", "preemptionPolicy")]
@@ -163,7 +162,7 @@ def _demand(workload: pb.WaitingWorkload, pods: list[QueuedPod]) -> Hashable:
     return workload.cluster_queue, workload.priority, len(pods), msgspec.json.encode(asked)
 
 
-def _describe(room: pb.HeldRoom) -> str:
+def _room_note(room: pb.HeldRoom) -> str:
     note = f"Room is held for it on {some_of(room.nodes)}"
     if room.HasField("expected_start"):
         note += f", and it is expected to start by {room.expected_start.ToDatetime():%Y-%m-%d %H:%M:%S} UTC"

@@ -17,6 +17,7 @@ from moorage_server.plugins import group_resources
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.node_ports import ports
 from moorage_server.plugins.nominated_pods.index import Nominations
+from moorage_server.plugins.nominated_pods.rooms import first_in_line
 from moorage_server.plugins.pod_topology.affinity_terms import PodSelector, affinity_rules, describe
 from moorage_server.plugins.pod_topology.domains import included_domains
 from moorage_server.plugins.pod_topology.index import TopologyIndex
@@ -33,7 +34,6 @@ from moorage_server.plugins.volumes.matching import claim_keys, is_read_write_on
 from moorage_server.plugins.volumes.pod_claims import find_claims
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.holders import MAX_HOLDERS
-from moorage_server.state.records import HeldRoom
 
 _Conflicts = Iterator[tuple[int, Reason]]
 """Rows, each with a reason why the pod cannot go there."""
@@ -56,10 +56,6 @@ def named(pods: list[Pod]) -> str:
     """A noun phrase such as "nominated pod default/a" or "nominated pods default/a and 2 more"."""
     first = pods[0].meta.key
     return f"nominated pod {first}" if len(pods) == 1 else f"nominated pods {first} and {len(pods) - 1} more"
-
-
-def first_in_line(room: HeldRoom) -> str:
-    return f"{room.workload}, which is first in line in ClusterQueue {room.queue}"
 
 
 def holders(pods: list[Pod]) -> tuple[str, ...]:

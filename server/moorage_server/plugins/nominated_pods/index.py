@@ -24,7 +24,7 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.policies import PriorityClass, RuntimeClass
 from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.model.resources import PODS
-from moorage_server.plugins.nominated_pods.rooms import Rooms
+from moorage_server.plugins.nominated_pods.rooms import HeldRooms
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.conflict_keys import CONFIGURATION, WriteSet, node_key
 from moorage_server.state.index import Index
@@ -71,7 +71,7 @@ class NominationIndex(Index):
         self._state = state
         self.pods: dict[str, Pod] = {}
         """By key, the pending pods that have a nominated node, even if they have a hold or the node is unknown."""
-        self.rooms = Rooms(state)
+        self.rooms = HeldRooms(state)
         self._on_known_nodes: list[Pod] | None = None
         self._nominations: BoundedCache[tuple[int, frozenset[str], frozenset[str]], Nominations] = BoundedCache(64)
         """By the priority of the pod that asked, the keys that were left out, and the held rooms that it may use."""
@@ -102,7 +102,7 @@ class NominationIndex(Index):
     def count_outlines(self, pods: Sequence[OutlinedPod], rows: Sequence[int], step: int) -> None:
         """A bound pod is not nominated, but a hold may be for a pod that is."""
         self._nominations.clear()
-        self.rooms.changed(None)
+        self.rooms.note_change(None)
 
     def conflict_keys(self, old: Any, new: Any, write_set: WriteSet) -> None:
         """A nomination that starts to keep room conflicts with placements on its node. One that ends cannot."""
@@ -126,27 +126,27 @@ class NominationIndex(Index):
         known = (pod.meta for pod in pods if pod.meta.key in self.pods)
         return frozenset(meta.key for meta in known if same_uid(self.pods[meta.key].meta.uid, meta.uid))
 
-    def nominations_for(self, pod: Pod, ignored: frozenset[str], passed: frozenset[str]) -> Nominations:
+    def nominations_for(self, pod: Pod, ignored: frozenset[str], usable: frozenset[str]) -> Nominations:
         """The other pods of equal or higher priority that keep room, except those whose keys are `ignored`.
 
-        The pods of held rooms are among them, except for the pod's own room and those whose names are `passed`.
+        The pods of held rooms are among them, except for the pod's own room and those whose names are `usable`.
         """
         priority, key = pod.priority or 0, pod.meta.key
         left_out = ignored | self.keys_among((pod,)) if key in self.pods and key not in ignored else ignored
         if self.rooms.records and (own := self.rooms.of_pods((pod,))):
-            passed |= {own.name}
-        if (found := self._nominations.get((priority, left_out, passed))) is None:
+            usable |= {own.name}
+        if (found := self._nominations.get((priority, left_out, usable))) is None:
             pods = [each for each in self._waiting(left_out) if (each.priority or 0) >= priority]
             held = [
                 (each, room)
                 for room in self.rooms.held().values()
-                if room.name not in passed
+                if room.name not in usable
                 for each in self._pods_in(room)
             ]
             found = Nominations(
                 pods + [each for each, _ in held], self._state.nodes, {each.meta.key: room for each, room in held}
             )
-            self._nominations.remember((priority, left_out, passed), found)
+            self._nominations.remember((priority, left_out, usable), found)
         return found
 
     def _follow_rooms(self, old: Any, new: Any) -> None:
@@ -154,7 +154,7 @@ class NominationIndex(Index):
         if type(record) is HeldRoom:
             self.rooms.put(old, new)
         pod = record.pod if type(record) is Hold else record
-        if self.rooms.changed(pod.meta.key if type(pod) is Pod else None):
+        if self.rooms.note_change(pod.meta.key if type(pod) is Pod else None):
             self._nominations.clear()
 
     def _pods_in(self, room: HeldRoom) -> list[Pod]:

@@ -19,8 +19,9 @@ from moorage_server.model.quantity import format_amount
 from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.model.resources import PODS
 from moorage_server.plugins.base import Context, Plugin
-from moorage_server.plugins.nominated_pods.conflicts import conflicts, first_in_line, holders, named
+from moorage_server.plugins.nominated_pods.conflicts import conflicts, holders, named
 from moorage_server.plugins.nominated_pods.index import NominationIndex, Nominations
+from moorage_server.plugins.nominated_pods.rooms import first_in_line
 from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Ids, Mask
 from moorage_server.state.index import Index
@@ -36,7 +37,7 @@ class NominatedPods(Plugin):
         index = context.state.index(NominationIndex)
         if not (index.pods or index.rooms.records) or context.has_held_place:
             return None
-        nominations = index.nominations_for(pod, context.ignored_nominations, context.passed_rooms)
+        nominations = index.nominations_for(pod, context.ignored_nominations, context.usable_rooms)
         return cls(pod, nominations, context) if nominations.keys else None
 
     @staticmethod

@@ -10,7 +10,7 @@ from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import HeldRoom, Phase, WaitingPod
 
 
-class Rooms:
+class HeldRooms:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self.records: dict[str, HeldRoom] = {}
@@ -32,8 +32,8 @@ class Rooms:
             for pod in new.pods:
                 self._by_pod.setdefault(pod.key, {})[new.name] = pod.uid
 
-    def changed(self, pod_key: str | None) -> bool:
-        """Follow a change to this pod or its hold, or with None to anything. Returns whether it concerns held room."""
+    def note_change(self, pod_key: str | None) -> bool:
+        """This pod or its hold has changed. None stands for any other change. Returns whether a room may differ."""
         if is_listed := pod_key is None or pod_key in self._by_pod:
             self._held = None
         return is_listed
@@ -43,14 +43,11 @@ class Rooms:
         if self._held is None:
             enforced = self._state.settings.enforces_queues
             rooms = (room for _, room in sorted(self.records.items()) if enforced and room.deadline)
-            self._held = {room.name: room for room in rooms if self.is_waiting(room)}
+            self._held = {room.name: room for room in rooms if self._all_pods_wait(room)}
         return self._held
 
-    def is_waiting(self, room: HeldRoom) -> bool:
-        """False as soon as any of its pods is placed, nominated or gone."""
-        return all(self._is_waiting(pod) for pod in room.pods if pod.copy is None)
-
     def listing(self, key: str) -> list[HeldRoom]:
+        """The records that list a pod of this namespace/name, whatever its UID."""
         return [self.records[name] for name in sorted(self._by_pod.get(key, ()))]
 
     def of_pods(self, pods: Iterable[Pod]) -> HeldRoom | None:
@@ -62,8 +59,17 @@ class Rooms:
                         return self.records[name]
         return None
 
+    def _all_pods_wait(self, room: HeldRoom) -> bool:
+        """False as soon as any of its pods is placed, nominated or gone."""
+        return all(self._is_waiting(pod) for pod in room.pods if pod.copy is None)
+
     def _is_waiting(self, listed: WaitingPod) -> bool:
         pod, hold = self._state.observed_pod(listed.key, listed.uid), self._state.holds.of_pod(listed.key, listed.uid)
         if pod is None or pod.node or pod.nominated_node or pod.finished or pod.meta.deleting:
             return False
         return hold is None or hold.phase is Phase.BOUND
+
+
+def first_in_line(room: HeldRoom) -> str:
+    """For messages: whom the room is held for."""
+    return f"{room.workload}, which is first in line in ClusterQueue {room.queue}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import ceil
 
-from moorage_server.plugins.nominated_pods.conflicts import first_in_line
+from moorage_server.plugins.nominated_pods.rooms import first_in_line
 from moorage_server.plugins.quota.accounts import QueueAccount, Shortage
 from moorage_server.plugins.quota.shares import Share
 from moorage_server.plugins.quota.shortages import describe_all, describe_amount
@@ -45,7 +45,7 @@ def _objections(policy: Policy, for_room: bool = False) -> str:
 
 def _chains(policy: Policy) -> list[str]:
     would_borrow = policy.would_borrow()
-    safe = [each for each in policy.long_chains if would_borrow or not policy.outranks(each)]
+    safe = [each for each in policy.with_long_chains if would_borrow or not policy.outranks(each)]
     return [
         f"{each.refs[0][0]} got its place after {each.chain_length} evictions in a row, and is kept to end that loop"
         for each in safe[:1]

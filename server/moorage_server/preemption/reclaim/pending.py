@@ -78,5 +78,5 @@ def pending_workload(demand: Demand, gangs: Sequence[Group], context: Context) -
     of_groups = group_priorities(gangs)
     priority = min((priority_of(pod, state, of_groups.get(pod.meta.key)) for pod in taken), default=0)
     keys = [key for key in pod_sets.requests if key in required]
-    kept = [each for each in kept_quota(pods, context.passed_rooms, context) if each.queue is queue]
+    kept = [each for each in kept_quota(pods, context.usable_rooms, context) if each.queue is queue]
     return PendingWorkload(ledger, queue, pod_sets, keys, priority, min(map(created_at, pods)), obstacle, kept)

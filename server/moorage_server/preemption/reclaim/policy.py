@@ -18,10 +18,10 @@ from moorage_server.plugins.quota.accounts import Account, Entry, FlavorResource
 from moorage_server.plugins.quota.shares import Share, share_of
 from moorage_server.preemption.reclaim.chains import SAFE_FROM_EQUALS
 from moorage_server.preemption.reclaim.pending import PendingWorkload
-from moorage_server.preemption.reclaim.running import RunningWorkloads, Workload
+from moorage_server.preemption.reclaim.running import RunningWorkload, RunningWorkloads
 
 
-class Reason(StrEnum):
+class EvictionReason(StrEnum):
     """Kueue's reasons for a preemption, and one for a pod that goes anyway."""
 
     IN_CLUSTER_QUEUE = "InClusterQueue"
@@ -43,8 +43,8 @@ class Sides(NamedTuple):
 class Policy:
     """The policies for one charge of a pending workload.
 
-    It works on copies of the accounts, in which that workload is charged and the victims `assume`d are not. Make it
-    while no trial has changed the state.
+    It works on copies of the accounts, in which that workload is charged, and the victims that were given to `take` or
+    `assume` are not. Make it while no trial placement has changed the state.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Policy:
         self.preemption = pending.queue.spec.preemption
         self._copies: dict[Account, Account] = {}
         self._shares: dict[Account, Share] = {}
-        self._gone: set[Workload] = set()
+        self._gone: set[RunningWorkload] = set()
         self.queue = pending.queue.copy(self._copies)
         self.queue.charge([*entries, *(entry for each in pending.kept for entry in each.entries)], 1)
         self.wanted = frozenset([key for _, key, _ in entries])
@@ -69,7 +69,8 @@ class Policy:
         self.own = [each for each in own if self.outranks(each)]
         """The workloads of its own queue that it may evict."""
         others = [each for queue in self.sides if queue and self._may_take_from(queue) for each in running.of(queue)]
-        self.long_chains = [each for each in (*own, *others) if each.is_safe_from_borrowers]
+        self.with_long_chains = [each for each in (*own, *others) if each.is_safe_from_borrowers]
+        """The workloads that `chains` may protect. Only messages use this."""
         self.others = [each for each in others if self.outranks(each)]
         """The workloads of other queues that their priority does not protect."""
         self._short_keys = frozenset(self.missing)
@@ -77,7 +78,7 @@ class Policy:
         self.for_quota = {each for each in (*self.own, *self.others) if self._frees_quota(each)}
         """Those that may be evicted for the missing quota. The rest may go only to make room on nodes."""
 
-    def outranks(self, workload: Workload) -> bool:
+    def outranks(self, workload: RunningWorkload) -> bool:
         """Whether withinClusterQueue or reclaimWithinCohort covers a workload of its priority and age."""
         pending, policies = self.pending, self.preemption
         policy = policies.within_cluster_queue if workload.queue is pending.queue else policies.reclaim_within_cohort
@@ -87,13 +88,13 @@ class Policy:
             return workload.created > pending.created
         return policy == "Any" or (policy != "Never" and workload.priority < pending.priority)
 
-    def may_borrow_over(self, workload: Workload) -> bool:
+    def may_borrow_over(self, workload: RunningWorkload) -> bool:
         """Whether borrowWithinCohort covers a workload of its priority."""
         threshold = self.preemption.max_priority_threshold
         below = workload.priority < self.pending.priority and (threshold is None or workload.priority <= threshold)
         return below and self.preemption.borrow_within_cohort != "Never"
 
-    def assume(self, victims: Iterable[Workload]) -> None:
+    def assume(self, victims: Iterable[RunningWorkload]) -> None:
         """Set the accounts as if exactly these were gone."""
         gone = set(victims)
         for workload in self._gone - gone:
@@ -101,11 +102,12 @@ class Policy:
         for workload in gone - self._gone:
             self.take(workload)
 
-    def take(self, workload: Workload) -> None:
+    def take(self, workload: RunningWorkload) -> None:
+        """Count it as evicted, until `give_back`."""
         self._gone.add(workload)
         self._charge(workload.queue, workload.entries, -1)
 
-    def give_back(self, workload: Workload) -> None:
+    def give_back(self, workload: RunningWorkload) -> None:
         self._gone.remove(workload)
         self._charge(workload.queue, workload.entries, 1)
 
@@ -120,7 +122,7 @@ class Policy:
             self._shares[account] = share_of(account)
         return self._shares[account]
 
-    def is_borrowed(self, workload: Workload) -> bool:
+    def is_borrowed(self, workload: RunningWorkload) -> bool:
         """Whether every account on the side of another queue's workload borrows what the workload is evicted for."""
         keys = workload.keys
         if workload in self.for_quota:
@@ -130,21 +132,21 @@ class Policy:
             keys |= self.wanted
         return all(_borrows(account, keys) for account in self.sides[workload.queue].theirs)
 
-    def reason_for(self, workload: Workload) -> Reason | None:
-        """The only reason that can apply to a workload that it outranks. The workload's own side is not looked at."""
+    def reason_for(self, workload: RunningWorkload) -> EvictionReason | None:
+        """Why a workload that it outranks could be evicted, or None. Whether that one borrows is not checked."""
         if workload.is_safe_from_borrowers and self.would_borrow():
             return None
         if workload.queue is self.pending.queue:
-            return Reason.IN_CLUSTER_QUEUE
+            return EvictionReason.IN_CLUSTER_QUEUE
         if self.strategies:
-            return Reason.FAIR_SHARING if self.would_borrow() else Reason.RECLAMATION
+            return EvictionReason.FAIR_SHARING if self.would_borrow() else EvictionReason.RECLAMATION
         if self.sides[workload.queue].is_entitled:
-            return Reason.RECLAMATION
+            return EvictionReason.RECLAMATION
         if self.may_borrow_over(workload):
-            return Reason.WHILE_BORROWING
-        return None if self.would_borrow() else Reason.RECLAMATION
+            return EvictionReason.WHILE_BORROWING
+        return None if self.would_borrow() else EvictionReason.RECLAMATION
 
-    def is_fair(self, workload: Workload, strategies: Collection[str]) -> bool:
+    def is_fair(self, workload: RunningWorkload, strategies: Collection[str]) -> bool:
         """Whether one of these strategies allows the eviction of a workload that is not assumed to be gone."""
         sides = self.sides[workload.queue]
         own, theirs = self.share(sides.ours), sides.theirs[-1]
@@ -153,12 +155,12 @@ class Policy:
             return False
         if INITIAL_SHARE in strategies:
             return True
-        self._charge(workload.queue, workload.core_entries, -1)
+        self._charge(workload.queue, workload.minimum_entries, -1)
         is_fair = own <= self.share(theirs)
-        self._charge(workload.queue, workload.core_entries, 1)
+        self._charge(workload.queue, workload.minimum_entries, 1)
         return is_fair
 
-    def reasons(self, victims: Collection[Workload]) -> dict[Workload, Reason] | None:
+    def reasons(self, victims: Collection[RunningWorkload]) -> dict[RunningWorkload, EvictionReason] | None:
         """The reason for each victim that has a queue, or None if the policies do not allow them together."""
         self.assume(victims)
         found = {each: reason for each in victims if each.queue and (reason := self.reason_for(each))}
@@ -166,27 +168,27 @@ class Policy:
             return None
         reclaimed, would_borrow = [], self.would_borrow()
         for workload, reason in found.items():
-            if reason is Reason.IN_CLUSTER_QUEUE:
+            if reason is EvictionReason.IN_CLUSTER_QUEUE:
                 continue
-            if reason is Reason.RECLAMATION or not would_borrow:
+            if reason is EvictionReason.RECLAMATION or not would_borrow:
                 reclaimed.append(workload)
             elif not self._could_be_last(workload):
                 return None
         return found if self._can_be_ordered(reclaimed) else None
 
-    def is_enough(self, victims: Collection[Workload]) -> bool:
+    def is_enough(self, victims: Collection[RunningWorkload]) -> bool:
         """Whether these victims free the quota, and are allowed together."""
         self.assume(self.for_quota.intersection(victims))
         return self.has_quota() and self.reasons(victims) is not None
 
-    def _could_be_last(self, victim: Workload) -> bool:
+    def _could_be_last(self, victim: RunningWorkload) -> bool:
         """A borrower may take only what would be borrowed, at a higher share, even if the other victims stayed away."""
-        self._charge(victim.queue, victim.core_entries, 1)
+        self._charge(victim.queue, victim.minimum_entries, 1)
         is_allowed = self.is_borrowed(victim) and (not self.strategies or self.is_fair(victim, self.strategies))
-        self._charge(victim.queue, victim.core_entries, -1)
+        self._charge(victim.queue, victim.minimum_entries, -1)
         return is_allowed
 
-    def _can_be_ordered(self, victims: list[Workload]) -> bool:
+    def _can_be_ordered(self, victims: list[RunningWorkload]) -> bool:
         """Whether they can be evicted in an order in which each is borrowed at its turn. It is found from its end."""
         while victims:
             earlier = []
@@ -215,7 +217,7 @@ class Policy:
             return sides.ours is not self.queue or self.share(sides.ours) < self.share(sides.theirs[-1])
         return sides.is_entitled or self.preemption.borrow_within_cohort != "Never"
 
-    def _frees_quota(self, workload: Workload) -> bool:
+    def _frees_quota(self, workload: RunningWorkload) -> bool:
         if (alike := (workload.queue, workload.keys)) not in self._useful:
             keys, sides = workload.keys & self._short_keys, self.sides.get(workload.queue)
             self._useful[alike] = all(_borrows(each, keys) for each in sides.theirs) if sides else bool(keys)

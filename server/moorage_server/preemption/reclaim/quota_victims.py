@@ -12,24 +12,24 @@ from moorage_server.model.queues import INITIAL_SHARE
 from moorage_server.model.search_budget import SearchBudget
 from moorage_server.plugins.quota.accounts import Account
 from moorage_server.preemption.reclaim.policy import Policy
-from moorage_server.preemption.reclaim.running import Workload
+from moorage_server.preemption.reclaim.running import RunningWorkload
 
-_SortKey = Callable[[Workload], Any]
+_SortKey = Callable[[RunningWorkload], Any]
 
 
 class QuotaVictimFinder:
     def __init__(
-        self, policy: Policy, budget: SearchBudget, tolerates: Callable[[Sequence[Workload]], bool] | None
+        self, policy: Policy, budget: SearchBudget, tolerates: Callable[[Sequence[RunningWorkload]], bool] | None
     ) -> None:
         """`tolerates` says whether a set of victims breaks no PodDisruptionBudget. With None, any may be broken."""
         self._policy, self._budget, self._tolerates = policy, budget, tolerates
 
-    def find(self, given: Sequence[Workload] = ()) -> list[Workload] | None:
+    def find(self, given: Sequence[RunningWorkload] = ()) -> list[RunningWorkload] | None:
         """`given`, and the further victims that the quota needs. None if the policies allow no such set."""
         policy = self._policy
-        if (kueues := self._first_allowed(given, lambda each: each.importance)) is None:
+        if (in_kueues_order := self._first_allowed(given, lambda each: each.importance)) is None:
             return None
-        if _pods(kueues) - _pods(given) > 1:
+        if _pods(in_kueues_order) - _pods(given) > 1:
             # Within a priority Kueue takes the newest, even a large gang where one pod would do.
             missing = sum(policy.missing.values())
             smaller = self._first_allowed(
@@ -41,14 +41,14 @@ class QuotaVictimFinder:
                     each.importance,
                 ),
             )
-            if smaller is not None and self._does_less_harm(smaller, kueues):
+            if smaller is not None and self._does_less_harm(smaller, in_kueues_order):
                 return smaller
-        return kueues
+        return in_kueues_order
 
-    def _does_less_harm(self, one: Sequence[Workload], other: Sequence[Workload]) -> bool:
+    def _does_less_harm(self, one: Sequence[RunningWorkload], other: Sequence[RunningWorkload]) -> bool:
         """Whether it has fewer pods, no higher priority, and takes no more of anything missing from any queue."""
 
-        def takes_no_more(victim: Workload) -> bool:
+        def takes_no_more(victim: RunningWorkload) -> bool:
             ours, theirs = ([each for each in victims if each.queue is victim.queue] for victims in (one, other))
             return any(victim.priority <= each.priority for each in theirs) and all(
                 sum(each.amount((key,)) for each in ours) <= sum(each.amount((key,)) for each in theirs)
@@ -57,14 +57,17 @@ class QuotaVictimFinder:
 
         return _pods(one) < _pods(other) and all(map(takes_no_more, one))
 
-    def _first_allowed(self, given: Sequence[Workload], order: _SortKey) -> list[Workload] | None:
+    def _first_allowed(self, given: Sequence[RunningWorkload], order: _SortKey) -> list[RunningWorkload] | None:
+        """Tries again without those that `chains` protects, since one of them can make a whole set forbidden."""
         usable = self._policy.for_quota.difference(given)
         victims = self._first_among(usable, given, order)
         if victims is None and (protected := {each for each in usable if each.is_safe_from_borrowers}):
             return self._first_among(usable - protected, given, order)
         return victims
 
-    def _first_among(self, usable: set[Workload], given: Sequence[Workload], order: _SortKey) -> list[Workload] | None:
+    def _first_among(
+        self, usable: set[RunningWorkload], given: Sequence[RunningWorkload], order: _SortKey
+    ) -> list[RunningWorkload] | None:
         policy = self._policy
         own, others = (sorted(usable.intersection(each), key=order) for each in (policy.own, policy.others))
         policy.assume(())
@@ -76,8 +79,8 @@ class QuotaVictimFinder:
         return None
 
     def _attempts(
-        self, own: list[Workload], others: list[Workload], order: _SortKey
-    ) -> Iterator[tuple[Iterator[Workload], bool]]:
+        self, own: list[RunningWorkload], others: list[RunningWorkload], order: _SortKey
+    ) -> Iterator[tuple[Iterator[RunningWorkload], bool]]:
         """Each sequence of candidates to try, with whether the pending workload may then borrow."""
         policy = self._policy
         if others and policy.strategies:
@@ -95,9 +98,9 @@ class QuotaVictimFinder:
         yield iter(own), True
 
     def _take(
-        self, candidates: Iterator[Workload], may_borrow: bool, given: Sequence[Workload]
-    ) -> list[Workload] | None:
-        policy, taken = self._policy, list[Workload]()
+        self, candidates: Iterator[RunningWorkload], may_borrow: bool, given: Sequence[RunningWorkload]
+    ) -> list[RunningWorkload] | None:
+        policy, taken = self._policy, list[RunningWorkload]()
         while not policy.has_quota() or (not may_borrow and policy.would_borrow()):
             self._budget.check()
             if (candidate := next(candidates, None)) is None:
@@ -115,15 +118,19 @@ class QuotaVictimFinder:
                     policy.take(victim)
         return [*given, *taken]
 
-    def _while_borrowed(self, others: Sequence[Workload], own: Sequence[Workload]) -> Iterator[Workload]:
+    def _while_borrowed(
+        self, others: Sequence[RunningWorkload], own: Sequence[RunningWorkload]
+    ) -> Iterator[RunningWorkload]:
         yield from filter(self._policy.is_borrowed, others)
         yield from own
 
-    def _by_share(self, own: list[Workload], others: list[Workload], order: _SortKey) -> Iterator[Workload]:
+    def _by_share(
+        self, own: list[RunningWorkload], others: list[RunningWorkload], order: _SortKey
+    ) -> Iterator[RunningWorkload]:
         """Fair sharing's candidates. Each comes from the queue with the highest share after those before it."""
         policy, waiting = self._policy, [*others, *own]
         for strategy in policy.strategies:
-            lines: dict[Account, deque[Workload]] = {}
+            lines: dict[Account, deque[RunningWorkload]] = {}
             for each in waiting:
                 account = policy.sides[each.queue].theirs[0] if each.queue in policy.sides else policy.queue
                 lines.setdefault(account, deque()).append(each)
@@ -143,7 +150,7 @@ class QuotaVictimFinder:
                 if not line:
                     del lines[account]
 
-    def _highest_share(self, lines: dict[Account, deque[Workload]], order: _SortKey) -> Account:
+    def _highest_share(self, lines: dict[Account, deque[RunningWorkload]], order: _SortKey) -> Account:
         """From the root down, the child with the highest share. Of equals, a cohort is first and its own queue last."""
         policy = self._policy
         in_order = sorted(lines, key=lambda queue: (queue is policy.queue, order(lines[queue][0])))
@@ -156,5 +163,5 @@ class QuotaVictimFinder:
         return paths[0][-1]
 
 
-def _pods(workloads: Sequence[Workload]) -> int:
+def _pods(workloads: Sequence[RunningWorkload]) -> int:
     return sum(len(each.members) for each in workloads)

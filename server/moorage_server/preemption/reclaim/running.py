@@ -25,15 +25,17 @@ from moorage_server.state.node_table import PodInfo, pod_info_of
 
 
 @dataclass(eq=False)
-class Workload:
+class RunningWorkload:
     members: Sequence[PodInfo]
     queue: QueueAccount | None
+    """None for pods that have no queue. They may be evicted only to make room on nodes."""
     priority: int
     entries: Sequence[Entry]
     """What its queue is charged for it."""
-    core_entries: Sequence[Entry]
+    minimum_entries: Sequence[Entry]
     """The same, without a gang's members beyond its minimum."""
     chain_length: int = 0
+    """How many evictions in a row led to its place. See `chains`."""
 
     @property
     def is_safe_from_borrowers(self) -> bool:
@@ -58,9 +60,9 @@ class Workload:
         return self.priority, max([age_of(each.pod) for each in self.members]), -self.created, self.refs[0]
 
     @cached_property
-    def likeness(self) -> Hashable:
+    def policy_key(self) -> Hashable:
         """Equal for workloads that the policies treat alike."""
-        return self.queue, self.priority, tuple(self.entries), len(self.core_entries), self.is_safe_from_borrowers
+        return self.queue, self.priority, tuple(self.entries), len(self.minimum_entries), self.is_safe_from_borrowers
 
     def amount(self, of: Collection[FlavorResource]) -> int:
         return sum([amount for _, key, amount in self.entries if key in of])
@@ -74,9 +76,9 @@ class RunningWorkloads:
         self._ledger, self._spared, self._context, self._state = ledger, spared, context, context.state
         self.gangs = RunningGangs((), context)
         self.budgets = DisruptionBudgets(context.state)
-        self._by_queue: dict[QueueAccount, list[Workload]] = {}
+        self._by_queue: dict[QueueAccount, list[RunningWorkload]] = {}
 
-    def of(self, queue: QueueAccount) -> list[Workload]:
+    def of(self, queue: QueueAccount) -> list[RunningWorkload]:
         """Those that the policies of some queue may cover."""
         if queue not in self._by_queue:
             self._context.budget.next_search()
@@ -88,7 +90,7 @@ class RunningWorkloads:
                 _set_chain_lengths(self._by_queue[queue], lengths, queue)
         return self._by_queue[queue]
 
-    def without_queue(self, pending: Sequence[Pod], priority: int) -> list[Workload]:
+    def without_queue(self, pending: Sequence[Pod], priority: int) -> list[RunningWorkload]:
         """The pods that have no queue, and that may be evicted at this priority. Their gangs need not go whole."""
         nodes, is_queued = self._state.nodes.by_name.values(), self._ledger.is_queued
         pods = [each for node in nodes for each in node.pods.values() if not is_queued(each)]
@@ -97,14 +99,16 @@ class RunningWorkloads:
         evictable = (
             each for each in self._together(pods) if candidates.may_evict(each[0]) and not any(map(is_queued, each))
         )
-        return [Workload(members, None, max(map(candidates.priority_of, members)), (), ()) for members in evictable]
+        return [
+            RunningWorkload(members, None, max(map(candidates.priority_of, members)), (), ()) for members in evictable
+        ]
 
-    def candidates(self, priorities: Mapping[Workload, int]) -> Candidates:
+    def candidates(self, priorities: Mapping[RunningWorkload, int]) -> Candidates:
         """The members of these workloads, for the searches that work on pods."""
-        listed = {ref: (priority, each.likeness) for each, priority in priorities.items() for ref in each.refs}
+        listed = {ref: (priority, each.policy_key) for each, priority in priorities.items() for ref in each.refs}
         return ListedCandidates(listed, self.gangs, self.budgets)
 
-    def leaving(self) -> list[Workload]:
+    def already_evicting(self) -> list[RunningWorkload]:
         """The pods that go anyway, each by itself: those of queues that terminate, and nominated holds' victims."""
         state, records = self._state, set(self._ledger.terminating)
         for key, uid in {(each.key, each.uid) for hold in state.holds.nominated.values() for each in hold.victims}:
@@ -137,20 +141,20 @@ class RunningWorkloads:
         group = self.gangs.group_of(pod)
         return group is None or (group.preemptible and pod.pod.meta.key not in self._spared)
 
-    def _workload(self, members: Sequence[PodInfo], queue: QueueAccount | None) -> Workload:
+    def _workload(self, members: Sequence[PodInfo], queue: QueueAccount | None) -> RunningWorkload:
         priority = max([priority_of(each.pod, self._state, self.gangs.priority_of(each)) for each in members])
         charges = [self._ledger.charged_for(record_key_of(each)) for each in members]
         if len(charges) == 1 or (group := self.gangs.group_of(members[0])) is None:
-            return Workload(members, queue, priority, charges[0], charges[0])
-        core = charges[: max(len(charges) - group.root.spare_pods, 1)]
-        return Workload(members, queue, priority, list(chain(*charges)), list(chain(*core)))
+            return RunningWorkload(members, queue, priority, charges[0], charges[0])
+        minimum = charges[: max(len(charges) - group.root.spare_pods, 1)]
+        return RunningWorkload(members, queue, priority, list(chain(*charges)), list(chain(*minimum)))
 
 
-def _set_chain_lengths(workloads: Sequence[Workload], lengths: Mapping[str, int], queue: QueueAccount) -> None:
+def _set_chain_lengths(workloads: Sequence[RunningWorkload], lengths: Mapping[str, int], queue: QueueAccount) -> None:
     for workload in workloads:
         workload.chain_length = max([lengths.get(key, 0) for key, _ in workload.refs])
     safest = [each for each in workloads if each.chain_length >= SAFE_FROM_EQUALS]
     # They started without borrowing. If they borrow now, say because a quota was lowered, a lender must get its own.
-    if QueueAccount(queue.spec).would_borrow(entry for each in safest for entry in each.core_entries):
+    if QueueAccount(queue.spec).would_borrow(entry for each in safest for entry in each.minimum_entries):
         for workload in safest:
             workload.chain_length = SAFE_FROM_EQUALS - 1

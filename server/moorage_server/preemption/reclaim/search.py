@@ -20,12 +20,12 @@ from moorage_server.plugins.quota.accounts import Entry
 from moorage_server.preemption.candidates import lowest_priority
 from moorage_server.preemption.disruption_cost import Candidate, broken_budgets
 from moorage_server.preemption.gang_needs import group_priorities
+from moorage_server.preemption.reclaim.node_victims import NodeVictimFinder
 from moorage_server.preemption.reclaim.objections import why_no_quota, why_no_room
 from moorage_server.preemption.reclaim.pending import PendingWorkload
-from moorage_server.preemption.reclaim.policy import Policy, Reason
+from moorage_server.preemption.reclaim.policy import EvictionReason, Policy
 from moorage_server.preemption.reclaim.quota_victims import QuotaVictimFinder
-from moorage_server.preemption.reclaim.room import RoomVictimFinder
-from moorage_server.preemption.reclaim.running import RunningWorkloads, Workload
+from moorage_server.preemption.reclaim.running import RunningWorkload, RunningWorkloads
 from moorage_server.preemption.victim_search import Preemptor, reprieve
 from moorage_server.preemption.whole_demand import verdict_on
 from moorage_server.scheduler.cycle import admitted
@@ -41,7 +41,7 @@ _MAX_REFUSALS_SHOWN = 3
 
 class Reclaimed(NamedTuple):
     victims: list[Candidate]
-    grounds: Mapping[tuple[str, str], tuple[str, str]]
+    queues_and_reasons: Mapping[tuple[str, str], tuple[str, str]]
     """By key and UID, each victim's ClusterQueue and Kueue's reason. Either may be empty."""
     preemptor: Preemptor
 
@@ -52,11 +52,13 @@ class Refused(NamedTuple):
 
 
 class _Found(NamedTuple):
-    victims: list[Workload]
+    victims: list[RunningWorkload]
     policy: Policy
 
 
 class Reclaim:
+    """The search for one pending workload's victims."""
+
     def __init__(
         self, pending: PendingWorkload, demand: Demand, gangs: Sequence[Group], keep_budgets: bool, context: Context
     ) -> None:
@@ -71,30 +73,30 @@ class Reclaim:
         """Leaves the state as it was."""
         pending = self._pending
         pending.ledger.settle()
-        leaving = self._running.leaving() if pending.queue.spec.preemption.evicts else []
+        already_evicting = self._running.already_evicting() if pending.queue.spec.preemption.evicts else []
         # Pods that go anyway count as gone, or else others would be evicted for what they are about to free.
         with self._state.fork():
-            self._evict(leaving)
+            self._evict(already_evicting)
             found = self._in_best_flavors(self._keep_budgets or bool(self._budgets))
             if isinstance(found, Refused) and self._budgets and not self._keep_budgets:
                 found = self._in_best_flavors(False)
         if isinstance(found, Refused):
             return found
         reasons = found.policy.reasons(found.victims) or {}
-        listed = self._running.candidates({each: each.priority for each in (*found.victims, *leaving)})
+        listed = self._running.candidates({each: each.priority for each in (*found.victims, *already_evicting)})
         preemptor = Preemptor(pending.pods, listed, False, self._context)
         victims = [listed.of(member) for each in found.victims for member in each.members]
-        if leaving:
+        if already_evicting:
             is_enough = preemptor.victim_test(lambda: self._placed_charge(self._context) is not None)
-            awaited = [listed.of(each.members[0]) for each in leaving]
+            awaited = [listed.of(each.members[0]) for each in already_evicting]
             victims += [] if is_enough(victims) else reprieve(awaited, lambda some: is_enough([*victims, *some]))
-            reasons |= dict.fromkeys(leaving, Reason.ALREADY_EVICTING)
-        grounds = {
+            reasons |= dict.fromkeys(already_evicting, EvictionReason.ALREADY_EVICTING)
+        queues_and_reasons = {
             ref: (each.queue.name if each.queue else "", str(reasons.get(each, "")))
-            for each in (*found.victims, *leaving)
+            for each in (*found.victims, *already_evicting)
             for ref in each.refs
         }
-        return Reclaimed(victims, grounds, preemptor)
+        return Reclaimed(victims, queues_and_reasons, preemptor)
 
     def _in_best_flavors(self, keep_budgets: bool) -> _Found | Refused:
         """Goes through the flavors as far as flavorFungibility says."""
@@ -110,6 +112,7 @@ class Reclaim:
             borrows, evicts = result.policy.would_borrow(), bool(result.victims)
             if not (evicts and order.next_before_preempting) and not (borrows and order.next_before_borrowing):
                 return result
+            # Kueue prefers no victims (0) to those of other queues (1), and those to victims in its own queue (2).
             eviction = evicts + any(each.queue is self._pending.queue for each in result.victims)
             found.append(((borrows, eviction) if order.preempts_before_borrowing else (eviction, borrows), result))
         if found:
@@ -127,7 +130,7 @@ class Reclaim:
             return found if found.policy is policy else self._without_needless(found, for_quota)
         on_nodes = replace(self._context, gang_flavors=self._pending.pod_sets.rules(choice))
         self._pending.ledger.settle()
-        for_room, is_proven = RoomVictimFinder(policy, for_quota).find(
+        for_room, is_proven = NodeVictimFinder(policy, for_quota).find(
             self._demand, self._gangs, self._without_queue, self._running, keep_budgets, on_nodes
         )
         if for_room is not None:
@@ -143,8 +146,11 @@ class Reclaim:
         self._pending.ledger.settle()
         return Refused(Verdict.BLOCKED if is_proven else Verdict.UNDECIDED, why_no_room(policy, is_proven))
 
-    def _without_needless(self, found: _Found, doubtful: Sequence[Workload]) -> _Found:
-        """Victims that were added for quota may have made room too, and the pods may have gone to another flavor."""
+    def _without_needless(self, found: _Found, doubtful: Sequence[RunningWorkload]) -> _Found:
+        """Give back those of the `doubtful` victims that can be spared.
+
+        Victims that were added for quota may have made room too, and the pods may have gone to another flavor.
+        """
         for victim in sorted(doubtful, key=lambda each: each.importance, reverse=True):
             rest = [each for each in found.victims if each is not victim]
             if found.policy.is_enough(rest):
@@ -155,23 +161,28 @@ class Reclaim:
         self._pending.ledger.settle()
         return Policy(self._pending, entries, self._running, self._state.settings.fair_sharing)
 
-    def _for_quota(self, policy: Policy, given: Sequence[Workload], keep_budgets: bool) -> list[Workload] | None:
-        def tolerates(victims: Sequence[Workload]) -> bool:
+    def _for_quota(
+        self, policy: Policy, given: Sequence[RunningWorkload], keep_budgets: bool
+    ) -> list[RunningWorkload] | None:
+        def tolerates(victims: Sequence[RunningWorkload]) -> bool:
             members = (member for each in victims for member in each.members)
             return not broken_budgets(Candidate(each, 0, self._budgets.charges(each), 0) for each in members)
 
         finder = QuotaVictimFinder(policy, self._context.budget, tolerates if keep_budgets and self._budgets else None)
         return finder.find(given)
 
-    def _confirmed(self, victims: list[Workload], policy: Policy) -> _Found | None:
-        """Reserve may choose other flavors, members or devices than the policy was made for."""
+    def _confirmed(self, victims: list[RunningWorkload], policy: Policy) -> _Found | None:
+        """Place the pods without these victims. None if they do not fit, or the policies forbid it for their charge.
+
+        Reserve may choose other flavors, members or devices than the policy was made for.
+        """
         if (charge := self._charge_without(victims, self._context)) is None:
             return None
         if sorted(charge) != sorted(policy.entries) and not (policy := self._policy(charge)).is_enough(victims):
             return None
         return _Found(victims, policy)
 
-    def _charge_without(self, victims: Sequence[Workload], context: Context) -> list[Entry] | None:
+    def _charge_without(self, victims: Sequence[RunningWorkload], context: Context) -> list[Entry] | None:
         with self._state.fork():
             self._evict(victims)
             return self._placed_charge(context)
@@ -188,7 +199,7 @@ class Reclaim:
         )
         return [entry for hold in holds[: len(required)] for entry in pending.ledger.charged_for(keys.hold_key(hold))]
 
-    def _evict(self, victims: Sequence[Workload]) -> None:
+    def _evict(self, victims: Sequence[RunningWorkload]) -> None:
         evict_all(self._state, [ref for each in victims for ref in each.refs], self._kept_claims)
 
     @cached_property
@@ -196,8 +207,8 @@ class Reclaim:
         return any(pod.claims or backing_classes(pod, self._state) for pod in self._pending.pods)
 
     @cached_property
-    def _without_queue(self) -> list[Workload]:
-        """Pods without a queue have no claim to their room, so they go by the pods' own priority, as in Kubernetes."""
+    def _without_queue(self) -> list[RunningWorkload]:
+        """No queue's policy protects pods without a queue, so they go by the pods' own priority, as in Kubernetes."""
         pods, of_groups = self._pending.pods, group_priorities(self._gangs)
         priority = min(of_groups.get(pod.meta.key, admitted(pod, self._context).priority or 0) for pod in pods)
         if priority <= lowest_priority(self._state):

@@ -2,7 +2,9 @@
 
 The search for nodes knows nothing of quota. For each choice of flavors, in order, this works out which members the
 quota allows, searches with each of them kept to its flavor's nodes, and then checks the charge again with the devices
-that were really chosen. A hold is the record of a placed pod's node and devices.
+that were really chosen.
+
+A hold is the record of a placed pod's node and devices. A slot is a pod set in one resource group of its queue.
 """
 
 from __future__ import annotations
@@ -55,7 +57,7 @@ class _GangQuota:
     def place(self) -> GangPlacement:
         if not self._requests:
             return self._search_with({}, self._refused)
-        candidates = self._candidates()
+        candidates = self._flavors_with_quota()
         is_complete = prod(map(len, candidates.values())) <= MAX_FLAVOR_CHOICES
         best: tuple[GangPlacement, list[Change]] | None = None
         try:
@@ -71,10 +73,10 @@ class _GangQuota:
         if changes:
             self._keep(changes)
         else:
-            self._qualify(placement, is_complete and self._has_one_minimum(), note_shortages=best is not None)
+            self._add_to_refusal(placement, is_complete and self._is_minimum_fixed(), note_shortages=best is not None)
         return placement
 
-    def _candidates(self) -> dict[Slot, list[str]]:
+    def _flavors_with_quota(self) -> dict[Slot, list[str]]:
         """The flavors that each slot may have, best first, without those that lack the quota for it alone."""
         required, candidates = required_members(self._tree, self._refused), {}
         for slot, names in self._sets.flavors.items():
@@ -155,7 +157,7 @@ class _GangQuota:
         refusals = {key: failed(pod, error or OutOfTime()) for key, pod in self._pods.items()}
         return self._search_with({}, refusals | self._refused)
 
-    def _qualify(self, placement: GangPlacement, is_proven: bool, *, note_shortages: bool) -> None:
+    def _add_to_refusal(self, placement: GangPlacement, is_proven: bool, *, note_shortages: bool) -> None:
         """Add to a refusal what the search for nodes did not know."""
         decisions = [decision for key, decision in placement.decisions.items() if key not in self._refused]
         note = ""
@@ -176,7 +178,7 @@ class _GangQuota:
             for each in placement.outcomes
         ]
 
-    def _has_one_minimum(self) -> bool:
+    def _is_minimum_fixed(self) -> bool:
         """Whether every way to meet the gang takes as many members of each pod set as `required_members` does."""
         tree = self._tree
 
