@@ -69,7 +69,7 @@ def request_of(pod: Pod, context: Context, earlier: Counter[str] | None = None) 
         if earlier is not None:
             placed += earlier[admitted.workload]
             earlier[admitted.workload] += 1
-        if admitted.by_owner:
+        if admitted.names_pod:
             return None
         if placed < admitted.admission.pods:
             context.reads.update([queue_key(ledger.queues[name])] if name in ledger.queues else ())

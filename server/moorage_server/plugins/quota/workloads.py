@@ -1,8 +1,8 @@
 """Finds the Workload under which a running Kueue has admitted a pod.
 
 A Workload names its owners, which are a Job or the pods themselves. The pods of other controllers, such as a JobSet,
-are only linked to their Workload by their own labels or annotations, so such a link is good only for as many pods as
-the Workload was admitted with.
+are linked to their Workload by their labels or annotations. Anyone can write those, or an owner reference, so a link that
+the pod makes is good only for as many pods as the Workload was admitted with.
 """
 
 from __future__ import annotations
@@ -30,8 +30,8 @@ class Admitted(NamedTuple):
     workload: str
     """The Workload's namespace/name."""
     admission: WorkloadAdmission
-    by_owner: bool
-    """The Workload names the pod or the pod's owner."""
+    names_pod: bool
+    """The pod itself owns the Workload, so no count limits the link."""
 
 
 class AdmittedWorkloads:
@@ -63,7 +63,7 @@ class AdmittedWorkloads:
             for key, admission in sorted(self._by_link.get(link, {}).items()):
                 owners = (each for each in admission.owners if (each.kind, each.name) == link[1:])
                 if uid is None or any(same_uid(each.uid, uid) for each in owners):
-                    return Admitted(key, admission, uid is not None)
+                    return Admitted(key, admission, link[1] == Pod.kind and link[2] == pod.meta.name)
         return None
 
 
