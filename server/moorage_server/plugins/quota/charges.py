@@ -15,7 +15,7 @@ from moorage_server.model.pods import Amounts, Pod
 from moorage_server.model.quantity import NANO
 from moorage_server.model.resources import PODS, without
 from moorage_server.model.slices import Device
-from moorage_server.plugins.base import Context
+from moorage_server.plugins.base import Assignment, Context
 from moorage_server.plugins.dra.extended_resources import IMPLICIT_PREFIX, backing_classes
 from moorage_server.plugins.dra.index.claims import EXTENDED_ENTRY, ClaimIndex
 from moorage_server.plugins.dra.index.devices import DeviceIndex
@@ -31,6 +31,15 @@ Charge = tuple[tuple[str, str, int], ...]
 def charge_of_requests(requests: Amounts) -> Charge:
     amounts = ((PODS, 1), *requests)
     return tuple([("", name, amount * (NANO // 1000 if name == "cpu" else NANO)) for name, amount in amounts])
+
+
+def charge_of_assignment(pod: Pod, assignment: Assignment, state: ClusterState) -> Charge:
+    charge = charge_of_requests(without(pod.requests, assignment.by_claim))
+    if not assignment.claims:
+        return charge
+    # The first part of a charge of requests is the pod itself, which is counted already.
+    charge += charge_of_requests(assignment.device_requests)[1:]
+    return charge + charge_of_held_claims(assignment.claims, state)
 
 
 def charge_of_held_claims(claims: Iterable[HeldClaim], state: ClusterState) -> Charge:

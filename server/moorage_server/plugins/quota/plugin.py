@@ -14,13 +14,12 @@ import numpy as np
 from moorage_server.model.pods import Pod
 from moorage_server.model.queues import ResourceGroup
 from moorage_server.model.reasons import Cause, CauseCode, Reason
-from moorage_server.model.resources import without
 from moorage_server.plugins.base import Assignment, Context, Plugin
 from moorage_server.plugins.dra.extended_resources import backing_classes
 from moorage_server.plugins.dra.plugin import DynamicResources
 from moorage_server.plugins.quota.accounts import Entry, Shortage
 from moorage_server.plugins.quota.admission import Request, nodes_by_flavor, request_of
-from moorage_server.plugins.quota.charges import charge_of_held_claims, charge_of_requests
+from moorage_server.plugins.quota.charges import charge_of_assignment
 from moorage_server.plugins.quota.index import QuotaIndex, keys_read
 from moorage_server.plugins.quota.ledger import entries_of
 from moorage_server.plugins.quota.shortages import describe, describe_all, refusal
@@ -61,6 +60,25 @@ class FlavorNodes(Plugin):
         for other in others:
             mask = mask | other
         return mask
+
+
+class CheapestNodes(FlavorNodes):
+    """Also keeps a member of a gang on the nodes where its devices cost the least quota."""
+
+    def __init__(
+        self, request: Request, flavors: Mapping[ResourceGroup, Sequence[str]], state: ClusterState, cheapest: Mask
+    ) -> None:
+        super().__init__(request, flavors, state)
+        self._cheapest = cheapest
+        self._cause = Cause(CauseCode.QUOTA, request.queue.name, "have devices that cost more quota")
+
+    def checks(self) -> Iterator[tuple[Cause, Mask]]:
+        yield from super().checks()
+        yield self._cause, self._cheapest
+
+    def explain(self, node: NodeState) -> list[Reason]:
+        costs_more = [] if self._cheapest[node.row] else [Reason(self._cause, "its devices cost more quota")]
+        return super().explain(node) or costs_more
 
 
 class Quota(FlavorNodes):
@@ -121,11 +139,7 @@ class Quota(FlavorNodes):
 
     def _entries(self, assignment: Assignment) -> list[Entry]:
         ledger, queue = self._request.ledger, self._request.queue
-        charge = charge_of_requests(without(self._pod.requests, assignment.by_claim))
-        if assignment.claims:
-            # The first part of a charge of requests is the pod itself, which is counted already.
-            charge += charge_of_requests(assignment.device_requests)[1:]
-            charge += charge_of_held_claims(assignment.claims, self._context.state)
+        charge = charge_of_assignment(self._pod, assignment, self._context.state)
         return entries_of(charge, queue, ledger.flavors_on(assignment.node.name, queue))
 
     def _reason(self, shortage: Shortage) -> Reason:

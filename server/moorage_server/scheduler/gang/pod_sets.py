@@ -13,12 +13,14 @@ from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.gangs.markings.kueue import pod_set_name
 from moorage_server.plugins.quota.accounts import Entry, QueueAccount
 from moorage_server.plugins.quota.admission import Request, request_of
+from moorage_server.plugins.quota.charges import Charge
 from moorage_server.plugins.quota.ledger import entries_of
-from moorage_server.plugins.quota.plugin import FlavorNodes
+from moorage_server.plugins.quota.plugin import CheapestNodes, FlavorNodes
 from moorage_server.plugins.quota.shortages import refusal
 from moorage_server.scheduler.cycle import admitted, failed
 from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.tree import GangTree
+from moorage_server.state.columns import Mask
 
 Slot = tuple[Hashable, QueueAccount, ResourceGroup]
 """What gets one flavor: a pod set, in one resource group of its queue."""
@@ -51,24 +53,30 @@ class PodSets:
         self.flavors = {slot: self._usable_flavors(slot, placed) for slot in self.members}
         """The flavors that suit all members of each slot, in their queue's order."""
 
-    def entries(self, members: Iterable[str], choice: FlavorChoice) -> dict[QueueAccount, list[Entry]]:
-        """What these members cost in these flavors. It is a lower bound, as no devices are chosen."""
+    def entries(
+        self, members: Iterable[str], choice: FlavorChoice, charge: Charge | None = None
+    ) -> dict[QueueAccount, list[Entry]]:
+        """What these members cost in these flavors: `charge` each, or else a lower bound, as no devices are chosen."""
         by_queue: dict[QueueAccount, list[Entry]] = {}
         for key in members:
             request = self.requests[key]
-            entries = entries_of(request.charge, request.queue, self._chosen(key, choice))
+            entries = entries_of(charge or request.charge, request.queue, self._chosen(key, choice))
             by_queue.setdefault(request.queue, []).extend(entries)
         return by_queue
 
-    def rules(self, choice: FlavorChoice) -> dict[str, Plugin | None]:
-        """For `Context.gang_flavors`: they keep each member to its flavors' nodes, whatever quota is left."""
+    def rules(self, choice: FlavorChoice, cheapest: Mapping[str, Mask] = {}) -> dict[str, Plugin | None]:
+        """For `Context.gang_flavors`: they keep each member to its flavors' nodes, whatever quota is left.
+
+        `cheapest` keeps some members to fewer nodes still.
+        """
         rules: dict[str, Plugin | None] = dict.fromkeys(self.pods.keys() - self.refused.keys())
         # Members with the same flavors share one rule, so that the search sees that they are interchangeable.
         shared: dict[Hashable, Plugin] = {}
         for key, request in self.requests.items():
-            flavors = self._chosen(key, choice)
-            if (same := (request.queue, *flavors.values())) not in shared:
-                shared[same] = FlavorNodes(request, {group: [name] for group, name in flavors.items()}, self._state)
+            flavors, nodes = self._chosen(key, choice), cheapest.get(key)
+            if (same := (request.queue, *flavors.values(), nodes is not None and nodes.tobytes())) not in shared:
+                rule = request, {group: [name] for group, name in flavors.items()}, self._state
+                shared[same] = FlavorNodes(*rule) if nodes is None else CheapestNodes(*rule, nodes)
             rules[key] = shared[same]
         return rules
 

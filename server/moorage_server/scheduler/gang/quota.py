@@ -2,7 +2,7 @@
 
 The search for nodes knows nothing of quota. For each choice of flavors, in order, this works out which members the
 quota allows, searches with each of them kept to its flavor's nodes, and then checks the charge again with the devices
-that were really chosen.
+that were really chosen. If those cost too much, it searches once more on the nodes whose devices cost least.
 
 A hold is the record of a placed pod's node and devices. A slot is a pod set in one resource group of its queue.
 """
@@ -23,6 +23,7 @@ from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.quota.accounts import Entry, QueueAccount, Shortage
 from moorage_server.plugins.quota.charges import charge_of_held_claims, charge_of_requests
+from moorage_server.plugins.quota.cheapest_devices import cheapest_devices
 from moorage_server.plugins.quota.index import QuotaIndex, keys_read
 from moorage_server.plugins.quota.ledger import Ledger, entries_of
 from moorage_server.plugins.quota.shortages import describe_all, refusal
@@ -31,6 +32,7 @@ from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.gang.pod_sets import FlavorChoice, PodSets, Slot, required_members
 from moorage_server.scheduler.gang.report import GangPlacement
 from moorage_server.scheduler.gang.tree import GangTree
+from moorage_server.state.columns import Mask
 from moorage_server.state.records import Change, Hold, Outcome
 
 MAX_FLAVOR_CHOICES = 256
@@ -53,6 +55,7 @@ class _GangQuota:
         self._pods, self._requests, self._refused = sets.pods, sets.requests, sets.refused
         self._shortages: list[Shortage] = []
         """Why the flavors that were passed over have too little quota."""
+        self._may_fit_on_other_devices = False
 
     def place(self) -> GangPlacement:
         if not self._requests:
@@ -73,7 +76,8 @@ class _GangQuota:
         if changes:
             self._keep(changes)
         else:
-            self._add_to_refusal(placement, is_complete and self._is_minimum_fixed(), note_shortages=best is not None)
+            is_proven = is_complete and self._is_minimum_fixed() and not self._may_fit_on_other_devices
+            self._add_to_refusal(placement, is_proven, note_shortages=best is not None)
         return placement
 
     def _flavors_with_quota(self) -> dict[Slot, list[str]]:
@@ -106,13 +110,31 @@ class _GangQuota:
 
     def _try(self, choice: FlavorChoice) -> tuple[GangPlacement, list[Change]] | None:
         """The search's result in these flavors, and its changes, which are undone. None if the quota is too small."""
+        least = {key: self._sets.entries([key], choice) for key in self._requests if key not in self._refused}
+        if (left_out := self._over_quota(least, self._refused)) is None:
+            return None
+        if found := self._search_within_quota(choice, left_out, {}):
+            return found
+        nodes, rules = dict[str, Mask](), self._sets.rules(choice)
+        for key in least:
+            if (rule := rules[key]) and (cheapest := cheapest_devices(self._pods[key], rule, self._context)):
+                least[key], nodes[key] = self._sets.entries([key], choice, cheapest.charge), cheapest.nodes
+        if not nodes or (left_out := self._over_quota(least, self._refused)) is None:
+            return None
+        # A mix of cheap and dear devices is not searched for, so a refusal from here on is not proven.
+        self._may_fit_on_other_devices = True
+        found = self._search_within_quota(choice, left_out, nodes)
+        return found if found and _holds(found[0]) else None
+
+    def _search_within_quota(
+        self, choice: FlavorChoice, left_out: dict[str, Decision] | None, cheapest: Mapping[str, Mask]
+    ) -> tuple[GangPlacement, list[Change]] | None:
+        """Searches again without the optional members whose devices turn out to cost too much."""
         refused = dict(self._refused)
-        least = {key: self._sets.entries([key], choice) for key in self._requests if key not in refused}
-        left_out = self._over_quota(least, refused)
         while left_out is not None:
             refused |= left_out
             with self._context.state.fork() as fork:
-                placement = self._search_with(choice, refused)
+                placement = self._search_with(choice, refused, cheapest)
                 changes = list(fork.changes())
             self._ledger.settle()
             holds = {key: hold for key, each in placement.decisions.items() if (hold := each.hold)}
@@ -140,8 +162,10 @@ class _GangQuota:
             errors = {each: refusal(each.queue.name, describe_all([each], self._ledger)) for each in set(over.values())}
         return {key: failed(self._pods[key], errors[shortage]) for key, shortage in over.items()}
 
-    def _search_with(self, choice: FlavorChoice, refused: Mapping[str, Decision]) -> GangPlacement:
-        return self._search(replace(self._context, gang_flavors=self._sets.rules(choice)), dict(refused))
+    def _search_with(
+        self, choice: FlavorChoice, refused: Mapping[str, Decision], cheapest: Mapping[str, Mask] = {}
+    ) -> GangPlacement:
+        return self._search(replace(self._context, gang_flavors=self._sets.rules(choice, cheapest)), dict(refused))
 
     def _keep(self, changes: list[Change]) -> None:
         for key, _, record in changes:
@@ -168,7 +192,7 @@ class _GangQuota:
                 if any(each.code is CauseCode.GANG for each, _ in decision.funnel):
                     decision.funnel = [*decision.funnel, (cause, 0)]
         if not is_proven:
-            note += " Not every choice of members and flavors was tried."
+            note += " Not every choice of members, flavors and devices was tried."
         for decision in decisions:
             decision.message = _with_note(decision.message, note)
             if not is_proven and decision.outcome is Outcome.UNSCHEDULABLE:

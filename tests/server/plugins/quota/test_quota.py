@@ -263,6 +263,37 @@ def test_an_annotation_admits_no_more_pods_than_the_workload_has(cluster, option
     assert nodes(client.reserve(pods, **options)) == ["a-0", "a-0", ""]
 
 
+def test_an_owner_reference_admits_no_more_pods_than_the_workload_has(cluster):
+    client = cluster(*pool("a"), *a_queue("team", group(a=0)), a_workload("Job"))
+    pods = [a_pod(f"p{n}", "1", "0") for n in range(3)]
+    for pod in pods:
+        pod["metadata"]["ownerReferences"] = a_workload("Job")["metadata"]["ownerReferences"]
+    assert nodes(client.reserve(pods)) == ["a-0", "a-0", ""]
+
+
+@pytest.mark.parametrize(
+    ("devices", "quota", "expected"),
+    [
+        ([["100Gi"] * 2, ["400Gi"] * 2], "500m", ["a-1", "a-1"]),
+        ([["400Gi"] * 2, ["100Gi"] * 2], "500m", ["a-0", "a-0"]),
+        ([["100Gi"] * 2, ["400Gi"] * 2], "299m", "UNSCHEDULABLE"),
+        ([["100Gi"] * 2, ["100Gi"] * 2], "1", "UNSCHEDULABLE"),
+        ([["60Gi"] * 2, ["100Gi"]], "1500m", "UNDECIDED"),
+    ],
+)
+def test_a_gang_goes_where_its_shares_cost_less_and_is_refused_only_with_proof(cluster, devices, quota, expected):
+    shared = {"allowMultipleAllocations": True}
+    slices = [
+        a_slice(f"a-{node}", [a_device(f"gpu-{n}", {"memory": size}, shared) for n, size in enumerate(sizes)])
+        for node, sizes in enumerate(devices)
+    ]
+    client = cluster(*pool("a", 2), a_class(extendedResourceName=GPU), *a_queue("team", group(GPU, a=quota)), *slices)
+    share = a_request(capacity={"requests": {"memory": "60Gi"}})
+    gang = [each for name in "pq" for each in (a_claim(name, share), queued(name, "0", claims=[name]))]
+    response = client.allocate(gang, gang=True)
+    assert nodes(response) == expected or outcomes(response) == [expected] * 2
+
+
 def test_a_mirror_enforces_queues_only_when_told_to(cluster):
     client = cluster(*pool("a"), *a_queue("team", group(a=1)))
     kinds = [kind.kind for kind in QUEUE_KINDS]
