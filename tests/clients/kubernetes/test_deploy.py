@@ -13,6 +13,7 @@ from moorage_kube.api.kinds import KINDS
 from tests.clients.kubernetes.components import rendered
 from tests.clients.kubernetes.helpers import DEPLOY, ONE_PLANE
 from tests.support.control_plane import ApiClient
+from tests.support.servers import wait_until
 
 pytestmark = ONE_PLANE
 
@@ -199,7 +200,7 @@ def test_the_components_change_only_what_they_are_for(plane, tmp_path):
     (tmp_path / "all.yaml").write_text(yaml.safe_dump_all([*plain.values()]))
     applied = plane.kubectl("apply", "--validate=strict", "--dry-run=server", "-f", tmp_path / "all.yaml")
     assert "PodSecurity" not in applied.stderr
-    assert plain.keys() == full.keys()
+    assert {name for _, name in plain.keys() ^ full.keys()} == {"moorage-queue-label"}
     assert {key for key in plain if plain[key] != full[key]} == {
         ("Deployment", "moorage-webhook"),
         ("MutatingWebhookConfiguration", "moorage"),
@@ -226,6 +227,32 @@ def test_the_components_change_only_what_they_are_for(plane, tmp_path):
         assert all(served[port["name"]] == ("", port["containerPort"]) for port in container["ports"])
         probes = [container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "liveness", "readiness")]
         assert probes == [{"path": path, "port": "metrics"} for path in ("/livez", "/livez", "/readyz")]
+
+
+@pytest.mark.slow
+def test_a_bound_pod_cannot_be_relabelled_out_of_its_queue(plane):
+    label, policy = "kueue.x-k8s.io/queue-name", DEPLOY / "components/queues/queue-label.yaml"
+    pods = "/api/v1/namespaces/default/pods"
+
+    def refusal(pod, labels):
+        try:
+            plane.admin.send("PATCH", f"{pods}/{pod}", {"metadata": {"labels": labels}}, dryRun="All")
+        except KubernetesError as error:
+            return str(error)
+        return ""
+
+    for name, spec in (("waits", {}), ("runs", {"nodeName": "n"})):
+        pod = {"metadata": {"name": name, "labels": {label: "a"}}, "spec": spec | {"schedulerName": "none"}}
+        pod["spec"]["containers"] = [{"name": "main", "image": "pause"}]
+        plane.admin.send("POST", pods, pod)
+    plane.kubectl("apply", "-f", policy)
+    try:
+        wait_until(lambda: "cannot change once the pod has a node" in refusal("runs", {label: "b"}))
+        assert "cannot change" in refusal("runs", {label: None})
+        assert (refusal("runs", {"other": "b"}), refusal("waits", {label: "b"})) == ("", "")
+    finally:
+        plane.kubectl("delete", "-f", policy)
+        plane.kubectl("delete", "pod", "waits", "runs", "--force")
 
 
 def container_of(manifests, name):
