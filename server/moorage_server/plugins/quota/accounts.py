@@ -36,7 +36,7 @@ class Account:
         self.borrowers: set[tuple[str, FlavorResource]] = set()
         """For a root, each ClusterQueue of the tree that is over its nominalQuota, and in what."""
 
-    @property
+    @cached_property
     def title(self) -> str:
         return f"{'ClusterQueue' if isinstance(self.spec, ClusterQueue) else 'Cohort'} {self.name}"
 
@@ -169,9 +169,11 @@ class QueueAccount(Account):
     def _add(self, key: FlavorResource, amount: int) -> None:
         account: Account | None = self
         while account is not None and amount:
-            before, kept = account.used.get(key, 0), account.kept.get(key, 0)
+            before = account.used.get(key, 0)
             account.used[key] = before + amount
-            account, amount = account.parent, max(before + amount - kept, 0) - max(before - kept, 0)
+            if kept := account.kept.get(key):
+                amount = max(before + amount - kept, 0) - max(before - kept, 0)
+            account = account.parent
         if self.used.get(key, 0) > self.total.get(key, 0):
             self.root.borrowers.add((self.name, key))
         else:

@@ -83,10 +83,11 @@ def request_of(pod: Pod, context: Context, earlier: Counter[str] | None = None) 
         require_mirrored(state, WorkloadPriorityClass)
         context.find(WorkloadPriorityClass, priority_class)
     charge = least_charge(pod, context, ledger.has_only_whole_devices)
-    if uncovered := queue.shortage(entries_of(charge, queue, {})):
-        raise refusal(name, describe_all([uncovered], ledger))
-    groups = dict.fromkeys(filter(None, (queue.group_of.get(resource) for _, resource, _ in charge)))
-    return Request(ledger, queue, charge, {group: _usable_flavors(pod, group, queue, ledger) for group in groups})
+    groups = dict.fromkeys([queue.group_of.get(resource) for _, resource, _ in charge])
+    if None in groups and (uncovered := entries_of(charge, queue, {})) and (shortage := queue.shortage(uncovered)):
+        raise refusal(name, describe_all([shortage], ledger))
+    flavors = {group: _usable_flavors(pod, group, queue, ledger) for group in groups if group}
+    return Request(ledger, queue, charge, flavors)
 
 
 def nodes_by_flavor(group: ResourceGroup, ledger: Ledger, state: ClusterState) -> dict[str, Mask]:

@@ -185,8 +185,11 @@ class Ledger:
 
     def flavors_on(self, node_name: str, queue: QueueAccount) -> dict[ResourceGroup, str]:
         """A pod that another scheduler put on a node of no flavor counts under the first."""
-        groups = (group for group in queue.spec.groups if group.flavors)
-        return {group: self.flavor_on(node_name, group) or group.flavors[0] for group in groups}
+        flavors = {}
+        for group in queue.spec.groups:
+            if group.flavors:
+                flavors[group] = (len(group.flavors) > 1 and self.flavor_on(node_name, group)) or group.flavors[0]
+        return flavors
 
     def _sources_changed(self, sources: Iterable[Hashable]) -> None:
         for source in sources:

@@ -104,14 +104,20 @@ class Quota(FlavorNodes):
         self._open: dict[ResourceGroup, list[str]] = {}
         """The flavors that have the quota, best first."""
         for group, names in request.flavors.items():
-            entries = {name: entries_of(request.charge, queue, {group: name}) for name in names}
-            short = {name: shortage for name in names if (shortage := queue.shortage(entries[name]))}
-            if len(short) == len(names):
-                raise refusal(queue.name, describe_all(short.values(), request.ledger))
-            self._short += [(group, shortage) for shortage in short.values()]
-            self._open[group] = [name for name in names if name not in short]
-            if queue.spec.fungibility.next_before_borrowing:
-                self._open[group].sort(key={name: queue.would_borrow(entries[name]) for name in names}.__getitem__)
+            within, borrowing = list[str](), list[str]()
+            for name in names:
+                entries = entries_of(request.charge, queue, {group: name})
+                if shortage := queue.shortage(entries):
+                    self._short.append((group, shortage))
+                elif queue.spec.fungibility.next_before_borrowing and queue.would_borrow(entries):
+                    borrowing.append(name)
+                else:
+                    within.append(name)
+            if not (within or borrowing):
+                raise refusal(
+                    queue.name, describe_all([each for _, each in self._short[-len(names) :]], request.ledger)
+                )
+            self._open[group] = within + borrowing
 
     def filter(self, mask: Mask) -> None:
         for group, names in self._open.items():

@@ -1,8 +1,8 @@
 """Finds the Workload under which a running Kueue has admitted a pod.
 
 A Workload names its owners, which are a Job or the pods themselves. The pods of other controllers, such as a JobSet,
-are linked to their Workload by their labels or annotations. Anyone can write those, or an owner reference, so a link that
-the pod makes is good only for as many pods as the Workload was admitted with.
+are linked to their Workload by their labels or annotations. Anyone can write those, or an owner reference, so a link
+that the pod makes is good only for as many pods as the Workload was admitted with.
 """
 
 from __future__ import annotations
