@@ -10,18 +10,19 @@ from click.core import ParameterSource
 
 from moorage_cli.options import GIVEN_PATHS
 
-_SOURCE_OPTIONS = frozenset(
-    {"cluster_file", "live", "enforce_queues", "kubeconfig", "context", "server", "cluster", "timeout", "token_file"}
+SERVER_OPTIONS = frozenset(
+    {"server", "cluster", "timeout", "token_file"}
     | {"tls", "tls_ca", "tls_client_cert", "tls_client_key", "tls_server_name"}
 )
+_SOURCE_OPTIONS = SERVER_OPTIONS | {"cluster_file", "live", "enforce_queues", "kubeconfig", "context"}
 
 
-def command_line(*words: str) -> str:
+def command_line(*words: str, repeating: Collection[str] = _SOURCE_OPTIONS) -> str:
     """`moorage`, these words and the options that say where the cluster is, quoted for a POSIX shell.
 
     Settings in the environment are left there.
     """
-    return " ".join(map(_quoted, ("moorage", *words, *typed_options(_SOURCE_OPTIONS))))
+    return " ".join(map(_quoted, ("moorage", *words, *typed_options(repeating))))
 
 
 def typed_options(names: Collection[str]) -> Iterator[str]:

@@ -1,11 +1,16 @@
 """`moorage make-room --hold`, and what --evict refuses before it looks at Kubernetes."""
 
 import json
+import shlex
+from contextlib import nullcontext
 
 import pytest
 
-from moorage import Client
-from tests.support.objects import a_pod
+from moorage import Client, FailedPrecondition
+from moorage_cli.commands import held_plan
+from moorage_kube.eviction.checks import Checks
+from moorage_kube.eviction.moves import Evictor
+from tests.support.objects import a_node, a_pod
 from tests.support.plans import running
 
 HALVES = [running("one", "n0", "3"), running("two", "n1", "4"), a_pod("big", "8", uid="big")]
@@ -55,6 +60,25 @@ def test_a_plan_that_goes_stale_before_it_is_held_is_made_again(fragmented, monk
     monkeypatch.setattr(Client, "make_room", outdated)
     assert "There is room without moves." in fragmented("make-room default/big --hold").stdout
     assert list(holds(fragmented).values()) == [["big"]]
+
+
+def test_after_a_stop_the_printed_command_releases_the_plan(fragmented, monkeypatch):
+    async def no_obstacles(*_):
+        return []
+
+    async def stop(evictor, *_):
+        evictor.has_evicted = True
+        raise FailedPrecondition("the time is up")
+
+    monkeypatch.setattr(held_plan, "_kubernetes", lambda client: nullcontext())
+    monkeypatch.setattr(Checks, "obstacles", no_obstacles)
+    monkeypatch.setattr(Evictor, "run", stop)
+    fragmented("apply -f - --cluster other", objects=[a_node("n0"), a_node("n1"), *HALVES])
+    output = fragmented("make-room default/big --evict --yes --cluster other --context live", code=4).output
+    (command,) = (line.strip() for line in output.splitlines() if "moorage release" in line)
+    assert json.loads(fragmented("reservations --cluster other -o json").stdout)["reservations"]
+    fragmented(shlex.join(shlex.split(command)[1:]))
+    assert not json.loads(fragmented("reservations --cluster other -o json").stdout)["reservations"]
 
 
 @pytest.mark.parametrize(

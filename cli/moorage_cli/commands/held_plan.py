@@ -18,6 +18,7 @@ from moorage.v1.decision_pb2 import OUTCOME_PLACED
 from moorage.v1.make_room_pb2 import MakeRoomResponse
 from moorage.v1.placement_pb2 import ReserveResponse
 from moorage.v1.verdict_pb2 import VERDICT_POSSIBLE
+from moorage_cli.command_lines import SERVER_OPTIONS, command_line
 from moorage_cli.commands.live import SCHEDULER_NAME
 from moorage_cli.connection import require_kubernetes_extra
 from moorage_cli.options import DURATION, combine_options
@@ -174,7 +175,8 @@ def _stop(client: Client, reservation_id: str, has_evicted: bool) -> None:
     """A replacement may still be on its way, and without the plan it could go back to where its pod was."""
     screen = Screen(stderr=True)
     if has_evicted:
-        screen.line(f"The rest of the plan is held until it expires. To free it now: moorage release {reservation_id}")
+        screen.line("The rest of the plan is held until it expires. To free it now:")
+        screen.table([], [[command_line("release", reservation_id, repeating=SERVER_OPTIONS)]], indent=2)
         return
     # A reservation that is not released expires.
     with suppress(MoorageError):

@@ -26,6 +26,7 @@ class Cluster:
 
     def __init__(self, client):
         self.client, self.evicted, self.lines, self.replaces = client, [], [], True
+        self.on_error = lambda cluster: None
         self.errors = {"eviction": [], "binding": [KubernetesError(409, "it is bound already")] * 2}
         pods = [running(name, "a", "2", schedulerName="moorage") for name in ("one", "two")]
         objects = [a_node("a", "4"), a_node("b", "4"), *pods]
@@ -44,6 +45,7 @@ class Cluster:
     async def send(self, method, path, body, seconds=None, **query):
         *_, name, subresource = path.split("/")
         if self.errors[subresource]:
+            self.on_error(self)
             raise self.errors[subresource].pop(0)
         if not query:
             self.evicted.append(name)
@@ -53,8 +55,8 @@ class Cluster:
                 new["spec"]["nodeName"] = bind(self.client, new)
                 self.objects[f"new-{name}"] = new
 
-    def obstacles(self):
-        return asyncio.run(Checks(self, self.reservation, "moorage").obstacles(PLAN.moves[:1]))
+    def obstacles(self, moves=PLAN.moves[:1]):
+        return asyncio.run(Checks(self, self.reservation, "moorage").obstacles(moves))
 
     def carry_out(self, ttl=60):
         asyncio.run(Evictor(self, self.client, self.reservation, ttl, self.lines.append).run(PLAN.moves, []))
@@ -96,6 +98,36 @@ def test_an_obstacle_is_found_before_anything_is_evicted(cluster, change, messag
     assert (obstacle.startswith("default/one: "), message in obstacle, cluster.evicted) == (True, True, [])
 
 
+def on_eviction(action):
+    rule = {"action": action, "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+    return {"podFailurePolicy": {"rules": [rule]}}
+
+
+JOBS = {
+    "no retries": ({"backoffLimit": 0}, 0, ["one", "two"]),
+    "one retry for two moves": ({"backoffLimit": 6}, 5, ["two"]),
+    "enough retries": ({"backoffLimit": 6}, 4, []),
+    "no retries for an index": ({"backoffLimit": 2**31 - 1, "backoffLimitPerIndex": 0}, 0, ["one", "two"]),
+    "a retry for each index": ({"backoffLimit": 2**31 - 1, "backoffLimitPerIndex": 1}, 0, []),
+    "evictions are ignored": ({"backoffLimit": 0, **on_eviction("Ignore")}, 0, []),
+    "an eviction fails it": ({"backoffLimit": 6, **on_eviction("FailJob")}, 0, ["one", "two"]),
+}
+
+
+@pytest.mark.parametrize(("spec", "failed", "refused"), JOBS.values(), ids=JOBS.keys())
+def test_no_pod_is_evicted_if_its_job_would_fail(cluster, spec, failed, refused):
+    job = cluster.objects["owner"]
+    job |= {"spec": job["spec"] | spec, "status": {"failed": failed}}
+    for name in ("one", "two"):
+        cluster.objects[name]["metadata"]["ownerReferences"][0].update(apiVersion="batch/v1", kind="Job")
+    obstacles = cluster.obstacles(PLAN.moves)
+    assert [each.partition(": Job owner would not replace it")[0] for each in obstacles] == [
+        f"default/{name}" for name in refused
+    ]
+    job["metadata"]["ownerReferences"] = [{"kind": "JobSet", "name": "restarts-it", "controller": True}]
+    assert cluster.obstacles(PLAN.moves) == []
+
+
 def test_another_scheduler_will_do_if_the_webhook_answers(cluster):
     another_scheduler(cluster, PROBE_STATUS)
     assert cluster.obstacles() == []
@@ -125,17 +157,23 @@ def test_a_pod_that_has_finished_is_passed_over(cluster):
     assert (cluster.lines[0], cluster.evicted) == ("default/one has ended already.", ["two"])
 
 
+NOT_READY = {"type": "Ready", "status": "Unknown"}
 BROKEN = {
     "released": (lambda c: c.client.release(c.reservation), "has ended: it was released"),
     "no longer wanted": (lambda c: c.client.delete("Pod/default/big"), "that the room was for have been deleted"),
     "cordoned": (lambda c: c.objects["b"]["spec"].update(unschedulable=True), "b, has been cordoned"),
+    "not ready": (lambda c: c.objects["b"]["status"].update(conditions=[NOT_READY]), "b, is not ready"),
     "taken behind Moorage's back": (lambda c: c.client.apply(running("static", "b", "3")), "is displaced"),
 }
 
 
 @pytest.mark.parametrize(("change", "message"), BROKEN.values(), ids=BROKEN.keys())
-def test_nothing_is_evicted_for_a_plan_that_no_longer_stands(cluster, change, message):
-    change(cluster)
+@pytest.mark.parametrize("when", ["before", "while it waits for a budget"])
+def test_nothing_is_evicted_for_a_plan_that_no_longer_stands(cluster, change, message, when):
+    if when == "before":
+        change(cluster)
+    else:
+        cluster.errors["eviction"], cluster.on_error = [BUDGET], change
     with pytest.raises(FailedPrecondition, match=message):
         cluster.carry_out()
     assert cluster.evicted == []

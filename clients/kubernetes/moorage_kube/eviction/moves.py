@@ -37,7 +37,7 @@ class Evictor:
     client: Client
     reservation_id: str
     ttl: float
-    """For how many seconds the plan is held from the start of a step, beyond its pods' grace period."""
+    """How many seconds a step may take, beyond its pods' grace period. The plan is held for at least that long."""
     report: Callable[[str], None]
     has_evicted: bool = False
     """An eviction has been accepted, or may have been."""
@@ -64,18 +64,27 @@ class Evictor:
             return
         grace = max(pod["spec"].get("terminationGracePeriodSeconds", 0) for pod in pods.values())
         ttl = min(self.ttl + grace, _MAX_TTL_SECONDS)
-        self._deadline = time.monotonic() + ttl
-        # This also fails if a place has been lost to a pod that bypassed Moorage.
-        self.client.renew(self.reservation_id, ttl=ttl)
-        await self._require_plan_stands(moves)
         known = {pod["metadata"]["uid"] for each in {m.pod.namespace for m in moves} for pod in await self._bound(each)}
-        for move in moves:
+        self._deadline = time.monotonic() + ttl
+        await self._wait_until(partial(self._why_not_begun, moves, ttl))
+        # The rest of a gang follows whatever happens, since it cannot run without its first pod.
+        for move in moves[1:]:
             await self._wait_until(partial(self._why_not_evicted, move))
         for move in moves:
             await self._wait_until(partial(self._why_not_gone, move.pod))
         # Nothing replaces a pod without a controller. Its destination stays held, for a pod of the same name.
         for move in (move for move in moves if controller_of(pods[move.pod.uid])):
             await self._wait_until(partial(self._why_not_replaced, move, pods[move.pod.uid], known))
+
+    async def _why_not_begun(self, moves: Sequence[Move], ttl: float) -> str:
+        """Evicts a step's first pod. A budget can delay that for minutes, so each attempt checks the plan again."""
+        # This also fails if a place has been lost to a pod that bypassed Moorage.
+        self.client.renew(self.reservation_id, ttl=ttl)
+        # An attempt that got no answer may have been applied, and its destination taken over since.
+        pod = await find_pod(self.kube, moves[0].pod)
+        if pod and "deletionTimestamp" not in pod["metadata"]:
+            await self._require_plan_stands(moves)
+        return await self._why_not_evicted(moves[0])
 
     async def _require_plan_stands(self, moves: Sequence[Move]) -> None:
         holds = self._placeholders()
@@ -89,17 +98,18 @@ class Evictor:
             node = await self.kube.find(NODES.path(name=move.decision.node))
             if node is None or node["spec"].get("unschedulable"):
                 raise FailedPrecondition(f"{about} has been {'cordoned' if node else 'deleted'}")
+            conditions = node.get("status", {}).get("conditions") or ()
+            if any(each["type"] == "Ready" and each["status"] != "True" for each in conditions):
+                raise FailedPrecondition(f"{about} is not ready")
 
     async def _why_not_evicted(self, move: Move) -> str:
         try:
             await evict(self.kube, move.pod)
         except KubernetesError as error:
             self.has_evicted |= error.may_have_applied
-            if error.is_temporary:
-                return f"{name_of(move.pod)} cannot be evicted yet. {error}"
-            if error.code not in (404, 409):
+            if not error.is_temporary and error.code not in (404, 409):
                 raise
-            if await find_pod(self.kube, move.pod):
+            if error.is_temporary or await find_pod(self.kube, move.pod):
                 return f"{name_of(move.pod)} cannot be evicted yet. {error}"
         self.has_evicted = True
         self.report(f"Evicted {name_of(move.pod)} from {move.from_node}.")
