@@ -75,6 +75,11 @@ def test_requirements_select_sizes(client, requirement, want):
     assert [each.object.kind for each in plan.skipped] == ["size"] * (len(SIZES) - len(want))
 
 
+def test_a_size_with_a_grace_cpu_is_arm(client):
+    (node,) = client.scale_up(a_pod("p"), templates=[a_pool(), a_size("p6e-gb200.36xlarge", 144)]).nodes
+    assert node.labels["kubernetes.io/arch"] == "arm64"
+
+
 def test_a_node_has_its_pools_labels_and_taints_and_not_its_startup_taints(client):
     claim = {"taints": [TAINT], "startupTaints": [{"key": "boot", "effect": "NoSchedule"}]}
     pool = a_pool("pool", (ZONE, "In", "a", "b", "c"), ("tier", "In", "1", "2"), labels={"team": "ml"}, claim=claim)

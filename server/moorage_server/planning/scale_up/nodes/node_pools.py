@@ -101,7 +101,8 @@ def _size_labels(size: ResolvedTemplate, pool: NodePool) -> dict[str, str]:
                 labels[f"{provider}/instance-{part}"] = str(amount // unit)
         if node.capacity.get(_NVIDIA_GPU):
             labels[f"{provider}/instance-gpu-manufacturer"] = "nvidia"
-        if name["options"].startswith("g") or name["family"] == "a1":
+        # Graviton, and NVIDIA's Grace as in p6e-gb200.
+        if name["options"].startswith("g") or "-gb" in name["options"] or name["family"] == "a1":
             labels[_ARCH] = "arm64"
     return {key: value for key, value in (labels | stated).items() if not size.open.get(key)}
 
