@@ -7,6 +7,7 @@ pod of its demand, and for each node that it empties. Each lists as its victims 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -14,7 +15,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage_server.model.base import Json
+from moorage_server.model.base import Json, same_uid
 from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.claims import Allocation, ResourceClaim
 from moorage_server.model.pods import Pod
@@ -29,12 +30,10 @@ from moorage_server.scheduler.decision import Decision
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.eviction import evict_all, named_claims
 from moorage_server.scheduler.fixed_places import Place, place_at, why_not_on
-from moorage_server.scheduler.placement import Decisions, with_pending_members
+from moorage_server.scheduler.placement import Decisions, already_placed, with_pending_members
 from moorage_server.state import keys
-from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.records import HeldClaim, Hold, Outcome, Victim
 
-_SUFFIX = "-replacement"
 _MAX_NAME_PREFIX = 200
 _EMPTY_NODE_NAMESPACE = "kube-system"
 
@@ -75,9 +74,14 @@ class HeldPlan:
             ]
             decided = replay.place(demand, self.places)
             decided.decisions += [*destinations, *map(replay.empty, self.empty_nodes)]
+        # A pod of the demand that the plan moves is still on its old node.
+        moved = {(each.meta.key, each.meta.uid): pod for pod in demand.pods if (each := replay.stand_in_of(pod))}
+        for position, decision in enumerate(decided.decisions):
+            if decision.hold is None and (pod := moved.get((decision.key, decision.uid))):
+                decided.decisions[position] = already_placed(pod, context) or decision
         for decision in decided.decisions:
             if decision.hold is not None and decision.hold.replaces:
-                claims = tuple([_apart_from_observed(claim, state) for claim in decision.hold.claims])
+                claims = tuple([_apart_from_observed(claim, context) for claim in decision.hold.claims])
                 decision.hold = replace(decision.hold, claims=claims)
         return decided
 
@@ -91,6 +95,12 @@ class _Replay:
         self._allocated = {key: claim.allocation for key, claim in context.state.objects(ResourceClaim).items()}
         self._in_the_way: dict[object, list[Victim]] = {}
         """The pods that have gone so far, by the name of their node and by each pool that they had devices from."""
+        self._stand_ins: dict[str, tuple[str, Pod]] = {}
+        """By the key of each pod that has moved: its UID, and the pod that stands for its replacement."""
+
+    def stand_in_of(self, pod: Pod) -> Pod | None:
+        uid, stand_in = self._stand_ins.get(pod.meta.key, ("", None))
+        return stand_in if same_uid(uid, pod.meta.uid) else None
 
     def move(self, moves: Mapping[int, PlannedMove]) -> list[Decision]:
         """`moves` happen together, and are by their positions in the plan."""
@@ -103,10 +113,12 @@ class _Replay:
                 raise _stale_move(position, move, why_not_on(move.to.node, decision))
             hold = replace(decision.hold, victims=(victims[move.key],), replaces=(move.key, move.uid))
             decision.hold = self._placeholder(hold)
+            self._stand_ins[move.key] = move.uid, stand_ins[position]
         return decisions
 
     def place(self, demand: Demand, places: Mapping[str, Place]) -> Decisions:
-        decided = place_at(demand, places, self._context)
+        pods = [self.stand_in_of(pod) or pod for pod in demand.pods]
+        decided = place_at(dataclasses.replace(demand, pods=pods), places, self._context)
         met = {gang.name for gang in decided.gangs if gang.placed}
         for decision in decided.decisions:
             key, place = decision.key, places.get(decision.key)
@@ -162,7 +174,7 @@ class _Replay:
         manifest = pending_manifest(pod, placed=True)
         manifest["metadata"]["uid"] = f"replaces-{move.uid[-_MAX_NAME_PREFIX:]}"
         try:
-            return pod_from(manifest, _shortened(pod.meta.name) + _SUFFIX)
+            return pod_from(manifest, _shortened(pod.meta.name) + "-replacement")
         except CannotEvaluate as error:
             raise _stale_move(position, move, str(error)) from None
 
@@ -184,13 +196,17 @@ class _Replay:
         return replace(hold, victims=victims, placeholder=True, planned=not hold.placeholder)
 
 
-def _apart_from_observed(held: HeldClaim, state: ClusterState) -> HeldClaim:
-    """A claim that moves with its pod has its old devices until then. Its new ones are held under another name."""
-    observed = state.objects(ResourceClaim).get(held.key)
+def _apart_from_observed(held: HeldClaim, context: Context) -> HeldClaim:
+    """A claim that moves with its pod has its old devices until then. Its new ones are held under another name.
+
+    The name has the reservation's id in it, since the allocation of a real claim of that name would count instead.
+    """
+    observed = context.state.objects(ResourceClaim).get(held.key)
     if not held.reserves_devices or observed is None or observed.allocation is None:
         return held
     namespace, name = keys.split_object_key(held.key)
-    return replace(held, key=f"{namespace}/{_shortened(name)}{_SUFFIX}", copy=consumers.deallocate(observed))
+    key = f"{namespace}/{_shortened(name)}-{context.reservation}"
+    return replace(held, key=key, copy=consumers.deallocate(observed))
 
 
 def _pools(allocations: Iterable[Allocation | None]) -> list[tuple[str, str]]:

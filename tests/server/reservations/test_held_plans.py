@@ -190,6 +190,8 @@ def test_a_named_claim_moves_with_its_pod(api):
     wanted = running("new", None, **from_template("one"))
     api.apply([*NODES, *DEVICE_SETUP, a_slice("a1", gpus(1)), a_slice("a2", gpus(1)), web, claim])
     held = api.reserve(wanted, plan=a_plan(move("web", "a1", "a2", "gpu-0"), at("new", "a1", "gpu-0")))
+    # The new devices must not be held under a name that one of the user's claims may have.
+    api.apply([a_slice("b1", gpus(1)), a_claim("gpu-replacement", status=allocated("b1", "gpu-0"))])
     assert not node_of(api, a_pod("other", **from_template("one")))
     api.delete("Pod/default/web")
     api.apply(a_claim("gpu", status=allocated("a1", "gpu-0")))
@@ -197,6 +199,15 @@ def test_a_named_claim_moves_with_its_pod(api):
     assert not node_of(api, replacement(web, "web-2"))
     api.apply(a_claim("gpu"))
     assert [node_of(api, pod) for pod in (replacement(web, "web-2"), wanted)] == ["a2", "a1"]
+
+
+def test_a_plan_may_move_one_of_the_pods_that_it_was_asked_about(api):
+    api.apply(CLUSTER)
+    plan = api.make_room([WEB, BIG], nodes="a1")
+    assert plan.decisions[0].message == "the plan moves the pod to a2"
+    held = api.reserve([WEB, BIG], plan=plan)
+    assert [(each.pod.name, each.node) for each in held.decisions] == [("web", "a1"), ("big", "a1")]
+    assert (outcomes(held), phases(api).keys()) == (["ALREADY_PLACED", "PLACED"], {"big", "web-replacement"})
 
 
 def test_a_move_is_charged_once_and_keeps_its_quota(api):

@@ -10,8 +10,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import msgspec
-
 from moorage_server.model.claims import Allocation, DeviceResult
 from moorage_server.model.placement_policy import Policy
 from moorage_server.model.pods import Pod
@@ -26,7 +24,7 @@ from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex, DevicesFound
 from moorage_server.scheduler.cycle import CycleState, place
 from moorage_server.scheduler.demand import Demand
-from moorage_server.scheduler.placement import place_all
+from moorage_server.scheduler.fixed_places import Place, place_at
 from moorage_server.state.records import Outcome
 
 Unit = list[Mover]
@@ -110,16 +108,16 @@ class Trial:
         pods = [self._counts.kinds.replacements[mover] for mover in unit]
         rows = [self._proposal.moves[mover] for mover in unit]
         if devices is None or None in rows:
-            demand, context = Demand(pods, excluded_nodes=self._targets), self._context
+            demand, places, context = Demand(pods, excluded_nodes=self._targets), {}, self._context
         else:
             names = (self._state.nodes.at(row).name for row in rows if row is not None)
-            demand = Demand([msgspec.structs.replace(pod, node=name) for pod, name in zip(pods, names, strict=True)])
-            context = replace(self._context, chosen=devices)
+            places = {pod.meta.key: Place(name, {}) for pod, name in zip(pods, names, strict=True)}
+            demand, context = Demand(pods), replace(self._context, chosen=devices)
         self._context.budget.next_search()
         self._context.budget.check()
         with self._state.fork() as fork:
             evict(unit, self._state)
-            decisions = place_all(demand, context).decisions
+            decisions = place_at(demand, places, context).decisions
             if any(decision.outcome is not Outcome.PLACED for decision in decisions):
                 return False
             fork.keep()

@@ -67,6 +67,10 @@ def make_room(
     goal = EmptyNodes(whole_nodes, demand, context) if whole_nodes else RoomForPods(demand, context)
     plan = _plan(goal, waived, now)
     plan.decided.decisions = [taken.get(decision.key, decision) for decision in plan.decided.decisions]
+    moved = {move.decision.key for move in plan.moves}
+    for decision in plan.decided.decisions:
+        if decision.outcome is Outcome.ALREADY_PLACED and decision.key in moved:
+            decision.message = f"the plan moves the pod to {decision.node}"
     return plan
 
 

@@ -5,7 +5,7 @@ import pytest
 from moorage import InvalidArgument
 from moorage.v1.drain_pb2 import BlockerCode
 from tests.support.answers import devices, outcomes
-from tests.support.objects import ZONE, a_node, a_pod
+from tests.support.objects import ZONE, a_node, a_pod, manifest
 from tests.support.plan_gangs import KUEUE_TOPOLOGY, RACK, broken, kai, kubernetes, kueue, members, racked
 from tests.support.plans import a_budget, moves, running, verdict
 from tests.support.queues import KUEUE, a_queue, group, pool, queued
@@ -62,6 +62,14 @@ def test_a_long_chain_of_moves_is_found(cluster, length):
     pods = [running(f"p{i}", f"n{i}", "8", nodeSelector={f"for-{i}": "yes"}) for i in range(length)]
     plan = cluster(*nodes, *pods).make_room(WHOLE_NODE, nodes="n0")
     assert list(moves(plan).items()) == [(f"p{i}", f"n{i + 1}") for i in reversed(range(length))]
+
+
+def test_pods_that_admission_changes_still_go_where_they_were_planned(cluster):
+    """Packing them one by one would put a 4 on n1, and leave no room for the last 3."""
+    default = manifest("scheduling.k8s.io/v1", "PriorityClass", "default", value=1, globalDefault=True)
+    pods = [running(f"p{index}", "n0", cpu) for index, cpu in enumerate("4433")]
+    client = cluster(default, a_node("n0", "14"), a_node("n1", "6"), a_node("n2", "8"), *pods)
+    assert moves(client.make_room(a_pod("new", "14"))) == {"p0": "n2", "p1": "n2", "p2": "n1", "p3": "n1"}
 
 
 def test_pods_cannot_swap_places(cluster):
