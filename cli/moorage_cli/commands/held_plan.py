@@ -57,7 +57,7 @@ hold_options = combine_options(
 
 
 @dataclass(frozen=True)
-class Holding:
+class HoldOptions:
     """The values of `hold_options`."""
 
     evict: bool
@@ -66,17 +66,22 @@ class Holding:
     scheduler_name: str
 
     @classmethod
-    def take(cls, options: dict[str, Any]) -> Holding | None:
+    def take(cls, options: dict[str, Any]) -> HoldOptions | None:
         """Removes these options from a command's arguments. None if the plan is only to be shown."""
         hold, holding = options.pop("hold"), cls(**{name: options.pop(name) for name in cls.__annotations__})
         context = click.get_current_context()
-        needs = {"yes": "--evict", "scheduler_name": "--evict"} | ({} if hold else {"ttl": "--hold or --evict"})
+        if holding.evict:
+            return holding
+        needs = dict.fromkeys(("yes", "scheduler_name"), "--evict")
         if hold:
+            # Without --evict, these choose a private copy of the cluster, in which nothing can be held.
             needs |= dict.fromkeys(("kubeconfig", "context"), "--evict, or no --hold")
-        for name, needed in () if holding.evict else needs.items():
+        else:
+            needs["ttl"] = "--hold or --evict"
+        for name, needed in needs.items():
             if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
                 raise click.UsageError(f"--{name.replace('_', '-')} needs {needed}.")
-        return holding if hold or holding.evict else None
+        return holding if hold else None
 
     def run(
         self,

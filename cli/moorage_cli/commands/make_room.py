@@ -14,7 +14,7 @@ from moorage.v1.placement_pb2 import AllocateResponse
 from moorage.v1.verdict_pb2 import VERDICT_POSSIBLE
 from moorage_cli.answer_exit_codes import exit_code_for_verdict
 from moorage_cli.commands.drain import waive_option
-from moorage_cli.commands.held_plan import Holding, hold_options
+from moorage_cli.commands.held_plan import HoldOptions, hold_options
 from moorage_cli.commands.named_demand import with_named_demand
 from moorage_cli.options import COUNT, TEXT, output_option
 from moorage_cli.output import disturbed_pods
@@ -45,7 +45,7 @@ def make_room(client: Client, manifests: list[ManifestText], as_json: bool, **op
         raise click.UsageError("Give one of these: the name of a pending pod or workload, -f, or --whole-nodes.")
     if manifests and options["node_selector"]:
         raise click.UsageError("--selector is for --whole-nodes. For pods, use their nodeSelector, or --node.")
-    if holding := Holding.take(options):
+    if holding := HoldOptions.take(options):
         plan = holding.run(client, manifests, options, None if as_json else _show)
     else:
         plan = client.make_room(manifests or None, **options)

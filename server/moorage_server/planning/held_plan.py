@@ -189,10 +189,11 @@ class _Replay:
         return {victim.key: victim for victim in victims}
 
     def _placeholder(self, hold: Hold) -> Hold:
+        """The hold, waiting for the pods that have left its node or its device pools so far."""
         pools = _pools(claim.allocation for claim in hold.claims)
         in_the_way = (victim for where in (hold.node, *pools) for victim in self._in_the_way.get(where, ()))
         victims = tuple(dict.fromkeys((*hold.victims, *in_the_way)))
-        # The placeholder of a gang's member that does not exist yet stays one of those.
+        # A hold that is a placeholder already is for a gang's member that does not exist yet, and stays so.
         return replace(hold, victims=victims, placeholder=True, planned=not hold.placeholder)
 
 

@@ -1,4 +1,4 @@
-"""The room that is wanted: places for a demand's pods, or empty nodes. A domain is a rack, for example."""
+"""The room that is wanted: places for a demand's pods, or empty nodes."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class WholeNodes:
 
 
 @dataclass(slots=True, eq=False)
-class Part:
+class GangPart:
     """A group of a gang, as counts. Its minimums are of new pods."""
 
     counts: Mapping[Kind, int]
@@ -44,20 +44,20 @@ class Part:
     nodes: Mask
     level: Level | None = None
     """All its pods are in one domain of this level."""
-    parts: list[Part] = field(default_factory=list)
+    parts: list[GangPart] = field(default_factory=list)
     min_parts: int = 0
     copies: int = 1
     """How many equal slices it stands for."""
 
-    def walk(self) -> Iterator[Part]:
+    def walk(self) -> Iterator[GangPart]:
         yield self
         for part in self.parts:
             yield from part.walk()
 
 
 @dataclass(slots=True)
-class Reached:
-    """How a goal fares in some state."""
+class GoalStatus:
+    """Whether the room is there in some state, and where."""
 
     verdict: Verdict
     decided: Decisions = field(default_factory=lambda: Decisions([]))
@@ -69,7 +69,7 @@ class Counts:
     """A goal as the bounds and the integer program see it."""
 
     kinds: Kinds
-    parts: list[Part]
+    parts: list[GangPart]
     """All of these must be met."""
     needed: int
     """At least how many members that takes."""
@@ -88,15 +88,17 @@ class Counts:
         return max(self.needed - (self.members.total() - self.members[kind]), 0)
 
 
-class RoomForPods:
+class PodsGoal:
+    """Places for the pods of a demand."""
+
     def __init__(self, demand: Demand, context: Context) -> None:
         self._demand, self.context, self._gangs = demand, context, gangs_of(demand, context)
 
-    def check(self) -> Reached:
+    def check(self) -> GoalStatus:
         """What Reserve would answer now. Changes no state."""
         with self.context.state.fork():
             decided = place_all(self._demand, self.context)
-        return Reached(verdict_on(self._gangs, decided), decided)
+        return GoalStatus(verdict_on(self._gangs, decided), decided)
 
     def counts(self, movers: Movers, move_context: Context) -> Counts:
         """Raises Unschedulable if no member could be placed whatever moves, and CannotEvaluate."""
@@ -127,7 +129,9 @@ class RoomForPods:
         return Counts(kinds, parts, sum(part.min_pods for part in parts), domains, by_kind)
 
 
-class EmptyNodes:
+class WholeNodesGoal:
+    """A number of nodes without pods, apart from those that need no new node, such as a DaemonSet's."""
+
     def __init__(self, wanted: WholeNodes, demand: Demand, context: Context) -> None:
         self._wanted, self.context, self._state, table = wanted, context, context.state, context.state.nodes
         considered = table.alive if (limited := demand.considered(table)) is None else limited
@@ -150,21 +154,23 @@ class EmptyNodes:
         where = f" with the same {key}" if key else ""
         return f"the number of ready, uncordoned nodes that match{where} is at most {most}"
 
-    def check(self) -> Reached:
+    def check(self) -> GoalStatus:
         """Of the domains with enough empty nodes, it takes the one with the fewest to spare."""
         table, count = self._state.nodes, self._wanted.count
         empty = table.named([name for name, pods in self._occupants().items() if not pods])
         enough = [rows for domain in self._domains if len(rows := (domain & empty).nonzero()[0].tolist()) >= count]
         if not enough:
-            return Reached(Verdict.BLOCKED)
-        return Reached(Verdict.POSSIBLE, empty_nodes=sorted(table.at(row).name for row in min(enough, key=len))[:count])
+            return GoalStatus(Verdict.BLOCKED)
+        names = sorted(table.at(row).name for row in min(enough, key=len))
+        return GoalStatus(Verdict.POSSIBLE, empty_nodes=names[:count])
 
     def counts(self, movers: Movers, move_context: Context) -> Counts:
         kind, count = Kind(None, self._mask.copy(), self._mask, self._mask), self._wanted.count
         for name, pods in self._occupants().items():
             # A nominated pod is on no node yet.
             kind.allowed[self._state.nodes.by_name[name].row] = all(each.pod.node and movers.of(each) for each in pods)
-        return Counts(Kinds(movers, (), move_context), [Part({kind: count}, count, self._mask)], count, self._domains)
+        part = GangPart({kind: count}, count, self._mask)
+        return Counts(Kinds(movers, (), move_context), [part], count, self._domains)
 
     def _occupants(self) -> dict[str, list[PodInfo]]:
         """By node name, the pods that keep it from being empty."""
@@ -174,15 +180,15 @@ class EmptyNodes:
         }
 
 
-Goal = RoomForPods | EmptyNodes
+Goal = PodsGoal | WholeNodesGoal
 
 
-def _part(group: Group, tree: GangTree, kind_of: Mapping[str, Kind]) -> Part:
+def _part(group: Group, tree: GangTree, kind_of: Mapping[str, Kind]) -> GangPart:
     """`kind_of` lacks the pods that can go nowhere."""
     counts = Counter(kind_of[pod.meta.key] for pod in group.pods if pod.meta.key in kind_of)
     lacking = tree.size[group] + 1 if group in tree.impossible else group.min_pods - tree.already_counted[group]
-    part = Part(counts, max(lacking, 0), tree.mask(group), group.required, min_parts=group.min_subgroups)
-    slices: dict[Hashable, Part] = {}
+    part = GangPart(counts, max(lacking, 0), tree.mask(group), group.required, min_parts=group.min_subgroups)
+    slices: dict[Hashable, GangPart] = {}
     for below in (_part(subgroup, tree, kind_of) for subgroup in group.subgroups):
         is_slice = not below.parts and 0 < below.min_pods == sum(below.counts.values())
         key = (tuple(below.counts.items()), below.level, below.nodes.tobytes()) if is_slice else below

@@ -1,14 +1,13 @@
 """Sorts pods into kinds, which counting cannot tell apart, and says what a pod of each kind needs on a node.
 
 Needs may be understated and allowed nodes overstated, never the reverse, since the proofs rest on them. What counting
-leaves out, such as a claim's matchAttribute, is found when the moves are carried out.
+leaves out, such as a claim's matchAttribute, is found when the scheduler tries the moves.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,9 +15,8 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import CannotEvaluate, CauseCode, Unschedulable
 from moorage_server.model.resources import PODS, without
 from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode
-from moorage_server.planning.drain.remove_nodes import delete_owned
 from moorage_server.planning.make_room import pod_rules
-from moorage_server.planning.make_room.movers import Mover, Movers, NodeRoom, Resource
+from moorage_server.planning.make_room.movers import Mover, Movers, NodeRoom, Resource, evicted
 from moorage_server.planning.replacement_pods import pending_manifest, pod_from
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.allocator.build_problem import NodeDevices
@@ -26,20 +24,17 @@ from moorage_server.plugins.dra.allocator.demand import DeviceDemand, ResolvedRe
 from moorage_server.plugins.dra.allocator.usage import bits, capacity_consumed
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.plugin import DynamicResources
-from moorage_server.plugins.dra.pod_claims import observed_claims
 from moorage_server.plugins.gangs.groups import Level
 from moorage_server.plugins.pod_topology.index import TopologyIndex
 from moorage_server.preemption.pod_victims import UNRESOLVABLE_CAUSES
 from moorage_server.scheduler.cycle import CycleState
 from moorage_server.scheduler.demand import Demand
 from moorage_server.scheduler.demand_gangs import read_demand_gangs
-from moorage_server.scheduler.eviction import evict_all
 from moorage_server.scheduler.gang.tree import GangTree
-from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.columns import Mask
 
 Amounts = dict[Resource, int]
-WIDE_CAUSES = frozenset({CauseCode.POD_AFFINITY, CauseCode.TOPOLOGY_SPREAD, CauseCode.QUOTA})
+CAUSES_BEYOND_NODE = frozenset({CauseCode.POD_AFFINITY, CauseCode.TOPOLOGY_SPREAD, CauseCode.QUOTA})
 """The failures that do not come from the pods of the node itself."""
 
 
@@ -76,6 +71,7 @@ class Kind:
     """Of those, the nodes where affinity and spread are met as the other pods are now."""
     fits_now: Mask
     variants: Sequence[tuple[Mask | None, Claims]] = ()
+    """Its claims on each set of nodes, or on all for None. They differ if only some serve a resource through DRA."""
     in_the_way: pod_rules.PodsInTheWay | None = None
     together: Sequence[tuple[Hashable, Level]] = ()
     """For a pod of a unit: each group around it that must be in one domain of a level."""
@@ -95,9 +91,8 @@ class Kinds:
         self.replacements: dict[Mover, Pod] = {}
 
     def of_members(self, cycles: Sequence[CycleState], considered: Mask) -> list[Kind]:
-        users = Counter(key for cycle in cycles for key in _unallocated_claims(cycle))
-        shared = {key for key, count in users.items() if count > 1}
-        return [self._kind(_Reading.of(cycle, considered, shared), is_member=True) for cycle in cycles]
+        shared = _shared_claims(cycles)
+        return [self._kind(_PodChecks.of(cycle, considered, shared), is_member=True) for cycle in cycles]
 
     def prepare(self, mover: Mover) -> bool:
         """Find the kind of the mover's replacement. If that can go nowhere, the pod stops being a mover."""
@@ -110,8 +105,8 @@ class Kinds:
                 pod = each.info.pod
                 self.replacements[each] = pod_from(pending_manifest(pod, placed=True), pod.meta.name)
             with evicted(unit, self._state):
-                readings = self._read_replacements([self.replacements[each] for each in unit])
-            kinds = [self._kind(reading, is_member=False) for reading in readings]
+                checks = self._read_replacements([self.replacements[each] for each in unit])
+            kinds = [self._kind(checked, is_member=False) for checked in checks]
             # A pod without devices gains nothing by returning to its own node.
             if any(kind.allowed.sum() > (kind.allowed[mover.row] and not kind.variants) for kind in kinds):
                 self.of_mover.update(zip(unit, kinds, strict=True))
@@ -157,36 +152,35 @@ class Kinds:
                 choices[self._options.setdefault(key, DeviceOptions(tuple(options)))] += count
         return Needs(amounts, tuple(choices.items()))
 
-    def _read_replacements(self, pods: list[Pod]) -> list[_Reading]:
+    def _read_replacements(self, pods: list[Pod]) -> list[_PodChecks]:
         """Raises Unschedulable or CannotEvaluate, also if Reserve would keep a replacement waiting for its gang."""
         gangs, cycles = read_demand_gangs(Demand(pods), self._context), [CycleState(p, self._context) for p in pods]
         for error in gangs.refused.values():
             raise error
-        users = Counter(key for cycle in cycles for key in _unallocated_claims(cycle))
-        shared = {key for key, count in users.items() if count > 1}
-        readings = {cycle.pod.meta.key: _Reading.of(cycle, self._state.nodes.alive, shared) for cycle in cycles}
+        shared = _shared_claims(cycles)
+        checks = {cycle.pod.meta.key: _PodChecks.of(cycle, self._state.nodes.alive, shared) for cycle in cycles}
         for tree in (GangTree(gang, self._state.nodes) for gang in gangs.roots):
             met = tree.met(tree.counts(tree.pods))
-            for pod in (pod for pod in tree.pods if pod.meta.key in readings):
-                reading, path = readings[pod.meta.key], tree.path[tree.group_of(pod)]
+            for pod in (pod for pod in tree.pods if pod.meta.key in checks):
+                checked, path = checks[pod.meta.key], tree.path[tree.group_of(pod)]
                 if short := next((group for group in path if group not in met), None):
                     raise CannotEvaluate(tree.impossible.get(short, f"{short.name} has too few members"))
-                reading.allowed &= tree.mask(path[-1])
-                reading.together = tuple((each, each.required) for each in path if each.required and len(pods) > 1)
-        return list(readings.values())
+                checked.allowed &= tree.mask(path[-1])
+                checked.together = tuple((each, each.required) for each in path if each.required and len(pods) > 1)
+        return list(checks.values())
 
-    def _kind(self, reading: _Reading, *, is_member: bool) -> Kind:
-        pod, state, allowed = reading.pod, self._state, reading.allowed
+    def _kind(self, checked: _PodChecks, *, is_member: bool) -> Kind:
+        pod, state, allowed = checked.pod, self._state, checked.allowed
         if pod.topology and pod.topology.affinity and not self._affinity_may_change(pod):
-            allowed &= reading.near
+            allowed &= checked.near
         rules = frozenset(each.rule for each in state.index(TopologyIndex).rules_selecting(pod.meta))
         # Labels are compared by what selects them. Otherwise each pod of a StatefulSet would be a kind.
         selected = (rules, tuple(pod_rules.selects(each, pod, state) for each in self._selectors))
-        claims = tuple(claims for _, claims in reading.variants)
-        key = (is_member, pod.requests, pod.ports, pod.topology, selected, claims, allowed.tobytes(), reading.together)
+        claims = tuple(claims for _, claims in checked.variants)
+        key = (is_member, pod.requests, pod.ports, pod.topology, selected, claims, allowed.tobytes(), checked.together)
         if (kind := self._kinds.get(key)) is None:
-            kind = self._kinds[key] = Kind(pod, allowed, allowed & reading.reachable, allowed & reading.fits_now)
-            kind.variants, kind.together = reading.variants, reading.together
+            kind = self._kinds[key] = Kind(pod, allowed, allowed & checked.reachable, allowed & checked.fits_now)
+            kind.variants, kind.together = checked.variants, checked.together
             if rules or pod.ports or pod.topology:
                 kind.in_the_way = pod_rules.PodsInTheWay(pod, state)
         return kind
@@ -200,7 +194,7 @@ class Kinds:
 
 
 @dataclass(slots=True)
-class _Reading:
+class _PodChecks:
     """What the plugins say about a pending pod. Unlike the plugins, it stays valid when the state changes."""
 
     pod: Pod
@@ -213,42 +207,32 @@ class _Reading:
     together: tuple[tuple[Hashable, Level], ...] = ()
 
     @classmethod
-    def of(cls, cycle: CycleState, considered: Mask, shared_claims: Collection[str]) -> _Reading:
+    def of(cls, cycle: CycleState, considered: Mask, shared_claims: Collection[str]) -> _PodChecks:
         """A claim that several pods share is left out, since each pod may be the one that finds it allocated."""
-        reading = cls(cycle.pod, considered.copy(), considered.copy(), considered.copy(), cycle.feasible(considered))
+        checked = cls(cycle.pod, considered.copy(), considered.copy(), considered.copy(), cycle.feasible(considered))
         for plugin in cycle.plugins:
             for cause, passes in plugin.checks():
                 # No pod is moved to free quota. Any other rule that is not modelled may depend on where pods are.
                 if cause.code is CauseCode.QUOTA or (plugin.modelled and cause.code in UNRESOLVABLE_CAUSES):
-                    reading.allowed &= passes
-                elif cause.code in WIDE_CAUSES or not plugin.modelled:
-                    reading.reachable &= passes
+                    checked.allowed &= passes
+                elif cause.code in CAUSES_BEYOND_NODE or not plugin.modelled:
+                    checked.reachable &= passes
                     if cause.code is CauseCode.POD_AFFINITY:
-                        reading.near &= passes
+                        checked.near &= passes
             if plugin.searches:
-                plugin.filter(reading.fits_now)
+                plugin.filter(checked.fits_now)
             for variant in plugin.variants if isinstance(plugin, DynamicResources) else ():
                 own = [claim for claim in variant.to_allocate if claim.key not in shared_claims]
                 specs = tuple(claim.claim.spec for claim in own)
                 demand = cycle.context.state.index(DeviceIndex).demand(specs) if specs else None
-                reading.variants.append((variant.rows, Claims(variant.by_claim, tuple(c.entry for c in own), demand)))
-        return reading
+                checked.variants.append((variant.rows, Claims(variant.by_claim, tuple(c.entry for c in own), demand)))
+        return checked
 
 
-def evict(movers: Collection[Mover], state: ClusterState) -> None:
-    """Delete the pods as Kubernetes would, with the claims that were made for them."""
-    pods = [mover.info.pod for mover in movers]
-    claims = [observed_claims(state, pod) for pod in pods]
-    evict_all(state, [(pod.meta.key, pod.meta.uid) for pod in pods])
-    for pod, used in zip(pods, claims, strict=True):
-        delete_owned(state, pod, used)
-
-
-@contextmanager
-def evicted(movers: Collection[Mover], state: ClusterState) -> Iterator[None]:
-    with state.fork():
-        evict(movers, state)
-        yield
+def _shared_claims(cycles: Sequence[CycleState]) -> set[str]:
+    """The keys of the unallocated claims that several of these pods use."""
+    users = Counter(key for cycle in cycles for key in _unallocated_claims(cycle))
+    return {key for key, count in users.items() if count > 1}
 
 
 def _unallocated_claims(cycle: CycleState) -> set[str]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from moorage_server.model.pods import Pod
 from moorage_server.planning.make_room import pod_rules
 from moorage_server.planning.make_room.arrivals import Arrivals
-from moorage_server.planning.make_room.goal import Counts, Part
+from moorage_server.planning.make_room.goal import Counts, GangPart
 from moorage_server.planning.make_room.kinds import Kind
 from moorage_server.planning.make_room.movers import Movers
 from moorage_server.plugins.pod_topology.affinity_terms import PodSelector
@@ -44,7 +44,7 @@ class MemberRules:
                 for rule in pod_rules.required_spreads(kind.pod):
                     self._add_spread(kind, rule)
 
-    def _add_part(self, part: Part, targets: Sequence[int], add_member: AddMember) -> tuple[Terms, dict[int, int]]:
+    def _add_part(self, part: GangPart, targets: Sequence[int], add_member: AddMember) -> tuple[Terms, dict[int, int]]:
         """How many of the part's copies are met, and the row of each variable of its members and those below it."""
         solver, level = self._solver, part.level
         rows = [row for row in targets if part.nodes[row]]

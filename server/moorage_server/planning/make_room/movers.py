@@ -7,7 +7,8 @@ together.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -15,13 +16,16 @@ from moorage_server.model.claims import DeviceResult
 from moorage_server.model.resources import PODS
 from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode, eviction_blockers
 from moorage_server.planning.drain.node_pods import needs_new_node
+from moorage_server.planning.drain.remove_nodes import delete_owned
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.claims import ClaimIndex
 from moorage_server.plugins.dra.index.devices import DeviceIndex
 from moorage_server.plugins.dra.pod_claims import observed_claims
 from moorage_server.preemption.budgets import DisruptionBudgets
 from moorage_server.preemption.running_gangs import RunningGangs, RunningGroup, lost_groups
+from moorage_server.scheduler.eviction import evict_all
 from moorage_server.scheduler.pod_gpus import GpuCounter
+from moorage_server.state.cluster_state import ClusterState
 from moorage_server.state.node_table import NodeState, PodInfo
 
 Resource = str | int | tuple[str, int, int]
@@ -35,7 +39,7 @@ Resource = str | int | tuple[str, int, int]
 
 GPU_PARTS = 25_200
 """GPUs are counted in this many parts each, which makes a whole number of a seventh, an eighth or a hundredth."""
-PART_COST = 1 << 20
+GPU_PART_COST = 1 << 20
 """A cost is one number, in which a part of a GPU counts this much and a pod counts 1. So GPUs are compared first."""
 
 
@@ -202,5 +206,21 @@ class Movers:
                 mover.frees[resource] = mover.frees.get(resource, 0) + amount
 
 
+def evict(movers: Collection[Mover], state: ClusterState) -> None:
+    """Delete the pods as Kubernetes would, with the claims that were made for them."""
+    pods = [mover.info.pod for mover in movers]
+    claims = [observed_claims(state, pod) for pod in pods]
+    evict_all(state, [(pod.meta.key, pod.meta.uid) for pod in pods])
+    for pod, used in zip(pods, claims, strict=True):
+        delete_owned(state, pod, used)
+
+
+@contextmanager
+def evicted(movers: Collection[Mover], state: ClusterState) -> Iterator[None]:
+    with state.fork():
+        evict(movers, state)
+        yield
+
+
 def _cost(gpus: float) -> int:
-    return round(gpus * GPU_PARTS) * PART_COST + 1
+    return round(gpus * GPU_PARTS) * GPU_PART_COST + 1

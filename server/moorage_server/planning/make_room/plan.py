@@ -18,8 +18,8 @@ from moorage_server.model.verdict import Verdict
 from moorage_server.planning.drain.destinations import taint_unready
 from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode
 from moorage_server.planning.drain.moves import Move
-from moorage_server.planning.make_room.goal import EmptyNodes, Goal, RoomForPods, WholeNodes
-from moorage_server.planning.make_room.movers import GPU_PARTS, PART_COST, Movers
+from moorage_server.planning.make_room.goal import Goal, PodsGoal, WholeNodes, WholeNodesGoal
+from moorage_server.planning.make_room.movers import GPU_PART_COST, GPU_PARTS, Movers
 from moorage_server.planning.make_room.search import RoomSearch
 from moorage_server.planning.make_room.totals import lacking_in_total
 from moorage_server.plugins.base import Context
@@ -64,7 +64,7 @@ def make_room(
     demand = with_pending_members(demand, context)
     refuse_second_plan(demand.pods, context.state)
     taken = take_held_places(demand, context)
-    goal = EmptyNodes(whole_nodes, demand, context) if whole_nodes else RoomForPods(demand, context)
+    goal = WholeNodesGoal(whole_nodes, demand, context) if whole_nodes else PodsGoal(demand, context)
     plan = _plan(goal, waived, now)
     plan.decided.decisions = [taken.get(decision.key, decision) for decision in plan.decided.decisions]
     moved = {move.decision.key for move in plan.moves}
@@ -81,7 +81,7 @@ def _plan(goal: Goal, waived: Collection[BlockerCode], now: int) -> RoomPlan:
         return replace(plan, empty_nodes=at_first.empty_nodes, proven_least=True)
     if plan.verdict is Verdict.UNDECIDED or any(each.outcome is Outcome.ERROR for each in plan.decided.decisions):
         return replace(plan, verdict=Verdict.UNDECIDED, message="it is not known whether the pods fit without moves")
-    if isinstance(goal, EmptyNodes) and (too_few := goal.too_few_nodes()):
+    if isinstance(goal, WholeNodesGoal) and (too_few := goal.too_few_nodes()):
         return replace(plan, message=too_few)
     if over_quota := _over_quota(plan.decided):
         return replace(plan, message=f"no pod is moved to free quota: {over_quota}")
@@ -110,11 +110,11 @@ def _search(goal: Goal, refusal: RoomPlan, waived: Collection[BlockerCode], now:
     if best := search.best:
         return RoomPlan(
             Verdict.POSSIBLE,
-            best.reached.decided,
+            best.status.decided,
             moves=best.moves,
-            empty_nodes=best.reached.empty_nodes,
+            empty_nodes=best.status.empty_nodes,
             gpus=_gpus(best.cost),
-            pods=best.cost % PART_COST,
+            pods=best.cost % GPU_PART_COST,
             gpus_lower_bound=_gpus(bound),
             proven_least=bound >= best.cost,
             broken_gangs=movers.gangs.broken_by(move.origin for move in best.moves),
@@ -139,4 +139,4 @@ def _over_quota(decided: Decisions) -> str:
 
 
 def _gpus(cost: float) -> float:
-    return round(cost // PART_COST / GPU_PARTS, 4)
+    return round(cost // GPU_PART_COST / GPU_PARTS, 4)

@@ -1,8 +1,8 @@
 """The integer program that chooses which pods move, where they go, and where the members go.
 
 Its variables say whether a mover goes, and how many pods of a kind arrive on a node. Moves happen in rounds. What a pod
-frees can be used from the next round on, and the members come last. Effort is limited by a count of branches, so the
-result does not depend on the clock.
+frees can be used from the next round on, and the members come last. `turn` is the number of a round. Effort is limited
+by a count of branches, so the result does not depend on the clock.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import combinations_with_replacement
 
@@ -20,12 +19,13 @@ from moorage_server.planning.make_room.bounds import Bounds
 from moorage_server.planning.make_room.goal import Counts
 from moorage_server.planning.make_room.kinds import Amounts, DeviceOptions, Kind
 from moorage_server.planning.make_room.member_rules import MemberRules
-from moorage_server.planning.make_room.movers import PART_COST, Mover, Movers, NodeRoom, Resource
+from moorage_server.planning.make_room.movers import GPU_PART_COST, Mover, Movers, NodeRoom, Resource
 from moorage_server.planning.make_room.neighbourhood import Neighbourhood
+from moorage_server.planning.make_room.proposal import Conflict, Proposal, Restrictions
 from moorage_server.plugins.base import Context
+from moorage_server.plugins.gangs.groups import Level
 from moorage_server.preemption.running_gangs import RunningGroup
 from moorage_server.scheduler.gang.nested.solver import IntegerSolver, Terms
-from moorage_server.state.columns import Mask
 
 _MAX_BRANCHES = 300
 _LARGEST_WEIGHT = 10_000
@@ -48,37 +48,6 @@ class Stage(Enum):
 _ROUNDS = {Stage.CHAINS: 3}
 
 
-@dataclass(slots=True)
-class Proposal:
-    moves: dict[Mover, int | None]
-    """The row that each pod goes to, in order of rounds. None leaves it to the scheduler."""
-    members: Counter[tuple[Kind, int]]
-    """By kind and row."""
-
-
-@dataclass(slots=True)
-class Conflict:
-    """These pods cannot all arrive on a node while those stay there."""
-
-    row: int
-    arriving: Counter[Kind]
-    staying: Sequence[Mover]
-    proven: bool
-
-
-@dataclass(slots=True)
-class Lessons:
-    """What carrying out earlier proposals has shown."""
-
-    conflicts: list[Conflict] = field(default_factory=list)
-    nodes: dict[Kind, Mask] = field(default_factory=dict)
-    """The nodes that a kind is kept to. This is a guess, since they depend on where other pods go."""
-
-    @property
-    def proven(self) -> bool:
-        return not self.nodes and all(conflict.proven for conflict in self.conflicts)
-
-
 class RoomProgram:
     """The constructor and `solve` raise OutOfTime."""
 
@@ -89,10 +58,10 @@ class RoomProgram:
         bounds: Bounds,
         near: Neighbourhood,
         stage: Stage,
-        lessons: Lessons,
+        restrictions: Restrictions,
         context: Context,
     ) -> None:
-        self._counts, self._movers, self._bounds, self._lessons = counts, movers, bounds, lessons
+        self._counts, self._movers, self._bounds, self._restrictions = counts, movers, bounds, restrictions
         self._stage, self._state, self._rounds = stage, context.state, _ROUNDS.get(stage, 1)
         self.solver = solver = IntegerSolver(context.budget)
         self._goes: dict[Mover, list[int]] = {}
@@ -116,27 +85,31 @@ class RoomProgram:
             self._limit_node(movers.on(row))
         self._keep_apart()
         self._limit_budgets()
-        for conflict in lessons.conflicts:
+        for conflict in restrictions.conflicts:
             self._avoid(conflict)
         self._costs = self._cost_terms()
 
     def solve(self, cheaper_than: float) -> tuple[Proposal | None, float]:
         """The cheapest proposal that was found, and a cost that no solution is below."""
-        solver, pods = self.solver, {variable: cost % PART_COST for variable, cost in self._costs.items()}
-        unit = math.gcd(*(cost // PART_COST for cost in self._costs.values())) or 1
-        gpus = {variable: cost // PART_COST // unit for variable, cost in self._costs.items() if cost >= PART_COST}
+        solver, pods = self.solver, {variable: cost % GPU_PART_COST for variable, cost in self._costs.items()}
+        # A cost is too large for the solver, so it minimises the GPUs, in their largest common step, and then the pods.
+        step = math.gcd(*(cost // GPU_PART_COST for cost in self._costs.values())) or 1
+        gpus = {
+            variable: cost // GPU_PART_COST // step for variable, cost in self._costs.items() if cost >= GPU_PART_COST
+        }
         if not pods:
             return None, cheaper_than
         # The room is not there yet, so something has to move.
         solver.constrain(self._arrivals.moved(self._goes), lower=1)
         if cheaper_than < math.inf:
-            (parts, fewer_pods), weight = divmod(int(cheaper_than) - 1, PART_COST), sum(pods.values()) + 1
-            limit = parts // unit + (min(fewer_pods, weight - 1) if parts % unit == 0 else weight - 1) / weight
+            # All the pods together weigh less than one step of GPUs, so one constraint compares GPUs and then pods.
+            (parts, fewer_pods), weight = divmod(int(cheaper_than) - 1, GPU_PART_COST), sum(pods.values()) + 1
+            limit = parts // step + (min(fewer_pods, weight - 1) if parts % step == 0 else weight - 1) / weight
             solver.constrain({each: gpus.get(each, 0) + pods[each] / weight for each in pods}, upper=limit + 1e-7)
         proven = solver.minimise(dict(gpus), _MAX_BRANCHES)
         if solver.values is None and proven:
             return None, cheaper_than
-        bound = math.ceil(max(solver.bound, 0) - 1e-4) * unit * PART_COST if gpus else 0
+        bound = math.ceil(max(solver.bound, 0) - 1e-4) * step * GPU_PART_COST if gpus else 0
         if solver.values is None:
             return None, bound
         if solver.minimise(dict(pods), _MAX_BRANCHES) and proven:
@@ -163,7 +136,7 @@ class RoomProgram:
 
     def _add_arrival(self, kind: Kind, row: int, most: int, turn: int) -> int | None:
         """A variable for how many pods of a kind arrive on a node in one round. None if none can."""
-        if not most or not kind.allowed[row] or not self._lessons.nodes.get(kind, kind.allowed)[row]:
+        if not most or not kind.allowed[row] or not self._restrictions.nodes.get(kind, kind.allowed)[row]:
             return None
         room = self._movers.on(row)
         needs = self._counts.kinds.needs(kind, room)
@@ -194,7 +167,7 @@ class RoomProgram:
             steps = [solver.variable(1) for _ in costs] if solver.largest(members) > 1 else None
             moved, before = Counter[int](), 0
             for mover in filter(self._goes.__contains__, self._movers.on(row).movers):
-                moved.update(dict.fromkeys(self._goes[mover], mover.cost // PART_COST))
+                moved.update(dict.fromkeys(self._goes[mover], mover.cost // GPU_PART_COST))
             for index, cost in enumerate(costs if steps else costs[:1]):
                 # The sum of these is 1 if more than `index` members arrive.
                 arrives = {steps[index]: 1.0} if steps else members
@@ -202,14 +175,16 @@ class RoomProgram:
                     solver.constrain({steps[index]: 1, steps[index - 1]: -1}, upper=0)
                 for mover in cost.forced:
                     solver.constrain(arrives | self._arrivals.moved([mover], -1), upper=0)
-                moved.update(dict.fromkeys(arrives, before - cost.bound // PART_COST))
-                before = cost.bound // PART_COST
+                moved.update(dict.fromkeys(arrives, before - cost.bound // GPU_PART_COST))
+                before = cost.bound // GPU_PART_COST
             if steps:
                 solver.constrain(members | dict.fromkeys(steps, -1), lower=0, upper=0)
             self._at_most({variable: -weight for variable, weight in moved.items()}, 0)
 
     def _add_destinations(self, rows: Sequence[int]) -> None:
-        by_kind, together = defaultdict[Kind, list[Mover]](list), defaultdict[Hashable, list[Kind]](list)
+        """In each round, as many pods of a kind arrive on these nodes as leave theirs."""
+        by_kind = defaultdict[Kind, list[Mover]](list)
+        together = defaultdict[tuple[Hashable, Level], list[Kind]](list)
         for mover in self._goes:
             by_kind[self._counts.kinds.of_mover[mover]].append(mover)
         for kind, movers in by_kind.items():
@@ -223,10 +198,8 @@ class RoomProgram:
                 self.solver.constrain(dict(balance), lower=0, upper=0)
             for group_and_level in kind.together:
                 together[group_and_level].append(kind)
-        for kind in by_kind:
-            for group, level in kind.together:
-                if kinds := together.pop((group, level), None):
-                    self._arrivals.keep_in_one(self._arrivals.by_domain(kinds, level.ids.item))
+        for (_, level), kinds in together.items():
+            self._arrivals.keep_in_one(self._arrivals.by_domain(kinds, level.ids.item))
 
     def _limit_node(self, room: NodeRoom) -> None:
         """What has arrived by each round fits in what was free, and what the pods of earlier rounds have freed."""
@@ -256,11 +229,12 @@ class RoomProgram:
                 self._at_most(weights, room.free(resource))
 
     def _at_most(self, weights: dict[int, int], limit: int) -> None:
+        """Limits a weighted sum, scaled down for the solver. A limit that cannot be exceeded is left out."""
         if sum(weight * self.solver.largest({each: 1}) for each, weight in weights.items() if weight > 0) > limit:
-            unit = math.gcd(*weights.values())
-            scale = max(max(map(abs, weights.values())) // unit / _LARGEST_WEIGHT, 1)
-            terms = {variable: weight // unit / scale for variable, weight in weights.items() if weight}
-            self.solver.constrain(terms, upper=limit // unit / scale)
+            divisor = math.gcd(*weights.values())
+            scale = max(max(map(abs, weights.values())) // divisor / _LARGEST_WEIGHT, 1)
+            terms = {variable: weight // divisor / scale for variable, weight in weights.items() if weight}
+            self.solver.constrain(terms, upper=limit // divisor / scale)
 
     def _keep_apart(self) -> None:
         """Host ports and anti-affinity among the arriving pods, where they apply whichever comes first."""

@@ -14,15 +14,17 @@ from moorage_server.model.reasons import CannotEvaluate
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.planning.drain.eviction_rules import Blocker
 from moorage_server.planning.make_room.bounds import Bounds
-from moorage_server.planning.make_room.carry_out import Plan, Trial
 from moorage_server.planning.make_room.goal import Counts, Goal
 from moorage_server.planning.make_room.kinds import Kind
 from moorage_server.planning.make_room.movers import Movers
 from moorage_server.planning.make_room.neighbourhood import Neighbourhoods
-from moorage_server.planning.make_room.program import Conflict, Lessons, RoomProgram, Stage
+from moorage_server.planning.make_room.program import RoomProgram, Stage
+from moorage_server.planning.make_room.proposal import Conflict, Restrictions
+from moorage_server.planning.make_room.trial import CheckedPlan, Trial
 from moorage_server.plugins.base import Context
 
 _SIZES = (1, 4, 16)
+"""How large each neighbourhood is, as a multiple of the first."""
 _MAX_PROPOSALS = 12
 """For one domain, size and stage."""
 # Effort is counted in the variables of all the programs together.
@@ -37,7 +39,9 @@ _EFFORT_OF_A_PROGRAM = 200
 class Domain:
     rows: list[int]
     bound: float
+    """No plan that puts the members in this domain costs less."""
     estimate: float
+    """What a plan is likely to cost. The domains are searched in this order."""
     nearby_bound: float = 0
     """A bound on the plans within the nodes that were last searched in any order."""
 
@@ -55,7 +59,7 @@ class RoomSearch:
         self._conflicts: list[Conflict] = []
         """Those that are proven, and so hold for every program."""
         self._effort = self._effort_with_plan = 0
-        self.best: Plan | None = None
+        self.best: CheckedPlan | None = None
 
     @property
     def bound(self) -> float:
@@ -95,7 +99,7 @@ class RoomSearch:
         return kind.reachable.item(row) and not self._bounds.on(kind, row)
 
     def _search(self, domain: Domain, size: int, stage: Stage) -> None:
-        context, lessons = self._context, Lessons(self._conflicts.copy())
+        context, restrictions = self._context, Restrictions(self._conflicts.copy())
         near = self._near.around(domain.rows, size, with_chains=stage in (Stage.ANY_ORDER, Stage.CHAINS))
         # Some pods may have turned out to have nowhere to go.
         domain.bound = max(domain.bound, self._bounds.within(domain.rows)[0])
@@ -103,22 +107,24 @@ class RoomSearch:
             if domain.bound >= self._cost:
                 break
             context.budget.next_search()
-            program = RoomProgram(self._counts, self._movers, self._bounds, near, stage, lessons, context)
+            program = RoomProgram(self._counts, self._movers, self._bounds, near, stage, restrictions, context)
             self._spend(program.solver.size + _EFFORT_OF_A_PROGRAM, near.is_whole_cluster)
             if program.solver.size > _MAX_VARIABLES:
                 break
             proposal, bound = program.solve(self._cost)
-            if stage is Stage.ANY_ORDER and lessons.proven:
+            if stage is Stage.ANY_ORDER and restrictions.proven:
                 domain.nearby_bound = bound
                 if near.is_whole_cluster:
                     domain.bound = max(domain.bound, bound)
             if proposal is None:
                 break
-            result = Trial(proposal, self._goal, self._counts, self._movers, context).run(lessons)
-            self._conflicts = [conflict for conflict in lessons.conflicts if conflict.proven]
-            if isinstance(result, Plan) and result.cost < self._cost:
-                self.best = result
-            if result is not True:
+            ruled_out = restrictions.count
+            plan = Trial(proposal, self._goal, self._counts, self._movers, context).run(restrictions)
+            self._conflicts = [conflict for conflict in restrictions.conflicts if conflict.proven]
+            if plan and plan.cost < self._cost:
+                self.best = plan
+            # Without a new restriction, the program would propose the same again.
+            if plan or restrictions.count == ruled_out:
                 break
 
     def _spend(self, effort: int, is_whole_cluster: bool) -> None:

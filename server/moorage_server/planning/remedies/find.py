@@ -53,7 +53,7 @@ class _Finder:
 
     def find(self) -> None:
         trials, found = self._trials, self.found
-        with trials.assuming({}):
+        with trials.fork():
             found.verdict, _ = trials.place()
         if found.verdict is not Verdict.BLOCKED:
             return
@@ -100,7 +100,7 @@ class _Finder:
             yield Search(RemedyKind.QUOTA, Verdict.BLOCKED, "its queue would refuse it with any amount of quota")
         elif not found.lacks_room:
             yield from quota.remedies()
-            yield from self._ending(RemedyKind.QUOTA, undecided, "no raise in one flavor lets it fit")
+            yield from self._why_no_more(RemedyKind.QUOTA, undecided, "no raise in one flavor lets it fit")
 
     def _change_request(self) -> _Results:
         trials, undecided = self._trials, self._trials.undecided
@@ -116,9 +116,9 @@ class _Finder:
                     self.found.lacks_quota = True
                     is_least = change.proven_least and raised.proven_least
                     yield Remedy(RemedyKind.REQUEST, {**change.steps, **raised.steps}, is_least)
-        yield from self._ending(RemedyKind.REQUEST, undecided, "no smaller request or looser rule lets it fit")
+        yield from self._why_no_more(RemedyKind.REQUEST, undecided, "no smaller request or looser rule lets it fit")
 
-    def _ending(self, kind: RemedyKind, undecided_before: int, why_none: str) -> _Results:
+    def _why_no_more(self, kind: RemedyKind, undecided_before: int, why_none: str) -> _Results:
         if self._trials.undecided > undecided_before:
             yield Search(kind, Verdict.UNDECIDED, "it is not known whether the pods fit after some of the changes")
         elif not self._has(kind):
@@ -147,8 +147,10 @@ class _Finder:
 
     def _raises(self, kind: RemedyKind) -> list[Steps]:
         """The quota to raise for each try of a planner."""
-        if self._quota is None or self._is_refused_by_queue:
-            return [] if self._is_refused_by_queue else [{}]
+        if self._is_refused_by_queue:
+            return []
+        if self._quota is None:
+            return [{}]
         raises = self._quota.raises_for_plans()
         # Evictions can free quota too.
         if kind is RemedyKind.VICTIMS and {} not in raises:

@@ -32,7 +32,7 @@ _MAX_NAMES = 3
 
 
 def find_moves(trials: Trials) -> Remedy | Search:
-    with trials.assuming({}):
+    with trials.fork():
         plan = make_room(trials.demand, None, (), trials.context, trials.transaction.now)
     if plan.verdict is not Verdict.POSSIBLE:
         return Search(RemedyKind.MOVES, plan.verdict, plan.message)
@@ -44,7 +44,7 @@ def find_moves(trials: Trials) -> Remedy | Search:
 
 
 def find_victims(trials: Trials, namespaces: Collection[str] | None) -> Remedy | Search:
-    with trials.assuming({}):
+    with trials.fork():
         plan = preempt(trials.demand, False, trials.context)
     if plan.verdict is not Verdict.POSSIBLE:
         return Search(RemedyKind.VICTIMS, plan.verdict, plan.message)
@@ -65,7 +65,7 @@ def find_nodes(trials: Trials) -> Remedy | Search:
     if trials.demand.nodes is not None:
         return Search(RemedyKind.NODES, Verdict.BLOCKED, "only the nodes that were named are considered", tried=False)
     gangs = gangs_of(trials.demand, trials.context)
-    with trials.assuming({}):
+    with trials.fork():
         _, refused = trials.place(explained=True)
     if not (names := nodes_to_copy(trials.demand.pods, gangs, refused, trials.context)):
         return Search(RemedyKind.NODES, Verdict.BLOCKED, "no node would take the pods even if it were empty")
@@ -85,7 +85,7 @@ def find_nodes(trials: Trials) -> Remedy | Search:
 def _scale_up(trials: Trials, names: Sequence[str]) -> ScaleUpPlan | None:
     """None if it ran out of time."""
     templates = [Template(f"copy-{number}", name) for number, name in enumerate(names)]
-    with suppress(OutOfTime), trials.assuming({}):
+    with suppress(OutOfTime), trials.fork():
         return plan_scale_up(trials.transaction, replace(trials.demand, policy=Policy.PACK), templates)
     return None
 

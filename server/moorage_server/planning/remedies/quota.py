@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 from moorage_server.model.pods import Pod
 from moorage_server.model.queues import LocalQueue
@@ -24,6 +25,13 @@ _MAX_FLAVORS = 4
 """For how many flavors a raise is worked out."""
 
 
+class Lacks(NamedTuple):
+    quota: bool
+    room: bool
+    is_refused_by_queue: bool = False
+    """Its queue would refuse it with any amount of quota."""
+
+
 class QuotaNeeds:
     """What the demand of some trials needs of its queues. Make it only if `has_queues`."""
 
@@ -31,18 +39,18 @@ class QuotaNeeds:
         self._trials, self._quotas = trials, list(more_quota(trials.demand, trials.context))
         self.unlimited: Steps = {each: each.steps for each in self._quotas}
 
-    def lacks(self) -> tuple[bool, bool, bool]:
-        """Whether it lacks quota, whether it lacks room, and whether its queue refuses it whatever the quota."""
+    def lacks(self) -> Lacks:
         trials, is_over = self._trials, bool(self._shortfall("", whole_devices=False))
         with trials.assuming(self.unlimited):
             verdict, decided = trials.place(explained=True)
         if not any(cause.code is CauseCode.QUOTA for each in decided.decisions for cause, _ in each.funnel):
-            return is_over or verdict is Verdict.POSSIBLE, verdict is Verdict.BLOCKED, False
-        with trials.assuming({}):
+            return Lacks(quota=is_over or verdict is Verdict.POSSIBLE, room=verdict is Verdict.BLOCKED)
+        # Without LocalQueues no quota applies, which leaves only the question of room.
+        with trials.fork():
             state = trials.transaction.state
             for local in list(state.objects(LocalQueue).values()):
                 state.put(keys.key_of(local), None)
-            return True, trials.place()[0] is Verdict.BLOCKED, True
+            return Lacks(quota=True, room=trials.place()[0] is Verdict.BLOCKED, is_refused_by_queue=True)
 
     def remedies(self) -> Iterator[Remedy]:
         """The least raise with which the demand fits, for each flavor that has the room."""

@@ -39,5 +39,6 @@ class TimeLimit(SearchBudget):
         try:
             self.check()
         except OutOfTime:
+            # The search has been stopped, and now gets the rest of its time to check its best plan.
             self._stop = self._end
             self.check()

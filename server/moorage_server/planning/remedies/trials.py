@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from moorage_server.model.errors import InvalidInput
@@ -43,8 +43,12 @@ class Trials:
             finally:
                 self.demand = original
 
+    def fork(self) -> AbstractContextManager[None]:
+        """Whatever the block does to the cluster is undone."""
+        return self.assuming({})
+
     def place(self, *, explained: bool = False) -> tuple[Verdict, Decisions]:
-        """Leaves the pods placed, so call it within `assuming`."""
+        """Leaves the pods placed, so call it within `assuming` or `fork`."""
         context = replace(self.context, describes_refusals=explained)
         context.budget.next_search()
         gangs = gangs_of(self.demand, context)
@@ -68,19 +72,19 @@ class Trials:
         steps, undecided = dict(enough), self.undecided
         try:
             for relaxation in order or list(steps):
-                too_few = 0 if len(_made(steps)) == 1 else -1
+                too_few = 0 if len(_without_zeros(steps)) == 1 else -1
                 # An amount that was worked out is usually the least already.
                 step = steps[relaxation] - 1
                 while step > too_few:
-                    if self.fits(_made(steps | {relaxation: step})):
+                    if self.fits(_without_zeros(steps | {relaxation: step})):
                         steps[relaxation] = step
                     else:
                         too_few = step
                     step = (too_few + steps[relaxation]) // 2
         except OutOfTime:
             self.undecided += 1
-        return _made(steps), self.undecided == undecided
+        return _without_zeros(steps), self.undecided == undecided
 
 
-def _made(steps: Steps) -> Steps:
+def _without_zeros(steps: Steps) -> Steps:
     return {relaxation: step for relaxation, step in steps.items() if step}

@@ -1,7 +1,7 @@
 """Makes a proposal's moves with the real scheduler, on a fork, and then checks that the room is there.
 
-Nothing becomes a plan without passing here. A proposal that fails leaves a lesson, which keeps the integer program from
-proposing it again. A unit is a gang, or a part of one, whose pods are evicted together, or else a single pod.
+Nothing becomes a plan without passing here. A proposal that fails adds a restriction, which keeps the integer program
+from proposing it again. Here a unit may also be a single pod.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.verdict import Verdict
 from moorage_server.planning.drain.moves import Move
-from moorage_server.planning.make_room.goal import Counts, Goal, Reached
-from moorage_server.planning.make_room.kinds import WIDE_CAUSES, Kind, evict, evicted
-from moorage_server.planning.make_room.movers import Mover, Movers
-from moorage_server.planning.make_room.program import Conflict, Lessons, Proposal
+from moorage_server.planning.make_room.goal import Counts, Goal, GoalStatus
+from moorage_server.planning.make_room.kinds import CAUSES_BEYOND_NODE, Kind
+from moorage_server.planning.make_room.movers import Mover, Movers, evict, evicted
+from moorage_server.planning.make_room.proposal import Conflict, Proposal, Restrictions
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.dra.index.devices import DeviceIndex, DevicesFound
 from moorage_server.scheduler.cycle import CycleState, place
@@ -33,9 +33,9 @@ Devices = dict[tuple[str, str], tuple[DeviceResult, ...]]
 
 
 @dataclass(slots=True)
-class Plan:
+class CheckedPlan:
     moves: list[Move]
-    reached: Reached
+    status: GoalStatus
     cost: int
 
 
@@ -56,33 +56,34 @@ class Trial:
             if destination is not None:
                 self._arriving[destination].append((counts.kinds.of_mover[mover], mover))
 
-    def run(self, lessons: Lessons) -> Plan | bool:
-        """The plan, or else whether something was added to the lessons. Leaves the state as it was."""
+    def run(self, restrictions: Restrictions) -> CheckedPlan | None:
+        """None if the proposal does not work. It then adds to `restrictions`, if it can. Leaves the state as it was."""
         cost = self._movers.cost_of(self._proposal.moves)
         # The scheduler's own choice of nodes packs tightly, while the program's is any that fits.
         with self._state.fork():
             moves, stuck = self._move(sorted(self._units, key=_hardest_first), None)
-            if not stuck and (reached := self._goal.check()).verdict is Verdict.POSSIBLE:
-                return Plan(moves, reached, cost)
+            if not stuck and (status := self._goal.check()).verdict is Verdict.POSSIBLE:
+                return CheckedPlan(moves, status, cost)
         with evicted(self._proposal.moves, self._state):
             devices, conflicts = self._allocate()
         if conflicts:
-            lessons.conflicts += conflicts
-            return True
+            restrictions.add_conflicts(conflicts)
+            return None
         if stuck and None in self._proposal.moves.values():
-            return False
+            return None
         with self._state.fork():
             moves, stuck = self._move(self._in_order(), devices)
             if stuck:
                 mover = stuck[0][0]
                 evict(stuck[0], self._state)
                 kinds = self._counts.kinds
-                return self._learn(
-                    kinds.of_mover[mover], kinds.replacements[mover], self._proposal.moves[mover], lessons
-                )
-            if (reached := self._goal.check()).verdict is Verdict.POSSIBLE:
-                return Plan(moves, reached, cost)
-            return self._learn_from_members(lessons)
+                if (row := self._proposal.moves[mover]) is not None:
+                    self._rule_out(kinds.of_mover[mover], kinds.replacements[mover], row, restrictions)
+            elif (status := self._goal.check()).verdict is Verdict.POSSIBLE:
+                return CheckedPlan(moves, status, cost)
+            else:
+                self._rule_out_failing_member(restrictions)
+        return None
 
     def _in_order(self) -> list[Unit]:
         """Pods that leave a node which others are waiting for go first, so that nothing else takes their room."""
@@ -90,7 +91,10 @@ class Trial:
         return sorted(self._units, key=lambda unit: all(mover.row not in awaited for mover in unit))
 
     def _move(self, units: list[Unit], devices: Devices | None) -> tuple[list[Move], list[Unit]]:
-        """The moves that were made, and the units that could not move. With `devices`, it follows the proposal."""
+        """The moves that were made, and the units that could not move.
+
+        With `devices`, even if that is empty, the pods go to the proposal's nodes. With None the scheduler chooses.
+        """
         moves = list[Move]()
         while units:
             waiting = [unit for unit in units if not self._move_unit(unit, devices, moves)]
@@ -170,33 +174,30 @@ class Trial:
         # Pods on other nodes may hold the devices of a pool that several nodes reach.
         return Conflict(row, Counter(kinds), staying, proven=not self._state.index(DeviceIndex).has_shared_pools)
 
-    def _learn_from_members(self, lessons: Lessons) -> bool:
+    def _rule_out_failing_member(self, restrictions: Restrictions) -> None:
         """Place the members where the proposal has them, to see which one fails."""
         pods: Mapping[Kind, list[Pod]] = {kind: list(each) for kind, each in self._counts.pods.items()}
         for kind, row in self._proposal.members.elements() if pods else ():
             pod = pods[kind].pop()
             if not place(pod, self._goal.context, self._state.nodes.named((self._state.nodes.at(row).name,))).hold:
-                return self._learn(kind, pod, row, lessons)
-        return False
+                self._rule_out(kind, pod, row, restrictions)
+                return
 
-    def _learn(self, kind: Kind, pod: Pod, row: int | None, lessons: Lessons) -> bool:
+    def _rule_out(self, kind: Kind, pod: Pod, row: int, restrictions: Restrictions) -> None:
         """The pod does not fit on this node, for a reason that counting did not see."""
-        if row is None:
-            return False
-        nodes = lessons.nodes.get(kind, kind.allowed).copy()
+        nodes = restrictions.nodes.get(kind, kind.allowed).copy()
         try:
             plugins = CycleState(pod, self._goal.context if kind in self._counts.members else self._context).plugins
         except (Unschedulable, CannotEvaluate):
             plugins, nodes[:] = [], False
         for cause, passes in (check for plugin in plugins for check in plugin.checks()):
-            if cause.code in WIDE_CAUSES:
+            if cause.code in CAUSES_BEYOND_NODE:
                 nodes &= passes
         if nodes[row]:
             arriving = Counter(each for each, _ in self._arriving[row])
-            lessons.conflicts.append(Conflict(row, arriving, self._staying_on(row), proven=False))
+            restrictions.add_conflicts([Conflict(row, arriving, self._staying_on(row), proven=False)])
         else:
-            lessons.nodes[kind] = nodes
-        return True
+            restrictions.keep_to(kind, nodes)
 
     def _staying_on(self, row: int) -> list[Mover]:
         return [mover for mover in self._movers.on(row).movers if mover not in self._proposal.moves]
