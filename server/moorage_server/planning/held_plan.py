@@ -138,14 +138,15 @@ class _Replay:
         state = self._state
         if (node := state.nodes.find(name)) is None:
             raise _stale(f"there is no node {name}")
-        terminating = []
+        ending = []
         for pod_info in node.pods.values():
             meta = pod_info.pod.meta
-            if meta.deleting:
-                terminating.append((meta.key, meta.uid, name))
+            # A displaced hold is one that has lost its room, so its pod will not start here.
+            if meta.deleting or (pod_info.hold is not None and pod_info.hold.displaced):
+                ending.append((meta.key, meta.uid, name))
             elif pod_info.hold is not None or needs_new_node(pod_info, state):
                 raise _stale(f"after the moves, node {name} still has {meta.key}")
-        self._evict(terminating)
+        self._evict(ending)
         free = {each: amount - node.requested.get(each, 0) for each, amount in node.existing.allocatable.items()}
         free[PODS] = free.get(PODS, 0) - 1
         if free[PODS] < 0:

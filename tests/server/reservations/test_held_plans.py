@@ -264,6 +264,17 @@ def test_whole_nodes_stay_empty_until_their_holder_uses_them(api):
     assert node_of(api, BIG, replace=held.reservation_id) == "a1"
 
 
+def test_a_displaced_hold_does_not_keep_a_node_from_being_held_empty(api):
+    api.apply([*NODES, *CLUSTER[4:]])
+    displaced = api.reserve(a_pod("displaced", "4"), nodes="a1")
+    api.apply(WEB)
+    held = api.reserve([], plan=api.make_room(whole_nodes=1))
+    api.release(displaced.reservation_id)
+    remove(api, ["web"])
+    api.renew(held.reservation_id)
+    assert not node_of(api, a_pod("asks-for-nothing", "0", "0"), nodes="a1")
+
+
 STALE = {
     "gone": (lambda api: remove(api, ["web"]), r"moves\[0\], of default/web from a1 to a2, fails: the pod is gone"),
     "created again": (lambda api: api.apply(bound(replacement(WEB), "a1")), "the pod is gone"),

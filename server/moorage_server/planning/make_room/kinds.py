@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from moorage_server.model.pods import Pod
-from moorage_server.model.reasons import CannotEvaluate, CauseCode, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, Cause, CauseCode, Unschedulable
 from moorage_server.model.resources import PODS, without
 from moorage_server.planning.drain.eviction_rules import Blocker, BlockerCode
 from moorage_server.planning.make_room import pod_rules
@@ -89,6 +89,8 @@ class Kinds:
         self._options: dict[Hashable, DeviceOptions] = {}
         self.of_mover: dict[Mover, Kind] = {}
         self.replacements: dict[Mover, Pod] = {}
+        self.has_unknown = False
+        """A pod has stopped being a mover only because Moorage cannot tell where its replacement fits."""
 
     def of_members(self, cycles: Sequence[CycleState], considered: Mask) -> list[Kind]:
         shared = _shared_claims(cycles)
@@ -113,6 +115,7 @@ class Kinds:
                 return True
             problem = "its rules allow no other node"
         except (Unschedulable, CannotEvaluate) as error:
+            self.has_unknown |= isinstance(error, CannotEvaluate)
             problem = f"its replacement could not be placed: {error}"
         self._movers.rule_out(unit, Blocker(BlockerCode.NO_PLACE, mover.info.pod, "", problem))
         return False
@@ -164,7 +167,8 @@ class Kinds:
             for pod in (pod for pod in tree.pods if pod.meta.key in checks):
                 checked, path = checks[pod.meta.key], tree.path[tree.group_of(pod)]
                 if short := next((group for group in path if group not in met), None):
-                    raise CannotEvaluate(tree.impossible.get(short, f"{short.name} has too few members"))
+                    problem = tree.impossible.get(short, f"{short.name} has too few members")
+                    raise Unschedulable(Cause(CauseCode.GANG, short.name, problem))
                 checked.allowed &= tree.mask(path[-1])
                 checked.together = tuple((each, each.required) for each in path if each.required and len(pods) > 1)
         return list(checks.values())

@@ -104,9 +104,10 @@ def _search(goal: Goal, refusal: RoomPlan, waived: Collection[BlockerCode], now:
     if lacking := lacking_in_total(counts, state):
         return replace(refusal, message=lacking)
     search = RoomSearch(goal, counts, movers, context)
-    is_hopeless = search.bound == math.inf
+    first_bound = search.bound
     search.run()
-    bound = search.bound
+    # The search raises its bound for each pod that has nowhere to go, which is no proof if that is not known.
+    bound = first_bound if counts.kinds.has_unknown else search.bound
     if best := search.best:
         return RoomPlan(
             Verdict.POSSIBLE,
@@ -124,7 +125,7 @@ def _search(goal: Goal, refusal: RoomPlan, waived: Collection[BlockerCode], now:
     if bound < math.inf:
         message = "the search found no plan, and no proof that there is none"
         return replace(refusal, verdict=Verdict.UNDECIDED, message=message, gpus_lower_bound=_gpus(bound))
-    if is_hopeless:
+    if first_bound == math.inf:
         return replace(refusal, message="there is too little room even without all the pods that may move")
     within = "" if refusal.no_budgets else " within their budgets"
     return replace(refusal, message=f"the pods that are in the way cannot all be given other places{within}")

@@ -114,6 +114,14 @@ def test_a_pod_never_moves_without_its_volume(cluster):
     assert (verdict(plan), blocked_by(plan)) == ("BLOCKED", {"a": "NO_PLACE"})
 
 
+def test_a_pod_that_cannot_be_evaluated_stays_and_proves_nothing(cluster):
+    client = cluster(*gpu_nodes("n0", "n1"), with_gpus("unknown", "n0", 1, futureField=1), with_gpus("b", "n1", 2))
+    plan = client.make_room(new := with_gpus("new", None, 8), nodes="n0")
+    assert (verdict(plan), blocked_by(plan)) == ("UNDECIDED", {"unknown": "NO_PLACE"})
+    plan = client.make_room(new)
+    assert (moves(plan), plan.gpus_lower_bound, plan.proven_least) == ({"b": "n0"}, 1, False)
+
+
 def test_a_budget_counts_the_moves_from_all_nodes(cluster):
     pods = [running(f"web-{index}", f"n{index}", labels={"app": "web"}) for index in range(2)]
     client = cluster(a_node("n0"), a_node("n1"), a_node("n2", "4"), *pods, a_budget("web", maxUnavailable=1))
