@@ -1,5 +1,6 @@
 """Plans for random clusters with partitions, affinity, volumes and budgets are carried out, and are the cheapest."""
 
+import json
 import random
 from collections import Counter
 
@@ -20,7 +21,9 @@ def carry_out(case, client, plan):
         assert case.fits(pod, place, placed)
         remove(client, [pod.name])
         assert outcomes(client.allocate(pod_manifest(pod), nodes=place.node.name)) == ["PLACED"]
-        client.apply(bound_manifests(pod, place))
+        # The replacement needs a UID of its own, since the worker skips an object whose UID was deleted.
+        replacement = json.dumps(bound_manifests(pod, place)).replace(f'"uid-{pod.name}"', f'"new-uid-{pod.name}"')
+        assert not client.apply(json.loads(replacement)).skipped
         placed[pod] = place
         moved.append(pod)
     assert case.may_evict(moved)
@@ -52,7 +55,11 @@ def check(cluster, seed):
     return shown | {"repacked" for move in plan.moves if move.from_node == move.decision.node}
 
 
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 150), marks=pytest.mark.slow)], ids=str)
+# The last two move a pod with anti-affinity, and repack a partition.
+MORE_SEEDS = pytest.param([*range(30, 150), 154, 259], marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("seeds", [range(30), MORE_SEEDS], ids=["few", "many"])
 def test_a_plan_is_found_if_there_is_one_and_works_and_is_the_cheapest(cluster, seeds):
     shown = Counter()
     for seed in seeds:
