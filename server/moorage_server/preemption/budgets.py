@@ -93,6 +93,11 @@ class DisruptionBudgets:
         """How many disruptions a budget allows."""
         return self._status(key).allowed
 
+    def spend(self, pod_info: PodInfo) -> None:
+        """Count an eviction that is still to come, and that no budget's status shows yet."""
+        for key in self.charged_for(pod_info):
+            self._statuses[key] = self._status(key)._replace(allowed=max(self.allowed(key) - 1, 0))
+
     def unusable_because(self, key: str) -> str:
         """Why the budget allows no disruption, whatever its status.disruptionsAllowed says. Usually empty."""
         return self._status(key).unusable_because

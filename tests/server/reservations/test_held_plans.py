@@ -13,7 +13,7 @@ from tests.support.answers import devices, outcomes, phases
 from tests.support.held_plans import a_plan, at, move, replacement, terminating
 from tests.support.markings import RACK, bound, own
 from tests.support.objects import a_claim, a_node, a_pod, a_slice, allocated, gpus, manifest
-from tests.support.plans import DEVICE_SETUP, bind, from_template, made_for, remove, running, used_by, verdict
+from tests.support.plans import DEVICE_SETUP, a_budget, bind, from_template, made_for, remove, running, used_by, verdict
 from tests.support.queues import a_flavor, a_queue, group
 from tests.support.volumes import a_volume, a_volume_claim
 
@@ -304,6 +304,15 @@ def test_make_room_plans_around_a_held_plan_and_not_again_for_its_pods(api):
     with pytest.raises(FailedPrecondition, match="holds a plan for default/first already"):
         api.make_room(first)
     assert verdict(api.make_room(a_pod("second", "2"), nodes="a1")) == "BLOCKED"
+
+
+@pytest.mark.parametrize(("allowed", "expected"), [(1, "BLOCKED"), (2, "POSSIBLE")])
+def test_a_second_plan_gets_only_the_disruptions_that_a_held_plan_leaves(api, allowed, expected):
+    pods = [running(name, name, "1", labels={"app": "web"}) for name in "ab"]
+    api.apply([*(a_node(name, "4") for name in "ab"), a_node("spare", "2"), *pods])
+    api.apply(a_budget("web", status={"disruptionsAllowed": allowed}))
+    api.reserve(first := a_pod("first", "4"), plan=a_plan(move("a", "a", "spare"), at("first", "a")))
+    assert verdict(api.make_room(a_pod("second", "4"))) == expected
 
 
 def test_of_racing_plans_for_the_same_room_one_is_held(api):

@@ -91,10 +91,16 @@ class Movers:
         self._waived, self._now, self._budget = waived, now, context.budget
         state.undecoded.decode_all(context.budget)
         self.budgets, self._gpus = DisruptionBudgets(state), GpuCounter(state)
-        pods = (pod_info for node in state.nodes.by_name.values() for pod_info in node.pods.values())
+        pods = [pod_info for node in state.nodes.by_name.values() for pod_info in node.pods.values()]
         self.gangs = RunningGangs(pods, context)
         self._moving = {hold.replaces for hold in state.holds.planned.values()}
         """The keys and UIDs of the pods that a held plan moves already."""
+        for moving in (
+            each for each in pods if self._moving and (each.pod.meta.key, each.pod.meta.uid) in self._moving
+        ):
+            self.budgets.spend(moving)
+            for group in inner.upwards() if (inner := self.gangs.group_of(moving)) else ():
+                group.spare_pods -= 1
         self._rooms: dict[int, NodeRoom] = {}
         self._by_pod: dict[str, Mover] = {}
         self._units: dict[RunningGroup, tuple[bool, Blocker | None]] = {}
