@@ -178,13 +178,13 @@ def node_manifests(node):
 
 
 def pod_manifest(pod, node=None):
-    selector = having(app=pod.subject)
+    selector, claim = having(app=pod.subject), pod.name.removesuffix("-again")
     rule = {
         "port": {"ports": [80]},
         "apart": {"apart": [term(selector, pod.key)]},
         "near": {"near": [term(selector, pod.key)]},
         "spread": {"spreads": [constraint(selector, pod.key)]},
-        "volume": {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": pod.name}}]},
+        "volume": {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]},
         "protected": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}},
     }.get(pod.rule, {})
     claims = from_template(f"{pod.size}g") if pod.size else {}

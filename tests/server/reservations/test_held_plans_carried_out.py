@@ -49,8 +49,7 @@ class Run:
         remove(self.client, [old.name])
         del self.placed[old]
         self.arrive()
-        # A volume's claim is named after its pod, so that pod comes back under its own name.
-        new = old if old.rule == "volume" else old._replace(name=f"{old.name}-again")
+        new = old._replace(name=f"{old.name}-again")
         assert places(self.arrive(new)) == places([move.decision])
         self.shown.update([old.rule, "repacked" if move.from_node == move.decision.node else "moved"])
 
