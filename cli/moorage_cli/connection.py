@@ -159,7 +159,10 @@ def _passing_client(command: Command) -> Command:
         if arguments.get("hold") or arguments.get("evict"):
             # These change what the server has, and --kubeconfig and --context then say where to evict.
             if live.pop("live") or options.cluster_file:
-                raise click.UsageError("--hold and --evict need a server, so leave out --cluster-file and --live.")
+                raise click.UsageError(
+                    "--hold and --evict need a server, so leave out --cluster-file and --live."
+                    " Start one with `moorage serve`, and mirror your cluster into it with `moorage sync`."
+                )
             connection = _remote_client(options)
         elif any(live.values()):
             connection = _live_client(options, live["kubeconfig"], live["context"])

@@ -28,3 +28,12 @@ def test_many_blocked_nodes_are_counted_by_blocker(two_nodes):
     assert "Of those, 2 are empty already." in text
     assert "BLOCKER NODES AT FAULT budget 9 default/web no-controller 3" in text
     assert "add --waive budget --waive no-controller." in text
+
+
+def test_only_a_dump_is_suspected_of_lacking_its_budgets(run):
+    assert "A dump must" not in run("drain gpu-b1").stdout
+    assert "A dump must" in run("drain n --cluster-file -", objects=a_node("n")).stdout
+
+
+def test_a_node_may_be_named_as_kubectl_prints_it(run):
+    assert run("drain node/gpu-b1").stdout.startswith("gpu-b1 can go.")

@@ -10,6 +10,7 @@ from moorage import Client, FailedPrecondition
 from moorage_cli.commands import held_plan
 from moorage_kube.eviction.checks import Checks
 from moorage_kube.eviction.moves import Evictor
+from tests.cli.helpers import owned_pod
 from tests.support.objects import a_node, a_pod
 from tests.support.plans import running
 
@@ -35,6 +36,16 @@ def test_a_plan_for_a_pending_pod_is_held_and_listed(fragmented):
     fragmented("allocate -f -", objects=[a_pod("other", "2")], code=1)
     assert reservation in fragmented("make-room default/big --hold", code=2).output
     assert list(holds(fragmented)) == [reservation]
+
+
+def test_a_workload_that_a_plan_holds_room_for_is_told_what_it_waits_for(two_nodes):
+    pods = [owned_pod(name, "batch/v1", "Job", "train", cpu=cpu) for name, cpu in (("a", "7"), ("b", "1"))]
+    two_nodes("apply -f -", objects=[*HALVES[:2], *pods])
+    two_nodes("make-room job/ml/train --hold")
+    text = " ".join(two_nodes("why job/ml/train").stdout.split())
+    assert "ml/a is not bound yet: it is held on" in text
+    assert "waits for 1 pod to go" in text
+    assert "`moorage release` that reservation" in two_nodes("make-room job/ml/train", code=2).stderr
 
 
 def test_whole_nodes_are_held_and_json_has_the_reservation(fragmented):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from moorage_server.planning.make_room import search
-from tests.support.objects import a_pod
+from tests.support.objects import a_node, a_pod
 from tests.support.plans import running
 
 
@@ -37,6 +37,25 @@ def test_whole_nodes_are_named(fragmented):
     fragmented("make-room --whole-nodes 2", code=1)
 
 
-@pytest.mark.parametrize("words", ["", "default/big --whole-nodes 1", "default/big -l a=b", "--whole-nodes 0"])
+@pytest.mark.parametrize(
+    "words",
+    ["", "default/big --whole-nodes 1", "default/big -l a=b", "--whole-nodes 0", "--whole-nodes 1 --what-if pods=1"],
+)
 def test_it_needs_one_kind_of_question(fragmented, words):
     assert "whole" in fragmented(f"make-room {words}", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "said"),
+    [
+        ("--whole-nodes 1 --topology-key rack", 2, "no node has the label 'rack'; did you mean example.com/rack?"),
+        ("--whole-nodes 1 -l pool=gpu", 2, "no node matches the selector"),
+        ("--whole-nodes 1 --node racked-2", 2, "there is no node 'racked-2'; did you mean racked-1?"),
+        ("default/big --node n0,n7", 2, "there is no node 'n7'"),
+        ("--whole-nodes 2 --topology-key example.com/rack", 1, "no example.com/rack has more than 1 of the 2 ready"),
+        ("--whole-nodes 4", 1, "there are only 3 of the 4 ready"),
+    ],
+)
+def test_a_misspelt_name_is_an_error_and_too_few_nodes_are_a_proof(fragmented, words, code, said):
+    fragmented("apply -f -", objects=a_node("racked-1", labels={"example.com/rack": "r1"}))
+    assert said in fragmented(f"make-room {words}", code=code).output

@@ -45,6 +45,12 @@ def test_a_workload_is_judged_by_its_pending_pods(two_nodes, name, owner, labels
     ]
 
 
+def test_a_workload_in_another_namespace_is_suggested(two_nodes):
+    two_nodes("apply -f -", objects=owned_pod("train-x7k2p", "batch/v1", "Job", "train"))
+    assert "did you mean job/ml/train?" in two_nodes("why job/train", code=2).stderr
+    assert "did you mean" not in two_nodes("why sts/train", code=2).stderr
+
+
 def test_a_leader_is_judged_with_the_followers_that_it_will_have(two_nodes):
     two_nodes("apply -f -", objects=leader_worker_set(17, startupPolicy="LeaderReady"))
     assert "16 of 17 members" in two_nodes("why lws/serve", code=1).stdout

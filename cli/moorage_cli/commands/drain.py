@@ -51,6 +51,8 @@ def drain(client: Client, nodes: tuple[str, ...], empty_nodes: str | None, as_js
     """
     if options["together"] and not (nodes or options["node_selector"]):
         raise click.UsageError("--together needs --selector, such as -l example.com/rack=r7.")
+    # `kubectl get nodes -o name` prints this prefix, and `kubectl drain` takes it.
+    nodes = tuple(name.removeprefix("node/") for name in nodes)
     are_named = bool(nodes or options["together"])
     plan = client.drain(nodes or None, empty_nodes=empty_nodes or ("if-needed" if are_named else "never"), **options)
     if as_json:

@@ -19,10 +19,11 @@ from moorage_cli.commands.named_demand import with_named_demand
 from moorage_cli.options import COUNT, TEXT, output_option
 from moorage_cli.output import disturbed_pods
 from moorage_cli.output.decisions import show_answer, verdict_cell
-from moorage_cli.output.drain import NO_BUDGETS, show_blocked_pods
+from moorage_cli.output.drain import no_budgets_note, show_blocked_pods
 from moorage_cli.output.gangs import show_broken_gangs
 from moorage_cli.output.screen import GOOD, Screen, print_json
 from moorage_cli.output.text import pluralize
+from moorage_cli.why.questions import check_nodes_exist
 
 
 @click.command("make-room")
@@ -45,6 +46,9 @@ def make_room(client: Client, manifests: list[ManifestText], as_json: bool, **op
         raise click.UsageError("Give one of these: the name of a pending pod or workload, -f, or --whole-nodes.")
     if manifests and options["node_selector"]:
         raise click.UsageError("--selector is for --whole-nodes. For pods, use their nodeSelector, or --node.")
+    if options["what_if"] and not manifests:
+        raise click.UsageError("--what-if is for pods, so it does not go with --whole-nodes.")
+    check_nodes_exist(client, options["nodes"] or ())
     if holding := HoldOptions.take(options):
         plan = holding.run(client, manifests, options, None if as_json else _show)
     else:
@@ -74,7 +78,7 @@ def _show(screen: Screen, plan: MakeRoomResponse) -> None:
         show_answer(screen, AllocateResponse(decisions=plan.decisions, gangs=plan.gangs, skipped=plan.skipped))
     if plan.moves and plan.no_budgets:
         screen.line()
-        screen.line(NO_BUDGETS)
+        screen.line(no_budgets_note())
 
 
 def _show_moves(screen: Screen, plan: MakeRoomResponse) -> None:

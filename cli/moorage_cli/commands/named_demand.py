@@ -60,8 +60,14 @@ def _pending(client: Client, subject: Subject) -> tuple[list[ManifestText], bool
     found = questions.find_subject(client, subject, WorkloadManifests(client, click.get_current_context().params))
     if not found.pending:
         first = found.placed[0]
+        is_held = first.message.startswith(questions.HELD)
+        fix = (
+            "to plan again, `moorage release` that reservation"
+            if is_held
+            else "`moorage why` alone lists the pending ones"
+        )
         raise InvalidArgument(
             f"no pod of {subject.namespace}/{subject.name} is waiting for a place"
-            f" ({namespaced_name(first.pod)}: {first.message}); `moorage why` alone lists the pending ones"
+            f" ({namespaced_name(first.pod)}: {first.message}); {fix}"
         )
     return read_manifests(found.pending), found.are_pods

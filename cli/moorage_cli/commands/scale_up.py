@@ -10,11 +10,17 @@ from typing import Any
 
 import click
 
-from moorage import Client
+from moorage import Client, InvalidArgument
 from moorage._manifests import ManifestText
 from moorage._node_templates import is_karpenter_manifest, node_template
 from moorage._planning_calls import Template
-from moorage.v1.decision_pb2 import OUTCOME_ERROR, OUTCOME_UNDECIDED, REASON_CODE_GANG, REASON_CODE_NOT_CONSIDERED
+from moorage.v1.decision_pb2 import (
+    OUTCOME_ERROR,
+    OUTCOME_UNDECIDED,
+    OUTCOME_UNSCHEDULABLE,
+    REASON_CODE_GANG,
+    REASON_CODE_NOT_CONSIDERED,
+)
 from moorage.v1.scale_up_pb2 import LabelRequirement, NewDomain, NodeTemplate, ScaleUpResponse, TemplateRefusal
 from moorage_cli.answer_exit_codes import exit_code_for_decisions
 from moorage_cli.commands.named_demand import with_named_demand
@@ -100,6 +106,11 @@ def scale_up(
 
 def _templates_in(file: ManifestText) -> Iterator[Template]:
     documents = parse_file(file, fix="give node templates as YAML or JSON, with fields such as `copy`")
+    # A failed `kubectl get nodepools > FILE` leaves an empty file, and the sizes would then be used without any pool.
+    if not documents:
+        raise InvalidArgument(
+            f"{file.name}: there is no template, NodePool or node size in it; fill it or leave it out"
+        )
     for number, document in enumerate(documents, 1):
         yield (
             document if is_karpenter_manifest(document) else node_template(document, f"{file.name}: template {number}")
@@ -108,6 +119,8 @@ def _templates_in(file: ManifestText) -> Iterator[Template]:
 
 def _show(screen: Screen, plan: ScaleUpResponse) -> None:
     _show_summary(screen, plan)
+    if left := sum(decision.outcome == OUTCOME_UNSCHEDULABLE for decision in plan.decisions):
+        screen.line((f"That leaves {pluralize(left, 'pod')} without a place.", BAD))
     for node in plan.upcoming_nodes:
         screen.line((f"{node.name} is on its way: it waits for {', '.join(node.waits_for)}.", DIM))
     if plan.nodes:

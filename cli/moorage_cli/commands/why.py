@@ -66,7 +66,7 @@ def why(
     if options["what_if"] and not (manifests or subject):
         raise click.UsageError("With --what-if, name a pod or a workload, or give -f.")
     subject = subject and questions.resolve(client, subject, namespace)
-    questions.check_node_exists(client, node)
+    questions.check_nodes_exist(client, [node] if node else [])
     options["nodes"] = node
     if manifests or subject:
         if subject:
@@ -136,6 +136,10 @@ def _explain(screen: Screen, answer: AllocateResponse, node: str | None) -> None
             _explain_one(screen, decision, node, has_gang=len(answer.decisions) == 1 and bool(answer.gangs))
     else:
         show_decision_table(screen, decisions, "NOW")
+        # To Kubernetes a held pod is still pending, so "already placed" does not answer the question.
+        if held := next((each for each in decisions if each.message.startswith(questions.HELD)), None):
+            screen.line()
+            screen.line((namespaced_name(held.pod), BOLD), f" is not bound yet: {held.message}.")
     if decisions and answer.gangs:
         screen.line()
     elif len(answer.decisions) == 1 and not decisions:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+import click
+
 from moorage.v1.drain_pb2 import BLOCKER_CODE_NO_PLACE, Blocker, BlockerCode, DrainResponse, NodeDrain
 from moorage.v1.verdict_pb2 import VERDICT_BLOCKED, VERDICT_POSSIBLE
 from moorage_cli.output import disturbed_pods
@@ -15,7 +17,11 @@ from moorage_cli.output.text import pluralize, short_list
 
 _MAX_BLOCKED_ROWS = 10
 
-NO_BUDGETS = "No PodDisruptionBudget was found, so none was checked. A dump must list poddisruptionbudgets."
+
+def no_budgets_note() -> str:
+    is_dump = click.get_current_context().params["cluster_file"]
+    advice = " A dump must list poddisruptionbudgets." if is_dump else ""
+    return f"No PodDisruptionBudget was found, so none was checked.{advice}"
 
 
 def show_named_nodes(screen: Screen, plan: DrainResponse) -> None:
@@ -84,7 +90,7 @@ def _show_consequences(screen: Screen, plan: DrainResponse) -> None:
         notes.append("To let pods move to empty nodes, add --empty-nodes if-needed.")
     notes += _how_to_waive(blockers)
     if plan.no_budgets:
-        notes.append(NO_BUDGETS)
+        notes.append(no_budgets_note())
     for note in notes and ["", *notes]:
         screen.line(note)
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import difflib
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -33,15 +33,19 @@ from moorage_cli.why.workload_manifests import WorkloadManifests
 
 Json = dict[str, Any]
 
+HELD = "it is held on"
+"""How the message starts for a pod that is reserved and not yet bound."""
+
 _MAX_QUESTIONS = 200
 _CANDIDATES = 3
 """How many of the best nodes to list for a pod that fits."""
 
 
-def check_node_exists(client: Client, node: str | None) -> None:
-    if node and not client.snapshot(nodes=node, sections="nodes").nodes:
+def check_nodes_exist(client: Client, names: Collection[str]) -> None:
+    found = {node.name for node in client.snapshot(nodes=names, sections="nodes").nodes} if names else set()
+    if missing := [name for name in names if name not in found]:
         known = [other.name for other in client.snapshot(sections="nodes").nodes]
-        raise NotFound(f"there is no node {node!r}{_suggestion(node, known)}")
+        raise NotFound(f"there is no node {missing[0]!r}{_suggestion(missing[0], known)}")
 
 
 def resolve(client: Client, subject: Subject, namespace: str | None) -> Subject:
@@ -107,6 +111,8 @@ def find_subject(client: Client, subject: Subject, manifests: WorkloadManifests)
     key, kind = f"{subject.namespace}/{subject.name}", subject.kind
     if kind is None or kind is POD:
         raise _no_such_pod(client, key)
+    if elsewhere := _in_other_namespace(client, subject):
+        raise NotFound(f"{kind.kind} {key!r} has no pods; did you mean {elsewhere}?")
     if kind is POD_GROUP:
         raise NotFound(f"no pod belongs to a gang {key!r}; `moorage why` alone lists the pending ones")
     if manifests.has_all_kinds:
@@ -114,6 +120,17 @@ def find_subject(client: Client, subject: Subject, manifests: WorkloadManifests)
     asking = f"moorage {click.get_current_context().info_name}"
     command = f"kubectl get {kind.plural}{kind.group and '.'}{kind.group} {subject.name} -n {subject.namespace} -o yaml"
     raise NotFound(f"{kind.kind} {key!r} has no pods; check its name and namespace, or use: {command} | {asking} -f -")
+
+
+def _in_other_namespace(client: Client, workload: Subject) -> Subject | None:
+    """The workload of this kind and name in another namespace. Controllers name their pods after it."""
+    pods = client.snapshot(sections="pods").pods
+    for namespace, name in {pod.namespace: pod.name for pod in pods if pod.name.startswith(workload.name)}.items():
+        if any(
+            workload.owns(json.loads(each.text)) for each in client.list_objects("Pod", namespace=namespace, name=name)
+        ):
+            return replace(workload, namespace=namespace)
+    return None
 
 
 def _no_such_pod(client: Client, key: str) -> MoorageError:
@@ -224,7 +241,7 @@ def _existing_placement(client: Client, pod: Json) -> Decision | None:
                 )
                 state = enum_words(HoldPhase.DESCRIPTOR, hold.phase) + until
                 victims = f", and waits for {pluralize(len(hold.victims), 'pod')} to go" if hold.victims else ""
-                held = f"it is held on {hold.node} by reservation {reservation.id}{owner}"
+                held = f"{HELD} {hold.node} by reservation {reservation.id}{owner}"
                 return _already_placed(ref, hold.node, f"{held}, {state}{victims}")
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from moorage._manifests import read_manifests, to_message
 from moorage.v1.scale_up_pb2 import NodeTemplate
 
 _SIZE_FIELDS = ("capacity", "allocatable", "labels")
+_PROTO_FIELDS = NodeTemplate.DESCRIPTOR.fields_by_name
+_FIELDS = (*NodeTemplate.DESCRIPTOR.fields_by_camelcase_name, *_SIZE_FIELDS)
 _DEFAULT_PODS = {"pods": "110"}
 
 
@@ -27,8 +30,14 @@ def node_template(given: object, field: str) -> NodeTemplate:
         return given
     if not isinstance(given, Mapping):
         raise InvalidArgument(f"{field}: a {type(given).__name__} is not a template; give its fields, such as `copy`")
+    if str(given.get("apiVersion")).startswith("karpenter.sh/"):
+        raise InvalidArgument(f"{field}: kind: {given.get('kind') or ''!r:.80} is not read; write `kind: NodePool`")
     if "kind" in given:
         raise InvalidArgument(f"{field}: it is a manifest, not a template; put a Node and its slices under `manifests`")
+    if unknown := [str(name) for name in given if name not in _FIELDS and name not in _PROTO_FIELDS]:
+        close = difflib.get_close_matches(unknown[0][:80], _FIELDS, n=1)
+        fix = f"did you mean `{close[0]}`?" if close else f"use {', '.join(_FIELDS)}"
+        raise InvalidArgument(f"{field}: a template has no field {unknown[0]!r:.80}; {fix}")
     fields = dict(given)
     manifests = read_manifests(fields.pop("manifests", None) or ())
     size = {name: value for name in _SIZE_FIELDS if (value := fields.pop(name, None)) is not None}

@@ -183,6 +183,12 @@ def test_long_names_can_be_told_apart_and_nothing_overflows_a_phone(blank, clien
     assert list(filter(None, overflowing)) == []
 
 
+def test_a_short_name_of_digits_stays_on_one_line(blank, client):
+    client.apply(a_node("h100-000", resources={GPU: "8"}))
+    blank.show(facts_of(client))
+    assert blank.each("#map .name bdi", "each.getClientRects().length") == [1]
+
+
 def contrast(*colours):
     def luminance(colour):
         parts = [int(part) / 255 for part in colour.removeprefix("rgb(").removesuffix(")").split(",")]

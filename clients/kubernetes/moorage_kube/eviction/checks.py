@@ -73,7 +73,10 @@ class Checks:
             schedulers |= {template["schedulerName"]} - {_DEFAULT_SCHEDULER}
         others = sorted(schedulers - {self.scheduler_name})
         if others and (why := await self._why_no_webhook(pod)):
-            return f"{others[0]} may put its replacement straight back, because {why}"
+            fix = f"; if that scheduler is `moorage schedule`, give --scheduler-name {others[0]}"
+            return f"{others[0]} may put its replacement straight back, because {why}" + (
+                fix if others[0] != _DEFAULT_SCHEDULER else ""
+            )
         return ""
 
     async def _why_no_webhook(self, pod: Json) -> str:

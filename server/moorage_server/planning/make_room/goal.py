@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from moorage_server.model.call_errors import NotFoundError
+from moorage_server.model.errors import quote
+from moorage_server.model.label_names import suggest_label
 from moorage_server.model.node_health import takes_new_pods
+from moorage_server.model.nodes import Node
 from moorage_server.model.pods import Pod
 from moorage_server.model.reasons import Unschedulable
 from moorage_server.model.selectors import LabelSelector
@@ -134,6 +138,7 @@ class WholeNodesGoal:
 
     def __init__(self, wanted: WholeNodes, demand: Demand, context: Context) -> None:
         self._wanted, self.context, self._state, table = wanted, context, context.state, context.state.nodes
+        _check_labels(wanted, [node.meta.labels for node in context.state.objects(Node).values()])
         considered = table.alive if (limited := demand.considered(table)) is None else limited
         self._nodes = [
             node
@@ -151,8 +156,10 @@ class WholeNodesGoal:
         most, key = max((int(domain.sum()) for domain in self._domains), default=0), self._wanted.topology_key
         if most >= self._wanted.count:
             return ""
-        where = f" with the same {key}" if key else ""
-        return f"the number of ready, uncordoned nodes that match{where} is at most {most}"
+        if not self._nodes:
+            return "none of the nodes to consider is ready and uncordoned"
+        where = f"no {key} has more than" if key else "there are only"
+        return f"{where} {most:,} of the {self._wanted.count:,} ready, uncordoned nodes that are needed"
 
     def check(self) -> GoalStatus:
         """Of the domains with enough empty nodes, it takes the one with the fewest to spare."""
@@ -181,6 +188,16 @@ class WholeNodesGoal:
 
 
 Goal = PodsGoal | WholeNodesGoal
+
+
+def _check_labels(wanted: WholeNodes, nodes: Sequence[Mapping[str, str]]) -> None:
+    """A misspelt label must not look like a proof that there is no plan."""
+    if wanted.selector and not any(map(wanted.selector.matches, nodes)):
+        raise NotFoundError("no node matches the selector; check its labels")
+    if (key := wanted.topology_key) and not any(key in labels for labels in nodes):
+        close = suggest_label(key, (each for labels in nodes for each in labels))
+        fix = f"did you mean {close}?" if close else "give a node label as the topology key"
+        raise NotFoundError(f"no node has the label {quote(key)}; {fix}")
 
 
 def _part(group: Group, tree: GangTree, kind_of: Mapping[str, Kind]) -> GangPart:

@@ -126,7 +126,7 @@ def _search(goal: Goal, refusal: RoomPlan, waived: Collection[BlockerCode], now:
         message = "the search found no plan, and no proof that there is none"
         return replace(refusal, verdict=Verdict.UNDECIDED, message=message, gpus_lower_bound=_gpus(bound))
     if first_bound == math.inf:
-        return replace(refusal, message="there is too little room even without all the pods that may move")
+        return replace(refusal, message="there would be too little room even if every movable pod were gone")
     within = "" if refusal.no_budgets else " within their budgets"
     return replace(refusal, message=f"the pods that are in the way cannot all be given other places{within}")
 

@@ -18,8 +18,10 @@ from moorage_server.planning.make_room.plan import make_room
 from moorage_server.planning.remedies.node_choice import nodes_to_copy
 from moorage_server.planning.remedies.remedy import Remedy, RemedyKind, Search
 from moorage_server.planning.remedies.trials import Trials
+from moorage_server.planning.scale_up.nodes.label_aliases import HOSTNAME
 from moorage_server.planning.scale_up.nodes.templates import Template
 from moorage_server.planning.scale_up.plan import ScaleUpPlan, plan_scale_up
+from moorage_server.plugins.gangs.groups import Group
 from moorage_server.preemption.preempt import preempt
 from moorage_server.preemption.running_gangs import BrokenGang
 from moorage_server.preemption.whole_demand import verdict_on
@@ -78,7 +80,7 @@ def find_nodes(trials: Trials) -> Remedy | Search:
         copies = Counter(node.template.copy for node in plan.nodes)
         # The full plan is asked for with only the nodes that are copied, so that is the plan to check.
         if len(copies) in (0, len(names)):
-            return _nodes_remedy(plan, copies, names)
+            return _nodes_remedy(plan, copies, names, gangs)
         names = sorted(copies)
 
 
@@ -90,10 +92,15 @@ def _scale_up(trials: Trials, names: Sequence[str]) -> ScaleUpPlan | None:
     return None
 
 
-def _nodes_remedy(plan: ScaleUpPlan, copies: Counter[str], names: Sequence[str]) -> Remedy | Search:
+def _nodes_remedy(
+    plan: ScaleUpPlan, copies: Counter[str], names: Sequence[str], gangs: Sequence[Group]
+) -> Remedy | Search:
     if copies:
         parts = (f"{count:,} node{'s' * (count > 1)} like {name}" for name, count in sorted(copies.items()))
-        return Remedy(RemedyKind.NODES, plan=f"add {' and '.join(parts)}", copies=copies)
+        # A copy is in its original's rack, and the same machine in another rack might not help.
+        levels = {group.required.name for gang in gangs for group in gang.walk() if group.required} - {HOSTNAME}
+        where = f" in the same {' and '.join(sorted(levels))}" if levels else ""
+        return Remedy(RemedyKind.NODES, plan=f"add {' and '.join(part + where for part in parts)}", copies=copies)
     used = {each.node for each in plan.decided.decisions if each.outcome is Outcome.PLACED}
     if starting := [node.name for node in plan.upcoming if node.name in used]:
         return Remedy(RemedyKind.NODES, plan=f"wait for {_names(starting)} to start", copies=dict.fromkeys(names, 0))

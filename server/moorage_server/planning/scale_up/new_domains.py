@@ -13,6 +13,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, islice
 
+from moorage_server.model.errors import InvalidInput, quote
+from moorage_server.model.label_names import suggest_label
 from moorage_server.model.requirements import Requirements
 from moorage_server.planning.scale_up.nodes.new_nodes import TemplateVariant
 from moorage_server.planning.scale_up.nodes.templates import NewDomain, ResolvedTemplate
@@ -41,6 +43,8 @@ class NewDomains:
 
     def expand(self, variants: Sequence[TemplateVariant], max_variants: int) -> list[TemplateVariant]:
         """Replaces each variant of a template with new domains by one for each of the narrowest of those."""
+        for template in dict.fromkeys(each.template for each in variants):
+            self._check_keys(template)
         growing = {each for each in variants if each.template.spec.new_domains and self._may_hold_a_pod(each.template)}
         limit = max(min(MAX_DOMAIN_VARIANTS, max_variants - len(variants) + len(growing)) // max(len(growing), 1), 1)
         expanded = []
@@ -60,6 +64,16 @@ class NewDomains:
                     replace(variant, choice=choice, labels={**variant.labels, **path}, without_domains=variant)
                 )
         return expanded
+
+    def _check_keys(self, template: ResolvedTemplate) -> None:
+        """With a misspelt key the nodes would join the original's rack, while the plan spoke of a new one."""
+        keys = [domain.key for domain in template.spec.new_domains]
+        for key in keys:
+            if key in self._levels or self._nodes.label(key).ids.any():
+                continue
+            if close := suggest_label(key, {*self._levels, *template.labels} - {*keys}):
+                problem = f"no node has the label {quote(key)}, and no gang has it as a level"
+                raise InvalidInput("new_domains", problem, f"did you mean {close}?", f"template {template.spec.name}")
 
     def _may_hold_a_pod(self, template: ResolvedTemplate) -> bool:
         """A quick check of size. A DeviceClass may provide an extended resource from the node's slices."""

@@ -55,7 +55,7 @@ def shared_limits(variants: Sequence[TemplateVariant], state: ClusterState) -> l
             used = in_pools[pool.name][resource]
             text = (
                 f"NodePool {pool.name}'s limit of {format_amount(resource, amount)} {resource}, "
-                f"of which its existing nodes have {format_amount(resource, used)}"
+                f"counting the plan's nodes and {format_amount(resource, used)} on existing ones"
             )
             # Karpenter adds no node at all to a pool that is past any of its limits.
             use = capacity.get(resource, 0) if used <= amount else 1

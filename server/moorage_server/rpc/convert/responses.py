@@ -32,6 +32,7 @@ from moorage_store import Position
 CODES = {code: decision_pb2.ReasonCode.Value(f"REASON_CODE_{code.name}") for code in CauseCode}
 _NOT_STORED = "its kind does not matter to placement"
 _TEMPLATE_NEEDED = "Moorage reads the ResourceClaimTemplate that its controller creates, so include or apply that"
+_POOL_AS_TEMPLATE = "only scale-up reads its kind, and only among the templates"
 _NOT_USED_BY_DEMAND = "a demand does not use its kind; Apply stores what belongs to the cluster"
 _NO_PODS = "it creates no pods, because its count is 0"
 _KUSTOMIZE_GROUP = "kustomize.config.k8s.io/"
@@ -72,6 +73,8 @@ def add_skipped(
 
 
 def why_not_stored(obj: Skipped) -> str:
+    if obj.kind == "NodePool" and obj.api_version.startswith("karpenter.sh/"):
+        return _POOL_AS_TEMPLATE
     return _TEMPLATE_NEEDED if is_compute_domain(obj) else _NOT_STORED
 
 

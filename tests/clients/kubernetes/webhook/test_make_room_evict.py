@@ -125,7 +125,9 @@ def test_with_moorage_schedule_the_gang_starts_while_other_pods_keep_arriving(pl
     cluster = Fragmented(plane, "unguarded", installation)
     with command(plane, "schedule", installation.worker.address, name := f"--scheduler-name={cluster.scheduler}"):
         cluster.start()
-        assert "straight back, because `moorage webhook` does not guard its binding" in cluster.refused("--yes")
+        refusal = cluster.refused("--yes")
+        assert "straight back, because `moorage webhook` does not guard its binding" in refusal
+        assert f"give --scheduler-name {cluster.scheduler}" in refusal
         assert "the answer was not yes" in cluster.refused(name, answer="n\n")
         carry_out(cluster, ["one", None], name)
     assert {"nodeName" in pod["spec"] for pod in cluster.pods("other") if "resourceClaims" in pod["spec"]} == {False}

@@ -209,7 +209,7 @@ def test_whole_nodes_keep_their_daemons_and_share_a_domain(cluster):
     assert (moves(plan), plan.empty_nodes) == ({"a": "n2"}, ["n0", "n1"])
     plan = client.make_room(whole_nodes=2, node_selector=f"{ZONE}=y")
     assert (verdict(plan), blocked_by(plan)) == ("BLOCKED", {"fixed-n2": "ANNOTATION"})
-    assert "at most 2" in client.make_room(whole_nodes=3, topology_key=ZONE).message
+    assert "has more than 2 of the 3" in client.make_room(whole_nodes=3, topology_key=ZONE).message
 
 
 def test_too_little_in_the_whole_cluster_is_said_with_the_amounts(cluster):

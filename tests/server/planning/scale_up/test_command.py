@@ -36,6 +36,7 @@ def test_json_has_the_manifests_for_the_clusters_pending_pod():
 def test_a_pod_that_no_template_takes_is_explained_and_exits_with_one():
     result = run("-t", "-", *TOO_BIG, text="[{copy: gpu-a1}, {copy: cpu-b3}]")
     assert result.exit_code == 1
+    assert result.stdout.startswith("Add no nodes.\nThat leaves 1 pod without a place.\n")
     assert "No new node helps ml/pretrain:\n  gpu-a1\n" in result.stdout
     assert "\n  cpu-b3\n" in result.stdout
 
@@ -46,6 +47,11 @@ BAD = {
     "not a mapping": (["-t", "-"], "- gpu-a1", "standard input: document 1 is a bare str, not an object"),
     "a Node in place of a template": (["-t", "-"], "kind: Node", "put a Node and its slices under `manifests`"),
     "a new domain without its size": (["--new-domain", "rack"], None, "write LABEL=NODES"),
+    "a misspelt level": (["--copy", "gpu-a1", "--new-domain", "rack=4"], None, "did you mean example.com/rack?"),
+    "a misspelt field": (["-t", "-"], "{name: a, capcity: {}}", "no field 'capcity'; did you mean `capacity`?"),
+    "a misspelt pool": (["-t", "-"], "{apiVersion: karpenter.sh/v1, kind: Nodepool}", "write `kind: NodePool`"),
+    "a pool without a kind": (["-t", "-"], "apiVersion: karpenter.sh/v1", "write `kind: NodePool`"),
+    "an empty file beside others": (["-t", "-", *TEMPLATES], "", "standard input: there is no template"),
     "a gang without pods": (["--gang", *TEMPLATES], None, "give the pods"),
 }
 
@@ -60,3 +66,9 @@ def test_bad_input(arguments, text, expected):
 def test_a_named_pod_gets_a_new_rack():
     result = run("ml/finetune", "--copy", "gpu-a1", "--new-domain", "example.com/rack=4")
     assert "This makes 1 new domain of example.com/rack: new-rack-1." in result.stdout
+
+
+def test_a_node_pool_in_the_dump_is_said_to_belong_among_the_templates():
+    pool = "{apiVersion: karpenter.sh/v1, kind: NodePool, metadata: {name: gpu}}"
+    result = run("--cluster-file", "-", *TEMPLATES, text=pool)
+    assert "Skipped NodePool gpu: only scale-up reads its kind, and only among the templates" in result.stderr

@@ -119,7 +119,7 @@ def test_limits_count_the_capacity_of_the_pools_nodes_except_those_being_deleted
     for limits, want in (({"cpu": 12}, 2), ({"cpu": "11999m"}, 1), ({"nodes": 4}, 3), ({"cpu": 0}, 0)):
         plan = client.scale_up(some_pods(5, "3"), templates=[a_pool("p", limits=limits), size])
         assert len(plan.nodes) == want
-    message = "another node would pass NodePool p's limit of 0 cpu, of which its existing nodes have 4"
+    message = "another node would pass NodePool p's limit of 0 cpu, counting the plan's nodes and 4 on existing ones"
     assert reasons(plan) == {"p-m5-xlarge": [("NOT_CONSIDERED", message)]}
 
 

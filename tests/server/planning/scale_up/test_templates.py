@@ -284,7 +284,7 @@ BAD = {
     "some prices": ([node_template("a", price=1), node_template("b")], "templates[1].price: only some"),
     "a negative price": ([node_template("t", price=-1)], "price: -1.0 is out of range"),
     "a price that is no number": ([node_template("t", price="NaN")], "price: nan is out of range"),
-    "an unknown field": ([{"copy": "a", "cost": 1}], 'has no field named "cost"'),
+    "an unknown field": ([{"copy": "a", "cost": 1}], "has no field 'cost'; "),
     "an operator": ([node_template("t", open=[{"key": "k", "operator": "Is"}])], "requirements[0].operator"),
     "a bound": ([node_template("t", open=[{"key": "k", "operator": "Gt", "values": ["x"]}])], "Gt cannot compare"),
     "a value": ([node_template("t", open=[one_of("k", "a b")])], "'a b' is not a label's value"),
