@@ -129,7 +129,7 @@ document.addEventListener("keydown", (event) => {
   search.focus();
 });
 const longestName = hosts.reduce((most, host) => Math.max(most, (host.short_name ?? host.name).length), 0);
-map.style.setProperty("--name", `${Math.min(longestName * 8 + 4, 186)}px`);
+map.style.setProperty("--name", `${Math.min(longestName, 26) * 7 + 4}px`);
 const { model: _, ...COLOURINGS } = { state: "State", ...GROUPINGS };
 drawChoices("colourBy", COLOURINGS, (colourBy) => {
   return colourBy === "state" ? { colourBy } : { colourBy, grouping: colourBy };
