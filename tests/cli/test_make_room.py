@@ -22,7 +22,7 @@ def test_a_pending_pod_is_taken_by_name_or_from_a_file(fragmented):
 
 def test_without_a_plan_it_exits_with_1_and_says_what_stays_and_how_to_overlook_it(fragmented):
     text = " ".join(fragmented("make-room default/big --node n1", code=1).stdout.split())
-    assert "default/b no-controller no controller would create it again" in text
+    assert "n1 default/b no-controller no controller would create it again" in text
     assert "add --waive no-controller." in text
     fragmented("make-room default/big --node n1 --waive no-controller")
 

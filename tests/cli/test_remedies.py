@@ -58,6 +58,7 @@ def test_a_workload_is_found_in_the_dump_by_each_command(run):
     remedies = {each["kind"]: each for each in advice["advice"][0]["remedies"]}
     shown = {kind: run(*shlex.split(each["command"])[1:]).stdout for kind, each in remedies.items()}
     assert "ml/notebook-0" in shown["REMEDY_KIND_MOVES"]
+    assert remedies["REMEDY_KIND_NODES"]["message"] == "Add 1 node like gpu-2 in the same rack"
     assert "This assumes request:nvidia.com/gpu=7" in shown["REMEDY_KIND_REQUEST"]
     assert "gpu-2" in shown["REMEDY_KIND_NODES"]
 

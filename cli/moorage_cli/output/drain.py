@@ -96,8 +96,8 @@ def _show_consequences(screen: Screen, plan: DrainResponse) -> None:
 
 
 def show_blocked_pods(screen: Screen, blockers: Sequence[Blocker]) -> None:
-    rows = [[namespaced_name(each.pod), _blocker_name(each), each.message] for each in blockers]
-    screen.table(["POD", "BLOCKER", "WHY IT STAYS"], rows)
+    rows = [[each.pod_node, namespaced_name(each.pod), _blocker_name(each), each.message] for each in blockers]
+    screen.table(["NODE", "POD", "BLOCKER", "WHY IT STAYS"], rows)
     for note in _how_to_waive(blockers):
         screen.line()
         screen.line(note)

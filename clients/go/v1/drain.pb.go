@@ -524,7 +524,9 @@ type Blocker struct {
 	// For a person.
 	Message string `protobuf:"bytes,4,opt,name=message,proto3" json:"message,omitempty"`
 	// For BLOCKER_CODE_NO_PLACE on a named node: the pod's refusal.
-	Refusal       *Decision `protobuf:"bytes,5,opt,name=refusal,proto3" json:"refusal,omitempty"`
+	Refusal *Decision `protobuf:"bytes,5,opt,name=refusal,proto3" json:"refusal,omitempty"`
+	// The node that the pod is bound to. Empty if there is no pod, or it is not bound.
+	PodNode       string `protobuf:"bytes,6,opt,name=pod_node,json=podNode,proto3" json:"pod_node,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -592,6 +594,13 @@ func (x *Blocker) GetRefusal() *Decision {
 		return x.Refusal
 	}
 	return nil
+}
+
+func (x *Blocker) GetPodNode() string {
+	if x != nil {
+		return x.PodNode
+	}
+	return ""
 }
 
 // A pod that moves.
@@ -789,13 +798,14 @@ const file_moorage_v1_drain_proto_rawDesc = "" +
 	"\bblockers\x18\x05 \x03(\v2\x13.moorage.v1.BlockerR\bblockers\x12\x1f\n" +
 	"\vmoving_pods\x18\x06 \x01(\rR\n" +
 	"movingPods\x12!\n" +
-	"\fstaying_pods\x18\a \x01(\rR\vstayingPods\"\xc3\x01\n" +
+	"\fstaying_pods\x18\a \x01(\rR\vstayingPods\"\xde\x01\n" +
 	"\aBlocker\x12+\n" +
 	"\x04code\x18\x01 \x01(\x0e2\x17.moorage.v1.BlockerCodeR\x04code\x12'\n" +
 	"\x03pod\x18\x02 \x01(\v2\x15.moorage.v1.ObjectRefR\x03pod\x12\x18\n" +
 	"\asubject\x18\x03 \x01(\tR\asubject\x12\x18\n" +
 	"\amessage\x18\x04 \x01(\tR\amessage\x12.\n" +
-	"\arefusal\x18\x05 \x01(\v2\x14.moorage.v1.DecisionR\arefusal\"\xfa\x01\n" +
+	"\arefusal\x18\x05 \x01(\v2\x14.moorage.v1.DecisionR\arefusal\x12\x19\n" +
+	"\bpod_node\x18\x06 \x01(\tR\apodNode\"\xfa\x01\n" +
 	"\x04Move\x12\x1b\n" +
 	"\tfrom_node\x18\x01 \x01(\tR\bfromNode\x120\n" +
 	"\bdecision\x18\x02 \x01(\v2\x14.moorage.v1.DecisionR\bdecision\x12'\n" +

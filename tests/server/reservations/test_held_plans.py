@@ -311,7 +311,7 @@ def test_a_second_plan_gets_only_the_disruptions_that_a_held_plan_leaves(api, al
     pods = [running(name, name, "1", labels={"app": "web"}) for name in "ab"]
     api.apply([*(a_node(name, "4") for name in "ab"), a_node("spare", "2"), *pods])
     api.apply(a_budget("web", status={"disruptionsAllowed": allowed}))
-    api.reserve(first := a_pod("first", "4"), plan=a_plan(move("a", "a", "spare"), at("first", "a")))
+    api.reserve(a_pod("first", "4"), plan=a_plan(move("a", "a", "spare"), at("first", "a")))
     assert verdict(api.make_room(a_pod("second", "4"))) == expected
 
 

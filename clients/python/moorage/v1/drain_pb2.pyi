@@ -300,6 +300,7 @@ class Blocker(_message.Message):
     SUBJECT_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
+    POD_NODE_FIELD_NUMBER: _builtins.int
     code: Global___BlockerCode.ValueType
     """Its kind."""
     subject: _builtins.str
@@ -308,6 +309,8 @@ class Blocker(_message.Message):
     """
     message: _builtins.str
     """For a person."""
+    pod_node: _builtins.str
+    """The node that the pod is bound to. Empty if there is no pod, or it is not bound."""
     @_builtins.property
     def pod(self) -> _common_pb2.ObjectRef:
         """The pod. Unset if it is about the node."""
@@ -324,10 +327,11 @@ class Blocker(_message.Message):
         subject: _builtins.str = ...,
         message: _builtins.str = ...,
         refusal: _decision_pb2.Decision | None = ...,
+        pod_node: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pod", b"pod", "refusal", b"refusal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message", "pod", b"pod", "refusal", b"refusal", "subject", b"subject"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message", "pod", b"pod", "pod_node", b"pod_node", "refusal", b"refusal", "subject", b"subject"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -170,6 +170,7 @@ def add_blockers(target: RepeatedCompositeFieldContainer[drain_pb2.Blocker], blo
         entry = target.add(code=_BLOCKER_CODES[blocker.code], subject=blocker.subject, message=blocker.message)
         if blocker.pod is not None:
             responses.fill_ref(entry.pod, Pod.kind, blocker.pod.meta.key, blocker.pod.meta.uid)
+            entry.pod_node = blocker.pod.node
         if blocker.refusal is not None:
             responses.fill_decision(entry.refusal, blocker.refusal, as_json=False)
 
