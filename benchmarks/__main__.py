@@ -20,8 +20,8 @@ MEASURES = {
     "contention": contention.measure,
 }
 # These only print their figures, which are then copied to the page by hand.
-PROGRAMS = ("gang", "idle", "make_room", "packing", "scale_up")
-PROGRAMS_WITH_TRACE = ("packing", "scale_up")
+PROGRAMS = ("gang", "helios", "idle", "make_room", "packing", "quota", "report", "scale_up")
+PROGRAMS_WITH_TRACE = ("helios", "packing", "scale_up")
 
 
 def main():

@@ -31,17 +31,20 @@ class Setup(NamedTuple):
     has_limits: bool = False
     """The trace has no time limits, so each job's true duration is given as its limit. No user knows it so well."""
     interval: int = 1
+    days: float | None = None
+    """On a cluster that is too small the line keeps growing, and each pass reads all of it, so fewer days are run."""
 
 
 HOLD = DEFAULT_HOLD // SECOND
+CUT = Setup(BORROWING, 0.8, interval=60, days=10)
 SETUPS = {
     "hard": Setup({}),
     "borrow": Setup(BORROWING),
     "reclaim": Setup(RECLAIM),
     "reclaim-hold": Setup(RECLAIM, max_hold=HOLD),
-    "cut": Setup(BORROWING, 0.8, interval=60),
-    "cut-hold": Setup(BORROWING, 0.8, HOLD, interval=60),
-    "cut-backfill": Setup(BORROWING, 0.8, HOLD, has_limits=True, interval=60),
+    "cut": CUT,
+    "cut-hold": CUT._replace(max_hold=HOLD),
+    "cut-backfill": CUT._replace(max_hold=HOLD, has_limits=True),
 }
 HEADER = ["Setup", "Mean wait, s", "Up to 8 GPUs", "Over 8 GPUs", "64 GPUs or more", "Longest wait over 8 GPUs"]
 HEADER += ["Evictions", "Never started", "CPU, s"]
@@ -49,6 +52,7 @@ HEADER += ["Evictions", "Never started", "CPU, s"]
 
 def replay(shared, setup, days=None):
     """The jobs, with their runs. With `days`, only those that were submitted so early."""
+    days = days or setup.days
     tenants = read_rows(shared / "traces" / "helios-venus-tenants.csv")
     with gzip.open(shared / "traces" / "helios-venus-jobs.csv.gz", "rt") as file:
         jobs = [_job(row, setup) for row in csv.DictReader(file) if days is None or int(row["submit_s"]) < days * DAY]
@@ -77,7 +81,7 @@ def figures(jobs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
-    parser.add_argument("--days", type=float, help="replay only the jobs of the first days (default: all 26)")
+    parser.add_argument("--days", type=float, help="replay only the jobs of the first days")
     parser.add_argument("--shared", type=Path, default=SHARED, help="the folder that has traces/ (default: ../shared)")
     arguments = parser.parse_args()
     print(table(HEADER, []), flush=True)
