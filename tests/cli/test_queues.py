@@ -70,3 +70,16 @@ def test_held_room_is_shown_with_its_expected_start_and_asking_a_server_holds_no
     assert re.search(
         r"in 1h30m .*Room is held for .*default/big on a-0, a-1, for", two_nodes("queues").stdout, re.DOTALL
     )
+
+
+def test_a_queue_that_admits_nothing_says_why_although_no_pod_waits(run, worker):
+    flawed = [*a_queue("flavorless", group(b=1)), *a_queue("checked", group(a=1), admissionChecks=["x"])]
+    objects = [*pool("a"), *flawed, *a_queue("fine", group(a=1)), *a_queue("member", group(a=1), cohortName="all")]
+    with Client(worker.address, cluster=os.environ["MOORAGE_CLUSTER"]) as client:
+        client.apply([*objects, *a_queue("typo", group(a="8GB"))], fence_unreadable=True)
+    shown = run("queues")
+    assert [row[0] for row in rows(shown) if row[-1] == "inactive"] == ["member", "checked", "flavorless", "typo"]
+    assert "Every queue in a cohort is stopped while ClusterQueue.kueue.x-k8s.io typo cannot be read" in shown.stdout
+    assert "cannot evaluate spec.admissionChecks of" in shown.stdout
+    assert "ClusterQueue flavorless names ResourceFlavor b, which does not exist" in shown.stdout
+    assert "'8GB' is not a quantity" in run("queues typo").stdout

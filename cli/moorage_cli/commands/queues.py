@@ -88,6 +88,10 @@ def _show_tree(screen: Screen, answer: pb.ListQueuesResponse) -> None:
     screen.table(["QUEUE", *amounts, "SHARE", "WAITING", "NOTE"], _tree_rows(answer, len(amounts)))
     if answer.queues:
         screen.line()
+    if problems := [queue.inactive_because for queue in answer.queues if queue.inactive_because]:
+        for problem in dict.fromkeys(problems):
+            screen.line((problem, BAD))
+        screen.line()
 
 
 def _tree_rows(answer: pb.ListQueuesResponse, amounts: int) -> Iterator[list[Cell]]:
@@ -100,13 +104,14 @@ def _tree_rows(answer: pb.ListQueuesResponse, amounts: int) -> Iterator[list[Cel
         share = "infinite" if queue.share == _INFINITE_SHARE else f"{queue.share:,}"
         note = "cohort" if queue.is_cohort else "StrictFIFO" if queue.strict_fifo else ""
         stopped = f"stopPolicy {queue.stop_policy}" if queue.stop_policy else ""
+        inactive = "inactive" if queue.inactive_because else ""
         first, *others = list(map(_amount_cells, queue.resources)) or [[""] * amounts]
         yield [
             name,
             *first,
             share if answer.fair_sharing and queue.parent else "",
             f"{queue.pending_workloads:,}",
-            (", ".join(filter(None, (note, stopped))), WARNING if stopped else DIM),
+            (", ".join(filter(None, (note, stopped, inactive))), BAD if inactive else WARNING if stopped else DIM),
         ]
         yield from (["", *cells, "", "", ""] for cells in others)
 

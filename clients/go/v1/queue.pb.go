@@ -220,7 +220,7 @@ type ListQueuesResponse struct {
 	Enforced bool `protobuf:"varint,3,opt,name=enforced,proto3" json:"enforced,omitempty"`
 	// Whether the order is by fair sharing, as set through Configure.
 	FairSharing bool `protobuf:"varint,4,opt,name=fair_sharing,json=fairSharing,proto3" json:"fair_sharing,omitempty"`
-	// Depth first: each cohort comes before its members, which are in order of name.
+	// Depth first: each cohort comes before its members, which are in order of name. Unreadable queues come last.
 	Queues []*Queue `protobuf:"bytes,5,rep,name=queues,proto3" json:"queues,omitempty"`
 	// In the order in which they are to be admitted. Those that no queue can admit come last.
 	Workloads []*WaitingWorkload `protobuf:"bytes,6,rep,name=workloads,proto3" json:"workloads,omitempty"`
@@ -330,8 +330,10 @@ type Queue struct {
 	StopPolicy string `protobuf:"bytes,8,opt,name=stop_policy,json=stopPolicy,proto3" json:"stop_policy,omitempty"`
 	// How many workloads wait in it, or in the queues below it.
 	PendingWorkloads uint32 `protobuf:"varint,9,opt,name=pending_workloads,json=pendingWorkloads,proto3" json:"pending_workloads,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Why a ClusterQueue admits no pod, apart from `stop_policy`. One that cannot be read has only this and its name.
+	InactiveBecause string `protobuf:"bytes,10,opt,name=inactive_because,json=inactiveBecause,proto3" json:"inactive_because,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Queue) Reset() {
@@ -425,6 +427,13 @@ func (x *Queue) GetPendingWorkloads() uint32 {
 		return x.PendingWorkloads
 	}
 	return 0
+}
+
+func (x *Queue) GetInactiveBecause() string {
+	if x != nil {
+		return x.InactiveBecause
+	}
+	return ""
 }
 
 // The quota and use of one resource in one flavor. Amounts are in whole units: cores, bytes or devices.
@@ -932,7 +941,7 @@ const file_moorage_v1_queue_proto_rawDesc = "" +
 	"\ffair_sharing\x18\x04 \x01(\bR\vfairSharing\x12)\n" +
 	"\x06queues\x18\x05 \x03(\v2\x11.moorage.v1.QueueR\x06queues\x129\n" +
 	"\tworkloads\x18\x06 \x03(\v2\x1b.moorage.v1.WaitingWorkloadR\tworkloads\x12.\n" +
-	"\x04time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\xa6\x02\n" +
+	"\x04time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\xd1\x02\n" +
 	"\x05Queue\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1b\n" +
 	"\tis_cohort\x18\x02 \x01(\bR\bisCohort\x12\x16\n" +
@@ -944,7 +953,9 @@ const file_moorage_v1_queue_proto_rawDesc = "" +
 	"strictFifo\x12\x1f\n" +
 	"\vstop_policy\x18\b \x01(\tR\n" +
 	"stopPolicy\x12+\n" +
-	"\x11pending_workloads\x18\t \x01(\rR\x10pendingWorkloads\"\x9b\x02\n" +
+	"\x11pending_workloads\x18\t \x01(\rR\x10pendingWorkloads\x12)\n" +
+	"\x10inactive_because\x18\n" +
+	" \x01(\tR\x0finactiveBecause\"\x9b\x02\n" +
 	"\rQueueResource\x12\x16\n" +
 	"\x06flavor\x18\x01 \x01(\tR\x06flavor\x12\x1a\n" +
 	"\bresource\x18\x02 \x01(\tR\bresource\x12\x14\n" +

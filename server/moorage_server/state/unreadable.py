@@ -7,6 +7,7 @@ ingest/unreadable.py makes the records, and plugins/unreadable/ refuses the plac
 from __future__ import annotations
 
 from moorage_server.model.policies import DaemonSet, PodDisruptionBudget
+from moorage_server.model.queues import ClusterQueue, Cohort, LocalQueue
 from moorage_server.model.slices import ResourceSlice
 from moorage_server.model.storage import CSIStorageCapacity
 from moorage_server.state import keys
@@ -25,6 +26,10 @@ def effect(record: Unreadable) -> str:
         return "the room that it needs on new nodes is unknown"
     if record.kind == CSIStorageCapacity.kind:
         return "its capacity is not used"
+    if record.kind in (ClusterQueue.kind, Cohort.kind):
+        return "where queues are enforced, neither its pods nor those of any queue in a cohort are placed"
+    if record.kind == LocalQueue.kind:
+        return f"where queues are enforced, no pod in namespace {keys.split_object_key(record.key)[0]} is placed"
     if record.pools:
         drivers = ", ".join(sorted({driver or "any driver" for driver, _ in record.pools}))
         if record.kind == ResourceSlice.kind:

@@ -168,6 +168,8 @@ class ClusterMirror:
                 self._list_errors.pop(kind, None)
                 if reflector.resource is None and kind not in OPTIONAL_KINDS:
                     _log.info("the cluster does not serve %s; it is mirrored as empty until it does", kind)
+                elif reflector.resource is None and self._enforce_queues and kind == "LocalQueue.kueue.x-k8s.io":
+                    _log.warning("no queue is enforced until Kueue or deploy/queue-kinds.yaml is installed")
             elif reflector.listed and self._schedule_if_due(f"recheck {kind}", 2 * self._silence_limit):
                 await reflector.recheck()
         except (KubernetesError, InvalidArgument) as error:

@@ -35,7 +35,7 @@ from moorage_kube.binding.reservation import Reservation, lease_clock, ttl_for
 from moorage_kube.binding.units import Unit
 from moorage_kube.scheduler import metrics, preemption
 from moorage_kube.scheduler.bindings import Bindings
-from moorage_kube.scheduler.queue import ANY_CHANGE, LONG_BACKOFF_SECONDS, Batch, QueuedPod, SchedulingQueue
+from moorage_kube.scheduler.queue import ANY_CHANGE, LONG_BACKOFF_SECONDS, ONLY_QUOTA, Batch, QueuedPod, SchedulingQueue
 from moorage_kube.scheduler.reports import QUEUED, Refusal, Reports
 from moorage_kube.scheduler.take_overs import TakeOvers
 from moorage_kube.scheduler.wake_ups import WakeUps
@@ -248,4 +248,4 @@ class Attempts:
 
 
 def _reason_of(refused: Decision) -> str:
-    return QUEUED if {reason.code for reason in refused.reasons} == {REASON_CODE_QUOTA} else "Unschedulable"
+    return QUEUED if {reason.code for reason in refused.reasons} == ONLY_QUOTA else "Unschedulable"

@@ -25,13 +25,14 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from moorage.v1.decision_pb2 import ReasonCode
+from moorage.v1.decision_pb2 import REASON_CODE_QUOTA, ReasonCode
 from moorage_kube.api.client import Json
 
 Codes = frozenset[ReasonCode.ValueType]
 """The reasons for a refusal."""
 ANY_CHANGE = Codes()
 """To Recheck, no reasons stand for any."""
+ONLY_QUOTA = Codes({REASON_CODE_QUOTA})
 
 BATCH_SIZE = 128
 _INITIAL_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 10.0
@@ -103,8 +104,8 @@ class SchedulingQueue:
         counts = {
             "active": sum(map(len, (self._active, self.in_flight, self._round.pods, self._next_round.pods))),
             "backoff": len(self._backoff),
-            "unschedulable": sum(map(len, self.unschedulable.values())),
-            "queued": len(self._awaiting_turn),
+            "unschedulable": sum(len(pods) for codes, pods in self.unschedulable.items() if codes != ONLY_QUOTA),
+            "queued": len(self._awaiting_turn) + len(self.unschedulable.get(ONLY_QUOTA, ())),
         }
         return counts | {"binding": len(self.by_uid) - sum(counts.values())}
 

@@ -72,8 +72,9 @@ class WakeUps:
                     await anext(commits, None)
                     self._note_change()
                     async for commit in commits:
-                        # A mirror's heartbeat has no events, and a renewal changes only its reservation.
-                        if any(not event.HasField("reservation") for event in commit.events):
+                        # A renewal changes only its reservation. A commit without events may be a mere heartbeat, but
+                        # also a change of settings or the deletion of an unreadable object, and Recheck tells which.
+                        if not commit.events or any(not event.HasField("reservation") for event in commit.events):
                             self._note_change()
             await asyncio.sleep(_RETRY_SECONDS)
 

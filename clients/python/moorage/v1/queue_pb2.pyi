@@ -152,7 +152,7 @@ class ListQueuesResponse(_message.Message):
     """Whether the order is by fair sharing, as set through Configure."""
     @_builtins.property
     def queues(self) -> _containers.RepeatedCompositeFieldContainer[Global___Queue]:
-        """Depth first: each cohort comes before its members, which are in order of name."""
+        """Depth first: each cohort comes before its members, which are in order of name. Unreadable queues come last."""
 
     @_builtins.property
     def workloads(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitingWorkload]:
@@ -196,6 +196,7 @@ class Queue(_message.Message):
     STRICT_FIFO_FIELD_NUMBER: _builtins.int
     STOP_POLICY_FIELD_NUMBER: _builtins.int
     PENDING_WORKLOADS_FIELD_NUMBER: _builtins.int
+    INACTIVE_BECAUSE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name."""
     is_cohort: _builtins.bool
@@ -212,6 +213,8 @@ class Queue(_message.Message):
     """"Hold" or "HoldAndDrain". Empty if it is not stopped."""
     pending_workloads: _builtins.int
     """How many workloads wait in it, or in the queues below it."""
+    inactive_because: _builtins.str
+    """Why a ClusterQueue admits no pod, apart from `stop_policy`. One that cannot be read has only this and its name."""
     @_builtins.property
     def resources(self) -> _containers.RepeatedCompositeFieldContainer[Global___QueueResource]:
         """One for each flavor and resource, in order of those names."""
@@ -228,10 +231,11 @@ class Queue(_message.Message):
         strict_fifo: _builtins.bool = ...,
         stop_policy: _builtins.str = ...,
         pending_workloads: _builtins.int = ...,
+        inactive_because: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_cohort", b"is_cohort", "name", b"name", "parent", b"parent", "pending_workloads", b"pending_workloads", "resources", b"resources", "share", b"share", "stop_policy", b"stop_policy", "strict_fifo", b"strict_fifo", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inactive_because", b"inactive_because", "is_cohort", b"is_cohort", "name", b"name", "parent", b"parent", "pending_workloads", b"pending_workloads", "resources", b"resources", "share", b"share", "stop_policy", b"stop_policy", "strict_fifo", b"strict_fifo", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

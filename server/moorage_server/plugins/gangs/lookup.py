@@ -71,5 +71,5 @@ def kind_key(kind: str) -> str:
     return f"specs/{kind}"
 
 
-def unreadable(record: Unreadable) -> Unschedulable:
-    return Unschedulable(Cause(CauseCode.UNREADABLE_OBJECT, f"{record.kind} {record.key}", explain(record)))
+def unreadable(record: Unreadable, preface: str = "") -> Unschedulable:
+    return Unschedulable(Cause(CauseCode.UNREADABLE_OBJECT, f"{record.kind} {record.key}", preface + explain(record)))

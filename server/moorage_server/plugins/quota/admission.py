@@ -25,7 +25,7 @@ from moorage_server.model.queues import (
     ResourceGroup,
     WorkloadPriorityClass,
 )
-from moorage_server.model.reasons import CannotEvaluate
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.lookup import require_mirrored, unreadable
 from moorage_server.plugins.quota.accounts import QueueAccount
@@ -127,6 +127,16 @@ def _local_queue(pod: Pod, ledger: Ledger) -> LocalQueue:
     return local
 
 
+def why_inactive(name: str, ledger: Ledger, state: ClusterState) -> str:
+    """Why a ClusterQueue, which exists but may be unreadable, admits no pod. Empty if only a stopPolicy can stop it."""
+    try:
+        _require_readable(name, ledger, state)
+        _require_path_supported(queue := ledger.queues[name])
+    except (Unschedulable, CannotEvaluate) as error:
+        return str(error)
+    return (flaw := _flaw_of(queue, ledger)) and f"{queue.title} {flaw}"
+
+
 def _open_queue(name: str, pod: Pod, ledger: Ledger, context: Context) -> QueueAccount:
     """The ClusterQueue's account, if the queue is active and takes pods of this namespace."""
     state, queue = context.state, ledger.queues.get(name)
@@ -136,9 +146,7 @@ def _open_queue(name: str, pod: Pod, ledger: Ledger, context: Context) -> QueueA
         _require_readable(name, ledger, state)
     if queue is None:
         raise refusal(name, f"no quota: the pod's ClusterQueue {quote(name)} does not exist")
-    for account in queue.path():
-        if account.spec is not None:
-            _require_supported(account.spec, account.spec.unsupported)
+    _require_path_supported(queue)
     if problem := _why_closed(queue, pod.meta.namespace, ledger, context):
         raise refusal(name, f"no quota: {queue.title} {problem}")
     return queue
@@ -148,6 +156,17 @@ def _why_closed(queue: QueueAccount, namespace: str, ledger: Ledger, context: Co
     spec = queue.spec
     if spec.stop_policy != "None":
         return f"has stopPolicy {spec.stop_policy}"
+    if flaw := _flaw_of(queue, ledger):
+        return flaw
+    if spec.namespaces is not None and spec.namespaces.expressions:
+        found = context.state.objects(Namespace).get(namespace) or context.supplied.get((Namespace.kind, namespace))
+        if not spec.namespaces.matches(found.meta.labels if found else {"kubernetes.io/metadata.name": namespace}):
+            return f"has a namespaceSelector that does not match namespace {namespace}"
+    return ""
+
+
+def _flaw_of(queue: QueueAccount, ledger: Ledger) -> str:
+    spec = queue.spec
     if queue.in_cycle:
         return f"is in Cohort {spec.parent}, whose parents form a cycle"
     for group in spec.groups:
@@ -156,10 +175,6 @@ def _why_closed(queue: QueueAccount, namespace: str, ledger: Ledger, context: Co
                 return f"names ResourceFlavor {name}, which does not exist"
     if spec.namespaces is None:
         return "has no namespaceSelector, so it selects no namespace; write {} to select them all"
-    if spec.namespaces.expressions:
-        found = context.state.objects(Namespace).get(namespace) or context.supplied.get((Namespace.kind, namespace))
-        if not spec.namespaces.matches(found.meta.labels if found else {"kubernetes.io/metadata.name": namespace}):
-            return f"has a namespaceSelector that does not match namespace {namespace}"
     return ""
 
 
@@ -170,8 +185,16 @@ def _require_readable(name: str, ledger: Ledger, state: ClusterState) -> None:
         needed.update((ResourceFlavor.kind, flavor) for group in queue.spec.groups for flavor in group.flavors)
         in_cohort = bool(queue.spec.parent)
     for _, record in sorted(state.unreadable.items()):
-        if (record.kind, record.key) in needed or (in_cohort and record.kind in (ClusterQueue.kind, Cohort.kind)):
+        if (record.kind, record.key) in needed:
             raise unreadable(record)
+        if in_cohort and record.kind in (ClusterQueue.kind, Cohort.kind):
+            raise unreadable(record, "Every queue in a cohort is stopped while ")
+
+
+def _require_path_supported(queue: QueueAccount) -> None:
+    for account in queue.path():
+        if account.spec is not None:
+            _require_supported(account.spec, account.spec.unsupported)
 
 
 def _require_supported(obj: KubeObject, paths: tuple[str, ...]) -> None:

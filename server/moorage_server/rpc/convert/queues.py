@@ -11,6 +11,7 @@ from moorage_server.model.pods import Pod
 from moorage_server.model.quantity import NANO
 from moorage_server.model.queues import ClusterQueue
 from moorage_server.plugins.nominated_pods.index import NominationIndex
+from moorage_server.plugins.quota.admission import why_inactive
 from moorage_server.plugins.quota.index import QuotaIndex
 from moorage_server.queues.line import may_preempt, waiting_line
 from moorage_server.queues.tree import QueueRow, rows_of
@@ -36,6 +37,8 @@ class Listing:
     fair_sharing: bool
     enforced: bool = False
     queues: list[QueueRow] = field(default_factory=list)
+    inactive: dict[str, str] = field(default_factory=dict)
+    """Why each ClusterQueue that admits nothing does not, by name. Those that cannot be read have no row."""
     line: list[tuple[Workload, HeldRoom | None]] = field(default_factory=list)
 
 
@@ -44,13 +47,14 @@ def take_listing(transaction: Transaction, request: pb.ListQueuesRequest, demand
     listing = Listing(transaction.now, bool(state.settings.fair_sharing))
     if (ledger := state.index(QuotaIndex).ledger()) is None:
         return listing
-    names = set(ledger.queues)
+    names = {*ledger.queues, *(each.key for each in state.unreadable.values() if each.kind == ClusterQueue.kind)}
     if request.namespace:
         names &= {local.cluster_queue for local in ledger.local_queues.get(request.namespace, {}).values()}
     if request.cluster_queue:
         names &= {request.cluster_queue}
     workloads = waiting_workloads(ledger, context, request.scheduler_name)
     listing.enforced, listing.queues = True, rows_of(names, ledger, workloads)
+    listing.inactive = {name: why for name in sorted(names) if (why := why_inactive(name, ledger, state))}
     if limit := request.limit if request.HasField("limit") else len(workloads):
         rooms = state.index(NominationIndex).rooms
         shown = [
@@ -85,7 +89,12 @@ def held_room_message(room: HeldRoom) -> pb.HeldRoom:
 
 
 def _items(listing: Listing) -> Iterator[tuple[str, pb.Queue | pb.WaitingWorkload]]:
-    yield from (("queues", _queue_message(row)) for row in listing.queues)
+    inactive = dict(listing.inactive)
+    for message in map(_queue_message, listing.queues):
+        if not message.is_cohort:
+            message.inactive_because = inactive.pop(message.name, "")
+        yield "queues", message
+    yield from (("queues", pb.Queue(name=name, inactive_because=why)) for name, why in inactive.items())
     yield from (("workloads", _workload_message(*each)) for each in listing.line)
 
 

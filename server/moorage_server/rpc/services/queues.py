@@ -19,7 +19,8 @@ class QueueService:
 
     @needs(AccessRole.READ, namespaced=True)
     def list_queues(self, request: pb.ListQueuesRequest, call: ServerCall) -> Iterator[pb.ListQueuesResponse]:
-        check_namespace(call.caller, request.namespace, "this list of queues")
+        subject = "this list of queues" if request.namespace else "a list of queues without a namespace"
+        check_namespace(call.caller, request.namespace, subject)
         # The pods come from the cluster, so this demand only carries the scoring policy.
         demand = Demand((), policy=requests.policy(request.policy, "policy"))
         listing, position = self._clusters.get(request.cluster).read(

@@ -107,3 +107,11 @@ def test_freed_room_goes_to_a_new_pod_of_higher_priority_before_a_refused_one():
     queue.wake(queue.unschedulable[FULL], ["a"])
     ((winner, _),) = try_batch(queue, {"a"})
     assert winner.pod["spec"]["priority"] == 9
+
+
+def test_a_pod_that_was_refused_for_quota_alone_counts_as_queued():
+    queue = SchedulingQueue()
+    for number, codes in enumerate((FULL, queue_module.ONLY_QUOTA, FULL | queue_module.ONLY_QUOTA)):
+        queue.put(a_pod(number, 0, set()))
+        queue.park(queue.next_batch().pods[0], codes)
+    assert queue.counts() == {"active": 0, "backoff": 0, "unschedulable": 2, "queued": 1, "binding": 0}

@@ -8,6 +8,7 @@ import yaml
 from click.testing import CliRunner
 
 from moorage_cli import main
+from moorage_kube.api.client import KubernetesError
 from tests.clients.kubernetes.helpers import ONE_PLANE, ROOT, Installation, Sandbox, bound, command
 from tests.support.queues import KUEUE, group, kueue
 from tests.support.servers import wait_until
@@ -19,7 +20,7 @@ NAME, GPU = "sharing", "nvidia.com/gpu"
 
 @pytest.fixture(scope="module")
 def kinds(plane):
-    plane.create(*(shipped := list(yaml.safe_load_all((ROOT / "deploy/queue-kinds.yaml").read_text()))))
+    plane.create(*(shipped := yaml.safe_load((ROOT / "deploy/queue-kinds.yaml").read_text())["items"]))
     for kind in shipped:
         wait_until(lambda kind=kind: plane.admin.find(f"/apis/{KUEUE}v1beta2/{kind['spec']['names']['plural']}"))
     yield
@@ -136,3 +137,16 @@ def test_a_gang_of_four_nodes_starts_although_each_small_pod_that_ends_is_replac
     assert sorted(bound(team, *gang)) == ["n0", "n1", "n2", "n3"]
     plane.delete(*gang)
     bound(team, *later)
+
+
+@pytest.mark.parametrize(
+    ("spec", "named"),
+    [
+        ({"resourceGroups": [group(a="8GB")]}, "nominalQuota"),
+        ({"resourceGroups": [group(a=1) | {"coveredResources": ["cpu", GPU]}]}, "coveredResources"),
+        ({"queueingStrategy": "FIFO"}, "StrictFIFO"),
+    ],
+)
+def test_the_shipped_kinds_refuse_a_queue_that_moorage_could_not_read(plane, kinds, spec, named):
+    with pytest.raises(KubernetesError, match=named):
+        plane.create(kueue("ClusterQueue", "typo", **spec))

@@ -285,3 +285,20 @@ async def test_as_jobs_come_and_go_all_that_can_start_do_and_the_scheduler_comes
                     await kube.delete(name)
         await finish_evictions_until_quiet(kube, calls)
         assert calls["reserve"]
+
+
+@in_event_loop
+async def test_the_line_moves_when_an_unreadable_queue_is_deleted_and_not_for_a_heartbeat():
+    async with with_queues(*pool("a"), *a_queue("team", group(a=1), cohortName="all")) as kube:
+        typo, _ = a_queue("typo", group(a="8GB"))
+        await kube.client.apply([typo], fence_unreadable=True)
+        await kube.put(job("p"))
+        assert await settled(kube) == []
+        # The Watch must have told of the pod, or that change would move the line.
+        await asyncio.sleep(0.2)
+        calls = counting_calls(kube)
+        await kube.client.heartbeat()
+        await asyncio.sleep(0.15)
+        assert not calls
+        await kube.client.delete(["ClusterQueue.kueue.x-k8s.io/typo"])
+        await until(lambda: bound(kube) == ["p"])
