@@ -18,7 +18,7 @@ from moorage_server.rpc.middleware.access import Caller
 from moorage_server.rpc.middleware.namespace_limit import messages_in
 
 HIDDEN = "(hidden)"
-PROSE_FIELDS = frozenset({"displaced", "ended", "lacking", "message", "subject", "waiting_for"})
+PROSE_FIELDS = frozenset({"displaced", "ended", "inactive_because", "lacking", "message", "subject", "waiting_for"})
 """The fields of responses in which the server's own sentences may name any object."""
 
 # A namespace has no dot, which tells these from label keys, resources and drivers such as "nvidia.com/gpu". A gang's
