@@ -66,7 +66,7 @@ class Workload:
     @property
     def rank(self) -> tuple[bool, int, float, str]:
         """Lower for a workload that comes earlier in the same queue."""
-        return not self.is_partly_placed, -self.priority, self.created, self.name
+        return not self.is_partly_placed, -self.priority, self.created, self.pods[0].meta.key
 
     @property
     def members(self) -> Sequence[Pod]:

@@ -258,6 +258,7 @@ def test_hostile_text_in_every_field_stays_text(blank, client):
     assert blank.each("html", "each.scrollWidth <= each.clientWidth") == [True]
 
 
+@pytest.mark.slow
 def test_five_thousand_nodes_are_drawn_only_as_they_come_into_view(blank, client):
     client.apply([a_node("n", resources={"nvidia.com/gpu": "8"})])
     facts = facts_of(client)

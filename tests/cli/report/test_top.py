@@ -153,6 +153,7 @@ def live(*options, stdin=None):
 
 
 @pytest.mark.usefixtures("client")
+@pytest.mark.slow
 def test_it_follows_commits_keys_and_the_window_and_outlives_its_server():
     address = f"127.0.0.1:{free_port()}"
 

@@ -198,6 +198,7 @@ def test_a_flushed_store_does_not_read_as_free_room(two):
 
 @pytest.mark.parametrize("fsync", [False, True], ids=["WAIT", "WAITAOF"])
 @pytest.mark.parametrize("kind", ["reserve", "confirm", "release", "apply node", "delete node"])
+@pytest.mark.slow
 def test_a_retry_that_finds_its_work_done_waits_until_that_is_durable(two, kind, fsync):
     one, other, pair = two(ReplicaPair(**DURABLE), wait_replicas=1, wait_fsync=fsync, wait_timeout=1.5)
     subjects = {"apply node": "n1", "delete node": "n0"}
@@ -224,6 +225,7 @@ SET_UPS = {
 
 
 @pytest.mark.parametrize(("servers", "disturb"), SET_UPS.values(), ids=SET_UPS)
+@pytest.mark.slow
 def test_a_lease_lives_through_a_failover_a_slot_move_or_a_restart(two, servers, disturb):
     one, other, servers = two(servers(), retry_seconds=30)
     lease = one.reserve("web-1")

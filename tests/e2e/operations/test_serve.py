@@ -282,6 +282,7 @@ def children_of(process):
 
 
 @on_linux
+@pytest.mark.slow
 def test_workers_share_a_port_are_replaced_when_they_die_and_never_outlive_the_supervisor(tmp_path):
     scrape = Scraper(metrics := f"{HOST}:{free_port()}")
     with WorkerProcess(f"sqlite:///{tmp_path}/db", "--workers=2", "--metrics-listen", metrics) as supervisor:

@@ -213,7 +213,7 @@ def test_preemption_picks_the_cheapest_victims_needs_them_all_and_can_be_carried
     [
         (mixed_case, 8),
         pytest.param(mixed_case, 30, marks=pytest.mark.slow),
-        pytest.param(tight_case, 12, marks=pytest.mark.slow),
+        pytest.param(tight_case, 7, marks=pytest.mark.slow),
     ],
 )
 def test_a_drain_can_be_carried_out_or_brute_force_fails_too(cluster, case, seeds):

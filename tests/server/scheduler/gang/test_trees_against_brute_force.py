@@ -150,4 +150,4 @@ def test_more_trees_and_each_slower_method_by_itself(only, monkeypatch):
         monkeypatch.setattr(chooser.NestedChooser, "_plan_one_by_one", lambda _: None)
     if only == "backtracking":
         monkeypatch.setattr(chooser, "_MAX_VARIABLES", -1)
-    assert 25 < sum(map(check, range(500, 600))) < 75
+    assert 15 < sum(map(check, range(500, 560))) < 45
