@@ -114,6 +114,6 @@ def test_a_token_for_one_namespace_gets_only_commands_that_it_may_run(run, tmp_p
         run("apply -f -", objects=objects)
         monkeypatch.setenv("MOORAGE_TOKEN", token("team"))
         shown = "".join(run(f"why {words}", code=1).stdout for words in ("p", "large", "-n default"))
-        assert "It is waiting in the line of ClusterQueue team: " in shown
+        assert "It is waiting in the line of ClusterQueue team: it waits for quota." in shown
         assert "classified" not in shown
         assert [run(*shlex.split(each)[1:]).exit_code for each in printed_commands(shown)] == [0, 0, 0]

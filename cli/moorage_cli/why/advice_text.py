@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from moorage.v1.queue_pb2 import WAIT_REASON_LACKS_QUOTA
 from moorage.v1.remedies_pb2 import (
     REMEDY_KIND_MOVES,
     REMEDY_KIND_NODES,
@@ -103,7 +104,9 @@ def _without_remedies(advice: Advice) -> str:
 
 def _show_place(screen: Screen, place: PlaceInLine) -> None:
     workload, room = place.workload, place.workload.held_room
-    screen.line(f"It is {place.rank} in the line of ClusterQueue {workload.cluster_queue}: {workload.message}.")
+    # The refusal above has given the figures of a quota that is used up.
+    why = "it waits for quota" if workload.reason == WAIT_REASON_LACKS_QUOTA else workload.message
+    screen.line(f"It is {place.rank} in the line of ClusterQueue {workload.cluster_queue}: {why}.")
     if workload.HasField("held_room"):
         start = _start(room.expected_start)
         when = (
