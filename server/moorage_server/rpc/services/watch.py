@@ -22,17 +22,24 @@ from moorage_server.state.records import Hold, Reservation
 from moorage_store import LogEntry, Position, Store
 
 _POLL_SECONDS = 0.05
+_QUIET_POLL_SECONDS = 0.25
+"""Polling is most of what an idle worker and its store do, so it slows down when no event has come for a while."""
+_SECONDS_UNTIL_QUIET = 5.0
 
 
 def watch(
     store: Store, cluster: str, after: Position, should_continue: Callable[[], bool]
 ) -> Iterator[cluster_pb2.WatchResponse]:
     """Yields the commits after a position. Raises HistoryLost if the log no longer reaches back to it."""
+    last_event_at = time.monotonic()
     while should_continue():
         for entry in store.changes(cluster, after).entries:
-            yield from _responses_for(entry)
+            for response in _responses_for(entry):
+                if response.events:
+                    last_event_at = time.monotonic()
+                yield response
             after = entry.position
-        time.sleep(_POLL_SECONDS)
+        time.sleep(_POLL_SECONDS if time.monotonic() - last_event_at < _SECONDS_UNTIL_QUIET else _QUIET_POLL_SECONDS)
 
 
 def _responses_for(entry: LogEntry) -> Iterator[cluster_pb2.WatchResponse]:
