@@ -22,7 +22,7 @@ from moorage_server.state.records import Hold, Reservation
 from moorage_store import LogEntry, Position, Store
 
 _POLL_SECONDS = 0.05
-_QUIET_POLL_SECONDS = 0.25
+_QUIET_POLL_SECONDS = 0.5
 """Polling is most of what an idle worker and its store do, so it slows down when no event has come for a while."""
 _SECONDS_UNTIL_QUIET = 5.0
 
