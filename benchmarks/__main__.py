@@ -1,6 +1,6 @@
 """Measure everything, and rewrite the tables and plots of docs/reference/benchmarks.md.
 
-Run it on an idle machine. It installs Redis and Kubernetes from conda-forge by itself, and takes about an hour.
+Run it on an idle machine. It installs Redis and Kubernetes from conda-forge by itself, and takes about 90 minutes.
 """
 
 import argparse
