@@ -3,7 +3,6 @@
 - `accounts`: the arithmetic of quota, borrowing and lending in a tree of cohorts and queues.
 - `shares`: how much a queue or cohort borrows for its weight, which fair sharing compares.
 - `charges`: what a pod and its devices cost.
-- `cheapest_devices`: the nodes on which they cost least.
 - `priority`: a queued pod's priority and age.
 - `workloads`: which pods a running Kueue has admitted.
 - `ledger`: what each placed pod is charged, and to which queue. `index` keeps it, and has the conflict keys.

@@ -23,12 +23,12 @@ from moorage_server.plugins.base import Context
 from moorage_server.plugins.gangs.groups import Group
 from moorage_server.plugins.quota.accounts import Entry, QueueAccount, Shortage
 from moorage_server.plugins.quota.charges import charge_of_held_claims, charge_of_requests
-from moorage_server.plugins.quota.cheapest_devices import cheapest_devices
 from moorage_server.plugins.quota.index import QuotaIndex, keys_read
 from moorage_server.plugins.quota.ledger import Ledger, entries_of
 from moorage_server.plugins.quota.shortages import describe_all, refusal
 from moorage_server.scheduler.cycle import failed
 from moorage_server.scheduler.decision import Decision
+from moorage_server.scheduler.gang.cheapest_devices import cheapest_devices
 from moorage_server.scheduler.gang.pod_sets import FlavorChoice, PodSets, Slot, required_members
 from moorage_server.scheduler.gang.report import GangPlacement
 from moorage_server.scheduler.gang.tree import GangTree
