@@ -4,7 +4,8 @@ A gang is a tree of groups (`plugins/gangs/groups.py`). A domain is a part of th
 method proposes a placement first. If that falls short, a backtracking search finds one or proves that there is none.
 
 - `placement`: the entry point, `place_gang`. `report` words its result.
-- `quota`: charges the gang to its queue as a whole, and chooses its flavors.
+- `quota`: charges the gang to its queue as a whole, and chooses the flavors of its `pod_sets`.
+- `cheapest_devices`: the nodes on which a member's devices cost the least quota.
 - `tree`: the rules that the groups set, and which of two placements is better.
 - `flat`: for a gang with one minimum and at most one level. It makes greedy `attempts` in each domain.
 - `nested`: for every other gang. It chooses domains by counting.
