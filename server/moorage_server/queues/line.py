@@ -8,7 +8,6 @@ from dataclasses import replace
 from itertools import chain
 
 from moorage_server.model.queues import QueuePreemption
-from moorage_server.model.reasons import CauseCode
 from moorage_server.model.verdict import Verdict
 from moorage_server.plugins.base import Context
 from moorage_server.plugins.quota.accounts import QueueAccount
@@ -132,6 +131,6 @@ def _refusal(decided: Decisions) -> tuple[WaitReason, str]:
         return WaitReason.HAS_QUOTA, message
     if refused.outcome is Outcome.ERROR:
         return WaitReason.INADMISSIBLE, refused.message
-    if [(cause.code, nodes) for cause, nodes in refused.funnel] == [(CauseCode.QUOTA, 0)]:
+    if refused.lacks_only_quota:
         return WaitReason.LACKS_QUOTA, refused.message
     return WaitReason.LACKS_ROOM, message

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moorage_server.model.base import Value
-from moorage_server.model.reasons import Cause, Reason
+from moorage_server.model.reasons import Cause, CauseCode, Reason
 from moorage_server.model.statistics import Statistics
 from moorage_server.state.records import Hold, Outcome
 
@@ -48,3 +48,8 @@ class Decision:
     reservation: str = ""
     """For a pod that is already placed, the reservation that holds it. Empty if it is bound."""
     preemption_cannot_help: bool = False
+
+    @property
+    def lacks_only_quota(self) -> bool:
+        """Whether quota refused the pod before any node was looked at."""
+        return [(cause.code, nodes) for cause, nodes in self.funnel] == [(CauseCode.QUOTA, 0)]

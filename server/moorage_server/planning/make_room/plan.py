@@ -12,7 +12,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from moorage_server.model.placement_policy import Policy
-from moorage_server.model.reasons import CannotEvaluate, CauseCode, Unschedulable
+from moorage_server.model.reasons import CannotEvaluate, Unschedulable
 from moorage_server.model.search_budget import OutOfTime
 from moorage_server.model.verdict import Verdict
 from moorage_server.planning.drain.destinations import taint_unready
@@ -134,7 +134,7 @@ def _search(goal: Goal, refusal: RoomPlan, waived: Collection[BlockerCode], now:
 def _over_quota(decided: Decisions) -> str:
     """The refusal of a demand whose pods all lack quota, whatever the node. Empty for any other."""
     refused = [decision for decision in decided.decisions if not decision.node]
-    if all([(cause.code, nodes) for cause, nodes in each.funnel] == [(CauseCode.QUOTA, 0)] for each in refused):
+    if all(each.lacks_only_quota for each in refused):
         return next((each.message for each in refused), "")
     return ""
 
