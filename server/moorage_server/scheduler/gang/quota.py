@@ -121,7 +121,7 @@ class _GangQuota:
                 least[key], nodes[key] = self._sets.entries([key], choice, cheapest.charge), cheapest.nodes
         if not nodes or (left_out := self._over_quota(least, self._refused)) is None:
             return None
-        # A mix of cheap and dear devices is not searched for, so a refusal from here on is not proven.
+        # A mix of cheaper and costlier devices is not searched for, so a refusal from here on is not proven.
         self._may_fit_on_other_devices = True
         found = self._search_within_quota(choice, left_out, nodes)
         return found if found and _holds(found[0]) else None
