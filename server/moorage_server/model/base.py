@@ -44,6 +44,10 @@ class Meta(Value, frozen=True):
     created: str = ""
     """The creationTimestamp, in RFC 3339. Empty if the object has not been through an API server."""
 
+    @property
+    def controller(self) -> OwnerRef | None:
+        return next((owner for owner in self.owners if owner.controller), None)
+
 
 class KubeObject(Value, frozen=True):
     """A Kubernetes object. Each subclass has typed fields for the parts of one kind that affect scheduling."""

@@ -9,5 +9,5 @@ from moorage_server.model.policies import DaemonSet
 
 def is_daemon_pod(pod: Pod) -> bool:
     """Whether the pod belongs to a DaemonSet, or is a static pod."""
-    controller = next((owner.kind for owner in pod.meta.owners if owner.controller), "")
+    controller = owner.kind if (owner := pod.meta.controller) else ""
     return controller in (DaemonSet.kind, Node.kind) or "kubernetes.io/config.mirror" in pod.meta.annotations

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from moorage_server.model.base import OwnerRef, same_uid
+from moorage_server.model.base import same_uid
 from moorage_server.model.call_errors import PreconditionFailed
 from moorage_server.model.pods import Pod
 from moorage_server.model.queues import QUEUE_LABEL
@@ -79,7 +79,7 @@ def _stands_for(hold: Hold, pod: Pod, state: ClusterState) -> bool:
         wanted = {key: value for key, value in held.meta.labels.items() if key not in _HASH_LABELS}
         is_unnamed = not held.meta.uid and state.observed_pod(held.meta.key, "") is None
         return is_unnamed and bool(wanted) and wanted.items() <= labels.items() and takes_the_same(pod, held)
-    (key, uid), own, theirs = hold.replaces, _controller(pod), _controller(held)
+    (key, uid), own, theirs = hold.replaces, pod.meta.controller, held.meta.controller
     if pod.meta.uid == uid or (own and (own.kind, own.name)) != (theirs and (theirs.kind, theirs.name)):
         return False
     # A mirror reports pods in order, so an eviction is known before its replacement is. Until the mirror has reported
@@ -100,7 +100,3 @@ def _rank(hold: Hold, pod: Pod, state: ClusterState) -> tuple[bool, bool, int, s
     has_same_name = hold.replaces is not None and hold.replaces[0] == pod.meta.key
     position = state.holds.reservations[hold.reservation].holds.index(hold.id)
     return not has_same_name, predecessor_runs(hold, state), position, hold.id
-
-
-def _controller(pod: Pod) -> OwnerRef | None:
-    return next((owner for owner in pod.meta.owners if owner.controller), None)

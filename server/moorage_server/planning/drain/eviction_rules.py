@@ -93,7 +93,7 @@ def _autoscaler_blockers(pod: Pod, budgets: DisruptionBudgets) -> Iterator[Block
     if annotations.get(SAFE_TO_EVICT) == "true":
         return
     yield from _annotation_blockers(pod, autoscaler_protections(pod))
-    if not any(owner.controller for owner in pod.meta.owners):
+    if pod.meta.controller is None:
         yield Blocker(BlockerCode.NO_CONTROLLER, pod, "", "no controller would create it again")
     if pod.meta.namespace == "kube-system" and not budgets.selecting(pod):
         yield Blocker(BlockerCode.SYSTEM_POD, pod, "", "it is in kube-system, and has no PodDisruptionBudget")

@@ -33,7 +33,7 @@ def needs_new_node(pod_info: PodInfo, state: ClusterState) -> bool:
     meta = pod_info.pod.meta
     if pod_info.hold is not None and pod_info.hold.displaced:
         return False
-    controller = next((owner.kind for owner in meta.owners if owner.controller), "")
+    controller = owner.kind if (owner := meta.controller) else ""
     if meta.deleting:
         # A StatefulSet creates the replacement only once the old pod is gone. A hold may have been made for it already.
         return controller == "StatefulSet" and all(hold.phase is Phase.BOUND for hold in state.holds.named(meta.key))

@@ -336,7 +336,7 @@ def _claim(view: ClaimView) -> pb.ClaimState:
     for (kind, user), uid in users.items():
         message.consumers.append(common_pb2.ObjectRef(kind=kind, namespace=namespace, name=user, uid=uid))
     message.full = len(users) >= consumers.MAX_CONSUMERS
-    if claim and (owner := next((owner for owner in claim.meta.owners if owner.controller), None)):
+    if claim and (owner := claim.meta.controller):
         message.owner.CopyFrom(
             common_pb2.ObjectRef(kind=owner.kind, namespace=namespace, name=owner.name, uid=owner.uid)
         )

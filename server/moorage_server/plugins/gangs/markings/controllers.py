@@ -34,7 +34,7 @@ def workload_name(pod: Pod, *, replicas_together: bool = False) -> str:
         return f"JobSet/{name}"
     if name := labels.get(LWS + "name"):
         return f"LeaderWorkerSet/{name}-{labels.get(LWS + 'group-index', '')}"
-    owner = next((each for each in pod.meta.owners if each.controller), None)
+    owner = pod.meta.controller
     alone = ("DaemonSet",) if replicas_together else ("DaemonSet", "Deployment", "ReplicaSet", "ReplicationController")
     return f"Pod/{pod.meta.name}" if owner is None or owner.kind in alone else f"{owner.kind}/{owner.name}"
 
